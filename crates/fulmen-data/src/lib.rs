@@ -1,0 +1,11 @@
+//! Labelled rows and stored reads.
+//!
+//! Internal to Fulmen; only the `fulmen` crate is a public API.
+
+mod lines;
+mod reads;
+mod rows;
+
+pub use lines::DataError;
+pub use reads::{Read, Reads, ReadsHeader};
+pub use rows::{Dataset, Gold, Row};

@@ -1,0 +1,50 @@
+use crate::QuestionType;
+use crate::json::JsonError;
+
+/// Why a request cannot be answered. The fault is the caller's.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum RequestError {
+    #[error("the request is {0}")]
+    Json(#[from] JsonError),
+    #[error("{0}")]
+    Malformed(String),
+    #[error("question {id:?}: {reason}")]
+    Question { id: String, reason: String },
+    #[error("\"questions\" is empty; ask at least one")]
+    NoQuestions,
+    /// An option of the request that is unknown or not served.
+    #[error("{0}")]
+    Setting(String),
+    #[error("this build reads text only; remove the images from the request")]
+    Images,
+    #[error("question {id:?} has {found} options, and this model takes at most {limit} options per {kind}")]
+    TooManyOptions { id: String, kind: QuestionType, found: usize, limit: usize },
+    #[error(
+        "question {id:?} needs at least {tokens} tokens, over the maximum context length of {context}; \
+         shorten the record, or raise --context"
+    )]
+    TooLong { id: String, tokens: usize, context: usize },
+    #[error(
+        "the request's prompts have over {limit} tokens in all: too many tokens; ask fewer questions at once"
+    )]
+    TooManyTokens { limit: usize },
+}
+
+/// Why a contract or a tokenizer cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ContractError {
+    #[error("the tokenizer cannot be used: {0}")]
+    Tokenizer(String),
+    #[error("the template of contract {name} is broken: {reason}")]
+    Template { name: String, reason: String },
+    #[error(
+        "label {label:?} of contract {name} is not a token of its own in this model's vocabulary; check that the tokenizer belongs to the model, or pass --contract"
+    )]
+    Label { name: String, label: String },
+    #[error(
+        "contract {name} has fewer than two labels that are single tokens in this model's vocabulary; pass another with --contract"
+    )]
+    NoLabels { name: String },
+}

@@ -1,0 +1,176 @@
+//! JSON as Python reads and spells it, because that spelling is what the models saw in training.
+
+mod spell;
+
+use indexmap::IndexMap;
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+pub use spell::JsonStyle;
+
+/// How deep arrays and objects may nest.
+pub const MAX_DEPTH: usize = 64;
+
+/// An object in request order. A repeated key keeps its first place and its last value, as in Python.
+pub type Object = IndexMap<String, Json>;
+
+/// A JSON value that keeps key order and integers of any size.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Json {
+    Null,
+    Bool(bool),
+    /// The decimal digits, with their sign.
+    Integer(String),
+    Float(f64),
+    String(String),
+    Array(Vec<Json>),
+    Object(Object),
+}
+
+/// Why a text is not accepted as JSON.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum JsonError {
+    #[error("not valid JSON: {0}")]
+    Syntax(serde_json::Error),
+    #[error("not valid JSON: a \\u escape is half of a surrogate pair")]
+    LoneSurrogate,
+    #[error("nested deeper than {MAX_DEPTH} levels; flatten it")]
+    TooDeep,
+}
+
+impl Json {
+    /// Parses one JSON document.
+    pub fn parse(text: &str) -> Result<Self, JsonError> {
+        Self::from_raw(serde_json::from_str(text).map_err(JsonError::Syntax)?, 0)
+    }
+
+    // serde_json would round a long integer to a float, so each level is taken as raw text first.
+    fn from_raw(raw: &RawValue, depth: usize) -> Result<Self, JsonError> {
+        let text = raw.get();
+        let child = |raw| Self::from_raw(raw, depth + 1);
+        // The syntax has been checked; only unescaping can still fail.
+        let unescaped = |_| JsonError::LoneSurrogate;
+        Ok(match text.as_bytes()[0] {
+            b'[' | b'{' if depth == MAX_DEPTH => return Err(JsonError::TooDeep),
+            b'[' => {
+                let items: Vec<&RawValue> = serde_json::from_str(text).map_err(unescaped)?;
+                Self::Array(items.into_iter().map(child).collect::<Result<_, _>>()?)
+            }
+            b'{' => {
+                let entries: IndexMap<String, &RawValue> = serde_json::from_str(text).map_err(unescaped)?;
+                let entries = entries.into_iter().map(|(key, raw)| Ok((key, child(raw)?)));
+                Self::Object(entries.collect::<Result<_, JsonError>>()?)
+            }
+            b'"' => Self::String(serde_json::from_str(text).map_err(unescaped)?),
+            b'n' => Self::Null,
+            b't' => Self::Bool(true),
+            b'f' => Self::Bool(false),
+            _ if text.contains(['.', 'e', 'E']) => {
+                Self::Float(text.parse().expect("a JSON number is a float"))
+            }
+            _ => Self::Integer(if text == "-0" { "0" } else { text }.to_owned()),
+        })
+    }
+
+    /// The value of `key`, if this is an object that has it and it is not `null`.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        self.as_object()?.get(key).filter(|value| **value != Self::Null)
+    }
+
+    /// The entries, if this is an object.
+    pub fn as_object(&self) -> Option<&Object> {
+        if let Self::Object(entries) = self { Some(entries) } else { None }
+    }
+
+    /// The text, if this is a string.
+    pub fn as_str(&self) -> Option<&str> {
+        if let Self::String(text) = self { Some(text) } else { None }
+    }
+
+    /// The value, if this is a number.
+    pub fn as_f64(&self) -> Option<f64> {
+        match self {
+            Self::Integer(digits) => digits.parse().ok(),
+            Self::Float(number) => Some(*number),
+            _ => None,
+        }
+    }
+
+    /// A string as it is, and anything else spelled in `style`.
+    pub fn to_text(&self, style: JsonStyle) -> String {
+        self.as_str().map_or_else(|| self.spell(style), str::to_owned)
+    }
+
+    /// The start of the value, to quote in an error.
+    pub fn excerpt(&self) -> String {
+        let text = self.spell(JsonStyle::Compact);
+        text.char_indices().nth(60).map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
+    }
+}
+
+impl Serialize for Json {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => serializer.serialize_unit(),
+            Self::Bool(flag) => flag.serialize(serializer),
+            Self::Integer(digits) => RawValue::from_string(digits.clone())
+                .map_err(serde::ser::Error::custom)?
+                .serialize(serializer),
+            Self::Float(number) => number.serialize(serializer),
+            Self::String(text) => text.serialize(serializer),
+            Self::Array(items) => items.serialize(serializer),
+            Self::Object(entries) => entries.serialize(serializer),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn nesting_has_a_limit() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(Json::parse(&nested(MAX_DEPTH)).is_ok());
+        assert!(matches!(Json::parse(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
+        assert!(matches!(Json::parse(&nested(100_000)), Err(JsonError::TooDeep)));
+    }
+
+    fn documents() -> impl Strategy<Value = Json> {
+        let leaves = prop_oneof![
+            Just(Json::Null),
+            any::<bool>().prop_map(Json::Bool),
+            "-?[1-9][0-9]{0,40}".prop_map(Json::Integer),
+            any::<f64>().prop_map(Json::Float),
+            "(?s).{0,8}".prop_map(Json::String),
+        ];
+        leaves.prop_recursive(4, 24, 4, |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..4).prop_map(Json::Array),
+                prop::collection::vec(("(?s).{0,4}", inner), 0..4)
+                    .prop_map(|e| Json::Object(Object::from_iter(e))),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_spelling_parses_back(document in documents()) {
+            for style in [JsonStyle::Compact, JsonStyle::Inline, JsonStyle::Indented, JsonStyle::IndentedAscii] {
+                prop_assert_eq!(&Json::parse(&document.spell(style)).unwrap(), &document);
+            }
+        }
+
+        #[test]
+        fn accepts_what_serde_json_accepts(text in r#"[\[\]{}":, 01.\-\\nu]{0,10}"#) {
+            prop_assert_eq!(Json::parse(&text).is_ok(), serde_json::from_str::<serde_json::Value>(&text).is_ok());
+        }
+    }
+}

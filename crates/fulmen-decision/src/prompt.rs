@@ -1,0 +1,190 @@
+//! The one renderer: training, reading and serving all get their prompts here.
+
+use minijinja::{Value, context};
+
+use crate::json::{Json, JsonStyle};
+use crate::template::{Template, is_python_space};
+use crate::{
+    AttentionMode, Contract, ContractError, Question, QuestionType, Request, RequestError, Tokenizer,
+};
+
+/// Bounds the work and memory of one request, whose record is repeated for each question.
+const MAX_REQUEST_TOKENS: usize = 1 << 23;
+
+/// One question, ready for the model.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// The whole text.
+    pub text: String,
+    /// Its tokens; never empty.
+    pub token_ids: Vec<u32>,
+    /// The tokens whose logits are read.
+    pub label_ids: Vec<u32>,
+    /// For each of those, the index of the option that it counts for, in ascending order.
+    pub label_options: Vec<usize>,
+    probability_floor: f64,
+}
+
+impl Prompt {
+    /// One logit for each option, from one for each label token. An option's tokens add their probabilities.
+    pub fn option_logits(&self, label_logits: &[f32]) -> Vec<f64> {
+        let add = |a: f64, b: f64| a.max(b) + (-(a - b).abs()).exp().ln_1p();
+        let mut logits: Vec<f64> = Vec::new();
+        for (&option, &logit) in self.label_options.iter().zip(label_logits) {
+            match logits.get_mut(option) {
+                Some(sum) => *sum = add(*sum, logit.into()),
+                None => logits.push(logit.into()),
+            }
+        }
+        let total = logits.iter().copied().reduce(add).expect("a question has an option");
+        logits.into_iter().map(|logit| logit.max(total + self.probability_floor.ln())).collect()
+    }
+}
+
+struct Label {
+    text: String,
+    token_ids: Vec<u32>,
+}
+
+/// A contract bound to a tokenizer.
+pub struct Prompter {
+    contract: Contract,
+    tokenizer: Tokenizer,
+    template: Template,
+    labels: Vec<Label>,
+    context: usize,
+    opening: Vec<u32>,
+}
+
+impl Prompter {
+    /// Checks the labels and the template. Prompts may have up to `context` tokens.
+    pub fn new(contract: Contract, mut tokenizer: Tokenizer, context: usize) -> Result<Self, ContractError> {
+        if let Some(split) = contract.split {
+            tokenizer.use_split(split)?;
+        }
+        let name = contract.name.clone();
+        let mut labels: Vec<Label> = Vec::new();
+        for text in contract.label_texts() {
+            let is_new = |id: &u32| labels.iter().all(|label| label.token_ids[0] != *id);
+            let Some(id) = tokenizer.single_token(&text).filter(is_new) else {
+                return Err(ContractError::Label { name, label: text });
+            };
+            let byte_token =
+                tokenizer.byte_token(&text).filter(|&byte| contract.sum_byte_tokens && byte != id);
+            labels.push(Label { text, token_ids: std::iter::once(id).chain(byte_token).collect() });
+        }
+        if labels.len() < 2 {
+            return Err(ContractError::NoLabels { name });
+        }
+        let broken = |reason: String| ContractError::Template { name: name.clone(), reason };
+        let template =
+            Template::compile(contract.standalone_template()).map_err(|error| broken(error.to_string()))?;
+        let mut prompter = Self { contract, tokenizer, template, labels, context, opening: Vec::new() };
+        prompter.opening = prompter.find_opening().map_err(broken)?;
+        Ok(prompter)
+    }
+
+    /// The contract in use.
+    pub fn contract(&self) -> &Contract {
+        &self.contract
+    }
+
+    /// The tokenizer, with the contract's split.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The most tokens in a prompt.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The tokens that prompts usually start with: the system text and its frame.
+    pub fn opening(&self) -> &[u32] {
+        &self.opening
+    }
+
+    /// Renders a question of each type, which also shows that the template works.
+    fn find_opening(&self) -> Result<Vec<u32>, String> {
+        let probe = r#"{"state": "", "questions": {"c": {"criteria": {"a": null, "b": "text"}},
+            "n": {"type": "noul"}, "s": {"type": "score", "instructions": "?", "criteria": [1, 2]}}}"#;
+        let questions = Request::parse(probe).expect("a valid request").questions;
+        let mut sequences = Vec::new();
+        for (question, state) in questions.iter().zip(["a", "{", "\n9"]) {
+            sequences.push(self.tokenizer.encode(&self.render(state, question)?)?);
+        }
+        Ok(sequences[0][..crate::common_prefix_len(sequences.iter().map(Vec::as_slice))].to_vec())
+    }
+
+    /// One prompt for each question of `request`.
+    pub fn prompts(&self, request: &Request) -> Result<Vec<Prompt>, RequestError> {
+        if request.attention_mode == Some(AttentionMode::Bidirectional) {
+            let reason =
+                "attention_mode bidirectional is not served: this build reads one-way only; send causal";
+            return Err(RequestError::Setting(reason.into()));
+        }
+        let state = self.tokenizer.escape(&request.state.to_text(self.contract.state_json));
+        let mut total = 0;
+        let mut within_budget = |prompt: Prompt| {
+            total += prompt.token_ids.len();
+            if total > MAX_REQUEST_TOKENS {
+                return Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS });
+            }
+            Ok(prompt)
+        };
+        request.questions.iter().map(|question| within_budget(self.prompt(&state, question)?)).collect()
+    }
+
+    fn prompt(&self, state: &str, question: &Question) -> Result<Prompt, RequestError> {
+        let id = || question.id.clone();
+        let (found, limit) = (question.options.len(), self.labels.len());
+        if found > limit {
+            return Err(RequestError::TooManyOptions { id: id(), kind: question.kind, found, limit });
+        }
+        let failed = |reason| RequestError::Question { id: id(), reason };
+        let fits = |tokens: usize| match tokens <= self.context {
+            true => Ok(()),
+            false => Err(RequestError::TooLong { id: id(), tokens, context: self.context }),
+        };
+        let text = self.render(state, question).map_err(failed)?;
+        fits(self.tokenizer.fewest_tokens(&text))?;
+        let token_ids = self.tokenizer.encode(&text).map_err(failed)?;
+        fits(token_ids.len())?;
+        if token_ids.is_empty() {
+            return Err(failed("the contract's template gives it an empty prompt".into()));
+        }
+        let labels = self.labels[..found].iter().enumerate();
+        let (label_options, label_ids) =
+            labels.flat_map(|(option, label)| label.token_ids.iter().map(move |&id| (option, id))).unzip();
+        Ok(Prompt {
+            text,
+            token_ids,
+            label_ids,
+            label_options,
+            probability_floor: self.contract.probability_floor,
+        })
+    }
+
+    fn render(&self, state: &str, question: &Question) -> Result<String, String> {
+        let escape = |text: &str| self.tokenizer.escape(text);
+        let instructions =
+            question.instructions.as_ref().map(|given| given.to_text(self.contract.instructions_json));
+        let mut instructions = instructions.as_deref().unwrap_or_default();
+        if self.contract.trim_instructions_start {
+            instructions = instructions.trim_start_matches(is_python_space);
+        }
+        let options = question.options.iter().zip(&self.labels).map(|(option, label)| {
+            let given = option.description != Json::Null || question.kind == QuestionType::Score;
+            let description = given.then(|| escape(&option.description.to_text(JsonStyle::Inline)));
+            context! { label => label.text.as_str(), key => escape(&option.key), description }
+        });
+        let inputs = context! {
+            type => question.kind.name(),
+            state,
+            instructions => escape(instructions),
+            options => options.collect::<Vec<_>>(),
+            images => Vec::<Value>::new(),
+        };
+        self.template.render(inputs).map_err(|error| error.to_string())
+    }
+}

@@ -1,0 +1,141 @@
+//! H2O's `serve_config.json`, read as changes to a built-in contract.
+
+use std::path::Path;
+
+use fulmen_formats::{FormatError, text};
+use serde::Deserialize;
+
+use crate::{AttentionMode, Calibration, Contract, DecisionFile, Temperatures};
+
+/// The keys of `serve_config.json` that bear on text decisions.
+#[derive(Deserialize)]
+pub struct ServeConfig {
+    model: String,
+    #[serde(default)]
+    prompt: PromptKeys,
+    labels: Option<Vec<String>>,
+    max_options: Option<usize>,
+    temperature: TemperatureKey,
+    #[serde(default)]
+    noul_floor: f64,
+    #[serde(default)]
+    image: ImageKeys,
+    two_way: Option<TwoWayKeys>,
+}
+
+#[derive(Default, Deserialize)]
+struct PromptKeys {
+    system: Option<String>,
+    prefill: Option<String>,
+    default_instructions: Option<String>,
+    chat_template: Option<bool>,
+    enable_thinking: Option<bool>,
+    layout: Option<String>,
+    state_compact: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+struct ImageKeys {
+    temperature: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct TwoWayKeys {
+    temperature: Option<TemperatureKey>,
+    noul_floor: Option<f64>,
+    image_temperature: Option<f64>,
+    default: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(untagged, expecting = "a number, or an object with the numbers choice, noul and score")]
+enum TemperatureKey {
+    Shared(f64),
+    ByType { choice: f64, noul: f64, score: f64 },
+}
+
+impl TemperatureKey {
+    fn with(self, noul_floor: f64, image: Option<f64>) -> Temperatures {
+        let (choice, noul, score) = match self {
+            Self::Shared(temperature) => (temperature, temperature, temperature),
+            Self::ByType { choice, noul, score } => (choice, noul, score),
+        };
+        Temperatures { choice, noul, score, image, noul_floor, bands: Vec::new() }
+    }
+}
+
+impl ServeConfig {
+    /// The file's name inside a model's folder.
+    pub const FILE: &str = "serve_config.json";
+    /// The 31B keeps its two-way temperatures in a second file.
+    pub const TWO_WAY_FILE: &str = "serve_config_two_way.json";
+
+    /// Reads the config in `folder` on top of the architecture's `contract`.
+    pub fn open(folder: &Path, mut contract: Contract) -> Result<DecisionFile, FormatError> {
+        let path = folder.join(Self::FILE);
+        let invalid = |reason| FormatError::invalid(&path, reason);
+        let config: Self = text::read_json(&path)?;
+        // Only the 4B's prompt keys are documented; the 31B's could mean anything.
+        if contract.confirmed {
+            config.apply_prompt(&mut contract).map_err(invalid)?;
+        }
+        let mut calibration = Calibration { causal: config.temperatures(), ..Default::default() };
+        let mut attention_mode = AttentionMode::Causal;
+        if let Some(two_way) = &config.two_way {
+            calibration.bidirectional = Some(two_way.temperature.unwrap_or(config.temperature).with(
+                two_way.noul_floor.unwrap_or(config.noul_floor),
+                two_way.image_temperature.or(config.image.temperature),
+            ));
+            let name = two_way.default.as_deref().unwrap_or("bidirectional");
+            attention_mode = AttentionMode::from_name(name).ok_or_else(|| {
+                invalid(format!("two_way.default is {name:?}; use causal or bidirectional"))
+            })?;
+        }
+        let two_way_path = folder.join(Self::TWO_WAY_FILE);
+        if two_way_path.exists() {
+            calibration.bidirectional = Some(text::read_json::<Self>(&two_way_path)?.temperatures());
+        }
+        calibration.validate(&path)?;
+        Ok(DecisionFile {
+            attention_mode,
+            calibration: Some(calibration),
+            ..DecisionFile::new(config.model, contract)
+        })
+    }
+
+    fn temperatures(&self) -> Temperatures {
+        self.temperature.with(self.noul_floor, self.image.temperature)
+    }
+
+    fn apply_prompt(&self, contract: &mut Contract) -> Result<(), String> {
+        let prompt = &self.prompt;
+        let unsupported = [
+            ("chat_template", prompt.chat_template == Some(false)),
+            ("enable_thinking", prompt.enable_thinking == Some(true)),
+            ("state_compact", prompt.state_compact == Some(false)),
+            ("layout", prompt.layout.as_ref().is_some_and(|layout| layout != "plain")),
+        ];
+        if let Some((key, _)) = unsupported.iter().find(|(_, differs)| *differs) {
+            return Err(format!(
+                "prompt.{key} differs from the released model's; remove it, and describe the layout with --contract"
+            ));
+        }
+        let system = prompt.system.as_deref().unwrap_or_default().trim();
+        let strings = &mut contract.strings;
+        if system.is_empty() {
+            strings.insert("before_system".into(), String::new());
+            strings.insert("before_user".into(), "<|im_start|>user\n".into());
+        }
+        strings.insert("system".into(), system.into());
+        for (name, text) in
+            [("prefill", &prompt.prefill), ("default_instructions", &prompt.default_instructions)]
+        {
+            strings.extend(text.clone().map(|text| (name.into(), text)));
+        }
+        if let Some(labels) = &self.labels {
+            contract.labels = labels.clone();
+        }
+        contract.labels.truncate(self.max_options.unwrap_or(usize::MAX));
+        Ok(())
+    }
+}

@@ -1,0 +1,30 @@
+use fulmen_data::DataError;
+use fulmen_decision::{ContractError, RequestError};
+use fulmen_formats::FormatError;
+use fulmen_models::ModelError;
+
+/// Why a model could not be opened or read.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum EngineError {
+    #[error(transparent)]
+    File(#[from] FormatError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Contract(#[from] ContractError),
+    #[error(transparent)]
+    Data(#[from] DataError),
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error("{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]")]
+    NotFound(String),
+    #[error("cannot get {id} from the hub: {reason}")]
+    Hub { id: String, reason: String },
+    #[error("cannot open the adapter's base model: {0}; name another with --base")]
+    Base(Box<EngineError>),
+    #[error(
+        "the model gave a logit that is not finite; its weights are probably damaged, so check the file's hash"
+    )]
+    NotFinite,
+}

@@ -1,0 +1,188 @@
+//! Models from the Hugging Face hub, through its standard cache.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFError};
+
+use crate::{EngineError, Progress, Source};
+
+/// Small files that a model is read or exported with.
+const SUPPORTING_EXTENSIONS: [&str; 2] = [".json", ".jinja"];
+
+/// `owner/name[@revision][:TAG]`
+#[derive(Debug, PartialEq)]
+pub(crate) struct HubId<'a> {
+    owner: &'a str,
+    name: &'a str,
+    revision: Option<&'a str>,
+    tag: Option<&'a str>,
+}
+
+fn is_plain_name(part: &str) -> bool {
+    !part.is_empty()
+        && !part.starts_with('.')
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+impl<'a> HubId<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let split =
+            |text: &'a str, at| text.split_once(at).map_or((text, None), |(head, tail)| (head, Some(tail)));
+        let (rest, tag) = split(text, ':');
+        let (repository, revision) = split(rest, '@');
+        let (owner, name) = repository.split_once('/')?;
+        let mut parts =
+            [owner, name].into_iter().chain(tag).chain(revision.into_iter().flat_map(|r| r.split('/')));
+        (parts.all(is_plain_name) && !name.ends_with(".gguf")).then_some(Self { owner, name, revision, tag })
+    }
+
+    /// Downloads what the cache lacks. Offline, or if the hub cannot be reached, the cache alone is used.
+    pub fn fetch(&self, default_revision: Option<&str>) -> Result<Source, EngineError> {
+        let repository = format!("{}/{}", self.owner, self.name);
+        let revision = self.revision.or(default_revision).unwrap_or("main");
+        let offline = std::env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+        let downloaded = match offline {
+            true => {
+                Err("HF_HUB_OFFLINE is set and the model is not in the cache; unset it, or pass a folder"
+                    .into())
+            }
+            false => self.download(revision),
+        };
+        let found = downloaded.or_else(|reason| self.cached(revision).ok_or(reason));
+        let (snapshot, files) =
+            found.map_err(|reason| EngineError::Hub { id: repository.clone(), reason })?;
+        Ok(Source {
+            revision: snapshot.file_name().map(|commit| commit.to_string_lossy().into()),
+            path: if files[0].ends_with(".gguf") { snapshot.join(&files[0]) } else { snapshot },
+            reference: self.tag.map_or(repository.clone(), |tag| format!("{repository}:{tag}")),
+            name: repository,
+        })
+    }
+
+    /// The snapshot's folder, and the files that were fetched into it.
+    fn download(&self, revision: &str) -> Result<(PathBuf, Vec<String>), String> {
+        let client = HFClient::builder().retry_max_attempts(2).build_sync().map_err(explain)?;
+        let repository = client.model(self.owner, self.name);
+        let listing =
+            repository.info().revision(revision).send().map_err(explain)?.siblings.unwrap_or_default();
+        let files = self.choose(listing.into_iter().map(|sibling| sibling.rfilename).collect())?;
+        let mut snapshot = PathBuf::new();
+        for file in &files {
+            let progress = DownloadProgress { file: file.clone(), bar: OnceLock::new() };
+            let request = repository.download_file().filename(file).revision(revision).progress(progress);
+            snapshot = request.send().map_err(explain)?.parent().map(Path::to_owned).unwrap_or_default();
+        }
+        Ok((snapshot, files))
+    }
+
+    fn cached(&self, revision: &str) -> Option<(PathBuf, Vec<String>)> {
+        let repository = hf_hub::resolve_cache_dir().join(format!("models--{}--{}", self.owner, self.name));
+        let commit = fs::read_to_string(repository.join("refs").join(revision)).unwrap_or(revision.into());
+        let snapshot = repository.join("snapshots").join(commit.trim());
+        let names =
+            fs::read_dir(&snapshot).ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        Some((snapshot, self.choose(names.collect()).ok()?))
+    }
+
+    /// One GGUF file, or a checkpoint's files with the weights last. A download that was interrupted
+    /// then never looks like a whole model that lacks its calibration.
+    fn choose(&self, mut files: Vec<String>) -> Result<Vec<String>, String> {
+        files.retain(|file| is_plain_name(file));
+        files.sort();
+        let with =
+            |is_wanted: &dyn Fn(&str) -> bool| Vec::from_iter(files.iter().filter(|f| is_wanted(f)).cloned());
+        let weights = with(&|file| {
+            file.ends_with(".safetensors") && (file.starts_with("model") || file.starts_with("adapter_model"))
+        });
+        if self.tag.is_none() && !weights.is_empty() {
+            return Ok(
+                [with(&|file| SUPPORTING_EXTENSIONS.iter().any(|end| file.ends_with(end))), weights].concat()
+            );
+        }
+        let models = with(&|file| file.ends_with(".gguf") && !file.contains("mmproj"));
+        let tag = self.tag.unwrap_or("Q8_0");
+        let has_tag = |file: &&String| {
+            ['-', '.']
+                .iter()
+                .any(|joint| file.to_lowercase().ends_with(&format!("{joint}{}.gguf", tag.to_lowercase())))
+        };
+        // The shortest, so that `Q8_0` does not pick `stock-Q8_0`.
+        match models.iter().filter(has_tag).min_by_key(|file| file.len()) {
+            Some(file) => Ok(vec![file.clone()]),
+            None if models.is_empty() && self.tag.is_some() => {
+                Err(format!("it has no GGUF files; leave out :{tag}"))
+            }
+            None if models.is_empty() => Err("it has no safetensors or GGUF weights".into()),
+            None => Err(format!("no file has the tag {tag}; its files are {}", models.join(", "))),
+        }
+    }
+}
+
+fn explain(error: HFError) -> String {
+    match error {
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+            "it does not exist, or is private or gated; check the id (or the path, if you meant a folder), and HF_TOKEN".into()
+        }
+        HFError::RevisionNotFound { revision, .. } => format!("it has no revision {revision}"),
+        HFError::Request { source, .. } => {
+            let first: &dyn std::error::Error = &source;
+            let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
+            format!("the hub cannot be reached ({cause}); check the network and HF_ENDPOINT, or pass a folder")
+        }
+        other => other.to_string(),
+    }
+}
+
+struct DownloadProgress {
+    file: String,
+    bar: OnceLock<Progress>,
+}
+
+impl ProgressHandler for DownloadProgress {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let (done, total) = match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) if !files.is_empty() => {
+                (files[0].bytes_completed, files[0].total_bytes)
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress {
+                bytes_completed,
+                total_bytes,
+                ..
+            }) => (*bytes_completed, *total_bytes),
+            _ => return,
+        };
+        self.bar.get_or_init(|| Progress::bytes(&format!("downloading {}", self.file), total)).reach(done);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_told_from_paths() {
+        let full = HubId { owner: "a", name: "b-1.5", revision: Some("refs/pr/2"), tag: Some("Q8_0") };
+        assert_eq!(HubId::parse("a/b-1.5@refs/pr/2:Q8_0"), Some(full));
+        for path in ["a", "./a", "../a", "/a", "a/b/c", "a/b.gguf", "a/b@../c", "a/b:", "a/"] {
+            assert_eq!(HubId::parse(path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn only_the_needed_files_are_chosen() {
+        let choose = |id, files: &[&str]| {
+            HubId::parse(id).unwrap().choose(files.iter().map(|f| f.to_string()).collect())
+        };
+        let ggufs = ["m-stock-Q8_0.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "mmproj-m-F16.gguf"];
+        assert_eq!(choose("a/b", &ggufs).unwrap(), ["m-Q8_0.gguf"]);
+        assert_eq!(choose("a/b:stock-q8_0", &ggufs).unwrap(), ["m-stock-Q8_0.gguf"]);
+        assert!(choose("a/b:F16", &ggufs).unwrap_err().contains("m-BF16.gguf"));
+        let folder =
+            ["model.safetensors", "onnx/config.json", "tokenizer.json", "adapter/adapter_model.safetensors"];
+        assert_eq!(choose("a/b", &folder).unwrap(), ["tokenizer.json", "model.safetensors"]);
+    }
+}

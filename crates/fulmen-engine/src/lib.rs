@@ -1,0 +1,21 @@
+//! Finds a model's files, contract and calibration, and runs its reads.
+//!
+//! Internal to Fulmen; only the `fulmen` crate is a public API.
+
+mod batch;
+mod decider;
+mod engine;
+mod error;
+pub mod gguf_keys;
+mod hub;
+mod package;
+mod progress;
+mod source;
+
+pub use batch::Batch;
+pub use decider::Decider;
+pub use engine::Engine;
+pub use error::EngineError;
+pub use package::{Overrides, Package};
+pub use progress::Progress;
+pub use source::Source;

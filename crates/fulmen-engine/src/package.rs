@@ -1,0 +1,242 @@
+//! Everything that makes a decision model, found and checked, before any of it goes to a device.
+
+use std::path::{Path, PathBuf};
+
+use fulmen_decision::{
+    AttentionMode, Calibration, ChatSettings, Contract, ContractError, DecisionFile, Prompter, Responder,
+    ScoreConfidence, ServeConfig, Tokenizer,
+};
+use fulmen_formats::stored::MadeFrom;
+use fulmen_formats::{FormatError, sha256_files, text};
+use fulmen_kernels::Ops;
+use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, TextModel};
+
+use crate::{EngineError, Source, gguf_keys};
+
+/// What to use instead of what comes with the model.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    /// The base model of an adapter.
+    pub base: Option<String>,
+    /// A built-in contract's name, or a contract file.
+    pub contract: Option<String>,
+    /// A calibration file.
+    pub calibration: Option<PathBuf>,
+    /// The most tokens in a prompt.
+    pub context: Option<usize>,
+}
+
+/// A model's weights, tokenizer, contract and calibration.
+pub struct Package {
+    /// Where the base weights are.
+    pub base: Source,
+    /// The base weights, mapped.
+    pub checkpoint: Checkpoint,
+    /// The adapter on top of them, and its folder.
+    pub adapter: Option<(Adapter, PathBuf)>,
+    /// The name, contract and calibration, after any overrides.
+    pub decision: DecisionFile,
+    /// The contract bound to the tokenizer.
+    pub prompter: Prompter,
+    /// The tokenizer's chat template and named tokens.
+    pub chat: ChatSettings,
+    /// What a score's confidence means.
+    pub score_confidence: ScoreConfidence,
+    /// What the user should know about how the model is asked.
+    pub notices: Vec<String>,
+}
+
+impl Package {
+    /// Opens a checkpoint, adapter or release folder, a GGUF file, or a hub id.
+    pub fn open(model: &str, overrides: &Overrides) -> Result<Self, EngineError> {
+        // Small files first, so that a mistyped one is reported before any download.
+        let contract = overrides.contract.as_deref().map(Contract::open).transpose()?;
+        let calibration = overrides.calibration.as_deref().map(Calibration::open).transpose()?;
+
+        let source = Source::find(model, None)?;
+        let adapter_config = source.is_adapter().then(|| AdapterConfig::open(&source.path)).transpose()?;
+        let base = match (&adapter_config, &overrides.base) {
+            (Some(config), named) => find_base(&source.path, config, named.as_deref())?,
+            (None, None) => source.clone(),
+            (None, Some(_)) => {
+                return Err(FormatError::invalid(&source.path, "not an adapter; leave out --base").into());
+            }
+        };
+        let checkpoint = if base.path.is_dir() {
+            Checkpoint::open_folder(&base.path)
+        } else {
+            Checkpoint::open_gguf(&base.path)
+        }?;
+        let adapter =
+            adapter_config.map(|config| Adapter::open(&source.path, config, &checkpoint)).transpose()?;
+        let (tokenizer, chat) = open_tokenizer(&checkpoint, &base.path)?;
+
+        let mut notices = Vec::new();
+        let mut usual = Contract::open(match checkpoint.config().architecture {
+            Architecture::Gemma4 => Contract::LIGHTNING_31B,
+            Architecture::Qwen3_5 | Architecture::Llama => Contract::LIGHTNING_4B,
+        })?;
+        let chat_failure =
+            (checkpoint.config().architecture == Architecture::Llama).then(|| usual.adopt_chat_format(&chat));
+        usual.keep_single_token_labels(&tokenizer);
+
+        let mut score_confidence = ScoreConfidence::Top;
+        let mut decision = match own_decision(&source, &base, &checkpoint, &usual)? {
+            Some((decision, confidence)) => {
+                score_confidence = confidence;
+                decision
+            }
+            None => {
+                let failure = chat_failure.flatten().filter(|_| contract.is_none());
+                notices
+                    .extend(failure.map(|reason| {
+                        format!("using ChatML, as the model's chat template failed: {reason}")
+                    }));
+                DecisionFile::new(source.name.clone(), usual)
+            }
+        };
+        if let Some(mut contract) = contract {
+            contract.keep_single_token_labels(&tokenizer);
+            decision.contract = contract;
+        }
+        decision.calibration = calibration.or(decision.calibration);
+        if !decision.contract.confirmed {
+            let name = &decision.contract.name;
+            notices.push(format!(
+                "contract {name} is unconfirmed: it may differ from the prompt that H2O trained on"
+            ));
+        }
+
+        let trained_for = checkpoint.config().max_position_embeddings;
+        let context =
+            overrides.context.unwrap_or(trained_for.min(decision.contract.context.unwrap_or(usize::MAX)));
+        if context > trained_for {
+            notices.push(format!(
+                "--context {context} is more than the {trained_for} positions that the model was made for"
+            ));
+        }
+        Ok(Self {
+            prompter: Prompter::new(decision.contract.clone(), tokenizer, context)?,
+            adapter: adapter.map(|adapter| (adapter, source.path)),
+            score_confidence,
+            base,
+            checkpoint,
+            decision,
+            chat,
+            notices,
+        })
+    }
+
+    /// The model's calibration, or temperature 1 if it has none.
+    pub fn calibration(&self) -> Calibration {
+        self.decision.calibration.clone().unwrap_or_default()
+    }
+
+    /// Whether requests that name no mode are meant to be read two-way.
+    pub fn defaults_to_two_way(&self) -> bool {
+        self.decision.attention_mode == AttentionMode::Bidirectional
+    }
+
+    /// [`notices`](Self::notices), and what else someone who uses the model's probabilities should know.
+    pub fn answering_notices(&self) -> Vec<String> {
+        let further = [
+            (
+                self.decision.calibration.is_none(),
+                "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`",
+            ),
+            (self.defaults_to_two_way(), Responder::READ_ONE_WAY),
+        ];
+        let further =
+            further.into_iter().filter(|(applies, _)| *applies).map(|(_, notice)| notice.to_owned());
+        self.notices.iter().cloned().chain(further).collect()
+    }
+
+    /// The model on a device, with its adapter frozen.
+    pub fn load(&self, ops: &Ops) -> TextModel {
+        let mut model = TextModel::load(&self.checkpoint, ops);
+        self.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
+        model
+    }
+
+    /// Hashes the weights and the contract. This reads every byte of the weights.
+    pub fn made_from(&self) -> Result<MadeFrom, FormatError> {
+        let mut made_from = MadeFrom::from([
+            ("weights_sha256".into(), sha256_files(&self.checkpoint.files())?),
+            ("contract_sha256".into(), self.decision.contract.sha256()),
+            ("base_model".into(), self.base.name.clone()),
+        ]);
+        made_from.extend(self.base.revision.clone().map(|revision| ("base_revision".into(), revision)));
+        if let Some((_, folder)) = &self.adapter {
+            made_from.insert("adapter_sha256".into(), sha256_files(&[folder.join(Adapter::WEIGHTS)])?);
+        }
+        Ok(made_from)
+    }
+}
+
+fn find_base(adapter: &Path, config: &AdapterConfig, named: Option<&str>) -> Result<Source, EngineError> {
+    let base = match (named, config.base.as_deref().filter(|base| !base.is_empty())) {
+        (Some(named), _) => Source::find(named, None)?,
+        (None, Some(recorded)) => {
+            let beside = adapter.join(recorded).to_string_lossy().into_owned();
+            let location = if Path::new(&beside).exists() { &beside } else { recorded };
+            Source::find(location, config.revision.as_deref())
+                .map_err(|error| EngineError::Base(error.into()))?
+        }
+        (None, None) => {
+            return Err(FormatError::invalid(adapter, "the adapter names no base model; pass --base").into());
+        }
+    };
+    if base.is_adapter() {
+        let reason =
+            "the adapter's base is an adapter too; export that to safetensors and pass it with --base";
+        return Err(FormatError::invalid(adapter, reason).into());
+    }
+    Ok(base)
+}
+
+fn open_tokenizer(checkpoint: &Checkpoint, path: &Path) -> Result<(Tokenizer, ChatSettings), EngineError> {
+    let (tokenizer, chat, file) = match checkpoint.origin() {
+        Origin::Gguf { metadata, .. } => {
+            let (vocabulary, chat) =
+                gguf_keys::read_tokenizer(metadata).map_err(|reason| FormatError::invalid(path, reason))?;
+            (Tokenizer::from_vocabulary(&vocabulary), chat, path.to_owned())
+        }
+        _ => {
+            let file = path.join("tokenizer.json");
+            (Tokenizer::from_json(&text::read(&file)?), ChatSettings::open(path)?, file)
+        }
+    };
+    let tokenizer = tokenizer.map_err(|error| FormatError::invalid(&file, error))?;
+    let (ids, rows) = (tokenizer.id_count(), checkpoint.config().vocab_size);
+    if ids > rows {
+        let reason =
+            format!("it has {ids} tokens and the embedding only {rows}; use the model's own tokenizer");
+        return Err(FormatError::invalid(&file, ContractError::Tokenizer(reason)).into());
+    }
+    Ok((tokenizer, chat))
+}
+
+/// The contract and calibration that come with the model. An adapter's own win over its base's.
+fn own_decision(
+    source: &Source,
+    base: &Source,
+    checkpoint: &Checkpoint,
+    usual: &Contract,
+) -> Result<Option<(DecisionFile, ScoreConfidence)>, FormatError> {
+    for folder in [&source.path, &base.path] {
+        if folder.join(DecisionFile::FILE).exists() {
+            return Ok(Some((DecisionFile::open(&folder.join(DecisionFile::FILE))?, ScoreConfidence::Top)));
+        }
+        if folder.join(ServeConfig::FILE).exists() {
+            return Ok(Some((ServeConfig::open(folder, usual.clone())?, ScoreConfidence::Top)));
+        }
+    }
+    let Origin::Gguf { path, metadata } = checkpoint.origin() else { return Ok(None) };
+    let decision = gguf_keys::read_decision(metadata, checkpoint.config().architecture, &source.name)
+        .map_err(|reason| FormatError::invalid(path, reason))?;
+    decision
+        .iter()
+        .flat_map(|decision| &decision.calibration)
+        .try_for_each(|calibration| calibration.validate(path))?;
+    Ok(decision.map(|decision| (decision, ScoreConfidence::Spread)))
+}

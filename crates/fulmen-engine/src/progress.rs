@@ -1,0 +1,54 @@
+//! Progress on standard error: a bar on a terminal, and a line now and then in a log.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+/// The progress of one task. The bar disappears when this is dropped.
+pub struct Progress {
+    bar: ProgressBar,
+    last_logged: Mutex<Instant>,
+}
+
+impl Progress {
+    /// A task of `total` steps.
+    pub fn steps(task: &str, total: usize) -> Self {
+        Self::new(task, total as u64, "{pos}/{len}")
+    }
+
+    /// A task of `total` bytes.
+    pub fn bytes(task: &str, total: u64) -> Self {
+        Self::new(task, total, "{bytes}/{total_bytes}")
+    }
+
+    fn new(task: &str, total: u64, counts: &str) -> Self {
+        let template = format!("{{prefix}} [{{bar:30}}] {counts}, {{eta}} left {{msg}}");
+        let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("=> ");
+        let bar = ProgressBar::new(total).with_style(style).with_prefix(task.to_owned());
+        bar.tick();
+        Self { bar: bar.with_finish(ProgressFinish::AndClear), last_logged: Mutex::new(Instant::now()) }
+    }
+
+    /// Shows `text` after the counts.
+    pub fn note(&self, text: String) {
+        self.bar.set_message(text);
+    }
+
+    /// Counts `amount` more as done.
+    pub fn advance(&self, amount: usize) {
+        self.reach(self.bar.position() + amount as u64);
+    }
+
+    pub(crate) fn reach(&self, position: u64) {
+        self.bar.set_position(position);
+        let mut last_logged = self.last_logged.lock().expect("nothing panics under this lock");
+        if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
+            *last_logged = Instant::now();
+            let percent = 100 * position / self.bar.length().unwrap_or(1).max(1);
+            eprintln!("{}", format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message()).trim_end());
+        }
+    }
+}

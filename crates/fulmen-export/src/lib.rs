@@ -1,0 +1,88 @@
+//! Releases: a model with its adapter merged, in each format asked for, and a manifest.
+//!
+//! Tensors are streamed a few rows at a time; the model is never built.
+//!
+//! Internal to Fulmen; only the `fulmen` crate is a public API.
+
+mod folder;
+mod gguf;
+mod stream;
+mod target;
+
+use std::path::Path;
+
+use fulmen_decision::ContractError;
+use fulmen_engine::Package;
+use fulmen_formats::stored::Stored;
+use fulmen_formats::{Artifact, FormatError, Manifest, StagedFolder};
+use fulmen_models::Origin;
+
+pub use gguf::gguf_notice;
+pub use target::Target;
+
+/// Why a release was not written.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ExportError {
+    #[error(transparent)]
+    File(#[from] FormatError),
+    #[error(transparent)]
+    Tokenizer(#[from] ContractError),
+    #[error("this model cannot be written as GGUF: {0}")]
+    NotGguf(String),
+    #[error(
+        "a GGUF file lacks the config and tokenizer files of a safetensors folder; export from the checkpoint"
+    )]
+    FolderFromGguf,
+    #[error("no format was asked for; name one, such as Q8_0")]
+    NoTargets,
+}
+
+/// Fails if the package cannot be written in one of these formats. It reads no weights.
+pub fn check(package: &Package, targets: &[Target]) -> Result<(), ExportError> {
+    if targets.contains(&Target::Safetensors) && !matches!(package.checkpoint.origin(), Origin::Folder { .. })
+    {
+        return Err(ExportError::FolderFromGguf);
+    }
+    if targets.iter().any(|target| *target != Target::Safetensors) {
+        gguf::metadata(package)?;
+    }
+    if targets.is_empty() { Err(ExportError::NoTargets) } else { Ok(()) }
+}
+
+/// Writes a release folder at `out`, whole or not at all. The same inputs give the same bytes.
+pub fn export(
+    package: &Package,
+    targets: &[Target],
+    out: &Path,
+    overwrite: bool,
+) -> Result<Manifest, ExportError> {
+    check(package, targets)?;
+    let release = StagedFolder::new(out, overwrite)?;
+    let mut made_from = package.decision.made_from.clone();
+    made_from.extend(package.made_from()?);
+    let calibration = package.calibration();
+    let mut artifacts: Vec<Artifact> = Vec::new();
+    for target in targets {
+        let name = target.path(&package.decision.name);
+        if artifacts.iter().any(|artifact| artifact.path == name) {
+            continue;
+        }
+        let path = release.path().join(&name);
+        match *target {
+            Target::Gguf(encoding) => gguf::write(package, encoding, &path)?,
+            Target::Safetensors => folder::write(package, &made_from, &path)?,
+        }
+        artifacts.push(Artifact::measure(release.path(), target.to_string(), name)?);
+    }
+    let manifest = Manifest {
+        name: package.decision.name.clone(),
+        generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
+        made_from,
+        calibration: serde_json::json!(calibration),
+        artifacts,
+    };
+    manifest.save(&release.path().join(Manifest::FILE))?;
+    release.commit(Manifest::FILE)?;
+    Ok(manifest)
+}

@@ -1,0 +1,141 @@
+//! Output that appears whole or not at all: written beside its target, then renamed.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::{Builder, TempDir};
+
+use crate::{FormatError, IoContext};
+
+const STAGING_PREFIX: &str = ".fulmen-";
+
+/// The nearest folder above `path` that exists. Staging there creates nothing that a failure would leave.
+fn existing_parent(path: &Path) -> &Path {
+    path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(Path::new("."))
+}
+
+fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::rename(from, to)
+}
+
+/// Fails now if a file could not be written at `path`, so that long work is not lost at its end.
+pub fn check_writable(path: &Path) -> Result<(), FormatError> {
+    if path.is_dir() {
+        return Err(io::Error::from(io::ErrorKind::IsADirectory)).writing(path);
+    }
+    tempfile::tempfile_in(existing_parent(path)).map(drop).writing(path)
+}
+
+/// Replaces the file at `path` with what `write` produces, or leaves it untouched on an error.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<(), FormatError> {
+    let attempt = || {
+        // `File::create_new` gives the usual permissions; a temporary file's own are private.
+        let staged = Builder::new()
+            .prefix(STAGING_PREFIX)
+            .make_in(existing_parent(path), |at| File::create_new(at))?;
+        let mut writer = BufWriter::new(staged.as_file());
+        write(&mut writer)?;
+        writer.into_inner()?.sync_all()?;
+        rename_into_place(staged.path(), path)
+    };
+    attempt().writing(path)
+}
+
+/// A folder that is filled out of sight. Dropping it without [`commit`](Self::commit) removes it.
+pub struct StagedFolder {
+    staging: TempDir,
+    target: PathBuf,
+}
+
+impl StagedFolder {
+    /// Starts a folder for `target`, which must be absent or empty unless `overwrite` is set.
+    pub fn new(target: &Path, overwrite: bool) -> Result<Self, FormatError> {
+        let exists = target.exists();
+        if exists && fs::read_dir(target).writing(target)?.any(|entry| !is_staging(entry)) && !overwrite {
+            return Err(FormatError::Occupied { path: target.into() });
+        }
+        // An existing folder may be a mount point, which nothing can be renamed into from outside.
+        let beside = if exists { target } else { existing_parent(target) };
+        let staging = Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside).writing(target)?;
+        Ok(Self { staging, target: target.into() })
+    }
+
+    /// Where to write the folder's files.
+    pub fn path(&self) -> &Path {
+        self.staging.path()
+    }
+
+    /// Moves the files into place. In an existing folder, entries of the same name are replaced,
+    /// others are kept, and `index` (the file that describes the rest) arrives last.
+    pub fn commit(self, index: &str) -> Result<(), FormatError> {
+        if self.target.exists() {
+            self.replace_entries(index).writing(&self.target)
+        } else {
+            rename_into_place(self.path(), &self.target).writing(&self.target)
+        }
+    }
+
+    fn replace_entries(&self, index: &str) -> io::Result<()> {
+        let mut names: Vec<_> =
+            fs::read_dir(self.path())?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+        names.sort_by_key(|name| name == index);
+        let replaced = Builder::new().tempdir_in(self.path())?;
+        for name in names {
+            let destination = self.target.join(&name);
+            if destination.is_dir() {
+                fs::rename(&destination, replaced.path().join(&name))?;
+            }
+            fs::rename(self.path().join(&name), destination)?;
+        }
+        Ok(())
+    }
+}
+
+/// What a killed run left behind does not count as the user's files.
+fn is_staging(entry: io::Result<fs::DirEntry>) -> bool {
+    entry.is_ok_and(|entry| entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_keeps_the_old_file_and_leaves_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        fs::write(&path, "old").unwrap();
+        let failed = write_atomically(&path, |out| out.write_all(b"new").and(Err(io::Error::other("full"))));
+        assert!(failed.unwrap_err().to_string().contains("full"));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn an_abandoned_folder_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let staged = StagedFolder::new(&folder.path().join("a/b"), false).unwrap();
+        fs::write(staged.path().join("file"), "half").unwrap();
+        drop(staged);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn overwriting_is_asked_for_and_keeps_other_files() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("notes"), "mine").unwrap();
+        fs::write(folder.path().join("index"), "old").unwrap();
+        assert!(matches!(StagedFolder::new(folder.path(), false), Err(FormatError::Occupied { .. })));
+        let staged = StagedFolder::new(folder.path(), true).unwrap();
+        fs::write(staged.path().join("index"), "new").unwrap();
+        staged.commit("index").unwrap();
+        assert_eq!(fs::read(folder.path().join("index")).unwrap(), b"new");
+        assert_eq!(fs::read(folder.path().join("notes")).unwrap(), b"mine");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+    }
+}

@@ -1,0 +1,138 @@
+//! GGUF version 3, little-endian: llama.cpp's file of metadata and packed tensors.
+
+mod reader;
+mod value;
+mod writer;
+
+use indexmap::IndexMap;
+
+pub use value::{FromValue, Metadata, Value};
+pub use writer::write;
+
+use crate::{Encoding, StoredTensor};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const VERSION: u32 = 3;
+const DEFAULT_ALIGNMENT: usize = 32;
+
+/// An opened file, with every tensor checked to lie inside it and to overlap no other.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Gguf {
+    pub metadata: Metadata,
+    pub tensors: IndexMap<String, StoredTensor>,
+}
+
+/// ggml's id of a tensor type.
+fn type_id(encoding: Encoding) -> u32 {
+    match encoding {
+        Encoding::F32 => 0,
+        Encoding::F16 => 1,
+        Encoding::Q8_0 => 8,
+        Encoding::BF16 => 30,
+    }
+}
+
+/// The value of `general.file_type` for a file whose matrices have this encoding.
+pub fn file_type(encoding: Encoding) -> u32 {
+    match encoding {
+        Encoding::F32 => 0,
+        Encoding::F16 => 1,
+        Encoding::Q8_0 => 7,
+        Encoding::BF16 => 32,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::{FormatError, TensorHeader};
+
+    fn file_with(metadata: &Metadata) -> Vec<u8> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.gguf");
+        let headers = [("a", Encoding::Q8_0, vec![3, 32]), ("b", Encoding::F32, vec![8])]
+            .map(|(name, encoding, shape)| TensorHeader { name: name.into(), encoding, shape });
+        write(&path, metadata, &headers, |index, out| out.write_all(&vec![7; headers[index].byte_len()]))
+            .unwrap();
+        std::fs::read(path).unwrap()
+    }
+
+    fn sample() -> Vec<u8> {
+        let mut metadata = Metadata::default();
+        metadata.set("general.architecture", "llama");
+        metadata.set("tokens", vec!["a", "bc"]);
+        file_with(&metadata)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Gguf, FormatError> {
+        Gguf::parse(Path::new("model.gguf"), bytes.to_vec().into())
+    }
+
+    #[test]
+    fn every_cut_is_named_as_one() {
+        let whole = sample();
+        for length in 0..whole.len() {
+            assert!(matches!(parse(&whole[..length]), Err(FormatError::CutOff { .. })), "cut at {length}");
+        }
+    }
+
+    #[test]
+    fn bad_tensor_entries_are_refused_by_name() {
+        let whole = sample();
+        let entry = whole.windows(9).position(|window| window == b"\x01\0\0\0\0\0\0\0b").unwrap();
+        let (dimension, kind, offset) = (entry + 13, entry + 21, entry + 25);
+        for (at, byte, message) in [
+            (kind, 12, "tensor b has type Q4_K"),
+            (offset, 0, "overlaps"),
+            (offset, 129, "tensor b is not aligned"),
+            (dimension + 7, 255, "tensor b has the impossible shape"),
+            (entry + 8, b'a', "tensor a appears twice"),
+        ] {
+            let mut broken = whole.clone();
+            broken[at] = byte;
+            let error = parse(&broken).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+
+    fn values() -> impl Strategy<Value = Value> {
+        prop_oneof![
+            any::<u32>().prop_map(Value::from),
+            any::<bool>().prop_map(Value::from),
+            (-1e9f32..1e9).prop_map(Value::from),
+            any::<String>().prop_map(Value::from),
+            any::<Vec<i32>>().prop_map(Value::from),
+            any::<Vec<String>>().prop_map(Value::from),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+
+        #[test]
+        fn metadata_and_tensors_read_back(entries in prop::collection::vec(("[a-z.]{1,9}", values()), 0..6)) {
+            let mut metadata = Metadata::default();
+            entries.into_iter().for_each(|(key, value)| metadata.set(key, value));
+            let gguf = parse(&file_with(&metadata)).unwrap();
+            prop_assert_eq!(gguf.metadata, metadata);
+            prop_assert_eq!(gguf.tensors["a"].shape(), [3, 32]);
+            prop_assert_eq!(&**gguf.tensors["b"].bytes(), [7; 32]);
+        }
+
+        #[test]
+        fn a_damaged_header_is_an_error_or_a_file_in_bounds(damage in prop::collection::vec((0..200usize, any::<u8>()), 1..4)) {
+            let mut bytes = sample();
+            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            match parse(&bytes) {
+                Ok(gguf) => prop_assert!(gguf.tensors.values().map(|t| t.bytes().len()).sum::<usize>() < bytes.len()),
+                Err(error) => prop_assert!(error.to_string().starts_with("model.gguf")),
+            }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use crate::{FormatError, IoContext};
+
+/// The SHA-256 of `bytes`, in lower-case hex.
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// The SHA-256 of the files' contents joined in order, as `cat FILES | sha256sum` prints it.
+pub fn sha256_files(paths: &[impl AsRef<Path>]) -> Result<String, FormatError> {
+    let mut hasher = Sha256::new();
+    for path in paths.iter().map(AsRef::as_ref) {
+        let mut reader = BufReader::with_capacity(1 << 20, File::open(path).reading(path)?);
+        while let chunk @ [_, ..] = reader.fill_buf().reading(path)? {
+            hasher.update(chunk);
+            let length = chunk.len();
+            reader.consume(length);
+        }
+    }
+    Ok(hex::encode(hasher.finalize()))
+}

@@ -1,0 +1,23 @@
+//! The files that Fulmen reads and writes: safetensors, GGUF, block codecs and manifests.
+//!
+//! Internal to Fulmen; only the `fulmen` crate is a public API.
+
+mod atomic;
+mod encoding;
+mod error;
+pub mod gguf;
+mod hash;
+mod manifest;
+mod mapping;
+pub mod safetensors;
+pub mod stored;
+mod tensor;
+pub mod text;
+
+pub use atomic::{StagedFolder, check_writable, write_atomically};
+pub use encoding::Encoding;
+pub use error::{FormatError, IoContext};
+pub use hash::{sha256, sha256_files};
+pub use manifest::{Artifact, FileCheck, FileRecord, Manifest, Verdict};
+pub use mapping::SharedBytes;
+pub use tensor::{Matrix, Reorder, StoredTensor, TensorHeader};

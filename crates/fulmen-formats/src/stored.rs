@@ -1,0 +1,62 @@
+//! The format name and version that head every JSON file Fulmen stores.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{FormatError, text};
+
+/// What a file was made from: a SHA-256 or a name for each input.
+pub type MadeFrom = BTreeMap<String, String>;
+
+/// A JSON object that is stored with `format` and `version` keys.
+pub trait Stored: Serialize + DeserializeOwned {
+    /// The value of the `format` key.
+    const FORMAT: &str;
+    /// The version that this build writes, and the newest that it reads.
+    const VERSION: u64;
+
+    /// The object with its `format` and `version` first.
+    fn to_stored(&self) -> Value {
+        #[derive(Serialize)]
+        struct Headed<'a, T> {
+            format: &'a str,
+            version: u64,
+            #[serde(flatten)]
+            content: &'a T,
+        }
+        json!(Headed { format: Self::FORMAT, version: Self::VERSION, content: self })
+    }
+
+    /// Checks the format and version of `value`, which came from `path`, and converts the rest.
+    fn from_stored(path: &Path, mut value: Value) -> Result<Self, FormatError> {
+        let mut take = |key| value.as_object_mut().and_then(|object| object.shift_remove(key));
+        let (format, version) = (take("format"), take("version").and_then(|version| version.as_u64()));
+        match version.filter(|_| format.is_some_and(|format| format == Self::FORMAT)) {
+            None | Some(0) => Err(FormatError::invalid(
+                path,
+                format!(
+                    "expected a file that starts with \"format\": \"{}\" and a \"version\"",
+                    Self::FORMAT
+                ),
+            )),
+            Some(found) if found > Self::VERSION => {
+                Err(FormatError::TooNew { path: path.into(), found, known: Self::VERSION })
+            }
+            Some(_) => text::from_value(&value).map_err(|reason| FormatError::invalid(path, reason)),
+        }
+    }
+
+    /// Reads the file at `path`.
+    fn load(path: &Path) -> Result<Self, FormatError> {
+        Self::from_stored(path, text::read_json(path)?)
+    }
+
+    /// Writes the file at `path`, whole or not at all.
+    fn save(&self, path: &Path) -> Result<(), FormatError> {
+        text::write_json(path, &self.to_stored())
+    }
+}

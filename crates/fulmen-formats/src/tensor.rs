@@ -1,0 +1,183 @@
+//! Tensors as they lie in a file, and a view that reads one in another order.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::{Encoding, SharedBytes};
+
+/// What a writer must know of a tensor before its values exist.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct TensorHeader {
+    pub name: String,
+    pub encoding: Encoding,
+    /// Outermost dimension first, as in PyTorch.
+    pub shape: Vec<usize>,
+}
+
+impl TensorHeader {
+    /// The size of the tensor's data.
+    pub fn byte_len(&self) -> usize {
+        self.encoding.byte_len(self.shape.iter().product()).expect("rows fill whole blocks")
+    }
+}
+
+/// Packed values whose length matches their shape.
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    encoding: Encoding,
+    shape: Vec<usize>,
+    bytes: SharedBytes,
+}
+
+impl StoredTensor {
+    pub(crate) fn new(encoding: Encoding, shape: Vec<usize>, bytes: SharedBytes) -> Self {
+        assert_eq!(encoding.byte_len(shape.iter().product()), Some(bytes.len()));
+        Self { encoding, shape, bytes }
+    }
+
+    /// Packs `values`, which are in row-major order.
+    pub fn encode(encoding: Encoding, shape: Vec<usize>, values: &[f32]) -> Self {
+        Self::new(encoding, shape, encoding.encode(values).into())
+    }
+
+    /// How the values are packed.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// The dimensions, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The packed values.
+    pub fn bytes(&self) -> &SharedBytes {
+        &self.bytes
+    }
+
+    /// `count` indices of the outermost dimension, from `start`.
+    pub fn narrow(&self, start: usize, count: usize) -> Self {
+        let row_bytes = self.bytes.len() / self.shape[0];
+        let shape = [&[count], &self.shape[1..]].concat();
+        Self::new(self.encoding, shape, self.bytes.slice(start * row_bytes..(start + count) * row_bytes))
+    }
+}
+
+/// A permutation that moves runs of equal length: run `i` of the result is run `sources[i]` of the input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reorder {
+    run: usize,
+    sources: Arc<[usize]>,
+}
+
+impl Reorder {
+    /// Moves runs of `run` elements.
+    pub fn new(run: usize, sources: impl IntoIterator<Item = usize>) -> Self {
+        Self { run, sources: sources.into_iter().collect() }
+    }
+
+    /// The permutation that undoes this one.
+    pub fn inverse(&self) -> Self {
+        let mut sources = vec![0; self.sources.len()];
+        for (index, &source) in self.sources.iter().enumerate() {
+            sources[source] = index;
+        }
+        Self::new(self.run, sources)
+    }
+
+    /// Where the result's element at `index` comes from.
+    #[inline(always)]
+    pub fn source(&self, index: usize) -> usize {
+        self.sources[index / self.run] * self.run + index % self.run
+    }
+}
+
+/// A stored tensor seen as rows (its outermost dimension), optionally permuted.
+///
+/// GGUF stores some tensors in another order than checkpoints do. The view undoes that while
+/// decoding, so the weights stay packed and mapped.
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    tensor: StoredTensor,
+    columns: usize,
+    row_order: Option<Reorder>,
+    column_order: Option<Reorder>,
+}
+
+impl From<StoredTensor> for Matrix {
+    fn from(tensor: StoredTensor) -> Self {
+        Self { columns: tensor.shape.iter().skip(1).product(), tensor, row_order: None, column_order: None }
+    }
+}
+
+impl Matrix {
+    /// Views `tensor` with its rows and columns permuted.
+    pub fn reordered(
+        tensor: StoredTensor,
+        row_order: Option<Reorder>,
+        column_order: Option<Reorder>,
+    ) -> Self {
+        Self { row_order, column_order, ..tensor.into() }
+    }
+
+    /// `[rows, columns]`.
+    pub fn dims(&self) -> [usize; 2] {
+        [self.tensor.shape.first().copied().unwrap_or(1), self.columns]
+    }
+
+    /// The tensor behind the view, in its stored order.
+    pub fn stored(&self) -> &StoredTensor {
+        &self.tensor
+    }
+
+    /// Decodes part of one row, from `column` on.
+    #[inline(always)]
+    pub fn read(&self, row: usize, mut column: usize, mut values: &mut [f32]) {
+        assert!(column + values.len() <= self.columns);
+        let row = self.row_order.as_ref().map_or(row, |order| order.source(row));
+        while !values.is_empty() {
+            let (source, length) = match &self.column_order {
+                Some(order) => (order.source(column), values.len().min(order.run - column % order.run)),
+                None => (column, values.len()),
+            };
+            let (part, rest) = values.split_at_mut(length);
+            self.tensor.encoding.decode(&self.tensor.bytes, row * self.columns + source, part);
+            column += length;
+            values = rest;
+        }
+    }
+
+    /// Decodes the given rows, one after another.
+    pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Vec<f32> {
+        let rows: Vec<usize> = rows.into_iter().collect();
+        let mut values = vec![0.0; rows.len() * self.columns];
+        let pairs = values.par_chunks_mut(self.columns).zip(rows).with_min_len(1 + 65_536 / self.columns);
+        pairs.for_each(|(values, row)| self.read(row, 0, values));
+        values
+    }
+
+    /// Decodes everything.
+    pub fn to_f32(&self) -> Vec<f32> {
+        self.gather(0..self.dims()[0])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_permutes_rows_and_runs_of_columns() {
+        let values: Vec<f32> = (0..12).map(|value| value as f32).collect();
+        let tensor = StoredTensor::encode(Encoding::BF16, vec![2, 6], &values);
+        let columns = Reorder::new(2, [2, 0, 1]);
+        assert_eq!(columns.inverse(), Reorder::new(2, [1, 2, 0]));
+        let view = Matrix::reordered(tensor, Some(Reorder::new(1, [1, 0])), Some(columns));
+        assert_eq!(view.to_f32(), [10., 11., 6., 7., 8., 9., 4., 5., 0., 1., 2., 3.]);
+        let mut part = [0.0; 3];
+        view.read(1, 1, &mut part);
+        assert_eq!(part, [5., 0., 1.]);
+    }
+}

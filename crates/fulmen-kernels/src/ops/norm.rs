@@ -1,0 +1,23 @@
+use burn::tensor::Tensor;
+
+use crate::{Ops, cpu};
+
+impl Ops {
+    /// `x / sqrt(mean(x²) + epsilon) · gain` over each run of `gain`'s length, such as each head.
+    /// The gain is frozen.
+    ///
+    /// # Shapes
+    /// - `input`: `[tokens, runs × run]`; `gain`: `[run]`; returns the shape of `input`
+    pub fn rms_norm(&self, input: Tensor<2>, gain: &Tensor<1>, epsilon: f32) -> Tensor<2> {
+        if let Some(isa) = self.tuned {
+            return cpu::apply(
+                cpu::RmsNorm { isa, gain: cpu::HostTensor::new(gain.clone()), epsilon },
+                [input],
+            );
+        }
+        let ([tokens, width], [run]) = (input.dims(), gain.dims());
+        let runs = input.reshape([tokens * width / run, run]);
+        let root_mean_square = (runs.clone().square().mean_dim(1) + epsilon).sqrt();
+        (runs / root_mean_square * gain.clone().unsqueeze()).reshape([tokens, width])
+    }
+}

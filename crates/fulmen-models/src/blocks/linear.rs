@@ -1,0 +1,73 @@
+use burn::module::{Module, Param};
+use burn::tensor::Tensor;
+use fulmen_formats::Matrix;
+use fulmen_kernels::{LowRank, Ops, Weight, to_vec};
+use ndarray::Array2;
+
+use crate::LoraPair;
+
+/// A frozen weight of any kind, with an optional LoRA side path: the model's only trainable parameters.
+#[derive(Debug, Module)]
+pub struct Linear {
+    name: String,
+    #[module(skip)]
+    dims: [usize; 2],
+    #[module(skip)]
+    weight: Weight,
+    lora: Option<Lora>,
+}
+
+#[derive(Debug, Module)]
+struct Lora {
+    lora_a: Param<Tensor<2>>,
+    lora_b: Param<Tensor<2>>,
+    scale: f32,
+}
+
+impl Linear {
+    pub(super) fn new(name: String, matrix: Matrix, ops: &Ops) -> Self {
+        Self { name, dims: matrix.dims(), weight: ops.weight(matrix), lora: None }
+    }
+
+    pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        let side = self.lora.as_ref().map(|lora| LowRank {
+            down: lora.lora_a.val(),
+            up: lora.lora_b.val(),
+            scale: lora.scale,
+        });
+        ops.linear(input, &self.weight, side)
+    }
+
+    /// The module's name within the text model, such as `layers.0.mlp.up_proj`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// `[outputs, inputs]`.
+    pub fn dims(&self) -> [usize; 2] {
+        self.dims
+    }
+
+    /// Adds a side path, or replaces the one there is.
+    pub fn attach(&mut self, pair: &LoraPair, scale: f32, ops: &Ops, trainable: bool) {
+        let parameter = |values: &Array2<f32>| {
+            let tensor = ops.tensor(values.iter().copied().collect(), values.dim().into());
+            Param::from_tensor(if trainable { tensor.autodiff() } else { tensor })
+        };
+        self.lora = Some(Lora { lora_a: parameter(&pair.down), lora_b: parameter(&pair.up), scale });
+    }
+
+    /// The side path's parameters: `down`, then `up`.
+    pub fn lora_parameters(&self) -> Option<[&Param<Tensor<2>>; 2]> {
+        self.lora.as_ref().map(|lora| [&lora.lora_a, &lora.lora_b])
+    }
+
+    /// The side path's current values.
+    pub fn lora_pair(&self) -> Option<LoraPair> {
+        let [down, up] = self.lora_parameters()?.map(|parameter| {
+            Array2::from_shape_vec(parameter.dims(), to_vec(parameter.val()))
+                .expect("the shape is the tensor's own")
+        });
+        Some(LoraPair { down, up })
+    }
+}

@@ -1,0 +1,90 @@
+//! The modules that layers are built from. Fields are named as in the checkpoints.
+
+mod attention;
+mod delta_net;
+mod linear;
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use fulmen_kernels::{Activation, Ops};
+
+pub(crate) use attention::{Attention, AttentionStyle};
+pub(crate) use delta_net::GatedDeltaNet;
+pub use linear::Linear;
+
+use crate::Checkpoint;
+
+/// Fetches the tensors under one prefix of a checkpoint, whose names and shapes have been checked.
+pub(crate) struct Loader<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub ops: &'a Ops,
+    pub prefix: String,
+}
+
+impl Loader<'_> {
+    pub fn values(&self, name: &str) -> Vec<f32> {
+        self.checkpoint.values(&format!("{}{name}", self.prefix))
+    }
+
+    pub fn vector(&self, name: &str) -> Tensor<1> {
+        let values = self.values(name);
+        let shape = [values.len()];
+        self.ops.tensor(values, shape)
+    }
+
+    pub fn norm(&self, name: &str) -> RmsNorm {
+        RmsNorm {
+            gain: self.vector(&format!("{name}.weight")),
+            epsilon: self.checkpoint.config().rms_norm_eps,
+        }
+    }
+
+    /// A norm over runs of `size` whose gain is one number, and is not stored.
+    pub fn fixed_norm(&self, size: usize, gain: f32, epsilon: f32) -> RmsNorm {
+        RmsNorm { gain: self.ops.tensor(vec![gain; size], [size]), epsilon }
+    }
+
+    pub fn linear(&self, name: &str) -> Linear {
+        let name = format!("{}{name}", self.prefix);
+        let matrix = self.checkpoint.matrix(&format!("{name}.weight")).clone();
+        Linear::new(name, matrix, self.ops)
+    }
+}
+
+#[derive(Debug, Module)]
+pub(crate) struct RmsNorm {
+    gain: Tensor<1>,
+    epsilon: f32,
+}
+
+impl RmsNorm {
+    pub fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        ops.rms_norm(input, &self.gain, self.epsilon)
+    }
+}
+
+#[derive(Debug, Module)]
+pub(crate) struct Mlp {
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
+    #[module(skip)]
+    activation: Activation,
+}
+
+impl Mlp {
+    pub fn load(loader: &Loader, activation: Activation) -> Self {
+        let [gate_proj, up_proj, down_proj] =
+            ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"].map(|name| loader.linear(name));
+        Self { gate_proj, up_proj, down_proj, activation }
+    }
+
+    pub fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        let (gate, up) = (self.gate_proj.forward(input.clone(), ops), self.up_proj.forward(input, ops));
+        self.down_proj.forward(ops.gated(self.activation, gate, up), ops)
+    }
+
+    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        [&mut self.gate_proj, &mut self.up_proj, &mut self.down_proj].into_iter()
+    }
+}

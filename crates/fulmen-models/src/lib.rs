@@ -1,0 +1,24 @@
+//! Qwen3.5, Gemma 4 and Llama as Burn modules, with their tensor names in each format.
+//!
+//! Internal to Fulmen; only the `fulmen` crate is a public API.
+
+mod adapter;
+mod architectures;
+mod blocks;
+mod checkpoint;
+mod config;
+mod error;
+mod model;
+mod pass;
+mod plan;
+mod tiny;
+
+pub use adapter::{Adapter, AdapterConfig, LoraPair};
+pub use architectures::Architecture;
+pub use blocks::Linear;
+pub use checkpoint::{Checkpoint, Origin, Shard};
+pub use config::ModelConfig;
+pub use error::ModelError;
+pub use model::TextModel;
+pub use pass::{Input, State};
+pub use plan::TensorSpec;

@@ -1,0 +1,101 @@
+//! What one forward pass takes, and what its layers share.
+
+use burn::tensor::Tensor;
+use fulmen_kernels::{Mask, Ops, Rotation, TokenTree};
+
+use crate::config::AttentionConfig;
+
+/// The tokens of one forward pass.
+pub struct Input<'a> {
+    /// `[tokens, hidden]`
+    pub embeddings: Tensor<2>,
+    /// Each token's time, height and width. Text has all three equal, and only Qwen3.5 reads the last two.
+    pub positions: Vec<[usize; 3]>,
+    /// How the tokens form sequences.
+    pub tree: &'a TokenTree,
+    /// The rows whose final hidden state is wanted, in ascending order; at least one.
+    pub outputs: &'a [usize],
+    /// The state of the tokens that the tree continues.
+    pub carried: Option<&'a State>,
+}
+
+/// What the layers remember of a sequence, so that a later pass can continue it.
+#[derive(Clone, Debug)]
+pub struct State(pub(crate) Vec<LayerState>);
+
+#[derive(Clone, Debug)]
+pub(crate) enum LayerState {
+    Attention { keys: Tensor<2>, values: Tensor<2> },
+    DeltaNet { history: Tensor<2>, memory: Tensor<3> },
+}
+
+/// The angles and the mask for the attention layers of one kind.
+#[derive(Clone)]
+pub(crate) struct Geometry {
+    pub key_rotation: Rotation,
+    pub query_rotation: Rotation,
+    pub mask: Mask,
+}
+
+/// The pass as the current layer sees it.
+pub(crate) struct LayerPass<'a> {
+    pub ops: &'a Ops,
+    pub tree: &'a TokenTree,
+    /// The current layer's state from an earlier pass.
+    pub carried: Option<&'a LayerState>,
+    /// Where the current layer leaves its state.
+    pub state: Option<LayerState>,
+    positions: &'a [[usize; 3]],
+    outputs: Option<&'a [usize]>,
+    geometries: Vec<(AttentionConfig, Geometry)>,
+}
+
+impl<'a> LayerPass<'a> {
+    pub fn new(ops: &'a Ops, tree: &'a TokenTree, positions: &'a [[usize; 3]]) -> Self {
+        Self { ops, tree, carried: None, state: None, positions, outputs: None, geometries: Vec::new() }
+    }
+
+    /// From now on only these rows leave a layer. The others still serve as keys.
+    pub fn narrow_to(&mut self, outputs: &'a [usize]) {
+        self.outputs = Some(outputs);
+        self.geometries.clear();
+    }
+
+    /// The rows of a `[tokens, _]` tensor that leave the current layer.
+    pub fn outputs_of(&self, rows: Tensor<2>) -> Tensor<2> {
+        match self.outputs {
+            Some(outputs) => self.ops.select(rows, outputs),
+            None => rows,
+        }
+    }
+
+    pub fn geometry(&mut self, config: &AttentionConfig) -> Geometry {
+        if let Some((_, geometry)) = self.geometries.iter().find(|(known, _)| known == config) {
+            return geometry.clone();
+        }
+        let (rope, frequencies) = (&config.rope, config.rope.frequencies());
+        let angles = |position: &[usize; 3]| {
+            let position = *position;
+            frequencies
+                .iter()
+                .enumerate()
+                .map(move |(pair, frequency)| position[rope.axis(pair)] as f32 * frequency)
+        };
+        let (sin, cos) = self.positions.iter().flat_map(angles).map(f32::sin_cos).unzip();
+        let [sin, cos] =
+            [sin, cos].map(|values| self.ops.tensor(values, [self.positions.len(), frequencies.len()]));
+        let partner_offset = rope.dims / 2;
+        let every_row: Vec<usize> = (0..self.tree.rows()).collect();
+        let geometry = Geometry {
+            query_rotation: Rotation {
+                cos: self.outputs_of(cos.clone()),
+                sin: self.outputs_of(sin.clone()),
+                partner_offset,
+            },
+            key_rotation: Rotation { cos, sin, partner_offset },
+            mask: self.ops.causal_mask(self.tree, self.outputs.unwrap_or(&every_row), config.sliding_window),
+        };
+        self.geometries.push((config.clone(), geometry.clone()));
+        geometry
+    }
+}

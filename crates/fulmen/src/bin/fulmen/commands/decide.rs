@@ -1,0 +1,34 @@
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use fulmen_decision::{MAX_REQUEST_BYTES, Request};
+use fulmen_formats::{IoContext, text};
+
+use crate::model_args::AnsweringArgs;
+use crate::output::print_json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A JSON request, or - for standard input
+    request: PathBuf,
+    #[command(flatten)]
+    answering: AnsweringArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let limit = MAX_REQUEST_BYTES as u64;
+        let body = if self.request == Path::new("-") {
+            let (name, mut bytes) = (Path::new("standard input"), Vec::new());
+            if std::io::stdin().take(limit + 1).read_to_end(&mut bytes).reading(name)? > MAX_REQUEST_BYTES {
+                return Err(Request::too_large().into());
+            }
+            text::decode(name, &bytes)?
+        } else {
+            text::decode(&self.request, &text::read_bytes(&self.request, limit)?)?
+        };
+        let request = Request::parse(&body)?;
+        print_json(&self.answering.open()?.decide(&request)?)
+    }
+}

@@ -1,0 +1,13 @@
+//! One module for each command: its flags, and what it does and prints.
+
+pub mod calibrate;
+pub mod decide;
+pub mod doctor;
+pub mod eval;
+pub mod export;
+pub mod inspect;
+pub mod read;
+pub mod run;
+pub mod serve;
+pub mod train;
+pub mod verify;

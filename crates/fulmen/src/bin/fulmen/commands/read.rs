@@ -1,0 +1,93 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use fulmen_data::Reads;
+use fulmen_decision::{Calibration, Responder};
+use fulmen_engine::Decider;
+use fulmen_formats::check_writable;
+use serde_json::json;
+
+use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, open_data};
+use crate::output::{Output, notice};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    /// Labelled rows, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// Where to write the reads
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+impl Args {
+    pub fn run(self, output: Output) -> Result<()> {
+        check_output(&self.out, &self.data)?;
+        let reads = read(&self.model, &self.data, &self.overrides, &self.device)?;
+        reads.save(&self.out)?;
+        let count = reads.reads.len();
+        output.show(
+            &json!({"out": self.out.to_string_lossy(), "count": count}),
+            format!("wrote {count} reads to {}", self.out.display()),
+        )
+    }
+}
+
+/// Fails if `out` cannot be written, or is the command's own input.
+pub fn check_output(out: &Path, input: &Path) -> Result<()> {
+    let is_input = out.canonicalize().is_ok_and(|out| input.canonicalize().is_ok_and(|input| input == out));
+    ensure!(!is_input, "--out would replace the input {}; name another file", input.display());
+    Ok(check_writable(out)?)
+}
+
+fn read(model: &str, data: &Path, overrides: &OverrideArgs, device: &DeviceArg) -> Result<Reads> {
+    let (data, ops) = (open_data(data)?, device.open()?);
+    let package = overrides.open(model)?;
+    package.notices.iter().for_each(notice);
+    if package.defaults_to_two_way() {
+        notice(Responder::READ_ONE_WAY);
+    }
+    Ok(Decider::new(package, &ops).read(&data)?)
+}
+
+/// Stored reads, or a model and the rows to read with it.
+#[derive(clap::Args)]
+pub struct ReadsArgs {
+    /// A file that `fulmen read` wrote
+    #[arg(long, value_name = "FILE", required_unless_present = "model", conflicts_with_all = ["model", "data", "base", "contract", "context"])]
+    reads: Option<PathBuf>,
+    #[arg(long, help = MODEL_HELP, requires = "data")]
+    model: Option<String>,
+    /// Labelled rows, as JSON Lines
+    #[arg(long, value_name = "FILE", requires = "model")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+impl ReadsArgs {
+    /// The file of reads or of rows.
+    pub fn input(&self) -> &Path {
+        self.reads.as_ref().or(self.data.as_ref()).expect("clap requires one")
+    }
+
+    /// The reads, with the calibration that `--calibration` names or else the model's own.
+    pub fn open(&self) -> Result<Reads> {
+        if let Some(model) = &self.model {
+            return read(model, self.input(), &self.overrides, &self.device);
+        }
+        let mut reads = Reads::open(self.input())?;
+        if let Some(path) = &self.overrides.calibration {
+            reads.header.calibration = Some(Calibration::open(path)?);
+        }
+        Ok(reads)
+    }
+}

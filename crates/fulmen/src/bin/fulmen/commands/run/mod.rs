@@ -1,0 +1,145 @@
+mod ledger;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use fulmen_calibrate::{calibrate, evaluate};
+use fulmen_data::{Dataset, Reads, Row};
+use fulmen_engine::{Decider, Package};
+use fulmen_export::{export, gguf_notice};
+use fulmen_formats::Manifest;
+use fulmen_formats::stored::Stored;
+use fulmen_kernels::Ops;
+use fulmen_train::train;
+use serde_json::{Value, json};
+
+use super::serve::{Address, serve};
+use crate::commands;
+use crate::model_args::{DeviceArg, OverrideArgs, open_data};
+use crate::output::{Output, notice};
+use crate::recipe::Recipe;
+use ledger::Ledger;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A recipe, such as configs/quickstart.toml
+    recipe: PathBuf,
+    /// The folder for everything that the run makes [default: runs/ and the recipe's name]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Then serve the first exported model
+    #[arg(long)]
+    serve: bool,
+    #[command(flatten)]
+    address: Address,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+/// A model as a stage left it: how to open it, and what identifies it.
+#[derive(Clone)]
+struct Version {
+    model: String,
+    overrides: OverrideArgs,
+    identity: Value,
+}
+
+impl Version {
+    fn made_at((path, hash): (PathBuf, String)) -> Self {
+        Self { model: path.display().to_string(), overrides: OverrideArgs::default(), identity: json!(hash) }
+    }
+
+    fn open(&self) -> Result<Package> {
+        self.overrides.open(&self.model)
+    }
+
+    fn read(&self, ledger: &mut Ledger, output: &str, data: &Dataset, ops: &Ops) -> Result<Reads> {
+        let read = |path: &Path| Ok(Decider::new(self.open()?, ops).read(data)?.save(path)?);
+        Ok(Reads::open(&ledger.stage(output, (&self.identity, &data.sha256), read)?.0)?)
+    }
+}
+
+impl Args {
+    pub fn run(self, output: Output) -> Result<()> {
+        let Recipe { model, contract, data, train: settings, export: formats } = Recipe::open(&self.recipe)?;
+        let out =
+            self.out.unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
+        let model =
+            model.with_context(|| format!("{} names no model; add a `model` key", self.recipe.display()))?;
+        let open = |path: Option<PathBuf>| path.as_deref().map(open_data).transpose();
+        let (train_rows, calibration_rows, test_rows) =
+            (open(data.train)?, open(data.calibration)?, open(data.test)?);
+
+        // Whatever can fail quickly is tried before the long stages.
+        let (ops, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
+        self.serve.then(|| self.address.listen()).transpose()?;
+        let overrides = OverrideArgs { contract, ..Default::default() };
+        let package = overrides.open(&model)?;
+        package.notices.iter().chain(&gguf_notice(&package, &formats.to)).for_each(notice);
+        fulmen_export::check(&package, &formats.to)?;
+        let all_rows = [&test_rows, &calibration_rows, &train_rows].into_iter().flatten();
+        all_rows.clone().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
+        let example = all_rows.map(|rows| rows.rows[0].clone()).next();
+
+        let base = Version { model, overrides, identity: json!((package.made_from()?, &package.decision)) };
+        let mut tuned = base.clone();
+        if let Some(rows) = train_rows {
+            let inputs = json!((&base.identity, &package.base.reference, &rows.sha256, &settings));
+            tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
+                let summary = train(&package, &ops, rows, &settings, path, true)?;
+                eprintln!("{}", commands::train::report(&summary));
+                Ok(())
+            })?);
+        }
+
+        let (mut result, mut sections) = (json!({"out": out.to_string_lossy()}), Vec::new());
+        if let Some(rows) = &calibration_rows {
+            match calibrate(&tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &ops)?) {
+                Ok((calibration, fits)) => {
+                    let (path, hash) =
+                        ledger.stage("calibration.json", &calibration, |path| Ok(calibration.save(path)?))?;
+                    (tuned.overrides.calibration, tuned.identity) =
+                        (Some(path), json!((tuned.identity, hash)));
+                    sections.push(format!("Temperatures:\n{}", commands::calibrate::report(&fits)));
+                    result["fits"] = json!(fits);
+                }
+                Err(error) => notice(format!("{error}; the temperatures stay as they are")),
+            }
+        }
+
+        let write = |path: &Path| Ok(export(&tuned.open()?, &formats.to, path, true).map(drop)?);
+        let (release, hash) = ledger.stage("release", (&tuned.identity, &formats.to), write)?;
+        let manifest = Manifest::open(&release)?;
+        sections.push(format!("Release:\n{}", commands::export::report(&manifest, &release)));
+        result["manifest"] = json!(manifest);
+        let released = Version::made_at((release, hash));
+
+        if let Some(rows) = &test_rows {
+            let before = evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &ops)?);
+            let after = evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &ops)?);
+            let (target, scores) =
+                (&manifest.artifacts[0].target, commands::eval::report(&[&before, &after]));
+            sections.push(format!("Test rows, base model -> {target} release:\n{scores}"));
+            (result["before"], result["after"]) = (json!(before), json!(after));
+        }
+
+        if !self.serve {
+            return output.show(&result, sections.join("\n\n"));
+        }
+        let (decider, listener) = (Decider::new(released.open()?, &ops), self.address.listen()?);
+        let curl = curl_line(listener.local_addr()?, example.as_ref());
+        sections.push(format!("Try it:\n{curl}\n"));
+        result["curl"] = json!(curl);
+        output.show(&result, sections.join("\n\n"))?;
+        serve(listener, decider)
+    }
+}
+
+/// A shell command that asks the server about one of the user's own rows.
+fn curl_line(address: SocketAddr, row: Option<&Row>) -> String {
+    let plain =
+        r#"{"state":"Parcel is late.","questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#;
+    let body = row.map_or(plain.into(), |row| row.request.to_body()).replace('\'', r"'\''");
+    format!("curl http://{address}/v1/systemone -H 'Content-Type: application/json' -d '{body}'")
+}

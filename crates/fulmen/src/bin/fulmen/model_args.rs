@@ -1,0 +1,88 @@
+//! The flags that commands share, and opening what they name.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use fulmen_data::Dataset;
+use fulmen_decision::ScoreConfidence;
+use fulmen_engine::{Decider, Overrides, Package};
+use fulmen_kernels::{DeviceName, Ops};
+
+use crate::output::notice;
+
+pub const MODEL_HELP: &str =
+    "A checkpoint, adapter or release folder, a .gguf file, or a hub id: owner/name[@revision][:TAG]";
+
+/// What to use instead of what comes with the model.
+#[derive(Clone, Default, clap::Args)]
+pub struct OverrideArgs {
+    /// The base model of an adapter, instead of the one that it names
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+    /// A contract file, or h2o-lightning-4b or h2o-lightning-31b
+    #[arg(long)]
+    pub contract: Option<String>,
+    /// A calibration file, instead of the model's own temperatures
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Option<PathBuf>,
+    /// The most tokens in a prompt
+    #[arg(long, value_name = "TOKENS")]
+    pub context: Option<NonZeroUsize>,
+}
+
+impl OverrideArgs {
+    pub fn open(&self, model: &str) -> Result<Package> {
+        let Self { base, contract, calibration, context } = self.clone();
+        Ok(Package::open(
+            model,
+            &Overrides { base, contract, calibration, context: context.map(usize::from) },
+        )?)
+    }
+}
+
+#[derive(Clone, clap::Args)]
+pub struct DeviceArg {
+    /// cpu, cpu-plain, cuda, cuda:N or wgpu [default: the best one present]
+    #[arg(long)]
+    pub device: Option<DeviceName>,
+}
+
+impl DeviceArg {
+    pub fn open(&self) -> Result<Ops> {
+        Ok(self.device.unwrap_or_else(DeviceName::best).open()?)
+    }
+}
+
+/// The flags of the commands that answer requests.
+#[derive(clap::Args)]
+pub struct AnsweringArgs {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
+    device: DeviceArg,
+    /// A score's confidence: top (probability) or spread [default: spread for a GGUF with decision keys, else top]
+    #[arg(long, value_name = "FORMULA")]
+    score_confidence: Option<ScoreConfidence>,
+}
+
+impl AnsweringArgs {
+    pub fn open(&self) -> Result<Decider> {
+        let ops = self.device.open()?;
+        let mut package = self.overrides.open(&self.model)?;
+        package.score_confidence = self.score_confidence.unwrap_or(package.score_confidence);
+        package.answering_notices().iter().for_each(notice);
+        Ok(Decider::new(package, &ops))
+    }
+}
+
+/// Reads labelled rows, and says what was left out.
+pub fn open_data(path: &Path) -> Result<Dataset> {
+    let data = Dataset::open(path)?;
+    if data.unlabelled > 0 {
+        notice(format!("{}: left out {} questions that have no label", path.display(), data.unlabelled));
+    }
+    Ok(data)
+}

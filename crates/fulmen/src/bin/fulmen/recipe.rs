@@ -1,0 +1,62 @@
+//! A recipe: the model, the data and the settings of a run.
+
+use std::path::{Path, PathBuf};
+
+use fulmen_export::Target;
+use fulmen_formats::{Encoding, FormatError, text};
+use fulmen_train::Settings;
+use serde::Deserialize;
+
+/// Paths in the file are relative to it; here they have been resolved.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recipe {
+    pub model: Option<String>,
+    pub contract: Option<String>,
+    #[serde(default)]
+    pub data: DataFiles,
+    #[serde(default)]
+    pub train: Settings,
+    #[serde(default)]
+    pub export: ExportSettings,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DataFiles {
+    pub train: Option<PathBuf>,
+    pub calibration: Option<PathBuf>,
+    pub test: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExportSettings {
+    pub to: Vec<Target>,
+}
+
+impl Default for ExportSettings {
+    fn default() -> Self {
+        Self { to: vec![Target::Gguf(Encoding::Q8_0)] }
+    }
+}
+
+impl Recipe {
+    pub fn open(path: &Path) -> Result<Self, FormatError> {
+        let mut recipe: Self =
+            toml::from_str(&text::read(path)?).map_err(|error| FormatError::invalid(path, error))?;
+        recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let DataFiles { train, calibration, test } = &mut recipe.data;
+        for file in [train, calibration, test].into_iter().flatten() {
+            *file = folder.join(&file);
+        }
+        // These may instead be a hub id and a built-in name.
+        for name in [&mut recipe.model, &mut recipe.contract].into_iter().flatten() {
+            if folder.join(&name).exists() {
+                *name = folder.join(&name).display().to_string();
+            }
+        }
+        Ok(recipe)
+    }
+}

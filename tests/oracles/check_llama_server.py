@@ -1,0 +1,62 @@
+"""Serve Fulmen's GGUF files with llama-server, and load llama.cpp's own with Fulmen.
+
+usage: check_llama_server.py LLAMA_CPP_SOURCE LLAMA_SERVER
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from make_tiny import make_tiny
+from peers import ARCHITECTURES, FIXTURES, SMOLLM, Gaps, convert_with_llama_cpp, fulmen, post, request, server
+
+EXACT_FLAGS = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "4096", "-np", "1")
+
+
+def numbers(response: Any) -> list[float]:
+    """Every probability and confidence in a response."""
+    found = []
+    for answer in response["answers"].values():
+        found += [answer["noul"]] if "noul" in answer else [*answer["probabilities"].values(), answer["confidence"]]
+    return found
+
+
+def logits(model: Path) -> list[float]:
+    reads = fulmen("decide", "--model", model, "-", body=request() | {"debug": True})["debug"]
+    return [logit for [read] in reads.values() for logit in read["logits"]]
+
+
+def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, scratch: Path) -> None:
+    calibration, release = scratch / "calibration.json", scratch / "release"
+    fulmen("calibrate", "--reads", FIXTURES / "reads.jsonl", "--out", calibration)
+    manifest = fulmen("export", "--model", model, "--calibration", calibration, "--to", "F32", "--out", release)
+    file = release / manifest["artifacts"][0]["path"]
+    # llama-server does not apply NFC, so it is sent text that already is.
+    body = request()
+    body["state"]["note"] = body["state"]["note"].replace("e\u0301", "é")
+    ours = fulmen("decide", "--model", file, "-", body=body | {"debug": True})
+    with server(llama_server, "-m", file, *EXACT_FLAGS) as url:
+        theirs = post(url, body)
+    assert theirs["usage"]["input_tokens"] == sum(len(read["token_ids"]) for [read] in ours["debug"].values())
+    gaps.add(f"{name}: our F32 file in llama-server", numbers(theirs), numbers(ours), 5e-3 if name == "gemma4" else 2e-3)
+
+
+def main() -> None:
+    source, llama_server = Path(sys.argv[1]), sys.argv[2]
+    gaps = Gaps()
+    for architecture in ARCHITECTURES:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, converted = Path(scratch) / "model", Path(scratch) / "converted.gguf"
+            make_tiny(architecture, 11, folder)
+            check_served(gaps, architecture, folder, llama_server, Path(scratch))
+            for precision in ("f32", "bf16"):
+                convert_with_llama_cpp(source, folder, converted, precision)
+                gaps.add(f"{architecture}: their {precision} file in Fulmen", logits(converted), logits(folder), 1e-3)
+    with tempfile.TemporaryDirectory() as scratch:
+        check_served(gaps, "SmolLM2-135M-Instruct", SMOLLM, llama_server, Path(scratch))
+    gaps.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Running transformers, llama.cpp and Fulmen from the oracle scripts."""
+
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+FULMEN = ROOT / "target/release/fulmen"
+ARCHITECTURES = ("qwen3_5", "gemma4", "llama")
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def request() -> Any:
+    return json.loads((FIXTURES / "request.json").read_text())
+
+
+def load_transformers(folder: Path) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
+    auto = AutoModelForCausalLM if is_llama else AutoModelForImageTextToText
+    model, report = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def label_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> Any:
+    import torch
+
+    return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0, -1, label_ids]
+
+
+def convert_with_llama_cpp(source: Path, folder: Path, out: Path, precision: str) -> None:
+    """Runs the converter in llama.cpp's `source` folder, which does not know tiny vocabularies."""
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    from conversion import llama, qwen
+
+    qwen.Qwen3_5TextModel.get_vocab_base_pre = lambda *_: "qwen35"
+    llama.LlamaModel.get_vocab_base_pre = lambda *_: "smollm"
+    llama.LlamaModel._set_vocab_sentencepiece = llama.LlamaModel._set_vocab_gpt2
+    sys.argv = ["convert_hf_to_gguf.py", str(folder), "--outfile", str(out), "--outtype", precision]
+    if "qwen3_5" in (folder / "config.json").read_text():
+        sys.argv.append("--no-mtp")
+    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def fulmen(*arguments: object, body: Any = None) -> Any:
+    """Runs a command with `--json` and returns what it prints."""
+    command = [str(FULMEN), *map(str, arguments), "--json"]
+    done = subprocess.run(command, input=json.dumps(body), capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def post(url: str, body: Any) -> Any:
+    sent = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(sent, timeout=600) as response:
+        return json.load(response)
+
+
+@contextmanager
+def server(*command: object) -> Iterator[str]:
+    """Starts Fulmen or llama-server on a free loopback port, and yields its decision route."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = None if os.environ.get("VERBOSE") else subprocess.DEVNULL
+    process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log)
+    try:
+        for _ in range(1200):
+            assert process.poll() is None, f"{command[0]} stopped; set VERBOSE=1 to see why"
+            try:
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}/v1/systemone"
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Gaps:
+    """Prints each measured gap beside its limit, and exits non-zero at the end if any was over."""
+
+    def __init__(self) -> None:
+        self.failed = False
+
+    def add(self, name: str, got: list[float], want: list[float], limit: float) -> None:
+        gaps = [abs(a - b) for a, b in zip(got, want, strict=True)]
+        within = all(gap <= limit for gap in gaps)
+        self.failed |= not within
+        print(f"{name:<64} {max(gaps):.1e} (limit {limit:.0e}) {'ok' if within else 'FAILED'}", flush=True)
+
+    def finish(self) -> None:
+        sys.exit(int(self.failed))
