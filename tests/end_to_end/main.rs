@@ -1,1 +1,11 @@
-//! x
+//! The `fulmen` binary and its crates against stored oracle results. `tests/oracles` made the fixtures.
+
+mod bad_input;
+mod calibration;
+mod contracts;
+mod models;
+mod releases;
+mod server;
+mod support;
+mod training;
+mod vectors;

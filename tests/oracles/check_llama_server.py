@@ -32,8 +32,9 @@ def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, sc
     fulmen("calibrate", "--reads", FIXTURES / "reads.jsonl", "--out", calibration)
     manifest = fulmen("export", "--model", model, "--calibration", calibration, "--to", "F32", "--out", release)
     file = release / manifest["artifacts"][0]["path"]
-    # llama-server does not apply NFC, so it is sent text that already is.
+    # llama-server rounds integers past 64 bits and does not apply NFC, so it is sent neither.
     body = request()
+    body["state"]["account"] = 2**64 - 1
     body["state"]["note"] = body["state"]["note"].replace("e\u0301", "é")
     ours = fulmen("decide", "--model", file, "-", body=body | {"debug": True})
     with server(llama_server, "-m", file, *EXACT_FLAGS) as url:

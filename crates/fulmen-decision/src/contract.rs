@@ -36,6 +36,9 @@ pub struct Contract {
     /// Whether instructions lose their leading white space before the template sees them.
     #[serde(default)]
     pub trim_instructions_start: bool,
+    /// Whether the last option's description loses its trailing white space before the template sees it.
+    #[serde(default)]
+    pub trim_last_description: bool,
     /// Whether a one-byte label also counts its byte token.
     #[serde(default)]
     pub sum_byte_tokens: bool,
@@ -103,6 +106,7 @@ impl Contract {
             state_json: JsonStyle::Compact,
             instructions_json: JsonStyle::IndentedAscii,
             trim_instructions_start: true,
+            trim_last_description: true,
             sum_byte_tokens: false,
             probability_floor: 0.0,
             template,
@@ -119,6 +123,7 @@ impl Contract {
             (self.state_json != fixed.state_json, "a JSON state is spelled compactly"),
             (self.instructions_json != fixed.instructions_json, "JSON instructions are indented and ASCII"),
             (!self.trim_instructions_start, "instructions lose leading white space"),
+            (!self.trim_last_description, "the last description loses trailing white space"),
             (self.sum_byte_tokens, "a label's byte token is not counted"),
             (self.probability_floor > 0.0, "probabilities have no floor"),
         ];

@@ -173,11 +173,15 @@ impl Prompter {
         if self.contract.trim_instructions_start {
             instructions = instructions.trim_start_matches(is_python_space);
         }
-        let options = question.options.iter().zip(&self.labels).map(|(option, label)| {
-            let given = option.description != Json::Null || question.kind == QuestionType::Score;
-            let description = given.then(|| escape(&option.description.to_text(JsonStyle::Inline)));
-            context! { label => label.text.as_str(), key => escape(&option.key), description }
-        });
+        let options =
+            question.options.iter().zip(&self.labels).enumerate().map(|(index, (option, label))| {
+                let given = option.description != Json::Null || question.kind == QuestionType::Score;
+                let mut description = given.then(|| escape(&option.description.to_text(JsonStyle::Inline)));
+                if self.contract.trim_last_description && index + 1 == question.options.len() {
+                    description = description.as_deref().map(trim_description);
+                }
+                context! { label => label.text.as_str(), key => escape(&option.key), description }
+            });
         let inputs = context! {
             type => question.kind.name(),
             state,
@@ -186,5 +190,13 @@ impl Prompter {
             images => Vec::<Value>::new(),
         };
         self.template.render(inputs).map_err(|error| error.to_string())
+    }
+}
+
+/// A description of white space alone keeps one space, so that templates do not take it for a missing one.
+fn trim_description(description: &str) -> String {
+    match description.trim_end_matches(is_python_space) {
+        "" if !description.is_empty() => " ".into(),
+        trimmed => trimmed.into(),
     }
 }

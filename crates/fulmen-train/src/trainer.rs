@@ -34,7 +34,9 @@ pub enum TrainError {
     Data(#[from] DataError),
     #[error("{0}")]
     Settings(String),
-    #[error("the loss or its gradient stopped being finite at step {0}; lower the learning rate")]
+    #[error(
+        "the loss or its gradient is not finite at step {0}; lower the learning rate, or check whether the weights are damaged"
+    )]
     NotFinite(usize),
 }
 

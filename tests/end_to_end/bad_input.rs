@@ -1,0 +1,184 @@
+//! Bad files give one clear message, no panic and no output.
+
+use std::fs;
+use std::net::TcpListener;
+
+use fulmen_formats::{Encoding, StoredTensor};
+use serde_json::json;
+
+use crate::models::{weights_of, write_weights};
+use crate::support::*;
+
+/// Each command that writes must fail for these causes, and leave the folder as it was.
+#[track_caller]
+fn assert_model_is_refused(scratch: &Scratch, model: &str, causes: &[&str]) {
+    let (data, out) = (scratch.write("rows.jsonl", learnable_rows(0..2)), scratch.path("new/out"));
+    let before = scratch.entries();
+    for arguments in [["export", "--to", "Q8_0"], ["train", "--data", &data], ["read", "--data", &data]] {
+        assert_fails(fulmen(&arguments).args(["--model", model, "--out", &out]), causes);
+        assert_eq!(scratch.entries(), before);
+    }
+}
+
+#[test]
+fn a_cut_off_file() {
+    let scratch = Scratch::new();
+    let cut = |source: &str, name: &str| {
+        let bytes = fs::read(fixture(source)).unwrap();
+        scratch.write(name, &bytes[..bytes.len() * 9 / 10])
+    };
+    let gguf = cut("llama-llama-cpp-Q8_0.gguf", "model.gguf");
+    assert_model_is_refused(&scratch, &gguf, &["model.gguf is cut off"]);
+
+    let (base, adapter) = (scratch.copy("llama", "base"), scratch.copy("llama/adapter", "base/adapter"));
+    cut("llama/adapter/adapter_model.safetensors", "base/adapter/adapter_model.safetensors");
+    assert_model_is_refused(&scratch, &adapter, &["adapter_model.safetensors is cut off"]);
+    cut("llama/tokenizer.json", "base/tokenizer.json");
+    assert_model_is_refused(&scratch, &base, &["tokenizer.json", "EOF"]);
+    cut("llama/model.safetensors", "base/model.safetensors");
+    assert_model_is_refused(&scratch, &base, &["model.safetensors is cut off", "download or copy it again"]);
+}
+
+#[test]
+fn a_wrong_config() {
+    for (architecture, key, value, cause) in [
+        ("llama", "/model_type", json!("mamba"), "Fulmen runs qwen3_5, gemma4, llama"),
+        (
+            "llama",
+            "/intermediate_size",
+            json!(128),
+            "model.layers.0.mlp.gate_proj.weight is [96, 64], but should be [128, 64]",
+        ),
+        ("llama", "/num_hidden_layers", json!(4), "model.layers.3.input_layernorm.weight is missing"),
+        ("llama", "/num_hidden_layers", json!(2), "model.layers.2.input_layernorm.weight is unknown"),
+        ("llama", "/num_hidden_layers", json!(1u64 << 60), "num_hidden_layers"),
+        ("llama", "/num_attention_heads", json!(0), "num_attention_heads is 0"),
+        ("llama", "/num_key_value_heads", json!(3), "must be a multiple"),
+        ("llama", "/hidden_size", json!("64"), "hidden_size: invalid type"),
+        ("llama", "/hidden_act", json!("relu"), "hidden_act is \"relu\""),
+        ("llama", "/rope_theta", json!(-1), "rope_theta is -1"),
+        ("gemma4", "/text_config/enable_moe_block", json!(true), "enable_moe_block"),
+        ("gemma4", "/text_config/layer_types/0", json!("chunked"), "layer_types has \"chunked\""),
+        ("gemma4", "/text_config/sliding_window", json!(0), "sliding_window is 0"),
+        ("qwen3_5", "/text_config/linear_num_key_heads", json!(4), "linear_num_value_heads"),
+        ("qwen3_5", "/text_config/rope_parameters/partial_rotary_factor", json!(9), "rotary dimensions"),
+    ] {
+        let scratch = Scratch::new();
+        let folder = scratch.copy(architecture, "model");
+        scratch.edit("model/config.json", |config| *config.pointer_mut(key).unwrap() = value);
+        assert_model_is_refused(&scratch, &folder, &[cause]);
+    }
+}
+
+#[test]
+fn an_adapter_that_does_not_fit() {
+    let scratch = Scratch::new();
+    let adapter = scratch.copy("llama/adapter", "adapter");
+    for (key, value, cause) in [
+        ("base_model_name_or_path", json!("/no/such/model"), "--base"),
+        ("base_model_name_or_path", json!(fixture("gemma4")), "do not fit the base model"),
+        ("use_dora", json!(true), "use_dora is not supported"),
+    ] {
+        scratch.edit("adapter/adapter_config.json", |config| config[key] = value);
+        assert_model_is_refused(&scratch, &adapter, &[cause]);
+    }
+}
+
+#[test]
+fn weights_that_are_not_finite() {
+    let scratch = Scratch::new();
+    let folder = scratch.copy("llama", "model");
+    let mut tensors = weights_of(&fixture("llama/model.safetensors"));
+    let (_, tensor) = tensors.iter_mut().find(|(name, _)| name.contains("layers.1.mlp.up_proj")).unwrap();
+    *tensor = StoredTensor::encode(Encoding::F32, vec![96, 64], &[f32::NAN; 96 * 64]);
+    write_weights(&scratch.path("model/model.safetensors"), &tensors);
+    assert_model_is_refused(&scratch, &folder, &["damaged"]);
+}
+
+#[test]
+fn malformed_rows_are_each_named_by_file_and_line() {
+    let (scratch, good) = (Scratch::new(), learnable_rows(0..1));
+    let long = good.replace("it's", &"word ".repeat(2000));
+    for (rows, causes) in [
+        (
+            format!("{good}\n{{\"state\": \n{good}{}", good.replace(":false}", ":7}")),
+            ["rows.jsonl, line 3: not valid JSON", "rows.jsonl, line 5: question \"q\""],
+        ),
+        (format!("{good}{long}"), ["rows.jsonl, line 2: ", "maximum context length"]),
+        (String::new(), ["rows.jsonl", "no labelled question"]),
+    ] {
+        let data = scratch.write("rows.jsonl", rows);
+        for command in ["train", "read", "calibrate"] {
+            assert_fails(
+                &mut fulmen(&[
+                    command,
+                    "--model",
+                    &fixture("llama"),
+                    "--data",
+                    &data,
+                    "--out",
+                    &scratch.path("out"),
+                ]),
+                &causes,
+            );
+            assert_eq!(scratch.entries().len(), 1);
+        }
+    }
+}
+
+#[test]
+fn stored_files_that_are_cut_newer_or_out_of_range() {
+    let scratch = Scratch::new();
+    let reads = fs::read_to_string(fixture("reads.jsonl")).unwrap();
+    for (text, cause) in [
+        (
+            String::from_iter(reads.split_inclusive('\n').take(9)),
+            "it holds 8 reads and its first line says 300",
+        ),
+        (reads.replace("\"version\": 1", "\"version\": 2"), "upgrade Fulmen"),
+        (reads.replacen("\"gold\": ", "\"gold\": 9", 1).replace(" 90", " 9"), "line 2: \"gold\""),
+        (learnable_rows(0..2), "fulmen-reads"),
+    ] {
+        assert_fails(&mut fulmen(&["eval", "--reads", &scratch.write("reads.jsonl", text)]), &[cause]);
+    }
+    let shipped = fs::read_to_string(repository("calibration/h2o-lightning-31b.json")).unwrap();
+    for (from, to, cause) in [
+        ("0.6,", "0,", "noul temperature is 0"),
+        ("0.801", "0.3", "noul_floor is 0.3"),
+        ("\"score", "\"scor", "scor"),
+    ] {
+        let calibration = scratch.write("calibration.json", shipped.replace(from, to));
+        assert_fails(
+            &mut fulmen(&["inspect", &fixture("llama"), "--calibration", &calibration]),
+            &["calibration.json", cause],
+        );
+    }
+}
+
+#[test]
+fn an_output_never_replaces_its_input() {
+    let scratch = Scratch::new();
+    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    assert_fails(
+        &mut fulmen(&["read", "--model", &fixture("llama"), "--data", &data, "--out", &data]),
+        &["would replace"],
+    );
+    let recipe = scratch.write("recipe.toml", format!("model = '{}'", fixture("llama")));
+    assert_fails(&mut fulmen(&["run", &recipe, "--out", &scratch.path("")]), &["not from a run"]);
+}
+
+#[test]
+fn an_unreachable_hub() {
+    let (scratch, cache) = (Scratch::new(), Scratch::new());
+    // Our own loopback listener, which hangs up on every caller.
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    std::thread::spawn(move || hub.incoming().for_each(drop));
+
+    let mut export =
+        fulmen(&["export", "--model", "acme/tiny", "--to", "Q8_0", "--out", &scratch.path("out")]);
+    export.env("HF_HUB_CACHE", cache.path("")).env("HF_ENDPOINT", endpoint).env("NO_PROXY", "127.0.0.1");
+    assert_fails(&mut export, &["acme/tiny", "HF_HUB_OFFLINE"]);
+    assert_fails(export.env_remove("HF_HUB_OFFLINE"), &["acme/tiny", "cannot be reached", "HF_ENDPOINT"]);
+    assert!(scratch.entries().is_empty() && cache.entries().is_empty());
+}

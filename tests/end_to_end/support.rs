@@ -1,0 +1,207 @@
+//! Fixtures, and running the binary.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const ARCHITECTURES: [&str; 3] = ["qwen3_5", "gemma4", "llama"];
+
+pub fn repository(path: &str) -> String {
+    format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn fixture(name: &str) -> String {
+    repository(&format!("tests/fixtures/{name}"))
+}
+
+pub fn read_json(path: &str) -> Value {
+    serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// What transformers and PEFT computed for the fixture request.
+pub fn reference(architecture: &str) -> Value {
+    read_json(&fixture(&format!("{architecture}/reference.json")))
+}
+
+/// The fixture request with further fields, on one line. It stays text because of its long integer.
+pub fn request_with(fields: &str) -> String {
+    fs::read_to_string(fixture("request.json")).unwrap().replace('\n', "").replacen(
+        '{',
+        &format!("{{{fields},"),
+        1,
+    )
+}
+
+pub fn numbers(array: &Value) -> Vec<f64> {
+    array.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
+}
+
+#[track_caller]
+pub fn assert_close(got: &[f64], want: &[f64], limit: f64, case: &str) {
+    let close =
+        got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() <= limit);
+    assert!(close && !got.is_empty(), "{case}: {got:?} is not within {limit} of {want:?}");
+}
+
+/// A temporary folder whose paths are strings, ready to be arguments.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.path(name);
+        fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    /// Copies the files of a fixture folder into `name`.
+    pub fn copy(&self, folder: &str, name: &str) -> String {
+        let files = fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap().path());
+        for file in files.filter(|path| path.is_file()) {
+            self.write(&format!("{name}/{}", file.file_name().unwrap().display()), fs::read(&file).unwrap());
+        }
+        self.path(name)
+    }
+
+    /// Rewrites a JSON file.
+    pub fn edit(&self, name: &str, change: impl FnOnce(&mut Value)) {
+        let mut value = read_json(&self.path(name));
+        change(&mut value);
+        self.write(name, value.to_string());
+    }
+
+    pub fn entries(&self) -> Vec<PathBuf> {
+        let mut entries: Vec<_> =
+            fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().path()).collect();
+        entries.sort();
+        entries
+    }
+}
+
+/// The binary, with no way to reach a hub.
+pub fn fulmen(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fulmen"));
+    command.args(arguments).env("HF_HUB_OFFLINE", "1");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn finish(command: &mut Command, input: &str) -> Output {
+    let mut child = command.spawn().unwrap();
+    // A command that fails early does not read its input.
+    let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+    child.wait_with_output().unwrap()
+}
+
+/// The JSON result and the notices of a command that must succeed.
+#[track_caller]
+pub fn result_of(command: &mut Command, input: &str) -> (Value, String) {
+    let output = finish(command.arg("--json"), input);
+    let notices = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{command:?}: {notices}");
+    (serde_json::from_slice(&output.stdout).unwrap(), notices)
+}
+
+#[track_caller]
+pub fn run(arguments: &[&str]) -> Value {
+    result_of(&mut fulmen(arguments), "").0
+}
+
+/// Checks for one error, with each of `causes` in it, and no panic.
+#[track_caller]
+pub fn assert_fails(command: &mut Command, causes: &[&str]) {
+    let output = finish(command, "");
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(
+        (output.status.code(), message.lines().filter(|line| line.starts_with("error: ")).count()),
+        (Some(1), 1),
+        "{message}"
+    );
+    assert!(causes.iter().all(|cause| message.contains(cause)), "expected {causes:?} in: {message}");
+}
+
+/// The response to the fixture request, with `debug`.
+#[track_caller]
+pub fn decide(model: &str, flags: &[&str]) -> Value {
+    result_of(fulmen(&["decide", "-", "--model", model]).args(flags), &request_with(r#""debug": true"#)).0
+}
+
+/// All label logits of a response, joined.
+pub fn logits(response: &Value) -> Vec<f64> {
+    response["debug"].as_object().unwrap().values().flat_map(|reads| numbers(&reads[0]["logits"])).collect()
+}
+
+/// The oracle's logits under `key`, joined.
+pub fn reference_logits(architecture: &str, key: &str) -> Vec<f64> {
+    reference(architecture)["questions"]
+        .as_object()
+        .unwrap()
+        .values()
+        .flat_map(|read| numbers(&read[key]))
+        .collect()
+}
+
+/// Rows that a tiny model can learn, since the record ends each question. One in eight is mislabelled.
+pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
+    let row = |id: usize| {
+        let (mark, is_yes) = if id.is_multiple_of(2) { ("!!!!", true) } else { ("zzzz", false) };
+        let question = json!({"type": "noul", "criteria": {"false": mark}});
+        let label = is_yes != (id % 16 < 2);
+        format!(
+            "{}\n",
+            json!({"state": format!("it's {id}"), "questions": {"q": question}, "labels": {"q": label}})
+        )
+    };
+    ids.map(row).collect()
+}
+
+/// A command that serves on a free loopback port, killed when dropped.
+pub struct Server {
+    pub process: Child,
+    pub url: String,
+}
+
+impl Server {
+    pub fn start(arguments: &[&str]) -> Self {
+        let mut process = fulmen(arguments).args(["--port", "0"]).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut seen = Vec::new();
+        let url = log.find_map(|line| {
+            seen.push_mut(line).split(' ').find(|word| word.starts_with("http://")).map(String::from)
+        });
+        thread::spawn(move || log.for_each(drop));
+        Self { process, url: url.unwrap_or_else(|| panic!("the server did not start: {seen:?}")) }
+    }
+
+    /// The status and JSON body of a POST, or of a GET if there is no body.
+    pub fn send(&self, route: &str, body: Option<&[u8]>) -> (u16, Value) {
+        let agent: ureq::Agent =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let url = format!("{}{route}", self.url);
+        let mut response =
+            body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
+        (
+            response.status().as_u16(),
+            serde_json::from_str(&response.body_mut().read_to_string().unwrap()).unwrap(),
+        )
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
