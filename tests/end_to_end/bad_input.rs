@@ -180,5 +180,20 @@ fn an_unreachable_hub() {
     export.env("HF_HUB_CACHE", cache.path("")).env("HF_ENDPOINT", endpoint).env("NO_PROXY", "127.0.0.1");
     assert_fails(&mut export, &["acme/tiny", "HF_HUB_OFFLINE"]);
     assert_fails(export.env_remove("HF_HUB_OFFLINE"), &["acme/tiny", "cannot be reached", "HF_ENDPOINT"]);
+
+    // This one never answers.
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    export
+        .env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()))
+        .env("HF_HUB_ETAG_TIMEOUT", "1");
+    assert_fails(&mut export, &["no answer in 1 s"]);
     assert!(scratch.entries().is_empty() && cache.entries().is_empty());
+}
+
+#[test]
+fn a_request_file_that_is_not_json() {
+    let scratch = Scratch::new();
+    let request = scratch.write("request.json", "{\"state\": 1,}");
+    let message = "error: the request is not valid JSON: key must be a string at line 1 column 13\n";
+    assert_fails(&mut fulmen(&["decide", &request, "--model", &fixture("llama")]), &[message]);
 }

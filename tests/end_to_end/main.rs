@@ -3,6 +3,7 @@
 mod bad_input;
 mod calibration;
 mod contracts;
+mod layout;
 mod models;
 mod releases;
 mod server;

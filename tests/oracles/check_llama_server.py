@@ -40,7 +40,9 @@ def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, sc
     with server(llama_server, "-m", file, *EXACT_FLAGS) as url:
         theirs = post(url, body)
     assert theirs["usage"]["input_tokens"] == sum(len(read["token_ids"]) for [read] in ours["debug"].values())
-    gaps.add(f"{name}: our F32 file in llama-server", numbers(theirs), numbers(ours), 5e-3 if name == "gemma4" else 2e-3)
+    gaps.add(
+        f"{name}: our F32 file in llama-server", numbers(theirs), numbers(ours), 5e-3 if name == "gemma4" else 2e-3
+    )
 
 
 def main() -> None:

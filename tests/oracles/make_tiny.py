@@ -9,6 +9,7 @@ and shapes; every value comes from numpy, keyed by the seed and the tensor's nam
 No tensor keeps a neutral default (0 or 1), because a neutral value hides the bug that skips or
 misapplies it. --wide makes every text matrix row a multiple of 256, as K-quants require.
 """
+
 import argparse
 import json
 import string
@@ -32,15 +33,36 @@ QWEN_SPLIT = (
 )
 CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 QWEN_MARKS = CHATML + ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-GEMMA_MARKS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>", "<|channel>",
-               "<channel|>", "<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>",
-               "<audio|>", "<|video|>"]
+GEMMA_MARKS = [
+    "<pad>",
+    "<eos>",
+    "<bos>",
+    "<unk>",
+    "<mask>",
+    "<|turn>",
+    "<turn|>",
+    "<|channel>",
+    "<channel|>",
+    "<|image>",
+    "<|image|>",
+    "<image|>",
+    "<|audio>",
+    "<|audio|>",
+    "<audio|>",
+    "<|video|>",
+]
 
 
 def merge_rules(space: str) -> list[tuple[str, str]]:
     """A few merges; each ' A' .. ' Z' becomes one token, so that option labels can be read."""
     return [(space, c) for c in string.ascii_uppercase] + [
-        (space, "t"), ("h", "e"), (space + "t", "he"), ("i", "n"), ("e", "r"), ("o", "n")]
+        (space, "t"),
+        ("h", "e"),
+        (space + "t", "he"),
+        ("i", "n"),
+        ("e", "r"),
+        ("o", "n"),
+    ]
 
 
 def byte_level_tokenizer(arch: str) -> tuple[Tokenizer, Json]:
@@ -66,11 +88,11 @@ def gemma_tokenizer() -> tuple[Tokenizer, Json]:
     pieces = GEMMA_MARKS + [f"<0x{b:02X}>" for b in range(256)] + ["\n", "\u2581"]
     pieces += [chr(c) for c in range(33, 127)] + [a + b for a, b in merges]
     pieces += [f"<unused{i}>" for i in range(VOCAB - len(pieces))]
-    tok = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>",
-                               fuse_unk=True, byte_fallback=True))
+    tok = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    )
     tok.normalizer = normalizers.Replace(" ", "\u2581")
-    tok.decoder = decoders.Sequence(
-        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tok.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
     tok.add_special_tokens(GEMMA_MARKS)
     roles = {f"{n}_token": f"<{n}>" for n in ("pad", "eos", "bos", "unk", "mask")}
     # llama.cpp's converter marks as control tokens only those named in tokenizer_config.json.
@@ -81,33 +103,60 @@ def qwen_config(token_id: Callable[[str], int], wide: bool) -> Json:
     # Two key heads and six value heads: with 2 x 2 the GGUF head reordering is its own inverse.
     hidden, head, linear_head = (256, 64, 128) if wide else (64, 64, 16)
     return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
         "tie_word_embeddings": True,
-        "image_token_id": token_id("<|image_pad|>"), "video_token_id": token_id("<|video_pad|>"),
+        "image_token_id": token_id("<|image_pad|>"),
+        "video_token_id": token_id("<|video_pad|>"),
         "vision_start_token_id": token_id("<|vision_start|>"),
         "vision_end_token_id": token_id("<|vision_end|>"),
         "text_config": {
-            "model_type": "qwen3_5_text", "vocab_size": VOCAB, "hidden_size": hidden,
-            "intermediate_size": 512 if wide else 96, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+            "model_type": "qwen3_5_text",
+            "vocab_size": VOCAB,
+            "hidden_size": hidden,
+            "intermediate_size": 512 if wide else 96,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-6,
             # llama.cpp skips work in the last layer, so there are two full-attention layers.
-            "num_hidden_layers": 8, "full_attention_interval": 4,
+            "num_hidden_layers": 8,
+            "full_attention_interval": 4,
             "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
-            "num_attention_heads": 8 if wide else 4, "num_key_value_heads": 2, "head_dim": head,
-            "attention_bias": False, "attn_output_gate": True, "linear_conv_kernel_dim": 4,
-            "linear_num_key_heads": 2, "linear_num_value_heads": 6,
-            "linear_key_head_dim": linear_head, "linear_value_head_dim": linear_head,
-            "max_position_embeddings": 4096, "tie_word_embeddings": True,
+            "num_attention_heads": 8 if wide else 4,
+            "num_key_value_heads": 2,
+            "head_dim": head,
+            "attention_bias": False,
+            "attn_output_gate": True,
+            "linear_conv_kernel_dim": 4,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": linear_head,
+            "linear_value_head_dim": linear_head,
+            "max_position_embeddings": 4096,
+            "tie_word_embeddings": True,
             "eos_token_id": token_id("<|endoftext|>"),
             # A small base, so that every rotary pair turns noticeably within a short prompt.
-            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0,
-                                "partial_rotary_factor": 0.25, "mrope_interleaved": True,
-                                "mrope_section": [3, 3, 2]},
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.25,
+                "mrope_interleaved": True,
+                "mrope_section": [3, 3, 2],
+            },
         },
         "vision_config": {
-            "model_type": "qwen3_5", "depth": 2, "hidden_size": 32, "intermediate_size": 48,
-            "num_heads": 2, "hidden_act": "gelu_pytorch_tanh", "in_channels": 3, "patch_size": 16,
-            "temporal_patch_size": 2, "spatial_merge_size": 2, "num_position_embeddings": 36,
-            "out_hidden_size": hidden, "deepstack_visual_indexes": [],
+            "model_type": "qwen3_5",
+            "depth": 2,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_heads": 2,
+            "hidden_act": "gelu_pytorch_tanh",
+            "in_channels": 3,
+            "patch_size": 16,
+            "temporal_patch_size": 2,
+            "spatial_merge_size": 2,
+            "num_position_embeddings": 36,
+            "out_hidden_size": hidden,
+            "deepstack_visual_indexes": [],
         },
     }
 
@@ -115,39 +164,68 @@ def qwen_config(token_id: Callable[[str], int], wide: bool) -> Json:
 def gemma_config(token_id: Callable[[str], int], wide: bool) -> Json:
     hidden, head = (256, 64) if wide else (96, 16)  # sqrt(96) is not exact in bfloat16
     return {
-        "architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4",
-        "tie_word_embeddings": True, "audio_config": None,
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "tie_word_embeddings": True,
+        "audio_config": None,
         "eos_token_id": [token_id("<eos>"), token_id("<turn|>")],
-        "boi_token_id": token_id("<|image>"), "eoi_token_id": token_id("<image|>"),
-        "image_token_id": token_id("<|image|>"), "video_token_id": token_id("<|video|>"),
-        "boa_token_id": token_id("<|audio>"), "eoa_token_index": token_id("<audio|>"),
+        "boi_token_id": token_id("<|image>"),
+        "eoi_token_id": token_id("<image|>"),
+        "image_token_id": token_id("<|image|>"),
+        "video_token_id": token_id("<|video|>"),
+        "boa_token_id": token_id("<|audio>"),
+        "eoa_token_index": token_id("<audio|>"),
         "audio_token_id": token_id("<|audio|>"),
         "text_config": {
-            "model_type": "gemma4_text", "vocab_size": VOCAB, "hidden_size": hidden,
-            "intermediate_size": 512 if wide else 128, "hidden_activation": "gelu_pytorch_tanh",
+            "model_type": "gemma4_text",
+            "vocab_size": VOCAB,
+            "hidden_size": hidden,
+            "intermediate_size": 512 if wide else 128,
+            "hidden_activation": "gelu_pytorch_tanh",
             # Two full layers: with only the last one, two-way reading cannot move the last token.
             "num_hidden_layers": 6,
             "layer_types": (["sliding_attention"] * 2 + ["full_attention"]) * 2,
-            "num_attention_heads": 8, "num_key_value_heads": 4, "num_global_key_value_heads": 2,
-            "head_dim": head, "global_head_dim": 2 * head, "attention_k_eq_v": True,
-            "attention_bias": False, "sliding_window": 24, "rms_norm_eps": 1e-6,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "num_global_key_value_heads": 2,
+            "head_dim": head,
+            "global_head_dim": 2 * head,
+            "attention_k_eq_v": True,
+            "attention_bias": False,
+            "sliding_window": 24,
+            "rms_norm_eps": 1e-6,
             "final_logit_softcapping": 5.0,  # low enough to bend logits of this size
-            "use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0,
-            "vocab_size_per_layer_input": VOCAB, "num_kv_shared_layers": 0,
-            "enable_moe_block": False, "use_double_wide_mlp": False,
-            "max_position_embeddings": 4096, "tie_word_embeddings": True,
-            "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2,
+            "use_bidirectional_attention": "vision",
+            "hidden_size_per_layer_input": 0,
+            "vocab_size_per_layer_input": VOCAB,
+            "num_kv_shared_layers": 0,
+            "enable_moe_block": False,
+            "use_double_wide_mlp": False,
+            "max_position_embeddings": 4096,
+            "tie_word_embeddings": True,
+            "pad_token_id": 0,
+            "eos_token_id": 1,
+            "bos_token_id": 2,
             "rope_parameters": {
-                "full_attention": {"rope_type": "proportional", "rope_theta": 1000.0,
-                                   "partial_rotary_factor": 0.25},
-                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}},
+                "full_attention": {"rope_type": "proportional", "rope_theta": 1000.0, "partial_rotary_factor": 0.25},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            },
         },
         "vision_config": {
-            "model_type": "gemma4_vision", "num_hidden_layers": 2, "hidden_size": 32,
-            "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2,
-            "head_dim": 16, "hidden_activation": "gelu_pytorch_tanh", "patch_size": 16,
-            "pooling_kernel_size": 3, "position_embedding_size": 256, "rms_norm_eps": 1e-6,
-            "standardize": True, "use_clipped_linears": False,
+            "model_type": "gemma4_vision",
+            "num_hidden_layers": 2,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "patch_size": 16,
+            "pooling_kernel_size": 3,
+            "position_embedding_size": 256,
+            "rms_norm_eps": 1e-6,
+            "standardize": True,
+            "use_clipped_linears": False,
             "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
         },
     }
@@ -155,25 +233,57 @@ def gemma_config(token_id: Callable[[str], int], wide: bool) -> Json:
 
 def llama_config(token_id: Callable[[str], int], wide: bool) -> Json:
     return {
-        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCAB,
-        "hidden_size": 256 if wide else 64, "intermediate_size": 512 if wide else 96,
-        "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2,
-        "hidden_act": "silu", "rms_norm_eps": 1e-5, "rope_theta": 100.0,
-        "max_position_embeddings": 4096, "tie_word_embeddings": False,
-        "bos_token_id": token_id("<|im_start|>"), "eos_token_id": token_id("<|im_end|>"),
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": VOCAB,
+        "hidden_size": 256 if wide else 64,
+        "intermediate_size": 512 if wide else 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100.0,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "bos_token_id": token_id("<|im_start|>"),
+        "eos_token_id": token_id("<|im_end|>"),
     }
 
 
 CONFIGS = {"qwen3_5": qwen_config, "gemma4": gemma_config, "llama": llama_config}
 IMAGE_SETTINGS = {
-    "qwen3_5": ("preprocessor_config.json", {
-        "image_processor_type": "Qwen2VLImageProcessorFast", "processor_class": "Qwen3VLProcessor",
-        "size": {"shortest_edge": 4096, "longest_edge": 65536}, "patch_size": 16, "merge_size": 2,
-        "temporal_patch_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}),
-    "gemma4": ("processor_config.json", {"processor_class": "Gemma4Processor", "image_processor": {
-        "image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70, "patch_size": 16,
-        "pooling_kernel_size": 3, "resample": 3, "do_normalize": False, "do_rescale": True,
-        "rescale_factor": 1 / 255, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}}),
+    "qwen3_5": (
+        "preprocessor_config.json",
+        {
+            "image_processor_type": "Qwen2VLImageProcessorFast",
+            "processor_class": "Qwen3VLProcessor",
+            "size": {"shortest_edge": 4096, "longest_edge": 65536},
+            "patch_size": 16,
+            "merge_size": 2,
+            "temporal_patch_size": 2,
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+        },
+    ),
+    "gemma4": (
+        "processor_config.json",
+        {
+            "processor_class": "Gemma4Processor",
+            "image_processor": {
+                "image_processor_type": "Gemma4ImageProcessor",
+                "max_soft_tokens": 70,
+                "patch_size": 16,
+                "pooling_kernel_size": 3,
+                "resample": 3,
+                "do_normalize": False,
+                "do_rescale": True,
+                "rescale_factor": 1 / 255,
+                "image_mean": [0.0] * 3,
+                "image_std": [1.0] * 3,
+            },
+        },
+    ),
 }
 
 
@@ -222,8 +332,10 @@ def make_tiny(arch: str, seed: int, out: Path, wide: bool = False, dtype: str = 
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     # Values pass through bfloat16, so both dtypes hold exactly the same model.
-    tensors = {name: torch.from_numpy(draw(arch, seed, name, shape)).bfloat16().to(getattr(torch, dtype))
-               for name, shape in shapes.items()}
+    tensors = {
+        name: torch.from_numpy(draw(arch, seed, name, shape)).bfloat16().to(getattr(torch, dtype))
+        for name, shape in shapes.items()
+    }
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     return sum(t.numel() for t in tensors.values())
 

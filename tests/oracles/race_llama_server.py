@@ -12,7 +12,7 @@ from typing import Any
 
 from peers import FULMEN, ROOT, fulmen, post, server
 
-ROUNDS = 9
+ROUNDS = 7
 RECORD_TOKENS = 300
 MORE_QUESTIONS = {
     "contact": {"type": "noul", "instructions": "Has the customer written before?"},

@@ -6,7 +6,7 @@ use crate::json::JsonError;
 #[allow(missing_docs)]
 pub enum RequestError {
     #[error("the request is {0}")]
-    Json(#[from] JsonError),
+    Json(JsonError),
     #[error("{0}")]
     Malformed(String),
     #[error("question {id:?}: {reason}")]

@@ -119,7 +119,7 @@ impl Request {
         if body.len() > MAX_REQUEST_BYTES {
             return Err(Self::too_large());
         }
-        Self::from_json(&Json::parse(body.trim_start_matches('\u{feff}'))?)
+        Self::from_json(&Json::parse(body.trim_start_matches('\u{feff}')).map_err(RequestError::Json)?)
     }
 
     /// A body that asks the same questions about the same record.

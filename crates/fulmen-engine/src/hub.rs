@@ -1,16 +1,21 @@
 //! Models from the Hugging Face hub, through its standard cache.
 
-use std::fs;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError};
+use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
 use crate::{EngineError, Progress, Source};
 
 /// Small files that a model is read or exported with.
 const SUPPORTING_EXTENSIONS: [&str; 2] = [".json", ".jinja"];
+const LISTING_TIMEOUT_SECONDS: u64 = 20;
+
+type Remote = HFRepositorySync<RepoTypeModel>;
 
 /// `owner/name[@revision][:TAG]`
 #[derive(Debug, PartialEq)]
@@ -43,16 +48,19 @@ impl<'a> HubId<'a> {
     pub fn fetch(&self, default_revision: Option<&str>) -> Result<Source, EngineError> {
         let repository = format!("{}/{}", self.owner, self.name);
         let revision = self.revision.or(default_revision).unwrap_or("main");
-        let offline = std::env::var("HF_HUB_OFFLINE")
+        let offline = env::var("HF_HUB_OFFLINE")
             .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
-        let downloaded = match offline {
+        let listed = match offline {
             true => {
                 Err("HF_HUB_OFFLINE is set and the model is not in the cache; unset it, or pass a folder"
                     .into())
             }
-            false => self.download(revision),
+            false => self.list(revision),
         };
-        let found = downloaded.or_else(|reason| self.cached(revision).ok_or(reason));
+        let found = match listed {
+            Ok((remote, files)) => self.choose(files).and_then(|files| download(&remote, revision, files)),
+            Err(reason) => self.cached(revision).ok_or(reason),
+        };
         let (snapshot, files) =
             found.map_err(|reason| EngineError::Hub { id: repository.clone(), reason })?;
         Ok(Source {
@@ -63,20 +71,20 @@ impl<'a> HubId<'a> {
         })
     }
 
-    /// The snapshot's folder, and the files that were fetched into it.
-    fn download(&self, revision: &str) -> Result<(PathBuf, Vec<String>), String> {
+    /// The repository's files. The client has no timeout of its own, so it asks from another thread.
+    fn list(&self, revision: &str) -> Result<(Remote, Vec<String>), String> {
         let client = HFClient::builder().retry_max_attempts(2).build_sync().map_err(explain)?;
-        let repository = client.model(self.owner, self.name);
-        let listing =
-            repository.info().revision(revision).send().map_err(explain)?.siblings.unwrap_or_default();
-        let files = self.choose(listing.into_iter().map(|sibling| sibling.rfilename).collect())?;
-        let mut snapshot = PathBuf::new();
-        for file in &files {
-            let progress = DownloadProgress { file: file.clone(), bar: OnceLock::new() };
-            let request = repository.download_file().filename(file).revision(revision).progress(progress);
-            snapshot = request.send().map_err(explain)?.parent().map(Path::to_owned).unwrap_or_default();
-        }
-        Ok((snapshot, files))
+        let (remote, revision) = (client.model(self.owner, self.name), revision.to_owned());
+        let (sender, receiver) = mpsc::channel();
+        thread::spawn(move || {
+            drop(sender.send(remote.info().revision(revision).send().map(|info| (remote, info))))
+        });
+        let seconds = env::var("HF_HUB_ETAG_TIMEOUT").ok().and_then(|text| text.parse().ok());
+        let seconds = seconds.unwrap_or(LISTING_TIMEOUT_SECONDS);
+        let answer = receiver.recv_timeout(Duration::from_secs(seconds));
+        let (remote, info) =
+            answer.map_err(|_| unreachable_hub(format!("no answer in {seconds} s")))?.map_err(explain)?;
+        Ok((remote, info.siblings.into_iter().flatten().map(|sibling| sibling.rfilename).collect()))
     }
 
     fn cached(&self, revision: &str) -> Option<(PathBuf, Vec<String>)> {
@@ -122,6 +130,21 @@ impl<'a> HubId<'a> {
     }
 }
 
+/// The snapshot's folder, and the files that were fetched into it.
+fn download(remote: &Remote, revision: &str, files: Vec<String>) -> Result<(PathBuf, Vec<String>), String> {
+    let mut snapshot = PathBuf::new();
+    for file in &files {
+        let progress = DownloadProgress { file: file.clone(), bar: OnceLock::new() };
+        let request = remote.download_file().filename(file).revision(revision).progress(progress);
+        snapshot = request.send().map_err(explain)?.parent().map(Path::to_owned).unwrap_or_default();
+    }
+    Ok((snapshot, files))
+}
+
+fn unreachable_hub(cause: impl Display) -> String {
+    format!("the hub cannot be reached ({cause}); check the network and HF_ENDPOINT, or pass a folder")
+}
+
 fn explain(error: HFError) -> String {
     match error {
         HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
@@ -130,8 +153,7 @@ fn explain(error: HFError) -> String {
         HFError::RevisionNotFound { revision, .. } => format!("it has no revision {revision}"),
         HFError::Request { source, .. } => {
             let first: &dyn std::error::Error = &source;
-            let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
-            format!("the hub cannot be reached ({cause}); check the network and HF_ENDPOINT, or pass a folder")
+            unreachable_hub(std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first))
         }
         other => other.to_string(),
     }

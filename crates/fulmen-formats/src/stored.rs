@@ -34,15 +34,14 @@ pub trait Stored: Serialize + DeserializeOwned {
     /// Checks the format and version of `value`, which came from `path`, and converts the rest.
     fn from_stored(path: &Path, mut value: Value) -> Result<Self, FormatError> {
         let mut take = |key| value.as_object_mut().and_then(|object| object.shift_remove(key));
-        let (format, version) = (take("format"), take("version").and_then(|version| version.as_u64()));
-        match version.filter(|_| format.is_some_and(|format| format == Self::FORMAT)) {
-            None | Some(0) => Err(FormatError::invalid(
-                path,
-                format!(
-                    "expected a file that starts with \"format\": \"{}\" and a \"version\"",
-                    Self::FORMAT
-                ),
-            )),
+        if take("format").is_none_or(|format| format != Self::FORMAT) {
+            let reason = format!("expected a file that starts with \"format\": \"{}\"", Self::FORMAT);
+            return Err(FormatError::invalid(path, reason));
+        }
+        match take("version").and_then(|version| version.as_u64()) {
+            None | Some(0) => {
+                Err(FormatError::invalid(path, "\"version\" must be a whole number, such as 1"))
+            }
             Some(found) if found > Self::VERSION => {
                 Err(FormatError::TooNew { path: path.into(), found, known: Self::VERSION })
             }

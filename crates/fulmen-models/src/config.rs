@@ -5,6 +5,8 @@ use crate::Architecture;
 const MAX_SIZE: usize = 1 << 24;
 /// For heads and their widths, whose products must not overflow either.
 const MAX_HEAD_SIZE: usize = 1 << 12;
+/// For all of a layer's heads together.
+const MAX_HEADS_WIDTH: usize = 1 << 16;
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
 
 /// The text model's configuration.
@@ -163,6 +165,7 @@ impl AttentionConfig {
             ("num_key_value_heads", kv_heads),
             ("head_dim", head_dim),
         ])?;
+        require_sizes(MAX_HEADS_WIDTH, &[("num_attention_heads × head_dim", heads * head_dim)])?;
         require_sizes(MAX_SIZE, &[("sliding_window", self.sliding_window.unwrap_or(1))])?;
         require(heads % kv_heads == 0, || {
             format!("num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
@@ -187,6 +190,9 @@ impl DeltaNetConfig {
             ("linear_value_head_dim", self.value_dim),
             ("linear_conv_kernel_dim, less one,", self.conv_kernel.saturating_sub(1)),
         ])?;
+        let widths =
+            [("the linear keys' width", self.key_width()), ("the linear values' width", self.value_width())];
+        require_sizes(MAX_HEADS_WIDTH, &widths)?;
         require(self.value_heads.is_multiple_of(self.key_heads), || {
             "linear_num_value_heads must be a multiple of linear_num_key_heads".into()
         })
