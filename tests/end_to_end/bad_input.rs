@@ -78,7 +78,13 @@ fn an_adapter_that_does_not_fit() {
         ("base_model_name_or_path", json!("/no/such/model"), "--base"),
         ("base_model_name_or_path", json!(fixture("gemma4")), "do not fit the base model"),
         ("use_dora", json!(true), "use_dora is not supported"),
+        ("init_lora_weights", json!("pissa_niter_4"), "plain LoRA"),
+        ("target_modules", json!(["q_proj"]), "k_proj.lora_A.weight is unknown"),
     ] {
+        scratch.copy("llama/adapter", "adapter");
+        scratch.edit("adapter/adapter_config.json", |config| {
+            config["base_model_name_or_path"] = json!(fixture("llama"))
+        });
         scratch.edit("adapter/adapter_config.json", |config| config[key] = value);
         assert_model_is_refused(&scratch, &adapter, &[cause]);
     }
@@ -161,7 +167,7 @@ fn an_output_never_replaces_its_input() {
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
     assert_fails(
         &mut fulmen(&["read", "--model", &fixture("llama"), "--data", &data, "--out", &data]),
-        &["would replace"],
+        &["is not a fulmen-reads file"],
     );
     let recipe = scratch.write("recipe.toml", format!("model = '{}'", fixture("llama")));
     assert_fails(&mut fulmen(&["run", &recipe, "--out", &scratch.path("")]), &["not from a run"]);
@@ -196,4 +202,49 @@ fn a_request_file_that_is_not_json() {
     let request = scratch.write("request.json", "{\"state\": 1,}");
     let message = "error: the request is not valid JSON: key must be a string at line 1 column 13\n";
     assert_fails(&mut fulmen(&["decide", &request, "--model", &fixture("llama")]), &[message]);
+}
+
+#[test]
+fn an_adapter_that_lost_a_layer() {
+    let scratch = Scratch::new();
+    let (_, adapter) = (scratch.copy("llama", "base"), scratch.copy("llama/adapter", "base/adapter"));
+    let mut tensors = weights_of(&fixture("llama/adapter/adapter_model.safetensors"));
+    tensors.retain(|(name, _)| !name.contains(".layers.1."));
+    write_weights(&format!("{adapter}/adapter_model.safetensors"), &tensors);
+    assert_model_is_refused(&scratch, &adapter, &["layers.1.self_attn.q_proj.lora_A.weight is missing"]);
+}
+
+#[test]
+fn an_adapter_whose_base_is_overwritten_or_has_changed() {
+    let scratch = Scratch::new();
+    let (base, adapter) = (scratch.copy("llama", "out/base"), scratch.path("adapter"));
+    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    let train =
+        |out: &str| fulmen(&["train", "--model", &base, "--data", &data, "--out", out, "--overwrite"]);
+    result_of(&mut train(&adapter), "");
+    assert_fails(&mut train(&base), &["holds the model"]);
+    let mut export = fulmen(&["export", "--model", &adapter, "--to", "F16", "--overwrite", "--out"]);
+    assert_fails(export.arg(scratch.path("out")), &["holds the model"]);
+
+    let mut weights = fs::read(format!("{base}/model.safetensors")).unwrap();
+    *weights.last_mut().unwrap() ^= 1;
+    scratch.write("out/base/model.safetensors", weights);
+    assert_model_is_refused(&scratch, &adapter, &["not the weights that the adapter was trained on"]);
+    assert_eq!(run(&["eval", "--model", &adapter, "--base", &base, "--data", &data])["overall"]["count"], 2);
+
+    scratch.edit("adapter/decision.json", |decision| decision["contract"]["probability_floor"] = json!(0.9));
+    assert_model_is_refused(&scratch, &adapter, &["probability_floor"]);
+}
+
+#[test]
+fn a_tokenizer_whose_merges_are_impossible() {
+    let scratch = Scratch::new();
+    for (key, value, cause) in [
+        ("continuing_subword_prefix", json!("##"), "continuing_subword_prefix"),
+        ("merges", json!([["Ġthe", "Ġthe"]]), "not in the vocabulary"),
+    ] {
+        let folder = scratch.copy("llama", "model");
+        scratch.edit("model/tokenizer.json", |tokenizer| tokenizer["model"][key] = value);
+        assert_model_is_refused(&scratch, &folder, &[cause]);
+    }
 }

@@ -12,7 +12,7 @@ fn dependencies(name: &str) -> BTreeSet<String> {
     };
     let manifest: toml::Table = manifest.parse().unwrap();
     let direct = manifest["dependencies"].as_table().unwrap().keys();
-    direct.clone().cloned().chain(direct.flat_map(|name| dependencies(name))).collect()
+    direct.flat_map(|name| dependencies(name).into_iter().chain([name.clone()])).collect()
 }
 
 #[test]

@@ -175,6 +175,24 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
     result_of(export("first").arg("--overwrite"), "");
     assert_eq!(result_of(&mut verify(), "").0["ok"], true);
 
+    scratch.write("first/notes.txt", "mine");
+    run(&[
+        "export",
+        "--model",
+        &fixture("llama"),
+        "--to",
+        "F16",
+        "--overwrite",
+        "--out",
+        &scratch.path("first"),
+    ]);
+    let mut left =
+        Vec::from_iter(fs::read_dir(scratch.path("first")).unwrap().map(|entry| entry.unwrap().file_name()));
+    left.sort();
+    assert_eq!(left, ["llama-F16.gguf", "manifest.json", "notes.txt"]);
+
+    scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("gone.gguf"));
+    assert_fails(&mut verify(), &["listed elsewhere"]);
     scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("../second"));
     assert_fails(&mut verify(), &["not a path inside the release"]);
 }

@@ -68,6 +68,7 @@ fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
         (with("effort", json!("heroic")), 400, "is unknown"),
         (with("images", json!(["data:image/png;base64,AAAA"])), 422, "text only"),
         (with("state", json!({"photo": "data:image/png;base64,AAAA"})), 422, "text only"),
+        (with("state", json!([{"type": "image", "source": {}}])), 422, "text only"),
         (with("state", json!("word ".repeat(200))), 422, "maximum context length"),
         (with("state", json!("word ".repeat(2_000_000))), 422, "maximum context length"),
         (with("state", json!("x".repeat(16 << 20))), 413, "over the limit"),
@@ -88,4 +89,14 @@ fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
     assert_eq!(server.send(ROUTE, None).0, 405);
     assert_eq!(server.send("/elsewhere", None), (404, json!({"error": "not found"})));
     assert_eq!(server.send(ROUTE, Some(with("state", Value::Null).as_bytes())).0, 200);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_stop_signal_ends_the_server_cleanly() {
+    let mut server = Server::start(&["serve", "--model", &fixture("llama")]);
+    assert_eq!(server.send("/health", None).0, 200);
+    let kill = format!("kill -TERM {}", server.process.id());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    assert!(server.process.wait().unwrap().success());
 }

@@ -44,8 +44,12 @@ pub struct Fit {
 pub fn calibrate(reads: &Reads) -> Result<(Calibration, Vec<Fit>), CalibrateError> {
     let previous = reads.header.calibration.clone().unwrap_or_default();
     let mut slices: BTreeMap<_, Vec<&Read>> = BTreeMap::new();
-    for read in &reads.reads {
+    // A question with one option says nothing about a temperature.
+    for read in reads.reads.iter().filter(|read| read.options.len() > 1) {
         slices.entry((read.attention_mode, read.kind)).or_default().push(read);
+    }
+    if slices.is_empty() {
+        return Err(CalibrateError("no question has two options".into()));
     }
     let fits: Vec<Fit> = slices
         .iter()

@@ -89,10 +89,19 @@ impl Contract {
             return Err(FormatError::TooNew { path: path.into(), found: found as u64, known: VERSION });
         }
         let contract: Self = toml::from_str(&source).map_err(|error| FormatError::invalid(path, error))?;
-        if !(0.0..1e-3).contains(&contract.probability_floor) {
+        contract.validate(path)?;
+        Ok(contract)
+    }
+
+    /// Checks the values of a contract that was read from `path`.
+    pub(crate) fn validate(&self, path: &Path) -> Result<(), FormatError> {
+        if self.version > VERSION {
+            return Err(FormatError::TooNew { path: path.into(), found: self.version, known: VERSION });
+        }
+        if !(0.0..1e-3).contains(&self.probability_floor) {
             return Err(FormatError::invalid(path, "probability_floor must be at least 0 and under 0.001"));
         }
-        Ok(contract)
+        Ok(())
     }
 
     /// The contract that llama-server follows for a GGUF file's `systemone` template and labels.
@@ -160,6 +169,7 @@ impl Contract {
         for (name, text) in ["before_system", "before_user", "after_user"].into_iter().zip(frame) {
             self.strings.insert(name.into(), text);
         }
+        self.name += "-chat";
         self.split = None;
         failure
     }

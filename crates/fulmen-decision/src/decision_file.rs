@@ -47,6 +47,7 @@ impl DecisionFile {
     /// Reads and validates the file at `path`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let file = Self::load(path)?;
+        file.contract.validate(path)?;
         file.calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
         Ok(file)
     }

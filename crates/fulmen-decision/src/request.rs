@@ -292,8 +292,15 @@ fn holds_image(value: &Json) -> bool {
         }
         Json::Array(items) => items.iter().any(holds_image),
         Json::Object(entries) => {
-            matches!(value.get("type").and_then(Json::as_str), Some("image_url" | "input_image"))
-                || entries.values().any(holds_image)
+            let has_content = || {
+                ["source", "image", "image_url", "url", "data"].iter().any(|key| entries.contains_key(*key))
+            };
+            let is_part = match value.get("type").and_then(Json::as_str) {
+                Some("image_url" | "input_image") => true,
+                Some("image" | "base64") => has_content(),
+                _ => false,
+            };
+            is_part || entries.values().any(holds_image)
         }
         _ => false,
     }

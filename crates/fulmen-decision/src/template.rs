@@ -7,6 +7,8 @@ use minijinja_contrib::pycompat;
 use crate::ChatSettings;
 
 const NAME: &str = "template";
+/// Templates come with downloaded models. A real one with 255 options takes about 10,000 steps.
+const MAX_STEPS: u64 = 1_000_000;
 
 /// What Python's `str.strip` removes. Rust's `trim` leaves the four separator controls.
 pub fn is_python_space(character: char) -> bool {
@@ -19,6 +21,7 @@ pub struct Template(Environment<'static>);
 impl Template {
     pub fn compile(source: String) -> Result<Self, Error> {
         let mut environment = Environment::new();
+        environment.set_fuel(Some(MAX_STEPS));
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
         // A mistyped name must not vanish from the prompt unnoticed.
@@ -85,6 +88,15 @@ pub fn chat_frame(source: &str, chat: &ChatSettings, system: &str) -> Result<Fra
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_template_that_would_run_for_hours_is_stopped() {
+        let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+        assert_eq!(
+            Template::compile(source.into()).unwrap().render(context! {}).unwrap_err().kind(),
+            ErrorKind::OutOfFuel
+        );
+    }
 
     #[test]
     fn a_definition_keeps_any_text() {

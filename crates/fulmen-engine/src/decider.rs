@@ -55,6 +55,8 @@ impl Decider {
     /// Reads every labelled question of `data`.
     pub fn read(&self, data: &Dataset) -> Result<Reads, EngineError> {
         let prompts = data.prompts(&self.package.prompter)?;
+        let mut made_from = self.package.made_from()?;
+        made_from.insert("data_sha256".into(), data.sha256.clone());
         let progress = Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
         let mut reads = Vec::new();
         for (rows, prompts) in data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)) {
@@ -80,8 +82,7 @@ impl Decider {
             }
             progress.advance(prompts.len());
         }
-        let mut made_from = self.package.made_from()?;
-        made_from.insert("data_sha256".into(), data.sha256.clone());
+
         let decision = &self.package.decision;
         let header = ReadsHeader {
             model: decision.name.clone(),

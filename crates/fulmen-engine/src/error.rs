@@ -19,12 +19,10 @@ pub enum EngineError {
     Request(#[from] RequestError),
     #[error("{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]")]
     NotFound(String),
-    #[error("cannot get {id} from the hub: {reason}")]
+    #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]
     Hub { id: String, reason: String },
     #[error("cannot open the adapter's base model: {0}; name another with --base")]
     Base(Box<EngineError>),
-    #[error(
-        "the model gave a logit that is not finite; its weights are probably damaged, so check the file's hash"
-    )]
+    #[error("the model gave a logit that is not finite; its weights are damaged, or its training diverged")]
     NotFinite,
 }

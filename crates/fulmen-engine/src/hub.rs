@@ -148,12 +148,14 @@ fn unreachable_hub(cause: impl Display) -> String {
 fn explain(error: HFError) -> String {
     match error {
         HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            "it does not exist, or is private or gated; check the id (or the path, if you meant a folder), and HF_TOKEN".into()
+            "it does not exist, or is private or gated; check the id and HF_TOKEN".into()
         }
         HFError::RevisionNotFound { revision, .. } => format!("it has no revision {revision}"),
         HFError::Request { source, .. } => {
             let first: &dyn std::error::Error = &source;
-            unreachable_hub(std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first))
+            unreachable_hub(
+                std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first),
+            )
         }
         other => other.to_string(),
     }

@@ -17,5 +17,5 @@ pub use decider::Decider;
 pub use engine::Engine;
 pub use error::EngineError;
 pub use package::{Overrides, Package};
-pub use progress::Progress;
+pub use progress::{Progress, log};
 pub use source::Source;

@@ -13,6 +13,9 @@ use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Te
 
 use crate::{EngineError, Source, gguf_keys};
 
+const WEIGHTS: &str = "weights_sha256";
+const BASE_MODEL: &str = "base_model";
+
 /// What to use instead of what comes with the model.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
@@ -44,6 +47,8 @@ pub struct Package {
     pub score_confidence: ScoreConfidence,
     /// What the user should know about how the model is asked.
     pub notices: Vec<String>,
+    /// The hash of the weights that the adapter was trained on, unless the user named another base.
+    expected_weights: Option<String>,
 }
 
 impl Package {
@@ -99,6 +104,11 @@ impl Package {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
         }
+        let known_names = [Some(&base.name), Some(&decision.name), decision.made_from.get(BASE_MODEL)];
+        let fitted_on = calibration.as_ref().and_then(|calibration| calibration.made_from.get(BASE_MODEL));
+        if let Some(other) = fitted_on.filter(|name| !known_names.contains(&Some(name))) {
+            notices.push(format!("the calibration was fitted on {other}, and this model is {}", base.name));
+        }
         decision.calibration = calibration.or(decision.calibration);
         if !decision.contract.confirmed {
             let name = &decision.contract.name;
@@ -115,7 +125,11 @@ impl Package {
                 "--context {context} is more than the {trained_for} positions that the model was made for"
             ));
         }
+        let records_its_base = adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
+        let expected_weights =
+            decision.made_from.get(WEIGHTS).filter(|_| records_its_base && overrides.base.is_none());
         Ok(Self {
+            expected_weights: expected_weights.cloned(),
             prompter: Prompter::new(decision.contract.clone(), tokenizer, context)?,
             adapter: adapter.map(|adapter| (adapter, source.path)),
             score_confidence,
@@ -158,12 +172,31 @@ impl Package {
         model
     }
 
-    /// Hashes the weights and the contract. This reads every byte of the weights.
+    /// Fails if the model's own files are inside `out`, where writing could replace them.
+    pub fn check_outside(&self, out: &Path) -> Result<(), FormatError> {
+        let Ok(folder) = out.canonicalize() else { return Ok(()) };
+        let mut inputs =
+            std::iter::once(&self.base.path).chain(self.adapter.as_ref().map(|(_, folder)| folder));
+        match inputs.find(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&folder))) {
+            Some(input) => Err(FormatError::invalid(
+                out,
+                format!("it holds the model {}; choose another --out", input.display()),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Hashes the weights, which reads all of them, and the contract. Fails if an adapter's base has changed.
     pub fn made_from(&self) -> Result<MadeFrom, FormatError> {
+        let weights = sha256_files(&self.checkpoint.files())?;
+        if self.expected_weights.as_ref().is_some_and(|expected| *expected != weights) {
+            let reason = "these are not the weights that the adapter was trained on; to use them anyway, name them with --base";
+            return Err(FormatError::invalid(&self.base.path, reason));
+        }
         let mut made_from = MadeFrom::from([
-            ("weights_sha256".into(), sha256_files(&self.checkpoint.files())?),
+            (WEIGHTS.into(), weights),
             ("contract_sha256".into(), self.decision.contract.sha256()),
-            ("base_model".into(), self.base.name.clone()),
+            (BASE_MODEL.into(), self.base.name.clone()),
         ]);
         made_from.extend(self.base.revision.clone().map(|revision| ("base_revision".into(), revision)));
         if let Some((_, folder)) = &self.adapter {

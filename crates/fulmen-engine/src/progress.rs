@@ -1,11 +1,18 @@
 //! Progress on standard error: a bar on a terminal, and a line now and then in a log.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic when nobody is reading.
+pub fn log(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
 
 /// The progress of one task. The bar disappears when this is dropped.
 pub struct Progress {
@@ -48,7 +55,7 @@ impl Progress {
         if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
             *last_logged = Instant::now();
             let percent = 100 * position / self.bar.length().unwrap_or(1).max(1);
-            eprintln!("{}", format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message()).trim_end());
+            log(format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message()).trim_end());
         }
     }
 }

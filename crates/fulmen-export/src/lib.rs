@@ -58,7 +58,9 @@ pub fn export(
     overwrite: bool,
 ) -> Result<Manifest, ExportError> {
     check(package, targets)?;
+    package.check_outside(out)?;
     let release = StagedFolder::new(out, overwrite)?;
+    let replaced = Manifest::open(out).ok();
     let mut made_from = package.decision.made_from.clone();
     made_from.extend(package.made_from()?);
     let calibration = package.calibration();
@@ -84,5 +86,6 @@ pub fn export(
     };
     manifest.save(&release.path().join(Manifest::FILE))?;
     release.commit(Manifest::FILE)?;
+    replaced.iter().try_for_each(|replaced| replaced.remove_stale(out, &manifest))?;
     Ok(manifest)
 }

@@ -1,7 +1,7 @@
 //! Output that appears whole or not at all: written beside its target, then renamed.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempDir};
@@ -20,10 +20,19 @@ fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
-/// Fails now if a file could not be written at `path`, so that long work is not lost at its end.
-pub fn check_writable(path: &Path) -> Result<(), FormatError> {
-    if path.is_dir() {
-        return Err(io::Error::from(io::ErrorKind::IsADirectory)).writing(path);
+/// Fails now if a file of `format` could not be written at `path`, so that long work is not lost at its
+/// end, or if it would replace anything but an empty file or one of the same format.
+pub fn check_writable(path: &Path, format: &str) -> Result<(), FormatError> {
+    if path.exists() {
+        let mut start = Vec::new();
+        if path.is_file() {
+            File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).reading(path)?;
+        }
+        let is_ours = start.is_empty() || String::from_utf8_lossy(&start).contains(&format!("\"{format}\""));
+        if !(path.is_file() && is_ours) {
+            let reason = format!("it exists and is not a {format} file, so it is not replaced; name another");
+            return Err(FormatError::invalid(path, reason));
+        }
     }
     tempfile::tempfile_in(existing_parent(path)).map(drop).writing(path)
 }

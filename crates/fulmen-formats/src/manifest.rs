@@ -120,7 +120,29 @@ impl Manifest {
                 ));
             }
         }
-        Ok(manifest)
+        let holds_its_files = |artifact: &&Artifact| {
+            artifact.files.keys().all(|file| Path::new(file).starts_with(&artifact.path))
+        };
+        match manifest.artifacts.iter().find(|artifact| !holds_its_files(artifact)) {
+            Some(artifact) => Err(FormatError::invalid(
+                &path,
+                format!("the files of {} are listed elsewhere; export the release again", artifact.path),
+            )),
+            None => Ok(manifest),
+        }
+    }
+
+    /// Deletes the files that this manifest lists and its `successor` does not, so that no old model lingers.
+    pub fn remove_stale(&self, release: &Path, successor: &Self) -> Result<(), FormatError> {
+        let is_stale = |old: &&Artifact| successor.artifacts.iter().all(|new| new.path != old.path);
+        for artifact in self.artifacts.iter().filter(is_stale) {
+            for path in artifact.files.keys().map(|file| release.join(file)).filter(|path| path.is_file()) {
+                fs::remove_file(&path).writing(&path)?;
+            }
+            // This succeeds only for a folder artifact that holds nothing of the user's.
+            let _ = fs::remove_dir(release.join(&artifact.path));
+        }
+        Ok(())
     }
 
     /// Compares every file of `release` with its record.

@@ -8,6 +8,7 @@ use fulmen_formats::{Encoding, FormatError, TensorHeader, safetensors, text};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayViewMut2, Axis};
 use rand::{Rng, RngExt};
+use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -41,6 +42,9 @@ pub struct AdapterConfig {
     pub alpha: f32,
     #[serde(default)]
     pub use_rslora: bool,
+    /// The modules that must have a side path, if the config says so plainly.
+    #[serde(skip)]
+    pub targets: Option<Regex>,
 }
 
 impl AdapterConfig {
@@ -61,7 +65,17 @@ impl AdapterConfig {
                 "{key} is not supported; merge the adapter with PEFT and load the result"
             )));
         }
-        let config: Self = text::from_value(&keys).map_err(invalid)?;
+        // These starts change the base's weights, which the adapter then needs.
+        let start = keys["init_lora_weights"].as_str().unwrap_or_default();
+        if ["pissa", "olora", "corda", "loftq"].iter().any(|name| start.starts_with(name)) {
+            return Err(invalid(format!(
+                "init_lora_weights is {start:?}; convert the adapter to plain LoRA with PEFT"
+            )));
+        }
+        let is_narrowed =
+            ["layers_to_transform", "exclude_modules"].iter().any(|key| !off.contains(&keys[key]));
+        let targets = target_pattern(&keys["target_modules"]).filter(|_| !is_narrowed);
+        let config = Self { targets, ..text::from_value(&keys).map_err(invalid)? };
         if config.rank == 0 { Err(invalid("r must be at least 1".into())) } else { Ok(config) }
     }
 
@@ -69,6 +83,20 @@ impl AdapterConfig {
     pub fn scale(&self) -> f32 {
         self.alpha / if self.use_rslora { (self.rank as f32).sqrt() } else { self.rank as f32 }
     }
+}
+
+/// PEFT matches a string against a module's whole name, and each entry of a list against its last parts.
+fn target_pattern(target_modules: &Value) -> Option<Regex> {
+    let pattern = match target_modules {
+        Value::String(pattern) if pattern == "all-linear" => ".*".into(),
+        Value::String(pattern) => pattern.clone(),
+        list => format!(
+            r"(.*\.)?({})",
+            Vec::from_iter(list.as_array()?.iter().filter_map(Value::as_str).map(regex::escape)).join("|")
+        ),
+    };
+    // Python's dialect is wider than this one; a pattern that needs it goes unchecked.
+    Regex::new(&format!("^({pattern})$")).ok()
 }
 
 /// One module's side path.
@@ -119,6 +147,25 @@ impl Adapter {
                 _ => faults.push(TensorFault::Unknown(key.clone())),
             }
         }
+        if let Some(targets) = &config.targets {
+            // The adapter may have been trained with or without the base's vision tower, which changes names.
+            let prefix = modules
+                .keys()
+                .find_map(|module| module.strip_suffix(text_name(module)?))
+                .unwrap_or(base.prefix());
+            let weights =
+                base.tensors().filter(|(spec, _)| spec.is_matrix() && spec.name.starts_with("layers."));
+            for module in
+                weights.map(|(spec, _)| format!("{prefix}{}", spec.name.trim_end_matches(".weight")))
+            {
+                let name = format!("{KEY_PREFIX}{module}{}", KEY_SUFFIXES[0]);
+                match (targets.is_match(&module), modules.contains_key(module.as_str())) {
+                    (true, false) => faults.push(TensorFault::Missing(name)),
+                    (false, true) => faults.push(TensorFault::Unknown(name)),
+                    _ => {}
+                }
+            }
+        }
         let mut pairs = BTreeMap::new();
         for (module, [outputs, inputs]) in modules {
             let mut half = |suffix: &str, expected: [usize; 2]| {
@@ -144,7 +191,11 @@ impl Adapter {
             );
         }
         if !faults.is_empty() {
-            return Err(ModelError::Tensors { path, expected: "the base model", faults });
+            return Err(ModelError::Tensors {
+                path,
+                expected: "the base model and the adapter's config",
+                faults,
+            });
         }
         if pairs.is_empty() {
             return Err(FormatError::invalid(&path, "the adapter has no tensors").into());
@@ -184,7 +235,7 @@ impl Adapter {
         // A pattern of whole names: PEFT matches a list by its ends, which would adapt a vision tower too.
         let targets: Vec<String> =
             self.pairs.keys().map(|module| in_full(module).replace('.', r"\.")).collect();
-        let AdapterConfig { base, revision, rank, alpha, use_rslora } = &self.config;
+        let AdapterConfig { base, revision, rank, alpha, use_rslora, .. } = &self.config;
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
             "r": rank, "lora_alpha": alpha, "use_rslora": use_rslora, "lora_dropout": 0.0, "bias": "none",

@@ -9,34 +9,47 @@ mod routes;
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fulmen_engine::Decider;
+use tokio::sync::oneshot;
+
+/// How long accepted requests get after a stop signal. Without a limit, one stalled caller would block the stop.
+const GRACE: Duration = Duration::from_secs(30);
 
 /// Answers on `listener` until Ctrl-C or SIGTERM, then finishes the requests that it has accepted.
+/// A second signal ends it at once.
 pub fn serve(listener: TcpListener, decider: Decider) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let router = routes::router(Arc::new(decider));
     tokio::runtime::Runtime::new()?.block_on(async {
-        axum::serve(tokio::net::TcpListener::from_std(listener)?, router)
-            .with_graceful_shutdown(stop_signal()?)
-            .await
-    })
-}
-
-#[cfg(unix)]
-fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
+        let (drain, draining) = oneshot::channel();
+        let server = axum::serve(tokio::net::TcpListener::from_std(listener)?, router)
+            .with_graceful_shutdown(async { drop(draining.await) });
+        let deadline = async {
+            stop_signal().await?;
+            let _ = drain.send(());
+            tokio::time::timeout(GRACE, stop_signal()).await.unwrap_or(Ok(()))
+        };
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            outcome = server => outcome,
+            outcome = deadline => outcome,
         }
     })
 }
 
+#[cfg(unix)]
+async fn stop_signal() -> io::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        interrupted = tokio::signal::ctrl_c() => interrupted,
+        _ = terminate.recv() => Ok(()),
+    }
+}
+
 #[cfg(not(unix))]
-fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
+async fn stop_signal() -> io::Result<()> {
+    tokio::signal::ctrl_c().await
 }

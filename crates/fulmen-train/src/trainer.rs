@@ -62,6 +62,7 @@ pub fn train(
     overwrite: bool,
 ) -> Result<Summary, TrainError> {
     settings.validate().map_err(TrainError::Settings)?;
+    package.check_outside(out)?;
     // Made twice, so that a bad `out` fails now and an interrupted run leaves nothing.
     drop(StagedFolder::new(out, overwrite)?);
     data.truncate(settings.max_questions.unwrap_or(usize::MAX));
@@ -109,7 +110,7 @@ fn starting_adapter(
 ) -> Result<Adapter, TrainError> {
     let rank = settings.rank.unwrap_or(Settings::USUAL_RANK);
     let alpha = settings.alpha.unwrap_or(2.0 * rank as f32);
-    let config = AdapterConfig { base: None, revision: None, rank, alpha, use_rslora: false };
+    let config = AdapterConfig { base: None, revision: None, rank, alpha, use_rslora: false, targets: None };
     let mut adapter =
         package.adapter.as_ref().map_or(Adapter { config, pairs: [].into() }, |(own, _)| own.clone());
     let AdapterConfig { rank, alpha, .. } = adapter.config;

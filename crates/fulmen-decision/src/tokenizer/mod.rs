@@ -4,7 +4,10 @@ mod chat;
 mod split;
 mod vocabulary;
 
+use std::collections::HashMap;
+
 use aho_corasick::{AhoCorasick, MatchKind};
+use serde::Deserialize;
 
 pub use chat::ChatSettings;
 pub use split::Split;
@@ -28,6 +31,7 @@ fn unusable(reason: impl ToString) -> ContractError {
 impl Tokenizer {
     /// Reads the text of a `tokenizer.json`.
     pub fn from_json(json: &str) -> Result<Self, ContractError> {
+        check_merges(json)?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(unusable)?;
         inner.with_padding(None).with_truncation(None).map_err(unusable)?;
         let added = inner.get_added_tokens_decoder().into_values();
@@ -101,6 +105,40 @@ impl Tokenizer {
     fn split(&self) -> Option<Split> {
         let pre_tokenizer = serde_json::json!(self.inner.get_pre_tokenizer());
         Split::recognize(&serde_json::json!(self.inner.get_normalizer()), &pre_tokenizer)
+    }
+}
+
+/// `tokenizers` panics on a merge that is shorter than the subword prefix or longer than every token.
+fn check_merges(json: &str) -> Result<(), ContractError> {
+    #[derive(Deserialize)]
+    struct File {
+        model: Model,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        continuing_subword_prefix: Option<String>,
+        vocab: HashMap<String, u32>,
+        merges: Vec<Merge>,
+    }
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Merge {
+        Pair([String; 2]),
+        Spaced(String),
+    }
+
+    // Other kinds of model have no merges, and `tokenizers` reports a malformed file better.
+    let Ok(File { model }) = serde_json::from_str(json) else { return Ok(()) };
+    if model.continuing_subword_prefix.is_some_and(|prefix| !prefix.is_empty()) {
+        return Err(unusable("continuing_subword_prefix is not supported"));
+    }
+    let mut results = model.merges.into_iter().map(|merge| match merge {
+        Merge::Pair(pair) => pair.concat(),
+        Merge::Spaced(pair) => pair.replacen(' ', "", 1),
+    });
+    match results.find(|result| !model.vocab.contains_key(result)) {
+        Some(result) => Err(unusable(format!("a merge gives {result:?}, which is not in the vocabulary"))),
+        None => Ok(()),
     }
 }
 

@@ -72,7 +72,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            fulmen_engine::log(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

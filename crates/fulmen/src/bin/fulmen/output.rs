@@ -33,7 +33,7 @@ fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn notice(text: impl Display) {
-    eprintln!("notice: {text}");
+    fulmen_engine::log(format_args!("notice: {text}"));
 }
 
 /// Aligned columns, under a header unless that is empty.

@@ -2,10 +2,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use fulmen_calibrate::{Fit, calibrate};
+use fulmen_decision::Calibration;
+use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
-use super::read::{ReadsArgs, check_output};
+use super::read::ReadsArgs;
 use crate::output::{Output, notice, table};
 
 #[derive(clap::Args)]
@@ -19,7 +21,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        self.out.iter().try_for_each(|out| check_output(out, self.reads.input()))?;
+        self.out.iter().try_for_each(|out| check_writable(out, Calibration::FORMAT))?;
         let (calibration, fits) = calibrate(&self.reads.open()?)?;
         self.out.iter().try_for_each(|out| calibration.save(out))?;
         output.show(&json!({"fits": fits}), report(&fits))

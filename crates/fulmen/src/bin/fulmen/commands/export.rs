@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fulmen_export::{Target, export, gguf_notice};
 use fulmen_formats::Manifest;
 
@@ -8,6 +8,7 @@ use crate::model_args::{MODEL_HELP, OverrideArgs};
 use crate::output::{Output, megabytes, notice, table};
 
 #[derive(clap::Args)]
+#[command(mut_arg("context", |arg| arg.hide(true)))]
 pub struct Args {
     #[arg(long, help = MODEL_HELP)]
     model: String,
@@ -17,7 +18,7 @@ pub struct Args {
     /// The release folder
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Replace files of the same names in a folder that is not empty
+    /// Write into a folder that is not empty, replacing any release there
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
@@ -26,6 +27,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
+        ensure!(self.overrides.context.is_none(), "a release does not store --context; pass it when serving");
         let package = self.overrides.open(&self.model)?;
         package.notices.iter().for_each(notice);
         if package.decision.calibration.is_none() {

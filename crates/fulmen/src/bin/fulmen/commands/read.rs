@@ -1,10 +1,11 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use fulmen_data::Reads;
+use anyhow::Result;
+use fulmen_data::{Reads, ReadsHeader};
 use fulmen_decision::{Calibration, Responder};
 use fulmen_engine::Decider;
 use fulmen_formats::check_writable;
+use fulmen_formats::stored::Stored;
 use serde_json::json;
 
 use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, open_data};
@@ -28,7 +29,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        check_output(&self.out, &self.data)?;
+        check_writable(&self.out, ReadsHeader::FORMAT)?;
         let reads = read(&self.model, &self.data, &self.overrides, &self.device)?;
         reads.save(&self.out)?;
         let count = reads.reads.len();
@@ -37,13 +38,6 @@ impl Args {
             format!("wrote {count} reads to {}", self.out.display()),
         )
     }
-}
-
-/// Fails if `out` cannot be written, or is the command's own input.
-pub fn check_output(out: &Path, input: &Path) -> Result<()> {
-    let is_input = out.canonicalize().is_ok_and(|out| input.canonicalize().is_ok_and(|input| input == out));
-    ensure!(!is_input, "--out would replace the input {}; name another file", input.display());
-    Ok(check_writable(out)?)
 }
 
 fn read(model: &str, data: &Path, overrides: &OverrideArgs, device: &DeviceArg) -> Result<Reads> {
@@ -75,7 +69,7 @@ pub struct ReadsArgs {
 
 impl ReadsArgs {
     /// The file of reads or of rows.
-    pub fn input(&self) -> &Path {
+    fn input(&self) -> &Path {
         self.reads.as_ref().or(self.data.as_ref()).expect("clap requires one")
     }
 

@@ -1,7 +1,7 @@
 use std::net::TcpListener;
 
 use anyhow::{Result, anyhow};
-use fulmen_engine::Decider;
+use fulmen_engine::{Decider, log};
 
 use crate::model_args::AnsweringArgs;
 use crate::output::notice;
@@ -47,6 +47,6 @@ pub fn serve(listener: TcpListener, decider: Decider) -> Result<()> {
     if !address.ip().is_loopback() {
         notice("the server has no authentication, and is open to other machines");
     }
-    eprintln!("serving {} at http://{address} (Ctrl-C stops it)", decider.package.decision.name);
+    log(format_args!("serving {} at http://{address} (Ctrl-C stops it)", decider.package.decision.name));
     Ok(fulmen_serve::serve(listener, decider)?)
 }

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fulmen_calibrate::evaluate;
 use fulmen_engine::Decider;
 use fulmen_train::{Settings, Summary, train};
@@ -59,6 +59,10 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
+        ensure!(
+            self.overrides.calibration.is_none(),
+            "training is at temperature 1; leave out --calibration"
+        );
         let recipe = self.recipe.as_deref().map(Recipe::open).transpose()?.unwrap_or_default();
         let settings = self.settings(recipe.train);
         let model = self.model.or(recipe.model).context("the recipe names no model; pass --model")?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_decision::DecisionFile;
+use fulmen_engine::log;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, Manifest, StagedFolder, Verdict, sha256, sha256_files};
 use fulmen_models::{Adapter, AdapterConfig};
@@ -65,7 +66,7 @@ impl Ledger {
         if let Some(stage) =
             recorded.filter(|stage| content_hash(&path).is_ok_and(|hash| hash == stage.output_sha256))
         {
-            eprintln!("{} is up to date", path.display());
+            log(format_args!("{} is up to date", path.display()));
             return Ok((path, stage.output_sha256.clone()));
         }
         make(&path)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fulmen_calibrate::{calibrate, evaluate};
 use fulmen_data::{Dataset, Reads, Row};
-use fulmen_engine::{Decider, Package};
+use fulmen_engine::{Decider, Package, log};
 use fulmen_export::{export, gguf_notice};
 use fulmen_formats::Manifest;
 use fulmen_formats::stored::Stored;
@@ -77,6 +77,7 @@ impl Args {
         let overrides = OverrideArgs { contract, ..Default::default() };
         let package = overrides.open(&model)?;
         package.notices.iter().chain(&gguf_notice(&package, &formats.to)).for_each(notice);
+        package.check_outside(&out)?;
         fulmen_export::check(&package, &formats.to)?;
         let all_rows = [&test_rows, &calibration_rows, &train_rows].into_iter().flatten();
         all_rows.clone().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
@@ -88,7 +89,7 @@ impl Args {
             let inputs = json!((&base.identity, &package.base.reference, &rows.sha256, &settings));
             tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
                 let summary = train(&package, &ops, rows, &settings, path, true)?;
-                eprintln!("{}", commands::train::report(&summary));
+                log(commands::train::report(&summary));
                 Ok(())
             })?);
         }
