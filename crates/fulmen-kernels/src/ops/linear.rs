@@ -9,7 +9,7 @@ pub enum Weight {
     /// As the file holds it; the tuned kernel decodes a slab at a time.
     Packed(Matrix),
     /// On the device, in the narrowest float type that is exact.
-    Dense(Tensor<2>),
+    Dense(Box<Tensor<2>>),
 }
 
 /// LoRA's side path, `scale · up · down`. The full-size product is never formed.
@@ -30,11 +30,11 @@ impl Ops {
             return Weight::Packed(matrix);
         }
         let dense = self.tensor(matrix.to_f32(), matrix.dims());
-        Weight::Dense(match matrix.stored().encoding() {
+        Weight::Dense(Box::new(match matrix.stored().encoding() {
             Encoding::BF16 if self.device.supports_dtype(DType::BF16) => dense.cast(DType::BF16),
             Encoding::F16 if self.device.supports_dtype(DType::F16) => dense.cast(DType::F16),
             _ => dense,
-        })
+        }))
     }
 
     /// `input · weightᵀ`, plus the side path.
@@ -54,7 +54,7 @@ impl Ops {
                 }
             }
             Weight::Dense(dense) => {
-                let output = input.clone().matmul(dense.clone().cast(DType::F32).transpose());
+                let output = input.clone().matmul(Tensor::clone(dense).cast(DType::F32).transpose());
                 match side {
                     None => output,
                     Some(LowRank { down, up, scale }) => {
