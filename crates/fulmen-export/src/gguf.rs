@@ -37,9 +37,13 @@ pub fn metadata(package: &Package) -> Result<Metadata, ExportError> {
     Ok(metadata)
 }
 
-pub fn write(package: &Package, encoding: Encoding, path: &Path) -> Result<(), ExportError> {
+pub fn write(
+    package: &Package,
+    mut metadata: Metadata,
+    encoding: Encoding,
+    path: &Path,
+) -> Result<(), ExportError> {
     let checkpoint = &package.checkpoint;
-    let mut metadata = metadata(package)?;
     metadata.set("general.file_type", gguf::file_type(encoding));
 
     let mut tensors = Vec::new();

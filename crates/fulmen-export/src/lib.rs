@@ -13,6 +13,7 @@ use std::path::Path;
 
 use fulmen_decision::ContractError;
 use fulmen_engine::Package;
+use fulmen_formats::gguf::Metadata;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Artifact, FormatError, Manifest, StagedFolder};
 use fulmen_models::Origin;
@@ -40,14 +41,23 @@ pub enum ExportError {
 
 /// Fails if the package cannot be written in one of these formats. It reads no weights.
 pub fn check(package: &Package, targets: &[Target]) -> Result<(), ExportError> {
+    checked_gguf_keys(package, targets).map(drop)
+}
+
+/// Does the work of [`check`], and returns the keys that the GGUF targets share: none if there is no such target.
+fn checked_gguf_keys(package: &Package, targets: &[Target]) -> Result<Metadata, ExportError> {
+    if targets.is_empty() {
+        return Err(ExportError::NoTargets);
+    }
     if targets.contains(&Target::Safetensors) && !matches!(package.checkpoint.origin(), Origin::Folder { .. })
     {
         return Err(ExportError::FolderFromGguf);
     }
     if targets.iter().any(|target| *target != Target::Safetensors) {
-        gguf::metadata(package)?;
+        gguf::metadata(package)
+    } else {
+        Ok(Metadata::default())
     }
-    if targets.is_empty() { Err(ExportError::NoTargets) } else { Ok(()) }
 }
 
 /// Writes a release folder at `out`, whole or not at all. The same inputs give the same bytes.
@@ -57,7 +67,7 @@ pub fn export(
     out: &Path,
     overwrite: bool,
 ) -> Result<Manifest, ExportError> {
-    check(package, targets)?;
+    let gguf_keys = checked_gguf_keys(package, targets)?;
     package.check_outside(out)?;
     let release = StagedFolder::new(out, overwrite)?;
     let replaced = Manifest::open(out).ok();
@@ -72,7 +82,7 @@ pub fn export(
         }
         let path = release.path().join(&name);
         match *target {
-            Target::Gguf(encoding) => gguf::write(package, encoding, &path)?,
+            Target::Gguf(encoding) => gguf::write(package, gguf_keys.clone(), encoding, &path)?,
             Target::Safetensors => folder::write(package, &made_from, &path)?,
         }
         artifacts.push(Artifact::measure(release.path(), target.to_string(), name)?);
