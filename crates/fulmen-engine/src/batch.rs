@@ -44,11 +44,6 @@ impl Batch {
         batch
     }
 
-    /// How many tokens the pass computes.
-    pub fn token_count(&self) -> usize {
-        self.token_ids.len()
-    }
-
     pub(crate) fn input<'a>(&'a self, model: &TextModel, carried: Option<&'a State>) -> Input<'a> {
         Input {
             embeddings: model.embed(&self.token_ids),
@@ -84,7 +79,7 @@ mod tests {
         let sequences: [&[u32]; 6] =
             [&[9, 1, 2, 3], &[9, 7], &[9, 1, 2], &[9, 1, 2, 4, 5], &[9, 1, 2, 3], &[9, 1, 6]];
         let batch = Batch::new(&sequences, 1);
-        assert_eq!(batch.token_count(), 7);
+        assert_eq!(batch.token_ids.len(), 7);
         for (sequence, &output) in sequences.iter().zip(&batch.output_of) {
             let branches = batch.tree.branches();
             let leaf = branches.iter().find(|branch| branch.rows.end == batch.outputs[output] + 1);
