@@ -89,6 +89,17 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
     assert_eq!(response["attention_mode"], "causal");
     assert!(notices.contains("defaults to two-way") && !notices.contains("not calibrated"), "{notices}");
     assert!(response["effort_used"]["note"].as_str().unwrap().contains("read one-way"));
+
+    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    let recipe = scratch
+        .write("recipe.toml", "model = 'model'\ndata.test = 'rows.jsonl'\nexport.to = ['safetensors']");
+    for command in [
+        ["eval", "--model", &folder, "--data", &data].as_slice(),
+        &["run", &recipe, "--out", &scratch.path("out")],
+    ] {
+        let (_, notices) = result_of(&mut fulmen(command), "");
+        assert!(notices.contains("defaults to two-way"), "{notices}");
+    }
 }
 
 #[test]

@@ -151,18 +151,21 @@ impl Package {
         self.decision.attention_mode == AttentionMode::Bidirectional
     }
 
-    /// [`notices`](Self::notices), and what else someone who uses the model's probabilities should know.
+    /// [`notices`](Self::notices), and what else someone who reads the model should know.
+    pub fn reading_notices(&self) -> Vec<String> {
+        let read_one_way = self.defaults_to_two_way().then(|| Responder::READ_ONE_WAY.to_owned());
+        self.notices.iter().cloned().chain(read_one_way).collect()
+    }
+
+    /// [`reading_notices`](Self::reading_notices), and what else someone who uses its probabilities should know.
     pub fn answering_notices(&self) -> Vec<String> {
-        let further = [
-            (
-                self.decision.calibration.is_none(),
-                "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`",
-            ),
-            (self.defaults_to_two_way(), Responder::READ_ONE_WAY),
-        ];
-        let further =
-            further.into_iter().filter(|(applies, _)| *applies).map(|(_, notice)| notice.to_owned());
-        self.notices.iter().cloned().chain(further).collect()
+        let mut notices = self.reading_notices();
+        if self.decision.calibration.is_none() {
+            notices.push(
+                "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`".into(),
+            );
+        }
+        notices
     }
 
     /// The model on a device, with its adapter frozen.

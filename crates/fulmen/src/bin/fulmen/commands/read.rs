@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_data::{Reads, ReadsHeader};
-use fulmen_decision::{Calibration, Responder};
+use fulmen_decision::Calibration;
 use fulmen_engine::Decider;
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
@@ -43,10 +43,7 @@ impl Args {
 fn read(model: &str, data: &Path, overrides: &OverrideArgs, device: &DeviceArg) -> Result<Reads> {
     let (data, ops) = (open_data(data)?, device.open()?);
     let package = overrides.open(model)?;
-    package.notices.iter().for_each(notice);
-    if package.defaults_to_two_way() {
-        notice(Responder::READ_ONE_WAY);
-    }
+    package.reading_notices().iter().for_each(notice);
     Ok(Decider::new(package, &ops).read(&data)?)
 }
 

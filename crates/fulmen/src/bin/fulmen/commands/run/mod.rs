@@ -76,7 +76,7 @@ impl Args {
         self.serve.then(|| self.address.listen()).transpose()?;
         let overrides = OverrideArgs { contract, ..Default::default() };
         let package = overrides.open(&model)?;
-        package.notices.iter().chain(&gguf_notice(&package, &formats.to)).for_each(notice);
+        package.reading_notices().iter().chain(&gguf_notice(&package, &formats.to)).for_each(notice);
         package.check_outside(&out)?;
         fulmen_export::check(&package, &formats.to)?;
         let all_rows = [&test_rows, &calibration_rows, &train_rows].into_iter().flatten();
