@@ -6,8 +6,8 @@ use std::net::TcpListener;
 use fulmen_formats::{Encoding, StoredTensor};
 use serde_json::json;
 
-use crate::models::{weights_of, write_weights};
 use crate::support::*;
+use crate::weights::{weights_of, write_weights};
 
 /// Each command that writes must fail for these causes, and leave the folder as it was.
 #[track_caller]

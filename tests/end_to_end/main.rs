@@ -3,10 +3,15 @@
 mod bad_input;
 mod calibration;
 mod contracts;
+mod fp8;
+mod gates;
 mod layout;
+mod manifests;
+mod mixes;
 mod models;
 mod releases;
 mod server;
 mod support;
 mod training;
 mod vectors;
+mod weights;

@@ -1,31 +1,15 @@
 //! Each architecture and each way of storing it, against transformers and PEFT.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use fulmen_decision::Request;
 use fulmen_engine::{Engine, Overrides, Package};
-use fulmen_formats::{Encoding, Matrix, StoredTensor, TensorHeader, safetensors};
+use fulmen_formats::{Encoding, Matrix, StoredTensor};
 use fulmen_kernels::{Isa, Ops};
 use serde_json::{Value, json};
 
 use crate::support::*;
-
-/// Replaces a checkpoint copy's weights by the given files.
-pub fn write_weights(path: &str, tensors: &[(String, StoredTensor)]) {
-    let header = |(name, tensor): &(String, StoredTensor)| TensorHeader {
-        name: name.clone(),
-        encoding: tensor.encoding(),
-        shape: tensor.shape().into(),
-    };
-    let headers: Vec<_> = tensors.iter().map(header).collect();
-    safetensors::write(Path::new(path), &headers, |index, out| out.write_all(tensors[index].1.bytes()))
-        .unwrap();
-}
-
-pub fn weights_of(file: &str) -> Vec<(String, StoredTensor)> {
-    safetensors::open(Path::new(file)).unwrap().into_iter().collect()
-}
+use crate::weights::{weights_of, write_weights};
 
 #[test]
 fn prompts_tokens_and_logits_match_transformers_on_the_tuned_and_plain_paths() {

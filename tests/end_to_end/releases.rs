@@ -1,6 +1,5 @@
-//! Exports, against llama.cpp's converter and PEFT; manifests; and the whole run.
+//! Exports, against llama.cpp's converter and PEFT, and the whole run.
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
@@ -9,16 +8,8 @@ use fulmen_formats::gguf::Gguf;
 use fulmen_models::Checkpoint;
 use serde_json::{Value, json};
 
-use crate::models::{weights_of, write_weights};
 use crate::support::*;
-
-/// Exports one artifact into a folder of its own, and returns its path.
-fn export(scratch: &Scratch, model: &str, target: &str, flags: &[&str]) -> String {
-    let out = scratch.path(&scratch.entries().len().to_string());
-    let manifest =
-        result_of(fulmen(&["export", "--model", model, "--to", target, "--out", &out]).args(flags), "").0;
-    format!("{out}/{}", manifest["artifacts"][0]["path"].as_str().unwrap())
-}
+use crate::weights::{weights_of, write_weights};
 
 #[test]
 fn our_q8_0_file_has_the_tensors_and_keys_of_llama_cpps_converter() {
@@ -142,59 +133,6 @@ fn temperatures_travel_with_a_release_and_a_gguf_follows_llama_server() {
         score["probabilities"].as_object().unwrap().values().any(|p| *p == score["confidence"])
     };
     assert!(is_top(&folder["answers"]["urgency"]) && !is_top(&gguf["answers"]["urgency"]));
-}
-
-#[test]
-fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
-    let scratch = Scratch::new();
-    let export = |out: &str| {
-        fulmen(&[
-            "export",
-            "--model",
-            &fixture("llama/adapter"),
-            "--to",
-            "q8_0,safetensors",
-            "--out",
-            &scratch.path(out),
-        ])
-    };
-    assert_eq!(result_of(&mut export("first"), "").0, result_of(&mut export("second"), "").0);
-    assert_fails(&mut export("first"), &["already holds files", "--overwrite"]);
-
-    let verify = || fulmen(&["verify", &scratch.path("first")]);
-    assert_eq!(result_of(&mut verify(), "").0["ok"], true);
-    let mut bytes = fs::read(scratch.path("first/adapter-Q8_0.gguf")).unwrap();
-    *bytes.last_mut().unwrap() ^= 1;
-    scratch.write("first/adapter-Q8_0.gguf", bytes);
-    scratch.write("first/safetensors/serve_config.json", "{}");
-    fs::remove_file(scratch.path("first/safetensors/config.json")).unwrap();
-    assert_fails(
-        &mut verify(),
-        &["Q8_0.gguf (changed)", "/config.json (missing)", "serve_config.json (unlisted)"],
-    );
-    result_of(export("first").arg("--overwrite"), "");
-    assert_eq!(result_of(&mut verify(), "").0["ok"], true);
-
-    scratch.write("first/notes.txt", "mine");
-    run(&[
-        "export",
-        "--model",
-        &fixture("llama"),
-        "--to",
-        "F16",
-        "--overwrite",
-        "--out",
-        &scratch.path("first"),
-    ]);
-    let mut left =
-        Vec::from_iter(fs::read_dir(scratch.path("first")).unwrap().map(|entry| entry.unwrap().file_name()));
-    left.sort();
-    assert_eq!(left, ["llama-F16.gguf", "manifest.json", "notes.txt"]);
-
-    scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("gone.gguf"));
-    assert_fails(&mut verify(), &["listed elsewhere"]);
-    scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("../second"));
-    assert_fails(&mut verify(), &["not a path inside the release"]);
 }
 
 #[test]

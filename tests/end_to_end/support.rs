@@ -138,6 +138,15 @@ pub fn decide(model: &str, flags: &[&str]) -> Value {
     result_of(fulmen(&["decide", "-", "--model", model]).args(flags), &request_with(r#""debug": true"#)).0
 }
 
+/// Exports one artifact into a folder of its own, and returns its path.
+#[track_caller]
+pub fn export(scratch: &Scratch, model: &str, target: &str, flags: &[&str]) -> String {
+    let out = scratch.path(&scratch.entries().len().to_string());
+    let manifest =
+        result_of(fulmen(&["export", "--model", model, "--to", target, "--out", &out]).args(flags), "").0;
+    format!("{out}/{}", manifest["artifacts"][0]["path"].as_str().unwrap())
+}
+
 /// All label logits of a response, joined.
 pub fn logits(response: &Value) -> Vec<f64> {
     response["debug"].as_object().unwrap().values().flat_map(|reads| numbers(&reads[0]["logits"])).collect()

@@ -22,6 +22,14 @@ def numbers(response: Any) -> list[float]:
     return found
 
 
+def portable_request() -> Any:
+    # llama-server rounds integers past 64 bits and does not apply NFC, so it is sent neither.
+    body = request()
+    body["state"]["account"] = 2**64 - 1
+    body["state"]["note"] = body["state"]["note"].replace("e\u0301", "é")
+    return body
+
+
 def logits(model: Path) -> list[float]:
     reads = fulmen("decide", "--model", model, "-", body=request() | {"debug": True})["debug"]
     return [logit for [read] in reads.values() for logit in read["logits"]]
@@ -32,10 +40,7 @@ def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, sc
     fulmen("calibrate", "--reads", FIXTURES / "reads.jsonl", "--out", calibration)
     manifest = fulmen("export", "--model", model, "--calibration", calibration, "--to", "F32", "--out", release)
     file = release / manifest["artifacts"][0]["path"]
-    # llama-server rounds integers past 64 bits and does not apply NFC, so it is sent neither.
-    body = request()
-    body["state"]["account"] = 2**64 - 1
-    body["state"]["note"] = body["state"]["note"].replace("e\u0301", "é")
+    body = portable_request()
     ours = fulmen("decide", "--model", file, "-", body=body | {"debug": True})
     with server(llama_server, "-m", file, *EXACT_FLAGS) as url:
         theirs = post(url, body)

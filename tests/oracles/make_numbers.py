@@ -8,6 +8,7 @@ import numpy as np
 from peers import FIXTURES, request
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
+from scipy.stats import bootstrap
 
 TRUE_TEMPERATURES = {"choice": 2.0, "noul": 0.6, "score": 1.0}
 
@@ -94,6 +95,27 @@ def write_statistics(random: np.random.Generator) -> None:
     (FIXTURES / "reads-reference.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
+def write_comparison(random: np.random.Generator) -> None:
+    """The stored reads against a copy whose logits are moved by a sine, and which answers at temperature 2."""
+    before = [json.loads(line) for line in (FIXTURES / "reads.jsonl").read_text().splitlines()[1:]]
+    after = [read | {"logits": [logit + np.sin(7 * logit) for logit in read["logits"]]} for read in before]
+    changes = [np.abs(softmax(a["logits"]) - softmax(b["logits"])).max() for a, b in zip(before, after, strict=True)]
+    tops = np.array([[np.argmax(read["logits"]) for read in reads] for reads in (before, after)])
+    hits = (tops == [read["gold"] for read in before]).reshape(2, 3, 100).mean(1)
+    interval = bootstrap([hits[1] - hits[0]], np.mean, method="percentile", rng=random).confidence_interval
+    reference, own = (scores(reads, dict.fromkeys(TRUE_TEMPERATURES, t)) for reads, t in ((before, 1.0), (after, 2.0)))
+    expected = {
+        "same_answers": np.mean(tops[0] == tops[1]),
+        "mean_change": np.mean(changes),
+        "p95_change": np.percentile(changes, 95),
+        "accuracy_interval": list(interval),
+    }
+    expected |= {key: own[key] for key in ("count", "accuracy", "ece")}
+    expected |= {f"reference_{key}": reference[key] for key in ("accuracy", "ece")}
+    (FIXTURES / "comparison-reference.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     write_spellings(np.random.default_rng(1))
     write_statistics(np.random.default_rng(2))
+    write_comparison(np.random.default_rng(3))

@@ -18,20 +18,23 @@ FIXTURES = ROOT / "tests/fixtures"
 FULMEN = ROOT / "target/release/fulmen"
 ARCHITECTURES = ("qwen3_5", "gemma4", "llama")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXES = ("Q5_K_M", "Q4_K_M", "IQ3_XXS", "mixed-IQ3_XXS")
+# From the model card of H2O-Lightning-4B's GGUF files.
+MIXED_TYPES = ("ssm_alpha=q8_0", "ssm_beta=q8_0", "attn_gate=q6_k", "ssm_out=q6_k", "attn_output=q6_k")
 
 
 def request() -> Any:
     return json.loads((FIXTURES / "request.json").read_text())
 
 
-def load_transformers(folder: Path) -> Any:
+def load_transformers(folder: Path, **settings: Any) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
     auto = AutoModelForCausalLM if is_llama else AutoModelForImageTextToText
     model, report = auto.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **settings
     )
     assert not any(report.values()), report
     return model.eval()
@@ -55,6 +58,14 @@ def convert_with_llama_cpp(source: Path, folder: Path, out: Path, precision: str
     if "qwen3_5" in (folder / "config.json").read_text():
         sys.argv.append("--no-mtp")
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def llama_quantize(binaries: Path, source: Path, out: Path, mix: str, importance: Path | None) -> None:
+    flags = ["--imatrix", str(importance)] if importance else []
+    if mix.startswith("mixed-"):
+        flags += [flag for rule in MIXED_TYPES for flag in ("--tensor-type", rule)]
+    arguments = [source, out, mix.removeprefix("mixed-"), os.cpu_count()]
+    subprocess.run([binaries / "llama-quantize", *flags, *map(str, arguments)], check=True, capture_output=True)
 
 
 def fulmen(*arguments: object, body: Any = None) -> Any:

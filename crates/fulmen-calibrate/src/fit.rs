@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 
 use fulmen_data::{Read, Reads};
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, TEMPERATURE_RANGE, log_softmax};
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
-use rayon::prelude::*;
 use serde::Serialize;
+
+use crate::bootstrap;
 
 /// With fewer questions, a fit is mostly noise.
 const MIN_QUESTIONS: usize = 20;
-const BOOTSTRAP_DRAWS: usize = 1000;
 
 /// Why no calibration was made.
 #[derive(Debug, thiserror::Error)]
@@ -75,12 +73,9 @@ struct Sample<'a> {
 }
 
 fn fit(reads: &[&Read], kind: QuestionType, attention_mode: AttentionMode, previous: f64) -> Fit {
-    let mut groups: BTreeMap<&str, Vec<Sample>> = BTreeMap::new();
-    for read in reads {
-        let sample = Sample { logits: &read.logits, target: read.distribution() };
-        groups.entry(read.group.as_ref().unwrap_or(&read.id)).or_default().push(sample);
-    }
-    let groups: Vec<Vec<Sample>> = groups.into_values().collect();
+    let groups = bootstrap::grouped(
+        reads.iter().map(|&read| (read, Sample { logits: &read.logits, target: read.distribution() })),
+    );
     let samples: Vec<&Sample> = groups.iter().flatten().collect();
     let (low, high) = TEMPERATURE_RANGE.into_inner();
     let best = best_temperature(&samples);
@@ -101,7 +96,7 @@ fn fit(reads: &[&Read], kind: QuestionType, attention_mode: AttentionMode, previ
         kind,
         attention_mode,
         temperature,
-        interval: bootstrap_interval(&groups),
+        interval: bootstrap::interval(&groups, best_temperature),
         count: samples.len(),
         previous,
         nll_before: mean_nll(&samples, previous),
@@ -160,16 +155,4 @@ fn best_temperature(samples: &[&Sample]) -> f64 {
         }
     }
     1.0 / inverse
-}
-
-fn bootstrap_interval(groups: &[Vec<Sample>]) -> [f64; 2] {
-    let refit = |draw: usize| {
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(draw as u64);
-        let drawn = groups.iter().flat_map(|_| &groups[random.random_range(0..groups.len())]);
-        best_temperature(&drawn.collect::<Vec<_>>())
-    };
-    let mut temperatures: Vec<f64> = (0..BOOTSTRAP_DRAWS).into_par_iter().map(refit).collect();
-    temperatures.sort_by(f64::total_cmp);
-    let tail = BOOTSTRAP_DRAWS / 40;
-    [temperatures[tail], temperatures[BOOTSTRAP_DRAWS - 1 - tail]]
 }

@@ -42,7 +42,7 @@ pub fn evaluate(Reads { header, reads }: &Reads) -> Evaluation {
     Evaluation { overall: measure(reads.iter(), calibration), by_type: by_type.collect() }
 }
 
-fn measure<'a>(reads: impl Iterator<Item = &'a Read>, calibration: &Calibration) -> Metrics {
+pub(crate) fn measure<'a>(reads: impl Iterator<Item = &'a Read>, calibration: &Calibration) -> Metrics {
     let (mut count, mut hits, mut nll, mut brier) = (0, 0.0, 0.0, 0.0);
     let mut bin_gaps = [0.0; ECE_BINS];
     for read in reads {

@@ -88,6 +88,18 @@ impl Dataset {
         });
     }
 
+    /// Rows spread evenly over the file that hold about `questions` questions, and the other rows.
+    pub fn sample(&self, questions: usize) -> [Self; 2] {
+        let (count, total) = (self.rows.len(), self.question_count().max(1));
+        let wanted = (count * questions).div_ceil(total).min(count);
+        [true, false].map(|is_taken| {
+            let rows =
+                self.rows.iter().enumerate().filter(|(at, _)| (at * wanted % count < wanted) == is_taken);
+            let rows = rows.map(|(_, row)| row.clone()).collect();
+            Self { path: self.path.clone(), sha256: self.sha256.clone(), rows, unlabelled: 0 }
+        })
+    }
+
     /// Each row's prompts. A row that the model cannot take fails the whole file.
     pub fn prompts(&self, prompter: &Prompter) -> Result<Vec<Vec<Prompt>>, DataError> {
         let prompts = |row: &Row| prompter.prompts(&row.request).map_err(|error| error.to_string());

@@ -2,14 +2,11 @@
 
 use std::time::Instant;
 
-use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
-use fulmen_decision::{AttentionMode, Prompt, Request, Responder, Response};
+use fulmen_data::{Dataset, Reads, ReadsHeader};
+use fulmen_decision::{Prompt, Request, Responder, Response};
 use fulmen_kernels::Ops;
 
-use crate::{Engine, EngineError, Package, Progress};
-
-/// Rows read between two updates of the progress bar.
-const ROWS_PER_STEP: usize = 8;
+use crate::{Engine, EngineError, Package, Progress, self_check};
 
 /// A decision model that is ready to answer.
 pub struct Decider {
@@ -28,11 +25,12 @@ impl Decider {
             score_confidence: package.score_confidence,
             default_mode: package.decision.attention_mode,
         };
-        Self {
-            engine: Engine::new(package.load(ops), package.prompter.opening().to_vec()),
-            responder,
-            package,
-        }
+        Self { engine: package.engine(ops), responder, package }
+    }
+
+    /// Runs the self-checks of the model's release on this device, and returns how many there were.
+    pub fn check_self(&self) -> Result<usize, EngineError> {
+        self_check::replay(&self.package, &self.engine)
     }
 
     /// Answers a request.
@@ -58,31 +56,7 @@ impl Decider {
         let mut made_from = self.package.made_from()?;
         made_from.insert("data_sha256".into(), data.sha256.clone());
         let progress = Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
-        let mut reads = Vec::new();
-        for (rows, prompts) in data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)) {
-            let prompts: Vec<&Prompt> = prompts.iter().flatten().collect();
-            let questions = rows
-                .iter()
-                .flat_map(|row| row.request.questions.iter().zip(&row.golds).map(move |q| (row, q)));
-            for (((row, (question, gold)), prompt), logits) in
-                questions.zip(&prompts).zip(self.engine.read(&prompts)?)
-            {
-                reads.push(Read {
-                    id: row.id.clone(),
-                    group: row.group.clone(),
-                    family: row.family.clone(),
-                    question: question.id.clone(),
-                    kind: question.kind,
-                    attention_mode: AttentionMode::Causal,
-                    options: question.options.iter().map(|option| option.key.clone()).collect(),
-                    logits: prompt.option_logits(&logits),
-                    gold: gold.option,
-                    target: gold.target.clone(),
-                });
-            }
-            progress.advance(prompts.len());
-        }
-
+        let reads = self.engine.read_rows(&data.rows, &prompts, &progress)?;
         let decision = &self.package.decision;
         let header = ReadsHeader {
             model: decision.name.clone(),

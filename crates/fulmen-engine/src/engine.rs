@@ -1,14 +1,17 @@
 //! Runs prompts through a model and returns their label logits.
 
-use fulmen_decision::{Prompt, common_prefix_len};
-use fulmen_kernels::to_vec;
+use fulmen_data::{Read, Row};
+use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
+use fulmen_kernels::{Ops, to_vec};
 use fulmen_models::{State, TextModel};
 
-use crate::{Batch, EngineError};
+use crate::{Batch, EngineError, Progress};
 
 /// How many tokens a pass takes besides its first prompt. It bounds memory, and is enough to keep the
 /// matrix products efficient.
 const BATCH_TOKENS: usize = 1024;
+/// Rows read between two updates of the progress bar.
+const ROWS_PER_STEP: usize = 8;
 
 /// A model, with the state of the text that starts every prompt.
 pub struct Engine {
@@ -42,6 +45,45 @@ impl Engine {
             done = batch.end;
         }
         Ok(logits)
+    }
+
+    /// Reads each question of `rows`, given each row's prompts. `progress` counts questions.
+    pub fn read_rows(
+        &self,
+        rows: &[Row],
+        prompts: &[Vec<Prompt>],
+        progress: &Progress,
+    ) -> Result<Vec<Read>, EngineError> {
+        let mut reads = Vec::new();
+        for (rows, prompts) in rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)) {
+            let prompts: Vec<&Prompt> = prompts.iter().flatten().collect();
+            let questions = rows
+                .iter()
+                .flat_map(|row| row.request.questions.iter().zip(&row.golds).map(move |q| (row, q)));
+            for (((row, (question, gold)), prompt), logits) in
+                questions.zip(&prompts).zip(self.read(&prompts)?)
+            {
+                reads.push(Read {
+                    id: row.id.clone(),
+                    group: row.group.clone(),
+                    family: row.family.clone(),
+                    question: question.id.clone(),
+                    kind: question.kind,
+                    attention_mode: AttentionMode::Causal,
+                    options: question.options.iter().map(|option| option.key.clone()).collect(),
+                    logits: prompt.option_logits(&logits),
+                    gold: gold.option,
+                    target: gold.target.clone(),
+                });
+            }
+            progress.advance(prompts.len());
+        }
+        Ok(reads)
+    }
+
+    /// The model's ops.
+    pub fn ops(&self) -> &Ops {
+        self.model.ops()
     }
 
     /// One pass: the logits of each sequence's own labels, joined in order.

@@ -25,4 +25,10 @@ pub enum EngineError {
     Base(Box<EngineError>),
     #[error("the model gave a logit that is not finite; its weights are damaged, or its training diverged")]
     NotFinite,
+    #[error("cannot convert the weights: {0}")]
+    Weights(String),
+    #[error(
+        "{0}; unless the file or its manifest was changed, this device or build computes wrongly, so try another --device"
+    )]
+    SelfCheck(String),
 }

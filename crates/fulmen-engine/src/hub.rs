@@ -6,13 +6,15 @@ use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, fs, thread};
 
+use fulmen_formats::Manifest;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
-use crate::{EngineError, Progress, Source};
+use crate::license::is_legal_text;
+use crate::{EngineError, Fetch, Progress, Source};
 
 /// Small files that a model is read or exported with.
-const SUPPORTING_EXTENSIONS: [&str; 2] = [".json", ".jinja"];
+const SUPPORTING_ENDINGS: [&str; 4] = [".json", ".jinja", "merges.txt", "README.md"];
 const LISTING_TIMEOUT_SECONDS: u64 = 20;
 
 type Remote = HFRepositorySync<RepoTypeModel>;
@@ -45,7 +47,7 @@ impl<'a> HubId<'a> {
     }
 
     /// Downloads what the cache lacks. Offline, or if the hub cannot be reached, the cache alone is used.
-    pub fn fetch(&self, default_revision: Option<&str>) -> Result<Source, EngineError> {
+    pub fn fetch(&self, default_revision: Option<&str>, fetch: Fetch) -> Result<Source, EngineError> {
         let repository = format!("{}/{}", self.owner, self.name);
         let revision = self.revision.or(default_revision).unwrap_or("main");
         let offline = env::var("HF_HUB_OFFLINE")
@@ -58,8 +60,10 @@ impl<'a> HubId<'a> {
             false => self.list(revision),
         };
         let found = match listed {
-            Ok((remote, files)) => self.choose(files).and_then(|files| download(&remote, revision, files)),
-            Err(reason) => self.cached(revision).ok_or(reason),
+            Ok((remote, files)) => {
+                self.choose(files, fetch).and_then(|files| download(&remote, revision, files))
+            }
+            Err(reason) => self.cached(revision, fetch).ok_or(reason),
         };
         let (snapshot, files) =
             found.map_err(|reason| EngineError::Hub { id: repository.clone(), reason })?;
@@ -87,18 +91,18 @@ impl<'a> HubId<'a> {
         Ok((remote, info.siblings.into_iter().flatten().map(|sibling| sibling.rfilename).collect()))
     }
 
-    fn cached(&self, revision: &str) -> Option<(PathBuf, Vec<String>)> {
+    fn cached(&self, revision: &str, fetch: Fetch) -> Option<(PathBuf, Vec<String>)> {
         let repository = hf_hub::resolve_cache_dir().join(format!("models--{}--{}", self.owner, self.name));
         let commit = fs::read_to_string(repository.join("refs").join(revision)).unwrap_or(revision.into());
         let snapshot = repository.join("snapshots").join(commit.trim());
         let names =
             fs::read_dir(&snapshot).ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        Some((snapshot, self.choose(names.collect()).ok()?))
+        Some((snapshot, self.choose(names.collect(), fetch).ok()?))
     }
 
     /// One GGUF file, or a checkpoint's files with the weights last. A download that was interrupted
     /// then never looks like a whole model that lacks its calibration.
-    fn choose(&self, mut files: Vec<String>) -> Result<Vec<String>, String> {
+    fn choose(&self, mut files: Vec<String>, fetch: Fetch) -> Result<Vec<String>, String> {
         files.retain(|file| is_plain_name(file));
         files.sort();
         let with =
@@ -106,10 +110,19 @@ impl<'a> HubId<'a> {
         let weights = with(&|file| {
             file.ends_with(".safetensors") && (file.starts_with("model") || file.starts_with("adapter_model"))
         });
+        let supporting =
+            with(&|file| SUPPORTING_ENDINGS.iter().any(|end| file.ends_with(end)) || is_legal_text(file));
+        if fetch == Fetch::NoWeights {
+            let has_config =
+                self.tag.is_none() && supporting.iter().any(|file| file.ends_with("config.json"));
+            return if has_config {
+                Ok(supporting)
+            } else {
+                Err("it has no config.json; name the checkpoint's repository".into())
+            };
+        }
         if self.tag.is_none() && !weights.is_empty() {
-            return Ok(
-                [with(&|file| SUPPORTING_EXTENSIONS.iter().any(|end| file.ends_with(end))), weights].concat()
-            );
+            return Ok([supporting, weights].concat());
         }
         let models = with(&|file| file.ends_with(".gguf") && !file.contains("mmproj"));
         let tag = self.tag.unwrap_or("Q8_0");
@@ -120,7 +133,8 @@ impl<'a> HubId<'a> {
         };
         // The shortest, so that `Q8_0` does not pick `stock-Q8_0`.
         match models.iter().filter(has_tag).min_by_key(|file| file.len()) {
-            Some(file) => Ok(vec![file.clone()]),
+            // The manifest has the file's self-checks.
+            Some(file) => Ok([vec![file.clone()], with(&|file| file == Manifest::FILE)].concat()),
             None if models.is_empty() && self.tag.is_some() => {
                 Err(format!("it has no GGUF files; leave out :{tag}"))
             }
@@ -199,7 +213,7 @@ mod tests {
     #[test]
     fn only_the_needed_files_are_chosen() {
         let choose = |id, files: &[&str]| {
-            HubId::parse(id).unwrap().choose(files.iter().map(|f| f.to_string()).collect())
+            HubId::parse(id).unwrap().choose(files.iter().map(|f| f.to_string()).collect(), Fetch::Everything)
         };
         let ggufs = ["m-stock-Q8_0.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "mmproj-m-F16.gguf"];
         assert_eq!(choose("a/b", &ggufs).unwrap(), ["m-Q8_0.gguf"]);

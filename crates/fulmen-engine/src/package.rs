@@ -6,12 +6,13 @@ use fulmen_decision::{
     AttentionMode, Calibration, ChatSettings, Contract, ContractError, DecisionFile, Prompter, Responder,
     ScoreConfidence, ServeConfig, Tokenizer,
 };
+use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256_files, text};
-use fulmen_kernels::Ops;
-use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, TextModel};
 
-use crate::{EngineError, Source, gguf_keys};
+use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision};
+
+use crate::{EngineError, Fetch, Replacements, Source, gguf_keys};
 
 const WEIGHTS: &str = "weights_sha256";
 const BASE_MODEL: &str = "base_model";
@@ -47,6 +48,10 @@ pub struct Package {
     pub score_confidence: ScoreConfidence,
     /// What the user should know about how the model is asked.
     pub notices: Vec<String>,
+    /// What the model answered when it was released, if it is still the same model.
+    pub self_checks: Vec<SelfCheck>,
+    /// The matrices that were converted on loading.
+    pub(crate) converted: Option<(Precision, Replacements)>,
     /// The hash of the weights that the adapter was trained on, unless the user named another base.
     expected_weights: Option<String>,
 }
@@ -58,10 +63,23 @@ impl Package {
         let contract = overrides.contract.as_deref().map(Contract::open).transpose()?;
         let calibration = overrides.calibration.as_deref().map(Calibration::open).transpose()?;
 
-        let source = Source::find(model, None)?;
+        Self::open_source(Source::find(model, None, Fetch::Everything)?, overrides, contract, calibration)
+    }
+
+    /// Opens the model at `path` as it is.
+    pub fn open_path(path: &Path) -> Result<Self, EngineError> {
+        Self::open_source(Source::local(path)?, &Overrides::default(), None, None)
+    }
+
+    fn open_source(
+        source: Source,
+        overrides: &Overrides,
+        contract: Option<Contract>,
+        calibration: Option<Calibration>,
+    ) -> Result<Self, EngineError> {
         let adapter_config = source.is_adapter().then(|| AdapterConfig::open(&source.path)).transpose()?;
         let base = match (&adapter_config, &overrides.base) {
-            (Some(config), named) => find_base(&source.path, config, named.as_deref())?,
+            (Some(config), named) => source.base(config, named.as_deref(), Fetch::Everything)?,
             (None, None) => source.clone(),
             (None, Some(_)) => {
                 return Err(FormatError::invalid(&source.path, "not an adapter; leave out --base").into());
@@ -100,6 +118,15 @@ impl Package {
                 DecisionFile::new(source.name.clone(), usual)
             }
         };
+        let artifact = source.artifact().unwrap_or_else(|error| {
+            notices.push(format!("no self-checks are run: {error}"));
+            None
+        });
+        let artifact = artifact.unwrap_or_default();
+        if !artifact.failures().is_empty() {
+            notices.push(format!("this artifact failed its gate: {}", artifact.failures().join("; ")));
+        }
+        let self_checks = if contract.is_none() { artifact.self_checks } else { Vec::new() };
         if let Some(mut contract) = contract {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
@@ -132,6 +159,8 @@ impl Package {
             expected_weights: expected_weights.cloned(),
             prompter: Prompter::new(decision.contract.clone(), tokenizer, context)?,
             adapter: adapter.map(|adapter| (adapter, source.path)),
+            converted: None,
+            self_checks,
             score_confidence,
             base,
             checkpoint,
@@ -168,13 +197,6 @@ impl Package {
         notices
     }
 
-    /// The model on a device, with its adapter frozen.
-    pub fn load(&self, ops: &Ops) -> TextModel {
-        let mut model = TextModel::load(&self.checkpoint, ops);
-        self.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
-        model
-    }
-
     /// Fails if the model's own files are inside `out`, where writing could replace them.
     pub fn check_outside(&self, out: &Path) -> Result<(), FormatError> {
         let Ok(folder) = out.canonicalize() else { return Ok(()) };
@@ -202,32 +224,14 @@ impl Package {
             (BASE_MODEL.into(), self.base.name.clone()),
         ]);
         made_from.extend(self.base.revision.clone().map(|revision| ("base_revision".into(), revision)));
+        made_from.extend(
+            self.converted.as_ref().map(|(precision, _)| ("weights_format".into(), precision.to_string())),
+        );
         if let Some((_, folder)) = &self.adapter {
             made_from.insert("adapter_sha256".into(), sha256_files(&[folder.join(Adapter::WEIGHTS)])?);
         }
         Ok(made_from)
     }
-}
-
-fn find_base(adapter: &Path, config: &AdapterConfig, named: Option<&str>) -> Result<Source, EngineError> {
-    let base = match (named, config.base.as_deref().filter(|base| !base.is_empty())) {
-        (Some(named), _) => Source::find(named, None)?,
-        (None, Some(recorded)) => {
-            let beside = adapter.join(recorded).to_string_lossy().into_owned();
-            let location = if Path::new(&beside).exists() { &beside } else { recorded };
-            Source::find(location, config.revision.as_deref())
-                .map_err(|error| EngineError::Base(error.into()))?
-        }
-        (None, None) => {
-            return Err(FormatError::invalid(adapter, "the adapter names no base model; pass --base").into());
-        }
-    };
-    if base.is_adapter() {
-        let reason =
-            "the adapter's base is an adapter too; export that to safetensors and pass it with --base";
-        return Err(FormatError::invalid(adapter, reason).into());
-    }
-    Ok(base)
 }
 
 fn open_tokenizer(checkpoint: &Checkpoint, path: &Path) -> Result<(Tokenizer, ChatSettings), EngineError> {

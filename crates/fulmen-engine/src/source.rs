@@ -2,11 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
+use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{FormatError, IoContext, Manifest};
-use fulmen_models::AdapterConfig;
+use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::EngineError;
 use crate::hub::HubId;
+
+/// What to download of a hub model.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[allow(missing_docs)]
+pub enum Fetch {
+    Everything,
+    NoWeights,
+}
 
 /// Where a model's files are, and how to find them again.
 #[derive(Clone, Debug)]
@@ -22,25 +31,37 @@ pub struct Source {
 }
 
 impl Source {
-    /// A path that exists wins over a hub id. A release folder stands for its first artifact.
-    pub fn find(model: &str, revision: Option<&str>) -> Result<Self, EngineError> {
+    /// A path that exists wins over a hub id. A release folder stands for its first artifact that failed no gate.
+    pub fn find(model: &str, revision: Option<&str>, fetch: Fetch) -> Result<Self, EngineError> {
         let path = Path::new(model);
         if path.exists() {
             return Ok(Self::local(path)?);
         }
         let id = HubId::parse(model).ok_or_else(|| EngineError::NotFound(model.into()))?;
-        id.fetch(revision)
+        id.fetch(revision, fetch)
     }
 
-    fn local(path: &Path) -> Result<Self, FormatError> {
-        let is_model = ["config.json", AdapterConfig::FILE].iter().any(|file| path.join(file).exists());
+    pub(crate) fn local(path: &Path) -> Result<Self, FormatError> {
+        let is_model = [FolderConfig::FILE, AdapterConfig::FILE].iter().any(|file| path.join(file).exists());
         if path.is_dir() && !is_model {
             if !path.join(Manifest::FILE).exists() {
                 let reason = "the folder has no config.json, adapter_config.json or manifest.json; \
                     pass a model's folder or a .gguf file";
                 return Err(FormatError::invalid(path, reason));
             }
-            return Self::local(&path.join(&Manifest::open(path)?.artifacts[0].path));
+            let artifacts = Manifest::open(path)?.artifacts;
+            let passed =
+                artifacts.iter().find(|artifact| artifact.failures().is_empty()).ok_or_else(|| {
+                    let first = path.join(&artifacts[0].path);
+                    FormatError::invalid(
+                        path,
+                        format!(
+                            "every artifact failed its gate; to use one anyway, name it: {}",
+                            first.display()
+                        ),
+                    )
+                })?;
+            return Self::local(&path.join(&passed.path));
         }
         let absolute =
             if path.is_dir() { path.canonicalize() } else { std::path::absolute(path) }.reading(path)?;
@@ -51,6 +72,42 @@ impl Source {
             reference: absolute.display().to_string(),
             revision: None,
         })
+    }
+
+    /// The base of this adapter: the one that is `named`, or else the one that it records.
+    pub fn base(
+        &self,
+        config: &AdapterConfig,
+        named: Option<&str>,
+        fetch: Fetch,
+    ) -> Result<Self, EngineError> {
+        let invalid = |reason| Err(FormatError::invalid(&self.path, reason).into());
+        let base = match (named, config.base.as_deref().filter(|base| !base.is_empty())) {
+            (Some(named), _) => Self::find(named, None, fetch)?,
+            (None, Some(recorded)) => {
+                let beside = self.path.join(recorded).to_string_lossy().into_owned();
+                let location = if Path::new(&beside).exists() { &beside } else { recorded };
+                Self::find(location, config.revision.as_deref(), fetch)
+                    .map_err(|error| EngineError::Base(error.into()))?
+            }
+            (None, None) => return invalid("the adapter names no base model; pass --base"),
+        };
+        if base.is_adapter() {
+            return invalid(
+                "the adapter's base is an adapter too; export that to safetensors and pass it with --base",
+            );
+        }
+        Ok(base)
+    }
+
+    /// This model's entry in the manifest beside it, if it is part of a release.
+    pub fn artifact(&self) -> Result<Option<Artifact>, FormatError> {
+        let path = std::path::absolute(&self.path).reading(&self.path)?;
+        let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else { return Ok(None) };
+        Ok(Manifest::open(release)?
+            .artifacts
+            .into_iter()
+            .find(|artifact| release.join(&artifact.path) == path))
     }
 
     /// Whether this is a PEFT adapter, which needs a base.

@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
+use fulmen_decision::DecisionFile;
 use fulmen_engine::{Package, gguf_keys};
-use fulmen_formats::gguf::{self, Metadata};
-use fulmen_formats::{Encoding, StoredTensor, TensorHeader};
+use fulmen_formats::gguf::{self, Gguf, Metadata};
+use fulmen_formats::{Encoding, Importance, StoredTensor, TensorHeader};
+use fulmen_models::{Architecture, Assignment, Mix, ModelConfig, Recode, Storage};
 
-use crate::stream::{Outgoing, prepare};
-use crate::{ExportError, Target};
+use crate::ExportError;
+use crate::tally::{self, Tallied};
 
-/// How the GGUF files among `targets` will answer differently from the model itself, if they will.
-pub fn gguf_notice(package: &Package, targets: &[Target]) -> Option<String> {
-    targets.iter().find(|target| matches!(target, Target::Gguf(_)))?;
+/// How a GGUF file will answer differently from the model itself, if it will.
+pub fn notice(package: &Package) -> Option<String> {
     let mut changes = package.decision.contract.lost_in_systemone();
     changes.extend((package.calibration().causal.noul_floor > 0.0).then_some("there is no yes/no floor"));
     changes.extend(package.defaults_to_two_way().then_some("reading is one-way"));
@@ -19,59 +20,98 @@ pub fn gguf_notice(package: &Package, targets: &[Target]) -> Option<String> {
         .then(|| format!("a GGUF file follows llama-server's decision route, where {}", changes.join("; ")))
 }
 
-/// Every key but the file type.
-pub fn metadata(package: &Package) -> Result<Metadata, ExportError> {
-    let config = package.checkpoint.config();
-    let mut metadata = Metadata::default();
-    config.write_gguf_keys(&mut metadata).map_err(ExportError::NotGguf)?;
-    metadata.set("general.type", "model");
-    metadata.set("general.name", package.decision.name.as_str());
-    metadata.set("general.quantization_version", 2u32);
-    gguf_keys::write_decision(&mut metadata, config.architecture, &package.decision)
-        .map_err(ExportError::NotGguf)?;
-    gguf_keys::write_tokenizer(
-        &mut metadata,
-        package.prompter.tokenizer().to_vocabulary(config.vocab_size)?,
-        &package.chat,
-    );
-    Ok(metadata)
+/// The keys that all of a release's GGUF files share.
+pub struct Keys {
+    shared: Metadata,
+    architecture: Architecture,
+}
+
+impl Keys {
+    /// All but the tokenizer's.
+    pub fn of_config(config: &ModelConfig, name: &str, license: Option<&str>) -> Result<Self, ExportError> {
+        let mut shared = Metadata::default();
+        config.write_gguf_keys(&mut shared).map_err(ExportError::NotGguf)?;
+        shared.set("general.type", "model");
+        shared.set("general.name", name);
+        license.into_iter().for_each(|license| shared.set("general.license", license));
+        shared.set("general.quantization_version", 2u32);
+        Ok(Self { shared, architecture: config.architecture })
+    }
+
+    pub fn of_package(package: &Package, name: &str, license: Option<&str>) -> Result<Self, ExportError> {
+        let config = package.checkpoint.config();
+        let mut keys = Self::of_config(config, name, license)?;
+        let vocabulary = package.prompter.tokenizer().to_vocabulary(config.vocab_size)?;
+        gguf_keys::write_tokenizer(&mut keys.shared, vocabulary, &package.chat);
+        Ok(keys)
+    }
+
+    /// One file's keys. Without `decision`, it is a stock copy.
+    pub fn for_file(&self, mix: Mix, decision: Option<&DecisionFile>) -> Result<Metadata, ExportError> {
+        let mut metadata = self.shared.clone();
+        metadata.set("general.file_type", mix.file_type());
+        if let Some(decision) = decision {
+            gguf_keys::write_decision(&mut metadata, self.architecture, decision)
+                .map_err(ExportError::NotGguf)?;
+        }
+        Ok(metadata)
+    }
+}
+
+/// The file's tensors. What is not assigned is `f32`.
+pub fn headers(config: &ModelConfig, assignment: &Assignment) -> Vec<TensorHeader> {
+    let divisors = config.gguf_rope_divisors().map(|(name, divisors)| TensorHeader {
+        name: name.into(),
+        encoding: Encoding::F32,
+        shape: vec![divisors.len()],
+    });
+    let planned = config.plan().into_iter().map(|spec| TensorHeader {
+        encoding: assignment.get(&spec.name).map_or(Encoding::F32, |storage| storage.encoding()),
+        shape: spec.gguf_shape(),
+        name: spec.gguf_name,
+    });
+    divisors.into_iter().chain(planned).collect()
+}
+
+pub fn file_len(metadata: &Metadata, headers: &[TensorHeader]) -> u64 {
+    (gguf::header_len(metadata, headers) + headers.iter().map(gguf::data_len).sum::<usize>()) as u64
 }
 
 pub fn write(
     package: &Package,
-    mut metadata: Metadata,
-    encoding: Encoding,
+    metadata: &Metadata,
+    assignment: &Assignment,
+    importance: Option<&Importance>,
     path: &Path,
-) -> Result<(), ExportError> {
+) -> Result<Vec<TensorHeader>, ExportError> {
     let checkpoint = &package.checkpoint;
-    metadata.set("general.file_type", gguf::file_type(encoding));
+    let headers = headers(checkpoint.config(), assignment);
+    let progress = tally::progress(&path.file_stem().unwrap_or_default().to_string_lossy(), &headers);
+    let mut divisors = checkpoint.config().gguf_rope_divisors();
+    let mut specs = checkpoint.tensors().map(|(spec, _)| spec);
+    gguf::write(path, metadata, &headers, |at, out| {
+        let out = &mut Tallied(out, &progress);
+        if let Some((_, divisors)) = divisors.take() {
+            return std::io::Write::write_all(out, &Encoding::F32.encode(divisors));
+        }
+        let spec = specs.next().expect("the headers follow the same plan");
+        let mut recode: Recode = package.recode(&spec.name, Storage::Plain(headers[at].encoding), importance);
+        if !spec.is_matrix() {
+            recode.source =
+                StoredTensor::encode(Encoding::F32, spec.gguf_shape(), &checkpoint.values(&spec.name)).into();
+        }
+        recode.write(out).map(drop)
+    })?;
+    Ok(headers)
+}
 
-    let mut tensors = Vec::new();
-    if let Some((name, divisors)) = checkpoint.config().gguf_rope_divisors() {
-        tensors.push(Outgoing::unchanged(
-            name,
-            &StoredTensor::encode(Encoding::F32, vec![divisors.len()], divisors),
-        ));
-    }
-    for (spec, matrix) in checkpoint.tensors() {
-        let shape = spec.gguf_shape();
-        let (encoding, source) = match spec.is_matrix() {
-            true if shape[1] % encoding.block_values() == 0 => (encoding, matrix.clone()),
-            // llama.cpp's fallback for rows that fill no whole block.
-            true => (Encoding::F16, matrix.clone()),
-            false => (
-                Encoding::F32,
-                StoredTensor::encode(Encoding::F32, shape.clone(), &checkpoint.values(&spec.name)).into(),
-            ),
-        };
-        tensors.push(Outgoing {
-            header: TensorHeader { name: spec.gguf_name.clone(), encoding, shape },
-            source_name: spec.name.clone(),
-            source,
-            row_order: spec.gguf_rows.clone(),
-            column_order: spec.gguf_columns.clone(),
-        });
-    }
-    let (headers, progress) = prepare(&encoding.to_string(), &tensors);
-    Ok(gguf::write(path, &metadata, &headers, |index, out| tensors[index].write(package, &progress, out))?)
+/// Writes the tensors of the file at `from` under other keys. `to` may be the same file.
+pub fn rekey(
+    from: &Path,
+    metadata: &Metadata,
+    headers: &[TensorHeader],
+    to: &Path,
+) -> Result<(), ExportError> {
+    let Gguf { tensors, .. } = Gguf::open(from)?;
+    Ok(gguf::write(to, metadata, headers, |at, out| out.write_all(tensors[&headers[at].name].bytes()))?)
 }

@@ -9,6 +9,8 @@ use tempfile::{Builder, TempDir};
 use crate::{FormatError, IoContext};
 
 const STAGING_PREFIX: &str = ".fulmen-";
+/// Inside a staging folder: where a commit puts what it replaces.
+const REPLACED: &str = ".replaced";
 
 /// The nearest folder above `path` that exists. Staging there creates nothing that a failure would leave.
 fn existing_parent(path: &Path) -> &Path {
@@ -59,19 +61,26 @@ pub fn write_atomically(
 pub struct StagedFolder {
     staging: TempDir,
     target: PathBuf,
+    /// Tells other runs that the folder is in use. The system releases it if this one is killed.
+    _lock: Option<File>,
 }
 
 impl StagedFolder {
     /// Starts a folder for `target`, which must be absent or empty unless `overwrite` is set.
     pub fn new(target: &Path, overwrite: bool) -> Result<Self, FormatError> {
         let exists = target.exists();
-        if exists && fs::read_dir(target).writing(target)?.any(|entry| !is_staging(entry)) && !overwrite {
+        if exists
+            && fs::read_dir(target).writing(target)?.any(|entry| !entry.is_ok_and(|entry| is_staging(&entry)))
+            && !overwrite
+        {
             return Err(FormatError::Occupied { path: target.into() });
         }
         // An existing folder may be a mount point, which nothing can be renamed into from outside.
         let beside = if exists { target } else { existing_parent(target) };
+        let beside = if beside.as_os_str().is_empty() { Path::new(".") } else { beside };
+        remove_abandoned(beside);
         let staging = Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside).writing(target)?;
-        Ok(Self { staging, target: target.into() })
+        Ok(Self { _lock: lock(staging.path()), staging, target: target.into() })
     }
 
     /// Where to write the folder's files.
@@ -93,21 +102,41 @@ impl StagedFolder {
         let mut names: Vec<_> =
             fs::read_dir(self.path())?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
         names.sort_by_key(|name| name == index);
-        let replaced = Builder::new().tempdir_in(self.path())?;
-        for name in names {
-            let destination = self.target.join(&name);
-            if destination.is_dir() {
-                fs::rename(&destination, replaced.path().join(&name))?;
+        let replaced = self.path().join(REPLACED);
+        fs::create_dir(&replaced)?;
+        // Old entries step aside, index first, and are deleted only afterwards: freeing gigabytes takes time.
+        let old = names.iter().rev().filter(|name| self.target.join(name).symlink_metadata().is_ok());
+        let mut moves = Vec::from_iter(old.map(|name| (self.target.join(name), replaced.join(name))));
+        moves.extend(names.iter().map(|name| (self.path().join(name), self.target.join(name))));
+        for (done, (from, to)) in moves.iter().enumerate() {
+            if let Err(error) = fs::rename(from, to) {
+                moves[..done].iter().rev().try_for_each(|(from, to)| fs::rename(to, from))?;
+                return Err(error);
             }
-            fs::rename(self.path().join(&name), destination)?;
         }
         Ok(())
     }
 }
 
+fn lock(folder: &Path) -> Option<File> {
+    File::open(folder).ok().filter(|handle| handle.try_lock().is_ok())
+}
+
+/// Deletes what killed runs left in `parent`, unless they were killed while replacing files.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten().filter(is_staging) {
+        let folder = entry.path();
+        // An empty one may be so new that it is not locked yet.
+        let is_filled = fs::read_dir(&folder).is_ok_and(|mut entries| entries.next().is_some());
+        if is_filled && !folder.join(REPLACED).exists() && lock(&folder).is_some() {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
+}
+
 /// What a killed run left behind does not count as the user's files.
-fn is_staging(entry: io::Result<fs::DirEntry>) -> bool {
-    entry.is_ok_and(|entry| entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX))
+fn is_staging(entry: &fs::DirEntry) -> bool {
+    entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX)
 }
 
 #[cfg(test)]
@@ -132,6 +161,18 @@ mod tests {
         fs::write(staged.path().join("file"), "half").unwrap();
         drop(staged);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_killed_runs_folder_is_swept_and_a_live_runs_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let start = || StagedFolder::new(&folder.path().join("out"), false).unwrap();
+        let (live, killed) = (start(), folder.path().join(".fulmen-killed"));
+        fs::create_dir(&killed).unwrap();
+        [live.path(), &killed].iter().for_each(|staging| fs::write(staging.join("file"), "half").unwrap());
+        start();
+        assert!(live.path().join("file").exists() && !killed.exists());
     }
 
     #[test]

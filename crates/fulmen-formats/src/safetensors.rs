@@ -13,8 +13,12 @@ use crate::{Encoding, FormatError, SharedBytes, StoredTensor, TensorHeader, writ
 /// The format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-const DTYPES: [(Dtype, Encoding); 3] =
-    [(Dtype::F32, Encoding::F32), (Dtype::F16, Encoding::F16), (Dtype::BF16, Encoding::BF16)];
+const DTYPES: [(Dtype, Encoding); 4] = [
+    (Dtype::F32, Encoding::F32),
+    (Dtype::F16, Encoding::F16),
+    (Dtype::BF16, Encoding::BF16),
+    (Dtype::F8_E4M3, Encoding::F8_E4M3),
+];
 
 /// Maps the file and returns its tensors in stored order.
 pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> {
@@ -34,7 +38,8 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
     for name in metadata.offset_keys() {
         let info = metadata.info(&name).expect("the key came from this header");
         let Some(&(_, encoding)) = DTYPES.iter().find(|(dtype, _)| *dtype == info.dtype) else {
-            let reason = format!("tensor {name} is {}; use a checkpoint in F32, F16 or BF16", info.dtype);
+            let reason =
+                format!("tensor {name} is {}; use a checkpoint in F32, F16, BF16 or FP8 (E4M3)", info.dtype);
             return Err(FormatError::invalid(path, reason));
         };
         let (start, end) = info.data_offsets;
@@ -61,6 +66,18 @@ pub fn write(
     tensors: &[TensorHeader],
     mut write_data: impl FnMut(usize, &mut dyn Write) -> io::Result<()>,
 ) -> Result<(), FormatError> {
+    write_atomically(path, |out| {
+        out.write_all(&header(tensors))?;
+        (0..tensors.len()).try_for_each(|index| write_data(index, out))
+    })
+}
+
+/// The size of a file of these tensors.
+pub fn file_len(tensors: &[TensorHeader]) -> usize {
+    header(tensors).len() + tensors.iter().map(TensorHeader::byte_len).sum::<usize>()
+}
+
+fn header(tensors: &[TensorHeader]) -> Vec<u8> {
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
     let mut end = 0;
     for tensor in tensors {
@@ -73,13 +90,9 @@ pub fn write(
             json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}),
         );
     }
-    write_atomically(path, |out| {
-        let mut header = serde_json::to_vec(&header)?;
-        header.resize(header.len().next_multiple_of(8), b' ');
-        out.write_all(&(header.len() as u64).to_le_bytes())?;
-        out.write_all(&header)?;
-        (0..tensors.len()).try_for_each(|index| write_data(index, out))
-    })
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
 }
 
 #[cfg(test)]

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use crate::{Encoding, SharedBytes};
+use crate::encoding::vectorize;
+use crate::{Encoding, Scales, SharedBytes};
 
 /// What a writer must know of a tensor before its values exist.
 #[derive(Clone, Debug)]
@@ -32,7 +33,8 @@ pub struct StoredTensor {
 }
 
 impl StoredTensor {
-    pub(crate) fn new(encoding: Encoding, shape: Vec<usize>, bytes: SharedBytes) -> Self {
+    /// `bytes` must have the length that the shape implies.
+    pub fn new(encoding: Encoding, shape: Vec<usize>, bytes: SharedBytes) -> Self {
         assert_eq!(encoding.byte_len(shape.iter().product()), Some(bytes.len()));
         Self { encoding, shape, bytes }
     }
@@ -104,11 +106,18 @@ pub struct Matrix {
     columns: usize,
     row_order: Option<Reorder>,
     column_order: Option<Reorder>,
+    scales: Option<Scales>,
 }
 
 impl From<StoredTensor> for Matrix {
     fn from(tensor: StoredTensor) -> Self {
-        Self { columns: tensor.shape.iter().skip(1).product(), tensor, row_order: None, column_order: None }
+        Self {
+            columns: tensor.shape.iter().skip(1).product(),
+            tensor,
+            row_order: None,
+            column_order: None,
+            scales: None,
+        }
     }
 }
 
@@ -120,6 +129,23 @@ impl Matrix {
         column_order: Option<Reorder>,
     ) -> Self {
         Self { row_order, column_order, ..tensor.into() }
+    }
+
+    /// Views FP8 codes as the weights that they stand for.
+    pub fn scaled(codes: StoredTensor, scales: Scales) -> Self {
+        Self { scales: Some(scales), ..codes.into() }
+    }
+
+    /// Whether the stored bytes are this view with its rows and columns in the given orders.
+    pub fn is_stored_in(&self, row_order: Option<&Reorder>, column_order: Option<&Reorder>) -> bool {
+        self.scales.is_none()
+            && self.row_order == row_order.map(Reorder::inverse)
+            && self.column_order == column_order.map(Reorder::inverse)
+    }
+
+    /// The size of the values and any scales.
+    pub fn byte_len(&self) -> usize {
+        self.tensor.bytes.len() + self.scales.as_ref().map_or(0, Scales::byte_len)
     }
 
     /// `[rows, columns]`.
@@ -144,6 +170,9 @@ impl Matrix {
             };
             let (part, rest) = values.split_at_mut(length);
             self.tensor.encoding.decode(&self.tensor.bytes, row * self.columns + source, part);
+            if let Some(scales) = &self.scales {
+                scales.apply(row, source, part);
+            }
             column += length;
             values = rest;
         }
@@ -153,8 +182,14 @@ impl Matrix {
     pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Vec<f32> {
         let rows: Vec<usize> = rows.into_iter().collect();
         let mut values = vec![0.0; rows.len() * self.columns];
-        let pairs = values.par_chunks_mut(self.columns).zip(rows).with_min_len(1 + 65_536 / self.columns);
-        pairs.for_each(|(values, row)| self.read(row, 0, values));
+        let width = self.columns.max(1);
+        let pairs = values.par_chunks_mut(width).zip(rows).with_min_len(1 + 65_536 / width);
+        pairs.for_each(|(values, row)| {
+            vectorize(
+                #[inline(always)]
+                || self.read(row, 0, values),
+            )
+        });
         values
     }
 

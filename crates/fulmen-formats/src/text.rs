@@ -67,3 +67,11 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), FormatError
         out.write_all(b"\n")
     })
 }
+
+/// A size for people, in decimal units.
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 {
+        bytes @ 1e9.. => format!("{:.2} GB", bytes / 1e9),
+        bytes => format!("{:.1} MB", bytes / 1e6),
+    }
+}

@@ -208,6 +208,11 @@ impl Adapter {
         self.pairs.get(text_name(module).unwrap_or(module))
     }
 
+    /// Whether it has a side path for the weight called `name`.
+    pub fn changes(&self, name: &str) -> bool {
+        name.strip_suffix(".weight").is_some_and(|module| self.pair(module).is_some())
+    }
+
     /// Adds the adapter's change to `values`, which are the given rows of the weight called `name`.
     pub fn merge_into(&self, name: &str, rows: &[usize], values: &mut [f32]) {
         if let Some(LoraPair { down, up }) = name.strip_suffix(".weight").and_then(|module| self.pair(module))

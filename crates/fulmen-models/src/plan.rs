@@ -1,8 +1,9 @@
 //! Every tensor that a configuration implies, with its name and layout in both formats.
 
-use fulmen_formats::Reorder;
+use fulmen_formats::{Importance, Reorder};
 
 use crate::ModelConfig;
+use crate::architectures::qwen3_5;
 use crate::config::{AttentionConfig, Mixer};
 
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
@@ -46,6 +47,29 @@ impl TensorSpec {
     pub fn is_matrix(&self) -> bool {
         self.shape.len() == 2
     }
+
+    /// Its name in a checkpoint whose text model has this prefix.
+    pub fn full_name(&self, prefix: &str) -> String {
+        format!("{}{}", if self.name == HEAD { "" } else { prefix }, self.name)
+    }
+
+    /// What llama.cpp calls this tensor in any layer, such as `ffn_down`.
+    pub fn kind(&self) -> &str {
+        self.gguf_name.split('.').nth(if self.layer().is_some() { 2 } else { 0 }).unwrap_or_default()
+    }
+
+    /// The index of its layer, if it is in one.
+    pub fn layer(&self) -> Option<usize> {
+        self.gguf_name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+    }
+
+    /// Its entry in an importance matrix, which may be that of a matrix that it is fused into.
+    pub fn importance<'a>(&self, importance: &'a Importance) -> Option<&'a [f32]> {
+        let fused = qwen3_5::FUSED.iter().filter(|(_, parts)| parts.contains(&self.kind()));
+        let names = fused.map(|(whole, _)| self.gguf_name.replace(self.kind(), whole));
+        let mut names = [self.gguf_name.clone()].into_iter().chain(names);
+        names.find_map(|name| importance.matrices.get(&name)).map(|entry| entry.sums.as_slice())
+    }
 }
 
 /// Collects the tensors of one layer.
@@ -88,7 +112,7 @@ impl LayerPlan<'_> {
 
 impl ModelConfig {
     /// The text model's tensors.
-    pub(crate) fn plan(&self) -> Vec<TensorSpec> {
+    pub fn plan(&self) -> Vec<TensorSpec> {
         let family = self.architecture.family();
         let whole = |name: &str, gguf_name: &str, shape: &[usize]| TensorSpec {
             name: name.into(),

@@ -18,10 +18,10 @@ use tokio::sync::oneshot;
 const GRACE: Duration = Duration::from_secs(30);
 
 /// Answers on `listener` until Ctrl-C or SIGTERM, then finishes the requests that it has accepted.
-/// A second signal ends it at once.
-pub fn serve(listener: TcpListener, decider: Decider) -> io::Result<()> {
+/// A second signal ends it at once. `self_checks` is how many of those the model has passed.
+pub fn serve(listener: TcpListener, decider: Decider, self_checks: usize) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let router = routes::router(Arc::new(decider));
+    let router = routes::router(Arc::new(decider), self_checks);
     tokio::runtime::Runtime::new()?.block_on(async {
         let (drain, draining) = oneshot::channel();
         let server = axum::serve(tokio::net::TcpListener::from_std(listener)?, router)

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use crate::error::ServeError;
 use crate::queue::Queue;
 
-pub fn router(decider: Arc<Decider>) -> Router {
-    let health = Json(health(&decider.package));
+pub fn router(decider: Arc<Decider>, self_checks: usize) -> Router {
+    let health = Json(health(&decider.package, self_checks));
     Router::new()
         .route("/v1/systemone", post(systemone))
         .route("/health", get(|| async { health }))
@@ -43,7 +43,7 @@ async fn systemone(
     queue.decide(text).await.map(Json)
 }
 
-fn health(package: &Package) -> Value {
+fn health(package: &Package, self_checks: usize) -> Value {
     let (temperatures, contract) = (package.calibration().causal, &package.decision.contract);
     json!({
         "ok": true,
@@ -59,6 +59,7 @@ fn health(package: &Package) -> Value {
         "score_confidence": package.score_confidence,
         "max_options": contract.labels.len(),
         "context": package.prompter.context(),
+        "self_checks_passed": self_checks,
         "notices": package.answering_notices(),
     })
 }

@@ -1,6 +1,16 @@
 //! How numbers are stored: one type for each block format, and [`Encoding`] to choose among them.
+//!
+//! The layouts are ggml's. The searches that fill them are in `fit` and `codebook`.
 
+mod bits;
+mod codebook;
+mod fit;
 mod floats;
+mod fp8;
+mod i_quants;
+mod iq4_nl;
+mod k_quants;
+mod q5;
 mod q8_0;
 
 use std::fmt;
@@ -8,25 +18,36 @@ use std::fmt;
 use bytemuck::Pod;
 use rayon::prelude::*;
 
+pub use fit::largest_magnitude;
 use floats::{Bf16, F16, F32};
+use fp8::E4M3;
+use i_quants::{Iq2S, Iq3S, Iq3Xxs};
+use iq4_nl::Iq4Nl;
+use k_quants::{Q4K, Q5K, Q6K};
+use q5::{Q5_0, Q5_1};
 use q8_0::Q8_0;
 
 /// A fixed number of values in a fixed number of bytes. Blocks have alignment 1, as files promise no more.
+///
+/// Implementations are `#[inline(always)]`, so that the caller's instruction set applies to their loops.
 trait Block: Pod + Send {
     const VALUES: usize;
 
-    /// Packs exactly `VALUES` values.
-    fn encode(values: &[f32]) -> Self;
+    /// Packs exactly `VALUES` values. `importance` says how much an error in each one costs.
+    fn encode(values: &[f32], importance: Option<&[f32]>) -> Self;
 
-    /// Unpacks `VALUES` values for each block.
-    fn decode(blocks: &[Self], values: &mut [f32]);
+    /// Unpacks values from number `start` on.
+    fn decode(blocks: &[Self], start: usize, values: &mut [f32]);
 }
 
-/// The most values that any block holds.
-const LARGEST_BLOCK: usize = Q8_0::VALUES;
+/// Every quantized block can be unpacked this many values at a time.
+const RUN: usize = 32;
+/// Enough work to hand to a thread, and a whole number of any block.
+const VALUES_PER_TASK: usize = 4096;
 
 /// The storage format of a tensor.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[allow(non_camel_case_types, reason = "these are the names that users know")]
 pub enum Encoding {
     /// IEEE single precision.
     F32,
@@ -34,14 +55,36 @@ pub enum Encoding {
     F16,
     /// The upper half of an `f32`.
     BF16,
-    /// 32 signed bytes with one `f16` scale.
+    /// One-byte floats, whose scales are in another tensor.
+    F8_E4M3,
+    /// 32 signed bytes with one scale.
     Q8_0,
+    /// 256 values of 6 bits, with a scale for each 16.
+    Q6_K,
+    /// 32 values of 5 bits, with a scale and an offset.
+    Q5_1,
+    /// 32 values of 5 bits, with a scale.
+    Q5_0,
+    /// 256 values of 5 bits, with a scale and an offset for each 32.
+    Q5_K,
+    /// 256 values of 4 bits, with a scale and an offset for each 32.
+    Q4_K,
+    /// 32 values of 4 bits on uneven levels, with a scale.
+    IQ4_NL,
+    /// 256 values, in fours from a codebook of 512.
+    IQ3_S,
+    /// 256 values, in fours from a codebook of 256.
+    IQ3_XXS,
+    /// 256 values, in eights from a codebook of 1,024.
+    IQ2_S,
 }
 
 /// Evaluates `$body` with `$block` naming the encoding's block type.
 macro_rules! with_block {
     ($encoding:expr, $block:ident => $body:expr) => {
-        with_block!($encoding, $block => $body; F32: F32, F16: F16, BF16: Bf16, Q8_0: Q8_0)
+        with_block!($encoding, $block => $body;
+            F32: F32, F16: F16, BF16: Bf16, F8_E4M3: E4M3, Q8_0: Q8_0, Q6_K: Q6K, Q5_1: Q5_1, Q5_0: Q5_0,
+            Q5_K: Q5K, Q4_K: Q4K, IQ4_NL: Iq4Nl, IQ3_S: Iq3S, IQ3_XXS: Iq3Xxs, IQ2_S: Iq2S)
     };
     ($encoding:expr, $block:ident => $body:expr; $($variant:ident: $type:ty),*) => {
         match $encoding {
@@ -55,7 +98,22 @@ macro_rules! with_block {
 
 impl Encoding {
     /// Every encoding.
-    pub const ALL: [Self; 4] = [Self::F32, Self::F16, Self::BF16, Self::Q8_0];
+    pub const ALL: [Self; 14] = [
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::F8_E4M3,
+        Self::Q8_0,
+        Self::Q6_K,
+        Self::Q5_1,
+        Self::Q5_0,
+        Self::Q5_K,
+        Self::Q4_K,
+        Self::IQ4_NL,
+        Self::IQ3_S,
+        Self::IQ3_XXS,
+        Self::IQ2_S,
+    ];
 
     /// How many values a block holds. A row's length must be a multiple of it.
     pub fn block_values(self) -> usize {
@@ -70,42 +128,106 @@ impl Encoding {
         })
     }
 
+    /// Whether this is one of the floats that unquantized checkpoints hold.
+    pub fn is_unquantized(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether the encoder searches for the least error, and so gains from an importance matrix.
+    pub fn uses_importance(self) -> bool {
+        self.block_values() > 1 && self != Self::Q8_0
+    }
+
+    /// The largest magnitude that is certain to be stored without overflow.
+    pub fn limit(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::BF16 => half::bf16::MAX.to_f32(),
+            Self::F8_E4M3 => fp8::LARGEST,
+            Self::Q8_0 => 127.0 * half::f16::MAX.to_f32(),
+            _ => half::f16::MAX.to_f32(),
+        }
+    }
+
     /// Packs `values`, which must fill whole blocks.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        self.encode_weighted(values, None)
+    }
+
+    /// Packs whole rows on all threads. `importance` has the cost of an error in each column.
+    /// The bytes depend on neither the threads nor the CPU.
+    pub fn encode_weighted(self, values: &[f32], importance: Option<&[f32]>) -> Vec<u8> {
         let mut bytes = vec![0; self.byte_len(values.len()).expect("values fill whole blocks")];
-        with_block!(self, B => {
-            let blocks = bytemuck::cast_slice_mut::<u8, B>(&mut bytes).par_iter_mut();
-            let pairs = blocks.zip(values.par_chunks_exact(B::VALUES)).with_min_len(4096 / B::VALUES);
-            pairs.for_each(|(block, values)| *block = B::encode(values));
-        });
+        with_block!(self, B => encode_blocks::<B>(values, importance, bytemuck::cast_slice_mut(&mut bytes)));
         bytes
     }
 
     /// Fills `values` from `bytes`, starting at value number `start`, which may lie inside a block.
-    // Inlined so that a kernel's instruction set applies to the decoding loops too.
     #[inline(always)]
     pub fn decode(self, bytes: &[u8], start: usize, values: &mut [f32]) {
-        with_block!(self, B => decode_range::<B>(bytemuck::cast_slice(bytes), start, values))
+        with_block!(self, B => B::decode(bytemuck::cast_slice(bytes), start, values))
     }
 }
 
+fn encode_blocks<B: Block>(values: &[f32], importance: Option<&[f32]>, blocks: &mut [B]) {
+    let tasks = blocks.par_chunks_mut(VALUES_PER_TASK / B::VALUES).zip(values.par_chunks(VALUES_PER_TASK));
+    tasks.enumerate().for_each(|(task, (blocks, values))| {
+        vectorize(
+            #[inline(always)]
+            || {
+                for (index, (block, values)) in
+                    blocks.iter_mut().zip(values.chunks_exact(B::VALUES)).enumerate()
+                {
+                    let position = task * VALUES_PER_TASK + index * B::VALUES;
+                    let importance = importance.filter(|_| B::VALUES > 1);
+                    *block =
+                        B::encode(values, importance.map(|row| &row[position % row.len()..][..B::VALUES]));
+                }
+            },
+        )
+    });
+}
+
+/// Runs `work` compiled for AVX2 and FMA if the CPU has them. That holds only for what gets inlined.
 #[inline(always)]
-fn decode_range<B: Block>(blocks: &[B], mut start: usize, mut values: &mut [f32]) {
-    while !values.is_empty() {
-        let (block, offset) = (start / B::VALUES, start % B::VALUES);
-        let whole = values.len() / B::VALUES;
-        let done = if offset == 0 && whole > 0 {
-            B::decode(&blocks[block..block + whole], &mut values[..whole * B::VALUES]);
-            whole * B::VALUES
-        } else {
-            let mut all = [0.0; LARGEST_BLOCK];
-            B::decode(&blocks[block..=block], &mut all[..B::VALUES]);
-            let part = values.len().min(B::VALUES - offset);
-            values[..part].copy_from_slice(&all[offset..offset + part]);
-            part
-        };
-        start += done;
-        values = &mut values[done..];
+pub(crate) fn vectorize<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = pulp::x86::V3::try_new() {
+        return avx2.vectorize(work);
+    }
+    work()
+}
+
+/// A quantized block, which unpacks a run at a time.
+trait Packed: Pod + Send {
+    const RUNS: usize;
+
+    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self;
+
+    fn unpack(&self, run: usize, values: &mut [f32; RUN]);
+}
+
+impl<P: Packed> Block for P {
+    const VALUES: usize = P::RUNS * RUN;
+
+    #[inline(always)]
+    fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
+        Self::pack(values, importance)
+    }
+
+    #[inline(always)]
+    fn decode(blocks: &[Self], mut start: usize, mut values: &mut [f32]) {
+        while !values.is_empty() {
+            let (run, skipped) = (start / RUN, start % RUN);
+            let length = values.len().min(RUN - skipped);
+            let (part, rest) = values.split_at_mut(length);
+            let mut spare = [0.0; RUN];
+            blocks[run / P::RUNS].unpack(run % P::RUNS, part.first_chunk_mut().unwrap_or(&mut spare));
+            if length < RUN {
+                part.copy_from_slice(&spare[skipped..skipped + length]);
+            }
+            (start, values) = (start + length, rest);
+        }
     }
 }
 
@@ -116,38 +238,4 @@ impl fmt::Display for Encoding {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn samples() -> Vec<f32> {
-        (0..256).map(|index| (index as f32 * 0.37).sin()).collect()
-    }
-
-    #[test]
-    fn each_encoding_keeps_its_error_budget() {
-        // Half a unit in the last place below 1; for Q8_0, half a step plus the scale's rounding.
-        let budgets = [0.0, 2f32.powi(-12), 2f32.powi(-9), 0.5 / 127.0 + 2f32.powi(-11)];
-        for (encoding, budget) in Encoding::ALL.into_iter().zip(budgets) {
-            let mut decoded = vec![f32::NAN; 256];
-            encoding.decode(&encoding.encode(&samples()), 0, &mut decoded);
-            assert!(
-                decoded.iter().zip(samples()).all(|(got, want)| (got - want).abs() <= budget),
-                "{encoding}"
-            );
-        }
-    }
-
-    #[test]
-    fn any_range_decodes_as_part_of_the_whole_even_at_an_odd_address() {
-        for encoding in Encoding::ALL {
-            let shifted = [vec![0], encoding.encode(&samples())].concat();
-            let mut whole = vec![0.0; 256];
-            encoding.decode(&encoding.encode(&samples()), 0, &mut whole);
-            for range in [0..0, 0..1, 5..9, 16..48, 31..97, 32..64, 200..256] {
-                let mut part = vec![f32::NAN; range.len()];
-                encoding.decode(&shifted[1..], range.start, &mut part);
-                assert_eq!(part, whole[range], "{encoding}");
-            }
-        }
-    }
-}
+mod tests;

@@ -1,40 +1,40 @@
-//! ggml's Q8_0: 32 values as signed bytes times one scale.
+//! Q8_0: 32 values as signed bytes times one scale.
 
 use bytemuck::{Pod, Zeroable};
-use half::f16;
 
-use super::Block;
+use super::bits::Half;
+use super::fit::{largest_magnitude, low_byte};
+use super::{Packed, RUN};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q8_0 {
-    scale: [u8; 2],
-    steps: [i8; 32],
+    scale: Half,
+    steps: [i8; RUN],
 }
 
 const _: () = assert!(size_of::<Q8_0>() == 34);
 
-impl Block for Q8_0 {
-    const VALUES: usize = 32;
+impl Packed for Q8_0 {
+    const RUNS: usize = 1;
 
-    fn encode(values: &[f32]) -> Self {
-        let scale = values.iter().fold(0f32, |largest, value| largest.max(value.abs())) / 127.0;
+    #[inline(always)]
+    fn pack(values: &[f32], _: Option<&[f32]>) -> Self {
+        let scale = largest_magnitude(&values[..RUN]) / 127.0;
         // Multiplying by the inverse of the unrounded scale gives ggml's bytes exactly.
-        let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-        Self {
-            scale: f16::from_f32(scale).to_le_bytes(),
-            steps: std::array::from_fn(|index| (values[index] * inverse).round() as i8),
+        let inverse = if scale < f32::MIN_POSITIVE { 0.0 } else { 1.0 / scale };
+        let mut steps = [0; RUN];
+        for (step, value) in steps.iter_mut().zip(&values[..RUN]) {
+            *step = low_byte((value * inverse).round()) as i8;
         }
+        Self { scale: Half::new(scale), steps }
     }
 
     #[inline(always)]
-    fn decode(blocks: &[Self], values: &mut [f32]) {
-        for (values, block) in values.as_chunks_mut::<32>().0.iter_mut().zip(blocks) {
-            // The `const` conversion inlines; the other one detects CPU features on each call.
-            let scale = f16::from_le_bytes(block.scale).to_f32_const();
-            for (value, &step) in values.iter_mut().zip(&block.steps) {
-                *value = scale * f32::from(step);
-            }
+    fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
+        let scale = self.scale.get();
+        for (value, &step) in values.iter_mut().zip(&self.steps) {
+            *value = scale * f32::from(step);
         }
     }
 }

@@ -7,7 +7,7 @@ mod writer;
 use indexmap::IndexMap;
 
 pub use value::{FromValue, Metadata, Value};
-pub use writer::write;
+pub use writer::{data_len, header_len, write};
 
 use crate::{Encoding, StoredTensor};
 
@@ -23,25 +23,22 @@ pub struct Gguf {
     pub tensors: IndexMap<String, StoredTensor>,
 }
 
-/// ggml's id of a tensor type.
-fn type_id(encoding: Encoding) -> u32 {
-    match encoding {
-        Encoding::F32 => 0,
-        Encoding::F16 => 1,
-        Encoding::Q8_0 => 8,
-        Encoding::BF16 => 30,
-    }
-}
-
-/// The value of `general.file_type` for a file whose matrices have this encoding.
-pub fn file_type(encoding: Encoding) -> u32 {
-    match encoding {
-        Encoding::F32 => 0,
-        Encoding::F16 => 1,
-        Encoding::Q8_0 => 7,
-        Encoding::BF16 => 32,
-    }
-}
+/// ggml's id of each tensor type that Fulmen reads and writes.
+const TYPE_IDS: [(Encoding, u32); 13] = [
+    (Encoding::F32, 0),
+    (Encoding::F16, 1),
+    (Encoding::BF16, 30),
+    (Encoding::Q8_0, 8),
+    (Encoding::Q6_K, 14),
+    (Encoding::Q5_K, 13),
+    (Encoding::Q5_1, 7),
+    (Encoding::Q5_0, 6),
+    (Encoding::Q4_K, 12),
+    (Encoding::IQ4_NL, 20),
+    (Encoding::IQ3_S, 21),
+    (Encoding::IQ3_XXS, 18),
+    (Encoding::IQ2_S, 22),
+];
 
 #[cfg(test)]
 mod tests {
@@ -88,7 +85,8 @@ mod tests {
         let entry = whole.windows(9).position(|window| window == b"\x01\0\0\0\0\0\0\0b").unwrap();
         let (dimension, kind, offset) = (entry + 13, entry + 21, entry + 25);
         for (at, byte, message) in [
-            (kind, 12, "tensor b has type Q4_K"),
+            (kind, 11, "tensor b has type Q3_K"),
+            (kind, 12, "tensor b has the impossible shape [8] in Q4_K"),
             (offset, 0, "overlaps"),
             (offset, 129, "tensor b is not aligned"),
             (dimension + 7, 255, "tensor b has the impossible shape"),

@@ -3,7 +3,7 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::{DEFAULT_ALIGNMENT, Gguf, MAGIC, Metadata, VERSION, Value, type_id};
+use super::{DEFAULT_ALIGNMENT, Gguf, MAGIC, Metadata, TYPE_IDS, VERSION, Value};
 use crate::{Encoding, FormatError, SharedBytes, StoredTensor};
 
 const MAX_ENTRIES: usize = 1 << 16;
@@ -13,23 +13,14 @@ const MAX_STRING_BYTES: usize = 64 << 20;
 const MAX_DIMENSIONS: usize = 4;
 
 /// ggml's names for the tensor types that users are likely to hold and Fulmen does not read.
-const OTHER_TYPES: [(u32, &str); 18] = [
+const OTHER_TYPES: [(u32, &str); 9] = [
     (2, "Q4_0"),
     (3, "Q4_1"),
-    (6, "Q5_0"),
-    (7, "Q5_1"),
     (10, "Q2_K"),
     (11, "Q3_K"),
-    (12, "Q4_K"),
-    (13, "Q5_K"),
-    (14, "Q6_K"),
     (16, "IQ2_XXS"),
     (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
     (19, "IQ1_S"),
-    (20, "IQ4_NL"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
     (23, "IQ4_XS"),
     (29, "IQ1_M"),
 ];
@@ -189,12 +180,13 @@ impl<'a> Cursor<'a> {
         let id = u32::from_le_bytes(self.array()?);
         let start = self.size()?;
 
-        let Some(encoding) = Encoding::ALL.into_iter().find(|&encoding| type_id(encoding) == id) else {
+        let Some(&(encoding, _)) = TYPE_IDS.iter().find(|(_, known)| *known == id) else {
             let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
             let kind = known.map_or(format!("number {id}"), |(_, kind)| (*kind).to_owned());
-            return Err(
-                self.invalid(format!("tensor {name} has type {kind}; use a file in F32, F16, BF16 or Q8_0"))
-            );
+            let readable = TYPE_IDS.map(|(encoding, _)| encoding.to_string()).join(", ");
+            return Err(self.invalid(format!(
+                "tensor {name} has type {kind}; use a file, such as Q4_K_M, whose types are among {readable}"
+            )));
         };
         let end = shape
             .iter()

@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, VERSION, Value, type_id};
+use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPE_IDS, VERSION, Value};
 use crate::{FormatError, TensorHeader, write_atomically};
 
 /// Writes a GGUF file. `write_data` is called with each tensor's index in turn, so only one tensor
@@ -12,6 +12,30 @@ pub fn write(
     tensors: &[TensorHeader],
     mut write_data: impl FnMut(usize, &mut dyn Write) -> io::Result<()>,
 ) -> Result<(), FormatError> {
+    let header = header(metadata, tensors);
+    let padding = |length: usize| vec![0; length.next_multiple_of(DEFAULT_ALIGNMENT) - length];
+    write_atomically(path, |out| {
+        out.write_all(&header)?;
+        out.write_all(&padding(header.len()))?;
+        for (index, tensor) in tensors.iter().enumerate() {
+            write_data(index, out)?;
+            out.write_all(&padding(tensor.byte_len()))?;
+        }
+        Ok(())
+    })
+}
+
+/// The size of a file's keys and tensor list.
+pub fn header_len(metadata: &Metadata, tensors: &[TensorHeader]) -> usize {
+    header(metadata, tensors).len().next_multiple_of(DEFAULT_ALIGNMENT)
+}
+
+/// What a tensor adds to a file after the header.
+pub fn data_len(tensor: &TensorHeader) -> usize {
+    tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT)
+}
+
+fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
     let mut header = MAGIC.to_vec();
     header.extend(VERSION.to_le_bytes());
     put_len(&mut header, tensors.len());
@@ -26,20 +50,12 @@ pub fn write(
         put_string(&mut header, &tensor.name);
         header.extend((tensor.shape.len() as u32).to_le_bytes());
         tensor.shape.iter().rev().for_each(|&dimension| put_len(&mut header, dimension));
-        header.extend(type_id(tensor.encoding).to_le_bytes());
+        let (_, id) = TYPE_IDS.iter().find(|(known, _)| *known == tensor.encoding).expect("a GGUF type");
+        header.extend(id.to_le_bytes());
         put_len(&mut header, offset);
-        offset += tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT);
+        offset += data_len(tensor);
     }
-    let padding = |length: usize| vec![0; length.next_multiple_of(DEFAULT_ALIGNMENT) - length];
-    write_atomically(path, |out| {
-        out.write_all(&header)?;
-        out.write_all(&padding(header.len()))?;
-        for (index, tensor) in tensors.iter().enumerate() {
-            write_data(index, out)?;
-            out.write_all(&padding(tensor.byte_len()))?;
-        }
-        Ok(())
-    })
+    header
 }
 
 fn value_type(value: &Value) -> u32 {

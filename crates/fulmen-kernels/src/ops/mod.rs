@@ -39,6 +39,11 @@ impl Ops {
         Self { device: Device::flex(), tuned: Some(isa) }
     }
 
+    /// Whether these are the tuned CPU kernels.
+    pub fn is_tuned(&self) -> bool {
+        self.tuned.is_some()
+    }
+
     /// The name of the kernels in use.
     pub fn kernels(&self) -> &'static str {
         self.tuned.map_or("plain", Isa::name)

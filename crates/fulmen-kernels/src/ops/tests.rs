@@ -70,6 +70,7 @@ fn linear_at_the_edges_of_tiles_panels_and_slabs() {
         [3, 321, 97],
         [52, 352, 12],
         [4, 96, 330],
+        [3, 768, 100],
     ];
     for encoding in Encoding::ALL {
         for [tokens, inputs, outputs] in

@@ -30,8 +30,7 @@ pub enum Architecture {
 pub(crate) struct Family {
     model_type: &'static str,
     gguf_name: &'static str,
-    /// What precedes the text model's tensor names in a published checkpoint.
-    pub prefix: &'static str,
+    prefix: &'static str,
     /// How the checkpoint stores the final norm.
     pub norms: Conversion,
     read_json: fn(&Value, &SharedKeys, &mut ModelConfig) -> Result<(), String>,
@@ -58,6 +57,11 @@ impl Architecture {
         self.family().gguf_name
     }
 
+    /// What precedes the text model's tensor names in a published checkpoint.
+    pub fn prefix(self) -> &'static str {
+        self.family().prefix
+    }
+
     fn find(key: &str, found: &str, name_of: fn(&Family) -> &'static str) -> Result<Self, String> {
         Self::ALL.into_iter().find(|architecture| name_of(architecture.family()) == found).ok_or_else(|| {
             let known = Self::ALL.map(|architecture| name_of(architecture.family())).join(", ");
@@ -79,11 +83,7 @@ impl ModelConfig {
             config["model_type"].as_str().ok_or("model_type is missing; this is not a model's config")?;
         let architecture =
             Architecture::find("model_type", model_type.trim_end_matches("_text"), |f| f.model_type)?;
-        if !config["quantization_config"].is_null() {
-            return Err(
-                "the checkpoint is quantized (quantization_config); use one in F32, F16 or BF16".into()
-            );
-        }
+
         let text = config.get("text_config").unwrap_or(config);
         let shared = SharedKeys::read(text)?;
         let mut model = shared.model_config(architecture, config["tie_word_embeddings"].as_bool());

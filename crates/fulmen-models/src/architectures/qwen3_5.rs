@@ -28,6 +28,9 @@ pub(super) const FAMILY: Family = Family {
 };
 
 const USUAL_FULL_ATTENTION_INTERVAL: usize = 4;
+/// The GGUF tensors of newer converters that hold the rows of two projections.
+pub(crate) const FUSED: [(&str, [&str; 2]); 2] =
+    [("attn_qkv_gate", ["attn_qkv", "attn_gate"]), ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])];
 
 #[derive(Debug, Module)]
 #[allow(clippy::large_enum_variant, reason = "there is one per layer, and Burn has no boxed module")]
@@ -174,11 +177,8 @@ pub(crate) fn unfuse(gguf: &mut Gguf, model: &ModelConfig) {
         let Mixer::DeltaNet(delta) = mixer else { continue };
         let name = |part: &str| format!("blk.{layer}.{part}.weight");
         let values = delta.value_width();
-        for (fused, parts) in [
-            ("attn_qkv_gate", [("attn_qkv", 2 * delta.key_width() + values), ("attn_gate", values)]),
-            ("ssm_beta_alpha", [("ssm_beta", delta.value_heads), ("ssm_alpha", delta.value_heads)]),
-        ] {
-            let [(first, first_rows), (second, second_rows)] = parts;
+        let rows = [[2 * delta.key_width() + values, values], [delta.value_heads; 2]];
+        for ((fused, [first, second]), [first_rows, second_rows]) in FUSED.into_iter().zip(rows) {
             // One of another shape stays, and is reported as unknown.
             let shape = [first_rows + second_rows, model.hidden_size];
             if gguf.tensors.get(&name(fused)).is_some_and(|tensor| tensor.shape() == shape) {

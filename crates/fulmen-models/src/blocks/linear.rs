@@ -1,3 +1,5 @@
+use std::sync::{Arc, Mutex};
+
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use fulmen_formats::Matrix;
@@ -15,6 +17,17 @@ pub struct Linear {
     #[module(skip)]
     weight: Weight,
     lora: Option<Lora>,
+    #[module(skip)]
+    observer: Option<Arc<Mutex<InputSums>>>,
+}
+
+/// What a linear layer has been given so far.
+#[derive(Debug)]
+pub struct InputSums {
+    /// For each input, the sum of its squares.
+    pub squares: Vec<f64>,
+    /// How many tokens were summed.
+    pub tokens: usize,
 }
 
 #[derive(Debug, Module)]
@@ -26,10 +39,16 @@ struct Lora {
 
 impl Linear {
     pub(super) fn new(name: String, matrix: Matrix, ops: &Ops) -> Self {
-        Self { name, dims: matrix.dims(), weight: ops.weight(matrix), lora: None }
+        Self { name, dims: matrix.dims(), weight: ops.weight(matrix), lora: None, observer: None }
     }
 
     pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        if let Some(observer) = &self.observer {
+            let squares = to_vec(input.clone().square().sum_dim(0));
+            let mut sums = observer.lock().expect("nothing panics under this lock");
+            sums.squares.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
+            sums.tokens += input.dims()[0];
+        }
         let side = self.lora.as_ref().map(|lora| LowRank {
             down: lora.lora_a.val(),
             up: lora.lora_b.val(),
@@ -46,6 +65,12 @@ impl Linear {
     /// `[outputs, inputs]`.
     pub fn dims(&self) -> [usize; 2] {
         self.dims
+    }
+
+    /// Starts to sum the squares of the layer's inputs.
+    pub fn observe(&mut self) -> Arc<Mutex<InputSums>> {
+        let sums = InputSums { squares: vec![0.0; self.dims[1]], tokens: 0 };
+        self.observer.insert(Arc::new(Mutex::new(sums))).clone()
     }
 
     /// Adds a side path, or replaces the one there is.

@@ -10,7 +10,7 @@ use fulmen_kernels::{Activation, Ops};
 
 pub(crate) use attention::{Attention, AttentionStyle};
 pub(crate) use delta_net::GatedDeltaNet;
-pub use linear::Linear;
+pub use linear::{InputSums, Linear};
 
 use crate::Checkpoint;
 

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use fulmen_formats::{FormatError, StoredTensor, safetensors, text};
+use fulmen_formats::{FormatError, Matrix, safetensors, text};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::{Checkpoint, Origin, match_plan};
+use super::{Checkpoint, FolderConfig, Origin, match_plan};
 use crate::plan::HEAD;
-use crate::{ModelConfig, ModelError, TensorSpec};
+use crate::{ModelError, TensorSpec};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -18,12 +18,12 @@ const TEXT_PREFIXES: [&str; 2] = ["model.language_model.", "model."];
 const SET_ASIDE_PREFIXES: [&str; 5] =
     ["model.visual.", "model.vision_tower.", "model.embed_vision.", "mtp.", "model.mtp."];
 
-/// One safetensors file of a checkpoint.
+/// One safetensors file of a checkpoint. FP8 scales are part of their weights, and are not listed.
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub struct Shard {
     pub file_name: String,
-    pub tensors: IndexMap<String, StoredTensor>,
+    pub tensors: IndexMap<String, Matrix>,
 }
 
 /// Vision and multi-token-prediction tensors, and the rotary tables that old Llama files carry.
@@ -32,16 +32,23 @@ pub(super) fn is_set_aside(name: &str) -> bool {
 }
 
 /// A name without the text model's prefix, if it has that prefix.
-pub(crate) fn text_name(name: &str) -> Option<&str> {
+pub fn text_name(name: &str) -> Option<&str> {
     TEXT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).filter(|_| !is_set_aside(name))
 }
 
 impl Checkpoint {
+    /// The name of the file that says which shard holds each tensor.
+    pub const INDEX: &str = INDEX;
+
+    /// Whether `folder` holds weights, and not just a config.
+    pub fn has_weights(folder: &Path) -> bool {
+        shard_names(folder).is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
+    }
+
     /// Opens a folder.
     pub fn open_folder(path: &Path) -> Result<Self, ModelError> {
-        let config_path = path.join("config.json");
-        let config = ModelConfig::from_json(&text::read_json(&config_path)?);
-        let mut config = config.map_err(|reason| FormatError::invalid(&config_path, reason))?;
+        let folder_config = FolderConfig::open(&path.join(FolderConfig::FILE))?;
+        let mut config = folder_config.model.clone();
 
         let (mut shards, mut stored) = (Vec::new(), IndexMap::new());
         for file_name in shard_names(path)? {
@@ -53,22 +60,40 @@ impl Checkpoint {
                     );
                 }
             }
-            shards.push(Shard { file_name, tensors });
+            shards.push(Shard {
+                file_name,
+                tensors: tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(),
+            });
+        }
+        let scaled = folder_config
+            .fp8
+            .take_scales(&mut stored)
+            .map_err(|reason| FormatError::invalid(path, reason))?;
+        for Shard { tensors, .. } in &mut shards {
+            tensors.retain(|name, matrix| {
+                scaled.get(name).inspect(|&weights| *matrix = weights.clone());
+                stored.contains_key(name)
+            });
         }
         // A stored head is used even where the config calls it tied.
         config.tie_word_embeddings &= !stored.contains_key(HEAD);
         let [with_vision, text_only] = TEXT_PREFIXES;
         let prefix =
             if stored.keys().any(|name| name.starts_with(with_vision)) { with_vision } else { text_only };
-        let locate = |spec: &TensorSpec| {
-            (format!("{}{}", if spec.name == HEAD { "" } else { prefix }, spec.name), spec.shape.clone())
-        };
+        let locate = |spec: &TensorSpec| (spec.full_name(prefix), spec.shape.clone());
         let (found, set_aside) = match_plan(path, config.plan(), stored, locate, is_set_aside)?;
-        let views = found.into_iter().map(|(spec, tensor)| (spec, tensor.into()));
+        let views = found.into_iter().map(|(spec, tensor)| {
+            let matrix = scaled.get(&spec.full_name(prefix)).cloned().unwrap_or(tensor.into());
+            (spec, matrix)
+        });
         Ok(Self {
             prefix,
             set_aside,
-            ..Self::new(config, views, Origin::Folder { path: path.into(), shards })
+            ..Self::new(
+                config,
+                views,
+                Origin::Folder { path: path.into(), config: folder_config.into(), shards },
+            )
         })
     }
 }

@@ -1,15 +1,18 @@
 //! A model's weights, mapped and checked against its configuration.
 
 mod folder;
+mod folder_config;
+mod fp8;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use fulmen_formats::gguf::{Gguf, Metadata};
 use fulmen_formats::{FormatError, Matrix, Reorder, StoredTensor};
 use indexmap::IndexMap;
 
-pub use folder::Shard;
-pub(crate) use folder::text_name;
+pub use folder::{Shard, text_name};
+pub use folder_config::{FolderConfig, prediction_head_name};
 
 use crate::architectures::{ROPE_DIVISORS, qwen3_5};
 use crate::error::TensorFault;
@@ -22,6 +25,7 @@ use crate::{ModelConfig, ModelError, TensorSpec};
 pub enum Origin {
     Folder {
         path: PathBuf,
+        config: Box<FolderConfig>,
         shards: Vec<Shard>,
     },
     Gguf {
@@ -33,13 +37,13 @@ pub enum Origin {
 }
 
 /// The text model's tensors under their checkpoint names and in checkpoint order, whatever the format.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     config: ModelConfig,
     tensors: IndexMap<String, (TensorSpec, Matrix)>,
     prefix: &'static str,
     set_aside: usize,
-    origin: Origin,
+    origin: Arc<Origin>,
 }
 
 impl Checkpoint {
@@ -76,7 +80,7 @@ impl Checkpoint {
         origin: Origin,
     ) -> Self {
         let tensors = tensors.into_iter().map(|(spec, matrix)| (spec.name.clone(), (spec, matrix))).collect();
-        Self { prefix: config.architecture.family().prefix, config, tensors, set_aside: 0, origin }
+        Self { prefix: config.architecture.prefix(), config, tensors, set_aside: 0, origin: origin.into() }
     }
 
     /// The model's sizes.
@@ -91,8 +95,8 @@ impl Checkpoint {
 
     /// The files that hold the weights.
     pub fn files(&self) -> Vec<PathBuf> {
-        match &self.origin {
-            Origin::Folder { path, shards } => {
+        match self.origin() {
+            Origin::Folder { path, shards, .. } => {
                 shards.iter().map(|shard| path.join(&shard.file_name)).collect()
             }
             Origin::Gguf { path, .. } => vec![path.clone()],
@@ -115,6 +119,18 @@ impl Checkpoint {
         self.tensors.values().map(|(spec, matrix)| (spec, matrix))
     }
 
+    /// Puts other values, of the same shape, in the place of a matrix.
+    pub fn replace(&mut self, name: &str, matrix: Matrix) {
+        assert_eq!(matrix.dims(), self.matrix(name).dims());
+        self.tensors[name].1 = matrix;
+    }
+
+    /// One tensor of the text model.
+    pub fn tensor(&self, name: &str) -> (&TensorSpec, &Matrix) {
+        let (spec, matrix) = &self.tensors[name];
+        (spec, matrix)
+    }
+
     pub(crate) fn matrix(&self, name: &str) -> &Matrix {
         &self.tensors[name].1
     }
@@ -122,13 +138,14 @@ impl Checkpoint {
     /// The shape of the weight of a module, by the module's name in a safetensors file.
     pub(crate) fn module_shape(&self, module: &str) -> Option<Vec<usize>> {
         let name = format!("{module}.weight");
-        match (text_name(&name), &self.origin) {
+        match (text_name(&name), self.origin()) {
             (Some(name), _) => {
                 Some(self.tensors.get(name).filter(|_| name.starts_with("layers."))?.0.shape.clone())
             }
-            (None, Origin::Folder { shards, .. }) if folder::is_set_aside(&name) => {
-                shards.iter().find_map(|shard| shard.tensors.get(&name)).map(|tensor| tensor.shape().to_vec())
-            }
+            (None, Origin::Folder { shards, .. }) if folder::is_set_aside(&name) => shards
+                .iter()
+                .find_map(|shard| shard.tensors.get(&name))
+                .map(|matrix| matrix.stored().shape().to_vec()),
             _ => None,
         }
     }
@@ -136,7 +153,7 @@ impl Checkpoint {
     /// A tensor's values as the forward pass uses them, and as GGUF stores them.
     pub fn values(&self, name: &str) -> Vec<f32> {
         let (spec, matrix) = &self.tensors[name];
-        let convert = |value: f32| match (&self.origin, spec.conversion) {
+        let convert = |value: f32| match (self.origin(), spec.conversion) {
             (Origin::Folder { .. }, Conversion::PlusOne) => value + 1.0,
             (Origin::Folder { .. }, Conversion::NegativeExp) => -value.exp(),
             _ => value,

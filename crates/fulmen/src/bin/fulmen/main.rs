@@ -39,9 +39,9 @@ enum Command {
     Calibrate(calibrate::Args),
     /// Score a model: accuracy, NLL, Brier and ECE
     Eval(eval::Args),
-    /// Write a release: GGUF or safetensors, with a manifest
+    /// Write a release: GGUF, FP8 or safetensors, gated on labelled rows, with a manifest
     Export(export::Args),
-    /// Check a release's files against its manifest
+    /// Check a release's files and answers against its manifest
     Verify(verify::Args),
     /// Answer POST /v1/systemone over HTTP
     Serve(serve::Args),

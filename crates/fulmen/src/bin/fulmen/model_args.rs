@@ -8,6 +8,7 @@ use fulmen_data::Dataset;
 use fulmen_decision::ScoreConfidence;
 use fulmen_engine::{Decider, Overrides, Package};
 use fulmen_kernels::{DeviceName, Ops};
+use fulmen_models::Precision;
 
 use crate::output::notice;
 
@@ -54,6 +55,20 @@ impl DeviceArg {
     }
 }
 
+#[derive(Clone, clap::Args)]
+pub struct WeightsArg {
+    /// Quantize while loading: fp8, fp8_block, or a GGUF format such as q8_0 or q4_k_m
+    #[arg(long, value_name = "FORMAT")]
+    weights: Option<Precision>,
+}
+
+impl WeightsArg {
+    pub fn apply(&self, mut package: Package) -> Result<Package> {
+        self.weights.into_iter().try_for_each(|precision| package.use_precision(precision))?;
+        Ok(package)
+    }
+}
+
 /// The flags of the commands that answer requests.
 #[derive(clap::Args)]
 pub struct AnsweringArgs {
@@ -61,6 +76,8 @@ pub struct AnsweringArgs {
     model: String,
     #[command(flatten)]
     overrides: OverrideArgs,
+    #[command(flatten)]
+    weights: WeightsArg,
     #[command(flatten)]
     device: DeviceArg,
     /// A score's confidence: top (probability) or spread [default: spread for a GGUF with decision keys, else top]
@@ -71,7 +88,7 @@ pub struct AnsweringArgs {
 impl AnsweringArgs {
     pub fn open(&self) -> Result<Decider> {
         let ops = self.device.open()?;
-        let mut package = self.overrides.open(&self.model)?;
+        let mut package = self.weights.apply(self.overrides.open(&self.model)?)?;
         package.score_confidence = self.score_confidence.unwrap_or(package.score_confidence);
         package.answering_notices().iter().for_each(notice);
         Ok(Decider::new(package, &ops))

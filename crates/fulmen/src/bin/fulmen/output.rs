@@ -46,7 +46,3 @@ pub fn table<const N: usize>(header: &[&str], rows: impl IntoIterator<Item = [St
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
-
-pub fn megabytes(bytes: u64) -> String {
-    format!("{:.1} MB", bytes as f64 / 1e6)
-}

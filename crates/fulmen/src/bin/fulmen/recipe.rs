@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_export::Target;
-use fulmen_formats::{Encoding, FormatError, text};
+use fulmen_formats::{FormatError, text};
 use fulmen_train::Settings;
 use serde::Deserialize;
 
@@ -13,12 +12,13 @@ use serde::Deserialize;
 pub struct Recipe {
     pub model: Option<String>,
     pub contract: Option<String>,
+    pub calibration: Option<PathBuf>,
     #[serde(default)]
     pub data: DataFiles,
     #[serde(default)]
     pub train: Settings,
     #[serde(default)]
-    pub export: ExportSettings,
+    pub export: fulmen_export::Settings,
 }
 
 #[derive(Default, Deserialize)]
@@ -29,26 +29,25 @@ pub struct DataFiles {
     pub test: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ExportSettings {
-    pub to: Vec<Target>,
-}
-
-impl Default for ExportSettings {
-    fn default() -> Self {
-        Self { to: vec![Target::Gguf(Encoding::Q8_0)] }
-    }
-}
-
 impl Recipe {
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let mut recipe: Self =
             toml::from_str(&text::read(path)?).map_err(|error| FormatError::invalid(path, error))?;
         recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
+        recipe.export.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let DataFiles { train, calibration, test } = &mut recipe.data;
-        for file in [train, calibration, test].into_iter().flatten() {
+        for file in [
+            train,
+            calibration,
+            test,
+            &mut recipe.calibration,
+            &mut recipe.export.imatrix,
+            &mut recipe.export.card,
+        ]
+        .into_iter()
+        .flatten()
+        {
             *file = folder.join(&file);
         }
         // These may instead be a hub id and a built-in name.

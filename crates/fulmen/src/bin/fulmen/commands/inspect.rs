@@ -2,10 +2,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fulmen_decision::Temperatures;
+use fulmen_formats::text;
 use serde_json::json;
 
 use crate::model_args::{MODEL_HELP, OverrideArgs};
-use crate::output::{Output, megabytes, notice, table};
+use crate::output::{Output, notice, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +24,7 @@ impl Args {
         let (mut parameters, mut bytes, mut encodings) = (0, 0, BTreeMap::new());
         for (spec, matrix) in checkpoint.tensors() {
             parameters += spec.shape.iter().product::<usize>();
-            bytes += matrix.stored().bytes().len() as u64;
+            bytes += matrix.byte_len() as u64;
             *encodings.entry(matrix.stored().encoding().to_string()).or_insert(0) += 1;
         }
         let adapter = package.adapter.as_ref().map(|(adapter, _)| (&adapter.config, adapter.pairs.len()));
@@ -65,7 +66,7 @@ impl Args {
                     config.hidden_size
                 )),
             ),
-            ("parameters", Some(format!("{parameters} in {}", megabytes(bytes)))),
+            ("parameters", Some(format!("{parameters} in {}", text::size(bytes)))),
             ("tensors", Some(format!("{encodings}; {} set aside", checkpoint.set_aside()))),
             (
                 "adapter",

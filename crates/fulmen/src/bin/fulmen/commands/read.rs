@@ -8,7 +8,7 @@ use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, open_data};
+use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, WeightsArg, open_data};
 use crate::output::{Output, notice};
 
 #[derive(clap::Args)]
@@ -24,13 +24,15 @@ pub struct Args {
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
+    weights: WeightsArg,
+    #[command(flatten)]
     device: DeviceArg,
 }
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         check_writable(&self.out, ReadsHeader::FORMAT)?;
-        let reads = read(&self.model, &self.data, &self.overrides, &self.device)?;
+        let reads = read(&self.model, &self.data, &self.overrides, &self.weights, &self.device)?;
         reads.save(&self.out)?;
         let count = reads.reads.len();
         output.show(
@@ -40,9 +42,15 @@ impl Args {
     }
 }
 
-fn read(model: &str, data: &Path, overrides: &OverrideArgs, device: &DeviceArg) -> Result<Reads> {
+fn read(
+    model: &str,
+    data: &Path,
+    overrides: &OverrideArgs,
+    weights: &WeightsArg,
+    device: &DeviceArg,
+) -> Result<Reads> {
     let (data, ops) = (open_data(data)?, device.open()?);
-    let package = overrides.open(model)?;
+    let package = weights.apply(overrides.open(model)?)?;
     package.reading_notices().iter().for_each(notice);
     Ok(Decider::new(package, &ops).read(&data)?)
 }
@@ -51,7 +59,7 @@ fn read(model: &str, data: &Path, overrides: &OverrideArgs, device: &DeviceArg) 
 #[derive(clap::Args)]
 pub struct ReadsArgs {
     /// A file that `fulmen read` wrote
-    #[arg(long, value_name = "FILE", required_unless_present = "model", conflicts_with_all = ["model", "data", "base", "contract", "context"])]
+    #[arg(long, value_name = "FILE", required_unless_present = "model", conflicts_with_all = ["model", "data", "base", "contract", "context", "weights"])]
     reads: Option<PathBuf>,
     #[arg(long, help = MODEL_HELP, requires = "data")]
     model: Option<String>,
@@ -60,6 +68,8 @@ pub struct ReadsArgs {
     data: Option<PathBuf>,
     #[command(flatten)]
     overrides: OverrideArgs,
+    #[command(flatten)]
+    weights: WeightsArg,
     #[command(flatten)]
     device: DeviceArg,
 }
@@ -73,7 +83,7 @@ impl ReadsArgs {
     /// The reads, with the calibration that `--calibration` names or else the model's own.
     pub fn open(&self) -> Result<Reads> {
         if let Some(model) = &self.model {
-            return read(model, self.input(), &self.overrides, &self.device);
+            return read(model, self.input(), &self.overrides, &self.weights, &self.device);
         }
         let mut reads = Reads::open(self.input())?;
         if let Some(path) = &self.overrides.calibration {

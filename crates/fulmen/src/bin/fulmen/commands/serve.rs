@@ -44,9 +44,10 @@ impl Args {
 
 pub fn serve(listener: TcpListener, decider: Decider) -> Result<()> {
     let address = listener.local_addr()?;
+    let self_checks = decider.check_self()?;
     if !address.ip().is_loopback() {
         notice("the server has no authentication, and is open to other machines");
     }
     log(format_args!("serving {} at http://{address} (Ctrl-C stops it)", decider.package.decision.name));
-    Ok(fulmen_serve::serve(listener, decider)?)
+    Ok(fulmen_serve::serve(listener, decider, self_checks)?)
 }

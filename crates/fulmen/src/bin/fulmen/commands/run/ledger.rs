@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fulmen_decision::DecisionFile;
 use fulmen_engine::log;
+use fulmen_formats::manifest::Verdict;
 use fulmen_formats::stored::Stored;
-use fulmen_formats::{FormatError, Manifest, StagedFolder, Verdict, sha256, sha256_files};
+use fulmen_formats::{FormatError, Manifest, StagedFolder, sha256, sha256_files};
 use fulmen_models::{Adapter, AdapterConfig};
 use serde::{Deserialize, Serialize};
 

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use fulmen_calibrate::{calibrate, evaluate};
 use fulmen_data::{Dataset, Reads, Row};
 use fulmen_engine::{Decider, Package, log};
-use fulmen_export::{export, gguf_notice};
-use fulmen_formats::Manifest;
+use fulmen_export::{Plan, Rows};
 use fulmen_formats::stored::Stored;
+use fulmen_formats::{Manifest, sha256_files};
 use fulmen_kernels::Ops;
 use fulmen_train::train;
 use serde_json::{Value, json};
@@ -62,7 +62,8 @@ impl Version {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        let Recipe { model, contract, data, train: settings, export: formats } = Recipe::open(&self.recipe)?;
+        let Recipe { model, contract, calibration, data, train: settings, export: formats } =
+            Recipe::open(&self.recipe)?;
         let out =
             self.out.unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
         let model =
@@ -74,11 +75,17 @@ impl Args {
         // Whatever can fail quickly is tried before the long stages.
         let (ops, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
         self.serve.then(|| self.address.listen()).transpose()?;
-        let overrides = OverrideArgs { contract, ..Default::default() };
+        let overrides = OverrideArgs { contract, calibration, ..Default::default() };
         let package = overrides.open(&model)?;
-        package.reading_notices().iter().chain(&gguf_notice(&package, &formats.to)).for_each(notice);
+        let export_rows = Rows {
+            gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
+            calibration: calibration_rows.as_ref(),
+        };
+        let plan = Plan::new(&package, &formats, export_rows)?;
+        package.reading_notices().iter().chain(&plan.notices).for_each(notice);
         package.check_outside(&out)?;
-        fulmen_export::check(&package, &formats.to)?;
+        plan.check_rows()?;
+        drop(plan);
         let all_rows = [&test_rows, &calibration_rows, &train_rows].into_iter().flatten();
         all_rows.clone().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
         let example = all_rows.map(|rows| rows.rows[0].clone()).next();
@@ -109,11 +116,19 @@ impl Args {
             }
         }
 
-        let write = |path: &Path| Ok(export(&tuned.open()?, &formats.to, path, true).map(drop)?);
-        let (release, hash) = ledger.stage("release", (&tuned.identity, &formats.to), write)?;
+        let write = |path: &Path| {
+            Ok(Plan::new(&tuned.open()?, &formats, export_rows)?.write(path, true, &ops).map(drop)?)
+        };
+        let files = sha256_files(&Vec::from_iter([&formats.imatrix, &formats.card].into_iter().flatten()))?;
+        let rows = [export_rows.gate, export_rows.calibration].map(|rows| rows.map(|rows| &rows.sha256));
+        let (release, hash) = ledger.stage("release", (&tuned.identity, &formats, files, rows), write)?;
         let manifest = Manifest::open(&release)?;
         sections.push(format!("Release:\n{}", commands::export::report(&manifest, &release)));
         result["manifest"] = json!(manifest);
+        if let Err(failure) = commands::export::require_gates(&manifest) {
+            output.show(&result, sections.join("\n\n"))?;
+            return Err(failure);
+        }
         let released = Version::made_at((release, hash));
 
         if let Some(rows) = &test_rows {

@@ -1,0 +1,261 @@
+//! Writing a release: each artifact is written, opened again from disk and measured. The manifest comes last.
+
+use std::fs;
+use std::path::Path;
+
+use fulmen_calibrate::{Reading, calibrate, compare};
+use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
+use fulmen_decision::{Calibration, DecisionFile};
+use fulmen_engine::{Package, Progress, log, self_check};
+use fulmen_formats::manifest::{Artifact, FileRecord, Files};
+use fulmen_formats::stored::{MadeFrom, Stored};
+use fulmen_formats::{Importance, IoContext, Manifest, StagedFolder, TensorHeader, sha256, write_atomically};
+use fulmen_kernels::{Isa, Ops};
+use fulmen_models::{Mix, Precision};
+use serde_json::json;
+
+use crate::folder::{self, Folder};
+use crate::{ExportError, Plan, Target, auto, gate, gguf, importance, tally};
+
+pub const IMPORTANCE_FILE: &str = "imatrix.gguf";
+/// The second is for a folder in which the first is the user's own.
+pub const CARD_FILES: [&str; 2] = ["README.md", "MODEL_CARD.md"];
+/// Ends the name of an artifact that failed its gate.
+const FAILED: &str = "FAILED";
+/// Ends the name of an artifact until the whole release is ready, so that a kill leaves none that looks finished.
+const PARTIAL: &str = ".partial";
+
+impl Plan<'_> {
+    /// Writes the release at `out`, whole or not at all. On a CPU, the same inputs give the same bytes.
+    /// Rows are read with `ops`. A failed gate is in the manifest, and is no error.
+    pub fn write(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
+        self.check_rows()?;
+        self.package.check_outside(out)?;
+        let staged = StagedFolder::new(out, overwrite)?;
+        let (folder, replaced) = (staged.path(), Manifest::open(out).ok());
+        let is_free =
+            |file: &str| !out.join(file).exists() || replaced.as_ref().is_some_and(|old| old.owns(out, file));
+        let mut files = Files::new();
+        let mut list = |file: &str| {
+            FileRecord::measure(&folder.join(file))
+                .map(|record| files.entry(file.into()).or_insert(record).sha256.clone())
+        };
+
+        let mut made_from = self.made_from()?;
+        let collected =
+            match self.rows.calibration.filter(|_| self.wants_importance && self.importance.is_none()) {
+                Some(rows) => Some(importance::collect(self.package, rows, ops)?),
+                None => None,
+            };
+        let importance = self.importance.as_ref().or(collected.as_ref()).filter(|_| self.wants_importance);
+        if let Some(importance) = importance {
+            importance.save(&folder.join(IMPORTANCE_FILE))?;
+            made_from.insert("imatrix_sha256".into(), list(IMPORTANCE_FILE)?);
+        }
+        for (name, source) in self.package.legal_texts().into_iter().filter(|(name, _)| is_free(name)) {
+            folder::copy(&source, &folder.join(&name))?;
+            list(&name)?;
+        }
+
+        let mut writer =
+            Writer { plan: self, folder, ops, importance, made_from: &made_from, reference: None };
+        let artifacts =
+            self.settings.targets().map(|target| writer.artifacts(target)).collect::<Result<Vec<_>, _>>()?;
+        let mut manifest = Manifest {
+            name: self.decision.name.clone(),
+            generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
+            license: self.license.clone(),
+            calibration: json!(self.package.calibration()),
+            artifacts: artifacts.concat(),
+            made_from,
+            files,
+        };
+        let card = self.card.render(&manifest)?;
+        match CARD_FILES.into_iter().find(|file| is_free(file)) {
+            Some(file) => {
+                write_atomically(&folder.join(file), |out| out.write_all(card.as_bytes()))?;
+                manifest.files.insert(file.into(), FileRecord::measure(&folder.join(file))?);
+            }
+            None => log(format_args!(
+                "notice: no model card is written, as {} were edited",
+                CARD_FILES.join(" and ")
+            )),
+        }
+        for Artifact { path, .. } in &manifest.artifacts {
+            fs::rename(folder.join(path.clone() + PARTIAL), folder.join(path)).writing(out)?;
+        }
+        manifest.save(&folder.join(Manifest::FILE))?;
+        staged.commit(Manifest::FILE)?;
+        replaced.iter().try_for_each(|replaced| replaced.remove_stale(out, &manifest))?;
+        Ok(manifest)
+    }
+
+    fn made_from(&self) -> Result<MadeFrom, ExportError> {
+        let mut made_from = self.decision.made_from.clone();
+        // A source that was itself released has these from its own export.
+        let own = ["calibration_sha256", "gate_data_sha256", "calibration_data_sha256", "imatrix_sha256"];
+        made_from.retain(|key, _| !own.contains(&key.as_str()));
+        made_from.extend(self.package.made_from()?);
+        let is_used = self.settings.refit || self.wants_importance;
+        let hashes = [
+            self.decision
+                .calibration
+                .as_ref()
+                .map(|calibration| sha256(format!("{:#}\n", calibration.to_stored()))),
+            self.rows.gate.map(|rows| rows.sha256.clone()),
+            self.rows.calibration.filter(|_| is_used).map(|rows| rows.sha256.clone()),
+        ];
+        made_from.extend(own.into_iter().zip(hashes).filter_map(|(key, hash)| Some((key.into(), hash?))));
+        Ok(made_from)
+    }
+}
+
+/// Writes the artifacts of one release into its staging folder.
+struct Writer<'a> {
+    plan: &'a Plan<'a>,
+    folder: &'a Path,
+    ops: &'a Ops,
+    importance: Option<&'a Importance>,
+    made_from: &'a MadeFrom,
+    /// The source's reads of the gate's rows, once they are needed.
+    reference: Option<Vec<Read>>,
+}
+
+impl Writer<'_> {
+    /// A target's artifact, and its stock copy if it has one.
+    fn artifacts(&mut self, target: &Target) -> Result<Vec<Artifact>, ExportError> {
+        let Plan { package, settings, .. } = *self.plan;
+        let mut decision = DecisionFile { made_from: self.made_from.clone(), ..self.plan.decision.clone() };
+        let mut artifact = Artifact { target: target.to_string(), ..Default::default() };
+
+        let path = self.folder.join(target.path(&decision.name, &artifact.target) + PARTIAL);
+
+        let (assignment, mix) = match target {
+            Target::Auto(budget) => {
+                let choice = auto::search(self.plan, budget, self.importance, self.ops)?;
+                artifact.search = Some(choice.report);
+                (choice.assignment, Some(choice.nearest))
+            }
+            Target::Fixed(Precision::Gguf(mix)) => (self.plan.assignment(target)?, Some(*mix)),
+            _ => (self.plan.assignment(target)?, None),
+        };
+        let headers = match mix {
+            Some(mix) => {
+                let keys = self.plan.keys().for_file(mix, Some(&decision))?;
+                gguf::write(package, &keys, &assignment, self.importance, &path)?
+            }
+            None => Folder::of(package)?.write(&assignment, &path).and_then(|headers| {
+                decision.save(&path.join(DecisionFile::FILE))?;
+                Ok(headers)
+            })?,
+        };
+        artifact.tensor_types = tally::tensor_types(&headers);
+
+        if let Some(calibration) = self.refit(&path, &artifact.target, &decision)? {
+            artifact.calibration = Some(json!(calibration));
+            decision.calibration = Some(calibration);
+            self.store_decision(&decision, mix, &headers, &path)?;
+        }
+        self.measure(target, &path, &mut artifact)?;
+
+        let is_failed = !artifact.failures().is_empty();
+        let name = |tag: &str| {
+            target.path(&decision.name, &if is_failed { format!("{tag}.{FAILED}") } else { tag.into() })
+        };
+        artifact.path = name(&artifact.target);
+        let mut artifacts = vec![artifact.clone()];
+        if let Some(mix) = mix.filter(|_| settings.stock.contains(target)) {
+            let (target, tensor_types) = (target.stock(), artifact.tensor_types);
+            // The tensors are the same, so the copy shares a failure.
+            let gate = artifact.gate.filter(|_| is_failed);
+            let copy = Artifact { path: name(&target), target, tensor_types, gate, ..Default::default() };
+            gguf::rekey(
+                &path,
+                &self.plan.keys().for_file(mix, None)?,
+                &headers,
+                &self.folder.join(copy.path.clone() + PARTIAL),
+            )?;
+            artifacts.push(copy);
+        }
+        fs::rename(&path, self.folder.join(artifact.path + PARTIAL)).writing(&path)?;
+        for artifact in &mut artifacts {
+            let files = Artifact::measure_files(self.folder, &(artifact.path.clone() + PARTIAL))?;
+            let finished = |file: &str| artifact.path.clone() + &file[artifact.path.len() + PARTIAL.len()..];
+            artifact.files = files.into_iter().map(|(file, record)| (finished(&file), record)).collect();
+        }
+        Ok(artifacts)
+    }
+
+    fn store_decision(
+        &self,
+        decision: &DecisionFile,
+        mix: Option<Mix>,
+        headers: &[TensorHeader],
+        path: &Path,
+    ) -> Result<(), ExportError> {
+        match mix {
+            Some(mix) => gguf::rekey(path, &self.plan.keys().for_file(mix, Some(decision))?, headers, path),
+            None => Ok(decision.save(&path.join(DecisionFile::FILE))?),
+        }
+    }
+
+    fn read(&self, package: &Package, rows: &Dataset, task: &str) -> Result<Vec<Read>, ExportError> {
+        let (prompts, progress) =
+            (rows.prompts(&package.prompter)?, Progress::steps(task, rows.question_count()));
+        Ok(package.engine(self.ops).read_rows(&rows.rows, &prompts, &progress)?)
+    }
+
+    /// The temperatures that suit the artifact at `path`, if they are asked for and can be fitted.
+    fn refit(
+        &self,
+        path: &Path,
+        target: &str,
+        decision: &DecisionFile,
+    ) -> Result<Option<Calibration>, ExportError> {
+        let Some(rows) = self.plan.rows.calibration.filter(|_| self.plan.settings.refit) else {
+            return Ok(None);
+        };
+        let reads = self.read(&Package::open_path(path)?, rows, &format!("refitting {target}"))?;
+        let DecisionFile { name: model, calibration, made_from, .. } = decision.clone();
+        let fitted = calibrate(&Reads {
+            header: ReadsHeader { model, made_from, calibration, count: reads.len() },
+            reads,
+        });
+        let fitted = fitted.inspect_err(|error| {
+            log(format_args!("notice: {target} keeps its source's temperatures: {error}"))
+        });
+        Ok(fitted.ok().map(|(calibration, _)| calibration))
+    }
+
+    /// Fills in the gate and the self-check.
+    fn measure(&mut self, target: &Target, path: &Path, artifact: &mut Artifact) -> Result<(), ExportError> {
+        let Plan { package: source, settings, rows, .. } = *self.plan;
+        if rows.gate.is_none() && !settings.self_check {
+            return Ok(());
+        }
+        let written = Package::open_path(path)?;
+        if let Some(rows) = rows.gate {
+            let reference = match self.reference.take() {
+                Some(reads) => reads,
+                None => self.read(source, rows, "reading the source")?,
+            };
+            let reads = self.read(&written, rows, &format!("gating {target}"))?;
+            let comparison = compare(
+                Reading { reads: self.reference.insert(reference), calibration: &source.calibration() },
+                Reading { reads: &reads, calibration: &written.calibration() },
+            );
+            artifact.gate = Some(gate::judge(comparison, settings.limits(target)));
+        }
+        if settings.self_check {
+            // Always on the CPU, so that a faulty GPU cannot vouch for itself.
+            let check = self_check::record(&written, &written.engine(&Ops::tuned(Isa::best())))?;
+            if check.is_none() {
+                log(format_args!(
+                    "notice: {target} has no self-check, as its contract or context cannot take the request"
+                ));
+            }
+            artifact.self_checks.extend(check);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,21 @@
+"""Quantize a checkpoint with llm-compressor, which needs an environment of its own.
+
+usage: run_llm_compressor.py FOLDER SCHEME OUT
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+from llmcompressor import oneshot
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from peers import load_transformers
+
+IGNORE = ["lm_head", "re:.*visual.*", "re:.*vision.*", "re:.*in_proj_[ab]$"]
+
+if __name__ == "__main__":
+    source, scheme, out = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    model = load_transformers(source)
+    oneshot(model=model, recipe=QuantizationModifier(targets="Linear", scheme=scheme, ignore=IGNORE))
+    model.save_pretrained(out)
+    shutil.copy(source / "tokenizer.json", out)
