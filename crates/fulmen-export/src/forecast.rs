@@ -23,6 +23,7 @@ const HEAP_BYTES_PER_TOKEN: u64 = 3000;
 const HEAP_BYTES: u64 = 150_000_000;
 /// The tokens of one forward pass.
 const BATCH_TOKENS: u64 = 1024;
+const SELF_CHECK_TOKENS: u64 = 128;
 
 /// A release that has not been written.
 #[derive(Debug, Serialize)]
@@ -184,7 +185,11 @@ impl Outline<'_> {
             name: self.name.into(),
             from_config_alone: self.decision.is_none(),
             other_files: other_files.map(String::from).collect(),
-            peak_memory_bytes: self.heap(has_rows || settings.self_check) + in_memory,
+            peak_memory_bytes: self.heap(if has_rows {
+                BATCH_TOKENS
+            } else {
+                SELF_CHECK_TOKENS * u64::from(settings.self_check)
+            }) + in_memory,
             artifacts,
             notices,
         })
@@ -224,12 +229,12 @@ impl Outline<'_> {
         })
     }
 
-    fn heap(&self, runs_model: bool) -> u64 {
+    fn heap(&self, pass_tokens: u64) -> u64 {
         let linears =
             self.config.plan().into_iter().filter(|spec| spec.is_matrix() && spec.layer().is_some());
         let widest = linears.map(|spec| spec.shape[0]).max().unwrap_or(0) as u64;
         // The MLP holds its gate, its other projection and their product at once; the allocator keeps as much again.
-        let activations = if runs_model { 6 * BATCH_TOKENS * widest } else { 0 };
+        let activations = 6 * pass_tokens * widest;
         let floats = activations + 3 * self.adapter_values as u64;
         HEAP_BYTES + HEAP_BYTES_PER_TOKEN * self.config.vocab_size as u64 + floats * size_of::<f32>() as u64
     }

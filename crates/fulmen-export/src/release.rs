@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::thread::{self, ScopedJoinHandle};
 
 use fulmen_calibrate::{Reading, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
@@ -41,7 +42,9 @@ impl Plan<'_> {
                 .map(|record| files.entry(file.into()).or_insert(record).sha256.clone())
         };
 
-        let mut made_from = self.made_from()?;
+        // An adapter's base is checked before any long work. Otherwise the hashing runs beside the first write.
+        let checked = self.package.adapter.as_ref().map(|_| self.made_from()).transpose()?;
+        let mut made_from = MadeFrom::new();
         let collected =
             match self.rows.calibration.filter(|_| self.wants_importance && self.importance.is_none()) {
                 Some(rows) => Some(importance::collect(self.package, rows, ops)?),
@@ -57,10 +60,14 @@ impl Plan<'_> {
             list(&name)?;
         }
 
-        let mut writer =
-            Writer { plan: self, folder, ops, importance, made_from: &made_from, reference: None };
-        let artifacts =
-            self.settings.targets().map(|target| writer.artifacts(target)).collect::<Result<Vec<_>, _>>()?;
+        let (artifacts, made_from) = thread::scope(|scope| {
+            let hashing = Some(scope.spawn(|| checked.map_or_else(|| self.made_from(), Ok)));
+            let mut writer =
+                Writer { plan: self, folder, ops, importance, made_from, hashing, reference: None };
+            let artifacts =
+                self.settings.targets().map(|target| writer.artifacts(target)).collect::<Result<Vec<_>, _>>();
+            artifacts.map(|artifacts| (artifacts, writer.made_from))
+        })?;
         let mut manifest = Manifest {
             name: self.decision.name.clone(),
             generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
@@ -116,7 +123,9 @@ struct Writer<'a> {
     folder: &'a Path,
     ops: &'a Ops,
     importance: Option<&'a Importance>,
-    made_from: &'a MadeFrom,
+    /// Complete once `hashing` has been taken.
+    made_from: MadeFrom,
+    hashing: Option<ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>>,
     /// The source's reads of the gate's rows, once they are needed.
     reference: Option<Vec<Read>>,
 }
@@ -125,9 +134,8 @@ impl Writer<'_> {
     /// A target's artifact, and its stock copy if it has one.
     fn artifacts(&mut self, target: &Target) -> Result<Vec<Artifact>, ExportError> {
         let Plan { package, settings, .. } = *self.plan;
-        let mut decision = DecisionFile { made_from: self.made_from.clone(), ..self.plan.decision.clone() };
+        let mut decision = self.plan.decision.clone();
         let mut artifact = Artifact { target: target.to_string(), ..Default::default() };
-
         let path = self.folder.join(target.path(&decision.name, &artifact.target) + PARTIAL);
 
         let (assignment, mix) = match target {
@@ -144,11 +152,15 @@ impl Writer<'_> {
                 let keys = self.plan.keys().for_file(mix, Some(&decision))?;
                 gguf::write(package, &keys, &assignment, self.importance, &path)?
             }
-            None => Folder::of(package)?.write(&assignment, &path).and_then(|headers| {
-                decision.save(&path.join(DecisionFile::FILE))?;
-                Ok(headers)
-            })?,
+            None => Folder::of(package)?.write(&assignment, &path)?,
         };
+        if let Some(hashing) = self.hashing.take() {
+            self.made_from.extend(hashing.join().expect("hashing does not panic")?);
+        }
+        decision.made_from = self.made_from.clone();
+        if mix.is_none() {
+            self.store_decision(&decision, mix, &headers, &path)?;
+        }
         artifact.tensor_types = tally::tensor_types(&headers);
 
         if let Some(calibration) = self.refit(&path, &artifact.target, &decision)? {

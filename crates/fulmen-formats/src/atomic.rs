@@ -3,11 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use tempfile::{Builder, TempDir};
 
 use crate::{FormatError, IoContext};
 
+const SYNC_INTERVAL: Duration = Duration::from_millis(100);
 const STAGING_PREFIX: &str = ".fulmen-";
 /// Inside a staging folder: where a commit puts what it replaces.
 const REPLACED: &str = ".replaced";
@@ -49,12 +53,28 @@ pub fn write_atomically(
         let staged = Builder::new()
             .prefix(STAGING_PREFIX)
             .make_in(existing_parent(path), |at| File::create_new(at))?;
-        let mut writer = BufWriter::new(staged.as_file());
-        write(&mut writer)?;
-        writer.into_inner()?.sync_all()?;
+        write_and_sync(staged.as_file(), write)?;
         rename_into_place(staged.path(), path)
     };
     attempt().writing(path)
+}
+
+/// The disk takes a large file while the rest is still being made, so that little is left to wait for.
+fn write_and_sync(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    thread::scope(|scope| {
+        let (writing, finished) = mpsc::channel::<()>();
+        let syncer = scope.spawn(move || {
+            while finished.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                file.sync_data()?;
+            }
+            Ok::<_, io::Error>(())
+        });
+        let mut writer = BufWriter::new(file);
+        write(&mut writer).and_then(|()| writer.flush())?;
+        drop(writing);
+        syncer.join().expect("syncing does not panic")?;
+        file.sync_all()
+    })
 }
 
 /// A folder that is filled out of sight. Dropping it without [`commit`](Self::commit) removes it.
