@@ -70,8 +70,10 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
         "temperature": {"choice": 0.75, "noul": 20, "score": 0.65}, "noul_floor": 0.801, "two_way": {"temperature": 3},
     });
     scratch.write("model/serve_config.json", config.to_string());
-    let (response, notices) =
-        result_of(&mut fulmen(&["decide", "-", "--model", &folder]), &request_with(r#""debug": true"#));
+    let (response, notices) = result_of(
+        &mut fulmen(&["decide", "-", "--model", &folder]),
+        &request_with(r#""debug": true, "attention_mode": "one-way""#),
+    );
 
     let prompt = first_prompt(&response);
     assert!(
@@ -86,19 +88,23 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
     let yes = response["answers"]["late"]["noul"].as_f64().unwrap();
     assert_close(&[yes.max(1.0 - yes)], &[0.801], 1e-12, "the floor");
 
-    assert_eq!(response["attention_mode"], "causal");
-    assert!(notices.contains("defaults to two-way") && !notices.contains("not calibrated"), "{notices}");
-    assert!(response["effort_used"]["note"].as_str().unwrap().contains("read one-way"));
+    assert!(!notices.contains("not calibrated"), "{notices}");
 
-    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
-    let recipe = scratch
-        .write("recipe.toml", "model = 'model'\ndata.test = 'rows.jsonl'\nexport.to = ['safetensors']");
-    for command in [
-        ["eval", "--model", &folder, "--data", &data].as_slice(),
-        &["run", &recipe, "--out", &scratch.path("out")],
-    ] {
-        let (_, notices) = result_of(&mut fulmen(command), "");
-        assert!(notices.contains("defaults to two-way"), "{notices}");
+    let usual = decide(&folder, &[]);
+    assert_eq!(
+        [&usual["attention_mode"], &usual["debug"]["team"][0]["temperature"]],
+        [&json!("bidirectional"), &json!(3.0)]
+    );
+    let (data, reads) = (scratch.write("rows.jsonl", learnable_rows(0..2)), scratch.path("reads.jsonl"));
+    for (flags, mode) in [([].as_slice(), "bidirectional"), (&["--attention-mode", "one-way"], "causal")] {
+        run(&[&["read", "--model", &folder, "--data", &data, "--out", &reads], flags].concat());
+        assert_eq!(
+            std::fs::read_to_string(&reads)
+                .unwrap()
+                .matches(&format!("\"attention_mode\":\"{mode}\""))
+                .count(),
+            2
+        );
     }
 }
 

@@ -171,7 +171,8 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
         });
         assert_fails(&mut fulmen(&["verify", &release]), &["fails its self-check", "\"refund\""]);
         for model in [&release, &artifact] {
-            assert_fails(&mut fulmen(&["serve", "--port", "0", "--model", model]), &["fails its self-check"]);
+            let (status, health) = Server::start(&["serve", "--model", model]).send("/health", None);
+            assert!(status == 503 && health["error"].as_str().unwrap().contains("fails its self-check"));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fulmen_decision::Request;
+use fulmen_decision::{AttentionMode, Request};
 use fulmen_engine::{Engine, Overrides, Package};
 use fulmen_formats::{Encoding, Matrix, StoredTensor};
 use fulmen_kernels::{Isa, Ops};
@@ -50,8 +50,10 @@ fn a_prompt_read_alone_and_from_its_start_gives_the_same_logits_on_every_instruc
         for isa in Isa::supported() {
             let engine = Engine::new(package.load(&Ops::tuned(isa)), Vec::new());
             let prompts = package.prompter.prompts(&request).unwrap();
-            let alone =
-                prompts.iter().flat_map(|prompt| engine.read(&[prompt]).unwrap().concat()).map(f64::from);
+            let alone = prompts
+                .iter()
+                .flat_map(|prompt| engine.read(&[prompt], AttentionMode::Causal).unwrap().concat())
+                .map(f64::from);
             assert_close(&Vec::from_iter(alone), &reference_logits(architecture, "logits"), 1e-4, isa.name());
         }
     }

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use serde_json::{Value, json};
@@ -180,31 +181,62 @@ pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
 pub struct Server {
     pub process: Child,
     pub url: String,
+    log: Arc<Mutex<String>>,
 }
 
 impl Server {
     pub fn start(arguments: &[&str]) -> Self {
-        let mut process = fulmen(arguments).args(["--port", "0"]).spawn().unwrap();
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let mut seen = Vec::new();
-        let url = log.find_map(|line| {
-            seen.push_mut(line).split(' ').find(|word| word.starts_with("http://")).map(String::from)
-        });
-        thread::spawn(move || log.for_each(drop));
-        Self { process, url: url.unwrap_or_else(|| panic!("the server did not start: {seen:?}")) }
+        Self::spawn(&mut fulmen(arguments))
     }
 
-    /// The status and JSON body of a POST, or of a GET if there is no body.
-    pub fn send(&self, route: &str, body: Option<&[u8]>) -> (u16, Value) {
+    /// Waits until it has warmed up.
+    pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_until(command, "http://")
+    }
+
+    /// Waits until it prints its address in a word with this start.
+    pub fn spawn_until(command: &mut Command, start: &str) -> Self {
+        let mut process = command.args(["--port", "0"]).spawn().unwrap();
+        let (log, stderr) = (Arc::<Mutex<String>>::default(), BufReader::new(process.stderr.take().unwrap()));
+        let kept = log.clone();
+        let mut lines = stderr
+            .lines()
+            .map_while(Result::ok)
+            .inspect(move |line| kept.lock().unwrap().extend([line, "\n"]));
+        let address =
+            lines.find_map(|line| line.split(' ').find(|word| word.starts_with(start)).map(String::from));
+        thread::spawn(move || lines.for_each(drop));
+        let address = address.unwrap_or_else(|| panic!("the server did not start: {}", log.lock().unwrap()));
+        Self { process, url: format!("http://{}", address.trim_start_matches("http://")), log }
+    }
+
+    /// Its standard error so far.
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// A POST, or a GET if there is no body.
+    pub fn call(
+        &self,
+        route: &str,
+        headers: &[(&str, &str)],
+        body: Option<&[u8]>,
+    ) -> ureq::http::Response<String> {
         let agent: ureq::Agent =
             ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let url = format!("{}{route}", self.url);
-        let mut response =
-            body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
-        (
-            response.status().as_u16(),
-            serde_json::from_str(&response.body_mut().read_to_string().unwrap()).unwrap(),
-        )
+        let request = ureq::http::Request::builder().uri(format!("{}{route}", self.url));
+        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let response = match body {
+            Some(body) => agent.run(request.method("POST").body(body).unwrap()),
+            None => agent.run(request.body(()).unwrap()),
+        };
+        response.unwrap().map(|mut body| body.read_to_string().unwrap())
+    }
+
+    /// The status and JSON body of a [`call`](Self::call).
+    pub fn send(&self, route: &str, body: Option<&[u8]>) -> (u16, Value) {
+        let response = self.call(route, &[], body);
+        (response.status().as_u16(), serde_json::from_str(response.body()).unwrap())
     }
 }
 

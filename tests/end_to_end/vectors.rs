@@ -1,9 +1,10 @@
 //! Published test vectors for H2O-Lightning-4B's contract.
 
 use std::process::Command;
-use std::time::Duration;
 
-use fulmen_decision::{Answer, Contract, Prompter, Request, ScoreConfidence, Tokenizer, Usage, softmax};
+use fulmen_decision::{
+    Answer, AttentionMode, Contract, Prompter, Request, ScoreConfidence, Tokenizer, Usage, softmax,
+};
 use fulmen_formats::sha256;
 use serde_json::{Value, json};
 
@@ -83,19 +84,17 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
     let prompter = real_prompter(Contract::LIGHTNING_4B, "qwen3_5");
     let v1 = [(487, "f3755c478b1e990c", 108), (430, "96a5cb0bfee7a25b", 99), (435, "0b29a78345bd88e4", 114)];
     let v2 = [(604, "dfcca43d9f9d753d", 153), (572, "6e36d69111675d90", 140), (543, "1a68d35356de0f0b", 144)];
-    for (request, expected, input_tokens) in [
-        (card_request("h2o-lightning-4b-gguf", "order 1182"), v1, 193),
-        (card_request("h2o-lightning-31b", "Ticket 4471"), v2, 231),
+    for (request, expected, input_tokens, sum) in [
+        (card_request("h2o-lightning-4b-gguf", "order 1182"), v1, 193, 321),
+        (card_request("h2o-lightning-31b", "Ticket 4471"), v2, 231, 437),
     ] {
         let prompts = prompter.prompts(&request).unwrap();
         for (prompt, want) in prompts.iter().zip(expected) {
             assert_eq!((prompt.text.len(), &sha256(&prompt.text)[..16], prompt.token_ids.len()), want);
         }
-        let usage = Usage::one_way(&prompts, Duration::ZERO);
-        assert_eq!(
-            (usage.input_tokens, usage.processed_input_tokens, usage.output_tokens),
-            (input_tokens, input_tokens, 3)
-        );
+        let counts = [AttentionMode::Causal, AttentionMode::Bidirectional]
+            .map(|mode| Usage::processed(mode, prompts.iter().map(|prompt| prompt.token_ids.as_slice())));
+        assert_eq!(counts, [input_tokens, sum]);
     }
 
     let prompt = |question: Value| {

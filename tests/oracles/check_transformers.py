@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from make_tiny import make_tiny
-from peers import ARCHITECTURES, SMOLLM, Gaps, fulmen, label_logits, load_transformers, request
+from peers import ARCHITECTURES, SMOLLM, Gaps, fulmen, label_logits, load_transformers, request, two_way_logits
 from peft import PeftModel
 from prompts import render
 
 LIMIT = 1e-3
 
 
-def compare(gaps: Gaps, name: str, base: Path, ours: Path, theirs: Any) -> None:
-    reads = fulmen("decide", "--model", ours, "-", body=request() | {"debug": True})["debug"]
+def compare(gaps: Gaps, name: str, base: Path, ours: Path, theirs: Any, two_way: bool = False) -> None:
+    mode, logits = ("two-way", two_way_logits) if two_way else ("one-way", label_logits)
+    reads = fulmen("decide", "--model", ours, "-", body=request() | {"debug": True, "attention_mode": mode})["debug"]
     prompts = render(base, request())
     got, want = [], []
     for question, prompt in prompts.items():
         [read] = reads[question]
         assert (read["prompt"], read["token_ids"]) == (prompt.prompt, prompt.token_ids), question
         got += read["logits"]
-        want += label_logits(theirs, prompt.token_ids, prompt.label_ids).tolist()
+        want += logits(theirs, prompt.token_ids, prompt.label_ids).tolist()
     shortest = min(len(prompt.token_ids) for prompt in prompts.values())
     gaps.add(f"{name} ({shortest}+ tokens)", got, want, LIMIT)
 
@@ -58,7 +59,10 @@ def main() -> None:
             folder = Path(scratch) / "model"
             for seed in seeds:
                 make_tiny(architecture, seed, folder, wide=seed == seeds[0])
-                compare(gaps, f"{architecture} seed {seed}", folder, folder, load_transformers(folder))
+                model = load_transformers(folder)
+                compare(gaps, f"{architecture} seed {seed}", folder, folder, model)
+                if architecture != "llama":
+                    compare(gaps, f"{architecture} seed {seed}, two-way", folder, folder, model, two_way=True)
             check_other_layouts(gaps, architecture, folder, Path(scratch))
             if architecture == "llama":
                 config = json.loads((folder / "config.json").read_text())

@@ -46,6 +46,19 @@ def label_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> Any:
     return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0, -1, label_ids]
 
 
+def two_way_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> Any:
+    """With the full-attention layers' mask opened. Sliding and recurrent layers stay causal."""
+    import torch
+
+    steps = torch.arange(len(token_ids))
+    behind = (steps[:, None] - steps)[None, None]
+    masks = {"full_attention": torch.zeros(behind.shape), "linear_attention": None}
+    if window := getattr(model.config.text_config, "sliding_window", None):
+        masks["sliding_attention"] = torch.where((behind >= 0) & (behind < window), 0, torch.finfo(torch.float32).min)
+    inputs = {"input_ids": torch.tensor([token_ids]), "position_ids": steps[None], "attention_mask": masks}
+    return model(**inputs, use_cache=False).logits[0, -1, label_ids]
+
+
 def convert_with_llama_cpp(source: Path, folder: Path, out: Path, precision: str) -> None:
     """Runs the converter in llama.cpp's `source` folder, which does not know tiny vocabularies."""
     sys.path[:0] = [str(source), str(source / "gguf-py")]
@@ -84,6 +97,12 @@ def post(url: str, body: Any) -> Any:
 
 @contextmanager
 def server(*command: object) -> Iterator[str]:
+    with server_process(*command) as (url, _):
+        yield url
+
+
+@contextmanager
+def server_process(*command: object) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Starts Fulmen or llama-server on a free loopback port, and yields its decision route."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -97,7 +116,7 @@ def server(*command: object) -> Iterator[str]:
                 break
             except OSError:
                 time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}/v1/systemone"
+        yield f"http://127.0.0.1:{port}/v1/systemone", process
     finally:
         process.kill()
         process.wait()

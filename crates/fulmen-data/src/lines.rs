@@ -57,6 +57,11 @@ impl LinesFile {
         Ok(Self { text: text::decode(path, &bytes)?, sha256: sha256(&bytes) })
     }
 
+    /// Whether the last line has its ending.
+    pub fn is_terminated(&self) -> bool {
+        self.text.ends_with(['\n', '\r'])
+    }
+
     /// The lines that are not blank, numbered from 1.
     pub fn lines(&self) -> impl Iterator<Item = (usize, &str)> {
         let ending = if self.text.contains('\n') { '\n' } else { '\r' };

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Gold;
 use crate::lines::{self, DataError, LinesFile, within_line};
+use crate::read_log::{self, LogHeader};
 
 /// The first line of a reads file.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -61,24 +62,27 @@ impl Read {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        let read: Self = serde_json::from_str(text).map_err(within_line)?;
-        let count = read.options.len();
-        if read.logits.len() != count || read.logits.iter().any(|logit| logit.abs() > f32::MAX.into()) {
+        serde_json::from_str::<Self>(text).map_err(within_line)?.validated()
+    }
+
+    pub(crate) fn validated(self) -> Result<Self, String> {
+        let count = self.options.len();
+        if self.logits.len() != count || self.logits.iter().any(|logit| logit.abs() > f32::MAX.into()) {
             return Err(format!(
                 "\"logits\" must have one single-precision number for each of the {count} options"
             ));
         }
-        if read.gold >= count {
+        if self.gold >= count {
             return Err(format!("\"gold\" must be the index of one of the {count} options"));
         }
-        let target = read.distribution();
+        let target = self.distribution();
         if target.len() != count
             || target.iter().any(|&p| p < 0.0)
             || (target.iter().sum::<f64>() - 1.0).abs() > 1e-3
         {
             return Err("\"target\" must have a probability for each option, summing to 1".into());
         }
-        Ok(read)
+        Ok(self)
     }
 }
 
@@ -93,10 +97,26 @@ pub struct Reads {
 impl Reads {
     /// Reads and validates a file that `fulmen read` wrote.
     pub fn open(path: &Path) -> Result<Self, DataError> {
+        Self::open_with_labels(path, None)
+    }
+
+    /// As [`open`](Self::open), and it also takes a server's log, to which `labels` are joined.
+    pub fn open_with_labels(path: &Path, labels: Option<&Path>) -> Result<Self, DataError> {
         let file = LinesFile::open(path)?;
         let mut lines = file.lines();
-        let first = lines.next().and_then(|(_, text)| serde_json::from_str(text).ok());
-        let header = ReadsHeader::from_stored(path, first.unwrap_or_default())?;
+        let first: serde_json::Value =
+            lines.next().and_then(|(_, text)| serde_json::from_str(text).ok()).unwrap_or_default();
+        if first["format"] == LogHeader::FORMAT {
+            let reads = read_log::labelled(path, &file, LogHeader::from_stored(path, first)?, labels)?;
+            reads.header.calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
+            return Ok(reads);
+        }
+        let header = ReadsHeader::from_stored(path, first)?;
+        if labels.is_some() {
+            return Err(
+                FormatError::invalid(path, "these reads have their labels; leave out --labels").into()
+            );
+        }
         header.calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
         let reads = lines::collect(path, lines.map(|(line, text)| (line, Read::parse(text))))?;
         if reads.len() != header.count || reads.is_empty() {

@@ -154,27 +154,36 @@ fn gold(question: &Question, label: Option<&Json>, target: Option<&Json>) -> Res
     let shares =
         target.map(|target| target.as_object().ok_or("its target must be an object from option to share"));
     let target = shares.transpose()?.map(|shares| distribution(question, shares)).transpose()?;
-    let option = label.map(|label| option_index(question, label)).transpose()?;
+    let option = label.map(|label| option_index(question.kind, keys(question), label)).transpose()?;
     Ok(option.or(target.as_deref().map(first_maximum)).map(|option| Gold { option, target }))
 }
 
-fn option_index(question: &Question, label: &Json) -> Result<usize, String> {
+fn keys(question: &Question) -> impl ExactSizeIterator<Item = &str> + Clone {
+    question.options.iter().map(|option| option.key.as_str())
+}
+
+/// Which of a question's options a label names.
+pub(crate) fn option_index<'a>(
+    kind: QuestionType,
+    keys: impl ExactSizeIterator<Item = &'a str> + Clone,
+    label: &Json,
+) -> Result<usize, String> {
     let spelled = match label {
         // Table tools turn a column of integers into floats.
         Json::Float(number) if number.fract() == 0.0 => format!("{number}"),
         other => other.to_text(JsonStyle::Compact),
     };
-    let key = match (question.kind, spelled.to_lowercase().as_str()) {
+    let key = match (kind, spelled.to_lowercase().as_str()) {
         (QuestionType::Noul, "true" | "yes" | "1") => "true",
         (QuestionType::Noul, "false" | "no" | "0") => "false",
         _ => &spelled,
     };
-    question.options.iter().position(|option| option.key == key).ok_or_else(|| {
-        let keys = question.options.iter().map(|option| Json::String(option.key.clone()));
-        let expected = match question.kind {
+    keys.clone().position(|other| other == key).ok_or_else(|| {
+        let keys = keys.map(|key| Json::String(key.into()));
+        let expected = match kind {
             QuestionType::Choice => format!("one of its options, {}", Json::Array(keys.collect()).excerpt()),
             QuestionType::Noul => "true or false".into(),
-            QuestionType::Score => format!("a level's index, from 0 to {}", question.options.len() - 1),
+            QuestionType::Score => format!("a level's index, from 0 to {}", keys.len().saturating_sub(1)),
         };
         format!("the label {} must be {expected}", label.excerpt())
     })
@@ -184,7 +193,7 @@ fn distribution(question: &Question, shares: &Object) -> Result<Vec<f64>, String
     let mut target = vec![0.0; question.options.len()];
     for (key, share) in shares {
         let valid = share.as_f64().filter(|share| (0.0..1e300).contains(share));
-        target[option_index(question, &Json::String(key.clone()))?] += valid
+        target[option_index(question.kind, keys(question), &Json::String(key.clone()))?] += valid
             .ok_or_else(|| format!("its target for {key:?} is {}; use a number from 0", share.excerpt()))?;
     }
     match target.iter().sum::<f64>() {

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use indexmap::IndexMap;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::json::{Json, JsonStyle};
 use crate::{Question, QuestionType};
@@ -64,7 +65,7 @@ impl ScoreConfidence {
 }
 
 /// One question's answer, as it goes on the wire.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum Answer {
@@ -72,6 +73,9 @@ pub enum Answer {
         choice: String,
         probabilities: IndexMap<String, f64>,
         confidence: f64,
+        /// 2 if the options were also read in reverse.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        orders: Option<u8>,
     },
     Noul {
         noul: f64,
@@ -102,6 +106,7 @@ impl Answer {
             QuestionType::Choice => {
                 let (top, count) = (first_maximum(probabilities), probabilities.len() as f64);
                 Self::Choice {
+                    orders: None,
                     choice: question.options[top].key.clone(),
                     probabilities: by_key(),
                     confidence: match probabilities {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::{MadeFrom, Stored};
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{AttentionMode, QuestionType};
@@ -76,7 +77,12 @@ impl Temperatures {
         }
     }
 
-    fn validate(&self) -> Result<(), String> {
+    /// Each type's own temperature, by its name.
+    pub fn by_type(&self) -> IndexMap<String, f64> {
+        QuestionType::ALL.into_iter().map(|kind| (kind.name().into(), self.of_type(kind))).collect()
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), String> {
         let by_type = QuestionType::ALL.map(|kind| (kind.name(), self.of_type(kind)));
         let by_band = self.bands.iter().map(|band| (band.kind.name(), band.temperature));
         for (name, temperature) in by_type.into_iter().chain(self.image.map(|t| ("image", t))).chain(by_band)

@@ -6,7 +6,7 @@ use fulmen_formats::FormatError;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttentionMode, Calibration, Contract};
+use crate::{AttentionMode, Calibration, Contract, ProfileKeys};
 
 /// A model's name, contract and calibration.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -22,6 +22,9 @@ pub struct DecisionFile {
     pub made_from: MadeFrom,
     /// How the model is asked.
     pub contract: Contract,
+    /// The model's own serving settings.
+    #[serde(default, skip_serializing_if = "ProfileKeys::is_empty")]
+    pub profile: ProfileKeys,
 }
 
 impl Stored for DecisionFile {
@@ -41,6 +44,7 @@ impl DecisionFile {
             calibration: None,
             made_from: MadeFrom::new(),
             contract,
+            profile: ProfileKeys::new(),
         }
     }
 

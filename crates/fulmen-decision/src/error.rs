@@ -1,4 +1,3 @@
-use crate::QuestionType;
 use crate::json::JsonError;
 
 /// Why a request cannot be answered. The fault is the caller's.
@@ -18,13 +17,19 @@ pub enum RequestError {
     Setting(String),
     #[error("this build reads text only; remove the images from the request")]
     Images,
-    #[error("question {id:?} has {found} options, and this model takes at most {limit} options per {kind}")]
-    TooManyOptions { id: String, kind: QuestionType, found: usize, limit: usize },
+    #[error(
+        "question {id:?} has {found} options, and this model takes at most {limit} options per choice, and as many options per score"
+    )]
+    TooManyOptions { id: String, found: usize, limit: usize },
     #[error(
         "question {id:?} needs at least {tokens} tokens, over the maximum context length of {context}; \
-         shorten the record, or raise --context"
+         shorten it, or serve with a larger --context or another --selector"
     )]
     TooLong { id: String, tokens: usize, context: usize },
+    #[error(
+        "the record has over {limit} tokens, the most that this server's context window allows it; shorten it, or serve with another --selector"
+    )]
+    RecordTooLong { limit: usize },
     #[error(
         "the request's prompts have over {limit} tokens in all: too many tokens; ask fewer questions at once"
     )]

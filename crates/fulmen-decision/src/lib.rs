@@ -1,4 +1,4 @@
-//! Requests, contracts, prompts and answers: everything about a decision except the model.
+//! Requests, contracts, profiles, prompts and answers: everything about a decision except the model.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
@@ -7,11 +7,16 @@ mod calibration;
 mod contract;
 mod decision_file;
 mod error;
+mod inquiry;
 pub mod json;
+mod long_record;
+mod profile;
 mod prompt;
 mod request;
+mod reread;
 mod response;
 mod serve_config;
+mod switches;
 mod template;
 mod tokenizer;
 
@@ -20,8 +25,14 @@ pub use calibration::{Band, Calibration, TEMPERATURE_RANGE, Temperatures};
 pub use contract::Contract;
 pub use decision_file::DecisionFile;
 pub use error::{ContractError, RequestError};
+pub use inquiry::{Inquiry, Pass, Policy, Reading};
+pub use profile::{
+    Orders, OrdersGate, Profile, ProfileChoice, ProfileKeys, RereadLayout, Resolved, SETTINGS, Selector,
+    Setting, Source, Tempering,
+};
 pub use prompt::{Prompt, Prompter};
 pub use request::{AnswerOption, AttentionMode, MAX_REQUEST_BYTES, Question, QuestionType, Request};
-pub use response::{Responder, Response, Usage, common_prefix_len};
+pub use reread::Rereader;
+pub use response::{AttentionReason, Response, Usage, common_prefix_len};
 pub use serve_config::ServeConfig;
 pub use tokenizer::{ChatSettings, Split, TokenKind, Tokenizer, Vocabulary};

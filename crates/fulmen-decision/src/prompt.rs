@@ -11,6 +11,14 @@ use crate::{
 /// Bounds the work and memory of one request, whose record is repeated for each question.
 const MAX_REQUEST_TOKENS: usize = 1 << 23;
 
+pub(crate) fn check_total(tokens: usize) -> Result<(), RequestError> {
+    if tokens > MAX_REQUEST_TOKENS {
+        Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS })
+    } else {
+        Ok(())
+    }
+}
+
 /// One question, ready for the model.
 #[derive(Clone, Debug)]
 pub struct Prompt {
@@ -26,6 +34,12 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    /// One with a token for each option, whose text and tokens are still to be set.
+    pub fn of_labels(label_ids: Vec<u32>) -> Self {
+        let label_options = (0..label_ids.len()).collect();
+        Self { text: String::new(), token_ids: Vec::new(), label_ids, label_options, probability_floor: 0.0 }
+    }
+
     /// One logit for each option, from one for each label token. An option's tokens add their probabilities.
     pub fn option_logits(&self, label_logits: &[f32]) -> Vec<f64> {
         let add = |a: f64, b: f64| a.max(b) + (-(a - b).abs()).exp().ln_1p();
@@ -54,6 +68,7 @@ pub struct Prompter {
     labels: Vec<Label>,
     context: usize,
     opening: Vec<u32>,
+    sample: String,
 }
 
 impl Prompter {
@@ -79,8 +94,16 @@ impl Prompter {
         let broken = |reason: String| ContractError::Template { name: name.clone(), reason };
         let template =
             Template::compile(contract.standalone_template()).map_err(|error| broken(error.to_string()))?;
-        let mut prompter = Self { contract, tokenizer, template, labels, context, opening: Vec::new() };
-        prompter.opening = prompter.find_opening().map_err(broken)?;
+        let mut prompter = Self {
+            contract,
+            tokenizer,
+            template,
+            labels,
+            context,
+            opening: Vec::new(),
+            sample: String::new(),
+        };
+        (prompter.opening, prompter.sample) = prompter.find_opening().map_err(broken)?;
         Ok(prompter)
     }
 
@@ -105,7 +128,8 @@ impl Prompter {
     }
 
     /// Renders a question of each type, which also shows that the template works.
-    fn find_opening(&self) -> Result<Vec<u32>, String> {
+    /// Returns the tokens that their prompts share, and one prompt.
+    fn find_opening(&self) -> Result<(Vec<u32>, String), String> {
         let probe = r#"{"state": "", "questions": {"c": {"criteria": {"a": null, "b": "text"}},
             "n": {"type": "noul"}, "s": {"type": "score", "instructions": "?", "criteria": [1, 2]}}}"#;
         let questions = Request::parse(probe).expect("a valid request").questions;
@@ -113,43 +137,53 @@ impl Prompter {
         for (question, state) in questions.iter().zip(["a", "{", "\n9"]) {
             sequences.push(self.tokenizer.encode(&self.render(state, question)?)?);
         }
-        Ok(sequences[0][..crate::common_prefix_len(sequences.iter().map(Vec::as_slice))].to_vec())
+        let shared = crate::common_prefix_len(sequences.iter().map(Vec::as_slice));
+        Ok((sequences[0][..shared].to_vec(), self.render("a", &questions[0])?))
     }
 
-    /// One prompt for each question of `request`.
+    /// The text of some prompt, which shows the template's frame.
+    pub(crate) fn sample(&self) -> &str {
+        &self.sample
+    }
+
+    /// One prompt for each question of a labelled row, with the whole record.
     pub fn prompts(&self, request: &Request) -> Result<Vec<Prompt>, RequestError> {
         if request.attention_mode == Some(AttentionMode::Bidirectional) {
-            let reason =
-                "attention_mode bidirectional is not served: this build reads one-way only; send causal";
-            return Err(RequestError::Setting(reason.into()));
+            return Err(RequestError::Setting(
+                "a row cannot choose its attention_mode; remove that key".into(),
+            ));
         }
-        let state = self.tokenizer.escape(&request.state.to_text(self.contract.state_json));
-        let mut total = 0;
-        let mut within_budget = |prompt: Prompt| {
+        let (state, mut total) = (self.tokenizer.escape(&self.state_text(&request.state)), 0);
+        let prompt = |question| {
+            let prompt = self.prompt(&state, question)?;
             total += prompt.token_ids.len();
-            if total > MAX_REQUEST_TOKENS {
-                return Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS });
-            }
-            Ok(prompt)
+            check_total(total).map(|()| prompt)
         };
-        request.questions.iter().map(|question| within_budget(self.prompt(&state, question)?)).collect()
+        request.questions.iter().map(prompt).collect()
     }
 
-    fn prompt(&self, state: &str, question: &Question) -> Result<Prompt, RequestError> {
-        let id = || question.id.clone();
+    /// The record as the contract spells it, before escaping.
+    pub(crate) fn state_text(&self, state: &Json) -> String {
+        state.to_text(self.contract.state_json)
+    }
+
+    pub(crate) fn check_options(&self, question: &Question) -> Result<usize, RequestError> {
         let (found, limit) = (question.options.len(), self.labels.len());
         if found > limit {
-            return Err(RequestError::TooManyOptions { id: id(), kind: question.kind, found, limit });
+            Err(RequestError::TooManyOptions { id: question.id.clone(), found, limit })
+        } else {
+            Ok(found)
         }
-        let failed = |reason| RequestError::Question { id: id(), reason };
-        let fits = |tokens: usize| match tokens <= self.context {
-            true => Ok(()),
-            false => Err(RequestError::TooLong { id: id(), tokens, context: self.context }),
-        };
+    }
+
+    /// `state` has been escaped.
+    pub(crate) fn prompt(&self, state: &str, question: &Question) -> Result<Prompt, RequestError> {
+        let (found, context) = (self.check_options(question)?, self.context);
+        let failed = |reason| RequestError::Question { id: question.id.clone(), reason };
         let text = self.render(state, question).map_err(failed)?;
-        fits(self.tokenizer.fewest_tokens(&text))?;
-        let token_ids = self.tokenizer.encode(&text).map_err(failed)?;
-        fits(token_ids.len())?;
+        let token_ids = self.tokenizer.encode_within(&text, context).map_err(failed)?;
+        let token_ids =
+            token_ids.map_err(|tokens| RequestError::TooLong { id: question.id.clone(), tokens, context })?;
         if token_ids.is_empty() {
             return Err(failed("the contract's template gives it an empty prompt".into()));
         }
@@ -165,7 +199,7 @@ impl Prompter {
         })
     }
 
-    fn render(&self, state: &str, question: &Question) -> Result<String, String> {
+    pub(crate) fn render(&self, state: &str, question: &Question) -> Result<String, String> {
         let escape = |text: &str| self.tokenizer.escape(text);
         let instructions =
             question.instructions.as_ref().map(|given| given.to_text(self.contract.instructions_json));

@@ -3,16 +3,16 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::RequestError;
-use crate::json::{Json, JsonStyle};
+use crate::json::{Json, JsonStyle, repeated_option};
+use crate::{Orders, RequestError, Tempering, switches};
 
 /// The largest request that is read, from a body, a file or a row.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 const MAX_QUESTIONS: usize = 1024;
 const IMAGE_FIELDS: [&str; 7] =
     ["images", "image", "image_url", "image_urls", "image_data", "image_base64", "assets"];
-const EFFORT_TIERS: [&str; 3] = ["fast", "balanced", "thorough"];
 
 /// The kind of answer that a question wants.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -47,24 +47,24 @@ impl fmt::Display for QuestionType {
 }
 
 /// Which tokens the full-attention layers may see.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum AttentionMode {
     /// One-way: only earlier tokens.
     #[default]
+    #[serde(alias = "one-way", alias = "one_way", alias = "oneway")]
     Causal,
     /// Two-way: the whole prompt.
+    #[serde(alias = "two-way", alias = "two_way", alias = "twoway")]
     Bidirectional,
 }
 
 impl AttentionMode {
     /// Reads any of the spellings that H2O's server accepts.
     pub fn from_name(name: &str) -> Option<Self> {
-        match name {
-            "causal" | "one-way" | "one_way" | "oneway" => Some(Self::Causal),
-            "bidirectional" | "two-way" | "two_way" | "twoway" => Some(Self::Bidirectional),
-            _ => None,
-        }
+        serde_json::from_value(name.into()).ok()
     }
 }
 
@@ -109,6 +109,12 @@ pub struct Request {
     pub attention_mode: Option<AttentionMode>,
     /// The effort tier, if the request names one.
     pub effort: Option<String>,
+    /// The model that it names.
+    pub model: Option<String>,
+    /// Its own choice of reading orders.
+    pub orders: Option<Orders>,
+    /// Its own temperatures and floor.
+    pub tempering: Tempering,
     /// Whether to return prompts and logits too.
     pub debug: bool,
 }
@@ -119,7 +125,18 @@ impl Request {
         if body.len() > MAX_REQUEST_BYTES {
             return Err(Self::too_large());
         }
-        Self::from_json(&Json::parse(body.trim_start_matches('\u{feff}')).map_err(RequestError::Json)?)
+        let body = body.trim_start_matches('\u{feff}');
+        let request = Self::from_json(&Json::parse(body).map_err(RequestError::Json)?)?;
+        match repeated_option(body) {
+            Some((id, name)) => Err(RequestError::Question {
+                id,
+                reason: format!(
+                    "its criteria have {} twice; give each option its own name",
+                    Json::String(name).excerpt()
+                ),
+            }),
+            None => Ok(request),
+        }
     }
 
     /// A body that asks the same questions about the same record.
@@ -133,7 +150,9 @@ impl Request {
     /// The error for a request of over [`MAX_REQUEST_BYTES`].
     pub fn too_large() -> RequestError {
         let limit = MAX_REQUEST_BYTES >> 20;
-        RequestError::Malformed(format!("the request is over the limit of {limit} MiB; shorten the record"))
+        RequestError::Malformed(format!(
+            "the request is over the limit of {limit} MiB, which is too many tokens; shorten the record"
+        ))
     }
 
     /// Validates a parsed request. Unknown fields are ignored, as H2O's server ignores them.
@@ -164,8 +183,11 @@ impl Request {
         Ok(Self {
             state: state.clone(),
             questions: questions.collect::<Result<_, _>>()?,
-            attention_mode: attention_mode(body)?,
-            effort: body.get("effort").map(effort_tier).transpose()?,
+            attention_mode: switches::attention_mode(body)?,
+            effort: switches::effort(body)?,
+            model: body.get("model").and_then(Json::as_str).map(String::from),
+            orders: switches::orders(body)?,
+            tempering: switches::tempering(body)?,
             debug: match body.get("debug") {
                 None => false,
                 Some(Json::Bool(debug)) => *debug,
@@ -240,35 +262,6 @@ impl Question {
             threshold: threshold.filter(|threshold| (0.0..=1.0).contains(threshold)),
         })
     }
-}
-
-fn attention_mode(body: &Json) -> Result<Option<AttentionMode>, RequestError> {
-    let read = |holder: Option<&Json>| {
-        let Some(name) = holder.and_then(|holder| holder.get("attention_mode")) else { return Ok(None) };
-        name.as_str().and_then(AttentionMode::from_name).map(Some).ok_or_else(|| {
-            RequestError::Setting(format!(
-                "attention_mode {} is unknown; use causal or bidirectional",
-                name.excerpt()
-            ))
-        })
-    };
-    match (read(Some(body))?, read(body.get("kwargs"))?) {
-        (Some(first), Some(second)) if first != second => {
-            Err(RequestError::Setting("attention_mode and kwargs.attention_mode disagree; send one".into()))
-        }
-        (first, second) => Ok(first.or(second)),
-    }
-}
-
-fn effort_tier(effort: &Json) -> Result<String, RequestError> {
-    let tier = effort.get("tier").unwrap_or(effort);
-    tier.as_str().filter(|tier| EFFORT_TIERS.contains(tier)).map(str::to_owned).ok_or_else(|| {
-        RequestError::Setting(format!(
-            "effort {} is unknown; use {}",
-            tier.excerpt(),
-            EFFORT_TIERS.join(", ")
-        ))
-    })
 }
 
 fn is_filled(value: &Json) -> bool {

@@ -1,11 +1,10 @@
 //! The body that answers a request.
 
-use std::time::Duration;
-
 use indexmap::IndexMap;
 use serde::Serialize;
+use utoipa::ToSchema;
 
-use crate::{Answer, AttentionMode, Calibration, Prompt, Request, ScoreConfidence, softmax};
+use crate::{Answer, AttentionMode, Inquiry, Pass, Policy, Reading, Tempering};
 
 /// How many leading tokens all the sequences share.
 pub fn common_prefix_len<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> usize {
@@ -16,11 +15,11 @@ pub fn common_prefix_len<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> 
 }
 
 /// Token counts as H2O's shim reports them.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Usage {
-    /// All prompts' tokens, with their common prefix counted once.
+    /// The tokens of the first prompts with the record uncut, and their common prefix counted once.
     pub input_tokens: usize,
-    /// The same as `input_tokens` for a one-way read.
+    /// The tokens of every read. Two-way prompts share nothing.
     pub processed_input_tokens: usize,
     /// One for each question.
     pub output_tokens: usize,
@@ -29,31 +28,68 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// The counts for a one-way read of a request's prompts.
-    pub fn one_way(prompts: &[Prompt], latency: Duration) -> Self {
-        let sequences = || prompts.iter().map(|prompt| prompt.token_ids.as_slice());
-        let shared = common_prefix_len(sequences());
-        let input_tokens = shared + sequences().map(|tokens| tokens.len() - shared).sum::<usize>();
-        Self {
-            input_tokens,
-            processed_input_tokens: input_tokens,
-            output_tokens: prompts.len(),
-            latency_ms: latency.as_secs_f64() * 1e3,
+    /// The tokens of some prompts, with their common prefix counted once.
+    pub fn sharing_a_prefix<'a>(prompts: impl Iterator<Item = &'a [u32]> + Clone) -> usize {
+        let shared = common_prefix_len(prompts.clone());
+        shared + prompts.map(|tokens| tokens.len() - shared).sum::<usize>()
+    }
+
+    /// The tokens that reading some prompts together takes.
+    pub fn processed<'a>(mode: AttentionMode, prompts: impl Iterator<Item = &'a [u32]> + Clone) -> usize {
+        match mode {
+            AttentionMode::Causal => Self::sharing_a_prefix(prompts),
+            AttentionMode::Bidirectional => prompts.map(<[u32]>::len).sum(),
         }
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+/// Why a request was read in its mode.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AttentionReason {
+    /// It is the server's mode.
+    Default,
+    /// The request named it.
+    Requested,
+    /// The record is longer than the two-way window.
+    OverWindow,
+    /// The prompts add up to more than the cap for two-way reading.
+    OverTotalTokens,
+    /// The model cannot read two-way.
+    Architecture,
+}
+
+/// What was done for a request.
+#[derive(Clone, Debug, Serialize, ToSchema)]
 struct EffortUsed {
     tier: &'static str,
+    /// The most reads of any question.
     passes_per_decision: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     requested: Option<String>,
+    attention_mode: AttentionMode,
+    attention_reason: AttentionReason,
+    /// How the record was shortened, if it was.
     #[serde(skip_serializing_if = "Option::is_none")]
-    note: Option<&'static str>,
+    state_selection: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reread: Option<Reread>,
+    /// By type, if the request set any, or a floor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    temperature: Option<IndexMap<String, f64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    noul_floor: Option<f64>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
+struct Reread {
+    below: f64,
+    first_weight: f64,
+    /// The ids of those that were read again.
+    questions: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
 struct DebugRead {
     prompt: String,
     token_ids: Vec<u32>,
@@ -65,80 +101,112 @@ struct DebugRead {
 }
 
 /// The response of `POST /v1/systemone`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
+#[allow(missing_docs)]
 pub struct Response {
-    model: String,
-    answers: IndexMap<String, Answer>,
+    pub model: String,
+    pub answers: IndexMap<String, Answer>,
     probability_source: &'static str,
     effort_used: EffortUsed,
-    usage: Usage,
-    attention_mode: AttentionMode,
+    pub usage: Usage,
+    pub attention_mode: AttentionMode,
+    pub attention_reason: AttentionReason,
     #[serde(skip_serializing_if = "Option::is_none")]
     debug: Option<IndexMap<String, Vec<DebugRead>>>,
 }
 
-/// The settings that turn a model's reads into responses.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Responder {
-    pub model_name: String,
-    pub calibration: Calibration,
-    pub score_confidence: ScoreConfidence,
-    /// The mode that the model's own config asks for.
-    pub default_mode: AttentionMode,
-}
-
-impl Responder {
-    /// Answers `request` from the one-way label logits of each question's prompt.
-    pub fn respond(
-        &self,
-        request: &Request,
-        prompts: Vec<Prompt>,
-        logits: Vec<Vec<f32>>,
-        latency: Duration,
-    ) -> Response {
-        let attention_mode = AttentionMode::Causal;
-        let temperatures = self.calibration.for_mode(attention_mode);
-        let usage = Usage::one_way(&prompts, latency);
-        let (mut answers, mut debug) = (IndexMap::new(), IndexMap::new());
-        for ((question, prompt), logits) in request.questions.iter().zip(prompts).zip(logits) {
-            let temperature = temperatures.of(question.kind, question.options.len());
-            let probabilities = softmax(&prompt.option_logits(&logits), temperature);
-            let answer =
-                Answer::new(question, &probabilities, temperatures.noul_floor, self.score_confidence);
-            answers.insert(question.id.clone(), answer);
-            let read = DebugRead {
-                label_options: prompt
-                    .label_options
-                    .iter()
-                    .map(|&at| question.options[at].key.clone())
-                    .collect(),
-                prompt: prompt.text,
-                token_ids: prompt.token_ids,
-                label_ids: prompt.label_ids,
-                logits,
-                attention_mode,
-                temperature,
-            };
-            debug.insert(question.id.clone(), vec![read]);
-        }
-        let downgraded = request.attention_mode.unwrap_or(self.default_mode) != attention_mode;
+impl Inquiry {
+    /// The answers, once no prompt is pending.
+    pub fn respond(&self, policy: &Policy) -> Response {
+        let mut by_question = vec![Vec::new(); self.request.questions.len()];
+        self.readings.iter().for_each(|reading| by_question[reading.question].push(reading));
+        let questions = || self.request.questions.iter().zip(&by_question);
+        let answers = questions().map(|(question, readings)| {
+            let mut answer = Answer::new(
+                question,
+                &self.merge(readings, policy),
+                self.temperatures.noul_floor,
+                policy.score_confidence,
+            );
+            if let Answer::Choice { orders, .. } = &mut answer {
+                *orders = readings.iter().any(|reading| reading.pass == Pass::Reversed).then_some(2);
+            }
+            (question.id.clone(), answer)
+        });
+        let debug = questions().map(|(question, readings)| {
+            (question.id.clone(), readings.iter().map(|reading| self.debug(reading)).collect())
+        });
+        let processed = [Pass::First, Pass::Reversed, Pass::Reread].map(|pass| {
+            let readings = self.readings.iter().filter(move |reading| reading.pass == pass);
+            Usage::processed(self.attention_mode, readings.map(|reading| reading.prompt.token_ids.as_slice()))
+        });
         Response {
-            model: self.model_name.clone(),
-            answers,
+            model: policy.model_name.clone(),
+            answers: answers.collect(),
             probability_source: "native",
-            effort_used: EffortUsed {
-                tier: "fast",
-                passes_per_decision: 1,
-                requested: request.effort.clone().filter(|tier| tier != "fast"),
-                note: downgraded.then_some(Self::READ_ONE_WAY),
+            effort_used: self.effort(policy, by_question.iter().map(Vec::len).fold(1, usize::max)),
+            usage: Usage {
+                input_tokens: self.billed_tokens,
+                processed_input_tokens: processed.iter().sum(),
+                output_tokens: by_question.len(),
+                latency_ms: self.arrived.elapsed().as_secs_f64() * 1e3,
             },
-            usage,
-            attention_mode,
-            debug: request.debug.then_some(debug),
+            attention_mode: self.attention_mode,
+            attention_reason: self.reason,
+            debug: self.request.debug.then(|| debug.collect()),
         }
     }
 
-    /// What users are told when a model that defaults to two-way reading is read one-way.
-    pub const READ_ONE_WAY: &str = "this model defaults to two-way reading, which this build lacks; it is read one-way, with its one-way temperatures";
+    /// The two orders are averaged, and a re-read is then weighed against that.
+    fn merge(&self, readings: &[&Reading], policy: &Policy) -> Vec<f64> {
+        let mut merged = self.probabilities(readings[0]);
+        for reading in &readings[1..] {
+            let kept = if reading.pass == Pass::Reread { policy.profile.first_weight() } else { 0.5 };
+            merged
+                .iter_mut()
+                .zip(self.probabilities(reading))
+                .for_each(|(merged, new)| *merged = kept * *merged + (1.0 - kept) * new);
+        }
+        merged
+    }
+
+    fn effort(&self, policy: &Policy, passes_per_decision: usize) -> EffortUsed {
+        let rereads = self.readings.iter().filter(|reading| reading.pass == Pass::Reread);
+        let questions =
+            Vec::from_iter(rereads.map(|reading| self.request.questions[reading.question].id.clone()));
+        let methods = indexmap::IndexSet::<_>::from_iter(
+            self.shortened.iter().flatten().map(|shortened| shortened.method),
+        );
+        let tempered = Some(&self.temperatures).filter(|_| self.request.tempering != Tempering::default());
+        EffortUsed {
+            tier: "fast",
+            passes_per_decision,
+            requested: self.request.effort.clone().filter(|tier| tier != "fast"),
+            attention_mode: self.attention_mode,
+            attention_reason: self.reason,
+            state_selection: (!methods.is_empty()).then(|| Vec::from_iter(methods).join(" | ")),
+            reread: (!questions.is_empty()).then(|| Reread {
+                below: policy.profile.reread_below,
+                first_weight: policy.profile.first_weight(),
+                questions,
+            }),
+            temperature: tempered.map(|temperatures| temperatures.by_type()),
+            noul_floor: tempered.map(|temperatures| temperatures.noul_floor),
+        }
+    }
+
+    fn debug(&self, reading: &Reading) -> DebugRead {
+        let (options, prompt) = (&self.request.questions[reading.question].options, &reading.prompt);
+        let key =
+            |&at: &usize| options[if reading.is_reversed { options.len() - 1 - at } else { at }].key.clone();
+        DebugRead {
+            prompt: prompt.text.clone(),
+            token_ids: prompt.token_ids.clone(),
+            label_ids: prompt.label_ids.clone(),
+            logits: reading.logits.clone(),
+            label_options: prompt.label_options.iter().map(key).collect(),
+            attention_mode: self.attention_mode,
+            temperature: self.temperature(reading),
+        }
+    }
 }

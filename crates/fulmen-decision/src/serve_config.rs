@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use fulmen_formats::{FormatError, text};
+use indexmap::IndexMap;
 use serde::Deserialize;
+use serde_json::{Value, json};
 
-use crate::{AttentionMode, Calibration, Contract, DecisionFile, Temperatures};
+use crate::{AttentionMode, Calibration, Contract, DecisionFile, ProfileChoice, ProfileKeys, Temperatures};
 
 /// The keys of `serve_config.json` that bear on text decisions.
 #[derive(Deserialize)]
@@ -21,7 +23,20 @@ pub struct ServeConfig {
     #[serde(default)]
     image: ImageKeys,
     two_way: Option<TwoWayKeys>,
+    #[serde(default)]
+    readout: Value,
 }
+
+/// The answers of the released weights to H2O's probes, read two-way at temperature 1.
+pub struct ProbeReference {
+    /// For each request, by question and option.
+    pub answers: Vec<IndexMap<String, IndexMap<String, f64>>>,
+    pub tolerance: f64,
+}
+
+/// Where the 4B's head-and-tail cut falls, if its config does not say.
+const USUAL_HEAD_TAIL_TOKENS: usize = 32_000;
+const USUAL_PROBE_TOLERANCE: f64 = 0.05;
 
 #[derive(Default, Deserialize)]
 struct PromptKeys {
@@ -32,6 +47,8 @@ struct PromptKeys {
     enable_thinking: Option<bool>,
     layout: Option<String>,
     state_compact: Option<bool>,
+    selector: Option<String>,
+    max_state_tokens: Option<usize>,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,6 +62,9 @@ struct TwoWayKeys {
     noul_floor: Option<f64>,
     image_temperature: Option<f64>,
     default: Option<String>,
+    #[serde(default)]
+    probe_reference: Value,
+    probe_tolerance: Option<f64>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -99,8 +119,45 @@ impl ServeConfig {
         Ok(DecisionFile {
             attention_mode,
             calibration: Some(calibration),
+            profile: config.profile(contract.confirmed),
             ..DecisionFile::new(config.model, contract)
         })
+    }
+
+    /// The probes' answers in `folder`, if it has a config with some.
+    pub fn probe_reference(folder: &Path) -> Result<Option<ProbeReference>, FormatError> {
+        let path = folder.join(Self::FILE);
+        let two_way = path
+            .exists()
+            .then(|| text::read_json::<Self>(&path))
+            .transpose()?
+            .and_then(|config| config.two_way);
+        let Some(keys) = two_way.filter(|keys| !keys.probe_reference.is_null()) else { return Ok(None) };
+        let answers = text::from_value(&keys.probe_reference)
+            .map_err(|reason| FormatError::invalid(&path, format!("two_way.probe_reference: {reason}")))?;
+        Ok(Some(ProbeReference { answers, tolerance: keys.probe_tolerance.unwrap_or(USUAL_PROBE_TOLERANCE) }))
+    }
+
+    /// The 4B selects only when a prompt does not fit. The 31B is shipped with its one-way profile.
+    fn profile(&self, is_4b: bool) -> ProfileKeys {
+        let PromptKeys { selector, max_state_tokens, .. } = &self.prompt;
+        let mut keys = ProfileChoice::named("one-way").expect("it is built in").keys().clone();
+        keys.retain(|key, _| !is_4b && key != "attention_mode");
+        let selector = selector.as_deref().unwrap_or("bm25");
+        let limit = match (is_4b, selector) {
+            (true, "headtail") => max_state_tokens.or(Some(USUAL_HEAD_TAIL_TOKENS)),
+            (true, _) => None,
+            (false, _) => *max_state_tokens,
+        };
+        let own = [
+            ("selector", json!(selector)),
+            ("max_state_tokens", json!(limit)),
+            ("orders", self.readout["orders"].clone()),
+        ];
+        keys.extend(
+            own.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)),
+        );
+        keys
     }
 
     fn temperatures(&self) -> Temperatures {

@@ -13,6 +13,7 @@ pub struct Batch {
     outputs: Vec<usize>,
     /// For each sequence, its index in `outputs`.
     output_of: Vec<usize>,
+    two_way: bool,
 }
 
 impl Batch {
@@ -21,7 +22,7 @@ impl Batch {
         let mut order: Vec<usize> = (0..sequences.len()).collect();
         order.sort_by_key(|&index| sequences[index]);
         let (token_ids, outputs, output_of) = (Vec::new(), Vec::new(), vec![0; sequences.len()]);
-        let mut batch = Self { token_ids, tree: TokenTree::new(carried), outputs, output_of };
+        let mut batch = Self { token_ids, tree: TokenTree::new(carried), outputs, output_of, two_way: false };
 
         // Each entry holds sorted sequences that agree on their first `depth` tokens and go on after them.
         let mut pending = vec![(order.as_slice(), carried, None)];
@@ -44,6 +45,20 @@ impl Batch {
         batch
     }
 
+    /// Sequences that are read two-way, and so share nothing.
+    pub fn two_way(sequences: &[&[u32]]) -> Self {
+        let mut tree = TokenTree::new(0);
+        sequences.iter().for_each(|sequence| _ = tree.push(None, sequence.len()));
+        let outputs = tree.branches().iter().map(|branch| branch.rows.end - 1).collect();
+        Self {
+            token_ids: sequences.concat(),
+            tree,
+            outputs,
+            output_of: (0..sequences.len()).collect(),
+            two_way: true,
+        }
+    }
+
     pub(crate) fn input<'a>(&'a self, model: &TextModel, carried: Option<&'a State>) -> Input<'a> {
         Input {
             embeddings: model.embed(&self.token_ids),
@@ -51,6 +66,7 @@ impl Batch {
             tree: &self.tree,
             outputs: &self.outputs,
             carried,
+            two_way: self.two_way,
         }
     }
 

@@ -1,69 +1,132 @@
 //! A package on a device: answers requests, and reads labelled rows.
 
+use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
 use fulmen_data::{Dataset, Reads, ReadsHeader};
-use fulmen_decision::{Prompt, Request, Responder, Response};
+use fulmen_decision::{AttentionMode, Calibration, Inquiry, Policy, Request, RequestError, Response};
 use fulmen_kernels::Ops;
+use fulmen_models::TextModel;
 
-use crate::{Engine, EngineError, Package, Progress, self_check};
+use crate::{Engine, EngineError, Package, Progress};
 
 /// A decision model that is ready to answer.
 pub struct Decider {
     /// What it was made from.
     pub package: Package,
-    responder: Responder,
-    engine: Engine,
+    /// How it answers.
+    pub policy: Policy,
+    /// The package's, until it is reloaded.
+    calibration: RwLock<Option<Arc<Calibration>>>,
+    pub(crate) engine: Engine,
 }
 
 impl Decider {
     /// Puts the model on a device and runs the text that all its prompts start with.
     pub fn new(package: Package, ops: &Ops) -> Self {
-        let responder = Responder {
-            model_name: package.decision.name.clone(),
-            calibration: package.calibration(),
-            score_confidence: package.score_confidence,
-            default_mode: package.decision.attention_mode,
-        };
-        Self { engine: package.engine(ops), responder, package }
+        let model = package.load(ops);
+        Self::on(model, package)
     }
 
-    /// Runs the self-checks of the model's release on this device, and returns how many there were.
-    pub fn check_self(&self) -> Result<usize, EngineError> {
-        self_check::replay(&self.package, &self.engine)
+    /// The base model, and each adapter on the same copy of its weights.
+    pub fn family(base: Package, adapters: Vec<Package>, ops: &Ops) -> Vec<Self> {
+        let model = base.load(ops);
+        let adapted = Vec::from_iter(adapters.into_iter().map(|package| {
+            let mut model = model.clone();
+            package.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
+            Self::on(model, package)
+        }));
+        [Self::on(model, base)].into_iter().chain(adapted).collect()
+    }
+
+    fn on(model: TextModel, package: Package) -> Self {
+        Self {
+            engine: Engine::new(model, package.prompter.opening().to_vec()),
+            calibration: RwLock::new(package.decision.calibration.clone().map(Arc::new)),
+            policy: package.policy(),
+            package,
+        }
+    }
+
+    /// The calibration in force, if the model has one.
+    pub fn calibration(&self) -> Option<Arc<Calibration>> {
+        self.calibration.read().expect("nothing panics under this lock").clone()
+    }
+
+    /// Gives later requests another calibration.
+    pub fn set_calibration(&self, calibration: Option<Calibration>) {
+        *self.calibration.write().expect("nothing panics under this lock") = calibration.map(Arc::new);
     }
 
     /// Answers a request.
-    pub fn decide(&self, request: &Request) -> Result<Response, EngineError> {
-        let arrived = Instant::now();
-        self.answer(request, self.package.prompter.prompts(request)?, arrived)
+    pub fn decide(&self, request: Request) -> Result<Response, EngineError> {
+        let mut inquiry = self.prepare(request, Instant::now())?;
+        self.complete(&mut [&mut inquiry], &|_| true)?;
+        Ok(inquiry.respond(&self.policy))
     }
 
-    /// Answers a request whose prompts were rendered elsewhere.
-    pub fn answer(
+    /// Renders and routes a request. It does not use the device.
+    pub fn prepare(&self, request: Request, arrived: Instant) -> Result<Inquiry, RequestError> {
+        Inquiry::new(
+            request,
+            &self.package.prompter,
+            &self.policy,
+            &self.calibration().unwrap_or_default(),
+            arrived,
+        )
+    }
+
+    /// Reads the prompts of several inquiries in shared passes, until none that `is_wanted` has any pending.
+    /// After an error, each can be tried again.
+    pub fn complete(
         &self,
-        request: &Request,
-        prompts: Vec<Prompt>,
-        arrived: Instant,
-    ) -> Result<Response, EngineError> {
-        let logits = self.engine.read(&Vec::from_iter(&prompts))?;
-        Ok(self.responder.respond(request, prompts, logits, arrived.elapsed()))
+        inquiries: &mut [&mut Inquiry],
+        is_wanted: &dyn Fn(usize) -> bool,
+    ) -> Result<(), EngineError> {
+        loop {
+            let mut open = Vec::from_iter(
+                (0..inquiries.len()).filter(|&at| is_wanted(at) && inquiries[at].pending().next().is_some()),
+            );
+            let Some(mode) = open.first().map(|&at| inquiries[at].attention_mode) else { return Ok(()) };
+            open.retain(|&at| inquiries[at].attention_mode == mode);
+            let prompts = Vec::from_iter(open.iter().flat_map(|&at| inquiries[at].pending()));
+            let mut logits =
+                match self.engine.read_while(&prompts, mode, &|| open.iter().any(|&at| is_wanted(at))) {
+                    Err(EngineError::Abandoned) => continue,
+                    logits => logits?.into_iter(),
+                };
+            open.into_iter().try_for_each(|at| {
+                inquiries[at].receive(&mut logits, &self.package.prompter, &self.policy)
+            })?;
+        }
     }
 
-    /// Reads every labelled question of `data`.
+    /// Reads every labelled question of `data` once, whole, and in the model's usual mode.
     pub fn read(&self, data: &Dataset) -> Result<Reads, EngineError> {
         let prompts = data.prompts(&self.package.prompter)?;
-        let mut made_from = self.package.made_from()?;
-        made_from.insert("data_sha256".into(), data.sha256.clone());
+        let mut header = self.reads_header()?;
+        header.made_from.insert("data_sha256".into(), data.sha256.clone());
         let progress = Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
-        let reads = self.engine.read_rows(&data.rows, &prompts, &progress)?;
+        let reads = self.engine.read_rows(&data.rows, &prompts, self.package.attention_mode(), &progress)?;
+        Ok(Reads { header: ReadsHeader { count: reads.len(), ..header }, reads })
+    }
+
+    /// What identifies this model's reads. It hashes the weights.
+    pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
         let decision = &self.package.decision;
-        let header = ReadsHeader {
+        Ok(ReadsHeader {
             model: decision.name.clone(),
-            made_from,
+            made_from: self.package.made_from()?,
             calibration: decision.calibration.clone(),
-            count: reads.len(),
-        };
-        Ok(Reads { header, reads })
+            count: 0,
+        })
+    }
+
+    /// The modes that a request may ask for.
+    pub fn modes(&self) -> Vec<AttentionMode> {
+        [AttentionMode::Causal]
+            .into_iter()
+            .chain(self.policy.reads_two_way.then_some(AttentionMode::Bidirectional))
+            .collect()
     }
 }

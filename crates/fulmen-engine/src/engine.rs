@@ -1,5 +1,7 @@
 //! Runs prompts through a model and returns their label logits.
 
+use std::ops::Range;
+
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
 use fulmen_kernels::{Ops, to_vec};
@@ -7,9 +9,9 @@ use fulmen_models::{State, TextModel};
 
 use crate::{Batch, EngineError, Progress};
 
-/// How many tokens a pass takes besides its first prompt. It bounds memory, and is enough to keep the
-/// matrix products efficient.
-const BATCH_TOKENS: usize = 1024;
+/// The most tokens in one pass, except that a two-way prompt is never divided. It bounds memory, and is
+/// enough to keep the matrix products efficient.
+pub const PASS_TOKENS: usize = 1024;
 /// Rows read between two updates of the progress bar.
 const ROWS_PER_STEP: usize = 8;
 
@@ -17,33 +19,59 @@ const ROWS_PER_STEP: usize = 8;
 pub struct Engine {
     model: TextModel,
     opening: Vec<u32>,
-    opening_state: Option<State>,
+    after_opening: Progression,
+}
+
+/// How far the model has read.
+#[derive(Clone, Default)]
+struct Progression {
+    tokens: usize,
+    state: Option<State>,
 }
 
 impl Engine {
     /// Runs `opening` once. Prompts that start with it continue from its state.
     pub fn new(model: TextModel, opening: Vec<u32>) -> Self {
-        let remember = || model.remember(Batch::new(&[&opening], 0).input(&model, None));
-        Self { opening_state: (!opening.is_empty()).then(remember), opening, model }
+        let mut engine = Self { model, opening, after_opening: Progression::default() };
+        while engine.after_opening.tokens < engine.opening.len() {
+            engine.after_opening = engine.advance(&engine.after_opening, &engine.opening);
+        }
+        engine
+    }
+
+    /// The model's ops.
+    pub fn ops(&self) -> &Ops {
+        self.model.ops()
     }
 
     /// The logit of each label token of each prompt.
-    pub fn read(&self, prompts: &[&Prompt]) -> Result<Vec<Vec<f32>>, EngineError> {
+    pub fn read(&self, prompts: &[&Prompt], mode: AttentionMode) -> Result<Vec<Vec<f32>>, EngineError> {
+        self.read_while(prompts, mode, &|| true)
+    }
+
+    /// As [`read`](Self::read), but it gives up between passes once the work is no longer wanted.
+    pub fn read_while(
+        &self,
+        prompts: &[&Prompt],
+        mode: AttentionMode,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Vec<Vec<f32>>, EngineError> {
         let mut order: Vec<usize> = (0..prompts.len()).collect();
         order.sort_by_key(|&index| &prompts[index].token_ids);
-        let sorted: Vec<&[u32]> = order.iter().map(|&index| prompts[index].token_ids.as_slice()).collect();
-        let mut logits = vec![Vec::new(); prompts.len()];
-        let mut done = 0;
-        while done < sorted.len() {
-            let batch = done..done + batch_len(&sorted[done..]);
-            let labels: Vec<&[u32]> =
-                order[batch.clone()].iter().map(|&at| prompts[at].label_ids.as_slice()).collect();
-            let mut values = self.run(&sorted[batch.clone()], &labels)?.into_iter();
-            for (&index, labels) in order[batch.clone()].iter().zip(labels) {
-                logits[index] = values.by_ref().take(labels.len()).collect();
-            }
-            done = batch.end;
+        let (sequences, labels) = order
+            .iter()
+            .map(|&at| (prompts[at].token_ids.as_slice(), prompts[at].label_ids.as_slice()))
+            .unzip();
+        let mut walk = Walk { engine: self, sequences, labels, is_wanted, logits: Vec::new() };
+        match mode {
+            _ if prompts.is_empty() => {}
+            AttentionMode::Causal => walk.one_way(self.start(&walk.sequences), 0..prompts.len())?,
+            AttentionMode::Bidirectional => walk.two_way()?,
         }
+        let (mut logits, mut values) = (vec![Vec::new(); prompts.len()], walk.logits.into_iter());
+        order
+            .into_iter()
+            .for_each(|at| logits[at] = values.by_ref().take(prompts[at].label_ids.len()).collect());
         Ok(logits)
     }
 
@@ -52,6 +80,7 @@ impl Engine {
         &self,
         rows: &[Row],
         prompts: &[Vec<Prompt>],
+        mode: AttentionMode,
         progress: &Progress,
     ) -> Result<Vec<Read>, EngineError> {
         let mut reads = Vec::new();
@@ -61,7 +90,7 @@ impl Engine {
                 .iter()
                 .flat_map(|row| row.request.questions.iter().zip(&row.golds).map(move |q| (row, q)));
             for (((row, (question, gold)), prompt), logits) in
-                questions.zip(&prompts).zip(self.read(&prompts)?)
+                questions.zip(&prompts).zip(self.read(&prompts, mode)?)
             {
                 reads.push(Read {
                     id: row.id.clone(),
@@ -69,7 +98,7 @@ impl Engine {
                     family: row.family.clone(),
                     question: question.id.clone(),
                     kind: question.kind,
-                    attention_mode: AttentionMode::Causal,
+                    attention_mode: mode,
                     options: question.options.iter().map(|option| option.key.clone()).collect(),
                     logits: prompt.option_logits(&logits),
                     gold: gold.option,
@@ -81,42 +110,177 @@ impl Engine {
         Ok(reads)
     }
 
-    /// The model's ops.
-    pub fn ops(&self) -> &Ops {
-        self.model.ops()
+    /// One one-way pass: the logits of each sequence's own labels, joined in order.
+    pub fn run(&self, sequences: &[&[u32]], labels: &[&[u32]]) -> Result<Vec<f32>, EngineError> {
+        let start = self.start(sequences);
+        self.pass(&Batch::new(sequences, start.tokens), start.state.as_ref(), labels)
     }
 
-    /// One pass: the logits of each sequence's own labels, joined in order.
-    pub fn run(&self, sequences: &[&[u32]], labels: &[&[u32]]) -> Result<Vec<f32>, EngineError> {
+    fn start(&self, sequences: &[&[u32]]) -> Progression {
         let continues =
             |tokens: &&[u32]| tokens.len() > self.opening.len() && tokens.starts_with(&self.opening);
-        let carried = self.opening_state.as_ref().filter(|_| sequences.iter().all(continues));
-        let batch = Batch::new(sequences, carried.map_or(0, |_| self.opening.len()));
+        if sequences.iter().all(continues) { self.after_opening.clone() } else { Progression::default() }
+    }
+
+    /// Reads on in `sequence`, for one pass at most.
+    fn advance(&self, from: &Progression, sequence: &[u32]) -> Progression {
+        let tokens = sequence.len().min(from.tokens + PASS_TOKENS);
+        let batch = Batch::new(&[&sequence[..tokens]], from.tokens);
+        Progression {
+            tokens,
+            state: Some(rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state.as_ref())))),
+        }
+    }
+
+    fn pass(
+        &self,
+        batch: &Batch,
+        carried: Option<&State>,
+        labels: &[&[u32]],
+    ) -> Result<Vec<f32>, EngineError> {
         // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
         let logits = rayon::scope(|_| to_vec(batch.label_logits(&self.model, carried, labels)));
         if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
     }
 }
 
-/// How many of the sorted sequences go into the next pass. After a long first one, as much again is
-/// allowed, so that recomputing a shared record never more than doubles the work.
-fn batch_len(sorted: &[&[u32]]) -> usize {
-    let mut room = BATCH_TOKENS.max(sorted[0].len());
-    let fits = |[previous, next]: &&[&[u32]; 2]| {
-        room.checked_sub(next.len() - common_prefix_len([*previous, *next])).map(|left| room = left).is_some()
-    };
-    1 + sorted.array_windows().take_while(fits).count()
+/// One reading of sorted sequences, in order.
+struct Walk<'a> {
+    engine: &'a Engine,
+    sequences: Vec<&'a [u32]>,
+    labels: Vec<&'a [u32]>,
+    is_wanted: &'a dyn Fn() -> bool,
+    logits: Vec<f32>,
+}
+
+impl Walk<'_> {
+    fn check_wanted(&self) -> Result<(), EngineError> {
+        if (self.is_wanted)() { Ok(()) } else { Err(EngineError::Abandoned) }
+    }
+
+    fn pass(
+        &mut self,
+        batch: Batch,
+        carried: Option<&State>,
+        range: Range<usize>,
+    ) -> Result<(), EngineError> {
+        self.check_wanted()?;
+        self.logits.extend(self.engine.pass(&batch, carried, &self.labels[range])?);
+        Ok(())
+    }
+
+    fn two_way(&mut self) -> Result<(), EngineError> {
+        for range in
+            pack(Vec::from_iter((0..self.sequences.len()).map(|at| (at + 1, self.sequences[at].len()))), 0)
+        {
+            self.pass(Batch::two_way(&self.sequences[range.clone()]), None, range)?;
+        }
+        Ok(())
+    }
+
+    /// Reads sequences that all go on from `from`. What they share is read a pass at a time, and only once.
+    fn one_way(&mut self, mut from: Progression, range: Range<usize>) -> Result<(), EngineError> {
+        let sequences = self.sequences[range.clone()].to_vec();
+        // Each keeps its last token, which gives its logits.
+        let shared =
+            common_prefix_len([&sequences[0][..sequences[0].len() - 1], sequences[sequences.len() - 1]]);
+        let total = distinct_tokens(&sequences);
+        while total - from.tokens > PASS_TOKENS && from.tokens < shared {
+            self.check_wanted()?;
+            from = self.engine.advance(&from, &sequences[0][..shared]);
+        }
+        if total - from.tokens <= PASS_TOKENS {
+            return self.pass(Batch::new(&sequences, from.tokens), from.state.as_ref(), range);
+        }
+        let next = |sequence: &[u32]| (sequence[shared], sequence.len() == shared + 1);
+        let branches = sequences.chunk_by(|a, b| next(a) == next(b)).scan(range.start, |end, branch| {
+            *end += branch.len();
+            Some((*end, distinct_tokens(branch) - shared))
+        });
+        pack(branches.collect(), range.start)
+            .into_iter()
+            .try_for_each(|part| self.one_way(from.clone(), part))
+    }
+}
+
+/// The size of the tree of sorted sequences.
+fn distinct_tokens(sorted: &[&[u32]]) -> usize {
+    sorted[0].len()
+        + sorted
+            .array_windows()
+            .map(|&[previous, next]| next.len() - common_prefix_len([previous, next]))
+            .sum::<usize>()
+}
+
+/// Joins consecutive items, each given by its end and its tokens, while they fit one pass.
+fn pack(items: Vec<(usize, usize)>, start: usize) -> Vec<Range<usize>> {
+    let (mut ranges, mut used): (Vec<Range<usize>>, _) = (Vec::new(), 0);
+    for (end, tokens) in items {
+        used += tokens;
+        match ranges.last_mut() {
+            Some(last) if used <= PASS_TOKENS => last.end = end,
+            last => {
+                let start = last.map_or(start, |last| last.end);
+                ranges.push(start..end);
+                used = tokens;
+            }
+        }
+    }
+    ranges
 }
 
 #[cfg(test)]
 mod tests {
+    use fulmen_formats::Encoding;
+    use fulmen_kernels::Isa;
+    use fulmen_models::{Architecture, Checkpoint};
+
     use super::*;
 
     #[test]
-    fn only_new_tokens_count_against_a_batch() {
-        let prompt = |record: u32, question: u32| [vec![record; 900], vec![question; 400]].concat();
-        let prompts = [prompt(1, 5), prompt(1, 6), prompt(1, 7), prompt(1, 8), prompt(1, 9), prompt(2, 5)];
-        let sorted = prompts.each_ref().map(Vec::as_slice);
-        assert_eq!([batch_len(&sorted), batch_len(&sorted[3..]), batch_len(&sorted[5..])], [4, 2, 1]);
+    fn an_item_too_large_for_a_pass_goes_alone() {
+        assert_eq!(pack(vec![(3, 1000), (4, 24), (6, 1), (7, 5000), (9, 1)], 2), [2..4, 4..6, 6..7, 7..9]);
+    }
+
+    #[test]
+    fn reading_in_chunks_gives_the_logits_of_one_pass() {
+        let text = |seed: u32, length: u32| {
+            Vec::from_iter((0..length).map(|at| (at * at + seed * 31 + at * seed) % 251))
+        };
+        let (record, other) = (text(1, 2100), text(2, 1100));
+        let endings = [
+            text(3, 700),
+            text(4, 700),
+            vec![],
+            vec![],
+            vec![7],
+            vec![7, 8],
+            [vec![7], other.clone()].concat(),
+        ];
+        let sequences = Vec::from_iter(
+            endings.iter().map(|ending| [&record[..], ending].concat()).chain([other, text(1, 30)]),
+        );
+        let prompts = Vec::from_iter(sequences.iter().map(|tokens| {
+            let mut prompt = Prompt::of_labels(vec![3, 9]);
+            prompt.token_ids = tokens.clone();
+            prompt
+        }));
+        for architecture in Architecture::ALL {
+            let model =
+                TextModel::load(&Checkpoint::tiny(architecture, Encoding::F32), &Ops::tuned(Isa::best()));
+            let engine = Engine::new(model, Vec::new());
+            let chunked = engine.read(&Vec::from_iter(&prompts), AttentionMode::Causal).unwrap().concat();
+            let whole =
+                engine.run(&Vec::from_iter(sequences.iter().map(Vec::as_slice)), &[&[3, 9][..]; 9]).unwrap();
+            assert!(
+                chunked.len() == 18 && chunked.iter().zip(&whole).all(|(a, b)| (a - b).abs() < 1e-4),
+                "{architecture}"
+            );
+
+            let asked = std::cell::Cell::new(0);
+            let outcome = engine
+                .read_while(&[&prompts[0]], AttentionMode::Causal, &|| asked.replace(asked.get() + 1) == 0);
+            assert!(matches!(outcome, Err(EngineError::Abandoned)) && asked.get() == 2);
+        }
     }
 }

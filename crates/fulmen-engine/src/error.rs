@@ -27,6 +27,10 @@ pub enum EngineError {
     NotFinite,
     #[error("cannot convert the weights: {0}")]
     Weights(String),
+    #[error("{0}")]
+    Profile(String),
+    #[error("nobody waits for these reads any more")]
+    Abandoned,
     #[error(
         "{0}; unless the file or its manifest was changed, this device or build computes wrongly, so try another --device"
     )]

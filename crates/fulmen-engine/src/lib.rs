@@ -12,7 +12,9 @@ mod license;
 mod package;
 mod progress;
 pub mod self_check;
+mod serving;
 mod source;
+mod start_up;
 mod weights;
 
 pub use batch::Batch;

@@ -1,10 +1,11 @@
 //! Everything that makes a decision model, found and checked, before any of it goes to a device.
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use fulmen_decision::{
-    AttentionMode, Calibration, ChatSettings, Contract, ContractError, DecisionFile, Prompter, Responder,
-    ScoreConfidence, ServeConfig, Tokenizer,
+    Calibration, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, Prompter, Rereader,
+    Resolved, ScoreConfidence, ServeConfig, Tokenizer,
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
@@ -12,7 +13,7 @@ use fulmen_formats::{FormatError, sha256_files, text};
 
 use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision};
 
-use crate::{EngineError, Fetch, Replacements, Source, gguf_keys};
+use crate::{EngineError, Fetch, Replacements, Source, gguf_keys, serving};
 
 const WEIGHTS: &str = "weights_sha256";
 const BASE_MODEL: &str = "base_model";
@@ -26,8 +27,8 @@ pub struct Overrides {
     pub contract: Option<String>,
     /// A calibration file.
     pub calibration: Option<PathBuf>,
-    /// The most tokens in a prompt.
-    pub context: Option<usize>,
+    /// The profile and settings, the context among them.
+    pub profile: ProfileChoice,
 }
 
 /// A model's weights, tokenizer, contract and calibration.
@@ -46,12 +47,21 @@ pub struct Package {
     pub chat: ChatSettings,
     /// What a score's confidence means.
     pub score_confidence: ScoreConfidence,
+    /// The settings in force.
+    pub profile: Resolved,
+    /// When its weights last changed.
+    pub modified: SystemTime,
     /// What the user should know about how the model is asked.
     pub notices: Vec<String>,
     /// What the model answered when it was released, if it is still the same model.
     pub self_checks: Vec<SelfCheck>,
     /// The matrices that were converted on loading.
     pub(crate) converted: Option<(Precision, Replacements)>,
+    pub(crate) rereader: Option<Rereader>,
+    /// Whether the probes in its folder are about this very model.
+    pub(crate) is_as_shipped: bool,
+    /// How it was opened.
+    pub(crate) origin: (Source, Overrides),
     /// The hash of the weights that the adapter was trained on, unless the user named another base.
     expected_weights: Option<String>,
 }
@@ -71,7 +81,7 @@ impl Package {
         Self::open_source(Source::local(path)?, &Overrides::default(), None, None)
     }
 
-    fn open_source(
+    pub(crate) fn open_source(
         source: Source,
         overrides: &Overrides,
         contract: Option<Contract>,
@@ -115,7 +125,7 @@ impl Package {
                     .extend(failure.map(|reason| {
                         format!("using ChatML, as the model's chat template failed: {reason}")
                     }));
-                DecisionFile::new(source.name.clone(), usual)
+                DecisionFile::new(source.name.clone(), usual.clone())
             }
         };
         let artifact = source.artifact().unwrap_or_else(|error| {
@@ -127,6 +137,7 @@ impl Package {
             notices.push(format!("this artifact failed its gate: {}", artifact.failures().join("; ")));
         }
         let self_checks = if contract.is_none() { artifact.self_checks } else { Vec::new() };
+        let is_as_shipped = contract.is_none() && adapter.is_none() && base.path.is_dir();
         if let Some(mut contract) = contract {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
@@ -145,8 +156,12 @@ impl Package {
         }
 
         let trained_for = checkpoint.config().max_position_embeddings;
-        let context =
-            overrides.context.unwrap_or(trained_for.min(decision.contract.context.unwrap_or(usize::MAX)));
+        let own_context = trained_for.min(decision.contract.context.unwrap_or(usize::MAX));
+        let profile = overrides
+            .profile
+            .resolve(&serving::own_settings(&checkpoint, &decision, score_confidence))
+            .map_err(EngineError::Profile)?;
+        let context = Some(profile.values.context).filter(|&context| context > 0).unwrap_or(own_context);
         if context > trained_for {
             notices.push(format!(
                 "--context {context} is more than the {trained_for} positions that the model was made for"
@@ -155,9 +170,22 @@ impl Package {
         let records_its_base = adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
         let expected_weights =
             decision.made_from.get(WEIGHTS).filter(|_| records_its_base && overrides.base.is_none());
+        let prompter = Prompter::new(decision.contract.clone(), tokenizer, context)?;
+        let rereader = (profile.values.reread_below > 0.0)
+            .then(|| Rereader::new(profile.values.reread_layout, &prompter, &usual));
+        let weights = if adapter.is_some() {
+            source.path.join(Adapter::WEIGHTS)
+        } else {
+            checkpoint.files().swap_remove(0)
+        };
         Ok(Self {
             expected_weights: expected_weights.cloned(),
-            prompter: Prompter::new(decision.contract.clone(), tokenizer, context)?,
+            rereader: rereader.transpose()?,
+            modified: weights.metadata().and_then(|file| file.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
+            origin: (source.clone(), overrides.clone()),
+            prompter,
+            profile,
+            is_as_shipped,
             adapter: adapter.map(|adapter| (adapter, source.path)),
             converted: None,
             self_checks,
@@ -173,28 +201,6 @@ impl Package {
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.decision.calibration.clone().unwrap_or_default()
-    }
-
-    /// Whether requests that name no mode are meant to be read two-way.
-    pub fn defaults_to_two_way(&self) -> bool {
-        self.decision.attention_mode == AttentionMode::Bidirectional
-    }
-
-    /// [`notices`](Self::notices), and what else someone who reads the model should know.
-    pub fn reading_notices(&self) -> Vec<String> {
-        let read_one_way = self.defaults_to_two_way().then(|| Responder::READ_ONE_WAY.to_owned());
-        self.notices.iter().cloned().chain(read_one_way).collect()
-    }
-
-    /// [`reading_notices`](Self::reading_notices), and what else someone who uses its probabilities should know.
-    pub fn answering_notices(&self) -> Vec<String> {
-        let mut notices = self.reading_notices();
-        if self.decision.calibration.is_none() {
-            notices.push(
-                "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`".into(),
-            );
-        }
-        notices
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.

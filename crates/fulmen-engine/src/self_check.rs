@@ -2,7 +2,7 @@
 //!
 //! Hashes show that a file is intact. Only answers show that a build and a device compute it rightly.
 
-use fulmen_decision::{Request, RequestError, softmax};
+use fulmen_decision::{AttentionMode, Request, RequestError, softmax};
 use fulmen_formats::manifest::SelfCheck;
 use indexmap::IndexMap;
 use serde_json::json;
@@ -30,7 +30,7 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
         request.questions.iter().map(|q| (q.id.clone(), calibration.of(q.kind, q.options.len())));
     let mut check =
         SelfCheck { request: body, temperatures: temperatures.collect(), probabilities: IndexMap::new() };
-    check.probabilities = match ask(package, engine, &check) {
+    check.probabilities = match ask(package, engine, &check, AttentionMode::Causal) {
         Err(EngineError::Request(_)) => return Ok(None),
         answered => answered?,
     };
@@ -43,25 +43,35 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
     Ok(Some(check))
 }
 
-/// Runs the package's self-checks, and returns how many passed. Those that exceed a shortened context are skipped.
-pub fn replay(package: &Package, engine: &Engine) -> Result<usize, EngineError> {
-    let tolerance = if engine.ops().is_tuned() { CPU_TOLERANCE } else { OTHER_TOLERANCE };
+/// How far a self-check's probability may stray on this engine's device.
+pub(crate) fn tolerance(engine: &Engine) -> f64 {
+    if engine.ops().is_tuned() { CPU_TOLERANCE } else { OTHER_TOLERANCE }
+}
+
+/// Asks each check again, and returns how many passed. Those that exceed a shortened context are skipped.
+pub(crate) fn replay(
+    package: &Package,
+    engine: &Engine,
+    checks: &[SelfCheck],
+    mode: AttentionMode,
+    tolerance: f64,
+) -> Result<usize, EngineError> {
     let mut passed = 0;
-    for check in &package.self_checks {
+    for check in checks {
         let failure = |detail: String| {
             EngineError::SelfCheck(format!("{} fails its self-check: {detail}", package.base.path.display()))
         };
-        let found = match ask(package, engine, check) {
+        let found = match ask(package, engine, check, mode) {
             Err(EngineError::Request(RequestError::TooLong { .. })) => continue,
             answered => answered.map_err(|error| failure(error.to_string()))?,
         };
-        for (id, options) in &found {
-            for (option, found) in options {
-                let expected = check.probabilities.get(id).and_then(|options| options.get(option));
-                if !expected.is_some_and(|expected| (found - expected).abs() <= tolerance) {
-                    let expected = expected.map_or("none".into(), f64::to_string);
+        for (id, options) in &check.probabilities {
+            for (option, expected) in options {
+                let found =
+                    found.get(id).and_then(|options| options.get(option)).copied().unwrap_or(f64::NAN);
+                if !(-tolerance..=tolerance).contains(&(found - expected)) {
                     return Err(failure(format!(
-                        "question {id:?} gives {option:?} {found:.5}, and the manifest has {expected}"
+                        "question {id:?} gives {option:?} {found:.5}, where {expected} was recorded"
                     )));
                 }
             }
@@ -76,10 +86,11 @@ fn ask(
     package: &Package,
     engine: &Engine,
     check: &SelfCheck,
+    mode: AttentionMode,
 ) -> Result<IndexMap<String, IndexMap<String, f64>>, EngineError> {
     let request = Request::parse(&check.request.to_string())?;
     let prompts = package.prompter.prompts(&request)?;
-    let logits = engine.read(&Vec::from_iter(&prompts))?;
+    let logits = engine.read(&Vec::from_iter(&prompts), mode)?;
     let answers =
         request.questions.into_iter().zip(prompts).zip(logits).map(|((question, prompt), logits)| {
             let temperature = check.temperatures.get(&question.id).copied().unwrap_or(1.0);

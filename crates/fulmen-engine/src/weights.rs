@@ -57,8 +57,13 @@ impl Package {
         }
         let progress = Progress::steps(&format!("converting to {precision}"), assignment.len());
         self.converted = Some((precision, self.convert(&assignment, None, || progress.advance(1))?));
-        self.self_checks.clear();
+        (self.self_checks, self.is_as_shipped) = (Vec::new(), false);
         Ok(())
+    }
+
+    /// The precision that the weights were converted to on loading, if any.
+    pub fn precision(&self) -> Option<Precision> {
+        self.converted.as_ref().map(|(precision, _)| *precision)
     }
 
     /// A warning if `assignment` would round weights that are already quantized.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fulmen_decision::DecisionFile;
+use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_engine::{Package, gguf_keys};
 use fulmen_formats::gguf::{self, Gguf, Metadata};
 use fulmen_formats::{Encoding, Importance, StoredTensor, TensorHeader};
@@ -15,7 +15,8 @@ use crate::tally::{self, Tallied};
 pub fn notice(package: &Package) -> Option<String> {
     let mut changes = package.decision.contract.lost_in_systemone();
     changes.extend((package.calibration().causal.noul_floor > 0.0).then_some("there is no yes/no floor"));
-    changes.extend(package.defaults_to_two_way().then_some("reading is one-way"));
+    changes
+        .extend((package.attention_mode() == AttentionMode::Bidirectional).then_some("reading is one-way"));
     (!changes.is_empty())
         .then(|| format!("a GGUF file follows llama-server's decision route, where {}", changes.join("; ")))
 }

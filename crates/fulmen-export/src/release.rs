@@ -1,12 +1,13 @@
 //! Writing a release: each artifact is written, opened again from disk and measured. The manifest comes last.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::thread::{self, ScopedJoinHandle};
 
 use fulmen_calibrate::{Reading, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
-use fulmen_decision::{Calibration, DecisionFile};
+use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
 use fulmen_engine::{Package, Progress, log, self_check};
 use fulmen_formats::manifest::{Artifact, FileRecord, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
@@ -62,8 +63,15 @@ impl Plan<'_> {
 
         let (artifacts, made_from) = thread::scope(|scope| {
             let hashing = Some(scope.spawn(|| checked.map_or_else(|| self.made_from(), Ok)));
-            let mut writer =
-                Writer { plan: self, folder, ops, importance, made_from, hashing, reference: None };
+            let mut writer = Writer {
+                plan: self,
+                folder,
+                ops,
+                importance,
+                made_from,
+                hashing,
+                references: BTreeMap::new(),
+            };
             let artifacts =
                 self.settings.targets().map(|target| writer.artifacts(target)).collect::<Result<Vec<_>, _>>();
             artifacts.map(|artifacts| (artifacts, writer.made_from))
@@ -126,8 +134,8 @@ struct Writer<'a> {
     /// Complete once `hashing` has been taken.
     made_from: MadeFrom,
     hashing: Option<ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>>,
-    /// The source's reads of the gate's rows, once they are needed.
-    reference: Option<Vec<Read>>,
+    /// The source's reads of the gate's rows, in each mode that an artifact has needed.
+    references: BTreeMap<AttentionMode, Vec<Read>>,
 }
 
 impl Writer<'_> {
@@ -211,10 +219,16 @@ impl Writer<'_> {
         }
     }
 
-    fn read(&self, package: &Package, rows: &Dataset, task: &str) -> Result<Vec<Read>, ExportError> {
+    fn read(
+        &self,
+        package: &Package,
+        rows: &Dataset,
+        mode: AttentionMode,
+        task: &str,
+    ) -> Result<Vec<Read>, ExportError> {
         let (prompts, progress) =
             (rows.prompts(&package.prompter)?, Progress::steps(task, rows.question_count()));
-        Ok(package.engine(self.ops).read_rows(&rows.rows, &prompts, &progress)?)
+        Ok(package.engine(self.ops).read_rows(&rows.rows, &prompts, mode, &progress)?)
     }
 
     /// The temperatures that suit the artifact at `path`, if they are asked for and can be fitted.
@@ -227,7 +241,8 @@ impl Writer<'_> {
         let Some(rows) = self.plan.rows.calibration.filter(|_| self.plan.settings.refit) else {
             return Ok(None);
         };
-        let reads = self.read(&Package::open_path(path)?, rows, &format!("refitting {target}"))?;
+        let written = Package::open_path(path)?;
+        let reads = self.read(&written, rows, written.attention_mode(), &format!("refitting {target}"))?;
         let DecisionFile { name: model, calibration, made_from, .. } = decision.clone();
         let fitted = calibrate(&Reads {
             header: ReadsHeader { model, made_from, calibration, count: reads.len() },
@@ -247,13 +262,13 @@ impl Writer<'_> {
         }
         let written = Package::open_path(path)?;
         if let Some(rows) = rows.gate {
-            let reference = match self.reference.take() {
-                Some(reads) => reads,
-                None => self.read(source, rows, "reading the source")?,
-            };
-            let reads = self.read(&written, rows, &format!("gating {target}"))?;
+            let mode = written.attention_mode();
+            if !self.references.contains_key(&mode) {
+                self.references.insert(mode, self.read(source, rows, mode, "reading the source")?);
+            }
+            let reads = self.read(&written, rows, mode, &format!("gating {target}"))?;
             let comparison = compare(
-                Reading { reads: self.reference.insert(reference), calibration: &source.calibration() },
+                Reading { reads: &self.references[&mode], calibration: &source.calibration() },
                 Reading { reads: &reads, calibration: &written.calibration() },
             );
             artifact.gate = Some(gate::judge(comparison, settings.limits(target)));

@@ -116,7 +116,7 @@ impl TextModel {
     }
 
     fn run(&self, input: Input, mut state: Option<&mut State>) -> Tensor<2> {
-        let mut pass = LayerPass::new(&self.ops, input.tree, &input.positions);
+        let mut pass = LayerPass::new(&self.ops, input.tree, &input.positions, input.two_way);
         let mut hidden = input.embeddings;
         for (index, layer) in self.layers.iter().enumerate() {
             if index + 1 == self.layers.len() {

@@ -17,6 +17,8 @@ pub struct Input<'a> {
     pub outputs: &'a [usize],
     /// The state of the tokens that the tree continues.
     pub carried: Option<&'a State>,
+    /// Whether full-attention layers see each whole sequence. Every sequence must then be a branch of its own.
+    pub two_way: bool,
 }
 
 /// What the layers remember of a sequence, so that a later pass can continue it.
@@ -46,13 +48,23 @@ pub(crate) struct LayerPass<'a> {
     /// Where the current layer leaves its state.
     pub state: Option<LayerState>,
     positions: &'a [[usize; 3]],
+    two_way: bool,
     outputs: Option<&'a [usize]>,
     geometries: Vec<(AttentionConfig, Geometry)>,
 }
 
 impl<'a> LayerPass<'a> {
-    pub fn new(ops: &'a Ops, tree: &'a TokenTree, positions: &'a [[usize; 3]]) -> Self {
-        Self { ops, tree, carried: None, state: None, positions, outputs: None, geometries: Vec::new() }
+    pub fn new(ops: &'a Ops, tree: &'a TokenTree, positions: &'a [[usize; 3]], two_way: bool) -> Self {
+        Self {
+            ops,
+            tree,
+            carried: None,
+            state: None,
+            positions,
+            two_way,
+            outputs: None,
+            geometries: Vec::new(),
+        }
     }
 
     /// From now on only these rows leave a layer. The others still serve as keys.
@@ -86,6 +98,7 @@ impl<'a> LayerPass<'a> {
             [sin, cos].map(|values| self.ops.tensor(values, [self.positions.len(), frequencies.len()]));
         let partner_offset = rope.dims / 2;
         let every_row: Vec<usize> = (0..self.tree.rows()).collect();
+        let queries = self.outputs.unwrap_or(&every_row);
         let geometry = Geometry {
             query_rotation: Rotation {
                 cos: self.outputs_of(cos.clone()),
@@ -93,7 +106,10 @@ impl<'a> LayerPass<'a> {
                 partner_offset,
             },
             key_rotation: Rotation { cos, sin, partner_offset },
-            mask: self.ops.causal_mask(self.tree, self.outputs.unwrap_or(&every_row), config.sliding_window),
+            mask: match config.sliding_window {
+                None if self.two_way => self.ops.two_way_mask(self.tree, queries),
+                window => self.ops.causal_mask(self.tree, queries, window),
+            },
         };
         self.geometries.push((config.clone(), geometry.clone()));
         geometry

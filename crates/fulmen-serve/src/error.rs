@@ -1,63 +1,129 @@
 //! Every failure as a status and a JSON body, with the codes of H2O's server.
 
+use std::time::Duration;
+
 use axum::Json;
-use axum::http::StatusCode;
-use axum::http::header::RETRY_AFTER;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use fulmen_decision::RequestError;
-use serde_json::json;
+use fulmen_decision::{Request, RequestError};
+use serde::Serialize;
+use utoipa::ToSchema;
 
+use crate::body::BODY_TIMEOUT;
+
+/// The panic's own message is in the server's log.
+pub const CRASHED: &str = "the engine failed, which is a bug in Fulmen";
+
+#[derive(Debug, thiserror::Error)]
 pub enum ServeError {
-    Request(RequestError),
-    TooLarge,
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error("{reason}")]
+    Invalid { param: String, reason: String },
+    #[error("this server needs its key; send `Authorization: Bearer KEY`")]
+    Unauthorized,
+    #[error("this route does not take that method; see /openapi.json")]
     WrongMethod,
+    #[error("the body did not arrive within {} s; send it again", BODY_TIMEOUT.as_secs())]
+    Stalled,
+    #[error("{}", Request::too_large())]
+    TooLarge,
+    #[error("the Content-Encoding is unknown; use zstd, gzip, deflate, br or none")]
+    UnknownEncoding,
+    #[error("the calibration stays as it was: {0}")]
+    NotReloaded(String),
+    #[error("the queue is full; try again")]
     Busy,
+    #[error("{0}")]
     Engine(String),
+    #[error("there was no answer within {} s; shorten the request, or raise --timeout", .0.as_secs_f64())]
+    TimedOut(Duration),
+    #[error("the server is warming up; try again")]
+    Warming,
+    #[error("{0}")]
+    Broken(String),
 }
 
-impl From<RequestError> for ServeError {
-    fn from(error: RequestError) -> Self {
-        Self::Request(error)
-    }
+/// The body of every error.
+#[derive(Serialize, ToSchema)]
+pub struct ErrorBody {
+    /// The cause and the fix.
+    detail: String,
+    /// The same in OpenAI's shape, on `/v1/decisions`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<OpenAiError>,
 }
+
+#[derive(Serialize, ToSchema)]
+struct OpenAiError {
+    message: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+/// Names a failure in logs and metrics without quoting the request.
+#[derive(Clone, Copy)]
+pub struct Cause(pub &'static str);
 
 impl ServeError {
-    /// The work panicked. The panic's own message is in the server's log.
     pub fn crashed() -> Self {
-        Self::Engine("the engine failed on this request, which is a bug in Fulmen".into())
+        Self::Engine(CRASHED.into())
+    }
+
+    fn status_and_cause(&self) -> (StatusCode, &'static str) {
+        use RequestError::*;
+
+        match self {
+            Self::Request(NoQuestions | Setting(_)) | Self::Invalid { .. } => {
+                (StatusCode::BAD_REQUEST, "invalid_request")
+            }
+            Self::Request(Json(_) | Malformed(_) | Question { .. }) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "malformed")
+            }
+            Self::Request(Images) => (StatusCode::UNPROCESSABLE_ENTITY, "images"),
+            Self::Request(TooManyOptions { .. }) => (StatusCode::UNPROCESSABLE_ENTITY, "too_many_options"),
+            Self::Request(TooLong { .. } | RecordTooLong { .. } | TooManyTokens { .. }) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "context_length_exceeded")
+            }
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
+            Self::Stalled => (StatusCode::REQUEST_TIMEOUT, "stalled"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::UnknownEncoding => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_encoding"),
+            Self::NotReloaded(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_reloaded"),
+            Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
+            Self::Engine(_) => (StatusCode::BAD_GATEWAY, "engine_failed"),
+            Self::TimedOut(_) => (StatusCode::BAD_GATEWAY, "timed_out"),
+            Self::Warming => (StatusCode::SERVICE_UNAVAILABLE, "warming"),
+            Self::Broken(_) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),
+        }
+    }
+
+    pub fn respond(self, for_openai: bool) -> Response {
+        let ((status, code), detail) = (self.status_and_cause(), self.to_string());
+        let error = for_openai.then(|| OpenAiError {
+            message: detail.clone(),
+            kind: if status.is_client_error() { "invalid_request_error" } else { "server_error" },
+            param: if let Self::Invalid { param, .. } = &self { Some(param.clone()) } else { None },
+            code,
+        });
+        let mut response = (status, Json(ErrorBody { detail, error })).into_response();
+        response.extensions_mut().insert(Cause(code));
+        let header = match self {
+            Self::Busy | Self::Warming => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            Self::Unauthorized => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            _ => None,
+        };
+        response.headers_mut().extend(header);
+        response
     }
 }
 
 impl IntoResponse for ServeError {
     fn into_response(self) -> Response {
-        let body = |detail: &str| Json(json!({"detail": detail}));
-        match self {
-            Self::Request(error) => {
-                let status = match error {
-                    RequestError::NoQuestions | RequestError::Setting(_) => StatusCode::BAD_REQUEST,
-                    RequestError::Json(_)
-                    | RequestError::Malformed(_)
-                    | RequestError::Question { .. }
-                    | RequestError::Images
-                    | RequestError::TooManyOptions { .. }
-                    | RequestError::TooLong { .. }
-                    | RequestError::TooManyTokens { .. } => StatusCode::UNPROCESSABLE_ENTITY,
-                };
-                (status, body(&error.to_string())).into_response()
-            }
-            Self::TooLarge => {
-                (StatusCode::PAYLOAD_TOO_LARGE, body(&fulmen_decision::Request::too_large().to_string()))
-                    .into_response()
-            }
-            Self::WrongMethod => {
-                (StatusCode::METHOD_NOT_ALLOWED, body("use POST for /v1/systemone and GET for /health"))
-                    .into_response()
-            }
-            Self::Busy => {
-                (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], body("the queue is full; try again"))
-                    .into_response()
-            }
-            Self::Engine(reason) => (StatusCode::BAD_GATEWAY, body(&reason)).into_response(),
-        }
+        self.respond(false)
     }
 }

@@ -1,55 +1,81 @@
-//! The HTTP server: `POST /v1/systemone` and `GET /health`.
+//! The HTTP server. `docs/api.md` describes its routes.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod access;
+mod app;
+mod body;
+mod connections;
 mod error;
+mod metrics;
 mod queue;
 mod routes;
+mod worker;
 
 use std::io;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fulmen_engine::Decider;
+use fulmen_engine::{Decider, log};
 use tokio::sync::oneshot;
 
-/// How long accepted requests get after a stop signal. Without a limit, one stalled caller would block the stop.
-const GRACE: Duration = Duration::from_secs(30);
+use app::{App, Readiness};
 
-/// Answers on `listener` until Ctrl-C or SIGTERM, then finishes the requests that it has accepted.
-/// A second signal ends it at once. `self_checks` is how many of those the model has passed.
-pub fn serve(listener: TcpListener, decider: Decider, self_checks: usize) -> io::Result<()> {
+/// How a server runs.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Every route but `/health` then needs it as a bearer token.
+    pub api_key: Option<String>,
+    /// The most requests that are being prepared, waiting or running.
+    pub queue: usize,
+    /// Waiting requests join a batch while it has no more tokens than this.
+    pub batch_tokens: usize,
+    /// How long a request may wait for its answer.
+    pub timeout: Option<Duration>,
+    /// Where to log reads.
+    pub read_log: Option<PathBuf>,
+    /// Whether the model's self-checks and probes are run.
+    pub self_check: bool,
+    /// Whether each request gets a line on standard error.
+    pub access_log: bool,
+}
+
+/// Listens at once, answers 503 while `load` runs and the models warm up, and then serves until Ctrl-C or
+/// SIGTERM. The first model is the default one.
+pub fn serve(
+    listener: TcpListener,
+    options: Options,
+    load: impl FnOnce() -> Result<Vec<Decider>, String> + Send + 'static,
+) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let router = routes::router(Arc::new(decider), self_checks);
-    tokio::runtime::Runtime::new()?.block_on(async {
-        let (drain, draining) = oneshot::channel();
-        let server = axum::serve(tokio::net::TcpListener::from_std(listener)?, router)
-            .with_graceful_shutdown(async { drop(draining.await) });
-        let deadline = async {
-            stop_signal().await?;
-            let _ = drain.send(());
-            tokio::time::timeout(GRACE, stop_signal()).await.unwrap_or(Ok(()))
-        };
+    let (address, app) = (listener.local_addr()?, Arc::new(App::new(options)));
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        let signals = connections::Signals::new()?;
+        let (stop, stopped) = oneshot::channel();
+        let engine = app.clone();
+        std::thread::spawn(move || match load().and_then(|deciders| engine.start(deciders)) {
+            Ok(Readiness::Ready(models)) => {
+                log(format_args!("serving {} at http://{address} (Ctrl-C stops it)", models.names().join(", ")));
+                worker::run(&engine);
+            }
+            Ok(Readiness::Broken(reason)) => {
+                log(format_args!("error: {reason}\nevery request to http://{address} gets 503; --no-self-check serves anyway"));
+                // The server stays up to say so.
+                std::mem::forget(stop);
+            }
+            Err(reason) => _ = stop.send(reason),
+        });
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         tokio::select! {
-            outcome = server => outcome,
-            outcome = deadline => outcome,
+            () = connections::accept(listener, routes::router(app.clone()), signals) => Ok(()),
+            reason = stopped => Err(io::Error::other(reason.unwrap_or(error::CRASHED.into()))),
         }
-    })
-}
-
-#[cfg(unix)]
-async fn stop_signal() -> io::Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        interrupted = tokio::signal::ctrl_c() => interrupted,
-        _ = terminate.recv() => Ok(()),
-    }
-}
-
-#[cfg(not(unix))]
-async fn stop_signal() -> io::Result<()> {
-    tokio::signal::ctrl_c().await
+    });
+    app.access_log.flush();
+    // Work that nobody waits for any more must not delay the exit.
+    runtime.shutdown_background();
+    outcome
 }

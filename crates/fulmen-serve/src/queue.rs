@@ -1,64 +1,106 @@
-//! One thread runs the model. Requests wait for it in a bounded queue.
+//! The one bounded queue in which requests wait for the model, and the batches that leave it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Instant;
 
-use fulmen_decision::{Prompt, Request, Response};
-use fulmen_engine::Decider;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use fulmen_decision::{Inquiry, Response, Usage};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
+use crate::access::RequestId;
+use crate::app::Model;
 use crate::error::ServeError;
 
-/// Requests being tokenized, waiting or running.
-const CAPACITY: usize = 128;
-
-struct Job {
-    request: Request,
-    prompts: Vec<Prompt>,
-    arrived: Instant,
-    reply: oneshot::Sender<Result<Response, ServeError>>,
-    _place: OwnedSemaphorePermit,
+pub struct Job {
+    pub id: RequestId,
+    pub model: Arc<Model>,
+    pub inquiry: Inquiry,
+    pub queued: Instant,
+    /// Closed once the caller has left or timed out.
+    pub reply: oneshot::Sender<Result<Response, ServeError>>,
 }
 
-#[derive(Clone)]
+impl Job {
+    pub fn tokens(&self) -> usize {
+        Usage::processed(
+            self.inquiry.attention_mode,
+            self.inquiry.pending().map(|prompt| prompt.token_ids.as_slice()),
+        )
+    }
+}
+
 pub struct Queue {
-    decider: Arc<Decider>,
-    places: Arc<Semaphore>,
-    jobs: mpsc::Sender<Job>,
+    capacity: usize,
+    places: Semaphore,
+    waiting: Mutex<VecDeque<Job>>,
+    arrival: Condvar,
 }
 
 impl Queue {
-    /// Starts the model's thread, which ends when the last clone of the queue is dropped.
-    pub fn start(decider: Arc<Decider>) -> Self {
-        let (jobs, waiting) = mpsc::channel::<Job>();
-        let model = decider.clone();
-        std::thread::spawn(move || {
-            for job in waiting.into_iter().filter(|job| !job.reply.is_closed()) {
-                let outcome =
-                    catch_unwind(AssertUnwindSafe(|| model.answer(&job.request, job.prompts, job.arrived)));
-                if let Ok(answer) = outcome {
-                    // The caller may have left in the meantime.
-                    let _ = job.reply.send(answer.map_err(|error| ServeError::Engine(error.to_string())));
-                }
-            }
-        });
-        Self { decider, places: Arc::new(Semaphore::new(CAPACITY)), jobs }
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            places: Semaphore::new(capacity),
+            waiting: Mutex::default(),
+            arrival: Condvar::new(),
+        }
     }
 
-    /// Parses and tokenizes off the model's thread, then waits for the answer.
-    pub async fn decide(self, body: String) -> Result<Response, ServeError> {
-        let arrived = Instant::now();
-        let place = self.places.try_acquire_owned().map_err(|_| ServeError::Busy)?;
-        let (reply, answer) = oneshot::channel();
-        let prepare = move || {
-            let request = Request::parse(&body)?;
-            let prompts = self.decider.package.prompter.prompts(&request)?;
-            self.jobs
-                .send(Job { request, prompts, arrived, reply, _place: place })
-                .map_err(|_| ServeError::crashed())
-        };
-        tokio::task::spawn_blocking(prepare).await.map_err(|_| ServeError::crashed())??;
-        answer.await.map_err(|_| ServeError::crashed())?
+    /// A place, if there is one. It is held until the request is answered or given up.
+    pub fn reserve(&self) -> Option<SemaphorePermit<'_>> {
+        self.places.try_acquire().ok()
+    }
+
+    /// How many places are taken.
+    pub fn depth(&self) -> usize {
+        self.capacity - self.places.available_permits()
+    }
+
+    /// The jobs that somebody still waits for.
+    fn wanted(&self) -> MutexGuard<'_, VecDeque<Job>> {
+        let mut waiting = self.waiting.lock().expect("nothing panics under this lock");
+        waiting.retain(|job| !job.reply.is_closed());
+        waiting
+    }
+
+    pub fn push(&self, job: Job) {
+        self.wanted().push_back(job);
+        self.arrival.notify_one();
+    }
+
+    /// Waits for a job, and takes it with those that can share its passes.
+    pub fn next_batch(&self, budget: usize) -> Vec<Job> {
+        let mut waiting = self
+            .arrival
+            .wait_while(self.wanted(), |waiting| waiting.is_empty())
+            .expect("nothing panics under this lock");
+        let chosen = plan_batch(waiting.iter().map(|job| (Arc::as_ptr(&job.model), job.tokens())), budget);
+        let mut batch = Vec::from_iter(chosen.into_iter().rev().filter_map(|at| waiting.remove(at)));
+        batch.reverse();
+        batch
+    }
+}
+
+/// Given each job's model and tokens, the oldest job and the next ones for its model, until one does not fit.
+fn plan_batch<M: PartialEq>(jobs: impl Iterator<Item = (M, usize)>, budget: usize) -> Vec<usize> {
+    let mut jobs = jobs.enumerate();
+    let Some((first, (model, mut total))) = jobs.next() else { return Vec::new() };
+    let fitting = jobs.filter(|(_, (other, _))| *other == model).take_while(|(_, (_, tokens))| {
+        total += tokens;
+        total <= budget
+    });
+    [first].into_iter().chain(fitting.map(|(at, _)| at)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_keeps_to_one_model_its_budget_and_the_order_of_arrival() {
+        let plan = |jobs: &[(char, usize)]| plan_batch(jobs.iter().copied(), 100);
+        assert_eq!(plan(&[('a', 40), ('b', 5), ('a', 60), ('a', 1)]), [0, 2]);
+        assert_eq!(plan(&[('a', 500), ('a', 1)]), [0]);
+        assert_eq!(plan(&[('a', 10), ('a', 95), ('a', 10)]), [0]);
     }
 }

@@ -86,7 +86,8 @@ pub fn train(
     adapter.save(folder.path(), package.checkpoint.prefix())?;
     // The loss was taken one-way at temperature 1, so the base's calibration no longer holds.
     let decision = DecisionFile::new(package.decision.name.clone(), package.decision.contract.clone());
-    DecisionFile { made_from, ..decision }.save(&folder.path().join(DecisionFile::FILE))?;
+    DecisionFile { made_from, profile: package.decision.profile.clone(), ..decision }
+        .save(&folder.path().join(DecisionFile::FILE))?;
     folder.commit(AdapterConfig::FILE)?;
     Ok(summary)
 }

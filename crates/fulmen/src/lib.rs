@@ -51,6 +51,6 @@ impl Model {
     /// The request is text because key order and the digits of long integers both reach the prompt.
     pub fn decide(&self, request: &str) -> Result<serde_json::Value, Error> {
         let request = Request::parse(request).map_err(|error| wrap(EngineError::from(error)))?;
-        Ok(serde_json::json!(self.0.decide(&request).map_err(wrap)?))
+        Ok(serde_json::json!(self.0.decide(request).map_err(wrap)?))
     }
 }

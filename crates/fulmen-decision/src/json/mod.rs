@@ -1,11 +1,13 @@
 //! JSON as Python reads and spells it, because that spelling is what the models saw in training.
 
+mod repeats;
 mod spell;
 
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
+pub(crate) use repeats::repeated_option;
 pub use spell::JsonStyle;
 
 /// How deep arrays and objects may nest.

@@ -1,6 +1,7 @@
 //! A model's tokenizer, and the escaping that keeps users' text from becoming control tokens.
 
 mod chat;
+mod long;
 mod split;
 mod vocabulary;
 
@@ -69,11 +70,6 @@ impl Tokenizer {
     /// Rewrites the control strings in a user's text so that they stay text.
     pub fn escape(&self, text: &str) -> String {
         self.control_spellings.replace_all(text, &self.escaped_spellings)
-    }
-
-    /// A lower bound on the length of `encode(text)` that takes no tokenizing.
-    pub(crate) fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_token_bytes
     }
 
     pub(crate) fn single_token(&self, text: &str) -> Option<u32> {

@@ -13,7 +13,7 @@ use std::io;
 
 use fulmen_calibrate::{Reading, mean_change};
 use fulmen_data::{Dataset, Read};
-use fulmen_decision::Prompt;
+use fulmen_decision::{AttentionMode, Prompt};
 use fulmen_engine::{Engine, EngineError, Package, Progress};
 use fulmen_formats::manifest::{Candidate, GroupChoice, Search};
 use fulmen_formats::{Encoding, Importance};
@@ -72,6 +72,7 @@ impl<'a> Yardstick<'a> {
         Engine::new(model, self.package.prompter.opening().to_vec()).read_rows(
             &self.rows.rows,
             &self.prompts,
+            AttentionMode::Causal,
             progress,
         )
     }

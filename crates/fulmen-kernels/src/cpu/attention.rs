@@ -55,7 +55,7 @@ impl<'a> Task<'a> {
     fn seen(&self, all: ArrayView2<'a, f32>) -> Seen<'a> {
         let (head_dim, width) = (self.kernel.head_dim, all.ncols());
         let all = all.to_slice().expect("inputs are contiguous");
-        Seen { all, width, first_column: self.kv_head * head_dim, head_dim, rows: &self.block.keys }
+        Seen { all, width, first_column: self.kv_head * head_dim, head_dim, rows: self.block.keys() }
     }
 
     /// This task's part of a `[queries, heads × head_dim]` matrix, as `[block × group, head_dim]`.
@@ -142,7 +142,7 @@ impl Kernel<3> for Attention {
                 to_query.slice_mut(s![block.queries.clone(), ..]).assign(&to_queries);
                 let to_keys = isa.product(to_scores.t(), AsIs(&queries.view()));
                 let to_values = isa.product(weights.t(), AsIs(&upstream.view()));
-                for (seen, &at) in block.keys.iter().enumerate() {
+                for (seen, &at) in block.keys().iter().enumerate() {
                     to_key.row_mut(at).scaled_add(1.0, &to_keys.row(seen));
                     to_value.row_mut(at).scaled_add(1.0, &to_values.row(seen));
                 }

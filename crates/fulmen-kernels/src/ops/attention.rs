@@ -4,22 +4,31 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use burn::tensor::activation::softmax;
 
-use crate::{Ops, TokenTree, cpu};
+use crate::{Branch, Ops, TokenTree, cpu};
 
 /// Few enough that a block's scores stay in cache, and that little of them is masked.
 const TUNED_BLOCK_QUERIES: usize = 32;
-/// Bounds the plain version's scores to a strip of the matrix.
+/// The plain version's scores are a strip of the matrix, of at most this many queries and cells for each head.
 const PLAIN_BLOCK_QUERIES: usize = 512;
+const PLAIN_BLOCK_SCORES: usize = 1 << 22;
 
 /// Queries of one branch, with the keys that any of them sees.
 #[derive(Debug)]
 pub(crate) struct QueryBlock {
     /// Rows of the query tensor.
     pub queries: Range<usize>,
-    /// Rows of the key tensor, in sequence order.
-    pub keys: Vec<usize>,
-    /// For each query, the part of `keys` that it sees.
+    /// For each query, the part of [`keys`](Self::keys) that it sees.
     pub visible: Vec<Range<usize>>,
+    /// A branch's blocks share one list, or a mask would grow with the square of the length.
+    branch_keys: Arc<[usize]>,
+    span: Range<usize>,
+}
+
+impl QueryBlock {
+    /// Rows of the key tensor, in sequence order.
+    pub fn keys(&self) -> &[usize] {
+        &self.branch_keys[self.span.clone()]
+    }
 }
 
 /// Which keys each query sees. Layers of one kind share it.
@@ -28,28 +37,52 @@ pub struct Mask(Arc<[QueryBlock]>);
 
 impl Ops {
     /// The one-way mask for the tokens at `query_rows`, which ascend. Each sees itself and what precedes
-    /// it in its sequence, `window` tokens at most. Keys are the carried tokens, then the tree's rows.
+    /// it in its sequence, `window` tokens at most. Keys are the carried tokens, of which only the last
+    /// `window` are kept, then the tree's rows.
     pub fn causal_mask(&self, tree: &TokenTree, query_rows: &[usize], window: Option<usize>) -> Mask {
-        let block_queries = if self.tuned.is_some() { TUNED_BLOCK_QUERIES } else { PLAIN_BLOCK_QUERIES };
+        let window = window.unwrap_or(usize::MAX);
+        self.mask(tree, query_rows, tree.carried().min(window), |branch, row| {
+            let end = branch.depth + row - branch.rows.start + 1;
+            end.saturating_sub(window)..end
+        })
+    }
+
+    /// The mask under which each token sees its whole sequence. Sequences then share no tokens.
+    pub fn two_way_mask(&self, tree: &TokenTree, query_rows: &[usize]) -> Mask {
+        assert!(tree.branches().iter().all(|branch| branch.depth == 0), "each sequence is one branch");
+        self.mask(tree, query_rows, 0, |branch, _| 0..branch.rows.len())
+    }
+
+    /// `seen` gives the positions in its sequence that a row sees; both ends grow with the row.
+    fn mask(
+        &self,
+        tree: &TokenTree,
+        query_rows: &[usize],
+        history: usize,
+        seen: impl Fn(&Branch, usize) -> Range<usize>,
+    ) -> Mask {
         let (mut blocks, mut next) = (Vec::new(), 0);
         for branch in tree.branches() {
-            let count = query_rows[next..].partition_point(|&row| row < branch.rows.end);
-            let seen = |row: &usize| {
-                let end = branch.depth + row - branch.rows.start + 1;
-                window.map_or(0, |window| end.saturating_sub(window))..end
-            };
-            for rows in query_rows[next..next + count].chunks(block_queries) {
-                let span = seen(&rows[0]).start..seen(&rows[rows.len() - 1]).end;
-                let later = branch.depth + branch.rows.len() - span.end;
-                let mut keys: Vec<_> =
-                    tree.backwards(branch, tree.carried()).skip(later).take(span.len()).collect();
-                keys.reverse();
-                let visible =
-                    rows.iter().map(seen).map(|seen| seen.start - span.start..seen.end - span.start);
+            let rows =
+                &query_rows[next..][..query_rows[next..].partition_point(|&row| row < branch.rows.end)];
+            let Some(first) = rows.first().map(|&row| seen(branch, row).start) else { continue };
+            let mut keys = Vec::from_iter(
+                tree.backwards(branch, history).take(branch.depth + branch.rows.len() - first),
+            );
+            keys.reverse();
+            let plain_queries = (PLAIN_BLOCK_SCORES / keys.len()).clamp(1, PLAIN_BLOCK_QUERIES);
+            let branch_keys = Arc::<[usize]>::from(keys);
+            for rows in rows.chunks(if self.tuned.is_some() { TUNED_BLOCK_QUERIES } else { plain_queries }) {
+                let (start, end) = (seen(branch, rows[0]).start, seen(branch, rows[rows.len() - 1]).end);
                 blocks.push(QueryBlock {
                     queries: next..next + rows.len(),
-                    keys,
-                    visible: visible.collect(),
+                    visible: rows
+                        .iter()
+                        .map(|&row| seen(branch, row))
+                        .map(|seen| seen.start - start..seen.end - start)
+                        .collect(),
+                    branch_keys: branch_keys.clone(),
+                    span: start - first..end - first,
                 });
                 next += rows.len();
             }
@@ -78,9 +111,9 @@ impl Ops {
         let (heads, kv_heads) = (query.dims()[1] / head_dim, key.dims()[1] / head_dim);
         let group = heads / kv_heads;
         let attend = |block: &QueryBlock| {
-            let (queries, keys) = (block.queries.len(), block.keys.len());
+            let (queries, keys) = (block.queries.len(), block.keys().len());
             let by_head = |rows: &Tensor<2>| {
-                self.select(rows.clone(), &block.keys).reshape([keys, kv_heads, head_dim]).swap_dims(0, 1)
+                self.select(rows.clone(), block.keys()).reshape([keys, kv_heads, head_dim]).swap_dims(0, 1)
             };
             // A group's heads become extra rows: Burn's autodiff is wrong when a product broadcasts over heads.
             let query =

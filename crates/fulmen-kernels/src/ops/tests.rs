@@ -125,7 +125,7 @@ fn attention_over_a_tree_with_groups_windows_and_chosen_queries() {
     {
         let tree = tree(carried);
         let rows: Vec<usize> = (0..tree.rows()).step_by(step).collect();
-        let keys = [carried + tree.rows(), 2 * head_dim];
+        let keys = [carried.min(window.unwrap_or(carried)) + tree.rows(), 2 * head_dim];
         let inputs = [random([rows.len(), 6 * head_dim], 1), random(keys, 2), random(keys, 3)];
         check((carried, window), inputs, |ops, inputs| {
             ops.attention(inputs, head_dim, 0.7, &ops.causal_mask(&tree, &rows, window))

@@ -62,6 +62,11 @@ impl Architecture {
         self.family().prefix
     }
 
+    /// Whether decision models of this family are trained to read two-way too.
+    pub fn reads_two_way(self) -> bool {
+        self != Self::Llama
+    }
+
     fn find(key: &str, found: &str, name_of: fn(&Family) -> &'static str) -> Result<Self, String> {
         Self::ALL.into_iter().find(|architecture| name_of(architecture.family()) == found).ok_or_else(|| {
             let known = Self::ALL.map(|architecture| name_of(architecture.family())).join(", ");

@@ -72,7 +72,10 @@ impl Attention {
             (key, value) =
                 (Tensor::cat(vec![keys.clone(), key], 0), Tensor::cat(vec![values.clone(), value], 0));
         }
-        pass.state = Some(LayerState::Attention { keys: key.clone(), values: value.clone() });
+        let rows = key.dims()[0];
+        let kept = rows.min(self.config.sliding_window.unwrap_or(rows));
+        let [keys, values] = [&key, &value].map(|all| all.clone().narrow(0, rows - kept, kept));
+        pass.state = Some(LayerState::Attention { keys, values });
 
         let (query, gate) = self.query_and_gate(self.q_proj.forward(pass.outputs_of(input), ops));
         let query = ops.rotary(normed(&self.q_norm, query, ops), head_dim, &geometry.query_rotation);

@@ -3,6 +3,7 @@
 mod commands;
 mod model_args;
 mod output;
+mod profile_args;
 mod recipe;
 
 use std::process::ExitCode;
@@ -43,7 +44,7 @@ enum Command {
     Export(export::Args),
     /// Check a release's files and answers against its manifest
     Verify(verify::Args),
-    /// Answer POST /v1/systemone over HTTP
+    /// Answer /v1/systemone and /v1/decisions over HTTP
     Serve(serve::Args),
     /// Answer one request, without a server
     Decide(decide::Args),

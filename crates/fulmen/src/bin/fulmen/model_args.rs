@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_data::Dataset;
-use fulmen_decision::ScoreConfidence;
-use fulmen_engine::{Decider, Overrides, Package};
+use fulmen_decision::{ProfileChoice, ScoreConfidence};
+use fulmen_engine::{Overrides, Package};
 use fulmen_kernels::{DeviceName, Ops};
 use fulmen_models::Precision;
 
 use crate::output::notice;
+use crate::profile_args::{ProfileArgs, give_flag};
 
 pub const MODEL_HELP: &str =
     "A checkpoint, adapter or release folder, a .gguf file, or a hub id: owner/name[@revision][:TAG]";
@@ -34,11 +35,13 @@ pub struct OverrideArgs {
 
 impl OverrideArgs {
     pub fn open(&self, model: &str) -> Result<Package> {
+        self.open_under(ProfileChoice::default(), model)
+    }
+
+    pub fn open_under(&self, mut profile: ProfileChoice, model: &str) -> Result<Package> {
         let Self { base, contract, calibration, context } = self.clone();
-        Ok(Package::open(
-            model,
-            &Overrides { base, contract, calibration, context: context.map(usize::from) },
-        )?)
+        context.iter().try_for_each(|context| give_flag(&mut profile, "context", context))?;
+        Ok(Package::open(model, &Overrides { base, contract, calibration, profile })?)
     }
 }
 
@@ -79,19 +82,28 @@ pub struct AnsweringArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
-    device: DeviceArg,
+    pub device: DeviceArg,
     /// A score's confidence: top (probability) or spread [default: spread for a GGUF with decision keys, else top]
     #[arg(long, value_name = "FORMULA")]
     score_confidence: Option<ScoreConfidence>,
+    #[command(flatten)]
+    profile: ProfileArgs,
 }
 
 impl AnsweringArgs {
-    pub fn open(&self) -> Result<Decider> {
-        let ops = self.device.open()?;
-        let mut package = self.weights.apply(self.overrides.open(&self.model)?)?;
+    pub fn open(&self) -> Result<Package> {
+        let mut package = self.overrides.open_under(self.profile.choice()?, &self.model)?;
         package.score_confidence = self.score_confidence.unwrap_or(package.score_confidence);
         package.answering_notices().iter().for_each(notice);
-        Ok(Decider::new(package, &ops))
+        Ok(package)
+    }
+
+    /// The slow part of opening, if `--weights` asks for it.
+    pub fn convert(&self, package: Package) -> Result<Package> {
+        let said = package.notices.len();
+        let package = self.weights.apply(package)?;
+        package.notices[said..].iter().for_each(notice);
+        Ok(package)
     }
 }
 

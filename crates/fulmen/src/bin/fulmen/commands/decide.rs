@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_decision::{MAX_REQUEST_BYTES, Request};
+use fulmen_engine::Decider;
 use fulmen_formats::{IoContext, text};
 
 use crate::model_args::AnsweringArgs;
@@ -29,6 +30,7 @@ impl Args {
             text::decode(&self.request, &text::read_bytes(&self.request, limit)?)?
         };
         let request = Request::parse(&body)?;
-        print_json(&self.answering.open()?.decide(&request)?)
+        let ops = self.answering.device.open()?;
+        print_json(&Decider::new(self.answering.convert(self.answering.open()?)?, &ops).decide(request)?)
     }
 }

@@ -14,7 +14,7 @@ use fulmen_kernels::Ops;
 use fulmen_train::train;
 use serde_json::{Value, json};
 
-use super::serve::{Address, serve};
+use super::serve::ServerArgs;
 use crate::commands;
 use crate::model_args::{DeviceArg, OverrideArgs, open_data};
 use crate::output::{Output, notice};
@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long)]
     serve: bool,
     #[command(flatten)]
-    address: Address,
+    server: ServerArgs,
     #[command(flatten)]
     device: DeviceArg,
 }
@@ -74,7 +74,7 @@ impl Args {
 
         // Whatever can fail quickly is tried before the long stages.
         let (ops, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
-        self.serve.then(|| self.address.listen()).transpose()?;
+        self.serve.then(|| self.server.listen()).transpose()?;
         let overrides = OverrideArgs { contract, calibration, ..Default::default() };
         let package = overrides.open(&model)?;
         let export_rows = Rows {
@@ -143,12 +143,12 @@ impl Args {
         if !self.serve {
             return output.show(&result, sections.join("\n\n"));
         }
-        let (decider, listener) = (Decider::new(released.open()?, &ops), self.address.listen()?);
+        let (package, listener) = (released.open()?, self.server.listen()?);
         let curl = curl_line(listener.local_addr()?, example.as_ref());
         sections.push(format!("Try it:\n{curl}\n"));
         result["curl"] = json!(curl);
         output.show(&result, sections.join("\n\n"))?;
-        serve(listener, decider)
+        self.server.serve(listener, move || Ok(vec![Decider::new(package, &ops)]))
     }
 }
 

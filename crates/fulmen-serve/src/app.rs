@@ -1,0 +1,184 @@
+//! What the handlers share: the models once they are ready, the queue, the metrics and the logs.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use fulmen_data::ReadLog;
+use fulmen_decision::{Request, Response};
+use fulmen_engine::{Decider, EngineError};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::Options;
+use crate::access::{AccessLog, RequestId};
+use crate::body::Payload;
+use crate::error::ServeError;
+use crate::metrics::{Metrics, Stage};
+use crate::queue::{Job, Queue};
+
+/// What SDKs and benchmark kits send when their user names no model.
+const DEFAULT_NAMES: [&str; 2] = ["jev-latest", "default"];
+/// Tokenizing more requests at once would only take time from the model and from `/health`.
+const PREPARED_AT_ONCE: usize = 4;
+
+pub struct App {
+    pub options: Options,
+    pub queue: Queue,
+    pub metrics: Metrics,
+    pub access_log: AccessLog,
+    /// Empty while warming.
+    readiness: OnceLock<Readiness>,
+    preparing: Arc<Semaphore>,
+}
+
+pub enum Readiness {
+    Ready(Models),
+    /// A start-up check failed.
+    Broken(String),
+}
+
+/// The default one first.
+pub struct Models(pub Vec<Arc<Model>>);
+
+pub struct Model {
+    pub decider: Decider,
+    pub checks_passed: usize,
+    pub read_log: Option<Mutex<ReadLog>>,
+}
+
+impl Model {
+    pub fn name(&self) -> &str {
+        &self.decider.policy.model_name
+    }
+}
+
+impl Models {
+    pub fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|model| model.name()).collect()
+    }
+
+    /// The model of this name, with or without its owner.
+    pub fn named(&self, name: &str) -> Result<&Arc<Model>, ServeError> {
+        let exact = self.0.iter().find(|model| model.name() == name);
+        let found = exact.or_else(|| {
+            self.0.iter().find(|model| model.name().split_once('/').is_some_and(|(_, own)| own == name))
+        });
+        found.ok_or_else(|| ServeError::Invalid {
+            param: "model".into(),
+            reason: format!(
+                "the model {:?} is not served; use {}",
+                String::from_iter(name.chars().take(100)),
+                self.names().join(", ")
+            ),
+        })
+    }
+
+    /// As H2O's server does, a lone model answers to any name. Among several, a wrong name is a mistake.
+    pub fn asked_for(&self, name: Option<&str>) -> Result<&Arc<Model>, ServeError> {
+        match name.map(|name| (self.named(name), name)) {
+            Some((found, name)) if found.is_ok() || (self.0.len() > 1 && !DEFAULT_NAMES.contains(&name)) => {
+                found
+            }
+            _ => Ok(&self.0[0]),
+        }
+    }
+}
+
+/// The default model's log is at `path`, and an adapter's has its name before the extension.
+fn log_path(path: &Path, adapter: Option<&str>) -> PathBuf {
+    let extension = path.extension().map_or("jsonl".into(), |extension| extension.to_string_lossy());
+    adapter.map_or(path.into(), |name| {
+        path.with_extension(format!("{}.{extension}", name.replace(['/', '\\'], "-")))
+    })
+}
+
+impl App {
+    pub fn new(options: Options) -> Self {
+        Self {
+            queue: Queue::new(options.queue),
+            metrics: Metrics::new(),
+            access_log: AccessLog::new(options.access_log),
+            readiness: OnceLock::new(),
+            preparing: Arc::new(Semaphore::new(PREPARED_AT_ONCE)),
+            options,
+        }
+    }
+
+    /// Warms and checks the models. A failed check leaves the server broken; any other failure ends it.
+    pub fn start(&self, deciders: Vec<Decider>) -> Result<&Readiness, String> {
+        let mut models = Vec::new();
+        for (at, decider) in deciders.into_iter().enumerate() {
+            let open_log = |path: &PathBuf| {
+                let path = log_path(path, (at > 0).then_some(&decider.policy.model_name));
+                Ok::<_, EngineError>(Mutex::new(ReadLog::open(&path, decider.reads_header()?)?))
+            };
+            let read_log = self
+                .options
+                .read_log
+                .as_ref()
+                .map(open_log)
+                .transpose()
+                .map_err(|error| error.to_string())?;
+            decider.warm_up().map_err(|error| error.to_string())?;
+            match if self.options.self_check { decider.check_self() } else { Ok(0) } {
+                Ok(checks_passed) => models.push(Arc::new(Model { decider, checks_passed, read_log })),
+                Err(error) => return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string()))),
+            }
+        }
+        Ok(self.readiness.get_or_init(|| Readiness::Ready(Models(models))))
+    }
+
+    pub fn models(&self) -> Result<&Models, ServeError> {
+        match self.readiness.get() {
+            None => Err(ServeError::Warming),
+            Some(Readiness::Broken(reason)) => Err(ServeError::Broken(reason.clone())),
+            Some(Readiness::Ready(models)) => Ok(models),
+        }
+    }
+
+    /// Takes a place in the queue, has `parse` read the body off the server's threads, and waits for the answer.
+    /// Dropping the future gives the place up, and the work with it.
+    pub async fn decide<T: Send + 'static>(
+        self: &Arc<Self>,
+        id: RequestId,
+        payload: Payload,
+        parse: impl FnOnce(&str, &Models) -> Result<(Request, Arc<Model>, T), ServeError> + Send + 'static,
+    ) -> Result<(Response, T), ServeError> {
+        self.models()?;
+        let (arrived, place) = (Instant::now(), self.queue.reserve().ok_or(ServeError::Busy)?);
+        let answered = async {
+            let (app, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
+            let prepare = move || {
+                let _turn = turn;
+                let (request, model, rest) = parse(&payload.into_text()?, app.models()?)?;
+                Ok::<_, ServeError>((model.decider.prepare(request, arrived)?, model, rest))
+            };
+            let (inquiry, model, rest) =
+                tokio::task::spawn_blocking(prepare).await.map_err(|_| ServeError::crashed())??;
+            self.metrics.time(Stage::Preparing, arrived.elapsed());
+            let (reply, answer) = oneshot::channel();
+            self.queue.push(Job { id, model, inquiry, queued: Instant::now(), reply });
+            Ok((answer.await.map_err(|_| ServeError::crashed())??, rest))
+        };
+        let outcome = match self.options.timeout {
+            Some(limit) => {
+                tokio::time::timeout(limit, answered).await.unwrap_or(Err(ServeError::TimedOut(limit)))
+            }
+            None => answered.await,
+        };
+        drop(place);
+        outcome
+    }
+
+    /// Reads every model's calibration again. If any cannot be read, none changes.
+    pub fn reload(&self) -> Result<(), ServeError> {
+        let deciders = self.models()?.0.iter().map(|model| &model.decider);
+        let fresh = deciders
+            .clone()
+            .map(|decider| decider.package.current_calibration())
+            .collect::<Result<Vec<_>, _>>();
+        let fresh = fresh.map_err(|error| ServeError::NotReloaded(error.to_string()))?;
+        deciders.zip(fresh).for_each(|(decider, calibration)| decider.set_calibration(calibration));
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! The thread that runs the models.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use fulmen_engine::EngineError;
+
+use crate::app::App;
+use crate::error::ServeError;
+use crate::metrics::Stage;
+use crate::queue::Job;
+
+pub fn run(app: &App) -> ! {
+    loop {
+        let mut jobs = app.queue.next_batch(app.options.batch_tokens);
+        jobs.iter().for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
+        app.metrics.batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
+        let started = Instant::now();
+        let (together, is_alone) = (read(&mut jobs), jobs.len() == 1);
+        let mut failure = together.err();
+        let is_suspect = failure.is_some() && !is_alone;
+        for mut job in jobs {
+            // One request's failure must not be its neighbours'.
+            if is_suspect {
+                failure = read(std::slice::from_mut(&mut job)).err();
+            }
+            app.metrics.time(Stage::Reading, started.elapsed());
+            answer(app, job, failure.take());
+        }
+    }
+}
+
+fn read(jobs: &mut [Job]) -> Result<(), ServeError> {
+    let model = jobs[0].model.clone();
+    let (mut inquiries, replies): (Vec<_>, Vec<_>) =
+        jobs.iter_mut().map(|job| (&mut job.inquiry, &job.reply)).unzip();
+    match catch_unwind(AssertUnwindSafe(|| {
+        model.decider.complete(&mut inquiries, &|at| !replies[at].is_closed())
+    })) {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(EngineError::Request(error))) => Err(error.into()),
+        Ok(Err(error)) => Err(ServeError::Engine(error.to_string())),
+        Err(_) => Err(ServeError::crashed()),
+    }
+}
+
+fn answer(app: &App, Job { id, model, inquiry, reply, .. }: Job, failure: Option<ServeError>) {
+    if reply.is_closed() {
+        return;
+    }
+    let outcome = failure.map_or_else(|| Ok(inquiry.respond(&model.decider.policy)), Err);
+    if let Ok(response) = &outcome {
+        app.metrics.answered(&inquiry, &response.usage);
+        let logged = model
+            .read_log
+            .iter()
+            .try_for_each(|log| log.lock().expect("only this thread takes it").append(&id.0, &inquiry));
+        logged.unwrap_or_else(|error| app.access_log.warn(&id, error));
+    }
+    // The caller may have left just now.
+    let _ = reply.send(outcome);
+}

@@ -1,0 +1,135 @@
+"""The real SDKs against a release build of the server."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import httpx2
+import jsonschema
+import openai
+import pytest
+import typesafe_sdk as typesafe
+from openapi_spec_validator import validate
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).resolve().parents[2]
+KEY = "local-test-key"
+
+
+@pytest.fixture(scope="module")
+def url():
+    command = [ROOT / "target/release/fulmen", "serve", "--model", ROOT / "tests/fixtures/qwen3_5", "--port", "0"]
+    with subprocess.Popen([*command, "--api-key", KEY, "--quiet"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def http(url):
+    with httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as client:
+        yield client
+
+
+def test_typesafe_sends_zstd_and_reads_every_answer(url, http):
+    sent = []
+    transport = httpx2.Client(event_hooks={"request": [sent.append]}, trust_env=False)
+    client = typesafe.TypeSafeClient(api_key=KEY, base_url=url, http_client=transport)
+    state = {"ticket": "I was charged twice. " * 60}
+    questions = {
+        "team": typesafe.Choice(instructions="Which team?", criteria={"billing": None, "other": "anything else"}),
+        "late": typesafe.Noul(instructions="Is it late?"),
+        "mood": typesafe.Score(instructions="How calm?", criteria=["upset", {"level": "calm"}]),
+    }
+    response = client.system_one(state=state, questions=questions)
+    assert sent[0].headers["content-encoding"] == "zstd"
+
+    plain = {name: question.model_dump(exclude_none=True) for name, question in questions.items()}
+    plain["team"]["criteria"] = {"billing": None, "other": "anything else"}
+    want = http.post("/v1/systemone", json={"state": state, "questions": plain}).json()
+    assert response.choices["team"].probabilities == want["answers"]["team"]["probabilities"]
+    assert response.nouls["late"].noul == want["answers"]["late"]["noul"]
+    assert response.scores["mood"].score == want["answers"]["mood"]["score"]
+    assert response.usage.input_tokens == want["usage"]["input_tokens"] and response.request_id
+    assert [model.name for model in client.models.list().models] == ["qwen3_5"]
+
+
+def test_typesafe_gets_its_own_errors(url):
+    client, late = typesafe.TypeSafeClient(api_key=KEY, base_url=url), {"q": typesafe.Noul(instructions="Late?")}
+    with pytest.raises(typesafe.TypeSafeUnprocessableEntityError, match="maximum context length"):
+        client.system_one(state="7" * 5000, questions=late)
+    with pytest.raises(typesafe.TypeSafeAuthenticationError):
+        typesafe.TypeSafeClient(api_key="wrong", base_url=url).system_one(state="x", questions=late)
+
+
+def test_openai_asks_what_h2os_mapping_asks(url, http):
+    client = openai.OpenAI(api_key=KEY, base_url=f"{url}/v1")
+    [model] = [model.id for model in client.models.list()]
+    levels = [{"label": "low"}, {"label": "high", "description": "today"}]
+    decision = client.decisions.create(
+        model=model,
+        input=[
+            {"role": "user", "content": "Late."},
+            {"role": "user", "content": [{"text": "Help", "type": "input_text"}]},
+        ],
+        questions=[
+            {"type": "predicate", "instructions": "Is it late?"},
+            {"type": "choice", "name": "team", "instructions": "Who?", "choices": [{"value": "a"}, {"value": False}]},
+            {"type": "choice", "instructions": "Which?", "choices": [{"value": "true"}, {"value": True}]},
+            {"type": "score", "name": "urgency", "instructions": "How urgent?", "levels": levels},
+        ],
+    )
+    parts = [{"type": "input_text", "text": "Late."}, {"text": "Help", "type": "input_text"}]
+    questions = {
+        "late": {"type": "noul", "instructions": "Is it late?"},
+        "team": {"instructions": "Who?", "criteria": {"a": None, "false": None}},
+        "clash": {"instructions": "Which?", "criteria": {"option_0": '"true"', "option_1": "true"}},
+        "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "high: today"]},
+    }
+    state = {"messages": [{"role": "user", "content": [part]} for part in parts]}
+    want = http.post("/v1/systemone", json={"state": state, "questions": questions}).json()
+
+    type(decision).model_validate(decision.to_dict())
+    late, team, clash, urgency = decision.answers
+    assert [answer.name for answer in decision.answers] == [None, "team", None, "urgency"]
+    assert late.probability == want["answers"]["late"]["noul"]
+    for name, answer, values in (
+        ("team", team, ["a", False]),
+        ("clash", clash, ["true", True]),
+        ("urgency", urgency, [0, 1]),
+    ):
+        shares = zip(values, want["answers"][name]["probabilities"].values(), strict=True)
+        assert [(share.value, share.probability) for share in answer.probabilities] == list(shares)
+    assert clash.choice == max(clash.probabilities, key=lambda share: share.probability).value
+    assert decision.usage.total_tokens == want["usage"]["input_tokens"] + 4 and decision._request_id
+
+    with pytest.raises(openai.BadRequestError, match="is not served") as refusal:
+        client.decisions.create(model="other", input="x", questions=[{"type": "predicate", "instructions": "?"}])
+    assert refusal.value.param == "model"
+    with pytest.raises(openai.AuthenticationError):
+        openai.OpenAI(api_key="wrong", base_url=f"{url}/v1").models.list()
+
+
+def test_the_openapi_document_is_valid_and_describes_real_traffic(http):
+    document = http.get("/openapi.json").json()
+    validate(document)
+    body = json.loads((ROOT / "tests/fixtures/request.json").read_text())
+    body |= {"debug": True, "kwargs": {"temperature": 2, "readout": {"orders": 2}}}
+    asking = {"model": "qwen3_5", "input": "x", "questions": [{"type": "predicate", "instructions": "?"}]}
+    for route, sent in (("/v1/systemone", body), ("/v1/decisions", asking)):
+        operation = document["paths"][route]["post"]
+        for value, part in (
+            (sent, operation["requestBody"]),
+            (http.post(route, json=sent).json(), operation["responses"]["200"]),
+        ):
+            jsonschema.validate(
+                value, part["content"]["application/json"]["schema"] | {"components": document["components"]}
+            )
+
+
+def test_prometheus_parses_the_metrics(http):
+    http.post("/v1/systemone", json={"state": "x", "questions": {"q": {"type": "noul"}}})
+    families = {family.name: family for family in text_string_to_metric_families(http.get("/metrics").text)}
+    assert families["fulmen_ready"].samples[0].value == 1 and families["fulmen_tokens"].samples[0].value > 100

@@ -1,0 +1,128 @@
+//! Profiles, flags and H2O's variables.
+
+use super::*;
+
+#[test]
+fn health_shows_each_profile_as_h2os_card_lists_it() {
+    for (asked, name, selector, below) in [
+        ("two-way", "two-way", "bm25", 0.0),
+        ("balanced", "decision-index", "none", 0.9),
+        ("decision-index-max", "decision-index-max", "none", 0.95),
+    ] {
+        let health = serve_with(&fixture("gemma4"), &[("MAX_LEN", "131072")], &["--profile", asked]).health();
+        assert_eq!(health["profile"], json!({"name": name, "overrides": {"context": 131_072}}));
+        assert_eq!(
+            health["auto"],
+            json!({"engine": "one", "max_total_tokens": 4096, "two_way_window": 8192})
+        );
+        assert_eq!(
+            [&health["serving"]["attention_mode"], &health["readout"]["orders"], &health["selector"]],
+            ["auto", "off", selector]
+        );
+        assert_eq!(health["max_state_tokens"], 126_976);
+        assert_eq!(health["noul_floor"], json!({"value": 0.801, "source": "profile"}));
+        assert_eq!(health["settings"]["reread_below"], json!({"value": below, "source": "profile"}));
+    }
+    let sizes =
+        [("MAX_LEN", "81920"), ("TWO_WAY_WINDOW", "16384"), ("GPU_UTIL", "0.92"), ("SHIM_SELECTOR", "none")];
+    let server = serve_with(&fixture("gemma4"), &sizes, &["--profile", "decision-index"]);
+    assert_eq!(
+        [&server.health()["max_state_tokens"], &server.health()["auto"]["two_way_window"]],
+        [77_824, 16_384]
+    );
+    assert!(server.log().contains("GPU_UTIL has no effect"));
+}
+
+#[test]
+fn a_named_profile_refuses_a_conflicting_setting_and_any_bad_value_is_named() {
+    let scratch = Scratch::new();
+    let file = scratch.write("mine.toml", "reread_above = 1");
+    for (variable, flags, causes) in [
+        (
+            ("SHIM_REREAD_BELOW", "0.5"),
+            ["--profile", "decision-index"].as_slice(),
+            ["sets reread_below itself (0.9)", "SHIM_REREAD_BELOW=0.5"],
+        ),
+        (("SHIM_TEMPERATURE", "1"), &["--profile", "two-way"], ["the model's own", "SHIM_TEMPERATURE=1"]),
+        (
+            ("MAX_LEN", "900"),
+            &["--profile", "di", "--noul-floor", "0"],
+            ["profile di sets noul_floor", "--noul-floor 0"],
+        ),
+        (("SHIM_SELECTOR", "basic"), &[], ["SHIM_SELECTOR=basic", "bm25"]),
+        (("SHIM_NOUL_FLOOR", "0.3"), &[], ["SHIM_NOUL_FLOOR=0.3", "between 0.5 and 1"]),
+        (("MAX_LEN", "many"), &[], ["MAX_LEN=many", "context"]),
+        (("MAX_LEN", "900"), &["--reread-below", "90"], ["--reread-below 90", "from 0 to 1"]),
+        (("MAX_LEN", "900"), &["--profile", "fast"], ["fast is not a file", "decision-index"]),
+        (("MAX_LEN", "900"), &["--profile", &file], ["mine.toml", "reread_above"]),
+    ] {
+        assert_fails(
+            fulmen(&["serve", "--port", "0", "--model", &fixture("gemma4")]).args(flags).envs([variable]),
+            &causes,
+        );
+    }
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_model() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("gemma4", "model");
+    let config = json!({"model": "h2oai/h2o-lightning-31b", "temperature": 0.7, "noul_floor": 0.999, "readout": {"orders": 1}});
+    scratch.write("model/serve_config.json", config.to_string());
+    let body = with(&readings("gemma4")["request"], json!({"debug": true}));
+    let temperatures = |response: &Value| {
+        ["team", "late", "mood"].map(|id| response["debug"][id][0]["temperature"].as_f64().unwrap())
+    };
+
+    let shipped = serve_with(&model, &[], &[]);
+    assert_eq!(shipped.health()["settings"]["max_state_tokens"], json!({"value": 3000, "source": "model"}));
+    assert_eq!([&shipped.health()["selector"], &shipped.health()["attention_mode"]], ["bm25", "causal"]);
+    let response = shipped.ask(&body);
+    assert_eq!(temperatures(&response), [0.7; 3]);
+    assert_close(
+        &[shares(&response["answers"]["late"]).into_iter().fold(0.0, f64::max)],
+        &[0.999],
+        1e-12,
+        "the floor",
+    );
+
+    let variables = [
+        ("SHIM_TEMPERATURE", "2"),
+        ("SHIM_TEMPERATURE_NOUL", "3"),
+        ("SHIM_TEMPERATURE_SCORE", "4"),
+        ("SHIM_NOUL_FLOOR", "0"),
+    ];
+    let changed = serve_with(&model, &variables, &["--temperature-score", "5"]);
+    let (response, settings) = (changed.ask(&body), &changed.health()["settings"]);
+    assert_eq!(temperatures(&response), [2.0, 3.0, 5.0]);
+    assert_close(
+        &shares(&response["answers"]["late"]),
+        &softmax(&response["debug"]["late"][0]["logits"], 2, 3.0),
+        1e-6,
+        "no floor",
+    );
+    assert_eq!(
+        ["temperature_noul", "temperature_score", "orders_gate"].map(|key| &settings[key]["source"]),
+        ["environment", "flag", "default"]
+    );
+
+    // A release keeps the settings of the folder that it was made from.
+    assert_eq!(
+        serve_with(&export(&scratch, &model, "FP8", &[]), &[], &[]).health()["max_state_tokens"],
+        3000
+    );
+}
+
+#[test]
+fn weights_are_bf16_unless_fp8_is_asked_for() {
+    let (scratch, body) = (Scratch::new(), request_with(r#""debug": true"#));
+    let [stored, converted] = [[].as_slice(), &["--weights", "fp8"]].map(|flags| serve("gemma4", flags));
+    assert_eq!([&stored.health()["weights"], &converted.health()["weights"]], [&Value::Null, &json!("FP8")]);
+    assert_close(&logits(&stored.ask(&body)), &reference_logits("gemma4", "logits"), 1e-4, "bf16");
+    assert_close(
+        &logits(&converted.ask(&body)),
+        &logits(&decide(&export(&scratch, &fixture("gemma4"), "FP8", &[]), &[])),
+        1e-5,
+        "fp8",
+    );
+}

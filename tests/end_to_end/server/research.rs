@@ -1,0 +1,136 @@
+//! Temperatures per request, several adapters, reloading, and the log of reads.
+
+use std::fs;
+
+use super::*;
+
+#[test]
+fn a_request_sets_its_own_temperature_and_floor() {
+    let server = serve("llama", &[]);
+    let switched = |kwargs: Value| asking("x", json!({"debug": true, "kwargs": kwargs}));
+    for temperature in [json!(4), json!({"noul": 4, "score": 2})] {
+        let response = server.ask(&switched(json!({"temperature": temperature})));
+        assert_close(
+            &shares(&response["answers"]["q"]),
+            &softmax(&response["debug"]["q"][0]["logits"], 2, 4.0),
+            1e-6,
+            "tempered",
+        );
+        assert_eq!(response["effort_used"]["temperature"]["noul"], 4.0);
+    }
+    let floored = server.ask(&switched(json!({"temperature": 20, "noul_floor": 0.9})));
+    assert_close(
+        &[shares(&floored["answers"]["q"]).into_iter().fold(0.0, f64::max)],
+        &[0.9],
+        1e-12,
+        "the floor",
+    );
+    assert_eq!(
+        server.ask(&asking("x", json!({"debug": true, "temperature": 0})))["debug"]["q"][0]["temperature"],
+        1.0
+    );
+    for (kwargs, cause) in [
+        (json!({"temperature": 0}), "from 0.05 to 20"),
+        (json!({"temperature": "hot"}), "use a number"),
+        (json!({"temperature": {"yes": 1}}), "use choice, noul or score"),
+        (json!({"noul_floor": 1}), "between 0.5 and 1"),
+    ] {
+        server.assert_refuses(&switched(kwargs), 400, cause);
+    }
+}
+
+#[test]
+fn adapters_share_a_base_and_are_picked_by_name() {
+    let adapter = fixture("qwen3_5/adapter");
+    let server = serve("qwen3_5", &["--adapter", &adapter, "--adapter", &format!("acme/second={adapter}")]);
+    assert_eq!(
+        Vec::from_iter(
+            server.send("/v1/models", None).1["data"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|model| model["id"].clone())
+        ),
+        ["qwen3_5", "adapter", "acme/second"]
+    );
+    for (asked, name, key) in [
+        ("adapter", "adapter", "adapter_logits"),
+        ("jev-latest", "qwen3_5", "logits"),
+        ("second", "acme/second", "adapter_logits"),
+    ] {
+        let response = server.ask(&request_with(&format!(r#""debug": true, "model": "{asked}""#)));
+        assert_eq!(response["model"], name);
+        assert_close(&logits(&response), &reference_logits("qwen3_5", key), 1e-4, asked);
+    }
+    server.assert_refuses(&asking("x", json!({"model": "third"})), 400, "use qwen3_5, adapter, acme/second");
+    let start = |model: &str, extra: &str| {
+        fulmen(&["serve", "--port", "0", "--model", model, "--adapter", &adapter, "--adapter", extra])
+    };
+    assert_fails(&mut start(&fixture("qwen3_5"), &adapter), &["two models are called adapter"]);
+    assert_fails(&mut start(&adapter, &adapter), &["needs the base as --model"]);
+}
+
+#[test]
+fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("llama", "model");
+    let ours = |noul: f64| json!({"format": "fulmen-calibration", "version": 1, "causal": {"choice": 1, "noul": noul, "score": 1}});
+    let h2os = |noul: f64| json!({"model": "m", "temperature": noul});
+    let cases: [(&str, &dyn Fn(f64) -> Value); 2] = [("c.json", &ours), ("model/serve_config.json", &h2os)];
+    for (file, content) in cases {
+        let flags = ["--calibration", &scratch.write(file, content(2.0).to_string())];
+        let server = serve_with(&model, &[], if file == "c.json" { &flags } else { &[] });
+        for (written, status, in_force) in [(3.0, 200, 3.0), (99.0, 422, 3.0)] {
+            scratch.write(file, content(written).to_string());
+            assert_eq!(server.send("/v1/calibration/reload", Some(b"")).0, status);
+            assert_eq!(
+                server.ask(&asking("x", json!({"debug": true})))["debug"]["q"][0]["temperature"],
+                in_force
+            );
+            assert_eq!(server.health()["temperature_by_type"]["noul"], in_force);
+        }
+    }
+}
+
+#[test]
+fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
+    let scratch = Scratch::new();
+    let (log, rows) = (scratch.path("log.jsonl"), learnable_rows(0..6));
+    let mut labels = String::new();
+    // Twice, with half a line left between, as after a crash.
+    for half in Vec::from_iter(rows.lines()).chunks(3) {
+        let server = serve("llama", &["--log-reads", &log]);
+        server.ask(&asking("never labelled", json!({})));
+        for row in half {
+            let answered = server.call(ROUTE, &[], Some(row.as_bytes()));
+            labels += &format!(
+                "{}\n",
+                row.replacen('{', &format!("{{\"id\":{:?},", answered.headers()["x-request-id"]), 1)
+            );
+        }
+        drop(server);
+        scratch.write("log.jsonl", fs::read_to_string(&log).unwrap() + "{\"id\":\"torn");
+    }
+    assert!(!fs::read_to_string(&log).unwrap().contains("it's"));
+    let labels = scratch.write("labels.jsonl", labels);
+    let [joined, direct] =
+        [["--reads", &log, "--labels", &labels], ["--model", &fixture("llama"), "--data", &labels]]
+            .map(|flags| run(&[&["eval"], &flags[..]].concat())["overall"].take());
+    assert_eq!(joined["count"], 6);
+    assert_close(&[joined["nll"].as_f64().unwrap()], &[direct["nll"].as_f64().unwrap()], 1e-5, "NLL");
+
+    let inline = scratch.write(
+        "inline.jsonl",
+        fs::read_to_string(&log).unwrap().replace("\"question\"", "\"label\":\"yes\",\"question\""),
+    );
+    assert_eq!(run(&["eval", "--reads", &inline])["overall"]["count"], 8);
+    assert_fails(
+        &mut fulmen(&["calibrate", "--reads", &log, "--labels", &labels]),
+        &["6 questions are too few"],
+    );
+    assert_fails(&mut fulmen(&["calibrate", "--reads", &log]), &["no read in this log has a label"]);
+    let other =
+        |log: &str| fulmen(&["serve", "--port", "0", "--model", &fixture("qwen3_5"), "--log-reads", log]);
+    assert_fails(&mut other(&log), &["other weights"]);
+    assert_fails(&mut other(&labels), &["fulmen-read-log"]);
+}
