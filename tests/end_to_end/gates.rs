@@ -175,3 +175,33 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
         .find(|group| group["tensors"] == "blk.0.ffn_gate+ffn_up");
     assert_eq!(idle.unwrap()["type"], "IQ2_S");
 }
+
+#[test]
+fn a_failed_gate_replaces_no_release_that_passed_and_a_quantized_source_can_name_its_reference() {
+    let scratch = Scratch::new();
+    let (model, rows) = (fixture("llama"), scratch.write("rows.jsonl", learnable_rows(0..8)));
+    let recipe = scratch.write("recipe.toml", "[export]\ngates.default = { max_mean_change = 1e-9 }\n");
+    let (file, copy) = (export(&scratch, &model, "Q8_0", &[]), scratch.path("copy"));
+    let out = Path::new(&file).parent().unwrap().to_str().unwrap();
+    let gated = |model: &str, out: &str| {
+        fulmen(&[
+            "export",
+            "--recipe",
+            &recipe,
+            "--data",
+            &rows,
+            "--overwrite",
+            "--model",
+            model,
+            "--out",
+            out,
+        ])
+    };
+    assert_fails(&mut gated(&model, out), &["the earlier release stays", "FAILED"]);
+    assert!(run(&["verify", out])["ok"] == true && Path::new(out).join("FAILED/manifest.json").exists());
+
+    let manifest = result_of(&mut gated(&file, &copy), "").0;
+    assert!(manifest["notes"][0].as_str().unwrap().contains("itself quantized (Q8_0)"));
+    assert!(fs::read_to_string(format!("{copy}/README.md")).unwrap().contains("itself quantized"));
+    assert_fails(gated(&file, &scratch.path("honest")).args(["--reference", &model]), &["max_mean_change"]);
+}

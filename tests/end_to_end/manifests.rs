@@ -48,6 +48,7 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
         &mut verify(),
         &["Q8_0.gguf (changed)", "/config.json (missing)", "serve_config.json (unlisted)"],
     );
+    fs::remove_file(scratch.path("first/safetensors/serve_config.json")).unwrap();
     result_of(export("first").arg("--overwrite"), "");
     assert_eq!(result_of(&mut verify(), "").0["ok"], true);
 
@@ -77,9 +78,10 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
 fn verify_names_extra_weights_and_links_that_leave_the_release() {
     let scratch = Scratch::new();
     let (file, release) = (export(&scratch, &fixture("llama"), "Q8_0", &[]), scratch.path("0"));
-    for harmless in ["notes.txt", ".cache/a.gguf", "older/manifest.json", "older/a.gguf"] {
+    for harmless in ["notes.txt", ".cache/a.gguf", "older/a.gguf"] {
         scratch.write(&format!("0/{harmless}"), "");
     }
+    scratch.write("0/older/manifest.json", fs::read(format!("{release}/manifest.json")).unwrap());
     assert_eq!(run(&["verify", &release])["ok"], true);
     for extra in ["other.GGUF", "deep/er/model.safetensors", "config.json"] {
         let path = scratch.write(&format!("0/{extra}"), "");
@@ -324,4 +326,42 @@ fn the_4bs_recipe_predicts_the_published_files_from_a_config() {
         );
     }
     assert_eq!(dry_run("export/h2o-lightning-31b.toml")["artifacts"][0]["tensor_types"]["F8_E4M3"], 200);
+}
+
+#[test]
+fn overwriting_destroys_nothing_that_no_release_owns() {
+    let scratch = Scratch::new();
+    let export = |out: &str| {
+        fulmen(&[
+            "export",
+            "--model",
+            &fixture("llama"),
+            "--to",
+            "FP8",
+            "--overwrite",
+            "--out",
+            &scratch.path(out),
+        ])
+    };
+    for (out, file) in [("a", "a/FP8/notes.txt"), ("b", "b/manifest.json")] {
+        let mine = scratch.write(file, "{}");
+        assert_fails(&mut export(out), &[file, "would be lost"]);
+        assert_eq!(fs::read(mine).unwrap(), b"{}");
+    }
+}
+
+#[test]
+fn an_export_from_a_release_keeps_its_licence_and_origin() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("llama", "source");
+    scratch.write("source/README.md", "---\nlicense: cc-by-nc-4.0\n---\n");
+    scratch.write("source/NOTICE", "Credit");
+    for target in ["safetensors", "F32"] {
+        let (first, out) = (export(&scratch, &model, target, &[]), scratch.path(target));
+        let manifest = run(&["export", "--model", &first, "--to", "Q8_0", "--out", &out]);
+        assert_eq!([&manifest["license"], &manifest["made_from"]["base_model"]], ["cc-by-nc-4.0", "source"]);
+        assert!(manifest["files"]["NOTICE"].is_object());
+        fs::remove_file(format!("{out}/{}", manifest["artifacts"][0]["path"].as_str().unwrap())).unwrap();
+        assert_fails(&mut fulmen(&["verify", "--partial", &out]), &["missing"]);
+    }
 }

@@ -72,12 +72,12 @@ def check_lengths(architecture: str, mode: str) -> bool:
     for length in (3_200, 32_000):
         flags = ("--context", 40_000, "--attention-mode", mode, "--two-way-window", 0, "--max-total-tokens", 0)
         with server_process(FULMEN, "serve", "--model", FIXTURES / architecture, *flags) as (url, process):
-            idle = memory(process, "VmRSS")
             response = post(url, {"state": "7" * length, "questions": {"q": {"type": "noul"}}})
             assert response["usage"]["processed_input_tokens"] > length and response["attention_mode"] == mode
-            extra.append(memory(process, "VmHWM") - idle)
+            # The weights and the program are mapped files.
+            extra.append(memory(process, "VmHWM") - memory(process, "RssFile"))
     print(f"{architecture}, {mode}: {extra[0]:.0f} MiB for 3,200 tokens, {extra[1]:.0f} MiB for 32,000", flush=True)
-    return extra[1] <= 11 * extra[0]
+    return extra[1] <= 10 * extra[0]
 
 
 if __name__ == "__main__":

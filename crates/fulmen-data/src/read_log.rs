@@ -39,6 +39,13 @@ struct Entry {
     logits: Vec<f64>,
 }
 
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Recalibration {
+    #[serde(deserialize_with = "Option::deserialize")]
+    calibration: Option<Calibration>,
+}
+
 /// A log that is open for appending.
 pub struct ReadLog {
     path: PathBuf,
@@ -57,6 +64,7 @@ impl ReadLog {
         let mut first = Vec::new();
         BufReader::new(io::Read::take(&file, 1 << 20)).read_until(b'\n', &mut first).reading(path)?;
         if first.is_empty() {
+            let calibration = calibration.clone();
             writeln!(file, "{}", LogHeader { model, made_from, calibration }.to_stored()).writing(path)?;
         } else if LogHeader::from_stored(path, serde_json::from_slice(&first).unwrap_or_default())?.made_from
             != made_from
@@ -68,6 +76,9 @@ impl ReadLog {
         }
         let mut log = Self { path: path.into(), file };
         log.drop_torn_line().writing(path)?;
+        if !first.is_empty() {
+            log.note_calibration(calibration.as_ref())?;
+        }
         Ok(log)
     }
 
@@ -100,7 +111,16 @@ impl ReadLog {
             };
             format!("{}\n", serde_json::json!(entry))
         });
-        let written = self.file.write_all(String::from_iter(lines).as_bytes());
+        self.write(&String::from_iter(lines))
+    }
+
+    /// Records the calibration that the server has from now on.
+    pub fn note_calibration(&mut self, calibration: Option<&Calibration>) -> Result<(), FormatError> {
+        self.write(&format!("{}\n", serde_json::json!(Recalibration { calibration: calibration.cloned() })))
+    }
+
+    fn write(&mut self, lines: &str) -> Result<(), FormatError> {
+        let written = self.file.write_all(lines.as_bytes());
         written.inspect_err(|_| _ = self.drop_torn_line()).writing(&self.path)
     }
 }
@@ -109,11 +129,15 @@ impl ReadLog {
 pub(crate) fn labelled(
     path: &Path,
     file: &LinesFile,
-    header: LogHeader,
+    mut header: LogHeader,
     labels: Option<&Path>,
 ) -> Result<Reads, DataError> {
     let labels = labels.map(open_labels).transpose()?.unwrap_or_default();
-    let parse = |text: &str| {
+    let mut parse = |text: &str| {
+        if let Ok(Recalibration { calibration }) = serde_json::from_str(text) {
+            header.calibration = calibration;
+            return Ok(None);
+        }
         let entry: Entry = serde_json::from_str(text).map_err(within_line)?;
         let (line, row) = (Json::parse(text).map_err(within_line)?, labels.get(&entry.id));
         let Some(label) = line.get("label").or_else(|| row?.get("labels")?.get(&entry.question)) else {

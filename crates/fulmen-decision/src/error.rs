@@ -34,6 +34,8 @@ pub enum RequestError {
         "the request's prompts have over {limit} tokens in all: too many tokens; ask fewer questions at once"
     )]
     TooManyTokens { limit: usize },
+    #[error("the caller left before the request was read")]
+    Abandoned,
 }
 
 /// Why a contract or a tokenizer cannot be used.

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use crate::json::Json;
 use crate::long_record::{Fitted, Record, Shortened};
+use crate::profile::QUESTION_RESERVE;
 use crate::prompt::check_total;
 use crate::reread::Subject;
 use crate::{
@@ -73,13 +74,14 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// Renders the first prompts and chooses the attention mode.
+    /// Renders the first prompts and chooses the attention mode. It gives up once it is no longer wanted.
     pub fn new(
-        request: Request,
+        mut request: Request,
         prompter: &Prompter,
         policy: &Policy,
         calibration: &Calibration,
         arrived: Instant,
+        is_wanted: &dyn Fn() -> bool,
     ) -> Result<Self, RequestError> {
         if request.attention_mode == Some(AttentionMode::Bidirectional) && !policy.reads_two_way {
             return Err(RequestError::Setting("attention_mode bidirectional is not served: this architecture reads one-way only; send causal".into()));
@@ -88,6 +90,9 @@ impl Inquiry {
         let mut record = Record::new(prompter, &request.state, &policy.profile)?;
         let (mut fitted, mut total) = (Vec::new(), 0);
         for question in &request.questions {
+            if !is_wanted() {
+                return Err(RequestError::Abandoned);
+            }
             total += fitted.push_mut(record.fit(question)?).prompt.token_ids.len();
             check_total(total)?;
         }
@@ -96,6 +101,10 @@ impl Inquiry {
             false => Usage::sharing_a_prefix(fitted.iter().map(|fitted| fitted.prompt.token_ids.as_slice())),
         };
         let (attention_mode, reason) = route(&request, policy, &record, &fitted)?;
+        // No read needs the whole record then, and it would wait in the queue.
+        if fitted.iter().all(|fitted| fitted.shortened.is_some()) {
+            request.state = Json::Null;
+        }
         let temperatures = policy.profile.tempering().apply(calibration.for_mode(attention_mode).clone());
         let firsts = fitted.into_iter().enumerate().map(|(question, Fitted { prompt, shortened })| {
             (
@@ -226,7 +235,10 @@ fn route(
     let longest = &fitted[lengths().enumerate().max_by_key(|&(_, length)| length).map_or(0, |(at, _)| at)];
     let obstacle = if !policy.reads_two_way {
         AttentionReason::Architecture
-    } else if window > 0 && record.exceeds(longest, window)? {
+    } else if window > 0
+        && (longest.prompt.token_ids.len() > window.saturating_add(QUESTION_RESERVE)
+            || record.exceeds(longest, window)?)
+    {
         AttentionReason::OverWindow
     } else if cap > 0 && lengths().sum::<usize>() > cap && request.attention_mode.is_none() {
         AttentionReason::OverTotalTokens

@@ -8,7 +8,7 @@ use fulmen_decision::{AttentionMode, Calibration, Inquiry, Policy, Request, Requ
 use fulmen_kernels::Ops;
 use fulmen_models::TextModel;
 
-use crate::{Engine, EngineError, Package, Progress};
+use crate::{Engine, EngineError, Package, Progress, Replacements};
 
 /// A decision model that is ready to answer.
 pub struct Decider {
@@ -31,7 +31,8 @@ impl Decider {
     /// The base model, and each adapter on the same copy of its weights.
     pub fn family(base: Package, adapters: Vec<Package>, ops: &Ops) -> Vec<Self> {
         let model = base.load(ops);
-        let adapted = Vec::from_iter(adapters.into_iter().map(|package| {
+        let adapted = Vec::from_iter(adapters.into_iter().map(|mut package| {
+            package.converted = base.precision().map(|precision| (precision, Replacements::new()));
             let mut model = model.clone();
             package.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
             Self::on(model, package)
@@ -60,19 +61,25 @@ impl Decider {
 
     /// Answers a request.
     pub fn decide(&self, request: Request) -> Result<Response, EngineError> {
-        let mut inquiry = self.prepare(request, Instant::now())?;
+        let mut inquiry = self.prepare(request, Instant::now(), &|| true)?;
         self.complete(&mut [&mut inquiry], &|_| true)?;
         Ok(inquiry.respond(&self.policy))
     }
 
     /// Renders and routes a request. It does not use the device.
-    pub fn prepare(&self, request: Request, arrived: Instant) -> Result<Inquiry, RequestError> {
+    pub fn prepare(
+        &self,
+        request: Request,
+        arrived: Instant,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Inquiry, RequestError> {
         Inquiry::new(
             request,
             &self.package.prompter,
             &self.policy,
             &self.calibration().unwrap_or_default(),
             arrived,
+            is_wanted,
         )
     }
 

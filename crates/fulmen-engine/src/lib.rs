@@ -23,5 +23,5 @@ pub use engine::Engine;
 pub use error::EngineError;
 pub use package::{Overrides, Package};
 pub use progress::{Progress, log};
-pub use source::{Fetch, Source};
+pub use source::{Fetch, Release, Source};
 pub use weights::Replacements;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fulmen_formats::text;
 use fulmen_models::Origin;
@@ -28,10 +28,11 @@ fn card_license(card: &str) -> Option<String> {
 }
 
 impl Package {
-    /// The adapter's folder, then the base's.
-    fn folders(&self) -> impl Iterator<Item = &Path> {
-        let adapter = self.adapter.as_ref().map(|(_, folder)| folder.as_path());
-        adapter.into_iter().chain(Some(self.base.path.as_path()).filter(|path| path.is_dir()))
+    /// The adapter's folder, the base's, and that of the release that the base is in.
+    fn folders(&self) -> impl Iterator<Item = PathBuf> {
+        let adapter = self.adapter.as_ref().map(|(_, folder)| folder.clone());
+        let release = self.base.release().ok().flatten().map(|release| release.folder);
+        adapter.into_iter().chain(Some(self.base.path.clone()).filter(|path| path.is_dir())).chain(release)
     }
 
     /// The licence that the model's card or GGUF keys name.

@@ -128,11 +128,11 @@ impl Package {
                 DecisionFile::new(source.name.clone(), usual.clone())
             }
         };
-        let artifact = source.artifact().unwrap_or_else(|error| {
+        let release = source.release().unwrap_or_else(|error| {
             notices.push(format!("no self-checks are run: {error}"));
             None
         });
-        let artifact = artifact.unwrap_or_default();
+        let artifact = release.map(|release| release.artifact).unwrap_or_default();
         if !artifact.failures().is_empty() {
             notices.push(format!("this artifact failed its gate: {}", artifact.failures().join("; ")));
         }

@@ -30,6 +30,14 @@ pub struct Source {
     pub revision: Option<String>,
 }
 
+/// A model's place in a release.
+#[allow(missing_docs)]
+pub struct Release {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+    pub artifact: Artifact,
+}
+
 impl Source {
     /// A path that exists wins over a hub id. A release folder stands for its first artifact that failed no gate.
     pub fn find(model: &str, revision: Option<&str>, fetch: Fetch) -> Result<Self, EngineError> {
@@ -50,8 +58,10 @@ impl Source {
                 return Err(FormatError::invalid(path, reason));
             }
             let artifacts = Manifest::open(path)?.artifacts;
+            let passed = artifacts.iter().filter(|artifact| artifact.failures().is_empty());
+            // Users download only some artifacts of a release.
             let passed =
-                artifacts.iter().find(|artifact| artifact.failures().is_empty()).ok_or_else(|| {
+                passed.min_by_key(|artifact| !path.join(&artifact.path).exists()).ok_or_else(|| {
                     let first = path.join(&artifacts[0].path);
                     FormatError::invalid(
                         path,
@@ -100,14 +110,13 @@ impl Source {
         Ok(base)
     }
 
-    /// This model's entry in the manifest beside it, if it is part of a release.
-    pub fn artifact(&self) -> Result<Option<Artifact>, FormatError> {
+    /// The release that lists this model, if one does.
+    pub fn release(&self) -> Result<Option<Release>, FormatError> {
         let path = std::path::absolute(&self.path).reading(&self.path)?;
         let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else { return Ok(None) };
-        Ok(Manifest::open(release)?
-            .artifacts
-            .into_iter()
-            .find(|artifact| release.join(&artifact.path) == path))
+        let manifest = Manifest::open(release)?;
+        let own = manifest.artifacts.iter().find(|artifact| release.join(&artifact.path) == path).cloned();
+        Ok(own.map(|artifact| Release { folder: release.into(), manifest, artifact }))
     }
 
     /// Whether this is a PEFT adapter, which needs a base.

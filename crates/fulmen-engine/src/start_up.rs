@@ -31,12 +31,18 @@ impl Decider {
             let mut request = Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
             (request.attention_mode, request.orders) =
                 (Some(mode), Some(Orders::Two).filter(|_| eager.profile.orders != Orders::One));
-            let mut inquiry =
-                match Inquiry::new(request, prompter, &eager, &Default::default(), Instant::now()) {
-                    // The server would refuse this too.
-                    Err(RequestError::TooLong { .. } | RequestError::RecordTooLong { .. }) => continue,
-                    inquiry => inquiry?,
-                };
+            let mut inquiry = match Inquiry::new(
+                request,
+                prompter,
+                &eager,
+                &Default::default(),
+                Instant::now(),
+                &|| true,
+            ) {
+                // The server would refuse this too.
+                Err(RequestError::TooLong { .. } | RequestError::RecordTooLong { .. }) => continue,
+                inquiry => inquiry?,
+            };
             while inquiry.pending().next().is_some() {
                 let logits = self.engine.read(&Vec::from_iter(inquiry.pending()), inquiry.attention_mode)?;
                 inquiry.receive(&mut logits.into_iter(), prompter, &eager)?;

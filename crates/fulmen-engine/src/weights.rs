@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fulmen_formats::{Importance, Matrix};
+use fulmen_formats::{Encoding, Importance, Matrix};
 use fulmen_kernels::Ops;
 use fulmen_models::{Assignment, Precision, Recode, Storage, TextModel};
 
@@ -78,6 +78,24 @@ impl Package {
             "the source is already quantized ({} is {encoding}), so errors add up; start from the unquantized model",
             twice.name
         ))
+    }
+
+    /// The type of a matrix that is stored quantized, if there is one.
+    pub fn quantized_type(&self) -> Option<Encoding> {
+        self.checkpoint
+            .tensors()
+            .map(|(_, matrix)| matrix.stored().encoding())
+            .find(|encoding| !encoding.is_unquantized())
+    }
+
+    /// Fails with the name of the first tensor that is not finite.
+    pub fn check_finite(&self) -> Result<(), EngineError> {
+        let check =
+            |name: &str| self.recode(name, Storage::Plain(Encoding::F32), None).write(&mut std::io::sink());
+        self.checkpoint
+            .tensors()
+            .try_for_each(|(spec, _)| check(&spec.name).map(drop))
+            .map_err(|error| EngineError::Weights(error.to_string()))
     }
 
     /// The model on a device, with its adapter frozen.

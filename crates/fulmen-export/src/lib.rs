@@ -45,6 +45,8 @@ pub enum ExportError {
         "a GGUF file lacks the config and tokenizer files of a safetensors folder; export from the checkpoint"
     )]
     FolderFromGguf,
+    #[error("a gate failed, so the earlier release stays, and the new one is in {}:\n  {}", folder.display(), failures.join("\n  "))]
+    SetAside { folder: std::path::PathBuf, failures: Vec<String> },
     #[error("no format was asked for; name one, such as Q8_0")]
     NoTargets,
     #[error("{0}")]

@@ -12,13 +12,15 @@ use crate::folder::Folder;
 use crate::gguf::{self, Keys};
 use crate::{ExportError, Settings, Target, importance};
 
-/// The labelled rows of an export.
+/// What an export is measured on.
 #[derive(Clone, Copy, Default)]
 pub struct Rows<'a> {
     /// Each artifact is compared with its source on these.
     pub gate: Option<&'a Dataset>,
     /// For the importance matrix, `auto` and refits. Without them, the gate's rows serve.
     pub calibration: Option<&'a Dataset>,
+    /// The model that the gate compares with, if that is not the source.
+    pub reference: Option<&'a Package>,
 }
 
 /// A release that is ready to be written.
@@ -84,13 +86,43 @@ impl<'a> Plan<'a> {
             let advice = "the gate's rows also choose types or temperatures, which flatters its figures; pass --calibration-data";
             plan.notices.push(advice.into());
         }
+        plan.notices.extend(plan.quantized_reference_note());
+        let named =
+            settings.gates.keys().filter_map(|key| key.parse().ok()).chain(settings.stock.iter().cloned());
+        let unused = Vec::from_iter(
+            named.filter(|target| !settings.to.contains(target)).map(|target| target.to_string()),
+        );
+        if !unused.is_empty() {
+            plan.notices.push(format!(
+                "the recipe has gates or stock copies for {}, which this export does not write",
+                unused.join(", ")
+            ));
+        }
         Ok(plan)
+    }
+
+    /// The model that the gate compares with.
+    pub(crate) fn reference(&self) -> &'a Package {
+        self.rows.reference.unwrap_or(self.package)
+    }
+
+    fn quantized_reference_note(&self) -> Option<String> {
+        let encoding = self.reference().quantized_type().filter(|_| self.rows.gate.is_some())?;
+        Some(format!(
+            "the gate compares with a model that is itself quantized ({encoding}); --reference names the unquantized one"
+        ))
+    }
+
+    /// What the gate's figures hold besides the effect of the weights.
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let contract = gguf::notice(self.package).filter(|_| self.keys.is_some());
+        contract.into_iter().chain(self.quantized_reference_note()).collect()
     }
 
     /// Fails if the settings need rows that were not given, or if the model cannot take the rows.
     pub fn check_rows(&self) -> Result<(), ExportError> {
         let missing = |reason: String| Err(ExportError::Settings(reason));
-        let Rows { gate, calibration } = self.rows;
+        let Rows { gate, calibration, .. } = self.rows;
         if gate.is_none() && !self.settings.gates.is_empty() {
             return missing(
                 "export.gates needs labelled rows; pass --data, or set data.test in the recipe".into(),

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::thread::{self, ScopedJoinHandle};
 
 use fulmen_calibrate::{Reading, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
-use fulmen_engine::{Package, Progress, log, self_check};
+use fulmen_engine::{EngineError, Package, Progress, log, self_check};
 use fulmen_formats::manifest::{Artifact, FileRecord, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{Importance, IoContext, Manifest, StagedFolder, TensorHeader, sha256, write_atomically};
+use fulmen_formats::{
+    FormatError, Importance, IoContext, Manifest, StagedFolder, TensorHeader, sha256, write_atomically,
+};
 use fulmen_kernels::{Isa, Ops};
 use fulmen_models::{Mix, Precision};
 use serde_json::json;
@@ -26,15 +29,36 @@ pub const CARD_FILES: [&str; 2] = ["README.md", "MODEL_CARD.md"];
 const FAILED: &str = "FAILED";
 /// Ends the name of an artifact until the whole release is ready, so that a kill leaves none that looks finished.
 const PARTIAL: &str = ".partial";
+const WEIGHTS: &str = "weights_sha256";
 
 impl Plan<'_> {
     /// Writes the release at `out`, whole or not at all. On a CPU, the same inputs give the same bytes.
-    /// Rows are read with `ops`. A failed gate is in the manifest, and is no error.
+    /// Rows are read with `ops`. A failed gate is in the manifest, and is an error only if it kept the
+    /// release from replacing an earlier one.
     pub fn write(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
+        self.attempt(out, overwrite, ops).map_err(|error| match error {
+            ExportError::Engine(EngineError::NotFinite) => {
+                self.package.check_finite().err().map_or(error, Into::into)
+            }
+            ExportError::File(FormatError::Io { action: "write", cause, .. })
+                if cause.kind() == ErrorKind::InvalidData =>
+            {
+                EngineError::Weights(cause.to_string()).into()
+            }
+            other => other,
+        })
+    }
+
+    fn attempt(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
         self.check_rows()?;
         self.package.check_outside(out)?;
-        let staged = StagedFolder::new(out, overwrite)?;
-        let (folder, replaced) = (staged.path(), Manifest::open(out).ok());
+        let mut staged = StagedFolder::new(out, overwrite)?;
+        let tags = self.settings.targets().flat_map(|target| {
+            [target.to_string(), format!("{target}.{FAILED}")]
+                .map(|tag| target.path(&self.decision.name, &tag))
+        });
+        Manifest::check_replaceable(out, &Vec::from_iter(tags))?;
+        let (folder, mut replaced) = (staged.path(), Manifest::open(out).ok());
         let is_free =
             |file: &str| !out.join(file).exists() || replaced.as_ref().is_some_and(|old| old.owns(out, file));
         let mut files = Files::new();
@@ -84,6 +108,7 @@ impl Plan<'_> {
             artifacts: artifacts.concat(),
             made_from,
             files,
+            notes: self.notes(),
         };
         let card = self.card.render(&manifest)?;
         match CARD_FILES.into_iter().find(|file| is_free(file)) {
@@ -100,7 +125,18 @@ impl Plan<'_> {
             fs::rename(folder.join(path.clone() + PARTIAL), folder.join(path)).writing(out)?;
         }
         manifest.save(&folder.join(Manifest::FILE))?;
+        let failures = manifest.failures();
+        if !failures.is_empty() && replaced.as_ref().is_some_and(|old| old.failures().is_empty()) {
+            let folder = out.join(FAILED);
+            staged.redirect(folder.clone());
+            staged.commit(Manifest::FILE)?;
+            return Err(ExportError::SetAside { folder, failures });
+        }
         staged.commit(Manifest::FILE)?;
+        if let Some(old) = &mut replaced {
+            let input = self.settings.imatrix.as_ref().and_then(|path| path.canonicalize().ok());
+            old.files.retain(|file, _| out.join(file).canonicalize().ok() != input);
+        }
         replaced.iter().try_for_each(|replaced| replaced.remove_stale(out, &manifest))?;
         Ok(manifest)
     }
@@ -109,9 +145,22 @@ impl Plan<'_> {
         let mut made_from = self.decision.made_from.clone();
         // A source that was itself released has these from its own export.
         let own = ["calibration_sha256", "gate_data_sha256", "calibration_data_sha256", "imatrix_sha256"];
-        made_from.retain(|key, _| !own.contains(&key.as_str()));
+        made_from.retain(|key, _| !own.contains(&key.as_str()) && key != "reference_sha256");
         made_from.extend(self.package.made_from()?);
-        let is_used = self.settings.refit || self.wants_importance;
+        if let Some(release) =
+            self.package.base.release().ok().flatten().filter(|_| self.package.adapter.is_none())
+        {
+            made_from.insert("source_sha256".into(), made_from[WEIGHTS].clone());
+            let origin = ["base_model", "base_revision", WEIGHTS, "adapter_sha256"];
+            made_from.extend(
+                release.manifest.made_from.into_iter().filter(|(key, _)| origin.contains(&key.as_str())),
+            );
+        }
+        if let Some(reference) = self.rows.reference {
+            made_from.insert("reference_sha256".into(), reference.made_from()?[WEIGHTS].clone());
+        }
+        let searches = self.settings.to.iter().any(|target| matches!(target, Target::Auto(_)));
+        let is_used = self.settings.refit || searches || (self.wants_importance && self.importance.is_none());
         let hashes = [
             self.decision
                 .calibration
@@ -256,7 +305,7 @@ impl Writer<'_> {
 
     /// Fills in the gate and the self-check.
     fn measure(&mut self, target: &Target, path: &Path, artifact: &mut Artifact) -> Result<(), ExportError> {
-        let Plan { package: source, settings, rows, .. } = *self.plan;
+        let (Plan { settings, rows, .. }, source) = (self.plan, self.plan.reference());
         if rows.gate.is_none() && !settings.self_check {
             return Ok(());
         }

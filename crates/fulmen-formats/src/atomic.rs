@@ -12,7 +12,7 @@ use tempfile::{Builder, TempDir};
 use crate::{FormatError, IoContext};
 
 const SYNC_INTERVAL: Duration = Duration::from_millis(100);
-const STAGING_PREFIX: &str = ".fulmen-";
+const STAGING_PREFIX: &str = ".fulmen-staging-";
 /// Inside a staging folder: where a commit puts what it replaces.
 const REPLACED: &str = ".replaced";
 
@@ -108,6 +108,11 @@ impl StagedFolder {
         self.staging.path()
     }
 
+    /// Sends the files to another folder than the one that was named first.
+    pub fn redirect(&mut self, target: PathBuf) {
+        self.target = target;
+    }
+
     /// Moves the files into place. In an existing folder, entries of the same name are replaced,
     /// others are kept, and `index` (the file that describes the rest) arrives last.
     pub fn commit(self, index: &str) -> Result<(), FormatError> {
@@ -188,7 +193,7 @@ mod tests {
     fn a_killed_runs_folder_is_swept_and_a_live_runs_is_not() {
         let folder = tempfile::tempdir().unwrap();
         let start = || StagedFolder::new(&folder.path().join("out"), false).unwrap();
-        let (live, killed) = (start(), folder.path().join(".fulmen-killed"));
+        let (live, killed) = (start(), folder.path().join(".fulmen-staging-killed"));
         fs::create_dir(&killed).unwrap();
         [live.path(), &killed].iter().for_each(|staging| fs::write(staging.join("file"), "half").unwrap());
         start();

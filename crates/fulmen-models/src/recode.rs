@@ -127,12 +127,14 @@ impl Recode<'_> {
         let extremes = values.par_chunks(1 << 16).map(largest_magnitude);
         match extremes.find_first(|extreme| extreme.is_nan() || *extreme > limit) {
             None => Ok(()),
-            Some(value) if value.is_finite() => Err(io::Error::other(format!(
-                "tensor {name} holds {value}, too large for {encoding}; use BF16"
-            ))),
-            Some(value) => {
-                Err(io::Error::other(format!("tensor {name} holds {value}; the model's weights are damaged")))
-            }
+            Some(value) if value.is_finite() => Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("tensor {name} holds {value}, too large for {encoding}; use BF16"),
+            )),
+            Some(value) => Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("tensor {name} holds {value}; the model's weights are damaged"),
+            )),
         }
     }
 }

@@ -148,15 +148,16 @@ impl App {
         let (arrived, place) = (Instant::now(), self.queue.reserve().ok_or(ServeError::Busy)?);
         let answered = async {
             let (app, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
+            let (reply, answer) = oneshot::channel();
             let prepare = move || {
                 let _turn = turn;
                 let (request, model, rest) = parse(&payload.into_text()?, app.models()?)?;
-                Ok::<_, ServeError>((model.decider.prepare(request, arrived)?, model, rest))
+                let inquiry = model.decider.prepare(request, arrived, &|| !reply.is_closed())?;
+                Ok::<_, ServeError>((inquiry, model, rest, reply))
             };
-            let (inquiry, model, rest) =
+            let (inquiry, model, rest, reply) =
                 tokio::task::spawn_blocking(prepare).await.map_err(|_| ServeError::crashed())??;
             self.metrics.time(Stage::Preparing, arrived.elapsed());
-            let (reply, answer) = oneshot::channel();
             self.queue.push(Job { id, model, inquiry, queued: Instant::now(), reply });
             Ok((answer.await.map_err(|_| ServeError::crashed())??, rest))
         };
@@ -172,13 +173,23 @@ impl App {
 
     /// Reads every model's calibration again. If any cannot be read, none changes.
     pub fn reload(&self) -> Result<(), ServeError> {
-        let deciders = self.models()?.0.iter().map(|model| &model.decider);
-        let fresh = deciders
-            .clone()
-            .map(|decider| decider.package.current_calibration())
+        let fresh = self
+            .models()?
+            .0
+            .iter()
+            .map(|model| model.decider.package.current_calibration())
             .collect::<Result<Vec<_>, _>>();
         let fresh = fresh.map_err(|error| ServeError::NotReloaded(error.to_string()))?;
-        deciders.zip(fresh).for_each(|(decider, calibration)| decider.set_calibration(calibration));
+        for (model, calibration) in self.models()?.0.iter().zip(fresh) {
+            if let Some(log) = &model.read_log {
+                let noted = log
+                    .lock()
+                    .expect("nothing panics under this lock")
+                    .note_calibration(calibration.as_ref());
+                noted.unwrap_or_else(|error| fulmen_engine::log(format_args!("notice: {error}")));
+            }
+            model.decider.set_calibration(calibration);
+        }
         Ok(())
     }
 }

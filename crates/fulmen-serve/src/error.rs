@@ -96,7 +96,7 @@ impl ServeError {
             Self::NotReloaded(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_reloaded"),
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             Self::Engine(_) => (StatusCode::BAD_GATEWAY, "engine_failed"),
-            Self::TimedOut(_) => (StatusCode::BAD_GATEWAY, "timed_out"),
+            Self::TimedOut(_) | Self::Request(Abandoned) => (StatusCode::BAD_GATEWAY, "timed_out"),
             Self::Warming => (StatusCode::SERVICE_UNAVAILABLE, "warming"),
             Self::Broken(_) => (StatusCode::SERVICE_UNAVAILABLE, "broken"),
         }

@@ -54,7 +54,7 @@ fn answer(app: &App, Job { id, model, inquiry, reply, .. }: Job, failure: Option
         let logged = model
             .read_log
             .iter()
-            .try_for_each(|log| log.lock().expect("only this thread takes it").append(&id.0, &inquiry));
+            .try_for_each(|log| log.lock().expect("nothing panics under this lock").append(&id.0, &inquiry));
         logged.unwrap_or_else(|error| app.access_log.warn(&id, error));
     }
     // The caller may have left just now.

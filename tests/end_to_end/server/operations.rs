@@ -195,3 +195,18 @@ fn a_stop_signal_ends_the_server_after_the_requests_that_it_has() {
     caller.read_to_string(&mut response).unwrap();
     assert!(response.starts_with("HTTP/1.1 200") && server.process.wait().unwrap().success(), "{response}");
 }
+
+#[test]
+fn requests_whose_callers_left_are_not_rendered_to_the_end() {
+    let server = serve("llama", &["--profile", "one-way", "--max-state-tokens", "3000"]);
+    let questions =
+        (0..1024).map(|at| (at.to_string(), json!({"instructions": format!("w{at}"), "type": "noul"})));
+    let record = String::from_iter((0..200_000).map(|at| format!("w{at} is here.\n")));
+    let body = json!({"state": record, "questions": Value::Object(questions.collect())}).to_string();
+    let callers = [(); 4].map(|()| server.begin(&body, body.len()));
+    wait_until("all have arrived", || server.health()["queue"]["depth"] == 4);
+    drop(callers);
+    // Rendering them whole would take far longer than a test may run.
+    server.ask(&asking("x", json!({})));
+    assert_eq!(server.metric("fulmen_stage_seconds_count{stage=\"preparing\"}"), 1.0);
+}

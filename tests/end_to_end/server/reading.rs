@@ -177,3 +177,13 @@ fn a_choice_is_read_in_both_orders_when_asked_or_unsure() {
         }
     }
 }
+
+#[test]
+fn a_long_question_does_not_get_past_the_window() {
+    let server = serve("gemma4", &["--two-way-window", "100", "--context", "8000"]);
+    for (tokens, reason) in [(300, "requested"), (4300, "over_window")] {
+        let question = json!({"q": {"type": "noul", "instructions": "7".repeat(tokens)}});
+        let body = asking("x", json!({"questions": question, "attention_mode": "two-way"}));
+        assert_eq!(server.ask(&body)["attention_reason"], reason);
+    }
+}

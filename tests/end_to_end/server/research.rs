@@ -134,3 +134,34 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
     assert_fails(&mut other(&log), &["other weights"]);
     assert_fails(&mut other(&labels), &["fulmen-read-log"]);
 }
+
+#[test]
+fn a_log_knows_questions_by_name_the_calibration_in_force_and_the_weights() {
+    let scratch = Scratch::new();
+    let calibration = |noul: f64| {
+        let causal = json!({"choice": 1, "noul": noul, "score": 1});
+        scratch.write(
+            "c.json",
+            json!({"format": "fulmen-calibration", "version": 1, "causal": causal}).to_string(),
+        )
+    };
+    let (log, adapter) = (scratch.path("log.jsonl"), fixture("llama/adapter"));
+    let flags =
+        ["--log-reads", &log, "--calibration", &calibration(0.5), "--weights", "q8_0", "--adapter", &adapter];
+    let server = serve("llama", &flags);
+    calibration(5.0);
+    server.send("/v1/calibration/reload", Some(b""));
+    let health = server.health();
+    assert_eq!(health["settings"]["temperature_noul"], json!({"value": 5.0, "source": "model"}));
+    assert_eq!(health["adapters"][0]["weights"], "Q8_0");
+
+    let question = json!({"type": "predicate", "name": "late", "instructions": "Late?"});
+    let body = json!({"model": "llama", "input": "x", "questions": [question]}).to_string();
+    let answered = server.call("/v1/decisions", &[("x-request-id", "r1")], Some(body.as_bytes()));
+    let yes = serde_json::from_str::<Value>(answered.body()).unwrap()["answers"][0]["probability"]
+        .as_f64()
+        .unwrap();
+    let labels = scratch.write("labels.jsonl", r#"{"id": "r1", "labels": {"late": true}}"#);
+    let scores = run(&["eval", "--reads", &log, "--labels", &labels]);
+    assert_close(&[scores["overall"]["nll"].as_f64().unwrap()], &[-yes.ln()], 1e-9, "NLL as served");
+}

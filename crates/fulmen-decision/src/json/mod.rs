@@ -12,6 +12,8 @@ pub use spell::JsonStyle;
 
 /// How deep arrays and objects may nest.
 pub const MAX_DEPTH: usize = 64;
+/// How many values a document may hold. Each takes about 100 bytes, however short its spelling.
+pub const MAX_VALUES: usize = 1 << 20;
 
 /// An object in request order. A repeated key keeps its first place and its last value, as in Python.
 pub type Object = IndexMap<String, Json>;
@@ -40,18 +42,24 @@ pub enum JsonError {
     LoneSurrogate,
     #[error("nested deeper than {MAX_DEPTH} levels; flatten it")]
     TooDeep,
+    #[error("made of over {MAX_VALUES} JSON values, which is too many tokens; shorten it")]
+    TooManyValues,
 }
 
 impl Json {
     /// Parses one JSON document.
     pub fn parse(text: &str) -> Result<Self, JsonError> {
-        Self::from_raw(serde_json::from_str(text).map_err(JsonError::Syntax)?, 0)
+        Self::from_raw(serde_json::from_str(text).map_err(JsonError::Syntax)?, 0, &mut 0)
     }
 
     // serde_json would round a long integer to a float, so each level is taken as raw text first.
-    fn from_raw(raw: &RawValue, depth: usize) -> Result<Self, JsonError> {
+    fn from_raw(raw: &RawValue, depth: usize, values: &mut usize) -> Result<Self, JsonError> {
         let text = raw.get();
-        let child = |raw| Self::from_raw(raw, depth + 1);
+        *values += 1;
+        if *values > MAX_VALUES {
+            return Err(JsonError::TooManyValues);
+        }
+        let mut child = |raw| Self::from_raw(raw, depth + 1, values);
         // The syntax has been checked; only unescaping can still fail.
         let unescaped = |_| JsonError::LoneSurrogate;
         Ok(match text.as_bytes()[0] {
@@ -141,6 +149,13 @@ mod tests {
         assert!(Json::parse(&nested(MAX_DEPTH)).is_ok());
         assert!(matches!(Json::parse(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
         assert!(matches!(Json::parse(&nested(100_000)), Err(JsonError::TooDeep)));
+    }
+
+    #[test]
+    fn the_number_of_values_has_a_limit() {
+        let zeros = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
+        assert!(Json::parse(&zeros(MAX_VALUES - 1)).is_ok());
+        assert!(matches!(Json::parse(&zeros(MAX_VALUES)), Err(JsonError::TooManyValues)));
     }
 
     fn documents() -> impl Strategy<Value = Json> {

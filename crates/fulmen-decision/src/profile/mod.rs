@@ -10,7 +10,7 @@ pub use layers::{ProfileChoice, ProfileKeys, Resolved, SETTINGS, Setting, Source
 use crate::{AttentionMode, QuestionType, Temperatures};
 
 /// The part of the context that H2O keeps for the question when it limits a record.
-const QUESTION_RESERVE: usize = 4096;
+pub(crate) const QUESTION_RESERVE: usize = 4096;
 
 /// The settings of a server. `docs/serving.md` explains each. A limit of 0 is no limit.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

@@ -1,9 +1,9 @@
 //! `auto:SIZE`: a type for each group of matrices, chosen by its measured effect on the answers.
 //!
 //! Each group is quantized alone, to the two types nearest the budget's bits per weight, and the change in
-//! probabilities is measured. Its other types are estimated from their squared error, and measured if they get chosen. Independent
-//! errors add in squares, so the sum of squared changes is minimized. The result then has to beat the
-//! largest standard mix that fits, on rows that took no part in the choice.
+//! probabilities is measured. Its other types are estimated from their squared error, and measured if they get
+//! chosen. Independent errors add in squares, so the sum of squared changes is minimized. The result then has
+//! to beat the largest standard mix that fits, on rows that took no part in the choice.
 
 mod allocate;
 mod groups;

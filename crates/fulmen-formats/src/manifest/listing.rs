@@ -178,7 +178,7 @@ fn loadable_files(release: &Path, prefix: &str, depth: usize) -> Result<Vec<Stri
         if !entry.file_type().reading(&folder)?.is_dir() {
             let is_loadable = LOADABLE.iter().any(|end| format!("/{name}").to_lowercase().ends_with(end));
             found.extend(is_loadable.then(|| format!("{prefix}{name}")));
-        } else if depth > 0 && !name.starts_with('.') && !entry.path().join(Manifest::FILE).exists() {
+        } else if depth > 0 && !name.starts_with('.') && !Manifest::is_in(&entry.path()) {
             // One that cannot be listed, such as lost+found, cannot be loaded from either.
             found.extend(loadable_files(release, &format!("{prefix}{name}/"), depth - 1).unwrap_or_default());
         }

@@ -39,6 +39,9 @@ pub struct Manifest {
     /// The files that belong to no artifact, such as the model card.
     #[serde(default)]
     pub files: Files,
+    /// What a reader of the gate's figures must know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 impl Stored for Manifest {
@@ -133,6 +136,43 @@ impl Manifest {
             FileRecord::measure(&release.join(file)).is_ok_and(|found| found == *record)
         };
         self.files.get(file).is_some_and(is_intact)
+    }
+
+    /// Fails if a new release at `release`, with artifacts at `paths`, would destroy what no release there owns.
+    pub fn check_replaceable(release: &Path, paths: &[String]) -> Result<(), FormatError> {
+        let refuse = |file: &str| {
+            Err(FormatError::invalid(
+                &release.join(file),
+                "it is not part of a release, and would be lost; move it, or choose another --out",
+            ))
+        };
+        let path = release.join(Self::FILE);
+        let owned = match Self::open(release) {
+            Ok(old) => Vec::from_iter(old.all_files().map(|(file, _)| file.clone())),
+            Err(_) if !path.exists() => Vec::new(),
+            // A damaged manifest of ours is mended by exporting again.
+            Err(_) if crate::check_writable(&path, Self::FORMAT).is_ok() || Self::is_in(release) => {
+                return Ok(());
+            }
+            Err(_) => return refuse(Self::FILE),
+        };
+        for folder in paths.iter().filter(|path| release.join(path).is_dir()) {
+            if let Some(other) = listing::files_at(release, folder)?.iter().find(|file| !owned.contains(file))
+            {
+                return refuse(other);
+            }
+        }
+        Ok(())
+    }
+
+    /// The limits that its artifacts broke, each after the artifact's path.
+    pub fn failures(&self) -> Vec<String> {
+        self.artifacts
+            .iter()
+            .flat_map(|artifact| {
+                artifact.failures().iter().map(|failure| format!("{}: {failure}", artifact.path))
+            })
+            .collect()
     }
 
     /// Deletes the files that this manifest lists and its `successor` does not, so that no old model lingers.

@@ -87,9 +87,16 @@ fn describe(model: &Model) -> Value {
 
     let mut values = json!(profile);
     values["context"] = json!(context);
-    let settings = Map::from_iter(
+    let mut settings = Map::from_iter(
         sources.iter().map(|(&key, source)| (key.into(), json!({"value": values[key], "source": source}))),
     );
+    let by_type =
+        in_force(mode).by_type().into_iter().map(|(kind, value)| (format!("temperature_{kind}"), value));
+    for (key, value) in by_type.chain([("noul_floor".into(), in_force(mode).noul_floor)]) {
+        let shared = sources.get("temperature").filter(|_| key != "noul_floor");
+        let source = source_of(&key).max(shared.copied().unwrap_or(Source::Default));
+        settings.insert(key, json!({"value": value, "source": source}));
+    }
     let overrides = sources
         .iter()
         .filter(|(_, source)| **source > Source::Profile)

@@ -110,8 +110,19 @@ fn convert<T: DeserializeOwned>(param: &str, value: &Value) -> Result<T, ServeEr
 }
 
 pub fn parse(text: &str) -> Result<(Request, Vec<Asked>), ServeError> {
-    let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    let text = text.trim_start_matches('\u{feff}');
+    // For its limits on nesting and on the number of values.
+    Json::parse(text).map_err(RequestError::Json)?;
+    let body: Value = serde_json::from_str(text)
         .map_err(|error| RequestError::Malformed(format!("the request is not valid JSON: {error}")))?;
+    let mut instructions = body["questions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|question| question["instructions"].as_array());
+    if instructions.any(|parts| has_image(parts)) {
+        return Err(RequestError::Images.into());
+    }
     let DecisionsRequest { model, input, questions, attention_mode, kwargs, .. } = convert("", &body)?;
     if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
         return Err(invalid("questions", format!("ask from 1 to {MAX_QUESTIONS}")));
@@ -120,11 +131,17 @@ pub fn parse(text: &str) -> Result<(Request, Vec<Asked>), ServeError> {
     for (at, question) in questions.into_iter().enumerate() {
         let param = format!("questions[{at}]");
         let (question, echo) = question.typed().map_err(|reason| invalid(&param, reason))?;
-        typed.insert(param, question);
+        // A log of reads is joined to its labels by this id.
+        let is_free = |name: &String| !typed.contains_key(name) && !name.starts_with("questions[");
+        typed.insert(echo.name.clone().filter(is_free).unwrap_or(param), question);
         asked.push(echo);
     }
     let native = json!({"model": model, "state": state(input)?, "questions": typed, "attention_mode": attention_mode, "kwargs": kwargs});
     Ok((Request::from_json(&Json::parse(&native.to_string()).map_err(RequestError::Json)?)?, asked))
+}
+
+fn has_image(parts: &[Value]) -> bool {
+    parts.iter().any(|part| part["type"] == "input_image")
 }
 
 fn state(input: Value) -> Result<Value, ServeError> {
@@ -137,7 +154,7 @@ fn state(input: Value) -> Result<Value, ServeError> {
         let param = format!("input[{at}]");
         let content = match convert::<Message>(&param, message)?.content {
             Value::String(text) => json!([{"type": "input_text", "text": text}]),
-            Value::Array(parts) if parts.iter().any(|part| part["type"] == "input_image") => {
+            Value::Array(parts) if has_image(&parts) => {
                 return Err(RequestError::Images.into());
             }
             // Checked, and then kept as sent, since key order reaches the prompt.

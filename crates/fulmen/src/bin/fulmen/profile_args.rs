@@ -76,6 +76,12 @@ impl ProfileArgs {
                 None if (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE) || name == "GPU_UTIL" => {
                     notice(format!("{name} has no effect in Fulmen"))
                 }
+                None if (name == "PROFILE" && value == "di" && self.name.is_none())
+                    || (name == "READING" && value.ends_with("-way")) =>
+                {
+                    let flag = if name == "PROFILE" { "--profile" } else { "--attention-mode" };
+                    notice(format!("{name} has no effect in Fulmen; pass {flag} {value}"))
+                }
                 None => {}
             }
         }

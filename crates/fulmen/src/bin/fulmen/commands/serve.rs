@@ -11,6 +11,8 @@ use crate::model_args::AnsweringArgs;
 use crate::output::notice;
 use crate::profile_args::TIMEOUT_VARIABLE;
 
+const USUAL_TIMEOUT: &str = "600";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Also serve this adapter on the model's weights, for requests whose `model` is NAME; repeatable
@@ -40,7 +42,7 @@ pub struct ServerArgs {
     #[arg(long, value_name = "TOKENS", default_value_t = 1024)]
     batch_tokens: usize,
     /// Answer 502 after this long; 0 waits for ever
-    #[arg(long, value_name = "SECONDS", env = TIMEOUT_VARIABLE, default_value = "600", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", env = TIMEOUT_VARIABLE, default_value = USUAL_TIMEOUT, value_parser = seconds)]
     timeout: Duration,
     /// Append each answer's logits, without its record, to a file that `calibrate --labels` reads
     #[arg(long, value_name = "FILE")]
@@ -54,7 +56,9 @@ pub struct ServerArgs {
 }
 
 fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
+    // A variable that is set to nothing counts as unset.
+    let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or(USUAL_TIMEOUT);
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 impl ServerArgs {
@@ -63,7 +67,7 @@ impl ServerArgs {
         let is_token = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             api_key.iter().all(is_token),
-            "--api-key must be printable ASCII without spaces, and not empty"
+            "--api-key (or FULMEN_API_KEY) must be printable ASCII without spaces, and not empty"
         );
         TcpListener::bind((host.as_str(), *port)).map_err(|error| {
             anyhow!("cannot listen on {host}:{port}: {error}; choose another --host or --port")

@@ -38,12 +38,18 @@ impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let (folder, manifest_path) = self.locate();
         let is_ours = manifest_path.ends_with(Manifest::FILE) && !Listing::is_h2o(&manifest_path);
+        let name = manifest_path.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(
+            is_ours || name.starts_with("artifact_manifest") || Listing::is_h2o(&manifest_path),
+            "{name} is neither manifest.json nor a manifest of H2O's; pass the release's folder"
+        );
         let manifest = is_ours.then(|| Manifest::open(folder)).transpose()?;
         let (mut files, artifacts) = match manifest {
             Some(manifest) => (manifest.verify(folder)?, manifest.artifacts),
             None => (Listing::open_h2o(&manifest_path)?.verify(folder)?, Vec::new()),
         };
-        if self.partial && files.iter().any(|check| check.status == Verdict::Ok) {
+        let is_weights = |file: &str| file.ends_with(".gguf") || file.ends_with(".safetensors");
+        if self.partial && files.iter().any(|check| check.status == Verdict::Ok && is_weights(&check.file)) {
             // A folder that is partly there is damaged.
             let is_begun = |file: &str| {
                 artifacts.iter().any(|a| a.files.contains_key(file) && folder.join(&a.path).exists())

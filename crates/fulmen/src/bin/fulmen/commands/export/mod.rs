@@ -34,6 +34,9 @@ pub struct Args {
     /// Labelled rows for the importance matrix, auto and --refit [default: those of --data]
     #[arg(long, value_name = "FILE")]
     calibration_data: Option<PathBuf>,
+    /// The unquantized model for the gate to compare with [default: --model]
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<String>,
     /// An importance matrix in llama.cpp's format, instead of one collected from the rows
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
@@ -102,8 +105,11 @@ impl Args {
         if package.decision.calibration.is_none() && !settings.refit {
             notice("the model is not calibrated, so the release has temperature 1; pass --calibration");
         }
-        let plan =
-            Plan::new(&package, &settings, Rows { gate: gate.as_ref(), calibration: calibration.as_ref() })?;
+        let reference =
+            self.reference.map(|model| OverrideArgs { base: None, ..overrides }.open(&model)).transpose()?;
+        let rows =
+            Rows { gate: gate.as_ref(), calibration: calibration.as_ref(), reference: reference.as_ref() };
+        let plan = Plan::new(&package, &settings, rows)?;
         let Some(out) = self.out.filter(|_| !self.dry_run) else { return show_forecast(plan.forecast()?) };
         plan.notices.iter().for_each(notice);
         let manifest = plan.write(&out, self.overwrite, &ops)?;

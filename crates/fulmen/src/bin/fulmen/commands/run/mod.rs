@@ -80,6 +80,7 @@ impl Args {
         let export_rows = Rows {
             gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
             calibration: calibration_rows.as_ref(),
+            reference: None,
         };
         let plan = Plan::new(&package, &formats, export_rows)?;
         package.reading_notices().iter().chain(&plan.notices).for_each(notice);
