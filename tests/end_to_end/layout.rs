@@ -17,7 +17,7 @@ fn dependencies(name: &str) -> BTreeSet<String> {
 
 #[test]
 fn each_crate_knows_only_what_it_should() {
-    let no_burn_or_http = ["burn", "axum", "hf-hub"];
+    let no_burn_or_http = ["burn", "axum", "hf-hub", "reqwest"];
     for (name, forbidden) in [
         ("fulmen-formats", &["burn", "axum", "hf-hub", "fulmen-decision"][..]),
         ("fulmen-decision", &no_burn_or_http),
@@ -25,6 +25,7 @@ fn each_crate_knows_only_what_it_should() {
         ("fulmen-calibrate", &no_burn_or_http),
         ("fulmen-kernels", &["fulmen-models", "fulmen-decision", "axum", "hf-hub"]),
         ("fulmen-models", &["fulmen-decision", "axum", "hf-hub"]),
+        ("fulmen-client", &["burn", "axum"]),
         ("fulmen-engine", &["axum"]),
         ("fulmen-train", &["fulmen-export", "fulmen-serve"]),
         ("fulmen-export", &["fulmen-train", "fulmen-serve"]),

@@ -142,7 +142,7 @@ fn a_run_improves_the_model_skips_finished_stages_and_serves_its_own_example() {
     for (name, ids) in [("train", 0..160), ("calibration", 160..208), ("test", 208..240)] {
         scratch.write(&format!("{name}.jsonl"), learnable_rows(ids));
     }
-    let settings = "model = 'base'\n[data]\ntrain = 'train.jsonl'\ncalibration = 'calibration.jsonl'\ntest = 'test.jsonl'\n\
+    let settings = "model = 'base'\n[data]\ntrain = 'train.jsonl'\ncalibration = 'calibration.jsonl'\ntest = 'test.jsonl'\n[calibrate]\nalways_refit = true\n\
         [train]\nlearning_rate = 5e-3\nepochs = 2\n";
     let (recipe, out) = (scratch.write("recipe.toml", settings), scratch.path("out"));
     let run_recipe = || result_of(&mut fulmen(&["run", &recipe, "--out", &out]), "");

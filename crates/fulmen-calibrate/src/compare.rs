@@ -1,10 +1,11 @@
 //! Two models' answers to the same questions, pair by pair.
 
 use fulmen_data::Read;
-use fulmen_decision::{Calibration, first_maximum, softmax};
+use fulmen_decision::{Calibration, first_maximum};
 use fulmen_formats::manifest::Comparison;
 
-use crate::bootstrap;
+use crate::evaluation::largest_change;
+use crate::groups::Groups;
 use crate::metrics::measure;
 
 /// A model's reads, and the temperatures that it answers with.
@@ -20,10 +21,7 @@ pub struct Reading<'a> {
 fn changes(reference: Reading, reads: &[Read]) -> Vec<f64> {
     assert_eq!(reference.reads.len(), reads.len(), "both read the same questions");
     let change = |(before, after): (&Read, &Read)| {
-        let temperature =
-            reference.calibration.for_mode(before.attention_mode).of(before.kind, before.options.len());
-        let [before, after] = [before, after].map(|read| softmax(&read.logits, temperature));
-        before.iter().zip(after).map(|(before, after)| (before - after).abs()).fold(0.0, f64::max)
+        largest_change(&before.logits, &after.logits, before.temperature(reference.calibration))
     };
     reference.reads.iter().zip(reads).map(change).collect()
 }
@@ -38,9 +36,11 @@ pub fn compare(reference: Reading, model: Reading) -> Comparison {
     let pairs = || reference.reads.iter().zip(model.reads);
     let top = |read: &Read| first_maximum(&read.logits);
     let hit = |read: &Read| f64::from(top(read) == read.gold);
-    let gains = bootstrap::grouped(pairs().map(|(before, after)| (before, hit(after) - hit(before))));
-    let [low, high] =
-        bootstrap::interval(&gains, |gains| gains.iter().copied().sum::<f64>() / gains.len() as f64);
+    let gains = Groups::of(reference.reads.iter()).sums(2, |at, _, sums| {
+        sums[0] += hit(&model.reads[at]) - hit(&reference.reads[at]);
+        sums[1] += 1.0;
+    });
+    let [[low, high]] = gains.intervals(|sums| [sums[0] / sums[1]]);
     let [before, after] = [reference, model].map(|side| measure(side.reads.iter(), side.calibration));
 
     let mut changes = changes(reference, model.reads);

@@ -1,13 +1,12 @@
-//! Labelled rows and stored reads.
+//! Labelled rows and stored reads, in the formats that users hold.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
-mod lines;
-mod read_log;
+mod error;
+mod files;
 mod reads;
 mod rows;
 
-pub use lines::DataError;
-pub use read_log::ReadLog;
-pub use reads::{Read, Reads, ReadsHeader};
-pub use rows::{Dataset, Gold, Row};
+pub use error::{DataError, Faults};
+pub use reads::{Flaw, Journal, Read, ReadLog, Reads, ReadsHeader, ReadsOptions, Scale, reads_of_response};
+pub use rows::{Dataset, Gold, Part, Row, RowOptions, Shard, Share, Tier, TrainedOn, split};

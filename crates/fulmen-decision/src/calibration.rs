@@ -12,6 +12,8 @@ use crate::{AttentionMode, QuestionType};
 
 /// The temperatures that H2O's server accepts.
 pub const TEMPERATURE_RANGE: RangeInclusive<f64> = 0.05..=20.0;
+/// The floor of H2O's benchmark profiles: just over what JevBench counts as an answer.
+pub const USUAL_NOUL_FLOOR: f64 = 0.801;
 
 /// A temperature for the questions of one type whose option count lies in a range.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -23,6 +25,11 @@ pub struct Band {
     /// The fewest and the most options, both included.
     pub options: [usize; 2],
     pub temperature: f64,
+}
+
+impl Band {
+    /// The option counts that llama-server can give a temperature of their own.
+    pub const RANGES: [[usize; 2]; 4] = [[1, 2], [3, 5], [6, 10], [11, 255]];
 }
 
 /// The calibration of one attention mode.
@@ -70,11 +77,18 @@ impl Temperatures {
     /// Gives all questions of a type one temperature.
     pub fn set(&mut self, kind: QuestionType, temperature: f64) {
         self.bands.retain(|band| band.kind != kind);
-        match kind {
-            QuestionType::Choice => self.choice = temperature,
-            QuestionType::Noul => self.noul = temperature,
-            QuestionType::Score => self.score = temperature,
-        }
+        self.change(kind, |_| temperature);
+    }
+
+    /// Changes a type's temperature, and those of its bands.
+    pub fn change(&mut self, kind: QuestionType, change: impl Fn(f64) -> f64) {
+        let own = match kind {
+            QuestionType::Choice => &mut self.choice,
+            QuestionType::Noul => &mut self.noul,
+            QuestionType::Score => &mut self.score,
+        };
+        let bands = self.bands.iter_mut().filter(|band| band.kind == kind).map(|band| &mut band.temperature);
+        bands.chain([own]).for_each(|temperature| *temperature = change(*temperature));
     }
 
     /// Each type's own temperature, by its name.

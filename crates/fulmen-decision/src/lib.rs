@@ -21,7 +21,7 @@ mod template;
 mod tokenizer;
 
 pub use answer::{Answer, ScoreConfidence, first_maximum, log_softmax, softmax};
-pub use calibration::{Band, Calibration, TEMPERATURE_RANGE, Temperatures};
+pub use calibration::{Band, Calibration, TEMPERATURE_RANGE, Temperatures, USUAL_NOUL_FLOOR};
 pub use contract::Contract;
 pub use decision_file::DecisionFile;
 pub use error::{ContractError, RequestError};

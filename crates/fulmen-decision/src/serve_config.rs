@@ -99,22 +99,16 @@ impl ServeConfig {
         if contract.confirmed {
             config.apply_prompt(&mut contract).map_err(invalid)?;
         }
-        let mut calibration = Calibration { causal: config.temperatures(), ..Default::default() };
         let mut attention_mode = AttentionMode::Causal;
         if let Some(two_way) = &config.two_way {
-            calibration.bidirectional = Some(two_way.temperature.unwrap_or(config.temperature).with(
-                two_way.noul_floor.unwrap_or(config.noul_floor),
-                two_way.image_temperature.or(config.image.temperature),
-            ));
             let name = two_way.default.as_deref().unwrap_or("bidirectional");
             attention_mode = AttentionMode::from_name(name).ok_or_else(|| {
                 invalid(format!("two_way.default is {name:?}; use causal or bidirectional"))
             })?;
         }
         let two_way_path = folder.join(Self::TWO_WAY_FILE);
-        if two_way_path.exists() {
-            calibration.bidirectional = Some(text::read_json::<Self>(&two_way_path)?.temperatures());
-        }
+        let second = two_way_path.exists().then(|| text::read_json::<Self>(&two_way_path)).transpose()?;
+        let calibration = config.calibration(second.as_ref());
         calibration.validate(&path)?;
         Ok(DecisionFile {
             attention_mode,
@@ -122,6 +116,21 @@ impl ServeConfig {
             profile: config.profile(contract.confirmed),
             ..DecisionFile::new(config.model, contract)
         })
+    }
+
+    /// The temperatures of both modes. A `second` file wins over the `two_way` block, which takes what it lacks from the one-way values.
+    pub fn calibration(&self, second: Option<&Self>) -> Calibration {
+        let block = self.two_way.as_ref().map(|two_way| {
+            two_way.temperature.unwrap_or(self.temperature).with(
+                two_way.noul_floor.unwrap_or(self.noul_floor),
+                two_way.image_temperature.or(self.image.temperature),
+            )
+        });
+        Calibration {
+            causal: self.temperatures(),
+            bidirectional: second.map(Self::temperatures).or(block),
+            ..Default::default()
+        }
     }
 
     /// The probes' answers in `folder`, if it has a config with some.

@@ -1,13 +1,15 @@
 //! A package on a device: answers requests, and reads labelled rows.
 
+use std::path::Path;
 use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
-use fulmen_data::{Dataset, Reads, ReadsHeader};
+use fulmen_data::{Dataset, Journal, Reads, ReadsHeader, TrainedOn};
 use fulmen_decision::{AttentionMode, Calibration, Inquiry, Policy, Request, RequestError, Response};
 use fulmen_kernels::Ops;
 use fulmen_models::TextModel;
 
+use crate::engine::ROWS_PER_STEP;
 use crate::{Engine, EngineError, Package, Progress, Replacements};
 
 /// A decision model that is ready to answer.
@@ -110,12 +112,46 @@ impl Decider {
 
     /// Reads every labelled question of `data` once, whole, and in the model's usual mode.
     pub fn read(&self, data: &Dataset) -> Result<Reads, EngineError> {
-        let prompts = data.prompts(&self.package.prompter)?;
+        self.read_resuming(data, None)
+    }
+
+    /// As [`read`](Self::read), with a journal beside `out` from which an interrupted read goes on.
+    pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
+        let (prompts, mode) = (data.prompts(&self.package.prompter)?, self.package.attention_mode());
         let mut header = self.reads_header()?;
-        header.made_from.insert("data_sha256".into(), data.sha256.clone());
+        header.made_from.extend(data.made_from());
+        let trained_on = self
+            .package
+            .adapter
+            .as_ref()
+            .map(|(_, folder)| TrainedOn::in_folder(folder))
+            .transpose()?
+            .flatten();
+        let mut journal = Journal::open(out, &header, Some(mode), data)?;
         let progress = Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
-        let reads = self.engine.read_rows(&data.rows, &prompts, self.package.attention_mode(), &progress)?;
-        Ok(Reads { header: ReadsHeader { count: reads.len(), ..header }, reads })
+        progress.advance(journal.count());
+        for (step, (rows, prompts)) in
+            data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)).enumerate()
+        {
+            if !journal.has(step) {
+                journal.add(
+                    step,
+                    header.model.clone(),
+                    self.engine.read_rows(rows, prompts, mode, &progress)?,
+                )?;
+            }
+        }
+        let mut reads = Reads::new(header, journal.into_reads());
+        trained_on.iter().for_each(|trained_on| trained_on.mark(&mut reads.reads));
+        if trained_on.is_none()
+            && self.package.decision.made_from.get("train_data_sha256") == Some(&data.sha256)
+        {
+            reads.header.notes.push(
+                "the model was trained on this very file, where it is right too often; use held-out rows"
+                    .into(),
+            );
+        }
+        Ok(reads)
     }
 
     /// What identifies this model's reads. It hashes the weights.
@@ -125,7 +161,7 @@ impl Decider {
             model: decision.name.clone(),
             made_from: self.package.made_from()?,
             calibration: decision.calibration.clone(),
-            count: 0,
+            ..Default::default()
         })
     }
 

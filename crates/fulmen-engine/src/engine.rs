@@ -12,8 +12,8 @@ use crate::{Batch, EngineError, Progress};
 /// The most tokens in one pass, except that a two-way prompt is never divided. It bounds memory, and is
 /// enough to keep the matrix products efficient.
 pub const PASS_TOKENS: usize = 1024;
-/// Rows read between two updates of the progress bar.
-const ROWS_PER_STEP: usize = 8;
+/// Rows that are read together. A resumed read has the same steps, and so the same rounding.
+pub const ROWS_PER_STEP: usize = 8;
 
 /// A model, with the state of the text that starts every prompt.
 pub struct Engine {
@@ -86,25 +86,11 @@ impl Engine {
         let mut reads = Vec::new();
         for (rows, prompts) in rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)) {
             let prompts: Vec<&Prompt> = prompts.iter().flatten().collect();
-            let questions = rows
-                .iter()
-                .flat_map(|row| row.request.questions.iter().zip(&row.golds).map(move |q| (row, q)));
-            for (((row, (question, gold)), prompt), logits) in
-                questions.zip(&prompts).zip(self.read(&prompts, mode)?)
-            {
-                reads.push(Read {
-                    id: row.id.clone(),
-                    group: row.group.clone(),
-                    family: row.family.clone(),
-                    question: question.id.clone(),
-                    kind: question.kind,
-                    attention_mode: mode,
-                    options: question.options.iter().map(|option| option.key.clone()).collect(),
-                    logits: prompt.option_logits(&logits),
-                    gold: gold.option,
-                    target: gold.target.clone(),
-                });
-            }
+            let questions = rows.iter().flat_map(|row| (0..row.golds.len()).map(move |at| (row, at)));
+            let read = questions.zip(&prompts).zip(self.read(&prompts, mode)?);
+            reads.extend(
+                read.map(|(((row, at), prompt), logits)| row.read(at, mode, prompt.option_logits(&logits))),
+            );
             progress.advance(prompts.len());
         }
         Ok(reads)

@@ -10,9 +10,8 @@ use serde_json::json;
 
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE: &str = "tokenizer.chat_template.systemone";
-/// The names and option counts of llama-server's temperature buckets.
-const BUCKETS: [(&str, [usize; 2]); 4] =
-    [("2", [1, 2]), ("3_5", [3, 5]), ("6_10", [6, 10]), ("11", [11, 255])];
+/// llama-server's name for each of [`Band::RANGES`].
+const BUCKETS: [&str; 4] = ["2", "3_5", "6_10", "11"];
 /// Type 2 is the unknown token, which llama.cpp matches whole like a control token.
 const TOKEN_TYPES: [(TokenKind, usize); 6] = [
     (TokenKind::Normal, 1),
@@ -105,7 +104,7 @@ pub(crate) fn read_decision(
     architecture: Architecture,
     name: &str,
 ) -> Result<Option<DecisionFile>, String> {
-    let prefix = format!("{}.decision", architecture.gguf_name());
+    let prefix = decision_prefix(architecture.gguf_name());
     match metadata.optional::<String>(&format!("{prefix}.type"))? {
         None => return Ok(None),
         Some(kind) if kind != DECISION_TYPE => {
@@ -118,23 +117,10 @@ pub(crate) fn read_decision(
             "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
         ));
     }
-    let temperature = |name: &str| metadata.optional::<f64>(&format!("{prefix}.temperature.{name}"));
-    let mut causal = Temperatures { image: temperature("image")?, ..Default::default() };
-    for kind in QuestionType::ALL {
-        causal.set(kind, temperature(kind.name())?.unwrap_or(1.0));
-        for (bucket, options) in BUCKETS {
-            causal.bands.extend(temperature(&format!("{kind}.{bucket}"))?.map(|temperature| Band {
-                kind,
-                options,
-                temperature,
-            }));
-        }
-    }
     let contract =
         Contract::from_systemone(metadata.get(TEMPLATE)?, metadata.get(&format!("{prefix}.labels"))?);
-    let is_calibrated = metadata.0.keys().any(|key| key.starts_with(&format!("{prefix}.temperature.")));
     Ok(Some(DecisionFile {
-        calibration: is_calibrated.then(|| Calibration { causal, ..Default::default() }),
+        calibration: read_temperatures(metadata, &prefix)?,
         ..DecisionFile::new(metadata.optional("general.name")?.unwrap_or(name.into()), contract)
     }))
 }
@@ -145,26 +131,65 @@ pub fn write_decision(
     architecture: Architecture,
     decision: &DecisionFile,
 ) -> Result<(), String> {
-    let prefix = format!("{}.decision", architecture.gguf_name());
+    let prefix = decision_prefix(architecture.gguf_name());
     metadata.set(format!("{prefix}.type"), DECISION_TYPE);
     metadata.set(format!("{prefix}.labels"), decision.contract.label_texts().collect::<Vec<_>>());
     metadata.set(TEMPLATE, decision.contract.standalone_template());
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
     // Without these keys every temperature is 1, and the file still says that it is not calibrated.
-    let Some(Calibration { causal, .. }) = &decision.calibration else { return Ok(()) };
-    let mut set = |name: &str, temperature: f64| {
-        metadata.set(format!("{prefix}.temperature.{name}"), temperature as f32)
-    };
-    QuestionType::ALL.into_iter().for_each(|kind| set(kind.name(), causal.of_type(kind)));
-    causal.image.into_iter().for_each(|temperature| set("image", temperature));
-    for Band { kind, options, temperature } in &causal.bands {
-        let (bucket, _) = BUCKETS.iter().find(|(_, counts)| counts == options).ok_or_else(|| {
-            format!(
-                "llama-server has no band for {options:?} options; use one of {:?}",
-                BUCKETS.map(|(_, counts)| counts)
-            )
-        })?;
-        set(&format!("{kind}.{bucket}"), *temperature);
+    decision
+        .calibration
+        .iter()
+        .try_for_each(|calibration| write_temperatures(metadata, &prefix, &calibration.causal))
+}
+
+/// What the decision keys of a file start with, given its `general.architecture`.
+pub fn decision_prefix(architecture: &str) -> String {
+    format!("{architecture}.decision")
+}
+
+/// The one-way temperatures, or `None` if no key has one.
+pub fn read_temperatures(metadata: &Metadata, prefix: &str) -> Result<Option<Calibration>, String> {
+    let temperature = |name: &str| metadata.optional::<f64>(&format!("{prefix}.temperature.{name}"));
+    let mut causal = Temperatures { image: temperature("image")?, ..Default::default() };
+    for kind in QuestionType::ALL {
+        causal.set(kind, temperature(kind.name())?.unwrap_or(1.0));
+        for (bucket, options) in BUCKETS.into_iter().zip(Band::RANGES) {
+            causal.bands.extend(temperature(&format!("{kind}.{bucket}"))?.map(|temperature| Band {
+                kind,
+                options,
+                temperature,
+            }));
+        }
     }
+    let is_calibrated = metadata.0.keys().any(|key| key.starts_with(&format!("{prefix}.temperature.")));
+    Ok(is_calibrated.then(|| Calibration { causal, ..Default::default() }))
+}
+
+/// Sets the temperatures, and removes the keys of other bands, which would win over them.
+pub fn write_temperatures(
+    metadata: &mut Metadata,
+    prefix: &str,
+    temperatures: &Temperatures,
+) -> Result<(), String> {
+    let mut wanted = temperatures.by_type();
+    wanted.extend(temperatures.image.map(|temperature| ("image".into(), temperature)));
+    // Of two bands with one range, the first counts.
+    for Band { kind, options, temperature } in &temperatures.bands {
+        let bucket = Band::RANGES.iter().position(|range| range == options).ok_or_else(|| {
+            format!("llama-server has no band for {options:?} options; use one of {:?}", Band::RANGES)
+        })?;
+        wanted.entry(format!("{kind}.{}", BUCKETS[bucket])).or_insert(*temperature);
+    }
+    for band in QuestionType::ALL
+        .into_iter()
+        .flat_map(|kind| BUCKETS.map(|bucket| format!("{kind}.{bucket}")))
+        .filter(|band| !wanted.contains_key(band))
+    {
+        metadata.0.shift_remove(&format!("{prefix}.temperature.{band}"));
+    }
+    wanted.into_iter().for_each(|(name, temperature)| {
+        metadata.set(format!("{prefix}.temperature.{name}"), temperature as f32)
+    });
     Ok(())
 }

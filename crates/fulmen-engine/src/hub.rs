@@ -28,6 +28,21 @@ pub(crate) struct HubId<'a> {
     tag: Option<&'a str>,
 }
 
+/// Whether `path` is in the hub's cache, this one or any other, or is a link into it.
+pub fn is_in_hub_cache(path: &Path) -> bool {
+    let cache = hf_hub::resolve_cache_dir().canonicalize().ok();
+    let is_repository = |folder: &Path| {
+        folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("models--"))
+            && folder.join("snapshots").is_dir()
+    };
+    let resolved =
+        [Some(path), path.parent()].into_iter().flatten().filter_map(|path| path.canonicalize().ok());
+    Vec::from_iter(resolved)
+        .iter()
+        .flat_map(|path| path.ancestors())
+        .any(|folder| Some(folder) == cache.as_deref() || is_repository(folder))
+}
+
 fn is_plain_name(part: &str) -> bool {
     !part.is_empty()
         && !part.starts_with('.')

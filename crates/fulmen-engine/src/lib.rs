@@ -21,6 +21,7 @@ pub use batch::Batch;
 pub use decider::Decider;
 pub use engine::Engine;
 pub use error::EngineError;
+pub use hub::is_in_hub_cache;
 pub use package::{Overrides, Package};
 pub use progress::{Progress, log};
 pub use source::{Fetch, Release, Source};

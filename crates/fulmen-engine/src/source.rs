@@ -112,7 +112,12 @@ impl Source {
 
     /// The release that lists this model, if one does.
     pub fn release(&self) -> Result<Option<Release>, FormatError> {
-        let path = std::path::absolute(&self.path).reading(&self.path)?;
+        Self::release_of(&self.path)
+    }
+
+    /// The release that lists the model at `path`, if one does.
+    pub fn release_of(path: &Path) -> Result<Option<Release>, FormatError> {
+        let path = std::path::absolute(path).reading(path)?;
         let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else { return Ok(None) };
         let manifest = Manifest::open(release)?;
         let own = manifest.artifacts.iter().find(|artifact| release.join(&artifact.path) == path).cloned();

@@ -4,6 +4,7 @@
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod apply;
 mod auto;
 mod card;
 mod folder;
@@ -22,6 +23,7 @@ use fulmen_decision::ContractError;
 use fulmen_engine::EngineError;
 use fulmen_formats::FormatError;
 
+pub use apply::{Applied, Change, Destination};
 pub use forecast::{ArtifactForecast, Forecast};
 pub use plan::{Plan, Rows};
 pub use settings::Settings;

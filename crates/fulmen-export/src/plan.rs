@@ -1,7 +1,7 @@
 //! Everything about a release that can be settled, or refused, before any weight is read.
 
 use fulmen_data::Dataset;
-use fulmen_decision::{Calibration, DecisionFile};
+use fulmen_decision::{Band, DecisionFile, QuestionType};
 use fulmen_engine::Package;
 use fulmen_formats::Importance;
 use fulmen_models::{Assignment, Mix, Precision};
@@ -175,7 +175,12 @@ impl<'a> Plan<'a> {
     /// The sizes of this release's GGUF files, with room for refitted temperatures.
     pub(crate) fn sizes(&self) -> Result<Sizes<'a>, ExportError> {
         let mut decision = self.decision.clone();
-        decision.calibration = decision.calibration.or(self.settings.refit.then(Calibration::default));
+        if self.settings.refit {
+            let bands = [QuestionType::Choice, QuestionType::Score]
+                .into_iter()
+                .flat_map(|kind| Band::RANGES.map(|options| Band { kind, options, temperature: 1.0 }));
+            decision.calibration.get_or_insert_default().causal.bands.extend(bands);
+        }
         Ok(Sizes::new(self.package.checkpoint.config(), &self.keys().for_file(Mix::F32, Some(&decision))?, 0))
     }
 }

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::thread::{self, ScopedJoinHandle};
 
-use fulmen_calibrate::{Reading, calibrate, compare};
+use fulmen_calibrate::{FitOptions, Reading, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
 use fulmen_engine::{EngineError, Package, Progress, log, self_check};
@@ -30,6 +30,11 @@ const FAILED: &str = "FAILED";
 /// Ends the name of an artifact until the whole release is ready, so that a kill leaves none that looks finished.
 const PARTIAL: &str = ".partial";
 const WEIGHTS: &str = "weights_sha256";
+
+/// The hash of the file that `calibrate --out` would write.
+pub fn calibration_hash(calibration: &Calibration) -> String {
+    sha256(format!("{:#}\n", calibration.to_stored()))
+}
 
 impl Plan<'_> {
     /// Writes the release at `out`, whole or not at all. On a CPU, the same inputs give the same bytes.
@@ -162,10 +167,7 @@ impl Plan<'_> {
         let searches = self.settings.to.iter().any(|target| matches!(target, Target::Auto(_)));
         let is_used = self.settings.refit || searches || (self.wants_importance && self.importance.is_none());
         let hashes = [
-            self.decision
-                .calibration
-                .as_ref()
-                .map(|calibration| sha256(format!("{:#}\n", calibration.to_stored()))),
+            self.decision.calibration.as_ref().map(calibration_hash),
             self.rows.gate.map(|rows| rows.sha256.clone()),
             self.rows.calibration.filter(|_| is_used).map(|rows| rows.sha256.clone()),
         ];
@@ -293,10 +295,8 @@ impl Writer<'_> {
         let written = Package::open_path(path)?;
         let reads = self.read(&written, rows, written.attention_mode(), &format!("refitting {target}"))?;
         let DecisionFile { name: model, calibration, made_from, .. } = decision.clone();
-        let fitted = calibrate(&Reads {
-            header: ReadsHeader { model, made_from, calibration, count: reads.len() },
-            reads,
-        });
+        let reads = Reads::new(ReadsHeader { model, made_from, calibration, ..Default::default() }, reads);
+        let fitted = calibrate(&reads, FitOptions { always_refit: true, ..Default::default() });
         let fitted = fitted.inspect_err(|error| {
             log(format_args!("notice: {target} keeps its source's temperatures: {error}"))
         });

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use tempfile::{Builder, TempDir};
+use tempfile::{Builder, NamedTempFile, TempDir};
 
 use crate::{FormatError, IoContext};
 
@@ -26,19 +26,21 @@ fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
+/// Whether the file at `path` names `format`, in quotes, near its start.
+pub fn has_format(path: &Path, format: &str) -> bool {
+    let mut start = Vec::new();
+    File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok()
+        && String::from_utf8_lossy(&start).contains(&format!("\"{format}\""))
+}
+
 /// Fails now if a file of `format` could not be written at `path`, so that long work is not lost at its
 /// end, or if it would replace anything but an empty file or one of the same format.
 pub fn check_writable(path: &Path, format: &str) -> Result<(), FormatError> {
-    if path.exists() {
-        let mut start = Vec::new();
-        if path.is_file() {
-            File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).reading(path)?;
-        }
-        let is_ours = start.is_empty() || String::from_utf8_lossy(&start).contains(&format!("\"{format}\""));
-        if !(path.is_file() && is_ours) {
-            let reason = format!("it exists and is not a {format} file, so it is not replaced; name another");
-            return Err(FormatError::invalid(path, reason));
-        }
+    if path.exists()
+        && !(path.is_file() && (path.metadata().reading(path)?.len() == 0 || has_format(path, format)))
+    {
+        let reason = format!("it exists and is not a {format} file, so it is not replaced; name another");
+        return Err(FormatError::invalid(path, reason));
     }
     tempfile::tempfile_in(existing_parent(path)).map(drop).writing(path)
 }
@@ -48,15 +50,48 @@ pub fn write_atomically(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<(), FormatError> {
-    let attempt = || {
-        // `File::create_new` gives the usual permissions; a temporary file's own are private.
-        let staged = Builder::new()
-            .prefix(STAGING_PREFIX)
-            .make_in(existing_parent(path), |at| File::create_new(at))?;
-        write_and_sync(staged.as_file(), write)?;
-        rename_into_place(staged.path(), path)
-    };
-    attempt().writing(path)
+    StagedFile::new(path, write)?.commit()
+}
+
+/// A file that is written, and not yet in its place. Dropping it without [`commit`](Self::commit) removes it.
+pub struct StagedFile {
+    staging: NamedTempFile,
+    target: PathBuf,
+}
+
+impl StagedFile {
+    /// Writes a file for `target`. It has the permissions of the one that it will replace.
+    pub fn new(
+        target: &Path,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<Self, FormatError> {
+        let attempt = || {
+            // `File::create_new` gives the usual permissions; a temporary file's own are private.
+            let staging = Builder::new()
+                .prefix(STAGING_PREFIX)
+                .make_in(existing_parent(target), |at| File::create_new(at))?;
+            // Some file systems have none.
+            let _ = fs::metadata(target).and_then(|old| staging.as_file().set_permissions(old.permissions()));
+            write_and_sync(staging.as_file(), write)?;
+            Ok(Self { staging, target: target.into() })
+        };
+        attempt().writing(target)
+    }
+
+    /// Where it is now.
+    pub fn path(&self) -> &Path {
+        self.staging.path()
+    }
+
+    /// Where it will be.
+    pub fn target(&self) -> &Path {
+        &self.target
+    }
+
+    /// Moves it into place.
+    pub fn commit(self) -> Result<(), FormatError> {
+        rename_into_place(self.path(), &self.target).writing(&self.target)
+    }
 }
 
 /// The disk takes a large file while the rest is still being made, so that little is left to wait for.

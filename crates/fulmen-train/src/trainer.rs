@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::Tensor;
-use fulmen_data::{DataError, Dataset};
+use fulmen_data::{DataError, Dataset, TrainedOn};
 use fulmen_decision::DecisionFile;
 use fulmen_engine::{Package, Progress};
 use fulmen_formats::stored::Stored;
@@ -71,6 +71,10 @@ pub fn train(
     made_from.insert("train_data_sha256".into(), data.sha256.clone());
     made_from.insert("train_settings".into(), serde_json::json!(settings).to_string());
 
+    let earlier = package.adapter.as_ref().map(|(_, folder)| TrainedOn::in_folder(folder)).transpose()?;
+    let mut trained_on = earlier.flatten().unwrap_or_default();
+    trained_on.add(&data);
+
     let mut random = Xoshiro256PlusPlus::seed_from_u64(settings.seed);
     let mut model = TextModel::load(&package.checkpoint, ops);
     let mut adapter = starting_adapter(package, &mut model, settings, &mut random)?;
@@ -88,6 +92,7 @@ pub fn train(
     let decision = DecisionFile::new(package.decision.name.clone(), package.decision.contract.clone());
     DecisionFile { made_from, profile: package.decision.profile.clone(), ..decision }
         .save(&folder.path().join(DecisionFile::FILE))?;
+    trained_on.save(&folder.path().join(TrainedOn::FILE))?;
     folder.commit(AdapterConfig::FILE)?;
     Ok(summary)
 }

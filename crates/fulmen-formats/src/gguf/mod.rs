@@ -1,11 +1,13 @@
 //! GGUF version 3, little-endian: llama.cpp's file of metadata and packed tensors.
 
+mod keys;
 mod reader;
 mod value;
 mod writer;
 
 use indexmap::IndexMap;
 
+pub use keys::KeyEditor;
 pub use value::{FromValue, Metadata, Value};
 pub use writer::{data_len, header_len, write};
 

@@ -40,34 +40,8 @@ impl Gguf {
     }
 
     pub(super) fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
-        let mut cursor = Cursor { path, bytes: &bytes, at: 0, array_values_left: MAX_ARRAY_VALUES };
-        if cursor.array()? != *MAGIC {
-            return Err(cursor.invalid("not a GGUF file; pass a .gguf file or a model's folder"));
-        }
-        // Version 2 has the same layout.
-        let version = u32::from_le_bytes(cursor.array()?);
-        if !(2..=VERSION).contains(&version) {
-            return Err(
-                cursor.invalid(format!("GGUF version {version} is not supported; convert the model again"))
-            );
-        }
-        let (tensor_count, key_count) =
-            (cursor.len("tensors", MAX_ENTRIES)?, cursor.len("keys", MAX_ENTRIES)?);
-
-        let mut metadata = Metadata::default();
-        for _ in 0..key_count {
-            let key = cursor.string()?;
-            let kind = u32::from_le_bytes(cursor.array()?);
-            if metadata.0.insert(key.clone(), cursor.value(kind)?).is_some() {
-                return Err(cursor.invalid(format!("key {key} appears twice")));
-            }
-        }
-        let alignment = metadata.optional("general.alignment").map_err(|reason| cursor.invalid(reason))?;
-        let alignment: usize = alignment.unwrap_or(DEFAULT_ALIGNMENT);
-        if !alignment.is_power_of_two() {
-            return Err(cursor.invalid(format!("general.alignment is {alignment}, which is no power of two")));
-        }
-
+        let mut cursor = Cursor::new(path, &bytes);
+        let Head { metadata, tensor_count, alignment, .. } = cursor.head()?;
         let mut entries =
             (0..tensor_count).map(|_| cursor.entry(alignment)).collect::<Result<Vec<_>, _>>()?;
         entries.sort_by_key(|entry| (entry.bytes.start, entry.bytes.end));
@@ -88,19 +62,62 @@ impl Gguf {
     }
 }
 
-struct Cursor<'a> {
+/// What stands before the list of tensors.
+pub(super) struct Head {
+    pub metadata: Metadata,
+    pub spans: Vec<Range<usize>>,
+    pub tensor_count: usize,
+    pub alignment: usize,
+}
+
+pub(super) struct Cursor<'a> {
     path: &'a Path,
     bytes: &'a [u8],
-    at: usize,
+    pub at: usize,
     array_values_left: usize,
 }
 
 impl<'a> Cursor<'a> {
+    pub fn new(path: &'a Path, bytes: &'a [u8]) -> Self {
+        Self { path, bytes, at: 0, array_values_left: MAX_ARRAY_VALUES }
+    }
+
+    pub fn head(&mut self) -> Result<Head, FormatError> {
+        if self.array()? != *MAGIC {
+            return Err(self.invalid("not a GGUF file; pass a .gguf file or a model's folder"));
+        }
+        // Version 2 has the same layout.
+        let version = u32::from_le_bytes(self.array()?);
+        if !(2..=VERSION).contains(&version) {
+            return Err(
+                self.invalid(format!("GGUF version {version} is not supported; convert the model again"))
+            );
+        }
+        let (tensor_count, key_count) = (self.len("tensors", MAX_ENTRIES)?, self.len("keys", MAX_ENTRIES)?);
+
+        let (mut metadata, mut spans) = (Metadata::default(), Vec::new());
+        for _ in 0..key_count {
+            let (start, key) = (self.at, self.string()?);
+            let kind = u32::from_le_bytes(self.array()?);
+            if metadata.0.insert(key.clone(), self.value(kind)?).is_some() {
+                return Err(self.invalid(format!("key {key} appears twice")));
+            }
+            spans.push(start..self.at);
+        }
+        let alignment = metadata.optional("general.alignment").map_err(|reason| self.invalid(reason))?;
+        let alignment: usize = alignment.unwrap_or(DEFAULT_ALIGNMENT);
+        if !alignment.is_power_of_two() {
+            return Err(self.invalid(format!("general.alignment is {alignment}, which is no power of two")));
+        }
+
+        Ok(Head { metadata, spans, tensor_count, alignment })
+    }
+
     fn invalid(&self, reason: impl ToString) -> FormatError {
         FormatError::invalid(self.path, reason)
     }
 
-    fn require(&self, needed: usize) -> Result<(), FormatError> {
+    pub fn require(&self, needed: usize) -> Result<(), FormatError> {
         let found = self.bytes.len();
         if needed > found {
             return Err(FormatError::CutOff {
@@ -169,7 +186,8 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    fn entry(&mut self, alignment: usize) -> Result<Entry, FormatError> {
+    /// A tensor's name, shape, type and offset, unchecked.
+    pub fn listed_tensor(&mut self) -> Result<(String, Vec<usize>, u32, usize), FormatError> {
         let name = self.string()?;
         let rank = u32::from_le_bytes(self.array()?) as usize;
         if !(1..=MAX_DIMENSIONS).contains(&rank) {
@@ -179,7 +197,11 @@ impl<'a> Cursor<'a> {
         shape.reverse();
         let id = u32::from_le_bytes(self.array()?);
         let start = self.size()?;
+        Ok((name, shape, id, start))
+    }
 
+    fn entry(&mut self, alignment: usize) -> Result<Entry, FormatError> {
+        let (name, shape, id, start) = self.listed_tensor()?;
         let Some(&(encoding, _)) = TYPE_IDS.iter().find(|(_, known)| *known == id) else {
             let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
             let kind = known.map_or(format!("number {id}"), |(_, kind)| (*kind).to_owned());
@@ -191,7 +213,7 @@ impl<'a> Cursor<'a> {
         let end = shape
             .iter()
             .try_fold(1usize, |count, &dimension| count.checked_mul(dimension))
-            .filter(|_| shape[rank - 1].is_multiple_of(encoding.block_values()))
+            .filter(|_| shape[shape.len() - 1].is_multiple_of(encoding.block_values()))
             .and_then(|count| encoding.byte_len(count)?.checked_add(start))
             .ok_or_else(|| {
                 self.invalid(format!("tensor {name} has the impossible shape {shape:?} in {encoding}"))

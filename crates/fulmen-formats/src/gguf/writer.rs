@@ -40,11 +40,7 @@ fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
     header.extend(VERSION.to_le_bytes());
     put_len(&mut header, tensors.len());
     put_len(&mut header, metadata.0.len());
-    for (key, value) in &metadata.0 {
-        put_string(&mut header, key);
-        header.extend(value_type(value).to_le_bytes());
-        put_value(&mut header, value);
-    }
+    metadata.0.iter().for_each(|(key, value)| put_key(&mut header, key, value));
     let mut offset = 0;
     for tensor in tensors {
         put_string(&mut header, &tensor.name);
@@ -56,6 +52,12 @@ fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
         offset += data_len(tensor);
     }
     header
+}
+
+pub(super) fn put_key(out: &mut Vec<u8>, key: &str, value: &Value) {
+    put_string(out, key);
+    out.extend(value_type(value).to_le_bytes());
+    put_value(out, value);
 }
 
 fn value_type(value: &Value) -> u32 {

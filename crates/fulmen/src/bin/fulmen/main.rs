@@ -4,13 +4,17 @@ mod commands;
 mod model_args;
 mod output;
 mod profile_args;
+mod reads_args;
 mod recipe;
+mod row_args;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{calibrate, decide, doctor, eval, export, inspect, read, run, serve, train, verify};
+use crate::commands::{
+    calibrate, decide, doctor, eval, export, inspect, read, run, serve, split, train, verify,
+};
 use crate::output::Output;
 
 // A forward pass frees and allocates megabytes for each op; glibc returns them to the kernel each time.
@@ -34,9 +38,11 @@ enum Command {
     Run(run::Args),
     /// Fine-tune a LoRA adapter on labelled rows
     Train(train::Args),
-    /// Store a model's raw logits for labelled rows
+    /// Divide labelled rows into parts, keeping groups together
+    Split(split::Args),
+    /// Store raw logits for labelled rows, from a model, a server or other files
     Read(read::Args),
-    /// Fit a temperature for each question type
+    /// Fit a temperature for each question type, and say whether to change it
     Calibrate(calibrate::Args),
     /// Score a model: accuracy, NLL, Brier and ECE
     Eval(eval::Args),
@@ -60,6 +66,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(args) => args.run(output),
         Command::Train(args) => args.run(output),
+        Command::Split(args) => args.run(output),
         Command::Read(args) => args.run(output),
         Command::Calibrate(args) => args.run(output),
         Command::Eval(args) => args.run(output),

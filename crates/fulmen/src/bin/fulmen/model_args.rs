@@ -1,10 +1,10 @@
 //! The flags that commands share, and opening what they name.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_data::Dataset;
+
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
 use fulmen_engine::{Overrides, Package};
 use fulmen_kernels::{DeviceName, Ops};
@@ -105,13 +105,4 @@ impl AnsweringArgs {
         package.notices[said..].iter().for_each(notice);
         Ok(package)
     }
-}
-
-/// Reads labelled rows, and says what was left out.
-pub fn open_data(path: &Path) -> Result<Dataset> {
-    let data = Dataset::open(path)?;
-    if data.unlabelled > 0 {
-        notice(format!("{}: left out {} questions that have no label", path.display(), data.unlabelled));
-    }
-    Ok(data)
 }

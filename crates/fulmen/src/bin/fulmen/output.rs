@@ -37,9 +37,13 @@ pub fn notice(text: impl Display) {
 }
 
 /// Aligned columns, under a header unless that is empty.
-pub fn table<const N: usize>(header: &[&str], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
     let mut table = Table::new();
-    table.load_preset(NOTHING).add_rows(rows);
+    // A name from a user's file must not steer the terminal.
+    let printable = |cell: String| cell.replace(|c: char| c.is_control() && c != '\n', " ");
+    table
+        .load_preset(NOTHING)
+        .add_rows(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(printable))));
     if !header.is_empty() {
         table.set_header(header);
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use fulmen_calibrate::FitOptions;
 use fulmen_formats::{FormatError, text};
 use fulmen_train::Settings;
 use serde::Deserialize;
@@ -18,6 +19,8 @@ pub struct Recipe {
     #[serde(default)]
     pub train: Settings,
     #[serde(default)]
+    pub calibrate: FitOptions,
+    #[serde(default)]
     pub export: fulmen_export::Settings,
 }
 
@@ -27,6 +30,9 @@ pub struct DataFiles {
     pub train: Option<PathBuf>,
     pub calibration: Option<PathBuf>,
     pub test: Option<PathBuf>,
+    pub questions: Option<PathBuf>,
+    #[serde(default)]
+    pub skip_bad: bool,
 }
 
 impl Recipe {
@@ -36,11 +42,12 @@ impl Recipe {
         recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         recipe.export.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let DataFiles { train, calibration, test } = &mut recipe.data;
+        let DataFiles { train, calibration, test, questions, .. } = &mut recipe.data;
         for file in [
             train,
             calibration,
             test,
+            questions,
             &mut recipe.calibration,
             &mut recipe.export.imatrix,
             &mut recipe.export.card,

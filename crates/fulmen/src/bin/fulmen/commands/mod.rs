@@ -9,5 +9,6 @@ pub mod inspect;
 pub mod read;
 pub mod run;
 pub mod serve;
+pub mod split;
 pub mod train;
 pub mod verify;

@@ -7,9 +7,10 @@ use fulmen_train::{Settings, Summary, train};
 use serde_json::json;
 
 use super::eval;
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, open_data};
+use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
+use crate::row_args::{DATA_HELP, RowArgs};
 
 #[derive(clap::Args)]
 #[command(mut_arg("calibration", |arg| arg.hide(true)))]
@@ -18,8 +19,7 @@ pub struct Args {
     recipe: Option<PathBuf>,
     #[arg(long, help = MODEL_HELP, required_unless_present = "recipe")]
     model: Option<String>,
-    /// Labelled rows, as JSON Lines
-    #[arg(long, value_name = "FILE", required_unless_present = "recipe")]
+    #[arg(long, value_name = "FILE", help = DATA_HELP, required_unless_present = "recipe")]
     data: Option<PathBuf>,
     /// The adapter folder to write
     #[arg(long, value_name = "DIR")]
@@ -52,6 +52,8 @@ pub struct Args {
     #[arg(long)]
     seed: Option<u64>,
     #[command(flatten)]
+    rows: RowArgs,
+    #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
     device: DeviceArg,
@@ -66,16 +68,17 @@ impl Args {
         let recipe = self.recipe.as_deref().map(Recipe::open).transpose()?.unwrap_or_default();
         let settings = self.settings(recipe.train);
         let model = self.model.or(recipe.model).context("the recipe names no model; pass --model")?;
-        let data = open_data(
-            &self.data.or(recipe.data.train).context("the recipe has no data.train; pass --data")?,
-        )?;
-        let validation = self.validation.as_deref().map(open_data).transpose()?;
+        let rows = self.rows.or(&recipe.data);
+        let data = rows
+            .open(&self.data.or(recipe.data.train).context("the recipe has no data.train; pass --data")?)?;
+        let validation = rows.open_any(self.validation.as_deref())?;
         let ops = self.device.open()?;
         let context = self.overrides.context;
         let package =
             OverrideArgs { contract: self.overrides.contract.or(recipe.contract), ..self.overrides }
                 .open(&model)?;
         package.notices.iter().for_each(notice);
+        let (data, validation) = (rows.suit(data, &package)?, rows.suit_any(validation, &package)?);
         validation.iter().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
 
         let summary = train(&package, &ops, data, &settings, &self.out, self.overwrite)?;
@@ -84,7 +87,7 @@ impl Args {
         if let Some(rows) = validation {
             let trained = OverrideArgs { context, ..Default::default() }.open(&self.out.to_string_lossy())?;
             let evaluation = evaluate(&Decider::new(trained, &ops).read(&rows)?);
-            text = format!("{text}\n\n{}", eval::report(&[&evaluation]));
+            text = format!("{text}\n\n{}", eval::by_type(&[&evaluation]));
             result["validation"] = json!(evaluation);
         }
         output.show(&result, text)

@@ -10,9 +10,10 @@ use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
 
 pub use report::release as report;
 
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, open_data};
+use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
+use crate::row_args::RowArgs;
 
 #[derive(clap::Args)]
 #[command(mut_arg("context", |arg| arg.hide(true)))]
@@ -59,6 +60,8 @@ pub struct Args {
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
+    rows: RowArgs,
+    #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
     device: DeviceArg,
@@ -82,6 +85,7 @@ impl Args {
         settings.license = self.license.or(settings.license);
         settings.refit |= self.refit;
         settings.self_check &= !self.no_self_check;
+        let rows = self.rows.or(&recipe.data);
         let files = [self.data.or(recipe.data.test), self.calibration_data.or(recipe.data.calibration)];
 
         let show_forecast = |forecast: Forecast| {
@@ -98,10 +102,11 @@ impl Args {
                 files.iter().any(Option::is_some),
             )?);
         }
-        let [gate, calibration] = files.map(|path| path.as_deref().map(open_data).transpose());
+        let [gate, calibration] = files.map(|path| rows.open_any(path.as_deref()));
         let (gate, calibration, ops) = (gate?, calibration?, self.device.open()?);
         let package = overrides.open(&model)?;
         package.notices.iter().for_each(notice);
+        let (gate, calibration) = (rows.suit_any(gate, &package)?, rows.suit_any(calibration, &package)?);
         if package.decision.calibration.is_none() && !settings.refit {
             notice("the model is not calibrated, so the release has temperature 1; pass --calibration");
         }

@@ -4,21 +4,22 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fulmen_calibrate::{calibrate, evaluate};
+use fulmen_calibrate::{calibrate, evaluate, findings, policies, report};
 use fulmen_data::{Dataset, Reads, Row};
 use fulmen_engine::{Decider, Package, log};
 use fulmen_export::{Plan, Rows};
 use fulmen_formats::stored::Stored;
-use fulmen_formats::{Manifest, sha256_files};
+use fulmen_formats::{Manifest, sha256_files, write_atomically};
 use fulmen_kernels::Ops;
 use fulmen_train::train;
 use serde_json::{Value, json};
 
 use super::serve::ServerArgs;
 use crate::commands;
-use crate::model_args::{DeviceArg, OverrideArgs, open_data};
+use crate::model_args::{DeviceArg, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
+use crate::row_args::RowArgs;
 use ledger::Ledger;
 
 #[derive(clap::Args)]
@@ -62,13 +63,21 @@ impl Version {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        let Recipe { model, contract, calibration, data, train: settings, export: formats } =
-            Recipe::open(&self.recipe)?;
+        let Recipe {
+            model,
+            contract,
+            calibration,
+            data,
+            train: settings,
+            calibrate: fitting,
+            export: formats,
+        } = Recipe::open(&self.recipe)?;
         let out =
             self.out.unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
         let model =
             model.with_context(|| format!("{} names no model; add a `model` key", self.recipe.display()))?;
-        let open = |path: Option<PathBuf>| path.as_deref().map(open_data).transpose();
+        let row_args = RowArgs::default().or(&data);
+        let open = |path: Option<PathBuf>| row_args.open_any(path.as_deref());
         let (train_rows, calibration_rows, test_rows) =
             (open(data.train)?, open(data.calibration)?, open(data.test)?);
 
@@ -77,6 +86,9 @@ impl Args {
         self.serve.then(|| self.server.listen()).transpose()?;
         let overrides = OverrideArgs { contract, calibration, ..Default::default() };
         let package = overrides.open(&model)?;
+        let suit = |rows| row_args.suit_any(rows, &package);
+        let (train_rows, calibration_rows, test_rows) =
+            (suit(train_rows)?, suit(calibration_rows)?, suit(test_rows)?);
         let export_rows = Rows {
             gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
             calibration: calibration_rows.as_ref(),
@@ -104,13 +116,19 @@ impl Args {
 
         let (mut result, mut sections) = (json!({"out": out.to_string_lossy()}), Vec::new());
         if let Some(rows) = &calibration_rows {
-            match calibrate(&tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &ops)?) {
+            let reads = tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &ops)?;
+            let findings = findings(&reads);
+            findings.iter().for_each(|finding| notice(&finding.message));
+            match calibrate(&reads, fitting) {
                 Ok((calibration, fits)) => {
+                    let page =
+                        report::of_fits(&reads, &findings, &fits, &policies(&reads, &calibration, &fits));
+                    write_atomically(&out.join("calibration.html"), |out| out.write_all(page.as_bytes()))?;
                     let (path, hash) =
                         ledger.stage("calibration.json", &calibration, |path| Ok(calibration.save(path)?))?;
                     (tuned.overrides.calibration, tuned.identity) =
                         (Some(path), json!((tuned.identity, hash)));
-                    sections.push(format!("Temperatures:\n{}", commands::calibrate::report(&fits)));
+                    sections.push(format!("Temperatures:\n{}", commands::calibrate::fits(&fits)));
                     result["fits"] = json!(fits);
                 }
                 Err(error) => notice(format!("{error}; the temperatures stay as they are")),
@@ -136,7 +154,7 @@ impl Args {
             let before = evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &ops)?);
             let after = evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &ops)?);
             let (target, scores) =
-                (&manifest.artifacts[0].target, commands::eval::report(&[&before, &after]));
+                (&manifest.artifacts[0].target, commands::eval::by_type(&[&before, &after]));
             sections.push(format!("Test rows, base model -> {target} release:\n{scores}"));
             (result["before"], result["after"]) = (json!(before), json!(after));
         }

@@ -1,17 +1,13 @@
 //! Reads, fits and scores, against scipy.
 
-use std::fs;
-
-use serde_json::{Value, json};
-
-use crate::support::*;
+use super::*;
 
 #[test]
 fn temperatures_intervals_and_scores_match_scipy() {
     let (scratch, reads, want) =
         (Scratch::new(), fixture("reads.jsonl"), read_json(&fixture("reads-reference.json")));
     let calibration = scratch.path("calibration.json");
-    let fits = run(&["calibrate", "--reads", &reads, "--out", &calibration])["fits"].take();
+    let fits = run(&["calibrate", "--reads", &reads, "--always-refit", "--out", &calibration])["fits"].take();
     assert_eq!(fits.as_array().unwrap().len(), 3);
     for fit in fits.as_array().unwrap() {
         let kind = fit["type"].as_str().unwrap();
@@ -34,19 +30,6 @@ fn temperatures_intervals_and_scores_match_scipy() {
         };
         assert_close(&values(&scores), &values(&want), 1e-5, part);
     }
-}
-
-/// The fixture's reads, each passed through `change`, which may drop it.
-fn changed_reads(scratch: &Scratch, change: impl Fn(usize, Value) -> Option<Value>) -> String {
-    let text = fs::read_to_string(fixture("reads.jsonl")).unwrap();
-    let mut lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let mut header = lines.next().unwrap();
-    let reads: Vec<Value> = lines.enumerate().filter_map(|(index, read)| change(index, read)).collect();
-    header["count"] = json!(reads.len());
-    scratch.write(
-        "reads.jsonl",
-        String::from_iter([header].iter().chain(&reads).map(|line| format!("{line}\n"))),
-    )
 }
 
 #[test]
@@ -99,4 +82,73 @@ fn stored_reads_hold_the_models_logits_and_score_as_the_model_does() {
     let stored = Vec::from_iter(lines[1..].iter().flat_map(|read| numbers(&read["logits"])));
     assert_close(&stored, &reference_logits("qwen3_5", "logits"), 1e-4, "stored logits");
     assert_eq!(run(&["eval", "--reads", &reads]), run(&["eval", "--model", &model, "--data", &data]));
+}
+
+#[test]
+fn records_of_levels_and_of_many_options_match_scipy() {
+    let fits = run(&["calibrate", "--reads", &fixture("calibration/records.jsonl")])["fits"].take();
+    let want = read_json(&fixture("calibration/reference.json"))["record_temperatures"].take();
+    assert_close(
+        &numbers(&column(&fits, "temperature")),
+        &numbers(&json!([want["choice"], want["score"]])),
+        1e-5,
+        "records",
+    );
+}
+
+#[test]
+fn only_a_refit_changes_the_calibration_and_no_floor_comes_unasked() {
+    let (scratch, reads) = (Scratch::new(), fixture("reads.jsonl"));
+    let (out, shipped) = (
+        scratch.path("out.json"),
+        calibration_file(&scratch, "shipped.json", json!({"choice": 0.7, "noul": 0.6, "score": 1})),
+    );
+    let calibrate = |flags: &[&str]| {
+        let result =
+            run(&[&["calibrate", "--reads", &reads, "--calibration", &shipped, "--out", &out], flags]
+                .concat());
+        (result, read_json(&out)["causal"].take())
+    };
+    let (result, written) = calibrate(&[]);
+    assert_eq!(column(&result["fits"], "verdict"), json!(["refit", "keep", "keep"]));
+    assert_eq!(
+        written,
+        json!({"choice": result["fits"][0]["temperature"], "noul": 0.6, "score": 1.0, "noul_floor": 0.0})
+    );
+    let held_out = &result["fits"][0]["out_of_fold"];
+    let nlls = numbers(&json!([
+        result["fits"][0]["nll_after"],
+        held_out["refit"]["nll"],
+        held_out["shipped"]["nll"]
+    ]));
+    assert!(nlls[0] < nlls[1] && nlls[1] < nlls[2], "{nlls:?}");
+
+    assert_eq!(column(&result["policies"], "policy"), json!(["shipped", "calibrated", "floor", "board"]));
+    let intelligence = numbers(&column(&result["policies"], "intelligence"));
+    assert!(intelligence[1] < intelligence[2] && intelligence[1] < intelligence[3], "{intelligence:?}");
+    assert_eq!(calibrate(&["--policy", "floor"]).1["noul_floor"], 0.801);
+    assert_eq!(calibrate(&["--policy", "board"]).1, result["policies"][3]["temperatures"]["causal"]);
+}
+
+#[test]
+fn modes_and_images_have_temperatures_of_their_own() {
+    let scratch = Scratch::new();
+    let reads = changed_reads(&scratch, |_, mut read| {
+        read["image"] = json!(read["type"] == "choice");
+        if read["type"] == "noul" {
+            read["attention_mode"] = json!("bidirectional");
+        }
+        Some(read)
+    });
+    let (result, want) = (run(&["calibrate", "--reads", &reads, "--always-refit"]), scipys_temperatures());
+    assert_eq!(column(&result["fits"], "type"), json!(["score", "image", "noul"]));
+    let [one_way, two_way] = ["causal", "bidirectional"].map(|mode| &result["calibration"][mode]);
+    assert_close(
+        &numbers(&json!([one_way["image"], two_way["noul"], one_way["score"]])),
+        &want,
+        1e-5,
+        "each its own",
+    );
+    assert_eq!([&one_way["choice"], &one_way["noul"], &two_way["score"]], [1.0; 3]);
+    assert_eq!(column(&result["findings"], "kind"), json!(["mixed_modes"]));
 }

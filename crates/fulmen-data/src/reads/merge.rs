@@ -1,0 +1,105 @@
+//! Joining shards, and other reads of one model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use fulmen_formats::sha256;
+
+use super::{DATA, Reads, ReadsHeader, SHARD};
+use crate::{DataError, Shard};
+
+/// The keys of `made_from` that must agree, and what each stands for.
+const IDENTITY: [(&str, &str); 5] = [
+    ("weights_sha256", "weights"),
+    ("adapter_sha256", "adapters"),
+    ("weights_format", "weight formats"),
+    ("contract_sha256", "contracts"),
+    ("served_as", "server settings"),
+];
+
+impl Reads {
+    /// Joins reads from the named files. Shards are put in order.
+    pub fn merge(mut parts: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
+        let shard =
+            |reads: &Self| reads.header.made_from.get(SHARD).and_then(|shard| shard.parse::<Shard>().ok());
+        let data = |reads: &Self| reads.header.made_from.get(DATA).cloned().unwrap_or_default();
+        parts.sort_by_key(|(_, reads)| shard(reads));
+        for (at, (path, reads)) in parts.iter().enumerate() {
+            for (other_path, other) in &parts[..at] {
+                let is_same_data = data(reads) == data(other) && !data(reads).is_empty();
+                let conflict = difference(&reads.header, &other.header)
+                    .or_else(|| overlap([reads, other], [reads, other].map(shard)).filter(|_| is_same_data));
+                if let Some(conflict) = conflict {
+                    return Err(DataError::Mixed(format!(
+                        "{} and {} {conflict}",
+                        other_path.display(),
+                        path.display()
+                    )));
+                }
+            }
+        }
+
+        let mut shards: BTreeMap<(String, usize), BTreeSet<usize>> = BTreeMap::new();
+        for (reads, shard) in parts.iter().filter_map(|(_, reads)| Some((reads, shard(reads)?))) {
+            shards.entry((data(reads), shard.count)).or_default().insert(shard.number);
+        }
+        let hashes = BTreeSet::from_iter(parts.iter().map(|(_, reads)| data(reads)));
+        let mut parts = parts.into_iter().map(|(_, reads)| reads);
+        let mut merged = parts.next().ok_or(DataError::Mixed("no file of reads was named".into()))?;
+        for Self { header, reads } in parts {
+            merged.header.made_from.remove(SHARD);
+            if header.calibration != merged.header.calibration {
+                merged.header.notes.push(
+                    "the files' models had different temperatures; the first file's count as shipped".into(),
+                );
+            }
+            merged.header.notes.extend(header.notes);
+            merged.reads.extend(reads);
+        }
+        if hashes.len() > 1 {
+            merged.header.made_from.insert(DATA.into(), sha256(String::from_iter(hashes)));
+        }
+        for ((_, count), present) in shards.into_iter().filter(|((_, count), present)| present.len() < *count)
+        {
+            let missing = Vec::from_iter(
+                (1..=count).filter(|number| !present.contains(number)).map(|number| number.to_string()),
+            );
+            merged.header.notes.push(format!("of {count} shards, these are missing: {}", missing.join(", ")));
+        }
+        let mut seen = BTreeSet::new();
+        merged.header.notes.retain(|note| seen.insert(note.clone()));
+        merged.header.count = merged.reads.len();
+        Ok(merged)
+    }
+}
+
+fn difference(own: &ReadsHeader, other: &ReadsHeader) -> Option<String> {
+    let differing =
+        IDENTITY.into_iter().find(|(key, _)| own.made_from.get(*key) != other.made_from.get(*key));
+    // The same weights may lie in folders of different names.
+    let is_renamed = own.model != other.model && !own.made_from.contains_key(IDENTITY[0].0);
+    let what = differing
+        .map(|(_, what)| what)
+        .or((is_renamed || own.tempered != other.tempered).then_some("models"))?;
+    Some(format!(
+        "were read with different {what}; fit each by itself, or compare them with `eval --against`"
+    ))
+}
+
+/// Why two reads of the same rows cannot be joined. Whole reads in different modes can.
+fn overlap(parts: [&Reads; 2], shards: [Option<Shard>; 2]) -> Option<String> {
+    let [own, other] =
+        parts.map(|reads| BTreeSet::from_iter(reads.reads.iter().map(|read| read.attention_mode)));
+    match shards {
+        [Some(a), Some(b)] if a.count == b.count && a != b => {
+            // A server may route each row its own way.
+            let is_routed = parts[0].header.made_from.contains_key("endpoint");
+            (own != other && !is_routed)
+                .then(|| "are shards that were read in different attention modes; read one again".into())
+        }
+        _ if own.is_disjoint(&other) => None,
+        _ => {
+            Some("hold reads of the same rows; name each shard once, and only shards of one division".into())
+        }
+    }
+}
