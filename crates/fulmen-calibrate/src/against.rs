@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::CalibrateError;
-use crate::groups::Groups;
+use crate::groups::{Groups, MIN_GROUPS};
 use crate::metrics::{self, Metrics, SUMS, Truth};
 
 const METRICS: [&str; 4] = ["accuracy", "nll", "brier", "ece"];
@@ -70,7 +70,8 @@ pub fn against(own: &Reads, other: &Reads) -> Result<Against, CalibrateError> {
 
     let calibrations = [own.calibration(), other.calibration()];
     let differences = |pairs: &[(&Read, &Read)]| {
-        let sums = Groups::of(pairs.iter().map(|(own, _)| *own)).sums(2 * SUMS, |at, _, sums| {
+        let groups = Groups::of(pairs.iter().map(|(own, _)| *own));
+        let sums = groups.sums(2 * SUMS, |at, sums| {
             for ((read, calibration), sums) in
                 <[&Read; 2]>::from(pairs[at]).into_iter().zip(&calibrations).zip(sums.chunks_mut(SUMS))
             {
@@ -94,7 +95,7 @@ pub fn against(own: &Reads, other: &Reads) -> Result<Against, CalibrateError> {
                 other: other[at],
                 difference: own[at] - other[at],
                 interval: [low, high],
-                within_noise: (low..=high).contains(&0.0),
+                within_noise: groups.count < MIN_GROUPS || (low..=high).contains(&0.0),
             }
         };
         IndexMap::from_iter(METRICS.into_iter().enumerate().map(|(at, name)| (name, difference(at))))

@@ -36,7 +36,7 @@ pub fn compare(reference: Reading, model: Reading) -> Comparison {
     let pairs = || reference.reads.iter().zip(model.reads);
     let top = |read: &Read| first_maximum(&read.logits);
     let hit = |read: &Read| f64::from(top(read) == read.gold);
-    let gains = Groups::of(reference.reads.iter()).sums(2, |at, _, sums| {
+    let gains = Groups::of(reference.reads.iter()).sums(2, |at, sums| {
         sums[0] += hit(&model.reads[at]) - hit(&reference.reads[at]);
         sums[1] += 1.0;
     });

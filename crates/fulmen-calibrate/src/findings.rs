@@ -1,11 +1,11 @@
 //! What a user should know about some reads before trusting figures from them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use fulmen_data::{Flaw, Read, Reads};
+use fulmen_data::{Flaw, Reads};
 use serde::Serialize;
 
-use crate::groups::Identity;
+use crate::groups::repeats;
 
 /// One thing that was noticed.
 #[derive(Clone, Debug, Serialize)]
@@ -23,7 +23,8 @@ pub struct Finding {
 pub fn findings(Reads { header, reads }: &Reads) -> Vec<Finding> {
     let flawed = |flaw| reads.iter().filter(move |read| read.flaw == Some(flaw));
     let all_if = |holds: bool| if holds { reads.len() } else { 0 };
-    let (repeats, contradictions) = repeats(reads);
+    let (repeats, answer) = (repeats(reads.iter()), |at: usize| &reads[at].options[reads[at].gold]);
+    let contradictions = repeats.iter().filter(|&&[copy, first]| answer(copy) != answer(first)).count();
     let modes = BTreeSet::from_iter(reads.iter().map(|read| read.attention_mode));
     let counted = [
         (
@@ -44,7 +45,7 @@ pub fn findings(Reads { header, reads }: &Reads) -> Vec<Finding> {
         (
             "rounded",
             flawed(Flaw::Rounded).count(),
-            "answers have an option that was rounded to 0; it counts as half the smallest probability seen",
+            "answers have an option that was rounded to 0; fits use the other options alone, and scores take it as half the smallest probability seen",
         ),
         (
             "averaged",
@@ -58,7 +59,7 @@ pub fn findings(Reads { header, reads }: &Reads) -> Vec<Finding> {
         ),
         (
             "duplicates",
-            repeats,
+            repeats.len(),
             "reads repeat an earlier question about the same record; each is resampled with its first copy",
         ),
         (
@@ -81,14 +82,4 @@ pub fn findings(Reads { header, reads }: &Reads) -> Vec<Finding> {
             message: format!("{count} {what}"),
         }))
         .collect()
-}
-
-fn repeats(reads: &[Read]) -> (usize, usize) {
-    let (mut firsts, mut repeats, mut contradictions) = (HashMap::new(), 0, 0);
-    for (read, identity) in reads.iter().filter_map(|read| Some((read, Identity::of(read)?))) {
-        let first = *firsts.entry((identity, read.attention_mode)).or_insert(read);
-        repeats += usize::from(!std::ptr::eq(first, read));
-        contradictions += usize::from(first.options[first.gold] != read.options[read.gold]);
-    }
-    (repeats, contradictions)
 }

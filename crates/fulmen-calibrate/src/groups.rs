@@ -2,83 +2,114 @@
 //!
 //! Every statistic here is a function of sums, so a group is summed once and a draw only adds sums.
 
-use std::collections::{BTreeMap, HashMap};
-
 use fulmen_data::Read;
-use ndarray::parallel::prelude::*;
+
 use ndarray::{Array1, Array2, Axis};
 use rand::rngs::Xoshiro256PlusPlus;
-use rand::seq::SliceRandom;
+
 use rand::{RngExt, SeedableRng};
+use rayon::prelude::*;
 use statrs::distribution::{ContinuousCDF, Normal, StudentsT};
 
 const DRAWS: usize = 2000;
 /// More groups are pooled at random. Pools are as independent as groups, and a draw's cost stops growing.
 const MAX_POOLS: usize = 1000;
 const FOLDS: usize = 10;
+/// With fewer, resampling says nothing.
+pub const MIN_GROUPS: usize = 5;
 
-/// What two reads share if they are the same question about the same record.
-#[derive(Eq, Hash, PartialEq)]
-pub enum Identity<'a> {
-    Fingerprint(&'a str),
-    Logits(Vec<u64>),
+/// Sums are taken over runs of this many reads and then added in order, so that threads do not change them.
+const RUN: usize = 8192;
+
+/// FNV-1a, as a generator's seed. It stands in for a name, and puts names in an order that is as good as random.
+fn scramble(bytes: impl Iterator<Item = u8>) -> u64 {
+    let hash = bytes.fold(0xCBF2_9CE4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01B3)
+    });
+    Xoshiro256PlusPlus::seed_from_u64(hash).random()
 }
 
-impl<'a> Identity<'a> {
-    /// Without a fingerprint, equal logits give a repeat away, unless they are rounded.
-    pub fn of(read: &'a Read) -> Option<Self> {
-        let is_precise = |value: f64| ((value * 1e4).round() - value * 1e4).abs() > 1e-3;
-        let by_logits = || {
-            let is_telling = read.flaw.is_none()
-                && read.logits.iter().any(|&logit| is_precise(logit) && is_precise(logit.exp()));
-            is_telling.then(|| Self::Logits(read.logits.iter().map(|logit| logit.to_bits()).collect()))
-        };
-        read.fingerprint.as_deref().map(Self::Fingerprint).or_else(by_logits)
+/// For each read that repeats an earlier one in its mode, its index and that of the first copy.
+///
+/// Without fingerprints, equal logits give repeats away, unless their rows have different ids of their own. Coarse
+/// numbers are also equal by chance, and that shows as repeats with different answers.
+pub fn repeats<'a>(reads: impl Iterator<Item = &'a Read>) -> Vec<[usize; 2]> {
+    let reads = Vec::from_iter(reads);
+    let with_equal = |is_taken: &(dyn Fn(&Read) -> bool + Sync), key: &(dyn Fn(&Read) -> u64 + Sync)| {
+        let taken = reads.par_iter().enumerate().filter(|(_, read)| is_taken(read));
+        let mut keyed: Vec<_> = taken.map(|(at, read)| ((key(read), read.attention_mode), at)).collect();
+        keyed.par_sort_unstable();
+        Vec::from_iter(
+            keyed
+                .chunk_by(|a, b| a.0 == b.0)
+                .flat_map(|copies| copies[1..].iter().map(|copy| [copy.1, copies[0].1])),
+        )
+    };
+    let mut bare = with_equal(&|read| read.fingerprint.is_none() && read.flaw.is_none(), &|read| {
+        let id = if read.id.starts_with("line-") { "" } else { &read.id };
+        scramble(read.logits.iter().flat_map(|logit| logit.to_le_bytes()).chain(id.bytes()))
+    });
+    if bare.iter().any(|&[copy, first]| reads[copy].gold != reads[first].gold) {
+        bare.retain(|&[copy, first]| {
+            reads[copy].id == reads[first].id && reads[copy].question == reads[first].question
+        });
     }
+    [
+        bare,
+        with_equal(&|read| read.fingerprint.is_some(), &|read| {
+            scramble(read.fingerprint.iter().flat_map(|own| own.bytes()))
+        }),
+    ]
+    .concat()
 }
 
 /// Some reads, by their group.
 pub struct Groups {
     /// How many groups there are.
     pub count: usize,
-    /// The indices of each pool's reads.
-    pools: Vec<Vec<usize>>,
+    pool_of: Vec<usize>,
 }
 
 impl Groups {
     /// A read is in its row's group, or else its row is one. A repeat joins the group of its first copy.
-    pub fn of<'a>(reads: impl Iterator<Item = &'a Read>) -> Self {
-        let (mut groups, mut firsts) = (BTreeMap::<&str, Vec<usize>>::new(), HashMap::new());
-        for (at, read) in reads.enumerate() {
-            let own = read.group.as_ref().unwrap_or(&read.id).as_str();
-            groups
-                .entry(Identity::of(read).map_or(own, |identity| *firsts.entry(identity).or_insert(own)))
-                .or_default()
-                .push(at);
+    pub fn of<'a>(reads: impl Iterator<Item = &'a Read> + Clone) -> Self {
+        let names = reads.clone().map(|read| scramble(read.group.as_ref().unwrap_or(&read.id).bytes()));
+        let mut members = Vec::from_iter(names.zip(0..));
+        repeats(reads).into_iter().for_each(|[copy, first]| members[copy].0 = members[first].0);
+        members.par_sort_unstable();
+        let mut groups = Self { count: 0, pool_of: vec![0; members.len()] };
+        for group in members.chunk_by(|a, b| a.0 == b.0) {
+            group.iter().for_each(|&(_, at): &(u64, usize)| groups.pool_of[at] = groups.count % MAX_POOLS);
+            groups.count += 1;
         }
-        let mut groups = Vec::from_iter(groups.into_values());
-        groups.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(0));
-        let (count, mut pools) = (groups.len(), vec![Vec::new(); groups.len().min(MAX_POOLS)]);
-        groups.into_iter().enumerate().for_each(|(at, group)| pools[at % MAX_POOLS].extend(group));
-        Self { count, pools }
+        groups
     }
 
-    /// A row of `width` sums for each pool. `add` gets a read's index, its fold, and its pool's row.
-    pub fn sums(&self, width: usize, add: impl Fn(usize, usize, &mut [f64]) + Sync) -> Sums {
-        let mut rows = Array2::zeros((self.pools.len(), width));
-        rows.outer_iter_mut().into_par_iter().enumerate().for_each(|(pool, mut row)| {
-            let row = row.as_slice_mut().expect("rows are contiguous");
-            self.pools[pool].iter().for_each(|&at| add(at, pool % FOLDS, row));
+    /// A row of `width` sums for each pool. `add` gets a read's index and its pool's row.
+    pub fn sums(&self, width: usize, add: impl Fn(usize, &mut [f64]) + Sync) -> Sums {
+        self.sums_in(MAX_POOLS, width, add)
+    }
+
+    /// As [`sums`](Self::sums), with one row for each fold.
+    pub fn fold_sums(&self, width: usize, add: impl Fn(usize, &mut [f64]) + Sync) -> Sums {
+        self.sums_in(FOLDS, width, add)
+    }
+
+    fn sums_in(&self, rows: usize, width: usize, add: impl Fn(usize, &mut [f64]) + Sync) -> Sums {
+        let zeros = || Array2::zeros((self.count.min(rows), width));
+        let runs = self.pool_of.par_chunks(RUN).enumerate().map(|(run, pools)| {
+            let mut sums = zeros();
+            (run * RUN..).zip(pools).for_each(|(at, pool)| {
+                add(at, sums.row_mut(pool % rows).as_slice_mut().expect("rows are contiguous"))
+            });
+            sums
         });
-        Sums(rows)
+        Sums(runs.collect::<Vec<_>>().into_iter().fold(zeros(), |total, run| total + run))
     }
 
-    /// Each read's index and fold.
-    pub fn folds(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.pools
-            .iter()
-            .enumerate()
-            .flat_map(|(pool, members)| members.iter().map(move |&at| (at, pool % FOLDS)))
+    /// Each read's fold.
+    pub fn folds(&self) -> impl Iterator<Item = usize> {
+        self.pool_of.iter().map(|pool| pool % FOLDS)
     }
 }
 

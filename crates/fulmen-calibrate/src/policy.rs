@@ -120,7 +120,7 @@ fn tune(
             .iter()
             .map(move |&floor| Candidate { factor: 4f64.powf(f64::from(step) / f64::from(STEPS)), floor })
     }));
-    let sums = Groups::of(reads.iter().copied()).sums(candidates.len() * board::SUMS, |at, _, sums| {
+    let sums = Groups::of(reads.iter().copied()).fold_sums(candidates.len() * board::SUMS, |at, sums| {
         let (read, temperature) = (reads[at], reads[at].temperature(calibrated));
         for (Candidate { factor, floor }, sums) in candidates.iter().zip(sums.chunks_mut(board::SUMS)) {
             board::add(

@@ -43,6 +43,8 @@ pub struct Endpoint {
 pub(crate) enum Failure {
     /// The server will not take this request, and may take others.
     Refused(String),
+    /// The server fails on this request, and perhaps on all.
+    Faulty(String),
     /// No further request would fare better.
     Fatal(String),
 }
@@ -84,8 +86,11 @@ impl Endpoint {
 
     /// What `/health` says, or null if the server has none.
     pub(crate) fn health(&self) -> Result<Json, ClientError> {
-        let reply = self.persist(|| self.client.get(self.health.clone())).map_err(ClientError::Endpoint)?;
-        Ok(Json::parse(&reply.body).ok().filter(|_| reply.status == 200).unwrap_or(Json::Null))
+        match self.persist(|| self.client.get(self.health.clone())) {
+            Ok(Reply { status: 200, body, .. }) => Ok(Json::parse(&body).unwrap_or(Json::Null)),
+            Err(Failure::Fatal(reason)) => Err(ClientError::Endpoint(reason)),
+            _ => Ok(Json::Null),
+        }
     }
 
     pub(crate) fn ask(&self, body: &str) -> Result<Json, Failure> {
@@ -95,7 +100,7 @@ impl Endpoint {
                 .header(CONTENT_TYPE, "application/json")
                 .body(body.to_owned())
         };
-        let (reply, name) = (self.persist(post).map_err(Failure::Fatal)?, self.name());
+        let (reply, name) = (self.persist(post)?, self.name());
         match reply.status {
             200 => Json::parse(&reply.body)
                 .map_err(|error| Failure::Fatal(format!("the answer of {name} is {error}; check the URL"))),
@@ -106,10 +111,13 @@ impl Endpoint {
     }
 
     /// The first reply that is no passing fault.
-    fn persist(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, String> {
+    fn persist(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, Failure> {
         let (mut attempts, mut backoff) = (0, FIRST_PAUSE);
         loop {
             let (fault, pause) = match self.attempt(request()) {
+                Ok(reply) if attempts == self.options.retries && matches!(reply.status, 500 | 502 | 504) => {
+                    return Err(Failure::Faulty(reply.describe()));
+                }
                 Ok(reply) if matches!(reply.status, 408 | 429 | 500 | 502..) => {
                     (reply.describe(), reply.pause)
                 }
@@ -118,14 +126,18 @@ impl Endpoint {
             };
             attempts += 1;
             if attempts > self.options.retries {
-                return Err(format!(
-                    "{} failed {attempts} times ({fault}); check the server, and run the same command to go on",
-                    self.name()
-                ));
+                return Err(Failure::Fatal(self.give_up(&fault)));
             }
             thread::sleep(pause.unwrap_or_default().max(backoff).min(LONGEST_PAUSE));
             backoff = backoff.saturating_mul(2);
         }
+    }
+
+    pub(crate) fn give_up(&self, fault: &str) -> String {
+        format!(
+            "{} keeps failing ({fault}); check the server, and run the same command to go on",
+            self.name()
+        )
     }
 
     fn attempt(&self, request: RequestBuilder) -> Result<Reply, String> {

@@ -17,6 +17,8 @@ use crate::{ClientError, Endpoint};
 
 /// A server that refuses this many rows before it answers one refuses them all.
 const MAX_FIRST_REFUSALS: usize = 50;
+/// One that fails on more is down.
+const MAX_FAULTS_IN_A_ROW: usize = 8;
 
 /// What to read, and how.
 pub struct Job<'a> {
@@ -37,6 +39,11 @@ impl Endpoint {
     pub fn read(&self, job: Job, advance: impl Fn(usize)) -> Result<Reads, ClientError> {
         let (whole, rows) = (self.health()?, &job.data.rows);
         let health = Health::new(&whole, &self.options.model);
+        if health.is_fulmen && job.applied.is_some() {
+            return Err(ClientError::Endpoint(
+                "this server returns raw logits and names its temperatures; leave out --applied".into(),
+            ));
+        }
         let mut header = ReadsHeader { made_from: job.data.made_from(), ..Default::default() };
         header.made_from.extend(health.made_from.clone());
         header.made_from.extend([
@@ -61,7 +68,10 @@ impl Endpoint {
                 });
             }
             // Leaving this loop hangs up on the callers, which then stop.
+            let mut faults_in_a_row = 0;
             for (at, outcome) in outcomes {
+                faults_in_a_row =
+                    if matches!(outcome, Err(Failure::Faulty(_))) { faults_in_a_row + 1 } else { 0 };
                 match outcome {
                     Ok((model, reads)) => journal.add(at, model, reads)?,
                     Err(Failure::Refused(reason))
@@ -72,7 +82,12 @@ impl Endpoint {
                             self.name()
                         )));
                     }
-                    Err(Failure::Refused(reason)) => refusals.push((rows[at].line, Err::<(), _>(reason))),
+                    Err(Failure::Faulty(reason)) if faults_in_a_row > MAX_FAULTS_IN_A_ROW => {
+                        return Err(ClientError::Endpoint(self.give_up(&reason)));
+                    }
+                    Err(Failure::Refused(reason) | Failure::Faulty(reason)) => {
+                        refusals.push((rows[at].line, Err::<(), _>(reason)))
+                    }
                     Err(Failure::Fatal(reason)) => return Err(ClientError::Endpoint(reason)),
                 }
                 advance(rows[at].golds.len());

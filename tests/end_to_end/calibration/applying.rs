@@ -76,7 +76,7 @@ fn a_release_gets_the_fit_loses_its_bands_and_still_verifies() {
     assert!(
         run(&["verify", &out])["ok"] == true
             && manifest["calibration"]["causal"]["noul"] == 3.0
-            && manifest["artifacts"][0]["calibration"].is_null()
+            && manifest["artifacts"][0]["calibration"]["causal"]["noul"] == 3.0
     );
     assert!(fs::read_to_string(format!("{out}/README.md")).unwrap().contains("| 3.000 | 3.000 | 3.000 |"));
     assert!(fs::read(scratch.path("out/llama-stock-Q8_0.gguf")).unwrap() == stock);
@@ -172,4 +172,24 @@ fn a_plain_checkpoint_becomes_calibrated_but_never_in_the_hubs_cache() {
         );
         assert!(!Path::new(target).join("decision.json").exists());
     }
+}
+
+#[test]
+fn a_refit_of_a_release_leaves_each_artifacts_other_values() {
+    let (scratch, published) = (Scratch::new(), repository("calibration/h2o-lightning-31b.json"));
+    let out = scratch.path("out");
+    run(&[
+        "export",
+        "--model",
+        &fixture("llama"),
+        "--calibration",
+        &published,
+        "--to",
+        "Q8_0,safetensors",
+        "--out",
+        &out,
+    ]);
+    let choices = changed_reads(&scratch, |index, read| (index < 100).then_some(read));
+    let changes = run(&["calibrate", "--reads", &choices, "--apply", &out])["applied"]["changes"].take();
+    assert_eq!(column(&changes, "key"), json!(["choice", "choice"]));
 }

@@ -152,3 +152,19 @@ fn modes_and_images_have_temperatures_of_their_own() {
     assert_eq!([&one_way["choice"], &one_way["noul"], &two_way["score"]], [1.0; 3]);
     assert_eq!(column(&result["findings"], "kind"), json!(["mixed_modes"]));
 }
+
+#[test]
+fn a_kept_temperature_does_not_follow_the_one_that_it_was_borrowed_from() {
+    let scratch = Scratch::new();
+    let reads = changed_reads(&scratch, |index, mut read| {
+        (read["type"], read["image"]) = (json!("choice"), json!(index >= 250));
+        read["attention_mode"] = json!(if (200..250).contains(&index) { "bidirectional" } else { "causal" });
+        (!(100..200).contains(&index)).then_some(read)
+    });
+    let result = run(&["calibrate", "--reads", &reads]);
+    assert_eq!(column(&result["fits"], "verdict"), json!(["refit", "keep", "keep"]));
+    assert_eq!(
+        [&result["calibration"]["causal"]["image"], &result["calibration"]["bidirectional"]["choice"]],
+        [1.0; 2]
+    );
+}

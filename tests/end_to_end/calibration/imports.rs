@@ -164,7 +164,9 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
         .for_each(|share| *share = (*share * 1e3).round() / 1e3);
     let saturated = asked[..100]
         .iter()
-        .filter(|one| one.shares.iter().filter(|&&share| share > 0.0).count() == 1)
+        .filter(|one| {
+            one.shares.iter().filter(|&&share| share > 0.0).count() == 1 || one.shares[one.gold] == 0.0
+        })
         .count();
     let (items, results) = (
         scratch.write("items.jsonl", jsonl(asked.iter().map(Asked::item))),
@@ -174,6 +176,7 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
     let floored = is_floored.iter().filter(|&&is_floored| is_floored).count();
     assert_eq!(column(&result["findings"], "kind"), json!(["floored", "saturated", "rounded"]));
     assert_eq!(column(&result["fits"], "left_out"), json!([saturated, floored, 0]));
+    assert_eq!(result["calibration"]["causal"]["noul_floor"], 0.801);
     let unfloored = run(&[
         "calibrate",
         "--reads",

@@ -72,6 +72,9 @@ fn shards_merge_and_nothing_else_is_mixed_in_silently() {
     }
     assert!(run(&["eval", "--reads", &first, &third])["findings"].to_string().contains("missing: 2"));
 
+    run(&["read", "--reads", &first, &second, "--out", &merged]);
+    assert_eq!(run(&["eval", "--reads", &merged, &third])["findings"], json!([]));
+
     for (other, cause) in [
         (first.clone(), "the same rows"),
         (whole, "the same rows"),
@@ -187,22 +190,26 @@ fn another_server_is_retried_and_resumed_and_its_temperatures_are_learnt() {
             (10, _) => (429, json!({})),
             (20, _) => (0, json!({})),
             (_, Some(one)) => (200, one.response()),
+            (_, None) if body["state"] == "poison" => (500, json!({})),
             (_, None) => (422, json!({"detail": "too long"})),
         }
     });
     let mut items = Vec::from_iter(asked().iter().map(Asked::item));
-    items.push(items[0].clone());
-    items[300]["state"] = json!("unknown");
+    items.extend([items[0].clone(), items[0].clone()]);
+    (items[300]["state"], items[301]["state"]) = (json!("unknown"), json!("poison"));
     let (items, out) = (scratch.write("items.jsonl", jsonl(items)), scratch.path("reads.jsonl"));
     let mut command =
         fulmen(&["read", "--endpoint", &url, "--data", &items, "--out", &out, "--retries", "1"]);
     assert_fails(&mut command, &["503: down", "run the same command"]);
 
     budget.store(usize::MAX, Ordering::Relaxed);
-    assert_fails(&mut command, &["items.jsonl, line 301: the server answered 422: too long"]);
+    assert_fails(
+        &mut command,
+        &["items.jsonl, line 301: the server answered 422: too long", "line 302: the server answered 500"],
+    );
     let before = calls.load(Ordering::Relaxed);
     assert_eq!(result_of(command.arg("--skip-bad"), "").0["count"], 300);
-    assert_eq!(calls.load(Ordering::Relaxed), before + 1);
+    assert_eq!(calls.load(Ordering::Relaxed), before + 3);
     let fits = run(&["calibrate", "--reads", &out])["fits"].take();
     assert_close(&numbers(&column(&fits, "temperature")), &scipys_temperatures(), 1e-5, "through the server");
 }

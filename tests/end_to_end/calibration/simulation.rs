@@ -83,3 +83,34 @@ fn a_wrong_temperature_is_refitted_and_real_bands_are_found() {
         fit.bands
     );
 }
+
+#[test]
+fn two_digits_and_coarse_logits_neither_bend_a_fit_nor_look_like_repeats() {
+    let (mut random, mut reads) = (Xoshiro256PlusPlus::seed_from_u64(1), Vec::new());
+    for row in 0..30_000 {
+        let shares = softmax(&[(); 6].map(|()| f64::from(random.random_range(-4..=4))), 1.0);
+        let draw = random.random::<f64>();
+        let gold = Gold {
+            option: (1..6).filter(|&end| shares[..end].iter().sum::<f64>() < draw).count(),
+            target: None,
+        };
+        let rounded = shares.iter().map(|share| (share * 100.0).round() / 100.0).collect();
+        let read = Read::new(
+            row.to_string(),
+            "q".into(),
+            QuestionType::Choice,
+            vec![String::new(); 6],
+            rounded,
+            gold,
+        );
+        reads.push(Read { scale: fulmen_data::Scale::Probabilities, ..read });
+    }
+    let fit =
+        calibrate(&Reads::new(ReadsHeader::default(), reads), FitOptions::default()).unwrap().1.remove(0);
+    assert!(
+        (fit.temperature - 1.0).abs() < 0.025 && fit.groups == fit.count,
+        "{} {}",
+        fit.temperature,
+        fit.groups
+    );
+}

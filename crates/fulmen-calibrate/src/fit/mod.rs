@@ -3,6 +3,7 @@
 pub(crate) mod curve;
 mod slice;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -117,21 +118,28 @@ pub fn calibrate(reads: &Reads, options: FitOptions) -> Result<(Calibration, Vec
     if slices.is_empty() {
         return Err(CalibrateError::NothingFitted("no question has two options".into()));
     }
-    let mut calibration = reads.calibration();
+    let (mut calibration, fitted) = (reads.calibration(), without_rounded_options(&reads.reads));
     let fits = Vec::from_iter(slices.into_iter().map(|((mode, subject), all)| {
-        let fit = slice::fit(&reads.reads, &usable(&reads.reads, &all), subject, mode, &calibration, options);
+        let fit = slice::fit(&fitted, &usable(&fitted, &all), subject, mode, &calibration, options);
         Fit { left_out: all.len() - fit.count, ..fit }
     }));
     let reasons = fits.iter().map(|fit| Some(format!("{}: {}", fit.kind, fit.kept.as_ref()?)));
     if let Some(reasons) = reasons.collect::<Option<Vec<_>>>() {
         return Err(CalibrateError::NothingFitted(reasons.join("; ")));
     }
-    // Two-way first: where it has no values of its own, it starts from the one-way ones as they were.
-    for fit in fits
-        .iter()
-        .rev()
-        .filter(|fit| fit.verdict == Verdict::Refit || (options.always_refit && fit.kept.is_none()))
-    {
+    let is_taken = |fit: &&Fit| fit.verdict == Verdict::Refit || (options.always_refit && fit.kept.is_none());
+    // Two-way reads and images borrow what they lack, so what was kept is pinned before its lender changes.
+    for fit in fits.iter().rev().filter(|_| fits.iter().any(|fit| is_taken(&fit))) {
+        let own = calibration.for_mode_mut(fit.attention_mode);
+        let is_uniform =
+            own.bands.is_empty() && own.by_type().values().all(|&temperature| temperature == fit.previous);
+        own.image = own.image.or((fit.kind == Subject::Image).then_some(if is_uniform {
+            fit.previous
+        } else {
+            fit.temperature
+        }));
+    }
+    for fit in fits.iter().filter(is_taken) {
         let temperatures = calibration.for_mode_mut(fit.attention_mode);
         let Subject::Text(kind) = fit.kind else {
             temperatures.image = Some(fit.temperature);
@@ -147,6 +155,28 @@ pub fn calibrate(reads: &Reads, options: FitOptions) -> Result<(Calibration, Vec
     calibration.made_from = reads.header.made_from.clone();
     calibration.fits = fits.iter().map(|fit| serde_json::json!(fit)).collect();
     Ok((calibration, fits))
+}
+
+/// An option that was rounded to 0 has no known logit. The others' odds do not depend on it, so such a read is
+/// fitted as a choice among those, and is of no use if its answer is not one of them.
+fn without_rounded_options(reads: &[Read]) -> Cow<'_, [Read]> {
+    const OUT_OF_REACH: f64 = 1e4;
+
+    let mut reads = Cow::Borrowed(reads);
+    for at in Vec::from_iter((0..reads.len()).filter(|&at| reads[at].flaw == Some(Flaw::Rounded))) {
+        let read = &mut reads.to_mut()[at];
+        let zero = read.logits.iter().copied().fold(f64::INFINITY, f64::min);
+        let known = Vec::from_iter(
+            (0..read.logits.len())
+                .map(|option| if read.logits[option] > zero { read.share(option) } else { 0.0 }),
+        );
+        match known.iter().sum::<f64>() {
+            0.0 => read.flaw = Some(Flaw::Saturated),
+            total => read.target = Some(known.iter().map(|share| share / total).collect()),
+        }
+        read.logits.iter_mut().filter(|logit| **logit == zero).for_each(|logit| *logit -= OUT_OF_REACH);
+    }
+    reads
 }
 
 /// Floors and rounding strike by the model's own confidence and never by the label, so leaving those reads out biases no fit.

@@ -5,13 +5,12 @@ use fulmen_decision::{AttentionMode, Band, Calibration, TEMPERATURE_RANGE};
 
 use super::curve::{self, NODES};
 use super::{BandFit, Fit, FitOptions, OutOfFold, Subject, Verdict};
-use crate::groups::{Groups, Sums};
+use crate::groups::{Groups, MIN_GROUPS, Sums};
 use crate::metrics::{Metrics, Truth, tally};
 
 /// With fewer, a fit is mostly noise.
 const MIN_QUESTIONS: usize = 20;
-/// With fewer, resampling says nothing.
-const MIN_GROUPS: usize = 5;
+
 const MIN_BAND_QUESTIONS: usize = 50;
 
 /// The reads of a slice, with the temperatures that might be theirs.
@@ -34,7 +33,7 @@ fn is_bound(temperature: f64) -> bool {
 
 impl Slice<'_> {
     fn curves(&self, is_taken: impl Fn(&Read) -> bool + Sync) -> Sums {
-        self.groups.sums(NODES, |at, _, values| {
+        self.groups.sums(NODES, |at, values| {
             if is_taken(self.reads[at]) {
                 curve::add(values, self.reads[at]);
             }
@@ -43,14 +42,12 @@ impl Slice<'_> {
 
     /// Each read's temperature, from the read and its fold.
     fn assign(&self, temperature: impl Fn(&Read, usize) -> f64) -> Vec<f64> {
-        let mut temperatures = vec![0.0; self.reads.len()];
-        self.groups.folds().for_each(|(at, fold)| temperatures[at] = temperature(self.reads[at], fold));
-        temperatures
+        self.reads.iter().zip(self.groups.folds()).map(|(read, fold)| temperature(read, fold)).collect()
     }
 
     /// What the `new` temperatures save in NLL.
     fn gains(&self, old: &[f64], new: &[f64]) -> Sums {
-        self.groups.sums(1, |at, _, gain| {
+        self.groups.sums(1, |at, gain| {
             gain[0] += curve::loss(self.reads[at], old[at]) - curve::loss(self.reads[at], new[at])
         })
     }

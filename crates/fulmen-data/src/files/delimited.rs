@@ -16,18 +16,20 @@ struct Record<'a> {
 /// The delimiter is the one under which some early line is the header.
 pub(super) fn read(text: &str, header: &Header) -> Result<Table, String> {
     let header_at = |delimiter| {
-        let is_header = |Record { cells, .. }| {
-            cells.iter().filter(|cell| !cell.is_empty()).count() > 1 && (header.fits)(&cells)
+        let early = Vec::from_iter(records(text, delimiter, true).take(MAX_TITLE_LINES));
+        let filled = |at: usize| {
+            early.get(at).map_or(0, |record| record.cells.iter().filter(|cell| !cell.is_empty()).count())
         };
-        Some((records(text, delimiter, true).take(MAX_TITLE_LINES).position(is_header)?, delimiter))
+        let fitting = (0..early.len()).filter(|&at| filled(at) > 1 && (header.fits)(&early[at].cells));
+        // A title may name a column too, but it is narrower than the line below.
+        Some((fitting.min_by_key(|&at| filled(at) < filled(at + 1))?, delimiter))
     };
     let (title_lines, delimiter) = DELIMITERS.into_iter().filter_map(header_at).min().ok_or_else(|| {
         let first = Json::String(text.trim_start().lines().next().unwrap_or_default().into()).excerpt();
         format!("it is not JSON, and no line is a header with {}; it starts with {first}", header.wanted)
     })?;
     // Many programs write TSV without any quoting, so that a quotation mark is only text.
-    let is_quoted = delimiter != b'\t'
-        || records(text, delimiter, true).all(|record| is_well_quoted(record.text, delimiter));
+    let is_quoted = delimiter != b'\t' || has_tsv_quoting(text, title_lines);
     let mut records = records(text, delimiter, is_quoted).skip(title_lines);
     let columns = records.next().map(|header| header.cells).unwrap_or_default();
     Table::check_columns(&columns)?;
@@ -36,7 +38,9 @@ pub(super) fn read(text: &str, header: &Header) -> Result<Table, String> {
     let rows = records.filter_map(|Record { line, text, cells }| {
         let row = if is_quoted && !is_well_quoted(text, delimiter) {
             Err("a quoted cell does not end at its closing quotation mark; double each mark inside a cell".into())
-        } else if cells.len() < width || cells[width..].iter().any(|cell| !cell.is_empty()) {
+        } else if cells == columns {
+Err("it repeats the header; delete it".into())
+} else if cells.len() < width || cells[width..].iter().any(|cell| !cell.is_empty()) {
             let (count, delimiter) = (cells.len(), char::from(delimiter));
             Err(format!("it has {count} cells and the header {width}; quote any cell that holds {delimiter:?}, as a decimal comma may"))
         } else {
@@ -45,6 +49,17 @@ pub(super) fn read(text: &str, header: &Header) -> Result<Table, String> {
         Some((line, row))
     });
     Ok(Table { rows: rows.collect(), title_lines })
+}
+
+/// A cell that seems to span lines, each of which is a whole row, comes from two marks that only happen to pair.
+fn has_tsv_quoting(text: &str, title_lines: usize) -> bool {
+    let widths =
+        Vec::from_iter(records(text, b'\t', false).skip(title_lines).map(|record| record.cells.len()));
+    let is_regular = widths.iter().all(|&width| width == widths[0]);
+    records(text, b'\t', true).all(|record| {
+        is_well_quoted(record.text, b'\t')
+            && !(is_regular && record.cells.iter().any(|cell| cell.contains('\n')))
+    })
 }
 
 /// The records that are not empty, with their cells trimmed.
@@ -126,6 +141,11 @@ mod tests {
             Vec::from_iter(rows.iter().map(|(_, row)| row.as_ref().unwrap()["text"].as_str().unwrap())),
             ["\"a", "\"b\" c"]
         );
+    }
+
+    #[test]
+    fn two_stray_marks_in_a_tsv_join_no_rows() {
+        assert_eq!(table("text\tlabel\n\"oops\tx\nsecond\ty\n5 inch\"\tx\n").unwrap().rows.len(), 3);
     }
 
     proptest! {

@@ -79,7 +79,17 @@ impl Table {
     fn check_columns(columns: &[String]) -> Result<(), String> {
         let mut seen = std::collections::HashMap::new();
         let mut named = columns.iter().filter(|column| !column.is_empty());
-        match named.find_map(|column| Some((seen.insert(folded(column), column)?, column))) {
+        match named.find_map(|column| {
+            Some((
+                seen.insert(
+                    column
+                        .split_once(':')
+                        .map_or((folded(column), ""), |(name, option)| (folded(name), option)),
+                    column,
+                )?,
+                column,
+            ))
+        }) {
             Some((first, second)) => {
                 Err(format!("the columns {first:?} and {second:?} have the same name; rename one"))
             }

@@ -17,18 +17,18 @@ const IDENTITY: [(&str, &str); 5] = [
     ("served_as", "server settings"),
 ];
 
+const MISSING: &str = "shards, these are missing:";
+
 impl Reads {
     /// Joins reads from the named files. Shards are put in order.
     pub fn merge(mut parts: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
-        let shard =
-            |reads: &Self| reads.header.made_from.get(SHARD).and_then(|shard| shard.parse::<Shard>().ok());
         let data = |reads: &Self| reads.header.made_from.get(DATA).cloned().unwrap_or_default();
-        parts.sort_by_key(|(_, reads)| shard(reads));
+        parts.sort_by_key(|(_, reads)| shards(reads));
         for (at, (path, reads)) in parts.iter().enumerate() {
             for (other_path, other) in &parts[..at] {
                 let is_same_data = data(reads) == data(other) && !data(reads).is_empty();
                 let conflict = difference(&reads.header, &other.header)
-                    .or_else(|| overlap([reads, other], [reads, other].map(shard)).filter(|_| is_same_data));
+                    .or_else(|| overlap([reads, other]).filter(|_| is_same_data));
                 if let Some(conflict) = conflict {
                     return Err(DataError::Mixed(format!(
                         "{} and {} {conflict}",
@@ -39,10 +39,13 @@ impl Reads {
             }
         }
 
-        let mut shards: BTreeMap<(String, usize), BTreeSet<usize>> = BTreeMap::new();
-        for (reads, shard) in parts.iter().filter_map(|(_, reads)| Some((reads, shard(reads)?))) {
-            shards.entry((data(reads), shard.count)).or_default().insert(shard.number);
+        let mut divisions: BTreeMap<(String, usize), BTreeSet<Shard>> = BTreeMap::new();
+        for (_, reads) in &parts {
+            shards(reads)
+                .into_iter()
+                .for_each(|shard| _ = divisions.entry((data(reads), shard.count)).or_default().insert(shard));
         }
+        divisions.retain(|(_, count), present| present.len() < *count);
         let hashes = BTreeSet::from_iter(parts.iter().map(|(_, reads)| data(reads)));
         let mut parts = parts.into_iter().map(|(_, reads)| reads);
         let mut merged = parts.next().ok_or(DataError::Mixed("no file of reads was named".into()))?;
@@ -59,18 +62,36 @@ impl Reads {
         if hashes.len() > 1 {
             merged.header.made_from.insert(DATA.into(), sha256(String::from_iter(hashes)));
         }
-        for ((_, count), present) in shards.into_iter().filter(|((_, count), present)| present.len() < *count)
-        {
-            let missing = Vec::from_iter(
-                (1..=count).filter(|number| !present.contains(number)).map(|number| number.to_string()),
-            );
-            merged.header.notes.push(format!("of {count} shards, these are missing: {}", missing.join(", ")));
+        merged.header.notes.retain(|note| !note.contains(MISSING));
+        for ((data, count), present) in divisions {
+            let missing = (1..=count)
+                .filter(|&number| !present.contains(&Shard { count, number }))
+                .map(|number| number.to_string());
+            merged.header.notes.push(format!("of {count} {MISSING} {}", Vec::from_iter(missing).join(", ")));
+            if merged.header.made_from.get(DATA) == Some(&data) {
+                merged
+                    .header
+                    .made_from
+                    .insert(SHARD.into(), Vec::from_iter(present.iter().map(Shard::to_string)).join(","));
+            }
         }
         let mut seen = BTreeSet::new();
         merged.header.notes.retain(|note| seen.insert(note.clone()));
         merged.header.count = merged.reads.len();
         Ok(merged)
     }
+}
+
+/// Empty for a whole read.
+fn shards(reads: &Reads) -> Vec<Shard> {
+    reads
+        .header
+        .made_from
+        .get(SHARD)
+        .into_iter()
+        .flat_map(|shards| shards.split(','))
+        .filter_map(|shard| shard.parse().ok())
+        .collect()
 }
 
 fn difference(own: &ReadsHeader, other: &ReadsHeader) -> Option<String> {
@@ -87,11 +108,14 @@ fn difference(own: &ReadsHeader, other: &ReadsHeader) -> Option<String> {
 }
 
 /// Why two reads of the same rows cannot be joined. Whole reads in different modes can.
-fn overlap(parts: [&Reads; 2], shards: [Option<Shard>; 2]) -> Option<String> {
+fn overlap(parts: [&Reads; 2]) -> Option<String> {
     let [own, other] =
         parts.map(|reads| BTreeSet::from_iter(reads.reads.iter().map(|read| read.attention_mode)));
-    match shards {
-        [Some(a), Some(b)] if a.count == b.count && a != b => {
+    match parts.map(shards) {
+        [a, b]
+            if a.first().zip(b.first()).is_some_and(|(a, b)| a.count == b.count)
+                && a.iter().all(|shard| !b.contains(shard)) =>
+        {
             // A server may route each row its own way.
             let is_routed = parts[0].header.made_from.contains_key("endpoint");
             (own != other && !is_routed)

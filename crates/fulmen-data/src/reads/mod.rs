@@ -230,8 +230,19 @@ pub struct Reads {
 impl Reads {
     /// Finishes reads as they were gathered: probabilities become logits, and reversed twins join their questions.
     /// Probabilities are taken to be at the header's calibration, unless the header says that they are `tempered`.
-    pub fn new(header: ReadsHeader, mut gathered: Vec<Read>) -> Self {
-        probabilities::to_logits(&mut gathered, header.calibration.as_ref().filter(|_| !header.tempered));
+    pub fn new(mut header: ReadsHeader, mut gathered: Vec<Read>) -> Self {
+        let floors =
+            probabilities::to_logits(&mut gathered, header.calibration.as_ref().filter(|_| !header.tempered));
+        for (mode, floor) in floors.into_iter().map(|(mode, floor)| (mode, (floor * 1e6).round() / 1e6)).rev()
+        {
+            if let Some(shipped) = header
+                .calibration
+                .as_mut()
+                .filter(|shipped| floor < 1.0 && shipped.for_mode(mode).noul_floor != floor)
+            {
+                shipped.for_mode_mut(mode).noul_floor = floor;
+            }
+        }
         gathered.dedup_by(|twin, first| {
             let is_twin =
                 twin.id == first.id && twin.question.strip_suffix(REVERSED) == Some(&first.question);

@@ -33,7 +33,8 @@ fn top(read: &Read) -> f64 {
 }
 
 /// Converts the reads that hold probabilities, undoing the `applied` temperatures, and marks what cannot be undone.
-pub(super) fn to_logits(reads: &mut [Read], applied: Option<&Calibration>) {
+/// Returns the floors that it found.
+pub(super) fn to_logits(reads: &mut [Read], applied: Option<&Calibration>) -> BTreeMap<AttentionMode, f64> {
     let answered = || reads.iter().filter(|read| read.scale == Scale::Probabilities);
     let smallest =
         answered().flat_map(|read| &read.logits).copied().filter(|&share| share > 0.0).fold(1.0, f64::min);
@@ -60,6 +61,7 @@ pub(super) fn to_logits(reads: &mut [Read], applied: Option<&Calibration>) {
         read.scale = Scale::Logits;
         applied.iter().for_each(|applied| undo(read, applied));
     }
+    floors
 }
 
 /// Takes a temperature back out of a read's logits.

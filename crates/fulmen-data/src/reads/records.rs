@@ -67,6 +67,10 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
     if let (Json::Array(pairs), Scale::LevelOdds) = (&values, scale) {
         values = Json::Array(pairs.iter().map(log_odds).collect::<Result<_, _>>()?);
     }
+    if let (Some(odds), Scale::Logits, QuestionType::Noul) = (number(&values), scale, kind) {
+        values = Json::Array(vec![Json::Float(0.0), Json::Float(odds)]);
+    }
+    let is_listed = matches!(values, Json::Array(_));
     let named = match (given(fields, "options").cloned().map(unpacked), &values) {
         (Some(Json::Array(keys)), Json::Array(listed)) => {
             let keys = Vec::from_iter(keys.iter().map(|key| key.to_text(JsonStyle::Compact)));
@@ -87,32 +91,51 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
     let keys = match (kind, &named) {
         (QuestionType::Noul, _) => vec!["true".into(), "false".into()],
         (QuestionType::Score, Some(named)) if named.keys().all(|key| numbered().contains(key)) => numbered(),
+        (QuestionType::Score, Some(named))
+            if !is_listed && named.keys().all(|key| key.parse::<f64>().is_ok()) =>
+        {
+            return Err(format!("a score's levels must be numbered from 0 to {} without a gap", count - 1));
+        }
         (_, Some(named)) => named.keys().cloned().collect(),
         (_, None) => numbered(),
     };
     let options = Options::new(kind, &keys);
-    let is_listed = matches!(values, Json::Array(_));
+
     let shares = options.numbers(&named.clone().map_or(values, Json::Object))?;
     let logits = match scale {
         Scale::Probabilities => probabilities::validate(shares)?,
         _ => shares.into_iter().collect::<Option<_>>().ok_or("an option has no logit")?,
     };
 
-    let target =
-        given(fields, "target").map(|target| options.distribution(&unpacked(target.clone()))).transpose()?;
+    let in_own_order = |target: Json| match (target, named.as_ref().filter(|_| is_listed)) {
+        (Json::Array(shares), Some(named)) if shares.len() == count => {
+            Json::Object(named.keys().cloned().zip(shares).collect())
+        }
+        (target, _) => target,
+    };
+    let target = given(fields, "target")
+        .map(|target| options.distribution(&in_own_order(unpacked(target.clone()))))
+        .transpose()?;
     if target.is_none() && GOLD.iter().all(|key| field(fields, key).is_none()) {
         return Err("\"gold\" is missing; give the right option's index".into());
     }
     let option = match (given(fields, GOLD[0]), given(fields, GOLD[1])) {
-        (Some(unknown), _) if number(unknown) == Some(-1.0) => None,
-        // A number counts along the record's own list, whatever its options are called.
-        (Some(Json::Integer(at)), _) if is_listed && let Some(named) = &named => {
-            let key = at
-                .parse()
-                .ok()
-                .and_then(|at| named.get_index(at))
+        (Some(unknown), _)
+            if number(unknown) == Some(-1.0) && (is_listed || options.index(unknown).is_err()) =>
+        {
+            None
+        }
+        // A number counts along the record's own list, whatever its options are called. Among columns, a name wins.
+        (Some(gold), _)
+            if let (Some(at), Some(named)) = (number(gold), &named)
+                && (is_listed || options.index(gold).is_err()) =>
+        {
+            let key = named
+                .keys()
+                .enumerate()
+                .find(|(index, _)| *index as f64 == at)
                 .ok_or(format!("\"gold\" must be the index of one of the {count} options"))?
-                .0;
+                .1;
             Some(options.index(&Json::String(key.clone()))?)
         }
         (gold, label) => gold.or(label).map(|label| options.index(label)).transpose()?,
@@ -130,7 +153,7 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
         family: text("family"),
         attention_mode: mode.transpose()?.unwrap_or(usual_mode),
         image: text("image")
-            .is_some_and(|flag| !["false", "no", "0"].contains(&flag.to_lowercase().as_str())),
+            .is_some_and(|flag| !["false", "no", "0", "0.0"].contains(&flag.to_lowercase().as_str())),
         scale,
         ..Read::new(id, question, kind, keys, logits, Gold { option, target })
     };
@@ -154,6 +177,8 @@ mod tests {
         for rest in [
             r#""logits": [-1, 2], "gold": 1"#,
             r#""logits": [2, -1], "options": ["true", "false"], "gold": 0"#,
+            r#""logits": "[2, -1]", "options": "[\"yes\", \"no\"]", "gold": "0""#,
+            r#""logits": [2, -1], "options": ["true", "false"], "target": [0.9, 0.1]"#,
             r#""logits": {"no": -1, "yes": 2}, "gold": true"#,
             r#""Logit:No": "-1,0", "Logit:Yes": "2", "Label": "YES""#,
         ] {

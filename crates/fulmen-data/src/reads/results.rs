@@ -157,7 +157,11 @@ pub(super) fn join(
         ),
     ]);
     for status in latest.values().filter_map(|reads| reads.as_ref().err()) {
-        *counts.entry(format!("results are {status:?}, and are left out")).or_default() += 1;
+        *counts
+            .entry(format!(
+                "results are {status:?}; they are left out here, and a board counts them as wrong"
+            ))
+            .or_default() += 1;
     }
     notes.extend(
         counts

@@ -75,12 +75,18 @@ pub(super) fn translate(row: &mut Object) -> Result<Dialect, String> {
         _ if has("targets") => Dialect::Own,
         _ => labels_inside(row, "label"),
     };
+    tidy(row);
+    Ok(dialect)
+}
+
+/// Puts the known keys, and each question's type, in lower case.
+pub(super) fn tidy(row: &mut Object) {
+    lower_keys(row, &ROW_KEYS);
     for question in questions(row).map(|(_, question)| question) {
         if let Some(Json::String(kind)) = question.get_mut("type") {
             *kind = kind.trim().to_lowercase();
         }
     }
-    Ok(dialect)
 }
 
 fn given<'a>(row: &'a Object, key: &str) -> Option<&'a Json> {

@@ -128,9 +128,7 @@ impl<'a> Options<'a> {
     /// One number for each option, or `None` where an object lacks its key. A yes/no list is `[no, yes]`.
     pub fn numbers(&self, given: &Json) -> Result<Vec<Option<f64>>, String> {
         let valid = |value: &Json| {
-            number(value)
-                .map(Some)
-                .ok_or_else(|| format!("{} is no share; use a number from 0", value.excerpt()))
+            number(value).map(Some).ok_or_else(|| format!("{} is not a number", value.excerpt()))
         };
         match given {
             Json::Object(entries) => {

@@ -7,6 +7,7 @@ use fulmen_decision::Request;
 use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256, text};
 
+use super::dialects;
 use super::template::{cell, fill};
 use crate::files::{Numbered, field, folded, number, unpacked};
 
@@ -47,7 +48,12 @@ impl QuestionFile {
             .map_err(|error| format!("neither JSON nor valid YAML: {error}"))?
             .to_string(),
         };
-        let whole = Json::parse(&json).map_err(|error| error.to_string())?;
+        let mut whole = Json::parse(&json).map_err(|error| error.to_string())?;
+        if let Json::Object(fields) = &mut whole
+            && field(fields, "questions").is_some()
+        {
+            dialects::tidy(fields);
+        }
         let object = |key| {
             whole
                 .get(key)
@@ -70,10 +76,21 @@ impl QuestionFile {
             fills_instructions: !is_bare && whole.get("fields").is_some(),
         };
         file.adopt_laya_options();
+        let mut settings = file.answers.values().filter_map(Json::as_object).flat_map(Object::keys);
+        // mlx-decision keeps keys of its own there.
+        if let Some(key) = settings
+            .find(|key| !["column", "map", "left_out"].contains(&key.as_str()))
+            .filter(|_| whole.get("splits").is_none())
+        {
+            return Err(format!("\"answers\" has the key {key:?}; use column, map or left_out"));
+        }
         if !file.questions.is_empty() {
-            let probe =
-                [("state".into(), Json::Null), ("questions".into(), Json::Object(file.questions.clone()))];
-            Request::from_json(&Json::Object(probe.into())).map_err(|error| error.to_string())?;
+            let mut probe = Object::from([
+                ("state".into(), Json::Null),
+                ("questions".into(), Json::Object(file.questions.clone())),
+            ]);
+            dialects::tidy(&mut probe);
+            Request::from_json(&Json::Object(probe)).map_err(|error| error.to_string())?;
             if let Some(stray) = file.answers.keys().find(|id| !file.questions.contains_key(*id)) {
                 return Err(format!("\"answers\" names {stray:?}, which is not one of the questions"));
             }
@@ -104,14 +121,24 @@ impl QuestionFile {
         }
     }
 
-    /// As in laya, a table of `text` and `label` is one choice among the labels that it holds.
-    pub fn infer(rows: &Numbered<Object>) -> Result<(Self, usize), String> {
+    /// As in laya, a table of `text` and `label` is one choice among the labels that it holds, which are returned too.
+    pub fn infer(rows: &Numbered<Object>) -> Result<(Self, Json), String> {
+        if rows.iter().any(|(_, row)| row.as_ref().is_ok_and(|row| field(row, "question").is_some())) {
+            return Err(
+                "each row has its own question; name the columns under \"state\" in a file of --questions"
+                    .into(),
+            );
+        }
         let labels = rows
             .iter()
             .filter_map(|(_, row)| field(row.as_ref().ok()?, LABEL_COLUMN))
             .filter(|label| **label != Json::Null);
         let mut options = BTreeMap::new();
-        for label in labels.map(|label| label.to_text(JsonStyle::Compact)) {
+        for label in labels.map(|label| {
+            number(label)
+                .filter(|whole| whole.fract() == 0.0 && whole.abs() < 1e9)
+                .map_or(label.to_text(JsonStyle::Compact), |whole| whole.to_string())
+        }) {
             let spelling = options.entry(label.to_lowercase()).or_insert(label.clone());
             *spelling = label.max(spelling.clone());
         }
@@ -121,9 +148,10 @@ impl QuestionFile {
                 "its labels have {count} different values, which make no choice; name the questions with --questions"
             ));
         }
+        let names = Json::Array(options.values().cloned().map(Json::String).collect());
         let criteria =
             serde_json::Map::from_iter(options.into_values().map(|option| (option, serde_json::Value::Null)));
-        Ok((Self::parse(&serde_json::json!({LABEL_COLUMN: {"criteria": criteria}}).to_string())?, count))
+        Ok((Self::parse(&serde_json::json!({LABEL_COLUMN: {"criteria": criteria}}).to_string())?, names))
     }
 
     /// Whether a table with these columns needs no such file.
@@ -160,21 +188,21 @@ impl QuestionFile {
         for (id, question) in &mut questions {
             let (answers, columns) =
                 (inner("values").or(inner("answers")).unwrap_or(row), self.columns_of(id));
-            let shares = Object::from_iter(
-                answers.iter().filter(|(_, share)| **share != Json::Null).filter_map(|(column, share)| {
-                    let (name, option) = column.split_once(':')?;
-                    columns
-                        .iter()
-                        .any(|own| folded(own) == folded(name))
-                        .then(|| (option.trim().to_owned(), share.clone()))
-                }),
-            );
+            let spread = Vec::from_iter(answers.iter().filter_map(|(column, share)| {
+                let (name, option) = column.split_once(':')?;
+                columns
+                    .iter()
+                    .any(|own| folded(own) == folded(name))
+                    .then(|| (Json::String(option.trim().into()), share))
+            }));
             match columns.iter().find_map(|column| field(answers, column)) {
                 Some(value) => _ = labels.insert(id.clone(), self.label(id, question, value)?),
-                None if is_table && !answers.keys().any(|column| column.contains(':')) => {
-                    _ = cell(answers, columns[0])?
-                }
+                None if is_table && spread.is_empty() => _ = cell(answers, columns[0])?,
                 None => {}
+            }
+            let mut shares = Object::new();
+            for (option, share) in spread.into_iter().filter(|(_, share)| **share != Json::Null) {
+                shares.insert(self.label(id, question, &option)?.to_text(JsonStyle::Compact), share.clone());
             }
             targets.extend((!shares.is_empty()).then(|| (id.clone(), Json::Object(shares))));
             if let (Json::Object(question), true) = (question, self.fills_instructions)
@@ -196,9 +224,13 @@ impl QuestionFile {
         Ok(own.chain(made).map(|(key, value)| (key.to_owned(), value)).collect())
     }
 
-    /// The shared questions, for a row that has its own labels.
-    pub fn questions(&self) -> Json {
-        Json::Object(self.questions.clone())
+    /// Gives a row that has its own labels the questions, and its record if this file says what that is.
+    pub fn supplement(&self, row: &mut Object) -> Result<(), String> {
+        if self.state.is_some() {
+            row.insert("state".into(), self.record(row, row)?);
+        }
+        row.insert("questions".into(), Json::Object(self.questions.clone()));
+        Ok(())
     }
 
     fn label(&self, id: &str, question: &Json, value: &Json) -> Result<Json, String> {
@@ -227,15 +259,19 @@ impl QuestionFile {
             });
         }
         let levels = if let Some(Json::Array(levels)) = question.get("criteria") { &levels[..] } else { &[] };
-        let leads =
-            |level: &Json| level.to_text(JsonStyle::Compact).split([' ', ':', ')']).next() == Some(&spelled);
-        match levels
+        let numerals: Option<Vec<f64>> = levels.iter().map(leading_number).collect();
+        let is_shifted = |numerals: &Vec<f64>| {
+            numerals.first().is_some_and(|&first| first != 0.0)
+                && numerals.array_windows().all(|[low, high]| high - low == 1.0)
+        };
+        let Some(given) = number(value) else { return Ok(value.clone()) };
+        let named = levels
             .iter()
-            .position(leads)
-            .filter(|at| number(value).is_some_and(|number| number != *at as f64))
-        {
+            .position(|level| leading_number(level) == Some(given))
+            .filter(|&at| at as f64 != given);
+        match named.or(numerals.filter(is_shifted).map(|_| 0)) {
             Some(at) => Err(format!(
-                "question {id:?}: {spelled} could be an index, or the level {}; say which in answers.{id}.map",
+                "question {id:?}: {spelled} could be an index, or count as the level {} does; say which in answers.{id}.map",
                 levels[at].excerpt()
             )),
             None => Ok(value.clone()),
@@ -270,8 +306,18 @@ impl QuestionFile {
             Some(one) if text(one)?.contains('{') => return fill(&text(one)?, cells).map(Json::String),
             Some(one) => return filled(cell(cells, &text(one)?)?),
         };
-        entries.map(Json::Object)
+        let is_blank = |entries: &Object| {
+            entries.values().all(|entry| *entry == Json::Null || entry.as_str() == Some(""))
+        };
+        filled(&Some(entries?).filter(|entries| !is_blank(entries)).map_or(Json::Null, Json::Object))
     }
+}
+
+/// The 2 of "2. fair".
+fn leading_number(level: &Json) -> Option<f64> {
+    let text = level.to_text(JsonStyle::Compact);
+    let digits = text.trim_start_matches(['-', '+']).trim_start_matches(|c: char| c.is_ascii_digit());
+    text[..text.len() - digits.len()].parse().ok()
 }
 
 fn filled(record: &Json) -> Result<Json, String> {

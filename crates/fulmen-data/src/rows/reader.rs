@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::json::{Json, Object};
+use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256};
 use rayon::prelude::*;
 
@@ -52,19 +52,18 @@ impl<T: Send> RowFile<T> {
         };
         let (first, beside) = (first.unwrap_or_default(), path.with_file_name(QuestionFile::BESIDE));
         match &file.content {
-            _ if shared.is_some()
-                || first.is_empty()
-                || (has_questions(&first) && !first.contains_key("values")) => {}
+            _ if shared.is_some() || first.is_empty() || is_whole(&first) => {}
             Content::Json(_) => {
                 shared =
                     (beside.is_file() && beside != path).then(|| QuestionFile::open(&beside)).transpose()?
             }
             Content::Table(table) => {
-                let (inferred, count) =
+                let (inferred, labels) =
                     QuestionFile::infer(&table.rows).map_err(|reason| FormatError::invalid(path, reason))?;
                 notices.push(format!(
-                    "{}: asking one choice among its {count} labels; --questions names other questions",
-                    path.display()
+                    "{}: asking one choice among its labels, {}; --questions names other questions",
+                    path.display(),
+                    labels.spell(JsonStyle::Inline)
                 ));
                 shared = Some(inferred);
             }
@@ -97,10 +96,12 @@ impl<T: Send> RowFile<T> {
     }
 }
 
-fn has_questions(row: &Object) -> bool {
+/// Whether a row needs no other file. mlx-decision's `values` need its maps.
+fn is_whole(row: &Object) -> bool {
     let is_nested =
         |value: &Json| matches!(crate::files::unpacked(value.clone()), Json::Object(_) | Json::Array(_));
     ["questions", "question"].iter().any(|key| field(row, key).is_some_and(is_nested))
+        && (!row.contains_key("values") || ["labels", "targets"].iter().any(|key| row.contains_key(*key)))
 }
 
 /// The row with its questions inside it, and whether its answers came from columns.
@@ -110,14 +111,14 @@ fn self_contained(
     is_table: bool,
 ) -> Result<(Object, bool), String> {
     let is_object = |key: &str| field(&row, key).and_then(Json::as_object).is_some();
-    match shared.filter(|_| is_object("values") || !has_questions(&row)) {
+    match shared.filter(|_| !is_whole(&row)) {
         None if is_table => Ok((question_file::unpack(&row), false)),
         None => Ok((row, false)),
         Some(shared)
             if !is_object("values")
                 && ["labels", "targets", "gold", "expected"].into_iter().any(is_object) =>
         {
-            row.insert("questions".into(), shared.questions());
+            shared.supplement(&mut row)?;
             Ok((row, false))
         }
         Some(shared) => Ok((shared.complete(&row, is_table)?, true)),

@@ -89,6 +89,7 @@ pub fn split(
         _ if parts[..at].iter().any(|other| other.name.eq_ignore_ascii_case(&part.name)) => {
             Some(format!("two parts are called {}", part.name))
         }
+        0 if rows.is_empty() => Some("it holds no rows".into()),
         0 => Some(format!(
             "its {} groups leave none for {}; use other shares, or more rows",
             groups.len(),

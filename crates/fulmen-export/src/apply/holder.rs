@@ -32,10 +32,21 @@ impl Holder {
             return Ok(vec![Self::gguf(model)?]);
         }
         let [ours, theirs] = [DecisionFile::FILE, ServeConfig::FILE].map(|file| model.join(file));
+        let needs_weights = |error| {
+            FormatError::invalid(
+                model,
+                format!(
+                    "it has no decision.json, and making one needs the whole model ({error}); or write --out, and pass that as --calibration"
+                ),
+            )
+        };
         let mut holders = Vec::new();
         if ours.exists() || !theirs.exists() {
-            let decision =
-                if ours.exists() { DecisionFile::open(&ours)? } else { Package::open_path(model)?.decision };
+            let decision = if ours.exists() {
+                DecisionFile::open(&ours)?
+            } else {
+                Package::open_path(model).map_err(needs_weights)?.decision
+            };
             holders.push(Self {
                 path: ours,
                 name: decision.name.clone(),
@@ -72,11 +83,6 @@ impl Holder {
             calibration,
             kind: Kind::Gguf(editor, prefix),
         })
-    }
-
-    /// llama-server does not.
-    pub fn reads_two_way(&self) -> bool {
-        !matches!(self.kind, Kind::Gguf(..))
     }
 
     /// The files that would change, and the calibration that they would then hold.

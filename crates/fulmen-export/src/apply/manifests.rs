@@ -56,7 +56,8 @@ pub fn of_fulmen(
         if own.is_some() && artifact.gate.is_some() && !manifest.notes.iter().any(|note| note == STALE_GATE) {
             manifest.notes.push(STALE_GATE.into());
         }
-        artifact.calibration = own.or(artifact.calibration.take()).filter(|_| shared.is_none());
+        let is_shared = shared.is_some() && artifact.calibration.is_none();
+        artifact.calibration = own.or(artifact.calibration.take()).filter(|_| !is_shared);
     }
     if let Some(calibration) = shared {
         manifest.calibration = json!(calibration);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile, QuestionType, ServeConfig};
 use fulmen_engine::{Source, is_in_hub_cache};
-use fulmen_formats::{FormatError, IoContext, Manifest, StagedFile};
+use fulmen_formats::{FormatError, IoContext, Manifest, StagedFile, text};
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -20,7 +20,8 @@ pub struct Destination {
     holders: Vec<Holder>,
     /// The folder of Fulmen's manifest, if that lists them.
     release: Option<PathBuf>,
-    is_whole_release: bool,
+    /// For a whole release, the calibration in its manifest.
+    shared: Option<Calibration>,
 }
 
 /// One value that differs afterwards. `None` is absent.
@@ -77,7 +78,7 @@ impl Destination {
 
     /// The calibration of whatever [`open`](Self::open) takes, in the hub's cache too.
     pub fn calibration_of(given: &Path) -> Result<Option<Calibration>, ExportError> {
-        Ok(Self::find(given)?.current().1)
+        Ok(Self::find(given)?.holders.swap_remove(0).calibration)
     }
 
     fn find(given: &Path) -> Result<Self, ExportError> {
@@ -116,12 +117,16 @@ impl Destination {
             )
             .into());
         }
-        Ok(Self { holders, release, is_whole_release })
+        let shared = release.as_deref().filter(|_| is_whole_release).map(|release| {
+            text::from_value(&Manifest::open(release)?.calibration)
+                .map_err(|reason| FormatError::invalid(&release.join(Manifest::FILE), reason))
+        });
+        Ok(Self { holders, shared: shared.transpose()?, release })
     }
 
     /// The model's name, and the calibration that it has now.
     pub fn current(&self) -> (&str, Option<Calibration>) {
-        (&self.holders[0].name, self.holders[0].calibration.clone())
+        (&self.holders[0].name, self.shared.clone().or(self.holders[0].calibration.clone()))
     }
 
     /// H2O's configs have no temperatures by number of options.
@@ -129,10 +134,20 @@ impl Destination {
         self.holders.iter().all(|holder| !holder.path.ends_with(ServeConfig::FILE))
     }
 
+    /// With `is_refit`, each file takes only the values that differ from the [`current`](Self::current) ones.
     /// Every file is written beside its target before any is renamed, and the manifests come last.
-    pub fn apply(&self, calibration: &Calibration, dry_run: bool) -> Result<Applied, ExportError> {
+    pub fn apply(
+        &self,
+        calibration: &Calibration,
+        is_refit: bool,
+        dry_run: bool,
+    ) -> Result<Applied, ExportError> {
         let (mut applied, mut edits, mut stored) = (Applied::default(), Vec::new(), Vec::new());
         for holder in &self.holders {
+            let calibration = &match (is_refit, &holder.calibration) {
+                (true, Some(own)) => with_changes(own, &self.current().1.unwrap_or_default(), calibration),
+                _ => calibration.clone(),
+            };
             let (own, after) = holder.edits(calibration)?;
             let (file, before) = (holder.path.display().to_string(), values(holder.calibration.as_ref()));
             let (asked, held) = (values(Some(calibration)), values(Some(&after)));
@@ -140,10 +155,7 @@ impl Destination {
             let lost = asked
                 .iter()
                 .filter(|(key, value)| served(key).is_none_or(|held| (held - *value).abs() > 1e-6));
-            let lost = Vec::from_iter(
-                lost.map(|(key, _)| key.as_str())
-                    .filter(|key| holder.reads_two_way() || !key.starts_with(TWO_WAY)),
-            );
+            let lost = Vec::from_iter(lost.map(|(key, _)| key.as_str()));
             applied
                 .notices
                 .extend((!lost.is_empty()).then(|| format!("{file} has no place for: {}", lost.join(", "))));
@@ -169,7 +181,7 @@ impl Destination {
         let mut staged = edits.iter().map(Edit::stage).collect::<Result<Vec<_>, _>>()?;
         let mut lists = manifests::of_h2o(&staged)?;
         if let Some(release) = &self.release {
-            let shared = self.is_whole_release.then_some(calibration);
+            let shared = self.shared.as_ref().map(|_| calibration);
             lists.extend(manifests::of_fulmen(release, &staged, &stored, shared, &mut applied.notices)?);
         }
         for edit in lists {
@@ -179,6 +191,32 @@ impl Destination {
         staged.into_iter().try_for_each(StagedFile::commit)?;
         Ok(applied)
     }
+}
+
+/// `own`, with whatever changed from `old` to `new`.
+fn with_changes(own: &Calibration, old: &Calibration, new: &Calibration) -> Calibration {
+    let mut changed =
+        Calibration { causal: own.causal.clone(), bidirectional: own.bidirectional.clone(), ..new.clone() };
+    let two_way = new
+        .bidirectional
+        .as_ref()
+        .filter(|_| new.bidirectional != old.bidirectional)
+        .map(|_| AttentionMode::Bidirectional);
+    for mode in two_way.into_iter().chain([AttentionMode::Causal]) {
+        let (changed, old, new) = (changed.for_mode_mut(mode), old.for_mode(mode), new.for_mode(mode));
+        for kind in QuestionType::ALL {
+            let [old_bands, new_bands] = [old, new]
+                .map(|side| Vec::from_iter(side.bands.iter().filter(|band| band.kind == kind).cloned()));
+            if old.of_type(kind) != new.of_type(kind) || old_bands != new_bands {
+                changed.set(kind, new.of_type(kind));
+                changed.bands.extend(new_bands);
+            }
+        }
+        changed.image = if old.image == new.image { changed.image } else { new.image };
+        changed.noul_floor =
+            if old.noul_floor == new.noul_floor { changed.noul_floor } else { new.noul_floor };
+    }
+    changed
 }
 
 const TWO_WAY: &str = "two-way ";

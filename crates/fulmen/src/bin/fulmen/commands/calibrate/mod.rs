@@ -57,7 +57,8 @@ impl Args {
         };
         self.out.iter().try_for_each(|out| calibration.save(out))?;
         if let Some(destination) = destination {
-            let applied = destination.apply(&calibration, self.dry_run)?;
+            let applied =
+                destination.apply(&calibration, self.reads.calibration()?.is_none(), self.dry_run)?;
             applied.notices.iter().for_each(notice);
             sections.push(tables::changes(&applied, self.dry_run));
             result["applied"] = json!(applied);

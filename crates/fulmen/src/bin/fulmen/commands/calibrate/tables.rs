@@ -89,7 +89,7 @@ pub fn policies(policies: &[PolicyRow], mode: AttentionMode) -> String {
 
 pub fn changes(applied: &Applied, dry_run: bool) -> String {
     if applied.changes.is_empty() {
-        return "The model already has these values, so nothing was changed.".into();
+        return "No value that the model holds would differ, so nothing was changed.".into();
     }
     let shown = |value: Option<f64>| value.map_or("none".into(), |value| format!("{value:.4}"));
     let rows = applied.changes.iter().map(|change| {
