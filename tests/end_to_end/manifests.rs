@@ -151,8 +151,11 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             scratch.path("0"),
         );
         let check = &read_json(&scratch.path("0/manifest.json"))["artifacts"][0]["self_checks"][0];
-        let answers =
-            result_of(&mut fulmen(&["decide", "-", "--model", &release]), &check["request"].to_string()).0;
+        let answers = result_of(
+            &mut fulmen(&["decide", "-", "--model", &release, "--device", "cpu-exact"]),
+            &check["request"].to_string(),
+        )
+        .0;
         let [got, want] = [&answers["answers"]["team"]["probabilities"], &check["probabilities"]["team"]];
         assert_close(&[got["billing"].as_f64().unwrap()], &[want["billing"].as_f64().unwrap()], 1e-5, target);
         assert_eq!(
@@ -167,11 +170,16 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             assert_eq!(server.send("/health", None).1["self_checks_passed"], count, "{flags:?}");
         }
 
-        scratch.edit("0/manifest.json", |manifest| {
-            let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]["true"];
-            *yes = json!(yes.as_f64().unwrap() + 0.002);
-        });
-        assert_fails(&mut fulmen(&["verify", &release]), &["fails its self-check", "\"refund\""]);
+        for (shift, device) in [(0.002, "cpu-exact"), (0.01, "cpu")] {
+            scratch.edit("0/manifest.json", |manifest| {
+                let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]["true"];
+                *yes = json!(yes.as_f64().unwrap() + shift);
+            });
+            assert_fails(
+                &mut fulmen(&["verify", &release, "--device", device]),
+                &["fails its self-check", "\"refund\""],
+            );
+        }
         for model in [&release, &artifact] {
             let (status, health) = Server::start(&["serve", "--model", model]).send("/health", None);
             assert!(status == 503 && health["error"].as_str().unwrap().contains("fails its self-check"));

@@ -62,8 +62,9 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
                 );
             }
             let [packed, plain] = [&file, &export(&scratch, &file, "F32", &["--no-self-check"])]
-                .map(|file| logits(&decide(file, &[])));
+                .map(|file| logits(&decide(file, &["--device", "cpu-exact"])));
             assert_close(&packed, &plain, 1e-4, mix);
+            assert_close(&logits(&decide(&file, &[])), &plain, 0.02, "in 16-bit integers");
         }
     }
 }

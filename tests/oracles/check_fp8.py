@@ -60,8 +60,8 @@ def main() -> None:
             for python in sys.argv[1:]:
                 for scheme in ("FP8_DYNAMIC", "FP8_BLOCK"):
                     folder = Path(scratch) / scheme
-                    command = [python, str(Path(__file__).with_name("run_llm_compressor.py")), source, scheme, folder]
-                    subprocess.run(command, check=True, capture_output=True)
+                    script = Path(__file__).with_name("run_llm_compressor.py")
+                    subprocess.run([python, script, source, scheme, folder], check=True, capture_output=True)
                     compare(gaps, f"{architecture}: llm-compressor's {scheme}", source, folder, dequantized(folder))
     gaps.finish()
 

@@ -117,7 +117,7 @@ def check_model(gaps: Gaps, name: str, model: Path | str, binaries: Path, scratc
             gaps.failed |= not worst <= ERROR_LIMIT
         for maker, file in (("llama-quantize's", theirs), ("our", ours)):
             check_decoding(file, scratch)
-            answer = numbers(fulmen("decide", "--model", file, "-", body=portable_request()))
+            answer = numbers(fulmen("decide", "--model", file, "--device", "cpu-exact", "-", body=portable_request()))
             # llama.cpp rounds activations for quantized weights, so only the F32 copy can agree closely.
             drift = max(abs(a - b) for a, b in zip(served(binaries, file), answer, strict=True))
             print(f"{name} {mix}: llama-server answers from {maker} file, within {drift:.3f} of Fulmen", flush=True)

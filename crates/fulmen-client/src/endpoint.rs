@@ -93,6 +93,20 @@ impl Endpoint {
         }
     }
 
+    /// Whether `/health` answers 200 now.
+    pub fn is_ready(&self) -> bool {
+        self.attempt(self.client.get(self.health.clone())).is_ok_and(|reply| reply.status == 200)
+    }
+
+    /// The response to one request.
+    pub fn answer(&self, body: &str) -> Result<Json, ClientError> {
+        self.ask(body).map_err(
+            |(Failure::Refused(reason) | Failure::Faulty(reason) | Failure::Fatal(reason))| {
+                ClientError::Endpoint(reason)
+            },
+        )
+    }
+
     pub(crate) fn ask(&self, body: &str) -> Result<Json, Failure> {
         let post = || {
             self.client

@@ -11,6 +11,9 @@ use crate::{
 /// Bounds the work and memory of one request, whose record is repeated for each question.
 const MAX_REQUEST_TOKENS: usize = 1 << 23;
 
+/// The record's last tokens may merge with the text that follows.
+const SEAM_TOKENS: usize = 2;
+
 pub(crate) fn check_total(tokens: usize) -> Result<(), RequestError> {
     if tokens > MAX_REQUEST_TOKENS {
         Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS })
@@ -30,6 +33,8 @@ pub struct Prompt {
     pub label_ids: Vec<u32>,
     /// For each of those, the index of the option that it counts for, in ascending order.
     pub label_options: Vec<usize>,
+    /// About how many of its first tokens any other question about the record would share; 0 if that is unknown.
+    pub record_end: usize,
     probability_floor: f64,
 }
 
@@ -37,7 +42,14 @@ impl Prompt {
     /// One with a token for each option, whose text and tokens are still to be set.
     pub fn of_labels(label_ids: Vec<u32>) -> Self {
         let label_options = (0..label_ids.len()).collect();
-        Self { text: String::new(), token_ids: Vec::new(), label_ids, label_options, probability_floor: 0.0 }
+        Self {
+            text: String::new(),
+            token_ids: Vec::new(),
+            label_ids,
+            label_options,
+            record_end: 0,
+            probability_floor: 0.0,
+        }
     }
 
     /// One logit for each option, from one for each label token. An option's tokens add their probabilities.
@@ -190,7 +202,13 @@ impl Prompter {
         let labels = self.labels[..found].iter().enumerate();
         let (label_options, label_ids) =
             labels.flat_map(|(option, label)| label.token_ids.iter().map(move |&id| (option, id))).unzip();
+        let after_record = text
+            .find(state.trim())
+            .filter(|_| !state.trim().is_empty())
+            .map(|start| &text[start + state.trim().len()..]);
+        let tail = after_record.and_then(|rest| self.tokenizer.encode_long(rest).ok());
         Ok(Prompt {
+            record_end: tail.map_or(0, |tail| token_ids.len().saturating_sub(tail.len() + SEAM_TOKENS)),
             text,
             token_ids,
             label_ids,

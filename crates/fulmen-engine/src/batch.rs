@@ -19,6 +19,11 @@ pub struct Batch {
 impl Batch {
     /// Merges sequences that all start with the same `carried` tokens, and are all longer than that.
     pub fn new(sequences: &[&[u32]], carried: usize) -> Self {
+        Self::with_trunk(sequences, carried, usize::MAX)
+    }
+
+    /// As [`new`](Self::new), but the first branch ends after `trunk_end` tokens at the latest.
+    pub(crate) fn with_trunk(sequences: &[&[u32]], carried: usize, trunk_end: usize) -> Self {
         let mut order: Vec<usize> = (0..sequences.len()).collect();
         order.sort_by_key(|&index| sequences[index]);
         let (token_ids, outputs, output_of) = (Vec::new(), Vec::new(), vec![0; sequences.len()]);
@@ -30,7 +35,11 @@ impl Batch {
             for group in members.chunk_by(|&a, &b| sequences[a][depth] == sequences[b][depth]) {
                 let (first, last) =
                     (&sequences[group[0]][depth..], &sequences[group[group.len() - 1]][depth..]);
-                let shared = common_prefix_len([first, last]);
+                let shared = common_prefix_len([first, last]).min(if batch.token_ids.is_empty() {
+                    trunk_end - depth
+                } else {
+                    usize::MAX
+                });
                 batch.token_ids.extend(&first[..shared]);
                 let branch = batch.tree.push(parent, shared);
                 let (ended, longer) =
@@ -72,10 +81,15 @@ impl Batch {
 
     /// The logits of each sequence's own `labels` after its last token, joined in the order given.
     pub fn label_logits(&self, model: &TextModel, carried: Option<&State>, labels: &[&[u32]]) -> Tensor<1> {
+        self.logits_from(model, model.forward(self.input(model, carried)), labels)
+    }
+
+    /// The same, from the final hidden states.
+    pub(crate) fn logits_from(&self, model: &TextModel, hidden: Tensor<2>, labels: &[&[u32]]) -> Tensor<1> {
         let mut distinct = labels.concat();
         distinct.sort_unstable();
         distinct.dedup();
-        let logits = model.logits(model.forward(self.input(model, carried)), &distinct);
+        let logits = model.logits(hidden, &distinct);
         let cell =
             |output: usize, id: &u32| output * distinct.len() + distinct.partition_point(|other| other < id);
         let cells = labels

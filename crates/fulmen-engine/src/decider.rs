@@ -51,6 +51,21 @@ impl Decider {
         }
     }
 
+    /// From now on, keeps the states after recent records in up to `bytes` of memory.
+    pub fn cache_records(&mut self, bytes: usize) {
+        self.engine.cache_records(bytes);
+    }
+
+    /// See [`Engine::compact_cache`].
+    pub fn compact_cache(&self) {
+        self.engine.compact_cache();
+    }
+
+    /// How many records are cached, and their size in bytes.
+    pub fn cached_records(&self) -> [usize; 2] {
+        self.engine.cached_records()
+    }
+
     /// The calibration in force, if the model has one.
     pub fn calibration(&self) -> Option<Arc<Calibration>> {
         self.calibration.read().expect("nothing panics under this lock").clone()

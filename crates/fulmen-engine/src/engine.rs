@@ -1,25 +1,31 @@
 //! Runs prompts through a model and returns their label logits.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
 use fulmen_kernels::{Ops, to_vec};
 use fulmen_models::{State, TextModel};
 
+use crate::record_cache::RecordCache;
 use crate::{Batch, EngineError, Progress};
 
 /// The most tokens in one pass, except that a two-way prompt is never divided. It bounds memory, and is
 /// enough to keep the matrix products efficient.
-pub const PASS_TOKENS: usize = 1024;
+pub const PASS_TOKENS: usize = 1536;
 /// Rows that are read together. A resumed read has the same steps, and so the same rounding.
 pub const ROWS_PER_STEP: usize = 8;
+
+/// A shorter record is read again sooner than its state is copied.
+const MIN_CACHED_TOKENS: usize = 64;
 
 /// A model, with the state of the text that starts every prompt.
 pub struct Engine {
     model: TextModel,
     opening: Vec<u32>,
     after_opening: Progression,
+    records: RecordCache,
 }
 
 /// How far the model has read.
@@ -32,11 +38,27 @@ struct Progression {
 impl Engine {
     /// Runs `opening` once. Prompts that start with it continue from its state.
     pub fn new(model: TextModel, opening: Vec<u32>) -> Self {
-        let mut engine = Self { model, opening, after_opening: Progression::default() };
+        let mut engine =
+            Self { model, opening, after_opening: Progression::default(), records: RecordCache::default() };
         while engine.after_opening.tokens < engine.opening.len() {
             engine.after_opening = engine.advance(&engine.after_opening, &engine.opening);
         }
         engine
+    }
+
+    /// From now on, keeps the states after recent records in up to `bytes` of memory.
+    pub fn cache_records(&mut self, bytes: usize) {
+        self.records = RecordCache::new(bytes);
+    }
+
+    /// Frees what newly cached states hold beyond their counted size. Call it once the answers are on their way.
+    pub fn compact_cache(&self) {
+        self.records.compact(|state| state.detached(self.ops()));
+    }
+
+    /// How many records are cached, and their size in bytes.
+    pub fn cached_records(&self) -> [usize; 2] {
+        self.records.usage()
     }
 
     /// The model's ops.
@@ -62,10 +84,11 @@ impl Engine {
             .iter()
             .map(|&at| (prompts[at].token_ids.as_slice(), prompts[at].label_ids.as_slice()))
             .unzip();
-        let mut walk = Walk { engine: self, sequences, labels, is_wanted, logits: Vec::new() };
+        let record_ends = order.iter().map(|&at| prompts[at].record_end).collect();
+        let mut walk = Walk { engine: self, sequences, record_ends, labels, is_wanted, logits: Vec::new() };
         match mode {
             _ if prompts.is_empty() => {}
-            AttentionMode::Causal => walk.one_way(self.start(&walk.sequences), 0..prompts.len())?,
+            AttentionMode::Causal => walk.continue_known_states()?,
             AttentionMode::Bidirectional => walk.two_way()?,
         }
         let (mut logits, mut values) = (vec![Vec::new(); prompts.len()], walk.logits.into_iter());
@@ -114,7 +137,9 @@ impl Engine {
         let batch = Batch::new(&[&sequence[..tokens]], from.tokens);
         Progression {
             tokens,
-            state: Some(rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state.as_ref())))),
+            state: Some(rayon::scope(|_| {
+                self.model.remember(batch.input(&self.model, from.state.as_ref())).1
+            })),
         }
     }
 
@@ -125,15 +150,34 @@ impl Engine {
         labels: &[&[u32]],
     ) -> Result<Vec<f32>, EngineError> {
         // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
-        let logits = rayon::scope(|_| to_vec(batch.label_logits(&self.model, carried, labels)));
-        if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
+        finite(rayon::scope(|_| to_vec(batch.label_logits(&self.model, carried, labels))))
     }
+
+    /// As [`pass`](Self::pass), and it caches the state after the trunk, whose whole sequence is `record`.
+    fn pass_and_keep(
+        &self,
+        batch: &Batch,
+        carried: Option<&State>,
+        labels: &[&[u32]],
+        record: &[u32],
+    ) -> Result<Vec<f32>, EngineError> {
+        rayon::scope(|_| {
+            let (hidden, state) = self.model.remember(batch.input(&self.model, carried));
+            finite(to_vec(batch.logits_from(&self.model, hidden, labels)))
+                .inspect(|_| self.records.keep(record, &state))
+        })
+    }
+}
+
+fn finite(logits: Vec<f32>) -> Result<Vec<f32>, EngineError> {
+    if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
 }
 
 /// One reading of sorted sequences, in order.
 struct Walk<'a> {
     engine: &'a Engine,
     sequences: Vec<&'a [u32]>,
+    record_ends: Vec<usize>,
     labels: Vec<&'a [u32]>,
     is_wanted: &'a dyn Fn() -> bool,
     logits: Vec<f32>,
@@ -164,6 +208,21 @@ impl Walk<'_> {
         Ok(())
     }
 
+    /// Reads each run of sequences from the longest state that is known of it.
+    fn continue_known_states(&mut self) -> Result<(), EngineError> {
+        let found = Vec::from_iter(self.sequences.iter().map(|sequence| self.engine.records.find(sequence)));
+        let mut start = 0;
+        for run in found.chunk_by(|a, b| a.as_ref().map(Arc::as_ptr) == b.as_ref().map(Arc::as_ptr)) {
+            let range = start..start + run.len();
+            let cached = run[0]
+                .as_ref()
+                .map(|entry| Progression { tokens: entry.tokens.len(), state: Some(entry.state.clone()) });
+            self.one_way(cached.unwrap_or_else(|| self.engine.start(&self.sequences[range.clone()])), range)?;
+            start += run.len();
+        }
+        Ok(())
+    }
+
     /// Reads sequences that all go on from `from`. What they share is read a pass at a time, and only once.
     fn one_way(&mut self, mut from: Progression, range: Range<usize>) -> Result<(), EngineError> {
         let sequences = self.sequences[range.clone()].to_vec();
@@ -171,9 +230,34 @@ impl Walk<'_> {
         let shared =
             common_prefix_len([&sequences[0][..sequences[0].len() - 1], sequences[sequences.len() - 1]]);
         let total = distinct_tokens(&sequences);
+        let is_worth_keeping = |&end: &usize| {
+            self.engine.records.is_on() && (from.tokens + MIN_CACHED_TOKENS..=shared).contains(&end)
+        };
+        let mut record = self.record_ends[range.clone()]
+            .iter()
+            .copied()
+            .min()
+            .filter(is_worth_keeping)
+            .map(|end| &sequences[0][..end]);
         while total - from.tokens > PASS_TOKENS && from.tokens < shared {
             self.check_wanted()?;
-            from = self.engine.advance(&from, &sequences[0][..shared]);
+            from = self.engine.advance(&from, record.unwrap_or(&sequences[0][..shared]));
+            if let (Some(record), Some(state)) =
+                (record.take_if(|record| record.len() == from.tokens), &from.state)
+            {
+                self.engine.records.keep(record, state);
+            }
+        }
+        if let Some(record) = record {
+            self.check_wanted()?;
+            let batch = Batch::with_trunk(&sequences, from.tokens, record.len());
+            self.logits.extend(self.engine.pass_and_keep(
+                &batch,
+                from.state.as_ref(),
+                &self.labels[range],
+                record,
+            )?);
+            return Ok(());
         }
         if total - from.tokens <= PASS_TOKENS {
             return self.pass(Batch::new(&sequences, from.tokens), from.state.as_ref(), range);
@@ -225,7 +309,10 @@ mod tests {
 
     #[test]
     fn an_item_too_large_for_a_pass_goes_alone() {
-        assert_eq!(pack(vec![(3, 1000), (4, 24), (6, 1), (7, 5000), (9, 1)], 2), [2..4, 4..6, 6..7, 7..9]);
+        assert_eq!(
+            pack(vec![(3, PASS_TOKENS - 24), (4, 24), (6, 1), (7, 5000), (9, 1)], 2),
+            [2..4, 4..6, 6..7, 7..9]
+        );
     }
 
     #[test]
@@ -233,10 +320,10 @@ mod tests {
         let text = |seed: u32, length: u32| {
             Vec::from_iter((0..length).map(|at| (at * at + seed * 31 + at * seed) % 251))
         };
-        let (record, other) = (text(1, 2100), text(2, 1100));
+        let (record, other) = (text(1, 3100), text(2, 1600));
         let endings = [
-            text(3, 700),
-            text(4, 700),
+            text(3, 900),
+            text(4, 900),
             vec![],
             vec![],
             vec![7],

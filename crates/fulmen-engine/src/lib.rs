@@ -11,6 +11,7 @@ mod hub;
 mod license;
 mod package;
 mod progress;
+mod record_cache;
 pub mod self_check;
 mod serving;
 mod source;
@@ -19,7 +20,7 @@ mod weights;
 
 pub use batch::Batch;
 pub use decider::Decider;
-pub use engine::Engine;
+pub use engine::{Engine, PASS_TOKENS};
 pub use error::EngineError;
 pub use hub::is_in_hub_cache;
 pub use package::{Overrides, Package};

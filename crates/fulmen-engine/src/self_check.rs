@@ -11,6 +11,8 @@ use crate::{Engine, EngineError, Package};
 
 /// How far a probability may stray on the CPU kernels that recorded it.
 const CPU_TOLERANCE: f64 = 1e-3;
+/// Products in 16-bit integers move probabilities a little further.
+const ROUNDED_TOLERANCE: f64 = 0.01;
 /// Other devices may round their matrix products to 16 bits.
 const OTHER_TOLERANCE: f64 = 0.03;
 
@@ -44,8 +46,12 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
 }
 
 /// How far a self-check's probability may stray on this engine's device.
-pub(crate) fn tolerance(engine: &Engine) -> f64 {
-    if engine.ops().is_tuned() { CPU_TOLERANCE } else { OTHER_TOLERANCE }
+pub(crate) fn tolerance(package: &Package, engine: &Engine) -> f64 {
+    match package.quantized_type() {
+        _ if !engine.ops().is_tuned() => OTHER_TOLERANCE,
+        Some(encoding) if engine.ops().rounds(encoding) => ROUNDED_TOLERANCE,
+        _ => CPU_TOLERANCE,
+    }
 }
 
 /// Asks each check again, and returns how many passed. Those that exceed a shortened context are skipped.

@@ -54,7 +54,7 @@ impl Decider {
     /// Runs the self-checks of the model's release and the probes in an H2O folder. Returns how many passed.
     pub fn check_self(&self) -> Result<usize, EngineError> {
         let (package, engine) = (&self.package, &self.engine);
-        let tolerance = self_check::tolerance(engine);
+        let tolerance = self_check::tolerance(package, engine);
         let mut passed =
             self_check::replay(package, engine, &package.self_checks, AttentionMode::Causal, tolerance)?;
         if package.is_as_shipped {

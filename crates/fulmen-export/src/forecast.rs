@@ -21,8 +21,7 @@ const HEADER_BYTES_PER_TOKEN: u64 = 44;
 const HEAP_BYTES_PER_TOKEN: u64 = 3000;
 /// Bands of rows, and the program itself.
 const HEAP_BYTES: u64 = 150_000_000;
-/// The tokens of one forward pass.
-const BATCH_TOKENS: u64 = 1024;
+
 const SELF_CHECK_TOKENS: u64 = 128;
 
 /// A release that has not been written.
@@ -186,7 +185,7 @@ impl Outline<'_> {
             from_config_alone: self.decision.is_none(),
             other_files: other_files.map(String::from).collect(),
             peak_memory_bytes: self.heap(if has_rows {
-                BATCH_TOKENS
+                fulmen_engine::PASS_TOKENS as u64
             } else {
                 SELF_CHECK_TOKENS * u64::from(settings.self_check)
             }) + in_memory,

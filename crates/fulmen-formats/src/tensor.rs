@@ -1,5 +1,6 @@
 //! Tensors as they lie in a file, and a view that reads one in another order.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -176,6 +177,18 @@ impl Matrix {
             column += length;
             values = rest;
         }
+    }
+
+    /// About the bytes that [`read`](Self::read) takes for these columns, to fetch ahead of it. None past the last row.
+    pub fn bytes_near(&self, row: usize, columns: &Range<usize>) -> &[u8] {
+        let [rows, width] = self.dims();
+        if row >= rows {
+            return &[];
+        }
+        let (row, length) =
+            (self.row_order.as_ref().map_or(row, |order| order.source(row)), self.tensor.bytes.len() / rows);
+        let bytes = self.tensor.bytes.get(row * length..).unwrap_or_default();
+        bytes.get(columns.start * length / width..columns.end * length / width).unwrap_or_default()
     }
 
     /// Decodes the given rows, one after another.

@@ -12,6 +12,8 @@ use crate::{Isa, Ops};
 pub enum DeviceName {
     /// The CPU, with the tuned kernels.
     Cpu,
+    /// The same, but nothing is rounded to 16 bits.
+    CpuExact,
     /// The CPU, with the plain Burn ops that GPUs run.
     CpuPlain,
     /// An NVIDIA GPU, by index.
@@ -38,11 +40,12 @@ impl FromStr for DeviceName {
     fn from_str(name: &str) -> Result<Self, String> {
         match name {
             "cpu" => Ok(Self::Cpu),
+            "cpu-exact" => Ok(Self::CpuExact),
             "cpu-plain" => Ok(Self::CpuPlain),
             "cuda" => Ok(Self::Cuda(0)),
             "wgpu" => Ok(Self::Wgpu),
             _ => (name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| "use cpu, cpu-plain, cuda, cuda:N or wgpu".into()),
+                .ok_or_else(|| "use cpu, cpu-exact, cpu-plain, cuda, cuda:N or wgpu".into()),
         }
     }
 }
@@ -51,6 +54,7 @@ impl fmt::Display for DeviceName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => formatter.write_str("cpu"),
+            Self::CpuExact => formatter.write_str("cpu-exact"),
             Self::CpuPlain => formatter.write_str("cpu-plain"),
             Self::Cuda(index) => write!(formatter, "cuda:{index}"),
             Self::Wgpu => formatter.write_str("wgpu"),
@@ -67,7 +71,8 @@ impl DeviceName {
     /// The ops on this device.
     pub fn open(self) -> Result<Ops, DeviceError> {
         match self {
-            Self::Cpu => Ok(Ops::tuned(Isa::best())),
+            Self::Cpu if Isa::best().gains_by_rounding() => Ok(Ops::rounding(Isa::best())),
+            Self::Cpu | Self::CpuExact => Ok(Ops::tuned(Isa::best())),
             Self::CpuPlain => Ok(Ops::plain(Device::flex())),
             #[cfg(feature = "cuda")]
             Self::Cuda(index) => self.gpu(burn::tensor::DeviceType::Cuda, index),

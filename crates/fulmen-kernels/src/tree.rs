@@ -45,6 +45,11 @@ impl TokenTree {
         self.carried
     }
 
+    /// The branch whose final state a pass returns: the first.
+    pub fn trunk(&self) -> &Branch {
+        &self.branches[0]
+    }
+
     /// In row order; a parent comes before its children.
     pub fn branches(&self) -> &[Branch] {
         &self.branches
@@ -82,21 +87,21 @@ impl TokenTree {
     }
 
     /// Runs a recurrence over the branches, each starting from its parent's final state, and returns the
-    /// last branch's. A state is dropped as soon as no later branch needs it.
+    /// trunk's. A state is dropped as soon as no later branch needs it.
     pub(crate) fn scan<S: Clone>(&self, initial: S, mut advance: impl FnMut(&Branch, S) -> S) -> S {
         let last_children = self.last_children();
         let mut states: Vec<Option<S>> = vec![None; self.branches.len()];
         for (index, branch) in self.branches.iter().enumerate() {
             let start = match branch.parent {
                 None => Some(initial.clone()),
-                Some(parent) if last_children[parent] == Some(index) => states[parent].take(),
+                Some(parent @ 1..) if last_children[parent] == Some(index) => states[parent].take(),
                 Some(parent) => states[parent].clone(),
             };
             let end = advance(branch, start.expect("a parent's state is kept for its children"));
-            if last_children[index].is_some() || index + 1 == self.branches.len() {
+            if last_children[index].is_some() || index == 0 {
                 states[index] = Some(end);
             }
         }
-        states.pop().flatten().unwrap_or(initial)
+        states.into_iter().next().flatten().unwrap_or(initial)
     }
 }

@@ -107,12 +107,10 @@ impl TextModel {
         self.run(input, None)
     }
 
-    /// Runs one sequence, and returns the state from which later passes can continue it.
-    pub fn remember(&self, input: Input) -> State {
-        assert_eq!(input.tree.branches().len(), 1, "a state belongs to one sequence");
+    /// As [`forward`](Self::forward), and also the state from which later passes can continue the tree's trunk.
+    pub fn remember(&self, input: Input) -> (Tensor<2>, State) {
         let mut state = State(Vec::new());
-        self.run(input, Some(&mut state));
-        state
+        (self.run(input, Some(&mut state)), state)
     }
 
     fn run(&self, input: Input, mut state: Option<&mut State>) -> Tensor<2> {

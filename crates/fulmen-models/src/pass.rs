@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 use fulmen_kernels::{Mask, Ops, Rotation, TokenTree};
+use rayon::prelude::*;
 
 use crate::config::AttentionConfig;
 
@@ -29,6 +30,33 @@ pub struct State(pub(crate) Vec<LayerState>);
 pub(crate) enum LayerState {
     Attention { keys: Tensor<2>, values: Tensor<2> },
     DeltaNet { history: Tensor<2>, memory: Tensor<3> },
+}
+
+impl State {
+    /// The size of its values.
+    pub fn byte_len(&self) -> usize {
+        let values = self.0.iter().map(|layer| match layer {
+            LayerState::Attention { keys, values } => {
+                keys.shape().num_elements() + values.shape().num_elements()
+            }
+            LayerState::DeltaNet { history, memory } => {
+                history.shape().num_elements() + memory.shape().num_elements()
+            }
+        });
+        values.sum::<usize>() * size_of::<f32>()
+    }
+
+    /// A copy that keeps nothing else alive. A pass's own keys are views of those of all its rows.
+    pub fn detached(&self, ops: &Ops) -> Self {
+        let copy = |rows: &Tensor<2>| ops.select(rows.clone(), &Vec::from_iter(0..rows.dims()[0]));
+        let layers = self.0.par_iter().map(|layer| match layer {
+            LayerState::Attention { keys, values } => {
+                LayerState::Attention { keys: copy(keys), values: copy(values) }
+            }
+            recurrent => recurrent.clone(),
+        });
+        Self(layers.collect())
+    }
 }
 
 /// The angles and the mask for the attention layers of one kind.

@@ -106,8 +106,8 @@ impl App {
 
     /// Warms and checks the models. A failed check leaves the server broken; any other failure ends it.
     pub fn start(&self, deciders: Vec<Decider>) -> Result<&Readiness, String> {
-        let mut models = Vec::new();
-        for (at, decider) in deciders.into_iter().enumerate() {
+        let (mut models, cache_bytes) = (Vec::new(), self.options.cache_bytes / deciders.len());
+        for (at, mut decider) in deciders.into_iter().enumerate() {
             let open_log = |path: &PathBuf| {
                 let path = log_path(path, (at > 0).then_some(&decider.policy.model_name));
                 Ok::<_, EngineError>(Mutex::new(ReadLog::open(&path, decider.reads_header()?)?))
@@ -121,7 +121,10 @@ impl App {
                 .map_err(|error| error.to_string())?;
             decider.warm_up().map_err(|error| error.to_string())?;
             match if self.options.self_check { decider.check_self() } else { Ok(0) } {
-                Ok(checks_passed) => models.push(Arc::new(Model { decider, checks_passed, read_log })),
+                Ok(checks_passed) => {
+                    decider.cache_records(cache_bytes);
+                    models.push(Arc::new(Model { decider, checks_passed, read_log }));
+                }
                 Err(error) => return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string()))),
             }
         }

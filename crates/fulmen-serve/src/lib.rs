@@ -32,6 +32,8 @@ pub struct Options {
     pub queue: usize,
     /// Waiting requests join a batch while it has no more tokens than this.
     pub batch_tokens: usize,
+    /// The memory for the states of recent records, which the models share evenly.
+    pub cache_bytes: usize,
     /// How long a request may wait for its answer.
     pub timeout: Option<Duration>,
     /// Where to log reads.

@@ -15,7 +15,7 @@ pub fn run(app: &App) -> ! {
         let mut jobs = app.queue.next_batch(app.options.batch_tokens);
         jobs.iter().for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
         app.metrics.batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
-        let started = Instant::now();
+        let (started, model) = (Instant::now(), jobs[0].model.clone());
         let (together, is_alone) = (read(&mut jobs), jobs.len() == 1);
         let mut failure = together.err();
         let is_suspect = failure.is_some() && !is_alone;
@@ -27,6 +27,7 @@ pub fn run(app: &App) -> ! {
             app.metrics.time(Stage::Reading, started.elapsed());
             answer(app, job, failure.take());
         }
+        model.decider.compact_cache();
     }
 }
 

@@ -1,5 +1,7 @@
 //! `fulmen serve` over HTTP.
 
+mod bench;
+mod cache;
 mod long_records;
 mod operations;
 mod profiles;

@@ -30,7 +30,7 @@ impl Tokenizer {
     }
 
     /// The byte at which each token ends.
-    pub(crate) fn token_ends(&self, text: &str) -> Result<Vec<usize>, String> {
+    pub fn token_ends(&self, text: &str) -> Result<Vec<usize>, String> {
         let (mut ends, mut start) = (Vec::new(), 0);
         for piece in pieces(text) {
             let encoding =

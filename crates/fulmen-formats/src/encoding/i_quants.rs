@@ -87,7 +87,8 @@ impl Packed for Iq3Xxs {
         let word = u32::from_le_bytes(self.signs_and_scales[run]);
         let scale = self.scale.get() * multiple((word >> 28) as u8) / 4.0;
         for (eight, values) in values.chunks_exact_mut(8).enumerate() {
-            let points = [0, 1].map(|at| IQ3_XXS.points[usize::from(self.points[run][2 * eight + at])]);
+            let codes = &self.points[run][2 * eight..];
+            let points = [IQ3_XXS.points[usize::from(codes[0])], IQ3_XXS.points[usize::from(codes[1])]];
             let seven = (word >> (7 * eight)) as u8 & 127;
             join_signs(values, scale, points.as_flattened(), seven | (seven.count_ones() as u8) << 7);
         }

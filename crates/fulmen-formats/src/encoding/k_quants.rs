@@ -197,7 +197,8 @@ impl Packed for Q6K {
     fn unpack(&self, run: usize, values: &mut [f32; RUN]) {
         let (half, within) = (run / 4, run % 4);
         let (low, high) = (&self.low_bits[2 * half + within % 2], &self.high_bits[half]);
-        let scales = [0, 1].map(|group| self.unit.get() * f32::from(self.multiples[2 * run + group]));
+        let (unit, multiples) = (self.unit.get(), &self.multiples[2 * run..]);
+        let scales = [unit * f32::from(multiples[0]), unit * f32::from(multiples[1])];
         for (at, value) in values.iter_mut().enumerate() {
             let code =
                 i32::from(low[at]) >> (within / 2 * 4) & 15 | (i32::from(high[at]) >> (2 * within) & 3) << 4;

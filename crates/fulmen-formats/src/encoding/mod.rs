@@ -217,6 +217,23 @@ impl<P: Packed> Block for P {
 
     #[inline(always)]
     fn decode(blocks: &[Self], mut start: usize, mut values: &mut [f32]) {
+        if start.is_multiple_of(RUN) {
+            let runs;
+            (runs, values) = values.as_chunks_mut();
+            let (skipped, count) = (start / RUN % P::RUNS, runs.len());
+            for (index, block) in
+                blocks[start / Self::VALUES..][..(skipped + count).div_ceil(P::RUNS)].iter().enumerate()
+            {
+                // The compiler knows that a copy cannot overlap the values, and only then uses vectors.
+                let block = *block;
+                for run in 0..P::RUNS {
+                    if let Some(values) = runs.get_mut((index * P::RUNS + run).wrapping_sub(skipped)) {
+                        block.unpack(run, values);
+                    }
+                }
+            }
+            start += runs.len() * RUN;
+        }
         while !values.is_empty() {
             let (run, skipped) = (start / RUN, start % RUN);
             let length = values.len().min(RUN - skipped);

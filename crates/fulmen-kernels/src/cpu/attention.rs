@@ -1,4 +1,5 @@
-//! Attention by blocks of queries. Only one block's scores exist at a time; the backward pass recomputes them.
+//! Attention by blocks of queries. The forward pass takes the keys a tile at a time under a running softmax, so
+//! its memory does not grow with their number. The backward pass computes one block's scores again.
 
 use std::sync::Arc;
 
@@ -7,10 +8,14 @@ use rayon::prelude::*;
 
 use super::Isa;
 use super::bridge::Kernel;
-use super::math::{dot, row, softmax};
+use super::math::{dot, exponentiate, largest, row, softmax};
 use super::matmul::Right::{AsIs, Transposed};
-use super::matmul::Rows;
+use super::matmul::{Products, Rows};
+use super::output::{MAX_STRIP_WIDTH, zeros};
 use crate::ops::QueryBlock;
+
+/// No deeper than a slab, so that a query's sums do not depend on how many keys the rest of its block sees.
+const TILE_KEYS: usize = 3 * MAX_STRIP_WIDTH;
 
 /// Its inputs are the queries, the keys and the values.
 #[derive(Debug)]
@@ -73,6 +78,42 @@ impl<'a> Task<'a> {
         stacked.into_shape_with_order(shape).expect("whole heads")
     }
 
+    fn attend(&self, queries: &Array2<f32>, keys: Seen, values: Seen) -> Array2<f32> {
+        let Attention { isa, scale, head_dim, .. } = *self.kernel;
+        // For each query, the largest score so far, and the sum of the weights relative to that.
+        let (mut mixed, mut running) = (Array2::zeros(queries.dim()), vec![(f32::MIN, 0.0); queries.nrows()]);
+        for (first, rows) in (0..).step_by(TILE_KEYS).zip(keys.rows.chunks(TILE_KEYS)) {
+            let mut scores = isa.product(queries.view(), Transposed(&Seen { rows, ..keys }));
+            let by_query = scores.as_slice_mut().expect("a product is contiguous").chunks_mut(rows.len());
+            let so_far = mixed
+                .as_slice_mut()
+                .expect("a new array is contiguous")
+                .chunks_mut(head_dim)
+                .zip(&mut running);
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (index, (scores, (mixed, (peak, total)))) in by_query.zip(so_far).enumerate() {
+                        let visible = &self.block.visible[index / self.group];
+                        let [start, end] =
+                            [visible.start, visible.end].map(|key| key.saturating_sub(first).min(rows.len()));
+                        let earlier_peak = std::mem::replace(peak, largest(&scores[start..end]).max(*peak));
+                        if *peak > earlier_peak && *total > 0.0 {
+                            let fading = ((earlier_peak - *peak) * scale).exp();
+                            mixed.iter_mut().chain([&mut *total]).for_each(|value| *value *= fading);
+                        }
+                        *total += exponentiate(isa, &mut scores[start..end], *peak, scale);
+                        scores[..start].fill(0.0);
+                        scores[end..].fill(0.0);
+                    }
+                },
+            );
+            isa.add_product(scores.view(), AsIs(&Seen { rows, ..values }), &mut mixed);
+        }
+        mixed.rows_mut().into_iter().zip(running).for_each(|(mut row, (_, total))| row *= f32::recip(total));
+        mixed
+    }
+
     fn weights(&self, queries: &Array2<f32>, keys: &Seen) -> Array2<f32> {
         let Attention { isa, scale, .. } = *self.kernel;
         let mut scores = isa.product(queries.view(), Transposed(keys));
@@ -83,7 +124,7 @@ impl<'a> Task<'a> {
                 for (index, scores) in rows.enumerate() {
                     let visible = &self.block.visible[index / self.group];
                     scores[..visible.start].fill(0.0);
-                    softmax(&mut scores[visible.clone()], scale);
+                    softmax(isa, &mut scores[visible.clone()], scale);
                     scores[visible.end..].fill(0.0);
                 }
             },
@@ -95,7 +136,7 @@ impl<'a> Task<'a> {
 impl Kernel<3> for Attention {
     fn forward(&self, [query, key, value]: [ArrayView2<f32>; 3]) -> Array2<f32> {
         let group = query.ncols() / key.ncols();
-        let mut output = Array2::zeros(query.dim());
+        let mut output = zeros(query.dim());
         let (mut rest, mut bands) = (output.view_mut(), Vec::new());
         for block in self.blocks.iter() {
             let band;
@@ -106,10 +147,11 @@ impl Kernel<3> for Attention {
             let parts = band.axis_chunks_iter_mut(Axis(1), group * self.head_dim).into_par_iter();
             parts.enumerate().for_each(|(kv_head, mut part)| {
                 let task = Task { kernel: self, block, kv_head, group };
-                let weights = task.weights(&task.stacked(query), &task.seen(key.view()));
-                part.assign(
-                    &task.unstacked(self.isa.product(weights.view(), AsIs(&task.seen(value.view())))),
-                );
+                part.assign(&task.unstacked(task.attend(
+                    &task.stacked(query),
+                    task.seen(key.view()),
+                    task.seen(value.view()),
+                )));
             });
         });
         output

@@ -1,19 +1,26 @@
 use fulmen_formats::Matrix;
 use ndarray::{Array2, ArrayView2};
 
-use super::Isa;
 use super::bridge::Kernel;
+use super::matmul::Products;
 use super::matmul::Right::{AsIs, Transposed};
+use super::{Isa, rounded};
 
 #[derive(Debug)]
 pub struct Linear {
     pub isa: Isa,
     pub weight: Matrix,
+    /// Whether the forward pass is in 16-bit integers.
+    pub is_rounded: bool,
 }
 
 impl Kernel<1> for Linear {
     fn forward(&self, [input]: [ArrayView2<f32>; 1]) -> Array2<f32> {
-        self.isa.par_product(input, Transposed(&self.weight))
+        if self.is_rounded {
+            rounded::product(self.isa, input, &self.weight)
+        } else {
+            self.isa.par_product(input, Transposed(&self.weight))
+        }
     }
 
     fn backward(&self, _: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
@@ -55,5 +62,19 @@ impl Kernel<3> for LoraLinear {
             isa.par_product(bottleneck_gradient.t(), AsIs(&input)),
             isa.par_product(upstream.t(), AsIs(&self.bottleneck(input, down).view())),
         ]
+    }
+}
+
+/// A linear layer whose weight is its second input.
+#[derive(Debug)]
+pub struct TrainedLinear(pub Isa);
+
+impl Kernel<2> for TrainedLinear {
+    fn forward(&self, [input, weight]: [ArrayView2<f32>; 2]) -> Array2<f32> {
+        self.0.par_product(input, Transposed(&weight))
+    }
+
+    fn backward(&self, [input, weight]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
+        [self.0.par_product(upstream, AsIs(&weight)), self.0.par_product(upstream.t(), AsIs(&input))]
     }
 }

@@ -2,6 +2,7 @@ use ndarray::{Array2, ArrayView2};
 
 use super::bridge::Kernel;
 use super::math::{dot, row};
+use super::output::map_rows;
 use super::{HostTensor, Isa};
 
 #[derive(Debug)]
@@ -21,7 +22,8 @@ impl RmsNorm {
 impl Kernel<1> for RmsNorm {
     fn forward(&self, [input]: [ArrayView2<f32>; 1]) -> Array2<f32> {
         let gain = self.gain.values();
-        self.isa.map_rows(
+        map_rows(
+            self.isa,
             input.dim(),
             #[inline(always)]
             |token, output| {
@@ -38,7 +40,8 @@ impl Kernel<1> for RmsNorm {
 
     fn backward(&self, [input]: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
         let gain = self.gain.values();
-        [self.isa.map_rows(
+        [map_rows(
+            self.isa,
             input.dim(),
             #[inline(always)]
             |token, gradient| {
@@ -58,5 +61,37 @@ impl Kernel<1> for RmsNorm {
                 }
             },
         )]
+    }
+}
+
+/// A norm whose gain, as one row, is also its second input.
+#[derive(Debug)]
+pub struct TrainedNorm(pub RmsNorm);
+
+impl Kernel<2> for TrainedNorm {
+    fn forward(&self, [input, _]: [ArrayView2<f32>; 2]) -> Array2<f32> {
+        self.0.forward([input])
+    }
+
+    fn backward(&self, [input, gain]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
+        let [to_input] = self.0.backward([input], upstream);
+        let to_gain = map_rows(
+            self.0.isa,
+            gain.dim(),
+            #[inline(always)]
+            |_, gradient| {
+                for token in 0..input.nrows() {
+                    for (run, upstream) in
+                        row(&input, token).chunks(gain.len()).zip(row(&upstream, token).chunks(gain.len()))
+                    {
+                        let scale = self.0.inverse_root(run);
+                        for ((gradient, value), upstream) in gradient.iter_mut().zip(run).zip(upstream) {
+                            *gradient += value * scale * upstream;
+                        }
+                    }
+                }
+            },
+        );
+        [to_input, to_gain]
     }
 }

@@ -2,6 +2,7 @@ use ndarray::{Array2, ArrayView2};
 
 use super::bridge::Kernel;
 use super::math::row;
+use super::output::map_rows;
 use super::{HostTensor, Isa};
 
 #[derive(Debug)]
@@ -17,7 +18,8 @@ impl Rotary {
     /// `direction` is 1 to turn forwards and -1 to turn back.
     fn turn(&self, input: ArrayView2<f32>, direction: f32) -> Array2<f32> {
         let (cos, sin) = (self.cos.matrix(), self.sin.matrix());
-        self.isa.map_rows(
+        map_rows(
+            self.isa,
             input.dim(),
             #[inline(always)]
             |token, output| {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use burn::tensor::activation::softmax;
 
+use crate::timings::Op;
 use crate::{Branch, Ops, TokenTree, cpu};
 
 /// Few enough that a block's scores stay in cache, and that little of them is masked.
@@ -102,6 +103,7 @@ impl Ops {
         scale: f32,
         mask: &Mask,
     ) -> Tensor<2> {
+        let _timer = self.time(Op::Attention);
         if let Some(isa) = self.tuned {
             return cpu::apply(
                 cpu::Attention { isa, blocks: mask.0.clone(), head_dim, scale },

@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 
+use crate::timings::Op;
 use crate::{Ops, TokenTree, cpu};
 
 const CHUNK: usize = 64;
@@ -22,7 +23,7 @@ pub struct DeltaInputs {
 }
 
 impl Ops {
-    /// Runs the rule along each sequence. Also returns the state after the last branch.
+    /// Runs the rule along each sequence. Also returns the state after the trunk. No gradient flows through a state.
     ///
     /// # Shapes
     /// - `state`: `[value_heads, key_dim, value_dim]`, or `None` for zeros; the second result has the same
@@ -34,12 +35,13 @@ impl Ops {
         state: Option<Tensor<3>>,
         tree: &TokenTree,
     ) -> (Tensor<2>, Tensor<3>) {
+        let _timer = self.time(Op::DeltaRule);
         let ([tokens, width], [_, heads]) = (inputs.value.dims(), inputs.beta.dims());
         let state = state.unwrap_or_else(|| Tensor::zeros([heads, key_dim, width / heads], &self.device));
-        let DeltaInputs { query, key, value, log_decay, beta } = &inputs;
-        if let Some(isa) = self.tuned_without_gradient(&[query, key, value, log_decay, beta]) {
+        if let Some(isa) = self.tuned {
             return cpu::delta_rule(isa, inputs, state, tree);
         }
+        let DeltaInputs { query, key, value, log_decay, beta } = &inputs;
 
         // Everything becomes [value_heads, tokens, _].
         let by_head = |rows: &Tensor<2>, count: usize| {
@@ -61,7 +63,7 @@ impl Ops {
                 state
             })
         });
-        (Tensor::cat(outputs, 1).swap_dims(0, 1).reshape([tokens, width]), state)
+        (Tensor::cat(outputs, 1).swap_dims(0, 1).reshape([tokens, width]), state.detach())
     }
 
     /// A chunk's tokens at once, as matrix products.

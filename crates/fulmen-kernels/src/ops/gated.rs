@@ -1,6 +1,7 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::{sigmoid, silu};
 
+use crate::timings::Op;
 use crate::{Ops, cpu};
 
 /// The function applied to a gate.
@@ -23,6 +24,7 @@ impl Activation {
 impl Ops {
     /// `activation(gate) · value`, for two tensors of one shape.
     pub fn gated(&self, activation: Activation, gate: Tensor<2>, value: Tensor<2>) -> Tensor<2> {
+        let _timer = self.time(Op::Gated);
         if let Some(isa) = self.tuned {
             return cpu::apply(cpu::Gated { isa, activation }, [gate, value]);
         }

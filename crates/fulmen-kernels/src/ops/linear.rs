@@ -1,6 +1,7 @@
 use burn::tensor::{DType, Tensor};
 use fulmen_formats::{Encoding, Matrix};
 
+use crate::timings::Op;
 use crate::{Ops, cpu};
 
 /// A frozen `[outputs, inputs]` matrix.
@@ -37,15 +38,32 @@ impl Ops {
         }))
     }
 
+    /// `input · weightᵀ`, for an `[outputs, inputs]` weight that may need a gradient.
+    pub fn trained_linear(&self, input: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+        let _timer = self.time(Op::Linear);
+        match self.tuned {
+            Some(isa) => cpu::apply(cpu::TrainedLinear(isa), [input, weight]),
+            None => input.matmul(weight.transpose()),
+        }
+    }
+
     /// `input · weightᵀ`, plus the side path.
     ///
     /// # Shapes
     /// - `input`: `[tokens, inputs]`; returns `[tokens, outputs]`
     pub fn linear(&self, input: Tensor<2>, weight: &Weight, side: Option<LowRank>) -> Tensor<2> {
+        let _timer = self.time(Op::Linear);
         match weight {
             Weight::Packed(matrix) => {
                 let isa = self.tuned.expect("only the tuned ops pack weights");
-                let base = cpu::Linear { isa, weight: matrix.clone() };
+                // Training sees the function whose gradient it takes.
+                let is_trained =
+                    input.is_autodiff() || side.as_ref().is_some_and(|side| side.down.is_autodiff());
+                let is_rounded = self.rounds(matrix.stored().encoding()) && !is_trained;
+                self.timings.iter().for_each(|timings| {
+                    timings.count(input.dims()[0] * matrix.dims()[0] * matrix.dims()[1], is_rounded)
+                });
+                let base = cpu::Linear { isa, weight: matrix.clone(), is_rounded };
                 match side {
                     None => cpu::apply(base, [input]),
                     Some(LowRank { down, up, scale }) => {

@@ -10,7 +10,10 @@ mod rotary;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use burn::tensor::{Device, Int, Tensor, TensorData};
+use fulmen_formats::Encoding;
 
 pub use attention::Mask;
 pub(crate) use attention::QueryBlock;
@@ -20,23 +23,45 @@ pub use linear::{LowRank, Weight};
 pub use rotary::Rotation;
 
 use crate::Isa;
+use crate::timings::{Op, Timer, Timings};
 
 /// A device, and which version of the ops runs on it.
 #[derive(Clone, Debug)]
 pub struct Ops {
     device: Device,
     tuned: Option<Isa>,
+    rounds: bool,
+    timings: Option<Arc<Timings>>,
 }
 
 impl Ops {
     /// The plain Burn ops on any device.
     pub fn plain(device: Device) -> Self {
-        Self { device, tuned: None }
+        Self { device, tuned: None, rounds: false, timings: None }
     }
 
-    /// The tuned CPU kernels.
+    /// The tuned CPU kernels, in `f32` throughout.
     pub fn tuned(isa: Isa) -> Self {
-        Self { device: Device::flex(), tuned: Some(isa) }
+        Self { tuned: Some(isa), ..Self::plain(Device::flex()) }
+    }
+
+    /// The tuned CPU kernels, with products by quantized weights in 16-bit integers.
+    pub fn rounding(isa: Isa) -> Self {
+        Self { rounds: true, ..Self::tuned(isa) }
+    }
+
+    /// Whether products by weights of this type are in 16-bit integers.
+    pub fn rounds(&self, encoding: Encoding) -> bool {
+        self.rounds && encoding.block_values() > 1
+    }
+
+    /// Starts to time the ops, for the models that are loaded from now on. A GPU's calls return before its work ends.
+    pub fn start_timing(&mut self) -> Option<(Isa, Arc<Timings>)> {
+        Some((self.tuned?, self.timings.insert(Arc::default()).clone()))
+    }
+
+    fn time(&self, op: Op) -> Option<Timer<'_>> {
+        self.timings.as_ref().map(|timings| timings.start(op))
     }
 
     /// Whether these are the tuned CPU kernels.
@@ -61,9 +86,9 @@ impl Ops {
         tensor.select(0, Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device))
     }
 
-    /// The instruction set for an op whose tuned version has no backward pass.
-    fn tuned_without_gradient(&self, inputs: &[&Tensor<2>]) -> Option<Isa> {
-        self.tuned.filter(|_| !inputs.iter().any(|input| input.is_autodiff()))
+    /// The same ops without rounding, as training needs them.
+    pub fn exact(&self) -> Self {
+        Self { rounds: false, ..self.clone() }
     }
 }
 

@@ -1,5 +1,6 @@
 use burn::tensor::Tensor;
 
+use crate::timings::Op;
 use crate::{Ops, cpu};
 
 /// Each token's rotary angles. Within a head, dimension `i < pairs` turns with `i + partner_offset`.
@@ -19,6 +20,7 @@ impl Ops {
     /// # Shapes
     /// - `input`: `[tokens, heads × head_dim]`; returns the same
     pub fn rotary(&self, input: Tensor<2>, head_dim: usize, rotation: &Rotation) -> Tensor<2> {
+        let _timer = self.time(Op::Rotary);
         let Rotation { cos, sin, partner_offset } = rotation.clone();
         if let Some(isa) = self.tuned {
             let (cos, sin) = (cpu::HostTensor::new(cos), cpu::HostTensor::new(sin));

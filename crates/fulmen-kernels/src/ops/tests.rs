@@ -92,10 +92,61 @@ fn linear_at_the_edges_of_tiles_panels_and_slabs() {
 }
 
 #[test]
+fn rounded_linear_is_close_for_every_block_format_and_the_same_in_any_company() {
+    let plain = Ops::plain(Device::flex());
+    for encoding in Encoding::ALL.into_iter().filter(|encoding| encoding.block_values() > 1) {
+        let sizes = [[1, 32, 1], [7, 640, 17], [5, 672, 97], [53, 256, 12], [6, 768, 1600], [2, 1280, 96]];
+        for [tokens, inputs, outputs] in
+            sizes.into_iter().filter(|size| size[1] % encoding.block_values() == 0)
+        {
+            let matrix = Matrix::from(StoredTensor::encode(
+                encoding,
+                vec![outputs, inputs],
+                &to_vec(random([outputs, inputs], 1)),
+            ));
+            // Real activations have a few huge values.
+            let input = random([tokens, inputs], 2).powi_scalar(9) * 1e4;
+            let product = |ops: &Ops, input: &Tensor<2>| {
+                to_vec(ops.linear(input.clone(), &ops.weight(matrix.clone()), None))
+            };
+            let want = product(&plain, &input);
+            for ops in Isa::supported().into_iter().map(Ops::rounding) {
+                let got = product(&ops, &input);
+                let typical = 1e4 * (inputs as f32 / 19.0 / 3.0).sqrt();
+                assert!(
+                    got != want
+                        && got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 2e-3 * typical),
+                    "{encoding} {inputs} {}",
+                    ops.kernels()
+                );
+                assert_eq!(
+                    product(&ops, &input.clone().narrow(0, tokens - 1, 1)),
+                    got[(tokens - 1) * outputs..]
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_trained_weight_in_strips_of_each_width() {
+    for [tokens, inputs, outputs] in [[1, 1, 1], [7, 330, 17], [330, 5, 800], [13, 9, 4000]] {
+        check(
+            outputs,
+            [random([tokens, inputs], 1), random([outputs, inputs], 2)],
+            |ops, [input, weight]| ops.trained_linear(input, weight),
+        );
+    }
+}
+
+#[test]
 fn rms_norm_over_rows_and_heads() {
     for (run, runs) in [(2, 1), (15, 1), (16, 3), (17, 2), (300, 1)] {
         let gain = random([run], 1);
         check(run, [random([7, run * runs], 2)], |ops, [input]| ops.rms_norm(input, &gain, 1e-2));
+        check((run, "trained"), [random([7, run * runs], 2), random([1, run], 1)], |ops, [input, gain]| {
+            ops.rms_norm(input, &gain.reshape([run]), 1e-2)
+        });
     }
 }
 
@@ -120,9 +171,14 @@ fn rotary_whole_partial_and_proportional() {
 
 #[test]
 fn attention_over_a_tree_with_groups_windows_and_chosen_queries() {
-    for (carried, window, head_dim, step) in
-        [(0, None, 16, 1), (9, Some(1), 7, 1), (40, Some(24), 17, 1), (300, None, 104, 13)]
-    {
+    for (carried, window, head_dim, step) in [
+        (0, None, 16, 1),
+        (9, Some(1), 7, 1),
+        (40, Some(24), 17, 1),
+        (300, None, 104, 13),
+        (900, Some(400), 8, 5),
+        (800, None, 8, 3),
+    ] {
         let tree = tree(carried);
         let rows: Vec<usize> = (0..tree.rows()).step_by(step).collect();
         let keys = [carried.min(window.unwrap_or(carried)) + tree.rows(), 2 * head_dim];
@@ -135,9 +191,9 @@ fn attention_over_a_tree_with_groups_windows_and_chosen_queries() {
 
 #[test]
 fn convolution_over_a_tree_with_and_without_history() {
-    let (tree, taps) = (tree(0), random([4, 21], 1));
+    let tree = tree(0);
     for history in [None, Some(random([3, 21], 2))] {
-        check(history.is_some(), [random([tree.rows(), 21], 3)], |ops, [input]| {
+        check(history.is_some(), [random([tree.rows(), 21], 3), random([4, 21], 1)], |ops, [input, taps]| {
             let (output, history) = ops.causal_conv_silu(input, &taps, history.clone(), &tree);
             Tensor::cat(vec![output, history], 0)
         });
@@ -145,16 +201,18 @@ fn convolution_over_a_tree_with_and_without_history() {
 }
 
 #[test]
-fn delta_rule_by_token_equals_by_chunk_even_when_keys_repeat() {
+fn the_delta_rule_equals_the_plain_one_even_when_keys_repeat() {
     let (tree, key_dim) = (tree(0), 9);
     let tokens = tree.rows();
-    for (value_dim, repeated) in [(5, false), (32, false), (33, true)] {
+    for (value_dim, repeated, decay) in
+        [(5, false, -0.05), (32, false, -0.05), (33, true, -0.05), (7, false, -8.0)]
+    {
         let key = if repeated { random([1, 18], 2).repeat_dim(0, tokens) } else { random([tokens, 18], 2) };
         let inputs = [
             random([tokens, 18], 1),
             key / 3.0,
             random([tokens, 6 * value_dim], 3),
-            random([tokens, 6], 4).abs() * -0.05,
+            random([tokens, 6], 4).abs() * decay,
             random([tokens, 6], 5).abs(),
         ];
         check(value_dim, inputs, |ops, [query, key, value, log_decay, beta]| {

@@ -72,7 +72,7 @@ impl Attention {
             (key, value) =
                 (Tensor::cat(vec![keys.clone(), key], 0), Tensor::cat(vec![values.clone(), value], 0));
         }
-        let rows = key.dims()[0];
+        let rows = key.dims()[0] - pass.tree.rows() + pass.tree.trunk().rows.end;
         let kept = rows.min(self.config.sliding_window.unwrap_or(rows));
         let [keys, values] = [&key, &value].map(|all| all.clone().narrow(0, rows - kept, kept));
         pass.state = Some(LayerState::Attention { keys, values });

@@ -120,6 +120,7 @@ fn describe(model: &Model) -> Value {
         "context": context,
         "profile": {"name": package.profile.name, "overrides": Map::from_iter(overrides)},
         "settings": settings,
+        "cache": Map::from_iter(["records", "bytes"].map(String::from).into_iter().zip(decider.cached_records().map(Value::from))),
         "self_checks_passed": model.checks_passed,
         "notices": package.notices_for_answers(calibration.is_some()),
 

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    calibrate, decide, doctor, eval, export, inspect, read, run, serve, split, train, verify,
+    bench, calibrate, decide, doctor, eval, export, inspect, read, run, serve, split, train, verify,
 };
 use crate::output::Output;
 
@@ -58,6 +58,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Compare a device with the CPU on tiny models, and time both
     Doctor(doctor::Args),
+    /// Time a model on seeded requests, alone or beside another server
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -75,6 +77,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => args.run(),
         Command::Decide(args) => args.run(),
         Command::Inspect(args) => args.run(output),
+        Command::Bench(args) => args.run(output),
         Command::Doctor(args) => args.run(output),
     };
     match outcome {

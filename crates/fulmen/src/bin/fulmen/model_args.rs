@@ -47,7 +47,7 @@ impl OverrideArgs {
 
 #[derive(Clone, clap::Args)]
 pub struct DeviceArg {
-    /// cpu, cpu-plain, cuda, cuda:N or wgpu [default: the best one present]
+    /// cpu, cpu-exact, cpu-plain, cuda, cuda:N or wgpu [default: the best one present]
     #[arg(long)]
     pub device: Option<DeviceName>,
 }

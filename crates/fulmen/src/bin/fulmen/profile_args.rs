@@ -4,7 +4,7 @@ use std::env;
 
 use anyhow::{Result, anyhow};
 use clap::{Arg, ArgMatches, Command, Error};
-use fulmen_decision::{ProfileChoice, SETTINGS, Setting, Source};
+use fulmen_decision::{AttentionMode, ProfileChoice, SETTINGS, Setting, Source};
 
 use crate::output::notice;
 
@@ -97,4 +97,9 @@ impl ProfileArgs {
 pub fn give_flag(choice: &mut ProfileChoice, key: &str, value: impl ToString) -> Result<()> {
     let setting = SETTINGS.iter().find(|setting| setting.key == key).expect("a key of the profile");
     choice.give(setting, &value.to_string(), Source::Flag).map_err(|reason| anyhow!(reason))
+}
+
+/// Parses a flag's value.
+pub fn attention_mode(name: &str) -> Result<AttentionMode, &'static str> {
+    AttentionMode::from_name(name).ok_or("use one-way or two-way")
 }

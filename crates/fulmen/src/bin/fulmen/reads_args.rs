@@ -15,7 +15,7 @@ use fulmen_formats::stored::Stored;
 
 use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, WeightsArg};
 use crate::output::notice;
-use crate::profile_args::give_flag;
+use crate::profile_args::{attention_mode, give_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
 
 const MODEL_FLAGS: [&str; 5] = ["model", "base", "contract", "context", "weights"];
@@ -42,7 +42,7 @@ pub struct ReadsArgs {
     #[arg(long, value_name = "FILE", num_args = 1..)]
     trained_on: Vec<PathBuf>,
     /// one-way or two-way; for files, the mode of reads that name none [default: the model's own]
-    #[arg(long, value_name = "MODE", value_parser = |name: &str| AttentionMode::from_name(name).ok_or("use one-way or two-way"))]
+    #[arg(long, value_name = "MODE", value_parser = attention_mode)]
     attention_mode: Option<AttentionMode>,
     /// Also read each choice with its options reversed, to measure how much their order matters
     #[arg(long)]

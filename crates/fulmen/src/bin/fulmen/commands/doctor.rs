@@ -14,7 +14,7 @@ const TIMED_RUNS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// cpu, cpu-plain, cuda, cuda:N or wgpu [default: a GPU if there is one, else cpu-plain]
+    /// cpu, cpu-exact, cpu-plain, cuda, cuda:N or wgpu [default: a GPU if there is one, else cpu-plain]
     #[arg(long)]
     device: Option<DeviceName>,
     /// The largest difference in a logit that passes
@@ -35,7 +35,7 @@ impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let gpu = || Some(DeviceName::best()).filter(|best| *best != DeviceName::Cpu);
         let name = self.device.or_else(gpu).unwrap_or(DeviceName::CpuPlain);
-        let (cpu, device) = (DeviceName::Cpu.open()?, name.open()?);
+        let (cpu, device) = (DeviceName::CpuExact.open()?, name.open()?);
         let mut comparisons = Vec::new();
         for architecture in Architecture::ALL {
             for encoding in [Encoding::BF16, Encoding::Q8_0] {
@@ -77,7 +77,7 @@ impl Args {
         output.show(&result, table(&header, rows))?;
         ensure!(
             agrees,
-            "{name} differs from the CPU by more than {}; use --device cpu for exact results",
+            "{name} differs from the CPU by more than {}; use --device cpu-exact for exact results",
             self.tolerance
         );
         Ok(())

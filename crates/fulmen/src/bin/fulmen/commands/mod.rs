@@ -1,5 +1,6 @@
 //! One module for each command: its flags, and what it does and prints.
 
+pub mod bench;
 pub mod calibrate;
 pub mod decide;
 pub mod doctor;

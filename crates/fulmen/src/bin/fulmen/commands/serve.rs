@@ -41,6 +41,9 @@ pub struct ServerArgs {
     /// Waiting requests are read together while they have no more tokens than this
     #[arg(long, value_name = "TOKENS", default_value_t = 1024)]
     batch_tokens: usize,
+    /// Memory for the states of recent records, so that further questions about them are quick; 0 is off
+    #[arg(long, value_name = "MIB", default_value_t = 384)]
+    cache_mib: u32,
     /// Answer 502 after this long; 0 waits for ever
     #[arg(long, value_name = "SECONDS", env = TIMEOUT_VARIABLE, default_value = USUAL_TIMEOUT, value_parser = seconds)]
     timeout: Duration,
@@ -62,6 +65,35 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 impl ServerArgs {
+    fn options(self) -> Options {
+        Options {
+            api_key: self.api_key,
+            queue: self.queue.get().into(),
+            batch_tokens: self.batch_tokens,
+            cache_bytes: (self.cache_mib as usize) << 20,
+            timeout: Some(self.timeout).filter(|timeout| !timeout.is_zero()),
+            read_log: self.log_reads,
+            self_check: !self.no_self_check,
+            access_log: !self.quiet,
+        }
+    }
+
+    /// The usual options, without a key, a timeout, self-checks or a log.
+    pub fn quiet_options() -> Options {
+        let flags = <Self as clap::Args>::augment_args(clap::Command::new("")).get_matches_from([
+            "",
+            "--quiet",
+            "--no-self-check",
+            "--timeout=0",
+        ]);
+        Options {
+            api_key: None,
+            ..<Self as clap::FromArgMatches>::from_arg_matches(&flags)
+                .expect("these flags are valid")
+                .options()
+        }
+    }
+
     pub fn listen(&self) -> Result<TcpListener> {
         let Self { host, port, api_key, .. } = self;
         let is_token = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
@@ -84,16 +116,7 @@ impl ServerArgs {
             notice("the server has no authentication, and is open to other machines; pass --api-key");
         }
         log(format_args!("warming up; {address} answers 503 until that is done"));
-        let options = Options {
-            api_key: self.api_key,
-            queue: self.queue.get().into(),
-            batch_tokens: self.batch_tokens,
-            timeout: Some(self.timeout).filter(|timeout| !timeout.is_zero()),
-            read_log: self.log_reads,
-            self_check: !self.no_self_check,
-            access_log: !self.quiet,
-        };
-        Ok(fulmen_serve::serve(listener, options, || load().map_err(|error| format!("{error:#}")))?)
+        Ok(fulmen_serve::serve(listener, self.options(), || load().map_err(|error| format!("{error:#}")))?)
     }
 }
 

@@ -1,0 +1,54 @@
+"""Compare what rounding activations costs in Fulmen and in llama-server, on one quantized file without temperatures.
+
+usage: check_rounding.py LLAMA_SERVER FILE.gguf ROWS.jsonl
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from check_llama_server import EXACT_FLAGS
+from peers import FULMEN, fulmen, post, server
+
+QUESTIONS = 200
+
+
+def probabilities(bodies: list[Any], *command: object) -> list[list[float]]:
+    with server(*command) as url:
+        answers = [answer for body in bodies for answer in post(url, body)["answers"].values()]
+    return [
+        [answer["noul"]] if "noul" in answer else [p for _, p in sorted(answer["probabilities"].items())]
+        for answer in answers[:QUESTIONS]
+    ]
+
+
+def main() -> None:
+    llama_server, file, rows = sys.argv[1:]
+    bodies: list[Any] = []
+    for row in map(json.loads, Path(rows).read_text().splitlines()):
+        if sum(len(body["questions"]) for body in bodies) < QUESTIONS:
+            bodies.append({"state": row["state"], "questions": row["questions"]})
+    with tempfile.TemporaryDirectory() as scratch:
+        manifest = fulmen("export", "--model", file, "--to", "F32", "--out", f"{scratch}/copy")
+        copy = f"{scratch}/copy/{manifest['artifacts'][0]['path']}"
+        # llama-server gives the reference too, so that nothing of Fulmen's forward pass is in it.
+        reference = probabilities(bodies, llama_server, "-m", copy, *EXACT_FLAGS)
+    assert len(reference) == QUESTIONS
+    means = []
+    for name, command in {
+        "llama-server": [llama_server, "-m", file],
+        "Fulmen": [FULMEN, "serve", "--model", file],
+        "Fulmen, cpu-exact": [FULMEN, "serve", "--model", file, "--device", "cpu-exact"],
+    }.items():
+        pairs = zip(probabilities(bodies, *command), reference, strict=True)
+        changes = [max(abs(a - b) for a, b in zip(got, want, strict=True)) for got, want in pairs]
+        means.append(statistics.mean(changes))
+        print(f"{name}: mean change {means[-1]:.1e}, largest {max(changes):.1e}")
+    sys.exit(int(max(means[1:]) > 1.1 * means[0]))
+
+
+if __name__ == "__main__":
+    main()
