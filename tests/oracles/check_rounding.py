@@ -38,11 +38,12 @@ def main() -> None:
         reference = probabilities(bodies, llama_server, "-m", copy, *EXACT_FLAGS)
     assert len(reference) == QUESTIONS
     means = []
-    for name, command in {
+    commands: dict[str, list[object]] = {
         "llama-server": [llama_server, "-m", file],
         "Fulmen": [FULMEN, "serve", "--model", file],
         "Fulmen, cpu-exact": [FULMEN, "serve", "--model", file, "--device", "cpu-exact"],
-    }.items():
+    }
+    for name, command in commands.items():
         pairs = zip(probabilities(bodies, *command), reference, strict=True)
         changes = [max(abs(a - b) for a, b in zip(got, want, strict=True)) for got, want in pairs]
         means.append(statistics.mean(changes))

@@ -34,7 +34,7 @@ def compare(gaps: Gaps, name: str, base: Path, ours: Path, theirs: Any, two_way:
 
 
 def check_other_layouts(gaps: Gaps, architecture: str, folder: Path, scratch: Path) -> None:
-    """The checkpoint as transformers saves it, an adapter of ours, and that adapter merged."""
+    """The checkpoint as transformers saves it, and what each of our methods leaves, merged too."""
     resaved = scratch / "resaved"
     load_transformers(folder).half().save_pretrained(resaved, max_shard_size="100KB")
     (resaved / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
@@ -48,6 +48,14 @@ def check_other_layouts(gaps: Gaps, architecture: str, folder: Path, scratch: Pa
     fulmen("export", "--model", adapter, "--to", "safetensors", "--out", release)
     merged = load_transformers(release / "safetensors")
     compare(gaps, f"{architecture}, our merge in transformers", folder, adapter, merged)
+    for method in ("label-rows", "full"):
+        out = scratch / method
+        fulmen("train", "--model", folder, "--data", rows, "--out", out, "--method", method, "--epochs", 3)
+        theirs = load_transformers(out) if method == "full" else PeftModel.from_pretrained(load_transformers(folder), out)
+        compare(gaps, f"{architecture}, our {method} in theirs", folder, out, theirs)
+    fulmen("export", "--model", scratch / "label-rows", "--to", "safetensors", "--out", release, "--overwrite")
+    merged = load_transformers(release / "safetensors")
+    compare(gaps, f"{architecture}, our untied head in transformers", folder, scratch / "label-rows", merged)
 
 
 def main() -> None:

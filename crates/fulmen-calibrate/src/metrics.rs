@@ -2,7 +2,7 @@
 
 use fulmen_data::Read;
 use fulmen_decision::{Calibration, first_maximum};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub const BINS: usize = 10;
 /// The count, hits, NLL and Brier score, and then each bin's count, confidence and hits.
@@ -24,7 +24,7 @@ impl Truth {
 }
 
 /// Means over a set of questions.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Metrics {
     /// How many questions.
     pub count: usize,

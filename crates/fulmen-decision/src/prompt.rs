@@ -3,9 +3,10 @@
 use minijinja::{Value, context};
 
 use crate::json::{Json, JsonStyle};
+use crate::long_record::{Fitted, Record};
 use crate::template::{Template, is_python_space};
 use crate::{
-    AttentionMode, Contract, ContractError, Question, QuestionType, Request, RequestError, Tokenizer,
+    AttentionMode, Contract, ContractError, Profile, Question, QuestionType, Request, RequestError, Tokenizer,
 };
 
 /// Bounds the work and memory of one request, whose record is repeated for each question.
@@ -19,6 +20,15 @@ pub(crate) fn check_total(tokens: usize) -> Result<(), RequestError> {
         Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS })
     } else {
         Ok(())
+    }
+}
+
+fn check_row(request: &Request) -> Result<(), RequestError> {
+    match request.attention_mode {
+        Some(AttentionMode::Bidirectional) => {
+            Err(RequestError::Setting("a row cannot choose its attention_mode; remove that key".into()))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -160,16 +170,28 @@ impl Prompter {
 
     /// One prompt for each question of a labelled row, with the whole record.
     pub fn prompts(&self, request: &Request) -> Result<Vec<Prompt>, RequestError> {
-        if request.attention_mode == Some(AttentionMode::Bidirectional) {
-            return Err(RequestError::Setting(
-                "a row cannot choose its attention_mode; remove that key".into(),
-            ));
-        }
+        check_row(request)?;
         let (state, mut total) = (self.tokenizer.escape(&self.state_text(&request.state)), 0);
         let prompt = |question| {
             let prompt = self.prompt(&state, question)?;
             total += prompt.token_ids.len();
             check_total(total).map(|()| prompt)
+        };
+        request.questions.iter().map(prompt).collect()
+    }
+
+    /// One prompt for each question of a labelled row, as a server with this profile reads it, and whether that cut it.
+    pub fn served_prompts(
+        &self,
+        request: &Request,
+        profile: &Profile,
+    ) -> Result<Vec<(Prompt, bool)>, RequestError> {
+        check_row(request)?;
+        let (mut record, mut total) = (Record::new(self, &request.state, profile)?, 0);
+        let prompt = |question| {
+            let Fitted { prompt, shortened } = record.fit(question)?;
+            total += prompt.token_ids.len();
+            check_total(total).map(|()| (prompt, shortened.is_some()))
         };
         request.questions.iter().map(prompt).collect()
     }

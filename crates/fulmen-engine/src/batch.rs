@@ -68,7 +68,8 @@ impl Batch {
         }
     }
 
-    pub(crate) fn input<'a>(&'a self, model: &TextModel, carried: Option<&'a State>) -> Input<'a> {
+    /// What the model takes.
+    pub fn input<'a>(&'a self, model: &TextModel, carried: Option<&'a State>) -> Input<'a> {
         Input {
             embeddings: model.embed(&self.token_ids),
             positions: self.tree.depths().map(|position| [position; 3]).collect(),
@@ -85,19 +86,25 @@ impl Batch {
     }
 
     /// The same, from the final hidden states.
-    pub(crate) fn logits_from(&self, model: &TextModel, hidden: Tensor<2>, labels: &[&[u32]]) -> Tensor<1> {
-        let mut distinct = labels.concat();
-        distinct.sort_unstable();
-        distinct.dedup();
-        let logits = model.logits(hidden, &distinct);
-        let cell =
-            |output: usize, id: &u32| output * distinct.len() + distinct.partition_point(|other| other < id);
-        let cells = labels
-            .iter()
-            .zip(&self.output_of)
-            .flat_map(|(ids, &output)| ids.iter().map(move |id| cell(output, id)));
-        model.ops().select(logits.flatten(0, 1), &cells.collect::<Vec<_>>())
+    pub fn logits_from(&self, model: &TextModel, hidden: Tensor<2>, labels: &[&[u32]]) -> Tensor<1> {
+        logits_of_rows(model, hidden, &self.output_of, labels)
     }
+
+    /// For each sequence, its row of the final hidden states.
+    pub fn output_rows(&self) -> &[usize] {
+        &self.output_of
+    }
+}
+
+/// The logits of each set of `labels` at its row of the final hidden states, joined in order.
+pub fn logits_of_rows(model: &TextModel, hidden: Tensor<2>, rows: &[usize], labels: &[&[u32]]) -> Tensor<1> {
+    let mut distinct = labels.concat();
+    distinct.sort_unstable();
+    distinct.dedup();
+    let logits = model.logits(hidden, &distinct);
+    let cell = |row: usize, id: &u32| row * distinct.len() + distinct.partition_point(|other| other < id);
+    let cells = labels.iter().zip(rows).flat_map(|(ids, &row)| ids.iter().map(move |id| cell(row, id)));
+    model.ops().select(logits.flatten(0, 1), &cells.collect::<Vec<_>>())
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
-use fulmen_data::{Dataset, Journal, Reads, ReadsHeader, TrainedOn};
+use fulmen_data::{Dataset, Journal, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, Inquiry, Policy, Request, RequestError, Response};
 use fulmen_kernels::Ops;
 use fulmen_models::TextModel;
@@ -135,13 +135,7 @@ impl Decider {
         let (prompts, mode) = (data.prompts(&self.package.prompter)?, self.package.attention_mode());
         let mut header = self.reads_header()?;
         header.made_from.extend(data.made_from());
-        let trained_on = self
-            .package
-            .adapter
-            .as_ref()
-            .map(|(_, folder)| TrainedOn::in_folder(folder))
-            .transpose()?
-            .flatten();
+        let trained_on = self.package.trained_on()?;
         let mut journal = Journal::open(out, &header, Some(mode), data)?;
         let progress = Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
         progress.advance(journal.count());

@@ -18,7 +18,7 @@ mod source;
 mod start_up;
 mod weights;
 
-pub use batch::Batch;
+pub use batch::{Batch, logits_of_rows};
 pub use decider::Decider;
 pub use engine::{Engine, PASS_TOKENS};
 pub use error::EngineError;

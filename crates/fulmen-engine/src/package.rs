@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use fulmen_data::TrainedOn;
 use fulmen_decision::{
     Calibration, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, Prompter, Rereader,
     Resolved, ScoreConfidence, ServeConfig, Tokenizer,
@@ -95,13 +96,16 @@ impl Package {
                 return Err(FormatError::invalid(&source.path, "not an adapter; leave out --base").into());
             }
         };
-        let checkpoint = if base.path.is_dir() {
+        let mut checkpoint = if base.path.is_dir() {
             Checkpoint::open_folder(&base.path)
         } else {
             Checkpoint::open_gguf(&base.path)
         }?;
         let adapter =
             adapter_config.map(|config| Adapter::open(&source.path, config, &checkpoint)).transpose()?;
+        if adapter.as_ref().is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some()) {
+            checkpoint.untie_head();
+        }
         let (tokenizer, chat) = open_tokenizer(&checkpoint, &base.path)?;
 
         let mut notices = Vec::new();
@@ -201,6 +205,12 @@ impl Package {
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.decision.calibration.clone().unwrap_or_default()
+    }
+
+    /// The questions that it was trained on, if it says.
+    pub fn trained_on(&self) -> Result<Option<TrainedOn>, FormatError> {
+        let own = self.adapter.as_ref().map_or(&self.base.path, |(_, folder)| folder);
+        TrainedOn::in_folder(own)?.map_or_else(|| TrainedOn::in_folder(&self.base.path), |own| Ok(Some(own)))
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.

@@ -44,6 +44,17 @@ impl Progress {
         self.bar.set_message(text);
     }
 
+    /// Counts `amount` as done before now, so that it does not enter the time left.
+    pub fn start_at(&self, amount: usize) {
+        self.bar.set_position(amount as u64);
+        self.bar.reset_eta();
+    }
+
+    /// Writes a line above the bar.
+    pub fn log(&self, line: impl Display) {
+        self.bar.suspend(|| log(line));
+    }
+
     /// Counts `amount` more as done.
     pub fn advance(&self, amount: usize) {
         self.reach(self.bar.position() + amount as u64);

@@ -19,14 +19,16 @@ impl Decider {
     /// Sends a request down each path, so that no caller pays for a first use.
     pub fn warm_up(&self) -> Result<(), EngineError> {
         let questions = json!({"c": {"criteria": {"a": null, "b": null}}, "n": {"type": "noul"}});
-        // A CPU compiles nothing for a new shape, and would take minutes over a long record of a large model.
-        let long = (!self.engine.ops().is_tuned()).then(|| "so ".repeat(PASS_TOKENS));
+        // The CPU's kernels have no first use for a new shape or mask, and a large model would only be ready later.
+        let is_compiled = !self.engine.ops().is_tuned();
+        let long = is_compiled.then(|| "so ".repeat(PASS_TOKENS));
+        let modes = if is_compiled { self.modes() } else { vec![AttentionMode::Causal] };
         let profile = Profile { reread_below: 1.0, ..self.policy.profile.clone() };
         let (eager, prompter) = (Policy { profile, ..self.policy.clone() }, &self.package.prompter);
         for (state, mode) in ["ok".to_owned()]
             .into_iter()
             .chain(long)
-            .flat_map(|state| self.modes().into_iter().map(move |mode| (state.clone(), mode)))
+            .flat_map(|state| modes.iter().map(move |&mode| (state.clone(), mode)))
         {
             let mut request = Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
             (request.attention_mode, request.orders) =

@@ -74,9 +74,18 @@ pub fn copy(from: &Path, to: &Path) -> Result<(), FormatError> {
     write_atomically(to, |out| out.write_all(&content))
 }
 
+/// Writes `trained`, which came from the package's checkpoint, into the folder at `path`.
+pub fn write_checkpoint(package: &Package, trained: &Checkpoint, path: &Path) -> Result<(), ExportError> {
+    Folder::with_weights(package, trained)?.write(&Assignment::new(), path).map(drop)
+}
+
 impl<'a> Folder<'a> {
     pub fn of(package: &'a Package) -> Result<Self, ExportError> {
-        let Origin::Folder { path, config, shards } = package.checkpoint.origin() else {
+        Self::with_weights(package, &package.checkpoint)
+    }
+
+    fn with_weights(package: &'a Package, checkpoint: &'a Checkpoint) -> Result<Self, ExportError> {
+        let Origin::Folder { path, config, shards } = checkpoint.origin() else {
             return Err(ExportError::FolderFromGguf);
         };
         Ok(Self { package, path, config, shards, head_fault: config.prediction_head_fault(shards) })
@@ -134,7 +143,7 @@ impl<'a> Folder<'a> {
         if let Some(Storage::Fp8(scaling)) = assignment.values().next() {
             keys.insert("quantization_config".into(), quantization_config(*scaling, &written));
         }
-        match config.json == self.config.json {
+        match config.json == text::read_json::<Value>(&self.path.join(FolderConfig::FILE))? {
             true => copy(&self.path.join(FolderConfig::FILE), &path.join(FolderConfig::FILE))?,
             false => text::write_json(&path.join(FolderConfig::FILE), &config.json)?,
         }

@@ -24,6 +24,7 @@ use fulmen_engine::EngineError;
 use fulmen_formats::FormatError;
 
 pub use apply::{Applied, Change, Destination};
+pub use folder::write_checkpoint;
 pub use forecast::{ArtifactForecast, Forecast};
 pub use plan::{Plan, Rows};
 pub use settings::Settings;

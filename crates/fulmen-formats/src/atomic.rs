@@ -12,7 +12,8 @@ use tempfile::{Builder, NamedTempFile, TempDir};
 use crate::{FormatError, IoContext};
 
 const SYNC_INTERVAL: Duration = Duration::from_millis(100);
-const STAGING_PREFIX: &str = ".fulmen-staging-";
+/// What the name of anything that is still being written starts with.
+pub const STAGING_PREFIX: &str = ".fulmen-staging-";
 /// Inside a staging folder: where a commit puts what it replaces.
 const REPLACED: &str = ".replaced";
 

@@ -17,7 +17,7 @@ pub mod stored;
 mod tensor;
 pub mod text;
 
-pub use atomic::{StagedFile, StagedFolder, check_writable, has_format, write_atomically};
+pub use atomic::{STAGING_PREFIX, StagedFile, StagedFolder, check_writable, has_format, write_atomically};
 pub use encoding::{Encoding, largest_magnitude};
 pub use error::{FormatError, IoContext};
 pub use hash::{sha256, sha256_files};

@@ -115,6 +115,13 @@ impl LoraPair {
         let down = Array2::from_shape_simple_fn((rank, inputs), || random.random_range(-bound..bound));
         Self { down, up: Array2::zeros((outputs, rank)) }
     }
+
+    /// Adds `scale` times its change to `values`, which are the given rows of its weight.
+    pub(crate) fn merge_into(&self, scale: f32, rows: &[usize], values: &mut [f32]) {
+        let mut values =
+            ArrayViewMut2::from_shape((rows.len(), self.down.ncols()), values).expect("whole rows");
+        general_mat_mul(scale, &self.up.select(Axis(0), rows), &self.down, 1.0, &mut values);
+    }
 }
 
 /// An adapter's side paths. Text modules are keyed by their name within the text model, others in full.
@@ -128,6 +135,8 @@ pub struct Adapter {
 impl Adapter {
     /// The name of the weights inside an adapter folder.
     pub const WEIGHTS: &str = "adapter_model.safetensors";
+    /// The head's key. With a side path there, the head is no longer tied to the embedding.
+    pub const HEAD: &str = "lm_head";
 
     /// Reads the weights in `folder` and checks each against its module in `base`.
     pub fn open(folder: &Path, config: AdapterConfig, base: &Checkpoint) -> Result<Self, ModelError> {
@@ -215,11 +224,8 @@ impl Adapter {
 
     /// Adds the adapter's change to `values`, which are the given rows of the weight called `name`.
     pub fn merge_into(&self, name: &str, rows: &[usize], values: &mut [f32]) {
-        if let Some(LoraPair { down, up }) = name.strip_suffix(".weight").and_then(|module| self.pair(module))
-        {
-            let mut values =
-                ArrayViewMut2::from_shape((rows.len(), down.ncols()), values).expect("whole rows");
-            general_mat_mul(self.config.scale(), &up.select(Axis(0), rows), down, 1.0, &mut values);
+        if let Some(pair) = name.strip_suffix(".weight").and_then(|module| self.pair(module)) {
+            pair.merge_into(self.config.scale(), rows, values);
         }
     }
 

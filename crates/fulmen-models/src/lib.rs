@@ -21,7 +21,7 @@ pub use blocks::{InputSums, Linear};
 pub use checkpoint::{Checkpoint, FolderConfig, Origin, Shard, prediction_head_name, text_name};
 pub use config::ModelConfig;
 pub use error::ModelError;
-pub use model::TextModel;
+pub use model::{Parameters, TextModel};
 pub use pass::{Input, State};
 pub use plan::TensorSpec;
 pub use precision::{Assignment, Mix, Precision, Storage};

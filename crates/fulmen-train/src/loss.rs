@@ -1,33 +1,18 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::log_softmax;
-use fulmen_decision::Prompt;
-use fulmen_engine::Batch;
-use fulmen_models::TextModel;
+use fulmen_kernels::Ops;
+
+use crate::Example;
 
 /// The logit of a padding slot: it takes no probability, and stays finite when multiplied by a target of 0.
 const ABSENT: f32 = -1e30;
 
-/// One question to learn from.
-#[derive(Clone, Debug)]
-pub struct Example {
-    /// The prompt, exactly as it is served.
-    pub prompt: Prompt,
-    /// A probability for each option.
-    pub target: Vec<f64>,
-}
-
-/// The mean cross-entropy between the targets and the softmax over each question's own options.
-pub fn loss(model: &TextModel, examples: &[&Example]) -> Tensor<1> {
-    let ops = model.ops();
-    let (sequences, labels): (Vec<&[u32]>, Vec<&[u32]>) =
-        examples.iter().map(|example| (&*example.prompt.token_ids, &*example.prompt.label_ids)).unzip();
-    let logits = Batch::new(&sequences, 0).label_logits(model, None, &labels);
-
+/// The weighted sum of the cross-entropies between the targets and the softmax over each question's own options.
+pub fn loss(ops: &Ops, logits: Tensor<1>, examples: &[Example]) -> Tensor<1> {
     // Questions differ in their options, and options in their tokens, so both are padded.
-    let by_option = |example: &'_ Example| {
-        Vec::from_iter(example.prompt.label_options.chunk_by(usize::eq).map(<[_]>::len))
-    };
-    let token_counts: Vec<Vec<usize>> = examples.iter().map(|example| by_option(example)).collect();
+    let by_option =
+        |example: &Example| Vec::from_iter(example.prompt.label_options.chunk_by(usize::eq).map(<[_]>::len));
+    let token_counts: Vec<Vec<usize>> = examples.iter().map(by_option).collect();
     let options = token_counts.iter().map(Vec::len).max().expect("a step has a question");
     let tokens = *token_counts.iter().flatten().max().expect("an option has a token");
     let [padding] = logits.dims();
@@ -40,7 +25,7 @@ pub fn loss(model: &TextModel, examples: &[&Example]) -> Tensor<1> {
                 .iter_mut()
                 .zip(&mut next_logit)
                 .for_each(|(slot, logit)| *slot = logit);
-            targets[cell] = share as f32;
+            targets[cell] = (share * example.weight) as f32;
         }
     }
     let padded = Tensor::cat(vec![logits, ops.tensor(vec![ABSENT], [1]).autodiff()], 0);
@@ -49,6 +34,5 @@ pub fn loss(model: &TextModel, examples: &[&Example]) -> Tensor<1> {
     let option_logits = (by_token - largest.clone()).exp().sum_dim(1).log() + largest;
 
     let shape = [examples.len(), options];
-    (log_softmax(option_logits.reshape(shape), 1) * ops.tensor(targets, shape)).sum()
-        / -(examples.len() as f32)
+    -(log_softmax(option_logits.reshape(shape), 1) * ops.tensor(targets, shape)).sum()
 }

@@ -1,192 +1,244 @@
-//! The training loop, and the adapter folder that it leaves.
+//! The training loop.
 
-use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use burn::optim::{AdamWConfig, GradientsParams};
-use burn::tensor::Tensor;
-use fulmen_data::{DataError, Dataset, TrainedOn};
-use fulmen_decision::DecisionFile;
-use fulmen_engine::{Package, Progress};
-use fulmen_formats::stored::Stored;
-use fulmen_formats::{FormatError, StagedFolder};
-use fulmen_kernels::{Ops, to_vec};
-use fulmen_models::{Adapter, AdapterConfig, LoraPair, TextModel};
-use rand::SeedableRng;
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::seq::SliceRandom;
-use serde::Serialize;
+use fulmen_decision::first_maximum;
+use fulmen_engine::{Progress, log};
+use fulmen_formats::stored::MadeFrom;
+use fulmen_kernels::Ops;
+use fulmen_models::{Parameters, TextModel};
 
-use crate::settings::rate_factor;
-use crate::{Example, Settings, loss};
+use crate::corpus::{Pick, lines};
+use crate::estimate::Sizes;
+use crate::history::{Event, History, Step, Validation};
+use crate::optimizer::{Optimizer, norm};
+use crate::passes::{learn, passes, tokens};
+use crate::resume::Workspace;
+use crate::validation::Validator;
+use crate::{Job, Method, Output, Summary, TrainError};
 
-const MAX_GRADIENT_NORM: f32 = 1.0;
-/// The reported loss is the mean of this many steps.
-const LOSS_WINDOW: usize = 20;
+/// How often a run validates and looks for a collapse, unless it is told.
+const USUAL_CHECKS: usize = 5;
 
-/// Why training did not finish.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum TrainError {
-    #[error(transparent)]
-    File(#[from] FormatError),
-    #[error(transparent)]
-    Data(#[from] DataError),
-    #[error("{0}")]
-    Settings(String),
-    #[error(
-        "the loss or its gradient is not finite at step {0}; lower the learning rate, or check whether the weights are damaged"
-    )]
-    NotFinite(usize),
+pub struct Trainer<'a> {
+    job: &'a Job<'a>,
+    output: &'a Output<'a>,
+    made_from: &'a MadeFrom,
+    workspace: Option<Workspace>,
+    validator: Option<Validator>,
+    sizes: Sizes,
+    model: TextModel,
+    optimizer: Optimizer,
+    history: History,
+    /// The parameters at the best validation; empty before the first.
+    best: Parameters,
+    /// When the last step ended, or else the run began.
+    clock: Instant,
 }
 
-/// What a finished run reports.
-#[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Summary {
-    pub questions: usize,
-    pub steps: usize,
-    pub learning_rate: f64,
-    /// The mean over the last steps.
-    pub loss: f32,
-    pub seconds: f64,
-}
-
-/// Fine-tunes the package's model on `data`, and writes an adapter folder at `out`.
-pub fn train(
-    package: &Package,
-    ops: &Ops,
-    mut data: Dataset,
-    settings: &Settings,
-    out: &Path,
-    overwrite: bool,
-) -> Result<Summary, TrainError> {
-    settings.validate().map_err(TrainError::Settings)?;
-    package.check_outside(out)?;
-    // Made twice, so that a bad `out` fails now and an interrupted run leaves nothing.
-    drop(StagedFolder::new(out, overwrite)?);
-    data.truncate(settings.max_questions.unwrap_or(usize::MAX));
-    let rows = examples(&data, package)?;
-    let mut made_from = package.made_from()?;
-    made_from.insert("train_data_sha256".into(), data.sha256.clone());
-    made_from.insert("train_settings".into(), serde_json::json!(settings).to_string());
-
-    let earlier = package.adapter.as_ref().map(|(_, folder)| TrainedOn::in_folder(folder)).transpose()?;
-    let mut trained_on = earlier.flatten().unwrap_or_default();
-    trained_on.add(&data);
-
-    let mut random = Xoshiro256PlusPlus::seed_from_u64(settings.seed);
-    let mut model = TextModel::load(&package.checkpoint, ops);
-    let mut adapter = starting_adapter(package, &mut model, settings, &mut random)?;
-    model.attach(&adapter, true);
-    let peak_rate = settings.peak_rate(package.checkpoint.config().hidden_size);
-    // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
-    let (mut model, summary) = rayon::scope(|_| optimize(model, &rows, settings, peak_rate, &mut random))?;
-    adapter
-        .pairs
-        .extend(model.linears().filter_map(|linear| Some((linear.name().to_owned(), linear.lora_pair()?))));
-
-    let folder = StagedFolder::new(out, overwrite)?;
-    adapter.save(folder.path(), package.checkpoint.prefix())?;
-    // The loss was taken one-way at temperature 1, so the base's calibration no longer holds.
-    let decision = DecisionFile::new(package.decision.name.clone(), package.decision.contract.clone());
-    DecisionFile { made_from, profile: package.decision.profile.clone(), ..decision }
-        .save(&folder.path().join(DecisionFile::FILE))?;
-    trained_on.save(&folder.path().join(TrainedOn::FILE))?;
-    folder.commit(AdapterConfig::FILE)?;
-    Ok(summary)
-}
-
-/// Each row's questions.
-fn examples(data: &Dataset, package: &Package) -> Result<Vec<Vec<Example>>, DataError> {
-    let rows = data.rows.iter().zip(data.prompts(&package.prompter)?).map(|(row, prompts)| {
-        let questions = row.request.questions.iter().zip(&row.golds);
-        let targets = questions.map(|(question, gold)| gold.distribution(question.options.len()));
-        prompts.into_iter().zip(targets).map(|(prompt, target)| Example { prompt, target }).collect()
-    });
-    Ok(rows.collect())
-}
-
-/// The package's own adapter if it has one, and a side path that changes nothing on every other linear layer.
-fn starting_adapter(
-    package: &Package,
-    model: &mut TextModel,
-    settings: &Settings,
-    random: &mut Xoshiro256PlusPlus,
-) -> Result<Adapter, TrainError> {
-    let rank = settings.rank.unwrap_or(Settings::USUAL_RANK);
-    let alpha = settings.alpha.unwrap_or(2.0 * rank as f32);
-    let config = AdapterConfig { base: None, revision: None, rank, alpha, use_rslora: false, targets: None };
-    let mut adapter =
-        package.adapter.as_ref().map_or(Adapter { config, pairs: [].into() }, |(own, _)| own.clone());
-    let AdapterConfig { rank, alpha, .. } = adapter.config;
-    if settings.rank.is_some_and(|asked| asked != rank) || settings.alpha.is_some_and(|asked| asked != alpha)
-    {
-        let reason = format!(
-            "the adapter being continued has rank {rank} and alpha {alpha}; leave those settings out"
-        );
-        return Err(TrainError::Settings(reason));
-    }
-    (adapter.config.base, adapter.config.revision) =
-        (Some(package.base.reference.clone()), package.base.revision.clone());
-    for linear in model.linears() {
-        adapter
-            .pairs
-            .entry(linear.name().into())
-            .or_insert_with(|| LoraPair::fresh(linear.dims(), rank, random));
-    }
-    Ok(adapter)
-}
-
-fn optimize(
-    mut model: TextModel,
-    rows: &[Vec<Example>],
-    settings: &Settings,
-    peak_rate: f64,
-    random: &mut Xoshiro256PlusPlus,
-) -> Result<(TextModel, Summary), TrainError> {
-    let questions: usize = rows.iter().map(Vec::len).sum();
-    let steps = settings.epochs * questions.div_ceil(settings.batch);
-    // PyTorch's epsilon; Burn's default is a thousand times larger.
-    let mut optimizer = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.0).init();
-    let (progress, started) = (Progress::steps("training", steps), Instant::now());
-    let (mut losses, mut recent_loss) = (Vec::new(), 0.0);
-    let mut order: Vec<&Vec<Example>> = rows.iter().collect();
-    for _ in 0..settings.epochs {
-        // Rows are shuffled whole: questions about one record then share it within a step.
-        order.shuffle(random);
-        let examples: Vec<&Example> = order.iter().copied().flatten().collect();
-        for batch in examples.chunks(settings.batch) {
-            let step = losses.len();
-            let loss = loss(&model, batch);
-            let mut gradients = GradientsParams::from_grads(loss.backward(), &model);
-            let (loss, norm) = (to_vec(loss)[0], clip(&mut gradients, &mut model));
-            if !(loss.is_finite() && norm.is_finite()) {
-                return Err(TrainError::NotFinite(step + 1));
+impl<'a> Trainer<'a> {
+    pub fn start(
+        job: &'a mut Job,
+        ops: &Ops,
+        made_from: &'a MadeFrom,
+        mut workspace: Option<Workspace>,
+        output: &'a Output,
+    ) -> Result<Self, TrainError> {
+        let (clock, mut model) = (Instant::now(), job.target.start(job.package, ops, job.settings.seed));
+        let (mut optimizer, mut history, mut best) =
+            (Optimizer::new(job.settings, &model), History::default(), Parameters::new());
+        let saved = workspace
+            .as_mut()
+            .map(|workspace| workspace.load(made_from, &model.parameters(), ops, output.overwrite));
+        if let Some((earlier, [values, first, second, kept])) = saved.transpose()?.flatten() {
+            log(format_args!("going on after step {} of {}", earlier.done(), job.steps));
+            (model, optimizer.moments, history, best) =
+                (model.with_parameters(&values), [first, second], earlier, kept);
+        }
+        let mut validator = job
+            .validation
+            .as_ref()
+            .map(|data| Validator::new(data, job.package, job.settings))
+            .transpose()?;
+        if job.settings.method == Method::LabelRows {
+            job.corpus.cache_hidden_states(&model, output.is_stopped);
+            if (output.is_stopped)() {
+                return Err(TrainError::Interrupted { step: history.done(), steps: job.steps, folder: None });
             }
-            model = optimizer.step(peak_rate * rate_factor(step, steps), model, gradients);
-            losses.push(loss);
-            let window = &losses[losses.len().saturating_sub(LOSS_WINDOW)..];
-            recent_loss = window.iter().sum::<f32>() / window.len() as f32;
-            progress.note(format!("loss {recent_loss:.3}"));
+            validator.iter_mut().for_each(|validator| validator.cache_hidden_states(&model));
+        }
+        Ok(Self {
+            sizes: Sizes::of(&job.package.checkpoint),
+            job,
+            output,
+            made_from,
+            workspace,
+            validator,
+            model,
+            optimizer,
+            history,
+            best,
+            clock,
+        })
+    }
+
+    fn peak_rate(&self) -> f64 {
+        self.job.settings.peak_rate(self.job.package.checkpoint.config().hidden_size)
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        self.job.settings.patience.is_some_and(|patience| self.history.since_best() >= patience)
+    }
+
+    /// Takes the remaining steps, and returns the model to keep.
+    pub fn finish(mut self) -> Result<(TextModel, History, Summary, Option<Workspace>), TrainError> {
+        let (Job { corpus, settings, steps, .. }, resumed_at) = (self.job, self.history.done());
+        let (progress, mut saved) = (Progress::steps("training", *steps), Instant::now());
+        progress.start_at(resumed_at);
+        if resumed_at == 0 {
+            self.validate()?;
+        }
+        let interval = settings.validate_every.unwrap_or(steps.div_ceil(USUAL_CHECKS));
+        let plan = (0..settings.epoch_count())
+            .flat_map(|epoch| corpus.steps(epoch).into_iter().map(move |picks| (epoch, picks)));
+        for (step, (epoch, picks)) in (1..).zip(plan).skip(resumed_at) {
+            let speed = self.step(step, epoch, &picks)?;
+            if step % interval == 0 || step == *steps {
+                self.validate()?;
+                self.history
+                    .warnings()
+                    .iter()
+                    .filter(|_| step < *steps)
+                    .for_each(|warning| progress.log(format_args!("notice: at step {step}, {warning}")));
+            }
+            let scores = self.history.validations().last().map(|last| {
+                format!(", validation NLL {:.3} and accuracy {:.3}", last.overall.nll, last.overall.accuracy)
+            });
+            progress.note(format!(
+                "loss {:.3}, {speed:.1} questions/s{}",
+                self.history.recent_loss(),
+                scores.unwrap_or_default()
+            ));
             progress.advance(1);
+            if step == *steps || self.is_out_of_patience() {
+                break;
+            }
+            let is_stopped = (self.output.is_stopped)();
+            if is_stopped || saved.elapsed() >= Duration::from_secs(settings.checkpoint_seconds) {
+                let [first, second] = &self.optimizer.moments;
+                self.workspace.iter().try_for_each(|workspace| {
+                    workspace.save(
+                        self.made_from,
+                        &self.history,
+                        [&self.model.parameters(), first, second, &self.best],
+                    )
+                })?;
+                saved = Instant::now();
+            }
+            if is_stopped {
+                return Err(TrainError::Interrupted {
+                    step,
+                    steps: *steps,
+                    folder: self.workspace.map(|workspace| workspace.folder.clone()),
+                });
+            }
+        }
+        let summary = self.summary(resumed_at);
+        let model = if self.best.is_empty() { self.model } else { self.model.with_parameters(&self.best) };
+        Ok((model, self.history, summary, self.workspace))
+    }
+
+    /// Returns the questions a second.
+    fn step(&mut self, step: usize, epoch: usize, picks: &[Pick]) -> Result<f64, TrainError> {
+        let Job { corpus, settings, steps, .. } = self.job;
+        let mut examples = corpus.examples(picks);
+        examples.iter_mut().for_each(|example| example.weight /= picks.len() as f64);
+        let (mut gradients, mut loss, mut logits, mut total) = (Parameters::new(), 0.0, Vec::new(), 0);
+        for pass in passes(&examples, settings.pass_tokens) {
+            let tokens = tokens(None, pass);
+            let (part, answers) =
+                learn(&self.model, pass, self.sizes.recomputes(settings, tokens), &mut gradients);
+            (loss, total) = (loss + part, total + tokens);
+            logits.extend(answers);
+        }
+        let gradient_norm = norm(&gradients);
+        if !(loss.is_finite() && gradient_norm.is_finite()) {
+            return Err(self.not_finite(
+                step,
+                &format!("the rows at line {}", lines(picks.iter().map(|pick| &corpus.rows[pick.row]))),
+            ));
+        }
+        let learning_rate = self.peak_rate() * settings.rate_factor(step - 1, *steps);
+        let values =
+            self.optimizer.step(self.model.parameters(), gradients, gradient_norm, learning_rate, step - 1);
+        self.model = self.model.clone().with_parameters(&values);
+
+        for ((&pick, example), logits) in picks.iter().zip(&examples).zip(logits) {
+            self.history.note_answer(
+                corpus.kind(pick),
+                first_maximum(&logits),
+                first_maximum(&example.target),
+            );
+        }
+        let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
+        self.record(Event::Step(Step {
+            step,
+            epoch: epoch + 1,
+            loss,
+            gradient_norm,
+            learning_rate,
+            questions: picks.len(),
+            tokens: total,
+            seconds,
+        }))?;
+        Ok(picks.len() as f64 / seconds)
+    }
+
+    fn not_finite(&self, step: usize, rows: &str) -> TrainError {
+        let cause = match self.job.package.check_finite() {
+            Err(error) => error.to_string(),
+            Ok(()) if self.history.done() == 0 => format!(
+                "the model fails on {rows} before any training; check whether its weights are damaged"
+            ),
+            Ok(()) => format!("it diverged, on {rows}; lower the learning rate from {:e}", self.peak_rate()),
+        };
+        TrainError::NotFinite { step, cause }
+    }
+
+    fn validate(&mut self) -> Result<(), TrainError> {
+        let (Some(validator), step, started) = (&self.validator, self.history.done(), Instant::now()) else {
+            return Ok(());
+        };
+        let scores =
+            validator.score(&self.model).ok_or_else(|| self.not_finite(step, "the validation rows"))?;
+        self.record(Event::Validation(Validation::new(step, scores)))?;
+        if step > 0 && self.history.since_best() == 0 {
+            self.best = self.model.parameters();
+        }
+        self.clock += started.elapsed();
+        Ok(())
+    }
+
+    fn record(&mut self, event: Event) -> Result<(), TrainError> {
+        self.workspace.iter_mut().try_for_each(|workspace| workspace.log([&event]))?;
+        self.history.events.push(event);
+        Ok(())
+    }
+
+    fn summary(&self, resumed_at: usize) -> Summary {
+        let (history, seconds) = (&self.history, self.history.steps().map(|step| step.seconds).sum());
+        Summary {
+            method: self.job.settings.method,
+            questions: self.job.questions,
+            steps: history.done(),
+            learning_rate: self.peak_rate(),
+            loss: history.recent_loss(),
+            seconds,
+            questions_per_second: history.steps().map(|step| step.questions as f64).sum::<f64>() / seconds,
+            best_step: history.best().map(|best| best.step),
+            stopped_early: history.done() < self.job.steps,
+            resumed_at: Some(resumed_at).filter(|&step| step > 0),
+            warnings: history.warnings(),
         }
     }
-    let seconds = started.elapsed().as_secs_f64();
-    Ok((model, Summary { questions, steps, learning_rate: peak_rate, loss: recent_loss, seconds }))
-}
-
-/// Scales all gradients down together, and returns their norm before that. Burn clips each on its own.
-fn clip(gradients: &mut GradientsParams, model: &mut TextModel) -> f32 {
-    let ids: Vec<_> = model
-        .linears()
-        .flat_map(|linear| linear.lora_parameters().map(|pair| pair.map(|p| p.id)))
-        .flatten()
-        .collect();
-    let tensors: Vec<_> = ids.into_iter().filter_map(|id| Some((id, gradients.remove::<2>(id)?))).collect();
-    let squares = tensors.iter().map(|(_, gradient)| gradient.clone().square().sum()).collect();
-    let norm = to_vec(Tensor::cat(squares, 0).sum())[0].sqrt();
-    let scale = (MAX_GRADIENT_NORM / norm).min(1.0);
-    tensors.into_iter().for_each(|(id, gradient)| gradients.register(id, gradient * scale));
-    norm
 }

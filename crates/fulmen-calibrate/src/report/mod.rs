@@ -2,7 +2,7 @@
 
 mod chart;
 
-use fulmen_data::{Read, Reads};
+use fulmen_data::{Read, Reads, ReadsHeader};
 use fulmen_decision::{QuestionType, TEMPERATURE_RANGE};
 use minijinja::{Environment, Value, context};
 use serde::Serialize;
@@ -16,6 +16,7 @@ use chart::{Axis, Chart};
 pub const FORMAT: &str = "fulmen-report";
 const MISTAKES_SHOWN: usize = 15;
 const CURVE_POINTS: usize = 200;
+const MARKED_POINTS: usize = 30;
 
 /// Some reads at some temperatures, with a style and a name.
 type Side<'a> = (&'static str, &'a str, Vec<(&'a Read, f64)>);
@@ -39,7 +40,7 @@ pub fn of_fits(reads: &Reads, findings: &[Finding], fits: &[Fit], policies: &[Po
         context! { fit, charts }
     });
     render(
-        reads,
+        &reads.header,
         findings,
         context! { title => "Calibration", fits, policies, sections => Vec::from_iter(sections) },
     )
@@ -73,20 +74,52 @@ pub fn of_scores(
     let (mistakes, against) =
         (evaluation.commonest_mistakes(MISTAKES_SHOWN), other.map(|(_, against)| against));
     render(
-        reads,
+        &reads.header,
         findings,
         context! { title => "Evaluation", evaluation, mistakes, against, sections => Vec::from_iter(sections) },
     )
 }
 
-fn render(reads: &Reads, findings: &[Finding], page: impl Serialize) -> String {
+/// A named line of `[step, value]` points.
+pub type Curve = (String, Vec<[f64; 2]>);
+
+/// The page of `fulmen train`: a chart for each title, with up to four lines.
+pub fn of_training(
+    header: &ReadsHeader,
+    lead: &str,
+    warnings: &[String],
+    charts: &[(&'static str, Vec<Curve>)],
+) -> String {
+    let charts = charts.iter().filter(|(_, curves)| !curves.is_empty()).map(|(title, curves)| {
+        let range = |axis: usize| {
+            let values = curves.iter().flat_map(|(_, points)| points).map(|point| point[axis]);
+            values.fold([f64::INFINITY, 0.0], |[least, most], value| [value.min(least), value.max(most)])
+        };
+        let mut chart = Chart::new(
+            title,
+            [Axis::linear("step", [0.0, range(0)[1].max(5.0)]), Axis::linear("", range(1))],
+        );
+        for (style, (name, points)) in ["curve", "after", "before", "third"].into_iter().zip(curves) {
+            let marks = points
+                .iter()
+                .filter(|_| points.len() <= MARKED_POINTS)
+                .map(|[step, value]| (2.5, format!("step {step}: {value:.3}")));
+            chart.line(style, name, points.iter().copied(), marks.collect());
+        }
+        chart
+    });
+    let findings = Vec::from_iter(warnings.iter().map(|message| context! { message }));
+    render(header, findings, context! { title => "Training", lead, curves => Vec::from_iter(charts) })
+}
+
+fn render(header: &ReadsHeader, findings: impl Serialize, page: impl Serialize) -> String {
     let mut environment = Environment::new();
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.add_filter("fixed", |number: f64, digits: usize| format!("{number:.digits$}"));
     environment.add_filter("signed", |number: f64| format!("{number:+.3}"));
     environment.add_filter("percent", |share: f64| format!("{:.1}%", 100.0 * share));
-    let values = context! { header => reads.header, findings, version => env!("CARGO_PKG_VERSION"), format => FORMAT, ..Value::from_serialize(page) };
+    let values = context! { header, findings, version => env!("CARGO_PKG_VERSION"), format => FORMAT, ..Value::from_serialize(page) };
     // The name's ending turns on escaping, for every value.
     environment
         .render_named_str("page.html", include_str!("page.html"), values)

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use fulmen_decision::{Prompt, Prompter, QuestionType};
+use fulmen_decision::{Prompt, Prompter, QuestionType, Request, RequestError};
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::MadeFrom;
 use indexmap::IndexSet;
@@ -178,15 +178,28 @@ impl Dataset {
 
     /// Each row's prompts. A row that the model cannot take fails the whole file.
     pub fn prompts(&self, prompter: &Prompter) -> Result<Vec<Vec<Prompt>>, DataError> {
-        let prompts = |row: &Row| prompter.prompts(&row.request).map_err(|error| error.to_string());
-        Faults::sift(&self.path, self.rows.iter().map(|row| (row.line, prompts(row))), None)
+        self.render(|request| prompter.prompts(request))
     }
 
-    /// Leaves out the rows that the model cannot take, with a notice.
-    pub fn without_unfit(mut self, prompter: &Prompter) -> Result<Self, DataError> {
-        let tried = self.rows.drain(..).map(|row| {
-            (row.line, prompter.prompts(&row.request).map(|_| row).map_err(|error| error.to_string()))
-        });
+    /// What `render` makes of each row. One that it refuses fails the whole file.
+    pub fn render<T>(
+        &self,
+        render: impl Fn(&Request) -> Result<T, RequestError>,
+    ) -> Result<Vec<T>, DataError> {
+        let tried =
+            self.rows.iter().map(|row| (row.line, render(&row.request).map_err(|error| error.to_string())));
+        Faults::sift(&self.path, tried, None)
+    }
+
+    /// Leaves out the rows that `render` refuses, with a notice.
+    pub fn without_unfit<T>(
+        mut self,
+        render: impl Fn(&Request) -> Result<T, RequestError>,
+    ) -> Result<Self, DataError> {
+        let tried = self
+            .rows
+            .drain(..)
+            .map(|row| (row.line, render(&row.request).map(|_| row).map_err(|error| error.to_string())));
         self.rows = Faults::sift(&self.path, tried, Some(&mut self.notices))?;
         self.filled()
     }

@@ -1,4 +1,4 @@
-use burn::module::Module;
+use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use burn::tensor::activation::{log_sigmoid, sigmoid};
 use fulmen_kernels::{Activation, DeltaInputs};
@@ -9,6 +9,7 @@ use crate::pass::{LayerPass, LayerState};
 
 /// Under the root of a query's or key's squared length. It is fixed, and not the config's epsilon.
 const LENGTH_EPSILON: f32 = 1e-6;
+const RATES: &str = "linear_attn.A_log";
 
 #[derive(Debug, Module)]
 pub(crate) struct GatedDeltaNet {
@@ -16,11 +17,12 @@ pub(crate) struct GatedDeltaNet {
     in_proj_z: Linear,
     in_proj_a: Linear,
     in_proj_b: Linear,
-    /// `[kernel, channels]`
-    conv1d: Tensor<2>,
-    /// `-exp(A_log)`
-    rates: Tensor<1>,
-    dt_bias: Tensor<1>,
+    /// `[channels, 1, kernel]`
+    conv1d: Param<Tensor<3>>,
+    /// `-exp(A_log)`, as GGUF stores it, or `A_log` itself while it is trained.
+    rates: Param<Tensor<1>>,
+    has_log_rates: bool,
+    dt_bias: Param<Tensor<1>>,
     q_norm: RmsNorm,
     k_norm: RmsNorm,
     norm: RmsNorm,
@@ -31,9 +33,6 @@ pub(crate) struct GatedDeltaNet {
 
 impl GatedDeltaNet {
     pub fn load(loader: &Loader, config: DeltaNetConfig) -> Self {
-        let by_channel = loader.values("linear_attn.conv1d.weight");
-        let by_tap =
-            (0..config.conv_kernel).flat_map(|tap| by_channel[tap..].iter().step_by(config.conv_kernel));
         // Dividing by the length is an RMS norm whose gain and epsilon are scaled by the head's size.
         let size = config.key_dim as f32;
         let to_length =
@@ -43,12 +42,16 @@ impl GatedDeltaNet {
             in_proj_z: loader.linear("linear_attn.in_proj_z"),
             in_proj_a: loader.linear("linear_attn.in_proj_a"),
             in_proj_b: loader.linear("linear_attn.in_proj_b"),
-            conv1d: loader.ops.tensor(
-                by_tap.copied().collect(),
-                [config.conv_kernel, by_channel.len() / config.conv_kernel],
-            ),
-            rates: loader.vector("linear_attn.A_log"),
-            dt_bias: loader.vector("linear_attn.dt_bias"),
+            conv1d: loader.parameter("linear_attn.conv1d.weight"),
+            rates: match loader.trained {
+                Some(_) => loader.parameter_of(
+                    RATES,
+                    loader.checkpoint.matrix(&format!("{}{RATES}", loader.prefix)).to_f32(),
+                ),
+                None => loader.parameter(RATES),
+            },
+            has_log_rates: loader.trained.is_some(),
+            dt_bias: loader.parameter("linear_attn.dt_bias"),
             q_norm: to_length(size.sqrt().recip()),
             k_norm: to_length(1.0),
             norm: loader.norm("linear_attn.norm"),
@@ -66,14 +69,16 @@ impl GatedDeltaNet {
             _ => (None, None),
         };
         let projected = self.in_proj_qkv.forward(input.clone(), ops);
-        let (mixed, history) = ops.causal_conv_silu(projected, &self.conv1d, history, pass.tree);
-        let step = self.in_proj_a.forward(input.clone(), ops) + self.dt_bias.clone().unsqueeze();
+        let taps = self.conv1d.val().flatten(1, 2).transpose();
+        let (mixed, history) = ops.causal_conv_silu(projected, &taps, history, pass.tree);
+        let step = self.in_proj_a.forward(input.clone(), ops) + self.dt_bias.val().unsqueeze();
         let softplus = -log_sigmoid(-step);
+        let rates = if self.has_log_rates { -self.rates.val().exp() } else { self.rates.val() };
         let inputs = DeltaInputs {
             query: self.q_norm.forward(mixed.clone().narrow(1, 0, keys), ops),
             key: self.k_norm.forward(mixed.clone().narrow(1, keys, keys), ops),
             value: mixed.narrow(1, 2 * keys, self.config.value_width()),
-            log_decay: softplus * self.rates.clone().unsqueeze(),
+            log_decay: softplus * rates.unsqueeze(),
             beta: sigmoid(self.in_proj_b.forward(input.clone(), ops)),
         };
         let (recalled, memory) = ops.delta_rule(inputs, self.config.key_dim, memory, pass.tree);

@@ -8,7 +8,7 @@ use ndarray::Array2;
 
 use crate::LoraPair;
 
-/// A frozen weight of any kind, with an optional LoRA side path: the model's only trainable parameters.
+/// A weight of any kind, with an optional LoRA side path.
 #[derive(Debug, Module)]
 pub struct Linear {
     name: String,
@@ -16,6 +16,8 @@ pub struct Linear {
     dims: [usize; 2],
     #[module(skip)]
     weight: Weight,
+    /// Takes the place of `weight` while all weights are trained.
+    trained: Option<Param<Tensor<2>>>,
     lora: Option<Lora>,
     #[module(skip)]
     observer: Option<Arc<Mutex<InputSums>>>,
@@ -38,8 +40,10 @@ struct Lora {
 }
 
 impl Linear {
-    pub(super) fn new(name: String, matrix: Matrix, ops: &Ops) -> Self {
-        Self { name, dims: matrix.dims(), weight: ops.weight(matrix), lora: None, observer: None }
+    pub(super) fn new(name: String, matrix: Matrix, trained: Option<Param<Tensor<2>>>, ops: &Ops) -> Self {
+        let (dims, weight) =
+            (matrix.dims(), if trained.is_some() { Weight::Packed(matrix) } else { ops.weight(matrix) });
+        Self { name, dims, weight, trained, lora: None, observer: None }
     }
 
     pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
@@ -48,6 +52,9 @@ impl Linear {
             let mut sums = observer.lock().expect("nothing panics under this lock");
             sums.squares.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
             sums.tokens += input.dims()[0];
+        }
+        if let Some(weight) = &self.trained {
+            return ops.trained_linear(input, weight.val());
         }
         let side = self.lora.as_ref().map(|lora| LowRank {
             down: lora.lora_a.val(),
@@ -74,7 +81,7 @@ impl Linear {
     }
 
     /// Adds a side path, or replaces the one there is.
-    pub fn attach(&mut self, pair: &LoraPair, scale: f32, ops: &Ops, trainable: bool) {
+    pub(crate) fn attach(&mut self, pair: &LoraPair, scale: f32, ops: &Ops, trainable: bool) {
         let parameter = |values: &Array2<f32>| {
             let tensor = ops.tensor(values.iter().copied().collect(), values.dim().into());
             Param::from_tensor(if trainable { tensor.autodiff() } else { tensor })
@@ -83,7 +90,7 @@ impl Linear {
     }
 
     /// The side path's parameters: `down`, then `up`.
-    pub fn lora_parameters(&self) -> Option<[&Param<Tensor<2>>; 2]> {
+    pub(crate) fn lora_parameters(&self) -> Option<[&Param<Tensor<2>>; 2]> {
         self.lora.as_ref().map(|lora| [&lora.lora_a, &lora.lora_b])
     }
 

@@ -19,7 +19,7 @@ const SET_ASIDE_PREFIXES: [&str; 5] =
     ["model.visual.", "model.vision_tower.", "model.embed_vision.", "mtp.", "model.mtp."];
 
 /// One safetensors file of a checkpoint. FP8 scales are part of their weights, and are not listed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Shard {
     pub file_name: String,

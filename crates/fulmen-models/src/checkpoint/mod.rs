@@ -1,5 +1,6 @@
 //! A model's weights, mapped and checked against its configuration.
 
+mod changed;
 mod folder;
 mod folder_config;
 mod fp8;
@@ -16,7 +17,7 @@ pub use folder_config::{FolderConfig, prediction_head_name};
 
 use crate::architectures::{ROPE_DIVISORS, qwen3_5};
 use crate::error::TensorFault;
-use crate::plan::Conversion;
+use crate::plan::{Conversion, EMBEDDING, HEAD};
 use crate::{ModelConfig, ModelError, TensorSpec};
 
 /// Where a checkpoint's tensors came from.
@@ -139,6 +140,7 @@ impl Checkpoint {
     pub(crate) fn module_shape(&self, module: &str) -> Option<Vec<usize>> {
         let name = format!("{module}.weight");
         match (text_name(&name), self.origin()) {
+            _ if name == HEAD => Some(self.tensors[EMBEDDING].0.shape.clone()),
             (Some(name), _) => {
                 Some(self.tensors.get(name).filter(|_| name.starts_with("layers."))?.0.shape.clone())
             }

@@ -1,6 +1,7 @@
 //! The `fulmen` command.
 
 mod commands;
+mod interrupts;
 mod model_args;
 mod output;
 mod profile_args;
@@ -36,8 +37,8 @@ struct Cli {
 enum Command {
     /// Train, calibrate and export as a recipe says; finished stages are not redone
     Run(run::Args),
-    /// Fine-tune a LoRA adapter on labelled rows
-    Train(train::Args),
+    /// Fine-tune on labelled rows: a LoRA adapter, all weights, or the label rows alone
+    Train(Box<train::Args>),
     /// Divide labelled rows into parts, keeping groups together
     Split(split::Args),
     /// Store raw logits for labelled rows, from a model, a server or other files

@@ -28,6 +28,8 @@ pub struct Recipe {
 #[serde(deny_unknown_fields)]
 pub struct DataFiles {
     pub train: Option<PathBuf>,
+    pub replay: Option<PathBuf>,
+    pub validation: Option<PathBuf>,
     pub calibration: Option<PathBuf>,
     pub test: Option<PathBuf>,
     pub questions: Option<PathBuf>,
@@ -42,9 +44,11 @@ impl Recipe {
         recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         recipe.export.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let DataFiles { train, calibration, test, questions, .. } = &mut recipe.data;
+        let DataFiles { train, replay, validation, calibration, test, questions, .. } = &mut recipe.data;
         for file in [
             train,
+            replay,
+            validation,
             calibration,
             test,
             questions,

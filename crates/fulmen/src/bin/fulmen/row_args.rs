@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_data::{Dataset, RowOptions};
+use fulmen_decision::{Request, RequestError};
 use fulmen_engine::{Package, log};
+use fulmen_train::Rows;
 
 use crate::output::notice;
 use crate::recipe::DataFiles;
@@ -42,10 +44,30 @@ impl RowArgs {
         Ok(data)
     }
 
-    /// With `--skip-bad`, also leaves out the rows that the model cannot take.
-    pub fn suit(&self, mut data: Dataset, package: &Package) -> Result<Dataset> {
+    /// With `--skip-bad`, also leaves out the rows that the model cannot take whole.
+    pub fn suit(&self, data: Dataset, package: &Package) -> Result<Dataset> {
+        self.sift(data, |request| package.prompter.prompts(request))
+    }
+
+    /// The same, but rows that are trained on may be cut.
+    pub fn suit_training(&self, rows: Rows, package: &Package) -> Result<Rows> {
+        let cut = |data| {
+            self.sift(data, |request| package.prompter.served_prompts(request, &package.profile.values))
+        };
+        Ok(Rows {
+            train: cut(rows.train)?,
+            replay: rows.replay.map(cut).transpose()?,
+            validation: self.suit_any(rows.validation, package)?,
+        })
+    }
+
+    fn sift<T>(
+        &self,
+        mut data: Dataset,
+        render: impl Fn(&Request) -> Result<T, RequestError>,
+    ) -> Result<Dataset> {
         if self.skip_bad {
-            data = data.without_unfit(&package.prompter)?;
+            data = data.without_unfit(render)?;
             data.notices.drain(..).for_each(notice);
         }
         Ok(data)

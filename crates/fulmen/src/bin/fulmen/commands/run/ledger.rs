@@ -9,7 +9,7 @@ use fulmen_engine::log;
 use fulmen_formats::manifest::Verdict;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, Manifest, StagedFolder, sha256, sha256_files};
-use fulmen_models::{Adapter, AdapterConfig};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint};
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "run.json";
@@ -80,13 +80,18 @@ impl Ledger {
     }
 }
 
-/// The hash of a file, of an adapter's files, or of a release's manifest if the release still matches it.
+/// The hash of a file, of a trained model's files, or of a release's manifest if the release still matches it.
 fn content_hash(path: &Path) -> Result<String, FormatError> {
     if path.join(Manifest::FILE).exists() {
         if Manifest::open(path)?.verify(path)?.iter().any(|check| check.status != Verdict::Ok) {
             return Err(FormatError::invalid(path, "the release differs from its manifest"));
         }
         return sha256_files(&[path.join(Manifest::FILE)]);
+    }
+    if Checkpoint::has_weights(path) {
+        let weights =
+            Checkpoint::open_folder(path).map_err(|error| FormatError::invalid(path, error))?.files();
+        return sha256_files(&[weights, vec![path.join(DecisionFile::FILE)]].concat());
     }
     if path.is_dir() {
         let files = [Adapter::WEIGHTS, AdapterConfig::FILE, DecisionFile::FILE];

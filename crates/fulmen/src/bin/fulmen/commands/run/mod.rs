@@ -11,15 +11,15 @@ use fulmen_export::{Plan, Rows};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Manifest, sha256_files, write_atomically};
 use fulmen_kernels::Ops;
-use fulmen_train::train;
+use fulmen_train::Job;
 use serde_json::{Value, json};
 
 use super::serve::ServerArgs;
-use crate::commands;
 use crate::model_args::{DeviceArg, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
+use crate::{commands, interrupts};
 use ledger::Ledger;
 
 #[derive(clap::Args)]
@@ -80,6 +80,7 @@ impl Args {
         let open = |path: Option<PathBuf>| row_args.open_any(path.as_deref());
         let (train_rows, calibration_rows, test_rows) =
             (open(data.train)?, open(data.calibration)?, open(data.test)?);
+        let (replay, validation) = (open(data.replay)?, open(data.validation)?);
 
         // Whatever can fail quickly is tried before the long stages.
         let (ops, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
@@ -87,8 +88,10 @@ impl Args {
         let overrides = OverrideArgs { contract, calibration, ..Default::default() };
         let package = overrides.open(&model)?;
         let suit = |rows| row_args.suit_any(rows, &package);
-        let (train_rows, calibration_rows, test_rows) =
-            (suit(train_rows)?, suit(calibration_rows)?, suit(test_rows)?);
+        let (calibration_rows, test_rows) = (suit(calibration_rows)?, suit(test_rows)?);
+        let train_rows = train_rows
+            .map(|train| row_args.suit_training(fulmen_train::Rows { train, replay, validation }, &package))
+            .transpose()?;
         let export_rows = Rows {
             gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
             calibration: calibration_rows.as_ref(),
@@ -99,17 +102,21 @@ impl Args {
         package.check_outside(&out)?;
         plan.check_rows()?;
         drop(plan);
-        let all_rows = [&test_rows, &calibration_rows, &train_rows].into_iter().flatten();
+        let all_rows = [&test_rows, &calibration_rows].into_iter().flatten();
         all_rows.clone().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
-        let example = all_rows.map(|rows| rows.rows[0].clone()).next();
+        let example =
+            all_rows.chain(train_rows.iter().map(|rows| &rows.train)).map(|rows| rows.rows[0].clone()).next();
 
         let base = Version { model, overrides, identity: json!((package.made_from()?, &package.decision)) };
         let mut tuned = base.clone();
         if let Some(rows) = train_rows {
-            let inputs = json!((&base.identity, &package.base.reference, &rows.sha256, &settings));
+            let hashes = [Some(&rows.train), rows.replay.as_ref(), rows.validation.as_ref()]
+                .map(|data| Some(&data?.sha256));
+            let inputs = json!((&base.identity, &package.base.reference, hashes, &settings));
             tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
-                let summary = train(&package, &ops, rows, &settings, path, true)?;
-                log(commands::train::report(&summary));
+                let job = Job::new(&package, &settings, rows)?;
+                job.notices().iter().for_each(notice);
+                log(commands::train::train(job, &package, &ops, path, true)?.text());
                 Ok(())
             })?);
         }
@@ -167,6 +174,7 @@ impl Args {
         sections.push(format!("Try it:\n{curl}\n"));
         result["curl"] = json!(curl);
         output.show(&result, sections.join("\n\n"))?;
+        interrupts::hand_over();
         self.server.serve(listener, move || Ok(vec![Decider::new(package, &ops)]))
     }
 }

@@ -1,18 +1,24 @@
 //! The text model: embedding, layers, final norm and head.
 
+mod training;
+
+use std::cell::RefCell;
+
 use burn::module::Module;
 use burn::tensor::Tensor;
-use fulmen_formats::Matrix;
+
 use fulmen_kernels::Ops;
 
 use crate::architectures::gemma4::GemmaLayer;
 use crate::architectures::llama::LlamaLayer;
 use crate::architectures::qwen3_5::QwenLayer;
-use crate::blocks::{Linear, Loader, RmsNorm};
+use crate::blocks::{Linear, Loader, RmsNorm, Table};
 use crate::config::Mixer;
 use crate::pass::LayerPass;
 use crate::plan::{EMBEDDING, HEAD};
 use crate::{Adapter, Architecture, Checkpoint, Input, State};
+pub(crate) use training::Names;
+pub use training::Parameters;
 
 #[derive(Debug, Module)]
 #[allow(clippy::large_enum_variant, reason = "all layers of a model are of one variant")]
@@ -22,28 +28,42 @@ enum Layer {
     Llama(LlamaLayer),
 }
 
+impl Layer {
+    fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
+        match self {
+            Self::Qwen3_5(layer) => layer.forward(hidden, pass),
+            Self::Gemma4(layer) => layer.forward(hidden, pass),
+            Self::Llama(layer) => layer.forward(hidden, pass),
+        }
+    }
+}
+
 /// One forward pass, for training and serving, on any device.
-///
-/// The embedding and the head stay in their file: a decision reads only a few of their rows.
 #[derive(Debug, Module)]
 pub struct TextModel {
-    #[module(skip)]
-    embed_tokens: Matrix,
+    embed_tokens: Table,
     embed_scale: f32,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    #[module(skip)]
-    lm_head: Matrix,
+    /// `None` if it is tied to the embedding.
+    lm_head: Option<Table>,
     softcap: Option<f32>,
     #[module(skip)]
     ops: Ops,
+    /// Of the parameters that are being trained.
+    #[module(skip)]
+    names: Names,
 }
 
 impl TextModel {
     /// Builds the model on a device.
     pub fn load(checkpoint: &Checkpoint, ops: &Ops) -> Self {
+        Self::build(checkpoint, ops, None)
+    }
+
+    fn build(checkpoint: &Checkpoint, ops: &Ops, trained: Option<&RefCell<Names>>) -> Self {
         let config = checkpoint.config();
-        let loader = |prefix: String| Loader { checkpoint, ops, prefix };
+        let loader = |prefix: String| Loader { checkpoint, ops, prefix, trained };
         let layers = config.layers.iter().enumerate().map(|(index, mixer)| {
             let loader = loader(format!("layers.{index}."));
             match (config.architecture, mixer) {
@@ -59,7 +79,7 @@ impl TextModel {
             }
         });
         Self {
-            embed_tokens: checkpoint.matrix(EMBEDDING).clone(),
+            embed_tokens: Table::new(checkpoint.matrix(EMBEDDING)),
             embed_scale: if config.architecture == Architecture::Gemma4 {
                 (config.hidden_size as f32).sqrt()
             } else {
@@ -67,9 +87,10 @@ impl TextModel {
             },
             layers: layers.collect(),
             norm: loader(String::new()).norm("norm"),
-            lm_head: checkpoint.matrix(if config.tie_word_embeddings { EMBEDDING } else { HEAD }).clone(),
+            lm_head: (!config.tie_word_embeddings).then(|| Table::new(checkpoint.matrix(HEAD))),
             softcap: config.final_logit_softcapping,
             ops: ops.clone(),
+            names: Names::new(),
         }
     }
 
@@ -87,19 +108,30 @@ impl TextModel {
         })
     }
 
-    /// Adds the adapter's side paths, which must have been checked against this model's checkpoint.
+    /// Adds the adapter's side paths, which must have been checked against this model's checkpoint. The head's is never trained.
     pub fn attach(&mut self, adapter: &Adapter, trainable: bool) {
-        let ops = self.ops.clone();
+        let (ops, scale, mut names) = (self.ops.clone(), adapter.config.scale(), Vec::new());
         for linear in self.linears() {
             if let Some(pair) = adapter.pair(linear.name()) {
-                linear.attach(pair, adapter.config.scale(), &ops, trainable);
+                linear.attach(pair, scale, &ops, trainable);
+                let halves = linear.lora_parameters().into_iter().flatten().zip(["lora_A", "lora_B"]);
+                names.extend(
+                    halves
+                        .map(|(parameter, half)| (parameter.id, format!("{}.{half}.weight", linear.name()))),
+                );
             }
         }
+        self.names.extend(names.into_iter().filter(|_| trainable));
+        adapter.pair(Adapter::HEAD).into_iter().for_each(|pair| self.own_head().attach(pair, scale));
+    }
+
+    fn own_head(&mut self) -> &mut Table {
+        self.lm_head.get_or_insert_with(|| self.embed_tokens.clone())
     }
 
     /// Returns `[tokens, hidden]`.
     pub fn embed(&self, token_ids: &[u32]) -> Tensor<2> {
-        self.rows(&self.embed_tokens, token_ids) * self.embed_scale
+        self.embed_tokens.rows(token_ids, &self.ops) * self.embed_scale
     }
 
     /// The final hidden states of `input.outputs`: `[outputs, hidden]`.
@@ -121,11 +153,7 @@ impl TextModel {
                 pass.narrow_to(input.outputs);
             }
             pass.carried = input.carried.map(|carried| &carried.0[index]);
-            hidden = match layer {
-                Layer::Qwen3_5(layer) => layer.forward(hidden, &mut pass),
-                Layer::Gemma4(layer) => layer.forward(hidden, &mut pass),
-                Layer::Llama(layer) => layer.forward(hidden, &mut pass),
-            };
+            hidden = layer.forward(hidden, &mut pass);
             if let Some(state) = &mut state {
                 state.0.extend(pass.state.take());
             }
@@ -138,15 +166,12 @@ impl TextModel {
     /// # Shapes
     /// - `hidden`: `[outputs, hidden]`; returns `[outputs, token_ids.len()]`
     pub fn logits(&self, hidden: Tensor<2>, token_ids: &[u32]) -> Tensor<2> {
-        let logits = hidden.matmul(self.rows(&self.lm_head, token_ids).transpose());
+        let logits = hidden.matmul(
+            self.lm_head.as_ref().unwrap_or(&self.embed_tokens).rows(token_ids, &self.ops).transpose(),
+        );
         match self.softcap {
             Some(cap) => (logits / cap).tanh() * cap,
             None => logits,
         }
-    }
-
-    fn rows(&self, table: &Matrix, token_ids: &[u32]) -> Tensor<2> {
-        self.ops
-            .tensor(table.gather(token_ids.iter().map(|&id| id as usize)), [token_ids.len(), table.dims()[1]])
     }
 }
