@@ -51,7 +51,9 @@ def check_other_layouts(gaps: Gaps, architecture: str, folder: Path, scratch: Pa
     for method in ("label-rows", "full"):
         out = scratch / method
         fulmen("train", "--model", folder, "--data", rows, "--out", out, "--method", method, "--epochs", 3)
-        theirs = load_transformers(out) if method == "full" else PeftModel.from_pretrained(load_transformers(folder), out)
+        theirs = (
+            load_transformers(out) if method == "full" else PeftModel.from_pretrained(load_transformers(folder), out)
+        )
         compare(gaps, f"{architecture}, our {method} in theirs", folder, out, theirs)
     fulmen("export", "--model", scratch / "label-rows", "--to", "safetensors", "--out", release, "--overwrite")
     merged = load_transformers(release / "safetensors")

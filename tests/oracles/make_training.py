@@ -69,7 +69,9 @@ def trained_logits(folder: Path, method: str, prompts: Any) -> Any:
     tables |= {name: value.detach().clone() for name, value in trained.items() if "lm_head" in name}
     matrices = [value for value in trained.values() if value.dim() == 2]
     vectors = [value for value in trained.values() if value.dim() != 2]
-    optimizer = torch.optim.AdamW([{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors}], weight_decay=0)
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors}], weight_decay=0
+    )
     for factor in FACTORS:
         for group in optimizer.param_groups:
             group["lr"] = RATE * factor
