@@ -87,7 +87,8 @@ def trained_logits(folder: Path, method: str, prompts: Any) -> Any:
 def main() -> None:
     for architecture in ARCHITECTURES:
         folder = FIXTURES / architecture
-        prompts, results = render(folder, request()), {}
+        prompts = render(folder, request())
+        results: dict[str, Any] = {}
         modes = {"causal": label_logits} | ({} if architecture == "llama" else {"bidirectional": two_way_logits})
         for method in ("lora", "full"):
             for mode, read in modes.items():
