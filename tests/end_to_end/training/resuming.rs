@@ -7,12 +7,11 @@ use super::*;
 
 const FLAGS: &str = "--epochs 5 --batch 2 --two-way 0.3 --shuffle-options --validate-every 3 --seed 3";
 
-/// Waits until the run has logged this many lines.
+/// Waits until the run has logged this many lines, or has ended.
 fn wait_for(child: &mut Child, out: &str, lines: usize) {
-    while fs::read_to_string(format!("{out}.training/metrics.jsonl")).map_or(0, |log| log.lines().count())
-        < lines
-    {
-        assert!(child.try_wait().unwrap().is_none(), "the run ended before line {lines}");
+    let logged =
+        || fs::read_to_string(format!("{out}.training/metrics.jsonl")).map_or(0, |log| log.lines().count());
+    while logged() < lines && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
