@@ -1,5 +1,6 @@
 """The real SDKs against a release build of the server."""
 
+import base64
 import json
 import re
 import subprocess
@@ -15,6 +16,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 KEY = "local-test-key"
+PHOTO = ROOT / "tests/fixtures/images/tall.png"
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +135,39 @@ def test_prometheus_parses_the_metrics(http):
     http.post("/v1/systemone", json={"state": "x", "questions": {"q": {"type": "noul"}}})
     families = {family.name: family for family in text_string_to_metric_families(http.get("/metrics").text)}
     assert families["fulmen_ready"].samples[0].value == 1 and families["fulmen_tokens"].samples[0].value > 100
+
+
+def test_typesafe_uploads_an_image_and_gets_transformers_box(url):
+    sent = []
+    transport = httpx2.Client(event_hooks={"request": [sent.append]}, trust_env=False)
+    client = typesafe.TypeSafeClient(api_key=KEY, base_url=url, http_client=transport)
+    questions = {
+        "block": typesafe.Box(instructions="the block in `photo`"),
+        "late": typesafe.Noul(instructions="Late?"),
+    }
+    response = client.system_one(state={"photo": typesafe.Image(PHOTO)}, questions=questions)
+    assert sent[0].headers["content-type"].startswith("multipart/form-data")
+
+    want, found = (
+        json.loads((ROOT / "tests/fixtures/qwen3_5/sightings.json").read_text())["box"],
+        response.boxes["block"],
+    )
+    assert [found.box.left, found.box.top, found.box.right, found.box.bottom] == want["edges"]
+    assert found.confidence == pytest.approx(want["sureness"], abs=1e-4) and "late" in response.nouls
+
+
+def test_openai_sends_an_image_as_h2os_mapping_places_it(url, http):
+    client = openai.OpenAI(api_key=KEY, base_url=f"{url}/v1")
+    uri, text = "data:image/png;base64," + base64.b64encode(PHOTO.read_bytes()).decode(), "Look."
+    parts = [{"type": "input_text", "text": text}, {"type": "input_image", "image_url": uri, "detail": "low"}]
+    questions = [{"type": "predicate", "instructions": "A block?"}]
+    decision = client.decisions.create(model="qwen3_5", input=[{"role": "user", "content": parts}], questions=questions)
+
+    state = {"messages": [{"role": "user", "content": [parts[0], {"type": "input_image", "image_index": 0}]}]}
+    body = {"state": state, "images": [uri], "questions": {"q": {"type": "noul", "instructions": "A block?"}}}
+    want = http.post("/v1/systemone", json=body).json()
+    assert decision.answers[0].probability == want["answers"]["q"]["noul"] and want["usage"]["images"] == 1
+
+    reasoned = {"kwargs": {"reasoning": {"max_tokens": 3}}}
+    decision = client.decisions.create(model="qwen3_5", input=text, questions=questions, extra_body=reasoned)
+    assert decision.usage.output_tokens_details.reasoning_tokens == 3 and len(decision.to_dict()["analysis"]) == 1

@@ -62,7 +62,9 @@ fn an_fp8_folder_quantizes_the_text_projections_and_lists_every_other_linear_lay
             let files = fs::read_dir(&model).unwrap().map(|entry| entry.unwrap().file_name());
             assert!(
                 files
-                    .filter(|name| name != "reference.json" && name != "readings.json")
+                    .filter(|name| !["reference.json", "readings.json", "sightings.json"]
+                        .iter()
+                        .any(|oracle| name == oracle))
                     .all(|name| Path::new(&folder).join(name).exists())
             );
         }

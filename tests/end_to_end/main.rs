@@ -5,6 +5,7 @@ mod calibration;
 mod contracts;
 mod fp8;
 mod gates;
+mod images;
 mod layout;
 mod manifests;
 mod mixes;

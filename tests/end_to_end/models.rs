@@ -48,7 +48,7 @@ fn a_prompt_read_alone_and_from_its_start_gives_the_same_logits_on_every_instruc
         let package = Package::open(&fixture(architecture), &Overrides::default()).unwrap();
         assert!(package.prompter.opening().len() > 100, "the system text's state is what serving keeps");
         for isa in Isa::supported() {
-            let engine = Engine::new(package.load(&Ops::tuned(isa)), Vec::new());
+            let engine = Engine::new(package.load(&Ops::tuned(isa)), Default::default(), Vec::new());
             let prompts = package.prompter.prompts(&request).unwrap();
             let alone = prompts
                 .iter()

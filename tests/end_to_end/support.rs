@@ -246,3 +246,50 @@ impl Drop for Server {
         let _ = self.process.wait();
     }
 }
+
+pub fn with(body: &Value, fields: Value) -> Value {
+    let mut body = body.clone();
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+/// An answer's probabilities, in the order of its options.
+pub fn shares(answer: &Value) -> Vec<f64> {
+    match answer["noul"].as_f64() {
+        Some(yes) => vec![yes, 1.0 - yes],
+        None => answer["probabilities"].as_object().unwrap().values().map(|p| p.as_f64().unwrap()).collect(),
+    }
+}
+
+/// The probabilities of `options` options, whose tokens' logits are summed where each has several.
+pub fn softmax(logits: &Value, options: usize, temperature: f64) -> Vec<f64> {
+    let logits = numbers(logits);
+    let weights = logits
+        .chunks(logits.len() / options)
+        .map(|own| own.iter().map(|logit| logit.exp()).sum::<f64>().powf(1.0 / temperature));
+    let weights = Vec::from_iter(weights);
+    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+}
+
+impl Server {
+    /// The response to a request that must succeed.
+    #[track_caller]
+    pub fn ask(&self, body: &impl ToString) -> Value {
+        let (status, response) = self.send("/v1/systemone", Some(body.to_string().as_bytes()));
+        assert_eq!(status, 200, "{response}");
+        response
+    }
+
+    #[track_caller]
+    pub fn assert_refuses(&self, body: &Value, status: u16, cause: &str) {
+        let (found, response) = self.send("/v1/systemone", Some(body.to_string().as_bytes()));
+        assert!(
+            found == status && response["detail"].as_str().unwrap().contains(cause),
+            "{found} {response}"
+        );
+    }
+
+    pub fn health(&self) -> Value {
+        self.send("/health", None).1
+    }
+}

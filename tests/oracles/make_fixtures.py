@@ -66,6 +66,9 @@ def write_fixture(architecture: str, llama_cpp: Path) -> None:
     reference = {"adapter_loss": loss.item(), "questions": questions}
     (folder / "reference.json").write_text(json.dumps(reference, separators=(",", ":")) + "\n")
     convert_with_llama_cpp(llama_cpp, folder, FIXTURES / f"{architecture}-llama-cpp-Q8_0.gguf", "q8_0")
+    if architecture != "llama":
+        tower = FIXTURES / f"images/mmproj-{architecture}-llama-cpp.gguf"
+        convert_with_llama_cpp(llama_cpp, folder, tower, "bf16", mmproj=True)
 
 
 if __name__ == "__main__":

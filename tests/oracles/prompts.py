@@ -69,14 +69,20 @@ def user_turn_31b(state: Any, question: dict[str, Any]) -> str:
     return f"{record}\n\n{instructions or DEFAULT_INSTRUCTIONS}\n\nOptions:\n{lines}\n\n{closing}".strip()
 
 
-def render(folder: Path, request: dict[str, Any]) -> dict[str, Prompt]:
-    """The prompt of each question, for the base model in `folder`."""
+def load_tokenizer(folder: Path) -> tuple[str, Tokenizer]:
+    """The architecture of the model in `folder`, and its tokenizer as the contract sets it up."""
     architecture = json.loads((folder / "config.json").read_text())["model_type"]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if architecture == "qwen3_5":
         split = pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    return architecture, tokenizer
+
+
+def render(folder: Path, request: dict[str, Any]) -> dict[str, Prompt]:
+    """The prompt of each question, for the base model in `folder`."""
+    architecture, tokenizer = load_tokenizer(folder)
     added = sorted((token.content for token in tokenizer.get_added_tokens_decoder().values()), key=len)
     controls = re.compile("|".join(re.escape(spelling) for spelling in reversed(added)))
 

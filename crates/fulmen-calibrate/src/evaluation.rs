@@ -6,8 +6,8 @@ use fulmen_data::{Read, Reads};
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum, softmax};
 use serde::Serialize;
 
-use crate::Board;
 use crate::metrics::{self, Bin, Metrics, SUMS, Truth, reliability, tally};
+use crate::{Board, BoxScores};
 
 /// By the right option's key, and then by the answer's.
 type Confusion = BTreeMap<String, BTreeMap<String, usize>>;
@@ -27,6 +27,8 @@ pub struct Evaluation {
     pub confusion: BTreeMap<QuestionType, Confusion>,
     pub order: Option<Order>,
     pub board: Option<Board>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boxes: Option<BoxScores>,
 }
 
 /// How much the place of a choice's options matters.
@@ -76,6 +78,7 @@ pub fn evaluate(all: &Reads) -> Evaluation {
         })),
         order: order(reads, calibration),
         board: Board::estimate(reads, calibration),
+        boxes: BoxScores::of(&all.boxes),
         confusion,
     }
 }
@@ -120,12 +123,12 @@ pub(crate) fn largest_change(before: &[f64], after: &[f64], temperature: f64) ->
     before.iter().zip(after).map(|(before, after)| (before - after).abs()).fold(0.0, f64::max)
 }
 
-fn order(reads: &[Read], calibration: &Calibration) -> Option<Order> {
-    fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-        let (count, sum) = values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value));
-        (count > 0.0).then(|| sum / count)
-    }
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (count, sum) = values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value));
+    (count > 0.0).then(|| sum / count)
+}
 
+fn order(reads: &[Read], calibration: &Calibration) -> Option<Order> {
     let choices = || reads.iter().filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1);
     let twice = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
     Some(Order {

@@ -20,7 +20,7 @@ pub struct Finding {
 }
 
 /// Runs every check.
-pub fn findings(Reads { header, reads }: &Reads) -> Vec<Finding> {
+pub fn findings(Reads { header, reads, .. }: &Reads) -> Vec<Finding> {
     let flawed = |flaw| reads.iter().filter(move |read| read.flaw == Some(flaw));
     let all_if = |holds: bool| if holds { reads.len() } else { 0 };
     let (repeats, answer) = (repeats(reads.iter()), |at: usize| &reads[at].options[reads[at].gold]);

@@ -4,6 +4,7 @@
 
 mod against;
 mod board;
+mod boxes;
 mod compare;
 mod evaluation;
 mod findings;
@@ -15,6 +16,7 @@ pub mod report;
 
 pub use against::{Against, Difference, against};
 pub use board::Board;
+pub use boxes::BoxScores;
 pub use compare::{Reading, compare, mean_change};
 pub use evaluation::{Evaluation, Order, evaluate};
 pub use findings::{Finding, findings};

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use fulmen_data::{Dataset, Faults, Journal, Read, Reads, ReadsHeader, Row, Scale, reads_of_response};
+use fulmen_data::{
+    BoxRead, Dataset, Faults, Journal, Read, Reads, ReadsHeader, Row, Scale, reads_of_response,
+};
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration};
 use serde_json::json;
@@ -73,7 +75,7 @@ impl Endpoint {
                 faults_in_a_row =
                     if matches!(outcome, Err(Failure::Faulty(_))) { faults_in_a_row + 1 } else { 0 };
                 match outcome {
-                    Ok((model, reads)) => journal.add(at, model, reads)?,
+                    Ok((model, reads, boxes)) => journal.add(at, model, reads, boxes)?,
                     Err(Failure::Refused(reason))
                         if journal.is_empty() && refusals.len() == MAX_FIRST_REFUSALS =>
                     {
@@ -90,7 +92,7 @@ impl Endpoint {
                     }
                     Err(Failure::Fatal(reason)) => return Err(ClientError::Endpoint(reason)),
                 }
-                advance(rows[at].golds.len());
+                advance(rows[at].golds.len() + rows[at].gold_boxes.len());
             }
             Ok(())
         })?;
@@ -102,14 +104,14 @@ impl Endpoint {
         )?;
         header.model = journal.model().into();
 
-        let reads = journal.into_reads();
+        let (reads, boxes) = journal.into_reads();
         let modes = BTreeSet::from_iter(reads.iter().map(|read| read.attention_mode));
         let is_covered =
             health.is_fulmen || (modes.len() == 1 && health.mode.is_none_or(|mode| modes.contains(&mode)));
         header.calibration = job.applied.or(health.calibration.filter(|_| is_covered));
         header.tempered =
             header.calibration.is_none() && reads.iter().any(|read| read.scale == Scale::Probabilities);
-        Ok(Reads::new(header, reads))
+        Ok(Reads::new(header, reads).with_boxes(boxes))
     }
 
     /// The name of the model that answered, and its reads.
@@ -118,7 +120,7 @@ impl Endpoint {
         row: &Row,
         health: &Health,
         mode: Option<AttentionMode>,
-    ) -> Result<(String, Vec<Read>), Failure> {
+    ) -> Result<(String, Vec<Read>, Vec<BoxRead>), Failure> {
         let fields = [
             ("model", Some(json!(self.options.model))),
             ("attention_mode", mode.map(|mode| json!(mode))),
@@ -128,9 +130,11 @@ impl Endpoint {
         let fields = String::from_iter(
             fields.into_iter().filter_map(|(key, value)| Some(format!("\"{key}\":{},", value?))),
         );
-        let response = self.ask(&format!("{{{fields}{}", &row.request.to_body()[1..]))?;
+        let response =
+            self.ask(&format!("{{{fields}{}", &row.request.to_body().map_err(Failure::Fatal)?[1..]))?;
         let reads = reads_of_response(row, &response, mode.or(health.mode).unwrap_or_default())
             .map_err(Failure::Refused)?;
-        Ok((response.get("model").and_then(Json::as_str).unwrap_or(&self.options.model).into(), reads))
+        let boxes = BoxRead::of_answers(row, &json!(response.get("answers"))).map_err(Failure::Refused)?;
+        Ok((response.get("model").and_then(Json::as_str).unwrap_or(&self.options.model).into(), reads, boxes))
     }
 }

@@ -8,5 +8,8 @@ mod reads;
 mod rows;
 
 pub use error::{DataError, Faults};
-pub use reads::{Flaw, Journal, Read, ReadLog, Reads, ReadsHeader, ReadsOptions, Scale, reads_of_response};
+pub use reads::{
+    BoxAnswer, BoxRead, Flaw, Journal, Read, ReadLog, Reads, ReadsHeader, ReadsOptions, Scale,
+    reads_of_response,
+};
 pub use rows::{Dataset, Gold, Part, Row, RowOptions, Shard, Share, Tier, TrainedOn, split};

@@ -7,7 +7,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::json::{Json, JsonStyle};
-use crate::{Question, QuestionType};
+use crate::{Bounds, Question, QuestionType};
 
 /// `log(softmax(logits / temperature))`.
 pub fn log_softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
@@ -89,6 +89,15 @@ pub enum Answer {
         legend: IndexMap<String, String>,
         probabilities: IndexMap<String, f64>,
         confidence: f64,
+    },
+    Box {
+        #[serde(rename = "box")]
+        bounds: Bounds,
+        confidence: f64,
+        /// If not, the box is the whole image and the confidence 0.
+        found: bool,
+        /// The probability that the target is in the image.
+        present: f64,
     },
 }
 

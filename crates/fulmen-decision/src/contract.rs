@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::json::JsonStyle;
-use crate::{ChatSettings, Split, Tokenizer, template};
+use crate::profile::MAX_IMAGE_TOKENS;
+use crate::{BoxRules, ChatSettings, ImageRules, ReasoningRules, Split, Tokenizer, template};
 
 const VERSION: u64 = 1;
 const BUILT_IN: [(&str, &str); 2] = [
@@ -55,6 +56,15 @@ pub struct Contract {
     /// Named texts for the template.
     #[serde(default)]
     pub strings: IndexMap<String, String>,
+    /// How images are shown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<ImageRules>,
+    /// How boxes are asked for.
+    #[serde(default, rename = "box", skip_serializing_if = "Option::is_none")]
+    pub boxes: Option<BoxRules>,
+    /// How analyses are asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<ReasoningRules>,
 }
 
 fn yes() -> bool {
@@ -101,7 +111,23 @@ impl Contract {
         if !(0.0..1e-3).contains(&self.probability_floor) {
             return Err(FormatError::invalid(path, "probability_floor must be at least 0 and under 0.001"));
         }
-        Ok(())
+        if self.images.as_ref().is_some_and(|images| !(1..=MAX_IMAGE_TOKENS).contains(&images.tokens)) {
+            return Err(FormatError::invalid(
+                path,
+                format!("images.tokens must be from 1 to {MAX_IMAGE_TOKENS}"),
+            ));
+        }
+        self.boxes
+            .iter()
+            .try_for_each(BoxRules::validate)
+            .map_err(|reason| FormatError::invalid(path, reason))
+    }
+
+    /// Takes the tables that it lacks from its architecture's `usual` contract.
+    pub fn complete_from(&mut self, usual: &Self) {
+        self.images = self.images.take().or(usual.images.clone());
+        self.boxes = self.boxes.take().or(usual.boxes.clone());
+        self.reasoning = self.reasoning.take().or(usual.reasoning.clone());
     }
 
     /// The contract that llama-server follows for a GGUF file's `systemone` template and labels.
@@ -122,6 +148,9 @@ impl Contract {
             label_prefix: String::new(),
             labels,
             strings: IndexMap::new(),
+            images: None,
+            boxes: None,
+            reasoning: None,
         }
     }
 
@@ -169,13 +198,15 @@ impl Contract {
         for (name, text) in ["before_system", "before_user", "after_user"].into_iter().zip(frame) {
             self.strings.insert(name.into(), text);
         }
+        self.reasoning.iter_mut().for_each(|rules| rules.stop.extend(chat.eos_token.clone()));
         self.name += "-chat";
         self.split = None;
         failure
     }
 
-    /// Identifies the contract in stored files.
+    /// Identifies the contract in stored files. It covers what decides a text read.
     pub fn sha256(&self) -> String {
-        sha256(serde_json::to_vec(self).expect("a contract serializes"))
+        let for_text = Self { images: None, boxes: None, reasoning: None, ..self.clone() };
+        sha256(serde_json::to_vec(&for_text).expect("a contract serializes"))
     }
 }

@@ -51,8 +51,12 @@ impl DecisionFile {
     /// Reads and validates the file at `path`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let file = Self::load(path)?;
-        file.contract.validate(path)?;
-        file.calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
-        Ok(file)
+        file.validate(path).map(|()| file)
+    }
+
+    /// Checks the ranges of values that were read from `path`.
+    pub fn validate(&self, path: &Path) -> Result<(), FormatError> {
+        self.contract.validate(path)?;
+        self.calibration.iter().try_for_each(|calibration| calibration.validate(path))
     }
 }

@@ -1,4 +1,5 @@
 use crate::json::JsonError;
+use crate::{MAX_BODY_BYTES, MAX_REQUEST_BYTES};
 
 /// Why a request cannot be answered. The fault is the caller's.
 #[derive(Debug, thiserror::Error)]
@@ -15,8 +16,13 @@ pub enum RequestError {
     /// An option of the request that is unknown or not served.
     #[error("{0}")]
     Setting(String),
-    #[error("this build reads text only; remove the images from the request")]
-    Images,
+    /// An image that cannot be read, or one too many.
+    #[error("{0}")]
+    Images(String),
+    #[error("unsupported_assets: {0}")]
+    Assets(String),
+    #[error("the request's text is over the limit of {} MiB, which is too many tokens, or it is over {} MiB with its images; shorten the record", MAX_REQUEST_BYTES >> 20, MAX_BODY_BYTES >> 20)]
+    TooLarge,
     #[error(
         "question {id:?} has {found} options, and this model takes at most {limit} options per choice, and as many options per score"
     )]
@@ -36,6 +42,13 @@ pub enum RequestError {
     TooManyTokens { limit: usize },
     #[error("the caller left before the request was read")]
     Abandoned,
+}
+
+impl RequestError {
+    /// What is wrong with the image at `index`, from 0.
+    pub fn image(index: usize, reason: String) -> Self {
+        Self::Images(format!("image {}: {reason}", index + 1))
+    }
 }
 
 /// Why a contract or a tokenizer cannot be used.

@@ -1,15 +1,19 @@
-//! One request on its way to an answer: routed, read once, and read again where it is unsure.
+//! One request on its way to an answer: routed, generated for where it must be, read, and read again where it is unsure.
 
 use std::time::Instant;
 
+use fulmen_image::Picture;
+
+use crate::boxes::Search;
+use crate::images::Scene;
 use crate::json::Json;
 use crate::long_record::{Fitted, Record, Shortened};
 use crate::profile::QUESTION_RESERVE;
 use crate::prompt::check_total;
-use crate::reread::Subject;
+use crate::reasoning::Reasoner;
 use crate::{
-    AttentionMode, AttentionReason, Calibration, Orders, OrdersGate, Profile, Prompt, Prompter, QuestionType,
-    Request, RequestError, Rereader, ScoreConfidence, Temperatures, Usage, softmax,
+    AttentionMode, AttentionReason, Calibration, Generation, Profile, Prompt, Prompter, Request,
+    RequestError, Rereader, ScoreConfidence, Temperatures, Usage, softmax,
 };
 
 /// What decides how a model's requests are read and answered.
@@ -31,6 +35,7 @@ pub enum Pass {
     First,
     Reversed,
     Reread,
+    ImageReread,
 }
 
 /// One prompt of an inquiry.
@@ -66,6 +71,12 @@ pub struct Inquiry {
     pub attention_mode: AttentionMode,
     /// The first reads, in the order of the questions, then any second ones.
     pub readings: Vec<Reading>,
+    pub(crate) scene: Scene,
+    /// One for each box question.
+    pub(crate) searches: Vec<Search>,
+    /// One for each question if the request asks for reasoning, with its text once it is written.
+    pub(crate) analyses: Vec<(Generation, String)>,
+    is_generating: bool,
     pub(crate) reason: AttentionReason,
     pub(crate) temperatures: Temperatures,
     pub(crate) shortened: Vec<Option<Shortened>>,
@@ -87,7 +98,19 @@ impl Inquiry {
             return Err(RequestError::Setting("attention_mode bidirectional is not served: this architecture reads one-way only; send causal".into()));
         }
         request.questions.iter().try_for_each(|question| prompter.check_options(question).map(drop))?;
-        let mut record = Record::new(prompter, &request.state, &policy.profile)?;
+        if request.reasoning.is_some() && request.images.len() + request.boxes.len() > 0 {
+            return Err(RequestError::Setting(
+                "reasoning is for text only; leave it out, or send no images and no box questions".into(),
+            ));
+        }
+        let reasoner = request
+            .reasoning
+            .map(|limit| Reasoner::new(prompter).map(|reasoner| (reasoner, limit)))
+            .transpose()?;
+        let mut scene = prompter.scene(&request.images, Picture::prepared)?;
+        let searches = Search::all(&request, &scene, prompter, policy.profile.boxes.map(|switch| switch.0))?;
+        scene.reserve = reasoner.as_ref().map_or(Ok(0), |(reasoner, limit)| reasoner.reserve(*limit))?;
+        let mut record = Record::new(prompter, &request.state, &policy.profile, &scene)?;
         let (mut fitted, mut total) = (Vec::new(), 0);
         for question in &request.questions {
             if !is_wanted() {
@@ -100,7 +123,13 @@ impl Inquiry {
             true => record.billed_tokens(&request.questions).map_err(RequestError::Malformed)?,
             false => Usage::sharing_a_prefix(fitted.iter().map(|fitted| fitted.prompt.token_ids.as_slice())),
         };
-        let (attention_mode, reason) = route(&request, policy, &record, &fitted)?;
+        let (attention_mode, reason) = route(&request, prompter, policy, &record, &fitted)?;
+        let analyses = reasoner.iter().flat_map(|(reasoner, limit)| {
+            request.questions.iter().zip(&fitted).map(|(question, fitted)| {
+                Ok((reasoner.start(&question.id, &fitted.prompt, *limit)?, String::new()))
+            })
+        });
+        let analyses = analyses.collect::<Result<Vec<_>, RequestError>>()?;
         // No read needs the whole record then, and it would wait in the queue.
         if fitted.iter().all(|fitted| fitted.shortened.is_some()) {
             request.state = Json::Null;
@@ -115,6 +144,10 @@ impl Inquiry {
         let (readings, shortened) = firsts.unzip();
         let temperatures = request.tempering.apply(temperatures);
         Ok(Self {
+            is_generating: searches.len() + analyses.len() > 0,
+            scene,
+            searches,
+            analyses,
             request,
             attention_mode,
             readings,
@@ -126,9 +159,50 @@ impl Inquiry {
         })
     }
 
+    /// What must be generated before anything is read. Call [`generated`](Self::generated) once that is done.
+    pub fn generations(&mut self) -> Vec<&mut Generation> {
+        let boxes = self.searches.iter_mut().map(|search| &mut search.generation);
+        boxes
+            .chain(self.analyses.iter_mut().map(|(generation, _)| generation))
+            .filter(|_| self.is_generating)
+            .collect()
+    }
+
+    /// Makes the prompts that depend on what was generated.
+    pub fn generated(&mut self, prompter: &Prompter) -> Result<(), RequestError> {
+        if !std::mem::take(&mut self.is_generating) {
+            return Ok(());
+        }
+        for (((written, analysis), reading), question) in
+            self.analyses.iter_mut().zip(&mut self.readings).zip(&self.request.questions)
+        {
+            (*analysis, reading.prompt) =
+                Reasoner::new(prompter)?.finish(&question.id, &reading.prompt, written)?;
+        }
+        self.searches.iter_mut().try_for_each(|search| search.follow_up(prompter))
+    }
+
+    /// Whether it generates, which takes a pass for each token.
+    pub fn is_generating(&self) -> bool {
+        self.is_generating
+    }
+
+    /// The reads about boxes come last, as they are always one-way.
+    fn is_checking_boxes(&self) -> bool {
+        self.readings.iter().all(|reading| !reading.logits.is_empty())
+    }
+
     /// The prompts that wait for their logits. There are none once it can be answered.
     pub fn pending(&self) -> impl Iterator<Item = &Prompt> + Clone {
-        self.readings.iter().filter(|reading| reading.logits.is_empty()).map(|reading| &reading.prompt)
+        let readings = self.readings.iter().map(|reading| (&reading.prompt, &reading.logits));
+        let searches = if self.is_checking_boxes() { &self.searches[..] } else { &[] };
+        let checks = searches.iter().flat_map(Search::checks).map(|check| (&check.prompt, &check.logits));
+        readings.chain(checks).filter(|(_, logits)| logits.is_empty()).map(|(prompt, _)| prompt)
+    }
+
+    /// The mode in which those are read.
+    pub fn pending_mode(&self) -> AttentionMode {
+        if self.is_checking_boxes() { AttentionMode::Causal } else { self.attention_mode }
     }
 
     /// Takes the logits of each pending prompt. After the first reads, it adds the second ones that they call for.
@@ -138,13 +212,22 @@ impl Inquiry {
         prompter: &Prompter,
         policy: &Policy,
     ) -> Result<(), RequestError> {
+        if self.is_checking_boxes() {
+            let checks = self
+                .searches
+                .iter_mut()
+                .flat_map(|search| search.presence.iter_mut().chain(&mut search.tightness));
+            checks.zip(logits).for_each(|(check, logits)| check.logits = logits);
+            return Ok(());
+        }
         let were_firsts = self.readings[0].logits.is_empty();
         self.readings
             .iter_mut()
             .filter(|reading| reading.logits.is_empty())
             .zip(logits)
             .for_each(|(reading, logits)| reading.logits = logits);
-        if !were_firsts {
+        // An analysis is about one prompt, and would mislead under another.
+        if !were_firsts || self.request.reasoning.is_some() {
             return Ok(());
         }
         let (state, mut total) = (prompter.state_text(&self.request.state), 0);
@@ -160,66 +243,19 @@ impl Inquiry {
 
     pub(crate) fn temperature(&self, reading: &Reading) -> f64 {
         let question = &self.request.questions[reading.question];
-        self.temperatures.of(question.kind, question.options.len())
+        let for_images = self.temperatures.image.filter(|_| !self.request.images.is_empty());
+        for_images.unwrap_or_else(|| self.temperatures.of(question.kind, question.options.len()))
     }
 
     pub(crate) fn probabilities(&self, reading: &Reading) -> Vec<f64> {
         softmax(&reading.option_logits(), self.temperature(reading))
-    }
-
-    /// A second read that would not fit the context is left out.
-    fn second_reads(
-        &self,
-        at: usize,
-        state: &str,
-        prompter: &Prompter,
-        policy: &Policy,
-    ) -> Result<Vec<(Pass, Prompt, bool)>, RequestError> {
-        let (profile, shortened) = (&policy.profile, self.shortened[at].as_ref());
-        let question = shortened.map_or(&self.request.questions[at], |shortened| &shortened.question);
-        let mut ranked = self.probabilities(&self.readings[at]);
-        ranked.sort_by(|a, b| b.total_cmp(a));
-        let [top, second, ..] = ranked[..] else { return Ok(Vec::new()) };
-        let mut reads = Vec::new();
-
-        let wants_reversal = match (self.request.orders.unwrap_or(profile.orders), profile.orders_gate) {
-            (Orders::One, _) => false,
-            (Orders::Two, _) => true,
-            (Orders::Auto, OrdersGate::Cutoff) => top < profile.orders_cutoff,
-            (Orders::Auto, OrdersGate::Margin) => top - second < profile.orders_margin,
-        };
-        if wants_reversal && question.kind == QuestionType::Choice {
-            let mut reversed = question.clone();
-            reversed.options.reverse();
-            let record = prompter.tokenizer().escape(shortened.map_or(state, |shortened| &shortened.record));
-            match prompter.prompt(&record, &reversed) {
-                Err(RequestError::TooLong { .. }) => {}
-                prompt => reads.push((Pass::Reversed, prompt?, true)),
-            }
-        }
-
-        let is_short = profile.reread_max_tokens == 0 || self.billed_tokens <= profile.reread_max_tokens;
-        let is_wanted =
-            |rereader: &&Rereader| is_short && top < profile.reread_below && rereader.covers(question.kind);
-        if let Some(rereader) = policy.rereader.as_ref().filter(is_wanted) {
-            let record = shortened.map(|shortened| Json::String(shortened.record.clone()));
-            let state = record.as_ref().unwrap_or(&self.request.state);
-            let subject = Subject {
-                state,
-                question,
-                first: &self.readings[at].prompt,
-                questions: &self.request.questions,
-            };
-            let prompt = rereader.prompt(prompter, subject).map_err(RequestError::Malformed)?;
-            reads.extend(prompt.map(|(prompt, is_reversed)| (Pass::Reread, prompt, is_reversed)));
-        }
-        Ok(reads)
     }
 }
 
 /// A request that asks for two-way reading is let past the cap on its total, but not past the window.
 fn route(
     request: &Request,
+    prompter: &Prompter,
     policy: &Policy,
     record: &Record,
     fitted: &[Fitted],
@@ -230,6 +266,10 @@ fn route(
         .map_or((usual, AttentionReason::Default), |mode| (mode, AttentionReason::Requested));
     if wish.0 == AttentionMode::Causal {
         return Ok(wish);
+    }
+    let boxes_rule = prompter.contract().boxes.as_ref().is_some_and(|rules| rules.reads_request_one_way);
+    if fitted.is_empty() || (boxes_rule && !request.boxes.is_empty()) {
+        return Ok((AttentionMode::Causal, AttentionReason::Box));
     }
     let lengths = || fitted.iter().map(|fitted| fitted.prompt.token_ids.len());
     let longest = &fitted[lengths().enumerate().max_by_key(|&(_, length)| length).map_or(0, |(at, _)| at)];

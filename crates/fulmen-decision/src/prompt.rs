@@ -1,13 +1,16 @@
 //! The one renderer: training, reading and serving all get their prompts here.
 
-use minijinja::{Value, context};
+use std::sync::{Arc, OnceLock};
 
+use fulmen_image::{Image, Picture, Sizing};
+use minijinja::context;
+
+use crate::boxes::Pieces;
+use crate::frame::Frame;
+use crate::images::{Scene, Sight};
 use crate::json::{Json, JsonStyle};
-use crate::long_record::{Fitted, Record};
 use crate::template::{Template, is_python_space};
-use crate::{
-    AttentionMode, Contract, ContractError, Profile, Question, QuestionType, Request, RequestError, Tokenizer,
-};
+use crate::{BoxRules, Contract, ContractError, Question, QuestionType, Request, RequestError, Tokenizer};
 
 /// Bounds the work and memory of one request, whose record is repeated for each question.
 const MAX_REQUEST_TOKENS: usize = 1 << 23;
@@ -23,15 +26,6 @@ pub(crate) fn check_total(tokens: usize) -> Result<(), RequestError> {
     }
 }
 
-fn check_row(request: &Request) -> Result<(), RequestError> {
-    match request.attention_mode {
-        Some(AttentionMode::Bidirectional) => {
-            Err(RequestError::Setting("a row cannot choose its attention_mode; remove that key".into()))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// One question, ready for the model.
 #[derive(Clone, Debug)]
 pub struct Prompt {
@@ -39,6 +33,8 @@ pub struct Prompt {
     pub text: String,
     /// Its tokens; never empty.
     pub token_ids: Vec<u32>,
+    /// Each image, with the index of its first token.
+    pub images: Vec<(usize, Arc<Picture>)>,
     /// The tokens whose logits are read.
     pub label_ids: Vec<u32>,
     /// For each of those, the index of the option that it counts for, in ascending order.
@@ -55,11 +51,20 @@ impl Prompt {
         Self {
             text: String::new(),
             token_ids: Vec::new(),
+            images: Vec::new(),
             label_ids,
             label_options,
             record_end: 0,
             probability_floor: 0.0,
         }
+    }
+
+    /// How many of its first tokens `other` has too, with the same images behind them.
+    pub fn shared_with(&self, other: &Self) -> usize {
+        let differing =
+            self.images.iter().zip(&other.images).find(|((_, own), (_, other))| own.key() != other.key());
+        crate::common_prefix_len([&self.token_ids[..], &other.token_ids])
+            .min(differing.map_or(usize::MAX, |((start, _), _)| *start))
     }
 
     /// One logit for each option, from one for each label token. An option's tokens add their probabilities.
@@ -91,6 +96,10 @@ pub struct Prompter {
     context: usize,
     opening: Vec<u32>,
     sample: String,
+    pub(crate) frame: Frame,
+    /// Or else why the model takes no images.
+    sight: Result<Sight, String>,
+    pieces: OnceLock<Result<Pieces, String>>,
 }
 
 impl Prompter {
@@ -117,6 +126,9 @@ impl Prompter {
         let template =
             Template::compile(contract.standalone_template()).map_err(|error| broken(error.to_string()))?;
         let mut prompter = Self {
+            frame: Frame::new(&contract, &contract),
+            sight: Err("it has no vision tower".into()),
+            pieces: OnceLock::new(),
             contract,
             tokenizer,
             template,
@@ -127,6 +139,44 @@ impl Prompter {
         };
         (prompter.opening, prompter.sample) = prompter.find_opening().map_err(broken)?;
         Ok(prompter)
+    }
+
+    /// Lends the chat format of `usual` to a contract that does not name the parts of its own.
+    pub fn borrow_frame(&mut self, usual: &Contract) {
+        self.frame = Frame::new(&self.contract, usual);
+    }
+
+    /// Lets prompts have up to `max_images` images, or says why they cannot have any.
+    pub fn set_sight(&mut self, sizing: Result<Sizing, String>, max_images: usize) {
+        let rules = self.contract.images.as_ref().ok_or("its contract has no [images] table");
+        self.sight = sizing.and_then(|sizing| Sight::new(rules?, &self.tokenizer, sizing, max_images));
+    }
+
+    /// How images are sized, or why the model takes none.
+    pub fn sizing(&self) -> Result<Sizing, &str> {
+        self.sight.as_ref().map(|sight| sight.sizing).map_err(String::as_str)
+    }
+
+    pub(crate) fn sight(&self) -> Result<&Sight, RequestError> {
+        self.sight.as_ref().map_err(|reason| {
+            RequestError::Images(format!("this model reads text only, and no images: {reason}"))
+        })
+    }
+
+    /// The images at their usual size. `finish` gets each picture.
+    pub(crate) fn scene(
+        &self,
+        images: &[Image],
+        finish: impl Fn(Picture) -> Result<Picture, String>,
+    ) -> Result<Scene, RequestError> {
+        if images.is_empty() {
+            return Ok(Scene::default());
+        }
+        self.sight().and_then(|sight| sight.scene(images, &sight.sizing, finish))
+    }
+
+    pub(crate) fn box_pieces(&self, rules: &BoxRules) -> Result<Pieces, String> {
+        self.pieces.get_or_init(|| Pieces::new(rules.convention, &self.tokenizer)).clone()
     }
 
     /// The contract in use.
@@ -157,43 +207,15 @@ impl Prompter {
         let questions = Request::parse(probe).expect("a valid request").questions;
         let mut sequences = Vec::new();
         for (question, state) in questions.iter().zip(["a", "{", "\n9"]) {
-            sequences.push(self.tokenizer.encode(&self.render(state, question)?)?);
+            sequences.push(self.tokenizer.encode(&self.render(state, question, &Scene::default())?)?);
         }
         let shared = crate::common_prefix_len(sequences.iter().map(Vec::as_slice));
-        Ok((sequences[0][..shared].to_vec(), self.render("a", &questions[0])?))
+        Ok((sequences[0][..shared].to_vec(), self.render("a", &questions[0], &Scene::default())?))
     }
 
     /// The text of some prompt, which shows the template's frame.
     pub(crate) fn sample(&self) -> &str {
         &self.sample
-    }
-
-    /// One prompt for each question of a labelled row, with the whole record.
-    pub fn prompts(&self, request: &Request) -> Result<Vec<Prompt>, RequestError> {
-        check_row(request)?;
-        let (state, mut total) = (self.tokenizer.escape(&self.state_text(&request.state)), 0);
-        let prompt = |question| {
-            let prompt = self.prompt(&state, question)?;
-            total += prompt.token_ids.len();
-            check_total(total).map(|()| prompt)
-        };
-        request.questions.iter().map(prompt).collect()
-    }
-
-    /// One prompt for each question of a labelled row, as a server with this profile reads it, and whether that cut it.
-    pub fn served_prompts(
-        &self,
-        request: &Request,
-        profile: &Profile,
-    ) -> Result<Vec<(Prompt, bool)>, RequestError> {
-        check_row(request)?;
-        let (mut record, mut total) = (Record::new(self, &request.state, profile)?, 0);
-        let prompt = |question| {
-            let Fitted { prompt, shortened } = record.fit(question)?;
-            total += prompt.token_ids.len();
-            check_total(total).map(|()| (prompt, shortened.is_some()))
-        };
-        request.questions.iter().map(prompt).collect()
     }
 
     /// The record as the contract spells it, before escaping.
@@ -210,36 +232,55 @@ impl Prompter {
         }
     }
 
-    /// `state` has been escaped.
-    pub(crate) fn prompt(&self, state: &str, question: &Question) -> Result<Prompt, RequestError> {
-        let (found, context) = (self.check_options(question)?, self.context);
-        let failed = |reason| RequestError::Question { id: question.id.clone(), reason };
-        let text = self.render(state, question).map_err(failed)?;
-        let token_ids = self.tokenizer.encode_within(&text, context).map_err(failed)?;
-        let token_ids =
-            token_ids.map_err(|tokens| RequestError::TooLong { id: question.id.clone(), tokens, context })?;
+    /// A prompt without labels, for the question with this `id`.
+    pub(crate) fn encode(&self, id: &str, text: String, scene: &Scene) -> Result<Prompt, RequestError> {
+        let (context, taken) = (self.context, scene.added_tokens() + scene.reserve);
+        let failed = |reason| RequestError::Question { id: id.into(), reason };
+        let token_ids = self.tokenizer.encode_within(&text, context.saturating_sub(taken)).map_err(failed)?;
+        let mut token_ids = token_ids.map_err(|tokens| RequestError::TooLong {
+            id: id.into(),
+            tokens: tokens + taken,
+            context,
+        })?;
         if token_ids.is_empty() {
             return Err(failed("the contract's template gives it an empty prompt".into()));
         }
+        let images = scene.expand(&mut token_ids).map_err(failed)?;
+        Ok(Prompt { text, token_ids, images, ..Prompt::of_labels(Vec::new()) })
+    }
+
+    /// `state` has been escaped.
+    pub(crate) fn prompt(
+        &self,
+        state: &str,
+        question: &Question,
+        scene: &Scene,
+    ) -> Result<Prompt, RequestError> {
+        let found = self.check_options(question)?;
+        let text = self
+            .render(state, question, scene)
+            .map_err(|reason| RequestError::Question { id: question.id.clone(), reason })?;
+        let prompt = self.encode(&question.id, text, scene)?;
         let labels = self.labels[..found].iter().enumerate();
         let (label_options, label_ids) =
             labels.flat_map(|(option, label)| label.token_ids.iter().map(move |&id| (option, id))).unzip();
-        let after_record = text
+        let after_record = prompt
+            .text
             .find(state.trim())
             .filter(|_| !state.trim().is_empty())
-            .map(|start| &text[start + state.trim().len()..]);
+            .map(|start| &prompt.text[start + state.trim().len()..]);
         let tail = after_record.and_then(|rest| self.tokenizer.encode_long(rest).ok());
         Ok(Prompt {
-            record_end: tail.map_or(0, |tail| token_ids.len().saturating_sub(tail.len() + SEAM_TOKENS)),
-            text,
-            token_ids,
+            record_end: tail
+                .map_or(0, |tail| prompt.token_ids.len().saturating_sub(tail.len() + SEAM_TOKENS)),
             label_ids,
             label_options,
             probability_floor: self.contract.probability_floor,
+            ..prompt
         })
     }
 
-    pub(crate) fn render(&self, state: &str, question: &Question) -> Result<String, String> {
+    pub(crate) fn render(&self, state: &str, question: &Question, scene: &Scene) -> Result<String, String> {
         let escape = |text: &str| self.tokenizer.escape(text);
         let instructions =
             question.instructions.as_ref().map(|given| given.to_text(self.contract.instructions_json));
@@ -261,7 +302,7 @@ impl Prompter {
             state,
             instructions => escape(instructions),
             options => options.collect::<Vec<_>>(),
-            images => Vec::<Value>::new(),
+            images => scene.markers,
         };
         self.template.render(inputs).map_err(|error| error.to_string())
     }

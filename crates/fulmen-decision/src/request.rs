@@ -5,14 +5,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::images::{Found, inline_bytes};
 use crate::json::{Json, JsonStyle, repeated_option};
-use crate::{Orders, RequestError, Tempering, switches};
+use crate::{Attachments, BoxQuestion, Image, Orders, RequestError, Tempering, switches};
 
-/// The largest request that is read, from a body, a file or a row.
+/// The most text in a request, be it a body, a file or a row.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
+/// The same with its images: four of the largest, in base64.
+pub const MAX_BODY_BYTES: usize = 112 << 20;
 const MAX_QUESTIONS: usize = 1024;
-const IMAGE_FIELDS: [&str; 7] =
-    ["images", "image", "image_url", "image_urls", "image_data", "image_base64", "assets"];
+const BOX: &str = "box";
 
 /// The kind of answer that a question wants.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -101,10 +103,16 @@ pub struct Question {
 /// A validated request.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
-    /// The record.
+    /// The record, with `[image N]` where an image stood.
     pub state: Json,
-    /// At least one, in request order.
+    /// In the order that the model sees them.
+    pub images: Vec<Image>,
+    /// Those with options, in request order. There is at least one, or a box question.
     pub questions: Vec<Question>,
+    /// In request order.
+    pub boxes: Vec<BoxQuestion>,
+    /// The most tokens of analysis before each answer, if it asks for any.
+    pub reasoning: Option<usize>,
     /// The reading mode, if the request names one.
     pub attention_mode: Option<AttentionMode>,
     /// The effort tier, if the request names one.
@@ -122,11 +130,21 @@ pub struct Request {
 impl Request {
     /// Parses a request body.
     pub fn parse(body: &str) -> Result<Self, RequestError> {
-        if body.len() > MAX_REQUEST_BYTES {
-            return Err(Self::too_large());
-        }
+        Self::parse_with(body, Attachments::default())
+    }
+
+    /// Fails if a body is too large to be parsed.
+    pub fn check_size(body: &str) -> Result<(), RequestError> {
+        let fits = body.len() <= MAX_REQUEST_BYTES
+            || (body.len() <= MAX_BODY_BYTES && body.len() - inline_bytes(body) <= MAX_REQUEST_BYTES);
+        if fits { Ok(()) } else { Err(RequestError::TooLarge) }
+    }
+
+    /// Parses a request body whose images may lie outside it.
+    pub fn parse_with(body: &str, attachments: Attachments) -> Result<Self, RequestError> {
+        Self::check_size(body)?;
         let body = body.trim_start_matches('\u{feff}');
-        let request = Self::from_json(&Json::parse(body).map_err(RequestError::Json)?)?;
+        let request = Self::from_json(&Json::parse(body).map_err(RequestError::Json)?, attachments)?;
         match repeated_option(body) {
             Some((id, name)) => Err(RequestError::Question {
                 id,
@@ -139,49 +157,67 @@ impl Request {
         }
     }
 
-    /// A body that asks the same questions about the same record.
-    pub fn to_body(&self) -> String {
+    /// A body that asks the same questions about the same record and images.
+    pub fn to_body(&self) -> Result<String, String> {
         let questions = self.questions.iter().map(|question| (question.id.clone(), question.to_json()));
-        let fields =
-            [("state".into(), self.state.clone()), ("questions".into(), Json::Object(questions.collect()))];
-        Json::Object(fields.into()).spell(JsonStyle::Compact)
-    }
-
-    /// The error for a request of over [`MAX_REQUEST_BYTES`].
-    pub fn too_large() -> RequestError {
-        let limit = MAX_REQUEST_BYTES >> 20;
-        RequestError::Malformed(format!(
-            "the request is over the limit of {limit} MiB, which is too many tokens; shorten the record"
-        ))
+        let boxes = self.boxes.iter().map(|question| {
+            let fields = [
+                ("type".into(), Json::String(BOX.into())),
+                ("instructions".into(), question.instructions.clone()),
+            ];
+            (question.id.clone(), Json::Object(fields.into()))
+        });
+        let mut fields = vec![
+            ("state".into(), self.state.clone()),
+            ("questions".into(), Json::Object(questions.chain(boxes).collect())),
+        ];
+        let images = self
+            .images
+            .iter()
+            .map(|image| image.to_data_uri().map(Json::String))
+            .collect::<Result<Vec<_>, _>>()?;
+        fields.extend((!images.is_empty()).then(|| ("images".into(), Json::Array(images))));
+        Ok(Json::Object(fields.into_iter().collect()).spell(JsonStyle::Compact))
     }
 
     /// Validates a parsed request. Unknown fields are ignored, as H2O's server ignores them.
-    pub fn from_json(body: &Json) -> Result<Self, RequestError> {
+    pub fn from_json(body: &Json, attachments: Attachments) -> Result<Self, RequestError> {
         let malformed = |reason: &str| RequestError::Malformed(reason.to_owned());
         let fields = body
             .as_object()
             .ok_or_else(|| malformed("expected a JSON object with \"state\" and \"questions\""))?;
         let state =
             fields.get("state").ok_or_else(|| malformed("\"state\" is missing; put the record there"))?;
-        let questions = body.get("questions").and_then(Json::as_object).ok_or_else(|| {
-            malformed("\"questions\" must be an object from each question's id to the question")
-        })?;
-        match questions.len() {
+        let questions =
+            body.get("questions").filter(|questions| questions.as_object().is_some()).ok_or_else(|| {
+                malformed("\"questions\" must be an object from each question's id to the question")
+            })?;
+        match questions.as_object().map_or(0, |questions| questions.len()) {
             0 => return Err(RequestError::NoQuestions),
             1..=MAX_QUESTIONS => {}
             count => {
                 return Err(malformed(&format!("there are {count} questions; ask at most {MAX_QUESTIONS}")));
             }
         }
-        if IMAGE_FIELDS.iter().filter_map(|field| body.get(field)).any(is_filled) || holds_image(state) {
-            return Err(RequestError::Images);
-        }
-        let questions = questions.iter().map(|(id, question)| {
+        let Found { images, state, questions } = Found::in_request(body, state, questions, attachments)?;
+        let (boxes, questions): (Vec<_>, Vec<_>) = questions
+            .as_object()
+            .into_iter()
+            .flatten()
+            .partition(|(_, question)| question.get("type").and_then(Json::as_str) == Some(BOX));
+        let boxes = boxes.into_iter().map(|(id, question)| BoxQuestion {
+            id: id.clone(),
+            instructions: question.get("instructions").cloned().unwrap_or(Json::String(String::new())),
+        });
+        let questions = questions.into_iter().map(|(id, question)| {
             Question::from_json(id, question)
                 .map_err(|reason| RequestError::Question { id: id.clone(), reason })
         });
         Ok(Self {
-            state: state.clone(),
+            state,
+            images,
+            boxes: boxes.collect(),
+            reasoning: switches::reasoning(body)?,
             questions: questions.collect::<Result<_, _>>()?,
             attention_mode: switches::attention_mode(body)?,
             effort: switches::effort(body)?,
@@ -214,12 +250,10 @@ impl Question {
         let fields = question.as_object().ok_or("it must be an object with \"type\" and \"instructions\"")?;
         let kind = match question.get("type") {
             None => QuestionType::Choice,
-            Some(name) if name.as_str() == Some("box") => {
-                return Err("box questions need an image, and this build reads text only".into());
-            }
+
             Some(name) => (QuestionType::ALL.into_iter().find(|kind| name.as_str() == Some(kind.name())))
                 .ok_or_else(|| {
-                    format!("the type {} is unknown; use choice, noul or score", name.excerpt())
+                    format!("the type {} is unknown; use choice, noul, score or box", name.excerpt())
                 })?,
         };
         let option = |key: &str, description: &Json| AnswerOption {
@@ -261,40 +295,5 @@ impl Question {
             options,
             threshold: threshold.filter(|threshold| (0.0..=1.0).contains(threshold)),
         })
-    }
-}
-
-fn is_filled(value: &Json) -> bool {
-    match value {
-        Json::String(text) => !text.is_empty(),
-        Json::Array(items) => !items.is_empty(),
-        Json::Object(entries) => !entries.is_empty(),
-        _ => true,
-    }
-}
-
-/// Whether H2O's server would find an image in this state. Read as text, it would give a confident wrong answer.
-fn holds_image(value: &Json) -> bool {
-    const BASE64_SIGNATURES: [&str; 4] = ["iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR"];
-    match value {
-        Json::String(text) if text.starts_with("data:image/") => text.contains(";base64,"),
-        Json::String(text) => {
-            text.len() >= 64
-                && BASE64_SIGNATURES.iter().any(|signature| text.starts_with(signature))
-                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
-        }
-        Json::Array(items) => items.iter().any(holds_image),
-        Json::Object(entries) => {
-            let has_content = || {
-                ["source", "image", "image_url", "url", "data"].iter().any(|key| entries.contains_key(*key))
-            };
-            let is_part = match value.get("type").and_then(Json::as_str) {
-                Some("image_url" | "input_image") => true,
-                Some("image" | "base64") => has_content(),
-                _ => false,
-            };
-            is_part || entries.values().any(holds_image)
-        }
-        _ => false,
     }
 }

@@ -1,7 +1,8 @@
 //! The prompts of a re-read, in which the model meets the record again with the question already in view.
 
+use crate::frame::Frame;
 use crate::json::{Json, JsonStyle, Object};
-use crate::{Contract, ContractError, Prompt, Prompter, Question, QuestionType, RereadLayout};
+use crate::{ContractError, Prompt, Prompter, Question, QuestionType, RereadLayout};
 
 // These strings are FlexDM's; see NOTICE.
 const AGAIN: &str = "\n\nRead the same input again before answering:\n";
@@ -13,13 +14,10 @@ const FEW_OPTIONS: usize = 10;
 /// The elements of an array this long are told their positions.
 const LONG_ARRAY: usize = 8;
 
-/// A layout, bound to a model's chat format and vocabulary.
+/// A layout, bound to a model's vocabulary.
 #[derive(Clone, Debug)]
 pub struct Rereader {
     layout: RereadLayout,
-    /// What precedes the user's turn: in a prompt with a system turn, and in one without.
-    before_user: [String; 2],
-    after_user: String,
     labels: Vec<(String, u32)>,
 }
 
@@ -33,32 +31,17 @@ pub(crate) struct Subject<'a> {
 }
 
 impl Rereader {
-    /// `usual` lends its chat format to a contract that does not name the parts of its own.
-    pub fn new(layout: RereadLayout, prompter: &Prompter, usual: &Contract) -> Result<Self, ContractError> {
-        let contract = prompter.contract();
-        let part =
-            |name: &str| contract.strings.get(name).or(usual.strings.get(name)).cloned().unwrap_or_default();
-        let (before_system, before_user) = (part("before_system"), part("before_user"));
-        let alone = match before_system.rsplit_once("system") {
-            Some((start, end)) => format!("{start}user{end}"),
-            None => before_system + &before_user,
-        };
+    /// Fails if the user's turn cannot be told from the rest of a prompt.
+    pub fn new(layout: RereadLayout, prompter: &Prompter) -> Result<Self, ContractError> {
         let letters = || ('A'..='Z').map(String::from);
         let names =
             letters().chain(letters().flat_map(|first| letters().map(move |second| first.clone() + &second)));
         let labels = names.filter_map(|name| prompter.tokenizer().single_token(&name).map(|id| (name, id)));
-        let rereader = Self {
-            layout,
-            before_user: [before_user, alone],
-            after_user: part("after_user"),
-            labels: labels.collect(),
-        };
-        match rereader.split(prompter.sample()) {
-            Some(_) => Ok(rereader),
+        match prompter.frame.split(prompter.sample()) {
+            Some(_) => Ok(Self { layout, labels: labels.collect() }),
             None => Err(ContractError::Template {
-                name: contract.name.clone(),
-                reason: "a re-read needs its strings before_user and after_user around the user's turn"
-                    .into(),
+                name: prompter.contract().name.clone(),
+                reason: format!("a re-read needs {}", Frame::NEEDS),
             }),
         }
     }
@@ -68,13 +51,6 @@ impl Rereader {
         kind != if self.layout == RereadLayout::Header { QuestionType::Score } else { QuestionType::Noul }
     }
 
-    /// The text before the user's turn, the turn, and the text after it.
-    fn split<'a>(&self, prompt: &'a str) -> Option<[&'a str; 3]> {
-        let (before, rest) = prompt.split_at(prompt.find(&self.before_user[0])? + self.before_user[0].len());
-        let (turn, after) = rest.split_at(rest.rfind(&self.after_user)?);
-        Some([before, turn, after])
-    }
-
     /// The prompt, and whether it lists the options in reverse. `None` if it would not fit.
     pub(crate) fn prompt(
         &self,
@@ -82,7 +58,7 @@ impl Rereader {
         subject: Subject,
     ) -> Result<Option<(Prompt, bool)>, String> {
         let Subject { question, first, .. } = subject;
-        let (pieces, mut prompt) = match (self.layout, self.split(&first.text)) {
+        let (pieces, mut prompt) = match (self.layout, prompter.frame.split(&first.text)) {
             (RereadLayout::Twice, Some([before, turn, after])) => {
                 (vec![[before, turn, AGAIN, turn, after].concat()], first.clone())
             }
@@ -139,9 +115,15 @@ impl Rereader {
             false => asking.extend(lines),
         }
         let again = format!("{AGAIN}{list}{context}");
-        let closing = vec![self.after_user.clone(), ANSWER_SLOT.into()];
-        [vec![self.before_user[1].clone(), list, context], asking.clone(), vec![again], asking, closing]
-            .concat()
+        let closing = vec![prompter.frame.after_user.clone(), ANSWER_SLOT.into()];
+        [
+            vec![prompter.frame.before_lone_user.clone(), list, context],
+            asking.clone(),
+            vec![again],
+            asking,
+            closing,
+        ]
+        .concat()
     }
 }
 

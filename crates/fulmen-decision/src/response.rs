@@ -4,7 +4,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Answer, AttentionMode, Inquiry, Pass, Policy, Reading, Tempering};
+use crate::boxes::{Check, Search};
+use crate::{Answer, AttentionMode, Generation, Inquiry, Pass, Policy, Reading, Tempering};
 
 /// How many leading tokens all the sequences share.
 pub fn common_prefix_len<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> usize {
@@ -21,8 +22,14 @@ pub struct Usage {
     pub input_tokens: usize,
     /// The tokens of every read. Two-way prompts share nothing.
     pub processed_input_tokens: usize,
-    /// One for each question.
+    /// One for each question, and those of any analyses.
     pub output_tokens: usize,
+    /// The tokens of the analyses, if the request asked for any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_tokens: Option<usize>,
+    /// How many it had, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<usize>,
     /// From the request's arrival to its answer.
     pub latency_ms: f64,
 }
@@ -57,6 +64,8 @@ pub enum AttentionReason {
     OverTotalTokens,
     /// The model cannot read two-way.
     Architecture,
+    /// It has a box question.
+    Box,
 }
 
 /// What was done for a request.
@@ -74,6 +83,8 @@ struct EffortUsed {
     state_selection: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reread: Option<Reread>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image_reread: Option<Reread>,
     /// By type, if the request set any, or a floor.
     #[serde(skip_serializing_if = "Option::is_none")]
     temperature: Option<IndexMap<String, f64>>,
@@ -100,12 +111,46 @@ struct DebugRead {
     temperature: f64,
 }
 
+#[derive(Clone, Debug, Serialize, ToSchema)]
+struct DebugGeneration {
+    prompt: String,
+    token_ids: Vec<u32>,
+    generated_ids: Vec<u32>,
+}
+
+impl From<&Generation> for DebugGeneration {
+    fn from(Generation { prompt, token_ids, .. }: &Generation) -> Self {
+        Self {
+            prompt: prompt.text.clone(),
+            token_ids: prompt.token_ids.clone(),
+            generated_ids: token_ids.clone(),
+        }
+    }
+}
+
+impl DebugRead {
+    fn of_check(Check { prompt, logits }: &Check, temperature: f64) -> Self {
+        Self {
+            prompt: prompt.text.clone(),
+            token_ids: prompt.token_ids.clone(),
+            label_ids: prompt.label_ids.clone(),
+            logits: logits.clone(),
+            label_options: prompt.label_options.iter().map(|&at| (at == 0).to_string()).collect(),
+            attention_mode: AttentionMode::Causal,
+            temperature,
+        }
+    }
+}
+
 /// The response of `POST /v1/systemone`.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[allow(missing_docs)]
 pub struct Response {
     pub model: String,
     pub answers: IndexMap<String, Answer>,
+    /// By question id, if the request asked for reasoning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub analysis: Option<IndexMap<String, String>>,
     probability_source: &'static str,
     effort_used: EffortUsed,
     pub usage: Usage,
@@ -113,6 +158,8 @@ pub struct Response {
     pub attention_reason: AttentionReason,
     #[serde(skip_serializing_if = "Option::is_none")]
     debug: Option<IndexMap<String, Vec<DebugRead>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    debug_generations: Option<IndexMap<String, DebugGeneration>>,
 }
 
 impl Inquiry {
@@ -136,24 +183,60 @@ impl Inquiry {
         let debug = questions().map(|(question, readings)| {
             (question.id.clone(), readings.iter().map(|reading| self.debug(reading)).collect())
         });
-        let processed = [Pass::First, Pass::Reversed, Pass::Reread].map(|pass| {
+        let checks = self.searches.iter().map(|search| {
+            (
+                search.id.clone(),
+                search.checks().map(|check| DebugRead::of_check(check, search.temperature())).collect(),
+            )
+        });
+        let analyses =
+            || self.request.questions.iter().map(|question| question.id.clone()).zip(&self.analyses);
+        let generations = analyses().map(|(id, (generation, _))| (id, generation.into()));
+        let generations = generations
+            .chain(self.searches.iter().map(|search| (search.id.clone(), (&search.generation).into())));
+        let passes =
+            by_question.iter().map(|readings| readings.len() + usize::from(!self.analyses.is_empty()));
+        let passes = passes.chain(self.searches.iter().map(|search| 1 + search.checks().count()));
+        Response {
+            model: policy.model_name.clone(),
+            answers: answers
+                .chain(self.searches.iter().map(|search| (search.id.clone(), search.answer())))
+                .collect(),
+            analysis: self
+                .request
+                .reasoning
+                .map(|_| analyses().map(|(id, (_, text))| (id, text.clone())).collect()),
+            probability_source: "native",
+            effort_used: self.effort(policy, passes.fold(1, usize::max)),
+            usage: self.usage(),
+            attention_mode: self.attention_mode,
+            attention_reason: self.reason,
+            debug: self.request.debug.then(|| debug.chain(checks).collect()),
+            debug_generations: self
+                .request
+                .debug
+                .then(|| IndexMap::from_iter(generations))
+                .filter(|all| !all.is_empty()),
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        let read = [Pass::First, Pass::Reversed, Pass::Reread, Pass::ImageReread].map(|pass| {
             let readings = self.readings.iter().filter(move |reading| reading.pass == pass);
             Usage::processed(self.attention_mode, readings.map(|reading| reading.prompt.token_ids.as_slice()))
         });
-        Response {
-            model: policy.model_name.clone(),
-            answers: answers.collect(),
-            probability_source: "native",
-            effort_used: self.effort(policy, by_question.iter().map(Vec::len).fold(1, usize::max)),
-            usage: Usage {
-                input_tokens: self.billed_tokens,
-                processed_input_tokens: processed.iter().sum(),
-                output_tokens: by_question.len(),
-                latency_ms: self.arrived.elapsed().as_secs_f64() * 1e3,
-            },
-            attention_mode: self.attention_mode,
-            attention_reason: self.reason,
-            debug: self.request.debug.then(|| debug.collect()),
+        let analysed = Usage::sharing_a_prefix(
+            self.analyses.iter().map(|(generation, _)| generation.prompt.token_ids.as_slice()),
+        );
+        let written = self.analyses.iter().map(|(generation, _)| generation.token_ids.len()).sum();
+        let searched: usize = self.searches.iter().map(Search::input_tokens).sum();
+        Usage {
+            input_tokens: self.billed_tokens + searched,
+            processed_input_tokens: read.iter().sum::<usize>() + analysed + searched,
+            output_tokens: self.request.questions.len() + self.searches.len() + written,
+            reasoning_tokens: self.request.reasoning.map(|_| written),
+            images: Some(self.request.images.len()).filter(|&count| count > 0),
+            latency_ms: self.arrived.elapsed().as_secs_f64() * 1e3,
         }
     }
 
@@ -171,9 +254,12 @@ impl Inquiry {
     }
 
     fn effort(&self, policy: &Policy, passes_per_decision: usize) -> EffortUsed {
-        let rereads = self.readings.iter().filter(|reading| reading.pass == Pass::Reread);
-        let questions =
-            Vec::from_iter(rereads.map(|reading| self.request.questions[reading.question].id.clone()));
+        let reread = |pass: Pass, below: f64, first_weight: f64| {
+            let readings = self.readings.iter().filter(|reading| reading.pass == pass);
+            let questions =
+                Vec::from_iter(readings.map(|reading| self.request.questions[reading.question].id.clone()));
+            (!questions.is_empty()).then_some(Reread { below, first_weight, questions })
+        };
         let methods = indexmap::IndexSet::<_>::from_iter(
             self.shortened.iter().flatten().map(|shortened| shortened.method),
         );
@@ -185,12 +271,12 @@ impl Inquiry {
             attention_mode: self.attention_mode,
             attention_reason: self.reason,
             state_selection: (!methods.is_empty()).then(|| Vec::from_iter(methods).join(" | ")),
-            reread: (!questions.is_empty()).then(|| Reread {
-                below: policy.profile.reread_below,
-                first_weight: policy.profile.first_weight(),
-                questions,
+            reread: reread(Pass::Reread, policy.profile.reread_below, policy.profile.first_weight()),
+            image_reread: reread(Pass::ImageReread, policy.profile.image_reread_below, 0.5),
+            temperature: tempered.map(|temperatures| {
+                let image = temperatures.image.filter(|_| !self.request.images.is_empty());
+                temperatures.by_type().into_iter().chain(image.map(|image| ("image".into(), image))).collect()
             }),
-            temperature: tempered.map(|temperatures| temperatures.by_type()),
             noul_floor: tempered.map(|temperatures| temperatures.noul_floor),
         }
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{AttentionMode, Calibration, Contract, DecisionFile, ProfileChoice, ProfileKeys, Temperatures};
 
-/// The keys of `serve_config.json` that bear on text decisions.
+/// The keys of `serve_config.json` that bear on decisions.
 #[derive(Deserialize)]
 pub struct ServeConfig {
     model: String,
@@ -20,8 +20,9 @@ pub struct ServeConfig {
     temperature: TemperatureKey,
     #[serde(default)]
     noul_floor: f64,
-    #[serde(default)]
-    image: ImageKeys,
+    image: Option<ImageKeys>,
+    #[serde(default, rename = "box")]
+    boxes: Option<serde_json::Map<String, Value>>,
     two_way: Option<TwoWayKeys>,
     #[serde(default)]
     readout: Value,
@@ -36,6 +37,7 @@ pub struct ProbeReference {
 
 /// Where the 4B's head-and-tail cut falls, if its config does not say.
 const USUAL_HEAD_TAIL_TOKENS: usize = 32_000;
+const USUAL_BOX_CONFIDENCE: &str = "tightness";
 const USUAL_PROBE_TOLERANCE: f64 = 0.05;
 
 #[derive(Default, Deserialize)]
@@ -51,9 +53,11 @@ struct PromptKeys {
     max_state_tokens: Option<usize>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct ImageKeys {
     temperature: Option<f64>,
+    max_images: Option<usize>,
+    max_pixels: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -99,6 +103,7 @@ impl ServeConfig {
         if contract.confirmed {
             config.apply_prompt(&mut contract).map_err(invalid)?;
         }
+        config.apply_box(&mut contract).map_err(|reason| invalid(format!("box: {reason}")))?;
         let mut attention_mode = AttentionMode::Causal;
         if let Some(two_way) = &config.two_way {
             let name = two_way.default.as_deref().unwrap_or("bidirectional");
@@ -123,7 +128,7 @@ impl ServeConfig {
         let block = self.two_way.as_ref().map(|two_way| {
             two_way.temperature.unwrap_or(self.temperature).with(
                 two_way.noul_floor.unwrap_or(self.noul_floor),
-                two_way.image_temperature.or(self.image.temperature),
+                two_way.image_temperature.or(self.temperatures().image),
             )
         });
         Calibration {
@@ -162,6 +167,9 @@ impl ServeConfig {
             ("selector", json!(selector)),
             ("max_state_tokens", json!(limit)),
             ("orders", self.readout["orders"].clone()),
+            // Without an image block, H2O's server takes none.
+            ("max_images", json!(self.image.as_ref().map_or(Some(0), |image| image.max_images))),
+            ("max_pixels", json!(self.image.as_ref().and_then(|image| image.max_pixels).filter(|_| is_4b))),
         ];
         keys.extend(
             own.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)),
@@ -170,7 +178,19 @@ impl ServeConfig {
     }
 
     fn temperatures(&self) -> Temperatures {
-        self.temperature.with(self.noul_floor, self.image.temperature)
+        self.temperature.with(self.noul_floor, self.image.as_ref().and_then(|image| image.temperature))
+    }
+
+    /// Keys that only H2O's engines need, such as `mode`, are left aside.
+    fn apply_box(&self, contract: &mut Contract) -> Result<(), String> {
+        let Some(rules) = &mut contract.boxes else { return Ok(()) };
+        let mut keys = json!(rules);
+        keys["confidence"] = USUAL_BOX_CONFIDENCE.into();
+        for (key, value) in self.boxes.iter().flatten().filter(|(_, value)| !value.is_null()) {
+            keys.get_mut(key).into_iter().for_each(|own| *own = value.clone());
+        }
+        *rules = text::from_value(&keys)?;
+        rules.validate()
     }
 
     fn apply_prompt(&self, contract: &mut Contract) -> Result<(), String> {

@@ -1,6 +1,7 @@
-//! The parts of a request that say how it is read: its mode, effort, orders and temperatures.
+//! The parts of a request that say how it is read: its mode, effort, orders, reasoning and temperatures.
 
 use crate::json::Json;
+use crate::reasoning::MAX_ANALYSIS_TOKENS;
 use crate::{AttentionMode, Orders, QuestionType, RequestError, Tempering};
 
 const EFFORT_TIERS: [&str; 3] = ["fast", "balanced", "thorough"];
@@ -41,6 +42,25 @@ pub fn orders(body: &Json) -> Result<Option<Orders>, RequestError> {
     given.map(read).transpose()
 }
 
+/// At the top level only `true` counts: clients of chat models send an object there that means something else.
+pub fn reasoning(body: &Json) -> Result<Option<usize>, RequestError> {
+    let at_top = body.get("reasoning").filter(|given| **given == Json::Bool(true));
+    match body.get("kwargs").and_then(|kwargs| kwargs.get("reasoning")).or(at_top) {
+        None | Some(Json::Bool(false)) => Ok(None),
+        Some(Json::Bool(true)) => Ok(Some(MAX_ANALYSIS_TOKENS)),
+        Some(given) => {
+            let limit = given
+                .get("max_tokens")
+                .and_then(|limit| limit.to_text(crate::json::JsonStyle::Compact).parse().ok());
+            let advice = format!("use true, or {{\"max_tokens\": N}} with N from 1 to {MAX_ANALYSIS_TOKENS}");
+            limit
+                .filter(|limit| (1..=MAX_ANALYSIS_TOKENS).contains(limit))
+                .map(Some)
+                .ok_or_else(|| unknown("kwargs.reasoning", given, &advice))
+        }
+    }
+}
+
 /// Only under `kwargs`: clients of chat models send a top-level `temperature` that means something else.
 pub fn tempering(body: &Json) -> Result<Tempering, RequestError> {
     let given = |key| body.get("kwargs").and_then(|kwargs| kwargs.get(key));
@@ -51,18 +71,19 @@ pub fn tempering(body: &Json) -> Result<Tempering, RequestError> {
         Tempering { noul_floor: number("kwargs.noul_floor", given("noul_floor"))?, ..Default::default() };
     let by_type = given("temperature").filter(|given| given.as_object().is_some());
     let mut types = by_type.and_then(Json::as_object).into_iter().flat_map(|entries| entries.keys());
-    if let Some(other) = types.find(|key| QuestionType::ALL.iter().all(|kind| kind.name() != *key)) {
+    if let Some(other) =
+        types.find(|key| *key != "image" && QuestionType::ALL.iter().all(|kind| kind.name() != *key))
+    {
         return Err(unknown(
             "kwargs.temperature's type",
             &Json::String(other.clone()),
-            "use choice, noul or score",
+            "use choice, noul, score or image",
         ));
     }
-    for (kind, temperature) in QuestionType::ALL.into_iter().zip(&mut tempering.temperatures) {
-        *temperature = number(
-            "kwargs.temperature",
-            by_type.map_or(given("temperature"), |by_type| by_type.get(kind.name())),
-        )?;
+    let names = QuestionType::ALL.map(QuestionType::name).into_iter().chain(["image"]);
+    for (name, temperature) in names.zip(tempering.temperatures.iter_mut().chain([&mut tempering.image])) {
+        *temperature =
+            number("kwargs.temperature", by_type.map_or(given("temperature"), |by_type| by_type.get(name)))?;
     }
     tempering
         .validate()

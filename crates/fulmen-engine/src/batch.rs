@@ -1,13 +1,21 @@
 //! Prompts merged into a tree, so that one pass computes each shared prefix once.
 
+use std::ops::Range;
+
 use burn::tensor::Tensor;
 use fulmen_decision::common_prefix_len;
 use fulmen_kernels::TokenTree;
 use fulmen_models::{Input, State, TextModel};
 
+use crate::Images;
+
 /// The tokens of one forward pass.
-pub struct Batch {
+pub struct Batch<'a> {
     token_ids: Vec<u32>,
+    positions: Vec<[usize; 3]>,
+    images: &'a Images,
+    /// The rows of each image.
+    image_rows: Vec<Range<usize>>,
     tree: TokenTree,
     /// The rows at which sequences end, ascending and distinct.
     outputs: Vec<usize>,
@@ -16,18 +24,45 @@ pub struct Batch {
     two_way: bool,
 }
 
-impl Batch {
+impl<'a> Batch<'a> {
+    fn empty(carried: usize, images: &'a Images) -> Self {
+        Self {
+            token_ids: Vec::new(),
+            positions: Vec::new(),
+            images,
+            image_rows: Vec::new(),
+            tree: TokenTree::new(carried),
+            outputs: Vec::new(),
+            output_of: Vec::new(),
+            two_way: false,
+        }
+    }
+
+    /// Adds the tokens of `sequence` from `start` on as a branch, and returns its index.
+    fn push(&mut self, parent: Option<usize>, sequence: &[u32], start: usize) -> usize {
+        for (run, image) in self.images.runs(&sequence[start..]) {
+            self.image_rows.extend(image.map(|_| self.token_ids.len()..self.token_ids.len() + run.len()));
+            self.token_ids.extend(run);
+        }
+        self.positions.extend(self.images.positions(sequence, start));
+        self.tree.push(parent, sequence.len() - start)
+    }
+
     /// Merges sequences that all start with the same `carried` tokens, and are all longer than that.
-    pub fn new(sequences: &[&[u32]], carried: usize) -> Self {
-        Self::with_trunk(sequences, carried, usize::MAX)
+    pub fn new(sequences: &[&[u32]], carried: usize, images: &'a Images) -> Self {
+        Self::with_trunk(sequences, carried, usize::MAX, images)
     }
 
     /// As [`new`](Self::new), but the first branch ends after `trunk_end` tokens at the latest.
-    pub(crate) fn with_trunk(sequences: &[&[u32]], carried: usize, trunk_end: usize) -> Self {
+    pub(crate) fn with_trunk(
+        sequences: &[&[u32]],
+        carried: usize,
+        trunk_end: usize,
+        images: &'a Images,
+    ) -> Self {
         let mut order: Vec<usize> = (0..sequences.len()).collect();
         order.sort_by_key(|&index| sequences[index]);
-        let (token_ids, outputs, output_of) = (Vec::new(), Vec::new(), vec![0; sequences.len()]);
-        let mut batch = Self { token_ids, tree: TokenTree::new(carried), outputs, output_of, two_way: false };
+        let mut batch = Self { output_of: vec![0; sequences.len()], ..Self::empty(carried, images) };
 
         // Each entry holds sorted sequences that agree on their first `depth` tokens and go on after them.
         let mut pending = vec![(order.as_slice(), carried, None)];
@@ -40,8 +75,7 @@ impl Batch {
                 } else {
                     usize::MAX
                 });
-                batch.token_ids.extend(&first[..shared]);
-                let branch = batch.tree.push(parent, shared);
+                let branch = batch.push(parent, &sequences[group[0]][..depth + shared], depth);
                 let (ended, longer) =
                     group.split_at(group.partition_point(|&at| sequences[at].len() == depth + shared));
                 if !ended.is_empty() {
@@ -55,24 +89,27 @@ impl Batch {
     }
 
     /// Sequences that are read two-way, and so share nothing.
-    pub fn two_way(sequences: &[&[u32]]) -> Self {
-        let mut tree = TokenTree::new(0);
-        sequences.iter().for_each(|sequence| _ = tree.push(None, sequence.len()));
-        let outputs = tree.branches().iter().map(|branch| branch.rows.end - 1).collect();
-        Self {
-            token_ids: sequences.concat(),
-            tree,
-            outputs,
-            output_of: (0..sequences.len()).collect(),
-            two_way: true,
+    pub fn two_way(sequences: &[&[u32]], images: &'a Images) -> Self {
+        let mut batch =
+            Self { output_of: (0..sequences.len()).collect(), two_way: true, ..Self::empty(0, images) };
+        for sequence in sequences {
+            batch.push(None, sequence, 0);
+            batch.outputs.push(batch.tree.rows() - 1);
         }
+        batch
     }
 
     /// What the model takes.
-    pub fn input<'a>(&'a self, model: &TextModel, carried: Option<&'a State>) -> Input<'a> {
+    pub fn input<'b>(&'b self, model: &TextModel, carried: Option<&'b State>) -> Input<'b> {
+        let runs = self.images.runs(&self.token_ids);
+        let mut parts =
+            Vec::from_iter(runs.map(|(run, image)| {
+                image.map_or_else(|| model.embed(run), |image| image.embeddings.clone())
+            }));
         Input {
-            embeddings: model.embed(&self.token_ids),
-            positions: self.tree.depths().map(|position| [position; 3]).collect(),
+            embeddings: if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) },
+            positions: self.positions.clone(),
+            images: &self.image_rows,
             tree: &self.tree,
             outputs: &self.outputs,
             carried,
@@ -115,7 +152,8 @@ mod tests {
     fn each_distinct_prefix_is_one_row_and_each_sequence_a_path() {
         let sequences: [&[u32]; 6] =
             [&[9, 1, 2, 3], &[9, 7], &[9, 1, 2], &[9, 1, 2, 4, 5], &[9, 1, 2, 3], &[9, 1, 6]];
-        let batch = Batch::new(&sequences, 1);
+        let images = Images::default();
+        let batch = Batch::new(&sequences, 1, &images);
         assert_eq!(batch.token_ids.len(), 7);
         for (sequence, &output) in sequences.iter().zip(&batch.output_of) {
             let branches = batch.tree.branches();

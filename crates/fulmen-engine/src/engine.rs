@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use burn::tensor::Tensor;
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
 use fulmen_kernels::{Ops, to_vec};
 use fulmen_models::{State, TextModel};
 
 use crate::record_cache::RecordCache;
-use crate::{Batch, EngineError, Progress};
+use crate::{Batch, EngineError, ImageEncoder, Images, Progress};
 
-/// The most tokens in one pass, except that a two-way prompt is never divided. It bounds memory, and is
+/// The most tokens in one pass, except that an image or a two-way prompt is never divided. It bounds memory, and is
 /// enough to keep the matrix products efficient.
 pub const PASS_TOKENS: usize = 1536;
 /// Rows that are read together. A resumed read has the same steps, and so the same rounding.
@@ -22,7 +23,8 @@ const MIN_CACHED_TOKENS: usize = 64;
 
 /// A model, with the state of the text that starts every prompt.
 pub struct Engine {
-    model: TextModel,
+    pub(crate) model: TextModel,
+    pub(crate) encoder: Arc<ImageEncoder>,
     opening: Vec<u32>,
     after_opening: Progression,
     records: RecordCache,
@@ -30,18 +32,24 @@ pub struct Engine {
 
 /// How far the model has read.
 #[derive(Clone, Default)]
-struct Progression {
-    tokens: usize,
+pub(crate) struct Progression {
+    pub tokens: usize,
     state: Option<State>,
 }
 
 impl Engine {
     /// Runs `opening` once. Prompts that start with it continue from its state.
-    pub fn new(model: TextModel, opening: Vec<u32>) -> Self {
-        let mut engine =
-            Self { model, opening, after_opening: Progression::default(), records: RecordCache::default() };
+    pub fn new(model: TextModel, encoder: Arc<ImageEncoder>, opening: Vec<u32>) -> Self {
+        let mut engine = Self {
+            model,
+            encoder,
+            opening,
+            after_opening: Progression::default(),
+            records: RecordCache::default(),
+        };
         while engine.after_opening.tokens < engine.opening.len() {
-            engine.after_opening = engine.advance(&engine.after_opening, &engine.opening);
+            engine.after_opening =
+                engine.advance(&engine.after_opening, &engine.opening, &Images::default()).1;
         }
         engine
     }
@@ -78,14 +86,24 @@ impl Engine {
         mode: AttentionMode,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Vec<Vec<f32>>, EngineError> {
-        let mut order: Vec<usize> = (0..prompts.len()).collect();
-        order.sort_by_key(|&index| &prompts[index].token_ids);
-        let (sequences, labels) = order
+        let encoded = self.encoder.sequences(prompts, is_wanted)?;
+        let (ids, mut order) = (encoded.ids(), Vec::from_iter(0..prompts.len()));
+        order.sort_by_key(|&index| ids[index]);
+        let (sequences, labels) = order.iter().map(|&at| (ids[at], prompts[at].label_ids.as_slice())).unzip();
+        // An image's id holds for this read only, so what follows one is not cached.
+        let record_ends = order
             .iter()
-            .map(|&at| (prompts[at].token_ids.as_slice(), prompts[at].label_ids.as_slice()))
-            .unzip();
-        let record_ends = order.iter().map(|&at| prompts[at].record_end).collect();
-        let mut walk = Walk { engine: self, sequences, record_ends, labels, is_wanted, logits: Vec::new() };
+            .map(|&at| if prompts[at].images.is_empty() { prompts[at].record_end } else { 0 })
+            .collect();
+        let mut walk = Walk {
+            engine: self,
+            images: &encoded.images,
+            sequences,
+            record_ends,
+            labels,
+            is_wanted,
+            logits: Vec::new(),
+        };
         match mode {
             _ if prompts.is_empty() => {}
             AttentionMode::Causal => walk.continue_known_states()?,
@@ -122,25 +140,27 @@ impl Engine {
     /// One one-way pass: the logits of each sequence's own labels, joined in order.
     pub fn run(&self, sequences: &[&[u32]], labels: &[&[u32]]) -> Result<Vec<f32>, EngineError> {
         let start = self.start(sequences);
-        self.pass(&Batch::new(sequences, start.tokens), start.state.as_ref(), labels)
+        self.pass(&Batch::new(sequences, start.tokens, &Images::default()), start.state.as_ref(), labels)
     }
 
-    fn start(&self, sequences: &[&[u32]]) -> Progression {
+    pub(crate) fn start(&self, sequences: &[&[u32]]) -> Progression {
         let continues =
             |tokens: &&[u32]| tokens.len() > self.opening.len() && tokens.starts_with(&self.opening);
         if sequences.iter().all(continues) { self.after_opening.clone() } else { Progression::default() }
     }
 
-    /// Reads on in `sequence`, for one pass at most.
-    fn advance(&self, from: &Progression, sequence: &[u32]) -> Progression {
-        let tokens = sequence.len().min(from.tokens + PASS_TOKENS);
-        let batch = Batch::new(&[&sequence[..tokens]], from.tokens);
-        Progression {
-            tokens,
-            state: Some(rayon::scope(|_| {
-                self.model.remember(batch.input(&self.model, from.state.as_ref())).1
-            })),
-        }
+    /// Reads on in `sequence`, for one pass at most. Returns the last token's final hidden state too.
+    pub(crate) fn advance(
+        &self,
+        from: &Progression,
+        sequence: &[u32],
+        images: &Images,
+    ) -> (Tensor<2>, Progression) {
+        let tokens = images.seam(sequence, sequence.len().min(from.tokens + PASS_TOKENS));
+        let batch = Batch::new(&[&sequence[..tokens]], from.tokens, images);
+        let (hidden, state) =
+            rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state.as_ref())));
+        (hidden, Progression { tokens, state: Some(state) })
     }
 
     fn pass(
@@ -169,13 +189,14 @@ impl Engine {
     }
 }
 
-fn finite(logits: Vec<f32>) -> Result<Vec<f32>, EngineError> {
+pub(crate) fn finite(logits: Vec<f32>) -> Result<Vec<f32>, EngineError> {
     if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
 }
 
 /// One reading of sorted sequences, in order.
 struct Walk<'a> {
     engine: &'a Engine,
+    images: &'a Images,
     sequences: Vec<&'a [u32]>,
     record_ends: Vec<usize>,
     labels: Vec<&'a [u32]>,
@@ -203,7 +224,7 @@ impl Walk<'_> {
         for range in
             pack(Vec::from_iter((0..self.sequences.len()).map(|at| (at + 1, self.sequences[at].len()))), 0)
         {
-            self.pass(Batch::two_way(&self.sequences[range.clone()]), None, range)?;
+            self.pass(Batch::two_way(&self.sequences[range.clone()], self.images), None, range)?;
         }
         Ok(())
     }
@@ -241,7 +262,7 @@ impl Walk<'_> {
             .map(|end| &sequences[0][..end]);
         while total - from.tokens > PASS_TOKENS && from.tokens < shared {
             self.check_wanted()?;
-            from = self.engine.advance(&from, record.unwrap_or(&sequences[0][..shared]));
+            from = self.engine.advance(&from, record.unwrap_or(&sequences[0][..shared]), self.images).1;
             if let (Some(record), Some(state)) =
                 (record.take_if(|record| record.len() == from.tokens), &from.state)
             {
@@ -250,7 +271,7 @@ impl Walk<'_> {
         }
         if let Some(record) = record {
             self.check_wanted()?;
-            let batch = Batch::with_trunk(&sequences, from.tokens, record.len());
+            let batch = Batch::with_trunk(&sequences, from.tokens, record.len(), self.images);
             self.logits.extend(self.engine.pass_and_keep(
                 &batch,
                 from.state.as_ref(),
@@ -260,7 +281,7 @@ impl Walk<'_> {
             return Ok(());
         }
         if total - from.tokens <= PASS_TOKENS {
-            return self.pass(Batch::new(&sequences, from.tokens), from.state.as_ref(), range);
+            return self.pass(Batch::new(&sequences, from.tokens, self.images), from.state.as_ref(), range);
         }
         let next = |sequence: &[u32]| (sequence[shared], sequence.len() == shared + 1);
         let branches = sequences.chunk_by(|a, b| next(a) == next(b)).scan(range.start, |end, branch| {
@@ -341,7 +362,7 @@ mod tests {
         for architecture in Architecture::ALL {
             let model =
                 TextModel::load(&Checkpoint::tiny(architecture, Encoding::F32), &Ops::tuned(Isa::best()));
-            let engine = Engine::new(model, Vec::new());
+            let engine = Engine::new(model, Arc::default(), Vec::new());
             let chunked = engine.read(&Vec::from_iter(&prompts), AttentionMode::Causal).unwrap().concat();
             let whole =
                 engine.run(&Vec::from_iter(sequences.iter().map(Vec::as_slice)), &[&[3, 9][..]; 9]).unwrap();

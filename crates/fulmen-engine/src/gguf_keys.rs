@@ -10,6 +10,8 @@ use serde_json::json;
 
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE: &str = "tokenizer.chat_template.systemone";
+/// The contract's tables for images, boxes and reasoning, as JSON. llama-server has no keys for them.
+const TABLES: &str = "fulmen.contract_tables";
 /// llama-server's name for each of [`Band::RANGES`].
 const BUCKETS: [&str; 4] = ["2", "3_5", "6_10", "11"];
 /// Type 2 is the unknown token, which llama.cpp matches whole like a control token.
@@ -117,8 +119,12 @@ pub(crate) fn read_decision(
             "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
         ));
     }
-    let contract =
+    let mut contract =
         Contract::from_systemone(metadata.get(TEMPLATE)?, metadata.get(&format!("{prefix}.labels"))?);
+    if let Some(tables) = metadata.optional::<String>(TABLES)? {
+        (contract.images, contract.boxes, contract.reasoning) =
+            serde_json::from_str(&tables).map_err(|error| format!("key {TABLES}: {error}"))?;
+    }
     Ok(Some(DecisionFile {
         calibration: read_temperatures(metadata, &prefix)?,
         ..DecisionFile::new(metadata.optional("general.name")?.unwrap_or(name.into()), contract)
@@ -136,6 +142,8 @@ pub fn write_decision(
     metadata.set(format!("{prefix}.labels"), decision.contract.label_texts().collect::<Vec<_>>());
     metadata.set(TEMPLATE, decision.contract.standalone_template());
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
+    let Contract { images, boxes, reasoning, .. } = &decision.contract;
+    metadata.set(TABLES, json!((images, boxes, reasoning)).to_string());
     // Without these keys every temperature is 1, and the file still says that it is not calibrated.
     decision
         .calibration

@@ -11,6 +11,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
 use crate::license::is_legal_text;
+use crate::vision::is_mmproj;
 use crate::{EngineError, Fetch, Progress, Source};
 
 /// Small files that a model is read or exported with.
@@ -115,7 +116,7 @@ impl<'a> HubId<'a> {
         Some((snapshot, self.choose(names.collect(), fetch).ok()?))
     }
 
-    /// One GGUF file, or a checkpoint's files with the weights last. A download that was interrupted
+    /// One GGUF file with its vision tower, or a checkpoint's files with the weights last. A download that was interrupted
     /// then never looks like a whole model that lacks its calibration.
     fn choose(&self, mut files: Vec<String>, fetch: Fetch) -> Result<Vec<String>, String> {
         files.retain(|file| is_plain_name(file));
@@ -139,7 +140,9 @@ impl<'a> HubId<'a> {
         if self.tag.is_none() && !weights.is_empty() {
             return Ok([supporting, weights].concat());
         }
-        let models = with(&|file| file.ends_with(".gguf") && !file.contains("mmproj"));
+        let models = with(&|file| file.ends_with(".gguf") && !is_mmproj(file));
+        let towers = with(&|file| is_mmproj(file) && fetch == Fetch::Everything);
+        let tower = towers.into_iter().min_by_key(|file| !file.to_lowercase().ends_with("-f16.gguf"));
         let tag = self.tag.unwrap_or("Q8_0");
         let has_tag = |file: &&String| {
             ['-', '.']
@@ -149,7 +152,9 @@ impl<'a> HubId<'a> {
         // The shortest, so that `Q8_0` does not pick `stock-Q8_0`.
         match models.iter().filter(has_tag).min_by_key(|file| file.len()) {
             // The manifest has the file's self-checks.
-            Some(file) => Ok([vec![file.clone()], with(&|file| file == Manifest::FILE)].concat()),
+            Some(file) => {
+                Ok([vec![file.clone()], with(&|file| file == Manifest::FILE), Vec::from_iter(tower)].concat())
+            }
             None if models.is_empty() && self.tag.is_some() => {
                 Err(format!("it has no GGUF files; leave out :{tag}"))
             }
@@ -230,9 +235,10 @@ mod tests {
         let choose = |id, files: &[&str]| {
             HubId::parse(id).unwrap().choose(files.iter().map(|f| f.to_string()).collect(), Fetch::Everything)
         };
-        let ggufs = ["m-stock-Q8_0.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "mmproj-m-F16.gguf"];
-        assert_eq!(choose("a/b", &ggufs).unwrap(), ["m-Q8_0.gguf"]);
-        assert_eq!(choose("a/b:stock-q8_0", &ggufs).unwrap(), ["m-stock-Q8_0.gguf"]);
+        let ggufs =
+            ["m-stock-Q8_0.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "mmproj-m-BF16.gguf", "mmproj-m-F16.gguf"];
+        assert_eq!(choose("a/b", &ggufs).unwrap(), ["m-Q8_0.gguf", "mmproj-m-F16.gguf"]);
+        assert_eq!(choose("a/b:stock-q8_0", &ggufs).unwrap()[0], "m-stock-Q8_0.gguf");
         assert!(choose("a/b:F16", &ggufs).unwrap_err().contains("m-BF16.gguf"));
         let folder =
             ["model.safetensors", "onnx/config.json", "tokenizer.json", "adapter/adapter_model.safetensors"];

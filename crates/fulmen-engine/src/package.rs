@@ -12,9 +12,9 @@ use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256_files, text};
 
-use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision};
+use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision, VisionWeights};
 
-use crate::{EngineError, Fetch, Replacements, Source, gguf_keys, serving};
+use crate::{EngineError, Fetch, Replacements, Source, gguf_keys, serving, vision};
 
 const WEIGHTS: &str = "weights_sha256";
 const BASE_MODEL: &str = "base_model";
@@ -30,6 +30,16 @@ pub struct Overrides {
     pub calibration: Option<PathBuf>,
     /// The profile and settings, the context among them.
     pub profile: ProfileChoice,
+    /// A vision tower's file, instead of the one that comes with the model.
+    pub mmproj: Option<PathBuf>,
+    /// Whether the vision tower is left aside.
+    pub text_only: bool,
+}
+
+impl Overrides {
+    fn fetch(&self) -> Fetch {
+        if self.text_only || self.mmproj.is_some() { Fetch::TextModel } else { Fetch::Everything }
+    }
 }
 
 /// A model's weights, tokenizer, contract and calibration.
@@ -40,6 +50,8 @@ pub struct Package {
     pub checkpoint: Checkpoint,
     /// The adapter on top of them, and its folder.
     pub adapter: Option<(Adapter, PathBuf)>,
+    /// The vision tower, if the model reads images.
+    pub vision: Option<VisionWeights>,
     /// The name, contract and calibration, after any overrides.
     pub decision: DecisionFile,
     /// The contract bound to the tokenizer.
@@ -74,7 +86,7 @@ impl Package {
         let contract = overrides.contract.as_deref().map(Contract::open).transpose()?;
         let calibration = overrides.calibration.as_deref().map(Calibration::open).transpose()?;
 
-        Self::open_source(Source::find(model, None, Fetch::Everything)?, overrides, contract, calibration)
+        Self::open_source(Source::find(model, None, overrides.fetch())?, overrides, contract, calibration)
     }
 
     /// Opens the model at `path` as it is.
@@ -90,7 +102,7 @@ impl Package {
     ) -> Result<Self, EngineError> {
         let adapter_config = source.is_adapter().then(|| AdapterConfig::open(&source.path)).transpose()?;
         let base = match (&adapter_config, &overrides.base) {
-            (Some(config), named) => source.base(config, named.as_deref(), Fetch::Everything)?,
+            (Some(config), named) => source.base(config, named.as_deref(), overrides.fetch())?,
             (None, None) => source.clone(),
             (None, Some(_)) => {
                 return Err(FormatError::invalid(&source.path, "not an adapter; leave out --base").into());
@@ -146,6 +158,7 @@ impl Package {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
         }
+        decision.contract.complete_from(&usual);
         let known_names = [Some(&base.name), Some(&decision.name), decision.made_from.get(BASE_MODEL)];
         let fitted_on = calibration.as_ref().and_then(|calibration| calibration.made_from.get(BASE_MODEL));
         if let Some(other) = fitted_on.filter(|name| !known_names.contains(&Some(name))) {
@@ -174,9 +187,13 @@ impl Package {
         let records_its_base = adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
         let expected_weights =
             decision.made_from.get(WEIGHTS).filter(|_| records_its_base && overrides.base.is_none());
-        let prompter = Prompter::new(decision.contract.clone(), tokenizer, context)?;
+        let mut prompter = Prompter::new(decision.contract.clone(), tokenizer, context)?;
+        prompter.borrow_frame(&usual);
+        let tower = vision::find(&checkpoint, adapter.as_ref(), overrides, &profile.values, &mut notices)?;
+        let sizing = tower.as_ref().map(|tower| vision::sizing(tower, &decision.contract, &profile.values));
+        prompter.set_sight(sizing.map_err(String::clone), profile.values.max_images);
         let rereader = (profile.values.reread_below > 0.0)
-            .then(|| Rereader::new(profile.values.reread_layout, &prompter, &usual));
+            .then(|| Rereader::new(profile.values.reread_layout, &prompter));
         let weights = if adapter.is_some() {
             source.path.join(Adapter::WEIGHTS)
         } else {
@@ -184,6 +201,7 @@ impl Package {
         };
         Ok(Self {
             expected_weights: expected_weights.cloned(),
+            vision: tower.ok().filter(|_| prompter.sizing().is_ok()),
             rereader: rereader.transpose()?,
             modified: weights.metadata().and_then(|file| file.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
             origin: (source.clone(), overrides.clone()),
@@ -290,9 +308,6 @@ fn own_decision(
     let Origin::Gguf { path, metadata } = checkpoint.origin() else { return Ok(None) };
     let decision = gguf_keys::read_decision(metadata, checkpoint.config().architecture, &source.name)
         .map_err(|reason| FormatError::invalid(path, reason))?;
-    decision
-        .iter()
-        .flat_map(|decision| &decision.calibration)
-        .try_for_each(|calibration| calibration.validate(path))?;
+    decision.iter().try_for_each(|decision| decision.validate(path))?;
     Ok(decision.map(|decision| (decision, ScoreConfidence::Spread)))
 }

@@ -104,7 +104,7 @@ impl Package {
             return Ok(Some(Calibration::open(path)?));
         }
         let base = self.adapter.is_some().then(|| self.base.path.to_string_lossy().into());
-        Ok(Self::open_source(source, &Overrides { base, ..Default::default() }, None, None)?
+        Ok(Self::open_source(source, &Overrides { base, text_only: true, ..Default::default() }, None, None)?
             .decision
             .calibration)
     }

@@ -14,6 +14,8 @@ use crate::hub::HubId;
 #[allow(missing_docs)]
 pub enum Fetch {
     Everything,
+    /// Without a GGUF file's vision tower.
+    TextModel,
     NoWeights,
 }
 

@@ -118,6 +118,6 @@ impl Package {
 
     /// The model on a device, ready to read.
     pub fn engine(&self, ops: &Ops) -> Engine {
-        Engine::new(self.load(ops), self.prompter.opening().to_vec())
+        Engine::new(self.load(ops), self.image_encoder(ops), self.prompter.opening().to_vec())
     }
 }

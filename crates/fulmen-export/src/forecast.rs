@@ -6,14 +6,14 @@ use std::path::Path;
 
 use fulmen_decision::DecisionFile;
 use fulmen_formats::{TensorHeader, safetensors};
-use fulmen_models::{Assignment, FolderConfig, Mix, ModelConfig, Precision};
+use fulmen_models::{Assignment, FolderConfig, Mix, ModelConfig, Precision, VisionConfig};
 use serde::Serialize;
 
 use crate::auto::Sizes;
 use crate::folder::{self, Folder};
 use crate::gguf::{self, Keys};
 use crate::release::{CARD_FILES, IMPORTANCE_FILE};
-use crate::{ExportError, Plan, Settings, Target, tally};
+use crate::{ExportError, Plan, Settings, Target, mmproj, tally};
 
 /// A token with its merges, in the header of H2O-Lightning-4B's GGUF files.
 const HEADER_BYTES_PER_TOKEN: u64 = 44;
@@ -33,7 +33,7 @@ pub struct Forecast {
     pub from_config_alone: bool,
     /// In the order they would be written.
     pub artifacts: Vec<ArtifactForecast>,
-    /// The names of the small files.
+    /// The names of the files that are not models.
     pub other_files: Vec<String>,
     /// An estimate. Weights are mapped, and do not count.
     pub peak_memory_bytes: u64,
@@ -67,6 +67,7 @@ struct Outline<'a> {
     tensors: Vec<TensorHeader>,
     folder: &'a Path,
     adapter_values: usize,
+    has_tower: bool,
 }
 
 impl Plan<'_> {
@@ -81,6 +82,7 @@ impl Plan<'_> {
             decision: Some(&self.decision),
             tensors: Folder::of(package).map(|folder| folder.sources()).unwrap_or_default(),
             folder: &package.base.path,
+            has_tower: package.vision.is_some(),
             adapter_values: pairs.map(|pair| pair.down.len() + pair.up.len()).sum(),
         };
         let mut forecast = outline.forecast(self.settings, self.rows.calibration.is_some())?;
@@ -108,9 +110,8 @@ impl Forecast {
         let config = &source.model;
         let text =
             config.plan().into_iter().map(|spec| (spec.full_name(config.architecture.prefix()), spec.shape));
-        let vision = Some(source.vision_values())
-            .filter(|&values| values > 0)
-            .map(|values| ("the vision tower".into(), vec![values]));
+        let tower = VisionConfig::of_folder(&source).and_then(Result::ok);
+        let vision = tower.iter().flat_map(VisionConfig::plan).map(|spec| (spec.name, spec.shape));
         let tensors = text.chain(source.prediction_head()).chain(vision);
         let keys = settings
             .to
@@ -128,6 +129,7 @@ impl Forecast {
                 .collect(),
             folder: path.parent().unwrap_or(Path::new("")),
             adapter_values: 0,
+            has_tower: tower.is_some(),
         };
         outline.forecast(settings, has_rows)
     }
@@ -183,7 +185,10 @@ impl Outline<'_> {
         Ok(Forecast {
             name: self.name.into(),
             from_config_alone: self.decision.is_none(),
-            other_files: other_files.map(String::from).collect(),
+            other_files: other_files
+                .map(String::from)
+                .chain(mmproj::file_name(self.name, settings).filter(|_| self.has_tower))
+                .collect(),
             peak_memory_bytes: self.heap(if has_rows {
                 fulmen_engine::PASS_TOKENS as u64
             } else {

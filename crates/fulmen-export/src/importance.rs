@@ -21,7 +21,12 @@ pub fn collect(package: &Package, rows: &Dataset, ops: &Ops) -> Result<Importanc
         Vec::from_iter(model.linears().map(|linear| (format!("{}.weight", linear.name()), linear.observe())));
     // With no opening kept, the system text counts once in each batch and not once in all.
     let progress = Progress::steps("collecting the importance matrix", rows.question_count());
-    Engine::new(model, Vec::new()).read_rows(&rows.rows, &prompts, AttentionMode::Causal, &progress)?;
+    Engine::new(model, package.image_encoder(ops), Vec::new()).read_rows(
+        &rows.rows,
+        &prompts,
+        AttentionMode::Causal,
+        &progress,
+    )?;
 
     let entries = observers.into_iter().map(|(name, observer)| {
         let ((spec, _), seen) =

@@ -12,6 +12,7 @@ mod forecast;
 mod gate;
 mod gguf;
 mod importance;
+mod mmproj;
 mod plan;
 mod release;
 mod settings;

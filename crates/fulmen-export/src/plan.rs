@@ -64,6 +64,10 @@ impl<'a> Plan<'a> {
             package,
             settings,
         };
+        // A GGUF file has no profile, so its contract carries the size that the profile gave images.
+        if let (Some(rules), Ok(sizing)) = (&mut plan.decision.contract.images, package.prompter.sizing()) {
+            rules.tokens = sizing.tokens();
+        }
         plan.keys.iter().try_for_each(|keys| keys.for_file(Mix::F32, Some(&plan.decision)).map(drop))?;
         if !settings.to.iter().all(Target::is_gguf) {
             plan.notices.extend(Folder::of(package)?.notice());

@@ -90,6 +90,9 @@ impl Plan<'_> {
             list(&name)?;
         }
 
+        // Before the models, which are gated with it.
+        self.write_mmproj(folder)?.iter().try_for_each(|file| list(file).map(drop))?;
+
         let (artifacts, made_from) = thread::scope(|scope| {
             let hashing = Some(scope.spawn(|| checked.map_or_else(|| self.made_from(), Ok)));
             let mut writer = Writer {

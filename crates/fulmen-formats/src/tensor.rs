@@ -132,6 +132,12 @@ impl Matrix {
         Self { row_order, column_order, ..tensor.into() }
     }
 
+    /// The same, which must be in its stored order, with its rows permuted.
+    pub fn with_row_order(self, order: Reorder) -> Self {
+        assert!(self.row_order.is_none());
+        Self { row_order: Some(order), ..self }
+    }
+
     /// Views FP8 codes as the weights that they stand for.
     pub fn scaled(codes: StoredTensor, scales: Scales) -> Self {
         Self { scales: Some(scales), ..codes.into() }

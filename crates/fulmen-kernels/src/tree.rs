@@ -55,11 +55,6 @@ impl TokenTree {
         &self.branches
     }
 
-    /// For each row, how many tokens precede it in its sequence.
-    pub fn depths(&self) -> impl Iterator<Item = usize> {
-        self.branches.iter().flat_map(|branch| branch.depth..branch.depth + branch.rows.len())
-    }
-
     /// The tokens before the end of `branch`, latest first, as indices into `history` rows of earlier
     /// tokens followed by the rows of this pass.
     pub(crate) fn backwards<'a>(

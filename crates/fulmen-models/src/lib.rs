@@ -14,6 +14,7 @@ mod plan;
 mod precision;
 mod recode;
 mod tiny;
+mod vision;
 
 pub use adapter::{Adapter, AdapterConfig, LoraPair};
 pub use architectures::Architecture;
@@ -26,3 +27,4 @@ pub use pass::{Input, State};
 pub use plan::TensorSpec;
 pub use precision::{Assignment, Mix, Precision, Storage};
 pub use recode::Recode;
+pub use vision::{SoftTokens, VisionConfig, VisionTower, VisionWeights};

@@ -1,5 +1,7 @@
 //! What one forward pass takes, and what its layers share.
 
+use std::ops::Range;
+
 use burn::tensor::Tensor;
 use fulmen_kernels::{Mask, Ops, Rotation, TokenTree};
 use rayon::prelude::*;
@@ -12,6 +14,8 @@ pub struct Input<'a> {
     pub embeddings: Tensor<2>,
     /// Each token's time, height and width. Text has all three equal, and only Qwen3.5 reads the last two.
     pub positions: Vec<[usize; 3]>,
+    /// The rows of each image, in ascending order. In sliding layers, an image's tokens see each other both ways.
+    pub images: &'a [Range<usize>],
     /// How the tokens form sequences.
     pub tree: &'a TokenTree,
     /// The rows whose final hidden state is wanted, in ascending order; at least one.
@@ -76,20 +80,22 @@ pub(crate) struct LayerPass<'a> {
     /// Where the current layer leaves its state.
     pub state: Option<LayerState>,
     positions: &'a [[usize; 3]],
+    images: &'a [Range<usize>],
     two_way: bool,
     outputs: Option<&'a [usize]>,
     geometries: Vec<(AttentionConfig, Geometry)>,
 }
 
 impl<'a> LayerPass<'a> {
-    pub fn new(ops: &'a Ops, tree: &'a TokenTree, positions: &'a [[usize; 3]], two_way: bool) -> Self {
+    pub fn new(ops: &'a Ops, input: &'a Input) -> Self {
         Self {
             ops,
-            tree,
+            tree: input.tree,
             carried: None,
             state: None,
-            positions,
-            two_way,
+            positions: &input.positions,
+            images: input.images,
+            two_way: input.two_way,
             outputs: None,
             geometries: Vec::new(),
         }
@@ -136,7 +142,8 @@ impl<'a> LayerPass<'a> {
             key_rotation: Rotation { cos, sin, partner_offset },
             mask: match config.sliding_window {
                 None if self.two_way => self.ops.two_way_mask(self.tree, queries),
-                window => self.ops.causal_mask(self.tree, queries, window),
+                None => self.ops.causal_mask(self.tree, queries, None, &[]),
+                window => self.ops.causal_mask(self.tree, queries, window, self.images),
             },
         };
         self.geometries.push((config.clone(), geometry.clone()));

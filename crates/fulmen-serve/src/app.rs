@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use fulmen_data::ReadLog;
-use fulmen_decision::{Request, Response};
+use fulmen_decision::{Attachments, Request, Response};
 use fulmen_engine::{Decider, EngineError};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -20,6 +20,7 @@ use crate::queue::{Job, Queue};
 const DEFAULT_NAMES: [&str; 2] = ["jev-latest", "default"];
 /// Tokenizing more requests at once would only take time from the model and from `/health`.
 const PREPARED_AT_ONCE: usize = 4;
+const LARGE_BODIES_AT_ONCE: usize = 4;
 
 pub struct App {
     pub options: Options,
@@ -29,6 +30,8 @@ pub struct App {
     /// Empty while warming.
     readiness: OnceLock<Readiness>,
     preparing: Arc<Semaphore>,
+    /// A place for each body that only images can make so large.
+    pub large_bodies: Arc<Semaphore>,
 }
 
 pub enum Readiness {
@@ -99,6 +102,7 @@ impl App {
             metrics: Metrics::new(),
             access_log: AccessLog::new(options.access_log),
             readiness: OnceLock::new(),
+            large_bodies: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE)),
             preparing: Arc::new(Semaphore::new(PREPARED_AT_ONCE)),
             options,
         }
@@ -122,7 +126,7 @@ impl App {
             decider.warm_up().map_err(|error| error.to_string())?;
             match if self.options.self_check { decider.check_self() } else { Ok(0) } {
                 Ok(checks_passed) => {
-                    decider.cache_records(cache_bytes);
+                    decider.engine.cache_records(cache_bytes);
                     models.push(Arc::new(Model { decider, checks_passed, read_log }));
                 }
                 Err(error) => return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string()))),
@@ -144,17 +148,22 @@ impl App {
     pub async fn decide<T: Send + 'static>(
         self: &Arc<Self>,
         id: RequestId,
-        payload: Payload,
-        parse: impl FnOnce(&str, &Models) -> Result<(Request, Arc<Model>, T), ServeError> + Send + 'static,
+        mut payload: Payload,
+        parse: impl FnOnce(&str, Attachments, &Models) -> Result<(Request, Arc<Model>, T), ServeError>
+        + Send
+        + 'static,
     ) -> Result<(Response, T), ServeError> {
         self.models()?;
         let (arrived, place) = (Instant::now(), self.queue.reserve().ok_or(ServeError::Busy)?);
+        let _large = payload.take_large_place();
         let answered = async {
             let (app, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
             let (reply, answer) = oneshot::channel();
             let prepare = move || {
                 let _turn = turn;
-                let (request, model, rest) = parse(&payload.into_text()?, app.models()?)?;
+                let (text, attachments) = payload.open()?;
+                let (request, model, rest) = parse(&text, attachments, app.models()?)?;
+                drop(text);
                 let inquiry = model.decider.prepare(request, arrived, &|| !reply.is_closed())?;
                 Ok::<_, ServeError>((inquiry, model, rest, reply))
             };

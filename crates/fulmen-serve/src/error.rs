@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use fulmen_decision::{Request, RequestError};
+use fulmen_decision::RequestError;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -27,8 +27,6 @@ pub enum ServeError {
     WrongMethod,
     #[error("the body did not arrive within {} s; send it again", BODY_TIMEOUT.as_secs())]
     Stalled,
-    #[error("{}", Request::too_large())]
-    TooLarge,
     #[error("the Content-Encoding is unknown; use zstd, gzip, deflate, br or none")]
     UnknownEncoding,
     #[error("the calibration stays as it was: {0}")]
@@ -77,13 +75,13 @@ impl ServeError {
         use RequestError::*;
 
         match self {
-            Self::Request(NoQuestions | Setting(_)) | Self::Invalid { .. } => {
+            Self::Request(NoQuestions | Setting(_) | Assets(_)) | Self::Invalid { .. } => {
                 (StatusCode::BAD_REQUEST, "invalid_request")
             }
             Self::Request(Json(_) | Malformed(_) | Question { .. }) => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "malformed")
             }
-            Self::Request(Images) => (StatusCode::UNPROCESSABLE_ENTITY, "images"),
+            Self::Request(Images(_)) => (StatusCode::UNPROCESSABLE_ENTITY, "images"),
             Self::Request(TooManyOptions { .. }) => (StatusCode::UNPROCESSABLE_ENTITY, "too_many_options"),
             Self::Request(TooLong { .. } | RecordTooLong { .. } | TooManyTokens { .. }) => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "context_length_exceeded")
@@ -91,7 +89,7 @@ impl ServeError {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
             Self::Stalled => (StatusCode::REQUEST_TIMEOUT, "stalled"),
-            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::Request(TooLarge) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::UnknownEncoding => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_encoding"),
             Self::NotReloaded(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_reloaded"),
             Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),

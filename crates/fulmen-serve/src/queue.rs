@@ -74,7 +74,9 @@ impl Queue {
             .arrival
             .wait_while(self.wanted(), |waiting| waiting.is_empty())
             .expect("nothing panics under this lock");
-        let chosen = plan_batch(waiting.iter().map(|job| (Arc::as_ptr(&job.model), job.tokens())), budget);
+        // One that generates goes alone, or its neighbours' answers would wait for it.
+        let cost = |job: &Job| if job.inquiry.is_generating() { usize::MAX } else { job.tokens() };
+        let chosen = plan_batch(waiting.iter().map(|job| (Arc::as_ptr(&job.model), cost(job))), budget);
         let mut batch = Vec::from_iter(chosen.into_iter().rev().filter_map(|at| waiting.remove(at)));
         batch.reverse();
         batch
@@ -86,7 +88,7 @@ fn plan_batch<M: PartialEq>(jobs: impl Iterator<Item = (M, usize)>, budget: usiz
     let mut jobs = jobs.enumerate();
     let Some((first, (model, mut total))) = jobs.next() else { return Vec::new() };
     let fitting = jobs.filter(|(_, (other, _))| *other == model).take_while(|(_, (_, tokens))| {
-        total += tokens;
+        total = total.saturating_add(*tokens);
         total <= budget
     });
     [first].into_iter().chain(fitting.map(|(at, _)| at)).collect()

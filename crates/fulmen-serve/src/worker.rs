@@ -27,7 +27,7 @@ pub fn run(app: &App) -> ! {
             app.metrics.time(Stage::Reading, started.elapsed());
             answer(app, job, failure.take());
         }
-        model.decider.compact_cache();
+        model.decider.engine.compact_cache();
     }
 }
 

@@ -2,13 +2,13 @@
 
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, QuestionType, Request};
-use fulmen_engine::{Package, Progress};
+use fulmen_engine::{ImageEncoder, Package, Progress};
 use fulmen_models::TextModel;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::passes::{hidden_states, passes, tokens};
+use crate::passes::{cache_hidden_states, tokens};
 use crate::{Example, Settings, TrainError};
 
 const LINES_SHOWN: usize = 8;
@@ -203,14 +203,23 @@ impl<'a> Corpus<'a> {
     }
 
     /// Reads each question once, in one mode and order, and keeps its final hidden state.
-    pub fn cache_hidden_states(&mut self, model: &TextModel, is_stopped: &dyn Fn() -> bool) {
+    pub fn cache_hidden_states(
+        &mut self,
+        model: &TextModel,
+        encoder: &ImageEncoder,
+        is_stopped: &dyn Fn() -> bool,
+    ) -> Result<(), TrainError> {
         let mut picks = self.picks();
         picks.sort_by_key(|pick| pick.mode);
-        let (examples, progress) = (self.examples(&picks), Progress::steps("reading", picks.len()));
-        let passes = passes(&examples, self.settings.pass_tokens).into_iter().take_while(|_| !is_stopped());
-        let states = passes.flat_map(|pass| hidden_states(model, pass)).inspect(|_| progress.advance(1));
-        for ((pick, example), hidden) in picks.iter().zip(&examples).zip(states) {
-            self.examples[pick.row][pick.question] = Example { hidden: Some(hidden), ..example.clone() };
-        }
+        let (mut examples, progress) = (self.examples(&picks), Progress::steps("reading", picks.len()));
+        cache_hidden_states(&mut examples, self.settings.pass_tokens, model, encoder, |count| {
+            progress.advance(count);
+            !is_stopped()
+        })?;
+        picks
+            .iter()
+            .zip(examples)
+            .for_each(|(pick, example)| self.examples[pick.row][pick.question] = example);
+        Ok(())
     }
 }

@@ -91,9 +91,16 @@ impl Job<'_> {
             }
         };
         let recomputes = |tokens: usize| products > 1 && sizes.recomputes(settings, tokens);
+        // Without a backward pass, only one layer's values are alive at a time.
         let activations = passes
             .iter()
-            .map(|&tokens| sizes.activation_bytes(tokens, products == 1 || recomputes(tokens)))
+            .map(|&tokens| {
+                if products == 1 {
+                    4 * tokens * sizes.edges / sizes.layers
+                } else {
+                    sizes.activation_bytes(tokens, recomputes(tokens))
+                }
+            })
             .max()
             .unwrap_or(0);
         let operations: f64 = passes
@@ -103,7 +110,7 @@ impl Job<'_> {
             })
             .sum();
         // The values, their gradients, two moments, the next values, and the best ones.
-        let copies = 5 + usize::from(self.validation.is_some());
+        let copies = 5 + usize::from(self.validator.is_some());
         Estimate {
             questions: self.questions,
             steps: self.steps,

@@ -18,6 +18,7 @@ use crate::history::History;
 use crate::method::Target;
 use crate::resume::{METRICS, Workspace, write_events};
 use crate::trainer::Trainer;
+use crate::validation::Validator;
 use crate::{Method, Settings, TrainError};
 
 const REPORT: &str = "training.html";
@@ -80,7 +81,7 @@ pub struct Job<'a> {
     pub(crate) package: &'a Package,
     pub(crate) settings: &'a Settings,
     pub(crate) corpus: Corpus<'a>,
-    pub(crate) validation: Option<Dataset>,
+    pub(crate) validator: Option<Validator>,
     pub(crate) target: Target,
     pub(crate) questions: usize,
     pub(crate) steps: usize,
@@ -122,18 +123,11 @@ impl<'a> Job<'a> {
             hashes.extend(data.map(|data| (format!("{name}_data_sha256"), data.sha256.clone())));
         }
         hashes.insert("train_settings".into(), serde_json::json!(settings).to_string());
-        if let Some(data) = &validation {
-            data.prompts(&package.prompter)?;
-            let places = data.rows.iter().flat_map(|row| {
-                (0..row.golds.len()).map(move |at| row.read(at, AttentionMode::Causal, Vec::new()))
-            });
-            let mut reads = Vec::from_iter(places);
-            trained_on.mark(&mut reads);
-            if let count @ 1.. = reads.iter().filter(|read| read.flaw.is_some()).count() {
-                corpus.notices.push(format!(
-                    "{count} of the validation questions are trained on, so their scores are too good"
-                ));
-            }
+        let validator = validation.map(|data| Validator::new(&data, package, settings)).transpose()?;
+        if let Some(count @ 1..) = validator.as_ref().map(|validator| validator.count_among(&trained_on)) {
+            corpus.notices.push(format!(
+                "{count} of the validation questions are trained on, so their scores are too good"
+            ));
         }
         let target = Target::new(package, settings, &corpus).map_err(TrainError::Settings)?;
         let steps = (0..settings.epoch_count()).map(|epoch| corpus.steps(epoch).len()).sum();
@@ -141,7 +135,7 @@ impl<'a> Job<'a> {
             package,
             settings,
             corpus,
-            validation,
+            validator,
             target,
             questions: train.question_count(),
             steps,

@@ -18,11 +18,12 @@ mod validation;
 use std::path::PathBuf;
 
 use fulmen_data::DataError;
+use fulmen_engine::EngineError;
 use fulmen_formats::FormatError;
 
 pub use estimate::Estimate;
 pub use job::{Job, Output, Rows, Summary};
-pub use passes::{Example, learn};
+pub use passes::{Example, Pass};
 pub use settings::{Decay, Method, Settings};
 
 /// Why training did not finish.
@@ -33,6 +34,8 @@ pub enum TrainError {
     File(#[from] FormatError),
     #[error(transparent)]
     Data(#[from] DataError),
+    #[error(transparent)]
+    Engine(#[from] EngineError),
     #[error("{0}")]
     Settings(String),
     #[error("the loss or its gradient is not finite at step {step}: {cause}")]

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
-use fulmen_engine::{Batch, logits_of_rows};
+use fulmen_decision::{AttentionMode, Prompt};
+use fulmen_engine::{Batch, EngineError, ImageEncoder, Sequences, logits_of_rows};
 use fulmen_kernels::to_vec;
 use fulmen_models::{Parameters, TextModel};
 
@@ -30,12 +30,14 @@ pub struct Example {
 /// The tokens that `examples` add to a pass whose last prompt is `previous`, at most.
 pub fn tokens<'a>(mut previous: Option<&'a Example>, examples: &'a [Example]) -> usize {
     let own = |example: &'a Example| {
-        let (ids, before) = (example.prompt.token_ids.as_slice(), previous.replace(example));
-        let shared = before.filter(|before| [before.mode, example.mode] == [AttentionMode::Causal; 2]);
+        let shared = previous
+            .replace(example)
+            .filter(|before| [before.mode, example.mode] == [AttentionMode::Causal; 2]);
         if example.hidden.is_some() {
             1
         } else {
-            ids.len() - shared.map_or(0, |before| common_prefix_len([ids, &before.prompt.token_ids]))
+            example.prompt.token_ids.len()
+                - shared.map_or(0, |before| example.prompt.shared_with(&before.prompt))
         }
     };
     examples.iter().map(own).sum()
@@ -56,72 +58,101 @@ pub fn passes(examples: &[Example], budget: usize) -> Vec<&[Example]> {
     passes
 }
 
-fn batch(pass: &[Example]) -> Batch {
-    let sequences = Vec::from_iter(pass.iter().map(|example| example.prompt.token_ids.as_slice()));
-    match pass[0].mode {
-        AttentionMode::Causal => Batch::new(&sequences, 0),
-        AttentionMode::Bidirectional => Batch::two_way(&sequences),
+/// One pass's questions, with their images encoded.
+pub struct Pass<'a> {
+    examples: &'a [Example],
+    sequences: Sequences<'a>,
+}
+
+impl<'a> Pass<'a> {
+    /// The questions must be of one mode.
+    pub fn new(examples: &'a [Example], encoder: &ImageEncoder) -> Result<Self, EngineError> {
+        let unread =
+            examples.iter().filter(|example| example.hidden.is_none()).map(|example| &example.prompt);
+        Ok(Self { examples, sequences: encoder.sequences(&Vec::from_iter(unread), &|| true)? })
+    }
+
+    fn batch(&self) -> Batch<'_> {
+        match self.examples[0].mode {
+            AttentionMode::Causal => Batch::new(&self.sequences.ids(), 0, &self.sequences.images),
+            AttentionMode::Bidirectional => Batch::two_way(&self.sequences.ids(), &self.sequences.images),
+        }
+    }
+
+    fn labels(&self) -> Vec<&[u32]> {
+        self.examples.iter().map(|example| example.prompt.label_ids.as_slice()).collect()
+    }
+
+    fn label_logits(&self, model: &TextModel) -> Tensor<1> {
+        let Some(cached) =
+            self.examples.iter().map(|example| example.hidden.as_deref()).collect::<Option<Vec<_>>>()
+        else {
+            return self.batch().label_logits(model, None, &self.labels());
+        };
+        let hidden = model.ops().tensor(cached.concat(), [cached.len(), cached[0].len()]);
+        logits_of_rows(model, hidden, &Vec::from_iter(0..cached.len()), &self.labels())
+    }
+
+    fn by_option(&self, logits: Tensor<1>) -> Vec<Vec<f64>> {
+        let mut logits = to_vec(logits).into_iter();
+        let own = |Example { prompt, .. }: &Example| {
+            prompt.option_logits(&Vec::from_iter(logits.by_ref().take(prompt.label_ids.len())))
+        };
+        self.examples.iter().map(own).collect()
+    }
+
+    /// Each question's logit for each option.
+    pub fn read(&self, model: &TextModel) -> Vec<Vec<f64>> {
+        self.by_option(self.label_logits(model))
+    }
+
+    /// Each question's final hidden state.
+    pub fn hidden_states(&self, model: &TextModel) -> Vec<Arc<[f32]>> {
+        let batch = self.batch();
+        let hidden = model.forward(batch.input(model, None));
+        let (width, values) = (hidden.dims()[1], to_vec(hidden));
+        batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect()
+    }
+
+    /// There and back, which adds its gradients to `sums`. Returns its loss, and the logits as `read` does.
+    pub fn learn(&self, model: &TextModel, recomputes: bool, sums: &mut Parameters) -> (f32, Vec<Vec<f64>>) {
+        let mut result = (0.0, Vec::new());
+        let mut loss_of = |logits: Tensor<1>| {
+            let loss = loss(model.ops(), logits.clone(), self.examples);
+            result = (to_vec(loss.clone())[0], self.by_option(logits));
+            loss
+        };
+        if recomputes && self.examples[0].hidden.is_none() {
+            let batch = self.batch();
+            model.add_gradients_by_layer(
+                batch.input(model, None),
+                |hidden| loss_of(batch.logits_from(model, hidden, &self.labels())),
+                sums,
+            );
+        } else {
+            model.add_gradients(loss_of(self.label_logits(model)), sums);
+        }
+        result
     }
 }
 
-fn labels(pass: &[Example]) -> Vec<&[u32]> {
-    pass.iter().map(|example| example.prompt.label_ids.as_slice()).collect()
-}
-
-fn label_logits(model: &TextModel, pass: &[Example]) -> Tensor<1> {
-    let Some(cached) = pass.iter().map(|example| example.hidden.as_deref()).collect::<Option<Vec<_>>>()
-    else {
-        return batch(pass).label_logits(model, None, &labels(pass));
-    };
-    let hidden = model.ops().tensor(cached.concat(), [pass.len(), cached[0].len()]);
-    logits_of_rows(model, hidden, &Vec::from_iter(0..pass.len()), &labels(pass))
-}
-
-fn by_option(logits: Tensor<1>, pass: &[Example]) -> Vec<Vec<f64>> {
-    let mut logits = to_vec(logits).into_iter();
-    let own = |Example { prompt, .. }: &Example| {
-        prompt.option_logits(&Vec::from_iter(logits.by_ref().take(prompt.label_ids.len())))
-    };
-    pass.iter().map(own).collect()
-}
-
-/// One pass: each question's logit for each option.
-pub fn read(model: &TextModel, pass: &[Example]) -> Vec<Vec<f64>> {
-    by_option(label_logits(model, pass), pass)
-}
-
-/// One pass: each question's final hidden state.
-pub fn hidden_states(model: &TextModel, pass: &[Example]) -> Vec<Arc<[f32]>> {
-    let batch = batch(pass);
-    let hidden = model.forward(batch.input(model, None));
-    let (width, values) = (hidden.dims()[1], to_vec(hidden));
-    batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect()
-}
-
-/// One pass there and back, which adds its gradients to `sums`. Returns its loss, and the logits as `read` does.
-pub fn learn(
+/// Reads each example once, and keeps its final hidden state. `goes_on` is told of each pass's size.
+pub fn cache_hidden_states(
+    examples: &mut [Example],
+    budget: usize,
     model: &TextModel,
-    pass: &[Example],
-    recomputes: bool,
-    sums: &mut Parameters,
-) -> (f32, Vec<Vec<f64>>) {
-    let mut result = (0.0, Vec::new());
-    let mut loss_of = |logits: Tensor<1>| {
-        let loss = loss(model.ops(), logits.clone(), pass);
-        result = (to_vec(loss.clone())[0], by_option(logits, pass));
-        loss
-    };
-    if recomputes && pass[0].hidden.is_none() {
-        let batch = batch(pass);
-        model.add_gradients_by_layer(
-            batch.input(model, None),
-            |hidden| loss_of(batch.logits_from(model, hidden, &labels(pass))),
-            sums,
-        );
-    } else {
-        model.add_gradients(loss_of(label_logits(model, pass)), sums);
+    encoder: &ImageEncoder,
+    goes_on: impl Fn(usize) -> bool,
+) -> Result<(), EngineError> {
+    let mut states = Vec::new();
+    for pass in passes(examples, budget) {
+        states.extend(Pass::new(pass, encoder)?.hidden_states(model));
+        if !goes_on(pass.len()) {
+            break;
+        }
     }
-    result
+    examples.iter_mut().zip(states).for_each(|(example, hidden)| example.hidden = Some(hidden));
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! The training loop.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fulmen_decision::first_maximum;
-use fulmen_engine::{Progress, log};
+use fulmen_engine::{ImageEncoder, Progress, log};
 use fulmen_formats::stored::MadeFrom;
 use fulmen_kernels::Ops;
 use fulmen_models::{Parameters, TextModel};
@@ -12,9 +13,9 @@ use crate::corpus::{Pick, lines};
 use crate::estimate::Sizes;
 use crate::history::{Event, History, Step, Validation};
 use crate::optimizer::{Optimizer, norm};
-use crate::passes::{learn, passes, tokens};
+use crate::passes::{Pass, passes, tokens};
 use crate::resume::Workspace;
-use crate::validation::Validator;
+
 use crate::{Job, Method, Output, Summary, TrainError};
 
 /// How often a run validates and looks for a collapse, unless it is told.
@@ -25,7 +26,7 @@ pub struct Trainer<'a> {
     output: &'a Output<'a>,
     made_from: &'a MadeFrom,
     workspace: Option<Workspace>,
-    validator: Option<Validator>,
+    encoder: Arc<ImageEncoder>,
     sizes: Sizes,
     model: TextModel,
     optimizer: Optimizer,
@@ -55,17 +56,15 @@ impl<'a> Trainer<'a> {
             (model, optimizer.moments, history, best) =
                 (model.with_parameters(&values), [first, second], earlier, kept);
         }
-        let mut validator = job
-            .validation
-            .as_ref()
-            .map(|data| Validator::new(data, job.package, job.settings))
-            .transpose()?;
+        let encoder = job.package.image_encoder(ops);
         if job.settings.method == Method::LabelRows {
-            job.corpus.cache_hidden_states(&model, output.is_stopped);
+            job.corpus.cache_hidden_states(&model, &encoder, output.is_stopped)?;
             if (output.is_stopped)() {
                 return Err(TrainError::Interrupted { step: history.done(), steps: job.steps, folder: None });
             }
-            validator.iter_mut().for_each(|validator| validator.cache_hidden_states(&model));
+            job.validator
+                .iter_mut()
+                .try_for_each(|validator| validator.cache_hidden_states(&model, &encoder))?;
         }
         Ok(Self {
             sizes: Sizes::of(&job.package.checkpoint),
@@ -73,7 +72,7 @@ impl<'a> Trainer<'a> {
             output,
             made_from,
             workspace,
-            validator,
+            encoder,
             model,
             optimizer,
             history,
@@ -156,8 +155,11 @@ impl<'a> Trainer<'a> {
         let (mut gradients, mut loss, mut logits, mut total) = (Parameters::new(), 0.0, Vec::new(), 0);
         for pass in passes(&examples, settings.pass_tokens) {
             let tokens = tokens(None, pass);
-            let (part, answers) =
-                learn(&self.model, pass, self.sizes.recomputes(settings, tokens), &mut gradients);
+            let (part, answers) = Pass::new(pass, &self.encoder)?.learn(
+                &self.model,
+                self.sizes.recomputes(settings, tokens),
+                &mut gradients,
+            );
             (loss, total) = (loss + part, total + tokens);
             logits.extend(answers);
         }
@@ -206,11 +208,13 @@ impl<'a> Trainer<'a> {
     }
 
     fn validate(&mut self) -> Result<(), TrainError> {
-        let (Some(validator), step, started) = (&self.validator, self.history.done(), Instant::now()) else {
+        let (Some(validator), step, started) = (&self.job.validator, self.history.done(), Instant::now())
+        else {
             return Ok(());
         };
-        let scores =
-            validator.score(&self.model).ok_or_else(|| self.not_finite(step, "the validation rows"))?;
+        let scores = validator
+            .score(&self.model, &self.encoder)?
+            .ok_or_else(|| self.not_finite(step, "the validation rows"))?;
         self.record(Event::Validation(Validation::new(step, scores)))?;
         if step > 0 && self.history.since_best() == 0 {
             self.best = self.model.parameters();

@@ -1,12 +1,12 @@
 //! Scores on held-out rows, in each mode that is trained.
 
 use fulmen_calibrate::{Evaluation, evaluate};
-use fulmen_data::{Dataset, Read, Reads};
+use fulmen_data::{Dataset, Read, Reads, TrainedOn};
 use fulmen_decision::AttentionMode;
-use fulmen_engine::Package;
+use fulmen_engine::{ImageEncoder, Package};
 use fulmen_models::TextModel;
 
-use crate::passes::{hidden_states, passes, read};
+use crate::passes::{Pass, cache_hidden_states, passes};
 use crate::{Example, Settings, TrainError};
 
 pub struct Validator {
@@ -39,20 +39,31 @@ impl Validator {
         Ok(Self { examples, blanks, pass_tokens: settings.pass_tokens })
     }
 
-    pub fn cache_hidden_states(&mut self, model: &TextModel) {
-        let states = Vec::from_iter(
-            passes(&self.examples, self.pass_tokens).into_iter().flat_map(|pass| hidden_states(model, pass)),
+    /// How many of its questions are among those that are trained on.
+    pub fn count_among(&self, trained_on: &TrainedOn) -> usize {
+        let mut reads = Vec::from_iter(
+            self.blanks.iter().filter(|read| read.attention_mode == self.blanks[0].attention_mode).cloned(),
         );
-        self.examples.iter_mut().zip(states).for_each(|(example, hidden)| example.hidden = Some(hidden));
+        trained_on.mark(&mut reads);
+        reads.iter().filter(|read| read.flaw.is_some()).count()
+    }
+
+    pub fn cache_hidden_states(
+        &mut self,
+        model: &TextModel,
+        encoder: &ImageEncoder,
+    ) -> Result<(), TrainError> {
+        Ok(cache_hidden_states(&mut self.examples, self.pass_tokens, model, encoder, |_| true)?)
     }
 
     /// `None` if a logit is not finite.
-    pub fn score(&self, model: &TextModel) -> Option<Evaluation> {
-        let model = model.frozen();
-        let logits = passes(&self.examples, self.pass_tokens).into_iter().flat_map(|pass| read(&model, pass));
-        let reads = self.blanks.iter().zip(logits).map(|(blank, logits)| {
-            logits.iter().all(|logit| logit.is_finite()).then(|| Read { logits, ..blank.clone() })
-        });
-        Some(evaluate(&Reads { header: Default::default(), reads: reads.collect::<Option<_>>()? }))
+    pub fn score(&self, model: &TextModel, encoder: &ImageEncoder) -> Result<Option<Evaluation>, TrainError> {
+        let (model, mut logits) = (model.frozen(), Vec::new());
+        for pass in passes(&self.examples, self.pass_tokens) {
+            logits.extend(Pass::new(pass, encoder)?.read(&model));
+        }
+        let are_finite = logits.iter().flatten().all(|logit| logit.is_finite());
+        let reads = self.blanks.iter().zip(logits).map(|(blank, logits)| Read { logits, ..blank.clone() });
+        Ok(are_finite.then(|| evaluate(&Reads::new(Default::default(), reads.collect()))))
     }
 }

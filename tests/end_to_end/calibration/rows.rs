@@ -12,7 +12,7 @@ const QUESTIONS: &str = r#"{"team": {"type": "choice", "criteria": {"ship": null
     "urgency": {"type": "score", "criteria": ["low", "mid", "high"]}}"#;
 
 fn open(path: &str, questions: Option<&str>) -> Result<Dataset, String> {
-    Dataset::open(Path::new(path), &RowOptions { questions: questions.map(Into::into), skip_bad: false })
+    Dataset::open(Path::new(path), &RowOptions { questions: questions.map(Into::into), ..Default::default() })
         .map_err(|error| error.to_string())
 }
 
@@ -118,7 +118,7 @@ fn rows_take_their_questions_from_a_task_or_a_dataset_file() {
     let row = r#"{"fields": {"body": "Late.", "name": "A"}, "answers": {"team": "no", "urgency": "high"}}"#;
     let data = open(&scratch.write("laya.jsonl", row), Some(&scratch.write("task.yaml", task))).unwrap();
     assert_eq!(digest(&data), json!([["line-1", null, {"mail": "A: Late."}, [[0.0, 1.0], [0.0, 1.0]]]]));
-    let body = data.rows[0].request.to_body();
+    let body = data.rows[0].request.to_body().unwrap();
     assert!(
         body.contains(r#""Who helps A?","criteria":{"ship":"parcels","no":"nobody"}"#)
             && body.contains(r#"["later","now"]"#),

@@ -32,7 +32,7 @@ fn a_request_sets_its_own_temperature_and_floor() {
     for (kwargs, cause) in [
         (json!({"temperature": 0}), "from 0.05 to 20"),
         (json!({"temperature": "hot"}), "use a number"),
-        (json!({"temperature": {"yes": 1}}), "use choice, noul or score"),
+        (json!({"temperature": {"yes": 1}}), "use choice, noul, score or image"),
         (json!({"noul_floor": 1}), "between 0.5 and 1"),
     ] {
         server.assert_refuses(&switched(kwargs), 400, cause);

@@ -68,9 +68,9 @@ fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
         (with("attention_mode", json!("sideways")), 400, "is unknown"),
         (with("kwargs", json!({"attention_mode": "two-way"})), 400, "one-way only"),
         (with("effort", json!("heroic")), 400, "is unknown"),
-        (with("images", json!(["data:image/png;base64,AAAA"])), 422, "text only"),
-        (with("state", json!({"photo": "data:image/png;base64,AAAA"})), 422, "text only"),
-        (with("state", json!([{"type": "image", "source": {}}])), 422, "text only"),
+        (with("images", json!(["data:image/png;base64,AAAA"])), 422, "image 1: it is not"),
+        (with("state", json!({"photo": "data:image/png;base64,AAAA"})), 422, "image 1: it is not"),
+        (with("state", json!([{"type": "image", "source": {}}])), 422, "no content"),
         (with("state", json!("word ".repeat(200))), 422, "maximum context length"),
         (with("state", json!("word ".repeat(2_000_000))), 422, "maximum context length"),
         (with("state", json!("x".repeat(16 << 20))), 413, "over the limit"),
@@ -134,7 +134,7 @@ fn compressed_bodies_are_read_up_to_the_limit() {
         send(&[("content-type", "multipart/form-data; boundary=b")], b"--b--")
             .1
             .to_string()
-            .contains("text only")
+            .contains("no part called request")
     );
 }
 
@@ -201,7 +201,11 @@ fn openais_route_refuses_what_h2os_does_and_names_the_field() {
         (json!({"questions": [with(&predicate, json!({"instructions": ["?"]}))]}), 400, "questions[0]"),
         (json!({"input": [{"role": "system", "content": "x"}]}), 400, "input[0].role"),
         (parts(json!({"type": "input_json", "data": {}})), 400, "input_json"),
-        (parts(json!({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})), 422, "text only"),
+        (
+            parts(json!({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})),
+            422,
+            "image 1: it is not",
+        ),
         (choices(json!([{"value": "a"}])), 400, "a choice needs at least two options"),
         (choices(json!([{"value": "a"}, {"value": "a"}])), 400, "same value"),
         (choices(json!([{"value": "a"}, {"value": 1}])), 400, "a string or a boolean"),

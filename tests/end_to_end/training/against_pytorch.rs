@@ -7,7 +7,7 @@ use fulmen_engine::{Overrides, Package};
 use fulmen_formats::{Matrix, safetensors};
 use fulmen_kernels::{DeviceName, to_vec};
 use fulmen_models::{Parameters, TextModel};
-use fulmen_train::{Example, learn};
+use fulmen_train::{Example, Pass};
 
 use super::*;
 
@@ -84,7 +84,10 @@ fn the_loss_and_every_gradient_match_pytorch() {
                     }
                 }
                 let (loss, case) = (
-                    learn(&model, &examples, recomputes, &mut gradients).0,
+                    Pass::new(&examples, &Default::default())
+                        .unwrap()
+                        .learn(&model, recomputes, &mut gradients)
+                        .0,
                     format!("{architecture} {prefix} {device} {recomputes}"),
                 );
                 assert_close(&[loss.into()], &[sketches[&format!("{prefix}loss")][0].into()], 1e-4, &case);

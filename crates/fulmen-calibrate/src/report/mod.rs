@@ -71,12 +71,13 @@ pub fn of_scores(
         let sides = Vec::from_iter(rival.into_iter().chain([("after", "these reads", own)]));
         context! { name => kind, charts => [reliability_chart(&sides, Truth::Hard), nll, risk_chart(&sides)] }
     });
+    let boxes = evaluation.boxes.as_ref().map(crate::BoxScores::text);
     let (mistakes, against) =
         (evaluation.commonest_mistakes(MISTAKES_SHOWN), other.map(|(_, against)| against));
     render(
         &reads.header,
         findings,
-        context! { title => "Evaluation", evaluation, mistakes, against, sections => Vec::from_iter(sections) },
+        context! { title => "Evaluation", evaluation, boxes, mistakes, against, sections => Vec::from_iter(sections) },
     )
 }
 

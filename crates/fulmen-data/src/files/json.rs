@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fulmen_decision::MAX_REQUEST_BYTES;
+use fulmen_decision::Request;
 use fulmen_decision::json::{Json, Object};
 use rayon::prelude::*;
 use serde_json::value::RawValue;
@@ -63,9 +63,7 @@ impl JsonFile {
 
     /// One record, which must be an object.
     pub fn parse(text: &str) -> Result<Object, String> {
-        if text.len() > MAX_REQUEST_BYTES {
-            return Err(fulmen_decision::Request::too_large().to_string());
-        }
+        Request::check_size(text).map_err(|error| error.to_string())?;
         match Json::parse(text).map_err(within_line)? {
             Json::Object(fields) => Ok(fields),
             other => Err(format!("expected a JSON object, and found {}", other.excerpt())),

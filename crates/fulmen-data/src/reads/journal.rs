@@ -10,7 +10,7 @@ use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{FormatError, IoContext, sha256};
 use serde::{Deserialize, Serialize};
 
-use super::{Read, ReadsHeader};
+use super::{BoxRead, Read, ReadsHeader};
 use crate::Dataset;
 use crate::files::AppendedFile;
 
@@ -36,6 +36,8 @@ struct Entry {
     part: usize,
     model: String,
     reads: Vec<Read>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    boxes: Vec<BoxRead>,
 }
 
 /// Reads by the number of the part that they were read in.
@@ -95,7 +97,7 @@ impl Journal {
 
     /// How many reads it holds.
     pub fn count(&self) -> usize {
-        self.parts.values().map(|entry| entry.reads.len()).sum()
+        self.parts.values().map(|entry| entry.reads.len() + entry.boxes.len()).sum()
     }
 
     /// Whether no part has been read.
@@ -109,7 +111,13 @@ impl Journal {
     }
 
     /// Keeps a finished part. A server may change its model between two.
-    pub fn add(&mut self, part: usize, model: String, reads: Vec<Read>) -> Result<(), FormatError> {
+    pub fn add(
+        &mut self,
+        part: usize,
+        model: String,
+        reads: Vec<Read>,
+        boxes: Vec<BoxRead>,
+    ) -> Result<(), FormatError> {
         if !self.is_empty() && model != self.model() {
             let reason = format!(
                 "{:?} read some rows, and now {model:?} answers; name one with --endpoint-model, and start again",
@@ -122,14 +130,15 @@ impl Journal {
             self.file = Some(file).filter(|_| found.is_none_or(|found| found == job));
             self.file.as_ref().ok_or_else(|| FormatError::invalid(&self.path, OTHER_JOB))?;
         }
-        let entry = Entry { part, model, reads };
+        let entry = Entry { part, model, reads, boxes };
         self.file.iter_mut().try_for_each(|file| file.append(&format!("{}\n", serde_json::json!(entry))))?;
         self.parts.insert(part, entry);
         Ok(())
     }
 
     /// All reads, in the order of their parts.
-    pub fn into_reads(self) -> Vec<Read> {
-        self.parts.into_values().flat_map(|entry| entry.reads).collect()
+    pub fn into_reads(self) -> (Vec<Read>, Vec<BoxRead>) {
+        let boxes = self.parts.values().flat_map(|entry| entry.boxes.clone()).collect();
+        (self.parts.into_values().flat_map(|entry| entry.reads).collect(), boxes)
     }
 }

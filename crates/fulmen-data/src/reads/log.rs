@@ -35,6 +35,8 @@ struct Entry {
     #[serde(rename = "type")]
     kind: QuestionType,
     attention_mode: AttentionMode,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    image: bool,
     options: Vec<String>,
     logits: Vec<f64>,
 }
@@ -73,20 +75,25 @@ impl ReadLog {
         Ok(log)
     }
 
-    /// Adds the first read of each question of an answered request.
+    /// Adds the first read of each question of an answered request, unless it came after an analysis.
     pub fn append(&mut self, request_id: &str, inquiry: &Inquiry) -> Result<(), FormatError> {
-        let lines = inquiry.readings.iter().filter(|reading| reading.pass == Pass::First).map(|reading| {
-            let question = &inquiry.request.questions[reading.question];
-            let entry = Entry {
-                id: request_id.into(),
-                question: question.id.clone(),
-                kind: question.kind,
-                attention_mode: inquiry.attention_mode,
-                options: question.options.iter().map(|option| option.key.clone()).collect(),
-                logits: reading.option_logits(),
-            };
-            format!("{}\n", serde_json::json!(entry))
-        });
+        let lines = inquiry
+            .readings
+            .iter()
+            .filter(|reading| reading.pass == Pass::First && inquiry.request.reasoning.is_none())
+            .map(|reading| {
+                let question = &inquiry.request.questions[reading.question];
+                let entry = Entry {
+                    id: request_id.into(),
+                    question: question.id.clone(),
+                    kind: question.kind,
+                    attention_mode: inquiry.attention_mode,
+                    image: !inquiry.request.images.is_empty(),
+                    options: question.options.iter().map(|option| option.key.clone()).collect(),
+                    logits: reading.option_logits(),
+                };
+                format!("{}\n", serde_json::json!(entry))
+            });
         self.0.append(&String::from_iter(lines))
     }
 
@@ -117,7 +124,7 @@ pub(super) fn labelled(
             calibration = later.calibration;
             return Ok(None);
         }
-        let Entry { id, question, kind, attention_mode, options, logits } =
+        let Entry { id, question, kind, attention_mode, image, options, logits } =
             serde_json::from_str(text).map_err(within_line)?;
         let (line, row) = (JsonFile::parse(text)?, labels.get(&id));
         let label = line
@@ -130,7 +137,7 @@ pub(super) fn labelled(
         };
         let [group, family] = ["group", "family"].map(|key| name(&line, key).or_else(|| name(row?, key)));
         let read = Read::new(id, question, kind, options, logits, Gold { option, target: None });
-        Read { group, family, attention_mode, ..read }.validated().map(Some)
+        Read { group, family, attention_mode, image, ..read }.validated().map(Some)
     };
     let mut entries = Vec::from_iter(file.records().skip(1).map(|(line, text)| (line, parse(text))));
     // A running server may be in the middle of its last line.

@@ -49,7 +49,7 @@ impl Reads {
         let hashes = BTreeSet::from_iter(parts.iter().map(|(_, reads)| data(reads)));
         let mut parts = parts.into_iter().map(|(_, reads)| reads);
         let mut merged = parts.next().ok_or(DataError::Mixed("no file of reads was named".into()))?;
-        for Self { header, reads } in parts {
+        for Self { header, reads, boxes } in parts {
             merged.header.made_from.remove(SHARD);
             if header.calibration != merged.header.calibration {
                 merged.header.notes.push(
@@ -58,6 +58,7 @@ impl Reads {
             }
             merged.header.notes.extend(header.notes);
             merged.reads.extend(reads);
+            merged.boxes.extend(boxes);
         }
         if hashes.len() > 1 {
             merged.header.made_from.insert(DATA.into(), sha256(String::from_iter(hashes)));
@@ -77,7 +78,7 @@ impl Reads {
         }
         let mut seen = BTreeSet::new();
         merged.header.notes.retain(|note| seen.insert(note.clone()));
-        merged.header.count = merged.reads.len();
+        merged.header.count = merged.reads.len() + merged.boxes.len();
         Ok(merged)
     }
 }
@@ -121,7 +122,7 @@ fn overlap(parts: [&Reads; 2]) -> Option<String> {
             (own != other && !is_routed)
                 .then(|| "are shards that were read in different attention modes; read one again".into())
         }
-        _ if own.is_disjoint(&other) => None,
+        _ if own.is_disjoint(&other) && !own.is_empty() => None,
         _ => {
             Some("hold reads of the same rows; name each shard once, and only shards of one division".into())
         }

@@ -1,5 +1,6 @@
 //! Reads: raw logits with their right answers, so that fits and scores need no model.
 
+mod boxes;
 mod journal;
 mod log;
 mod merge;
@@ -15,6 +16,7 @@ use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{FormatError, write_atomically};
 use serde::{Deserialize, Serialize};
 
+pub use boxes::{BoxAnswer, BoxRead};
 pub use journal::Journal;
 pub use log::ReadLog;
 pub use open::ReadsOptions;
@@ -225,6 +227,7 @@ impl Read {
 pub struct Reads {
     pub header: ReadsHeader,
     pub reads: Vec<Read>,
+    pub boxes: Vec<BoxRead>,
 }
 
 impl Reads {
@@ -251,7 +254,12 @@ impl Reads {
             }
             is_twin
         });
-        Self { header: ReadsHeader { count: gathered.len(), ..header }, reads: gathered }
+        Self { header: ReadsHeader { count: gathered.len(), ..header }, reads: gathered, boxes: Vec::new() }
+    }
+
+    /// The same with the answers to its box questions.
+    pub fn with_boxes(self, boxes: Vec<BoxRead>) -> Self {
+        Self { header: ReadsHeader { count: self.reads.len() + boxes.len(), ..self.header }, boxes, ..self }
     }
 
     /// The model's calibration, or temperature 1 if it has none.
@@ -266,7 +274,8 @@ impl Reads {
             self.reads.iter().try_for_each(|read| {
                 serde_json::to_writer(&mut *out, read)?;
                 writeln!(out)
-            })
+            })?;
+            self.boxes.iter().try_for_each(|read| writeln!(out, "{}", serde_json::json!(read)))
         })
     }
 }

@@ -8,7 +8,7 @@ use fulmen_formats::stored::Stored;
 use serde_json::Value;
 
 use super::log::{self, LogHeader};
-use super::{DATA, Read, Reads, ReadsHeader, Scale, probabilities, records, results};
+use super::{BoxRead, DATA, Read, Reads, ReadsHeader, Scale, probabilities, records, results};
 use crate::error::within_line;
 use crate::files::{Content, DataFile, Header, JsonFile, Numbered};
 use crate::{DataError, Faults, RowOptions};
@@ -38,14 +38,14 @@ impl Reads {
     pub fn open_all(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
         let mut parts = Vec::new();
         for path in paths {
-            for (header, reads) in parse(path, options)? {
+            for Reads { header, reads, boxes } in parse(path, options)? {
                 header.calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
-                if reads.is_empty() {
+                if reads.is_empty() && boxes.is_empty() {
                     let reasons =
                         Vec::from_iter(["no read in it has a label".into()].into_iter().chain(header.notes));
                     return Err(FormatError::invalid(path, reasons.join("\n")).into());
                 }
-                parts.push((path.clone(), finish(header, reads, options.applied.as_ref())));
+                parts.push((path.clone(), finish(header, reads, options.applied.as_ref()).with_boxes(boxes)));
             }
         }
         Self::merge(parts)
@@ -61,7 +61,12 @@ fn finish(mut header: ReadsHeader, mut reads: Vec<Read>, applied: Option<&Calibr
     Reads::new(header, reads)
 }
 
-fn parse(path: &Path, options: &ReadsOptions) -> Result<Vec<(ReadsHeader, Vec<Read>)>, DataError> {
+/// Reads as a file holds them, before [`Reads::new`].
+fn unfinished((header, reads): (ReadsHeader, Vec<Read>)) -> Vec<Reads> {
+    vec![Reads { header, reads, boxes: Vec::new() }]
+}
+
+fn parse(path: &Path, options: &ReadsOptions) -> Result<Vec<Reads>, DataError> {
     let has_stray_items = !options.items.is_empty() && !options.items_are_optional;
     let refuse = |reason: &str| Err(FormatError::invalid(path, reason).into());
     let header = Header {
@@ -85,9 +90,9 @@ fn parse(path: &Path, options: &ReadsOptions) -> Result<Vec<(ReadsHeader, Vec<Re
             let first = file.records().find_map(|(_, text)| JsonFile::parse(text).ok()).unwrap_or_default();
             let format = first.get("format").and_then(|format| format.as_str());
             if results::is_result(&first) {
-                return Ok(vec![results::join(path, &file, options)?]);
+                return Ok(unfinished(results::join(path, &file, options)?));
             } else if format == Some(LogHeader::FORMAT) {
-                return raw(path, vec![log::labelled(path, &file, sha256, options)?], options);
+                return raw(path, unfinished(log::labelled(path, &file, sha256, options)?), options);
             } else if format == Some(ReadsHeader::FORMAT) && !has_stray_items {
                 return raw(path, stored(path, &file, options.rows.skip_bad)?, options);
             } else if format.is_none_or(|format| format != ReadsHeader::FORMAT)
@@ -110,33 +115,30 @@ fn parse(path: &Path, options: &ReadsOptions) -> Result<Vec<(ReadsHeader, Vec<Re
         (unlabelled > 0)
             .then(|| format!("{}: left out {unlabelled} records that have no right answer", path.display())),
     );
-    Ok(vec![(header, records.into_iter().flatten().collect())])
+    Ok(unfinished((header, records.into_iter().flatten().collect())))
 }
 
 /// Fails if a temperature is to be taken out of logits that have none.
-fn raw(
-    path: &Path,
-    parts: Vec<(ReadsHeader, Vec<Read>)>,
-    options: &ReadsOptions,
-) -> Result<Vec<(ReadsHeader, Vec<Read>)>, DataError> {
-    if options.applied.is_some() && parts.iter().any(|(header, _)| !header.tempered) {
+fn raw(path: &Path, parts: Vec<Reads>, options: &ReadsOptions) -> Result<Vec<Reads>, DataError> {
+    if options.applied.is_some() && parts.iter().any(|part| !part.header.tempered) {
         let reason = "its logits hold no temperature; leave out --applied, or name other shipped values with --calibration";
         return Err(FormatError::invalid(path, reason).into());
     }
     Ok(parts)
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every line is a read")]
 enum Line {
     Header(Box<Value>),
     Read(Read),
+    Box(BoxRead),
 }
 
 /// Each header with its reads. Files that were joined with `cat` have several.
-fn stored(path: &Path, file: &JsonFile, skip_bad: bool) -> Result<Vec<(ReadsHeader, Vec<Read>)>, DataError> {
+fn stored(path: &Path, file: &JsonFile, skip_bad: bool) -> Result<Vec<Reads>, DataError> {
     let lines: Numbered<Line> = file.map(|_, text| match serde_json::from_str::<Read>(text) {
         Ok(Read { scale: Scale::Probabilities, .. }) => Err("\"scale\" must be logits or level_odds".into()),
         Ok(read) => read.validated().map(Line::Read),
+        Err(_) if let Ok(read) = serde_json::from_str::<BoxRead>(text) => read.validated().map(Line::Box),
         Err(error) => {
             let header =
                 serde_json::from_str::<Box<Value>>(text).ok().filter(|value| value.get("format").is_some());
@@ -164,9 +166,12 @@ fn stored(path: &Path, file: &JsonFile, skip_bad: bool) -> Result<Vec<(ReadsHead
         header.notes.extend(
             (found != count).then(|| format!("{}: it holds {found} of its {count} reads", path.display())),
         );
-        let reads =
-            own.into_iter().filter_map(|line| if let Line::Read(read) = line { Some(read) } else { None });
-        parts.push((header, reads.collect()));
+        let part = parts.push_mut(Reads { header, reads: Vec::new(), boxes: Vec::new() });
+        own.into_iter().for_each(|line| match line {
+            Line::Read(read) => part.reads.push(read),
+            Line::Box(read) => part.boxes.push(read),
+            Line::Header(_) => {}
+        });
         taken = end;
     }
     Ok(parts)

@@ -27,10 +27,8 @@ pub fn reads_of_response(row: &Row, response: &Json, usual_mode: AttentionMode) 
         .get("attention_mode")
         .or(effort("attention_mode"))
         .and_then(|mode| AttentionMode::from_name(mode.as_str()?));
-    let image = response
-        .get("usage")
-        .and_then(|usage| usage.get("images")?.as_f64())
-        .is_some_and(|count| count > 0.0);
+    let counted = response.get("usage").and_then(|usage| usage.get("images")?.as_f64());
+    let image = counted > Some(0.0) || !row.request.images.is_empty();
     let answers =
         response.get("answers").and_then(Json::as_object).ok_or("the response has no \"answers\"")?;
     let names_second_reads =

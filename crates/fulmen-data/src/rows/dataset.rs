@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use fulmen_decision::{Prompt, Prompter, QuestionType, Request, RequestError};
-use fulmen_formats::FormatError;
+use fulmen_decision::{Image, Prompt, Prompter, QuestionType, Request, RequestError};
 use fulmen_formats::stored::MadeFrom;
+use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexSet;
 
 use super::{Row, RowFile, RowOptions};
@@ -19,7 +19,7 @@ use crate::{DataError, Faults};
 #[allow(missing_docs)]
 pub struct Dataset {
     pub path: PathBuf,
-    /// Of the file, and of its questions' file if it has one.
+    /// Of the file, and of any questions and images in other files.
     pub sha256: String,
     pub rows: Vec<Row>,
     /// What was left out or assumed.
@@ -62,14 +62,29 @@ impl fmt::Display for Shard {
 impl Dataset {
     /// Reads rows in any format that is known.
     pub fn open(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
-        let RowFile { sha256, mut rows, mut notices } = RowFile::open(path, options, |row, _| row)?;
+        let RowFile { sha256: own, mut rows, mut notices } = RowFile::open(path, options, |row, _| row)?;
         let unlabelled: usize = rows.iter().map(|row| row.unlabelled).sum();
         notices.extend(
             (unlabelled > 0)
                 .then(|| format!("{}: left out {unlabelled} questions that have no label", path.display())),
         );
-        rows.retain(|row| !row.golds.is_empty());
-        Self { notices, ..Self::new(path, sha256, rows) }.filled()
+        if let (count @ 1.., false) =
+            (rows.iter().map(|row| row.gold_boxes.len()).sum::<usize>(), options.keeps_boxes)
+        {
+            notices.push(format!(
+                "{}: left out {count} box questions, which only `read` and `eval` use",
+                path.display()
+            ));
+            rows.iter_mut().for_each(|row| (row.request.boxes, row.gold_boxes) = (Vec::new(), Vec::new()));
+        }
+        rows.retain(|row| row.golds.len() + row.gold_boxes.len() > 0);
+        let outside = rows.iter().flat_map(|row| &row.request.images).filter(|image| image.path().is_some());
+        let outside = String::from_iter(outside.map(Image::sha256));
+        Self {
+            notices,
+            ..Self::new(path, if outside.is_empty() { own } else { sha256(own + &outside) }, rows)
+        }
+        .filled()
     }
 
     fn new(path: &Path, sha256: String, rows: Vec<Row>) -> Self {
@@ -102,6 +117,11 @@ impl Dataset {
                     format!("{} {kind} of {fewest} to {most} options", options.len())
                 }
             });
+        let with_images = self.rows.iter().filter(|row| !row.request.images.is_empty()).count();
+        let others = [(self.box_count(), "box"), (with_images, "rows with images")]
+            .into_iter()
+            .filter(|(count, _)| *count > 0);
+        let types = types.chain(others.map(|(count, what)| format!("{count} {what}")));
         let formats =
             Vec::from_iter(IndexSet::<_>::from_iter(self.rows.iter().map(|row| row.dialect.name())));
         format!(
@@ -149,7 +169,17 @@ impl Dataset {
         }
     }
 
-    /// How many labelled questions there are.
+    /// Whether any row has one.
+    pub fn has_images(&self) -> bool {
+        self.rows.iter().any(|row| !row.request.images.is_empty())
+    }
+
+    /// How many labelled box questions there are.
+    pub fn box_count(&self) -> usize {
+        self.rows.iter().map(|row| row.gold_boxes.len()).sum()
+    }
+
+    /// How many other labelled questions there are.
     pub fn question_count(&self) -> usize {
         self.rows.iter().map(|row| row.golds.len()).sum()
     }

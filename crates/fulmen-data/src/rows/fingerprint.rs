@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use fulmen_decision::Question;
 use fulmen_decision::json::{Json, JsonStyle};
+use fulmen_decision::{Image, Question, Request};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, sha256};
 use serde::{Deserialize, Serialize};
@@ -17,8 +17,9 @@ fn plain(value: &Json) -> String {
     Vec::from_iter(value.to_text(JsonStyle::Compact).to_lowercase().split_whitespace()).join(" ")
 }
 
-pub(super) fn of_record(state: &Json) -> String {
-    sha256(plain(state))[..HEX_DIGITS].into()
+pub(super) fn of_record(request: &Request) -> String {
+    sha256(plain(&request.state) + &String::from_iter(request.images.iter().map(Image::sha256)))[..HEX_DIGITS]
+        .into()
 }
 
 /// The order of a choice's options does not count.

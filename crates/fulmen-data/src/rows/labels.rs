@@ -1,7 +1,7 @@
 //! From a label or a soft target, in its many spellings, to an option's index and a distribution.
 
 use fulmen_decision::json::{Json, JsonStyle};
-use fulmen_decision::{Question, QuestionType, first_maximum};
+use fulmen_decision::{Bounds, Question, QuestionType, first_maximum};
 
 use crate::files::number;
 
@@ -43,6 +43,20 @@ impl Gold {
     pub fn distribution(&self, options: usize) -> Vec<f64> {
         self.target.clone().unwrap_or_else(|| (0..options).map(|at| f64::from(at == self.option)).collect())
     }
+}
+
+/// A box question's label. `false` says that its target is not in the image.
+pub(super) fn bounds(label: &Json) -> Result<Option<Bounds>, String> {
+    let edges: Option<Vec<f64>> = match label.get("box").unwrap_or(label) {
+        Json::Bool(false) => return Ok(None),
+        Json::Array(edges) => edges.iter().map(Json::as_f64).collect(),
+        named => ["left", "top", "right", "bottom"].iter().map(|edge| named.get(edge)?.as_f64()).collect(),
+    };
+    let bounds = edges
+        .and_then(|edges| <[f64; 4]>::try_from(edges).ok())
+        .map(Bounds::from)
+        .filter(|bounds| bounds.is_sound());
+    bounds.map(Some).ok_or_else(|| format!("the label {} must be false, or left, top, right and bottom as fractions from 0 to 1 that enclose an area", label.excerpt()))
 }
 
 fn is_alike(name: &str, spelled: &str) -> bool {

@@ -9,8 +9,10 @@ mod reader;
 mod split;
 mod template;
 
+use std::path::Path;
+
 use fulmen_decision::json::{Json, Object};
-use fulmen_decision::{AttentionMode, Request};
+use fulmen_decision::{Attachments, AttentionMode, Bounds, Request, RequestError};
 use serde::{Deserialize, Serialize};
 
 pub use dataset::{Dataset, Shard};
@@ -53,20 +55,26 @@ pub struct Row {
     pub request: Request,
     /// One for each question.
     pub golds: Vec<Gold>,
-    /// The same for the same record, whatever its case and spacing.
+    /// One for each box question; `None` if its target is not in the image.
+    pub gold_boxes: Vec<Option<Bounds>>,
+    /// The same for the same record and images, whatever its case and spacing.
     pub(crate) record_hash: String,
     pub(crate) unlabelled: usize,
     pub(crate) dialect: Dialect,
 }
 
 impl Row {
-    /// From a row in Fulmen's own form, which was written in `dialect`.
-    fn new(line: usize, fields: Object, dialect: Dialect) -> Result<Self, String> {
+    /// From a row in Fulmen's own form, which was written in `dialect`, and whose file is in `folder`.
+    fn new(line: usize, fields: Object, dialect: Dialect, folder: &Path) -> Result<Self, String> {
         let id = name(&fields, "id").unwrap_or_else(|| format!("line-{line}"));
         let (group, family) = (name(&fields, "group"), name(&fields, "family"));
         let tier = name(&fields, "tier").and_then(|tier| Tier::named(&tier));
         let row = Json::Object(fields);
-        let mut request = Request::from_json(&row).map_err(|error| error.to_string())?;
+        let attachments = Attachments { folder: Some(folder), ..Default::default() };
+        let mut request = Request::from_json(&row, attachments).map_err(|error| error.to_string())?;
+        for (at, image) in request.images.iter().enumerate() {
+            image.check().map_err(|reason| RequestError::image(at, reason).to_string())?;
+        }
         let (labels, targets) =
             (by_question(&row, "labels", &request)?, by_question(&row, "targets", &request)?);
         if labels.is_none() && targets.is_none() {
@@ -84,8 +92,31 @@ impl Row {
                 None => unlabelled += 1,
             }
         }
-        let record_hash = fingerprint::of_record(&request.state);
-        Ok(Self { line, id, group, family, tier, request, golds, record_hash, unlabelled, dialect })
+        let mut gold_boxes = Vec::new();
+        for question in std::mem::take(&mut request.boxes) {
+            let Some(label) = labels.and_then(|labels| labels.get(&question.id)) else {
+                unlabelled += 1;
+                continue;
+            };
+            gold_boxes.push(
+                labels::bounds(label).map_err(|reason| format!("question {:?}: {reason}", question.id))?,
+            );
+            request.boxes.push(question);
+        }
+        let record_hash = fingerprint::of_record(&request);
+        Ok(Self {
+            line,
+            id,
+            group,
+            family,
+            tier,
+            request,
+            golds,
+            gold_boxes,
+            record_hash,
+            unlabelled,
+            dialect,
+        })
     }
 
     /// The read of the question at index `at`.
@@ -99,7 +130,7 @@ impl Row {
             question: question.id.clone(),
             kind: question.kind,
             attention_mode,
-            image: false,
+            image: !self.request.images.is_empty(),
             options: question.options.iter().map(|option| option.key.clone()).collect(),
             logits,
             scale: Scale::Logits,
@@ -124,7 +155,12 @@ fn by_question<'a>(row: &'a Json, key: &str, request: &Request) -> Result<Option
     let entries =
         given.as_object().ok_or_else(|| format!("\"{key}\" must be an object keyed by question id"))?;
     let is_stray = |id: &&String| {
-        given.get(id).is_some() && request.questions.iter().all(|question| question.id != **id)
+        let mut ids = request
+            .questions
+            .iter()
+            .map(|question| &question.id)
+            .chain(request.boxes.iter().map(|question| &question.id));
+        given.get(id).is_some() && ids.all(|own| own != *id)
     };
     match entries.keys().find(is_stray) {
         Some(stray) => {

@@ -90,7 +90,8 @@ impl QuestionFile {
                 ("questions".into(), Json::Object(file.questions.clone())),
             ]);
             dialects::tidy(&mut probe);
-            Request::from_json(&Json::Object(probe)).map_err(|error| error.to_string())?;
+            Request::from_json(&Json::Object(probe), Default::default())
+                .map_err(|error| error.to_string())?;
             if let Some(stray) = file.answers.keys().find(|id| !file.questions.contains_key(*id)) {
                 return Err(format!("\"answers\" names {stray:?}, which is not one of the questions"));
             }

@@ -19,6 +19,8 @@ pub struct RowOptions {
     pub questions: Option<PathBuf>,
     /// Whether bad lines are listed and left out, instead of failing the file.
     pub skip_bad: bool,
+    /// Whether box questions are wanted. They are scored, but not fitted, gated or trained on.
+    pub keeps_boxes: bool,
 }
 
 /// Every row of a file, labelled or not.
@@ -75,7 +77,12 @@ impl<T: Send> RowFile<T> {
             let (whole, is_flat) = self_contained(fields, shared.as_ref(), is_table)?;
             let mut fields = whole.clone();
             let dialect = dialects::translate(&mut fields)?;
-            let mut row = Row::new(line, fields, if is_flat { Dialect::Flat } else { dialect })?;
+            let mut row = Row::new(
+                line,
+                fields,
+                if is_flat { Dialect::Flat } else { dialect },
+                path.parent().unwrap_or(Path::new("")),
+            )?;
             row.tier = row.tier.or(tier.filter(|_| dialect == Dialect::JevBench));
             Ok(keep(row, &whole))
         };

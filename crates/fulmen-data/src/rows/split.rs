@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 
+use fulmen_decision::Image;
 use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexMap;
@@ -45,6 +46,9 @@ pub struct Part {
     /// JSON Lines.
     #[serde(skip)]
     pub text: String,
+    /// The images that its rows name by a path.
+    #[serde(skip)]
+    pub images: Vec<Image>,
 }
 
 /// The parts, and any notices about the file. Each family is divided in the same shares, as far as its groups allow.
@@ -82,7 +86,8 @@ pub fn split(
         members.iter().for_each(|&at| part_of[at] = emptiest);
     }
     for ((row, text), at) in rows.iter().zip(part_of) {
-        parts[at].questions += row.golds.len();
+        parts[at].questions += row.golds.len() + row.gold_boxes.len();
+        parts[at].images.extend(row.request.images.iter().filter(|image| image.path().is_some()).cloned());
         parts[at].text.extend([text, "\n"]);
     }
     let fault = parts.iter().enumerate().find_map(|(at, part)| match part.rows {
@@ -136,8 +141,8 @@ fn linked<'a>(rows: impl Iterator<Item = &'a Row>) -> Vec<Vec<usize>> {
     for (at, row) in rows.enumerate() {
         parents.push(at);
         // Some benchmarks leave the record empty and put everything into the question.
-        let has_record =
-            !["", "null", "{}", "[]"].contains(&row.request.state.to_text(JsonStyle::Compact).trim());
+        let has_record = !row.request.images.is_empty()
+            || !["", "null", "{}", "[]"].contains(&row.request.state.to_text(JsonStyle::Compact).trim());
         let keys = [
             row.group.as_ref().map(|group| ("group", group)),
             has_record.then_some(("record", &row.record_hash)),

@@ -7,7 +7,7 @@ use crate::files::JsonFile;
 fn parse(text: &str) -> Result<Row, String> {
     let mut fields = JsonFile::parse(text)?;
     let dialect = dialects::translate(&mut fields)?;
-    Row::new(1, fields, dialect)
+    Row::new(1, fields, dialect, std::path::Path::new(""))
 }
 
 fn row(answers: &str) -> String {

@@ -4,6 +4,7 @@ mod ranking;
 mod selection;
 mod units;
 
+use crate::images::Scene;
 use crate::json::{Json, JsonStyle};
 use crate::{Profile, Prompt, Prompter, Question, RequestError, Selector, Usage};
 use selection::Index;
@@ -28,6 +29,7 @@ const DROPPED: &str = "record dropped; the question fills the context";
 pub(crate) struct Record<'a> {
     prompter: &'a Prompter,
     state: &'a Json,
+    scene: &'a Scene,
     selector: Selector,
     limit: Option<usize>,
     text: String,
@@ -55,7 +57,12 @@ pub(crate) struct Shortened {
 }
 
 impl<'a> Record<'a> {
-    pub fn new(prompter: &'a Prompter, state: &'a Json, profile: &Profile) -> Result<Self, RequestError> {
+    pub fn new(
+        prompter: &'a Prompter,
+        state: &'a Json,
+        profile: &Profile,
+        scene: &'a Scene,
+    ) -> Result<Self, RequestError> {
         let (text, limit) = (prompter.state_text(state), profile.state_limit(prompter.context()));
         let tokenizer = prompter.tokenizer();
         let is_long = match (limit, profile.selector) {
@@ -71,6 +78,7 @@ impl<'a> Record<'a> {
         Ok(Self {
             prompter,
             state,
+            scene,
             selector,
             limit,
             text,
@@ -90,20 +98,20 @@ impl<'a> Record<'a> {
 
     pub fn fit(&mut self, question: &Question) -> Result<Fitted, RequestError> {
         if !self.is_long {
-            match self.prompter.prompt(&self.escaped, question) {
+            match self.prompter.prompt(&self.escaped, question, self.scene) {
                 Err(RequestError::TooLong { .. }) if self.selector != Selector::None => {}
                 whole => return Ok(Fitted { prompt: whole?, shortened: None }),
             }
         }
         let context = self.prompter.context();
-        let mut room = match self.prompter.prompt("", question) {
+        let mut room = match self.prompter.prompt("", question, self.scene) {
             Err(RequestError::TooLong { .. }) => 0,
-            bare => context.saturating_sub(bare?.token_ids.len() + SAFETY_TOKENS),
+            bare => context.saturating_sub(bare?.token_ids.len() + self.scene.reserve + SAFETY_TOKENS),
         };
         while room >= LEAST_ROOM {
             let budget = room.min(self.limit.unwrap_or(room));
             let (record, method) = self.shorten(question, budget).map_err(RequestError::Malformed)?;
-            match self.prompter.prompt(&self.prompter.tokenizer().escape(&record), question) {
+            match self.prompter.prompt(&self.prompter.tokenizer().escape(&record), question, self.scene) {
                 // Escaping can multiply a record's length, so one step never takes more than half.
                 Err(RequestError::TooLong { tokens, .. }) => {
                     room = budget.saturating_sub(tokens - context + 8).max(budget / 2)
@@ -158,7 +166,7 @@ impl<'a> Record<'a> {
                 .flat_map(|part| limits(each).map(move |limit| (part, limit))),
         );
         loop {
-            let (part, limit) = match (self.prompter.prompt("", &question), steps.next()) {
+            let (part, limit) = match (self.prompter.prompt("", &question, self.scene), steps.next()) {
                 (Err(RequestError::TooLong { .. }), Some(step)) => step,
                 (prompt, _) => {
                     return Ok(Fitted {
@@ -200,10 +208,12 @@ impl<'a> Record<'a> {
             &text[text.floor_char_boundary(text.len().saturating_sub(EDGE_BYTES)).max(head)..],
         ]
         .concat();
-        let prompts =
-            questions.iter().map(|question| tokenizer.encode_long(&self.prompter.render(&edges, question)?));
+        let prompts = questions
+            .iter()
+            .map(|question| tokenizer.encode_long(&self.prompter.render(&edges, question, self.scene)?));
         let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
-        let with_edges = Usage::sharing_a_prefix(prompts.iter().map(Vec::as_slice));
+        let with_edges =
+            Usage::sharing_a_prefix(prompts.iter().map(Vec::as_slice)) + self.scene.added_tokens();
         Ok((with_edges + tokenizer.encode_long(text)?.len()).saturating_sub(tokenizer.encode(&edges)?.len()))
     }
 }

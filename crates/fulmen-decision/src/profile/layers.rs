@@ -20,8 +20,8 @@ const BUILT_IN: [(&[&str], &str); 5] = [
     (&["decision-index-max"], include_str!("../../../../configs/profiles/decision-index-max.toml")),
     (&["di"], include_str!("../../../../configs/profiles/di.toml")),
 ];
-/// These suit a profile to a machine, so every profile lets them be changed.
-const SIZES: [&str; 2] = ["context", "two_way_window"];
+/// These suit a profile to a machine and its use, so every profile lets them be changed.
+const FREE: [&str; 4] = ["context", "two_way_window", "max_images", "boxes"];
 
 /// A key of [`Profile`]. Its flag is the key with hyphens.
 #[allow(missing_docs)]
@@ -44,7 +44,7 @@ const fn setting(
 
 /// Every setting.
 #[rustfmt::skip]
-pub const SETTINGS: [Setting; 19] = [
+pub const SETTINGS: [Setting; 27] = [
     setting("attention_mode", "", "MODE", "one-way or two-way, for requests that name none"),
     setting("context", "MAX_LEN", "TOKENS", "The most tokens in a prompt"),
     setting("two_way_window", "TWO_WAY_WINDOW", "TOKENS", "A longer record is read one-way"),
@@ -64,6 +64,14 @@ pub const SETTINGS: [Setting; 19] = [
     setting("temperature_noul", "SHIM_TEMPERATURE_NOUL", "T", "For yes/no questions"),
     setting("temperature_score", "SHIM_TEMPERATURE_SCORE", "T", "For score questions"),
     setting("noul_floor", "SHIM_NOUL_FLOOR", "P", "The least sureness that a yes/no answer reports; 0 is off"),
+    setting("max_images", "MAX_IMAGES", "COUNT", "The most images in a request; 0 is text only"),
+    setting("image_tokens", "", "TOKENS", "The most tokens for one image; 0 is the model's own"),
+    setting("max_pixels", "", "PIXELS", "The same as an area"),
+    setting("image_temperature", "SHIM_IMAGE_TEMPERATURE", "T", "For every question of a request with an image"),
+    setting("image_orders", "SHIM_IMAGE_ORDERS", "COUNT", "As --orders, for requests with an image"),
+    setting("image_reread_tokens", "SHIM_IMAGE_REREAD_BUDGET", "TOKENS", "Read an unsure choice or score again with images this large; 0 is off"),
+    setting("image_reread_below", "SHIM_IMAGE_REREAD_BELOW", "P", "Unsure: the top probability is under this"),
+    setting("boxes", "LIGHTNING_BOX_ENABLED", "on|off", "Whether box questions are answered"),
 ];
 
 /// Where a setting's value came from. Later ones win.
@@ -174,7 +182,7 @@ impl ProfileChoice {
         for Given { key, value, source, spelling } in &self.given {
             let before = to_profile(&keys)?;
             keys.insert((*key).into(), value.clone());
-            let is_fixed = (self.is_closed || self.keys.contains_key(*key)) && !SIZES.contains(key);
+            let is_fixed = (self.is_closed || self.keys.contains_key(*key)) && !FREE.contains(key);
             if let Some(name) =
                 self.name.as_ref().filter(|_| is_fixed && to_profile(&keys).as_ref() != Ok(&before))
             {

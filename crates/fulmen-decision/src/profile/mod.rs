@@ -7,10 +7,14 @@ use serde_json::Value;
 
 pub use layers::{ProfileChoice, ProfileKeys, Resolved, SETTINGS, Setting, Source};
 
+use crate::images::MAX_IMAGES;
 use crate::{AttentionMode, QuestionType, Temperatures};
 
 /// The part of the context that H2O keeps for the question when it limits a record.
 pub(crate) const QUESTION_RESERVE: usize = 4096;
+
+/// The area of Qwen3.5's processor at its largest.
+pub(crate) const MAX_IMAGE_TOKENS: usize = 16_384;
 
 /// The settings of a server. `docs/serving.md` explains each. A limit of 0 is no limit.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -36,6 +40,14 @@ pub struct Profile {
     pub temperature_noul: Option<f64>,
     pub temperature_score: Option<f64>,
     pub noul_floor: Option<f64>,
+    pub max_images: usize,
+    pub image_tokens: usize,
+    pub max_pixels: usize,
+    pub image_temperature: Option<f64>,
+    pub image_orders: Option<Orders>,
+    pub image_reread_tokens: usize,
+    pub image_reread_below: f64,
+    pub boxes: Option<Switch>,
 }
 
 impl Default for Profile {
@@ -60,6 +72,31 @@ impl Default for Profile {
             temperature_noul: None,
             temperature_score: None,
             noul_floor: None,
+            max_images: 4,
+            image_tokens: 0,
+            max_pixels: 0,
+            image_temperature: None,
+            image_orders: None,
+            image_reread_tokens: 0,
+            image_reread_below: 0.8,
+            boxes: None,
+        }
+    }
+}
+
+/// On or off, in the spellings of flags, variables and files.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(try_from = "Value")]
+pub struct Switch(pub bool);
+
+impl TryFrom<Value> for Switch {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value.to_string().trim_matches('"') {
+            "on" | "true" | "1" => Ok(Self(true)),
+            "off" | "false" | "0" => Ok(Self(false)),
+            _ => Err("use on or off"),
         }
     }
 }
@@ -145,6 +182,8 @@ pub enum RereadCombine {
 pub struct Tempering {
     /// In the order of [`QuestionType::ALL`].
     pub temperatures: [Option<f64>; 3],
+    /// For requests with an image.
+    pub image: Option<f64>,
     /// 0 turns the floor off.
     pub noul_floor: Option<f64>,
 }
@@ -155,7 +194,11 @@ impl Tempering {
         for (kind, temperature) in QuestionType::ALL.into_iter().zip(self.temperatures) {
             temperature.into_iter().for_each(|temperature| temperatures.set(kind, temperature));
         }
-        Temperatures { noul_floor: self.noul_floor.unwrap_or(temperatures.noul_floor), ..temperatures }
+        Temperatures {
+            noul_floor: self.noul_floor.unwrap_or(temperatures.noul_floor),
+            image: self.image.or(temperatures.image),
+            ..temperatures
+        }
     }
 
     pub(crate) fn validate(self) -> Result<(), String> {
@@ -167,7 +210,11 @@ impl Profile {
     /// What it changes in the calibration, in both modes.
     pub fn tempering(&self) -> Tempering {
         let own = [self.temperature_choice, self.temperature_noul, self.temperature_score];
-        Tempering { temperatures: own.map(|own| own.or(self.temperature)), noul_floor: self.noul_floor }
+        Tempering {
+            temperatures: own.map(|own| own.or(self.temperature)),
+            image: self.image_temperature,
+            noul_floor: self.noul_floor,
+        }
     }
 
     /// The most tokens in a record, if there is a limit besides the context.
@@ -181,13 +228,21 @@ impl Profile {
     }
 
     fn validate(&self) -> Result<(), String> {
-        if [self.orders_cutoff, self.orders_margin, self.reread_below]
+        if [self.orders_cutoff, self.orders_margin, self.reread_below, self.image_reread_below]
             .iter()
             .any(|share| !(0.0..=1.0).contains(share))
         {
             return Err("it must be from 0 to 1".into());
         }
-        Tempering { temperatures: [self.temperature; 3], noul_floor: None }.validate()?;
+        let limits = [
+            (self.max_images, MAX_IMAGES),
+            (self.image_tokens.max(self.image_reread_tokens), MAX_IMAGE_TOKENS),
+            (self.max_pixels, MAX_IMAGE_TOKENS << 10),
+        ];
+        if let Some((_, limit)) = limits.iter().find(|(value, limit)| value > limit) {
+            return Err(format!("it must be at most {limit}"));
+        }
+        Tempering { temperatures: [self.temperature; 3], ..Default::default() }.validate()?;
         self.tempering().validate()
     }
 }

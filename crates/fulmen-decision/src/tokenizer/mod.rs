@@ -2,6 +2,7 @@
 
 mod chat;
 mod long;
+mod spelling;
 mod split;
 mod vocabulary;
 

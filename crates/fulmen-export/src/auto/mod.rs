@@ -11,10 +11,12 @@ mod groups;
 use std::collections::BTreeMap;
 use std::io;
 
+use std::sync::Arc;
+
 use fulmen_calibrate::{Reading, mean_change};
 use fulmen_data::{Dataset, Read};
 use fulmen_decision::{AttentionMode, Prompt};
-use fulmen_engine::{Engine, EngineError, Package, Progress};
+use fulmen_engine::{Engine, EngineError, ImageEncoder, Package, Progress};
 use fulmen_formats::manifest::{Candidate, GroupChoice, Search};
 use fulmen_formats::{Encoding, Importance};
 use fulmen_kernels::Ops;
@@ -47,6 +49,7 @@ struct Yardstick<'a> {
     package: &'a Package,
     importance: Option<&'a Importance>,
     ops: &'a Ops,
+    encoder: Arc<ImageEncoder>,
     rows: Dataset,
     prompts: Vec<Vec<Prompt>>,
     reference: Vec<Read>,
@@ -61,7 +64,15 @@ impl<'a> Yardstick<'a> {
     ) -> Result<Self, ExportError> {
         let (prompts, progress) =
             (rows.prompts(&package.prompter)?, Progress::steps("reading the source", rows.question_count()));
-        let mut yardstick = Self { package, importance, ops, rows, prompts, reference: Vec::new() };
+        let mut yardstick = Self {
+            package,
+            importance,
+            ops,
+            encoder: package.image_encoder(ops),
+            rows,
+            prompts,
+            reference: Vec::new(),
+        };
         yardstick.reference = yardstick.read(&Assignment::new(), &progress)?;
         Ok(yardstick)
     }
@@ -69,7 +80,7 @@ impl<'a> Yardstick<'a> {
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
         let model =
             self.package.load_with(self.ops, &self.package.convert(assignment, self.importance, || ())?);
-        Engine::new(model, self.package.prompter.opening().to_vec()).read_rows(
+        Engine::new(model, self.encoder.clone(), self.package.prompter.opening().to_vec()).read_rows(
             &self.rows.rows,
             &self.prompts,
             AttentionMode::Causal,

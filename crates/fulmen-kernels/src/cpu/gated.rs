@@ -6,7 +6,7 @@ use super::math::{Math, row};
 use super::output::map_rows;
 use crate::Activation;
 
-/// Its inputs are the gate and the value.
+/// Its inputs are the gate and, if there is one, the value.
 #[derive(Debug)]
 pub struct Gated {
     pub isa: Isa,
@@ -63,6 +63,16 @@ impl Gated {
 fn fill<const ORDER: usize>(math: Math, activation: Activation, gate: &[f32], output: &mut [f32]) {
     for (output, &gate) in output.iter_mut().zip(gate) {
         *output = activate(math, activation, gate)[ORDER];
+    }
+}
+
+impl Kernel<1> for Gated {
+    fn forward(&self, [gate]: [ArrayView2<f32>; 1]) -> Array2<f32> {
+        self.product::<0, 0>(gate, [])
+    }
+
+    fn backward(&self, [gate]: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
+        [self.product::<1, 1>(gate, [upstream])]
     }
 }
 

@@ -9,6 +9,8 @@ use crate::{Branch, Ops, TokenTree, cpu};
 
 /// Few enough that a block's scores stay in cache, and that little of them is masked.
 const TUNED_BLOCK_QUERIES: usize = 32;
+/// Where nothing is masked, more queries share the packing of each tile of keys.
+const TUNED_TWO_WAY_QUERIES: usize = 192;
 /// The plain version's scores are a strip of the matrix, of at most this many queries and cells for each head.
 const PLAIN_BLOCK_QUERIES: usize = 512;
 const PLAIN_BLOCK_SCORES: usize = 1 << 22;
@@ -39,19 +41,27 @@ pub struct Mask(Arc<[QueryBlock]>);
 impl Ops {
     /// The one-way mask for the tokens at `query_rows`, which ascend. Each sees itself and what precedes
     /// it in its sequence, `window` tokens at most. Keys are the carried tokens, of which only the last
-    /// `window` are kept, then the tree's rows.
-    pub fn causal_mask(&self, tree: &TokenTree, query_rows: &[usize], window: Option<usize>) -> Mask {
+    /// `window` are kept, then the tree's rows. A row within one of the `open` runs, which ascend, also sees the
+    /// rest of its run.
+    pub fn causal_mask(
+        &self,
+        tree: &TokenTree,
+        query_rows: &[usize],
+        window: Option<usize>,
+        open: &[Range<usize>],
+    ) -> Mask {
         let window = window.unwrap_or(usize::MAX);
-        self.mask(tree, query_rows, tree.carried().min(window), |branch, row| {
+        self.mask(tree, query_rows, tree.carried().min(window), TUNED_BLOCK_QUERIES, |branch, row| {
             let end = branch.depth + row - branch.rows.start + 1;
-            end.saturating_sub(window)..end
+            let run = open.get(open.partition_point(|run| run.end <= row)).filter(|run| run.contains(&row));
+            end.saturating_sub(window)..end + run.map_or(0, |run| run.end - row - 1)
         })
     }
 
     /// The mask under which each token sees its whole sequence. Sequences then share no tokens.
     pub fn two_way_mask(&self, tree: &TokenTree, query_rows: &[usize]) -> Mask {
         assert!(tree.branches().iter().all(|branch| branch.depth == 0), "each sequence is one branch");
-        self.mask(tree, query_rows, 0, |branch, _| 0..branch.rows.len())
+        self.mask(tree, query_rows, 0, TUNED_TWO_WAY_QUERIES, |branch, _| 0..branch.rows.len())
     }
 
     /// `seen` gives the positions in its sequence that a row sees; both ends grow with the row.
@@ -60,6 +70,7 @@ impl Ops {
         tree: &TokenTree,
         query_rows: &[usize],
         history: usize,
+        tuned_queries: usize,
         seen: impl Fn(&Branch, usize) -> Range<usize>,
     ) -> Mask {
         let (mut blocks, mut next) = (Vec::new(), 0);
@@ -73,7 +84,7 @@ impl Ops {
             keys.reverse();
             let plain_queries = (PLAIN_BLOCK_SCORES / keys.len()).clamp(1, PLAIN_BLOCK_QUERIES);
             let branch_keys = Arc::<[usize]>::from(keys);
-            for rows in rows.chunks(if self.tuned.is_some() { TUNED_BLOCK_QUERIES } else { plain_queries }) {
+            for rows in rows.chunks(if self.tuned.is_some() { tuned_queries } else { plain_queries }) {
                 let (start, end) = (seen(branch, rows[0]).start, seen(branch, rows[rows.len() - 1]).end);
                 blocks.push(QueryBlock {
                     queries: next..next + rows.len(),

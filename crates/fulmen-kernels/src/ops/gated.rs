@@ -28,14 +28,22 @@ impl Ops {
         if let Some(isa) = self.tuned {
             return cpu::apply(cpu::Gated { isa, activation }, [gate, value]);
         }
-        let opened = match activation {
+        self.activate(activation, gate) * value
+    }
+
+    /// `activation(gate)`.
+    pub fn activate(&self, activation: Activation, gate: Tensor<2>) -> Tensor<2> {
+        let _timer = self.time(Op::Gated);
+        if let Some(isa) = self.tuned {
+            return cpu::apply(cpu::Gated { isa, activation }, [gate]);
+        }
+        match activation {
             Activation::Silu => silu(gate),
             Activation::Sigmoid => sigmoid(gate),
             Activation::GeluTanh => {
                 let slope = gate.clone().square() * Activation::GELU_CUBIC + Activation::GELU_LINEAR;
                 gate.clone() * sigmoid(gate * slope)
             }
-        };
-        opened * value
+        }
     }
 }

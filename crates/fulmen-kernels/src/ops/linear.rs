@@ -56,10 +56,7 @@ impl Ops {
         match weight {
             Weight::Packed(matrix) => {
                 let isa = self.tuned.expect("only the tuned ops pack weights");
-                // Training sees the function whose gradient it takes.
-                let is_trained =
-                    input.is_autodiff() || side.as_ref().is_some_and(|side| side.down.is_autodiff());
-                let is_rounded = self.rounds(matrix.stored().encoding()) && !is_trained;
+                let is_rounded = self.rounds(matrix.stored().encoding());
                 self.timings.iter().for_each(|timings| {
                     timings.count(input.dims()[0] * matrix.dims()[0] * matrix.dims()[1], is_rounded)
                 });

@@ -155,6 +155,7 @@ fn gates_from_shut_to_wide_open() {
     for activation in [Activation::Silu, Activation::GeluTanh, Activation::Sigmoid] {
         for spread in [3.0, 200.0] {
             let inputs = [random([5, 37], 1) * spread, random([5, 37], 2)];
+            check((activation, "alone"), [inputs[0].clone()], |ops, [gate]| ops.activate(activation, gate));
             check((activation, spread), inputs, |ops, [gate, value]| ops.gated(activation, gate, value));
         }
     }
@@ -184,9 +185,20 @@ fn attention_over_a_tree_with_groups_windows_and_chosen_queries() {
         let keys = [carried.min(window.unwrap_or(carried)) + tree.rows(), 2 * head_dim];
         let inputs = [random([rows.len(), 6 * head_dim], 1), random(keys, 2), random(keys, 3)];
         check((carried, window), inputs, |ops, inputs| {
-            ops.attention(inputs, head_dim, 0.7, &ops.causal_mask(&tree, &rows, window))
+            ops.attention(inputs, head_dim, 0.7, &ops.causal_mask(&tree, &rows, window, &[]))
         });
     }
+}
+
+#[test]
+fn attention_with_open_runs_and_two_way() {
+    let (mut tree, rows) = (TokenTree::new(0), Vec::from_iter(0..450));
+    tree.push(None, rows.len());
+    let inputs = || [1, 2, 3].map(|seed| random([rows.len(), 18], seed));
+    check("open", inputs(), |ops, inputs| {
+        ops.attention(inputs, 9, 0.7, &ops.causal_mask(&tree, &rows, Some(24), &[3..70, 72..400]))
+    });
+    check("two-way", inputs(), |ops, inputs| ops.attention(inputs, 9, 0.7, &ops.two_way_mask(&tree, &rows)));
 }
 
 #[test]

@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::ModelConfig;
 use crate::config::Mixer;
 use crate::plan::{Conversion, LayerPlan};
+pub(crate) use keys::require_values;
 use keys::{GgufKeys, GgufKeysOut, SharedKeys};
 
 /// A family of models.

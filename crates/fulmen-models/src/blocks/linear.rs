@@ -40,7 +40,7 @@ struct Lora {
 }
 
 impl Linear {
-    pub(super) fn new(name: String, matrix: Matrix, trained: Option<Param<Tensor<2>>>, ops: &Ops) -> Self {
+    pub(crate) fn new(name: String, matrix: Matrix, trained: Option<Param<Tensor<2>>>, ops: &Ops) -> Self {
         let (dims, weight) =
             (matrix.dims(), if trained.is_some() { Weight::Packed(matrix) } else { ops.weight(matrix) });
         Self { name, dims, weight, trained, lora: None, observer: None }

@@ -49,15 +49,12 @@ impl Loader<'_> {
     }
 
     pub fn norm(&self, name: &str) -> RmsNorm {
-        RmsNorm {
-            gain: self.parameter(&format!("{name}.weight")),
-            epsilon: self.checkpoint.config().rms_norm_eps,
-        }
+        RmsNorm::new(self.parameter(&format!("{name}.weight")), self.checkpoint.config().rms_norm_eps)
     }
 
     /// A norm over runs of `size` whose gain is one number, and is not stored.
     pub fn fixed_norm(&self, size: usize, gain: f32, epsilon: f32) -> RmsNorm {
-        RmsNorm { gain: Param::from_tensor(self.ops.tensor(vec![gain; size], [size])), epsilon }
+        RmsNorm::new(Param::from_tensor(self.ops.tensor(vec![gain; size], [size])), epsilon)
     }
 
     pub fn linear(&self, name: &str) -> Linear {
@@ -75,6 +72,10 @@ pub(crate) struct RmsNorm {
 }
 
 impl RmsNorm {
+    pub fn new(gain: Param<Tensor<1>>, epsilon: f32) -> Self {
+        Self { gain, epsilon }
+    }
+
     pub fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
         ops.rms_norm(input, &self.gain.val(), self.epsilon)
     }
@@ -91,8 +92,13 @@ pub(crate) struct Mlp {
 
 impl Mlp {
     pub fn load(loader: &Loader, activation: Activation) -> Self {
-        let [gate_proj, up_proj, down_proj] =
-            ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"].map(|name| loader.linear(name));
+        Self::new(
+            ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"].map(|name| loader.linear(name)),
+            activation,
+        )
+    }
+
+    pub fn new([gate_proj, up_proj, down_proj]: [Linear; 3], activation: Activation) -> Self {
         Self { gate_proj, up_proj, down_proj, activation }
     }
 

@@ -1,11 +1,11 @@
-//! An embedding or a head. It stays in its file, as a decision reads only a few of its rows.
+//! An embedding or a head. It stays in its file until text is generated, as a decision reads only a few of its rows.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use fulmen_formats::Matrix;
-use fulmen_kernels::{Ops, to_vec};
+use fulmen_kernels::{LowRank, Ops, Weight, to_vec};
 
 use crate::LoraPair;
 
@@ -16,6 +16,9 @@ pub(crate) struct Table {
     /// A frozen side path, with its scale.
     #[module(skip)]
     side: Option<Arc<(LoraPair, f32)>>,
+    /// All rows and the side path on the device, once they are needed.
+    #[module(skip)]
+    whole: Arc<OnceLock<(Weight, Option<LowRank>)>>,
     /// The rows that are being trained, in ascending order.
     #[module(skip)]
     trained_ids: Vec<u32>,
@@ -25,11 +28,30 @@ pub(crate) struct Table {
 
 impl Table {
     pub fn new(stored: &Matrix) -> Self {
-        Self { stored: stored.clone(), side: None, trained_ids: Vec::new(), changes: None }
+        Self {
+            stored: stored.clone(),
+            side: None,
+            whole: Arc::default(),
+            trained_ids: Vec::new(),
+            changes: None,
+        }
     }
 
     pub fn attach(&mut self, pair: &LoraPair, scale: f32) {
-        self.side = Some(Arc::new((pair.clone(), scale)));
+        (self.side, self.whole) = (Some(Arc::new((pair.clone(), scale))), Arc::default());
+    }
+
+    /// The product of `[outputs, hidden]` with every stored row: `[outputs, vocabulary]`.
+    pub fn project(&self, hidden: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        let (weight, side) = self.whole.get_or_init(|| {
+            let side = self.side.as_deref().map(|(pair, scale)| {
+                let [down, up] = [&pair.down, &pair.up]
+                    .map(|half| ops.tensor(half.iter().copied().collect(), half.dim().into()));
+                LowRank { down, up, scale: *scale }
+            });
+            (ops.weight(self.stored.clone()), side)
+        });
+        ops.linear(hidden, weight, side.clone())
     }
 
     /// Makes these rows trainable, and returns their parameter.

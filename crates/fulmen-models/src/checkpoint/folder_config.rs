@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::Shard;
 use super::fp8::Fp8Layout;
+use crate::ModelConfig;
 use crate::config::{MAX_LAYERS, Mixer};
 use crate::error::TensorFault;
-use crate::{Architecture, ModelConfig};
 
 const PREDICTION_LAYERS: &str = "mtp_num_hidden_layers";
 
@@ -103,43 +103,5 @@ impl FolderConfig {
     pub fn disown_prediction_head(&mut self) {
         let pointers = [format!("/text_config/{PREDICTION_LAYERS}"), format!("/{PREDICTION_LAYERS}")];
         pointers.iter().for_each(|pointer| _ = self.json.pointer_mut(pointer).map(|count| *count = 0.into()));
-    }
-
-    /// How many values the vision tower and its projector hold.
-    pub fn vision_values(&self) -> usize {
-        // In floating point, since nothing has checked these sizes.
-        let vision = &self.json["vision_config"];
-        let size = |key: &str| vision[key].as_f64().unwrap_or(0.0);
-        let (width, mlp, patch) =
-            (size("hidden_size"), size("intermediate_size"), 3.0 * size("patch_size").powi(2));
-        let with_bias = |inputs: f64, outputs: f64| (inputs + 1.0) * outputs;
-        let values = match self.model.architecture {
-            Architecture::Llama => 0.0,
-            Architecture::Qwen3_5 => {
-                let merged = width * size("spatial_merge_size").powi(2);
-                let block = 4.0 * width
-                    + with_bias(width, 4.0 * width)
-                    + with_bias(width, mlp)
-                    + with_bias(mlp, width);
-                let entry = with_bias(patch * size("temporal_patch_size"), width)
-                    + size("num_position_embeddings") * width;
-                entry
-                    + size("depth") * block
-                    + 2.0 * width
-                    + with_bias(merged, merged + size("out_hidden_size"))
-            }
-            Architecture::Gemma4 => {
-                let heads =
-                    2.0 * (size("num_attention_heads") + size("num_key_value_heads")) * size("head_dim");
-                let block = (heads + 3.0 * mlp + 4.0) * width + 2.0 * size("head_dim");
-                let standardizer = if vision["standardize"] == true { 2.0 } else { 0.0 };
-                let rows = patch
-                    + 2.0 * size("position_embedding_size")
-                    + standardizer
-                    + self.model.hidden_size as f64;
-                rows * width + size("num_hidden_layers") * block
-            }
-        };
-        values.min(1e15) as usize
     }
 }

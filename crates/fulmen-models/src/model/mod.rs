@@ -146,8 +146,8 @@ impl TextModel {
     }
 
     fn run(&self, input: Input, mut state: Option<&mut State>) -> Tensor<2> {
-        let mut pass = LayerPass::new(&self.ops, input.tree, &input.positions, input.two_way);
-        let mut hidden = input.embeddings;
+        let mut pass = LayerPass::new(&self.ops, &input);
+        let mut hidden = input.embeddings.clone();
         for (index, layer) in self.layers.iter().enumerate() {
             if index + 1 == self.layers.len() {
                 pass.narrow_to(input.outputs);
@@ -166,9 +166,19 @@ impl TextModel {
     /// # Shapes
     /// - `hidden`: `[outputs, hidden]`; returns `[outputs, token_ids.len()]`
     pub fn logits(&self, hidden: Tensor<2>, token_ids: &[u32]) -> Tensor<2> {
-        let logits = hidden.matmul(
-            self.lm_head.as_ref().unwrap_or(&self.embed_tokens).rows(token_ids, &self.ops).transpose(),
-        );
+        self.capped(hidden.matmul(self.head().rows(token_ids, &self.ops).transpose()))
+    }
+
+    /// The same for every token of the vocabulary.
+    pub fn all_logits(&self, hidden: Tensor<2>) -> Tensor<2> {
+        self.capped(self.head().project(hidden, &self.ops))
+    }
+
+    fn head(&self) -> &Table {
+        self.lm_head.as_ref().unwrap_or(&self.embed_tokens)
+    }
+
+    fn capped(&self, logits: Tensor<2>) -> Tensor<2> {
         match self.softcap {
             Some(cap) => (logits / cap).tanh() * cap,
             None => logits,

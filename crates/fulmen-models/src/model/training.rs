@@ -151,7 +151,7 @@ impl TextModel {
         sums: &mut Parameters,
     ) {
         let through = |layers: &[Layer], index: usize, hidden: Tensor<2>| {
-            let mut pass = LayerPass::new(&self.ops, input.tree, &input.positions, input.two_way);
+            let mut pass = LayerPass::new(&self.ops, &input);
             if index + 1 == layers.len() {
                 pass.narrow_to(input.outputs);
             }

@@ -26,7 +26,7 @@ pub async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>, ServeErr
         let date = chrono::DateTime::from_timestamp(created as i64, 0).unwrap_or_default().date_naive().to_string();
         let description = format!("A {} decision model, asked by contract {}", package.checkpoint.config().architecture, package.decision.contract.name);
         let owner = name.split_once('/').map_or("fulmen", |(owner, _)| owner);
-        let architecture = json!({"input_modalities": ["text"], "output_modalities": ["decisions"]});
+        let architecture = json!({"input_modalities": Vec::from_iter(["text"].into_iter().chain(package.vision.as_ref().map(|_| "image"))), "output_modalities": ["decisions"]});
         (
             json!({"name": name, "description": description, "release_date": date}),
             json!({"id": name, "object": "model", "created": created, "owned_by": owner, "readout": "native", "architecture": architecture}),
@@ -103,6 +103,10 @@ fn describe(model: &Model) -> Value {
         .map(|(&key, _)| (key.into(), values[key].clone()));
     let is_routed =
         mode == AttentionMode::Bidirectional && profile.two_way_window.max(profile.max_total_tokens) > 0;
+    let images = package.prompter.sizing().ok().map(|sizing| {
+let file = package.vision.as_ref().and_then(|tower| Some(tower.file.as_ref()?.file_name()?.to_string_lossy()));
+json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "tokens": sizing.tokens(), "temperature": in_force(mode).image, "mmproj": file})
+});
     json!({
         "ok": true,
         "model": model.name(),
@@ -118,9 +122,11 @@ fn describe(model: &Model) -> Value {
         "score_confidence": package.score_confidence,
         "max_options": contract.labels.len(),
         "context": context,
+        "images": images,
+        "boxes": package.finds_boxes(),
         "profile": {"name": package.profile.name, "overrides": Map::from_iter(overrides)},
         "settings": settings,
-        "cache": Map::from_iter(["records", "bytes"].map(String::from).into_iter().zip(decider.cached_records().map(Value::from))),
+        "cache": Map::from_iter(["records", "bytes"].map(String::from).into_iter().zip(decider.engine.cached_records().map(Value::from))),
         "self_checks_passed": model.checks_passed,
         "notices": package.notices_for_answers(calibration.is_some()),
 

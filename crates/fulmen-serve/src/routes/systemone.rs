@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use fulmen_decision::{AttentionMode, Request, Response};
+use fulmen_decision::{Attachments, AttentionMode, Request, Response};
 use serde_json::Value;
 use utoipa::ToSchema;
 
@@ -24,6 +24,10 @@ struct SystemOneRequest {
     state: Value,
     /// By the id under which each is answered.
     questions: BTreeMap<String, TypedQuestion>,
+    /// Data URIs. Images may also stand in the record, or be parts of a multipart body.
+    images: Option<Vec<String>>,
+    /// Images by a reference that the text uses, each with `type`, and `data_base64` or `part`.
+    assets: Option<BTreeMap<String, Value>>,
     /// Picks an adapter.
     model: Option<String>,
     attention_mode: Option<AttentionMode>,
@@ -35,7 +39,7 @@ struct SystemOneRequest {
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "only a description")]
 struct TypedQuestion {
-    /// `choice` (the default), `noul` or `score`.
+    /// `choice` (the default), `noul`, `score` or `box`.
     r#type: Option<String>,
     instructions: Option<Value>,
     /// choice: descriptions by name. score: levels, lowest first. noul: descriptions under `true` and `false`.
@@ -54,6 +58,8 @@ pub struct Switches {
     noul_floor: Option<f64>,
     /// `{"orders": 1, 2 or "auto"}`
     readout: Option<Value>,
+    /// `true`, or `{"max_tokens": N}`: an analysis is written before each answer.
+    reasoning: Option<Value>,
 }
 
 /// Answers typed questions about a record.
@@ -67,8 +73,8 @@ pub async fn systemone(
     Extension(id): Extension<RequestId>,
     payload: Payload,
 ) -> Answered {
-    let parse = |text: &str, models: &Models| {
-        let request = Request::parse(text)?;
+    let parse = |text: &str, attachments: Attachments, models: &Models| {
+        let request = Request::parse_with(text, attachments)?;
         let model = models.asked_for(request.model.as_deref())?.clone();
         Ok((request, model, ()))
     };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use fulmen_decision::Answer;
+use fulmen_decision::{Answer, Attachments};
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -23,6 +23,9 @@ struct Decision {
     model: String,
     /// In the order of the questions.
     answers: Vec<DecisionAnswer>,
+    /// In the same order, if `kwargs.reasoning` asked for them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    analysis: Option<Vec<String>>,
     usage: DecisionUsage,
     attention_mode: fulmen_decision::AttentionMode,
     attention_reason: fulmen_decision::AttentionReason,
@@ -65,8 +68,8 @@ pub async fn decisions(
     Extension(id): Extension<RequestId>,
     payload: Result<Payload, ServeError>,
 ) -> Response {
-    let parse = |text: &str, models: &Models| {
-        let (request, asked) = request::parse(text)?;
+    let parse = |text: &str, attachments: Attachments, models: &Models| {
+        let (request, asked) = request::parse(text, attachments)?;
         let model = models.named(request.model.as_deref().unwrap_or_default())?.clone();
         Ok((request, model, asked))
     };
@@ -81,6 +84,7 @@ pub async fn decisions(
 fn translate(response: fulmen_decision::Response, asked: Vec<Asked>) -> Decision {
     let answers =
         response.answers.into_values().zip(asked).map(|(answer, Asked { name, values })| match answer {
+            Answer::Box { .. } => unreachable!("this route has no box questions"),
             Answer::Noul { noul, .. } => DecisionAnswer::Predicate { name, probability: noul },
             Answer::Choice { choice, probabilities, confidence, .. } => {
                 let choice =
@@ -101,17 +105,20 @@ fn translate(response: fulmen_decision::Response, asked: Vec<Asked>) -> Decision
                 DecisionAnswer::Score { name, score, confidence, probabilities: shares.collect() }
             }
         });
-    let fulmen_decision::Usage { input_tokens, output_tokens, processed_input_tokens, .. } = response.usage;
+    let fulmen_decision::Usage {
+        input_tokens, output_tokens, processed_input_tokens, reasoning_tokens, ..
+    } = response.usage;
     Decision {
         model: response.model,
         answers: answers.collect(),
+        analysis: response.analysis.map(|analyses| analyses.into_values().collect()),
         usage: DecisionUsage {
             input_tokens,
             output_tokens,
             total_tokens: input_tokens + output_tokens,
             processed_input_tokens,
             input_tokens_details: json!({"cached_tokens": 0, "cache_write_tokens": 0}),
-            output_tokens_details: json!({"reasoning_tokens": 0}),
+            output_tokens_details: json!({"reasoning_tokens": reasoning_tokens.unwrap_or(0)}),
         },
         attention_mode: response.attention_mode,
         attention_reason: response.attention_reason,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use fulmen_decision::json::Json;
-use fulmen_decision::{Request, RequestError};
+use fulmen_decision::{Attachments, Request, RequestError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -19,7 +19,7 @@ const MAX_QUESTIONS: usize = 400;
 pub struct DecisionsRequest {
     /// A served name, with or without its owner.
     model: String,
-    /// A string, or a list of user messages with text.
+    /// A string, or a list of user messages with text and images.
     input: Value,
     questions: Vec<DecisionQuestion>,
     #[expect(dead_code, reason = "it is accepted, and nothing is kept about callers")]
@@ -87,6 +87,11 @@ enum Part {
         #[serde(rename = "text")]
         _text: String,
     },
+    InputImage {
+        image_url: String,
+        #[serde(rename = "detail")]
+        _detail: Option<String>,
+    },
 }
 
 /// What an answer repeats of its question.
@@ -109,21 +114,15 @@ fn convert<T: DeserializeOwned>(param: &str, value: &Value) -> Result<T, ServeEr
     })
 }
 
-pub fn parse(text: &str) -> Result<(Request, Vec<Asked>), ServeError> {
+pub fn parse(text: &str, attachments: Attachments) -> Result<(Request, Vec<Asked>), ServeError> {
+    Request::check_size(text)?;
     let text = text.trim_start_matches('\u{feff}');
     // For its limits on nesting and on the number of values.
     Json::parse(text).map_err(RequestError::Json)?;
     let body: Value = serde_json::from_str(text)
         .map_err(|error| RequestError::Malformed(format!("the request is not valid JSON: {error}")))?;
-    let mut instructions = body["questions"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|question| question["instructions"].as_array());
-    if instructions.any(|parts| has_image(parts)) {
-        return Err(RequestError::Images.into());
-    }
     let DecisionsRequest { model, input, questions, attention_mode, kwargs, .. } = convert("", &body)?;
+    drop(body);
     if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
         return Err(invalid("questions", format!("ask from 1 to {MAX_QUESTIONS}")));
     }
@@ -136,15 +135,17 @@ pub fn parse(text: &str) -> Result<(Request, Vec<Asked>), ServeError> {
         typed.insert(echo.name.clone().filter(is_free).unwrap_or(param), question);
         asked.push(echo);
     }
-    let native = json!({"model": model, "state": state(input)?, "questions": typed, "attention_mode": attention_mode, "kwargs": kwargs});
-    Ok((Request::from_json(&Json::parse(&native.to_string()).map_err(RequestError::Json)?)?, asked))
+    let mut images = Vec::new();
+    let state = state(input, &mut images)?;
+    let native = json!({"model": model, "state": state, "images": images, "questions": typed, "attention_mode": attention_mode, "kwargs": kwargs});
+    Ok((
+        Request::from_json(&Json::parse(&native.to_string()).map_err(RequestError::Json)?, attachments)?,
+        asked,
+    ))
 }
 
-fn has_image(parts: &[Value]) -> bool {
-    parts.iter().any(|part| part["type"] == "input_image")
-}
-
-fn state(input: Value) -> Result<Value, ServeError> {
+/// Each image moves to `images`, and leaves its index.
+fn state(input: Value, images: &mut Vec<String>) -> Result<Value, ServeError> {
     let messages = match input {
         Value::String(_) => return Ok(input),
         Value::Array(messages) if !messages.is_empty() => messages,
@@ -154,11 +155,18 @@ fn state(input: Value) -> Result<Value, ServeError> {
         let param = format!("input[{at}]");
         let content = match convert::<Message>(&param, message)?.content {
             Value::String(text) => json!([{"type": "input_text", "text": text}]),
-            Value::Array(parts) if has_image(&parts) => {
-                return Err(RequestError::Images.into());
+            // Text is checked, and then kept as sent, since key order reaches the prompt.
+            mut parts => {
+                for (at, part) in
+                    convert::<Vec<Part>>(&format!("{param}.content"), &parts)?.into_iter().enumerate()
+                {
+                    if let Part::InputImage { image_url, .. } = part {
+                        parts[at] = json!({"type": "input_image", "image_index": images.len()});
+                        images.push(image_url);
+                    }
+                }
+                parts
             }
-            // Checked, and then kept as sent, since key order reaches the prompt.
-            parts => convert::<Vec<Part>>(&format!("{param}.content"), &parts).map(|_| parts)?,
         };
         Ok(json!({"role": "user", "content": content}))
     };

@@ -31,6 +31,12 @@ pub struct OverrideArgs {
     /// The most tokens in a prompt
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<NonZeroUsize>,
+    /// A GGUF model's vision tower [default: the one beside it]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+    /// Leave the vision tower aside, and refuse images
+    #[arg(long, conflicts_with = "mmproj")]
+    pub text_only: bool,
 }
 
 impl OverrideArgs {
@@ -39,9 +45,9 @@ impl OverrideArgs {
     }
 
     pub fn open_under(&self, mut profile: ProfileChoice, model: &str) -> Result<Package> {
-        let Self { base, contract, calibration, context } = self.clone();
+        let Self { base, contract, calibration, context, mmproj, text_only } = self.clone();
         context.iter().try_for_each(|context| give_flag(&mut profile, "context", context))?;
-        Ok(Package::open(model, &Overrides { base, contract, calibration, profile })?)
+        Ok(Package::open(model, &Overrides { base, contract, calibration, profile, mmproj, text_only })?)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::output::notice;
 use crate::profile_args::{attention_mode, give_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
 
-const MODEL_FLAGS: [&str; 5] = ["model", "base", "contract", "context", "weights"];
+const MODEL_FLAGS: [&str; 7] = ["model", "base", "contract", "context", "weights", "mmproj", "text_only"];
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["reads", "model", "endpoint"]).required(true))]
@@ -80,6 +80,11 @@ impl ReadsArgs {
     /// Whether no reads are named, which only `calibrate --apply` allows.
     pub fn is_empty(&self) -> bool {
         self.reads.is_empty() && self.reads_afresh().is_none()
+    }
+
+    /// From now on, box questions are read too.
+    pub fn keep_boxes(&mut self) {
+        self.rows.keeps_boxes = true;
     }
 
     /// The model or the endpoint.
@@ -146,8 +151,10 @@ impl ReadsArgs {
                 applied: self.applied()?,
                 skip_bad: self.rows.skip_bad,
             };
-            let progress =
-                Progress::steps(&format!("reading {}", data.path.display()), data.question_count());
+            let progress = Progress::steps(
+                &format!("reading {}", data.path.display()),
+                data.question_count() + data.box_count(),
+            );
             return Ok(
                 Endpoint::new(url, self.calling.options())?.read(job, |count| progress.advance(count))?
             );

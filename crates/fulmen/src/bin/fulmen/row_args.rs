@@ -21,6 +21,8 @@ pub struct RowArgs {
     /// List bad lines and leave them out, instead of stopping
     #[arg(long)]
     pub skip_bad: bool,
+    #[arg(skip)]
+    pub keeps_boxes: bool,
 }
 
 impl RowArgs {
@@ -29,11 +31,16 @@ impl RowArgs {
         Self {
             questions: self.questions.or(recipe.questions.clone()),
             skip_bad: self.skip_bad || recipe.skip_bad,
+            ..self
         }
     }
 
     pub fn options(&self) -> RowOptions {
-        RowOptions { questions: self.questions.clone(), skip_bad: self.skip_bad }
+        RowOptions {
+            questions: self.questions.clone(),
+            skip_bad: self.skip_bad,
+            keeps_boxes: self.keeps_boxes,
+        }
     }
 
     /// Reads labelled rows, and says what they are and what was left out.

@@ -2,7 +2,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_decision::{MAX_REQUEST_BYTES, Request};
+use fulmen_decision::{MAX_BODY_BYTES, Request, RequestError};
 use fulmen_engine::Decider;
 use fulmen_formats::{IoContext, text};
 
@@ -19,11 +19,11 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let limit = MAX_REQUEST_BYTES as u64;
+        let limit = MAX_BODY_BYTES as u64;
         let body = if self.request == Path::new("-") {
             let (name, mut bytes) = (Path::new("standard input"), Vec::new());
-            if std::io::stdin().take(limit + 1).read_to_end(&mut bytes).reading(name)? > MAX_REQUEST_BYTES {
-                return Err(Request::too_large().into());
+            if std::io::stdin().take(limit + 1).read_to_end(&mut bytes).reading(name)? > MAX_BODY_BYTES {
+                return Err(RequestError::TooLarge.into());
             }
             text::decode(name, &bytes)?
         } else {

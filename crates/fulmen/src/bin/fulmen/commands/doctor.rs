@@ -92,7 +92,7 @@ fn measure(checkpoint: &Checkpoint, ops: &Ops) -> Result<(Vec<f32>, f64)> {
     };
     let (opening, record, labels) = (tokens(1, 40), tokens(2, 300), tokens(3, 8));
     let prompts = [4, 5, 6].map(|seed| [opening.as_slice(), &record, &tokens(seed, 30)].concat());
-    let engine = Engine::new(TextModel::load(checkpoint, ops), opening);
+    let engine = Engine::new(TextModel::load(checkpoint, ops), Default::default(), opening);
     let run = || engine.run(&prompts.each_ref().map(Vec::as_slice), &[labels.as_slice(); 3]);
     // The first run also compiles a GPU's kernels, so it is not timed.
     let logits = run()?;

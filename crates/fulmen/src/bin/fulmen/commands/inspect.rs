@@ -31,6 +31,15 @@ impl Args {
         let notices = package.answering_notices();
         notices.iter().for_each(notice);
 
+        let mmproj = package.vision.as_ref().and_then(|tower| Some(tower.file.as_ref()?.to_string_lossy()));
+        let images = match package.prompter.sizing() {
+            Ok(sizing) => format!(
+                "up to {} tokens each; boxes are {}",
+                sizing.tokens(),
+                if package.finds_boxes() { "on" } else { "off" }
+            ),
+            Err(reason) => format!("none, as {reason}"),
+        };
         let result = json!({
             "name": decision.name,
             "path": package.base.path.to_string_lossy(),
@@ -43,6 +52,8 @@ impl Args {
             "tensors": encodings,
             "tensors_set_aside": checkpoint.set_aside(),
             "adapter": adapter.map(|(config, modules)| json!({"rank": config.rank, "alpha": config.alpha, "modules": modules})),
+            "image_tokens": package.prompter.sizing().ok().map(|sizing| sizing.tokens()),
+            "mmproj": mmproj,
             "context": package.prompter.context(),
             "attention_mode": decision.attention_mode,
             "calibration": decision.calibration,
@@ -76,6 +87,8 @@ impl Args {
             ),
             ("contract", Some(format!("{}, up to {} options", contract.name, contract.labels.len()))),
             ("context", Some(format!("{} tokens", package.prompter.context()))),
+            ("images", Some(images)),
+            ("mmproj", mmproj.map(String::from)),
             ("one-way", Some(describe(&calibration.causal))),
             ("two-way", calibration.bidirectional.as_ref().map(describe)),
         ];
@@ -84,9 +97,10 @@ impl Args {
     }
 }
 
-fn describe(Temperatures { choice, noul, score, noul_floor, bands, .. }: &Temperatures) -> String {
+fn describe(Temperatures { choice, noul, score, image, noul_floor, bands }: &Temperatures) -> String {
     let bands = if bands.is_empty() { "" } else { ", with bands by option count" };
+    let image = image.map_or(String::new(), |image| format!(", image {image:.3}"));
     format!(
-        "temperatures choice {choice:.3}, noul {noul:.3}, score {score:.3}{bands}; yes/no floor {noul_floor}"
+        "temperatures choice {choice:.3}, noul {noul:.3}, score {score:.3}{image}{bands}; yes/no floor {noul_floor}"
     )
 }

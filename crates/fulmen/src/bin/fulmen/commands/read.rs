@@ -23,12 +23,13 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub fn run(mut self, output: Output) -> Result<()> {
+        self.reads.keep_boxes();
         check_writable(&self.out, ReadsHeader::FORMAT)?;
         let reads = self.reads.gather(Some(&self.out), self.shard)?;
         reads.save(&self.out)?;
         self.reads.reads_afresh().iter().try_for_each(|_| Journal::remove(&self.out))?;
-        let (count, findings) = (reads.reads.len(), findings(&reads));
+        let (count, findings) = (reads.header.count, findings(&reads));
         findings.iter().for_each(|finding| notice(&finding.message));
         output.show(
             &json!({"out": self.out.to_string_lossy(), "count": count, "findings": findings}),

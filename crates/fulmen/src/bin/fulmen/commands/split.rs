@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use fulmen_data::{Part, Share, split};
-use fulmen_formats::{StagedFolder, write_atomically};
+use fulmen_formats::{IoContext, StagedFolder, sha256_files, write_atomically};
+use indexmap::IndexMap;
 use serde_json::json;
 
 use crate::output::{Output, notice, table};
@@ -52,7 +53,26 @@ impl Args {
             );
             write_atomically(&staged.path().join(file(part)), |out| out.write_all(part.text.as_bytes()))?;
         }
+        // Paths in rows are from their file's folder, so the images must be there too.
+        let images = IndexMap::<_, _>::from_iter(
+            parts
+                .iter()
+                .flat_map(|part| &part.images)
+                .filter_map(|image| Some((self.out.join(image.path()?), image))),
+        );
+        for (path, image) in images.iter().filter(|(path, _)| path.exists()) {
+            ensure!(
+                sha256_files(&[path])? == image.sha256(),
+                "{} is not the image that the rows name; choose another --out",
+                path.display()
+            );
+        }
         staged.commit(&file(&parts[0]))?;
+        for (path, image) in images.iter().filter(|(path, _)| !path.exists()) {
+            let bytes = image.bytes().map_err(anyhow::Error::msg)?;
+            path.parent().into_iter().try_for_each(std::fs::create_dir_all).writing(path)?;
+            write_atomically(path, |out| out.write_all(&bytes))?;
+        }
         let rows = parts.iter().map(|part| {
             [
                 self.out.join(file(part)).display().to_string(),

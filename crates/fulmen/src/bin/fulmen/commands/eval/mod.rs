@@ -28,7 +28,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub fn run(mut self, output: Output) -> Result<()> {
+        self.reads.keep_boxes();
         self.report.iter().try_for_each(|page| check_writable(page, report::FORMAT))?;
         self.csv.iter().try_for_each(|file| check_writable(file, answers::MARK))?;
         let others = (!self.against.is_empty()).then(|| self.reads.open_others(&self.against)).transpose()?;

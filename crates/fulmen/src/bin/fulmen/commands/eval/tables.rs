@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use fulmen_calibrate::{Against, Evaluation, Metrics, Order};
+use fulmen_calibrate::{Against, BoxScores, Evaluation, Metrics, Order};
 
 use crate::output::table;
 
@@ -47,6 +47,10 @@ fn slices(heading: &str, slices: &BTreeMap<impl Display, Metrics>, fewest: usize
 }
 
 pub fn all(evaluation: &Evaluation) -> Vec<String> {
+    let boxes = evaluation.boxes.as_ref().map(BoxScores::text);
+    if evaluation.by_type.is_empty() {
+        return Vec::from_iter(boxes);
+    }
     let bins = evaluation.reliability["overall"].iter().map(|bin| {
         [
             format!("{:.1} to {:.1}", bin.range[0], bin.range[1]),
@@ -73,7 +77,7 @@ pub fn all(evaluation: &Evaluation) -> Vec<String> {
             format!("Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}. Coverage at 5% error: {coverage:.1}%.", board.intelligence, board.calibration)
         }),
     ];
-    sections.into_iter().flatten().collect()
+    sections.into_iter().chain([boxes]).flatten().collect()
 }
 
 fn order(order: &Order) -> String {

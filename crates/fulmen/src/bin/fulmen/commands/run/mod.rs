@@ -183,6 +183,10 @@ impl Args {
 fn curl_line(address: SocketAddr, row: Option<&Row>) -> String {
     let plain =
         r#"{"state":"Parcel is late.","questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#;
-    let body = row.map_or(plain.into(), |row| row.request.to_body()).replace('\'', r"'\''");
+    let body = row
+        .filter(|row| row.request.images.is_empty())
+        .and_then(|row| row.request.to_body().ok())
+        .unwrap_or(plain.into())
+        .replace('\'', r"'\''");
     format!("curl http://{address}/v1/systemone -H 'Content-Type: application/json' -d '{body}'")
 }

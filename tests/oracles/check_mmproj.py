@@ -1,0 +1,60 @@
+"""Have llama-server answer about images from Fulmen's GGUF and mmproj files, and load its converter's mmproj in Fulmen.
+
+usage: check_mmproj.py LLAMA_CPP_SOURCE LLAMA_SERVER
+"""
+
+import base64
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from check_llama_server import EXACT_FLAGS, numbers
+from make_images import painting
+from make_sightings import QUESTIONS
+from make_tiny import make_tiny
+from peers import Gaps, convert_with_llama_cpp, fulmen, post, server
+
+# llama-server takes Gemma's budget from flags, and must fit each of its images into one batch.
+GEMMA_FLAGS = ("--image-max-tokens", "560", "-ub", "1024")
+
+
+def asking(*paths: Path) -> Any:
+    images = ["data:image/png;base64," + base64.b64encode(path.read_bytes()).decode() for path in paths]
+    return {"state": "A photo.", "images": images, "questions": QUESTIONS, "debug": True}
+
+
+def main() -> None:
+    source, llama_server, gaps = Path(sys.argv[1]), sys.argv[2], Gaps()
+
+    for architecture, flags in (("qwen3_5", ()), ("gemma4", GEMMA_FLAGS)):
+        for target in ("F32", "F16"):
+            with tempfile.TemporaryDirectory() as scratch:
+                folder, release, theirs = (Path(scratch) / name for name in ("model", "release", "theirs.gguf"))
+                make_tiny(architecture, 11, folder)
+                # llama.cpp rounds the sides up where it enlarges an image, and Gemma's processor rounds them down.
+                wide, tall, scale = Path(scratch) / "wide.png", Path(scratch) / "tall.png", 20 if flags else 1
+                painting(45 * scale, 110 * scale, 0, noise=30).save(wide)
+                painting(130 * scale, 61 * scale, 1, noise=30).save(tall)
+                fulmen("export", "--model", folder, "--to", target, "--out", release)
+                file, tower = release / f"model-{target}.gguf", release / f"mmproj-model-{target}.gguf"
+                with server(llama_server, "-m", file, "--mmproj", tower, *EXACT_FLAGS, *flags) as url:
+                    for body in (asking(wide), asking(tall, wide)):
+                        ours, served = fulmen("decide", "--model", file, "-", body=body), post(url, body)
+                        tokens = sum(len(read["token_ids"]) for [read] in ours["debug"].values())
+                        assert served["usage"]["input_tokens"] == tokens, (served["usage"], tokens)
+                        name = f"{architecture}: our {target} files in llama-server, {len(body['images'])} image(s)"
+                        gaps.add(name, numbers(served), numbers(ours), 2e-2)
+                convert_with_llama_cpp(source, folder, theirs, target.lower(), mmproj=True)
+                # Their file has no limits on an image's area, so both are told to give it the same tokens.
+                limit = ("--image-tokens", 4 if architecture == "qwen3_5" else 70)
+                own, other = (
+                    numbers(fulmen("decide", "--model", file, "--mmproj", path, *limit, "-", body=asking(tall)))
+                    for path in (tower, theirs)
+                )
+                gaps.add(f"{architecture}: their {target} mmproj in Fulmen", other, own, 1e-3)
+    gaps.finish()
+
+
+if __name__ == "__main__":
+    main()
