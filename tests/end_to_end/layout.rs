@@ -20,7 +20,8 @@ fn each_crate_knows_only_what_it_should() {
     let no_burn_or_http = ["burn", "axum", "hf-hub", "reqwest"];
     for (name, forbidden) in [
         ("fulmen-formats", &["burn", "axum", "hf-hub", "fulmen-decision"][..]),
-        ("fulmen-decision", &no_burn_or_http),
+        ("fulmen-image", &["burn", "axum", "hf-hub", "fulmen-decision"]),
+("fulmen-decision", &no_burn_or_http),
         ("fulmen-data", &no_burn_or_http),
         ("fulmen-calibrate", &no_burn_or_http),
         ("fulmen-kernels", &["fulmen-models", "fulmen-decision", "axum", "hf-hub"]),

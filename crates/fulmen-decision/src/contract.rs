@@ -168,10 +168,18 @@ impl Contract {
         differences.into_iter().filter_map(|(differs, effect)| differs.then_some(effect)).collect()
     }
 
-    /// The template with its strings defined at the top, so that it stands alone.
-    pub fn standalone_template(&self) -> String {
+    /// The template with its strings defined at the top, so that it stands alone. llama-server starts a prompt that has
+    /// images with the `added` token by itself, so only Fulmen, which sets `adds_nothing`, then gets it from the template.
+    pub fn standalone_template(&self, added: Option<&str>) -> String {
         let definitions = self.strings.iter().map(|(name, text)| template::definition(name, text));
-        definitions.chain([self.template.clone()]).collect()
+        let shortened =
+            added.and_then(|added| self.strings.get("before_system")?.strip_prefix(added)).map(|rest| {
+                format!(
+                    "{{% if images and adds_nothing is not defined %}}{}{{% endif %}}\n",
+                    template::definition("before_system", rest)
+                )
+            });
+        definitions.chain(shortened).chain([self.template.clone()]).collect()
     }
 
     /// The text of the token that is read for each option.

@@ -123,8 +123,8 @@ impl Prompter {
             return Err(ContractError::NoLabels { name });
         }
         let broken = |reason: String| ContractError::Template { name: name.clone(), reason };
-        let template =
-            Template::compile(contract.standalone_template()).map_err(|error| broken(error.to_string()))?;
+        let template = Template::compile(contract.standalone_template(None))
+            .map_err(|error| broken(error.to_string()))?;
         let mut prompter = Self {
             frame: Frame::new(&contract, &contract),
             sight: Err("it has no vision tower".into()),
@@ -303,6 +303,7 @@ impl Prompter {
             instructions => escape(instructions),
             options => options.collect::<Vec<_>>(),
             images => scene.markers,
+            adds_nothing => true,
         };
         self.template.render(inputs).map_err(|error| error.to_string())
     }

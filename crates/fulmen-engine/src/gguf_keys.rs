@@ -140,7 +140,10 @@ pub fn write_decision(
     let prefix = decision_prefix(architecture.gguf_name());
     metadata.set(format!("{prefix}.type"), DECISION_TYPE);
     metadata.set(format!("{prefix}.labels"), decision.contract.label_texts().collect::<Vec<_>>());
-    metadata.set(TEMPLATE, decision.contract.standalone_template());
+    metadata.set(
+        TEMPLATE,
+        decision.contract.standalone_template((architecture == Architecture::Gemma4).then_some("<bos>")),
+    );
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
     let Contract { images, boxes, reasoning, .. } = &decision.contract;
     metadata.set(TABLES, json!((images, boxes, reasoning)).to_string());
