@@ -2,31 +2,20 @@
 
 import base64
 import json
-import re
-import subprocess
-from pathlib import Path
 
 import httpx2
 import jsonschema
 import openai
 import pytest
 import typesafe_sdk as typesafe
+from conftest import KEY, PHOTO, ROOT
 from openapi_spec_validator import validate
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).resolve().parents[2]
-KEY = "local-test-key"
-PHOTO = ROOT / "tests/fixtures/images/tall.png"
-
 
 @pytest.fixture(scope="module")
-def url():
-    command = [ROOT / "target/release/fulmen", "serve", "--model", ROOT / "tests/fixtures/qwen3_5", "--port", "0"]
-    with subprocess.Popen([*command, "--api-key", KEY, "--quiet"], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
-        finally:
-            process.kill()
+def url(serve):
+    return serve("--api-key", KEY)
 
 
 @pytest.fixture

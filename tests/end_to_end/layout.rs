@@ -21,7 +21,7 @@ fn each_crate_knows_only_what_it_should() {
     for (name, forbidden) in [
         ("fulmen-formats", &["burn", "axum", "hf-hub", "fulmen-decision"][..]),
         ("fulmen-image", &["burn", "axum", "hf-hub", "fulmen-decision"]),
-("fulmen-decision", &no_burn_or_http),
+        ("fulmen-decision", &no_burn_or_http),
         ("fulmen-data", &no_burn_or_http),
         ("fulmen-calibrate", &no_burn_or_http),
         ("fulmen-kernels", &["fulmen-models", "fulmen-decision", "axum", "hf-hub"]),

@@ -2,12 +2,17 @@
 
 mod bad_input;
 mod calibration;
+mod command_line;
+mod compatibility;
 mod contracts;
+mod devices;
+mod downloads;
 mod fp8;
 mod gates;
 mod images;
 mod layout;
 mod manifests;
+mod manual;
 mod mixes;
 mod models;
 mod releases;

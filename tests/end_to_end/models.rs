@@ -101,9 +101,8 @@ fn gemmas_config_is_read_as_transformers_saves_it_too() {
 
 #[test]
 fn a_hub_id_is_found_in_the_standard_cache() {
-    let (scratch, commit) = (Scratch::new(), "c".repeat(40));
-    scratch.copy("llama", &format!("hub/models--acme--tiny/snapshots/{commit}"));
-    scratch.write("hub/models--acme--tiny/refs/main", &commit);
+    let (scratch, commit) = (Scratch::new(), "1".repeat(40));
+    scratch.cache("llama", "acme/tiny");
     for id in ["acme/tiny".into(), format!("acme/tiny@{commit}")] {
         let mut inspect = fulmen(&["inspect", &id]);
         let (found, _) = result_of(inspect.env("HF_HOME", scratch.path("")).env_remove("HF_HUB_CACHE"), "");
@@ -115,6 +114,11 @@ fn a_hub_id_is_found_in_the_standard_cache() {
 fn doctor_compares_two_devices_and_can_fail() {
     let report = run(&["doctor", "--device", "cpu-plain"]);
     assert_eq!((&report["ok"], report["comparisons"].as_array().unwrap().len()), (&Value::Bool(true), 6));
+    let own = run(&["doctor", "--device", "cpu", "--model", &fixture("gemma4/adapter")]);
+    assert_eq!(
+        (&own["comparisons"][0]["architecture"], own["kernels"].as_array().unwrap().len()),
+        (&json!("gemma4"), 10)
+    );
     assert_fails(
         &mut fulmen(&["doctor", "--device", "cpu-plain", "--tolerance", "0"]),
         &["differs from the CPU"],

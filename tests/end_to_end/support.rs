@@ -1,11 +1,13 @@
 //! Fixtures, and running the binary.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
+use fulmen_formats::{Matrix, safetensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -21,6 +23,12 @@ pub fn fixture(name: &str) -> String {
 
 pub fn read_json(path: &str) -> Value {
     serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// The values of each tensor in a safetensors file.
+pub fn stored(path: &str) -> BTreeMap<String, Vec<f32>> {
+    let tensors = safetensors::open(Path::new(path)).unwrap();
+    tensors.into_iter().map(|(name, tensor)| (name, Matrix::from(tensor).to_f32())).collect()
 }
 
 /// What transformers and PEFT computed for the fixture request.
@@ -39,6 +47,10 @@ pub fn request_with(fields: &str) -> String {
 
 pub fn numbers(array: &Value) -> Vec<f64> {
     array.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
+}
+
+pub fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
+    got.iter().zip(want).map(|(got, want)| (got - want).abs()).fold(0.0, f64::max)
 }
 
 #[track_caller]
@@ -74,6 +86,13 @@ impl Scratch {
             self.write(&format!("{name}/{}", file.file_name().unwrap().display()), fs::read(&file).unwrap());
         }
         self.path(name)
+    }
+
+    /// Puts a fixture into the hub's cache of this folder as `HF_HOME`, under `id`.
+    pub fn cache(&self, folder: &str, id: &str) {
+        let (repository, commit) = (format!("hub/models--{}", id.replace('/', "--")), "1".repeat(40));
+        self.copy(folder, &format!("{repository}/snapshots/{commit}"));
+        self.write(&format!("{repository}/refs/main"), commit);
     }
 
     /// Rewrites a JSON file.

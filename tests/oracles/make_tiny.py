@@ -316,12 +316,16 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def make_tiny(arch: str, seed: int, out: Path, wide: bool = False, dtype: str = "float32") -> int:
+def make_tiny(
+    arch: str, seed: int, out: Path, wide: bool = False, dtype: str = "float32", sizes: Json | None = None
+) -> int:
+    """`sizes` has other values for keys of the config's sections."""
     out.mkdir(parents=True, exist_ok=True)
     tok, roles = gemma_tokenizer() if arch == "gemma4" else byte_level_tokenizer(arch)
     tok.save(str(out / "tokenizer.json"))
     write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
-    write_json(out / "config.json", {**CONFIGS[arch](tok.token_to_id, wide), "dtype": dtype})
+    whole = CONFIGS[arch](tok.token_to_id, wide) | {"dtype": dtype}
+    write_json(out / "config.json", whole | {part: whole[part] | keys for part, keys in (sizes or {}).items()})
     if arch in IMAGE_SETTINGS:
         write_json(out / IMAGE_SETTINGS[arch][0], IMAGE_SETTINGS[arch][1])
 

@@ -111,7 +111,7 @@ def server_process(*command: object) -> Iterator[tuple[str, subprocess.Popen[byt
     log = None if os.environ.get("VERBOSE") else subprocess.DEVNULL
     process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log)
     try:
-        for _ in range(1200):
+        for _ in range(12000):
             assert process.poll() is None, f"{command[0]} stopped; set VERBOSE=1 to see why"
             try:
                 urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()

@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import make_tiny
@@ -40,16 +39,9 @@ TOWERS = {
 
 def main() -> None:
     llama_server, architecture, rounds = sys.argv[1], sys.argv[2], int(sys.argv[3]) if sys.argv[3:] else 3
-    tiny = make_tiny.CONFIGS[architecture]
-
-    def config(token_id: Callable[[str], int], wide: bool) -> make_tiny.Json:
-        whole = tiny(token_id, wide)
-        return whole | {"vision_config": whole["vision_config"] | TOWERS[architecture]}
-
-    make_tiny.CONFIGS[architecture] = config
     with tempfile.TemporaryDirectory() as scratch:
         folder, release, photo = (Path(scratch) / name for name in ("model", "release", "photo.png"))
-        make_tiny.make_tiny(architecture, 0, folder, dtype="bfloat16")
+        make_tiny.make_tiny(architecture, 0, folder, dtype="bfloat16", sizes={"vision_config": TOWERS[architecture]})
         (folder / make_tiny.IMAGE_SETTINGS[architecture][0]).unlink()
         fulmen("export", "--model", folder, "--to", "F16", "--out", release)
         file, tower = release / "model-F16.gguf", release / "mmproj-model-F16.gguf"

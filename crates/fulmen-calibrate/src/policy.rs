@@ -32,10 +32,10 @@ pub enum Policy {
 }
 
 impl FromStr for Policy {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        serde_json::from_value(name.into()).map_err(|_| "use calibrated, floor or board")
+        fulmen_formats::text::from_value(&name.into())
     }
 }
 

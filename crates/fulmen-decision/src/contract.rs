@@ -84,10 +84,11 @@ impl Contract {
             Some((_, source)) => (*source).to_owned(),
             None if path.exists() => text::read(path)?,
             None => {
-                let names = BUILT_IN.map(|(name, _)| name).join(", ");
+                let names = BUILT_IN.map(|(name, _)| name);
+                let (meant, names) = (fulmen_formats::did_you_mean(name_or_path, names), names.join(", "));
                 return Err(FormatError::invalid(
                     path,
-                    format!("no such file or built-in contract ({names})"),
+                    format!("no such file or built-in contract{meant}; those are {names}"),
                 ));
             }
         };
@@ -98,7 +99,8 @@ impl Contract {
         {
             return Err(FormatError::TooNew { path: path.into(), found: found as u64, known: VERSION });
         }
-        let contract: Self = toml::from_str(&source).map_err(|error| FormatError::invalid(path, error))?;
+        let contract: Self = toml::from_str(&source)
+            .map_err(|error| FormatError::invalid(path, fulmen_formats::with_suggestion(error)))?;
         contract.validate(path)?;
         Ok(contract)
     }

@@ -194,6 +194,11 @@ impl Prompter {
         self.context
     }
 
+    /// Shortens the context to `tokens`, if it is longer.
+    pub fn limit_context(&mut self, tokens: usize) {
+        self.context = self.context.min(tokens);
+    }
+
     /// The tokens that prompts usually start with: the system text and its frame.
     pub fn opening(&self) -> &[u32] {
         &self.opening

@@ -1,13 +1,12 @@
-//! A package on a device, which answers requests.
+//! A package on its devices, which answers requests.
 
 use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
 use fulmen_decision::{AttentionMode, Calibration, Inquiry, Policy, Request, RequestError, Response};
 use fulmen_kernels::Ops;
-use fulmen_models::TextModel;
 
-use crate::{Engine, EngineError, ImageEncoder, Package, Replacements};
+use crate::{Engine, EngineError, Package, Replacements};
 
 /// A decision model that is ready to answer.
 pub struct Decider {
@@ -17,36 +16,39 @@ pub struct Decider {
     pub policy: Policy,
     /// The package's, until it is reloaded.
     calibration: RwLock<Option<Arc<Calibration>>>,
-    /// What reads its prompts.
-    pub engine: Engine,
+    /// What reads its prompts: one for each copy of the model.
+    pub engines: Vec<Engine>,
 }
 
 impl Decider {
-    /// Puts the model on a device and runs the text that all its prompts start with.
-    pub fn new(package: Package, ops: &Ops) -> Self {
-        Self::on(package.load(ops), package.image_encoder(ops), package)
+    /// Puts a copy of the model on each of `replicas`, and runs the text that all its prompts start with.
+    pub fn new(package: Package, replicas: &[Ops]) -> Self {
+        Self::on(replicas.iter().map(|ops| package.engine(ops)).collect(), package)
     }
 
-    /// The base model, and each adapter on the same copy of its weights.
-    pub fn family(base: Package, adapters: Vec<Package>, ops: &Ops) -> Vec<Self> {
-        let (model, encoder) = (base.load(ops), base.image_encoder(ops));
+    /// The base model, and each adapter on the same copies of its weights.
+    pub fn family(base: Package, adapters: Vec<Package>, replicas: &[Ops]) -> Vec<Self> {
+        let base = Self::new(base, replicas);
         let adapted = Vec::from_iter(adapters.into_iter().map(|mut package| {
-            package.converted = base.precision().map(|precision| (precision, Replacements::new()));
-            let mut model = model.clone();
-            package.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
+            package.converted = base.package.precision().map(|precision| (precision, Replacements::new()));
+            package.limit(base.package.most_context, base.package.pass_tokens);
             let has_own_tower = package.vision.as_ref().is_some_and(|tower| tower.is_adapted);
-            Self::on(model, if has_own_tower { package.image_encoder(ops) } else { encoder.clone() }, package)
+            let engines = base.engines.iter().map(|engine| {
+                let mut model = engine.model.clone();
+                package.adapter.iter().for_each(|(adapter, _)| model.attach(adapter, false));
+                package.engine_of(
+                    model,
+                    if has_own_tower { package.image_encoder(engine.ops()) } else { engine.encoder.clone() },
+                )
+            });
+            Self::on(engines.collect(), package)
         }));
-        [Self::on(model, encoder, base)].into_iter().chain(adapted).collect()
+        [base].into_iter().chain(adapted).collect()
     }
 
-    fn on(model: TextModel, encoder: Arc<ImageEncoder>, package: Package) -> Self {
-        Self {
-            engine: Engine::new(model, encoder, package.prompter.opening().to_vec()),
-            calibration: RwLock::new(package.decision.calibration.clone().map(Arc::new)),
-            policy: package.policy(),
-            package,
-        }
+    fn on(engines: Vec<Engine>, package: Package) -> Self {
+        let calibration = RwLock::new(package.decision.calibration.clone().map(Arc::new));
+        Self { engines, calibration, policy: package.policy(), package }
     }
 
     /// The calibration in force, if the model has one.
@@ -62,7 +64,7 @@ impl Decider {
     /// Answers a request.
     pub fn decide(&self, request: Request) -> Result<Response, EngineError> {
         let mut inquiry = self.prepare(request, Instant::now(), &|| true)?;
-        self.complete(&mut [&mut inquiry], &|_| true)?;
+        self.complete(&self.engines[0], &mut [&mut inquiry], &|_| true)?;
         Ok(inquiry.respond(&self.policy))
     }
 
@@ -87,11 +89,12 @@ impl Decider {
     /// any pending. After an error, each can be tried again.
     pub fn complete(
         &self,
+        engine: &Engine,
         inquiries: &mut [&mut Inquiry],
         is_wanted: &dyn Fn(usize) -> bool,
     ) -> Result<(), EngineError> {
         for (at, inquiry) in inquiries.iter_mut().enumerate().filter(|(_, inquiry)| inquiry.is_generating()) {
-            match self.engine.generate(inquiry.generations(), &|| is_wanted(at)) {
+            match engine.generate(inquiry.generations(), &|| is_wanted(at)) {
                 Err(EngineError::Abandoned) => {}
                 outcome => outcome.and_then(|()| Ok(inquiry.generated(&self.package.prompter)?))?,
             }
@@ -103,11 +106,11 @@ impl Decider {
             let Some(mode) = open.first().map(|&at| inquiries[at].pending_mode()) else { return Ok(()) };
             open.retain(|&at| inquiries[at].pending_mode() == mode);
             let prompts = Vec::from_iter(open.iter().flat_map(|&at| inquiries[at].pending()));
-            let mut logits =
-                match self.engine.read_while(&prompts, mode, &|| open.iter().any(|&at| is_wanted(at))) {
-                    Err(EngineError::Abandoned) => continue,
-                    logits => logits?.into_iter(),
-                };
+            let mut logits = match engine.read_while(&prompts, mode, &|| open.iter().any(|&at| is_wanted(at)))
+            {
+                Err(EngineError::Abandoned) => continue,
+                logits => logits?.into_iter(),
+            };
             open.into_iter().try_for_each(|at| {
                 inquiries[at].receive(&mut logits, &self.package.prompter, &self.policy)
             })?;

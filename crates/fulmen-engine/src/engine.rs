@@ -6,13 +6,13 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
-use fulmen_kernels::{Ops, to_vec};
+use fulmen_kernels::{Ops, read_back};
 use fulmen_models::{State, TextModel};
 
 use crate::record_cache::RecordCache;
 use crate::{Batch, EngineError, ImageEncoder, Images, Progress};
 
-/// The most tokens in one pass, except that an image or a two-way prompt is never divided. It bounds memory, and is
+/// The most tokens in one pass without a memory plan, except that an image or a two-way prompt is never divided. It bounds memory, and is
 /// enough to keep the matrix products efficient.
 pub const PASS_TOKENS: usize = 1536;
 /// Rows that are read together. A resumed read has the same steps, and so the same rounding.
@@ -25,6 +25,7 @@ const MIN_CACHED_TOKENS: usize = 64;
 pub struct Engine {
     pub(crate) model: TextModel,
     pub(crate) encoder: Arc<ImageEncoder>,
+    pub(crate) pass_tokens: usize,
     opening: Vec<u32>,
     after_opening: Progression,
     records: RecordCache,
@@ -43,6 +44,7 @@ impl Engine {
         let mut engine = Self {
             model,
             encoder,
+            pass_tokens: PASS_TOKENS,
             opening,
             after_opening: Progression::default(),
             records: RecordCache::default(),
@@ -156,7 +158,7 @@ impl Engine {
         sequence: &[u32],
         images: &Images,
     ) -> (Tensor<2>, Progression) {
-        let tokens = images.seam(sequence, sequence.len().min(from.tokens + PASS_TOKENS));
+        let tokens = images.seam(sequence, sequence.len().min(from.tokens + self.pass_tokens));
         let batch = Batch::new(&[&sequence[..tokens]], from.tokens, images);
         let (hidden, state) =
             rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state.as_ref())));
@@ -170,7 +172,7 @@ impl Engine {
         labels: &[&[u32]],
     ) -> Result<Vec<f32>, EngineError> {
         // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
-        finite(rayon::scope(|_| to_vec(batch.label_logits(&self.model, carried, labels))))
+        rayon::scope(|_| self.fetch(batch.label_logits(&self.model, carried, labels)))
     }
 
     /// As [`pass`](Self::pass), and it caches the state after the trunk, whose whole sequence is `record`.
@@ -183,14 +185,19 @@ impl Engine {
     ) -> Result<Vec<f32>, EngineError> {
         rayon::scope(|_| {
             let (hidden, state) = self.model.remember(batch.input(&self.model, carried));
-            finite(to_vec(batch.logits_from(&self.model, hidden, labels)))
+            self.fetch(batch.logits_from(&self.model, hidden, labels))
                 .inspect(|_| self.records.keep(record, &state))
         })
     }
-}
 
-pub(crate) fn finite(logits: Vec<f32>) -> Result<Vec<f32>, EngineError> {
-    if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
+    /// Waits for the device. If that has failed, whatever was kept since the last read may be void, and is dropped.
+    pub(crate) fn fetch<const D: usize>(&self, logits: Tensor<D>) -> Result<Vec<f32>, EngineError> {
+        let logits = read_back(logits).inspect_err(|_| {
+            self.records.clear();
+            self.encoder.clear();
+        })?;
+        if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
+    }
 }
 
 /// One reading of sorted sequences, in order.
@@ -221,9 +228,11 @@ impl Walk<'_> {
     }
 
     fn two_way(&mut self) -> Result<(), EngineError> {
-        for range in
-            pack(Vec::from_iter((0..self.sequences.len()).map(|at| (at + 1, self.sequences[at].len()))), 0)
-        {
+        for range in pack(
+            Vec::from_iter((0..self.sequences.len()).map(|at| (at + 1, self.sequences[at].len()))),
+            0,
+            self.engine.pass_tokens,
+        ) {
             self.pass(Batch::two_way(&self.sequences[range.clone()], self.images), None, range)?;
         }
         Ok(())
@@ -260,7 +269,7 @@ impl Walk<'_> {
             .min()
             .filter(is_worth_keeping)
             .map(|end| &sequences[0][..end]);
-        while total - from.tokens > PASS_TOKENS && from.tokens < shared {
+        while total - from.tokens > self.engine.pass_tokens && from.tokens < shared {
             self.check_wanted()?;
             from = self.engine.advance(&from, record.unwrap_or(&sequences[0][..shared]), self.images).1;
             if let (Some(record), Some(state)) =
@@ -280,7 +289,7 @@ impl Walk<'_> {
             )?);
             return Ok(());
         }
-        if total - from.tokens <= PASS_TOKENS {
+        if total - from.tokens <= self.engine.pass_tokens {
             return self.pass(Batch::new(&sequences, from.tokens, self.images), from.state.as_ref(), range);
         }
         let next = |sequence: &[u32]| (sequence[shared], sequence.len() == shared + 1);
@@ -288,7 +297,7 @@ impl Walk<'_> {
             *end += branch.len();
             Some((*end, distinct_tokens(branch) - shared))
         });
-        pack(branches.collect(), range.start)
+        pack(branches.collect(), range.start, self.engine.pass_tokens)
             .into_iter()
             .try_for_each(|part| self.one_way(from.clone(), part))
     }
@@ -304,12 +313,12 @@ fn distinct_tokens(sorted: &[&[u32]]) -> usize {
 }
 
 /// Joins consecutive items, each given by its end and its tokens, while they fit one pass.
-fn pack(items: Vec<(usize, usize)>, start: usize) -> Vec<Range<usize>> {
+fn pack(items: Vec<(usize, usize)>, start: usize, pass_tokens: usize) -> Vec<Range<usize>> {
     let (mut ranges, mut used): (Vec<Range<usize>>, _) = (Vec::new(), 0);
     for (end, tokens) in items {
         used += tokens;
         match ranges.last_mut() {
-            Some(last) if used <= PASS_TOKENS => last.end = end,
+            Some(last) if used <= pass_tokens => last.end = end,
             last => {
                 let start = last.map_or(start, |last| last.end);
                 ranges.push(start..end);
@@ -331,7 +340,7 @@ mod tests {
     #[test]
     fn an_item_too_large_for_a_pass_goes_alone() {
         assert_eq!(
-            pack(vec![(3, PASS_TOKENS - 24), (4, 24), (6, 1), (7, 5000), (9, 1)], 2),
+            pack(vec![(3, PASS_TOKENS - 24), (4, 24), (6, 1), (7, 5000), (9, 1)], 2, PASS_TOKENS),
             [2..4, 4..6, 6..7, 7..9]
         );
     }

@@ -1,6 +1,7 @@
 use fulmen_data::DataError;
 use fulmen_decision::{ContractError, RequestError};
 use fulmen_formats::FormatError;
+use fulmen_kernels::DeviceError;
 use fulmen_models::ModelError;
 
 /// Why a model could not be opened or read.
@@ -17,6 +18,10 @@ pub enum EngineError {
     Data(#[from] DataError),
     #[error(transparent)]
     Request(#[from] RequestError),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error("{0}")]
+    Placement(String),
     #[error("{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]")]
     NotFound(String),
     #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]

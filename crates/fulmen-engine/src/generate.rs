@@ -1,9 +1,7 @@
 //! Greedy generation. Each new token goes on from the state of those before it.
 
 use fulmen_decision::{Generation, common_prefix_len};
-use fulmen_kernels::to_vec;
 
-use crate::engine::finite;
 use crate::{Engine, EngineError};
 
 impl Engine {
@@ -41,7 +39,7 @@ impl Engine {
                     Some(candidates) => self.model.logits(hidden, &candidates),
                     None => self.model.all_logits(hidden),
                 });
-                generation.choose(&finite(to_vec(logits))?);
+                generation.choose(&self.fetch(logits)?);
             }
         }
         Ok(())

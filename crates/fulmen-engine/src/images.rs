@@ -45,6 +45,10 @@ impl ImageEncoder {
         Self { tower, ..Default::default() }
     }
 
+    pub(crate) fn clear(&self) {
+        self.kept.lock().expect("nothing panics under this lock").clear();
+    }
+
     /// It gives up between images once the work is no longer wanted.
     pub fn sequences<'a>(
         &self,

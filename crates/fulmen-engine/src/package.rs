@@ -14,7 +14,7 @@ use fulmen_formats::{FormatError, sha256_files, text};
 
 use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision, VisionWeights};
 
-use crate::{EngineError, Fetch, Replacements, Source, gguf_keys, serving, vision};
+use crate::{EngineError, Fetch, PASS_TOKENS, Replacements, Source, gguf_keys, serving, vision};
 
 const WEIGHTS: &str = "weights_sha256";
 const BASE_MODEL: &str = "base_model";
@@ -70,6 +70,9 @@ pub struct Package {
     pub self_checks: Vec<SelfCheck>,
     /// The matrices that were converted on loading.
     pub(crate) converted: Option<(Precision, Replacements)>,
+    /// The most tokens in a prompt and in a pass, on the devices that it has been placed on.
+    pub(crate) most_context: usize,
+    pub(crate) pass_tokens: usize,
     pub(crate) rereader: Option<Rereader>,
     /// Whether the probes in its folder are about this very model.
     pub(crate) is_as_shipped: bool,
@@ -87,6 +90,14 @@ impl Package {
         let calibration = overrides.calibration.as_deref().map(Calibration::open).transpose()?;
 
         Self::open_source(Source::find(model, None, overrides.fetch())?, overrides, contract, calibration)
+    }
+
+    /// The name of the contract for a model that has none of its own.
+    pub fn usual_contract(architecture: Architecture) -> &'static str {
+        match architecture {
+            Architecture::Gemma4 => Contract::LIGHTNING_31B,
+            Architecture::Qwen3_5 | Architecture::Llama => Contract::LIGHTNING_4B,
+        }
     }
 
     /// Opens the model at `path` as it is.
@@ -121,10 +132,7 @@ impl Package {
         let (tokenizer, chat) = open_tokenizer(&checkpoint, &base.path)?;
 
         let mut notices = Vec::new();
-        let mut usual = Contract::open(match checkpoint.config().architecture {
-            Architecture::Gemma4 => Contract::LIGHTNING_31B,
-            Architecture::Qwen3_5 | Architecture::Llama => Contract::LIGHTNING_4B,
-        })?;
+        let mut usual = Contract::open(Self::usual_contract(checkpoint.config().architecture))?;
         let chat_failure =
             (checkpoint.config().architecture == Architecture::Llama).then(|| usual.adopt_chat_format(&chat));
         usual.keep_single_token_labels(&tokenizer);
@@ -210,6 +218,8 @@ impl Package {
             is_as_shipped,
             adapter: adapter.map(|adapter| (adapter, source.path)),
             converted: None,
+            most_context: usize::MAX,
+            pass_tokens: PASS_TOKENS,
             self_checks,
             score_confidence,
             base,

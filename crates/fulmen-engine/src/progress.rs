@@ -57,15 +57,20 @@ impl Progress {
 
     /// Counts `amount` more as done.
     pub fn advance(&self, amount: usize) {
-        self.reach(self.bar.position() + amount as u64);
+        self.bar.inc(amount as u64);
+        self.log_now_and_then();
     }
 
     pub(crate) fn reach(&self, position: u64) {
         self.bar.set_position(position);
+        self.log_now_and_then();
+    }
+
+    fn log_now_and_then(&self) {
         let mut last_logged = self.last_logged.lock().expect("nothing panics under this lock");
         if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
             *last_logged = Instant::now();
-            let percent = 100 * position / self.bar.length().unwrap_or(1).max(1);
+            let percent = 100 * self.bar.position() / self.bar.length().unwrap_or(1).max(1);
             log(format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message()).trim_end());
         }
     }

@@ -8,7 +8,7 @@ use fulmen_decision::{Inquiry, Policy, Profile, Request, RequestError, Switch};
 use fulmen_formats::sha256_files;
 
 use crate::engine::ROWS_PER_STEP;
-use crate::{Decider, EngineError, Progress};
+use crate::{Decider, Engine, EngineError, Progress, side_by_side};
 
 impl Decider {
     /// Reads every labelled question of `data` once, whole, and in the model's usual mode.
@@ -45,20 +45,19 @@ impl Decider {
             data.question_count() + data.box_count(),
         );
         progress.advance(journal.count());
-        for (step, (rows, prompts)) in
-            data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)).enumerate()
-        {
-            if !journal.has(step) {
-                let reads = self.engine.read_rows(rows, prompts, mode, &progress)?;
+        let steps = data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)).enumerate();
+        let open = Vec::from_iter(steps.filter(|(step, _)| !journal.has(*step)));
+        for round in open.chunks(self.engines.len()) {
+            let results = side_by_side(round.iter().zip(&self.engines), |(&(_, (rows, prompts)), engine)| {
+                let reads = engine.read_rows(rows, prompts, mode, &progress)?;
                 let boxes = rows
                     .iter()
-                    .map(|row| self.find_boxes(row).inspect(|found| progress.advance(found.len())));
-                journal.add(
-                    step,
-                    header.model.clone(),
-                    reads,
-                    boxes.collect::<Result<Vec<_>, _>>()?.concat(),
-                )?;
+                    .map(|row| self.find_boxes(engine, row).inspect(|found| progress.advance(found.len())));
+                Ok::<_, EngineError>((reads, boxes.collect::<Result<Vec<_>, _>>()?.concat()))
+            });
+            for ((step, _), result) in round.iter().zip(results) {
+                let (reads, boxes) = result?;
+                journal.add(*step, header.model.clone(), reads, boxes)?;
             }
         }
         let (reads, boxes) = journal.into_reads();
@@ -76,7 +75,7 @@ impl Decider {
     }
 
     /// Labelled boxes are looked for even where a server would refuse them.
-    fn find_boxes(&self, row: &Row) -> Result<Vec<BoxRead>, EngineError> {
+    fn find_boxes(&self, engine: &Engine, row: &Row) -> Result<Vec<BoxRead>, EngineError> {
         if row.gold_boxes.is_empty() {
             return Ok(Vec::new());
         }
@@ -93,7 +92,7 @@ impl Decider {
             Instant::now(),
             &|| true,
         )?;
-        self.complete(&mut [&mut inquiry], &|_| true)?;
+        self.complete(engine, &mut [&mut inquiry], &|_| true)?;
         Ok(BoxRead::of_answers(row, &serde_json::json!(inquiry.respond(&policy).answers))
             .map_err(RequestError::Malformed)?)
     }

@@ -60,6 +60,10 @@ impl RecordCache {
         ));
     }
 
+    pub fn clear(&self) {
+        self.entries().clear();
+    }
+
     /// Replaces each new state by its `copy`, without holding the lock meanwhile.
     pub fn compact(&self, copy: impl Fn(&State) -> State) {
         let new = Vec::from_iter(

@@ -1,12 +1,13 @@
 //! A package's weights on a device: as stored, or with some matrices converted first.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fulmen_formats::{Encoding, Importance, Matrix};
 use fulmen_kernels::Ops;
 use fulmen_models::{Assignment, Precision, Recode, Storage, TextModel};
 
-use crate::{Engine, EngineError, Package, Progress};
+use crate::{Engine, EngineError, ImageEncoder, Package, Progress};
 
 /// Matrices that stand in for a checkpoint's, by name. The adapter is already merged into them.
 pub type Replacements = BTreeMap<String, Matrix>;
@@ -118,6 +119,18 @@ impl Package {
 
     /// The model on a device, ready to read.
     pub fn engine(&self, ops: &Ops) -> Engine {
-        Engine::new(self.load(ops), self.image_encoder(ops), self.prompter.opening().to_vec())
+        self.engine_of(self.load(ops), self.image_encoder(ops))
+    }
+
+    /// The same for a variant of its weights.
+    pub fn engine_of(&self, model: TextModel, encoder: Arc<ImageEncoder>) -> Engine {
+        self.engine_after(model, encoder, self.prompter.opening())
+    }
+
+    /// The same with another opening than its prompts'.
+    pub fn engine_after(&self, model: TextModel, encoder: Arc<ImageEncoder>, opening: &[u32]) -> Engine {
+        let mut engine = Engine::new(model, encoder, opening.to_vec());
+        engine.pass_tokens = self.pass_tokens;
+        engine
     }
 }

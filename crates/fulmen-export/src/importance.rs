@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fulmen_data::Dataset;
 use fulmen_decision::AttentionMode;
-use fulmen_engine::{Engine, Package, Progress};
+use fulmen_engine::{Package, Progress};
 use fulmen_formats::{FormatError, Importance, InputSquares};
 use fulmen_kernels::Ops;
 
@@ -21,7 +21,7 @@ pub fn collect(package: &Package, rows: &Dataset, ops: &Ops) -> Result<Importanc
         Vec::from_iter(model.linears().map(|linear| (format!("{}.weight", linear.name()), linear.observe())));
     // With no opening kept, the system text counts once in each batch and not once in all.
     let progress = Progress::steps("collecting the importance matrix", rows.question_count());
-    Engine::new(model, package.image_encoder(ops), Vec::new()).read_rows(
+    package.engine_after(model, package.image_encoder(ops), &[]).read_rows(
         &rows.rows,
         &prompts,
         AttentionMode::Causal,

@@ -3,20 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use fulmen_formats::text;
 use fulmen_models::{Mix, Precision};
 use serde::{Deserialize, Serialize};
 
 const AUTO: &str = "auto:";
-/// Largest first.
-const UNITS: [(&str, u64); 7] = [
-    ("GiB", 1 << 30),
-    ("GB", 1_000_000_000),
-    ("MiB", 1 << 20),
-    ("MB", 1_000_000),
-    ("KiB", 1 << 10),
-    ("KB", 1000),
-    ("B", 1),
-];
 
 /// A kind of artifact.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -46,15 +37,7 @@ impl Budget {
         if let Ok(Precision::Gguf(mix)) = text.parse() {
             return Some(Self::Like(mix));
         }
-        let (number, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        let unit = unit.trim();
-        let is_named =
-            |name: &str| [unit, &format!("{unit}B")].iter().any(|unit| unit.eq_ignore_ascii_case(name));
-        let (unit, factor) = UNITS.into_iter().find(|(name, _)| is_named(name))?;
-        let count =
-            Some(number.parse::<f64>().ok()? * factor as f64).filter(|count| (1.0..1e15).contains(count))?;
-        Some(Self::Bytes { count: count.round() as u64, spelling: format!("{number}{unit}") })
+        text::parse_size(text).map(|(count, spelling)| Self::Bytes { count, spelling })
     }
 }
 
@@ -108,9 +91,10 @@ impl FromStr for Target {
                 })
             }
             _ if name.eq_ignore_ascii_case("safetensors") => Ok(Self::Safetensors),
-            _ => name.parse().map(Self::Fixed).map_err(|known| {
-                format!("{name} is not a format that this build writes; {known}, safetensors or auto:SIZE")
-            }),
+            _ => name
+                .parse()
+                .map(Self::Fixed)
+                .map_err(|known| format!("{name}: {known}, safetensors or auto:SIZE")),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -16,6 +17,27 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(100);
 pub const STAGING_PREFIX: &str = ".fulmen-staging-";
 /// Inside a staging folder: where a commit puts what it replaces.
 const REPLACED: &str = ".replaced";
+
+/// What this process is staging. Commits hold the lock too.
+static STAGED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn staged() -> MutexGuard<'static, Vec<PathBuf>> {
+    STAGED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes a staging file or folder, and notes its path.
+fn stage<T: AsRef<Path>>(make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let mut staged = staged();
+    staged.retain(|path| path.exists());
+    make().inspect(|made| staged.push(made.as_ref().into()))
+}
+
+/// For a process that is about to end: waits for any commit, deletes what is unfinished, and blocks all further output.
+pub fn abandon_staging() {
+    let staged = staged();
+    staged.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+    std::mem::forget(staged);
+}
 
 /// The nearest folder above `path` that exists. Staging there creates nothing that a failure would leave.
 fn existing_parent(path: &Path) -> &Path {
@@ -68,9 +90,11 @@ impl StagedFile {
     ) -> Result<Self, FormatError> {
         let attempt = || {
             // `File::create_new` gives the usual permissions; a temporary file's own are private.
-            let staging = Builder::new()
-                .prefix(STAGING_PREFIX)
-                .make_in(existing_parent(target), |at| File::create_new(at))?;
+            let staging = stage(|| {
+                Builder::new()
+                    .prefix(STAGING_PREFIX)
+                    .make_in(existing_parent(target), |at| File::create_new(at))
+            })?;
             // Some file systems have none.
             let _ = fs::metadata(target).and_then(|old| staging.as_file().set_permissions(old.permissions()));
             write_and_sync(staging.as_file(), write)?;
@@ -91,7 +115,15 @@ impl StagedFile {
 
     /// Moves it into place.
     pub fn commit(self) -> Result<(), FormatError> {
-        rename_into_place(self.path(), &self.target).writing(&self.target)
+        Self::commit_all([self])
+    }
+
+    /// Moves each into place, and no signal comes between them.
+    pub fn commit_all(files: impl IntoIterator<Item = Self>) -> Result<(), FormatError> {
+        let _uninterrupted = staged();
+        files
+            .into_iter()
+            .try_for_each(|file| rename_into_place(file.path(), &file.target).writing(&file.target))
     }
 }
 
@@ -135,7 +167,7 @@ impl StagedFolder {
         let beside = if exists { target } else { existing_parent(target) };
         let beside = if beside.as_os_str().is_empty() { Path::new(".") } else { beside };
         remove_abandoned(beside);
-        let staging = Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside).writing(target)?;
+        let staging = stage(|| Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside)).writing(target)?;
         Ok(Self { _lock: lock(staging.path()), staging, target: target.into() })
     }
 
@@ -152,6 +184,7 @@ impl StagedFolder {
     /// Moves the files into place. In an existing folder, entries of the same name are replaced,
     /// others are kept, and `index` (the file that describes the rest) arrives last.
     pub fn commit(self, index: &str) -> Result<(), FormatError> {
+        let _uninterrupted = staged();
         if self.target.exists() {
             self.replace_entries(index).writing(&self.target)
         } else {

@@ -14,10 +14,13 @@ mod mapping;
 pub mod safetensors;
 mod scales;
 pub mod stored;
+mod suggest;
 mod tensor;
 pub mod text;
 
-pub use atomic::{STAGING_PREFIX, StagedFile, StagedFolder, check_writable, has_format, write_atomically};
+pub use atomic::{
+    STAGING_PREFIX, StagedFile, StagedFolder, abandon_staging, check_writable, has_format, write_atomically,
+};
 pub use encoding::{Encoding, largest_magnitude};
 pub use error::{FormatError, IoContext};
 pub use hash::{sha256, sha256_files};
@@ -26,4 +29,5 @@ pub use json_edit::JsonText;
 pub use manifest::Manifest;
 pub use mapping::SharedBytes;
 pub use scales::{Scales, Scaling};
+pub use suggest::{did_you_mean, with_suggestion};
 pub use tensor::{Matrix, Reorder, StoredTensor, TensorHeader};

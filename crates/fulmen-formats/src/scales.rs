@@ -73,8 +73,8 @@ fn normalize(strip: &mut [f32], columns: usize, width: usize) -> Vec<f32> {
 /// The scales of one matrix.
 #[derive(Clone, Debug)]
 pub struct Scales {
-    values: Arc<[f32]>,
-    tile: [usize; 2],
+    pub(crate) values: Arc<[f32]>,
+    pub(crate) tile: [usize; 2],
     per_row: usize,
 }
 

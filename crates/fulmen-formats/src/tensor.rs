@@ -160,6 +160,21 @@ impl Matrix {
         [self.tensor.shape.first().copied().unwrap_or(1), self.columns]
     }
 
+    /// Where each of its rows is stored, and each of its columns.
+    pub fn sources(&self) -> [Vec<usize>; 2] {
+        let orders = [&self.row_order, &self.column_order];
+        std::array::from_fn(|axis| {
+            (0..self.dims()[axis])
+                .map(|at| orders[axis].as_ref().map_or(at, |order| order.source(at)))
+                .collect()
+        })
+    }
+
+    /// Its scales in row-major order, and the stored rows and columns that share one.
+    pub fn scales(&self) -> Option<(&[f32], [usize; 2])> {
+        self.scales.as_ref().map(|scales| (&*scales.values, scales.tile))
+    }
+
     /// The tensor behind the view, in its stored order.
     pub fn stored(&self) -> &StoredTensor {
         &self.tensor

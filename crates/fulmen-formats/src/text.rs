@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{FormatError, IoContext, write_atomically};
+use crate::{FormatError, IoContext, with_suggestion, write_atomically};
 
 /// The most that is read of a config, tokenizer or other file that is parsed as a whole.
 pub const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
@@ -57,7 +57,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FormatError> {
 
 /// Converts parsed JSON. An error names the key whose value is wrong.
 pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+    serde_path_to_error::deserialize(value).map_err(with_suggestion)
 }
 
 /// Writes indented JSON, whole or not at all.
@@ -74,4 +74,32 @@ pub fn size(bytes: u64) -> String {
         bytes @ 1e9.. => format!("{:.2} GB", bytes / 1e9),
         bytes => format!("{:.1} MB", bytes / 1e6),
     }
+}
+
+/// The bytes in a size such as `2.5GB` or `900 mib`, and its usual spelling.
+pub fn parse_size(text: &str) -> Option<(u64, String)> {
+    const UNITS: [(&str, u64); 7] = [
+        ("GiB", 1 << 30),
+        ("GB", 1_000_000_000),
+        ("MiB", 1 << 20),
+        ("MB", 1_000_000),
+        ("KiB", 1 << 10),
+        ("KB", 1000),
+        ("B", 1),
+    ];
+
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let unit = unit.trim();
+    let is_named =
+        |name: &str| [unit, &format!("{unit}B")].iter().any(|unit| unit.eq_ignore_ascii_case(name));
+    let (unit, factor) = UNITS.into_iter().find(|(name, _)| is_named(name))?;
+    let count =
+        Some(number.parse::<f64>().ok()? * factor as f64).filter(|count| (1.0..1e15).contains(count))?;
+    Some((count.round() as u64, format!("{number}{unit}")))
+}
+
+/// A size as GPUs' memory is given.
+pub fn gibibytes(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
 }

@@ -7,6 +7,8 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbIma
 
 /// Room for the photos of a 50-megapixel camera.
 const MAX_PIXELS: u64 = 1 << 26;
+/// As in JPEG. A longer side would make the first pass of resizing larger than any image may be.
+const MAX_SIDE: u32 = 65_535;
 const MAX_DECODED_BYTES: u64 = 256 << 20;
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
 
@@ -28,7 +30,9 @@ fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
     reader.limits(limits);
     let too_large = |size: String| {
         let mebibytes = MAX_DECODED_BYTES >> 20;
-        format!("{size} over the limit of {MAX_PIXELS} pixels and {mebibytes} MiB unpacked; scale it down")
+        format!(
+            "{size} over the limit of {MAX_PIXELS} pixels, {MAX_SIDE} on a side, and {mebibytes} MiB unpacked; scale it down"
+        )
     };
     let mut decoder = reader.into_decoder().map_err(|error| match error {
         image::ImageError::Limits(_) => too_large("it is".into()),
@@ -37,7 +41,7 @@ fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
     let (width, height) = decoder.dimensions();
     match u64::from(width) * u64::from(height) {
         0 => return Err(damaged("it has no pixels")),
-        1..=MAX_PIXELS if decoder.total_bytes() <= MAX_DECODED_BYTES => {}
+        1..=MAX_PIXELS if decoder.total_bytes() <= MAX_DECODED_BYTES && width.max(height) <= MAX_SIDE => {}
         _ => return Err(too_large(format!("it is {width} by {height} pixels,"))),
     }
     if !is_whole(bytes, format) {

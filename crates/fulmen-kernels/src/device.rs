@@ -14,12 +14,23 @@ pub enum DeviceName {
     Cpu,
     /// The same, but nothing is rounded to 16 bits.
     CpuExact,
-    /// The CPU, with the plain Burn ops that GPUs run.
+    /// The CPU, with the plain Burn ops.
     CpuPlain,
-    /// An NVIDIA GPU, by index.
+    /// An NVIDIA GPU, by index. Its linear layers are multiplied in `bf16` if it has that.
     Cuda(usize),
-    /// The default WebGPU adapter.
+    /// The same in `f32` throughout.
+    CudaExact(usize),
+    /// The default WebGPU adapter, in `f32`.
     Wgpu,
+}
+
+/// Something that a kind of device needs.
+#[derive(Clone, Debug)]
+pub struct Requirement {
+    /// What is needed.
+    pub name: &'static str,
+    /// What was found, or else the problem and its fix.
+    pub outcome: Result<String, String>,
 }
 
 /// Why a device cannot be used.
@@ -32,20 +43,46 @@ pub enum DeviceError {
         "device {name} was not found (this machine has {found} of that kind); check the driver, or pass --device cpu"
     )]
     NotFound { name: DeviceName, found: usize },
+    #[error("CUDA cannot be used: {0}")]
+    Unusable(String),
+    #[error("the GPU ran out of memory; shorten the input, or lower --context or --pass-tokens")]
+    OutOfMemory,
+    #[error("the GPU failed ({0}); run `fulmen doctor`")]
+    Failed(String),
+}
+
+impl DeviceError {
+    /// CubeCL gives only text, which may hold a chain of causes and backtraces.
+    pub(crate) fn of_failure(report: &str) -> Self {
+        let text = report.to_lowercase();
+        match ["out of memory", "can't allocate"].iter().any(|sign| text.contains(sign)) {
+            true => Self::OutOfMemory,
+            false => Self::Failed(Vec::from_iter(report.split_whitespace().take(100)).join(" ")),
+        }
+    }
 }
 
 impl FromStr for DeviceName {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "cpu" => Ok(Self::Cpu),
-            "cpu-exact" => Ok(Self::CpuExact),
-            "cpu-plain" => Ok(Self::CpuPlain),
-            "cuda" => Ok(Self::Cuda(0)),
-            "wgpu" => Ok(Self::Wgpu),
-            _ => (name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| "use cpu, cpu-exact, cpu-plain, cuda, cuda:N or wgpu".into()),
+        let (kind, index) = name.split_once(':').map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
+        match (name, kind, index) {
+            ("cpu", ..) => Ok(Self::Cpu),
+            ("cpu-exact", ..) => Ok(Self::CpuExact),
+            ("cpu-plain", ..) => Ok(Self::CpuPlain),
+            ("wgpu", ..) => Ok(Self::Wgpu),
+            (_, "cuda", Ok(index)) => Ok(Self::Cuda(index)),
+            (_, "cuda-exact", Ok(index)) => Ok(Self::CudaExact(index)),
+            _ => {
+                let meant = fulmen_formats::did_you_mean(
+                    name,
+                    ["cpu", "cpu-exact", "cpu-plain", "cuda", "cuda-exact", "wgpu"],
+                );
+                Err(format!(
+                    "no such device{meant}; use cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu"
+                ))
+            }
         }
     }
 }
@@ -57,15 +94,43 @@ impl fmt::Display for DeviceName {
             Self::CpuExact => formatter.write_str("cpu-exact"),
             Self::CpuPlain => formatter.write_str("cpu-plain"),
             Self::Cuda(index) => write!(formatter, "cuda:{index}"),
+            Self::CudaExact(index) => write!(formatter, "cuda-exact:{index}"),
             Self::Wgpu => formatter.write_str("wgpu"),
         }
     }
 }
 
 impl DeviceName {
-    /// The first NVIDIA GPU if this build can use one, and otherwise the CPU.
-    pub fn best() -> Self {
-        if Self::Cuda(0).open().is_ok() { Self::Cuda(0) } else { Self::Cpu }
+    /// The first NVIDIA GPU if this build can use one. Otherwise the CPU, and in a build for CUDA the reason.
+    pub fn best() -> (Self, Option<DeviceError>) {
+        match Self::Cuda(0).open() {
+            Ok(_) => (Self::Cuda(0), None),
+            Err(error) => (Self::Cpu, Some(error).filter(|_| cfg!(feature = "cuda"))),
+        }
+    }
+
+    /// The index of an NVIDIA GPU.
+    pub fn cuda_index(self) -> Option<usize> {
+        match self {
+            Self::Cuda(index) | Self::CudaExact(index) => Some(index),
+            _ => None,
+        }
+    }
+
+    /// What CUDA needs of this machine. It is empty in a build without CUDA.
+    pub fn cuda_requirements() -> Vec<Requirement> {
+        #[cfg(feature = "cuda")]
+        return crate::gpu::cuda::requirements();
+        #[cfg(not(feature = "cuda"))]
+        Vec::new()
+    }
+
+    /// The memory that is free on an NVIDIA GPU that has been opened.
+    pub fn free_bytes(self) -> Option<u64> {
+        #[cfg(feature = "cuda")]
+        return crate::gpu::cuda::free_bytes(self.cuda_index()?);
+        #[cfg(not(feature = "cuda"))]
+        None
     }
 
     /// The ops on this device.
@@ -75,9 +140,15 @@ impl DeviceName {
             Self::Cpu | Self::CpuExact => Ok(Ops::tuned(Isa::best())),
             Self::CpuPlain => Ok(Ops::plain(Device::flex())),
             #[cfg(feature = "cuda")]
-            Self::Cuda(index) => self.gpu(burn::tensor::DeviceType::Cuda, index),
+            Self::Cuda(index) | Self::CudaExact(index) => {
+                Self::cuda_requirements()
+                    .into_iter()
+                    .try_for_each(|needed| needed.outcome.map(drop))
+                    .map_err(DeviceError::Unusable)?;
+                self.gpu(burn::tensor::DeviceType::Cuda, index)
+            }
             #[cfg(not(feature = "cuda"))]
-            Self::Cuda(_) => Err(DeviceError::NotBuilt("cuda")),
+            Self::Cuda(_) | Self::CudaExact(_) => Err(DeviceError::NotBuilt("cuda")),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => self.gpu(burn::tensor::DeviceType::Wgpu, 0),
             #[cfg(not(feature = "wgpu"))]
@@ -86,10 +157,14 @@ impl DeviceName {
     }
 
     // Naming a device that is absent succeeds, and the first op on it panics. Listing them is safe.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(feature = "gpu")]
     fn gpu(self, kind: burn::tensor::DeviceType, index: usize) -> Result<Ops, DeviceError> {
+        use crate::gpu::runtime;
+
+        runtime::configure();
         let devices = Device::enumerate(kind).into_vec();
-        let missing = DeviceError::NotFound { name: self, found: devices.len() };
-        devices.into_iter().nth(index).map(Ops::plain).ok_or(missing)
+        let device = devices.get(index).ok_or(DeviceError::NotFound { name: self, found: devices.len() })?;
+        let rounds = runtime::multiplies_bf16(device) && matches!(self, Self::Cuda(_));
+        Ok(Ops::gpu(device.clone(), rounds.then_some(burn::tensor::DType::BF16)))
     }
 }

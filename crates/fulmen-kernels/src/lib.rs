@@ -1,19 +1,25 @@
 //! The ops that models are written in.
 //!
-//! Each op in `ops` has a plain Burn version, which runs on any device and is the reference, and a
-//! tuned CPU version in `cpu`. All take tokens as rows, `[tokens, width]`, and compute in `f32`, except
-//! that the CPU multiplies by quantized weights in 16-bit integers.
+//! Each op in `ops` has a plain Burn version, which runs on any device and is the reference, a
+//! tuned CPU version in `cpu`, and a CubeCL one in `gpu`. All take tokens as rows, `[tokens, width]`, and compute in `f32`, except
+//! that the CPU multiplies by quantized weights in 16-bit integers, and tensor cores by any in `bf16`.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod buckets;
 mod cpu;
 mod device;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod ops;
 mod timings;
 mod tree;
+mod twins;
 
-pub use device::{DeviceError, DeviceName};
+pub use buckets::{BUCKETS, LARGEST_BUCKET, bucket};
+pub use device::{DeviceError, DeviceName, Requirement};
 pub use fulmen_simd::Isa;
-pub use ops::{Activation, DeltaInputs, LowRank, Mask, Ops, Rotation, Weight, to_vec};
+pub use ops::{Activation, DeltaInputs, LowRank, Mask, Ops, Rotation, Weight, read_back, to_vec};
 pub use timings::{Timings, Totals, measure_peaks};
 pub use tree::{Branch, TokenTree};
+pub use twins::{Agreement, compare_kernels};

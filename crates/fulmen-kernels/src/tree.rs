@@ -71,7 +71,7 @@ impl TokenTree {
     }
 
     /// For each branch, the last branch that continues it.
-    fn last_children(&self) -> Vec<Option<usize>> {
+    pub(crate) fn last_children(&self) -> Vec<Option<usize>> {
         let mut last = vec![None; self.branches.len()];
         for (index, branch) in self.branches.iter().enumerate() {
             if let Some(parent) = branch.parent {

@@ -52,9 +52,11 @@ impl State {
 
     /// A copy that keeps nothing else alive. A pass's own keys are views of those of all its rows.
     pub fn detached(&self, ops: &Ops) -> Self {
-        let copy = |rows: &Tensor<2>| ops.select(rows.clone(), &Vec::from_iter(0..rows.dims()[0]));
-        let layers = self.0.par_iter().map(|layer| match layer {
+        let layers = self.0.par_iter().enumerate().map(|(index, layer)| match layer {
             LayerState::Attention { keys, values } => {
+                let copy = |rows: &Tensor<2>| {
+                    ops.of_layer(index).select(rows.clone(), &Vec::from_iter(0..rows.dims()[0]))
+                };
                 LayerState::Attention { keys: copy(keys), values: copy(values) }
             }
             recurrent => recurrent.clone(),
@@ -99,6 +101,15 @@ impl<'a> LayerPass<'a> {
             outputs: None,
             geometries: Vec::new(),
         }
+    }
+
+    /// Goes on to the layer that runs on `ops`, and returns `hidden` on its device.
+    pub fn enter(&mut self, ops: &'a Ops, hidden: Tensor<2>) -> Tensor<2> {
+        if !ops.shares_device(self.ops) {
+            self.geometries.clear();
+        }
+        self.ops = ops;
+        ops.hold(hidden)
     }
 
     /// From now on only these rows leave a layer. The others still serve as keys.

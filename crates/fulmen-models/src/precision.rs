@@ -253,7 +253,8 @@ impl FromStr for Precision {
 
     fn from_str(name: &str) -> Result<Self, String> {
         Self::all().find(|known| known.to_string().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            format!("use {}", Vec::from_iter(Self::all().map(|known| known.to_string())).join(", "))
+            let known = Vec::from_iter(Self::all().map(|known| known.to_string()));
+            format!("no such format{}; use {}", fulmen_formats::did_you_mean(name, &known), known.join(", "))
         })
     }
 }

@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use crate::app::App;
 use crate::error::{Cause, ServeError};
-use crate::routes::{DECISIONS, HEALTH, METRICS};
+use crate::routes::{DECISIONS, HEALTH, METRICS, playground};
 
 /// OpenAI's SDK reads the first, and TypeSafe's the second.
 const ID_HEADERS: [&str; 2] = ["x-request-id", "x-typesafe-request-id"];
@@ -116,7 +116,8 @@ impl Drop for Visit {
     fn drop(&mut self) {
         let (app, elapsed) = (&self.app, self.started.elapsed());
         app.metrics.visit(&self.route, self.status, self.cause, elapsed);
-        if app.access_log.logs_requests && ![HEALTH, METRICS].contains(&self.route.as_str()) {
+        let is_routine = [HEALTH, METRICS].contains(&self.route.as_str()) || playground::has(&self.route);
+        if app.access_log.logs_requests && !is_routine {
             let visit = json!({"route": self.route, "status": self.status, "cause": self.cause, "ms": elapsed.as_micros() as f64 / 1e3});
             app.access_log
                 .write(&self.id, [visit].into_iter().chain(self.summary.take().map(|summary| summary.0)));
@@ -127,8 +128,9 @@ impl Drop for Visit {
 pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let id = RequestId::of(request.headers());
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let is_allowed =
-        route == HEALTH || app.options.api_key.as_deref().is_none_or(|key| bears(request.headers(), key));
+    let is_allowed = route == HEALTH
+        || playground::has(&route)
+        || app.options.api_key.as_deref().is_none_or(|key| bears(request.headers(), key));
     let mut visit = Visit {
         app,
         id: id.clone(),

@@ -126,7 +126,7 @@ impl App {
             decider.warm_up().map_err(|error| error.to_string())?;
             match if self.options.self_check { decider.check_self() } else { Ok(0) } {
                 Ok(checks_passed) => {
-                    decider.engine.cache_records(cache_bytes);
+                    decider.engines.iter_mut().for_each(|engine| engine.cache_records(cache_bytes));
                     models.push(Arc::new(Model { decider, checks_passed, read_log }));
                 }
                 Err(error) => return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string()))),

@@ -14,19 +14,20 @@ mod worker;
 
 use std::io;
 use std::net::TcpListener;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fulmen_engine::{Decider, log};
-use tokio::sync::oneshot;
+use fulmen_engine::{Decider, log, side_by_side};
+use tokio::sync::mpsc;
 
 use app::{App, Readiness};
 
 /// How a server runs.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Every route but `/health` then needs it as a bearer token.
+    /// Every route but `/health` and the playground's files then needs it as a bearer token.
     pub api_key: Option<String>,
     /// The most requests that are being prepared, waiting or running.
     pub queue: usize,
@@ -56,12 +57,15 @@ pub fn serve(
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         let signals = connections::Signals::new()?;
-        let (stop, stopped) = oneshot::channel();
+        let (stop, mut stopped) = mpsc::unbounded_channel();
         let engine = app.clone();
         std::thread::spawn(move || match load().and_then(|deciders| engine.start(deciders)) {
             Ok(Readiness::Ready(models)) => {
-                log(format_args!("serving {} at http://{address} (Ctrl-C stops it)", models.names().join(", ")));
-                worker::run(&engine);
+                log(format_args!("serving {} at http://{address} (open it for the playground; Ctrl-C stops it)", models.names().join(", ")));
+                side_by_side(0..models.0[0].decider.engines.len(), |replica| {
+                    _ = catch_unwind(AssertUnwindSafe(|| worker::run(&engine, replica)));
+                    _ = stop.send(error::CRASHED.into());
+                });
             }
             Ok(Readiness::Broken(reason)) => {
                 log(format_args!("error: {reason}\nevery request to http://{address} gets 503; --no-self-check serves anyway"));
@@ -73,7 +77,7 @@ pub fn serve(
         let listener = tokio::net::TcpListener::from_std(listener)?;
         tokio::select! {
             () = connections::accept(listener, routes::router(app.clone()), signals) => Ok(()),
-            reason = stopped => Err(io::Error::other(reason.unwrap_or(error::CRASHED.into()))),
+            reason = stopped.recv() => Err(io::Error::other(reason.unwrap_or(error::CRASHED.into()))),
         }
     });
     app.access_log.flush();

@@ -1,4 +1,4 @@
-//! The thread that runs the models.
+//! The threads that run the models: one for each copy of them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
@@ -10,39 +10,43 @@ use crate::error::ServeError;
 use crate::metrics::Stage;
 use crate::queue::Job;
 
-pub fn run(app: &App) -> ! {
+pub fn run(app: &App, replica: usize) {
     loop {
         let mut jobs = app.queue.next_batch(app.options.batch_tokens);
         jobs.iter().for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
         app.metrics.batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
         let (started, model) = (Instant::now(), jobs[0].model.clone());
-        let (together, is_alone) = (read(&mut jobs), jobs.len() == 1);
+        let (together, is_alone) = (read(&mut jobs, replica), jobs.len() == 1);
         let mut failure = together.err();
         let is_suspect = failure.is_some() && !is_alone;
         for mut job in jobs {
             // One request's failure must not be its neighbours'.
             if is_suspect {
-                failure = read(std::slice::from_mut(&mut job)).err();
+                failure = read(std::slice::from_mut(&mut job), replica).err();
             }
             app.metrics.time(Stage::Reading, started.elapsed());
             answer(app, job, failure.take());
         }
-        model.decider.engine.compact_cache();
+        model.decider.engines[replica].compact_cache();
     }
 }
 
-fn read(jobs: &mut [Job]) -> Result<(), ServeError> {
+fn read(jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
     let model = jobs[0].model.clone();
+    let engine = &model.decider.engines[replica];
     let (mut inquiries, replies): (Vec<_>, Vec<_>) =
         jobs.iter_mut().map(|job| (&mut job.inquiry, &job.reply)).unzip();
-    match catch_unwind(AssertUnwindSafe(|| {
-        model.decider.complete(&mut inquiries, &|at| !replies[at].is_closed())
-    })) {
-        Ok(Ok(())) => Ok(()),
-        Ok(Err(EngineError::Request(error))) => Err(error.into()),
-        Ok(Err(error)) => Err(ServeError::Engine(error.to_string())),
-        Err(_) => Err(ServeError::crashed()),
-    }
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        model.decider.complete(engine, &mut inquiries, &|at| !replies[at].is_closed())
+    }));
+    let failure = match outcome {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(EngineError::Request(error))) => return Err(error.into()),
+        Ok(Err(error)) => ServeError::Engine(error.to_string()),
+        Err(_) => ServeError::crashed(),
+    };
+    engine.ops().release_memory();
+    Err(failure)
 }
 
 fn answer(app: &App, Job { id, model, inquiry, reply, .. }: Job, failure: Option<ServeError>) {

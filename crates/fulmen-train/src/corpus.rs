@@ -30,6 +30,8 @@ pub struct Corpus<'a> {
     /// For each row, its questions as they stand in the file.
     examples: Vec<Vec<Example>>,
     own_rows: usize,
+    /// Whether any row was cut.
+    pub is_cut: bool,
     pub notices: Vec<String>,
 }
 
@@ -54,6 +56,7 @@ impl<'a> Corpus<'a> {
             rows: Vec::new(),
             examples: Vec::new(),
             own_rows: own.rows.len(),
+            is_cut: false,
             notices: Vec::new(),
         };
         for data in [own].into_iter().chain(replay) {
@@ -65,6 +68,7 @@ impl<'a> Corpus<'a> {
                 .zip(&rendered)
                 .filter(|(_, prompts)| prompts.iter().any(|(_, is_cut)| *is_cut));
             if let count @ 1.. = cut.clone().count() {
+                corpus.is_cut = true;
                 let (path, lines) = (data.path.display(), lines(cut.map(|(row, _)| row)));
                 corpus.notices.push(format!("{path}: {count} of the rows are too long, and are cut as the server would cut them: line {lines}"));
             }

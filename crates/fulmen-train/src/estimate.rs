@@ -1,5 +1,6 @@
 //! What a run will take, from the sizes alone.
 
+use fulmen_engine::Work;
 use fulmen_kernels::{Isa, Ops, measure_peaks};
 use fulmen_models::Checkpoint;
 use serde::Serialize;
@@ -75,6 +76,20 @@ impl Sizes {
 impl Job<'_> {
     /// Its time and memory, without loading the model.
     pub fn estimate(&self, ops: &Ops) -> Estimate {
+        let (estimate, operations, _) = self.count();
+        Estimate {
+            seconds: ops.is_tuned().then(|| operations / (SHARE_OF_PEAK * measure_peaks(Isa::best())[0])),
+            ..estimate
+        }
+    }
+
+    /// What it needs of a device besides the weights.
+    pub(crate) fn work(&self) -> Work {
+        self.count().2
+    }
+
+    /// The estimate but for its time, and the linear layers' operations.
+    fn count(&self) -> (Estimate, f64, Work) {
         let (sizes, settings, corpus) = (Sizes::of(&self.package.checkpoint), self.settings, &self.corpus);
         let sizes_of = |examples: Vec<Example>| {
             Vec::from_iter(passes(&examples, settings.pass_tokens).iter().map(|pass| tokens(None, pass)))
@@ -111,7 +126,7 @@ impl Job<'_> {
             .sum();
         // The values, their gradients, two moments, the next values, and the best ones.
         let copies = 5 + usize::from(self.validator.is_some());
-        Estimate {
+        let estimate = Estimate {
             questions: self.questions,
             steps: self.steps,
             tokens: epochs * passes.iter().sum::<usize>(),
@@ -119,9 +134,12 @@ impl Job<'_> {
             largest_pass_tokens: passes.iter().copied().max().unwrap_or(0),
             recomputes: passes.iter().any(|&tokens| recomputes(tokens)),
             memory_bytes: BASE_BYTES + sizes.stored_bytes + 4 * copies * trained + activations,
-            seconds: ops
-                .is_tuned()
-                .then(|| epochs as f64 * operations / (SHARE_OF_PEAK * measure_peaks(Isa::best())[0])),
-        }
+            seconds: None,
+        };
+        (
+            estimate,
+            epochs as f64 * operations,
+            Work::Training { by_layer: (4 * copies * trained) as u64, each: activations as u64 },
+        )
     }
 }

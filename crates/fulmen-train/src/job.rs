@@ -6,17 +6,16 @@ use std::path::Path;
 use fulmen_calibrate::report;
 use fulmen_data::{Dataset, ReadsHeader, TrainedOn};
 use fulmen_decision::{AttentionMode, DecisionFile};
-use fulmen_engine::{Package, log};
+use fulmen_engine::{Devices, Package, log};
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{FormatError, StagedFolder, write_atomically};
-use fulmen_kernels::Ops;
+use fulmen_formats::{FormatError, StagedFolder, sha256, write_atomically};
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
 use serde::Serialize;
 
 use crate::corpus::Corpus;
 use crate::history::History;
 use crate::method::Target;
-use crate::resume::{METRICS, Workspace, write_events};
+use crate::resume::{METRICS, SETTINGS, Workspace, write_events};
 use crate::trainer::Trainer;
 use crate::validation::Validator;
 use crate::{Method, Settings, TrainError};
@@ -116,13 +115,27 @@ impl<'a> Job<'a> {
         faults.into_iter().flatten().next().map_or(Ok(()), |fault| Err(TrainError::Settings(fault)))?;
 
         let (mut hashes, mut trained_on) = (MadeFrom::new(), package.trained_on()?.unwrap_or_default());
-        [&train].into_iter().chain(&replay).for_each(|data| trained_on.add(data));
+        [&train]
+            .into_iter()
+            .chain(replay.as_ref().filter(|_| settings.replay_share != Some(0.0)))
+            .for_each(|data| trained_on.add(data));
         for (name, data) in
             [("train", Some(&train)), ("replay", replay.as_ref()), ("validation", validation.as_ref())]
         {
             hashes.extend(data.map(|data| (format!("{name}_data_sha256"), data.sha256.clone())));
         }
-        hashes.insert("train_settings".into(), serde_json::json!(settings).to_string());
+        hashes.insert(SETTINGS.into(), serde_json::json!(settings).to_string());
+        // The context, the selector and the images' budget are not among the settings, and matter only then.
+        if corpus.is_cut || corpus.all().any(|example| !example.prompt.images.is_empty()) {
+            let tokens =
+                corpus.all().flat_map(|example| &example.prompt.token_ids).flat_map(|id| id.to_le_bytes());
+            hashes.insert("train_prompts_sha256".into(), sha256(Vec::from_iter(tokens)));
+        }
+        if settings.two_way == 0.0 && package.attention_mode() == AttentionMode::Bidirectional {
+            corpus.notices.push(
+                "the model reads two-way, and is trained and left one-way; set two_way to keep that".into(),
+            );
+        }
         let validator = validation.map(|data| Validator::new(&data, package, settings)).transpose()?;
         if let Some(count @ 1..) = validator.as_ref().map(|validator| validator.count_among(&trained_on)) {
             corpus.notices.push(format!(
@@ -150,16 +163,19 @@ impl<'a> Job<'a> {
     }
 
     /// Trains, from a checkpoint if there is one, and writes the result.
-    pub fn run(mut self, ops: &Ops, output: &Output) -> Result<Summary, TrainError> {
+    pub fn run(mut self, devices: &Devices, output: &Output) -> Result<Summary, TrainError> {
         self.check(output)?;
+        let replicas = devices.place_for(self.package, self.work())?;
         let mut made_from = self.package.made_from()?;
         made_from.append(&mut self.hashes);
         let workspace = Workspace::open(output.folder)?
             .inspect_err(|error| log(format_args!("notice: no checkpoints are kept: {error}")))
             .ok();
-        // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
+        let train = || Trainer::start(&mut self, &replicas, &made_from, workspace, output)?.finish();
+        // On a thread of the pool, the kernels hand out work without putting this thread to sleep. But it must not wait
+        // there for other replicas, which need the pool too.
         let (model, history, summary, workspace) =
-            rayon::scope(|_| Trainer::start(&mut self, ops, &made_from, workspace, output)?.finish())?;
+            if replicas.len() == 1 { rayon::scope(|_| train()) } else { train() }?;
         self.write(model, &history, &summary, made_from, output)?;
         workspace.iter().try_for_each(Workspace::discard)?;
         Ok(summary)

@@ -10,6 +10,7 @@ mod loss;
 mod method;
 mod optimizer;
 mod passes;
+mod replicas;
 mod resume;
 mod settings;
 mod trainer;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, Optimizer as _};
 use burn::tensor::Tensor;
-use fulmen_kernels::to_vec;
+use fulmen_engine::EngineError;
+use fulmen_kernels::{Ops, read_back};
 use fulmen_models::{Parameters, TextModel};
 use rayon::prelude::*;
 
@@ -20,9 +21,9 @@ pub struct Optimizer {
 }
 
 /// The length of all gradients together.
-pub fn norm(gradients: &Parameters) -> f32 {
-    let squares = gradients.values().map(|gradient| gradient.clone().square().sum()).collect();
-    to_vec(Tensor::cat(squares, 0).sum())[0].sqrt()
+pub fn norm(gradients: &Parameters, ops: &Ops) -> Result<f32, EngineError> {
+    let squares = gradients.values().map(|gradient| ops.hold(gradient.clone().square().sum())).collect();
+    Ok(read_back(Tensor::cat(squares, 0).sum())?[0].sqrt())
 }
 
 impl Optimizer {
@@ -49,7 +50,11 @@ impl Optimizer {
         let (scale, [firsts, seconds]) = ((self.clip / norm).min(1.0), &mut self.moments);
         let jobs = Vec::from_iter(values.into_iter().map(|(name, value)| {
             let gradient = gradients.remove(&name).expect("the loss depends on every parameter");
-            let moments = firsts.remove(&name).zip(seconds.remove(&name));
+            // A resumed run's moments are not yet on the devices of a spread model.
+            let take = |moments: &mut Parameters| {
+                moments.remove(&name).map(|moment| moment.to_device(&value.device()))
+            };
+            let moments = take(firsts).zip(take(seconds));
             let state = moments
                 .map(|(first, second)| AdamWState::new(AdaptiveMomentumState::new(done, first, second)));
             (name, value, gradient, state)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use fulmen_decision::{AttentionMode, Prompt};
 use fulmen_engine::{Batch, EngineError, ImageEncoder, Sequences, logits_of_rows};
-use fulmen_kernels::to_vec;
+use fulmen_kernels::read_back;
 use fulmen_models::{Parameters, TextModel};
 
 use crate::loss::loss;
@@ -93,8 +93,8 @@ impl<'a> Pass<'a> {
         logits_of_rows(model, hidden, &Vec::from_iter(0..cached.len()), &self.labels())
     }
 
-    fn by_option(&self, logits: Tensor<1>) -> Vec<Vec<f64>> {
-        let mut logits = to_vec(logits).into_iter();
+    fn by_option(&self, logits: Vec<f32>) -> Vec<Vec<f64>> {
+        let mut logits = logits.into_iter();
         let own = |Example { prompt, .. }: &Example| {
             prompt.option_logits(&Vec::from_iter(logits.by_ref().take(prompt.label_ids.len())))
         };
@@ -102,27 +102,32 @@ impl<'a> Pass<'a> {
     }
 
     /// Each question's logit for each option.
-    pub fn read(&self, model: &TextModel) -> Vec<Vec<f64>> {
-        self.by_option(self.label_logits(model))
+    pub fn read(&self, model: &TextModel) -> Result<Vec<Vec<f64>>, EngineError> {
+        Ok(self.by_option(read_back(self.label_logits(model))?))
     }
 
     /// Each question's final hidden state.
-    pub fn hidden_states(&self, model: &TextModel) -> Vec<Arc<[f32]>> {
+    pub fn hidden_states(&self, model: &TextModel) -> Result<Vec<Arc<[f32]>>, EngineError> {
         let batch = self.batch();
         let hidden = model.forward(batch.input(model, None));
-        let (width, values) = (hidden.dims()[1], to_vec(hidden));
-        batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect()
+        let (width, values) = (hidden.dims()[1], read_back(hidden)?);
+        Ok(batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect())
     }
 
     /// There and back, which adds its gradients to `sums`. Returns its loss, and the logits as `read` does.
-    pub fn learn(&self, model: &TextModel, recomputes: bool, sums: &mut Parameters) -> (f32, Vec<Vec<f64>>) {
-        let mut result = (0.0, Vec::new());
+    pub fn learn(
+        &self,
+        model: &TextModel,
+        recomputes: bool,
+        sums: &mut Parameters,
+    ) -> Result<(f32, Vec<Vec<f64>>), EngineError> {
+        let mut results = Vec::new();
         let mut loss_of = |logits: Tensor<1>| {
             let loss = loss(model.ops(), logits.clone(), self.examples);
-            result = (to_vec(loss.clone())[0], self.by_option(logits));
+            results = vec![logits.without_autodiff(), loss.clone().without_autodiff()];
             loss
         };
-        if recomputes && self.examples[0].hidden.is_none() {
+        if (recomputes || model.ops().is_spread()) && self.examples[0].hidden.is_none() {
             let batch = self.batch();
             model.add_gradients_by_layer(
                 batch.input(model, None),
@@ -132,7 +137,9 @@ impl<'a> Pass<'a> {
         } else {
             model.add_gradients(loss_of(self.label_logits(model)), sums);
         }
-        result
+        // Only now, so that a GPU does not wait between the two passes.
+        let mut values = read_back(Tensor::cat(results, 0))?;
+        Ok((values.pop().expect("the loss is last"), self.by_option(values)))
     }
 }
 
@@ -146,7 +153,7 @@ pub fn cache_hidden_states(
 ) -> Result<(), EngineError> {
     let mut states = Vec::new();
     for pass in passes(examples, budget) {
-        states.extend(Pass::new(pass, encoder)?.hidden_states(model));
+        states.extend(Pass::new(pass, encoder)?.hidden_states(model)?);
         if !goes_on(pass.len()) {
             break;
         }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use fulmen_engine::log;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{Encoding, FormatError, IoContext, Matrix, TensorHeader, safetensors, sha256_files};
 use fulmen_kernels::{Ops, to_vec};
@@ -13,6 +14,10 @@ use serde::{Deserialize, Serialize};
 use crate::history::{Event, History};
 
 pub const METRICS: &str = "metrics.jsonl";
+/// The key of `made_from` that holds the settings, as JSON.
+pub const SETTINGS: &str = "train_settings";
+/// These change the result only by rounding, and a run that ran out of memory needs other values.
+const MEMORY_SETTINGS: [&str; 2] = ["pass_tokens", "recompute"];
 const STATE: &str = "state.json";
 const TENSORS_PREFIX: &str = "step-";
 /// The parameters, AdamW's two moments, and the parameters at the best validation, if there was one.
@@ -44,6 +49,20 @@ pub fn write_events<'a>(out: &mut dyn Write, events: impl IntoIterator<Item = &'
     events
         .into_iter()
         .try_for_each(|event| out.write_all(format!("{}\n", serde_json::json!(event)).as_bytes()))
+}
+
+/// What must be the same for a run to go on: its inputs, and each setting by its own name.
+fn identity(made_from: &MadeFrom) -> MadeFrom {
+    let mut identity = made_from.clone();
+    let settings: serde_json::Map<_, _> = identity
+        .remove(SETTINGS)
+        .and_then(|settings| serde_json::from_str(&settings).ok())
+        .unwrap_or_default();
+    let binding = settings
+        .into_iter()
+        .filter(|(key, value)| !value.is_null() && !MEMORY_SETTINGS.contains(&key.as_str()));
+    identity.extend(binding.map(|(key, value)| (key, value.to_string())));
+    identity
 }
 
 impl Workspace {
@@ -81,9 +100,20 @@ impl Workspace {
     ) -> Result<Option<(History, [Parameters; 4])>, FormatError> {
         let found =
             match self.folder.join(STATE).exists().then(|| self.read(made_from, like, ops)).transpose() {
-                Err(_) if overwrite => self.discard().map(|()| None),
+                Err(_) if overwrite => {
+                    log(format_args!(
+                        "notice: the checkpoint in {} is damaged or of another run, and is dropped",
+                        self.folder.display()
+                    ));
+                    self.discard().map(|()| None)
+                }
                 found => found,
             }?;
+        if found.is_none() && self.metrics.metadata().is_ok_and(|log| log.len() > 0) {
+            log(format_args!(
+                "notice: an earlier run left nothing to go on from, so this one starts at the first step"
+            ));
+        }
         self.metrics.set_len(0).writing(&self.folder)?;
         self.log(found.iter().flat_map(|(history, _)| &history.events))?;
         Ok(found)
@@ -99,18 +129,17 @@ impl Workspace {
             FormatError::invalid(&self.folder, format!("{reason}; pass --overwrite to start again"))
         };
         let state = State::load(&self.folder.join(STATE)).map_err(|error| refusal(&error.to_string()))?;
-        if let Some(key) = made_from
-            .keys()
-            .chain(state.made_from.keys())
-            .find(|key| made_from.get(*key) != state.made_from.get(*key))
-        {
-            let then = state.made_from.get(key).map_or("none", String::as_str);
+        let [now, then] = [made_from, &state.made_from].map(identity);
+        if let Some(key) = now.keys().chain(then.keys()).find(|key| now.get(*key) != then.get(*key)) {
+            let then = then.get(key).map_or("not set", String::as_str);
             return Err(refusal(&format!(
                 "it holds an unfinished run whose {key} was {then}. Repeat that run's command"
             )));
         }
         let path = self.tensors_path(&state.history);
-        if sha256_files(&[&path]).ok() != Some(state.tensors_sha256) {
+        if sha256_files(&[&path]).ok() != Some(state.tensors_sha256)
+            || !state.history.steps().map(|step| step.step).eq(1..=state.history.done())
+        {
             return Err(refusal("its checkpoint is damaged"));
         }
         let (stored, mut groups) = (safetensors::open(&path)?, <[Parameters; 4]>::default());

@@ -1,10 +1,9 @@
 //! The training loop.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fulmen_decision::first_maximum;
-use fulmen_engine::{ImageEncoder, Progress, log};
+use fulmen_engine::{Progress, log};
 use fulmen_formats::stored::MadeFrom;
 use fulmen_kernels::Ops;
 use fulmen_models::{Parameters, TextModel};
@@ -13,7 +12,7 @@ use crate::corpus::{Pick, lines};
 use crate::estimate::Sizes;
 use crate::history::{Event, History, Step, Validation};
 use crate::optimizer::{Optimizer, norm};
-use crate::passes::{Pass, passes, tokens};
+use crate::replicas::{Lesson, Replica, learn};
 use crate::resume::Workspace;
 
 use crate::{Job, Method, Output, Summary, TrainError};
@@ -26,9 +25,9 @@ pub struct Trainer<'a> {
     output: &'a Output<'a>,
     made_from: &'a MadeFrom,
     workspace: Option<Workspace>,
-    encoder: Arc<ImageEncoder>,
     sizes: Sizes,
-    model: TextModel,
+    /// The first one is validated and saved.
+    replicas: Vec<Replica>,
     optimizer: Optimizer,
     history: History,
     /// The parameters at the best validation; empty before the first.
@@ -37,34 +36,49 @@ pub struct Trainer<'a> {
     clock: Instant,
 }
 
+fn set_parameters(replicas: &mut [Replica], values: &Parameters) {
+    replicas.iter_mut().for_each(|replica| replica.model = replica.model.clone().with_parameters(values));
+}
+
 impl<'a> Trainer<'a> {
     pub fn start(
         job: &'a mut Job,
-        ops: &Ops,
+        replicas: &[Ops],
         made_from: &'a MadeFrom,
         mut workspace: Option<Workspace>,
         output: &'a Output,
     ) -> Result<Self, TrainError> {
-        let (clock, mut model) = (Instant::now(), job.target.start(job.package, ops, job.settings.seed));
+        let clock = Instant::now();
+        let mut replicas = Vec::from_iter(replicas.iter().map(|ops| Replica {
+            model: job.target.start(job.package, ops, job.settings.seed),
+            encoder: job.package.image_encoder(ops),
+        }));
+        let model = &replicas[0].model;
         let (mut optimizer, mut history, mut best) =
-            (Optimizer::new(job.settings, &model), History::default(), Parameters::new());
+            (Optimizer::new(job.settings, model), History::default(), Parameters::new());
         let saved = workspace
             .as_mut()
-            .map(|workspace| workspace.load(made_from, &model.parameters(), ops, output.overwrite));
+            .map(|workspace| workspace.load(made_from, &model.parameters(), model.ops(), output.overwrite));
         if let Some((earlier, [values, first, second, kept])) = saved.transpose()?.flatten() {
             log(format_args!("going on after step {} of {}", earlier.done(), job.steps));
-            (model, optimizer.moments, history, best) =
-                (model.with_parameters(&values), [first, second], earlier, kept);
+            (optimizer.moments, history, best) = ([first, second], earlier, kept);
+            set_parameters(&mut replicas, &values);
         }
-        let encoder = job.package.image_encoder(ops);
+        let Replica { model, encoder } = &replicas[0];
         if job.settings.method == Method::LabelRows {
-            job.corpus.cache_hidden_states(&model, &encoder, output.is_stopped)?;
+            job.corpus.cache_hidden_states(model, encoder, output.is_stopped)?;
             if (output.is_stopped)() {
-                return Err(TrainError::Interrupted { step: history.done(), steps: job.steps, folder: None });
+                return Err(TrainError::Interrupted {
+                    step: history.done(),
+                    steps: job.steps,
+                    folder: workspace
+                        .filter(|_| history.done() > 0)
+                        .map(|workspace| workspace.folder.clone()),
+                });
             }
             job.validator
                 .iter_mut()
-                .try_for_each(|validator| validator.cache_hidden_states(&model, &encoder))?;
+                .try_for_each(|validator| validator.cache_hidden_states(model, encoder))?;
         }
         Ok(Self {
             sizes: Sizes::of(&job.package.checkpoint),
@@ -72,13 +86,16 @@ impl<'a> Trainer<'a> {
             output,
             made_from,
             workspace,
-            encoder,
-            model,
+            replicas,
             optimizer,
             history,
             best,
             clock,
         })
+    }
+
+    fn model(&self) -> &TextModel {
+        &self.replicas[0].model
     }
 
     fn peak_rate(&self) -> f64 {
@@ -129,7 +146,7 @@ impl<'a> Trainer<'a> {
                     workspace.save(
                         self.made_from,
                         &self.history,
-                        [&self.model.parameters(), first, second, &self.best],
+                        [&self.model().parameters(), first, second, &self.best],
                     )
                 })?;
                 saved = Instant::now();
@@ -142,8 +159,13 @@ impl<'a> Trainer<'a> {
                 });
             }
         }
+        // No later loss would show that the last step went wrong.
+        if !norm(&self.model().parameters(), self.model().ops())?.is_finite() {
+            return Err(self.not_finite(self.history.done(), "the last step's rows"));
+        }
         let summary = self.summary(resumed_at);
-        let model = if self.best.is_empty() { self.model } else { self.model.with_parameters(&self.best) };
+        let model = self.replicas.swap_remove(0).model;
+        let model = if self.best.is_empty() { model } else { model.with_parameters(&self.best) };
         Ok((model, self.history, summary, self.workspace))
     }
 
@@ -152,18 +174,10 @@ impl<'a> Trainer<'a> {
         let Job { corpus, settings, steps, .. } = self.job;
         let mut examples = corpus.examples(picks);
         examples.iter_mut().for_each(|example| example.weight /= picks.len() as f64);
-        let (mut gradients, mut loss, mut logits, mut total) = (Parameters::new(), 0.0, Vec::new(), 0);
-        for pass in passes(&examples, settings.pass_tokens) {
-            let tokens = tokens(None, pass);
-            let (part, answers) = Pass::new(pass, &self.encoder)?.learn(
-                &self.model,
-                self.sizes.recomputes(settings, tokens),
-                &mut gradients,
-            );
-            (loss, total) = (loss + part, total + tokens);
-            logits.extend(answers);
-        }
-        let gradient_norm = norm(&gradients);
+        let recomputes = |tokens: usize| self.sizes.recomputes(settings, tokens);
+        let Lesson { gradients, loss, logits, tokens } =
+            learn(&self.replicas, &examples, settings.pass_tokens, recomputes)?;
+        let gradient_norm = norm(&gradients, self.model().ops())?;
         if !(loss.is_finite() && gradient_norm.is_finite()) {
             return Err(self.not_finite(
                 step,
@@ -171,9 +185,14 @@ impl<'a> Trainer<'a> {
             ));
         }
         let learning_rate = self.peak_rate() * settings.rate_factor(step - 1, *steps);
-        let values =
-            self.optimizer.step(self.model.parameters(), gradients, gradient_norm, learning_rate, step - 1);
-        self.model = self.model.clone().with_parameters(&values);
+        let values = self.optimizer.step(
+            self.replicas[0].model.parameters(),
+            gradients,
+            gradient_norm,
+            learning_rate,
+            step - 1,
+        );
+        set_parameters(&mut self.replicas, &values);
 
         for ((&pick, example), logits) in picks.iter().zip(&examples).zip(logits) {
             self.history.note_answer(
@@ -190,7 +209,7 @@ impl<'a> Trainer<'a> {
             gradient_norm,
             learning_rate,
             questions: picks.len(),
-            tokens: total,
+            tokens,
             seconds,
         }))?;
         Ok(picks.len() as f64 / seconds)
@@ -213,11 +232,11 @@ impl<'a> Trainer<'a> {
             return Ok(());
         };
         let scores = validator
-            .score(&self.model, &self.encoder)?
+            .score(self.model(), &self.replicas[0].encoder)?
             .ok_or_else(|| self.not_finite(step, "the validation rows"))?;
         self.record(Event::Validation(Validation::new(step, scores)))?;
         if step > 0 && self.history.since_best() == 0 {
-            self.best = self.model.parameters();
+            self.best = self.model().parameters();
         }
         self.clock += started.elapsed();
         Ok(())

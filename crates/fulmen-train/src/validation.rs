@@ -60,7 +60,7 @@ impl Validator {
     pub fn score(&self, model: &TextModel, encoder: &ImageEncoder) -> Result<Option<Evaluation>, TrainError> {
         let (model, mut logits) = (model.frozen(), Vec::new());
         for pass in passes(&self.examples, self.pass_tokens) {
-            logits.extend(Pass::new(pass, encoder)?.read(&model));
+            logits.extend(Pass::new(pass, encoder)?.read(&model)?);
         }
         let are_finite = logits.iter().flatten().all(|logit| logit.is_finite());
         let reads = self.blanks.iter().zip(logits).map(|(blank, logits)| Read { logits, ..blank.clone() });

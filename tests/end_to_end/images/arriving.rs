@@ -80,6 +80,8 @@ fn bad_images_get_their_status_and_cause() {
     let (wide, boxed) = (uri("wide.png"), json!({"q": {"type": "box", "instructions": "the block"}}));
     let mut huge = file("animated.gif");
     huge[6..10].fill(0xff);
+    let mut thin = std::io::Cursor::new(Vec::new());
+    image::GrayImage::new(1, 70_000).write_to(&mut thin, image::ImageFormat::Png).unwrap();
     let inline = |bytes: &[u8]| {
         format!(
             "data:image/png;base64,{}",
@@ -98,6 +100,8 @@ fn bad_images_get_their_status_and_cause() {
         (json!({"image": "http://example.invalid/a.png"}), 422, "not fetched"),
         (json!({"state": {"type": "image_url", "image_url": "file:///a.png"}}), 422, "not fetched"),
         (json!({"image": fixture("images/wide.png")}), 422, "not the base64"),
+        (json!({"image": inline(thin.get_ref())}), 422, "65535 on a side"),
+        (json!({"questions": {"q": {"type": "noul", "instructions": [wide]}}}), 422, "it holds an image"),
         (json!({"image": 7}), 422, "no content"),
         (
             json!({"assets": {"IMG": asset("wide.png")}}),

@@ -87,6 +87,31 @@ fn rows_are_split_read_and_calibrated_with_their_images() {
         .zip(&served_reads)
         .for_each(|(own, served)| assert_close(&own.logits, &served.logits, 1e-4, &own.id));
 
+    let table = scratch.write("table.csv", "image,left\npictures/all-0.png,yes\n");
+    let from_table = |keys: &str| {
+        let questions = scratch.write("questions.yaml", format!("{keys}questions: {{left: {{type: noul}}}}"));
+        let notices = result_of(
+            &mut fulmen(&[
+                "read",
+                "--model",
+                &model,
+                "--data",
+                &table,
+                "--questions",
+                &questions,
+                "--out",
+                &own,
+            ]),
+            "",
+        )
+        .1;
+        (
+            fulmen_data::Reads::open(own.as_ref()).unwrap().reads[0].image,
+            notices.contains("is not read as an image"),
+        )
+    };
+    assert_eq!([from_table("images: image\n"), from_table("")], [(true, false), (false, true)]);
+
     let row = |image: &str| json!({"state": "", "images": [image], "questions": {"q": {"type": "noul"}}, "labels": {"q": true}});
     scratch.write("cut.png", &file("wide.png")[..4000]);
     let bad = scratch.write(
@@ -98,6 +123,25 @@ fn rows_are_split_read_and_calibrated_with_their_images() {
         &["missing.png", "leaves the data file's folder", "cut off"],
     );
     assert_fails(&mut fulmen(&["eval", "--model", &fixture("llama"), "--data", &part]), &["no vision tower"]);
+}
+
+#[test]
+fn the_image_temperature_is_fitted_on_rows_and_then_served() {
+    let (scratch, model, body) =
+        (Scratch::new(), fixture("qwen3_5"), about(json!(uri("wide.png")), json!({})));
+    // The same pixels in 20 different files.
+    let files = (0..20).map(|at| (format!("{at}.png"), [file("wide.png"), vec![at]].concat()));
+    // Soft labels at temperature 2.5 of the model's own logits are fitted best by just that.
+    let logits = &answer(&model, &[], &body)["debug"]["colour"][0]["logits"];
+    let rows = files.map(|(name, bytes)| { scratch.write(&name, bytes);
+let row = json!({"state": {"type": "image", "image": name}, "questions": {"q": body["questions"]["colour"]}, "targets": {"q": softmax(logits, 3, 2.5)}}); format!("{row}\n") });
+    let (data, out) =
+        (scratch.write("rows.jsonl", String::from_iter(rows)), scratch.path("calibration.json"));
+    run(&["calibrate", "--model", &model, "--data", &data, "--out", &out, "--always-refit"]);
+    let temperatures = [body, about(json!("text"), json!({}))].map(|body| {
+        answer(&model, &["--calibration", &out], &body)["debug"]["colour"][0]["temperature"].take()
+    });
+    assert_close(&numbers(&json!(temperatures)), &[2.5, 1.0], 1e-3, "image, then text");
 }
 
 #[test]
@@ -134,6 +178,7 @@ fn eval_scores_boxes_by_their_overlap() {
         ]);
         assert_close(&numbers(&got), &[3.0, 1.0, 0.625, 0.5, 2.0 / 3.0], 1e-9, source[0]);
     }
+    assert_eq!(run(&["eval", "--reads", &reads, "--against", &reads])["against_boxes"]["count"], 3);
     assert!(fs::read_to_string(scratch.path("page.html")).unwrap().contains("mean IoU 0.625"));
     assert_fails(
         &mut fulmen(&["train", "--model", &model, "--data", &data, "--out", &scratch.path("out")]),

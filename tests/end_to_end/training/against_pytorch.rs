@@ -1,23 +1,12 @@
 //! Gradients and whole steps, against what `make_training.py` stored.
 
-use std::collections::BTreeMap;
-
 use fulmen_decision::{AttentionMode, Request};
 use fulmen_engine::{Overrides, Package};
-use fulmen_formats::{Matrix, safetensors};
 use fulmen_kernels::{DeviceName, to_vec};
 use fulmen_models::{Parameters, TextModel};
 use fulmen_train::{Example, Pass};
 
 use super::*;
-
-fn stored(file: &str) -> BTreeMap<String, Vec<f32>> {
-    safetensors::open(Path::new(&fixture(file)))
-        .unwrap()
-        .into_iter()
-        .map(|(name, tensor)| (name, Matrix::from(tensor).to_f32()))
-        .collect()
-}
 
 fn sketch(values: &[f32], buckets: usize) -> Vec<f32> {
     let mut sums = vec![0.0; buckets];
@@ -56,8 +45,8 @@ fn the_loss_and_every_gradient_match_pytorch() {
         let package =
             Package::open(&fixture(&format!("{architecture}/adapter")), &Overrides::default()).unwrap();
         let (sketches, whole) = (
-            stored(&format!("training/{architecture}.safetensors")),
-            stored(&format!("{architecture}/adapter/gradients.safetensors")),
+            stored(&fixture(&format!("training/{architecture}.safetensors"))),
+            stored(&fixture(&format!("{architecture}/adapter/gradients.safetensors"))),
         );
         let modes = &[AttentionMode::Causal, AttentionMode::Bidirectional]
             [..1 + usize::from(architecture != "llama")];
@@ -65,11 +54,12 @@ fn the_loss_and_every_gradient_match_pytorch() {
             let (examples, prefix) = (examples(&package, architecture, mode), format!("{method}/{mode}/"));
             let token_ids =
                 Vec::from_iter(examples.iter().flat_map(|example| example.prompt.token_ids.clone()));
-            for (device, recomputes) in [
-                (DeviceName::Cpu, false),
-                (DeviceName::Cpu, true),
-                (DeviceName::CpuPlain, mode == AttentionMode::Causal),
-            ] {
+            let is_causal = mode == AttentionMode::Causal;
+            let on_cpu =
+                [(DeviceName::Cpu, false), (DeviceName::Cpu, true), (DeviceName::CpuPlain, is_causal)];
+            for (device, recomputes) in
+                on_cpu.into_iter().chain(cfg!(feature = "wgpu").then_some((DeviceName::Wgpu, !is_causal)))
+            {
                 let (ops, mut gradients) = (device.open().unwrap(), Parameters::new());
                 let mut model = TextModel::load(&package.checkpoint, &ops);
                 match method {
@@ -87,6 +77,7 @@ fn the_loss_and_every_gradient_match_pytorch() {
                     Pass::new(&examples, &Default::default())
                         .unwrap()
                         .learn(&model, recomputes, &mut gradients)
+                        .unwrap()
                         .0,
                     format!("{architecture} {prefix} {device} {recomputes}"),
                 );
@@ -126,7 +117,7 @@ fn each_method_takes_pytorchs_steps() {
     );
     let flags = "--epochs 4 --learning-rate 1e-4 --weight-decay 20 --clip 0.5 --label-smoothing 0.1 --type-weights choice=3";
     for architecture in ARCHITECTURES {
-        let want = stored(&format!("training/{architecture}.safetensors"));
+        let want = stored(&fixture(&format!("training/{architecture}.safetensors")));
         for (method, start, key) in
             [("lora", "/adapter", "adapter_logits"), ("full", "", "logits"), ("label-rows", "", "logits")]
         {
@@ -139,11 +130,7 @@ fn each_method_takes_pytorchs_steps() {
             );
             let want =
                 Vec::from_iter(want[&format!("{method}/logits")].iter().map(|&logit| f64::from(logit)));
-            let moved = want
-                .iter()
-                .zip(reference_logits(architecture, key))
-                .map(|(new, old)| (new - old).abs())
-                .fold(0.0, f64::max);
+            let moved = largest_gap(&want, &reference_logits(architecture, key));
             assert_close(
                 &logits(&decide(&out, &[])),
                 &want,

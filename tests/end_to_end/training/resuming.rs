@@ -97,7 +97,7 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_takes_up() {
 
     assert_fails(
         &mut command(&scratch, &out, &["--rank", "4"]),
-        &["unfinished run whose train_settings was", "--overwrite"],
+        &["unfinished run whose rank was not set", "--overwrite"],
     );
     let step = events(&format!("{out}.training"), "step").len();
     let name = format!("out.training/step-{step}.safetensors");
@@ -105,5 +105,74 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_takes_up() {
     scratch.write(&name, &tensors[1..]);
     assert_fails(&mut command(&scratch, &out, &[]), &["damaged"]);
     scratch.write(&name, tensors);
-    assert_eq!(result_of(&mut command(&scratch, &out, &[]), "").0["resumed_at"], step);
+    let state = fs::read(scratch.path("out.training/state.json")).unwrap();
+    scratch.edit("out.training/state.json", |state| {
+        drop(state["history"]["events"].as_array_mut().unwrap().remove(1))
+    });
+    assert_fails(&mut command(&scratch, &out, &[]), &["damaged"]);
+    scratch.write("out.training/state.json", state);
+    assert_eq!(result_of(&mut command(&scratch, &out, &["--recompute", "true"]), "").0["resumed_at"], step);
+}
+
+fn killed(command: &mut Command, out: &str) {
+    let mut child = command.spawn().unwrap();
+    wait_for(&mut child, out, 3);
+    child.kill().and_then(|()| child.wait()).unwrap();
+}
+
+#[test]
+fn a_recipe_that_is_killed_in_its_first_stage_goes_on() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", learnable_rows(0..40));
+    let recipe = format!(
+        "model = {:?}\n[data]\ntrain = \"rows.jsonl\"\n[train]\nbatch = 1\ncheckpoint_seconds = 0\n",
+        fixture("qwen3_5")
+    );
+    let arguments = ["run", &scratch.write("recipe.toml", recipe), "--out", &scratch.path("run")];
+    killed(&mut fulmen(&arguments), &scratch.path("run/adapter"));
+    assert!(result_of(&mut fulmen(&arguments), "").1.contains("going on after step"));
+}
+
+#[test]
+fn rows_that_are_cut_another_way_are_another_run() {
+    let scratch = Scratch::new();
+    let (data, out) = (
+        scratch.write("long.jsonl", learnable_rows(0..40).replace("it's", &"a word ".repeat(99))),
+        scratch.path("out"),
+    );
+    let with_context = |context: &str| {
+        let mut command = fulmen(&[
+            "train",
+            "--model",
+            &fixture("qwen3_5"),
+            "--data",
+            &data,
+            "--out",
+            &out,
+            "--context",
+            context,
+        ]);
+        command.args("--selector headtail --batch 1 --checkpoint-seconds 0".split(' '));
+        command
+    };
+    killed(&mut with_context("400"), &out);
+    assert_fails(&mut with_context("420"), &["train_prompts_sha256"]);
+}
+
+#[test]
+fn a_last_step_that_diverges_leaves_no_adapter() {
+    let scratch = Scratch::new();
+    let arguments = [
+        "train",
+        "--model",
+        &fixture("llama"),
+        "--data",
+        &scratch.write("rows.jsonl", learnable_rows(0..2)),
+        "--out",
+        &scratch.path("out"),
+        "--learning-rate",
+        "1e39",
+    ];
+    assert_fails(&mut fulmen(&arguments), &["diverged"]);
+    assert_eq!(scratch.entries().len(), 1);
 }

@@ -23,6 +23,8 @@ pub(super) struct QuestionFile {
     questions: Object,
     /// A column, a list of columns, a template, or an object of templates.
     state: Option<Json>,
+    /// The columns that hold images.
+    images: Vec<String>,
     /// By question id: its `column`, a `map` from that column's values to labels, and the values `left_out`.
     answers: Object,
     /// laya-finetune's instructions are templates too.
@@ -68,7 +70,17 @@ impl QuestionFile {
         let is_bare = ["questions", "answers", "splits"].iter().all(|key| whole.get(key).is_none());
         let questions =
             if is_bare { whole.as_object().cloned() } else { Some(object("questions")?.unwrap_or_default()) };
+        let images = match whole.get("images").filter(|_| !is_bare && whole.get("splits").is_none()) {
+            Some(Json::Array(columns)) => columns.iter().map(Json::as_str).collect(),
+            Some(column) => column.as_str().map(|column| vec![column]),
+            None => Some(Vec::new()),
+        };
         let mut file = Self {
+            images: images
+                .ok_or("\"images\" must be a column's name, or a list of those")?
+                .into_iter()
+                .map(String::from)
+                .collect(),
             sha256: sha256(source),
             questions: questions.ok_or("expected \"questions\", with each question under its id")?,
             state: whole.get("state").filter(|_| !is_bare).cloned(),
@@ -155,6 +167,17 @@ impl QuestionFile {
         Ok((Self::parse(&serde_json::json!({LABEL_COLUMN: {"criteria": criteria}}).to_string())?, names))
     }
 
+    /// Advice, if a row that takes its answers from columns seems to have an image that would not be read.
+    pub fn unread_image(&self, row: &Object) -> Option<String> {
+        let column = row.keys().find(|column| {
+            self.images.is_empty() && folded(column).starts_with("image") && !self.holds_answers(column)
+        })?;
+        let has_columns = ["labels", "targets", "gold", "expected"]
+            .iter()
+            .all(|key| field(row, key).and_then(Json::as_object).is_none());
+        has_columns.then(|| format!("the column {column:?} is not read as an image; if it holds some, name it under \"images\" in a file of --questions"))
+    }
+
     /// Whether a table with these columns needs no such file.
     pub fn is_needless_for(columns: &[String]) -> bool {
         let has = |name: &str| columns.iter().any(|column| folded(column) == name);
@@ -222,7 +245,24 @@ impl QuestionFile {
             ("labels", Json::Object(labels)),
             ("targets", Json::Object(targets)),
         ];
-        Ok(own.chain(made).map(|(key, value)| (key.to_owned(), value)).collect())
+        Ok(own
+            .chain(made)
+            .chain(self.images_in(cells)?)
+            .map(|(key, value)| (key.to_owned(), value))
+            .collect())
+    }
+
+    /// A row's `images`, if this file names their columns. An empty cell is no image.
+    fn images_in(&self, cells: &Object) -> Result<Option<(&'static str, Json)>, String> {
+        let mut images = Vec::new();
+        for column in &self.images {
+            match unpacked(cell(cells, column)?.clone()) {
+                Json::Null => {}
+                Json::Array(several) => images.extend(several),
+                one => images.push(one),
+            }
+        }
+        Ok((!images.is_empty()).then_some(("images", Json::Array(images))))
     }
 
     /// Gives a row that has its own labels the questions, and its record if this file says what that is.
@@ -231,6 +271,7 @@ impl QuestionFile {
             row.insert("state".into(), self.record(row, row)?);
         }
         row.insert("questions".into(), Json::Object(self.questions.clone()));
+        row.extend(self.images_in(row)?.map(|(key, images)| (key.into(), images)));
         Ok(())
     }
 
@@ -289,11 +330,16 @@ impl QuestionFile {
         let entries: Result<Object, String> = match &self.state {
             None => {
                 let mut others = cells.keys().filter(|column| {
-                    !self.holds_answers(column) && !ROW_COLUMNS.contains(&folded(column).as_str())
+                    self.images.iter().all(|image| folded(image) != folded(column))
+                        && !self.holds_answers(column)
+                        && !ROW_COLUMNS.contains(&folded(column).as_str())
                 });
                 let only = others.next().filter(|_| others.next().is_none()).map(|column| &cells[column]);
                 // With several columns, any could give the answer away.
                 let found = field(row, "state").or(field(cells, "text")).or(only);
+                if found.is_none_or(|found| *found == Json::Null) && self.images_in(cells)?.is_some() {
+                    return Ok(Json::String(String::new()));
+                }
                 return filled(found.ok_or("no column is called state or text; name the record's columns under \"state\" in the questions' file")?);
             }
             Some(Json::Array(columns)) => columns

@@ -71,6 +71,10 @@ impl<T: Send> RowFile<T> {
             }
         }
 
+        let unread =
+            shared.as_ref().filter(|_| !is_whole(&first)).and_then(|shared| shared.unread_image(&first));
+        notices.extend(unread.map(|advice| format!("{}: {advice}", path.display())));
+
         let stem = path.file_name().unwrap_or_default().to_string_lossy();
         let tier = stem.split(|c: char| !c.is_alphabetic()).find_map(Tier::named);
         let convert = |line: usize, fields: Object, is_table: bool| {

@@ -64,6 +64,15 @@ pub(super) fn is_image(value: &Json) -> bool {
     }
 }
 
+fn holds_inline_image(value: &Json) -> bool {
+    match value {
+        Json::String(text) => is_inline_image(text),
+        Json::Array(items) => items.iter().any(holds_inline_image),
+        Json::Object(entries) => entries.values().any(holds_inline_image),
+        _ => false,
+    }
+}
+
 /// The images found so far.
 pub(super) struct Gathering<'a> {
     pub attachments: Attachments<'a>,
@@ -141,9 +150,22 @@ impl Found {
                     Json::String(name).excerpt()
                 )));
             }
-            gathering.add(|_| Image::from_bytes(bytes))?;
+            gathering.add(|_| {
+                Image::from_bytes(bytes)
+                    .map_err(|reason| format!("the part {}: {reason}", Json::String(name).excerpt()))
+            })?;
         }
         FIELDS[1..].iter().try_for_each(|field| gathering.add_field(body.get(field)))?;
+        // Read as text, it would give a confident wrong answer.
+        if let Some((id, _)) =
+            questions.as_object().into_iter().flatten().find(|(_, question)| holds_inline_image(question))
+        {
+            return Err(RequestError::Question {
+                id: id.clone(),
+                reason: "it holds an image; put that in the record or in \"images\", or refer to an asset"
+                    .into(),
+            });
+        }
         let state = gathering.without_images(resolved.as_ref().unwrap_or(state))?;
         Ok(Self { images: gathering.images, state, questions })
     }

@@ -136,8 +136,9 @@ impl ProfileChoice {
                 (name, text::read(Path::new(name)).map_err(|error| error.to_string())?)
             }
             None => {
-                let known = BUILT_IN.map(|(names, _)| names[0]).join(", ");
-                return Err(format!("{name} is not a file or a built-in profile ({known})"));
+                let known = BUILT_IN.map(|(names, _)| names[0]);
+                let (meant, known) = (fulmen_formats::did_you_mean(name, known), known.join(", "));
+                return Err(format!("{name} is not a file or a built-in profile{meant}; those are {known}"));
             }
         };
         let invalid = |reason: String| format!("profile {name}: {reason}");

@@ -188,7 +188,7 @@ impl Destination {
             applied.files.push(edit.path().display().to_string());
             staged.push(edit.stage()?);
         }
-        staged.into_iter().try_for_each(StagedFile::commit)?;
+        StagedFile::commit_all(staged)?;
         Ok(applied)
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use fulmen_calibrate::{Reading, mean_change};
 use fulmen_data::{Dataset, Read};
 use fulmen_decision::{AttentionMode, Prompt};
-use fulmen_engine::{Engine, EngineError, ImageEncoder, Package, Progress};
+use fulmen_engine::{EngineError, ImageEncoder, Package, Progress};
 use fulmen_formats::manifest::{Candidate, GroupChoice, Search};
 use fulmen_formats::{Encoding, Importance};
 use fulmen_kernels::Ops;
@@ -80,7 +80,7 @@ impl<'a> Yardstick<'a> {
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
         let model =
             self.package.load_with(self.ops, &self.package.convert(assignment, self.importance, || ())?);
-        Engine::new(model, self.encoder.clone(), self.package.prompter.opening().to_vec()).read_rows(
+        self.package.engine_of(model, self.encoder.clone()).read_rows(
             &self.rows.rows,
             &self.prompts,
             AttentionMode::Causal,

@@ -12,14 +12,14 @@ use super::{Packed, RUN};
 const RUNS: usize = VALUES / RUN;
 
 // The points and their levels are ggml's; see NOTICE.
-static IQ3_XXS: Codebook<4, 256> = Codebook::new(
+pub static IQ3_XXS: Codebook<4, 256> = Codebook::new(
     include_bytes!("codebooks/iq3_xxs.txt"),
     &[4., 12., 20., 28., 36., 44., 52., 62.],
     [62.0, 30.0],
 );
-static IQ3_S: Codebook<4, 512> =
+pub static IQ3_S: Codebook<4, 512> =
     Codebook::new(include_bytes!("codebooks/iq3_s.txt"), &[1., 3., 5., 7., 9., 11., 13., 15.], [15.0, 7.5]);
-static IQ2_S: Codebook<8, 1024> =
+pub static IQ2_S: Codebook<8, 1024> =
     Codebook::new(include_bytes!("codebooks/iq2_s.txt"), &[8., 25., 43.], [52.0, 23.0]);
 
 /// The magnitudes, and a byte for each eight values whose bits mark the negative ones.

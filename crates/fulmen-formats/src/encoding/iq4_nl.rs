@@ -6,7 +6,7 @@ use super::bits::{Half, Nibbles};
 use super::fit::{Group, Levels, Line, weights};
 use super::{Packed, RUN};
 
-const LEVELS: [f32; 16] =
+pub const LEVELS: [f32; 16] =
     [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
 
 struct Uneven;

@@ -46,7 +46,7 @@ const RUN: usize = 32;
 const VALUES_PER_TASK: usize = 4096;
 
 /// The storage format of a tensor.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 #[allow(non_camel_case_types, reason = "these are the names that users know")]
 pub enum Encoding {
     /// IEEE single precision.
@@ -114,6 +114,22 @@ impl Encoding {
         Self::IQ3_XXS,
         Self::IQ2_S,
     ];
+
+    /// The numbers that its codes stand for, if it looks them up: levels, or a codebook's points one after another.
+    pub fn table(self) -> Vec<f32> {
+        match self {
+            Self::F8_E4M3 => {
+                let mut values = vec![0.0; 256];
+                self.decode(&Vec::from_iter(0..=u8::MAX), 0, &mut values);
+                values
+            }
+            Self::IQ4_NL => iq4_nl::LEVELS.into(),
+            Self::IQ3_S => i_quants::IQ3_S.points.concat(),
+            Self::IQ3_XXS => i_quants::IQ3_XXS.points.concat(),
+            Self::IQ2_S => i_quants::IQ2_S.points.concat(),
+            _ => Vec::new(),
+        }
+    }
 
     /// How many values a block holds. A row's length must be a multiple of it.
     pub fn block_values(self) -> usize {

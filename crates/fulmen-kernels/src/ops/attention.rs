@@ -23,11 +23,17 @@ pub(crate) struct QueryBlock {
     /// For each query, the part of [`keys`](Self::keys) that it sees.
     pub visible: Vec<Range<usize>>,
     /// A branch's blocks share one list, or a mask would grow with the square of the length.
-    branch_keys: Arc<[usize]>,
-    span: Range<usize>,
+    pub branch_keys: Arc<[usize]>,
+    /// This block's part of that list.
+    pub span: Range<usize>,
 }
 
 impl QueryBlock {
+    #[cfg(feature = "gpu")]
+    pub fn shares_keys(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.branch_keys, &other.branch_keys)
+    }
+
     /// Rows of the key tensor, in sequence order.
     pub fn keys(&self) -> &[usize] {
         &self.branch_keys[self.span.clone()]
@@ -36,7 +42,11 @@ impl QueryBlock {
 
 /// Which keys each query sees. Layers of one kind share it.
 #[derive(Clone, Debug)]
-pub struct Mask(Arc<[QueryBlock]>);
+pub struct Mask {
+    blocks: Arc<[QueryBlock]>,
+    #[cfg(feature = "gpu")]
+    tiles: Option<Arc<crate::gpu::Tiles>>,
+}
 
 impl Ops {
     /// The one-way mask for the tokens at `query_rows`, which ascend. Each sees itself and what precedes
@@ -99,7 +109,12 @@ impl Ops {
                 next += rows.len();
             }
         }
-        Mask(blocks.into())
+        let blocks = Arc::<[QueryBlock]>::from(blocks);
+        Mask {
+            #[cfg(feature = "gpu")]
+            tiles: self.is_gpu.then(|| crate::gpu::Tiles::new(blocks.clone(), &self.device).into()),
+            blocks,
+        }
     }
 
     /// `softmax(scale · query · keyᵀ) · value`, where consecutive query heads share a key head.
@@ -117,9 +132,15 @@ impl Ops {
         let _timer = self.time(Op::Attention);
         if let Some(isa) = self.tuned {
             return cpu::apply(
-                cpu::Attention { isa, blocks: mask.0.clone(), head_dim, scale },
+                cpu::Attention { isa, blocks: mask.blocks.clone(), head_dim, scale },
                 [query, key, value],
             );
+        }
+        #[cfg(feature = "gpu")]
+        if let Some(tiles) = &mask.tiles
+            && head_dim <= crate::gpu::Tiles::MAX_HEAD_DIM
+        {
+            return crate::gpu::attention([query, key, value], head_dim, scale, tiles.clone());
         }
         let (heads, kv_heads) = (query.dims()[1] / head_dim, key.dims()[1] / head_dim);
         let group = heads / kv_heads;
@@ -142,6 +163,6 @@ impl Ops {
             let mixed = weights.reshape([kv_heads, group * queries, keys]).matmul(by_head(&value));
             mixed.reshape([heads, queries, head_dim]).swap_dims(0, 1).reshape([queries, heads * head_dim])
         };
-        Tensor::cat(mask.0.iter().map(attend).collect(), 0)
+        Tensor::cat(mask.blocks.iter().map(attend).collect(), 0)
     }
 }

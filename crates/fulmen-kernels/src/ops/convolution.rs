@@ -43,6 +43,10 @@ impl Ops {
                 cpu::ConvSilu { isa, history: cpu::HostTensor::new(history), windows },
                 [input, taps.clone()],
             ),
+            #[cfg(feature = "gpu")]
+            None if self.is_gpu && !input.is_autodiff() && !taps.is_autodiff() => {
+                crate::gpu::conv_silu(input, taps, history, &windows)
+            }
             None => {
                 let under_taps = self.select(Tensor::cat(vec![history, input], 0), &windows).reshape([
                     tree.rows(),

@@ -42,6 +42,10 @@ impl Ops {
             return cpu::delta_rule(isa, inputs, state, tree);
         }
         let DeltaInputs { query, key, value, log_decay, beta } = &inputs;
+        #[cfg(feature = "gpu")]
+        if self.is_gpu && key_dim <= crate::gpu::MAX_KEY_DIM {
+            return crate::gpu::delta_rule(inputs, state, tree);
+        }
 
         // Everything becomes [value_heads, tokens, _].
         let by_head = |rows: &Tensor<2>, count: usize| {

@@ -5,7 +5,7 @@ use crate::timings::Op;
 use crate::{Ops, cpu};
 
 /// The function applied to a gate.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Activation {
     /// `x · sigmoid(x)`
     Silu,
@@ -28,6 +28,10 @@ impl Ops {
         if let Some(isa) = self.tuned {
             return cpu::apply(cpu::Gated { isa, activation }, [gate, value]);
         }
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            return crate::gpu::gated(activation, gate, Some(value));
+        }
         self.activate(activation, gate) * value
     }
 
@@ -36,6 +40,10 @@ impl Ops {
         let _timer = self.time(Op::Gated);
         if let Some(isa) = self.tuned {
             return cpu::apply(cpu::Gated { isa, activation }, [gate]);
+        }
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            return crate::gpu::gated(activation, gate, None);
         }
         match activation {
             Activation::Silu => silu(gate),

@@ -1,5 +1,5 @@
 use burn::tensor::{DType, Tensor};
-use fulmen_formats::{Encoding, Matrix};
+use fulmen_formats::Matrix;
 
 use crate::timings::Op;
 use crate::{Ops, cpu};
@@ -9,7 +9,10 @@ use crate::{Ops, cpu};
 pub enum Weight {
     /// As the file holds it; the tuned kernel decodes a slab at a time.
     Packed(Matrix),
-    /// On the device, in the narrowest float type that is exact.
+    /// The same on a GPU.
+    #[cfg(feature = "gpu")]
+    OnGpu(Box<crate::gpu::PackedWeight>),
+    /// In `f32`.
     Dense(Box<Tensor<2>>),
 }
 
@@ -30,12 +33,11 @@ impl Ops {
         if self.tuned.is_some() {
             return Weight::Packed(matrix);
         }
-        let dense = self.tensor(matrix.to_f32(), matrix.dims());
-        Weight::Dense(Box::new(match matrix.stored().encoding() {
-            Encoding::BF16 if self.device.supports_dtype(DType::BF16) => dense.cast(DType::BF16),
-            Encoding::F16 if self.device.supports_dtype(DType::F16) => dense.cast(DType::F16),
-            _ => dense,
-        }))
+        #[cfg(feature = "gpu")]
+        if self.is_gpu && crate::gpu::PackedWeight::can_hold(&matrix) {
+            return Weight::OnGpu(crate::gpu::PackedWeight::new(&matrix, self.half, &self.device).into());
+        }
+        Weight::Dense(self.tensor(matrix.to_f32(), matrix.dims()).into())
     }
 
     /// `input · weightᵀ`, for an `[outputs, inputs]` weight that may need a gradient.
@@ -43,8 +45,22 @@ impl Ops {
         let _timer = self.time(Op::Linear);
         match self.tuned {
             Some(isa) => cpu::apply(cpu::TrainedLinear(isa), [input, weight]),
-            None => input.matmul(weight.transpose()),
+            None => self.product(input, weight, self.half),
         }
+    }
+
+    /// `input · weightᵀ` in `f32`, whatever the linear layers are multiplied in.
+    pub fn exact_product(&self, input: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+        self.product(input, weight, None)
+    }
+
+    #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+    fn product(&self, input: Tensor<2>, weight: Tensor<2>, half: Option<DType>) -> Tensor<2> {
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            return crate::gpu::trained_linear(input, weight, half);
+        }
+        input.matmul(weight.transpose())
     }
 
     /// `input · weightᵀ`, plus the side path.
@@ -53,7 +69,7 @@ impl Ops {
     /// - `input`: `[tokens, inputs]`; returns `[tokens, outputs]`
     pub fn linear(&self, input: Tensor<2>, weight: &Weight, side: Option<LowRank>) -> Tensor<2> {
         let _timer = self.time(Op::Linear);
-        match weight {
+        let output = match weight {
             Weight::Packed(matrix) => {
                 let isa = self.tuned.expect("only the tuned ops pack weights");
                 let is_rounded = self.rounds(matrix.stored().encoding());
@@ -61,21 +77,21 @@ impl Ops {
                     timings.count(input.dims()[0] * matrix.dims()[0] * matrix.dims()[1], is_rounded)
                 });
                 let base = cpu::Linear { isa, weight: matrix.clone(), is_rounded };
-                match side {
+                return match side {
                     None => cpu::apply(base, [input]),
                     Some(LowRank { down, up, scale }) => {
                         cpu::apply(cpu::LoraLinear { base, scale }, [input, down, up])
                     }
-                }
+                };
             }
-            Weight::Dense(dense) => {
-                let output = input.clone().matmul(Tensor::clone(dense).cast(DType::F32).transpose());
-                match side {
-                    None => output,
-                    Some(LowRank { down, up, scale }) => {
-                        output + (input.matmul(down.transpose()) * scale).matmul(up.transpose())
-                    }
-                }
+            #[cfg(feature = "gpu")]
+            Weight::OnGpu(packed) => packed.multiply(input.clone()),
+            Weight::Dense(dense) => self.exact_product(input.clone(), Tensor::clone(dense)),
+        };
+        match side {
+            None => output,
+            Some(LowRank { down, up, scale }) => {
+                output + self.product(self.product(input, down, self.half) * scale, up, self.half)
             }
         }
     }

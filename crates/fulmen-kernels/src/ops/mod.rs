@@ -1,18 +1,17 @@
 //! Each op's signature, its plain Burn version, and the choice between that and the tuned one.
 
 mod attention;
+mod collective;
 mod convolution;
 mod delta_rule;
 mod gated;
 mod linear;
 mod norm;
 mod rotary;
-#[cfg(test)]
-mod tests;
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use fulmen_formats::Encoding;
 
 pub use attention::Mask;
@@ -22,8 +21,8 @@ pub use gated::Activation;
 pub use linear::{LowRank, Weight};
 pub use rotary::Rotation;
 
-use crate::Isa;
 use crate::timings::{Op, Timer, Timings};
+use crate::{DeviceError, Isa};
 
 /// A device, and which version of the ops runs on it.
 #[derive(Clone, Debug)]
@@ -31,13 +30,79 @@ pub struct Ops {
     device: Device,
     tuned: Option<Isa>,
     rounds: bool,
+    is_gpu: bool,
+    /// What a GPU multiplies matrices in, if not `f32`.
+    half: Option<DType>,
+    /// The ops of each layer, if a model is spread over devices.
+    layers: Option<Arc<[Ops]>>,
     timings: Option<Arc<Timings>>,
 }
 
 impl Ops {
     /// The plain Burn ops on any device.
     pub fn plain(device: Device) -> Self {
-        Self { device, tuned: None, rounds: false, timings: None }
+        Self { device, tuned: None, rounds: false, is_gpu: false, half: None, layers: None, timings: None }
+    }
+
+    /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `half` if that is given.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn gpu(device: Device, half: Option<DType>) -> Self {
+        Self { is_gpu: true, half, ..Self::plain(device) }
+    }
+
+    /// These ops for a model's embedding and head, and `layers[n]` for its layer `n`.
+    pub fn spread(&self, layers: impl IntoIterator<Item = Self>) -> Self {
+        Self { layers: Some(layers.into_iter().collect()), ..self.clone() }
+    }
+
+    /// Whether a model's layers are on several devices.
+    pub fn is_spread(&self) -> bool {
+        self.layers.is_some()
+    }
+
+    /// The ops of one layer.
+    pub fn of_layer(&self, index: usize) -> &Self {
+        self.layers.as_ref().map_or(self, |layers| &layers[index])
+    }
+
+    /// Whether tensors pass between these ops and those as they are.
+    pub fn shares_device(&self, other: &Self) -> bool {
+        self.device == other.device
+    }
+
+    /// The tensor on this device, which costs nothing if it is there.
+    pub fn hold<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        if tensor.device().without_autodiff() == self.device {
+            tensor
+        } else {
+            tensor.to_device(&self.device)
+        }
+    }
+
+    /// Whether the linear layers are multiplied in 16-bit floats, on padded numbers of tokens.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.half.is_some()
+    }
+
+    /// Gives the memory that no tensor holds back to a GPU's driver, and forgets the failures that have not been read.
+    pub fn release_memory(&self) {
+        for device in self.gpus() {
+            _ = device.sync();
+            device.memory_cleanup();
+        }
+    }
+
+    /// Compiles and tunes the tensor cores' products with every matrix so far, for every number of tokens.
+    pub fn tune_products(&self) {
+        #[cfg(feature = "gpu")]
+        self.gpus().into_iter().for_each(crate::gpu::tune_all);
+    }
+
+    fn gpus(&self) -> Vec<&Device> {
+        let all = [self].into_iter().chain(self.layers.iter().flat_map(|layers| layers.iter()));
+        let mut devices = Vec::from_iter(all.filter(|ops| ops.is_gpu).map(|ops| &ops.device));
+        devices.dedup();
+        devices
     }
 
     /// The tuned CPU kernels, in `f32` throughout.
@@ -71,7 +136,16 @@ impl Ops {
 
     /// The name of the kernels in use.
     pub fn kernels(&self) -> &'static str {
-        self.tuned.map_or("plain", Isa::name)
+        let on_gpu = if self.uses_tensor_cores() { "cubecl-bf16" } else { "cubecl" };
+        self.tuned.map_or(if self.is_gpu { on_gpu } else { "plain" }, Isa::name)
+    }
+
+    /// The maker's name for a GPU.
+    pub fn gpu_name(&self) -> Option<String> {
+        #[cfg(feature = "gpu")]
+        return self.is_gpu.then(|| crate::gpu::runtime::model_name(&self.device));
+        #[cfg(not(feature = "gpu"))]
+        None
     }
 
     /// A tensor on this device, from values in row-major order.
@@ -86,13 +160,23 @@ impl Ops {
         tensor.select(0, Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device))
     }
 
-    /// The same ops without rounding, as training needs them.
+    /// The same ops without rounding to integers, as training needs them.
     pub fn exact(&self) -> Self {
-        Self { rounds: false, ..self.clone() }
+        let layers = self.layers.as_ref().map(|layers| layers.iter().map(Self::exact).collect());
+        Self { rounds: false, layers, ..self.clone() }
     }
 }
 
-/// A tensor's values in row-major order, read back from its device.
+/// A tensor's values in row-major order, read back from its device. A GPU reports only now what failed on the way to them.
+pub fn read_back<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
+    Ok(tensor
+        .try_into_data()
+        .map_err(|error| DeviceError::of_failure(&error.to_string()))?
+        .iter::<f32>()
+        .collect())
+}
+
+/// As [`read_back`], for a tensor that is known to be there.
 pub fn to_vec<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    tensor.into_data().iter::<f32>().collect()
+    read_back(tensor).expect("its values were computed")
 }

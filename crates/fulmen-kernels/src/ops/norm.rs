@@ -17,6 +17,10 @@ impl Ops {
                 false => cpu::apply(norm, [input]),
             };
         }
+        #[cfg(feature = "gpu")]
+        if self.is_gpu && !gain.is_autodiff() {
+            return crate::gpu::rms_norm(input, gain, epsilon);
+        }
         let ([tokens, width], [run]) = (input.dims(), gain.dims());
         let runs = input.reshape([tokens * width / run, run]);
         let root_mean_square = (runs.clone().square().mean_dim(1) + epsilon).sqrt();

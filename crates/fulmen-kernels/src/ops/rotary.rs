@@ -21,6 +21,10 @@ impl Ops {
     /// - `input`: `[tokens, heads × head_dim]`; returns the same
     pub fn rotary(&self, input: Tensor<2>, head_dim: usize, rotation: &Rotation) -> Tensor<2> {
         let _timer = self.time(Op::Rotary);
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            return crate::gpu::rotary(input, head_dim, rotation);
+        }
         let Rotation { cos, sin, partner_offset } = rotation.clone();
         if let Some(isa) = self.tuned {
             let (cos, sin) = (cpu::HostTensor::new(cos), cpu::HostTensor::new(sin));

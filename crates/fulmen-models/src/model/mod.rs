@@ -29,6 +29,14 @@ enum Layer {
 }
 
 impl Layer {
+    fn linears(&mut self) -> Vec<&mut Linear> {
+        match self {
+            Self::Qwen3_5(layer) => layer.linears(),
+            Self::Gemma4(layer) => layer.linears(),
+            Self::Llama(layer) => layer.linears(),
+        }
+    }
+
     fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         match self {
             Self::Qwen3_5(layer) => layer.forward(hidden, pass),
@@ -63,9 +71,9 @@ impl TextModel {
 
     fn build(checkpoint: &Checkpoint, ops: &Ops, trained: Option<&RefCell<Names>>) -> Self {
         let config = checkpoint.config();
-        let loader = |prefix: String| Loader { checkpoint, ops, prefix, trained };
+        let loader = |prefix: String, ops| Loader { checkpoint, ops, prefix, trained };
         let layers = config.layers.iter().enumerate().map(|(index, mixer)| {
-            let loader = loader(format!("layers.{index}."));
+            let loader = loader(format!("layers.{index}."), ops.of_layer(index));
             match (config.architecture, mixer) {
                 (Architecture::Gemma4, Mixer::Attention(config)) => {
                     Layer::Gemma4(GemmaLayer::load(&loader, config))
@@ -86,7 +94,7 @@ impl TextModel {
                 1.0
             },
             layers: layers.collect(),
-            norm: loader(String::new()).norm("norm"),
+            norm: loader(String::new(), ops).norm("norm"),
             lm_head: (!config.tie_word_embeddings).then(|| Table::new(checkpoint.matrix(HEAD))),
             softcap: config.final_logit_softcapping,
             ops: ops.clone(),
@@ -101,19 +109,18 @@ impl TextModel {
 
     /// Every linear layer, in a fixed order.
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.layers.iter_mut().flat_map(|layer| match layer {
-            Layer::Qwen3_5(layer) => layer.linears(),
-            Layer::Gemma4(layer) => layer.linears(),
-            Layer::Llama(layer) => layer.linears(),
-        })
+        self.layers.iter_mut().flat_map(Layer::linears)
     }
 
     /// Adds the adapter's side paths, which must have been checked against this model's checkpoint. The head's is never trained.
     pub fn attach(&mut self, adapter: &Adapter, trainable: bool) {
-        let (ops, scale, mut names) = (self.ops.clone(), adapter.config.scale(), Vec::new());
-        for linear in self.linears() {
+        let (scale, mut names, layers) =
+            (adapter.config.scale(), Vec::new(), self.layers.iter_mut().enumerate());
+        for (index, linear) in
+            layers.flat_map(|(index, layer)| layer.linears().into_iter().map(move |linear| (index, linear)))
+        {
             if let Some(pair) = adapter.pair(linear.name()) {
-                linear.attach(pair, scale, &ops, trainable);
+                linear.attach(pair, scale, self.ops.of_layer(index), trainable);
                 let halves = linear.lora_parameters().into_iter().flatten().zip(["lora_A", "lora_B"]);
                 names.extend(
                     halves
@@ -153,12 +160,12 @@ impl TextModel {
                 pass.narrow_to(input.outputs);
             }
             pass.carried = input.carried.map(|carried| &carried.0[index]);
-            hidden = layer.forward(hidden, &mut pass);
+            hidden = layer.forward(pass.enter(self.ops.of_layer(index), hidden), &mut pass);
             if let Some(state) = &mut state {
                 state.0.extend(pass.state.take());
             }
         }
-        self.norm.forward(hidden, &self.ops)
+        self.norm.forward(self.ops.hold(hidden), &self.ops)
     }
 
     /// The logits of the given tokens alone, after any soft cap.
@@ -166,7 +173,7 @@ impl TextModel {
     /// # Shapes
     /// - `hidden`: `[outputs, hidden]`; returns `[outputs, token_ids.len()]`
     pub fn logits(&self, hidden: Tensor<2>, token_ids: &[u32]) -> Tensor<2> {
-        self.capped(hidden.matmul(self.head().rows(token_ids, &self.ops).transpose()))
+        self.capped(self.ops.exact_product(hidden, self.head().rows(token_ids, &self.ops)))
     }
 
     /// The same for every token of the vocabulary.

@@ -32,7 +32,14 @@ impl<V: Visit> ModuleVisitor for Trainable<'_, V> {
 impl ModuleMapper for Trainable<'_, &Parameters> {
     fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let Some(name) = self.0.get(&parameter.id) else { return parameter };
-        parameter.map(|old| self.1[name].clone().reshape(old.dims()).autodiff().require_grad())
+        parameter.map(|old| {
+            self.1[name]
+                .clone()
+                .to_device(&old.device().without_autodiff())
+                .reshape(old.dims())
+                .autodiff()
+                .require_grad()
+        })
     }
 }
 
@@ -143,7 +150,7 @@ impl TextModel {
     }
 
     /// Adds the gradients of a `loss` of the final hidden states to `sums`. It keeps only each layer's input, and runs
-    /// each layer again on the way back.
+    /// each layer again on the way back. No graph then spans two devices.
     pub fn add_gradients_by_layer(
         &self,
         input: Input,
@@ -151,7 +158,7 @@ impl TextModel {
         sums: &mut Parameters,
     ) {
         let through = |layers: &[Layer], index: usize, hidden: Tensor<2>| {
-            let mut pass = LayerPass::new(&self.ops, &input);
+            let mut pass = LayerPass::new(self.ops.of_layer(index), &input);
             if index + 1 == layers.len() {
                 pass.narrow_to(input.outputs);
             }
@@ -160,8 +167,10 @@ impl TextModel {
         };
         let (frozen, mut hiddens) = (self.layers.valid(), vec![input.embeddings.clone().without_autodiff()]);
         for index in 0..frozen.len() {
+            hiddens[index] = self.ops.of_layer(index).hold(hiddens[index].clone());
             hiddens.push(through(&frozen, index, hiddens[index].clone()));
         }
+        hiddens[frozen.len()] = self.ops.hold(hiddens[frozen.len()].clone());
         let mut next_leaf =
             || hiddens.pop().expect("one for each layer, and one more").autodiff().require_grad();
         let mut back = |loss: Tensor<1>, leaf: Tensor<2>| {
@@ -173,11 +182,11 @@ impl TextModel {
         let last = next_leaf();
         let mut upstream = back(loss(self.norm.forward(last.clone(), &self.ops)), last);
         for index in (0..frozen.len()).rev() {
-            let leaf = next_leaf();
-            upstream = back((through(&self.layers, index, leaf.clone()) * upstream).sum(), leaf);
+            let (leaf, pull) = (next_leaf(), self.ops.of_layer(index).hold(upstream));
+            upstream = back((through(&self.layers, index, leaf.clone()) * pull).sum(), leaf);
         }
         if input.embeddings.is_autodiff() {
-            self.add_gradients((input.embeddings * upstream).sum(), sums);
+            self.add_gradients((input.embeddings * self.ops.hold(upstream)).sum(), sums);
         }
     }
 }

@@ -45,6 +45,11 @@ fn refuse(path: &Path, faults: Vec<TensorFault>) -> Result<(), ModelError> {
 }
 
 impl VisionWeights {
+    /// The size of all its tensors.
+    pub fn byte_len(&self) -> usize {
+        self.tensors.values().map(Matrix::byte_len).sum()
+    }
+
     /// The tower of a checkpoint folder, if it has one, with the adapter's changes to it.
     pub fn of_checkpoint(
         checkpoint: &Checkpoint,

@@ -1,6 +1,7 @@
 //! The routes, and the OpenAPI document that is derived from their handlers.
 
 mod decisions;
+pub mod playground;
 mod status;
 mod systemone;
 
@@ -43,6 +44,7 @@ pub fn router(app: Arc<App>) -> Router {
     document.security = Some(vec![SecurityRequirement::default(), SecurityRequirement::new("key", [""; 0])]);
     router
         .route("/openapi.json", get(|| async { Json(document) }))
+        .merge(playground::router())
         .method_not_allowed_fallback(|| async { ServeError::WrongMethod })
         .fallback(|| async { (StatusCode::NOT_FOUND, Json(json!({"error": "not found"}))) })
         .layer(middleware::from_fn_with_state(app.clone(), access::guard))

@@ -107,6 +107,8 @@ fn describe(model: &Model) -> Value {
 let file = package.vision.as_ref().and_then(|tower| Some(tower.file.as_ref()?.file_name()?.to_string_lossy()));
 json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "tokens": sizing.tokens(), "temperature": in_force(mode).image, "mmproj": file})
 });
+    let cached =
+        |part: usize| decider.engines.iter().map(|engine| engine.cached_records()[part]).sum::<usize>();
     json!({
         "ok": true,
         "model": model.name(),
@@ -114,7 +116,7 @@ json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "token
         "architecture": package.checkpoint.config().architecture.to_string(),
         "weights": package.precision().map(|precision| precision.to_string()),
         "made_from": package.decision.made_from,
-        "contract": {"name": contract.name, "confirmed": contract.confirmed, "sha256": contract.sha256()},
+        "contract": {"name": contract.name, "confirmed": contract.confirmed, "sha256": contract.sha256(), "probability_floor": contract.probability_floor},
         "attention_mode": mode,
         "modes": decider.modes(),
         "calibrated": calibration.is_some(),
@@ -126,7 +128,9 @@ json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "token
         "boxes": package.finds_boxes(),
         "profile": {"name": package.profile.name, "overrides": Map::from_iter(overrides)},
         "settings": settings,
-        "cache": Map::from_iter(["records", "bytes"].map(String::from).into_iter().zip(decider.engine.cached_records().map(Value::from))),
+        "cache": {"records": cached(0), "bytes": cached(1)},
+        "kernels": decider.engines[0].ops().kernels(),
+        "replicas": decider.engines.len(),
         "self_checks_passed": model.checks_passed,
         "notices": package.notices_for_answers(calibration.is_some()),
 

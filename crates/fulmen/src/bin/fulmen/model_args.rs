@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
-use fulmen_engine::{Overrides, Package};
-use fulmen_kernels::{DeviceName, Ops};
+use fulmen_engine::{Devices, Overrides, Package};
+use fulmen_kernels::DeviceName;
 use fulmen_models::Precision;
 
 use crate::output::notice;
@@ -52,15 +52,29 @@ impl OverrideArgs {
 }
 
 #[derive(Clone, clap::Args)]
-pub struct DeviceArg {
-    /// cpu, cpu-exact, cpu-plain, cuda, cuda:N or wgpu [default: the best one present]
+pub struct DeviceArgs {
+    /// cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu; several, with commas, share the work [default: the best one present]
+    #[arg(long, value_delimiter = ',')]
+    device: Vec<DeviceName>,
+    /// Spread one copy of the model over the devices, even if each could hold its own
     #[arg(long)]
-    pub device: Option<DeviceName>,
+    spread: bool,
+    /// Plan for at most this much memory on each device, such as 40GB [default: what a GPU has free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    device_memory: Option<u64>,
 }
 
-impl DeviceArg {
-    pub fn open(&self) -> Result<Ops> {
-        Ok(self.device.unwrap_or_else(DeviceName::best).open()?)
+pub fn size(text: &str) -> Result<u64> {
+    fulmen_formats::text::parse_size(text)
+        .map(|(bytes, _)| bytes)
+        .context("write a size such as 80GB or 23.5GiB")
+}
+
+impl DeviceArgs {
+    pub fn open(&self) -> Result<Devices> {
+        let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
+        devices.notice.iter().for_each(notice);
+        Ok(devices)
     }
 }
 
@@ -88,7 +102,7 @@ pub struct AnsweringArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
-    pub device: DeviceArg,
+    pub device: DeviceArgs,
     /// A score's confidence: top (probability) or spread [default: spread for a GGUF with decision keys, else top]
     #[arg(long, value_name = "FORMULA")]
     score_confidence: Option<ScoreConfidence>,

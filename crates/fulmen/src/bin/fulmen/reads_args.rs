@@ -8,12 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use fulmen_client::{Endpoint, Job};
 use fulmen_data::{Dataset, Reads, ReadsOptions, Shard, TrainedOn};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice, QuestionType};
-use fulmen_engine::{Decider, Progress};
+use fulmen_engine::Progress;
 use fulmen_export::Destination;
 use fulmen_formats::has_format;
 use fulmen_formats::stored::Stored;
 
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs, WeightsArg};
+use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
 use crate::output::notice;
 use crate::profile_args::{attention_mode, give_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
@@ -52,7 +52,7 @@ pub struct ReadsArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
-    device: DeviceArg,
+    device: DeviceArgs,
     #[command(flatten)]
     calling: EndpointArgs,
 }
@@ -159,7 +159,7 @@ impl ReadsArgs {
                 Endpoint::new(url, self.calling.options())?.read(job, |count| progress.advance(count))?
             );
         }
-        let (ops, mut profile) = (self.device.open()?, ProfileChoice::default());
+        let (devices, mut profile) = (self.device.open()?, ProfileChoice::default());
         self.attention_mode.iter().try_for_each(|mode| give_flag(&mut profile, "attention_mode", mode))?;
         let package = self.weights.apply(
             self.overrides
@@ -167,7 +167,7 @@ impl ReadsArgs {
         )?;
         package.reading_notices().iter().for_each(notice);
         let data = self.rows.suit(data, &package)?;
-        Ok(Decider::new(package, &ops).read_resuming(&data, out)?)
+        Ok(devices.load(package)?.read_resuming(&data, out)?)
     }
 
     fn applied(&self) -> Result<Option<Calibration>> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fulmen_calibrate::FitOptions;
-use fulmen_formats::{FormatError, text};
+use fulmen_formats::{FormatError, text, with_suggestion};
 use fulmen_train::Settings;
 use serde::Deserialize;
 
@@ -39,8 +39,8 @@ pub struct DataFiles {
 
 impl Recipe {
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        let mut recipe: Self =
-            toml::from_str(&text::read(path)?).map_err(|error| FormatError::invalid(path, error))?;
+        let mut recipe: Self = toml::from_str(&text::read(path)?)
+            .map_err(|error| FormatError::invalid(path, with_suggestion(error)))?;
         recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         recipe.export.validate().map_err(|reason| FormatError::invalid(path, reason))?;
         let folder = path.parent().unwrap_or(Path::new(""));

@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_decision::{MAX_BODY_BYTES, Request, RequestError};
-use fulmen_engine::Decider;
 use fulmen_formats::{IoContext, text};
 
 use crate::model_args::AnsweringArgs;
@@ -30,7 +29,7 @@ impl Args {
             text::decode(&self.request, &text::read_bytes(&self.request, limit)?)?
         };
         let request = Request::parse(&body)?;
-        let ops = self.answering.device.open()?;
-        print_json(&Decider::new(self.answering.convert(self.answering.open()?)?, &ops).decide(request)?)
+        let devices = self.answering.device.open()?;
+        print_json(&devices.load(self.answering.convert(self.answering.open()?)?)?.decide(request)?)
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use fulmen_engine::{Decider, Package, log};
+use fulmen_engine::{Decider, Devices, Package, log};
 use fulmen_serve::Options;
 
 use crate::model_args::AnsweringArgs;
@@ -32,7 +32,7 @@ pub struct ServerArgs {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8741)]
     port: u16,
-    /// Require this bearer token on every route but /health
+    /// Require this bearer token on every route but /health and the playground's page
     #[arg(long, value_name = "KEY", env = "FULMEN_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// The most requests in the server at once; further ones get 429
@@ -106,17 +106,27 @@ impl ServerArgs {
         })
     }
 
+    /// `open` gives the model and its further adapters.
     pub fn serve(
         self,
         listener: TcpListener,
-        load: impl FnOnce() -> Result<Vec<Decider>> + Send + 'static,
+        devices: Devices,
+        open: impl FnOnce() -> Result<(Package, Vec<Package>)> + Send + 'static,
     ) -> Result<()> {
+        crate::interrupts::hand_over();
         let address = listener.local_addr()?;
         if !address.ip().is_loopback() && self.api_key.is_none() {
             notice("the server has no authentication, and is open to other machines; pass --api-key");
         }
         log(format_args!("warming up; {address} answers 503 until that is done"));
-        Ok(fulmen_serve::serve(listener, self.options(), || load().map_err(|error| format!("{error:#}")))?)
+        let options @ Options { cache_bytes, .. } = self.options();
+        let load = move || {
+            let (mut base, adapters) = open()?;
+            let adapter_bytes = adapters.iter().map(Package::adapter_bytes).sum::<usize>();
+            let replicas = devices.place(&mut base, (cache_bytes + adapter_bytes) as u64)?;
+            anyhow::Ok(Decider::family(base, adapters, &replicas))
+        };
+        Ok(fulmen_serve::serve(listener, options, || load().map_err(|error| format!("{error:#}")))?)
     }
 }
 
@@ -124,7 +134,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         // Tried first, so that a taken port is reported before any download.
         self.server.listen()?;
-        let (base, ops) = (self.answering.open()?, self.answering.device.open()?);
+        let (base, devices) = (self.answering.open()?, self.answering.device.open()?);
         let adapters =
             self.adapter.iter().map(|given| open_adapter(given, &base)).collect::<Result<Vec<_>>>()?;
         for (at, adapter) in adapters.iter().enumerate() {
@@ -134,7 +144,7 @@ impl Args {
             adapter.answering_notices().iter().for_each(|text| notice(format_args!("{name}: {text}")));
         }
         let (listener, answering) = (self.server.listen()?, self.answering);
-        self.server.serve(listener, move || Ok(Decider::family(answering.convert(base)?, adapters, &ops)))
+        self.server.serve(listener, devices, move || Ok((answering.convert(base)?, adapters)))
     }
 }
 

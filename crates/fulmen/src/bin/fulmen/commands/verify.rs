@@ -1,14 +1,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_engine::{Decider, EngineError, Package};
+use fulmen_engine::{Devices, EngineError, Package};
 use fulmen_formats::Manifest;
 use fulmen_formats::manifest::{Artifact, FileCheck, Listing, Verdict};
-use fulmen_kernels::Ops;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::model_args::DeviceArg;
+use crate::model_args::DeviceArgs;
 use crate::output::{Output, table};
 
 #[derive(clap::Args)]
@@ -23,7 +22,7 @@ pub struct Args {
     #[arg(long)]
     no_self_check: bool,
     #[command(flatten)]
-    device: DeviceArg,
+    device: DeviceArgs,
 }
 
 /// What was found for an artifact whose files are intact.
@@ -62,10 +61,10 @@ impl Args {
                 files.iter().filter(|check| Path::new(&check.file).starts_with(&artifact.path)).peekable();
             own.peek().is_some() && own.all(|check| check.status == Verdict::Ok)
         };
-        let ops = self.device.open()?;
-        let ops = (!self.no_self_check).then_some(&ops);
-        let artifacts =
-            Vec::from_iter(artifacts.iter().filter(is_intact).map(|artifact| check(folder, artifact, ops)));
+        let devices = Some(self.device.open()?).filter(|_| !self.no_self_check);
+        let artifacts = Vec::from_iter(
+            artifacts.iter().filter(is_intact).map(|artifact| check(folder, artifact, devices.as_ref())),
+        );
 
         let status = |check: &FileCheck| format!("{:?}", check.status).to_lowercase();
         let differing = files.iter().filter(|check| check.status != Verdict::Ok);
@@ -104,10 +103,11 @@ impl Args {
     }
 }
 
-fn check(folder: &Path, artifact: &Artifact, ops: Option<&Ops>) -> ArtifactCheck {
-    let run = |ops| Decider::new(Package::open_path(&folder.join(&artifact.path))?, ops).check_self();
+fn check(folder: &Path, artifact: &Artifact, devices: Option<&Devices>) -> ArtifactCheck {
+    let run =
+        |devices: &Devices| devices.load(Package::open_path(&folder.join(&artifact.path))?)?.check_self();
     let outcome: Result<usize, EngineError> =
-        ops.filter(|_| !artifact.self_checks.is_empty()).map_or(Ok(0), run);
+        devices.filter(|_| !artifact.self_checks.is_empty()).map_or(Ok(0), run);
     let gate =
         artifact.failures().iter().map(|failure| format!("{} failed its gate: {failure}", artifact.path));
     ArtifactCheck {

@@ -66,8 +66,10 @@ impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let other =
             self.endpoint.as_deref().map(|url| connect(url, self.endpoint_key.clone())).transpose()?;
-        let (package, mut ops) =
+        let (mut package, mut devices) =
             (self.answering.convert(self.answering.open()?)?, self.answering.device.open()?);
+        let timing = if let [only] = &mut devices.all[..] { only.start_timing() } else { None };
+        let replicas = devices.place(&mut package, ServerArgs::quiet_options().cache_bytes as u64)?;
         let has_two_way = package.policy().reads_two_way && other.is_none();
         let all_modes = Vec::from_iter(
             [AttentionMode::Causal].into_iter().chain(has_two_way.then_some(AttentionMode::Bidirectional)),
@@ -86,9 +88,9 @@ impl Args {
             let rounds = (0..self.rounds.get()).map(|_| source.round(workload, mode));
             cases.push((workload, mode, rounds.collect::<Result<Vec<_>>>()?));
         }
-        let (name, kernels, timing) = (package.decision.name.clone(), ops.kernels(), ops.start_timing());
+        let (name, kernels) = (package.decision.name.clone(), replicas[0].kernels());
         let (peaks, timings) = timing.map(|(isa, timings)| (measure_peaks(isa), timings)).unzip();
-        let ours = start_server(move || Decider::new(package, &ops))?;
+        let ours = start_server(move || Decider::new(package, &replicas))?;
 
         ours.answer(&warm_up).and(other.iter().try_for_each(|other| other.answer(&warm_up).map(drop)))?;
         let (progress, mut rows) =

@@ -7,7 +7,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Map, Value, json};
 
-const SAMPLE: &str = include_str!("../../../../../../../calibration/sample/calibration.jsonl");
+const SAMPLE: &str = crate::commands::init::SAMPLES[1].1;
 const LONG_RECORD_TOKENS: usize = 4000;
 const CLIENTS: usize = 8;
 

@@ -4,7 +4,7 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_calibrate::{against, evaluate, findings, report};
+use fulmen_calibrate::{BoxScores, against, evaluate, findings, report};
 use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
@@ -43,8 +43,13 @@ impl Args {
         findings.iter().for_each(|finding| notice(&finding.message));
         others.iter().flat_map(|others| &others.header.notes).for_each(notice);
 
+        if self.csv.is_some() && !reads.boxes.is_empty() {
+            notice("--csv has no lines for box questions; `fulmen read` stores their answers");
+        }
+
+        let paired = others.as_ref().filter(|others| !reads.reads.is_empty() || others.boxes.is_empty());
         let (evaluation, comparison) =
-            (evaluate(&reads), others.as_ref().map(|others| against(&reads, others)).transpose()?);
+            (evaluate(&reads), paired.map(|others| against(&reads, others)).transpose()?);
         if let Some(page) = &self.report {
             let text =
                 report::of_scores(&reads, &findings, &evaluation, others.as_ref().zip(comparison.as_ref()));
@@ -56,6 +61,10 @@ impl Args {
         if let Some(comparison) = &comparison {
             result["against"] = json!(comparison);
             sections.push(tables::against(comparison));
+        }
+        if let Some(boxes) = others.and_then(|others| BoxScores::of(&others.boxes)) {
+            sections.push(format!("In the other reads, {}", boxes.text()));
+            result["against_boxes"] = json!(boxes);
         }
         output.show(&result, sections.join("\n\n"))
     }

@@ -3,14 +3,15 @@ mod report;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use fulmen_engine::{Fetch, Source};
+use fulmen_engine::{Devices, Fetch, Package, Source};
 use fulmen_export::{Forecast, Plan, Rows, Target};
 use fulmen_formats::Manifest;
+use fulmen_kernels::Ops;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
 
 pub use report::release as report;
 
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs};
+use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
@@ -64,7 +65,7 @@ pub struct Args {
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: DeviceArgs,
 }
 
 impl Args {
@@ -103,9 +104,10 @@ impl Args {
             )?);
         }
         let [gate, calibration] = files.map(|path| rows.open_any(path.as_deref()));
-        let (gate, calibration, ops) = (gate?, calibration?, self.device.open()?);
-        let package = overrides.open(&model)?;
+        let (gate, calibration, devices) = (gate?, calibration?, self.device.open()?);
+        let mut package = overrides.open(&model)?;
         package.notices.iter().for_each(notice);
+        let ops = place(&devices, &mut package, !self.dry_run && (gate.is_some() || calibration.is_some()))?;
         let (gate, calibration) = (rows.suit_any(gate, &package)?, rows.suit_any(calibration, &package)?);
         if package.decision.calibration.is_none() && !settings.refit {
             notice("the model is not calibrated, so the release has temperature 1; pass --calibration");
@@ -123,8 +125,13 @@ impl Args {
     }
 }
 
+/// Only rows are read on a device, so without any, a model that is too large for it can still be converted.
+pub fn place(devices: &Devices, package: &mut Package, reads_rows: bool) -> Result<Ops> {
+    Ok(if reads_rows { devices.place(package, 0)?.swap_remove(0) } else { devices.all[0].clone() })
+}
+
 /// The path of the model's config and the model's name, if its weights are not on this machine.
-fn config_alone(model: &str, overrides: &OverrideArgs) -> Result<Option<(PathBuf, String)>> {
+pub fn config_alone(model: &str, overrides: &OverrideArgs) -> Result<Option<(PathBuf, String)>> {
     let mut source = Source::find(model, None, Fetch::NoWeights)?;
     if source.is_adapter() {
         source =

@@ -44,7 +44,14 @@ impl Ledger {
         if path.exists() {
             return Ok(Self { folder: folder.into(), finished: Stages::load(&path)? });
         }
-        StagedFolder::new(folder, false).map_err(|error| match error {
+        // A run that was stopped in its first stage has left nothing but its checkpoint.
+        let is_checkpoint =
+            |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|end| end == "training");
+        StagedFolder::new(
+            folder,
+            folder.read_dir().is_ok_and(|entries| entries.flatten().all(is_checkpoint)),
+        )
+        .map_err(|error| match error {
             FormatError::Occupied { .. } => {
                 FormatError::invalid(folder, "it holds files that are not from a run; choose another --out")
             }

@@ -6,25 +6,24 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fulmen_calibrate::{calibrate, evaluate, findings, policies, report};
 use fulmen_data::{Dataset, Reads, Row};
-use fulmen_engine::{Decider, Package, log};
+use fulmen_engine::{Devices, Package, log};
 use fulmen_export::{Plan, Rows};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Manifest, sha256_files, write_atomically};
-use fulmen_kernels::Ops;
 use fulmen_train::Job;
 use serde_json::{Value, json};
 
 use super::serve::ServerArgs;
-use crate::model_args::{DeviceArg, OverrideArgs};
+use crate::commands;
+use crate::model_args::{DeviceArgs, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
-use crate::{commands, interrupts};
 use ledger::Ledger;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recipe, such as configs/quickstart.toml
+    /// A recipe, such as the one that `fulmen init` writes
     recipe: PathBuf,
     /// The folder for everything that the run makes [default: runs/ and the recipe's name]
     #[arg(long, value_name = "DIR")]
@@ -35,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: DeviceArgs,
 }
 
 /// A model as a stage left it: how to open it, and what identifies it.
@@ -55,8 +54,8 @@ impl Version {
         self.overrides.open(&self.model)
     }
 
-    fn read(&self, ledger: &mut Ledger, output: &str, data: &Dataset, ops: &Ops) -> Result<Reads> {
-        let read = |path: &Path| Ok(Decider::new(self.open()?, ops).read(data)?.save(path)?);
+    fn read(&self, ledger: &mut Ledger, output: &str, data: &Dataset, devices: &Devices) -> Result<Reads> {
+        let read = |path: &Path| Ok(devices.load(self.open()?)?.read(data)?.save(path)?);
         Ok(Reads::open(&ledger.stage(output, (&self.identity, &data.sha256), read)?.0)?)
     }
 }
@@ -83,7 +82,7 @@ impl Args {
         let (replay, validation) = (open(data.replay)?, open(data.validation)?);
 
         // Whatever can fail quickly is tried before the long stages.
-        let (ops, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
+        let (devices, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
         self.serve.then(|| self.server.listen()).transpose()?;
         let overrides = OverrideArgs { contract, calibration, ..Default::default() };
         let package = overrides.open(&model)?;
@@ -116,14 +115,15 @@ impl Args {
             tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
                 let job = Job::new(&package, &settings, rows)?;
                 job.notices().iter().for_each(notice);
-                log(commands::train::train(job, &package, &ops, path, true)?.text());
+                log(commands::train::train(job, &package, &devices, path, true)?.text());
                 Ok(())
             })?);
+            crate::interrupts::obey();
         }
 
         let (mut result, mut sections) = (json!({"out": out.to_string_lossy()}), Vec::new());
         if let Some(rows) = &calibration_rows {
-            let reads = tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &ops)?;
+            let reads = tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &devices)?;
             let findings = findings(&reads);
             findings.iter().for_each(|finding| notice(&finding.message));
             match calibrate(&reads, fitting) {
@@ -143,7 +143,13 @@ impl Args {
         }
 
         let write = |path: &Path| {
-            Ok(Plan::new(&tuned.open()?, &formats, export_rows)?.write(path, true, &ops).map(drop)?)
+            let mut package = tuned.open()?;
+            let ops = commands::export::place(
+                &devices,
+                &mut package,
+                export_rows.gate.or(export_rows.calibration).is_some(),
+            )?;
+            Ok(Plan::new(&package, &formats, export_rows)?.write(path, true, &ops).map(drop)?)
         };
         let files = sha256_files(&Vec::from_iter([&formats.imatrix, &formats.card].into_iter().flatten()))?;
         let rows = [export_rows.gate, export_rows.calibration].map(|rows| rows.map(|rows| &rows.sha256));
@@ -158,8 +164,8 @@ impl Args {
         let released = Version::made_at((release, hash));
 
         if let Some(rows) = &test_rows {
-            let before = evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &ops)?);
-            let after = evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &ops)?);
+            let before = evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &devices)?);
+            let after = evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &devices)?);
             let (target, scores) =
                 (&manifest.artifacts[0].target, commands::eval::by_type(&[&before, &after]));
             sections.push(format!("Test rows, base model -> {target} release:\n{scores}"));
@@ -174,8 +180,7 @@ impl Args {
         sections.push(format!("Try it:\n{curl}\n"));
         result["curl"] = json!(curl);
         output.show(&result, sections.join("\n\n"))?;
-        interrupts::hand_over();
-        self.server.serve(listener, move || Ok(vec![Decider::new(package, &ops)]))
+        self.server.serve(listener, devices, move || Ok((package, Vec::new())))
     }
 }
 

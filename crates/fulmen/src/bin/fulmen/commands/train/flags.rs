@@ -81,8 +81,8 @@ pub struct Flags {
     checkpoint_seconds: Option<u64>,
 }
 
-fn named<T: DeserializeOwned>(name: &str) -> serde_json::Result<T> {
-    serde_json::from_value(name.into())
+fn named<T: DeserializeOwned>(name: &str) -> Result<T, String> {
+    fulmen_formats::text::from_value(&name.into())
 }
 
 fn weight<T: DeserializeOwned>(text: &str) -> Result<(T, f64), String> {

@@ -6,16 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fulmen_calibrate::evaluate;
 use fulmen_decision::ProfileChoice;
-use fulmen_engine::{Decider, Package};
+use fulmen_engine::{Devices, Package};
 use fulmen_export::write_checkpoint;
 use fulmen_formats::text;
-use fulmen_kernels::Ops;
 use fulmen_train::{Estimate, Job, Method, Rows, Summary};
 use serde_json::json;
 
 use super::eval;
 use crate::interrupts;
-use crate::model_args::{DeviceArg, MODEL_HELP, OverrideArgs};
+use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::output::{Output, notice};
 use crate::profile_args::give_flag;
 use crate::recipe::Recipe;
@@ -45,7 +44,7 @@ pub struct Args {
     /// How a row that is too long is cut: bm25, headtail or none [default: as the model is served]
     #[arg(long)]
     selector: Option<String>,
-    /// Check everything, and estimate the memory and the time
+    /// Check the rows and settings, and estimate the memory and the time
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -53,7 +52,7 @@ pub struct Args {
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: DeviceArgs,
     #[command(flatten)]
     settings: flags::Flags,
 }
@@ -75,7 +74,7 @@ impl Args {
             replay: row_args.open_any(self.replay.or(recipe.data.replay).as_deref())?,
             validation: row_args.open_any(self.validation.or(recipe.data.validation).as_deref())?,
         };
-        let (ops, context, mut profile) =
+        let (devices, context, mut profile) =
             (self.device.open()?, self.overrides.context, ProfileChoice::default());
         self.selector.iter().try_for_each(|selector| give_flag(&mut profile, "selector", selector))?;
         let package =
@@ -86,11 +85,11 @@ impl Args {
         let (validation, job) = (rows.validation.clone(), Job::new(&package, &settings, rows)?);
         job.notices().iter().for_each(notice);
         let Some(out) = self.out.filter(|_| !self.dry_run) else {
-            let estimate = job.estimate(&ops);
+            let estimate = job.estimate(&devices.all[0]);
             return output.show(&estimate, describe(&estimate));
         };
 
-        let summary = train(job, &package, &ops, &out, self.overwrite)?;
+        let summary = train(job, &package, &devices, &out, self.overwrite)?;
         let (mut result, kind) =
             (json!(summary), if settings.method == Method::Full { "checkpoint" } else { "adapter" });
         let mut text = format!(
@@ -100,7 +99,7 @@ impl Args {
         );
         if let Some(rows) = validation {
             let trained = OverrideArgs { context, ..Default::default() }.open(&out.to_string_lossy())?;
-            let evaluation = evaluate(&Decider::new(trained, &ops).read(&rows)?);
+            let evaluation = evaluate(&devices.load(trained)?.read(&rows)?);
             text = format!("{text}\n\n{}", eval::by_type(&[&evaluation]));
             result["validation"] = json!(evaluation);
         }
@@ -109,10 +108,16 @@ impl Args {
 }
 
 /// Runs a job until it ends or is interrupted.
-pub fn train(job: Job, package: &Package, ops: &Ops, folder: &Path, overwrite: bool) -> Result<Summary> {
+pub fn train(
+    job: Job,
+    package: &Package,
+    devices: &Devices,
+    folder: &Path,
+    overwrite: bool,
+) -> Result<Summary> {
     let summary = interrupts::deferred(|is_stopped| {
         job.run(
-            ops,
+            devices,
             &fulmen_train::Output {
                 folder,
                 overwrite,
@@ -120,7 +125,7 @@ pub fn train(job: Job, package: &Package, ops: &Ops, folder: &Path, overwrite: b
                 write_checkpoint: &|trained, path| Ok(write_checkpoint(package, trained, path)?),
             },
         )
-    })??;
+    })?;
     summary.warnings.iter().for_each(notice);
     Ok(summary)
 }

@@ -1,62 +1,24 @@
-//! What a server does before it reports healthy: every path once, then the probes that the model ships.
+//! The probes that a model ships, which a server runs before it reports healthy.
 
-use std::time::Instant;
-
-use fulmen_decision::{AttentionMode, Inquiry, Orders, Policy, Profile, Request, RequestError, ServeConfig};
+use fulmen_decision::{AttentionMode, ServeConfig};
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::text;
 use serde::Deserialize;
-use serde_json::json;
 
-use crate::engine::PASS_TOKENS;
-use crate::{Decider, EngineError, self_check};
+use crate::{Decider, Engine, EngineError, self_check};
 
 const TOKENIZER_PROBES: &str = "tokenizer_contract.json";
 /// H2O's own requests, to which `serve_config.json` holds the answers; see NOTICE.
 const TWO_WAY_PROBES: &str = include_str!("../../../configs/h2o-probes.json");
 
 impl Decider {
-    /// Sends a request down each path, so that no caller pays for a first use.
-    pub fn warm_up(&self) -> Result<(), EngineError> {
-        let questions = json!({"c": {"criteria": {"a": null, "b": null}}, "n": {"type": "noul"}});
-        // The CPU's kernels have no first use for a new shape or mask, and a large model would only be ready later.
-        let is_compiled = !self.engine.ops().is_tuned();
-        let long = is_compiled.then(|| "so ".repeat(PASS_TOKENS));
-        let modes = if is_compiled { self.modes() } else { vec![AttentionMode::Causal] };
-        let profile = Profile { reread_below: 1.0, ..self.policy.profile.clone() };
-        let (eager, prompter) = (Policy { profile, ..self.policy.clone() }, &self.package.prompter);
-        for (state, mode) in ["ok".to_owned()]
-            .into_iter()
-            .chain(long)
-            .flat_map(|state| modes.iter().map(move |&mode| (state.clone(), mode)))
-        {
-            let mut request = Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
-            (request.attention_mode, request.orders) =
-                (Some(mode), Some(Orders::Two).filter(|_| eager.profile.orders != Orders::One));
-            let mut inquiry = match Inquiry::new(
-                request,
-                prompter,
-                &eager,
-                &Default::default(),
-                Instant::now(),
-                &|| true,
-            ) {
-                // The server would refuse this too.
-                Err(RequestError::TooLong { .. } | RequestError::RecordTooLong { .. }) => continue,
-                inquiry => inquiry?,
-            };
-            while inquiry.pending().next().is_some() {
-                let logits = self.engine.read(&Vec::from_iter(inquiry.pending()), inquiry.attention_mode)?;
-                inquiry.receive(&mut logits.into_iter(), prompter, &eager)?;
-            }
-        }
-        Ok(())
+    /// Runs the self-checks of the model's release and the probes in an H2O folder. Returns how many passed on each copy.
+    pub fn check_self(&self) -> Result<usize, EngineError> {
+        self.engines.iter().try_fold(0, |_, engine| self.check_on(engine))
     }
 
-    /// Runs the self-checks of the model's release and the probes in an H2O folder. Returns how many passed.
-    pub fn check_self(&self) -> Result<usize, EngineError> {
-        let (package, engine) = (&self.package, &self.engine);
-        let tolerance = self_check::tolerance(package, engine);
+    fn check_on(&self, engine: &Engine) -> Result<usize, EngineError> {
+        let (package, tolerance) = (&self.package, self_check::tolerance(&self.package, engine));
         let mut passed =
             self_check::replay(package, engine, &package.self_checks, AttentionMode::Causal, tolerance)?;
         if package.is_as_shipped {

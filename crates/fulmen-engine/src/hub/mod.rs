@@ -1,5 +1,7 @@
 //! Models from the Hugging Face hub, through its standard cache.
 
+mod resume;
+
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::{OnceLock, mpsc};
@@ -77,7 +79,7 @@ impl<'a> HubId<'a> {
         };
         let found = match listed {
             Ok((remote, files)) => {
-                self.choose(files, fetch).and_then(|files| download(&remote, revision, files))
+                self.choose(files, fetch).and_then(|files| self.download(&remote, revision, files))
             }
             Err(reason) => self.cached(revision, fetch).ok_or(reason),
         };
@@ -107,8 +109,37 @@ impl<'a> HubId<'a> {
         Ok((remote, info.siblings.into_iter().flatten().map(|sibling| sibling.rfilename).collect()))
     }
 
+    fn cache_folder(&self) -> PathBuf {
+        hf_hub::resolve_cache_dir().join(format!("models--{}--{}", self.owner, self.name))
+    }
+
+    /// The snapshot's folder, and the files that were fetched into it.
+    fn download(
+        &self,
+        remote: &Remote,
+        revision: &str,
+        files: Vec<String>,
+    ) -> Result<(PathBuf, Vec<String>), String> {
+        let (repository, mut snapshot) = (format!("{}/{}", self.owner, self.name), PathBuf::new());
+        for file in &files {
+            if file.ends_with(".safetensors") || file.ends_with(".gguf") {
+                let blobs = self.cache_folder().join("blobs");
+                // The library's caller may be on an async runtime's thread, which the blocking client refuses.
+                std::thread::scope(|scope| {
+                    scope.spawn(|| resume::fetch_blob(&repository, revision, file, &blobs)).join()
+                })
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                .map_err(|error| format!("{file}: {error}"))?;
+            }
+            let progress = DownloadProgress { file: file.clone(), bar: OnceLock::new() };
+            let request = remote.download_file().filename(file).revision(revision).progress(progress);
+            snapshot = request.send().map_err(explain)?.parent().map(Path::to_owned).unwrap_or_default();
+        }
+        Ok((snapshot, files))
+    }
+
     fn cached(&self, revision: &str, fetch: Fetch) -> Option<(PathBuf, Vec<String>)> {
-        let repository = hf_hub::resolve_cache_dir().join(format!("models--{}--{}", self.owner, self.name));
+        let repository = self.cache_folder();
         let commit = fs::read_to_string(repository.join("refs").join(revision)).unwrap_or(revision.into());
         let snapshot = repository.join("snapshots").join(commit.trim());
         let names =
@@ -162,17 +193,6 @@ impl<'a> HubId<'a> {
             None => Err(format!("no file has the tag {tag}; its files are {}", models.join(", "))),
         }
     }
-}
-
-/// The snapshot's folder, and the files that were fetched into it.
-fn download(remote: &Remote, revision: &str, files: Vec<String>) -> Result<(PathBuf, Vec<String>), String> {
-    let mut snapshot = PathBuf::new();
-    for file in &files {
-        let progress = DownloadProgress { file: file.clone(), bar: OnceLock::new() };
-        let request = remote.download_file().filename(file).revision(revision).progress(progress);
-        snapshot = request.send().map_err(explain)?.parent().map(Path::to_owned).unwrap_or_default();
-    }
-    Ok((snapshot, files))
 }
 
 fn unreachable_hub(cause: impl Display) -> String {

@@ -1,0 +1,119 @@
+//! Burn's tensors as the flat buffers that kernels take.
+
+use burn::backend::TensorMetadata;
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::{Bytes, DType, Device, Int, Shape, Tensor, TensorData};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+pub const ON_A_GPU: &str = "the GPU's ops take tensors on a GPU";
+/// The units of a cube, for every kernel.
+pub const UNITS: usize = 128;
+/// WebGPU's limit along one axis.
+const MAX_CUBES: usize = 65_535;
+
+/// Contiguous values, or the transpose of a contiguous matrix.
+#[derive(Clone, Debug)]
+pub struct Buffer(pub CubeTensor);
+
+impl Buffer {
+    pub fn of<const D: usize>(tensor: &Tensor<D>) -> Self {
+        Self(into_contiguous(
+            tensor.clone().without_autodiff().try_into_primitive::<CubeBackend>().expect(ON_A_GPU),
+        ))
+    }
+
+    /// A kernel reads these as `u32`. There is at least one, as a buffer cannot be empty.
+    pub fn of_words(words: impl IntoIterator<Item = u32>, device: &Device) -> Self {
+        let mut words = Vec::from_iter(words.into_iter().map(u32::cast_signed));
+        words.resize(words.len().max(1), 0);
+        let shape = [words.len()];
+        let tensor = Tensor::<1, Int>::from_data(TensorData::new(words, shape), (device, DType::I32));
+        Self(tensor.try_into_primitive::<CubeBackend>().expect(ON_A_GPU))
+    }
+
+    pub fn of_indices(indices: impl IntoIterator<Item = usize>, device: &Device) -> Self {
+        Self::of_words(indices.into_iter().map(|index| index as u32), device)
+    }
+
+    /// Words on the same device, outside its pool, whose pages would waste memory on weights.
+    pub fn lasting(&self, bytes: &[u8]) -> Self {
+        let (client, words) = (self.client(), bytes.len().div_ceil(size_of::<u32>()));
+        let mut padded = Vec::with_capacity(words * size_of::<u32>());
+        padded.extend_from_slice(bytes);
+        padded.resize(words * size_of::<u32>(), 0);
+        let handle =
+            client.memory_dedicated_allocation(padded, |padded| client.create(Bytes::from_bytes_vec(padded)));
+        // Or the host's copies of many weights would queue up. A failure shows when a result is read.
+        _ = cubecl::future::block_on(client.sync());
+        Self(CubeTensor { handle, ..self.0.clone() }).viewed([words], DType::I32)
+    }
+
+    /// The same memory, from its start.
+    pub fn viewed(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
+        let (CubeTensor { client, device, handle, .. }, shape) = (self.0.clone(), shape.into());
+        let spare = handle.size_in_used() - (shape.num_elements() * dtype.size()) as u64;
+        Self(CubeTensor::new_contiguous(client, device, shape, handle.offset_end(spare), dtype))
+    }
+
+    pub fn transposed(&self) -> Self {
+        let mut tensor = self.0.clone();
+        tensor.meta.swap(0, 1);
+        Self(tensor)
+    }
+
+    /// Floats on the same device, which a kernel is to fill.
+    pub fn blank(&self, shape: impl Into<Shape>) -> Self {
+        self.blank_of(shape, DType::F32)
+    }
+
+    pub fn blank_of(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
+        Self(empty_device_contiguous_dtype(self.0.client.clone(), self.0.device.clone(), shape.into(), dtype))
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.shape().num_elements()
+    }
+
+    pub fn dims(&self) -> [usize; 2] {
+        self.0.shape().dims()
+    }
+
+    pub fn strides(&self) -> [usize; 2] {
+        [0, 1].map(|axis| self.0.meta.strides()[axis])
+    }
+
+    pub fn element(&self) -> ElemType {
+        dtype_to_storage_type(self.0.dtype)
+    }
+
+    pub fn argument(&self) -> BufferArg {
+        self.0.clone().into_buffer_arg()
+    }
+
+    pub fn tensor<const D: usize>(&self) -> Tensor<D> {
+        Tensor::from_primitive::<CubeBackend>(self.0.clone())
+    }
+}
+
+/// At least this many cubes. A kernel must leave the spare ones idle.
+pub fn cubes(count: usize) -> CubeCount {
+    let rows = count.div_ceil(MAX_CUBES);
+    CubeCount::Static(count.div_ceil(rows) as u32, rows as u32, 1)
+}
+
+/// Enough cubes for one unit to a value.
+pub fn cubes_over(values: usize) -> CubeCount {
+    cubes(values.div_ceil(UNITS))
+}
+
+pub fn units() -> CubeDim {
+    CubeDim::new_1d(UNITS as u32)
+}

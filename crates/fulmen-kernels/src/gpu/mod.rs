@@ -1,0 +1,26 @@
+//! CubeCL versions of the ops. No kernel is compiled for a number of tokens, so a new request compiles nothing.
+#![allow(clippy::too_many_arguments, reason = "a kernel takes its buffers and sizes one by one")]
+#![allow(clippy::manual_is_multiple_of, clippy::manual_div_ceil, reason = "kernels have no such methods")]
+
+mod attention;
+mod blocks;
+mod bridge;
+mod buffer;
+mod convolution;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod delta_rule;
+mod linear;
+mod product;
+mod rows;
+pub mod runtime;
+mod tensor_cores;
+
+pub(crate) use attention::{Tiles, attention};
+pub(crate) use buffer::Buffer;
+pub(crate) use convolution::conv_silu;
+pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};
+pub use linear::PackedWeight;
+pub(crate) use linear::trained_linear;
+pub(crate) use rows::{gated, rms_norm, rotary};
+pub(crate) use tensor_cores::tune_all;

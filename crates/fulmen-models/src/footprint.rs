@@ -1,0 +1,87 @@
+//! The memory that a model takes on a device, from its sizes alone.
+
+use std::ops::Range;
+
+use crate::config::Mixer;
+use crate::plan::{EMBEDDING, HEAD};
+use crate::{Assignment, ModelConfig, Storage, TensorSpec};
+
+const FLOAT: u64 = size_of::<f32>() as u64;
+/// Of the widest linear layer's results, this many are alive at once, counting their rounded copies and the pool's waste.
+const LIVE_RESULTS: u64 = 6;
+
+/// A model's needs, in bytes.
+#[derive(Clone, Debug)]
+pub struct Footprint {
+    config: ModelConfig,
+    layer_weights: Vec<u64>,
+    /// The head, the vision tower and any adapter. An embedding that is not the head stays in its file.
+    pub outer_weights: u64,
+    widest: u64,
+}
+
+fn converted_bytes(storage: Storage, dims: [usize; 2]) -> usize {
+    let scales = match storage {
+        Storage::Fp8(scaling) => scaling.shape(dims).iter().product(),
+        Storage::Plain(_) => 0,
+    };
+    storage.encoding().byte_len(dims[0] * dims[1]).unwrap_or(0) + scales * size_of::<f32>()
+}
+
+impl Footprint {
+    /// `stored` gives the size of each matrix of the text model that is not to be converted as assigned.
+    pub fn new(
+        config: &ModelConfig,
+        other_bytes: usize,
+        assignment: &Assignment,
+        stored: impl Fn(&TensorSpec) -> usize,
+    ) -> Self {
+        let (mut layer_weights, mut outer_weights, mut widest) =
+            (vec![0; config.layer_count()], other_bytes as u64, 0);
+        let head = if config.tie_word_embeddings { EMBEDDING } else { HEAD };
+        for spec in config.plan() {
+            let bytes = match (assignment.get(&spec.name), &spec.shape[..]) {
+                (Some(&storage), &[rows, columns]) => converted_bytes(storage, [rows, columns]),
+                (_, [_, _]) => stored(&spec),
+                (_, shape) => size_of::<f32>() * shape.iter().product::<usize>(),
+            } as u64;
+            match spec.layer() {
+                Some(layer) => {
+                    (layer_weights[layer], widest) =
+                        (layer_weights[layer] + bytes, widest.max(spec.shape[0] as u64))
+                }
+                None if spec.name == head => outer_weights += bytes,
+                None => {}
+            }
+        }
+        Self { config: config.clone(), layer_weights, outer_weights, widest }
+    }
+
+    /// How many layers there are.
+    pub fn layer_count(&self) -> usize {
+        self.layer_weights.len()
+    }
+
+    /// These layers' weights.
+    pub fn weights(&self, layers: Range<usize>) -> u64 {
+        self.layer_weights[layers].iter().sum()
+    }
+
+    /// The most that reading takes besides the weights, for these layers and a prompt of `context` tokens.
+    pub fn reading(&self, layers: Range<usize>, context: usize, pass_tokens: usize) -> u64 {
+        let state = |mixer: &Mixer| match mixer {
+            Mixer::Attention(attention) => {
+                let rows =
+                    attention.sliding_window.map_or(context, |window| context.min(window + pass_tokens));
+                2 * (attention.kv_heads * attention.head_dim) as u64 * rows as u64
+            }
+            Mixer::DeltaNet(delta) => (delta.value_width() * delta.key_dim) as u64,
+        };
+        let working = |tokens: usize| LIVE_RESULTS * FLOAT * self.widest * tokens as u64;
+        // A pass holds the state that it goes on from, and the one that it leaves.
+        let one_way = 2 * FLOAT * self.config.layers[layers].iter().map(state).sum::<u64>()
+            + working(pass_tokens.min(context));
+        // A two-way prompt is one pass, which keeps no state.
+        one_way.max(if self.config.architecture.reads_two_way() { working(context) } else { 0 })
+    }
+}
