@@ -84,7 +84,7 @@ fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
     for (change, cause) in [
         (("test = 'rows.jsonl'", ""), "export.gates needs labelled rows"),
         (("0.1", "98"), "export.gates.fp8: min_same_answers is 98"),
-        (("fp8 =", "fp9 ="), "fp9 is not a format"),
+        (("fp8 =", "fp9 ="), "fp9: no such format (did you mean FP8?)"),
         (("min_same_answers", "same"), "unknown field `same`"),
         (("['IQ3_XXS']", "['FP8']"), "only GGUF files have stock copies"),
     ] {

@@ -31,13 +31,7 @@ fn prompts_tokens_and_logits_match_transformers_on_the_tuned_and_plain_paths() {
 #[test]
 fn a_peft_adapter_gives_pefts_logits() {
     for architecture in ARCHITECTURES {
-        let response = decide(&fixture(&format!("{architecture}/adapter")), &[]);
-        assert_close(
-            &logits(&response),
-            &reference_logits(architecture, "adapter_logits"),
-            1e-4,
-            architecture,
-        );
+        assert_gives_pefts_logits(architecture, &[], 1e-4);
     }
 }
 

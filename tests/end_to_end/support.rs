@@ -182,6 +182,13 @@ pub fn reference_logits(architecture: &str, key: &str) -> Vec<f64> {
         .collect()
 }
 
+/// For the fixture's adapter.
+#[track_caller]
+pub fn assert_gives_pefts_logits(architecture: &str, flags: &[&str], limit: f64) {
+    let response = decide(&fixture(&format!("{architecture}/adapter")), flags);
+    assert_close(&logits(&response), &reference_logits(architecture, "adapter_logits"), limit, architecture);
+}
+
 /// Rows that a tiny model can learn, since the record ends each question. One in eight is mislabelled.
 pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
     let row = |id: usize| {

@@ -12,6 +12,9 @@ use crate::{Decider, Engine, EngineError, side_by_side};
 /// A PNG file of one pixel.
 const DOT: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
 
+/// With this many in a pass, no tensor is small any more.
+const SWEPT_QUESTIONS: u32 = 128;
+
 impl Decider {
     /// On a GPU, this compiles the kernels and tunes the matrix products, unless an earlier run has cached them.
     pub fn warm_up(&self) -> Result<(), EngineError> {
@@ -23,16 +26,29 @@ impl Decider {
         if engine.ops().is_tuned() {
             return self.rehearse(engine, json!("ok"), AttentionMode::Causal);
         }
-        let long = "so ".repeat(engine.pass_tokens);
-        for state in
-            [json!("ok"), json!(long)].into_iter().chain(self.package.vision.as_ref().map(|_| json!([DOT])))
-        {
+        // Burn compiles its own kernels anew as a tensor doubles, and by what divides its width.
+        let texts = [0, 1, 2, 4, 8].map(|eighths| json!("so ".repeat(1 + eighths * engine.pass_tokens / 8)));
+        for state in texts.into_iter().chain(self.package.vision.as_ref().map(|_| json!([DOT]))) {
             self.modes().into_iter().try_for_each(|mode| self.rehearse(engine, state.clone(), mode))?;
         }
+        self.sweep_small_passes(engine)?;
         engine.ops().tune_products();
         let mut prompt = Prompt::of_labels(Vec::new());
         prompt.token_ids = [self.package.prompter.opening(), &[0]].concat();
         engine.generate(vec![&mut Generation::free(prompt, 2, Vec::new())], &|| true)
+    }
+
+    /// Passes of one token for each question, which are smaller than those of any rehearsal.
+    fn sweep_small_passes(&self, engine: &Engine) -> Result<(), EngineError> {
+        let opening = self.package.prompter.opening();
+        for questions in (0..=SWEPT_QUESTIONS.ilog2()).map(|power| 1 << power) {
+            let prompts = Vec::from_iter((0..questions).map(|token| [opening, &[token]].concat()));
+            let prompts = Vec::from_iter(prompts.iter().map(Vec::as_slice));
+            for labels in [&[0, 1][..], &[0, 1, 2], &[0, 1, 2, 3]] {
+                engine.run(&prompts, &vec![labels; prompts.len()])?;
+            }
+        }
+        Ok(())
     }
 
     /// Two questions about `state`, with every second read that the profile has.

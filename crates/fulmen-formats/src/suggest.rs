@@ -4,8 +4,9 @@
 pub fn did_you_mean<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> String {
     const LONGEST: usize = 100;
 
-    let plain =
-        |name: &str| String::from_iter(name.trim().chars().take(LONGEST)).to_lowercase().replace('-', "_");
+    let plain = |name: &str| {
+        String::from_iter(name.trim().chars().take(LONGEST)).to_lowercase().replace(['-', '_'], "")
+    };
     let typed = plain(typed);
     let distances = known.into_iter().map(|name| (strsim::osa_distance(&typed, &plain(name.as_ref())), name));
     let close = distances

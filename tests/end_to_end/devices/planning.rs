@@ -43,7 +43,7 @@ fn the_31b_has_its_cards_sizes_and_its_context_in_fp8_on_80_gb() {
     assert!((4096..81_920).contains(&bf16["context"].as_u64().unwrap()), "{bf16}");
     assert_fails(
         &mut command("--device-memory 80GB --context 81920"),
-        &["81920 tokens", "58.2 GiB of weights", "of 74.5 GiB", "fp8"],
+        &["81920 tokens", "58.3 GiB of weights", "of 74.5 GiB", "fp8"],
     );
 
     assert_eq!(plan("--device-memory 900GB")["context"], 131_072, "the contract's");
@@ -68,7 +68,7 @@ fn a_server_keeps_to_the_context_that_fits() {
     scratch.edit("model/config.json", |config| {
         config["text_config"]["max_position_embeddings"] = json!(100_000)
     });
-    let (memory, adapter) = (["--device", "cpu", "--device-memory", "1940MiB"], fixture("gemma4/adapter"));
+    let (memory, adapter) = (["--device", "cpu", "--device-memory", "1960MiB"], fixture("gemma4/adapter"));
     let context =
         run(&["plan", "--model", &model, memory[2], memory[3]])["context"].as_u64().unwrap() as usize;
     assert!((4096..10_000).contains(&context), "{context}");

@@ -23,14 +23,7 @@ fn two_devices_train_the_adapter_of_one() {
 #[test]
 fn a_spread_model_gives_transformers_logits() {
     for architecture in ARCHITECTURES {
-        let response =
-            decide(&fixture(&format!("{architecture}/adapter")), &["--device", "cpu,cpu-plain", "--spread"]);
-        assert_close(
-            &logits(&response),
-            &reference_logits(architecture, "adapter_logits"),
-            1e-4,
-            architecture,
-        );
+        assert_gives_pefts_logits(architecture, &["--device", "cpu,cpu-plain", "--spread"], 1e-4);
     }
 }
 

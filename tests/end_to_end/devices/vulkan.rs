@@ -63,14 +63,7 @@ fn a_server_answers_as_on_the_cpu() {
 fn a_gpu_and_a_cpu_share_a_model_and_its_training() {
     let scratch = Scratch::new();
     for (architecture, devices) in [("qwen3_5", "wgpu,cpu"), ("gemma4", "cpu,wgpu")] {
-        let response =
-            decide(&fixture(&format!("{architecture}/adapter")), &["--device", devices, "--spread"]);
-        assert_close(
-            &logits(&response),
-            &reference_logits(architecture, "adapter_logits"),
-            1e-3,
-            architecture,
-        );
+        assert_gives_pefts_logits(architecture, &["--device", devices, "--spread"], 1e-3);
     }
     let one = trained(&scratch, "llama", "--batch 8 --device cpu");
     for flags in ["--device wgpu,cpu", "--device cpu,wgpu --spread"] {

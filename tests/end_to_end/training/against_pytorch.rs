@@ -39,66 +39,84 @@ fn examples(package: &Package, architecture: &str, mode: AttentionMode) -> Vec<E
     prompts.map(example).collect()
 }
 
+/// Each architecture, with each mode that it has.
+fn readings() -> impl Iterator<Item = (&'static str, AttentionMode)> {
+    let all = ARCHITECTURES.into_iter().flat_map(|architecture| {
+        [AttentionMode::Causal, AttentionMode::Bidirectional].map(|mode| (architecture, mode))
+    });
+    all.filter(|&reading| reading != ("llama", AttentionMode::Bidirectional))
+}
+
+fn check_gradients(
+    architecture: &str,
+    mode: AttentionMode,
+    method: &str,
+    device: DeviceName,
+    recomputes: bool,
+) {
+    let package = Package::open(&fixture(&format!("{architecture}/adapter")), &Overrides::default()).unwrap();
+    let sketches = stored(&fixture(&format!("training/{architecture}.safetensors")));
+    let whole = stored(&fixture(&format!("{architecture}/adapter/gradients.safetensors")));
+    let (examples, prefix) = (examples(&package, architecture, mode), format!("{method}/{mode}/"));
+    let (ops, mut gradients) = (device.open().unwrap(), Parameters::new());
+    let model = if method == "lora" {
+        let mut model = TextModel::load(&package.checkpoint, &ops);
+        model.attach(&package.adapter.as_ref().unwrap().0, true);
+        model
+    } else {
+        let token_ids = Vec::from_iter(examples.iter().flat_map(|example| example.prompt.token_ids.clone()));
+        TextModel::load_trainable(&package.checkpoint, &ops, &token_ids, &examples[0].prompt.label_ids)
+    };
+    let pass = Pass::new(&examples, &Default::default()).unwrap();
+    let loss = pass.learn(&model, recomputes, &mut gradients).unwrap().0;
+
+    let case = format!("{architecture} {prefix} {device} {recomputes}");
+    assert_close(&[loss.into()], &[sketches[&format!("{prefix}loss")][0].into()], 1e-4, &case);
+    assert_eq!(
+        gradients.len() + 1,
+        sketches.keys().filter(|name| name.starts_with(&prefix)).count(),
+        "{case}"
+    );
+    for (name, gradient) in gradients {
+        let (got, want) = (to_vec(gradient), &sketches[&format!("{prefix}{name}")]);
+        assert_relative(&sketch(&got, want.len()), want, &format!("{case} {name}"));
+        if prefix == "lora/causal/" {
+            assert_relative(
+                &got,
+                &whole[&format!("base_model.model.{}{name}", package.checkpoint.prefix())],
+                &name,
+            );
+        }
+    }
+}
+
 #[test]
 fn the_loss_and_every_gradient_match_pytorch() {
-    for architecture in ARCHITECTURES {
-        let package =
-            Package::open(&fixture(&format!("{architecture}/adapter")), &Overrides::default()).unwrap();
-        let (sketches, whole) = (
-            stored(&fixture(&format!("training/{architecture}.safetensors"))),
-            stored(&fixture(&format!("{architecture}/adapter/gradients.safetensors"))),
-        );
-        let modes = &[AttentionMode::Causal, AttentionMode::Bidirectional]
-            [..1 + usize::from(architecture != "llama")];
-        for (&mode, method) in modes.iter().flat_map(|mode| [(mode, "lora"), (mode, "full")]) {
-            let (examples, prefix) = (examples(&package, architecture, mode), format!("{method}/{mode}/"));
-            let token_ids =
-                Vec::from_iter(examples.iter().flat_map(|example| example.prompt.token_ids.clone()));
-            let is_causal = mode == AttentionMode::Causal;
-            let on_cpu =
-                [(DeviceName::Cpu, false), (DeviceName::Cpu, true), (DeviceName::CpuPlain, is_causal)];
-            for (device, recomputes) in
-                on_cpu.into_iter().chain(cfg!(feature = "wgpu").then_some((DeviceName::Wgpu, !is_causal)))
-            {
-                let (ops, mut gradients) = (device.open().unwrap(), Parameters::new());
-                let mut model = TextModel::load(&package.checkpoint, &ops);
-                match method {
-                    "lora" => model.attach(&package.adapter.as_ref().unwrap().0, true),
-                    _ => {
-                        model = TextModel::load_trainable(
-                            &package.checkpoint,
-                            &ops,
-                            &token_ids,
-                            &examples[0].prompt.label_ids,
-                        )
-                    }
-                }
-                let (loss, case) = (
-                    Pass::new(&examples, &Default::default())
-                        .unwrap()
-                        .learn(&model, recomputes, &mut gradients)
-                        .unwrap()
-                        .0,
-                    format!("{architecture} {prefix} {device} {recomputes}"),
-                );
-                assert_close(&[loss.into()], &[sketches[&format!("{prefix}loss")][0].into()], 1e-4, &case);
-                assert_eq!(
-                    gradients.len() + 1,
-                    sketches.keys().filter(|name| name.starts_with(&prefix)).count(),
-                    "{case}"
-                );
-                for (name, gradient) in gradients {
-                    let (got, want) = (to_vec(gradient), &sketches[&format!("{prefix}{name}")]);
-                    assert_relative(&sketch(&got, want.len()), want, &format!("{case} {name}"));
-                    if prefix == "lora/causal/" {
-                        assert_relative(
-                            &got,
-                            &whole[&format!("base_model.model.{}{name}", package.checkpoint.prefix())],
-                            &name,
-                        );
-                    }
-                }
-            }
+    for (architecture, mode) in readings() {
+        let devices = [
+            (DeviceName::Cpu, false),
+            (DeviceName::Cpu, true),
+            (DeviceName::CpuPlain, mode == AttentionMode::Causal),
+        ];
+        for (device, recomputes) in devices {
+            check_gradients(architecture, mode, "lora", device, recomputes);
+            check_gradients(architecture, mode, "full", device, recomputes);
+        }
+    }
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn loras_gradients_match_pytorch_on_a_gpu() {
+    check_gradients("qwen3_5", AttentionMode::Causal, "lora", DeviceName::Wgpu, false);
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn thorough_every_gradient_matches_pytorch_on_a_gpu() {
+    for (architecture, mode) in readings() {
+        for method in ["lora", "full"] {
+            check_gradients(architecture, mode, method, DeviceName::Wgpu, mode != AttentionMode::Causal);
         }
     }
 }
