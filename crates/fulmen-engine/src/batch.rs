@@ -100,7 +100,7 @@ impl<'a> Batch<'a> {
     }
 
     /// What the model takes.
-    pub fn input<'b>(&'b self, model: &TextModel, carried: Option<&'b State>) -> Input<'b> {
+    pub fn input(&self, model: &TextModel, carried: Option<State>) -> Input<'_> {
         let runs = self.images.runs(&self.token_ids);
         let mut parts =
             Vec::from_iter(runs.map(|(run, image)| {
@@ -118,7 +118,7 @@ impl<'a> Batch<'a> {
     }
 
     /// The logits of each sequence's own `labels` after its last token, joined in the order given.
-    pub fn label_logits(&self, model: &TextModel, carried: Option<&State>, labels: &[&[u32]]) -> Tensor<1> {
+    pub fn label_logits(&self, model: &TextModel, carried: Option<State>, labels: &[&[u32]]) -> Tensor<1> {
         self.logits_from(model, model.forward(self.input(model, carried)), labels)
     }
 

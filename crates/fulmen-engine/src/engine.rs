@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
-use fulmen_kernels::{Ops, read_back};
+use fulmen_kernels::Ops;
 use fulmen_models::{State, TextModel};
 
 use crate::record_cache::RecordCache;
@@ -51,7 +51,7 @@ impl Engine {
         };
         while engine.after_opening.tokens < engine.opening.len() {
             engine.after_opening =
-                engine.advance(&engine.after_opening, &engine.opening, &Images::default()).1;
+                engine.advance(engine.after_opening.clone(), &engine.opening, &Images::default()).1;
         }
         engine
     }
@@ -142,7 +142,7 @@ impl Engine {
     /// One one-way pass: the logits of each sequence's own labels, joined in order.
     pub fn run(&self, sequences: &[&[u32]], labels: &[&[u32]]) -> Result<Vec<f32>, EngineError> {
         let start = self.start(sequences);
-        self.pass(&Batch::new(sequences, start.tokens, &Images::default()), start.state.as_ref(), labels)
+        self.pass(&Batch::new(sequences, start.tokens, &Images::default()), start.state, labels)
     }
 
     pub(crate) fn start(&self, sequences: &[&[u32]]) -> Progression {
@@ -154,21 +154,20 @@ impl Engine {
     /// Reads on in `sequence`, for one pass at most. Returns the last token's final hidden state too.
     pub(crate) fn advance(
         &self,
-        from: &Progression,
+        from: Progression,
         sequence: &[u32],
         images: &Images,
     ) -> (Tensor<2>, Progression) {
         let tokens = images.seam(sequence, sequence.len().min(from.tokens + self.pass_tokens));
         let batch = Batch::new(&[&sequence[..tokens]], from.tokens, images);
-        let (hidden, state) =
-            rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state.as_ref())));
+        let (hidden, state) = rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state)));
         (hidden, Progression { tokens, state: Some(state) })
     }
 
     fn pass(
         &self,
         batch: &Batch,
-        carried: Option<&State>,
+        carried: Option<State>,
         labels: &[&[u32]],
     ) -> Result<Vec<f32>, EngineError> {
         // On a thread of the pool, the kernels hand out work without putting this thread to sleep.
@@ -179,7 +178,7 @@ impl Engine {
     fn pass_and_keep(
         &self,
         batch: &Batch,
-        carried: Option<&State>,
+        carried: Option<State>,
         labels: &[&[u32]],
         record: &[u32],
     ) -> Result<Vec<f32>, EngineError> {
@@ -192,7 +191,7 @@ impl Engine {
 
     /// Waits for the device. If that has failed, whatever was kept since the last read may be void, and is dropped.
     pub(crate) fn fetch<const D: usize>(&self, logits: Tensor<D>) -> Result<Vec<f32>, EngineError> {
-        let logits = read_back(logits).inspect_err(|_| {
+        let logits = self.ops().read_back(logits).inspect_err(|_| {
             self.records.clear();
             self.encoder.clear();
         })?;
@@ -216,12 +215,7 @@ impl Walk<'_> {
         if (self.is_wanted)() { Ok(()) } else { Err(EngineError::Abandoned) }
     }
 
-    fn pass(
-        &mut self,
-        batch: Batch,
-        carried: Option<&State>,
-        range: Range<usize>,
-    ) -> Result<(), EngineError> {
+    fn pass(&mut self, batch: Batch, carried: Option<State>, range: Range<usize>) -> Result<(), EngineError> {
         self.check_wanted()?;
         self.logits.extend(self.engine.pass(&batch, carried, &self.labels[range])?);
         Ok(())
@@ -271,7 +265,7 @@ impl Walk<'_> {
             .map(|end| &sequences[0][..end]);
         while total - from.tokens > self.engine.pass_tokens && from.tokens < shared {
             self.check_wanted()?;
-            from = self.engine.advance(&from, record.unwrap_or(&sequences[0][..shared]), self.images).1;
+            from = self.engine.advance(from, record.unwrap_or(&sequences[0][..shared]), self.images).1;
             if let (Some(record), Some(state)) =
                 (record.take_if(|record| record.len() == from.tokens), &from.state)
             {
@@ -281,16 +275,11 @@ impl Walk<'_> {
         if let Some(record) = record {
             self.check_wanted()?;
             let batch = Batch::with_trunk(&sequences, from.tokens, record.len(), self.images);
-            self.logits.extend(self.engine.pass_and_keep(
-                &batch,
-                from.state.as_ref(),
-                &self.labels[range],
-                record,
-            )?);
+            self.logits.extend(self.engine.pass_and_keep(&batch, from.state, &self.labels[range], record)?);
             return Ok(());
         }
         if total - from.tokens <= self.engine.pass_tokens {
-            return self.pass(Batch::new(&sequences, from.tokens, self.images), from.state.as_ref(), range);
+            return self.pass(Batch::new(&sequences, from.tokens, self.images), from.state, range);
         }
         let next = |sequence: &[u32]| (sequence[shared], sequence.len() == shared + 1);
         let branches = sequences.chunk_by(|a, b| next(a) == next(b)).scan(range.start, |end, branch| {

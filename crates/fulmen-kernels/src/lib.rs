@@ -19,7 +19,7 @@ mod twins;
 pub use buckets::{BUCKETS, LARGEST_BUCKET, bucket};
 pub use device::{DeviceError, DeviceName, Requirement};
 pub use fulmen_simd::Isa;
-pub use ops::{Activation, DeltaInputs, LowRank, Mask, Ops, Rotation, Weight, read_back, to_vec};
+pub use ops::{Activation, DeltaInputs, LowRank, Mask, Ops, Rotation, Weight, to_vec};
 pub use timings::{Timings, Totals, measure_peaks};
 pub use tree::{Branch, TokenTree};
 pub use twins::{Agreement, compare_kernels};

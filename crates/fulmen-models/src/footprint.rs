@@ -78,7 +78,7 @@ impl Footprint {
             Mixer::DeltaNet(delta) => (delta.value_width() * delta.key_dim) as u64,
         };
         let working = |tokens: usize| LIVE_RESULTS * FLOAT * self.widest * tokens as u64;
-        // A pass holds the state that it goes on from, and the one that it leaves.
+        // The record's state is kept while a long question or a generation goes on from a copy.
         let one_way = 2 * FLOAT * self.config.layers[layers].iter().map(state).sum::<u64>()
             + working(pass_tokens.min(context));
         // A two-way prompt is one pass, which keeps no state.

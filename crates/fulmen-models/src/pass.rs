@@ -20,8 +20,8 @@ pub struct Input<'a> {
     pub tree: &'a TokenTree,
     /// The rows whose final hidden state is wanted, in ascending order; at least one.
     pub outputs: &'a [usize],
-    /// The state of the tokens that the tree continues.
-    pub carried: Option<&'a State>,
+    /// The state of the tokens that the tree continues. Each layer drops its part, so that two whole states need not fit.
+    pub carried: Option<State>,
     /// Whether full-attention layers see each whole sequence. Every sequence must then be a branch of its own.
     pub two_way: bool,
 }
@@ -78,7 +78,7 @@ pub(crate) struct LayerPass<'a> {
     pub ops: &'a Ops,
     pub tree: &'a TokenTree,
     /// The current layer's state from an earlier pass.
-    pub carried: Option<&'a LayerState>,
+    pub carried: Option<LayerState>,
     /// Where the current layer leaves its state.
     pub state: Option<LayerState>,
     positions: &'a [[usize; 3]],

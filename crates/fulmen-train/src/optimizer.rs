@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, Optimizer as _};
 use burn::tensor::Tensor;
 use fulmen_engine::EngineError;
-use fulmen_kernels::{Ops, read_back};
+use fulmen_kernels::Ops;
 use fulmen_models::{Parameters, TextModel};
 use rayon::prelude::*;
 
@@ -23,7 +23,7 @@ pub struct Optimizer {
 /// The length of all gradients together.
 pub fn norm(gradients: &Parameters, ops: &Ops) -> Result<f32, EngineError> {
     let squares = gradients.values().map(|gradient| ops.hold(gradient.clone().square().sum())).collect();
-    Ok(read_back(Tensor::cat(squares, 0).sum())?[0].sqrt())
+    Ok(ops.read_back(Tensor::cat(squares, 0).sum())?[0].sqrt())
 }
 
 impl Optimizer {

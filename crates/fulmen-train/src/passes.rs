@@ -5,7 +5,6 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use fulmen_decision::{AttentionMode, Prompt};
 use fulmen_engine::{Batch, EngineError, ImageEncoder, Sequences, logits_of_rows};
-use fulmen_kernels::read_back;
 use fulmen_models::{Parameters, TextModel};
 
 use crate::loss::loss;
@@ -103,14 +102,14 @@ impl<'a> Pass<'a> {
 
     /// Each question's logit for each option.
     pub fn read(&self, model: &TextModel) -> Result<Vec<Vec<f64>>, EngineError> {
-        Ok(self.by_option(read_back(self.label_logits(model))?))
+        Ok(self.by_option(model.ops().read_back(self.label_logits(model))?))
     }
 
     /// Each question's final hidden state.
     pub fn hidden_states(&self, model: &TextModel) -> Result<Vec<Arc<[f32]>>, EngineError> {
         let batch = self.batch();
         let hidden = model.forward(batch.input(model, None));
-        let (width, values) = (hidden.dims()[1], read_back(hidden)?);
+        let (width, values) = (hidden.dims()[1], model.ops().read_back(hidden)?);
         Ok(batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect())
     }
 
@@ -138,7 +137,7 @@ impl<'a> Pass<'a> {
             model.add_gradients(loss_of(self.label_logits(model)), sums);
         }
         // Only now, so that a GPU does not wait between the two passes.
-        let mut values = read_back(Tensor::cat(results, 0))?;
+        let mut values = model.ops().read_back(Tensor::cat(results, 0))?;
         Ok((values.pop().expect("the loss is last"), self.by_option(values)))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use fulmen_engine::{EngineError, ImageEncoder, side_by_side};
-use fulmen_kernels::Ops;
+
 use fulmen_models::{Parameters, TextModel};
 
 use crate::Example;
@@ -75,8 +75,11 @@ pub fn learn(
         sum.logits.extend(lesson.logits);
         joined.push(Tensor::cat(lesson.gradients.into_values().collect(), 0));
     }
-    let parts =
-        Ops::sum_across(joined).split_with_sizes(lengths.iter().map(|(_, length)| *length).collect(), 0);
+    let parts = replicas[0]
+        .model
+        .ops()
+        .sum_across(joined)?
+        .split_with_sizes(lengths.iter().map(|(_, length)| *length).collect(), 0);
     sum.gradients = lengths.into_iter().map(|(name, _)| name).zip(parts).collect();
     Ok(sum)
 }

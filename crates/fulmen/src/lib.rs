@@ -73,7 +73,7 @@ impl Model {
     ///
     /// ```
     /// # let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-    /// # let (folder, rows) = (format!("{root}/tests/fixtures/llama"), format!("{root}/calibration/sample/calibration.jsonl"));
+    /// # let (folder, rows) = (format!("{root}/tests/fixtures/gemma4"), format!("{root}/calibration/sample/calibration.jsonl"));
     /// # let scratch = tempfile::tempdir().unwrap();
     /// # let file = scratch.path().join("calibration.json");
     /// let model = fulmen::Model::open(&folder)?;

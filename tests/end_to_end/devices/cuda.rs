@@ -5,6 +5,8 @@
 use std::fs;
 use std::process::Command;
 
+use fulmen_models::FolderConfig;
+
 use super::*;
 
 /// A machine with GPUs, and an empty cache of kernels.
@@ -109,6 +111,69 @@ fn a_warm_server_compiles_nothing_reads_back_once_and_outlives_a_full_gpu() {
         server.assert_refuses(&huge, 502, "the GPU ran out of memory");
         fs::remove_file(full).unwrap();
         server.ask(&huge);
+    }
+}
+
+#[test]
+fn a_spread_model_outlives_a_full_gpu_and_never_waits_for_nccl() {
+    let (machine, model) = (Machine::new(), fixture("llama"));
+    let mut command = machine.fulmen(&["serve", "--model", &model, "--spread", "--context", "60000"]);
+    let server =
+        Server::spawn(command.args(["--device", "cuda-exact:0,cuda-exact:1"]).env("STAND_IN_GPUS", "2"));
+    let (full, huge) = (machine.0.write("full", ""), asking(0, 30_000, 1));
+    server.assert_refuses(&huge, 502, "the GPU ran out of memory");
+    fs::remove_file(full).unwrap();
+    server.ask(&huge);
+    assert!(machine.events("sent").is_empty());
+}
+
+/// The 31B's text model, with weights that are all zero and take no room on disk.
+fn hollow_31b(scratch: &Scratch, is_fp8: bool) -> String {
+    let folder = scratch.copy("gemma4", "");
+    let config = FolderConfig::open(planning::config_of_the_31b(scratch).as_ref()).unwrap();
+    let (mut header, mut end) = (json!({}), 0);
+    let mut add = |name: String, dtype: &str, bytes: usize, shape: &[usize]| {
+        let start = end;
+        end += bytes * shape.iter().product::<usize>();
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
+    };
+    for spec in config.model.plan() {
+        let name = spec.full_name("model.language_model.");
+        if is_fp8 && spec.is_matrix() && spec.layer().is_some() {
+            add(format!("{name}_scale"), "BF16", 2, &[spec.shape[0], 1]);
+            add(name, "F8_E4M3", 1, &spec.shape);
+        } else {
+            add(name, "BF16", 2, &spec.shape);
+        }
+    }
+    let header = header.to_string() + &" ".repeat(header.to_string().len().wrapping_neg() % 8);
+    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let file = fs::File::options().write(true).open(scratch.write("model.safetensors", &start));
+    file.unwrap().set_len((start.len() + end) as u64).unwrap();
+    folder
+}
+
+#[test]
+fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
+    let machine = Machine::new();
+    for (is_fp8, least_context) in [(true, 81_920), (false, 16_384)] {
+        let scratch = Scratch::new();
+        let mut command = machine.fulmen(&["serve", "--model", &hollow_31b(&scratch, is_fp8), "--text-only"]);
+        let server = Server::spawn(command.args(["--selector", "none"]).env("STAND_IN_MIB", "76293"));
+        let context = server.health()["context"].as_u64().unwrap() as usize;
+        assert!(context >= least_context, "{context}");
+        let (two_way, reasoned) =
+            (json!({"attention_mode": "two-way"}), json!({"kwargs": {"reasoning": {"max_tokens": 3}}}));
+        let longest = context - 1000;
+        // The first fills the cache, and the order leaves the pool with pages of the wrong size.
+        let bodies = [
+            asking(0, 300, 1),
+            with(&asking(1, 15_000, 1), two_way.clone()),
+            asking(2, longest, 6),
+            with(&asking(3, longest, 1), two_way),
+            with(&asking(4, longest, 2), reasoned),
+        ];
+        bodies.iter().for_each(|body| _ = server.ask(body));
     }
 }
 

@@ -41,7 +41,7 @@ static int note(const char *event, const char *text, size_t number, int result) 
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamDestroy_v2) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuEventQuery)
-SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2) SUCCEEDS(ncclSend) SUCCEEDS(ncclRecv) SUCCEEDS(ncclCommDestroy)
+SUCCEEDS(cuMemcpyHtoDAsync_v2) SUCCEEDS(cuMemcpyDtoDAsync_v2) SUCCEEDS(ncclRecv) SUCCEEDS(ncclCommDestroy)
 GIVES(cuStreamCreate, intptr_t, 1) GIVES(cuStreamCreateWithPriority, intptr_t, 1) GIVES(cuEventCreate, intptr_t, 1)
 GIVES(cuEventElapsedTime, float, 0.1f) GIVES(cuEventElapsedTime_v2, float, 0.1f)
 GIVES(cuDriverGetVersion, int, setting("STAND_IN_VERSION", 12080)) GIVES(cuDeviceGetCount, int, setting("STAND_IN_GPUS", 1))
@@ -146,6 +146,8 @@ int ncclCommInitRank(intptr_t *communicator, int count, struct group group) {
     *communicator = 1;
     return OK;
 }
+
+int ncclSend(void) { return note("sent", "values", 0, OK); }
 
 int ncclAllReduce(uint64_t from, uint64_t to, size_t count) {
     (void)from, (void)to;

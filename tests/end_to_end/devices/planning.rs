@@ -5,7 +5,7 @@ use super::*;
 const GIB: f64 = (1u64 << 30) as f64;
 
 /// The tiny Gemma 4's config with the 31B's published sizes.
-fn config_of_the_31b(scratch: &Scratch) -> String {
+pub fn config_of_the_31b(scratch: &Scratch) -> String {
     let mut config = read_json(&fixture("gemma4/config.json"));
     let layer_types = Vec::from_iter(
         (1..=60).map(|layer| if layer % 6 == 0 { "full_attention" } else { "sliding_attention" }),

@@ -14,6 +14,10 @@ pub const ON_A_GPU: &str = "the GPU's ops take tensors on a GPU";
 pub const UNITS: usize = 128;
 /// WebGPU's limit along one axis.
 const MAX_CUBES: usize = 65_535;
+/// Every page of CubeCL's pool grows to the largest buffer so far, for good. So a larger one gets memory of its own.
+const MAX_POOLED_BYTES: usize = 256 << 20;
+/// A long prompt's keys are many buffers of one size, which could leave half of each page empty.
+const MAX_POOLED_KEY_BYTES: usize = MAX_POOLED_BYTES / 4;
 
 /// Contiguous values, or the transpose of a contiguous matrix.
 #[derive(Clone, Debug)]
@@ -71,7 +75,13 @@ impl Buffer {
     }
 
     pub fn blank_of(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        Self(empty_device_contiguous_dtype(self.0.client.clone(), self.0.device.clone(), shape.into(), dtype))
+        let (CubeTensor { client, device, .. }, shape): (_, Shape) = (self.0.clone(), shape.into());
+        let is_pooled = shape.num_elements() * dtype.size() <= MAX_POOLED_BYTES;
+        Self(self.allocating(is_pooled, || empty_device_contiguous_dtype(client, device, shape, dtype)))
+    }
+
+    fn allocating<T: Send>(&self, is_pooled: bool, make: impl FnOnce() -> T + Send) -> T {
+        if is_pooled { make() } else { self.client().memory_dedicated_allocation((), |()| make()) }
     }
 
     pub fn client(&self) -> &Client {
@@ -101,6 +111,13 @@ impl Buffer {
     pub fn tensor<const D: usize>(&self) -> Tensor<D> {
         Tensor::from_primitive::<CubeBackend>(self.0.clone())
     }
+}
+
+/// The rows of both, in a buffer that lasts.
+pub fn append(earlier: Tensor<2>, later: Tensor<2>) -> Tensor<2> {
+    let values = earlier.shape().num_elements() + later.shape().num_elements();
+    let is_pooled = values * size_of::<f32>() <= MAX_POOLED_KEY_BYTES;
+    Buffer::of(&later).allocating(is_pooled, || Tensor::cat(vec![earlier, later], 0))
 }
 
 /// At least this many cubes. A kernel must leave the spare ones idle.

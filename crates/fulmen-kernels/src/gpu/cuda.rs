@@ -74,14 +74,25 @@ fn gpus() -> Result<String, String> {
     }
 }
 
+/// Nothing depends on it. It is looked for under the name that only the development package has.
+fn nccl() -> &'static str {
+    // SAFETY: as for the driver.
+    match unsafe { cudarc::nccl::sys::is_culib_present() } {
+        true => "found",
+        false => "no libnccl.so, so gradients are summed through the host; install libnccl-dev",
+    }
+}
+
 /// In the order in which to put them right.
 pub fn requirements() -> Vec<Requirement> {
     let driver = driver_version();
+    let is_several = driver.is_ok() && CudaContext::device_count().is_ok_and(|count| count > 1);
     let outcomes = [
         ("driver", Some(driver.clone().map(|version| format!("for CUDA {}", spelled(version))))),
         ("GPUs", driver.is_ok().then(gpus)),
         ("NVRTC", Some(nvrtc_version(driver.ok()).map(spelled))),
         ("headers", Some(headers())),
+        ("NCCL", is_several.then(|| Ok(nccl().into()))),
     ];
     outcomes.into_iter().filter_map(|(name, outcome)| Some(Requirement { name, outcome: outcome? })).collect()
 }

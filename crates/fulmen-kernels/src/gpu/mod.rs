@@ -17,7 +17,7 @@ pub mod runtime;
 mod tensor_cores;
 
 pub(crate) use attention::{Tiles, attention};
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::{Buffer, append};
 pub(crate) use convolution::conv_silu;
 pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};
 pub use linear::PackedWeight;

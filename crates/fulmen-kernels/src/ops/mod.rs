@@ -1,15 +1,16 @@
 //! Each op's signature, its plain Burn version, and the choice between that and the tuned one.
 
 mod attention;
-mod collective;
+
 mod convolution;
 mod delta_rule;
 mod gated;
 mod linear;
 mod norm;
 mod rotary;
+mod transfer;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use fulmen_formats::Encoding;
@@ -20,6 +21,7 @@ pub use delta_rule::DeltaInputs;
 pub use gated::Activation;
 pub use linear::{LowRank, Weight};
 pub use rotary::Rotation;
+pub use transfer::to_vec;
 
 use crate::timings::{Op, Timer, Timings};
 use crate::{DeviceError, Isa};
@@ -35,13 +37,24 @@ pub struct Ops {
     half: Option<DType>,
     /// The ops of each layer, if a model is spread over devices.
     layers: Option<Arc<[Ops]>>,
+    /// Why a tensor did not arrive from another device. The next read-back reports it.
+    failed_move: Arc<Mutex<Option<DeviceError>>>,
     timings: Option<Arc<Timings>>,
 }
 
 impl Ops {
     /// The plain Burn ops on any device.
     pub fn plain(device: Device) -> Self {
-        Self { device, tuned: None, rounds: false, is_gpu: false, half: None, layers: None, timings: None }
+        Self {
+            device,
+            tuned: None,
+            rounds: false,
+            is_gpu: false,
+            half: None,
+            layers: None,
+            failed_move: Arc::default(),
+            timings: None,
+        }
     }
 
     /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `half` if that is given.
@@ -52,7 +65,8 @@ impl Ops {
 
     /// These ops for a model's embedding and head, and `layers[n]` for its layer `n`.
     pub fn spread(&self, layers: impl IntoIterator<Item = Self>) -> Self {
-        Self { layers: Some(layers.into_iter().collect()), ..self.clone() }
+        let joined = |layer| Self { failed_move: self.failed_move.clone(), ..layer };
+        Self { layers: Some(layers.into_iter().map(joined).collect()), ..self.clone() }
     }
 
     /// Whether a model's layers are on several devices.
@@ -68,15 +82,6 @@ impl Ops {
     /// Whether tensors pass between these ops and those as they are.
     pub fn shares_device(&self, other: &Self) -> bool {
         self.device == other.device
-    }
-
-    /// The tensor on this device, which costs nothing if it is there.
-    pub fn hold<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
-        if tensor.device().without_autodiff() == self.device {
-            tensor
-        } else {
-            tensor.to_device(&self.device)
-        }
     }
 
     /// Whether the linear layers are multiplied in 16-bit floats, on padded numbers of tokens.
@@ -160,23 +165,18 @@ impl Ops {
         tensor.select(0, Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device))
     }
 
+    /// The rows of `earlier` and then those of `later`, for keys or values that outlive the pass.
+    pub fn append(&self, earlier: Tensor<2>, later: Tensor<2>) -> Tensor<2> {
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            return crate::gpu::append(earlier, later);
+        }
+        Tensor::cat(vec![earlier, later], 0)
+    }
+
     /// The same ops without rounding to integers, as training needs them.
     pub fn exact(&self) -> Self {
         let layers = self.layers.as_ref().map(|layers| layers.iter().map(Self::exact).collect());
         Self { rounds: false, layers, ..self.clone() }
     }
-}
-
-/// A tensor's values in row-major order, read back from its device. A GPU reports only now what failed on the way to them.
-pub fn read_back<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
-    Ok(tensor
-        .try_into_data()
-        .map_err(|error| DeviceError::of_failure(&error.to_string()))?
-        .iter::<f32>()
-        .collect())
-}
-
-/// As [`read_back`], for a tensor that is known to be there.
-pub fn to_vec<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    read_back(tensor).expect("its values were computed")
 }

@@ -10,7 +10,7 @@ use burn::tensor::{Device, Tensor};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-use crate::{DeviceError, Ops, read_back, to_vec};
+use crate::{DeviceError, Ops, to_vec};
 
 const FLOAT_LIMIT: f32 = 2e-5;
 /// `bf16` keeps eight bits, and LoRA's gradients round three times.
@@ -79,7 +79,7 @@ impl Twins<'_> {
         };
         for (index, (got, want)) in results(self.ops).zip(results(&Ops::plain(Device::flex()))).enumerate() {
             assert_eq!(got.dims(), want.dims(), "{case:?}");
-            let (got, want) = match read_back(got) {
+            let (got, want) = match self.ops.read_back(got) {
                 Ok(got) => (got, to_vec(want)),
                 Err(error) => return self.so_far = Err(error),
             };

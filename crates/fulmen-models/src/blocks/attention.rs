@@ -68,9 +68,8 @@ impl Attention {
             self.v_proj.as_ref().map_or(projected.clone(), |v_proj| v_proj.forward(input.clone(), ops));
         let mut value = normed(&self.v_norm, value, ops);
         let mut key = ops.rotary(normed(&self.k_norm, projected, ops), head_dim, &geometry.key_rotation);
-        if let Some(LayerState::Attention { keys, values }) = pass.carried {
-            (key, value) =
-                (Tensor::cat(vec![keys.clone(), key], 0), Tensor::cat(vec![values.clone(), value], 0));
+        if let Some(LayerState::Attention { keys, values }) = pass.carried.take() {
+            (key, value) = (ops.append(keys, key), ops.append(values, value));
         }
         let rows = key.dims()[0] - pass.tree.rows() + pass.tree.trunk().rows.end;
         let kept = rows.min(self.config.sliding_window.unwrap_or(rows));

@@ -64,8 +64,8 @@ impl GatedDeltaNet {
     /// - `input`: `[tokens, hidden]`; returns `[outputs, hidden]`
     pub fn forward(&self, input: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         let (ops, keys) = (pass.ops, self.config.key_width());
-        let (history, memory) = match pass.carried {
-            Some(LayerState::DeltaNet { history, memory }) => (Some(history.clone()), Some(memory.clone())),
+        let (history, memory) = match pass.carried.take() {
+            Some(LayerState::DeltaNet { history, memory }) => (Some(history), Some(memory)),
             _ => (None, None),
         };
         let projected = self.in_proj_qkv.forward(input.clone(), ops);

@@ -152,14 +152,15 @@ impl TextModel {
         (self.run(input, Some(&mut state)), state)
     }
 
-    fn run(&self, input: Input, mut state: Option<&mut State>) -> Tensor<2> {
+    fn run(&self, mut input: Input, mut state: Option<&mut State>) -> Tensor<2> {
+        let mut carried = input.carried.take().into_iter().flat_map(|carried| carried.0);
         let mut pass = LayerPass::new(&self.ops, &input);
         let mut hidden = input.embeddings.clone();
         for (index, layer) in self.layers.iter().enumerate() {
             if index + 1 == self.layers.len() {
                 pass.narrow_to(input.outputs);
             }
-            pass.carried = input.carried.map(|carried| &carried.0[index]);
+            pass.carried = carried.next();
             hidden = layer.forward(pass.enter(self.ops.of_layer(index), hidden), &mut pass);
             if let Some(state) = &mut state {
                 state.0.extend(pass.state.take());

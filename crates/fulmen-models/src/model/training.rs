@@ -162,7 +162,7 @@ impl TextModel {
             if index + 1 == layers.len() {
                 pass.narrow_to(input.outputs);
             }
-            pass.carried = input.carried.map(|carried| &carried.0[index]);
+            pass.carried = input.carried.as_ref().map(|carried| carried.0[index].clone());
             layers[index].forward(hidden, &mut pass)
         };
         let (frozen, mut hiddens) = (self.layers.valid(), vec![input.embeddings.clone().without_autodiff()]);
