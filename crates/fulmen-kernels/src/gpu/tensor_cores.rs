@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device};
 use burn_cubecl::{CubeDevice, CubeTuneId};
 use cubecl::prelude::*;
 use cubecl::tune::{LocalTuner, Tunable, TunableSet, local_tuner};
@@ -147,9 +147,8 @@ pub fn tune_all(device: &Device) {
     let (here, known) = (Buffer::of_words([], device), shapes().clone());
     for (_, half, [columns, depth]) in known.into_iter().filter(|shape| shape.0 == here.0.device) {
         for rows in BUCKETS.into_iter().chain([bucket(LARGEST_BUCKET + 1)]) {
-            let zeros =
-                |count: usize| rounded(&Buffer::of(&Tensor::<2>::zeros([count, depth], device)), None, half);
-            product(&zeros(rows), &zeros(columns), rows);
+            // Only the time counts, so the operands need no values.
+            product(&here.blank_of([rows, depth], half), &here.blank_of([columns, depth], half), rows);
         }
     }
 }

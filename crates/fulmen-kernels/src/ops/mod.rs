@@ -1,7 +1,6 @@
 //! Each op's signature, its plain Burn version, and the choice between that and the tuned one.
 
 mod attention;
-
 mod convolution;
 mod delta_rule;
 mod gated;
