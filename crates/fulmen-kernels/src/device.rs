@@ -55,10 +55,13 @@ impl DeviceError {
     /// CubeCL gives only text, which may hold a chain of causes and backtraces.
     pub(crate) fn of_failure(report: &str) -> Self {
         let text = report.to_lowercase();
-        match ["out of memory", "can't allocate"].iter().any(|sign| text.contains(sign)) {
-            true => Self::OutOfMemory,
-            false => Self::Failed(Vec::from_iter(report.split_whitespace().take(100)).join(" ")),
+        if ["out of memory", "out of device memory", "can't allocate"].iter().any(|sign| text.contains(sign))
+        {
+            return Self::OutOfMemory;
         }
+        // The cause comes after a line for each kernel that it kept from running.
+        let causes = report.lines().filter(|line| !line.trim_start().starts_with("skipped `"));
+        Self::Failed(Vec::from_iter(causes.flat_map(str::split_whitespace).take(100)).join(" "))
     }
 }
 
