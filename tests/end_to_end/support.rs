@@ -69,6 +69,7 @@ impl Scratch {
     }
 
     pub fn path(&self, name: &str) -> String {
+        assert!(Path::new(name).is_relative(), "{name} is outside the scratch folder");
         self.0.path().join(name).display().to_string()
     }
 

@@ -129,7 +129,7 @@ fn a_spread_model_outlives_a_full_gpu_and_never_waits_for_nccl() {
 
 /// The 31B's text model, with weights that are all zero and take no room on disk.
 fn hollow_31b(scratch: &Scratch, is_fp8: bool) -> String {
-    let folder = scratch.copy("gemma4", "");
+    let folder = scratch.copy("gemma4", ".");
     let config = FolderConfig::open(planning::config_of_the_31b(scratch).as_ref()).unwrap();
     let (mut header, mut end) = (json!({}), 0);
     let mut add = |name: String, dtype: &str, bytes: usize, shape: &[usize]| {
