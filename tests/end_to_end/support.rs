@@ -115,6 +115,8 @@ impl Scratch {
 pub fn fulmen(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_fulmen"));
     command.args(arguments).env("HF_HUB_OFFLINE", "1");
+    // Without it, Mesa prints `error:` lines of its own when devices are listed.
+    command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
