@@ -8,6 +8,7 @@ use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Map, json};
 
+use crate::tensor::value_count;
 use crate::{Encoding, FormatError, SharedBytes, StoredTensor, TensorHeader, write_atomically};
 
 /// The format's own limit on a header.
@@ -42,6 +43,10 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
                 format!("tensor {name} is {}; use a checkpoint in F32, F16, BF16 or FP8 (E4M3)", info.dtype);
             return Err(FormatError::invalid(path, reason));
         };
+        if value_count(&info.shape).is_none() {
+            let reason = format!("tensor {name} has the impossible shape {:?}", info.shape);
+            return Err(FormatError::invalid(path, reason));
+        }
         let (start, end) = info.data_offsets;
         tensors.insert(name, StoredTensor::new(encoding, info.shape.clone(), data.slice(start..end)));
     }

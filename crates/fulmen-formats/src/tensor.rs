@@ -8,6 +8,15 @@ use rayon::prelude::*;
 use crate::encoding::vectorize;
 use crate::{Encoding, Scales, SharedBytes};
 
+/// An empty tensor has no bytes to bound its other sides, so their product has this limit.
+const MAX_EMPTY_EXTENT: usize = 1 << 24;
+
+/// The number of values in a shape that a file claims, unless the shape is too large to work with.
+pub(crate) fn value_count(shape: &[usize]) -> Option<usize> {
+    let extent = shape.iter().try_fold(1usize, |extent, &side| extent.checked_mul(side.max(1)))?;
+    if shape.contains(&0) { (extent <= MAX_EMPTY_EXTENT).then_some(0) } else { Some(extent) }
+}
+
 /// What a writer must know of a tensor before its values exist.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
@@ -236,6 +245,27 @@ impl Matrix {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{gguf, safetensors};
+
+    #[test]
+    fn an_empty_tensor_is_read_unless_its_other_sides_are_huge() {
+        let folder = tempfile::tempdir().unwrap();
+        let [first, second] = ["model.gguf", "model.safetensors"].map(|name| folder.path().join(name));
+        let huge = 1 << 40;
+        for (shape, is_read) in [(vec![0, 64], true), (vec![0, huge, huge], false), (vec![huge, 0], false)] {
+            let headers = [TensorHeader { name: "w".into(), encoding: Encoding::F32, shape }];
+            gguf::write(&first, &gguf::Metadata::default(), &headers, |_, _| Ok(())).unwrap();
+            safetensors::write(&second, &headers, |_, _| Ok(())).unwrap();
+            for opened in [gguf::Gguf::open(&first).map(|file| file.tensors), safetensors::open(&second)] {
+                match opened {
+                    Ok(tensors) => assert!(is_read && Matrix::from(tensors["w"].clone()).to_f32().is_empty()),
+                    Err(error) => {
+                        assert!(!is_read && error.to_string().contains("impossible shape"), "{error}")
+                    }
+                }
+            }
+        }
+    }
 
     #[test]
     fn a_view_permutes_rows_and_runs_of_columns() {

@@ -4,6 +4,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 
 use super::{DEFAULT_ALIGNMENT, Gguf, MAGIC, Metadata, TYPE_IDS, VERSION, Value};
+use crate::tensor::value_count;
 use crate::{Encoding, FormatError, SharedBytes, StoredTensor};
 
 const MAX_ENTRIES: usize = 1 << 16;
@@ -210,9 +211,7 @@ impl<'a> Cursor<'a> {
                 "tensor {name} has type {kind}; use a file, such as Q4_K_M, whose types are among {readable}"
             )));
         };
-        let end = shape
-            .iter()
-            .try_fold(1usize, |count, &dimension| count.checked_mul(dimension))
+        let end = value_count(&shape)
             .filter(|_| shape[shape.len() - 1].is_multiple_of(encoding.block_values()))
             .and_then(|count| encoding.byte_len(count)?.checked_add(start))
             .ok_or_else(|| {
