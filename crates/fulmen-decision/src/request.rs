@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::images::{Found, inline_bytes};
-use crate::json::{Json, JsonStyle, repeated_option};
+use crate::json::{Json, repeated_option};
 use crate::{Attachments, BoxQuestion, Image, Orders, RequestError, Tempering, switches};
 
 /// The most text in a request, be it a body, a file or a row.
@@ -177,7 +177,7 @@ impl Request {
             .map(|image| image.to_data_uri().map(Json::String))
             .collect::<Result<Vec<_>, _>>()?;
         fields.extend((!images.is_empty()).then(|| ("images".into(), Json::Array(images))));
-        Ok(Json::Object(fields.into_iter().collect()).spell(JsonStyle::Compact))
+        Ok(Json::Object(fields.into_iter().collect()).to_document())
     }
 
     /// Validates a parsed request. Unknown fields are ignored, as H2O's server ignores them.

@@ -59,7 +59,7 @@ pub fn split(
     seed: u64,
 ) -> Result<(Vec<Part>, Vec<String>), DataError> {
     let with_text = |row: Row, fields: &Object| {
-        let text = Json::Object(own_form(&row, fields.clone())).spell(JsonStyle::Compact);
+        let text = Json::Object(own_form(&row, fields.clone())).to_document();
         (row, text)
     };
     let RowFile { rows, notices, .. } = RowFile::open(path, options, with_text)?;

@@ -158,6 +158,12 @@ mod tests {
         assert!(matches!(Json::parse(&zeros(MAX_VALUES)), Err(JsonError::TooManyValues)));
     }
 
+    #[test]
+    fn a_number_past_the_range_of_floats_is_written_as_json() {
+        let document = Json::parse("[1e400, -1e400]").unwrap();
+        assert_eq!(Json::parse(&document.to_document()).unwrap(), document);
+    }
+
     fn documents() -> impl Strategy<Value = Json> {
         let leaves = prop_oneof![
             Just(Json::Null),

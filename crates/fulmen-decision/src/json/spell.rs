@@ -23,7 +23,16 @@ pub enum JsonStyle {
 impl Json {
     /// The value as Python spells it.
     pub fn spell(&self, style: JsonStyle) -> String {
-        let mut speller = Speller { style, out: String::new() };
+        self.spell_with(style, "Infinity")
+    }
+
+    /// Compact JSON that reads back as this value. Python's spelling of a number past `f64`'s range is not JSON.
+    pub fn to_document(&self) -> String {
+        self.spell_with(JsonStyle::Compact, "1e999")
+    }
+
+    fn spell_with(&self, style: JsonStyle, infinity: &'static str) -> String {
+        let mut speller = Speller { style, infinity, out: String::new() };
         speller.value(self, 0);
         speller.out
     }
@@ -31,6 +40,7 @@ impl Json {
 
 struct Speller {
     style: JsonStyle,
+    infinity: &'static str,
     out: String,
 }
 
@@ -40,7 +50,7 @@ impl Speller {
             Json::Null => self.out += "null",
             Json::Bool(flag) => self.out += if *flag { "true" } else { "false" },
             Json::Integer(digits) => self.out += digits,
-            Json::Float(number) => self.out += &float(*number),
+            Json::Float(number) => self.out += &float(*number, self.infinity),
             Json::String(text) => self.string(text),
             Json::Array(items) => self.container(['[', ']'], items.iter().map(|item| (None, item)), depth),
             Json::Object(entries) => {
@@ -100,12 +110,12 @@ impl Speller {
 }
 
 /// Python's `repr`: the shortest digits that read back, in exponent form below 1e-4 and from 1e16.
-fn float(number: f64) -> String {
+fn float(number: f64, infinity: &str) -> String {
     let sign = if number.is_sign_negative() { "-" } else { "" };
     // Where two shortest spellings are equally near, serde_json takes the even one as Python does.
     // The standard library takes the larger.
     let Some(shortest) = serde_json::Number::from_f64(number.abs()).map(|number| number.to_string()) else {
-        return format!("{sign}Infinity");
+        return format!("{sign}{infinity}");
     };
     let (mantissa, exponent) = shortest.split_once('e').unwrap_or((&shortest, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
