@@ -22,6 +22,11 @@ impl FormatError {
     pub fn invalid(path: &Path, reason: impl ToString) -> Self {
         Self::Invalid { path: path.into(), reason: reason.to_string() }
     }
+
+    /// For a weight file that breaks its format's rules, which no setting can mend.
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::invalid(path, format!("{}; download or convert the model again", reason.to_string()))
+    }
 }
 
 /// Names the file in an I/O error.

@@ -31,7 +31,7 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
                 FormatError::invalid(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`")
             }
             Some(needed) if needed > found => FormatError::CutOff { path: path.into(), found, needed },
-            _ => FormatError::invalid(path, format!("not a valid safetensors file: {error}")),
+            _ => FormatError::damaged(path, format!("not a valid safetensors file: {error}")),
         }
     })?;
     let data = bytes.slice(8 + header_len..bytes.len());
@@ -45,7 +45,7 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
         };
         if value_count(&info.shape).is_none() {
             let reason = format!("tensor {name} has the impossible shape {:?}", info.shape);
-            return Err(FormatError::invalid(path, reason));
+            return Err(FormatError::damaged(path, reason));
         }
         let (start, end) = info.data_offsets;
         tensors.insert(name, StoredTensor::new(encoding, info.shape.clone(), data.slice(start..end)));

@@ -260,7 +260,9 @@ mod tests {
                 match opened {
                     Ok(tensors) => assert!(is_read && Matrix::from(tensors["w"].clone()).to_f32().is_empty()),
                     Err(error) => {
-                        assert!(!is_read && error.to_string().contains("impossible shape"), "{error}")
+                        let message = error.to_string();
+                        assert!(!is_read && message.contains("impossible shape"), "{message}");
+                        assert!(message.ends_with("convert the model again"), "{message}");
                     }
                 }
             }

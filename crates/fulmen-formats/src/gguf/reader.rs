@@ -47,7 +47,7 @@ impl Gguf {
             (0..tensor_count).map(|_| cursor.entry(alignment)).collect::<Result<Vec<_>, _>>()?;
         entries.sort_by_key(|entry| (entry.bytes.start, entry.bytes.end));
         if let Some([first, second]) = entries.array_windows().find(|[a, b]| a.bytes.end > b.bytes.start) {
-            return Err(cursor.invalid(format!("tensor {} overlaps tensor {}", first.name, second.name)));
+            return Err(cursor.damaged(format!("tensor {} overlaps tensor {}", first.name, second.name)));
         }
         let data_start = cursor.at.next_multiple_of(alignment);
         cursor.require(entries.last().map_or(0, |last| data_start.saturating_add(last.bytes.end)))?;
@@ -56,7 +56,7 @@ impl Gguf {
         for Entry { name, encoding, shape, bytes: range } in entries {
             let data = bytes.slice(data_start + range.start..data_start + range.end);
             if tensors.insert(name.clone(), StoredTensor::new(encoding, shape, data)).is_some() {
-                return Err(cursor.invalid(format!("tensor {name} appears twice")));
+                return Err(cursor.damaged(format!("tensor {name} appears twice")));
             }
         }
         Ok(Self { metadata, tensors })
@@ -101,14 +101,14 @@ impl<'a> Cursor<'a> {
             let (start, key) = (self.at, self.string()?);
             let kind = u32::from_le_bytes(self.array()?);
             if metadata.0.insert(key.clone(), self.value(kind)?).is_some() {
-                return Err(self.invalid(format!("key {key} appears twice")));
+                return Err(self.damaged(format!("key {key} appears twice")));
             }
             spans.push(start..self.at);
         }
-        let alignment = metadata.optional("general.alignment").map_err(|reason| self.invalid(reason))?;
+        let alignment = metadata.optional("general.alignment").map_err(|reason| self.damaged(reason))?;
         let alignment: usize = alignment.unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() {
-            return Err(self.invalid(format!("general.alignment is {alignment}, which is no power of two")));
+            return Err(self.damaged(format!("general.alignment is {alignment}, which is no power of two")));
         }
 
         Ok(Head { metadata, spans, tensor_count, alignment })
@@ -116,6 +116,10 @@ impl<'a> Cursor<'a> {
 
     fn invalid(&self, reason: impl ToString) -> FormatError {
         FormatError::invalid(self.path, reason)
+    }
+
+    fn damaged(&self, reason: impl ToString) -> FormatError {
+        FormatError::damaged(self.path, reason)
     }
 
     pub fn require(&self, needed: usize) -> Result<(), FormatError> {
@@ -148,7 +152,7 @@ impl<'a> Cursor<'a> {
         match self.size()? {
             length if length <= limit => Ok(length),
             length => {
-                Err(self.invalid(format!("the header claims {length} {what}, over the limit of {limit}")))
+                Err(self.damaged(format!("the header claims {length} {what}, over the limit of {limit}")))
             }
         }
     }
@@ -157,7 +161,7 @@ impl<'a> Cursor<'a> {
         let length = self.len("bytes in a string", MAX_STRING_BYTES)?;
         let text = str::from_utf8(self.take(length)?);
         text.map(str::to_owned)
-            .map_err(|_| self.invalid(format!("the string before byte {} is not UTF-8", self.at)))
+            .map_err(|_| self.damaged(format!("the string before byte {} is not UTF-8", self.at)))
     }
 
     fn value(&mut self, kind: u32) -> Result<Value, FormatError> {
@@ -174,7 +178,7 @@ impl<'a> Cursor<'a> {
             9 => {
                 let inner = u32::from_le_bytes(self.array()?);
                 if inner == kind {
-                    return Err(self.invalid("the metadata has nested arrays, which llama.cpp refuses too"));
+                    return Err(self.damaged("the metadata has nested arrays, which llama.cpp refuses too"));
                 }
                 let length = self.len("array values", self.array_values_left)?;
                 self.array_values_left -= length;
@@ -183,7 +187,7 @@ impl<'a> Cursor<'a> {
             10 => Value::U64(u64::from_le_bytes(self.array()?)),
             11 => Value::I64(i64::from_le_bytes(self.array()?)),
             12 => Value::F64(f64::from_le_bytes(self.array()?)),
-            _ => return Err(self.invalid(format!("the metadata has the unknown value type {kind}"))),
+            _ => return Err(self.damaged(format!("the metadata has the unknown value type {kind}"))),
         })
     }
 
@@ -192,7 +196,7 @@ impl<'a> Cursor<'a> {
         let name = self.string()?;
         let rank = u32::from_le_bytes(self.array()?) as usize;
         if !(1..=MAX_DIMENSIONS).contains(&rank) {
-            return Err(self.invalid(format!("tensor {name} has {rank} dimensions")));
+            return Err(self.damaged(format!("tensor {name} has {rank} dimensions")));
         }
         let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>, _>>()?;
         shape.reverse();
@@ -215,10 +219,10 @@ impl<'a> Cursor<'a> {
             .filter(|_| shape[shape.len() - 1].is_multiple_of(encoding.block_values()))
             .and_then(|count| encoding.byte_len(count)?.checked_add(start))
             .ok_or_else(|| {
-                self.invalid(format!("tensor {name} has the impossible shape {shape:?} in {encoding}"))
+                self.damaged(format!("tensor {name} has the impossible shape {shape:?} in {encoding}"))
             })?;
         if !start.is_multiple_of(alignment) {
-            return Err(self.invalid(format!("tensor {name} is not aligned to {alignment} bytes")));
+            return Err(self.damaged(format!("tensor {name} is not aligned to {alignment} bytes")));
         }
         Ok(Entry { name, encoding, shape, bytes: start..end })
     }
