@@ -111,7 +111,7 @@ fn doctor_compares_two_devices_and_can_fail() {
     let own = run(&["doctor", "--device", "cpu", "--model", &fixture("gemma4/adapter")]);
     assert_eq!(
         (&own["comparisons"][0]["architecture"], own["kernels"].as_array().unwrap().len()),
-        (&json!("gemma4"), 10)
+        (&json!("gemma4"), 11)
     );
     assert_fails(
         &mut fulmen(&["doctor", "--device", "cpu-plain", "--tolerance", "0"]),

@@ -102,12 +102,12 @@ impl<'a> Batch<'a> {
     /// What the model takes.
     pub fn input(&self, model: &TextModel, carried: Option<State>) -> Input<'_> {
         let runs = self.images.runs(&self.token_ids);
-        let mut parts =
+        let parts =
             Vec::from_iter(runs.map(|(run, image)| {
                 image.map_or_else(|| model.embed(run), |image| image.embeddings.clone())
             }));
         Input {
-            embeddings: if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) },
+            embeddings: model.ops().join(parts, 0),
             positions: self.positions.clone(),
             images: &self.image_rows,
             tree: &self.tree,

@@ -114,6 +114,24 @@ fn a_warm_server_compiles_nothing_reads_back_once_and_outlives_a_full_gpu() {
     }
 }
 
+/// Whether those write in place depends on timing, so no warm-up is sure to compile the variant that a request needs.
+#[test]
+fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
+    let (machine, request) = (Machine::new(), fixture("request.json"));
+    for model in ["qwen3_5", "gemma4/adapter", "llama"].map(fixture) {
+        result_of(
+            &mut machine.fulmen(&["decide", &request, "--model", &model, "--device", "cuda-exact"]),
+            "",
+        );
+    }
+    let (loaded, ours) =
+        (machine.events("loaded"), kernels_in(repository("crates/fulmen-kernels/src/gpu").as_ref()));
+    let only_write_anew = ["copy_kernel", "full_kernel", "select_kernel", "slice_kernel"];
+    let safe = Vec::from_iter(ours.iter().map(String::as_str).chain(only_write_anew));
+    let others = Vec::from_iter(loaded.iter().filter(|name| !safe.iter().any(|safe| name.starts_with(safe))));
+    assert!(loaded.len() > 10 && others.is_empty(), "{others:?}");
+}
+
 #[test]
 fn a_spread_model_outlives_a_full_gpu_and_never_waits_for_nccl() {
     let (machine, model) = (Machine::new(), fixture("llama"));

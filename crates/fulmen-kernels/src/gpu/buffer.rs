@@ -75,13 +75,19 @@ impl Buffer {
     }
 
     pub fn blank_of(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        let (CubeTensor { client, device, .. }, shape): (_, Shape) = (self.0.clone(), shape.into());
-        let is_pooled = shape.num_elements() * dtype.size() <= MAX_POOLED_BYTES;
-        Self(self.allocating(is_pooled, || empty_device_contiguous_dtype(client, device, shape, dtype)))
+        self.allocate(shape.into(), dtype, MAX_POOLED_BYTES)
     }
 
-    fn allocating<T: Send>(&self, is_pooled: bool, make: impl FnOnce() -> T + Send) -> T {
-        if is_pooled { make() } else { self.client().memory_dedicated_allocation((), |()| make()) }
+    /// As [`blank`](Self::blank), for keys or values that outlive the pass.
+    pub fn blank_for_keys(&self, shape: [usize; 2]) -> Self {
+        self.allocate(shape.into(), DType::F32, MAX_POOLED_KEY_BYTES)
+    }
+
+    fn allocate(&self, shape: Shape, dtype: DType, max_pooled_bytes: usize) -> Self {
+        let CubeTensor { client, device, .. } = self.0.clone();
+        let is_pooled = shape.num_elements() * dtype.size() <= max_pooled_bytes;
+        let make = |()| empty_device_contiguous_dtype(client, device, shape, dtype);
+        Self(if is_pooled { make(()) } else { self.client().memory_dedicated_allocation((), make) })
     }
 
     pub fn client(&self) -> &Client {
@@ -111,13 +117,6 @@ impl Buffer {
     pub fn tensor<const D: usize>(&self) -> Tensor<D> {
         Tensor::from_primitive::<CubeBackend>(self.0.clone())
     }
-}
-
-/// The rows of both, in a buffer that lasts.
-pub fn append(earlier: Tensor<2>, later: Tensor<2>) -> Tensor<2> {
-    let values = earlier.shape().num_elements() + later.shape().num_elements();
-    let is_pooled = values * size_of::<f32>() <= MAX_POOLED_KEY_BYTES;
-    Buffer::of(&later).allocating(is_pooled, || Tensor::cat(vec![earlier, later], 0))
 }
 
 /// At least this many cubes. A kernel must leave the spare ones idle.

@@ -9,6 +9,7 @@ use fulmen_formats::{Encoding, Matrix};
 use super::blocks::decode;
 use super::bridge::record;
 use super::buffer::{Buffer, cubes_over, units};
+use super::glue::join;
 use super::product::exact;
 use super::tensor_cores::{ALIGNMENT, product, rounded};
 
@@ -160,7 +161,7 @@ impl PackedWeight {
     /// `input · weightᵀ`. Under autodiff, nothing that is unpacked is kept.
     pub(crate) fn multiply(&self, input: Tensor<2>) -> Tensor<2> {
         let mut parts = Vec::from_iter(self.bands().map(|(_, band)| self.times(&input, &band)));
-        let output = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) };
+        let output = if parts.len() == 1 { parts.remove(0) } else { join(&parts, 1) };
         let weight = self.clone();
         record([input], Buffer::of(&output), move |upstream| {
             let parts = weight.bands().map(|(rows, band)| {

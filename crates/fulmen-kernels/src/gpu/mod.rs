@@ -10,6 +10,7 @@ mod convolution;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod delta_rule;
+pub(crate) mod glue;
 mod linear;
 mod product;
 mod rows;
@@ -17,7 +18,7 @@ pub mod runtime;
 mod tensor_cores;
 
 pub(crate) use attention::{Tiles, attention};
-pub(crate) use buffer::{Buffer, append};
+pub(crate) use buffer::Buffer;
 pub(crate) use convolution::conv_silu;
 pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};
 pub use linear::PackedWeight;

@@ -56,6 +56,6 @@ impl Ops {
                 silu((under_taps * taps.clone().unsqueeze()).sum_dim(1).reshape([tree.rows(), channels]))
             }
         };
-        (output, Tensor::cat(last_rows, 0))
+        (output, self.join(last_rows, 0))
     }
 }

@@ -91,7 +91,8 @@ impl Ops {
         match side {
             None => output,
             Some(LowRank { down, up, scale }) => {
-                output + self.product(self.product(input, down, self.half) * scale, up, self.half)
+                let narrow = self.scale(self.product(input, down, self.half), scale);
+                self.add(output, self.product(narrow, up, self.half))
             }
         }
     }

@@ -4,6 +4,7 @@ mod attention;
 mod convolution;
 mod delta_rule;
 mod gated;
+mod glue;
 mod linear;
 mod norm;
 mod rotary;
@@ -162,15 +163,6 @@ impl Ops {
         let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
         let shape = [indices.len()];
         tensor.select(0, Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device))
-    }
-
-    /// The rows of `earlier` and then those of `later`, for keys or values that outlive the pass.
-    pub fn append(&self, earlier: Tensor<2>, later: Tensor<2>) -> Tensor<2> {
-        #[cfg(feature = "gpu")]
-        if self.is_gpu {
-            return crate::gpu::append(earlier, later);
-        }
-        Tensor::cat(vec![earlier, later], 0)
     }
 
     /// The same ops without rounding to integers, as training needs them.

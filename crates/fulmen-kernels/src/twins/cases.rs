@@ -8,7 +8,7 @@ use crate::{Activation, DeltaInputs, LowRank, Rotation, TokenTree, to_vec};
 
 type Cases = fn(&mut Twins);
 
-pub const ALL: [(&str, Cases); 10] = [
+pub const ALL: [(&str, Cases); 11] = [
     ("linear", linear_at_the_edges_of_tiles_panels_and_slabs),
     ("linear, scaled or reordered", linear_through_a_view_with_scales_or_another_order),
     ("linear, trained", a_trained_weight_in_strips_of_each_width),
@@ -19,6 +19,7 @@ pub const ALL: [(&str, Cases); 10] = [
     ("attention, both ways", attention_with_open_runs_and_two_way),
     ("convolution", convolution_over_a_tree_with_and_without_history),
     ("delta rule", the_delta_rule_equals_the_plain_one_even_when_keys_repeat),
+    ("sums, gates and joins", the_small_steps_on_slices_and_extreme_values),
 ];
 
 /// Two roots, branches of one token, and one that crosses several blocks and chunks.
@@ -202,6 +203,31 @@ fn the_delta_rule_equals_the_plain_one_even_when_keys_repeat(twins: &mut Twins) 
             );
             let (output, state) = ops.delta_rule(inputs, key_dim, Some(state), &tree);
             Tensor::cat(vec![output, state.swap_dims(0, 1).reshape([key_dim, 6 * value_dim])], 0)
+        });
+    }
+}
+
+fn the_small_steps_on_slices_and_extreme_values(twins: &mut Twins) {
+    for ([rows, width], spread) in [([1, 1], 1.0), ([5, 37], 3.0), ([9, 64], 200.0)] {
+        let [first, second] = [1, 2].map(|seed| random([rows, width], seed) * spread);
+        let both = || [first.clone(), second.clone()];
+        twins.compare(("add", width), both(), |ops, [left, right]| ops.add(left, right));
+        twins.compare(("scale", width), [first.clone()], |ops, [input]| ops.scale(input, -1.5));
+        twins.compare(("cap", width), [first.clone()], |ops, [input]| ops.soft_cap(input, 30.0));
+        twins.compare(("append", width), both(), |ops, [earlier, later]| {
+            ops.append(earlier.narrow(0, rows / 2, rows - rows / 2), later)
+        });
+        for axis in 0..2 {
+            twins.compare(("join", axis, width), both(), |ops, [left, right]| {
+                let last = left.clone().narrow(axis, left.dims()[axis] - 1, 1);
+                ops.join(vec![left, last, right], axis)
+            });
+        }
+        let inputs = [first, second, random([1, width], 3), random([1, width], 4)];
+        twins.compare(("delta gates", width), inputs, |ops, [step, strength, bias, rates]| {
+            let by_head = [bias, rates].map(|row| row.reshape([width]));
+            let [log_decay, beta] = ops.delta_gates([step, strength], by_head);
+            Tensor::cat(vec![log_decay / spread, beta], 0)
         });
     }
 }

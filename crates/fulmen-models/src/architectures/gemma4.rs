@@ -64,9 +64,9 @@ impl GemmaLayer {
     pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         let ops = pass.ops;
         let attended = self.self_attn.forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
-        let hidden = self.post_attention_layernorm.forward(attended, ops) + pass.outputs_of(hidden);
+        let hidden = ops.add(self.post_attention_layernorm.forward(attended, ops), pass.outputs_of(hidden));
         let fed = self.mlp.forward(self.pre_feedforward_layernorm.forward(hidden.clone(), ops), ops);
-        (self.post_feedforward_layernorm.forward(fed, ops) + hidden) * self.layer_scalar
+        ops.scale(ops.add(self.post_feedforward_layernorm.forward(fed, ops), hidden), self.layer_scalar)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

@@ -49,8 +49,8 @@ impl LlamaLayer {
     pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         let ops = pass.ops;
         let attended = self.self_attn.forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
-        let hidden = attended + pass.outputs_of(hidden);
-        self.mlp.forward(self.post_attention_layernorm.forward(hidden.clone(), ops), ops) + hidden
+        let hidden = ops.add(attended, pass.outputs_of(hidden));
+        ops.add(self.mlp.forward(self.post_attention_layernorm.forward(hidden.clone(), ops), ops), hidden)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

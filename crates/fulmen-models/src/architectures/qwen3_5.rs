@@ -68,8 +68,8 @@ impl QwenLayer {
             TokenMixer::SelfAttn(attention) => attention.forward(normed, pass),
             TokenMixer::LinearAttn(delta_net) => delta_net.forward(normed, pass),
         };
-        let hidden = mixed + pass.outputs_of(hidden);
-        self.mlp.forward(self.post_attention_layernorm.forward(hidden.clone(), ops), ops) + hidden
+        let hidden = ops.add(mixed, pass.outputs_of(hidden));
+        ops.add(self.mlp.forward(self.post_attention_layernorm.forward(hidden.clone(), ops), ops), hidden)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

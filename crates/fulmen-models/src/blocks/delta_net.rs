@@ -1,6 +1,5 @@
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use burn::tensor::activation::{log_sigmoid, sigmoid};
 use fulmen_kernels::{Activation, DeltaInputs};
 
 use super::{Linear, Loader, RmsNorm};
@@ -71,15 +70,15 @@ impl GatedDeltaNet {
         let projected = self.in_proj_qkv.forward(input.clone(), ops);
         let taps = self.conv1d.val().flatten(1, 2).transpose();
         let (mixed, history) = ops.causal_conv_silu(projected, &taps, history, pass.tree);
-        let step = self.in_proj_a.forward(input.clone(), ops) + self.dt_bias.val().unsqueeze();
-        let softplus = -log_sigmoid(-step);
+        let gates = [&self.in_proj_a, &self.in_proj_b].map(|linear| linear.forward(input.clone(), ops));
         let rates = if self.has_log_rates { -self.rates.val().exp() } else { self.rates.val() };
+        let [log_decay, beta] = ops.delta_gates(gates, [self.dt_bias.val(), rates]);
         let inputs = DeltaInputs {
             query: self.q_norm.forward(mixed.clone().narrow(1, 0, keys), ops),
             key: self.k_norm.forward(mixed.clone().narrow(1, keys, keys), ops),
             value: mixed.narrow(1, 2 * keys, self.config.value_width()),
-            log_decay: softplus * rates.unsqueeze(),
-            beta: sigmoid(self.in_proj_b.forward(input.clone(), ops)),
+            log_decay,
+            beta,
         };
         let (recalled, memory) = ops.delta_rule(inputs, self.config.key_dim, memory, pass.tree);
         pass.state = Some(LayerState::DeltaNet { history, memory });

@@ -138,7 +138,7 @@ impl TextModel {
 
     /// Returns `[tokens, hidden]`.
     pub fn embed(&self, token_ids: &[u32]) -> Tensor<2> {
-        self.embed_tokens.rows(token_ids, &self.ops) * self.embed_scale
+        self.ops.scale(self.embed_tokens.rows(token_ids, &self.ops), self.embed_scale)
     }
 
     /// The final hidden states of `input.outputs`: `[outputs, hidden]`.
@@ -188,7 +188,7 @@ impl TextModel {
 
     fn capped(&self, logits: Tensor<2>) -> Tensor<2> {
         match self.softcap {
-            Some(cap) => (logits / cap).tanh() * cap,
+            Some(cap) => self.ops.soft_cap(logits, cap),
             None => logits,
         }
     }

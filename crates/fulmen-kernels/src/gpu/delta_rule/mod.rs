@@ -8,6 +8,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::bridge::record;
 use super::buffer::{Buffer, cubes, units};
+use super::glue::scale;
 use crate::{DeltaInputs, TokenTree};
 use chunk::{CHUNK, CHUNK_WORDS, Sizes, TABLES_LEN};
 
@@ -164,6 +165,7 @@ pub fn delta_rule(inputs: DeltaInputs, state: Tensor<3>, tree: &TokenTree) -> (T
     );
     let [_, states, output] = rule.run(&Chunks::new(&tree, false, &state.device()), false);
     // A copy, as a view would keep every slot alive.
-    let after_trunk = states.tensor::<3>().narrow(0, TRUNK_SLOT * heads, heads) * 1.0;
+    let slot = states.tensor::<3>().narrow(0, TRUNK_SLOT * heads, heads).flatten(1, 2);
+    let after_trunk = scale(&slot, 1.0, false).reshape([heads, key_dim, value_dim]);
     (record(inputs, output, move |upstream| rule.backward(&tree, &upstream)), after_trunk)
 }

@@ -1,0 +1,133 @@
+//! The small steps between the large ops, for inference.
+//!
+//! Burn's versions write in place if a buffer has one owner, and that count races with the device's thread. So a
+//! request could need a variant that no warm-up had compiled. These always write to a new buffer.
+
+use burn::tensor::Tensor;
+use cubecl::prelude::*;
+
+use super::buffer::{Buffer, cubes_over, units};
+use super::rows::sigmoid;
+
+#[cube(launch)]
+fn add_kernel(left: &[f32], right: &[f32], output: &mut [f32]) {
+    if ABSOLUTE_POS < output.len() {
+        output[ABSOLUTE_POS] = left[ABSOLUTE_POS] + right[ABSOLUTE_POS];
+    }
+}
+
+pub fn add(left: &Tensor<2>, right: &Tensor<2>) -> Tensor<2> {
+    let [left, right] = [left, right].map(Buffer::of);
+    let output = left.blank(left.dims());
+    add_kernel::launch(
+        left.client(),
+        cubes_over(left.count()),
+        units(),
+        left.argument(),
+        right.argument(),
+        output.argument(),
+    );
+    output.tensor()
+}
+
+#[cube(launch)]
+fn scale_kernel(input: &[f32], output: &mut [f32], factor: f32, #[comptime] is_cap: bool) {
+    if ABSOLUTE_POS < output.len() {
+        let mut value = input[ABSOLUTE_POS];
+        if is_cap {
+            value = f32::tanh(value / factor);
+        }
+        output[ABSOLUTE_POS] = value * factor;
+    }
+}
+
+/// `input · factor`, or if that `is_cap`, `tanh(input / factor) · factor`.
+pub fn scale(input: &Tensor<2>, factor: f32, is_cap: bool) -> Tensor<2> {
+    let input = Buffer::of(input);
+    let output = input.blank(input.dims());
+    scale_kernel::launch(
+        input.client(),
+        cubes_over(input.count()),
+        units(),
+        input.argument(),
+        output.argument(),
+        factor,
+        is_cap,
+    );
+    output.tensor()
+}
+
+#[cube(launch)]
+fn delta_gates_kernel(
+    step: &[f32],
+    strength: &[f32],
+    bias: &[f32],
+    rates: &[f32],
+    log_decay: &mut [f32],
+    beta: &mut [f32],
+    heads: usize,
+) {
+    if ABSOLUTE_POS < beta.len() {
+        let biased = step[ABSOLUTE_POS] + bias[ABSOLUTE_POS % heads];
+        let softplus = max(biased, 0.0f32) + f32::log1p(f32::exp(-f32::abs(biased)));
+        log_decay[ABSOLUTE_POS] = softplus * rates[ABSOLUTE_POS % heads];
+        beta[ABSOLUTE_POS] = sigmoid(strength[ABSOLUTE_POS]);
+    }
+}
+
+pub fn delta_gates(by_token: [&Tensor<2>; 2], by_head: [&Tensor<1>; 2]) -> [Tensor<2>; 2] {
+    let ([step, strength], [bias, rates]) = (by_token.map(Buffer::of), by_head.map(Buffer::of));
+    let [log_decay, beta] = [(); 2].map(|()| step.blank(step.dims()));
+    delta_gates_kernel::launch(
+        step.client(),
+        cubes_over(step.count()),
+        units(),
+        step.argument(),
+        strength.argument(),
+        bias.argument(),
+        rates.argument(),
+        log_decay.argument(),
+        beta.argument(),
+        step.dims()[1],
+    );
+    [log_decay.tensor(), beta.tensor()]
+}
+
+#[cube(launch)]
+fn place_kernel(part: &[f32], whole: &mut [f32], count: usize, width: usize, stride: usize, start: usize) {
+    if ABSOLUTE_POS < count {
+        whole[start + ABSOLUTE_POS / width * stride + ABSOLUTE_POS % width] = part[ABSOLUTE_POS];
+    }
+}
+
+/// The parts one after another along `axis`, in a buffer from `blank`.
+fn join_in(parts: &[Tensor<2>], axis: usize, blank: fn(&Buffer, [usize; 2]) -> Buffer) -> Tensor<2> {
+    let parts = Vec::from_iter(parts.iter().map(Buffer::of));
+    let (mut shape, mut start) = (parts[0].dims(), 0);
+    shape[axis] = parts.iter().map(|part| part.dims()[axis]).sum();
+    let whole = blank(&parts[0], shape);
+    for part in parts.iter().filter(|part| part.count() > 0) {
+        place_kernel::launch(
+            part.client(),
+            cubes_over(part.count()),
+            units(),
+            part.argument(),
+            whole.argument(),
+            part.count(),
+            part.dims()[1],
+            shape[1],
+            start,
+        );
+        start += part.dims()[axis] * whole.strides()[axis];
+    }
+    whole.tensor()
+}
+
+pub fn join(parts: &[Tensor<2>], axis: usize) -> Tensor<2> {
+    join_in(parts, axis, |part, shape| part.blank(shape))
+}
+
+/// The rows of both, in a buffer that lasts.
+pub fn append(parts: &[Tensor<2>; 2]) -> Tensor<2> {
+    join_in(parts, 0, Buffer::blank_for_keys)
+}
