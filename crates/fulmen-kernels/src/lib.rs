@@ -1,7 +1,7 @@
 //! The ops that models are written in.
 //!
-//! Each op in `ops` has a plain Burn version, which runs on any device and is the reference, a
-//! tuned CPU version in `cpu`, and a CubeCL one in `gpu`. All take tokens as rows, `[tokens, width]`, and compute in `f32`, except
+//! Each op in `ops` has a plain Burn version, which runs on any device and is the reference, and a
+//! CubeCL one in `gpu`. The large ones also have a tuned CPU version in `cpu`. All take tokens as rows, `[tokens, width]`, and compute in `f32`, except
 //! that the CPU multiplies by quantized weights in 16-bit integers, and tensor cores by any in `bf16`.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.

@@ -1,4 +1,4 @@
-//! CubeCL versions of the ops. No kernel is compiled for a number of tokens, so a new request compiles nothing.
+//! CubeCL versions of the ops. None is compiled for a number of tokens, so a new length compiles nothing.
 #![allow(clippy::too_many_arguments, reason = "a kernel takes its buffers and sizes one by one")]
 #![allow(clippy::manual_is_multiple_of, clippy::manual_div_ceil, reason = "kernels have no such methods")]
 

@@ -44,7 +44,7 @@ impl Ops {
                 [input, taps.clone()],
             ),
             #[cfg(feature = "gpu")]
-            None if self.is_gpu && !input.is_autodiff() && !taps.is_autodiff() => {
+            None if self.infers_on_gpu([&input, taps]) => {
                 crate::gpu::conv_silu(input, taps, history, &windows)
             }
             None => {

@@ -8,11 +8,6 @@ use crate::Ops;
 use crate::gpu::glue;
 
 impl Ops {
-    #[cfg(feature = "gpu")]
-    fn infers_on_gpu<'a, const D: usize>(&self, inputs: impl IntoIterator<Item = &'a Tensor<D>>) -> bool {
-        self.is_gpu && !inputs.into_iter().any(Tensor::is_autodiff)
-    }
-
     /// The sum of two tensors of one shape.
     pub fn add(&self, left: Tensor<2>, right: Tensor<2>) -> Tensor<2> {
         #[cfg(feature = "gpu")]

@@ -134,6 +134,12 @@ impl Ops {
         self.timings.as_ref().map(|timings| timings.start(op))
     }
 
+    /// Whether a kernel that has no backward pass can take these inputs.
+    #[cfg(feature = "gpu")]
+    fn infers_on_gpu<'a, const D: usize>(&self, inputs: impl IntoIterator<Item = &'a Tensor<D>>) -> bool {
+        self.is_gpu && !inputs.into_iter().any(Tensor::is_autodiff)
+    }
+
     /// Whether these are the tuned CPU kernels.
     pub fn is_tuned(&self) -> bool {
         self.tuned.is_some()
