@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod kernel_sources;
 mod planning;
 mod several;
 #[cfg(feature = "wgpu")]

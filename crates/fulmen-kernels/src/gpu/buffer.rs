@@ -110,8 +110,10 @@ impl Buffer {
         dtype_to_storage_type(self.0.dtype)
     }
 
+    /// The buffer as a kernel's argument, without the padding that CUDA's allocations have and WebGPU's lack.
+    /// CubeCL's bounds checks then end where the values do.
     pub fn argument(&self) -> BufferArg {
-        self.0.clone().into_buffer_arg()
+        self.viewed([self.count()], self.0.dtype).0.into_buffer_arg()
     }
 
     pub fn tensor<const D: usize>(&self) -> Tensor<D> {

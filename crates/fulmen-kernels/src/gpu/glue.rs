@@ -10,8 +10,8 @@ use super::buffer::{Buffer, cubes_over, units};
 use super::rows::sigmoid;
 
 #[cube(launch)]
-fn add_kernel(left: &[f32], right: &[f32], output: &mut [f32]) {
-    if ABSOLUTE_POS < output.len() {
+fn add_kernel(left: &[f32], right: &[f32], output: &mut [f32], count: usize) {
+    if ABSOLUTE_POS < count {
         output[ABSOLUTE_POS] = left[ABSOLUTE_POS] + right[ABSOLUTE_POS];
     }
 }
@@ -26,13 +26,14 @@ pub fn add(left: &Tensor<2>, right: &Tensor<2>) -> Tensor<2> {
         left.argument(),
         right.argument(),
         output.argument(),
+        output.count(),
     );
     output.tensor()
 }
 
 #[cube(launch)]
-fn scale_kernel(input: &[f32], output: &mut [f32], factor: f32, #[comptime] is_cap: bool) {
-    if ABSOLUTE_POS < output.len() {
+fn scale_kernel(input: &[f32], output: &mut [f32], count: usize, factor: f32, #[comptime] is_cap: bool) {
+    if ABSOLUTE_POS < count {
         let mut value = input[ABSOLUTE_POS];
         if is_cap {
             value = f32::tanh(value / factor);
@@ -51,6 +52,7 @@ pub fn scale(input: &Tensor<2>, factor: f32, is_cap: bool) -> Tensor<2> {
         units(),
         input.argument(),
         output.argument(),
+        output.count(),
         factor,
         is_cap,
     );
@@ -65,9 +67,10 @@ fn delta_gates_kernel(
     rates: &[f32],
     log_decay: &mut [f32],
     beta: &mut [f32],
+    count: usize,
     heads: usize,
 ) {
-    if ABSOLUTE_POS < beta.len() {
+    if ABSOLUTE_POS < count {
         let biased = step[ABSOLUTE_POS] + bias[ABSOLUTE_POS % heads];
         let softplus = max(biased, 0.0f32) + f32::log1p(f32::exp(-f32::abs(biased)));
         log_decay[ABSOLUTE_POS] = softplus * rates[ABSOLUTE_POS % heads];
@@ -88,6 +91,7 @@ pub fn delta_gates(by_token: [&Tensor<2>; 2], by_head: [&Tensor<1>; 2]) -> [Tens
         rates.argument(),
         log_decay.argument(),
         beta.argument(),
+        beta.count(),
         step.dims()[1],
     );
     [log_decay.tensor(), beta.tensor()]

@@ -44,6 +44,7 @@ fn unpack_kernel<F: Float, N: Size>(
     numbers: &[f32],
     sources: &[u32],
     output: &mut [Vector<F, N>],
+    vectors: usize,
     first_row: usize,
     rows: usize,
     columns: usize,
@@ -53,7 +54,7 @@ fn unpack_kernel<F: Float, N: Size>(
     #[comptime] encoding: Encoding,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < output.len() {
+    if ABSOLUTE_POS < vectors {
         let values = comptime!(encoding.block_values());
         let bytes = comptime!(encoding.byte_len(encoding.block_values()).unwrap_or_default());
         let lanes = N::value();
@@ -134,6 +135,7 @@ impl PackedWeight {
                 self.numbers.argument(),
                 self.sources.argument(),
                 output.argument(),
+                output.count() / self.lanes,
                 start,
                 rows,
                 columns,

@@ -35,11 +35,12 @@ fn gated_kernel(
     first: &[f32],
     second: &[f32],
     output: &mut [f32],
+    count: usize,
     #[comptime] activation: Activation,
     #[comptime] is_slope: bool,
     #[comptime] factors: usize,
 ) {
-    if ABSOLUTE_POS < output.len() {
+    if ABSOLUTE_POS < count {
         let mut result = activated(gate[ABSOLUTE_POS], activation, is_slope);
         if comptime!(factors > 0) {
             result *= first[ABSOLUTE_POS];
@@ -62,6 +63,7 @@ fn gate_times(activation: Activation, is_slope: bool, gate: &Buffer, factors: &[
         factor(0),
         factor(1),
         output.argument(),
+        output.count(),
         activation,
         is_slope,
         factors.len(),
@@ -104,20 +106,22 @@ pub fn cube_sum(own: f32, sums: &mut [f32]) -> f32 {
     total
 }
 
-/// One cube for each run.
+/// One cube for each of the `runs`, which have `run` values each.
 #[cube(launch)]
 fn norm_kernel(
     input: &[f32],
     gain: &[f32],
     upstream: &[f32],
     output: &mut [f32],
+    runs: usize,
+    run: usize,
     epsilon: f32,
     #[comptime] is_backward: bool,
 ) {
     let mut sums = Shared::<[f32]>::new_slice(UNITS);
-    let (unit, run) = (UNIT_POS as usize, gain.len());
+    let unit = UNIT_POS as usize;
     // A spare cube repeats the last run, since every unit must reach each barrier.
-    let start = min(CUBE_POS * run, output.len() - run);
+    let start = min(CUBE_POS, runs - 1) * run;
     let mut squares = 0.0f32;
     let mut pull = 0.0f32;
     for at in range_stepped(unit, run, UNITS) {
@@ -144,14 +148,17 @@ pub fn rms_norm(input: Tensor<2>, gain: &Tensor<1>, epsilon: f32) -> Tensor<2> {
     let (inputs, gain) = (Buffer::of(&input), Buffer::of(gain));
     let launch = move |upstream: Option<Buffer>| {
         let output = inputs.blank(inputs.dims());
+        let runs = inputs.count() / gain.count();
         norm_kernel::launch(
             inputs.client(),
-            cubes(inputs.count() / gain.count()),
+            cubes(runs),
             units(),
             inputs.argument(),
             gain.argument(),
             upstream.as_ref().unwrap_or(&inputs).argument(),
             output.argument(),
+            runs,
+            gain.count(),
             epsilon,
             upstream.is_some(),
         );
@@ -166,6 +173,7 @@ fn rotary_kernel(
     cos: &[f32],
     sin: &[f32],
     output: &mut [f32],
+    count: usize,
     width: usize,
     head_dim: usize,
     pairs: usize,
@@ -173,7 +181,7 @@ fn rotary_kernel(
     direction: f32,
 ) {
     let at = ABSOLUTE_POS;
-    if at < output.len() {
+    if at < count {
         let (dim, angles) = (at % head_dim, at / width * pairs);
         let mut value = input[at];
         if dim < pairs {
@@ -199,6 +207,7 @@ pub fn rotary(input: Tensor<2>, head_dim: usize, rotation: &Rotation) -> Tensor<
             cos.argument(),
             sin.argument(),
             output.argument(),
+            output.count(),
             heads.dims()[1],
             head_dim,
             cos.dims()[1],

@@ -27,6 +27,7 @@ const MAX_TUNED_COLUMNS: usize = 1 << 15;
 fn round_kernel<F: Float>(
     input: &[f32],
     output: &mut [F],
+    count: usize,
     rows: usize,
     columns: usize,
     row_stride: usize,
@@ -34,7 +35,7 @@ fn round_kernel<F: Float>(
     padded_columns: usize,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < output.len() {
+    if ABSOLUTE_POS < count {
         let (row, column) = (ABSOLUTE_POS / padded_columns, ABSOLUTE_POS % padded_columns);
         let mut value = 0.0f32;
         if row < rows && column < columns {
@@ -56,6 +57,7 @@ pub fn rounded(matrix: &Buffer, token_axis: Option<usize>, half: DType) -> Buffe
         units(),
         matrix.argument(),
         output.argument(),
+        output.count(),
         rows,
         columns,
         row_stride,

@@ -21,6 +21,7 @@ pub fn gradient_kernel(
     key_rows: &[u32],
     first_gradient: &mut [f32],
     second_gradient: &mut [f32],
+    tile_count: usize,
     own_heads: usize,
     other_heads: usize,
     scale: f32,
@@ -41,7 +42,7 @@ pub fn gradient_kernel(
     }
 
     // A spare cube repeats the last task, and a short tile its last row, since every unit must reach each barrier.
-    let (task, unit) = (min(CUBE_POS, tiles.len() / TILE_WORDS * own_heads - 1), UNIT_POS as usize);
+    let (task, unit) = (min(CUBE_POS, tile_count * own_heads - 1), UNIT_POS as usize);
     let (tile, own_head) = (task / own_heads * TILE_WORDS, task % own_heads);
     let (first, last) = (tiles[tile] as usize, tiles[tile + 1] as usize - 1);
     let first_head = own_head * other_heads / own_heads;

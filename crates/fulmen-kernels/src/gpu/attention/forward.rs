@@ -19,6 +19,7 @@ pub fn attention_kernel(
     key_rows: &[u32],
     output: &mut [f32],
     log_totals: &mut [f32],
+    tile_count: usize,
     heads: usize,
     kv_heads: usize,
     scale: f32,
@@ -35,7 +36,7 @@ pub fn attention_kernel(
     let mut mixed = Array::<f32>::new(TILE_ROWS * parts);
 
     // A spare cube repeats the last task, and a short tile its last query, since every unit must reach each barrier.
-    let (task, unit) = (min(CUBE_POS, tiles.len() / TILE_WORDS * heads - 1), UNIT_POS as usize);
+    let (task, unit) = (min(CUBE_POS, tile_count * heads - 1), UNIT_POS as usize);
     let (tile, head) = (task / heads, task % heads);
     let (first, last) = (tiles[TILE_WORDS * tile] as usize, tiles[TILE_WORDS * tile + 1] as usize - 1);
     let (kv_column, kv_width) = (head * kv_heads / heads * head_dim, kv_heads * head_dim);

@@ -11,7 +11,7 @@ use burn::tensor::Tensor;
 use super::bridge::record;
 use super::buffer::{Buffer, cubes, units};
 pub use tiles::Tiles;
-use tiles::{TILE_WORDS, Walk};
+use tiles::Walk;
 
 pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<Tiles>) -> Tensor<2> {
     let [query, key, value] = inputs.each_ref().map(Buffer::of);
@@ -20,7 +20,7 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
     let (output, log_totals) = (query.blank(query.dims()), query.blank([queries, heads]));
     forward::attention_kernel::launch(
         query.client(),
-        cubes(mask.by_queries.tiles.count() / TILE_WORDS * heads),
+        cubes(mask.by_queries.tile_count() * heads),
         units(),
         query.argument(),
         key.argument(),
@@ -30,6 +30,7 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
         mask.key_rows.argument(),
         output.argument(),
         log_totals.argument(),
+        mask.by_queries.tile_count(),
         heads,
         heads_of(&key),
         scale,
@@ -44,7 +45,7 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
                 [own[0].dims(), if for_keys { own[1].dims() } else { [1, 1] }].map(|dims| query.blank(dims));
             backward::gradient_kernel::launch(
                 query.client(),
-                cubes(walk.tiles.count() / TILE_WORDS * heads_of(own[0])),
+                cubes(walk.tile_count() * heads_of(own[0])),
                 units(),
                 own[0].argument(),
                 own[1].argument(),
@@ -58,6 +59,7 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
                 mask.key_rows.argument(),
                 results[0].argument(),
                 results[1].argument(),
+                walk.tile_count(),
                 heads_of(own[0]),
                 heads_of(other[0]),
                 scale,

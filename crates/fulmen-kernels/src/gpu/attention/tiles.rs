@@ -22,6 +22,12 @@ pub struct Walk {
     pub segments: Buffer,
 }
 
+impl Walk {
+    pub fn tile_count(&self) -> usize {
+        self.tiles.count() / TILE_WORDS
+    }
+}
+
 /// A mask on the device.
 #[derive(Debug)]
 pub struct Tiles {

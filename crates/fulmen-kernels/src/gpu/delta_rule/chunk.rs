@@ -69,12 +69,13 @@ pub fn prepare_kernel(
     beta: &[f32],
     chunks: &[u32],
     tables: &mut [f32],
+    chunk_count: usize,
     #[comptime] sizes: Sizes,
 ) {
     let mut logs = Shared::<[f32]>::new_slice(CHUNK);
     let mut interference = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
     let mut inverse = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let (task, unit) = (min(CUBE_POS, tables.len() / TABLES_LEN - 1), UNIT_POS as usize);
+    let (task, unit) = (min(CUBE_POS, chunk_count * sizes.heads - 1), UNIT_POS as usize);
     let (words, head, own) = (task / sizes.heads * CHUNK_WORDS, task % sizes.heads, task * TABLES_LEN);
     let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
     if unit < CHUNK {

@@ -26,6 +26,7 @@ pub fn gradients_kernel(
     of_query: &mut [f32],
     of_key: &mut [f32],
     of_gates: &mut [f32],
+    chunk_count: usize,
     #[comptime] sizes: Sizes,
 ) {
     // The gradients of each pair's two products of vectors, the second before its `beta`.
@@ -33,7 +34,7 @@ pub fn gradients_kernel(
     let mut of_overlap = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
     let mut of_logs = Shared::<[f32]>::new_slice(UNITS);
     let mut of_betas = Shared::<[f32]>::new_slice(UNITS);
-    let (task, unit) = (min(CUBE_POS, tables.len() / TABLES_LEN - 1), UNIT_POS as usize);
+    let (task, unit) = (min(CUBE_POS, chunk_count * sizes.heads - 1), UNIT_POS as usize);
     let (words, head, own) = (task / sizes.heads * CHUNK_WORDS, task % sizes.heads, task * TABLES_LEN);
     let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
     let (before, after) =

@@ -78,6 +78,7 @@ impl Rule {
             beta.argument(),
             chunks.words.argument(),
             tables.argument(),
+            chunks.count(),
             sizes,
         );
         scan::forward_kernel::launch(
@@ -93,6 +94,7 @@ impl Rule {
             self.carried.argument(),
             states.argument(),
             output.argument(),
+            chunks.count(),
             sizes,
             keeps_writes,
         );
@@ -119,6 +121,7 @@ impl Rule {
             tables.argument(),
             of_states.argument(),
             of_surprises.argument(),
+            chunks.count(),
             sizes,
         );
         let [of_query, of_key] =
@@ -141,6 +144,7 @@ impl Rule {
             of_query.argument(),
             of_key.argument(),
             of_gates.argument(),
+            chunks.count(),
             sizes,
         );
         let by_head = |rows: &Buffer| rows.tensor::<2>().reshape([tokens * heads, value_dim]);

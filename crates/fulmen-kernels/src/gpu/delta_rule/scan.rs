@@ -47,6 +47,7 @@ pub fn forward_kernel(
     carried: &[f32],
     states: &mut [f32],
     output: &mut [f32],
+    chunk_count: usize,
     #[comptime] sizes: Sizes,
     #[comptime] keeps_writes: bool,
 ) {
@@ -62,7 +63,7 @@ pub fn forward_kernel(
             states[cell] = carried[cell];
         }
     }
-    for chunk in 0..chunks.len() / CHUNK_WORDS {
+    for chunk in 0..chunk_count {
         let (words, own) = (chunk * CHUNK_WORDS, (chunk * sizes.heads + head) * TABLES_LEN);
         let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
         stage(states, state_at(chunks[words + 2], head, sizes), &mut state, first, sizes);
@@ -119,16 +120,18 @@ pub fn backward_kernel(
     tables: &[f32],
     of_states: &mut [f32],
     of_surprises: &mut [f32],
+    chunk_count: usize,
     #[comptime] sizes: Sizes,
 ) {
     let mut of_state = Shared::<[f32]>::new_slice(sizes.key_dim * COLUMNS);
     let mut of_writes = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
     let mut of_recalled = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
     let (head, first) = own_part(sizes);
-    let (unit, lane, count) = (UNIT_POS as usize, UNIT_POS as usize % COLUMNS, chunks.len() / CHUNK_WORDS);
+    let unit = UNIT_POS as usize;
+    let lane = unit % COLUMNS;
     let (column, is_inside) = (min(first + lane, sizes.value_dim - 1), first + lane < sizes.value_dim);
-    for done in 0..count {
-        let chunk = count - 1 - done;
+    for done in 0..chunk_count {
+        let chunk = chunk_count - 1 - done;
         let (words, own) = (chunk * CHUNK_WORDS, (chunk * sizes.heads + head) * TABLES_LEN);
         let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
         stage(of_states, state_at(chunks[words + 3], head, sizes), &mut of_state, first, sizes);

@@ -1,0 +1,54 @@
+//! Rules for the source of the GPU's kernels, which hold in every build.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::repository;
+
+/// A function that CubeCL compiles for the device.
+pub struct DeviceFunction {
+    pub name: String,
+    /// From the end of its `#[cube` to its closing brace.
+    source: String,
+}
+
+impl DeviceFunction {
+    /// Whether the host launches it. The others are called by kernels.
+    pub fn is_kernel(&self) -> bool {
+        self.source.starts_with("(launch")
+    }
+}
+
+pub fn device_functions() -> Vec<DeviceFunction> {
+    functions_under(Path::new(&repository("crates/fulmen-kernels/src/gpu")))
+}
+
+fn functions_under(folder: &Path) -> Vec<DeviceFunction> {
+    let mut functions = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            functions.extend(functions_under(&path));
+            continue;
+        }
+        for rest in fs::read_to_string(path).unwrap().split("#[cube").skip(1) {
+            let (source, _) = rest.split_once("\n}\n").unwrap();
+            let (_, signature) = source.split_once("fn ").unwrap();
+            let (name, _) = signature.split_once(['(', '<']).unwrap();
+            functions.push(DeviceFunction { name: name.into(), source: source.into() });
+        }
+    }
+    functions
+}
+
+/// CUDA pads allocations and WebGPU does not, so such a kernel would be wrong on one and right on the other.
+#[test]
+fn no_kernel_takes_a_size_from_a_buffer() {
+    let functions = device_functions();
+    assert!(functions.iter().filter(|function| function.is_kernel()).count() > 10);
+    for function in functions {
+        for call in [".len()", ".buffer_len()", ".is_empty()"] {
+            assert!(!function.source.contains(call), "{} calls {call}; pass the size to it", function.name);
+        }
+    }
+}
