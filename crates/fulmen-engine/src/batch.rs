@@ -113,6 +113,7 @@ impl<'a> Batch<'a> {
             tree: &self.tree,
             outputs: &self.outputs,
             carried,
+            planned_tokens: 0,
             two_way: self.two_way,
         }
     }

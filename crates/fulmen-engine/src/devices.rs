@@ -66,9 +66,10 @@ impl Devices {
     /// The ops of each copy of the model, and the plan if memory is limited.
     fn arrange(&self, package: &Package, work: Work) -> Result<(Vec<Ops>, Option<MemoryPlan>), EngineError> {
         let available = Vec::from_iter(self.available.iter().map(|bytes| bytes.unwrap_or(UNLIMITED)));
-        let plan =
-            MemoryPlan::new(&package.footprint(&Assignment::new()), work, &available, self.must_spread)
-                .map_err(EngineError::Placement)?;
+        let footprint = package.footprint(&Assignment::new());
+        let work = if self.all.iter().any(Ops::is_gpu) { work.within_gpu_limits(&footprint)? } else { work };
+        let plan = MemoryPlan::new(&footprint, work, &available, self.must_spread)
+            .map_err(EngineError::Placement)?;
         for (name, share) in self.names.iter().zip(&plan.devices).filter(|_| self.are_limited()) {
             log(format_args!("{name}: {} layers, {share}", share.layers.len()));
         }
@@ -88,7 +89,7 @@ impl Devices {
         if let Some(MemoryPlan { context: Some(fitting), pass_tokens, .. }) = plan {
             if fitting < context {
                 log(format_args!(
-                    "notice: the memory allows a context of {fitting} tokens, of the model's {context}"
+                    "notice: the device allows a context of {fitting} tokens, of the model's {context}"
                 ));
             }
             package.limit(fitting, pass_tokens);

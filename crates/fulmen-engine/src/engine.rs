@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
 use fulmen_kernels::Ops;
-use fulmen_models::{State, TextModel};
+use fulmen_models::{Input, State, TextModel};
 
 use crate::record_cache::RecordCache;
 use crate::{Batch, EngineError, ImageEncoder, Images, Progress};
@@ -50,8 +50,8 @@ impl Engine {
             records: RecordCache::default(),
         };
         while engine.after_opening.tokens < engine.opening.len() {
-            engine.after_opening =
-                engine.advance(engine.after_opening.clone(), &engine.opening, &Images::default()).1;
+            let from = engine.after_opening.clone();
+            engine.after_opening = engine.advance(from, &engine.opening, &Images::default(), 0).1;
         }
         engine
     }
@@ -152,15 +152,19 @@ impl Engine {
     }
 
     /// Reads on in `sequence`, for one pass at most. Returns the last token's final hidden state too.
+    /// The KV cache gets room for `planned_tokens`, so that the passes up to that length need not copy it.
     pub(crate) fn advance(
         &self,
         from: Progression,
         sequence: &[u32],
         images: &Images,
+        planned_tokens: usize,
     ) -> (Tensor<2>, Progression) {
         let tokens = images.seam(sequence, sequence.len().min(from.tokens + self.pass_tokens));
         let batch = Batch::new(&[&sequence[..tokens]], from.tokens, images);
-        let (hidden, state) = rayon::scope(|_| self.model.remember(batch.input(&self.model, from.state)));
+        let (hidden, state) = rayon::scope(|_| {
+            self.model.remember(Input { planned_tokens, ..batch.input(&self.model, from.state) })
+        });
         (hidden, Progression { tokens, state: Some(state) })
     }
 
@@ -263,9 +267,14 @@ impl Walk<'_> {
             .min()
             .filter(is_worth_keeping)
             .map(|end| &sequences[0][..end]);
+        // The shared tokens, and the first pass of what follows them.
+        let planned_tokens = total.min(shared + self.engine.pass_tokens);
         while total - from.tokens > self.engine.pass_tokens && from.tokens < shared {
             self.check_wanted()?;
-            from = self.engine.advance(from, record.unwrap_or(&sequences[0][..shared]), self.images).1;
+            from = self
+                .engine
+                .advance(from, record.unwrap_or(&sequences[0][..shared]), self.images, planned_tokens)
+                .1;
             if let (Some(record), Some(state)) =
                 (record.take_if(|record| record.len() == from.tokens), &from.state)
             {

@@ -22,6 +22,15 @@ pub enum EngineError {
     Device(#[from] DeviceError),
     #[error("{0}")]
     Placement(String),
+    #[error(
+        "a context of {context} tokens is past the 32-bit indices of the GPU's kernels; pass --context {most} or less"
+    )]
+    ContextPastIndices { context: usize, most: usize },
+    #[error(
+        "a pass of {tokens} tokens is past the 32-bit indices of the GPU's kernels; keep --pass-tokens and each row's \
+         prompts under {most} tokens"
+    )]
+    PassPastIndices { tokens: usize, most: usize },
     #[error("{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]")]
     NotFound(String),
     #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]

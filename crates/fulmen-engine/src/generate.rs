@@ -21,17 +21,18 @@ impl Engine {
             (self.start(&ids), common_prefix_len(ids.iter().map(|ids| &ids[..ids.len() - 1])));
         while trunk.tokens < shared && ids.len() > 1 {
             check_wanted()?;
-            trunk = self.advance(trunk, &ids[0][..shared], images).1;
+            trunk = self.advance(trunk, &ids[0][..shared], images, shared).1;
         }
 
         let (ids, images) = (Vec::from_iter(ids.into_iter().map(Vec::from)), prompts.images);
         for (generation, prompt) in generations.into_iter().zip(ids) {
             let (mut read, mut hidden) = (trunk.clone(), None);
+            let planned_tokens = prompt.len() + generation.token_ids.len() + generation.tokens_left();
             while generation.tokens_left() > 0 {
                 let sequence = [&prompt[..], &generation.token_ids].concat();
                 while read.tokens < sequence.len() {
                     check_wanted()?;
-                    let (last, further) = self.advance(read, &sequence, &images);
+                    let (last, further) = self.advance(read, &sequence, &images, planned_tokens);
                     (hidden, read) = (Some(last), further);
                 }
                 let hidden = hidden.take().expect("each step adds a token");

@@ -4,16 +4,17 @@ use std::fmt;
 use std::ops::Range;
 
 use fulmen_formats::text::gibibytes;
-use fulmen_kernels::LARGEST_BUCKET;
 use fulmen_models::Footprint;
 use serde::Serialize;
+
+use crate::EngineError;
 
 /// Compiled kernels, an unpacked matrix, the vision tower's work and recent images.
 const RESERVE: u64 = 3 << 29;
 /// A model that cannot have this much context on one device is spread, or refused.
 const LEAST_CONTEXT: usize = 4096;
 const CONTEXT_STEP: usize = 1024;
-const PASS_TOKENS: [usize; 3] = [LARGEST_BUCKET, 1024, 512];
+const PASS_TOKENS: [usize; 3] = [2048, 1024, 512];
 
 /// What the model is loaded for.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +23,27 @@ pub enum Work {
     /// The context may be shortened, unless the user fixed it.
     Reading { context: usize, is_fixed: bool, cache_bytes: u64 },
     /// `by_layer` is divided among the layers' devices, and each of those needs `each` too.
-    Training { by_layer: u64, each: u64 },
+    Training { by_layer: u64, each: u64, largest_pass_tokens: usize },
+}
+
+impl Work {
+    /// The work within what a GPU's kernels can index, which is about 2³² values in a tensor. A context that the user
+    /// has not fixed is shortened, and anything else that is too long is refused.
+    pub fn within_gpu_limits(self, model: &Footprint) -> Result<Self, EngineError> {
+        match self {
+            Self::Reading { context, is_fixed, cache_bytes } => {
+                let most = model.most_tokens_in_a_prompt(PASS_TOKENS[0]);
+                if is_fixed && context > most {
+                    return Err(EngineError::ContextPastIndices { context, most });
+                }
+                Ok(Self::Reading { context: context.min(most), is_fixed, cache_bytes })
+            }
+            Self::Training { largest_pass_tokens: tokens, .. } => {
+                let most = model.most_tokens_in_a_pass();
+                if tokens > most { Err(EngineError::PassPastIndices { tokens, most }) } else { Ok(self) }
+            }
+        }
+    }
 }
 
 /// One device's part of a model.
@@ -123,7 +144,9 @@ impl MemoryPlan {
                     Work::Reading { cache_bytes, .. } => {
                         cache_bytes + model.reading(layers, context, pass_tokens)
                     }
-                    Work::Training { by_layer, each } => by_layer / count as u64 * layers.len() as u64 + each,
+                    Work::Training { by_layer, each, .. } => {
+                        by_layer / count as u64 * layers.len() as u64 + each
+                    }
                 }
         };
         let rooms = Vec::from_iter(

@@ -16,7 +16,7 @@ const DOT: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA
 const SWEPT_QUESTIONS: u32 = 128;
 
 impl Decider {
-    /// On a GPU, this compiles the kernels and tunes the matrix products, unless an earlier run has cached them.
+    /// On a GPU, this compiles the kernels, unless an earlier run has cached them.
     pub fn warm_up(&self) -> Result<(), EngineError> {
         side_by_side(&self.engines, |engine| self.warm(engine)).into_iter().collect()
     }
@@ -32,7 +32,6 @@ impl Decider {
             self.modes().into_iter().try_for_each(|mode| self.rehearse(engine, state.clone(), mode))?;
         }
         self.sweep_small_passes(engine)?;
-        engine.ops().tune_products();
         let mut prompt = Prompt::of_labels(Vec::new());
         prompt.token_ids = [self.package.prompter.opening(), &[0]].concat();
         engine.generate(vec![&mut Generation::free(prompt, 2, Vec::new())], &|| true)

@@ -7,6 +7,9 @@ use burn::tensor::Device;
 
 use crate::{Isa, Ops};
 
+/// The most values in one tensor on a GPU. The kernels' indices have 32 bits, and a grid may have spare threads.
+pub const MAX_GPU_VALUES: usize = (1 << 32) - (1 << 24);
+
 /// A value of `--device`.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum DeviceName {
@@ -49,9 +52,26 @@ pub enum DeviceError {
     OutOfMemory,
     #[error("the GPU failed ({0}); run `fulmen doctor`")]
     Failed(String),
+    #[error(
+        "GPU {index} has had a fault ({cause}) and cannot be used again by this process; start it again, and if that \
+         recurs, check `nvidia-smi` and run `fulmen doctor`"
+    )]
+    Lost { index: usize, cause: String },
+    #[error("the file that FULMEN_KERNEL_TIMES names cannot be written: {0}")]
+    KernelTimes(std::io::Error),
 }
 
 impl DeviceError {
+    /// The fault that has made this device unusable until the process ends, if there is one. It waits for the device.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(crate) fn permanent(device: &Device) -> Option<Self> {
+        #[cfg(feature = "cuda")]
+        if let Some(index) = crate::gpu::cuda::index_of(device) {
+            return crate::gpu::cuda::permanent_fault(index).map(|cause| Self::Lost { index, cause });
+        }
+        None
+    }
+
     /// CubeCL gives only text, which may hold a chain of causes and backtraces.
     pub(crate) fn of_failure(report: &str) -> Self {
         let text = report.to_lowercase();
@@ -123,7 +143,7 @@ impl DeviceName {
     /// What CUDA needs of this machine. It is empty in a build without CUDA.
     pub fn cuda_requirements() -> Vec<Requirement> {
         #[cfg(feature = "cuda")]
-        return crate::gpu::cuda::requirements();
+        return crate::gpu::cuda::requirements::list();
         #[cfg(not(feature = "cuda"))]
         Vec::new()
     }
@@ -131,7 +151,7 @@ impl DeviceName {
     /// The memory that is free on an NVIDIA GPU that has been opened.
     pub fn free_bytes(self) -> Option<u64> {
         #[cfg(feature = "cuda")]
-        return crate::gpu::cuda::free_bytes(self.cuda_index()?);
+        return crate::gpu::cuda::memory::free_bytes(self.cuda_index()?);
         #[cfg(not(feature = "cuda"))]
         None
     }
@@ -143,31 +163,48 @@ impl DeviceName {
             Self::Cpu | Self::CpuExact => Ok(Ops::tuned(Isa::best())),
             Self::CpuPlain => Ok(Ops::plain(Device::flex())),
             #[cfg(feature = "cuda")]
-            Self::Cuda(index) | Self::CudaExact(index) => {
-                Self::cuda_requirements()
-                    .into_iter()
-                    .try_for_each(|needed| needed.outcome.map(drop))
-                    .map_err(DeviceError::Unusable)?;
-                self.gpu(burn::tensor::DeviceType::Cuda, index)
-            }
+            Self::Cuda(index) | Self::CudaExact(index) => self.open_cuda(index),
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) | Self::CudaExact(_) => Err(DeviceError::NotBuilt("cuda")),
             #[cfg(feature = "wgpu")]
-            Self::Wgpu => self.gpu(burn::tensor::DeviceType::Wgpu, 0),
+            Self::Wgpu => {
+                Ok(Ops::gpu(self.find(burn::tensor::DeviceType::Wgpu, 0)?, burn::tensor::DType::F32))
+            }
             #[cfg(not(feature = "wgpu"))]
             Self::Wgpu => Err(DeviceError::NotBuilt("wgpu")),
         }
     }
 
-    // Naming a device that is absent succeeds, and the first op on it panics. Listing them is safe.
-    #[cfg(feature = "gpu")]
-    fn gpu(self, kind: burn::tensor::DeviceType, index: usize) -> Result<Ops, DeviceError> {
+    #[cfg(feature = "cuda")]
+    fn open_cuda(self, index: usize) -> Result<Ops, DeviceError> {
+        use burn::tensor::{DType, DeviceType};
+
+        use crate::gpu::cuda::{cublaslt, memory, requirements};
         use crate::gpu::runtime;
 
-        runtime::configure();
+        let unusable = |unmet: requirements::Unmet| DeviceError::Unusable(unmet.to_string());
+        requirements::check().map_err(unusable)?;
+        let device = self.find(DeviceType::Cuda, index)?;
+        let uses_bf16 = runtime::multiplies_bf16(&device) && matches!(self, Self::Cuda(_));
+        // A GPU without a pool works all the same, only more slowly on long prompts.
+        _ = memory::keep_freed_memory(index);
+        if !uses_bf16 {
+            return Ok(Ops::gpu(device, DType::F32));
+        }
+        requirements::cublaslt().map_err(unusable)?;
+        cublaslt::open(index).map_err(|error| {
+            DeviceError::Unusable(format!(
+                "cuBLASLt does not start ({error}); check the GPU's free memory in `nvidia-smi`"
+            ))
+        })?;
+        Ok(Ops::gpu(device, DType::BF16))
+    }
+
+    // Naming a device that is absent succeeds, and the first op on it panics. Listing them is safe.
+    #[cfg(feature = "gpu")]
+    fn find(self, kind: burn::tensor::DeviceType, index: usize) -> Result<Device, DeviceError> {
+        crate::gpu::runtime::configure()?;
         let devices = Device::enumerate(kind).into_vec();
-        let device = devices.get(index).ok_or(DeviceError::NotFound { name: self, found: devices.len() })?;
-        let rounds = runtime::multiplies_bf16(device) && matches!(self, Self::Cuda(_));
-        Ok(Ops::gpu(device.clone(), rounds.then_some(burn::tensor::DType::BF16)))
+        devices.get(index).cloned().ok_or(DeviceError::NotFound { name: self, found: devices.len() })
     }
 }

@@ -6,7 +6,6 @@
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
-mod buckets;
 mod cpu;
 mod device;
 #[cfg(feature = "gpu")]
@@ -16,10 +15,9 @@ mod timings;
 mod tree;
 mod twins;
 
-pub use buckets::{BUCKETS, LARGEST_BUCKET, bucket};
-pub use device::{DeviceError, DeviceName, Requirement};
+pub use device::{DeviceError, DeviceName, MAX_GPU_VALUES, Requirement};
 pub use fulmen_simd::Isa;
-pub use ops::{Activation, DeltaInputs, LowRank, Mask, Ops, Rotation, Weight, to_vec};
+pub use ops::{Activation, DeltaInputs, KvRows, LowRank, Mask, Ops, Rotation, Weight, to_vec, try_to_vec};
 pub use timings::{Timings, Totals, measure_peaks};
 pub use tree::{Branch, TokenTree};
 pub use twins::{Agreement, compare_kernels};

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use fulmen_kernels::MAX_GPU_VALUES;
+
 use crate::config::Mixer;
 use crate::plan::{EMBEDDING, HEAD};
 use crate::{Assignment, ModelConfig, Storage, TensorSpec};
@@ -65,6 +67,25 @@ impl Footprint {
     /// These layers' weights.
     pub fn weights(&self, layers: Range<usize>) -> u64 {
         self.layer_weights[layers].iter().sum()
+    }
+
+    /// The most tokens that a pass on a GPU can have, whatever its memory.
+    pub fn most_tokens_in_a_pass(&self) -> usize {
+        MAX_GPU_VALUES / self.widest as usize
+    }
+
+    /// The most tokens that a prompt on a GPU can have, when one-way passes have at most `pass_tokens`.
+    pub fn most_tokens_in_a_prompt(&self, pass_tokens: usize) -> usize {
+        if self.config.architecture.reads_two_way() {
+            return self.most_tokens_in_a_pass();
+        }
+        // Only the KV cache spans a one-way prompt, with one pass's rows after it.
+        let kv_width = |mixer: &Mixer| match mixer {
+            Mixer::Attention(attention) => attention.kv_heads * attention.head_dim,
+            Mixer::DeltaNet(_) => 1,
+        };
+        let widest = self.config.layers.iter().map(kv_width).max().unwrap_or(1);
+        (MAX_GPU_VALUES / widest).saturating_sub(pass_tokens)
     }
 
     /// The most that reading takes besides the weights, for these layers and a prompt of `context` tokens.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use fulmen_kernels::{Mask, Ops, Rotation, TokenTree};
+use fulmen_kernels::{KvRows, Mask, Ops, Rotation, TokenTree};
 use rayon::prelude::*;
 
 use crate::config::AttentionConfig;
@@ -22,6 +22,9 @@ pub struct Input<'a> {
     pub outputs: &'a [usize],
     /// The state of the tokens that the tree continues. Each layer drops its part, so that two whole states need not fit.
     pub carried: Option<State>,
+    /// How many tokens the KV cache will hold once later passes have continued this one, or 0 if none will. A GPU
+    /// reserves that room at once.
+    pub planned_tokens: usize,
     /// Whether full-attention layers see each whole sequence. Every sequence must then be a branch of its own.
     pub two_way: bool,
 }
@@ -32,7 +35,7 @@ pub struct State(pub(crate) Vec<LayerState>);
 
 #[derive(Clone, Debug)]
 pub(crate) enum LayerState {
-    Attention { keys: Tensor<2>, values: Tensor<2> },
+    Attention { keys: KvRows, values: KvRows },
     DeltaNet { history: Tensor<2>, memory: Tensor<3> },
 }
 
@@ -41,7 +44,7 @@ impl State {
     pub fn byte_len(&self) -> usize {
         let values = self.0.iter().map(|layer| match layer {
             LayerState::Attention { keys, values } => {
-                keys.shape().num_elements() + values.shape().num_elements()
+                keys.tensor().shape().num_elements() + values.tensor().shape().num_elements()
             }
             LayerState::DeltaNet { history, memory } => {
                 history.shape().num_elements() + memory.shape().num_elements()
@@ -54,8 +57,9 @@ impl State {
     pub fn detached(&self, ops: &Ops) -> Self {
         let layers = self.0.par_iter().enumerate().map(|(index, layer)| match layer {
             LayerState::Attention { keys, values } => {
-                let copy = |rows: &Tensor<2>| {
-                    ops.of_layer(index).select(rows.clone(), &Vec::from_iter(0..rows.dims()[0]))
+                let copy = |rows: &KvRows| {
+                    let every_row = Vec::from_iter(0..rows.tensor().dims()[0]);
+                    KvRows::from(ops.of_layer(index).select(rows.tensor(), &every_row))
                 };
                 LayerState::Attention { keys: copy(keys), values: copy(values) }
             }
@@ -81,6 +85,7 @@ pub(crate) struct LayerPass<'a> {
     pub carried: Option<LayerState>,
     /// Where the current layer leaves its state.
     pub state: Option<LayerState>,
+    pub planned_tokens: usize,
     positions: &'a [[usize; 3]],
     images: &'a [Range<usize>],
     two_way: bool,
@@ -95,6 +100,7 @@ impl<'a> LayerPass<'a> {
             tree: input.tree,
             carried: None,
             state: None,
+            planned_tokens: input.planned_tokens,
             positions: &input.positions,
             images: input.images,
             two_way: input.two_way,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use fulmen_data::ReadLog;
 use fulmen_decision::{Attachments, Request, Response};
 use fulmen_engine::{Decider, EngineError};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SetOnce, oneshot};
 
 use crate::Options;
 use crate::access::{AccessLog, RequestId};
@@ -23,6 +23,8 @@ const PREPARED_AT_ONCE: usize = 4;
 const LARGE_BODIES_AT_ONCE: usize = 4;
 
 pub struct App {
+    /// Set when a GPU can no longer be used. The server then refuses new requests, and ends.
+    pub device_fault: SetOnce<String>,
     pub options: Options,
     pub queue: Queue,
     pub metrics: Metrics,
@@ -102,6 +104,7 @@ impl App {
             metrics: Metrics::new(),
             access_log: AccessLog::new(options.access_log),
             readiness: OnceLock::new(),
+            device_fault: SetOnce::new(),
             large_bodies: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE)),
             preparing: Arc::new(Semaphore::new(PREPARED_AT_ONCE)),
             options,
@@ -129,13 +132,24 @@ impl App {
                     decider.engines.iter_mut().for_each(|engine| engine.cache_records(cache_bytes));
                     models.push(Arc::new(Model { decider, checks_passed, read_log }));
                 }
-                Err(error) => return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string()))),
+                Err(error) => {
+                    // A new start may cure a device's fault, but not a wrong answer.
+                    if let Some(fault) =
+                        decider.engines.iter().find_map(|engine| engine.ops().permanent_fault())
+                    {
+                        return Err(fault.to_string());
+                    }
+                    return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string())));
+                }
             }
         }
         Ok(self.readiness.get_or_init(|| Readiness::Ready(Models(models))))
     }
 
     pub fn models(&self) -> Result<&Models, ServeError> {
+        if let Some(cause) = self.device_fault.get() {
+            return Err(ServeError::Broken(cause.clone()));
+        }
         match self.readiness.get() {
             None => Err(ServeError::Warming),
             Some(Readiness::Broken(reason)) => Err(ServeError::Broken(reason.clone())),

@@ -15,12 +15,15 @@ const GRACE: Duration = Duration::from_secs(30);
 /// A connection that sends no whole header in this time is closed, idle ones too.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn accept(listener: TcpListener, router: Router, mut signals: Signals) {
+/// Serves until a stop signal comes or `failure` ends, and then finishes the requests that it has accepted.
+pub async fn accept(listener: TcpListener, router: Router, mut signals: Signals, failure: impl Future) {
+    tokio::pin!(failure);
     let (drain, _) = watch::channel(());
     loop {
         let stream = tokio::select! {
             accepted = listener.accept() => accepted,
             () = signals.stop() => break,
+            _ = &mut failure => break,
         };
         let Ok((stream, _)) = stream else {
             // Most likely out of file descriptors, which closing connections will free.

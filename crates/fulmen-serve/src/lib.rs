@@ -46,7 +46,8 @@ pub struct Options {
 }
 
 /// Listens at once, answers 503 while `load` runs and the models warm up, and then serves until Ctrl-C or
-/// SIGTERM. The first model is the default one.
+/// SIGTERM. If a GPU has a permanent fault, it ends with that as its error, so that a supervisor can start it again.
+/// The first model is the default one.
 pub fn serve(
     listener: TcpListener,
     options: Options,
@@ -75,8 +76,9 @@ pub fn serve(
             Err(reason) => _ = stop.send(reason),
         });
         let listener = tokio::net::TcpListener::from_std(listener)?;
+        let serving = connections::accept(listener, routes::router(app.clone()), signals, app.device_fault.wait());
         tokio::select! {
-            () = connections::accept(listener, routes::router(app.clone()), signals) => Ok(()),
+            () = serving => app.device_fault.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone()))),
             reason = stopped.recv() => Err(io::Error::other(reason.unwrap_or(error::CRASHED.into()))),
         }
     });

@@ -16,22 +16,27 @@ pub fn run(app: &App, replica: usize) {
         jobs.iter().for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
         app.metrics.batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
         let (started, model) = (Instant::now(), jobs[0].model.clone());
-        let (together, is_alone) = (read(&mut jobs, replica), jobs.len() == 1);
+        let (together, is_alone) = (read(app, &mut jobs, replica), jobs.len() == 1);
         let mut failure = together.err();
         let is_suspect = failure.is_some() && !is_alone;
         for mut job in jobs {
             // One request's failure must not be its neighbours'.
             if is_suspect {
-                failure = read(std::slice::from_mut(&mut job), replica).err();
+                failure = read(app, std::slice::from_mut(&mut job), replica).err();
             }
             app.metrics.time(Stage::Reading, started.elapsed());
             answer(app, job, failure.take());
         }
-        model.decider.engines[replica].compact_cache();
+        if app.device_fault.get().is_none() {
+            model.decider.engines[replica].compact_cache();
+        }
     }
 }
 
-fn read(jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
+fn read(app: &App, jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
+    if let Some(cause) = app.device_fault.get() {
+        return Err(ServeError::Engine(cause.clone()));
+    }
     let model = jobs[0].model.clone();
     let engine = &model.decider.engines[replica];
     let (mut inquiries, replies): (Vec<_>, Vec<_>) =
@@ -45,6 +50,12 @@ fn read(jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
         Ok(Err(error)) => ServeError::Engine(error.to_string()),
         Err(_) => ServeError::crashed(),
     };
+    // Whatever form the failure took, only the driver can say whether the device will work again.
+    if let Some(fault) = engine.ops().permanent_fault() {
+        // Another replica may have been first, and either cause will do.
+        _ = app.device_fault.set(fault.to_string());
+        return Err(ServeError::Engine(fault.to_string()));
+    }
     engine.ops().release_memory();
     Err(failure)
 }

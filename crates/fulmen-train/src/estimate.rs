@@ -136,10 +136,11 @@ impl Job<'_> {
             memory_bytes: BASE_BYTES + sizes.stored_bytes + 4 * copies * trained + activations,
             seconds: None,
         };
-        (
-            estimate,
-            epochs as f64 * operations,
-            Work::Training { by_layer: (4 * copies * trained) as u64, each: activations as u64 },
-        )
+        let work = Work::Training {
+            by_layer: (4 * copies * trained) as u64,
+            each: activations as u64,
+            largest_pass_tokens: estimate.largest_pass_tokens,
+        };
+        (estimate, epochs as f64 * operations, work)
     }
 }

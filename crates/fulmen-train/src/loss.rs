@@ -28,11 +28,11 @@ pub fn loss(ops: &Ops, logits: Tensor<1>, examples: &[Example]) -> Tensor<1> {
             targets[cell] = (share * example.weight) as f32;
         }
     }
-    let padded = Tensor::cat(vec![logits, ops.tensor(vec![ABSENT], [1]).autodiff()], 0);
+    let padded = ops.join(vec![logits, ops.tensor(vec![ABSENT], [1]).autodiff()], 0);
     let by_token = ops.select(padded, &slots).reshape([examples.len() * options, tokens]);
     let largest = by_token.clone().detach().max_dim(1);
     let option_logits = (by_token - largest.clone()).exp().sum_dim(1).log() + largest;
 
     let shape = [examples.len(), options];
-    -(log_softmax(option_logits.reshape(shape), 1) * ops.tensor(targets, shape)).sum()
+    -ops.sum(log_softmax(option_logits.reshape(shape), 1) * ops.tensor(targets, shape))
 }

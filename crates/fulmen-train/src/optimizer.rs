@@ -16,14 +16,17 @@ pub struct Optimizer {
     rules: [AdamW; 2],
     matrices: BTreeSet<String>,
     clip: f32,
+    ops: Ops,
     /// The running means of the gradients and of their squares. They are empty before the first step.
     pub moments: [Parameters; 2],
 }
 
 /// The length of all gradients together.
 pub fn norm(gradients: &Parameters, ops: &Ops) -> Result<f32, EngineError> {
-    let squares = gradients.values().map(|gradient| ops.hold(gradient.clone().square().sum())).collect();
-    Ok(ops.read_back(Tensor::cat(squares, 0).sum())?[0].sqrt())
+    let sum_of_squares =
+        |gradient: &Tensor<1>| ops.hold(ops.for_tensor(gradient).sum(gradient.clone().square()));
+    let squares = gradients.values().map(sum_of_squares).collect();
+    Ok(ops.read_back(ops.sum(ops.join(squares, 0)))?[0].sqrt())
 }
 
 impl Optimizer {
@@ -34,6 +37,7 @@ impl Optimizer {
             rules: [0.0, settings.weight_decay].map(rule),
             matrices: model.matrix_names().into_iter().collect(),
             clip: settings.clip as f32,
+            ops: model.ops().clone(),
             moments: Default::default(),
         }
     }
@@ -52,7 +56,7 @@ impl Optimizer {
             let gradient = gradients.remove(&name).expect("the loss depends on every parameter");
             // A resumed run's moments are not yet on the devices of a spread model.
             let take = |moments: &mut Parameters| {
-                moments.remove(&name).map(|moment| moment.to_device(&value.device()))
+                moments.remove(&name).map(|moment| self.ops.move_to(moment, &value.device()))
             };
             let moments = take(firsts).zip(take(seconds));
             let state = moments

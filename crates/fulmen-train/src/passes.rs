@@ -137,7 +137,7 @@ impl<'a> Pass<'a> {
             model.add_gradients(loss_of(self.label_logits(model)), sums);
         }
         // Only now, so that a GPU does not wait between the two passes.
-        let mut values = model.ops().read_back(Tensor::cat(results, 0))?;
+        let mut values = model.ops().read_back(model.ops().join(results, 0))?;
         Ok((values.pop().expect("the loss is last"), self.by_option(values)))
     }
 }

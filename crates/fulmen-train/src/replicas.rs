@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
 use fulmen_engine::{EngineError, ImageEncoder, side_by_side};
 
 use fulmen_models::{Parameters, TextModel};
@@ -65,21 +64,15 @@ pub fn learn(
     if lessons.len() == 1 {
         return Ok(lessons.remove(0));
     }
-    let (mut sum, lengths) = (
-        Lesson::default(),
-        Vec::from_iter(lessons[0].gradients.iter().map(|(name, flat)| (name.clone(), flat.dims()[0]))),
-    );
-    let mut joined = Vec::new();
+    let names = Vec::from_iter(lessons[0].gradients.keys().cloned());
+    let mut sum = Lesson::default();
+    let mut by_device = Vec::new();
     for lesson in lessons {
-        (sum.loss, sum.tokens) = (sum.loss + lesson.loss, sum.tokens + lesson.tokens);
+        sum.loss += lesson.loss;
+        sum.tokens += lesson.tokens;
         sum.logits.extend(lesson.logits);
-        joined.push(Tensor::cat(lesson.gradients.into_values().collect(), 0));
+        by_device.push(lesson.gradients.into_values().collect());
     }
-    let parts = replicas[0]
-        .model
-        .ops()
-        .sum_across(joined)?
-        .split_with_sizes(lengths.iter().map(|(_, length)| *length).collect(), 0);
-    sum.gradients = lengths.into_iter().map(|(name, _)| name).zip(parts).collect();
+    sum.gradients = names.into_iter().zip(replicas[0].model.ops().sum_across(by_device)?).collect();
     Ok(sum)
 }

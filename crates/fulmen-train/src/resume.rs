@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use fulmen_engine::log;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{Encoding, FormatError, IoContext, Matrix, TensorHeader, safetensors, sha256_files};
-use fulmen_kernels::{Ops, to_vec};
+use fulmen_kernels::{Ops, try_to_vec};
 use fulmen_models::Parameters;
 use serde::{Deserialize, Serialize};
 
@@ -180,7 +180,8 @@ impl Workspace {
         });
         let ((headers, tensors), path): ((Vec<_>, Vec<_>), _) = (named.unzip(), self.tensors_path(history));
         safetensors::write(&path, &headers, |at, out| {
-            out.write_all(&Encoding::F32.encode(&to_vec(tensors[at].clone())))
+            let values = try_to_vec(tensors[at].clone()).map_err(std::io::Error::other)?;
+            out.write_all(&Encoding::F32.encode(&values))
         })?;
         State {
             made_from: made_from.clone(),

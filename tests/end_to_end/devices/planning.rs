@@ -62,6 +62,23 @@ fn the_31b_has_its_cards_sizes_and_its_context_in_fp8_on_80_gb() {
 }
 
 #[test]
+fn no_plan_allows_a_tensor_past_32_bit_indices() {
+    let scratch = Scratch::new();
+    let model = config_of_the_31b(&scratch);
+    let plan = ["plan", "--model", &model, "--device-memory", "900GB"];
+    // Two-way, 200,000 tokens would give the MLP 4.3 billion values.
+    assert_fails(fulmen(&plan).args(["--context", "200000"]), &["32-bit indices", "--context 198948"]);
+    let (allowed, _) = result_of(fulmen(&plan).args(["--context", "198948"]), "");
+    assert_eq!(allowed["context"], 198_948);
+
+    // A context that the user has not fixed is shortened.
+    let contract = std::fs::read_to_string(repository("configs/contracts/h2o-lightning-31b.toml")).unwrap();
+    let contract = scratch.write("long.toml", contract.replace("context = 131072", "context = 262144"));
+    let (shortened, _) = result_of(fulmen(&plan).args(["--contract", &contract]), "");
+    assert_eq!(shortened["context"], 198_948);
+}
+
+#[test]
 fn a_server_keeps_to_the_context_that_fits() {
     let scratch = Scratch::new();
     let model = scratch.copy("gemma4", "model");

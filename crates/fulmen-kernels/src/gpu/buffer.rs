@@ -9,15 +9,19 @@ use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::MAX_GPU_VALUES;
+
 pub const ON_A_GPU: &str = "the GPU's ops take tensors on a GPU";
 /// The units of a cube, for every kernel.
 pub const UNITS: usize = 128;
 /// WebGPU's limit along one axis.
 const MAX_CUBES: usize = 65_535;
-/// Every page of CubeCL's pool grows to the largest buffer so far, for good. So a larger one gets memory of its own.
+/// Every page of CubeCL's pool grows to the largest buffer so far, for good. So a larger one gets memory of its own,
+/// which CUDA's driver hands out and takes back in the stream's order, without stopping the device.
 const MAX_POOLED_BYTES: usize = 256 << 20;
 /// A long prompt's keys are many buffers of one size, which could leave half of each page empty.
 const MAX_POOLED_KEY_BYTES: usize = MAX_POOLED_BYTES / 4;
+const IMPOSSIBLE_BYTES: usize = 1 << 50;
 
 /// Contiguous values, or the transpose of a contiguous matrix.
 #[derive(Clone, Debug)]
@@ -69,6 +73,11 @@ impl Buffer {
         Self(tensor)
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn is_transposed(&self) -> bool {
+        self.strides()[1] != 1
+    }
+
     /// Floats on the same device, which a kernel is to fill.
     pub fn blank(&self, shape: impl Into<Shape>) -> Self {
         self.blank_of(shape, DType::F32)
@@ -85,6 +94,12 @@ impl Buffer {
 
     fn allocate(&self, shape: Shape, dtype: DType, max_pooled_bytes: usize) -> Self {
         let CubeTensor { client, device, .. } = self.0.clone();
+        if shape.num_elements() > MAX_GPU_VALUES {
+            // The memory plan refuses such work by name. Should any get past it, a kernel's indices would wrap and
+            // give a wrong result. So this asks for more than any GPU has, and the next read reports the failure.
+            let handle = client.empty(IMPOSSIBLE_BYTES);
+            return Self(CubeTensor::new_contiguous(client, device, shape, handle, dtype));
+        }
         let is_pooled = shape.num_elements() * dtype.size() <= max_pooled_bytes;
         let make = |()| empty_device_contiguous_dtype(client, device, shape, dtype);
         Self(if is_pooled { make(()) } else { self.client().memory_dedicated_allocation((), make) })
@@ -111,7 +126,6 @@ impl Buffer {
     }
 
     /// The buffer as a kernel's argument, without the padding that CUDA's allocations have and WebGPU's lack.
-    /// CubeCL's bounds checks then end where the values do.
     pub fn argument(&self) -> BufferArg {
         self.viewed([self.count()], self.0.dtype).0.into_buffer_arg()
     }

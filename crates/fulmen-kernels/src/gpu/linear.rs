@@ -9,12 +9,13 @@ use fulmen_formats::{Encoding, Matrix};
 use super::blocks::decode;
 use super::bridge::record;
 use super::buffer::{Buffer, cubes_over, units};
-use super::glue::join;
-use super::product::exact;
-use super::tensor_cores::{ALIGNMENT, product, rounded};
+use super::join::join;
+use super::matmul::{BF16_ALIGNMENT, cast, matmul};
 
-/// The most values that are unpacked at once, in `f32` and in 16 bits. WebGPU allows a buffer 128 MiB.
-const BAND_VALUES: [usize; 2] = [1 << 25, 1 << 27];
+/// The most values that are unpacked at once to `f32`. WebGPU allows a buffer 128 MiB.
+const F32_BAND_VALUES: usize = 1 << 25;
+/// The same for `bf16`. Each of the 31B's layers' matrices is then one band.
+const BF16_BAND_VALUES: usize = 1 << 27;
 /// The values that a unit unpacks, if they lie side by side and share a scale.
 const LANES: usize = 4;
 
@@ -32,8 +33,8 @@ pub struct PackedWeight {
     /// The rows and columns that share a scale.
     tile: [usize; 2],
     lanes: usize,
-    /// What it is multiplied in, if not `f32`.
-    half: Option<DType>,
+    /// What it is multiplied in.
+    dtype: DType,
     /// Whether `words` holds it in that type already.
     is_ready: bool,
 }
@@ -77,8 +78,9 @@ fn unpack_kernel<F: Float, N: Size>(
     }
 }
 
-fn aligned(half: Option<DType>, dims: [usize; 2]) -> Option<DType> {
-    half.filter(|_| dims.iter().all(|size| size % ALIGNMENT == 0))
+/// What a weight with these sides is multiplied in. Without aligned rows, `bf16` would lose digits and gain no speed.
+fn operand_type(wanted: DType, dims: [usize; 2]) -> DType {
+    if dims.iter().all(|size| size % BF16_ALIGNMENT == 0) { wanted } else { DType::F32 }
 }
 
 impl PackedWeight {
@@ -87,39 +89,34 @@ impl PackedWeight {
         u32::try_from(matrix.stored().bytes().len()).is_ok()
     }
 
-    pub(crate) fn new(matrix: &Matrix, half: Option<DType>, device: &Device) -> Self {
+    pub(crate) fn new(matrix: &Matrix, dtype: DType, device: &Device) -> Self {
         let (stored, dims, sources) = (matrix.stored(), matrix.dims(), matrix.sources());
-        let (encoding, half) = (stored.encoding(), aligned(half, dims));
+        let encoding = stored.encoding();
+        let dtype = operand_type(dtype, dims);
         let (table, (scales, tile)) = (encoding.table(), matrix.scales().unwrap_or((&[1.0], dims)));
         let is_whole = |run: &[usize]| run[0] % LANES == 0 && run.iter().copied().eq(run[0]..run[0] + LANES);
         let numbers = Buffer::of_words(table.iter().chain(scales).map(|number| number.to_bits()), device);
         Self {
             words: numbers.lasting(stored.bytes()),
             lanes: if tile[1] % LANES == 0 && sources[1].chunks(LANES).all(is_whole) { LANES } else { 1 },
-            is_ready: matrix.is_stored_in(None, None)
-                && matches!(
-                    (encoding, half),
-                    (Encoding::BF16, Some(DType::BF16)) | (Encoding::F16, Some(DType::F16))
-                ),
+            is_ready: matrix.is_stored_in(None, None) && encoding == Encoding::BF16 && dtype == DType::BF16,
             sources: Buffer::of_indices(sources.concat(), device),
             table_len: table.len(),
             numbers,
             encoding,
             dims,
             tile,
-            half,
+            dtype,
         }
     }
 
     /// Each band's rows, and their values.
     fn bands(&self) -> impl Iterator<Item = (Range<usize>, Buffer)> {
-        let ([rows, columns], dtype) = (self.dims, self.half.unwrap_or(DType::F32));
-        let count = if self.is_ready {
-            1
-        } else {
-            (rows * columns).div_ceil(BAND_VALUES[usize::from(self.half.is_some())])
-        };
-        let height = rows.div_ceil(count).next_multiple_of(ALIGNMENT);
+        let [rows, columns] = self.dims;
+        let dtype = self.dtype;
+        let band_values = if dtype == DType::BF16 { BF16_BAND_VALUES } else { F32_BAND_VALUES };
+        let count = if self.is_ready { 1 } else { (rows * columns).div_ceil(band_values) };
+        let height = rows.div_ceil(count).next_multiple_of(BF16_ALIGNMENT);
         (0..rows).step_by(height).map(move |start| {
             let band = start..rows.min(start + height);
             if self.is_ready {
@@ -149,50 +146,33 @@ impl PackedWeight {
         })
     }
 
-    /// `by_token · bandᵀ`.
-    fn times(&self, by_token: &Tensor<2>, band: &Buffer) -> Tensor<2> {
-        let left = Buffer::of(by_token);
-        self.half
-            .map_or_else(
-                || exact(&left, band),
-                |half| product(&rounded(&left, Some(0), half), band, left.dims()[0]),
-            )
-            .tensor()
-    }
-
     /// `input · weightᵀ`. Under autodiff, nothing that is unpacked is kept.
     pub(crate) fn multiply(&self, input: Tensor<2>) -> Tensor<2> {
-        let mut parts = Vec::from_iter(self.bands().map(|(_, band)| self.times(&input, &band)));
-        let output = if parts.len() == 1 { parts.remove(0) } else { join(&parts, 1) };
+        let operand = cast(&Buffer::of(&input), self.dtype);
+        let parts = Vec::from_iter(self.bands().map(|(_, band)| matmul(&operand, &band).tensor()));
+        let output = Buffer::of(&join(&parts, 1));
         let weight = self.clone();
-        record([input], Buffer::of(&output), move |upstream| {
+        record([input], output, move |grad_output| {
             let parts = weight.bands().map(|(rows, band)| {
-                weight.times(&upstream.tensor().narrow(1, rows.start, rows.len()), &band.transposed())
+                let grad_part = Buffer::of(&grad_output.tensor::<2>().narrow(1, rows.start, rows.len()));
+                matmul(&cast(&grad_part, weight.dtype), &band.transposed()).tensor::<2>()
             });
             [Buffer::of(&parts.reduce(|sum, part| sum + part).expect("a matrix has rows"))]
         })
     }
 }
 
-/// `input · weightᵀ`, where either may need a gradient.
-pub fn trained_linear(input: Tensor<2>, weight: Tensor<2>, half: Option<DType>) -> Tensor<2> {
-    let half = aligned(half, weight.dims());
-    let multiply = move |left: &Buffer, right: &Buffer, token_axis: usize| match half {
-        None => exact(left, right),
-        Some(half) => {
-            let shared_axis = Some(token_axis).filter(|&axis| axis == 1);
-            product(
-                &rounded(left, Some(token_axis), half),
-                &rounded(right, shared_axis, half),
-                left.dims()[0],
-            )
-        }
-    };
-    let [inputs, weights] = [&input, &weight].map(Buffer::of);
-    record([input, weight], multiply(&inputs, &weights, 0), move |upstream| {
-        [
-            multiply(&upstream, &weights.transposed(), 0),
-            multiply(&upstream.transposed(), &inputs.transposed(), 1),
-        ]
+/// `input · weightᵀ` with operands in `dtype`, where either may need a gradient.
+pub fn trained_linear(input: Tensor<2>, weight: Tensor<2>, dtype: DType) -> Tensor<2> {
+    let dtype = operand_type(dtype, weight.dims());
+    let inputs = Buffer::of(&input);
+    let weights = Buffer::of(&weight);
+    let output = matmul(&cast(&inputs, dtype), &cast(&weights, dtype));
+    // The operands are cast again on the way back. Several layers share an input, and each would keep its own copy.
+    record([input, weight], output, move |grad_output| {
+        let grad_output = cast(&grad_output, dtype);
+        let grad_input = matmul(&grad_output, &cast(&weights, dtype).transposed());
+        let grad_weight = matmul(&grad_output.transposed(), &cast(&inputs, dtype).transposed());
+        [grad_input, grad_weight]
     })
 }

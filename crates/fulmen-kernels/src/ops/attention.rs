@@ -163,6 +163,6 @@ impl Ops {
             let mixed = weights.reshape([kv_heads, group * queries, keys]).matmul(by_head(&value));
             mixed.reshape([heads, queries, head_dim]).swap_dims(0, 1).reshape([queries, heads * head_dim])
         };
-        Tensor::cat(mask.blocks.iter().map(attend).collect(), 0)
+        self.join(mask.blocks.iter().map(attend).collect(), 0)
     }
 }

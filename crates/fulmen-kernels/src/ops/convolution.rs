@@ -48,7 +48,7 @@ impl Ops {
                 crate::gpu::conv_silu(input, taps, history, &windows)
             }
             None => {
-                let under_taps = self.select(Tensor::cat(vec![history, input], 0), &windows).reshape([
+                let under_taps = self.select(self.join(vec![history, input], 0), &windows).reshape([
                     tree.rows(),
                     kernel,
                     channels,

@@ -67,7 +67,7 @@ impl Ops {
                 state
             })
         });
-        (Tensor::cat(outputs, 1).swap_dims(0, 1).reshape([tokens, width]), state.detach())
+        (self.join(outputs, 1).swap_dims(0, 1).reshape([tokens, width]), state.detach())
     }
 
     /// A chunk's tokens at once, as matrix products.

@@ -1,4 +1,4 @@
-//! The small steps between the large ops. Only inference on a GPU has kernels for them.
+//! The small steps between the large ops. On a GPU, joins and sums have a kernel, and in inference the others do too.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::{log_sigmoid, sigmoid};
@@ -53,25 +53,35 @@ impl Ops {
         [softplus * rates.unsqueeze(), sigmoid(strength)]
     }
 
+    /// The sum of all of a tensor's values, of which there is at least one. Returns `[1]`.
+    pub fn sum<const D: usize>(&self, input: Tensor<D>) -> Tensor<1> {
+        #[cfg(feature = "gpu")]
+        if self.is_gpu {
+            let count = input.shape().num_elements();
+            return crate::gpu::sum(input.reshape([1, count])).reshape([1]);
+        }
+        #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
+        input.sum()
+    }
+
     /// One or more parts, one after another along `axis`.
-    pub fn join(&self, mut parts: Vec<Tensor<2>>, axis: usize) -> Tensor<2> {
+    pub fn join<const D: usize>(&self, mut parts: Vec<Tensor<D>>, axis: usize) -> Tensor<D> {
         if parts.len() == 1 {
             return parts.remove(0);
         }
         #[cfg(feature = "gpu")]
-        if self.infers_on_gpu(&parts) {
-            return glue::join(&parts, axis);
+        if self.is_gpu {
+            let mut shape = parts[0].dims();
+            shape[axis] = parts.iter().map(|part| part.dims()[axis]).sum();
+            // As matrices with one row for each index of the axes before `axis`, the parts lie side by side.
+            let rows: usize = shape[..axis].iter().product();
+            let as_matrix = |part: Tensor<D>| {
+                let columns: usize = part.dims()[axis..].iter().product();
+                part.reshape([rows, columns])
+            };
+            return crate::gpu::join(&Vec::from_iter(parts.into_iter().map(as_matrix)), 1).reshape(shape);
         }
+        #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
         Tensor::cat(parts, axis)
-    }
-
-    /// The rows of `earlier` and then those of `later`, for keys or values that outlive the pass.
-    pub fn append(&self, earlier: Tensor<2>, later: Tensor<2>) -> Tensor<2> {
-        let parts = [earlier, later];
-        #[cfg(feature = "gpu")]
-        if self.infers_on_gpu(&parts) {
-            return glue::append(&parts);
-        }
-        Tensor::cat(parts.into(), 0)
     }
 }

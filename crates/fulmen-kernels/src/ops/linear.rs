@@ -35,7 +35,9 @@ impl Ops {
         }
         #[cfg(feature = "gpu")]
         if self.is_gpu && crate::gpu::PackedWeight::can_hold(&matrix) {
-            return Weight::OnGpu(crate::gpu::PackedWeight::new(&matrix, self.half, &self.device).into());
+            return Weight::OnGpu(
+                crate::gpu::PackedWeight::new(&matrix, self.matmul_type, &self.device).into(),
+            );
         }
         Weight::Dense(self.tensor(matrix.to_f32(), matrix.dims()).into())
     }
@@ -45,20 +47,20 @@ impl Ops {
         let _timer = self.time(Op::Linear);
         match self.tuned {
             Some(isa) => cpu::apply(cpu::TrainedLinear(isa), [input, weight]),
-            None => self.product(input, weight, self.half),
+            None => self.product(input, weight, self.matmul_type),
         }
     }
 
     /// `input · weightᵀ` in `f32`, whatever the linear layers are multiplied in.
     pub fn exact_product(&self, input: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
-        self.product(input, weight, None)
+        self.product(input, weight, DType::F32)
     }
 
     #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-    fn product(&self, input: Tensor<2>, weight: Tensor<2>, half: Option<DType>) -> Tensor<2> {
+    fn product(&self, input: Tensor<2>, weight: Tensor<2>, dtype: DType) -> Tensor<2> {
         #[cfg(feature = "gpu")]
         if self.is_gpu {
-            return crate::gpu::trained_linear(input, weight, half);
+            return crate::gpu::trained_linear(input, weight, dtype);
         }
         input.matmul(weight.transpose())
     }
@@ -91,8 +93,8 @@ impl Ops {
         match side {
             None => output,
             Some(LowRank { down, up, scale }) => {
-                let narrow = self.scale(self.product(input, down, self.half), scale);
-                self.add(output, self.product(narrow, up, self.half))
+                let narrow = self.scale(self.product(input, down, self.matmul_type), scale);
+                self.add(output, self.product(narrow, up, self.matmul_type))
             }
         }
     }

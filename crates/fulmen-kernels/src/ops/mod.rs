@@ -5,6 +5,7 @@ mod convolution;
 mod delta_rule;
 mod gated;
 mod glue;
+mod kv_cache;
 mod linear;
 mod norm;
 mod rotary;
@@ -19,9 +20,10 @@ pub use attention::Mask;
 pub(crate) use attention::QueryBlock;
 pub use delta_rule::DeltaInputs;
 pub use gated::Activation;
+pub use kv_cache::KvRows;
 pub use linear::{LowRank, Weight};
 pub use rotary::Rotation;
-pub use transfer::to_vec;
+pub use transfer::{to_vec, try_to_vec};
 
 use crate::timings::{Op, Timer, Timings};
 use crate::{DeviceError, Isa};
@@ -33,8 +35,8 @@ pub struct Ops {
     tuned: Option<Isa>,
     rounds: bool,
     is_gpu: bool,
-    /// What a GPU multiplies matrices in, if not `f32`.
-    half: Option<DType>,
+    /// The type of the operands of a GPU's linear layers.
+    matmul_type: DType,
     /// The ops of each layer, if a model is spread over devices.
     layers: Option<Arc<[Ops]>>,
     /// Why a tensor did not arrive from another device. The next read-back reports it.
@@ -50,17 +52,17 @@ impl Ops {
             tuned: None,
             rounds: false,
             is_gpu: false,
-            half: None,
+            matmul_type: DType::F32,
             layers: None,
             failed_move: Arc::default(),
             timings: None,
         }
     }
 
-    /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `half` if that is given.
+    /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `matmul_type`.
     #[cfg(feature = "gpu")]
-    pub(crate) fn gpu(device: Device, half: Option<DType>) -> Self {
-        Self { is_gpu: true, half, ..Self::plain(device) }
+    pub(crate) fn gpu(device: Device, matmul_type: DType) -> Self {
+        Self { is_gpu: true, matmul_type, ..Self::plain(device) }
     }
 
     /// These ops for a model's embedding and head, and `layers[n]` for its layer `n`.
@@ -79,14 +81,21 @@ impl Ops {
         self.layers.as_ref().map_or(self, |layers| &layers[index])
     }
 
+    /// The ops of the device that a tensor of this model is on.
+    pub fn for_tensor<const D: usize>(&self, tensor: &Tensor<D>) -> &Self {
+        let device = tensor.device().without_autodiff();
+        let mut layers = self.layers.iter().flat_map(|layers| layers.iter());
+        layers.find(|layer| layer.device == device).unwrap_or(self)
+    }
+
     /// Whether tensors pass between these ops and those as they are.
     pub fn shares_device(&self, other: &Self) -> bool {
         self.device == other.device
     }
 
-    /// Whether the linear layers are multiplied in 16-bit floats, on padded numbers of tokens.
+    /// Whether the linear layers are multiplied in `bf16`.
     pub fn uses_tensor_cores(&self) -> bool {
-        self.half.is_some()
+        self.matmul_type == DType::BF16
     }
 
     /// Gives the memory that no tensor holds back to a GPU's driver, and forgets the failures that have not been read.
@@ -94,13 +103,21 @@ impl Ops {
         for device in self.gpus() {
             _ = device.sync();
             device.memory_cleanup();
+            #[cfg(feature = "cuda")]
+            if let Some(index) = crate::gpu::cuda::index_of(device) {
+                _ = crate::gpu::cuda::memory::release_freed_memory(index);
+            }
         }
     }
 
-    /// Compiles and tunes the tensor cores' products with every matrix so far, for every number of tokens.
-    pub fn tune_products(&self) {
-        #[cfg(feature = "gpu")]
-        self.gpus().into_iter().for_each(crate::gpu::tune_all);
+    /// The fault that has made one of these devices unusable until the process ends, if there is one.
+    pub fn permanent_fault(&self) -> Option<DeviceError> {
+        self.gpus().into_iter().find_map(DeviceError::permanent)
+    }
+
+    /// Whether these ops run on a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.is_gpu
     }
 
     fn gpus(&self) -> Vec<&Device> {

@@ -43,6 +43,6 @@ impl Ops {
             Some(second * cos + first * sin),
             unturned(partner_offset + pairs, head_dim),
         ];
-        Tensor::cat(parts.into_iter().flatten().collect(), 2).reshape([tokens, width])
+        self.join(parts.into_iter().flatten().collect(), 2).reshape([tokens, width])
     }
 }

@@ -83,7 +83,9 @@ fn linear_through_a_view_with_scales_or_another_order(twins: &mut Twins) {
 }
 
 fn a_trained_weight_in_strips_of_each_width(twins: &mut Twins) {
-    for [tokens, inputs, outputs] in [[1, 1, 1], [7, 330, 17], [330, 5, 800], [13, 9, 4000], [65, 48, 16]] {
+    for [tokens, inputs, outputs] in
+        [[1, 1, 1], [7, 330, 17], [330, 5, 800], [13, 9, 4000], [65, 48, 16], [1, 8, 24]]
+    {
         twins.compare(
             outputs,
             [random([tokens, inputs], 1), random([outputs, inputs], 2)],
@@ -93,7 +95,7 @@ fn a_trained_weight_in_strips_of_each_width(twins: &mut Twins) {
 }
 
 fn rms_norm_over_rows_and_heads(twins: &mut Twins) {
-    for (run, runs) in [(2, 1), (15, 1), (16, 3), (17, 2), (300, 1)] {
+    for (run, runs) in [(2, 1), (15, 1), (16, 3), (17, 2), (72, 3), (300, 1), (576, 1)] {
         let gain = random([run], 1);
         twins.compare(run, [random([7, run * runs], 2)], |ops, [input]| {
             ops.rms_norm(input, &placed(ops, &gain), 1e-2)
@@ -176,7 +178,7 @@ fn convolution_over_a_tree_with_and_without_history(twins: &mut Twins) {
                     history.as_ref().map(|history| placed(ops, history)),
                     &tree,
                 );
-                Tensor::cat(vec![output, history], 0)
+                ops.join(vec![output, history], 0)
             },
         );
     }
@@ -202,12 +204,16 @@ fn the_delta_rule_equals_the_plain_one_even_when_keys_repeat(twins: &mut Twins) 
                 placed(ops, &random([6, key_dim, value_dim], 6)),
             );
             let (output, state) = ops.delta_rule(inputs, key_dim, Some(state), &tree);
-            Tensor::cat(vec![output, state.swap_dims(0, 1).reshape([key_dim, 6 * value_dim])], 0)
+            ops.join(vec![output, state.swap_dims(0, 1).reshape([key_dim, 6 * value_dim])], 0)
         });
     }
 }
 
 fn the_small_steps_on_slices_and_extreme_values(twins: &mut Twins) {
+    for shape in [[1, 1], [64, 64], [17, 241], [3, 9000]] {
+        twins
+            .compare(("sum", shape), [random(shape, 1).abs()], |ops, [input]| ops.sum(input).reshape([1, 1]));
+    }
     for ([rows, width], spread) in [([1, 1], 1.0), ([5, 37], 3.0), ([9, 64], 200.0)] {
         let [first, second] = [1, 2].map(|seed| random([rows, width], seed) * spread);
         let both = || [first.clone(), second.clone()];
@@ -215,7 +221,14 @@ fn the_small_steps_on_slices_and_extreme_values(twins: &mut Twins) {
         twins.compare(("scale", width), [first.clone()], |ops, [input]| ops.scale(input, -1.5));
         twins.compare(("cap", width), [first.clone()], |ops, [input]| ops.soft_cap(input, 30.0));
         twins.compare(("append", width), both(), |ops, [earlier, later]| {
-            ops.append(earlier.narrow(0, rows / 2, rows - rows / 2), later)
+            let earlier = earlier.narrow(0, rows / 2, rows - rows / 2);
+            ops.append(Some(earlier.into()), later, 0).tensor()
+        });
+        twins.compare(("append twice to the same rows", width), both(), |ops, [first, second]| {
+            let trunk = ops.append(None, first.clone(), 4 * rows);
+            let in_place = ops.append(Some(trunk.clone()), second, 0);
+            let copied = ops.append(Some(trunk.clone()), first, 0);
+            ops.join(vec![trunk.tensor(), in_place.tensor(), copied.tensor()], 0)
         });
         for axis in 0..2 {
             twins.compare(("join", axis, width), both(), |ops, [left, right]| {
@@ -227,7 +240,7 @@ fn the_small_steps_on_slices_and_extreme_values(twins: &mut Twins) {
         twins.compare(("delta gates", width), inputs, |ops, [step, strength, bias, rates]| {
             let by_head = [bias, rates].map(|row| row.reshape([width]));
             let [log_decay, beta] = ops.delta_gates([step, strength], by_head);
-            Tensor::cat(vec![log_decay / spread, beta], 0)
+            ops.join(vec![log_decay / spread, beta], 0)
         });
     }
 }

@@ -73,7 +73,7 @@ impl Twins<'_> {
             let inputs = inputs.clone().map(|input| placed(ops, &input));
             let leaves = inputs.clone().map(|input| input.autodiff().require_grad());
             let output = op(ops, leaves.clone());
-            let gradients = (output.clone() * placed(ops, &random(output.dims(), 99))).sum().backward();
+            let gradients = ops.sum(output.clone() * placed(ops, &random(output.dims(), 99))).backward();
             let gradients = leaves.map(|leaf| leaf.grad(&gradients).expect("every input matters"));
             std::iter::once(op(ops, inputs)).chain(gradients)
         };

@@ -25,15 +25,6 @@ fn every_op_equals_its_twin_on_a_gpu() {
     check(&crate::DeviceName::Wgpu.open().unwrap(), usize::MAX);
 }
 
-/// Software Vulkan has no `bf16`, so `f16` takes the path of the tensor cores: padded, unpacked to 16 bits and tuned.
-#[cfg(feature = "wgpu")]
-#[test]
-fn linear_layers_are_close_in_16_bit_floats_on_a_gpu() {
-    let device = crate::DeviceName::Wgpu.open().unwrap().tensor(vec![0.0], [1]).device();
-    let linears = check(&Ops::gpu(device, Some(burn::tensor::DType::F16)), 3);
-    assert!(linears.iter().all(|op| (1e-5..2e-3).contains(&op.difference)), "{linears:#?}");
-}
-
 #[test]
 fn rounded_linear_is_close_for_every_block_format_and_the_same_in_any_company() {
     let plain = Ops::plain(Device::flex());

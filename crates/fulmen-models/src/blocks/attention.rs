@@ -66,15 +66,9 @@ impl Attention {
         let projected = self.k_proj.forward(input.clone(), ops);
         let value =
             self.v_proj.as_ref().map_or(projected.clone(), |v_proj| v_proj.forward(input.clone(), ops));
-        let mut value = normed(&self.v_norm, value, ops);
-        let mut key = ops.rotary(normed(&self.k_norm, projected, ops), head_dim, &geometry.key_rotation);
-        if let Some(LayerState::Attention { keys, values }) = pass.carried.take() {
-            (key, value) = (ops.append(keys, key), ops.append(values, value));
-        }
-        let rows = key.dims()[0] - pass.tree.rows() + pass.tree.trunk().rows.end;
-        let kept = rows.min(self.config.sliding_window.unwrap_or(rows));
-        let [keys, values] = [&key, &value].map(|all| all.clone().narrow(0, rows - kept, kept));
-        pass.state = Some(LayerState::Attention { keys, values });
+        let value = normed(&self.v_norm, value, ops);
+        let key = ops.rotary(normed(&self.k_norm, projected, ops), head_dim, &geometry.key_rotation);
+        let [key, value] = self.extend_cache(key, value, pass);
 
         let (query, gate) = self.query_and_gate(self.q_proj.forward(pass.outputs_of(input), ops));
         let query = ops.rotary(normed(&self.q_norm, query, ops), head_dim, &geometry.query_rotation);
@@ -83,6 +77,26 @@ impl Attention {
             attended = ops.gated(Activation::Sigmoid, gate, attended);
         }
         self.o_proj.forward(attended, ops)
+    }
+
+    /// Returns the carried keys and values with this pass's after them, and leaves the trunk's as the layer's state.
+    fn extend_cache(&self, key: Tensor<2>, value: Tensor<2>, pass: &mut LayerPass) -> [Tensor<2>; 2] {
+        let (carried_keys, carried_values) = match pass.carried.take() {
+            Some(LayerState::Attention { keys, values }) => (Some(keys), Some(values)),
+            _ => (None, None),
+        };
+        // A sliding layer keeps only its window, so what it copies does not grow with the prompt.
+        let capacity = if self.config.sliding_window.is_some() { 0 } else { pass.planned_tokens };
+        let keys = pass.ops.append(carried_keys, key, capacity);
+        let values = pass.ops.append(carried_values, value, capacity);
+
+        let trunk_end = keys.tensor().dims()[0] - pass.tree.rows() + pass.tree.trunk().rows.end;
+        let kept = trunk_end.min(self.config.sliding_window.unwrap_or(trunk_end));
+        pass.state = Some(LayerState::Attention {
+            keys: keys.narrow(trunk_end - kept, kept),
+            values: values.narrow(trunk_end - kept, kept),
+        });
+        [keys.tensor(), values.tensor()]
     }
 
     fn query_and_gate(&self, projected: Tensor<2>) -> (Tensor<2>, Option<Tensor<2>>) {

@@ -48,7 +48,7 @@ impl Linear {
 
     pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
         if let Some(observer) = &self.observer {
-            let squares = to_vec(input.clone().square().sum_dim(0));
+            let squares = ops.read_within_pass(input.clone().square().sum_dim(0));
             let mut sums = observer.lock().expect("nothing panics under this lock");
             sums.squares.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
             sums.tokens += input.dims()[0];

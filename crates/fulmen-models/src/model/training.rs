@@ -29,16 +29,19 @@ impl<V: Visit> ModuleVisitor for Trainable<'_, V> {
     }
 }
 
-impl ModuleMapper for Trainable<'_, &Parameters> {
+/// New values for the trainable parameters, and the ops that move each to its parameter's device.
+struct Replacements<'a> {
+    values: &'a Parameters,
+    ops: &'a Ops,
+}
+
+impl ModuleMapper for Trainable<'_, Replacements<'_>> {
     fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let Some(name) = self.0.get(&parameter.id) else { return parameter };
+        let Replacements { values, ops } = self.1;
         parameter.map(|old| {
-            self.1[name]
-                .clone()
-                .to_device(&old.device().without_autodiff())
-                .reshape(old.dims())
-                .autodiff()
-                .require_grad()
+            let moved = ops.move_to(values[name].clone(), &old.device());
+            moved.reshape(old.dims()).autodiff().require_grad()
         })
     }
 }
@@ -116,7 +119,8 @@ impl TextModel {
     /// The model with other values for all of its [`parameters`](Self::parameters).
     pub fn with_parameters(self, values: &Parameters) -> Self {
         let names = self.names.clone();
-        self.map(&mut Trainable(&names, values))
+        let ops = self.ops.clone();
+        self.map(&mut Trainable(&names, Replacements { values, ops: &ops }))
     }
 
     /// The model as it is now, for passes that need no gradient.
@@ -183,10 +187,11 @@ impl TextModel {
         let mut upstream = back(loss(self.norm.forward(last.clone(), &self.ops)), last);
         for index in (0..frozen.len()).rev() {
             let (leaf, pull) = (next_leaf(), self.ops.of_layer(index).hold(upstream));
-            upstream = back((through(&self.layers, index, leaf.clone()) * pull).sum(), leaf);
+            let weighted = through(&self.layers, index, leaf.clone()) * pull;
+            upstream = back(self.ops.of_layer(index).sum(weighted), leaf);
         }
         if input.embeddings.is_autodiff() {
-            self.add_gradients((input.embeddings * self.ops.hold(upstream)).sum(), sums);
+            self.add_gradients(self.ops.sum(input.embeddings * self.ops.hold(upstream)), sums);
         }
     }
 }

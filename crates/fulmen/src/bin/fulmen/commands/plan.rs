@@ -35,7 +35,7 @@ impl Args {
         let (asked, cache_bytes) =
             (self.overrides.context.map(usize::from), ServerArgs::quiet_options().cache_bytes as u64);
         let work = Work::Reading { context: asked.unwrap_or(most), is_fixed: asked.is_some(), cache_bytes };
-        let plan = MemoryPlan::new(&model, work, &self.device_memory, self.spread)
+        let plan = MemoryPlan::new(&model, work.within_gpu_limits(&model)?, &self.device_memory, self.spread)
             .map_err(|refusal| anyhow!(refusal))?;
 
         let rows = plan.devices.iter().enumerate().map(|(at, share)| {

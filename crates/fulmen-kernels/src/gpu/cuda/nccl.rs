@@ -1,0 +1,155 @@
+//! Sums of tensors over the GPUs of this machine, by NVIDIA's NCCL.
+//!
+//! The functions are looked up here because cudarc, and so CubeCL, cannot load the library under the only name that
+//! NVIDIA's wheels and runtime packages give it, `libnccl.so.2`. The types are cudarc's.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, OnceLock};
+
+use burn::tensor::Tensor;
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t};
+
+use super::stream::SideStream;
+use super::{DevicePointer, installation};
+use crate::DeviceError;
+use crate::gpu::Buffer;
+
+/// `ncclResult_t`. It is no enum here, as a later version may add values.
+type Status = c_int;
+const SUCCESS: Status = 0;
+/// The rank that receives the sums.
+const ROOT: c_int = 0;
+
+/// The ranks of each list of GPUs that has summed so far. Joining them takes seconds, so they are kept.
+static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<Rank>>> = Mutex::new(BTreeMap::new());
+
+struct Nccl {
+    comm_init_all: unsafe extern "C" fn(*mut ncclComm_t, c_int, *const c_int) -> Status,
+    group_start: unsafe extern "C" fn() -> Status,
+    group_end: unsafe extern "C" fn() -> Status,
+    reduce: unsafe extern "C" fn(
+        *const c_void,
+        *mut c_void,
+        usize,
+        ncclDataType_t,
+        ncclRedOp_t,
+        c_int,
+        ncclComm_t,
+        CUstream,
+    ) -> Status,
+}
+
+fn library() -> Option<&'static Nccl> {
+    static LIBRARY: OnceLock<Option<Nccl>> = OnceLock::new();
+    let load = || {
+        let library = installation::chosen().open_library("nccl", &[2])?.keep();
+        // SAFETY: the signatures are those of nccl.h, and the library is never unloaded.
+        unsafe {
+            Some(Nccl {
+                comm_init_all: *library.get("ncclCommInitAll").ok()?,
+                group_start: *library.get("ncclGroupStart").ok()?,
+                group_end: *library.get("ncclGroupEnd").ok()?,
+                reduce: *library.get("ncclReduce").ok()?,
+            })
+        }
+    };
+    LIBRARY.get_or_init(load).as_ref()
+}
+
+pub fn is_installed() -> bool {
+    library().is_some()
+}
+
+/// One GPU's place in a group.
+struct Rank {
+    communicator: ncclComm_t,
+    stream: SideStream,
+}
+
+// SAFETY: a communicator may be used from any thread, one at a time, and the mutex of `GROUPS` sees to that.
+unsafe impl Send for Rank {}
+
+fn check(status: Status) -> Result<(), DeviceError> {
+    match status {
+        SUCCESS => Ok(()),
+        _ => Err(DeviceError::Failed(format!("NCCL gave error {status}; NCCL_DEBUG=WARN shows why"))),
+    }
+}
+
+fn driver_failure(error: DriverError) -> DeviceError {
+    DeviceError::Failed(format!("{:?}", error.0))
+}
+
+fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
+    let indices = Vec::from_iter(gpus.iter().map(|&index| index as c_int));
+    let mut communicators = vec![std::ptr::null_mut(); gpus.len()];
+    // SAFETY: both arrays have one entry for each GPU.
+    check(unsafe {
+        (nccl.comm_init_all)(communicators.as_mut_ptr(), gpus.len() as c_int, indices.as_ptr())
+    })?;
+    let mut ranks = Vec::new();
+    for (&index, communicator) in gpus.iter().zip(communicators) {
+        ranks.push(Rank { communicator, stream: SideStream::new(index).map_err(driver_failure)? });
+    }
+    Ok(ranks)
+}
+
+/// The sums over `gpus` of their tensors, on the first of them. `by_gpu[g][t]` is tensor `t` on `gpus[g]`.
+///
+/// NCCL must be [installed](is_installed). The sums are complete when this returns.
+pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, DeviceError> {
+    let nccl = library().expect("the caller has found NCCL");
+    let parts = Vec::from_iter(by_gpu.iter().map(|own| Vec::from_iter(own.iter().map(Buffer::of))));
+    let sums = Vec::from_iter(parts[0].iter().map(|part| part.blank([part.count()])));
+
+    // Every address is taken before any GPU starts, or the others would wait for ever for one whose work has failed.
+    let pointers = |buffers: &Vec<Buffer>| {
+        let all = buffers.iter().map(DevicePointer::of).collect::<Result<Vec<_>, _>>();
+        all.map_err(|error| DeviceError::of_failure(&error.to_string()))
+    };
+    let sources = parts.iter().map(pointers).collect::<Result<Vec<_>, _>>()?;
+    let targets = pointers(&sums)?;
+
+    let mut groups = GROUPS.lock().expect("nothing panics under this lock");
+    let ranks = match groups.entry(gpus.to_vec()) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(slot) => slot.insert(join(nccl, gpus)?),
+    };
+    for rank in ranks.iter() {
+        rank.stream.wait_for_cubecl().map_err(driver_failure)?;
+    }
+    for (tensor, sum) in sums.iter().enumerate() {
+        assert!(parts.iter().all(|own| own[tensor].count() == sum.count()), "the parts have one size");
+        // SAFETY: a thread that drives several GPUs must group their calls, and this group is ended below.
+        check(unsafe { (nccl.group_start)() })?;
+        let queued = ranks.iter().zip(&sources).enumerate().try_for_each(|(place, (rank, own))| {
+            // Only the root has a target. NCCL takes a null pointer from the others.
+            let target = if place == ROOT as usize { targets[tensor].address } else { 0 };
+            // SAFETY: both buffers hold that many floats, and stay bound until the streams have finished.
+            check(unsafe {
+                (nccl.reduce)(
+                    own[tensor].address as *const c_void,
+                    target as *mut c_void,
+                    sum.count(),
+                    ncclDataType_t::ncclFloat32,
+                    ncclRedOp_t::ncclSum,
+                    ROOT,
+                    rank.communicator,
+                    rank.stream.raw(),
+                )
+            })
+        });
+        // SAFETY: this thread has started a group.
+        let ended = check(unsafe { (nccl.group_end)() });
+        queued.and(ended)?;
+    }
+    // The caller reads the gradients' norm next, so waiting on the host costs nothing.
+    for rank in ranks.iter() {
+        rank.stream.synchronize().map_err(driver_failure)?;
+    }
+    Ok(sums.iter().map(Buffer::tensor).collect())
+}

@@ -1,0 +1,67 @@
+//! The time of each launch on the device's own clock, for profiling.
+//!
+//! If `FULMEN_KERNEL_TIMES` names a file, each launch appends a line to it: the kernel's name, a tab, and its
+//! microseconds. The host then waits for every launch, so only the kernels' own times are meaningful.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use cubecl::logging::{LaunchObservation, LaunchObserver, TimingRequest};
+use cubecl::profile::TimingMethod;
+
+static LOG: OnceLock<File> = OnceLock::new();
+
+struct Observer;
+
+impl LaunchObserver for Observer {
+    fn launched(&self, _kernel: &'static str) {}
+
+    fn timing(&self) -> TimingRequest {
+        TimingRequest::Resolved
+    }
+
+    fn timed(&self, kernel: &'static str, duration: Duration, _method: TimingMethod) {
+        record(kernel, duration);
+    }
+}
+
+/// Starts to log, if the user has asked for that.
+pub fn start() -> io::Result<()> {
+    let Some(path) = std::env::var_os("FULMEN_KERNEL_TIMES").filter(|path| !path.is_empty()) else {
+        return Ok(());
+    };
+    let file = File::options().append(true).create(true).open(path)?;
+    if LOG.set(file).is_ok() {
+        // The observer is removed when this is dropped, and it should last as long as the process.
+        std::mem::forget(LaunchObservation::new(Arc::new(Observer)));
+    }
+    Ok(())
+}
+
+fn record(name: &str, duration: Duration) {
+    if let Some(mut file) = LOG.get() {
+        // A profile with a line missing must not fail the work that it describes.
+        _ = file.write_all(format!("{name}\t{:.1}\n", 1e6 * duration.as_secs_f64()).as_bytes());
+    }
+}
+
+/// Runs `launch`, which starts work that is no CubeCL kernel, and logs that work's time as a kernel's would be.
+#[cfg(feature = "cuda")]
+pub fn time<T: Send + 'static>(
+    client: &cubecl::prelude::Client,
+    name: impl FnOnce() -> String,
+    launch: impl Fn() -> T + Sync,
+) -> T {
+    if LOG.get().is_none() {
+        return launch();
+    }
+    let name = name();
+    // If the device refuses to measure, launching again gives the same result or the same failure.
+    let Ok((outcome, profile)) = client.profile(&launch, &name) else { return launch() };
+    if let Some(ticks) = cubecl::future::block_on(profile.resolve()) {
+        record(&name, ticks.duration());
+    }
+    outcome
+}
