@@ -1,13 +1,9 @@
 #!/usr/bin/env bash
-# Makes FOLDER a CUDA_PATH with just NVRTC and the headers, from NVIDIA's own packages on PyPI.
+# Installs NVIDIA's wheels of NVRTC and the CUDA headers for the tests: CUDA 12 in FOLDER/12, and CUDA 13 in FOLDER/13.
 # usage: install_nvrtc.sh FOLDER
 set -euo pipefail
 
-mkdir -p "$1/include" "$1/lib"
-python3 -m pip install --quiet --disable-pip-version-check --upgrade --target "$1/packages" \
-    nvidia-cuda-{nvrtc,runtime,cccl,nvcc}-cu12==12.8.\*
-for part in cccl nvcc runtime; do
-    cp -R "$1/packages/nvidia/cuda_$part/include/." "$1/include"
+for version in 12.8.1 13.0.2; do
+    python3 -m pip install --quiet --disable-pip-version-check --upgrade --target "$1/${version%%.*}" \
+        "cuda-toolkit[cudart,nvrtc]==$version"
 done
-mv "$1"/packages/nvidia/cuda_nvrtc/lib/libnvrtc* "$1/lib"
-rm -r "$1/packages"

@@ -113,8 +113,15 @@ impl Scratch {
 
 /// The binary, with no way to reach a hub.
 pub fn fulmen(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fulmen"));
-    command.args(arguments).env("HF_HUB_OFFLINE", "1");
+    let mut command = offline(env!("CARGO_BIN_EXE_fulmen"));
+    command.args(arguments);
+    command
+}
+
+/// A program whose streams are captured, and whose environment keeps Fulmen from reaching a hub.
+pub fn offline(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("HF_HUB_OFFLINE", "1");
     // Without it, Mesa prints `error:` lines of its own when devices are listed.
     command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

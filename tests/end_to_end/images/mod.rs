@@ -13,12 +13,12 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const SIGHTED: [&str; 2] = ["qwen3_5", "gemma4"];
+pub const SIGHTED: [&str; 2] = ["qwen3_5", "gemma4"];
 /// The budget of most of the oracle's reads. It leaves Qwen's small images as they are.
-const SMALL: [&str; 2] = ["--image-tokens", "70"];
+pub const SMALL: [&str; 2] = ["--image-tokens", "70"];
 
 /// What transformers made of images, boxes and analyses.
-fn sightings(architecture: &str) -> Value {
+pub fn sightings(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/sightings.json")))
 }
 
@@ -26,7 +26,7 @@ fn file(name: &str) -> Vec<u8> {
     fs::read(fixture(&format!("images/{name}"))).unwrap()
 }
 
-fn uri(name: &str) -> String {
+pub fn uri(name: &str) -> String {
     Image::from_bytes(file(name)).unwrap().to_data_uri().unwrap()
 }
 
@@ -35,7 +35,7 @@ fn base64(name: &str) -> String {
 }
 
 /// The oracle's questions about `state`, with `debug` and further fields.
-fn about(state: Value, fields: Value) -> Value {
+pub fn about(state: Value, fields: Value) -> Value {
     with(&json!({"state": state, "questions": sightings("llama")["questions"], "debug": true}), fields)
 }
 
@@ -52,7 +52,7 @@ fn assert_read(read: &Value, want: &Value, limit: f64, case: &str) {
 
 /// Each question's read at index `at`.
 #[track_caller]
-fn assert_reads(response: &Value, at: usize, want: &Value, limit: f64, case: &str) {
+pub fn assert_reads(response: &Value, at: usize, want: &Value, limit: f64, case: &str) {
     want.as_object()
         .unwrap()
         .iter()

@@ -40,14 +40,14 @@ fn examples(package: &Package, architecture: &str, mode: AttentionMode) -> Vec<E
 }
 
 /// Each architecture, with each mode that it has.
-fn readings() -> impl Iterator<Item = (&'static str, AttentionMode)> {
+pub fn readings() -> impl Iterator<Item = (&'static str, AttentionMode)> {
     let all = ARCHITECTURES.into_iter().flat_map(|architecture| {
         [AttentionMode::Causal, AttentionMode::Bidirectional].map(|mode| (architecture, mode))
     });
     all.filter(|&reading| reading != ("llama", AttentionMode::Bidirectional))
 }
 
-fn check_gradients(
+pub fn check_gradients(
     architecture: &str,
     mode: AttentionMode,
     method: &str,

@@ -1,6 +1,6 @@
 //! The `train` command.
 
-mod against_pytorch;
+pub mod against_pytorch;
 mod resuming;
 
 use std::fs;

@@ -1,0 +1,114 @@
+//! The `cuda` build on the emulator of `tests/cuda_emulator`. `docs/cuda-emulator.md` describes it.
+
+mod answers;
+mod failures;
+mod installations;
+mod resources;
+mod training;
+
+use std::fs;
+use std::process::Command;
+
+use super::*;
+
+/// What the emulator does with kernels.
+#[derive(Clone, Copy)]
+enum Mode {
+    /// It compiles them for the host and runs them.
+    Execute,
+    /// It only checks and logs their launches, and every read gives zeros.
+    Count,
+    /// The same, after a real NVRTC has compiled them.
+    Compile,
+}
+
+/// A machine with emulated GPUs, and the log of what was done on them.
+struct Machine {
+    mode: Mode,
+    scratch: Scratch,
+}
+
+/// A line of the emulator's log.
+#[derive(Debug)]
+struct Event {
+    subject: String,
+    number: usize,
+}
+
+impl Machine {
+    fn new(mode: Mode) -> Self {
+        Self { mode, scratch: Scratch::new() }
+    }
+
+    fn fulmen(&self, arguments: &[&str]) -> Command {
+        let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
+        command.arg(env!("CARGO_BIN_EXE_fulmen")).args(arguments);
+        let mode = match self.mode {
+            Mode::Execute => "execute",
+            Mode::Count => "count",
+            Mode::Compile => "compile",
+        };
+        command.env("CUDA_EMULATOR_MODE", mode);
+        command.env("CUDA_EMULATOR_LOG", self.scratch.path("log"));
+        command.env("CUDA_EMULATOR_TRIGGERS", self.scratch.path("triggers"));
+        if matches!(self.mode, Mode::Compile) {
+            // With the usual cache, only the first test run would compile anything.
+            command.env("CUDA_EMULATOR_KERNEL_CACHE", self.scratch.path("cache"));
+        }
+        command
+    }
+
+    /// The response to `body`. `flags` name the device.
+    #[track_caller]
+    fn decide(&self, model: &str, flags: &[&str], body: &impl ToString) -> Value {
+        result_of(self.fulmen(&["decide", "-", "--model", model]).args(flags), &body.to_string()).0
+    }
+
+    fn serve(&self, model: &str, flags: &[&str]) -> Server {
+        Server::spawn(self.fulmen(&["serve", "--model", model]).args(flags))
+    }
+
+    /// Makes one of the emulator's failures happen from now on. Removing the file that this returns ends it.
+    fn trigger(&self, name: &str, content: &str) -> String {
+        self.scratch.write(&format!("triggers/{name}"), content)
+    }
+
+    /// The events of one kind so far.
+    fn events(&self, kind: &str) -> Vec<Event> {
+        let log = fs::read_to_string(self.scratch.path("log")).unwrap_or_default();
+        let mut events = Vec::new();
+        for line in log.lines() {
+            if let [found, subject, number] = line.split(' ').collect::<Vec<_>>()[..]
+                && found == kind
+            {
+                events.push(Event { subject: subject.into(), number: number.parse().unwrap() });
+            }
+        }
+        events
+    }
+}
+
+/// A refused call need not change an answer, such as when a slower kernel takes over. No test may have one.
+impl Drop for Machine {
+    fn drop(&mut self) {
+        let refused = self.events("refused");
+        assert!(refused.is_empty() || std::thread::panicking(), "the emulator refused {refused:?}");
+    }
+}
+
+/// The request that `reference.json` has transformers' logits for.
+fn reference_request() -> String {
+    request_with(r#""debug": true"#)
+}
+
+#[test]
+fn the_emulator_catches_each_fault_that_it_promises_to() {
+    let build_and_run = r#"make --silent --directory="$0" BUILD="$CUDA_EMULATOR_BUILD" "$CUDA_EMULATOR_BUILD/self_test" &&
+        "$CUDA_EMULATOR_BUILD/self_test""#;
+    let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
+    command.args(["bash", "-c", build_and_run, &repository("tests/cuda_emulator")]);
+    let output = finish(command.env("CUDA_EMULATOR_GPUS", "8"), "");
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let is_whole = output.status.success() && printed.contains("ok: NCCL");
+    assert!(is_whole, "{printed}{}", String::from_utf8_lossy(&output.stderr));
+}
