@@ -1,166 +1,135 @@
-"""Check a GPU: its kernels, then parity and speed beside PyTorch, on random slices at the 4B's and the 31B's widths.
+"""Check an NVIDIA GPU within eight minutes, and write one report.
 
-It downloads nothing, and needs a release build with `--features cuda`. It fails if Fulmen's logits are further from
-PyTorch's in f32 than PyTorch's own in bf16, or if serving misses its targets. `--device cpu` tries the script itself.
+It runs `doctor`, compute-sanitizer on tiny models, and parity with transformers at the 4B's and the 31B's widths. It
+then times each kernel, and requests and a LoRA step beside PyTorch. A step that fails or runs out of time does not
+stop the others. The exit status is 1 if any did. Nothing is downloaded.
+
+`--emulate` tries the check itself without a GPU: on tiny models, with Fulmen under tests/cuda_emulator and PyTorch on
+the CPU. Its times mean nothing.
 """
 
 import argparse
-import json
-import random
-import statistics
-import string
+import os
+import shlex
+import signal
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from make_tiny import make_tiny
-from peers import FULMEN, Gaps, fulmen, load_transformers, post, server
-from peft import LoraConfig, get_peft_model
-from prompts import Prompt, render
+from peers import FULMEN, ROOT
 
-SLICES: dict[str, dict[str, Any]] = {
-    "qwen3_5": {
-        "hidden_size": 2560,
-        "intermediate_size": 9216,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-    },
-    "gemma4": {
-        "hidden_size": 5376,
-        "intermediate_size": 21504,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 16,
-        "num_global_key_value_heads": 4,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "sliding_window": 1024,
-        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
-    },
-}
-# How many times as fast as transformers, by the number of questions.
-TARGETS = {1: 1.5, 6: 3.0}
-RECORD_CHARACTERS = 300
-STEP_QUESTIONS = 8
-EXACT_LIMIT = 1e-3
+ARCHITECTURES = ("qwen3_5", "gemma4")
+# The part of the time by which the untimed steps must have ended, so that a hang there leaves time for the others.
+UNTIMED_SHARE = 0.55
+# Starting, removing the models and writing the report take this long at most.
+RESERVED_SECONDS = 10
 
 
-def asking(generator: random.Random, questions: int) -> dict[str, Any]:
-    """A request whose record is new, so that no cache knows it."""
-    state = "".join(generator.choices(string.ascii_lowercase + " " * 5, k=RECORD_CHARACTERS))
-    criteria = dict.fromkeys(("low", "fair", "high"))
-    return {
-        "state": state,
-        "questions": {f"q{at}": {"instructions": f"Rate part {at}.", "criteria": criteria} for at in range(questions)},
-    }
+@dataclass
+class Step:
+    """One function of gpu_steps.py, in a process of its own so that nothing in it can end the check."""
 
+    title: str
+    arguments: tuple[str, ...]
+    outcome: str = "not run"
+    seconds: float = 0.0
+    printed: str = ""
 
-def their_logits(model: Any, prompts: list[Prompt]) -> Any:
-    """One padded batch, and only the labels' rows of the head: the fastest plain use of transformers."""
-    lengths = [len(prompt.token_ids) for prompt in prompts]
-    padded = [prompt.token_ids + [0] * (max(lengths) - len(prompt.token_ids)) for prompt in prompts]
-    hidden = model.model.language_model(input_ids=torch.tensor(padded, device=model.device), use_cache=False)[0]
-    last = hidden[range(len(prompts)), [length - 1 for length in lengths]]
-    logits = (last @ model.lm_head.weight[prompts[0].label_ids].T).float()
-    cap = getattr(model.config.text_config, "final_logit_softcapping", None)
-    return cap * torch.tanh(logits / cap) if cap else logits
-
-
-@torch.inference_mode()
-def their_answer(model: Any, prompts: list[Prompt]) -> list[float]:
-    return list(their_logits(model, prompts).flatten().tolist())
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - started)
-
-
-def check_parity(gaps: Gaps, folder: Path, device: str, model: Any) -> None:
-    """It leaves `model` in bf16."""
-    body = asking(random.Random(0), 6)
-    prompts = list(render(folder, body).values())
-    want = their_answer(model, prompts)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
-    their_gap = max(abs(a - b) for a, b in zip(their_answer(model, prompts), want, strict=True))
-    kind, colon, index = device.partition(":")
-    for name, limit in ((f"{kind}-exact{colon}{index}", EXACT_LIMIT), (device, their_gap)):
-        reads = fulmen("decide", "-", "--model", folder, "--device", name, body=body | {"debug": True})["debug"]
-        got = [logit for [read] in reads.values() for logit in read["logits"]]
-        gaps.add(f"{folder.name} on {name}, against transformers in f32", got, want, limit)
-
-
-def race_serving(gaps: Gaps, folder: Path, device: str, model: Any, rounds: int) -> None:
-    generator = random.Random(1)
-    with server(FULMEN, "serve", "--model", folder, "--device", device, "--text-only") as url:
-        for questions, target in TARGETS.items():
-            turns = []
-            for body in [asking(generator, questions) for _ in range(1 + rounds)]:
-                prompts = list(render(folder, body).values())
-                turns.append((timed(partial(post, url, body)), timed(partial(their_answer, model, prompts))))
-            ours, theirs = (statistics.median(side) for side in zip(*turns[1:], strict=True))
-            gaps.failed |= theirs / ours < target
-            print(
-                f"{folder.name}, {questions} question(s): Fulmen {ours:.1f} ms, transformers {theirs:.1f} ms, "
-                f"{theirs / ours:.2f} times as fast (target {target})",
-                flush=True,
+    def run(self, command: list[str], environment: dict[str, str], deadline: float) -> None:
+        started = time.monotonic()
+        with tempfile.TemporaryFile("w+") as results, tempfile.TemporaryFile("w+", errors="replace") as log:
+            process = subprocess.Popen(
+                [*command, *self.arguments], stdout=results, stderr=log, env=environment, start_new_session=True
             )
+            try:
+                self.outcome = "passed" if process.wait(max(deadline - started, 0)) == 0 else "FAILED"
+            except subprocess.TimeoutExpired:
+                self.outcome = "FAILED: out of time"
+            finally:
+                # A server that the step has left behind would hold the GPU's memory.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            results.seek(0)
+            log.seek(0)
+            self.printed = results.read()
+            if self.outcome != "passed":
+                self.printed += f"\nThe end of its log:\n{log.read()[-3000:]}"
+        self.seconds = time.monotonic() - started
+        print(f"{self.title}: {self.outcome} after {self.seconds:.0f} s", flush=True)
 
 
-def race_training(folder: Path, device: str, model: Any, rounds: int) -> None:
-    generator, data, out = random.Random(2), folder.parent / "rows.jsonl", folder.parent / f"{folder.name}-adapter"
-    rows = [asking(generator, 1) | {"labels": {"q0": "low"}} for _ in range((1 + rounds) * STEP_QUESTIONS)]
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    fulmen("train", "--model", folder, "--data", data, "--out", out, "--device", device, "--batch", STEP_QUESTIONS)
-    events = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    ours = [1000 * event["seconds"] for event in events if event["event"] == "step"]
+def write_report(path: Path, steps: list[Step], is_emulated: bool, seconds: float) -> None:
+    passed = sum(step.outcome == "passed" for step in steps)
+    lines = ["# GPU check", "", f"{passed} of {len(steps)} steps passed, in {seconds:.0f} s.", ""]
+    if is_emulated:
+        lines += ["This ran on the CUDA emulator with tiny models, so its times say nothing about a GPU.", ""]
+    lines += ["| Step | Outcome | Seconds |", "| --- | --- | --- |"]
+    lines += [f"| {step.title} | {step.outcome} | {step.seconds:.0f} |" for step in steps]
+    for step in steps:
+        lines += ["", f"## {step.title}", "", "```text", step.printed.rstrip(), "```"]
+    path.write_text("\n".join(lines) + "\n")
 
-    get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=r".*language_model.*proj(_qkv|_z|_a|_b)?"))
-    optimizer = torch.optim.AdamW([parameter for parameter in model.train().parameters() if parameter.requires_grad])
 
-    def step(prompts: list[Prompt]) -> float:
-        loss = -their_logits(model, prompts).log_softmax(1)[:, 0].mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return float(loss.item())
-
-    prompts = [render(folder, row)["q0"] for row in rows]
-    theirs = [timed(partial(step, prompts[at:][:STEP_QUESTIONS])) for at in range(0, len(rows), STEP_QUESTIONS)]
-    own, other = statistics.median(ours[1:]), statistics.median(theirs[1:])
-    print(f"{folder.name}, a LoRA step: Fulmen {own:.0f} ms, PEFT {other:.0f} ms, {other / own:.2f} times as fast")
+def under_the_emulator(binary: Path, folder: Path) -> Path:
+    """A program that runs `binary` on the emulator. PyTorch must not see the stand-in libraries."""
+    wrapper = folder / "fulmen"
+    command = shlex.join([str(ROOT / "tests/cuda_emulator/run.sh"), str(binary)])
+    wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    wrapper.chmod(0o755)
+    return wrapper
 
 
 def main() -> None:
-    cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("--device", default="cuda")
-    cli.add_argument("--rounds", type=int, default=9)
+    cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    cli.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
+    cli.add_argument("--binary", type=Path, default=FULMEN, help="a build with `--features cuda`")
+    cli.add_argument("--device", default="cuda", help="cuda or cuda:N")
+    cli.add_argument("--rounds", type=int, default=5, help="how often each request and step is timed")
+    cli.add_argument("--minutes", type=float, default=8, help="the time within which the check ends")
     cli.add_argument("--tiny", action="store_true", help="at the tests' widths, which makes the times meaningless")
-    args, gaps = cli.parse_args(), Gaps()
-    for found in fulmen("doctor", "--device", args.device)["machine"]:
-        print(f"{found['name']}: {found['found']}")
-    for architecture, text in SLICES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch) / architecture
-            tower = {"out_hidden_size": text["hidden_size"]} if architecture == "qwen3_5" else {}
-            sizes = None if args.tiny else {"text_config": text, "vision_config": tower}
-            make_tiny(architecture, 1, folder, dtype="bfloat16", sizes=sizes)
-            model = load_transformers(folder).to(args.device)
-            model.set_attn_implementation("sdpa")
-            check_parity(gaps, folder, args.device, model)
-            race_serving(gaps, folder, args.device, model, args.rounds)
-            race_training(folder, args.device, model, args.rounds)
-    gaps.finish()
+    cli.add_argument("--emulate", action="store_true", help="without a GPU; it implies --tiny")
+    args = cli.parse_args()
+    if not args.binary.is_file():
+        cli.error(f"{args.binary} does not exist; run `cargo build --release --features cuda`")
+
+    untimed = [Step("doctor", ("doctor",))]
+    untimed += [Step(f"{name}: parity with transformers", ("parity", name)) for name in ARCHITECTURES]
+    untimed += [Step(f"{name}: compute-sanitizer", ("sanitize", name)) for name in ARCHITECTURES]
+    timed = [Step(f"{name}: each kernel's time", ("time_kernels", name)) for name in ARCHITECTURES]
+    timed += [Step(f"{name}: requests and LoRA beside PyTorch", ("race", name)) for name in ARCHITECTURES]
+    steps = untimed + timed
+
+    started = time.monotonic()
+    allowed = 60 * args.minutes - RESERVED_SECONDS
+
+    def report() -> None:
+        write_report(args.report, steps, args.emulate, time.monotonic() - started)
+
+    # A path that cannot be written shows now, and not after eight minutes.
+    report()
+    with tempfile.TemporaryDirectory() as folder:
+        binary = under_the_emulator(args.binary.resolve(), Path(folder)) if args.emulate else args.binary.resolve()
+        environment = os.environ | {"FULMEN_BINARY": str(binary), "HF_HUB_OFFLINE": "1", "VERBOSE": "1"}
+        command = [sys.executable, "-u", str(Path(__file__).with_name("gpu_steps.py")), "--folder", folder]
+        command += ["--device", args.device, "--rounds", str(args.rounds)]
+        command += ["--tiny"] * (args.tiny or args.emulate) + ["--emulate"] * args.emulate
+
+        with ThreadPoolExecutor(len(untimed)) as pool:
+            list(pool.map(lambda step: step.run(command, environment, started + UNTIMED_SHARE * allowed), untimed))
+        report()
+        # These have the machine to themselves. Each may take twice its share of the time that is left.
+        for done, step in enumerate(timed):
+            left = started + allowed - time.monotonic()
+            step.run(command, environment, time.monotonic() + min(left, 2 * left / (len(timed) - done)))
+            report()
+    print(f"The report is in {args.report}.")
+    sys.exit(any(step.outcome != "passed" for step in steps))
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ misapplies it. --wide makes every text matrix row a multiple of 256, as K-quants
 
 import argparse
 import json
+import os
 import string
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -335,11 +337,14 @@ def make_tiny(
         shapes = {k: tuple(v.shape) for k, v in auto.from_config(config).state_dict().items()}
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
-    # Values pass through bfloat16, so both dtypes hold exactly the same model.
-    tensors = {
-        name: torch.from_numpy(draw(arch, seed, name, shape)).bfloat16().to(getattr(torch, dtype))
-        for name, shape in shapes.items()
-    }
+
+    def tensor(name: str) -> torch.Tensor:
+        # Values pass through bfloat16, so both dtypes hold exactly the same model.
+        return torch.from_numpy(draw(arch, seed, name, shapes[name])).bfloat16().to(getattr(torch, dtype))
+
+    # At the real widths there are billions of values, and numpy draws them without Python's lock.
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        tensors = dict(zip(shapes, pool.map(tensor, shapes), strict=True))
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     return sum(t.numel() for t in tensors.values())
 

@@ -15,7 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-FULMEN = ROOT / "target/release/fulmen"
+FULMEN = Path(os.environ.get("FULMEN_BINARY", ROOT / "target/release/fulmen"))
 ARCHITECTURES = ("qwen3_5", "gemma4", "llama")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXES = ("Q5_K_M", "Q4_K_M", "IQ3_XXS", "mixed-IQ3_XXS")
@@ -27,14 +27,14 @@ def request() -> Any:
     return json.loads((FIXTURES / "request.json").read_text())
 
 
-def load_transformers(folder: Path, **settings: Any) -> Any:
+def load_transformers(folder: Path, dtype: str = "float32", **settings: Any) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
     auto = AutoModelForCausalLM if is_llama else AutoModelForImageTextToText
     model, report = auto.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **settings
+        folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True, **settings
     )
     assert not any(report.values()), report
     return model.eval()
@@ -43,19 +43,26 @@ def load_transformers(folder: Path, **settings: Any) -> Any:
 def label_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> Any:
     import torch
 
-    return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0, -1, label_ids]
+    return model(input_ids=torch.tensor([token_ids], device=model.device), use_cache=False).logits[0, -1, label_ids]
 
 
 def two_way_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> Any:
     """With the full-attention layers' mask opened. Sliding and recurrent layers stay causal."""
     import torch
 
-    steps = torch.arange(len(token_ids))
+    steps = torch.arange(len(token_ids), device=model.device)
     behind = (steps[:, None] - steps)[None, None]
-    masks = {"full_attention": torch.zeros(behind.shape), "linear_attention": None}
+    masks = {"full_attention": torch.zeros_like(behind, dtype=model.dtype), "linear_attention": None}
     if window := getattr(model.config.text_config, "sliding_window", None):
-        masks["sliding_attention"] = torch.where((behind >= 0) & (behind < window), 0, torch.finfo(torch.float32).min)
-    inputs = {"input_ids": torch.tensor([token_ids]), "position_ids": steps[None], "attention_mask": masks}
+        is_hidden = (behind < 0) | (behind >= window)
+        masks["sliding_attention"] = torch.zeros_like(behind, dtype=model.dtype).masked_fill(
+            is_hidden, torch.finfo(model.dtype).min
+        )
+    inputs = {
+        "input_ids": torch.tensor([token_ids], device=model.device),
+        "position_ids": steps[None],
+        "attention_mask": masks,
+    }
     return model(**inputs, use_cache=False).logits[0, -1, label_ids]
 
 
@@ -134,7 +141,7 @@ class Gaps:
         gaps = [abs(a - b) for a, b in zip(got, want, strict=True)]
         within = all(gap <= limit for gap in gaps)
         self.failed |= not within
-        print(f"{name:<64} {max(gaps):.1e} (limit {limit:.0e}) {'ok' if within else 'FAILED'}", flush=True)
+        print(f"{name:<64} {max(gaps):.1e} (limit {limit:.1e}) {'ok' if within else 'FAILED'}", flush=True)
 
     def finish(self) -> None:
         sys.exit(int(self.failed))
