@@ -18,7 +18,7 @@ strip -o "$staging/$name/bin/fulmen" "$target/release/fulmen"
 for pair in bash:fulmen.bash zsh:_fulmen fish:fulmen.fish; do
     "$staging/$name/bin/fulmen" completions "${pair%:*}" >"$staging/$name/completions/${pair#*:}"
 done
-cp -R README.md CONTRIBUTING.md LICENSE NOTICE docs configs calibration export "$staging/$name"
+cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE NOTICE docs configs calibration export "$staging/$name"
 
 tar -czf "$target/package/$name.partial" -C "$staging" "$name"
 cd "$target/package"
