@@ -115,7 +115,7 @@ def asking(generator: random.Random, questions: int, characters: int = RECORD_CH
 
 
 def doctor(check: Check) -> None:
-    command = [FULMEN, "doctor", "--device", check.device]
+    command = [str(FULMEN), "doctor", "--device", check.device]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
     print(done.stderr, file=sys.stderr)
     assert done.returncode == 0, "doctor failed"
