@@ -79,7 +79,7 @@ fn thorough_two_gpus_train_the_adapters_of_one_for_qwen_and_gemma() {
 }
 
 /// Returns the run's report.
-fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
+fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usize) -> Value {
     let machine = Machine::new(Mode::Execute);
     let scratch = &machine.scratch;
     scratch.copy(architecture, "base");
@@ -91,7 +91,7 @@ fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
     let recipe = format!(
         "model = 'base'
         data = {{ train = 'train.jsonl', calibration = 'calibration.jsonl', test = 'test.jsonl' }}
-        train = {{ learning_rate = 5e-3, epochs = {epochs} }}
+        train = {{ learning_rate = 5e-3, batch = {batch}, epochs = {epochs} }}
         calibrate = {{ always_refit = true }}
         export = {{ to = ['Q8_0'] }}"
     );
@@ -125,13 +125,13 @@ fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
 
 #[test]
 fn a_run_trains_calibrates_exports_and_serves() {
-    check_run("qwen3_5", 16, 1);
+    check_run("qwen3_5", 32, 4, 1);
 }
 
 #[test]
 fn thorough_a_run_improves_qwen_and_gemma() {
     for architecture in ["qwen3_5", "gemma4"] {
-        let report = check_run(architecture, 160, 2);
+        let report = check_run(architecture, 160, 8, 2);
         let nll = |when: &str| report[when]["overall"]["nll"].as_f64().unwrap();
         let accuracy = |when: &str| report[when]["overall"]["accuracy"].as_f64().unwrap();
         println!("{architecture}: accuracy {} to {}", accuracy("before"), accuracy("after"));
