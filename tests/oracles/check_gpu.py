@@ -116,6 +116,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         binary = under_the_emulator(args.binary.resolve(), Path(folder)) if args.emulate else args.binary.resolve()
         environment = os.environ | {"FULMEN_BINARY": str(binary), "HF_HUB_OFFLINE": "1", "VERBOSE": "1"}
+        if args.emulate:
+            # The steps share a few cores, on which PyTorch's threads would spend their time waiting for each other.
+            environment["OMP_NUM_THREADS"] = "1"
         command = [sys.executable, "-u", str(Path(__file__).with_name("gpu_steps.py")), "--folder", folder]
         command += ["--device", args.device, "--rounds", str(args.rounds)]
         command += ["--tiny"] * (args.tiny or args.emulate) + ["--emulate"] * args.emulate
