@@ -12,10 +12,20 @@ use crate::weights::{weights_of, write_weights};
 /// Each command that writes must fail for these causes, and leave the folder as it was.
 #[track_caller]
 fn assert_model_is_refused(scratch: &Scratch, model: &str, causes: &[&str]) {
-    let (data, out) = (scratch.write("rows.jsonl", learnable_rows(0..2)), scratch.path("new/out"));
+    let (data, out) = (
+        scratch.write("rows.jsonl", learnable_rows(0..2)),
+        scratch.path("new/out"),
+    );
     let before = scratch.entries();
-    for arguments in [["export", "--to", "Q8_0"], ["train", "--data", &data], ["read", "--data", &data]] {
-        assert_fails(fulmen(&arguments).args(["--model", model, "--out", &out]), causes);
+    for arguments in [
+        ["export", "--to", "Q8_0"],
+        ["train", "--data", &data],
+        ["read", "--data", &data],
+    ] {
+        assert_fails(
+            fulmen(&arguments).args(["--model", model, "--out", &out]),
+            causes,
+        );
         assert_eq!(scratch.entries(), before);
     }
 }
@@ -30,42 +40,123 @@ fn a_cut_off_file() {
     let gguf = cut("llama-llama-cpp-Q8_0.gguf", "model.gguf");
     assert_model_is_refused(&scratch, &gguf, &["model.gguf is cut off"]);
 
-    let (base, adapter) = (scratch.copy("llama", "base"), scratch.copy("llama/adapter", "base/adapter"));
-    cut("llama/adapter/adapter_model.safetensors", "base/adapter/adapter_model.safetensors");
-    assert_model_is_refused(&scratch, &adapter, &["adapter_model.safetensors is cut off"]);
+    let (base, adapter) = (
+        scratch.copy("llama", "base"),
+        scratch.copy("llama/adapter", "base/adapter"),
+    );
+    cut(
+        "llama/adapter/adapter_model.safetensors",
+        "base/adapter/adapter_model.safetensors",
+    );
+    assert_model_is_refused(
+        &scratch,
+        &adapter,
+        &["adapter_model.safetensors is cut off"],
+    );
     cut("llama/tokenizer.json", "base/tokenizer.json");
     assert_model_is_refused(&scratch, &base, &["tokenizer.json", "EOF"]);
     cut("llama/model.safetensors", "base/model.safetensors");
-    assert_model_is_refused(&scratch, &base, &["model.safetensors is cut off", "download or copy it again"]);
+    assert_model_is_refused(
+        &scratch,
+        &base,
+        &["model.safetensors is cut off", "download or copy it again"],
+    );
 }
 
 #[test]
 fn a_wrong_config() {
     for (architecture, key, value, cause) in [
-        ("llama", "/model_type", json!("mamba"), "Fulmen runs qwen3_5, gemma4, llama"),
+        (
+            "llama",
+            "/model_type",
+            json!("mamba"),
+            "Fulmen runs qwen3_5, gemma4, llama",
+        ),
         (
             "llama",
             "/intermediate_size",
             json!(128),
             "model.layers.0.mlp.gate_proj.weight is [96, 64], but should be [128, 64]",
         ),
-        ("llama", "/num_hidden_layers", json!(4), "model.layers.3.input_layernorm.weight is missing"),
-        ("llama", "/num_hidden_layers", json!(2), "model.layers.2.input_layernorm.weight is unknown"),
-        ("llama", "/num_hidden_layers", json!(1u64 << 60), "num_hidden_layers"),
-        ("llama", "/num_attention_heads", json!(0), "num_attention_heads is 0"),
-        ("llama", "/num_key_value_heads", json!(3), "must be a multiple"),
-        ("llama", "/hidden_size", json!("64"), "hidden_size: invalid type"),
-        ("llama", "/hidden_act", json!("relu"), "hidden_act is \"relu\""),
+        (
+            "llama",
+            "/num_hidden_layers",
+            json!(4),
+            "model.layers.3.input_layernorm.weight is missing",
+        ),
+        (
+            "llama",
+            "/num_hidden_layers",
+            json!(2),
+            "model.layers.2.input_layernorm.weight is unknown",
+        ),
+        (
+            "llama",
+            "/num_hidden_layers",
+            json!(1u64 << 60),
+            "num_hidden_layers",
+        ),
+        (
+            "llama",
+            "/num_attention_heads",
+            json!(0),
+            "num_attention_heads is 0",
+        ),
+        (
+            "llama",
+            "/num_key_value_heads",
+            json!(3),
+            "must be a multiple",
+        ),
+        (
+            "llama",
+            "/hidden_size",
+            json!("64"),
+            "hidden_size: invalid type",
+        ),
+        (
+            "llama",
+            "/hidden_act",
+            json!("relu"),
+            "hidden_act is \"relu\"",
+        ),
         ("llama", "/rope_theta", json!(-1), "rope_theta is -1"),
-        ("gemma4", "/text_config/enable_moe_block", json!(true), "enable_moe_block"),
-        ("gemma4", "/text_config/layer_types/0", json!("chunked"), "layer_types has \"chunked\""),
-        ("gemma4", "/text_config/sliding_window", json!(0), "sliding_window is 0"),
-        ("qwen3_5", "/text_config/linear_num_key_heads", json!(4), "linear_num_value_heads"),
-        ("qwen3_5", "/text_config/rope_parameters/partial_rotary_factor", json!(9), "rotary dimensions"),
+        (
+            "gemma4",
+            "/text_config/enable_moe_block",
+            json!(true),
+            "enable_moe_block",
+        ),
+        (
+            "gemma4",
+            "/text_config/layer_types/0",
+            json!("chunked"),
+            "layer_types has \"chunked\"",
+        ),
+        (
+            "gemma4",
+            "/text_config/sliding_window",
+            json!(0),
+            "sliding_window is 0",
+        ),
+        (
+            "qwen3_5",
+            "/text_config/linear_num_key_heads",
+            json!(4),
+            "linear_num_value_heads",
+        ),
+        (
+            "qwen3_5",
+            "/text_config/rope_parameters/partial_rotary_factor",
+            json!(9),
+            "rotary dimensions",
+        ),
     ] {
         let scratch = Scratch::new();
         let folder = scratch.copy(architecture, "model");
-        scratch.edit("model/config.json", |config| *config.pointer_mut(key).unwrap() = value);
+        scratch.edit("model/config.json", |config| {
+            *config.pointer_mut(key).unwrap() = value
+        });
         assert_model_is_refused(&scratch, &folder, &[cause]);
     }
 }
@@ -76,10 +167,18 @@ fn an_adapter_that_does_not_fit() {
     let adapter = scratch.copy("llama/adapter", "adapter");
     for (key, value, cause) in [
         ("base_model_name_or_path", json!("/no/such/model"), "--base"),
-        ("base_model_name_or_path", json!(fixture("gemma4")), "do not fit the base model"),
+        (
+            "base_model_name_or_path",
+            json!(fixture("gemma4")),
+            "do not fit the base model",
+        ),
         ("use_dora", json!(true), "use_dora is not supported"),
         ("init_lora_weights", json!("pissa_niter_4"), "plain LoRA"),
-        ("target_modules", json!(["q_proj"]), "k_proj.lora_A.weight is unknown"),
+        (
+            "target_modules",
+            json!(["q_proj"]),
+            "k_proj.lora_A.weight is unknown",
+        ),
     ] {
         scratch.copy("llama/adapter", "adapter");
         scratch.edit("adapter/adapter_config.json", |config| {
@@ -95,7 +194,10 @@ fn weights_that_are_not_finite() {
     let scratch = Scratch::new();
     let folder = scratch.copy("llama", "model");
     let mut tensors = weights_of(&fixture("llama/model.safetensors"));
-    let (_, tensor) = tensors.iter_mut().find(|(name, _)| name.contains("layers.1.mlp.up_proj")).unwrap();
+    let (_, tensor) = tensors
+        .iter_mut()
+        .find(|(name, _)| name.contains("layers.1.mlp.up_proj"))
+        .unwrap();
     *tensor = StoredTensor::encode(Encoding::F32, vec![96, 64], &[f32::NAN; 96 * 64]);
     write_weights(&scratch.path("model/model.safetensors"), &tensors);
     assert_model_is_refused(&scratch, &folder, &["damaged"]);
@@ -107,10 +209,19 @@ fn malformed_rows_are_each_named_by_file_and_line() {
     let long = good.replace("it's", &"word ".repeat(2000));
     for (rows, causes) in [
         (
-            format!("{good}\n{{\"state\": \n{good}{}", good.replace(":false}", ":7}")),
-            ["rows.jsonl, line 3: not valid JSON", "rows.jsonl, line 5: question \"q\""],
+            format!(
+                "{good}\n{{\"state\": \n{good}{}",
+                good.replace(":false}", ":7}")
+            ),
+            [
+                "rows.jsonl, line 3: not valid JSON",
+                "rows.jsonl, line 5: question \"q\"",
+            ],
         ),
-        (format!("{good}{long}"), ["rows.jsonl, line 2: ", "maximum context length"]),
+        (
+            format!("{good}{long}"),
+            ["rows.jsonl, line 2: ", "maximum context length"],
+        ),
         (String::new(), ["rows.jsonl", "no labelled question"]),
     ] {
         let data = scratch.write("rows.jsonl", rows);
@@ -141,11 +252,22 @@ fn stored_files_that_are_cut_newer_or_out_of_range() {
             String::from_iter(reads.split_inclusive('\n').take(9)),
             "it holds 8 reads and its first line says 300",
         ),
-        (reads.replace("\"version\": 1", "\"version\": 2"), "upgrade Fulmen"),
-        (reads.replacen("\"gold\": ", "\"gold\": 9", 1).replace(" 90", " 9"), "line 2: \"gold\""),
+        (
+            reads.replace("\"version\": 1", "\"version\": 2"),
+            "upgrade Fulmen",
+        ),
+        (
+            reads
+                .replacen("\"gold\": ", "\"gold\": 9", 1)
+                .replace(" 90", " 9"),
+            "line 2: \"gold\"",
+        ),
         (learnable_rows(0..2), "fulmen-reads"),
     ] {
-        assert_fails(&mut fulmen(&["eval", "--reads", &scratch.write("reads.jsonl", text)]), &[cause]);
+        assert_fails(
+            &mut fulmen(&["eval", "--reads", &scratch.write("reads.jsonl", text)]),
+            &[cause],
+        );
     }
     let shipped = fs::read_to_string(repository("calibration/h2o-lightning-31b.json")).unwrap();
     for (from, to, cause) in [
@@ -166,11 +288,22 @@ fn an_output_never_replaces_its_input() {
     let scratch = Scratch::new();
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
     assert_fails(
-        &mut fulmen(&["read", "--model", &fixture("llama"), "--data", &data, "--out", &data]),
+        &mut fulmen(&[
+            "read",
+            "--model",
+            &fixture("llama"),
+            "--data",
+            &data,
+            "--out",
+            &data,
+        ]),
         &["is not a fulmen-reads file"],
     );
     let recipe = scratch.write("recipe.toml", format!("model = '{}'", fixture("llama")));
-    assert_fails(&mut fulmen(&["run", &recipe, "--out", &scratch.path("")]), &["not from a run"]);
+    assert_fails(
+        &mut fulmen(&["run", &recipe, "--out", &scratch.path("")]),
+        &["not from a run"],
+    );
 }
 
 #[test]
@@ -181,16 +314,32 @@ fn an_unreachable_hub() {
     let endpoint = format!("http://{}", hub.local_addr().unwrap());
     std::thread::spawn(move || hub.incoming().for_each(drop));
 
-    let mut export =
-        fulmen(&["export", "--model", "acme/tiny", "--to", "Q8_0", "--out", &scratch.path("out")]);
-    export.env("HF_HUB_CACHE", cache.path("")).env("HF_ENDPOINT", endpoint).env("NO_PROXY", "127.0.0.1");
+    let mut export = fulmen(&[
+        "export",
+        "--model",
+        "acme/tiny",
+        "--to",
+        "Q8_0",
+        "--out",
+        &scratch.path("out"),
+    ]);
+    export
+        .env("HF_HUB_CACHE", cache.path(""))
+        .env("HF_ENDPOINT", endpoint)
+        .env("NO_PROXY", "127.0.0.1");
     assert_fails(&mut export, &["acme/tiny", "HF_HUB_OFFLINE"]);
-    assert_fails(export.env_remove("HF_HUB_OFFLINE"), &["acme/tiny", "cannot be reached", "HF_ENDPOINT"]);
+    assert_fails(
+        export.env_remove("HF_HUB_OFFLINE"),
+        &["acme/tiny", "cannot be reached", "HF_ENDPOINT"],
+    );
 
     // This one never answers.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     export
-        .env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()))
+        .env(
+            "HF_ENDPOINT",
+            format!("http://{}", silent.local_addr().unwrap()),
+        )
         .env("HF_HUB_ETAG_TIMEOUT", "1");
     assert_fails(&mut export, &["no answer in 1 s"]);
     assert!(scratch.entries().is_empty() && cache.entries().is_empty());
@@ -200,18 +349,29 @@ fn an_unreachable_hub() {
 fn a_request_file_that_is_not_json() {
     let scratch = Scratch::new();
     let request = scratch.write("request.json", "{\"state\": 1,}");
-    let message = "error: the request is not valid JSON: key must be a string at line 1 column 13\n";
-    assert_fails(&mut fulmen(&["decide", &request, "--model", &fixture("llama")]), &[message]);
+    let message =
+        "error: the request is not valid JSON: key must be a string at line 1 column 13\n";
+    assert_fails(
+        &mut fulmen(&["decide", &request, "--model", &fixture("llama")]),
+        &[message],
+    );
 }
 
 #[test]
 fn an_adapter_that_lost_a_layer() {
     let scratch = Scratch::new();
-    let (_, adapter) = (scratch.copy("llama", "base"), scratch.copy("llama/adapter", "base/adapter"));
+    let (_, adapter) = (
+        scratch.copy("llama", "base"),
+        scratch.copy("llama/adapter", "base/adapter"),
+    );
     let mut tensors = weights_of(&fixture("llama/adapter/adapter_model.safetensors"));
     tensors.retain(|(name, _)| !name.contains(".layers.1."));
     write_weights(&format!("{adapter}/adapter_model.safetensors"), &tensors);
-    assert_model_is_refused(&scratch, &adapter, &["layers.1.self_attn.q_proj.lora_A.weight is missing"]);
+    assert_model_is_refused(
+        &scratch,
+        &adapter,
+        &["layers.1.self_attn.q_proj.lora_A.weight is missing"],
+    );
 }
 
 #[test]
@@ -219,20 +379,49 @@ fn an_adapter_whose_base_is_overwritten_or_has_changed() {
     let scratch = Scratch::new();
     let (base, adapter) = (scratch.copy("llama", "out/base"), scratch.path("adapter"));
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
-    let train =
-        |out: &str| fulmen(&["train", "--model", &base, "--data", &data, "--out", out, "--overwrite"]);
+    let train = |out: &str| {
+        fulmen(&[
+            "train",
+            "--model",
+            &base,
+            "--data",
+            &data,
+            "--out",
+            out,
+            "--overwrite",
+        ])
+    };
     result_of(&mut train(&adapter), "");
     assert_fails(&mut train(&base), &["holds the model"]);
-    let mut export = fulmen(&["export", "--model", &adapter, "--to", "F16", "--overwrite", "--out"]);
+    let mut export = fulmen(&[
+        "export",
+        "--model",
+        &adapter,
+        "--to",
+        "F16",
+        "--overwrite",
+        "--out",
+    ]);
     assert_fails(export.arg(scratch.path("out")), &["holds the model"]);
 
     let mut weights = fs::read(format!("{base}/model.safetensors")).unwrap();
     *weights.last_mut().unwrap() ^= 1;
     scratch.write("out/base/model.safetensors", weights);
-    assert_model_is_refused(&scratch, &adapter, &["not the weights that the adapter was trained on"]);
-    assert_eq!(run(&["eval", "--model", &adapter, "--base", &base, "--data", &data])["overall"]["count"], 2);
+    assert_model_is_refused(
+        &scratch,
+        &adapter,
+        &["not the weights that the adapter was trained on"],
+    );
+    assert_eq!(
+        run(&[
+            "eval", "--model", &adapter, "--base", &base, "--data", &data
+        ])["overall"]["count"],
+        2
+    );
 
-    scratch.edit("adapter/decision.json", |decision| decision["contract"]["probability_floor"] = json!(0.9));
+    scratch.edit("adapter/decision.json", |decision| {
+        decision["contract"]["probability_floor"] = json!(0.9)
+    });
     assert_model_is_refused(&scratch, &adapter, &["probability_floor"]);
 }
 
@@ -240,11 +429,17 @@ fn an_adapter_whose_base_is_overwritten_or_has_changed() {
 fn a_tokenizer_whose_merges_are_impossible() {
     let scratch = Scratch::new();
     for (key, value, cause) in [
-        ("continuing_subword_prefix", json!("##"), "continuing_subword_prefix"),
+        (
+            "continuing_subword_prefix",
+            json!("##"),
+            "continuing_subword_prefix",
+        ),
         ("merges", json!([["Ġthe", "Ġthe"]]), "not in the vocabulary"),
     ] {
         let folder = scratch.copy("llama", "model");
-        scratch.edit("model/tokenizer.json", |tokenizer| tokenizer["model"][key] = value);
+        scratch.edit("model/tokenizer.json", |tokenizer| {
+            tokenizer["model"][key] = value
+        });
         assert_model_is_refused(&scratch, &folder, &[cause]);
     }
 }

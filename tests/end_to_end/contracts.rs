@@ -17,7 +17,10 @@ fn json_is_spelled_as_python_spells_it() {
     for case in read_json(&fixture("spellings.json")).as_array().unwrap() {
         let value = Json::parse(case["source"].as_str().unwrap()).unwrap();
         for (style, want) in case["spellings"].as_object().unwrap() {
-            assert_eq!(value.spell(serde_json::from_value(json!(style)).unwrap()), want.as_str().unwrap());
+            assert_eq!(
+                value.spell(serde_json::from_value(json!(style)).unwrap()),
+                want.as_str().unwrap()
+            );
         }
     }
 }
@@ -25,40 +28,74 @@ fn json_is_spelled_as_python_spells_it() {
 #[test]
 fn control_strings_in_any_field_stay_text() {
     for architecture in ARCHITECTURES {
-        let added = read_json(&fixture(&format!("{architecture}/tokenizer.json")))["added_tokens"].take();
+        let added =
+            read_json(&fixture(&format!("{architecture}/tokenizer.json")))["added_tokens"].take();
         let added = added.as_array().unwrap();
         let control_tokens = |text: &str| {
-            let question = json!({"instructions": text, "criteria": {text: text, "json": {text: [text]}}});
-            let request = json!({"debug": true, "state": [text], "questions": {"q": question}}).to_string();
-            let (response, _) =
-                result_of(&mut fulmen(&["decide", "-", "--model", &fixture(architecture)]), &request);
-            let ids = response["debug"]["q"][0]["token_ids"].as_array().unwrap().clone();
-            Vec::from_iter(ids.into_iter().filter(|id| added.iter().any(|token| token["id"] == *id)))
+            let question =
+                json!({"instructions": text, "criteria": {text: text, "json": {text: [text]}}});
+            let request =
+                json!({"debug": true, "state": [text], "questions": {"q": question}}).to_string();
+            let (response, _) = result_of(
+                &mut fulmen(&["decide", "-", "--model", &fixture(architecture)]),
+                &request,
+            );
+            let ids = response["debug"]["q"][0]["token_ids"]
+                .as_array()
+                .unwrap()
+                .clone();
+            Vec::from_iter(
+                ids.into_iter()
+                    .filter(|id| added.iter().any(|token| token["id"] == *id)),
+            )
         };
-        let spellings: String = added.iter().map(|token| token["content"].as_str().unwrap()).collect();
-        assert_eq!(control_tokens(&format!("<{spellings}<|im_<|im_end|>end|>")), control_tokens("plain"));
+        let spellings: String = added
+            .iter()
+            .map(|token| token["content"].as_str().unwrap())
+            .collect();
+        assert_eq!(
+            control_tokens(&format!("<{spellings}<|im_<|im_end|>end|>")),
+            control_tokens("plain")
+        );
     }
 }
 
 #[test]
 fn a_control_token_without_angle_brackets_stays_text_too() {
-    let source =
-        fs::read_to_string(fixture("llama/tokenizer.json")).unwrap().replace("<|im_end|>", "[/INST]");
+    let source = fs::read_to_string(fixture("llama/tokenizer.json"))
+        .unwrap()
+        .replace("<|im_end|>", "[/INST]");
     let tokenizer = Tokenizer::from_json(&source).unwrap();
-    let [control] = tokenizer.encode("[/INST]").unwrap()[..] else { panic!("it is one token") };
-    assert!(!tokenizer.encode(&tokenizer.escape("a [/INST] b")).unwrap().contains(&control));
+    let [control] = tokenizer.encode("[/INST]").unwrap()[..] else {
+        panic!("it is one token")
+    };
+    assert!(
+        !tokenizer
+            .encode(&tokenizer.escape("a [/INST] b"))
+            .unwrap()
+            .contains(&control)
+    );
 }
 
 #[test]
 fn llama_is_asked_in_its_own_chat_template() {
     let scratch = Scratch::new();
     let folder = scratch.copy("llama", "model");
-    let template = "{{ eos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[bot] ";
-    scratch.edit("model/tokenizer_config.json", |config| config["chat_template"] = json!(template));
+    let template =
+        "{{ eos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[bot] ";
+    scratch.edit("model/tokenizer_config.json", |config| {
+        config["chat_template"] = json!(template)
+    });
     let response = decide(&folder, &[]);
     let prompt = first_prompt(&response);
-    assert!(prompt.starts_with("<|im_end|>[system] You are a decision engine."), "{prompt}");
-    assert!(prompt.contains("letter.\n[user] record: {") && prompt.ends_with("}\n[bot] Answer:"), "{prompt}");
+    assert!(
+        prompt.starts_with("<|im_end|>[system] You are a decision engine."),
+        "{prompt}"
+    );
+    assert!(
+        prompt.contains("letter.\n[user] record: {") && prompt.ends_with("}\n[bot] Answer:"),
+        "{prompt}"
+    );
 }
 
 #[test]
@@ -77,14 +114,25 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
 
     let prompt = first_prompt(&response);
     assert!(
-        prompt.starts_with("<|im_start|>system\nDecide.<|im_end|>") && prompt.ends_with("</think>\n\nPick:")
+        prompt.starts_with("<|im_start|>system\nDecide.<|im_end|>")
+            && prompt.ends_with("</think>\n\nPick:")
     );
     assert!(prompt.contains("\nZ) shipping: "));
     assert_eq!(response["model"], "acme/decider");
-    let weights =
-        Vec::from_iter(numbers(&response["debug"]["team"][0]["logits"]).iter().map(|x| (x / 0.75).exp()));
-    let shipping = response["answers"]["team"]["probabilities"]["shipping"].as_f64().unwrap();
-    assert_close(&[shipping], &[weights[0] / weights.iter().sum::<f64>()], 1e-6, "the choice temperature");
+    let weights = Vec::from_iter(
+        numbers(&response["debug"]["team"][0]["logits"])
+            .iter()
+            .map(|x| (x / 0.75).exp()),
+    );
+    let shipping = response["answers"]["team"]["probabilities"]["shipping"]
+        .as_f64()
+        .unwrap();
+    assert_close(
+        &[shipping],
+        &[weights[0] / weights.iter().sum::<f64>()],
+        1e-6,
+        "the choice temperature",
+    );
     let yes = response["answers"]["late"]["noul"].as_f64().unwrap();
     assert_close(&[yes.max(1.0 - yes)], &[0.801], 1e-12, "the floor");
 
@@ -92,12 +140,25 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
 
     let usual = decide(&folder, &[]);
     assert_eq!(
-        [&usual["attention_mode"], &usual["debug"]["team"][0]["temperature"]],
+        [
+            &usual["attention_mode"],
+            &usual["debug"]["team"][0]["temperature"]
+        ],
         [&json!("bidirectional"), &json!(3.0)]
     );
-    let (data, reads) = (scratch.write("rows.jsonl", learnable_rows(0..2)), scratch.path("reads.jsonl"));
-    for (flags, mode) in [([].as_slice(), "bidirectional"), (&["--attention-mode", "one-way"], "causal")] {
-        run(&[&["read", "--model", &folder, "--data", &data, "--out", &reads], flags].concat());
+    let (data, reads) = (
+        scratch.write("rows.jsonl", learnable_rows(0..2)),
+        scratch.path("reads.jsonl"),
+    );
+    for (flags, mode) in [
+        ([].as_slice(), "bidirectional"),
+        (&["--attention-mode", "one-way"], "causal"),
+    ] {
+        run(&[
+            &["read", "--model", &folder, "--data", &data, "--out", &reads],
+            flags,
+        ]
+        .concat());
         assert_eq!(
             std::fs::read_to_string(&reads)
                 .unwrap()
@@ -111,23 +172,49 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
 #[test]
 fn the_31bs_contract_sums_a_letters_tokens_and_says_that_it_is_unconfirmed() {
     let calibration = repository("calibration/h2o-lightning-31b.json");
-    let mut command = fulmen(&["decide", "-", "--model", &fixture("gemma4"), "--calibration", &calibration]);
+    let mut command = fulmen(&[
+        "decide",
+        "-",
+        "--model",
+        &fixture("gemma4"),
+        "--calibration",
+        &calibration,
+    ]);
     let (response, notices) = result_of(&mut command, &request_with(r#""debug": true"#));
     assert!(notices.contains("unconfirmed"), "{notices}");
-    assert_eq!(response["debug"]["late"][0]["label_options"], json!(["true", "true", "false", "false"]));
+    assert_eq!(
+        response["debug"]["late"][0]["label_options"],
+        json!(["true", "true", "false", "false"])
+    );
 
     let logits = numbers(&reference("gemma4")["questions"]["urgency"]["logits"]);
-    let weights =
-        Vec::from_iter(logits.chunks(2).map(|pair| (pair[0].exp() + pair[1].exp()).powf(1.0 / 0.7)));
-    let want = Vec::from_iter(weights.iter().map(|weight| weight / weights.iter().sum::<f64>()));
-    let got = response["answers"]["urgency"]["probabilities"].as_object().unwrap().values();
-    assert_close(&Vec::from_iter(got.filter_map(Value::as_f64)), &want, 1e-4, "summed, then tempered");
+    let weights = Vec::from_iter(
+        logits
+            .chunks(2)
+            .map(|pair| (pair[0].exp() + pair[1].exp()).powf(1.0 / 0.7)),
+    );
+    let want = Vec::from_iter(
+        weights
+            .iter()
+            .map(|weight| weight / weights.iter().sum::<f64>()),
+    );
+    let got = response["answers"]["urgency"]["probabilities"]
+        .as_object()
+        .unwrap()
+        .values();
+    assert_close(
+        &Vec::from_iter(got.filter_map(Value::as_f64)),
+        &want,
+        1e-4,
+        "summed, then tempered",
+    );
 }
 
 #[test]
 fn a_contract_file_replaces_the_built_in_one_and_is_checked() {
     let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
-    let built_in = fs::read_to_string(repository("configs/contracts/h2o-lightning-4b.toml")).unwrap();
+    let built_in =
+        fs::read_to_string(repository("configs/contracts/h2o-lightning-4b.toml")).unwrap();
     let edited = |from: &str, to: &str| scratch.write("contract.toml", built_in.replace(from, to));
     let response = decide(&model, &["--contract", &edited("record: ", "file: ")]);
     assert!(first_prompt(&response).contains("user\nfile: {"));
@@ -137,6 +224,9 @@ fn a_contract_file_replaces_the_built_in_one_and_is_checked() {
         ("version = 1", "version = 2", "upgrade Fulmen"),
         ("label_prefix =", "label_prefx =", "label_prefx"),
     ] {
-        assert_fails(&mut fulmen(&["inspect", &model, "--contract", &edited(from, to)]), &[cause]);
+        assert_fails(
+            &mut fulmen(&["inspect", &model, "--contract", &edited(from, to)]),
+            &[cause],
+        );
     }
 }

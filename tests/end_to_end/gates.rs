@@ -14,15 +14,37 @@ use crate::weights::{edit_weights, values_of, wide_model};
 
 #[test]
 fn a_comparison_matches_numpy_and_scipy() {
-    let before = Reads::open(Path::new(&fixture("reads.jsonl"))).unwrap().reads;
+    let before = Reads::open(Path::new(&fixture("reads.jsonl")))
+        .unwrap()
+        .reads;
     let mut after = before.clone();
-    after.iter_mut().flat_map(|read| &mut read.logits).for_each(|logit| *logit += (7.0 * *logit).sin());
-    let causal = Temperatures { choice: 2.0, noul: 2.0, score: 2.0, ..Default::default() };
+    after
+        .iter_mut()
+        .flat_map(|read| &mut read.logits)
+        .for_each(|logit| *logit += (7.0 * *logit).sin());
+    let causal = Temperatures {
+        choice: 2.0,
+        noul: 2.0,
+        score: 2.0,
+        ..Default::default()
+    };
     let got = json!(compare(
-        Reading { reads: &before, calibration: &Calibration::default() },
-        Reading { reads: &after, calibration: &Calibration { causal, ..Default::default() } },
+        Reading {
+            reads: &before,
+            calibration: &Calibration::default()
+        },
+        Reading {
+            reads: &after,
+            calibration: &Calibration {
+                causal,
+                ..Default::default()
+            }
+        },
     ));
-    for (key, want) in read_json(&fixture("comparison-reference.json")).as_object().unwrap() {
+    for (key, want) in read_json(&fixture("comparison-reference.json"))
+        .as_object()
+        .unwrap()
+    {
         match want.as_f64() {
             Some(want) => assert_close(&[got[key].as_f64().unwrap()], &[want], 1e-9, key),
             // The draws differ, and the statistic moves in steps of 1/300.
@@ -57,36 +79,79 @@ fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
         )
     };
     scratch.write("recipe.toml", recipe);
-    let causes = ["llama-IQ3_XXS.FAILED.gguf", "FP8.FAILED", "max_mean_change is 0.000001"];
+    let causes = [
+        "llama-IQ3_XXS.FAILED.gguf",
+        "FP8.FAILED",
+        "max_mean_change is 0.000001",
+    ];
     assert_fails(&mut export(&[]), &causes);
     assert_fails(&mut fulmen(&["verify", &out]), &causes);
-    assert!(Path::new(&out).join("llama-stock-IQ3_XXS.FAILED.gguf").exists());
-    assert!(fs::read_to_string(format!("{out}/README.md")).unwrap().contains("**FAILED**"));
-    assert!(run(&["inspect", &out])["path"].as_str().unwrap().ends_with("llama-F32.gguf"));
     assert!(
-        run(&["inspect", &format!("{out}/FP8.FAILED")])["notices"].to_string().contains("failed its gate")
+        Path::new(&out)
+            .join("llama-stock-IQ3_XXS.FAILED.gguf")
+            .exists()
+    );
+    assert!(
+        fs::read_to_string(format!("{out}/README.md"))
+            .unwrap()
+            .contains("**FAILED**")
+    );
+    assert!(
+        run(&["inspect", &out])["path"]
+            .as_str()
+            .unwrap()
+            .ends_with("llama-F32.gguf")
+    );
+    assert!(
+        run(&["inspect", &format!("{out}/FP8.FAILED")])["notices"]
+            .to_string()
+            .contains("failed its gate")
     );
 
     let manifest = read_json(&format!("{out}/manifest.json"));
-    assert_eq!(manifest["made_from"]["gate_data_sha256"], sha256(fs::read(&rows).unwrap()));
+    assert_eq!(
+        manifest["made_from"]["gate_data_sha256"],
+        sha256(fs::read(&rows).unwrap())
+    );
     let [lossy, exact] = [0, 3].map(|at| &manifest["artifacts"][at]["gate"]);
     assert_eq!(
-        [&exact["passed"], &exact["same_answers"], &exact["within_noise"]],
+        [
+            &exact["passed"],
+            &exact["same_answers"],
+            &exact["within_noise"]
+        ],
         [&json!(true), &json!(1.0), &json!(true)]
     );
-    for (model, prefix) in [(model.clone(), "reference_"), (format!("{out}/{}", causes[0]), "")] {
+    for (model, prefix) in [
+        (model.clone(), "reference_"),
+        (format!("{out}/{}", causes[0]), ""),
+    ] {
         let scores = &run(&["eval", "--model", &model, "--data", &rows])["overall"];
-        ["accuracy", "ece"].iter().for_each(|key| assert_eq!(lossy[format!("{prefix}{key}")], scores[key]));
+        ["accuracy", "ece"]
+            .iter()
+            .for_each(|key| assert_eq!(lossy[format!("{prefix}{key}")], scores[key]));
     }
     assert_fails(&mut export(&["--to", "FP8"]), &["FP8.FAILED"]);
-    assert_fails(&mut fulmen(&["inspect", &out]), &["every artifact failed its gate"]);
+    assert_fails(
+        &mut fulmen(&["inspect", &out]),
+        &["every artifact failed its gate"],
+    );
 
     for (change, cause) in [
-        (("test = 'rows.jsonl'", ""), "export.gates needs labelled rows"),
+        (
+            ("test = 'rows.jsonl'", ""),
+            "export.gates needs labelled rows",
+        ),
         (("0.1", "98"), "export.gates.fp8: min_same_answers is 98"),
-        (("fp8 =", "fp9 ="), "fp9: no such format (did you mean FP8?)"),
+        (
+            ("fp8 =", "fp9 ="),
+            "fp9: no such format (did you mean FP8?)",
+        ),
         (("min_same_answers", "same"), "unknown field `same`"),
-        (("['IQ3_XXS']", "['FP8']"), "only GGUF files have stock copies"),
+        (
+            ("['IQ3_XXS']", "['FP8']"),
+            "only GGUF files have stock copies",
+        ),
     ] {
         scratch.write("recipe.toml", recipe.replace(change.0, change.1));
         assert_fails(&mut export(&[]), &[cause]);
@@ -124,15 +189,31 @@ fn a_refit_gives_each_artifact_the_temperatures_that_calibrate_finds_for_it() {
         "--out",
         &out,
     ]);
-    let temperatures = manifest["artifacts"].as_array().unwrap().iter().map(|artifact| {
-        let model = format!("{out}/{}", artifact["path"].as_str().unwrap());
-        let fit = &run(&["calibrate", "--model", &model, "--data", &rows, "--out", &scratch.path("c.json")])
-            ["fits"][0];
-        let found = [&fit["previous"], &artifact["calibration"]["causal"]["noul"]]
-            .map(|value| value.as_f64().unwrap());
-        assert_close(&found, &[fit["temperature"].as_f64().unwrap(); 2], 1e-5, &model);
-        found[0]
-    });
+    let temperatures = manifest["artifacts"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|artifact| {
+            let model = format!("{out}/{}", artifact["path"].as_str().unwrap());
+            let fit = &run(&[
+                "calibrate",
+                "--model",
+                &model,
+                "--data",
+                &rows,
+                "--out",
+                &scratch.path("c.json"),
+            ])["fits"][0];
+            let found = [&fit["previous"], &artifact["calibration"]["causal"]["noul"]]
+                .map(|value| value.as_f64().unwrap());
+            assert_close(
+                &found,
+                &[fit["temperature"].as_f64().unwrap(); 2],
+                1e-5,
+                &model,
+            );
+            found[0]
+        });
     let temperatures = Vec::from_iter(temperatures);
     assert!(temperatures[0] != temperatures[1] && !temperatures.contains(&1.0));
     assert_eq!(run(&["verify", &out])["ok"], true);
@@ -145,12 +226,15 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let rows = scratch.write("rows.jsonl", learnable_rows(0..8));
     // The first MLP then adds almost nothing, so its precision cannot matter.
     edit_weights(&model, |tensors| {
-        let (_, tensor) =
-            tensors.iter_mut().find(|(name, _)| name.contains("layers.0.mlp.down_proj")).unwrap();
+        let (_, tensor) = tensors
+            .iter_mut()
+            .find(|(name, _)| name.contains("layers.0.mlp.down_proj"))
+            .unwrap();
         let values = Vec::from_iter(values_of(tensor).iter().map(|value| value / 256.0));
         *tensor = StoredTensor::encode(Encoding::BF16, tensor.shape().into(), &values);
     });
-    let export = |targets: &str| fulmen(&["export", "--model", &model, "--to", targets, "--out", &out]);
+    let export =
+        |targets: &str| fulmen(&["export", "--model", &model, "--to", targets, "--out", &out]);
     assert_fails(&mut export("auto:2MB"), &["auto:2MB needs labelled rows"]);
     assert_fails(
         export("auto:10KB").args(["--data", &rows]),
@@ -160,14 +244,23 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let (manifest, notices) = result_of(export("auto:Q4_K_M,Q4_K_M").args(["--data", &rows]), "");
     assert!(notices.contains("--calibration-data"), "{notices}");
     let [auto, fixed] = [0, 1].map(|at| &manifest["artifacts"][at]);
-    let bytes =
-        |artifact: &Value| artifact["files"][artifact["path"].as_str().unwrap()]["bytes"].as_u64().unwrap();
+    let bytes = |artifact: &Value| {
+        artifact["files"][artifact["path"].as_str().unwrap()]["bytes"]
+            .as_u64()
+            .unwrap()
+    };
     assert_eq!(
-        [&auto["search"]["budget_bytes"], &auto["search"]["candidates"][0]["bytes"]],
+        [
+            &auto["search"]["budget_bytes"],
+            &auto["search"]["candidates"][0]["bytes"]
+        ],
         [bytes(fixed), bytes(auto)]
     );
     let change = |artifact: &Value| artifact["gate"]["mean_change"].as_f64().unwrap();
-    assert!(bytes(auto) <= bytes(fixed) && change(auto) < change(fixed), "{manifest:#}");
+    assert!(
+        bytes(auto) <= bytes(fixed) && change(auto) < change(fixed),
+        "{manifest:#}"
+    );
     let idle = auto["search"]["groups"]
         .as_array()
         .unwrap()
@@ -179,8 +272,14 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
 #[test]
 fn a_failed_gate_replaces_no_release_that_passed_and_a_quantized_source_can_name_its_reference() {
     let scratch = Scratch::new();
-    let (model, rows) = (fixture("llama"), scratch.write("rows.jsonl", learnable_rows(0..8)));
-    let recipe = scratch.write("recipe.toml", "[export]\ngates.default = { max_mean_change = 1e-9 }\n");
+    let (model, rows) = (
+        fixture("llama"),
+        scratch.write("rows.jsonl", learnable_rows(0..8)),
+    );
+    let recipe = scratch.write(
+        "recipe.toml",
+        "[export]\ngates.default = { max_mean_change = 1e-9 }\n",
+    );
     let (file, copy) = (export(&scratch, &model, "Q8_0", &[]), scratch.path("copy"));
     let out = Path::new(&file).parent().unwrap().to_str().unwrap();
     let gated = |model: &str, out: &str| {
@@ -197,11 +296,28 @@ fn a_failed_gate_replaces_no_release_that_passed_and_a_quantized_source_can_name
             out,
         ])
     };
-    assert_fails(&mut gated(&model, out), &["the earlier release stays", "FAILED"]);
-    assert!(run(&["verify", out])["ok"] == true && Path::new(out).join("FAILED/manifest.json").exists());
+    assert_fails(
+        &mut gated(&model, out),
+        &["the earlier release stays", "FAILED"],
+    );
+    assert!(
+        run(&["verify", out])["ok"] == true && Path::new(out).join("FAILED/manifest.json").exists()
+    );
 
     let manifest = result_of(&mut gated(&file, &copy), "").0;
-    assert!(manifest["notes"][0].as_str().unwrap().contains("itself quantized (Q8_0)"));
-    assert!(fs::read_to_string(format!("{copy}/README.md")).unwrap().contains("itself quantized"));
-    assert_fails(gated(&file, &scratch.path("honest")).args(["--reference", &model]), &["max_mean_change"]);
+    assert!(
+        manifest["notes"][0]
+            .as_str()
+            .unwrap()
+            .contains("itself quantized (Q8_0)")
+    );
+    assert!(
+        fs::read_to_string(format!("{copy}/README.md"))
+            .unwrap()
+            .contains("itself quantized")
+    );
+    assert_fails(
+        gated(&file, &scratch.path("honest")).args(["--reference", &model]),
+        &["max_mean_change"],
+    );
 }

@@ -10,8 +10,9 @@ use crate::support::*;
 use crate::weights::wide_model;
 
 fn names_in(folder: &str) -> Vec<String> {
-    let entries =
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let entries = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names = Vec::from_iter(entries);
     names.sort();
     names
@@ -35,7 +36,10 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
         result_of(&mut export("first"), "").0,
         result_of(export("second").env("RAYON_NUM_THREADS", "3"), "").0
     );
-    assert_fails(&mut export("first"), &["already holds files", "--overwrite"]);
+    assert_fails(
+        &mut export("first"),
+        &["already holds files", "--overwrite"],
+    );
 
     let verify = || fulmen(&["verify", &scratch.path("first")]);
     assert_eq!(result_of(&mut verify(), "").0["ok"], true);
@@ -46,7 +50,11 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
     fs::remove_file(scratch.path("first/safetensors/config.json")).unwrap();
     assert_fails(
         &mut verify(),
-        &["Q8_0.gguf (changed)", "/config.json (missing)", "serve_config.json (unlisted)"],
+        &[
+            "Q8_0.gguf (changed)",
+            "/config.json (missing)",
+            "serve_config.json (unlisted)",
+        ],
     );
     fs::remove_file(scratch.path("first/safetensors/serve_config.json")).unwrap();
     result_of(export("first").arg("--overwrite"), "");
@@ -68,36 +76,55 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
         ["README.md", "llama-F16.gguf", "manifest.json", "notes.txt"]
     );
 
-    scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("gone.gguf"));
+    scratch.edit("first/manifest.json", |manifest| {
+        manifest["artifacts"][0]["path"] = json!("gone.gguf")
+    });
     assert_fails(&mut verify(), &["listed elsewhere"]);
-    scratch.edit("first/manifest.json", |manifest| manifest["artifacts"][0]["path"] = json!("../second"));
+    scratch.edit("first/manifest.json", |manifest| {
+        manifest["artifacts"][0]["path"] = json!("../second")
+    });
     assert_fails(&mut verify(), &["not a path inside the release"]);
 }
 
 #[test]
 fn verify_names_extra_weights_and_links_that_leave_the_release() {
     let scratch = Scratch::new();
-    let (file, release) = (export(&scratch, &fixture("llama"), "Q8_0", &[]), scratch.path("0"));
+    let (file, release) = (
+        export(&scratch, &fixture("llama"), "Q8_0", &[]),
+        scratch.path("0"),
+    );
     for harmless in ["notes.txt", ".cache/a.gguf", "older/a.gguf"] {
         scratch.write(&format!("0/{harmless}"), "");
     }
-    scratch.write("0/older/manifest.json", fs::read(format!("{release}/manifest.json")).unwrap());
+    scratch.write(
+        "0/older/manifest.json",
+        fs::read(format!("{release}/manifest.json")).unwrap(),
+    );
     assert_eq!(run(&["verify", &release])["ok"], true);
     for extra in ["other.GGUF", "deep/er/model.safetensors", "config.json"] {
         let path = scratch.write(&format!("0/{extra}"), "");
-        assert_fails(&mut fulmen(&["verify", &release]), &[&format!("{extra} (unlisted)")]);
+        assert_fails(
+            &mut fulmen(&["verify", &release]),
+            &[&format!("{extra} (unlisted)")],
+        );
         fs::remove_file(path).unwrap();
     }
     #[cfg(unix)]
     {
         fs::rename(&file, scratch.path("elsewhere")).unwrap();
         std::os::unix::fs::symlink(scratch.path("elsewhere"), &file).unwrap();
-        assert_fails(&mut fulmen(&["verify", &release]), &["llama-Q8_0.gguf (outside)"]);
+        assert_fails(
+            &mut fulmen(&["verify", &release]),
+            &["llama-Q8_0.gguf (outside)"],
+        );
     }
     scratch.edit("0/manifest.json", |manifest| {
         manifest["files"]["/etc/hosts"] = manifest["files"]["README.md"].clone()
     });
-    assert_fails(&mut fulmen(&["verify", &release]), &["\"/etc/hosts\" is not a path inside"]);
+    assert_fails(
+        &mut fulmen(&["verify", &release]),
+        &["\"/etc/hosts\" is not a path inside"],
+    );
 }
 
 #[test]
@@ -111,14 +138,21 @@ fn verify_checks_h2os_manifests() {
     scratch.write("artifact_manifest.json", "outdated");
     let verify = |flags: &[&str]| fulmen(&[&["verify", &scratch.path("")], flags].concat());
     assert_fails(&mut verify(&["--partial"]), &["a.gguf (missing)"]);
-    ["a.gguf", "package/shim.py"].iter().for_each(|name| drop(scratch.write(name, "abc")));
+    ["a.gguf", "package/shim.py"]
+        .iter()
+        .for_each(|name| drop(scratch.write(name, "abc")));
     assert_fails(&mut verify(&[]), &["b.gguf (missing)"]);
     assert_eq!(result_of(&mut verify(&["--partial"]), "").0["ok"], true);
     scratch.write("b.gguf", "abc");
-    assert_eq!(run(&["verify", &path])["files"].as_array().unwrap().len(), 3);
+    assert_eq!(
+        run(&["verify", &path])["files"].as_array().unwrap().len(),
+        3
+    );
     scratch.write("package/shim.py", "abd");
     assert_fails(&mut verify(&["--partial"]), &["package/shim.py (changed)"]);
-    scratch.edit("artifact_manifest_v5.json", |manifest| manifest["source_files"]["../x"] = json!(hash));
+    scratch.edit("artifact_manifest_v5.json", |manifest| {
+        manifest["source_files"]["../x"] = json!(hash)
+    });
     assert_fails(&mut verify(&[]), &["\"../x\" is not a path inside"]);
 }
 
@@ -136,7 +170,9 @@ fn a_manifest_without_evidence_still_verifies_and_serves() {
     scratch.write("manifest.json", manifest.to_string());
     assert_eq!(run(&["verify", &scratch.path("")])["ok"], true);
     assert_eq!(
-        Server::start(&["serve", "--model", &scratch.path("")]).send("/health", None).1["self_checks_passed"],
+        Server::start(&["serve", "--model", &scratch.path("")])
+            .send("/health", None)
+            .1["self_checks_passed"],
         0
     );
 }
@@ -147,7 +183,12 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
         let scratch = Scratch::new();
         let calibration = repository("calibration/h2o-lightning-4b.json");
         let (artifact, release) = (
-            export(&scratch, &fixture("qwen3_5"), target, &["--calibration", &calibration]),
+            export(
+                &scratch,
+                &fixture("qwen3_5"),
+                target,
+                &["--calibration", &calibration],
+            ),
             scratch.path("0"),
         );
         let check = &read_json(&scratch.path("0/manifest.json"))["artifacts"][0]["self_checks"][0];
@@ -156,23 +197,38 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             &check["request"].to_string(),
         )
         .0;
-        let [got, want] = [&answers["answers"]["team"]["probabilities"], &check["probabilities"]["team"]];
-        assert_close(&[got["billing"].as_f64().unwrap()], &[want["billing"].as_f64().unwrap()], 1e-5, target);
+        let [got, want] = [
+            &answers["answers"]["team"]["probabilities"],
+            &check["probabilities"]["team"],
+        ];
+        assert_close(
+            &[got["billing"].as_f64().unwrap()],
+            &[want["billing"].as_f64().unwrap()],
+            1e-5,
+            target,
+        );
         assert_eq!(
             run(&["verify", &release, "--device", "cpu-plain"])["artifacts"][0]["self_checks_passed"],
             1
         );
         let other = repository("calibration/h2o-lightning-31b.json");
-        for (flags, count) in
-            [(["--calibration", &other], 1), (["--weights", "q8_0"], 0), (["--context", "40"], 0)]
-        {
+        for (flags, count) in [
+            (["--calibration", &other], 1),
+            (["--weights", "q8_0"], 0),
+            (["--context", "40"], 0),
+        ] {
             let server = Server::start(&[&["serve", "--model", &artifact][..], &flags].concat());
-            assert_eq!(server.send("/health", None).1["self_checks_passed"], count, "{flags:?}");
+            assert_eq!(
+                server.send("/health", None).1["self_checks_passed"],
+                count,
+                "{flags:?}"
+            );
         }
 
         for (shift, device) in [(0.002, "cpu-exact"), (0.01, "cpu")] {
             scratch.edit("0/manifest.json", |manifest| {
-                let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]["true"];
+                let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]
+                    ["true"];
                 *yes = json!(yes.as_f64().unwrap() + shift);
             });
             assert_fails(
@@ -181,8 +237,15 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             );
         }
         for model in [&release, &artifact] {
-            let (status, health) = Server::start(&["serve", "--model", model]).send("/health", None);
-            assert!(status == 503 && health["error"].as_str().unwrap().contains("fails its self-check"));
+            let (status, health) =
+                Server::start(&["serve", "--model", model]).send("/health", None);
+            assert!(
+                status == 503
+                    && health["error"]
+                        .as_str()
+                        .unwrap()
+                        .contains("fails its self-check")
+            );
         }
     }
 }
@@ -194,22 +257,43 @@ fn the_card_and_manifest_name_the_source_and_never_replace_the_users_text() {
     scratch.write("model/README.md", "---\nlicense: apache-2.0\n---\n");
     scratch.write("model/LICENSE", "terms");
     let calibration = scratch.path("calibration.json");
-    run(&["calibrate", "--reads", &fixture("reads.jsonl"), "--out", &calibration]);
+    run(&[
+        "calibrate",
+        "--reads",
+        &fixture("reads.jsonl"),
+        "--out",
+        &calibration,
+    ]);
     let recipe = scratch.write(
         "recipe.toml",
         "model = 'model'\ncalibration = 'calibration.json'\n[export]\nname = '<b>|x'\n",
     );
-    let export = || run(&["export", "--recipe", &recipe, "--out", &scratch.path("out"), "--overwrite"]);
+    let export = || {
+        run(&[
+            "export",
+            "--recipe",
+            &recipe,
+            "--out",
+            &scratch.path("out"),
+            "--overwrite",
+        ])
+    };
     let manifest = export();
     assert_eq!(manifest["license"], "apache-2.0");
-    assert_eq!(manifest["made_from"]["calibration_sha256"], sha256(fs::read(calibration).unwrap()));
+    assert_eq!(
+        manifest["made_from"]["calibration_sha256"],
+        sha256(fs::read(calibration).unwrap())
+    );
     assert_eq!(
         manifest["made_from"]["weights_sha256"],
         sha256(fs::read(format!("{model}/model.safetensors")).unwrap())
     );
     assert_eq!(manifest["files"]["LICENSE"]["sha256"], sha256("terms"));
     let card = fs::read_to_string(scratch.path("out/README.md")).unwrap();
-    assert!(card.starts_with("---\nlicense: \"apache-2.0\"\n") && card.contains("# \\<b\\>\\|x\n"), "{card}");
+    assert!(
+        card.starts_with("---\nlicense: \"apache-2.0\"\n") && card.contains("# \\<b\\>\\|x\n"),
+        "{card}"
+    );
     assert!(card.contains("| 0.2 MB | `b--x-Q8_0.gguf` |"), "{card}");
 
     scratch.write("out/README.md", "mine");
@@ -222,12 +306,24 @@ fn the_card_and_manifest_name_the_source_and_never_replace_the_users_text() {
 fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let scratch = Scratch::new();
     let (model, out) = (wide_model(&scratch, "llama", |_| ()), scratch.path("out"));
-    let manifest = run(&["export", "--model", &fixture("llama"), "--to", "Q8_0", "--out", &out]);
+    let manifest = run(&[
+        "export",
+        "--model",
+        &fixture("llama"),
+        "--to",
+        "Q8_0",
+        "--out",
+        &out,
+    ]);
     let before = names_in(&out);
     // Files are limited to 5,000 blocks of 512 bytes: room for the first artifact, and not for the second.
     let limited = |signal: &str| {
         let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", &format!("trap '{signal}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\""), "sh"]);
+        shell.args([
+            "-c",
+            &format!("trap '{signal}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\""),
+            "sh",
+        ]);
         shell.args([
             env!("CARGO_BIN_EXE_fulmen"),
             "export",
@@ -243,17 +339,29 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     };
     assert_eq!(limited("-").status.code(), None);
     let left = names_in(&out);
-    assert!(left[0].starts_with(".fulmen-") && left[1..] == before, "{left:?}");
+    assert!(
+        left[0].starts_with(".fulmen-") && left[1..] == before,
+        "{left:?}"
+    );
     let staged = names_in(&format!("{out}/{}", left[0]));
     assert!(
-        staged.len() == 2 && staged.iter().all(|name| name.starts_with('.') || name.ends_with(".partial")),
+        staged.len() == 2
+            && staged
+                .iter()
+                .all(|name| name.starts_with('.') || name.ends_with(".partial")),
         "{staged:?}"
     );
 
     let full = limited("");
-    assert!(full.status.code() == Some(1) && String::from_utf8_lossy(&full.stderr).contains("cannot write"));
+    assert!(
+        full.status.code() == Some(1)
+            && String::from_utf8_lossy(&full.stderr).contains("cannot write")
+    );
     assert_eq!(names_in(&out), before);
-    assert_eq!(read_json(&format!("{out}/manifest.json"))["artifacts"], manifest["artifacts"]);
+    assert_eq!(
+        read_json(&format!("{out}/manifest.json"))["artifacts"],
+        manifest["artifacts"]
+    );
     assert_eq!(run(&["verify", &out])["ok"], true);
 }
 
@@ -261,20 +369,37 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
 fn a_dry_run_writes_nothing_and_predicts_the_files() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let (model, out) = (fixture(&format!("{architecture}/adapter")), scratch.path("out"));
-        let arguments =
-            ["export", "--model", &model, "--to", "BF16,Q5_K_M,FP8,safetensors", "--stock", "--out", &out];
+        let (model, out) = (
+            fixture(&format!("{architecture}/adapter")),
+            scratch.path("out"),
+        );
+        let arguments = [
+            "export",
+            "--model",
+            &model,
+            "--to",
+            "BF16,Q5_K_M,FP8,safetensors",
+            "--stock",
+            "--out",
+            &out,
+        ];
         let forecast = run(&[&arguments[..], &["--dry-run"]].concat());
         assert!(!Path::new(&out).exists());
         let (manifest, predicted) = (run(&arguments), forecast["artifacts"].as_array().unwrap());
         assert_eq!(predicted.len(), 6);
-        for (predicted, written) in predicted.iter().zip(manifest["artifacts"].as_array().unwrap()) {
+        for (predicted, written) in predicted
+            .iter()
+            .zip(manifest["artifacts"].as_array().unwrap())
+        {
             assert_eq!(
                 [&predicted["path"], &predicted["tensor_types"]],
                 [&written["path"], &written["tensor_types"]]
             );
             let files = written["files"].as_object().unwrap();
-            let bytes: f64 = files.values().map(|file| file["bytes"].as_f64().unwrap()).sum();
+            let bytes: f64 = files
+                .values()
+                .map(|file| file["bytes"].as_f64().unwrap())
+                .sum();
             // A folder's config and decision.json are not predicted.
             assert_close(
                 &[predicted["bytes"].as_f64().unwrap()],
@@ -291,8 +416,8 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
             "FP8",
             "--dry-run",
         ]);
-        let [alone, whole] =
-            [&alone["artifacts"][0], &predicted[4]].map(|artifact| artifact["bytes"].as_f64().unwrap());
+        let [alone, whole] = [&alone["artifacts"][0], &predicted[4]]
+            .map(|artifact| artifact["bytes"].as_f64().unwrap());
         assert_close(&[alone], &[whole], 2e4, architecture);
     }
 }
@@ -311,7 +436,14 @@ fn the_4bs_recipe_predicts_the_published_files_from_a_config() {
         config["text_config"].as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
     });
     let dry_run = |recipe: &str| {
-        run(&["export", "--recipe", &repository(recipe), "--model", &scratch.path("4b"), "--dry-run"])
+        run(&[
+            "export",
+            "--recipe",
+            &repository(recipe),
+            "--model",
+            &scratch.path("4b"),
+            "--dry-run",
+        ])
     };
     let artifacts = &dry_run("export/h2o-lightning-4b.toml")["artifacts"];
     let artifacts = artifacts.as_array().unwrap();
@@ -325,15 +457,22 @@ fn the_4bs_recipe_predicts_the_published_files_from_a_config() {
         ("mixed-IQ3_XXS", 2.16),
         ("IQ3_XXS", 1.90),
     ] {
-        let is_named = |artifact: &&Value| artifact["path"] == format!("h2o-lightning-4b-{tag}.gguf");
+        let is_named =
+            |artifact: &&Value| artifact["path"] == format!("h2o-lightning-4b-{tag}.gguf");
         assert_close(
-            &[artifacts.iter().find(is_named).unwrap()["bytes"].as_f64().unwrap() / 1e9],
+            &[artifacts.iter().find(is_named).unwrap()["bytes"]
+                .as_f64()
+                .unwrap()
+                / 1e9],
             &[size],
             0.0051,
             tag,
         );
     }
-    assert_eq!(dry_run("export/h2o-lightning-31b.toml")["artifacts"][0]["tensor_types"]["F8_E4M3"], 200);
+    assert_eq!(
+        dry_run("export/h2o-lightning-31b.toml")["artifacts"][0]["tensor_types"]["F8_E4M3"],
+        200
+    );
 }
 
 #[test]
@@ -367,9 +506,16 @@ fn an_export_from_a_release_keeps_its_licence_and_origin() {
     for target in ["safetensors", "F32"] {
         let (first, out) = (export(&scratch, &model, target, &[]), scratch.path(target));
         let manifest = run(&["export", "--model", &first, "--to", "Q8_0", "--out", &out]);
-        assert_eq!([&manifest["license"], &manifest["made_from"]["base_model"]], ["cc-by-nc-4.0", "source"]);
+        assert_eq!(
+            [&manifest["license"], &manifest["made_from"]["base_model"]],
+            ["cc-by-nc-4.0", "source"]
+        );
         assert!(manifest["files"]["NOTICE"].is_object());
-        fs::remove_file(format!("{out}/{}", manifest["artifacts"][0]["path"].as_str().unwrap())).unwrap();
+        fs::remove_file(format!(
+            "{out}/{}",
+            manifest["artifacts"][0]["path"].as_str().unwrap()
+        ))
+        .unwrap();
         assert_fails(&mut fulmen(&["verify", "--partial", &out]), &["missing"]);
     }
 }

@@ -31,9 +31,14 @@ curl() { command curl --fail "$@"; }
 /// All but those that build Fulmen.
 fn commands_of(page: &str) -> String {
     let text = fs::read_to_string(repository(page)).unwrap();
-    let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
+    let blocks = text
+        .split("```sh\n")
+        .skip(1)
+        .map(|rest| rest.split_once("```").unwrap().0);
     let commands = String::from_iter(
-        blocks.flat_map(|block| block.split_inclusive('\n')).filter(|line| !line.starts_with("cargo ")),
+        blocks
+            .flat_map(|block| block.split_inclusive('\n'))
+            .filter(|line| !line.starts_with("cargo ")),
     );
     assert!(commands.contains("fulmen "), "{page}");
     commands
@@ -42,15 +47,28 @@ fn commands_of(page: &str) -> String {
 #[test]
 fn the_readme_and_then_each_guide_run_as_written() {
     let scratch = Scratch::new();
-    MODELS.into_iter().for_each(|(folder, id)| scratch.cache(folder, id));
+    MODELS
+        .into_iter()
+        .for_each(|(folder, id)| scratch.cache(folder, id));
     let guides = fs::read_dir(repository("docs/guides"))
         .unwrap()
         .map(|entry| format!("docs/guides/{}", entry.unwrap().file_name().display()));
     for page in ["README.md".into()].into_iter().chain(guides) {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let port = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port()
+            .to_string();
         let mut shell = Command::new("bash");
         shell
-            .args(["-c", &format!("{SHELL}set -x\n{}", commands_of(&page).replace("8741", &port))])
+            .args([
+                "-c",
+                &format!(
+                    "{SHELL}set -x\n{}",
+                    commands_of(&page).replace("8741", &port)
+                ),
+            ])
             .current_dir(scratch.path(""));
         let variables = [
             ("FULMEN", env!("CARGO_BIN_EXE_fulmen")),
@@ -58,7 +76,11 @@ fn the_readme_and_then_each_guide_run_as_written() {
             ("HF_HUB_OFFLINE", "1"),
             ("no_proxy", "*"),
         ];
-        let output = shell.envs(variables).env("HF_HOME", scratch.path("")).output().unwrap();
+        let output = shell
+            .envs(variables)
+            .env("HF_HOME", scratch.path(""))
+            .output()
+            .unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(
             output.status.success(),
@@ -75,10 +97,17 @@ fn pages(folder: &Path) -> Vec<PathBuf> {
         if path.is_dir() {
             pages(&path)
         } else {
-            Vec::from_iter(path.extension().is_some_and(|end| end == "md").then_some(path))
+            Vec::from_iter(
+                path.extension()
+                    .is_some_and(|end| end == "md")
+                    .then_some(path),
+            )
         }
     };
-    fs::read_dir(folder).unwrap().flat_map(|entry| own(entry.unwrap().path())).collect()
+    fs::read_dir(folder)
+        .unwrap()
+        .flat_map(|entry| own(entry.unwrap().path()))
+        .collect()
 }
 
 #[test]
@@ -93,10 +122,15 @@ fn every_link_within_the_manual_leads_to_a_page_and_its_heading() {
             .filter(|link| !link.contains("://"))
         {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
-            let target = fs::read(if file.is_empty() { page.clone() } else { page.with_file_name(file) });
-            let target =
-                String::from_utf8_lossy(&target.unwrap_or_else(|_| panic!("{}: {link}", page.display())))
-                    .to_lowercase();
+            let target = fs::read(if file.is_empty() {
+                page.clone()
+            } else {
+                page.with_file_name(file)
+            });
+            let target = String::from_utf8_lossy(
+                &target.unwrap_or_else(|_| panic!("{}: {link}", page.display())),
+            )
+            .to_lowercase();
             let slug = |heading: &str| {
                 heading
                     .trim_start_matches('#')
@@ -105,7 +139,10 @@ fn every_link_within_the_manual_leads_to_a_page_and_its_heading() {
                     .replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
             };
             assert!(
-                anchor.is_empty() || target.lines().any(|line| line.starts_with('#') && slug(line) == anchor),
+                anchor.is_empty()
+                    || target
+                        .lines()
+                        .any(|line| line.starts_with('#') && slug(line) == anchor),
                 "{}: {link}",
                 page.display()
             );

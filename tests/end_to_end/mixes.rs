@@ -17,7 +17,9 @@ fn open(file: &str) -> Gguf {
 
 fn same_tensors(a: &str, b: &str) -> bool {
     let (a, b) = (open(a).tensors, open(b).tensors);
-    a.len() == b.len() && a.iter().all(|(name, tensor)| **tensor.bytes() == **b[name].bytes())
+    a.len() == b.len()
+        && a.iter()
+            .all(|(name, tensor)| **tensor.bytes() == **b[name].bytes())
 }
 
 #[test]
@@ -26,16 +28,26 @@ fn each_matrix_gets_llama_quantizes_type() {
     for architecture in ARCHITECTURES {
         for (model, config) in [
             (architecture.into(), format!("{architecture}/config.json")),
-            (format!("{architecture}-wide"), format!("codecs/{architecture}-wide.config.json")),
+            (
+                format!("{architecture}-wide"),
+                format!("codecs/{architecture}-wide.config.json"),
+            ),
         ] {
-            let config = FolderConfig::open(Path::new(&fixture(&config))).unwrap().model;
+            let config = FolderConfig::open(Path::new(&fixture(&config)))
+                .unwrap()
+                .model;
             let mut specs = config.plan();
             specs.sort_by_key(|spec| spec.gguf_name.clone());
             for mix in ["Q5_K_M", "Q4_K_M", "IQ3_XXS", "mixed-IQ3_XXS"] {
                 let assignment = mix.parse::<Precision>().unwrap().assign(&config).unwrap();
-                let types =
-                    specs.iter().filter_map(|spec| Some(assignment.get(&spec.name)?.encoding().to_string()));
-                assert_eq!(Vec::from_iter(types).join(" "), expected[&model][mix], "{model} {mix}");
+                let types = specs
+                    .iter()
+                    .filter_map(|spec| Some(assignment.get(&spec.name)?.encoding().to_string()));
+                assert_eq!(
+                    Vec::from_iter(types).join(" "),
+                    expected[&model][mix],
+                    "{model} {mix}"
+                );
             }
         }
     }
@@ -45,16 +57,28 @@ fn each_matrix_gets_llama_quantizes_type() {
 fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let (model, rows) =
-            (wide_model(&scratch, architecture, |_| ()), scratch.write("rows.jsonl", learnable_rows(0..4)));
+        let (model, rows) = (
+            wide_model(&scratch, architecture, |_| ()),
+            scratch.write("rows.jsonl", learnable_rows(0..4)),
+        );
         let source = Checkpoint::open_folder(Path::new(&model)).unwrap();
         // The share of a tensor's energy that may be lost. Rows or columns out of order would lose twice all of it.
         for (mix, limit) in [("Q5_K_M", 0.002), ("Q4_K_M", 0.007), ("IQ3_XXS", 0.3)] {
-            let file = export(&scratch, &model, mix, &["--calibration-data", &rows, "--no-self-check"]);
+            let file = export(
+                &scratch,
+                &model,
+                mix,
+                &["--calibration-data", &rows, "--no-self-check"],
+            );
             let packed = Checkpoint::open_gguf(Path::new(&file)).unwrap();
             for (spec, _) in source.tensors() {
-                let [got, want] = [&packed, &source].map(|checkpoint| checkpoint.values(&spec.name));
-                let error: f32 = got.iter().zip(&want).map(|(got, want)| (got - want).powi(2)).sum();
+                let [got, want] =
+                    [&packed, &source].map(|checkpoint| checkpoint.values(&spec.name));
+                let error: f32 = got
+                    .iter()
+                    .zip(&want)
+                    .map(|(got, want)| (got - want).powi(2))
+                    .sum();
                 assert!(
                     error <= limit * want.iter().map(|want| want * want).sum::<f32>(),
                     "{mix} {}",
@@ -64,7 +88,12 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
             let [packed, plain] = [&file, &export(&scratch, &file, "F32", &["--no-self-check"])]
                 .map(|file| logits(&decide(file, &["--device", "cpu-exact"])));
             assert_close(&packed, &plain, 1e-4, mix);
-            assert_close(&logits(&decide(&file, &[])), &plain, 0.02, "in 16-bit integers");
+            assert_close(
+                &logits(&decide(&file, &[])),
+                &plain,
+                0.02,
+                "in 16-bit integers",
+            );
         }
     }
 }
@@ -72,24 +101,65 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
 #[test]
 fn quantizing_while_loading_gives_the_exported_files_logits() {
     let scratch = Scratch::new();
-    let (wide, adapter) = (wide_model(&scratch, "qwen3_5", |_| ()), fixture("llama/adapter"));
-    for (model, format) in [(&wide, "q4_k_m"), (&wide, "fp8_block"), (&adapter, "fp8"), (&adapter, "q5_k_m")]
-    {
+    let (wide, adapter) = (
+        wide_model(&scratch, "qwen3_5", |_| ()),
+        fixture("llama/adapter"),
+    );
+    for (model, format) in [
+        (&wide, "q4_k_m"),
+        (&wide, "fp8_block"),
+        (&adapter, "fp8"),
+        (&adapter, "q5_k_m"),
+    ] {
         let loaded = logits(&decide(model, &["--weights", format]));
-        assert_close(&loaded, &logits(&decide(&export(&scratch, model, format, &[]), &[])), 1e-5, format);
-        assert!(loaded.iter().zip(logits(&decide(model, &[]))).any(|(a, b)| (a - b).abs() > 1e-3));
+        assert_close(
+            &loaded,
+            &logits(&decide(&export(&scratch, model, format, &[]), &[])),
+            1e-5,
+            format,
+        );
+        assert!(
+            loaded
+                .iter()
+                .zip(logits(&decide(model, &[])))
+                .any(|(a, b)| (a - b).abs() > 1e-3)
+        );
     }
-    let (rows, reads) = (scratch.write("rows.jsonl", learnable_rows(0..1)), scratch.path("reads.jsonl"));
-    run(&["read", "--model", &adapter, "--weights", "fp8", "--data", &rows, "--out", &reads]);
-    assert!(fs::read_to_string(reads).unwrap().contains(r#""weights_format":"FP8""#));
+    let (rows, reads) = (
+        scratch.write("rows.jsonl", learnable_rows(0..1)),
+        scratch.path("reads.jsonl"),
+    );
+    run(&[
+        "read",
+        "--model",
+        &adapter,
+        "--weights",
+        "fp8",
+        "--data",
+        &rows,
+        "--out",
+        &reads,
+    ]);
+    assert!(
+        fs::read_to_string(reads)
+            .unwrap()
+            .contains(r#""weights_format":"FP8""#)
+    );
 }
 
 #[test]
 fn a_stock_copy_and_a_second_export_keep_every_block() {
     let scratch = Scratch::new();
-    let (model, rows) =
-        (wide_model(&scratch, "qwen3_5", |_| ()), scratch.write("rows.jsonl", learnable_rows(0..2)));
-    let file = export(&scratch, &model, "IQ3_XXS", &["--stock", "--calibration-data", &rows]);
+    let (model, rows) = (
+        wide_model(&scratch, "qwen3_5", |_| ()),
+        scratch.write("rows.jsonl", learnable_rows(0..2)),
+    );
+    let file = export(
+        &scratch,
+        &model,
+        "IQ3_XXS",
+        &["--stock", "--calibration-data", &rows],
+    );
     let stock = file.replace("wide-IQ3", "wide-stock-IQ3");
     let decision_keys = |file: &str| {
         open(file)
@@ -103,20 +173,31 @@ fn a_stock_copy_and_a_second_export_keep_every_block() {
     // This is how a file from llama-quantize gets its decision keys.
     let keyed = export(&scratch, &stock, "IQ3_XXS", &[]);
     assert!(same_tensors(&file, &keyed) && decision_keys(&keyed) == 4);
-    let again =
-        &mut fulmen(&["export", "--model", &stock, "--to", "Q4_K_M", "--out", &scratch.path("again")]);
+    let again = &mut fulmen(&[
+        "export",
+        "--model",
+        &stock,
+        "--to",
+        "Q4_K_M",
+        "--out",
+        &scratch.path("again"),
+    ]);
     assert!(result_of(again, "").1.contains("already quantized"));
 }
 
 #[test]
 fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
     let scratch = Scratch::new();
-    let (model, rows) =
-        (wide_model(&scratch, "qwen3_5", |_| ()), scratch.write("rows.jsonl", learnable_rows(0..1)));
+    let (model, rows) = (
+        wide_model(&scratch, "qwen3_5", |_| ()),
+        scratch.write("rows.jsonl", learnable_rows(0..1)),
+    );
     // Closing the gate of value head 1 silences it. GGUF deals that head into the third place.
     edit_weights(&model, |tensors| {
-        let (_, gate) =
-            tensors.iter_mut().find(|(name, _)| name.contains("layers.0.linear_attn.in_proj_z")).unwrap();
+        let (_, gate) = tensors
+            .iter_mut()
+            .find(|(name, _)| name.contains("layers.0.linear_attn.in_proj_z"))
+            .unwrap();
         let mut values = values_of(gate);
         values[128 * 256..256 * 256].fill(0.0);
         *gate = StoredTensor::encode(Encoding::BF16, gate.shape().into(), &values);
@@ -126,7 +207,12 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
     let mut importance = Importance::open(Path::new(&path)).unwrap();
     let heads = importance.matrices["blk.0.ssm_out.weight"].sums.chunks(128);
     assert_eq!(
-        Vec::from_iter(heads.enumerate().filter(|(_, head)| *head == [0.0; 128]).map(|(at, _)| at)),
+        Vec::from_iter(
+            heads
+                .enumerate()
+                .filter(|(_, head)| *head == [0.0; 128])
+                .map(|(at, _)| at)
+        ),
         [2]
     );
 
@@ -136,38 +222,78 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
         &result_of(&mut fulmen(&["decide", "-", "--model", &model]), &request).0["debug"]["q"][0]["token_ids"],
     );
     let checkpoint = Checkpoint::open_folder(Path::new(&model)).unwrap();
-    let [table, gain] =
-        ["embed_tokens.weight", "layers.0.input_layernorm.weight"].map(|name| checkpoint.values(name));
+    let [table, gain] = ["embed_tokens.weight", "layers.0.input_layernorm.weight"]
+        .map(|name| checkpoint.values(name));
     let square = |token: &f64, column: usize| {
         let row = &table[*token as usize * 256..][..256];
         f64::from(
-            (row[column] * gain[column]).powi(2) / (row.iter().map(|x| x * x).sum::<f32>() / 256.0 + 1e-6),
+            (row[column] * gain[column]).powi(2)
+                / (row.iter().map(|x| x * x).sum::<f32>() / 256.0 + 1e-6),
         )
     };
     let entry = &importance.matrices["blk.0.attn_qkv.weight"];
     let ratios = (0..256).map(|column| {
-        f64::from(entry.sums[column]) / tokens.iter().map(|token| square(token, column)).sum::<f64>()
+        f64::from(entry.sums[column])
+            / tokens
+                .iter()
+                .map(|token| square(token, column))
+                .sum::<f64>()
     });
     assert_close(&Vec::from_iter(ratios), &[1.0; 256], 1e-2, "sums");
     assert_eq!(entry.count as usize, tokens.len());
 
-    assert!(!same_tensors(&file, &export(&scratch, &model, "Q4_K_M", &[])));
+    assert!(!same_tensors(
+        &file,
+        &export(&scratch, &model, "Q4_K_M", &[])
+    ));
     // Newer llama.cpp has one entry for two projections of the same input.
-    let shared = importance.matrices.shift_remove("blk.0.attn_qkv.weight").unwrap();
+    let shared = importance
+        .matrices
+        .shift_remove("blk.0.attn_qkv.weight")
+        .unwrap();
     let with = |importance: &Importance| {
-        importance.save(Path::new(&scratch.path("other.gguf"))).map(|()| scratch.path("other.gguf")).unwrap()
+        importance
+            .save(Path::new(&scratch.path("other.gguf")))
+            .map(|()| scratch.path("other.gguf"))
+            .unwrap()
     };
     let refused = |model: &str, flags: &[&str], cause| {
         assert_fails(
-            fulmen(&["export", "--model", model, "--to", "IQ3_XXS", "--out", &scratch.path("no")])
-                .args(flags),
+            fulmen(&[
+                "export",
+                "--model",
+                model,
+                "--to",
+                "IQ3_XXS",
+                "--out",
+                &scratch.path("no"),
+            ])
+            .args(flags),
             &[cause],
         );
     };
-    refused(&model, &["--imatrix", &with(&importance)], "blk.0.attn_qkv.weight has no entry");
-    importance.matrices.insert("blk.0.attn_qkv_gate.weight".into(), shared);
-    assert!(same_tensors(&file, &export(&scratch, &model, "Q4_K_M", &["--imatrix", &with(&importance)])));
-    refused(&fixture("qwen3_5"), &["--imatrix", &path], "has 64 columns, and its entry 256");
+    refused(
+        &model,
+        &["--imatrix", &with(&importance)],
+        "blk.0.attn_qkv.weight has no entry",
+    );
+    importance
+        .matrices
+        .insert("blk.0.attn_qkv_gate.weight".into(), shared);
+    assert!(same_tensors(
+        &file,
+        &export(
+            &scratch,
+            &model,
+            "Q4_K_M",
+            &["--imatrix", &with(&importance)]
+        )
+    ));
+    refused(
+        &fixture("qwen3_5"),
+        &["--imatrix", &path],
+        "has 64 columns, and its entry 256",
+    );
     refused(&model, &["--imatrix", &file], "not an importance matrix");
     refused(&model, &[], "IQ3_XXS needs an importance matrix");
 }
@@ -175,7 +301,9 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
 #[test]
 fn rows_that_no_block_divides_fall_back_by_name() {
     let scratch = Scratch::new();
-    let model = wide_model(&scratch, "llama", |config| config["intermediate_size"] = json!(200));
+    let model = wide_model(&scratch, "llama", |config| {
+        config["intermediate_size"] = json!(200)
+    });
     let (manifest, notices) = result_of(
         &mut fulmen(&[
             "export",
@@ -188,12 +316,21 @@ fn rows_that_no_block_divides_fall_back_by_name() {
         ]),
         "",
     );
-    for notice in ["(down_proj) get F16", "(gate_proj, up_proj, down_proj) stay unquantized"] {
+    for notice in [
+        "(down_proj) get F16",
+        "(gate_proj, up_proj, down_proj) stay unquantized",
+    ] {
         assert!(notices.contains(notice), "{notices}");
     }
     assert!(manifest["artifacts"][0]["tensor_types"]["F16"].is_number());
-    let ignored = &read_json(&scratch.path("out/FP8_BLOCK/config.json"))["quantization_config"]["ignore"];
-    assert!(ignored.as_array().unwrap().contains(&json!("model.layers.0.mlp.down_proj")));
+    let ignored =
+        &read_json(&scratch.path("out/FP8_BLOCK/config.json"))["quantization_config"]["ignore"];
+    assert!(
+        ignored
+            .as_array()
+            .unwrap()
+            .contains(&json!("model.layers.0.mlp.down_proj"))
+    );
     let narrow = &mut fulmen(&[
         "export",
         "--model",
@@ -212,8 +349,10 @@ fn every_format_refuses_a_weight_that_is_not_finite() {
         let scratch = Scratch::new();
         let model = wide_model(&scratch, "llama", |_| ());
         edit_weights(&model, |tensors| {
-            let (_, tensor) =
-                tensors.iter_mut().find(|(name, _)| name.contains("layers.1.mlp.up_proj")).unwrap();
+            let (_, tensor) = tensors
+                .iter_mut()
+                .find(|(name, _)| name.contains("layers.1.mlp.up_proj"))
+                .unwrap();
             let mut values = values_of(tensor);
             values[70_001] = bad;
             *tensor = StoredTensor::encode(Encoding::BF16, tensor.shape().into(), &values);
@@ -221,13 +360,28 @@ fn every_format_refuses_a_weight_that_is_not_finite() {
         let causes = ["layers.1.mlp.up_proj.weight holds", "damaged"];
         for format in ["BF16", "Q4_K_M", "FP8", "FP8_BLOCK", "safetensors"] {
             assert_fails(
-                &mut fulmen(&["export", "--model", &model, "--to", format, "--out", &scratch.path("out")]),
+                &mut fulmen(&[
+                    "export",
+                    "--model",
+                    &model,
+                    "--to",
+                    format,
+                    "--out",
+                    &scratch.path("out"),
+                ]),
                 &causes,
             );
             assert_eq!(scratch.entries().len(), 1);
         }
         assert_fails(
-            &mut fulmen(&["decide", &fixture("request.json"), "--model", &model, "--weights", "fp8"]),
+            &mut fulmen(&[
+                "decide",
+                &fixture("request.json"),
+                "--model",
+                &model,
+                "--weights",
+                "fp8",
+            ]),
             &causes,
         );
     }

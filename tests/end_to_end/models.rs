@@ -23,7 +23,12 @@ fn prompts_tokens_and_logits_match_transformers_on_the_tuned_and_plain_paths() {
                 }
                 assert!(numbers(&got["token_ids"]).len() > 400);
             }
-            assert_close(&logits(&response), &reference_logits(architecture, "logits"), 1e-4, architecture);
+            assert_close(
+                &logits(&response),
+                &reference_logits(architecture, "logits"),
+                1e-4,
+                architecture,
+            );
         }
     }
 }
@@ -40,15 +45,32 @@ fn a_prompt_read_alone_and_from_its_start_gives_the_same_logits_on_every_instruc
     let request = Request::parse(&request_with(r#""debug": false"#)).unwrap();
     for architecture in ARCHITECTURES {
         let package = Package::open(&fixture(architecture), &Overrides::default()).unwrap();
-        assert!(package.prompter.opening().len() > 100, "the system text's state is what serving keeps");
+        assert!(
+            package.prompter.opening().len() > 100,
+            "the system text's state is what serving keeps"
+        );
         for isa in Isa::supported() {
-            let engine = Engine::new(package.load(&Ops::tuned(isa)), Default::default(), Vec::new());
+            let engine = Engine::new(
+                package.load(&Ops::tuned(isa)),
+                Default::default(),
+                Vec::new(),
+            );
             let prompts = package.prompter.prompts(&request).unwrap();
             let alone = prompts
                 .iter()
-                .flat_map(|prompt| engine.read(&[prompt], AttentionMode::Causal).unwrap().concat())
+                .flat_map(|prompt| {
+                    engine
+                        .read(&[prompt], AttentionMode::Causal)
+                        .unwrap()
+                        .concat()
+                })
                 .map(f64::from);
-            assert_close(&Vec::from_iter(alone), &reference_logits(architecture, "logits"), 1e-4, isa.name());
+            assert_close(
+                &Vec::from_iter(alone),
+                &reference_logits(architecture, "logits"),
+                1e-4,
+                isa.name(),
+            );
         }
     }
 }
@@ -58,21 +80,43 @@ fn shards_of_mixed_precision_load_and_a_prediction_head_is_set_aside() {
     let scratch = Scratch::new();
     let folder = scratch.copy("qwen3_5", "model");
     let mut tensors = weights_of(&fixture("qwen3_5/model.safetensors"));
-    tensors.push(("mtp.fc.weight".into(), StoredTensor::encode(Encoding::F32, vec![1], &[0.0])));
+    tensors.push((
+        "mtp.fc.weight".into(),
+        StoredTensor::encode(Encoding::F32, vec![1], &[0.0]),
+    ));
     std::fs::remove_file(scratch.path("model/model.safetensors")).unwrap();
     let mut weight_map = BTreeMap::new();
-    for (shard, encoding) in tensors.chunks_mut(60).zip([Encoding::F32, Encoding::F16, Encoding::BF16]) {
+    for (shard, encoding) in
+        tensors
+            .chunks_mut(60)
+            .zip([Encoding::F32, Encoding::F16, Encoding::BF16])
+    {
         let file = format!("model-{encoding}.safetensors");
         for (name, tensor) in shard.iter_mut() {
-            *tensor =
-                StoredTensor::encode(encoding, tensor.shape().into(), &Matrix::from(tensor.clone()).to_f32());
+            *tensor = StoredTensor::encode(
+                encoding,
+                tensor.shape().into(),
+                &Matrix::from(tensor.clone()).to_f32(),
+            );
             weight_map.insert(name.clone(), file.clone());
         }
         write_weights(&scratch.path(&format!("model/{file}")), shard);
     }
-    scratch.write("model/model.safetensors.index.json", json!({"weight_map": weight_map}).to_string());
-    assert_close(&logits(&decide(&folder, &[])), &reference_logits("qwen3_5", "logits"), 1e-3, "shards");
-    let set_aside = |model: &str| run(&["inspect", model])["tensors_set_aside"].as_u64().unwrap();
+    scratch.write(
+        "model/model.safetensors.index.json",
+        json!({"weight_map": weight_map}).to_string(),
+    );
+    assert_close(
+        &logits(&decide(&folder, &[])),
+        &reference_logits("qwen3_5", "logits"),
+        1e-3,
+        "shards",
+    );
+    let set_aside = |model: &str| {
+        run(&["inspect", model])["tensors_set_aside"]
+            .as_u64()
+            .unwrap()
+    };
     assert_eq!(set_aside(&folder), set_aside(&fixture("qwen3_5")) + 1);
 }
 
@@ -99,18 +143,41 @@ fn a_hub_id_is_found_in_the_standard_cache() {
     scratch.cache("llama", "acme/tiny");
     for id in ["acme/tiny".into(), format!("acme/tiny@{commit}")] {
         let mut inspect = fulmen(&["inspect", &id]);
-        let (found, _) = result_of(inspect.env("HF_HOME", scratch.path("")).env_remove("HF_HUB_CACHE"), "");
-        assert_eq!((&found["name"], &found["architecture"]), (&json!("acme/tiny"), &json!("llama")));
+        let (found, _) = result_of(
+            inspect
+                .env("HF_HOME", scratch.path(""))
+                .env_remove("HF_HUB_CACHE"),
+            "",
+        );
+        assert_eq!(
+            (&found["name"], &found["architecture"]),
+            (&json!("acme/tiny"), &json!("llama"))
+        );
     }
 }
 
 #[test]
 fn doctor_compares_two_devices_and_can_fail() {
     let report = run(&["doctor", "--device", "cpu-plain"]);
-    assert_eq!((&report["ok"], report["comparisons"].as_array().unwrap().len()), (&Value::Bool(true), 6));
-    let own = run(&["doctor", "--device", "cpu", "--model", &fixture("gemma4/adapter")]);
     assert_eq!(
-        (&own["comparisons"][0]["architecture"], own["kernels"].as_array().unwrap().len()),
+        (
+            &report["ok"],
+            report["comparisons"].as_array().unwrap().len()
+        ),
+        (&Value::Bool(true), 6)
+    );
+    let own = run(&[
+        "doctor",
+        "--device",
+        "cpu",
+        "--model",
+        &fixture("gemma4/adapter"),
+    ]);
+    assert_eq!(
+        (
+            &own["comparisons"][0]["architecture"],
+            own["kernels"].as_array().unwrap().len()
+        ),
         (&json!("gemma4"), 11)
     );
     assert_fails(

@@ -28,7 +28,10 @@ pub fn read_json(path: &str) -> Value {
 /// The values of each tensor in a safetensors file.
 pub fn stored(path: &str) -> BTreeMap<String, Vec<f32>> {
     let tensors = safetensors::open(Path::new(path)).unwrap();
-    tensors.into_iter().map(|(name, tensor)| (name, Matrix::from(tensor).to_f32())).collect()
+    tensors
+        .into_iter()
+        .map(|(name, tensor)| (name, Matrix::from(tensor).to_f32()))
+        .collect()
 }
 
 /// What transformers and PEFT computed for the fixture request.
@@ -38,26 +41,39 @@ pub fn reference(architecture: &str) -> Value {
 
 /// The fixture request with further fields, on one line. It stays text because of its long integer.
 pub fn request_with(fields: &str) -> String {
-    fs::read_to_string(fixture("request.json")).unwrap().replace('\n', "").replacen(
-        '{',
-        &format!("{{{fields},"),
-        1,
-    )
+    fs::read_to_string(fixture("request.json"))
+        .unwrap()
+        .replace('\n', "")
+        .replacen('{', &format!("{{{fields},"), 1)
 }
 
 pub fn numbers(array: &Value) -> Vec<f64> {
-    array.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
+    array
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|number| number.as_f64().unwrap())
+        .collect()
 }
 
 pub fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
-    got.iter().zip(want).map(|(got, want)| (got - want).abs()).fold(0.0, f64::max)
+    got.iter()
+        .zip(want)
+        .map(|(got, want)| (got - want).abs())
+        .fold(0.0, f64::max)
 }
 
 #[track_caller]
 pub fn assert_close(got: &[f64], want: &[f64], limit: f64, case: &str) {
-    let close =
-        got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() <= limit);
-    assert!(close && !got.is_empty(), "{case}: {got:?} is not within {limit} of {want:?}");
+    let close = got.len() == want.len()
+        && got
+            .iter()
+            .zip(want)
+            .all(|(got, want)| (got - want).abs() <= limit);
+    assert!(
+        close && !got.is_empty(),
+        "{case}: {got:?} is not within {limit} of {want:?}"
+    );
 }
 
 /// A temporary folder whose paths are strings, ready to be arguments.
@@ -69,7 +85,10 @@ impl Scratch {
     }
 
     pub fn path(&self, name: &str) -> String {
-        assert!(Path::new(name).is_relative(), "{name} is outside the scratch folder");
+        assert!(
+            Path::new(name).is_relative(),
+            "{name} is outside the scratch folder"
+        );
         self.0.path().join(name).display().to_string()
     }
 
@@ -82,16 +101,24 @@ impl Scratch {
 
     /// Copies the files of a fixture folder into `name`.
     pub fn copy(&self, folder: &str, name: &str) -> String {
-        let files = fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap().path());
+        let files = fs::read_dir(fixture(folder))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
         for file in files.filter(|path| path.is_file()) {
-            self.write(&format!("{name}/{}", file.file_name().unwrap().display()), fs::read(&file).unwrap());
+            self.write(
+                &format!("{name}/{}", file.file_name().unwrap().display()),
+                fs::read(&file).unwrap(),
+            );
         }
         self.path(name)
     }
 
     /// Puts a fixture into the hub's cache of this folder as `HF_HOME`, under `id`.
     pub fn cache(&self, folder: &str, id: &str) {
-        let (repository, commit) = (format!("hub/models--{}", id.replace('/', "--")), "1".repeat(40));
+        let (repository, commit) = (
+            format!("hub/models--{}", id.replace('/', "--")),
+            "1".repeat(40),
+        );
         self.copy(folder, &format!("{repository}/snapshots/{commit}"));
         self.write(&format!("{repository}/refs/main"), commit);
     }
@@ -104,8 +131,10 @@ impl Scratch {
     }
 
     pub fn entries(&self) -> Vec<PathBuf> {
-        let mut entries: Vec<_> =
-            fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().path()).collect();
+        let mut entries: Vec<_> = fs::read_dir(self.0.path())
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect();
         entries.sort();
         entries
     }
@@ -124,7 +153,10 @@ pub fn offline(program: &str) -> Command {
     command.env("HF_HUB_OFFLINE", "1");
     // Without it, Mesa prints `error:` lines of its own when devices are listed.
     command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     command
 }
 
@@ -155,31 +187,55 @@ pub fn assert_fails(command: &mut Command, causes: &[&str]) {
     let output = finish(command, "");
     let message = String::from_utf8(output.stderr).unwrap();
     assert_eq!(
-        (output.status.code(), message.lines().filter(|line| line.starts_with("error: ")).count()),
+        (
+            output.status.code(),
+            message
+                .lines()
+                .filter(|line| line.starts_with("error: "))
+                .count()
+        ),
         (Some(1), 1),
         "{message}"
     );
-    assert!(causes.iter().all(|cause| message.contains(cause)), "expected {causes:?} in: {message}");
+    assert!(
+        causes.iter().all(|cause| message.contains(cause)),
+        "expected {causes:?} in: {message}"
+    );
 }
 
 /// The response to the fixture request, with `debug`.
 #[track_caller]
 pub fn decide(model: &str, flags: &[&str]) -> Value {
-    result_of(fulmen(&["decide", "-", "--model", model]).args(flags), &request_with(r#""debug": true"#)).0
+    result_of(
+        fulmen(&["decide", "-", "--model", model]).args(flags),
+        &request_with(r#""debug": true"#),
+    )
+    .0
 }
 
 /// Exports one artifact into a folder of its own, and returns its path.
 #[track_caller]
 pub fn export(scratch: &Scratch, model: &str, target: &str, flags: &[&str]) -> String {
     let out = scratch.path(&scratch.entries().len().to_string());
-    let manifest =
-        result_of(fulmen(&["export", "--model", model, "--to", target, "--out", &out]).args(flags), "").0;
-    format!("{out}/{}", manifest["artifacts"][0]["path"].as_str().unwrap())
+    let manifest = result_of(
+        fulmen(&["export", "--model", model, "--to", target, "--out", &out]).args(flags),
+        "",
+    )
+    .0;
+    format!(
+        "{out}/{}",
+        manifest["artifacts"][0]["path"].as_str().unwrap()
+    )
 }
 
 /// All label logits of a response, joined.
 pub fn logits(response: &Value) -> Vec<f64> {
-    response["debug"].as_object().unwrap().values().flat_map(|reads| numbers(&reads[0]["logits"])).collect()
+    response["debug"]
+        .as_object()
+        .unwrap()
+        .values()
+        .flat_map(|reads| numbers(&reads[0]["logits"]))
+        .collect()
 }
 
 /// The oracle's logits under `key`, joined.
@@ -196,13 +252,22 @@ pub fn reference_logits(architecture: &str, key: &str) -> Vec<f64> {
 #[track_caller]
 pub fn assert_gives_pefts_logits(architecture: &str, flags: &[&str], limit: f64) {
     let response = decide(&fixture(&format!("{architecture}/adapter")), flags);
-    assert_close(&logits(&response), &reference_logits(architecture, "adapter_logits"), limit, architecture);
+    assert_close(
+        &logits(&response),
+        &reference_logits(architecture, "adapter_logits"),
+        limit,
+        architecture,
+    );
 }
 
 /// Rows that a tiny model can learn, since the record ends each question. One in eight is mislabelled.
 pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
     let row = |id: usize| {
-        let (mark, is_yes) = if id.is_multiple_of(2) { ("!!!!", true) } else { ("zzzz", false) };
+        let (mark, is_yes) = if id.is_multiple_of(2) {
+            ("!!!!", true)
+        } else {
+            ("zzzz", false)
+        };
         let question = json!({"type": "noul", "criteria": {"false": mark}});
         let label = is_yes != (id % 16 < 2);
         format!(
@@ -233,17 +298,28 @@ impl Server {
     /// Waits until it prints its address in a word with this start.
     pub fn spawn_until(command: &mut Command, start: &str) -> Self {
         let mut process = command.args(["--port", "0"]).spawn().unwrap();
-        let (log, stderr) = (Arc::<Mutex<String>>::default(), BufReader::new(process.stderr.take().unwrap()));
+        let (log, stderr) = (
+            Arc::<Mutex<String>>::default(),
+            BufReader::new(process.stderr.take().unwrap()),
+        );
         let kept = log.clone();
         let mut lines = stderr
             .lines()
             .map_while(Result::ok)
             .inspect(move |line| kept.lock().unwrap().extend([line, "\n"]));
-        let address =
-            lines.find_map(|line| line.split(' ').find(|word| word.starts_with(start)).map(String::from));
+        let address = lines.find_map(|line| {
+            line.split(' ')
+                .find(|word| word.starts_with(start))
+                .map(String::from)
+        });
         thread::spawn(move || lines.for_each(drop));
-        let address = address.unwrap_or_else(|| panic!("the server did not start: {}", log.lock().unwrap()));
-        Self { process, url: format!("http://{}", address.trim_start_matches("http://")), log }
+        let address =
+            address.unwrap_or_else(|| panic!("the server did not start: {}", log.lock().unwrap()));
+        Self {
+            process,
+            url: format!("http://{}", address.trim_start_matches("http://")),
+            log,
+        }
     }
 
     /// Its standard error so far.
@@ -258,21 +334,31 @@ impl Server {
         headers: &[(&str, &str)],
         body: Option<&[u8]>,
     ) -> ureq::http::Response<String> {
-        let agent: ureq::Agent =
-            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let agent: ureq::Agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .build()
+            .into();
         let request = ureq::http::Request::builder().uri(format!("{}{route}", self.url));
-        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let request = headers.iter().fold(request, |request, &(name, value)| {
+            request.header(name, value)
+        });
         let response = match body {
             Some(body) => agent.run(request.method("POST").body(body).unwrap()),
             None => agent.run(request.body(()).unwrap()),
         };
-        response.unwrap().map(|mut body| body.read_to_string().unwrap())
+        response
+            .unwrap()
+            .map(|mut body| body.read_to_string().unwrap())
     }
 
     /// The status and JSON body of a [`call`](Self::call).
     pub fn send(&self, route: &str, body: Option<&[u8]>) -> (u16, Value) {
         let response = self.call(route, &[], body);
-        (response.status().as_u16(), serde_json::from_str(response.body()).unwrap())
+        (
+            response.status().as_u16(),
+            serde_json::from_str(response.body()).unwrap(),
+        )
     }
 }
 
@@ -285,7 +371,9 @@ impl Drop for Server {
 
 pub fn with(body: &Value, fields: Value) -> Value {
     let mut body = body.clone();
-    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body.as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     body
 }
 
@@ -293,18 +381,29 @@ pub fn with(body: &Value, fields: Value) -> Value {
 pub fn shares(answer: &Value) -> Vec<f64> {
     match answer["noul"].as_f64() {
         Some(yes) => vec![yes, 1.0 - yes],
-        None => answer["probabilities"].as_object().unwrap().values().map(|p| p.as_f64().unwrap()).collect(),
+        None => answer["probabilities"]
+            .as_object()
+            .unwrap()
+            .values()
+            .map(|p| p.as_f64().unwrap())
+            .collect(),
     }
 }
 
 /// The probabilities of `options` options, whose tokens' logits are summed where each has several.
 pub fn softmax(logits: &Value, options: usize, temperature: f64) -> Vec<f64> {
     let logits = numbers(logits);
-    let weights = logits
-        .chunks(logits.len() / options)
-        .map(|own| own.iter().map(|logit| logit.exp()).sum::<f64>().powf(1.0 / temperature));
+    let weights = logits.chunks(logits.len() / options).map(|own| {
+        own.iter()
+            .map(|logit| logit.exp())
+            .sum::<f64>()
+            .powf(1.0 / temperature)
+    });
     let weights = Vec::from_iter(weights);
-    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+    weights
+        .iter()
+        .map(|weight| weight / weights.iter().sum::<f64>())
+        .collect()
 }
 
 impl Server {

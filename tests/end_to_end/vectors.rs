@@ -10,9 +10,20 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn answer(question: Value, probabilities: &[f64], floor: f64, confidence: ScoreConfidence) -> Value {
-    let request = Request::parse(&json!({"state": "", "questions": {"q": question}}).to_string()).unwrap();
-    json!(Answer::new(&request.questions[0], probabilities, floor, confidence))
+fn answer(
+    question: Value,
+    probabilities: &[f64],
+    floor: f64,
+    confidence: ScoreConfidence,
+) -> Value {
+    let request =
+        Request::parse(&json!({"state": "", "questions": {"q": question}}).to_string()).unwrap();
+    json!(Answer::new(
+        &request.questions[0],
+        probabilities,
+        floor,
+        confidence
+    ))
 }
 
 #[test]
@@ -28,10 +39,31 @@ fn the_arithmetic_gives_the_published_numbers() {
 
     let three = softmax(&[-1.2593203, -2.9539261, -4.2337217], 0.75);
     assert_close(&three, &[0.8901890, 0.0929405, 0.0168705], 1e-7, "V4");
-    let choice = answer(json!({"criteria": {"a": null, "b": null, "c": null}}), &three, 0.0, top);
-    assert_close(&[choice["confidence"].as_f64().unwrap()], &[0.8352835], 1e-7, "V4");
-    assert_eq!(answer(json!({"criteria": {"a": null, "b": null}}), &[0.5, 0.5], 0.0, top)["choice"], "a");
-    assert_eq!(answer(json!({"criteria": {"a": null}}), &[1.0], 0.0, top)["confidence"], 1.0);
+    let choice = answer(
+        json!({"criteria": {"a": null, "b": null, "c": null}}),
+        &three,
+        0.0,
+        top,
+    );
+    assert_close(
+        &[choice["confidence"].as_f64().unwrap()],
+        &[0.8352835],
+        1e-7,
+        "V4",
+    );
+    assert_eq!(
+        answer(
+            json!({"criteria": {"a": null, "b": null}}),
+            &[0.5, 0.5],
+            0.0,
+            top
+        )["choice"],
+        "a"
+    );
+    assert_eq!(
+        answer(json!({"criteria": {"a": null}}), &[1.0], 0.0, top)["confidence"],
+        1.0
+    );
 
     for (formula, confidence) in [(top, 0.4710), (ScoreConfidence::Spread, 0.399)] {
         let score = answer(
@@ -51,8 +83,10 @@ fn the_arithmetic_gives_the_published_numbers() {
 
 /// A file of the reference folder, which holds H2O's model cards and the real tokenizers.
 fn reference_file(name: &str) -> String {
-    let path =
-        format!("{}/{name}", std::env::var("FULMEN_REFERENCE").expect("FULMEN_REFERENCE names the folder"));
+    let path = format!(
+        "{}/{name}",
+        std::env::var("FULMEN_REFERENCE").expect("FULMEN_REFERENCE names the folder")
+    );
     // With these flags, xz also passes on a file that is not compressed.
     let output = Command::new("xz").args(["-dcf", &path]).output().unwrap();
     assert!(output.status.success(), "cannot read {path}");
@@ -60,46 +94,93 @@ fn reference_file(name: &str) -> String {
 }
 
 fn real_prompter(contract: &str, tokenizer: &str) -> Prompter {
-    let tokenizer =
-        Tokenizer::from_json(&reference_file(&format!("data/tokenizers/{tokenizer}.tokenizer.json.xz")));
-    Prompter::new(Contract::open(contract).unwrap(), tokenizer.unwrap(), 40_960).unwrap()
+    let tokenizer = Tokenizer::from_json(&reference_file(&format!(
+        "data/tokenizers/{tokenizer}.tokenizer.json.xz"
+    )));
+    Prompter::new(
+        Contract::open(contract).unwrap(),
+        tokenizer.unwrap(),
+        40_960,
+    )
+    .unwrap()
 }
 
 /// The example request of a model card whose state holds `words`.
 fn card_request(card: &str, words: &str) -> Request {
     let card = reference_file(&format!("cards/{card}.txt"));
-    let state = card[..card.find(words).unwrap()].rfind("\"state\"").unwrap();
+    let state = card[..card.find(words).unwrap()]
+        .rfind("\"state\"")
+        .unwrap();
     let text = &card[card[..state].rfind('{').unwrap()..];
-    let request: Value = serde_json::Deserializer::from_str(text).into_iter().next().unwrap().unwrap();
+    let request: Value = serde_json::Deserializer::from_str(text)
+        .into_iter()
+        .next()
+        .unwrap()
+        .unwrap();
     Request::parse(&request.to_string()).unwrap()
 }
 
 fn ids(text: &str) -> Vec<u32> {
-    text.split_whitespace().map(|id| id.parse().unwrap()).collect()
+    text.split_whitespace()
+        .map(|id| id.parse().unwrap())
+        .collect()
 }
 
 #[test]
 #[ignore = "needs the real tokenizer and the model cards, in the folder that FULMEN_REFERENCE names"]
 fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
     let prompter = real_prompter(Contract::LIGHTNING_4B, "qwen3_5");
-    let v1 = [(487, "f3755c478b1e990c", 108), (430, "96a5cb0bfee7a25b", 99), (435, "0b29a78345bd88e4", 114)];
-    let v2 = [(604, "dfcca43d9f9d753d", 153), (572, "6e36d69111675d90", 140), (543, "1a68d35356de0f0b", 144)];
+    let v1 = [
+        (487, "f3755c478b1e990c", 108),
+        (430, "96a5cb0bfee7a25b", 99),
+        (435, "0b29a78345bd88e4", 114),
+    ];
+    let v2 = [
+        (604, "dfcca43d9f9d753d", 153),
+        (572, "6e36d69111675d90", 140),
+        (543, "1a68d35356de0f0b", 144),
+    ];
     for (request, expected, input_tokens, sum) in [
-        (card_request("h2o-lightning-4b-gguf", "order 1182"), v1, 193, 321),
-        (card_request("h2o-lightning-31b", "Ticket 4471"), v2, 231, 437),
+        (
+            card_request("h2o-lightning-4b-gguf", "order 1182"),
+            v1,
+            193,
+            321,
+        ),
+        (
+            card_request("h2o-lightning-31b", "Ticket 4471"),
+            v2,
+            231,
+            437,
+        ),
     ] {
         let prompts = prompter.prompts(&request).unwrap();
         for (prompt, want) in prompts.iter().zip(expected) {
-            assert_eq!((prompt.text.len(), &sha256(&prompt.text)[..16], prompt.token_ids.len()), want);
+            assert_eq!(
+                (
+                    prompt.text.len(),
+                    &sha256(&prompt.text)[..16],
+                    prompt.token_ids.len()
+                ),
+                want
+            );
         }
-        let counts = [AttentionMode::Causal, AttentionMode::Bidirectional]
-            .map(|mode| Usage::processed(mode, prompts.iter().map(|prompt| prompt.token_ids.as_slice())));
+        let counts = [AttentionMode::Causal, AttentionMode::Bidirectional].map(|mode| {
+            Usage::processed(
+                mode,
+                prompts.iter().map(|prompt| prompt.token_ids.as_slice()),
+            )
+        });
         assert_eq!(counts, [input_tokens, sum]);
     }
 
     let prompt = |question: Value| {
-        let request = json!({"state": "I was charged twice this month.", "questions": {"q": question}});
-        prompter.prompts(&Request::parse(&request.to_string()).unwrap()).unwrap().remove(0)
+        let request =
+            json!({"state": "I was charged twice this month.", "questions": {"q": question}});
+        prompter
+            .prompts(&Request::parse(&request.to_string()).unwrap())
+            .unwrap()
+            .remove(0)
     };
     let v3 = "248045 8678 198 2523 513 264 5307 4560 13 1394 1301 264 3150 321 4087 799 3296 883 424 539 18207 6681
         799 2904 13 17308 440 264 3074 6321 13 248046 198 248045 846 198 8286 25 353 557 11102 10598 411 2182 13 198
@@ -109,15 +190,22 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
 
     let labels = prompt(json!({"type": "score", "criteria": vec![0; 255]})).label_ids;
     let v5 = [0, 1, 2, 3, 4, 25, 26, 51, 52, 74, 75, 254].map(|option| labels[option]);
-    assert_eq!(v5[..], ids("357 417 351 414 458 1799 264 1110 18470 162391 303 24792"));
+    assert_eq!(
+        v5[..],
+        ids("357 417 351 414 458 1799 264 1110 18470 162391 303 24792")
+    );
 
     // The tokenizer that a GGUF file carries must split in the same way.
-    let carried = Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(248_320).unwrap()).unwrap();
+    let carried =
+        Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(248_320).unwrap()).unwrap();
     for tokenizer in [prompter.tokenizer(), &carried] {
         let v6 = tokenizer
             .encode("<|vision_start|><|image_pad|><|vision_end|>\nकुल और Cafe\u{301}\nAnswer:")
             .unwrap();
-        assert_eq!(v6, ids("248053 248056 248054 198 62516 70184 88646 170729 63457 198 15666 25"));
+        assert_eq!(
+            v6,
+            ids("248053 248056 248054 198 62516 70184 88646 170729 63457 198 15666 25")
+        );
     }
 }
 
@@ -125,10 +213,16 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
 #[ignore = "needs the real tokenizer, in the folder that FULMEN_REFERENCE names"]
 fn the_31bs_labels_are_all_tokens_of_gemma_4() {
     let prompter = real_prompter(Contract::LIGHTNING_31B, "gemma4");
-    let prompt =
-        prompter.prompts(&Request::parse(&request_with(r#""debug": false"#)).unwrap()).unwrap().remove(0);
-    assert_eq!((prompter.contract().labels.len(), &prompt.label_ids[..2]), (255, &[236_776, 303][..]));
+    let prompt = prompter
+        .prompts(&Request::parse(&request_with(r#""debug": false"#)).unwrap())
+        .unwrap()
+        .remove(0);
+    assert_eq!(
+        (prompter.contract().labels.len(), &prompt.label_ids[..2]),
+        (255, &[236_776, 303][..])
+    );
     assert_eq!(prompt.token_ids[..2], [2, 105]);
-    let carried = Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(262_144).unwrap()).unwrap();
+    let carried =
+        Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(262_144).unwrap()).unwrap();
     assert_eq!(carried.encode(&prompt.text).unwrap(), prompt.token_ids);
 }

@@ -18,12 +18,17 @@ pub fn write_weights(path: &str, tensors: &[(String, StoredTensor)]) {
         shape: tensor.shape().into(),
     };
     let headers: Vec<_> = tensors.iter().map(header).collect();
-    safetensors::write(Path::new(path), &headers, |index, out| out.write_all(tensors[index].1.bytes()))
-        .unwrap();
+    safetensors::write(Path::new(path), &headers, |index, out| {
+        out.write_all(tensors[index].1.bytes())
+    })
+    .unwrap();
 }
 
 pub fn weights_of(file: &str) -> Vec<(String, StoredTensor)> {
-    safetensors::open(Path::new(file)).unwrap().into_iter().collect()
+    safetensors::open(Path::new(file))
+        .unwrap()
+        .into_iter()
+        .collect()
 }
 
 pub fn values_of(tensor: &StoredTensor) -> Vec<f32> {
@@ -39,22 +44,37 @@ pub fn edit_weights(folder: &str, change: impl FnOnce(&mut Vec<(String, StoredTe
 }
 
 /// A checkpoint in the folder `wide`, whose rows are multiples of 256, after any change to its config.
-pub fn wide_model(scratch: &Scratch, architecture: &str, change: impl FnOnce(&mut Value)) -> String {
+pub fn wide_model(
+    scratch: &Scratch,
+    architecture: &str,
+    change: impl FnOnce(&mut Value),
+) -> String {
     let folder = scratch.copy(architecture, "wide");
     let mut config = read_json(&fixture(&format!("codecs/{architecture}-wide.config.json")));
     change(&mut config);
-    let config =
-        FolderConfig::open(Path::new(&scratch.write("wide/config.json", config.to_string()))).unwrap().model;
+    let config = FolderConfig::open(Path::new(
+        &scratch.write("wide/config.json", config.to_string()),
+    ))
+    .unwrap()
+    .model;
     let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     edit_weights(&folder, |tensors| {
         tensors.retain(|(name, _)| text_name(name).is_none() && name != "lm_head.weight");
         for spec in config.plan() {
             let bound = (1.5 / spec.shape[spec.shape.len() - 1] as f32).sqrt();
-            let range = if spec.shape.len() == 1 { 0.3..0.9 } else { -bound..bound };
-            let values =
-                Vec::from_iter((0..spec.shape.iter().product()).map(|_| random.random_range(range.clone())));
+            let range = if spec.shape.len() == 1 {
+                0.3..0.9
+            } else {
+                -bound..bound
+            };
+            let values = Vec::from_iter(
+                (0..spec.shape.iter().product()).map(|_| random.random_range(range.clone())),
+            );
             let name = spec.full_name(config.architecture.prefix());
-            tensors.push((name, StoredTensor::encode(Encoding::BF16, spec.shape, &values)));
+            tensors.push((
+                name,
+                StoredTensor::encode(Encoding::BF16, spec.shape, &values),
+            ));
         }
     });
     folder

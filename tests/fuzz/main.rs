@@ -9,34 +9,57 @@ use fulmen_decision::{Contract, Prompter, Request, Tokenizer};
 use fulmen_formats::Matrix;
 use fulmen_formats::gguf::Gguf;
 
-static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").expect("run.sh sets it"));
-static FILE: LazyLock<PathBuf> = LazyLock::new(|| std::env::var_os("INPUT").expect("run.sh sets it").into());
+static PARSER: LazyLock<String> =
+    LazyLock::new(|| std::env::var("PARSER").expect("run.sh sets it"));
+static FILE: LazyLock<PathBuf> =
+    LazyLock::new(|| std::env::var_os("INPUT").expect("run.sh sets it").into());
 static PROMPTER: LazyLock<Prompter> = LazyLock::new(|| {
-    let tokenizer = Tokenizer::from_json(include_str!("../fixtures/qwen3_5/tokenizer.json")).unwrap();
+    let tokenizer =
+        Tokenizer::from_json(include_str!("../fixtures/qwen3_5/tokenizer.json")).unwrap();
     let mut contract = Contract::open(Contract::LIGHTNING_4B).unwrap();
     contract.keep_single_token_labels(&tokenizer);
     Prompter::new(contract, tokenizer, 2048).unwrap()
 });
 
 fn gguf() {
-    for tensor in Gguf::open(&FILE).into_iter().flat_map(|gguf| gguf.tensors.into_values()) {
+    for tensor in Gguf::open(&FILE)
+        .into_iter()
+        .flat_map(|gguf| gguf.tensors.into_values())
+    {
         Matrix::from(tensor).to_f32();
     }
 }
 
 fn rows() {
-    let options = RowOptions { skip_bad: true, keeps_boxes: true, ..Default::default() };
-    for row in Dataset::open(&FILE, &options).iter().flat_map(|data| &data.rows) {
+    let options = RowOptions {
+        skip_bad: true,
+        keeps_boxes: true,
+        ..Default::default()
+    };
+    for row in Dataset::open(&FILE, &options)
+        .iter()
+        .flat_map(|data| &data.rows)
+    {
         assert_eq!(row.golds.len(), row.request.questions.len());
         for (gold, question) in row.golds.iter().zip(&row.request.questions) {
-            assert!((gold.distribution(question.options.len()).iter().sum::<f64>() - 1.0).abs() < 1e-6);
+            assert!(
+                (gold
+                    .distribution(question.options.len())
+                    .iter()
+                    .sum::<f64>()
+                    - 1.0)
+                    .abs()
+                    < 1e-6
+            );
         }
     }
 }
 
 /// A request that is written out again asks the same.
 fn request(text: &str) {
-    let Ok(request) = Request::parse(text) else { return };
+    let Ok(request) = Request::parse(text) else {
+        return;
+    };
     let tokens = |request: &Request| {
         PROMPTER
             .prompts(request)

@@ -42,14 +42,20 @@ pub struct Against {
 
 /// Pairs reads by their row's id and their question's, or by fingerprint where both sides have them.
 pub fn against(own: &Reads, other: &Reads) -> Result<Against, CalibrateError> {
-    let by_content = own.reads.iter().chain(&other.reads).all(|read| read.fingerprint.is_some());
+    let by_content = own
+        .reads
+        .iter()
+        .chain(&other.reads)
+        .all(|read| read.fingerprint.is_some());
     let by_id = pair(own, other, |read| (&read.id, Some(&read.question)));
     let is_same = |(own, other): &(&Read, &Read)| own.fingerprint == other.fingerprint;
     // Ids that only count lines say nothing once a file is sorted or cut.
     let pairs = match by_content && (by_id.is_empty() || !by_id.iter().all(is_same)) {
-        true => Some(pair(own, other, |read| (read.fingerprint.as_ref().unwrap_or(&read.id), None)))
-            .filter(|pairs| !pairs.is_empty())
-            .unwrap_or(by_id),
+        true => Some(pair(own, other, |read| {
+            (read.fingerprint.as_ref().unwrap_or(&read.id), None)
+        }))
+        .filter(|pairs| !pairs.is_empty())
+        .unwrap_or(by_id),
         false => by_id,
     };
     if pairs.is_empty() {
@@ -72,8 +78,10 @@ pub fn against(own: &Reads, other: &Reads) -> Result<Against, CalibrateError> {
     let differences = |pairs: &[(&Read, &Read)]| {
         let groups = Groups::of(pairs.iter().map(|(own, _)| *own));
         let sums = groups.sums(2 * SUMS, |at, sums| {
-            for ((read, calibration), sums) in
-                <[&Read; 2]>::from(pairs[at]).into_iter().zip(&calibrations).zip(sums.chunks_mut(SUMS))
+            for ((read, calibration), sums) in <[&Read; 2]>::from(pairs[at])
+                .into_iter()
+                .zip(&calibrations)
+                .zip(sums.chunks_mut(SUMS))
             {
                 metrics::add(sums, read, read.temperature(calibration), Truth::Hard);
             }
@@ -98,17 +106,28 @@ pub fn against(own: &Reads, other: &Reads) -> Result<Against, CalibrateError> {
                 within_noise: groups.count < MIN_GROUPS || (low..=high).contains(&0.0),
             }
         };
-        IndexMap::from_iter(METRICS.into_iter().enumerate().map(|(at, name)| (name, difference(at))))
+        IndexMap::from_iter(
+            METRICS
+                .into_iter()
+                .enumerate()
+                .map(|(at, name)| (name, difference(at))),
+        )
     };
-    let by_type = QuestionType::ALL
-        .into_iter()
-        .map(|kind| (kind, Vec::from_iter(pairs.iter().copied().filter(|(own, _)| own.kind == kind))));
+    let by_type = QuestionType::ALL.into_iter().map(|kind| {
+        (
+            kind,
+            Vec::from_iter(pairs.iter().copied().filter(|(own, _)| own.kind == kind)),
+        )
+    });
     let answer = |read: &Read| key(read, first_maximum(&read.logits));
     Ok(Against {
         model: other.header.model.clone(),
         count: pairs.len(),
         unpaired: [own, other].map(|side| side.reads.len() - pairs.len()),
-        same_answers: pairs.iter().filter(|(own, other)| answer(own) == answer(other)).count() as f64
+        same_answers: pairs
+            .iter()
+            .filter(|(own, other)| answer(own) == answer(other))
+            .count() as f64
             / pairs.len() as f64,
         overall: differences(&pairs),
         by_type: by_type
@@ -125,6 +144,12 @@ fn pair<'a>(
     key: impl Fn(&'a Read) -> (&'a String, Option<&'a String>),
 ) -> Vec<(&'a Read, &'a Read)> {
     let mut waiting: HashMap<_, VecDeque<&Read>> = HashMap::new();
-    other.reads.iter().for_each(|read| waiting.entry(key(read)).or_default().push_back(read));
-    own.reads.iter().filter_map(|read| Some((read, waiting.get_mut(&key(read))?.pop_front()?))).collect()
+    other
+        .reads
+        .iter()
+        .for_each(|read| waiting.entry(key(read)).or_default().push_back(read));
+    own.reads
+        .iter()
+        .filter_map(|read| Some((read, waiting.get_mut(&key(read))?.pop_front()?)))
+        .collect()
 }

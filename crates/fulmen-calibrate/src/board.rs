@@ -30,23 +30,31 @@ pub struct Board {
 impl Board {
     /// With the calibration's floor. `None` if no question has two options.
     pub(crate) fn estimate(reads: &[Read], calibration: &Calibration) -> Option<Self> {
-        let answers = reads.iter().filter(|read| read.options.len() > 1).map(|read| {
-            (
-                read,
-                probabilities(
+        let answers = reads
+            .iter()
+            .filter(|read| read.options.len() > 1)
+            .map(|read| {
+                (
                     read,
-                    read.temperature(calibration),
-                    calibration.for_mode(read.attention_mode).noul_floor,
-                ),
-            )
-        });
+                    probabilities(
+                        read,
+                        read.temperature(calibration),
+                        calibration.for_mode(read.attention_mode).noul_floor,
+                    ),
+                )
+            });
         let mut sums = [[0.0; SUMS]; 3];
-        let curve =
-            risk_curve(answers.inspect(|(read, shares)| add(&mut sums[read.kind as usize], read, shares)));
-        let coverage =
-            curve.iter().rfind(|[_, risk]| *risk <= ERROR_BUDGET).map_or(0.0, |[coverage, _]| *coverage);
+        let curve = risk_curve(
+            answers.inspect(|(read, shares)| add(&mut sums[read.kind as usize], read, shares)),
+        );
+        let coverage = curve
+            .iter()
+            .rfind(|[_, risk]| *risk <= ERROR_BUDGET)
+            .map_or(0.0, |[coverage, _]| *coverage);
         Self::of_types(
-            QuestionType::ALL.into_iter().filter_map(|kind| axes(kind, &sums[kind as usize])),
+            QuestionType::ALL
+                .into_iter()
+                .filter_map(|kind| axes(kind, &sums[kind as usize])),
             coverage,
         )
     }
@@ -59,19 +67,30 @@ impl Board {
         let axes = Vec::from_iter(axes);
         let [intelligence, calibration] =
             [0, 1].map(|axis| axes.iter().map(|own| own[axis]).sum::<f64>() / axes.len() as f64);
-        (!axes.is_empty()).then_some(Self { intelligence, calibration, coverage_at_5_percent_error })
+        (!axes.is_empty()).then_some(Self {
+            intelligence,
+            calibration,
+            coverage_at_5_percent_error,
+        })
     }
 }
 
 /// Adds one answer to its type's sums.
 pub fn add(sums: &mut [f64], read: &Read, shares: &[f64]) {
-    let (sums, gold) = (&mut sums[read.tier.unwrap_or(Tier::Standard) as usize * TIER_SUMS..], read.gold);
+    let (sums, gold) = (
+        &mut sums[read.tier.unwrap_or(Tier::Standard) as usize * TIER_SUMS..],
+        read.gold,
+    );
     let steps = shares.len() as f64 - 1.0;
     // The harness gives a tie to the label that sorts first.
     let by_rank = |&a: &usize, &b: &usize| {
-        shares[b].total_cmp(&shares[a]).then_with(|| read.options[a].cmp(&read.options[b]))
+        shares[b]
+            .total_cmp(&shares[a])
+            .then_with(|| read.options[a].cmp(&read.options[b]))
     };
-    let top = (0..shares.len()).min_by(by_rank).expect("a read has options");
+    let top = (0..shares.len())
+        .min_by(by_rank)
+        .expect("a read has options");
     let binned = read.yes().unwrap_or(top);
     let (loss, by_chance) = match read.kind {
         QuestionType::Choice => (f64::from(top != gold), steps / (steps + 1.0)),
@@ -84,36 +103,61 @@ pub fn add(sums: &mut [f64], read: &Read, shares: &[f64]) {
             (f64::from(!is_right), 0.5)
         }
         QuestionType::Score => {
-            let expected: f64 = shares.iter().enumerate().map(|(level, share)| level as f64 * share).sum();
+            let expected: f64 = shares
+                .iter()
+                .enumerate()
+                .map(|(level, share)| level as f64 * share)
+                .sum();
             let distances: usize = (0..shares.len()).map(|level| level.abs_diff(gold)).sum();
             let mut below = 0.0;
             for (level, share) in shares[..shares.len() - 1].iter().enumerate() {
                 below += share;
                 sums[3] += (below - f64::from(gold <= level)).powi(2) / steps;
             }
-            ((expected - gold as f64).abs() / steps, distances as f64 / (steps + 1.0) / steps)
+            (
+                (expected - gold as f64).abs() / steps,
+                distances as f64 / (steps + 1.0) / steps,
+            )
         }
     };
-    sums.iter_mut().zip([1.0, loss, by_chance]).for_each(|(sum, value)| *sum += value);
+    sums.iter_mut()
+        .zip([1.0, loss, by_chance])
+        .for_each(|(sum, value)| *sum += value);
     sums[4 + bin_of(shares[binned])] += f64::from(binned == gold) - shares[binned];
 }
 
 /// One type's Intelligence and Calibration, if it has any answer.
 pub fn axes(kind: QuestionType, sums: &[f64]) -> Option<[f64; 2]> {
     let tiers = sums[..SUMS].as_chunks::<TIER_SUMS>().0;
-    let present = || tiers.iter().zip(TIER_WEIGHTS).filter(|(tier, _)| tier[0] > 0.0);
+    let present = || {
+        tiers
+            .iter()
+            .zip(TIER_WEIGHTS)
+            .filter(|(tier, _)| tier[0] > 0.0)
+    };
     present().next()?;
-    let competence: f64 = present().map(|(tier, weight)| weight * (1.0 - tier[1] / tier[2])).sum();
-    let intelligence = 100.0 * (competence / present().map(|(_, weight)| weight).sum::<f64>()).max(0.0);
+    let competence: f64 = present()
+        .map(|(tier, weight)| weight * (1.0 - tier[1] / tier[2]))
+        .sum();
+    let intelligence =
+        100.0 * (competence / present().map(|(_, weight)| weight).sum::<f64>()).max(0.0);
 
     let hard = Tier::Hard as usize;
-    let counted = if kind == QuestionType::Choice && tiers[hard][0] > 0.0 { &tiers[hard..] } else { tiers };
+    let counted = if kind == QuestionType::Choice && tiers[hard][0] > 0.0 {
+        &tiers[hard..]
+    } else {
+        tiers
+    };
     let total = |at: usize| counted.iter().map(|tier| tier[at]).sum::<f64>();
     let ece = (4..TIER_SUMS).map(|at| total(at).abs()).sum::<f64>() / total(0);
     let by_ece = 100.0 * (1.0 - 2.0 * ece).max(0.0);
     Some([
         intelligence,
-        if kind == QuestionType::Score { by_ece / 2.0 + 50.0 * (1.0 - total(3) / total(0)) } else { by_ece },
+        if kind == QuestionType::Score {
+            by_ece / 2.0 + 50.0 * (1.0 - total(3) / total(0))
+        } else {
+            by_ece
+        },
     ])
 }
 
@@ -132,7 +176,10 @@ mod tests {
             QuestionType::Score,
             levels,
             Vec::new(),
-            Gold { option: 2, target: None },
+            Gold {
+                option: 2,
+                target: None,
+            },
         );
         let mut sums = [0.0; SUMS];
         add(&mut sums, &read, &[0.1, 0.2, 0.6, 0.1]);

@@ -24,7 +24,10 @@ pub struct BoxScores {
 impl BoxScores {
     /// `None` if there are no reads.
     pub fn of(reads: &[BoxRead]) -> Option<Self> {
-        let iou = |read: &BoxRead| read.gold.map(|gold| read.found().map_or(0.0, |found| found.iou(gold)));
+        let iou = |read: &BoxRead| {
+            read.gold
+                .map(|gold| read.found().map_or(0.0, |found| found.iou(gold)))
+        };
         let is_hit = |read: &BoxRead| f64::from(iou(read) >= Some(HIT_IOU));
         let with_target = || reads.iter().filter(|read| read.gold.is_some());
         (!reads.is_empty()).then(|| Self {
@@ -34,21 +37,29 @@ impl BoxScores {
             accuracy: mean(with_target().map(is_hit)),
             found: mean(with_target().map(|read| f64::from(read.found().is_some()))),
             confidence_brier: mean(
-                reads.iter().filter_map(|read| Some((read.answer.confidence? - is_hit(read)).powi(2))),
-            ),
-            presence_accuracy: mean(
                 reads
                     .iter()
-                    .filter_map(|read| Some(f64::from((read.answer.present? >= 0.5) == read.gold.is_some()))),
+                    .filter_map(|read| Some((read.answer.confidence? - is_hit(read)).powi(2))),
             ),
+            presence_accuracy: mean(reads.iter().filter_map(|read| {
+                Some(f64::from(
+                    (read.answer.present? >= 0.5) == read.gold.is_some(),
+                ))
+            })),
         })
     }
 
     /// In a sentence or two.
     pub fn text(&self) -> String {
-        let figure = |value: Option<f64>| value.map_or("unknown".into(), |value| format!("{value:.3}"));
-        let [iou, accuracy, brier, presence] =
-            [self.mean_iou, self.accuracy, self.confidence_brier, self.presence_accuracy].map(figure);
+        let figure =
+            |value: Option<f64>| value.map_or("unknown".into(), |value| format!("{value:.3}"));
+        let [iou, accuracy, brier, presence] = [
+            self.mean_iou,
+            self.accuracy,
+            self.confidence_brier,
+            self.presence_accuracy,
+        ]
+        .map(figure);
         format!(
             "{} box questions, {} of them without a target: mean IoU {iou}, share with an IoU of {HIT_IOU} or more {accuracy}.\n\
              Brier score of their confidence {brier}, accuracy of their presence {presence}.",

@@ -19,9 +19,17 @@ pub struct Reading<'a> {
 /// For each question, the largest change in any option's probability. Both sides get the reference's
 /// temperatures, so that a refit does not count as a change.
 fn changes(reference: Reading, reads: &[Read]) -> Vec<f64> {
-    assert_eq!(reference.reads.len(), reads.len(), "both read the same questions");
+    assert_eq!(
+        reference.reads.len(),
+        reads.len(),
+        "both read the same questions"
+    );
     let change = |(before, after): (&Read, &Read)| {
-        largest_change(&before.logits, &after.logits, before.temperature(reference.calibration))
+        largest_change(
+            &before.logits,
+            &after.logits,
+            before.temperature(reference.calibration),
+        )
     };
     reference.reads.iter().zip(reads).map(change).collect()
 }
@@ -41,7 +49,8 @@ pub fn compare(reference: Reading, model: Reading) -> Comparison {
         sums[1] += 1.0;
     });
     let [[low, high]] = gains.intervals(|sums| [sums[0] / sums[1]]);
-    let [before, after] = [reference, model].map(|side| measure(side.reads.iter(), side.calibration));
+    let [before, after] =
+        [reference, model].map(|side| measure(side.reads.iter(), side.calibration));
 
     let mut changes = changes(reference, model.reads);
     changes.sort_by(f64::total_cmp);
@@ -50,7 +59,9 @@ pub fn compare(reference: Reading, model: Reading) -> Comparison {
     let [below, above] = [rank.floor(), rank.ceil()].map(|rank| changes[rank as usize]);
     Comparison {
         count: after.count,
-        same_answers: pairs().filter(|(before, after)| top(before) == top(after)).count() as f64
+        same_answers: pairs()
+            .filter(|(before, after)| top(before) == top(after))
+            .count() as f64
             / after.count as f64,
         mean_change: mean_change(reference, model.reads),
         p95_change: below + rank.fract() * (above - below),

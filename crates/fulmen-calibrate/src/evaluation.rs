@@ -51,28 +51,56 @@ pub struct Order {
 pub fn evaluate(all: &Reads) -> Evaluation {
     let (reads, calibration) = (&all.reads, &all.calibration());
     let by_type = slices(reads, calibration, Truth::Hard, |read| Some(read.kind));
-    let overall = tally(reads.iter().map(|read| (read, read.temperature(calibration))), Truth::Hard);
-    let named = by_type.iter().map(|(kind, sums)| (kind.name(), sums)).chain([("overall", &overall)]);
-    let is_soft =
-        QuestionType::ALL.map(|kind| reads.iter().any(|read| read.kind == kind && read.target.is_some()));
+    let overall = tally(
+        reads
+            .iter()
+            .map(|read| (read, read.temperature(calibration))),
+        Truth::Hard,
+    );
+    let named = by_type
+        .iter()
+        .map(|(kind, sums)| (kind.name(), sums))
+        .chain([("overall", &overall)]);
+    let is_soft = QuestionType::ALL.map(|kind| {
+        reads
+            .iter()
+            .any(|read| read.kind == kind && read.target.is_some())
+    });
 
     let mut counts: BTreeMap<_, usize> = BTreeMap::new();
     for read in reads {
         *counts
-            .entry((read.kind, &read.options[read.gold], &read.options[first_maximum(&read.logits)]))
+            .entry((
+                read.kind,
+                &read.options[read.gold],
+                &read.options[first_maximum(&read.logits)],
+            ))
             .or_default() += 1;
     }
     let mut confusion: BTreeMap<QuestionType, Confusion> = BTreeMap::new();
     for ((kind, gold, answer), count) in counts {
-        confusion.entry(kind).or_default().entry(gold.clone()).or_default().insert(answer.clone(), count);
+        confusion
+            .entry(kind)
+            .or_default()
+            .entry(gold.clone())
+            .or_default()
+            .insert(answer.clone(), count);
     }
     Evaluation {
         overall: Metrics::of(&overall),
-        reliability: named.map(|(name, sums)| (name.into(), reliability(sums))).collect(),
+        reliability: named
+            .map(|(name, sums)| (name.into(), reliability(sums)))
+            .collect(),
         by_type: means(by_type),
-        by_family: means(slices(reads, calibration, Truth::Hard, |read| read.family.clone())),
-        by_option_count: means(slices(reads, calibration, Truth::Hard, |read| Some(read.options.len()))),
-        by_attention_mode: means(slices(reads, calibration, Truth::Hard, |read| Some(read.attention_mode))),
+        by_family: means(slices(reads, calibration, Truth::Hard, |read| {
+            read.family.clone()
+        })),
+        by_option_count: means(slices(reads, calibration, Truth::Hard, |read| {
+            Some(read.options.len())
+        })),
+        by_attention_mode: means(slices(reads, calibration, Truth::Hard, |read| {
+            Some(read.attention_mode)
+        })),
         against_soft_labels: means(slices(reads, calibration, Truth::Soft, |read| {
             is_soft[read.kind as usize].then_some(read.kind)
         })),
@@ -91,7 +119,9 @@ impl Evaluation {
             .iter()
             .flat_map(|(kind, confusion)| confusion.iter().map(move |entry| (*kind, entry)));
         let cells = by_gold.flat_map(|(kind, (gold, answers))| {
-            answers.iter().map(move |(answer, count)| (kind, gold.as_str(), answer.as_str(), *count))
+            answers
+                .iter()
+                .map(move |(answer, count)| (kind, gold.as_str(), answer.as_str(), *count))
         });
         let mut mistakes = Vec::from_iter(cells.filter(|(_, gold, answer, _)| gold != answer));
         mistakes.sort_by_key(|(.., count)| std::cmp::Reverse(*count));
@@ -108,19 +138,31 @@ fn slices<K: Ord>(
 ) -> BTreeMap<K, [f64; SUMS]> {
     let mut slices = BTreeMap::new();
     for (key, read) in reads.iter().filter_map(|read| Some((key(read)?, read))) {
-        metrics::add(slices.entry(key).or_insert([0.0; SUMS]), read, read.temperature(calibration), truth);
+        metrics::add(
+            slices.entry(key).or_insert([0.0; SUMS]),
+            read,
+            read.temperature(calibration),
+            truth,
+        );
     }
     slices
 }
 
 fn means<K: Ord>(slices: BTreeMap<K, [f64; SUMS]>) -> BTreeMap<K, Metrics> {
-    slices.into_iter().map(|(key, sums)| (key, Metrics::of(&sums))).collect()
+    slices
+        .into_iter()
+        .map(|(key, sums)| (key, Metrics::of(&sums)))
+        .collect()
 }
 
 /// The largest change in any option's probability.
 pub(crate) fn largest_change(before: &[f64], after: &[f64], temperature: f64) -> f64 {
     let [before, after] = [before, after].map(|logits| softmax(logits, temperature));
-    before.iter().zip(after).map(|(before, after)| (before - after).abs()).fold(0.0, f64::max)
+    before
+        .iter()
+        .zip(after)
+        .map(|(before, after)| (before - after).abs())
+        .fold(0.0, f64::max)
 }
 
 pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
@@ -129,19 +171,21 @@ pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
 }
 
 fn order(reads: &[Read], calibration: &Calibration) -> Option<Order> {
-    let choices = || reads.iter().filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1);
+    let choices = || {
+        reads
+            .iter()
+            .filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1)
+    };
     let twice = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
     Some(Order {
         first_answered: mean(choices().map(|read| f64::from(first_maximum(&read.logits) == 0)))?,
         first_right: mean(choices().map(|read| f64::from(read.gold == 0)))?,
         reversed_count: twice().count(),
-        changed_answers: mean(
-            twice().map(|(read, reversed)| f64::from(first_maximum(&read.logits) != first_maximum(reversed))),
-        ),
-        mean_change: mean(
-            twice().map(|(read, reversed)| {
-                largest_change(&read.logits, reversed, read.temperature(calibration))
-            }),
-        ),
+        changed_answers: mean(twice().map(|(read, reversed)| {
+            f64::from(first_maximum(&read.logits) != first_maximum(reversed))
+        })),
+        mean_change: mean(twice().map(|(read, reversed)| {
+            largest_change(&read.logits, reversed, read.temperature(calibration))
+        })),
     })
 }

@@ -23,8 +23,13 @@ pub struct Finding {
 pub fn findings(Reads { header, reads, .. }: &Reads) -> Vec<Finding> {
     let flawed = |flaw| reads.iter().filter(move |read| read.flaw == Some(flaw));
     let all_if = |holds: bool| if holds { reads.len() } else { 0 };
-    let (repeats, answer) = (repeats(reads.iter()), |at: usize| &reads[at].options[reads[at].gold]);
-    let contradictions = repeats.iter().filter(|&&[copy, first]| answer(copy) != answer(first)).count();
+    let (repeats, answer) = (repeats(reads.iter()), |at: usize| {
+        &reads[at].options[reads[at].gold]
+    });
+    let contradictions = repeats
+        .iter()
+        .filter(|&&[copy, first]| answer(copy) != answer(first))
+        .count();
     let modes = BTreeSet::from_iter(reads.iter().map(|read| read.attention_mode));
     let counted = [
         (
@@ -74,7 +79,11 @@ pub fn findings(Reads { header, reads, .. }: &Reads) -> Vec<Finding> {
         ),
     ];
     let counted = counted.into_iter().filter(|(_, count, _)| *count > 0);
-    let notes = header.notes.iter().map(|note| Finding { kind: "note", count: None, message: note.clone() });
+    let notes = header.notes.iter().map(|note| Finding {
+        kind: "note",
+        count: None,
+        message: note.clone(),
+    });
     notes
         .chain(counted.map(|(kind, count, what)| Finding {
             kind,

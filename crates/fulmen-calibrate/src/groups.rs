@@ -35,9 +35,15 @@ fn scramble(bytes: impl Iterator<Item = u8>) -> u64 {
 /// numbers are also equal by chance, and that shows as repeats with different answers.
 pub fn repeats<'a>(reads: impl Iterator<Item = &'a Read>) -> Vec<[usize; 2]> {
     let reads = Vec::from_iter(reads);
-    let with_equal = |is_taken: &(dyn Fn(&Read) -> bool + Sync), key: &(dyn Fn(&Read) -> u64 + Sync)| {
-        let taken = reads.par_iter().enumerate().filter(|(_, read)| is_taken(read));
-        let mut keyed: Vec<_> = taken.map(|(at, read)| ((key(read), read.attention_mode), at)).collect();
+    let with_equal = |is_taken: &(dyn Fn(&Read) -> bool + Sync),
+                      key: &(dyn Fn(&Read) -> u64 + Sync)| {
+        let taken = reads
+            .par_iter()
+            .enumerate()
+            .filter(|(_, read)| is_taken(read));
+        let mut keyed: Vec<_> = taken
+            .map(|(at, read)| ((key(read), read.attention_mode), at))
+            .collect();
         keyed.par_sort_unstable();
         Vec::from_iter(
             keyed
@@ -45,11 +51,26 @@ pub fn repeats<'a>(reads: impl Iterator<Item = &'a Read>) -> Vec<[usize; 2]> {
                 .flat_map(|copies| copies[1..].iter().map(|copy| [copy.1, copies[0].1])),
         )
     };
-    let mut bare = with_equal(&|read| read.fingerprint.is_none() && read.flaw.is_none(), &|read| {
-        let id = if read.id.starts_with("line-") { "" } else { &read.id };
-        scramble(read.logits.iter().flat_map(|logit| logit.to_le_bytes()).chain(id.bytes()))
-    });
-    if bare.iter().any(|&[copy, first]| reads[copy].gold != reads[first].gold) {
+    let mut bare = with_equal(
+        &|read| read.fingerprint.is_none() && read.flaw.is_none(),
+        &|read| {
+            let id = if read.id.starts_with("line-") {
+                ""
+            } else {
+                &read.id
+            };
+            scramble(
+                read.logits
+                    .iter()
+                    .flat_map(|logit| logit.to_le_bytes())
+                    .chain(id.bytes()),
+            )
+        },
+    );
+    if bare
+        .iter()
+        .any(|&[copy, first]| reads[copy].gold != reads[first].gold)
+    {
         bare.retain(|&[copy, first]| {
             reads[copy].id == reads[first].id && reads[copy].question == reads[first].question
         });
@@ -73,13 +94,22 @@ pub struct Groups {
 impl Groups {
     /// A read is in its row's group, or else its row is one. A repeat joins the group of its first copy.
     pub fn of<'a>(reads: impl Iterator<Item = &'a Read> + Clone) -> Self {
-        let names = reads.clone().map(|read| scramble(read.group.as_ref().unwrap_or(&read.id).bytes()));
+        let names = reads
+            .clone()
+            .map(|read| scramble(read.group.as_ref().unwrap_or(&read.id).bytes()));
         let mut members = Vec::from_iter(names.zip(0..));
-        repeats(reads).into_iter().for_each(|[copy, first]| members[copy].0 = members[first].0);
+        repeats(reads)
+            .into_iter()
+            .for_each(|[copy, first]| members[copy].0 = members[first].0);
         members.par_sort_unstable();
-        let mut groups = Self { count: 0, pool_of: vec![0; members.len()] };
+        let mut groups = Self {
+            count: 0,
+            pool_of: vec![0; members.len()],
+        };
         for group in members.chunk_by(|a, b| a.0 == b.0) {
-            group.iter().for_each(|&(_, at): &(u64, usize)| groups.pool_of[at] = groups.count % MAX_POOLS);
+            group
+                .iter()
+                .for_each(|&(_, at): &(u64, usize)| groups.pool_of[at] = groups.count % MAX_POOLS);
             groups.count += 1;
         }
         groups
@@ -97,14 +127,27 @@ impl Groups {
 
     fn sums_in(&self, rows: usize, width: usize, add: impl Fn(usize, &mut [f64]) + Sync) -> Sums {
         let zeros = || Array2::zeros((self.count.min(rows), width));
-        let runs = self.pool_of.par_chunks(RUN).enumerate().map(|(run, pools)| {
-            let mut sums = zeros();
-            (run * RUN..).zip(pools).for_each(|(at, pool)| {
-                add(at, sums.row_mut(pool % rows).as_slice_mut().expect("rows are contiguous"))
+        let runs = self
+            .pool_of
+            .par_chunks(RUN)
+            .enumerate()
+            .map(|(run, pools)| {
+                let mut sums = zeros();
+                (run * RUN..).zip(pools).for_each(|(at, pool)| {
+                    add(
+                        at,
+                        sums.row_mut(pool % rows)
+                            .as_slice_mut()
+                            .expect("rows are contiguous"),
+                    )
+                });
+                sums
             });
-            sums
-        });
-        Sums(runs.collect::<Vec<_>>().into_iter().fold(zeros(), |total, run| total + run))
+        Sums(
+            runs.collect::<Vec<_>>()
+                .into_iter()
+                .fold(zeros(), |total, run| total + run),
+        )
     }
 
     /// Each read's fold.
@@ -124,8 +167,13 @@ impl Sums {
     /// For each fold, its own sums and those of all the others.
     pub fn by_fold(&self) -> Vec<[Vec<f64>; 2]> {
         let sum = |is_taken: &dyn Fn(usize) -> bool| {
-            let rows = self.0.outer_iter().enumerate().filter(|(pool, _)| is_taken(pool % FOLDS));
-            rows.fold(Array1::zeros(self.0.ncols()), |sum, (_, row)| sum + row).to_vec()
+            let rows = self
+                .0
+                .outer_iter()
+                .enumerate()
+                .filter(|(pool, _)| is_taken(pool % FOLDS));
+            rows.fold(Array1::zeros(self.0.ncols()), |sum, (_, row)| sum + row)
+                .to_vec()
         };
         (0..FOLDS.min(self.0.nrows()))
             .map(|fold| [sum(&|other| other == fold), sum(&|other| other != fold)])
@@ -139,11 +187,16 @@ impl Sums {
     }
 
     /// A 95% interval for each statistic of the total. The draws are seeded.
-    pub fn intervals<const N: usize>(&self, statistics: impl Fn(&[f64]) -> [f64; N] + Sync) -> [[f64; 2]; N] {
+    pub fn intervals<const N: usize>(
+        &self,
+        statistics: impl Fn(&[f64]) -> [f64; N] + Sync,
+    ) -> [[f64; 2]; N] {
         let pools = self.0.nrows();
         let draw = |seed: usize| {
-            let (mut random, mut total) =
-                (Xoshiro256PlusPlus::seed_from_u64(seed as u64), vec![0.0; self.0.ncols()]);
+            let (mut random, mut total) = (
+                Xoshiro256PlusPlus::seed_from_u64(seed as u64),
+                vec![0.0; self.0.ncols()],
+            );
             for _ in 0..pools {
                 let row = self.0.row(random.random_range(0..pools));
                 total
@@ -168,7 +221,8 @@ impl Sums {
 /// The middle 95% of the draws is too narrow for few groups. This is Hesterberg's expanded percentile.
 fn tail_share(groups: usize) -> f64 {
     let count = groups.max(2) as f64;
-    let quantile =
-        StudentsT::new(0.0, 1.0, count - 1.0).expect("at least one degree of freedom").inverse_cdf(0.025);
+    let quantile = StudentsT::new(0.0, 1.0, count - 1.0)
+        .expect("at least one degree of freedom")
+        .inverse_cdf(0.025);
     Normal::standard().cdf((count / (count - 1.0)).sqrt() * quantile)
 }

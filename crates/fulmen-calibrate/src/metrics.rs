@@ -19,7 +19,11 @@ pub enum Truth {
 
 impl Truth {
     fn share(self, read: &Read, option: usize) -> f64 {
-        if self == Self::Soft { read.share(option) } else { f64::from(option == read.gold) }
+        if self == Self::Soft {
+            read.share(option)
+        } else {
+            f64::from(option == read.gold)
+        }
     }
 }
 
@@ -63,7 +67,9 @@ pub fn add(sums: &mut [f64], read: &Read, temperature: f64, truth: Truth) {
         sums[3] += (log_probability.exp() - truth.share(read, option)).powi(2);
     }
     let bin = &mut sums[4 + 3 * bin_of(confidence)..];
-    bin.iter_mut().zip([1.0, confidence, hit]).for_each(|(sum, value)| *sum += value);
+    bin.iter_mut()
+        .zip([1.0, confidence, hit])
+        .for_each(|(sum, value)| *sum += value);
 }
 
 /// The sums of some reads, each at its temperature.
@@ -75,14 +81,21 @@ pub fn tally<'a>(answers: impl Iterator<Item = (&'a Read, f64)>, truth: Truth) -
 
 /// The scores of some reads against their right options.
 pub fn measure<'a>(reads: impl Iterator<Item = &'a Read>, calibration: &Calibration) -> Metrics {
-    Metrics::of(&tally(reads.map(|read| (read, read.temperature(calibration))), Truth::Hard))
+    Metrics::of(&tally(
+        reads.map(|read| (read, read.temperature(calibration))),
+        Truth::Hard,
+    ))
 }
 
 impl Metrics {
     pub(crate) fn of(sums: &[f64]) -> Self {
         let mean = |total: f64| total / sums[0];
-        let gap =
-            sums[4..SUMS].as_chunks().0.iter().map(|[_, confidence, hits]| (confidence - hits).abs()).sum();
+        let gap = sums[4..SUMS]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|[_, confidence, hits]| (confidence - hits).abs())
+            .sum();
         Self {
             count: sums[0] as usize,
             accuracy: mean(sums[1]),
@@ -95,7 +108,12 @@ impl Metrics {
 
 /// The bins that hold any answer.
 pub fn reliability(sums: &[f64]) -> Vec<Bin> {
-    let filled = sums[4..SUMS].as_chunks::<3>().0.iter().enumerate().filter(|(_, [count, ..])| *count > 0.0);
+    let filled = sums[4..SUMS]
+        .as_chunks::<3>()
+        .0
+        .iter()
+        .enumerate()
+        .filter(|(_, [count, ..])| *count > 0.0);
     let bin = |(at, &[count, confidence, hits]): (usize, &[f64; 3])| Bin {
         range: [at, at + 1].map(|edge| edge as f64 / BINS as f64),
         count: count as usize,
@@ -112,11 +130,16 @@ pub fn risk_curve<'a>(answers: impl Iterator<Item = (&'a Read, Vec<f64>)>) -> Ve
         (probabilities[top], top != read.gold)
     }));
     answers.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
-    let points = answers.chunk_by(|a, b| a.0 == b.0).scan((0, 0), |(taken, wrong), tied| {
-        *taken += tied.len();
-        *wrong += tied.iter().filter(|(_, is_wrong)| *is_wrong).count();
-        Some([*taken as f64 / answers.len() as f64, *wrong as f64 / *taken as f64])
-    });
+    let points = answers
+        .chunk_by(|a, b| a.0 == b.0)
+        .scan((0, 0), |(taken, wrong), tied| {
+            *taken += tied.len();
+            *wrong += tied.iter().filter(|(_, is_wrong)| *is_wrong).count();
+            Some([
+                *taken as f64 / answers.len() as f64,
+                *wrong as f64 / *taken as f64,
+            ])
+        });
     points.collect()
 }
 

@@ -5,7 +5,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use fulmen_data::{Read, Reads};
-use fulmen_decision::{Calibration, QuestionType, TEMPERATURE_RANGE, USUAL_NOUL_FLOOR, first_maximum};
+use fulmen_decision::{
+    Calibration, QuestionType, TEMPERATURE_RANGE, USUAL_NOUL_FLOOR, first_maximum,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::board::{self, Board};
@@ -65,19 +67,32 @@ struct Candidate {
 /// The table, for the `fits` that gave the `calibrated` values.
 pub fn policies(reads: &Reads, calibrated: &Calibration, fits: &[Fit]) -> Vec<PolicyRow> {
     // Two-way first: where it has no values of its own, it starts from the one-way ones as they were.
-    let modes =
-        Vec::from_iter(BTreeSet::from_iter(fits.iter().map(|fit| fit.attention_mode)).into_iter().rev());
+    let modes = Vec::from_iter(
+        BTreeSet::from_iter(fits.iter().map(|fit| fit.attention_mode))
+            .into_iter()
+            .rev(),
+    );
     let with_floor = |floor: f64| {
         let mut calibration = calibrated.clone();
-        modes.iter().for_each(|&mode| calibration.for_mode_mut(mode).noul_floor = floor);
+        modes
+            .iter()
+            .for_each(|&mode| calibration.for_mode_mut(mode).noul_floor = floor);
         calibration
     };
     let (mut tuned, mut held_out) = (with_floor(0.0), Vec::new());
     for kind in QuestionType::ALL {
-        let is_fitted = fits.iter().any(|fit| fit.kind == Subject::Text(kind) && fit.kept.is_none());
-        let own =
-            Vec::from_iter(reads.reads.iter().filter(|read| read.kind == kind && read.options.len() > 1));
-        let Some((best, axes)) = tune(kind, &own, calibrated, is_fitted) else { continue };
+        let is_fitted = fits
+            .iter()
+            .any(|fit| fit.kind == Subject::Text(kind) && fit.kept.is_none());
+        let own = Vec::from_iter(
+            reads
+                .reads
+                .iter()
+                .filter(|read| read.kind == kind && read.options.len() > 1),
+        );
+        let Some((best, axes)) = tune(kind, &own, calibrated, is_fitted) else {
+            continue;
+        };
         held_out.push(axes);
         for &mode in &modes {
             let temperatures = tuned.for_mode_mut(mode);
@@ -91,13 +106,31 @@ pub fn policies(reads: &Reads, calibrated: &Calibration, fits: &[Fit]) -> Vec<Po
         (Policy::Floor, with_floor(USUAL_NOUL_FLOOR)),
         (Policy::Board, tuned),
     ];
-    let row = |(policy, Calibration { causal, bidirectional, .. })| {
-        let temperatures = Calibration { causal, bidirectional, ..Default::default() };
+    let row = |(
+        policy,
+        Calibration {
+            causal,
+            bidirectional,
+            ..
+        },
+    )| {
+        let temperatures = Calibration {
+            causal,
+            bidirectional,
+            ..Default::default()
+        };
         let mut estimate = Board::estimate(&reads.reads, &temperatures)?;
         if policy == Policy::Board {
-            estimate = Board::of_types(held_out.iter().copied(), estimate.coverage_at_5_percent_error)?;
+            estimate = Board::of_types(
+                held_out.iter().copied(),
+                estimate.coverage_at_5_percent_error,
+            )?;
         }
-        Some(PolicyRow { policy, estimate, temperatures })
+        Some(PolicyRow {
+            policy,
+            estimate,
+            temperatures,
+        })
     };
     rows.into_iter().filter_map(row).collect()
 }
@@ -113,32 +146,56 @@ fn tune(
     calibrated: &Calibration,
     is_fitted: bool,
 ) -> Option<(Candidate, [f64; 2])> {
-    let steps = std::iter::once(0).chain((1..=STEPS).flat_map(|step| [step, -step]).filter(|_| is_fitted));
-    let floors = if kind == QuestionType::Noul { &[0.0, USUAL_NOUL_FLOOR][..] } else { &[0.0] };
+    let steps = std::iter::once(0).chain(
+        (1..=STEPS)
+            .flat_map(|step| [step, -step])
+            .filter(|_| is_fitted),
+    );
+    let floors = if kind == QuestionType::Noul {
+        &[0.0, USUAL_NOUL_FLOOR][..]
+    } else {
+        &[0.0]
+    };
     let candidates = Vec::from_iter(steps.flat_map(|step| {
-        floors
-            .iter()
-            .map(move |&floor| Candidate { factor: 4f64.powf(f64::from(step) / f64::from(STEPS)), floor })
+        floors.iter().map(move |&floor| Candidate {
+            factor: 4f64.powf(f64::from(step) / f64::from(STEPS)),
+            floor,
+        })
     }));
-    let sums = Groups::of(reads.iter().copied()).fold_sums(candidates.len() * board::SUMS, |at, sums| {
-        let (read, temperature) = (reads[at], reads[at].temperature(calibrated));
-        for (Candidate { factor, floor }, sums) in candidates.iter().zip(sums.chunks_mut(board::SUMS)) {
-            board::add(
-                sums,
-                read,
-                &probabilities(read, scaled(temperature, if read.image { 1.0 } else { *factor }), *floor),
-            );
-        }
-    });
+    let sums =
+        Groups::of(reads.iter().copied()).fold_sums(candidates.len() * board::SUMS, |at, sums| {
+            let (read, temperature) = (reads[at], reads[at].temperature(calibrated));
+            for (Candidate { factor, floor }, sums) in
+                candidates.iter().zip(sums.chunks_mut(board::SUMS))
+            {
+                board::add(
+                    sums,
+                    read,
+                    &probabilities(
+                        read,
+                        scaled(temperature, if read.image { 1.0 } else { *factor }),
+                        *floor,
+                    ),
+                );
+            }
+        });
     let best = |sums: &[f64]| {
         let merit = |sums| {
-            board::axes(kind, sums).map_or(0.0, |[intelligence, calibration]| intelligence + calibration)
+            board::axes(kind, sums).map_or(0.0, |[intelligence, calibration]| {
+                intelligence + calibration
+            })
         };
         first_maximum(&Vec::from_iter(sums.chunks(board::SUMS).map(merit)))
     };
     let mut held_out = [0.0; board::SUMS];
     for [own, others] in sums.by_fold() {
-        held_out.iter_mut().zip(&own[best(&others) * board::SUMS..]).for_each(|(sum, value)| *sum += value);
+        held_out
+            .iter_mut()
+            .zip(&own[best(&others) * board::SUMS..])
+            .for_each(|(sum, value)| *sum += value);
     }
-    Some((candidates[best(&sums.total())], board::axes(kind, &held_out)?))
+    Some((
+        candidates[best(&sums.total())],
+        board::axes(kind, &held_out)?,
+    ))
 }

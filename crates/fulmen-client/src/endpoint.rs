@@ -61,22 +61,32 @@ impl Endpoint {
         let mut route = Url::parse(url)
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()))
-            .ok_or(ClientError::Endpoint("--endpoint must be a URL, such as http://127.0.0.1:8741".into()))?;
+            .ok_or(ClientError::Endpoint(
+                "--endpoint must be a URL, such as http://127.0.0.1:8741".into(),
+            ))?;
         let (path, mut health) = (route.path().trim_end_matches('/').to_owned(), route.clone());
-        let named = ROUTES.into_iter().find_map(|own| Some((path.strip_suffix(own)?, own)));
+        let named = ROUTES
+            .into_iter()
+            .find_map(|own| Some((path.strip_suffix(own)?, own)));
         let (root, own) = named.unwrap_or((path.strip_suffix("/v1").unwrap_or(&path), ROUTES[0]));
         route.set_path(&format!("{root}{own}"));
         health.set_path(&format!("{root}/health"));
         // Records go only where the user sent them.
-        let mut builder =
-            Client::builder().timeout(options.timeout).redirect(reqwest::redirect::Policy::none());
+        let mut builder = Client::builder()
+            .timeout(options.timeout)
+            .redirect(reqwest::redirect::Policy::none());
         if matches!(route.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             builder = builder.no_proxy();
         }
-        let client = builder
-            .build()
-            .map_err(|error| ClientError::Endpoint(format!("cannot set up HTTP: {}", cause(&error))))?;
-        Ok(Self { client, route, health, options })
+        let client = builder.build().map_err(|error| {
+            ClientError::Endpoint(format!("cannot set up HTTP: {}", cause(&error)))
+        })?;
+        Ok(Self {
+            client,
+            route,
+            health,
+            options,
+        })
     }
 
     /// The route without any password or query, which may be secret.
@@ -87,7 +97,9 @@ impl Endpoint {
     /// What `/health` says, or null if the server has none.
     pub(crate) fn health(&self) -> Result<Json, ClientError> {
         match self.persist(|| self.client.get(self.health.clone())) {
-            Ok(Reply { status: 200, body, .. }) => Ok(Json::parse(&body).unwrap_or(Json::Null)),
+            Ok(Reply {
+                status: 200, body, ..
+            }) => Ok(Json::parse(&body).unwrap_or(Json::Null)),
             Err(Failure::Fatal(reason)) => Err(ClientError::Endpoint(reason)),
             _ => Ok(Json::Null),
         }
@@ -95,7 +107,8 @@ impl Endpoint {
 
     /// Whether `/health` answers 200 now.
     pub fn is_ready(&self) -> bool {
-        self.attempt(self.client.get(self.health.clone())).is_ok_and(|reply| reply.status == 200)
+        self.attempt(self.client.get(self.health.clone()))
+            .is_ok_and(|reply| reply.status == 200)
     }
 
     /// The response to one request.
@@ -116,11 +129,18 @@ impl Endpoint {
         };
         let (reply, name) = (self.persist(post)?, self.name());
         match reply.status {
-            200 => Json::parse(&reply.body)
-                .map_err(|error| Failure::Fatal(format!("the answer of {name} is {error}; check the URL"))),
+            200 => Json::parse(&reply.body).map_err(|error| {
+                Failure::Fatal(format!("the answer of {name} is {error}; check the URL"))
+            }),
             400 | 413 | 422 => Err(Failure::Refused(reply.describe())),
-            401 | 403 => Err(Failure::Fatal(format!("{name}: {}; pass --endpoint-key", reply.describe()))),
-            _ => Err(Failure::Fatal(format!("{name}: {}; check the URL", reply.describe()))),
+            401 | 403 => Err(Failure::Fatal(format!(
+                "{name}: {}; pass --endpoint-key",
+                reply.describe()
+            ))),
+            _ => Err(Failure::Fatal(format!(
+                "{name}: {}; check the URL",
+                reply.describe()
+            ))),
         }
     }
 
@@ -129,7 +149,10 @@ impl Endpoint {
         let (mut attempts, mut backoff) = (0, FIRST_PAUSE);
         loop {
             let (fault, pause) = match self.attempt(request()) {
-                Ok(reply) if attempts == self.options.retries && matches!(reply.status, 500 | 502 | 504) => {
+                Ok(reply)
+                    if attempts == self.options.retries
+                        && matches!(reply.status, 500 | 502 | 504) =>
+                {
                     return Err(Failure::Faulty(reply.describe()));
                 }
                 Ok(reply) if matches!(reply.status, 408 | 429 | 500 | 502..) => {
@@ -155,37 +178,61 @@ impl Endpoint {
     }
 
     fn attempt(&self, request: RequestBuilder) -> Result<Reply, String> {
-        let request = self.options.key.iter().fold(request, RequestBuilder::bearer_auth);
-        let response = request.send().map_err(|error| cause(&error.without_url()))?;
-        let pause = response
-            .headers()
-            .get(RETRY_AFTER)
-            .and_then(|seconds| Duration::try_from_secs_f64(seconds.to_str().ok()?.parse().ok()?).ok());
+        let request = self
+            .options
+            .key
+            .iter()
+            .fold(request, RequestBuilder::bearer_auth);
+        let response = request
+            .send()
+            .map_err(|error| cause(&error.without_url()))?;
+        let pause = response.headers().get(RETRY_AFTER).and_then(|seconds| {
+            Duration::try_from_secs_f64(seconds.to_str().ok()?.parse().ok()?).ok()
+        });
         let (status, mut body) = (response.status().as_u16(), Vec::new());
-        if response.take(MAX_RESPONSE_BYTES + 1).read_to_end(&mut body).map_err(|error| cause(&error))? as u64
+        if response
+            .take(MAX_RESPONSE_BYTES + 1)
+            .read_to_end(&mut body)
+            .map_err(|error| cause(&error))? as u64
             > MAX_RESPONSE_BYTES
         {
-            return Err(format!("its answer is over {} MiB", MAX_RESPONSE_BYTES >> 20));
+            return Err(format!(
+                "its answer is over {} MiB",
+                MAX_RESPONSE_BYTES >> 20
+            ));
         }
-        Ok(Reply { status, pause, body: String::from_utf8_lossy(&body).into() })
+        Ok(Reply {
+            status,
+            pause,
+            body: String::from_utf8_lossy(&body).into(),
+        })
     }
 }
 
 impl Reply {
     fn describe(&self) -> String {
         let body = Json::parse(&self.body).unwrap_or(Json::Null);
-        let error =
-            body.get("detail").or(body.get("error")).map(|error| error.get("message").unwrap_or(error));
+        let error = body
+            .get("detail")
+            .or(body.get("error"))
+            .map(|error| error.get("message").unwrap_or(error));
         let text = error
             .and_then(Json::as_str)
             .unwrap_or(&self.body)
             .chars()
             .map(|c| if c.is_control() { ' ' } else { c });
-        format!("the server answered {}: {}", self.status, String::from_iter(text.take(300)))
+        format!(
+            "the server answered {}: {}",
+            self.status,
+            String::from_iter(text.take(300))
+        )
     }
 }
 
 /// The innermost error says the most.
 fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |&error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }

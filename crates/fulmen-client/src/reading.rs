@@ -43,10 +43,14 @@ impl Endpoint {
         let health = Health::new(&whole, &self.options.model);
         if health.is_fulmen && job.applied.is_some() {
             return Err(ClientError::Endpoint(
-                "this server returns raw logits and names its temperatures; leave out --applied".into(),
+                "this server returns raw logits and names its temperatures; leave out --applied"
+                    .into(),
             ));
         }
-        let mut header = ReadsHeader { made_from: job.data.made_from(), ..Default::default() };
+        let mut header = ReadsHeader {
+            made_from: job.data.made_from(),
+            ..Default::default()
+        };
         header.made_from.extend(health.made_from.clone());
         header.made_from.extend([
             ("endpoint".into(), self.name()),
@@ -55,14 +59,17 @@ impl Endpoint {
         let mut journal = Journal::open(job.out, &header, job.mode, job.data)?;
         advance(journal.count());
 
-        let (open, next) =
-            (Vec::from_iter((0..rows.len()).filter(|&at| !journal.has(at))), AtomicUsize::new(0));
+        let (open, next) = (
+            Vec::from_iter((0..rows.len()).filter(|&at| !journal.has(at))),
+            AtomicUsize::new(0),
+        );
         let (mut refusals, (sender, outcomes)) = (Vec::new(), mpsc::channel());
         thread::scope(|scope| {
             for sender in vec![sender; self.options.concurrency] {
                 let (open, next, health) = (&open, &next, &health);
                 scope.spawn(move || {
-                    let taken = std::iter::from_fn(|| open.get(next.fetch_add(1, Ordering::Relaxed)));
+                    let taken =
+                        std::iter::from_fn(|| open.get(next.fetch_add(1, Ordering::Relaxed)));
                     taken
                         .map(|&at| (at, self.read_row(&rows[at], health, job.mode)))
                         .try_for_each(|outcome| sender.send(outcome))
@@ -72,8 +79,11 @@ impl Endpoint {
             // Leaving this loop hangs up on the callers, which then stop.
             let mut faults_in_a_row = 0;
             for (at, outcome) in outcomes {
-                faults_in_a_row =
-                    if matches!(outcome, Err(Failure::Faulty(_))) { faults_in_a_row + 1 } else { 0 };
+                faults_in_a_row = if matches!(outcome, Err(Failure::Faulty(_))) {
+                    faults_in_a_row + 1
+                } else {
+                    0
+                };
                 match outcome {
                     Ok((model, reads, boxes)) => journal.add(at, model, reads, boxes)?,
                     Err(Failure::Refused(reason))
@@ -106,11 +116,11 @@ impl Endpoint {
 
         let (reads, boxes) = journal.into_reads();
         let modes = BTreeSet::from_iter(reads.iter().map(|read| read.attention_mode));
-        let is_covered =
-            health.is_fulmen || (modes.len() == 1 && health.mode.is_none_or(|mode| modes.contains(&mode)));
+        let is_covered = health.is_fulmen
+            || (modes.len() == 1 && health.mode.is_none_or(|mode| modes.contains(&mode)));
         header.calibration = job.applied.or(health.calibration.filter(|_| is_covered));
-        header.tempered =
-            header.calibration.is_none() && reads.iter().any(|read| read.scale == Scale::Probabilities);
+        header.tempered = header.calibration.is_none()
+            && reads.iter().any(|read| read.scale == Scale::Probabilities);
         Ok(Reads::new(header, reads).with_boxes(boxes))
     }
 
@@ -125,16 +135,32 @@ impl Endpoint {
             ("model", Some(json!(self.options.model))),
             ("attention_mode", mode.map(|mode| json!(mode))),
             ("debug", health.is_fulmen.then_some(json!(true))),
-            ("kwargs", health.has_orders.then(|| json!({"readout": {"orders": 1}}))),
+            (
+                "kwargs",
+                health.has_orders.then(|| json!({"readout": {"orders": 1}})),
+            ),
         ];
         let fields = String::from_iter(
-            fields.into_iter().filter_map(|(key, value)| Some(format!("\"{key}\":{},", value?))),
+            fields
+                .into_iter()
+                .filter_map(|(key, value)| Some(format!("\"{key}\":{},", value?))),
         );
-        let response =
-            self.ask(&format!("{{{fields}{}", &row.request.to_body().map_err(Failure::Fatal)?[1..]))?;
+        let response = self.ask(&format!(
+            "{{{fields}{}",
+            &row.request.to_body().map_err(Failure::Fatal)?[1..]
+        ))?;
         let reads = reads_of_response(row, &response, mode.or(health.mode).unwrap_or_default())
             .map_err(Failure::Refused)?;
-        let boxes = BoxRead::of_answers(row, &json!(response.get("answers"))).map_err(Failure::Refused)?;
-        Ok((response.get("model").and_then(Json::as_str).unwrap_or(&self.options.model).into(), reads, boxes))
+        let boxes =
+            BoxRead::of_answers(row, &json!(response.get("answers"))).map_err(Failure::Refused)?;
+        Ok((
+            response
+                .get("model")
+                .and_then(Json::as_str)
+                .unwrap_or(&self.options.model)
+                .into(),
+            reads,
+            boxes,
+        ))
     }
 }

@@ -32,7 +32,13 @@ impl Faults {
         results: impl IntoIterator<Item = (usize, Result<T, String>)>,
         skipped: Option<&mut Vec<String>>,
     ) -> Result<Vec<T>, DataError> {
-        let (mut values, mut faults) = (Vec::new(), Self { path: path.into(), lines: IndexMap::new() });
+        let (mut values, mut faults) = (
+            Vec::new(),
+            Self {
+                path: path.into(),
+                lines: IndexMap::new(),
+            },
+        );
         for (line, result) in results {
             match result {
                 Ok(value) => values.push(value),
@@ -41,7 +47,9 @@ impl Faults {
         }
         match (faults.lines.values().map(Vec::len).sum(), skipped) {
             (0, _) => {}
-            (count, Some(notices)) => notices.push(format!("left out {count} bad lines:\n{faults}")),
+            (count, Some(notices)) => {
+                notices.push(format!("left out {count} bad lines:\n{faults}"))
+            }
             (_, None) => return Err(DataError::Lines(faults)),
         }
         Ok(values)
@@ -51,12 +59,19 @@ impl Faults {
 impl fmt::Display for Faults {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entries = self.lines.iter().map(|(reason, lines)| {
-            let runs = lines.chunk_by(|previous, next| previous + 1 == *next).map(|run| match run {
-                [first, .., last] => format!("{first}-{last}"),
-                _ => run[0].to_string(),
-            });
+            let runs =
+                lines
+                    .chunk_by(|previous, next| previous + 1 == *next)
+                    .map(|run| match run {
+                        [first, .., last] => format!("{first}-{last}"),
+                        _ => run[0].to_string(),
+                    });
             let plural = if lines.len() > 1 { "s" } else { "" };
-            format!("{}, line{plural} {}: {reason}", self.path.display(), Vec::from_iter(runs).join(", "))
+            format!(
+                "{}, line{plural} {}: {reason}",
+                self.path.display(),
+                Vec::from_iter(runs).join(", ")
+            )
         });
         formatter.write_str(&Vec::from_iter(entries).join("\n"))
     }
@@ -64,5 +79,7 @@ impl fmt::Display for Faults {
 
 /// Drops the line number from serde_json's message about a text of one line.
 pub(crate) fn within_line(error: impl ToString) -> String {
-    error.to_string().replace(" at line 1 column ", " at column ")
+    error
+        .to_string()
+        .replace(" at line 1 column ", " at column ")
 }

@@ -19,12 +19,21 @@ pub fn log_softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
 
 /// `softmax(logits / temperature)`.
 pub fn softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
-    log_softmax(logits, temperature).into_iter().map(f64::exp).collect()
+    log_softmax(logits, temperature)
+        .into_iter()
+        .map(f64::exp)
+        .collect()
 }
 
 /// The index of the largest value; the earliest wins a tie.
 pub fn first_maximum(values: &[f64]) -> usize {
-    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+    (0..values.len()).fold(0, |best, index| {
+        if values[index] > values[best] {
+            index
+        } else {
+            best
+        }
+    })
 }
 
 /// What a score's `confidence` means. H2O's two servers disagree.
@@ -55,11 +64,16 @@ impl ScoreConfidence {
         if self == Self::Top || count == 1 {
             return probabilities[top];
         }
-        let distance: f64 =
-            probabilities.iter().enumerate().map(|(level, p)| p * level.abs_diff(top) as f64).sum();
+        let distance: f64 = probabilities
+            .iter()
+            .enumerate()
+            .map(|(level, p)| p * level.abs_diff(top) as f64)
+            .sum();
         let middle = (count - 1) as f64 / 2.0;
-        let uniform_distance =
-            (0..count).map(|level| (level as f64 - middle).abs()).sum::<f64>() / count as f64;
+        let uniform_distance = (0..count)
+            .map(|level| (level as f64 - middle).abs())
+            .sum::<f64>()
+            / count as f64;
         (1.0 - distance / uniform_distance).max(0.0)
     }
 }
@@ -126,15 +140,29 @@ impl Answer {
             }
             QuestionType::Noul => {
                 let yes = probabilities[0];
-                let noul = if yes >= 0.5 { yes.max(noul_floor) } else { yes.min(1.0 - noul_floor) };
+                let noul = if yes >= 0.5 {
+                    yes.max(noul_floor)
+                } else {
+                    yes.min(1.0 - noul_floor)
+                };
                 let threshold = question.threshold;
-                Self::Noul { noul, threshold, decision: threshold.map(|threshold| noul >= threshold) }
+                Self::Noul {
+                    noul,
+                    threshold,
+                    decision: threshold.map(|threshold| noul >= threshold),
+                }
             }
             QuestionType::Score => {
-                let levels =
-                    question.options.iter().map(|level| Json::to_text(&level.description, JsonStyle::Inline));
+                let levels = question
+                    .options
+                    .iter()
+                    .map(|level| Json::to_text(&level.description, JsonStyle::Inline));
                 Self::Score {
-                    score: probabilities.iter().enumerate().map(|(level, p)| level as f64 * p).sum(),
+                    score: probabilities
+                        .iter()
+                        .enumerate()
+                        .map(|(level, p)| level as f64 * p)
+                        .sum(),
                     legend: keys().zip(levels).collect(),
                     probabilities: by_key(),
                     confidence: confidence.of(probabilities),

@@ -53,7 +53,14 @@ pub struct Temperatures {
 
 impl Default for Temperatures {
     fn default() -> Self {
-        Self { choice: 1.0, noul: 1.0, score: 1.0, image: None, noul_floor: 0.0, bands: Vec::new() }
+        Self {
+            choice: 1.0,
+            noul: 1.0,
+            score: 1.0,
+            image: None,
+            noul_floor: 0.0,
+            bands: Vec::new(),
+        }
     }
 }
 
@@ -69,9 +76,13 @@ impl Temperatures {
 
     /// The temperature for a text question with this many options.
     pub fn of(&self, kind: QuestionType, options: usize) -> f64 {
-        let covers =
-            |band: &&Band| band.kind == kind && (band.options[0]..=band.options[1]).contains(&options);
-        self.bands.iter().find(covers).map_or(self.of_type(kind), |band| band.temperature)
+        let covers = |band: &&Band| {
+            band.kind == kind && (band.options[0]..=band.options[1]).contains(&options)
+        };
+        self.bands
+            .iter()
+            .find(covers)
+            .map_or(self.of_type(kind), |band| band.temperature)
     }
 
     /// Gives all questions of a type one temperature.
@@ -87,19 +98,34 @@ impl Temperatures {
             QuestionType::Noul => &mut self.noul,
             QuestionType::Score => &mut self.score,
         };
-        let bands = self.bands.iter_mut().filter(|band| band.kind == kind).map(|band| &mut band.temperature);
-        bands.chain([own]).for_each(|temperature| *temperature = change(*temperature));
+        let bands = self
+            .bands
+            .iter_mut()
+            .filter(|band| band.kind == kind)
+            .map(|band| &mut band.temperature);
+        bands
+            .chain([own])
+            .for_each(|temperature| *temperature = change(*temperature));
     }
 
     /// Each type's own temperature, by its name.
     pub fn by_type(&self) -> IndexMap<String, f64> {
-        QuestionType::ALL.into_iter().map(|kind| (kind.name().into(), self.of_type(kind))).collect()
+        QuestionType::ALL
+            .into_iter()
+            .map(|kind| (kind.name().into(), self.of_type(kind)))
+            .collect()
     }
 
     pub(crate) fn validate(&self) -> Result<(), String> {
         let by_type = QuestionType::ALL.map(|kind| (kind.name(), self.of_type(kind)));
-        let by_band = self.bands.iter().map(|band| (band.kind.name(), band.temperature));
-        for (name, temperature) in by_type.into_iter().chain(self.image.map(|t| ("image", t))).chain(by_band)
+        let by_band = self
+            .bands
+            .iter()
+            .map(|band| (band.kind.name(), band.temperature));
+        for (name, temperature) in by_type
+            .into_iter()
+            .chain(self.image.map(|t| ("image", t)))
+            .chain(by_band)
         {
             if !TEMPERATURE_RANGE.contains(&temperature) {
                 let (low, high) = TEMPERATURE_RANGE.into_inner();
@@ -110,7 +136,9 @@ impl Temperatures {
         }
         match self.noul_floor {
             floor if floor == 0.0 || (floor > 0.5 && floor < 1.0) => Ok(()),
-            floor => Err(format!("noul_floor is {floor}; it must be 0, or between 0.5 and 1")),
+            floor => Err(format!(
+                "noul_floor is {floor}; it must be 0, or between 0.5 and 1"
+            )),
         }
     }
 }
@@ -148,7 +176,9 @@ impl Calibration {
     /// Checks the ranges of values that were read from `path`.
     pub fn validate(&self, path: &Path) -> Result<(), FormatError> {
         let mut modes = std::iter::once(&self.causal).chain(&self.bidirectional);
-        modes.try_for_each(Temperatures::validate).map_err(|reason| FormatError::invalid(path, reason))
+        modes
+            .try_for_each(Temperatures::validate)
+            .map_err(|reason| FormatError::invalid(path, reason))
     }
 
     /// The values for reads in `mode`.
@@ -163,7 +193,9 @@ impl Calibration {
     pub fn for_mode_mut(&mut self, mode: AttentionMode) -> &mut Temperatures {
         match mode {
             AttentionMode::Causal => &mut self.causal,
-            AttentionMode::Bidirectional => self.bidirectional.get_or_insert_with(|| self.causal.clone()),
+            AttentionMode::Bidirectional => self
+                .bidirectional
+                .get_or_insert_with(|| self.causal.clone()),
         }
     }
 }

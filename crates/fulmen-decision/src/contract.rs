@@ -12,8 +12,14 @@ use crate::{BoxRules, ChatSettings, ImageRules, ReasoningRules, Split, Tokenizer
 
 const VERSION: u64 = 1;
 const BUILT_IN: [(&str, &str); 2] = [
-    (Contract::LIGHTNING_4B, include_str!("../../../configs/contracts/h2o-lightning-4b.toml")),
-    (Contract::LIGHTNING_31B, include_str!("../../../configs/contracts/h2o-lightning-31b.toml")),
+    (
+        Contract::LIGHTNING_4B,
+        include_str!("../../../configs/contracts/h2o-lightning-4b.toml"),
+    ),
+    (
+        Contract::LIGHTNING_31B,
+        include_str!("../../../configs/contracts/h2o-lightning-31b.toml"),
+    ),
 ];
 
 /// A prompt layout with its labels and tokenizer rules. `docs/contracts.md` describes the file.
@@ -85,7 +91,10 @@ impl Contract {
             None if path.exists() => text::read(path)?,
             None => {
                 let names = BUILT_IN.map(|(name, _)| name);
-                let (meant, names) = (fulmen_formats::did_you_mean(name_or_path, names), names.join(", "));
+                let (meant, names) = (
+                    fulmen_formats::did_you_mean(name_or_path, names),
+                    names.join(", "),
+                );
                 return Err(FormatError::invalid(
                     path,
                     format!("no such file or built-in contract{meant}; those are {names}"),
@@ -93,11 +102,19 @@ impl Contract {
             }
         };
         // The version comes first: a newer file may have keys that this build would reject.
-        let table: toml::Table = source.parse().map_err(|error| FormatError::invalid(path, error))?;
-        if let Some(found) =
-            table.get("version").and_then(toml::Value::as_integer).filter(|&v| v > VERSION as i64)
+        let table: toml::Table = source
+            .parse()
+            .map_err(|error| FormatError::invalid(path, error))?;
+        if let Some(found) = table
+            .get("version")
+            .and_then(toml::Value::as_integer)
+            .filter(|&v| v > VERSION as i64)
         {
-            return Err(FormatError::TooNew { path: path.into(), found: found as u64, known: VERSION });
+            return Err(FormatError::TooNew {
+                path: path.into(),
+                found: found as u64,
+                known: VERSION,
+            });
         }
         let contract: Self = toml::from_str(&source)
             .map_err(|error| FormatError::invalid(path, fulmen_formats::with_suggestion(error)))?;
@@ -108,12 +125,23 @@ impl Contract {
     /// Checks the values of a contract that was read from `path`.
     pub(crate) fn validate(&self, path: &Path) -> Result<(), FormatError> {
         if self.version > VERSION {
-            return Err(FormatError::TooNew { path: path.into(), found: self.version, known: VERSION });
+            return Err(FormatError::TooNew {
+                path: path.into(),
+                found: self.version,
+                known: VERSION,
+            });
         }
         if !(0.0..1e-3).contains(&self.probability_floor) {
-            return Err(FormatError::invalid(path, "probability_floor must be at least 0 and under 0.001"));
+            return Err(FormatError::invalid(
+                path,
+                "probability_floor must be at least 0 and under 0.001",
+            ));
         }
-        if self.images.as_ref().is_some_and(|images| !(1..=MAX_IMAGE_TOKENS).contains(&images.tokens)) {
+        if self
+            .images
+            .as_ref()
+            .is_some_and(|images| !(1..=MAX_IMAGE_TOKENS).contains(&images.tokens))
+        {
             return Err(FormatError::invalid(
                 path,
                 format!("images.tokens must be from 1 to {MAX_IMAGE_TOKENS}"),
@@ -160,33 +188,57 @@ impl Contract {
     pub fn lost_in_systemone(&self) -> Vec<&'static str> {
         let fixed = Self::from_systemone(String::new(), Vec::new());
         let differences = [
-            (self.state_json != fixed.state_json, "a JSON state is spelled compactly"),
-            (self.instructions_json != fixed.instructions_json, "JSON instructions are indented and ASCII"),
-            (!self.trim_instructions_start, "instructions lose leading white space"),
-            (!self.trim_last_description, "the last description loses trailing white space"),
+            (
+                self.state_json != fixed.state_json,
+                "a JSON state is spelled compactly",
+            ),
+            (
+                self.instructions_json != fixed.instructions_json,
+                "JSON instructions are indented and ASCII",
+            ),
+            (
+                !self.trim_instructions_start,
+                "instructions lose leading white space",
+            ),
+            (
+                !self.trim_last_description,
+                "the last description loses trailing white space",
+            ),
             (self.sum_byte_tokens, "a label's byte token is not counted"),
             (self.probability_floor > 0.0, "probabilities have no floor"),
         ];
-        differences.into_iter().filter_map(|(differs, effect)| differs.then_some(effect)).collect()
+        differences
+            .into_iter()
+            .filter_map(|(differs, effect)| differs.then_some(effect))
+            .collect()
     }
 
     /// The template with its strings defined at the top, so that it stands alone. llama-server starts a prompt that has
     /// images with the `added` token by itself, so only Fulmen, which sets `adds_nothing`, then gets it from the template.
     pub fn standalone_template(&self, added: Option<&str>) -> String {
-        let definitions = self.strings.iter().map(|(name, text)| template::definition(name, text));
-        let shortened =
-            added.and_then(|added| self.strings.get("before_system")?.strip_prefix(added)).map(|rest| {
+        let definitions = self
+            .strings
+            .iter()
+            .map(|(name, text)| template::definition(name, text));
+        let shortened = added
+            .and_then(|added| self.strings.get("before_system")?.strip_prefix(added))
+            .map(|rest| {
                 format!(
                     "{{% if images and adds_nothing is not defined %}}{}{{% endif %}}\n",
                     template::definition("before_system", rest)
                 )
             });
-        definitions.chain(shortened).chain([self.template.clone()]).collect()
+        definitions
+            .chain(shortened)
+            .chain([self.template.clone()])
+            .collect()
     }
 
     /// The text of the token that is read for each option.
     pub fn label_texts(&self) -> impl Iterator<Item = String> {
-        self.labels.iter().map(|label| format!("{}{label}", self.label_prefix))
+        self.labels
+            .iter()
+            .map(|label| format!("{}{label}", self.label_prefix))
     }
 
     /// Drops the labels that are not a token of their own in this vocabulary.
@@ -194,7 +246,9 @@ impl Contract {
         let mut seen = std::collections::HashSet::new();
         let prefix = &self.label_prefix;
         self.labels.retain(|label| {
-            tokenizer.single_token(&format!("{prefix}{label}")).is_some_and(|id| seen.insert(id))
+            tokenizer
+                .single_token(&format!("{prefix}{label}"))
+                .is_some_and(|id| seen.insert(id))
         });
     }
 
@@ -202,13 +256,23 @@ impl Contract {
     /// A template that cannot be rendered also gives ChatML, and the reason is returned.
     pub fn adopt_chat_format(&mut self, chat: &ChatSettings) -> Option<String> {
         let system = self.strings.get("system").cloned().unwrap_or_default();
-        let own = chat.template.as_ref().map(|source| template::chat_frame(source, chat, &system));
+        let own = chat
+            .template
+            .as_ref()
+            .map(|source| template::chat_frame(source, chat, &system));
         let failure = own.clone().and_then(Result::err);
-        let frame = own.and_then(Result::ok).unwrap_or_else(template::chatml_frame);
-        for (name, text) in ["before_system", "before_user", "after_user"].into_iter().zip(frame) {
+        let frame = own
+            .and_then(Result::ok)
+            .unwrap_or_else(template::chatml_frame);
+        for (name, text) in ["before_system", "before_user", "after_user"]
+            .into_iter()
+            .zip(frame)
+        {
             self.strings.insert(name.into(), text);
         }
-        self.reasoning.iter_mut().for_each(|rules| rules.stop.extend(chat.eos_token.clone()));
+        self.reasoning
+            .iter_mut()
+            .for_each(|rules| rules.stop.extend(chat.eos_token.clone()));
         self.name += "-chat";
         self.split = None;
         failure
@@ -216,7 +280,12 @@ impl Contract {
 
     /// Identifies the contract in stored files. It covers what decides a text read.
     pub fn sha256(&self) -> String {
-        let for_text = Self { images: None, boxes: None, reasoning: None, ..self.clone() };
+        let for_text = Self {
+            images: None,
+            boxes: None,
+            reasoning: None,
+            ..self.clone()
+        };
         sha256(serde_json::to_vec(&for_text).expect("a contract serializes"))
     }
 }

@@ -57,6 +57,8 @@ impl DecisionFile {
     /// Checks the ranges of values that were read from `path`.
     pub fn validate(&self, path: &Path) -> Result<(), FormatError> {
         self.contract.validate(path)?;
-        self.calibration.iter().try_for_each(|calibration| calibration.validate(path))
+        self.calibration
+            .iter()
+            .try_for_each(|calibration| calibration.validate(path))
     }
 }

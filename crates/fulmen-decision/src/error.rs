@@ -26,12 +26,20 @@ pub enum RequestError {
     #[error(
         "question {id:?} has {found} options, and this model takes at most {limit} options per choice, and as many options per score"
     )]
-    TooManyOptions { id: String, found: usize, limit: usize },
+    TooManyOptions {
+        id: String,
+        found: usize,
+        limit: usize,
+    },
     #[error(
         "question {id:?} needs at least {tokens} tokens, over the maximum context length of {context}; \
          shorten it, or serve with a larger --context or another --selector"
     )]
-    TooLong { id: String, tokens: usize, context: usize },
+    TooLong {
+        id: String,
+        tokens: usize,
+        context: usize,
+    },
     #[error(
         "the record has over {limit} tokens, the most that this server's context window allows it; shorten it, or serve with another --selector"
     )]

@@ -19,12 +19,21 @@ impl Frame {
     /// `usual` lends its chat format to a contract that does not name the parts of its own.
     pub fn new(contract: &Contract, usual: &Contract) -> Self {
         let part = |contract: &Contract, name: &str| {
-            contract.strings.get(name).or(usual.strings.get(name)).cloned().unwrap_or_default()
+            contract
+                .strings
+                .get(name)
+                .or(usual.strings.get(name))
+                .cloned()
+                .unwrap_or_default()
         };
         let around = |contract| ["before_system", "before_user"].map(|name| part(contract, name));
         let [before_system, before_user] = around(contract);
         Self {
-            around_system: around(if before_system.is_empty() { usual } else { contract }),
+            around_system: around(if before_system.is_empty() {
+                usual
+            } else {
+                contract
+            }),
             before_lone_user: match before_system.rsplit_once("system") {
                 Some((start, end)) => format!("{start}user{end}"),
                 None => before_system + &before_user,
@@ -36,13 +45,21 @@ impl Frame {
 
     /// The text before the user's turn, the turn, and the text after it.
     pub fn split<'a>(&self, prompt: &'a str) -> Option<[&'a str; 3]> {
-        let (before, rest) = prompt.split_at(prompt.find(&self.before_user)? + self.before_user.len());
+        let (before, rest) =
+            prompt.split_at(prompt.find(&self.before_user)? + self.before_user.len());
         let (turn, after) = rest.split_at(rest.rfind(&self.after_user)?);
         Some([before, turn, after])
     }
 
     /// A whole prompt, up to where the model speaks.
     pub fn around(&self, system: &str, turn: &str) -> String {
-        [&self.around_system[0], system, &self.around_system[1], turn, &self.after_user].concat()
+        [
+            &self.around_system[0],
+            system,
+            &self.around_system[1],
+            turn,
+            &self.after_user,
+        ]
+        .concat()
     }
 }

@@ -26,7 +26,11 @@ pub(crate) enum Rule {
 impl Generation {
     /// Up to `limit` tokens of any kind, until one of the `stops`.
     pub fn free(prompt: Prompt, limit: usize, stops: Vec<u32>) -> Self {
-        Self { prompt, token_ids: Vec::new(), rule: Rule::Free { left: limit, stops } }
+        Self {
+            prompt,
+            token_ids: Vec::new(),
+            rule: Rule::Free { left: limit, stops },
+        }
     }
 
     /// How many more tokens it may take; 0 once it is over.
@@ -39,7 +43,11 @@ impl Generation {
 
     /// The tokens that may come next, or `None` for the whole vocabulary.
     pub fn candidates(&self) -> Option<Vec<u32>> {
-        if let Rule::Box(writer) = &self.rule { Some(writer.candidates()) } else { None }
+        if let Rule::Box(writer) = &self.rule {
+            Some(writer.candidates())
+        } else {
+            None
+        }
     }
 
     /// Takes the likeliest token, given one logit for each of the [`candidates`](Self::candidates).

@@ -38,8 +38,8 @@ pub use generation::Generation;
 pub use images::{Attachments, ImageRules};
 pub use inquiry::{Inquiry, Pass, Policy, Reading};
 pub use profile::{
-    Orders, OrdersGate, Profile, ProfileChoice, ProfileKeys, RereadLayout, Resolved, SETTINGS, Selector,
-    Setting, Source, Switch, Tempering,
+    Orders, OrdersGate, Profile, ProfileChoice, ProfileKeys, RereadLayout, Resolved, SETTINGS,
+    Selector, Setting, Source, Switch, Tempering,
 };
 pub use prompt::{Prompt, Prompter};
 pub use reasoning::ReasoningRules;

@@ -10,7 +10,9 @@ use crate::frame::Frame;
 use crate::images::{Scene, Sight};
 use crate::json::{Json, JsonStyle};
 use crate::template::{Template, is_python_space};
-use crate::{BoxRules, Contract, ContractError, Question, QuestionType, Request, RequestError, Tokenizer};
+use crate::{
+    BoxRules, Contract, ContractError, Question, QuestionType, Request, RequestError, Tokenizer,
+};
 
 /// Bounds the work and memory of one request, whose record is repeated for each question.
 const MAX_REQUEST_TOKENS: usize = 1 << 23;
@@ -20,7 +22,9 @@ const SEAM_TOKENS: usize = 2;
 
 pub(crate) fn check_total(tokens: usize) -> Result<(), RequestError> {
     if tokens > MAX_REQUEST_TOKENS {
-        Err(RequestError::TooManyTokens { limit: MAX_REQUEST_TOKENS })
+        Err(RequestError::TooManyTokens {
+            limit: MAX_REQUEST_TOKENS,
+        })
     } else {
         Ok(())
     }
@@ -61,8 +65,11 @@ impl Prompt {
 
     /// How many of its first tokens `other` has too, with the same images behind them.
     pub fn shared_with(&self, other: &Self) -> usize {
-        let differing =
-            self.images.iter().zip(&other.images).find(|((_, own), (_, other))| own.key() != other.key());
+        let differing = self
+            .images
+            .iter()
+            .zip(&other.images)
+            .find(|((_, own), (_, other))| own.key() != other.key());
         crate::common_prefix_len([&self.token_ids[..], &other.token_ids])
             .min(differing.map_or(usize::MAX, |((start, _), _)| *start))
     }
@@ -77,8 +84,15 @@ impl Prompt {
                 None => logits.push(logit.into()),
             }
         }
-        let total = logits.iter().copied().reduce(add).expect("a question has an option");
-        logits.into_iter().map(|logit| logit.max(total + self.probability_floor.ln())).collect()
+        let total = logits
+            .iter()
+            .copied()
+            .reduce(add)
+            .expect("a question has an option");
+        logits
+            .into_iter()
+            .map(|logit| logit.max(total + self.probability_floor.ln()))
+            .collect()
     }
 }
 
@@ -104,7 +118,11 @@ pub struct Prompter {
 
 impl Prompter {
     /// Checks the labels and the template. Prompts may have up to `context` tokens.
-    pub fn new(contract: Contract, mut tokenizer: Tokenizer, context: usize) -> Result<Self, ContractError> {
+    pub fn new(
+        contract: Contract,
+        mut tokenizer: Tokenizer,
+        context: usize,
+    ) -> Result<Self, ContractError> {
         if let Some(split) = contract.split {
             tokenizer.use_split(split)?;
         }
@@ -115,14 +133,21 @@ impl Prompter {
             let Some(id) = tokenizer.single_token(&text).filter(is_new) else {
                 return Err(ContractError::Label { name, label: text });
             };
-            let byte_token =
-                tokenizer.byte_token(&text).filter(|&byte| contract.sum_byte_tokens && byte != id);
-            labels.push(Label { text, token_ids: std::iter::once(id).chain(byte_token).collect() });
+            let byte_token = tokenizer
+                .byte_token(&text)
+                .filter(|&byte| contract.sum_byte_tokens && byte != id);
+            labels.push(Label {
+                text,
+                token_ids: std::iter::once(id).chain(byte_token).collect(),
+            });
         }
         if labels.len() < 2 {
             return Err(ContractError::NoLabels { name });
         }
-        let broken = |reason: String| ContractError::Template { name: name.clone(), reason };
+        let broken = |reason: String| ContractError::Template {
+            name: name.clone(),
+            reason,
+        };
         let template = Template::compile(contract.standalone_template(None))
             .map_err(|error| broken(error.to_string()))?;
         let mut prompter = Self {
@@ -148,18 +173,28 @@ impl Prompter {
 
     /// Lets prompts have up to `max_images` images, or says why they cannot have any.
     pub fn set_sight(&mut self, sizing: Result<Sizing, String>, max_images: usize) {
-        let rules = self.contract.images.as_ref().ok_or("its contract has no [images] table");
-        self.sight = sizing.and_then(|sizing| Sight::new(rules?, &self.tokenizer, sizing, max_images));
+        let rules = self
+            .contract
+            .images
+            .as_ref()
+            .ok_or("its contract has no [images] table");
+        self.sight =
+            sizing.and_then(|sizing| Sight::new(rules?, &self.tokenizer, sizing, max_images));
     }
 
     /// How images are sized, or why the model takes none.
     pub fn sizing(&self) -> Result<Sizing, &str> {
-        self.sight.as_ref().map(|sight| sight.sizing).map_err(String::as_str)
+        self.sight
+            .as_ref()
+            .map(|sight| sight.sizing)
+            .map_err(String::as_str)
     }
 
     pub(crate) fn sight(&self) -> Result<&Sight, RequestError> {
         self.sight.as_ref().map_err(|reason| {
-            RequestError::Images(format!("this model reads text only, and no images: {reason}"))
+            RequestError::Images(format!(
+                "this model reads text only, and no images: {reason}"
+            ))
         })
     }
 
@@ -172,11 +207,14 @@ impl Prompter {
         if images.is_empty() {
             return Ok(Scene::default());
         }
-        self.sight().and_then(|sight| sight.scene(images, &sight.sizing, finish))
+        self.sight()
+            .and_then(|sight| sight.scene(images, &sight.sizing, finish))
     }
 
     pub(crate) fn box_pieces(&self, rules: &BoxRules) -> Result<Pieces, String> {
-        self.pieces.get_or_init(|| Pieces::new(rules.convention, &self.tokenizer)).clone()
+        self.pieces
+            .get_or_init(|| Pieces::new(rules.convention, &self.tokenizer))
+            .clone()
     }
 
     /// The contract in use.
@@ -212,10 +250,17 @@ impl Prompter {
         let questions = Request::parse(probe).expect("a valid request").questions;
         let mut sequences = Vec::new();
         for (question, state) in questions.iter().zip(["a", "{", "\n9"]) {
-            sequences.push(self.tokenizer.encode(&self.render(state, question, &Scene::default())?)?);
+            sequences.push(self.tokenizer.encode(&self.render(
+                state,
+                question,
+                &Scene::default(),
+            )?)?);
         }
         let shared = crate::common_prefix_len(sequences.iter().map(Vec::as_slice));
-        Ok((sequences[0][..shared].to_vec(), self.render("a", &questions[0], &Scene::default())?))
+        Ok((
+            sequences[0][..shared].to_vec(),
+            self.render("a", &questions[0], &Scene::default())?,
+        ))
     }
 
     /// The text of some prompt, which shows the template's frame.
@@ -231,27 +276,49 @@ impl Prompter {
     pub(crate) fn check_options(&self, question: &Question) -> Result<usize, RequestError> {
         let (found, limit) = (question.options.len(), self.labels.len());
         if found > limit {
-            Err(RequestError::TooManyOptions { id: question.id.clone(), found, limit })
+            Err(RequestError::TooManyOptions {
+                id: question.id.clone(),
+                found,
+                limit,
+            })
         } else {
             Ok(found)
         }
     }
 
     /// A prompt without labels, for the question with this `id`.
-    pub(crate) fn encode(&self, id: &str, text: String, scene: &Scene) -> Result<Prompt, RequestError> {
+    pub(crate) fn encode(
+        &self,
+        id: &str,
+        text: String,
+        scene: &Scene,
+    ) -> Result<Prompt, RequestError> {
         let (context, taken) = (self.context, scene.added_tokens() + scene.reserve);
-        let failed = |reason| RequestError::Question { id: id.into(), reason };
-        let token_ids = self.tokenizer.encode_within(&text, context.saturating_sub(taken)).map_err(failed)?;
+        let failed = |reason| RequestError::Question {
+            id: id.into(),
+            reason,
+        };
+        let token_ids = self
+            .tokenizer
+            .encode_within(&text, context.saturating_sub(taken))
+            .map_err(failed)?;
         let mut token_ids = token_ids.map_err(|tokens| RequestError::TooLong {
             id: id.into(),
             tokens: tokens + taken,
             context,
         })?;
         if token_ids.is_empty() {
-            return Err(failed("the contract's template gives it an empty prompt".into()));
+            return Err(failed(
+                "the contract's template gives it an empty prompt".into(),
+            ));
         }
         let images = scene.expand(&mut token_ids).map_err(failed)?;
-        Ok(Prompt { text, token_ids, images, ..Prompt::of_labels(Vec::new()) })
+        Ok(Prompt {
+            text,
+            token_ids,
+            images,
+            ..Prompt::of_labels(Vec::new())
+        })
     }
 
     /// `state` has been escaped.
@@ -262,13 +329,17 @@ impl Prompter {
         scene: &Scene,
     ) -> Result<Prompt, RequestError> {
         let found = self.check_options(question)?;
-        let text = self
-            .render(state, question, scene)
-            .map_err(|reason| RequestError::Question { id: question.id.clone(), reason })?;
+        let text =
+            self.render(state, question, scene)
+                .map_err(|reason| RequestError::Question {
+                    id: question.id.clone(),
+                    reason,
+                })?;
         let prompt = self.encode(&question.id, text, scene)?;
         let labels = self.labels[..found].iter().enumerate();
-        let (label_options, label_ids) =
-            labels.flat_map(|(option, label)| label.token_ids.iter().map(move |&id| (option, id))).unzip();
+        let (label_options, label_ids) = labels
+            .flat_map(|(option, label)| label.token_ids.iter().map(move |&id| (option, id)))
+            .unzip();
         let after_record = prompt
             .text
             .find(state.trim())
@@ -276,8 +347,12 @@ impl Prompter {
             .map(|start| &prompt.text[start + state.trim().len()..]);
         let tail = after_record.and_then(|rest| self.tokenizer.encode_long(rest).ok());
         Ok(Prompt {
-            record_end: tail
-                .map_or(0, |tail| prompt.token_ids.len().saturating_sub(tail.len() + SEAM_TOKENS)),
+            record_end: tail.map_or(0, |tail| {
+                prompt
+                    .token_ids
+                    .len()
+                    .saturating_sub(tail.len() + SEAM_TOKENS)
+            }),
             label_ids,
             label_options,
             probability_floor: self.contract.probability_floor,
@@ -285,23 +360,33 @@ impl Prompter {
         })
     }
 
-    pub(crate) fn render(&self, state: &str, question: &Question, scene: &Scene) -> Result<String, String> {
+    pub(crate) fn render(
+        &self,
+        state: &str,
+        question: &Question,
+        scene: &Scene,
+    ) -> Result<String, String> {
         let escape = |text: &str| self.tokenizer.escape(text);
-        let instructions =
-            question.instructions.as_ref().map(|given| given.to_text(self.contract.instructions_json));
+        let instructions = question
+            .instructions
+            .as_ref()
+            .map(|given| given.to_text(self.contract.instructions_json));
         let mut instructions = instructions.as_deref().unwrap_or_default();
         if self.contract.trim_instructions_start {
             instructions = instructions.trim_start_matches(is_python_space);
         }
-        let options =
-            question.options.iter().zip(&self.labels).enumerate().map(|(index, (option, label))| {
-                let given = option.description != Json::Null || question.kind == QuestionType::Score;
-                let mut description = given.then(|| escape(&option.description.to_text(JsonStyle::Inline)));
+        let options = question.options.iter().zip(&self.labels).enumerate().map(
+            |(index, (option, label))| {
+                let given =
+                    option.description != Json::Null || question.kind == QuestionType::Score;
+                let mut description =
+                    given.then(|| escape(&option.description.to_text(JsonStyle::Inline)));
                 if self.contract.trim_last_description && index + 1 == question.options.len() {
                     description = description.as_deref().map(trim_description);
                 }
                 context! { label => label.text.as_str(), key => escape(&option.key), description }
-            });
+            },
+        );
         let inputs = context! {
             type => question.kind.name(),
             state,
@@ -310,7 +395,9 @@ impl Prompter {
             images => scene.markers,
             adds_nothing => true,
         };
-        self.template.render(inputs).map_err(|error| error.to_string())
+        self.template
+            .render(inputs)
+            .map_err(|error| error.to_string())
     }
 }
 

@@ -32,8 +32,11 @@ pub(crate) struct Reasoner<'a> {
 
 impl<'a> Reasoner<'a> {
     pub fn new(prompter: &'a Prompter) -> Result<Self, RequestError> {
-        let rules =
-            prompter.contract().reasoning.as_ref().ok_or_else(|| Self::lacking("a [reasoning] table"))?;
+        let rules = prompter
+            .contract()
+            .reasoning
+            .as_ref()
+            .ok_or_else(|| Self::lacking("a [reasoning] table"))?;
         Ok(Self { prompter, rules })
     }
 
@@ -44,12 +47,20 @@ impl<'a> Reasoner<'a> {
     }
 
     fn parts<'p>(&self, first: &'p Prompt) -> Result<[&'p str; 3], RequestError> {
-        self.prompter.frame.split(&first.text).ok_or_else(|| Self::lacking(Frame::NEEDS))
+        self.prompter
+            .frame
+            .split(&first.text)
+            .ok_or_else(|| Self::lacking(Frame::NEEDS))
     }
 
     /// What a plain prompt must leave free of the context, for an analysis of `limit` tokens.
     pub fn reserve(&self, limit: usize) -> Result<usize, RequestError> {
-        let ReasoningRules { system, request, around_analysis, .. } = self.rules;
+        let ReasoningRules {
+            system,
+            request,
+            around_analysis,
+            ..
+        } = self.rules;
         let count = |text: String| {
             self.prompter
                 .tokenizer()
@@ -58,23 +69,34 @@ impl<'a> Reasoner<'a> {
                 .map_err(RequestError::Malformed)
         };
         Ok(limit
-            + count(self.prompter.frame.around(system, request))?.max(count(around_analysis.concat())?)
+            + count(self.prompter.frame.around(system, request))?
+                .max(count(around_analysis.concat())?)
             + SEAM_TOKENS)
     }
 
     /// Asks for an analysis of the question with this `id` and plain prompt.
-    pub fn start(&self, id: &str, first: &Prompt, limit: usize) -> Result<Generation, RequestError> {
+    pub fn start(
+        &self,
+        id: &str,
+        first: &Prompt,
+        limit: usize,
+    ) -> Result<Generation, RequestError> {
         let turn = [self.parts(first)?[1], &self.rules.request].concat();
         let prompt = self.prompter.encode(
             id,
             self.prompter.frame.around(&self.rules.system, &turn),
             &Scene::default(),
         )?;
-        let ends = self.rules.stop.iter().chain([&self.prompter.frame.after_user]);
+        let ends = self
+            .rules
+            .stop
+            .iter()
+            .chain([&self.prompter.frame.after_user]);
         Ok(Generation::free(
             prompt,
             limit,
-            ends.filter_map(|end| self.prompter.tokenizer().leading_control(end)).collect(),
+            ends.filter_map(|end| self.prompter.tokenizer().leading_control(end))
+                .collect(),
         ))
     }
 
@@ -86,10 +108,20 @@ impl<'a> Reasoner<'a> {
         written: &Generation,
     ) -> Result<(String, Prompt), RequestError> {
         let (tokenizer, [before, turn, after]) = (self.prompter.tokenizer(), self.parts(first)?);
-        let ([lead, closing], mut analysis) =
-            (&self.rules.around_analysis, tokenizer.decode(&written.token_ids).trim().to_owned());
+        let ([lead, closing], mut analysis) = (
+            &self.rules.around_analysis,
+            tokenizer.decode(&written.token_ids).trim().to_owned(),
+        );
         loop {
-            let text = [before, turn, lead, &tokenizer.escape(&analysis), closing, after].concat();
+            let text = [
+                before,
+                turn,
+                lead,
+                &tokenizer.escape(&analysis),
+                closing,
+                after,
+            ]
+            .concat();
             match self.prompter.encode(id, text, &Scene::default()) {
                 Err(RequestError::TooLong { .. }) if !analysis.is_empty() => {
                     analysis.truncate(analysis.floor_char_boundary(analysis.len() * 7 / 8))

@@ -50,7 +50,18 @@ impl fmt::Display for QuestionType {
 
 /// Which tokens the full-attention layers may see.
 #[derive(
-    Clone, Copy, Debug, Default, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, ToSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    Deserialize,
+    Eq,
+    Hash,
+    Ord,
+    PartialEq,
+    PartialOrd,
+    Serialize,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum AttentionMode {
@@ -72,7 +83,11 @@ impl AttentionMode {
 
 impl fmt::Display for AttentionMode {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Causal { "causal" } else { "bidirectional" })
+        formatter.write_str(if *self == Self::Causal {
+            "causal"
+        } else {
+            "bidirectional"
+        })
     }
 }
 
@@ -136,15 +151,21 @@ impl Request {
     /// Fails if a body is too large to be parsed.
     pub fn check_size(body: &str) -> Result<(), RequestError> {
         let fits = body.len() <= MAX_REQUEST_BYTES
-            || (body.len() <= MAX_BODY_BYTES && body.len() - inline_bytes(body) <= MAX_REQUEST_BYTES);
-        if fits { Ok(()) } else { Err(RequestError::TooLarge) }
+            || (body.len() <= MAX_BODY_BYTES
+                && body.len() - inline_bytes(body) <= MAX_REQUEST_BYTES);
+        if fits {
+            Ok(())
+        } else {
+            Err(RequestError::TooLarge)
+        }
     }
 
     /// Parses a request body whose images may lie outside it.
     pub fn parse_with(body: &str, attachments: Attachments) -> Result<Self, RequestError> {
         Self::check_size(body)?;
         let body = body.trim_start_matches('\u{feff}');
-        let request = Self::from_json(&Json::parse(body).map_err(RequestError::Json)?, attachments)?;
+        let request =
+            Self::from_json(&Json::parse(body).map_err(RequestError::Json)?, attachments)?;
         match repeated_option(body) {
             Some((id, name)) => Err(RequestError::Question {
                 id,
@@ -159,7 +180,10 @@ impl Request {
 
     /// A body that asks the same questions about the same record and images.
     pub fn to_body(&self) -> Result<String, String> {
-        let questions = self.questions.iter().map(|question| (question.id.clone(), question.to_json()));
+        let questions = self
+            .questions
+            .iter()
+            .map(|question| (question.id.clone(), question.to_json()));
         let boxes = self.boxes.iter().map(|question| {
             let fields = [
                 ("type".into(), Json::String(BOX.into())),
@@ -169,7 +193,10 @@ impl Request {
         });
         let mut fields = vec![
             ("state".into(), self.state.clone()),
-            ("questions".into(), Json::Object(questions.chain(boxes).collect())),
+            (
+                "questions".into(),
+                Json::Object(questions.chain(boxes).collect()),
+            ),
         ];
         let images = self
             .images
@@ -186,20 +213,29 @@ impl Request {
         let fields = body
             .as_object()
             .ok_or_else(|| malformed("expected a JSON object with \"state\" and \"questions\""))?;
-        let state =
-            fields.get("state").ok_or_else(|| malformed("\"state\" is missing; put the record there"))?;
-        let questions =
-            body.get("questions").filter(|questions| questions.as_object().is_some()).ok_or_else(|| {
+        let state = fields
+            .get("state")
+            .ok_or_else(|| malformed("\"state\" is missing; put the record there"))?;
+        let questions = body
+            .get("questions")
+            .filter(|questions| questions.as_object().is_some())
+            .ok_or_else(|| {
                 malformed("\"questions\" must be an object from each question's id to the question")
             })?;
         match questions.as_object().map_or(0, |questions| questions.len()) {
             0 => return Err(RequestError::NoQuestions),
             1..=MAX_QUESTIONS => {}
             count => {
-                return Err(malformed(&format!("there are {count} questions; ask at most {MAX_QUESTIONS}")));
+                return Err(malformed(&format!(
+                    "there are {count} questions; ask at most {MAX_QUESTIONS}"
+                )));
             }
         }
-        let Found { images, state, questions } = Found::in_request(body, state, questions, attachments)?;
+        let Found {
+            images,
+            state,
+            questions,
+        } = Found::in_request(body, state, questions, attachments)?;
         let (boxes, questions): (Vec<_>, Vec<_>) = questions
             .as_object()
             .into_iter()
@@ -207,11 +243,16 @@ impl Request {
             .partition(|(_, question)| question.get("type").and_then(Json::as_str) == Some(BOX));
         let boxes = boxes.into_iter().map(|(id, question)| BoxQuestion {
             id: id.clone(),
-            instructions: question.get("instructions").cloned().unwrap_or(Json::String(String::new())),
+            instructions: question
+                .get("instructions")
+                .cloned()
+                .unwrap_or(Json::String(String::new())),
         });
         let questions = questions.into_iter().map(|(id, question)| {
-            Question::from_json(id, question)
-                .map_err(|reason| RequestError::Question { id: id.clone(), reason })
+            Question::from_json(id, question).map_err(|reason| RequestError::Question {
+                id: id.clone(),
+                reason,
+            })
         });
         Ok(Self {
             state,
@@ -235,50 +276,80 @@ impl Request {
 
 impl Question {
     fn to_json(&self) -> Json {
-        let options = self.options.iter().map(|option| (option.key.clone(), option.description.clone()));
+        let options = self
+            .options
+            .iter()
+            .map(|option| (option.key.clone(), option.description.clone()));
         let criteria = match self.kind {
-            QuestionType::Noul if self.options.iter().all(|option| option.description == Json::Null) => None,
+            QuestionType::Noul
+                if self
+                    .options
+                    .iter()
+                    .all(|option| option.description == Json::Null) =>
+            {
+                None
+            }
             QuestionType::Noul | QuestionType::Choice => Some(Json::Object(options.collect())),
             QuestionType::Score => Some(Json::Array(options.map(|(_, level)| level).collect())),
         };
         let kind = Some(Json::String(self.kind.name().into()));
-        let fields = [("type", kind), ("instructions", self.instructions.clone()), ("criteria", criteria)];
-        Json::Object(fields.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect())
+        let fields = [
+            ("type", kind),
+            ("instructions", self.instructions.clone()),
+            ("criteria", criteria),
+        ];
+        Json::Object(
+            fields
+                .into_iter()
+                .filter_map(|(key, value)| Some((key.into(), value?)))
+                .collect(),
+        )
     }
 
     fn from_json(id: &str, question: &Json) -> Result<Self, String> {
-        let fields = question.as_object().ok_or("it must be an object with \"type\" and \"instructions\"")?;
+        let fields = question
+            .as_object()
+            .ok_or("it must be an object with \"type\" and \"instructions\"")?;
         let kind = match question.get("type") {
             None => QuestionType::Choice,
 
-            Some(name) => (QuestionType::ALL.into_iter().find(|kind| name.as_str() == Some(kind.name())))
-                .ok_or_else(|| {
-                    format!("the type {} is unknown; use choice, noul, score or box", name.excerpt())
-                })?,
+            Some(name) => (QuestionType::ALL
+                .into_iter()
+                .find(|kind| name.as_str() == Some(kind.name())))
+            .ok_or_else(|| {
+                format!(
+                    "the type {} is unknown; use choice, noul, score or box",
+                    name.excerpt()
+                )
+            })?,
         };
         let option = |key: &str, description: &Json| AnswerOption {
             key: key.into(),
             description: description.clone(),
         };
         let options = match (kind, question.get("criteria")) {
-            (QuestionType::Choice, Some(Json::Object(named))) if !named.is_empty() => {
-                named.iter().map(|(name, description)| option(name, description)).collect()
-            }
+            (QuestionType::Choice, Some(Json::Object(named))) if !named.is_empty() => named
+                .iter()
+                .map(|(name, description)| option(name, description))
+                .collect(),
             (QuestionType::Choice, _) => {
                 return Err(
                     "\"criteria\" must be an object from each option's name to its description or null"
                         .into(),
                 );
             }
-            (QuestionType::Score, Some(Json::Array(levels))) if !levels.is_empty() => {
-                levels.iter().enumerate().map(|(index, level)| option(&index.to_string(), level)).collect()
-            }
+            (QuestionType::Score, Some(Json::Array(levels))) if !levels.is_empty() => levels
+                .iter()
+                .enumerate()
+                .map(|(index, level)| option(&index.to_string(), level))
+                .collect(),
             (QuestionType::Score, _) => {
                 return Err("\"criteria\" must be a list of levels, lowest first".into());
             }
             (QuestionType::Noul, criteria @ (None | Some(Json::Object(_)))) => {
                 let given = |key: &str| criteria?.as_object()?.get(key);
-                let describe = |key, alias| option(key, given(key).or(given(alias)).unwrap_or(&Json::Null));
+                let describe =
+                    |key, alias| option(key, given(key).or(given(alias)).unwrap_or(&Json::Null));
                 vec![describe("true", "yes"), describe("false", "no")]
             }
             (QuestionType::Noul, _) => {
@@ -287,7 +358,10 @@ impl Question {
                 );
             }
         };
-        let threshold = question.get("threshold").or(question.get("noul_threshold")).and_then(Json::as_f64);
+        let threshold = question
+            .get("threshold")
+            .or(question.get("noul_threshold"))
+            .and_then(Json::as_f64);
         Ok(Self {
             id: id.into(),
             kind,

@@ -34,11 +34,20 @@ impl Rereader {
     /// Fails if the user's turn cannot be told from the rest of a prompt.
     pub fn new(layout: RereadLayout, prompter: &Prompter) -> Result<Self, ContractError> {
         let letters = || ('A'..='Z').map(String::from);
-        let names =
-            letters().chain(letters().flat_map(|first| letters().map(move |second| first.clone() + &second)));
-        let labels = names.filter_map(|name| prompter.tokenizer().single_token(&name).map(|id| (name, id)));
+        let names = letters().chain(
+            letters().flat_map(|first| letters().map(move |second| first.clone() + &second)),
+        );
+        let labels = names.filter_map(|name| {
+            prompter
+                .tokenizer()
+                .single_token(&name)
+                .map(|id| (name, id))
+        });
         match prompter.frame.split(prompter.sample()) {
-            Some(_) => Ok(Self { layout, labels: labels.collect() }),
+            Some(_) => Ok(Self {
+                layout,
+                labels: labels.collect(),
+            }),
             None => Err(ContractError::Template {
                 name: prompter.contract().name.clone(),
                 reason: format!("a re-read needs {}", Frame::NEEDS),
@@ -48,7 +57,11 @@ impl Rereader {
 
     /// Whether questions of this type are read again.
     pub(crate) fn covers(&self, kind: QuestionType) -> bool {
-        kind != if self.layout == RereadLayout::Header { QuestionType::Score } else { QuestionType::Noul }
+        kind != if self.layout == RereadLayout::Header {
+            QuestionType::Score
+        } else {
+            QuestionType::Noul
+        }
     }
 
     /// The prompt, and whether it lists the options in reverse. `None` if it would not fit.
@@ -57,14 +70,22 @@ impl Rereader {
         prompter: &Prompter,
         subject: Subject,
     ) -> Result<Option<(Prompt, bool)>, String> {
-        let Subject { question, first, .. } = subject;
+        let Subject {
+            question, first, ..
+        } = subject;
         let (pieces, mut prompt) = match (self.layout, prompter.frame.split(&first.text)) {
-            (RereadLayout::Twice, Some([before, turn, after])) => {
-                (vec![[before, turn, AGAIN, turn, after].concat()], first.clone())
-            }
+            (RereadLayout::Twice, Some([before, turn, after])) => (
+                vec![[before, turn, AGAIN, turn, after].concat()],
+                first.clone(),
+            ),
             (RereadLayout::Header, _) if question.options.len() <= self.labels.len() => {
-                let labels = self.labels[..question.options.len()].iter().map(|(_, id)| *id);
-                (self.header_pieces(prompter, subject), Prompt::of_labels(labels.collect()))
+                let labels = self.labels[..question.options.len()]
+                    .iter()
+                    .map(|(_, id)| *id);
+                (
+                    self.header_pieces(prompter, subject),
+                    Prompt::of_labels(labels.collect()),
+                )
             }
             _ => return Ok(None),
         };
@@ -74,7 +95,8 @@ impl Rereader {
             .map(|piece| prompter.tokenizer().encode(piece))
             .collect::<Result<Vec<_>, _>>()?
             .concat();
-        let is_reversed = self.layout == RereadLayout::Header && question.kind == QuestionType::Noul;
+        let is_reversed =
+            self.layout == RereadLayout::Header && question.kind == QuestionType::Noul;
         Ok((prompt.token_ids.len() <= prompter.context()).then_some((prompt, is_reversed)))
     }
 
@@ -82,33 +104,59 @@ impl Rereader {
     fn header_pieces(
         &self,
         prompter: &Prompter,
-        Subject { state, question, questions, .. }: Subject,
+        Subject {
+            state,
+            question,
+            questions,
+            ..
+        }: Subject,
     ) -> Vec<String> {
-        let text = |value: &Json| prompter.tokenizer().escape(&value.to_text(JsonStyle::Inline));
+        let text = |value: &Json| {
+            prompter
+                .tokenizer()
+                .escape(&value.to_text(JsonStyle::Inline))
+        };
         let is_given = |value: &&Json| **value != Json::Null && value.as_str() != Some("");
         let asked = |question: &Question| match (&question.instructions, question.kind) {
-            (given, QuestionType::Noul) => {
-                given.as_ref().filter(is_given).map_or(USUAL_YES_NO_QUESTION.into(), text)
-            }
+            (given, QuestionType::Noul) => given
+                .as_ref()
+                .filter(is_given)
+                .map_or(USUAL_YES_NO_QUESTION.into(), text),
             (given, _) => given.as_ref().map(text).unwrap_or_default(),
         };
         let list = format!(
             "{LIST_HEADING}{}\n",
-            String::from_iter(questions.iter().map(|question| format!("- {}\n", asked(question))))
+            String::from_iter(
+                questions
+                    .iter()
+                    .map(|question| format!("- {}\n", asked(question)))
+            )
         );
         let context = format!("Context:\n{}", text(&with_positions(state)));
 
-        let mut options =
-            Vec::from_iter(question.options.iter().map(|option| (option.key.as_str(), &option.description)));
+        let mut options = Vec::from_iter(
+            question
+                .options
+                .iter()
+                .map(|option| (option.key.as_str(), &option.description)),
+        );
         if question.kind == QuestionType::Noul {
             options = vec![("no", options[1].1), ("yes", options[0].1)];
         }
-        let lines = options.into_iter().zip(&self.labels).flat_map(|((name, description), (label, _))| {
-            let description = Some(description)
-                .filter(is_given)
-                .map_or(String::new(), |given| format!(": {}", text(given)));
-            ["\n(".into(), label.clone(), format!(") {}{description}", prompter.tokenizer().escape(name))]
-        });
+        let lines =
+            options
+                .into_iter()
+                .zip(&self.labels)
+                .flat_map(|((name, description), (label, _))| {
+                    let description = Some(description)
+                        .filter(is_given)
+                        .map_or(String::new(), |given| format!(": {}", text(given)));
+                    [
+                        "\n(".into(),
+                        label.clone(),
+                        format!(") {}{description}", prompter.tokenizer().escape(name)),
+                    ]
+                });
         let mut asking = vec![format!("\n\nQuestion: {}\nOptions:", asked(question))];
         match question.options.len() <= FEW_OPTIONS {
             true => asking.push(lines.collect()),
@@ -137,13 +185,21 @@ fn with_positions(value: &Json) -> Json {
         Json::Object(entries)
     };
     match value {
-        Json::Array(items) if items.len() >= LONG_ARRAY => {
-            Json::Array(items.iter().map(with_positions).enumerate().map(numbered).collect())
-        }
+        Json::Array(items) if items.len() >= LONG_ARRAY => Json::Array(
+            items
+                .iter()
+                .map(with_positions)
+                .enumerate()
+                .map(numbered)
+                .collect(),
+        ),
         Json::Array(items) => Json::Array(items.iter().map(with_positions).collect()),
-        Json::Object(entries) => {
-            Json::Object(entries.iter().map(|(key, item)| (key.clone(), with_positions(item))).collect())
-        }
+        Json::Object(entries) => Json::Object(
+            entries
+                .iter()
+                .map(|(key, item)| (key.clone(), with_positions(item)))
+                .collect(),
+        ),
         other => other.clone(),
     }
 }

@@ -9,9 +9,9 @@ use crate::{Answer, AttentionMode, Generation, Inquiry, Pass, Policy, Reading, T
 
 /// How many leading tokens all the sequences share.
 pub fn common_prefix_len<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> usize {
-    let shared = sequences
-        .into_iter()
-        .reduce(|shared, next| &shared[..shared.iter().zip(next).take_while(|(a, b)| a == b).count()]);
+    let shared = sequences.into_iter().reduce(|shared, next| {
+        &shared[..shared.iter().zip(next).take_while(|(a, b)| a == b).count()]
+    });
     shared.map_or(0, <[u32]>::len)
 }
 
@@ -42,7 +42,10 @@ impl Usage {
     }
 
     /// The tokens that reading some prompts together takes.
-    pub fn processed<'a>(mode: AttentionMode, prompts: impl Iterator<Item = &'a [u32]> + Clone) -> usize {
+    pub fn processed<'a>(
+        mode: AttentionMode,
+        prompts: impl Iterator<Item = &'a [u32]> + Clone,
+    ) -> usize {
         match mode {
             AttentionMode::Causal => Self::sharing_a_prefix(prompts),
             AttentionMode::Bidirectional => prompts.map(<[u32]>::len).sum(),
@@ -119,7 +122,11 @@ struct DebugGeneration {
 }
 
 impl From<&Generation> for DebugGeneration {
-    fn from(Generation { prompt, token_ids, .. }: &Generation) -> Self {
+    fn from(
+        Generation {
+            prompt, token_ids, ..
+        }: &Generation,
+    ) -> Self {
         Self {
             prompt: prompt.text.clone(),
             token_ids: prompt.token_ids.clone(),
@@ -135,7 +142,11 @@ impl DebugRead {
             token_ids: prompt.token_ids.clone(),
             label_ids: prompt.label_ids.clone(),
             logits: logits.clone(),
-            label_options: prompt.label_options.iter().map(|&at| (at == 0).to_string()).collect(),
+            label_options: prompt
+                .label_options
+                .iter()
+                .map(|&at| (at == 0).to_string())
+                .collect(),
             attention_mode: AttentionMode::Causal,
             temperature,
         }
@@ -166,7 +177,9 @@ impl Inquiry {
     /// The answers, once no prompt is pending.
     pub fn respond(&self, policy: &Policy) -> Response {
         let mut by_question = vec![Vec::new(); self.request.questions.len()];
-        self.readings.iter().for_each(|reading| by_question[reading.question].push(reading));
+        self.readings
+            .iter()
+            .for_each(|reading| by_question[reading.question].push(reading));
         let questions = || self.request.questions.iter().zip(&by_question);
         let answers = questions().map(|(question, readings)| {
             let mut answer = Answer::new(
@@ -176,36 +189,63 @@ impl Inquiry {
                 policy.score_confidence,
             );
             if let Answer::Choice { orders, .. } = &mut answer {
-                *orders = readings.iter().any(|reading| reading.pass == Pass::Reversed).then_some(2);
+                *orders = readings
+                    .iter()
+                    .any(|reading| reading.pass == Pass::Reversed)
+                    .then_some(2);
             }
             (question.id.clone(), answer)
         });
         let debug = questions().map(|(question, readings)| {
-            (question.id.clone(), readings.iter().map(|reading| self.debug(reading)).collect())
+            (
+                question.id.clone(),
+                readings.iter().map(|reading| self.debug(reading)).collect(),
+            )
         });
         let checks = self.searches.iter().map(|search| {
             (
                 search.id.clone(),
-                search.checks().map(|check| DebugRead::of_check(check, search.temperature())).collect(),
+                search
+                    .checks()
+                    .map(|check| DebugRead::of_check(check, search.temperature()))
+                    .collect(),
             )
         });
-        let analyses =
-            || self.request.questions.iter().map(|question| question.id.clone()).zip(&self.analyses);
+        let analyses = || {
+            self.request
+                .questions
+                .iter()
+                .map(|question| question.id.clone())
+                .zip(&self.analyses)
+        };
         let generations = analyses().map(|(id, (generation, _))| (id, generation.into()));
-        let generations = generations
-            .chain(self.searches.iter().map(|search| (search.id.clone(), (&search.generation).into())));
-        let passes =
-            by_question.iter().map(|readings| readings.len() + usize::from(!self.analyses.is_empty()));
-        let passes = passes.chain(self.searches.iter().map(|search| 1 + search.checks().count()));
+        let generations = generations.chain(
+            self.searches
+                .iter()
+                .map(|search| (search.id.clone(), (&search.generation).into())),
+        );
+        let passes = by_question
+            .iter()
+            .map(|readings| readings.len() + usize::from(!self.analyses.is_empty()));
+        let passes = passes.chain(
+            self.searches
+                .iter()
+                .map(|search| 1 + search.checks().count()),
+        );
         Response {
             model: policy.model_name.clone(),
             answers: answers
-                .chain(self.searches.iter().map(|search| (search.id.clone(), search.answer())))
+                .chain(
+                    self.searches
+                        .iter()
+                        .map(|search| (search.id.clone(), search.answer())),
+                )
                 .collect(),
-            analysis: self
-                .request
-                .reasoning
-                .map(|_| analyses().map(|(id, (_, text))| (id, text.clone())).collect()),
+            analysis: self.request.reasoning.map(|_| {
+                analyses()
+                    .map(|(id, (_, text))| (id, text.clone()))
+                    .collect()
+            }),
             probability_source: "native",
             effort_used: self.effort(policy, passes.fold(1, usize::max)),
             usage: self.usage(),
@@ -222,13 +262,25 @@ impl Inquiry {
 
     fn usage(&self) -> Usage {
         let read = [Pass::First, Pass::Reversed, Pass::Reread, Pass::ImageReread].map(|pass| {
-            let readings = self.readings.iter().filter(move |reading| reading.pass == pass);
-            Usage::processed(self.attention_mode, readings.map(|reading| reading.prompt.token_ids.as_slice()))
+            let readings = self
+                .readings
+                .iter()
+                .filter(move |reading| reading.pass == pass);
+            Usage::processed(
+                self.attention_mode,
+                readings.map(|reading| reading.prompt.token_ids.as_slice()),
+            )
         });
         let analysed = Usage::sharing_a_prefix(
-            self.analyses.iter().map(|(generation, _)| generation.prompt.token_ids.as_slice()),
+            self.analyses
+                .iter()
+                .map(|(generation, _)| generation.prompt.token_ids.as_slice()),
         );
-        let written = self.analyses.iter().map(|(generation, _)| generation.token_ids.len()).sum();
+        let written = self
+            .analyses
+            .iter()
+            .map(|(generation, _)| generation.token_ids.len())
+            .sum();
         let searched: usize = self.searches.iter().map(Search::input_tokens).sum();
         Usage {
             input_tokens: self.billed_tokens + searched,
@@ -244,7 +296,11 @@ impl Inquiry {
     fn merge(&self, readings: &[&Reading], policy: &Policy) -> Vec<f64> {
         let mut merged = self.probabilities(readings[0]);
         for reading in &readings[1..] {
-            let kept = if reading.pass == Pass::Reread { policy.profile.first_weight() } else { 0.5 };
+            let kept = if reading.pass == Pass::Reread {
+                policy.profile.first_weight()
+            } else {
+                0.5
+            };
             merged
                 .iter_mut()
                 .zip(self.probabilities(reading))
@@ -256,14 +312,23 @@ impl Inquiry {
     fn effort(&self, policy: &Policy, passes_per_decision: usize) -> EffortUsed {
         let reread = |pass: Pass, below: f64, first_weight: f64| {
             let readings = self.readings.iter().filter(|reading| reading.pass == pass);
-            let questions =
-                Vec::from_iter(readings.map(|reading| self.request.questions[reading.question].id.clone()));
-            (!questions.is_empty()).then_some(Reread { below, first_weight, questions })
+            let questions = Vec::from_iter(
+                readings.map(|reading| self.request.questions[reading.question].id.clone()),
+            );
+            (!questions.is_empty()).then_some(Reread {
+                below,
+                first_weight,
+                questions,
+            })
         };
         let methods = indexmap::IndexSet::<_>::from_iter(
-            self.shortened.iter().flatten().map(|shortened| shortened.method),
+            self.shortened
+                .iter()
+                .flatten()
+                .map(|shortened| shortened.method),
         );
-        let tempered = Some(&self.temperatures).filter(|_| self.request.tempering != Tempering::default());
+        let tempered =
+            Some(&self.temperatures).filter(|_| self.request.tempering != Tempering::default());
         EffortUsed {
             tier: "fast",
             passes_per_decision,
@@ -271,20 +336,40 @@ impl Inquiry {
             attention_mode: self.attention_mode,
             attention_reason: self.reason,
             state_selection: (!methods.is_empty()).then(|| Vec::from_iter(methods).join(" | ")),
-            reread: reread(Pass::Reread, policy.profile.reread_below, policy.profile.first_weight()),
+            reread: reread(
+                Pass::Reread,
+                policy.profile.reread_below,
+                policy.profile.first_weight(),
+            ),
             image_reread: reread(Pass::ImageReread, policy.profile.image_reread_below, 0.5),
             temperature: tempered.map(|temperatures| {
-                let image = temperatures.image.filter(|_| !self.request.images.is_empty());
-                temperatures.by_type().into_iter().chain(image.map(|image| ("image".into(), image))).collect()
+                let image = temperatures
+                    .image
+                    .filter(|_| !self.request.images.is_empty());
+                temperatures
+                    .by_type()
+                    .into_iter()
+                    .chain(image.map(|image| ("image".into(), image)))
+                    .collect()
             }),
             noul_floor: tempered.map(|temperatures| temperatures.noul_floor),
         }
     }
 
     fn debug(&self, reading: &Reading) -> DebugRead {
-        let (options, prompt) = (&self.request.questions[reading.question].options, &reading.prompt);
-        let key =
-            |&at: &usize| options[if reading.is_reversed { options.len() - 1 - at } else { at }].key.clone();
+        let (options, prompt) = (
+            &self.request.questions[reading.question].options,
+            &reading.prompt,
+        );
+        let key = |&at: &usize| {
+            options[if reading.is_reversed {
+                options.len() - 1 - at
+            } else {
+                at
+            }]
+            .key
+            .clone()
+        };
         DebugRead {
             prompt: prompt.text.clone(),
             token_ids: prompt.token_ids.clone(),

@@ -8,7 +8,11 @@ use crate::{AttentionMode, Profile, Prompt, Prompter, Request, RequestError};
 impl Prompter {
     /// One prompt for each question that has options, with the whole record.
     pub fn prompts(&self, request: &Request) -> Result<Vec<Prompt>, RequestError> {
-        Ok(self.served_prompts(request, &Profile::default())?.into_iter().map(|(prompt, _)| prompt).collect())
+        Ok(self
+            .served_prompts(request, &Profile::default())?
+            .into_iter()
+            .map(|(prompt, _)| prompt)
+            .collect())
     }
 
     /// The same as a server with this profile reads them, and whether that cut each.

@@ -4,8 +4,8 @@ use crate::images::Scene;
 use crate::json::Json;
 use crate::reread::Subject;
 use crate::{
-    Inquiry, Orders, OrdersGate, Pass, Policy, Prompt, Prompter, Question, QuestionType, RequestError,
-    Rereader,
+    Inquiry, Orders, OrdersGate, Pass, Policy, Prompt, Prompter, Question, QuestionType,
+    RequestError, Rereader,
 };
 
 impl Inquiry {
@@ -18,14 +18,19 @@ impl Inquiry {
         policy: &Policy,
     ) -> Result<Vec<(Pass, Prompt, bool)>, RequestError> {
         let (profile, shortened) = (&policy.profile, self.shortened[at].as_ref());
-        let question = shortened.map_or(&self.request.questions[at], |shortened| &shortened.question);
+        let question =
+            shortened.map_or(&self.request.questions[at], |shortened| &shortened.question);
         let mut ranked = self.probabilities(&self.readings[at]);
         ranked.sort_by(|a, b| b.total_cmp(a));
-        let [top, second, ..] = ranked[..] else { return Ok(Vec::new()) };
+        let [top, second, ..] = ranked[..] else {
+            return Ok(Vec::new());
+        };
         let mut reads = Vec::new();
 
         let mut read = |pass: Pass, question: &Question, scene: &Scene| {
-            let record = prompter.tokenizer().escape(shortened.map_or(state, |shortened| &shortened.record));
+            let record = prompter
+                .tokenizer()
+                .escape(shortened.map_or(state, |shortened| &shortened.record));
             match prompter.prompt(&record, question, scene) {
                 Err(RequestError::TooLong { .. }) => Ok(()),
                 prompt => prompt.map(|prompt| reads.push((pass, prompt, pass == Pass::Reversed))),
@@ -33,8 +38,11 @@ impl Inquiry {
         };
 
         let has_images = !self.request.images.is_empty();
-        let orders =
-            self.request.orders.or(profile.image_orders.filter(|_| has_images)).unwrap_or(profile.orders);
+        let orders = self
+            .request
+            .orders
+            .or(profile.image_orders.filter(|_| has_images))
+            .unwrap_or(profile.orders);
         let wants_reversal = match (orders, profile.orders_gate) {
             (Orders::One, _) => false,
             (Orders::Two, _) => true,
@@ -56,9 +64,11 @@ impl Inquiry {
             return Ok(reads);
         }
 
-        let is_short = profile.reread_max_tokens == 0 || self.billed_tokens <= profile.reread_max_tokens;
-        let is_wanted =
-            |rereader: &&Rereader| is_short && top < profile.reread_below && rereader.covers(question.kind);
+        let is_short =
+            profile.reread_max_tokens == 0 || self.billed_tokens <= profile.reread_max_tokens;
+        let is_wanted = |rereader: &&Rereader| {
+            is_short && top < profile.reread_below && rereader.covers(question.kind)
+        };
         if let Some(rereader) = policy.rereader.as_ref().filter(is_wanted) {
             let record = shortened.map(|shortened| Json::String(shortened.record.clone()));
             let state = record.as_ref().unwrap_or(&self.request.state);
@@ -68,7 +78,9 @@ impl Inquiry {
                 first: &self.readings[at].prompt,
                 questions: &self.request.questions,
             };
-            let prompt = rereader.prompt(prompter, subject).map_err(RequestError::Malformed)?;
+            let prompt = rereader
+                .prompt(prompter, subject)
+                .map_err(RequestError::Malformed)?;
             reads.extend(prompt.map(|(prompt, is_reversed)| (Pass::Reread, prompt, is_reversed)));
         }
         Ok(reads)
@@ -77,7 +89,9 @@ impl Inquiry {
     /// The images at a budget of `tokens`, if that shows more of any.
     fn larger_scene(&self, prompter: &Prompter, tokens: usize) -> Option<Scene> {
         let sight = prompter.sight().ok().filter(|_| tokens > 0)?;
-        let scene = sight.scene(&self.request.images, &sight.sizing.with_tokens(tokens), Ok).ok()?;
+        let scene = sight
+            .scene(&self.request.images, &sight.sizing.with_tokens(tokens), Ok)
+            .ok()?;
         (scene.added_tokens() > self.scene.added_tokens()).then_some(scene)
     }
 }

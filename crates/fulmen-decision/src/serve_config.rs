@@ -7,7 +7,9 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{AttentionMode, Calibration, Contract, DecisionFile, ProfileChoice, ProfileKeys, Temperatures};
+use crate::{
+    AttentionMode, Calibration, Contract, DecisionFile, ProfileChoice, ProfileKeys, Temperatures,
+};
 
 /// The keys of `serve_config.json` that bear on decisions.
 #[derive(Deserialize)]
@@ -72,7 +74,10 @@ struct TwoWayKeys {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-#[serde(untagged, expecting = "a number, or an object with the numbers choice, noul and score")]
+#[serde(
+    untagged,
+    expecting = "a number, or an object with the numbers choice, noul and score"
+)]
 enum TemperatureKey {
     Shared(f64),
     ByType { choice: f64, noul: f64, score: f64 },
@@ -82,9 +87,20 @@ impl TemperatureKey {
     fn with(self, noul_floor: f64, image: Option<f64>) -> Temperatures {
         let (choice, noul, score) = match self {
             Self::Shared(temperature) => (temperature, temperature, temperature),
-            Self::ByType { choice, noul, score } => (choice, noul, score),
+            Self::ByType {
+                choice,
+                noul,
+                score,
+            } => (choice, noul, score),
         };
-        Temperatures { choice, noul, score, image, noul_floor, bands: Vec::new() }
+        Temperatures {
+            choice,
+            noul,
+            score,
+            image,
+            noul_floor,
+            bands: Vec::new(),
+        }
     }
 }
 
@@ -103,16 +119,23 @@ impl ServeConfig {
         if contract.confirmed {
             config.apply_prompt(&mut contract).map_err(invalid)?;
         }
-        config.apply_box(&mut contract).map_err(|reason| invalid(format!("box: {reason}")))?;
+        config
+            .apply_box(&mut contract)
+            .map_err(|reason| invalid(format!("box: {reason}")))?;
         let mut attention_mode = AttentionMode::Causal;
         if let Some(two_way) = &config.two_way {
             let name = two_way.default.as_deref().unwrap_or("bidirectional");
             attention_mode = AttentionMode::from_name(name).ok_or_else(|| {
-                invalid(format!("two_way.default is {name:?}; use causal or bidirectional"))
+                invalid(format!(
+                    "two_way.default is {name:?}; use causal or bidirectional"
+                ))
             })?;
         }
         let two_way_path = folder.join(Self::TWO_WAY_FILE);
-        let second = two_way_path.exists().then(|| text::read_json::<Self>(&two_way_path)).transpose()?;
+        let second = two_way_path
+            .exists()
+            .then(|| text::read_json::<Self>(&two_way_path))
+            .transpose()?;
         let calibration = config.calibration(second.as_ref());
         calibration.validate(&path)?;
         Ok(DecisionFile {
@@ -146,16 +169,29 @@ impl ServeConfig {
             .then(|| text::read_json::<Self>(&path))
             .transpose()?
             .and_then(|config| config.two_way);
-        let Some(keys) = two_way.filter(|keys| !keys.probe_reference.is_null()) else { return Ok(None) };
-        let answers = text::from_value(&keys.probe_reference)
-            .map_err(|reason| FormatError::invalid(&path, format!("two_way.probe_reference: {reason}")))?;
-        Ok(Some(ProbeReference { answers, tolerance: keys.probe_tolerance.unwrap_or(USUAL_PROBE_TOLERANCE) }))
+        let Some(keys) = two_way.filter(|keys| !keys.probe_reference.is_null()) else {
+            return Ok(None);
+        };
+        let answers = text::from_value(&keys.probe_reference).map_err(|reason| {
+            FormatError::invalid(&path, format!("two_way.probe_reference: {reason}"))
+        })?;
+        Ok(Some(ProbeReference {
+            answers,
+            tolerance: keys.probe_tolerance.unwrap_or(USUAL_PROBE_TOLERANCE),
+        }))
     }
 
     /// The 4B selects only when a prompt does not fit. The 31B is shipped with its one-way profile.
     fn profile(&self, is_4b: bool) -> ProfileKeys {
-        let PromptKeys { selector, max_state_tokens, .. } = &self.prompt;
-        let mut keys = ProfileChoice::named("one-way").expect("it is built in").keys().clone();
+        let PromptKeys {
+            selector,
+            max_state_tokens,
+            ..
+        } = &self.prompt;
+        let mut keys = ProfileChoice::named("one-way")
+            .expect("it is built in")
+            .keys()
+            .clone();
         keys.retain(|key, _| !is_4b && key != "attention_mode");
         let selector = selector.as_deref().unwrap_or("bm25");
         let limit = match (is_4b, selector) {
@@ -168,26 +204,55 @@ impl ServeConfig {
             ("max_state_tokens", json!(limit)),
             ("orders", self.readout["orders"].clone()),
             // Without an image block, H2O's server takes none.
-            ("max_images", json!(self.image.as_ref().map_or(Some(0), |image| image.max_images))),
-            ("max_pixels", json!(self.image.as_ref().and_then(|image| image.max_pixels).filter(|_| is_4b))),
+            (
+                "max_images",
+                json!(
+                    self.image
+                        .as_ref()
+                        .map_or(Some(0), |image| image.max_images)
+                ),
+            ),
+            (
+                "max_pixels",
+                json!(
+                    self.image
+                        .as_ref()
+                        .and_then(|image| image.max_pixels)
+                        .filter(|_| is_4b)
+                ),
+            ),
         ];
         keys.extend(
-            own.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)),
+            own.into_iter()
+                .filter(|(_, value)| !value.is_null())
+                .map(|(key, value)| (key.into(), value)),
         );
         keys
     }
 
     fn temperatures(&self) -> Temperatures {
-        self.temperature.with(self.noul_floor, self.image.as_ref().and_then(|image| image.temperature))
+        self.temperature.with(
+            self.noul_floor,
+            self.image.as_ref().and_then(|image| image.temperature),
+        )
     }
 
     /// Keys that only H2O's engines need, such as `mode`, are left aside.
     fn apply_box(&self, contract: &mut Contract) -> Result<(), String> {
-        let Some(rules) = &mut contract.boxes else { return Ok(()) };
+        let Some(rules) = &mut contract.boxes else {
+            return Ok(());
+        };
         let mut keys = json!(rules);
         keys["confidence"] = USUAL_BOX_CONFIDENCE.into();
-        for (key, value) in self.boxes.iter().flatten().filter(|(_, value)| !value.is_null()) {
-            keys.get_mut(key).into_iter().for_each(|own| *own = value.clone());
+        for (key, value) in self
+            .boxes
+            .iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+        {
+            keys.get_mut(key)
+                .into_iter()
+                .for_each(|own| *own = value.clone());
         }
         *rules = text::from_value(&keys)?;
         rules.validate()
@@ -199,7 +264,13 @@ impl ServeConfig {
             ("chat_template", prompt.chat_template == Some(false)),
             ("enable_thinking", prompt.enable_thinking == Some(true)),
             ("state_compact", prompt.state_compact == Some(false)),
-            ("layout", prompt.layout.as_ref().is_some_and(|layout| layout != "plain")),
+            (
+                "layout",
+                prompt
+                    .layout
+                    .as_ref()
+                    .is_some_and(|layout| layout != "plain"),
+            ),
         ];
         if let Some((key, _)) = unsupported.iter().find(|(_, differs)| *differs) {
             return Err(format!(
@@ -213,15 +284,18 @@ impl ServeConfig {
             strings.insert("before_user".into(), "<|im_start|>user\n".into());
         }
         strings.insert("system".into(), system.into());
-        for (name, text) in
-            [("prefill", &prompt.prefill), ("default_instructions", &prompt.default_instructions)]
-        {
+        for (name, text) in [
+            ("prefill", &prompt.prefill),
+            ("default_instructions", &prompt.default_instructions),
+        ] {
             strings.extend(text.clone().map(|text| (name.into(), text)));
         }
         if let Some(labels) = &self.labels {
             contract.labels = labels.clone();
         }
-        contract.labels.truncate(self.max_options.unwrap_or(usize::MAX));
+        contract
+            .labels
+            .truncate(self.max_options.unwrap_or(usize::MAX));
         Ok(())
     }
 }

@@ -26,10 +26,15 @@ impl Template {
         environment.set_lstrip_blocks(true);
         // A mistyped name must not vanish from the prompt unnoticed.
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        environment.add_filter("trim", |text: &str| text.trim_matches(is_python_space).to_owned());
-        environment.add_function("raise_exception", |message: Rest<String>| -> Result<Value, Error> {
-            Err(Error::new(ErrorKind::InvalidOperation, message.concat()))
+        environment.add_filter("trim", |text: &str| {
+            text.trim_matches(is_python_space).to_owned()
         });
+        environment.add_function(
+            "raise_exception",
+            |message: Rest<String>| -> Result<Value, Error> {
+                Err(Error::new(ErrorKind::InvalidOperation, message.concat()))
+            },
+        );
         environment.set_unknown_method_callback(|state, value, method, arguments| {
             match (value.as_str().filter(|_| arguments.is_empty()), method) {
                 (Some(text), "strip") => Ok(text.trim_matches(is_python_space).into()),
@@ -49,7 +54,11 @@ impl Template {
 
 /// A statement that sets `name` to `text` and writes nothing.
 pub fn definition(name: &str, text: &str) -> String {
-    let literal = text.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n").replace('\r', r"\r");
+    let literal = text
+        .replace('\\', r"\\")
+        .replace('\'', r"\'")
+        .replace('\n', r"\n")
+        .replace('\r', r"\r");
     format!("{{% set {name} = '{literal}' %}}\n")
 }
 
@@ -57,15 +66,21 @@ pub fn definition(name: &str, text: &str) -> String {
 pub type Frame = [String; 3];
 
 pub fn chatml_frame() -> Frame {
-    ["<|im_start|>system\n", "<|im_end|>\n<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"]
-        .map(String::from)
+    [
+        "<|im_start|>system\n",
+        "<|im_end|>\n<|im_start|>user\n",
+        "<|im_end|>\n<|im_start|>assistant\n",
+    ]
+    .map(String::from)
 }
 
 /// Finds the frame of a model's chat template by rendering it around a marker.
 pub fn chat_frame(source: &str, chat: &ChatSettings, system: &str) -> Result<Frame, String> {
     const USER: &str = "\u{e000}user\u{e000}";
     let mut template = Template::compile(source.to_owned()).map_err(|error| error.to_string())?;
-    template.0.set_undefined_behavior(UndefinedBehavior::Lenient);
+    template
+        .0
+        .set_undefined_behavior(UndefinedBehavior::Lenient);
     let frame = |messages: Vec<Value>| {
         let inputs = context! {
             messages,
@@ -75,8 +90,12 @@ pub fn chat_frame(source: &str, chat: &ChatSettings, system: &str) -> Result<Fra
             eos_token => chat.eos_token.as_deref().unwrap_or_default(),
         };
         let rendered = template.render(inputs).map_err(|error| error.to_string())?;
-        let (head, after_user) = rendered.split_once(USER).ok_or("it drops the user's message")?;
-        let (before_system, before_user) = head.split_once(system).ok_or("it drops the system message")?;
+        let (head, after_user) = rendered
+            .split_once(USER)
+            .ok_or("it drops the user's message")?;
+        let (before_system, before_user) = head
+            .split_once(system)
+            .ok_or("it drops the system message")?;
         Ok::<_, String>([before_system, before_user, after_user].map(String::from))
     };
     let message = |role: &str, content: &str| context! { role, content };
@@ -91,9 +110,14 @@ mod tests {
 
     #[test]
     fn a_template_that_would_run_for_hours_is_stopped() {
-        let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+        let source =
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
         assert_eq!(
-            Template::compile(source.into()).unwrap().render(context! {}).unwrap_err().kind(),
+            Template::compile(source.into())
+                .unwrap()
+                .render(context! {})
+                .unwrap_err()
+                .kind(),
             ErrorKind::OutOfFuel
         );
     }
@@ -110,7 +134,13 @@ mod tests {
         let source = "{{ bos_token }}{% for m in messages %}\
             {% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}\
             [INST] {{ m.content }} [/INST]{% endfor %}";
-        let chat = ChatSettings { bos_token: Some("<s>".into()), ..Default::default() };
-        assert_eq!(chat_frame(source, &chat, "Decide.").unwrap(), ["<s>[INST] ", "\n\n", " [/INST]"]);
+        let chat = ChatSettings {
+            bos_token: Some("<s>".into()),
+            ..Default::default()
+        };
+        assert_eq!(
+            chat_frame(source, &chat, "Decide.").unwrap(),
+            ["<s>[INST] ", "\n\n", " [/INST]"]
+        );
     }
 }

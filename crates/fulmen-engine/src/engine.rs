@@ -51,7 +51,9 @@ impl Engine {
         };
         while engine.after_opening.tokens < engine.opening.len() {
             let from = engine.after_opening.clone();
-            engine.after_opening = engine.advance(from, &engine.opening, &Images::default(), 0).1;
+            engine.after_opening = engine
+                .advance(from, &engine.opening, &Images::default(), 0)
+                .1;
         }
         engine
     }
@@ -77,7 +79,11 @@ impl Engine {
     }
 
     /// The logit of each label token of each prompt.
-    pub fn read(&self, prompts: &[&Prompt], mode: AttentionMode) -> Result<Vec<Vec<f32>>, EngineError> {
+    pub fn read(
+        &self,
+        prompts: &[&Prompt],
+        mode: AttentionMode,
+    ) -> Result<Vec<Vec<f32>>, EngineError> {
         self.read_while(prompts, mode, &|| true)
     }
 
@@ -91,11 +97,20 @@ impl Engine {
         let encoded = self.encoder.sequences(prompts, is_wanted)?;
         let (ids, mut order) = (encoded.ids(), Vec::from_iter(0..prompts.len()));
         order.sort_by_key(|&index| ids[index]);
-        let (sequences, labels) = order.iter().map(|&at| (ids[at], prompts[at].label_ids.as_slice())).unzip();
+        let (sequences, labels) = order
+            .iter()
+            .map(|&at| (ids[at], prompts[at].label_ids.as_slice()))
+            .unzip();
         // An image's id holds for this read only, so what follows one is not cached.
         let record_ends = order
             .iter()
-            .map(|&at| if prompts[at].images.is_empty() { prompts[at].record_end } else { 0 })
+            .map(|&at| {
+                if prompts[at].images.is_empty() {
+                    prompts[at].record_end
+                } else {
+                    0
+                }
+            })
             .collect();
         let mut walk = Walk {
             engine: self,
@@ -112,9 +127,9 @@ impl Engine {
             AttentionMode::Bidirectional => walk.two_way()?,
         }
         let (mut logits, mut values) = (vec![Vec::new(); prompts.len()], walk.logits.into_iter());
-        order
-            .into_iter()
-            .for_each(|at| logits[at] = values.by_ref().take(prompts[at].label_ids.len()).collect());
+        order.into_iter().for_each(|at| {
+            logits[at] = values.by_ref().take(prompts[at].label_ids.len()).collect()
+        });
         Ok(logits)
     }
 
@@ -127,13 +142,18 @@ impl Engine {
         progress: &Progress,
     ) -> Result<Vec<Read>, EngineError> {
         let mut reads = Vec::new();
-        for (rows, prompts) in rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)) {
+        for (rows, prompts) in rows
+            .chunks(ROWS_PER_STEP)
+            .zip(prompts.chunks(ROWS_PER_STEP))
+        {
             let prompts: Vec<&Prompt> = prompts.iter().flatten().collect();
-            let questions = rows.iter().flat_map(|row| (0..row.golds.len()).map(move |at| (row, at)));
+            let questions = rows
+                .iter()
+                .flat_map(|row| (0..row.golds.len()).map(move |at| (row, at)));
             let read = questions.zip(&prompts).zip(self.read(&prompts, mode)?);
-            reads.extend(
-                read.map(|(((row, at), prompt), logits)| row.read(at, mode, prompt.option_logits(&logits))),
-            );
+            reads.extend(read.map(|(((row, at), prompt), logits)| {
+                row.read(at, mode, prompt.option_logits(&logits))
+            }));
             progress.advance(prompts.len());
         }
         Ok(reads)
@@ -142,13 +162,22 @@ impl Engine {
     /// One one-way pass: the logits of each sequence's own labels, joined in order.
     pub fn run(&self, sequences: &[&[u32]], labels: &[&[u32]]) -> Result<Vec<f32>, EngineError> {
         let start = self.start(sequences);
-        self.pass(&Batch::new(sequences, start.tokens, &Images::default()), start.state, labels)
+        self.pass(
+            &Batch::new(sequences, start.tokens, &Images::default()),
+            start.state,
+            labels,
+        )
     }
 
     pub(crate) fn start(&self, sequences: &[&[u32]]) -> Progression {
-        let continues =
-            |tokens: &&[u32]| tokens.len() > self.opening.len() && tokens.starts_with(&self.opening);
-        if sequences.iter().all(continues) { self.after_opening.clone() } else { Progression::default() }
+        let continues = |tokens: &&[u32]| {
+            tokens.len() > self.opening.len() && tokens.starts_with(&self.opening)
+        };
+        if sequences.iter().all(continues) {
+            self.after_opening.clone()
+        } else {
+            Progression::default()
+        }
     }
 
     /// Reads on in `sequence`, for one pass at most. Returns the last token's final hidden state too.
@@ -163,9 +192,18 @@ impl Engine {
         let tokens = images.seam(sequence, sequence.len().min(from.tokens + self.pass_tokens));
         let batch = Batch::new(&[&sequence[..tokens]], from.tokens, images);
         let (hidden, state) = rayon::scope(|_| {
-            self.model.remember(Input { planned_tokens, ..batch.input(&self.model, from.state) })
+            self.model.remember(Input {
+                planned_tokens,
+                ..batch.input(&self.model, from.state)
+            })
         });
-        (hidden, Progression { tokens, state: Some(state) })
+        (
+            hidden,
+            Progression {
+                tokens,
+                state: Some(state),
+            },
+        )
     }
 
     fn pass(
@@ -199,7 +237,11 @@ impl Engine {
             self.records.clear();
             self.encoder.clear();
         })?;
-        if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(EngineError::NotFinite) }
+        if logits.iter().all(|logit| logit.is_finite()) {
+            Ok(logits)
+        } else {
+            Err(EngineError::NotFinite)
+        }
     }
 }
 
@@ -216,12 +258,22 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn check_wanted(&self) -> Result<(), EngineError> {
-        if (self.is_wanted)() { Ok(()) } else { Err(EngineError::Abandoned) }
+        if (self.is_wanted)() {
+            Ok(())
+        } else {
+            Err(EngineError::Abandoned)
+        }
     }
 
-    fn pass(&mut self, batch: Batch, carried: Option<State>, range: Range<usize>) -> Result<(), EngineError> {
+    fn pass(
+        &mut self,
+        batch: Batch,
+        carried: Option<State>,
+        range: Range<usize>,
+    ) -> Result<(), EngineError> {
         self.check_wanted()?;
-        self.logits.extend(self.engine.pass(&batch, carried, &self.labels[range])?);
+        self.logits
+            .extend(self.engine.pass(&batch, carried, &self.labels[range])?);
         Ok(())
     }
 
@@ -231,21 +283,34 @@ impl Walk<'_> {
             0,
             self.engine.pass_tokens,
         ) {
-            self.pass(Batch::two_way(&self.sequences[range.clone()], self.images), None, range)?;
+            self.pass(
+                Batch::two_way(&self.sequences[range.clone()], self.images),
+                None,
+                range,
+            )?;
         }
         Ok(())
     }
 
     /// Reads each run of sequences from the longest state that is known of it.
     fn continue_known_states(&mut self) -> Result<(), EngineError> {
-        let found = Vec::from_iter(self.sequences.iter().map(|sequence| self.engine.records.find(sequence)));
+        let found = Vec::from_iter(
+            self.sequences
+                .iter()
+                .map(|sequence| self.engine.records.find(sequence)),
+        );
         let mut start = 0;
-        for run in found.chunk_by(|a, b| a.as_ref().map(Arc::as_ptr) == b.as_ref().map(Arc::as_ptr)) {
+        for run in found.chunk_by(|a, b| a.as_ref().map(Arc::as_ptr) == b.as_ref().map(Arc::as_ptr))
+        {
             let range = start..start + run.len();
-            let cached = run[0]
-                .as_ref()
-                .map(|entry| Progression { tokens: entry.tokens.len(), state: Some(entry.state.clone()) });
-            self.one_way(cached.unwrap_or_else(|| self.engine.start(&self.sequences[range.clone()])), range)?;
+            let cached = run[0].as_ref().map(|entry| Progression {
+                tokens: entry.tokens.len(),
+                state: Some(entry.state.clone()),
+            });
+            self.one_way(
+                cached.unwrap_or_else(|| self.engine.start(&self.sequences[range.clone()])),
+                range,
+            )?;
             start += run.len();
         }
         Ok(())
@@ -255,8 +320,10 @@ impl Walk<'_> {
     fn one_way(&mut self, mut from: Progression, range: Range<usize>) -> Result<(), EngineError> {
         let sequences = self.sequences[range.clone()].to_vec();
         // Each keeps its last token, which gives its logits.
-        let shared =
-            common_prefix_len([&sequences[0][..sequences[0].len() - 1], sequences[sequences.len() - 1]]);
+        let shared = common_prefix_len([
+            &sequences[0][..sequences[0].len() - 1],
+            sequences[sequences.len() - 1],
+        ]);
         let total = distinct_tokens(&sequences);
         let is_worth_keeping = |&end: &usize| {
             self.engine.records.is_on() && (from.tokens + MIN_CACHED_TOKENS..=shared).contains(&end)
@@ -273,28 +340,46 @@ impl Walk<'_> {
             self.check_wanted()?;
             from = self
                 .engine
-                .advance(from, record.unwrap_or(&sequences[0][..shared]), self.images, planned_tokens)
+                .advance(
+                    from,
+                    record.unwrap_or(&sequences[0][..shared]),
+                    self.images,
+                    planned_tokens,
+                )
                 .1;
-            if let (Some(record), Some(state)) =
-                (record.take_if(|record| record.len() == from.tokens), &from.state)
-            {
+            if let (Some(record), Some(state)) = (
+                record.take_if(|record| record.len() == from.tokens),
+                &from.state,
+            ) {
                 self.engine.records.keep(record, state);
             }
         }
         if let Some(record) = record {
             self.check_wanted()?;
             let batch = Batch::with_trunk(&sequences, from.tokens, record.len(), self.images);
-            self.logits.extend(self.engine.pass_and_keep(&batch, from.state, &self.labels[range], record)?);
+            self.logits.extend(self.engine.pass_and_keep(
+                &batch,
+                from.state,
+                &self.labels[range],
+                record,
+            )?);
             return Ok(());
         }
         if total - from.tokens <= self.engine.pass_tokens {
-            return self.pass(Batch::new(&sequences, from.tokens, self.images), from.state, range);
+            return self.pass(
+                Batch::new(&sequences, from.tokens, self.images),
+                from.state,
+                range,
+            );
         }
         let next = |sequence: &[u32]| (sequence[shared], sequence.len() == shared + 1);
-        let branches = sequences.chunk_by(|a, b| next(a) == next(b)).scan(range.start, |end, branch| {
-            *end += branch.len();
-            Some((*end, distinct_tokens(branch) - shared))
-        });
+        let branches =
+            sequences
+                .chunk_by(|a, b| next(a) == next(b))
+                .scan(range.start, |end, branch| {
+                    *end += branch.len();
+                    Some((*end, distinct_tokens(branch) - shared))
+                });
         pack(branches.collect(), range.start, self.engine.pass_tokens)
             .into_iter()
             .try_for_each(|part| self.one_way(from.clone(), part))
@@ -338,7 +423,11 @@ mod tests {
     #[test]
     fn an_item_too_large_for_a_pass_goes_alone() {
         assert_eq!(
-            pack(vec![(3, PASS_TOKENS - 24), (4, 24), (6, 1), (7, 5000), (9, 1)], 2, PASS_TOKENS),
+            pack(
+                vec![(3, PASS_TOKENS - 24), (4, 24), (6, 1), (7, 5000), (9, 1)],
+                2,
+                PASS_TOKENS
+            ),
             [2..4, 4..6, 6..7, 7..9]
         );
     }
@@ -359,7 +448,10 @@ mod tests {
             [vec![7], other.clone()].concat(),
         ];
         let sequences = Vec::from_iter(
-            endings.iter().map(|ending| [&record[..], ending].concat()).chain([other, text(1, 30)]),
+            endings
+                .iter()
+                .map(|ending| [&record[..], ending].concat())
+                .chain([other, text(1, 30)]),
         );
         let prompts = Vec::from_iter(sequences.iter().map(|tokens| {
             let mut prompt = Prompt::of_labels(vec![3, 9]);
@@ -367,20 +459,34 @@ mod tests {
             prompt
         }));
         for architecture in Architecture::ALL {
-            let model =
-                TextModel::load(&Checkpoint::tiny(architecture, Encoding::F32), &Ops::tuned(Isa::best()));
+            let model = TextModel::load(
+                &Checkpoint::tiny(architecture, Encoding::F32),
+                &Ops::tuned(Isa::best()),
+            );
             let engine = Engine::new(model, Arc::default(), Vec::new());
-            let chunked = engine.read(&Vec::from_iter(&prompts), AttentionMode::Causal).unwrap().concat();
-            let whole =
-                engine.run(&Vec::from_iter(sequences.iter().map(Vec::as_slice)), &[&[3, 9][..]; 9]).unwrap();
+            let chunked = engine
+                .read(&Vec::from_iter(&prompts), AttentionMode::Causal)
+                .unwrap()
+                .concat();
+            let whole = engine
+                .run(
+                    &Vec::from_iter(sequences.iter().map(Vec::as_slice)),
+                    &[&[3, 9][..]; 9],
+                )
+                .unwrap();
             assert!(
-                chunked.len() == 18 && chunked.iter().zip(&whole).all(|(a, b)| (a - b).abs() < 1e-4),
+                chunked.len() == 18
+                    && chunked
+                        .iter()
+                        .zip(&whole)
+                        .all(|(a, b)| (a - b).abs() < 1e-4),
                 "{architecture}"
             );
 
             let asked = std::cell::Cell::new(0);
-            let outcome = engine
-                .read_while(&[&prompts[0]], AttentionMode::Causal, &|| asked.replace(asked.get() + 1) == 0);
+            let outcome = engine.read_while(&[&prompts[0]], AttentionMode::Causal, &|| {
+                asked.replace(asked.get() + 1) == 0
+            });
             assert!(matches!(outcome, Err(EngineError::Abandoned)) && asked.get() == 2);
         }
     }

@@ -31,13 +31,17 @@ pub enum EngineError {
          prompts under {most} tokens"
     )]
     PassPastIndices { tokens: usize, most: usize },
-    #[error("{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]")]
+    #[error(
+        "{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]"
+    )]
     NotFound(String),
     #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]
     Hub { id: String, reason: String },
     #[error("cannot open the adapter's base model: {0}; name another with --base")]
     Base(Box<EngineError>),
-    #[error("the model gave a logit that is not finite; its weights are damaged, or its training diverged")]
+    #[error(
+        "the model gave a logit that is not finite; its weights are damaged, or its training diverged"
+    )]
     NotFinite,
     #[error("cannot convert the weights: {0}")]
     Weights(String),

@@ -11,23 +11,36 @@ impl Engine {
         mut generations: Vec<&mut Generation>,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<(), EngineError> {
-        let check_wanted = || if is_wanted() { Ok(()) } else { Err(EngineError::Abandoned) };
+        let check_wanted = || {
+            if is_wanted() {
+                Ok(())
+            } else {
+                Err(EngineError::Abandoned)
+            }
+        };
         generations.retain(|generation| generation.tokens_left() > 0);
-        let prompts = self
-            .encoder
-            .sequences(&Vec::from_iter(generations.iter().map(|generation| &generation.prompt)), is_wanted)?;
+        let prompts = self.encoder.sequences(
+            &Vec::from_iter(generations.iter().map(|generation| &generation.prompt)),
+            is_wanted,
+        )?;
         let (ids, images) = (prompts.ids(), &prompts.images);
-        let (mut trunk, shared) =
-            (self.start(&ids), common_prefix_len(ids.iter().map(|ids| &ids[..ids.len() - 1])));
+        let (mut trunk, shared) = (
+            self.start(&ids),
+            common_prefix_len(ids.iter().map(|ids| &ids[..ids.len() - 1])),
+        );
         while trunk.tokens < shared && ids.len() > 1 {
             check_wanted()?;
             trunk = self.advance(trunk, &ids[0][..shared], images, shared).1;
         }
 
-        let (ids, images) = (Vec::from_iter(ids.into_iter().map(Vec::from)), prompts.images);
+        let (ids, images) = (
+            Vec::from_iter(ids.into_iter().map(Vec::from)),
+            prompts.images,
+        );
         for (generation, prompt) in generations.into_iter().zip(ids) {
             let (mut read, mut hidden) = (trunk.clone(), None);
-            let planned_tokens = prompt.len() + generation.token_ids.len() + generation.tokens_left();
+            let planned_tokens =
+                prompt.len() + generation.token_ids.len() + generation.tokens_left();
             while generation.tokens_left() > 0 {
                 let sequence = [&prompt[..], &generation.token_ids].concat();
                 while read.tokens < sequence.len() {
@@ -75,15 +88,21 @@ mod tests {
             let asked = std::cell::Cell::new(0);
             assert!(
                 engine
-                    .generate(generations.iter_mut().collect(), &|| asked.replace(asked.get() + 1) < 9)
+                    .generate(generations.iter_mut().collect(), &|| asked
+                        .replace(asked.get() + 1)
+                        < 9)
                     .is_err()
             );
-            engine.generate(generations.iter_mut().collect(), &|| true).unwrap();
+            engine
+                .generate(generations.iter_mut().collect(), &|| true)
+                .unwrap();
             for generation in generations {
                 let mut sequence = generation.prompt.token_ids;
                 for _ in 0..40 {
                     let logits = engine.run(&[&sequence], &[&vocabulary]).unwrap();
-                    sequence.push(first_maximum(&Vec::from_iter(logits.into_iter().map(f64::from))) as u32);
+                    sequence.push(
+                        first_maximum(&Vec::from_iter(logits.into_iter().map(f64::from))) as u32,
+                    );
                 }
                 assert_eq!(sequence[21..], generation.token_ids, "{architecture}");
             }

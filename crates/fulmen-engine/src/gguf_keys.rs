@@ -1,8 +1,8 @@
 //! The GGUF keys for a tokenizer and for llama-server's decision route, read and written side by side.
 
 use fulmen_decision::{
-    Band, Calibration, ChatSettings, Contract, DecisionFile, QuestionType, Split, Temperatures, TokenKind,
-    Vocabulary,
+    Band, Calibration, ChatSettings, Contract, DecisionFile, QuestionType, Split, Temperatures,
+    TokenKind, Vocabulary,
 };
 use fulmen_formats::gguf::Metadata;
 use fulmen_models::Architecture;
@@ -28,7 +28,9 @@ pub(crate) fn read_tokenizer(metadata: &Metadata) -> Result<(Vocabulary, ChatSet
     let split = match metadata.get::<String>("tokenizer.ggml.model")?.as_str() {
         "gemma4" => Split::Gemma4,
         "gpt2" => serde_json::from_value(json!(metadata.get::<String>("tokenizer.ggml.pre")?))
-            .map_err(|error| format!("tokenizer.ggml.pre: {error}; load the model's safetensors instead"))?,
+            .map_err(|error| {
+                format!("tokenizer.ggml.pre: {error}; load the model's safetensors instead")
+            })?,
         other => {
             return Err(format!(
                 "the tokenizer is of type {other:?}, not BPE; load the model's safetensors instead"
@@ -51,10 +53,17 @@ pub(crate) fn read_tokenizer(metadata: &Metadata) -> Result<(Vocabulary, ChatSet
     if types.len() != spellings.len() {
         return Err("tokenizer.ggml.token_type must have one entry for each token".into());
     }
-    let kind =
-        |id| TOKEN_TYPES.iter().find(|(_, known)| *known == id).map_or(TokenKind::Normal, |(kind, _)| *kind);
+    let kind = |id| {
+        TOKEN_TYPES
+            .iter()
+            .find(|(_, known)| *known == id)
+            .map_or(TokenKind::Normal, |(kind, _)| *kind)
+    };
     let vocabulary = Vocabulary {
-        tokens: spellings.into_iter().zip(types.into_iter().map(kind)).collect(),
+        tokens: spellings
+            .into_iter()
+            .zip(types.into_iter().map(kind))
+            .collect(),
         merges: metadata.get("tokenizer.ggml.merges")?,
         split,
         // Older converters leave the key out, and Qwen's tokenizers all normalize.
@@ -67,16 +76,27 @@ pub(crate) fn read_tokenizer(metadata: &Metadata) -> Result<(Vocabulary, ChatSet
 
 /// Adds the tokenizer's keys.
 pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &ChatSettings) {
-    let Vocabulary { tokens, merges, split, nfc } = vocabulary;
+    let Vocabulary {
+        tokens,
+        merges,
+        split,
+        nfc,
+    } = vocabulary;
     if split == Split::Gemma4 {
         metadata.set("tokenizer.ggml.model", "gemma4");
         metadata.set("tokenizer.ggml.add_space_prefix", false);
     } else {
         metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set("tokenizer.ggml.pre", json!(split).as_str().expect("a split is a name"));
+        metadata.set(
+            "tokenizer.ggml.pre",
+            json!(split).as_str().expect("a split is a name"),
+        );
         metadata.set("tokenizer.ggml.normalizer.nfc", nfc);
     }
-    metadata.set("tokenizer.ggml.add_bos_token", matches!(split, Split::Gemma4 | Split::Llama3));
+    metadata.set(
+        "tokenizer.ggml.add_bos_token",
+        matches!(split, Split::Gemma4 | Split::Llama3),
+    );
     let roles = [
         ("bos", &chat.bos_token),
         ("eos", &chat.eos_token),
@@ -84,14 +104,24 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
         ("unknown", &chat.unk_token),
     ];
     for (role, spelling) in roles {
-        if let Some(id) = tokens.iter().position(|(token, _)| Some(token) == spelling.as_ref()) {
+        if let Some(id) = tokens
+            .iter()
+            .position(|(token, _)| Some(token) == spelling.as_ref())
+        {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);
         }
     }
-    let type_of =
-        |kind| TOKEN_TYPES.iter().find(|(known, _)| *known == kind).expect("every kind is listed").1 as i32;
-    let (spellings, types): (Vec<_>, Vec<_>) =
-        tokens.into_iter().map(|(token, kind)| (token, type_of(kind))).unzip();
+    let type_of = |kind| {
+        TOKEN_TYPES
+            .iter()
+            .find(|(known, _)| *known == kind)
+            .expect("every kind is listed")
+            .1 as i32
+    };
+    let (spellings, types): (Vec<_>, Vec<_>) = tokens
+        .into_iter()
+        .map(|(token, kind)| (token, type_of(kind)))
+        .unzip();
     metadata.set("tokenizer.ggml.tokens", spellings);
     metadata.set("tokenizer.ggml.token_type", types);
     metadata.set("tokenizer.ggml.merges", merges);
@@ -110,24 +140,35 @@ pub(crate) fn read_decision(
     match metadata.optional::<String>(&format!("{prefix}.type"))? {
         None => return Ok(None),
         Some(kind) if kind != DECISION_TYPE => {
-            return Err(format!("{prefix}.type is {kind:?}; Fulmen serves {DECISION_TYPE}"));
+            return Err(format!(
+                "{prefix}.type is {kind:?}; Fulmen serves {DECISION_TYPE}"
+            ));
         }
         Some(_) => {}
     }
-    if let Some(key) = metadata.0.keys().find(|key| key.starts_with(&format!("{prefix}.score_bias."))) {
+    if let Some(key) = metadata
+        .0
+        .keys()
+        .find(|key| key.starts_with(&format!("{prefix}.score_bias.")))
+    {
         return Err(format!(
             "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
         ));
     }
-    let mut contract =
-        Contract::from_systemone(metadata.get(TEMPLATE)?, metadata.get(&format!("{prefix}.labels"))?);
+    let mut contract = Contract::from_systemone(
+        metadata.get(TEMPLATE)?,
+        metadata.get(&format!("{prefix}.labels"))?,
+    );
     if let Some(tables) = metadata.optional::<String>(TABLES)? {
         (contract.images, contract.boxes, contract.reasoning) =
             serde_json::from_str(&tables).map_err(|error| format!("key {TABLES}: {error}"))?;
     }
     Ok(Some(DecisionFile {
         calibration: read_temperatures(metadata, &prefix)?,
-        ..DecisionFile::new(metadata.optional("general.name")?.unwrap_or(name.into()), contract)
+        ..DecisionFile::new(
+            metadata.optional("general.name")?.unwrap_or(name.into()),
+            contract,
+        )
     }))
 }
 
@@ -139,13 +180,23 @@ pub fn write_decision(
 ) -> Result<(), String> {
     let prefix = decision_prefix(architecture.gguf_name());
     metadata.set(format!("{prefix}.type"), DECISION_TYPE);
-    metadata.set(format!("{prefix}.labels"), decision.contract.label_texts().collect::<Vec<_>>());
+    metadata.set(
+        format!("{prefix}.labels"),
+        decision.contract.label_texts().collect::<Vec<_>>(),
+    );
     metadata.set(
         TEMPLATE,
-        decision.contract.standalone_template((architecture == Architecture::Gemma4).then_some("<bos>")),
+        decision
+            .contract
+            .standalone_template((architecture == Architecture::Gemma4).then_some("<bos>")),
     );
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
-    let Contract { images, boxes, reasoning, .. } = &decision.contract;
+    let Contract {
+        images,
+        boxes,
+        reasoning,
+        ..
+    } = &decision.contract;
     metadata.set(TABLES, json!((images, boxes, reasoning)).to_string());
     // Without these keys every temperature is 1, and the file still says that it is not calibrated.
     decision
@@ -161,20 +212,32 @@ pub fn decision_prefix(architecture: &str) -> String {
 
 /// The one-way temperatures, or `None` if no key has one.
 pub fn read_temperatures(metadata: &Metadata, prefix: &str) -> Result<Option<Calibration>, String> {
-    let temperature = |name: &str| metadata.optional::<f64>(&format!("{prefix}.temperature.{name}"));
-    let mut causal = Temperatures { image: temperature("image")?, ..Default::default() };
+    let temperature =
+        |name: &str| metadata.optional::<f64>(&format!("{prefix}.temperature.{name}"));
+    let mut causal = Temperatures {
+        image: temperature("image")?,
+        ..Default::default()
+    };
     for kind in QuestionType::ALL {
         causal.set(kind, temperature(kind.name())?.unwrap_or(1.0));
         for (bucket, options) in BUCKETS.into_iter().zip(Band::RANGES) {
-            causal.bands.extend(temperature(&format!("{kind}.{bucket}"))?.map(|temperature| Band {
-                kind,
-                options,
-                temperature,
-            }));
+            causal.bands.extend(
+                temperature(&format!("{kind}.{bucket}"))?.map(|temperature| Band {
+                    kind,
+                    options,
+                    temperature,
+                }),
+            );
         }
     }
-    let is_calibrated = metadata.0.keys().any(|key| key.starts_with(&format!("{prefix}.temperature.")));
-    Ok(is_calibrated.then(|| Calibration { causal, ..Default::default() }))
+    let is_calibrated = metadata
+        .0
+        .keys()
+        .any(|key| key.starts_with(&format!("{prefix}.temperature.")));
+    Ok(is_calibrated.then(|| Calibration {
+        causal,
+        ..Default::default()
+    }))
 }
 
 /// Sets the temperatures, and removes the keys of other bands, which would win over them.
@@ -184,20 +247,39 @@ pub fn write_temperatures(
     temperatures: &Temperatures,
 ) -> Result<(), String> {
     let mut wanted = temperatures.by_type();
-    wanted.extend(temperatures.image.map(|temperature| ("image".into(), temperature)));
+    wanted.extend(
+        temperatures
+            .image
+            .map(|temperature| ("image".into(), temperature)),
+    );
     // Of two bands with one range, the first counts.
-    for Band { kind, options, temperature } in &temperatures.bands {
-        let bucket = Band::RANGES.iter().position(|range| range == options).ok_or_else(|| {
-            format!("llama-server has no band for {options:?} options; use one of {:?}", Band::RANGES)
-        })?;
-        wanted.entry(format!("{kind}.{}", BUCKETS[bucket])).or_insert(*temperature);
+    for Band {
+        kind,
+        options,
+        temperature,
+    } in &temperatures.bands
+    {
+        let bucket = Band::RANGES
+            .iter()
+            .position(|range| range == options)
+            .ok_or_else(|| {
+                format!(
+                    "llama-server has no band for {options:?} options; use one of {:?}",
+                    Band::RANGES
+                )
+            })?;
+        wanted
+            .entry(format!("{kind}.{}", BUCKETS[bucket]))
+            .or_insert(*temperature);
     }
     for band in QuestionType::ALL
         .into_iter()
         .flat_map(|kind| BUCKETS.map(|bucket| format!("{kind}.{bucket}")))
         .filter(|band| !wanted.contains_key(band))
     {
-        metadata.0.shift_remove(&format!("{prefix}.temperature.{band}"));
+        metadata
+            .0
+            .shift_remove(&format!("{prefix}.temperature.{band}"));
     }
     wanted.into_iter().for_each(|(name, temperature)| {
         metadata.set(format!("{prefix}.temperature.{name}"), temperature as f32)

@@ -42,11 +42,17 @@ impl Sequences<'_> {
 
 impl ImageEncoder {
     pub(crate) fn new(tower: Option<VisionTower>) -> Self {
-        Self { tower, ..Default::default() }
+        Self {
+            tower,
+            ..Default::default()
+        }
     }
 
     pub(crate) fn clear(&self) {
-        self.kept.lock().expect("nothing panics under this lock").clear();
+        self.kept
+            .lock()
+            .expect("nothing panics under this lock")
+            .clear();
     }
 
     /// It gives up between images once the work is no longer wanted.
@@ -70,8 +76,9 @@ impl ImageEncoder {
                                 .tower
                                 .as_ref()
                                 .expect("only a model with a tower gets prompts with images");
-                            let pixels =
-                                picture.pixels().map_err(|reason| RequestError::image(at, reason))?;
+                            let pixels = picture
+                                .pixels()
+                                .map_err(|reason| RequestError::image(at, reason))?;
                             rayon::scope(|_| tower.encode(&pixels, picture.grid()))
                         }
                     };
@@ -82,14 +89,22 @@ impl ImageEncoder {
                 sequence.to_mut()[*start..][..picture.tokens()].fill(FIRST_IMAGE_ID + index as u32);
             }
         }
-        let bytes = |tokens: &SoftTokens| tokens.embeddings.shape().num_elements() * size_of::<f32>();
-        let mut excess = kept().values().map(bytes).sum::<usize>().saturating_sub(KEPT_BYTES);
+        let bytes =
+            |tokens: &SoftTokens| tokens.embeddings.shape().num_elements() * size_of::<f32>();
+        let mut excess = kept()
+            .values()
+            .map(bytes)
+            .sum::<usize>()
+            .saturating_sub(KEPT_BYTES);
         kept().retain(|key, tokens| {
             let is_kept = excess == 0 || used.contains_key(key.as_str());
             excess = excess.saturating_sub(if is_kept { 0 } else { bytes(tokens) });
             is_kept
         });
-        Ok(Sequences { ids, images: Images(used.into_values().collect()) })
+        Ok(Sequences {
+            ids,
+            images: Images(used.into_values().collect()),
+        })
     }
 }
 
@@ -103,20 +118,32 @@ impl Images {
         &'a self,
         ids: &'a [u32],
     ) -> impl Iterator<Item = (&'a [u32], Option<&'a SoftTokens>)> {
-        ids.chunk_by(|a, b| a == b || *a.max(b) < FIRST_IMAGE_ID).map(|run| (run, self.of(run[0])))
+        ids.chunk_by(|a, b| a == b || *a.max(b) < FIRST_IMAGE_ID)
+            .map(|run| (run, self.of(run[0])))
     }
 
     /// The position of each token of `sequence` from `start` on, which is not inside an image.
     pub(crate) fn positions(&self, sequence: &[u32], start: usize) -> Vec<[usize; 3]> {
-        let span = |(run, image): (&[u32], Option<&SoftTokens>)| image.map_or(run.len(), |image| image.span);
-        let mut next = if self.0.is_empty() { start } else { self.runs(&sequence[..start]).map(span).sum() };
+        let span = |(run, image): (&[u32], Option<&SoftTokens>)| {
+            image.map_or(run.len(), |image| image.span)
+        };
+        let mut next = if self.0.is_empty() {
+            start
+        } else {
+            self.runs(&sequence[..start]).map(span).sum()
+        };
         let mut positions = Vec::new();
         for run in self.runs(&sequence[start..]) {
             match run {
-                (_, Some(image)) => {
-                    positions.extend(image.offsets.iter().map(|offsets| offsets.map(|offset| next + offset)))
+                (_, Some(image)) => positions.extend(
+                    image
+                        .offsets
+                        .iter()
+                        .map(|offsets| offsets.map(|offset| next + offset)),
+                ),
+                (text, None) => {
+                    positions.extend((next..next + text.len()).map(|position| [position; 3]))
                 }
-                (text, None) => positions.extend((next..next + text.len()).map(|position| [position; 3])),
             }
             next += span(run);
         }
@@ -126,6 +153,9 @@ impl Images {
     /// The first place from `at` on where `sequence` can be divided. An image's tokens may need each other.
     pub(crate) fn seam(&self, sequence: &[u32], at: usize) -> usize {
         let last = sequence[at - 1];
-        at + sequence[at..].iter().take_while(|&&id| id == last && self.of(id).is_some()).count()
+        at + sequence[at..]
+            .iter()
+            .take_while(|&&id| id == last && self.of(id).is_some())
+            .count()
     }
 }

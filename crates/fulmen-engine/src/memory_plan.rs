@@ -21,9 +21,17 @@ const PASS_TOKENS: [usize; 3] = [2048, 1024, 512];
 #[allow(missing_docs)]
 pub enum Work {
     /// The context may be shortened, unless the user fixed it.
-    Reading { context: usize, is_fixed: bool, cache_bytes: u64 },
+    Reading {
+        context: usize,
+        is_fixed: bool,
+        cache_bytes: u64,
+    },
     /// `by_layer` is divided among the layers' devices, and each of those needs `each` too.
-    Training { by_layer: u64, each: u64, largest_pass_tokens: usize },
+    Training {
+        by_layer: u64,
+        each: u64,
+        largest_pass_tokens: usize,
+    },
 }
 
 impl Work {
@@ -31,16 +39,31 @@ impl Work {
     /// has not fixed is shortened, and anything else that is too long is refused.
     pub fn within_gpu_limits(self, model: &Footprint) -> Result<Self, EngineError> {
         match self {
-            Self::Reading { context, is_fixed, cache_bytes } => {
+            Self::Reading {
+                context,
+                is_fixed,
+                cache_bytes,
+            } => {
                 let most = model.most_tokens_in_a_prompt(PASS_TOKENS[0]);
                 if is_fixed && context > most {
                     return Err(EngineError::ContextPastIndices { context, most });
                 }
-                Ok(Self::Reading { context: context.min(most), is_fixed, cache_bytes })
+                Ok(Self::Reading {
+                    context: context.min(most),
+                    is_fixed,
+                    cache_bytes,
+                })
             }
-            Self::Training { largest_pass_tokens: tokens, .. } => {
+            Self::Training {
+                largest_pass_tokens: tokens,
+                ..
+            } => {
                 let most = model.most_tokens_in_a_pass();
-                if tokens > most { Err(EngineError::PassPastIndices { tokens, most }) } else { Ok(self) }
+                if tokens > most {
+                    Err(EngineError::PassPastIndices { tokens, most })
+                } else {
+                    Ok(self)
+                }
             }
         }
     }
@@ -80,21 +103,26 @@ impl fmt::Display for Share {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [weights, work, available] =
             [self.weight_bytes, self.work_bytes, self.available_bytes].map(gibibytes);
-        write!(formatter, "{weights} of weights and {work} to work in, of {available}")
+        write!(
+            formatter,
+            "{weights} of weights and {work} to work in, of {available}"
+        )
     }
 }
 
 /// Consecutive layers for each device, in proportion to its room. The first also holds the head and the tower.
 fn divide(model: &Footprint, available: &[u64]) -> Vec<Range<usize>> {
     let (count, outer) = (model.layer_count(), model.outer_weights as f64);
-    let scale =
-        (model.weights(0..count) as f64 + outer) / available.iter().map(|&bytes| bytes as f64).sum::<f64>();
-    let middle = |layer: usize| outer + (model.weights(0..layer) + model.weights(0..layer + 1)) as f64 / 2.0;
+    let scale = (model.weights(0..count) as f64 + outer)
+        / available.iter().map(|&bytes| bytes as f64).sum::<f64>();
+    let middle =
+        |layer: usize| outer + (model.weights(0..layer) + model.weights(0..layer + 1)) as f64 / 2.0;
     let (mut start, mut room) = (0, 0.0);
     let ranges = available.iter().enumerate().map(|(at, &bytes)| {
         room += scale * bytes as f64;
-        let end =
-            (start..count).find(|&layer| at + 1 < available.len() && middle(layer) > room).unwrap_or(count);
+        let end = (start..count)
+            .find(|&layer| at + 1 < available.len() && middle(layer) > room)
+            .unwrap_or(count);
         std::mem::replace(&mut start, end)..end
     });
     ranges.collect()
@@ -102,15 +130,28 @@ fn divide(model: &Footprint, available: &[u64]) -> Vec<Range<usize>> {
 
 impl MemoryPlan {
     /// A copy on each device if that fits and is allowed, and else one across all. The error has the numbers.
-    pub fn new(model: &Footprint, work: Work, available: &[u64], must_spread: bool) -> Result<Self, String> {
+    pub fn new(
+        model: &Footprint,
+        work: Work,
+        available: &[u64],
+        must_spread: bool,
+    ) -> Result<Self, String> {
         let (least, most) = match work {
-            Work::Reading { context, is_fixed, .. } => {
-                (if is_fixed { context } else { context.min(LEAST_CONTEXT) }, context)
-            }
+            Work::Reading {
+                context, is_fixed, ..
+            } => (
+                if is_fixed {
+                    context
+                } else {
+                    context.min(LEAST_CONTEXT)
+                },
+                context,
+            ),
             Work::Training { .. } => (0, 0),
         };
-        let with =
-            |spread, context, pass_tokens| Self::with(model, work, available, spread, context, pass_tokens);
+        let with = |spread, context, pass_tokens| {
+            Self::with(model, work, available, spread, context, pass_tokens)
+        };
         let (can_spread, smallest_pass) = (available.len() > 1, PASS_TOKENS[PASS_TOKENS.len() - 1]);
         let spread = can_spread && (must_spread || !with(false, least, smallest_pass).fits());
         // Context matters more than the size of a pass. The steps are bisected, as there may be very many.
@@ -124,9 +165,12 @@ impl MemoryPlan {
                 &mut beyond
             } = middle;
         }
-        let mut plans =
-            PASS_TOKENS.into_iter().map(|pass_tokens| with(spread, context_at(fitting), pass_tokens));
-        plans.find(Self::fits).ok_or_else(|| with(spread, least, smallest_pass).refusal())
+        let mut plans = PASS_TOKENS
+            .into_iter()
+            .map(|pass_tokens| with(spread, context_at(fitting), pass_tokens));
+        plans
+            .find(Self::fits)
+            .ok_or_else(|| with(spread, least, smallest_pass).refusal())
     }
 
     fn with(
@@ -149,18 +193,33 @@ impl MemoryPlan {
                     }
                 }
         };
-        let rooms = Vec::from_iter(
-            available.iter().map(|bytes| bytes.saturating_sub(work_bytes(0..0, LEAST_CONTEXT, 0)).max(1)),
-        );
-        let parts = if spread { divide(model, &rooms) } else { vec![0..count; available.len()] };
+        let rooms = Vec::from_iter(available.iter().map(|bytes| {
+            bytes
+                .saturating_sub(work_bytes(0..0, LEAST_CONTEXT, 0))
+                .max(1)
+        }));
+        let parts = if spread {
+            divide(model, &rooms)
+        } else {
+            vec![0..count; available.len()]
+        };
         let share = |(at, (layers, &available_bytes)): (usize, (Range<usize>, &u64))| Share {
             weight_bytes: model.weights(layers.clone())
-                + if at == 0 || !spread { model.outer_weights } else { 0 },
+                + if at == 0 || !spread {
+                    model.outer_weights
+                } else {
+                    0
+                },
             work_bytes: work_bytes(layers.clone(), context, pass_tokens),
             available_bytes,
             layers,
         };
-        let devices = parts.into_iter().zip(available).enumerate().map(share).collect();
+        let devices = parts
+            .into_iter()
+            .zip(available)
+            .enumerate()
+            .map(share)
+            .collect();
         Self {
             spread,
             context: matches!(work, Work::Reading { .. }).then_some(context),
@@ -174,7 +233,11 @@ impl MemoryPlan {
     }
 
     fn refusal(&self) -> String {
-        let share = self.devices.iter().find(|share| !share.fits()).expect("one does not fit");
+        let share = self
+            .devices
+            .iter()
+            .find(|share| !share.fits())
+            .expect("one does not fit");
         let part = if self.spread {
             format!("{} of its layers need", share.layers.len())
         } else {

@@ -5,14 +5,16 @@ use std::time::SystemTime;
 
 use fulmen_data::TrainedOn;
 use fulmen_decision::{
-    Calibration, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, Prompter, Rereader,
-    Resolved, ScoreConfidence, ServeConfig, Tokenizer,
+    Calibration, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, Prompter,
+    Rereader, Resolved, ScoreConfidence, ServeConfig, Tokenizer,
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256_files, text};
 
-use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision, VisionWeights};
+use fulmen_models::{
+    Adapter, AdapterConfig, Architecture, Checkpoint, Origin, Precision, VisionWeights,
+};
 
 use crate::{EngineError, Fetch, PASS_TOKENS, Replacements, Source, gguf_keys, serving, vision};
 
@@ -38,7 +40,11 @@ pub struct Overrides {
 
 impl Overrides {
     fn fetch(&self) -> Fetch {
-        if self.text_only || self.mmproj.is_some() { Fetch::TextModel } else { Fetch::Everything }
+        if self.text_only || self.mmproj.is_some() {
+            Fetch::TextModel
+        } else {
+            Fetch::Everything
+        }
     }
 }
 
@@ -86,10 +92,23 @@ impl Package {
     /// Opens a checkpoint, adapter or release folder, a GGUF file, or a hub id.
     pub fn open(model: &str, overrides: &Overrides) -> Result<Self, EngineError> {
         // Small files first, so that a mistyped one is reported before any download.
-        let contract = overrides.contract.as_deref().map(Contract::open).transpose()?;
-        let calibration = overrides.calibration.as_deref().map(Calibration::open).transpose()?;
+        let contract = overrides
+            .contract
+            .as_deref()
+            .map(Contract::open)
+            .transpose()?;
+        let calibration = overrides
+            .calibration
+            .as_deref()
+            .map(Calibration::open)
+            .transpose()?;
 
-        Self::open_source(Source::find(model, None, overrides.fetch())?, overrides, contract, calibration)
+        Self::open_source(
+            Source::find(model, None, overrides.fetch())?,
+            overrides,
+            contract,
+            calibration,
+        )
     }
 
     /// The name of the contract for a model that has none of its own.
@@ -111,12 +130,17 @@ impl Package {
         contract: Option<Contract>,
         calibration: Option<Calibration>,
     ) -> Result<Self, EngineError> {
-        let adapter_config = source.is_adapter().then(|| AdapterConfig::open(&source.path)).transpose()?;
+        let adapter_config = source
+            .is_adapter()
+            .then(|| AdapterConfig::open(&source.path))
+            .transpose()?;
         let base = match (&adapter_config, &overrides.base) {
             (Some(config), named) => source.base(config, named.as_deref(), overrides.fetch())?,
             (None, None) => source.clone(),
             (None, Some(_)) => {
-                return Err(FormatError::invalid(&source.path, "not an adapter; leave out --base").into());
+                return Err(
+                    FormatError::invalid(&source.path, "not an adapter; leave out --base").into(),
+                );
             }
         };
         let mut checkpoint = if base.path.is_dir() {
@@ -124,17 +148,21 @@ impl Package {
         } else {
             Checkpoint::open_gguf(&base.path)
         }?;
-        let adapter =
-            adapter_config.map(|config| Adapter::open(&source.path, config, &checkpoint)).transpose()?;
-        if adapter.as_ref().is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some()) {
+        let adapter = adapter_config
+            .map(|config| Adapter::open(&source.path, config, &checkpoint))
+            .transpose()?;
+        if adapter
+            .as_ref()
+            .is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some())
+        {
             checkpoint.untie_head();
         }
         let (tokenizer, chat) = open_tokenizer(&checkpoint, &base.path)?;
 
         let mut notices = Vec::new();
         let mut usual = Contract::open(Self::usual_contract(checkpoint.config().architecture))?;
-        let chat_failure =
-            (checkpoint.config().architecture == Architecture::Llama).then(|| usual.adopt_chat_format(&chat));
+        let chat_failure = (checkpoint.config().architecture == Architecture::Llama)
+            .then(|| usual.adopt_chat_format(&chat));
         usual.keep_single_token_labels(&tokenizer);
 
         let mut score_confidence = ScoreConfidence::Top;
@@ -145,10 +173,9 @@ impl Package {
             }
             None => {
                 let failure = chat_failure.flatten().filter(|_| contract.is_none());
-                notices
-                    .extend(failure.map(|reason| {
-                        format!("using ChatML, as the model's chat template failed: {reason}")
-                    }));
+                notices.extend(failure.map(|reason| {
+                    format!("using ChatML, as the model's chat template failed: {reason}")
+                }));
                 DecisionFile::new(source.name.clone(), usual.clone())
             }
         };
@@ -158,19 +185,35 @@ impl Package {
         });
         let artifact = release.map(|release| release.artifact).unwrap_or_default();
         if !artifact.failures().is_empty() {
-            notices.push(format!("this artifact failed its gate: {}", artifact.failures().join("; ")));
+            notices.push(format!(
+                "this artifact failed its gate: {}",
+                artifact.failures().join("; ")
+            ));
         }
-        let self_checks = if contract.is_none() { artifact.self_checks } else { Vec::new() };
+        let self_checks = if contract.is_none() {
+            artifact.self_checks
+        } else {
+            Vec::new()
+        };
         let is_as_shipped = contract.is_none() && adapter.is_none() && base.path.is_dir();
         if let Some(mut contract) = contract {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
         }
         decision.contract.complete_from(&usual);
-        let known_names = [Some(&base.name), Some(&decision.name), decision.made_from.get(BASE_MODEL)];
-        let fitted_on = calibration.as_ref().and_then(|calibration| calibration.made_from.get(BASE_MODEL));
+        let known_names = [
+            Some(&base.name),
+            Some(&decision.name),
+            decision.made_from.get(BASE_MODEL),
+        ];
+        let fitted_on = calibration
+            .as_ref()
+            .and_then(|calibration| calibration.made_from.get(BASE_MODEL));
         if let Some(other) = fitted_on.filter(|name| !known_names.contains(&Some(name))) {
-            notices.push(format!("the calibration was fitted on {other}, and this model is {}", base.name));
+            notices.push(format!(
+                "the calibration was fitted on {other}, and this model is {}",
+                base.name
+            ));
         }
         decision.calibration = calibration.or(decision.calibration);
         if !decision.contract.confirmed {
@@ -184,21 +227,37 @@ impl Package {
         let own_context = trained_for.min(decision.contract.context.unwrap_or(usize::MAX));
         let profile = overrides
             .profile
-            .resolve(&serving::own_settings(&checkpoint, &decision, score_confidence))
+            .resolve(&serving::own_settings(
+                &checkpoint,
+                &decision,
+                score_confidence,
+            ))
             .map_err(EngineError::Profile)?;
-        let context = Some(profile.values.context).filter(|&context| context > 0).unwrap_or(own_context);
+        let context = Some(profile.values.context)
+            .filter(|&context| context > 0)
+            .unwrap_or(own_context);
         if context > trained_for {
             notices.push(format!(
                 "--context {context} is more than the {trained_for} positions that the model was made for"
             ));
         }
         let records_its_base = adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
-        let expected_weights =
-            decision.made_from.get(WEIGHTS).filter(|_| records_its_base && overrides.base.is_none());
+        let expected_weights = decision
+            .made_from
+            .get(WEIGHTS)
+            .filter(|_| records_its_base && overrides.base.is_none());
         let mut prompter = Prompter::new(decision.contract.clone(), tokenizer, context)?;
         prompter.borrow_frame(&usual);
-        let tower = vision::find(&checkpoint, adapter.as_ref(), overrides, &profile.values, &mut notices)?;
-        let sizing = tower.as_ref().map(|tower| vision::sizing(tower, &decision.contract, &profile.values));
+        let tower = vision::find(
+            &checkpoint,
+            adapter.as_ref(),
+            overrides,
+            &profile.values,
+            &mut notices,
+        )?;
+        let sizing = tower
+            .as_ref()
+            .map(|tower| vision::sizing(tower, &decision.contract, &profile.values));
         prompter.set_sight(sizing.map_err(String::clone), profile.values.max_images);
         let rereader = (profile.values.reread_below > 0.0)
             .then(|| Rereader::new(profile.values.reread_layout, &prompter));
@@ -211,7 +270,10 @@ impl Package {
             expected_weights: expected_weights.cloned(),
             vision: tower.ok().filter(|_| prompter.sizing().is_ok()),
             rereader: rereader.transpose()?,
-            modified: weights.metadata().and_then(|file| file.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
+            modified: weights
+                .metadata()
+                .and_then(|file| file.modified())
+                .unwrap_or(SystemTime::UNIX_EPOCH),
             origin: (source.clone(), overrides.clone()),
             prompter,
             profile,
@@ -237,19 +299,34 @@ impl Package {
 
     /// The questions that it was trained on, if it says.
     pub fn trained_on(&self) -> Result<Option<TrainedOn>, FormatError> {
-        let own = self.adapter.as_ref().map_or(&self.base.path, |(_, folder)| folder);
-        TrainedOn::in_folder(own)?.map_or_else(|| TrainedOn::in_folder(&self.base.path), |own| Ok(Some(own)))
+        let own = self
+            .adapter
+            .as_ref()
+            .map_or(&self.base.path, |(_, folder)| folder);
+        TrainedOn::in_folder(own)?.map_or_else(
+            || TrainedOn::in_folder(&self.base.path),
+            |own| Ok(Some(own)),
+        )
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.
     pub fn check_outside(&self, out: &Path) -> Result<(), FormatError> {
-        let Ok(folder) = out.canonicalize() else { return Ok(()) };
+        let Ok(folder) = out.canonicalize() else {
+            return Ok(());
+        };
         let mut inputs =
             std::iter::once(&self.base.path).chain(self.adapter.as_ref().map(|(_, folder)| folder));
-        match inputs.find(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&folder))) {
+        match inputs.find(|input| {
+            input
+                .canonicalize()
+                .is_ok_and(|input| input.starts_with(&folder))
+        }) {
             Some(input) => Err(FormatError::invalid(
                 out,
-                format!("it holds the model {}; choose another --out", input.display()),
+                format!(
+                    "it holds the model {}; choose another --out",
+                    input.display()
+                ),
             )),
             None => Ok(()),
         }
@@ -258,7 +335,11 @@ impl Package {
     /// Hashes the weights, which reads all of them, and the contract. Fails if an adapter's base has changed.
     pub fn made_from(&self) -> Result<MadeFrom, FormatError> {
         let weights = sha256_files(&self.checkpoint.files())?;
-        if self.expected_weights.as_ref().is_some_and(|expected| *expected != weights) {
+        if self
+            .expected_weights
+            .as_ref()
+            .is_some_and(|expected| *expected != weights)
+        {
             let reason = "these are not the weights that the adapter was trained on; to use them anyway, name them with --base";
             return Err(FormatError::invalid(&self.base.path, reason));
         }
@@ -267,34 +348,56 @@ impl Package {
             ("contract_sha256".into(), self.decision.contract.sha256()),
             (BASE_MODEL.into(), self.base.name.clone()),
         ]);
-        made_from.extend(self.base.revision.clone().map(|revision| ("base_revision".into(), revision)));
         made_from.extend(
-            self.converted.as_ref().map(|(precision, _)| ("weights_format".into(), precision.to_string())),
+            self.base
+                .revision
+                .clone()
+                .map(|revision| ("base_revision".into(), revision)),
+        );
+        made_from.extend(
+            self.converted
+                .as_ref()
+                .map(|(precision, _)| ("weights_format".into(), precision.to_string())),
         );
         if let Some((_, folder)) = &self.adapter {
-            made_from.insert("adapter_sha256".into(), sha256_files(&[folder.join(Adapter::WEIGHTS)])?);
+            made_from.insert(
+                "adapter_sha256".into(),
+                sha256_files(&[folder.join(Adapter::WEIGHTS)])?,
+            );
         }
         Ok(made_from)
     }
 }
 
-fn open_tokenizer(checkpoint: &Checkpoint, path: &Path) -> Result<(Tokenizer, ChatSettings), EngineError> {
+fn open_tokenizer(
+    checkpoint: &Checkpoint,
+    path: &Path,
+) -> Result<(Tokenizer, ChatSettings), EngineError> {
     let (tokenizer, chat, file) = match checkpoint.origin() {
         Origin::Gguf { metadata, .. } => {
-            let (vocabulary, chat) =
-                gguf_keys::read_tokenizer(metadata).map_err(|reason| FormatError::invalid(path, reason))?;
-            (Tokenizer::from_vocabulary(&vocabulary), chat, path.to_owned())
+            let (vocabulary, chat) = gguf_keys::read_tokenizer(metadata)
+                .map_err(|reason| FormatError::invalid(path, reason))?;
+            (
+                Tokenizer::from_vocabulary(&vocabulary),
+                chat,
+                path.to_owned(),
+            )
         }
         _ => {
             let file = path.join("tokenizer.json");
-            (Tokenizer::from_json(&text::read(&file)?), ChatSettings::open(path)?, file)
+            (
+                Tokenizer::from_json(&text::read(&file)?),
+                ChatSettings::open(path)?,
+                file,
+            )
         }
     };
     let tokenizer = tokenizer.map_err(|error| FormatError::invalid(&file, error))?;
     let (ids, rows) = (tokenizer.id_count(), checkpoint.config().vocab_size);
     if ids > rows {
-        let reason =
-            format!("it has {ids} tokens and the embedding only {rows}; use the model's own tokenizer");
+        let reason = format!(
+            "it has {ids} tokens and the embedding only {rows}; use the model's own tokenizer"
+        );
         return Err(FormatError::invalid(&file, ContractError::Tokenizer(reason)).into());
     }
     Ok((tokenizer, chat))
@@ -309,15 +412,26 @@ fn own_decision(
 ) -> Result<Option<(DecisionFile, ScoreConfidence)>, FormatError> {
     for folder in [&source.path, &base.path] {
         if folder.join(DecisionFile::FILE).exists() {
-            return Ok(Some((DecisionFile::open(&folder.join(DecisionFile::FILE))?, ScoreConfidence::Top)));
+            return Ok(Some((
+                DecisionFile::open(&folder.join(DecisionFile::FILE))?,
+                ScoreConfidence::Top,
+            )));
         }
         if folder.join(ServeConfig::FILE).exists() {
-            return Ok(Some((ServeConfig::open(folder, usual.clone())?, ScoreConfidence::Top)));
+            return Ok(Some((
+                ServeConfig::open(folder, usual.clone())?,
+                ScoreConfidence::Top,
+            )));
         }
     }
-    let Origin::Gguf { path, metadata } = checkpoint.origin() else { return Ok(None) };
-    let decision = gguf_keys::read_decision(metadata, checkpoint.config().architecture, &source.name)
-        .map_err(|reason| FormatError::invalid(path, reason))?;
-    decision.iter().try_for_each(|decision| decision.validate(path))?;
+    let Origin::Gguf { path, metadata } = checkpoint.origin() else {
+        return Ok(None);
+    };
+    let decision =
+        gguf_keys::read_decision(metadata, checkpoint.config().architecture, &source.name)
+            .map_err(|reason| FormatError::invalid(path, reason))?;
+    decision
+        .iter()
+        .try_for_each(|decision| decision.validate(path))?;
     Ok(decision.map(|decision| (decision, ScoreConfidence::Spread)))
 }

@@ -33,10 +33,17 @@ impl Progress {
 
     fn new(task: &str, total: u64, counts: &str) -> Self {
         let template = format!("{{prefix}} [{{bar:30}}] {counts}, {{eta}} left {{msg}}");
-        let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("=> ");
-        let bar = ProgressBar::new(total).with_style(style).with_prefix(task.to_owned());
+        let style = ProgressStyle::with_template(&template)
+            .expect("a valid template")
+            .progress_chars("=> ");
+        let bar = ProgressBar::new(total)
+            .with_style(style)
+            .with_prefix(task.to_owned());
         bar.tick();
-        Self { bar: bar.with_finish(ProgressFinish::AndClear), last_logged: Mutex::new(Instant::now()) }
+        Self {
+            bar: bar.with_finish(ProgressFinish::AndClear),
+            last_logged: Mutex::new(Instant::now()),
+        }
     }
 
     /// Shows `text` after the counts.
@@ -67,7 +74,10 @@ impl Progress {
     }
 
     fn log_now_and_then(&self) {
-        let mut last_logged = self.last_logged.lock().expect("nothing panics under this lock");
+        let mut last_logged = self
+            .last_logged
+            .lock()
+            .expect("nothing panics under this lock");
         if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
             *last_logged = Instant::now();
             let percent = 100 * self.bar.position() / self.bar.length().unwrap_or(1).max(1);

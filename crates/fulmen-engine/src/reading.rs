@@ -18,7 +18,10 @@ impl Decider {
 
     /// As [`read`](Self::read), with a journal beside `out` from which an interrupted read goes on.
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
-        let (prompts, mode) = (data.prompts(&self.package.prompter)?, self.package.attention_mode());
+        let (prompts, mode) = (
+            data.prompts(&self.package.prompter)?,
+            self.package.attention_mode(),
+        );
         let mut header = self.reads_header()?;
         header.made_from.extend(data.made_from());
         if let Some((tower, sizing)) = self
@@ -28,7 +31,9 @@ impl Decider {
             .zip(self.package.prompter.sizing().ok())
             .filter(|_| data.has_images())
         {
-            header.made_from.insert("image_tokens".into(), sizing.tokens().to_string());
+            header
+                .made_from
+                .insert("image_tokens".into(), sizing.tokens().to_string());
             header.made_from.extend(
                 tower
                     .file
@@ -45,16 +50,24 @@ impl Decider {
             data.question_count() + data.box_count(),
         );
         progress.advance(journal.count());
-        let steps = data.rows.chunks(ROWS_PER_STEP).zip(prompts.chunks(ROWS_PER_STEP)).enumerate();
+        let steps = data
+            .rows
+            .chunks(ROWS_PER_STEP)
+            .zip(prompts.chunks(ROWS_PER_STEP))
+            .enumerate();
         let open = Vec::from_iter(steps.filter(|(step, _)| !journal.has(*step)));
         for round in open.chunks(self.engines.len()) {
-            let results = side_by_side(round.iter().zip(&self.engines), |(&(_, (rows, prompts)), engine)| {
-                let reads = engine.read_rows(rows, prompts, mode, &progress)?;
-                let boxes = rows
-                    .iter()
-                    .map(|row| self.find_boxes(engine, row).inspect(|found| progress.advance(found.len())));
-                Ok::<_, EngineError>((reads, boxes.collect::<Result<Vec<_>, _>>()?.concat()))
-            });
+            let results = side_by_side(
+                round.iter().zip(&self.engines),
+                |(&(_, (rows, prompts)), engine)| {
+                    let reads = engine.read_rows(rows, prompts, mode, &progress)?;
+                    let boxes = rows.iter().map(|row| {
+                        self.find_boxes(engine, row)
+                            .inspect(|found| progress.advance(found.len()))
+                    });
+                    Ok::<_, EngineError>((reads, boxes.collect::<Result<Vec<_>, _>>()?.concat()))
+                },
+            );
             for ((step, _), result) in round.iter().zip(results) {
                 let (reads, boxes) = result?;
                 journal.add(*step, header.model.clone(), reads, boxes)?;
@@ -62,7 +75,9 @@ impl Decider {
         }
         let (reads, boxes) = journal.into_reads();
         let mut reads = Reads::new(header, reads).with_boxes(boxes);
-        trained_on.iter().for_each(|trained_on| trained_on.mark(&mut reads.reads));
+        trained_on
+            .iter()
+            .for_each(|trained_on| trained_on.mark(&mut reads.reads));
         if trained_on.is_none()
             && self.package.decision.made_from.get("train_data_sha256") == Some(&data.sha256)
         {
@@ -79,9 +94,16 @@ impl Decider {
         if row.gold_boxes.is_empty() {
             return Ok(Vec::new());
         }
-        let request = Request { questions: Vec::new(), reasoning: None, ..row.request.clone() };
+        let request = Request {
+            questions: Vec::new(),
+            reasoning: None,
+            ..row.request.clone()
+        };
         let policy = Policy {
-            profile: Profile { boxes: Some(Switch(true)), ..Default::default() },
+            profile: Profile {
+                boxes: Some(Switch(true)),
+                ..Default::default()
+            },
             ..self.policy.clone()
         };
         let mut inquiry = Inquiry::new(
@@ -93,8 +115,10 @@ impl Decider {
             &|| true,
         )?;
         self.complete(engine, &mut [&mut inquiry], &|_| true)?;
-        Ok(BoxRead::of_answers(row, &serde_json::json!(inquiry.respond(&policy).answers))
-            .map_err(RequestError::Malformed)?)
+        Ok(
+            BoxRead::of_answers(row, &serde_json::json!(inquiry.respond(&policy).answers))
+                .map_err(RequestError::Malformed)?,
+        )
     }
 
     /// What identifies this model's reads. It hashes the weights.

@@ -25,7 +25,10 @@ pub struct RecordCache {
 
 impl RecordCache {
     pub fn new(budget: usize) -> Self {
-        Self { budget, ..Default::default() }
+        Self {
+            budget,
+            ..Default::default()
+        }
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<(Arc<Entry>, usize)>> {
@@ -49,13 +52,21 @@ impl RecordCache {
     /// Keeps a state if it fits the budget, dropping the oldest to make room.
     pub fn keep(&self, tokens: &[u32], state: &State) {
         let bytes = state.byte_len() + size_of_val(tokens);
-        let Some(room) = self.budget.checked_sub(bytes) else { return };
+        let Some(room) = self.budget.checked_sub(bytes) else {
+            return;
+        };
         let mut entries = self.entries();
-        while entries.len() >= MAX_ENTRIES || entries.iter().map(|(_, bytes)| bytes).sum::<usize>() > room {
+        while entries.len() >= MAX_ENTRIES
+            || entries.iter().map(|(_, bytes)| bytes).sum::<usize>() > room
+        {
             entries.remove(0);
         }
         entries.push((
-            Arc::new(Entry { tokens: tokens.into(), state: state.clone(), is_compact: false }),
+            Arc::new(Entry {
+                tokens: tokens.into(),
+                state: state.clone(),
+                is_compact: false,
+            }),
             bytes,
         ));
     }
@@ -67,11 +78,23 @@ impl RecordCache {
     /// Replaces each new state by its `copy`, without holding the lock meanwhile.
     pub fn compact(&self, copy: impl Fn(&State) -> State) {
         let new = Vec::from_iter(
-            self.entries().iter().map(|(entry, _)| entry).filter(|entry| !entry.is_compact).cloned(),
+            self.entries()
+                .iter()
+                .map(|(entry, _)| entry)
+                .filter(|entry| !entry.is_compact)
+                .cloned(),
         );
         for entry in new {
-            let compact = Entry { tokens: entry.tokens.clone(), state: copy(&entry.state), is_compact: true };
-            if let Some((slot, _)) = self.entries().iter_mut().find(|(other, _)| Arc::ptr_eq(other, &entry)) {
+            let compact = Entry {
+                tokens: entry.tokens.clone(),
+                state: copy(&entry.state),
+                is_compact: true,
+            };
+            if let Some((slot, _)) = self
+                .entries()
+                .iter_mut()
+                .find(|(other, _)| Arc::ptr_eq(other, &entry))
+            {
                 *slot = Arc::new(compact);
             }
         }

@@ -27,11 +27,19 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
             "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "medium", "high"]},
         },
     });
-    let (request, calibration) = (Request::parse(&body.to_string())?, package.calibration().causal);
-    let temperatures =
-        request.questions.iter().map(|q| (q.id.clone(), calibration.of(q.kind, q.options.len())));
-    let mut check =
-        SelfCheck { request: body, temperatures: temperatures.collect(), probabilities: IndexMap::new() };
+    let (request, calibration) = (
+        Request::parse(&body.to_string())?,
+        package.calibration().causal,
+    );
+    let temperatures = request
+        .questions
+        .iter()
+        .map(|q| (q.id.clone(), calibration.of(q.kind, q.options.len())));
+    let mut check = SelfCheck {
+        request: body,
+        temperatures: temperatures.collect(),
+        probabilities: IndexMap::new(),
+    };
     check.probabilities = match ask(package, engine, &check, AttentionMode::Causal) {
         Err(EngineError::Request(_)) => return Ok(None),
         answered => answered?,
@@ -65,7 +73,10 @@ pub(crate) fn replay(
     let mut passed = 0;
     for check in checks {
         let failure = |detail: String| {
-            EngineError::SelfCheck(format!("{} fails its self-check: {detail}", package.base.path.display()))
+            EngineError::SelfCheck(format!(
+                "{} fails its self-check: {detail}",
+                package.base.path.display()
+            ))
         };
         let found = match ask(package, engine, check, mode) {
             Err(EngineError::Request(RequestError::TooLong { .. })) => continue,
@@ -73,8 +84,11 @@ pub(crate) fn replay(
         };
         for (id, options) in &check.probabilities {
             for (option, expected) in options {
-                let found =
-                    found.get(id).and_then(|options| options.get(option)).copied().unwrap_or(f64::NAN);
+                let found = found
+                    .get(id)
+                    .and_then(|options| options.get(option))
+                    .copied()
+                    .unwrap_or(f64::NAN);
                 if !(-tolerance..=tolerance).contains(&(found - expected)) {
                     return Err(failure(format!(
                         "question {id:?} gives {option:?} {found:.5}, where {expected} was recorded"
@@ -97,11 +111,16 @@ fn ask(
     let request = Request::parse(&check.request.to_string())?;
     let prompts = package.prompter.prompts(&request)?;
     let logits = engine.read(&Vec::from_iter(&prompts), mode)?;
-    let answers =
-        request.questions.into_iter().zip(prompts).zip(logits).map(|((question, prompt), logits)| {
+    let answers = request.questions.into_iter().zip(prompts).zip(logits).map(
+        |((question, prompt), logits)| {
             let temperature = check.temperatures.get(&question.id).copied().unwrap_or(1.0);
             let keys = question.options.into_iter().map(|option| option.key);
-            (question.id, keys.zip(softmax(&prompt.option_logits(&logits), temperature)).collect())
-        });
+            (
+                question.id,
+                keys.zip(softmax(&prompt.option_logits(&logits), temperature))
+                    .collect(),
+            )
+        },
+    );
     Ok(answers.collect())
 }

@@ -19,9 +19,13 @@ pub(crate) fn own_settings(
     decision: &DecisionFile,
     confidence: ScoreConfidence,
 ) -> ProfileKeys {
-    let mut keys = ProfileChoice::named("one-way").expect("it is built in").keys().clone();
+    let mut keys = ProfileChoice::named("one-way")
+        .expect("it is built in")
+        .keys()
+        .clone();
     keys.retain(|key, _| {
-        checkpoint.config().architecture == Architecture::Gemma4 && ROUTING_KEYS.contains(&key.as_str())
+        checkpoint.config().architecture == Architecture::Gemma4
+            && ROUTING_KEYS.contains(&key.as_str())
     });
     let follows_llama_server = confidence == ScoreConfidence::Spread;
     if follows_llama_server && checkpoint.config().max_position_embeddings > GGUF_RECORD_TOKENS {
@@ -62,8 +66,8 @@ impl Package {
     /// [`notices`](Self::notices), and what else someone who reads the model should know.
     pub fn reading_notices(&self) -> Vec<String> {
         let is_downgraded = self.attention_mode() != self.profile.values.attention_mode;
-        let one_way =
-            is_downgraded.then(|| "this architecture cannot read two-way, so it is read one-way".to_owned());
+        let one_way = is_downgraded
+            .then(|| "this architecture cannot read two-way, so it is read one-way".to_owned());
         self.notices.iter().cloned().chain(one_way).collect()
     }
 
@@ -76,7 +80,8 @@ impl Package {
     pub fn notices_for_answers(&self, is_calibrated: bool) -> Vec<String> {
         let is_at_one = !is_calibrated && self.profile.values.tempering().temperatures == [None; 3];
         let at_one = is_at_one.then(|| {
-            "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`".to_owned()
+            "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`"
+                .to_owned()
         });
         self.reading_notices().into_iter().chain(at_one).collect()
     }
@@ -91,8 +96,14 @@ impl Package {
             .into());
         }
         let base = Some(self.base.path.to_string_lossy().into());
-        let mut package =
-            Self::open(location, &Overrides { base, calibration: None, ..self.origin.1.clone() })?;
+        let mut package = Self::open(
+            location,
+            &Overrides {
+                base,
+                calibration: None,
+                ..self.origin.1.clone()
+            },
+        )?;
         package.decision.name = name.unwrap_or(&package.origin.0.name).into();
         Ok(package)
     }
@@ -103,9 +114,21 @@ impl Package {
         if let Some(path) = &overrides.calibration {
             return Ok(Some(Calibration::open(path)?));
         }
-        let base = self.adapter.is_some().then(|| self.base.path.to_string_lossy().into());
-        Ok(Self::open_source(source, &Overrides { base, text_only: true, ..Default::default() }, None, None)?
-            .decision
-            .calibration)
+        let base = self
+            .adapter
+            .is_some()
+            .then(|| self.base.path.to_string_lossy().into());
+        Ok(Self::open_source(
+            source,
+            &Overrides {
+                base,
+                text_only: true,
+                ..Default::default()
+            },
+            None,
+            None,
+        )?
+        .decision
+        .calibration)
     }
 }

@@ -52,7 +52,9 @@ impl Source {
     }
 
     pub(crate) fn local(path: &Path) -> Result<Self, FormatError> {
-        let is_model = [FolderConfig::FILE, AdapterConfig::FILE].iter().any(|file| path.join(file).exists());
+        let is_model = [FolderConfig::FILE, AdapterConfig::FILE]
+            .iter()
+            .any(|file| path.join(file).exists());
         if path.is_dir() && !is_model {
             if !path.join(Manifest::FILE).exists() {
                 let reason = "the folder has no config.json, adapter_config.json or manifest.json; \
@@ -60,10 +62,13 @@ impl Source {
                 return Err(FormatError::invalid(path, reason));
             }
             let artifacts = Manifest::open(path)?.artifacts;
-            let passed = artifacts.iter().filter(|artifact| artifact.failures().is_empty());
+            let passed = artifacts
+                .iter()
+                .filter(|artifact| artifact.failures().is_empty());
             // Users download only some artifacts of a release.
-            let passed =
-                passed.min_by_key(|artifact| !path.join(&artifact.path).exists()).ok_or_else(|| {
+            let passed = passed
+                .min_by_key(|artifact| !path.join(&artifact.path).exists())
+                .ok_or_else(|| {
                     let first = path.join(&artifacts[0].path);
                     FormatError::invalid(
                         path,
@@ -75,8 +80,12 @@ impl Source {
                 })?;
             return Self::local(&path.join(&passed.path));
         }
-        let absolute =
-            if path.is_dir() { path.canonicalize() } else { std::path::absolute(path) }.reading(path)?;
+        let absolute = if path.is_dir() {
+            path.canonicalize()
+        } else {
+            std::path::absolute(path)
+        }
+        .reading(path)?;
         let name = absolute.file_name().unwrap_or_default().to_string_lossy();
         Ok(Self {
             path: path.into(),
@@ -94,11 +103,18 @@ impl Source {
         fetch: Fetch,
     ) -> Result<Self, EngineError> {
         let invalid = |reason| Err(FormatError::invalid(&self.path, reason).into());
-        let base = match (named, config.base.as_deref().filter(|base| !base.is_empty())) {
+        let base = match (
+            named,
+            config.base.as_deref().filter(|base| !base.is_empty()),
+        ) {
             (Some(named), _) => Self::find(named, None, fetch)?,
             (None, Some(recorded)) => {
                 let beside = self.path.join(recorded).to_string_lossy().into_owned();
-                let location = if Path::new(&beside).exists() { &beside } else { recorded };
+                let location = if Path::new(&beside).exists() {
+                    &beside
+                } else {
+                    recorded
+                };
                 Self::find(location, config.revision.as_deref(), fetch)
                     .map_err(|error| EngineError::Base(error.into()))?
             }
@@ -120,10 +136,20 @@ impl Source {
     /// The release that lists the model at `path`, if one does.
     pub fn release_of(path: &Path) -> Result<Option<Release>, FormatError> {
         let path = std::path::absolute(path).reading(path)?;
-        let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else { return Ok(None) };
+        let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else {
+            return Ok(None);
+        };
         let manifest = Manifest::open(release)?;
-        let own = manifest.artifacts.iter().find(|artifact| release.join(&artifact.path) == path).cloned();
-        Ok(own.map(|artifact| Release { folder: release.into(), manifest, artifact }))
+        let own = manifest
+            .artifacts
+            .iter()
+            .find(|artifact| release.join(&artifact.path) == path)
+            .cloned();
+        Ok(own.map(|artifact| Release {
+            folder: release.into(),
+            manifest,
+            artifact,
+        }))
     }
 
     /// Whether this is a PEFT adapter, which needs a base.

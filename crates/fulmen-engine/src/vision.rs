@@ -29,7 +29,8 @@ pub(crate) fn find(
         _ if overrides.text_only => return Ok(Err("it was opened with --text-only".into())),
         _ if profile.max_images == 0 => {
             return Ok(Err(
-                "max_images is 0, or its serve_config.json has no image block; pass --max-images".into(),
+                "max_images is 0, or its serve_config.json has no image block; pass --max-images"
+                    .into(),
             ));
         }
         (Some(path), _) => return Ok(Ok(VisionWeights::open_mmproj(path, checkpoint.config())?)),
@@ -37,7 +38,9 @@ pub(crate) fn find(
         (None, Origin::Gguf { path, metadata }) => {
             match beside(path, checkpoint, metadata.get("general.name").ok(), notices) {
                 Ok(None) => {
-                    return Ok(Err("no mmproj file for it lies beside it; name one with --mmproj".into()));
+                    return Ok(Err(
+                        "no mmproj file for it lies beside it; name one with --mmproj".into(),
+                    ));
                 }
                 found => found,
             }
@@ -57,10 +60,15 @@ fn beside(
     name: Option<String>,
     notices: &mut Vec<String>,
 ) -> Result<Option<VisionWeights>, EngineError> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."));
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut files = Vec::from_iter(
-        entries.filter(|entry| is_mmproj(&entry.file_name().to_string_lossy())).map(|entry| entry.path()),
+        entries
+            .filter(|entry| is_mmproj(&entry.file_name().to_string_lossy()))
+            .map(|entry| entry.path()),
     );
     files.sort();
     let (opened, failed): (Vec<_>, Vec<_>) = files
@@ -68,17 +76,21 @@ fn beside(
         .map(|file| VisionWeights::open_mmproj(file, checkpoint.config()))
         .partition(Result::is_ok);
     let mut fitting = Vec::from_iter(opened.into_iter().flatten());
-    if let Some(own) = fitting.iter().position(|tower| tower.name.is_some() && tower.name == name) {
+    if let Some(own) = fitting
+        .iter()
+        .position(|tower| tower.name.is_some() && tower.name == name)
+    {
         return Ok(Some(fitting.swap_remove(own)));
     }
     match &fitting[..] {
         [] => Ok(failed.into_iter().next().transpose()?),
         [only] => {
-            notices.extend(
-                only.file.iter().map(|file| {
-                    format!("images are read with {}; --mmproj names another file", file.display())
-                }),
-            );
+            notices.extend(only.file.iter().map(|file| {
+                format!(
+                    "images are read with {}; --mmproj names another file",
+                    file.display()
+                )
+            }));
             Ok(fitting.pop())
         }
         _ => Err(FormatError::invalid(
@@ -103,13 +115,20 @@ pub(crate) fn sizing(tower: &VisionWeights, contract: &Contract, profile: &Profi
 impl Package {
     /// Its vision tower on a device.
     pub fn image_encoder(&self, ops: &Ops) -> Arc<ImageEncoder> {
-        Arc::new(ImageEncoder::new(self.vision.as_ref().map(|weights| VisionTower::load(weights, ops))))
+        Arc::new(ImageEncoder::new(
+            self.vision
+                .as_ref()
+                .map(|weights| VisionTower::load(weights, ops)),
+        ))
     }
 
     /// Whether box questions are answered.
     pub fn finds_boxes(&self) -> bool {
         let is_on = |rules: &fulmen_decision::BoxRules| {
-            self.profile.values.boxes.map_or(rules.enabled, |switch| switch.0)
+            self.profile
+                .values
+                .boxes
+                .map_or(rules.enabled, |switch| switch.0)
         };
         self.vision.is_some() && self.decision.contract.boxes.as_ref().is_some_and(is_on)
     }

@@ -18,7 +18,9 @@ const SWEPT_QUESTIONS: u32 = 128;
 impl Decider {
     /// On a GPU, this compiles the kernels, unless an earlier run has cached them.
     pub fn warm_up(&self) -> Result<(), EngineError> {
-        side_by_side(&self.engines, |engine| self.warm(engine)).into_iter().collect()
+        side_by_side(&self.engines, |engine| self.warm(engine))
+            .into_iter()
+            .collect()
     }
 
     fn warm(&self, engine: &Engine) -> Result<(), EngineError> {
@@ -27,9 +29,15 @@ impl Decider {
             return self.rehearse(engine, json!("ok"), AttentionMode::Causal);
         }
         // Burn compiles its own kernels anew as a tensor doubles, and by what divides its width.
-        let texts = [0, 1, 2, 4, 8].map(|eighths| json!("so ".repeat(1 + eighths * engine.pass_tokens / 8)));
-        for state in texts.into_iter().chain(self.package.vision.as_ref().map(|_| json!([DOT]))) {
-            self.modes().into_iter().try_for_each(|mode| self.rehearse(engine, state.clone(), mode))?;
+        let texts = [0, 1, 2, 4, 8]
+            .map(|eighths| json!("so ".repeat(1 + eighths * engine.pass_tokens / 8)));
+        for state in texts
+            .into_iter()
+            .chain(self.package.vision.as_ref().map(|_| json!([DOT])))
+        {
+            self.modes()
+                .into_iter()
+                .try_for_each(|mode| self.rehearse(engine, state.clone(), mode))?;
         }
         self.sweep_small_passes(engine)?;
         let mut prompt = Prompt::of_labels(Vec::new());
@@ -51,23 +59,46 @@ impl Decider {
     }
 
     /// Two questions about `state`, with every second read that the profile has.
-    fn rehearse(&self, engine: &Engine, state: Value, mode: AttentionMode) -> Result<(), EngineError> {
+    fn rehearse(
+        &self,
+        engine: &Engine,
+        state: Value,
+        mode: AttentionMode,
+    ) -> Result<(), EngineError> {
         let questions = json!({"c": {"criteria": {"a": null, "b": null}}, "n": {"type": "noul"}});
-        let profile = Profile { reread_below: 1.0, ..self.policy.profile.clone() };
-        let (eager, prompter) = (Policy { profile, ..self.policy.clone() }, &self.package.prompter);
-        let mut request = Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
-        (request.attention_mode, request.orders) =
-            (Some(mode), Some(Orders::Two).filter(|_| eager.profile.orders != Orders::One));
-        let mut inquiry =
-            match Inquiry::new(request, prompter, &eager, &Default::default(), Instant::now(), &|| true) {
-                // The server would refuse this too.
-                Err(
-                    RequestError::TooLong { .. }
-                    | RequestError::RecordTooLong { .. }
-                    | RequestError::Images(_),
-                ) => return Ok(()),
-                inquiry => inquiry?,
-            };
+        let profile = Profile {
+            reread_below: 1.0,
+            ..self.policy.profile.clone()
+        };
+        let (eager, prompter) = (
+            Policy {
+                profile,
+                ..self.policy.clone()
+            },
+            &self.package.prompter,
+        );
+        let mut request =
+            Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
+        (request.attention_mode, request.orders) = (
+            Some(mode),
+            Some(Orders::Two).filter(|_| eager.profile.orders != Orders::One),
+        );
+        let mut inquiry = match Inquiry::new(
+            request,
+            prompter,
+            &eager,
+            &Default::default(),
+            Instant::now(),
+            &|| true,
+        ) {
+            // The server would refuse this too.
+            Err(
+                RequestError::TooLong { .. }
+                | RequestError::RecordTooLong { .. }
+                | RequestError::Images(_),
+            ) => return Ok(()),
+            inquiry => inquiry?,
+        };
         while inquiry.pending().next().is_some() {
             let logits = engine.read(&Vec::from_iter(inquiry.pending()), inquiry.pending_mode())?;
             inquiry.receive(&mut logits.into_iter(), prompter, &eager)?;

@@ -41,7 +41,10 @@ impl Package {
         let convert = |(name, storage): (&String, &Storage)| {
             let matrix = self.recode(name, *storage, importance).to_matrix();
             done();
-            Ok((name.clone(), matrix.map_err(|error| EngineError::Weights(error.to_string()))?))
+            Ok((
+                name.clone(),
+                matrix.map_err(|error| EngineError::Weights(error.to_string()))?,
+            ))
         };
         assignment.iter().map(convert).collect()
     }
@@ -53,11 +56,15 @@ impl Package {
         self.notices.extend(precision.misfits(config));
         self.notices.extend(self.requantizing_notice(&assignment));
         if matches!(precision, Precision::Gguf(mix) if mix.needs_importance()) {
-            self.notices
-                .push(format!("{precision} is poor without an importance matrix; export it with --data"));
+            self.notices.push(format!(
+                "{precision} is poor without an importance matrix; export it with --data"
+            ));
         }
         let progress = Progress::steps(&format!("converting to {precision}"), assignment.len());
-        self.converted = Some((precision, self.convert(&assignment, None, || progress.advance(1))?));
+        self.converted = Some((
+            precision,
+            self.convert(&assignment, None, || progress.advance(1))?,
+        ));
         (self.self_checks, self.is_as_shipped) = (Vec::new(), false);
         Ok(())
     }
@@ -69,7 +76,9 @@ impl Package {
 
     /// A warning if `assignment` would round weights that are already quantized.
     pub fn requantizing_notice(&self, assignment: &Assignment) -> Option<String> {
-        let mut recodes = assignment.iter().map(|(name, storage)| self.recode(name, *storage, None));
+        let mut recodes = assignment
+            .iter()
+            .map(|(name, storage)| self.recode(name, *storage, None));
         let twice = recodes.find(|recode| {
             let encodings = [recode.source.stored().encoding(), recode.storage.encoding()];
             !recode.is_copy() && !encodings.iter().any(|encoding| encoding.is_unquantized())
@@ -91,8 +100,10 @@ impl Package {
 
     /// Fails with the name of the first tensor that is not finite.
     pub fn check_finite(&self) -> Result<(), EngineError> {
-        let check =
-            |name: &str| self.recode(name, Storage::Plain(Encoding::F32), None).write(&mut std::io::sink());
+        let check = |name: &str| {
+            self.recode(name, Storage::Plain(Encoding::F32), None)
+                .write(&mut std::io::sink())
+        };
         self.checkpoint
             .tensors()
             .try_for_each(|(spec, _)| check(&spec.name).map(drop))
@@ -101,17 +112,26 @@ impl Package {
 
     /// The model on a device, with its adapter frozen.
     pub fn load(&self, ops: &Ops) -> TextModel {
-        self.load_with(ops, self.converted.as_ref().map_or(&Replacements::new(), |(_, matrices)| matrices))
+        self.load_with(
+            ops,
+            self.converted
+                .as_ref()
+                .map_or(&Replacements::new(), |(_, matrices)| matrices),
+        )
     }
 
     /// The model on a device, with some of its matrices replaced.
     pub fn load_with(&self, ops: &Ops, replacements: &Replacements) -> TextModel {
         let mut checkpoint = self.checkpoint.clone();
-        replacements.iter().for_each(|(name, matrix)| checkpoint.replace(name, matrix.clone()));
+        replacements
+            .iter()
+            .for_each(|(name, matrix)| checkpoint.replace(name, matrix.clone()));
         let mut model = TextModel::load(&checkpoint, ops);
         if let Some((adapter, _)) = &self.adapter {
             let mut unmerged = adapter.clone();
-            unmerged.pairs.retain(|module, _| !replacements.contains_key(&format!("{module}.weight")));
+            unmerged
+                .pairs
+                .retain(|module, _| !replacements.contains_key(&format!("{module}.weight")));
             model.attach(&unmerged, false);
         }
         model
@@ -128,7 +148,12 @@ impl Package {
     }
 
     /// The same with another opening than its prompts'.
-    pub fn engine_after(&self, model: TextModel, encoder: Arc<ImageEncoder>, opening: &[u32]) -> Engine {
+    pub fn engine_after(
+        &self,
+        model: TextModel,
+        encoder: Arc<ImageEncoder>,
+        opening: &[u32],
+    ) -> Engine {
         let mut engine = Engine::new(model, encoder, opening.to_vec());
         engine.pass_tokens = self.pass_tokens;
         engine

@@ -36,15 +36,23 @@ impl Card {
         environment.set_undefined_behavior(UndefinedBehavior::Lenient);
         environment.add_filter("plain", plain);
         environment.add_filter("size", |bytes: u64| text::size(bytes));
-        environment.add_filter("fixed", |number: f64, digits: usize| format!("{number:.*}", digits.min(17)));
+        environment.add_filter("fixed", |number: f64, digits: usize| {
+            format!("{number:.*}", digits.min(17))
+        });
+        environment.add_filter("signed", |number: f64, digits: usize| {
+            format!("{number:+.*}", digits.min(17))
+        });
         environment
-            .add_filter("signed", |number: f64, digits: usize| format!("{number:+.*}", digits.min(17)));
-        environment.add_template_owned(NAME, source).map_err(|error| FormatError::invalid(&path, error))?;
+            .add_template_owned(NAME, source)
+            .map_err(|error| FormatError::invalid(&path, error))?;
         Ok(Self { environment, path })
     }
 
     pub fn render(&self, manifest: &Manifest) -> Result<String, FormatError> {
-        let rendered = self.environment.get_template(NAME).and_then(|template| template.render(manifest));
+        let rendered = self
+            .environment
+            .get_template(NAME)
+            .and_then(|template| template.render(manifest));
         rendered.map_err(|error| FormatError::invalid(&self.path, error))
     }
 }

@@ -74,19 +74,31 @@ impl Plan<'_> {
     /// What [`write`](Self::write) would make.
     pub fn forecast(&self) -> Result<Forecast, ExportError> {
         let package = self.package;
-        let pairs = package.adapter.iter().flat_map(|(adapter, _)| adapter.pairs.values());
+        let pairs = package
+            .adapter
+            .iter()
+            .flat_map(|(adapter, _)| adapter.pairs.values());
         let outline = Outline {
             name: &self.decision.name,
             config: package.checkpoint.config(),
-            keys: self.settings.to.iter().any(Target::is_gguf).then(|| self.keys()),
+            keys: self
+                .settings
+                .to
+                .iter()
+                .any(Target::is_gguf)
+                .then(|| self.keys()),
             decision: Some(&self.decision),
-            tensors: Folder::of(package).map(|folder| folder.sources()).unwrap_or_default(),
+            tensors: Folder::of(package)
+                .map(|folder| folder.sources())
+                .unwrap_or_default(),
             folder: &package.base.path,
             has_tower: package.vision.is_some(),
             adapter_values: pairs.map(|pair| pair.down.len() + pair.up.len()).sum(),
         };
         let mut forecast = outline.forecast(self.settings, self.rows.calibration.is_some())?;
-        forecast.other_files.extend(package.legal_texts().into_keys());
+        forecast
+            .other_files
+            .extend(package.legal_texts().into_keys());
         forecast.notices = self
             .notices
             .iter()
@@ -106,12 +118,20 @@ impl Forecast {
         has_rows: bool,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
-        let (source, name) = (FolderConfig::open(path)?, settings.name.as_deref().unwrap_or(name));
+        let (source, name) = (
+            FolderConfig::open(path)?,
+            settings.name.as_deref().unwrap_or(name),
+        );
         let config = &source.model;
-        let text =
-            config.plan().into_iter().map(|spec| (spec.full_name(config.architecture.prefix()), spec.shape));
+        let text = config
+            .plan()
+            .into_iter()
+            .map(|spec| (spec.full_name(config.architecture.prefix()), spec.shape));
         let tower = VisionConfig::of_folder(&source).and_then(Result::ok);
-        let vision = tower.iter().flat_map(VisionConfig::plan).map(|spec| (spec.name, spec.shape));
+        let vision = tower
+            .iter()
+            .flat_map(VisionConfig::plan)
+            .map(|spec| (spec.name, spec.shape));
         let tensors = text.chain(source.prediction_head()).chain(vision);
         let keys = settings
             .to
@@ -125,7 +145,11 @@ impl Forecast {
             keys: keys.as_ref(),
             decision: None,
             tensors: tensors
-                .map(|(name, shape)| TensorHeader { name, encoding: source.encoding(), shape })
+                .map(|(name, shape)| TensorHeader {
+                    name,
+                    encoding: source.encoding(),
+                    shape,
+                })
                 .collect(),
             folder: path.parent().unwrap_or(Path::new("")),
             adapter_values: 0,
@@ -143,11 +167,15 @@ impl Outline<'_> {
             let assignment = match target {
                 Target::Fixed(precision) => {
                     notices.extend(precision.misfits(self.config));
-                    precision.assign(self.config).map_err(ExportError::Settings)?
+                    precision
+                        .assign(self.config)
+                        .map_err(ExportError::Settings)?
                 }
                 Target::Auto(_) | Target::Safetensors => Assignment::new(),
             };
-            uses_importance |= assignment.values().any(|storage| storage.encoding().uses_importance());
+            uses_importance |= assignment
+                .values()
+                .any(|storage| storage.encoding().uses_importance());
             let (headers, bytes) = self.contents(target, &assignment, self.decision)?;
             let mut artifact = ArtifactForecast {
                 target: target.to_string(),
@@ -160,11 +188,16 @@ impl Outline<'_> {
                     .collect(),
                 bytes,
             };
-            artifact.unquantized.retain(|name| !name.ends_with(".weight_scale"));
+            artifact
+                .unquantized
+                .retain(|name| !name.ends_with(".weight_scale"));
             if let Target::Auto(_) = target {
                 (uses_importance, in_memory) = (true, in_memory.max(bytes));
             }
-            if headers.iter().all(|header| header.encoding.is_unquantized()) {
+            if headers
+                .iter()
+                .all(|header| header.encoding.is_unquantized())
+            {
                 artifact.unquantized.clear();
             }
             artifacts.push(artifact.clone());
@@ -206,13 +239,21 @@ impl Outline<'_> {
         assignment: &Assignment,
         decision: Option<&DecisionFile>,
     ) -> Result<(Vec<TensorHeader>, u64), ExportError> {
-        let tokenizer =
-            if self.decision.is_none() { HEADER_BYTES_PER_TOKEN * self.config.vocab_size as u64 } else { 0 };
-        let metadata = || self.keys.expect("a GGUF target has keys").for_file(Mix::F32, decision);
+        let tokenizer = if self.decision.is_none() {
+            HEADER_BYTES_PER_TOKEN * self.config.vocab_size as u64
+        } else {
+            0
+        };
+        let metadata = || {
+            self.keys
+                .expect("a GGUF target has keys")
+                .for_file(Mix::F32, decision)
+        };
         Ok(match target {
-            Target::Auto(budget) => {
-                (Vec::new(), Sizes::new(self.config, &metadata()?, tokenizer).check(budget)?)
-            }
+            Target::Auto(budget) => (
+                Vec::new(),
+                Sizes::new(self.config, &metadata()?, tokenizer).check(budget)?,
+            ),
             Target::Fixed(Precision::Gguf(_)) => {
                 let headers = gguf::headers(self.config, assignment);
                 let bytes = gguf::file_len(&metadata()?, &headers) + tokenizer;
@@ -220,7 +261,9 @@ impl Outline<'_> {
             }
             Target::Fixed(Precision::Fp8(_)) | Target::Safetensors => {
                 let headers = Vec::from_iter(
-                    self.tensors.iter().flat_map(|source| folder::outgoing(source, assignment).1),
+                    self.tensors
+                        .iter()
+                        .flat_map(|source| folder::outgoing(source, assignment).1),
                 );
                 let companions: u64 = folder::companions(self.folder)
                     .values()
@@ -234,12 +277,17 @@ impl Outline<'_> {
     }
 
     fn heap(&self, pass_tokens: u64) -> u64 {
-        let linears =
-            self.config.plan().into_iter().filter(|spec| spec.is_matrix() && spec.layer().is_some());
+        let linears = self
+            .config
+            .plan()
+            .into_iter()
+            .filter(|spec| spec.is_matrix() && spec.layer().is_some());
         let widest = linears.map(|spec| spec.shape[0]).max().unwrap_or(0) as u64;
         // The MLP holds its gate, its other projection and their product at once; the allocator keeps as much again.
         let activations = 6 * pass_tokens * widest;
         let floats = activations + 3 * self.adapter_values as u64;
-        HEAP_BYTES + HEAP_BYTES_PER_TOKEN * self.config.vocab_size as u64 + floats * size_of::<f32>() as u64
+        HEAP_BYTES
+            + HEAP_BYTES_PER_TOKEN * self.config.vocab_size as u64
+            + floats * size_of::<f32>() as u64
     }
 }

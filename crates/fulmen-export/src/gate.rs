@@ -16,29 +16,56 @@ fn numbers(limits: &Limits) -> [(&'static str, Option<f64>); 5] {
 }
 
 pub fn validate(limits: &Limits) -> Result<(), String> {
-    numbers(limits).into_iter().try_for_each(|(key, limit)| match limit {
-        Some(limit) if !(0.0..=1.0).contains(&limit) => {
-            Err(format!("{key} is {limit}; write a share from 0 to 1"))
-        }
-        _ => Ok(()),
-    })
+    numbers(limits)
+        .into_iter()
+        .try_for_each(|(key, limit)| match limit {
+            Some(limit) if !(0.0..=1.0).contains(&limit) => {
+                Err(format!("{key} is {limit}; write a share from 0 to 1"))
+            }
+            _ => Ok(()),
+        })
 }
 
 pub fn judge(comparison: Comparison, limits: Limits) -> Gate {
-    let Comparison { same_answers, mean_change, p95_change, accuracy_interval: [low, high], .. } = comparison;
+    let Comparison {
+        same_answers,
+        mean_change,
+        p95_change,
+        accuracy_interval: [low, high],
+        ..
+    } = comparison;
     let accuracy_drop = comparison.reference_accuracy - comparison.accuracy;
-    let found =
-        [same_answers, mean_change, p95_change, accuracy_drop, comparison.ece - comparison.reference_ece];
-    let broken = numbers(&limits).into_iter().zip(found).filter_map(|((key, limit), found)| {
-        let excess = if key.starts_with("min") { limit? - found } else { found - limit? };
-        (excess > SLACK).then_some(format!("{key} is {}, and {found:.4} was measured", limit?))
-    });
+    let found = [
+        same_answers,
+        mean_change,
+        p95_change,
+        accuracy_drop,
+        comparison.ece - comparison.reference_ece,
+    ];
+    let broken = numbers(&limits)
+        .into_iter()
+        .zip(found)
+        .filter_map(|((key, limit), found)| {
+            let excess = if key.starts_with("min") {
+                limit? - found
+            } else {
+                found - limit?
+            };
+            (excess > SLACK).then_some(format!("{key} is {}, and {found:.4} was measured", limit?))
+        });
     let mut failures = Vec::from_iter(broken);
     // An artifact that scores better than its source, beyond noise, has not failed.
     if limits.within_noise == Some(true) && high < 0.0 {
-        failures.push(format!("accuracy fell beyond noise (the interval is {low:+.4} to {high:+.4})"));
+        failures.push(format!(
+            "accuracy fell beyond noise (the interval is {low:+.4} to {high:+.4})"
+        ));
     }
-    Gate { passed: failures.is_empty(), failures, limits, comparison }
+    Gate {
+        passed: failures.is_empty(),
+        failures,
+        limits,
+        comparison,
+    }
 }
 
 #[cfg(test)]
@@ -62,7 +89,9 @@ mod tests {
                 ece: 0.07,
                 reference_ece: 0.05,
             };
-            judge(comparison, serde_json::from_value(limits).unwrap()).failures.join("; ")
+            judge(comparison, serde_json::from_value(limits).unwrap())
+                .failures
+                .join("; ")
         };
         for ((key, _), (met, broken)) in numbers(&Limits::default()).into_iter().zip([
             (0.98, 0.981),
@@ -75,6 +104,9 @@ mod tests {
             assert!(failures(json!({key: broken}), [0.0; 2]).starts_with(key));
         }
         let noise = |interval| failures(json!({"within_noise": true}), interval).is_empty();
-        assert_eq!([[-0.05, -0.01], [-0.05, 0.0], [0.01, 0.05]].map(noise), [false, true, true]);
+        assert_eq!(
+            [[-0.05, -0.01], [-0.05, 0.0], [0.01, 0.05]].map(noise),
+            [false, true, true]
+        );
     }
 }

@@ -50,7 +50,10 @@ pub enum ExportError {
     )]
     FolderFromGguf,
     #[error("a gate failed, so the earlier release stays, and the new one is in {}:\n  {}", folder.display(), failures.join("\n  "))]
-    SetAside { folder: std::path::PathBuf, failures: Vec<String> },
+    SetAside {
+        folder: std::path::PathBuf,
+        failures: Vec<String>,
+    },
     #[error("no format was asked for; name one, such as Q8_0")]
     NoTargets,
     #[error("{0}")]

@@ -9,7 +9,14 @@ use crate::{ExportError, Plan, Settings, Target};
 
 /// Half precision, as H2O's, unless the release has an `F32` file.
 fn mix(settings: &Settings) -> Mix {
-    if settings.to.contains(&Target::Fixed(Precision::Gguf(Mix::F32))) { Mix::F32 } else { Mix::F16 }
+    if settings
+        .to
+        .contains(&Target::Fixed(Precision::Gguf(Mix::F32)))
+    {
+        Mix::F32
+    } else {
+        Mix::F16
+    }
 }
 
 /// The file's name, if a release with these settings needs one for its tower.
@@ -38,12 +45,29 @@ impl Plan<'_> {
         let headers = Vec::from_iter(tower.config.gguf_plan().into_iter().map(|(name, shape)| {
             // llama.cpp adds the position table to f32 values, and convolves the patch kernels apart.
             let is_halved = mix == Mix::F16 && shape.len() == 2 && !name.contains("position_embd");
-            TensorHeader { encoding: if is_halved { Encoding::F16 } else { Encoding::F32 }, name, shape }
+            TensorHeader {
+                encoding: if is_halved {
+                    Encoding::F16
+                } else {
+                    Encoding::F32
+                },
+                name,
+                shape,
+            }
         }));
         gguf::write(&folder.join(&file), &keys, &headers, |at, out| {
             let TensorHeader { name, encoding, .. } = &headers[at];
             let (source, storage) = (tower.matrix(name).clone(), Storage::Plain(*encoding));
-            Recode { name, source, adapter: None, storage, gguf: None, importance: None }.write(out).map(drop)
+            Recode {
+                name,
+                source,
+                adapter: None,
+                storage,
+                gguf: None,
+                importance: None,
+            }
+            .write(out)
+            .map(drop)
         })?;
         Ok(Some(file))
     }

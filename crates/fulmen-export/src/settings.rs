@@ -58,13 +58,23 @@ impl Settings {
             return Err(ExportError::NoTargets);
         }
         if let Some(folder) = self.stock.iter().find(|target| !target.is_gguf()) {
-            return invalid(format!("export.stock names {folder}; only GGUF files have stock copies"));
+            return invalid(format!(
+                "export.stock names {folder}; only GGUF files have stock copies"
+            ));
         }
-        if self.name.as_ref().is_some_and(|name| name.trim().is_empty() || name.len() > 128) {
+        if self
+            .name
+            .as_ref()
+            .is_some_and(|name| name.trim().is_empty() || name.len() > 128)
+        {
             return invalid("export.name must have from 1 to 128 bytes".into());
         }
         for (key, limits) in &self.gates {
-            let named = if key == DEFAULT_GATE { Ok(()) } else { key.parse::<Target>().map(drop) };
+            let named = if key == DEFAULT_GATE {
+                Ok(())
+            } else {
+                key.parse::<Target>().map(drop)
+            };
             named
                 .and_then(|()| gate::validate(limits))
                 .or_else(|reason| invalid(format!("export.gates.{key}: {reason}")))?;
@@ -74,7 +84,12 @@ impl Settings {
 
     /// Asks for a stock copy of every GGUF file.
     pub fn stock_all(&mut self) {
-        self.stock = self.to.iter().filter(|target| target.is_gguf()).cloned().collect();
+        self.stock = self
+            .to
+            .iter()
+            .filter(|target| target.is_gguf())
+            .cloned()
+            .collect();
     }
 
     /// The targets, each once.
@@ -88,8 +103,11 @@ impl Settings {
 
     /// A target's own limits, and the default ones where it sets none.
     pub(crate) fn limits(&self, target: &Target) -> Limits {
-        let own =
-            self.gates.iter().find(|(key, _)| key.parse().as_ref() == Ok(target)).map(|(_, limits)| limits);
+        let own = self
+            .gates
+            .iter()
+            .find(|(key, _)| key.parse().as_ref() == Ok(target))
+            .map(|(_, limits)| limits);
         let [own, usual] =
             [own, self.gates.get(DEFAULT_GATE)].map(|limits| limits.cloned().unwrap_or_default());
         Limits {

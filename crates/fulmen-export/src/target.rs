@@ -56,12 +56,15 @@ impl Target {
 
     /// The name inside a release of the artifact called `tag`, which is this one or a variant of it.
     pub(crate) fn path(&self, model_name: &str, tag: &str) -> String {
-        let plain = |text: &str| text.replace(|c: char| !(c.is_alphanumeric() || "-_.".contains(c)), "-");
+        let plain =
+            |text: &str| text.replace(|c: char| !(c.is_alphanumeric() || "-_.".contains(c)), "-");
         if !self.is_gguf() {
             return tag.into();
         }
         let stem = plain(model_name.rsplit('/').next().unwrap_or_default());
-        let stem = Some(stem.trim_matches(['.', '-'])).filter(|stem| !stem.is_empty()).unwrap_or("model");
+        let stem = Some(stem.trim_matches(['.', '-']))
+            .filter(|stem| !stem.is_empty())
+            .unwrap_or("model");
         format!("{stem}-{}.gguf", plain(tag))
     }
 }
@@ -135,7 +138,17 @@ mod tests {
         ] {
             assert_eq!(bytes(text), Some(count), "{text}");
         }
-        for text in ["", "GB", "0", "-1GB", "1.2.3GB", "1e9", "2TB", "FP8", "9999999999999GB"] {
+        for text in [
+            "",
+            "GB",
+            "0",
+            "-1GB",
+            "1.2.3GB",
+            "1e9",
+            "2TB",
+            "FP8",
+            "9999999999999GB",
+        ] {
             assert_eq!(bytes(text), None, "{text}");
         }
     }

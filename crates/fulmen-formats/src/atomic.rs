@@ -35,13 +35,18 @@ fn stage<T: AsRef<Path>>(make: impl FnOnce() -> io::Result<T>) -> io::Result<T> 
 /// For a process that is about to end: waits for any commit, deletes what is unfinished, and blocks all further output.
 pub fn abandon_staging() {
     let staged = staged();
-    staged.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+    staged
+        .iter()
+        .for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
     std::mem::forget(staged);
 }
 
 /// The nearest folder above `path` that exists. Staging there creates nothing that a failure would leave.
 fn existing_parent(path: &Path) -> &Path {
-    path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(Path::new("."))
+    path.ancestors()
+        .skip(1)
+        .find(|folder| folder.exists())
+        .unwrap_or(Path::new("."))
 }
 
 fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
@@ -52,7 +57,9 @@ fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
 /// Whether the file at `path` names `format`, in quotes, near its start.
 pub fn has_format(path: &Path, format: &str) -> bool {
     let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok()
+    File::open(path)
+        .and_then(|file| file.take(256).read_to_end(&mut start))
+        .is_ok()
         && String::from_utf8_lossy(&start).contains(&format!("\"{format}\""))
 }
 
@@ -60,12 +67,16 @@ pub fn has_format(path: &Path, format: &str) -> bool {
 /// end, or if it would replace anything but an empty file or one of the same format.
 pub fn check_writable(path: &Path, format: &str) -> Result<(), FormatError> {
     if path.exists()
-        && !(path.is_file() && (path.metadata().reading(path)?.len() == 0 || has_format(path, format)))
+        && !(path.is_file()
+            && (path.metadata().reading(path)?.len() == 0 || has_format(path, format)))
     {
-        let reason = format!("it exists and is not a {format} file, so it is not replaced; name another");
+        let reason =
+            format!("it exists and is not a {format} file, so it is not replaced; name another");
         return Err(FormatError::invalid(path, reason));
     }
-    tempfile::tempfile_in(existing_parent(path)).map(drop).writing(path)
+    tempfile::tempfile_in(existing_parent(path))
+        .map(drop)
+        .writing(path)
 }
 
 /// Replaces the file at `path` with what `write` produces, or leaves it untouched on an error.
@@ -96,9 +107,13 @@ impl StagedFile {
                     .make_in(existing_parent(target), |at| File::create_new(at))
             })?;
             // Some file systems have none.
-            let _ = fs::metadata(target).and_then(|old| staging.as_file().set_permissions(old.permissions()));
+            let _ = fs::metadata(target)
+                .and_then(|old| staging.as_file().set_permissions(old.permissions()));
             write_and_sync(staging.as_file(), write)?;
-            Ok(Self { staging, target: target.into() })
+            Ok(Self {
+                staging,
+                target: target.into(),
+            })
         };
         attempt().writing(target)
     }
@@ -128,7 +143,10 @@ impl StagedFile {
 }
 
 /// The disk takes a large file while the rest is still being made, so that little is left to wait for.
-fn write_and_sync(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+fn write_and_sync(
+    file: &File,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
     thread::scope(|scope| {
         let (writing, finished) = mpsc::channel::<()>();
         let syncer = scope.spawn(move || {
@@ -158,17 +176,34 @@ impl StagedFolder {
     pub fn new(target: &Path, overwrite: bool) -> Result<Self, FormatError> {
         let exists = target.exists();
         if exists
-            && fs::read_dir(target).writing(target)?.any(|entry| !entry.is_ok_and(|entry| is_staging(&entry)))
+            && fs::read_dir(target)
+                .writing(target)?
+                .any(|entry| !entry.is_ok_and(|entry| is_staging(&entry)))
             && !overwrite
         {
-            return Err(FormatError::Occupied { path: target.into() });
+            return Err(FormatError::Occupied {
+                path: target.into(),
+            });
         }
         // An existing folder may be a mount point, which nothing can be renamed into from outside.
-        let beside = if exists { target } else { existing_parent(target) };
-        let beside = if beside.as_os_str().is_empty() { Path::new(".") } else { beside };
+        let beside = if exists {
+            target
+        } else {
+            existing_parent(target)
+        };
+        let beside = if beside.as_os_str().is_empty() {
+            Path::new(".")
+        } else {
+            beside
+        };
         remove_abandoned(beside);
-        let staging = stage(|| Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside)).writing(target)?;
-        Ok(Self { _lock: lock(staging.path()), staging, target: target.into() })
+        let staging =
+            stage(|| Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside)).writing(target)?;
+        Ok(Self {
+            _lock: lock(staging.path()),
+            staging,
+            target: target.into(),
+        })
     }
 
     /// Where to write the folder's files.
@@ -193,18 +228,30 @@ impl StagedFolder {
     }
 
     fn replace_entries(&self, index: &str) -> io::Result<()> {
-        let mut names: Vec<_> =
-            fs::read_dir(self.path())?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+        let mut names: Vec<_> = fs::read_dir(self.path())?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<io::Result<_>>()?;
         names.sort_by_key(|name| name == index);
         let replaced = self.path().join(REPLACED);
         fs::create_dir(&replaced)?;
         // Old entries step aside, index first, and are deleted only afterwards: freeing gigabytes takes time.
-        let old = names.iter().rev().filter(|name| self.target.join(name).symlink_metadata().is_ok());
-        let mut moves = Vec::from_iter(old.map(|name| (self.target.join(name), replaced.join(name))));
-        moves.extend(names.iter().map(|name| (self.path().join(name), self.target.join(name))));
+        let old = names
+            .iter()
+            .rev()
+            .filter(|name| self.target.join(name).symlink_metadata().is_ok());
+        let mut moves =
+            Vec::from_iter(old.map(|name| (self.target.join(name), replaced.join(name))));
+        moves.extend(
+            names
+                .iter()
+                .map(|name| (self.path().join(name), self.target.join(name))),
+        );
         for (done, (from, to)) in moves.iter().enumerate() {
             if let Err(error) = fs::rename(from, to) {
-                moves[..done].iter().rev().try_for_each(|(from, to)| fs::rename(to, from))?;
+                moves[..done]
+                    .iter()
+                    .rev()
+                    .try_for_each(|(from, to)| fs::rename(to, from))?;
                 return Err(error);
             }
         }
@@ -213,12 +260,19 @@ impl StagedFolder {
 }
 
 fn lock(folder: &Path) -> Option<File> {
-    File::open(folder).ok().filter(|handle| handle.try_lock().is_ok())
+    File::open(folder)
+        .ok()
+        .filter(|handle| handle.try_lock().is_ok())
 }
 
 /// Deletes what killed runs left in `parent`, unless they were killed while replacing files.
 fn remove_abandoned(parent: &Path) {
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten().filter(is_staging) {
+    for entry in fs::read_dir(parent)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(is_staging)
+    {
         let folder = entry.path();
         // An empty one may be so new that it is not locked yet.
         let is_filled = fs::read_dir(&folder).is_ok_and(|mut entries| entries.next().is_some());
@@ -230,7 +284,10 @@ fn remove_abandoned(parent: &Path) {
 
 /// What a killed run left behind does not count as the user's files.
 fn is_staging(entry: &fs::DirEntry) -> bool {
-    entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX)
+    entry
+        .file_name()
+        .to_string_lossy()
+        .starts_with(STAGING_PREFIX)
 }
 
 #[cfg(test)]
@@ -242,7 +299,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
         fs::write(&path, "old").unwrap();
-        let failed = write_atomically(&path, |out| out.write_all(b"new").and(Err(io::Error::other("full"))));
+        let failed = write_atomically(&path, |out| {
+            out.write_all(b"new").and(Err(io::Error::other("full")))
+        });
         assert!(failed.unwrap_err().to_string().contains("full"));
         assert_eq!(fs::read(&path).unwrap(), b"old");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
@@ -264,7 +323,9 @@ mod tests {
         let start = || StagedFolder::new(&folder.path().join("out"), false).unwrap();
         let (live, killed) = (start(), folder.path().join(".fulmen-staging-killed"));
         fs::create_dir(&killed).unwrap();
-        [live.path(), &killed].iter().for_each(|staging| fs::write(staging.join("file"), "half").unwrap());
+        [live.path(), &killed]
+            .iter()
+            .for_each(|staging| fs::write(staging.join("file"), "half").unwrap());
         start();
         assert!(live.path().join("file").exists() && !killed.exists());
     }
@@ -274,7 +335,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("notes"), "mine").unwrap();
         fs::write(folder.path().join("index"), "old").unwrap();
-        assert!(matches!(StagedFolder::new(folder.path(), false), Err(FormatError::Occupied { .. })));
+        assert!(matches!(
+            StagedFolder::new(folder.path(), false),
+            Err(FormatError::Occupied { .. })
+        ));
         let staged = StagedFolder::new(folder.path(), true).unwrap();
         fs::write(staged.path().join("index"), "new").unwrap();
         staged.commit("index").unwrap();

@@ -45,20 +45,31 @@ impl Importance {
         parsed.and_then(Self::validated).map_err(|reason| {
             FormatError::invalid(
                 path,
-                format!("not an importance matrix: {reason}; make one with --data or llama-imatrix"),
+                format!(
+                    "not an importance matrix: {reason}; make one with --data or llama-imatrix"
+                ),
             )
         })
     }
 
     fn from_gguf(Gguf { metadata, tensors }: &Gguf) -> Result<Self, String> {
         let mut matrices = IndexMap::new();
-        for (name, sums) in tensors.iter().filter_map(|(name, sums)| Some((name.strip_suffix(SUMS)?, sums))) {
+        for (name, sums) in tensors
+            .iter()
+            .filter_map(|(name, sums)| Some((name.strip_suffix(SUMS)?, sums)))
+        {
             let counts = tensors
                 .get(&format!("{name}{COUNTS}"))
                 .filter(|counts| counts.shape().iter().all(|&n| n == 1));
             let counts = counts.ok_or_else(|| format!("{name} needs one count"))?;
             let count = Matrix::from(counts.clone()).to_f32()[0];
-            matrices.insert(name.into(), InputSquares { sums: Matrix::from(sums.clone()).to_f32(), count });
+            matrices.insert(
+                name.into(),
+                InputSquares {
+                    sums: Matrix::from(sums.clone()).to_f32(),
+                    count,
+                },
+            );
         }
         Ok(Self {
             datasets: metadata.optional("imatrix.datasets")?.unwrap_or_default(),
@@ -88,18 +99,35 @@ impl Importance {
                 .iter()
                 .copied()
                 .map(f32::from_le_bytes);
-            matrices.insert(name.into(), InputSquares { sums: sums.collect(), count: count.max(1) as f32 });
+            matrices.insert(
+                name.into(),
+                InputSquares {
+                    sums: sums.collect(),
+                    count: count.max(1) as f32,
+                },
+            );
         }
-        Some(Self { matrices, ..Default::default() })
+        Some(Self {
+            matrices,
+            ..Default::default()
+        })
     }
 
     fn validated(self) -> Result<Self, String> {
         for (name, InputSquares { sums, count }) in &self.matrices {
-            if let Some(value) = sums.iter().chain([count]).find(|value| !(0.0..=f32::MAX).contains(*value)) {
+            if let Some(value) = sums
+                .iter()
+                .chain([count])
+                .find(|value| !(0.0..=f32::MAX).contains(*value))
+            {
                 return Err(format!("{name} holds {value}"));
             }
         }
-        if self.matrices.is_empty() { Err("it has no entries".into()) } else { Ok(self) }
+        if self.matrices.is_empty() {
+            Err("it has no entries".into())
+        } else {
+            Ok(self)
+        }
     }
 
     /// Writes the GGUF format, whole or not at all.
@@ -109,14 +137,30 @@ impl Importance {
         metadata.set("imatrix.datasets", self.datasets.clone());
         metadata.set("imatrix.chunk_count", self.chunk_count);
         metadata.set("imatrix.chunk_size", self.chunk_size);
-        let tensors = self.matrices.iter().flat_map(|(name, InputSquares { sums, count })| {
-            [(SUMS, sums.as_slice()), (COUNTS, std::slice::from_ref(count))].map(|(suffix, values)| {
-                let name = format!("{name}{suffix}");
-                (TensorHeader { name, encoding: Encoding::F32, shape: vec![values.len()] }, values)
-            })
-        });
+        let tensors = self
+            .matrices
+            .iter()
+            .flat_map(|(name, InputSquares { sums, count })| {
+                [
+                    (SUMS, sums.as_slice()),
+                    (COUNTS, std::slice::from_ref(count)),
+                ]
+                .map(|(suffix, values)| {
+                    let name = format!("{name}{suffix}");
+                    (
+                        TensorHeader {
+                            name,
+                            encoding: Encoding::F32,
+                            shape: vec![values.len()],
+                        },
+                        values,
+                    )
+                })
+            });
         let (headers, values): (Vec<_>, Vec<_>) = tensors.unzip();
-        gguf::write(path, &metadata, &headers, |at, out| out.write_all(&Encoding::F32.encode(values[at])))
+        gguf::write(path, &metadata, &headers, |at, out| {
+            out.write_all(&Encoding::F32.encode(values[at]))
+        })
     }
 }
 
@@ -135,7 +179,16 @@ mod tests {
 
     fn legacy(second_sum: f32) -> Vec<u8> {
         let [one, four, two] = [1, 4, 2].map(i32::to_le_bytes);
-        [&one[..], &one, b"w", &four, &two, &8f32.to_le_bytes(), &second_sum.to_le_bytes()].concat()
+        [
+            &one[..],
+            &one,
+            b"w",
+            &four,
+            &two,
+            &8f32.to_le_bytes(),
+            &second_sum.to_le_bytes(),
+        ]
+        .concat()
     }
 
     fn converted() -> Vec<u8> {
@@ -149,11 +202,19 @@ mod tests {
         for bytes in [legacy(0.0), converted()] {
             assert_eq!(
                 open(&bytes).unwrap().matrices["w"],
-                InputSquares { sums: vec![8.0, 0.0], count: 4.0 }
+                InputSquares {
+                    sums: vec![8.0, 0.0],
+                    count: 4.0
+                }
             );
         }
         for bad in [-1.0, f32::NAN, f32::INFINITY] {
-            assert!(open(&legacy(bad)).unwrap_err().to_string().contains(&format!("w holds {bad}")));
+            assert!(
+                open(&legacy(bad))
+                    .unwrap_err()
+                    .to_string()
+                    .contains(&format!("w holds {bad}"))
+            );
         }
         (0..legacy(0.0).len()).for_each(|length| assert!(open(&legacy(0.0)[..length]).is_err()));
     }

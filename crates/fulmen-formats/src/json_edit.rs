@@ -43,14 +43,18 @@ impl JsonText {
             return;
         }
         let nested = |keys: &[&str]| {
-            keys.iter().rev().fold(value.clone(), |inner, &key| serde_json::json!({key: inner}))
+            keys.iter()
+                .rev()
+                .fold(value.clone(), |inner, &key| serde_json::json!({key: inner}))
         };
         let (mut holder, mut depth) = (self.root(), 0);
         let (old, new) = loop {
             let entries = serde_json::from_str::<IndexMap<String, &RawValue>>(holder)
                 .ok()
                 .filter(|_| depth < keys.len());
-            let Some(entries) = entries else { break (holder, nested(&keys[depth..]).to_string()) };
+            let Some(entries) = entries else {
+                break (holder, nested(&keys[depth..]).to_string());
+            };
             if let Some(inner) = entries.get(keys[depth]) {
                 (holder, depth) = (inner.get(), depth + 1);
                 continue;
@@ -63,7 +67,11 @@ impl JsonText {
             );
             break (
                 &holder[end..end],
-                format!("{comma}{space}{}: {}", Value::from(keys[depth]), nested(&keys[depth + 1..])),
+                format!(
+                    "{comma}{space}{}: {}",
+                    Value::from(keys[depth]),
+                    nested(&keys[depth + 1..])
+                ),
             );
         };
         let start = old.as_ptr().addr() - self.text.as_ptr().addr();
@@ -85,12 +93,19 @@ mod tests {
                 &["a", "b"][..],
                 "\u{feff}{ \"b\":1.50, \"a\" : {\"b\": 2 } }\r\n",
             ),
-            ("{\r\n\t\"x\": \"}\"\r\n}", &["a", "b"], "{\r\n\t\"x\": \"}\",\r\n\t\"a\": {\"b\":2}\r\n}"),
+            (
+                "{\r\n\t\"x\": \"}\"\r\n}",
+                &["a", "b"],
+                "{\r\n\t\"x\": \"}\",\r\n\t\"a\": {\"b\":2}\r\n}",
+            ),
             ("{\"a\": null}", &["a", "b"], "{\"a\": {\"b\":2}}"),
             ("{\"a\": 0, \"a\": 1}", &["a"], "{\"a\": 0, \"a\": 2}"),
             ("{}", &["a"], "{\"a\": 2}"),
         ] {
-            let mut file = JsonText { path: PathBuf::new(), text: before.into() };
+            let mut file = JsonText {
+                path: PathBuf::new(),
+                text: before.into(),
+            };
             file.set(keys, json!(2));
             assert_eq!(file.text, after);
         }

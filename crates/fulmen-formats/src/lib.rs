@@ -19,7 +19,8 @@ mod tensor;
 pub mod text;
 
 pub use atomic::{
-    STAGING_PREFIX, StagedFile, StagedFolder, abandon_staging, check_writable, has_format, write_atomically,
+    STAGING_PREFIX, StagedFile, StagedFolder, abandon_staging, check_writable, has_format,
+    write_atomically,
 };
 pub use encoding::{Encoding, largest_magnitude};
 pub use error::{FormatError, IoContext};

@@ -29,20 +29,29 @@ impl SharedBytes {
         // SAFETY: the mapping is read-only, and sound while nobody rewrites the file in place.
         // Fulmen replaces files by renaming, which leaves a mapped file's pages intact.
         let mapping = unsafe { Mmap::map(&file) }.reading(path)?;
-        Ok(Self { range: 0..mapping.len(), owner: Arc::new(mapping) })
+        Ok(Self {
+            range: 0..mapping.len(),
+            owner: Arc::new(mapping),
+        })
     }
 
     /// The part at `range`, which must lie inside these bytes.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.range.len());
         let start = self.range.start;
-        Self { owner: self.owner.clone(), range: start + range.start..start + range.end }
+        Self {
+            owner: self.owner.clone(),
+            range: start + range.start..start + range.end,
+        }
     }
 }
 
 impl From<Vec<u8>> for SharedBytes {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), owner: Arc::new(bytes) }
+        Self {
+            range: 0..bytes.len(),
+            owner: Arc::new(bytes),
+        }
     }
 }
 

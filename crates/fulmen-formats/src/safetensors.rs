@@ -27,10 +27,15 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
     let (header_len, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
         let found = bytes.len() as u64;
         match promised_len(&bytes) {
-            _ if bytes.starts_with(b"version https://git-lfs") => {
-                FormatError::invalid(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`")
-            }
-            Some(needed) if needed > found => FormatError::CutOff { path: path.into(), found, needed },
+            _ if bytes.starts_with(b"version https://git-lfs") => FormatError::invalid(
+                path,
+                "this is a Git LFS pointer, not the weights; run `git lfs pull`",
+            ),
+            Some(needed) if needed > found => FormatError::CutOff {
+                path: path.into(),
+                found,
+                needed,
+            },
             _ => FormatError::damaged(path, format!("not a valid safetensors file: {error}")),
         }
     })?;
@@ -39,8 +44,10 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
     for name in metadata.offset_keys() {
         let info = metadata.info(&name).expect("the key came from this header");
         let Some(&(_, encoding)) = DTYPES.iter().find(|(dtype, _)| *dtype == info.dtype) else {
-            let reason =
-                format!("tensor {name} is {}; use a checkpoint in F32, F16, BF16 or FP8 (E4M3)", info.dtype);
+            let reason = format!(
+                "tensor {name} is {}; use a checkpoint in F32, F16, BF16 or FP8 (E4M3)",
+                info.dtype
+            );
             return Err(FormatError::invalid(path, reason));
         };
         if value_count(&info.shape).is_none() {
@@ -48,15 +55,21 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
             return Err(FormatError::damaged(path, reason));
         }
         let (start, end) = info.data_offsets;
-        tensors.insert(name, StoredTensor::new(encoding, info.shape.clone(), data.slice(start..end)));
+        tensors.insert(
+            name,
+            StoredTensor::new(encoding, info.shape.clone(), data.slice(start..end)),
+        );
     }
     Ok(tensors)
 }
 
 /// The least size that the surviving part of a file promises.
 fn promised_len(bytes: &[u8]) -> Option<u64> {
-    let Some((length, rest)) = bytes.split_first_chunk::<8>() else { return Some(8) };
-    let header_len = Some(u64::from_le_bytes(*length)).filter(|&length| length <= MAX_HEADER_BYTES)?;
+    let Some((length, rest)) = bytes.split_first_chunk::<8>() else {
+        return Some(8);
+    };
+    let header_len =
+        Some(u64::from_le_bytes(*length)).filter(|&length| length <= MAX_HEADER_BYTES)?;
     let data_len = match rest.get(..header_len as usize) {
         Some(header) => serde_json::from_slice::<Metadata>(header).ok()?.data_len() as u64,
         None => 0,
@@ -86,8 +99,10 @@ fn header(tensors: &[TensorHeader]) -> Vec<u8> {
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
     let mut end = 0;
     for tensor in tensors {
-        let (dtype, _) =
-            DTYPES.iter().find(|(_, encoding)| *encoding == tensor.encoding).expect("a float tensor");
+        let (dtype, _) = DTYPES
+            .iter()
+            .find(|(_, encoding)| *encoding == tensor.encoding)
+            .expect("a float tensor");
         let start = end;
         end += tensor.byte_len();
         header.insert(
@@ -108,7 +123,11 @@ mod tests {
     fn a_file_reads_back_and_every_cut_is_named_as_one() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.safetensors");
-        let header = TensorHeader { name: "w".into(), encoding: Encoding::BF16, shape: vec![2, 2] };
+        let header = TensorHeader {
+            name: "w".into(),
+            encoding: Encoding::BF16,
+            shape: vec![2, 2],
+        };
         let data = Encoding::BF16.encode(&[1.0, 2.0, 3.0, 4.0]);
         write(&path, &[header], |_, out| out.write_all(&data)).unwrap();
         assert_eq!(**open(&path).unwrap()["w"].bytes(), *data);
@@ -116,7 +135,10 @@ mod tests {
         let whole = std::fs::read(&path).unwrap();
         for length in 0..whole.len() {
             std::fs::write(&path, &whole[..length]).unwrap();
-            assert!(matches!(open(&path), Err(FormatError::CutOff { .. })), "cut at {length}");
+            assert!(
+                matches!(open(&path), Err(FormatError::CutOff { .. })),
+                "cut at {length}"
+            );
         }
     }
 }

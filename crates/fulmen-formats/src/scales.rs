@@ -59,7 +59,10 @@ fn normalize(strip: &mut [f32], columns: usize, width: usize) -> Vec<f32> {
         }
     }
     // A tile of zeros still needs a scale that can be divided by.
-    scales.iter_mut().filter(|scale| !scale.is_normal()).for_each(|scale| *scale = f32::EPSILON);
+    scales
+        .iter_mut()
+        .filter(|scale| !scale.is_normal())
+        .for_each(|scale| *scale = f32::EPSILON);
     for row in strip.chunks_mut(columns) {
         for (scale, part) in scales.iter().zip(row.chunks_mut(width)) {
             for value in part {
@@ -120,7 +123,9 @@ mod tests {
         let dims @ [rows, columns] = [130, 300];
         let value = |at: usize| match (at / columns, at % columns) {
             (128.., _) => 0.0,
-            (row, column) => (1.5 + (at as f32).sin()) * (1 + row) as f32 * 10f32.powi(column as i32 / 128),
+            (row, column) => {
+                (1.5 + (at as f32).sin()) * (1 + row) as f32 * 10f32.powi(column as i32 / 128)
+            }
         };
         let values: Vec<f32> = (0..rows * columns).map(value).collect();
         for scaling in [Scaling::Channel, Scaling::Block] {
@@ -128,9 +133,17 @@ mod tests {
             assert_eq!(scales.len(), scaling.shape(dims).iter().product::<usize>());
             assert!(scales.iter().all(|scale| scale.is_normal()));
             let codes = StoredTensor::new(Encoding::F8_E4M3, dims.into(), codes.into());
-            let matrix = Matrix::scaled(codes, Scales::new(scales, scaling.tile(columns), dims).unwrap());
+            let matrix = Matrix::scaled(
+                codes,
+                Scales::new(scales, scaling.tile(columns), dims).unwrap(),
+            );
             let whole = matrix.to_f32();
-            assert!(whole.iter().zip(&values).all(|(got, want)| (got - want).abs() <= want / 15.9));
+            assert!(
+                whole
+                    .iter()
+                    .zip(&values)
+                    .all(|(got, want)| (got - want).abs() <= want / 15.9)
+            );
             let mut part = [0.0; 150];
             matrix.read(3, 120, &mut part);
             assert_eq!(part, whole[3 * columns + 120..][..150]);

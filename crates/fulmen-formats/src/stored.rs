@@ -28,24 +28,40 @@ pub trait Stored: Serialize + DeserializeOwned {
             #[serde(flatten)]
             content: &'a T,
         }
-        json!(Headed { format: Self::FORMAT, version: Self::VERSION, content: self })
+        json!(Headed {
+            format: Self::FORMAT,
+            version: Self::VERSION,
+            content: self
+        })
     }
 
     /// Checks the format and version of `value`, which came from `path`, and converts the rest.
     fn from_stored(path: &Path, mut value: Value) -> Result<Self, FormatError> {
-        let mut take = |key| value.as_object_mut().and_then(|object| object.shift_remove(key));
+        let mut take = |key| {
+            value
+                .as_object_mut()
+                .and_then(|object| object.shift_remove(key))
+        };
         if take("format").is_none_or(|format| format != Self::FORMAT) {
-            let reason = format!("expected a file that starts with \"format\": \"{}\"", Self::FORMAT);
+            let reason = format!(
+                "expected a file that starts with \"format\": \"{}\"",
+                Self::FORMAT
+            );
             return Err(FormatError::invalid(path, reason));
         }
         match take("version").and_then(|version| version.as_u64()) {
-            None | Some(0) => {
-                Err(FormatError::invalid(path, "\"version\" must be a whole number, such as 1"))
+            None | Some(0) => Err(FormatError::invalid(
+                path,
+                "\"version\" must be a whole number, such as 1",
+            )),
+            Some(found) if found > Self::VERSION => Err(FormatError::TooNew {
+                path: path.into(),
+                found,
+                known: Self::VERSION,
+            }),
+            Some(_) => {
+                text::from_value(&value).map_err(|reason| FormatError::invalid(path, reason))
             }
-            Some(found) if found > Self::VERSION => {
-                Err(FormatError::TooNew { path: path.into(), found, known: Self::VERSION })
-            }
-            Some(_) => text::from_value(&value).map_err(|reason| FormatError::invalid(path, reason)),
         }
     }
 

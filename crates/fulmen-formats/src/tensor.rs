@@ -13,8 +13,14 @@ const MAX_EMPTY_EXTENT: usize = 1 << 24;
 
 /// The number of values in a shape that a file claims, unless the shape is too large to work with.
 pub(crate) fn value_count(shape: &[usize]) -> Option<usize> {
-    let extent = shape.iter().try_fold(1usize, |extent, &side| extent.checked_mul(side.max(1)))?;
-    if shape.contains(&0) { (extent <= MAX_EMPTY_EXTENT).then_some(0) } else { Some(extent) }
+    let extent = shape
+        .iter()
+        .try_fold(1usize, |extent, &side| extent.checked_mul(side.max(1)))?;
+    if shape.contains(&0) {
+        (extent <= MAX_EMPTY_EXTENT).then_some(0)
+    } else {
+        Some(extent)
+    }
 }
 
 /// What a writer must know of a tensor before its values exist.
@@ -30,7 +36,9 @@ pub struct TensorHeader {
 impl TensorHeader {
     /// The size of the tensor's data.
     pub fn byte_len(&self) -> usize {
-        self.encoding.byte_len(self.shape.iter().product()).expect("rows fill whole blocks")
+        self.encoding
+            .byte_len(self.shape.iter().product())
+            .expect("rows fill whole blocks")
     }
 }
 
@@ -46,7 +54,11 @@ impl StoredTensor {
     /// `bytes` must have the length that the shape implies.
     pub fn new(encoding: Encoding, shape: Vec<usize>, bytes: SharedBytes) -> Self {
         assert_eq!(encoding.byte_len(shape.iter().product()), Some(bytes.len()));
-        Self { encoding, shape, bytes }
+        Self {
+            encoding,
+            shape,
+            bytes,
+        }
     }
 
     /// Packs `values`, which are in row-major order.
@@ -73,7 +85,12 @@ impl StoredTensor {
     pub fn narrow(&self, start: usize, count: usize) -> Self {
         let row_bytes = self.bytes.len() / self.shape[0];
         let shape = [&[count], &self.shape[1..]].concat();
-        Self::new(self.encoding, shape, self.bytes.slice(start * row_bytes..(start + count) * row_bytes))
+        Self::new(
+            self.encoding,
+            shape,
+            self.bytes
+                .slice(start * row_bytes..(start + count) * row_bytes),
+        )
     }
 }
 
@@ -87,7 +104,10 @@ pub struct Reorder {
 impl Reorder {
     /// Moves runs of `run` elements.
     pub fn new(run: usize, sources: impl IntoIterator<Item = usize>) -> Self {
-        Self { run, sources: sources.into_iter().collect() }
+        Self {
+            run,
+            sources: sources.into_iter().collect(),
+        }
     }
 
     /// The permutation that undoes this one.
@@ -138,22 +158,36 @@ impl Matrix {
         row_order: Option<Reorder>,
         column_order: Option<Reorder>,
     ) -> Self {
-        Self { row_order, column_order, ..tensor.into() }
+        Self {
+            row_order,
+            column_order,
+            ..tensor.into()
+        }
     }
 
     /// The same, which must be in its stored order, with its rows permuted.
     pub fn with_row_order(self, order: Reorder) -> Self {
         assert!(self.row_order.is_none());
-        Self { row_order: Some(order), ..self }
+        Self {
+            row_order: Some(order),
+            ..self
+        }
     }
 
     /// Views FP8 codes as the weights that they stand for.
     pub fn scaled(codes: StoredTensor, scales: Scales) -> Self {
-        Self { scales: Some(scales), ..codes.into() }
+        Self {
+            scales: Some(scales),
+            ..codes.into()
+        }
     }
 
     /// Whether the stored bytes are this view with its rows and columns in the given orders.
-    pub fn is_stored_in(&self, row_order: Option<&Reorder>, column_order: Option<&Reorder>) -> bool {
+    pub fn is_stored_in(
+        &self,
+        row_order: Option<&Reorder>,
+        column_order: Option<&Reorder>,
+    ) -> bool {
         self.scales.is_none()
             && self.row_order == row_order.map(Reorder::inverse)
             && self.column_order == column_order.map(Reorder::inverse)
@@ -166,7 +200,10 @@ impl Matrix {
 
     /// `[rows, columns]`.
     pub fn dims(&self) -> [usize; 2] {
-        [self.tensor.shape.first().copied().unwrap_or(1), self.columns]
+        [
+            self.tensor.shape.first().copied().unwrap_or(1),
+            self.columns,
+        ]
     }
 
     /// Where each of its rows is stored, and each of its columns.
@@ -181,7 +218,9 @@ impl Matrix {
 
     /// Its scales in row-major order, and the stored rows and columns that share one.
     pub fn scales(&self) -> Option<(&[f32], [usize; 2])> {
-        self.scales.as_ref().map(|scales| (&*scales.values, scales.tile))
+        self.scales
+            .as_ref()
+            .map(|scales| (&*scales.values, scales.tile))
     }
 
     /// The tensor behind the view, in its stored order.
@@ -193,14 +232,22 @@ impl Matrix {
     #[inline(always)]
     pub fn read(&self, row: usize, mut column: usize, mut values: &mut [f32]) {
         assert!(column + values.len() <= self.columns);
-        let row = self.row_order.as_ref().map_or(row, |order| order.source(row));
+        let row = self
+            .row_order
+            .as_ref()
+            .map_or(row, |order| order.source(row));
         while !values.is_empty() {
             let (source, length) = match &self.column_order {
-                Some(order) => (order.source(column), values.len().min(order.run - column % order.run)),
+                Some(order) => (
+                    order.source(column),
+                    values.len().min(order.run - column % order.run),
+                ),
                 None => (column, values.len()),
             };
             let (part, rest) = values.split_at_mut(length);
-            self.tensor.encoding.decode(&self.tensor.bytes, row * self.columns + source, part);
+            self.tensor
+                .encoding
+                .decode(&self.tensor.bytes, row * self.columns + source, part);
             if let Some(scales) = &self.scales {
                 scales.apply(row, source, part);
             }
@@ -215,10 +262,16 @@ impl Matrix {
         if row >= rows {
             return &[];
         }
-        let (row, length) =
-            (self.row_order.as_ref().map_or(row, |order| order.source(row)), self.tensor.bytes.len() / rows);
+        let (row, length) = (
+            self.row_order
+                .as_ref()
+                .map_or(row, |order| order.source(row)),
+            self.tensor.bytes.len() / rows,
+        );
         let bytes = self.tensor.bytes.get(row * length..).unwrap_or_default();
-        bytes.get(columns.start * length / width..columns.end * length / width).unwrap_or_default()
+        bytes
+            .get(columns.start * length / width..columns.end * length / width)
+            .unwrap_or_default()
     }
 
     /// Decodes the given rows, one after another.
@@ -226,7 +279,10 @@ impl Matrix {
         let rows: Vec<usize> = rows.into_iter().collect();
         let mut values = vec![0.0; rows.len() * self.columns];
         let width = self.columns.max(1);
-        let pairs = values.par_chunks_mut(width).zip(rows).with_min_len(1 + 65_536 / width);
+        let pairs = values
+            .par_chunks_mut(width)
+            .zip(rows)
+            .with_min_len(1 + 65_536 / width);
         pairs.for_each(|(values, row)| {
             vectorize(
                 #[inline(always)]
@@ -250,18 +306,35 @@ mod tests {
     #[test]
     fn an_empty_tensor_is_read_unless_its_other_sides_are_huge() {
         let folder = tempfile::tempdir().unwrap();
-        let [first, second] = ["model.gguf", "model.safetensors"].map(|name| folder.path().join(name));
+        let [first, second] =
+            ["model.gguf", "model.safetensors"].map(|name| folder.path().join(name));
         let huge = 1 << 40;
-        for (shape, is_read) in [(vec![0, 64], true), (vec![0, huge, huge], false), (vec![huge, 0], false)] {
-            let headers = [TensorHeader { name: "w".into(), encoding: Encoding::F32, shape }];
+        for (shape, is_read) in [
+            (vec![0, 64], true),
+            (vec![0, huge, huge], false),
+            (vec![huge, 0], false),
+        ] {
+            let headers = [TensorHeader {
+                name: "w".into(),
+                encoding: Encoding::F32,
+                shape,
+            }];
             gguf::write(&first, &gguf::Metadata::default(), &headers, |_, _| Ok(())).unwrap();
             safetensors::write(&second, &headers, |_, _| Ok(())).unwrap();
-            for opened in [gguf::Gguf::open(&first).map(|file| file.tensors), safetensors::open(&second)] {
+            for opened in [
+                gguf::Gguf::open(&first).map(|file| file.tensors),
+                safetensors::open(&second),
+            ] {
                 match opened {
-                    Ok(tensors) => assert!(is_read && Matrix::from(tensors["w"].clone()).to_f32().is_empty()),
+                    Ok(tensors) => {
+                        assert!(is_read && Matrix::from(tensors["w"].clone()).to_f32().is_empty())
+                    }
                     Err(error) => {
                         let message = error.to_string();
-                        assert!(!is_read && message.contains("impossible shape"), "{message}");
+                        assert!(
+                            !is_read && message.contains("impossible shape"),
+                            "{message}"
+                        );
                         assert!(message.ends_with("convert the model again"), "{message}");
                     }
                 }
@@ -276,7 +349,10 @@ mod tests {
         let columns = Reorder::new(2, [2, 0, 1]);
         assert_eq!(columns.inverse(), Reorder::new(2, [1, 2, 0]));
         let view = Matrix::reordered(tensor, Some(Reorder::new(1, [1, 0])), Some(columns));
-        assert_eq!(view.to_f32(), [10., 11., 6., 7., 8., 9., 4., 5., 0., 1., 2., 3.]);
+        assert_eq!(
+            view.to_f32(),
+            [10., 11., 6., 7., 8., 9., 4., 5., 0., 1., 2., 3.]
+        );
         let mut part = [0.0; 3];
         view.read(1, 1, &mut part);
         assert_eq!(part, [5., 0., 1.]);

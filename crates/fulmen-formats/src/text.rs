@@ -24,7 +24,10 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, FormatError> {
     let mut bytes = Vec::new();
     let size = file.metadata().reading(path)?.len();
     if size > limit || file.take(limit + 1).read_to_end(&mut bytes).reading(path)? as u64 > limit {
-        return Err(FormatError::invalid(path, format!("the file is over the limit of {} MiB", limit >> 20)));
+        return Err(FormatError::invalid(
+            path,
+            format!("the file is over the limit of {} MiB", limit >> 20),
+        ));
     }
     Ok(bytes)
 }
@@ -33,18 +36,32 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, FormatError> {
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<String, FormatError> {
     let utf16 = |units: &[u8], to_unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = units.as_chunks::<2>();
-        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(to_unit)).collect();
+        let text: Result<String, _> =
+            char::decode_utf16(pairs.iter().copied().map(to_unit)).collect();
         let whole = text.ok().filter(|_| odd.is_empty());
-        whole.ok_or_else(|| FormatError::invalid(path, "the text is broken UTF-16; save it as UTF-8"))
+        whole.ok_or_else(|| {
+            FormatError::invalid(path, "the text is broken UTF-16; save it as UTF-8")
+        })
     };
     match bytes {
         [0xFF, 0xFE, units @ ..] => utf16(units, u16::from_le_bytes),
         [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0x1F, 0x8B, ..] => Err(FormatError::invalid(path, "the file is gzipped; unpack it first")),
-        [0xEF, 0xBB, 0xBF, bytes @ ..] | bytes => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            FormatError::invalid(path, format!("line {line} is not UTF-8 text; save the file as UTF-8"))
-        }),
+        [0x1F, 0x8B, ..] => Err(FormatError::invalid(
+            path,
+            "the file is gzipped; unpack it first",
+        )),
+        [0xEF, 0xBB, 0xBF, bytes @ ..] | bytes => {
+            str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+                let line = 1 + bytes[..error.valid_up_to()]
+                    .iter()
+                    .filter(|&&byte| byte == b'\n')
+                    .count();
+                FormatError::invalid(
+                    path,
+                    format!("line {line} is not UTF-8 text; save the file as UTF-8"),
+                )
+            })
+        }
     }
 }
 
@@ -88,14 +105,19 @@ pub fn parse_size(text: &str) -> Option<(u64, String)> {
         ("B", 1),
     ];
 
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let unit = unit.trim();
-    let is_named =
-        |name: &str| [unit, &format!("{unit}B")].iter().any(|unit| unit.eq_ignore_ascii_case(name));
+    let is_named = |name: &str| {
+        [unit, &format!("{unit}B")]
+            .iter()
+            .any(|unit| unit.eq_ignore_ascii_case(name))
+    };
     let (unit, factor) = UNITS.into_iter().find(|(name, _)| is_named(name))?;
-    let count =
-        Some(number.parse::<f64>().ok()? * factor as f64).filter(|count| (1.0..1e15).contains(count))?;
+    let count = Some(number.parse::<f64>().ok()? * factor as f64)
+        .filter(|count| (1.0..1e15).contains(count))?;
     Some((count.round() as u64, format!("{number}{unit}")))
 }
 

@@ -10,11 +10,18 @@ const MAX_PIXELS: u64 = 1 << 26;
 /// As in JPEG. A longer side would make the first pass of resizing larger than any image may be.
 const MAX_SIDE: u32 = 65_535;
 const MAX_DECODED_BYTES: u64 = 256 << 20;
-const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
+const FORMATS: [ImageFormat; 4] = [
+    ImageFormat::Png,
+    ImageFormat::Jpeg,
+    ImageFormat::WebP,
+    ImageFormat::Gif,
+];
 
 /// The format that these first bytes announce, if it is one that is read.
 pub fn format_of(bytes: &[u8]) -> Option<ImageFormat> {
-    image::guess_format(bytes).ok().filter(|format| FORMATS.contains(format))
+    image::guess_format(bytes)
+        .ok()
+        .filter(|format| FORMATS.contains(format))
 }
 
 fn damaged(cause: impl ToString) -> String {
@@ -23,7 +30,8 @@ fn damaged(cause: impl ToString) -> String {
 }
 
 fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
-    let format = format_of(bytes).ok_or("it is not a PNG, JPEG, WebP or GIF file; convert it to one")?;
+    let format =
+        format_of(bytes).ok_or("it is not a PNG, JPEG, WebP or GIF file; convert it to one")?;
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_DECODED_BYTES);
@@ -41,7 +49,8 @@ fn open(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
     let (width, height) = decoder.dimensions();
     match u64::from(width) * u64::from(height) {
         0 => return Err(damaged("it has no pixels")),
-        1..=MAX_PIXELS if decoder.total_bytes() <= MAX_DECODED_BYTES && width.max(height) <= MAX_SIDE => {}
+        1..=MAX_PIXELS
+            if decoder.total_bytes() <= MAX_DECODED_BYTES && width.max(height) <= MAX_SIDE => {}
         _ => return Err(too_large(format!("it is {width} by {height} pixels,"))),
     }
     if !is_whole(bytes, format) {
@@ -58,7 +67,9 @@ fn is_whole(bytes: &[u8], format: ImageFormat) -> bool {
 
     match format {
         ImageFormat::WebP => {
-            let length = bytes[4..].first_chunk().map(|length| u32::from_le_bytes(*length));
+            let length = bytes[4..]
+                .first_chunk()
+                .map(|length| u32::from_le_bytes(*length));
             length.is_some_and(|length| bytes.len() >= length as usize + 8)
         }
         ImageFormat::Jpeg => {
@@ -69,7 +80,9 @@ fn is_whole(bytes: &[u8], format: ImageFormat) -> bool {
                     [0xff, START_OF_SCAN, ..] => {
                         return rest.array_windows().any(|pair| *pair == END_OF_IMAGE);
                     }
-                    [0xff, 0xc0..=0xfe, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
+                    [0xff, 0xc0..=0xfe, high, low, ..] => {
+                        2 + usize::from(u16::from_be_bytes([high, low]))
+                    }
                     [_, ..] => 1,
                     [] => return false,
                 };
@@ -86,8 +99,16 @@ pub fn size(bytes: &[u8]) -> Result<[usize; 2], String> {
 
     let (decoder, orientation) = open(bytes)?;
     let (width, height) = decoder.dimensions();
-    let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-    Ok(if is_turned { [width, height] } else { [height, width] }.map(|side| side as usize))
+    let is_turned = matches!(
+        orientation,
+        Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH
+    );
+    Ok(if is_turned {
+        [width, height]
+    } else {
+        [height, width]
+    }
+    .map(|side| side as usize))
 }
 
 /// An animation gives its first frame. What is transparent lies on white, as in transformers.
@@ -101,6 +122,8 @@ pub fn pixels(bytes: &[u8]) -> Result<RgbImage, String> {
     let image = image.into_rgba8();
     Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
         let [red, green, blue, alpha] = image[(x, y)].0.map(u32::from);
-        [red, green, blue].map(|colour| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8).into()
+        [red, green, blue]
+            .map(|colour| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
+            .into()
     }))
 }

@@ -49,7 +49,9 @@ fn after_data_prefix(text: &str) -> Option<&str> {
 }
 
 fn has_signature(base64: &str) -> bool {
-    let start = base64.get(..SIGNATURE_CHARACTERS).and_then(|start| STANDARD.decode(start).ok());
+    let start = base64
+        .get(..SIGNATURE_CHARACTERS)
+        .and_then(|start| STANDARD.decode(start).ok());
     start.is_some_and(|start| decode::format_of(&start).is_some())
 }
 
@@ -60,13 +62,18 @@ pub fn is_inline_image(text: &str) -> bool {
         None => {
             text.len() >= MIN_BARE_CHARACTERS
                 && has_signature(text)
-                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
+                && text
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
         }
     }
 }
 
 fn too_large() -> String {
-    format!("its file is over the limit of {} MiB; scale it down", MAX_IMAGE_BYTES >> 20)
+    format!(
+        "its file is over the limit of {} MiB; scale it down",
+        MAX_IMAGE_BYTES >> 20
+    )
 }
 
 fn read(folder: &Path, name: &Path) -> Result<Vec<u8>, String> {
@@ -93,11 +100,20 @@ impl Image {
         const FIX: &str = "send the file as a data:image/...;base64, URI";
 
         let text = text.trim();
-        match (after_data_prefix(text).or(has_signature(text).then_some(text)), folder) {
+        match (
+            after_data_prefix(text).or(has_signature(text).then_some(text)),
+            folder,
+        ) {
             (Some(base64), _) => Self::from_base64(base64),
-            _ if text.contains("://") => Err(format!("it is a URL, and those are not fetched; {FIX}")),
-            (None, Some(folder)) if !text.starts_with("data:") => Self::from_file(folder, Path::new(text)),
-            (None, _) => Err(format!("it is not the base64 of a PNG, JPEG, WebP or GIF file; {FIX}")),
+            _ if text.contains("://") => {
+                Err(format!("it is a URL, and those are not fetched; {FIX}"))
+            }
+            (None, Some(folder)) if !text.starts_with("data:") => {
+                Self::from_file(folder, Path::new(text))
+            }
+            (None, _) => Err(format!(
+                "it is not the base64 of a PNG, JPEG, WebP or GIF file; {FIX}"
+            )),
         }
     }
 
@@ -113,16 +129,29 @@ impl Image {
             other => Some(other),
         });
         let bytes = STANDARD_NO_PAD.decode(Vec::from_iter(characters));
-        Self::from_bytes(bytes.map_err(|_| "its base64 is cut off or damaged; send the whole file")?)
+        Self::from_bytes(
+            bytes.map_err(|_| "its base64 is cut off or damaged; send the whole file")?,
+        )
     }
 
     fn from_file(folder: &Path, name: &Path) -> Result<Self, String> {
-        if !name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-            return Err("its path leaves the data file's folder; put the image inside that folder".into());
+        if !name
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+        {
+            return Err(
+                "its path leaves the data file's folder; put the image inside that folder".into(),
+            );
         }
         let image = Self::from_bytes(read(folder, name)?)
             .map_err(|reason| format!("{}: {reason}", name.display()))?;
-        Ok(Self { content: Content::File { folder: folder.into(), name: name.into() }, ..image })
+        Ok(Self {
+            content: Content::File {
+                folder: folder.into(),
+                name: name.into(),
+            },
+            ..image
+        })
     }
 
     /// Of its file.
@@ -142,7 +171,11 @@ impl Image {
 
     /// Its path from the data file's folder, if it was given by one.
     pub fn path(&self) -> Option<&Path> {
-        if let Content::File { name, .. } = &self.content { Some(name) } else { None }
+        if let Content::File { name, .. } = &self.content {
+            Some(name)
+        } else {
+            None
+        }
     }
 
     /// Its file.
@@ -152,14 +185,21 @@ impl Image {
             Content::File { folder, name } => Some(Bytes::from(read(folder, name)?))
                 .filter(|bytes| sha256(bytes) == *self.sha256)
                 .ok_or_else(|| {
-                    format!("{} changed while it was in use; start again", folder.join(name).display())
+                    format!(
+                        "{} changed while it was in use; start again",
+                        folder.join(name).display()
+                    )
                 }),
         }
     }
 
     /// As a request carries it.
     pub fn to_data_uri(&self) -> Result<String, String> {
-        Ok(format!("data:{};base64,{}", self.format.to_mime_type(), STANDARD.encode(self.bytes()?)))
+        Ok(format!(
+            "data:{};base64,{}",
+            self.format.to_mime_type(),
+            STANDARD.encode(self.bytes()?)
+        ))
     }
 
     /// Fails if the pixels cannot be decoded.
@@ -179,18 +219,31 @@ mod tests {
 
     use super::*;
 
-    const NAMES: [&str; 6] =
-        ["colour.png", "baseline.jpg", "progressive.jpg", "lossy.webp", "alpha.webp", "animated.gif"];
+    const NAMES: [&str; 6] = [
+        "colour.png",
+        "baseline.jpg",
+        "progressive.jpg",
+        "lossy.webp",
+        "alpha.webp",
+        "animated.gif",
+    ];
 
     fn fixture(name: &str) -> Vec<u8> {
-        std::fs::read(format!("{}/../../tests/fixtures/images/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+        std::fs::read(format!(
+            "{}/../../tests/fixtures/images/{name}",
+            env!("CARGO_MANIFEST_DIR")
+        ))
+        .unwrap()
     }
 
     fn decoded(bytes: &[u8]) -> Result<RgbImage, String> {
         let image = Image::from_bytes(bytes.to_vec())?;
-        image
-            .decode()
-            .inspect(|pixels| assert_eq!([pixels.height() as usize, pixels.width() as usize], image.size()))
+        image.decode().inspect(|pixels| {
+            assert_eq!(
+                [pixels.height() as usize, pixels.width() as usize],
+                image.size()
+            )
+        })
     }
 
     #[test]
@@ -200,7 +253,9 @@ mod tests {
             let whole = decoded(&bytes).unwrap();
             for length in (0..bytes.len()).step_by(7) {
                 assert!(
-                    decoded(&bytes[..length]).ok().is_none_or(|cut| cut == whole),
+                    decoded(&bytes[..length])
+                        .ok()
+                        .is_none_or(|cut| cut == whole),
                     "{name} cut at {length}"
                 );
             }

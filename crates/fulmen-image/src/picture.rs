@@ -28,7 +28,14 @@ impl Picture {
     pub fn new(image: &Image, sizing: &Sizing) -> Result<Self, String> {
         let grid = sizing.grid(image.size())?;
         let key = format!("{} {grid:?}", image.sha256());
-        Ok(Self { image: image.clone(), grid, cell: sizing.cell, outline: None, kept: None, key })
+        Ok(Self {
+            image: image.clone(),
+            grid,
+            cell: sizing.cell,
+            outline: None,
+            kept: None,
+            key,
+        })
     }
 
     /// The same with a red box drawn on it: left, top, right and bottom, as fractions.
@@ -44,7 +51,10 @@ impl Picture {
 
     /// Decodes and resizes it now, and keeps the result.
     pub fn prepared(self) -> Result<Self, String> {
-        Ok(Self { kept: Some(self.pixels()?.into_owned()), ..self })
+        Ok(Self {
+            kept: Some(self.pixels()?.into_owned()),
+            ..self
+        })
     }
 
     /// The same for pictures with the same pixels.
@@ -68,20 +78,32 @@ impl Picture {
             return Ok(kept.into());
         }
         let mut pixels = self.image.decode()?;
-        self.outline.into_iter().for_each(|outline| draw(&mut pixels, outline));
-        Ok(resize(pixels.into_raw(), self.image.size(), self.grid.map(|count| count * self.cell)).into())
+        self.outline
+            .into_iter()
+            .for_each(|outline| draw(&mut pixels, outline));
+        Ok(resize(
+            pixels.into_raw(),
+            self.image.size(),
+            self.grid.map(|count| count * self.cell),
+        )
+        .into())
     }
 }
 
 fn draw(pixels: &mut RgbImage, [left, top, right, bottom]: [f64; 4]) {
     let (width, height) = pixels.dimensions();
-    let stroke =
-        (f64::from(width.min(height)) / OUTLINE_THINNESS).round_ties_even().max(MIN_OUTLINE_WIDTH) as u32;
+    let stroke = (f64::from(width.min(height)) / OUTLINE_THINNESS)
+        .round_ties_even()
+        .max(MIN_OUTLINE_WIDTH) as u32;
     let place = |fraction: f64, side: u32| ((fraction * f64::from(side)) as u32).min(side - 1);
-    let ([left, right], [top, bottom]) =
-        ([left, right].map(|x| place(x, width)), [top, bottom].map(|y| place(y, height)));
+    let ([left, right], [top, bottom]) = (
+        [left, right].map(|x| place(x, width)),
+        [top, bottom].map(|y| place(y, height)),
+    );
     for y in top..=bottom {
-        for x in (left..=right).filter(|x| (x - left).min(right - x).min(y - top).min(bottom - y) < stroke) {
+        for x in (left..=right)
+            .filter(|x| (x - left).min(right - x).min(y - top).min(bottom - y) < stroke)
+        {
             pixels.put_pixel(x, y, OUTLINE_COLOUR);
         }
     }

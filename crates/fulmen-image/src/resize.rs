@@ -26,17 +26,30 @@ fn resample(source: Vec<u8>, item: usize, from: usize, to: usize) -> Vec<u8> {
         let centre = (at as f64 + 0.5) * step;
         let [first, end] =
             [-RADIUS, RADIUS].map(|reach| ((centre + reach * spread + 0.5) as usize).min(from));
-        let weights = Vec::from_iter((first..end).map(|at| cubic((at as f64 - centre + 0.5) / spread)));
+        let weights =
+            Vec::from_iter((first..end).map(|at| cubic((at as f64 - centre + 0.5) / spread)));
         let total: f64 = weights.iter().sum();
-        (first, Vec::from_iter(weights.into_iter().map(|weight| weight / total)))
+        (
+            first,
+            Vec::from_iter(weights.into_iter().map(|weight| weight / total)),
+        )
     }));
     // As many fraction bits as keep the largest weight within 16.
-    let largest = windows.iter().flat_map(|(_, weights)| weights).copied().fold(0.0, f64::max);
+    let largest = windows
+        .iter()
+        .flat_map(|(_, weights)| weights)
+        .copied()
+        .fold(0.0, f64::max);
     let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round() as i32;
-    let bits =
-        (1..=MAX_FRACTION_BITS).rev().find(|&bits| fixed(largest, bits) <= i16::MAX.into()).unwrap_or(1);
+    let bits = (1..=MAX_FRACTION_BITS)
+        .rev()
+        .find(|&bits| fixed(largest, bits) <= i16::MAX.into())
+        .unwrap_or(1);
     let windows = Vec::from_iter(windows.into_iter().map(|(first, weights)| {
-        (first * item, Vec::from_iter(weights.into_iter().map(|weight| fixed(weight, bits))))
+        (
+            first * item,
+            Vec::from_iter(weights.into_iter().map(|weight| fixed(weight, bits))),
+        )
     }));
 
     let (mut output, mut sums) = (Vec::with_capacity(source.len() / from * to), vec![0; item]);
@@ -44,7 +57,9 @@ fn resample(source: Vec<u8>, item: usize, from: usize, to: usize) -> Vec<u8> {
         for (start, weights) in &windows {
             sums.fill(1 << (bits - 1));
             for (values, weight) in run[*start..].chunks_exact(item).zip(weights) {
-                sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += weight * i32::from(value));
+                sums.iter_mut()
+                    .zip(values)
+                    .for_each(|(sum, &value)| *sum += weight * i32::from(value));
             }
             output.extend(sums.iter().map(|sum| (sum >> bits).clamp(0, 255) as u8));
         }
@@ -54,5 +69,10 @@ fn resample(source: Vec<u8>, item: usize, from: usize, to: usize) -> Vec<u8> {
 
 /// Sizes are `[height, width]`, and pixels are RGB, row by row.
 pub fn resize(pixels: Vec<u8>, from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
-    resample(resample(pixels, CHANNELS, from[1], to[1]), CHANNELS * to[1], from[0], to[0])
+    resample(
+        resample(pixels, CHANNELS, from[1], to[1]),
+        CHANNELS * to[1],
+        from[0],
+        to[0],
+    )
 }

@@ -33,32 +33,45 @@ impl Sizing {
 
     /// The same with another budget.
     pub fn with_tokens(self, tokens: usize) -> Self {
-        Self { max_pixels: tokens.saturating_mul(self.cell.pow(2)), ..self }
+        Self {
+            max_pixels: tokens.saturating_mul(self.cell.pow(2)),
+            ..self
+        }
     }
 
     /// The rows and columns of tokens for an image of `[height, width]`, in the arithmetic of transformers' processors.
     pub fn grid(&self, size: [usize; 2]) -> Result<[usize; 2], String> {
         let [height, width] = size;
         let (long, short) = (height.max(width), height.min(width));
-        let (sides, area, cell) = (size.map(|side| side as f64), (height * width) as f64, self.cell as f64);
+        let (sides, area, cell) = (
+            size.map(|side| side as f64),
+            (height * width) as f64,
+            self.cell as f64,
+        );
         let (grid, is_too_thin) = match self.rule {
             Rule::AtLeast(least) => {
-                let (near, least) =
-                    (sides.map(|side| (side / cell).round_ties_even()), least.min(self.max_pixels) as f64);
+                let (near, least) = (
+                    sides.map(|side| (side / cell).round_ties_even()),
+                    least.min(self.max_pixels) as f64,
+                );
                 let grid = match near[0] * near[1] * cell * cell {
-                    rounded if rounded > self.max_pixels as f64 => {
-                        sides.map(|side| (side / (area / self.max_pixels as f64).sqrt() / cell).floor())
-                    }
+                    rounded if rounded > self.max_pixels as f64 => sides
+                        .map(|side| (side / (area / self.max_pixels as f64).sqrt() / cell).floor()),
                     rounded if rounded < least => {
                         sides.map(|side| (side * (least / area).sqrt() / cell).ceil())
                     }
                     _ => near,
                 };
-                (grid.map(|count| (count as usize).max(1)), long > short * MAX_AREA_RULE_ASPECT)
+                (
+                    grid.map(|count| (count as usize).max(1)),
+                    long > short * MAX_AREA_RULE_ASPECT,
+                )
             }
             Rule::Fill => {
-                let (factor, strip) =
-                    ((self.tokens() as f64 * cell * cell / area).sqrt(), self.tokens().min(long / short));
+                let (factor, strip) = (
+                    (self.tokens() as f64 * cell * cell / area).sqrt(),
+                    self.tokens().min(long / short),
+                );
                 let grid = match sides.map(|side| (factor * side / cell) as usize) {
                     [0, _] => [1, strip],
                     [_, 0] => [strip, 1],

@@ -67,7 +67,8 @@ impl DeviceError {
     pub(crate) fn permanent(device: &Device) -> Option<Self> {
         #[cfg(feature = "cuda")]
         if let Some(index) = crate::gpu::cuda::index_of(device) {
-            return crate::gpu::cuda::permanent_fault(index).map(|cause| Self::Lost { index, cause });
+            return crate::gpu::cuda::permanent_fault(index)
+                .map(|cause| Self::Lost { index, cause });
         }
         None
     }
@@ -75,12 +76,16 @@ impl DeviceError {
     /// CubeCL gives only text, which may hold a chain of causes and backtraces.
     pub(crate) fn of_failure(report: &str) -> Self {
         let text = report.to_lowercase();
-        if ["out of memory", "out of device memory", "can't allocate"].iter().any(|sign| text.contains(sign))
+        if ["out of memory", "out of device memory", "can't allocate"]
+            .iter()
+            .any(|sign| text.contains(sign))
         {
             return Self::OutOfMemory;
         }
         // The cause comes after a line for each kernel that it kept from running.
-        let causes = report.lines().filter(|line| !line.trim_start().starts_with("skipped `"));
+        let causes = report
+            .lines()
+            .filter(|line| !line.trim_start().starts_with("skipped `"));
         Self::Failed(Vec::from_iter(causes.flat_map(str::split_whitespace).take(100)).join(" "))
     }
 }
@@ -89,7 +94,9 @@ impl FromStr for DeviceName {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let (kind, index) = name.split_once(':').map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
+        let (kind, index) = name
+            .split_once(':')
+            .map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
         match (name, kind, index) {
             ("cpu", ..) => Ok(Self::Cpu),
             ("cpu-exact", ..) => Ok(Self::CpuExact),
@@ -100,7 +107,14 @@ impl FromStr for DeviceName {
             _ => {
                 let meant = fulmen_formats::did_you_mean(
                     name,
-                    ["cpu", "cpu-exact", "cpu-plain", "cuda", "cuda-exact", "wgpu"],
+                    [
+                        "cpu",
+                        "cpu-exact",
+                        "cpu-plain",
+                        "cuda",
+                        "cuda-exact",
+                        "wgpu",
+                    ],
                 );
                 Err(format!(
                     "no such device{meant}; use cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu"
@@ -167,9 +181,10 @@ impl DeviceName {
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) | Self::CudaExact(_) => Err(DeviceError::NotBuilt("cuda")),
             #[cfg(feature = "wgpu")]
-            Self::Wgpu => {
-                Ok(Ops::gpu(self.find(burn::tensor::DeviceType::Wgpu, 0)?, burn::tensor::DType::F32))
-            }
+            Self::Wgpu => Ok(Ops::gpu(
+                self.find(burn::tensor::DeviceType::Wgpu, 0)?,
+                burn::tensor::DType::F32,
+            )),
             #[cfg(not(feature = "wgpu"))]
             Self::Wgpu => Err(DeviceError::NotBuilt("wgpu")),
         }
@@ -205,6 +220,9 @@ impl DeviceName {
     fn find(self, kind: burn::tensor::DeviceType, index: usize) -> Result<Device, DeviceError> {
         crate::gpu::runtime::configure()?;
         let devices = Device::enumerate(kind).into_vec();
-        devices.get(index).cloned().ok_or(DeviceError::NotFound { name: self, found: devices.len() })
+        devices.get(index).cloned().ok_or(DeviceError::NotFound {
+            name: self,
+            found: devices.len(),
+        })
     }
 }

@@ -17,7 +17,9 @@ mod twins;
 
 pub use device::{DeviceError, DeviceName, MAX_GPU_VALUES, Requirement};
 pub use fulmen_simd::Isa;
-pub use ops::{Activation, DeltaInputs, KvRows, LowRank, Mask, Ops, Rotation, Weight, to_vec, try_to_vec};
+pub use ops::{
+    Activation, DeltaInputs, KvRows, LowRank, Mask, Ops, Rotation, Weight, to_vec, try_to_vec,
+};
 pub use timings::{Timings, Totals, measure_peaks};
 pub use tree::{Branch, TokenTree};
 pub use twins::{Agreement, compare_kernels};

@@ -18,7 +18,15 @@ pub(crate) enum Op {
     Rotary,
 }
 
-const NAMES: [&str; 7] = ["linear", "attention", "delta_rule", "convolution", "gated", "norm", "rotary"];
+const NAMES: [&str; 7] = [
+    "linear",
+    "attention",
+    "delta_rule",
+    "convolution",
+    "gated",
+    "norm",
+    "rotary",
+];
 
 /// Running totals for the ops on the CPU.
 #[derive(Debug, Default)]
@@ -41,7 +49,8 @@ pub(crate) struct Timer<'a>(&'a AtomicU64, Instant);
 
 impl Drop for Timer<'_> {
     fn drop(&mut self) {
-        self.0.fetch_add(self.1.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        self.0
+            .fetch_add(self.1.elapsed().as_nanos() as u64, Ordering::Relaxed);
     }
 }
 
@@ -51,15 +60,21 @@ impl Timings {
     }
 
     pub(crate) fn count(&self, multiplications: usize, is_rounded: bool) {
-        self.multiplications[usize::from(is_rounded)].fetch_add(multiplications as u64, Ordering::Relaxed);
+        self.multiplications[usize::from(is_rounded)]
+            .fetch_add(multiplications as u64, Ordering::Relaxed);
     }
 
     /// Returns the totals, and starts again from zero.
     pub fn take(&self) -> Totals {
         let take = |total: &AtomicU64| total.swap(0, Ordering::Relaxed);
         Totals {
-            by_op: std::array::from_fn(|at| (NAMES[at], Duration::from_nanos(take(&self.nanoseconds[at])))),
-            operations: self.multiplications.each_ref().map(|total| 2.0 * take(total) as f64),
+            by_op: std::array::from_fn(|at| {
+                (NAMES[at], Duration::from_nanos(take(&self.nanoseconds[at])))
+            }),
+            operations: self
+                .multiplications
+                .each_ref()
+                .map(|total| 2.0 * take(total) as f64),
         }
     }
 }
@@ -73,22 +88,40 @@ pub fn measure_peaks(isa: Isa) -> [f64; 2] {
     const SPANS: usize = 100;
 
     let rate = |is_rounded: bool| {
-        let (floats, pairs) = ([Line([0.5; PANEL]); DEPTH * PANELS], [Line([[1; 2]; PANEL]); DEPTH * PANELS]);
-        let (left_floats, left_pairs, strides) =
-            ([0.5; TILE_ROWS * DEPTH], [[1; 2]; TILE_ROWS * DEPTH], [DEPTH, 1]);
-        let (mut output, started, mut tiles) = ([[0.0; PANELS * PANEL]; TILE_ROWS], Instant::now(), 0);
+        let (floats, pairs) = (
+            [Line([0.5; PANEL]); DEPTH * PANELS],
+            [Line([[1; 2]; PANEL]); DEPTH * PANELS],
+        );
+        let (left_floats, left_pairs, strides) = (
+            [0.5; TILE_ROWS * DEPTH],
+            [[1; 2]; TILE_ROWS * DEPTH],
+            [DEPTH, 1],
+        );
+        let (mut output, started, mut tiles) =
+            ([[0.0; PANELS * PANEL]; TILE_ROWS], Instant::now(), 0);
         let mut rows = output.each_mut().map(|row| &mut row[..]);
         while tiles % 64 > 0 || started.elapsed() < SPAN {
-            let scales = Scales { rows: &left_floats, columns: &floats };
+            let scales = Scales {
+                rows: &left_floats,
+                columns: &floats,
+            };
             match is_rounded {
                 true => isa.add_rounded(
-                    Left { values: &left_pairs, depth: DEPTH, strides },
+                    Left {
+                        values: &left_pairs,
+                        depth: DEPTH,
+                        strides,
+                    },
                     &pairs,
                     scales,
                     black_box(&mut rows),
                 ),
                 false => isa.add_floats(
-                    Left { values: &left_floats, depth: DEPTH, strides },
+                    Left {
+                        values: &left_floats,
+                        depth: DEPTH,
+                        strides,
+                    },
                     &floats,
                     black_box(&mut rows),
                 ),
@@ -99,6 +132,8 @@ pub fn measure_peaks(isa: Isa) -> [f64; 2] {
         (tiles * per_tile) as f64 / started.elapsed().as_secs_f64()
     };
     [false, true].map(|is_rounded| {
-        rayon::broadcast(|_| (0..SPANS).map(|_| rate(is_rounded)).fold(0.0, f64::max)).iter().sum()
+        rayon::broadcast(|_| (0..SPANS).map(|_| rate(is_rounded)).fold(0.0, f64::max))
+            .iter()
+            .sum()
     })
 }

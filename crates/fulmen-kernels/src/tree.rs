@@ -23,15 +23,24 @@ pub struct TokenTree {
 impl TokenTree {
     /// An empty tree whose sequences all continue `carried` tokens of an earlier pass.
     pub fn new(carried: usize) -> Self {
-        Self { carried, branches: Vec::new() }
+        Self {
+            carried,
+            branches: Vec::new(),
+        }
     }
 
     /// Appends a branch of `length` rows and returns its index.
     pub fn push(&mut self, parent: Option<usize>, length: usize) -> usize {
         assert!(length > 0, "a branch has tokens");
         let start = self.rows();
-        let depth = parent.map_or(self.carried, |at| self.branches[at].depth + self.branches[at].rows.len());
-        self.branches.push(Branch { rows: start..start + length, parent, depth });
+        let depth = parent.map_or(self.carried, |at| {
+            self.branches[at].depth + self.branches[at].rows.len()
+        });
+        self.branches.push(Branch {
+            rows: start..start + length,
+            parent,
+            depth,
+        });
         self.branches.len() - 1
     }
 
@@ -62,8 +71,9 @@ impl TokenTree {
         branch: &'a Branch,
         history: usize,
     ) -> impl Iterator<Item = usize> + 'a {
-        let lineage =
-            std::iter::successors(Some(branch), |branch| branch.parent.map(|at| &self.branches[at]));
+        let lineage = std::iter::successors(Some(branch), |branch| {
+            branch.parent.map(|at| &self.branches[at])
+        });
         lineage
             .flat_map(|branch| branch.rows.clone().rev())
             .map(move |row| history + row)
@@ -92,7 +102,10 @@ impl TokenTree {
                 Some(parent @ 1..) if last_children[parent] == Some(index) => states[parent].take(),
                 Some(parent) => states[parent].clone(),
             };
-            let end = advance(branch, start.expect("a parent's state is kept for its children"));
+            let end = advance(
+                branch,
+                start.expect("a parent's state is kept for its children"),
+            );
             if last_children[index].is_some() || index == 0 {
                 states[index] = Some(end);
             }

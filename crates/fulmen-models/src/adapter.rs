@@ -57,31 +57,53 @@ impl AdapterConfig {
         let invalid = |reason| FormatError::invalid(&path, reason);
         let keys: Value = text::read_json(&path)?;
         if keys["peft_type"] != "LORA" {
-            return Err(invalid(format!("peft_type is {}; Fulmen reads LORA adapters", keys["peft_type"])));
+            return Err(invalid(format!(
+                "peft_type is {}; Fulmen reads LORA adapters",
+                keys["peft_type"]
+            )));
         }
         let off = [Value::Null, json!(false), json!({}), json!([])];
-        if let Some(key) = UNSUPPORTED.into_iter().find(|key| !off.contains(&keys[key])) {
+        if let Some(key) = UNSUPPORTED
+            .into_iter()
+            .find(|key| !off.contains(&keys[key]))
+        {
             return Err(invalid(format!(
                 "{key} is not supported; merge the adapter with PEFT and load the result"
             )));
         }
         // These starts change the base's weights, which the adapter then needs.
         let start = keys["init_lora_weights"].as_str().unwrap_or_default();
-        if ["pissa", "olora", "corda", "loftq"].iter().any(|name| start.starts_with(name)) {
+        if ["pissa", "olora", "corda", "loftq"]
+            .iter()
+            .any(|name| start.starts_with(name))
+        {
             return Err(invalid(format!(
                 "init_lora_weights is {start:?}; convert the adapter to plain LoRA with PEFT"
             )));
         }
-        let is_narrowed =
-            ["layers_to_transform", "exclude_modules"].iter().any(|key| !off.contains(&keys[key]));
+        let is_narrowed = ["layers_to_transform", "exclude_modules"]
+            .iter()
+            .any(|key| !off.contains(&keys[key]));
         let targets = target_pattern(&keys["target_modules"]).filter(|_| !is_narrowed);
-        let config = Self { targets, ..text::from_value(&keys).map_err(invalid)? };
-        if config.rank == 0 { Err(invalid("r must be at least 1".into())) } else { Ok(config) }
+        let config = Self {
+            targets,
+            ..text::from_value(&keys).map_err(invalid)?
+        };
+        if config.rank == 0 {
+            Err(invalid("r must be at least 1".into()))
+        } else {
+            Ok(config)
+        }
     }
 
     /// The factor on each side path.
     pub fn scale(&self) -> f32 {
-        self.alpha / if self.use_rslora { (self.rank as f32).sqrt() } else { self.rank as f32 }
+        self.alpha
+            / if self.use_rslora {
+                (self.rank as f32).sqrt()
+            } else {
+                self.rank as f32
+            }
     }
 }
 
@@ -92,7 +114,13 @@ fn target_pattern(target_modules: &Value) -> Option<Regex> {
         Value::String(pattern) => pattern.clone(),
         list => format!(
             r"(.*\.)?({})",
-            Vec::from_iter(list.as_array()?.iter().filter_map(Value::as_str).map(regex::escape)).join("|")
+            Vec::from_iter(
+                list.as_array()?
+                    .iter()
+                    .filter_map(Value::as_str)
+                    .map(regex::escape)
+            )
+            .join("|")
         ),
     };
     // Python's dialect is wider than this one; a pattern that needs it goes unchecked.
@@ -112,15 +140,25 @@ impl LoraPair {
     /// PEFT's start: `down` is uniform within one over the root of the inputs, and `up` is zero.
     pub fn fresh([outputs, inputs]: [usize; 2], rank: usize, random: &mut impl Rng) -> Self {
         let bound = (inputs as f32).sqrt().recip();
-        let down = Array2::from_shape_simple_fn((rank, inputs), || random.random_range(-bound..bound));
-        Self { down, up: Array2::zeros((outputs, rank)) }
+        let down =
+            Array2::from_shape_simple_fn((rank, inputs), || random.random_range(-bound..bound));
+        Self {
+            down,
+            up: Array2::zeros((outputs, rank)),
+        }
     }
 
     /// Adds `scale` times its change to `values`, which are the given rows of its weight.
     pub(crate) fn merge_into(&self, scale: f32, rows: &[usize], values: &mut [f32]) {
         let mut values =
             ArrayViewMut2::from_shape((rows.len(), self.down.ncols()), values).expect("whole rows");
-        general_mat_mul(scale, &self.up.select(Axis(0), rows), &self.down, 1.0, &mut values);
+        general_mat_mul(
+            scale,
+            &self.up.select(Axis(0), rows),
+            &self.down,
+            1.0,
+            &mut values,
+        );
     }
 }
 
@@ -139,20 +177,33 @@ impl Adapter {
     pub const HEAD: &str = "lm_head";
 
     /// Reads the weights in `folder` and checks each against its module in `base`.
-    pub fn open(folder: &Path, config: AdapterConfig, base: &Checkpoint) -> Result<Self, ModelError> {
+    pub fn open(
+        folder: &Path,
+        config: AdapterConfig,
+        base: &Checkpoint,
+    ) -> Result<Self, ModelError> {
         let path = folder.join(Self::WEIGHTS);
         // Our reader goes first because it tells a cut-off file from a malformed one.
         let shapes = safetensors::open(&path)?;
         let mut store = SafetensorsStore::from_file(&path);
-        let tensors = store.get_all_tensors().map_err(|error| FormatError::invalid(&path, error))?;
+        let tensors = store
+            .get_all_tensors()
+            .map_err(|error| FormatError::invalid(&path, error))?;
 
         let (mut modules, mut faults) = (BTreeMap::new(), Vec::new());
         for key in shapes.keys() {
             let module = key
                 .strip_prefix(KEY_PREFIX)
                 .and_then(|rest| KEY_SUFFIXES.iter().find_map(|s| rest.strip_suffix(s)));
-            match (module, module.and_then(|module| base.module_shape(module)).as_deref()) {
-                (Some(module), Some(&[outputs, inputs])) => drop(modules.insert(module, [outputs, inputs])),
+            match (
+                module,
+                module
+                    .and_then(|module| base.module_shape(module))
+                    .as_deref(),
+            ) {
+                (Some(module), Some(&[outputs, inputs])) => {
+                    drop(modules.insert(module, [outputs, inputs]))
+                }
                 _ => faults.push(TensorFault::Unknown(key.clone())),
             }
         }
@@ -162,13 +213,17 @@ impl Adapter {
                 .keys()
                 .find_map(|module| module.strip_suffix(text_name(module)?))
                 .unwrap_or(base.prefix());
-            let weights =
-                base.tensors().filter(|(spec, _)| spec.is_matrix() && spec.name.starts_with("layers."));
-            for module in
-                weights.map(|(spec, _)| format!("{prefix}{}", spec.name.trim_end_matches(".weight")))
+            let weights = base
+                .tensors()
+                .filter(|(spec, _)| spec.is_matrix() && spec.name.starts_with("layers."));
+            for module in weights
+                .map(|(spec, _)| format!("{prefix}{}", spec.name.trim_end_matches(".weight")))
             {
                 let name = format!("{KEY_PREFIX}{module}{}", KEY_SUFFIXES[0]);
-                match (targets.is_match(&module), modules.contains_key(module.as_str())) {
+                match (
+                    targets.is_match(&module),
+                    modules.contains_key(module.as_str()),
+                ) {
                     (true, false) => faults.push(TensorFault::Missing(name)),
                     (false, true) => faults.push(TensorFault::Unknown(name)),
                     _ => {}
@@ -179,25 +234,37 @@ impl Adapter {
         for (module, [outputs, inputs]) in modules {
             let mut half = |suffix: &str, expected: [usize; 2]| {
                 let name = format!("{KEY_PREFIX}{module}{suffix}");
-                faults.push(match shapes.get(&name).map(|tensor| tensor.shape().to_vec()) {
-                    Some(found) if found == expected => {
-                        let data = bridge::to_data(&tensors[&name])
-                            .map_err(|error| FormatError::invalid(&path, error))?;
-                        return Ok(Array2::from_shape_vec(expected, data.iter::<f32>().collect()).ok());
-                    }
-                    Some(found) => TensorFault::WrongShape { name, expected: expected.into(), found },
-                    None => TensorFault::Missing(name),
-                });
+                faults.push(
+                    match shapes.get(&name).map(|tensor| tensor.shape().to_vec()) {
+                        Some(found) if found == expected => {
+                            let data = bridge::to_data(&tensors[&name])
+                                .map_err(|error| FormatError::invalid(&path, error))?;
+                            return Ok(Array2::from_shape_vec(
+                                expected,
+                                data.iter::<f32>().collect(),
+                            )
+                            .ok());
+                        }
+                        Some(found) => TensorFault::WrongShape {
+                            name,
+                            expected: expected.into(),
+                            found,
+                        },
+                        None => TensorFault::Missing(name),
+                    },
+                );
                 Ok::<_, FormatError>(None)
             };
             let (down, up) = (
                 half(KEY_SUFFIXES[0], [config.rank, inputs])?,
                 half(KEY_SUFFIXES[1], [outputs, config.rank])?,
             );
-            pairs.extend(
-                down.zip(up)
-                    .map(|(down, up)| (text_name(module).unwrap_or(module).into(), LoraPair { down, up })),
-            );
+            pairs.extend(down.zip(up).map(|(down, up)| {
+                (
+                    text_name(module).unwrap_or(module).into(),
+                    LoraPair { down, up },
+                )
+            }));
         }
         if !faults.is_empty() {
             return Err(ModelError::Tensors {
@@ -219,34 +286,68 @@ impl Adapter {
 
     /// Whether it has a side path for the weight called `name`.
     pub fn changes(&self, name: &str) -> bool {
-        name.strip_suffix(".weight").is_some_and(|module| self.pair(module).is_some())
+        name.strip_suffix(".weight")
+            .is_some_and(|module| self.pair(module).is_some())
     }
 
     /// Adds the adapter's change to `values`, which are the given rows of the weight called `name`.
     pub fn merge_into(&self, name: &str, rows: &[usize], values: &mut [f32]) {
-        if let Some(pair) = name.strip_suffix(".weight").and_then(|module| self.pair(module)) {
+        if let Some(pair) = name
+            .strip_suffix(".weight")
+            .and_then(|module| self.pair(module))
+        {
             pair.merge_into(self.config.scale(), rows, values);
         }
     }
 
     /// Writes the two files that PEFT loads. `prefix` is the base checkpoint's.
     pub fn save(&self, folder: &Path, prefix: &str) -> Result<(), FormatError> {
-        let in_full =
-            |module: &str| format!("{}{module}", if module.starts_with("layers.") { prefix } else { "" });
+        let in_full = |module: &str| {
+            format!(
+                "{}{module}",
+                if module.starts_with("layers.") {
+                    prefix
+                } else {
+                    ""
+                }
+            )
+        };
         let halves = self.pairs.iter().flat_map(|(module, pair)| {
-            [&pair.down, &pair.up].into_iter().zip(KEY_SUFFIXES).map(move |(values, suffix)| {
-                let name = format!("{KEY_PREFIX}{}{suffix}", in_full(module));
-                (TensorHeader { name, encoding: Encoding::F32, shape: values.shape().into() }, values)
-            })
+            [&pair.down, &pair.up]
+                .into_iter()
+                .zip(KEY_SUFFIXES)
+                .map(move |(values, suffix)| {
+                    let name = format!("{KEY_PREFIX}{}{suffix}", in_full(module));
+                    (
+                        TensorHeader {
+                            name,
+                            encoding: Encoding::F32,
+                            shape: values.shape().into(),
+                        },
+                        values,
+                    )
+                })
         });
         let (headers, values): (Vec<_>, Vec<_>) = halves.unzip();
         safetensors::write(&folder.join(Self::WEIGHTS), &headers, |index, out| {
-            out.write_all(&Encoding::F32.encode(values[index].as_slice().expect("pairs are contiguous")))
+            out.write_all(
+                &Encoding::F32.encode(values[index].as_slice().expect("pairs are contiguous")),
+            )
         })?;
         // A pattern of whole names: PEFT matches a list by its ends, which would adapt a vision tower too.
-        let targets: Vec<String> =
-            self.pairs.keys().map(|module| in_full(module).replace('.', r"\.")).collect();
-        let AdapterConfig { base, revision, rank, alpha, use_rslora, .. } = &self.config;
+        let targets: Vec<String> = self
+            .pairs
+            .keys()
+            .map(|module| in_full(module).replace('.', r"\."))
+            .collect();
+        let AdapterConfig {
+            base,
+            revision,
+            rank,
+            alpha,
+            use_rslora,
+            ..
+        } = &self.config;
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
             "r": rank, "lora_alpha": alpha, "use_rslora": use_rslora, "lora_dropout": 0.0, "bias": "none",

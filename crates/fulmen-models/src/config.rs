@@ -80,14 +80,20 @@ impl Rope {
     pub const STILL: f32 = 1e30;
 
     pub fn new(theta: f64, dims: usize) -> Self {
-        Self { theta: theta as f32, dims, divisors: Vec::new(), sections: None }
+        Self {
+            theta: theta as f32,
+            dims,
+            divisors: Vec::new(),
+            sections: None,
+        }
     }
 
     /// Radians per position for each pair up to the last that turns. In `f32`, as in training.
     pub fn frequencies(&self) -> Vec<f32> {
         let divisor = |pair: usize| self.divisors.get(pair).copied().unwrap_or(1.0);
-        let turning =
-            (0..self.dims / 2).rposition(|pair| divisor(pair) < Self::STILL).map_or(1, |last| last + 1);
+        let turning = (0..self.dims / 2)
+            .rposition(|pair| divisor(pair) < Self::STILL)
+            .map_or(1, |last| last + 1);
         (0..turning)
             .map(|pair| 1.0 / self.theta.powf((2 * pair) as f32 / self.dims as f32) / divisor(pair))
             .collect()
@@ -95,7 +101,9 @@ impl Rope {
 
     /// Which of a token's three positions a pair follows.
     pub fn axis(&self, pair: usize) -> usize {
-        self.sections.filter(|sections| pair / 3 < sections[pair % 3]).map_or(0, |_| pair % 3)
+        self.sections
+            .filter(|sections| pair / 3 < sections[pair % 3])
+            .map_or(0, |_| pair % 3)
     }
 }
 
@@ -105,7 +113,9 @@ pub(crate) fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<()
 
 pub(crate) fn require_sizes(limit: usize, sizes: &[(&str, usize)]) -> Result<(), String> {
     sizes.iter().try_for_each(|(name, size)| {
-        require((1..=limit).contains(size), || format!("{name} is {size}; it must be from 1 to {limit}"))
+        require((1..=limit).contains(size), || {
+            format!("{name} is {size}; it must be from 1 to {limit}")
+        })
     })
 }
 
@@ -114,7 +124,9 @@ pub(crate) fn require_head_sizes(sizes: &[(&str, usize)]) -> Result<(), String> 
 }
 
 fn require_positive(name: &str, value: f32) -> Result<(), String> {
-    require(value.is_finite() && value > 0.0, || format!("{name} is {value}; it must be above 0"))
+    require(value.is_finite() && value > 0.0, || {
+        format!("{name} is {value}; it must be above 0")
+    })
 }
 
 impl ModelConfig {
@@ -124,7 +136,10 @@ impl ModelConfig {
     }
 
     /// The first attention layer that `is_wanted`.
-    pub(crate) fn attention(&self, is_wanted: impl Fn(&AttentionConfig) -> bool) -> Option<&AttentionConfig> {
+    pub(crate) fn attention(
+        &self,
+        is_wanted: impl Fn(&AttentionConfig) -> bool,
+    ) -> Option<&AttentionConfig> {
         self.layers.iter().find_map(|mixer| match mixer {
             Mixer::Attention(attention) if is_wanted(attention) => Some(attention),
             _ => None,
@@ -143,10 +158,15 @@ impl ModelConfig {
             ],
         )?;
         require_positive("rms_norm_eps", self.rms_norm_eps)?;
-        require_positive("final_logit_softcapping", self.final_logit_softcapping.unwrap_or(1.0))?;
-        require(self.attention(|layer| layer.sliding_window.is_none()).is_some(), || {
-            "no layer has full attention; check layer_types".into()
-        })?;
+        require_positive(
+            "final_logit_softcapping",
+            self.final_logit_softcapping.unwrap_or(1.0),
+        )?;
+        require(
+            self.attention(|layer| layer.sliding_window.is_none())
+                .is_some(),
+            || "no layer has full attention; check layer_types".into(),
+        )?;
         for mixer in &self.layers {
             match mixer {
                 Mixer::Attention(attention) => attention.validate()?,
@@ -159,24 +179,52 @@ impl ModelConfig {
 
 impl AttentionConfig {
     fn validate(&self) -> Result<(), String> {
-        let Self { heads, kv_heads, head_dim, ref rope, .. } = *self;
+        let Self {
+            heads,
+            kv_heads,
+            head_dim,
+            ref rope,
+            ..
+        } = *self;
         require_head_sizes(&[
             ("num_attention_heads", heads),
             ("num_key_value_heads", kv_heads),
             ("head_dim", head_dim),
         ])?;
-        require_sizes(MAX_HEADS_WIDTH, &[("num_attention_heads × head_dim", heads * head_dim)])?;
-        require_sizes(MAX_SIZE, &[("sliding_window", self.sliding_window.unwrap_or(1))])?;
+        require_sizes(
+            MAX_HEADS_WIDTH,
+            &[("num_attention_heads × head_dim", heads * head_dim)],
+        )?;
+        require_sizes(
+            MAX_SIZE,
+            &[("sliding_window", self.sliding_window.unwrap_or(1))],
+        )?;
         require(heads % kv_heads == 0, || {
-            format!("num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+            format!(
+                "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
+            )
         })?;
-        require(rope.dims % 2 == 0 && (2..=head_dim).contains(&rope.dims), || {
-            format!("{} rotary dimensions do not form pairs within head_dim ({head_dim})", rope.dims)
-        })?;
-        require(rope.divisors.is_empty() || rope.divisors.len() == rope.dims / 2, || {
-            format!("rope_freqs must have {} values, one for each rotary pair", rope.dims / 2)
-        })?;
-        rope.divisors.iter().try_for_each(|&divisor| require_positive("a rotary scaling factor", divisor))?;
+        require(
+            rope.dims % 2 == 0 && (2..=head_dim).contains(&rope.dims),
+            || {
+                format!(
+                    "{} rotary dimensions do not form pairs within head_dim ({head_dim})",
+                    rope.dims
+                )
+            },
+        )?;
+        require(
+            rope.divisors.is_empty() || rope.divisors.len() == rope.dims / 2,
+            || {
+                format!(
+                    "rope_freqs must have {} values, one for each rotary pair",
+                    rope.dims / 2
+                )
+            },
+        )?;
+        rope.divisors
+            .iter()
+            .try_for_each(|&divisor| require_positive("a rotary scaling factor", divisor))?;
         require_positive("rope_theta", rope.theta)
     }
 }
@@ -188,10 +236,15 @@ impl DeltaNetConfig {
             ("linear_num_value_heads", self.value_heads),
             ("linear_key_head_dim", self.key_dim),
             ("linear_value_head_dim", self.value_dim),
-            ("linear_conv_kernel_dim, less one,", self.conv_kernel.saturating_sub(1)),
+            (
+                "linear_conv_kernel_dim, less one,",
+                self.conv_kernel.saturating_sub(1),
+            ),
         ])?;
-        let widths =
-            [("the linear keys' width", self.key_width()), ("the linear values' width", self.value_width())];
+        let widths = [
+            ("the linear keys' width", self.key_width()),
+            ("the linear values' width", self.value_width()),
+        ];
         require_sizes(MAX_HEADS_WIDTH, &widths)?;
         require(self.value_heads.is_multiple_of(self.key_heads), || {
             "linear_num_value_heads must be a multiple of linear_num_key_heads".into()

@@ -40,7 +40,11 @@ impl Footprint {
     ) -> Self {
         let (mut layer_weights, mut outer_weights, mut widest) =
             (vec![0; config.layer_count()], other_bytes as u64, 0);
-        let head = if config.tie_word_embeddings { EMBEDDING } else { HEAD };
+        let head = if config.tie_word_embeddings {
+            EMBEDDING
+        } else {
+            HEAD
+        };
         for spec in config.plan() {
             let bytes = match (assignment.get(&spec.name), &spec.shape[..]) {
                 (Some(&storage), &[rows, columns]) => converted_bytes(storage, [rows, columns]),
@@ -49,14 +53,21 @@ impl Footprint {
             } as u64;
             match spec.layer() {
                 Some(layer) => {
-                    (layer_weights[layer], widest) =
-                        (layer_weights[layer] + bytes, widest.max(spec.shape[0] as u64))
+                    (layer_weights[layer], widest) = (
+                        layer_weights[layer] + bytes,
+                        widest.max(spec.shape[0] as u64),
+                    )
                 }
                 None if spec.name == head => outer_weights += bytes,
                 None => {}
             }
         }
-        Self { config: config.clone(), layer_weights, outer_weights, widest }
+        Self {
+            config: config.clone(),
+            layer_weights,
+            outer_weights,
+            widest,
+        }
     }
 
     /// How many layers there are.
@@ -92,8 +103,9 @@ impl Footprint {
     pub fn reading(&self, layers: Range<usize>, context: usize, pass_tokens: usize) -> u64 {
         let state = |mixer: &Mixer| match mixer {
             Mixer::Attention(attention) => {
-                let rows =
-                    attention.sliding_window.map_or(context, |window| context.min(window + pass_tokens));
+                let rows = attention
+                    .sliding_window
+                    .map_or(context, |window| context.min(window + pass_tokens));
                 2 * (attention.kv_heads * attention.head_dim) as u64 * rows as u64
             }
             Mixer::DeltaNet(delta) => (delta.value_width() * delta.key_dim) as u64,
@@ -103,6 +115,10 @@ impl Footprint {
         let one_way = 2 * FLOAT * self.config.layers[layers].iter().map(state).sum::<u64>()
             + working(pass_tokens.min(context));
         // A two-way prompt is one pass, which keeps no state.
-        one_way.max(if self.config.architecture.reads_two_way() { working(context) } else { 0 })
+        one_way.max(if self.config.architecture.reads_two_way() {
+            working(context)
+        } else {
+            0
+        })
     }
 }

@@ -35,8 +35,14 @@ pub struct State(pub(crate) Vec<LayerState>);
 
 #[derive(Clone, Debug)]
 pub(crate) enum LayerState {
-    Attention { keys: KvRows, values: KvRows },
-    DeltaNet { history: Tensor<2>, memory: Tensor<3> },
+    Attention {
+        keys: KvRows,
+        values: KvRows,
+    },
+    DeltaNet {
+        history: Tensor<2>,
+        memory: Tensor<3>,
+    },
 }
 
 impl State {
@@ -55,16 +61,23 @@ impl State {
 
     /// A copy that keeps nothing else alive. A pass's own keys are views of those of all its rows.
     pub fn detached(&self, ops: &Ops) -> Self {
-        let layers = self.0.par_iter().enumerate().map(|(index, layer)| match layer {
-            LayerState::Attention { keys, values } => {
-                let copy = |rows: &KvRows| {
-                    let every_row = Vec::from_iter(0..rows.tensor().dims()[0]);
-                    KvRows::from(ops.of_layer(index).select(rows.tensor(), &every_row))
-                };
-                LayerState::Attention { keys: copy(keys), values: copy(values) }
-            }
-            recurrent => recurrent.clone(),
-        });
+        let layers = self
+            .0
+            .par_iter()
+            .enumerate()
+            .map(|(index, layer)| match layer {
+                LayerState::Attention { keys, values } => {
+                    let copy = |rows: &KvRows| {
+                        let every_row = Vec::from_iter(0..rows.tensor().dims()[0]);
+                        KvRows::from(ops.of_layer(index).select(rows.tensor(), &every_row))
+                    };
+                    LayerState::Attention {
+                        keys: copy(keys),
+                        values: copy(values),
+                    }
+                }
+                recurrent => recurrent.clone(),
+            });
         Self(layers.collect())
     }
 }
@@ -144,9 +157,16 @@ impl<'a> LayerPass<'a> {
                 .enumerate()
                 .map(move |(pair, frequency)| position[rope.axis(pair)] as f32 * frequency)
         };
-        let (sin, cos) = self.positions.iter().flat_map(angles).map(f32::sin_cos).unzip();
-        let [sin, cos] =
-            [sin, cos].map(|values| self.ops.tensor(values, [self.positions.len(), frequencies.len()]));
+        let (sin, cos) = self
+            .positions
+            .iter()
+            .flat_map(angles)
+            .map(f32::sin_cos)
+            .unzip();
+        let [sin, cos] = [sin, cos].map(|values| {
+            self.ops
+                .tensor(values, [self.positions.len(), frequencies.len()])
+        });
         let partner_offset = rope.dims / 2;
         let every_row: Vec<usize> = (0..self.tree.rows()).collect();
         let queries = self.outputs.unwrap_or(&every_row);
@@ -156,11 +176,17 @@ impl<'a> LayerPass<'a> {
                 sin: self.outputs_of(sin.clone()),
                 partner_offset,
             },
-            key_rotation: Rotation { cos, sin, partner_offset },
+            key_rotation: Rotation {
+                cos,
+                sin,
+                partner_offset,
+            },
             mask: match config.sliding_window {
                 None if self.two_way => self.ops.two_way_mask(self.tree, queries),
                 None => self.ops.causal_mask(self.tree, queries, None, &[]),
-                window => self.ops.causal_mask(self.tree, queries, window, self.images),
+                window => self
+                    .ops
+                    .causal_mask(self.tree, queries, window, self.images),
             },
         };
         self.geometries.push((config.clone(), geometry.clone()));

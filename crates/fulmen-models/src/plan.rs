@@ -50,25 +50,41 @@ impl TensorSpec {
 
     /// Its name in a checkpoint whose text model has this prefix.
     pub fn full_name(&self, prefix: &str) -> String {
-        format!("{}{}", if self.name == HEAD { "" } else { prefix }, self.name)
+        format!(
+            "{}{}",
+            if self.name == HEAD { "" } else { prefix },
+            self.name
+        )
     }
 
     /// What llama.cpp calls this tensor in any layer, such as `ffn_down`.
     pub fn kind(&self) -> &str {
-        self.gguf_name.split('.').nth(if self.layer().is_some() { 2 } else { 0 }).unwrap_or_default()
+        self.gguf_name
+            .split('.')
+            .nth(if self.layer().is_some() { 2 } else { 0 })
+            .unwrap_or_default()
     }
 
     /// The index of its layer, if it is in one.
     pub fn layer(&self) -> Option<usize> {
-        self.gguf_name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+        self.gguf_name
+            .strip_prefix("blk.")?
+            .split('.')
+            .next()?
+            .parse()
+            .ok()
     }
 
     /// Its entry in an importance matrix, which may be that of a matrix that it is fused into.
     pub fn importance<'a>(&self, importance: &'a Importance) -> Option<&'a [f32]> {
-        let fused = qwen3_5::FUSED.iter().filter(|(_, parts)| parts.contains(&self.kind()));
+        let fused = qwen3_5::FUSED
+            .iter()
+            .filter(|(_, parts)| parts.contains(&self.kind()));
         let names = fused.map(|(whole, _)| self.gguf_name.replace(self.kind(), whole));
         let mut names = [self.gguf_name.clone()].into_iter().chain(names);
-        names.find_map(|name| importance.matrices.get(&name)).map(|entry| entry.sums.as_slice())
+        names
+            .find_map(|name| importance.matrices.get(&name))
+            .map(|entry| entry.sums.as_slice())
     }
 }
 
@@ -83,23 +99,42 @@ pub(crate) struct LayerPlan<'a> {
 impl LayerPlan<'_> {
     /// Adds a tensor by its full names within the layer.
     pub fn tensor(&mut self, name: &str, gguf_name: &str, shape: &[usize]) -> &mut TensorSpec {
-        let (name, gguf_name) =
-            (format!("layers.{}.{name}", self.index), format!("blk.{}.{gguf_name}", self.index));
-        self.specs.push_mut(TensorSpec { name, gguf_name, shape: shape.into(), ..Default::default() })
+        let (name, gguf_name) = (
+            format!("layers.{}.{name}", self.index),
+            format!("blk.{}.{gguf_name}", self.index),
+        );
+        self.specs.push_mut(TensorSpec {
+            name,
+            gguf_name,
+            shape: shape.into(),
+            ..Default::default()
+        })
     }
 
     /// Adds a tensor whose names both end in `.weight`.
     pub fn weight(&mut self, name: &str, gguf_name: &str, shape: &[usize]) -> &mut TensorSpec {
-        self.tensor(&format!("{name}.weight"), &format!("{gguf_name}.weight"), shape)
+        self.tensor(
+            &format!("{name}.weight"),
+            &format!("{gguf_name}.weight"),
+            shape,
+        )
     }
 
     /// Adds the value and output projections, which all three architectures store alike.
     fn values_and_output(&mut self, attention: &AttentionConfig) {
         let (hidden, head_dim) = (self.hidden, attention.head_dim);
         if !attention.k_eq_v {
-            self.weight("self_attn.v_proj", "attn_v", &[attention.kv_heads * head_dim, hidden]);
+            self.weight(
+                "self_attn.v_proj",
+                "attn_v",
+                &[attention.kv_heads * head_dim, hidden],
+            );
         }
-        self.weight("self_attn.o_proj", "attn_output", &[hidden, attention.heads * head_dim]);
+        self.weight(
+            "self_attn.o_proj",
+            "attn_output",
+            &[hidden, attention.heads * head_dim],
+        );
     }
 
     fn mlp(&mut self) {
@@ -135,8 +170,13 @@ impl ModelConfig {
             }
             layer.mlp();
         }
-        specs.push_mut(whole("norm.weight", "output_norm.weight", &[self.hidden_size])).conversion =
-            family.norms;
+        specs
+            .push_mut(whole(
+                "norm.weight",
+                "output_norm.weight",
+                &[self.hidden_size],
+            ))
+            .conversion = family.norms;
         if !self.tie_word_embeddings {
             specs.push(whole(HEAD, "output.weight", &table));
         }

@@ -9,14 +9,21 @@ use indexmap::IndexMap;
 use crate::{Architecture, ModelConfig, TensorSpec};
 
 /// vLLM joins each of these into one matrix, so they are quantized together or not at all.
-const FUSED: [&[&str]; 3] =
-    [&["attn_q", "attn_k", "attn_v"], &["ffn_gate", "ffn_up"], &["attn_qkv", "attn_gate"]];
+const FUSED: [&[&str]; 3] = [
+    &["attn_q", "attn_k", "attn_v"],
+    &["ffn_gate", "ffn_up"],
+    &["attn_qkv", "attn_gate"],
+];
 /// Small, and errors in them compound along the sequence.
 const RECURRENT_GATES: [&str; 2] = ["ssm_alpha", "ssm_beta"];
 
 /// The types of a GGUF file's matrices.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[allow(missing_docs, non_camel_case_types, reason = "these are the names that users know")]
+#[allow(
+    missing_docs,
+    non_camel_case_types,
+    reason = "these are the names that users know"
+)]
 pub enum Mix {
     F32,
     F16,
@@ -93,9 +100,17 @@ impl Mix {
     fn wishes(self, config: &ModelConfig) -> Vec<(TensorSpec, Encoding)> {
         let matrices = Vec::from_iter(config.plan().into_iter().filter(TensorSpec::is_matrix));
         let is_value = |spec: &&TensorSpec| ["attn_v", "attn_qkv"].contains(&spec.kind());
-        let values = Vec::from_iter(matrices.iter().filter(is_value).map(|spec| spec.name.clone()));
+        let values = Vec::from_iter(
+            matrices
+                .iter()
+                .filter(is_value)
+                .map(|spec| spec.name.clone()),
+        );
         let wish = |spec: TensorSpec| {
-            let value = values.iter().position(|name| *name == spec.name).map(|at| (at, values.len()));
+            let value = values
+                .iter()
+                .position(|name| *name == spec.name)
+                .map(|at| (at, values.len()));
             let encoding = self.wish(config, &spec, value);
             (spec, encoding)
         };
@@ -103,7 +118,12 @@ impl Mix {
     }
 
     /// `value` is a value projection's place among all of them, and their count.
-    fn wish(self, config: &ModelConfig, spec: &TensorSpec, value: Option<(usize, usize)>) -> Encoding {
+    fn wish(
+        self,
+        config: &ModelConfig,
+        spec: &TensorSpec,
+        value: Option<(usize, usize)>,
+    ) -> Encoding {
         use Encoding::*;
 
         let usual = match self {
@@ -116,10 +136,14 @@ impl Mix {
             Self::MixedIq3 | Self::IQ3_XXS => IQ3_XXS,
         };
         let (layers, kind) = (config.layer_count(), spec.kind());
-        let heads_per_key = config.attention(|_| true).map_or(1, |layer| layer.heads / layer.kv_heads);
-        let is_llama_70b = config.architecture == Architecture::Llama && layers == 80 && heads_per_key > 1;
-        let deserves_more =
-            |(at, count): (usize, usize)| at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2;
+        let heads_per_key = config
+            .attention(|_| true)
+            .map_or(1, |layer| layer.heads / layer.kv_heads);
+        let is_llama_70b =
+            config.architecture == Architecture::Llama && layers == 80 && heads_per_key > 1;
+        let deserves_more = |(at, count): (usize, usize)| {
+            at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2
+        };
         let is_head = kind == "output" || (kind == "token_embd" && config.tie_word_embeddings);
         let is_i_quant = usual == IQ3_XXS;
         let wish = match kind {
@@ -132,11 +156,21 @@ impl Mix {
             "attn_q" | "attn_k" if is_i_quant => IQ2_S,
             _ if is_i_quant && value.is_some() && heads_per_key >= 4 => Q4_K,
             _ if is_i_quant => usual,
-            "ffn_down" if spec.layer().is_some_and(|layer| deserves_more((layer, layers))) => Q6_K,
+            "ffn_down"
+                if spec
+                    .layer()
+                    .is_some_and(|layer| deserves_more((layer, layers))) =>
+            {
+                Q6_K
+            }
             _ if value.is_some_and(deserves_more) => Q6_K,
             _ => usual,
         };
-        if is_llama_70b && value.is_some() && wish == Q4_K { Q5_K } else { wish }
+        if is_llama_70b && value.is_some() && wish == Q4_K {
+            Q5_K
+        } else {
+            wish
+        }
     }
 }
 
@@ -150,16 +184,24 @@ fn fitting(wish: Encoding, columns: usize) -> Encoding {
         other => other,
     };
     let fits = |encoding: &Encoding| columns.is_multiple_of(encoding.block_values());
-    [wish, stand_in].into_iter().find(fits).unwrap_or(Encoding::F16)
+    [wish, stand_in]
+        .into_iter()
+        .find(fits)
+        .unwrap_or(Encoding::F16)
 }
 
 /// The linear layers that FP8 applies to, and whether each fills whole tiles.
 fn fp8_candidates(config: &ModelConfig, scaling: Scaling) -> Vec<(TensorSpec, bool)> {
     let mut linears = config.plan();
-    linears
-        .retain(|spec| spec.is_matrix() && spec.layer().is_some() && !RECURRENT_GATES.contains(&spec.kind()));
+    linears.retain(|spec| {
+        spec.is_matrix() && spec.layer().is_some() && !RECURRENT_GATES.contains(&spec.kind())
+    });
     let is_ragged = |spec: &&TensorSpec| {
-        scaling == Scaling::Block && !spec.shape.iter().all(|size| size.is_multiple_of(Scaling::BLOCK))
+        scaling == Scaling::Block
+            && !spec
+                .shape
+                .iter()
+                .all(|size| size.is_multiple_of(Scaling::BLOCK))
     };
     let group = |spec: &TensorSpec| {
         (
@@ -182,7 +224,10 @@ fn fp8_candidates(config: &ModelConfig, scaling: Scaling) -> Vec<(TensorSpec, bo
 impl Precision {
     /// Every precision.
     pub fn all() -> impl Iterator<Item = Self> {
-        Mix::ALL.into_iter().map(Self::Gguf).chain([Scaling::Channel, Scaling::Block].map(Self::Fp8))
+        Mix::ALL
+            .into_iter()
+            .map(Self::Gguf)
+            .chain([Scaling::Channel, Scaling::Block].map(Self::Fp8))
     }
 
     /// The matrices that this precision converts. It fails if there are none.
@@ -219,7 +264,10 @@ impl Precision {
                 }
             }
             Self::Fp8(scaling) => {
-                for (spec, _) in fp8_candidates(config, scaling).into_iter().filter(|(_, fits)| !fits) {
+                for (spec, _) in fp8_candidates(config, scaling)
+                    .into_iter()
+                    .filter(|(_, fits)| !fits)
+                {
                     let fate = format!(
                         "stay unquantized, as they or those fused with them fill no whole blocks of {}",
                         Scaling::BLOCK
@@ -229,9 +277,14 @@ impl Precision {
             }
         }
         let clauses = misfits.iter().map(|(fate, specs)| {
-            let module = |spec: &TensorSpec| spec.name.rsplit('.').nth(1).unwrap_or_default().to_owned();
+            let module =
+                |spec: &TensorSpec| spec.name.rsplit('.').nth(1).unwrap_or_default().to_owned();
             let modules = indexmap::IndexSet::<_>::from_iter(specs.iter().map(module));
-            format!("{} matrices ({}) {fate}", specs.len(), Vec::from_iter(modules).join(", "))
+            format!(
+                "{} matrices ({}) {fate}",
+                specs.len(),
+                Vec::from_iter(modules).join(", ")
+            )
         });
         (!misfits.is_empty()).then(|| format!("in {self}, {}", Vec::from_iter(clauses).join("; ")))
     }
@@ -252,9 +305,15 @@ impl FromStr for Precision {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        Self::all().find(|known| known.to_string().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            let known = Vec::from_iter(Self::all().map(|known| known.to_string()));
-            format!("no such format{}; use {}", fulmen_formats::did_you_mean(name, &known), known.join(", "))
-        })
+        Self::all()
+            .find(|known| known.to_string().eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| {
+                let known = Vec::from_iter(Self::all().map(|known| known.to_string()));
+                format!(
+                    "no such format{}; use {}",
+                    fulmen_formats::did_you_mean(name, &known),
+                    known.join(", ")
+                )
+            })
     }
 }

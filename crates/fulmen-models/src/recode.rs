@@ -2,7 +2,9 @@
 
 use std::io::{self, Write};
 
-use fulmen_formats::{Importance, Matrix, Reorder, Scales, Scaling, StoredTensor, largest_magnitude};
+use fulmen_formats::{
+    Importance, Matrix, Reorder, Scales, Scaling, StoredTensor, largest_magnitude,
+};
 use rayon::prelude::*;
 
 use crate::{Adapter, Storage, TensorSpec};
@@ -28,7 +30,9 @@ pub struct Recode<'a> {
 
 impl Recode<'_> {
     fn orders(&self) -> [Option<&Reorder>; 2] {
-        self.gguf.map_or([None; 2], |spec| [spec.gguf_rows.as_ref(), spec.gguf_columns.as_ref()])
+        self.gguf.map_or([None; 2], |spec| {
+            [spec.gguf_rows.as_ref(), spec.gguf_columns.as_ref()]
+        })
     }
 
     fn column_weights(&self) -> Option<&[f32]> {
@@ -38,7 +42,9 @@ impl Recode<'_> {
     /// Whether the source's bytes are the result. Encoding them again would only add error.
     pub fn is_copy(&self) -> bool {
         let [rows, columns] = self.orders();
-        let is_adapted = self.adapter.is_some_and(|adapter| adapter.changes(self.name));
+        let is_adapted = self
+            .adapter
+            .is_some_and(|adapter| adapter.changes(self.name));
         self.storage == Storage::Plain(self.source.stored().encoding())
             && self.source.is_stored_in(rows, columns)
             && !is_adapted
@@ -48,7 +54,9 @@ impl Recode<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<Vec<f32>> {
         let [rows, columns] = self.source.dims();
         let mut all_scales = Vec::new();
-        let band = BAND_VALUES.div_ceil(columns.max(1)).next_multiple_of(Scaling::BLOCK);
+        let band = BAND_VALUES
+            .div_ceil(columns.max(1))
+            .next_multiple_of(Scaling::BLOCK);
         for start in (0..rows).step_by(band).filter(|_| columns > 0) {
             let end = rows.min(start + band);
             let mut values = self.values(start..end)?;
@@ -100,7 +108,11 @@ impl Recode<'_> {
         let values = self.values(sampled)?;
         let mut rounded = vec![0.0; values.len()];
         encoding.decode(&encoding.encode(&values), 0, &mut rounded);
-        Ok(values.iter().zip(rounded).map(|(value, rounded)| f64::from(value - rounded).powi(2)).sum::<f64>()
+        Ok(values
+            .iter()
+            .zip(rounded)
+            .map(|(value, rounded)| f64::from(value - rounded).powi(2))
+            .sum::<f64>()
             / share)
     }
 
@@ -109,13 +121,18 @@ impl Recode<'_> {
         let [row_order, column_order] = self.orders();
         let rows = Vec::from_iter(rows.map(|row| row_order.map_or(row, |order| order.source(row))));
         let mut values = self.source.gather(rows.iter().copied());
-        self.adapter.inspect(|adapter| adapter.merge_into(self.name, &rows, &mut values));
+        self.adapter
+            .inspect(|adapter| adapter.merge_into(self.name, &rows, &mut values));
         self.check_range(&values)?;
         if let Some(order) = column_order {
-            values.par_chunks_mut(self.source.dims()[1]).for_each(|row| {
-                let before = row.to_vec();
-                row.iter_mut().enumerate().for_each(|(at, value)| *value = before[order.source(at)]);
-            });
+            values
+                .par_chunks_mut(self.source.dims()[1])
+                .for_each(|row| {
+                    let before = row.to_vec();
+                    row.iter_mut()
+                        .enumerate()
+                        .for_each(|(at, value)| *value = before[order.source(at)]);
+                });
         }
         Ok(values)
     }
@@ -123,7 +140,11 @@ impl Recode<'_> {
     /// A bad value must not become a plausible one, nor a large one infinity.
     fn check_range(&self, values: &[f32]) -> io::Result<()> {
         let (name, encoding) = (self.name, self.storage.encoding());
-        let limit = if self.storage == Storage::Plain(encoding) { encoding.limit() } else { f32::MAX };
+        let limit = if self.storage == Storage::Plain(encoding) {
+            encoding.limit()
+        } else {
+            f32::MAX
+        };
         let extremes = values.par_chunks(1 << 16).map(largest_magnitude);
         match extremes.find_first(|extreme| extreme.is_nan() || *extreme > limit) {
             None => Ok(()),

@@ -27,9 +27,14 @@ impl Checkpoint {
                     -bound..bound
                 }
             };
-            let values: Vec<f32> =
-                (0..spec.shape.iter().product()).map(|_| random.random_range(range.clone())).collect();
-            let encoding = if spec.is_matrix() { encoding } else { Encoding::F32 };
+            let values: Vec<f32> = (0..spec.shape.iter().product())
+                .map(|_| random.random_range(range.clone()))
+                .collect();
+            let encoding = if spec.is_matrix() {
+                encoding
+            } else {
+                Encoding::F32
+            };
             let tensor = StoredTensor::encode(encoding, spec.shape.clone(), &values);
             (spec, tensor.into())
         });

@@ -33,9 +33,14 @@ impl RequestId {
     fn of(headers: &HeaderMap) -> Self {
         let is_plain = |id: &&str| {
             (1..=MAX_ID_BYTES).contains(&id.len())
-                && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
+                && id
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
         };
-        let given = headers.get(ID_HEADERS[0]).and_then(|id| id.to_str().ok()).filter(is_plain);
+        let given = headers
+            .get(ID_HEADERS[0])
+            .and_then(|id| id.to_str().ok())
+            .filter(is_plain);
         Self(given.map_or_else(|| uuid::Uuid::now_v7().to_string(), String::from))
     }
 }
@@ -77,15 +82,24 @@ impl AccessLog {
                 Message::Flush(done) => drop(done),
             })
         });
-        Self { messages, logs_requests }
+        Self {
+            messages,
+            logs_requests,
+        }
     }
 
     fn write(&self, id: &RequestId, fields: impl IntoIterator<Item = Value>) {
-        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let parts =
-            [json!({"time": now.as_millis() as f64 / 1e3, "request_id": id.0})].into_iter().chain(fields);
-        let line =
-            Map::from_iter(parts.filter_map(|part| serde_json::from_value::<Map<_, _>>(part).ok()).flatten());
+        let now = SystemTime::now()
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        let parts = [json!({"time": now.as_millis() as f64 / 1e3, "request_id": id.0})]
+            .into_iter()
+            .chain(fields);
+        let line = Map::from_iter(
+            parts
+                .filter_map(|part| serde_json::from_value::<Map<_, _>>(part).ok())
+                .flatten(),
+        );
         let _ = self.messages.try_send(Message::Line(line.into()));
     }
 
@@ -115,22 +129,36 @@ struct Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         let (app, elapsed) = (&self.app, self.started.elapsed());
-        app.metrics.visit(&self.route, self.status, self.cause, elapsed);
-        let is_routine = [HEALTH, METRICS].contains(&self.route.as_str()) || playground::has(&self.route);
+        app.metrics
+            .visit(&self.route, self.status, self.cause, elapsed);
+        let is_routine =
+            [HEALTH, METRICS].contains(&self.route.as_str()) || playground::has(&self.route);
         if app.access_log.logs_requests && !is_routine {
             let visit = json!({"route": self.route, "status": self.status, "cause": self.cause, "ms": elapsed.as_micros() as f64 / 1e3});
-            app.access_log
-                .write(&self.id, [visit].into_iter().chain(self.summary.take().map(|summary| summary.0)));
+            app.access_log.write(
+                &self.id,
+                [visit]
+                    .into_iter()
+                    .chain(self.summary.take().map(|summary| summary.0)),
+            );
         }
     }
 }
 
 pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let id = RequestId::of(request.headers());
-    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
+    let route = request
+        .extensions()
+        .get::<MatchedPath>()
+        .map_or("other", MatchedPath::as_str)
+        .to_owned();
     let is_allowed = route == HEALTH
         || playground::has(&route)
-        || app.options.api_key.as_deref().is_none_or(|key| bears(request.headers(), key));
+        || app
+            .options
+            .api_key
+            .as_deref()
+            .is_none_or(|key| bears(request.headers(), key));
     let mut visit = Visit {
         app,
         id: id.clone(),
@@ -148,15 +176,25 @@ pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next
     } else {
         ServeError::Unauthorized.respond(visit.route == DECISIONS)
     };
-    ID_HEADERS.into_iter().for_each(|name| _ = response.headers_mut().insert(name, header.clone()));
-    (visit.status, visit.summary) = (response.status().as_u16(), response.extensions_mut().remove());
-    visit.cause = response.extensions().get::<Cause>().map_or("none", |cause| cause.0);
+    ID_HEADERS
+        .into_iter()
+        .for_each(|name| _ = response.headers_mut().insert(name, header.clone()));
+    (visit.status, visit.summary) = (
+        response.status().as_u16(),
+        response.extensions_mut().remove(),
+    );
+    visit.cause = response
+        .extensions()
+        .get::<Cause>()
+        .map_or("none", |cause| cause.0);
     response
 }
 
 /// Hashes are compared, so that the time taken says nothing about the key.
 fn bears(headers: &HeaderMap, key: &str) -> bool {
-    let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '));
     given.is_some_and(|(scheme, token)| {
         scheme.eq_ignore_ascii_case("bearer") && sha256(token.trim()) == sha256(key)
     })

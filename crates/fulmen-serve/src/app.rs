@@ -66,7 +66,12 @@ impl Models {
     pub fn named(&self, name: &str) -> Result<&Arc<Model>, ServeError> {
         let exact = self.0.iter().find(|model| model.name() == name);
         let found = exact.or_else(|| {
-            self.0.iter().find(|model| model.name().split_once('/').is_some_and(|(_, own)| own == name))
+            self.0.iter().find(|model| {
+                model
+                    .name()
+                    .split_once('/')
+                    .is_some_and(|(_, own)| own == name)
+            })
         });
         found.ok_or_else(|| ServeError::Invalid {
             param: "model".into(),
@@ -81,7 +86,9 @@ impl Models {
     /// As H2O's server does, a lone model answers to any name. Among several, a wrong name is a mistake.
     pub fn asked_for(&self, name: Option<&str>) -> Result<&Arc<Model>, ServeError> {
         match name.map(|name| (self.named(name), name)) {
-            Some((found, name)) if found.is_ok() || (self.0.len() > 1 && !DEFAULT_NAMES.contains(&name)) => {
+            Some((found, name))
+                if found.is_ok() || (self.0.len() > 1 && !DEFAULT_NAMES.contains(&name)) =>
+            {
                 found
             }
             _ => Ok(&self.0[0]),
@@ -91,7 +98,9 @@ impl Models {
 
 /// The default model's log is at `path`, and an adapter's has its name before the extension.
 fn log_path(path: &Path, adapter: Option<&str>) -> PathBuf {
-    let extension = path.extension().map_or("jsonl".into(), |extension| extension.to_string_lossy());
+    let extension = path
+        .extension()
+        .map_or("jsonl".into(), |extension| extension.to_string_lossy());
     adapter.map_or(path.into(), |name| {
         path.with_extension(format!("{}.{extension}", name.replace(['/', '\\'], "-")))
     })
@@ -127,23 +136,40 @@ impl App {
                 .transpose()
                 .map_err(|error| error.to_string())?;
             decider.warm_up().map_err(|error| error.to_string())?;
-            match if self.options.self_check { decider.check_self() } else { Ok(0) } {
+            match if self.options.self_check {
+                decider.check_self()
+            } else {
+                Ok(0)
+            } {
                 Ok(checks_passed) => {
-                    decider.engines.iter_mut().for_each(|engine| engine.cache_records(cache_bytes));
-                    models.push(Arc::new(Model { decider, checks_passed, read_log }));
+                    decider
+                        .engines
+                        .iter_mut()
+                        .for_each(|engine| engine.cache_records(cache_bytes));
+                    models.push(Arc::new(Model {
+                        decider,
+                        checks_passed,
+                        read_log,
+                    }));
                 }
                 Err(error) => {
                     // A new start may cure a device's fault, but not a wrong answer.
-                    if let Some(fault) =
-                        decider.engines.iter().find_map(|engine| engine.ops().permanent_fault())
+                    if let Some(fault) = decider
+                        .engines
+                        .iter()
+                        .find_map(|engine| engine.ops().permanent_fault())
                     {
                         return Err(fault.to_string());
                     }
-                    return Ok(self.readiness.get_or_init(|| Readiness::Broken(error.to_string())));
+                    return Ok(self
+                        .readiness
+                        .get_or_init(|| Readiness::Broken(error.to_string())));
                 }
             }
         }
-        Ok(self.readiness.get_or_init(|| Readiness::Ready(Models(models))))
+        Ok(self
+            .readiness
+            .get_or_init(|| Readiness::Ready(Models(models))))
     }
 
     pub fn models(&self) -> Result<&Models, ServeError> {
@@ -168,7 +194,10 @@ impl App {
         + 'static,
     ) -> Result<(Response, T), ServeError> {
         self.models()?;
-        let (arrived, place) = (Instant::now(), self.queue.reserve().ok_or(ServeError::Busy)?);
+        let (arrived, place) = (
+            Instant::now(),
+            self.queue.reserve().ok_or(ServeError::Busy)?,
+        );
         let _large = payload.take_large_place();
         let answered = async {
             let (app, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
@@ -178,19 +207,28 @@ impl App {
                 let (text, attachments) = payload.open()?;
                 let (request, model, rest) = parse(&text, attachments, app.models()?)?;
                 drop(text);
-                let inquiry = model.decider.prepare(request, arrived, &|| !reply.is_closed())?;
+                let inquiry = model
+                    .decider
+                    .prepare(request, arrived, &|| !reply.is_closed())?;
                 Ok::<_, ServeError>((inquiry, model, rest, reply))
             };
-            let (inquiry, model, rest, reply) =
-                tokio::task::spawn_blocking(prepare).await.map_err(|_| ServeError::crashed())??;
+            let (inquiry, model, rest, reply) = tokio::task::spawn_blocking(prepare)
+                .await
+                .map_err(|_| ServeError::crashed())??;
             self.metrics.time(Stage::Preparing, arrived.elapsed());
-            self.queue.push(Job { id, model, inquiry, queued: Instant::now(), reply });
+            self.queue.push(Job {
+                id,
+                model,
+                inquiry,
+                queued: Instant::now(),
+                reply,
+            });
             Ok((answer.await.map_err(|_| ServeError::crashed())??, rest))
         };
         let outcome = match self.options.timeout {
-            Some(limit) => {
-                tokio::time::timeout(limit, answered).await.unwrap_or(Err(ServeError::TimedOut(limit)))
-            }
+            Some(limit) => tokio::time::timeout(limit, answered)
+                .await
+                .unwrap_or(Err(ServeError::TimedOut(limit))),
             None => answered.await,
         };
         drop(place);

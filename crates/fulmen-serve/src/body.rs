@@ -47,11 +47,21 @@ impl FromRequest<Arc<App>> for Payload {
                 .map(|value| String::from_utf8_lossy(value.as_bytes()).trim().to_owned());
             Vec::from_iter(values).join(", ")
         };
-        let (encoding, content_type) = (header(CONTENT_ENCODING).to_lowercase(), header(CONTENT_TYPE));
-        let reads_images = app
-            .models()
-            .is_ok_and(|models| models.0.iter().any(|model| model.decider.package.vision.is_some()));
-        let limit = if reads_images { MAX_BODY_BYTES } else { MAX_REQUEST_BYTES };
+        let (encoding, content_type) = (
+            header(CONTENT_ENCODING).to_lowercase(),
+            header(CONTENT_TYPE),
+        );
+        let reads_images = app.models().is_ok_and(|models| {
+            models
+                .0
+                .iter()
+                .any(|model| model.decider.package.vision.is_some())
+        });
+        let limit = if reads_images {
+            MAX_BODY_BYTES
+        } else {
+            MAX_REQUEST_BYTES
+        };
         let (mut bytes, mut total, mut large_place) = (Vec::new(), 0, None);
         let receive = async {
             while let Some(frame) = body.frame().await.filter(|_| total <= MAX_DISCARDED_BYTES) {
@@ -71,11 +81,18 @@ impl FromRequest<Arc<App>> for Payload {
             }
             Ok::<_, ServeError>(())
         };
-        tokio::time::timeout(BODY_TIMEOUT, receive).await.map_err(|_| ServeError::Stalled)??;
+        tokio::time::timeout(BODY_TIMEOUT, receive)
+            .await
+            .map_err(|_| ServeError::Stalled)??;
         match total {
             _ if total > limit => Err(RequestError::TooLarge.into()),
             _ if total > bytes.len() => Err(ServeError::Busy),
-            _ => Ok(Self { bytes, encoding, content_type, large_place }),
+            _ => Ok(Self {
+                bytes,
+                encoding,
+                content_type,
+                large_place,
+            }),
         }
     }
 }
@@ -93,12 +110,18 @@ impl Payload {
     /// The JSON, and any files that were uploaded with it.
     pub fn open(self) -> Result<(String, Attachments<'static>), ServeError> {
         let is_multipart = self.content_type.to_lowercase().starts_with("multipart/");
-        let (boundary, mut bytes, mut attachments) =
-            (multer::parse_boundary(&self.content_type), self.unpack()?, Attachments::default());
+        let (boundary, mut bytes, mut attachments) = (
+            multer::parse_boundary(&self.content_type),
+            self.unpack()?,
+            Attachments::default(),
+        );
         if is_multipart {
-            let parts =
-                read_parts(bytes, boundary, &mut attachments).now_or_never().expect("the whole body is here");
-            parts.map_err(|reason| malformed(format!("the multipart body cannot be read: {reason}")))?;
+            let parts = read_parts(bytes, boundary, &mut attachments)
+                .now_or_never()
+                .expect("the whole body is here");
+            parts.map_err(|reason| {
+                malformed(format!("the multipart body cannot be read: {reason}"))
+            })?;
             let request = attachments.parts.shift_remove(REQUEST_PART);
             bytes = request
                 .ok_or_else(|| {
@@ -109,18 +132,24 @@ impl Payload {
                 .into();
         }
         Ok((
-            String::from_utf8(bytes).map_err(|_| malformed("the request is not UTF-8 text; send JSON"))?,
+            String::from_utf8(bytes)
+                .map_err(|_| malformed("the request is not UTF-8 text; send JSON"))?,
             attachments,
         ))
     }
 
     fn unpack(self) -> Result<Vec<u8>, ServeError> {
         // Images hardly shrink, so a small body cannot unpack to more than text may.
-        let (packed, limit) =
-            (self.bytes.as_slice(), MAX_BODY_BYTES.min(MAX_REQUEST_BYTES + 2 * self.bytes.len()));
+        let (packed, limit) = (
+            self.bytes.as_slice(),
+            MAX_BODY_BYTES.min(MAX_REQUEST_BYTES + 2 * self.bytes.len()),
+        );
         let unpack = |reader: &mut dyn Read| {
             let mut bytes = Vec::new();
-            reader.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+            reader
+                .take(limit as u64 + 1)
+                .read_to_end(&mut bytes)
+                .map(|_| bytes)
         };
         let bytes: io::Result<Vec<u8>> = match self.encoding.as_str() {
             "" | "identity" => Ok(self.bytes),
@@ -133,9 +162,14 @@ impl Payload {
             }),
             _ => return Err(ServeError::UnknownEncoding),
         };
-        let bytes =
-            bytes.map_err(|error| malformed(format!("the body is not valid {}: {error}", self.encoding)))?;
-        if bytes.len() > limit { Err(RequestError::TooLarge.into()) } else { Ok(bytes) }
+        let bytes = bytes.map_err(|error| {
+            malformed(format!("the body is not valid {}: {error}", self.encoding))
+        })?;
+        if bytes.len() > limit {
+            Err(RequestError::TooLarge.into())
+        } else {
+            Ok(bytes)
+        }
     }
 }
 
@@ -144,7 +178,10 @@ async fn read_parts(
     boundary: multer::Result<String>,
     attachments: &mut Attachments<'_>,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let mut parts = multer::Multipart::new(futures_util::stream::iter([Ok::<_, io::Error>(body)]), boundary?);
+    let mut parts = multer::Multipart::new(
+        futures_util::stream::iter([Ok::<_, io::Error>(body)]),
+        boundary?,
+    );
     while let Some(part) = parts.next_field().await? {
         let mut name = part.name().unwrap_or_default().to_owned();
         // A form may give several files one name, such as `images`.

@@ -16,7 +16,12 @@ const GRACE: Duration = Duration::from_secs(30);
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Serves until a stop signal comes or `failure` ends, and then finishes the requests that it has accepted.
-pub async fn accept(listener: TcpListener, router: Router, mut signals: Signals, failure: impl Future) {
+pub async fn accept(
+    listener: TcpListener,
+    router: Router,
+    mut signals: Signals,
+    failure: impl Future,
+) {
     tokio::pin!(failure);
     let (drain, _) = watch::channel(());
     loop {
@@ -66,7 +71,10 @@ impl Signals {
         use tokio::signal::unix::{SignalKind, signal};
 
         Ok(Self {
-            interrupt_and_terminate: [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?],
+            interrupt_and_terminate: [
+                signal(SignalKind::interrupt())?,
+                signal(SignalKind::terminate())?,
+            ],
         })
     }
 

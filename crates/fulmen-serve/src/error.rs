@@ -82,7 +82,9 @@ impl ServeError {
                 (StatusCode::UNPROCESSABLE_ENTITY, "malformed")
             }
             Self::Request(Images(_)) => (StatusCode::UNPROCESSABLE_ENTITY, "images"),
-            Self::Request(TooManyOptions { .. }) => (StatusCode::UNPROCESSABLE_ENTITY, "too_many_options"),
+            Self::Request(TooManyOptions { .. }) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "too_many_options")
+            }
             Self::Request(TooLong { .. } | RecordTooLong { .. } | TooManyTokens { .. }) => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "context_length_exceeded")
             }
@@ -104,8 +106,16 @@ impl ServeError {
         let ((status, code), detail) = (self.status_and_cause(), self.to_string());
         let error = for_openai.then(|| OpenAiError {
             message: detail.clone(),
-            kind: if status.is_client_error() { "invalid_request_error" } else { "server_error" },
-            param: if let Self::Invalid { param, .. } = &self { Some(param.clone()) } else { None },
+            kind: if status.is_client_error() {
+                "invalid_request_error"
+            } else {
+                "server_error"
+            },
+            param: if let Self::Invalid { param, .. } = &self {
+                Some(param.clone())
+            } else {
+                None
+            },
             code,
         });
         let mut response = (status, Json(ErrorBody { detail, error })).into_response();

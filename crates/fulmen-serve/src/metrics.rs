@@ -45,8 +45,9 @@ impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("fulmen");
         let all = &mut registry;
-        let timings =
-            || Timings::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)));
+        let timings = || {
+            Timings::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)))
+        };
         Self {
             requests: add(
                 all,
@@ -78,15 +79,30 @@ impl Metrics {
                 "First-read tokens in a batch",
                 Histogram::new(exponential_buckets(64.0, 2.0, 12)),
             ),
-            reads: add(all, "reads", "Prompts read, by attention mode and pass", Family::default()),
-            tokens: add(all, "tokens", "Tokens billed and processed", Family::default()),
+            reads: add(
+                all,
+                "reads",
+                "Prompts read, by attention mode and pass",
+                Family::default(),
+            ),
+            tokens: add(
+                all,
+                "tokens",
+                "Tokens billed and processed",
+                Family::default(),
+            ),
             queue_depth: add(
                 all,
                 "queue_depth",
                 "Requests being prepared, waiting or running",
                 Gauge::default(),
             ),
-            ready: add(all, "ready", "1 once the models are warm and checked", Gauge::default()),
+            ready: add(
+                all,
+                "ready",
+                "1 once the models are warm and checked",
+                Gauge::default(),
+            ),
             registry,
         }
     }
@@ -99,11 +115,15 @@ impl Metrics {
                 ("cause", cause.into()),
             ])
             .inc();
-        self.request_seconds.get_or_create(&vec![("route", route.into())]).observe(elapsed.as_secs_f64());
+        self.request_seconds
+            .get_or_create(&vec![("route", route.into())])
+            .observe(elapsed.as_secs_f64());
     }
 
     pub fn time(&self, stage: Stage, elapsed: Duration) {
-        self.stage_seconds.get_or_create(&vec![("stage", name(stage))]).observe(elapsed.as_secs_f64());
+        self.stage_seconds
+            .get_or_create(&vec![("stage", name(stage))])
+            .observe(elapsed.as_secs_f64());
     }
 
     pub fn batch(&self, requests: usize, tokens: usize) {
@@ -114,11 +134,19 @@ impl Metrics {
     pub fn answered(&self, inquiry: &Inquiry, usage: &Usage) {
         for reading in &inquiry.readings {
             self.reads
-                .get_or_create(&vec![("mode", name(inquiry.attention_mode)), ("pass", name(reading.pass))])
+                .get_or_create(&vec![
+                    ("mode", name(inquiry.attention_mode)),
+                    ("pass", name(reading.pass)),
+                ])
                 .inc();
         }
-        for (kind, count) in [("billed", usage.input_tokens), ("processed", usage.processed_input_tokens)] {
-            self.tokens.get_or_create(&vec![("kind", kind.into())]).inc_by(count as u64);
+        for (kind, count) in [
+            ("billed", usage.input_tokens),
+            ("processed", usage.processed_input_tokens),
+        ] {
+            self.tokens
+                .get_or_create(&vec![("kind", kind.into())])
+                .inc_by(count as u64);
         }
     }
 

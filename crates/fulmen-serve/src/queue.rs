@@ -24,7 +24,9 @@ impl Job {
     pub fn tokens(&self) -> usize {
         Usage::processed(
             self.inquiry.attention_mode,
-            self.inquiry.pending().map(|prompt| prompt.token_ids.as_slice()),
+            self.inquiry
+                .pending()
+                .map(|prompt| prompt.token_ids.as_slice()),
         )
     }
 }
@@ -75,9 +77,21 @@ impl Queue {
             .wait_while(self.wanted(), |waiting| waiting.is_empty())
             .expect("nothing panics under this lock");
         // One that generates goes alone, or its neighbours' answers would wait for it.
-        let cost = |job: &Job| if job.inquiry.is_generating() { usize::MAX } else { job.tokens() };
-        let chosen = plan_batch(waiting.iter().map(|job| (Arc::as_ptr(&job.model), cost(job))), budget);
-        let mut batch = Vec::from_iter(chosen.into_iter().rev().filter_map(|at| waiting.remove(at)));
+        let cost = |job: &Job| {
+            if job.inquiry.is_generating() {
+                usize::MAX
+            } else {
+                job.tokens()
+            }
+        };
+        let chosen = plan_batch(
+            waiting
+                .iter()
+                .map(|job| (Arc::as_ptr(&job.model), cost(job))),
+            budget,
+        );
+        let mut batch =
+            Vec::from_iter(chosen.into_iter().rev().filter_map(|at| waiting.remove(at)));
         batch.reverse();
         batch
     }
@@ -86,12 +100,19 @@ impl Queue {
 /// Given each job's model and tokens, the oldest job and the next ones for its model, until one does not fit.
 fn plan_batch<M: PartialEq>(jobs: impl Iterator<Item = (M, usize)>, budget: usize) -> Vec<usize> {
     let mut jobs = jobs.enumerate();
-    let Some((first, (model, mut total))) = jobs.next() else { return Vec::new() };
-    let fitting = jobs.filter(|(_, (other, _))| *other == model).take_while(|(_, (_, tokens))| {
-        total = total.saturating_add(*tokens);
-        total <= budget
-    });
-    [first].into_iter().chain(fitting.map(|(at, _)| at)).collect()
+    let Some((first, (model, mut total))) = jobs.next() else {
+        return Vec::new();
+    };
+    let fitting = jobs
+        .filter(|(_, (other, _))| *other == model)
+        .take_while(|(_, (_, tokens))| {
+            total = total.saturating_add(*tokens);
+            total <= budget
+        });
+    [first]
+        .into_iter()
+        .chain(fitting.map(|(at, _)| at))
+        .collect()
 }
 
 #[cfg(test)]

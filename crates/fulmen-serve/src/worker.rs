@@ -13,8 +13,10 @@ use crate::queue::Job;
 pub fn run(app: &App, replica: usize) {
     loop {
         let mut jobs = app.queue.next_batch(app.options.batch_tokens);
-        jobs.iter().for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
-        app.metrics.batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
+        jobs.iter()
+            .for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
+        app.metrics
+            .batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
         let (started, model) = (Instant::now(), jobs[0].model.clone());
         let (together, is_alone) = (read(app, &mut jobs, replica), jobs.len() == 1);
         let mut failure = together.err();
@@ -39,10 +41,14 @@ fn read(app: &App, jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
     }
     let model = jobs[0].model.clone();
     let engine = &model.decider.engines[replica];
-    let (mut inquiries, replies): (Vec<_>, Vec<_>) =
-        jobs.iter_mut().map(|job| (&mut job.inquiry, &job.reply)).unzip();
+    let (mut inquiries, replies): (Vec<_>, Vec<_>) = jobs
+        .iter_mut()
+        .map(|job| (&mut job.inquiry, &job.reply))
+        .unzip();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        model.decider.complete(engine, &mut inquiries, &|at| !replies[at].is_closed())
+        model
+            .decider
+            .complete(engine, &mut inquiries, &|at| !replies[at].is_closed())
     }));
     let failure = match outcome {
         Ok(Ok(())) => return Ok(()),
@@ -60,17 +66,28 @@ fn read(app: &App, jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
     Err(failure)
 }
 
-fn answer(app: &App, Job { id, model, inquiry, reply, .. }: Job, failure: Option<ServeError>) {
+fn answer(
+    app: &App,
+    Job {
+        id,
+        model,
+        inquiry,
+        reply,
+        ..
+    }: Job,
+    failure: Option<ServeError>,
+) {
     if reply.is_closed() {
         return;
     }
     let outcome = failure.map_or_else(|| Ok(inquiry.respond(&model.decider.policy)), Err);
     if let Ok(response) = &outcome {
         app.metrics.answered(&inquiry, &response.usage);
-        let logged = model
-            .read_log
-            .iter()
-            .try_for_each(|log| log.lock().expect("nothing panics under this lock").append(&id.0, &inquiry));
+        let logged = model.read_log.iter().try_for_each(|log| {
+            log.lock()
+                .expect("nothing panics under this lock")
+                .append(&id.0, &inquiry)
+        });
         logged.unwrap_or_else(|error| app.access_log.warn(&id, error));
     }
     // The caller may have left just now.

@@ -55,7 +55,10 @@ impl Isa {
     /// The fastest one that gives the portable one's results on a small product.
     pub fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| {
-            Isa::supported().into_iter().rfind(|&isa| check::agrees(isa)).unwrap_or(Isa::PORTABLE)
+            Isa::supported()
+                .into_iter()
+                .rfind(|&isa| check::agrees(isa))
+                .unwrap_or(Isa::PORTABLE)
         });
         *BEST
     }
@@ -110,7 +113,12 @@ impl Isa {
 
     /// `output += left · panels`, for up to [`TILE_ROWS`](crate::TILE_ROWS) rows of equal length.
     pub fn add_floats(self, left: Left<f32>, panels: &[Line<f32>], output: &mut [&mut [f32]]) {
-        let job = Job { left, panels, scales: None, output };
+        let job = Job {
+            left,
+            panels,
+            scales: None,
+            output,
+        };
         #[cfg(target_arch = "aarch64")]
         if let Kind::Neon = self.0 {
             return job.run::<_, 4, 4>(Neon);
@@ -126,7 +134,12 @@ impl Isa {
         scales: Scales,
         output: &mut [&mut [impl Slot]],
     ) {
-        self.run(Job { left, panels, scales: Some(scales), output });
+        self.run(Job {
+            left,
+            panels,
+            scales: Some(scales),
+            output,
+        });
     }
 
     #[cfg(not(target_arch = "x86_64"))]
@@ -182,7 +195,11 @@ impl Isa {
     #[inline(always)]
     pub fn transpose<T: Word, const N: usize>(self, rows: &[[T; N]; PANEL], panel: &mut [Line<T>]) {
         #[cfg(target_arch = "x86_64")]
-        let done = if let Some(avx2) = self.avx2() { avx2.transpose_eights(rows, panel) } else { 0 };
+        let done = if let Some(avx2) = self.avx2() {
+            avx2.transpose_eights(rows, panel)
+        } else {
+            0
+        };
         #[cfg(not(target_arch = "x86_64"))]
         let done = 0;
         for (index, line) in panel.iter_mut().enumerate().skip(done) {

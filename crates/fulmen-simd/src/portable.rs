@@ -55,7 +55,11 @@ impl<const N: usize> Products<Pair> for Portable<N> {
     #[inline(always)]
     fn add_product(self, sums: [i32; N], a: [Pair; N], b: [Pair; N]) -> [i32; N] {
         let product = |at: usize, half: usize| i32::from(a[at][half]) * i32::from(b[at][half]);
-        from_fn(|at| sums[at].wrapping_add(product(at, 0)).wrapping_add(product(at, 1)))
+        from_fn(|at| {
+            sums[at]
+                .wrapping_add(product(at, 0))
+                .wrapping_add(product(at, 1))
+        })
     }
 
     #[inline(always)]

@@ -33,7 +33,10 @@ pub fn round(values: &[f32], pairs: &mut [Pair]) -> f32 {
             lanes[lane] += lanes[lane + width];
         }
     }
-    let length = rest.iter().fold(lanes[0], |sum, value| sum + value * value).sqrt();
+    let length = rest
+        .iter()
+        .fold(lanes[0], |sum, value| sum + value * value)
+        .sqrt();
     let scale = if length < SHORTEST { SHORTEST } else { length } / LENGTH;
     let inverse = scale.recip();
     let (firsts, seconds) = values.split_at(values.len() / 2);

@@ -145,7 +145,11 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
         vectors: V,
         first_panel: usize,
     ) {
-        let Left { values, depth, strides: [row_stride, stride] } = self.left;
+        let Left {
+            values,
+            depth,
+            strides: [row_stride, stride],
+        } = self.left;
         let panels = &self.panels[first_panel * depth..][..ACROSS * V::LANES / PANEL * depth];
         let last = (ROWS - 1)
             .saturating_mul(row_stride)
@@ -153,7 +157,9 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
         assert!(self.output.len() == ROWS && last < values.len());
 
         // Hidden from the compiler, which would otherwise find each row from the last by an addition in the loop.
-        let rows: [_; ROWS] = black_box(std::array::from_fn(|row| values[row * row_stride..].as_ptr()));
+        let rows: [_; ROWS] = black_box(std::array::from_fn(|row| {
+            values[row * row_stride..].as_ptr()
+        }));
         vectors.place_loop();
         let mut sums = [[vectors.zero(); ACROSS]; ROWS];
         for step in 0..depth {
@@ -177,8 +183,8 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
         if let Some(Scales { rows, columns }) = self.scales {
             by_row.copy_from_slice(&rows[..ROWS]);
             for (at, scales) in by_column.iter_mut().enumerate() {
-                *scales =
-                    vectors.load(&columns[first_panel + at * V::LANES / PANEL].0[at * V::LANES % PANEL..]);
+                *scales = vectors
+                    .load(&columns[first_panel + at * V::LANES / PANEL].0[at * V::LANES % PANEL..]);
             }
         }
         for row in 0..ROWS {
@@ -189,7 +195,12 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
             match self.output[row].get_mut(first..first + width) {
                 Some(output) => {
                     for (at, result) in results.into_iter().enumerate() {
-                        put(vectors, result, scale, &mut output[at * V::LANES..][..V::LANES]);
+                        put(
+                            vectors,
+                            result,
+                            scale,
+                            &mut output[at * V::LANES..][..V::LANES],
+                        );
                     }
                 }
                 None => {
@@ -197,7 +208,11 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
                     for (at, result) in results.into_iter().enumerate() {
                         vectors.store(result, &mut spare.as_flattened_mut()[at * V::LANES..]);
                     }
-                    put_edge(spare.as_flattened(), by_row[row], &mut self.output[row][first..]);
+                    put_edge(
+                        spare.as_flattened(),
+                        by_row[row],
+                        &mut self.output[row][first..],
+                    );
                 }
             }
         }
@@ -207,7 +222,10 @@ impl<T: Copy, S: Slot> Job<'_, '_, T, S> {
 #[inline(always)]
 fn put<V: Vectors, S: Slot>(vectors: V, result: V::Floats, scale: V::Floats, slots: &mut [S]) {
     let mut values = S::starts(slots);
-    vectors.store(vectors.multiply_add(result, scale, vectors.load(&values)), &mut values);
+    vectors.store(
+        vectors.multiply_add(result, scale, vectors.load(&values)),
+        &mut values,
+    );
     S::set(slots, &values[..V::LANES]);
 }
 

@@ -65,10 +65,14 @@ impl<const VNNI: bool> Avx512<VNNI> {
     }
 
     pub fn detect() -> Option<Self> {
-        let has_basics = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-        let has_all =
-            has_basics && is_x86_feature_detected!("avx512dq") && is_x86_feature_detected!("avx512vl");
-        Avx2::detect().filter(|_| has_all && (!VNNI || is_x86_feature_detected!("avx512vnni"))).map(Self)
+        let has_basics =
+            is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        let has_all = has_basics
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        Avx2::detect()
+            .filter(|_| has_all && (!VNNI || is_x86_feature_detected!("avx512vnni")))
+            .map(Self)
     }
 
     #[inline(always)]
@@ -82,14 +86,23 @@ impl<const VNNI: bool> Avx512<VNNI> {
             work()
         }
         // SAFETY: holding `self` proves the features.
-        unsafe { if VNNI { with_vnni(work) } else { with_features(work) } }
+        unsafe {
+            if VNNI {
+                with_vnni(work)
+            } else {
+                with_features(work)
+            }
+        }
     }
 }
 
 #[inline]
 #[target_feature(enable = "avx2")]
 fn transpose([a, b, c, d, e, f, g, h]: [__m256; 8]) -> [__m256; 8] {
-    let (top, bottom) = (transpose_halves([a, b, c, d]), transpose_halves([e, f, g, h]));
+    let (top, bottom) = (
+        transpose_halves([a, b, c, d]),
+        transpose_halves([e, f, g, h]),
+    );
     let mut columns = [a; 8];
     for at in 0..4 {
         columns[at] = _mm256_permute2f128_ps::<0x20>(top[at], bottom[at]);

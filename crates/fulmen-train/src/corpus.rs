@@ -39,7 +39,11 @@ pub struct Corpus<'a> {
 pub fn lines<'a>(rows: impl Iterator<Item = &'a Row>) -> String {
     let mut lines = Vec::from_iter(rows.map(|row| row.line.to_string()));
     lines.dedup();
-    let rest = if lines.len() > LINES_SHOWN { " and others" } else { "" };
+    let rest = if lines.len() > LINES_SHOWN {
+        " and others"
+    } else {
+        ""
+    };
     format!("{}{rest}", lines[..lines.len().min(LINES_SHOWN)].join(", "))
 }
 
@@ -60,8 +64,11 @@ impl<'a> Corpus<'a> {
             notices: Vec::new(),
         };
         for data in [own].into_iter().chain(replay) {
-            let rendered =
-                data.render(|request| package.prompter.served_prompts(request, &package.profile.values))?;
+            let rendered = data.render(|request| {
+                package
+                    .prompter
+                    .served_prompts(request, &package.profile.values)
+            })?;
             let cut = data
                 .rows
                 .iter()
@@ -78,8 +85,11 @@ impl<'a> Corpus<'a> {
                     .as_ref()
                     .and_then(|family| settings.family_weights.get(family))
                     .unwrap_or(&1.0);
-                let examples = prompts.into_iter().zip(&row.request.questions).zip(&row.golds).map(
-                    |(((mut prompt, _), question), gold)| {
+                let examples = prompts
+                    .into_iter()
+                    .zip(&row.request.questions)
+                    .zip(&row.golds)
+                    .map(|(((mut prompt, _), question), gold)| {
                         prompt.text = String::new();
                         let (count, smoothing) = (question.options.len(), settings.label_smoothing);
                         let target = gold
@@ -87,8 +97,8 @@ impl<'a> Corpus<'a> {
                             .iter()
                             .map(|share| share * (1.0 - smoothing) + smoothing / count as f64)
                             .collect();
-                        let weight =
-                            family_weight * settings.type_weights.get(&question.kind).unwrap_or(&1.0);
+                        let weight = family_weight
+                            * settings.type_weights.get(&question.kind).unwrap_or(&1.0);
                         Example {
                             prompt,
                             target,
@@ -97,15 +107,19 @@ impl<'a> Corpus<'a> {
                             row: corpus.rows.len(),
                             hidden: None,
                         }
-                    },
-                );
+                    });
                 corpus.examples.push(examples.collect());
                 corpus.rows.push(row.clone());
             }
         }
         // Weights average 1, so that they leave the size of a step alone.
-        let mean = corpus.all().map(|example| example.weight).sum::<f64>() / corpus.all().count() as f64;
-        corpus.examples.iter_mut().flatten().for_each(|example| example.weight /= mean);
+        let mean =
+            corpus.all().map(|example| example.weight).sum::<f64>() / corpus.all().count() as f64;
+        corpus
+            .examples
+            .iter_mut()
+            .flatten()
+            .for_each(|example| example.weight /= mean);
         Ok(corpus)
     }
 
@@ -128,31 +142,45 @@ impl<'a> Corpus<'a> {
             AttentionMode::Causal
         };
         (0..self.examples[row].len())
-            .map(|question| Pick { row, question, mode, order_seed: random.random() })
+            .map(|question| Pick {
+                row,
+                question,
+                mode,
+                order_seed: random.random(),
+            })
             .collect()
     }
 
     /// Each row once, in the file's order.
     pub fn picks(&self) -> Vec<Pick> {
         let mut random = self.random(0);
-        (0..self.rows.len()).flat_map(|row| self.draw(row, &mut random)).collect()
+        (0..self.rows.len())
+            .flat_map(|row| self.draw(row, &mut random))
+            .collect()
     }
 
     /// An epoch's steps. Rows are shuffled whole, so that questions about one record share it within a step.
     pub fn steps(&self, epoch: usize) -> Vec<Vec<Pick>> {
-        let (mut random, share) =
-            (self.random(epoch + 1), self.settings.replay_share.unwrap_or(Settings::USUAL_REPLAY_SHARE));
+        let (mut random, share) = (
+            self.random(epoch + 1),
+            self.settings
+                .replay_share
+                .unwrap_or(Settings::USUAL_REPLAY_SHARE),
+        );
         let mut spare = Vec::from_iter(self.own_rows..self.rows.len());
         spare.shuffle(&mut random);
-        let replayed =
-            spare.into_iter().cycle().take((self.own_rows as f64 * share / (1.0 - share)).round() as usize);
+        let replayed = spare
+            .into_iter()
+            .cycle()
+            .take((self.own_rows as f64 * share / (1.0 - share)).round() as usize);
         let mut order = Vec::from_iter((0..self.own_rows).chain(replayed));
         order.shuffle(&mut random);
         let rows = order.into_iter().map(|row| self.draw(row, &mut random));
         let mut steps: Vec<Vec<Pick>> = match self.settings.batch_tokens {
-            None => {
-                Vec::from_iter(rows.flatten()).chunks(self.settings.step_questions()).map(Vec::from).collect()
-            }
+            None => Vec::from_iter(rows.flatten())
+                .chunks(self.settings.step_questions())
+                .map(Vec::from)
+                .collect(),
             Some(budget) => {
                 let (mut steps, mut used) = (Vec::<Vec<Pick>>::new(), 0);
                 for picks in rows {
@@ -166,7 +194,9 @@ impl<'a> Corpus<'a> {
                 steps
             }
         };
-        steps.iter_mut().for_each(|step| step.sort_by_key(|pick| pick.mode));
+        steps
+            .iter_mut()
+            .for_each(|step| step.sort_by_key(|pick| pick.mode));
         steps
     }
 
@@ -174,7 +204,10 @@ impl<'a> Corpus<'a> {
     pub fn plain(&self, picks: &[Pick]) -> Vec<Example> {
         picks
             .iter()
-            .map(|pick| Example { mode: pick.mode, ..self.examples[pick.row][pick.question].clone() })
+            .map(|pick| Example {
+                mode: pick.mode,
+                ..self.examples[pick.row][pick.question].clone()
+            })
             .collect()
     }
 
@@ -183,7 +216,9 @@ impl<'a> Corpus<'a> {
         for (&pick, example) in picks.iter().zip(&mut examples) {
             match &example.hidden {
                 Some(_) => example.mode = AttentionMode::Causal,
-                None if self.settings.shuffle_options && self.kind(pick) == QuestionType::Choice => {
+                None if self.settings.shuffle_options
+                    && self.kind(pick) == QuestionType::Choice =>
+                {
                     self.shuffle(pick, example)
                 }
                 None => {}
@@ -193,16 +228,30 @@ impl<'a> Corpus<'a> {
     }
 
     fn shuffle(&self, pick: Pick, example: &mut Example) {
-        let (request, mut order) = (&self.rows[pick.row].request, Vec::from_iter(0..example.target.len()));
+        let (request, mut order) = (
+            &self.rows[pick.row].request,
+            Vec::from_iter(0..example.target.len()),
+        );
         order.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(pick.order_seed));
         let mut question = request.questions[pick.question].clone();
-        question.options = order.iter().map(|&at| question.options[at].clone()).collect();
-        let request = Request { questions: vec![question], ..request.clone() };
+        question.options = order
+            .iter()
+            .map(|&at| question.options[at].clone())
+            .collect();
+        let request = Request {
+            questions: vec![question],
+            ..request.clone()
+        };
         // Another order can be a token longer, and so too long. The file's order then stays.
-        if let Ok(mut prompts) = self.package.prompter.served_prompts(&request, &self.package.profile.values)
+        if let Ok(mut prompts) = self
+            .package
+            .prompter
+            .served_prompts(&request, &self.package.profile.values)
         {
-            (example.prompt, example.target) =
-                (prompts.remove(0).0, order.iter().map(|&at| example.target[at]).collect());
+            (example.prompt, example.target) = (
+                prompts.remove(0).0,
+                order.iter().map(|&at| example.target[at]).collect(),
+            );
         }
     }
 
@@ -215,11 +264,20 @@ impl<'a> Corpus<'a> {
     ) -> Result<(), TrainError> {
         let mut picks = self.picks();
         picks.sort_by_key(|pick| pick.mode);
-        let (mut examples, progress) = (self.examples(&picks), Progress::steps("reading", picks.len()));
-        cache_hidden_states(&mut examples, self.settings.pass_tokens, model, encoder, |count| {
-            progress.advance(count);
-            !is_stopped()
-        })?;
+        let (mut examples, progress) = (
+            self.examples(&picks),
+            Progress::steps("reading", picks.len()),
+        );
+        cache_hidden_states(
+            &mut examples,
+            self.settings.pass_tokens,
+            model,
+            encoder,
+            |count| {
+                progress.advance(count);
+                !is_stopped()
+            },
+        )?;
         picks
             .iter()
             .zip(examples)

@@ -52,7 +52,9 @@ impl Sizes {
             edges: 0,
         };
         for (spec, matrix) in checkpoint.tensors().filter(|(spec, _)| spec.is_matrix()) {
-            let (Some(layer), [outputs, inputs]) = (spec.layer(), matrix.dims()) else { continue };
+            let (Some(layer), [outputs, inputs]) = (spec.layer(), matrix.dims()) else {
+                continue;
+            };
             sizes.layers = sizes.layers.max(layer + 1);
             sizes.weights += outputs * inputs;
             sizes.stored_bytes += matrix.byte_len();
@@ -62,14 +64,20 @@ impl Sizes {
     }
 
     pub fn recomputes(&self, settings: &Settings, tokens: usize) -> bool {
-        settings.recompute.unwrap_or(4 * tokens * self.edges > ACTIVATION_BYTES)
+        settings
+            .recompute
+            .unwrap_or(4 * tokens * self.edges > ACTIVATION_BYTES)
     }
 
     fn activation_bytes(&self, tokens: usize, recomputes: bool) -> usize {
         // A layer's gradients come on top of what is kept.
         let one_layer = self.edges / self.layers;
         4 * tokens
-            * if recomputes { self.layers * self.hidden + 2 * one_layer } else { self.edges + one_layer }
+            * if recomputes {
+                self.layers * self.hidden + 2 * one_layer
+            } else {
+                self.edges + one_layer
+            }
     }
 }
 
@@ -78,7 +86,9 @@ impl Job<'_> {
     pub fn estimate(&self, ops: &Ops) -> Estimate {
         let (estimate, operations, _) = self.count();
         Estimate {
-            seconds: ops.is_tuned().then(|| operations / (SHARE_OF_PEAK * measure_peaks(Isa::best())[0])),
+            seconds: ops
+                .is_tuned()
+                .then(|| operations / (SHARE_OF_PEAK * measure_peaks(Isa::best())[0])),
             ..estimate
         }
     }
@@ -90,20 +100,45 @@ impl Job<'_> {
 
     /// The estimate but for its time, and the linear layers' operations.
     fn count(&self) -> (Estimate, f64, Work) {
-        let (sizes, settings, corpus) = (Sizes::of(&self.package.checkpoint), self.settings, &self.corpus);
+        let (sizes, settings, corpus) = (
+            Sizes::of(&self.package.checkpoint),
+            self.settings,
+            &self.corpus,
+        );
         let sizes_of = |examples: Vec<Example>| {
-            Vec::from_iter(passes(&examples, settings.pass_tokens).iter().map(|pass| tokens(None, pass)))
+            Vec::from_iter(
+                passes(&examples, settings.pass_tokens)
+                    .iter()
+                    .map(|pass| tokens(None, pass)),
+            )
         };
-        let first_epoch = || corpus.steps(0).iter().flat_map(|step| sizes_of(corpus.plain(step))).collect();
+        let first_epoch = || {
+            corpus
+                .steps(0)
+                .iter()
+                .flat_map(|step| sizes_of(corpus.plain(step)))
+                .collect()
+        };
         // Each product of the forward pass is repeated for the inputs' gradients, and for the weights'.
         let (trained, products, passes, epochs): (_, _, Vec<usize>, _) = match &self.target {
-            Target::Lora(config) => (config.rank * sizes.edges, 2, first_epoch(), settings.epoch_count()),
-            Target::Full { token_ids, .. } => {
-                (sizes.weights + token_ids.len() * sizes.hidden, 3, first_epoch(), settings.epoch_count())
-            }
-            Target::LabelRows(_, ids) => {
-                (ids.len() * sizes.hidden, 1, sizes_of(corpus.plain(&corpus.picks())), 1)
-            }
+            Target::Lora(config) => (
+                config.rank * sizes.edges,
+                2,
+                first_epoch(),
+                settings.epoch_count(),
+            ),
+            Target::Full { token_ids, .. } => (
+                sizes.weights + token_ids.len() * sizes.hidden,
+                3,
+                first_epoch(),
+                settings.epoch_count(),
+            ),
+            Target::LabelRows(_, ids) => (
+                ids.len() * sizes.hidden,
+                1,
+                sizes_of(corpus.plain(&corpus.picks())),
+                1,
+            ),
         };
         let recomputes = |tokens: usize| products > 1 && sizes.recomputes(settings, tokens);
         // Without a backward pass, only one layer's values are alive at a time.
@@ -121,7 +156,8 @@ impl Job<'_> {
         let operations: f64 = passes
             .iter()
             .map(|&tokens| {
-                2.0 * (tokens * (products + usize::from(recomputes(tokens)))) as f64 * sizes.weights as f64
+                2.0 * (tokens * (products + usize::from(recomputes(tokens)))) as f64
+                    * sizes.weights as f64
             })
             .sum();
         // The values, their gradients, two moments, the next values, and the best ones.

@@ -43,8 +43,17 @@ pub struct Validation {
 }
 
 impl Validation {
-    pub fn new(step: usize, Evaluation { overall, by_type, .. }: Evaluation) -> Self {
-        Self { step, overall, by_type }
+    pub fn new(
+        step: usize,
+        Evaluation {
+            overall, by_type, ..
+        }: Evaluation,
+    ) -> Self {
+        Self {
+            step,
+            overall,
+            by_type,
+        }
     }
 }
 
@@ -57,13 +66,23 @@ pub struct History {
 
 impl History {
     pub fn steps(&self) -> impl DoubleEndedIterator<Item = &Step> {
-        self.events.iter().filter_map(|event| if let Event::Step(step) = event { Some(step) } else { None })
+        self.events.iter().filter_map(|event| {
+            if let Event::Step(step) = event {
+                Some(step)
+            } else {
+                None
+            }
+        })
     }
 
     pub fn validations(&self) -> impl Iterator<Item = &Validation> {
-        self.events
-            .iter()
-            .filter_map(|event| if let Event::Validation(scores) = event { Some(scores) } else { None })
+        self.events.iter().filter_map(|event| {
+            if let Event::Validation(scores) = event {
+                Some(scores)
+            } else {
+                None
+            }
+        })
     }
 
     pub fn done(&self) -> usize {
@@ -84,7 +103,11 @@ impl History {
 
     /// How many validations have followed the best.
     pub fn since_best(&self) -> usize {
-        self.best().map_or(0, |best| self.validations().filter(|scores| scores.step > best.step).count())
+        self.best().map_or(0, |best| {
+            self.validations()
+                .filter(|scores| scores.step > best.step)
+                .count()
+        })
     }
 
     pub fn note_answer(&mut self, kind: QuestionType, answer: usize, right: usize) {
@@ -118,8 +141,13 @@ impl History {
 
     pub fn charts(&self) -> [(&'static str, Vec<Curve>); 3] {
         let steps = Vec::from_iter(self.steps());
-        let losses =
-            steps.chunks((steps.len() / CURVE_POINTS).max(steps.len().isqrt() / 3).max(1)).map(|run| {
+        let losses = steps
+            .chunks(
+                (steps.len() / CURVE_POINTS)
+                    .max(steps.len().isqrt() / 3)
+                    .max(1),
+            )
+            .map(|run| {
                 [
                     run[run.len() - 1].step as f64,
                     run.iter().map(|step| f64::from(step.loss)).sum::<f64>() / run.len() as f64,
@@ -127,14 +155,27 @@ impl History {
             });
         let by_type = |pick: fn(&Metrics) -> f64| {
             let mut curves = BTreeMap::<&str, Vec<[f64; 2]>>::new();
-            for Validation { step, overall, by_type } in self.validations() {
-                for (name, scores) in
-                    by_type.iter().map(|(kind, scores)| (kind.name(), scores)).chain([("all", overall)])
+            for Validation {
+                step,
+                overall,
+                by_type,
+            } in self.validations()
+            {
+                for (name, scores) in by_type
+                    .iter()
+                    .map(|(kind, scores)| (kind.name(), scores))
+                    .chain([("all", overall)])
                 {
-                    curves.entry(name).or_default().push([*step as f64, pick(scores)]);
+                    curves
+                        .entry(name)
+                        .or_default()
+                        .push([*step as f64, pick(scores)]);
                 }
             }
-            curves.into_iter().map(|(name, points)| (name.into(), points)).collect()
+            curves
+                .into_iter()
+                .map(|(name, points)| (name.into(), points))
+                .collect()
         };
         [
             ("Training loss", vec![(String::new(), losses.collect())]),
@@ -161,6 +202,12 @@ mod tests {
             warnings(|at| [1, at % 2])[0]
                 .starts_with("100% of the latest noul answers are option 2, which is right in 50%")
         );
-        assert_eq!([warnings(|at| [0, usize::from(at % 10 == 0)]), warnings(|at| [at % 2, 0])], [[""; 0]; 2]);
+        assert_eq!(
+            [
+                warnings(|at| [0, usize::from(at % 10 == 0)]),
+                warnings(|at| [at % 2, 0])
+            ],
+            [[""; 0]; 2]
+        );
     }
 }

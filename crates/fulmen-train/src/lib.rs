@@ -45,7 +45,11 @@ pub enum TrainError {
         Some(folder) => format!("the same command goes on from {}", folder.display()),
         None => "no checkpoint could be kept".into(),
     })]
-    Interrupted { step: usize, steps: usize, folder: Option<PathBuf> },
+    Interrupted {
+        step: usize,
+        steps: usize,
+        folder: Option<PathBuf>,
+    },
     #[error(transparent)]
     Checkpoint(Box<dyn std::error::Error + Send + Sync>),
 }

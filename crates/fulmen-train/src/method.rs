@@ -39,7 +39,14 @@ impl Target {
             base: Some(package.base.reference.clone()),
             revision: package.base.revision.clone(),
             ..continued.map_or(
-                AdapterConfig { base: None, revision: None, rank, alpha, use_rslora: false, targets: None },
+                AdapterConfig {
+                    base: None,
+                    revision: None,
+                    rank,
+                    alpha,
+                    use_rslora: false,
+                    targets: None,
+                },
                 |adapter| adapter.config.clone(),
             )
         };
@@ -87,13 +94,21 @@ impl Target {
 
     /// The file that says what kind of folder it leaves.
     pub fn index_file(&self) -> &'static str {
-        if matches!(self, Self::Full { .. }) { FolderConfig::FILE } else { AdapterConfig::FILE }
+        if matches!(self, Self::Full { .. }) {
+            FolderConfig::FILE
+        } else {
+            AdapterConfig::FILE
+        }
     }
 
     fn adapter(package: &Package, config: &AdapterConfig) -> Adapter {
         Adapter {
             config: config.clone(),
-            pairs: package.adapter.as_ref().map(|(adapter, _)| adapter.pairs.clone()).unwrap_or_default(),
+            pairs: package
+                .adapter
+                .as_ref()
+                .map(|(adapter, _)| adapter.pairs.clone())
+                .unwrap_or_default(),
         }
     }
 
@@ -101,21 +116,26 @@ impl Target {
     pub fn start(&self, package: &Package, ops: &Ops, seed: u64) -> TextModel {
         match self {
             Self::Lora(config) => {
-                let (mut model, mut adapter) =
-                    (TextModel::load(&package.checkpoint, &ops.exact()), Self::adapter(package, config));
+                let (mut model, mut adapter) = (
+                    TextModel::load(&package.checkpoint, &ops.exact()),
+                    Self::adapter(package, config),
+                );
                 let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
                 for linear in model.linears() {
                     adapter
                         .pairs
                         .entry(linear.name().into())
-                        .or_insert_with(|| LoraPair::fresh(linear.dims(), config.rank, &mut random));
+                        .or_insert_with(|| {
+                            LoraPair::fresh(linear.dims(), config.rank, &mut random)
+                        });
                 }
                 model.attach(&adapter, true);
                 model
             }
-            Self::Full { token_ids, label_ids } => {
-                TextModel::load_trainable(&package.checkpoint, ops, token_ids, label_ids)
-            }
+            Self::Full {
+                token_ids,
+                label_ids,
+            } => TextModel::load_trainable(&package.checkpoint, ops, token_ids, label_ids),
             Self::LabelRows(_, label_ids) => {
                 let mut model = package.load(ops);
                 model.train_head_rows(label_ids);
@@ -138,7 +158,9 @@ impl Target {
         };
         let (mut adapter, sizes) = (Self::adapter(package, config), package.checkpoint.config());
         adapter.pairs.extend(
-            model.linears().filter_map(|linear| Some((linear.name().to_owned(), linear.lora_pair()?))),
+            model
+                .linears()
+                .filter_map(|linear| Some((linear.name().to_owned(), linear.lora_pair()?))),
         );
         if let Self::LabelRows(..) = self {
             let mut pair = LoraPair {

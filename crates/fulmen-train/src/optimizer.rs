@@ -32,7 +32,12 @@ pub fn norm(gradients: &Parameters, ops: &Ops) -> Result<f32, EngineError> {
 impl Optimizer {
     pub fn new(settings: &Settings, model: &TextModel) -> Self {
         // PyTorch's epsilon; Burn's default is a thousand times larger.
-        let rule = |decay: f64| AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(decay as f32).build();
+        let rule = |decay: f64| {
+            AdamWConfig::new()
+                .with_epsilon(1e-8)
+                .with_weight_decay(decay as f32)
+                .build()
+        };
         Self {
             rules: [0.0, settings.weight_decay].map(rule),
             matrices: model.matrix_names().into_iter().collect(),
@@ -53,14 +58,19 @@ impl Optimizer {
     ) -> Parameters {
         let (scale, [firsts, seconds]) = ((self.clip / norm).min(1.0), &mut self.moments);
         let jobs = Vec::from_iter(values.into_iter().map(|(name, value)| {
-            let gradient = gradients.remove(&name).expect("the loss depends on every parameter");
+            let gradient = gradients
+                .remove(&name)
+                .expect("the loss depends on every parameter");
             // A resumed run's moments are not yet on the devices of a spread model.
             let take = |moments: &mut Parameters| {
-                moments.remove(&name).map(|moment| self.ops.move_to(moment, &value.device()))
+                moments
+                    .remove(&name)
+                    .map(|moment| self.ops.move_to(moment, &value.device()))
             };
             let moments = take(firsts).zip(take(seconds));
-            let state = moments
-                .map(|(first, second)| AdamWState::new(AdaptiveMomentumState::new(done, first, second)));
+            let state = moments.map(|(first, second)| {
+                AdamWState::new(AdaptiveMomentumState::new(done, first, second))
+            });
             (name, value, gradient, state)
         }));
         let stepped = jobs.into_par_iter().map(|(name, value, gradient, state)| {

@@ -45,7 +45,9 @@ pub fn tokens<'a>(mut previous: Option<&'a Example>, examples: &'a [Example]) ->
 /// Runs of one mode that fit `budget`. One-way questions about a record stay together even if they do not.
 pub fn passes(examples: &[Example], budget: usize) -> Vec<&[Example]> {
     let (mut passes, mut start, mut end, mut used) = (Vec::new(), 0, 0, 0);
-    for unit in examples.chunk_by(|a, b| a.row == b.row && [a.mode, b.mode] == [AttentionMode::Causal; 2]) {
+    for unit in
+        examples.chunk_by(|a, b| a.row == b.row && [a.mode, b.mode] == [AttentionMode::Causal; 2])
+    {
         used += tokens(examples[start..end].last(), unit);
         if end > start && (used > budget || examples[start].mode != unit[0].mode) {
             passes.push(&examples[start..end]);
@@ -66,36 +68,58 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     /// The questions must be of one mode.
     pub fn new(examples: &'a [Example], encoder: &ImageEncoder) -> Result<Self, EngineError> {
-        let unread =
-            examples.iter().filter(|example| example.hidden.is_none()).map(|example| &example.prompt);
-        Ok(Self { examples, sequences: encoder.sequences(&Vec::from_iter(unread), &|| true)? })
+        let unread = examples
+            .iter()
+            .filter(|example| example.hidden.is_none())
+            .map(|example| &example.prompt);
+        Ok(Self {
+            examples,
+            sequences: encoder.sequences(&Vec::from_iter(unread), &|| true)?,
+        })
     }
 
     fn batch(&self) -> Batch<'_> {
         match self.examples[0].mode {
             AttentionMode::Causal => Batch::new(&self.sequences.ids(), 0, &self.sequences.images),
-            AttentionMode::Bidirectional => Batch::two_way(&self.sequences.ids(), &self.sequences.images),
+            AttentionMode::Bidirectional => {
+                Batch::two_way(&self.sequences.ids(), &self.sequences.images)
+            }
         }
     }
 
     fn labels(&self) -> Vec<&[u32]> {
-        self.examples.iter().map(|example| example.prompt.label_ids.as_slice()).collect()
+        self.examples
+            .iter()
+            .map(|example| example.prompt.label_ids.as_slice())
+            .collect()
     }
 
     fn label_logits(&self, model: &TextModel) -> Tensor<1> {
-        let Some(cached) =
-            self.examples.iter().map(|example| example.hidden.as_deref()).collect::<Option<Vec<_>>>()
+        let Some(cached) = self
+            .examples
+            .iter()
+            .map(|example| example.hidden.as_deref())
+            .collect::<Option<Vec<_>>>()
         else {
             return self.batch().label_logits(model, None, &self.labels());
         };
-        let hidden = model.ops().tensor(cached.concat(), [cached.len(), cached[0].len()]);
-        logits_of_rows(model, hidden, &Vec::from_iter(0..cached.len()), &self.labels())
+        let hidden = model
+            .ops()
+            .tensor(cached.concat(), [cached.len(), cached[0].len()]);
+        logits_of_rows(
+            model,
+            hidden,
+            &Vec::from_iter(0..cached.len()),
+            &self.labels(),
+        )
     }
 
     fn by_option(&self, logits: Vec<f32>) -> Vec<Vec<f64>> {
         let mut logits = logits.into_iter();
         let own = |Example { prompt, .. }: &Example| {
-            prompt.option_logits(&Vec::from_iter(logits.by_ref().take(prompt.label_ids.len())))
+            prompt.option_logits(&Vec::from_iter(
+                logits.by_ref().take(prompt.label_ids.len()),
+            ))
         };
         self.examples.iter().map(own).collect()
     }
@@ -110,7 +134,11 @@ impl<'a> Pass<'a> {
         let batch = self.batch();
         let hidden = model.forward(batch.input(model, None));
         let (width, values) = (hidden.dims()[1], model.ops().read_back(hidden)?);
-        Ok(batch.output_rows().iter().map(|row| values[row * width..][..width].into()).collect())
+        Ok(batch
+            .output_rows()
+            .iter()
+            .map(|row| values[row * width..][..width].into())
+            .collect())
     }
 
     /// There and back, which adds its gradients to `sums`. Returns its loss, and the logits as `read` does.
@@ -138,7 +166,10 @@ impl<'a> Pass<'a> {
         }
         // Only now, so that a GPU does not wait between the two passes.
         let mut values = model.ops().read_back(model.ops().join(results, 0))?;
-        Ok((values.pop().expect("the loss is last"), self.by_option(values)))
+        Ok((
+            values.pop().expect("the loss is last"),
+            self.by_option(values),
+        ))
     }
 }
 
@@ -157,7 +188,10 @@ pub fn cache_hidden_states(
             break;
         }
     }
-    examples.iter_mut().zip(states).for_each(|(example, hidden)| example.hidden = Some(hidden));
+    examples
+        .iter_mut()
+        .zip(states)
+        .for_each(|(example, hidden)| example.hidden = Some(hidden));
     Ok(())
 }
 
@@ -169,15 +203,41 @@ mod tests {
     fn a_pass_keeps_to_its_budget_and_mode_but_never_divides_a_one_way_record() {
         let example = |(row, question, two_way): (usize, u32, bool)| {
             let mut prompt = Prompt::of_labels(vec![1, 2]);
-            prompt.token_ids = [vec![0; 10], vec![row as u32 + 1; 30], vec![question + 100; 5]].concat();
-            let mode = if two_way { AttentionMode::Bidirectional } else { AttentionMode::Causal };
-            Example { prompt, target: Vec::new(), weight: 1.0, mode, row, hidden: None }
+            prompt.token_ids = [
+                vec![0; 10],
+                vec![row as u32 + 1; 30],
+                vec![question + 100; 5],
+            ]
+            .concat();
+            let mode = if two_way {
+                AttentionMode::Bidirectional
+            } else {
+                AttentionMode::Causal
+            };
+            Example {
+                prompt,
+                target: Vec::new(),
+                weight: 1.0,
+                mode,
+                row,
+                hidden: None,
+            }
         };
-        let examples =
-            [(0, 0, false), (0, 1, false), (1, 0, false), (2, 0, false), (3, 0, true), (3, 1, true)]
-                .map(example);
+        let examples = [
+            (0, 0, false),
+            (0, 1, false),
+            (1, 0, false),
+            (2, 0, false),
+            (3, 0, true),
+            (3, 1, true),
+        ]
+        .map(example);
         let sizes = |budget| {
-            Vec::from_iter(passes(&examples, budget).iter().map(|pass| (pass.len(), tokens(None, pass))))
+            Vec::from_iter(
+                passes(&examples, budget)
+                    .iter()
+                    .map(|pass| (pass.len(), tokens(None, pass))),
+            )
         };
         assert_eq!(sizes(1000), [(4, 120), (2, 90)]);
         assert_eq!(sizes(85), [(3, 85), (1, 45), (1, 45), (1, 45)]);

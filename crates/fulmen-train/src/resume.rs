@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use fulmen_engine::log;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{Encoding, FormatError, IoContext, Matrix, TensorHeader, safetensors, sha256_files};
+use fulmen_formats::{
+    Encoding, FormatError, IoContext, Matrix, TensorHeader, safetensors, sha256_files,
+};
 use fulmen_kernels::{Ops, try_to_vec};
 use fulmen_models::Parameters;
 use serde::{Deserialize, Serialize};
@@ -45,7 +47,10 @@ pub struct Workspace {
     metrics: File,
 }
 
-pub fn write_events<'a>(out: &mut dyn Write, events: impl IntoIterator<Item = &'a Event>) -> io::Result<()> {
+pub fn write_events<'a>(
+    out: &mut dyn Write,
+    events: impl IntoIterator<Item = &'a Event>,
+) -> io::Result<()> {
     events
         .into_iter()
         .try_for_each(|event| out.write_all(format!("{}\n", serde_json::json!(event)).as_bytes()))
@@ -68,12 +73,23 @@ fn identity(made_from: &MadeFrom) -> MadeFrom {
 impl Workspace {
     /// Fails if another run holds it. The inner error says why there can be none.
     pub fn open(out: &Path) -> Result<Result<Self, FormatError>, FormatError> {
-        let whole = out.canonicalize().or_else(|_| std::path::absolute(out)).writing(out)?;
+        let whole = out
+            .canonicalize()
+            .or_else(|_| std::path::absolute(out))
+            .writing(out)?;
         let folder = PathBuf::from_iter(whole.components()).with_added_extension("training");
-        let made = folder.ancestors().take_while(|folder| !folder.exists()).count().max(1);
+        let made = folder
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .count()
+            .max(1);
         let open = || {
-            fs::create_dir_all(&folder)
-                .and_then(|()| File::options().create(true).append(true).open(folder.join(METRICS)))
+            fs::create_dir_all(&folder).and_then(|()| {
+                File::options()
+                    .create(true)
+                    .append(true)
+                    .open(folder.join(METRICS))
+            })
         };
         match open().writing(&folder) {
             Ok(metrics) if matches!(metrics.try_lock(), Err(fs::TryLockError::WouldBlock)) => {
@@ -82,12 +98,17 @@ impl Workspace {
                     "another run is training into it; wait for that, or choose another --out",
                 ))
             }
-            opened => Ok(opened.map(|metrics| Self { folder, made, metrics })),
+            opened => Ok(opened.map(|metrics| Self {
+                folder,
+                made,
+                metrics,
+            })),
         }
     }
 
     fn tensors_path(&self, history: &History) -> PathBuf {
-        self.folder.join(format!("{TENSORS_PREFIX}{}.safetensors", history.done()))
+        self.folder
+            .join(format!("{TENSORS_PREFIX}{}.safetensors", history.done()))
     }
 
     /// The checkpoint of this very run, if there is one. Any other is an error, or with `overwrite` is dropped.
@@ -98,17 +119,22 @@ impl Workspace {
         ops: &Ops,
         overwrite: bool,
     ) -> Result<Option<(History, [Parameters; 4])>, FormatError> {
-        let found =
-            match self.folder.join(STATE).exists().then(|| self.read(made_from, like, ops)).transpose() {
-                Err(_) if overwrite => {
-                    log(format_args!(
-                        "notice: the checkpoint in {} is damaged or of another run, and is dropped",
-                        self.folder.display()
-                    ));
-                    self.discard().map(|()| None)
-                }
-                found => found,
-            }?;
+        let found = match self
+            .folder
+            .join(STATE)
+            .exists()
+            .then(|| self.read(made_from, like, ops))
+            .transpose()
+        {
+            Err(_) if overwrite => {
+                log(format_args!(
+                    "notice: the checkpoint in {} is damaged or of another run, and is dropped",
+                    self.folder.display()
+                ));
+                self.discard().map(|()| None)
+            }
+            found => found,
+        }?;
         if found.is_none() && self.metrics.metadata().is_ok_and(|log| log.len() > 0) {
             log(format_args!(
                 "notice: an earlier run left nothing to go on from, so this one starts at the first step"
@@ -126,11 +152,19 @@ impl Workspace {
         ops: &Ops,
     ) -> Result<(History, [Parameters; 4]), FormatError> {
         let refusal = |reason: &str| {
-            FormatError::invalid(&self.folder, format!("{reason}; pass --overwrite to start again"))
+            FormatError::invalid(
+                &self.folder,
+                format!("{reason}; pass --overwrite to start again"),
+            )
         };
-        let state = State::load(&self.folder.join(STATE)).map_err(|error| refusal(&error.to_string()))?;
+        let state =
+            State::load(&self.folder.join(STATE)).map_err(|error| refusal(&error.to_string()))?;
         let [now, then] = [made_from, &state.made_from].map(identity);
-        if let Some(key) = now.keys().chain(then.keys()).find(|key| now.get(*key) != then.get(*key)) {
+        if let Some(key) = now
+            .keys()
+            .chain(then.keys())
+            .find(|key| now.get(*key) != then.get(*key))
+        {
             let then = then.get(key).map_or("not set", String::as_str);
             return Err(refusal(&format!(
                 "it holds an unfinished run whose {key} was {then}. Repeat that run's command"
@@ -138,25 +172,39 @@ impl Workspace {
         }
         let path = self.tensors_path(&state.history);
         if sha256_files(&[&path]).ok() != Some(state.tensors_sha256)
-            || !state.history.steps().map(|step| step.step).eq(1..=state.history.done())
+            || !state
+                .history
+                .steps()
+                .map(|step| step.step)
+                .eq(1..=state.history.done())
         {
             return Err(refusal("its checkpoint is damaged"));
         }
         let (stored, mut groups) = (safetensors::open(&path)?, <[Parameters; 4]>::default());
-        for (group, prefix) in
-            groups.iter_mut().zip(GROUPS).take(3 + usize::from(state.history.best().is_some()))
+        for (group, prefix) in groups
+            .iter_mut()
+            .zip(GROUPS)
+            .take(3 + usize::from(state.history.best().is_some()))
         {
             for (name, like) in like {
+                let tensor = stored
+                    .get(&format!("{prefix}/{name}"))
+                    .filter(|tensor| tensor.shape() == like.dims());
                 let tensor =
-                    stored.get(&format!("{prefix}/{name}")).filter(|tensor| tensor.shape() == like.dims());
-                let tensor = tensor.ok_or_else(|| refusal(&format!("its checkpoint lacks {name}")))?;
-                group.insert(name.clone(), ops.tensor(Matrix::from(tensor.clone()).to_f32(), like.dims()));
+                    tensor.ok_or_else(|| refusal(&format!("its checkpoint lacks {name}")))?;
+                group.insert(
+                    name.clone(),
+                    ops.tensor(Matrix::from(tensor.clone()).to_f32(), like.dims()),
+                );
             }
         }
         Ok((state.history, groups))
     }
 
-    pub fn log<'a>(&mut self, events: impl IntoIterator<Item = &'a Event>) -> Result<(), FormatError> {
+    pub fn log<'a>(
+        &mut self,
+        events: impl IntoIterator<Item = &'a Event>,
+    ) -> Result<(), FormatError> {
         write_events(&mut self.metrics, events).writing(&self.folder.join(METRICS))
     }
 
@@ -178,7 +226,8 @@ impl Workspace {
                 )
             })
         });
-        let ((headers, tensors), path): ((Vec<_>, Vec<_>), _) = (named.unzip(), self.tensors_path(history));
+        let ((headers, tensors), path): ((Vec<_>, Vec<_>), _) =
+            (named.unzip(), self.tensors_path(history));
         safetensors::write(&path, &headers, |at, out| {
             let values = try_to_vec(tensors[at].clone()).map_err(std::io::Error::other)?;
             out.write_all(&Encoding::F32.encode(&values))
@@ -217,8 +266,12 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         if !self.folder.join(STATE).exists() {
             // A folder that holds anything else stays.
-            let _ = fs::remove_file(self.folder.join(METRICS))
-                .and_then(|()| self.folder.ancestors().take(self.made).try_for_each(fs::remove_dir));
+            let _ = fs::remove_file(self.folder.join(METRICS)).and_then(|()| {
+                self.folder
+                    .ancestors()
+                    .take(self.made)
+                    .try_for_each(fs::remove_dir)
+            });
         }
     }
 }

@@ -141,8 +141,9 @@ impl Settings {
             ("label_smoothing", self.label_smoothing, 0.9),
             ("replay_share", self.replay_share.unwrap_or(0.0), 0.9),
         ];
-        if let Some((name, value, limit)) =
-            bounded.iter().find(|(_, value, limit)| !(0.0..=*limit).contains(value))
+        if let Some((name, value, limit)) = bounded
+            .iter()
+            .find(|(_, value, limit)| !(0.0..=*limit).contains(value))
         {
             return Err(format!("{name} is {value}; it must be from 0 to {limit}"));
         }
@@ -167,11 +168,19 @@ impl Settings {
 
     /// A step of label rows costs next to nothing, so they take more and larger ones.
     pub(crate) fn step_questions(&self) -> usize {
-        self.batch.unwrap_or(if self.method == Method::LabelRows { 64 } else { 8 })
+        self.batch.unwrap_or(if self.method == Method::LabelRows {
+            64
+        } else {
+            8
+        })
     }
 
     pub(crate) fn epoch_count(&self) -> usize {
-        self.epochs.unwrap_or(if self.method == Method::LabelRows { 40 } else { 1 })
+        self.epochs.unwrap_or(if self.method == Method::LabelRows {
+            40
+        } else {
+            1
+        })
     }
 
     /// The share of the peak rate at a step, counted from 0.
@@ -201,7 +210,11 @@ mod tests {
             [0.1, 1.0, 1.0, 0.5, 1.0 / 190.0]
         );
         assert_eq!(usual.rate_factor(0, 1), 1.0);
-        let cosine = Settings { decay: Decay::Cosine, warm_up: 0.1, ..usual };
+        let cosine = Settings {
+            decay: Decay::Cosine,
+            warm_up: 0.1,
+            ..usual
+        };
         assert_eq!(
             [19, 20, 80, 140].map(|step| cosine.rate_factor(step, 200) as f32),
             [1.0, 1.0, 0.75, 0.25]

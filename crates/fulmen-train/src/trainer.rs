@@ -37,7 +37,9 @@ pub struct Trainer<'a> {
 }
 
 fn set_parameters(replicas: &mut [Replica], values: &Parameters) {
-    replicas.iter_mut().for_each(|replica| replica.model = replica.model.clone().with_parameters(values));
+    replicas
+        .iter_mut()
+        .for_each(|replica| replica.model = replica.model.clone().with_parameters(values));
 }
 
 impl<'a> Trainer<'a> {
@@ -54,19 +56,32 @@ impl<'a> Trainer<'a> {
             encoder: job.package.image_encoder(ops),
         }));
         let model = &replicas[0].model;
-        let (mut optimizer, mut history, mut best) =
-            (Optimizer::new(job.settings, model), History::default(), Parameters::new());
-        let saved = workspace
-            .as_mut()
-            .map(|workspace| workspace.load(made_from, &model.parameters(), model.ops(), output.overwrite));
+        let (mut optimizer, mut history, mut best) = (
+            Optimizer::new(job.settings, model),
+            History::default(),
+            Parameters::new(),
+        );
+        let saved = workspace.as_mut().map(|workspace| {
+            workspace.load(
+                made_from,
+                &model.parameters(),
+                model.ops(),
+                output.overwrite,
+            )
+        });
         if let Some((earlier, [values, first, second, kept])) = saved.transpose()?.flatten() {
-            log(format_args!("going on after step {} of {}", earlier.done(), job.steps));
+            log(format_args!(
+                "going on after step {} of {}",
+                earlier.done(),
+                job.steps
+            ));
             (optimizer.moments, history, best) = ([first, second], earlier, kept);
             set_parameters(&mut replicas, &values);
         }
         let Replica { model, encoder } = &replicas[0];
         if job.settings.method == Method::LabelRows {
-            job.corpus.cache_hidden_states(model, encoder, output.is_stopped)?;
+            job.corpus
+                .cache_hidden_states(model, encoder, output.is_stopped)?;
             if (output.is_stopped)() {
                 return Err(TrainError::Interrupted {
                     step: history.done(),
@@ -99,24 +114,45 @@ impl<'a> Trainer<'a> {
     }
 
     fn peak_rate(&self) -> f64 {
-        self.job.settings.peak_rate(self.job.package.checkpoint.config().hidden_size)
+        self.job
+            .settings
+            .peak_rate(self.job.package.checkpoint.config().hidden_size)
     }
 
     fn is_out_of_patience(&self) -> bool {
-        self.job.settings.patience.is_some_and(|patience| self.history.since_best() >= patience)
+        self.job
+            .settings
+            .patience
+            .is_some_and(|patience| self.history.since_best() >= patience)
     }
 
     /// Takes the remaining steps, and returns the model to keep.
-    pub fn finish(mut self) -> Result<(TextModel, History, Summary, Option<Workspace>), TrainError> {
-        let (Job { corpus, settings, steps, .. }, resumed_at) = (self.job, self.history.done());
+    pub fn finish(
+        mut self,
+    ) -> Result<(TextModel, History, Summary, Option<Workspace>), TrainError> {
+        let (
+            Job {
+                corpus,
+                settings,
+                steps,
+                ..
+            },
+            resumed_at,
+        ) = (self.job, self.history.done());
         let (progress, mut saved) = (Progress::steps("training", *steps), Instant::now());
         progress.start_at(resumed_at);
         if resumed_at == 0 {
             self.validate()?;
         }
-        let interval = settings.validate_every.unwrap_or(steps.div_ceil(USUAL_CHECKS));
-        let plan = (0..settings.epoch_count())
-            .flat_map(|epoch| corpus.steps(epoch).into_iter().map(move |picks| (epoch, picks)));
+        let interval = settings
+            .validate_every
+            .unwrap_or(steps.div_ceil(USUAL_CHECKS));
+        let plan = (0..settings.epoch_count()).flat_map(|epoch| {
+            corpus
+                .steps(epoch)
+                .into_iter()
+                .map(move |picks| (epoch, picks))
+        });
         for (step, (epoch, picks)) in (1..).zip(plan).skip(resumed_at) {
             let speed = self.step(step, epoch, &picks)?;
             if step % interval == 0 || step == *steps {
@@ -125,10 +161,15 @@ impl<'a> Trainer<'a> {
                     .warnings()
                     .iter()
                     .filter(|_| step < *steps)
-                    .for_each(|warning| progress.log(format_args!("notice: at step {step}, {warning}")));
+                    .for_each(|warning| {
+                        progress.log(format_args!("notice: at step {step}, {warning}"))
+                    });
             }
             let scores = self.history.validations().last().map(|last| {
-                format!(", validation NLL {:.3} and accuracy {:.3}", last.overall.nll, last.overall.accuracy)
+                format!(
+                    ", validation NLL {:.3} and accuracy {:.3}",
+                    last.overall.nll, last.overall.accuracy
+                )
             });
             progress.note(format!(
                 "loss {:.3}, {speed:.1} questions/s{}",
@@ -165,23 +206,41 @@ impl<'a> Trainer<'a> {
         }
         let summary = self.summary(resumed_at);
         let model = self.replicas.swap_remove(0).model;
-        let model = if self.best.is_empty() { model } else { model.with_parameters(&self.best) };
+        let model = if self.best.is_empty() {
+            model
+        } else {
+            model.with_parameters(&self.best)
+        };
         Ok((model, self.history, summary, self.workspace))
     }
 
     /// Returns the questions a second.
     fn step(&mut self, step: usize, epoch: usize, picks: &[Pick]) -> Result<f64, TrainError> {
-        let Job { corpus, settings, steps, .. } = self.job;
+        let Job {
+            corpus,
+            settings,
+            steps,
+            ..
+        } = self.job;
         let mut examples = corpus.examples(picks);
-        examples.iter_mut().for_each(|example| example.weight /= picks.len() as f64);
+        examples
+            .iter_mut()
+            .for_each(|example| example.weight /= picks.len() as f64);
         let recomputes = |tokens: usize| self.sizes.recomputes(settings, tokens);
-        let Lesson { gradients, loss, logits, tokens } =
-            learn(&self.replicas, &examples, settings.pass_tokens, recomputes)?;
+        let Lesson {
+            gradients,
+            loss,
+            logits,
+            tokens,
+        } = learn(&self.replicas, &examples, settings.pass_tokens, recomputes)?;
         let gradient_norm = norm(&gradients, self.model().ops())?;
         if !(loss.is_finite() && gradient_norm.is_finite()) {
             return Err(self.not_finite(
                 step,
-                &format!("the rows at line {}", lines(picks.iter().map(|pick| &corpus.rows[pick.row]))),
+                &format!(
+                    "the rows at line {}",
+                    lines(picks.iter().map(|pick| &corpus.rows[pick.row]))
+                ),
             ));
         }
         let learning_rate = self.peak_rate() * settings.rate_factor(step - 1, *steps);
@@ -201,7 +260,9 @@ impl<'a> Trainer<'a> {
                 first_maximum(&example.target),
             );
         }
-        let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
+        let seconds = std::mem::replace(&mut self.clock, Instant::now())
+            .elapsed()
+            .as_secs_f64();
         self.record(Event::Step(Step {
             step,
             epoch: epoch + 1,
@@ -221,13 +282,17 @@ impl<'a> Trainer<'a> {
             Ok(()) if self.history.done() == 0 => format!(
                 "the model fails on {rows} before any training; check whether its weights are damaged"
             ),
-            Ok(()) => format!("it diverged, on {rows}; lower the learning rate from {:e}", self.peak_rate()),
+            Ok(()) => format!(
+                "it diverged, on {rows}; lower the learning rate from {:e}",
+                self.peak_rate()
+            ),
         };
         TrainError::NotFinite { step, cause }
     }
 
     fn validate(&mut self) -> Result<(), TrainError> {
-        let (Some(validator), step, started) = (&self.job.validator, self.history.done(), Instant::now())
+        let (Some(validator), step, started) =
+            (&self.job.validator, self.history.done(), Instant::now())
         else {
             return Ok(());
         };
@@ -243,13 +308,18 @@ impl<'a> Trainer<'a> {
     }
 
     fn record(&mut self, event: Event) -> Result<(), TrainError> {
-        self.workspace.iter_mut().try_for_each(|workspace| workspace.log([&event]))?;
+        self.workspace
+            .iter_mut()
+            .try_for_each(|workspace| workspace.log([&event]))?;
         self.history.events.push(event);
         Ok(())
     }
 
     fn summary(&self, resumed_at: usize) -> Summary {
-        let (history, seconds) = (&self.history, self.history.steps().map(|step| step.seconds).sum());
+        let (history, seconds) = (
+            &self.history,
+            self.history.steps().map(|step| step.seconds).sum(),
+        );
         Summary {
             method: self.job.settings.method,
             questions: self.job.questions,
@@ -257,7 +327,11 @@ impl<'a> Trainer<'a> {
             learning_rate: self.peak_rate(),
             loss: history.recent_loss(),
             seconds,
-            questions_per_second: history.steps().map(|step| step.questions as f64).sum::<f64>() / seconds,
+            questions_per_second: history
+                .steps()
+                .map(|step| step.questions as f64)
+                .sum::<f64>()
+                / seconds,
             best_step: history.best().map(|best| best.step),
             stopped_early: history.done() < self.job.steps,
             resumed_at: Some(resumed_at).filter(|&step| step > 0),

@@ -54,19 +54,28 @@ impl Model {
     /// Opens a checkpoint, adapter or release folder, a GGUF file or a hub id, on the best device present.
     pub fn open(model: &str) -> Result<Self, Error> {
         let package = Package::open(model, &Overrides::default()).map_err(wrap)?;
-        Devices::open(&[], None, false).and_then(|devices| devices.load(package)).map(Self).map_err(wrap)
+        Devices::open(&[], None, false)
+            .and_then(|devices| devices.load(package))
+            .map(Self)
+            .map_err(wrap)
     }
 
     /// What the command line would print about this model, such as that it is not calibrated.
     pub fn notices(&self) -> Vec<String> {
-        self.0.package.notices_for_answers(self.0.calibration().is_some())
+        self.0
+            .package
+            .notices_for_answers(self.0.calibration().is_some())
     }
 
     /// Answers the body of a `POST /v1/systemone` request with that route's response.
     ///
     /// The request is text because key order and the digits of long integers both reach the prompt.
     pub fn decide(&self, request: &str) -> Result<Value, Error> {
-        Ok(json!(self.0.decide(Request::parse(request).map_err(wrap)?).map_err(wrap)?))
+        Ok(json!(
+            self.0
+                .decide(Request::parse(request).map_err(wrap)?)
+                .map_err(wrap)?
+        ))
     }
 
     /// Reads a file of labelled rows, and fits a temperature for each question type. The model stays as it is.
@@ -105,7 +114,9 @@ impl Model {
 impl Calibration {
     /// Reads a file that [`save`](Self::save) or `fulmen calibrate --out` wrote.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        fulmen_decision::Calibration::open(path.as_ref()).map(Self).map_err(wrap)
+        fulmen_decision::Calibration::open(path.as_ref())
+            .map(Self)
+            .map_err(wrap)
     }
 
     /// Writes the file whole or not at all. It replaces nothing but another calibration.

@@ -18,11 +18,17 @@ pub struct Asked {
 }
 
 pub fn asked() -> Vec<Asked> {
-    let reads = lines_of(&fixture("reads.jsonl")).into_iter().skip(1).enumerate();
+    let reads = lines_of(&fixture("reads.jsonl"))
+        .into_iter()
+        .skip(1)
+        .enumerate();
     let asked = reads.map(|(at, read)| {
         let mut keys: Vec<String> = serde_json::from_value(read["options"].clone()).unwrap();
-        let criteria =
-            [keys.iter().map(|key| (key.clone(), Value::Null)).collect(), Value::Null, json!(keys)];
+        let criteria = [
+            keys.iter().map(|key| (key.clone(), Value::Null)).collect(),
+            Value::Null,
+            json!(keys),
+        ];
         if at / 100 == 1 {
             keys = vec!["yes".into(), "no".into()];
         }
@@ -40,14 +46,22 @@ pub fn asked() -> Vec<Asked> {
 
 impl Asked {
     pub fn item(&self) -> Value {
-        let expected =
-            if self.question["type"] == "score" { json!(self.gold) } else { json!(self.keys[self.gold]) };
+        let expected = if self.question["type"] == "score" {
+            json!(self.gold)
+        } else {
+            json!(self.keys[self.gold])
+        };
         json!({"id": self.id, "state": self.id, "question": self.question, "labels": self.keys, "expected": expected, "provenance": {"gold_probs": self.target}})
     }
 
     /// The keys are in another order than the options.
     fn probabilities(&self) -> Value {
-        self.keys.iter().cloned().zip(self.shares.iter().copied()).rev().collect()
+        self.keys
+            .iter()
+            .cloned()
+            .zip(self.shares.iter().copied())
+            .rev()
+            .collect()
     }
 
     fn result(&self) -> Value {
@@ -73,27 +87,55 @@ fn jevbench_results_are_joined_to_their_items_and_the_applied_temperature_is_und
     let (scratch, asked) = (Scratch::new(), asked());
     let [easy, hard] = [("easy.jsonl", &asked[..150]), ("hard.jsonl", &asked[150..])]
         .map(|(name, part)| scratch.write(name, jsonl(part.iter().map(Asked::item))));
-    let results = scratch.write("results.jsonl", jsonl(asked.iter().rev().map(Asked::result)));
-    let command = |flags: &[&str]| fulmen(&[flags, &["--reads", &results, "--data", &easy, &hard]].concat());
+    let results = scratch.write(
+        "results.jsonl",
+        jsonl(asked.iter().rev().map(Asked::result)),
+    );
+    let command =
+        |flags: &[&str]| fulmen(&[flags, &["--reads", &results, "--data", &easy, &hard]].concat());
 
     let published = repository("calibration/h2o-lightning-4b.json");
     for applied in [APPLIED_FLAG, &published] {
         let result = result_of(&mut command(&["calibrate", "--applied", applied]), "").0;
-        assert_close(&temperatures(&result), &scipys_temperatures(), 1e-5, applied);
-        assert_eq!((column(&result["fits"], "previous"), &result["findings"]), (json!(APPLIED), &json!([])));
+        assert_close(
+            &temperatures(&result),
+            &scipys_temperatures(),
+            1e-5,
+            applied,
+        );
+        assert_eq!(
+            (column(&result["fits"], "previous"), &result["findings"]),
+            (json!(APPLIED), &json!([]))
+        );
     }
     let (result, notices) = result_of(&mut command(&["calibrate"]), "");
-    let factors =
-        Vec::from_iter(scipys_temperatures().iter().zip(APPLIED).map(|(best, applied)| best / applied));
+    let factors = Vec::from_iter(
+        scipys_temperatures()
+            .iter()
+            .zip(APPLIED)
+            .map(|(best, applied)| best / applied),
+    );
     assert_close(&temperatures(&result), &factors, 1e-5, "factors");
     assert!(notices.contains("a factor on those"), "{notices}");
-    assert_fails(&mut command(&["calibrate", "--out", &scratch.path("c.json")]), &["--applied"]);
+    assert_fails(
+        &mut command(&["calibrate", "--out", &scratch.path("c.json")]),
+        &["--applied"],
+    );
 
     let reads = scratch.path("reads.jsonl");
     result_of(&mut command(&["read", "--out", &reads]), "");
-    assert_eq!([&lines_of(&reads)[1]["tier"], &lines_of(&reads)[300]["tier"]], ["easy", "hard"]);
+    assert_eq!(
+        [&lines_of(&reads)[1]["tier"], &lines_of(&reads)[300]["tier"]],
+        ["easy", "hard"]
+    );
     assert_close(
-        &temperatures(&run(&["calibrate", "--reads", &reads, "--applied", APPLIED_FLAG])),
+        &temperatures(&run(&[
+            "calibrate",
+            "--reads",
+            &reads,
+            "--applied",
+            APPLIED_FLAG,
+        ])),
         &scipys_temperatures(),
         1e-5,
         "stored",
@@ -117,7 +159,9 @@ fn decision_index_results_keep_the_last_answer_and_know_second_reads() {
     });
     let mut results = vec![json!({"run_id": "item-0", "status": "error"})];
     results.extend(
-        asked[..200].iter().map(|one| json!({"run_id": one.id, "status": "ok", "response": one.response()})),
+        asked[..200]
+            .iter()
+            .map(|one| json!({"run_id": one.id, "status": "ok", "response": one.response()})),
     );
     let flags = [
         "calibrate",
@@ -129,18 +173,30 @@ fn decision_index_results_keep_the_last_answer_and_know_second_reads() {
         &scratch.path("results.jsonl"),
     ];
     scratch.write("results.jsonl", jsonl(results.clone()));
-    assert_close(&temperatures(&run(&flags)), &scipys_temperatures()[..2], 1e-5, "the Decision Index");
+    assert_close(
+        &temperatures(&run(&flags)),
+        &scipys_temperatures()[..2],
+        1e-5,
+        "the Decision Index",
+    );
 
     results[2]["response"]["answers"]["q"]["orders"] = json!(2);
     results[3]["response"]["effort_used"] = json!({"passes_per_decision": 2});
     results[4] = json!({"run_id": "item-3", "status": "unsupported"});
     scratch.write("results.jsonl", jsonl(results.clone()));
     let (result, notices) = result_of(&mut fulmen(&flags), "");
-    assert_eq!([&result["fits"][0]["count"], &result["fits"][0]["left_out"]], [97, 2]);
+    assert_eq!(
+        [&result["fits"][0]["count"], &result["fits"][0]["left_out"]],
+        [97, 2]
+    );
     assert!(
-        ["2 answers are means", "1 results are \"unsupported\"", "1 lines repeat an id"]
-            .iter()
-            .all(|text| notices.contains(text)),
+        [
+            "2 answers are means",
+            "1 results are \"unsupported\"",
+            "1 lines repeat an id"
+        ]
+        .iter()
+        .all(|text| notices.contains(text)),
         "{notices}"
     );
 
@@ -153,10 +209,20 @@ fn decision_index_results_keep_the_last_answer_and_know_second_reads() {
 fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
     let (scratch, mut asked) = (Scratch::new(), asked());
     let is_floored = Vec::from_iter(
-        asked.iter().map(|one| one.question["type"] == "noul" && (0.199..0.801).contains(&one.shares[0])),
+        asked
+            .iter()
+            .map(|one| one.question["type"] == "noul" && (0.199..0.801).contains(&one.shares[0])),
     );
-    for (one, _) in asked.iter_mut().zip(&is_floored).filter(|(_, is_floored)| **is_floored) {
-        one.shares = if one.shares[0] >= 0.5 { vec![0.801, 0.199] } else { vec![0.199, 0.801] };
+    for (one, _) in asked
+        .iter_mut()
+        .zip(&is_floored)
+        .filter(|(_, is_floored)| **is_floored)
+    {
+        one.shares = if one.shares[0] >= 0.5 {
+            vec![0.801, 0.199]
+        } else {
+            vec![0.199, 0.801]
+        };
     }
     asked[..100]
         .iter_mut()
@@ -165,17 +231,32 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
     let saturated = asked[..100]
         .iter()
         .filter(|one| {
-            one.shares.iter().filter(|&&share| share > 0.0).count() == 1 || one.shares[one.gold] == 0.0
+            one.shares.iter().filter(|&&share| share > 0.0).count() == 1
+                || one.shares[one.gold] == 0.0
         })
         .count();
     let (items, results) = (
         scratch.write("items.jsonl", jsonl(asked.iter().map(Asked::item))),
         scratch.write("results.jsonl", jsonl(asked.iter().map(Asked::result))),
     );
-    let result = run(&["calibrate", "--reads", &results, "--data", &items, "--applied", APPLIED_FLAG]);
+    let result = run(&[
+        "calibrate",
+        "--reads",
+        &results,
+        "--data",
+        &items,
+        "--applied",
+        APPLIED_FLAG,
+    ]);
     let floored = is_floored.iter().filter(|&&is_floored| is_floored).count();
-    assert_eq!(column(&result["findings"], "kind"), json!(["floored", "saturated", "rounded"]));
-    assert_eq!(column(&result["fits"], "left_out"), json!([saturated, floored, 0]));
+    assert_eq!(
+        column(&result["findings"], "kind"),
+        json!(["floored", "saturated", "rounded"])
+    );
+    assert_eq!(
+        column(&result["fits"], "left_out"),
+        json!([saturated, floored, 0])
+    );
     assert_eq!(result["calibration"]["causal"]["noul_floor"], 0.801);
     let unfloored = run(&[
         "calibrate",
@@ -188,7 +269,12 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
         1e-5,
         "without the floored reads",
     );
-    assert_close(&temperatures(&result)[..1], &scipys_temperatures()[..1], 0.3, "rounded to three digits");
+    assert_close(
+        &temperatures(&result)[..1],
+        &scipys_temperatures()[..1],
+        0.3,
+        "rounded to three digits",
+    );
 }
 
 #[test]
@@ -199,31 +285,65 @@ fn records_of_probabilities_read_the_same_as_json_and_as_a_table() {
         .iter()
         .map(|one| json!({"type": "noul", "probs": [one.shares[1], one.shares[0]], "gold": 1 - one.gold}));
     let rows = nouls.iter().map(|one| {
-        format!("Noul;{};{};{}\r\n", one.shares[0], one.shares[1], one.keys[one.gold]).replace('.', ",")
+        format!(
+            "Noul;{};{};{}\r\n",
+            one.shares[0], one.shares[1], one.keys[one.gold]
+        )
+        .replace('.', ",")
     });
-    for text in
-        [jsonl(records), format!("Export\r\nType;Prob:Yes;Prob:No;Gold\r\n{}", String::from_iter(rows))]
-    {
-        let result = run(&["calibrate", "--reads", &scratch.write("records", text), "--applied", "0.8"]);
-        assert_close(&temperatures(&result), &scipys_temperatures()[1..2], 1e-5, "records");
+    for text in [
+        jsonl(records),
+        format!(
+            "Export\r\nType;Prob:Yes;Prob:No;Gold\r\n{}",
+            String::from_iter(rows)
+        ),
+    ] {
+        let result = run(&[
+            "calibrate",
+            "--reads",
+            &scratch.write("records", text),
+            "--applied",
+            "0.8",
+        ]);
+        assert_close(
+            &temperatures(&result),
+            &scipys_temperatures()[1..2],
+            1e-5,
+            "records",
+        );
     }
 }
 
 #[test]
 fn repeats_and_training_rows_are_recognized() {
     let (scratch, model) = (Scratch::new(), fixture("llama"));
-    let (train, adapter) = (scratch.write("train.jsonl", learnable_rows(0..8)), scratch.path("adapter"));
-    run(&["train", "--model", &model, "--data", &train, "--out", &adapter]);
+    let (train, adapter) = (
+        scratch.write("train.jsonl", learnable_rows(0..8)),
+        scratch.path("adapter"),
+    );
+    run(&[
+        "train", "--model", &model, "--data", &train, "--out", &adapter,
+    ]);
     let rows = scratch.write(
         "rows.jsonl",
         learnable_rows(5..12)
-            + &learnable_rows(10..12).replace("it's", "It's ").replacen("\"q\":true", "\"q\":false", 1),
+            + &learnable_rows(10..12).replace("it's", "It's ").replacen(
+                "\"q\":true",
+                "\"q\":false",
+                1,
+            ),
     );
-    for flags in [&["--model", &adapter][..], &["--model", &model, "--trained-on", &train]] {
+    for flags in [
+        &["--model", &adapter][..],
+        &["--model", &model, "--trained-on", &train],
+    ] {
         let findings = run(&[&["eval", "--data", &rows], flags].concat())["findings"].take();
         assert_eq!(
             (column(&findings, "kind"), column(&findings, "count")),
-            (json!(["trained_on", "duplicates", "contradictions"]), json!([3, 2, 1]))
+            (
+                json!(["trained_on", "duplicates", "contradictions"]),
+                json!([3, 2, 1])
+            )
         );
     }
 }

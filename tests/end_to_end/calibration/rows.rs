@@ -12,8 +12,14 @@ const QUESTIONS: &str = r#"{"team": {"type": "choice", "criteria": {"ship": null
     "urgency": {"type": "score", "criteria": ["low", "mid", "high"]}}"#;
 
 fn open(path: &str, questions: Option<&str>) -> Result<Dataset, String> {
-    Dataset::open(Path::new(path), &RowOptions { questions: questions.map(Into::into), ..Default::default() })
-        .map_err(|error| error.to_string())
+    Dataset::open(
+        Path::new(path),
+        &RowOptions {
+            questions: questions.map(Into::into),
+            ..Default::default()
+        },
+    )
+    .map_err(|error| error.to_string())
 }
 
 /// Each row's id, group and record, and then the distribution of each of its answers.
@@ -24,19 +30,30 @@ fn digest(data: &Dataset) -> Value {
             .iter()
             .zip(&row.request.questions)
             .map(|(gold, question)| gold.distribution(question.options.len()));
-        json!([row.id, row.group, row.request.state, Vec::from_iter(answers)])
+        json!([
+            row.id,
+            row.group,
+            row.request.state,
+            Vec::from_iter(answers)
+        ])
     });
     rows.collect()
 }
 
 fn gzip(text: &str) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish()).unwrap()
+    encoder
+        .write_all(text.as_bytes())
+        .and_then(|()| encoder.finish())
+        .unwrap()
 }
 
 #[test]
 fn each_tools_rows_are_known_without_a_flag() {
-    let (scratch, questions) = (Scratch::new(), serde_json::from_str::<Value>(QUESTIONS).unwrap());
+    let (scratch, questions) = (
+        Scratch::new(),
+        serde_json::from_str::<Value>(QUESTIONS).unwrap(),
+    );
     let inside = |key: &str, answers: [Value; 3]| {
         let mut questions = questions.clone();
         questions
@@ -47,12 +64,20 @@ fn each_tools_rows_are_known_without_a_flag() {
             .for_each(|(question, answer)| question[key] = answer);
         questions
     };
-    let (labels, plain) =
-        (json!({"team": "bill", "angry": false, "urgency": 2}), [json!("bill"), json!(false), json!(2)]);
+    let (labels, plain) = (
+        json!({"team": "bill", "angry": false, "urgency": 2}),
+        [json!("bill"), json!(false), json!(2)],
+    );
     let hard = json!([[0.0, 1.0], [0.0, 1.0], [0.0, 0.0, 1.0]]);
     let mut kev = inside("label", plain.clone());
     kev["team"]["target"] = json!({"ship": 1, "bill": 3});
-    let teacher = Vec::from_iter(inside("answer", plain).as_object().unwrap().values().cloned());
+    let teacher = Vec::from_iter(
+        inside("answer", plain)
+            .as_object()
+            .unwrap()
+            .values()
+            .cloned(),
+    );
     for (format, fields, id, group, answers) in [
         (
             "mlx-decision",
@@ -68,8 +93,20 @@ fn each_tools_rows_are_known_without_a_flag() {
             Some("g"),
             json!([[0.25, 0.75], hard[1], hard[2]]),
         ),
-        ("decider", json!({"questions": teacher, "id": "a"}), "a", None, hard.clone()),
-        ("decisionformer", json!({"id": "a", "family": "g", "gold": labels}), "a", Some("g"), hard.clone()),
+        (
+            "decider",
+            json!({"questions": teacher, "id": "a"}),
+            "a",
+            None,
+            hard.clone(),
+        ),
+        (
+            "decisionformer",
+            json!({"id": "a", "family": "g", "gold": labels}),
+            "a",
+            Some("g"),
+            hard.clone(),
+        ),
         (
             "decisionformer",
             json!({"id": "a", "answers": {"team": "bill"}, "targets": {"urgency": [1, 1, 2]}, "teachers": {"team": [1, 1], "angry": 0.25}}),
@@ -100,11 +137,24 @@ fn each_tools_rows_are_known_without_a_flag() {
         ),
     ] {
         let mut row = json!({"state": "Late.", "questions": questions});
-        row.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        let layouts = [format!("# A comment\n{row}\n"), format!("{:#}", json!([row])), format!("{row:#}")];
-        for bytes in layouts.iter().flat_map(|text| [text.clone().into_bytes(), gzip(text)]) {
+        row.as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().unwrap().clone());
+        let layouts = [
+            format!("# A comment\n{row}\n"),
+            format!("{:#}", json!([row])),
+            format!("{row:#}"),
+        ];
+        for bytes in layouts
+            .iter()
+            .flat_map(|text| [text.clone().into_bytes(), gzip(text)])
+        {
             let data = open(&scratch.write("rows", bytes), None).unwrap();
-            assert_eq!(digest(&data), json!([[id, group, "Late.", answers]]), "{format}");
+            assert_eq!(
+                digest(&data),
+                json!([[id, group, "Late.", answers]]),
+                "{format}"
+            );
             assert!(data.summary().contains(format), "{}", data.summary());
         }
     }
@@ -116,8 +166,15 @@ fn rows_take_their_questions_from_a_task_or_a_dataset_file() {
     let task = "fields: {body: {}, name: {}}\nstate: {mail: '{name}: {body}'}\nquestions:\n  team:\n    type: choice\n    instructions: Who helps {name}?\n    \
         options: {ship: {criteria: parcels, signals: x}, no: nobody}\n  urgency: {type: score, instructions: When?, levels: {low: later, high: now}}\n";
     let row = r#"{"fields": {"body": "Late.", "name": "A"}, "answers": {"team": "no", "urgency": "high"}}"#;
-    let data = open(&scratch.write("laya.jsonl", row), Some(&scratch.write("task.yaml", task))).unwrap();
-    assert_eq!(digest(&data), json!([["line-1", null, {"mail": "A: Late."}, [[0.0, 1.0], [0.0, 1.0]]]]));
+    let data = open(
+        &scratch.write("laya.jsonl", row),
+        Some(&scratch.write("task.yaml", task)),
+    )
+    .unwrap();
+    assert_eq!(
+        digest(&data),
+        json!([["line-1", null, {"mail": "A: Late."}, [[0.0, 1.0], [0.0, 1.0]]]])
+    );
     let body = data.rows[0].request.to_body().unwrap();
     assert!(
         body.contains(r#""Who helps A?","criteria":{"ship":"parcels","no":"nobody"}"#)
@@ -135,14 +192,26 @@ fn rows_take_their_questions_from_a_task_or_a_dataset_file() {
         json!({"values": {"queue": "9"}}),
         json!({"labels": {"angry": true}}),
     ];
-    let rows = rows.map(|row| row.to_string().replacen('{', r#"{"state":"x","#, 1)).join("\n");
+    let rows = rows
+        .map(|row| row.to_string().replacen('{', r#"{"state":"x","#, 1))
+        .join("\n");
     let data = open(&scratch.write("set/train.jsonl", &rows), None).unwrap();
     assert_eq!(
         digest(&data),
-        json!([["line-1", null, "x", [[0.0, 1.0]]], ["line-3", null, "x", [[1.0, 0.0]]]])
+        json!([
+            ["line-1", null, "x", [[0.0, 1.0]]],
+            ["line-3", null, "x", [[1.0, 0.0]]]
+        ])
     );
-    let error = open(&scratch.write("set/train.jsonl", rows.replace('9', "8")), None).unwrap_err();
-    assert!(error.contains("line 2") && error.contains("neither its map nor its left_out"), "{error}");
+    let error = open(
+        &scratch.write("set/train.jsonl", rows.replace('9', "8")),
+        None,
+    )
+    .unwrap_err();
+    assert!(
+        error.contains("line 2") && error.contains("neither its map nor its left_out"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -150,18 +219,32 @@ fn tables_as_people_save_them_read_like_clean_ones() {
     let scratch = Scratch::new();
     let questions = scratch.write("questions.json", QUESTIONS);
     let want = json!([
-        ["1", null, "Late; \"very\", café", [[1.0, 0.0], [1.0, 0.0], [0.0, 0.75, 0.25]]],
+        [
+            "1",
+            null,
+            "Late; \"very\", café",
+            [[1.0, 0.0], [1.0, 0.0], [0.0, 0.75, 0.25]]
+        ],
         ["2", null, "Two\nlines", [[0.0, 1.0], [0.0, 0.0, 1.0]]]
     ]);
     let clean = "id,text,team,angry,urgency\n1,\"Late; \"\"very\"\", café\",ship,true,1.25\n2,\"Two\nlines\",bill,,2\n";
     let german = "\u{feff}Tickets, März;;;;\r\n;;;;\r\nID;Text;Team;ANGRY;Urgency\r\n1;\"Late; \"\"very\"\", café\";Ship;TRUE;1,25\r\n\r\n;;;;\r\n2;\"Two\r\nlines\";BILL ;;High\r\n";
     let tabs = "\u{feff}id\ttext\tteam\tangry\turgency:1\turgency:2\n1\tLate; \"very\", café\tship\tyes\t75%\t25%\n2\t\"Two\nlines\"\tbill\t\t\t1";
-    let texts =
-        [clean.into(), german.into(), gzip(clean), tabs.encode_utf16().flat_map(u16::to_le_bytes).collect()];
-    let parquets = ["snappy", "zstd", "gzip"]
-        .map(|compression| fs::read(fixture(&format!("calibration/rows-{compression}.parquet"))).unwrap());
+    let texts = [
+        clean.into(),
+        german.into(),
+        gzip(clean),
+        tabs.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    ];
+    let parquets = ["snappy", "zstd", "gzip"].map(|compression| {
+        fs::read(fixture(&format!("calibration/rows-{compression}.parquet"))).unwrap()
+    });
     for (at, bytes) in texts.iter().chain(&parquets).enumerate() {
-        assert_eq!(digest(&open(&scratch.write("table", bytes), Some(&questions)).unwrap()), want, "{at}");
+        assert_eq!(
+            digest(&open(&scratch.write("table", bytes), Some(&questions)).unwrap()),
+            want,
+            "{at}"
+        );
     }
     for at in (4..parquets[0].len()).step_by(3) {
         let mut damaged = parquets[0].clone();
@@ -173,9 +256,18 @@ fn tables_as_people_save_them_read_like_clean_ones() {
         );
     }
 
-    let laya =
-        open(&scratch.write("laya.csv", "Text,Label\nLate.,ship\nFees?,Bill\nFees!,bill\n"), None).unwrap();
-    assert_eq!(Vec::from_iter(laya.rows.iter().map(|row| row.golds[0].option)), [1, 0, 0]);
+    let laya = open(
+        &scratch.write(
+            "laya.csv",
+            "Text,Label\nLate.,ship\nFees?,Bill\nFees!,bill\n",
+        ),
+        None,
+    )
+    .unwrap();
+    assert_eq!(
+        Vec::from_iter(laya.rows.iter().map(|row| row.golds[0].option)),
+        [1, 0, 0]
+    );
 }
 
 #[test]
@@ -194,14 +286,46 @@ fn what_is_ambiguous_is_named() {
             Some(r#"{"stars": {"type": "score", "criteria": ["1. bad", "2-ok", "3"]}}"#),
             "could be an index",
         ),
-        ("text,stars:1,stars:2\na,1,1\n", Some(stars), "could be an index"),
-        ("text,team:ship,angry,urgncy\na,1,no,1\n", Some(QUESTIONS), "no \"urgency\""),
-        ("text,label\na,x\ntext,label\nb,y\n", None, "line 3: it repeats the header"),
-        ("text,question,label\na,b,x\na,c,y\n", None, "its own question"),
-        ("text,q\na,yes\n", Some("questions: {q: {type: NOUL}}\nanswers: {q: {colum: q}}"), "\"colum\""),
-        ("text,kind\na,Us\n", Some(cases), "could be \"US\" or \"us\""),
-        ("text,kind,Kind\na,us,us\n", Some(cases), "have the same name"),
-        ("subject,body,kind\na,b,us\n", Some(cases), "name the record's columns"),
+        (
+            "text,stars:1,stars:2\na,1,1\n",
+            Some(stars),
+            "could be an index",
+        ),
+        (
+            "text,team:ship,angry,urgncy\na,1,no,1\n",
+            Some(QUESTIONS),
+            "no \"urgency\"",
+        ),
+        (
+            "text,label\na,x\ntext,label\nb,y\n",
+            None,
+            "line 3: it repeats the header",
+        ),
+        (
+            "text,question,label\na,b,x\na,c,y\n",
+            None,
+            "its own question",
+        ),
+        (
+            "text,q\na,yes\n",
+            Some("questions: {q: {type: NOUL}}\nanswers: {q: {colum: q}}"),
+            "\"colum\"",
+        ),
+        (
+            "text,kind\na,Us\n",
+            Some(cases),
+            "could be \"US\" or \"us\"",
+        ),
+        (
+            "text,kind,Kind\na,us,us\n",
+            Some(cases),
+            "have the same name",
+        ),
+        (
+            "subject,body,kind\na,b,us\n",
+            Some(cases),
+            "name the record's columns",
+        ),
         (
             "text,team,angry,urgency\na,ship,no,1,25\n",
             Some(QUESTIONS),
@@ -226,17 +350,23 @@ fn every_bad_line_is_listed_and_skipped_only_on_request() {
             .replace("\"q\":false", &format!("\"q\":\"x{at}\""))
     };
     let long = learnable_rows(0..1).replace("it's", &"word ".repeat(2000));
-    let rows = scratch
-        .write("rows.jsonl", learnable_rows(0..2) + &String::from_iter((3..33).map(bad)) + "{\n{\n" + &long);
-    let (model, mut causes) =
-        (fixture("llama"), Vec::from_iter((3..33).map(|line| format!("line {line}: question"))));
+    let rows = scratch.write(
+        "rows.jsonl",
+        learnable_rows(0..2) + &String::from_iter((3..33).map(bad)) + "{\n{\n" + &long,
+    );
+    let (model, mut causes) = (
+        fixture("llama"),
+        Vec::from_iter((3..33).map(|line| format!("line {line}: question"))),
+    );
     causes.extend(["lines 33-34: not valid JSON".into(), "--skip-bad".into()]);
     assert_fails(
         &mut fulmen(&["eval", "--model", &model, "--data", &rows]),
         &Vec::from_iter(causes.iter().map(String::as_str)),
     );
-    let (scores, notices) =
-        result_of(&mut fulmen(&["eval", "--model", &model, "--data", &rows, "--skip-bad"]), "");
+    let (scores, notices) = result_of(
+        &mut fulmen(&["eval", "--model", &model, "--data", &rows, "--skip-bad"]),
+        "",
+    );
     assert!(
         scores["overall"]["count"] == 2
             && notices.contains("left out 32 bad lines")
@@ -259,10 +389,16 @@ fn a_table_serves_every_command() {
         &scratch.write("q.yaml", "late: {type: noul}"),
     ];
     for (command, count) in [
-        (&["train", "--out", &scratch.path("adapter")][..], "/questions"),
+        (
+            &["train", "--out", &scratch.path("adapter")][..],
+            "/questions",
+        ),
         (&["read", "--out", &scratch.path("reads")], "/count"),
         (&["eval"], "/overall/count"),
-        (&["export", "--to", "F16", "--out", &scratch.path("release")], "/artifacts/0/gate/count"),
+        (
+            &["export", "--to", "F16", "--out", &scratch.path("release")],
+            "/artifacts/0/gate/count",
+        ),
     ] {
         assert_eq!(run(&[command, &flags].concat()).pointer(count).unwrap(), 2);
     }
@@ -277,8 +413,17 @@ fn a_split_keeps_groups_and_records_together_and_loses_no_row() {
     }));
     let data = scratch.write("rows.jsonl", jsonl(rows.clone()));
     let split = |out: &str, seed: &str| {
-        run(&["split", "--data", &data, "--out", &scratch.path(out), "--seed", seed]);
-        ["train", "calibration", "test"].map(|part| lines_of(&scratch.path(&format!("{out}/{part}.jsonl"))))
+        run(&[
+            "split",
+            "--data",
+            &data,
+            "--out",
+            &scratch.path(out),
+            "--seed",
+            seed,
+        ]);
+        ["train", "calibration", "test"]
+            .map(|part| lines_of(&scratch.path(&format!("{out}/{part}.jsonl"))))
     };
     let parts = split("a", "1");
     assert!(parts == split("b", "1") && parts != split("c", "2"));
@@ -287,25 +432,49 @@ fn a_split_keeps_groups_and_records_together_and_loses_no_row() {
     assert_eq!(all, rows);
     for key in ["group", "state"] {
         let values = |rows: &[Value]| {
-            BTreeSet::from_iter(rows.iter().filter(|row| !row[key].is_null()).map(|row| row[key].to_string()))
-                .len()
+            BTreeSet::from_iter(
+                rows.iter()
+                    .filter(|row| !row[key].is_null())
+                    .map(|row| row[key].to_string()),
+            )
+            .len()
         };
-        assert_eq!(parts.iter().map(|part| values(part)).sum::<usize>(), values(&rows));
+        assert_eq!(
+            parts.iter().map(|part| values(part)).sum::<usize>(),
+            values(&rows)
+        );
     }
-    assert_close(&parts.each_ref().map(|part| part.len() as f64), &[480.0, 60.0, 60.0], 2.0, "rows");
     assert_close(
-        &parts.each_ref().map(|part| part.iter().filter(|row| row["family"] == 1).count() as f64),
+        &parts.each_ref().map(|part| part.len() as f64),
+        &[480.0, 60.0, 60.0],
+        2.0,
+        "rows",
+    );
+    assert_close(
+        &parts
+            .each_ref()
+            .map(|part| part.iter().filter(|row| row["family"] == 1).count() as f64),
         &[80.0, 10.0, 10.0],
         3.0,
         "a family",
     );
 
     let (table, questions) = (
-        scratch.write("t.csv", "text,team,angry,urgency\na,ship,no,0.5\nb,bill,,1\n"),
+        scratch.write(
+            "t.csv",
+            "text,team,angry,urgency\na,ship,no,0.5\nb,bill,,1\n",
+        ),
         scratch.write("q.json", QUESTIONS),
     );
-    let mut command =
-        fulmen(&["split", "--data", &table, "--questions", &questions, "--out", &scratch.path("d")]);
+    let mut command = fulmen(&[
+        "split",
+        "--data",
+        &table,
+        "--questions",
+        &questions,
+        "--out",
+        &scratch.path("d"),
+    ]);
     assert_fails(&mut command, &["2 groups leave none"]);
     result_of(command.args(["--shares", "all=1"]), "");
     let answers = |data: Dataset| Vec::from_iter(data.rows.into_iter().map(|row| row.golds));

@@ -35,7 +35,10 @@ fn functions_under(folder: &Path) -> Vec<DeviceFunction> {
             let (source, _) = rest.split_once("\n}\n").unwrap();
             let (_, signature) = source.split_once("fn ").unwrap();
             let (name, _) = signature.split_once(['(', '<']).unwrap();
-            functions.push(DeviceFunction { name: name.into(), source: source.into() });
+            functions.push(DeviceFunction {
+                name: name.into(),
+                source: source.into(),
+            });
         }
     }
     functions
@@ -45,10 +48,20 @@ fn functions_under(folder: &Path) -> Vec<DeviceFunction> {
 #[test]
 fn no_kernel_takes_a_size_from_a_buffer() {
     let functions = device_functions();
-    assert!(functions.iter().filter(|function| function.is_kernel()).count() > 10);
+    assert!(
+        functions
+            .iter()
+            .filter(|function| function.is_kernel())
+            .count()
+            > 10
+    );
     for function in functions {
         for call in [".len()", ".buffer_len()", ".is_empty()"] {
-            assert!(!function.source.contains(call), "{} calls {call}; pass the size to it", function.name);
+            assert!(
+                !function.source.contains(call),
+                "{} calls {call}; pass the size to it",
+                function.name
+            );
         }
     }
 }

@@ -15,7 +15,10 @@ use crate::support::*;
 /// A request whose record has about this many tokens, and differs for each `seed`.
 fn asking(seed: usize, tokens: usize, questions: usize) -> Value {
     let question = |at: usize| {
-        (format!("q{at}"), json!({"instructions": "~".repeat(at), "criteria": {"a": null, "b": null}}))
+        (
+            format!("q{at}"),
+            json!({"instructions": "~".repeat(at), "criteria": {"a": null, "b": null}}),
+        )
     };
     json!({"state": format!("{seed}{}", "#".repeat(tokens)), "questions": Value::from_iter((0..questions).map(question)), "debug": true})
 }
@@ -27,8 +30,16 @@ fn trained(scratch: &Scratch, architecture: &str, flags: &str) -> Vec<f64> {
         scratch.path(&format!("{architecture} {flags}")),
     );
     result_of(
-        fulmen(&["train", "--model", &fixture(architecture), "--data", &data, "--out", &out])
-            .args(flags.split(' ')),
+        fulmen(&[
+            "train",
+            "--model",
+            &fixture(architecture),
+            "--data",
+            &data,
+            "--out",
+            &out,
+        ])
+        .args(flags.split(' ')),
         "",
     );
     let tensors = stored(&format!("{out}/adapter_model.safetensors"));

@@ -18,13 +18,29 @@ fn check(model: &str, flags: &[&str], body: &Value) {
 
 #[test]
 fn every_architecture_reads_as_on_the_cpu_in_each_mode_and_with_an_image() {
-    let image = fulmen_image::Image::from_bytes(std::fs::read(fixture("images/wide.png")).unwrap()).unwrap();
-    let with_image = with(&asking(0, 9, 2), json!({"images": [image.to_data_uri().unwrap()]}));
+    let image = fulmen_image::Image::from_bytes(std::fs::read(fixture("images/wide.png")).unwrap())
+        .unwrap();
+    let with_image = with(
+        &asking(0, 9, 2),
+        json!({"images": [image.to_data_uri().unwrap()]}),
+    );
     for architecture in ARCHITECTURES {
-        check(&fixture(&format!("{architecture}/adapter")), &[], &asking(0, 150, 3));
+        check(
+            &fixture(&format!("{architecture}/adapter")),
+            &[],
+            &asking(0, 150, 3),
+        );
         if architecture != "llama" {
-            check(&fixture(architecture), &["--attention-mode", "two-way"], &asking(0, 150, 2));
-            check(&fixture(architecture), &["--image-tokens", "70"], &with_image);
+            check(
+                &fixture(architecture),
+                &["--attention-mode", "two-way"],
+                &asking(0, 150, 2),
+            );
+            check(
+                &fixture(architecture),
+                &["--image-tokens", "70"],
+                &with_image,
+            );
         }
     }
 }
@@ -35,7 +51,11 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
         let scratch = Scratch::new();
         let model = crate::weights::wide_model(&scratch, architecture, |_| {});
         for format in fulmen_models::Precision::all() {
-            check(&model, &["--weights", &format.to_string()], &asking(0, 0, 1));
+            check(
+                &model,
+                &["--weights", &format.to_string()],
+                &asking(0, 0, 1),
+            );
         }
     }
 }
@@ -43,7 +63,15 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
 #[test]
 fn a_server_answers_as_on_the_cpu() {
     let start = |device| {
-        Server::start(&["serve", "--model", &fixture("qwen3_5"), "--device", device, "--context", "900"])
+        Server::start(&[
+            "serve",
+            "--model",
+            &fixture("qwen3_5"),
+            "--device",
+            device,
+            "--context",
+            "900",
+        ])
     };
     let (gpu, cpu) = (start("wgpu"), start("cpu-plain"));
     assert_eq!(gpu.health()["kernels"], "cubecl");
@@ -51,9 +79,17 @@ fn a_server_answers_as_on_the_cpu() {
     for body in [
         asking(0, 200, 1),
         asking(0, 200, 3),
-        with(&asking(1, 5, 1), json!({"kwargs": {"reasoning": {"max_tokens": 8}}})),
+        with(
+            &asking(1, 5, 1),
+            json!({"kwargs": {"reasoning": {"max_tokens": 8}}}),
+        ),
     ] {
-        assert_close(&logits(&gpu.ask(&body)), &logits(&cpu.ask(&body)), 1e-3, "served");
+        assert_close(
+            &logits(&gpu.ask(&body)),
+            &logits(&cpu.ask(&body)),
+            1e-3,
+            "served",
+        );
     }
     assert!(gpu.health()["cache"]["records"].as_u64() > Some(0));
 }
@@ -67,6 +103,11 @@ fn a_gpu_and_a_cpu_share_a_model_and_its_training() {
     }
     let one = trained(&scratch, "llama", "--batch 8 --device cpu");
     for flags in ["--device wgpu,cpu", "--device cpu,wgpu --spread"] {
-        assert_close(&trained(&scratch, "llama", &format!("--batch 8 {flags}")), &one, 1e-4, flags);
+        assert_close(
+            &trained(&scratch, "llama", &format!("--batch 8 {flags}")),
+            &one,
+            1e-4,
+            flags,
+        );
     }
 }

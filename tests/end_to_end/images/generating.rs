@@ -19,12 +19,19 @@ fn finding(fields: Value) -> Value {
 }
 
 fn edges(answer: &Value) -> Vec<f64> {
-    numbers(&["left", "top", "right", "bottom"].iter().map(|edge| answer["box"][edge].clone()).collect())
+    numbers(
+        &["left", "top", "right", "bottom"]
+            .iter()
+            .map(|edge| answer["box"][edge].clone())
+            .collect(),
+    )
 }
 
 fn with_box_config(scratch: &Scratch, architecture: &str, keys: Value) -> String {
-    let (folder, contract) =
-        (scratch.copy(architecture, "model"), fulmen_decision::Contract::open("h2o-lightning-4b").unwrap());
+    let (folder, contract) = (
+        scratch.copy(architecture, "model"),
+        fulmen_decision::Contract::open("h2o-lightning-4b").unwrap(),
+    );
     let config = json!({"model": "m", "prompt": {"system": contract.strings["system"]}, "temperature": 1, "image": {}, "box": keys});
     scratch.write("model/serve_config.json", config.to_string());
     folder
@@ -34,9 +41,13 @@ fn with_box_config(scratch: &Scratch, architecture: &str, keys: Value) -> String
 fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
     for architecture in SIGHTED {
         let want = &sightings(architecture)["box"];
-        let yes = |at: usize, temperature| softmax(&want["checks"][at]["logits"], 2, temperature)[0];
-        let response =
-            answer(&fixture(architecture), &[SMALL[0], SMALL[1], "--boxes", "on"], &finding(json!({})));
+        let yes =
+            |at: usize, temperature| softmax(&want["checks"][at]["logits"], 2, temperature)[0];
+        let response = answer(
+            &fixture(architecture),
+            &[SMALL[0], SMALL[1], "--boxes", "on"],
+            &finding(json!({})),
+        );
         let found = &response["answers"]["where"];
         assert_eq!(
             response["debug_generations"]["where"]["generated_ids"], want["generated_ids"],
@@ -49,9 +60,14 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
             1e-4,
             architecture,
         );
-        let tokens = want["tokens"].as_u64().unwrap() + want["checks"][0]["tokens"].as_u64().unwrap();
+        let tokens =
+            want["tokens"].as_u64().unwrap() + want["checks"][0]["tokens"].as_u64().unwrap();
         assert_eq!(
-            [&found["found"], &response["usage"]["input_tokens"], &response["usage"]["output_tokens"]],
+            [
+                &found["found"],
+                &response["usage"]["input_tokens"],
+                &response["usage"]["output_tokens"]
+            ],
             [&json!(true), &json!(tokens), &json!(1)]
         );
 
@@ -77,10 +93,23 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
     body["questions"]["again"] = body["questions"]["where"].clone();
     body["questions"]["late"] = json!({"type": "noul"});
     for (architecture, mode) in [("qwen3_5", "bidirectional"), ("gemma4", "causal")] {
-        let response = answer(&fixture(architecture), &[SMALL[0], SMALL[1], "--boxes", "on"], &body);
-        assert!(response["answers"].as_object().unwrap().keys().eq(["late", "where", "again"]));
+        let response = answer(
+            &fixture(architecture),
+            &[SMALL[0], SMALL[1], "--boxes", "on"],
+            &body,
+        );
+        assert!(
+            response["answers"]
+                .as_object()
+                .unwrap()
+                .keys()
+                .eq(["late", "where", "again"])
+        );
         assert_eq!(
-            [&response["attention_mode"], &response["debug"]["where"][0]["attention_mode"]],
+            [
+                &response["attention_mode"],
+                &response["debug"]["where"][0]["attention_mode"]
+            ],
             [mode, "causal"]
         );
         for id in ["where", "again"] {
@@ -94,10 +123,20 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
 
 /// The answer when the model writes `text`, each number's first digit at 0.8.
 fn dictated(package: &Package, text: &str) -> Value {
-    let (policy, prompter, request) =
-        (package.policy(), &package.prompter, Request::parse(&finding(json!({})).to_string()).unwrap());
-    let mut inquiry =
-        Inquiry::new(request, prompter, &policy, &Default::default(), Instant::now(), &|| true).unwrap();
+    let (policy, prompter, request) = (
+        package.policy(),
+        &package.prompter,
+        Request::parse(&finding(json!({})).to_string()).unwrap(),
+    );
+    let mut inquiry = Inquiry::new(
+        request,
+        prompter,
+        &policy,
+        &Default::default(),
+        Instant::now(),
+        &|| true,
+    )
+    .unwrap();
     for id in prompter.tokenizer().encode(text).unwrap() {
         let generation = inquiry.generations().remove(0);
         let logits = generation
@@ -115,7 +154,11 @@ fn dictated(package: &Package, text: &str) -> Value {
 fn vector_v7_and_boxes_without_an_area() {
     let scratch = Scratch::new();
     let keys = json!({"confidence": "generation", "generation_calibration": {"a": 0.7088, "b": 1.6955}, "presence": false});
-    let package = Package::open(&with_box_config(&scratch, "qwen3_5", keys), &Overrides::default()).unwrap();
+    let package = Package::open(
+        &with_box_config(&scratch, "qwen3_5", keys),
+        &Overrides::default(),
+    )
+    .unwrap();
     for (numbers, want, confidence) in [
         ("100, 200, 600, 800", [0.1, 0.2, 0.6, 0.8], 0.807889),
         ("1000, 800, 100, 0", [0.1, 0.0, 1.0, 0.8], 0.807889),
@@ -133,11 +176,16 @@ fn vector_v7_and_boxes_without_an_area() {
 
 #[test]
 fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
-    let body =
-        about(json!("The parcel is a green block."), json!({"kwargs": {"reasoning": {"max_tokens": 48}}}));
+    let body = about(
+        json!("The parcel is a green block."),
+        json!({"kwargs": {"reasoning": {"max_tokens": 48}}}),
+    );
     for architecture in ARCHITECTURES {
         let (scratch, want) = (Scratch::new(), sightings(architecture)["reasoned"].take());
-        for model in [fixture(architecture), export(&scratch, &fixture(architecture), "F32", &[])] {
+        for model in [
+            fixture(architecture),
+            export(&scratch, &fixture(architecture), "F32", &[]),
+        ] {
             let (response, mut written) = (answer(&model, &[], &body), 0);
             for (id, want) in want.as_object().unwrap() {
                 assert_eq!(
@@ -148,18 +196,34 @@ fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
                 written += want["generated_ids"].as_array().unwrap().len();
             }
             assert_eq!(
-                [&response["usage"]["reasoning_tokens"], &response["usage"]["output_tokens"]],
+                [
+                    &response["usage"]["reasoning_tokens"],
+                    &response["usage"]["output_tokens"]
+                ],
                 [written, written + 2]
             );
         }
-        assert_reads(&answer(&fixture(architecture), &[], &body), 0, &want, 1e-3, architecture);
+        assert_reads(
+            &answer(&fixture(architecture), &[], &body),
+            0,
+            &want,
+            1e-3,
+            architecture,
+        );
     }
 }
 
 #[test]
 fn a_long_record_leaves_room_for_its_analysis() {
-    let body = about(json!("The parcel is late. ".repeat(200)), json!({"reasoning": true}));
-    let response = answer(&fixture("llama"), &["--context", "1000", "--selector", "headtail"], &body);
+    let body = about(
+        json!("The parcel is late. ".repeat(200)),
+        json!({"reasoning": true}),
+    );
+    let response = answer(
+        &fixture("llama"),
+        &["--context", "1000", "--selector", "headtail"],
+        &body,
+    );
     let length = |ids: &Value| ids.as_array().unwrap().len();
     let written = &response["debug_generations"]["colour"];
     assert!(

@@ -27,7 +27,10 @@ fn file(name: &str) -> Vec<u8> {
 }
 
 pub fn uri(name: &str) -> String {
-    Image::from_bytes(file(name)).unwrap().to_data_uri().unwrap()
+    Image::from_bytes(file(name))
+        .unwrap()
+        .to_data_uri()
+        .unwrap()
 }
 
 fn base64(name: &str) -> String {
@@ -36,18 +39,34 @@ fn base64(name: &str) -> String {
 
 /// The oracle's questions about `state`, with `debug` and further fields.
 pub fn about(state: Value, fields: Value) -> Value {
-    with(&json!({"state": state, "questions": sightings("llama")["questions"], "debug": true}), fields)
+    with(
+        &json!({"state": state, "questions": sightings("llama")["questions"], "debug": true}),
+        fields,
+    )
 }
 
 #[track_caller]
 fn answer(model: &str, flags: &[&str], body: &Value) -> Value {
-    result_of(fulmen(&["decide", "-", "--model", model]).args(flags), &body.to_string()).0
+    result_of(
+        fulmen(&["decide", "-", "--model", model]).args(flags),
+        &body.to_string(),
+    )
+    .0
 }
 
 #[track_caller]
 fn assert_read(read: &Value, want: &Value, limit: f64, case: &str) {
-    assert_eq!(json!(read["token_ids"].as_array().unwrap().len()), want["tokens"], "{case}");
-    assert_close(&numbers(&read["logits"]), &numbers(&want["logits"]), limit, case);
+    assert_eq!(
+        json!(read["token_ids"].as_array().unwrap().len()),
+        want["tokens"],
+        "{case}"
+    );
+    assert_close(
+        &numbers(&read["logits"]),
+        &numbers(&want["logits"]),
+        limit,
+        case,
+    );
 }
 
 /// Each question's read at index `at`.

@@ -12,7 +12,12 @@ fn reference(key: &str) -> Value {
 /// The image with exactly this area, where its proportions allow that.
 fn pixels(name: &str, size: &Value) -> Vec<u8> {
     let [height, width]: [usize; 2] = serde_json::from_value(size.clone()).unwrap();
-    let sizing = Sizing { rule: Rule::Fill, cell: 1, max_pixels: height * width + 1, max_side: usize::MAX };
+    let sizing = Sizing {
+        rule: Rule::Fill,
+        cell: 1,
+        max_pixels: height * width + 1,
+        max_side: usize::MAX,
+    };
     let picture = Picture::new(&Image::from_bytes(file(name)).unwrap(), &sizing).unwrap();
     assert_eq!(picture.grid(), [height, width], "{name}");
     picture.pixels().unwrap().into()
@@ -21,12 +26,28 @@ fn pixels(name: &str, size: &Value) -> Vec<u8> {
 #[test]
 fn files_as_people_save_them_give_pillows_upright_pixels() {
     for (name, want) in reference("decoded").as_object().unwrap() {
-        let (got, rgb) = (pixels(name, &want["size"]), hex::decode(want["rgb"].as_str().unwrap()).unwrap());
-        let gaps = Vec::from_iter(got.iter().zip(&rgb).map(|(got, want)| usize::from(got.abs_diff(*want))));
-        let (largest, mean) =
-            (gaps.iter().max().unwrap(), gaps.iter().sum::<usize>() as f64 / gaps.len() as f64);
+        let (got, rgb) = (
+            pixels(name, &want["size"]),
+            hex::decode(want["rgb"].as_str().unwrap()).unwrap(),
+        );
+        let gaps = Vec::from_iter(
+            got.iter()
+                .zip(&rgb)
+                .map(|(got, want)| usize::from(got.abs_diff(*want))),
+        );
+        let (largest, mean) = (
+            gaps.iter().max().unwrap(),
+            gaps.iter().sum::<usize>() as f64 / gaps.len() as f64,
+        );
         // JPEG decoders differ in their rounding, and in how they spread colour at the edges.
-        assert!(if name.ends_with(".jpg") { mean < 0.5 } else { *largest == 0 }, "{name}: {largest}, {mean}");
+        assert!(
+            if name.ends_with(".jpg") {
+                mean < 0.5
+            } else {
+                *largest == 0
+            },
+            "{name}: {largest}, {mean}"
+        );
     }
 }
 
@@ -40,9 +61,21 @@ fn resizing_gives_torchvisions_bytes() {
 #[test]
 fn each_size_gets_the_processors_tokens() {
     type Case = ([usize; 2], String, usize, Option<[usize; 2]>);
-    for (size, rule, tokens, want) in serde_json::from_value::<Vec<Case>>(reference("grids")).unwrap() {
-        let (rule, cell) = if rule == "fill" { (Rule::Fill, 48) } else { (Rule::AtLeast(65_536), 32) };
-        let sizing = Sizing { rule, cell, max_pixels: 0, max_side: usize::MAX }.with_tokens(tokens);
+    for (size, rule, tokens, want) in
+        serde_json::from_value::<Vec<Case>>(reference("grids")).unwrap()
+    {
+        let (rule, cell) = if rule == "fill" {
+            (Rule::Fill, 48)
+        } else {
+            (Rule::AtLeast(65_536), 32)
+        };
+        let sizing = Sizing {
+            rule,
+            cell,
+            max_pixels: 0,
+            max_side: usize::MAX,
+        }
+        .with_tokens(tokens);
         assert_eq!(sizing.grid(size).ok(), want, "{size:?} {sizing:?}");
     }
 }

@@ -20,7 +20,11 @@ fn serve(architecture: &str, flags: &[&str]) -> Server {
 }
 
 fn serve_with(model: &str, variables: &[(&str, &str)], flags: &[&str]) -> Server {
-    Server::spawn(fulmen(&["serve", "--model", model]).args(flags).envs(variables.iter().copied()))
+    Server::spawn(
+        fulmen(&["serve", "--model", model])
+            .args(flags)
+            .envs(variables.iter().copied()),
+    )
 }
 
 /// What transformers computed for two-way and second reads.
@@ -30,5 +34,8 @@ fn readings(architecture: &str) -> Value {
 
 /// One yes/no question about `state`, with further fields.
 fn asking(state: impl Into<Value>, fields: Value) -> Value {
-    with(&json!({"state": state.into(), "questions": {"q": {"type": "noul"}}}), fields)
+    with(
+        &json!({"state": state.into(), "questions": {"q": {"type": "noul"}}}),
+        fields,
+    )
 }

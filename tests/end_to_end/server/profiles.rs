@@ -9,25 +9,50 @@ fn health_shows_each_profile_as_h2os_card_lists_it() {
         ("balanced", "decision-index", "none", 0.9),
         ("decision-index-max", "decision-index-max", "none", 0.95),
     ] {
-        let health = serve_with(&fixture("gemma4"), &[("MAX_LEN", "131072")], &["--profile", asked]).health();
-        assert_eq!(health["profile"], json!({"name": name, "overrides": {"context": 131_072}}));
+        let health = serve_with(
+            &fixture("gemma4"),
+            &[("MAX_LEN", "131072")],
+            &["--profile", asked],
+        )
+        .health();
+        assert_eq!(
+            health["profile"],
+            json!({"name": name, "overrides": {"context": 131_072}})
+        );
         assert_eq!(
             health["auto"],
             json!({"engine": "one", "max_total_tokens": 4096, "two_way_window": 8192})
         );
         assert_eq!(
-            [&health["serving"]["attention_mode"], &health["readout"]["orders"], &health["selector"]],
+            [
+                &health["serving"]["attention_mode"],
+                &health["readout"]["orders"],
+                &health["selector"]
+            ],
             ["auto", "off", selector]
         );
         assert_eq!(health["max_state_tokens"], 126_976);
-        assert_eq!(health["noul_floor"], json!({"value": 0.801, "source": "profile"}));
-        assert_eq!(health["settings"]["reread_below"], json!({"value": below, "source": "profile"}));
+        assert_eq!(
+            health["noul_floor"],
+            json!({"value": 0.801, "source": "profile"})
+        );
+        assert_eq!(
+            health["settings"]["reread_below"],
+            json!({"value": below, "source": "profile"})
+        );
     }
-    let sizes =
-        [("MAX_LEN", "81920"), ("TWO_WAY_WINDOW", "16384"), ("GPU_UTIL", "0.92"), ("SHIM_SELECTOR", "none")];
+    let sizes = [
+        ("MAX_LEN", "81920"),
+        ("TWO_WAY_WINDOW", "16384"),
+        ("GPU_UTIL", "0.92"),
+        ("SHIM_SELECTOR", "none"),
+    ];
     let server = serve_with(&fixture("gemma4"), &sizes, &["--profile", "decision-index"]);
     assert_eq!(
-        [&server.health()["max_state_tokens"], &server.health()["auto"]["two_way_window"]],
+        [
+            &server.health()["max_state_tokens"],
+            &server.health()["auto"]["two_way_window"]
+        ],
         [77_824, 16_384]
     );
     assert!(server.log().contains("GPU_UTIL has no effect"));
@@ -43,21 +68,47 @@ fn a_named_profile_refuses_a_conflicting_setting_and_any_bad_value_is_named() {
             ["--profile", "decision-index"].as_slice(),
             ["sets reread_below itself (0.9)", "SHIM_REREAD_BELOW=0.5"],
         ),
-        (("SHIM_TEMPERATURE", "1"), &["--profile", "two-way"], ["the model's own", "SHIM_TEMPERATURE=1"]),
+        (
+            ("SHIM_TEMPERATURE", "1"),
+            &["--profile", "two-way"],
+            ["the model's own", "SHIM_TEMPERATURE=1"],
+        ),
         (
             ("MAX_LEN", "900"),
             &["--profile", "di", "--noul-floor", "0"],
             ["profile di sets noul_floor", "--noul-floor 0"],
         ),
-        (("SHIM_SELECTOR", "basic"), &[], ["SHIM_SELECTOR=basic", "bm25"]),
-        (("SHIM_NOUL_FLOOR", "0.3"), &[], ["SHIM_NOUL_FLOOR=0.3", "between 0.5 and 1"]),
+        (
+            ("SHIM_SELECTOR", "basic"),
+            &[],
+            ["SHIM_SELECTOR=basic", "bm25"],
+        ),
+        (
+            ("SHIM_NOUL_FLOOR", "0.3"),
+            &[],
+            ["SHIM_NOUL_FLOOR=0.3", "between 0.5 and 1"],
+        ),
         (("MAX_LEN", "many"), &[], ["MAX_LEN=many", "context"]),
-        (("MAX_LEN", "900"), &["--reread-below", "90"], ["--reread-below 90", "from 0 to 1"]),
-        (("MAX_LEN", "900"), &["--profile", "fast"], ["fast is not a file", "decision-index"]),
-        (("MAX_LEN", "900"), &["--profile", &file], ["mine.toml", "reread_above"]),
+        (
+            ("MAX_LEN", "900"),
+            &["--reread-below", "90"],
+            ["--reread-below 90", "from 0 to 1"],
+        ),
+        (
+            ("MAX_LEN", "900"),
+            &["--profile", "fast"],
+            ["fast is not a file", "decision-index"],
+        ),
+        (
+            ("MAX_LEN", "900"),
+            &["--profile", &file],
+            ["mine.toml", "reread_above"],
+        ),
     ] {
         assert_fails(
-            fulmen(&["serve", "--port", "0", "--model", &fixture("gemma4")]).args(flags).envs([variable]),
+            fulmen(&["serve", "--port", "0", "--model", &fixture("gemma4")])
+                .args(flags)
+                .envs([variable]),
             &causes,
         );
     }
@@ -75,12 +126,23 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
     };
 
     let shipped = serve_with(&model, &[], &[]);
-    assert_eq!(shipped.health()["settings"]["max_state_tokens"], json!({"value": 3000, "source": "model"}));
-    assert_eq!([&shipped.health()["selector"], &shipped.health()["attention_mode"]], ["bm25", "causal"]);
+    assert_eq!(
+        shipped.health()["settings"]["max_state_tokens"],
+        json!({"value": 3000, "source": "model"})
+    );
+    assert_eq!(
+        [
+            &shipped.health()["selector"],
+            &shipped.health()["attention_mode"]
+        ],
+        ["bm25", "causal"]
+    );
     let response = shipped.ask(&body);
     assert_eq!(temperatures(&response), [0.7; 3]);
     assert_close(
-        &[shares(&response["answers"]["late"]).into_iter().fold(0.0, f64::max)],
+        &[shares(&response["answers"]["late"])
+            .into_iter()
+            .fold(0.0, f64::max)],
         &[0.999],
         1e-12,
         "the floor",
@@ -102,7 +164,8 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
         "no floor",
     );
     assert_eq!(
-        ["temperature_noul", "temperature_score", "orders_gate"].map(|key| &settings[key]["source"]),
+        ["temperature_noul", "temperature_score", "orders_gate"]
+            .map(|key| &settings[key]["source"]),
         ["environment", "flag", "default"]
     );
 
@@ -116,12 +179,24 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
 #[test]
 fn weights_are_bf16_unless_fp8_is_asked_for() {
     let (scratch, body) = (Scratch::new(), request_with(r#""debug": true"#));
-    let [stored, converted] = [[].as_slice(), &["--weights", "fp8"]].map(|flags| serve("gemma4", flags));
-    assert_eq!([&stored.health()["weights"], &converted.health()["weights"]], [&Value::Null, &json!("FP8")]);
-    assert_close(&logits(&stored.ask(&body)), &reference_logits("gemma4", "logits"), 1e-4, "bf16");
+    let [stored, converted] =
+        [[].as_slice(), &["--weights", "fp8"]].map(|flags| serve("gemma4", flags));
+    assert_eq!(
+        [&stored.health()["weights"], &converted.health()["weights"]],
+        [&Value::Null, &json!("FP8")]
+    );
+    assert_close(
+        &logits(&stored.ask(&body)),
+        &reference_logits("gemma4", "logits"),
+        1e-4,
+        "bf16",
+    );
     assert_close(
         &logits(&converted.ask(&body)),
-        &logits(&decide(&export(&scratch, &fixture("gemma4"), "FP8", &[]), &[])),
+        &logits(&decide(
+            &export(&scratch, &fixture("gemma4"), "FP8", &[]),
+            &[],
+        )),
         1e-5,
         "fp8",
     );

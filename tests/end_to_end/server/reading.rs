@@ -12,18 +12,28 @@ fn route_of(response: &Value) -> [&str; 2] {
 }
 
 fn tokens(reads: &Value) -> u64 {
-    reads.as_object().unwrap().values().map(|read| read["tokens"].as_u64().unwrap()).sum()
+    reads
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|read| read["tokens"].as_u64().unwrap())
+        .sum()
 }
 
 #[test]
 fn two_way_logits_match_transformers_with_the_full_layers_opened() {
     for architecture in ["qwen3_5", "gemma4"] {
         let want = &readings(architecture)["two_way"];
-        let all =
-            Vec::from_iter(want.as_object().unwrap().values().flat_map(|read| numbers(&read["logits"])));
+        let all = Vec::from_iter(
+            want.as_object()
+                .unwrap()
+                .values()
+                .flat_map(|read| numbers(&read["logits"])),
+        );
         for device in ["cpu", "cpu-plain"] {
-            let response = serve(architecture, &["--device", device])
-                .ask(&request_with(r#""debug": true, "kwargs": {"attention_mode": "two-way"}"#));
+            let response = serve(architecture, &["--device", device]).ask(&request_with(
+                r#""debug": true, "kwargs": {"attention_mode": "two-way"}"#,
+            ));
             assert_close(&logits(&response), &all, 1e-4, architecture);
             assert_eq!(route_of(&response), ["bidirectional", "requested"]);
             assert_eq!(response["usage"]["processed_input_tokens"], tokens(want));
@@ -34,7 +44,10 @@ fn two_way_logits_match_transformers_with_the_full_layers_opened() {
 #[test]
 fn long_and_heavy_requests_are_read_one_way_at_its_own_temperature() {
     let calibration = repository("calibration/h2o-lightning-31b.json");
-    let variables = [("TWO_WAY_WINDOW", "600"), ("SHIM_AUTO_MAX_TOTAL_TOKENS", "1200")];
+    let variables = [
+        ("TWO_WAY_WINDOW", "600"),
+        ("SHIM_AUTO_MAX_TOTAL_TOKENS", "1200"),
+    ];
     let server = serve_with(
         &fixture("gemma4"),
         &variables,
@@ -47,23 +60,41 @@ fn long_and_heavy_requests_are_read_one_way_at_its_own_temperature() {
         (601, json!({}), ["causal", "over_window"]),
         (601, two_way.clone(), ["causal", "over_window"]),
         (1, heavy.clone(), ["causal", "over_total_tokens"]),
-        (1, with(&heavy, two_way.clone()), ["bidirectional", "requested"]),
-        (1, json!({"attention_mode": "one-way"}), ["causal", "requested"]),
+        (
+            1,
+            with(&heavy, two_way.clone()),
+            ["bidirectional", "requested"],
+        ),
+        (
+            1,
+            json!({"attention_mode": "one-way"}),
+            ["causal", "requested"],
+        ),
     ] {
-        let response = server.ask(&asking("7".repeat(length), with(&fields, json!({"debug": true}))));
+        let response = server.ask(&asking(
+            "7".repeat(length),
+            with(&fields, json!({"debug": true})),
+        ));
         assert_eq!(route_of(&response), route);
-        assert_eq!(response["debug"]["q"][0]["temperature"], if route[0] == "causal" { 0.6 } else { 0.5 });
+        assert_eq!(
+            response["debug"]["q"][0]["temperature"],
+            if route[0] == "causal" { 0.6 } else { 0.5 }
+        );
     }
     let llama = serve("llama", &["--profile", "two-way"]);
-    assert_eq!(route_of(&llama.ask(&asking("x", json!({})))), ["causal", "architecture"]);
+    assert_eq!(
+        route_of(&llama.ask(&asking("x", json!({})))),
+        ["causal", "architecture"]
+    );
     llama.assert_refuses(&asking("x", two_way), 400, "one-way only");
 }
 
 #[test]
 fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
-    for (architecture, profile, first_weight, temperature) in
-        [("gemma4", "decision-index", 0.5, 9.0), ("qwen3_5", "di", 2.0 / 3.0, 20.0)]
-    {
+    for (architecture, profile, first_weight, temperature) in [
+        ("gemma4", "decision-index", 0.5, 9.0),
+        ("qwen3_5", "di", 2.0 / 3.0, 20.0),
+    ] {
         let want = readings(architecture);
         let body = with(
             &want["request"],
@@ -83,7 +114,10 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
                 );
                 let mut second = softmax(&reread["logits"], got.len(), temperature);
                 if id == "late" {
-                    assert_eq!(response["debug"][id][1]["label_options"], json!(["false", "true"]));
+                    assert_eq!(
+                        response["debug"][id][1]["label_options"],
+                        json!(["false", "true"])
+                    );
                     second.reverse();
                 }
                 expected.iter_mut().zip(second).for_each(|(first, second)| {
@@ -97,9 +131,18 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
             effort["reread"]["questions"],
             json!(Vec::from_iter(want["reread"].as_object().unwrap().keys()))
         );
-        assert_eq!([&effort["passes_per_decision"], &usage["output_tokens"]], [2, 4]);
-        assert_eq!(usage["processed_input_tokens"], tokens(&want["first"]) + tokens(&want["reread"]));
-        assert_eq!(usage["input_tokens"], serve(architecture, &[]).ask(&body)["usage"]["input_tokens"]);
+        assert_eq!(
+            [&effort["passes_per_decision"], &usage["output_tokens"]],
+            [2, 4]
+        );
+        assert_eq!(
+            usage["processed_input_tokens"],
+            tokens(&want["first"]) + tokens(&want["reread"])
+        );
+        assert_eq!(
+            usage["input_tokens"],
+            serve(architecture, &[]).ask(&body)["usage"]["input_tokens"]
+        );
     }
 }
 
@@ -108,7 +151,9 @@ fn a_reread_needs_doubt_a_short_request_and_room() {
     let body = asking("x", json!({}));
     let plain = serve("gemma4", &[]).ask(&body);
     let (top, billed) = (
-        shares(&plain["answers"]["q"]).into_iter().fold(0.0, f64::max),
+        shares(&plain["answers"]["q"])
+            .into_iter()
+            .fold(0.0, f64::max),
         plain["usage"]["input_tokens"].as_u64().unwrap(),
     );
     for (below, max_tokens, context, passes) in [
@@ -117,7 +162,11 @@ fn a_reread_needs_doubt_a_short_request_and_room() {
         (1.0, billed - 1, 4096, 1),
         (1.0, 0, 2 * billed - 1, 1),
     ] {
-        let [below, max_tokens, context] = [below.to_string(), max_tokens.to_string(), context.to_string()];
+        let [below, max_tokens, context] = [
+            below.to_string(),
+            max_tokens.to_string(),
+            context.to_string(),
+        ];
         let layout = if max_tokens == "0" { "twice" } else { "header" };
         let variables = [
             ("SHIM_REREAD_BELOW", &*below),
@@ -131,14 +180,22 @@ fn a_reread_needs_doubt_a_short_request_and_room() {
         } else {
             &body
         });
-        assert_eq!(response["effort_used"]["passes_per_decision"], passes, "{variables:?}");
+        assert_eq!(
+            response["effort_used"]["passes_per_decision"], passes,
+            "{variables:?}"
+        );
     }
 }
 
 #[test]
 fn a_choice_is_read_in_both_orders_when_asked_or_unsure() {
     let (want, server) = (readings("gemma4"), serve("gemma4", &[]));
-    let orders = |orders: Value| with(&want["request"], json!({"kwargs": {"readout": {"orders": orders}}}));
+    let orders = |orders: Value| {
+        with(
+            &want["request"],
+            json!({"kwargs": {"readout": {"orders": orders}}}),
+        )
+    };
     let (once, twice) = (server.ask(&want["request"]), server.ask(&orders(json!(2))));
     for (id, answer) in twice["answers"].as_object().unwrap() {
         let mut expected = shares(&once["answers"][id]);
@@ -172,7 +229,11 @@ fn a_choice_is_read_in_both_orders_when_asked_or_unsure() {
                 (variable, &(edge + shift).to_string()),
             ];
             let server = serve_with(&fixture("gemma4"), &variables, &[]);
-            assert_eq!(server.ask(&want["request"])["answers"]["team"]["orders"] == 2, shift > 0.0, "{gate}");
+            assert_eq!(
+                server.ask(&want["request"])["answers"]["team"]["orders"] == 2,
+                shift > 0.0,
+                "{gate}"
+            );
             assert_eq!(server.ask(&orders(json!(1)))["answers"], once["answers"]);
         }
     }
@@ -183,7 +244,10 @@ fn a_long_question_does_not_get_past_the_window() {
     let server = serve("gemma4", &["--two-way-window", "100", "--context", "8000"]);
     for (tokens, reason) in [(300, "requested"), (4300, "over_window")] {
         let question = json!({"q": {"type": "noul", "instructions": "7".repeat(tokens)}});
-        let body = asking("x", json!({"questions": question, "attention_mode": "two-way"}));
+        let body = asking(
+            "x",
+            json!({"questions": question, "attention_mode": "two-way"}),
+        );
         assert_eq!(server.ask(&body)["attention_reason"], reason);
     }
 }

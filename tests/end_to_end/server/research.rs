@@ -20,7 +20,9 @@ fn a_request_sets_its_own_temperature_and_floor() {
     }
     let floored = server.ask(&switched(json!({"temperature": 20, "noul_floor": 0.9})));
     assert_close(
-        &[shares(&floored["answers"]["q"]).into_iter().fold(0.0, f64::max)],
+        &[shares(&floored["answers"]["q"])
+            .into_iter()
+            .fold(0.0, f64::max)],
         &[0.9],
         1e-12,
         "the floor",
@@ -32,7 +34,10 @@ fn a_request_sets_its_own_temperature_and_floor() {
     for (kwargs, cause) in [
         (json!({"temperature": 0}), "from 0.05 to 20"),
         (json!({"temperature": "hot"}), "use a number"),
-        (json!({"temperature": {"yes": 1}}), "use choice, noul, score or image"),
+        (
+            json!({"temperature": {"yes": 1}}),
+            "use choice, noul, score or image",
+        ),
         (json!({"noul_floor": 1}), "between 0.5 and 1"),
     ] {
         server.assert_refuses(&switched(kwargs), 400, cause);
@@ -42,7 +47,15 @@ fn a_request_sets_its_own_temperature_and_floor() {
 #[test]
 fn adapters_share_a_base_and_are_picked_by_name() {
     let adapter = fixture("qwen3_5/adapter");
-    let server = serve("qwen3_5", &["--adapter", &adapter, "--adapter", &format!("acme/second={adapter}")]);
+    let server = serve(
+        "qwen3_5",
+        &[
+            "--adapter",
+            &adapter,
+            "--adapter",
+            &format!("acme/second={adapter}"),
+        ],
+    );
     assert_eq!(
         Vec::from_iter(
             server.send("/v1/models", None).1["data"]
@@ -58,16 +71,43 @@ fn adapters_share_a_base_and_are_picked_by_name() {
         ("jev-latest", "qwen3_5", "logits"),
         ("second", "acme/second", "adapter_logits"),
     ] {
-        let response = server.ask(&request_with(&format!(r#""debug": true, "model": "{asked}""#)));
+        let response = server.ask(&request_with(&format!(
+            r#""debug": true, "model": "{asked}""#
+        )));
         assert_eq!(response["model"], name);
-        assert_close(&logits(&response), &reference_logits("qwen3_5", key), 1e-4, asked);
+        assert_close(
+            &logits(&response),
+            &reference_logits("qwen3_5", key),
+            1e-4,
+            asked,
+        );
     }
-    server.assert_refuses(&asking("x", json!({"model": "third"})), 400, "use qwen3_5, adapter, acme/second");
+    server.assert_refuses(
+        &asking("x", json!({"model": "third"})),
+        400,
+        "use qwen3_5, adapter, acme/second",
+    );
     let start = |model: &str, extra: &str| {
-        fulmen(&["serve", "--port", "0", "--model", model, "--adapter", &adapter, "--adapter", extra])
+        fulmen(&[
+            "serve",
+            "--port",
+            "0",
+            "--model",
+            model,
+            "--adapter",
+            &adapter,
+            "--adapter",
+            extra,
+        ])
     };
-    assert_fails(&mut start(&fixture("qwen3_5"), &adapter), &["two models are called adapter"]);
-    assert_fails(&mut start(&adapter, &adapter), &["needs the base as --model"]);
+    assert_fails(
+        &mut start(&fixture("qwen3_5"), &adapter),
+        &["two models are called adapter"],
+    );
+    assert_fails(
+        &mut start(&adapter, &adapter),
+        &["needs the base as --model"],
+    );
 }
 
 #[test]
@@ -76,9 +116,13 @@ fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
     let model = scratch.copy("llama", "model");
     let ours = |noul: f64| json!({"format": "fulmen-calibration", "version": 1, "causal": {"choice": 1, "noul": noul, "score": 1}});
     let h2os = |noul: f64| json!({"model": "m", "temperature": noul});
-    let cases: [(&str, &dyn Fn(f64) -> Value); 2] = [("c.json", &ours), ("model/serve_config.json", &h2os)];
+    let cases: [(&str, &dyn Fn(f64) -> Value); 2] =
+        [("c.json", &ours), ("model/serve_config.json", &h2os)];
     for (file, content) in cases {
-        let flags = ["--calibration", &scratch.write(file, content(2.0).to_string())];
+        let flags = [
+            "--calibration",
+            &scratch.write(file, content(2.0).to_string()),
+        ];
         let server = serve_with(&model, &[], if file == "c.json" { &flags } else { &[] });
         for (written, status, in_force) in [(3.0, 200, 3.0), (99.0, 422, 3.0)] {
             scratch.write(file, content(written).to_string());
@@ -105,32 +149,60 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
             let answered = server.call(ROUTE, &[], Some(row.as_bytes()));
             labels += &format!(
                 "{}\n",
-                row.replacen('{', &format!("{{\"id\":{:?},", answered.headers()["x-request-id"]), 1)
+                row.replacen(
+                    '{',
+                    &format!("{{\"id\":{:?},", answered.headers()["x-request-id"]),
+                    1
+                )
             );
         }
         drop(server);
-        scratch.write("log.jsonl", fs::read_to_string(&log).unwrap() + "{\"id\":\"torn");
+        scratch.write(
+            "log.jsonl",
+            fs::read_to_string(&log).unwrap() + "{\"id\":\"torn",
+        );
     }
     assert!(!fs::read_to_string(&log).unwrap().contains("it's"));
     let labels = scratch.write("labels.jsonl", labels);
-    let [joined, direct] =
-        [["--reads", &log, "--labels", &labels], ["--model", &fixture("llama"), "--data", &labels]]
-            .map(|flags| run(&[&["eval"], &flags[..]].concat())["overall"].take());
+    let [joined, direct] = [
+        ["--reads", &log, "--labels", &labels],
+        ["--model", &fixture("llama"), "--data", &labels],
+    ]
+    .map(|flags| run(&[&["eval"], &flags[..]].concat())["overall"].take());
     assert_eq!(joined["count"], 6);
-    assert_close(&[joined["nll"].as_f64().unwrap()], &[direct["nll"].as_f64().unwrap()], 1e-5, "NLL");
+    assert_close(
+        &[joined["nll"].as_f64().unwrap()],
+        &[direct["nll"].as_f64().unwrap()],
+        1e-5,
+        "NLL",
+    );
 
     let inline = scratch.write(
         "inline.jsonl",
-        fs::read_to_string(&log).unwrap().replace("\"question\"", "\"label\":\"yes\",\"question\""),
+        fs::read_to_string(&log)
+            .unwrap()
+            .replace("\"question\"", "\"label\":\"yes\",\"question\""),
     );
     assert_eq!(run(&["eval", "--reads", &inline])["overall"]["count"], 8);
     assert_fails(
         &mut fulmen(&["calibrate", "--reads", &log, "--labels", &labels]),
         &["6 questions are too few"],
     );
-    assert_fails(&mut fulmen(&["calibrate", "--reads", &log]), &["no read in this log has a label"]);
-    let other =
-        |log: &str| fulmen(&["serve", "--port", "0", "--model", &fixture("qwen3_5"), "--log-reads", log]);
+    assert_fails(
+        &mut fulmen(&["calibrate", "--reads", &log]),
+        &["no read in this log has a label"],
+    );
+    let other = |log: &str| {
+        fulmen(&[
+            "serve",
+            "--port",
+            "0",
+            "--model",
+            &fixture("qwen3_5"),
+            "--log-reads",
+            log,
+        ])
+    };
     assert_fails(&mut other(&log), &["other weights"]);
     assert_fails(&mut other(&labels), &["fulmen-read-log"]);
 }
@@ -146,22 +218,42 @@ fn a_log_knows_questions_by_name_the_calibration_in_force_and_the_weights() {
         )
     };
     let (log, adapter) = (scratch.path("log.jsonl"), fixture("llama/adapter"));
-    let flags =
-        ["--log-reads", &log, "--calibration", &calibration(0.5), "--weights", "q8_0", "--adapter", &adapter];
+    let flags = [
+        "--log-reads",
+        &log,
+        "--calibration",
+        &calibration(0.5),
+        "--weights",
+        "q8_0",
+        "--adapter",
+        &adapter,
+    ];
     let server = serve("llama", &flags);
     calibration(5.0);
     server.send("/v1/calibration/reload", Some(b""));
     let health = server.health();
-    assert_eq!(health["settings"]["temperature_noul"], json!({"value": 5.0, "source": "model"}));
+    assert_eq!(
+        health["settings"]["temperature_noul"],
+        json!({"value": 5.0, "source": "model"})
+    );
     assert_eq!(health["adapters"][0]["weights"], "Q8_0");
 
     let question = json!({"type": "predicate", "name": "late", "instructions": "Late?"});
     let body = json!({"model": "llama", "input": "x", "questions": [question]}).to_string();
-    let answered = server.call("/v1/decisions", &[("x-request-id", "r1")], Some(body.as_bytes()));
+    let answered = server.call(
+        "/v1/decisions",
+        &[("x-request-id", "r1")],
+        Some(body.as_bytes()),
+    );
     let yes = serde_json::from_str::<Value>(answered.body()).unwrap()["answers"][0]["probability"]
         .as_f64()
         .unwrap();
     let labels = scratch.write("labels.jsonl", r#"{"id": "r1", "labels": {"late": true}}"#);
     let scores = run(&["eval", "--reads", &log, "--labels", &labels]);
-    assert_close(&[scores["overall"]["nll"].as_f64().unwrap()], &[-yes.ln()], 1e-9, "NLL as served");
+    assert_close(
+        &[scores["overall"]["nll"].as_f64().unwrap()],
+        &[-yes.ln()],
+        1e-9,
+        "NLL as served",
+    );
 }

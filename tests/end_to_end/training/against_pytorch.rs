@@ -11,23 +11,40 @@ use super::*;
 fn sketch(values: &[f32], buckets: usize) -> Vec<f32> {
     let mut sums = vec![0.0; buckets];
     for (at, value) in values.iter().enumerate() {
-        sums[at % buckets] +=
-            if ((at * at / 7).wrapping_mul(2_654_435_761) >> 15) & 1 == 1 { -value } else { *value };
+        sums[at % buckets] += if ((at * at / 7).wrapping_mul(2_654_435_761) >> 15) & 1 == 1 {
+            -value
+        } else {
+            *value
+        };
     }
     sums
 }
 
 #[track_caller]
 fn assert_relative(got: &[f32], want: &[f32], case: &str) {
-    let error: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+    let error: f32 = got
+        .iter()
+        .zip(want)
+        .map(|(got, want)| (got - want).powi(2))
+        .sum();
     let relative = (error / want.iter().map(|want| want * want).sum::<f32>()).sqrt();
-    assert!(got.len() == want.len() && relative < 1e-3, "{case}: {relative}");
+    assert!(
+        got.len() == want.len() && relative < 1e-3,
+        "{case}: {relative}"
+    );
 }
 
 fn examples(package: &Package, architecture: &str, mode: AttentionMode) -> Vec<Example> {
-    let (request, want) =
-        (Request::parse(&request_with(r#""debug": false"#)).unwrap(), reference(architecture));
-    let prompts = package.prompter.prompts(&request).unwrap().into_iter().zip(&request.questions);
+    let (request, want) = (
+        Request::parse(&request_with(r#""debug": false"#)).unwrap(),
+        reference(architecture),
+    );
+    let prompts = package
+        .prompter
+        .prompts(&request)
+        .unwrap()
+        .into_iter()
+        .zip(&request.questions);
     let example = |(prompt, question): (_, &fulmen_decision::Question)| Example {
         prompt,
         target: numbers(&want["questions"][&question.id]["target"]),
@@ -54,27 +71,53 @@ pub fn check_gradients(
     device: DeviceName,
     recomputes: bool,
 ) {
-    let package = Package::open(&fixture(&format!("{architecture}/adapter")), &Overrides::default()).unwrap();
+    let package = Package::open(
+        &fixture(&format!("{architecture}/adapter")),
+        &Overrides::default(),
+    )
+    .unwrap();
     let sketches = stored(&fixture(&format!("training/{architecture}.safetensors")));
-    let whole = stored(&fixture(&format!("{architecture}/adapter/gradients.safetensors")));
-    let (examples, prefix) = (examples(&package, architecture, mode), format!("{method}/{mode}/"));
+    let whole = stored(&fixture(&format!(
+        "{architecture}/adapter/gradients.safetensors"
+    )));
+    let (examples, prefix) = (
+        examples(&package, architecture, mode),
+        format!("{method}/{mode}/"),
+    );
     let (ops, mut gradients) = (device.open().unwrap(), Parameters::new());
     let model = if method == "lora" {
         let mut model = TextModel::load(&package.checkpoint, &ops);
         model.attach(&package.adapter.as_ref().unwrap().0, true);
         model
     } else {
-        let token_ids = Vec::from_iter(examples.iter().flat_map(|example| example.prompt.token_ids.clone()));
-        TextModel::load_trainable(&package.checkpoint, &ops, &token_ids, &examples[0].prompt.label_ids)
+        let token_ids = Vec::from_iter(
+            examples
+                .iter()
+                .flat_map(|example| example.prompt.token_ids.clone()),
+        );
+        TextModel::load_trainable(
+            &package.checkpoint,
+            &ops,
+            &token_ids,
+            &examples[0].prompt.label_ids,
+        )
     };
     let pass = Pass::new(&examples, &Default::default()).unwrap();
     let loss = pass.learn(&model, recomputes, &mut gradients).unwrap().0;
 
     let case = format!("{architecture} {prefix} {device} {recomputes}");
-    assert_close(&[loss.into()], &[sketches[&format!("{prefix}loss")][0].into()], 1e-4, &case);
+    assert_close(
+        &[loss.into()],
+        &[sketches[&format!("{prefix}loss")][0].into()],
+        1e-4,
+        &case,
+    );
     assert_eq!(
         gradients.len() + 1,
-        sketches.keys().filter(|name| name.starts_with(&prefix)).count(),
+        sketches
+            .keys()
+            .filter(|name| name.starts_with(&prefix))
+            .count(),
         "{case}"
     );
     for (name, gradient) in gradients {
@@ -108,7 +151,13 @@ fn the_loss_and_every_gradient_match_pytorch() {
 #[cfg(feature = "wgpu")]
 #[test]
 fn loras_gradients_match_pytorch_on_a_gpu() {
-    check_gradients("qwen3_5", AttentionMode::Causal, "lora", DeviceName::Wgpu, false);
+    check_gradients(
+        "qwen3_5",
+        AttentionMode::Causal,
+        "lora",
+        DeviceName::Wgpu,
+        false,
+    );
 }
 
 #[cfg(feature = "wgpu")]
@@ -116,7 +165,13 @@ fn loras_gradients_match_pytorch_on_a_gpu() {
 fn thorough_every_gradient_matches_pytorch_on_a_gpu() {
     for (architecture, mode) in readings() {
         for method in ["lora", "full"] {
-            check_gradients(architecture, mode, method, DeviceName::Wgpu, mode != AttentionMode::Causal);
+            check_gradients(
+                architecture,
+                mode,
+                method,
+                DeviceName::Wgpu,
+                mode != AttentionMode::Causal,
+            );
         }
     }
 }
@@ -136,9 +191,11 @@ fn each_method_takes_pytorchs_steps() {
     let flags = "--epochs 4 --learning-rate 1e-4 --weight-decay 20 --clip 0.5 --label-smoothing 0.1 --type-weights choice=3";
     for architecture in ARCHITECTURES {
         let want = stored(&fixture(&format!("training/{architecture}.safetensors")));
-        for (method, start, key) in
-            [("lora", "/adapter", "adapter_logits"), ("full", "", "logits"), ("label-rows", "", "logits")]
-        {
+        for (method, start, key) in [
+            ("lora", "/adapter", "adapter_logits"),
+            ("full", "", "logits"),
+            ("label-rows", "", "logits"),
+        ] {
             let out = scratch.path(&format!("{architecture}-{method}"));
             train(
                 &fixture(&format!("{architecture}{start}")),
@@ -146,8 +203,11 @@ fn each_method_takes_pytorchs_steps() {
                 &out,
                 &Vec::from_iter(flags.split(' ').chain(["--method", method])),
             );
-            let want =
-                Vec::from_iter(want[&format!("{method}/logits")].iter().map(|&logit| f64::from(logit)));
+            let want = Vec::from_iter(
+                want[&format!("{method}/logits")]
+                    .iter()
+                    .map(|&logit| f64::from(logit)),
+            );
             let moved = largest_gap(&want, &reference_logits(architecture, key));
             assert_close(
                 &logits(&decide(&out, &[])),

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use super::*;
 
-const FLAGS: &str = "--epochs 5 --batch 2 --two-way 0.3 --shuffle-options --validate-every 3 --seed 3";
+const FLAGS: &str =
+    "--epochs 5 --batch 2 --two-way 0.3 --shuffle-options --validate-every 3 --seed 3";
 
 /// Waits until the run has logged this many lines, or has ended.
 fn wait_for(child: &mut Child, out: &str, lines: usize) {
-    let logged =
-        || fs::read_to_string(format!("{out}.training/metrics.jsonl")).map_or(0, |log| log.lines().count());
+    let logged = || {
+        fs::read_to_string(format!("{out}.training/metrics.jsonl"))
+            .map_or(0, |log| log.lines().count())
+    };
     while logged() < lines && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -41,14 +44,25 @@ fn command(scratch: &Scratch, out: &str, flags: &[&str]) -> Command {
 
 #[test]
 fn a_killed_run_ends_with_the_bits_of_an_unbroken_one() {
-    for (method, file) in [("lora", "adapter_model"), ("full", "model"), ("label-rows", "adapter_model")] {
+    for (method, file) in [
+        ("lora", "adapter_model"),
+        ("full", "model"),
+        ("label-rows", "adapter_model"),
+    ] {
         let scratch = Scratch::new();
         let [whole, broken] = ["whole", "broken"].map(|name| scratch.path(name));
-        result_of(command(&scratch, &whole, &["--method", method]).env("RAYON_NUM_THREADS", "3"), "");
+        result_of(
+            command(&scratch, &whole, &["--method", method]).env("RAYON_NUM_THREADS", "3"),
+            "",
+        );
         for lines in [3, 8, 14] {
-            let mut child = command(&scratch, &broken, &["--method", method, "--checkpoint-seconds", "0"])
-                .spawn()
-                .unwrap();
+            let mut child = command(
+                &scratch,
+                &broken,
+                &["--method", method, "--checkpoint-seconds", "0"],
+            )
+            .spawn()
+            .unwrap();
             wait_for(&mut child, &broken, lines);
             child.kill().and_then(|()| child.wait()).unwrap();
             // A step of label rows is so short that the run may have ended first.
@@ -56,15 +70,25 @@ fn a_killed_run_ends_with_the_bits_of_an_unbroken_one() {
                 break;
             }
         }
-        let summary = result_of(&mut command(&scratch, &broken, &["--method", method, "--overwrite"]), "").0;
-        assert!(summary["resumed_at"].as_u64() > Some(5) || method == "label-rows", "{summary}");
+        let summary = result_of(
+            &mut command(&scratch, &broken, &["--method", method, "--overwrite"]),
+            "",
+        )
+        .0;
+        assert!(
+            summary["resumed_at"].as_u64() > Some(5) || method == "label-rows",
+            "{summary}"
+        );
         assert!(
             [&whole, &broken]
                 .map(|out| fs::read(format!("{out}/{file}.safetensors")).unwrap())
                 .is_sorted_by(|a, b| a == b),
             "{method}"
         );
-        assert_eq!(column(&events(&whole, "step"), "/loss"), column(&events(&broken, "step"), "/loss"));
+        assert_eq!(
+            column(&events(&whole, "step"), "/loss"),
+            column(&events(&broken, "step"), "/loss")
+        );
         assert_eq!(
             (events(&whole, "validation"), scratch.entries().len()),
             (events(&broken, "validation"), 4)
@@ -89,11 +113,17 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_takes_up() {
     let mut child = command(&scratch, &out, &[]).spawn().unwrap();
     wait_for(&mut child, &out, 2);
     signal(&child, "STOP");
-    assert_fails(&mut command(&scratch, &out, &[]), &["another run is training into it"]);
+    assert_fails(
+        &mut command(&scratch, &out, &[]),
+        &["another run is training into it"],
+    );
     signal(&child, "INT");
     signal(&child, "CONT");
     let message = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
-    assert!(message.contains("the same command goes on from") && !Path::new(&out).exists(), "{message}");
+    assert!(
+        message.contains("the same command goes on from") && !Path::new(&out).exists(),
+        "{message}"
+    );
 
     assert_fails(
         &mut command(&scratch, &out, &["--rank", "4"]),
@@ -111,7 +141,10 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_takes_up() {
     });
     assert_fails(&mut command(&scratch, &out, &[]), &["damaged"]);
     scratch.write("out.training/state.json", state);
-    assert_eq!(result_of(&mut command(&scratch, &out, &["--recompute", "true"]), "").0["resumed_at"], step);
+    assert_eq!(
+        result_of(&mut command(&scratch, &out, &["--recompute", "true"]), "").0["resumed_at"],
+        step
+    );
 }
 
 fn killed(command: &mut Command, out: &str) {
@@ -128,16 +161,28 @@ fn a_recipe_that_is_killed_in_its_first_stage_goes_on() {
         "model = {:?}\n[data]\ntrain = \"rows.jsonl\"\n[train]\nbatch = 1\ncheckpoint_seconds = 0\n",
         fixture("qwen3_5")
     );
-    let arguments = ["run", &scratch.write("recipe.toml", recipe), "--out", &scratch.path("run")];
+    let arguments = [
+        "run",
+        &scratch.write("recipe.toml", recipe),
+        "--out",
+        &scratch.path("run"),
+    ];
     killed(&mut fulmen(&arguments), &scratch.path("run/adapter"));
-    assert!(result_of(&mut fulmen(&arguments), "").1.contains("going on after step"));
+    assert!(
+        result_of(&mut fulmen(&arguments), "")
+            .1
+            .contains("going on after step")
+    );
 }
 
 #[test]
 fn rows_that_are_cut_another_way_are_another_run() {
     let scratch = Scratch::new();
     let (data, out) = (
-        scratch.write("long.jsonl", learnable_rows(0..40).replace("it's", &"a word ".repeat(99))),
+        scratch.write(
+            "long.jsonl",
+            learnable_rows(0..40).replace("it's", &"a word ".repeat(99)),
+        ),
         scratch.path("out"),
     );
     let with_context = |context: &str| {

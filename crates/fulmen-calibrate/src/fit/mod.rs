@@ -24,7 +24,11 @@ pub enum Subject {
 
 impl fmt::Display for Subject {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if let Self::Text(kind) = self { kind.name() } else { "image" })
+        formatter.write_str(if let Self::Text(kind) = self {
+            kind.name()
+        } else {
+            "image"
+        })
     }
 }
 
@@ -108,36 +112,75 @@ pub struct BandFit {
 }
 
 /// Refits the calibration in the reads' header. Whatever the reads give no cause to change stays as it was.
-pub fn calibrate(reads: &Reads, options: FitOptions) -> Result<(Calibration, Vec<Fit>), CalibrateError> {
+pub fn calibrate(
+    reads: &Reads,
+    options: FitOptions,
+) -> Result<(Calibration, Vec<Fit>), CalibrateError> {
     let mut slices: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     // A question with one option says nothing about a temperature.
-    for (at, read) in reads.reads.iter().enumerate().filter(|(_, read)| read.options.len() > 1) {
-        let subject = if read.image { Subject::Image } else { Subject::Text(read.kind) };
-        slices.entry((read.attention_mode, subject)).or_default().push(at);
+    for (at, read) in reads
+        .reads
+        .iter()
+        .enumerate()
+        .filter(|(_, read)| read.options.len() > 1)
+    {
+        let subject = if read.image {
+            Subject::Image
+        } else {
+            Subject::Text(read.kind)
+        };
+        slices
+            .entry((read.attention_mode, subject))
+            .or_default()
+            .push(at);
     }
     if slices.is_empty() {
-        return Err(CalibrateError::NothingFitted("no question has two options".into()));
+        return Err(CalibrateError::NothingFitted(
+            "no question has two options".into(),
+        ));
     }
     let (mut calibration, fitted) = (reads.calibration(), without_rounded_options(&reads.reads));
     let fits = Vec::from_iter(slices.into_iter().map(|((mode, subject), all)| {
-        let fit = slice::fit(&fitted, &usable(&fitted, &all), subject, mode, &calibration, options);
-        Fit { left_out: all.len() - fit.count, ..fit }
+        let fit = slice::fit(
+            &fitted,
+            &usable(&fitted, &all),
+            subject,
+            mode,
+            &calibration,
+            options,
+        );
+        Fit {
+            left_out: all.len() - fit.count,
+            ..fit
+        }
     }));
-    let reasons = fits.iter().map(|fit| Some(format!("{}: {}", fit.kind, fit.kept.as_ref()?)));
+    let reasons = fits
+        .iter()
+        .map(|fit| Some(format!("{}: {}", fit.kind, fit.kept.as_ref()?)));
     if let Some(reasons) = reasons.collect::<Option<Vec<_>>>() {
         return Err(CalibrateError::NothingFitted(reasons.join("; ")));
     }
-    let is_taken = |fit: &&Fit| fit.verdict == Verdict::Refit || (options.always_refit && fit.kept.is_none());
+    let is_taken =
+        |fit: &&Fit| fit.verdict == Verdict::Refit || (options.always_refit && fit.kept.is_none());
     // Two-way reads and images borrow what they lack, so what was kept is pinned before its lender changes.
-    for fit in fits.iter().rev().filter(|_| fits.iter().any(|fit| is_taken(&fit))) {
+    for fit in fits
+        .iter()
+        .rev()
+        .filter(|_| fits.iter().any(|fit| is_taken(&fit)))
+    {
         let own = calibration.for_mode_mut(fit.attention_mode);
-        let is_uniform =
-            own.bands.is_empty() && own.by_type().values().all(|&temperature| temperature == fit.previous);
-        own.image = own.image.or((fit.kind == Subject::Image).then_some(if is_uniform {
-            fit.previous
-        } else {
-            fit.temperature
-        }));
+        let is_uniform = own.bands.is_empty()
+            && own
+                .by_type()
+                .values()
+                .all(|&temperature| temperature == fit.previous);
+        own.image = own
+            .image
+            .or((fit.kind == Subject::Image).then_some(if is_uniform {
+                fit.previous
+            } else {
+                fit.temperature
+            }));
     }
     for fit in fits.iter().filter(is_taken) {
         let temperatures = calibration.for_mode_mut(fit.attention_mode);
@@ -166,21 +209,35 @@ fn without_rounded_options(reads: &[Read]) -> Cow<'_, [Read]> {
     for at in Vec::from_iter((0..reads.len()).filter(|&at| reads[at].flaw == Some(Flaw::Rounded))) {
         let read = &mut reads.to_mut()[at];
         let zero = read.logits.iter().copied().fold(f64::INFINITY, f64::min);
-        let known = Vec::from_iter(
-            (0..read.logits.len())
-                .map(|option| if read.logits[option] > zero { read.share(option) } else { 0.0 }),
-        );
+        let known = Vec::from_iter((0..read.logits.len()).map(|option| {
+            if read.logits[option] > zero {
+                read.share(option)
+            } else {
+                0.0
+            }
+        }));
         match known.iter().sum::<f64>() {
             0.0 => read.flaw = Some(Flaw::Saturated),
             total => read.target = Some(known.iter().map(|share| share / total).collect()),
         }
-        read.logits.iter_mut().filter(|logit| **logit == zero).for_each(|logit| *logit -= OUT_OF_REACH);
+        read.logits
+            .iter_mut()
+            .filter(|logit| **logit == zero)
+            .for_each(|logit| *logit -= OUT_OF_REACH);
     }
     reads
 }
 
 /// Floors and rounding strike by the model's own confidence and never by the label, so leaving those reads out biases no fit.
 fn usable(reads: &[Read], all: &[usize]) -> Vec<usize> {
-    let up_to = |worst| Vec::from_iter(all.iter().copied().filter(|&at| reads[at].flaw <= Some(worst)));
-    Some(up_to(Flaw::Rounded)).filter(|sound| !sound.is_empty()).unwrap_or_else(|| up_to(Flaw::Averaged))
+    let up_to = |worst| {
+        Vec::from_iter(
+            all.iter()
+                .copied()
+                .filter(|&at| reads[at].flaw <= Some(worst)),
+        )
+    };
+    Some(up_to(Flaw::Rounded))
+        .filter(|sound| !sound.is_empty())
+        .unwrap_or_else(|| up_to(Flaw::Averaged))
 }

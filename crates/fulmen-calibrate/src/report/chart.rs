@@ -20,27 +20,48 @@ impl Axis {
     pub fn linear(label: &'static str, [low, high]: [f64; 2]) -> Self {
         let rough = (high - low).max(1e-3) / 5.0;
         let power = 10f64.powf(rough.log10().floor());
-        let step =
-            power * [1.0, 2.0, 5.0].into_iter().find(|step| step * power >= rough * 0.999).unwrap_or(10.0);
-        let (first, digits) = ((low / step).floor(), (-step.log10().floor()).max(0.0) as usize);
+        let step = power
+            * [1.0, 2.0, 5.0]
+                .into_iter()
+                .find(|step| step * power >= rough * 0.999)
+                .unwrap_or(10.0);
+        let (first, digits) = (
+            (low / step).floor(),
+            (-step.log10().floor()).max(0.0) as usize,
+        );
         let count = ((high / step - 1e-9).ceil() - first).clamp(1.0, 8.0);
         let ticks = (0..=count as usize)
             .map(|at| (first + at as f64) * step)
             .map(|value| (value, format!("{value:.digits$}")));
-        Self { label, range: [first * step, (first + count) * step], is_log: false, ticks: ticks.collect() }
+        Self {
+            label,
+            range: [first * step, (first + count) * step],
+            is_log: false,
+            ticks: ticks.collect(),
+        }
     }
 
     pub fn log(label: &'static str, range: [f64; 2]) -> Self {
-        let marks = [0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0].into_iter();
-        let ticks =
-            marks.filter(|mark| (range[0]..=range[1]).contains(mark)).map(|mark| (mark, mark.to_string()));
-        Self { label, range, is_log: true, ticks: ticks.collect() }
+        let marks = [
+            0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0,
+        ]
+        .into_iter();
+        let ticks = marks
+            .filter(|mark| (range[0]..=range[1]).contains(mark))
+            .map(|mark| (mark, mark.to_string()));
+        Self {
+            label,
+            range,
+            is_log: true,
+            ticks: ticks.collect(),
+        }
     }
 
     fn place(&self, value: f64, [start, end]: [f64; 2]) -> f64 {
-        let [value, low, high] =
-            [value, self.range[0], self.range[1]].map(|value| if self.is_log { value.ln() } else { value });
-        (10.0 * (start + (end - start) * ((value - low) / (high - low)).clamp(0.0, 1.0))).round() / 10.0
+        let [value, low, high] = [value, self.range[0], self.range[1]]
+            .map(|value| if self.is_log { value.ln() } else { value });
+        (10.0 * (start + (end - start) * ((value - low) / (high - low)).clamp(0.0, 1.0))).round()
+            / 10.0
     }
 }
 
@@ -98,13 +119,23 @@ impl Chart {
             .into_iter()
             .map(|point| [0, 1].map(|at| self.axes[at].place(point[at], SPANS[at])))
             .collect();
-        self.series.push(Series { style, name: name.into(), points, marks });
+        self.series.push(Series {
+            style,
+            name: name.into(),
+            points,
+            marks,
+        });
     }
 
     /// A line, or a closed band, over the whole height.
     pub fn upright(&mut self, style: &'static str, name: &str, [left, right]: [f64; 2]) {
         let [bottom, top] = self.axes[1].range;
         let corners = [[left, bottom], [left, top], [right, top], [right, bottom]];
-        self.line(style, name, corners.into_iter().take(if left == right { 2 } else { 4 }), Vec::new());
+        self.line(
+            style,
+            name,
+            corners.into_iter().take(if left == right { 2 } else { 4 }),
+            Vec::new(),
+        );
     }
 }

@@ -19,7 +19,9 @@ pub(super) fn read(bytes: Vec<u8>, header: &Header) -> Result<Table, String> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| read_rows(bytes, header)));
     panic::set_hook(hook);
     outcome.unwrap_or_else(|_| {
-        Err(unreadable(ParquetError::General("a page or a column's type is not understood".into())))
+        Err(unreadable(ParquetError::General(
+            "a page or a column's type is not understood".into(),
+        )))
     })
 }
 
@@ -29,24 +31,42 @@ fn unreadable(error: ParquetError) -> String {
 
 fn read_rows(bytes: Vec<u8>, header: &Header) -> Result<Table, String> {
     let reader = SerializedFileReader::new(bytes::Bytes::from(bytes)).map_err(unreadable)?;
-    let (schema, groups) = (reader.metadata().file_metadata().schema_descr(), reader.metadata().row_groups());
+    let (schema, groups) = (
+        reader.metadata().file_metadata().schema_descr(),
+        reader.metadata().row_groups(),
+    );
     let total = |of: fn(&parquet::file::metadata::ColumnChunkMetaData) -> i64| {
-        groups.iter().flat_map(|group| group.columns()).map(of).fold(0, i64::saturating_add)
+        groups
+            .iter()
+            .flat_map(|group| group.columns())
+            .map(of)
+            .fold(0, i64::saturating_add)
     };
     if total(|chunk| chunk.uncompressed_size()) > MAX_UNPACKED_BYTES as i64 {
         return Err(too_large_unpacked());
     }
     if total(|chunk| chunk.num_values()) > MAX_CELLS
-        || schema.columns().iter().any(|leaf| leaf.path().parts().len() > MAX_DEPTH)
+        || schema
+            .columns()
+            .iter()
+            .any(|leaf| leaf.path().parts().len() > MAX_DEPTH)
     {
         return Err(format!(
             "it has over {MAX_CELLS} cells, or nests deeper than {MAX_DEPTH} levels; divide or flatten it"
         ));
     }
-    let columns =
-        Vec::from_iter(schema.root_schema().get_fields().iter().map(|column| column.name().to_owned()));
+    let columns = Vec::from_iter(
+        schema
+            .root_schema()
+            .get_fields()
+            .iter()
+            .map(|column| column.name().to_owned()),
+    );
     if !(header.fits)(&columns) {
-        return Err(format!("it lacks {}; its columns are {columns:?}", header.wanted));
+        return Err(format!(
+            "it lacks {}; its columns are {columns:?}",
+            header.wanted
+        ));
     }
     // Such a column gives every row the options of all rows, as nulls, which are also valid descriptions.
     if schema
@@ -63,19 +83,34 @@ fn read_rows(bytes: Vec<u8>, header: &Header) -> Result<Table, String> {
     Table::check_columns(&columns)?;
     let mut rows = Vec::new();
     for (number, row) in (1..).zip(reader.get_row_iter(None).map_err(unreadable)?) {
-        let cells = row.map_err(unreadable)?.into_columns().into_iter().map(|(_, cell)| to_json(&cell));
+        let cells = row
+            .map_err(unreadable)?
+            .into_columns()
+            .into_iter()
+            .map(|(_, cell)| to_json(&cell));
         rows.extend(Table::row(&columns, cells).map(|row| (number, Ok(row))));
     }
-    Ok(Table { rows, title_lines: 0 })
+    Ok(Table {
+        rows,
+        title_lines: 0,
+    })
 }
 
 fn to_json(cell: &Field) -> Json {
     // pandas marks a missing number as NaN.
-    let float = |number: f64| if number.is_nan() { Json::Null } else { Json::Float(number) };
+    let float = |number: f64| {
+        if number.is_nan() {
+            Json::Null
+        } else {
+            Json::Float(number)
+        }
+    };
     match cell {
         Field::Null => Json::Null,
         Field::Bool(flag) => Json::Bool(*flag),
-        Field::Byte(_) | Field::Short(_) | Field::Int(_) | Field::Long(_) => Json::Integer(cell.to_string()),
+        Field::Byte(_) | Field::Short(_) | Field::Int(_) | Field::Long(_) => {
+            Json::Integer(cell.to_string())
+        }
         Field::UByte(_) | Field::UShort(_) | Field::UInt(_) | Field::ULong(_) => {
             Json::Integer(cell.to_string())
         }
@@ -84,9 +119,11 @@ fn to_json(cell: &Field) -> Json {
         Field::Double(number) => float(*number),
         Field::Str(text) => Json::String(text.clone()),
         Field::Bytes(bytes) => Json::String(String::from_utf8_lossy(bytes.data()).into()),
-        Field::Group(row) => {
-            Json::Object(row.get_column_iter().map(|(key, cell)| (key.clone(), to_json(cell))).collect())
-        }
+        Field::Group(row) => Json::Object(
+            row.get_column_iter()
+                .map(|(key, cell)| (key.clone(), to_json(cell)))
+                .collect(),
+        ),
         Field::ListInternal(list) => Json::Array(list.elements().iter().map(to_json).collect()),
         Field::MapInternal(map) => Json::Object(
             map.entries()

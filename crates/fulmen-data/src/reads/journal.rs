@@ -63,25 +63,52 @@ impl Journal {
         data: &Dataset,
     ) -> Result<Self, FormatError> {
         let Some(path) = out.map(Self::path) else {
-            return Ok(Self { path: data.path.clone(), ..Self::default() });
+            return Ok(Self {
+                path: data.path.clone(),
+                ..Self::default()
+            });
         };
-        let lines_sha256 =
-            sha256(Vec::from_iter(data.rows.iter().flat_map(|row| (row.line as u64).to_le_bytes())));
-        let job = Job { made_from: header.made_from.clone(), attention_mode, lines_sha256 };
+        let lines_sha256 = sha256(Vec::from_iter(
+            data.rows
+                .iter()
+                .flat_map(|row| (row.line as u64).to_le_bytes()),
+        ));
+        let job = Job {
+            made_from: header.made_from.clone(),
+            attention_mode,
+            lines_sha256,
+        };
         if !path.exists() {
-            return Ok(Self { job: Some(job), path, ..Self::default() });
+            return Ok(Self {
+                job: Some(job),
+                path,
+                ..Self::default()
+            });
         }
         let ((file, found), mut parts) = (AppendedFile::open(&path, &job)?, BTreeMap::new());
-        for line in BufReader::new(File::open(&path).reading(&path)?).split(b'\n').skip(1) {
+        for line in BufReader::new(File::open(&path).reading(&path)?)
+            .split(b'\n')
+            .skip(1)
+        {
             // A power cut can leave a line of zeros. Its part is read again.
             let entry = serde_json::from_slice::<Entry>(&line.reading(&path)?).ok();
-            let is_sound = |entry: &Entry| entry.reads.iter().all(|read| read.clone().validated().is_ok());
+            let is_sound = |entry: &Entry| {
+                entry
+                    .reads
+                    .iter()
+                    .all(|read| read.clone().validated().is_ok())
+            };
             parts.extend(entry.filter(is_sound).map(|entry| (entry.part, entry)));
         }
         if found.is_some_and(|found| found != job) {
             return Err(FormatError::invalid(&path, OTHER_JOB));
         }
-        Ok(Self { job: None, file: Some(file), path, parts })
+        Ok(Self {
+            job: None,
+            file: Some(file),
+            path,
+            parts,
+        })
     }
 
     /// Deletes the journal of `out`, once that is written.
@@ -97,7 +124,10 @@ impl Journal {
 
     /// How many reads it holds.
     pub fn count(&self) -> usize {
-        self.parts.values().map(|entry| entry.reads.len() + entry.boxes.len()).sum()
+        self.parts
+            .values()
+            .map(|entry| entry.reads.len() + entry.boxes.len())
+            .sum()
     }
 
     /// Whether no part has been read.
@@ -128,17 +158,36 @@ impl Journal {
         if let Some(job) = self.job.take() {
             let (file, found) = AppendedFile::open(&self.path, &job)?;
             self.file = Some(file).filter(|_| found.is_none_or(|found| found == job));
-            self.file.as_ref().ok_or_else(|| FormatError::invalid(&self.path, OTHER_JOB))?;
+            self.file
+                .as_ref()
+                .ok_or_else(|| FormatError::invalid(&self.path, OTHER_JOB))?;
         }
-        let entry = Entry { part, model, reads, boxes };
-        self.file.iter_mut().try_for_each(|file| file.append(&format!("{}\n", serde_json::json!(entry))))?;
+        let entry = Entry {
+            part,
+            model,
+            reads,
+            boxes,
+        };
+        self.file
+            .iter_mut()
+            .try_for_each(|file| file.append(&format!("{}\n", serde_json::json!(entry))))?;
         self.parts.insert(part, entry);
         Ok(())
     }
 
     /// All reads, in the order of their parts.
     pub fn into_reads(self) -> (Vec<Read>, Vec<BoxRead>) {
-        let boxes = self.parts.values().flat_map(|entry| entry.boxes.clone()).collect();
-        (self.parts.into_values().flat_map(|entry| entry.reads).collect(), boxes)
+        let boxes = self
+            .parts
+            .values()
+            .flat_map(|entry| entry.boxes.clone())
+            .collect();
+        (
+            self.parts
+                .into_values()
+                .flat_map(|entry| entry.reads)
+                .collect(),
+            boxes,
+        )
     }
 }

@@ -22,7 +22,14 @@ const MISSING: &str = "shards, these are missing:";
 impl Reads {
     /// Joins reads from the named files. Shards are put in order.
     pub fn merge(mut parts: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
-        let data = |reads: &Self| reads.header.made_from.get(DATA).cloned().unwrap_or_default();
+        let data = |reads: &Self| {
+            reads
+                .header
+                .made_from
+                .get(DATA)
+                .cloned()
+                .unwrap_or_default()
+        };
         parts.sort_by_key(|(_, reads)| shards(reads));
         for (at, (path, reads)) in parts.iter().enumerate() {
             for (other_path, other) in &parts[..at] {
@@ -41,15 +48,25 @@ impl Reads {
 
         let mut divisions: BTreeMap<(String, usize), BTreeSet<Shard>> = BTreeMap::new();
         for (_, reads) in &parts {
-            shards(reads)
-                .into_iter()
-                .for_each(|shard| _ = divisions.entry((data(reads), shard.count)).or_default().insert(shard));
+            shards(reads).into_iter().for_each(|shard| {
+                _ = divisions
+                    .entry((data(reads), shard.count))
+                    .or_default()
+                    .insert(shard)
+            });
         }
         divisions.retain(|(_, count), present| present.len() < *count);
         let hashes = BTreeSet::from_iter(parts.iter().map(|(_, reads)| data(reads)));
         let mut parts = parts.into_iter().map(|(_, reads)| reads);
-        let mut merged = parts.next().ok_or(DataError::Mixed("no file of reads was named".into()))?;
-        for Self { header, reads, boxes } in parts {
+        let mut merged = parts
+            .next()
+            .ok_or(DataError::Mixed("no file of reads was named".into()))?;
+        for Self {
+            header,
+            reads,
+            boxes,
+        } in parts
+        {
             merged.header.made_from.remove(SHARD);
             if header.calibration != merged.header.calibration {
                 merged.header.notes.push(
@@ -61,19 +78,25 @@ impl Reads {
             merged.boxes.extend(boxes);
         }
         if hashes.len() > 1 {
-            merged.header.made_from.insert(DATA.into(), sha256(String::from_iter(hashes)));
+            merged
+                .header
+                .made_from
+                .insert(DATA.into(), sha256(String::from_iter(hashes)));
         }
         merged.header.notes.retain(|note| !note.contains(MISSING));
         for ((data, count), present) in divisions {
             let missing = (1..=count)
                 .filter(|&number| !present.contains(&Shard { count, number }))
                 .map(|number| number.to_string());
-            merged.header.notes.push(format!("of {count} {MISSING} {}", Vec::from_iter(missing).join(", ")));
+            merged.header.notes.push(format!(
+                "of {count} {MISSING} {}",
+                Vec::from_iter(missing).join(", ")
+            ));
             if merged.header.made_from.get(DATA) == Some(&data) {
-                merged
-                    .header
-                    .made_from
-                    .insert(SHARD.into(), Vec::from_iter(present.iter().map(Shard::to_string)).join(","));
+                merged.header.made_from.insert(
+                    SHARD.into(),
+                    Vec::from_iter(present.iter().map(Shard::to_string)).join(","),
+                );
             }
         }
         let mut seen = BTreeSet::new();
@@ -96,8 +119,9 @@ fn shards(reads: &Reads) -> Vec<Shard> {
 }
 
 fn difference(own: &ReadsHeader, other: &ReadsHeader) -> Option<String> {
-    let differing =
-        IDENTITY.into_iter().find(|(key, _)| own.made_from.get(*key) != other.made_from.get(*key));
+    let differing = IDENTITY
+        .into_iter()
+        .find(|(key, _)| own.made_from.get(*key) != other.made_from.get(*key));
     // The same weights may lie in folders of different names.
     let is_renamed = own.model != other.model && !own.made_from.contains_key(IDENTITY[0].0);
     let what = differing
@@ -114,17 +138,21 @@ fn overlap(parts: [&Reads; 2]) -> Option<String> {
         parts.map(|reads| BTreeSet::from_iter(reads.reads.iter().map(|read| read.attention_mode)));
     match parts.map(shards) {
         [a, b]
-            if a.first().zip(b.first()).is_some_and(|(a, b)| a.count == b.count)
+            if a.first()
+                .zip(b.first())
+                .is_some_and(|(a, b)| a.count == b.count)
                 && a.iter().all(|shard| !b.contains(shard)) =>
         {
             // A server may route each row its own way.
             let is_routed = parts[0].header.made_from.contains_key("endpoint");
-            (own != other && !is_routed)
-                .then(|| "are shards that were read in different attention modes; read one again".into())
+            (own != other && !is_routed).then(|| {
+                "are shards that were read in different attention modes; read one again".into()
+            })
         }
         _ if own.is_disjoint(&other) && !own.is_empty() => None,
-        _ => {
-            Some("hold reads of the same rows; name each shard once, and only shards of one division".into())
-        }
+        _ => Some(
+            "hold reads of the same rows; name each shard once, and only shards of one division"
+                .into(),
+        ),
     }
 }

@@ -161,7 +161,9 @@ impl Read {
 
     /// The right answer's share of the option at index `at`.
     pub fn share(&self, at: usize) -> f64 {
-        self.target.as_ref().map_or(f64::from(at == self.gold), |target| target[at])
+        self.target
+            .as_ref()
+            .map_or(f64::from(at == self.gold), |target| target[at])
     }
 
     /// The temperature that `calibration` gives this read.
@@ -177,7 +179,10 @@ impl Read {
     pub fn log_probabilities(&self, temperature: f64) -> Vec<f64> {
         match self.scale {
             Scale::LevelOdds => {
-                let yes = self.logits.iter().map(|&odds| log_softmax(&[odds, 0.0], temperature)[0]);
+                let yes = self
+                    .logits
+                    .iter()
+                    .map(|&odds| log_softmax(&[odds, 0.0], temperature)[0]);
                 log_softmax(&Vec::from_iter(yes), 1.0)
             }
             _ => log_softmax(&self.logits, temperature),
@@ -203,7 +208,9 @@ impl Read {
             return Err("a yes/no question must have two options".into());
         }
         if self.gold >= count {
-            return Err(format!("\"gold\" must be the index of one of the {count} options"));
+            return Err(format!(
+                "\"gold\" must be the index of one of the {count} options"
+            ));
         }
         let is_distribution = |target: &Vec<f64>| {
             target.len() == count
@@ -234,9 +241,14 @@ impl Reads {
     /// Finishes reads as they were gathered: probabilities become logits, and reversed twins join their questions.
     /// Probabilities are taken to be at the header's calibration, unless the header says that they are `tempered`.
     pub fn new(mut header: ReadsHeader, mut gathered: Vec<Read>) -> Self {
-        let floors =
-            probabilities::to_logits(&mut gathered, header.calibration.as_ref().filter(|_| !header.tempered));
-        for (mode, floor) in floors.into_iter().map(|(mode, floor)| (mode, (floor * 1e6).round() / 1e6)).rev()
+        let floors = probabilities::to_logits(
+            &mut gathered,
+            header.calibration.as_ref().filter(|_| !header.tempered),
+        );
+        for (mode, floor) in floors
+            .into_iter()
+            .map(|(mode, floor)| (mode, (floor * 1e6).round() / 1e6))
+            .rev()
         {
             if let Some(shipped) = header
                 .calibration
@@ -247,19 +259,33 @@ impl Reads {
             }
         }
         gathered.dedup_by(|twin, first| {
-            let is_twin =
-                twin.id == first.id && twin.question.strip_suffix(REVERSED) == Some(&first.question);
+            let is_twin = twin.id == first.id
+                && twin.question.strip_suffix(REVERSED) == Some(&first.question);
             if is_twin {
                 first.reversed = Some(twin.logits.iter().rev().copied().collect());
             }
             is_twin
         });
-        Self { header: ReadsHeader { count: gathered.len(), ..header }, reads: gathered, boxes: Vec::new() }
+        Self {
+            header: ReadsHeader {
+                count: gathered.len(),
+                ..header
+            },
+            reads: gathered,
+            boxes: Vec::new(),
+        }
     }
 
     /// The same with the answers to its box questions.
     pub fn with_boxes(self, boxes: Vec<BoxRead>) -> Self {
-        Self { header: ReadsHeader { count: self.reads.len() + boxes.len(), ..self.header }, boxes, ..self }
+        Self {
+            header: ReadsHeader {
+                count: self.reads.len() + boxes.len(),
+                ..self.header
+            },
+            boxes,
+            ..self
+        }
     }
 
     /// The model's calibration, or temperature 1 if it has none.
@@ -275,7 +301,9 @@ impl Reads {
                 serde_json::to_writer(&mut *out, read)?;
                 writeln!(out)
             })?;
-            self.boxes.iter().try_for_each(|read| writeln!(out, "{}", serde_json::json!(read)))
+            self.boxes
+                .iter()
+                .try_for_each(|read| writeln!(out, "{}", serde_json::json!(read)))
         })
     }
 }

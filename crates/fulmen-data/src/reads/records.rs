@@ -22,19 +22,32 @@ const GOLD: [&str; 2] = ["gold", "label"];
 /// Whether a record with these keys has numbers.
 pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> bool {
     keys.any(|key| {
-        NUMBERS.iter().any(|(name, _)| folded(name) == folded(key.split(':').next().unwrap_or_default()))
+        NUMBERS
+            .iter()
+            .any(|(name, _)| folded(name) == folded(key.split(':').next().unwrap_or_default()))
     })
 }
 
 fn numbers(fields: &Object) -> Option<(Json, Scale)> {
     NUMBERS.into_iter().find_map(|(key, scale)| {
-        let columns = fields.iter().filter(|(_, cell)| **cell != Json::Null).filter_map(|(column, cell)| {
-            let (_, option) = column.split_once(':').filter(|(start, _)| folded(start) == key)?;
-            Some((option.trim().to_owned(), cell.clone()))
-        });
-        let spread =
-            || Some(Object::from_iter(columns)).filter(|spread| !spread.is_empty()).map(Json::Object);
-        Some((given(fields, key).cloned().map(unpacked).or_else(spread)?, scale))
+        let columns = fields
+            .iter()
+            .filter(|(_, cell)| **cell != Json::Null)
+            .filter_map(|(column, cell)| {
+                let (_, option) = column
+                    .split_once(':')
+                    .filter(|(start, _)| folded(start) == key)?;
+                Some((option.trim().to_owned(), cell.clone()))
+            });
+        let spread = || {
+            Some(Object::from_iter(columns))
+                .filter(|spread| !spread.is_empty())
+                .map(Json::Object)
+        };
+        Some((
+            given(fields, key).cloned().map(unpacked).or_else(spread)?,
+            scale,
+        ))
     })
 }
 
@@ -56,9 +69,14 @@ fn log_odds(pair: &Json) -> Result<Json, String> {
 }
 
 /// `None` if the record has no right answer.
-pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> Result<Option<Read>, String> {
+pub(super) fn parse(
+    line: usize,
+    fields: &Object,
+    usual_mode: AttentionMode,
+) -> Result<Option<Read>, String> {
     let text = |key: &str| given(fields, key).map(|value| value.to_text(JsonStyle::Compact));
-    let (mut values, scale) = numbers(fields).ok_or("it has no \"logits\", \"probs\" or \"level_logits\"")?;
+    let (mut values, scale) =
+        numbers(fields).ok_or("it has no \"logits\", \"probs\" or \"level_logits\"")?;
     let kind = match text("type") {
         None => return Err("\"type\" is missing; give choice, noul or score".into()),
         Some(kind) => serde_json::from_value(kind.to_lowercase().into())
@@ -85,16 +103,27 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
         }
         (_, values) => values.as_object().cloned(),
     };
-    let count =
-        named.as_ref().map_or(if let Json::Array(listed) = &values { listed.len() } else { 0 }, Object::len);
+    let count = named.as_ref().map_or(
+        if let Json::Array(listed) = &values {
+            listed.len()
+        } else {
+            0
+        },
+        Object::len,
+    );
     let numbered = || Vec::from_iter((0..count).map(|at| at.to_string()));
     let keys = match (kind, &named) {
         (QuestionType::Noul, _) => vec!["true".into(), "false".into()],
-        (QuestionType::Score, Some(named)) if named.keys().all(|key| numbered().contains(key)) => numbered(),
+        (QuestionType::Score, Some(named)) if named.keys().all(|key| numbered().contains(key)) => {
+            numbered()
+        }
         (QuestionType::Score, Some(named))
             if !is_listed && named.keys().all(|key| key.parse::<f64>().is_ok()) =>
         {
-            return Err(format!("a score's levels must be numbered from 0 to {} without a gap", count - 1));
+            return Err(format!(
+                "a score's levels must be numbered from 0 to {} without a gap",
+                count - 1
+            ));
         }
         (_, Some(named)) => named.keys().cloned().collect(),
         (_, None) => numbered(),
@@ -104,7 +133,10 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
     let shares = options.numbers(&named.clone().map_or(values, Json::Object))?;
     let logits = match scale {
         Scale::Probabilities => probabilities::validate(shares)?,
-        _ => shares.into_iter().collect::<Option<_>>().ok_or("an option has no logit")?,
+        _ => shares
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or("an option has no logit")?,
     };
 
     let in_own_order = |target: Json| match (target, named.as_ref().filter(|_| is_listed)) {
@@ -134,26 +166,37 @@ pub(super) fn parse(line: usize, fields: &Object, usual_mode: AttentionMode) -> 
                 .keys()
                 .enumerate()
                 .find(|(index, _)| *index as f64 == at)
-                .ok_or(format!("\"gold\" must be the index of one of the {count} options"))?
+                .ok_or(format!(
+                    "\"gold\" must be the index of one of the {count} options"
+                ))?
                 .1;
             Some(options.index(&Json::String(key.clone()))?)
         }
-        (gold, label) => gold.or(label).map(|label| options.index(label)).transpose()?,
+        (gold, label) => gold
+            .or(label)
+            .map(|label| options.index(label))
+            .transpose()?,
     };
-    let Some(option) = option.or(target.as_deref().map(first_maximum)) else { return Ok(None) };
+    let Some(option) = option.or(target.as_deref().map(first_maximum)) else {
+        return Ok(None);
+    };
 
     let mode = text("attention_mode").map(|mode| {
-        AttentionMode::from_name(&mode.to_lowercase())
-            .ok_or(format!("the mode {mode:?} is unknown; use causal or bidirectional"))
+        AttentionMode::from_name(&mode.to_lowercase()).ok_or(format!(
+            "the mode {mode:?} is unknown; use causal or bidirectional"
+        ))
     });
-    let (id, question) =
-        (text("id").unwrap_or(format!("line-{line}")), name(fields, "question").unwrap_or(kind.to_string()));
+    let (id, question) = (
+        text("id").unwrap_or(format!("line-{line}")),
+        name(fields, "question").unwrap_or(kind.to_string()),
+    );
     let read = Read {
         group: text("group"),
         family: text("family"),
         attention_mode: mode.transpose()?.unwrap_or(usual_mode),
-        image: text("image")
-            .is_some_and(|flag| !["false", "no", "0", "0.0"].contains(&flag.to_lowercase().as_str())),
+        image: text("image").is_some_and(|flag| {
+            !["false", "no", "0", "0.0"].contains(&flag.to_lowercase().as_str())
+        }),
         scale,
         ..Read::new(id, question, kind, keys, logits, Gold { option, target })
     };
@@ -182,7 +225,9 @@ mod tests {
             r#""logits": {"no": -1, "yes": 2}, "gold": true"#,
             r#""Logit:No": "-1,0", "Logit:Yes": "2", "Label": "YES""#,
         ] {
-            let read = read(&format!(r#"{{"type": "noul", {rest}}}"#)).unwrap().unwrap();
+            let read = read(&format!(r#"{{"type": "noul", {rest}}}"#))
+                .unwrap()
+                .unwrap();
             assert_eq!((read.logits, read.gold), (vec![2.0, -1.0], 0), "{rest}");
         }
     }

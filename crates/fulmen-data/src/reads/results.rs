@@ -17,31 +17,53 @@ use crate::{DataError, Faults, Row};
 const ID_KEYS: [&str; 3] = ["task_id", "run_id", "id"];
 
 pub(super) fn is_result(fields: &Object) -> bool {
-    ["task_id", "run_id", "response"].iter().any(|key| fields.contains_key(*key))
+    ["task_id", "run_id", "response"]
+        .iter()
+        .any(|key| fields.contains_key(*key))
 }
 
 /// A read for each question of `row`, from a response of `/v1/systemone`. Fulmen's `debug` gives raw logits.
-pub fn reads_of_response(row: &Row, response: &Json, usual_mode: AttentionMode) -> Result<Vec<Read>, String> {
+pub fn reads_of_response(
+    row: &Row,
+    response: &Json,
+    usual_mode: AttentionMode,
+) -> Result<Vec<Read>, String> {
     let effort = |key| response.get("effort_used")?.get(key);
     let mode = response
         .get("attention_mode")
         .or(effort("attention_mode"))
         .and_then(|mode| AttentionMode::from_name(mode.as_str()?));
-    let counted = response.get("usage").and_then(|usage| usage.get("images")?.as_f64());
+    let counted = response
+        .get("usage")
+        .and_then(|usage| usage.get("images")?.as_f64());
     let image = counted > Some(0.0) || !row.request.images.is_empty();
-    let answers =
-        response.get("answers").and_then(Json::as_object).ok_or("the response has no \"answers\"")?;
-    let names_second_reads =
-        effort("reread").is_some() || answers.values().any(|answer| answer.get("orders").is_some());
+    let answers = response
+        .get("answers")
+        .and_then(Json::as_object)
+        .ok_or("the response has no \"answers\"")?;
+    let names_second_reads = effort("reread").is_some()
+        || answers
+            .values()
+            .any(|answer| answer.get("orders").is_some());
 
     let read = |at: usize, question: &Question| {
         let answer = answers.get(&question.id).ok_or("it has no answer")?;
         if let Some(logits) = debug_logits(response, question) {
-            return Read { image, ..row.read(at, mode.unwrap_or(usual_mode), logits) }.validated();
+            return Read {
+                image,
+                ..row.read(at, mode.unwrap_or(usual_mode), logits)
+            }
+            .validated();
         }
-        let shares =
-            answer.get("probabilities").or(answer.get("noul")).ok_or("its answer has no probabilities")?;
-        let is_several = |count: Option<&Json>| count.and_then(Json::as_f64).is_some_and(|count| count > 1.0);
+        let shares = answer
+            .get("probabilities")
+            .or(answer.get("noul"))
+            .ok_or("its answer has no probabilities")?;
+        let is_several = |count: Option<&Json>| {
+            count
+                .and_then(Json::as_f64)
+                .is_some_and(|count| count > 1.0)
+        };
         let is_reread = matches!(effort("reread").and_then(|reread| reread.get("questions")), Some(Json::Array(ids)) if ids.contains(&Json::String(question.id.clone())));
         let is_averaged = is_reread
             || is_several(answer.get("orders"))
@@ -62,24 +84,38 @@ pub fn reads_of_response(row: &Row, response: &Json, usual_mode: AttentionMode) 
 
 fn answered(row: &Row, at: usize, shares: &Json, mode: AttentionMode) -> Result<Read, String> {
     let shares = probabilities::validate(Options::of(&row.request.questions[at]).numbers(shares)?)?;
-    Ok(Read { scale: Scale::Probabilities, ..row.read(at, mode, shares) })
+    Ok(Read {
+        scale: Scale::Probabilities,
+        ..row.read(at, mode, shares)
+    })
 }
 
 /// The first read's logits, with those of an option's several tokens summed.
 fn debug_logits(response: &Json, question: &Question) -> Option<Vec<f64>> {
-    let Json::Array(reads) = response.get("debug")?.get(&question.id)? else { return None };
-    let (Json::Array(logits), Json::Array(owners)) =
-        (reads.first()?.get("logits")?, reads.first()?.get("label_options")?)
-    else {
+    let Json::Array(reads) = response.get("debug")?.get(&question.id)? else {
+        return None;
+    };
+    let (Json::Array(logits), Json::Array(owners)) = (
+        reads.first()?.get("logits")?,
+        reads.first()?.get("label_options")?,
+    ) else {
         return None;
     };
     let of_option = |key: &str| {
-        let own = logits.iter().zip(owners).filter(|(_, owner)| owner.as_str() == Some(key));
-        let own: Vec<f64> =
-            own.map(|(logit, _)| Some(f64::from(logit.as_f64()? as f32))).collect::<Option<_>>()?;
+        let own = logits
+            .iter()
+            .zip(owners)
+            .filter(|(_, owner)| owner.as_str() == Some(key));
+        let own: Vec<f64> = own
+            .map(|(logit, _)| Some(f64::from(logit.as_f64()? as f32)))
+            .collect::<Option<_>>()?;
         Some(own.first()? - log_softmax(&own, 1.0)[0])
     };
-    question.options.iter().map(|option| of_option(&option.key)).collect()
+    question
+        .options
+        .iter()
+        .map(|option| of_option(&option.key))
+        .collect()
 }
 
 /// What one line of a result file says.
@@ -109,7 +145,10 @@ pub(super) fn join(
         let numbered = file.rows.iter().enumerate().map(|(at, row)| {
             match by_id.entry(row.id.clone()).or_insert(rows.len() + at) {
                 first if *first == rows.len() + at => (row.line, Ok(())),
-                _ => (row.line, Err("an earlier item has its id, so results cannot be joined to it".into())),
+                _ => (
+                    row.line,
+                    Err("an earlier item has its id, so results cannot be joined to it".into()),
+                ),
             }
         });
         Faults::sift(items, numbered, options.rows.skip_bad.then_some(&mut notes))?;
@@ -124,12 +163,22 @@ pub(super) fn join(
             .iter()
             .find_map(|key| name(&result, key))
             .ok_or("it has no \"task_id\", \"run_id\" or \"id\"")?;
-        let row = *by_id.get(&id).ok_or("no item has its id; name every file of items after --data")?;
-        outcome(row, &rows[row], Json::Object(result), options.mode.unwrap_or_default())
+        let row = *by_id
+            .get(&id)
+            .ok_or("no item has its id; name every file of items after --data")?;
+        outcome(
+            row,
+            &rows[row],
+            Json::Object(result),
+            options.mode.unwrap_or_default(),
+        )
     });
     let outcomes = Faults::sift(path, outcomes, options.rows.skip_bad.then_some(&mut notes))?;
     let models = Vec::from_iter(BTreeSet::from_iter(
-        outcomes.iter().filter(|outcome| outcome.reads.is_ok()).filter_map(|outcome| outcome.model.clone()),
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.reads.is_ok())
+            .filter_map(|outcome| outcome.model.clone()),
     ));
     if models.len() > 1 {
         return Err(FormatError::invalid(
@@ -147,7 +196,10 @@ pub(super) fn join(
         }
     }
     let mut counts = BTreeMap::from([
-        ("lines repeat an id, whose last answer counts".to_owned(), lines - latest.len()),
+        (
+            "lines repeat an id, whose last answer counts".to_owned(),
+            lines - latest.len(),
+        ),
         ("items have no result".to_owned(), rows.len() - latest.len()),
         (
             "questions have no right answer, and are left out".to_owned(),
@@ -167,7 +219,11 @@ pub(super) fn join(
             .filter(|(_, count)| **count > 0)
             .map(|(what, count)| format!("{}: {count} {what}", path.display())),
     );
-    let data = if options.items.len() == 1 { hashes } else { sha256(hashes) };
+    let data = if options.items.len() == 1 {
+        hashes
+    } else {
+        sha256(hashes)
+    };
     let header = ReadsHeader {
         model: models.concat(),
         made_from: [(DATA.into(), data)].into(),
@@ -184,11 +240,23 @@ fn outcome(at: usize, row: &Row, result: Json, mode: AttentionMode) -> Result<Ou
     let reads = match result.get("status").and_then(Json::as_str) {
         Some(status) if !status.eq_ignore_ascii_case("ok") => Err(status.to_owned()),
         _ if is_false("ok") || is_false("valid") => Err("invalid".into()),
-        _ => Ok(match (result.get("probs_as_returned").or(result.get("probs")), row.golds.len()) {
-            (_, 0) => Vec::new(),
-            (Some(shares), 1) => vec![answered(row, 0, shares, mode)?],
-            _ => reads_of_response(row, response, mode)?,
-        }),
+        _ => Ok(
+            match (
+                result.get("probs_as_returned").or(result.get("probs")),
+                row.golds.len(),
+            ) {
+                (_, 0) => Vec::new(),
+                (Some(shares), 1) => vec![answered(row, 0, shares, mode)?],
+                _ => reads_of_response(row, response, mode)?,
+            },
+        ),
     };
-    Ok(Outcome { row: at, model: response.get("model").and_then(Json::as_str).map(String::from), reads })
+    Ok(Outcome {
+        row: at,
+        model: response
+            .get("model")
+            .and_then(Json::as_str)
+            .map(String::from),
+        reads,
+    })
 }

@@ -45,9 +45,10 @@ impl FromStr for Shard {
             .split_once('/')
             .and_then(|(number, count)| Some((number.parse().ok()?, count.parse().ok()?)));
         match numbers {
-            Some((number, count @ 1..=100_000)) if number <= count => {
-                Ok(Self { count, number: if number == 0 { count } else { number } })
-            }
+            Some((number, count @ 1..=100_000)) if number <= count => Ok(Self {
+                count,
+                number: if number == 0 { count } else { number },
+            }),
             _ => Err("use I/N, such as 2/8, with I at most N, and N from 1 to 100000".into()),
         }
     }
@@ -62,38 +63,69 @@ impl fmt::Display for Shard {
 impl Dataset {
     /// Reads rows in any format that is known.
     pub fn open(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
-        let RowFile { sha256: own, mut rows, mut notices } = RowFile::open(path, options, |row, _| row)?;
+        let RowFile {
+            sha256: own,
+            mut rows,
+            mut notices,
+        } = RowFile::open(path, options, |row, _| row)?;
         let unlabelled: usize = rows.iter().map(|row| row.unlabelled).sum();
-        notices.extend(
-            (unlabelled > 0)
-                .then(|| format!("{}: left out {unlabelled} questions that have no label", path.display())),
-        );
-        if let (count @ 1.., false) =
-            (rows.iter().map(|row| row.gold_boxes.len()).sum::<usize>(), options.keeps_boxes)
-        {
+        notices.extend((unlabelled > 0).then(|| {
+            format!(
+                "{}: left out {unlabelled} questions that have no label",
+                path.display()
+            )
+        }));
+        if let (count @ 1.., false) = (
+            rows.iter().map(|row| row.gold_boxes.len()).sum::<usize>(),
+            options.keeps_boxes,
+        ) {
             notices.push(format!(
                 "{}: left out {count} box questions, which only `read` and `eval` use",
                 path.display()
             ));
-            rows.iter_mut().for_each(|row| (row.request.boxes, row.gold_boxes) = (Vec::new(), Vec::new()));
+            rows.iter_mut()
+                .for_each(|row| (row.request.boxes, row.gold_boxes) = (Vec::new(), Vec::new()));
         }
         rows.retain(|row| row.golds.len() + row.gold_boxes.len() > 0);
-        let outside = rows.iter().flat_map(|row| &row.request.images).filter(|image| image.path().is_some());
+        let outside = rows
+            .iter()
+            .flat_map(|row| &row.request.images)
+            .filter(|image| image.path().is_some());
         let outside = String::from_iter(outside.map(Image::sha256));
         Self {
             notices,
-            ..Self::new(path, if outside.is_empty() { own } else { sha256(own + &outside) }, rows)
+            ..Self::new(
+                path,
+                if outside.is_empty() {
+                    own
+                } else {
+                    sha256(own + &outside)
+                },
+                rows,
+            )
         }
         .filled()
     }
 
     fn new(path: &Path, sha256: String, rows: Vec<Row>) -> Self {
-        Self { path: path.into(), sha256, rows, notices: Vec::new(), shard: None, has_reversals: false }
+        Self {
+            path: path.into(),
+            sha256,
+            rows,
+            notices: Vec::new(),
+            shard: None,
+            has_reversals: false,
+        }
     }
 
     fn filled(self) -> Result<Self, DataError> {
-        let reason = "no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"";
-        let reasons = Vec::from_iter([reason].into_iter().chain(self.notices.iter().map(String::as_str)));
+        let reason =
+            "no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"";
+        let reasons = Vec::from_iter(
+            [reason]
+                .into_iter()
+                .chain(self.notices.iter().map(String::as_str)),
+        );
         if self.rows.is_empty() {
             Err(FormatError::invalid(&self.path, reasons.join("\n")).into())
         } else {
@@ -105,25 +137,36 @@ impl Dataset {
     pub fn summary(&self) -> String {
         let mut counts: BTreeMap<QuestionType, Vec<usize>> = BTreeMap::new();
         for question in self.rows.iter().flat_map(|row| &row.request.questions) {
-            counts.entry(question.kind).or_default().push(question.options.len());
+            counts
+                .entry(question.kind)
+                .or_default()
+                .push(question.options.len());
         }
-        let types =
-            counts.iter().map(|(kind, options)| match (kind, options.iter().min(), options.iter().max()) {
-                (QuestionType::Noul, ..) | (_, None, _) | (.., None) => format!("{} {kind}", options.len()),
+        let types = counts.iter().map(|(kind, options)| {
+            match (kind, options.iter().min(), options.iter().max()) {
+                (QuestionType::Noul, ..) | (_, None, _) | (.., None) => {
+                    format!("{} {kind}", options.len())
+                }
                 (_, Some(fewest), Some(most)) if fewest == most => {
                     format!("{} {kind} of {most} options", options.len())
                 }
                 (_, Some(fewest), Some(most)) => {
                     format!("{} {kind} of {fewest} to {most} options", options.len())
                 }
-            });
-        let with_images = self.rows.iter().filter(|row| !row.request.images.is_empty()).count();
+            }
+        });
+        let with_images = self
+            .rows
+            .iter()
+            .filter(|row| !row.request.images.is_empty())
+            .count();
         let others = [(self.box_count(), "box"), (with_images, "rows with images")]
             .into_iter()
             .filter(|(count, _)| *count > 0);
         let types = types.chain(others.map(|(count, what)| format!("{count} {what}")));
-        let formats =
-            Vec::from_iter(IndexSet::<_>::from_iter(self.rows.iter().map(|row| row.dialect.name())));
+        let formats = Vec::from_iter(IndexSet::<_>::from_iter(
+            self.rows.iter().map(|row| row.dialect.name()),
+        ));
         format!(
             "{}: {} rows ({}): {}",
             self.path.display(),
@@ -137,7 +180,11 @@ impl Dataset {
     pub fn made_from(&self) -> MadeFrom {
         let shard = self.shard.map(|shard| (SHARD.into(), shard.to_string()));
         let orders = self.has_reversals.then(|| ("orders".into(), "2".into()));
-        [(DATA.into(), self.sha256.clone())].into_iter().chain(shard).chain(orders).collect()
+        [(DATA.into(), self.sha256.clone())]
+            .into_iter()
+            .chain(shard)
+            .chain(orders)
+            .collect()
     }
 
     /// Keeps one shard of the rows.
@@ -149,8 +196,13 @@ impl Dataset {
                 format!("it has only {total} rows; use fewer shards"),
             ));
         }
-        let [start, end] = [shard.number - 1, shard.number].map(|number| total * number / shard.count);
-        Ok(Self { rows: self.rows.drain(start..end).collect(), shard: Some(shard), ..self })
+        let [start, end] =
+            [shard.number - 1, shard.number].map(|number| total * number / shard.count);
+        Ok(Self {
+            rows: self.rows.drain(start..end).collect(),
+            shard: Some(shard),
+            ..self
+        })
     }
 
     /// Follows each choice question with a twin whose options run backwards.
@@ -199,8 +251,11 @@ impl Dataset {
         let (count, total) = (self.rows.len(), self.question_count().max(1));
         let wanted = (count * questions).div_ceil(total).min(count);
         [true, false].map(|is_taken| {
-            let rows =
-                self.rows.iter().enumerate().filter(|(at, _)| (at * wanted % count < wanted) == is_taken);
+            let rows = self
+                .rows
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| (at * wanted % count < wanted) == is_taken);
             let rows = rows.map(|(_, row)| row.clone()).collect();
             Self::new(&self.path, self.sha256.clone(), rows)
         })
@@ -216,8 +271,12 @@ impl Dataset {
         &self,
         render: impl Fn(&Request) -> Result<T, RequestError>,
     ) -> Result<Vec<T>, DataError> {
-        let tried =
-            self.rows.iter().map(|row| (row.line, render(&row.request).map_err(|error| error.to_string())));
+        let tried = self.rows.iter().map(|row| {
+            (
+                row.line,
+                render(&row.request).map_err(|error| error.to_string()),
+            )
+        });
         Faults::sift(&self.path, tried, None)
     }
 
@@ -226,10 +285,14 @@ impl Dataset {
         mut self,
         render: impl Fn(&Request) -> Result<T, RequestError>,
     ) -> Result<Self, DataError> {
-        let tried = self
-            .rows
-            .drain(..)
-            .map(|row| (row.line, render(&row.request).map(|_| row).map_err(|error| error.to_string())));
+        let tried = self.rows.drain(..).map(|row| {
+            (
+                row.line,
+                render(&row.request)
+                    .map(|_| row)
+                    .map_err(|error| error.to_string()),
+            )
+        });
         self.rows = Faults::sift(&self.path, tried, Some(&mut self.notices))?;
         self.filled()
     }

@@ -14,20 +14,35 @@ use crate::{Dataset, Flaw, Read};
 const HEX_DIGITS: usize = 16;
 
 fn plain(value: &Json) -> String {
-    Vec::from_iter(value.to_text(JsonStyle::Compact).to_lowercase().split_whitespace()).join(" ")
+    Vec::from_iter(
+        value
+            .to_text(JsonStyle::Compact)
+            .to_lowercase()
+            .split_whitespace(),
+    )
+    .join(" ")
 }
 
 pub(super) fn of_record(request: &Request) -> String {
-    sha256(plain(&request.state) + &String::from_iter(request.images.iter().map(Image::sha256)))[..HEX_DIGITS]
+    sha256(plain(&request.state) + &String::from_iter(request.images.iter().map(Image::sha256)))
+        [..HEX_DIGITS]
         .into()
 }
 
 /// The order of a choice's options does not count.
 pub(super) fn of_question(record_hash: &str, question: &Question) -> String {
-    let options =
-        BTreeSet::from_iter(question.options.iter().map(|option| (&option.key, plain(&option.description))));
-    let parts =
-        serde_json::json!((record_hash, question.kind, question.instructions.as_ref().map(plain), options));
+    let options = BTreeSet::from_iter(
+        question
+            .options
+            .iter()
+            .map(|option| (&option.key, plain(&option.description))),
+    );
+    let parts = serde_json::json!((
+        record_hash,
+        question.kind,
+        question.instructions.as_ref().map(plain),
+        options
+    ));
     sha256(parts.to_string())[..HEX_DIGITS].into()
 }
 
@@ -55,15 +70,25 @@ impl TrainedOn {
     /// Adds each question of `data`.
     pub fn add(&mut self, data: &Dataset) {
         for row in &data.rows {
-            self.fingerprints
-                .extend(row.request.questions.iter().map(|question| of_question(&row.record_hash, question)));
+            self.fingerprints.extend(
+                row.request
+                    .questions
+                    .iter()
+                    .map(|question| of_question(&row.record_hash, question)),
+            );
         }
     }
 
     /// Gives the reads of these questions their flaw, unless they have a worse one.
     pub fn mark(&self, reads: &mut [Read]) {
-        let is_known =
-            |read: &&mut Read| read.fingerprint.as_ref().is_some_and(|own| self.fingerprints.contains(own));
-        reads.iter_mut().filter(is_known).for_each(|read| read.add_flaw(Flaw::TrainedOn));
+        let is_known = |read: &&mut Read| {
+            read.fingerprint
+                .as_ref()
+                .is_some_and(|own| self.fingerprints.contains(own))
+        };
+        reads
+            .iter_mut()
+            .filter(is_known)
+            .for_each(|read| read.add_flaw(Flaw::TrainedOn));
     }
 }

@@ -23,7 +23,9 @@ impl Gold {
         has_fractions: bool,
     ) -> Result<Option<Self>, String> {
         let options = Options::of(question);
-        let mut target = target.map(|target| options.distribution(target)).transpose()?;
+        let mut target = target
+            .map(|target| options.distribution(target))
+            .transpose()?;
         let mut option = None;
         if let Some(label) = label {
             match (
@@ -36,12 +38,18 @@ impl Gold {
                 (Err(reason), None, None) => return Err(reason),
             }
         }
-        Ok(option.or(target.as_deref().map(first_maximum)).map(|option| Self { option, target }))
+        Ok(option
+            .or(target.as_deref().map(first_maximum))
+            .map(|option| Self { option, target }))
     }
 
     /// The soft label, or else all of the probability on the right one of `options` options.
     pub fn distribution(&self, options: usize) -> Vec<f64> {
-        self.target.clone().unwrap_or_else(|| (0..options).map(|at| f64::from(at == self.option)).collect())
+        self.target.clone().unwrap_or_else(|| {
+            (0..options)
+                .map(|at| f64::from(at == self.option))
+                .collect()
+        })
     }
 }
 
@@ -50,7 +58,10 @@ pub(super) fn bounds(label: &Json) -> Result<Option<Bounds>, String> {
     let edges: Option<Vec<f64>> = match label.get("box").unwrap_or(label) {
         Json::Bool(false) => return Ok(None),
         Json::Array(edges) => edges.iter().map(Json::as_f64).collect(),
-        named => ["left", "top", "right", "bottom"].iter().map(|edge| named.get(edge)?.as_f64()).collect(),
+        named => ["left", "top", "right", "bottom"]
+            .iter()
+            .map(|edge| named.get(edge)?.as_f64())
+            .collect(),
     };
     let bounds = edges
         .and_then(|edges| <[f64; 4]>::try_from(edges).ok())
@@ -65,9 +76,15 @@ fn is_alike(name: &str, spelled: &str) -> bool {
 
 /// The one level of a score whose description is the label.
 fn level_named(question: &Question, label: &Json) -> Option<usize> {
-    let text = label.as_str().filter(|_| question.kind == QuestionType::Score)?;
-    let describes =
-        |&at: &usize| question.options[at].description.as_str().is_some_and(|level| is_alike(level, text));
+    let text = label
+        .as_str()
+        .filter(|_| question.kind == QuestionType::Score)?;
+    let describes = |&at: &usize| {
+        question.options[at]
+            .description
+            .as_str()
+            .is_some_and(|level| is_alike(level, text))
+    };
     let mut levels = (0..question.options.len()).filter(describes);
     levels.next().filter(|_| levels.next().is_none())
 }
@@ -80,13 +97,20 @@ pub(crate) struct Options<'a> {
 
 impl<'a> Options<'a> {
     pub fn new(kind: QuestionType, keys: &'a [String]) -> Self {
-        Self { kind, keys: keys.iter().map(String::as_str).collect() }
+        Self {
+            kind,
+            keys: keys.iter().map(String::as_str).collect(),
+        }
     }
 
     pub fn of(question: &'a Question) -> Self {
         Self {
             kind: question.kind,
-            keys: question.options.iter().map(|option| option.key.as_str()).collect(),
+            keys: question
+                .options
+                .iter()
+                .map(|option| option.key.as_str())
+                .collect(),
         }
     }
 
@@ -100,7 +124,15 @@ impl<'a> Options<'a> {
         let whole = number(label)
             .filter(|number| number.fract() == 0.0 && !written.contains('%'))
             .map(|number| number.to_string());
-        let spelled = match (self.kind, whole.as_ref().unwrap_or(&written).trim().to_lowercase().as_str()) {
+        let spelled = match (
+            self.kind,
+            whole
+                .as_ref()
+                .unwrap_or(&written)
+                .trim()
+                .to_lowercase()
+                .as_str(),
+        ) {
             (QuestionType::Noul, "true" | "yes" | "y" | "1") => "true",
             (QuestionType::Noul, "false" | "no" | "n" | "0") => "false",
             _ => whole.as_ref().unwrap_or(&written),
@@ -109,17 +141,29 @@ impl<'a> Options<'a> {
         let expected = match (alike.next(), alike.next(), self.kind) {
             (Some(at), None, _) => return Ok(at),
             (Some(first), Some(second), _) => {
-                format!("spelled exactly, as it could be {:?} or {:?}", self.keys[first], self.keys[second])
+                format!(
+                    "spelled exactly, as it could be {:?} or {:?}",
+                    self.keys[first], self.keys[second]
+                )
             }
             (.., QuestionType::Choice) => {
                 format!(
                     "one of its options, {}",
-                    Json::Array(self.keys.iter().map(|&key| Json::String(key.into())).collect()).excerpt()
+                    Json::Array(
+                        self.keys
+                            .iter()
+                            .map(|&key| Json::String(key.into()))
+                            .collect()
+                    )
+                    .excerpt()
                 )
             }
             (.., QuestionType::Noul) => "true or false".into(),
             (.., QuestionType::Score) => {
-                format!("a level's index, from 0 to {}", self.keys.len().saturating_sub(1))
+                format!(
+                    "a level's index, from 0 to {}",
+                    self.keys.len().saturating_sub(1)
+                )
             }
         };
         Err(format!("the label {} must be {expected}", label.excerpt()))
@@ -127,14 +171,20 @@ impl<'a> Options<'a> {
 
     /// The shares that a number stands for: a probability of yes, or a point between two levels.
     fn between(&self, label: &Json) -> Option<Vec<f64>> {
-        let point = number(label).filter(|point| (0.0..=self.keys.len() as f64 - 1.0).contains(point))?;
+        let point =
+            number(label).filter(|point| (0.0..=self.keys.len() as f64 - 1.0).contains(point))?;
         match self.kind {
             QuestionType::Choice => None,
-            QuestionType::Noul => {
-                Some(self.keys.iter().map(|&key| if key == "true" { point } else { 1.0 - point }).collect())
-            }
+            QuestionType::Noul => Some(
+                self.keys
+                    .iter()
+                    .map(|&key| if key == "true" { point } else { 1.0 - point })
+                    .collect(),
+            ),
             QuestionType::Score => Some(
-                (0..self.keys.len()).map(|level| (1.0 - (level as f64 - point).abs()).max(0.0)).collect(),
+                (0..self.keys.len())
+                    .map(|level| (1.0 - (level as f64 - point).abs()).max(0.0))
+                    .collect(),
             ),
         }
     }
@@ -142,7 +192,9 @@ impl<'a> Options<'a> {
     /// One number for each option, or `None` where an object lacks its key. A yes/no list is `[no, yes]`.
     pub fn numbers(&self, given: &Json) -> Result<Vec<Option<f64>>, String> {
         let valid = |value: &Json| {
-            number(value).map(Some).ok_or_else(|| format!("{} is not a number", value.excerpt()))
+            number(value)
+                .map(Some)
+                .ok_or_else(|| format!("{} is not a number", value.excerpt()))
         };
         match given {
             Json::Object(entries) => {
@@ -157,7 +209,10 @@ impl<'a> Options<'a> {
                 QuestionType::Noul => values.iter().rev().map(valid).collect(),
                 _ => values.iter().map(valid).collect(),
             },
-            _ => match self.between(given).filter(|_| self.kind == QuestionType::Noul) {
+            _ => match self
+                .between(given)
+                .filter(|_| self.kind == QuestionType::Noul)
+            {
                 Some(shares) => Ok(shares.into_iter().map(Some).collect()),
                 None => Err(format!(
                     "expected a share for each of its {} options, and found {}",
@@ -170,7 +225,11 @@ impl<'a> Options<'a> {
 
     /// A soft target, normalized. A missing key is 0.
     pub fn distribution(&self, target: &Json) -> Result<Vec<f64>, String> {
-        let shares = Vec::from_iter(self.numbers(target)?.into_iter().map(Option::unwrap_or_default));
+        let shares = Vec::from_iter(
+            self.numbers(target)?
+                .into_iter()
+                .map(Option::unwrap_or_default),
+        );
         if let Some(share) = shares.iter().find(|share| !(0.0..1e300).contains(*share)) {
             return Err(format!("its target holds {share}; use a number from 0"));
         }

@@ -70,13 +70,21 @@ impl Row {
         let (group, family) = (name(&fields, "group"), name(&fields, "family"));
         let tier = name(&fields, "tier").and_then(|tier| Tier::named(&tier));
         let row = Json::Object(fields);
-        let attachments = Attachments { folder: Some(folder), ..Default::default() };
-        let mut request = Request::from_json(&row, attachments).map_err(|error| error.to_string())?;
+        let attachments = Attachments {
+            folder: Some(folder),
+            ..Default::default()
+        };
+        let mut request =
+            Request::from_json(&row, attachments).map_err(|error| error.to_string())?;
         for (at, image) in request.images.iter().enumerate() {
-            image.check().map_err(|reason| RequestError::image(at, reason).to_string())?;
+            image
+                .check()
+                .map_err(|reason| RequestError::image(at, reason).to_string())?;
         }
-        let (labels, targets) =
-            (by_question(&row, "labels", &request)?, by_question(&row, "targets", &request)?);
+        let (labels, targets) = (
+            by_question(&row, "labels", &request)?,
+            by_question(&row, "targets", &request)?,
+        );
         if labels.is_none() && targets.is_none() {
             return Err("\"labels\" is missing; give each question's answer under its id".into());
         }
@@ -99,7 +107,8 @@ impl Row {
                 continue;
             };
             gold_boxes.push(
-                labels::bounds(label).map_err(|reason| format!("question {:?}: {reason}", question.id))?,
+                labels::bounds(label)
+                    .map_err(|reason| format!("question {:?}: {reason}", question.id))?,
             );
             request.boxes.push(question);
         }
@@ -131,7 +140,11 @@ impl Row {
             kind: question.kind,
             attention_mode,
             image: !self.request.images.is_empty(),
-            options: question.options.iter().map(|option| option.key.clone()).collect(),
+            options: question
+                .options
+                .iter()
+                .map(|option| option.key.clone())
+                .collect(),
             logits,
             scale: Scale::Logits,
             reversed: None,
@@ -150,10 +163,17 @@ impl Tier {
 }
 
 /// The object under `key`, checked to name only the row's own questions.
-fn by_question<'a>(row: &'a Json, key: &str, request: &Request) -> Result<Option<&'a Json>, String> {
-    let Some(given) = row.get(key) else { return Ok(None) };
-    let entries =
-        given.as_object().ok_or_else(|| format!("\"{key}\" must be an object keyed by question id"))?;
+fn by_question<'a>(
+    row: &'a Json,
+    key: &str,
+    request: &Request,
+) -> Result<Option<&'a Json>, String> {
+    let Some(given) = row.get(key) else {
+        return Ok(None);
+    };
+    let entries = given
+        .as_object()
+        .ok_or_else(|| format!("\"{key}\" must be an object keyed by question id"))?;
     let is_stray = |id: &&String| {
         let mut ids = request
             .questions
@@ -163,9 +183,9 @@ fn by_question<'a>(row: &'a Json, key: &str, request: &Request) -> Result<Option
         given.get(id).is_some() && ids.all(|own| own != *id)
     };
     match entries.keys().find(is_stray) {
-        Some(stray) => {
-            Err(format!("an answer is given for {stray:?}, which is not one of the row's questions"))
-        }
+        Some(stray) => Err(format!(
+            "an answer is given for {stray:?}, which is not one of the row's questions"
+        )),
         None => Ok(Some(given)),
     }
 }

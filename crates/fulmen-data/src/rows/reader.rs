@@ -37,31 +37,49 @@ impl<T: Send> RowFile<T> {
         options: &RowOptions,
         keep: impl Fn(Row, &Object) -> T + Sync,
     ) -> Result<Self, DataError> {
-        let mut shared = options.questions.as_deref().map(QuestionFile::open).transpose()?;
+        let mut shared = options
+            .questions
+            .as_deref()
+            .map(QuestionFile::open)
+            .transpose()?;
         let fits = |columns: &[String]| match &shared {
             Some(shared) => columns.iter().any(|column| shared.holds_answers(column)),
             None => QuestionFile::is_needless_for(columns),
         };
-        let wanted = shared
-            .as_ref()
-            .map_or("the columns text and label (other tables need --questions)".into(), |shared| {
-                format!("a column of answers, one of {:?}", shared.answer_columns())
-            });
-        let (file, mut notices) = (DataFile::open(path, &Header { fits: &fits, wanted })?, Vec::new());
+        let wanted = shared.as_ref().map_or(
+            "the columns text and label (other tables need --questions)".into(),
+            |shared| format!("a column of answers, one of {:?}", shared.answer_columns()),
+        );
+        let (file, mut notices) = (
+            DataFile::open(
+                path,
+                &Header {
+                    fits: &fits,
+                    wanted,
+                },
+            )?,
+            Vec::new(),
+        );
         let first = match &file.content {
-            Content::Json(json) => json.records().find_map(|(_, text)| JsonFile::parse(text).ok()),
+            Content::Json(json) => json
+                .records()
+                .find_map(|(_, text)| JsonFile::parse(text).ok()),
             Content::Table(table) => table.rows.iter().find_map(|(_, row)| row.clone().ok()),
         };
-        let (first, beside) = (first.unwrap_or_default(), path.with_file_name(QuestionFile::BESIDE));
+        let (first, beside) = (
+            first.unwrap_or_default(),
+            path.with_file_name(QuestionFile::BESIDE),
+        );
         match &file.content {
             _ if shared.is_some() || first.is_empty() || is_whole(&first) => {}
             Content::Json(_) => {
-                shared =
-                    (beside.is_file() && beside != path).then(|| QuestionFile::open(&beside)).transpose()?
+                shared = (beside.is_file() && beside != path)
+                    .then(|| QuestionFile::open(&beside))
+                    .transpose()?
             }
             Content::Table(table) => {
-                let (inferred, labels) =
-                    QuestionFile::infer(&table.rows).map_err(|reason| FormatError::invalid(path, reason))?;
+                let (inferred, labels) = QuestionFile::infer(&table.rows)
+                    .map_err(|reason| FormatError::invalid(path, reason))?;
                 notices.push(format!(
                     "{}: asking one choice among its labels, {}; --questions names other questions",
                     path.display(),
@@ -71,12 +89,16 @@ impl<T: Send> RowFile<T> {
             }
         }
 
-        let unread =
-            shared.as_ref().filter(|_| !is_whole(&first)).and_then(|shared| shared.unread_image(&first));
+        let unread = shared
+            .as_ref()
+            .filter(|_| !is_whole(&first))
+            .and_then(|shared| shared.unread_image(&first));
         notices.extend(unread.map(|advice| format!("{}: {advice}", path.display())));
 
         let stem = path.file_name().unwrap_or_default().to_string_lossy();
-        let tier = stem.split(|c: char| !c.is_alphabetic()).find_map(Tier::named);
+        let tier = stem
+            .split(|c: char| !c.is_alphabetic())
+            .find_map(Tier::named);
         let convert = |line: usize, fields: Object, is_table: bool| {
             let (whole, is_flat) = self_contained(fields, shared.as_ref(), is_table)?;
             let mut fields = whole.clone();
@@ -91,7 +113,9 @@ impl<T: Send> RowFile<T> {
             Ok(keep(row, &whole))
         };
         let results = match file.content {
-            Content::Json(json) => json.map(|line, text| convert(line, JsonFile::parse(text)?, false)),
+            Content::Json(json) => {
+                json.map(|line, text| convert(line, JsonFile::parse(text)?, false))
+            }
             Content::Table(table) => {
                 notices.extend(table.notice(path));
                 table
@@ -102,17 +126,32 @@ impl<T: Send> RowFile<T> {
             }
         };
         let rows = Faults::sift(path, results, options.skip_bad.then_some(&mut notices))?;
-        let sha256 = shared.map_or(file.sha256.clone(), |shared| sha256(file.sha256 + &shared.sha256));
-        Ok(Self { sha256, rows, notices })
+        let sha256 = shared.map_or(file.sha256.clone(), |shared| {
+            sha256(file.sha256 + &shared.sha256)
+        });
+        Ok(Self {
+            sha256,
+            rows,
+            notices,
+        })
     }
 }
 
 /// Whether a row needs no other file. mlx-decision's `values` need its maps.
 fn is_whole(row: &Object) -> bool {
-    let is_nested =
-        |value: &Json| matches!(crate::files::unpacked(value.clone()), Json::Object(_) | Json::Array(_));
-    ["questions", "question"].iter().any(|key| field(row, key).is_some_and(is_nested))
-        && (!row.contains_key("values") || ["labels", "targets"].iter().any(|key| row.contains_key(*key)))
+    let is_nested = |value: &Json| {
+        matches!(
+            crate::files::unpacked(value.clone()),
+            Json::Object(_) | Json::Array(_)
+        )
+    };
+    ["questions", "question"]
+        .iter()
+        .any(|key| field(row, key).is_some_and(is_nested))
+        && (!row.contains_key("values")
+            || ["labels", "targets"]
+                .iter()
+                .any(|key| row.contains_key(*key)))
 }
 
 /// The row with its questions inside it, and whether its answers came from columns.
@@ -127,7 +166,9 @@ fn self_contained(
         None => Ok((row, false)),
         Some(shared)
             if !is_object("values")
-                && ["labels", "targets", "gold", "expected"].into_iter().any(is_object) =>
+                && ["labels", "targets", "gold", "expected"]
+                    .into_iter()
+                    .any(is_object) =>
         {
             shared.supplement(&mut row)?;
             Ok((row, false))

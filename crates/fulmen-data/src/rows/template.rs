@@ -8,7 +8,10 @@ use crate::files::field;
 pub(super) fn cell<'a>(cells: &'a Object, column: &str) -> Result<&'a Json, String> {
     field(cells, column).ok_or_else(|| {
         let columns = Json::Array(cells.keys().cloned().map(Json::String).collect());
-        format!("it has no {column:?}, only {}; correct the name in the questions' file", columns.excerpt())
+        format!(
+            "it has no {column:?}, only {}; correct the name in the questions' file",
+            columns.excerpt()
+        )
     })
 }
 
@@ -18,7 +21,10 @@ pub(super) fn fill(template: &str, cells: &Object) -> Result<String, String> {
     while let Some(at) = rest.find(['{', '}']) {
         let (brace, after) = rest[at..].split_at(1);
         text += &rest[..at];
-        rest = match (after.strip_prefix(brace), after.split_once('}').filter(|_| brace == "{")) {
+        rest = match (
+            after.strip_prefix(brace),
+            after.split_once('}').filter(|_| brace == "{"),
+        ) {
             (Some(after), _) => {
                 text += brace;
                 after
@@ -31,7 +37,11 @@ pub(super) fn fill(template: &str, cells: &Object) -> Result<String, String> {
                 );
                 after
             }
-            (None, None) => return Err(format!("the template {template:?} has a lone brace; double it")),
+            (None, None) => {
+                return Err(format!(
+                    "the template {template:?} has a lone brace; double it"
+                ));
+            }
         };
     }
     Ok(text + rest)
@@ -43,7 +53,10 @@ mod tests {
 
     #[test]
     fn a_cell_is_never_a_template() {
-        let cells = Object::from([("A".into(), Json::String("{b}".into())), ("b".into(), Json::Null)]);
+        let cells = Object::from([
+            ("A".into(), Json::String("{b}".into())),
+            ("b".into(), Json::Null),
+        ]);
         assert_eq!(fill("{{é}} {a}{b}.", &cells).unwrap(), "{é} {b}.");
         assert!(
             fill("{c}", &cells).unwrap_err().contains("no \"c\"")

@@ -27,27 +27,44 @@ fn labels_are_read_in_their_usual_spellings() {
         r#"{"c": 2.0, "n": 0, "s": 2.0}"#,
         r#"{"c": " 2", "n": "FALSE", "s": "Hi"}"#,
     ] {
-        let options: Vec<_> =
-            golds(&format!(r#""labels": {labels}"#)).unwrap().iter().map(|g| g.option).collect();
+        let options: Vec<_> = golds(&format!(r#""labels": {labels}"#))
+            .unwrap()
+            .iter()
+            .map(|g| g.option)
+            .collect();
         assert_eq!(options, [1, 1, 2]);
     }
 }
 
 #[test]
 fn targets_follow_their_keys_and_sum_to_one() {
-    let golds = golds(r#""labels": {"c": null}, "targets": {"n": {"false": 3, "true": 1}, "s": {"2": 0.5}}"#);
+    let golds = golds(
+        r#""labels": {"c": null}, "targets": {"n": {"false": 3, "true": 1}, "s": {"2": 0.5}}"#,
+    );
     let expected = [(1, vec![0.25, 0.75]), (2, vec![0.0, 0.0, 1.0])];
-    assert_eq!(golds.unwrap(), expected.map(|(option, target)| Gold { option, target: Some(target) }));
+    assert_eq!(
+        golds.unwrap(),
+        expected.map(|(option, target)| Gold {
+            option,
+            target: Some(target)
+        })
+    );
 }
 
 #[test]
 fn bad_answers_name_their_cause() {
     for (answers, cause) in [
-        (r#""labels": {"c": "y"}"#, r#"one of its options, ["x","2"]"#),
+        (
+            r#""labels": {"c": "y"}"#,
+            r#"one of its options, ["x","2"]"#,
+        ),
         (r#""labels": {"s": 3}"#, "from 0 to 2"),
         (r#""labels": {"s": 1.5}"#, "from 0 to 2"),
         (r#""labels": {"n": "maybe"}"#, "true or false"),
-        (r#""labels": {"typo": true}"#, "not one of the row's questions"),
+        (
+            r#""labels": {"typo": true}"#,
+            "not one of the row's questions",
+        ),
         (r#""targets": {"n": {"true": -1}}"#, "a number from 0"),
         (r#""targets": {"n": {"true": 0}}"#, "all zeros"),
         (r#""label": {"n": true}"#, "\"labels\" is missing"),
@@ -66,8 +83,14 @@ fn files_are_read_as_windows_tools_save_them() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         let data = Dataset::open(file.path(), &RowOptions::default()).unwrap();
-        assert_eq!(data.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [1, 3]);
-        assert_eq!((&data.rows[0].request.state, data.rows[0].unlabelled), (&Json::String("é".into()), 2));
+        assert_eq!(
+            data.rows.iter().map(|row| row.line).collect::<Vec<_>>(),
+            [1, 3]
+        );
+        assert_eq!(
+            (&data.rows[0].request.state, data.rows[0].unlabelled),
+            (&Json::String("é".into()), 2)
+        );
     }
 }
 

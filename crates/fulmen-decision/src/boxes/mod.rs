@@ -34,13 +34,23 @@ pub struct Bounds {
 
 impl From<[f64; 4]> for Bounds {
     fn from([left, top, right, bottom]: [f64; 4]) -> Self {
-        Self { left, top, right, bottom }
+        Self {
+            left,
+            top,
+            right,
+            bottom,
+        }
     }
 }
 
 impl Bounds {
     /// The whole image.
-    pub const WHOLE: Self = Self { left: 0.0, top: 0.0, right: 1.0, bottom: 1.0 };
+    pub const WHOLE: Self = Self {
+        left: 0.0,
+        top: 0.0,
+        right: 1.0,
+        bottom: 1.0,
+    };
 
     /// Left, top, right and bottom.
     pub fn edges(self) -> [f64; 4] {

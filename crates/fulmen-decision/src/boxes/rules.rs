@@ -51,7 +51,11 @@ pub(crate) struct Line {
 impl Convention {
     /// The answer, up to its first number.
     pub fn opening(self) -> &'static str {
-        if self == Self::Qwen1000 { r#"{"bbox_2d": ["# } else { r#"{"box_2d": ["# }
+        if self == Self::Qwen1000 {
+            r#"{"bbox_2d": ["#
+        } else {
+            r#"{"box_2d": ["#
+        }
     }
 
     /// The line that tells the model the format, in H2O's words; see NOTICE.
@@ -70,15 +74,20 @@ impl Convention {
 
 impl BoxRules {
     pub(crate) fn validate(&self) -> Result<(), String> {
-        let (Line { a, b }, (low, high)) = (self.generation_calibration, TEMPERATURE_RANGE.into_inner());
+        let (Line { a, b }, (low, high)) =
+            (self.generation_calibration, TEMPERATURE_RANGE.into_inner());
         if ![self.temperature, self.generation_temperature]
             .iter()
             .all(|value| TEMPERATURE_RANGE.contains(value))
         {
-            return Err(format!("the temperatures under box must be from {low} to {high}"));
+            return Err(format!(
+                "the temperatures under box must be from {low} to {high}"
+            ));
         }
         if !(a.is_finite() && b.is_finite()) || self.top_logprobs == 0 {
-            return Err("box.generation_calibration must be finite, and box.top_logprobs above 0".into());
+            return Err(
+                "box.generation_calibration must be finite, and box.top_logprobs above 0".into(),
+            );
         }
         Ok(())
     }

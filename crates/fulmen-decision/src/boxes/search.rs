@@ -9,8 +9,8 @@ use crate::images::{Scene, placeholder};
 use crate::json::{Json, JsonStyle, Object};
 use crate::prompt::check_total;
 use crate::{
-    Answer, AnswerOption, Generation, Prompt, Prompter, Question, QuestionType, Request, RequestError,
-    softmax,
+    Answer, AnswerOption, Generation, Prompt, Prompter, Question, QuestionType, Request,
+    RequestError, softmax,
 };
 
 const TARGET: &str = "{target}";
@@ -36,9 +36,15 @@ pub struct Search {
 
 /// The image whose placeholder is under a key that is named in backticks, or is itself named; else the first.
 fn chosen_image(instructions: &str, state: &Json, count: usize) -> usize {
-    let mut named = instructions.split('`').skip(1).step_by(2).filter_map(|key| state.get(key)?.as_str());
+    let mut named = instructions
+        .split('`')
+        .skip(1)
+        .step_by(2)
+        .filter_map(|key| state.get(key)?.as_str());
     let by_key = named.find_map(|value| (0..count).find(|&at| value == placeholder(at)));
-    by_key.or_else(|| (0..count).find(|&at| instructions.contains(&placeholder(at)))).unwrap_or(0)
+    by_key
+        .or_else(|| (0..count).find(|&at| instructions.contains(&placeholder(at))))
+        .unwrap_or(0)
 }
 
 /// The instructions without a final "in `name`", and without backticks.
@@ -51,9 +57,15 @@ fn target(instructions: &str) -> String {
     let before = named
         .and_then(|(before, _)| before.trim_end().strip_suffix("in"))
         .filter(|before| before.trim_end() != *before || before.is_empty());
-    Some(before.unwrap_or(instructions).replace('`', "").trim().to_owned())
-        .filter(|target| !target.is_empty())
-        .unwrap_or(USUAL_TARGET.into())
+    Some(
+        before
+            .unwrap_or(instructions)
+            .replace('`', "")
+            .trim()
+            .to_owned(),
+    )
+    .filter(|target| !target.is_empty())
+    .unwrap_or(USUAL_TARGET.into())
 }
 
 impl Search {
@@ -69,7 +81,11 @@ impl Search {
         }
         let refuse = |reason: &str| Err(RequestError::Setting(reason.into()));
         prompter.sight()?;
-        let Some(rules) = prompter.contract().boxes.as_ref().filter(|rules| is_on.unwrap_or(rules.enabled))
+        let Some(rules) = prompter
+            .contract()
+            .boxes
+            .as_ref()
+            .filter(|rules| is_on.unwrap_or(rules.enabled))
         else {
             return refuse("box questions are off for this model; serve it with --boxes on");
         };
@@ -92,21 +108,46 @@ impl Search {
         rules: &BoxRules,
         prompter: &Prompter,
     ) -> Result<Self, RequestError> {
-        let (id, instructions) = (question.id.clone(), question.instructions.to_text(JsonStyle::Inline));
-        let mut scene =
-            scene.of_one(scene.pictures[chosen_image(&instructions, state, scene.pictures.len())].clone());
+        let (id, instructions) = (
+            question.id.clone(),
+            question.instructions.to_text(JsonStyle::Inline),
+        );
+        let mut scene = scene.of_one(
+            scene.pictures[chosen_image(&instructions, state, scene.pictures.len())].clone(),
+        );
         let writer = Writer::new(
             rules,
-            prompter.box_pieces(rules).map_err(|reason| RequestError::Question { id: id.clone(), reason })?,
+            prompter
+                .box_pieces(rules)
+                .map_err(|reason| RequestError::Question {
+                    id: id.clone(),
+                    reason,
+                })?,
         );
         let escaped = prompter.tokenizer().escape(instructions.trim());
-        let turn = [scene.markers[0].as_str(), &escaped, &rules.request, &rules.convention.format()].concat();
+        let turn = [
+            scene.markers[0].as_str(),
+            &escaped,
+            &rules.request,
+            &rules.convention.format(),
+        ]
+        .concat();
         scene.reserve = writer.characters_left();
         let prompt = prompter.encode(&id, prompter.frame.around(&rules.system, &turn), &scene)?;
-        let generation = Generation { prompt, token_ids: Vec::new(), rule: Rule::Box(writer) };
+        let generation = Generation {
+            prompt,
+            token_ids: Vec::new(),
+            rule: Rule::Box(writer),
+        };
         scene.reserve = 0;
-        let mut search =
-            Self { id, generation, presence: None, tightness: None, scene, target: target(&instructions) };
+        let mut search = Self {
+            id,
+            generation,
+            presence: None,
+            tightness: None,
+            scene,
+            target: target(&instructions),
+        };
         search.presence = rules
             .presence
             .then(|| search.check(&rules.presence_question, &search.scene, prompter))
@@ -115,11 +156,18 @@ impl Search {
     }
 
     fn writer(&self) -> &Writer {
-        let Rule::Box(writer) = &self.generation.rule else { unreachable!("a search generates a box") };
+        let Rule::Box(writer) = &self.generation.rule else {
+            unreachable!("a search generates a box")
+        };
         writer
     }
 
-    fn check(&self, wording: &str, scene: &Scene, prompter: &Prompter) -> Result<Check, RequestError> {
+    fn check(
+        &self,
+        wording: &str,
+        scene: &Scene,
+        prompter: &Prompter,
+    ) -> Result<Check, RequestError> {
         let option = |(key, description): (&str, &str)| AnswerOption {
             key: key.into(),
             description: Json::String(description.into()),
@@ -131,7 +179,10 @@ impl Search {
             options: [("true", "yes"), ("false", "no")].map(option).into(),
             threshold: None,
         };
-        let state = Json::Object(Object::from([("image".into(), Json::String(placeholder(0)))]));
+        let state = Json::Object(Object::from([(
+            "image".into(),
+            Json::String(placeholder(0)),
+        )]));
         Ok(Check {
             prompt: prompter.prompt(&prompter.state_text(&state), &question, scene)?,
             logits: Vec::new(),
@@ -141,8 +192,14 @@ impl Search {
     /// Once the box is generated, adds the read of its tightness if the confidence comes from that.
     pub fn follow_up(&mut self, prompter: &Prompter) -> Result<(), RequestError> {
         let rules = &self.writer().rules;
-        if let Some(bounds) = self.writer().bounds().filter(|_| rules.confidence == Confidence::Tightness) {
-            let outlined = self.scene.of_one(Arc::new(self.scene.pictures[0].outlined(bounds.edges())));
+        if let Some(bounds) = self
+            .writer()
+            .bounds()
+            .filter(|_| rules.confidence == Confidence::Tightness)
+        {
+            let outlined = self
+                .scene
+                .of_one(Arc::new(self.scene.pictures[0].outlined(bounds.edges())));
             self.tightness = Some(self.check(&rules.tightness_question, &outlined, prompter)?);
         }
         Ok(())
@@ -166,10 +223,18 @@ impl Search {
     }
 
     pub fn answer(&self) -> Answer {
-        let yes = |check: &Check| softmax(&check.prompt.option_logits(&check.logits), self.temperature())[0];
+        let yes = |check: &Check| {
+            softmax(
+                &check.prompt.option_logits(&check.logits),
+                self.temperature(),
+            )[0]
+        };
         let bounds = self.writer().bounds();
-        let confidence =
-            bounds.map_or(0.0, |_| self.tightness.as_ref().map_or(self.writer().confidence(), yes));
+        let confidence = bounds.map_or(0.0, |_| {
+            self.tightness
+                .as_ref()
+                .map_or(self.writer().confidence(), yes)
+        });
         let confidence = (confidence * 1e6).round() / 1e6;
         Answer::Box {
             bounds: bounds.unwrap_or(Bounds::WHOLE),
@@ -186,7 +251,8 @@ mod tests {
 
     #[test]
     fn instructions_name_a_target_and_an_image() {
-        let state = Json::parse(r#"{"note": "x", "before": "[image 1]", "after": "[image 2]"}"#).unwrap();
+        let state =
+            Json::parse(r#"{"note": "x", "before": "[image 1]", "after": "[image 2]"}"#).unwrap();
         for (instructions, named, image) in [
             ("the coffee mug in `after`", "the coffee mug", 1),
             ("the `note` in `before`.", "the note", 0),
@@ -195,7 +261,10 @@ mod tests {
             ("in `other`", "the target", 0),
         ] {
             assert_eq!(
-                (target(instructions).as_str(), chosen_image(instructions, &state, 2)),
+                (
+                    target(instructions).as_str(),
+                    chosen_image(instructions, &state, 2)
+                ),
                 (named, image)
             );
         }

@@ -21,9 +21,14 @@ impl Pieces {
     pub fn new(convention: Convention, tokenizer: &Tokenizer) -> Result<Self, String> {
         let alphabet = [convention.opening(), DIGITS, SEPARATOR, CLOSING].concat();
         let pieces = tokenizer.spelled_with(&alphabet);
-        match alphabet.chars().find(|character| pieces.iter().all(|(_, text)| *text != character.to_string()))
-        {
-            Some(missing) => Err(format!("the vocabulary has no token for {missing:?}, which a box needs")),
+        match alphabet.chars().find(|character| {
+            pieces
+                .iter()
+                .all(|(_, text)| *text != character.to_string())
+        }) {
+            Some(missing) => Err(format!(
+                "the vocabulary has no token for {missing:?}, which a box needs"
+            )),
             None => Ok(Self(pieces.into())),
         }
     }
@@ -49,7 +54,10 @@ fn numbers_in(mut text: &str, convention: Convention) -> Option<Vec<u32>> {
         text = text.strip_prefix(literal)?;
         (digits, text) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
         numbers.push(
-            digits.parse().ok().filter(|number: &u32| *number <= SCALE && number.to_string() == digits)?,
+            digits
+                .parse()
+                .ok()
+                .filter(|number: &u32| *number <= SCALE && number.to_string() == digits)?,
         );
     }
     CLOSING.starts_with(text).then_some(numbers)
@@ -57,7 +65,12 @@ fn numbers_in(mut text: &str, convention: Convention) -> Option<Vec<u32>> {
 
 impl Writer {
     pub fn new(rules: &BoxRules, pieces: Pieces) -> Self {
-        Self { rules: rules.clone(), pieces, text: String::new(), sureness: 1.0 }
+        Self {
+            rules: rules.clone(),
+            pieces,
+            text: String::new(),
+            sureness: 1.0,
+        }
     }
 
     /// At most.
@@ -66,7 +79,11 @@ impl Writer {
             + 4 * SCALE.to_string().len()
             + 3 * SEPARATOR.len()
             + CLOSING.len();
-        if self.text.ends_with(CLOSING) { 0 } else { longest - self.text.len() }
+        if self.text.ends_with(CLOSING) {
+            0
+        } else {
+            longest - self.text.len()
+        }
     }
 
     fn allowed(&self) -> impl Iterator<Item = &(u32, String)> {
@@ -85,18 +102,33 @@ impl Writer {
 
     /// Writes the candidate at index `best`, whose logit is the largest, and returns its token.
     pub fn write(&mut self, best: usize, logits: &[f64]) -> u32 {
-        let (allowed, started) = (Vec::from_iter(self.allowed().cloned()), self.numbers().len());
+        let (allowed, started) = (
+            Vec::from_iter(self.allowed().cloned()),
+            self.numbers().len(),
+        );
         self.text += &allowed[best].1;
         if self.numbers().len() > started {
-            let shape = |at: usize| allowed[at].1.replace(|character: char| character.is_ascii_digit(), "0");
+            let shape = |at: usize| {
+                allowed[at]
+                    .1
+                    .replace(|character: char| character.is_ascii_digit(), "0")
+            };
             let mut ranked = Vec::from_iter(0..logits.len());
-            ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]).then((b == best).cmp(&(a == best))));
-            let rivals =
-                ranked.into_iter().take(self.rules.top_logprobs).filter(|&at| shape(at) == shape(best));
-            self.sureness *=
-                softmax(&Vec::from_iter(rivals.map(|at| logits[at])), self.rules.generation_temperature)
-                    .first()
-                    .unwrap_or(&1.0);
+            ranked.sort_by(|&a, &b| {
+                logits[b]
+                    .total_cmp(&logits[a])
+                    .then((b == best).cmp(&(a == best)))
+            });
+            let rivals = ranked
+                .into_iter()
+                .take(self.rules.top_logprobs)
+                .filter(|&at| shape(at) == shape(best));
+            self.sureness *= softmax(
+                &Vec::from_iter(rivals.map(|at| logits[at])),
+                self.rules.generation_temperature,
+            )
+            .first()
+            .unwrap_or(&1.0);
         }
         allowed[best].0
     }
@@ -105,20 +137,33 @@ impl Writer {
     pub fn bounds(&self) -> Option<Bounds> {
         let numbers = <[u32; 4]>::try_from(self.numbers()).ok()?;
         // A model that answers in fractions can only say 0 and 1.
-        let scale = if numbers.iter().all(|&number| number <= 1) { 1 } else { SCALE };
-        let [x1, y1, x2, y2] =
-            match (self.rules.convention, numbers.map(|number| f64::from(number) / f64::from(scale))) {
-                (Convention::Qwen1000, edges) => edges,
-                (Convention::GemmaY1x1, [y1, x1, y2, x2]) => [x1, y1, x2, y2],
-            };
-        Some(Bounds::from([x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)]))
-            .filter(|bounds| bounds.is_sound())
+        let scale = if numbers.iter().all(|&number| number <= 1) {
+            1
+        } else {
+            SCALE
+        };
+        let [x1, y1, x2, y2] = match (
+            self.rules.convention,
+            numbers.map(|number| f64::from(number) / f64::from(scale)),
+        ) {
+            (Convention::Qwen1000, edges) => edges,
+            (Convention::GemmaY1x1, [y1, x1, y2, x2]) => [x1, y1, x2, y2],
+        };
+        Some(Bounds::from([
+            x1.min(x2),
+            y1.min(y2),
+            x1.max(x2),
+            y1.max(y2),
+        ]))
+        .filter(|bounds| bounds.is_sound())
     }
 
     /// The digits' probability, calibrated.
     pub fn confidence(&self) -> f64 {
-        let (line, sureness) =
-            (self.rules.generation_calibration, self.sureness.clamp(SURENESS_MARGIN, 1.0 - SURENESS_MARGIN));
+        let (line, sureness) = (
+            self.rules.generation_calibration,
+            self.sureness.clamp(SURENESS_MARGIN, 1.0 - SURENESS_MARGIN),
+        );
         1.0 / (1.0 + (-line.a * (sureness / (1.0 - sureness)).ln() - line.b).exp())
     }
 }

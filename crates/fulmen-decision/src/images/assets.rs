@@ -34,10 +34,16 @@ pub fn resolve(
         }
     };
     let refuse = |reference: &String, reason: &str| {
-        RequestError::Assets(format!("{}: {reason}", Json::String(reference.clone()).excerpt()))
+        RequestError::Assets(format!(
+            "{}: {reason}",
+            Json::String(reference.clone()).excerpt()
+        ))
     };
     let images = entries.iter().map(|(reference, asset)| {
-        Ok((open(reference, asset, gathering).map_err(|reason| refuse(reference, &reason))?, None))
+        Ok((
+            open(reference, asset, gathering).map_err(|reason| refuse(reference, &reason))?,
+            None,
+        ))
     });
     let images = images.collect::<Result<_, RequestError>>()?;
     let references = AhoCorasick::builder()
@@ -45,17 +51,33 @@ pub fn resolve(
         .build(entries.keys())
         .expect("they are few and short");
 
-    let (mut assets, mut state) = (Assets { references, images, gathering }, state.clone());
+    let (mut assets, mut state) = (
+        Assets {
+            references,
+            images,
+            gathering,
+        },
+        state.clone(),
+    );
     assets.replace_in(&mut state)?;
     if let Json::Object(questions) = questions {
         for question in questions.values_mut() {
-            let Json::Object(fields) = question else { continue };
+            let Json::Object(fields) = question else {
+                continue;
+            };
             for key in ["instructions", "criteria"] {
-                fields.get_mut(key).into_iter().try_for_each(|text| assets.replace_in(text))?;
+                fields
+                    .get_mut(key)
+                    .into_iter()
+                    .try_for_each(|text| assets.replace_in(text))?;
             }
         }
     }
-    match entries.keys().zip(&assets.images).find(|(_, (_, placeholder))| placeholder.is_none()) {
+    match entries
+        .keys()
+        .zip(&assets.images)
+        .find(|(_, (_, placeholder))| placeholder.is_none())
+    {
         Some((unused, _)) => Err(refuse(
             unused,
             "it is never referenced; write its reference in the record or a question, or leave it out",
@@ -67,7 +89,9 @@ pub fn resolve(
 fn open(reference: &str, asset: &Json, gathering: &mut Gathering) -> Result<Image, String> {
     let text = |key: &str| asset.get(key).and_then(Json::as_str);
     if !(1..=MAX_REFERENCE_BYTES).contains(&reference.len()) {
-        return Err(format!("a reference must have from 1 to {MAX_REFERENCE_BYTES} bytes"));
+        return Err(format!(
+            "a reference must have from 1 to {MAX_REFERENCE_BYTES} bytes"
+        ));
     }
     let folder = gathering.attachments.folder;
     let image = match (text("type"), text("part"), text("data_base64").or(text("path").filter(|_| folder.is_some()))) {
@@ -79,7 +103,10 @@ fn open(reference: &str, asset: &Json, gathering: &mut Gathering) -> Result<Imag
     }?;
     match asset.get("format") {
         Some(format) if !format.as_str().is_some_and(|name| image.is_of_format(name)) => {
-            Err(format!("its file is not in the format {}; correct that, or leave it out", format.excerpt()))
+            Err(format!(
+                "its file is not in the format {}; correct that, or leave it out",
+                format.excerpt()
+            ))
         }
         _ => Ok(image),
     }
@@ -90,8 +117,12 @@ impl Assets<'_, '_> {
     fn replace_in(&mut self, value: &mut Json) -> Result<(), RequestError> {
         match value {
             _ if is_image(value) => {}
-            Json::Array(items) => items.iter_mut().try_for_each(|item| self.replace_in(item))?,
-            Json::Object(entries) => entries.values_mut().try_for_each(|item| self.replace_in(item))?,
+            Json::Array(items) => items
+                .iter_mut()
+                .try_for_each(|item| self.replace_in(item))?,
+            Json::Object(entries) => entries
+                .values_mut()
+                .try_for_each(|item| self.replace_in(item))?,
             Json::String(text) => {
                 let (mut replaced, mut end) = (String::new(), 0);
                 for found in self.references.find_iter(text.as_str()) {
@@ -99,7 +130,10 @@ impl Assets<'_, '_> {
                     if placeholder.is_none() {
                         *placeholder = Some(self.gathering.add(|_| Ok(image.clone()))?);
                     }
-                    replaced.extend([&text[end..found.start()], placeholder.as_deref().unwrap_or_default()]);
+                    replaced.extend([
+                        &text[end..found.start()],
+                        placeholder.as_deref().unwrap_or_default(),
+                    ]);
                     end = found.end();
                 }
                 *text = replaced + &text[end..];

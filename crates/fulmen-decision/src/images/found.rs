@@ -13,9 +13,24 @@ use crate::json::Json;
 /// The most that any model can be set to take.
 pub const MAX_IMAGES: usize = 16;
 /// Assets come between the first of these and the others.
-const FIELDS: [&str; 6] = ["images", "image", "image_url", "image_urls", "image_data", "image_base64"];
+const FIELDS: [&str; 6] = [
+    "images",
+    "image",
+    "image_url",
+    "image_urls",
+    "image_data",
+    "image_base64",
+];
 const PART_TYPES: [&str; 4] = ["image_url", "image", "input_image", "base64"];
-const CONTENT_KEYS: [&str; 7] = ["image_url", "image", "source", "url", "data", "data_base64", "path"];
+const CONTENT_KEYS: [&str; 7] = [
+    "image_url",
+    "image",
+    "source",
+    "url",
+    "data",
+    "data_base64",
+    "path",
+];
 /// What the uploads of TypeSafe's SDK are called. Each belongs to an asset.
 const ASSET_PART_PREFIX: &str = "asset-";
 
@@ -46,7 +61,11 @@ pub fn inline_bytes(body: &str) -> usize {
         let start = text[..text.floor_char_boundary(128)].replace("\\/", "/");
         start.starts_with("data:") || is_inline_image(start.split('\\').next().unwrap_or_default())
     };
-    body.split('"').filter(|text| text.len() > 128).filter(is_image).map(str::len).sum()
+    body.split('"')
+        .filter(|text| text.len() > 128)
+        .filter(is_image)
+        .map(str::len)
+        .sum()
 }
 
 fn content(part: &Json) -> Option<&Json> {
@@ -58,7 +77,9 @@ pub(super) fn is_image(value: &Json) -> bool {
     match (value.as_str(), value.get("type").and_then(Json::as_str)) {
         (Some(text), _) => is_inline_image(text),
         // A record may well describe a file by its type and path.
-        (_, Some("image" | "base64")) => CONTENT_KEYS[..5].iter().any(|key| value.get(key).is_some()),
+        (_, Some("image" | "base64")) => {
+            CONTENT_KEYS[..5].iter().any(|key| value.get(key).is_some())
+        }
         (_, Some(kind)) => PART_TYPES.contains(&kind) && value.get("image_index").is_none(),
         _ => false,
     }
@@ -91,7 +112,9 @@ impl Gathering<'_> {
                 "there are over {MAX_IMAGES} images, and no model takes more than that; send fewer"
             )));
         }
-        self.images.push(open(self.attachments.folder).map_err(|reason| RequestError::image(index, reason))?);
+        self.images.push(
+            open(self.attachments.folder).map_err(|reason| RequestError::image(index, reason))?,
+        );
         Ok(placeholder(index))
     }
 
@@ -99,7 +122,9 @@ impl Gathering<'_> {
         let text = std::iter::successors(Some(value), |part| content(part)).find_map(Json::as_str);
         self.add(|folder| {
             Image::from_text(
-                text.ok_or("it has no content; give a data URI, or an object with one under \"url\"")?,
+                text.ok_or(
+                    "it has no content; give a data URI, or an object with one under \"url\"",
+                )?,
                 folder,
             )
         })
@@ -107,21 +132,30 @@ impl Gathering<'_> {
 
     fn add_field(&mut self, field: Option<&Json>) -> Result<(), RequestError> {
         match field {
-            Some(Json::Array(items)) => items.iter().try_for_each(|item| self.add_value(item).map(drop)),
+            Some(Json::Array(items)) => items
+                .iter()
+                .try_for_each(|item| self.add_value(item).map(drop)),
             Some(Json::String(text)) if text.is_empty() => Ok(()),
             Some(Json::Object(entries)) if entries.is_empty() => Ok(()),
-            other => other.into_iter().try_for_each(|value| self.add_value(value).map(drop)),
+            other => other
+                .into_iter()
+                .try_for_each(|value| self.add_value(value).map(drop)),
         }
     }
 
     fn without_images(&mut self, value: &Json) -> Result<Json, RequestError> {
         Ok(match value {
             _ if is_image(value) => Json::String(self.add_value(value)?),
-            Json::Array(items) => {
-                Json::Array(items.iter().map(|item| self.without_images(item)).collect::<Result<_, _>>()?)
-            }
+            Json::Array(items) => Json::Array(
+                items
+                    .iter()
+                    .map(|item| self.without_images(item))
+                    .collect::<Result<_, _>>()?,
+            ),
             Json::Object(entries) => {
-                let entries = entries.iter().map(|(key, item)| Ok((key.clone(), self.without_images(item)?)));
+                let entries = entries
+                    .iter()
+                    .map(|(key, item)| Ok((key.clone(), self.without_images(item)?)));
                 Json::Object(entries.collect::<Result<_, RequestError>>()?)
             }
             other => other.clone(),
@@ -136,8 +170,13 @@ impl Found {
         questions: &Json,
         attachments: Attachments,
     ) -> Result<Self, RequestError> {
-        let (mut gathering, mut questions) =
-            (Gathering { attachments, images: Vec::new() }, questions.clone());
+        let (mut gathering, mut questions) = (
+            Gathering {
+                attachments,
+                images: Vec::new(),
+            },
+            questions.clone(),
+        );
         gathering.add_field(body.get(FIELDS[0]))?;
         let resolved = body
             .get("assets")
@@ -151,14 +190,20 @@ impl Found {
                 )));
             }
             gathering.add(|_| {
-                Image::from_bytes(bytes)
-                    .map_err(|reason| format!("the part {}: {reason}", Json::String(name).excerpt()))
+                Image::from_bytes(bytes).map_err(|reason| {
+                    format!("the part {}: {reason}", Json::String(name).excerpt())
+                })
             })?;
         }
-        FIELDS[1..].iter().try_for_each(|field| gathering.add_field(body.get(field)))?;
+        FIELDS[1..]
+            .iter()
+            .try_for_each(|field| gathering.add_field(body.get(field)))?;
         // Read as text, it would give a confident wrong answer.
-        if let Some((id, _)) =
-            questions.as_object().into_iter().flatten().find(|(_, question)| holds_inline_image(question))
+        if let Some((id, _)) = questions
+            .as_object()
+            .into_iter()
+            .flatten()
+            .find(|(_, question)| holds_inline_image(question))
         {
             return Err(RequestError::Question {
                 id: id.clone(),
@@ -167,6 +212,10 @@ impl Found {
             });
         }
         let state = gathering.without_images(resolved.as_ref().unwrap_or(state))?;
-        Ok(Self { images: gathering.images, state, questions })
+        Ok(Self {
+            images: gathering.images,
+            state,
+            questions,
+        })
     }
 }

@@ -45,7 +45,9 @@ impl Sight {
     ) -> Result<Self, String> {
         // Users' text could forge any other token.
         let control_id = |text: &String| {
-            let id = tokenizer.single_token(text).filter(|_| tokenizer.escape(text) != *text);
+            let id = tokenizer
+                .single_token(text)
+                .filter(|_| tokenizer.escape(text) != *text);
             id.ok_or_else(|| {
                 format!(
                     "its tokenizer has no control token {text}; use the model's own tokenizer and contract"
@@ -53,7 +55,12 @@ impl Sight {
             })
         };
         let [before, soft, after] = rules.marker.each_ref().map(control_id);
-        Ok(Self { soft_id: before.and(after).and(soft)?, marker: rules.marker.concat(), sizing, max_images })
+        Ok(Self {
+            soft_id: before.and(after).and(soft)?,
+            marker: rules.marker.concat(),
+            sizing,
+            max_images,
+        })
     }
 
     /// `finish` gets each picture before it is shared.
@@ -87,30 +94,40 @@ impl Sight {
 impl Scene {
     /// The same with just one picture.
     pub fn of_one(&self, picture: Arc<Picture>) -> Self {
-        Self { pictures: vec![picture], markers: self.markers[..1].into(), ..*self }
+        Self {
+            pictures: vec![picture],
+            markers: self.markers[..1].into(),
+            ..*self
+        }
     }
 
     /// What [`expand`](Self::expand) adds to a prompt.
     pub fn added_tokens(&self) -> usize {
-        self.pictures.iter().map(|picture| picture.tokens() - 1).sum()
+        self.pictures
+            .iter()
+            .map(|picture| picture.tokens() - 1)
+            .sum()
     }
 
     /// Repeats each image's token as often as it needs. Returns where each starts.
     pub fn expand(&self, token_ids: &mut Vec<u32>) -> Result<Vec<(usize, Arc<Picture>)>, String> {
-        let marks =
-            (0..token_ids.len()).filter(|&at| !self.pictures.is_empty() && token_ids[at] == self.soft_id);
+        let marks = (0..token_ids.len())
+            .filter(|&at| !self.pictures.is_empty() && token_ids[at] == self.soft_id);
         let (marks, mut added) = (Vec::from_iter(marks), 0);
         if marks.len() != self.pictures.len() {
             return Err(
                 "the contract's template must write each of `images` once; mend it, or send no image".into(),
             );
         }
-        let placed = marks.into_iter().zip(&self.pictures).map(|(mark, picture)| {
-            let start = mark + added;
-            token_ids.splice(start..=start, vec![self.soft_id; picture.tokens()]);
-            added += picture.tokens() - 1;
-            (start, picture.clone())
-        });
+        let placed = marks
+            .into_iter()
+            .zip(&self.pictures)
+            .map(|(mark, picture)| {
+                let start = mark + added;
+                token_ids.splice(start..=start, vec![self.soft_id; picture.tokens()]);
+                added += picture.tokens() - 1;
+                (start, picture.clone())
+            });
         Ok(placed.collect())
     }
 }

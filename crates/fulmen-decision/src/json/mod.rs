@@ -49,7 +49,11 @@ pub enum JsonError {
 impl Json {
     /// Parses one JSON document.
     pub fn parse(text: &str) -> Result<Self, JsonError> {
-        Self::from_raw(serde_json::from_str(text).map_err(JsonError::Syntax)?, 0, &mut 0)
+        Self::from_raw(
+            serde_json::from_str(text).map_err(JsonError::Syntax)?,
+            0,
+            &mut 0,
+        )
     }
 
     // serde_json would round a long integer to a float, so each level is taken as raw text first.
@@ -69,7 +73,8 @@ impl Json {
                 Self::Array(items.into_iter().map(child).collect::<Result<_, _>>()?)
             }
             b'{' => {
-                let entries: IndexMap<String, &RawValue> = serde_json::from_str(text).map_err(unescaped)?;
+                let entries: IndexMap<String, &RawValue> =
+                    serde_json::from_str(text).map_err(unescaped)?;
                 let entries = entries.into_iter().map(|(key, raw)| Ok((key, child(raw)?)));
                 Self::Object(entries.collect::<Result<_, JsonError>>()?)
             }
@@ -86,17 +91,27 @@ impl Json {
 
     /// The value of `key`, if this is an object that has it and it is not `null`.
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.as_object()?.get(key).filter(|value| **value != Self::Null)
+        self.as_object()?
+            .get(key)
+            .filter(|value| **value != Self::Null)
     }
 
     /// The entries, if this is an object.
     pub fn as_object(&self) -> Option<&Object> {
-        if let Self::Object(entries) = self { Some(entries) } else { None }
+        if let Self::Object(entries) = self {
+            Some(entries)
+        } else {
+            None
+        }
     }
 
     /// The text, if this is a string.
     pub fn as_str(&self) -> Option<&str> {
-        if let Self::String(text) = self { Some(text) } else { None }
+        if let Self::String(text) = self {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     /// The value, if this is a number.
@@ -110,13 +125,16 @@ impl Json {
 
     /// A string as it is, and anything else spelled in `style`.
     pub fn to_text(&self, style: JsonStyle) -> String {
-        self.as_str().map_or_else(|| self.spell(style), str::to_owned)
+        self.as_str()
+            .map_or_else(|| self.spell(style), str::to_owned)
     }
 
     /// The start of the value, to quote in an error.
     pub fn excerpt(&self) -> String {
         let text = self.spell(JsonStyle::Compact);
-        text.char_indices().nth(60).map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
+        text.char_indices()
+            .nth(60)
+            .map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
     }
 }
 
@@ -147,15 +165,24 @@ mod tests {
     fn nesting_has_a_limit() {
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         assert!(Json::parse(&nested(MAX_DEPTH)).is_ok());
-        assert!(matches!(Json::parse(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
-        assert!(matches!(Json::parse(&nested(100_000)), Err(JsonError::TooDeep)));
+        assert!(matches!(
+            Json::parse(&nested(MAX_DEPTH + 1)),
+            Err(JsonError::TooDeep)
+        ));
+        assert!(matches!(
+            Json::parse(&nested(100_000)),
+            Err(JsonError::TooDeep)
+        ));
     }
 
     #[test]
     fn the_number_of_values_has_a_limit() {
         let zeros = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
         assert!(Json::parse(&zeros(MAX_VALUES - 1)).is_ok());
-        assert!(matches!(Json::parse(&zeros(MAX_VALUES)), Err(JsonError::TooManyValues)));
+        assert!(matches!(
+            Json::parse(&zeros(MAX_VALUES)),
+            Err(JsonError::TooManyValues)
+        ));
     }
 
     #[test]

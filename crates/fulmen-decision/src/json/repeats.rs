@@ -38,8 +38,11 @@ pub fn repeated_option(request: &str) -> Option<(String, String)> {
         serde_json::from_str(object).ok()
     }
 
-    fields(fields(request)?.get("questions")?.get())?.into_iter().find_map(|(id, question)| {
-        let Repeat(name) = serde_json::from_str(fields(question.get())?.get("criteria")?.get()).ok()?;
-        Some((id, name?))
-    })
+    fields(fields(request)?.get("questions")?.get())?
+        .into_iter()
+        .find_map(|(id, question)| {
+            let Repeat(name) =
+                serde_json::from_str(fields(question.get())?.get("criteria")?.get()).ok()?;
+            Some((id, name?))
+        })
 }

@@ -32,7 +32,11 @@ impl Json {
     }
 
     fn spell_with(&self, style: JsonStyle, infinity: &'static str) -> String {
-        let mut speller = Speller { style, infinity, out: String::new() };
+        let mut speller = Speller {
+            style,
+            infinity,
+            out: String::new(),
+        };
         speller.value(self, 0);
         speller.out
     }
@@ -52,10 +56,14 @@ impl Speller {
             Json::Integer(digits) => self.out += digits,
             Json::Float(number) => self.out += &float(*number, self.infinity),
             Json::String(text) => self.string(text),
-            Json::Array(items) => self.container(['[', ']'], items.iter().map(|item| (None, item)), depth),
-            Json::Object(entries) => {
-                self.container(['{', '}'], entries.iter().map(|(key, item)| (Some(key), item)), depth)
+            Json::Array(items) => {
+                self.container(['[', ']'], items.iter().map(|item| (None, item)), depth)
             }
+            Json::Object(entries) => self.container(
+                ['{', '}'],
+                entries.iter().map(|(key, item)| (Some(key), item)),
+                depth,
+            ),
         }
     }
 
@@ -69,12 +77,20 @@ impl Speller {
         self.out.push(open);
         for (index, (key, item)) in entries.enumerate() {
             if index > 0 {
-                self.out += if self.style == JsonStyle::Inline { ", " } else { "," };
+                self.out += if self.style == JsonStyle::Inline {
+                    ", "
+                } else {
+                    ","
+                };
             }
             self.line_break(depth + 1);
             if let Some(key) = key {
                 self.string(key);
-                self.out += if self.style == JsonStyle::Compact { ":" } else { ": " };
+                self.out += if self.style == JsonStyle::Compact {
+                    ":"
+                } else {
+                    ": "
+                };
             }
             self.value(item, depth + 1);
         }
@@ -114,7 +130,9 @@ fn float(number: f64, infinity: &str) -> String {
     let sign = if number.is_sign_negative() { "-" } else { "" };
     // Where two shortest spellings are equally near, serde_json takes the even one as Python does.
     // The standard library takes the larger.
-    let Some(shortest) = serde_json::Number::from_f64(number.abs()).map(|number| number.to_string()) else {
+    let Some(shortest) =
+        serde_json::Number::from_f64(number.abs()).map(|number| number.to_string())
+    else {
         return format!("{sign}{infinity}");
     };
     let (mantissa, exponent) = shortest.split_once('e').unwrap_or((&shortest, "0"));
@@ -128,7 +146,10 @@ fn float(number: f64, infinity: &str) -> String {
     let exponent: isize = exponent.parse().expect("a decimal exponent");
     let exponent = exponent + whole.len() as isize - leading_zeros as isize - 1;
     match exponent {
-        -4..0 => format!("{sign}0.{}{digits}", "0".repeat(exponent.unsigned_abs() - 1)),
+        -4..0 => format!(
+            "{sign}0.{}{digits}",
+            "0".repeat(exponent.unsigned_abs() - 1)
+        ),
         0..16 => {
             let width = exponent as usize + 1;
             let (whole, fraction) = digits.split_at(width.min(digits.len()));

@@ -63,7 +63,10 @@ impl<'a> Record<'a> {
         profile: &Profile,
         scene: &'a Scene,
     ) -> Result<Self, RequestError> {
-        let (text, limit) = (prompter.state_text(state), profile.state_limit(prompter.context()));
+        let (text, limit) = (
+            prompter.state_text(state),
+            profile.state_limit(prompter.context()),
+        );
         let tokenizer = prompter.tokenizer();
         let is_long = match (limit, profile.selector) {
             (None, Selector::None) => false,
@@ -91,27 +94,48 @@ impl<'a> Record<'a> {
 
     /// Whether the record, as `fitted` reads it, has more than `limit` tokens.
     pub fn exceeds(&self, fitted: &Fitted, limit: usize) -> Result<bool, RequestError> {
-        let text = fitted.shortened.as_ref().map_or(&self.escaped, |shortened| &shortened.record);
+        let text = fitted
+            .shortened
+            .as_ref()
+            .map_or(&self.escaped, |shortened| &shortened.record);
         let is_possible = fitted.prompt.token_ids.len() > limit;
-        Ok(is_possible && self.prompter.tokenizer().exceeds(text, limit).map_err(RequestError::Malformed)?)
+        Ok(is_possible
+            && self
+                .prompter
+                .tokenizer()
+                .exceeds(text, limit)
+                .map_err(RequestError::Malformed)?)
     }
 
     pub fn fit(&mut self, question: &Question) -> Result<Fitted, RequestError> {
         if !self.is_long {
             match self.prompter.prompt(&self.escaped, question, self.scene) {
                 Err(RequestError::TooLong { .. }) if self.selector != Selector::None => {}
-                whole => return Ok(Fitted { prompt: whole?, shortened: None }),
+                whole => {
+                    return Ok(Fitted {
+                        prompt: whole?,
+                        shortened: None,
+                    });
+                }
             }
         }
         let context = self.prompter.context();
         let mut room = match self.prompter.prompt("", question, self.scene) {
             Err(RequestError::TooLong { .. }) => 0,
-            bare => context.saturating_sub(bare?.token_ids.len() + self.scene.reserve + SAFETY_TOKENS),
+            bare => {
+                context.saturating_sub(bare?.token_ids.len() + self.scene.reserve + SAFETY_TOKENS)
+            }
         };
         while room >= LEAST_ROOM {
             let budget = room.min(self.limit.unwrap_or(room));
-            let (record, method) = self.shorten(question, budget).map_err(RequestError::Malformed)?;
-            match self.prompter.prompt(&self.prompter.tokenizer().escape(&record), question, self.scene) {
+            let (record, method) = self
+                .shorten(question, budget)
+                .map_err(RequestError::Malformed)?;
+            match self.prompter.prompt(
+                &self.prompter.tokenizer().escape(&record),
+                question,
+                self.scene,
+            ) {
                 // Escaping can multiply a record's length, so one step never takes more than half.
                 Err(RequestError::TooLong { tokens, .. }) => {
                     room = budget.saturating_sub(tokens - context + 8).max(budget / 2)
@@ -119,7 +143,11 @@ impl<'a> Record<'a> {
                 fits => {
                     return Ok(Fitted {
                         prompt: fits?,
-                        shortened: Some(Shortened { method, record, question: question.clone() }),
+                        shortened: Some(Shortened {
+                            method,
+                            record,
+                            question: question.clone(),
+                        }),
                     });
                 }
             }
@@ -127,14 +155,22 @@ impl<'a> Record<'a> {
         self.cut_question(question.clone())
     }
 
-    fn shorten(&mut self, question: &Question, budget: usize) -> Result<(String, &'static str), String> {
+    fn shorten(
+        &mut self,
+        question: &Question,
+        budget: usize,
+    ) -> Result<(String, &'static str), String> {
         let tokenizer = self.prompter.tokenizer();
         if self.selector == Selector::Bm25 {
             let index = match self.index.take().filter(|index| index.suits(budget)) {
                 Some(index) => index,
                 None => Index::new(self.state, budget, tokenizer)?,
             };
-            if let Some(selected) = self.index.insert(index).select(question, budget, tokenizer)? {
+            if let Some(selected) = self
+                .index
+                .insert(index)
+                .select(question, budget, tokenizer)?
+            {
                 return Ok((selected, SELECTED));
             }
         }
@@ -142,7 +178,14 @@ impl<'a> Record<'a> {
             self.token_ends = tokenizer.token_ends(&self.text)?;
         }
         let cut = head_and_tail(&self.text, &self.token_ends, budget);
-        Ok((cut, if self.selector == Selector::Bm25 { NO_MATCH } else { HEAD_TAIL }))
+        Ok((
+            cut,
+            if self.selector == Selector::Bm25 {
+                NO_MATCH
+            } else {
+                HEAD_TAIL
+            },
+        ))
     }
 
     /// With no record, shortens the instructions, then the descriptions, then the names, until the prompt fits.
@@ -156,7 +199,9 @@ impl<'a> Record<'a> {
         };
         let limits = |first: usize| {
             let shrinking = std::iter::successors(Some(first), |limit| Some(limit * 7 / 8));
-            shrinking.take_while(|&limit| limit > LEAST_PART_TOKENS).chain([LEAST_PART_TOKENS])
+            shrinking
+                .take_while(|&limit| limit > LEAST_PART_TOKENS)
+                .chain([LEAST_PART_TOKENS])
         };
         let each = context / question.options.len();
         let steps = limits(context).map(|limit| (Part::Instructions, limit));
@@ -166,12 +211,19 @@ impl<'a> Record<'a> {
                 .flat_map(|part| limits(each).map(move |limit| (part, limit))),
         );
         loop {
-            let (part, limit) = match (self.prompter.prompt("", &question, self.scene), steps.next()) {
+            let (part, limit) = match (
+                self.prompter.prompt("", &question, self.scene),
+                steps.next(),
+            ) {
                 (Err(RequestError::TooLong { .. }), Some(step)) => step,
                 (prompt, _) => {
                     return Ok(Fitted {
                         prompt: prompt?,
-                        shortened: Some(Shortened { method: DROPPED, record: String::new(), question }),
+                        shortened: Some(Shortened {
+                            method: DROPPED,
+                            record: String::new(),
+                            question,
+                        }),
                     });
                 }
             };
@@ -182,10 +234,9 @@ impl<'a> Record<'a> {
                 Ok::<_, RequestError>(())
             };
             match part {
-                Part::Instructions => question
-                    .instructions
-                    .iter_mut()
-                    .try_for_each(|text| shorten(text, self.prompter.contract().instructions_json))?,
+                Part::Instructions => question.instructions.iter_mut().try_for_each(|text| {
+                    shorten(text, self.prompter.contract().instructions_json)
+                })?,
                 Part::Descriptions => question
                     .options
                     .iter_mut()
@@ -205,16 +256,19 @@ impl<'a> Record<'a> {
         let head = text.floor_char_boundary(EDGE_BYTES);
         let edges = [
             &text[..head],
-            &text[text.floor_char_boundary(text.len().saturating_sub(EDGE_BYTES)).max(head)..],
+            &text[text
+                .floor_char_boundary(text.len().saturating_sub(EDGE_BYTES))
+                .max(head)..],
         ]
         .concat();
-        let prompts = questions
-            .iter()
-            .map(|question| tokenizer.encode_long(&self.prompter.render(&edges, question, self.scene)?));
+        let prompts = questions.iter().map(|question| {
+            tokenizer.encode_long(&self.prompter.render(&edges, question, self.scene)?)
+        });
         let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
         let with_edges =
             Usage::sharing_a_prefix(prompts.iter().map(Vec::as_slice)) + self.scene.added_tokens();
-        Ok((with_edges + tokenizer.encode_long(text)?.len()).saturating_sub(tokenizer.encode(&edges)?.len()))
+        Ok((with_edges + tokenizer.encode_long(text)?.len())
+            .saturating_sub(tokenizer.encode(&edges)?.len()))
     }
 }
 

@@ -17,17 +17,20 @@ const FEEDBACK_UNITS: usize = 4;
 const FEEDBACK_TERMS: usize = 30;
 const FEEDBACK_WEIGHT: f64 = 0.3;
 const STOP_WORDS: [&str; 40] = [
-    "a", "an", "and", "are", "as", "at", "be", "by", "can", "could", "did", "do", "does", "for", "from",
-    "how", "in", "is", "it", "its", "of", "on", "or", "should", "that", "the", "this", "to", "was", "were",
-    "what", "when", "which", "who", "whom", "whose", "why", "will", "with", "would",
+    "a", "an", "and", "are", "as", "at", "be", "by", "can", "could", "did", "do", "does", "for",
+    "from", "how", "in", "is", "it", "its", "of", "on", "or", "should", "that", "the", "this",
+    "to", "was", "were", "what", "when", "which", "who", "whom", "whose", "why", "will", "with",
+    "would",
 ];
 /// Each is searched for in the whole record.
 const MAX_EXACT_STRINGS: usize = 64;
 
-static WORD: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\p{L}\p{N}]+").expect("a valid pattern"));
+static WORD: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[\p{L}\p{N}]+").expect("a valid pattern"));
 /// Ids, dates and numbers.
 static EXACT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\b([A-Za-z]{1,6}-?\d[\w-]*|\d{4}-\d\d-\d\d|\d+([.,]\d+)*)\b").expect("a valid pattern")
+    Regex::new(r"\b([A-Za-z]{1,6}-?\d[\w-]*|\d{4}-\d\d-\d\d|\d+([.,]\d+)*)\b")
+        .expect("a valid pattern")
 });
 
 /// Chinese, Japanese, Korean and Thai, whose words are matched by pairs of characters.
@@ -39,7 +42,12 @@ fn terms(lower_case: &str) -> Vec<String> {
     let mut terms = Vec::new();
     for word in WORD.find_iter(lower_case).map(|found| found.as_str()) {
         if !word.chars().any(is_unspaced) {
-            terms.extend(STOP_WORDS.binary_search(&word).is_err().then(|| word.to_owned()));
+            terms.extend(
+                STOP_WORDS
+                    .binary_search(&word)
+                    .is_err()
+                    .then(|| word.to_owned()),
+            );
             continue;
         }
         let characters = Vec::from_iter(word.chars());
@@ -72,36 +80,63 @@ impl Ranking {
                 }
             }
         }
-        Self { lower_case, lengths, postings }
+        Self {
+            lower_case,
+            lengths,
+            postings,
+        }
     }
 
     /// One score for each unit; 0 for one that matches nothing.
     pub fn scores(&self, question: &Question) -> Vec<f64> {
         let text = |value: &Json| {
-            if *value == Json::Null { String::new() } else { value.to_text(JsonStyle::Inline) }
+            if *value == Json::Null {
+                String::new()
+            } else {
+                value.to_text(JsonStyle::Inline)
+            }
         };
         let instructions = question.instructions.as_ref().map(text).unwrap_or_default();
         let options = question.options.iter().map(|option| {
             let is_named = question.kind == QuestionType::Choice
                 || (question.kind == QuestionType::Noul && option.description != Json::Null);
-            format!("{} {}", if is_named { &option.key } else { "" }, text(&option.description))
+            format!(
+                "{} {}",
+                if is_named { &option.key } else { "" },
+                text(&option.description)
+            )
         });
         let mut query = BTreeMap::new();
-        for (text, weight) in options.map(|text| (text, OPTION_WEIGHT)).chain([(instructions.clone(), 1.0)]) {
-            query.extend(terms(&text.to_lowercase()).into_iter().map(|term| (term, weight)));
+        for (text, weight) in options
+            .map(|text| (text, OPTION_WEIGHT))
+            .chain([(instructions.clone(), 1.0)])
+        {
+            query.extend(
+                terms(&text.to_lowercase())
+                    .into_iter()
+                    .map(|term| (term, weight)),
+            );
         }
         let exact = BTreeSet::from_iter(
-            EXACT.find_iter(&instructions).take(MAX_EXACT_STRINGS).map(|found| found.as_str().to_lowercase()),
+            EXACT
+                .find_iter(&instructions)
+                .take(MAX_EXACT_STRINGS)
+                .map(|found| found.as_str().to_lowercase()),
         );
-        let bonus =
-            |unit: &String| EXACT_BONUS * exact.iter().filter(|exact| unit.contains(*exact)).count() as f64;
+        let bonus = |unit: &String| {
+            EXACT_BONUS * exact.iter().filter(|exact| unit.contains(*exact)).count() as f64
+        };
         let mut scores = Vec::from_iter(self.lower_case.iter().map(bonus));
-        query.iter().for_each(|(term, weight)| self.add_term(term, *weight, &mut scores));
+        query
+            .iter()
+            .for_each(|(term, weight)| self.add_term(term, *weight, &mut scores));
 
         let best = best_first(&scores).into_iter().take(FEEDBACK_UNITS);
-        let related =
-            best.flat_map(|unit| terms(&self.lower_case[unit])).filter(|term| !query.contains_key(term));
-        let rarest_first = BTreeSet::from_iter(related.map(|term| (self.postings[&term].len(), term)));
+        let related = best
+            .flat_map(|unit| terms(&self.lower_case[unit]))
+            .filter(|term| !query.contains_key(term));
+        let rarest_first =
+            BTreeSet::from_iter(related.map(|term| (self.postings[&term].len(), term)));
         rarest_first
             .iter()
             .take(FEEDBACK_TERMS)
@@ -110,7 +145,9 @@ impl Ranking {
     }
 
     fn add_term(&self, term: &str, weight: f64, scores: &mut [f64]) {
-        let Some(holders) = self.postings.get(term) else { return };
+        let Some(holders) = self.postings.get(term) else {
+            return;
+        };
         let (units, found) = (scores.len() as f64, holders.len() as f64);
         let rarity = (1.0 + (units - found + 0.5) / (found + 0.5)).ln();
         let mean_length = self.lengths.iter().sum::<usize>() as f64 / units;

@@ -25,13 +25,25 @@ pub struct Index {
 
 impl Index {
     pub fn new(state: &Json, budget: usize, tokenizer: &Tokenizer) -> Result<Self, String> {
-        let sample = String::from_iter(state.to_text(JsonStyle::Compact).chars().take(SAMPLE_CHARACTERS));
+        let sample = String::from_iter(
+            state
+                .to_text(JsonStyle::Compact)
+                .chars()
+                .take(SAMPLE_CHARACTERS),
+        );
         let estimate = Estimate {
             tokens_per_byte: tokenizer.encode(&sample)?.len() as f64 / sample.len().max(1) as f64,
         };
-        let mut divided = Divider { estimate, size: unit_size(budget), units: Vec::new() };
+        let mut divided = Divider {
+            estimate,
+            size: unit_size(budget),
+            units: Vec::new(),
+        };
         divided.add(state, "");
-        Ok(Self { ranking: Ranking::new(divided.units.iter().map(|unit| unit.text.as_str())), divided })
+        Ok(Self {
+            ranking: Ranking::new(divided.units.iter().map(|unit| unit.text.as_str())),
+            divided,
+        })
     }
 
     /// Whether its units have the right size for this budget.
@@ -48,7 +60,11 @@ impl Index {
     ) -> Result<Option<String>, String> {
         let (scores, count) = (self.ranking.scores(question), self.divided.units.len());
         let ranked = best_first(&scores);
-        let mut kept = Kept { divided: &self.divided, is_kept: vec![false; count], cost: 0 };
+        let mut kept = Kept {
+            divided: &self.divided,
+            is_kept: vec![false; count],
+            cost: 0,
+        };
         if count <= 2
             || ranked.is_empty()
             || !(kept.add_within(&[0, count - 1], budget) || kept.add_within(&[count - 1], budget))
@@ -57,10 +73,15 @@ impl Index {
         }
         kept.fill(&ranked, (budget as f64 * FIRST_SHARE) as usize, budget);
         for unit in Vec::from_iter(ranked.iter().copied().filter(|&unit| kept.is_kept[unit])) {
-            let mut neighbours =
-                Vec::from_iter([unit.wrapping_sub(1), unit + 1].into_iter().filter(|&other| other < count));
+            let mut neighbours = Vec::from_iter(
+                [unit.wrapping_sub(1), unit + 1]
+                    .into_iter()
+                    .filter(|&other| other < count),
+            );
             neighbours.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-            neighbours.into_iter().for_each(|other| _ = kept.add_within(&[other], budget));
+            neighbours
+                .into_iter()
+                .for_each(|other| _ = kept.add_within(&[other], budget));
         }
         for &[before, after] in kept.units().array_windows() {
             let gap = Vec::from_iter(before + 1..after);
@@ -71,8 +92,11 @@ impl Index {
         kept.fill(&ranked, budget, budget);
 
         // The estimate can be short. Then the weakest units go, as many at a time as the excess calls for.
-        let mut removable =
-            Vec::from_iter(kept.units().into_iter().filter(|unit| (1..count - 1).contains(unit)));
+        let mut removable = Vec::from_iter(
+            kept.units()
+                .into_iter()
+                .filter(|unit| (1..count - 1).contains(unit)),
+        );
         removable.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         loop {
             let text = kept.text();
@@ -103,7 +127,9 @@ struct Kept<'a> {
 
 impl Kept<'_> {
     fn units(&self) -> Vec<usize> {
-        (0..self.is_kept.len()).filter(|&unit| self.is_kept[unit]).collect()
+        (0..self.is_kept.len())
+            .filter(|&unit| self.is_kept[unit])
+            .collect()
     }
 
     fn padded(&self, text: &str) -> usize {
@@ -111,7 +137,10 @@ impl Kept<'_> {
     }
 
     fn size(&self, units: &[usize]) -> usize {
-        units.iter().map(|&unit| self.padded(&self.divided.units[unit].text)).sum()
+        units
+            .iter()
+            .map(|&unit| self.padded(&self.divided.units[unit].text))
+            .sum()
     }
 
     fn mark_cost(&self) -> usize {
@@ -121,7 +150,12 @@ impl Kept<'_> {
     /// What it costs that a run starts at this unit.
     fn opening_cost(&self, unit: usize) -> usize {
         let Unit { text, heading, .. } = &self.divided.units[unit];
-        self.mark_cost() + if text.starts_with(&**heading) { 0 } else { self.padded(heading) }
+        self.mark_cost()
+            + if text.starts_with(&**heading) {
+                0
+            } else {
+                self.padded(heading)
+            }
     }
 
     /// Adds all of `units`, unless that would take the cost over `limit`.
@@ -185,7 +219,11 @@ impl Kept<'_> {
                     String::from_iter(passage.iter().map(|&at| units[at].text.as_str())),
                 );
                 lines.extend(lacks_heading(passage[0]).then(|| first.heading.to_string()));
-                lines.push(if first.is_prose { text.trim_matches('\n').into() } else { text });
+                lines.push(if first.is_prose {
+                    text.trim_matches('\n').into()
+                } else {
+                    text
+                });
             }
             lines.join("\n")
         });

@@ -13,8 +13,12 @@ const MAX_HEADING_CHARACTERS: usize = 120;
 
 /// From coarse to fine. Text is cut at the end of the first group.
 static BREAKS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-    [r"(\n[ \t]*\n)", r"(\n)", r#"[.!?。！？](\s+)[A-Z0-9"'(\[\u{3040}-\u{9fff}]"#]
-        .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+    [
+        r"(\n[ \t]*\n)",
+        r"(\n)",
+        r#"[.!?。！？](\s+)[A-Z0-9"'(\[\u{3040}-\u{9fff}]"#,
+    ]
+    .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
 });
 
 static HEADING: LazyLock<Regex> = LazyLock::new(|| {
@@ -67,11 +71,19 @@ impl Divider {
     pub fn add(&mut self, value: &Json, path: &str) {
         let dot = if path.is_empty() { "" } else { "." };
         match value {
-            Json::Object(entries) => {
-                self.add_fields(entries.iter().map(|(key, value)| (format!("{path}{dot}{key}"), value)), path)
-            }
-            Json::Array(items) => self
-                .add_fields(items.iter().enumerate().map(|(at, item)| (format!("{path}[{at}]"), item)), path),
+            Json::Object(entries) => self.add_fields(
+                entries
+                    .iter()
+                    .map(|(key, value)| (format!("{path}{dot}{key}"), value)),
+                path,
+            ),
+            Json::Array(items) => self.add_fields(
+                items
+                    .iter()
+                    .enumerate()
+                    .map(|(at, item)| (format!("{path}[{at}]"), item)),
+                path,
+            ),
             other => self.add_prose(&other.to_text(JsonStyle::Compact), path),
         }
     }
@@ -81,7 +93,10 @@ impl Divider {
         for (path, value) in fields {
             let text = format!("{path}: {}", value.to_text(JsonStyle::Compact));
             let has_room = is_open
-                && self.units.last().is_some_and(|group| self.fits(group.text.len() + 1 + text.len()));
+                && self
+                    .units
+                    .last()
+                    .is_some_and(|group| self.fits(group.text.len() + 1 + text.len()));
             is_open = self.fits(text.len());
             match self.units.last_mut() {
                 Some(group) if has_room => group.text.extend(["\n", &text]),
@@ -103,17 +118,26 @@ impl Divider {
         let mut heading = Arc::<str>::from(path);
         // Where the previous unit ended, and the first unit of the line that it left unfinished.
         let (mut previous_end, mut open_line) = (None, None);
-        for span in spans.into_iter().filter(|span| !text[span.clone()].trim().is_empty()) {
+        for span in spans
+            .into_iter()
+            .filter(|span| !text[span.clone()].trim().is_empty())
+        {
             let piece = &text[span.clone()];
             let first_line = piece.trim().split('\n').next().unwrap_or_default();
             if first_line.chars().count() < MAX_HEADING_CHARACTERS && HEADING.is_match(first_line) {
-                heading =
-                    format!("{path}{}{}", if path.is_empty() { "" } else { " > " }, first_line.trim()).into();
+                heading = format!(
+                    "{path}{}{}",
+                    if path.is_empty() { "" } else { " > " },
+                    first_line.trim()
+                )
+                .into();
             }
             let is_within_line = !piece.strip_suffix('\n').unwrap_or(piece).contains('\n');
-            let is_same_line =
-                is_within_line && previous_end.is_some_and(|end| !text[end..span.start].contains('\n'));
-            let line = open_line.filter(|_| is_same_line).unwrap_or(self.units.len());
+            let is_same_line = is_within_line
+                && previous_end.is_some_and(|end| !text[end..span.start].contains('\n'));
+            let line = open_line
+                .filter(|_| is_same_line)
+                .unwrap_or(self.units.len());
             open_line = (is_within_line && !piece.ends_with('\n')).then_some(line);
             let continues = previous_end.replace(span.end) == Some(span.start);
             self.units.push(Unit {
@@ -146,7 +170,9 @@ impl Divider {
             .filter_map(|found| Some(span.start + found.get(1)?.end()));
         let mut packed = span.start..span.start;
         for cut in cuts.filter(|&cut| cut < span.end).chain([span.end]) {
-            if !packed.is_empty() && self.estimate.tokens(cut - packed.start) > self.size.min(PACKED_TOKENS) {
+            if !packed.is_empty()
+                && self.estimate.tokens(cut - packed.start) > self.size.min(PACKED_TOKENS)
+            {
                 self.divide(text, packed.clone(), level + 1, parts);
                 packed.start = packed.end;
             }

@@ -14,11 +14,26 @@ use super::Profile;
 pub type ProfileKeys = Map<String, Value>;
 
 const BUILT_IN: [(&[&str], &str); 5] = [
-    (&["one-way"], include_str!("../../../../configs/profiles/one-way.toml")),
-    (&["two-way"], include_str!("../../../../configs/profiles/two-way.toml")),
-    (&["decision-index", "balanced"], include_str!("../../../../configs/profiles/decision-index.toml")),
-    (&["decision-index-max"], include_str!("../../../../configs/profiles/decision-index-max.toml")),
-    (&["di"], include_str!("../../../../configs/profiles/di.toml")),
+    (
+        &["one-way"],
+        include_str!("../../../../configs/profiles/one-way.toml"),
+    ),
+    (
+        &["two-way"],
+        include_str!("../../../../configs/profiles/two-way.toml"),
+    ),
+    (
+        &["decision-index", "balanced"],
+        include_str!("../../../../configs/profiles/decision-index.toml"),
+    ),
+    (
+        &["decision-index-max"],
+        include_str!("../../../../configs/profiles/decision-index-max.toml"),
+    ),
+    (
+        &["di"],
+        include_str!("../../../../configs/profiles/di.toml"),
+    ),
 ];
 /// These suit a profile to a machine and its use, so every profile lets them be changed.
 const FREE: [&str; 4] = ["context", "two_way_window", "max_images", "boxes"];
@@ -39,7 +54,16 @@ const fn setting(
     value_name: &'static str,
     help: &'static str,
 ) -> Setting {
-    Setting { key, variable: if variable.is_empty() { None } else { Some(variable) }, value_name, help }
+    Setting {
+        key,
+        variable: if variable.is_empty() {
+            None
+        } else {
+            Some(variable)
+        },
+        value_name,
+        help,
+    }
 }
 
 /// Every setting.
@@ -123,7 +147,9 @@ fn to_profile(keys: &ProfileKeys) -> Result<Profile, String> {
 fn check(keys: &ProfileKeys) -> Result<(), String> {
     keys.iter().try_for_each(|(key, value)| {
         let alone = to_profile(&ProfileKeys::from_iter([(key.clone(), value.clone())]));
-        alone.map(drop).map_err(|reason| format!("{key}: {}", reason.trim_start_matches(&format!("{key}: "))))
+        alone
+            .map(drop)
+            .map_err(|reason| format!("{key}: {}", reason.trim_start_matches(&format!("{key}: "))))
     })
 }
 
@@ -132,21 +158,32 @@ impl ProfileChoice {
     pub fn named(name: &str) -> Result<Self, String> {
         let (name, source) = match BUILT_IN.iter().find(|(names, _)| names.contains(&name)) {
             Some((names, source)) => (names[0], (*source).to_owned()),
-            None if Path::new(name).exists() => {
-                (name, text::read(Path::new(name)).map_err(|error| error.to_string())?)
-            }
+            None if Path::new(name).exists() => (
+                name,
+                text::read(Path::new(name)).map_err(|error| error.to_string())?,
+            ),
             None => {
                 let known = BUILT_IN.map(|(names, _)| names[0]);
                 let (meant, known) = (fulmen_formats::did_you_mean(name, known), known.join(", "));
-                return Err(format!("{name} is not a file or a built-in profile{meant}; those are {known}"));
+                return Err(format!(
+                    "{name} is not a file or a built-in profile{meant}; those are {known}"
+                ));
             }
         };
         let invalid = |reason: String| format!("profile {name}: {reason}");
-        let mut keys: ProfileKeys = toml::from_str(&source).map_err(|error| invalid(error.to_string()))?;
-        let is_closed = keys.shift_remove("closed").map_or(Some(false), |closed| closed.as_bool());
+        let mut keys: ProfileKeys =
+            toml::from_str(&source).map_err(|error| invalid(error.to_string()))?;
+        let is_closed = keys
+            .shift_remove("closed")
+            .map_or(Some(false), |closed| closed.as_bool());
         let is_closed = is_closed.ok_or_else(|| invalid("closed must be true or false".into()))?;
         check(&keys).map_err(invalid)?;
-        Ok(Self { name: Some(name.into()), keys, is_closed, given: Vec::new() })
+        Ok(Self {
+            name: Some(name.into()),
+            keys,
+            is_closed,
+            given: Vec::new(),
+        })
     }
 
     /// The values that the named profile lists.
@@ -162,12 +199,24 @@ impl ProfileChoice {
         };
         let text = text.trim();
         let number = text.parse::<u64>().map(Value::from).ok();
-        let number =
-            number.or_else(|| text.parse::<f64>().ok().filter(|real| real.is_finite()).map(Value::from));
+        let number = number.or_else(|| {
+            text.parse::<f64>()
+                .ok()
+                .filter(|real| real.is_finite())
+                .map(Value::from)
+        });
         let value = number.unwrap_or(text.into());
-        check(&ProfileKeys::from_iter([(setting.key.into(), value.clone())]))
-            .map_err(|reason| format!("{spelling}: {reason}"))?;
-        self.given.push(Given { key: setting.key, value, source, spelling });
+        check(&ProfileKeys::from_iter([(
+            setting.key.into(),
+            value.clone(),
+        )]))
+        .map_err(|reason| format!("{spelling}: {reason}"))?;
+        self.given.push(Given {
+            key: setting.key,
+            value,
+            source,
+            spelling,
+        });
         self.given.sort_by_key(|given| given.source);
         Ok(())
     }
@@ -175,17 +224,27 @@ impl ProfileChoice {
     /// Lays the choice over what the model's own files say. Fails if a value conflicts with the named profile.
     pub fn resolve(&self, model: &ProfileKeys) -> Result<Resolved, String> {
         check(model).map_err(|reason| format!("the model's serving settings have {reason}"))?;
-        let mut sources: BTreeMap<&str, Source> =
-            model.keys().map(|key| (key.as_str(), Source::Model)).collect();
+        let mut sources: BTreeMap<&str, Source> = model
+            .keys()
+            .map(|key| (key.as_str(), Source::Model))
+            .collect();
         sources.extend(self.keys.keys().map(|key| (key.as_str(), Source::Profile)));
         let mut keys = model.clone();
         keys.extend(self.keys.clone());
-        for Given { key, value, source, spelling } in &self.given {
+        for Given {
+            key,
+            value,
+            source,
+            spelling,
+        } in &self.given
+        {
             let before = to_profile(&keys)?;
             keys.insert((*key).into(), value.clone());
             let is_fixed = (self.is_closed || self.keys.contains_key(*key)) && !FREE.contains(key);
-            if let Some(name) =
-                self.name.as_ref().filter(|_| is_fixed && to_profile(&keys).as_ref() != Ok(&before))
+            if let Some(name) = self
+                .name
+                .as_ref()
+                .filter(|_| is_fixed && to_profile(&keys).as_ref() != Ok(&before))
             {
                 let own = Some(json!(before)[key].take()).filter(|own| !own.is_null());
                 let own = own.map_or("the model's own".into(), |own| own.to_string());
@@ -195,10 +254,17 @@ impl ProfileChoice {
             }
             sources.insert(key, *source);
         }
-        let sources = SETTINGS
-            .iter()
-            .map(|setting| (setting.key, sources.get(setting.key).copied().unwrap_or(Source::Default)));
-        Ok(Resolved { name: self.name.clone(), values: to_profile(&keys)?, sources: sources.collect() })
+        let sources = SETTINGS.iter().map(|setting| {
+            (
+                setting.key,
+                sources.get(setting.key).copied().unwrap_or(Source::Default),
+            )
+        });
+        Ok(Resolved {
+            name: self.name.clone(),
+            values: to_profile(&keys)?,
+            sources: sources.collect(),
+        })
     }
 }
 
@@ -209,14 +275,24 @@ mod tests {
     #[test]
     fn every_key_is_a_setting_and_every_built_in_profile_opens() {
         let keys = json!(Profile::default());
-        assert!(keys.as_object().unwrap().keys().eq(SETTINGS.iter().map(|setting| setting.key)));
+        assert!(
+            keys.as_object()
+                .unwrap()
+                .keys()
+                .eq(SETTINGS.iter().map(|setting| setting.key))
+        );
         for (names, _) in BUILT_IN {
-            let opened = names
-                .iter()
-                .map(|name| ProfileChoice::named(name).unwrap().resolve(&ProfileKeys::new()).unwrap());
+            let opened = names.iter().map(|name| {
+                ProfileChoice::named(name)
+                    .unwrap()
+                    .resolve(&ProfileKeys::new())
+                    .unwrap()
+            });
             assert!(
-                opened.into_iter().all(|profile| profile.name.as_deref() == Some(names[0])
-                    && profile.values != Profile::default())
+                opened
+                    .into_iter()
+                    .all(|profile| profile.name.as_deref() == Some(names[0])
+                        && profile.values != Profile::default())
             );
         }
     }

@@ -192,7 +192,9 @@ impl Tempering {
     /// Puts these values into `temperatures`.
     pub fn apply(self, mut temperatures: Temperatures) -> Temperatures {
         for (kind, temperature) in QuestionType::ALL.into_iter().zip(self.temperatures) {
-            temperature.into_iter().for_each(|temperature| temperatures.set(kind, temperature));
+            temperature
+                .into_iter()
+                .for_each(|temperature| temperatures.set(kind, temperature));
         }
         Temperatures {
             noul_floor: self.noul_floor.unwrap_or(temperatures.noul_floor),
@@ -209,7 +211,11 @@ impl Tempering {
 impl Profile {
     /// What it changes in the calibration, in both modes.
     pub fn tempering(&self) -> Tempering {
-        let own = [self.temperature_choice, self.temperature_noul, self.temperature_score];
+        let own = [
+            self.temperature_choice,
+            self.temperature_noul,
+            self.temperature_score,
+        ];
         Tempering {
             temperatures: own.map(|own| own.or(self.temperature)),
             image: self.image_temperature,
@@ -219,30 +225,50 @@ impl Profile {
 
     /// The most tokens in a record, if there is a limit besides the context.
     pub fn state_limit(&self, context: usize) -> Option<usize> {
-        let most = if context >= 2 * QUESTION_RESERVE { context - QUESTION_RESERVE } else { context };
+        let most = if context >= 2 * QUESTION_RESERVE {
+            context - QUESTION_RESERVE
+        } else {
+            context
+        };
         (self.max_state_tokens > 0).then(|| self.max_state_tokens.min(most))
     }
 
     pub(crate) fn first_weight(&self) -> f64 {
-        if self.reread_combine == RereadCombine::Avg { 0.5 } else { 2.0 / 3.0 }
+        if self.reread_combine == RereadCombine::Avg {
+            0.5
+        } else {
+            2.0 / 3.0
+        }
     }
 
     fn validate(&self) -> Result<(), String> {
-        if [self.orders_cutoff, self.orders_margin, self.reread_below, self.image_reread_below]
-            .iter()
-            .any(|share| !(0.0..=1.0).contains(share))
+        if [
+            self.orders_cutoff,
+            self.orders_margin,
+            self.reread_below,
+            self.image_reread_below,
+        ]
+        .iter()
+        .any(|share| !(0.0..=1.0).contains(share))
         {
             return Err("it must be from 0 to 1".into());
         }
         let limits = [
             (self.max_images, MAX_IMAGES),
-            (self.image_tokens.max(self.image_reread_tokens), MAX_IMAGE_TOKENS),
+            (
+                self.image_tokens.max(self.image_reread_tokens),
+                MAX_IMAGE_TOKENS,
+            ),
             (self.max_pixels, MAX_IMAGE_TOKENS << 10),
         ];
         if let Some((_, limit)) = limits.iter().find(|(value, limit)| value > limit) {
             return Err(format!("it must be at most {limit}"));
         }
-        Tempering { temperatures: [self.temperature; 3], ..Default::default() }.validate()?;
+        Tempering {
+            temperatures: [self.temperature; 3],
+            ..Default::default()
+        }
+        .validate()?;
         self.tempering().validate()
     }
 }

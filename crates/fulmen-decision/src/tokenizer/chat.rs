@@ -19,15 +19,28 @@ pub struct ChatSettings {
 impl ChatSettings {
     /// Reads whichever of the two files `folder` has.
     pub fn open(folder: &Path) -> Result<Self, FormatError> {
-        let (config_path, template_path) =
-            (folder.join("tokenizer_config.json"), folder.join("chat_template.jinja"));
-        let config: Value = if config_path.exists() { text::read_json(&config_path)? } else { Value::Null };
-        let token = |key: &str| config[key].as_str().or(config[key]["content"].as_str()).map(str::to_owned);
+        let (config_path, template_path) = (
+            folder.join("tokenizer_config.json"),
+            folder.join("chat_template.jinja"),
+        );
+        let config: Value = if config_path.exists() {
+            text::read_json(&config_path)?
+        } else {
+            Value::Null
+        };
+        let token = |key: &str| {
+            config[key]
+                .as_str()
+                .or(config[key]["content"].as_str())
+                .map(str::to_owned)
+        };
         let template = match &config["chat_template"] {
             _ if template_path.exists() => Some(text::read(&template_path)?),
             Value::Array(named) => {
                 let default = named.iter().find(|entry| entry["name"] == "default");
-                default.and_then(|entry| entry["template"].as_str()).map(str::to_owned)
+                default
+                    .and_then(|entry| entry["template"].as_str())
+                    .map(str::to_owned)
             }
             single => single.as_str().map(str::to_owned),
         };

@@ -11,9 +11,14 @@ const MISCOUNT_PER_PIECE: usize = 4;
 fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let most = text.floor_char_boundary(PIECE_BYTES);
-        let is_word_end =
-            |at: &usize| text.as_bytes()[at - 1].is_ascii_alphabetic() && text.as_bytes()[*at] == b' ';
-        let end = if most == text.len() { most } else { (most / 2..most).rfind(is_word_end).unwrap_or(most) };
+        let is_word_end = |at: &usize| {
+            text.as_bytes()[at - 1].is_ascii_alphabetic() && text.as_bytes()[*at] == b' '
+        };
+        let end = if most == text.len() {
+            most
+        } else {
+            (most / 2..most).rfind(is_word_end).unwrap_or(most)
+        };
         let piece;
         (piece, text) = text.split_at(end);
         Some(piece).filter(|piece| !piece.is_empty())
@@ -33,8 +38,10 @@ impl Tokenizer {
     pub fn token_ends(&self, text: &str) -> Result<Vec<usize>, String> {
         let (mut ends, mut start) = (Vec::new(), 0);
         for piece in pieces(text) {
-            let encoding =
-                self.inner.encode(piece, false).map_err(|error| format!("tokenizing failed: {error}"))?;
+            let encoding = self
+                .inner
+                .encode(piece, false)
+                .map_err(|error| format!("tokenizing failed: {error}"))?;
             ends.extend(encoding.get_offsets().iter().map(|(_, end)| start + end));
             start += piece.len();
         }
@@ -42,10 +49,15 @@ impl Tokenizer {
     }
 
     /// The tokens of `text`, or else a count over `limit` that it has at least.
-    pub(crate) fn encode_within(&self, text: &str, limit: usize) -> Result<Result<Vec<u32>, usize>, String> {
+    pub(crate) fn encode_within(
+        &self,
+        text: &str,
+        limit: usize,
+    ) -> Result<Result<Vec<u32>, usize>, String> {
         let mut fewest = text.len() / self.longest_token_bytes;
         // Most texts are too short for the limit to be in doubt, and are tokenized just once.
-        let mut counted = pieces(text).filter(|_| text.len() > PIECE_BYTES.max(limit.saturating_mul(2)));
+        let mut counted =
+            pieces(text).filter(|_| text.len() > PIECE_BYTES.max(limit.saturating_mul(2)));
         let mut count = 0;
         while let Some(piece) = counted.next().filter(|_| fewest <= limit) {
             count += self.encode(piece)?.len().saturating_sub(MISCOUNT_PER_PIECE);
@@ -55,7 +67,11 @@ impl Tokenizer {
             return Ok(Err(fewest));
         }
         let tokens = self.encode(text)?;
-        Ok(if tokens.len() <= limit { Ok(tokens) } else { Err(tokens.len()) })
+        Ok(if tokens.len() <= limit {
+            Ok(tokens)
+        } else {
+            Err(tokens.len())
+        })
     }
 
     /// Whether `text` has more than `limit` tokens.

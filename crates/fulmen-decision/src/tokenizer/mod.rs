@@ -35,7 +35,10 @@ impl Tokenizer {
     pub fn from_json(json: &str) -> Result<Self, ContractError> {
         check_merges(json)?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(unusable)?;
-        inner.with_padding(None).with_truncation(None).map_err(unusable)?;
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(unusable)?;
         let added = inner.get_added_tokens_decoder().into_values();
         let (spellings, escaped_spellings): (Vec<_>, Vec<_>) = added
             .filter_map(|token| {
@@ -63,18 +66,23 @@ impl Tokenizer {
 
     /// The tokens of `text`, in which control strings become control tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
-        let encoding =
-            self.inner.encode_fast(text, false).map_err(|error| format!("tokenizing failed: {error}"))?;
+        let encoding = self
+            .inner
+            .encode_fast(text, false)
+            .map_err(|error| format!("tokenizing failed: {error}"))?;
         Ok(encoding.get_ids().to_vec())
     }
 
     /// Rewrites the control strings in a user's text so that they stay text.
     pub fn escape(&self, text: &str) -> String {
-        self.control_spellings.replace_all(text, &self.escaped_spellings)
+        self.control_spellings
+            .replace_all(text, &self.escaped_spellings)
     }
 
     pub(crate) fn single_token(&self, text: &str) -> Option<u32> {
-        <[u32; 1]>::try_from(self.encode(text).ok()?).ok().map(|[id]| id)
+        <[u32; 1]>::try_from(self.encode(text).ok()?)
+            .ok()
+            .map(|[id]| id)
     }
 
     /// The byte-fallback token for a text of one byte, if the vocabulary has such tokens.
@@ -88,9 +96,9 @@ impl Tokenizer {
         if split == Split::Gemma4 || self.split() == Some(Split::Gemma4) {
             return match self.split() == Some(split) {
                 true => Ok(()),
-                false => {
-                    Err(unusable("the contract's `split` is for another kind of vocabulary; remove that key"))
-                }
+                false => Err(unusable(
+                    "the contract's `split` is for another kind of vocabulary; remove that key",
+                )),
             };
         }
         let steps: tokenizers::PreTokenizerWrapper =
@@ -101,7 +109,10 @@ impl Tokenizer {
 
     fn split(&self) -> Option<Split> {
         let pre_tokenizer = serde_json::json!(self.inner.get_pre_tokenizer());
-        Split::recognize(&serde_json::json!(self.inner.get_normalizer()), &pre_tokenizer)
+        Split::recognize(
+            &serde_json::json!(self.inner.get_normalizer()),
+            &pre_tokenizer,
+        )
     }
 }
 
@@ -125,8 +136,13 @@ fn check_merges(json: &str) -> Result<(), ContractError> {
     }
 
     // Other kinds of model have no merges, and `tokenizers` reports a malformed file better.
-    let Ok(File { model }) = serde_json::from_str(json) else { return Ok(()) };
-    if model.continuing_subword_prefix.is_some_and(|prefix| !prefix.is_empty()) {
+    let Ok(File { model }) = serde_json::from_str(json) else {
+        return Ok(());
+    };
+    if model
+        .continuing_subword_prefix
+        .is_some_and(|prefix| !prefix.is_empty())
+    {
         return Err(unusable("continuing_subword_prefix is not supported"));
     }
     let mut results = model.merges.into_iter().map(|merge| match merge {
@@ -134,7 +150,9 @@ fn check_merges(json: &str) -> Result<(), ContractError> {
         Merge::Spaced(pair) => pair.replacen(' ', "", 1),
     });
     match results.find(|result| !model.vocab.contains_key(result)) {
-        Some(result) => Err(unusable(format!("a merge gives {result:?}, which is not in the vocabulary"))),
+        Some(result) => Err(unusable(format!(
+            "a merge gives {result:?}, which is not in the vocabulary"
+        ))),
         None => Ok(()),
     }
 }
@@ -147,5 +165,9 @@ fn escape_spelling(spelling: &str, special: bool) -> Option<String> {
     // llama-server lets a control token such as `[INST]` through. Its first character is escaped here.
     let mut characters = spelling.chars();
     let first = characters.next().filter(|_| special)?;
-    Some(format!("\\u{:04x}{}", u32::from(first), characters.as_str()))
+    Some(format!(
+        "\\u{:04x}{}",
+        u32::from(first),
+        characters.as_str()
+    ))
 }

@@ -28,7 +28,13 @@ pub enum Split {
 }
 
 impl Split {
-    const BYTE_LEVEL: [Self; 5] = [Self::Qwen2, Self::Qwen35, Self::Smollm, Self::Llama3, Self::Gpt2];
+    const BYTE_LEVEL: [Self; 5] = [
+        Self::Qwen2,
+        Self::Qwen35,
+        Self::Smollm,
+        Self::Llama3,
+        Self::Gpt2,
+    ];
 
     pub(super) fn gemma_normalizer() -> Value {
         json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
@@ -45,7 +51,10 @@ impl Split {
             Self::Qwen2 => regex(QWEN2),
             Self::Qwen35 => regex(QWEN35),
             Self::Llama3 => regex(LLAMA3),
-            Self::Smollm => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
+            Self::Smollm => vec![
+                json!({"type": "Digits", "individual_digits": true}),
+                bytes(true),
+            ],
             Self::Gpt2 => vec![bytes(true)],
             Self::Gemma4 => return Value::Null,
         };
@@ -55,18 +64,23 @@ impl Split {
     /// The split that these parts of a `tokenizer.json` perform.
     pub(super) fn recognize(normalizer: &Value, pre_tokenizer: &Value) -> Option<Self> {
         // Gemma's own file splits at spaces, which its normalizer has already replaced.
-        let no_split = pre_tokenizer.is_null() || pre_tokenizer["pattern"] == json!({"String": " "});
+        let no_split =
+            pre_tokenizer.is_null() || pre_tokenizer["pattern"] == json!({"String": " "});
         if no_split && *normalizer == Self::gemma_normalizer() {
             return Some(Self::Gemma4);
         }
-        Self::BYTE_LEVEL.into_iter().find(|split| steps(&split.pre_tokenizer()) == steps(pre_tokenizer))
+        Self::BYTE_LEVEL
+            .into_iter()
+            .find(|split| steps(&split.pre_tokenizer()) == steps(pre_tokenizer))
     }
 }
 
 /// The steps of a pre-tokenizer, without the setting that changes offsets alone.
 fn steps(pre_tokenizer: &Value) -> Vec<Value> {
-    let mut steps =
-        pre_tokenizer["pretokenizers"].as_array().cloned().unwrap_or_else(|| vec![pre_tokenizer.clone()]);
+    let mut steps = pre_tokenizer["pretokenizers"]
+        .as_array()
+        .cloned()
+        .unwrap_or_else(|| vec![pre_tokenizer.clone()]);
     for step in steps.iter_mut().filter_map(Value::as_object_mut) {
         step.remove("trim_offsets");
     }

@@ -51,7 +51,9 @@ impl Tokenizer {
             }
         }
         let merges = vocabulary.merges.iter().map(|merge| {
-            merge.split_once(' ').ok_or_else(|| unusable(format!("the merge {merge:?} is not a pair")))
+            merge
+                .split_once(' ')
+                .ok_or_else(|| unusable(format!("the merge {merge:?} is not a pair")))
         });
         let mut pipeline = json!({
             "version": "1.0",
@@ -75,9 +77,14 @@ impl Tokenizer {
 
     /// The tokenizer as lists, padded to `size` tokens. Fails if GGUF has no name for its pipeline.
     pub fn to_vocabulary(&self, size: usize) -> Result<Vocabulary, ContractError> {
-        let unnamed =
-            |part: &str| unusable(format!("GGUF has no name for its {part}; export safetensors instead"));
-        let split = self.split().ok_or_else(|| unnamed("way of splitting words"))?;
+        let unnamed = |part: &str| {
+            unusable(format!(
+                "GGUF has no name for its {part}; export safetensors instead"
+            ))
+        };
+        let split = self
+            .split()
+            .ok_or_else(|| unnamed("way of splitting words"))?;
         let normalizer = json!(self.inner.get_normalizer());
         let nfc = normalizer == json!({"type": "NFC"});
         if !(nfc || normalizer.is_null() || split == Split::Gemma4) {
@@ -88,15 +95,27 @@ impl Tokenizer {
             .map_err(|_| unnamed("model, which is not BPE"))?;
 
         let added = self.inner.get_added_tokens_decoder();
-        let is_byte = |token: &str| token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
-        let tokens = (0..size as u32).map(|id| match (self.inner.id_to_token(id), added.get(&id)) {
-            (None, _) => (format!("[PAD{id}]"), TokenKind::Unused),
-            (Some(token), Some(added)) if added.special => (token, TokenKind::Control),
-            (Some(token), Some(_)) => (token, TokenKind::UserDefined),
-            (Some(token), None) if split == Split::Gemma4 && is_byte(&token) => (token, TokenKind::Byte),
-            (Some(token), None) => (token, TokenKind::Normal),
-        });
-        let merges = pairs.into_iter().map(|(left, right)| format!("{left} {right}")).collect();
-        Ok(Vocabulary { tokens: tokens.collect(), merges, split, nfc })
+        let is_byte =
+            |token: &str| token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
+        let tokens =
+            (0..size as u32).map(|id| match (self.inner.id_to_token(id), added.get(&id)) {
+                (None, _) => (format!("[PAD{id}]"), TokenKind::Unused),
+                (Some(token), Some(added)) if added.special => (token, TokenKind::Control),
+                (Some(token), Some(_)) => (token, TokenKind::UserDefined),
+                (Some(token), None) if split == Split::Gemma4 && is_byte(&token) => {
+                    (token, TokenKind::Byte)
+                }
+                (Some(token), None) => (token, TokenKind::Normal),
+            });
+        let merges = pairs
+            .into_iter()
+            .map(|(left, right)| format!("{left} {right}"))
+            .collect();
+        Ok(Vocabulary {
+            tokens: tokens.collect(),
+            merges,
+            split,
+            nfc,
+        })
     }
 }

@@ -35,26 +35,48 @@ fn authorized(request: RequestBuilder) -> RequestBuilder {
 /// A file's SHA-256 and size. The hub gives them with its redirection to another host.
 fn describe(url: &str) -> Option<(String, u64)> {
     let on_the_hub = Policy::custom(|attempt| {
-        match attempt.url().origin() == attempt.previous()[0].origin() && attempt.previous().len() < 5 {
+        match attempt.url().origin() == attempt.previous()[0].origin()
+            && attempt.previous().len() < 5
+        {
             true => attempt.follow(),
             false => attempt.stop(),
         }
     });
-    let response =
-        authorized(Client::builder().redirect(on_the_hub).timeout(SILENCE).build().ok()?.head(url))
-            .send()
-            .ok()?;
-    let header =
-        |names: [&str; 2]| names.into_iter().find_map(|name| response.headers().get(name)?.to_str().ok());
-    let hash = header(["x-linked-etag", "etag"])?.trim_start_matches("W/").trim_matches('"');
+    let response = authorized(
+        Client::builder()
+            .redirect(on_the_hub)
+            .timeout(SILENCE)
+            .build()
+            .ok()?
+            .head(url),
+    )
+    .send()
+    .ok()?;
+    let header = |names: [&str; 2]| {
+        names
+            .into_iter()
+            .find_map(|name| response.headers().get(name)?.to_str().ok())
+    };
+    let hash = header(["x-linked-etag", "etag"])?
+        .trim_start_matches("W/")
+        .trim_matches('"');
     let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    Some((hash.into(), header(["x-linked-size", "content-length"])?.parse().ok()?)).filter(|_| is_hash)
+    Some((
+        hash.into(),
+        header(["x-linked-size", "content-length"])?.parse().ok()?,
+    ))
+    .filter(|_| is_hash)
 }
 
 /// Appends what one request brings.
 fn append(url: &str, mut partial: &File, size: u64, progress: &Progress) -> io::Result<()> {
-    let request = Client::builder().timeout(SILENCE).build().map_err(io::Error::other)?.get(url);
-    let request = authorized(request).header(RANGE, format!("bytes={}-", partial.metadata()?.len()));
+    let request = Client::builder()
+        .timeout(SILENCE)
+        .build()
+        .map_err(io::Error::other)?
+        .get(url);
+    let request =
+        authorized(request).header(RANGE, format!("bytes={}-", partial.metadata()?.len()));
     let response = request
         .send()
         .and_then(|response| response.error_for_status())
@@ -69,7 +91,11 @@ fn append(url: &str, mut partial: &File, size: u64, progress: &Progress) -> io::
         done += count as u64;
         progress.reach(done);
     }
-    if done == size { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    if done == size {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }
 
 /// Puts the file among `blobs` under its hash, where the hub's client finds it. One without a hash is left to that client.
@@ -98,9 +124,15 @@ pub fn fetch_blob(repository: &str, revision: &str, file: &str, blobs: &Path) ->
     let mut most = partial.metadata()?.len();
     progress.start_at(most as usize);
     while partial.metadata()?.len() < size {
-        let Err(error) = append(&url, &partial, size, &progress) else { break };
+        let Err(error) = append(&url, &partial, size, &progress) else {
+            break;
+        };
         let length = partial.metadata()?.len();
-        (fruitless, most) = if length > most { (0, length) } else { (fruitless + 1, most) };
+        (fruitless, most) = if length > most {
+            (0, length)
+        } else {
+            (fruitless + 1, most)
+        };
         if fruitless == MAX_FRUITLESS {
             return Err(io::Error::other(format!(
                 "{error}; the same command goes on from byte {length} of {size}"
@@ -110,7 +142,9 @@ pub fn fetch_blob(repository: &str, revision: &str, file: &str, blobs: &Path) ->
     }
     if sha256_files(&[&path]).map_err(io::Error::other)? != hash {
         fs::remove_file(&path)?;
-        return Err(io::Error::other("it arrived damaged, and was deleted; run the command again"));
+        return Err(io::Error::other(
+            "it arrived damaged, and was deleted; run the command again",
+        ));
     }
     partial.sync_all().and_then(|()| fs::rename(&path, blob))
 }

@@ -68,15 +68,23 @@ impl Holder {
     }
 
     fn gguf(path: &Path) -> Result<Self, FormatError> {
-        let (editor, invalid) = (KeyEditor::open(path)?, |reason: String| FormatError::invalid(path, reason));
+        let (editor, invalid) = (KeyEditor::open(path)?, |reason: String| {
+            FormatError::invalid(path, reason)
+        });
         let prefix = gguf_keys::decision_prefix(
-            &editor.metadata.get::<String>("general.architecture").map_err(invalid)?,
+            &editor
+                .metadata
+                .get::<String>("general.architecture")
+                .map_err(invalid)?,
         );
         if !editor.metadata.0.contains_key(&format!("{prefix}.type")) {
             return Err(invalid("it has no decision keys, so no server would read its temperatures; add them with `fulmen export`".into()));
         }
-        let calibration = gguf_keys::read_temperatures(&editor.metadata, &prefix).map_err(invalid)?;
-        calibration.iter().try_for_each(|calibration| calibration.validate(path))?;
+        let calibration =
+            gguf_keys::read_temperatures(&editor.metadata, &prefix).map_err(invalid)?;
+        calibration
+            .iter()
+            .try_for_each(|calibration| calibration.validate(path))?;
         Ok(Self {
             path: path.into(),
             name: editor.metadata.get("general.name").unwrap_or_default(),
@@ -86,18 +94,33 @@ impl Holder {
     }
 
     /// The files that would change, and the calibration that they would then hold.
-    pub fn edits(&self, calibration: &Calibration) -> Result<(Vec<Edit<'_>>, Calibration), FormatError> {
-        let (path, invalid) = (self.path.clone(), |reason: String| FormatError::invalid(&self.path, reason));
+    pub fn edits(
+        &self,
+        calibration: &Calibration,
+    ) -> Result<(Vec<Edit<'_>>, Calibration), FormatError> {
+        let (path, invalid) = (self.path.clone(), |reason: String| {
+            FormatError::invalid(&self.path, reason)
+        });
         match &self.kind {
             Kind::Gguf(editor, prefix) => {
                 let mut keys = editor.metadata.clone();
-                gguf_keys::write_temperatures(&mut keys, prefix, &calibration.causal).map_err(invalid)?;
-                let after = gguf_keys::read_temperatures(&keys, prefix).map_err(invalid)?.unwrap_or_default();
+                gguf_keys::write_temperatures(&mut keys, prefix, &calibration.causal)
+                    .map_err(invalid)?;
+                let after = gguf_keys::read_temperatures(&keys, prefix)
+                    .map_err(invalid)?
+                    .unwrap_or_default();
                 Ok((vec![Edit::Gguf(&self.path, editor, keys)], after))
             }
             Kind::Decision(decision) => {
-                let fresh = || JsonText { path: path.clone(), text: format!("{:#}\n", decision.to_stored()) };
-                let mut file = if path.exists() { JsonText::open(&path)? } else { fresh() };
+                let fresh = || JsonText {
+                    path: path.clone(),
+                    text: format!("{:#}\n", decision.to_stored()),
+                };
+                let mut file = if path.exists() {
+                    JsonText::open(&path)?
+                } else {
+                    fresh()
+                };
                 file.set(&["calibration"], serde_json::json!(calibration));
                 Ok((vec![Edit::Text(path, file.text)], calibration.clone()))
             }

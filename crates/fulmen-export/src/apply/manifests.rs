@@ -17,7 +17,12 @@ const STALE_GATE: &str = "the temperatures were changed after the gate was measu
 
 /// The file's name in a manifest in `folder`.
 fn listed_name(folder: &Path, file: &Path) -> Option<String> {
-    Some(file.strip_prefix(folder).ok()?.to_str()?.replace(std::path::MAIN_SEPARATOR, "/"))
+    Some(
+        file.strip_prefix(folder)
+            .ok()?
+            .to_str()?
+            .replace(std::path::MAIN_SEPARATOR, "/"),
+    )
 }
 
 /// The new record of a file. A new hash for one that was already damaged would vouch for the damage.
@@ -53,7 +58,10 @@ pub fn of_fulmen(
             .iter()
             .find(|(path, _)| path.starts_with(release.join(&artifact.path)))
             .map(|(_, own)| json!(own));
-        if own.is_some() && artifact.gate.is_some() && !manifest.notes.iter().any(|note| note == STALE_GATE) {
+        if own.is_some()
+            && artifact.gate.is_some()
+            && !manifest.notes.iter().any(|note| note == STALE_GATE)
+        {
             manifest.notes.push(STALE_GATE.into());
         }
         let is_shared = shared.is_some() && artifact.calibration.is_none();
@@ -61,14 +69,23 @@ pub fn of_fulmen(
     }
     if let Some(calibration) = shared {
         manifest.calibration = json!(calibration);
-        manifest.made_from.insert("calibration_sha256".into(), calibration_hash(calibration));
+        manifest
+            .made_from
+            .insert("calibration_sha256".into(), calibration_hash(calibration));
     }
-    match CARD_FILES.into_iter().find(|file| manifest.files.contains_key(*file)) {
+    match CARD_FILES
+        .into_iter()
+        .find(|file| manifest.files.contains_key(*file))
+    {
         Some(file) if manifest.files[file].sha256 == old_card && manifest.owns(release, file) => {
             let text = card.render(&manifest)?;
-            manifest
-                .files
-                .insert(file.into(), FileRecord { bytes: text.len() as u64, sha256: sha256(&text) });
+            manifest.files.insert(
+                file.into(),
+                FileRecord {
+                    bytes: text.len() as u64,
+                    sha256: sha256(&text),
+                },
+            );
             edits.push(Edit::Text(release.join(file), text));
         }
         Some(file) => notices.push(format!(
@@ -76,24 +93,37 @@ pub fn of_fulmen(
         )),
         None => {}
     }
-    edits.push(Edit::Text(release.join(Manifest::FILE), format!("{:#}\n", manifest.to_stored())));
+    edits.push(Edit::Text(
+        release.join(Manifest::FILE),
+        format!("{:#}\n", manifest.to_stored()),
+    ));
     Ok(edits)
 }
 
 /// The manifests in H2O's shape that stand beside a changed file, or one folder above it.
 pub fn of_h2o(staged: &[StagedFile]) -> Result<Vec<Edit<'static>>, FormatError> {
-    let folders =
-        BTreeSet::from_iter(staged.iter().flat_map(|file| file.target().ancestors().skip(1).take(2)));
+    let folders = BTreeSet::from_iter(
+        staged
+            .iter()
+            .flat_map(|file| file.target().ancestors().skip(1).take(2)),
+    );
     let mut edits = Vec::new();
-    for (folder, path) in folders.into_iter().filter_map(|folder| Some((folder, Listing::find_h2o(folder)?)))
+    for (folder, path) in folders
+        .into_iter()
+        .filter_map(|folder| Some((folder, Listing::find_h2o(folder)?)))
     {
         let mut manifest = JsonText::open(&path)?;
         let before = manifest.text.clone();
-        for (name, file) in staged.iter().filter_map(|file| Some((listed_name(folder, file.target())?, file)))
+        for (name, file) in staged
+            .iter()
+            .filter_map(|file| Some((listed_name(folder, file.target())?, file)))
         {
             for place in [&["models", &name, "sha256"][..], &["source_files", &name]] {
-                let Some(record) =
-                    manifest.get(place).as_str().map(|promised| successor(file, promised)).transpose()?
+                let Some(record) = manifest
+                    .get(place)
+                    .as_str()
+                    .map(|promised| successor(file, promised))
+                    .transpose()?
                 else {
                     continue;
                 };

@@ -14,7 +14,8 @@ pub struct Choice {
 pub fn allocate(lists: &[Vec<Choice>], room: u64) -> Vec<usize> {
     let spare = room - lists.iter().map(|list| list[0].bytes).sum::<u64>();
     let unit = spare.div_ceil(UNITS).max(1);
-    let cost = |list: &[Choice], at: usize| (list[at].bytes - list[0].bytes).div_ceil(unit) as usize;
+    let cost =
+        |list: &[Choice], at: usize| (list[at].bytes - list[0].bytes).div_ceil(unit) as usize;
 
     // For each amount of spare room that is used, the least harm so far, and each list's part in it.
     let mut harms = vec![f64::INFINITY; (spare / unit) as usize + 1];
@@ -22,15 +23,23 @@ pub fn allocate(lists: &[Vec<Choice>], room: u64) -> Vec<usize> {
     let mut steps = Vec::new();
     for list in lists {
         let best = |used: usize| {
-            let totals = (0..list.len())
-                .filter_map(|at| Some((harms[used.checked_sub(cost(list, at))?] + list[at].harm, at as u8)));
-            totals.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the first choice costs nothing")
+            let totals = (0..list.len()).filter_map(|at| {
+                Some((
+                    harms[used.checked_sub(cost(list, at))?] + list[at].harm,
+                    at as u8,
+                ))
+            });
+            totals
+                .min_by(|a, b| a.0.total_cmp(&b.0))
+                .expect("the first choice costs nothing")
         };
         let (next, step): (Vec<f64>, Vec<u8>) = (0..harms.len()).map(best).unzip();
         harms = next;
         steps.push(step);
     }
-    let mut used = (0..harms.len()).min_by(|&a, &b| harms[a].total_cmp(&harms[b])).unwrap_or(0);
+    let mut used = (0..harms.len())
+        .min_by(|&a, &b| harms[a].total_cmp(&harms[b]))
+        .unwrap_or(0);
     let mut chosen = vec![0; lists.len()];
     for (index, step) in steps.iter().enumerate().rev() {
         chosen[index] = usize::from(step[used]);

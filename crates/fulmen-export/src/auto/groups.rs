@@ -11,7 +11,11 @@ use crate::{ExportError, gguf as file};
 /// The layers are divided into this many bands of depth.
 const BANDS: usize = 6;
 /// Matrices that work as a pair are measured as one.
-const PAIRS: [[&str; 2]; 3] = [["attn_q", "attn_k"], ["ffn_gate", "ffn_up"], ["ssm_alpha", "ssm_beta"]];
+const PAIRS: [[&str; 2]; 3] = [
+    ["attn_q", "attn_k"],
+    ["ffn_gate", "ffn_up"],
+    ["ssm_alpha", "ssm_beta"],
+];
 
 pub struct Group {
     pub name: String,
@@ -28,30 +32,48 @@ impl Group {
             _ => kinds,
         };
         let fits = |encoding: &Encoding| {
-            specs.iter().all(|spec| spec.shape[1].is_multiple_of(encoding.block_values()))
+            specs
+                .iter()
+                .all(|spec| spec.shape[1].is_multiple_of(encoding.block_values()))
         };
-        let quantized = Encoding::ALL.into_iter().filter(|encoding| encoding.block_values() > 1);
+        let quantized = Encoding::ALL
+            .into_iter()
+            .filter(|encoding| encoding.block_values() > 1);
         let mut types = Vec::from_iter(quantized.chain([Encoding::BF16]).filter(fits));
         // The K-quants beat their stand-ins wherever they fit.
         if types.contains(&Encoding::Q4_K) {
-            types.retain(|encoding| ![Encoding::IQ4_NL, Encoding::Q5_0, Encoding::Q5_1].contains(encoding));
+            types.retain(|encoding| {
+                ![Encoding::IQ4_NL, Encoding::Q5_0, Encoding::Q5_1].contains(encoding)
+            });
         }
         types.sort_by_key(|encoding| encoding.byte_len(256));
         Self { name, types, specs }
     }
 
     pub fn values(&self) -> usize {
-        self.specs.iter().map(|spec| spec.shape[0] * spec.shape[1]).sum()
+        self.specs
+            .iter()
+            .map(|spec| spec.shape[0] * spec.shape[1])
+            .sum()
     }
 
     pub fn bytes(&self, encoding: Encoding) -> u64 {
-        let header =
-            |spec: &TensorSpec| TensorHeader { name: String::new(), encoding, shape: spec.shape.clone() };
-        self.specs.iter().map(|spec| gguf::data_len(&header(spec)) as u64).sum()
+        let header = |spec: &TensorSpec| TensorHeader {
+            name: String::new(),
+            encoding,
+            shape: spec.shape.clone(),
+        };
+        self.specs
+            .iter()
+            .map(|spec| gguf::data_len(&header(spec)) as u64)
+            .sum()
     }
 
     pub fn assign(&self, encoding: Encoding) -> Assignment {
-        self.specs.iter().map(|spec| (spec.name.clone(), Storage::Plain(encoding))).collect()
+        self.specs
+            .iter()
+            .map(|spec| (spec.name.clone(), Storage::Plain(encoding)))
+            .collect()
     }
 
     /// The two quantized types nearest to so many bytes for each value, if there are two.
@@ -62,7 +84,11 @@ impl Group {
         });
         quantized
             .iter()
-            .skip(within.saturating_sub(1).min(quantized.len().saturating_sub(2)))
+            .skip(
+                within
+                    .saturating_sub(1)
+                    .min(quantized.len().saturating_sub(2)),
+            )
             .take(2)
             .copied()
             .collect()
@@ -87,24 +113,45 @@ impl<'a> Sizes<'a> {
                 .iter()
                 .find(|pair| pair.contains(&spec.kind()))
                 .map_or(spec.kind().into(), |pair| pair.join("+"));
-            let band = spec.layer().map(|layer| layer * BANDS / config.layer_count());
+            let band = spec
+                .layer()
+                .map(|layer| layer * BANDS / config.layer_count());
             members.entry((band, kinds)).or_default().push(spec);
         }
-        let groups = Vec::from_iter(members.into_iter().map(|((_, kinds), specs)| Group::new(kinds, specs)));
-        let header =
-            gguf::header_len(metadata, &file::headers(config, &Assignment::new())) as u64 + other_keys;
-        let mut sizes = Self { config, header, fixed: 0, groups };
+        let groups = Vec::from_iter(
+            members
+                .into_iter()
+                .map(|((_, kinds), specs)| Group::new(kinds, specs)),
+        );
+        let header = gguf::header_len(metadata, &file::headers(config, &Assignment::new())) as u64
+            + other_keys;
+        let mut sizes = Self {
+            config,
+            header,
+            fixed: 0,
+            groups,
+        };
         sizes.fixed = sizes.file(&Assignment::new())
-            - sizes.groups.iter().map(|group| group.bytes(Encoding::F32)).sum::<u64>();
+            - sizes
+                .groups
+                .iter()
+                .map(|group| group.bytes(Encoding::F32))
+                .sum::<u64>();
         sizes
     }
 
     pub fn assign(&self, mix: Mix) -> Assignment {
-        Precision::Gguf(mix).assign(self.config).expect("a mix assigns every matrix")
+        Precision::Gguf(mix)
+            .assign(self.config)
+            .expect("a mix assigns every matrix")
     }
 
     pub fn file(&self, assignment: &Assignment) -> u64 {
-        self.header + file::headers(self.config, assignment).iter().map(gguf::data_len).sum::<usize>() as u64
+        self.header
+            + file::headers(self.config, assignment)
+                .iter()
+                .map(gguf::data_len)
+                .sum::<usize>() as u64
     }
 
     pub fn largest_mix_within(&self, bytes: u64) -> Option<Mix> {
@@ -112,7 +159,10 @@ impl<'a> Sizes<'a> {
             .into_iter()
             .map(|mix| (self.file(&self.assign(mix)), mix))
             .filter(|(size, _)| *size <= bytes);
-        fitting.filter(|(_, mix)| *mix != Mix::F32).max_by_key(|(size, _)| *size).map(|(_, mix)| mix)
+        fitting
+            .filter(|(_, mix)| *mix != Mix::F32)
+            .max_by_key(|(size, _)| *size)
+            .map(|(_, mix)| mix)
     }
 
     /// The budget in bytes, if any file fits it.
@@ -121,7 +171,12 @@ impl<'a> Sizes<'a> {
             Budget::Bytes { count, .. } => *count,
             Budget::Like(mix) => self.file(&self.assign(*mix)),
         };
-        let least = self.fixed + self.groups.iter().map(|group| group.bytes(group.types[0])).sum::<u64>();
+        let least = self.fixed
+            + self
+                .groups
+                .iter()
+                .map(|group| group.bytes(group.types[0]))
+                .sum::<u64>();
         if bytes < least {
             let [asked, needed] = [bytes, least].map(text::size);
             return Err(ExportError::Settings(format!(

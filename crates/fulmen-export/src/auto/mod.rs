@@ -62,8 +62,10 @@ impl<'a> Yardstick<'a> {
         ops: &'a Ops,
         rows: Dataset,
     ) -> Result<Self, ExportError> {
-        let (prompts, progress) =
-            (rows.prompts(&package.prompter)?, Progress::steps("reading the source", rows.question_count()));
+        let (prompts, progress) = (
+            rows.prompts(&package.prompter)?,
+            Progress::steps("reading the source", rows.question_count()),
+        );
         let mut yardstick = Self {
             package,
             importance,
@@ -78,21 +80,31 @@ impl<'a> Yardstick<'a> {
     }
 
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
-        let model =
-            self.package.load_with(self.ops, &self.package.convert(assignment, self.importance, || ())?);
-        self.package.engine_of(model, self.encoder.clone()).read_rows(
-            &self.rows.rows,
-            &self.prompts,
-            AttentionMode::Causal,
-            progress,
-        )
+        let model = self.package.load_with(
+            self.ops,
+            &self.package.convert(assignment, self.importance, || ())?,
+        );
+        self.package
+            .engine_of(model, self.encoder.clone())
+            .read_rows(
+                &self.rows.rows,
+                &self.prompts,
+                AttentionMode::Causal,
+                progress,
+            )
     }
 
     /// For each trial, the mean change in probability when its matrices are quantized.
     fn changes(&self, task: &str, trials: &[Assignment]) -> Result<Vec<f64>, EngineError> {
         let progress = Progress::steps(task, trials.len() * self.rows.question_count());
-        let reference = Reading { reads: &self.reference, calibration: &self.package.calibration() };
-        trials.iter().map(|trial| Ok(mean_change(reference, &self.read(trial, &progress)?))).collect()
+        let reference = Reading {
+            reads: &self.reference,
+            calibration: &self.package.calibration(),
+        };
+        trials
+            .iter()
+            .map(|trial| Ok(mean_change(reference, &self.read(trial, &progress)?)))
+            .collect()
     }
 }
 
@@ -109,7 +121,11 @@ impl<'a> Findings<'a> {
         let error = |&encoding: &Encoding| {
             let matrices = group.assign(encoding).into_iter();
             matrices
-                .map(|(name, storage)| package.recode(&name, storage, None).squared_error(SAMPLED_ROWS))
+                .map(|(name, storage)| {
+                    package
+                        .recode(&name, storage, None)
+                        .squared_error(SAMPLED_ROWS)
+                })
                 .sum()
         };
         let errors = group.types.iter().map(error).collect::<io::Result<_>>();
@@ -146,25 +162,45 @@ pub fn search(
     let budget_bytes = sizes.check(budget)?;
     let rows = plan.rows.calibration.expect("the plan checked for rows");
     let [probe_rows, others] = rows.sample(PROBE_QUESTIONS);
-    let [final_rows, _] =
-        if others.rows.len() < probe_rows.rows.len() { rows } else { &others }.sample(FINAL_QUESTIONS);
+    let [final_rows, _] = if others.rows.len() < probe_rows.rows.len() {
+        rows
+    } else {
+        &others
+    }
+    .sample(FINAL_QUESTIONS);
     let yardstick = |rows| Yardstick::new(plan.package, importance, ops, rows);
 
-    let (own, groups) = choose(&yardstick(probe_rows)?, &sizes.groups, budget_bytes - sizes.fixed)?;
+    let (own, groups) = choose(
+        &yardstick(probe_rows)?,
+        &sizes.groups,
+        budget_bytes - sizes.fixed,
+    )?;
     let standard = sizes.largest_mix_within(budget_bytes);
     let rivals = standard.map(|mix| (Precision::Gguf(mix).to_string(), sizes.assign(mix)));
-    let (names, mixes): (Vec<_>, Vec<_>) = [("auto".to_owned(), own)].into_iter().chain(rivals).unzip();
+    let (names, mixes): (Vec<_>, Vec<_>) =
+        [("auto".to_owned(), own)].into_iter().chain(rivals).unzip();
     let changes = yardstick(final_rows)?.changes("comparing the mixes", &mixes)?;
     let candidates = names.into_iter().zip(changes).zip(mixes);
     let mut ranked = Vec::from_iter(candidates.map(|((mix, mean_change), types)| {
-        (Candidate { mix, bytes: sizes.file(&types), mean_change }, types)
+        (
+            Candidate {
+                mix,
+                bytes: sizes.file(&types),
+                mean_change,
+            },
+            types,
+        )
     }));
     ranked.sort_by(|(a, _), (b, _)| a.mean_change.total_cmp(&b.mean_change));
     let (candidates, mut mixes): (Vec<_>, Vec<_>) = ranked.into_iter().unzip();
     Ok(Outcome {
         assignment: mixes.swap_remove(0),
         nearest: standard.unwrap_or(Mix::IQ3_XXS),
-        report: Search { budget_bytes, groups, candidates },
+        report: Search {
+            budget_bytes,
+            groups,
+            candidates,
+        },
     })
 }
 
@@ -174,24 +210,44 @@ fn choose(
     groups: &[Group],
     room: u64,
 ) -> Result<(Assignment, Vec<GroupChoice>), EngineError> {
-    let mut findings =
-        groups.iter().map(|group| Findings::new(yardstick.package, group)).collect::<Result<Vec<_>, _>>()?;
-    let share = room as f64 / groups.iter().map(Group::values).sum::<usize>() as f64;
-    let nearest = groups
+    let mut findings = groups
         .iter()
-        .enumerate()
-        .flat_map(|(at, group)| group.types_around(share).into_iter().map(move |encoding| (at, encoding)));
+        .map(|group| Findings::new(yardstick.package, group))
+        .collect::<Result<Vec<_>, _>>()?;
+    let share = room as f64 / groups.iter().map(Group::values).sum::<usize>() as f64;
+    let nearest = groups.iter().enumerate().flat_map(|(at, group)| {
+        group
+            .types_around(share)
+            .into_iter()
+            .map(move |encoding| (at, encoding))
+    });
     let mut wanted = Vec::from_iter(nearest);
     for round in 1..=ROUNDS {
         wanted.retain(|(at, encoding)| !findings[*at].changes.contains_key(encoding));
-        let trials = Vec::from_iter(wanted.iter().map(|&(at, encoding)| groups[at].assign(encoding)));
-        let changes = yardstick.changes(&format!("measuring groups, round {round} of {ROUNDS}"), &trials)?;
+        let trials = Vec::from_iter(
+            wanted
+                .iter()
+                .map(|&(at, encoding)| groups[at].assign(encoding)),
+        );
+        let changes = yardstick.changes(
+            &format!("measuring groups, round {round} of {ROUNDS}"),
+            &trials,
+        )?;
         wanted
             .iter()
             .zip(changes)
-            .for_each(|(&(at, encoding), change)| _ = findings[at].changes.insert(encoding, change));
-        let chosen = allocate(&Vec::from_iter(findings.iter().map(Findings::choices)), room);
-        wanted = chosen.into_iter().enumerate().map(|(at, choice)| (at, groups[at].types[choice])).collect();
+            .for_each(|(&(at, encoding), change)| {
+                _ = findings[at].changes.insert(encoding, change)
+            });
+        let chosen = allocate(
+            &Vec::from_iter(findings.iter().map(Findings::choices)),
+            room,
+        );
+        wanted = chosen
+            .into_iter()
+            .enumerate()
+            .map(|(at, choice)| (at, groups[at].types[choice]))
+            .collect();
     }
     let report = wanted.iter().map(|&(at, encoding)| GroupChoice {
         tensors: groups[at].name.clone(),
@@ -202,5 +258,11 @@ fn choose(
             .map(|(encoding, change)| (encoding.to_string(), *change))
             .collect(),
     });
-    Ok((wanted.iter().flat_map(|&(at, encoding)| groups[at].assign(encoding)).collect(), report.collect()))
+    Ok((
+        wanted
+            .iter()
+            .flat_map(|&(at, encoding)| groups[at].assign(encoding))
+            .collect(),
+        report.collect(),
+    ))
 }

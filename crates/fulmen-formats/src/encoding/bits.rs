@@ -42,7 +42,9 @@ pub struct Nibbles([u8; RUN / 2]);
 impl Nibbles {
     #[inline(always)]
     pub fn new(codes: &[u8; RUN]) -> Self {
-        Self(std::array::from_fn(|at| codes[at] & 15 | codes[at + RUN / 2] << 4))
+        Self(std::array::from_fn(|at| {
+            codes[at] & 15 | codes[at + RUN / 2] << 4
+        }))
     }
 
     #[inline(always)]

@@ -44,7 +44,10 @@ impl<const DIMS: usize, const POINTS: usize> Codebook<DIMS, POINTS> {
     pub const fn new(digits: &[u8], levels: &[f32], usual: [f32; 2]) -> Self {
         assert!(digits.len() == POINTS * (DIMS + 1) && POINTS.is_power_of_two());
         let mut points = [[0.0; DIMS]; POINTS];
-        let mut columns = [Column { levels: [0.0; POINTS], _padding: 0 }; DIMS];
+        let mut columns = [Column {
+            levels: [0.0; POINTS],
+            _padding: 0,
+        }; DIMS];
         let mut at = 0;
         while at < POINTS * DIMS {
             let (point, dim) = (at / DIMS, at % DIMS);
@@ -52,31 +55,52 @@ impl<const DIMS: usize, const POINTS: usize> Codebook<DIMS, POINTS> {
             (points[point][dim], columns[dim].levels[point]) = (level, level);
             at += 1;
         }
-        Self { points, columns, usual }
+        Self {
+            points,
+            columns,
+            usual,
+        }
     }
 
     /// Fits groups of `PARTS` points each. A magnitude is negative where its sign had to be stored wrongly.
     #[inline(always)]
-    pub fn fit<const PARTS: usize>(&self, magnitudes: &[f32; VALUES], weights: &[f32; VALUES]) -> Fit {
+    pub fn fit<const PARTS: usize>(
+        &self,
+        magnitudes: &[f32; VALUES],
+        weights: &[f32; VALUES],
+    ) -> Fit {
         let size = PARTS * DIMS;
         let mut estimates = [0.0; 16];
         for (estimate, group) in estimates.iter_mut().zip(magnitudes.chunks_exact(size)) {
             let root_mean_square =
                 (group.iter().map(|value| value * value).sum::<f32>() / size as f32).sqrt();
-            *estimate = larger(largest_magnitude(group) / self.usual[0], root_mean_square / self.usual[1]);
+            *estimate = larger(
+                largest_magnitude(group) / self.usual[0],
+                root_mean_square / self.usual[1],
+            );
         }
         let unit = largest_magnitude(&estimates) / (2 * CODES - 1) as f32;
 
-        let mut fit = Fit { unit, scale_codes: [0; 16], points: [0; 64] };
+        let mut fit = Fit {
+            unit,
+            scale_codes: [0; 16],
+            points: [0; 64],
+        };
         let (mut squares, mut products) = (0.0, 0.0);
         for (group, estimate) in estimates.iter().take(VALUES / size).enumerate() {
             let middle = (estimate / unit - 1.0) / 2.0;
-            let first = ((middle + 1.0 - CODES_TRIED as f32 / 2.0) as usize).min(CODES - CODES_TRIED);
-            let scales: [f32; CODES_TRIED] = from_fn(|index| unit * (2 * (first + index) + 1) as f32);
+            let first =
+                ((middle + 1.0 - CODES_TRIED as f32 / 2.0) as usize).min(CODES - CODES_TRIED);
+            let scales: [f32; CODES_TRIED] =
+                from_fn(|index| unit * (2 * (first + index) + 1) as f32);
             let (mut nearest, mut errors) = ([[0; CODES_TRIED]; PARTS], [0.0; CODES_TRIED]);
             for (part, nearest) in nearest.iter_mut().enumerate() {
                 let start = group * size + part * DIMS;
-                *nearest = self.nearest(&magnitudes[start..][..DIMS], &weights[start..][..DIMS], scales);
+                *nearest = self.nearest(
+                    &magnitudes[start..][..DIMS],
+                    &weights[start..][..DIMS],
+                    scales,
+                );
                 for (error, found) in errors.iter_mut().zip(*nearest) {
                     *error += f32::from_bits(found & !Self::POINT_BITS);
                 }
@@ -100,11 +124,19 @@ impl<const DIMS: usize, const POINTS: usize> Codebook<DIMS, POINTS> {
     /// For each scale, the least error of any point as the bits of an `f32`, with that point in the low bits.
     /// Positive floats order as their bits do, and an integer minimum vectorizes where a float's does not.
     #[inline(always)]
-    fn nearest(&self, magnitudes: &[f32], weights: &[f32], scales: [f32; CODES_TRIED]) -> [u32; CODES_TRIED] {
+    fn nearest(
+        &self,
+        magnitudes: &[f32],
+        weights: &[f32],
+        scales: [f32; CODES_TRIED],
+    ) -> [u32; CODES_TRIED] {
         let weights: [f32; DIMS] = from_fn(|dim| weights[dim]);
         let pulls: [f32; DIMS] = from_fn(|dim| -2.0 * weights[dim] * magnitudes[dim]);
         // Slightly too large, so that rounding never takes an error below zero.
-        let constant = (0..DIMS).map(|dim| pulls[dim] * magnitudes[dim]).sum::<f32>() * -0.500_005;
+        let constant = (0..DIMS)
+            .map(|dim| pulls[dim] * magnitudes[dim])
+            .sum::<f32>()
+            * -0.500_005;
         let mut nearest = [u32::MAX; CODES_TRIED];
         for point in 0..POINTS as u32 {
             // A point's error is a parabola in the scale.
@@ -115,7 +147,9 @@ impl<const DIMS: usize, const POINTS: usize> Codebook<DIMS, POINTS> {
                 linear = pulls[dim].mul_add(level, linear);
             }
             for at in 0..CODES_TRIED {
-                let error = scales[at].mul_add(quadratic, linear).mul_add(scales[at], constant);
+                let error = scales[at]
+                    .mul_add(quadratic, linear)
+                    .mul_add(scales[at], constant);
                 nearest[at] = nearest[at].min(error.to_bits() & !Self::POINT_BITS | point);
             }
         }

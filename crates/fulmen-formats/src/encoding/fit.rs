@@ -32,13 +32,20 @@ pub fn smaller(a: f32, b: f32) -> f32 {
 /// The largest absolute value, or NaN if there is one.
 #[inline(always)]
 pub fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
+    f32::from_bits(
+        values
+            .iter()
+            .map(|value| value.abs().to_bits())
+            .fold(0, u32::max),
+    )
 }
 
 /// The lane with the least error; the first wins a tie, and NaN never does.
 #[inline(always)]
 pub fn best_lane(errors: &[f32]) -> usize {
-    let least = errors.iter().fold(f32::INFINITY, |least, &error| smaller(error, least));
+    let least = errors
+        .iter()
+        .fold(f32::INFINITY, |least, &error| smaller(error, least));
     errors.iter().position(|&error| error == least).unwrap_or(0)
 }
 
@@ -52,7 +59,9 @@ pub fn weights<const N: usize>(values: &[f32], importance: Option<&[f32]>) -> [f
     let inverse = 1.0 / larger(largest_magnitude(values), f32::MIN_POSITIVE);
     let mut weights: [f32; N] = from_fn(|at| (values[at] * inverse).powi(2));
     let floor = 2.0 * weights.iter().sum::<f32>() / N as f32;
-    weights.iter_mut().for_each(|weight| *weight = (floor + *weight).sqrt());
+    weights
+        .iter_mut()
+        .for_each(|weight| *weight = (floor + *weight).sqrt());
     if let Some(importance) = importance {
         let inverse = 1.0 / larger(largest_magnitude(importance), f32::MIN_POSITIVE);
         for (weight, importance) in weights.iter_mut().zip(importance) {
@@ -119,12 +128,18 @@ pub struct Lines {
 impl Lines {
     #[inline(always)]
     pub fn through_zero(scales: Lanes) -> Self {
-        Self { scales, offsets: [0.0; LANES] }
+        Self {
+            scales,
+            offsets: [0.0; LANES],
+        }
     }
 
     #[inline(always)]
     pub fn lane(&self, lane: usize) -> Line {
-        Line { scale: self.scales[lane], offset: self.offsets[lane] }
+        Line {
+            scale: self.scales[lane],
+            offset: self.offsets[lane],
+        }
     }
 }
 
@@ -146,7 +161,10 @@ impl<'a> Group<'a> {
     /// Group number `index` of a block's groups of `size`.
     #[inline(always)]
     pub fn of(values: &'a [f32], weights: &'a [f32], size: usize, index: usize) -> Self {
-        Self { values: &values[index * size..][..size], weights: &weights[index * size..][..size] }
+        Self {
+            values: &values[index * size..][..size],
+            weights: &weights[index * size..][..size],
+        }
     }
 
     /// The lane whose line rounds the values with the least error.
@@ -157,7 +175,8 @@ impl<'a> Group<'a> {
         for (&value, &weight) in self.values.iter().zip(self.weights) {
             for lane in 0..LANES {
                 let shifted = value - lines.offsets[lane];
-                let error = L::nearest(shifted * inverses[lane]).mul_add(lines.scales[lane], -shifted);
+                let error =
+                    L::nearest(shifted * inverses[lane]).mul_add(lines.scales[lane], -shifted);
                 errors[lane] = (weight * error).mul_add(error, errors[lane]);
             }
         }
@@ -177,25 +196,38 @@ impl<'a> Group<'a> {
                 products[lane] = weighted.mul_add(value, products[lane]);
             }
         }
-        Moments { levels, squares, products }
+        Moments {
+            levels,
+            squares,
+            products,
+        }
     }
 
     /// The best scale for a line through zero. It may be negative, which mirrors the levels.
     #[inline(always)]
     pub fn fit_scale<L: Levels>(self, spacing: f32) -> f32 {
         let extreme =
-            self.values.iter().fold(0f32, |far, &value| if value.abs() > far.abs() { value } else { far });
+            self.values.iter().fold(
+                0f32,
+                |far, &value| if value.abs() > far.abs() { value } else { far },
+            );
         let (mut scales, mut errors) = ([0.0; LANES], [0.0; LANES]);
         // The extreme value lands near one end of the levels, a little inside or outside.
         for (end, shift) in [(L::LOWEST, 0.0), (L::LOWEST, 0.5), (L::HIGHEST, 0.25)] {
-            let reach = |lane: usize| end + end.signum() * spacing * (1.2 - (lane as f32 + shift) * 0.24);
-            let Moments { squares, products, .. } =
-                self.moments::<L>(&Lines::through_zero(from_fn(|lane| extreme / reach(lane))));
+            let reach =
+                |lane: usize| end + end.signum() * spacing * (1.2 - (lane as f32 + shift) * 0.24);
+            let Moments {
+                squares, products, ..
+            } = self.moments::<L>(&Lines::through_zero(from_fn(|lane| extreme / reach(lane))));
             for lane in 0..LANES {
                 let scale = products[lane] / squares[lane];
                 // The error, less a constant.
                 let error = -scale * products[lane];
-                scales[lane] = if error < errors[lane] { scale } else { scales[lane] };
+                scales[lane] = if error < errors[lane] {
+                    scale
+                } else {
+                    scales[lane]
+                };
                 errors[lane] = smaller(error, errors[lane]);
             }
         }
@@ -205,24 +237,44 @@ impl<'a> Group<'a> {
     /// The best line with an offset of at most `highest_offset`, for levels that start at zero.
     #[inline(always)]
     pub fn fit_line<L: Levels>(self, highest_offset: f32) -> Line {
-        let low = self.values.iter().fold(highest_offset, |low, &value| smaller(value, low));
-        let high = self.values.iter().fold(low, |high, &value| larger(value, high));
+        let low = self
+            .values
+            .iter()
+            .fold(highest_offset, |low, &value| smaller(value, low));
+        let high = self
+            .values
+            .iter()
+            .fold(low, |high, &value| larger(value, high));
         let (total, sum) = (self.values.iter().zip(self.weights))
-            .fold((0.0, 0.0), |(total, sum), (value, weight)| (total + weight, weight.mul_add(*value, sum)));
-        let mut best = Lines { scales: [(high - low) / L::HIGHEST; LANES], offsets: [low; LANES] };
+            .fold((0.0, 0.0), |(total, sum), (value, weight)| {
+                (total + weight, weight.mul_add(*value, sum))
+            });
+        let mut best = Lines {
+            scales: [(high - low) / L::HIGHEST; LANES],
+            offsets: [low; LANES],
+        };
         let mut errors = [f32::INFINITY; LANES];
         // How many steps the lowest and highest values lie outside the levels: two interleaved grids.
         for shift in [0.0, 0.5] {
             let outside = |index: usize| (index as f32 + shift) * 0.34 - 0.52;
-            let scales = from_fn(|lane| (high - low) / (L::HIGHEST + outside(lane / 4) + outside(lane % 4)));
-            let mut lines = Lines { scales, offsets: from_fn(|lane| low + outside(lane / 4) * scales[lane]) };
+            let scales =
+                from_fn(|lane| (high - low) / (L::HIGHEST + outside(lane / 4) + outside(lane % 4)));
+            let mut lines = Lines {
+                scales,
+                offsets: from_fn(|lane| low + outside(lane / 4) * scales[lane]),
+            };
             // Rounding and least squares take turns; neither raises the error.
             for _ in 0..2 {
-                let Moments { levels, squares, products } = self.moments::<L>(&lines);
+                let Moments {
+                    levels,
+                    squares,
+                    products,
+                } = self.moments::<L>(&lines);
                 for lane in 0..LANES {
                     let (levels, squares, products) = (levels[lane], squares[lane], products[lane]);
                     let spread = total * squares - levels * levels;
-                    let offset = smaller((squares * sum - levels * products) / spread, highest_offset);
+                    let offset =
+                        smaller((squares * sum - levels * products) / spread, highest_offset);
                     let scale = (products - offset * levels) / squares;
                     // The error, less a constant.
                     let error = offset * (offset * total - 2.0 * sum) - scale * scale * squares;
@@ -231,7 +283,11 @@ impl<'a> Group<'a> {
                         (spread > 1e-4 * total * squares) & (scale > 0.0) & (error < errors[lane]);
                     (lines.scales[lane], lines.offsets[lane]) = (scale, offset);
                     best.scales[lane] = if is_better { scale } else { best.scales[lane] };
-                    best.offsets[lane] = if is_better { offset } else { best.offsets[lane] };
+                    best.offsets[lane] = if is_better {
+                        offset
+                    } else {
+                        best.offsets[lane]
+                    };
                     errors[lane] = if is_better { error } else { errors[lane] };
                 }
             }

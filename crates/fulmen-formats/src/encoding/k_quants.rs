@@ -34,7 +34,9 @@ impl RunLines {
         for (run, line) in ideal.iter_mut().enumerate() {
             *line = Group::of(values, &weights, RUN, run).fit_line::<L>(0.0);
         }
-        let unit = |part: fn(&Line) -> f32| Half::at_least(ideal.iter().map(part).fold(0.0, larger) / 63.0);
+        let unit = |part: fn(&Line) -> f32| {
+            Half::at_least(ideal.iter().map(part).fold(0.0, larger) / 63.0)
+        };
         let (scale_unit, offset_unit) = (unit(|line| line.scale), unit(|line| -line.offset));
         let (per_scale, per_offset) = (scale_unit.get(), -offset_unit.get());
 
@@ -59,7 +61,14 @@ impl RunLines {
                 multiples[run] |= offset >> 4 << 6;
             }
         }
-        (Self { scale_unit, offset_unit, multiples }, codes)
+        (
+            Self {
+                scale_unit,
+                offset_unit,
+                multiples,
+            },
+            codes,
+        )
     }
 
     #[inline(always)]
@@ -67,7 +76,10 @@ impl RunLines {
         let bytes = &self.multiples;
         let (scale, offset) = match run {
             0..4 => (bytes[run] & 63, bytes[run + 4] & 63),
-            _ => (bytes[run + 4] & 15 | bytes[run - 4] >> 6 << 4, bytes[run + 4] >> 4 | bytes[run] >> 6 << 4),
+            _ => (
+                bytes[run + 4] & 15 | bytes[run - 4] >> 6 << 4,
+                bytes[run + 4] >> 4 | bytes[run] >> 6 << 4,
+            ),
         };
         Line {
             scale: self.scale_unit.get() * f32::from(scale),
@@ -97,7 +109,10 @@ impl Packed for Q4K {
     #[inline(always)]
     fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
         let (lines, codes) = RunLines::fit::<Integers<0, 15>>(values, importance);
-        Self { lines, codes: from_fn(|pair| share_bytes(&codes[2 * pair], &codes[2 * pair + 1])) }
+        Self {
+            lines,
+            codes: from_fn(|pair| share_bytes(&codes[2 * pair], &codes[2 * pair + 1])),
+        }
     }
 
     #[inline(always)]
@@ -128,7 +143,9 @@ impl Packed for Q5K {
         let (lines, codes) = RunLines::fit::<Integers<0, 31>>(values, importance);
         Self {
             lines,
-            fifth_bits: from_fn(|at| (0..RUNS).fold(0, |bits, run| bits | codes[run][at] >> 4 << run)),
+            fifth_bits: from_fn(|at| {
+                (0..RUNS).fold(0, |bits, run| bits | codes[run][at] >> 4 << run)
+            }),
             low_bits: from_fn(|pair| share_bytes(&codes[2 * pair], &codes[2 * pair + 1])),
         }
     }
@@ -136,7 +153,11 @@ impl Packed for Q5K {
     #[inline(always)]
     fn unpack(&self, run: usize, values: &mut [f32; RUN]) {
         let Line { scale, offset } = self.lines.get(run);
-        for ((value, &low), &fifth) in values.iter_mut().zip(&self.low_bits[run / 2]).zip(&self.fifth_bits) {
+        for ((value, &low), &fifth) in values
+            .iter_mut()
+            .zip(&self.low_bits[run / 2])
+            .zip(&self.fifth_bits)
+        {
             let code = i32::from(low) >> (run % 2 * 4) & 15 | (i32::from(fifth) >> run & 1) << 4;
             *value = scale * code as f32 + offset;
         }
@@ -167,15 +188,18 @@ impl Packed for Q6K {
         for (index, scale) in ideal.iter_mut().enumerate() {
             *scale = Group::of(values, &weights, HALF_RUN, index).fit_scale::<Signed>(1.0);
         }
-        let extreme =
-            ideal.iter().fold(0f32, |far, &scale| if scale.abs() > far.abs() { scale } else { far });
+        let extreme = ideal.iter().fold(
+            0f32,
+            |far, &scale| if scale.abs() > far.abs() { scale } else { far },
+        );
         let unit = Half::at_least(extreme / -128.0);
 
         let (mut multiples, mut codes) = ([0; VALUES / HALF_RUN], [[0; RUN]; RUNS]);
         let groups = codes.as_flattened_mut().as_chunks_mut::<HALF_RUN>().0;
         for (index, (codes, ideal)) in groups.iter_mut().zip(ideal).enumerate() {
             let first = ideal / unit.get() - (LANES - 1) as f32 / 2.0;
-            let counts: [f32; LANES] = from_fn(|lane| Integers::<-128, 127>::nearest(first + lane as f32));
+            let counts: [f32; LANES] =
+                from_fn(|lane| Integers::<-128, 127>::nearest(first + lane as f32));
             let lines = Lines::through_zero(counts.map(|count| count * unit.get()));
             let group = Group::of(values, &weights, HALF_RUN, index);
             let lane = group.choose::<Signed>(&lines);
@@ -183,7 +207,9 @@ impl Packed for Q6K {
             *codes = lines.lane(lane).codes::<Signed, HALF_RUN>(group.values);
         }
         let high_bits = |half: usize, at: usize| {
-            (0..4).fold(0, |bits, run| bits | codes[4 * half + run][at] >> 4 << (2 * run))
+            (0..4).fold(0, |bits, run| {
+                bits | codes[4 * half + run][at] >> 4 << (2 * run)
+            })
         };
         Self {
             low_bits: [0, 1, 4, 5].map(|run| share_bytes(&codes[run], &codes[run + 2])),
@@ -198,10 +224,13 @@ impl Packed for Q6K {
         let (half, within) = (run / 4, run % 4);
         let (low, high) = (&self.low_bits[2 * half + within % 2], &self.high_bits[half]);
         let (unit, multiples) = (self.unit.get(), &self.multiples[2 * run..]);
-        let scales = [unit * f32::from(multiples[0]), unit * f32::from(multiples[1])];
+        let scales = [
+            unit * f32::from(multiples[0]),
+            unit * f32::from(multiples[1]),
+        ];
         for (at, value) in values.iter_mut().enumerate() {
-            let code =
-                i32::from(low[at]) >> (within / 2 * 4) & 15 | (i32::from(high[at]) >> (2 * within) & 3) << 4;
+            let code = i32::from(low[at]) >> (within / 2 * 4) & 15
+                | (i32::from(high[at]) >> (2 * within) & 3) << 4;
             *value = scales[at / HALF_RUN] * (code - 32) as f32;
         }
     }

@@ -173,7 +173,11 @@ impl Encoding {
     /// Packs whole rows on all threads. `importance` has the cost of an error in each column.
     /// The bytes depend on neither the threads nor the CPU.
     pub fn encode_weighted(self, values: &[f32], importance: Option<&[f32]>) -> Vec<u8> {
-        let mut bytes = vec![0; self.byte_len(values.len()).expect("values fill whole blocks")];
+        let mut bytes = vec![
+            0;
+            self.byte_len(values.len())
+                .expect("values fill whole blocks")
+        ];
         with_block!(self, B => encode_blocks::<B>(values, importance, bytemuck::cast_slice_mut(&mut bytes)));
         bytes
     }
@@ -186,18 +190,24 @@ impl Encoding {
 }
 
 fn encode_blocks<B: Block>(values: &[f32], importance: Option<&[f32]>, blocks: &mut [B]) {
-    let tasks = blocks.par_chunks_mut(VALUES_PER_TASK / B::VALUES).zip(values.par_chunks(VALUES_PER_TASK));
+    let tasks = blocks
+        .par_chunks_mut(VALUES_PER_TASK / B::VALUES)
+        .zip(values.par_chunks(VALUES_PER_TASK));
     tasks.enumerate().for_each(|(task, (blocks, values))| {
         vectorize(
             #[inline(always)]
             || {
-                for (index, (block, values)) in
-                    blocks.iter_mut().zip(values.chunks_exact(B::VALUES)).enumerate()
+                for (index, (block, values)) in blocks
+                    .iter_mut()
+                    .zip(values.chunks_exact(B::VALUES))
+                    .enumerate()
                 {
                     let position = task * VALUES_PER_TASK + index * B::VALUES;
                     let importance = importance.filter(|_| B::VALUES > 1);
-                    *block =
-                        B::encode(values, importance.map(|row| &row[position % row.len()..][..B::VALUES]));
+                    *block = B::encode(
+                        values,
+                        importance.map(|row| &row[position % row.len()..][..B::VALUES]),
+                    );
                 }
             },
         )
@@ -237,13 +247,17 @@ impl<P: Packed> Block for P {
             let runs;
             (runs, values) = values.as_chunks_mut();
             let (skipped, count) = (start / RUN % P::RUNS, runs.len());
-            for (index, block) in
-                blocks[start / Self::VALUES..][..(skipped + count).div_ceil(P::RUNS)].iter().enumerate()
+            for (index, block) in blocks[start / Self::VALUES..]
+                [..(skipped + count).div_ceil(P::RUNS)]
+                .iter()
+                .enumerate()
             {
                 // The compiler knows that a copy cannot overlap the values, and only then uses vectors.
                 let block = *block;
                 for run in 0..P::RUNS {
-                    if let Some(values) = runs.get_mut((index * P::RUNS + run).wrapping_sub(skipped)) {
+                    if let Some(values) =
+                        runs.get_mut((index * P::RUNS + run).wrapping_sub(skipped))
+                    {
                         block.unpack(run, values);
                     }
                 }
@@ -255,7 +269,8 @@ impl<P: Packed> Block for P {
             let length = values.len().min(RUN - skipped);
             let (part, rest) = values.split_at_mut(length);
             let mut spare = [0.0; RUN];
-            blocks[run / P::RUNS].unpack(run % P::RUNS, part.first_chunk_mut().unwrap_or(&mut spare));
+            blocks[run / P::RUNS]
+                .unpack(run % P::RUNS, part.first_chunk_mut().unwrap_or(&mut spare));
             if length < RUN {
                 part.copy_from_slice(&spare[skipped..skipped + length]);
             }

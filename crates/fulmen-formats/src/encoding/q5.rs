@@ -17,7 +17,10 @@ impl Codes {
     #[inline(always)]
     fn new(codes: [u8; RUN]) -> Self {
         let fifth_bits = (0..RUN).fold(0, |bits, at| bits | u32::from(codes[at] >> 4) << at);
-        Self { fifth_bits: fifth_bits.to_le_bytes(), low_bits: Nibbles::new(&codes) }
+        Self {
+            fifth_bits: fifth_bits.to_le_bytes(),
+            low_bits: Nibbles::new(&codes),
+        }
     }
 
     #[inline(always)]
@@ -48,7 +51,13 @@ impl Packed for Q5_0 {
         let scale = Half::new(Group::of(values, &weights, RUN, 0).fit_scale::<Signed>(1.0));
         Self {
             scale,
-            codes: Codes::new(Line { scale: scale.get(), offset: 0.0 }.codes::<Signed, RUN>(values)),
+            codes: Codes::new(
+                Line {
+                    scale: scale.get(),
+                    offset: 0.0,
+                }
+                .codes::<Signed, RUN>(values),
+            ),
         }
     }
 
@@ -78,13 +87,22 @@ impl Packed for Q5_1 {
         let weights = weights::<RUN>(values, importance);
         let line = Group::of(values, &weights, RUN, 0).fit_line::<Unsigned>(f32::MAX);
         let (scale, offset) = (Half::new(line.scale), Half::new(line.offset));
-        let codes = Line { scale: scale.get(), offset: offset.get() }.codes::<Unsigned, RUN>(values);
-        Self { scale, offset, codes: Codes::new(codes) }
+        let codes = Line {
+            scale: scale.get(),
+            offset: offset.get(),
+        }
+        .codes::<Unsigned, RUN>(values);
+        Self {
+            scale,
+            offset,
+            codes: Codes::new(codes),
+        }
     }
 
     #[inline(always)]
     fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
         let (scale, offset) = (self.scale.get(), self.offset.get());
-        self.codes.unpack(values, |code| scale * code as f32 + offset);
+        self.codes
+            .unpack(values, |code| scale * code as f32 + offset);
     }
 }

@@ -22,12 +22,19 @@ impl Packed for Q8_0 {
     fn pack(values: &[f32], _: Option<&[f32]>) -> Self {
         let scale = largest_magnitude(&values[..RUN]) / 127.0;
         // Multiplying by the inverse of the unrounded scale gives ggml's bytes exactly.
-        let inverse = if scale < f32::MIN_POSITIVE { 0.0 } else { 1.0 / scale };
+        let inverse = if scale < f32::MIN_POSITIVE {
+            0.0
+        } else {
+            1.0 / scale
+        };
         let mut steps = [0; RUN];
         for (step, value) in steps.iter_mut().zip(&values[..RUN]) {
             *step = low_byte((value * inverse).round()) as i8;
         }
-        Self { scale: Half::new(scale), steps }
+        Self {
+            scale: Half::new(scale),
+            steps,
+        }
     }
 
     #[inline(always)]

@@ -9,7 +9,9 @@ use super::*;
 use crate::{Matrix, safetensors, sha256, text};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/codecs").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../tests/fixtures/codecs")
+        .join(name)
 }
 
 fn numbers(name: &str) -> Vec<f32> {
@@ -19,19 +21,27 @@ fn numbers(name: &str) -> Vec<f32> {
 /// Each block format, with ggml's results for it.
 fn block_formats() -> impl Iterator<Item = (Encoding, Value)> {
     let results: Value = text::read_json(&fixture("ggml.json")).unwrap();
-    let formats = Encoding::ALL.into_iter().filter(|encoding| encoding.block_values() > 1);
+    let formats = Encoding::ALL
+        .into_iter()
+        .filter(|encoding| encoding.block_values() > 1);
     formats.map(move |encoding| (encoding, results[encoding.to_string()].clone()))
 }
 
 fn round_trip(encoding: Encoding, values: &[f32], importance: Option<&[f32]>) -> Vec<f32> {
     let mut decoded = vec![f32::NAN; values.len()];
-    encoding.decode(&encoding.encode_weighted(values, importance), 0, &mut decoded);
+    encoding.decode(
+        &encoding.encode_weighted(values, importance),
+        0,
+        &mut decoded,
+    );
     decoded
 }
 
 fn squared_error(got: &[f32], want: &[f32], weights: &[f32]) -> f64 {
     let errors = got.iter().zip(want).zip(weights.iter().cycle());
-    errors.map(|((&got, &want), &weight)| f64::from(got - want).powi(2) * f64::from(weight)).sum()
+    errors
+        .map(|((&got, &want), &weight)| f64::from(got - want).powi(2) * f64::from(weight))
+        .sum()
 }
 
 #[test]
@@ -44,9 +54,16 @@ fn arbitrary_blocks_decode_as_in_gguf_py() {
             0,
             &mut values,
         );
-        let plain =
-            Vec::from_iter(values.into_iter().map(|value| if value.is_finite() { value + 0.0 } else { 0.0 }));
-        assert_eq!(sha256(Encoding::F32.encode(&plain)), ggml["decoded_sha256"], "{encoding}");
+        let plain = Vec::from_iter(
+            values
+                .into_iter()
+                .map(|value| if value.is_finite() { value + 0.0 } else { 0.0 }),
+        );
+        assert_eq!(
+            sha256(Encoding::F32.encode(&plain)),
+            ggml["decoded_sha256"],
+            "{encoding}"
+        );
     }
 }
 
@@ -61,7 +78,10 @@ fn no_encoder_leaves_more_error_than_ggmls() {
                 importance.unwrap_or(&[1.0]),
             );
             let ratio = error / ggml["errors"][at].as_f64().unwrap();
-            assert!((0.5..=1.0001).contains(&ratio), "{encoding}, weighted {at}: {ratio}");
+            assert!(
+                (0.5..=1.0001).contains(&ratio),
+                "{encoding}, weighted {at}: {ratio}"
+            );
         }
     }
 }
@@ -69,20 +89,28 @@ fn no_encoder_leaves_more_error_than_ggmls() {
 #[test]
 fn fp8_is_pytorchs_on_every_code_and_on_either_side_of_every_tie() {
     let (inputs, codes) = (numbers("fp8_inputs"), numbers("fp8_codes"));
-    assert_eq!(Encoding::F8_E4M3.encode(&inputs), Vec::from_iter(codes.into_iter().map(|code| code as u8)));
+    assert_eq!(
+        Encoding::F8_E4M3.encode(&inputs),
+        Vec::from_iter(codes.into_iter().map(|code| code as u8))
+    );
     let mut decoded = [0.0; 256];
     Encoding::F8_E4M3.decode(&Vec::from_iter(0..=255), 0, &mut decoded);
     for (got, want) in decoded.into_iter().zip(inputs) {
-        assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{got} is not {want}");
+        assert!(
+            got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()),
+            "{got} is not {want}"
+        );
     }
 }
 
 #[test]
 fn floats_round_to_the_nearest() {
     let values = Vec::from_iter((0..256).map(|index| (index as f32 * 0.37).sin()));
-    for (encoding, limit) in
-        [(Encoding::F32, 0.0), (Encoding::F16, 2f32.powi(-12)), (Encoding::BF16, 2f32.powi(-9))]
-    {
+    for (encoding, limit) in [
+        (Encoding::F32, 0.0),
+        (Encoding::F16, 2f32.powi(-12)),
+        (Encoding::BF16, 2f32.powi(-9)),
+    ] {
         assert!(
             round_trip(encoding, &values, None)
                 .iter()
@@ -100,7 +128,10 @@ fn the_vectorized_threaded_encoder_writes_the_bytes_of_a_plain_loop() {
             let blocks = values.chunks(B::VALUES).zip(importance.chunks(B::VALUES).cycle());
             bytemuck::cast_slice::<B, u8>(&Vec::from_iter(blocks.map(|(values, weights)| B::encode(values, Some(weights))))).to_vec()
         });
-        assert!(encoding.encode_weighted(&values, Some(&importance)) == plain, "{encoding}");
+        assert!(
+            encoding.encode_weighted(&values, Some(&importance)) == plain,
+            "{encoding}"
+        );
     }
 }
 
@@ -117,18 +148,37 @@ fn degenerate_blocks_stay_finite_and_near() {
             ("negative", of(&|_| -0.3), 0.1),
             ("offset", of(&|at| 1.0 + usual[at]), 0.1),
             // No point of a codebook has a zero, so an outlier drags its group along.
-            ("one outlier", of(&|at| if at == 70 { -50.0 } else { usual[at] }), 0.5),
-            ("some zero runs", of(&|at| usual[at] * f32::from(at / 32 % 2 == 0)), 0.2),
+            (
+                "one outlier",
+                of(&|at| if at == 70 { -50.0 } else { usual[at] }),
+                0.5,
+            ),
+            (
+                "some zero runs",
+                of(&|at| usual[at] * f32::from(at / 32 % 2 == 0)),
+                0.2,
+            ),
             ("small", of(&|at| usual[at] * 0.01), 0.2),
             ("too small for any scale", of(&|at| usual[at] * 1e-36), 1.0),
-            ("at the limit", of(&|at| encoding.limit().copysign(usual[at])), 0.3),
+            (
+                "at the limit",
+                of(&|at| encoding.limit().copysign(usual[at])),
+                0.3,
+            ),
         ] {
             for importance in [None, Some(&[0.0; 256][..]), Some(&one_column[..])] {
                 let decoded = round_trip(encoding, &values, importance);
                 let [error, energy] =
                     [&decoded[..], &[0.0; 256]].map(|got| squared_error(got, &values, &[1.0]));
-                let limit = if importance == Some(&one_column) { 4.0 } else { limit };
-                assert!(error <= limit * energy, "{encoding}, {case}: {error} of {energy}");
+                let limit = if importance == Some(&one_column) {
+                    4.0
+                } else {
+                    limit
+                };
+                assert!(
+                    error <= limit * energy,
+                    "{encoding}, {case}: {error} of {energy}"
+                );
             }
         }
     }
@@ -138,8 +188,10 @@ fn degenerate_blocks_stay_finite_and_near() {
 fn any_range_decodes_as_part_of_the_whole_even_at_an_odd_address() {
     let values = &numbers("values")[..512];
     for encoding in Encoding::ALL {
-        let (shifted, whole) =
-            ([vec![0], encoding.encode(values)].concat(), round_trip(encoding, values, None));
+        let (shifted, whole) = (
+            [vec![0], encoding.encode(values)].concat(),
+            round_trip(encoding, values, None),
+        );
         for range in [0..0, 0..1, 5..9, 16..48, 31..97, 32..64, 200..300, 511..512] {
             let mut part = vec![f32::NAN; range.len()];
             encoding.decode(&shifted[1..], range.start, &mut part);

@@ -30,7 +30,12 @@ impl KeyEditor {
         let head = cursor.head()?;
         let start = cursor.at;
         (0..head.tensor_count).try_for_each(|_| cursor.listed_tensor().map(drop))?;
-        cursor.require(cursor.at.checked_next_multiple_of(head.alignment).unwrap_or(usize::MAX))?;
+        cursor.require(
+            cursor
+                .at
+                .checked_next_multiple_of(head.alignment)
+                .unwrap_or(usize::MAX),
+        )?;
         Ok(Self {
             metadata: head.metadata,
             spans: head.spans,
@@ -54,7 +59,10 @@ impl KeyEditor {
                 None => {}
             }
         }
-        let added = wanted.0.iter().filter(|(key, _)| !self.metadata.0.contains_key(*key));
+        let added = wanted
+            .0
+            .iter()
+            .filter(|(key, _)| !self.metadata.0.contains_key(*key));
         added.for_each(|(key, value)| writer::put_key(&mut header, key, value));
         header.extend(&self.bytes[self.tensor_list.clone()]);
         header.resize(header.len().next_multiple_of(self.alignment), 0);

@@ -55,10 +55,19 @@ mod tests {
     fn file_with(metadata: &Metadata) -> Vec<u8> {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.gguf");
-        let headers = [("a", Encoding::Q8_0, vec![3, 32]), ("b", Encoding::F32, vec![8])]
-            .map(|(name, encoding, shape)| TensorHeader { name: name.into(), encoding, shape });
-        write(&path, metadata, &headers, |index, out| out.write_all(&vec![7; headers[index].byte_len()]))
-            .unwrap();
+        let headers = [
+            ("a", Encoding::Q8_0, vec![3, 32]),
+            ("b", Encoding::F32, vec![8]),
+        ]
+        .map(|(name, encoding, shape)| TensorHeader {
+            name: name.into(),
+            encoding,
+            shape,
+        });
+        write(&path, metadata, &headers, |index, out| {
+            out.write_all(&vec![7; headers[index].byte_len()])
+        })
+        .unwrap();
         std::fs::read(path).unwrap()
     }
 
@@ -77,14 +86,20 @@ mod tests {
     fn every_cut_is_named_as_one() {
         let whole = sample();
         for length in 0..whole.len() {
-            assert!(matches!(parse(&whole[..length]), Err(FormatError::CutOff { .. })), "cut at {length}");
+            assert!(
+                matches!(parse(&whole[..length]), Err(FormatError::CutOff { .. })),
+                "cut at {length}"
+            );
         }
     }
 
     #[test]
     fn bad_tensor_entries_are_refused_by_name() {
         let whole = sample();
-        let entry = whole.windows(9).position(|window| window == b"\x01\0\0\0\0\0\0\0b").unwrap();
+        let entry = whole
+            .windows(9)
+            .position(|window| window == b"\x01\0\0\0\0\0\0\0b")
+            .unwrap();
         let (dimension, kind, offset) = (entry + 13, entry + 21, entry + 25);
         for (at, byte, message) in [
             (kind, 11, "tensor b has type Q3_K"),

@@ -42,20 +42,45 @@ impl Gguf {
 
     pub(super) fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
         let mut cursor = Cursor::new(path, &bytes);
-        let Head { metadata, tensor_count, alignment, .. } = cursor.head()?;
-        let mut entries =
-            (0..tensor_count).map(|_| cursor.entry(alignment)).collect::<Result<Vec<_>, _>>()?;
+        let Head {
+            metadata,
+            tensor_count,
+            alignment,
+            ..
+        } = cursor.head()?;
+        let mut entries = (0..tensor_count)
+            .map(|_| cursor.entry(alignment))
+            .collect::<Result<Vec<_>, _>>()?;
         entries.sort_by_key(|entry| (entry.bytes.start, entry.bytes.end));
-        if let Some([first, second]) = entries.array_windows().find(|[a, b]| a.bytes.end > b.bytes.start) {
-            return Err(cursor.damaged(format!("tensor {} overlaps tensor {}", first.name, second.name)));
+        if let Some([first, second]) = entries
+            .array_windows()
+            .find(|[a, b]| a.bytes.end > b.bytes.start)
+        {
+            return Err(cursor.damaged(format!(
+                "tensor {} overlaps tensor {}",
+                first.name, second.name
+            )));
         }
         let data_start = cursor.at.next_multiple_of(alignment);
-        cursor.require(entries.last().map_or(0, |last| data_start.saturating_add(last.bytes.end)))?;
+        cursor.require(
+            entries
+                .last()
+                .map_or(0, |last| data_start.saturating_add(last.bytes.end)),
+        )?;
 
         let mut tensors = IndexMap::new();
-        for Entry { name, encoding, shape, bytes: range } in entries {
+        for Entry {
+            name,
+            encoding,
+            shape,
+            bytes: range,
+        } in entries
+        {
             let data = bytes.slice(data_start + range.start..data_start + range.end);
-            if tensors.insert(name.clone(), StoredTensor::new(encoding, shape, data)).is_some() {
+            if tensors
+                .insert(name.clone(), StoredTensor::new(encoding, shape, data))
+                .is_some()
+            {
                 return Err(cursor.damaged(format!("tensor {name} appears twice")));
             }
         }
@@ -80,7 +105,12 @@ pub(super) struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub fn new(path: &'a Path, bytes: &'a [u8]) -> Self {
-        Self { path, bytes, at: 0, array_values_left: MAX_ARRAY_VALUES }
+        Self {
+            path,
+            bytes,
+            at: 0,
+            array_values_left: MAX_ARRAY_VALUES,
+        }
     }
 
     pub fn head(&mut self) -> Result<Head, FormatError> {
@@ -90,11 +120,14 @@ impl<'a> Cursor<'a> {
         // Version 2 has the same layout.
         let version = u32::from_le_bytes(self.array()?);
         if !(2..=VERSION).contains(&version) {
-            return Err(
-                self.invalid(format!("GGUF version {version} is not supported; convert the model again"))
-            );
+            return Err(self.invalid(format!(
+                "GGUF version {version} is not supported; convert the model again"
+            )));
         }
-        let (tensor_count, key_count) = (self.len("tensors", MAX_ENTRIES)?, self.len("keys", MAX_ENTRIES)?);
+        let (tensor_count, key_count) = (
+            self.len("tensors", MAX_ENTRIES)?,
+            self.len("keys", MAX_ENTRIES)?,
+        );
 
         let (mut metadata, mut spans) = (Metadata::default(), Vec::new());
         for _ in 0..key_count {
@@ -105,13 +138,22 @@ impl<'a> Cursor<'a> {
             }
             spans.push(start..self.at);
         }
-        let alignment = metadata.optional("general.alignment").map_err(|reason| self.damaged(reason))?;
+        let alignment = metadata
+            .optional("general.alignment")
+            .map_err(|reason| self.damaged(reason))?;
         let alignment: usize = alignment.unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() {
-            return Err(self.damaged(format!("general.alignment is {alignment}, which is no power of two")));
+            return Err(self.damaged(format!(
+                "general.alignment is {alignment}, which is no power of two"
+            )));
         }
 
-        Ok(Head { metadata, spans, tensor_count, alignment })
+        Ok(Head {
+            metadata,
+            spans,
+            tensor_count,
+            alignment,
+        })
     }
 
     fn invalid(&self, reason: impl ToString) -> FormatError {
@@ -151,9 +193,9 @@ impl<'a> Cursor<'a> {
     fn len(&mut self, what: &str, limit: usize) -> Result<usize, FormatError> {
         match self.size()? {
             length if length <= limit => Ok(length),
-            length => {
-                Err(self.damaged(format!("the header claims {length} {what}, over the limit of {limit}")))
-            }
+            length => Err(self.damaged(format!(
+                "the header claims {length} {what}, over the limit of {limit}"
+            ))),
         }
     }
 
@@ -178,16 +220,24 @@ impl<'a> Cursor<'a> {
             9 => {
                 let inner = u32::from_le_bytes(self.array()?);
                 if inner == kind {
-                    return Err(self.damaged("the metadata has nested arrays, which llama.cpp refuses too"));
+                    return Err(
+                        self.damaged("the metadata has nested arrays, which llama.cpp refuses too")
+                    );
                 }
                 let length = self.len("array values", self.array_values_left)?;
                 self.array_values_left -= length;
-                Value::Array((0..length).map(|_| self.value(inner)).collect::<Result<_, _>>()?)
+                Value::Array(
+                    (0..length)
+                        .map(|_| self.value(inner))
+                        .collect::<Result<_, _>>()?,
+                )
             }
             10 => Value::U64(u64::from_le_bytes(self.array()?)),
             11 => Value::I64(i64::from_le_bytes(self.array()?)),
             12 => Value::F64(f64::from_le_bytes(self.array()?)),
-            _ => return Err(self.damaged(format!("the metadata has the unknown value type {kind}"))),
+            _ => {
+                return Err(self.damaged(format!("the metadata has the unknown value type {kind}")));
+            }
         })
     }
 
@@ -198,7 +248,9 @@ impl<'a> Cursor<'a> {
         if !(1..=MAX_DIMENSIONS).contains(&rank) {
             return Err(self.damaged(format!("tensor {name} has {rank} dimensions")));
         }
-        let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>, _>>()?;
+        let mut shape = (0..rank)
+            .map(|_| self.size())
+            .collect::<Result<Vec<_>, _>>()?;
         shape.reverse();
         let id = u32::from_le_bytes(self.array()?);
         let start = self.size()?;
@@ -210,7 +262,9 @@ impl<'a> Cursor<'a> {
         let Some(&(encoding, _)) = TYPE_IDS.iter().find(|(_, known)| *known == id) else {
             let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
             let kind = known.map_or(format!("number {id}"), |(_, kind)| (*kind).to_owned());
-            let readable = TYPE_IDS.map(|(encoding, _)| encoding.to_string()).join(", ");
+            let readable = TYPE_IDS
+                .map(|(encoding, _)| encoding.to_string())
+                .join(", ");
             return Err(self.invalid(format!(
                 "tensor {name} has type {kind}; use a file, such as Q4_K_M, whose types are among {readable}"
             )));
@@ -219,11 +273,18 @@ impl<'a> Cursor<'a> {
             .filter(|_| shape[shape.len() - 1].is_multiple_of(encoding.block_values()))
             .and_then(|count| encoding.byte_len(count)?.checked_add(start))
             .ok_or_else(|| {
-                self.damaged(format!("tensor {name} has the impossible shape {shape:?} in {encoding}"))
+                self.damaged(format!(
+                    "tensor {name} has the impossible shape {shape:?} in {encoding}"
+                ))
             })?;
         if !start.is_multiple_of(alignment) {
             return Err(self.damaged(format!("tensor {name} is not aligned to {alignment} bytes")));
         }
-        Ok(Entry { name, encoding, shape, bytes: start..end })
+        Ok(Entry {
+            name,
+            encoding,
+            shape,
+            bytes: start..end,
+        })
     }
 }

@@ -83,7 +83,11 @@ impl FromValue for bool {
     const EXPECTED: &str = "a boolean";
 
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Bool(flag) = value { Some(*flag) } else { None }
+        if let Value::Bool(flag) = value {
+            Some(*flag)
+        } else {
+            None
+        }
     }
 }
 
@@ -91,7 +95,11 @@ impl FromValue for String {
     const EXPECTED: &str = "a string";
 
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::String(text) = value { Some(text.clone()) } else { None }
+        if let Value::String(text) = value {
+            Some(text.clone())
+        } else {
+            None
+        }
     }
 }
 
@@ -99,7 +107,11 @@ impl<T: FromValue> FromValue for Vec<T> {
     const EXPECTED: &str = "an array of the usual type";
 
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Array(values) = value { values.iter().map(T::from_value).collect() } else { None }
+        if let Value::Array(values) = value {
+            values.iter().map(T::from_value).collect()
+        } else {
+            None
+        }
     }
 }
 
@@ -115,13 +127,15 @@ impl Metadata {
 
     /// The value of `key` if it is present. A value of another type is an error.
     pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, String> {
-        let convert =
-            |value| T::from_value(value).ok_or_else(|| format!("key {key} must be {}", T::EXPECTED));
+        let convert = |value| {
+            T::from_value(value).ok_or_else(|| format!("key {key} must be {}", T::EXPECTED))
+        };
         self.0.get(key).map(convert).transpose()
     }
 
     /// The value of `key`.
     pub fn get<T: FromValue>(&self, key: &str) -> Result<T, String> {
-        self.optional(key)?.ok_or_else(|| format!("key {key} is missing"))
+        self.optional(key)?
+            .ok_or_else(|| format!("key {key} is missing"))
     }
 }

@@ -27,7 +27,9 @@ pub fn write(
 
 /// The size of a file's keys and tensor list.
 pub fn header_len(metadata: &Metadata, tensors: &[TensorHeader]) -> usize {
-    header(metadata, tensors).len().next_multiple_of(DEFAULT_ALIGNMENT)
+    header(metadata, tensors)
+        .len()
+        .next_multiple_of(DEFAULT_ALIGNMENT)
 }
 
 /// What a tensor adds to a file after the header.
@@ -40,13 +42,23 @@ fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
     header.extend(VERSION.to_le_bytes());
     put_len(&mut header, tensors.len());
     put_len(&mut header, metadata.0.len());
-    metadata.0.iter().for_each(|(key, value)| put_key(&mut header, key, value));
+    metadata
+        .0
+        .iter()
+        .for_each(|(key, value)| put_key(&mut header, key, value));
     let mut offset = 0;
     for tensor in tensors {
         put_string(&mut header, &tensor.name);
         header.extend((tensor.shape.len() as u32).to_le_bytes());
-        tensor.shape.iter().rev().for_each(|&dimension| put_len(&mut header, dimension));
-        let (_, id) = TYPE_IDS.iter().find(|(known, _)| *known == tensor.encoding).expect("a GGUF type");
+        tensor
+            .shape
+            .iter()
+            .rev()
+            .for_each(|&dimension| put_len(&mut header, dimension));
+        let (_, id) = TYPE_IDS
+            .iter()
+            .find(|(known, _)| *known == tensor.encoding)
+            .expect("a GGUF type");
         header.extend(id.to_le_bytes());
         put_len(&mut header, offset);
         offset += data_len(tensor);
@@ -94,7 +106,9 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Bool(flag) => out.push(u8::from(*flag)),
         Value::String(text) => put_string(out, text),
         Value::Array(values) => {
-            out.extend(value_type(values.first().unwrap_or(&Value::String(String::new()))).to_le_bytes());
+            out.extend(
+                value_type(values.first().unwrap_or(&Value::String(String::new()))).to_le_bytes(),
+            );
             put_len(out, values.len());
             values.iter().for_each(|value| put_value(out, value));
         }

@@ -79,12 +79,17 @@ impl Artifact {
     /// Measures what was written at `path` inside `release`.
     pub fn measure_files(release: &Path, path: &str) -> Result<Files, FormatError> {
         let files = listing::files_at(release, path)?.into_iter();
-        files.map(|file| FileRecord::measure(&release.join(&file)).map(|record| (file, record))).collect()
+        files
+            .map(|file| FileRecord::measure(&release.join(&file)).map(|record| (file, record)))
+            .collect()
     }
 
     /// The size of all its files.
     pub fn bytes(&self) -> u64 {
-        self.files.values().map(|file| file.bytes).fold(0, u64::saturating_add)
+        self.files
+            .values()
+            .map(|file| file.bytes)
+            .fold(0, u64::saturating_add)
     }
 
     /// The limits that it broke at its gate.
@@ -107,27 +112,45 @@ impl Manifest {
     pub fn open(release: &Path) -> Result<Self, FormatError> {
         let path = release.join(Self::FILE);
         let manifest = Self::load(&path)?;
-        let invalid = |reason: String| FormatError::invalid(&path, reason + "; export the release again");
+        let invalid =
+            |reason: String| FormatError::invalid(&path, reason + "; export the release again");
         if manifest.artifacts.is_empty()
-            || manifest.artifacts.iter().any(|artifact| artifact.files.is_empty())
+            || manifest
+                .artifacts
+                .iter()
+                .any(|artifact| artifact.files.is_empty())
         {
             return Err(invalid("it lists no files".into()));
         }
         let names = manifest.all_files().map(|(file, _)| file);
-        listing::check_inside(&path, names.chain(manifest.artifacts.iter().map(|artifact| &artifact.path)))?;
-        for Artifact { path, files, self_checks, .. } in &manifest.artifacts {
+        listing::check_inside(
+            &path,
+            names.chain(manifest.artifacts.iter().map(|artifact| &artifact.path)),
+        )?;
+        for Artifact {
+            path,
+            files,
+            self_checks,
+            ..
+        } in &manifest.artifacts
+        {
             if !files.keys().all(|file| Path::new(file).starts_with(path)) {
                 return Err(invalid(format!("the files of {path} are listed elsewhere")));
             }
             if self_checks.len() > MAX_SELF_CHECKS {
-                return Err(invalid(format!("{path} has over {MAX_SELF_CHECKS} self-checks")));
+                return Err(invalid(format!(
+                    "{path} has over {MAX_SELF_CHECKS} self-checks"
+                )));
             }
         }
         Ok(manifest)
     }
 
     fn all_files(&self) -> impl Iterator<Item = (&String, &FileRecord)> {
-        self.artifacts.iter().flat_map(|artifact| &artifact.files).chain(&self.files)
+        self.artifacts
+            .iter()
+            .flat_map(|artifact| &artifact.files)
+            .chain(&self.files)
     }
 
     /// Whether `file`, which belongs to no artifact, is still as it was exported.
@@ -151,13 +174,17 @@ impl Manifest {
             Ok(old) => Vec::from_iter(old.all_files().map(|(file, _)| file.clone())),
             Err(_) if !path.exists() => Vec::new(),
             // A damaged manifest of ours is mended by exporting again.
-            Err(_) if crate::check_writable(&path, Self::FORMAT).is_ok() || Self::is_in(release) => {
+            Err(_)
+                if crate::check_writable(&path, Self::FORMAT).is_ok() || Self::is_in(release) =>
+            {
                 return Ok(());
             }
             Err(_) => return refuse(Self::FILE),
         };
         for folder in paths.iter().filter(|path| release.join(path).is_dir()) {
-            if let Some(other) = listing::files_at(release, folder)?.iter().find(|file| !owned.contains(file))
+            if let Some(other) = listing::files_at(release, folder)?
+                .iter()
+                .find(|file| !owned.contains(file))
             {
                 return refuse(other);
             }
@@ -170,7 +197,10 @@ impl Manifest {
         self.artifacts
             .iter()
             .flat_map(|artifact| {
-                artifact.failures().iter().map(|failure| format!("{}: {failure}", artifact.path))
+                artifact
+                    .failures()
+                    .iter()
+                    .map(|failure| format!("{}: {failure}", artifact.path))
             })
             .collect()
     }
@@ -180,17 +210,28 @@ impl Manifest {
     pub fn remove_stale(&self, release: &Path, successor: &Self) -> Result<(), FormatError> {
         let is_stale = |old: &&Artifact| successor.artifacts.iter().all(|new| new.path != old.path);
         let stale = Vec::from_iter(self.artifacts.iter().filter(is_stale));
-        let others =
-            self.files.keys().filter(|file| !successor.files.contains_key(*file) && self.owns(release, file));
-        for file in stale.iter().flat_map(|artifact| artifact.files.keys()).chain(others) {
+        let others = self
+            .files
+            .keys()
+            .filter(|file| !successor.files.contains_key(*file) && self.owns(release, file));
+        for file in stale
+            .iter()
+            .flat_map(|artifact| artifact.files.keys())
+            .chain(others)
+        {
             let path = release.join(file);
-            if path.is_file() && path.parent().is_some_and(|folder| listing::resolves_inside(release, folder))
+            if path.is_file()
+                && path
+                    .parent()
+                    .is_some_and(|folder| listing::resolves_inside(release, folder))
             {
                 fs::remove_file(&path).writing(&path)?;
             }
         }
         // This succeeds only for a folder artifact that holds nothing of the user's.
-        stale.iter().for_each(|artifact| drop(fs::remove_dir(release.join(&artifact.path))));
+        stale
+            .iter()
+            .for_each(|artifact| drop(fs::remove_dir(release.join(&artifact.path))));
         Ok(())
     }
 

@@ -60,16 +60,29 @@ impl<'a> Task<'a> {
     fn seen(&self, all: ArrayView2<'a, f32>) -> Seen<'a> {
         let (head_dim, width) = (self.kernel.head_dim, all.ncols());
         let all = all.to_slice().expect("inputs are contiguous");
-        Seen { all, width, first_column: self.kv_head * head_dim, head_dim, rows: self.block.keys() }
+        Seen {
+            all,
+            width,
+            first_column: self.kv_head * head_dim,
+            head_dim,
+            rows: self.block.keys(),
+        }
     }
 
     /// This task's part of a `[queries, heads × head_dim]` matrix, as `[block × group, head_dim]`.
     fn stacked(&self, all: ArrayView2<f32>) -> Array2<f32> {
         let width = self.group * self.kernel.head_dim;
-        let parts: Vec<_> =
-            self.block.queries.clone().map(|at| &row(&all, at)[self.kv_head * width..][..width]).collect();
-        Array2::from_shape_vec((parts.len() * self.group, self.kernel.head_dim), parts.concat())
-            .expect("whole heads")
+        let parts: Vec<_> = self
+            .block
+            .queries
+            .clone()
+            .map(|at| &row(&all, at)[self.kv_head * width..][..width])
+            .collect();
+        Array2::from_shape_vec(
+            (parts.len() * self.group, self.kernel.head_dim),
+            parts.concat(),
+        )
+        .expect("whole heads")
     }
 
     /// Undoes [`stacked`](Self::stacked).
@@ -79,12 +92,23 @@ impl<'a> Task<'a> {
     }
 
     fn attend(&self, queries: &Array2<f32>, keys: Seen, values: Seen) -> Array2<f32> {
-        let Attention { isa, scale, head_dim, .. } = *self.kernel;
+        let Attention {
+            isa,
+            scale,
+            head_dim,
+            ..
+        } = *self.kernel;
         // For each query, the largest score so far, and the sum of the weights relative to that.
-        let (mut mixed, mut running) = (Array2::zeros(queries.dim()), vec![(f32::MIN, 0.0); queries.nrows()]);
+        let (mut mixed, mut running) = (
+            Array2::zeros(queries.dim()),
+            vec![(f32::MIN, 0.0); queries.nrows()],
+        );
         for (first, rows) in (0..).step_by(TILE_KEYS).zip(keys.rows.chunks(TILE_KEYS)) {
             let mut scores = isa.product(queries.view(), Transposed(&Seen { rows, ..keys }));
-            let by_query = scores.as_slice_mut().expect("a product is contiguous").chunks_mut(rows.len());
+            let by_query = scores
+                .as_slice_mut()
+                .expect("a product is contiguous")
+                .chunks_mut(rows.len());
             let so_far = mixed
                 .as_slice_mut()
                 .expect("a new array is contiguous")
@@ -93,14 +117,20 @@ impl<'a> Task<'a> {
             isa.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, (scores, (mixed, (peak, total)))) in by_query.zip(so_far).enumerate() {
+                    for (index, (scores, (mixed, (peak, total)))) in
+                        by_query.zip(so_far).enumerate()
+                    {
                         let visible = &self.block.visible[index / self.group];
-                        let [start, end] =
-                            [visible.start, visible.end].map(|key| key.saturating_sub(first).min(rows.len()));
-                        let earlier_peak = std::mem::replace(peak, largest(&scores[start..end]).max(*peak));
+                        let [start, end] = [visible.start, visible.end]
+                            .map(|key| key.saturating_sub(first).min(rows.len()));
+                        let earlier_peak =
+                            std::mem::replace(peak, largest(&scores[start..end]).max(*peak));
                         if *peak > earlier_peak && *total > 0.0 {
                             let fading = ((earlier_peak - *peak) * scale).exp();
-                            mixed.iter_mut().chain([&mut *total]).for_each(|value| *value *= fading);
+                            mixed
+                                .iter_mut()
+                                .chain([&mut *total])
+                                .for_each(|value| *value *= fading);
                         }
                         *total += exponentiate(isa, &mut scores[start..end], *peak, scale);
                         scores[..start].fill(0.0);
@@ -110,14 +140,21 @@ impl<'a> Task<'a> {
             );
             isa.add_product(scores.view(), AsIs(&Seen { rows, ..values }), &mut mixed);
         }
-        mixed.rows_mut().into_iter().zip(running).for_each(|(mut row, (_, total))| row *= f32::recip(total));
+        mixed
+            .rows_mut()
+            .into_iter()
+            .zip(running)
+            .for_each(|(mut row, (_, total))| row *= f32::recip(total));
         mixed
     }
 
     fn weights(&self, queries: &Array2<f32>, keys: &Seen) -> Array2<f32> {
         let Attention { isa, scale, .. } = *self.kernel;
         let mut scores = isa.product(queries.view(), Transposed(keys));
-        let rows = scores.as_slice_mut().expect("a product is contiguous").chunks_mut(keys.rows.len());
+        let rows = scores
+            .as_slice_mut()
+            .expect("a product is contiguous")
+            .chunks_mut(keys.rows.len());
         isa.vectorize(
             #[inline(always)]
             || {
@@ -143,17 +180,27 @@ impl Kernel<3> for Attention {
             (band, rest) = rest.split_at(Axis(0), block.queries.len());
             bands.push((block, band));
         }
-        bands.into_par_iter().with_max_len(1).for_each(|(block, mut band)| {
-            let parts = band.axis_chunks_iter_mut(Axis(1), group * self.head_dim).into_par_iter();
-            parts.enumerate().for_each(|(kv_head, mut part)| {
-                let task = Task { kernel: self, block, kv_head, group };
-                part.assign(&task.unstacked(task.attend(
-                    &task.stacked(query),
-                    task.seen(key.view()),
-                    task.seen(value.view()),
-                )));
+        bands
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(|(block, mut band)| {
+                let parts = band
+                    .axis_chunks_iter_mut(Axis(1), group * self.head_dim)
+                    .into_par_iter();
+                parts.enumerate().for_each(|(kv_head, mut part)| {
+                    let task = Task {
+                        kernel: self,
+                        block,
+                        kv_head,
+                        group,
+                    };
+                    part.assign(&task.unstacked(task.attend(
+                        &task.stacked(query),
+                        task.seen(key.view()),
+                        task.seen(value.view()),
+                    )));
+                });
             });
-        });
         output
     }
 
@@ -171,25 +218,38 @@ impl Kernel<3> for Attention {
             key_gradient.axis_chunks_iter_mut(Axis(1), self.head_dim),
             value_gradient.axis_chunks_iter_mut(Axis(1), self.head_dim),
         );
-        heads.into_par_iter().enumerate().for_each(|(kv_head, (mut to_query, mut to_key, mut to_value))| {
-            for block in self.blocks.iter() {
-                let task = Task { kernel: self, block, kv_head, group };
-                let (queries, upstream, keys) =
-                    (task.stacked(query), task.stacked(upstream), task.seen(key.view()));
-                let weights = task.weights(&queries, &keys);
-                let mut to_scores = isa.product(upstream.view(), Transposed(&task.seen(value.view())));
-                self.through_softmax(&weights, &mut to_scores);
+        heads.into_par_iter().enumerate().for_each(
+            |(kv_head, (mut to_query, mut to_key, mut to_value))| {
+                for block in self.blocks.iter() {
+                    let task = Task {
+                        kernel: self,
+                        block,
+                        kv_head,
+                        group,
+                    };
+                    let (queries, upstream, keys) = (
+                        task.stacked(query),
+                        task.stacked(upstream),
+                        task.seen(key.view()),
+                    );
+                    let weights = task.weights(&queries, &keys);
+                    let mut to_scores =
+                        isa.product(upstream.view(), Transposed(&task.seen(value.view())));
+                    self.through_softmax(&weights, &mut to_scores);
 
-                let to_queries = task.unstacked(isa.product(to_scores.view(), AsIs(&keys)));
-                to_query.slice_mut(s![block.queries.clone(), ..]).assign(&to_queries);
-                let to_keys = isa.product(to_scores.t(), AsIs(&queries.view()));
-                let to_values = isa.product(weights.t(), AsIs(&upstream.view()));
-                for (seen, &at) in block.keys().iter().enumerate() {
-                    to_key.row_mut(at).scaled_add(1.0, &to_keys.row(seen));
-                    to_value.row_mut(at).scaled_add(1.0, &to_values.row(seen));
+                    let to_queries = task.unstacked(isa.product(to_scores.view(), AsIs(&keys)));
+                    to_query
+                        .slice_mut(s![block.queries.clone(), ..])
+                        .assign(&to_queries);
+                    let to_keys = isa.product(to_scores.t(), AsIs(&queries.view()));
+                    let to_values = isa.product(weights.t(), AsIs(&upstream.view()));
+                    for (seen, &at) in block.keys().iter().enumerate() {
+                        to_key.row_mut(at).scaled_add(1.0, &to_keys.row(seen));
+                        to_value.row_mut(at).scaled_add(1.0, &to_values.row(seen));
+                    }
                 }
-            }
-        });
+            },
+        );
         gradients
     }
 }
@@ -197,7 +257,10 @@ impl Kernel<3> for Attention {
 impl Attention {
     /// Turns the gradient of the attention weights into that of the unscaled scores.
     fn through_softmax(&self, weights: &Array2<f32>, gradient: &mut Array2<f32>) {
-        let rows = gradient.as_slice_mut().expect("a product is contiguous").chunks_mut(weights.ncols());
+        let rows = gradient
+            .as_slice_mut()
+            .expect("a product is contiguous")
+            .chunks_mut(weights.ncols());
         let weights = weights.view();
         self.isa.vectorize(
             #[inline(always)]

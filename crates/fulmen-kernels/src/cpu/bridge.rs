@@ -18,7 +18,8 @@ pub trait Kernel<const N: usize>: Debug + Send + 'static {
     fn forward(&self, inputs: [ArrayView2<f32>; N]) -> Array2<f32>;
 
     /// The gradient of each input, from that of the output.
-    fn backward(&self, inputs: [ArrayView2<f32>; N], upstream: ArrayView2<f32>) -> [Array2<f32>; N];
+    fn backward(&self, inputs: [ArrayView2<f32>; N], upstream: ArrayView2<f32>)
+    -> [Array2<f32>; N];
 }
 
 /// The contiguous memory of a tensor on the CPU.
@@ -28,11 +29,20 @@ pub struct HostTensor(FlexTensor);
 impl HostTensor {
     /// Takes a tensor that no gradient flows through.
     pub fn new<const D: usize>(tensor: Tensor<D>) -> Self {
-        Self::contiguous(tensor.without_autodiff().try_into_primitive::<Flex>().expect(ON_THE_CPU))
+        Self::contiguous(
+            tensor
+                .without_autodiff()
+                .try_into_primitive::<Flex>()
+                .expect(ON_THE_CPU),
+        )
     }
 
     fn contiguous(tensor: FlexTensor) -> Self {
-        Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
+        Self(if tensor.is_contiguous() {
+            tensor
+        } else {
+            tensor.to_contiguous()
+        })
     }
 
     pub fn values(&self) -> &[f32] {
@@ -62,11 +72,18 @@ pub fn apply<const N: usize>(kernel: impl Kernel<N>, inputs: [Tensor<2>; N]) -> 
         let inputs = inputs.map(HostTensor::new);
         return into_tensor(kernel.forward(inputs.each_ref().map(HostTensor::matrix)));
     }
-    let tracked =
-        inputs.map(|input| input.autodiff().try_into_primitive::<Autodiff<Flex>>().expect(ON_THE_CPU));
-    let inputs = tracked.each_ref().map(|input| HostTensor::contiguous(input.primitive().clone()));
+    let tracked = inputs.map(|input| {
+        input
+            .autodiff()
+            .try_into_primitive::<Autodiff<Flex>>()
+            .expect(ON_THE_CPU)
+    });
+    let inputs = tracked
+        .each_ref()
+        .map(|input| HostTensor::contiguous(input.primitive().clone()));
     let output = primitive(kernel.forward(inputs.each_ref().map(HostTensor::matrix)));
-    let step = Recorded(kernel).prepare::<NoCheckpointing>(tracked.each_ref().map(|input| input.node()));
+    let step =
+        Recorded(kernel).prepare::<NoCheckpointing>(tracked.each_ref().map(|input| input.node()));
     Tensor::from_primitive::<Autodiff<Flex>>(match step.compute_bound().stateful() {
         OpsKind::Tracked(step) => step.finish(inputs, output),
         OpsKind::UnTracked(step) => step.finish(output),
@@ -81,7 +98,10 @@ impl<const N: usize, K: Kernel<N>> Backward<Flex, N> for Recorded<K> {
 
     fn backward(self, ops: Ops<Self::State, N>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let upstream = HostTensor::contiguous(gradients.consume::<Flex>(&ops.node));
-        let results = self.0.backward(ops.state.each_ref().map(HostTensor::matrix), upstream.matrix());
+        let results = self.0.backward(
+            ops.state.each_ref().map(HostTensor::matrix),
+            upstream.matrix(),
+        );
         for (parent, gradient) in ops.parents.into_iter().zip(results) {
             if let Some(parent) = parent {
                 gradients.register::<Flex>(parent.id, primitive(gradient));

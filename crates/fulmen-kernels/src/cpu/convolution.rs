@@ -43,7 +43,10 @@ impl ConvSilu {
             input.dim(),
             #[inline(always)]
             |token, sums| {
-                for (tap, &index) in self.windows[token * taps.nrows()..][..taps.nrows()].iter().enumerate() {
+                for (tap, &index) in self.windows[token * taps.nrows()..][..taps.nrows()]
+                    .iter()
+                    .enumerate()
+                {
                     add_products(sums, row(&taps, tap), self.source(&input, index));
                 }
                 Math::of(
@@ -69,7 +72,11 @@ impl Kernel<2> for ConvSilu {
         )
     }
 
-    fn backward(&self, [input, taps]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
+    fn backward(
+        &self,
+        [input, taps]: [ArrayView2<f32>; 2],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 2] {
         let to_sums = self.map_sums(
             [input, taps],
             #[inline(always)]
@@ -82,7 +89,10 @@ impl Kernel<2> for ConvSilu {
         );
         let (to_sums, kernel) = (to_sums.view(), taps.nrows());
         let mut uses = vec![Vec::new(); kernel - 1 + input.nrows()];
-        self.windows.iter().enumerate().for_each(|(at, &index)| uses[index].push(at));
+        self.windows
+            .iter()
+            .enumerate()
+            .for_each(|(at, &index)| uses[index].push(at));
         [
             map_rows(
                 self.isa,
@@ -90,7 +100,11 @@ impl Kernel<2> for ConvSilu {
                 #[inline(always)]
                 |token, gradient| {
                     for at in &uses[kernel - 1 + token] {
-                        add_products(gradient, row(&taps, at % kernel), row(&to_sums, at / kernel));
+                        add_products(
+                            gradient,
+                            row(&taps, at % kernel),
+                            row(&to_sums, at / kernel),
+                        );
                     }
                 },
             ),
@@ -100,7 +114,11 @@ impl Kernel<2> for ConvSilu {
                 #[inline(always)]
                 |tap, gradient| {
                     for (token, window) in self.windows.chunks(kernel).enumerate() {
-                        add_products(gradient, self.source(&input, window[tap]), row(&to_sums, token));
+                        add_products(
+                            gradient,
+                            self.source(&input, window[tap]),
+                            row(&to_sums, token),
+                        );
                     }
                 },
             ),

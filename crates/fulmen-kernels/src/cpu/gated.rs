@@ -25,7 +25,11 @@ fn activate(math: Math, activation: Activation, x: f32) -> [f32; 2] {
     };
     let open = math.sigmoid(argument);
     let opening = open * (1.0 - open) * slope;
-    if activation == Activation::Sigmoid { [open, opening] } else { [x * open, open + x * opening] }
+    if activation == Activation::Sigmoid {
+        [open, opening]
+    } else {
+        [x * open, open + x * opening]
+    }
 }
 
 impl Gated {
@@ -47,12 +51,19 @@ impl Gated {
                     #[inline(always)]
                     |math| match self.activation {
                         Activation::Silu => fill::<ORDER>(math, Activation::Silu, gate, output),
-                        Activation::Sigmoid => fill::<ORDER>(math, Activation::Sigmoid, gate, output),
-                        Activation::GeluTanh => fill::<ORDER>(math, Activation::GeluTanh, gate, output),
+                        Activation::Sigmoid => {
+                            fill::<ORDER>(math, Activation::Sigmoid, gate, output)
+                        }
+                        Activation::GeluTanh => {
+                            fill::<ORDER>(math, Activation::GeluTanh, gate, output)
+                        }
                     },
                 );
                 for factors in &factors {
-                    output.iter_mut().zip(row(factors, token)).for_each(|(output, factor)| *output *= factor);
+                    output
+                        .iter_mut()
+                        .zip(row(factors, token))
+                        .for_each(|(output, factor)| *output *= factor);
                 }
             },
         )
@@ -71,7 +82,11 @@ impl Kernel<1> for Gated {
         self.product::<0, 0>(gate, [])
     }
 
-    fn backward(&self, [gate]: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
+    fn backward(
+        &self,
+        [gate]: [ArrayView2<f32>; 1],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 1] {
         [self.product::<1, 1>(gate, [upstream])]
     }
 }
@@ -81,7 +96,14 @@ impl Kernel<2> for Gated {
         self.product::<0, 1>(gate, [value])
     }
 
-    fn backward(&self, [gate, value]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
-        [self.product::<1, 2>(gate, [value.view(), upstream.view()]), self.product::<0, 1>(gate, [upstream])]
+    fn backward(
+        &self,
+        [gate, value]: [ArrayView2<f32>; 2],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 2] {
+        [
+            self.product::<1, 2>(gate, [value.view(), upstream.view()]),
+            self.product::<0, 1>(gate, [upstream]),
+        ]
     }
 }

@@ -44,7 +44,11 @@ impl LoraLinear {
 impl Kernel<3> for LoraLinear {
     fn forward(&self, [input, down, up]: [ArrayView2<f32>; 3]) -> Array2<f32> {
         let mut output = self.base.forward([input]);
-        self.base.isa.par_add_product(self.bottleneck(input, down).view(), Transposed(&up), &mut output);
+        self.base.isa.par_add_product(
+            self.bottleneck(input, down).view(),
+            Transposed(&up),
+            &mut output,
+        );
         output
     }
 
@@ -74,7 +78,14 @@ impl Kernel<2> for TrainedLinear {
         self.0.par_product(input, Transposed(&weight))
     }
 
-    fn backward(&self, [input, weight]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
-        [self.0.par_product(upstream, AsIs(&weight)), self.0.par_product(upstream.t(), AsIs(&input))]
+    fn backward(
+        &self,
+        [input, weight]: [ArrayView2<f32>; 2],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 2] {
+        [
+            self.0.par_product(upstream, AsIs(&weight)),
+            self.0.par_product(upstream.t(), AsIs(&input)),
+        ]
     }
 }

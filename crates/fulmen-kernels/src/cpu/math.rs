@@ -21,12 +21,20 @@ impl Math {
     /// Runs `work`, compiled apart for each choice. Call it under [`Isa::vectorize`].
     #[inline(always)]
     pub fn of<R>(isa: Isa, mut work: impl FnMut(Self) -> R) -> R {
-        if isa.fuses() { work(Self { is_fused: true }) } else { work(Self { is_fused: false }) }
+        if isa.fuses() {
+            work(Self { is_fused: true })
+        } else {
+            work(Self { is_fused: false })
+        }
     }
 
     #[inline(always)]
     fn multiply_add(self, a: f32, b: f32, c: f32) -> f32 {
-        if self.is_fused { a.mul_add(b, c) } else { a * b + c }
+        if self.is_fused {
+            a.mul_add(b, c)
+        } else {
+            a * b + c
+        }
     }
 
     /// `eˣ` to about two units in the last place. It is 0 below -70, so that no subnormal slows what follows.
@@ -41,17 +49,30 @@ impl Math {
         let bounded = x.clamp(-70.0, 88.0);
         let shifted = self.multiply_add(bounded, std::f32::consts::LOG2_E, ROUNDER);
         let exponent = shifted - ROUNDER;
-        let rest = self.multiply_add(exponent, -LN_2_LOW, self.multiply_add(exponent, -LN_2_HIGH, bounded));
+        let rest = self.multiply_add(
+            exponent,
+            -LN_2_LOW,
+            self.multiply_add(exponent, -LN_2_HIGH, bounded),
+        );
         // Taylor's series in pairs of terms, which do not wait for each other.
         let mut series = 0.0;
-        for (index, [even, odd]) in
-            [[720.0, 5040.0], [24.0, 120.0], [2.0, 6.0], [1.0, 1.0]].into_iter().enumerate()
+        for (index, [even, odd]) in [[720.0, 5040.0], [24.0, 120.0], [2.0, 6.0], [1.0, 1.0]]
+            .into_iter()
+            .enumerate()
         {
             let pair = self.multiply_add(rest, f32::recip(odd), f32::recip(even));
-            series = if index == 0 { pair } else { self.multiply_add(series, rest * rest, pair) };
+            series = if index == 0 {
+                pair
+            } else {
+                self.multiply_add(series, rest * rest, pair)
+            };
         }
         let power_of_two = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-        if x < -70.0 { 0.0 } else { series * power_of_two }
+        if x < -70.0 {
+            0.0
+        } else {
+            series * power_of_two
+        }
     }
 
     #[inline(always)]
@@ -70,7 +91,9 @@ fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 
             lanes[lane] = combine(lanes[lane], chunk[lane]);
         }
     }
-    rest.iter().copied().fold(fold_lanes(lanes, &combine), &combine)
+    rest.iter()
+        .copied()
+        .fold(fold_lanes(lanes, &combine), &combine)
 }
 
 #[inline(always)]
@@ -96,7 +119,11 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
         }
     }
     fold_lanes(lanes, |a, b| a + b)
-        + left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum::<f32>()
+        + left_rest
+            .iter()
+            .zip(right_rest)
+            .map(|(left, right)| left * right)
+            .sum::<f32>()
 }
 
 #[inline(always)]
@@ -145,7 +172,10 @@ mod tests {
         for math in [false, true].map(|is_fused| super::Math { is_fused }) {
             for step in -70_000..88_000 {
                 let x = step as f32 / 1000.0;
-                assert!((f64::from(math.exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+                assert!(
+                    (f64::from(math.exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7,
+                    "{x}"
+                );
             }
             assert_eq!(math.exp(f32::NEG_INFINITY), 0.0);
             assert!(math.exp(f32::NAN).is_nan());

@@ -61,17 +61,26 @@ impl<R: Rows> Right<'_, R> {
     /// Decodes a slab into panels of `depth.len()` lines. Lanes past the last column are unspecified.
     #[inline(always)]
     fn decode(&self, isa: Isa, depth: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
-        let Scratch { panels, rows: staged } = scratch;
+        let Scratch {
+            panels,
+            rows: staged,
+        } = scratch;
         match self {
             Self::AsIs(rows) => {
                 // A value is not read back soon after it was staged, which would stall.
                 for first in (0..depth.len()).step_by(PANEL) {
                     let lines = first..depth.len().min(first + PANEL);
                     for (staged, line) in staged.iter_mut().zip(lines.clone()) {
-                        rows.read(depth.start + line, columns.start, &mut staged[..columns.len()]);
+                        rows.read(
+                            depth.start + line,
+                            columns.start,
+                            &mut staged[..columns.len()],
+                        );
                     }
-                    for (index, panel) in
-                        panels.chunks_mut(depth.len()).take(columns.len().div_ceil(PANEL)).enumerate()
+                    for (index, panel) in panels
+                        .chunks_mut(depth.len())
+                        .take(columns.len().div_ceil(PANEL))
+                        .enumerate()
                     {
                         for (line, staged) in panel[lines.clone()].iter_mut().zip(staged.iter()) {
                             line.0 = staged.as_chunks().0[index];
@@ -80,7 +89,10 @@ impl<R: Rows> Right<'_, R> {
                 }
             }
             Self::Transposed(rows) => {
-                for (panel, first) in panels.chunks_mut(depth.len()).zip(columns.clone().step_by(PANEL)) {
+                for (panel, first) in panels
+                    .chunks_mut(depth.len())
+                    .zip(columns.clone().step_by(PANEL))
+                {
                     for (staged, index) in staged.iter_mut().zip(first..columns.end) {
                         rows.read(index, depth.start, &mut staged[..depth.len()]);
                     }
@@ -110,7 +122,12 @@ pub trait Products: Copy {
     fn add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>);
 
     /// The same on all threads. The sums do not depend on how the work is divided.
-    fn par_add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>);
+    fn par_add_product(
+        self,
+        left: ArrayView2<f32>,
+        right: Right<impl Rows>,
+        output: &mut Array2<f32>,
+    );
 
     fn product(self, left: ArrayView2<f32>, right: Right<impl Rows>) -> Array2<f32> {
         let mut output = Array2::zeros((left.nrows(), right.dims()[1]));
@@ -124,14 +141,30 @@ pub trait Products: Copy {
 impl Products for Isa {
     fn add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>) {
         assert!([left.ncols(), output.ncols()] == right.dims() && left.nrows() == output.nrows());
-        for (index, strip) in output.axis_chunks_iter_mut(Axis(1), MAX_STRIP_WIDTH).enumerate() {
-            add_strip(self, left, &right, [0, index * MAX_STRIP_WIDTH], &mut row_slices(strip));
+        for (index, strip) in output
+            .axis_chunks_iter_mut(Axis(1), MAX_STRIP_WIDTH)
+            .enumerate()
+        {
+            add_strip(
+                self,
+                left,
+                &right,
+                [0, index * MAX_STRIP_WIDTH],
+                &mut row_slices(strip),
+            );
         }
     }
 
-    fn par_add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>) {
+    fn par_add_product(
+        self,
+        left: ArrayView2<f32>,
+        right: Right<impl Rows>,
+        output: &mut Array2<f32>,
+    ) {
         assert!([left.ncols(), output.ncols()] == right.dims() && left.nrows() == output.nrows());
-        for_each_strip(output, |corner, mut rows| add_strip(self, left, &right, corner, &mut rows));
+        for_each_strip(output, |corner, mut rows| {
+            add_strip(self, left, &right, corner, &mut rows)
+        });
     }
 
     fn par_product(self, left: ArrayView2<f32>, right: Right<impl Rows>) -> Array2<f32> {
@@ -145,7 +178,9 @@ impl Products for Isa {
 /// Slabs of equal depth, starting on block boundaries.
 pub fn slabs(inner: usize, deepest: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let step = inner.div_ceil(inner.div_ceil(deepest)).next_multiple_of(32);
-    (0..inner).step_by(step).map(move |start| start..inner.min(start + step))
+    (0..inner)
+        .step_by(step)
+        .map(move |start| start..inner.min(start + step))
 }
 
 fn add_strip(
@@ -155,17 +190,39 @@ fn add_strip(
     [first_row, first_column]: [usize; 2],
     rows: &mut [&mut [f32]],
 ) {
-    let (values, width) = (left.as_slice_memory_order().expect("the matrix is contiguous"), rows[0].len());
+    let (values, width) = (
+        left.as_slice_memory_order()
+            .expect("the matrix is contiguous"),
+        rows[0].len(),
+    );
     let strides = [0, 1].map(|axis| left.strides()[axis].unsigned_abs());
     SCRATCH.with_borrow_mut(|scratch| {
         for depth in slabs(left.ncols(), SLAB_DEPTH) {
             isa.vectorize(
                 #[inline(always)]
-                || right.decode(isa, depth.clone(), first_column..first_column + width, scratch),
+                || {
+                    right.decode(
+                        isa,
+                        depth.clone(),
+                        first_column..first_column + width,
+                        scratch,
+                    )
+                },
             );
-            for (row, tile) in (first_row..).step_by(TILE_ROWS).zip(rows.chunks_mut(TILE_ROWS)) {
+            for (row, tile) in (first_row..)
+                .step_by(TILE_ROWS)
+                .zip(rows.chunks_mut(TILE_ROWS))
+            {
                 let values = &values[row * strides[0] + depth.start * strides[1]..];
-                isa.add_floats(Left { values, depth: depth.len(), strides }, &scratch.panels, tile);
+                isa.add_floats(
+                    Left {
+                        values,
+                        depth: depth.len(),
+                        strides,
+                    },
+                    &scratch.panels,
+                    tile,
+                );
             }
         }
     });

@@ -27,7 +27,9 @@ impl Kernel<1> for RmsNorm {
             input.dim(),
             #[inline(always)]
             |token, output| {
-                for (output, run) in output.chunks_mut(gain.len()).zip(row(&input, token).chunks(gain.len()))
+                for (output, run) in output
+                    .chunks_mut(gain.len())
+                    .zip(row(&input, token).chunks(gain.len()))
                 {
                     let scale = self.inverse_root(run);
                     for ((output, value), gain) in output.iter_mut().zip(run).zip(gain) {
@@ -38,7 +40,11 @@ impl Kernel<1> for RmsNorm {
         )
     }
 
-    fn backward(&self, [input]: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
+    fn backward(
+        &self,
+        [input]: [ArrayView2<f32>; 1],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 1] {
         let gain = self.gain.values();
         [map_rows(
             self.isa,
@@ -46,8 +52,9 @@ impl Kernel<1> for RmsNorm {
             #[inline(always)]
             |token, gradient| {
                 gradient.copy_from_slice(row(&upstream, token));
-                for (gradient, run) in
-                    gradient.chunks_mut(gain.len()).zip(row(&input, token).chunks(gain.len()))
+                for (gradient, run) in gradient
+                    .chunks_mut(gain.len())
+                    .zip(row(&input, token).chunks(gain.len()))
                 {
                     for (gradient, gain) in gradient.iter_mut().zip(gain) {
                         *gradient *= gain;
@@ -73,7 +80,11 @@ impl Kernel<2> for TrainedNorm {
         self.0.forward([input])
     }
 
-    fn backward(&self, [input, gain]: [ArrayView2<f32>; 2], upstream: ArrayView2<f32>) -> [Array2<f32>; 2] {
+    fn backward(
+        &self,
+        [input, gain]: [ArrayView2<f32>; 2],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 2] {
         let [to_input] = self.0.backward([input], upstream);
         let to_gain = map_rows(
             self.0.isa,
@@ -81,11 +92,14 @@ impl Kernel<2> for TrainedNorm {
             #[inline(always)]
             |_, gradient| {
                 for token in 0..input.nrows() {
-                    for (run, upstream) in
-                        row(&input, token).chunks(gain.len()).zip(row(&upstream, token).chunks(gain.len()))
+                    for (run, upstream) in row(&input, token)
+                        .chunks(gain.len())
+                        .zip(row(&upstream, token).chunks(gain.len()))
                     {
                         let scale = self.0.inverse_root(run);
-                        for ((gradient, value), upstream) in gradient.iter_mut().zip(run).zip(upstream) {
+                        for ((gradient, value), upstream) in
+                            gradient.iter_mut().zip(run).zip(upstream)
+                        {
                             *gradient += value * scale * upstream;
                         }
                     }

@@ -27,15 +27,24 @@ fn cleared(slots: &mut [MaybeUninit<f32>]) -> &mut [f32] {
 
 /// A new matrix. `fill` gets each row as zeros, under [`Isa::vectorize`].
 #[inline(always)]
-pub fn map_rows(isa: Isa, shape: (usize, usize), fill: impl Fn(usize, &mut [f32]) + Sync) -> Array2<f32> {
+pub fn map_rows(
+    isa: Isa,
+    shape: (usize, usize),
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) -> Array2<f32> {
     let mut output = Array2::uninit(shape);
-    let rows = output.as_slice_mut().expect("a new array is contiguous").par_chunks_mut(shape.1);
-    rows.enumerate().with_min_len(1 + VALUES_PER_TASK / shape.1).for_each(|(index, row)| {
-        isa.vectorize(
-            #[inline(always)]
-            || fill(index, cleared(row)),
-        )
-    });
+    let rows = output
+        .as_slice_mut()
+        .expect("a new array is contiguous")
+        .par_chunks_mut(shape.1);
+    rows.enumerate()
+        .with_min_len(1 + VALUES_PER_TASK / shape.1)
+        .for_each(|(index, row)| {
+            isa.vectorize(
+                #[inline(always)]
+                || fill(index, cleared(row)),
+            )
+        });
     // SAFETY: the chunks cover the array, and each was cleared.
     unsafe { output.assume_init() }
 }
@@ -45,7 +54,10 @@ pub fn zeros(shape: (usize, usize)) -> Array2<f32> {
 }
 
 /// A new matrix. `fill` gets each strip as zeros, as [`for_each_strip`] divides them.
-pub fn map_strips(shape: (usize, usize), fill: impl Fn([usize; 2], &mut [&mut [f32]]) + Sync) -> Array2<f32> {
+pub fn map_strips(
+    shape: (usize, usize),
+    fill: impl Fn([usize; 2], &mut [&mut [f32]]) + Sync,
+) -> Array2<f32> {
     let mut output = Array2::uninit(shape);
     for_each_strip(&mut output, |corner, rows| {
         fill(corner, &mut Vec::from_iter(rows.into_iter().map(cleared)))
@@ -60,19 +72,36 @@ pub fn for_each_strip<T: Send + Sync>(
     fill: impl Fn([usize; 2], Vec<&mut [T]>) + Sync,
 ) {
     let enough = STRIPS_PER_THREAD * rayon::current_num_threads();
-    let width =
-        if output.ncols() >= enough * MAX_STRIP_WIDTH { MAX_STRIP_WIDTH } else { MAX_STRIP_WIDTH / 2 };
+    let width = if output.ncols() >= enough * MAX_STRIP_WIDTH {
+        MAX_STRIP_WIDTH
+    } else {
+        MAX_STRIP_WIDTH / 2
+    };
     // Rows are divided only when there are too few strips, since each part decodes the weights again.
     let parts = rayon::current_num_threads().div_ceil(output.ncols().div_ceil(width));
-    let height = output.nrows().div_ceil(parts).next_multiple_of(TILE_ROWS).max(MIN_STRIP_HEIGHT);
-    output.axis_chunks_iter_mut(Axis(0), height).into_par_iter().enumerate().for_each(|(band, mut rows)| {
-        let strips = rows.axis_chunks_iter_mut(Axis(1), width).into_par_iter().enumerate();
-        strips
-            .with_max_len(1)
-            .for_each(|(index, strip)| fill([band * height, index * width], row_slices(strip)));
-    });
+    let height = output
+        .nrows()
+        .div_ceil(parts)
+        .next_multiple_of(TILE_ROWS)
+        .max(MIN_STRIP_HEIGHT);
+    output
+        .axis_chunks_iter_mut(Axis(0), height)
+        .into_par_iter()
+        .enumerate()
+        .for_each(|(band, mut rows)| {
+            let strips = rows
+                .axis_chunks_iter_mut(Axis(1), width)
+                .into_par_iter()
+                .enumerate();
+            strips
+                .with_max_len(1)
+                .for_each(|(index, strip)| fill([band * height, index * width], row_slices(strip)));
+        });
 }
 
 pub fn row_slices<T>(strip: ArrayViewMut2<'_, T>) -> Vec<&mut [T]> {
-    strip.into_outer_iter_mut().map(|row| row.into_slice().expect("rows are contiguous")).collect()
+    strip
+        .into_outer_iter_mut()
+        .map(|row| row.into_slice().expect("rows are contiguous"))
+        .collect()
 }

@@ -31,7 +31,8 @@ impl Rotary {
                         firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin))
                     {
                         let sin = sin * direction;
-                        (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+                        (*first, *second) =
+                            (*first * cos - *second * sin, *second * cos + *first * sin);
                     }
                 }
             },

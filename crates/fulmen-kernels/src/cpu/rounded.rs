@@ -60,7 +60,11 @@ impl Runs {
                 || round(&row(&input, token)[depth.clone()], pairs),
             );
         });
-        Self { depth, pairs, scales }
+        Self {
+            depth,
+            pairs,
+            scales,
+        }
     }
 }
 
@@ -80,16 +84,26 @@ impl Slab {
         let mut upcoming = (first_column + if next == 0 { width } else { 0 }..).take(width);
         self.load(isa, weight, first_column..first_column + width, &runs.depth);
         let depth = runs.depth.len() / 2;
-        for (row, tile) in (first_row..).step_by(TILE_ROWS).zip(rows.chunks_mut(TILE_ROWS)) {
+        for (row, tile) in (first_row..)
+            .step_by(TILE_ROWS)
+            .zip(rows.chunks_mut(TILE_ROWS))
+        {
             upcoming
                 .by_ref()
                 .take(width.div_ceil(tiles))
                 .for_each(|output| prefetch(weight.bytes_near(output, &all_runs[next].depth)));
-            let left = Left { values: &runs.pairs[row * depth..], depth, strides: [depth, 1] };
+            let left = Left {
+                values: &runs.pairs[row * depth..],
+                depth,
+                strides: [depth, 1],
+            };
             isa.add_rounded(
                 left,
                 &self.panels,
-                Scales { rows: &runs.scales[row..], columns: &self.scales },
+                Scales {
+                    rows: &runs.scales[row..],
+                    columns: &self.scales,
+                },
                 tile,
             );
         }
@@ -107,9 +121,19 @@ impl Slab {
     /// Lanes past the last output are unspecified.
     #[inline(always)]
     fn fill(&mut self, isa: Isa, weight: &Matrix, outputs: Range<usize>, depth: &Range<usize>) {
-        let (decoded, panels) = (&mut self.decoded[..depth.len()], self.panels.chunks_mut(depth.len() / 2));
-        for ((panel, scales), first) in panels.zip(&mut self.scales).zip(outputs.clone().step_by(PANEL)) {
-            for ((staged, scale), output) in self.staged.iter_mut().zip(&mut scales.0).zip(first..outputs.end)
+        let (decoded, panels) = (
+            &mut self.decoded[..depth.len()],
+            self.panels.chunks_mut(depth.len() / 2),
+        );
+        for ((panel, scales), first) in panels
+            .zip(&mut self.scales)
+            .zip(outputs.clone().step_by(PANEL))
+        {
+            for ((staged, scale), output) in self
+                .staged
+                .iter_mut()
+                .zip(&mut scales.0)
+                .zip(first..outputs.end)
             {
                 weight.read(output, depth.start, decoded);
                 *scale = round(decoded, staged);
@@ -124,15 +148,20 @@ pub fn product(isa: Isa, input: ArrayView2<f32>, weight: &Matrix) -> Array2<f32>
     let [outputs, inputs] = weight.dims();
     assert!(input.ncols() == inputs && inputs.is_multiple_of(2));
     let depths = Vec::from_iter(slabs(inputs, MAX_ROUNDED_DEPTH));
-    let all_runs: Vec<Runs> = depths.into_par_iter().map(|depth| Runs::new(isa, input, depth)).collect();
+    let all_runs: Vec<Runs> = depths
+        .into_par_iter()
+        .map(|depth| Runs::new(isa, input, depth))
+        .collect();
     let mut output = Array2::uninit((input.nrows(), outputs));
     for_each_strip(&mut output, |corner, mut rows| {
         SLAB.with_borrow_mut(|slab| {
             slab.multiply(isa, weight, (&all_runs, 0), corner, &mut rows);
             // SAFETY: that product wrote every slot.
-            let mut rows = Vec::from_iter(rows.into_iter().map(|row| unsafe { row.assume_init_mut() }));
-            (1..all_runs.len())
-                .for_each(|index| slab.multiply(isa, weight, (&all_runs, index), corner, &mut rows));
+            let mut rows =
+                Vec::from_iter(rows.into_iter().map(|row| unsafe { row.assume_init_mut() }));
+            (1..all_runs.len()).for_each(|index| {
+                slab.multiply(isa, weight, (&all_runs, index), corner, &mut rows)
+            });
         });
     });
     // SAFETY: the strips cover the array, and each was written.

@@ -72,7 +72,13 @@ fn point(unit: f32, scale_code: u32, magnitude: f32, sign: u32) -> f32 {
 
 /// The value at index `at` of the block that starts at byte `block`. `table` is the encoding's.
 #[cube]
-pub fn decode(words: &[u32], table: &[f32], block: usize, at: usize, #[comptime] encoding: Encoding) -> f32 {
+pub fn decode(
+    words: &[u32],
+    table: &[f32],
+    block: usize,
+    at: usize,
+    #[comptime] encoding: Encoding,
+) -> f32 {
     let (run, lane) = (at / 32, at % 32);
     match encoding {
         Encoding::F32 => f32::reinterpret(words[block / 4]),
@@ -82,33 +88,53 @@ pub fn decode(words: &[u32], table: &[f32], block: usize, at: usize, #[comptime]
         Encoding::Q8_0 => half_float(words, block) * signed_byte(words, block + 2 + at),
         Encoding::Q5_0 => half_float(words, block) * (five_bits(words, block + 2, at) - 16.0),
         Encoding::Q5_1 => {
-            half_float(words, block) * five_bits(words, block + 4, at) + half_float(words, block + 2)
+            half_float(words, block) * five_bits(words, block + 4, at)
+                + half_float(words, block + 2)
         }
         Encoding::IQ4_NL => half_float(words, block) * table[nibble(words, block + 2, at) as usize],
-        Encoding::Q4_K => {
-            on_line(words, block, run, bits(words, block + 16 + run / 2 * 32 + lane, run % 2 * 4, 4u32))
-        }
+        Encoding::Q4_K => on_line(
+            words,
+            block,
+            run,
+            bits(words, block + 16 + run / 2 * 32 + lane, run % 2 * 4, 4u32),
+        ),
         Encoding::Q5_K => {
             let low = bits(words, block + 48 + run / 2 * 32 + lane, run % 2 * 4, 4u32);
-            on_line(words, block, run, low | (bits(words, block + 16 + lane, run, 1u32) << 4))
+            on_line(
+                words,
+                block,
+                run,
+                low | (bits(words, block + 16 + lane, run, 1u32) << 4),
+            )
         }
         Encoding::Q6_K => {
-            let low = bits(words, block + run / 4 * 64 + run % 2 * 32 + lane, run % 4 / 2 * 4, 4u32);
+            let low = bits(
+                words,
+                block + run / 4 * 64 + run % 2 * 32 + lane,
+                run % 4 / 2 * 4,
+                4u32,
+            );
             let high = bits(words, block + 128 + run / 4 * 32 + lane, run % 4 * 2, 2u32);
             half_float(words, block + 208)
                 * signed_byte(words, block + 192 + at / 16)
                 * (f32::cast_from(low | (high << 4)) - 32.0)
         }
         Encoding::IQ3_XXS => {
-            let word = pair(words, block + 66 + 4 * run) | (pair(words, block + 68 + 4 * run) << 16);
+            let word =
+                pair(words, block + 66 + 4 * run) | (pair(words, block + 68 + 4 * run) << 16);
             let seven = (word >> (lane / 8 * 7) as u32) & 127;
             let signs = seven | (u32::count_ones(seven) << 7);
             let magnitude = table[byte(words, block + 2 + at / 4) as usize * 4 + at % 4];
-            point(half_float(words, block) / 4.0, word >> 28, magnitude, (signs >> (at % 8) as u32) & 1)
+            point(
+                half_float(words, block) / 4.0,
+                word >> 28,
+                magnitude,
+                (signs >> (at % 8) as u32) & 1,
+            )
         }
         Encoding::IQ3_S => {
-            let entry =
-                byte(words, block + 2 + at / 4) | (bits(words, block + 66 + run, lane / 4, 1u32) << 8);
+            let entry = byte(words, block + 2 + at / 4)
+                | (bits(words, block + 66 + run, lane / 4, 1u32) << 8);
             let scale_code = bits(words, block + 106 + run / 2, run % 2 * 4, 4u32);
             point(
                 half_float(words, block),
@@ -118,8 +144,8 @@ pub fn decode(words: &[u32], table: &[f32], block: usize, at: usize, #[comptime]
             )
         }
         Encoding::IQ2_S => {
-            let entry =
-                byte(words, block + 2 + at / 8) | (bits(words, block + 66 + run, lane / 8 * 2, 2u32) << 8);
+            let entry = byte(words, block + 2 + at / 8)
+                | (bits(words, block + 66 + run, lane / 8 * 2, 2u32) << 8);
             let scale_code = bits(words, block + 74 + run, lane / 16 * 4, 4u32);
             point(
                 half_float(words, block) / 8.0,

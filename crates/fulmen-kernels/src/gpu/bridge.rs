@@ -22,10 +22,14 @@ pub fn record<const N: usize>(
     if !inputs.iter().any(Tensor::is_autodiff) {
         return output.tensor();
     }
-    let tracked =
-        inputs.map(|input| input.autodiff().try_into_primitive::<Autodiff<CubeBackend>>().expect(ON_A_GPU));
-    let step =
-        Recorded(Box::new(backward)).prepare::<NoCheckpointing>(tracked.each_ref().map(|input| input.node()));
+    let tracked = inputs.map(|input| {
+        input
+            .autodiff()
+            .try_into_primitive::<Autodiff<CubeBackend>>()
+            .expect(ON_A_GPU)
+    });
+    let step = Recorded(Box::new(backward))
+        .prepare::<NoCheckpointing>(tracked.each_ref().map(|input| input.node()));
     Tensor::from_primitive::<Autodiff<CubeBackend>>(match step.compute_bound().stateful() {
         OpsKind::Tracked(step) => step.finish((), output.0),
         OpsKind::UnTracked(step) => step.finish(output.0),
@@ -44,11 +48,13 @@ impl<const N: usize> Backward<CubeBackend, N> for Recorded<N> {
     type State = ();
 
     fn backward(self, step: Ops<(), N>, gradients: &mut Gradients, _: &mut Checkpointer) {
-        let results = self.0(Buffer(into_contiguous(gradients.consume::<CubeBackend>(&step.node))));
+        let results = self.0(Buffer(into_contiguous(
+            gradients.consume::<CubeBackend>(&step.node),
+        )));
         for (parent, gradient) in step.parents.into_iter().zip(results) {
-            parent
-                .into_iter()
-                .for_each(|parent| gradients.register::<CubeBackend>(parent.id, gradient.0.clone()));
+            parent.into_iter().for_each(|parent| {
+                gradients.register::<CubeBackend>(parent.id, gradient.0.clone())
+            });
         }
     }
 }

@@ -30,7 +30,11 @@ pub struct Buffer(pub CubeTensor);
 impl Buffer {
     pub fn of<const D: usize>(tensor: &Tensor<D>) -> Self {
         Self(into_contiguous(
-            tensor.clone().without_autodiff().try_into_primitive::<CubeBackend>().expect(ON_A_GPU),
+            tensor
+                .clone()
+                .without_autodiff()
+                .try_into_primitive::<CubeBackend>()
+                .expect(ON_A_GPU),
         ))
     }
 
@@ -39,7 +43,8 @@ impl Buffer {
         let mut words = Vec::from_iter(words.into_iter().map(u32::cast_signed));
         words.resize(words.len().max(1), 0);
         let shape = [words.len()];
-        let tensor = Tensor::<1, Int>::from_data(TensorData::new(words, shape), (device, DType::I32));
+        let tensor =
+            Tensor::<1, Int>::from_data(TensorData::new(words, shape), (device, DType::I32));
         Self(tensor.try_into_primitive::<CubeBackend>().expect(ON_A_GPU))
     }
 
@@ -53,18 +58,37 @@ impl Buffer {
         let mut padded = Vec::with_capacity(words * size_of::<u32>());
         padded.extend_from_slice(bytes);
         padded.resize(words * size_of::<u32>(), 0);
-        let handle =
-            client.memory_dedicated_allocation(padded, |padded| client.create(Bytes::from_bytes_vec(padded)));
+        let handle = client.memory_dedicated_allocation(padded, |padded| {
+            client.create(Bytes::from_bytes_vec(padded))
+        });
         // Or the host's copies of many weights would queue up. A failure shows when a result is read.
         _ = cubecl::future::block_on(client.sync());
-        Self(CubeTensor { handle, ..self.0.clone() }).viewed([words], DType::I32)
+        Self(CubeTensor {
+            handle,
+            ..self.0.clone()
+        })
+        .viewed([words], DType::I32)
     }
 
     /// The same memory, from its start.
     pub fn viewed(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        let (CubeTensor { client, device, handle, .. }, shape) = (self.0.clone(), shape.into());
+        let (
+            CubeTensor {
+                client,
+                device,
+                handle,
+                ..
+            },
+            shape,
+        ) = (self.0.clone(), shape.into());
         let spare = handle.size_in_used() - (shape.num_elements() * dtype.size()) as u64;
-        Self(CubeTensor::new_contiguous(client, device, shape, handle.offset_end(spare), dtype))
+        Self(CubeTensor::new_contiguous(
+            client,
+            device,
+            shape,
+            handle.offset_end(spare),
+            dtype,
+        ))
     }
 
     pub fn transposed(&self) -> Self {
@@ -98,11 +122,17 @@ impl Buffer {
             // The memory plan refuses such work by name. Should any get past it, a kernel's indices would wrap and
             // give a wrong result. So this asks for more than any GPU has, and the next read reports the failure.
             let handle = client.empty(IMPOSSIBLE_BYTES);
-            return Self(CubeTensor::new_contiguous(client, device, shape, handle, dtype));
+            return Self(CubeTensor::new_contiguous(
+                client, device, shape, handle, dtype,
+            ));
         }
         let is_pooled = shape.num_elements() * dtype.size() <= max_pooled_bytes;
         let make = |()| empty_device_contiguous_dtype(client, device, shape, dtype);
-        Self(if is_pooled { make(()) } else { self.client().memory_dedicated_allocation((), make) })
+        Self(if is_pooled {
+            make(())
+        } else {
+            self.client().memory_dedicated_allocation((), make)
+        })
     }
 
     pub fn client(&self) -> &Client {
@@ -127,7 +157,9 @@ impl Buffer {
 
     /// The buffer as a kernel's argument, without the padding that CUDA's allocations have and WebGPU's lack.
     pub fn argument(&self) -> BufferArg {
-        self.viewed([self.count()], self.0.dtype).0.into_buffer_arg()
+        self.viewed([self.count()], self.0.dtype)
+            .0
+            .into_buffer_arg()
     }
 
     pub fn tensor<const D: usize>(&self) -> Tensor<D> {

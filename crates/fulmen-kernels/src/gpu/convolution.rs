@@ -21,7 +21,10 @@ fn conv_kernel(
         let (token, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
         let mut sum = 0.0f32;
         for tap in 0..kernel {
-            let (row, weight) = (windows[token * kernel + tap] as usize, taps[tap * channels + channel]);
+            let (row, weight) = (
+                windows[token * kernel + tap] as usize,
+                taps[tap * channels + channel],
+            );
             if row + 1 < kernel {
                 sum += weight * history[row * channels + channel];
             } else {
@@ -33,9 +36,17 @@ fn conv_kernel(
 }
 
 /// `windows` has each token's rows under its taps, counting the history first.
-pub fn conv_silu(input: Tensor<2>, taps: &Tensor<2>, history: Tensor<2>, windows: &[usize]) -> Tensor<2> {
-    let (shape, kernel, windows) =
-        (input.dims(), taps.dims()[0], Buffer::of_indices(windows.iter().copied(), &input.device()));
+pub fn conv_silu(
+    input: Tensor<2>,
+    taps: &Tensor<2>,
+    history: Tensor<2>,
+    windows: &[usize],
+) -> Tensor<2> {
+    let (shape, kernel, windows) = (
+        input.dims(),
+        taps.dims()[0],
+        Buffer::of_indices(windows.iter().copied(), &input.device()),
+    );
     let [input, history, taps] = [&input, &history, taps].map(Buffer::of);
     let output = input.blank(shape);
     conv_kernel::launch(

@@ -32,7 +32,13 @@ pub fn add(left: &Tensor<2>, right: &Tensor<2>) -> Tensor<2> {
 }
 
 #[cube(launch)]
-fn scale_kernel(input: &[f32], output: &mut [f32], count: usize, factor: f32, #[comptime] is_cap: bool) {
+fn scale_kernel(
+    input: &[f32],
+    output: &mut [f32],
+    count: usize,
+    factor: f32,
+    #[comptime] is_cap: bool,
+) {
     if ABSOLUTE_POS < count {
         let mut value = input[ABSOLUTE_POS];
         if is_cap {

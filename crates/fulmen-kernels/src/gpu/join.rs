@@ -11,7 +11,14 @@ use super::bridge::record;
 use super::buffer::{Buffer, cubes_over, units};
 
 #[cube(launch)]
-fn place_kernel(part: &[f32], whole: &mut [f32], count: usize, width: usize, stride: usize, start: usize) {
+fn place_kernel(
+    part: &[f32],
+    whole: &mut [f32],
+    count: usize,
+    width: usize,
+    stride: usize,
+    start: usize,
+) {
     if ABSOLUTE_POS < count {
         let at = start + ABSOLUTE_POS / width * stride + ABSOLUTE_POS % width;
         let mut value = part[ABSOLUTE_POS];

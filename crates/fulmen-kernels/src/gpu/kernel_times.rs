@@ -59,7 +59,9 @@ pub fn time<T: Send + 'static>(
     }
     let name = name();
     // If the device refuses to measure, launching again gives the same result or the same failure.
-    let Ok((outcome, profile)) = client.profile(&launch, &name) else { return launch() };
+    let Ok((outcome, profile)) = client.profile(&launch, &name) else {
+        return launch();
+    };
     if let Some(ticks) = cubecl::future::block_on(profile.resolve()) {
         record(&name, ticks.duration());
     }

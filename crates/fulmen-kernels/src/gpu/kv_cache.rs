@@ -27,7 +27,10 @@ impl Reservation {
             place(part, &buffer, start);
             start += part.count();
         }
-        Arc::new(Self { buffer, filled_rows: rows.into() })
+        Arc::new(Self {
+            buffer,
+            filled_rows: rows.into(),
+        })
     }
 
     /// Writes `later` after the first `rows` rows, and says whether it could. It cannot if there is no room, or if
@@ -36,7 +39,10 @@ impl Reservation {
         let [capacity, width] = self.buffer.dims();
         let end = rows + later.dims()[0];
         let is_claimed = end <= capacity
-            && self.filled_rows.compare_exchange(rows, end, Ordering::Relaxed, Ordering::Relaxed).is_ok();
+            && self
+                .filled_rows
+                .compare_exchange(rows, end, Ordering::Relaxed, Ordering::Relaxed)
+                .is_ok();
         if is_claimed {
             place(&Buffer::of(later), &self.buffer, rows * width);
         }
@@ -45,6 +51,8 @@ impl Reservation {
 
     /// A view of the first `rows` rows.
     pub fn first_rows(&self, rows: usize) -> Tensor<2> {
-        self.buffer.viewed([rows, self.buffer.dims()[1]], DType::F32).tensor()
+        self.buffer
+            .viewed([rows, self.buffer.dims()[1]], DType::F32)
+            .tensor()
     }
 }

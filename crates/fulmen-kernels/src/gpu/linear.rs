@@ -57,12 +57,18 @@ fn unpack_kernel<F: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < vectors {
         let values = comptime!(encoding.block_values());
-        let bytes = comptime!(encoding.byte_len(encoding.block_values()).unwrap_or_default());
+        let bytes = comptime!(
+            encoding
+                .byte_len(encoding.block_values())
+                .unwrap_or_default()
+        );
         let lanes = N::value();
         let mut unpacked = Vector::<F, N>::empty();
         let at = ABSOLUTE_POS * lanes;
-        let (row, first) =
-            (sources[first_row + at / columns] as usize, sources[rows + at % columns] as usize);
+        let (row, first) = (
+            sources[first_row + at / columns] as usize,
+            sources[rows + at % columns] as usize,
+        );
         let scale = numbers[table_len
             + row / tile_rows * ((columns + tile_columns - 1) / tile_columns)
             + first / tile_columns];
@@ -71,7 +77,9 @@ fn unpack_kernel<F: Float, N: Size>(
             let block = (row * (columns / values) + (first + lane) / values) * bytes;
             unpacked.insert(
                 lane,
-                F::cast_from(decode(words, numbers, block, (first + lane) % values, encoding) * scale),
+                F::cast_from(
+                    decode(words, numbers, block, (first + lane) % values, encoding) * scale,
+                ),
             );
         }
         output[ABSOLUTE_POS] = unpacked;
@@ -80,7 +88,11 @@ fn unpack_kernel<F: Float, N: Size>(
 
 /// What a weight with these sides is multiplied in. Without aligned rows, `bf16` would lose digits and gain no speed.
 fn operand_type(wanted: DType, dims: [usize; 2]) -> DType {
-    if dims.iter().all(|size| size % BF16_ALIGNMENT == 0) { wanted } else { DType::F32 }
+    if dims.iter().all(|size| size % BF16_ALIGNMENT == 0) {
+        wanted
+    } else {
+        DType::F32
+    }
 }
 
 impl PackedWeight {
@@ -94,12 +106,22 @@ impl PackedWeight {
         let encoding = stored.encoding();
         let dtype = operand_type(dtype, dims);
         let (table, (scales, tile)) = (encoding.table(), matrix.scales().unwrap_or((&[1.0], dims)));
-        let is_whole = |run: &[usize]| run[0] % LANES == 0 && run.iter().copied().eq(run[0]..run[0] + LANES);
-        let numbers = Buffer::of_words(table.iter().chain(scales).map(|number| number.to_bits()), device);
+        let is_whole =
+            |run: &[usize]| run[0] % LANES == 0 && run.iter().copied().eq(run[0]..run[0] + LANES);
+        let numbers = Buffer::of_words(
+            table.iter().chain(scales).map(|number| number.to_bits()),
+            device,
+        );
         Self {
             words: numbers.lasting(stored.bytes()),
-            lanes: if tile[1] % LANES == 0 && sources[1].chunks(LANES).all(is_whole) { LANES } else { 1 },
-            is_ready: matrix.is_stored_in(None, None) && encoding == Encoding::BF16 && dtype == DType::BF16,
+            lanes: if tile[1] % LANES == 0 && sources[1].chunks(LANES).all(is_whole) {
+                LANES
+            } else {
+                1
+            },
+            is_ready: matrix.is_stored_in(None, None)
+                && encoding == Encoding::BF16
+                && dtype == DType::BF16,
             sources: Buffer::of_indices(sources.concat(), device),
             table_len: table.len(),
             numbers,
@@ -114,8 +136,16 @@ impl PackedWeight {
     fn bands(&self) -> impl Iterator<Item = (Range<usize>, Buffer)> {
         let [rows, columns] = self.dims;
         let dtype = self.dtype;
-        let band_values = if dtype == DType::BF16 { BF16_BAND_VALUES } else { F32_BAND_VALUES };
-        let count = if self.is_ready { 1 } else { (rows * columns).div_ceil(band_values) };
+        let band_values = if dtype == DType::BF16 {
+            BF16_BAND_VALUES
+        } else {
+            F32_BAND_VALUES
+        };
+        let count = if self.is_ready {
+            1
+        } else {
+            (rows * columns).div_ceil(band_values)
+        };
         let height = rows.div_ceil(count).next_multiple_of(BF16_ALIGNMENT);
         (0..rows).step_by(height).map(move |start| {
             let band = start..rows.min(start + height);
@@ -149,15 +179,23 @@ impl PackedWeight {
     /// `input · weightᵀ`. Under autodiff, nothing that is unpacked is kept.
     pub(crate) fn multiply(&self, input: Tensor<2>) -> Tensor<2> {
         let operand = cast(&Buffer::of(&input), self.dtype);
-        let parts = Vec::from_iter(self.bands().map(|(_, band)| matmul(&operand, &band).tensor()));
+        let parts = Vec::from_iter(
+            self.bands()
+                .map(|(_, band)| matmul(&operand, &band).tensor()),
+        );
         let output = Buffer::of(&join(&parts, 1));
         let weight = self.clone();
         record([input], output, move |grad_output| {
             let parts = weight.bands().map(|(rows, band)| {
-                let grad_part = Buffer::of(&grad_output.tensor::<2>().narrow(1, rows.start, rows.len()));
+                let grad_part =
+                    Buffer::of(&grad_output.tensor::<2>().narrow(1, rows.start, rows.len()));
                 matmul(&cast(&grad_part, weight.dtype), &band.transposed()).tensor::<2>()
             });
-            [Buffer::of(&parts.reduce(|sum, part| sum + part).expect("a matrix has rows"))]
+            [Buffer::of(
+                &parts
+                    .reduce(|sum, part| sum + part)
+                    .expect("a matrix has rows"),
+            )]
         })
     }
 }
@@ -172,7 +210,10 @@ pub fn trained_linear(input: Tensor<2>, weight: Tensor<2>, dtype: DType) -> Tens
     record([input, weight], output, move |grad_output| {
         let grad_output = cast(&grad_output, dtype);
         let grad_input = matmul(&grad_output, &cast(&weights, dtype).transposed());
-        let grad_weight = matmul(&grad_output.transposed(), &cast(&inputs, dtype).transposed());
+        let grad_weight = matmul(
+            &grad_output.transposed(),
+            &cast(&inputs, dtype).transposed(),
+        );
         [grad_input, grad_weight]
     })
 }

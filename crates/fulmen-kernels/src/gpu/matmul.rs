@@ -37,7 +37,10 @@ fn stage<F: Float>(
     #[comptime] height: usize,
 ) {
     for cell in range_stepped(UNIT_POS as usize, height * TILE_DEPTH, UNITS) {
-        let (row, step) = (first_row + cell / TILE_DEPTH, first_step + cell % TILE_DEPTH);
+        let (row, step) = (
+            first_row + cell / TILE_DEPTH,
+            first_step + cell % TILE_DEPTH,
+        );
         let mut value = 0.0f32;
         if row < layout.rows && step < depth {
             value = f32::cast_from(values[row * layout.row_stride + step * layout.depth_stride]);
@@ -59,9 +62,14 @@ fn matmul_kernel<F: Float>(
     let mut lefts = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_ROWS);
     let mut rights = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_COLUMNS);
     let mut sums = Array::<f32>::new(SIDE * SIDE);
-    let (across, lanes) =
-        ((right_layout.rows + TILE_COLUMNS - 1) / TILE_COLUMNS, comptime!(TILE_COLUMNS / SIDE));
-    let (top, first) = (CUBE_POS / across * TILE_ROWS, CUBE_POS % across * TILE_COLUMNS);
+    let (across, lanes) = (
+        (right_layout.rows + TILE_COLUMNS - 1) / TILE_COLUMNS,
+        comptime!(TILE_COLUMNS / SIDE),
+    );
+    let (top, first) = (
+        CUBE_POS / across * TILE_ROWS,
+        CUBE_POS % across * TILE_COLUMNS,
+    );
     let (own_row, own_column) = (UNIT_POS as usize / lanes * SIDE, UNIT_POS as usize % lanes);
     #[unroll]
     for cell in 0..SIDE * SIDE {
@@ -69,7 +77,15 @@ fn matmul_kernel<F: Float>(
     }
     for start in range_stepped(0, depth, TILE_DEPTH) {
         stage(left, &left_layout, &mut lefts, top, start, depth, TILE_ROWS);
-        stage(right, &right_layout, &mut rights, first, start, depth, TILE_COLUMNS);
+        stage(
+            right,
+            &right_layout,
+            &mut rights,
+            first,
+            start,
+            depth,
+            TILE_COLUMNS,
+        );
         sync_cube();
         for step in 0..TILE_DEPTH {
             #[unroll]
@@ -82,7 +98,10 @@ fn matmul_kernel<F: Float>(
     }
     #[unroll]
     for cell in 0..SIDE * SIDE {
-        let (row, column) = (top + own_row + cell / SIDE, first + own_column + cell % SIDE * lanes);
+        let (row, column) = (
+            top + own_row + cell / SIDE,
+            first + own_column + cell % SIDE * lanes,
+        );
         if row < left_layout.rows && column < right_layout.rows {
             output[row * right_layout.rows + column] = sums[cell];
         }
@@ -122,8 +141,17 @@ fn try_cublaslt(left: &Buffer, right: &Buffer, output: &Buffer) -> bool {
 
     static NOTICE: std::sync::Once = std::sync::Once::new();
 
-    let burn_cubecl::CubeDevice::Cuda(device) = &output.0.device else { return false };
-    let name = || format!("cuBLASLt {}x{}x{}", left.dims()[0], right.dims()[0], left.dims()[1]);
+    let burn_cubecl::CubeDevice::Cuda(device) = &output.0.device else {
+        return false;
+    };
+    let name = || {
+        format!(
+            "cuBLASLt {}x{}x{}",
+            left.dims()[0],
+            right.dims()[0],
+            left.dims()[1]
+        )
+    };
     let launch = || cublaslt::matmul(device.index, left, right, output);
     let outcome = super::kernel_times::time(output.client(), name, launch);
     if let Err(MatmulError::Library(error)) = &outcome {
@@ -139,7 +167,12 @@ fn try_cublaslt(left: &Buffer, right: &Buffer, output: &Buffer) -> bool {
 }
 
 #[cube(launch)]
-fn cast_kernel<F: Float>(input: &[f32], output: &mut [F], count: usize, #[define(F)] _element: ElemType) {
+fn cast_kernel<F: Float>(
+    input: &[f32],
+    output: &mut [F],
+    count: usize,
+    #[define(F)] _element: ElemType,
+) {
     if ABSOLUTE_POS < count {
         output[ABSOLUTE_POS] = F::cast_from(input[ABSOLUTE_POS]);
     }

@@ -2,8 +2,15 @@
 //!
 //! A kernel takes every size as an argument. It never asks a buffer for its length, which describes the allocation
 //! and not the tensor. A test holds all kernels to this.
-#![allow(clippy::too_many_arguments, reason = "a kernel takes its buffers and sizes one by one")]
-#![allow(clippy::manual_is_multiple_of, clippy::manual_div_ceil, reason = "kernels have no such methods")]
+#![allow(
+    clippy::too_many_arguments,
+    reason = "a kernel takes its buffers and sizes one by one"
+)]
+#![allow(
+    clippy::manual_is_multiple_of,
+    clippy::manual_div_ceil,
+    reason = "kernels have no such methods"
+)]
 
 mod attention;
 mod blocks;

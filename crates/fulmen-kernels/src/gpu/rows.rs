@@ -15,8 +15,16 @@ pub fn sigmoid(x: f32) -> f32 {
 /// The activation at `x`, or its slope.
 #[cube]
 fn activated(x: f32, #[comptime] activation: Activation, #[comptime] is_slope: bool) -> f32 {
-    let linear = comptime!(if activation == Activation::GeluTanh { Activation::GELU_LINEAR } else { 1.0 });
-    let cubic = comptime!(if activation == Activation::GeluTanh { Activation::GELU_CUBIC } else { 0.0 });
+    let linear = comptime!(if activation == Activation::GeluTanh {
+        Activation::GELU_LINEAR
+    } else {
+        1.0
+    });
+    let cubic = comptime!(if activation == Activation::GeluTanh {
+        Activation::GELU_CUBIC
+    } else {
+        0.0
+    });
     let inner = x * (x * x * cubic + linear);
     let open = sigmoid(inner);
     let opening = open * sigmoid(-inner) * (3.0 * x * x * cubic + linear);
@@ -53,8 +61,15 @@ fn gated_kernel(
 }
 
 /// The activation of `gate`, or its slope, times up to two factors.
-fn gate_times(activation: Activation, is_slope: bool, gate: &Buffer, factors: &[&Buffer]) -> Buffer {
-    let (output, factor) = (gate.blank(gate.dims()), |at: usize| factors.get(at).unwrap_or(&gate).argument());
+fn gate_times(
+    activation: Activation,
+    is_slope: bool,
+    gate: &Buffer,
+    factors: &[&Buffer],
+) -> Buffer {
+    let (output, factor) = (gate.blank(gate.dims()), |at: usize| {
+        factors.get(at).unwrap_or(&gate).argument()
+    });
     gated_kernel::launch(
         gate.client(),
         cubes_over(gate.count()),
@@ -75,15 +90,21 @@ pub fn gated(activation: Activation, gate: Tensor<2>, value: Option<Tensor<2>>) 
     let gates = Buffer::of(&gate);
     let Some(value) = value else {
         let output = gate_times(activation, false, &gates, &[]);
-        return record([gate], output, move |upstream| [gate_times(activation, true, &gates, &[&upstream])]);
+        return record([gate], output, move |upstream| {
+            [gate_times(activation, true, &gates, &[&upstream])]
+        });
     };
     let values = Buffer::of(&value);
-    record([gate, value], gate_times(activation, false, &gates, &[&values]), move |upstream| {
-        [
-            gate_times(activation, true, &gates, &[&upstream, &values]),
-            gate_times(activation, false, &gates, &[&upstream]),
-        ]
-    })
+    record(
+        [gate, value],
+        gate_times(activation, false, &gates, &[&values]),
+        move |upstream| {
+            [
+                gate_times(activation, true, &gates, &[&upstream, &values]),
+                gate_times(activation, false, &gates, &[&upstream]),
+            ]
+        },
+    )
 }
 
 /// The sum of every unit's `own`. All units of the cube must call it.
@@ -136,7 +157,8 @@ fn norm_kernel(
     }
     for at in range_stepped(unit, run, UNITS) {
         if is_backward {
-            output[start + at] = scale * (gain[at] * upstream[start + at] - input[start + at] * pull);
+            output[start + at] =
+                scale * (gain[at] * upstream[start + at] - input[start + at] * pull);
         } else {
             output[start + at] = input[start + at] * scale * gain[at];
         }
@@ -164,7 +186,9 @@ pub fn rms_norm(input: Tensor<2>, gain: &Tensor<1>, epsilon: f32) -> Tensor<2> {
         );
         output
     };
-    record([input], launch(None), move |upstream| [launch(Some(upstream))])
+    record([input], launch(None), move |upstream| {
+        [launch(Some(upstream))]
+    })
 }
 
 #[cube(launch)]
@@ -185,7 +209,8 @@ fn rotary_kernel(
         let (dim, angles) = (at % head_dim, at / width * pairs);
         let mut value = input[at];
         if dim < pairs {
-            value = value * cos[angles + dim] - direction * input[at + partner_offset] * sin[angles + dim];
+            value = value * cos[angles + dim]
+                - direction * input[at + partner_offset] * sin[angles + dim];
         } else if dim >= partner_offset && dim < partner_offset + pairs {
             let angle = angles + dim - partner_offset;
             value = value * cos[angle] + direction * input[at - partner_offset] * sin[angle];
@@ -195,8 +220,10 @@ fn rotary_kernel(
 }
 
 pub fn rotary(input: Tensor<2>, head_dim: usize, rotation: &Rotation) -> Tensor<2> {
-    let ([cos, sin], partner_offset) =
-        ([&rotation.cos, &rotation.sin].map(Buffer::of), rotation.partner_offset);
+    let ([cos, sin], partner_offset) = (
+        [&rotation.cos, &rotation.sin].map(Buffer::of),
+        rotation.partner_offset,
+    );
     let turn = move |heads: Buffer, direction: f32| {
         let output = heads.blank(heads.dims());
         rotary_kernel::launch(

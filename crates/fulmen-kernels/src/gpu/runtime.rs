@@ -40,10 +40,21 @@ fn kernel_cache() -> cubecl::config::cache::CacheConfig {
 /// Whether its tensor cores multiply `bf16`.
 pub fn multiplies_bf16(device: &Device) -> bool {
     let bf16 = burn::backend::cubecl::dtype_to_storage_type(DType::BF16);
-    Buffer::of_words([], device).client().features().matmul.cmma.iter().any(|shape| shape.a_type == bf16)
+    Buffer::of_words([], device)
+        .client()
+        .features()
+        .matmul
+        .cmma
+        .iter()
+        .any(|shape| shape.a_type == bf16)
 }
 
 /// The maker's name for it.
 pub fn model_name(device: &Device) -> String {
-    Buffer::of_words([], device).client().properties().identity.name.clone()
+    Buffer::of_words([], device)
+        .client()
+        .properties()
+        .identity
+        .name
+        .clone()
 }

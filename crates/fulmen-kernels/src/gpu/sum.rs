@@ -19,7 +19,11 @@ fn sum_kernel(input: &[f32], sums: &mut [f32], count: usize, runs: usize) {
     // A spare cube repeats the last run, since every unit must reach each barrier.
     let run = min(CUBE_POS, runs - 1);
     let mut own = 0.0f32;
-    for at in range_stepped(run * RUN + UNIT_POS as usize, min((run + 1) * RUN, count), UNITS) {
+    for at in range_stepped(
+        run * RUN + UNIT_POS as usize,
+        min((run + 1) * RUN, count),
+        UNITS,
+    ) {
         own += input[at];
     }
     let total = cube_sum(own, &mut by_unit);

@@ -61,17 +61,30 @@ impl Ops {
         open: &[Range<usize>],
     ) -> Mask {
         let window = window.unwrap_or(usize::MAX);
-        self.mask(tree, query_rows, tree.carried().min(window), TUNED_BLOCK_QUERIES, |branch, row| {
-            let end = branch.depth + row - branch.rows.start + 1;
-            let run = open.get(open.partition_point(|run| run.end <= row)).filter(|run| run.contains(&row));
-            end.saturating_sub(window)..end + run.map_or(0, |run| run.end - row - 1)
-        })
+        self.mask(
+            tree,
+            query_rows,
+            tree.carried().min(window),
+            TUNED_BLOCK_QUERIES,
+            |branch, row| {
+                let end = branch.depth + row - branch.rows.start + 1;
+                let run = open
+                    .get(open.partition_point(|run| run.end <= row))
+                    .filter(|run| run.contains(&row));
+                end.saturating_sub(window)..end + run.map_or(0, |run| run.end - row - 1)
+            },
+        )
     }
 
     /// The mask under which each token sees its whole sequence. Sequences then share no tokens.
     pub fn two_way_mask(&self, tree: &TokenTree, query_rows: &[usize]) -> Mask {
-        assert!(tree.branches().iter().all(|branch| branch.depth == 0), "each sequence is one branch");
-        self.mask(tree, query_rows, 0, TUNED_TWO_WAY_QUERIES, |branch, _| 0..branch.rows.len())
+        assert!(
+            tree.branches().iter().all(|branch| branch.depth == 0),
+            "each sequence is one branch"
+        );
+        self.mask(tree, query_rows, 0, TUNED_TWO_WAY_QUERIES, |branch, _| {
+            0..branch.rows.len()
+        })
     }
 
     /// `seen` gives the positions in its sequence that a row sees; both ends grow with the row.
@@ -85,17 +98,27 @@ impl Ops {
     ) -> Mask {
         let (mut blocks, mut next) = (Vec::new(), 0);
         for branch in tree.branches() {
-            let rows =
-                &query_rows[next..][..query_rows[next..].partition_point(|&row| row < branch.rows.end)];
-            let Some(first) = rows.first().map(|&row| seen(branch, row).start) else { continue };
+            let rows = &query_rows[next..]
+                [..query_rows[next..].partition_point(|&row| row < branch.rows.end)];
+            let Some(first) = rows.first().map(|&row| seen(branch, row).start) else {
+                continue;
+            };
             let mut keys = Vec::from_iter(
-                tree.backwards(branch, history).take(branch.depth + branch.rows.len() - first),
+                tree.backwards(branch, history)
+                    .take(branch.depth + branch.rows.len() - first),
             );
             keys.reverse();
             let plain_queries = (PLAIN_BLOCK_SCORES / keys.len()).clamp(1, PLAIN_BLOCK_QUERIES);
             let branch_keys = Arc::<[usize]>::from(keys);
-            for rows in rows.chunks(if self.tuned.is_some() { tuned_queries } else { plain_queries }) {
-                let (start, end) = (seen(branch, rows[0]).start, seen(branch, rows[rows.len() - 1]).end);
+            for rows in rows.chunks(if self.tuned.is_some() {
+                tuned_queries
+            } else {
+                plain_queries
+            }) {
+                let (start, end) = (
+                    seen(branch, rows[0]).start,
+                    seen(branch, rows[rows.len() - 1]).end,
+                );
                 blocks.push(QueryBlock {
                     queries: next..next + rows.len(),
                     visible: rows
@@ -112,7 +135,9 @@ impl Ops {
         let blocks = Arc::<[QueryBlock]>::from(blocks);
         Mask {
             #[cfg(feature = "gpu")]
-            tiles: self.is_gpu.then(|| crate::gpu::Tiles::new(blocks.clone(), &self.device).into()),
+            tiles: self
+                .is_gpu
+                .then(|| crate::gpu::Tiles::new(blocks.clone(), &self.device).into()),
             blocks,
         }
     }
@@ -132,7 +157,12 @@ impl Ops {
         let _timer = self.time(Op::Attention);
         if let Some(isa) = self.tuned {
             return cpu::apply(
-                cpu::Attention { isa, blocks: mask.blocks.clone(), head_dim, scale },
+                cpu::Attention {
+                    isa,
+                    blocks: mask.blocks.clone(),
+                    head_dim,
+                    scale,
+                },
                 [query, key, value],
             );
         }
@@ -147,21 +177,33 @@ impl Ops {
         let attend = |block: &QueryBlock| {
             let (queries, keys) = (block.queries.len(), block.keys().len());
             let by_head = |rows: &Tensor<2>| {
-                self.select(rows.clone(), block.keys()).reshape([keys, kv_heads, head_dim]).swap_dims(0, 1)
+                self.select(rows.clone(), block.keys())
+                    .reshape([keys, kv_heads, head_dim])
+                    .swap_dims(0, 1)
             };
             // A group's heads become extra rows: Burn's autodiff is wrong when a product broadcasts over heads.
-            let query =
-                query.clone().narrow(0, block.queries.start, queries).reshape([queries, heads, head_dim]);
-            let query = query.swap_dims(0, 1).reshape([kv_heads, group * queries, head_dim]);
-            let scores =
-                (query * scale).matmul(by_head(&key).swap_dims(1, 2)).reshape([heads, queries, keys]);
+            let query = query
+                .clone()
+                .narrow(0, block.queries.start, queries)
+                .reshape([queries, heads, head_dim]);
+            let query = query
+                .swap_dims(0, 1)
+                .reshape([kv_heads, group * queries, head_dim]);
+            let scores = (query * scale)
+                .matmul(by_head(&key).swap_dims(1, 2))
+                .reshape([heads, queries, keys]);
             let mut bias = vec![f32::MIN; queries * keys];
             for (row, visible) in bias.chunks_mut(keys).zip(&block.visible) {
                 row[visible.clone()].fill(0.0);
             }
             let weights = softmax(scores + self.tensor(bias, [1, queries, keys]), 2);
-            let mixed = weights.reshape([kv_heads, group * queries, keys]).matmul(by_head(&value));
-            mixed.reshape([heads, queries, head_dim]).swap_dims(0, 1).reshape([queries, heads * head_dim])
+            let mixed = weights
+                .reshape([kv_heads, group * queries, keys])
+                .matmul(by_head(&value));
+            mixed
+                .reshape([heads, queries, head_dim])
+                .swap_dims(0, 1)
+                .reshape([queries, heads * head_dim])
         };
         self.join(mask.blocks.iter().map(attend).collect(), 0)
     }

@@ -37,11 +37,18 @@ impl Ops {
     ) -> (Tensor<2>, Tensor<3>) {
         let _timer = self.time(Op::DeltaRule);
         let ([tokens, width], [_, heads]) = (inputs.value.dims(), inputs.beta.dims());
-        let state = state.unwrap_or_else(|| Tensor::zeros([heads, key_dim, width / heads], &self.device));
+        let state =
+            state.unwrap_or_else(|| Tensor::zeros([heads, key_dim, width / heads], &self.device));
         if let Some(isa) = self.tuned {
             return cpu::delta_rule(isa, inputs, state, tree);
         }
-        let DeltaInputs { query, key, value, log_decay, beta } = &inputs;
+        let DeltaInputs {
+            query,
+            key,
+            value,
+            log_decay,
+            beta,
+        } = &inputs;
         #[cfg(feature = "gpu")]
         if self.is_gpu && key_dim <= crate::gpu::MAX_KEY_DIM {
             return crate::gpu::delta_rule(inputs, state, tree);
@@ -49,25 +56,37 @@ impl Ops {
 
         // Everything becomes [value_heads, tokens, _].
         let by_head = |rows: &Tensor<2>, count: usize| {
-            rows.clone().reshape([tokens, count, rows.dims()[1] / count]).swap_dims(0, 1)
+            rows.clone()
+                .reshape([tokens, count, rows.dims()[1] / count])
+                .swap_dims(0, 1)
         };
         let key_heads = key.dims()[1] / key_dim;
         let key_head_of: Vec<usize> = (0..heads).map(|head| head * key_heads / heads).collect();
-        let [query, key] = [query, key].map(|rows| self.select(by_head(rows, key_heads), &key_head_of));
+        let [query, key] =
+            [query, key].map(|rows| self.select(by_head(rows, key_heads), &key_head_of));
         let [value, log_decay, beta] = [value, log_decay, beta].map(|rows| by_head(rows, heads));
 
         let mut outputs = Vec::new();
         let state = tree.scan(state, |branch, state| {
-            branch.rows.clone().step_by(CHUNK).fold(state, |state, start| {
-                let length = CHUNK.min(branch.rows.end - start);
-                let chunk =
-                    [&query, &key, &value, &log_decay, &beta].map(|all| all.clone().narrow(1, start, length));
-                let (output, state) = self.delta_chunk(chunk, state);
-                outputs.push(output);
-                state
-            })
+            branch
+                .rows
+                .clone()
+                .step_by(CHUNK)
+                .fold(state, |state, start| {
+                    let length = CHUNK.min(branch.rows.end - start);
+                    let chunk = [&query, &key, &value, &log_decay, &beta]
+                        .map(|all| all.clone().narrow(1, start, length));
+                    let (output, state) = self.delta_chunk(chunk, state);
+                    outputs.push(output);
+                    state
+                })
         });
-        (self.join(outputs, 1).swap_dims(0, 1).reshape([tokens, width]), state.detach())
+        (
+            self.join(outputs, 1)
+                .swap_dims(0, 1)
+                .reshape([tokens, width]),
+            state.detach(),
+        )
     }
 
     /// A chunk's tokens at once, as matrix products.
@@ -80,8 +99,9 @@ impl Ops {
         let lower = self.pattern(length, |row, column| column <= row);
         let since_start = log_decay.cumsum(1);
         // Masked before the exponential too, which would overflow above the diagonal.
-        let decay =
-            ((since_start.clone() - since_start.clone().swap_dims(1, 2)) * lower.clone()).exp() * lower;
+        let decay = ((since_start.clone() - since_start.clone().swap_dims(1, 2)) * lower.clone())
+            .exp()
+            * lower;
         let (keys_across, kept) = (key.clone().swap_dims(1, 2), since_start.clone().exp());
 
         let interference = (key.clone() * beta.clone()).matmul(keys_across.clone()) * decay.clone();
@@ -92,27 +112,39 @@ impl Ops {
         let output = (query * kept).matmul(state.clone()) + within;
         let whole = since_start.clone().narrow(1, length - 1, 1);
         let surviving_keys = key * (whole.clone() - since_start).exp();
-        (output, state * whole.exp() + surviving_keys.swap_dims(1, 2).matmul(writes))
+        (
+            output,
+            state * whole.exp() + surviving_keys.swap_dims(1, 2).matmul(writes),
+        )
     }
 
     /// The inverse of the identity plus the part of `matrix` below the diagonal. Each round merges pairs
     /// of inverted diagonal blocks; unlike a power series, this stays accurate when keys repeat.
     fn invert_unit_lower(&self, matrix: Tensor<3>) -> Tensor<3> {
         let [heads, size, _] = matrix.dims();
-        let identity = self.pattern(size, |row, column| row == column).repeat_dim(0, heads);
-        let block_sizes =
-            std::iter::successors(Some(1), |block| Some(block * 2)).take_while(|&block| block < size);
+        let identity = self
+            .pattern(size, |row, column| row == column)
+            .repeat_dim(0, heads);
+        let block_sizes = std::iter::successors(Some(1), |block| Some(block * 2))
+            .take_while(|&block| block < size);
         block_sizes.fold(identity, |inverse, block| {
-            let corners =
-                self.pattern(size, |row, column| row / block % 2 == 1 && column / block + 1 == row / block);
-            inverse.clone() - inverse.clone().matmul(matrix.clone() * corners).matmul(inverse)
+            let corners = self.pattern(size, |row, column| {
+                row / block % 2 == 1 && column / block + 1 == row / block
+            });
+            inverse.clone()
+                - inverse
+                    .clone()
+                    .matmul(matrix.clone() * corners)
+                    .matmul(inverse)
         })
     }
 
     /// `[1, size, size]`: 1 where `is_set(row, column)`, else 0.
     fn pattern(&self, size: usize, is_set: impl Fn(usize, usize) -> bool) -> Tensor<3> {
         self.tensor(
-            (0..size * size).map(|at| f32::from(is_set(at / size, at % size))).collect(),
+            (0..size * size)
+                .map(|at| f32::from(is_set(at / size, at % size)))
+                .collect(),
             [1, size, size],
         )
     }

@@ -49,7 +49,8 @@ impl Ops {
             Activation::Silu => silu(gate),
             Activation::Sigmoid => sigmoid(gate),
             Activation::GeluTanh => {
-                let slope = gate.clone().square() * Activation::GELU_CUBIC + Activation::GELU_LINEAR;
+                let slope =
+                    gate.clone().square() * Activation::GELU_CUBIC + Activation::GELU_LINEAR;
                 gate.clone() * sigmoid(gate * slope)
             }
         }

@@ -79,7 +79,8 @@ impl Ops {
                 let columns: usize = part.dims()[axis..].iter().product();
                 part.reshape([rows, columns])
             };
-            return crate::gpu::join(&Vec::from_iter(parts.into_iter().map(as_matrix)), 1).reshape(shape);
+            return crate::gpu::join(&Vec::from_iter(parts.into_iter().map(as_matrix)), 1)
+                .reshape(shape);
         }
         #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
         Tensor::cat(parts, axis)

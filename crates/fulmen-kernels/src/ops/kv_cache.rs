@@ -35,7 +35,10 @@ impl KvRows {
         if let Some(reservation) = &self.reservation
             && start == 0
         {
-            return Self { rows: reservation.first_rows(len), reservation: Some(reservation.clone()) };
+            return Self {
+                rows: reservation.first_rows(len),
+                reservation: Some(reservation.clone()),
+            };
         }
         self.tensor().narrow(0, start, len).into()
     }
@@ -57,7 +60,10 @@ impl Ops {
                 Some(reservation) if reservation.try_append(earlier_rows, &later) => reservation,
                 _ => crate::gpu::Reservation::holding(&parts, capacity),
             };
-            return KvRows { rows: reservation.first_rows(rows), reservation: Some(reservation) };
+            return KvRows {
+                rows: reservation.first_rows(rows),
+                reservation: Some(reservation),
+            };
         }
         self.join(parts, 0).into()
     }

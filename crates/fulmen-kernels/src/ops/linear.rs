@@ -76,9 +76,16 @@ impl Ops {
                 let isa = self.tuned.expect("only the tuned ops pack weights");
                 let is_rounded = self.rounds(matrix.stored().encoding());
                 self.timings.iter().for_each(|timings| {
-                    timings.count(input.dims()[0] * matrix.dims()[0] * matrix.dims()[1], is_rounded)
+                    timings.count(
+                        input.dims()[0] * matrix.dims()[0] * matrix.dims()[1],
+                        is_rounded,
+                    )
                 });
-                let base = cpu::Linear { isa, weight: matrix.clone(), is_rounded };
+                let base = cpu::Linear {
+                    isa,
+                    weight: matrix.clone(),
+                    is_rounded,
+                };
                 return match side {
                     None => cpu::apply(base, [input]),
                     Some(LowRank { down, up, scale }) => {

@@ -62,13 +62,23 @@ impl Ops {
     /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `matmul_type`.
     #[cfg(feature = "gpu")]
     pub(crate) fn gpu(device: Device, matmul_type: DType) -> Self {
-        Self { is_gpu: true, matmul_type, ..Self::plain(device) }
+        Self {
+            is_gpu: true,
+            matmul_type,
+            ..Self::plain(device)
+        }
     }
 
     /// These ops for a model's embedding and head, and `layers[n]` for its layer `n`.
     pub fn spread(&self, layers: impl IntoIterator<Item = Self>) -> Self {
-        let joined = |layer| Self { failed_move: self.failed_move.clone(), ..layer };
-        Self { layers: Some(layers.into_iter().map(joined).collect()), ..self.clone() }
+        let joined = |layer| Self {
+            failed_move: self.failed_move.clone(),
+            ..layer
+        };
+        Self {
+            layers: Some(layers.into_iter().map(joined).collect()),
+            ..self.clone()
+        }
     }
 
     /// Whether a model's layers are on several devices.
@@ -121,7 +131,9 @@ impl Ops {
     }
 
     fn gpus(&self) -> Vec<&Device> {
-        let all = [self].into_iter().chain(self.layers.iter().flat_map(|layers| layers.iter()));
+        let all = [self]
+            .into_iter()
+            .chain(self.layers.iter().flat_map(|layers| layers.iter()));
         let mut devices = Vec::from_iter(all.filter(|ops| ops.is_gpu).map(|ops| &ops.device));
         devices.dedup();
         devices
@@ -129,12 +141,18 @@ impl Ops {
 
     /// The tuned CPU kernels, in `f32` throughout.
     pub fn tuned(isa: Isa) -> Self {
-        Self { tuned: Some(isa), ..Self::plain(Device::flex()) }
+        Self {
+            tuned: Some(isa),
+            ..Self::plain(Device::flex())
+        }
     }
 
     /// The tuned CPU kernels, with products by quantized weights in 16-bit integers.
     pub fn rounding(isa: Isa) -> Self {
-        Self { rounds: true, ..Self::tuned(isa) }
+        Self {
+            rounds: true,
+            ..Self::tuned(isa)
+        }
     }
 
     /// Whether products by weights of this type are in 16-bit integers.
@@ -153,7 +171,10 @@ impl Ops {
 
     /// Whether a kernel that has no backward pass can take these inputs.
     #[cfg(feature = "gpu")]
-    fn infers_on_gpu<'a, const D: usize>(&self, inputs: impl IntoIterator<Item = &'a Tensor<D>>) -> bool {
+    fn infers_on_gpu<'a, const D: usize>(
+        &self,
+        inputs: impl IntoIterator<Item = &'a Tensor<D>>,
+    ) -> bool {
         self.is_gpu && !inputs.into_iter().any(Tensor::is_autodiff)
     }
 
@@ -164,14 +185,21 @@ impl Ops {
 
     /// The name of the kernels in use.
     pub fn kernels(&self) -> &'static str {
-        let on_gpu = if self.uses_tensor_cores() { "cubecl-bf16" } else { "cubecl" };
-        self.tuned.map_or(if self.is_gpu { on_gpu } else { "plain" }, Isa::name)
+        let on_gpu = if self.uses_tensor_cores() {
+            "cubecl-bf16"
+        } else {
+            "cubecl"
+        };
+        self.tuned
+            .map_or(if self.is_gpu { on_gpu } else { "plain" }, Isa::name)
     }
 
     /// The maker's name for a GPU.
     pub fn gpu_name(&self) -> Option<String> {
         #[cfg(feature = "gpu")]
-        return self.is_gpu.then(|| crate::gpu::runtime::model_name(&self.device));
+        return self
+            .is_gpu
+            .then(|| crate::gpu::runtime::model_name(&self.device));
         #[cfg(not(feature = "gpu"))]
         None
     }
@@ -185,12 +213,22 @@ impl Ops {
     pub fn select<const D: usize>(&self, tensor: Tensor<D>, indices: &[usize]) -> Tensor<D> {
         let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
         let shape = [indices.len()];
-        tensor.select(0, Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device))
+        tensor.select(
+            0,
+            Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device),
+        )
     }
 
     /// The same ops without rounding to integers, as training needs them.
     pub fn exact(&self) -> Self {
-        let layers = self.layers.as_ref().map(|layers| layers.iter().map(Self::exact).collect());
-        Self { rounds: false, layers, ..self.clone() }
+        let layers = self
+            .layers
+            .as_ref()
+            .map(|layers| layers.iter().map(Self::exact).collect());
+        Self {
+            rounds: false,
+            layers,
+            ..self.clone()
+        }
     }
 }

@@ -11,7 +11,11 @@ impl Ops {
     pub fn rms_norm(&self, input: Tensor<2>, gain: &Tensor<1>, epsilon: f32) -> Tensor<2> {
         let _timer = self.time(Op::Norm);
         if let Some(isa) = self.tuned {
-            let norm = cpu::RmsNorm { isa, gain: cpu::HostTensor::new(gain.clone()), epsilon };
+            let norm = cpu::RmsNorm {
+                isa,
+                gain: cpu::HostTensor::new(gain.clone()),
+                epsilon,
+            };
             return match gain.is_autodiff() {
                 true => cpu::apply(cpu::TrainedNorm(norm), [input, gain.clone().unsqueeze()]),
                 false => cpu::apply(norm, [input]),

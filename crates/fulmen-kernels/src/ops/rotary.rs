@@ -25,24 +25,41 @@ impl Ops {
         if self.is_gpu {
             return crate::gpu::rotary(input, head_dim, rotation);
         }
-        let Rotation { cos, sin, partner_offset } = rotation.clone();
+        let Rotation {
+            cos,
+            sin,
+            partner_offset,
+        } = rotation.clone();
         if let Some(isa) = self.tuned {
             let (cos, sin) = (cpu::HostTensor::new(cos), cpu::HostTensor::new(sin));
-            return cpu::apply(cpu::Rotary { isa, cos, sin, head_dim, partner_offset }, [input]);
+            return cpu::apply(
+                cpu::Rotary {
+                    isa,
+                    cos,
+                    sin,
+                    head_dim,
+                    partner_offset,
+                },
+                [input],
+            );
         }
         let ([tokens, width], [_, pairs]) = (input.dims(), cos.dims());
         let heads = input.reshape([tokens, width / head_dim, head_dim]);
         let (cos, sin) = (cos.unsqueeze_dim::<3>(1), sin.unsqueeze_dim::<3>(1));
-        let unturned =
-            |start: usize, end: usize| (start < end).then(|| heads.clone().narrow(2, start, end - start));
-        let (first, second) =
-            (heads.clone().narrow(2, 0, pairs), heads.clone().narrow(2, partner_offset, pairs));
+        let unturned = |start: usize, end: usize| {
+            (start < end).then(|| heads.clone().narrow(2, start, end - start))
+        };
+        let (first, second) = (
+            heads.clone().narrow(2, 0, pairs),
+            heads.clone().narrow(2, partner_offset, pairs),
+        );
         let parts = [
             Some(first.clone() * cos.clone() - second.clone() * sin.clone()),
             unturned(pairs, partner_offset),
             Some(second * cos + first * sin),
             unturned(partner_offset + pairs, head_dim),
         ];
-        self.join(parts.into_iter().flatten().collect(), 2).reshape([tokens, width])
+        self.join(parts.into_iter().flatten().collect(), 2)
+            .reshape([tokens, width])
     }
 }

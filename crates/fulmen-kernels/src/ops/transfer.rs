@@ -22,7 +22,10 @@ impl Ops {
             return tensor;
         }
         let shape = tensor.dims();
-        Tensor::from_data(TensorData::new(self.read_within_pass(tensor), shape), &device)
+        Tensor::from_data(
+            TensorData::new(self.read_within_pass(tensor), shape),
+            &device,
+        )
     }
 
     /// A tensor's values, for code within a pass, which cannot return an error. If the device has failed they are
@@ -42,18 +45,25 @@ impl Ops {
     }
 
     fn failed_move(&self) -> MutexGuard<'_, Option<DeviceError>> {
-        self.failed_move.lock().expect("nothing panics under this lock")
+        self.failed_move
+            .lock()
+            .expect("nothing panics under this lock")
     }
 
     /// Sums tensors over several devices, onto this one, which is the first. `by_device[d][t]` is tensor `t` on
     /// device `d`. NVIDIA's GPUs use NCCL if it is installed, and otherwise the parts go through the host.
-    pub fn sum_across(&self, by_device: Vec<Vec<Tensor<1>>>) -> Result<Vec<Tensor<1>>, DeviceError> {
+    pub fn sum_across(
+        &self,
+        by_device: Vec<Vec<Tensor<1>>>,
+    ) -> Result<Vec<Tensor<1>>, DeviceError> {
         #[cfg(feature = "cuda")]
         {
             use crate::gpu::cuda::{index_of, nccl};
 
-            let gpus: Option<Vec<usize>> =
-                by_device.iter().map(|own| index_of(&own.first()?.device())).collect();
+            let gpus: Option<Vec<usize>> = by_device
+                .iter()
+                .map(|own| index_of(&own.first()?.device()))
+                .collect();
             if let Some(gpus) = gpus
                 && nccl::is_installed()
             {
@@ -63,7 +73,11 @@ impl Ops {
         let mut by_device = by_device.into_iter();
         let mut sums = by_device.next().expect("there is a device");
         for parts in by_device {
-            sums = sums.into_iter().zip(parts).map(|(sum, part)| sum + self.hold(part)).collect();
+            sums = sums
+                .into_iter()
+                .zip(parts)
+                .map(|(sum, part)| sum + self.hold(part))
+                .collect();
         }
         Ok(sums)
     }
@@ -72,11 +86,15 @@ impl Ops {
 /// A tensor's values in row-major order, or why its device could not compute them.
 pub fn try_to_vec<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
     let device = tensor.device();
-    let failure =
-        |report: String| DeviceError::permanent(&device).unwrap_or_else(|| DeviceError::of_failure(&report));
-    let data = tensor.try_into_data().map_err(|error| failure(error.to_string()))?;
+    let failure = |report: String| {
+        DeviceError::permanent(&device).unwrap_or_else(|| DeviceError::of_failure(&report))
+    };
+    let data = tensor
+        .try_into_data()
+        .map_err(|error| failure(error.to_string()))?;
     // Burn copies from a GPU only now, so this is where a fault in a kernel shows.
-    data.try_to_vec().map_err(|error| failure(error.to_string()))
+    data.try_to_vec()
+        .map_err(|error| failure(error.to_string()))
 }
 
 /// As [`try_to_vec`], for a tensor that is known to be there.

@@ -38,8 +38,15 @@ pub fn compare_kernels(ops: &Ops) -> impl ExactSizeIterator<Item = Result<Agreem
         } else {
             FLOAT_LIMIT
         };
-        let mut twins =
-            Twins { ops: &ops, so_far: Ok(Agreement { name, difference: 0.0, limit, case: String::new() }) };
+        let mut twins = Twins {
+            ops: &ops,
+            so_far: Ok(Agreement {
+                name,
+                difference: 0.0,
+                limit,
+                case: String::new(),
+            }),
+        };
         run(&mut twins);
         twins.so_far
     })
@@ -73,20 +80,29 @@ impl Twins<'_> {
             let inputs = inputs.clone().map(|input| placed(ops, &input));
             let leaves = inputs.clone().map(|input| input.autodiff().require_grad());
             let output = op(ops, leaves.clone());
-            let gradients = ops.sum(output.clone() * placed(ops, &random(output.dims(), 99))).backward();
+            let gradients = ops
+                .sum(output.clone() * placed(ops, &random(output.dims(), 99)))
+                .backward();
             let gradients = leaves.map(|leaf| leaf.grad(&gradients).expect("every input matters"));
             std::iter::once(op(ops, inputs)).chain(gradients)
         };
-        for (index, (got, want)) in results(self.ops).zip(results(&Ops::plain(Device::flex()))).enumerate() {
+        for (index, (got, want)) in results(self.ops)
+            .zip(results(&Ops::plain(Device::flex())))
+            .enumerate()
+        {
             assert_eq!(got.dims(), want.dims(), "{case:?}");
             let (got, want) = match self.ops.read_back(got) {
                 Ok(got) => (got, to_vec(want)),
                 Err(error) => return self.so_far = Err(error),
             };
-            let largest = want.iter().fold(1f32, |largest, value| largest.max(value.abs()));
+            let largest = want
+                .iter()
+                .fold(1f32, |largest, value| largest.max(value.abs()));
             // `min` turns NaN into its other argument.
-            let gaps =
-                got.iter().zip(&want).map(|(got, want)| ((got - want).abs() / largest).min(f32::INFINITY));
+            let gaps = got
+                .iter()
+                .zip(&want)
+                .map(|(got, want)| ((got - want).abs() / largest).min(f32::INFINITY));
             let difference = gaps.fold(0.0, f32::max);
             if difference > worst.difference {
                 (worst.difference, worst.case) = (difference, format!("{case:?}, result {index}"));

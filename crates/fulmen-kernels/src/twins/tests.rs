@@ -7,7 +7,11 @@ use crate::{Isa, Ops, to_vec};
 #[track_caller]
 fn check(ops: &Ops, count: usize) -> Vec<Agreement> {
     let all = Vec::from_iter(compare_kernels(ops).take(count).map(Result::unwrap));
-    assert!(all.iter().all(|op| op.difference <= op.limit), "{}: {all:#?}", ops.kernels());
+    assert!(
+        all.iter().all(|op| op.difference <= op.limit),
+        "{}: {all:#?}",
+        ops.kernels()
+    );
     all
 }
 
@@ -28,10 +32,21 @@ fn every_op_equals_its_twin_on_a_gpu() {
 #[test]
 fn rounded_linear_is_close_for_every_block_format_and_the_same_in_any_company() {
     let plain = Ops::plain(Device::flex());
-    for encoding in Encoding::ALL.into_iter().filter(|encoding| encoding.block_values() > 1) {
-        let sizes = [[1, 32, 1], [7, 640, 17], [5, 672, 97], [53, 256, 12], [6, 768, 1600], [2, 1280, 96]];
-        for [tokens, inputs, outputs] in
-            sizes.into_iter().filter(|size| size[1] % encoding.block_values() == 0)
+    for encoding in Encoding::ALL
+        .into_iter()
+        .filter(|encoding| encoding.block_values() > 1)
+    {
+        let sizes = [
+            [1, 32, 1],
+            [7, 640, 17],
+            [5, 672, 97],
+            [53, 256, 12],
+            [6, 768, 1600],
+            [2, 1280, 96],
+        ];
+        for [tokens, inputs, outputs] in sizes
+            .into_iter()
+            .filter(|size| size[1] % encoding.block_values() == 0)
         {
             let matrix = Matrix::from(StoredTensor::encode(
                 encoding,
@@ -49,7 +64,10 @@ fn rounded_linear_is_close_for_every_block_format_and_the_same_in_any_company() 
                 let typical = 1e4 * (inputs as f32 / 19.0 / 3.0).sqrt();
                 assert!(
                     got != want
-                        && got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 2e-3 * typical),
+                        && got
+                            .iter()
+                            .zip(&want)
+                            .all(|(got, want)| (got - want).abs() < 2e-3 * typical),
                     "{encoding} {inputs} {}",
                     ops.kernels()
                 );

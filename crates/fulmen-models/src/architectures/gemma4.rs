@@ -29,7 +29,10 @@ pub(super) const FAMILY: Family = Family {
 };
 
 /// GGUF keys for the features of smaller Gemma 4 models, which must be 0.
-const ABSENT_FEATURES: [&str; 2] = ["attention.shared_kv_layers", "embedding_length_per_layer_input"];
+const ABSENT_FEATURES: [&str; 2] = [
+    "attention.shared_kv_layers",
+    "embedding_length_per_layer_input",
+];
 
 #[derive(Debug, Module)]
 pub(crate) struct GemmaLayer {
@@ -63,10 +66,21 @@ impl GemmaLayer {
 
     pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         let ops = pass.ops;
-        let attended = self.self_attn.forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
-        let hidden = ops.add(self.post_attention_layernorm.forward(attended, ops), pass.outputs_of(hidden));
-        let fed = self.mlp.forward(self.pre_feedforward_layernorm.forward(hidden.clone(), ops), ops);
-        ops.scale(ops.add(self.post_feedforward_layernorm.forward(fed, ops), hidden), self.layer_scalar)
+        let attended = self
+            .self_attn
+            .forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
+        let hidden = ops.add(
+            self.post_attention_layernorm.forward(attended, ops),
+            pass.outputs_of(hidden),
+        );
+        let fed = self.mlp.forward(
+            self.pre_feedforward_layernorm.forward(hidden.clone(), ops),
+            ops,
+        );
+        ops.scale(
+            ops.add(self.post_feedforward_layernorm.forward(fed, ops), hidden),
+            self.layer_scalar,
+        )
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {
@@ -120,30 +134,51 @@ fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Re
     let ropes = &config["rope_parameters"];
     require_values(
         &ropes["sliding_attention"],
-        &[("rope_type", json!("default")), ("partial_rotary_factor", json!(1.0))],
+        &[
+            ("rope_type", json!("default")),
+            ("partial_rotary_factor", json!(1.0)),
+        ],
     )?;
     require_values(
         &ropes["full_attention"],
         &[("rope_type", json!("proportional")), ("factor", json!(1.0))],
     )?;
     let keys: Keys = text::from_value(config)?;
-    let RopeKeysByType { full_attention, sliding_attention } = &keys.rope_parameters;
+    let RopeKeysByType {
+        full_attention,
+        sliding_attention,
+    } = &keys.rope_parameters;
 
     let mut sliding = shared.attention(Rope::new(sliding_attention.rope_theta, shared.head_dim()));
     sliding.sliding_window = Some(keys.sliding_window);
 
     let overrides = || keys.per_layer_config.iter().flat_map(BTreeMap::values);
-    let head_dim =
-        keys.global_head_dim.or(overrides().find_map(|layer| layer.head_dim)).unwrap_or(sliding.head_dim);
+    let head_dim = keys
+        .global_head_dim
+        .or(overrides().find_map(|layer| layer.head_dim))
+        .unwrap_or(sliding.head_dim);
     require_head_sizes(&[("global_head_dim", head_dim)])?;
-    let kv_heads = keys.num_global_key_value_heads.filter(|_| keys.attention_k_eq_v);
-    let kv_heads =
-        kv_heads.or(overrides().find_map(|layer| layer.num_key_value_heads)).unwrap_or(sliding.kv_heads);
-    let turning = (full_attention.partial_rotary_factor.unwrap_or(1.0) * head_dim as f64 / 2.0) as usize;
-    let divisors = (0..head_dim / 2).map(|pair| if pair < turning { 1.0 } else { Rope::STILL }).collect();
-    let rope = Rope { divisors, ..Rope::new(full_attention.rope_theta, head_dim) };
-    let full =
-        AttentionConfig { kv_heads, head_dim, k_eq_v: keys.attention_k_eq_v, ..shared.attention(rope) };
+    let kv_heads = keys
+        .num_global_key_value_heads
+        .filter(|_| keys.attention_k_eq_v);
+    let kv_heads = kv_heads
+        .or(overrides().find_map(|layer| layer.num_key_value_heads))
+        .unwrap_or(sliding.kv_heads);
+    let turning =
+        (full_attention.partial_rotary_factor.unwrap_or(1.0) * head_dim as f64 / 2.0) as usize;
+    let divisors = (0..head_dim / 2)
+        .map(|pair| if pair < turning { 1.0 } else { Rope::STILL })
+        .collect();
+    let rope = Rope {
+        divisors,
+        ..Rope::new(full_attention.rope_theta, head_dim)
+    };
+    let full = AttentionConfig {
+        kv_heads,
+        head_dim,
+        k_eq_v: keys.attention_k_eq_v,
+        ..shared.attention(rope)
+    };
 
     model.final_logit_softcapping = keys.final_logit_softcapping;
     model.layers = shared.layers(6, full, "sliding_attention", Mixer::Attention(sliding))?;
@@ -163,8 +198,14 @@ fn read_gguf(keys: &GgufKeys, model: &mut ModelConfig) -> Result<(), String> {
                 ..keys.attention(layer, "_swa")?
             }
         } else {
-            let k_eq_v = !keys.gguf.tensors.contains_key(&format!("blk.{layer}.attn_v.weight"));
-            AttentionConfig { k_eq_v, ..keys.attention(layer, "")? }
+            let k_eq_v = !keys
+                .gguf
+                .tensors
+                .contains_key(&format!("blk.{layer}.attn_v.weight"));
+            AttentionConfig {
+                k_eq_v,
+                ..keys.attention(layer, "")?
+            }
         };
         model.layers.push(Mixer::Attention(attention));
     }
@@ -172,30 +213,46 @@ fn read_gguf(keys: &GgufKeys, model: &mut ModelConfig) -> Result<(), String> {
 }
 
 fn write_gguf(model: &ModelConfig, keys: &mut GgufKeysOut) -> Result<(), String> {
-    let sliding =
-        model.attention(|layer| layer.sliding_window.is_some()).ok_or("llama.cpp needs a sliding layer")?;
+    let sliding = model
+        .attention(|layer| layer.sliding_window.is_some())
+        .ok_or("llama.cpp needs a sliding layer")?;
     keys.set_head(sliding, "_swa");
-    keys.set("attention.sliding_window", sliding.sliding_window.unwrap_or_default());
+    keys.set(
+        "attention.sliding_window",
+        sliding.sliding_window.unwrap_or_default(),
+    );
     let layers = model.layers.iter().map(attention_of);
-    let (pattern, kv_heads): (Vec<_>, Vec<_>) =
-        layers.map(|layer| (layer.sliding_window.is_some(), layer.kv_heads as i32)).unzip();
+    let (pattern, kv_heads): (Vec<_>, Vec<_>) = layers
+        .map(|layer| (layer.sliding_window.is_some(), layer.kv_heads as i32))
+        .unzip();
     keys.set("attention.sliding_window_pattern", pattern);
     keys.set("attention.head_count_kv", kv_heads);
     if let Some(cap) = model.final_logit_softcapping {
         keys.set("final_logit_softcapping", cap);
     }
-    ABSENT_FEATURES.into_iter().for_each(|key| keys.set(key, 0u32));
+    ABSENT_FEATURES
+        .into_iter()
+        .for_each(|key| keys.set(key, 0u32));
     Ok(())
 }
 
 fn attention_of(mixer: &Mixer) -> &AttentionConfig {
-    let Mixer::Attention(attention) = mixer else { unreachable!("Gemma 4 has only attention layers") };
+    let Mixer::Attention(attention) = mixer else {
+        unreachable!("Gemma 4 has only attention layers")
+    };
     attention
 }
 
 fn plan_layer(layer: &mut LayerPlan, mixer: &Mixer) {
-    let (hidden, AttentionConfig { heads, kv_heads, head_dim, .. }) =
-        (layer.hidden, attention_of(mixer).clone());
+    let (
+        hidden,
+        AttentionConfig {
+            heads,
+            kv_heads,
+            head_dim,
+            ..
+        },
+    ) = (layer.hidden, attention_of(mixer).clone());
     layer.weight("input_layernorm", "attn_norm", &[hidden]);
     layer.weight("post_attention_layernorm", "post_attention_norm", &[hidden]);
     layer.weight("pre_feedforward_layernorm", "ffn_norm", &[hidden]);

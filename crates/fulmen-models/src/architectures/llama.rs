@@ -48,9 +48,17 @@ impl LlamaLayer {
 
     pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
         let ops = pass.ops;
-        let attended = self.self_attn.forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
+        let attended = self
+            .self_attn
+            .forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
         let hidden = ops.add(attended, pass.outputs_of(hidden));
-        ops.add(self.mlp.forward(self.post_attention_layernorm.forward(hidden.clone(), ops), ops), hidden)
+        ops.add(
+            self.mlp.forward(
+                self.post_attention_layernorm.forward(hidden.clone(), ops),
+                ops,
+            ),
+            hidden,
+        )
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {
@@ -91,19 +99,42 @@ impl RopeKeys {
 fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Result<(), String> {
     require_values(
         config,
-        &[("hidden_act", json!("silu")), ("attention_bias", json!(false)), ("mlp_bias", json!(false))],
+        &[
+            ("hidden_act", json!("silu")),
+            ("attention_bias", json!(false)),
+            ("mlp_bias", json!(false)),
+        ],
     )?;
     let keys: Keys = text::from_value(config)?;
-    let scaling = keys.rope_scaling.or(keys.rope_parameters).unwrap_or_default();
-    let mut rope = Rope::new(scaling.rope_theta.or(keys.rope_theta).unwrap_or(10_000.0), shared.head_dim());
-    match scaling.rope_type.as_ref().or(scaling.old_type.as_ref()).map(String::as_str) {
+    let scaling = keys
+        .rope_scaling
+        .or(keys.rope_parameters)
+        .unwrap_or_default();
+    let mut rope = Rope::new(
+        scaling.rope_theta.or(keys.rope_theta).unwrap_or(10_000.0),
+        shared.head_dim(),
+    );
+    match scaling
+        .rope_type
+        .as_ref()
+        .or(scaling.old_type.as_ref())
+        .map(String::as_str)
+    {
         None | Some("default") => {}
         Some("llama3") => {
-            let divisors = rope.frequencies().into_iter().map(|frequency| scaling.llama3_divisor(frequency));
-            rope.divisors =
-                divisors.collect::<Option<_>>().ok_or("the llama3 rotary scaling lacks one of its keys")?;
+            let divisors = rope
+                .frequencies()
+                .into_iter()
+                .map(|frequency| scaling.llama3_divisor(frequency));
+            rope.divisors = divisors
+                .collect::<Option<_>>()
+                .ok_or("the llama3 rotary scaling lacks one of its keys")?;
         }
-        Some(other) => return Err(format!("rope_type is {other:?}; Fulmen supports default and llama3")),
+        Some(other) => {
+            return Err(format!(
+                "rope_type is {other:?}; Fulmen supports default and llama3"
+            ));
+        }
     }
     model.layers = vec![Mixer::Attention(shared.attention(rope)); shared.num_hidden_layers];
     Ok(())
@@ -124,18 +155,27 @@ fn write_gguf(model: &ModelConfig, keys: &mut GgufKeysOut) -> Result<(), String>
 }
 
 fn plan_layer(layer: &mut LayerPlan, mixer: &Mixer) {
-    let Mixer::Attention(AttentionConfig { heads, kv_heads, head_dim, .. }) = *mixer else {
+    let Mixer::Attention(AttentionConfig {
+        heads,
+        kv_heads,
+        head_dim,
+        ..
+    }) = *mixer
+    else {
         unreachable!("Llama has only attention layers")
     };
     let hidden = layer.hidden;
     layer.weight("input_layernorm", "attn_norm", &[hidden]);
     layer.weight("post_attention_layernorm", "ffn_norm", &[hidden]);
-    for (name, gguf_name, rows) in
-        [("q_proj", "attn_q", heads * head_dim), ("k_proj", "attn_k", kv_heads * head_dim)]
-    {
+    for (name, gguf_name, rows) in [
+        ("q_proj", "attn_q", heads * head_dim),
+        ("k_proj", "attn_k", kv_heads * head_dim),
+    ] {
         // llama.cpp wants each rotary pair in neighbouring rows.
-        let source = |row: usize| row - row % head_dim + row % head_dim / 2 + row % 2 * head_dim / 2;
-        layer.weight(&format!("self_attn.{name}"), gguf_name, &[rows, hidden]).gguf_rows =
-            Some(Reorder::new(1, (0..rows).map(source)));
+        let source =
+            |row: usize| row - row % head_dim + row % head_dim / 2 + row % 2 * head_dim / 2;
+        layer
+            .weight(&format!("self_attn.{name}"), gguf_name, &[rows, hidden])
+            .gguf_rows = Some(Reorder::new(1, (0..rows).map(source)));
     }
 }

@@ -69,10 +69,15 @@ impl Architecture {
     }
 
     fn find(key: &str, found: &str, name_of: fn(&Family) -> &'static str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|architecture| name_of(architecture.family()) == found).ok_or_else(|| {
-            let known = Self::ALL.map(|architecture| name_of(architecture.family())).join(", ");
-            format!("{key} is {found:?}; Fulmen runs {known}")
-        })
+        Self::ALL
+            .into_iter()
+            .find(|architecture| name_of(architecture.family()) == found)
+            .ok_or_else(|| {
+                let known = Self::ALL
+                    .map(|architecture| name_of(architecture.family()))
+                    .join(", ");
+                format!("{key} is {found:?}; Fulmen runs {known}")
+            })
     }
 }
 
@@ -85,10 +90,13 @@ impl fmt::Display for Architecture {
 impl ModelConfig {
     /// Reads the content of a `config.json`.
     pub(crate) fn from_json(config: &Value) -> Result<Self, String> {
-        let model_type =
-            config["model_type"].as_str().ok_or("model_type is missing; this is not a model's config")?;
+        let model_type = config["model_type"]
+            .as_str()
+            .ok_or("model_type is missing; this is not a model's config")?;
         let architecture =
-            Architecture::find("model_type", model_type.trim_end_matches("_text"), |f| f.model_type)?;
+            Architecture::find("model_type", model_type.trim_end_matches("_text"), |f| {
+                f.model_type
+            })?;
 
         let text = config.get("text_config").unwrap_or(config);
         let shared = SharedKeys::read(text)?;
@@ -100,7 +108,8 @@ impl ModelConfig {
     /// Reads a GGUF file's keys.
     pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self, String> {
         let name: String = gguf.metadata.get("general.architecture")?;
-        let architecture = Architecture::find("general.architecture", &name, |family| family.gguf_name)?;
+        let architecture =
+            Architecture::find("general.architecture", &name, |family| family.gguf_name)?;
         let keys = GgufKeys { gguf, architecture };
         let mut model = keys.model_config()?;
         (architecture.family().read_gguf)(&keys, &mut model)?;
@@ -109,7 +118,10 @@ impl ModelConfig {
 
     /// Adds the keys that llama.cpp builds this model from. Fails for a model that it cannot run.
     pub fn write_gguf_keys(&self, metadata: &mut Metadata) -> Result<(), String> {
-        let mut keys = GgufKeysOut { metadata, architecture: self.architecture };
+        let mut keys = GgufKeysOut {
+            metadata,
+            architecture: self.architecture,
+        };
         keys.set_shared(self);
         (self.architecture.family().write_gguf)(self, &mut keys)
     }

@@ -48,10 +48,20 @@ impl Attention {
             k_proj: loader.linear("self_attn.k_proj"),
             v_proj: (!config.k_eq_v).then(|| loader.linear("self_attn.v_proj")),
             o_proj: loader.linear("self_attn.o_proj"),
-            q_norm: style.normed_queries_and_keys.then(|| loader.norm("self_attn.q_norm")),
-            k_norm: style.normed_queries_and_keys.then(|| loader.norm("self_attn.k_norm")),
-            v_norm: style.normed_values.then(|| loader.fixed_norm(config.head_dim, 1.0, epsilon)),
-            scale: if style.unscaled { 1.0 } else { (config.head_dim as f32).sqrt().recip() },
+            q_norm: style
+                .normed_queries_and_keys
+                .then(|| loader.norm("self_attn.q_norm")),
+            k_norm: style
+                .normed_queries_and_keys
+                .then(|| loader.norm("self_attn.k_norm")),
+            v_norm: style
+                .normed_values
+                .then(|| loader.fixed_norm(config.head_dim, 1.0, epsilon)),
+            scale: if style.unscaled {
+                1.0
+            } else {
+                (config.head_dim as f32).sqrt().recip()
+            },
             gated: style.gated,
             config: config.clone(),
         }
@@ -64,14 +74,23 @@ impl Attention {
         let geometry = pass.geometry(&self.config);
 
         let projected = self.k_proj.forward(input.clone(), ops);
-        let value =
-            self.v_proj.as_ref().map_or(projected.clone(), |v_proj| v_proj.forward(input.clone(), ops));
+        let value = self.v_proj.as_ref().map_or(projected.clone(), |v_proj| {
+            v_proj.forward(input.clone(), ops)
+        });
         let value = normed(&self.v_norm, value, ops);
-        let key = ops.rotary(normed(&self.k_norm, projected, ops), head_dim, &geometry.key_rotation);
+        let key = ops.rotary(
+            normed(&self.k_norm, projected, ops),
+            head_dim,
+            &geometry.key_rotation,
+        );
         let [key, value] = self.extend_cache(key, value, pass);
 
         let (query, gate) = self.query_and_gate(self.q_proj.forward(pass.outputs_of(input), ops));
-        let query = ops.rotary(normed(&self.q_norm, query, ops), head_dim, &geometry.query_rotation);
+        let query = ops.rotary(
+            normed(&self.q_norm, query, ops),
+            head_dim,
+            &geometry.query_rotation,
+        );
         let mut attended = ops.attention([query, key, value], head_dim, self.scale, &geometry.mask);
         if let Some(gate) = gate {
             attended = ops.gated(Activation::Sigmoid, gate, attended);
@@ -80,13 +99,22 @@ impl Attention {
     }
 
     /// Returns the carried keys and values with this pass's after them, and leaves the trunk's as the layer's state.
-    fn extend_cache(&self, key: Tensor<2>, value: Tensor<2>, pass: &mut LayerPass) -> [Tensor<2>; 2] {
+    fn extend_cache(
+        &self,
+        key: Tensor<2>,
+        value: Tensor<2>,
+        pass: &mut LayerPass,
+    ) -> [Tensor<2>; 2] {
         let (carried_keys, carried_values) = match pass.carried.take() {
             Some(LayerState::Attention { keys, values }) => (Some(keys), Some(values)),
             _ => (None, None),
         };
         // A sliding layer keeps only its window, so what it copies does not grow with the prompt.
-        let capacity = if self.config.sliding_window.is_some() { 0 } else { pass.planned_tokens };
+        let capacity = if self.config.sliding_window.is_some() {
+            0
+        } else {
+            pass.planned_tokens
+        };
         let keys = pass.ops.append(carried_keys, key, capacity);
         let values = pass.ops.append(carried_values, value, capacity);
 
@@ -103,14 +131,26 @@ impl Attention {
         if !self.gated {
             return (projected, None);
         }
-        let ([rows, _], AttentionConfig { heads, head_dim, .. }) = (projected.dims(), &self.config);
+        let (
+            [rows, _],
+            AttentionConfig {
+                heads, head_dim, ..
+            },
+        ) = (projected.dims(), &self.config);
         let by_head = projected.reshape([rows, *heads, 2 * head_dim]);
-        let half =
-            |start: usize| by_head.clone().narrow(2, start, *head_dim).reshape([rows, heads * head_dim]);
+        let half = |start: usize| {
+            by_head
+                .clone()
+                .narrow(2, start, *head_dim)
+                .reshape([rows, heads * head_dim])
+        };
         (half(0), Some(half(*head_dim)))
     }
 
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        [&mut self.q_proj, &mut self.k_proj].into_iter().chain(&mut self.v_proj).chain([&mut self.o_proj])
+        [&mut self.q_proj, &mut self.k_proj]
+            .into_iter()
+            .chain(&mut self.v_proj)
+            .chain([&mut self.o_proj])
     }
 }

@@ -34,8 +34,9 @@ impl GatedDeltaNet {
     pub fn load(loader: &Loader, config: DeltaNetConfig) -> Self {
         // Dividing by the length is an RMS norm whose gain and epsilon are scaled by the head's size.
         let size = config.key_dim as f32;
-        let to_length =
-            |length: f32| loader.fixed_norm(config.key_dim, length / size.sqrt(), LENGTH_EPSILON / size);
+        let to_length = |length: f32| {
+            loader.fixed_norm(config.key_dim, length / size.sqrt(), LENGTH_EPSILON / size)
+        };
         Self {
             in_proj_qkv: loader.linear("linear_attn.in_proj_qkv"),
             in_proj_z: loader.linear("linear_attn.in_proj_z"),
@@ -45,7 +46,10 @@ impl GatedDeltaNet {
             rates: match loader.trained {
                 Some(_) => loader.parameter_of(
                     RATES,
-                    loader.checkpoint.matrix(&format!("{}{RATES}", loader.prefix)).to_f32(),
+                    loader
+                        .checkpoint
+                        .matrix(&format!("{}{RATES}", loader.prefix))
+                        .to_f32(),
                 ),
                 None => loader.parameter(RATES),
             },
@@ -70,12 +74,19 @@ impl GatedDeltaNet {
         let projected = self.in_proj_qkv.forward(input.clone(), ops);
         let taps = self.conv1d.val().flatten(1, 2).transpose();
         let (mixed, history) = ops.causal_conv_silu(projected, &taps, history, pass.tree);
-        let gates = [&self.in_proj_a, &self.in_proj_b].map(|linear| linear.forward(input.clone(), ops));
-        let rates = if self.has_log_rates { -self.rates.val().exp() } else { self.rates.val() };
+        let gates =
+            [&self.in_proj_a, &self.in_proj_b].map(|linear| linear.forward(input.clone(), ops));
+        let rates = if self.has_log_rates {
+            -self.rates.val().exp()
+        } else {
+            self.rates.val()
+        };
         let [log_decay, beta] = ops.delta_gates(gates, [self.dt_bias.val(), rates]);
         let inputs = DeltaInputs {
             query: self.q_norm.forward(mixed.clone().narrow(1, 0, keys), ops),
-            key: self.k_norm.forward(mixed.clone().narrow(1, keys, keys), ops),
+            key: self
+                .k_norm
+                .forward(mixed.clone().narrow(1, keys, keys), ops),
             value: mixed.narrow(1, 2 * keys, self.config.value_width()),
             log_decay,
             beta,
@@ -85,7 +96,8 @@ impl GatedDeltaNet {
 
         let gate = self.in_proj_z.forward(pass.outputs_of(input), ops);
         let normed = self.norm.forward(pass.outputs_of(recalled), ops);
-        self.out_proj.forward(ops.gated(Activation::Silu, gate, normed), ops)
+        self.out_proj
+            .forward(ops.gated(Activation::Silu, gate, normed), ops)
     }
 
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {

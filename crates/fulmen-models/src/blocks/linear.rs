@@ -40,17 +40,38 @@ struct Lora {
 }
 
 impl Linear {
-    pub(crate) fn new(name: String, matrix: Matrix, trained: Option<Param<Tensor<2>>>, ops: &Ops) -> Self {
-        let (dims, weight) =
-            (matrix.dims(), if trained.is_some() { Weight::Packed(matrix) } else { ops.weight(matrix) });
-        Self { name, dims, weight, trained, lora: None, observer: None }
+    pub(crate) fn new(
+        name: String,
+        matrix: Matrix,
+        trained: Option<Param<Tensor<2>>>,
+        ops: &Ops,
+    ) -> Self {
+        let (dims, weight) = (
+            matrix.dims(),
+            if trained.is_some() {
+                Weight::Packed(matrix)
+            } else {
+                ops.weight(matrix)
+            },
+        );
+        Self {
+            name,
+            dims,
+            weight,
+            trained,
+            lora: None,
+            observer: None,
+        }
     }
 
     pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
         if let Some(observer) = &self.observer {
             let squares = ops.read_within_pass(input.clone().square().sum_dim(0));
             let mut sums = observer.lock().expect("nothing panics under this lock");
-            sums.squares.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
+            sums.squares
+                .iter_mut()
+                .zip(squares)
+                .for_each(|(sum, square)| *sum += f64::from(square));
             sums.tokens += input.dims()[0];
         }
         if let Some(weight) = &self.trained {
@@ -76,7 +97,10 @@ impl Linear {
 
     /// Starts to sum the squares of the layer's inputs.
     pub fn observe(&mut self) -> Arc<Mutex<InputSums>> {
-        let sums = InputSums { squares: vec![0.0; self.dims[1]], tokens: 0 };
+        let sums = InputSums {
+            squares: vec![0.0; self.dims[1]],
+            tokens: 0,
+        };
         self.observer.insert(Arc::new(Mutex::new(sums))).clone()
     }
 
@@ -86,7 +110,11 @@ impl Linear {
             let tensor = ops.tensor(values.iter().copied().collect(), values.dim().into());
             Param::from_tensor(if trainable { tensor.autodiff() } else { tensor })
         };
-        self.lora = Some(Lora { lora_a: parameter(&pair.down), lora_b: parameter(&pair.up), scale });
+        self.lora = Some(Lora {
+            lora_a: parameter(&pair.down),
+            lora_b: parameter(&pair.up),
+            scale,
+        });
     }
 
     /// The side path's parameters: `down`, then `up`.

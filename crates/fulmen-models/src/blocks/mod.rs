@@ -40,25 +40,37 @@ impl Loader<'_> {
 
     pub fn parameter_of<const D: usize>(&self, name: &str, values: Vec<f32>) -> Param<Tensor<D>> {
         let name = format!("{}{name}", self.prefix);
-        let tensor =
-            self.ops.tensor(values, std::array::from_fn(|axis| self.checkpoint.tensor(&name).0.shape[axis]));
-        let Some(names) = self.trained else { return Param::from_tensor(tensor) };
+        let tensor = self.ops.tensor(
+            values,
+            std::array::from_fn(|axis| self.checkpoint.tensor(&name).0.shape[axis]),
+        );
+        let Some(names) = self.trained else {
+            return Param::from_tensor(tensor);
+        };
         let parameter = Param::from_tensor(tensor.autodiff());
         names.borrow_mut().insert(parameter.id, name);
         parameter
     }
 
     pub fn norm(&self, name: &str) -> RmsNorm {
-        RmsNorm::new(self.parameter(&format!("{name}.weight")), self.checkpoint.config().rms_norm_eps)
+        RmsNorm::new(
+            self.parameter(&format!("{name}.weight")),
+            self.checkpoint.config().rms_norm_eps,
+        )
     }
 
     /// A norm over runs of `size` whose gain is one number, and is not stored.
     pub fn fixed_norm(&self, size: usize, gain: f32, epsilon: f32) -> RmsNorm {
-        RmsNorm::new(Param::from_tensor(self.ops.tensor(vec![gain; size], [size])), epsilon)
+        RmsNorm::new(
+            Param::from_tensor(self.ops.tensor(vec![gain; size], [size])),
+            epsilon,
+        )
     }
 
     pub fn linear(&self, name: &str) -> Linear {
-        let trained = self.trained.map(|_| self.parameter(&format!("{name}.weight")));
+        let trained = self
+            .trained
+            .map(|_| self.parameter(&format!("{name}.weight")));
         let name = format!("{}{name}", self.prefix);
         let matrix = self.checkpoint.matrix(&format!("{name}.weight")).clone();
         Linear::new(name, matrix, trained, self.ops)
@@ -99,12 +111,21 @@ impl Mlp {
     }
 
     pub fn new([gate_proj, up_proj, down_proj]: [Linear; 3], activation: Activation) -> Self {
-        Self { gate_proj, up_proj, down_proj, activation }
+        Self {
+            gate_proj,
+            up_proj,
+            down_proj,
+            activation,
+        }
     }
 
     pub fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
-        let (gate, up) = (self.gate_proj.forward(input.clone(), ops), self.up_proj.forward(input, ops));
-        self.down_proj.forward(ops.gated(self.activation, gate, up), ops)
+        let (gate, up) = (
+            self.gate_proj.forward(input.clone(), ops),
+            self.up_proj.forward(input, ops),
+        );
+        self.down_proj
+            .forward(ops.gated(self.activation, gate, up), ops)
     }
 
     pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {

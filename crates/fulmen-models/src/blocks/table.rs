@@ -47,7 +47,11 @@ impl Table {
             let side = self.side.as_deref().map(|(pair, scale)| {
                 let [down, up] = [&pair.down, &pair.up]
                     .map(|half| ops.tensor(half.iter().copied().collect(), half.dim().into()));
-                LowRank { down, up, scale: *scale }
+                LowRank {
+                    down,
+                    up,
+                    scale: *scale,
+                }
             });
             (ops.weight(self.stored.clone()), side)
         });
@@ -55,17 +59,27 @@ impl Table {
     }
 
     /// Makes these rows trainable, and returns their parameter.
-    pub fn train_rows(&mut self, ids: impl IntoIterator<Item = u32>, ops: &Ops) -> &Param<Tensor<2>> {
+    pub fn train_rows(
+        &mut self,
+        ids: impl IntoIterator<Item = u32>,
+        ops: &Ops,
+    ) -> &Param<Tensor<2>> {
         self.trained_ids = Vec::from_iter(ids);
         self.trained_ids.sort_unstable();
         self.trained_ids.dedup();
         let shape = [self.trained_ids.len(), self.stored.dims()[1]];
-        self.changes.insert(Param::from_tensor(ops.tensor(vec![0.0; shape[0] * shape[1]], shape).autodiff()))
+        self.changes.insert(Param::from_tensor(
+            ops.tensor(vec![0.0; shape[0] * shape[1]], shape).autodiff(),
+        ))
     }
 
     /// Each trained row's id, and what has been added to it.
     pub fn changes(&self) -> Vec<(usize, Vec<f32>)> {
-        let values = self.changes.as_ref().map(|changes| to_vec(changes.val())).unwrap_or_default();
+        let values = self
+            .changes
+            .as_ref()
+            .map(|changes| to_vec(changes.val()))
+            .unwrap_or_default();
         self.trained_ids
             .iter()
             .zip(values.chunks(self.stored.dims()[1]))
@@ -82,10 +96,13 @@ impl Table {
             .into_iter()
             .for_each(|(pair, scale)| pair.merge_into(*scale, &indices, &mut values));
         let rows = ops.tensor(values, [ids.len(), self.stored.dims()[1]]);
-        let Some(changes) = &self.changes else { return rows };
+        let Some(changes) = &self.changes else {
+            return rows;
+        };
         let places = ids.iter().map(|id| self.trained_ids.binary_search(id));
-        let (places, is_trained): (Vec<_>, Vec<_>) =
-            places.map(|place| (place.unwrap_or(0), f32::from(place.is_ok()))).unzip();
+        let (places, is_trained): (Vec<_>, Vec<_>) = places
+            .map(|place| (place.unwrap_or(0), f32::from(place.is_ok())))
+            .unzip();
         ops.select(changes.val(), &places) * ops.tensor(is_trained, [ids.len(), 1]) + rows
     }
 }

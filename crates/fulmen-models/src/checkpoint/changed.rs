@@ -12,8 +12,10 @@ impl Checkpoint {
         if !std::mem::take(&mut self.config.tie_word_embeddings) {
             return;
         }
-        let (spec, matrix) =
-            (self.config.plan().pop().expect("the head is last"), self.matrix(EMBEDDING).clone());
+        let (spec, matrix) = (
+            self.config.plan().pop().expect("the head is last"),
+            self.matrix(EMBEDDING).clone(),
+        );
         let embedding = format!("{}{EMBEDDING}", self.prefix);
         self.edit_folder(|config, shards| {
             for keys in ["/text_config", ""] {
@@ -22,7 +24,10 @@ impl Checkpoint {
                     .into_iter()
                     .for_each(|keys| keys["tie_word_embeddings"] = false.into());
             }
-            for shard in shards.iter_mut().filter(|shard| shard.tensors.contains_key(&embedding)) {
+            for shard in shards
+                .iter_mut()
+                .filter(|shard| shard.tensors.contains_key(&embedding))
+            {
                 shard.tensors.insert(HEAD.into(), matrix.clone());
             }
         });
@@ -38,7 +43,11 @@ impl Checkpoint {
                 values.iter_mut().for_each(|value| *value -= 1.0);
             }
             // Half precision would round most of a small change away.
-            let matrix = Matrix::from(StoredTensor::encode(Encoding::F32, spec.shape.clone(), &values));
+            let matrix = Matrix::from(StoredTensor::encode(
+                Encoding::F32,
+                spec.shape.clone(),
+                &values,
+            ));
             changed.replace(&name, matrix.clone());
             stored.push((spec.full_name(self.prefix), matrix));
         }
@@ -54,10 +63,20 @@ impl Checkpoint {
     }
 
     fn edit_folder(&mut self, edit: impl FnOnce(&mut Value, &mut [Shard])) {
-        if let Origin::Folder { path, config, shards } = self.origin() {
+        if let Origin::Folder {
+            path,
+            config,
+            shards,
+        } = self.origin()
+        {
             let (path, mut config, mut shards) = (path.clone(), config.clone(), shards.clone());
             edit(&mut config.json, &mut shards);
-            self.origin = Origin::Folder { path, config, shards }.into();
+            self.origin = Origin::Folder {
+                path,
+                config,
+                shards,
+            }
+            .into();
         }
     }
 }

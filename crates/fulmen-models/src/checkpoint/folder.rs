@@ -15,8 +15,13 @@ const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// A model with a vision tower uses the first, and a text-only one the second.
 const TEXT_PREFIXES: [&str; 2] = ["model.language_model.", "model."];
-const SET_ASIDE_PREFIXES: [&str; 5] =
-    ["model.visual.", "model.vision_tower.", "model.embed_vision.", "mtp.", "model.mtp."];
+const SET_ASIDE_PREFIXES: [&str; 5] = [
+    "model.visual.",
+    "model.vision_tower.",
+    "model.embed_vision.",
+    "mtp.",
+    "model.mtp.",
+];
 
 /// One safetensors file of a checkpoint. FP8 scales are part of their weights, and are not listed.
 #[derive(Clone, Debug)]
@@ -28,12 +33,18 @@ pub struct Shard {
 
 /// Vision and multi-token-prediction tensors, and the rotary tables that old Llama files carry.
 pub(super) fn is_set_aside(name: &str) -> bool {
-    SET_ASIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || name.ends_with(".rotary_emb.inv_freq")
+    SET_ASIDE_PREFIXES
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+        || name.ends_with(".rotary_emb.inv_freq")
 }
 
 /// A name without the text model's prefix, if it has that prefix.
 pub fn text_name(name: &str) -> Option<&str> {
-    TEXT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).filter(|_| !is_set_aside(name))
+    TEXT_PREFIXES
+        .iter()
+        .find_map(|prefix| name.strip_prefix(prefix))
+        .filter(|_| !is_set_aside(name))
 }
 
 impl Checkpoint {
@@ -55,14 +66,19 @@ impl Checkpoint {
             let tensors = safetensors::open(&path.join(&file_name))?;
             for (name, tensor) in &tensors {
                 if stored.insert(name.clone(), tensor.clone()).is_some() {
-                    return Err(
-                        FormatError::invalid(path, format!("tensor {name} is in two of the files")).into()
-                    );
+                    return Err(FormatError::invalid(
+                        path,
+                        format!("tensor {name} is in two of the files"),
+                    )
+                    .into());
                 }
             }
             shards.push(Shard {
                 file_name,
-                tensors: tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(),
+                tensors: tensors
+                    .into_iter()
+                    .map(|(name, tensor)| (name, tensor.into()))
+                    .collect(),
             });
         }
         let scaled = folder_config
@@ -71,19 +87,27 @@ impl Checkpoint {
             .map_err(|reason| FormatError::invalid(path, reason))?;
         for Shard { tensors, .. } in &mut shards {
             tensors.retain(|name, matrix| {
-                scaled.get(name).inspect(|&weights| *matrix = weights.clone());
+                scaled
+                    .get(name)
+                    .inspect(|&weights| *matrix = weights.clone());
                 stored.contains_key(name)
             });
         }
         // A stored head is used even where the config calls it tied.
         config.tie_word_embeddings &= !stored.contains_key(HEAD);
         let [with_vision, text_only] = TEXT_PREFIXES;
-        let prefix =
-            if stored.keys().any(|name| name.starts_with(with_vision)) { with_vision } else { text_only };
+        let prefix = if stored.keys().any(|name| name.starts_with(with_vision)) {
+            with_vision
+        } else {
+            text_only
+        };
         let locate = |spec: &TensorSpec| (spec.full_name(prefix), spec.shape.clone());
         let (found, set_aside) = match_plan(path, config.plan(), stored, locate, is_set_aside)?;
         let views = found.into_iter().map(|(spec, tensor)| {
-            let matrix = scaled.get(&spec.full_name(prefix)).cloned().unwrap_or(tensor.into());
+            let matrix = scaled
+                .get(&spec.full_name(prefix))
+                .cloned()
+                .unwrap_or(tensor.into());
             (spec, matrix)
         });
         Ok(Self {
@@ -92,7 +116,11 @@ impl Checkpoint {
             ..Self::new(
                 config,
                 views,
-                Origin::Folder { path: path.into(), config: folder_config.into(), shards },
+                Origin::Folder {
+                    path: path.into(),
+                    config: folder_config.into(),
+                    shards,
+                },
             )
         })
     }
@@ -109,15 +137,23 @@ fn shard_names(folder: &Path) -> Result<BTreeSet<String>, FormatError> {
         return Ok([WEIGHTS.to_owned()].into());
     }
     if !index_path.exists() {
-        let reason =
-            format!("there is no {WEIGHTS} or {INDEX}; Fulmen reads safetensors and GGUF weights only");
+        let reason = format!(
+            "there is no {WEIGHTS} or {INDEX}; Fulmen reads safetensors and GGUF weights only"
+        );
         return Err(FormatError::invalid(folder, reason));
     }
-    let names: BTreeSet<String> = text::read_json::<Index>(&index_path)?.weight_map.into_values().collect();
-    match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
-        Some(name) => {
-            Err(FormatError::invalid(&index_path, format!("{name:?} is not a file beside the index")))
-        }
+    let names: BTreeSet<String> = text::read_json::<Index>(&index_path)?
+        .weight_map
+        .into_values()
+        .collect();
+    match names
+        .iter()
+        .find(|name| Path::new(name).file_name() != Some(name.as_ref()))
+    {
+        Some(name) => Err(FormatError::invalid(
+            &index_path,
+            format!("{name:?} is not a file beside the index"),
+        )),
         None => Ok(names),
     }
 }

@@ -37,7 +37,11 @@ impl FolderConfig {
         let json: Value = text::read_json(path)?;
         let invalid = |reason| FormatError::invalid(path, reason);
         let model = ModelConfig::from_json(&json).map_err(invalid)?;
-        Ok(Self { fp8: Fp8Layout::read(&json["quantization_config"]).map_err(invalid)?, model, json })
+        Ok(Self {
+            fp8: Fp8Layout::read(&json["quantization_config"]).map_err(invalid)?,
+            model,
+            json,
+        })
     }
 
     fn text(&self) -> &Value {
@@ -46,8 +50,8 @@ impl FolderConfig {
 
     /// The type that the config says its weights have.
     pub fn encoding(&self) -> Encoding {
-        let names =
-            [&self.json, self.text()].map(|keys| keys["dtype"].as_str().or(keys["torch_dtype"].as_str()));
+        let names = [&self.json, self.text()]
+            .map(|keys| keys["dtype"].as_str().or(keys["torch_dtype"].as_str()));
         match names.into_iter().flatten().next() {
             Some("float32") => Encoding::F32,
             Some("float16") => Encoding::F16,
@@ -57,24 +61,39 @@ impl FolderConfig {
 
     /// The names and shapes of the multi-token-prediction head that the config announces.
     pub fn prediction_head(&self) -> Vec<(String, Vec<usize>)> {
-        let count = self.text()[PREDICTION_LAYERS].as_u64().unwrap_or(0).min(MAX_LAYERS as u64) as usize;
-        let Some(attention) = self.model.attention(|_| count > 0) else { return Vec::new() };
-        let head =
-            ModelConfig { layers: vec![Mixer::Attention(attention.clone()); count], ..self.model.clone() };
+        let count = self.text()[PREDICTION_LAYERS]
+            .as_u64()
+            .unwrap_or(0)
+            .min(MAX_LAYERS as u64) as usize;
+        let Some(attention) = self.model.attention(|_| count > 0) else {
+            return Vec::new();
+        };
+        let head = ModelConfig {
+            layers: vec![Mixer::Attention(attention.clone()); count],
+            ..self.model.clone()
+        };
         let hidden = head.hidden_size;
-        let layers =
-            head.plan().into_iter().filter(|spec| spec.layer().is_some()).map(|spec| (spec.name, spec.shape));
+        let layers = head
+            .plan()
+            .into_iter()
+            .filter(|spec| spec.layer().is_some())
+            .map(|spec| (spec.name, spec.shape));
         let norms = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
             .map(|name| (format!("{name}.weight"), vec![hidden]));
-        let all = [("fc.weight".into(), vec![hidden, 2 * hidden])].into_iter().chain(norms).chain(layers);
-        all.map(|(name, shape)| (format!("mtp.{name}"), shape)).collect()
+        let all = [("fc.weight".into(), vec![hidden, 2 * hidden])]
+            .into_iter()
+            .chain(norms)
+            .chain(layers);
+        all.map(|(name, shape)| (format!("mtp.{name}"), shape))
+            .collect()
     }
 
     /// The first way in which the stored prediction head differs from the announced one.
     pub fn prediction_head_fault(&self, shards: &[Shard]) -> Option<String> {
         let tensors = shards.iter().flat_map(|shard| &shard.tensors);
-        let stored =
-            Vec::from_iter(tensors.filter_map(|(name, matrix)| Some((prediction_head_name(name)?, matrix))));
+        let stored = Vec::from_iter(
+            tensors.filter_map(|(name, matrix)| Some((prediction_head_name(name)?, matrix))),
+        );
         let planned = self.prediction_head();
         let is_unknown = |name: &str| {
             planned.iter().all(|(known, _)| known != name)
@@ -85,7 +104,11 @@ impl FolderConfig {
             .find(|(name, _)| is_unknown(name))
             .map(|(name, _)| TensorFault::Unknown(name.to_string()));
         let unmet = planned.iter().cloned().find_map(|(name, expected)| {
-            match stored.iter().find(|(other, _)| *other == name).map(|(_, matrix)| matrix.stored().shape()) {
+            match stored
+                .iter()
+                .find(|(other, _)| *other == name)
+                .map(|(_, matrix)| matrix.stored().shape())
+            {
                 None => Some(TensorFault::Missing(name)),
                 Some(found) => (found != expected).then(|| TensorFault::WrongShape {
                     name,
@@ -101,7 +124,15 @@ impl FolderConfig {
 
     /// Makes the config say that there is no prediction head.
     pub fn disown_prediction_head(&mut self) {
-        let pointers = [format!("/text_config/{PREDICTION_LAYERS}"), format!("/{PREDICTION_LAYERS}")];
-        pointers.iter().for_each(|pointer| _ = self.json.pointer_mut(pointer).map(|count| *count = 0.into()));
+        let pointers = [
+            format!("/text_config/{PREDICTION_LAYERS}"),
+            format!("/{PREDICTION_LAYERS}"),
+        ];
+        pointers.iter().for_each(|pointer| {
+            _ = self
+                .json
+                .pointer_mut(pointer)
+                .map(|count| *count = 0.into())
+        });
     }
 }

@@ -7,8 +7,14 @@ use serde_json::Value;
 /// Despite its name, the second multiplies too.
 const WEIGHT_SCALES: [&str; 2] = ["_scale", "_scale_inv"];
 /// For engines that round activations or cached keys. Fulmen does not.
-const ACTIVATION_SCALES: [&str; 6] =
-    [".input_scale", ".output_scale", ".activation_scale", ".q_scale", ".k_scale", ".v_scale"];
+const ACTIVATION_SCALES: [&str; 6] = [
+    ".input_scale",
+    ".output_scale",
+    ".activation_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+];
 
 /// What `quantization_config` says about the scales.
 #[derive(Clone, Debug, Default)]
@@ -29,23 +35,41 @@ impl Fp8Layout {
             _ if settings.is_null() => Vec::new(),
             Some("fp8") => vec![&settings["weight_block_size"]],
             Some("compressed-tensors") => {
-                if settings["transform_config"].as_object().is_some_and(|transforms| !transforms.is_empty()) {
+                if settings["transform_config"]
+                    .as_object()
+                    .is_some_and(|transforms| !transforms.is_empty())
+                {
                     return refuse("a transform_config".into());
                 }
-                let groups =
-                    settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
-                let schemes =
-                    Vec::from_iter(groups.map(|group| &group["weights"]).filter(|scheme| !scheme.is_null()));
-                let is_fp8 = |scheme: &&&Value| scheme["type"] == "float" && scheme["num_bits"] == 8;
+                let groups = settings["config_groups"]
+                    .as_object()
+                    .into_iter()
+                    .flat_map(|groups| groups.values());
+                let schemes = Vec::from_iter(
+                    groups
+                        .map(|group| &group["weights"])
+                        .filter(|scheme| !scheme.is_null()),
+                );
+                let is_fp8 =
+                    |scheme: &&&Value| scheme["type"] == "float" && scheme["num_bits"] == 8;
                 if let Some(other) = schemes.iter().find(|scheme| !is_fp8(scheme)) {
-                    return refuse(format!("{}-bit {} weights", other["num_bits"], other["type"]));
+                    return refuse(format!(
+                        "{}-bit {} weights",
+                        other["num_bits"], other["type"]
+                    ));
                 }
-                schemes.into_iter().map(|scheme| &scheme["block_structure"]).collect()
+                schemes
+                    .into_iter()
+                    .map(|scheme| &scheme["block_structure"])
+                    .collect()
             }
             _ => return refuse(format!("the quant_method {}", settings["quant_method"])),
         };
         Ok(Self {
-            blocks: sizes.into_iter().filter_map(|size| serde_json::from_value(size.clone()).ok()).collect(),
+            blocks: sizes
+                .into_iter()
+                .filter_map(|size| serde_json::from_value(size.clone()).ok())
+                .collect(),
         })
     }
 
@@ -58,14 +82,17 @@ impl Fp8Layout {
         weights.retain(|_, tensor| tensor.encoding() == Encoding::F8_E4M3);
         let mut scaled = IndexMap::new();
         for (name, codes) in weights {
-            let found =
-                WEIGHT_SCALES.iter().find_map(|suffix| stored.swap_remove(&format!("{name}{suffix}")));
-            let scales = found.ok_or_else(|| format!("tensor {name} is FP8, and {name}_scale is missing"))?;
+            let found = WEIGHT_SCALES
+                .iter()
+                .find_map(|suffix| stored.swap_remove(&format!("{name}{suffix}")));
+            let scales = found
+                .ok_or_else(|| format!("tensor {name} is FP8, and {name}_scale is missing"))?;
             let scales = self.scales(&name, codes.shape(), scales)?;
             scaled.insert(name, Matrix::scaled(codes, scales));
         }
-        stored
-            .retain(|name, _| scaled.is_empty() || !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end)));
+        stored.retain(|name, _| {
+            scaled.is_empty() || !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
+        });
         Ok(scaled)
     }
 
@@ -74,20 +101,28 @@ impl Fp8Layout {
             "tensor {name} is {shape:?} and its scales {:?}, which is not one for the tensor, each row, or each block of quantization_config",
             scales.shape()
         );
-        let &[rows @ (1..), columns @ (1..)] = shape else { return Err(misfit) };
+        let &[rows @ (1..), columns @ (1..)] = shape else {
+            return Err(misfit);
+        };
         let counts = match *scales.shape() {
             [] => [1, 1],
             [count] => [count, 1],
             [down, across] => [down, across],
             _ => return Err(misfit),
         };
-        let mut tiles = [[rows, columns], [1, columns]].into_iter().chain(self.blocks.iter().copied());
-        let tile = tiles
-            .find(|tile| !tile.contains(&0) && [rows.div_ceil(tile[0]), columns.div_ceil(tile[1])] == counts);
+        let mut tiles = [[rows, columns], [1, columns]]
+            .into_iter()
+            .chain(self.blocks.iter().copied());
+        let tile = tiles.find(|tile| {
+            !tile.contains(&0) && [rows.div_ceil(tile[0]), columns.div_ceil(tile[1])] == counts
+        });
         let values = Matrix::from(scales).to_f32();
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-            return Err(format!("the scales of tensor {name} hold {value}; the model's weights are damaged"));
+            return Err(format!(
+                "the scales of tensor {name} hold {value}; the model's weights are damaged"
+            ));
         }
-        tile.and_then(|tile| Scales::new(values, tile, [rows, columns])).ok_or(misfit)
+        tile.and_then(|tile| Scales::new(values, tile, [rows, columns]))
+            .ok_or(misfit)
     }
 }

@@ -51,28 +51,51 @@ impl Checkpoint {
     /// Opens a GGUF file.
     pub fn open_gguf(path: &Path) -> Result<Self, ModelError> {
         let mut gguf = Gguf::open(path)?;
-        if gguf.metadata.optional::<usize>("split.count").is_ok_and(|count| count > Some(1)) {
-            let reason = "this is one part of a split file; join the parts with `llama-gguf-split --merge`";
+        if gguf
+            .metadata
+            .optional::<usize>("split.count")
+            .is_ok_and(|count| count > Some(1))
+        {
+            let reason =
+                "this is one part of a split file; join the parts with `llama-gguf-split --merge`";
             return Err(FormatError::invalid(path, reason).into());
         }
-        let config = ModelConfig::from_gguf(&gguf).map_err(|reason| FormatError::invalid(path, reason))?;
+        let config =
+            ModelConfig::from_gguf(&gguf).map_err(|reason| FormatError::invalid(path, reason))?;
         qwen3_5::unfuse(&mut gguf, &config);
-        let Gguf { metadata, mut tensors } = gguf;
+        let Gguf {
+            metadata,
+            mut tensors,
+        } = gguf;
         tensors.shift_remove(ROPE_DIVISORS);
-        let blocks: usize =
-            metadata.get(&format!("{}.block_count", config.architecture.gguf_name())).unwrap_or(0);
+        let blocks: usize = metadata
+            .get(&format!("{}.block_count", config.architecture.gguf_name()))
+            .unwrap_or(0);
         let is_prediction_head = |name: &str| {
-            let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+            let block = name
+                .strip_prefix("blk.")
+                .and_then(|rest| rest.split('.').next()?.parse().ok());
             block.is_some_and(|block| (config.layers.len()..blocks).contains(&block))
         };
         let locate = |spec: &TensorSpec| (spec.gguf_name.clone(), spec.gguf_shape());
-        let (found, set_aside) = match_plan(path, config.plan(), tensors, locate, is_prediction_head)?;
+        let (found, set_aside) =
+            match_plan(path, config.plan(), tensors, locate, is_prediction_head)?;
         let views = found.into_iter().map(|(spec, tensor)| {
-            let [rows, columns] =
-                [&spec.gguf_rows, &spec.gguf_columns].map(|order| order.as_ref().map(Reorder::inverse));
+            let [rows, columns] = [&spec.gguf_rows, &spec.gguf_columns]
+                .map(|order| order.as_ref().map(Reorder::inverse));
             (spec, Matrix::reordered(tensor, rows, columns))
         });
-        Ok(Self { set_aside, ..Self::new(config, views, Origin::Gguf { path: path.into(), metadata }) })
+        Ok(Self {
+            set_aside,
+            ..Self::new(
+                config,
+                views,
+                Origin::Gguf {
+                    path: path.into(),
+                    metadata,
+                },
+            )
+        })
     }
 
     pub(crate) fn new(
@@ -80,8 +103,17 @@ impl Checkpoint {
         tensors: impl IntoIterator<Item = (TensorSpec, Matrix)>,
         origin: Origin,
     ) -> Self {
-        let tensors = tensors.into_iter().map(|(spec, matrix)| (spec.name.clone(), (spec, matrix))).collect();
-        Self { prefix: config.architecture.prefix(), config, tensors, set_aside: 0, origin: origin.into() }
+        let tensors = tensors
+            .into_iter()
+            .map(|(spec, matrix)| (spec.name.clone(), (spec, matrix)))
+            .collect();
+        Self {
+            prefix: config.architecture.prefix(),
+            config,
+            tensors,
+            set_aside: 0,
+            origin: origin.into(),
+        }
     }
 
     /// The model's sizes.
@@ -97,9 +129,10 @@ impl Checkpoint {
     /// The files that hold the weights.
     pub fn files(&self) -> Vec<PathBuf> {
         match self.origin() {
-            Origin::Folder { path, shards, .. } => {
-                shards.iter().map(|shard| path.join(&shard.file_name)).collect()
-            }
+            Origin::Folder { path, shards, .. } => shards
+                .iter()
+                .map(|shard| path.join(&shard.file_name))
+                .collect(),
             Origin::Gguf { path, .. } => vec![path.clone()],
             Origin::Generated => Vec::new(),
         }
@@ -141,9 +174,14 @@ impl Checkpoint {
         let name = format!("{module}.weight");
         match (text_name(&name), self.origin()) {
             _ if name == HEAD => Some(self.tensors[EMBEDDING].0.shape.clone()),
-            (Some(name), _) => {
-                Some(self.tensors.get(name).filter(|_| name.starts_with("layers."))?.0.shape.clone())
-            }
+            (Some(name), _) => Some(
+                self.tensors
+                    .get(name)
+                    .filter(|_| name.starts_with("layers."))?
+                    .0
+                    .shape
+                    .clone(),
+            ),
             (None, Origin::Folder { shards, .. }) if folder::is_set_aside(&name) => shards
                 .iter()
                 .find_map(|shard| shard.tensors.get(&name))
@@ -179,17 +217,24 @@ fn match_plan(
         let (name, expected) = locate(&spec);
         match stored.swap_remove(&name) {
             Some(tensor) if tensor.shape() == expected => matched.push((spec, tensor)),
-            Some(tensor) => {
-                faults.push(TensorFault::WrongShape { name, expected, found: tensor.shape().into() })
-            }
+            Some(tensor) => faults.push(TensorFault::WrongShape {
+                name,
+                expected,
+                found: tensor.shape().into(),
+            }),
             None => faults.push(TensorFault::Missing(name)),
         }
     }
-    let (set_aside, mut unknown): (Vec<_>, Vec<_>) = stored.into_keys().partition(|name| is_set_aside(name));
+    let (set_aside, mut unknown): (Vec<_>, Vec<_>) =
+        stored.into_keys().partition(|name| is_set_aside(name));
     unknown.sort();
     faults.extend(unknown.into_iter().map(TensorFault::Unknown));
     match faults.is_empty() {
         true => Ok((matched, set_aside.len())),
-        false => Err(ModelError::Tensors { path: path.into(), expected: "the model's config", faults }),
+        false => Err(ModelError::Tensors {
+            path: path.into(),
+            expected: "the model's config",
+            faults,
+        }),
     }
 }

@@ -21,7 +21,10 @@ pub(crate) use training::Names;
 pub use training::Parameters;
 
 #[derive(Debug, Module)]
-#[allow(clippy::large_enum_variant, reason = "all layers of a model are of one variant")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "all layers of a model are of one variant"
+)]
 enum Layer {
     Qwen3_5(QwenLayer),
     Gemma4(GemmaLayer),
@@ -71,7 +74,12 @@ impl TextModel {
 
     fn build(checkpoint: &Checkpoint, ops: &Ops, trained: Option<&RefCell<Names>>) -> Self {
         let config = checkpoint.config();
-        let loader = |prefix: String, ops| Loader { checkpoint, ops, prefix, trained };
+        let loader = |prefix: String, ops| Loader {
+            checkpoint,
+            ops,
+            prefix,
+            trained,
+        };
         let layers = config.layers.iter().enumerate().map(|(index, mixer)| {
             let loader = loader(format!("layers.{index}."), ops.of_layer(index));
             match (config.architecture, mixer) {
@@ -114,31 +122,47 @@ impl TextModel {
 
     /// Adds the adapter's side paths, which must have been checked against this model's checkpoint. The head's is never trained.
     pub fn attach(&mut self, adapter: &Adapter, trainable: bool) {
-        let (scale, mut names, layers) =
-            (adapter.config.scale(), Vec::new(), self.layers.iter_mut().enumerate());
-        for (index, linear) in
-            layers.flat_map(|(index, layer)| layer.linears().into_iter().map(move |linear| (index, linear)))
-        {
+        let (scale, mut names, layers) = (
+            adapter.config.scale(),
+            Vec::new(),
+            self.layers.iter_mut().enumerate(),
+        );
+        for (index, linear) in layers.flat_map(|(index, layer)| {
+            layer
+                .linears()
+                .into_iter()
+                .map(move |linear| (index, linear))
+        }) {
             if let Some(pair) = adapter.pair(linear.name()) {
                 linear.attach(pair, scale, self.ops.of_layer(index), trainable);
-                let halves = linear.lora_parameters().into_iter().flatten().zip(["lora_A", "lora_B"]);
-                names.extend(
-                    halves
-                        .map(|(parameter, half)| (parameter.id, format!("{}.{half}.weight", linear.name()))),
-                );
+                let halves = linear
+                    .lora_parameters()
+                    .into_iter()
+                    .flatten()
+                    .zip(["lora_A", "lora_B"]);
+                names.extend(halves.map(|(parameter, half)| {
+                    (parameter.id, format!("{}.{half}.weight", linear.name()))
+                }));
             }
         }
         self.names.extend(names.into_iter().filter(|_| trainable));
-        adapter.pair(Adapter::HEAD).into_iter().for_each(|pair| self.own_head().attach(pair, scale));
+        adapter
+            .pair(Adapter::HEAD)
+            .into_iter()
+            .for_each(|pair| self.own_head().attach(pair, scale));
     }
 
     fn own_head(&mut self) -> &mut Table {
-        self.lm_head.get_or_insert_with(|| self.embed_tokens.clone())
+        self.lm_head
+            .get_or_insert_with(|| self.embed_tokens.clone())
     }
 
     /// Returns `[tokens, hidden]`.
     pub fn embed(&self, token_ids: &[u32]) -> Tensor<2> {
-        self.ops.scale(self.embed_tokens.rows(token_ids, &self.ops), self.embed_scale)
+        self.ops.scale(
+            self.embed_tokens.rows(token_ids, &self.ops),
+            self.embed_scale,
+        )
     }
 
     /// The final hidden states of `input.outputs`: `[outputs, hidden]`.
@@ -153,7 +177,11 @@ impl TextModel {
     }
 
     fn run(&self, mut input: Input, mut state: Option<&mut State>) -> Tensor<2> {
-        let mut carried = input.carried.take().into_iter().flat_map(|carried| carried.0);
+        let mut carried = input
+            .carried
+            .take()
+            .into_iter()
+            .flat_map(|carried| carried.0);
         let mut pass = LayerPass::new(&self.ops, &input);
         let mut hidden = input.embeddings.clone();
         for (index, layer) in self.layers.iter().enumerate() {
@@ -174,7 +202,10 @@ impl TextModel {
     /// # Shapes
     /// - `hidden`: `[outputs, hidden]`; returns `[outputs, token_ids.len()]`
     pub fn logits(&self, hidden: Tensor<2>, token_ids: &[u32]) -> Tensor<2> {
-        self.capped(self.ops.exact_product(hidden, self.head().rows(token_ids, &self.ops)))
+        self.capped(
+            self.ops
+                .exact_product(hidden, self.head().rows(token_ids, &self.ops)),
+        )
     }
 
     /// The same for every token of the vocabulary.

@@ -25,7 +25,10 @@ struct Trainable<'a, V>(&'a Names, V);
 
 impl<V: Visit> ModuleVisitor for Trainable<'_, V> {
     fn visit_float<const D: usize>(&mut self, parameter: &Param<Tensor<D>>) {
-        self.0.get(&parameter.id).into_iter().for_each(|name| self.1.visit(name, parameter.val()));
+        self.0
+            .get(&parameter.id)
+            .into_iter()
+            .for_each(|name| self.1.visit(name, parameter.val()));
     }
 }
 
@@ -37,7 +40,9 @@ struct Replacements<'a> {
 
 impl ModuleMapper for Trainable<'_, Replacements<'_>> {
     fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(name) = self.0.get(&parameter.id) else { return parameter };
+        let Some(name) = self.0.get(&parameter.id) else {
+            return parameter;
+        };
         let Replacements { values, ops } = self.1;
         parameter.map(|old| {
             let moved = ops.move_to(values[name].clone(), &old.device());
@@ -58,8 +63,14 @@ impl Visit for Parameters {
 
 impl Visit for (Gradients, &mut Parameters) {
     fn visit<const D: usize>(&mut self, name: &str, value: Tensor<D>) {
-        let Some(gradient) = value.grad_remove(&mut self.0).map(flat) else { return };
-        let sum = self.1.remove(name).into_iter().fold(gradient, |gradient, sum| sum + gradient);
+        let Some(gradient) = value.grad_remove(&mut self.0).map(flat) else {
+            return;
+        };
+        let sum = self
+            .1
+            .remove(name)
+            .into_iter()
+            .fold(gradient, |gradient, sum| sum + gradient);
         self.1.insert(name.into(), sum);
     }
 }
@@ -73,13 +84,25 @@ impl Visit for Vec<String> {
 impl TextModel {
     /// Builds the model with every weight trainable. Of the embedding and the head, only the given rows are: no other
     /// row has a gradient.
-    pub fn load_trainable(checkpoint: &Checkpoint, ops: &Ops, token_ids: &[u32], label_ids: &[u32]) -> Self {
+    pub fn load_trainable(
+        checkpoint: &Checkpoint,
+        ops: &Ops,
+        token_ids: &[u32],
+        label_ids: &[u32],
+    ) -> Self {
         let names = RefCell::default();
         let mut model = Self::build(checkpoint, ops, Some(&names));
         model.names = names.into_inner();
-        let tied_ids = if model.lm_head.is_none() { label_ids } else { &[] };
+        let tied_ids = if model.lm_head.is_none() {
+            label_ids
+        } else {
+            &[]
+        };
         model.names.insert(
-            model.embed_tokens.train_rows(token_ids.iter().chain(tied_ids).copied(), ops).id,
+            model
+                .embed_tokens
+                .train_rows(token_ids.iter().chain(tied_ids).copied(), ops)
+                .id,
             EMBEDDING.into(),
         );
         if model.lm_head.is_some() {
@@ -91,13 +114,19 @@ impl TextModel {
     /// Makes these rows of the head trainable, apart from the embedding's.
     pub fn train_head_rows(&mut self, label_ids: &[u32]) {
         let ops = self.ops.clone();
-        let id = self.own_head().train_rows(label_ids.iter().copied(), &ops).id;
+        let id = self
+            .own_head()
+            .train_rows(label_ids.iter().copied(), &ops)
+            .id;
         self.names.insert(id, HEAD.into());
     }
 
     /// Each trained row of the head: its token, and what has been added to it.
     pub fn head_changes(&self) -> Vec<(usize, Vec<f32>)> {
-        self.lm_head.iter().flat_map(|head| head.changes()).collect()
+        self.lm_head
+            .iter()
+            .flat_map(|head| head.changes())
+            .collect()
     }
 
     fn each<V: Visit>(&self, visit: V) -> V {
@@ -166,20 +195,33 @@ impl TextModel {
             if index + 1 == layers.len() {
                 pass.narrow_to(input.outputs);
             }
-            pass.carried = input.carried.as_ref().map(|carried| carried.0[index].clone());
+            pass.carried = input
+                .carried
+                .as_ref()
+                .map(|carried| carried.0[index].clone());
             layers[index].forward(hidden, &mut pass)
         };
-        let (frozen, mut hiddens) = (self.layers.valid(), vec![input.embeddings.clone().without_autodiff()]);
+        let (frozen, mut hiddens) = (
+            self.layers.valid(),
+            vec![input.embeddings.clone().without_autodiff()],
+        );
         for index in 0..frozen.len() {
             hiddens[index] = self.ops.of_layer(index).hold(hiddens[index].clone());
             hiddens.push(through(&frozen, index, hiddens[index].clone()));
         }
         hiddens[frozen.len()] = self.ops.hold(hiddens[frozen.len()].clone());
-        let mut next_leaf =
-            || hiddens.pop().expect("one for each layer, and one more").autodiff().require_grad();
+        let mut next_leaf = || {
+            hiddens
+                .pop()
+                .expect("one for each layer, and one more")
+                .autodiff()
+                .require_grad()
+        };
         let mut back = |loss: Tensor<1>, leaf: Tensor<2>| {
             let mut gradients = loss.backward();
-            let upstream = leaf.grad_remove(&mut gradients).expect("the loss depends on it");
+            let upstream = leaf
+                .grad_remove(&mut gradients)
+                .expect("the loss depends on it");
             self.each((gradients, &mut *sums));
             upstream
         };
@@ -191,7 +233,10 @@ impl TextModel {
             upstream = back(self.ops.of_layer(index).sum(weighted), leaf);
         }
         if input.embeddings.is_autodiff() {
-            self.add_gradients(self.ops.sum(input.embeddings * self.ops.hold(upstream)), sums);
+            self.add_gradients(
+                self.ops.sum(input.embeddings * self.ops.hold(upstream)),
+                sums,
+            );
         }
     }
 }

@@ -21,7 +21,10 @@ const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_confi
 const USUAL_AREAS: [usize; 2] = [1 << 16, 1 << 24];
 /// Gemma 4's largest budget.
 const MOST_FILL_TOKENS: usize = 1120;
-const AREA_KEYS: [&str; 2] = ["clip.vision.image_min_pixels", "clip.vision.image_max_pixels"];
+const AREA_KEYS: [&str; 2] = [
+    "clip.vision.image_min_pixels",
+    "clip.vision.image_max_pixels",
+];
 const ROTARY_KEY: &str = "clip.vision.rope.freq_base";
 
 /// The sizes of either family's tower.
@@ -53,10 +56,16 @@ pub struct VisionConfig {
 /// llama.cpp's keys for the kind of tower and for its merge size, and that kind's name.
 fn family_keys(architecture: Architecture) -> [&'static str; 3] {
     match architecture {
-        Architecture::Gemma4 => {
-            ["clip.vision.projector_type", "clip.vision.projector.scale_factor", "gemma4v"]
-        }
-        _ => ["clip.projector_type", "clip.vision.spatial_merge_size", "qwen3vl_merger"],
+        Architecture::Gemma4 => [
+            "clip.vision.projector_type",
+            "clip.vision.projector.scale_factor",
+            "gemma4v",
+        ],
+        _ => [
+            "clip.projector_type",
+            "clip.vision.spatial_merge_size",
+            "qwen3vl_merger",
+        ],
     }
 }
 
@@ -117,8 +126,11 @@ impl VisionConfig {
         let usual = Self::usual(model.architecture, model.hidden_size);
         let read = || {
             let keys: Keys = text::from_value(given)?;
-            let (width, heads, table) =
-                (keys.hidden_size, keys.num_attention_heads, keys.num_position_embeddings);
+            let (width, heads, table) = (
+                keys.hidden_size,
+                keys.num_attention_heads,
+                keys.num_position_embeddings,
+            );
             require_values(
                 given,
                 &[
@@ -140,7 +152,11 @@ impl VisionConfig {
                 heads,
                 patch: keys.patch_size,
                 merge: keys.spatial_merge_size,
-                positions: if model.architecture == Architecture::Gemma4 { table } else { table.isqrt() },
+                positions: if model.architecture == Architecture::Gemma4 {
+                    table
+                } else {
+                    table.isqrt()
+                },
                 epsilon: keys.rms_norm_eps.unwrap_or(usual.epsilon),
                 rope_theta: given["rope_parameters"]["rope_theta"]
                     .as_f64()
@@ -156,7 +172,10 @@ impl VisionConfig {
 
     /// With the settings of the image processor in `folder`, if it has any.
     pub(super) fn with_processor(mut self, folder: &Path) -> Result<Self, String> {
-        let Some(path) = PROCESSOR_FILES.map(|file| folder.join(file)).into_iter().find(|path| path.exists())
+        let Some(path) = PROCESSOR_FILES
+            .map(|file| folder.join(file))
+            .into_iter()
+            .find(|path| path.exists())
         else {
             return Ok(self);
         };
@@ -166,7 +185,10 @@ impl VisionConfig {
             text::from_value(file.get("image_processor").unwrap_or(&file)).map_err(named)?;
         [self.mean, self.deviation] = match keys.do_normalize {
             Some(false) => [[0.0; 3], [1.0; 3]],
-            _ => [keys.image_mean.unwrap_or(self.mean), keys.image_std.unwrap_or(self.deviation)],
+            _ => [
+                keys.image_mean.unwrap_or(self.mean),
+                keys.image_std.unwrap_or(self.deviation),
+            ],
         };
         for ((area, own), edge) in self
             .areas
@@ -174,15 +196,24 @@ impl VisionConfig {
             .zip([keys.min_pixels, keys.max_pixels])
             .zip(["shortest_edge", "longest_edge"])
         {
-            *area = own.or(keys.size[edge].as_u64().map(|area| area as usize)).unwrap_or(*area);
+            *area = own
+                .or(keys.size[edge].as_u64().map(|area| area as usize))
+                .unwrap_or(*area);
         }
         self.validated().map_err(named)
     }
 
     /// From an `mmproj` file, which must be for a text model of this family and width.
-    pub(super) fn from_gguf(gguf: &Gguf, architecture: Architecture, output: usize) -> Result<Self, String> {
-        let (keys, usual, [kind_key, merge_key, kind]) =
-            (&gguf.metadata, Self::usual(architecture, output), family_keys(architecture));
+    pub(super) fn from_gguf(
+        gguf: &Gguf,
+        architecture: Architecture,
+        output: usize,
+    ) -> Result<Self, String> {
+        let (keys, usual, [kind_key, merge_key, kind]) = (
+            &gguf.metadata,
+            Self::usual(architecture, output),
+            family_keys(architecture),
+        );
         let size = |key: &str| keys.get::<usize>(&format!("clip.vision.{key}"));
         let found = keys.optional::<String>(kind_key)?;
         require(
@@ -197,8 +228,14 @@ impl VisionConfig {
                 .map(|values| values.map(|value| value as f32))
                 .map_err(|_| format!("key {key} must have three values"))
         };
-        let table = gguf.tensors.get(POSITIONS).ok_or(format!("tensor {POSITIONS} is missing"))?;
-        let area = |at: usize| keys.optional(AREA_KEYS[at]).map(|area| area.unwrap_or(USUAL_AREAS[at]));
+        let table = gguf
+            .tensors
+            .get(POSITIONS)
+            .ok_or(format!("tensor {POSITIONS} is missing"))?;
+        let area = |at: usize| {
+            keys.optional(AREA_KEYS[at])
+                .map(|area| area.unwrap_or(USUAL_AREAS[at]))
+        };
         Self {
             layers: size("block_count")?,
             width: size("embedding_length")?,
@@ -212,7 +249,9 @@ impl VisionConfig {
                 _ => 0,
             },
             epsilon: keys.get::<f64>("clip.vision.attention.layer_norm_epsilon")? as f32,
-            rope_theta: keys.optional::<f64>(ROTARY_KEY)?.map_or(usual.rope_theta, |theta| theta as f32),
+            rope_theta: keys
+                .optional::<f64>(ROTARY_KEY)?
+                .map_or(usual.rope_theta, |theta| theta as f32),
             is_standardized: gguf.tensors.contains_key(STANDARD_BIAS),
             mean: colours("clip.vision.image_mean")?,
             deviation: colours("clip.vision.image_std")?,
@@ -224,7 +263,8 @@ impl VisionConfig {
 
     /// The keys of an `mmproj` file, for images that are sized by `sizing`.
     pub fn gguf_keys(&self, sizing: &Sizing) -> Metadata {
-        let (mut keys, [kind_key, merge_key, kind]) = (Metadata::default(), family_keys(self.architecture));
+        let (mut keys, [kind_key, merge_key, kind]) =
+            (Metadata::default(), family_keys(self.architecture));
         keys.set("general.architecture", "clip");
         keys.set("general.type", "mmproj");
         keys.set("clip.has_vision_encoder", true);
@@ -232,8 +272,11 @@ impl VisionConfig {
         keys.set(kind_key, kind);
         keys.set(merge_key, self.merge);
         // For Gemma 4, llama.cpp wants the key and ignores its value.
-        let image_size =
-            if self.architecture == Architecture::Gemma4 { 224 } else { self.positions * self.patch };
+        let image_size = if self.architecture == Architecture::Gemma4 {
+            224
+        } else {
+            self.positions * self.patch
+        };
         for (key, size) in [
             ("projection_dim", self.output),
             ("image_size", image_size),
@@ -260,7 +303,12 @@ impl VisionConfig {
     /// How the processor sizes images, at the most that it allows.
     pub fn sizing(&self) -> Sizing {
         let (cell, [least, max_pixels]) = (self.patch * self.merge, self.areas);
-        let by_area = Sizing { rule: Rule::AtLeast(least), cell, max_pixels, max_side: usize::MAX };
+        let by_area = Sizing {
+            rule: Rule::AtLeast(least),
+            cell,
+            max_pixels,
+            max_side: usize::MAX,
+        };
         match self.architecture {
             Architecture::Gemma4 => Sizing {
                 rule: Rule::Fill,
@@ -289,14 +337,20 @@ impl VisionConfig {
         require_sizes(MAX_MERGE, &[("the merge size", self.merge)])?;
         require_sizes(
             u32::MAX as usize,
-            &[("the least pixels", self.areas[0]), ("the most pixels", self.areas[1])],
+            &[
+                ("the least pixels", self.areas[0]),
+                ("the most pixels", self.areas[1]),
+            ],
         )?;
         require_head_sizes(&[("the number of heads", self.heads)])?;
         require(self.width.is_multiple_of(4 * self.heads), || {
             "each head's size must be a multiple of 4".into()
         })?;
         let is_positive = |value: &f32| value.is_finite() && *value > 0.0;
-        let is_sound = [self.epsilon, self.rope_theta].iter().chain(&self.deviation).all(is_positive)
+        let is_sound = [self.epsilon, self.rope_theta]
+            .iter()
+            .chain(&self.deviation)
+            .all(is_positive)
             && self.mean.iter().all(|mean| mean.is_finite());
         require(is_sound, || {
             "the epsilon, rope_theta and image_std must be above 0, and image_mean finite".into()

@@ -25,12 +25,26 @@ struct Projection {
 
 impl Projection {
     fn turning(loader: &Loader, name: &str) -> Self {
-        let (heads, quarter) = (loader.weights.config.heads, loader.weights.config.head_dim() / 4);
-        let order = Reorder::new(quarter, (0..heads).flat_map(|head| QUARTERS.map(|at| 4 * head + at)));
+        let (heads, quarter) = (
+            loader.weights.config.heads,
+            loader.weights.config.head_dim() / 4,
+        );
+        let order = Reorder::new(
+            quarter,
+            (0..heads).flat_map(|head| QUARTERS.map(|at| 4 * head + at)),
+        );
         let gains = loader.matrix(&format!("{name}_norm.weight")).to_f32();
         Self {
-            norm: norm(loader, (0..gains.len()).map(|at| gains[order.source(at)]).collect()),
-            linear: loader.linear_of(name, loader.matrix(&format!("{name}.weight")).with_row_order(order)),
+            norm: norm(
+                loader,
+                (0..gains.len()).map(|at| gains[order.source(at)]).collect(),
+            ),
+            linear: loader.linear_of(
+                name,
+                loader
+                    .matrix(&format!("{name}.weight"))
+                    .with_row_order(order),
+            ),
         }
     }
 }
@@ -73,12 +87,18 @@ impl Block {
     fn forward(&self, hidden: Tensor<2>, patches: &Patches) -> Tensor<2> {
         let ops = patches.ops;
         let normed = self.input_layernorm.forward(hidden.clone(), ops);
-        let heads = [&self.q_proj, &self.k_proj, &self.v_proj]
-            .map(|part| part.norm.forward(part.linear.forward(normed.clone(), ops), ops));
-        let hidden =
-            self.post_attention_layernorm.forward(self.o_proj.forward(patches.attend(heads, 1.0), ops), ops)
-                + hidden;
-        let fed = self.mlp.forward(self.pre_feedforward_layernorm.forward(hidden.clone(), ops), ops);
+        let heads = [&self.q_proj, &self.k_proj, &self.v_proj].map(|part| {
+            part.norm
+                .forward(part.linear.forward(normed.clone(), ops), ops)
+        });
+        let hidden = self
+            .post_attention_layernorm
+            .forward(self.o_proj.forward(patches.attend(heads, 1.0), ops), ops)
+            + hidden;
+        let fed = self.mlp.forward(
+            self.pre_feedforward_layernorm.forward(hidden.clone(), ops),
+            ops,
+        );
         self.post_feedforward_layernorm.forward(fed, ops) + hidden
     }
 }
@@ -99,8 +119,8 @@ pub struct GemmaTower {
 impl GemmaTower {
     pub(super) fn load(loader: &Loader) -> Self {
         let config = &loader.weights.config;
-        let [std_bias, std_scale] =
-            [STANDARD_BIAS, "v.std_scale"].map(|name| config.is_standardized.then(|| loader.vector(name)));
+        let [std_bias, std_scale] = [STANDARD_BIAS, "v.std_scale"]
+            .map(|name| config.is_standardized.then(|| loader.vector(name)));
         Self {
             input_proj: loader.linear_of(PATCHES, loader.matrix(PATCHES)),
             position_embedding_table: loader.matrix(POSITIONS),
@@ -114,25 +134,39 @@ impl GemmaTower {
 
     /// Returns `[tokens, hidden]`.
     pub(super) fn forward(&self, patches: &Patches) -> Tensor<2> {
-        let (ops, count, width, merged) =
-            (patches.ops, patches.places.len(), patches.config.width, patches.config.merge.pow(2));
+        let (ops, count, width, merged) = (
+            patches.ops,
+            patches.places.len(),
+            patches.config.width,
+            patches.config.merge.pow(2),
+        );
         let positions = |axis: usize| {
             let mut entries = vec![0.0; patches.grid[axis] * width];
-            self.position_embedding_table.read(1 - axis, 0, &mut entries);
+            self.position_embedding_table
+                .read(1 - axis, 0, &mut entries);
             ops.select(
                 ops.tensor(entries, [patches.grid[axis], width]),
                 &Vec::from_iter(patches.places.iter().map(|place| place[axis])),
             )
         };
-        let embedded =
-            self.input_proj.forward(patches.values.clone() * 2.0 - 1.0, ops) + positions(0) + positions(1);
-        let hidden = self.layers.iter().fold(embedded, |hidden, block| block.forward(hidden, patches));
-        let mut pooled =
-            hidden.reshape([count / merged, merged, width]).mean_dim(1).reshape([count / merged, width])
-                * (width as f32).sqrt();
+        let embedded = self
+            .input_proj
+            .forward(patches.values.clone() * 2.0 - 1.0, ops)
+            + positions(0)
+            + positions(1);
+        let hidden = self
+            .layers
+            .iter()
+            .fold(embedded, |hidden, block| block.forward(hidden, patches));
+        let mut pooled = hidden
+            .reshape([count / merged, merged, width])
+            .mean_dim(1)
+            .reshape([count / merged, width])
+            * (width as f32).sqrt();
         if let (Some(bias), Some(scale)) = (&self.std_bias, &self.std_scale) {
             pooled = (pooled - bias.val().unsqueeze()) * scale.val().unsqueeze();
         }
-        self.embedding_projection.forward(self.norm.forward(pooled, ops), ops)
+        self.embedding_projection
+            .forward(self.norm.forward(pooled, ops), ops)
     }
 }

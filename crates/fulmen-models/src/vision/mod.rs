@@ -52,17 +52,26 @@ pub struct VisionTower {
 impl VisionTower {
     /// Builds the tower on a device.
     pub fn load(weights: &VisionWeights, ops: &Ops) -> Self {
-        let loader = Loader { weights, ops, prefix: String::new() };
+        let loader = Loader {
+            weights,
+            ops,
+            prefix: String::new(),
+        };
         let family = match weights.config.architecture {
             Architecture::Gemma4 => Family::Gemma4(GemmaTower::load(&loader)),
             _ => Family::Qwen3_5(QwenTower::load(&loader)),
         };
-        Self { family, config: weights.config.clone(), ops: ops.clone() }
+        Self {
+            family,
+            config: weights.config.clone(),
+            ops: ops.clone(),
+        }
     }
 
     /// `pixels` are RGB, row by row, and fill the `[rows, columns]` of tokens in `grid`.
     pub fn encode(&self, pixels: &[u8], grid: [usize; 2]) -> SoftTokens {
-        let (patches, [rows, columns]) = (Patches::new(&self.config, &self.ops, pixels, grid), grid);
+        let (patches, [rows, columns]) =
+            (Patches::new(&self.config, &self.ops, pixels, grid), grid);
         let tokens = 0..rows * columns;
         match &self.family {
             Family::Qwen3_5(tower) => SoftTokens {
@@ -89,12 +98,19 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn layers<T>(&self, load: impl Fn(&Loader) -> T) -> Vec<T> {
         (0..self.weights.config.layers)
-            .map(|layer| load(&Loader { prefix: format!("v.blk.{layer}."), ..*self }))
+            .map(|layer| {
+                load(&Loader {
+                    prefix: format!("v.blk.{layer}."),
+                    ..*self
+                })
+            })
             .collect()
     }
 
     fn matrix(&self, name: &str) -> Matrix {
-        self.weights.matrix(&format!("{}{name}", self.prefix)).clone()
+        self.weights
+            .matrix(&format!("{}{name}", self.prefix))
+            .clone()
     }
 
     fn parameter(&self, values: Vec<f32>) -> Param<Tensor<1>> {

@@ -44,7 +44,11 @@ impl VisionConfig {
 
     /// The same under an `mmproj` file's names, where a patch kernel is `[outputs, colours, y, x]` for one frame.
     pub fn gguf_plan(&self) -> Vec<(String, Vec<usize>)> {
-        let mut tensors = Vec::from_iter(self.plan().into_iter().map(|spec| (spec.gguf_name, spec.shape)));
+        let mut tensors = Vec::from_iter(
+            self.plan()
+                .into_iter()
+                .map(|spec| (spec.gguf_name, spec.shape)),
+        );
         let kernel = vec![self.width, 3, self.patch, self.patch];
         tensors[0] = (PATCHES.into(), kernel.clone());
         if self.architecture == Architecture::Qwen3_5 {
@@ -54,10 +58,23 @@ impl VisionConfig {
     }
 
     fn plan_qwen(&self, plan: &mut Plan) {
-        let Self { width, mlp, patch, .. } = *self;
-        let (own, merged) = (|name: &str| format!("model.visual.{name}"), width * self.merge.pow(2));
-        plan.biased(own("patch_embed.proj"), "v.patch_embd", &[width, 3, 2, patch, patch]);
-        plan.tensor(own("pos_embed.weight"), POSITIONS, &[self.positions.pow(2), width]);
+        let Self {
+            width, mlp, patch, ..
+        } = *self;
+        let (own, merged) = (
+            |name: &str| format!("model.visual.{name}"),
+            width * self.merge.pow(2),
+        );
+        plan.biased(
+            own("patch_embed.proj"),
+            "v.patch_embd",
+            &[width, 3, 2, patch, patch],
+        );
+        plan.tensor(
+            own("pos_embed.weight"),
+            POSITIONS,
+            &[self.positions.pow(2), width],
+        );
         for layer in 0..self.layers {
             for (name, gguf_name, shape) in [
                 ("norm1", "ln1", &[width][..]),
@@ -82,8 +99,16 @@ impl VisionConfig {
     fn plan_gemma(&self, plan: &mut Plan) {
         let Self { width, mlp, .. } = *self;
         let own = |name: &str| format!("model.vision_tower.{name}");
-        plan.tensor(own("patch_embedder.input_proj.weight"), PATCHES, &[width, 3 * self.patch.pow(2)]);
-        plan.tensor(own("patch_embedder.position_embedding_table"), POSITIONS, &[2, self.positions, width]);
+        plan.tensor(
+            own("patch_embedder.input_proj.weight"),
+            PATCHES,
+            &[width, 3 * self.patch.pow(2)],
+        );
+        plan.tensor(
+            own("patch_embedder.position_embedding_table"),
+            POSITIONS,
+            &[2, self.positions, width],
+        );
         for layer in 0..self.layers {
             for (name, gguf_name, shape) in [
                 ("input_layernorm", "ln1", &[width][..]),

@@ -40,7 +40,11 @@ fn refuse(path: &Path, faults: Vec<TensorFault>) -> Result<(), ModelError> {
     if faults.is_empty() {
         Ok(())
     } else {
-        Err(ModelError::Tensors { path: path.into(), expected: "its vision tower", faults })
+        Err(ModelError::Tensors {
+            path: path.into(),
+            expected: "its vision tower",
+            faults,
+        })
     }
 }
 
@@ -55,18 +59,32 @@ impl VisionWeights {
         checkpoint: &Checkpoint,
         adapter: Option<&Adapter>,
     ) -> Result<Option<Self>, ModelError> {
-        let Origin::Folder { path, config, shards } = checkpoint.origin() else { return Ok(None) };
+        let Origin::Folder {
+            path,
+            config,
+            shards,
+        } = checkpoint.origin()
+        else {
+            return Ok(None);
+        };
         let invalid = |reason: String| FormatError::invalid(path, reason);
-        let Some(config) = VisionConfig::of_folder(config) else { return Ok(None) };
-        let config = config.and_then(|config| config.with_processor(path)).map_err(invalid)?;
-        let (plan, find) =
-            (config.plan(), |name: &str| shards.iter().find_map(|shard| shard.tensors.get(name)));
+        let Some(config) = VisionConfig::of_folder(config) else {
+            return Ok(None);
+        };
+        let config = config
+            .and_then(|config| config.with_processor(path))
+            .map_err(invalid)?;
+        let (plan, find) = (config.plan(), |name: &str| {
+            shards.iter().find_map(|shard| shard.tensors.get(name))
+        });
         if plan.iter().all(|spec| find(&spec.name).is_none()) {
             return Ok(None);
         }
         refuse(
             path,
-            plan.iter().filter_map(|spec| fault(&spec.name, &spec.shape, find(&spec.name))).collect(),
+            plan.iter()
+                .filter_map(|spec| fault(&spec.name, &spec.shape, find(&spec.name)))
+                .collect(),
         )?;
 
         let (mut tensors, mut is_adapted) = (IndexMap::new(), false);
@@ -82,15 +100,25 @@ impl VisionWeights {
                     gguf: None,
                     importance: None,
                 };
-                (matrix, is_adapted) =
-                    (merging.to_matrix().map_err(|error| invalid(error.to_string()))?, true);
+                (matrix, is_adapted) = (
+                    merging
+                        .to_matrix()
+                        .map_err(|error| invalid(error.to_string()))?,
+                    true,
+                );
             }
             match spec.gguf_name.as_str() {
                 PATCHES => tensors.extend(patch_kernels(&config, &matrix)),
                 name => _ = tensors.insert(name.into(), matrix),
             }
         }
-        Ok(Some(Self { config, file: None, name: None, is_adapted, tensors }))
+        Ok(Some(Self {
+            config,
+            file: None,
+            name: None,
+            is_adapted,
+            tensors,
+        }))
     }
 
     /// Opens an `mmproj` file for this text model. An audio tower in it is left aside.
@@ -99,17 +127,30 @@ impl VisionWeights {
         let config = VisionConfig::from_gguf(&gguf, model.architecture, model.hidden_size)
             .map_err(|reason| FormatError::invalid(path, reason))?;
         let mut stored = IndexMap::<_, Matrix>::from_iter(
-            gguf.tensors.into_iter().map(|(name, tensor)| (name, tensor.into())),
+            gguf.tensors
+                .into_iter()
+                .map(|(name, tensor)| (name, tensor.into())),
         );
         let (mut tensors, mut faults) = (IndexMap::new(), Vec::new());
         for (name, shape) in config.gguf_plan() {
             faults.extend(fault(&name, &shape, stored.get(&name)));
             tensors.extend(stored.swap_remove_entry(&name));
         }
-        faults.extend(stored.into_keys().filter(|name| name.starts_with("v.")).map(TensorFault::Unknown));
+        faults.extend(
+            stored
+                .into_keys()
+                .filter(|name| name.starts_with("v."))
+                .map(TensorFault::Unknown),
+        );
         refuse(path, faults)?;
         let name = gguf.metadata.get("general.name").ok();
-        Ok(Self { config, file: Some(path.into()), name, is_adapted: false, tensors })
+        Ok(Self {
+            config,
+            file: Some(path.into()),
+            name,
+            is_adapted: false,
+            tensors,
+        })
     }
 
     /// A tensor of [`VisionConfig::gguf_plan`].
@@ -126,14 +167,15 @@ fn patch_kernels(config: &VisionConfig, stored: &Matrix) -> Vec<(String, Matrix)
             .chunks(length)
             .flat_map(|row| (0..3 * area).map(move |at| row[source(at / area, at % area)]));
         let shape = vec![config.width, 3, config.patch, config.patch];
-        (name.to_owned(), StoredTensor::encode(Encoding::F32, shape, &Vec::from_iter(rows)).into())
+        (
+            name.to_owned(),
+            StoredTensor::encode(Encoding::F32, shape, &Vec::from_iter(rows)).into(),
+        )
     };
     match config.architecture {
         Architecture::Gemma4 => vec![kernel(PATCHES, &|colour, pixel| 3 * pixel + colour)],
-        _ => Vec::from_iter(
-            (0..)
-                .zip([PATCHES, SECOND_FRAME])
-                .map(|(frame, name)| kernel(name, &|colour, pixel| (2 * colour + frame) * area + pixel)),
-        ),
+        _ => Vec::from_iter((0..).zip([PATCHES, SECOND_FRAME]).map(|(frame, name)| {
+            kernel(name, &|colour, pixel| (2 * colour + frame) * area + pixel)
+        })),
     }
 }

@@ -40,8 +40,14 @@ pub fn router(app: Arc<App>) -> Router {
     document
         .components
         .get_or_insert_default()
-        .add_security_scheme("key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
-    document.security = Some(vec![SecurityRequirement::default(), SecurityRequirement::new("key", [""; 0])]);
+        .add_security_scheme(
+            "key",
+            SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+        );
+    document.security = Some(vec![
+        SecurityRequirement::default(),
+        SecurityRequirement::new("key", [""; 0]),
+    ]);
     router
         .route("/openapi.json", get(|| async { Json(document) }))
         .merge(playground::router())

@@ -1,7 +1,9 @@
 //! The playground's files. They hold nothing of the model, so they need no key.
 
 use axum::Router;
-use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::routing::get;
 
 /// The page can reach nothing but this server, and run no script but these.

@@ -33,7 +33,9 @@ pub async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>, ServeErr
         )
     });
     let (models, data): (Vec<_>, Vec<_>) = entries.unzip();
-    Ok(Json(json!({"object": "list", "models": models, "data": data})))
+    Ok(Json(
+        json!({"object": "list", "models": models, "data": data}),
+    ))
 }
 
 /// Says whether the server is ready, and shows every setting with its source. It needs no key.
@@ -48,7 +50,8 @@ pub async fn health(State(app): State<Arc<App>>, RawQuery(query): RawQuery) -> R
             let mut body = describe(&models.0[0]);
             body["adapters"] = models.0[1..].iter().map(|model| describe(model)).collect();
             body["queue"] = json!({"depth": app.queue.depth(), "capacity": app.options.queue, "batch_tokens": app.options.batch_tokens});
-            body["timeout_seconds"] = json!(app.options.timeout.map(|timeout| timeout.as_secs_f64()));
+            body["timeout_seconds"] =
+                json!(app.options.timeout.map(|timeout| timeout.as_secs_f64()));
             Json(body).into_response()
         }
         Err(ServeError::Warming) if asks_if_alive => {
@@ -60,23 +63,41 @@ pub async fn health(State(app): State<Arc<App>>, RawQuery(query): RawQuery) -> R
             Json(json!({"ok": false, "warming": true})),
         )
             .into_response(),
-        Err(error) => {
-            (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"ok": false, "error": error.to_string()})))
-                .into_response()
-        }
+        Err(error) => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            Json(json!({"ok": false, "error": error.to_string()})),
+        )
+            .into_response(),
     }
 }
 
 /// Fulmen's own fields, then the same facts under the names of H2O's servers.
 fn describe(model: &Model) -> Value {
     let (decider, package) = (&model.decider, &model.decider.package);
-    let (profile, sources, contract) =
-        (&package.profile.values, &package.profile.sources, &package.decision.contract);
-    let (calibration, mode, context) =
-        (decider.calibration(), package.attention_mode(), package.prompter.context());
-    let in_force =
-        |mode| profile.tempering().apply(calibration.clone().unwrap_or_default().for_mode(mode).clone());
-    let calibrated_by = if calibration.is_some() { Source::Model } else { Source::Default };
+    let (profile, sources, contract) = (
+        &package.profile.values,
+        &package.profile.sources,
+        &package.decision.contract,
+    );
+    let (calibration, mode, context) = (
+        decider.calibration(),
+        package.attention_mode(),
+        package.prompter.context(),
+    );
+    let in_force = |mode| {
+        profile.tempering().apply(
+            calibration
+                .clone()
+                .unwrap_or_default()
+                .for_mode(mode)
+                .clone(),
+        )
+    };
+    let calibrated_by = if calibration.is_some() {
+        Source::Model
+    } else {
+        Source::Default
+    };
     let source_of = |prefix: &str| {
         sources
             .iter()
@@ -88,10 +109,14 @@ fn describe(model: &Model) -> Value {
     let mut values = json!(profile);
     values["context"] = json!(context);
     let mut settings = Map::from_iter(
-        sources.iter().map(|(&key, source)| (key.into(), json!({"value": values[key], "source": source}))),
+        sources
+            .iter()
+            .map(|(&key, source)| (key.into(), json!({"value": values[key], "source": source}))),
     );
-    let by_type =
-        in_force(mode).by_type().into_iter().map(|(kind, value)| (format!("temperature_{kind}"), value));
+    let by_type = in_force(mode)
+        .by_type()
+        .into_iter()
+        .map(|(kind, value)| (format!("temperature_{kind}"), value));
     for (key, value) in by_type.chain([("noul_floor".into(), in_force(mode).noul_floor)]) {
         let shared = sources.get("temperature").filter(|_| key != "noul_floor");
         let source = source_of(&key).max(shared.copied().unwrap_or(Source::Default));
@@ -101,14 +126,19 @@ fn describe(model: &Model) -> Value {
         .iter()
         .filter(|(_, source)| **source > Source::Profile)
         .map(|(&key, _)| (key.into(), values[key].clone()));
-    let is_routed =
-        mode == AttentionMode::Bidirectional && profile.two_way_window.max(profile.max_total_tokens) > 0;
+    let is_routed = mode == AttentionMode::Bidirectional
+        && profile.two_way_window.max(profile.max_total_tokens) > 0;
     let images = package.prompter.sizing().ok().map(|sizing| {
 let file = package.vision.as_ref().and_then(|tower| Some(tower.file.as_ref()?.file_name()?.to_string_lossy()));
 json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "tokens": sizing.tokens(), "temperature": in_force(mode).image, "mmproj": file})
 });
-    let cached =
-        |part: usize| decider.engines.iter().map(|engine| engine.cached_records()[part]).sum::<usize>();
+    let cached = |part: usize| {
+        decider
+            .engines
+            .iter()
+            .map(|engine| engine.cached_records()[part])
+            .sum::<usize>()
+    };
     json!({
         "ok": true,
         "model": model.name(),
@@ -149,7 +179,10 @@ json!({"max_images": profile.max_images, "max_pixels": sizing.max_pixels, "token
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OpenMetrics text", body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     (
-        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        [(
+            CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
         app.metrics.text(app.queue.depth(), app.models().is_ok()),
     )
 }
@@ -161,7 +194,9 @@ pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
 ))]
 pub async fn reload(State(app): State<Arc<App>>) -> Result<Json<Value>, ServeError> {
     let reloading = app.clone();
-    tokio::task::spawn_blocking(move || reloading.reload()).await.map_err(|_| ServeError::crashed())??;
+    tokio::task::spawn_blocking(move || reloading.reload())
+        .await
+        .map_err(|_| ServeError::crashed())??;
     Ok(Json(
         app.models()?
             .0

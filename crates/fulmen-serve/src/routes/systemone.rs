@@ -18,7 +18,10 @@ type Answered = Result<(Extension<Summary>, Json<Response>), ServeError>;
 
 /// A record, and typed questions about it. Other fields are ignored.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only a description: the parser must keep key order and long integers")]
+#[expect(
+    dead_code,
+    reason = "only a description: the parser must keep key order and long integers"
+)]
 struct SystemOneRequest {
     /// The record: a string, or any JSON.
     state: Value,

@@ -10,7 +10,10 @@ const LIMIT: f64 = 1e-3;
 fn check_doctor(device: &str) -> Machine {
     let machine = Machine::new(Mode::Execute);
     let (report, _) = result_of(&mut machine.fulmen(&["doctor", "--device", device]), "");
-    assert!(report["ok"] == true && report["kernels"].as_array().unwrap().len() > 10, "{report}");
+    assert!(
+        report["ok"] == true && report["kernels"].as_array().unwrap().len() > 10,
+        "{report}"
+    );
     machine
 }
 
@@ -20,7 +23,10 @@ fn every_kernel_and_its_gradients_equal_their_plain_twins() {
     // The forward product, the input's gradient and the weight's gradient each transpose their operands differently.
     let products = machine.events("multiplied");
     for operations in ["TN", "NN", "NT"] {
-        assert!(products.iter().any(|product| product.subject == operations), "cuBLASLt got no {operations}");
+        assert!(
+            products.iter().any(|product| product.subject == operations),
+            "cuBLASLt got no {operations}"
+        );
     }
 }
 
@@ -47,7 +53,13 @@ fn two_way_logits_match_transformers() {
     let body = request_with(r#""debug": true, "attention_mode": "two-way""#);
     for architecture in SIGHTED {
         let want = &read_json(&fixture(&format!("{architecture}/readings.json")))["two_way"];
-        assert_reads(&machine.decide(&fixture(architecture), &EXACT, &body), 0, want, LIMIT, architecture);
+        assert_reads(
+            &machine.decide(&fixture(architecture), &EXACT, &body),
+            0,
+            want,
+            LIMIT,
+            architecture,
+        );
     }
 }
 
@@ -59,7 +71,13 @@ fn an_image_gives_transformers_logits_in_both_modes() {
         for mode in ["causal", "bidirectional"] {
             let flags = [EXACT, SMALL, ["--attention-mode", mode]].concat();
             let response = machine.decide(&fixture(architecture), &flags, &body);
-            assert_reads(&response, 0, &sightings(architecture)[format!("one/{mode}")], LIMIT, architecture);
+            assert_reads(
+                &response,
+                0,
+                &sightings(architecture)[format!("one/{mode}")],
+                LIMIT,
+                architecture,
+            );
         }
     }
 }
@@ -70,15 +88,29 @@ fn a_cached_record_gives_transformers_logits() {
         let machine = Machine::new(Mode::Execute);
         let flags = ["--device", "cuda-exact", "--context", "1000", "--text-only"];
         let server = machine.serve(&fixture(architecture), &flags);
-        let threads = || machine.events("launched").iter().map(|launch| launch.number).sum::<usize>();
+        let threads = || {
+            machine
+                .events("launched")
+                .iter()
+                .map(|launch| launch.number)
+                .sum::<usize>()
+        };
         let mut work = Vec::new();
         for _ in 0..2 {
             let before = threads();
             let got = logits(&server.ask(&reference_request()));
-            assert_close(&got, &reference_logits(architecture, "logits"), LIMIT, architecture);
+            assert_close(
+                &got,
+                &reference_logits(architecture, "logits"),
+                LIMIT,
+                architecture,
+            );
             work.push(threads() - before);
         }
-        assert!(server.health()["cache"]["records"] == 1 && work[1] < work[0], "{architecture}: {work:?}");
+        assert!(
+            server.health()["cache"]["records"] == 1 && work[1] < work[0],
+            "{architecture}: {work:?}"
+        );
     }
 }
 
@@ -91,7 +123,10 @@ fn an_analysis_has_transformers_tokens() {
     let want = &sightings("qwen3_5")["reasoned"];
     let response = machine.decide(&fixture("qwen3_5"), &EXACT, &body);
     for (id, want) in want.as_object().unwrap() {
-        assert_eq!(response["debug_generations"][id]["generated_ids"], want["generated_ids"]);
+        assert_eq!(
+            response["debug_generations"][id]["generated_ids"],
+            want["generated_ids"]
+        );
     }
     assert_reads(&response, 0, want, LIMIT, "reasoned");
 }
@@ -108,7 +143,12 @@ fn check_against_the_cpu(machine: &Machine, model: &str, flags: &[&str], body: &
 fn a_prompt_of_several_passes_reads_as_on_the_cpu() {
     let machine = Machine::new(Mode::Execute);
     for architecture in ARCHITECTURES {
-        check_against_the_cpu(&machine, &fixture(architecture), &["--context", "3000"], &asking(0, 2150, 3));
+        check_against_the_cpu(
+            &machine,
+            &fixture(architecture),
+            &["--context", "3000"],
+            &asking(0, 2150, 3),
+        );
     }
 }
 
@@ -120,7 +160,12 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
         let scratch = Scratch::new();
         let model = crate::weights::wide_model(&scratch, architecture, |_| {});
         for format in fulmen_models::Precision::all() {
-            check_against_the_cpu(&machine, &model, &["--weights", &format.to_string()], &asking(0, 0, 1));
+            check_against_the_cpu(
+                &machine,
+                &model,
+                &["--weights", &format.to_string()],
+                &asking(0, 0, 1),
+            );
         }
     }
 }
@@ -131,9 +176,17 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
         let machine = Machine::new(Mode::Execute);
         let want = reference_logits(architecture, "logits");
         let pytorch = numbers(&read_json(&fixture("bfloat16.json"))[architecture]);
-        let got =
-            logits(&machine.decide(&fixture(architecture), &["--device", "cuda"], &reference_request()));
-        assert_close(&got, &want, 2.0 * largest_gap(&pytorch, &want), architecture);
+        let got = logits(&machine.decide(
+            &fixture(architecture),
+            &["--device", "cuda"],
+            &reference_request(),
+        ));
+        assert_close(
+            &got,
+            &want,
+            2.0 * largest_gap(&pytorch, &want),
+            architecture,
+        );
         assert!(
             largest_gap(&got, &want) > 1e-4 && !machine.events("multiplied").is_empty(),
             "it was not in bf16"
@@ -145,8 +198,21 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
 fn a_driver_without_context_events_gives_the_same_logits() {
     let machine = Machine::new(Mode::Execute);
     let [old, new] = ["12020", "12080"].map(|version| {
-        let mut command = machine.fulmen(&["decide", "-", "--model", &fixture("llama"), "--device", "cuda"]);
-        logits(&result_of(command.env("CUDA_EMULATOR_DRIVER", version), &reference_request()).0)
+        let mut command = machine.fulmen(&[
+            "decide",
+            "-",
+            "--model",
+            &fixture("llama"),
+            "--device",
+            "cuda",
+        ]);
+        logits(
+            &result_of(
+                command.env("CUDA_EMULATOR_DRIVER", version),
+                &reference_request(),
+            )
+            .0,
+        )
     });
     assert_eq!(old, new);
 }
@@ -156,9 +222,16 @@ fn a_model_across_two_gpus_gives_pefts_logits() {
     let machine = Machine::new(Mode::Execute);
     let model = fixture("qwen3_5/adapter");
     let mut command = machine.fulmen(&["decide", "-", "--model", &model, "--spread"]);
-    command.args(["--device", "cuda-exact:0,cuda-exact:1"]).env("CUDA_EMULATOR_GPUS", "2");
+    command
+        .args(["--device", "cuda-exact:0,cuda-exact:1"])
+        .env("CUDA_EMULATOR_GPUS", "2");
     let got = logits(&result_of(&mut command, &reference_request()).0);
-    assert_close(&got, &reference_logits("qwen3_5", "adapter_logits"), LIMIT, "spread");
+    assert_close(
+        &got,
+        &reference_logits("qwen3_5", "adapter_logits"),
+        LIMIT,
+        "spread",
+    );
 }
 
 /// It downloads SmolLM2 from the hub.
@@ -166,10 +239,21 @@ fn a_model_across_two_gpus_gives_pefts_logits() {
 fn thorough_the_real_smollm2_answers_as_on_the_cpu() {
     let machine = Machine::new(Mode::Execute);
     let question = json!({"instructions": "Which team?", "criteria": {"billing": null, "shipping": null, "other": null}});
-    let body = json!({"state": "My parcel has not come.", "questions": {"team": question}}).to_string();
+    let body =
+        json!({"state": "My parcel has not come.", "questions": {"team": question}}).to_string();
     let [got, want] = ["cuda", "cpu"].map(|device| {
-        let mut command = machine.fulmen(&["decide", "-", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]);
-        let (response, _) = result_of(command.args(["--device", device]).env_remove("HF_HUB_OFFLINE"), &body);
+        let mut command = machine.fulmen(&[
+            "decide",
+            "-",
+            "--model",
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ]);
+        let (response, _) = result_of(
+            command
+                .args(["--device", device])
+                .env_remove("HF_HUB_OFFLINE"),
+            &body,
+        );
         shares(&response["answers"]["team"])
     });
     assert_close(&got, &want, 0.03, "SmolLM2");

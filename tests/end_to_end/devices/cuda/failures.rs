@@ -13,7 +13,11 @@ fn a_permanent_fault_ends_the_server_with_its_cause() {
     server.assert_refuses(&asking(1, 10, 1), 502, "CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_eq!(server.process.wait().unwrap().code(), Some(1));
     // Another thread collects the log, and may not have the last line yet.
-    let has_cause = || server.log().contains("error: GPU 0 has had a fault (CUDA_ERROR_ILLEGAL_ADDRESS)");
+    let has_cause = || {
+        server
+            .log()
+            .contains("error: GPU 0 has had a fault (CUDA_ERROR_ILLEGAL_ADDRESS)")
+    };
     for _ in 0..600 {
         if has_cause() {
             break;
@@ -37,14 +41,25 @@ fn a_permanent_fault_ends_any_other_command_with_its_cause() {
     ];
     for arguments in commands {
         let mut command = machine.fulmen(arguments);
-        assert_fails(command.args(["--model", &model, "--device", "cuda"]), &["CUDA_ERROR_ILLEGAL_ADDRESS"]);
+        assert_fails(
+            command.args(["--model", &model, "--device", "cuda"]),
+            &["CUDA_ERROR_ILLEGAL_ADDRESS"],
+        );
     }
 }
 
 /// A launch that fails leaves its output unwritten, as a failed allocation does.
 fn check_each_launch_failing(architecture: &str) {
     let machine = Machine::new(Mode::Execute);
-    let flags = ["--device", "cuda", "--context", "400", "--cache-mib", "0", "--text-only"];
+    let flags = [
+        "--device",
+        "cuda",
+        "--context",
+        "400",
+        "--cache-mib",
+        "0",
+        "--text-only",
+    ];
     let server = machine.serve(&fixture(architecture), &flags);
     let body = asking(0, 1, 2);
     let before = machine.events("launched").len();
@@ -56,9 +71,17 @@ fn check_each_launch_failing(architecture: &str) {
         machine.trigger("refuse-launch", &earlier_launches.to_string());
         let (status, response) = server.send(ROUTE, Some(body.to_string().as_bytes()));
         if status == 200 {
-            assert_close(&logits(&response), &want, 1e-6, &format!("launch {earlier_launches}"));
+            assert_close(
+                &logits(&response),
+                &want,
+                1e-6,
+                &format!("launch {earlier_launches}"),
+            );
         } else {
-            assert!(status == 502 && response["detail"].to_string().contains("the GPU failed"), "{response}");
+            assert!(
+                status == 502 && response["detail"].to_string().contains("the GPU failed"),
+                "{response}"
+            );
             errors += 1;
         }
     }
@@ -86,14 +109,20 @@ fn thorough_whichever_launch_fails_training_gives_an_error_or_the_right_adapter(
     let out = machine.scratch.path("out");
     let train = || {
         _ = fs::remove_dir_all(&out);
-        let mut command =
-            machine.fulmen(&["train", "--model", &model, "--data", &data, "--out", &out, "--json"]);
-        command.args(["--device", "cuda:0,cuda:1"]).env("CUDA_EMULATOR_GPUS", "2");
+        let mut command = machine.fulmen(&[
+            "train", "--model", &model, "--data", &data, "--out", &out, "--json",
+        ]);
+        command
+            .args(["--device", "cuda:0,cuda:1"])
+            .env("CUDA_EMULATOR_GPUS", "2");
         finish(&mut command, "")
     };
     let result = |output: std::process::Output| {
         let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
-        (summary["loss"].as_f64().unwrap(), stored(&format!("{out}/adapter_model.safetensors")))
+        (
+            summary["loss"].as_f64().unwrap(),
+            stored(&format!("{out}/adapter_model.safetensors")),
+        )
     };
     let want = result(train());
     let launches = machine.events("launched").len();
@@ -104,9 +133,15 @@ fn thorough_whichever_launch_fails_training_gives_an_error_or_the_right_adapter(
         let output = train();
         let message = String::from_utf8_lossy(&output.stderr).into_owned();
         if output.status.success() {
-            assert!(result(output) == want, "launch {earlier_launches} of {launches}");
+            assert!(
+                result(output) == want,
+                "launch {earlier_launches} of {launches}"
+            );
         } else {
-            assert!(output.status.code() == Some(1) && message.contains("the GPU failed"), "{message}");
+            assert!(
+                output.status.code() == Some(1) && message.contains("the GPU failed"),
+                "{message}"
+            );
             errors += 1;
         }
     }
@@ -115,9 +150,13 @@ fn thorough_whichever_launch_fails_training_gives_an_error_or_the_right_adapter(
 
 #[test]
 fn a_server_outlives_a_full_gpu() {
-    for flags in [&["--device", "cuda"][..], &["--device", "cuda:0,cuda:1", "--spread"]] {
+    for flags in [
+        &["--device", "cuda"][..],
+        &["--device", "cuda:0,cuda:1", "--spread"],
+    ] {
         let machine = Machine::new(Mode::Count);
-        let mut command = machine.fulmen(&["serve", "--model", &fixture("llama"), "--context", "60000"]);
+        let mut command =
+            machine.fulmen(&["serve", "--model", &fixture("llama"), "--context", "60000"]);
         let server = Server::spawn(command.args(flags).env("CUDA_EMULATOR_GPUS", "2"));
         let huge = asking(0, 30_000, 1);
         let full = machine.trigger("full", "");
@@ -130,7 +169,14 @@ fn a_server_outlives_a_full_gpu() {
 #[test]
 fn a_product_that_cublaslt_declines_goes_to_its_twin_with_a_notice() {
     let machine = Machine::new(Mode::Execute);
-    let arguments = ["decide", "-", "--model", &fixture("llama"), "--device", "cuda"];
+    let arguments = [
+        "decide",
+        "-",
+        "--model",
+        &fixture("llama"),
+        "--device",
+        "cuda",
+    ];
     let (want, notices) = result_of(&mut machine.fulmen(&arguments), &reference_request());
     assert!(!notices.contains("declined"), "{notices}");
 

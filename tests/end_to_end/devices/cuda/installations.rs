@@ -6,14 +6,21 @@ use crate::devices::kernel_sources::device_functions;
 /// The folder that pip has put the wheels of this major version of CUDA into.
 fn site_packages(major: u32) -> String {
     let folder = repository(&format!("target/nvrtc/{major}"));
-    assert!(fs::exists(&folder).unwrap(), "run tests/install_nvrtc.sh target/nvrtc");
+    assert!(
+        fs::exists(&folder).unwrap(),
+        "run tests/install_nvrtc.sh target/nvrtc"
+    );
     folder
 }
 
 /// What `doctor` has found for one requirement.
 fn found<'a>(report: &'a Value, name: &str) -> &'a str {
     let all = report["machine"].as_array().unwrap();
-    all.iter().find(|requirement| requirement["name"] == name).unwrap()["found"].as_str().unwrap()
+    all.iter()
+        .find(|requirement| requirement["name"] == name)
+        .unwrap()["found"]
+        .as_str()
+        .unwrap()
 }
 
 fn check_compiles(major: u32, architecture: &str) {
@@ -22,20 +29,33 @@ fn check_compiles(major: u32, architecture: &str) {
     machine.trigger("decline-matmul", "");
     let mut command = machine.fulmen(&["doctor", "--device", "cuda", "--json"]);
     command.env("CUDA_PATH", format!("{}/nvidia", site_packages(major)));
-    command.env("CUDA_EMULATOR_DRIVER", "13000").env("CUDA_EMULATOR_SM", architecture);
+    command
+        .env("CUDA_EMULATOR_DRIVER", "13000")
+        .env("CUDA_EMULATOR_SM", architecture);
     let output = finish(&mut command, "");
 
     // Zeros are wrong answers, but a kernel that did not compile would end it before any report.
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(errors.contains("is wrong for"), "{errors}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert!(report["comparisons"][5].is_object() && found(&report, "NVRTC").starts_with(&major.to_string()));
+    assert!(
+        report["comparisons"][5].is_object()
+            && found(&report, "NVRTC").starts_with(&major.to_string())
+    );
     let loaded = machine.events("loaded");
-    for kernel in device_functions().into_iter().filter(|function| function.is_kernel()) {
-        let is_loaded = loaded.iter().any(|event| event.subject.starts_with(&kernel.name));
+    for kernel in device_functions()
+        .into_iter()
+        .filter(|function| function.is_kernel())
+    {
+        let is_loaded = loaded
+            .iter()
+            .any(|event| event.subject.starts_with(&kernel.name));
         assert!(is_loaded, "{} was not compiled", kernel.name);
     }
-    println!("NVRTC {major} compiled {} kernels for sm_{architecture}", loaded.len());
+    println!(
+        "NVRTC {major} compiled {} kernels for sm_{architecture}",
+        loaded.len()
+    );
 }
 
 #[test]
@@ -61,11 +81,32 @@ fn thorough_every_kernel_compiles_for_each_card_with_cuda_13() {
 #[track_caller]
 fn nvrtc_in_use(driver: &str, variable: &str, value: &str) -> String {
     let machine = Machine::new(Mode::Compile);
-    let mut command = machine.fulmen(&["decide", "-", "--model", &fixture("llama"), "--device", "cuda"]);
-    command.env_remove("CUDA_PATH").env(variable, value).env("CUDA_EMULATOR_DRIVER", driver);
+    let mut command = machine.fulmen(&[
+        "decide",
+        "-",
+        "--model",
+        &fixture("llama"),
+        "--device",
+        "cuda",
+    ]);
+    command
+        .env_remove("CUDA_PATH")
+        .env(variable, value)
+        .env("CUDA_EMULATOR_DRIVER", driver);
     result_of(&mut command, &asking(0, 1, 1).to_string());
-    let cache = fs::read_dir(machine.scratch.path("cache")).unwrap().next().unwrap().unwrap().path();
-    cache.file_stem().unwrap().to_str().unwrap().trim_start_matches("fulmen-nvrtc-").into()
+    let cache = fs::read_dir(machine.scratch.path("cache"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
+    cache
+        .file_stem()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .trim_start_matches("fulmen-nvrtc-")
+        .into()
 }
 
 #[test]
@@ -81,14 +122,23 @@ fn the_newest_wheels_that_suit_the_driver_are_found_through_python() {
 
 #[test]
 fn a_toolkit_of_either_version_is_found_through_cuda_path_alone() {
-    for (major, headers, libraries, version) in
-        [(12, "cuda_runtime", "cuda_nvrtc", "12-8"), (13, "cu13", "cu13", "13-0")]
-    {
+    for (major, headers, libraries, version) in [
+        (12, "cuda_runtime", "cuda_nvrtc", "12-8"),
+        (13, "cu13", "cu13", "13-0"),
+    ] {
         let toolkit = Scratch::new();
         let wheels = format!("{}/nvidia", site_packages(major));
-        std::os::unix::fs::symlink(format!("{wheels}/{headers}/include"), toolkit.path("include")).unwrap();
-        std::os::unix::fs::symlink(format!("{wheels}/{libraries}/lib"), toolkit.path("lib64")).unwrap();
-        assert_eq!(nvrtc_in_use("13000", "CUDA_PATH", &toolkit.path("")), version);
+        std::os::unix::fs::symlink(
+            format!("{wheels}/{headers}/include"),
+            toolkit.path("include"),
+        )
+        .unwrap();
+        std::os::unix::fs::symlink(format!("{wheels}/{libraries}/lib"), toolkit.path("lib64"))
+            .unwrap();
+        assert_eq!(
+            nvrtc_in_use("13000", "CUDA_PATH", &toolkit.path("")),
+            version
+        );
     }
 }
 
@@ -100,21 +150,43 @@ fn what_is_missing_is_named_with_its_fix_and_the_default_is_then_the_cpu() {
     let libraries_alone = format!("{}/nvidia/cuda_nvrtc", site_packages(12));
     let faults = [
         ("CUDA_EMULATOR_GPUS", "0", "nvidia-smi"),
-        ("CUDA_EMULATOR_DRIVER", "11080", "install one for CUDA 12 or 13"),
-        ("CUDA_EMULATOR_DRIVER", "12020", "pip install 'cuda-toolkit[cublas,cudart,nvrtc]<=12.2.99'"),
-        ("CUDA_PATH", &headers_alone, "libnvrtc.so of CUDA 12 or 13 was not found"),
+        (
+            "CUDA_EMULATOR_DRIVER",
+            "11080",
+            "install one for CUDA 12 or 13",
+        ),
+        (
+            "CUDA_EMULATOR_DRIVER",
+            "12020",
+            "pip install 'cuda-toolkit[cublas,cudart,nvrtc]<=12.2.99'",
+        ),
+        (
+            "CUDA_PATH",
+            &headers_alone,
+            "libnvrtc.so of CUDA 12 or 13 was not found",
+        ),
         ("CUDA_PATH", &libraries_alone, "cuda_bf16.h is not in"),
     ];
     for (variable, value, fix) in faults {
         let command = |arguments: &[&str]| {
             let mut command = machine.fulmen(arguments);
-            command.env("CUDA_PATH", format!("{}/nvidia", site_packages(12))).env(variable, value);
+            command
+                .env("CUDA_PATH", format!("{}/nvidia", site_packages(12)))
+                .env(variable, value);
             command
         };
-        let decide = ["decide", &fixture("request.json"), "--model", &fixture("llama")];
+        let decide = [
+            "decide",
+            &fixture("request.json"),
+            "--model",
+            &fixture("llama"),
+        ];
         assert_fails(command(&decide).args(["--device", "cuda"]), &[fix]);
         assert_fails(&mut command(&["doctor", "--device", "cuda"]), &[fix]);
         let (_, notices) = result_of(&mut command(&decide), "");
-        assert!(notices.contains("running on the CPU") && notices.contains(fix), "{notices}");
+        assert!(
+            notices.contains("running on the CPU") && notices.contains(fix),
+            "{notices}"
+        );
     }
 }

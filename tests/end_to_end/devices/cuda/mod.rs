@@ -37,7 +37,10 @@ struct Event {
 
 impl Machine {
     fn new(mode: Mode) -> Self {
-        Self { mode, scratch: Scratch::new() }
+        Self {
+            mode,
+            scratch: Scratch::new(),
+        }
     }
 
     fn fulmen(&self, arguments: &[&str]) -> Command {
@@ -61,7 +64,11 @@ impl Machine {
     /// The response to `body`. `flags` name the device.
     #[track_caller]
     fn decide(&self, model: &str, flags: &[&str], body: &impl ToString) -> Value {
-        result_of(self.fulmen(&["decide", "-", "--model", model]).args(flags), &body.to_string()).0
+        result_of(
+            self.fulmen(&["decide", "-", "--model", model]).args(flags),
+            &body.to_string(),
+        )
+        .0
     }
 
     fn serve(&self, model: &str, flags: &[&str]) -> Server {
@@ -81,7 +88,10 @@ impl Machine {
             if let [found, subject, number] = line.split(' ').collect::<Vec<_>>()[..]
                 && found == kind
             {
-                events.push(Event { subject: subject.into(), number: number.parse().unwrap() });
+                events.push(Event {
+                    subject: subject.into(),
+                    number: number.parse().unwrap(),
+                });
             }
         }
         events
@@ -92,7 +102,10 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         let refused = self.events("refused");
-        assert!(refused.is_empty() || std::thread::panicking(), "the emulator refused {refused:?}");
+        assert!(
+            refused.is_empty() || std::thread::panicking(),
+            "the emulator refused {refused:?}"
+        );
     }
 }
 
@@ -106,9 +119,18 @@ fn the_emulator_catches_each_fault_that_it_promises_to() {
     let build_and_run = r#"make --silent --directory="$0" BUILD="$CUDA_EMULATOR_BUILD" "$CUDA_EMULATOR_BUILD/self_test" &&
         "$CUDA_EMULATOR_BUILD/self_test""#;
     let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
-    command.args(["bash", "-c", build_and_run, &repository("tests/cuda_emulator")]);
+    command.args([
+        "bash",
+        "-c",
+        build_and_run,
+        &repository("tests/cuda_emulator"),
+    ]);
     let output = finish(command.env("CUDA_EMULATOR_GPUS", "8"), "");
     let printed = String::from_utf8_lossy(&output.stdout);
     let is_whole = output.status.success() && printed.contains("ok: NCCL");
-    assert!(is_whole, "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        is_whole,
+        "{printed}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }

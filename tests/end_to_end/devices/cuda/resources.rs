@@ -13,14 +13,25 @@ fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
         assert_eq!(server.health()["kernels"], "cubecl-bf16");
         let loaded = machine.events("loaded").len();
         let reads = machine.events("read").len();
-        let sizes = [(0, 1), (7, 6), (33, 2), (100, 1), (301, 6), (555, 17), (1100, 3)];
+        let sizes = [
+            (0, 1),
+            (7, 6),
+            (33, 2),
+            (100, 1),
+            (301, 6),
+            (555, 17),
+            (1100, 3),
+        ];
         for (seed, (tokens, questions)) in sizes.into_iter().enumerate() {
             server.ask(&asking(seed, tokens, questions));
         }
         assert_eq!(machine.events("read").len() - reads, sizes.len());
         server.ask(&asking(4, 301, 7));
         server.ask(&asking(8, 5000, 2));
-        server.ask(&with(&asking(9, 2500, 2), json!({"attention_mode": "two-way"})));
+        server.ask(&with(
+            &asking(9, 2500, 2),
+            json!({"attention_mode": "two-way"}),
+        ));
         let late = &machine.events("loaded")[loaded..];
         assert!(late.is_empty(), "{architecture}: {late:?}");
     }
@@ -34,10 +45,20 @@ fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
         machine.decide(&model, &["--device", "cuda"], &reference_request());
     }
     let mut safe = Vec::from_iter(device_functions().into_iter().map(|function| function.name));
-    safe.extend(["copy_kernel", "full_kernel", "select_kernel", "slice_kernel"].map(String::from));
+    safe.extend(
+        [
+            "copy_kernel",
+            "full_kernel",
+            "select_kernel",
+            "slice_kernel",
+        ]
+        .map(String::from),
+    );
     let loaded = machine.events("loaded");
     let others = Vec::from_iter(
-        loaded.iter().filter(|kernel| !safe.iter().any(|name| kernel.subject.starts_with(name))),
+        loaded
+            .iter()
+            .filter(|kernel| !safe.iter().any(|name| kernel.subject.starts_with(name))),
     );
     assert!(loaded.len() > 10 && others.is_empty(), "{others:?}");
 }
@@ -46,7 +67,14 @@ fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
 fn kernels_are_cached_on_disk() {
     let machine = Machine::new(Mode::Count);
     let compilations_after_a_run = || {
-        let mut command = machine.fulmen(&["decide", "-", "--model", &fixture("llama"), "--device", "cuda"]);
+        let mut command = machine.fulmen(&[
+            "decide",
+            "-",
+            "--model",
+            &fixture("llama"),
+            "--device",
+            "cuda",
+        ]);
         result_of(
             command.env("CUDA_EMULATOR_KERNEL_CACHE", machine.scratch.path("cache")),
             &reference_request(),
@@ -62,7 +90,11 @@ fn kernels_are_cached_on_disk() {
 fn a_long_prompt_copies_each_key_once() {
     let [short, long] = [8_000, 32_000].map(|tokens| {
         let machine = Machine::new(Mode::Count);
-        machine.decide(&fixture("llama"), &["--device", "cuda", "--context", "60000"], &asking(0, tokens, 2));
+        machine.decide(
+            &fixture("llama"),
+            &["--device", "cuda", "--context", "60000"],
+            &asking(0, tokens, 2),
+        );
         let launches = machine.events("launched");
         launches
             .iter()
@@ -71,7 +103,10 @@ fn a_long_prompt_copies_each_key_once() {
             .sum::<usize>()
     });
     // If each pass copied all earlier keys, four times the tokens would take 13 times the copying.
-    assert!(short > 0 && long < 5 * short, "{short} and {long} values were copied");
+    assert!(
+        short > 0 && long < 5 * short,
+        "{short} and {long} values were copied"
+    );
 }
 
 /// The 31B's text model after any `change` to its config, with weights that are all zero and take no room on disk.
@@ -97,7 +132,9 @@ fn hollow_31b(scratch: &Scratch, is_fp8: bool, change: impl FnOnce(&mut Value)) 
     }
     let header = header.to_string() + &" ".repeat(header.to_string().len().wrapping_neg() % 8);
     let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-    let file = fs::File::options().write(true).open(scratch.write("model.safetensors", &start));
+    let file = fs::File::options()
+        .write(true)
+        .open(scratch.write("model.safetensors", &start));
     file.unwrap().set_len((start.len() + end) as u64).unwrap();
     folder
 }
@@ -111,11 +148,17 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
         text["num_hidden_layers"] = json!(6);
         text["layer_types"].as_array_mut().unwrap().truncate(6);
     });
-    let server = machine.serve(&model, &["--text-only", "--selector", "none", "--context", "20000"]);
+    let server = machine.serve(
+        &model,
+        &["--text-only", "--selector", "none", "--context", "20000"],
+    );
     let stalls = machine.events("stalled").len();
     let releases = machine.events("freed").len();
     server.ask(&asking(0, 18_000, 1));
-    server.ask(&with(&asking(1, 4000, 1), json!({"attention_mode": "two-way"})));
+    server.ask(&with(
+        &asking(1, 4000, 1),
+        json!({"attention_mode": "two-way"}),
+    ));
     assert!(
         machine.events("freed").len() > releases + 5,
         "these prompts' buffers are too large for CubeCL's pool"
@@ -129,7 +172,14 @@ fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
     for (is_fp8, least_context) in [(true, 81_920), (false, 16_384)] {
         let machine = Machine::new(Mode::Count);
         let model = hollow_31b(&machine.scratch, is_fp8, |_| {});
-        let mut command = machine.fulmen(&["serve", "--model", &model, "--text-only", "--selector", "none"]);
+        let mut command = machine.fulmen(&[
+            "serve",
+            "--model",
+            &model,
+            "--text-only",
+            "--selector",
+            "none",
+        ]);
         // These are 80 GB.
         let server = Server::spawn(command.env("CUDA_EMULATOR_MIB", "76293"));
         let context = server.health()["context"].as_u64().unwrap() as usize;

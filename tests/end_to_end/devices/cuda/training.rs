@@ -13,7 +13,9 @@ fn in_the_emulator(check: impl FnOnce()) {
     }
     let thread = std::thread::current();
     let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
-    command.arg(std::env::current_exe().unwrap()).args(["--exact", thread.name().unwrap()]);
+    command
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", thread.name().unwrap()]);
     let output = finish(&mut command, "");
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(
@@ -27,7 +29,13 @@ fn in_the_emulator(check: impl FnOnce()) {
 fn loras_gradients_match_pytorch() {
     in_the_emulator(|| {
         for architecture in ARCHITECTURES {
-            check_gradients(architecture, AttentionMode::Causal, "lora", DeviceName::CudaExact(0), false);
+            check_gradients(
+                architecture,
+                AttentionMode::Causal,
+                "lora",
+                DeviceName::CudaExact(0),
+                false,
+            );
         }
     });
 }
@@ -47,10 +55,27 @@ fn thorough_every_gradient_matches_pytorch() {
 fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64> {
     let data = machine.scratch.write("rows.jsonl", learnable_rows(0..8));
     let out = machine.scratch.path(&format!("{architecture} {flags:?}"));
-    let mut command =
-        machine.fulmen(&["train", "--model", &fixture(architecture), "--data", &data, "--out", &out]);
-    result_of(command.args(["--batch", "4"]).args(flags).env("CUDA_EMULATOR_GPUS", "2"), "");
-    stored(&format!("{out}/adapter_model.safetensors")).into_values().flatten().map(f64::from).collect()
+    let mut command = machine.fulmen(&[
+        "train",
+        "--model",
+        &fixture(architecture),
+        "--data",
+        &data,
+        "--out",
+        &out,
+    ]);
+    result_of(
+        command
+            .args(["--batch", "4"])
+            .args(flags)
+            .env("CUDA_EMULATOR_GPUS", "2"),
+        "",
+    );
+    stored(&format!("{out}/adapter_model.safetensors"))
+        .into_values()
+        .flatten()
+        .map(f64::from)
+        .collect()
 }
 
 fn check_two_gpus(architecture: &str) {
@@ -58,12 +83,24 @@ fn check_two_gpus(architecture: &str) {
     let one = trained_on(&machine, architecture, &["--device", "cuda-exact"]);
     assert!(machine.events("reduced").is_empty());
 
-    let two = trained_on(&machine, architecture, &["--device", "cuda-exact:0,cuda-exact:1"]);
+    let two = trained_on(
+        &machine,
+        architecture,
+        &["--device", "cuda-exact:0,cuda-exact:1"],
+    );
     assert_close(&two, &one, 1e-4, architecture);
     let summed: usize = machine.events("reduced").iter().map(|sum| sum.number).sum();
-    assert_eq!(summed, 2 * one.len(), "each gradient goes through NCCL once a step");
+    assert_eq!(
+        summed,
+        2 * one.len(),
+        "each gradient goes through NCCL once a step"
+    );
 
-    let spread = trained_on(&machine, architecture, &["--device", "cuda-exact:0,cuda-exact:1", "--spread"]);
+    let spread = trained_on(
+        &machine,
+        architecture,
+        &["--device", "cuda-exact:0,cuda-exact:1", "--spread"],
+    );
     assert_close(&spread, &one, 1e-4, architecture);
 }
 
@@ -79,19 +116,25 @@ fn thorough_two_gpus_train_the_adapters_of_one_for_qwen_and_gemma() {
 }
 
 /// Returns the run's report.
-fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usize) -> Value {
+fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
     let machine = Machine::new(Mode::Execute);
     let scratch = &machine.scratch;
     scratch.copy(architecture, "base");
     // The server warms up on prompts up to the model's context.
-    scratch.edit("base/config.json", |config| config["text_config"]["max_position_embeddings"] = json!(600));
-    for (name, ids) in [("train", 0..training_rows), ("calibration", 160..192), ("test", 208..224)] {
+    scratch.edit("base/config.json", |config| {
+        config["text_config"]["max_position_embeddings"] = json!(600)
+    });
+    for (name, ids) in [
+        ("train", 0..training_rows),
+        ("calibration", 160..192),
+        ("test", 208..224),
+    ] {
         scratch.write(&format!("{name}.jsonl"), learnable_rows(ids));
     }
     let recipe = format!(
         "model = 'base'
         data = {{ train = 'train.jsonl', calibration = 'calibration.jsonl', test = 'test.jsonl' }}
-        train = {{ learning_rate = 5e-3, batch = {batch}, epochs = {epochs} }}
+        train = {{ learning_rate = 5e-3, epochs = {epochs} }}
         calibrate = {{ always_refit = true }}
         export = {{ to = ['Q8_0'] }}"
     );
@@ -101,14 +144,24 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
     let server = Server::spawn(machine.fulmen(&arguments).arg("--serve"));
     assert_eq!(server.health()["kernels"], "cubecl-bf16");
     assert!(
-        machine.events("multiplied").iter().any(|product| product.subject == "NT"),
+        machine
+            .events("multiplied")
+            .iter()
+            .any(|product| product.subject == "NT"),
         "it trained on the GPU"
     );
 
     // The CPU answers from the release that the run has written.
     let row: Value = serde_json::from_str(&learnable_rows(300..301)).unwrap();
     let body = json!({"state": row["state"], "questions": row["questions"]});
-    let on_the_cpu = ["decide", "-", "--model", &scratch.path("out/release"), "--device", "cpu"];
+    let on_the_cpu = [
+        "decide",
+        "-",
+        "--model",
+        &scratch.path("out/release"),
+        "--device",
+        "cpu",
+    ];
     let (want, _) = result_of(&mut fulmen(&on_the_cpu), &body.to_string());
     assert_close(
         &shares(&server.ask(&body)["answers"]["q"]),
@@ -119,22 +172,32 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
 
     // Every stage is up to date, so this only reports.
     let (report, _) = result_of(&mut machine.fulmen(&arguments), "");
-    assert_eq!(report["manifest"]["calibration"]["causal"]["noul"], report["fits"][0]["temperature"]);
+    assert_eq!(
+        report["manifest"]["calibration"]["causal"]["noul"],
+        report["fits"][0]["temperature"]
+    );
     report
 }
 
 #[test]
 fn a_run_trains_calibrates_exports_and_serves() {
-    check_run("qwen3_5", 32, 4, 1);
+    check_run("qwen3_5", 16, 1);
 }
 
 #[test]
 fn thorough_a_run_improves_qwen_and_gemma() {
     for architecture in ["qwen3_5", "gemma4"] {
-        let report = check_run(architecture, 160, 8, 2);
+        let report = check_run(architecture, 160, 2);
         let nll = |when: &str| report[when]["overall"]["nll"].as_f64().unwrap();
         let accuracy = |when: &str| report[when]["overall"]["accuracy"].as_f64().unwrap();
-        println!("{architecture}: accuracy {} to {}", accuracy("before"), accuracy("after"));
-        assert!(accuracy("after") > 0.8 && nll("after") < nll("before"), "{report}");
+        println!(
+            "{architecture}: accuracy {} to {}",
+            accuracy("before"),
+            accuracy("after")
+        );
+        assert!(
+            accuracy("after") > 0.8 && nll("after") < nll("before"),
+            "{report}"
+        );
     }
 }

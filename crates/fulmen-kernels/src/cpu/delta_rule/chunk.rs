@@ -41,10 +41,24 @@ impl<'a> Chunk<'a> {
         [queries, keys, values, log_decays, betas]: [ArrayView2<'a, f32>; 5],
         state: &Array2<f32>,
     ) -> Self {
-        let (count, keys, betas) = (keys.nrows(), keys.to_owned(), Vec::from_iter(betas.iter().copied()));
+        let (count, keys, betas) = (
+            keys.nrows(),
+            keys.to_owned(),
+            Vec::from_iter(betas.iter().copied()),
+        );
         let (mut since_start, mut since) = (Vec::new(), Array2::eye(count));
-        for (at, decay) in log_decays.iter().map(|log_decay| log_decay.exp()).enumerate() {
-            let fade = |weight: f32| if weight * decay < FADED { 0.0 } else { weight * decay };
+        for (at, decay) in log_decays
+            .iter()
+            .map(|log_decay| log_decay.exp())
+            .enumerate()
+        {
+            let fade = |weight: f32| {
+                if weight * decay < FADED {
+                    0.0
+                } else {
+                    weight * decay
+                }
+            };
             since_start.push(fade(since_start.last().copied().unwrap_or(1.0)));
             (0..at).for_each(|earlier| since[[at, earlier]] = fade(since[[at - 1, earlier]]));
         }
@@ -82,17 +96,25 @@ impl<'a> Chunk<'a> {
 
     /// `w(i, j)·(qᵢ·kⱼ)`
     fn matches(&self) -> Array2<f32> {
-        self.isa.product(self.queries.view(), Transposed(&self.keys.view())) * &self.since
+        self.isa
+            .product(self.queries.view(), Transposed(&self.keys.view()))
+            * &self.since
     }
 
     /// `d(i)·Sᵀqᵢ`
     fn earlier_reads(&self, state: &Array2<f32>) -> Array2<f32> {
-        self.scaled(self.isa.product(self.queries.view(), AsIs(&state.view())), &self.since_start)
+        self.scaled(
+            self.isa.product(self.queries.view(), AsIs(&state.view())),
+            &self.since_start,
+        )
     }
 
     /// The decay after each token to the chunk's end.
     fn until_end(&self) -> &[f32] {
-        self.since.row(self.since.nrows() - 1).to_slice().expect("rows are contiguous")
+        self.since
+            .row(self.since.nrows() - 1)
+            .to_slice()
+            .expect("rows are contiguous")
     }
 
     fn fade(&self, state: &mut Array2<f32>) {
@@ -134,10 +156,24 @@ impl<'a> Chunk<'a> {
         to_reads: Array2<f32>,
         to_state: &mut Array2<f32>,
     ) -> [Array2<f32>; 5] {
-        let Self { isa, queries, keys, values, betas, since_start, since, recalled, overlaps, writes } = self;
+        let Self {
+            isa,
+            queries,
+            keys,
+            values,
+            betas,
+            since_start,
+            since,
+            recalled,
+            overlaps,
+            writes,
+        } = self;
         let (count, width, matches) = (keys.nrows(), values.ncols(), self.matches());
 
-        let mut to_writes = self.scaled(isa.product(keys.view(), AsIs(&to_state.view())), self.until_end());
+        let mut to_writes = self.scaled(
+            isa.product(keys.view(), AsIs(&to_state.view())),
+            self.until_end(),
+        );
         isa.add_product(matches.t(), AsIs(&to_reads.view()), &mut to_writes);
         isa.vectorize(
             #[inline(always)]
@@ -156,8 +192,10 @@ impl<'a> Chunk<'a> {
         let mut to_overlaps = -isa.product(to_writes.view(), Transposed(&writes.view()));
         to_overlaps.diag_mut().fill(0.0);
         let to_matches = isa.product(to_reads.view(), Transposed(&writes.view()));
-        let mut to_keys =
-            self.scaled(isa.product(writes.view(), Transposed(&to_state.view())), self.until_end());
+        let mut to_keys = self.scaled(
+            isa.product(writes.view(), Transposed(&to_state.view())),
+            self.until_end(),
+        );
 
         // A token's decay is in each `d` from it on, in each `w` that spans it, and in the state's own.
         let through_overlaps = &to_overlaps * overlaps;
@@ -174,17 +212,25 @@ impl<'a> Chunk<'a> {
                 + through_state
         });
         let surprises = values - &self.scaled(recalled.clone(), since_start);
-        let to_betas =
-            row_dots(&to_writes, &surprises) + through_overlaps.sum_axis(Axis(1)).insert_axis(Axis(1));
+        let to_betas = row_dots(&to_writes, &surprises)
+            + through_overlaps.sum_axis(Axis(1)).insert_axis(Axis(1));
 
         let (to_key_products, to_query_products) =
             (self.scaled(to_overlaps * since, betas), to_matches * since);
         let to_earlier_reads = self.scaled(to_reads, since_start);
         let mut to_queries = isa.product(to_earlier_reads.view(), Transposed(&state.view()));
-        isa.add_product(to_query_products.view(), AsIs(&keys.view()), &mut to_queries);
+        isa.add_product(
+            to_query_products.view(),
+            AsIs(&keys.view()),
+            &mut to_queries,
+        );
         isa.add_product(to_recalled.view(), Transposed(&state.view()), &mut to_keys);
         isa.add_product(to_query_products.t(), AsIs(&queries.view()), &mut to_keys);
-        isa.add_product((&to_key_products + &to_key_products.t()).view(), AsIs(&keys.view()), &mut to_keys);
+        isa.add_product(
+            (&to_key_products + &to_key_products.t()).view(),
+            AsIs(&keys.view()),
+            &mut to_keys,
+        );
         self.fade(to_state);
         isa.add_product(keys.t(), AsIs(&to_recalled.view()), to_state);
         isa.add_product(queries.t(), AsIs(&to_earlier_reads.view()), to_state);
@@ -194,7 +240,9 @@ impl<'a> Chunk<'a> {
 
 /// The dot product of each pair of rows, as a column.
 fn row_dots(left: &Array2<f32>, right: &Array2<f32>) -> Array2<f32> {
-    Array2::from_shape_fn((left.nrows(), 1), |(at, _)| dot(row(&left.view(), at), row(&right.view(), at)))
+    Array2::from_shape_fn((left.nrows(), 1), |(at, _)| {
+        dot(row(&left.view(), at), row(&right.view(), at))
+    })
 }
 
 #[inline(always)]
@@ -204,5 +252,8 @@ fn flat(matrix: &mut Array2<f32>) -> &mut [f32] {
 
 #[inline(always)]
 fn subtract(values: &mut [f32], share: f32, others: &[f32]) {
-    values.iter_mut().zip(others).for_each(|(value, other)| *value -= share * other);
+    values
+        .iter_mut()
+        .zip(others)
+        .for_each(|(value, other)| *value -= share * other);
 }

@@ -27,11 +27,29 @@ pub fn delta_rule(
     tree: &TokenTree,
 ) -> (Tensor<2>, Tensor<3>) {
     let shape @ [heads, key_dim, value_dim] = state.dims();
-    let (initial, last) = (HostTensor::new(state.reshape([heads * key_dim, value_dim])), Arc::default());
-    let DeltaInputs { query, key, value, log_decay, beta } = inputs;
-    let kernel = DeltaRule { isa, tree: tree.clone(), shape, initial, last: Arc::clone(&last) };
+    let (initial, last) = (
+        HostTensor::new(state.reshape([heads * key_dim, value_dim])),
+        Arc::default(),
+    );
+    let DeltaInputs {
+        query,
+        key,
+        value,
+        log_decay,
+        beta,
+    } = inputs;
+    let kernel = DeltaRule {
+        isa,
+        tree: tree.clone(),
+        shape,
+        initial,
+        last: Arc::clone(&last),
+    };
     let output = apply(kernel, [query, key, value, log_decay, beta]);
-    (output, last.get().expect("the forward pass sets it").clone())
+    (
+        output,
+        last.get().expect("the forward pass sets it").clone(),
+    )
 }
 
 /// Its inputs are those of [`DeltaInputs`], in order.
@@ -47,7 +65,11 @@ struct DeltaRule {
 }
 
 fn chunks(branch: &Branch) -> impl DoubleEndedIterator<Item = Range<usize>> {
-    branch.rows.clone().step_by(CHUNK).map(|start| start..branch.rows.end.min(start + CHUNK))
+    branch
+        .rows
+        .clone()
+        .step_by(CHUNK)
+        .map(|start| start..branch.rows.end.min(start + CHUNK))
 }
 
 impl DeltaRule {
@@ -61,7 +83,13 @@ impl DeltaRule {
     ) -> Chunk<'a> {
         let [heads, key_dim, value_dim] = self.shape;
         let key_head = head * inputs[1].ncols() / (heads * key_dim);
-        let places = [(key_head, key_dim), (key_head, key_dim), (head, value_dim), (head, 1), (head, 1)];
+        let places = [
+            (key_head, key_dim),
+            (key_head, key_dim),
+            (head, value_dim),
+            (head, 1),
+            (head, 1),
+        ];
         let parts = std::array::from_fn(|at| {
             let (index, width) = places[at];
             inputs[at].slice(s![tokens.clone(), index * width..(index + 1) * width])
@@ -70,7 +98,9 @@ impl DeltaRule {
     }
 
     fn initial_state(&self, head: usize) -> ArrayView2<'_, f32> {
-        self.initial.matrix().slice_move(s![head * self.shape[1]..(head + 1) * self.shape[1], ..])
+        self.initial
+            .matrix()
+            .slice_move(s![head * self.shape[1]..(head + 1) * self.shape[1], ..])
     }
 
     /// Takes some columns of one head through the tree, and returns their state after the trunk.
@@ -81,8 +111,12 @@ impl DeltaRule {
         column: usize,
         mut output: ArrayViewMut2<f32>,
     ) -> Vec<StripRow> {
-        let ([query, key, value, log_decay, beta], [heads, key_dim, value_dim]) = (inputs, self.shape);
-        let (key_column, width) = (head * key.ncols() / (heads * key_dim) * key_dim, output.ncols());
+        let ([query, key, value, log_decay, beta], [heads, key_dim, value_dim]) =
+            (inputs, self.shape);
+        let (key_column, width) = (
+            head * key.ncols() / (heads * key_dim) * key_dim,
+            output.ncols(),
+        );
         let padded = |values: &[f32]| {
             let mut strip = StripRow::default();
             strip.0[..width].copy_from_slice(&values[column..][..width]);
@@ -100,9 +134,9 @@ impl DeltaRule {
                         decay: log_decay[[token, head]].exp(),
                         beta: beta[[token, head]],
                     };
-                    output
-                        .row_mut(token)
-                        .assign(&ArrayView1::from(&self.isa.delta_step(&step, &mut state).0[..width]));
+                    output.row_mut(token).assign(&ArrayView1::from(
+                        &self.isa.delta_step(&step, &mut state).0[..width],
+                    ));
                 }
                 state
             },
@@ -117,31 +151,45 @@ impl DeltaRule {
         upstream: ArrayView2<f32>,
         mut gradients: [ArrayViewMut2<f32>; 5],
     ) {
-        let ([_, key_dim, value_dim], branches, mut states) = (self.shape, self.tree.branches(), Vec::new());
-        self.tree.scan(self.initial_state(head).to_owned(), |branch, mut state| {
-            for tokens in chunks(branch) {
-                states.push(state.clone());
-                self.chunk(inputs, head, &tokens, &state).advance(&mut state);
-            }
-            state
-        });
+        let ([_, key_dim, value_dim], branches, mut states) =
+            (self.shape, self.tree.branches(), Vec::new());
+        self.tree
+            .scan(self.initial_state(head).to_owned(), |branch, mut state| {
+                for tokens in chunks(branch) {
+                    states.push(state.clone());
+                    self.chunk(inputs, head, &tokens, &state)
+                        .advance(&mut state);
+                }
+                state
+            });
         // For each branch, the gradient of its last state from the branches that continue it.
         let mut from_children: Vec<Option<Array2<f32>>> = vec![None; branches.len()];
         for (index, branch) in branches.iter().enumerate().rev() {
-            let mut to_state =
-                from_children[index].take().unwrap_or_else(|| Array2::zeros((key_dim, value_dim)));
+            let mut to_state = from_children[index]
+                .take()
+                .unwrap_or_else(|| Array2::zeros((key_dim, value_dim)));
             for tokens in chunks(branch).rev() {
                 let state = states.pop().expect("each chunk left one");
-                let to_reads =
-                    upstream.slice(s![tokens.clone(), head * value_dim..(head + 1) * value_dim]).to_owned();
-                let parts =
-                    self.chunk(inputs, head, &tokens, &state).backward(&state, to_reads, &mut to_state);
+                let to_reads = upstream
+                    .slice(s![tokens.clone(), head * value_dim..(head + 1) * value_dim])
+                    .to_owned();
+                let parts = self.chunk(inputs, head, &tokens, &state).backward(
+                    &state,
+                    to_reads,
+                    &mut to_state,
+                );
                 for (gradient, part) in gradients.iter_mut().zip(parts) {
-                    gradient.slice_mut(s![tokens.clone(), ..]).scaled_add(1.0, &part);
+                    gradient
+                        .slice_mut(s![tokens.clone(), ..])
+                        .scaled_add(1.0, &part);
                 }
             }
             if let Some(slot) = branch.parent.map(|parent| &mut from_children[parent]) {
-                *slot = Some(slot.take().into_iter().fold(to_state, |sum, other| sum + other));
+                *slot = Some(
+                    slot.take()
+                        .into_iter()
+                        .fold(to_state, |sum, other| sum + other),
+                );
             }
         }
     }
@@ -151,27 +199,45 @@ impl Kernel<5> for DeltaRule {
     fn forward(&self, inputs: [ArrayView2<f32>; 5]) -> Array2<f32> {
         let [heads, key_dim, value_dim] = self.shape;
         let (mut output, mut last) = (zeros(inputs[2].dim()), zeros((heads * key_dim, value_dim)));
-        let by_head =
-            (output.axis_chunks_iter_mut(Axis(1), value_dim), last.axis_chunks_iter_mut(Axis(0), key_dim));
-        by_head.into_par_iter().enumerate().for_each(|(head, (mut output, mut last))| {
-            let strips =
-                output.axis_chunks_iter_mut(Axis(1), STRIP).zip(last.axis_chunks_iter_mut(Axis(1), STRIP));
-            for (column, (output, mut last)) in (0..).step_by(STRIP).zip(strips) {
-                for (mut row, strip) in
-                    last.rows_mut().into_iter().zip(self.scan_strip(&inputs, head, column, output))
-                {
-                    row.iter_mut().zip(strip.0).for_each(|(cell, value)| *cell = value);
+        let by_head = (
+            output.axis_chunks_iter_mut(Axis(1), value_dim),
+            last.axis_chunks_iter_mut(Axis(0), key_dim),
+        );
+        by_head
+            .into_par_iter()
+            .enumerate()
+            .for_each(|(head, (mut output, mut last))| {
+                let strips = output
+                    .axis_chunks_iter_mut(Axis(1), STRIP)
+                    .zip(last.axis_chunks_iter_mut(Axis(1), STRIP));
+                for (column, (output, mut last)) in (0..).step_by(STRIP).zip(strips) {
+                    for (mut row, strip) in last
+                        .rows_mut()
+                        .into_iter()
+                        .zip(self.scan_strip(&inputs, head, column, output))
+                    {
+                        row.iter_mut()
+                            .zip(strip.0)
+                            .for_each(|(cell, value)| *cell = value);
+                    }
                 }
-            }
+            });
+        self.last.get_or_init(|| {
+            into_tensor(last.into_shape_with_order(self.shape).expect("whole heads"))
         });
-        self.last.get_or_init(|| into_tensor(last.into_shape_with_order(self.shape).expect("whole heads")));
         output
     }
 
-    fn backward(&self, inputs: [ArrayView2<f32>; 5], upstream: ArrayView2<f32>) -> [Array2<f32>; 5] {
+    fn backward(
+        &self,
+        inputs: [ArrayView2<f32>; 5],
+        upstream: ArrayView2<f32>,
+    ) -> [Array2<f32>; 5] {
         let [heads, key_dim, value_dim] = self.shape;
-        let (group, mut gradients) =
-            (heads * key_dim / inputs[1].ncols(), inputs.map(|input| zeros(input.dim())));
+        let (group, mut gradients) = (
+            heads * key_dim / inputs[1].ncols(),
+            inputs.map(|input| zeros(input.dim())),
+        );
         let [query, key, value, log_decay, beta] = &mut gradients;
         // The heads of a group add to the same queries and keys, so each thread takes whole groups.
         let groups = (

@@ -53,14 +53,16 @@ pub fn gradient_kernel(
             for start in range_stepped(segments[words] as usize, end, UNITS) {
                 // Each unit pairs one partner with all rows.
                 let partner = min(start + unit, end - 1);
-                let other = (partner_row(key_rows, partner, for_keys) * other_heads + other_head) * head_dim;
+                let other = (partner_row(key_rows, partner, for_keys) * other_heads + other_head)
+                    * head_dim;
                 #[unroll]
                 for row in 0..TILE_ROWS {
                     scores[row] = 0.0;
                     rises[row] = 0.0;
                 }
                 for dim in 0..head_dim {
-                    let (other_one, other_two) = (other_first[other + dim], other_second[other + dim]);
+                    let (other_one, other_two) =
+                        (other_first[other + dim], other_second[other + dim]);
                     #[unroll]
                     for row in 0..TILE_ROWS {
                         let own = (min(first + row, last) * own_heads + own_head) * head_dim + dim;
@@ -72,17 +74,21 @@ pub fn gradient_kernel(
                 for row in 0..TILE_ROWS {
                     let own = min(first + row, last);
                     let query = if for_keys { partner } else { own };
-                    let place =
-                        if for_keys { segments[words + 4] as usize + own - first_seen } else { partner };
+                    let place = if for_keys {
+                        segments[words + 4] as usize + own - first_seen
+                    } else {
+                        partner
+                    };
                     let cell = if for_keys {
                         query * other_heads + other_head
                     } else {
                         query * own_heads + own_head
                     };
-                    let mut is_seen =
-                        place >= visible[2 * query] as usize && place < visible[2 * query + 1] as usize;
+                    let mut is_seen = place >= visible[2 * query] as usize
+                        && place < visible[2 * query + 1] as usize;
                     if for_keys {
-                        is_seen = is_seen && own >= first_seen && own < segments[words + 3] as usize;
+                        is_seen =
+                            is_seen && own >= first_seen && own < segments[words + 3] as usize;
                     }
                     let weight = select(
                         is_seen,
@@ -96,14 +102,16 @@ pub fn gradient_kernel(
 
                 // Each unit then sums a few dimensions over all partners.
                 for at in 0..min(end - start, UNITS) {
-                    let other =
-                        (partner_row(key_rows, start + at, for_keys) * other_heads + other_head) * head_dim;
+                    let other = (partner_row(key_rows, start + at, for_keys) * other_heads
+                        + other_head)
+                        * head_dim;
                     #[unroll]
                     for part in 0..parts {
                         let entry = other + min(part * UNITS + unit, head_dim - 1);
                         #[unroll]
                         for row in 0..TILE_ROWS {
-                            firsts[row * parts + part] += slopes[row * UNITS + at] * other_first[entry];
+                            firsts[row * parts + part] +=
+                                slopes[row * UNITS + at] * other_first[entry];
                             if for_keys {
                                 seconds[row * parts + part] +=
                                     weights[row * UNITS + at] * other_second[entry];
@@ -129,5 +137,9 @@ pub fn gradient_kernel(
 
 #[cube]
 fn partner_row(key_rows: &[u32], partner: usize, #[comptime] for_keys: bool) -> usize {
-    if for_keys { partner } else { key_rows[partner] as usize }
+    if for_keys {
+        partner
+    } else {
+        key_rows[partner] as usize
+    }
 }

@@ -38,11 +38,14 @@ pub fn attention_kernel(
     // A spare cube repeats the last task, and a short tile its last query, since every unit must reach each barrier.
     let (task, unit) = (min(CUBE_POS, tile_count * heads - 1), UNIT_POS as usize);
     let (tile, head) = (task / heads, task % heads);
-    let (first, last) = (tiles[TILE_WORDS * tile] as usize, tiles[TILE_WORDS * tile + 1] as usize - 1);
+    let (first, last) = (
+        tiles[TILE_WORDS * tile] as usize,
+        tiles[TILE_WORDS * tile + 1] as usize - 1,
+    );
     let (kv_column, kv_width) = (head * kv_heads / heads * head_dim, kv_heads * head_dim);
     for at in range_stepped(unit, TILE_ROWS * head_dim, UNITS) {
-        queries[at] =
-            scale * query[(min(first + at / head_dim, last) * heads + head) * head_dim + at % head_dim];
+        queries[at] = scale
+            * query[(min(first + at / head_dim, last) * heads + head) * head_dim + at % head_dim];
     }
     if unit < TILE_ROWS {
         peaks[unit] = MASKED;
@@ -93,8 +96,11 @@ pub fn attention_kernel(
         sync_cube();
         #[unroll]
         for row in 0..TILE_ROWS {
-            weights[row * UNITS + unit] =
-                select(scores[row] == MASKED, 0.0f32, f32::exp(scores[row] - peaks[row]));
+            weights[row * UNITS + unit] = select(
+                scores[row] == MASKED,
+                0.0f32,
+                f32::exp(scores[row] - peaks[row]),
+            );
             totals[row] *= fadings[row];
             #[unroll]
             for part in 0..parts {

@@ -13,7 +13,12 @@ use super::buffer::{Buffer, cubes, units};
 pub use tiles::Tiles;
 use tiles::Walk;
 
-pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<Tiles>) -> Tensor<2> {
+pub fn attention(
+    inputs: [Tensor<2>; 3],
+    head_dim: usize,
+    scale: f32,
+    mask: Arc<Tiles>,
+) -> Tensor<2> {
     let [query, key, value] = inputs.each_ref().map(Buffer::of);
     let heads_of = move |side: &Buffer| side.dims()[1] / head_dim;
     let (queries, heads) = (query.dims()[0], heads_of(&query));
@@ -38,11 +43,13 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
     );
     record(inputs, output.clone(), move |upstream| {
         let pulls = Buffer::of(
-            &(upstream.tensor::<2>() * output.tensor()).reshape([queries * heads, head_dim]).sum_dim(1),
+            &(upstream.tensor::<2>() * output.tensor())
+                .reshape([queries * heads, head_dim])
+                .sum_dim(1),
         );
         let gradients = |own: [&Buffer; 2], other: [&Buffer; 2], walk: &Walk, for_keys: bool| {
-            let results =
-                [own[0].dims(), if for_keys { own[1].dims() } else { [1, 1] }].map(|dims| query.blank(dims));
+            let results = [own[0].dims(), if for_keys { own[1].dims() } else { [1, 1] }]
+                .map(|dims| query.blank(dims));
             backward::gradient_kernel::launch(
                 query.client(),
                 cubes(walk.tile_count() * heads_of(own[0])),
@@ -69,8 +76,12 @@ pub fn attention(inputs: [Tensor<2>; 3], head_dim: usize, scale: f32, mask: Arc<
             results
         };
         let [of_query, _] = gradients([&query, &upstream], [&key, &value], &mask.by_queries, false);
-        let [of_key, of_value] =
-            gradients([&key, &value], [&query, &upstream], mask.by_keys(key.dims()[0]), true);
+        let [of_key, of_value] = gradients(
+            [&key, &value],
+            [&query, &upstream],
+            mask.by_keys(key.dims()[0]),
+            true,
+        );
         [of_query, of_key, of_value]
     })
 }

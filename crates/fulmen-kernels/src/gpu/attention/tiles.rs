@@ -48,7 +48,10 @@ fn seen_by(branch: &[QueryBlock]) -> Vec<[usize; 2]> {
     let own = |block: &QueryBlock, at: usize| {
         [block.visible[at].start, block.visible[at].end].map(|place| block.span.start + place)
     };
-    branch.iter().flat_map(|block| (0..block.visible.len()).map(move |at| own(block, at))).collect()
+    branch
+        .iter()
+        .flat_map(|block| (0..block.visible.len()).map(move |at| own(block, at)))
+        .collect()
 }
 
 impl Tiles {
@@ -62,7 +65,11 @@ impl Tiles {
             for tile in seen_by(branch).chunks(TILE_ROWS) {
                 let (first, segment) = (visible.len() / 2, segments.len() / SEGMENT_WORDS);
                 tiles.extend([first, first + tile.len(), segment, segment + 1]);
-                visible.extend(tile.as_flattened().iter().map(|place| key_rows.len() + place));
+                visible.extend(
+                    tile.as_flattened()
+                        .iter()
+                        .map(|place| key_rows.len() + place),
+                );
                 segments.extend([visible[2 * first], visible[visible.len() - 1], 0, 0, 0]);
             }
             key_rows.extend(branch[0].branch_keys.iter());
@@ -84,11 +91,13 @@ impl Tiles {
             let (mut by_tile, mut earlier_places) = (vec![Vec::new(); keys.div_ceil(TILE_ROWS)], 0);
             for branch in self.blocks.chunk_by(QueryBlock::shares_keys) {
                 let (seen, first_query, mut place) = (seen_by(branch), branch[0].queries.start, 0);
-                for run in
-                    branch[0].branch_keys.chunk_by(|&row, &next| next == row + 1 && next % TILE_ROWS > 0)
+                for run in branch[0]
+                    .branch_keys
+                    .chunk_by(|&row, &next| next == row + 1 && next % TILE_ROWS > 0)
                 {
                     let start = first_query + seen.partition_point(|&[_, end]| end <= place);
-                    let end = first_query + seen.partition_point(|&[start, _]| start < place + run.len());
+                    let end =
+                        first_query + seen.partition_point(|&[start, _]| start < place + run.len());
                     if start < end {
                         by_tile[run[0] / TILE_ROWS].push([
                             start,
@@ -103,10 +112,18 @@ impl Tiles {
                 earlier_places += place;
             }
             let mut end = 0;
-            let tiles = (0..keys).step_by(TILE_ROWS).zip(&by_tile).flat_map(|(first, segments)| {
-                end += segments.len();
-                [first, keys.min(first + TILE_ROWS), end - segments.len(), end]
-            });
+            let tiles = (0..keys)
+                .step_by(TILE_ROWS)
+                .zip(&by_tile)
+                .flat_map(|(first, segments)| {
+                    end += segments.len();
+                    [
+                        first,
+                        keys.min(first + TILE_ROWS),
+                        end - segments.len(),
+                        end,
+                    ]
+                });
             let tiles = Buffer::of_indices(tiles, &self.device);
             Walk {
                 tiles,

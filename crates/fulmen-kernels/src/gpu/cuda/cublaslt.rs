@@ -56,11 +56,21 @@ pub fn open(index: usize) -> Result<(), MatmulError> {
 /// # Shapes
 /// - `left`: `[rows, depth]` and `right`: `[columns, depth]`, in `bf16`; either may be a transposed view
 /// - `output`: `[rows, columns]`, in `f32`
-pub fn matmul(index: usize, left: &Buffer, right: &Buffer, output: &Buffer) -> Result<(), MatmulError> {
+pub fn matmul(
+    index: usize,
+    left: &Buffer,
+    right: &Buffer,
+    output: &Buffer,
+) -> Result<(), MatmulError> {
     let library = OPENED.lock().expect("nothing panics under this lock")[&index].clone();
     // CubeCL hands launches to the driver from a thread of its own. A task on that thread runs after the launches
     // that were queued before it, and gets the three addresses without a round trip for each.
-    let task = || library.lock().expect("nothing panics under this lock").matmul(left, right, output);
+    let task = || {
+        library
+            .lock()
+            .expect("nothing panics under this lock")
+            .matmul(left, right, output)
+    };
     output.client().exclusive(task).map_err(Box::new)?
 }
 
@@ -81,10 +91,20 @@ impl CublasLt {
         let handle = lt::create_handle()?;
         // SAFETY: the stream made its context current. Only the library reads this memory, after it has written it.
         let workspace = unsafe { cudarc::driver::result::malloc_sync(WORKSPACE_BYTES) }?;
-        Ok(Self { handle, stream, workspace, plans: HashMap::new() })
+        Ok(Self {
+            handle,
+            stream,
+            workspace,
+            plans: HashMap::new(),
+        })
     }
 
-    fn matmul(&mut self, left: &Buffer, right: &Buffer, output: &Buffer) -> Result<(), MatmulError> {
+    fn matmul(
+        &mut self,
+        left: &Buffer,
+        right: &Buffer,
+        output: &Buffer,
+    ) -> Result<(), MatmulError> {
         let shape = Shape::of(left, right);
         let a = DevicePointer::of(right).map_err(Box::new)?;
         let b = DevicePointer::of(left).map_err(Box::new)?;
@@ -167,7 +187,13 @@ struct Plan {
 
 impl Plan {
     fn new(handle: sys::cublasLtHandle_t, shape: Shape) -> Result<Self, CublasError> {
-        let Shape { m, n, k, transposes_a, transposes_b } = shape;
+        let Shape {
+            m,
+            n,
+            k,
+            transposes_a,
+            transposes_b,
+        } = shape;
         // It is filled step by step, so that a failure drops the descriptors that exist.
         let mut plan = Self {
             operation: lt::create_matmul_desc(cublasComputeType_t::CUBLAS_COMPUTE_32F, CUDA_R_32F)?,
@@ -182,13 +208,20 @@ impl Plan {
         plan.d = layout(CUDA_R_32F, m, n, false)?;
         plan.preference = lt::create_matmul_pref()?;
 
-        for (attribute, is_transposed) in
-            [(CUBLASLT_MATMUL_DESC_TRANSA, transposes_a), (CUBLASLT_MATMUL_DESC_TRANSB, transposes_b)]
-        {
-            let operation = if is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
+        for (attribute, is_transposed) in [
+            (CUBLASLT_MATMUL_DESC_TRANSA, transposes_a),
+            (CUBLASLT_MATMUL_DESC_TRANSB, transposes_b),
+        ] {
+            let operation = if is_transposed {
+                CUBLAS_OP_T
+            } else {
+                CUBLAS_OP_N
+            };
             let value = (&raw const operation).cast();
             // SAFETY: the descriptor is live, and both attributes are an `i32`.
-            unsafe { lt::set_matmul_desc_attribute(plan.operation, attribute, value, size_of::<i32>()) }?;
+            unsafe {
+                lt::set_matmul_desc_attribute(plan.operation, attribute, value, size_of::<i32>())
+            }?;
         }
         let workspace_bytes = WORKSPACE_BYTES as u64;
         // SAFETY: the preference is live, and this attribute is a `u64`.
@@ -224,8 +257,17 @@ fn layout(
     columns: usize,
     is_transposed: bool,
 ) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
-    let [stored_rows, stored_columns] = if is_transposed { [columns, rows] } else { [rows, columns] };
-    lt::create_matrix_layout(element, stored_rows as u64, stored_columns as u64, stored_rows as i64)
+    let [stored_rows, stored_columns] = if is_transposed {
+        [columns, rows]
+    } else {
+        [rows, columns]
+    };
+    lt::create_matrix_layout(
+        element,
+        stored_rows as u64,
+        stored_columns as u64,
+        stored_rows as i64,
+    )
 }
 
 impl Drop for Plan {

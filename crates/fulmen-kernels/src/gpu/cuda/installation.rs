@@ -50,14 +50,27 @@ impl Loaded {
 pub fn chosen() -> &'static Installation {
     static CHOSEN: OnceLock<Installation> = OnceLock::new();
     CHOSEN.get_or_init(|| {
-        let named = env::var_os("CUDA_PATH").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let named = env::var_os("CUDA_PATH")
+            .filter(|folder| !folder.is_empty())
+            .map(PathBuf::from);
         let mut candidates = match &named {
             Some(folder) => Installation::all_in(folder),
-            None => Vec::from_iter(cubecl::cuda::install::cuda_path().as_deref().map(Installation::toolkit)),
+            None => Vec::from_iter(
+                cubecl::cuda::install::cuda_path()
+                    .as_deref()
+                    .map(Installation::toolkit),
+            ),
         };
         // Starting Python takes a moment, so it is asked last, and only on a machine that has a driver.
-        if named.is_none() && driver_version().is_ok() && !candidates.iter().any(Installation::is_usable) {
-            candidates.extend(wheel_folders().iter().flat_map(|folder| Installation::wheels(folder)));
+        if named.is_none()
+            && driver_version().is_ok()
+            && !candidates.iter().any(Installation::is_usable)
+        {
+            candidates.extend(
+                wheel_folders()
+                    .iter()
+                    .flat_map(|folder| Installation::wheels(folder)),
+            );
         }
         let usable = candidates.iter().find(|candidate| candidate.is_usable());
         usable.or(candidates.first()).cloned().unwrap_or_default()
@@ -66,39 +79,62 @@ pub fn chosen() -> &'static Installation {
 
 /// The `nvidia` folders of the Python on the `PATH`, which is that of the active virtual or conda environment.
 fn wheel_folders() -> Vec<PathBuf> {
-    let printed = Command::new("python3").args(["-c", PRINT_IMPORT_PATH]).stdin(Stdio::null()).output();
+    let printed = Command::new("python3")
+        .args(["-c", PRINT_IMPORT_PATH])
+        .stdin(Stdio::null())
+        .output();
     let printed = printed.map(|output| output.stdout).unwrap_or_default();
     let folders = Vec::from_iter(String::from_utf8_lossy(&printed).lines().map(PathBuf::from));
     // The path starts with the current folder, which may hold anything, and no library is loaded from there.
-    folders.into_iter().filter(|folder| folder.is_absolute()).map(|folder| folder.join("nvidia")).collect()
+    folders
+        .into_iter()
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join("nvidia"))
+        .collect()
 }
 
 impl Installation {
     fn toolkit(root: &Path) -> Self {
-        Self { root: Some(root.into()), library_folders: vec![root.join("lib64"), root.join("lib")] }
+        Self {
+            root: Some(root.into()),
+            library_folders: vec![root.join("lib64"), root.join("lib")],
+        }
     }
 
     /// The versions of CUDA that pip has installed in its folder `nvidia`.
     fn wheels(nvidia: &Path) -> Vec<Self> {
         let of_packages = |runtime: &str, libraries: &[&str]| Self {
             root: Some(nvidia.join(runtime)),
-            library_folders: libraries.iter().map(|package| nvidia.join(package).join("lib")).collect(),
+            library_folders: libraries
+                .iter()
+                .map(|package| nvidia.join(package).join("lib"))
+                .collect(),
         };
         // The wheels of CUDA 13 share one folder, and those of CUDA 12 have one each.
         let cuda_13 = of_packages("cu13", &["cu13", "nccl"]);
         let cuda_12 = of_packages("cuda_runtime", &["cuda_nvrtc", "cublas", "nccl"]);
-        [cuda_13, cuda_12].into_iter().filter(Self::has_headers).collect()
+        [cuda_13, cuda_12]
+            .into_iter()
+            .filter(Self::has_headers)
+            .collect()
     }
 
     /// What a folder that the user has named holds: wheels, or else a toolkit.
     fn all_in(folder: &Path) -> Vec<Self> {
         let wheels = Self::wheels(folder);
-        if wheels.is_empty() { vec![Self::toolkit(folder)] } else { wheels }
+        if wheels.is_empty() {
+            vec![Self::toolkit(folder)]
+        } else {
+            wheels
+        }
     }
 
     fn is_usable(&self) -> bool {
         let suits_driver = |nvrtc: Version| driver_version().is_ok_and(|driver| nvrtc <= driver);
-        self.has_headers() && self.nvrtc().is_some_and(|(_, version)| suits_driver(version))
+        self.has_headers()
+            && self
+                .nvrtc()
+                .is_some_and(|(_, version)| suits_driver(version))
     }
 
     pub fn header_folder(&self) -> Option<PathBuf> {
@@ -106,7 +142,8 @@ impl Installation {
     }
 
     pub fn has_headers(&self) -> bool {
-        self.header_folder().is_some_and(|folder| folder.join(HEADER).exists())
+        self.header_folder()
+            .is_some_and(|folder| folder.join(HEADER).exists())
     }
 
     /// Loads `libNAME.so` in one of these major versions, from this installation or else from the loader's path.
@@ -132,7 +169,10 @@ impl Installation {
         let mut version = Version::default();
         // SAFETY: the signature is that of nvrtc.h, and the pointers are to live integers.
         unsafe {
-            loaded.library.get::<NvrtcVersion>("nvrtcVersion").ok()?(&mut version.major, &mut version.minor)
+            loaded.library.get::<NvrtcVersion>("nvrtcVersion").ok()?(
+                &mut version.major,
+                &mut version.minor,
+            )
         };
         Some((loaded, version))
     }

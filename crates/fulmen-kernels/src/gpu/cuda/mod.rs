@@ -1,5 +1,8 @@
 //! What Fulmen asks of NVIDIA's libraries directly, beside the kernels that CubeCL compiles and launches.
-#![allow(unsafe_code, reason = "NVIDIA's libraries are loaded and called through their C interfaces")]
+#![allow(
+    unsafe_code,
+    reason = "NVIDIA's libraries are loaded and called through their C interfaces"
+)]
 
 pub mod cublaslt;
 mod installation;
@@ -20,7 +23,10 @@ use super::Buffer;
 /// The driver's index of a device, if it is an NVIDIA GPU.
 pub fn index_of(device: &Device) -> Option<usize> {
     let device = device.clone().without_autodiff();
-    Device::enumerate(DeviceType::Cuda).into_vec().iter().position(|gpu| *gpu == device)
+    Device::enumerate(DeviceType::Cuda)
+        .into_vec()
+        .iter()
+        .position(|gpu| *gpu == device)
 }
 
 /// The driver's name for the fault that has made this GPU unusable, if there is one.
@@ -42,7 +48,12 @@ impl DevicePointer {
     /// It fails if the buffer was never allocated, or if the work that should have filled it failed.
     fn of(buffer: &Buffer) -> Result<Self, ServerError> {
         let handle = buffer.0.handle.clone();
-        let binding = buffer.client().get_resource::<<CudaRuntime as Runtime>::Server>(handle)?;
-        Ok(Self { address: binding.resource().ptr, _binding: Box::new(binding) })
+        let binding = buffer
+            .client()
+            .get_resource::<<CudaRuntime as Runtime>::Server>(handle)?;
+        Ok(Self {
+            address: binding.resource().ptr,
+            _binding: Box::new(binding),
+        })
     }
 }

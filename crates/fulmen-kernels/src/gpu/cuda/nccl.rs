@@ -76,7 +76,9 @@ unsafe impl Send for Rank {}
 fn check(status: Status) -> Result<(), DeviceError> {
     match status {
         SUCCESS => Ok(()),
-        _ => Err(DeviceError::Failed(format!("NCCL gave error {status}; NCCL_DEBUG=WARN shows why"))),
+        _ => Err(DeviceError::Failed(format!(
+            "NCCL gave error {status}; NCCL_DEBUG=WARN shows why"
+        ))),
     }
 }
 
@@ -89,11 +91,18 @@ fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
     let mut communicators = vec![std::ptr::null_mut(); gpus.len()];
     // SAFETY: both arrays have one entry for each GPU.
     check(unsafe {
-        (nccl.comm_init_all)(communicators.as_mut_ptr(), gpus.len() as c_int, indices.as_ptr())
+        (nccl.comm_init_all)(
+            communicators.as_mut_ptr(),
+            gpus.len() as c_int,
+            indices.as_ptr(),
+        )
     })?;
     let mut ranks = Vec::new();
     for (&index, communicator) in gpus.iter().zip(communicators) {
-        ranks.push(Rank { communicator, stream: SideStream::new(index).map_err(driver_failure)? });
+        ranks.push(Rank {
+            communicator,
+            stream: SideStream::new(index).map_err(driver_failure)?,
+        });
     }
     Ok(ranks)
 }
@@ -103,12 +112,19 @@ fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
 /// NCCL must be [installed](is_installed). The sums are complete when this returns.
 pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, DeviceError> {
     let nccl = library().expect("the caller has found NCCL");
-    let parts = Vec::from_iter(by_gpu.iter().map(|own| Vec::from_iter(own.iter().map(Buffer::of))));
+    let parts = Vec::from_iter(
+        by_gpu
+            .iter()
+            .map(|own| Vec::from_iter(own.iter().map(Buffer::of))),
+    );
     let sums = Vec::from_iter(parts[0].iter().map(|part| part.blank([part.count()])));
 
     // Every address is taken before any GPU starts, or the others would wait for ever for one whose work has failed.
     let pointers = |buffers: &Vec<Buffer>| {
-        let all = buffers.iter().map(DevicePointer::of).collect::<Result<Vec<_>, _>>();
+        let all = buffers
+            .iter()
+            .map(DevicePointer::of)
+            .collect::<Result<Vec<_>, _>>();
         all.map_err(|error| DeviceError::of_failure(&error.to_string()))
     };
     let sources = parts.iter().map(pointers).collect::<Result<Vec<_>, _>>()?;
@@ -123,26 +139,37 @@ pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, 
         rank.stream.wait_for_cubecl().map_err(driver_failure)?;
     }
     for (tensor, sum) in sums.iter().enumerate() {
-        assert!(parts.iter().all(|own| own[tensor].count() == sum.count()), "the parts have one size");
+        assert!(
+            parts.iter().all(|own| own[tensor].count() == sum.count()),
+            "the parts have one size"
+        );
         // SAFETY: a thread that drives several GPUs must group their calls, and this group is ended below.
         check(unsafe { (nccl.group_start)() })?;
-        let queued = ranks.iter().zip(&sources).enumerate().try_for_each(|(place, (rank, own))| {
-            // Only the root has a target. NCCL takes a null pointer from the others.
-            let target = if place == ROOT as usize { targets[tensor].address } else { 0 };
-            // SAFETY: both buffers hold that many floats, and stay bound until the streams have finished.
-            check(unsafe {
-                (nccl.reduce)(
-                    own[tensor].address as *const c_void,
-                    target as *mut c_void,
-                    sum.count(),
-                    ncclDataType_t::ncclFloat32,
-                    ncclRedOp_t::ncclSum,
-                    ROOT,
-                    rank.communicator,
-                    rank.stream.raw(),
-                )
-            })
-        });
+        let queued = ranks
+            .iter()
+            .zip(&sources)
+            .enumerate()
+            .try_for_each(|(place, (rank, own))| {
+                // Only the root has a target. NCCL takes a null pointer from the others.
+                let target = if place == ROOT as usize {
+                    targets[tensor].address
+                } else {
+                    0
+                };
+                // SAFETY: both buffers hold that many floats, and stay bound until the streams have finished.
+                check(unsafe {
+                    (nccl.reduce)(
+                        own[tensor].address as *const c_void,
+                        target as *mut c_void,
+                        sum.count(),
+                        ncclDataType_t::ncclFloat32,
+                        ncclRedOp_t::ncclSum,
+                        ROOT,
+                        rank.communicator,
+                        rank.stream.raw(),
+                    )
+                })
+            });
         // SAFETY: this thread has started a group.
         let ended = check(unsafe { (nccl.group_end)() });
         queued.and(ended)?;

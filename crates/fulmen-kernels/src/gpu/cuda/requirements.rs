@@ -10,7 +10,10 @@ use super::installation::{self, HEADER, MAJOR_VERSIONS};
 use super::nccl;
 use crate::Requirement;
 
-const OLDEST_DRIVER: Version = Version { major: 12, minor: 0 };
+const OLDEST_DRIVER: Version = Version {
+    major: 12,
+    minor: 0,
+};
 
 /// A version of CUDA.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
@@ -28,7 +31,9 @@ impl fmt::Display for Version {
 /// A requirement that is not met, with its fix.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Unmet {
-    #[error("libcuda.so was not found; install NVIDIA's driver, or start the container with --gpus all")]
+    #[error(
+        "libcuda.so was not found; install NVIDIA's driver, or start the container with --gpus all"
+    )]
     NoDriver,
     #[error("the driver is for CUDA {0}; install one for CUDA 12 or 13")]
     OldDriver(Version),
@@ -46,7 +51,11 @@ pub enum Unmet {
     #[error(
         "NVRTC {loaded} on the system's library path hides NVRTC {wanted}; put the folder of {path} first in LD_LIBRARY_PATH"
     )]
-    HiddenNvrtc { loaded: Version, wanted: Version, path: String },
+    HiddenNvrtc {
+        loaded: Version,
+        wanted: Version,
+        path: String,
+    },
     #[error("no CUDA headers were found; {}", how_to_install())]
     NoHeaders,
     #[error("{HEADER} is not in {0}; {fix}", fix = how_to_install())]
@@ -55,7 +64,10 @@ pub enum Unmet {
 
 /// NVRTC may be no newer than the driver, so the advice names the driver's version.
 fn how_to_install() -> String {
-    let version = driver_version().unwrap_or(Version { major: 12, minor: 8 });
+    let version = driver_version().unwrap_or(Version {
+        major: 12,
+        minor: 8,
+    });
     format!(
         "install NVIDIA's wheels with `pip install 'cuda-toolkit[cublas,cudart,nvrtc]<={version}.99'`, or install a CUDA toolkit \
          no newer than {version} and set CUDA_PATH to its folder"
@@ -72,8 +84,15 @@ pub fn driver_version() -> Result<Version, Unmet> {
     // SAFETY: the library is present, and the pointer is to a live integer.
     unsafe { driver::sys::cuDriverGetVersion(&mut number) };
     // NVIDIA counts 1000 for a major version, and 10 for a minor one.
-    let version = Version { major: number / 1000, minor: number % 1000 / 10 };
-    if version < OLDEST_DRIVER { Err(Unmet::OldDriver(version)) } else { Ok(version) }
+    let version = Version {
+        major: number / 1000,
+        minor: number % 1000 / 10,
+    };
+    if version < OLDEST_DRIVER {
+        Err(Unmet::OldDriver(version))
+    } else {
+        Ok(version)
+    }
 }
 
 fn gpu_count() -> Result<i32, Unmet> {
@@ -89,7 +108,9 @@ fn gpu_count() -> Result<i32, Unmet> {
 pub fn nvrtc_version() -> Result<Version, Unmet> {
     static OUTCOME: OnceLock<Result<Version, Unmet>> = OnceLock::new();
     let load = || {
-        let (library, wanted) = installation::chosen().nvrtc().ok_or(Unmet::NoLibrary("nvrtc"))?;
+        let (library, wanted) = installation::chosen()
+            .nvrtc()
+            .ok_or(Unmet::NoLibrary("nvrtc"))?;
         let path = library.path.display().to_string();
         // NVRTC asks for this by name when it first compiles, and some versions do not look in their own folder.
         library.keep_neighbour(&format!("libnvrtc-builtins.so.{wanted}"));
@@ -103,9 +124,16 @@ pub fn nvrtc_version() -> Result<Version, Unmet> {
         // SAFETY: the library is present, and the pointers are to live integers.
         unsafe { nvrtc::sys::nvrtcVersion(&mut loaded.major, &mut loaded.minor) };
         match driver_version() {
-            Ok(driver) if wanted > driver => Err(Unmet::NewerNvrtc { driver, nvrtc: wanted }),
+            Ok(driver) if wanted > driver => Err(Unmet::NewerNvrtc {
+                driver,
+                nvrtc: wanted,
+            }),
             Ok(driver) if loaded > driver || loaded.major != wanted.major => {
-                Err(Unmet::HiddenNvrtc { loaded, wanted, path })
+                Err(Unmet::HiddenNvrtc {
+                    loaded,
+                    wanted,
+                    path,
+                })
             }
             _ => Ok(loaded),
         }
@@ -118,7 +146,11 @@ fn headers() -> Result<String, Unmet> {
     static OUTCOME: OnceLock<Result<String, Unmet>> = OnceLock::new();
     let find = || {
         let installation = installation::chosen();
-        let folder = installation.header_folder().ok_or(Unmet::NoHeaders)?.display().to_string();
+        let folder = installation
+            .header_folder()
+            .ok_or(Unmet::NoHeaders)?
+            .display()
+            .to_string();
         if !installation.has_headers() {
             return Err(Unmet::MissingHeader(folder));
         }
@@ -135,14 +167,22 @@ pub fn cublaslt() -> Result<String, Unmet> {
         // A library of CUDA 13 does not start on a driver for CUDA 12.
         let newest = driver_version().map_or(u32::MAX, |driver| driver.major as u32);
         let majors = Vec::from_iter(MAJOR_VERSIONS.into_iter().filter(|&major| major <= newest));
-        installation::chosen().open_library("cublasLt", &majors).ok_or(Unmet::NoLibrary("cublasLt"))?.keep();
+        installation::chosen()
+            .open_library("cublasLt", &majors)
+            .ok_or(Unmet::NoLibrary("cublasLt"))?
+            .keep();
         // SAFETY: this only loads the library, whose initializers ask nothing of the caller.
         if !unsafe { cublaslt::sys::is_culib_present() } {
             return Err(Unmet::NoLibrary("cublasLt"));
         }
         // SAFETY: the library is present, and the function takes nothing.
         let number = unsafe { cublaslt::sys::cublasLtGetVersion() };
-        Ok(format!("{}.{}.{}", number / 10_000, number / 100 % 100, number % 100))
+        Ok(format!(
+            "{}.{}.{}",
+            number / 10_000,
+            number / 100 % 100,
+            number % 100
+        ))
     };
     OUTCOME.get_or_init(load).clone()
 }
@@ -164,11 +204,20 @@ pub fn list() -> Vec<Requirement> {
         outcome: outcome.map_err(|unmet| unmet.to_string()),
     };
     let headers = headers();
-    let mut all = vec![requirement("driver", driver_version().map(|version| format!("for CUDA {version}")))];
+    let mut all = vec![requirement(
+        "driver",
+        driver_version().map(|version| format!("for CUDA {version}")),
+    )];
     if driver_version().is_ok() {
-        all.push(requirement("GPUs", gpu_count().map(|count| count.to_string())));
+        all.push(requirement(
+            "GPUs",
+            gpu_count().map(|count| count.to_string()),
+        ));
     }
-    all.push(requirement("NVRTC", nvrtc_version().map(|version| version.to_string())));
+    all.push(requirement(
+        "NVRTC",
+        nvrtc_version().map(|version| version.to_string()),
+    ));
     all.push(requirement("headers", headers));
     all.push(requirement("cuBLASLt", cublaslt()));
     if gpu_count().is_ok_and(|count| count > 1) {

@@ -11,7 +11,10 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 use super::requirements::{Version, driver_version};
 
 /// The first driver with `cuCtxRecordEvent` and `cuCtxWaitEvent`.
-const CONTEXT_EVENTS: Version = Version { major: 12, minor: 5 };
+const CONTEXT_EVENTS: Version = Version {
+    major: 12,
+    minor: 5,
+};
 
 pub struct SideStream {
     context: Arc<CudaContext>,
@@ -26,8 +29,16 @@ impl SideStream {
         let context = CudaContext::new(index)?;
         let stream = context.new_stream()?;
         let has_context_events = driver_version().is_ok_and(|version| version >= CONTEXT_EVENTS);
-        let event = if has_context_events { Some(context.new_event(None)?) } else { None };
-        Ok(Self { context, stream, event })
+        let event = if has_context_events {
+            Some(context.new_event(None)?)
+        } else {
+            None
+        };
+        Ok(Self {
+            context,
+            stream,
+            event,
+        })
     }
 
     pub fn raw(&self) -> CUstream {
@@ -36,7 +47,9 @@ impl SideStream {
 
     /// Makes this stream's later work wait for all that CubeCL has given the driver so far.
     pub fn wait_for_cubecl(&self) -> Result<(), DriverError> {
-        let Some(event) = &self.event else { return self.context.synchronize() };
+        let Some(event) = &self.event else {
+            return self.context.synchronize();
+        };
         // SAFETY: the event belongs to the context, and `self` keeps both alive.
         unsafe { sys::cuCtxRecordEvent(self.context.cu_ctx(), event.cu_event()) }.result()?;
         self.stream.wait(event)
@@ -45,7 +58,9 @@ impl SideStream {
     /// Makes CubeCL's later work wait for all that is on this stream. Call it before the buffers of that work are
     /// dropped, since CubeCL hands their memory out again in the order of its own stream.
     pub fn hand_back_to_cubecl(&self) -> Result<(), DriverError> {
-        let Some(event) = &self.event else { return self.synchronize() };
+        let Some(event) = &self.event else {
+            return self.synchronize();
+        };
         event.record(&self.stream)?;
         // SAFETY: the event belongs to the context, and `self` keeps both alive.
         unsafe { sys::cuCtxWaitEvent(self.context.cu_ctx(), event.cu_event()) }.result()

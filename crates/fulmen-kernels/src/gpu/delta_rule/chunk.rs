@@ -75,12 +75,25 @@ pub fn prepare_kernel(
     let mut logs = Shared::<[f32]>::new_slice(CHUNK);
     let mut interference = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
     let mut inverse = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let (task, unit) = (min(CUBE_POS, chunk_count * sizes.heads - 1), UNIT_POS as usize);
-    let (words, head, own) = (task / sizes.heads * CHUNK_WORDS, task % sizes.heads, task * TABLES_LEN);
-    let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
+    let (task, unit) = (
+        min(CUBE_POS, chunk_count * sizes.heads - 1),
+        UNIT_POS as usize,
+    );
+    let (words, head, own) = (
+        task / sizes.heads * CHUNK_WORDS,
+        task % sizes.heads,
+        task * TABLES_LEN,
+    );
+    let (start, length) = (
+        chunks[words] as usize,
+        (chunks[words + 1] - chunks[words]) as usize,
+    );
     if unit < CHUNK {
-        logs[unit] =
-            select(unit < length, log_decay[(start + min(unit, length - 1)) * sizes.heads + head], 0.0f32);
+        logs[unit] = select(
+            unit < length,
+            log_decay[(start + min(unit, length - 1)) * sizes.heads + head],
+            0.0f32,
+        );
     }
     sync_cube();
     for cell in range_stepped(unit, CHUNK * CHUNK, UNITS) {
@@ -94,9 +107,13 @@ pub fn prepare_kernel(
         let mut reading = 0.0f32;
         let mut overlap = 0.0f32;
         if column <= row && row < length {
-            let (later, earlier) = (key_at(start + row, head, sizes), key_at(start + column, head, sizes));
+            let (later, earlier) = (
+                key_at(start + row, head, sizes),
+                key_at(start + column, head, sizes),
+            );
             reading = dot(query, later, key, earlier, sizes.key_dim);
-            overlap = beta[(start + row) * sizes.heads + head] * dot(key, later, key, earlier, sizes.key_dim);
+            overlap = beta[(start + row) * sizes.heads + head]
+                * dot(key, later, key, earlier, sizes.key_dim);
         }
         tables[own + READING + cell] = decay * reading;
         tables[own + DECAY + cell] = decay;

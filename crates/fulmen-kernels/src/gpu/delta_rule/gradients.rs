@@ -34,11 +34,23 @@ pub fn gradients_kernel(
     let mut of_overlap = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
     let mut of_logs = Shared::<[f32]>::new_slice(UNITS);
     let mut of_betas = Shared::<[f32]>::new_slice(UNITS);
-    let (task, unit) = (min(CUBE_POS, chunk_count * sizes.heads - 1), UNIT_POS as usize);
-    let (words, head, own) = (task / sizes.heads * CHUNK_WORDS, task % sizes.heads, task * TABLES_LEN);
-    let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
-    let (before, after) =
-        (state_at(chunks[words + 2], head, sizes), state_at(chunks[words + 3], head, sizes));
+    let (task, unit) = (
+        min(CUBE_POS, chunk_count * sizes.heads - 1),
+        UNIT_POS as usize,
+    );
+    let (words, head, own) = (
+        task / sizes.heads * CHUNK_WORDS,
+        task % sizes.heads,
+        task * TABLES_LEN,
+    );
+    let (start, length) = (
+        chunks[words] as usize,
+        (chunks[words + 1] - chunks[words]) as usize,
+    );
+    let (before, after) = (
+        state_at(chunks[words + 2], head, sizes),
+        state_at(chunks[words + 3], head, sizes),
+    );
 
     let mut kept = 0.0f32;
     for cell in range_stepped(unit, sizes.key_dim * sizes.value_dim, UNITS) {
@@ -48,8 +60,10 @@ pub fn gradients_kernel(
     for cell in range_stepped(unit, length * CHUNK, UNITS) {
         let (row, column) = (cell / CHUNK, cell % CHUNK);
         if column <= row {
-            let (later, earlier) =
-                (value_at(start + row, head, sizes), value_at(start + column, head, sizes));
+            let (later, earlier) = (
+                value_at(start + row, head, sizes),
+                value_at(start + column, head, sizes),
+            );
             let decay = tables[own + DECAY + cell];
             of_reading[cell] = decay * dot(upstream, later, writes, earlier, sizes.value_dim);
             of_overlap[cell] = select(
@@ -67,27 +81,37 @@ pub fn gradients_kernel(
     let mut of_beta = 0.0f32;
     if row < length {
         let (token, fading) = (start + row, tables[own + FADING + row]);
-        let (keys, values, own_beta) =
-            (key_at(token, head, sizes), value_at(token, head, sizes), beta[token * sizes.heads + head]);
+        let (keys, values, own_beta) = (
+            key_at(token, head, sizes),
+            value_at(token, head, sizes),
+            beta[token * sizes.heads + head],
+        );
         for dim in range_stepped(unit % SHARERS, sizes.key_dim, SHARERS) {
             let line = dim * sizes.value_dim;
-            let mut as_query = fading * dot(states, before + line, upstream, values, sizes.value_dim);
-            let mut as_reader = -fading * dot(states, before + line, of_surprises, values, sizes.value_dim);
-            let mut as_writer =
-                tables[own + LASTING + row] * dot(of_states, after + line, writes, values, sizes.value_dim);
+            let mut as_query =
+                fading * dot(states, before + line, upstream, values, sizes.value_dim);
+            let mut as_reader =
+                -fading * dot(states, before + line, of_surprises, values, sizes.value_dim);
+            let mut as_writer = tables[own + LASTING + row]
+                * dot(of_states, after + line, writes, values, sizes.value_dim);
             for earlier in 0..row + 1 {
                 let entry = key[key_at(start + earlier, head, sizes) + dim];
                 as_query += of_reading[row * CHUNK + earlier] * entry;
                 as_reader += of_overlap[row * CHUNK + earlier] * entry;
             }
             for later in row..length {
-                let (other, cell) = (key_at(start + later, head, sizes) + dim, later * CHUNK + row);
+                let (other, cell) = (
+                    key_at(start + later, head, sizes) + dim,
+                    later * CHUNK + row,
+                );
                 as_writer += of_reading[cell] * query[other]
                     + of_overlap[cell] * beta[(start + later) * sizes.heads + head] * key[other];
             }
             of_query[(token * sizes.heads + head) * sizes.key_dim + dim] = as_query;
-            of_key[(token * sizes.heads + head) * sizes.key_dim + dim] = own_beta * as_reader + as_writer;
-            of_log += query[keys + dim] * as_query + key[keys + dim] * (own_beta * as_reader - as_writer);
+            of_key[(token * sizes.heads + head) * sizes.key_dim + dim] =
+                own_beta * as_reader + as_writer;
+            of_log +=
+                query[keys + dim] * as_query + key[keys + dim] * (own_beta * as_reader - as_writer);
             of_beta += key[keys + dim] * as_reader;
         }
     }

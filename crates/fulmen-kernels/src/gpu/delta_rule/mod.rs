@@ -26,14 +26,21 @@ struct Chunks {
 impl Chunks {
     /// Unless it `keeps_all`, a branch reuses its slot, and all branches that no other continues share one.
     fn new(tree: &TokenTree, keeps_all: bool, device: &Device) -> Self {
-        let (last_children, mut words, mut ends, mut slots, mut shared) =
-            (tree.last_children(), Vec::new(), Vec::new(), TRUNK_SLOT, None);
+        let (last_children, mut words, mut ends, mut slots, mut shared) = (
+            tree.last_children(),
+            Vec::new(),
+            Vec::new(),
+            TRUNK_SLOT,
+            None,
+        );
         for (at, branch) in tree.branches().iter().enumerate() {
             let mut from = branch.parent.map_or(0, |parent| ends[parent]);
             for start in branch.rows.clone().step_by(CHUNK) {
                 let to = match (keeps_all, start == branch.rows.start) {
                     (false, false) => from,
-                    (false, true) if at > 0 && last_children[at].is_none() => *shared.get_or_insert(slots),
+                    (false, true) if at > 0 && last_children[at].is_none() => {
+                        *shared.get_or_insert(slots)
+                    }
                     _ => slots,
                 };
                 words.extend([start, branch.rows.end.min(start + CHUNK), from, to]);
@@ -41,7 +48,10 @@ impl Chunks {
             }
             ends.push(from);
         }
-        Self { words: Buffer::of_indices(words, device), slots }
+        Self {
+            words: Buffer::of_indices(words, device),
+            slots,
+        }
     }
 
     fn count(&self) -> usize {
@@ -103,12 +113,24 @@ impl Rule {
 
     /// It runs the rule again, as every chunk's state is too much to keep for all layers.
     fn backward(&self, tree: &TokenTree, upstream: &Buffer) -> [Buffer; 5] {
-        let ([query, key, value, _, beta], sizes @ Sizes { heads, key_heads, key_dim, value_dim }) =
-            (&self.inputs, self.sizes);
-        let (chunks, tokens) = (Chunks::new(tree, true, &value.tensor::<2>().device()), tree.rows());
+        let (
+            [query, key, value, _, beta],
+            sizes @ Sizes {
+                heads,
+                key_heads,
+                key_dim,
+                value_dim,
+            },
+        ) = (&self.inputs, self.sizes);
+        let (chunks, tokens) = (
+            Chunks::new(tree, true, &value.tensor::<2>().device()),
+            tree.rows(),
+        );
         let [tables, states, writes] = self.run(&chunks, true);
-        let (of_states, of_surprises) =
-            (Buffer::of(&states.tensor::<3>().zeros_like()), value.blank(value.dims()));
+        let (of_states, of_surprises) = (
+            Buffer::of(&states.tensor::<3>().zeros_like()),
+            value.blank(value.dims()),
+        );
         scan::backward_kernel::launch(
             value.client(),
             self.scan_cubes(),
@@ -148,28 +170,67 @@ impl Rule {
             sizes,
         );
         let by_head = |rows: &Buffer| rows.tensor::<2>().reshape([tokens * heads, value_dim]);
-        let through_values = (by_head(&of_surprises) * by_head(value)).sum_dim(1).reshape([tokens, heads]);
+        let through_values = (by_head(&of_surprises) * by_head(value))
+            .sum_dim(1)
+            .reshape([tokens, heads]);
         let [of_query, of_key] = [of_query, of_key]
             .map(|by_value_head| by_value_head.tensor::<3>().sum_dim(1).reshape(key.dims()));
-        let of_value =
-            (by_head(&of_surprises) * beta.tensor::<2>().reshape([tokens * heads, 1])).reshape(value.dims());
-        let [of_log_decay, of_beta] = [0, heads].map(|start| of_gates.tensor::<2>().narrow(1, start, heads));
-        [&of_query, &of_key, &of_value, &of_log_decay, &(of_beta + through_values)].map(Buffer::of)
+        let of_value = (by_head(&of_surprises) * beta.tensor::<2>().reshape([tokens * heads, 1]))
+            .reshape(value.dims());
+        let [of_log_decay, of_beta] =
+            [0, heads].map(|start| of_gates.tensor::<2>().narrow(1, start, heads));
+        [
+            &of_query,
+            &of_key,
+            &of_value,
+            &of_log_decay,
+            &(of_beta + through_values),
+        ]
+        .map(Buffer::of)
     }
 }
 
-pub fn delta_rule(inputs: DeltaInputs, state: Tensor<3>, tree: &TokenTree) -> (Tensor<2>, Tensor<3>) {
-    let (DeltaInputs { query, key, value, log_decay, beta }, [heads, key_dim, value_dim]) =
-        (inputs, state.dims());
-    let sizes = Sizes { heads, key_heads: key.dims()[1] / key_dim, key_dim, value_dim };
+pub fn delta_rule(
+    inputs: DeltaInputs,
+    state: Tensor<3>,
+    tree: &TokenTree,
+) -> (Tensor<2>, Tensor<3>) {
+    let (
+        DeltaInputs {
+            query,
+            key,
+            value,
+            log_decay,
+            beta,
+        },
+        [heads, key_dim, value_dim],
+    ) = (inputs, state.dims());
+    let sizes = Sizes {
+        heads,
+        key_heads: key.dims()[1] / key_dim,
+        key_dim,
+        value_dim,
+    };
     let inputs = [query, key, value, log_decay, beta];
     let (rule, tree) = (
-        Rule { inputs: inputs.each_ref().map(Buffer::of), carried: Buffer::of(&state), sizes },
+        Rule {
+            inputs: inputs.each_ref().map(Buffer::of),
+            carried: Buffer::of(&state),
+            sizes,
+        },
         tree.clone(),
     );
     let [_, states, output] = rule.run(&Chunks::new(&tree, false, &state.device()), false);
     // A copy, as a view would keep every slot alive.
-    let slot = states.tensor::<3>().narrow(0, TRUNK_SLOT * heads, heads).flatten(1, 2);
+    let slot = states
+        .tensor::<3>()
+        .narrow(0, TRUNK_SLOT * heads, heads)
+        .flatten(1, 2);
     let after_trunk = scale(&slot, 1.0, false).reshape([heads, key_dim, value_dim]);
-    (record(inputs, output, move |upstream| rule.backward(&tree, &upstream)), after_trunk)
+    (
+        record(inputs, output, move |upstream| {
+            rule.backward(&tree, &upstream)
+        }),
+        after_trunk,
+    )
 }

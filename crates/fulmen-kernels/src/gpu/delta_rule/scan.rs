@@ -17,10 +17,17 @@ fn own_part(#[comptime] sizes: Sizes) -> (usize, usize) {
 
 /// Copies the cube's columns of the state at `from` into `tile`. Those past the edge repeat the last.
 #[cube]
-fn stage(states: &mut [f32], from: usize, tile: &mut [f32], first: usize, #[comptime] sizes: Sizes) {
+fn stage(
+    states: &mut [f32],
+    from: usize,
+    tile: &mut [f32],
+    first: usize,
+    #[comptime] sizes: Sizes,
+) {
     for cell in range_stepped(UNIT_POS as usize, sizes.key_dim * COLUMNS, UNITS) {
-        tile[cell] = states
-            [from + cell / COLUMNS * sizes.value_dim + min(first + cell % COLUMNS, sizes.value_dim - 1)];
+        tile[cell] = states[from
+            + cell / COLUMNS * sizes.value_dim
+            + min(first + cell % COLUMNS, sizes.value_dim - 1)];
     }
     sync_cube();
 }
@@ -56,7 +63,10 @@ pub fn forward_kernel(
     let mut writes = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
     let (head, first) = own_part(sizes);
     let (unit, lane) = (UNIT_POS as usize, UNIT_POS as usize % COLUMNS);
-    let (column, is_inside) = (min(first + lane, sizes.value_dim - 1), first + lane < sizes.value_dim);
+    let (column, is_inside) = (
+        min(first + lane, sizes.value_dim - 1),
+        first + lane < sizes.value_dim,
+    );
     if is_inside {
         for dim in range_stepped(unit / COLUMNS, sizes.key_dim, UNITS / COLUMNS) {
             let cell = state_at(0u32, head, sizes) + dim * sizes.value_dim + column;
@@ -64,9 +74,21 @@ pub fn forward_kernel(
         }
     }
     for chunk in 0..chunk_count {
-        let (words, own) = (chunk * CHUNK_WORDS, (chunk * sizes.heads + head) * TABLES_LEN);
-        let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
-        stage(states, state_at(chunks[words + 2], head, sizes), &mut state, first, sizes);
+        let (words, own) = (
+            chunk * CHUNK_WORDS,
+            (chunk * sizes.heads + head) * TABLES_LEN,
+        );
+        let (start, length) = (
+            chunks[words] as usize,
+            (chunks[words + 1] - chunks[words]) as usize,
+        );
+        stage(
+            states,
+            state_at(chunks[words + 2], head, sizes),
+            &mut state,
+            first,
+            sizes,
+        );
         for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
             let recalled = tables[own + FADING + row]
                 * recall(key, key_at(start + row, head, sizes), &state, lane, sizes);
@@ -77,7 +99,8 @@ pub fn forward_kernel(
         for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
             let mut write = 0.0f32;
             for earlier in 0..row + 1 {
-                write += tables[own + UNMIXING + row * CHUNK + earlier] * surprises[earlier * COLUMNS + lane];
+                write += tables[own + UNMIXING + row * CHUNK + earlier]
+                    * surprises[earlier * COLUMNS + lane];
             }
             writes[row * COLUMNS + lane] = write;
         }
@@ -89,8 +112,8 @@ pub fn forward_kernel(
                     result = tables[own + FADING + row]
                         * recall(query, key_at(start + row, head, sizes), &state, lane, sizes);
                     for earlier in 0..row + 1 {
-                        result +=
-                            tables[own + READING + row * CHUNK + earlier] * writes[earlier * COLUMNS + lane];
+                        result += tables[own + READING + row * CHUNK + earlier]
+                            * writes[earlier * COLUMNS + lane];
                     }
                 }
                 output[value_at(start + row, head, sizes) + column] = result;
@@ -102,7 +125,8 @@ pub fn forward_kernel(
                         * key[key_at(start + row, head, sizes) + dim]
                         * writes[row * COLUMNS + lane];
                 }
-                states[state_at(chunks[words + 3], head, sizes) + dim * sizes.value_dim + column] = entry;
+                states[state_at(chunks[words + 3], head, sizes) + dim * sizes.value_dim + column] =
+                    entry;
             }
         }
         sync_cube();
@@ -129,15 +153,36 @@ pub fn backward_kernel(
     let (head, first) = own_part(sizes);
     let unit = UNIT_POS as usize;
     let lane = unit % COLUMNS;
-    let (column, is_inside) = (min(first + lane, sizes.value_dim - 1), first + lane < sizes.value_dim);
+    let (column, is_inside) = (
+        min(first + lane, sizes.value_dim - 1),
+        first + lane < sizes.value_dim,
+    );
     for done in 0..chunk_count {
         let chunk = chunk_count - 1 - done;
-        let (words, own) = (chunk * CHUNK_WORDS, (chunk * sizes.heads + head) * TABLES_LEN);
-        let (start, length) = (chunks[words] as usize, (chunks[words + 1] - chunks[words]) as usize);
-        stage(of_states, state_at(chunks[words + 3], head, sizes), &mut of_state, first, sizes);
+        let (words, own) = (
+            chunk * CHUNK_WORDS,
+            (chunk * sizes.heads + head) * TABLES_LEN,
+        );
+        let (start, length) = (
+            chunks[words] as usize,
+            (chunks[words + 1] - chunks[words]) as usize,
+        );
+        stage(
+            of_states,
+            state_at(chunks[words + 3], head, sizes),
+            &mut of_state,
+            first,
+            sizes,
+        );
         for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
             let mut sum = tables[own + LASTING + row]
-                * recall(key, key_at(start + row, head, sizes), &of_state, lane, sizes);
+                * recall(
+                    key,
+                    key_at(start + row, head, sizes),
+                    &of_state,
+                    lane,
+                    sizes,
+                );
             for later in row..length {
                 sum += tables[own + READING + later * CHUNK + row]
                     * upstream[value_at(start + later, head, sizes) + column];
@@ -148,7 +193,8 @@ pub fn backward_kernel(
         for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
             let mut sum = 0.0f32;
             for later in row..length {
-                sum += tables[own + UNMIXING + later * CHUNK + row] * of_writes[later * COLUMNS + lane];
+                sum += tables[own + UNMIXING + later * CHUNK + row]
+                    * of_writes[later * COLUMNS + lane];
             }
             of_recalled[row * COLUMNS + lane] = -beta[(start + row) * sizes.heads + head] * sum;
             if is_inside {
@@ -167,7 +213,9 @@ pub fn backward_kernel(
                     entry += tables[own + FADING + row]
                         * (query[keys] * read + key[keys] * of_recalled[row * COLUMNS + lane]);
                 }
-                of_states[state_at(chunks[words + 2], head, sizes) + dim * sizes.value_dim + column] += entry;
+                of_states
+                    [state_at(chunks[words + 2], head, sizes) + dim * sizes.value_dim + column] +=
+                    entry;
             }
         }
         sync_cube();

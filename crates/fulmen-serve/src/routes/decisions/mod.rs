@@ -34,9 +34,22 @@ struct Decision {
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 enum DecisionAnswer {
-    Predicate { name: Option<String>, probability: f64 },
-    Choice { name: Option<String>, choice: Value, confidence: f64, probabilities: Vec<Share> },
-    Score { name: Option<String>, score: f64, confidence: f64, probabilities: Vec<Share> },
+    Predicate {
+        name: Option<String>,
+        probability: f64,
+    },
+    Choice {
+        name: Option<String>,
+        choice: Value,
+        confidence: f64,
+        probabilities: Vec<Share>,
+    },
+    Score {
+        name: Option<String>,
+        score: f64,
+        confidence: f64,
+        probabilities: Vec<Share>,
+    },
 }
 
 #[derive(Serialize, ToSchema)]
@@ -70,48 +83,93 @@ pub async fn decisions(
 ) -> Response {
     let parse = |text: &str, attachments: Attachments, models: &Models| {
         let (request, asked) = request::parse(text, attachments)?;
-        let model = models.named(request.model.as_deref().unwrap_or_default())?.clone();
+        let model = models
+            .named(request.model.as_deref().unwrap_or_default())?
+            .clone();
         Ok((request, model, asked))
     };
     match async { app.decide(id, payload?, parse).await }.await {
-        Ok((response, asked)) => {
-            (Extension(Summary::of(&response)), Json(translate(response, asked))).into_response()
-        }
+        Ok((response, asked)) => (
+            Extension(Summary::of(&response)),
+            Json(translate(response, asked)),
+        )
+            .into_response(),
         Err(error) => error.respond(true),
     }
 }
 
 fn translate(response: fulmen_decision::Response, asked: Vec<Asked>) -> Decision {
     let answers =
-        response.answers.into_values().zip(asked).map(|(answer, Asked { name, values })| match answer {
-            Answer::Box { .. } => unreachable!("this route has no box questions"),
-            Answer::Noul { noul, .. } => DecisionAnswer::Predicate { name, probability: noul },
-            Answer::Choice { choice, probabilities, confidence, .. } => {
-                let choice =
-                    values[probabilities.get_index_of(&choice).expect("the choice is an option")].clone();
-                let shares = values
-                    .into_iter()
-                    .zip(probabilities.into_values())
-                    .map(|(value, probability)| Share { label: None, value, probability });
-                DecisionAnswer::Choice { name, choice, confidence, probabilities: shares.collect() }
-            }
-            Answer::Score { score, probabilities, confidence, .. } => {
-                let levels = values.into_iter().zip(probabilities.into_values()).enumerate();
-                let shares = levels.map(|(level, (label, probability))| Share {
-                    label: Some(label),
-                    value: level.into(),
-                    probability,
-                });
-                DecisionAnswer::Score { name, score, confidence, probabilities: shares.collect() }
-            }
-        });
+        response
+            .answers
+            .into_values()
+            .zip(asked)
+            .map(|(answer, Asked { name, values })| match answer {
+                Answer::Box { .. } => unreachable!("this route has no box questions"),
+                Answer::Noul { noul, .. } => DecisionAnswer::Predicate {
+                    name,
+                    probability: noul,
+                },
+                Answer::Choice {
+                    choice,
+                    probabilities,
+                    confidence,
+                    ..
+                } => {
+                    let choice = values[probabilities
+                        .get_index_of(&choice)
+                        .expect("the choice is an option")]
+                    .clone();
+                    let shares = values.into_iter().zip(probabilities.into_values()).map(
+                        |(value, probability)| Share {
+                            label: None,
+                            value,
+                            probability,
+                        },
+                    );
+                    DecisionAnswer::Choice {
+                        name,
+                        choice,
+                        confidence,
+                        probabilities: shares.collect(),
+                    }
+                }
+                Answer::Score {
+                    score,
+                    probabilities,
+                    confidence,
+                    ..
+                } => {
+                    let levels = values
+                        .into_iter()
+                        .zip(probabilities.into_values())
+                        .enumerate();
+                    let shares = levels.map(|(level, (label, probability))| Share {
+                        label: Some(label),
+                        value: level.into(),
+                        probability,
+                    });
+                    DecisionAnswer::Score {
+                        name,
+                        score,
+                        confidence,
+                        probabilities: shares.collect(),
+                    }
+                }
+            });
     let fulmen_decision::Usage {
-        input_tokens, output_tokens, processed_input_tokens, reasoning_tokens, ..
+        input_tokens,
+        output_tokens,
+        processed_input_tokens,
+        reasoning_tokens,
+        ..
     } = response.usage;
     Decision {
         model: response.model,
         answers: answers.collect(),
-        analysis: response.analysis.map(|analyses| analyses.into_values().collect()),
+        analysis: response
+            .analysis
+            .map(|analyses| analyses.into_values().collect()),
         usage: DecisionUsage {
             input_tokens,
             output_tokens,

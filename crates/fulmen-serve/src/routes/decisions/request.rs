@@ -22,7 +22,10 @@ pub struct DecisionsRequest {
     /// A string, or a list of user messages with text and images.
     input: Value,
     questions: Vec<DecisionQuestion>,
-    #[expect(dead_code, reason = "it is accepted, and nothing is kept about callers")]
+    #[expect(
+        dead_code,
+        reason = "it is accepted, and nothing is kept about callers"
+    )]
     safety_identifier: Option<String>,
     attention_mode: Option<String>,
     #[schema(value_type = Option<Switches>)]
@@ -32,9 +35,20 @@ pub struct DecisionsRequest {
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 enum DecisionQuestion {
-    Predicate { name: Option<String>, instructions: String },
-    Choice { name: Option<String>, instructions: String, choices: Vec<Choice> },
-    Score { name: Option<String>, instructions: String, levels: Vec<Level> },
+    Predicate {
+        name: Option<String>,
+        instructions: String,
+    },
+    Choice {
+        name: Option<String>,
+        instructions: String,
+        choices: Vec<Choice>,
+    },
+    Score {
+        name: Option<String>,
+        instructions: String,
+        levels: Vec<Level>,
+    },
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -103,14 +117,22 @@ pub struct Asked {
 
 fn invalid(param: &str, reason: impl ToString) -> ServeError {
     let reason = String::from_iter(reason.to_string().chars().take(300));
-    ServeError::Invalid { reason: format!("{param}: {reason}"), param: param.into() }
+    ServeError::Invalid {
+        reason: format!("{param}: {reason}"),
+        param: param.into(),
+    }
 }
 
 fn convert<T: DeserializeOwned>(param: &str, value: &Value) -> Result<T, ServeError> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = String::from_iter(error.path().to_string().chars().take(100));
         let path = [param, path.trim_matches('.')].join(".");
-        invalid(Some(path.trim_matches('.')).filter(|path| !path.is_empty()).unwrap_or("body"), error.inner())
+        invalid(
+            Some(path.trim_matches('.'))
+                .filter(|path| !path.is_empty())
+                .unwrap_or("body"),
+            error.inner(),
+        )
     })
 }
 
@@ -119,12 +141,23 @@ pub fn parse(text: &str, attachments: Attachments) -> Result<(Request, Vec<Asked
     let text = text.trim_start_matches('\u{feff}');
     // For its limits on nesting and on the number of values.
     Json::parse(text).map_err(RequestError::Json)?;
-    let body: Value = serde_json::from_str(text)
-        .map_err(|error| RequestError::Malformed(format!("the request is not valid JSON: {error}")))?;
-    let DecisionsRequest { model, input, questions, attention_mode, kwargs, .. } = convert("", &body)?;
+    let body: Value = serde_json::from_str(text).map_err(|error| {
+        RequestError::Malformed(format!("the request is not valid JSON: {error}"))
+    })?;
+    let DecisionsRequest {
+        model,
+        input,
+        questions,
+        attention_mode,
+        kwargs,
+        ..
+    } = convert("", &body)?;
     drop(body);
     if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
-        return Err(invalid("questions", format!("ask from 1 to {MAX_QUESTIONS}")));
+        return Err(invalid(
+            "questions",
+            format!("ask from 1 to {MAX_QUESTIONS}"),
+        ));
     }
     let (mut typed, mut asked) = (Map::new(), Vec::new());
     for (at, question) in questions.into_iter().enumerate() {
@@ -139,7 +172,10 @@ pub fn parse(text: &str, attachments: Attachments) -> Result<(Request, Vec<Asked
     let state = state(input, &mut images)?;
     let native = json!({"model": model, "state": state, "images": images, "questions": typed, "attention_mode": attention_mode, "kwargs": kwargs});
     Ok((
-        Request::from_json(&Json::parse(&native.to_string()).map_err(RequestError::Json)?, attachments)?,
+        Request::from_json(
+            &Json::parse(&native.to_string()).map_err(RequestError::Json)?,
+            attachments,
+        )?,
         asked,
     ))
 }
@@ -149,7 +185,12 @@ fn state(input: Value, images: &mut Vec<String>) -> Result<Value, ServeError> {
     let messages = match input {
         Value::String(_) => return Ok(input),
         Value::Array(messages) if !messages.is_empty() => messages,
-        _ => return Err(invalid("input", "send a string, or a list of user messages")),
+        _ => {
+            return Err(invalid(
+                "input",
+                "send a string, or a list of user messages",
+            ));
+        }
     };
     let message = |(at, message): (usize, &Value)| {
         let param = format!("input[{at}]");
@@ -157,8 +198,9 @@ fn state(input: Value, images: &mut Vec<String>) -> Result<Value, ServeError> {
             Value::String(text) => json!([{"type": "input_text", "text": text}]),
             // Text is checked, and then kept as sent, since key order reaches the prompt.
             mut parts => {
-                for (at, part) in
-                    convert::<Vec<Part>>(&format!("{param}.content"), &parts)?.into_iter().enumerate()
+                for (at, part) in convert::<Vec<Part>>(&format!("{param}.content"), &parts)?
+                    .into_iter()
+                    .enumerate()
                 {
                     if let Part::InputImage { image_url, .. } = part {
                         parts[at] = json!({"type": "input_image", "image_index": images.len()});
@@ -170,18 +212,30 @@ fn state(input: Value, images: &mut Vec<String>) -> Result<Value, ServeError> {
         };
         Ok(json!({"role": "user", "content": content}))
     };
-    Ok(json!({"messages": messages.iter().enumerate().map(message).collect::<Result<Vec<_>, ServeError>>()?}))
+    Ok(
+        json!({"messages": messages.iter().enumerate().map(message).collect::<Result<Vec<_>, ServeError>>()?}),
+    )
 }
 
 impl DecisionQuestion {
     fn typed(self) -> Result<(Value, Asked), &'static str> {
         let (kind, name, instructions, criteria, values) = match self {
-            Self::Predicate { name, instructions } => ("noul", name, instructions, Value::Null, Vec::new()),
-            Self::Choice { name, instructions, choices } => {
+            Self::Predicate { name, instructions } => {
+                ("noul", name, instructions, Value::Null, Vec::new())
+            }
+            Self::Choice {
+                name,
+                instructions,
+                choices,
+            } => {
                 let values = choices.iter().map(|choice| json!(choice.value)).collect();
                 ("choice", name, instructions, criteria(&choices)?, values)
             }
-            Self::Score { name, instructions, levels } => {
+            Self::Score {
+                name,
+                instructions,
+                levels,
+            } => {
                 let text = |level: &Level| match level.description.as_deref() {
                     None | Some("") => level.label.clone(),
                     Some(description) => format!("{}: {description}", level.label),
@@ -215,12 +269,22 @@ fn criteria(choices: &[Choice]) -> Result<Value, &'static str> {
     }));
     let are_usable = HashSet::<_>::from_iter(&names).len() == names.len()
         && names.iter().all(|name| !name.trim().is_empty());
-    let options = choices.iter().zip(names).enumerate().map(|(at, (choice, name))| {
-        let description = choice.description.clone().filter(|description| !description.is_empty());
-        match are_usable {
-            true => (name, json!(description)),
-            false => (format!("option_{at}"), json!(description.unwrap_or(json!(choice.value).to_string()))),
-        }
-    });
+    let options = choices
+        .iter()
+        .zip(names)
+        .enumerate()
+        .map(|(at, (choice, name))| {
+            let description = choice
+                .description
+                .clone()
+                .filter(|description| !description.is_empty());
+            match are_usable {
+                true => (name, json!(description)),
+                false => (
+                    format!("option_{at}"),
+                    json!(description.unwrap_or(json!(choice.value).to_string())),
+                ),
+            }
+        });
     Ok(options.collect())
 }

@@ -20,7 +20,12 @@ pub fn watch() -> io::Result<()> {
     thread::spawn(move || {
         for signal in &mut signals {
             LATEST.store(signal, Ordering::SeqCst);
-            if SPARED.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1)).is_err() {
+            if SPARED
+                .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| {
+                    left.checked_sub(1)
+                })
+                .is_err()
+            {
                 obey();
             }
         }
@@ -30,7 +35,9 @@ pub fn watch() -> io::Result<()> {
 
 /// Ends the process if a signal has come, such as one that [`deferred`] work was too near its end to act on.
 pub fn obey() {
-    let signal @ 1.. = LATEST.load(Ordering::SeqCst) else { return };
+    let signal @ 1.. = LATEST.load(Ordering::SeqCst) else {
+        return;
+    };
     let _ending = wait_for_ending();
     fulmen_formats::abandon_staging();
     fulmen_engine::log("interrupted");

@@ -16,8 +16,8 @@ use clap_complete::Shell;
 use fulmen_train::TrainError;
 
 use crate::commands::{
-    bench, calibrate, decide, doctor, eval, export, init, inspect, plan, read, run, serve, split, train,
-    verify,
+    bench, calibrate, decide, doctor, eval, export, init, inspect, plan, read, run, serve, split,
+    train, verify,
 };
 use crate::output::Output;
 
@@ -147,7 +147,9 @@ mod tests {
         for command in Cli::command().get_subcommands() {
             let help = command.get_after_help().unwrap().to_string();
             let words = Vec::from_iter(
-                help.split_whitespace().skip(1).take_while(|word| !["&&", ">"].contains(word)),
+                help.split_whitespace()
+                    .skip(1)
+                    .take_while(|word| !["&&", ">"].contains(word)),
             );
             assert_eq!(words[1], command.get_name());
             Cli::try_parse_from(words).map(drop).unwrap();

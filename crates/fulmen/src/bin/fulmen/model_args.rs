@@ -13,8 +13,7 @@ use fulmen_models::Precision;
 use crate::output::notice;
 use crate::profile_args::{ProfileArgs, give_flag};
 
-pub const MODEL_HELP: &str =
-    "A checkpoint, adapter or release folder, a .gguf file, or a hub id: owner/name[@revision][:TAG]";
+pub const MODEL_HELP: &str = "A checkpoint, adapter or release folder, a .gguf file, or a hub id: owner/name[@revision][:TAG]";
 
 /// What to use instead of what comes with the model.
 #[derive(Clone, Default, clap::Args)]
@@ -45,9 +44,28 @@ impl OverrideArgs {
     }
 
     pub fn open_under(&self, mut profile: ProfileChoice, model: &str) -> Result<Package> {
-        let Self { base, contract, calibration, context, mmproj, text_only } = self.clone();
-        context.iter().try_for_each(|context| give_flag(&mut profile, "context", context))?;
-        Ok(Package::open(model, &Overrides { base, contract, calibration, profile, mmproj, text_only })?)
+        let Self {
+            base,
+            contract,
+            calibration,
+            context,
+            mmproj,
+            text_only,
+        } = self.clone();
+        context
+            .iter()
+            .try_for_each(|context| give_flag(&mut profile, "context", context))?;
+        Ok(Package::open(
+            model,
+            &Overrides {
+                base,
+                contract,
+                calibration,
+                profile,
+                mmproj,
+                text_only,
+            },
+        )?)
     }
 }
 
@@ -87,7 +105,9 @@ pub struct WeightsArg {
 
 impl WeightsArg {
     pub fn apply(&self, mut package: Package) -> Result<Package> {
-        self.weights.into_iter().try_for_each(|precision| package.use_precision(precision))?;
+        self.weights
+            .into_iter()
+            .try_for_each(|precision| package.use_precision(precision))?;
         Ok(package)
     }
 }
@@ -112,7 +132,9 @@ pub struct AnsweringArgs {
 
 impl AnsweringArgs {
     pub fn open(&self) -> Result<Package> {
-        let mut package = self.overrides.open_under(self.profile.choice()?, &self.model)?;
+        let mut package = self
+            .overrides
+            .open_under(self.profile.choice()?, &self.model)?;
         package.score_confidence = self.score_confidence.unwrap_or(package.score_confidence);
         package.answering_notices().iter().for_each(notice);
         Ok(package)

@@ -17,7 +17,11 @@ pub struct Output {
 impl Output {
     /// Prints `result` as JSON, or else `text`.
     pub fn show(self, result: &impl Serialize, text: impl Display) -> Result<()> {
-        if self.json { print_json(result) } else { print(text) }
+        if self.json {
+            print_json(result)
+        } else {
+            print(text)
+        }
     }
 }
 
@@ -37,16 +41,22 @@ pub fn notice(text: impl Display) {
 }
 
 /// Aligned columns, under a header unless that is empty.
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
+pub fn table(
+    header: &[&str],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> String {
     let mut table = Table::new();
     // A name from a user's file must not steer the terminal.
     let printable = |cell: String| cell.replace(|c: char| c.is_control() && c != '\n', " ");
-    table
-        .load_preset(NOTHING)
-        .add_rows(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(printable))));
+    table.load_preset(NOTHING).add_rows(
+        rows.into_iter()
+            .map(|row| Vec::from_iter(row.into_iter().map(printable))),
+    );
     if !header.is_empty() {
         table.set_header(header);
     }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }

@@ -26,19 +26,35 @@ fn with_flags() -> impl Iterator<Item = &'static Setting> {
 
 impl clap::Args for ProfileArgs {
     fn augment_args(command: Command) -> Command {
-        let help =
-            "two-way, decision-index (or balanced), decision-index-max, one-way, di, or a profile file";
-        let flags = with_flags().map(|Setting { key, variable, value_name, help }| {
-            let help = variable.map_or(help.to_string(), |variable| format!("{help} [env: {variable}]"));
-            // Clap wants a name that lives as long as the program.
-            Arg::new(key)
-                .long(&*key.replace('_', "-").leak())
-                .value_name(value_name)
-                .help(help)
-                .allow_negative_numbers(true)
-        });
-        let profile = Arg::new(PROFILE).long(PROFILE).value_name("NAME").help(help);
-        command.args([profile].into_iter().chain(flags).map(|flag| flag.help_heading(HEADING)))
+        let help = "two-way, decision-index (or balanced), decision-index-max, one-way, di, or a profile file";
+        let flags = with_flags().map(
+            |Setting {
+                 key,
+                 variable,
+                 value_name,
+                 help,
+             }| {
+                let help = variable.map_or(help.to_string(), |variable| {
+                    format!("{help} [env: {variable}]")
+                });
+                // Clap wants a name that lives as long as the program.
+                Arg::new(key)
+                    .long(&*key.replace('_', "-").leak())
+                    .value_name(value_name)
+                    .help(help)
+                    .allow_negative_numbers(true)
+            },
+        );
+        let profile = Arg::new(PROFILE)
+            .long(PROFILE)
+            .value_name("NAME")
+            .help(help);
+        command.args(
+            [profile]
+                .into_iter()
+                .chain(flags)
+                .map(|flag| flag.help_heading(HEADING)),
+        )
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -50,7 +66,10 @@ impl clap::FromArgMatches for ProfileArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
         let flags = with_flags()
             .filter_map(|setting| Some((setting, matches.get_one::<String>(setting.key)?.clone())));
-        Ok(Self { name: matches.get_one(PROFILE).cloned(), flags: flags.collect() })
+        Ok(Self {
+            name: matches.get_one(PROFILE).cloned(),
+            flags: flags.collect(),
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
@@ -66,21 +85,36 @@ impl ProfileArgs {
             .as_deref()
             .map_or(Ok(ProfileChoice::default()), ProfileChoice::named)
             .map_err(|reason| anyhow!(reason))?;
-        let variables = env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
+        let variables = env::vars_os().map(|(name, value)| {
+            (
+                name.to_string_lossy().into_owned(),
+                value.to_string_lossy().into_owned(),
+            )
+        });
         for (name, value) in variables.filter(|(_, value)| !value.trim().is_empty()) {
-            match SETTINGS.iter().find(|setting| setting.variable == Some(&name)) {
-                Some(setting) => {
-                    choice.give(setting, &value, Source::Environment).map_err(|reason| anyhow!(reason))?
-                }
-                None if (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE) || name == "GPU_UTIL" => {
+            match SETTINGS
+                .iter()
+                .find(|setting| setting.variable == Some(&name))
+            {
+                Some(setting) => choice
+                    .give(setting, &value, Source::Environment)
+                    .map_err(|reason| anyhow!(reason))?,
+                None if (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE)
+                    || name == "GPU_UTIL" =>
+                {
                     notice(format!("{name} has no effect in Fulmen"))
                 }
                 None if (name == "PROFILE" && value == "di" && self.name.is_none())
                     || (name == "READING" && value.ends_with("-way")) =>
                 {
-                    let flag = if name == "PROFILE" { "--profile" } else { "--attention-mode" };
-                    notice(format!("{name} has no effect in Fulmen; pass {flag} {value}"))
+                    let flag = if name == "PROFILE" {
+                        "--profile"
+                    } else {
+                        "--attention-mode"
+                    };
+                    notice(format!(
+                        "{name} has no effect in Fulmen; pass {flag} {value}"
+                    ))
                 }
                 None => {}
             }
@@ -95,8 +129,13 @@ impl ProfileArgs {
 
 /// Sets one key as its flag would.
 pub fn give_flag(choice: &mut ProfileChoice, key: &str, value: impl ToString) -> Result<()> {
-    let setting = SETTINGS.iter().find(|setting| setting.key == key).expect("a key of the profile");
-    choice.give(setting, &value.to_string(), Source::Flag).map_err(|reason| anyhow!(reason))
+    let setting = SETTINGS
+        .iter()
+        .find(|setting| setting.key == key)
+        .expect("a key of the profile");
+    choice
+        .give(setting, &value.to_string(), Source::Flag)
+        .map_err(|reason| anyhow!(reason))
 }
 
 /// Parses a flag's value.

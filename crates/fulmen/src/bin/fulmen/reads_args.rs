@@ -18,7 +18,15 @@ use crate::output::notice;
 use crate::profile_args::{attention_mode, give_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
 
-const MODEL_FLAGS: [&str; 7] = ["model", "base", "contract", "context", "weights", "mmproj", "text_only"];
+const MODEL_FLAGS: [&str; 7] = [
+    "model",
+    "base",
+    "contract",
+    "context",
+    "weights",
+    "mmproj",
+    "text_only",
+];
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["reads", "model", "endpoint"]).required(true))]
@@ -60,7 +68,12 @@ pub struct ReadsArgs {
 #[derive(clap::Args)]
 struct EndpointArgs {
     /// The endpoint's bearer token
-    #[arg(long, value_name = "KEY", env = "FULMEN_ENDPOINT_KEY", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "FULMEN_ENDPOINT_KEY",
+        hide_env_values = true
+    )]
     endpoint_key: Option<String>,
     /// The `model` of requests to the endpoint
     #[arg(long, value_name = "NAME", default_value = "jev-latest")]
@@ -94,7 +107,12 @@ impl ReadsArgs {
 
     /// What `--calibration` names.
     pub fn calibration(&self) -> Result<Option<Calibration>> {
-        Ok(self.overrides.calibration.as_deref().map(Calibration::open).transpose()?)
+        Ok(self
+            .overrides
+            .calibration
+            .as_deref()
+            .map(Calibration::open)
+            .transpose()?)
     }
 
     /// The reads, with the calibration that `--calibration` names or else the model's own.
@@ -105,17 +123,26 @@ impl ReadsArgs {
     /// As [`open`](Self::open), for one shard. Reading is journalled beside `out`.
     pub fn gather(&self, out: Option<&Path>, shard: Option<Shard>) -> Result<Reads> {
         let (calibration, mut trained_on) = (self.calibration()?, TrainedOn::default());
-        self.trained_on.iter().try_for_each(|path| self.rows.open(path).map(|data| trained_on.add(&data)))?;
+        self.trained_on
+            .iter()
+            .try_for_each(|path| self.rows.open(path).map(|data| trained_on.add(&data)))?;
         let mut reads = match &self.data[..] {
             _ if !self.reads.is_empty() => Reads::open_all(
                 &self.reads,
-                &ReadsOptions { items: self.data.clone(), applied: self.applied()?, ..self.options() },
+                &ReadsOptions {
+                    items: self.data.clone(),
+                    applied: self.applied()?,
+                    ..self.options()
+                },
             )?,
             [path] => self.read(self.rows.open(path)?, out, shard)?,
             _ => bail!("read one file of rows at a time; --reads then takes all of their reads"),
         };
-        if !self.trained_on.is_empty() && reads.reads.iter().any(|read| read.fingerprint.is_none()) {
-            notice("some reads have no fingerprint of their question, so --trained-on cannot recognize them");
+        if !self.trained_on.is_empty() && reads.reads.iter().any(|read| read.fingerprint.is_none())
+        {
+            notice(
+                "some reads have no fingerprint of their question, so --trained-on cannot recognize them",
+            );
         }
         trained_on.mark(&mut reads.reads);
         ensure!(
@@ -130,12 +157,20 @@ impl ReadsArgs {
     pub fn open_others(&self, paths: &[PathBuf]) -> Result<Reads> {
         Ok(Reads::open_all(
             paths,
-            &ReadsOptions { items: self.data.clone(), items_are_optional: true, ..self.options() },
+            &ReadsOptions {
+                items: self.data.clone(),
+                items_are_optional: true,
+                ..self.options()
+            },
         )?)
     }
 
     fn options(&self) -> ReadsOptions {
-        ReadsOptions { rows: self.rows.options(), mode: self.attention_mode, ..Default::default() }
+        ReadsOptions {
+            rows: self.rows.options(),
+            mode: self.attention_mode,
+            ..Default::default()
+        }
     }
 
     fn read(&self, mut data: Dataset, out: Option<&Path>, shard: Option<Shard>) -> Result<Reads> {
@@ -155,15 +190,20 @@ impl ReadsArgs {
                 &format!("reading {}", data.path.display()),
                 data.question_count() + data.box_count(),
             );
-            return Ok(
-                Endpoint::new(url, self.calling.options())?.read(job, |count| progress.advance(count))?
-            );
+            return Ok(Endpoint::new(url, self.calling.options())?
+                .read(job, |count| progress.advance(count))?);
         }
         let (devices, mut profile) = (self.device.open()?, ProfileChoice::default());
-        self.attention_mode.iter().try_for_each(|mode| give_flag(&mut profile, "attention_mode", mode))?;
+        self.attention_mode
+            .iter()
+            .try_for_each(|mode| give_flag(&mut profile, "attention_mode", mode))?;
         let package = self.weights.apply(
-            self.overrides
-                .open_under(profile, self.model.as_ref().context("pass --reads, --model or --endpoint")?)?,
+            self.overrides.open_under(
+                profile,
+                self.model
+                    .as_ref()
+                    .context("pass --reads, --model or --endpoint")?,
+            )?,
         )?;
         package.reading_notices().iter().for_each(notice);
         let data = self.rows.suit(data, &package)?;
@@ -171,7 +211,9 @@ impl ReadsArgs {
     }
 
     fn applied(&self) -> Result<Option<Calibration>> {
-        let Some(given) = &self.applied else { return Ok(None) };
+        let Some(given) = &self.applied else {
+            return Ok(None);
+        };
         let (path, mut calibration) = (Path::new(given), Calibration::default());
         if path.exists() && given.parse::<f64>().is_err() {
             return Ok(Some(if has_format(path, Calibration::FORMAT) {
@@ -183,14 +225,21 @@ impl ReadsArgs {
         for part in given.split(',') {
             let (name, value) = part.split_once('=').unwrap_or(("", part));
             let kinds = Vec::from_iter(
-                QuestionType::ALL.into_iter().filter(|kind| [kind.name(), ""].contains(&name.trim())),
+                QuestionType::ALL
+                    .into_iter()
+                    .filter(|kind| [kind.name(), ""].contains(&name.trim())),
             );
-            let is_known =
-                name.trim() == "image" || (!kinds.is_empty() && (!name.is_empty() || part == given));
+            let is_known = name.trim() == "image"
+                || (!kinds.is_empty() && (!name.is_empty() || part == given));
             let temperature = value.trim().parse().ok().filter(|_| is_known);
             let temperature = temperature.context("--applied must be a number such as 0.8, a list such as choice=0.75,noul=0.8,score=0.65, or a file that exists")?;
-            calibration.causal.image = calibration.causal.image.or(kinds.is_empty().then_some(temperature));
-            kinds.into_iter().for_each(|kind| calibration.causal.set(kind, temperature));
+            calibration.causal.image = calibration
+                .causal
+                .image
+                .or(kinds.is_empty().then_some(temperature));
+            kinds
+                .into_iter()
+                .for_each(|kind| calibration.causal.set(kind, temperature));
         }
         calibration.validate(Path::new("--applied"))?;
         Ok(Some(calibration))

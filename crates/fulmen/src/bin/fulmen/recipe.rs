@@ -41,10 +41,24 @@ impl Recipe {
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let mut recipe: Self = toml::from_str(&text::read(path)?)
             .map_err(|error| FormatError::invalid(path, with_suggestion(error)))?;
-        recipe.train.validate().map_err(|reason| FormatError::invalid(path, reason))?;
-        recipe.export.validate().map_err(|reason| FormatError::invalid(path, reason))?;
+        recipe
+            .train
+            .validate()
+            .map_err(|reason| FormatError::invalid(path, reason))?;
+        recipe
+            .export
+            .validate()
+            .map_err(|reason| FormatError::invalid(path, reason))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let DataFiles { train, replay, validation, calibration, test, questions, .. } = &mut recipe.data;
+        let DataFiles {
+            train,
+            replay,
+            validation,
+            calibration,
+            test,
+            questions,
+            ..
+        } = &mut recipe.data;
         for file in [
             train,
             replay,
@@ -62,7 +76,10 @@ impl Recipe {
             *file = folder.join(&file);
         }
         // These may instead be a hub id and a built-in name.
-        for name in [&mut recipe.model, &mut recipe.contract].into_iter().flatten() {
+        for name in [&mut recipe.model, &mut recipe.contract]
+            .into_iter()
+            .flatten()
+        {
             if folder.join(&name).exists() {
                 *name = folder.join(&name).display().to_string();
             }

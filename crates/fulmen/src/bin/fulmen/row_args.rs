@@ -11,7 +11,8 @@ use fulmen_train::Rows;
 use crate::output::notice;
 use crate::recipe::DataFiles;
 
-pub const DATA_HELP: &str = "Labelled rows: JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not";
+pub const DATA_HELP: &str =
+    "Labelled rows: JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not";
 
 #[derive(Clone, Default, clap::Args)]
 pub struct RowArgs {
@@ -59,7 +60,11 @@ impl RowArgs {
     /// The same, but rows that are trained on may be cut.
     pub fn suit_training(&self, rows: Rows, package: &Package) -> Result<Rows> {
         let cut = |data| {
-            self.sift(data, |request| package.prompter.served_prompts(request, &package.profile.values))
+            self.sift(data, |request| {
+                package
+                    .prompter
+                    .served_prompts(request, &package.profile.values)
+            })
         };
         Ok(Rows {
             train: cut(rows.train)?,

@@ -21,7 +21,12 @@ impl Args {
         let limit = MAX_BODY_BYTES as u64;
         let body = if self.request == Path::new("-") {
             let (name, mut bytes) = (Path::new("standard input"), Vec::new());
-            if std::io::stdin().take(limit + 1).read_to_end(&mut bytes).reading(name)? > MAX_BODY_BYTES {
+            if std::io::stdin()
+                .take(limit + 1)
+                .read_to_end(&mut bytes)
+                .reading(name)?
+                > MAX_BODY_BYTES
+            {
                 return Err(RequestError::TooLarge.into());
             }
             text::decode(name, &bytes)?
@@ -30,6 +35,10 @@ impl Args {
         };
         let request = Request::parse(&body)?;
         let devices = self.answering.device.open()?;
-        print_json(&devices.load(self.answering.convert(self.answering.open()?)?)?.decide(request)?)
+        print_json(
+            &devices
+                .load(self.answering.convert(self.answering.open()?)?)?
+                .decide(request)?,
+        )
     }
 }

@@ -47,14 +47,25 @@ impl Args {
         let name = self.device.or_else(gpu).unwrap_or(DeviceName::CpuPlain);
         let package = self
             .model
-            .map(|model| OverrideArgs { text_only: true, ..Default::default() }.open(&model))
+            .map(|model| {
+                OverrideArgs {
+                    text_only: true,
+                    ..Default::default()
+                }
+                .open(&model)
+            })
             .transpose()?;
         let (cpu, opened) = (DeviceName::CpuExact.open()?, name.open());
         let machine = requirements(name, opened.as_ref().ok());
         let mut sections = vec![table(
             &[],
             machine.iter().map(|Requirement { name, outcome }| {
-                [(*name).into(), outcome.clone().unwrap_or_else(|problem| format!("PROBLEM: {problem}"))]
+                [
+                    (*name).into(),
+                    outcome
+                        .clone()
+                        .unwrap_or_else(|problem| format!("PROBLEM: {problem}")),
+                ]
             }),
         )];
         let machine = machine.iter().map(|needed| json!({"name": needed.name, "found": needed.outcome.as_ref().ok(), "problem": needed.outcome.as_ref().err()}));
@@ -65,13 +76,26 @@ impl Args {
         };
 
         // The plain ops are the kernels' reference, so for them it is the CPU's kernels that are checked.
-        let agreements = compare_kernels(if name == DeviceName::CpuPlain { &cpu } else { &device });
+        let agreements = compare_kernels(if name == DeviceName::CpuPlain {
+            &cpu
+        } else {
+            &device
+        });
         let progress = Progress::steps("checking", agreements.len() + 1);
-        let kernels = agreements.inspect(|_| progress.advance(1)).collect::<Result<Vec<_>, _>>()?;
-        let rows = kernels
-            .iter()
-            .map(|op| [op.name.into(), format!("{:.1e}", op.difference), format!("{:.0e}", op.limit)]);
-        sections.push(table(&["kernel", "largest relative difference", "limit"], rows));
+        let kernels = agreements
+            .inspect(|_| progress.advance(1))
+            .collect::<Result<Vec<_>, _>>()?;
+        let rows = kernels.iter().map(|op| {
+            [
+                op.name.into(),
+                format!("{:.1e}", op.difference),
+                format!("{:.0e}", op.limit),
+            ]
+        });
+        sections.push(table(
+            &["kernel", "largest relative difference", "limit"],
+            rows,
+        ));
         result["kernels"] = kernels
             .iter()
             .map(|op| json!({"name": op.name, "difference": op.difference, "limit": op.limit}))
@@ -80,9 +104,15 @@ impl Args {
         let comparisons = match package {
             Some(mut package) => {
                 Devices::open(&[name], None, false)?.place(&mut package, 0)?;
-                let weights =
-                    package.quantized_type().map_or("floats".into(), |encoding| encoding.to_string());
-                vec![compare(package.checkpoint.config(), weights, [&cpu, &device], |ops| package.load(ops))?]
+                let weights = package
+                    .quantized_type()
+                    .map_or("floats".into(), |encoding| encoding.to_string());
+                vec![compare(
+                    package.checkpoint.config(),
+                    weights,
+                    [&cpu, &device],
+                    |ops| package.load(ops),
+                )?]
             }
             None => compare_tiny_models([&cpu, &device])?,
         };
@@ -113,9 +143,12 @@ impl Args {
         } else {
             FLOAT_TOLERANCE
         });
-        let agrees = comparisons.iter().all(|comparison| comparison.largest_difference <= tolerance);
+        let agrees = comparisons
+            .iter()
+            .all(|comparison| comparison.largest_difference <= tolerance);
         let faulty = kernels.iter().find(|op| op.difference > op.limit);
-        (result["ok"], result["comparisons"]) = (json!(agrees && faulty.is_none()), json!(comparisons));
+        (result["ok"], result["comparisons"]) =
+            (json!(agrees && faulty.is_none()), json!(comparisons));
         output.show(&result, sections.join("\n\n"))?;
         if let Some(op) = faulty {
             bail!(
@@ -133,27 +166,45 @@ impl Args {
 }
 
 fn requirements(name: DeviceName, opened: Option<&Ops>) -> Vec<Requirement> {
-    let found = |name, text: String| Requirement { name, outcome: Ok(text) };
+    let found = |name, text: String| Requirement {
+        name,
+        outcome: Ok(text),
+    };
     let sets = Vec::from_iter(Isa::supported().into_iter().map(Isa::name)).join(", ");
     let cpu = found(
         "CPU",
-        format!("{} threads; has {sets}; uses {}", rayon::current_num_threads(), Isa::best().name()),
+        format!(
+            "{} threads; has {sets}; uses {}",
+            rayon::current_num_threads(),
+            Isa::best().name()
+        ),
     );
-    let gpu =
-        opened.and_then(|ops| Some(found("GPU", format!("{}; uses {}", ops.gpu_name()?, ops.kernels()))));
+    let gpu = opened.and_then(|ops| {
+        Some(found(
+            "GPU",
+            format!("{}; uses {}", ops.gpu_name()?, ops.kernels()),
+        ))
+    });
     let memory = opened
         .and_then(|_| name.free_bytes())
         .map(|bytes| found("GPU memory", format!("{} free", gibibytes(bytes))));
-    [cpu].into_iter().chain(DeviceName::cuda_requirements()).chain(gpu).chain(memory).collect()
+    [cpu]
+        .into_iter()
+        .chain(DeviceName::cuda_requirements())
+        .chain(gpu)
+        .chain(memory)
+        .collect()
 }
 
 fn compare_tiny_models(sides: [&Ops; 2]) -> Result<Vec<Comparison>> {
-    let cases = Architecture::ALL
-        .into_iter()
-        .flat_map(|architecture| [Encoding::BF16, Encoding::Q8_0].map(|encoding| (architecture, encoding)));
+    let cases = Architecture::ALL.into_iter().flat_map(|architecture| {
+        [Encoding::BF16, Encoding::Q8_0].map(|encoding| (architecture, encoding))
+    });
     let compare = |(architecture, encoding): (Architecture, Encoding)| {
         let checkpoint = Checkpoint::tiny(architecture, encoding);
-        compare(checkpoint.config(), encoding.to_string(), sides, |ops| TextModel::load(&checkpoint, ops))
+        compare(checkpoint.config(), encoding.to_string(), sides, |ops| {
+            TextModel::load(&checkpoint, ops)
+        })
     };
     cases.map(compare).collect()
 }
@@ -166,7 +217,11 @@ fn compare(
 ) -> Result<Comparison> {
     let [on_cpu, on_device] = sides.map(|ops| measure(load(ops), config.vocab_size as u32));
     let ((want, cpu_ms), (got, device_ms)) = (on_cpu?, on_device?);
-    let largest_difference = want.iter().zip(got).map(|(want, got)| (want - got).abs()).fold(0.0, f32::max);
+    let largest_difference = want
+        .iter()
+        .zip(got)
+        .map(|(want, got)| (want - got).abs())
+        .fold(0.0, f32::max);
     Ok(Comparison {
         architecture: config.architecture.to_string(),
         weights,
@@ -184,7 +239,12 @@ fn measure(model: TextModel, vocabulary: u32) -> Result<(Vec<f32>, f64)> {
     let (opening, record, labels) = (tokens(1, 40), tokens(2, 300), tokens(3, 8));
     let prompts = [4, 5, 6].map(|seed| [opening.as_slice(), &record, &tokens(seed, 30)].concat());
     let engine = Engine::new(model, Default::default(), opening);
-    let run = || engine.run(&prompts.each_ref().map(Vec::as_slice), &[labels.as_slice(); 3]);
+    let run = || {
+        engine.run(
+            &prompts.each_ref().map(Vec::as_slice),
+            &[labels.as_slice(); 3],
+        )
+    };
     // The first run also compiles a GPU's kernels, so it is not timed.
     let logits = run()?;
     let mut times = Vec::new();

@@ -25,13 +25,21 @@ impl Args {
         for (spec, matrix) in checkpoint.tensors() {
             parameters += spec.shape.iter().product::<usize>();
             bytes += matrix.byte_len() as u64;
-            *encodings.entry(matrix.stored().encoding().to_string()).or_insert(0) += 1;
+            *encodings
+                .entry(matrix.stored().encoding().to_string())
+                .or_insert(0) += 1;
         }
-        let adapter = package.adapter.as_ref().map(|(adapter, _)| (&adapter.config, adapter.pairs.len()));
+        let adapter = package
+            .adapter
+            .as_ref()
+            .map(|(adapter, _)| (&adapter.config, adapter.pairs.len()));
         let notices = package.answering_notices();
         notices.iter().for_each(notice);
 
-        let mmproj = package.vision.as_ref().and_then(|tower| Some(tower.file.as_ref()?.to_string_lossy()));
+        let mmproj = package
+            .vision
+            .as_ref()
+            .and_then(|tower| Some(tower.file.as_ref()?.to_string_lossy()));
         let images = match package.prompter.sizing() {
             Ok(sizing) => format!(
                 "up to {} tokens each; boxes are {}",
@@ -61,9 +69,12 @@ impl Args {
             "made_from": decision.made_from,
             "notices": notices,
         });
-        let encodings =
-            Vec::from_iter(encodings.iter().map(|(encoding, count)| format!("{count} {encoding}")))
-                .join(", ");
+        let encodings = Vec::from_iter(
+            encodings
+                .iter()
+                .map(|(encoding, count)| format!("{count} {encoding}")),
+        )
+        .join(", ");
         let calibration = package.calibration();
         let rows = [
             ("name", Some(decision.name.clone())),
@@ -77,28 +88,66 @@ impl Args {
                     config.hidden_size
                 )),
             ),
-            ("parameters", Some(format!("{parameters} in {}", text::size(bytes)))),
-            ("tensors", Some(format!("{encodings}; {} set aside", checkpoint.set_aside()))),
+            (
+                "parameters",
+                Some(format!("{parameters} in {}", text::size(bytes))),
+            ),
+            (
+                "tensors",
+                Some(format!("{encodings}; {} set aside", checkpoint.set_aside())),
+            ),
             (
                 "adapter",
                 adapter.map(|(lora, modules)| {
-                    format!("rank {}, alpha {}, on {modules} modules", lora.rank, lora.alpha)
+                    format!(
+                        "rank {}, alpha {}, on {modules} modules",
+                        lora.rank, lora.alpha
+                    )
                 }),
             ),
-            ("contract", Some(format!("{}, up to {} options", contract.name, contract.labels.len()))),
-            ("context", Some(format!("{} tokens", package.prompter.context()))),
+            (
+                "contract",
+                Some(format!(
+                    "{}, up to {} options",
+                    contract.name,
+                    contract.labels.len()
+                )),
+            ),
+            (
+                "context",
+                Some(format!("{} tokens", package.prompter.context())),
+            ),
             ("images", Some(images)),
             ("mmproj", mmproj.map(String::from)),
             ("one-way", Some(describe(&calibration.causal))),
             ("two-way", calibration.bidirectional.as_ref().map(describe)),
         ];
-        output
-            .show(&result, table(&[], rows.into_iter().filter_map(|(name, text)| Some([name.into(), text?]))))
+        output.show(
+            &result,
+            table(
+                &[],
+                rows.into_iter()
+                    .filter_map(|(name, text)| Some([name.into(), text?])),
+            ),
+        )
     }
 }
 
-fn describe(Temperatures { choice, noul, score, image, noul_floor, bands }: &Temperatures) -> String {
-    let bands = if bands.is_empty() { "" } else { ", with bands by option count" };
+fn describe(
+    Temperatures {
+        choice,
+        noul,
+        score,
+        image,
+        noul_floor,
+        bands,
+    }: &Temperatures,
+) -> String {
+    let bands = if bands.is_empty() {
+        ""
+    } else {
+        ", with bands by option count"
+    };
     let image = image.map_or(String::new(), |image| format!(", image {image:.3}"));
     format!(
         "temperatures choice {choice:.3}, noul {noul:.3}, score {score:.3}{image}{bands}; yes/no floor {noul_floor}"

@@ -32,20 +32,42 @@ pub struct Args {
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let (model, most) = self.footprint()?;
-        let (asked, cache_bytes) =
-            (self.overrides.context.map(usize::from), ServerArgs::quiet_options().cache_bytes as u64);
-        let work = Work::Reading { context: asked.unwrap_or(most), is_fixed: asked.is_some(), cache_bytes };
-        let plan = MemoryPlan::new(&model, work.within_gpu_limits(&model)?, &self.device_memory, self.spread)
-            .map_err(|refusal| anyhow!(refusal))?;
+        let (asked, cache_bytes) = (
+            self.overrides.context.map(usize::from),
+            ServerArgs::quiet_options().cache_bytes as u64,
+        );
+        let work = Work::Reading {
+            context: asked.unwrap_or(most),
+            is_fixed: asked.is_some(),
+            cache_bytes,
+        };
+        let plan = MemoryPlan::new(
+            &model,
+            work.within_gpu_limits(&model)?,
+            &self.device_memory,
+            self.spread,
+        )
+        .map_err(|refusal| anyhow!(refusal))?;
 
         let rows = plan.devices.iter().enumerate().map(|(at, share)| {
-            let sizes = [share.weight_bytes, share.work_bytes, share.available_bytes].map(gibibytes);
-            [at, share.layers.len()].map(|count| count.to_string()).into_iter().chain(sizes)
+            let sizes =
+                [share.weight_bytes, share.work_bytes, share.available_bytes].map(gibibytes);
+            [at, share.layers.len()]
+                .map(|count| count.to_string())
+                .into_iter()
+                .chain(sizes)
         });
         let text = format!(
             "{}\n\n{}, with a context of {} tokens and passes of {}",
-            table(&["device", "layers", "weights", "to work in", "available"], rows),
-            if plan.spread { "one copy across the devices" } else { "a whole copy on each device" },
+            table(
+                &["device", "layers", "weights", "to work in", "available"],
+                rows
+            ),
+            if plan.spread {
+                "one copy across the devices"
+            } else {
+                "a whole copy on each device"
+            },
             plan.context.unwrap_or(most),
             plan.pass_tokens
         );
@@ -71,19 +93,40 @@ impl Args {
             ));
         };
         let source = FolderConfig::open(&path)?;
-        let tower =
-            VisionConfig::of_folder(&source).and_then(Result::ok).filter(|_| !self.overrides.text_only);
-        let stored = |shape: &[usize]| source.encoding().byte_len(shape.iter().product()).unwrap_or(0);
-        let tower_bytes = tower.iter().flat_map(VisionConfig::plan).map(|spec| stored(&spec.shape)).sum();
+        let tower = VisionConfig::of_folder(&source)
+            .and_then(Result::ok)
+            .filter(|_| !self.overrides.text_only);
+        let stored = |shape: &[usize]| {
+            source
+                .encoding()
+                .byte_len(shape.iter().product())
+                .unwrap_or(0)
+        };
+        let tower_bytes = tower
+            .iter()
+            .flat_map(VisionConfig::plan)
+            .map(|spec| stored(&spec.shape))
+            .sum();
         let is_fp8 = !source.json["quantization_config"].is_null();
-        let assignment =
-            assign(&source.model, is_fp8.then_some(Precision::Fp8(Scaling::Channel)))?.unwrap_or_default();
+        let assignment = assign(
+            &source.model,
+            is_fp8.then_some(Precision::Fp8(Scaling::Channel)),
+        )?
+        .unwrap_or_default();
         let contract = Contract::open(
-            self.overrides.contract.as_deref().unwrap_or(Package::usual_contract(source.model.architecture)),
+            self.overrides
+                .contract
+                .as_deref()
+                .unwrap_or(Package::usual_contract(source.model.architecture)),
         )?;
         Ok((
-            Footprint::new(&source.model, tower_bytes, &assignment, |spec| stored(&spec.shape)),
-            source.model.max_position_embeddings.min(contract.context.unwrap_or(usize::MAX)),
+            Footprint::new(&source.model, tower_bytes, &assignment, |spec| {
+                stored(&spec.shape)
+            }),
+            source
+                .model
+                .max_position_embeddings
+                .min(contract.context.unwrap_or(usize::MAX)),
         ))
     }
 }

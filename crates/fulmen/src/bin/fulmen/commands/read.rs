@@ -28,7 +28,10 @@ impl Args {
         check_writable(&self.out, ReadsHeader::FORMAT)?;
         let reads = self.reads.gather(Some(&self.out), self.shard)?;
         reads.save(&self.out)?;
-        self.reads.reads_afresh().iter().try_for_each(|_| Journal::remove(&self.out))?;
+        self.reads
+            .reads_afresh()
+            .iter()
+            .try_for_each(|_| Journal::remove(&self.out))?;
         let (count, findings) = (reads.header.count, findings(&reads));
         findings.iter().for_each(|finding| notice(&finding.message));
         output.show(

@@ -33,7 +33,12 @@ pub struct ServerArgs {
     #[arg(long, default_value_t = 8741)]
     port: u16,
     /// Require this bearer token on every route but /health and the playground's page
-    #[arg(long, value_name = "KEY", env = "FULMEN_API_KEY", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "FULMEN_API_KEY",
+        hide_env_values = true
+    )]
     api_key: Option<String>,
     /// The most requests in the server at once; further ones get 429
     #[arg(long, value_name = "REQUESTS", default_value = "128")]
@@ -60,7 +65,9 @@ pub struct ServerArgs {
 
 fn seconds(text: &str) -> Result<Duration> {
     // A variable that is set to nothing counts as unset.
-    let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or(USUAL_TIMEOUT);
+    let text = Some(text.trim())
+        .filter(|text| !text.is_empty())
+        .unwrap_or(USUAL_TIMEOUT);
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
@@ -95,8 +102,14 @@ impl ServerArgs {
     }
 
     pub fn listen(&self) -> Result<TcpListener> {
-        let Self { host, port, api_key, .. } = self;
-        let is_token = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        let Self {
+            host,
+            port,
+            api_key,
+            ..
+        } = self;
+        let is_token =
+            |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             api_key.iter().all(is_token),
             "--api-key (or FULMEN_API_KEY) must be printable ASCII without spaces, and not empty"
@@ -116,9 +129,13 @@ impl ServerArgs {
         crate::interrupts::hand_over();
         let address = listener.local_addr()?;
         if !address.ip().is_loopback() && self.api_key.is_none() {
-            notice("the server has no authentication, and is open to other machines; pass --api-key");
+            notice(
+                "the server has no authentication, and is open to other machines; pass --api-key",
+            );
         }
-        log(format_args!("warming up; {address} answers 503 until that is done"));
+        log(format_args!(
+            "warming up; {address} answers 503 until that is done"
+        ));
         let options @ Options { cache_bytes, .. } = self.options();
         let load = move || {
             let (mut base, adapters) = open()?;
@@ -126,7 +143,9 @@ impl ServerArgs {
             let replicas = devices.place(&mut base, (cache_bytes + adapter_bytes) as u64)?;
             anyhow::Ok(Decider::family(base, adapters, &replicas))
         };
-        Ok(fulmen_serve::serve(listener, options, || load().map_err(|error| format!("{error:#}")))?)
+        Ok(fulmen_serve::serve(listener, options, || {
+            load().map_err(|error| format!("{error:#}"))
+        })?)
     }
 }
 
@@ -135,22 +154,37 @@ impl Args {
         // Tried first, so that a taken port is reported before any download.
         self.server.listen()?;
         let (base, devices) = (self.answering.open()?, self.answering.device.open()?);
-        let adapters =
-            self.adapter.iter().map(|given| open_adapter(given, &base)).collect::<Result<Vec<_>>>()?;
+        let adapters = self
+            .adapter
+            .iter()
+            .map(|given| open_adapter(given, &base))
+            .collect::<Result<Vec<_>>>()?;
         for (at, adapter) in adapters.iter().enumerate() {
             let name = &adapter.decision.name;
-            let is_new = adapters[..at].iter().chain([&base]).all(|other| other.decision.name != *name);
-            ensure!(is_new, "two models are called {name}; name each adapter, as in --adapter NAME=ADAPTER");
-            adapter.answering_notices().iter().for_each(|text| notice(format_args!("{name}: {text}")));
+            let is_new = adapters[..at]
+                .iter()
+                .chain([&base])
+                .all(|other| other.decision.name != *name);
+            ensure!(
+                is_new,
+                "two models are called {name}; name each adapter, as in --adapter NAME=ADAPTER"
+            );
+            adapter
+                .answering_notices()
+                .iter()
+                .for_each(|text| notice(format_args!("{name}: {text}")));
         }
         let (listener, answering) = (self.server.listen()?, self.answering);
-        self.server.serve(listener, devices, move || Ok((answering.convert(base)?, adapters)))
+        self.server.serve(listener, devices, move || {
+            Ok((answering.convert(base)?, adapters))
+        })
     }
 }
 
 fn open_adapter(given: &str, base: &Package) -> Result<Package> {
-    let named =
-        given.split_once('=').filter(|(name, _)| !name.is_empty() && !std::path::Path::new(given).exists());
+    let named = given
+        .split_once('=')
+        .filter(|(name, _)| !name.is_empty() && !std::path::Path::new(given).exists());
     let (name, location) = named.map_or((None, given), |(name, location)| (Some(name), location));
     Ok(base.open_adapter(location, name)?)
 }

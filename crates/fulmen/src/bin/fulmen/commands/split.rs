@@ -38,8 +38,10 @@ impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let (parts, notices) = split(&self.data, &self.rows.options(), &self.shares, self.seed)?;
         notices.iter().for_each(notice);
-        let (staged, file) =
-            (StagedFolder::new(&self.out, self.overwrite)?, |part: &Part| format!("{}.jsonl", part.name));
+        let (staged, file) = (
+            StagedFolder::new(&self.out, self.overwrite)?,
+            |part: &Part| format!("{}.jsonl", part.name),
+        );
         for part in &parts {
             let is_input = self
                 .out
@@ -51,7 +53,9 @@ impl Args {
                 "{} would replace the file that is being split; choose another --out",
                 file(part)
             );
-            write_atomically(&staged.path().join(file(part)), |out| out.write_all(part.text.as_bytes()))?;
+            write_atomically(&staged.path().join(file(part)), |out| {
+                out.write_all(part.text.as_bytes())
+            })?;
         }
         // Paths in rows are from their file's folder, so the images must be there too.
         let images = IndexMap::<_, _>::from_iter(
@@ -70,7 +74,10 @@ impl Args {
         staged.commit(&file(&parts[0]))?;
         for (path, image) in images.iter().filter(|(path, _)| !path.exists()) {
             let bytes = image.bytes().map_err(anyhow::Error::msg)?;
-            path.parent().into_iter().try_for_each(std::fs::create_dir_all).writing(path)?;
+            path.parent()
+                .into_iter()
+                .try_for_each(std::fs::create_dir_all)
+                .writing(path)?;
             write_atomically(path, |out| out.write_all(&bytes))?;
         }
         let rows = parts.iter().map(|part| {

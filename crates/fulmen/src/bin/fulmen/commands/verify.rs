@@ -37,7 +37,10 @@ impl Args {
     pub fn run(self, output: Output) -> Result<()> {
         let (folder, manifest_path) = self.locate();
         let is_ours = manifest_path.ends_with(Manifest::FILE) && !Listing::is_h2o(&manifest_path);
-        let name = manifest_path.file_name().unwrap_or_default().to_string_lossy();
+        let name = manifest_path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
         ensure!(
             is_ours || name.starts_with("artifact_manifest") || Listing::is_h2o(&manifest_path),
             "{name} is neither manifest.json nor a manifest of H2O's; pass the release's folder"
@@ -45,43 +48,72 @@ impl Args {
         let manifest = is_ours.then(|| Manifest::open(folder)).transpose()?;
         let (mut files, artifacts) = match manifest {
             Some(manifest) => (manifest.verify(folder)?, manifest.artifacts),
-            None => (Listing::open_h2o(&manifest_path)?.verify(folder)?, Vec::new()),
+            None => (
+                Listing::open_h2o(&manifest_path)?.verify(folder)?,
+                Vec::new(),
+            ),
         };
         let is_weights = |file: &str| file.ends_with(".gguf") || file.ends_with(".safetensors");
-        if self.partial && files.iter().any(|check| check.status == Verdict::Ok && is_weights(&check.file)) {
+        if self.partial
+            && files
+                .iter()
+                .any(|check| check.status == Verdict::Ok && is_weights(&check.file))
+        {
             // A folder that is partly there is damaged.
             let is_begun = |file: &str| {
-                artifacts.iter().any(|a| a.files.contains_key(file) && folder.join(&a.path).exists())
+                artifacts
+                    .iter()
+                    .any(|a| a.files.contains_key(file) && folder.join(&a.path).exists())
             };
             files.retain(|check| check.status != Verdict::Missing || is_begun(&check.file));
         }
 
         let is_intact = |artifact: &&Artifact| {
-            let mut own =
-                files.iter().filter(|check| Path::new(&check.file).starts_with(&artifact.path)).peekable();
+            let mut own = files
+                .iter()
+                .filter(|check| Path::new(&check.file).starts_with(&artifact.path))
+                .peekable();
             own.peek().is_some() && own.all(|check| check.status == Verdict::Ok)
         };
         let devices = Some(self.device.open()?).filter(|_| !self.no_self_check);
         let artifacts = Vec::from_iter(
-            artifacts.iter().filter(is_intact).map(|artifact| check(folder, artifact, devices.as_ref())),
+            artifacts
+                .iter()
+                .filter(is_intact)
+                .map(|artifact| check(folder, artifact, devices.as_ref())),
         );
 
         let status = |check: &FileCheck| format!("{:?}", check.status).to_lowercase();
         let differing = files.iter().filter(|check| check.status != Verdict::Ok);
-        let differing = Vec::from_iter(differing.map(|check| format!("{} ({})", check.file, status(check))));
-        let failures = Vec::from_iter(artifacts.iter().flat_map(|artifact| artifact.failures.clone()));
+        let differing =
+            Vec::from_iter(differing.map(|check| format!("{} ({})", check.file, status(check))));
+        let failures = Vec::from_iter(
+            artifacts
+                .iter()
+                .flat_map(|artifact| artifact.failures.clone()),
+        );
         let answers = artifacts
             .iter()
             .filter(|artifact| artifact.self_checks_passed > 0 || !artifact.failures.is_empty());
-        let rows =
-            files.iter().map(|check| [status(check), check.file.clone()]).chain(answers.map(|artifact| {
+        let rows = files
+            .iter()
+            .map(|check| [status(check), check.file.clone()])
+            .chain(answers.map(|artifact| {
                 [
-                    if artifact.failures.is_empty() { "ok" } else { "failed" }.into(),
+                    if artifact.failures.is_empty() {
+                        "ok"
+                    } else {
+                        "failed"
+                    }
+                    .into(),
                     format!("the answers of {}", artifact.path),
                 ]
             }));
         let ok = differing.is_empty() && failures.is_empty();
-        output.show(&json!({"ok": ok, "files": files, "artifacts": artifacts}), table(&[], rows))?;
+        output.show(
+            &json!({"ok": ok, "files": files, "artifacts": artifacts}),
+            table(&[], rows),
+        )?;
         ensure!(
             differing.is_empty(),
             "the release differs from its manifest: {}; copy or export it again",
@@ -95,24 +127,39 @@ impl Args {
     fn locate(&self) -> (&Path, PathBuf) {
         let given = self.release.as_path();
         if given.is_file() {
-            let folder = given.parent().filter(|folder| !folder.as_os_str().is_empty());
+            let folder = given
+                .parent()
+                .filter(|folder| !folder.as_os_str().is_empty());
             return (folder.unwrap_or(Path::new(".")), given.into());
         }
         let ours = given.join(Manifest::FILE);
-        (given, Listing::find_h2o(given).filter(|_| !Manifest::is_in(given)).unwrap_or(ours))
+        (
+            given,
+            Listing::find_h2o(given)
+                .filter(|_| !Manifest::is_in(given))
+                .unwrap_or(ours),
+        )
     }
 }
 
 fn check(folder: &Path, artifact: &Artifact, devices: Option<&Devices>) -> ArtifactCheck {
-    let run =
-        |devices: &Devices| devices.load(Package::open_path(&folder.join(&artifact.path))?)?.check_self();
-    let outcome: Result<usize, EngineError> =
-        devices.filter(|_| !artifact.self_checks.is_empty()).map_or(Ok(0), run);
-    let gate =
-        artifact.failures().iter().map(|failure| format!("{} failed its gate: {failure}", artifact.path));
+    let run = |devices: &Devices| {
+        devices
+            .load(Package::open_path(&folder.join(&artifact.path))?)?
+            .check_self()
+    };
+    let outcome: Result<usize, EngineError> = devices
+        .filter(|_| !artifact.self_checks.is_empty())
+        .map_or(Ok(0), run);
+    let gate = artifact
+        .failures()
+        .iter()
+        .map(|failure| format!("{} failed its gate: {failure}", artifact.path));
     ArtifactCheck {
         path: artifact.path.clone(),
         self_checks_passed: *outcome.as_ref().unwrap_or(&0),
-        failures: gate.chain(outcome.err().map(|error| error.to_string())).collect(),
+        failures: gate
+            .chain(outcome.err().map(|error| error.to_string()))
+            .collect(),
     }
 }

@@ -43,7 +43,11 @@ pub struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn new(seed: u64, tokenizer: &'a Tokenizer, usual_tokens: usize, context: usize) -> Self {
-        let rows = Vec::from_iter(SAMPLE.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()));
+        let rows = Vec::from_iter(
+            SAMPLE
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Value>(line).ok()),
+        );
         let more = json!({
             "contact": {"type": "noul", "instructions": "Has the customer written before?"},
             "channel": {"type": "choice", "instructions": "How should we reply?", "criteria": {"email": null, "phone": null, "chat": null}},
@@ -51,7 +55,11 @@ impl<'a> Source<'a> {
         });
         Self {
             random: Xoshiro256PlusPlus::seed_from_u64(seed),
-            messages: rows.iter().filter_map(|row| row["state"].as_str()).map(String::from).collect(),
+            messages: rows
+                .iter()
+                .filter_map(|row| row["state"].as_str())
+                .map(String::from)
+                .collect(),
             questions: [&rows[0]["questions"], &more]
                 .into_iter()
                 .filter_map(Value::as_object)
@@ -67,11 +75,23 @@ impl<'a> Source<'a> {
     fn record(&mut self, tokens: usize) -> Result<String> {
         let mut text = format!("{}:", self.random.random::<u32>());
         while text.len() < 8 * tokens {
-            text.extend([" ", self.messages.choose(&mut self.random).expect("the sample has rows")]);
+            text.extend([
+                " ",
+                self.messages
+                    .choose(&mut self.random)
+                    .expect("the sample has rows"),
+            ]);
         }
-        let ends = self.tokenizer.token_ends(&text).map_err(|reason| anyhow!(reason))?;
+        let ends = self
+            .tokenizer
+            .token_ends(&text)
+            .map_err(|reason| anyhow!(reason))?;
         text.truncate(
-            text.floor_char_boundary(ends.get(tokens.saturating_sub(1)).copied().unwrap_or(text.len())),
+            text.floor_char_boundary(
+                ends.get(tokens.saturating_sub(1))
+                    .copied()
+                    .unwrap_or(text.len()),
+            ),
         );
         Ok(text)
     }
@@ -83,16 +103,26 @@ impl<'a> Source<'a> {
             Workload::LongRecord | Workload::KnownRecord => (self.long_tokens, 1, 0..2),
             Workload::ManyClients => (self.usual_tokens, CLIENTS, 0..1),
         };
-        let records = (0..callers).map(|_| self.record(tokens)).collect::<Result<Vec<_>>>()?;
+        let records = (0..callers)
+            .map(|_| self.record(tokens))
+            .collect::<Result<Vec<_>>>()?;
         let body = |record: &String, asked: std::ops::Range<usize>| {
-            let questions =
-                Map::from_iter(self.questions.clone().into_iter().take(asked.end).skip(asked.start));
+            let questions = Map::from_iter(
+                self.questions
+                    .clone()
+                    .into_iter()
+                    .take(asked.end)
+                    .skip(asked.start),
+            );
             json!({"model": "jev-latest", "state": record, "questions": questions, "attention_mode": mode})
                 .to_string()
         };
         Ok(Round {
             earlier: (workload == Workload::KnownRecord).then(|| body(&records[0], 2..4)),
-            bodies: records.iter().map(|record| body(record, asked.clone())).collect(),
+            bodies: records
+                .iter()
+                .map(|record| body(record, asked.clone()))
+                .collect(),
         })
     }
 }

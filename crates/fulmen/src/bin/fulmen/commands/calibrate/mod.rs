@@ -44,8 +44,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        self.out.iter().try_for_each(|out| check_writable(out, Calibration::FORMAT))?;
-        self.report.iter().try_for_each(|page| check_writable(page, report::FORMAT))?;
+        self.out
+            .iter()
+            .try_for_each(|out| check_writable(out, Calibration::FORMAT))?;
+        self.report
+            .iter()
+            .try_for_each(|page| check_writable(page, report::FORMAT))?;
         let destination = self.apply.as_deref().map(Destination::open).transpose()?;
         let (mut result, mut sections) = (json!({}), Vec::new());
         let calibration = match self.reads.is_empty() {
@@ -57,8 +61,11 @@ impl Args {
         };
         self.out.iter().try_for_each(|out| calibration.save(out))?;
         if let Some(destination) = destination {
-            let applied =
-                destination.apply(&calibration, self.reads.calibration()?.is_none(), self.dry_run)?;
+            let applied = destination.apply(
+                &calibration,
+                self.reads.calibration()?.is_none(),
+                self.dry_run,
+            )?;
             applied.notices.iter().for_each(notice);
             sections.push(tables::changes(&applied, self.dry_run));
             result["applied"] = json!(applied);
@@ -80,29 +87,48 @@ impl Args {
         );
         if let Some((name, current)) = destination.map(Destination::current) {
             if !reads.header.model.is_empty() && reads.header.model != name {
-                notice(format!("the reads are of {:?}, and --apply names {name:?}", reads.header.model));
+                notice(format!(
+                    "the reads are of {:?}, and --apply names {name:?}",
+                    reads.header.model
+                ));
             }
             // A verdict of keep must leave this model as it is.
             reads.header.calibration = self.reads.calibration()?.or(current);
         }
         let findings = findings(&reads);
         findings.iter().for_each(|finding| notice(&finding.message));
-        let no_bands = self.no_bands || destination.is_some_and(|destination| !destination.holds_bands());
-        let (mut calibration, fits) =
-            calibrate(&reads, FitOptions { no_bands, always_refit: self.always_refit })?;
+        let no_bands =
+            self.no_bands || destination.is_some_and(|destination| !destination.holds_bands());
+        let (mut calibration, fits) = calibrate(
+            &reads,
+            FitOptions {
+                no_bands,
+                always_refit: self.always_refit,
+            },
+        )?;
         let policies = policies(&reads, &calibration, &fits);
         if let Some(row) = policies.iter().find(|row| Some(row.policy) == self.policy) {
-            (calibration.causal, calibration.bidirectional) =
-                (row.temperatures.causal.clone(), row.temperatures.bidirectional.clone());
-            calibration.made_from.insert("policy".into(), row.policy.to_string());
+            (calibration.causal, calibration.bidirectional) = (
+                row.temperatures.causal.clone(),
+                row.temperatures.bidirectional.clone(),
+            );
+            calibration
+                .made_from
+                .insert("policy".into(), row.policy.to_string());
         }
         if let Some(page) = &self.report {
             write_atomically(page, |out| {
                 out.write_all(report::of_fits(&reads, &findings, &fits, &policies).as_bytes())
             })?;
         }
-        sections.extend([tables::fits(&fits), tables::policies(&policies, fits[0].attention_mode)]);
-        let chosen = Calibration { fits: Vec::new(), ..calibration.clone() };
+        sections.extend([
+            tables::fits(&fits),
+            tables::policies(&policies, fits[0].attention_mode),
+        ]);
+        let chosen = Calibration {
+            fits: Vec::new(),
+            ..calibration.clone()
+        };
         *result = json!({"fits": fits, "findings": findings, "policies": policies, "calibration": chosen});
         Ok(calibration)
     }

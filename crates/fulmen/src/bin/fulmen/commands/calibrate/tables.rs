@@ -9,7 +9,10 @@ pub fn fits(fits: &[Fit]) -> String {
     let span = |[low, high]: [f64; 2]| format!("{low:.2} to {high:.2}");
     let rows = fits.iter().flat_map(|fit| {
         if let Some(reason) = &fit.kept {
-            notice(format!("{} keeps temperature {}: {reason}", fit.kind, fit.temperature));
+            notice(format!(
+                "{} keeps temperature {}: {reason}",
+                fit.kind, fit.temperature
+            ));
         }
         let scores = |of: fn(&Metrics) -> f64| {
             fit.out_of_fold
@@ -65,26 +68,48 @@ pub fn fits(fits: &[Fit]) -> String {
 }
 
 pub fn policies(policies: &[PolicyRow], mode: AttentionMode) -> String {
-    let rows = policies.iter().map(|PolicyRow { policy, estimate, temperatures }| {
-        let own = temperatures.for_mode(mode);
-        let [choice, noul, score] = QuestionType::ALL.map(|kind| format!("{:.3}", own.of_type(kind)));
-        let floor = if own.noul_floor > 0.0 { own.noul_floor.to_string() } else { "none".into() };
-        let [intelligence, calibration] =
-            [estimate.intelligence, estimate.calibration].map(|axis| format!("{axis:.1}"));
-        [
-            policy.to_string(),
-            choice,
-            noul,
-            score,
-            floor,
-            intelligence,
-            calibration,
-            format!("{:.1}%", 100.0 * estimate.coverage_at_5_percent_error),
-        ]
-    });
-    let header =
-        ["policy", "choice", "noul", "score", "floor", "Intelligence", "Calibration", "coverage at 5% error"];
-    format!("Estimates for JevBench v1.6, on these rows:\n{}", table(&header, rows))
+    let rows = policies.iter().map(
+        |PolicyRow {
+             policy,
+             estimate,
+             temperatures,
+         }| {
+            let own = temperatures.for_mode(mode);
+            let [choice, noul, score] =
+                QuestionType::ALL.map(|kind| format!("{:.3}", own.of_type(kind)));
+            let floor = if own.noul_floor > 0.0 {
+                own.noul_floor.to_string()
+            } else {
+                "none".into()
+            };
+            let [intelligence, calibration] =
+                [estimate.intelligence, estimate.calibration].map(|axis| format!("{axis:.1}"));
+            [
+                policy.to_string(),
+                choice,
+                noul,
+                score,
+                floor,
+                intelligence,
+                calibration,
+                format!("{:.1}%", 100.0 * estimate.coverage_at_5_percent_error),
+            ]
+        },
+    );
+    let header = [
+        "policy",
+        "choice",
+        "noul",
+        "score",
+        "floor",
+        "Intelligence",
+        "Calibration",
+        "coverage at 5% error",
+    ];
+    format!(
+        "Estimates for JevBench v1.6, on these rows:\n{}",
+        table(&header, rows)
+    )
 }
 
 pub fn changes(applied: &Applied, dry_run: bool) -> String {
@@ -101,7 +126,11 @@ pub fn changes(applied: &Applied, dry_run: bool) -> String {
     });
     format!(
         "{}:\n{}",
-        if dry_run { "Without --dry-run, this would change" } else { "Changed" },
+        if dry_run {
+            "Without --dry-run, this would change"
+        } else {
+            "Changed"
+        },
         table(&[], rows)
     )
 }

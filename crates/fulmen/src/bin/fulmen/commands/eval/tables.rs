@@ -30,19 +30,39 @@ fn scores(heading: &str, rows: impl Iterator<Item = [String; 6]>) -> String {
 /// With several evaluations of the same rows, each cell leads from the first to the last.
 pub fn by_type(evaluations: &[&Evaluation]) -> String {
     let of_type = |kind| {
-        row(kind, &Vec::from_iter(evaluations.iter().filter_map(|evaluation| evaluation.by_type.get(kind))))
+        row(
+            kind,
+            &Vec::from_iter(
+                evaluations
+                    .iter()
+                    .filter_map(|evaluation| evaluation.by_type.get(kind)),
+            ),
+        )
     };
-    let overall = row("overall", &Vec::from_iter(evaluations.iter().map(|evaluation| &evaluation.overall)));
-    scores("type", evaluations[0].by_type.keys().map(of_type).chain([overall]))
+    let overall = row(
+        "overall",
+        &Vec::from_iter(evaluations.iter().map(|evaluation| &evaluation.overall)),
+    );
+    scores(
+        "type",
+        evaluations[0].by_type.keys().map(of_type).chain([overall]),
+    )
 }
 
-fn slices(heading: &str, slices: &BTreeMap<impl Display, Metrics>, fewest: usize) -> Option<String> {
+fn slices(
+    heading: &str,
+    slices: &BTreeMap<impl Display, Metrics>,
+    fewest: usize,
+) -> Option<String> {
     let rest = slices
         .len()
         .checked_sub(SLICES_SHOWN)
         .filter(|&rest| rest > 0)
         .map(|rest| format!("\nand {rest} more, in --json and --report"));
-    let rows = slices.iter().take(SLICES_SHOWN).map(|(name, metrics)| row(name, &[metrics]));
+    let rows = slices
+        .iter()
+        .take(SLICES_SHOWN)
+        .map(|(name, metrics)| row(name, &[metrics]));
     (slices.len() >= fewest).then(|| scores(heading, rows) + &rest.unwrap_or_default())
 }
 
@@ -61,7 +81,12 @@ pub fn all(evaluation: &Evaluation) -> Vec<String> {
     });
     let mistakes = evaluation.commonest_mistakes(MISTAKES_SHOWN);
     let rows = mistakes.iter().map(|(kind, gold, answer, count)| {
-        [kind.to_string(), gold.to_string(), answer.to_string(), count.to_string()]
+        [
+            kind.to_string(),
+            gold.to_string(),
+            answer.to_string(),
+            count.to_string(),
+        ]
     });
     let sections = [
         Some(by_type(&[evaluation])),
@@ -91,15 +116,32 @@ fn order(order: &Order) -> String {
     )
 }
 
-pub fn against(Against { count, unpaired: [own, other], same_answers, overall, .. }: &Against) -> String {
+pub fn against(
+    Against {
+        count,
+        unpaired: [own, other],
+        same_answers,
+        overall,
+        ..
+    }: &Against,
+) -> String {
     let rows = overall.iter().map(|(name, metric)| {
-        let ([low, high], verdict) =
-            (metric.interval, if metric.within_noise { "within noise" } else { "beyond noise" });
+        let ([low, high], verdict) = (
+            metric.interval,
+            if metric.within_noise {
+                "within noise"
+            } else {
+                "beyond noise"
+            },
+        );
         [
             name.to_string(),
             format!("{:.3}", metric.own),
             format!("{:.3}", metric.other),
-            format!("{:+.3} ({low:+.3} to {high:+.3}), {verdict}", metric.difference),
+            format!(
+                "{:+.3} ({low:+.3} to {high:+.3}), {verdict}",
+                metric.difference
+            ),
         ]
     });
     let unpaired = if own + other > 0 {
@@ -107,7 +149,10 @@ pub fn against(Against { count, unpaired: [own, other], same_answers, overall, .
     } else {
         String::new()
     };
-    let differences = table(&["", "these", "--against", "difference (95% interval)"], rows);
+    let differences = table(
+        &["", "these", "--against", "difference (95% interval)"],
+        rows,
+    );
     format!(
         "On {count} shared questions, {:.1}% of the answers are the same.{unpaired}\n{differences}",
         100.0 * same_answers

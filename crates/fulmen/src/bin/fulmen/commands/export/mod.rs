@@ -22,7 +22,12 @@ pub struct Args {
     #[arg(long, help = MODEL_HELP, required_unless_present = "recipe")]
     model: Option<String>,
     /// GGUF: F32, F16, BF16, Q8_0, Q5_K_M, Q4_K_M, IQ3_XXS, mixed-IQ3_XXS, auto:SIZE. Folders: FP8, FP8_BLOCK, safetensors
-    #[arg(long, value_name = "FORMATS", value_delimiter = ',', required_unless_present = "recipe")]
+    #[arg(
+        long,
+        value_name = "FORMATS",
+        value_delimiter = ',',
+        required_unless_present = "recipe"
+    )]
     to: Vec<Target>,
     /// A recipe, such as export/h2o-lightning-4b.toml; flags win over it
     #[arg(long, value_name = "FILE")]
@@ -70,9 +75,20 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, output: Output) -> Result<()> {
-        ensure!(self.overrides.context.is_none(), "a release does not store --context; pass it when serving");
-        let recipe = self.recipe.as_deref().map(Recipe::open).transpose()?.unwrap_or_default();
-        let model = self.model.or(recipe.model).context("the recipe names no model; pass --model")?;
+        ensure!(
+            self.overrides.context.is_none(),
+            "a release does not store --context; pass it when serving"
+        );
+        let recipe = self
+            .recipe
+            .as_deref()
+            .map(Recipe::open)
+            .transpose()?
+            .unwrap_or_default();
+        let model = self
+            .model
+            .or(recipe.model)
+            .context("the recipe names no model; pass --model")?;
         let (mut settings, mut overrides) = (recipe.export, self.overrides);
         overrides.contract = overrides.contract.or(recipe.contract);
         overrides.calibration = overrides.calibration.or(recipe.calibration);
@@ -87,14 +103,20 @@ impl Args {
         settings.refit |= self.refit;
         settings.self_check &= !self.no_self_check;
         let rows = self.rows.or(&recipe.data);
-        let files = [self.data.or(recipe.data.test), self.calibration_data.or(recipe.data.calibration)];
+        let files = [
+            self.data.or(recipe.data.test),
+            self.calibration_data.or(recipe.data.calibration),
+        ];
 
         let show_forecast = |forecast: Forecast| {
             forecast.notices.iter().for_each(notice);
             output.show(&forecast, report::forecast(&forecast))
         };
-        if let Some((config, name)) =
-            self.dry_run.then(|| config_alone(&model, &overrides)).transpose()?.flatten()
+        if let Some((config, name)) = self
+            .dry_run
+            .then(|| config_alone(&model, &overrides))
+            .transpose()?
+            .flatten()
         {
             return show_forecast(Forecast::of_config(
                 &config,
@@ -107,17 +129,39 @@ impl Args {
         let (gate, calibration, devices) = (gate?, calibration?, self.device.open()?);
         let mut package = overrides.open(&model)?;
         package.notices.iter().for_each(notice);
-        let ops = place(&devices, &mut package, !self.dry_run && (gate.is_some() || calibration.is_some()))?;
-        let (gate, calibration) = (rows.suit_any(gate, &package)?, rows.suit_any(calibration, &package)?);
+        let ops = place(
+            &devices,
+            &mut package,
+            !self.dry_run && (gate.is_some() || calibration.is_some()),
+        )?;
+        let (gate, calibration) = (
+            rows.suit_any(gate, &package)?,
+            rows.suit_any(calibration, &package)?,
+        );
         if package.decision.calibration.is_none() && !settings.refit {
-            notice("the model is not calibrated, so the release has temperature 1; pass --calibration");
+            notice(
+                "the model is not calibrated, so the release has temperature 1; pass --calibration",
+            );
         }
-        let reference =
-            self.reference.map(|model| OverrideArgs { base: None, ..overrides }.open(&model)).transpose()?;
-        let rows =
-            Rows { gate: gate.as_ref(), calibration: calibration.as_ref(), reference: reference.as_ref() };
+        let reference = self
+            .reference
+            .map(|model| {
+                OverrideArgs {
+                    base: None,
+                    ..overrides
+                }
+                .open(&model)
+            })
+            .transpose()?;
+        let rows = Rows {
+            gate: gate.as_ref(),
+            calibration: calibration.as_ref(),
+            reference: reference.as_ref(),
+        };
         let plan = Plan::new(&package, &settings, rows)?;
-        let Some(out) = self.out.filter(|_| !self.dry_run) else { return show_forecast(plan.forecast()?) };
+        let Some(out) = self.out.filter(|_| !self.dry_run) else {
+            return show_forecast(plan.forecast()?);
+        };
         plan.notices.iter().for_each(notice);
         let manifest = plan.write(&out, self.overwrite, &ops)?;
         output.show(&manifest, report(&manifest, &out))?;
@@ -127,27 +171,39 @@ impl Args {
 
 /// Only rows are read on a device, so without any, a model that is too large for it can still be converted.
 pub fn place(devices: &Devices, package: &mut Package, reads_rows: bool) -> Result<Ops> {
-    Ok(if reads_rows { devices.place(package, 0)?.swap_remove(0) } else { devices.all[0].clone() })
+    Ok(if reads_rows {
+        devices.place(package, 0)?.swap_remove(0)
+    } else {
+        devices.all[0].clone()
+    })
 }
 
 /// The path of the model's config and the model's name, if its weights are not on this machine.
 pub fn config_alone(model: &str, overrides: &OverrideArgs) -> Result<Option<(PathBuf, String)>> {
     let mut source = Source::find(model, None, Fetch::NoWeights)?;
     if source.is_adapter() {
-        source =
-            source.base(&AdapterConfig::open(&source.path)?, overrides.base.as_deref(), Fetch::NoWeights)?;
+        source = source.base(
+            &AdapterConfig::open(&source.path)?,
+            overrides.base.as_deref(),
+            Fetch::NoWeights,
+        )?;
     }
     let Source { path, name, .. } = source;
     if path.is_dir() {
         return Ok((!Checkpoint::has_weights(&path)).then(|| (path.join(FolderConfig::FILE), name)));
     }
-    let stem = name.strip_suffix(".json").map(|stem| stem.trim_end_matches("config").trim_end_matches('.'));
+    let stem = name
+        .strip_suffix(".json")
+        .map(|stem| stem.trim_end_matches("config").trim_end_matches('.'));
     Ok(stem.map(|stem| (Path::new(model).into(), stem.into())))
 }
 
 /// Fails if any artifact failed its gate.
 pub fn require_gates(manifest: &Manifest) -> Result<()> {
-    let failed = manifest.artifacts.iter().filter(|artifact| !artifact.failures().is_empty());
+    let failed = manifest
+        .artifacts
+        .iter()
+        .filter(|artifact| !artifact.failures().is_empty());
     let failed = Vec::from_iter(
         failed.map(|artifact| format!("\n  {}: {}", artifact.path, artifact.failures().join("; "))),
     );

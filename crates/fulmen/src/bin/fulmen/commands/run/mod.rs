@@ -47,16 +47,30 @@ struct Version {
 
 impl Version {
     fn made_at((path, hash): (PathBuf, String)) -> Self {
-        Self { model: path.display().to_string(), overrides: OverrideArgs::default(), identity: json!(hash) }
+        Self {
+            model: path.display().to_string(),
+            overrides: OverrideArgs::default(),
+            identity: json!(hash),
+        }
     }
 
     fn open(&self) -> Result<Package> {
         self.overrides.open(&self.model)
     }
 
-    fn read(&self, ledger: &mut Ledger, output: &str, data: &Dataset, devices: &Devices) -> Result<Reads> {
+    fn read(
+        &self,
+        ledger: &mut Ledger,
+        output: &str,
+        data: &Dataset,
+        devices: &Devices,
+    ) -> Result<Reads> {
         let read = |path: &Path| Ok(devices.load(self.open()?)?.read(data)?.save(path)?);
-        Ok(Reads::open(&ledger.stage(output, (&self.identity, &data.sha256), read)?.0)?)
+        Ok(Reads::open(
+            &ledger
+                .stage(output, (&self.identity, &data.sha256), read)?
+                .0,
+        )?)
     }
 }
 
@@ -71,10 +85,15 @@ impl Args {
             calibrate: fitting,
             export: formats,
         } = Recipe::open(&self.recipe)?;
-        let out =
-            self.out.unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
-        let model =
-            model.with_context(|| format!("{} names no model; add a `model` key", self.recipe.display()))?;
+        let out = self
+            .out
+            .unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
+        let model = model.with_context(|| {
+            format!(
+                "{} names no model; add a `model` key",
+                self.recipe.display()
+            )
+        })?;
         let row_args = RowArgs::default().or(&data);
         let open = |path: Option<PathBuf>| row_args.open_any(path.as_deref());
         let (train_rows, calibration_rows, test_rows) =
@@ -84,12 +103,25 @@ impl Args {
         // Whatever can fail quickly is tried before the long stages.
         let (devices, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
         self.serve.then(|| self.server.listen()).transpose()?;
-        let overrides = OverrideArgs { contract, calibration, ..Default::default() };
+        let overrides = OverrideArgs {
+            contract,
+            calibration,
+            ..Default::default()
+        };
         let package = overrides.open(&model)?;
         let suit = |rows| row_args.suit_any(rows, &package);
         let (calibration_rows, test_rows) = (suit(calibration_rows)?, suit(test_rows)?);
         let train_rows = train_rows
-            .map(|train| row_args.suit_training(fulmen_train::Rows { train, replay, validation }, &package))
+            .map(|train| {
+                row_args.suit_training(
+                    fulmen_train::Rows {
+                        train,
+                        replay,
+                        validation,
+                    },
+                    &package,
+                )
+            })
             .transpose()?;
         let export_rows = Rows {
             gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
@@ -97,20 +129,36 @@ impl Args {
             reference: None,
         };
         let plan = Plan::new(&package, &formats, export_rows)?;
-        package.reading_notices().iter().chain(&plan.notices).for_each(notice);
+        package
+            .reading_notices()
+            .iter()
+            .chain(&plan.notices)
+            .for_each(notice);
         package.check_outside(&out)?;
         plan.check_rows()?;
         drop(plan);
         let all_rows = [&test_rows, &calibration_rows].into_iter().flatten();
-        all_rows.clone().try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
-        let example =
-            all_rows.chain(train_rows.iter().map(|rows| &rows.train)).map(|rows| rows.rows[0].clone()).next();
+        all_rows
+            .clone()
+            .try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
+        let example = all_rows
+            .chain(train_rows.iter().map(|rows| &rows.train))
+            .map(|rows| rows.rows[0].clone())
+            .next();
 
-        let base = Version { model, overrides, identity: json!((package.made_from()?, &package.decision)) };
+        let base = Version {
+            model,
+            overrides,
+            identity: json!((package.made_from()?, &package.decision)),
+        };
         let mut tuned = base.clone();
         if let Some(rows) = train_rows {
-            let hashes = [Some(&rows.train), rows.replay.as_ref(), rows.validation.as_ref()]
-                .map(|data| Some(&data?.sha256));
+            let hashes = [
+                Some(&rows.train),
+                rows.replay.as_ref(),
+                rows.validation.as_ref(),
+            ]
+            .map(|data| Some(&data?.sha256));
             let inputs = json!((&base.identity, &package.base.reference, hashes, &settings));
             tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
                 let job = Job::new(&package, &settings, rows)?;
@@ -128,14 +176,24 @@ impl Args {
             findings.iter().for_each(|finding| notice(&finding.message));
             match calibrate(&reads, fitting) {
                 Ok((calibration, fits)) => {
-                    let page =
-                        report::of_fits(&reads, &findings, &fits, &policies(&reads, &calibration, &fits));
-                    write_atomically(&out.join("calibration.html"), |out| out.write_all(page.as_bytes()))?;
-                    let (path, hash) =
-                        ledger.stage("calibration.json", &calibration, |path| Ok(calibration.save(path)?))?;
+                    let page = report::of_fits(
+                        &reads,
+                        &findings,
+                        &fits,
+                        &policies(&reads, &calibration, &fits),
+                    );
+                    write_atomically(&out.join("calibration.html"), |out| {
+                        out.write_all(page.as_bytes())
+                    })?;
+                    let (path, hash) = ledger.stage("calibration.json", &calibration, |path| {
+                        Ok(calibration.save(path)?)
+                    })?;
                     (tuned.overrides.calibration, tuned.identity) =
                         (Some(path), json!((tuned.identity, hash)));
-                    sections.push(format!("Temperatures:\n{}", commands::calibrate::fits(&fits)));
+                    sections.push(format!(
+                        "Temperatures:\n{}",
+                        commands::calibrate::fits(&fits)
+                    ));
                     result["fits"] = json!(fits);
                 }
                 Err(error) => notice(format!("{error}; the temperatures stay as they are")),
@@ -149,13 +207,22 @@ impl Args {
                 &mut package,
                 export_rows.gate.or(export_rows.calibration).is_some(),
             )?;
-            Ok(Plan::new(&package, &formats, export_rows)?.write(path, true, &ops).map(drop)?)
+            Ok(Plan::new(&package, &formats, export_rows)?
+                .write(path, true, &ops)
+                .map(drop)?)
         };
-        let files = sha256_files(&Vec::from_iter([&formats.imatrix, &formats.card].into_iter().flatten()))?;
-        let rows = [export_rows.gate, export_rows.calibration].map(|rows| rows.map(|rows| &rows.sha256));
-        let (release, hash) = ledger.stage("release", (&tuned.identity, &formats, files, rows), write)?;
+        let files = sha256_files(&Vec::from_iter(
+            [&formats.imatrix, &formats.card].into_iter().flatten(),
+        ))?;
+        let rows =
+            [export_rows.gate, export_rows.calibration].map(|rows| rows.map(|rows| &rows.sha256));
+        let (release, hash) =
+            ledger.stage("release", (&tuned.identity, &formats, files, rows), write)?;
         let manifest = Manifest::open(&release)?;
-        sections.push(format!("Release:\n{}", commands::export::report(&manifest, &release)));
+        sections.push(format!(
+            "Release:\n{}",
+            commands::export::report(&manifest, &release)
+        ));
         result["manifest"] = json!(manifest);
         if let Err(failure) = commands::export::require_gates(&manifest) {
             output.show(&result, sections.join("\n\n"))?;
@@ -164,11 +231,17 @@ impl Args {
         let released = Version::made_at((release, hash));
 
         if let Some(rows) = &test_rows {
-            let before = evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &devices)?);
-            let after = evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &devices)?);
-            let (target, scores) =
-                (&manifest.artifacts[0].target, commands::eval::by_type(&[&before, &after]));
-            sections.push(format!("Test rows, base model -> {target} release:\n{scores}"));
+            let before =
+                evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &devices)?);
+            let after =
+                evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &devices)?);
+            let (target, scores) = (
+                &manifest.artifacts[0].target,
+                commands::eval::by_type(&[&before, &after]),
+            );
+            sections.push(format!(
+                "Test rows, base model -> {target} release:\n{scores}"
+            ));
             (result["before"], result["after"]) = (json!(before), json!(after));
         }
 
@@ -180,14 +253,14 @@ impl Args {
         sections.push(format!("Try it:\n{curl}\n"));
         result["curl"] = json!(curl);
         output.show(&result, sections.join("\n\n"))?;
-        self.server.serve(listener, devices, move || Ok((package, Vec::new())))
+        self.server
+            .serve(listener, devices, move || Ok((package, Vec::new())))
     }
 }
 
 /// A shell command that asks the server about one of the user's own rows.
 fn curl_line(address: SocketAddr, row: Option<&Row>) -> String {
-    let plain =
-        r#"{"state":"Parcel is late.","questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#;
+    let plain = r#"{"state":"Parcel is late.","questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#;
     let body = row
         .filter(|row| row.request.images.is_empty())
         .and_then(|row| row.request.to_body().ok())

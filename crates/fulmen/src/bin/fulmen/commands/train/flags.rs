@@ -109,8 +109,12 @@ impl Flags {
             decay: self.decay.unwrap_or(recipe.decay),
             weight_decay: self.weight_decay.unwrap_or(recipe.weight_decay),
             clip: self.clip.unwrap_or(recipe.clip),
-            batch: self.batch.or(recipe.batch.filter(|_| self.batch_tokens.is_none())),
-            batch_tokens: self.batch_tokens.or(recipe.batch_tokens.filter(|_| self.batch.is_none())),
+            batch: self
+                .batch
+                .or(recipe.batch.filter(|_| self.batch_tokens.is_none())),
+            batch_tokens: self
+                .batch_tokens
+                .or(recipe.batch_tokens.filter(|_| self.batch.is_none())),
             pass_tokens: self.pass_tokens.unwrap_or(recipe.pass_tokens),
             recompute: self.recompute.or(recipe.recompute),
             epochs: self.epochs.or(recipe.epochs),

@@ -63,26 +63,47 @@ impl Args {
             self.overrides.calibration.is_none(),
             "training is at temperature 1; leave out --calibration"
         );
-        let recipe = self.recipe.as_deref().map(Recipe::open).transpose()?.unwrap_or_default();
+        let recipe = self
+            .recipe
+            .as_deref()
+            .map(Recipe::open)
+            .transpose()?
+            .unwrap_or_default();
         let settings = self.settings.or(recipe.train);
-        let model = self.model.or(recipe.model).context("the recipe names no model; pass --model")?;
+        let model = self
+            .model
+            .or(recipe.model)
+            .context("the recipe names no model; pass --model")?;
         let row_args = self.rows.or(&recipe.data);
         let rows = Rows {
             train: row_args.open(
-                &self.data.or(recipe.data.train).context("the recipe has no data.train; pass --data")?,
+                &self
+                    .data
+                    .or(recipe.data.train)
+                    .context("the recipe has no data.train; pass --data")?,
             )?,
             replay: row_args.open_any(self.replay.or(recipe.data.replay).as_deref())?,
             validation: row_args.open_any(self.validation.or(recipe.data.validation).as_deref())?,
         };
-        let (devices, context, mut profile) =
-            (self.device.open()?, self.overrides.context, ProfileChoice::default());
-        self.selector.iter().try_for_each(|selector| give_flag(&mut profile, "selector", selector))?;
-        let package =
-            OverrideArgs { contract: self.overrides.contract.or(recipe.contract), ..self.overrides }
-                .open_under(profile, &model)?;
+        let (devices, context, mut profile) = (
+            self.device.open()?,
+            self.overrides.context,
+            ProfileChoice::default(),
+        );
+        self.selector
+            .iter()
+            .try_for_each(|selector| give_flag(&mut profile, "selector", selector))?;
+        let package = OverrideArgs {
+            contract: self.overrides.contract.or(recipe.contract),
+            ..self.overrides
+        }
+        .open_under(profile, &model)?;
         package.notices.iter().for_each(notice);
         let rows = row_args.suit_training(rows, &package)?;
-        let (validation, job) = (rows.validation.clone(), Job::new(&package, &settings, rows)?);
+        let (validation, job) = (
+            rows.validation.clone(),
+            Job::new(&package, &settings, rows)?,
+        );
         job.notices().iter().for_each(notice);
         let Some(out) = self.out.filter(|_| !self.dry_run) else {
             let estimate = job.estimate(&devices.all[0]);
@@ -90,15 +111,25 @@ impl Args {
         };
 
         let summary = train(job, &package, &devices, &out, self.overwrite)?;
-        let (mut result, kind) =
-            (json!(summary), if settings.method == Method::Full { "checkpoint" } else { "adapter" });
+        let (mut result, kind) = (
+            json!(summary),
+            if settings.method == Method::Full {
+                "checkpoint"
+            } else {
+                "adapter"
+            },
+        );
         let mut text = format!(
             "{}\nwrote the {kind} to {}, with its curves in training.html",
             summary.text(),
             out.display()
         );
         if let Some(rows) = validation {
-            let trained = OverrideArgs { context, ..Default::default() }.open(&out.to_string_lossy())?;
+            let trained = OverrideArgs {
+                context,
+                ..Default::default()
+            }
+            .open(&out.to_string_lossy())?;
             let evaluation = evaluate(&devices.load(trained)?.read(&rows)?);
             text = format!("{text}\n\n{}", eval::by_type(&[&evaluation]));
             result["validation"] = json!(evaluation);
@@ -131,11 +162,27 @@ pub fn train(
 }
 
 fn describe(estimate: &Estimate) -> String {
-    let Estimate { questions, steps, tokens, trained_parameters, largest_pass_tokens, .. } = estimate;
-    let recomputation = if estimate.recomputes { ", with recomputation" } else { "" };
-    let time = estimate.seconds.map_or("not known on this device".into(), |seconds| {
-        format!("about {}, without validation", indicatif::HumanDuration(Duration::from_secs_f64(seconds)))
-    });
+    let Estimate {
+        questions,
+        steps,
+        tokens,
+        trained_parameters,
+        largest_pass_tokens,
+        ..
+    } = estimate;
+    let recomputation = if estimate.recomputes {
+        ", with recomputation"
+    } else {
+        ""
+    };
+    let time = estimate
+        .seconds
+        .map_or("not known on this device".into(), |seconds| {
+            format!(
+                "about {}, without validation",
+                indicatif::HumanDuration(Duration::from_secs_f64(seconds))
+            )
+        });
     format!(
         "{questions} questions, {steps} steps, {tokens} tokens; {trained_parameters} parameters are trained\n\
          memory: about {}, for a pass of {largest_pass_tokens} tokens{recomputation}\ntime: {time}",
