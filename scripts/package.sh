@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Builds a release archive for this machine in target/package: the binary, shell completions, the manual and the recipes.
-# usage: scripts/package.sh [FEATURES]     such as: scripts/package.sh cuda
+# Builds a release archive for this machine in target/package. The archive holds the binary, shell
+# completions, the manual and the recipes.
+# usage: scripts/package.sh [FEATURES]
+# example: scripts/package.sh cuda
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,19 +11,29 @@ target=${CARGO_TARGET_DIR:-target}
 cargo build --release --locked --package fulmen --features "$features"
 
 version=$("$target/release/fulmen" --version | cut -d' ' -f2)
-name=fulmen-$version-$(rustc --print host-tuple)${features:+-${features//,/-}}
+name=fulmen-$version-$(rustc --print host-tuple)
+if [ -n "$features" ]; then
+    name=$name-${features//,/-}
+fi
 staging=$(mktemp -d)
 trap 'rm -rf "$staging"' EXIT
 
 mkdir -p "$staging/$name"/{bin,completions} "$target/package"
 strip -o "$staging/$name/bin/fulmen" "$target/release/fulmen"
-for pair in bash:fulmen.bash zsh:_fulmen fish:fulmen.fish; do
-    "$staging/$name/bin/fulmen" completions "${pair%:*}" >"$staging/$name/completions/${pair#*:}"
-done
+"$staging/$name/bin/fulmen" completions bash >"$staging/$name/completions/fulmen.bash"
+"$staging/$name/bin/fulmen" completions zsh >"$staging/$name/completions/_fulmen"
+"$staging/$name/bin/fulmen" completions fish >"$staging/$name/completions/fulmen.fish"
 cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE NOTICE docs configs calibration export "$staging/$name"
 
+# The archive gets its final name only when it is complete.
 tar -czf "$target/package/$name.partial" -C "$staging" "$name"
 cd "$target/package"
 mv "$name.partial" "$name.tar.gz"
-if command -v sha256sum >/dev/null; then sha256sum "$name.tar.gz"; else shasum -a 256 "$name.tar.gz"; fi >"$name.tar.gz.sha256"
+
+# macOS has shasum in place of sha256sum.
+if command -v sha256sum >/dev/null; then
+    sha256sum "$name.tar.gz" >"$name.tar.gz.sha256"
+else
+    shasum -a 256 "$name.tar.gz" >"$name.tar.gz.sha256"
+fi
 echo "$PWD/$name.tar.gz"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs the tests of fulmen-simd for 64-bit Arm under qemu-user. It needs Debian's qemu-user and gcc-aarch64-linux-gnu,
-# and a rustc (or $RUSTC) with the target aarch64-unknown-linux-gnu.
+# Runs the tests of fulmen-simd for 64-bit Arm under qemu-user.
+# The script needs Debian's packages qemu-user and gcc-aarch64-linux-gnu, and a rustc (or $RUSTC)
+# with the target aarch64-unknown-linux-gnu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p target

@@ -1,4 +1,4 @@
-"""Servers of the release build."""
+"""Paths and the server fixture that the client tests share. The tests run the release build."""
 
 import re
 import subprocess
@@ -17,13 +17,17 @@ KEY = "local-test-key"
 
 @pytest.fixture(scope="module")
 def serve() -> Iterator[Callable[..., str]]:
-    """Starts a server of the tiny Qwen3.5 with further flags, and gives its address."""
+    """Yields a function that serves the tiny Qwen3.5 model with extra flags and returns the server's URL.
+
+    The servers are stopped when the test module ends.
+    """
     with ExitStack() as stack:
 
         def start(*flags: str) -> str:
             command = [str(FULMEN), "serve", "--model", str(MODEL), "--port", "0", "--quiet", *flags]
             process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
             stack.callback(process.kill)
+            # The server picks a free port and prints its URL on stderr.
             return next(found[0] for line in process.stderr or () if (found := re.search(r"http://\S+", line)))
 
         yield start

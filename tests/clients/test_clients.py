@@ -1,4 +1,4 @@
-"""The real SDKs against a release build of the server."""
+"""Tests a release build of the server with the real TypeSafe, OpenAI and Prometheus client libraries."""
 
 import base64
 import json
@@ -20,6 +20,7 @@ def url(serve):
 
 @pytest.fixture
 def http(url):
+    """Yields a plain HTTP client, whose responses are the reference for what the SDKs report."""
     with httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as client:
         yield client
 
@@ -37,9 +38,9 @@ def test_typesafe_sends_zstd_and_reads_every_answer(url, http):
     response = client.system_one(state=state, questions=questions)
     assert sent[0].headers["content-encoding"] == "zstd"
 
-    plain = {name: question.model_dump(exclude_none=True) for name, question in questions.items()}
-    plain["team"]["criteria"] = {"billing": None, "other": "anything else"}
-    want = http.post("/v1/systemone", json={"state": state, "questions": plain}).json()
+    raw_questions = {name: question.model_dump(exclude_none=True) for name, question in questions.items()}
+    raw_questions["team"]["criteria"] = {"billing": None, "other": "anything else"}
+    want = http.post("/v1/systemone", json={"state": state, "questions": raw_questions}).json()
     assert response.choices["team"].probabilities == want["answers"]["team"]["probabilities"]
     assert response.nouls["late"].noul == want["answers"]["late"]["noul"]
     assert response.scores["mood"].score == want["answers"]["mood"]["score"]
@@ -48,7 +49,8 @@ def test_typesafe_sends_zstd_and_reads_every_answer(url, http):
 
 
 def test_typesafe_gets_its_own_errors(url):
-    client, late = typesafe.TypeSafeClient(api_key=KEY, base_url=url), {"q": typesafe.Noul(instructions="Late?")}
+    client = typesafe.TypeSafeClient(api_key=KEY, base_url=url)
+    late = {"q": typesafe.Noul(instructions="Late?")}
     with pytest.raises(typesafe.TypeSafeUnprocessableEntityError, match="maximum context length"):
         client.system_one(state="7" * 5000, questions=late)
     with pytest.raises(typesafe.TypeSafeAuthenticationError):
@@ -91,9 +93,9 @@ def test_openai_asks_what_h2os_mapping_asks(url, http):
         ("clash", clash, ["true", True]),
         ("urgency", urgency, [0, 1]),
     ):
-        shares = zip(values, want["answers"][name]["probabilities"].values(), strict=True)
-        assert [(share.value, share.probability) for share in answer.probabilities] == list(shares)
-    assert clash.choice == max(clash.probabilities, key=lambda share: share.probability).value
+        expected_pairs = zip(values, want["answers"][name]["probabilities"].values(), strict=True)
+        assert [(option.value, option.probability) for option in answer.probabilities] == list(expected_pairs)
+    assert clash.choice == max(clash.probabilities, key=lambda option: option.probability).value
     assert decision.usage.total_tokens == want["usage"]["input_tokens"] + 4 and decision._request_id
 
     with pytest.raises(openai.BadRequestError, match="is not served") as refusal:
@@ -108,8 +110,8 @@ def test_the_openapi_document_is_valid_and_describes_real_traffic(http):
     validate(document)
     body = json.loads((ROOT / "tests/fixtures/request.json").read_text())
     body |= {"debug": True, "kwargs": {"temperature": 2, "readout": {"orders": 2}}}
-    asking = {"model": "qwen3_5", "input": "x", "questions": [{"type": "predicate", "instructions": "?"}]}
-    for route, sent in (("/v1/systemone", body), ("/v1/decisions", asking)):
+    openai_body = {"model": "qwen3_5", "input": "x", "questions": [{"type": "predicate", "instructions": "?"}]}
+    for route, sent in (("/v1/systemone", body), ("/v1/decisions", openai_body)):
         operation = document["paths"][route]["post"]
         for value, part in (
             (sent, operation["requestBody"]),
@@ -137,17 +139,16 @@ def test_typesafe_uploads_an_image_and_gets_transformers_box(url):
     response = client.system_one(state={"photo": typesafe.Image(PHOTO)}, questions=questions)
     assert sent[0].headers["content-type"].startswith("multipart/form-data")
 
-    want, found = (
-        json.loads((ROOT / "tests/fixtures/qwen3_5/sightings.json").read_text())["box"],
-        response.boxes["block"],
-    )
+    want = json.loads((ROOT / "tests/fixtures/qwen3_5/sightings.json").read_text())["box"]
+    found = response.boxes["block"]
     assert [found.box.left, found.box.top, found.box.right, found.box.bottom] == want["edges"]
     assert found.confidence == pytest.approx(want["sureness"], abs=1e-4) and "late" in response.nouls
 
 
 def test_openai_sends_an_image_as_h2os_mapping_places_it(url, http):
     client = openai.OpenAI(api_key=KEY, base_url=f"{url}/v1")
-    uri, text = "data:image/png;base64," + base64.b64encode(PHOTO.read_bytes()).decode(), "Look."
+    uri = "data:image/png;base64," + base64.b64encode(PHOTO.read_bytes()).decode()
+    text = "Look."
     parts = [{"type": "input_text", "text": text}, {"type": "input_image", "image_url": uri, "detail": "low"}]
     questions = [{"type": "predicate", "instructions": "A block?"}]
     decision = client.decisions.create(model="qwen3_5", input=[{"role": "user", "content": parts}], questions=questions)

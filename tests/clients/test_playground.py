@@ -1,4 +1,4 @@
-"""The playground in Chromium, which must be on PATH."""
+"""Tests the playground page in Chromium, which must be on PATH."""
 
 import base64
 import json
@@ -23,14 +23,16 @@ def browser():
 
 @pytest.fixture(scope="module")
 def url(serve):
-    # Second reads of both kinds, which the page has to merge as the server does.
+    # These flags add a second option order and a re-read, which the page must merge as the server does.
     second_reads = ["--orders", "2", "--reread-below", "1", "--reread-combine", "weighted", "--noul-floor", "0.6"]
     return serve("--adapter", f"tuned={MODEL}/adapter", *second_reads)
 
 
 @pytest.fixture
 def page(browser):
-    page, faults = browser.new_page(), []
+    """Yields a new page. A script error, a CSP violation or a request to another host fails the test."""
+    page = browser.new_page()
+    faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
     page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent.url))
@@ -40,11 +42,13 @@ def page(browser):
 
 
 def visit(page, url):
+    """Opens the playground and waits until it has listed the models."""
     page.goto(url)
     expect(page.get_by_label("Model A")).to_be_visible()
 
 
 def ask(page):
+    """Submits the form, waits for the answers to appear, and returns the server's response."""
     with page.expect_response("**/v1/systemone") as answered:
         page.keyboard.press("Control+Enter")
     expect(page.locator("#status")).to_contain_text("tokens in")
@@ -52,21 +56,25 @@ def ask(page):
 
 
 def card(page, name):
+    """Locates the answer card of the question `name`."""
     return page.locator("#answers").get_by_role("group", name=name, exact=True)
 
 
-def shown(page, name, side=0):
+def shown_probabilities(page, name, side=0):
+    """Returns the probabilities that a question's card shows for side A (0) or side B (1)."""
     return [float(text[:-1]) / 100 for text in card(page, name).locator(f".side-{side} .percent").all_inner_texts()]
 
 
 def assert_shows(page, answers, side=0):
+    """Asserts that the page shows the probabilities of the three answers, up to its rounding."""
     assert len(answers) == 3
     for name, answer in answers.items():
         want = [answer["noul"], 1 - answer["noul"]] if "noul" in answer else list(answer["probabilities"].values())
-        assert shown(page, name, side) == pytest.approx(want, abs=6e-4)
+        assert shown_probabilities(page, name, side) == pytest.approx(want, abs=6e-4)
 
 
 def run_snippet(page, language):
+    """Runs the page's curl or Python snippet, and returns the answers that it prints."""
     page.get_by_role("button", name=f"Copy as {language}").click()
     command = ["bash"] if language == "curl" else [sys.executable]
     variables = os.environ | {"FULMEN_API_KEY": KEY, "no_proxy": "*"}
@@ -77,6 +85,7 @@ def run_snippet(page, language):
 
 
 def evaluate_download(page):
+    """Downloads the marked rows, and returns their text and the scores that `fulmen eval` gives them."""
     with page.expect_download() as download:
         page.locator("#download").click()
     path = download.value.path()
@@ -91,11 +100,11 @@ def test_ask_move_mark_and_download(page, url):
 
     sent = []
     page.on("request", lambda request: sent.append(request.url))
-    before = shown(page, "team")
+    before = shown_probabilities(page, "team")
     page.get_by_label("Choice temperature").fill("0.5")
     page.get_by_label("Score temperature").press("ArrowLeft")
     page.get_by_label("Yes/no floor").fill("0.97")
-    assert shown(page, "team") != before and max(shown(page, "refund")) >= 0.97 and not sent
+    assert shown_probabilities(page, "team") != before and max(shown_probabilities(page, "refund")) >= 0.97 and not sent
     for language in ("curl", "Python"):
         assert_shows(page, run_snippet(page, language))
     page.get_by_role("button", name="Use the served values").click()
@@ -111,7 +120,11 @@ def test_ask_move_mark_and_download(page, url):
     text, scores = evaluate_download(page)
     labels = [json.loads(line)["labels"] for line in text.splitlines()]
     assert labels == [{"team": "shipping", "refund": False, "mood": 2}, {"refund": True}]
-    assert {kind: own["count"] for kind, own in scores["by_type"].items()} == {"choice": 1, "noul": 2, "score": 1}
+    assert {kind: type_scores["count"] for kind, type_scores in scores["by_type"].items()} == {
+        "choice": 1,
+        "noul": 2,
+        "score": 1,
+    }
 
 
 def test_markup_stays_text_and_json_keeps_its_order_and_digits(page, url):
@@ -149,7 +162,7 @@ def test_two_adapters_or_two_modes_side_by_side(page, url, model, mode):
     page.get_by_label("Mode B").select_option(mode)
     ask(page)
     assert_shows(page, page.request.post(f"{url}/v1/systemone", data=body).json()["answers"], side=1)
-    assert shown(page, "team", 0) != shown(page, "team", 1)
+    assert shown_probabilities(page, "team", 0) != shown_probabilities(page, "team", 1)
 
 
 def test_a_dropped_image_gets_its_box_on_a_phone(page, url):

@@ -12,10 +12,8 @@ use crate::weights::{weights_of, write_weights};
 /// Each command that writes must fail for these causes, and leave the folder as it was.
 #[track_caller]
 fn assert_model_is_refused(scratch: &Scratch, model: &str, causes: &[&str]) {
-    let (data, out) = (
-        scratch.write("rows.jsonl", learnable_rows(0..2)),
-        scratch.path("new/out"),
-    );
+    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    let out = scratch.path("new/out");
     let before = scratch.entries();
     for arguments in [
         ["export", "--to", "Q8_0"],
@@ -30,21 +28,26 @@ fn assert_model_is_refused(scratch: &Scratch, model: &str, causes: &[&str]) {
     }
 }
 
-#[test]
-fn a_cut_off_file() {
-    let scratch = Scratch::new();
-    let cut = |source: &str, name: &str| {
-        let bytes = fs::read(fixture(source)).unwrap();
-        scratch.write(name, &bytes[..bytes.len() * 9 / 10])
-    };
-    let gguf = cut("llama-llama-cpp-Q8_0.gguf", "model.gguf");
-    assert_model_is_refused(&scratch, &gguf, &["model.gguf is cut off"]);
+/// Writes the first nine tenths of the fixture `source` to `name`, and returns its path.
+fn write_cut_off(scratch: &Scratch, source: &str, name: &str) -> String {
+    let bytes = fs::read(fixture(source)).unwrap();
+    scratch.write(name, &bytes[..bytes.len() * 9 / 10])
+}
 
-    let (base, adapter) = (
-        scratch.copy("llama", "base"),
-        scratch.copy("llama/adapter", "base/adapter"),
-    );
-    cut(
+#[test]
+fn a_cut_off_gguf_file_is_refused() {
+    let scratch = Scratch::new();
+    let gguf = write_cut_off(&scratch, "llama-llama-cpp-Q8_0.gguf", "model.gguf");
+    assert_model_is_refused(&scratch, &gguf, &["model.gguf is cut off"]);
+}
+
+#[test]
+fn a_cut_off_file_in_a_model_folder_is_refused() {
+    let scratch = Scratch::new();
+    let base = scratch.copy("llama", "base");
+    let adapter = scratch.copy("llama/adapter", "base/adapter");
+    write_cut_off(
+        &scratch,
         "llama/adapter/adapter_model.safetensors",
         "base/adapter/adapter_model.safetensors",
     );
@@ -53,9 +56,13 @@ fn a_cut_off_file() {
         &adapter,
         &["adapter_model.safetensors is cut off"],
     );
-    cut("llama/tokenizer.json", "base/tokenizer.json");
+    write_cut_off(&scratch, "llama/tokenizer.json", "base/tokenizer.json");
     assert_model_is_refused(&scratch, &base, &["tokenizer.json", "EOF"]);
-    cut("llama/model.safetensors", "base/model.safetensors");
+    write_cut_off(
+        &scratch,
+        "llama/model.safetensors",
+        "base/model.safetensors",
+    );
     assert_model_is_refused(
         &scratch,
         &base,
@@ -64,7 +71,7 @@ fn a_cut_off_file() {
 }
 
 #[test]
-fn a_wrong_config() {
+fn a_wrong_config_value_is_named() {
     for (architecture, key, value, cause) in [
         (
             "llama",
@@ -162,7 +169,7 @@ fn a_wrong_config() {
 }
 
 #[test]
-fn an_adapter_that_does_not_fit() {
+fn an_adapter_that_does_not_fit_its_base_is_refused() {
     let scratch = Scratch::new();
     let adapter = scratch.copy("llama/adapter", "adapter");
     for (key, value, cause) in [
@@ -190,7 +197,7 @@ fn an_adapter_that_does_not_fit() {
 }
 
 #[test]
-fn weights_that_are_not_finite() {
+fn weights_that_are_not_finite_are_refused() {
     let scratch = Scratch::new();
     let folder = scratch.copy("llama", "model");
     let mut tensors = weights_of(&fixture("llama/model.safetensors"));
@@ -205,7 +212,8 @@ fn weights_that_are_not_finite() {
 
 #[test]
 fn malformed_rows_are_each_named_by_file_and_line() {
-    let (scratch, good) = (Scratch::new(), learnable_rows(0..1));
+    let scratch = Scratch::new();
+    let good = learnable_rows(0..1);
     let long = good.replace("it's", &"word ".repeat(2000));
     for (rows, causes) in [
         (
@@ -244,12 +252,12 @@ fn malformed_rows_are_each_named_by_file_and_line() {
 }
 
 #[test]
-fn stored_files_that_are_cut_newer_or_out_of_range() {
+fn a_reads_file_that_is_cut_off_newer_or_out_of_range_is_refused() {
     let scratch = Scratch::new();
     let reads = fs::read_to_string(fixture("reads.jsonl")).unwrap();
     for (text, cause) in [
         (
-            String::from_iter(reads.split_inclusive('\n').take(9)),
+            reads.split_inclusive('\n').take(9).collect::<String>(),
             "it holds 8 reads and its first line says 300",
         ),
         (
@@ -269,6 +277,11 @@ fn stored_files_that_are_cut_newer_or_out_of_range() {
             &[cause],
         );
     }
+}
+
+#[test]
+fn a_calibration_file_with_a_bad_value_or_key_is_refused() {
+    let scratch = Scratch::new();
     let shipped = fs::read_to_string(repository("calibration/h2o-lightning-31b.json")).unwrap();
     for (from, to, cause) in [
         ("0.6,", "0,", "noul temperature is 0"),
@@ -284,7 +297,7 @@ fn stored_files_that_are_cut_newer_or_out_of_range() {
 }
 
 #[test]
-fn an_output_never_replaces_its_input() {
+fn read_never_replaces_its_input() {
     let scratch = Scratch::new();
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
     assert_fails(
@@ -299,6 +312,12 @@ fn an_output_never_replaces_its_input() {
         ]),
         &["is not a fulmen-reads file"],
     );
+}
+
+#[test]
+fn run_never_writes_into_a_folder_of_other_files() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", learnable_rows(0..2));
     let recipe = scratch.write("recipe.toml", format!("model = '{}'", fixture("llama")));
     assert_fails(
         &mut fulmen(&["run", &recipe, "--out", &scratch.path("")]),
@@ -307,8 +326,9 @@ fn an_output_never_replaces_its_input() {
 }
 
 #[test]
-fn an_unreachable_hub() {
-    let (scratch, cache) = (Scratch::new(), Scratch::new());
+fn an_unreachable_hub_gives_an_error_and_leaves_no_files() {
+    let scratch = Scratch::new();
+    let cache = Scratch::new();
     // Our own loopback listener, which hangs up on every caller.
     let hub = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", hub.local_addr().unwrap());
@@ -333,7 +353,7 @@ fn an_unreachable_hub() {
         &["acme/tiny", "cannot be reached", "HF_ENDPOINT"],
     );
 
-    // This one never answers.
+    // This listener never answers.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     export
         .env(
@@ -342,11 +362,12 @@ fn an_unreachable_hub() {
         )
         .env("HF_HUB_ETAG_TIMEOUT", "1");
     assert_fails(&mut export, &["no answer in 1 s"]);
-    assert!(scratch.entries().is_empty() && cache.entries().is_empty());
+    assert!(scratch.entries().is_empty());
+    assert!(cache.entries().is_empty());
 }
 
 #[test]
-fn a_request_file_that_is_not_json() {
+fn a_request_file_that_is_not_json_is_refused_with_the_position() {
     let scratch = Scratch::new();
     let request = scratch.write("request.json", "{\"state\": 1,}");
     let message =
@@ -358,12 +379,10 @@ fn a_request_file_that_is_not_json() {
 }
 
 #[test]
-fn an_adapter_that_lost_a_layer() {
+fn an_adapter_that_lost_a_layer_is_refused() {
     let scratch = Scratch::new();
-    let (_, adapter) = (
-        scratch.copy("llama", "base"),
-        scratch.copy("llama/adapter", "base/adapter"),
-    );
+    scratch.copy("llama", "base");
+    let adapter = scratch.copy("llama/adapter", "base/adapter");
     let mut tensors = weights_of(&fixture("llama/adapter/adapter_model.safetensors"));
     tensors.retain(|(name, _)| !name.contains(".layers.1."));
     write_weights(&format!("{adapter}/adapter_model.safetensors"), &tensors);
@@ -375,9 +394,10 @@ fn an_adapter_that_lost_a_layer() {
 }
 
 #[test]
-fn an_adapter_whose_base_is_overwritten_or_has_changed() {
+fn an_adapters_base_is_never_overwritten_and_must_not_change() {
     let scratch = Scratch::new();
-    let (base, adapter) = (scratch.copy("llama", "out/base"), scratch.path("adapter"));
+    let base = scratch.copy("llama", "out/base");
+    let adapter = scratch.path("adapter");
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
     let train = |out: &str| {
         fulmen(&[
@@ -426,7 +446,7 @@ fn an_adapter_whose_base_is_overwritten_or_has_changed() {
 }
 
 #[test]
-fn a_tokenizer_whose_merges_are_impossible() {
+fn a_tokenizer_whose_merges_are_impossible_is_refused() {
     let scratch = Scratch::new();
     for (key, value, cause) in [
         (

@@ -1,6 +1,7 @@
-//! What every command has in common: suggestions, exit codes, pipes and signals. And `init`.
+//! What all commands have in common (suggestions, exit codes, pipes, signals), and `fulmen init`.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
@@ -9,14 +10,12 @@ use crate::support::*;
 
 #[test]
 fn a_mistyped_name_gets_a_suggestion() {
-    let (scratch, model) = (Scratch::new(), fixture("llama"));
-    let recipes = [
-        ("key", "[train]\nlearning-rat = 1"),
-        ("table", "[exprot]"),
-        ("value", "[train]\nmethod = 'lroa'"),
-    ];
-    let [key, table, value] = recipes.map(|(name, text)| scratch.write(name, text));
-    for (arguments, code, meant) in [
+    let scratch = Scratch::new();
+    let model = fixture("llama");
+    let key = scratch.write("key", "[train]\nlearning-rat = 1");
+    let table = scratch.write("table", "[exprot]");
+    let value = scratch.write("value", "[train]\nmethod = 'lroa'");
+    for (arguments, code, suggestion) in [
         (&["calibarte"][..], 2, "'calibrate'"),
         (&["serve", "--modle", "m"], 2, "'--model'"),
         (
@@ -59,29 +58,32 @@ fn a_mistyped_name_gets_a_suggestion() {
     ] {
         let output = finish(&mut fulmen(arguments), "");
         let message = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            output.status.code() == Some(code) && message.contains(meant),
-            "{arguments:?}: {message}"
-        );
+        assert_eq!(output.status.code(), Some(code), "{arguments:?}: {message}");
+        assert!(message.contains(suggestion), "{arguments:?}: {message}");
     }
-    assert!(
-        !String::from_utf8(finish(&mut fulmen(&["serve", "--device", "abacus"]), "").stderr)
-            .unwrap()
-            .contains("mean")
-    );
 }
 
 #[test]
-fn no_color_wins_and_a_closed_pipe_is_no_error() {
+fn a_name_that_resembles_none_gets_no_suggestion() {
+    let output = finish(&mut fulmen(&["serve", "--device", "abacus"]), "");
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!message.contains("mean"), "{message}");
+}
+
+#[test]
+fn no_color_overrides_forced_colour() {
+    const ESCAPE: u8 = 0x1b;
     let is_coloured = |no_color| {
-        finish(
-            fulmen(&["--help"]).envs([("CLICOLOR_FORCE", "1"), ("NO_COLOR", no_color)]),
-            "",
-        )
-        .stdout
-        .contains(&0x1b)
+        let variables = [("CLICOLOR_FORCE", "1"), ("NO_COLOR", no_color)];
+        let output = finish(fulmen(&["--help"]).envs(variables), "");
+        output.stdout.contains(&ESCAPE)
     };
-    assert_eq!(["", "1"].map(is_coloured), [true, false]);
+    assert!(is_coloured(""));
+    assert!(!is_coloured("1"));
+}
+
+#[test]
+fn a_closed_output_pipe_is_no_error() {
     for arguments in [
         &["completions", "bash"][..],
         &["inspect", &fixture("llama-llama-cpp-Q8_0.gguf")],
@@ -90,8 +92,9 @@ fn no_color_wins_and_a_closed_pipe_is_no_error() {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = finish(fulmen(arguments).stdout(writer), "");
+        assert!(output.status.success(), "{arguments:?}");
         assert!(
-            output.status.success() && !String::from_utf8(output.stderr).unwrap().contains("error"),
+            !String::from_utf8(output.stderr).unwrap().contains("error"),
             "{arguments:?}"
         );
     }
@@ -99,7 +102,8 @@ fn no_color_wins_and_a_closed_pipe_is_no_error() {
 
 #[test]
 fn ctrl_c_leaves_nothing_half_written() {
-    let (scratch, data) = (Scratch::new(), repository("calibration/sample/train.jsonl"));
+    let scratch = Scratch::new();
+    let data = repository("calibration/sample/train.jsonl");
     let arguments = [
         "export",
         "--model",
@@ -112,11 +116,10 @@ fn ctrl_c_leaves_nothing_half_written() {
         &scratch.path("out"),
     ];
     let mut child = fulmen(&arguments).spawn().unwrap();
-    while !scratch
-        .entries()
-        .iter()
-        .any(|entry| fs::read_dir(entry).is_ok_and(|mut files| files.next().is_some()))
-    {
+    let has_a_file =
+        |folder: &PathBuf| fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some());
+    // Wait until the export has started to write.
+    while !scratch.entries().iter().any(has_a_file) {
         assert_eq!(child.try_wait().unwrap(), None);
         thread::sleep(Duration::from_millis(2));
     }
@@ -128,10 +131,9 @@ fn ctrl_c_leaves_nothing_half_written() {
             .success()
     );
     let output = child.wait_with_output().unwrap();
-    assert_eq!(
-        (output.status.signal(), scratch.entries()),
-        (Some(2), Vec::new())
-    );
+    const SIGINT: i32 = 2;
+    assert_eq!(output.status.signal(), Some(SIGINT));
+    assert_eq!(scratch.entries(), Vec::<PathBuf>::new());
     assert!(
         String::from_utf8(output.stderr)
             .unwrap()
@@ -161,11 +163,6 @@ fn init_names_a_local_model_from_anywhere_and_replaces_nothing() {
     let edited = scratch.write("project/quickstart.toml", "mine");
     fs::remove_dir_all(scratch.path("project/data")).unwrap();
     assert_fails(&mut init(), &["quickstart.toml exists and differs"]);
-    assert_eq!(
-        (
-            fs::read_to_string(edited).unwrap().as_str(),
-            fs::read_dir(scratch.path("project")).unwrap().count()
-        ),
-        ("mine", 1)
-    );
+    assert_eq!(fs::read_to_string(edited).unwrap(), "mine");
+    assert_eq!(fs::read_dir(scratch.path("project")).unwrap().count(), 1);
 }

@@ -1,4 +1,6 @@
-//! Files that an earlier version stored, and what it answered. Add to `tests/fixtures/compatibility`, and never change it.
+//! Files that earlier versions stored must still open, and give the answers that were recorded.
+//!
+//! `tests/fixtures/compatibility` has a folder for each version. Add folders, and never change one.
 
 use std::process::Command;
 
@@ -8,26 +10,23 @@ use crate::support::*;
 
 /// Everything that was recorded must still be there; new fields may have joined it.
 #[track_caller]
-fn assert_holds(found: &Value, recorded: &Value, place: &str) {
+fn assert_matches_recording(found: &Value, recorded: &Value, place: &str) {
     match (found, recorded) {
         (Value::Object(found), Value::Object(recorded)) => {
             for (key, value) in recorded {
-                assert_holds(
-                    found
-                        .get(key)
-                        .unwrap_or_else(|| panic!("{place}.{key} is gone")),
-                    value,
-                    &format!("{place}.{key}"),
-                );
+                let place = format!("{place}.{key}");
+                let Some(found) = found.get(key) else {
+                    panic!("{place} is gone")
+                };
+                assert_matches_recording(found, value, &place);
             }
         }
         (Value::Array(found), Value::Array(recorded)) if found.len() == recorded.len() => {
-            found
-                .iter()
-                .zip(recorded)
-                .for_each(|(found, recorded)| assert_holds(found, recorded, place));
+            for (found, recorded) in found.iter().zip(recorded) {
+                assert_matches_recording(found, recorded, place);
+            }
         }
-        // It stands for a value that depends on the machine or the moment.
+        // A recorded "*" stands for a value that depends on the machine or the moment.
         (_, Value::String(any)) if any == "*" => {}
         (Value::Number(found), Value::Number(recorded)) => {
             let recorded = recorded.as_f64().unwrap();
@@ -44,21 +43,18 @@ fn assert_holds(found: &Value, recorded: &Value, place: &str) {
 
 #[test]
 fn every_stored_file_opens_and_every_recorded_answer_holds() {
-    let sets = Vec::from_iter(
-        std::fs::read_dir(fixture("compatibility"))
-            .unwrap()
-            .map(|entry| entry.unwrap().path()),
-    );
-    assert!(!sets.is_empty());
-    for set in sets {
-        let (scratch, recorded) = (
-            Scratch::new(),
-            read_json(&format!("{}/recorded.json", set.display())),
-        );
+    let version_folders: Vec<_> = std::fs::read_dir(fixture("compatibility"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
+    assert!(!version_folders.is_empty());
+    for version_folder in version_folders {
+        let scratch = Scratch::new();
+        let recorded = read_json(&format!("{}/recorded.json", version_folder.display()));
         assert!(
             Command::new("cp")
                 .arg("-R")
-                .arg(set.join("."))
+                .arg(version_folder.join("."))
                 .arg(scratch.path(""))
                 .status()
                 .unwrap()
@@ -66,14 +62,14 @@ fn every_stored_file_opens_and_every_recorded_answer_holds() {
         );
         scratch.cache("llama", "example/tiny");
         let command = |line: &Value| {
-            let mut command = fulmen(&Vec::from_iter(line.as_str().unwrap().split(' ')));
+            let mut command = fulmen(&line.as_str().unwrap().split(' ').collect::<Vec<_>>());
             command
                 .current_dir(scratch.path(""))
                 .env("HF_HOME", scratch.path(""));
             command
         };
         for entry in recorded["commands"].as_array().unwrap() {
-            assert_holds(
+            assert_matches_recording(
                 &result_of(&mut command(&entry["line"]), "").0,
                 &entry["result"],
                 &entry["line"].to_string(),
@@ -81,13 +77,11 @@ fn every_stored_file_opens_and_every_recorded_answer_holds() {
         }
         let server = Server::spawn(&mut command(&recorded["server"]));
         for call in recorded["calls"].as_array().unwrap() {
-            let (route, body) = (
-                call["route"].as_str().unwrap(),
-                call.get("body").map(Value::to_string),
-            );
+            let route = call["route"].as_str().unwrap();
+            let body = call.get("body").map(Value::to_string);
             let (status, response) = server.send(route, body.as_ref().map(String::as_bytes));
             assert_eq!(call["status"], status, "{route}");
-            assert_holds(&response, &call["response"], route);
+            assert_matches_recording(&response, &call["response"], route);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Prompts, and where a model's contract and calibration come from.
+//!
+//! A contract is the prompt template and the label tokens with which a model is asked questions.
 
 use std::fs;
 
-use fulmen_decision::Tokenizer;
-use fulmen_decision::json::Json;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -13,24 +13,12 @@ fn first_prompt(response: &Value) -> &str {
 }
 
 #[test]
-fn json_is_spelled_as_python_spells_it() {
-    for case in read_json(&fixture("spellings.json")).as_array().unwrap() {
-        let value = Json::parse(case["source"].as_str().unwrap()).unwrap();
-        for (style, want) in case["spellings"].as_object().unwrap() {
-            assert_eq!(
-                value.spell(serde_json::from_value(json!(style)).unwrap()),
-                want.as_str().unwrap()
-            );
-        }
-    }
-}
-
-#[test]
 fn control_strings_in_any_field_stay_text() {
     for architecture in ARCHITECTURES {
         let added =
             read_json(&fixture(&format!("{architecture}/tokenizer.json")))["added_tokens"].take();
         let added = added.as_array().unwrap();
+        // The control tokens in the prompt of a request that has `text` in every field.
         let control_tokens = |text: &str| {
             let question =
                 json!({"instructions": text, "criteria": {text: text, "json": {text: [text]}}});
@@ -44,10 +32,8 @@ fn control_strings_in_any_field_stay_text() {
                 .as_array()
                 .unwrap()
                 .clone();
-            Vec::from_iter(
-                ids.into_iter()
-                    .filter(|id| added.iter().any(|token| token["id"] == *id)),
-            )
+            let is_control = |id: &Value| added.iter().any(|token| token["id"] == *id);
+            ids.into_iter().filter(is_control).collect::<Vec<_>>()
         };
         let spellings: String = added
             .iter()
@@ -58,23 +44,6 @@ fn control_strings_in_any_field_stay_text() {
             control_tokens("plain")
         );
     }
-}
-
-#[test]
-fn a_control_token_without_angle_brackets_stays_text_too() {
-    let source = fs::read_to_string(fixture("llama/tokenizer.json"))
-        .unwrap()
-        .replace("<|im_end|>", "[/INST]");
-    let tokenizer = Tokenizer::from_json(&source).unwrap();
-    let [control] = tokenizer.encode("[/INST]").unwrap()[..] else {
-        panic!("it is one token")
-    };
-    assert!(
-        !tokenizer
-            .encode(&tokenizer.escape("a [/INST] b"))
-            .unwrap()
-            .contains(&control)
-    );
 }
 
 #[test]
@@ -92,38 +61,43 @@ fn llama_is_asked_in_its_own_chat_template() {
         prompt.starts_with("<|im_end|>[system] You are a decision engine."),
         "{prompt}"
     );
-    assert!(
-        prompt.contains("letter.\n[user] record: {") && prompt.ends_with("}\n[bot] Answer:"),
-        "{prompt}"
-    );
+    assert!(prompt.contains("letter.\n[user] record: {"), "{prompt}");
+    assert!(prompt.ends_with("}\n[bot] Answer:"), "{prompt}");
+}
+
+/// A copy of the Qwen fixture with a `serve_config.json`, the settings file of H2O's server.
+fn model_with_serve_config(scratch: &Scratch) -> String {
+    let folder = scratch.copy("qwen3_5", "model");
+    let config = json!({
+        "model": "acme/decider",
+        "prompt": {"system": "Decide.", "prefill": "Pick:"},
+        "labels": ["Z", "Y", "X", "W"],
+        "temperature": {"choice": 0.75, "noul": 20, "score": 0.65},
+        "noul_floor": 0.801,
+        "two_way": {"temperature": 3},
+    });
+    scratch.write("model/serve_config.json", config.to_string());
+    folder
 }
 
 #[test]
 fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
     let scratch = Scratch::new();
-    let folder = scratch.copy("qwen3_5", "model");
-    let config = json!({
-        "model": "acme/decider", "prompt": {"system": "Decide.", "prefill": "Pick:"}, "labels": ["Z", "Y", "X", "W"],
-        "temperature": {"choice": 0.75, "noul": 20, "score": 0.65}, "noul_floor": 0.801, "two_way": {"temperature": 3},
-    });
-    scratch.write("model/serve_config.json", config.to_string());
+    let folder = model_with_serve_config(&scratch);
     let (response, notices) = result_of(
         &mut fulmen(&["decide", "-", "--model", &folder]),
         &request_with(r#""debug": true, "attention_mode": "one-way""#),
     );
 
     let prompt = first_prompt(&response);
-    assert!(
-        prompt.starts_with("<|im_start|>system\nDecide.<|im_end|>")
-            && prompt.ends_with("</think>\n\nPick:")
-    );
+    assert!(prompt.starts_with("<|im_start|>system\nDecide.<|im_end|>"));
+    assert!(prompt.ends_with("</think>\n\nPick:"));
     assert!(prompt.contains("\nZ) shipping: "));
     assert_eq!(response["model"], "acme/decider");
-    let weights = Vec::from_iter(
-        numbers(&response["debug"]["team"][0]["logits"])
-            .iter()
-            .map(|x| (x / 0.75).exp()),
-    );
+    let weights: Vec<_> = numbers(&response["debug"]["team"][0]["logits"])
+        .iter()
+        .map(|x| (x / 0.75).exp())
+        .collect();
     let shipping = response["answers"]["team"]["probabilities"]["shipping"]
         .as_f64()
         .unwrap();
@@ -137,19 +111,18 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
     assert_close(&[yes.max(1.0 - yes)], &[0.801], 1e-12, "the floor");
 
     assert!(!notices.contains("not calibrated"), "{notices}");
+}
 
-    let usual = decide(&folder, &[]);
-    assert_eq!(
-        [
-            &usual["attention_mode"],
-            &usual["debug"]["team"][0]["temperature"]
-        ],
-        [&json!("bidirectional"), &json!(3.0)]
-    );
-    let (data, reads) = (
-        scratch.write("rows.jsonl", learnable_rows(0..2)),
-        scratch.path("reads.jsonl"),
-    );
+#[test]
+fn a_two_way_block_in_h2os_serve_config_makes_two_way_the_default() {
+    let scratch = Scratch::new();
+    let folder = model_with_serve_config(&scratch);
+    let response = decide(&folder, &[]);
+    assert_eq!(response["attention_mode"], "bidirectional");
+    assert_eq!(response["debug"]["team"][0]["temperature"], json!(3.0));
+
+    let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    let reads = scratch.path("reads.jsonl");
     for (flags, mode) in [
         ([].as_slice(), "bidirectional"),
         (&["--attention-mode", "one-way"], "causal"),
@@ -159,13 +132,9 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
             flags,
         ]
         .concat());
-        assert_eq!(
-            std::fs::read_to_string(&reads)
-                .unwrap()
-                .matches(&format!("\"attention_mode\":\"{mode}\""))
-                .count(),
-            2
-        );
+        let written = fs::read_to_string(&reads).unwrap();
+        let mode_field = format!("\"attention_mode\":\"{mode}\"");
+        assert_eq!(written.matches(&mode_field).count(), 2);
     }
 }
 
@@ -188,44 +157,54 @@ fn the_31bs_contract_sums_a_letters_tokens_and_says_that_it_is_unconfirmed() {
     );
 
     let logits = numbers(&reference("gemma4")["questions"]["urgency"]["logits"]);
-    let weights = Vec::from_iter(
-        logits
-            .chunks(2)
-            .map(|pair| (pair[0].exp() + pair[1].exp()).powf(1.0 / 0.7)),
-    );
-    let want = Vec::from_iter(
-        weights
-            .iter()
-            .map(|weight| weight / weights.iter().sum::<f64>()),
-    );
+    let weights: Vec<_> = logits
+        .chunks(2)
+        .map(|pair| (pair[0].exp() + pair[1].exp()).powf(1.0 / 0.7))
+        .collect();
+    let want: Vec<_> = weights
+        .iter()
+        .map(|weight| weight / weights.iter().sum::<f64>())
+        .collect();
     let got = response["answers"]["urgency"]["probabilities"]
         .as_object()
         .unwrap()
         .values();
     assert_close(
-        &Vec::from_iter(got.filter_map(Value::as_f64)),
+        &got.filter_map(Value::as_f64).collect::<Vec<_>>(),
         &want,
         1e-4,
         "summed, then tempered",
     );
 }
 
-#[test]
-fn a_contract_file_replaces_the_built_in_one_and_is_checked() {
-    let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
+/// Writes the 4B's built-in contract with `from` replaced by `to`, and returns the file's path.
+fn edited_contract(scratch: &Scratch, from: &str, to: &str) -> String {
     let built_in =
         fs::read_to_string(repository("configs/contracts/h2o-lightning-4b.toml")).unwrap();
-    let edited = |from: &str, to: &str| scratch.write("contract.toml", built_in.replace(from, to));
-    let response = decide(&model, &["--contract", &edited("record: ", "file: ")]);
+    scratch.write("contract.toml", built_in.replace(from, to))
+}
+
+#[test]
+fn a_contract_file_replaces_the_built_in_one() {
+    let scratch = Scratch::new();
+    let contract = edited_contract(&scratch, "record: ", "file: ");
+    let response = decide(&fixture("qwen3_5"), &["--contract", &contract]);
     assert!(first_prompt(&response).contains("user\nfile: {"));
+}
+
+#[test]
+fn a_mistake_in_a_contract_file_is_named() {
+    let scratch = Scratch::new();
+    let model = fixture("qwen3_5");
     for (from, to, cause) in [
         ("{{- image -}}", "{{- image", "is broken"),
         ("after_user + prefill", "prefil", "undefined"),
         ("version = 1", "version = 2", "upgrade Fulmen"),
         ("label_prefix =", "label_prefx =", "label_prefx"),
     ] {
+        let contract = edited_contract(&scratch, from, to);
         assert_fails(
-            &mut fulmen(&["inspect", &model, "--contract", &edited(from, to)]),
+            &mut fulmen(&["inspect", &model, "--contract", &contract]),
             &[cause],
         );
     }

@@ -2,7 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::process::Command;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, thread};
 
 use fulmen_formats::sha256;
@@ -12,41 +13,45 @@ use crate::support::*;
 
 const FILE: &str = "tiny-Q8_0.gguf";
 
+/// What the mock hub serves, how it misbehaves, and what it has been asked for.
 #[derive(Default)]
-struct Hub {
+struct HubState {
     weights: Vec<u8>,
-    /// No byte from here on is sent.
-    cut_at: usize,
+    /// The connection is closed before the byte at this offset is sent.
+    cut_at: Option<usize>,
     ignores_ranges: bool,
     is_damaged: bool,
-    /// Where each download of the weights started.
+    /// The offset at which each download of the weights started.
     starts: Vec<usize>,
 }
 
-impl Hub {
+impl HubState {
+    /// Answers one HTTP request, which is for the weights or for the repository's file list.
     fn answer(&mut self, mut stream: TcpStream) -> std::io::Result<()> {
-        let head = Vec::from_iter(
-            BufReader::new(&stream)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty()),
-        );
-        let asked = head.iter().find_map(|line| {
-            line.strip_prefix("range: bytes=")?
-                .trim_end_matches('-')
-                .parse()
-                .ok()
-        });
-        let (start, listing) = (
-            asked.filter(|_| !self.ignores_ranges).unwrap_or(0),
-            json!({"id": "acme/tiny", "siblings": [{"rfilename": FILE}]}).to_string(),
-        );
-        let (is_file, mut body) = (head[0].contains(FILE), self.weights[start..].to_vec());
-        body[0] ^= u8::from(self.is_damaged);
-        let (body, status) = (
-            if is_file { &body } else { listing.as_bytes() },
-            if start > 0 { 206 } else { 200 },
-        );
+        let head: Vec<String> = BufReader::new(&stream)
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let request_line = &head[0];
+        let is_file = request_line.contains(FILE);
+        let start = if self.ignores_ranges {
+            0
+        } else {
+            range_start(&head).unwrap_or(0)
+        };
+        let body = if is_file {
+            let mut bytes = self.weights[start..].to_vec();
+            if self.is_damaged {
+                bytes[0] ^= 1;
+            }
+            bytes
+        } else {
+            let listing = json!({"id": "acme/tiny", "siblings": [{"rfilename": FILE}]});
+            listing.to_string().into_bytes()
+        };
+
+        let status = if start > 0 { 206 } else { 200 };
         let headers = format!(
             "etag: \"{}\"\r\nx-repo-commit: {}\r\ncontent-length: {}",
             sha256(&self.weights),
@@ -57,66 +62,103 @@ impl Hub {
             stream,
             "HTTP/1.1 {status} OK\r\nconnection: close\r\n{headers}\r\n\r\n"
         )?;
-        if head[0].starts_with("GET") {
-            self.starts.extend(is_file.then_some(start));
-            stream.write_all(&body[..body.len().min(self.cut_at.saturating_sub(start))])?;
+        if request_line.starts_with("GET") {
+            if is_file {
+                self.starts.push(start);
+            }
+            let length = match self.cut_at {
+                Some(cut_at) => body.len().min(cut_at.saturating_sub(start)),
+                None => body.len(),
+            };
+            stream.write_all(&body[..length])?;
         }
         Ok(())
     }
 }
 
-#[test]
-fn a_download_goes_on_where_it_broke_and_is_checked() {
-    let (weights, listener) = (
-        fs::read(fixture("llama-llama-cpp-Q8_0.gguf")).unwrap(),
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
-    let (endpoint, hub) = (
-        format!("http://{}", listener.local_addr().unwrap()),
-        Arc::new(Mutex::new(Hub {
+/// The offset in a request's `Range` header, if it has one.
+fn range_start(head: &[String]) -> Option<usize> {
+    let range = head
+        .iter()
+        .find_map(|line| line.strip_prefix("range: bytes="))?;
+    range.trim_end_matches('-').parse().ok()
+}
+
+/// A hub on a loopback port with one model, `acme/tiny`, and an empty cache to download it into.
+struct MockHub {
+    endpoint: String,
+    state: Arc<Mutex<HubState>>,
+    cache: Scratch,
+}
+
+impl MockHub {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let weights = fs::read(fixture("llama-llama-cpp-Q8_0.gguf")).unwrap();
+        let state = Arc::new(Mutex::new(HubState {
             weights,
             ..Default::default()
-        })),
-    );
-    let served = hub.clone();
-    thread::spawn(move || {
-        listener
-            .incoming()
-            .for_each(|stream| _ = served.lock().unwrap().answer(stream.unwrap()))
-    });
-    let inspect = |scratch: &Scratch, change: &dyn Fn(&mut Hub)| {
-        change(&mut hub.lock().unwrap());
-        let mut command = fulmen(&["inspect", "acme/tiny"]);
-        command.env_clear().envs([
-            ("HF_HOME", scratch.path("")),
-            ("HF_ENDPOINT", endpoint.clone()),
-        ]);
-        command
-    };
-    let starts = || std::mem::take(&mut hub.lock().unwrap().starts);
-
-    for (ignores_ranges, resumed_at) in [(false, 30_000), (true, 0)] {
-        let scratch = Scratch::new();
-        assert_fails(
-            &mut inspect(&scratch, &|hub| {
-                (hub.cut_at, hub.ignores_ranges) = (30_000, false)
-            }),
-            &["goes on from byte 30000"],
-        );
-        assert_eq!(starts(), [0, 30_000, 30_000, 30_000]);
-        for _ in 0..2 {
-            let mut command = inspect(&scratch, &|hub| {
-                (hub.cut_at, hub.ignores_ranges) = (usize::MAX, ignores_ranges)
-            });
-            assert_eq!(result_of(&mut command, "").0["architecture"], "llama");
+        }));
+        let shared_state = Arc::clone(&state);
+        thread::spawn(move || {
+            for stream in listener.incoming() {
+                // A client may hang up before it has the whole response.
+                let _ = shared_state.lock().unwrap().answer(stream.unwrap());
+            }
+        });
+        Self {
+            endpoint,
+            state,
+            cache: Scratch::new(),
         }
-        assert_eq!(starts(), [resumed_at]);
     }
 
-    let scratch = Scratch::new();
-    assert_fails(
-        &mut inspect(&scratch, &|hub| hub.is_damaged = true),
-        &["arrived damaged"],
-    );
-    result_of(&mut inspect(&scratch, &|hub| hub.is_damaged = false), "");
+    fn state(&self) -> MutexGuard<'_, HubState> {
+        self.state.lock().unwrap()
+    }
+
+    /// The offsets of the downloads since the last call.
+    fn take_starts(&self) -> Vec<usize> {
+        std::mem::take(&mut self.state().starts)
+    }
+
+    /// A command that needs the model, and so downloads it from this hub.
+    fn inspect(&self) -> Command {
+        let mut command = fulmen(&["inspect", "acme/tiny"]);
+        command
+            .env_clear()
+            .env("HF_HOME", self.cache.path(""))
+            .env("HF_ENDPOINT", &self.endpoint);
+        command
+    }
+}
+
+#[test]
+fn a_broken_download_resumes_if_the_hub_serves_ranges() {
+    for (ignores_ranges, resumed_at) in [(false, 30_000), (true, 0)] {
+        let hub = MockHub::start();
+        hub.state().cut_at = Some(30_000);
+        assert_fails(&mut hub.inspect(), &["goes on from byte 30000"]);
+        assert_eq!(hub.take_starts(), [0, 30_000, 30_000, 30_000]);
+
+        hub.state().cut_at = None;
+        hub.state().ignores_ranges = ignores_ranges;
+        // The second command finds the file in the cache.
+        for _ in 0..2 {
+            let (report, _) = result_of(&mut hub.inspect(), "");
+            assert_eq!(report["architecture"], "llama");
+        }
+        assert_eq!(hub.take_starts(), [resumed_at]);
+    }
+}
+
+#[test]
+fn a_damaged_download_is_refused_and_not_cached() {
+    let hub = MockHub::start();
+    hub.state().is_damaged = true;
+    assert_fails(&mut hub.inspect(), &["arrived damaged"]);
+
+    hub.state().is_damaged = false;
+    result_of(&mut hub.inspect(), "");
 }

@@ -1,4 +1,4 @@
-//! FP8 folders, ours and other tools', and what else a folder carries.
+//! FP8 checkpoints: those that Fulmen exports, and those in other tools' layouts.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use fulmen_formats::{Encoding, StoredTensor};
 use fulmen_models::FolderConfig;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 use crate::weights::{edit_weights, values_of, weights_of, wide_model, write_weights};
@@ -17,20 +17,19 @@ fn tensors_in(folder: &str) -> BTreeMap<String, StoredTensor> {
         .collect()
 }
 
-/// `code × scale`, written out.
-fn dequantize(
-    codes: &StoredTensor,
-    scales: &StoredTensor,
-    [height, width]: [usize; 2],
-) -> Vec<f32> {
-    let (columns, scales) = (codes.shape()[1], values_of(scales));
-    let scale =
-        |at: usize| scales[at / columns / height * columns.div_ceil(width) + at % columns / width];
-    values_of(codes)
-        .into_iter()
-        .enumerate()
-        .map(|(at, code)| code * scale(at))
-        .collect()
+/// Multiplies each FP8 code by the scale of its tile. A tile is `[height, width]` codes.
+fn dequantize(codes: &StoredTensor, scales: &StoredTensor, tile: [usize; 2]) -> Vec<f32> {
+    let [height, width] = tile;
+    let columns = codes.shape()[1];
+    let tiles_per_row = columns.div_ceil(width);
+    let scales = values_of(scales);
+    let mut values = values_of(codes);
+    for (index, value) in values.iter_mut().enumerate() {
+        let row = index / columns;
+        let column = index % columns;
+        *value *= scales[row / height * tiles_per_row + column / width];
+    }
+    values
 }
 
 #[test]
@@ -40,10 +39,8 @@ fn an_fp8_folder_quantizes_the_text_projections_and_lists_every_other_linear_lay
         let model = wide_model(&scratch, architecture, |_| ());
         for (target, strategy) in [("FP8", "channel"), ("FP8_BLOCK", "block")] {
             let folder = export(&scratch, &model, target, &[]);
-            let (settings, mut written) = (
-                &read_json(&format!("{folder}/config.json"))["quantization_config"],
-                tensors_in(&folder),
-            );
+            let settings = &read_json(&format!("{folder}/config.json"))["quantization_config"];
+            let mut written = tensors_in(&folder);
             assert_eq!(
                 settings["config_groups"]["group_0"]["weights"]["strategy"],
                 strategy
@@ -61,6 +58,7 @@ fn an_fp8_folder_quantizes_the_text_projections_and_lists_every_other_linear_lay
                     && source.shape().len() == 2
                     && !name.contains("embed_tokens")
                     && !name.contains("pos_embed");
+                // The vision tower, the head and the delta rule's gates stay unquantized.
                 let is_kept = !is_linear
                     || ["vis", "lm_head", "in_proj_a.", "in_proj_b."]
                         .iter()
@@ -80,89 +78,125 @@ fn an_fp8_folder_quantizes_the_text_projections_and_lists_every_other_linear_lay
                     &written.remove(&format!("{name}_scale")).unwrap(),
                     tile,
                 );
-                assert!(
-                    got.iter()
-                        .zip(values_of(&source))
-                        .all(|(got, want)| (got - want).abs() <= want.abs() / 16.0 + 1e-6),
-                    "{name}"
-                );
+                // E4M3 has three mantissa bits, so rounding changes a value by at most 1/16.
+                for (got, want) in got.iter().zip(values_of(&source)) {
+                    assert!((got - want).abs() <= want.abs() / 16.0 + 1e-6, "{name}");
+                }
             }
             assert!(written.is_empty());
-            let files = fs::read_dir(&model)
-                .unwrap()
-                .map(|entry| entry.unwrap().file_name());
-            assert!(
-                files
-                    .filter(
-                        |name| !["reference.json", "readings.json", "sightings.json"]
-                            .iter()
-                            .any(|oracle| name == oracle)
-                    )
-                    .all(|name| Path::new(&folder).join(name).exists())
-            );
+
+            // Every file of the model is copied. The oracle's results are not part of the model.
+            let oracle_files = ["reference.json", "readings.json", "sightings.json"];
+            for entry in fs::read_dir(&model).unwrap() {
+                let name = entry.unwrap().file_name().into_string().unwrap();
+                if !oracle_files.contains(&name.as_str()) {
+                    assert!(Path::new(&folder).join(&name).exists(), "{name}");
+                }
+            }
         }
     }
 }
 
-#[test]
-fn other_tools_layouts_answer_as_their_weights_dequantized_by_hand() {
-    let group = json!({"group_0": {"weights": {"type": "float", "num_bits": 8, "block_structure": [48, 40]}}});
+/// A tile that covers any whole tensor of the fixture, which then has a single scale.
+const WHOLE_TENSOR: [usize; 2] = [999, 999];
+
+/// How another tool stores an FP8 checkpoint.
+struct Fp8Layout {
+    quantization_config: Value,
+    /// What is appended to a weight's name to name its scales.
+    scale_suffix: &'static str,
+    tile: [usize; 2],
+}
+
+fn other_tools_layouts() -> [Fp8Layout; 3] {
+    let group = json!({
+        "group_0": {"weights": {"type": "float", "num_bits": 8, "block_structure": [48, 40]}},
+    });
     let compressed = json!({"quant_method": "compressed-tensors", "config_groups": group});
     let fine_grained = json!({"quant_method": "fp8", "weight_block_size": [48, 40]});
-    for (settings, suffix, tile) in [
-        (&compressed, "_scale", [48, 40]),
-        (&compressed, "_scale", [999, 999]),
-        (&fine_grained, "_scale_inv", [48, 40]),
-    ] {
-        let scratch = Scratch::new();
-        let (fp8, plain) = (scratch.copy("llama", "fp8"), scratch.copy("llama", "plain"));
-        let (mut codes, mut scales) = (Vec::new(), Vec::new());
-        edit_weights(&plain, |tensors| {
-            for (name, tensor) in tensors {
-                let shape = tensor.shape().to_vec();
-                if !name.contains("_proj") {
-                    codes.push((name.clone(), tensor.clone()));
-                    continue;
-                }
-                let counts = [0, 1].map(|axis| shape[axis].div_ceil(tile[axis]));
-                let values =
-                    Vec::from_iter((0..counts[0] * counts[1]).map(|at| 0.01 + 0.001 * at as f32));
-                let scale = StoredTensor::encode(
-                    Encoding::BF16,
-                    if tile[0] == 999 {
-                        vec![]
-                    } else {
-                        counts.into()
-                    },
-                    &values,
-                );
-                let values = Vec::from_iter(values_of(tensor).iter().map(|value| value * 100.0));
-                let code = StoredTensor::encode(Encoding::F8_E4M3, shape.clone(), &values);
-                *tensor =
-                    StoredTensor::encode(Encoding::F32, shape, &dequantize(&code, &scale, tile));
-                scales.extend([
-                    (name.replace("weight", "input_scale"), scale.clone()),
-                    (format!("{name}{suffix}"), scale),
-                ]);
-                codes.push((name.clone(), code));
+    [
+        Fp8Layout {
+            quantization_config: compressed.clone(),
+            scale_suffix: "_scale",
+            tile: [48, 40],
+        },
+        Fp8Layout {
+            quantization_config: compressed,
+            scale_suffix: "_scale",
+            tile: WHOLE_TENSOR,
+        },
+        Fp8Layout {
+            quantization_config: fine_grained,
+            scale_suffix: "_scale_inv",
+            tile: [48, 40],
+        },
+    ]
+}
+
+/// Writes two copies of the Llama fixture: `fp8` in `layout`, and `plain` with the same weights
+/// dequantized by hand. Returns the tensors in `fp8/scales.safetensors`.
+fn write_checkpoints(scratch: &Scratch, layout: &Fp8Layout) -> Vec<(String, StoredTensor)> {
+    let fp8 = scratch.copy("llama", "fp8");
+    let plain = scratch.copy("llama", "plain");
+    let tile = layout.tile;
+    let mut codes = Vec::new();
+    let mut scales = Vec::new();
+    edit_weights(&plain, |tensors| {
+        for (name, tensor) in tensors {
+            if !name.contains("_proj") {
+                codes.push((name.clone(), tensor.clone()));
+                continue;
             }
-        });
-        // A scale need not be in its weight's shard.
-        fs::remove_file(format!("{fp8}/model.safetensors")).unwrap();
-        write_weights(&format!("{fp8}/codes.safetensors"), &codes);
-        write_weights(&format!("{fp8}/scales.safetensors"), &scales);
-        let index = json!({"weight_map": {"a": "codes.safetensors", "b": "scales.safetensors"}});
-        scratch.write("fp8/model.safetensors.index.json", index.to_string());
-        scratch.edit("fp8/config.json", |config| {
-            config["quantization_config"] = settings.clone()
-        });
+            let shape = tensor.shape().to_vec();
+            let tile_rows = shape[0].div_ceil(tile[0]);
+            let tile_columns = shape[1].div_ceil(tile[1]);
+            let scale_shape = if tile == WHOLE_TENSOR {
+                vec![]
+            } else {
+                vec![tile_rows, tile_columns]
+            };
+            let scale_values: Vec<f32> = (0..tile_rows * tile_columns)
+                .map(|index| 0.01 + 0.001 * index as f32)
+                .collect();
+            let scale = StoredTensor::encode(Encoding::BF16, scale_shape, &scale_values);
+            let code_values: Vec<f32> = values_of(tensor)
+                .iter()
+                .map(|value| value * 100.0)
+                .collect();
+            let code = StoredTensor::encode(Encoding::F8_E4M3, shape.clone(), &code_values);
+
+            *tensor = StoredTensor::encode(Encoding::F32, shape, &dequantize(&code, &scale, tile));
+            scales.push((name.replace("weight", "input_scale"), scale.clone()));
+            scales.push((format!("{name}{}", layout.scale_suffix), scale));
+            codes.push((name.clone(), code));
+        }
+    });
+    // A scale need not be in its weight's shard.
+    fs::remove_file(format!("{fp8}/model.safetensors")).unwrap();
+    write_weights(&format!("{fp8}/codes.safetensors"), &codes);
+    write_weights(&format!("{fp8}/scales.safetensors"), &scales);
+    let index = json!({"weight_map": {"a": "codes.safetensors", "b": "scales.safetensors"}});
+    scratch.write("fp8/model.safetensors.index.json", index.to_string());
+    scratch.edit("fp8/config.json", |config| {
+        config["quantization_config"] = layout.quantization_config.clone()
+    });
+    scales
+}
+
+#[test]
+fn other_tools_layouts_answer_as_their_weights_dequantized_by_hand() {
+    for layout in other_tools_layouts() {
+        let scratch = Scratch::new();
+        write_checkpoints(&scratch, &layout);
+        let fp8 = scratch.path("fp8");
+        let plain = scratch.path("plain");
         let want = logits(&decide(&plain, &[]));
         for device in ["cpu", "cpu-plain"] {
             assert_close(
                 &logits(&decide(&fp8, &["--device", device])),
                 &want,
                 1e-4,
-                suffix,
+                layout.scale_suffix,
             );
         }
         let unpacked = export(&scratch, &fp8, "safetensors", &[]);
@@ -172,30 +206,39 @@ fn other_tools_layouts_answer_as_their_weights_dequantized_by_hand() {
                 .is_none()
         );
         assert_close(&logits(&decide(&unpacked, &[])), &want, 0.1, "in bf16");
-
-        let refused = |cause| assert_fails(&mut fulmen(&["inspect", &fp8]), &[cause]);
-        scales[1].1 = StoredTensor::encode(Encoding::F32, vec![7], &[1.0; 7]);
-        write_weights(&format!("{fp8}/scales.safetensors"), &scales);
-        refused("and its scales [7]");
-        write_weights(&format!("{fp8}/scales.safetensors"), &scales[2..]);
-        refused("weight_scale is missing");
-        scratch.edit("fp8/config.json", |config| {
-            config["quantization_config"] = json!({"quant_method": "gptq"})
-        });
-        refused("quant_method \"gptq\"");
     }
 }
 
 #[test]
-fn a_prediction_head_is_carried_only_if_it_is_the_one_that_the_config_announces() {
+fn wrong_scales_or_an_unknown_quantization_method_are_refused() {
+    for layout in other_tools_layouts() {
+        let scratch = Scratch::new();
+        let mut scales = write_checkpoints(&scratch, &layout);
+        let fp8 = scratch.path("fp8");
+        let assert_refused = |cause| assert_fails(&mut fulmen(&["inspect", &fp8]), &[cause]);
+        scales[1].1 = StoredTensor::encode(Encoding::F32, vec![7], &[1.0; 7]);
+        write_weights(&format!("{fp8}/scales.safetensors"), &scales);
+        assert_refused("and its scales [7]");
+        write_weights(&format!("{fp8}/scales.safetensors"), &scales[2..]);
+        assert_refused("weight_scale is missing");
+        scratch.edit("fp8/config.json", |config| {
+            config["quantization_config"] = json!({"quant_method": "gptq"})
+        });
+        assert_refused("quant_method \"gptq\"");
+    }
+}
+
+#[test]
+fn a_multi_token_prediction_head_is_exported_only_if_it_matches_the_config() {
     let scratch = Scratch::new();
     let model = scratch.copy("qwen3_5", "model");
-    let announce = |count: u32| {
+    let set_head_layers = |count: u32| {
         scratch.edit("model/config.json", |config| {
             config["text_config"]["mtp_num_hidden_layers"] = json!(count)
         })
     };
-    let check = |notice: &str, tensors: usize, layers: u32| {
+    // Exports, then checks the notice about the head, and the head's tensor and layer counts.
+    let assert_export = |notice: &str, tensors: usize, layers: u32| {
         let out = scratch.path("out");
         let (_, notices) = result_of(
             &mut fulmen(&[
@@ -210,10 +253,8 @@ fn a_prediction_head_is_carried_only_if_it_is_the_one_that_the_config_announces(
             ]),
             "",
         );
-        assert!(
-            notices.contains(notice) && notices.contains("mtp.") != notice.is_empty(),
-            "{notices}"
-        );
+        assert!(notices.contains(notice), "{notices}");
+        assert_eq!(notices.contains("mtp."), !notice.is_empty(), "{notices}");
         assert_eq!(
             tensors_in(&format!("{out}/FP8"))
                 .keys()
@@ -231,8 +272,8 @@ fn a_prediction_head_is_carried_only_if_it_is_the_one_that_the_config_announces(
             tensors > 0
         );
     };
-    announce(1);
-    check("mtp.fc.weight is missing", 0, 0);
+    set_head_layers(1);
+    assert_export("mtp.fc.weight is missing", 0, 0);
     let head = FolderConfig::open(Path::new(&scratch.path("model/config.json")))
         .unwrap()
         .prediction_head();
@@ -246,12 +287,12 @@ fn a_prediction_head_is_carried_only_if_it_is_the_one_that_the_config_announces(
     edit_weights(&model, |tensors| {
         tensors.extend(head.into_iter().map(|(name, shape)| (name, filled(shape))))
     });
-    check("", 15, 1);
-    announce(0);
-    check("is unknown", 0, 0);
-    announce(1);
+    assert_export("", 15, 1);
+    set_head_layers(0);
+    assert_export("is unknown", 0, 0);
+    set_head_layers(1);
     edit_weights(&model, |tensors| {
         tensors.last_mut().unwrap().1 = filled(vec![3])
     });
-    check("is [3], but should be", 0, 0);
+    assert_export("is [3], but should be", 0, 0);
 }

@@ -1,16 +1,20 @@
-//! The gate of each artifact, refitted temperatures, and `auto`.
+//! Export gates, refitted temperatures, and the `auto` search for a quantization mix.
+//!
+//! A gate compares an exported artifact's answers with the source model's on labelled rows, and
+//! fails the artifact if they differ by more than its limits.
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
-use fulmen_calibrate::{Reading, compare};
+use fulmen_calibrate::{CalibratedReads, compare};
 use fulmen_data::Reads;
 use fulmen_decision::{Calibration, Temperatures};
-use fulmen_formats::{Encoding, StoredTensor, sha256};
+use fulmen_formats::sha256;
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::weights::{edit_weights, values_of, wide_model};
+use crate::weights::{edit_tensor, wide_model};
 
 #[test]
 fn a_comparison_matches_numpy_and_scipy() {
@@ -18,10 +22,9 @@ fn a_comparison_matches_numpy_and_scipy() {
         .unwrap()
         .reads;
     let mut after = before.clone();
-    after
-        .iter_mut()
-        .flat_map(|read| &mut read.logits)
-        .for_each(|logit| *logit += (7.0 * *logit).sin());
+    for logit in after.iter_mut().flat_map(|read| &mut read.logits) {
+        *logit += (7.0 * *logit).sin();
+    }
     let causal = Temperatures {
         choice: 2.0,
         noul: 2.0,
@@ -29,11 +32,11 @@ fn a_comparison_matches_numpy_and_scipy() {
         ..Default::default()
     };
     let got = json!(compare(
-        Reading {
+        CalibratedReads {
             reads: &before,
             calibration: &Calibration::default()
         },
-        Reading {
+        CalibratedReads {
             reads: &after,
             calibration: &Calibration {
                 causal,
@@ -47,44 +50,44 @@ fn a_comparison_matches_numpy_and_scipy() {
     {
         match want.as_f64() {
             Some(want) => assert_close(&[got[key].as_f64().unwrap()], &[want], 1e-9, key),
-            // The draws differ, and the statistic moves in steps of 1/300.
+            // A bootstrap interval. Its draws differ from NumPy's, and it moves in steps of 1/300.
             None => assert_close(&numbers(&got[key]), &numbers(want), 0.007, key),
         }
     }
 }
 
+/// A recipe whose default gate is so strict that only the F32 artifact passes.
+const STRICT_RECIPE: &str = "\
+[data]
+test = 'rows.jsonl'
+[export]
+to = ['IQ3_XXS', 'FP8', 'F32']
+stock = ['IQ3_XXS']
+[export.gates]
+default = { max_mean_change = 1e-6 }
+fp8 = { min_same_answers = 0.1 }
+";
+
+/// A command that exports the Llama fixture by `recipe` to the folder `out`.
+fn export_by_recipe(scratch: &Scratch, recipe: &str) -> Command {
+    let recipe = scratch.write("recipe.toml", recipe);
+    let mut command = fulmen(&["export", "--model", &fixture("llama"), "--recipe", &recipe]);
+    command.args(["--out", &scratch.path("out"), "--overwrite"]);
+    command
+}
+
 #[test]
 fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
     let scratch = Scratch::new();
-    let (model, out) = (fixture("llama"), scratch.path("out"));
+    let model = fixture("llama");
+    let out = scratch.path("out");
     let rows = scratch.write("rows.jsonl", learnable_rows(0..24));
-    let recipe = "[data]\ntest = 'rows.jsonl'\n[export]\nto = ['IQ3_XXS', 'FP8', 'F32']\nstock = ['IQ3_XXS']\n\
-        [export.gates]\ndefault = { max_mean_change = 1e-6 }\nfp8 = { min_same_answers = 0.1 }\n";
-    let export = |flags: &[&str]| {
-        fulmen(
-            &[
-                &[
-                    "export",
-                    "--model",
-                    &model,
-                    "--recipe",
-                    &scratch.path("recipe.toml"),
-                    "--out",
-                    &out,
-                    "--overwrite",
-                ],
-                flags,
-            ]
-            .concat(),
-        )
-    };
-    scratch.write("recipe.toml", recipe);
     let causes = [
         "llama-IQ3_XXS.FAILED.gguf",
         "FP8.FAILED",
         "max_mean_change is 0.000001",
     ];
-    assert_fails(&mut export(&[]), &causes);
+    assert_fails(&mut export_by_recipe(&scratch, STRICT_RECIPE), &causes);
     assert_fails(&mut fulmen(&["verify", &out]), &causes);
     assert!(
         Path::new(&out)
@@ -113,31 +116,37 @@ fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
         manifest["made_from"]["gate_data_sha256"],
         sha256(fs::read(&rows).unwrap())
     );
-    let [lossy, exact] = [0, 3].map(|at| &manifest["artifacts"][at]["gate"]);
-    assert_eq!(
-        [
-            &exact["passed"],
-            &exact["same_answers"],
-            &exact["within_noise"]
-        ],
-        [&json!(true), &json!(1.0), &json!(true)]
-    );
+    let lossy = &manifest["artifacts"][0]["gate"];
+    let exact = &manifest["artifacts"][3]["gate"];
+    assert_eq!(exact["passed"], true);
+    assert_eq!(exact["same_answers"], json!(1.0));
+    assert_eq!(exact["within_noise"], true);
+
+    // The gate's scores are those that `eval` gives the source model and the artifact.
     for (model, prefix) in [
         (model.clone(), "reference_"),
         (format!("{out}/{}", causes[0]), ""),
     ] {
         let scores = &run(&["eval", "--model", &model, "--data", &rows])["overall"];
-        ["accuracy", "ece"]
-            .iter()
-            .for_each(|key| assert_eq!(lossy[format!("{prefix}{key}")], scores[key]));
+        for key in ["accuracy", "ece"] {
+            assert_eq!(lossy[format!("{prefix}{key}")], scores[key]);
+        }
     }
-    assert_fails(&mut export(&["--to", "FP8"]), &["FP8.FAILED"]);
+    assert_fails(
+        export_by_recipe(&scratch, STRICT_RECIPE).args(["--to", "FP8"]),
+        &["FP8.FAILED"],
+    );
     assert_fails(
         &mut fulmen(&["inspect", &out]),
         &["every artifact failed its gate"],
     );
+}
 
-    for (change, cause) in [
+#[test]
+fn a_mistake_in_a_recipes_gates_is_named() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", learnable_rows(0..24));
+    for ((from, to), cause) in [
         (
             ("test = 'rows.jsonl'", ""),
             "export.gates needs labelled rows",
@@ -153,17 +162,18 @@ fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
             "only GGUF files have stock copies",
         ),
     ] {
-        scratch.write("recipe.toml", recipe.replace(change.0, change.1));
-        assert_fails(&mut export(&[]), &[cause]);
+        let recipe = STRICT_RECIPE.replace(from, to);
+        assert_fails(&mut export_by_recipe(&scratch, &recipe), &[cause]);
     }
 }
 
 #[test]
 fn a_refit_gives_each_artifact_the_temperatures_that_calibrate_finds_for_it() {
     let scratch = Scratch::new();
-    let [train, rows] = [("train.jsonl", 0..96), ("rows.jsonl", 96..144)]
-        .map(|(name, ids)| scratch.write(name, learnable_rows(ids)));
-    let (adapter, out) = (scratch.path("adapter"), scratch.path("out"));
+    let train = scratch.write("train.jsonl", learnable_rows(0..96));
+    let rows = scratch.write("rows.jsonl", learnable_rows(96..144));
+    let adapter = scratch.path("adapter");
+    let out = scratch.path("out");
     run(&[
         "train",
         "--model",
@@ -189,49 +199,40 @@ fn a_refit_gives_each_artifact_the_temperatures_that_calibrate_finds_for_it() {
         "--out",
         &out,
     ]);
-    let temperatures = manifest["artifacts"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|artifact| {
-            let model = format!("{out}/{}", artifact["path"].as_str().unwrap());
-            let fit = &run(&[
-                "calibrate",
-                "--model",
-                &model,
-                "--data",
-                &rows,
-                "--out",
-                &scratch.path("c.json"),
-            ])["fits"][0];
-            let found = [&fit["previous"], &artifact["calibration"]["causal"]["noul"]]
-                .map(|value| value.as_f64().unwrap());
-            assert_close(
-                &found,
-                &[fit["temperature"].as_f64().unwrap(); 2],
-                1e-5,
-                &model,
-            );
-            found[0]
-        });
-    let temperatures = Vec::from_iter(temperatures);
-    assert!(temperatures[0] != temperatures[1] && !temperatures.contains(&1.0));
+    let mut temperatures = Vec::new();
+    for artifact in manifest["artifacts"].as_array().unwrap() {
+        let model = format!("{out}/{}", artifact["path"].as_str().unwrap());
+        let fit = &run(&[
+            "calibrate",
+            "--model",
+            &model,
+            "--data",
+            &rows,
+            "--out",
+            &scratch.path("c.json"),
+        ])["fits"][0];
+        let fitted = fit["temperature"].as_f64().unwrap();
+        let in_artifact = fit["previous"].as_f64().unwrap();
+        let in_manifest = artifact["calibration"]["causal"]["noul"].as_f64().unwrap();
+        assert_close(&[in_artifact, in_manifest], &[fitted; 2], 1e-5, &model);
+        temperatures.push(in_artifact);
+    }
+    assert_ne!(temperatures[0], temperatures[1]);
+    assert!(!temperatures.contains(&1.0));
     assert_eq!(run(&["verify", &out])["ok"], true);
 }
 
 #[test]
 fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let scratch = Scratch::new();
-    let (model, out) = (wide_model(&scratch, "llama", |_| ()), scratch.path("out"));
+    let model = wide_model(&scratch, "llama", |_| ());
+    let out = scratch.path("out");
     let rows = scratch.write("rows.jsonl", learnable_rows(0..8));
     // The first MLP then adds almost nothing, so its precision cannot matter.
-    edit_weights(&model, |tensors| {
-        let (_, tensor) = tensors
-            .iter_mut()
-            .find(|(name, _)| name.contains("layers.0.mlp.down_proj"))
-            .unwrap();
-        let values = Vec::from_iter(values_of(tensor).iter().map(|value| value / 256.0));
-        *tensor = StoredTensor::encode(Encoding::BF16, tensor.shape().into(), &values);
+    edit_tensor(&model, "layers.0.mlp.down_proj", |values| {
+        for value in values {
+            *value /= 256.0;
+        }
     });
     let export =
         |targets: &str| fulmen(&["export", "--model", &model, "--to", targets, "--out", &out]);
@@ -243,24 +244,18 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
 
     let (manifest, notices) = result_of(export("auto:Q4_K_M,Q4_K_M").args(["--data", &rows]), "");
     assert!(notices.contains("--calibration-data"), "{notices}");
-    let [auto, fixed] = [0, 1].map(|at| &manifest["artifacts"][at]);
+    let auto = &manifest["artifacts"][0];
+    let fixed = &manifest["artifacts"][1];
     let bytes = |artifact: &Value| {
         artifact["files"][artifact["path"].as_str().unwrap()]["bytes"]
             .as_u64()
             .unwrap()
     };
-    assert_eq!(
-        [
-            &auto["search"]["budget_bytes"],
-            &auto["search"]["candidates"][0]["bytes"]
-        ],
-        [bytes(fixed), bytes(auto)]
-    );
+    assert_eq!(auto["search"]["budget_bytes"], bytes(fixed));
+    assert_eq!(auto["search"]["candidates"][0]["bytes"], bytes(auto));
     let change = |artifact: &Value| artifact["gate"]["mean_change"].as_f64().unwrap();
-    assert!(
-        bytes(auto) <= bytes(fixed) && change(auto) < change(fixed),
-        "{manifest:#}"
-    );
+    assert!(bytes(auto) <= bytes(fixed), "{manifest:#}");
+    assert!(change(auto) < change(fixed), "{manifest:#}");
     let idle = auto["search"]["groups"]
         .as_array()
         .unwrap()
@@ -269,42 +264,47 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     assert_eq!(idle.unwrap()["type"], "IQ2_S");
 }
 
-#[test]
-fn a_failed_gate_replaces_no_release_that_passed_and_a_quantized_source_can_name_its_reference() {
-    let scratch = Scratch::new();
-    let (model, rows) = (
-        fixture("llama"),
-        scratch.write("rows.jsonl", learnable_rows(0..8)),
-    );
+/// A command that exports `model` to `out`, with a gate that only an exact copy passes.
+fn export_with_exact_gate(scratch: &Scratch, model: &str, out: &str) -> Command {
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..8));
     let recipe = scratch.write(
         "recipe.toml",
         "[export]\ngates.default = { max_mean_change = 1e-9 }\n",
     );
-    let (file, copy) = (export(&scratch, &model, "Q8_0", &[]), scratch.path("copy"));
+    let mut command = fulmen(&[
+        "export",
+        "--recipe",
+        &recipe,
+        "--data",
+        &rows,
+        "--overwrite",
+    ]);
+    command.args(["--model", model, "--out", out]);
+    command
+}
+
+#[test]
+fn a_failed_gate_replaces_no_release_that_passed() {
+    let scratch = Scratch::new();
+    let model = fixture("llama");
+    let file = export(&scratch, &model, "Q8_0", &[]);
     let out = Path::new(&file).parent().unwrap().to_str().unwrap();
-    let gated = |model: &str, out: &str| {
-        fulmen(&[
-            "export",
-            "--recipe",
-            &recipe,
-            "--data",
-            &rows,
-            "--overwrite",
-            "--model",
-            model,
-            "--out",
-            out,
-        ])
-    };
     assert_fails(
-        &mut gated(&model, out),
+        &mut export_with_exact_gate(&scratch, &model, out),
         &["the earlier release stays", "FAILED"],
     );
-    assert!(
-        run(&["verify", out])["ok"] == true && Path::new(out).join("FAILED/manifest.json").exists()
-    );
+    assert_eq!(run(&["verify", out])["ok"], true);
+    assert!(Path::new(out).join("FAILED/manifest.json").exists());
+}
 
-    let manifest = result_of(&mut gated(&file, &copy), "").0;
+#[test]
+fn a_quantized_source_is_gated_against_itself_unless_a_reference_is_named() {
+    let scratch = Scratch::new();
+    let model = fixture("llama");
+    let file = export(&scratch, &model, "Q8_0", &[]);
+    let copy = scratch.path("copy");
+
+    let manifest = result_of(&mut export_with_exact_gate(&scratch, &file, &copy), "").0;
     assert!(
         manifest["notes"][0]
             .as_str()
@@ -317,7 +317,8 @@ fn a_failed_gate_replaces_no_release_that_passed_and_a_quantized_source_can_name
             .contains("itself quantized")
     );
     assert_fails(
-        gated(&file, &scratch.path("honest")).args(["--reference", &model]),
+        export_with_exact_gate(&scratch, &file, &scratch.path("with-reference"))
+            .args(["--reference", &model]),
         &["max_mean_change"],
     );
 }

@@ -1,54 +1,107 @@
-//! The dependency rules of docs/architecture.md.
+//! The dependency rules in the crate table of docs/architecture.md, checked against the manifests.
 
 use std::collections::BTreeSet;
 use std::fs;
 
 use crate::support::repository;
 
-/// What a crate depends on, directly or through other crates of the workspace.
-fn dependencies(name: &str) -> BTreeSet<String> {
-    let Ok(manifest) = fs::read_to_string(repository(&format!("crates/{name}/Cargo.toml"))) else {
-        return BTreeSet::new();
+// Each name below also stands for the crates whose names extend it, such as `burn-cubecl`.
+const BURN: &[&str] = &["burn", "cubecl"];
+const HTTP_CLIENT: &[&str] = &["hf-hub", "reqwest", "ureq"];
+const HTTP_SERVER: &[&str] = &["axum", "hyper", "multer", "tower", "utoipa-axum"];
+const DECISIONS: &[&str] = &["fulmen-decision"];
+const MODELS: &[&str] = &["fulmen-models"];
+const EVERY_FULMEN_CRATE: &[&str] = &["fulmen"];
+
+/// The `[dependencies]` of a workspace crate, or `None` for a crate from outside the workspace.
+fn direct_dependencies(name: &str) -> Option<Vec<String>> {
+    let text = fs::read_to_string(repository(&format!("crates/{name}/Cargo.toml"))).ok()?;
+    let manifest: toml::Table = text.parse().unwrap();
+    let names = match manifest.get("dependencies") {
+        Some(table) => table.as_table().unwrap().keys().cloned().collect(),
+        None => Vec::new(),
     };
-    let manifest: toml::Table = manifest.parse().unwrap();
-    let direct = manifest["dependencies"].as_table().unwrap().keys();
-    direct
-        .flat_map(|name| dependencies(name).into_iter().chain([name.clone()]))
-        .collect()
+    Some(names)
+}
+
+/// What a workspace crate depends on, directly or through other crates of the workspace.
+fn dependencies(name: &str) -> BTreeSet<String> {
+    let mut pending = direct_dependencies(name).unwrap_or_else(|| panic!("{name} has no manifest"));
+    let mut found = BTreeSet::new();
+    while let Some(dependency) = pending.pop() {
+        if found.insert(dependency.clone()) {
+            pending.extend(direct_dependencies(&dependency).unwrap_or_default());
+        }
+    }
+    found
+}
+
+#[track_caller]
+fn assert_never_depends_on(name: &str, forbidden_groups: &[&[&str]]) {
+    let found = dependencies(name);
+    // Every crate that is checked here uses serde, so this shows that the manifests were parsed.
+    assert!(found.contains("serde"), "{name} depends only on {found:?}");
+    for forbidden in forbidden_groups.concat() {
+        let prefix = format!("{forbidden}-");
+        for dependency in &found {
+            let is_forbidden = dependency == forbidden || dependency.starts_with(&prefix);
+            assert!(!is_forbidden, "{name} depends on {dependency}");
+        }
+    }
 }
 
 #[test]
-fn each_crate_knows_only_what_it_should() {
-    let no_burn_or_http = ["burn", "axum", "hf-hub", "reqwest"];
-    for (name, forbidden) in [
-        (
-            "fulmen-formats",
-            &["burn", "axum", "hf-hub", "fulmen-decision"][..],
-        ),
-        (
-            "fulmen-image",
-            &["burn", "axum", "hf-hub", "fulmen-decision"],
-        ),
-        ("fulmen-decision", &no_burn_or_http),
-        ("fulmen-data", &no_burn_or_http),
-        ("fulmen-calibrate", &no_burn_or_http),
-        (
-            "fulmen-kernels",
-            &["fulmen-models", "fulmen-decision", "axum", "hf-hub"],
-        ),
-        ("fulmen-models", &["fulmen-decision", "axum", "hf-hub"]),
-        ("fulmen-client", &["burn", "axum"]),
-        ("fulmen-engine", &["axum"]),
-        ("fulmen-train", &["fulmen-export", "fulmen-serve"]),
-        ("fulmen-export", &["fulmen-train", "fulmen-serve"]),
-        ("fulmen-serve", &["fulmen-train", "fulmen-export"]),
-    ] {
-        let found = dependencies(name);
-        assert!(found.contains("serde"), "the manifest of {name} was read");
-        assert_eq!(
-            forbidden.iter().find(|other| found.contains(**other)),
-            None,
-            "{name}"
-        );
+fn formats_depends_on_no_burn_http_or_other_fulmen_crate() {
+    assert_never_depends_on(
+        "fulmen-formats",
+        &[BURN, HTTP_CLIENT, HTTP_SERVER, EVERY_FULMEN_CRATE],
+    );
+}
+
+#[test]
+fn image_depends_on_no_burn_http_or_decisions() {
+    assert_never_depends_on("fulmen-image", &[BURN, HTTP_CLIENT, HTTP_SERVER, DECISIONS]);
+}
+
+#[test]
+fn decision_data_and_calibrate_depend_on_no_burn_or_http() {
+    for name in ["fulmen-decision", "fulmen-data", "fulmen-calibrate"] {
+        assert_never_depends_on(name, &[BURN, HTTP_CLIENT, HTTP_SERVER]);
     }
+}
+
+#[test]
+fn the_client_depends_on_no_burn_or_http_server() {
+    assert_never_depends_on("fulmen-client", &[BURN, HTTP_SERVER]);
+}
+
+#[test]
+fn simd_depends_on_nothing() {
+    let found = dependencies("fulmen-simd");
+    assert!(found.is_empty(), "{found:?}");
+}
+
+#[test]
+fn kernels_depend_on_no_models_decisions_or_http() {
+    assert_never_depends_on(
+        "fulmen-kernels",
+        &[MODELS, DECISIONS, HTTP_CLIENT, HTTP_SERVER],
+    );
+}
+
+#[test]
+fn models_depend_on_no_decisions_or_http() {
+    assert_never_depends_on("fulmen-models", &[DECISIONS, HTTP_CLIENT, HTTP_SERVER]);
+}
+
+#[test]
+fn the_engine_does_not_depend_on_the_server() {
+    assert_never_depends_on("fulmen-engine", &[&["fulmen-serve"], HTTP_SERVER]);
+}
+
+#[test]
+fn train_export_and_serve_do_not_depend_on_each_other() {
+    assert_never_depends_on("fulmen-train", &[&["fulmen-export", "fulmen-serve"]]);
+    assert_never_depends_on("fulmen-export", &[&["fulmen-train", "fulmen-serve"]]);
+    assert_never_depends_on("fulmen-serve", &[&["fulmen-train", "fulmen-export"]]);
 }

@@ -1,4 +1,7 @@
-//! The `fulmen` binary and its crates against stored oracle results. `tests/oracles` made the fixtures.
+//! End-to-end tests: the `fulmen` binary and its crates, run on tiny models.
+//!
+//! An oracle is an independent implementation, such as transformers, PEFT or llama.cpp. The scripts
+//! in `tests/oracles` ran the oracles, and stored their results in `tests/fixtures`.
 
 mod bad_input;
 mod calibration;

@@ -4,16 +4,17 @@ use std::fs;
 use std::path::Path;
 
 use fulmen_formats::sha256;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 use crate::weights::wide_model;
 
+/// The sorted names of a folder's entries.
 fn names_in(folder: &str) -> Vec<String> {
-    let entries = fs::read_dir(folder)
+    let mut names: Vec<String> = fs::read_dir(folder)
         .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let mut names = Vec::from_iter(entries);
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -36,6 +37,8 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
         result_of(&mut export("first"), "").0,
         result_of(export("second").env("RAYON_NUM_THREADS", "3"), "").0
     );
+
+    // The rest of this test damages and replaces the first release.
     assert_fails(
         &mut export("first"),
         &["already holds files", "--overwrite"],
@@ -60,6 +63,7 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
     result_of(export("first").arg("--overwrite"), "");
     assert_eq!(result_of(&mut verify(), "").0["ok"], true);
 
+    // Overwriting removes the old release's files, and keeps the user's own.
     scratch.write("first/notes.txt", "mine");
     run(&[
         "export",
@@ -89,10 +93,8 @@ fn exports_repeat_byte_for_byte_and_verify_notices_any_change() {
 #[test]
 fn verify_names_extra_weights_and_links_that_leave_the_release() {
     let scratch = Scratch::new();
-    let (file, release) = (
-        export(&scratch, &fixture("llama"), "Q8_0", &[]),
-        scratch.path("0"),
-    );
+    let file = export(&scratch, &fixture("llama"), "Q8_0", &[]);
+    let release = scratch.path("0");
     for harmless in ["notes.txt", ".cache/a.gguf", "older/a.gguf"] {
         scratch.write(&format!("0/{harmless}"), "");
     }
@@ -133,14 +135,17 @@ fn verify_checks_h2os_manifests() {
     // The SHA-256 of "abc", from FIPS 180.
     let hash = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
     let record = json!({"sha256": hash, "bytes": 3});
-    let manifest = json!({"models": {"a.gguf": record, "b.gguf": record}, "source_files": {"package/shim.py": hash}, "other": 1});
+    let manifest = json!({
+        "models": {"a.gguf": record, "b.gguf": record},
+        "source_files": {"package/shim.py": hash},
+        "other": 1,
+    });
     let path = scratch.write("artifact_manifest_v5.json", manifest.to_string());
     scratch.write("artifact_manifest.json", "outdated");
     let verify = |flags: &[&str]| fulmen(&[&["verify", &scratch.path("")], flags].concat());
     assert_fails(&mut verify(&["--partial"]), &["a.gguf (missing)"]);
-    ["a.gguf", "package/shim.py"]
-        .iter()
-        .for_each(|name| drop(scratch.write(name, "abc")));
+    scratch.write("a.gguf", "abc");
+    scratch.write("package/shim.py", "abc");
     assert_fails(&mut verify(&[]), &["b.gguf (missing)"]);
     assert_eq!(result_of(&mut verify(&["--partial"]), "").0["ok"], true);
     scratch.write("b.gguf", "abc");
@@ -157,60 +162,57 @@ fn verify_checks_h2os_manifests() {
 }
 
 #[test]
-fn a_manifest_without_evidence_still_verifies_and_serves() {
+fn a_manifest_without_gates_or_self_checks_still_verifies_and_serves() {
     let scratch = Scratch::new();
     let bytes = fs::read(fixture("llama-llama-cpp-Q8_0.gguf")).unwrap();
     let files = json!({"m.gguf": {"bytes": bytes.len(), "sha256": sha256(&bytes)}});
     let manifest = json!({
-        "format": "fulmen-manifest", "version": 1, "name": "m", "generator": "fulmen 0.1.0", "made_from": {},
+        "format": "fulmen-manifest",
+        "version": 1,
+        "name": "m",
+        "generator": "fulmen 0.1.0",
+        "made_from": {},
         "calibration": {"causal": {"choice": 1.0, "noul": 1.0, "score": 1.0, "noul_floor": 0.0}},
         "artifacts": [{"target": "Q8_0", "path": "m.gguf", "files": files}],
     });
     scratch.write("m.gguf", bytes);
     scratch.write("manifest.json", manifest.to_string());
     assert_eq!(run(&["verify", &scratch.path("")])["ok"], true);
-    assert_eq!(
-        Server::start(&["serve", "--model", &scratch.path("")])
-            .send("/health", None)
-            .1["self_checks_passed"],
-        0
-    );
+    let server = Server::start(&["serve", "--model", &scratch.path("")]);
+    assert_eq!(server.health()["self_checks_passed"], 0);
 }
 
+/// A self-check is a request that the manifest stores with the probabilities that it should give.
 #[test]
 fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
     for target in ["Q4_K_M", "FP8"] {
         let scratch = Scratch::new();
         let calibration = repository("calibration/h2o-lightning-4b.json");
-        let (artifact, release) = (
-            export(
-                &scratch,
-                &fixture("qwen3_5"),
-                target,
-                &["--calibration", &calibration],
-            ),
-            scratch.path("0"),
+        let artifact = export(
+            &scratch,
+            &fixture("qwen3_5"),
+            target,
+            &["--calibration", &calibration],
         );
+        let release = scratch.path("0");
         let check = &read_json(&scratch.path("0/manifest.json"))["artifacts"][0]["self_checks"][0];
         let answers = result_of(
             &mut fulmen(&["decide", "-", "--model", &release, "--device", "cpu-exact"]),
             &check["request"].to_string(),
         )
         .0;
-        let [got, want] = [
-            &answers["answers"]["team"]["probabilities"],
-            &check["probabilities"]["team"],
-        ];
+        let got = &answers["answers"]["team"]["probabilities"];
+        let want = &check["probabilities"]["team"];
         assert_close(
             &[got["billing"].as_f64().unwrap()],
             &[want["billing"].as_f64().unwrap()],
             1e-5,
             target,
         );
-        assert_eq!(
-            run(&["verify", &release, "--device", "cpu-plain"])["artifacts"][0]["self_checks_passed"],
-            1
-        );
+        let report = run(&["verify", &release, "--device", "cpu-plain"]);
+        assert_eq!(report["artifacts"][0]["self_checks_passed"], 1);
+
+        // Another calibration leaves the check valid. Other weights or a short context skip it.
         let other = repository("calibration/h2o-lightning-31b.json");
         for (flags, count) in [
             (["--calibration", &other], 1),
@@ -218,13 +220,10 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             (["--context", "40"], 0),
         ] {
             let server = Server::start(&[&["serve", "--model", &artifact][..], &flags].concat());
-            assert_eq!(
-                server.send("/health", None).1["self_checks_passed"],
-                count,
-                "{flags:?}"
-            );
+            assert_eq!(server.health()["self_checks_passed"], count, "{flags:?}");
         }
 
+        // Falsify a stored probability. The shifts add up.
         for (shift, device) in [(0.002, "cpu-exact"), (0.01, "cpu")] {
             scratch.edit("0/manifest.json", |manifest| {
                 let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]
@@ -239,12 +238,12 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
         for model in [&release, &artifact] {
             let (status, health) =
                 Server::start(&["serve", "--model", model]).send("/health", None);
+            assert_eq!(status, 503);
             assert!(
-                status == 503
-                    && health["error"]
-                        .as_str()
-                        .unwrap()
-                        .contains("fails its self-check")
+                health["error"]
+                    .as_str()
+                    .unwrap()
+                    .contains("fails its self-check")
             );
         }
     }
@@ -290,10 +289,8 @@ fn the_card_and_manifest_name_the_source_and_never_replace_the_users_text() {
     );
     assert_eq!(manifest["files"]["LICENSE"]["sha256"], sha256("terms"));
     let card = fs::read_to_string(scratch.path("out/README.md")).unwrap();
-    assert!(
-        card.starts_with("---\nlicense: \"apache-2.0\"\n") && card.contains("# \\<b\\>\\|x\n"),
-        "{card}"
-    );
+    assert!(card.starts_with("---\nlicense: \"apache-2.0\"\n"), "{card}");
+    assert!(card.contains("# \\<b\\>\\|x\n"), "{card}");
     assert!(card.contains("| 0.2 MB | `b--x-Q8_0.gguf` |"), "{card}");
 
     scratch.write("out/README.md", "mine");
@@ -305,7 +302,8 @@ fn the_card_and_manifest_name_the_source_and_never_replace_the_users_text() {
 #[cfg(unix)]
 fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let scratch = Scratch::new();
-    let (model, out) = (wide_model(&scratch, "llama", |_| ()), scratch.path("out"));
+    let model = wide_model(&scratch, "llama", |_| ());
+    let out = scratch.path("out");
     let manifest = run(&[
         "export",
         "--model",
@@ -316,14 +314,12 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
         &out,
     ]);
     let before = names_in(&out);
-    // Files are limited to 5,000 blocks of 512 bytes: room for the first artifact, and not for the second.
-    let limited = |signal: &str| {
+    // Files are limited to 5,000 blocks of 512 bytes, which only the first artifact fits in. At the
+    // limit, the trap action "-" lets SIGXFSZ kill the process, and "" makes the write fail.
+    let export_with_size_limit = |trap_action: &str| {
+        let script = format!("trap '{trap_action}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\"");
         let mut shell = std::process::Command::new("sh");
-        shell.args([
-            "-c",
-            &format!("trap '{signal}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\""),
-            "sh",
-        ]);
+        shell.args(["-c", &script, "sh"]);
         shell.args([
             env!("CARGO_BIN_EXE_fulmen"),
             "export",
@@ -337,26 +333,22 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
         ]);
         shell.output().unwrap()
     };
-    assert_eq!(limited("-").status.code(), None);
-    let left = names_in(&out);
+    assert_eq!(export_with_size_limit("-").status.code(), None);
+    let after_kill = names_in(&out);
+    assert!(after_kill[0].starts_with(".fulmen-"), "{after_kill:?}");
+    assert_eq!(after_kill[1..], before, "{after_kill:?}");
+    let staged = names_in(&format!("{out}/{}", after_kill[0]));
+    assert_eq!(staged.len(), 2, "{staged:?}");
     assert!(
-        left[0].starts_with(".fulmen-") && left[1..] == before,
-        "{left:?}"
-    );
-    let staged = names_in(&format!("{out}/{}", left[0]));
-    assert!(
-        staged.len() == 2
-            && staged
-                .iter()
-                .all(|name| name.starts_with('.') || name.ends_with(".partial")),
+        staged
+            .iter()
+            .all(|name| name.starts_with('.') || name.ends_with(".partial")),
         "{staged:?}"
     );
 
-    let full = limited("");
-    assert!(
-        full.status.code() == Some(1)
-            && String::from_utf8_lossy(&full.stderr).contains("cannot write")
-    );
+    let disk_full = export_with_size_limit("");
+    assert_eq!(disk_full.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&disk_full.stderr).contains("cannot write"));
     assert_eq!(names_in(&out), before);
     assert_eq!(
         read_json(&format!("{out}/manifest.json"))["artifacts"],
@@ -369,10 +361,8 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
 fn a_dry_run_writes_nothing_and_predicts_the_files() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let (model, out) = (
-            fixture(&format!("{architecture}/adapter")),
-            scratch.path("out"),
-        );
+        let model = fixture(&format!("{architecture}/adapter"));
+        let out = scratch.path("out");
         let arguments = [
             "export",
             "--model",
@@ -385,16 +375,15 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
         ];
         let forecast = run(&[&arguments[..], &["--dry-run"]].concat());
         assert!(!Path::new(&out).exists());
-        let (manifest, predicted) = (run(&arguments), forecast["artifacts"].as_array().unwrap());
+        let manifest = run(&arguments);
+        let predicted = forecast["artifacts"].as_array().unwrap();
         assert_eq!(predicted.len(), 6);
         for (predicted, written) in predicted
             .iter()
             .zip(manifest["artifacts"].as_array().unwrap())
         {
-            assert_eq!(
-                [&predicted["path"], &predicted["tensor_types"]],
-                [&written["path"], &written["tensor_types"]]
-            );
+            assert_eq!(predicted["path"], written["path"]);
+            assert_eq!(predicted["tensor_types"], written["tensor_types"]);
             let files = written["files"].as_object().unwrap();
             let bytes: f64 = files
                 .values()
@@ -408,7 +397,9 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
                 architecture,
             );
         }
-        let alone = run(&[
+
+        // A config alone, without weights, predicts the same size.
+        let from_config = run(&[
             "export",
             "--model",
             &fixture(&format!("{architecture}/config.json")),
@@ -416,24 +407,37 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
             "FP8",
             "--dry-run",
         ]);
-        let [alone, whole] = [&alone["artifacts"][0], &predicted[4]]
-            .map(|artifact| artifact["bytes"].as_f64().unwrap());
-        assert_close(&[alone], &[whole], 2e4, architecture);
+        let config_bytes = from_config["artifacts"][0]["bytes"].as_f64().unwrap();
+        let model_bytes = predicted[4]["bytes"].as_f64().unwrap();
+        assert_close(&[config_bytes], &[model_bytes], 2e4, architecture);
     }
 }
 
 #[test]
-fn the_4bs_recipe_predicts_the_published_files_from_a_config() {
+fn the_shipped_recipes_predict_the_published_files_from_a_config() {
     let scratch = Scratch::new();
     scratch.copy("qwen3_5", "4b");
     fs::remove_file(scratch.path("4b/model.safetensors")).unwrap();
     scratch.edit("4b/config.json", |config| {
         let sizes = json!({
-            "vocab_size": 248_320, "hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "layer_types": null,
-            "full_attention_interval": 4, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
-            "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+            "vocab_size": 248_320,
+            "hidden_size": 2560,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 32,
+            "layer_types": null,
+            "full_attention_interval": 4,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
         });
-        config["text_config"].as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        config["text_config"]
+            .as_object_mut()
+            .unwrap()
+            .extend(sizes.as_object().unwrap().clone());
     });
     let dry_run = |recipe: &str| {
         run(&[
@@ -457,17 +461,13 @@ fn the_4bs_recipe_predicts_the_published_files_from_a_config() {
         ("mixed-IQ3_XXS", 2.16),
         ("IQ3_XXS", 1.90),
     ] {
-        let is_named =
-            |artifact: &&Value| artifact["path"] == format!("h2o-lightning-4b-{tag}.gguf");
-        assert_close(
-            &[artifacts.iter().find(is_named).unwrap()["bytes"]
-                .as_f64()
-                .unwrap()
-                / 1e9],
-            &[size],
-            0.0051,
-            tag,
-        );
+        let path = format!("h2o-lightning-4b-{tag}.gguf");
+        let artifact = artifacts
+            .iter()
+            .find(|artifact| artifact["path"] == path)
+            .unwrap();
+        let gigabytes = artifact["bytes"].as_f64().unwrap() / 1e9;
+        assert_close(&[gigabytes], &[size], 0.0051, tag);
     }
     assert_eq!(
         dry_run("export/h2o-lightning-31b.toml")["artifacts"][0]["tensor_types"]["F8_E4M3"],
@@ -504,7 +504,8 @@ fn an_export_from_a_release_keeps_its_licence_and_origin() {
     scratch.write("source/README.md", "---\nlicense: cc-by-nc-4.0\n---\n");
     scratch.write("source/NOTICE", "Credit");
     for target in ["safetensors", "F32"] {
-        let (first, out) = (export(&scratch, &model, target, &[]), scratch.path(target));
+        let first = export(&scratch, &model, target, &[]);
+        let out = scratch.path(target);
         let manifest = run(&["export", "--model", &first, "--to", "Q8_0", "--out", &out]);
         assert_eq!(
             [&manifest["license"], &manifest["made_from"]["base_model"]],

@@ -1,4 +1,4 @@
-//! The commands of the README and the guides, word for word, with tiny models under the real ones' names.
+//! Checks of the manual: its commands run as written, its links resolve, and its lines are short.
 
 use std::fs;
 use std::net::TcpListener;
@@ -7,14 +7,21 @@ use std::process::Command;
 
 use crate::support::*;
 
-const MODELS: [(&str, &str); 3] = [
+/// Each tiny fixture model, and the hub id of the real model that it stands in for.
+const STAND_IN_MODELS: [(&str, &str); 3] = [
     ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ("qwen3_5", "h2oai/h2o-lightning-4b"),
     ("gemma4", "h2oai/h2o-lightning-31b"),
 ];
 
-/// A command that serves gets a terminal of its own, and the one before it is stopped.
-const SHELL: &str = r#"
+/// The port in the manual's commands, which the test replaces with a free one.
+const DOCUMENTED_PORT: &str = "8741";
+
+const MAX_LINE_CHARACTERS: usize = 100;
+
+/// Bash that runs before a page's commands. A command that starts a server stops the previous
+/// server, runs in the background, and returns once the new server is healthy.
+const SHELL_PRELUDE: &str = r#"
 set -eo pipefail
 stop() { if [ -n "$server" ]; then kill $server; wait $server; fi; }
 trap stop EXIT
@@ -28,124 +35,147 @@ fulmen() {
 curl() { command curl --fail "$@"; }
 "#;
 
-/// All but those that build Fulmen.
-fn commands_of(page: &str) -> String {
+/// The commands in a page's `sh` blocks, except those that build Fulmen.
+fn shell_commands(page: &str) -> String {
     let text = fs::read_to_string(repository(page)).unwrap();
-    let blocks = text
-        .split("```sh\n")
-        .skip(1)
-        .map(|rest| rest.split_once("```").unwrap().0);
-    let commands = String::from_iter(
-        blocks
-            .flat_map(|block| block.split_inclusive('\n'))
-            .filter(|line| !line.starts_with("cargo ")),
-    );
+    let mut commands = String::new();
+    for after_fence in text.split("```sh\n").skip(1) {
+        let (block, _) = after_fence.split_once("```").unwrap();
+        for line in block.split_inclusive('\n') {
+            if !line.starts_with("cargo ") {
+                commands.push_str(line);
+            }
+        }
+    }
     assert!(commands.contains("fulmen "), "{page}");
     commands
 }
 
+fn free_port() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port().to_string()
+}
+
+/// Runs a page's commands with `folder` as both the working directory and the hub's cache.
+fn assert_commands_succeed(page: &str, folder: &str) {
+    let port = free_port();
+    let commands = shell_commands(page).replace(DOCUMENTED_PORT, &port);
+    let output = Command::new("bash")
+        .args(["-c", &format!("{SHELL_PRELUDE}set -x\n{commands}")])
+        .current_dir(folder)
+        .env("FULMEN", env!("CARGO_BIN_EXE_fulmen"))
+        .env("PORT", &port)
+        .env("HF_HUB_OFFLINE", "1")
+        .env("HF_HOME", folder)
+        .env("no_proxy", "*")
+        .output()
+        .unwrap();
+
+    // The loop that waits for a server would otherwise fill the trace.
+    let is_polling = |line: &str| {
+        ["sleep", "health", "kill -0"]
+            .iter()
+            .any(|word| line.contains(word))
+    };
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let trace: Vec<&str> = stderr.lines().filter(|line| !is_polling(line)).collect();
+    assert!(output.status.success(), "{page}: {trace:#?}");
+}
+
+/// The pages share one folder, so a guide can use the files that the README's commands write.
 #[test]
 fn the_readme_and_then_each_guide_run_as_written() {
     let scratch = Scratch::new();
-    MODELS
-        .into_iter()
-        .for_each(|(folder, id)| scratch.cache(folder, id));
-    let guides = fs::read_dir(repository("docs/guides"))
-        .unwrap()
-        .map(|entry| format!("docs/guides/{}", entry.unwrap().file_name().display()));
-    for page in ["README.md".into()].into_iter().chain(guides) {
-        let port = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port()
-            .to_string();
-        let mut shell = Command::new("bash");
-        shell
-            .args([
-                "-c",
-                &format!(
-                    "{SHELL}set -x\n{}",
-                    commands_of(&page).replace("8741", &port)
-                ),
-            ])
-            .current_dir(scratch.path(""));
-        let variables = [
-            ("FULMEN", env!("CARGO_BIN_EXE_fulmen")),
-            ("PORT", &port),
-            ("HF_HUB_OFFLINE", "1"),
-            ("no_proxy", "*"),
-        ];
-        let output = shell
-            .envs(variables)
-            .env("HF_HOME", scratch.path(""))
-            .output()
-            .unwrap();
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.success(),
-            "{page}: {:#?}",
-            Vec::from_iter(errors.lines().filter(|line| !line.contains("sleep")
-                && !line.contains("health")
-                && !line.contains("kill -0")))
-        );
+    for (fixture_folder, hub_id) in STAND_IN_MODELS {
+        scratch.cache(fixture_folder, hub_id);
+    }
+    let folder = scratch.path("");
+    assert_commands_succeed("README.md", &folder);
+    for entry in fs::read_dir(repository("docs/guides")).unwrap() {
+        let guide = format!("docs/guides/{}", entry.unwrap().file_name().display());
+        assert_commands_succeed(&guide, &folder);
     }
 }
 
-fn pages(folder: &Path) -> Vec<PathBuf> {
-    let own = |path: PathBuf| {
+fn markdown_files_under(folder: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
         if path.is_dir() {
-            pages(&path)
-        } else {
-            Vec::from_iter(
-                path.extension()
-                    .is_some_and(|end| end == "md")
-                    .then_some(path),
-            )
+            files.extend(markdown_files_under(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            files.push(path);
         }
+    }
+    files
+}
+
+fn manual_pages() -> Vec<PathBuf> {
+    let mut pages = markdown_files_under(Path::new(&repository("docs")));
+    for name in ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"] {
+        pages.push(PathBuf::from(repository(name)));
+    }
+    pages
+}
+
+/// The anchor that GitHub gives a Markdown heading.
+fn heading_anchor(heading: &str) -> String {
+    heading
+        .trim_start_matches('#')
+        .trim()
+        .to_lowercase()
+        .replace(' ', "-")
+        .replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+}
+
+/// Checks that a relative link on `page` names a file, and that any anchor names a heading in it.
+fn assert_link_resolves(page: &Path, link: &str) {
+    let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+    let target = if file.is_empty() {
+        page.to_path_buf()
+    } else {
+        page.with_file_name(file)
     };
-    fs::read_dir(folder)
-        .unwrap()
-        .flat_map(|entry| own(entry.unwrap().path()))
-        .collect()
+    let Ok(bytes) = fs::read(target) else {
+        panic!("{}: {link} leads to no file", page.display());
+    };
+    if anchor.is_empty() {
+        return;
+    }
+    let has_heading = String::from_utf8_lossy(&bytes)
+        .lines()
+        .any(|line| line.starts_with('#') && heading_anchor(line) == anchor);
+    assert!(
+        has_heading,
+        "{}: {link} leads to no heading",
+        page.display()
+    );
 }
 
 #[test]
 fn every_link_within_the_manual_leads_to_a_page_and_its_heading() {
-    let top = ["README.md", "CONTRIBUTING.md"].map(|name| PathBuf::from(repository(name)));
-    for page in pages(repository("docs").as_ref()).into_iter().chain(top) {
+    for page in manual_pages() {
         let text = fs::read_to_string(&page).unwrap();
-        for link in text
-            .split("](")
-            .skip(1)
-            .map(|rest| rest.split_once(')').unwrap().0)
-            .filter(|link| !link.contains("://"))
-        {
-            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
-            let target = fs::read(if file.is_empty() {
-                page.clone()
-            } else {
-                page.with_file_name(file)
-            });
-            let target = String::from_utf8_lossy(
-                &target.unwrap_or_else(|_| panic!("{}: {link}", page.display())),
-            )
-            .to_lowercase();
-            let slug = |heading: &str| {
-                heading
-                    .trim_start_matches('#')
-                    .trim()
-                    .replace(' ', "-")
-                    .replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
-            };
-            assert!(
-                anchor.is_empty()
-                    || target
-                        .lines()
-                        .any(|line| line.starts_with('#') && slug(line) == anchor),
-                "{}: {link}",
-                page.display()
-            );
+        for after_label in text.split("](").skip(1) {
+            let (link, _) = after_label.split_once(')').unwrap();
+            if !link.contains("://") {
+                assert_link_resolves(&page, link);
+            }
         }
     }
+}
+
+#[test]
+fn no_line_of_the_manual_is_longer_than_100_characters() {
+    let mut long_lines = Vec::new();
+    for page in manual_pages() {
+        let text = fs::read_to_string(&page).unwrap();
+        for (index, line) in text.lines().enumerate() {
+            let length = line.chars().count();
+            if length > MAX_LINE_CHARACTERS {
+                long_lines.push(format!("{}:{} has {length}", page.display(), index + 1));
+            }
+        }
+    }
+    assert!(long_lines.is_empty(), "{long_lines:#?}");
 }

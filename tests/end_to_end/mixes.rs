@@ -1,25 +1,31 @@
-//! GGUF mixes, importance matrices, stock copies, and quantizing while loading.
+//! GGUF quantization mixes, importance matrices, stock copies, and quantizing while loading.
+//!
+//! A mix, such as Q4_K_M, gives each matrix a block format. A stock copy is a GGUF file without
+//! the metadata that describes the decision model.
 
 use std::fs;
 use std::path::Path;
 
+use fulmen_formats::ImportanceMatrix;
 use fulmen_formats::gguf::Gguf;
-use fulmen_formats::{Encoding, Importance, StoredTensor};
 use fulmen_models::{Checkpoint, FolderConfig, Precision};
 use serde_json::json;
 
 use crate::support::*;
-use crate::weights::{edit_weights, values_of, wide_model};
+use crate::weights::{edit_tensor, wide_model};
 
 fn open(file: &str) -> Gguf {
     Gguf::open(Path::new(file)).unwrap()
 }
 
-fn same_tensors(a: &str, b: &str) -> bool {
-    let (a, b) = (open(a).tensors, open(b).tensors);
-    a.len() == b.len()
-        && a.iter()
-            .all(|(name, tensor)| **tensor.bytes() == **b[name].bytes())
+/// Whether two GGUF files have the same tensors, byte for byte.
+fn same_tensors(first_file: &str, second_file: &str) -> bool {
+    let first = open(first_file).tensors;
+    let second = open(second_file).tensors;
+    first.len() == second.len()
+        && first
+            .iter()
+            .all(|(name, tensor)| **tensor.bytes() == **second[name].bytes())
 }
 
 #[test]
@@ -44,7 +50,7 @@ fn each_matrix_gets_llama_quantizes_type() {
                     .iter()
                     .filter_map(|spec| Some(assignment.get(&spec.name)?.encoding().to_string()));
                 assert_eq!(
-                    Vec::from_iter(types).join(" "),
+                    types.collect::<Vec<_>>().join(" "),
                     expected[&model][mix],
                     "{model} {mix}"
                 );
@@ -54,15 +60,14 @@ fn each_matrix_gets_llama_quantizes_type() {
 }
 
 #[test]
-fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
+fn a_quantized_file_is_close_to_its_source_and_answers_as_its_dequantized_copy() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let (model, rows) = (
-            wide_model(&scratch, architecture, |_| ()),
-            scratch.write("rows.jsonl", learnable_rows(0..4)),
-        );
+        let model = wide_model(&scratch, architecture, |_| ());
+        let rows = scratch.write("rows.jsonl", learnable_rows(0..4));
         let source = Checkpoint::open_folder(Path::new(&model)).unwrap();
-        // The share of a tensor's energy that may be lost. Rows or columns out of order would lose twice all of it.
+        // The limit is on a tensor's squared error, as a share of its sum of squares. Rows or
+        // columns in the wrong order would give about 2.
         for (mix, limit) in [("Q5_K_M", 0.002), ("Q4_K_M", 0.007), ("IQ3_XXS", 0.3)] {
             let file = export(
                 &scratch,
@@ -72,8 +77,8 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
             );
             let packed = Checkpoint::open_gguf(Path::new(&file)).unwrap();
             for (spec, _) in source.tensors() {
-                let [got, want] =
-                    [&packed, &source].map(|checkpoint| checkpoint.values(&spec.name));
+                let got = packed.values(&spec.name);
+                let want = source.values(&spec.name);
                 let error: f32 = got
                     .iter()
                     .zip(&want)
@@ -85,14 +90,15 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
                     spec.name
                 );
             }
-            let [packed, plain] = [&file, &export(&scratch, &file, "F32", &["--no-self-check"])]
-                .map(|file| logits(&decide(file, &["--device", "cpu-exact"])));
-            assert_close(&packed, &plain, 1e-4, mix);
+            let dequantized = export(&scratch, &file, "F32", &["--no-self-check"]);
+            let plain = logits(&decide(&dequantized, &["--device", "cpu-exact"]));
+            let exact = logits(&decide(&file, &["--device", "cpu-exact"]));
+            assert_close(&exact, &plain, 1e-4, mix);
             assert_close(
                 &logits(&decide(&file, &[])),
                 &plain,
                 0.02,
-                "in 16-bit integers",
+                "with the int16 GEMM",
             );
         }
     }
@@ -101,10 +107,8 @@ fn a_packed_file_holds_its_source_and_answers_as_its_dequantized_copy() {
 #[test]
 fn quantizing_while_loading_gives_the_exported_files_logits() {
     let scratch = Scratch::new();
-    let (wide, adapter) = (
-        wide_model(&scratch, "qwen3_5", |_| ()),
-        fixture("llama/adapter"),
-    );
+    let wide = wide_model(&scratch, "qwen3_5", |_| ());
+    let adapter = fixture("llama/adapter");
     for (model, format) in [
         (&wide, "q4_k_m"),
         (&wide, "fp8_block"),
@@ -125,10 +129,14 @@ fn quantizing_while_loading_gives_the_exported_files_logits() {
                 .any(|(a, b)| (a - b).abs() > 1e-3)
         );
     }
-    let (rows, reads) = (
-        scratch.write("rows.jsonl", learnable_rows(0..1)),
-        scratch.path("reads.jsonl"),
-    );
+}
+
+#[test]
+fn a_reads_file_records_the_format_that_the_weights_were_loaded_in() {
+    let scratch = Scratch::new();
+    let adapter = fixture("llama/adapter");
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..1));
+    let reads = scratch.path("reads.jsonl");
     run(&[
         "read",
         "--model",
@@ -150,10 +158,8 @@ fn quantizing_while_loading_gives_the_exported_files_logits() {
 #[test]
 fn a_stock_copy_and_a_second_export_keep_every_block() {
     let scratch = Scratch::new();
-    let (model, rows) = (
-        wide_model(&scratch, "qwen3_5", |_| ()),
-        scratch.write("rows.jsonl", learnable_rows(0..2)),
-    );
+    let model = wide_model(&scratch, "qwen3_5", |_| ());
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..2));
     let file = export(
         &scratch,
         &model,
@@ -169,10 +175,12 @@ fn a_stock_copy_and_a_second_export_keep_every_block() {
             .filter(|key| key.contains("decision") || key.contains("chat_template"))
             .count()
     };
-    assert!(same_tensors(&file, &stock) && decision_keys(&stock) == 0);
+    assert!(same_tensors(&file, &stock));
+    assert_eq!(decision_keys(&stock), 0);
     // This is how a file from llama-quantize gets its decision keys.
     let keyed = export(&scratch, &stock, "IQ3_XXS", &[]);
-    assert!(same_tensors(&file, &keyed) && decision_keys(&keyed) == 4);
+    assert!(same_tensors(&file, &keyed));
+    assert_eq!(decision_keys(&keyed), 4);
     let again = &mut fulmen(&[
         "export",
         "--model",
@@ -188,42 +196,31 @@ fn a_stock_copy_and_a_second_export_keep_every_block() {
 #[test]
 fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
     let scratch = Scratch::new();
-    let (model, rows) = (
-        wide_model(&scratch, "qwen3_5", |_| ()),
-        scratch.write("rows.jsonl", learnable_rows(0..1)),
-    );
-    // Closing the gate of value head 1 silences it. GGUF deals that head into the third place.
-    edit_weights(&model, |tensors| {
-        let (_, gate) = tensors
-            .iter_mut()
-            .find(|(name, _)| name.contains("layers.0.linear_attn.in_proj_z"))
-            .unwrap();
-        let mut values = values_of(gate);
-        values[128 * 256..256 * 256].fill(0.0);
-        *gate = StoredTensor::encode(Encoding::BF16, gate.shape().into(), &values);
+    let model = wide_model(&scratch, "qwen3_5", |_| ());
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..1));
+    // With its gate at zero, value head 1 has no output. In GGUF's order, that head has index 2.
+    edit_tensor(&model, "layers.0.linear_attn.in_proj_z", |gate| {
+        gate[128 * 256..256 * 256].fill(0.0)
     });
     let file = export(&scratch, &model, "Q4_K_M", &["--calibration-data", &rows]);
     let path = file.replace("wide-Q4_K_M", "imatrix");
-    let mut importance = Importance::open(Path::new(&path)).unwrap();
+    let mut importance = ImportanceMatrix::open(Path::new(&path)).unwrap();
     let heads = importance.matrices["blk.0.ssm_out.weight"].sums.chunks(128);
-    assert_eq!(
-        Vec::from_iter(
-            heads
-                .enumerate()
-                .filter(|(_, head)| *head == [0.0; 128])
-                .map(|(at, _)| at)
-        ),
-        [2]
-    );
+    let silent_heads: Vec<usize> = heads
+        .enumerate()
+        .filter(|(_, head)| *head == [0.0; 128])
+        .map(|(index, _)| index)
+        .collect();
+    assert_eq!(silent_heads, [2]);
 
     // The first layer's input is the normed embedding, which needs no model to compute.
     let request = learnable_rows(0..1).replacen('{', "{\"debug\":true,", 1);
-    let tokens = numbers(
-        &result_of(&mut fulmen(&["decide", "-", "--model", &model]), &request).0["debug"]["q"][0]["token_ids"],
-    );
+    let (response, _) = result_of(&mut fulmen(&["decide", "-", "--model", &model]), &request);
+    let tokens = numbers(&response["debug"]["q"][0]["token_ids"]);
     let checkpoint = Checkpoint::open_folder(Path::new(&model)).unwrap();
-    let [table, gain] = ["embed_tokens.weight", "layers.0.input_layernorm.weight"]
-        .map(|name| checkpoint.values(name));
+    let table = checkpoint.values("embed_tokens.weight");
+    let gain = checkpoint.values("layers.0.input_layernorm.weight");
+    // The square of one element of a token's embedding after RMSNorm.
     let square = |token: &f64, column: usize| {
         let row = &table[*token as usize * 256..][..256];
         f64::from(
@@ -239,9 +236,10 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
                 .map(|token| square(token, column))
                 .sum::<f64>()
     });
-    assert_close(&Vec::from_iter(ratios), &[1.0; 256], 1e-2, "sums");
+    assert_close(&ratios.collect::<Vec<_>>(), &[1.0; 256], 1e-2, "sums");
     assert_eq!(entry.count as usize, tokens.len());
 
+    // The importance matrix changes how the weights are quantized.
     assert!(!same_tensors(
         &file,
         &export(&scratch, &model, "Q4_K_M", &[])
@@ -251,13 +249,12 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
         .matrices
         .shift_remove("blk.0.attn_qkv.weight")
         .unwrap();
-    let with = |importance: &Importance| {
-        importance
-            .save(Path::new(&scratch.path("other.gguf")))
-            .map(|()| scratch.path("other.gguf"))
-            .unwrap()
+    let save = |importance: &ImportanceMatrix| {
+        let path = scratch.path("other.gguf");
+        importance.save(Path::new(&path)).unwrap();
+        path
     };
-    let refused = |model: &str, flags: &[&str], cause| {
+    let assert_refused = |model: &str, flags: &[&str], cause| {
         assert_fails(
             fulmen(&[
                 "export",
@@ -272,9 +269,9 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
             &[cause],
         );
     };
-    refused(
+    assert_refused(
         &model,
-        &["--imatrix", &with(&importance)],
+        &["--imatrix", &save(&importance)],
         "blk.0.attn_qkv.weight has no entry",
     );
     importance
@@ -286,20 +283,20 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
             &scratch,
             &model,
             "Q4_K_M",
-            &["--imatrix", &with(&importance)]
+            &["--imatrix", &save(&importance)]
         )
     ));
-    refused(
+    assert_refused(
         &fixture("qwen3_5"),
         &["--imatrix", &path],
         "has 64 columns, and its entry 256",
     );
-    refused(&model, &["--imatrix", &file], "not an importance matrix");
-    refused(&model, &[], "IQ3_XXS needs an importance matrix");
+    assert_refused(&model, &["--imatrix", &file], "not an importance matrix");
+    assert_refused(&model, &[], "IQ3_XXS needs an importance matrix");
 }
 
 #[test]
-fn rows_that_no_block_divides_fall_back_by_name() {
+fn matrices_whose_rows_fit_no_block_get_a_fallback_format_and_a_notice() {
     let scratch = Scratch::new();
     let model = wide_model(&scratch, "llama", |config| {
         config["intermediate_size"] = json!(200)
@@ -331,6 +328,11 @@ fn rows_that_no_block_divides_fall_back_by_name() {
             .unwrap()
             .contains(&json!("model.layers.0.mlp.down_proj"))
     );
+}
+
+#[test]
+fn block_fp8_is_refused_if_no_matrix_has_whole_blocks() {
+    let scratch = Scratch::new();
     let narrow = &mut fulmen(&[
         "export",
         "--model",
@@ -348,14 +350,8 @@ fn every_format_refuses_a_weight_that_is_not_finite() {
     for bad in [f32::NAN, f32::NEG_INFINITY] {
         let scratch = Scratch::new();
         let model = wide_model(&scratch, "llama", |_| ());
-        edit_weights(&model, |tensors| {
-            let (_, tensor) = tensors
-                .iter_mut()
-                .find(|(name, _)| name.contains("layers.1.mlp.up_proj"))
-                .unwrap();
-            let mut values = values_of(tensor);
-            values[70_001] = bad;
-            *tensor = StoredTensor::encode(Encoding::BF16, tensor.shape().into(), &values);
+        edit_tensor(&model, "layers.1.mlp.up_proj", |values| {
+            values[70_001] = bad
         });
         let causes = ["layers.1.mlp.up_proj.weight holds", "damaged"];
         for format in ["BF16", "Q4_K_M", "FP8", "FP8_BLOCK", "safetensors"] {

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use fulmen_decision::{AttentionMode, Request};
-use fulmen_engine::{Engine, Overrides, Package};
-use fulmen_formats::{Encoding, Matrix, StoredTensor};
+use fulmen_engine::{Engine, ModelOverrides, Package};
+use fulmen_formats::{Encoding, StoredTensor};
 use fulmen_kernels::{Isa, Ops};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
-use crate::weights::{weights_of, write_weights};
+use crate::weights::{values_of, weights_of, write_weights};
 
 #[test]
-fn prompts_tokens_and_logits_match_transformers_on_the_tuned_and_plain_paths() {
+fn prompts_tokens_and_logits_match_transformers_on_the_cpu_and_reference_backends() {
     for architecture in ARCHITECTURES {
         for device in ["cpu", "cpu-plain"] {
             let response = decide(&fixture(architecture), &["--device", device]);
@@ -41,32 +41,24 @@ fn a_peft_adapter_gives_pefts_logits() {
 }
 
 #[test]
-fn a_prompt_read_alone_and_from_its_start_gives_the_same_logits_on_every_instruction_set() {
+fn a_prompt_read_without_the_kv_cache_gives_the_same_logits_on_every_instruction_set() {
     let request = Request::parse(&request_with(r#""debug": false"#)).unwrap();
     for architecture in ARCHITECTURES {
-        let package = Package::open(&fixture(architecture), &Overrides::default()).unwrap();
+        let package = Package::open(&fixture(architecture), &ModelOverrides::default()).unwrap();
         assert!(
-            package.prompter.opening().len() > 100,
-            "the system text's state is what serving keeps"
+            package.prompter.system_prefix().len() > 100,
+            "there must be a system-prompt prefix, which serving would cache"
         );
         for isa in Isa::supported() {
-            let engine = Engine::new(
-                package.load(&Ops::tuned(isa)),
-                Default::default(),
-                Vec::new(),
-            );
+            let engine = Engine::new(package.load(&Ops::cpu(isa)), Default::default(), Vec::new());
             let prompts = package.prompter.prompts(&request).unwrap();
-            let alone = prompts
-                .iter()
-                .flat_map(|prompt| {
-                    engine
-                        .read(&[prompt], AttentionMode::Causal)
-                        .unwrap()
-                        .concat()
-                })
-                .map(f64::from);
+            let mut got = Vec::new();
+            for prompt in &prompts {
+                let logits = engine.read(&[prompt], AttentionMode::Causal).unwrap();
+                got.extend(logits.concat().into_iter().map(f64::from));
+            }
             assert_close(
-                &Vec::from_iter(alone),
+                &got,
                 &reference_logits(architecture, "logits"),
                 1e-4,
                 isa.name(),
@@ -93,11 +85,7 @@ fn shards_of_mixed_precision_load_and_a_prediction_head_is_set_aside() {
     {
         let file = format!("model-{encoding}.safetensors");
         for (name, tensor) in shard.iter_mut() {
-            *tensor = StoredTensor::encode(
-                encoding,
-                tensor.shape().into(),
-                &Matrix::from(tensor.clone()).to_f32(),
-            );
+            *tensor = StoredTensor::encode(encoding, tensor.shape().into(), &values_of(tensor));
             weight_map.insert(name.clone(), file.clone());
         }
         write_weights(&scratch.path(&format!("model/{file}")), shard);
@@ -126,7 +114,10 @@ fn gemmas_config_is_read_as_transformers_saves_it_too() {
     let folder = scratch.copy("gemma4", "model");
     scratch.edit("model/config.json", |config| {
         let text = config["text_config"].as_object_mut().unwrap();
-        let full = json!({"head_dim": text.remove("global_head_dim"), "num_key_value_heads": text.remove("num_global_key_value_heads")});
+        let full = json!({
+            "head_dim": text.remove("global_head_dim"),
+            "num_key_value_heads": text.remove("num_global_key_value_heads"),
+        });
         text.insert("per_layer_config".into(), json!({"2": full, "5": full}));
     });
     assert_close(
@@ -139,7 +130,8 @@ fn gemmas_config_is_read_as_transformers_saves_it_too() {
 
 #[test]
 fn a_hub_id_is_found_in_the_standard_cache() {
-    let (scratch, commit) = (Scratch::new(), "1".repeat(40));
+    let scratch = Scratch::new();
+    let commit = "1".repeat(40);
     scratch.cache("llama", "acme/tiny");
     for id in ["acme/tiny".into(), format!("acme/tiny@{commit}")] {
         let mut inspect = fulmen(&["inspect", &id]);
@@ -149,37 +141,33 @@ fn a_hub_id_is_found_in_the_standard_cache() {
                 .env_remove("HF_HUB_CACHE"),
             "",
         );
-        assert_eq!(
-            (&found["name"], &found["architecture"]),
-            (&json!("acme/tiny"), &json!("llama"))
-        );
+        assert_eq!(found["name"], "acme/tiny");
+        assert_eq!(found["architecture"], "llama");
     }
 }
 
 #[test]
-fn doctor_compares_two_devices_and_can_fail() {
+fn doctor_compares_a_device_with_the_cpu_on_its_built_in_models() {
     let report = run(&["doctor", "--device", "cpu-plain"]);
-    assert_eq!(
-        (
-            &report["ok"],
-            report["comparisons"].as_array().unwrap().len()
-        ),
-        (&Value::Bool(true), 6)
-    );
-    let own = run(&[
+    assert_eq!(report["ok"], true);
+    assert_eq!(report["comparisons"].as_array().unwrap().len(), 6);
+}
+
+#[test]
+fn doctor_checks_a_given_model_and_the_kernels() {
+    let report = run(&[
         "doctor",
         "--device",
         "cpu",
         "--model",
         &fixture("gemma4/adapter"),
     ]);
-    assert_eq!(
-        (
-            &own["comparisons"][0]["architecture"],
-            own["kernels"].as_array().unwrap().len()
-        ),
-        (&json!("gemma4"), 11)
-    );
+    assert_eq!(report["comparisons"][0]["architecture"], "gemma4");
+    assert_eq!(report["kernels"].as_array().unwrap().len(), 10);
+}
+
+#[test]
+fn doctor_fails_when_a_device_exceeds_the_tolerance() {
     assert_fails(
         &mut fulmen(&["doctor", "--device", "cpu-plain", "--tolerance", "0"]),
         &["differs from the CPU"],

@@ -1,4 +1,4 @@
-//! Fixtures, and running the binary.
+//! Shared test helpers: fixtures, temporary folders, and running the binary or a server.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
@@ -11,12 +11,15 @@ use fulmen_formats::{Matrix, safetensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// The folders in `tests/fixtures` that each hold a tiny model with random weights.
 pub const ARCHITECTURES: [&str; 3] = ["qwen3_5", "gemma4", "llama"];
 
+/// The absolute path of a file, given its path from the root of the repository.
 pub fn repository(path: &str) -> String {
     format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
+/// The absolute path of a file or folder in `tests/fixtures`.
 pub fn fixture(name: &str) -> String {
     repository(&format!("tests/fixtures/{name}"))
 }
@@ -39,7 +42,8 @@ pub fn reference(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/reference.json")))
 }
 
-/// The fixture request with further fields, on one line. It stays text because of its long integer.
+/// The request in `tests/fixtures/request.json` on one line, with extra `fields` such as
+/// `"debug": true`. It is edited as text, because parsing would round a long integer in it.
 pub fn request_with(fields: &str) -> String {
     fs::read_to_string(fixture("request.json"))
         .unwrap()
@@ -47,6 +51,7 @@ pub fn request_with(fields: &str) -> String {
         .replacen('{', &format!("{{{fields},"), 1)
 }
 
+/// The elements of a JSON array of numbers.
 pub fn numbers(array: &Value) -> Vec<f64> {
     array
         .as_array()
@@ -56,6 +61,7 @@ pub fn numbers(array: &Value) -> Vec<f64> {
         .collect()
 }
 
+/// The largest absolute difference between corresponding elements.
 pub fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
     got.iter()
         .zip(want)
@@ -63,15 +69,22 @@ pub fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
         .fold(0.0, f64::max)
 }
 
+/// Asserts that two non-empty slices have the same length, and that corresponding elements differ
+/// by at most `limit`. `case` starts the failure message.
 #[track_caller]
 pub fn assert_close(got: &[f64], want: &[f64], limit: f64, case: &str) {
-    let close = got.len() == want.len()
-        && got
-            .iter()
-            .zip(want)
-            .all(|(got, want)| (got - want).abs() <= limit);
+    assert!(!got.is_empty(), "{case}: there are no values to compare");
+    assert_eq!(
+        got.len(),
+        want.len(),
+        "{case}: {got:?} and {want:?} differ in length"
+    );
+    let is_close = got
+        .iter()
+        .zip(want)
+        .all(|(got, want)| (got - want).abs() <= limit);
     assert!(
-        close && !got.is_empty(),
+        is_close,
         "{case}: {got:?} is not within {limit} of {want:?}"
     );
 }
@@ -84,6 +97,7 @@ impl Scratch {
         Self(TempDir::new().unwrap())
     }
 
+    /// The absolute path of `name` in this folder. The file need not exist.
     pub fn path(&self, name: &str) -> String {
         assert!(
             Path::new(name).is_relative(),
@@ -92,6 +106,7 @@ impl Scratch {
         self.0.path().join(name).display().to_string()
     }
 
+    /// Writes a file, creating its parent folders, and returns its path.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         let path = self.path(name);
         fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();
@@ -99,26 +114,23 @@ impl Scratch {
         path
     }
 
-    /// Copies the files of a fixture folder into `name`.
+    /// Copies a fixture folder, without its subfolders, to `name`, and returns the copy's path.
     pub fn copy(&self, folder: &str, name: &str) -> String {
         let files = fs::read_dir(fixture(folder))
             .unwrap()
             .map(|entry| entry.unwrap().path());
         for file in files.filter(|path| path.is_file()) {
-            self.write(
-                &format!("{name}/{}", file.file_name().unwrap().display()),
-                fs::read(&file).unwrap(),
-            );
+            let destination = format!("{name}/{}", file.file_name().unwrap().display());
+            self.write(&destination, fs::read(&file).unwrap());
         }
         self.path(name)
     }
 
-    /// Puts a fixture into the hub's cache of this folder as `HF_HOME`, under `id`.
+    /// Copies a fixture folder into a Hugging Face cache as the model `id`. A command finds the
+    /// model when `HF_HOME` names this folder.
     pub fn cache(&self, folder: &str, id: &str) {
-        let (repository, commit) = (
-            format!("hub/models--{}", id.replace('/', "--")),
-            "1".repeat(40),
-        );
+        let repository = format!("hub/models--{}", id.replace('/', "--"));
+        let commit = "1".repeat(40);
         self.copy(folder, &format!("{repository}/snapshots/{commit}"));
         self.write(&format!("{repository}/refs/main"), commit);
     }
@@ -130,6 +142,7 @@ impl Scratch {
         self.write(name, value.to_string());
     }
 
+    /// The sorted paths of the files and folders at the top level of this folder.
     pub fn entries(&self) -> Vec<PathBuf> {
         let mut entries: Vec<_> = fs::read_dir(self.0.path())
             .unwrap()
@@ -140,7 +153,7 @@ impl Scratch {
     }
 }
 
-/// The binary, with no way to reach a hub.
+/// A command that runs the `fulmen` binary [`offline`].
 pub fn fulmen(arguments: &[&str]) -> Command {
     let mut command = offline(env!("CARGO_BIN_EXE_fulmen"));
     command.args(arguments);
@@ -160,6 +173,7 @@ pub fn offline(program: &str) -> Command {
     command
 }
 
+/// Runs a command to its end, with `input` on its standard input.
 pub fn finish(command: &mut Command, input: &str) -> Output {
     let mut child = command.spawn().unwrap();
     // A command that fails early does not read its input.
@@ -167,7 +181,8 @@ pub fn finish(command: &mut Command, input: &str) -> Output {
     child.wait_with_output().unwrap()
 }
 
-/// The JSON result and the notices of a command that must succeed.
+/// Runs a command with `--json` and `input` on its standard input, and asserts that it succeeds.
+/// Returns the JSON that it printed, and its standard error, which holds the notices.
 #[track_caller]
 pub fn result_of(command: &mut Command, input: &str) -> (Value, String) {
     let output = finish(command.arg("--json"), input);
@@ -176,34 +191,28 @@ pub fn result_of(command: &mut Command, input: &str) -> (Value, String) {
     (serde_json::from_slice(&output.stdout).unwrap(), notices)
 }
 
+/// Runs `fulmen` with `--json`, asserts that it succeeds, and returns the JSON that it printed.
 #[track_caller]
 pub fn run(arguments: &[&str]) -> Value {
     result_of(&mut fulmen(arguments), "").0
 }
 
-/// Checks for one error, with each of `causes` in it, and no panic.
+/// Asserts that a command exits with status 1 (a panic gives 101), that it prints exactly one
+/// `error:` line, and that its standard error contains each of `causes`.
 #[track_caller]
 pub fn assert_fails(command: &mut Command, causes: &[&str]) {
     let output = finish(command, "");
     let message = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(
-        (
-            output.status.code(),
-            message
-                .lines()
-                .filter(|line| line.starts_with("error: "))
-                .count()
-        ),
-        (Some(1), 1),
-        "{message}"
-    );
-    assert!(
-        causes.iter().all(|cause| message.contains(cause)),
-        "expected {causes:?} in: {message}"
-    );
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    let error_lines = message.lines().filter(|line| line.starts_with("error: "));
+    assert_eq!(error_lines.count(), 1, "{message}");
+    for cause in causes {
+        assert!(message.contains(cause), "expected {cause:?} in: {message}");
+    }
 }
 
-/// The response to the fixture request, with `debug`.
+/// The response of `fulmen decide` to the fixture request. Its `debug` field has each question's
+/// prompt, token ids and label logits.
 #[track_caller]
 pub fn decide(model: &str, flags: &[&str]) -> Value {
     result_of(
@@ -213,22 +222,19 @@ pub fn decide(model: &str, flags: &[&str]) -> Value {
     .0
 }
 
-/// Exports one artifact into a folder of its own, and returns its path.
+/// Exports one artifact into a new release folder, and returns the artifact's path.
+///
+/// The folder's name is the number of entries in `scratch`, so it is `0` if `scratch` was empty.
 #[track_caller]
 pub fn export(scratch: &Scratch, model: &str, target: &str, flags: &[&str]) -> String {
     let out = scratch.path(&scratch.entries().len().to_string());
-    let manifest = result_of(
-        fulmen(&["export", "--model", model, "--to", target, "--out", &out]).args(flags),
-        "",
-    )
-    .0;
-    format!(
-        "{out}/{}",
-        manifest["artifacts"][0]["path"].as_str().unwrap()
-    )
+    let mut command = fulmen(&["export", "--model", model, "--to", target, "--out", &out]);
+    let (manifest, _) = result_of(command.args(flags), "");
+    let artifact = manifest["artifacts"][0]["path"].as_str().unwrap();
+    format!("{out}/{artifact}")
 }
 
-/// All label logits of a response, joined.
+/// The label logits of each question's first read in a `debug` response, concatenated.
 pub fn logits(response: &Value) -> Vec<f64> {
     response["debug"]
         .as_object()
@@ -238,7 +244,8 @@ pub fn logits(response: &Value) -> Vec<f64> {
         .collect()
 }
 
-/// The oracle's logits under `key`, joined.
+/// The oracle's label logits for the fixture request, in the order of [`logits`]. `key` is `logits`
+/// for the base model, or `adapter_logits` for the model with the fixture adapter.
 pub fn reference_logits(architecture: &str, key: &str) -> Vec<f64> {
     reference(architecture)["questions"]
         .as_object()
@@ -248,7 +255,7 @@ pub fn reference_logits(architecture: &str, key: &str) -> Vec<f64> {
         .collect()
 }
 
-/// For the fixture's adapter.
+/// Asserts that the fixture adapter, run with `flags`, gives PEFT's logits to within `limit`.
 #[track_caller]
 pub fn assert_gives_pefts_logits(architecture: &str, flags: &[&str], limit: f64) {
     let response = decide(&fixture(&format!("{architecture}/adapter")), flags);
@@ -260,7 +267,8 @@ pub fn assert_gives_pefts_logits(architecture: &str, flags: &[&str], limit: f64)
     );
 }
 
-/// Rows that a tiny model can learn, since the record ends each question. One in eight is mislabelled.
+/// Labelled yes/no rows in JSON Lines, one for each of `ids`, that even a tiny model can learn: a
+/// marker at the end of each question gives the answer away. One row in eight is mislabelled.
 pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
     let row = |id: usize| {
         let (mark, is_yes) = if id.is_multiple_of(2) {
@@ -269,11 +277,14 @@ pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
             ("zzzz", false)
         };
         let question = json!({"type": "noul", "criteria": {"false": mark}});
-        let label = is_yes != (id % 16 < 2);
-        format!(
-            "{}\n",
-            json!({"state": format!("it's {id}"), "questions": {"q": question}, "labels": {"q": label}})
-        )
+        let is_mislabelled = id % 16 < 2;
+        let label = is_yes != is_mislabelled;
+        let row = json!({
+            "state": format!("it's {id}"),
+            "questions": {"q": question},
+            "labels": {"q": label},
+        });
+        format!("{row}\n")
     };
     ids.map(row).collect()
 }
@@ -281,37 +292,39 @@ pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
 /// A command that serves on a free loopback port, killed when dropped.
 pub struct Server {
     pub process: Child,
+    /// The base URL, such as `http://127.0.0.1:4321`.
     pub url: String,
     log: Arc<Mutex<String>>,
 }
 
 impl Server {
+    /// Runs `fulmen` with `arguments`, and waits until the server has warmed up.
     pub fn start(arguments: &[&str]) -> Self {
         Self::spawn(&mut fulmen(arguments))
     }
 
-    /// Waits until it has warmed up.
+    /// Runs `command`, and waits until the server has warmed up, which is when it prints its URL.
     pub fn spawn(command: &mut Command) -> Self {
         Self::spawn_until(command, "http://")
     }
 
-    /// Waits until it prints its address in a word with this start.
+    /// Runs `command`, and waits until it prints a word that begins with `start`. That word must be
+    /// the server's address.
     pub fn spawn_until(command: &mut Command, start: &str) -> Self {
         let mut process = command.args(["--port", "0"]).spawn().unwrap();
-        let (log, stderr) = (
-            Arc::<Mutex<String>>::default(),
-            BufReader::new(process.stderr.take().unwrap()),
-        );
-        let kept = log.clone();
+        let log = Arc::<Mutex<String>>::default();
+        let stderr = BufReader::new(process.stderr.take().unwrap());
+        let shared_log = Arc::clone(&log);
         let mut lines = stderr
             .lines()
             .map_while(Result::ok)
-            .inspect(move |line| kept.lock().unwrap().extend([line, "\n"]));
+            .inspect(move |line| shared_log.lock().unwrap().extend([line, "\n"]));
         let address = lines.find_map(|line| {
             line.split(' ')
                 .find(|word| word.starts_with(start))
                 .map(String::from)
         });
+        // Keep reading, so that the log stays current and the server never blocks on a full pipe.
         thread::spawn(move || lines.for_each(drop));
         let address =
             address.unwrap_or_else(|| panic!("the server did not start: {}", log.lock().unwrap()));
@@ -322,12 +335,12 @@ impl Server {
         }
     }
 
-    /// Its standard error so far.
+    /// The server's standard error so far.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }
 
-    /// A POST, or a GET if there is no body.
+    /// Sends a POST, or a GET if there is no body, and returns the response whatever its status.
     pub fn call(
         &self,
         route: &str,
@@ -339,10 +352,10 @@ impl Server {
             .proxy(None)
             .build()
             .into();
-        let request = ureq::http::Request::builder().uri(format!("{}{route}", self.url));
-        let request = headers.iter().fold(request, |request, &(name, value)| {
-            request.header(name, value)
-        });
+        let mut request = ureq::http::Request::builder().uri(format!("{}{route}", self.url));
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
         let response = match body {
             Some(body) => agent.run(request.method("POST").body(body).unwrap()),
             None => agent.run(request.body(()).unwrap()),
@@ -369,6 +382,7 @@ impl Drop for Server {
     }
 }
 
+/// A copy of the JSON object `body`, with the top-level `fields` added or replaced.
 pub fn with(body: &Value, fields: Value) -> Value {
     let mut body = body.clone();
     body.as_object_mut()
@@ -377,7 +391,7 @@ pub fn with(body: &Value, fields: Value) -> Value {
     body
 }
 
-/// An answer's probabilities, in the order of its options.
+/// An answer's probabilities, in the order of its options. A yes/no answer gives `[yes, no]`.
 pub fn shares(answer: &Value) -> Vec<f64> {
     match answer["noul"].as_f64() {
         Some(yes) => vec![yes, 1.0 - yes],
@@ -390,24 +404,28 @@ pub fn shares(answer: &Value) -> Vec<f64> {
     }
 }
 
-/// The probabilities of `options` options, whose tokens' logits are summed where each has several.
+/// A reference softmax at `temperature`, over a JSON array of label logits.
+///
+/// Each of the `options` has the same number of consecutive logits, one for each token that spells
+/// its label. An option's weight is `sum(exp(logit)) ^ (1 / temperature)`.
 pub fn softmax(logits: &Value, options: usize, temperature: f64) -> Vec<f64> {
     let logits = numbers(logits);
-    let weights = logits.chunks(logits.len() / options).map(|own| {
-        own.iter()
-            .map(|logit| logit.exp())
-            .sum::<f64>()
-            .powf(1.0 / temperature)
-    });
-    let weights = Vec::from_iter(weights);
-    weights
-        .iter()
-        .map(|weight| weight / weights.iter().sum::<f64>())
-        .collect()
+    let mut weights = Vec::new();
+    for option_logits in logits.chunks(logits.len() / options) {
+        let mass: f64 = option_logits.iter().map(|logit| logit.exp()).sum();
+        weights.push(mass.powf(1.0 / temperature));
+    }
+    let total: f64 = weights.iter().sum();
+    weights.iter().map(|weight| weight / total).collect()
+}
+
+/// The largest probability of an answer.
+pub fn top_probability(answer: &Value) -> f64 {
+    shares(answer).into_iter().fold(0.0, f64::max)
 }
 
 impl Server {
-    /// The response to a request that must succeed.
+    /// Posts a request to `/v1/systemone`, asserts that it succeeds, and returns the response.
     #[track_caller]
     pub fn ask(&self, body: &impl ToString) -> Value {
         let (status, response) = self.send("/v1/systemone", Some(body.to_string().as_bytes()));
@@ -415,15 +433,18 @@ impl Server {
         response
     }
 
+    /// Asserts that `/v1/systemone` refuses a request with `status`, and names `cause` in `detail`.
     #[track_caller]
     pub fn assert_refuses(&self, body: &Value, status: u16, cause: &str) {
         let (found, response) = self.send("/v1/systemone", Some(body.to_string().as_bytes()));
+        assert_eq!(found, status, "{found} {response}");
         assert!(
-            found == status && response["detail"].as_str().unwrap().contains(cause),
+            response["detail"].as_str().unwrap().contains(cause),
             "{found} {response}"
         );
     }
 
+    /// The body of `/health`, whatever its status.
     pub fn health(&self) -> Value {
         self.send("/health", None).1
     }

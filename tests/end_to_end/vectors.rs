@@ -1,85 +1,14 @@
-//! Published test vectors for H2O-Lightning-4B's contract.
+//! The published test vectors (V1 to V6) of H2O-Lightning's prompts, with the real tokenizers.
+//!
+//! The vectors of the answers' arithmetic need no tokenizer, and are in `fulmen-decision`'s tests.
 
 use std::process::Command;
 
-use fulmen_decision::{
-    Answer, AttentionMode, Contract, Prompter, Request, ScoreConfidence, Tokenizer, Usage, softmax,
-};
+use fulmen_decision::{AttentionMode, Contract, Prompter, Request, Tokenizer, Usage};
 use fulmen_formats::sha256;
 use serde_json::{Value, json};
 
 use crate::support::*;
-
-fn answer(
-    question: Value,
-    probabilities: &[f64],
-    floor: f64,
-    confidence: ScoreConfidence,
-) -> Value {
-    let request =
-        Request::parse(&json!({"state": "", "questions": {"q": question}}).to_string()).unwrap();
-    json!(Answer::new(
-        &request.questions[0],
-        probabilities,
-        floor,
-        confidence
-    ))
-}
-
-#[test]
-fn the_arithmetic_gives_the_published_numbers() {
-    let top = ScoreConfidence::Top;
-    let yes_no = softmax(&[-2.6440468, -3.1324720], 0.8);
-    assert_close(&yes_no[..1], &[0.6480621], 1e-7, "V3");
-    let noul = json!({"type": "noul", "threshold": 0.7});
-    let floored = json!({"type": "noul", "noul": 0.801, "threshold": 0.7, "decision": true});
-    assert_eq!(answer(noul.clone(), &yes_no, 0.801, top), floored);
-    assert_eq!(answer(noul.clone(), &yes_no, 0.0, top)["decision"], false);
-    assert_eq!(answer(noul, &[0.4, 0.6], 0.801, top)["noul"], 1.0 - 0.801);
-
-    let three = softmax(&[-1.2593203, -2.9539261, -4.2337217], 0.75);
-    assert_close(&three, &[0.8901890, 0.0929405, 0.0168705], 1e-7, "V4");
-    let choice = answer(
-        json!({"criteria": {"a": null, "b": null, "c": null}}),
-        &three,
-        0.0,
-        top,
-    );
-    assert_close(
-        &[choice["confidence"].as_f64().unwrap()],
-        &[0.8352835],
-        1e-7,
-        "V4",
-    );
-    assert_eq!(
-        answer(
-            json!({"criteria": {"a": null, "b": null}}),
-            &[0.5, 0.5],
-            0.0,
-            top
-        )["choice"],
-        "a"
-    );
-    assert_eq!(
-        answer(json!({"criteria": {"a": null}}), &[1.0], 0.0, top)["confidence"],
-        1.0
-    );
-
-    for (formula, confidence) in [(top, 0.4710), (ScoreConfidence::Spread, 0.399)] {
-        let score = answer(
-            json!({"type": "score", "criteria": [0, 1, 2, 3]}),
-            &[0.0084, 0.0553, 0.4652, 0.4710],
-            0.0,
-            formula,
-        );
-        assert_close(
-            &numbers(&json!([score["score"], score["confidence"]])),
-            &[2.3987, confidence],
-            1e-4,
-            "V1",
-        );
-    }
-}
 
 /// A file of the reference folder, which holds H2O's model cards and the real tokenizers.
 fn reference_file(name: &str) -> String {
@@ -120,6 +49,7 @@ fn card_request(card: &str, words: &str) -> Request {
     Request::parse(&request.to_string()).unwrap()
 }
 
+/// Parses token ids that are separated by whitespace.
 fn ids(text: &str) -> Vec<u32> {
     text.split_whitespace()
         .map(|id| id.parse().unwrap())
@@ -127,9 +57,10 @@ fn ids(text: &str) -> Vec<u32> {
 }
 
 #[test]
-#[ignore = "needs the real tokenizer and the model cards, in the folder that FULMEN_REFERENCE names"]
+#[ignore = "needs the real tokenizer and model cards, in the folder that FULMEN_REFERENCE names"]
 fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
     let prompter = real_prompter(Contract::LIGHTNING_4B, "qwen3_5");
+    // Each prompt's length in bytes, the start of its SHA-256, and its length in tokens.
     let v1 = [
         (487, "f3755c478b1e990c", 108),
         (430, "96a5cb0bfee7a25b", 99),
@@ -140,7 +71,7 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
         (572, "6e36d69111675d90", 140),
         (543, "1a68d35356de0f0b", 144),
     ];
-    for (request, expected, input_tokens, sum) in [
+    for (request, expected, one_way_tokens, two_way_tokens) in [
         (
             card_request("h2o-lightning-4b-gguf", "order 1182"),
             v1,
@@ -156,14 +87,10 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
     ] {
         let prompts = prompter.prompts(&request).unwrap();
         for (prompt, want) in prompts.iter().zip(expected) {
-            assert_eq!(
-                (
-                    prompt.text.len(),
-                    &sha256(&prompt.text)[..16],
-                    prompt.token_ids.len()
-                ),
-                want
-            );
+            let (bytes, hash_prefix, tokens) = want;
+            assert_eq!(prompt.text.len(), bytes);
+            assert_eq!(&sha256(&prompt.text)[..16], hash_prefix);
+            assert_eq!(prompt.token_ids.len(), tokens);
         }
         let counts = [AttentionMode::Causal, AttentionMode::Bidirectional].map(|mode| {
             Usage::processed(
@@ -171,7 +98,7 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
                 prompts.iter().map(|prompt| prompt.token_ids.as_slice()),
             )
         });
-        assert_eq!(counts, [input_tokens, sum]);
+        assert_eq!(counts, [one_way_tokens, two_way_tokens]);
     }
 
     let prompt = |question: Value| {
@@ -182,10 +109,12 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
             .unwrap()
             .remove(0)
     };
-    let v3 = "248045 8678 198 2523 513 264 5307 4560 13 1394 1301 264 3150 321 4087 799 3296 883 424 539 18207 6681
-        799 2904 13 17308 440 264 3074 6321 13 248046 198 248045 846 198 8286 25 353 557 11102 10598 411 2182 13 198
-        7593 25 21134 279 3296 3559 13 198 2782 25 198 32 8 804 25 279 4952 9687 198 33 8 867 25 424 1503 524 248046
-        198 248045 74455 198 248068 271 248069 271 15666 25";
+    let v3 =
+        "248045 8678 198 2523 513 264 5307 4560 13 1394 1301 264 3150 321 4087 799 3296 883 424
+        539 18207 6681 799 2904 13 17308 440 264 3074 6321 13 248046 198 248045 846 198 8286 25 353
+        557 11102 10598 411 2182 13 198 7593 25 21134 279 3296 3559 13 198 2782 25 198 32 8 804 25
+        279 4952 9687 198 33 8 867 25 424 1503 524 248046 198 248045 74455 198 248068 271 248069 271
+        15666 25";
     assert_eq!(prompt(json!({"type": "noul"})).token_ids, ids(v3));
 
     let labels = prompt(json!({"type": "score", "criteria": vec![0; 255]})).label_ids;
@@ -195,10 +124,10 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
         ids("357 417 351 414 458 1799 264 1110 18470 162391 303 24792")
     );
 
-    // The tokenizer that a GGUF file carries must split in the same way.
-    let carried =
+    // The tokenizer that is rebuilt from a GGUF file's vocabulary must give the same tokens.
+    let from_gguf =
         Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(248_320).unwrap()).unwrap();
-    for tokenizer in [prompter.tokenizer(), &carried] {
+    for tokenizer in [prompter.tokenizer(), &from_gguf] {
         let v6 = tokenizer
             .encode("<|vision_start|><|image_pad|><|vision_end|>\nकुल और Cafe\u{301}\nAnswer:")
             .unwrap();
@@ -217,12 +146,10 @@ fn the_31bs_labels_are_all_tokens_of_gemma_4() {
         .prompts(&Request::parse(&request_with(r#""debug": false"#)).unwrap())
         .unwrap()
         .remove(0);
-    assert_eq!(
-        (prompter.contract().labels.len(), &prompt.label_ids[..2]),
-        (255, &[236_776, 303][..])
-    );
+    assert_eq!(prompter.contract().labels.len(), 255);
+    assert_eq!(prompt.label_ids[..2], [236_776, 303]);
     assert_eq!(prompt.token_ids[..2], [2, 105]);
-    let carried =
+    let from_gguf =
         Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(262_144).unwrap()).unwrap();
-    assert_eq!(carried.encode(&prompt.text).unwrap(), prompt.token_ids);
+    assert_eq!(from_gguf.encode(&prompt.text).unwrap(), prompt.token_ids);
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// Replaces a checkpoint copy's weights by the given files.
+/// Writes named tensors to a safetensors file.
 pub fn write_weights(path: &str, tensors: &[(String, StoredTensor)]) {
     let header = |(name, tensor): &(String, StoredTensor)| TensorHeader {
         name: name.clone(),
@@ -24,6 +24,7 @@ pub fn write_weights(path: &str, tensors: &[(String, StoredTensor)]) {
     .unwrap();
 }
 
+/// The named tensors of a safetensors file.
 pub fn weights_of(file: &str) -> Vec<(String, StoredTensor)> {
     safetensors::open(Path::new(file))
         .unwrap()
@@ -31,6 +32,7 @@ pub fn weights_of(file: &str) -> Vec<(String, StoredTensor)> {
         .collect()
 }
 
+/// A tensor's values, decoded to `f32`.
 pub fn values_of(tensor: &StoredTensor) -> Vec<f32> {
     Matrix::from(tensor.clone()).to_f32()
 }
@@ -43,7 +45,23 @@ pub fn edit_weights(folder: &str, change: impl FnOnce(&mut Vec<(String, StoredTe
     write_weights(&file, &tensors);
 }
 
-/// A checkpoint in the folder `wide`, whose rows are multiples of 256, after any change to its config.
+/// Replaces the values of the first tensor whose name contains `name_part`, and stores it in BF16.
+pub fn edit_tensor(folder: &str, name_part: &str, change: impl FnOnce(&mut [f32])) {
+    edit_weights(folder, |tensors| {
+        let (_, tensor) = tensors
+            .iter_mut()
+            .find(|(name, _)| name.contains(name_part))
+            .unwrap();
+        let mut values = values_of(tensor);
+        change(&mut values);
+        *tensor = StoredTensor::encode(Encoding::BF16, tensor.shape().into(), &values);
+    });
+}
+
+/// Writes a checkpoint with random weights to the folder `wide`, and returns its path.
+///
+/// Its matrices' rows are multiples of 256 long, as the block quantization formats need. `change`
+/// can edit its config first.
 pub fn wide_model(
     scratch: &Scratch,
     architecture: &str,
@@ -52,13 +70,11 @@ pub fn wide_model(
     let folder = scratch.copy(architecture, "wide");
     let mut config = read_json(&fixture(&format!("codecs/{architecture}-wide.config.json")));
     change(&mut config);
-    let config = FolderConfig::open(Path::new(
-        &scratch.write("wide/config.json", config.to_string()),
-    ))
-    .unwrap()
-    .model;
+    let config_path = scratch.write("wide/config.json", config.to_string());
+    let config = FolderConfig::open(Path::new(&config_path)).unwrap().model;
     let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     edit_weights(&folder, |tensors| {
+        // The text model's tensors are replaced, and the others, such as the vision tower's, stay.
         tensors.retain(|(name, _)| text_name(name).is_none() && name != "lm_head.weight");
         for spec in config.plan() {
             let bound = (1.5 / spec.shape[spec.shape.len() - 1] as f32).sqrt();
@@ -67,9 +83,9 @@ pub fn wide_model(
             } else {
                 -bound..bound
             };
-            let values = Vec::from_iter(
-                (0..spec.shape.iter().product()).map(|_| random.random_range(range.clone())),
-            );
+            let values: Vec<_> = (0..spec.shape.iter().product())
+                .map(|_| random.random_range(range.clone()))
+                .collect();
             let name = spec.full_name(config.architecture.prefix());
             tensors.push((
                 name,

@@ -4,13 +4,27 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-host=$(rustc --print host-tuple)
-coverage=(level=4 inline-8bit-counters pc-table trace-compares)
-RUSTFLAGS="-Cpasses=sancov-module ${coverage[*]/#/-Cllvm-args=-sanitizer-coverage-} -Coverflow-checks -Cdebug-assertions -Copt-level=1" \
-    cargo build --release --package fulmen-fuzz --target "$host"
+parser=$1
+seconds=$2
 
-mkdir -p "target/fuzz/$1"
-export PARSER=$1 INPUT=target/fuzz/$1.input RAYON_NUM_THREADS=1
-[ "$1" = table ] && INPUT=$INPUT.csv
-"target/$host/release/fuzz" -max_total_time="$2" -max_len=4096 -timeout=10 -artifact_prefix="target/fuzz/$1-" \
-    "target/fuzz/$1" "tests/fuzz/seeds/$1"
+# libFuzzer is guided by LLVM's coverage instrumentation, which these flags turn on.
+flags=-Cpasses=sancov-module
+for option in level=4 inline-8bit-counters pc-table trace-compares; do
+    flags+=" -Cllvm-args=-sanitizer-coverage-$option"
+done
+flags+=" -Coverflow-checks -Cdebug-assertions -Copt-level=1"
+
+# Naming the target keeps the flags away from build scripts and procedural macros.
+host=$(rustc --print host-tuple)
+RUSTFLAGS=$flags cargo build --release --package fulmen-fuzz --target "$host"
+
+# main.rs reads PARSER and INPUT. A dataset is parsed as a table if its name ends in .csv.
+mkdir -p "target/fuzz/$parser"
+export PARSER=$parser
+export INPUT=target/fuzz/$parser.input
+export RAYON_NUM_THREADS=1
+if [ "$parser" = table ]; then
+    INPUT=$INPUT.csv
+fi
+"target/$host/release/fuzz" -max_total_time="$seconds" -max_len=4096 -timeout=10 \
+    -artifact_prefix="target/fuzz/$parser-" "target/fuzz/$parser" "tests/fuzz/seeds/$parser"

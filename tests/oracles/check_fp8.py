@@ -18,29 +18,39 @@ from peers import ARCHITECTURES, ROOT, Gaps, fulmen, load_transformers
 from safetensors.torch import load_file
 from transformers import CompressedTensorsConfig
 
-TILES = {"FP8": None, "FP8_BLOCK": 128}
+# The side of the square tile that shares one scale in each format. None means one scale for each row.
+TILE_SIDES = {"FP8": None, "FP8_BLOCK": 128}
+FP8_MAX = 448
 
 
-def dequantized(folder: Path) -> Any:
+def load_dequantized(folder: Path) -> Any:
+    """Loads an FP8 checkpoint with transformers, which converts the weights back to floats."""
     return load_transformers(folder, quantization_config=CompressedTensorsConfig(dequantize=True))
 
 
-def check_codes(source: Path, folder: Path, side: int | None) -> int:
-    """Each tensor is PyTorch's own quantization of the source's, or the source's. Returns how many are FP8."""
-    theirs, ours = (load_file(path / "model.safetensors") for path in (source, folder))
-    for name, weight in theirs.items():
-        scale = ours.pop(f"{name}_scale", None)
+def check_codes(source: Path, folder: Path, tile_side: int | None) -> int:
+    """Checks the exported tensors bit for bit, and returns how many are FP8.
+
+    Each tensor must equal PyTorch's own quantization of the source tensor, or the source tensor itself.
+    """
+    original = load_file(source / "model.safetensors")
+    exported = load_file(folder / "model.safetensors")
+    for name, weight in original.items():
+        scale = exported.pop(f"{name}_scale", None)
         if scale is None:
-            assert torch.equal(ours[name], weight), name
+            assert torch.equal(exported[name], weight), name
             continue
         rows, columns = weight.shape
-        height, width = (side, side) if side else (1, columns)
+        height = tile_side or 1
+        width = tile_side or columns
         tiles = weight.reshape(rows // height, height, columns // width, width)
-        assert torch.equal(scale, tiles.abs().amax((1, 3)) / 448), name
-        codes = (tiles / scale[:, None, :, None]).clamp(-448, 448).to(torch.float8_e4m3fn).reshape(rows, columns)
-        assert torch.equal(ours[name].view(torch.uint8), codes.view(torch.uint8)), name
-    assert ours.keys() == theirs.keys()
-    return sum(tensor.dtype == torch.float8_e4m3fn for tensor in ours.values())
+        assert torch.equal(scale, tiles.abs().amax((1, 3)) / FP8_MAX), name
+        codes = (
+            (tiles / scale[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).reshape(rows, columns)
+        )
+        assert torch.equal(exported[name].view(torch.uint8), codes.view(torch.uint8)), name
+    assert exported.keys() == original.keys()
+    return sum(tensor.dtype == torch.float8_e4m3fn for tensor in exported.values())
 
 
 def main() -> None:
@@ -49,20 +59,25 @@ def main() -> None:
     schema = json.loads((ROOT / "export/manifest.schema.json").read_text())
     for architecture in ARCHITECTURES:
         with tempfile.TemporaryDirectory() as scratch:
-            source, release = Path(scratch) / "model", Path(scratch) / "release"
+            source = Path(scratch) / "model"
+            release = Path(scratch) / "release"
             make_tiny(architecture, 11, source, wide=True)
-            fulmen("export", "--model", source, "--to", ",".join(TILES), "--out", release)
+            fulmen("export", "--model", source, "--to", ",".join(TILE_SIDES), "--out", release)
             jsonschema.validate(json.loads((release / "manifest.json").read_text()), schema)
-            for target, side in TILES.items():
+            for target, tile_side in TILE_SIDES.items():
                 folder = release / target
-                count = check_codes(source, folder, side)
-                compare(gaps, f"{architecture}: our {target}, {count} matrices", source, folder, dequantized(folder))
+                count = check_codes(source, folder, tile_side)
+                compare(
+                    gaps, f"{architecture}: our {target}, {count} matrices", source, folder, load_dequantized(folder)
+                )
             for python in sys.argv[1:]:
                 for scheme in ("FP8_DYNAMIC", "FP8_BLOCK"):
                     folder = Path(scratch) / scheme
                     script = Path(__file__).with_name("run_llm_compressor.py")
                     subprocess.run([python, script, source, scheme, folder], check=True, capture_output=True)
-                    compare(gaps, f"{architecture}: llm-compressor's {scheme}", source, folder, dequantized(folder))
+                    compare(
+                        gaps, f"{architecture}: llm-compressor's {scheme}", source, folder, load_dequantized(folder)
+                    )
     gaps.finish()
 
 

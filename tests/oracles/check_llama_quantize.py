@@ -19,19 +19,23 @@ from gguf import GGUFReader, dequantize
 from make_tiny import make_tiny
 from peers import ARCHITECTURES, MIXES, ROOT, Gaps, fulmen, llama_quantize, post, server
 
+# Fulmen's error on any tensor may be at most this multiple of llama-quantize's.
 ERROR_LIMIT = 1.01
 ROWS = ROOT / "calibration/sample/test.jsonl"
 
 
 def tensors(path: Path) -> dict[str, Any]:
+    """Returns the tensors of a GGUF file by name."""
     return {tensor.name: tensor for tensor in GGUFReader(path).tensors}
 
 
-def values(tensor: Any) -> Any:
+def dequantized_values(tensor: Any) -> Any:
+    """Dequantizes a GGUF tensor with gguf-py."""
     return dequantize(tensor.data, tensor.tensor_type)
 
 
 def export(model: Path | str, target: str, out: Path, *flags: object) -> Path:
+    """Runs `fulmen export`, validates the manifest against its schema, and returns the exported file's path."""
     manifest = fulmen("export", "--model", model, "--to", target, "--out", out, "--overwrite", *flags)
     jsonschema.validate(
         json.loads((out / "manifest.json").read_text()), json.loads((ROOT / "export/manifest.schema.json").read_text())
@@ -40,36 +44,53 @@ def export(model: Path | str, target: str, out: Path, *flags: object) -> Path:
 
 
 def error_ratios(source: Path, ours: Path, theirs: Path, importance: Path | None) -> tuple[float, float]:
-    """Our summed squared error over theirs: for the file, and for its worst tensor. The types must be the same."""
-    exact, files = tensors(source), [tensors(ours), tensors(theirs)]
-    sums = tensors(importance) if importance else {}
+    """Returns Fulmen's squared quantization error divided by llama-quantize's, overall and for the worst tensor.
+
+    Errors are weighted by the importance matrix if one is given. Both files must give each tensor the same type.
+    """
+    exact = tensors(source)
+    files = [tensors(ours), tensors(theirs)]
+    importance_tensors = tensors(importance) if importance else {}
     assert files[0].keys() == files[1].keys()
     errors = []
     for name, tensor in exact.items():
         assert files[0][name].tensor_type == files[1][name].tensor_type, name
-        weights = sums[f"{name}.in_sum2"].data / sums[f"{name}.counts"].data if f"{name}.counts" in sums else 1
-        errors.append([np.sum((values(file[name]) - values(tensor)) ** 2 * weights, dtype=float) for file in files])
+        weights = (
+            importance_tensors[f"{name}.in_sum2"].data / importance_tensors[f"{name}.counts"].data
+            if f"{name}.counts" in importance_tensors
+            else 1
+        )
+        errors.append(
+            [
+                np.sum((dequantized_values(file[name]) - dequantized_values(tensor)) ** 2 * weights, dtype=float)
+                for file in files
+            ]
+        )
     table = np.array([pair for pair in errors if any(pair)])
     return table[:, 0].sum() / table[:, 1].sum(), (table[:, 0] / table[:, 1]).max()
 
 
 def check_decoding(file: Path, scratch: Path) -> None:
-    """Fulmen's F32 copy of a file holds exactly what gguf-py decodes from it."""
+    """Checks that Fulmen's F32 copy of a quantized file holds exactly the values that gguf-py decodes."""
     decoded = tensors(export(file, "F32", scratch / "decoded", "--no-self-check"))
     for name, tensor in tensors(file).items():
-        assert np.array_equal(values(tensor), decoded[name].data), name
+        assert np.array_equal(dequantized_values(tensor), decoded[name].data), name
 
 
 def check_importance(gaps: Gaps, name: str, binaries: Path, source: Path, scratch: Path) -> None:
-    """Both programs read one prompt. Fulmen's last layer sees only the last token, so it is left out."""
+    """Compares the importance matrices that Fulmen and llama-imatrix collect from one prompt.
+
+    The last layer is left out, because Fulmen runs it on the last token only.
+    """
     row = json.loads(ROWS.read_text().splitlines()[0])
     question = next(iter(row["questions"]))
     row |= {key: {question: row[key][question]} for key in ("questions", "labels")}
     (scratch / "row.jsonl").write_text(json.dumps(row))
     [read] = fulmen("decide", "--model", source, "-", body=row | {"debug": True})["debug"][question]
-    # It wants two chunks of text, and puts any BOS token at the start of each by itself.
+    # llama-imatrix needs at least two chunks of text, and adds the BOS token to each chunk itself.
     (scratch / "prompt.txt").write_text(read["prompt"].removeprefix("<bos>") * 3)
-    theirs, length = scratch / "theirs.imatrix.gguf", len(read["token_ids"])
+    theirs = scratch / "theirs.imatrix.gguf"
+    length = len(read["token_ids"])
     command = [binaries / "llama-imatrix", "-m", source, "-f", scratch / "prompt.txt", "-o", theirs, "--chunks", 1]
     command += [
         "-c",
@@ -88,7 +109,8 @@ def check_importance(gaps: Gaps, name: str, binaries: Path, source: Path, scratc
     ours = export(source, "Q4_K_M", scratch / "one", "--calibration-data", scratch / "row.jsonl").with_name(
         "imatrix.gguf"
     )
-    got, want = tensors(ours), tensors(theirs)
+    got = tensors(ours)
+    want = tensors(theirs)
     assert got.keys() == {key for key in want if key.endswith((".in_sum2", ".counts"))}
     last = max(int(key.split(".")[1]) for key in got)
     keys = [key for key in got if not key.startswith(f"blk.{last}.")]
@@ -97,36 +119,41 @@ def check_importance(gaps: Gaps, name: str, binaries: Path, source: Path, scratc
     export(source, "IQ3_XXS", scratch / "one", "--imatrix", theirs)
 
 
-def served(binaries: Path, file: Path) -> list[float]:
+def served_probabilities(binaries: Path, file: Path) -> list[float]:
+    """Returns the probabilities that llama-server gives for the test request with this file."""
     with server(binaries / "llama-server", "-m", file, *EXACT_FLAGS) as url:
         return numbers(post(url, portable_request()))
 
 
 def check_model(gaps: Gaps, name: str, model: Path | str, binaries: Path, scratch: Path) -> None:
+    """Quantizes a model to every mix with both programs, and compares the errors and the answers."""
     source = export(model, "F32", scratch / "source")
     check_importance(gaps, name, binaries, source, scratch)
-    collected = export(model, "Q4_K_M", scratch / "collected", "--calibration-data", ROWS).with_name("imatrix.gguf")
+    imatrix = export(model, "Q4_K_M", scratch / "collected", "--calibration-data", ROWS).with_name("imatrix.gguf")
     for mix in MIXES:
-        for importance in (collected,) if "IQ3" in mix else (None, collected):
+        # The IQ3 mixes need an importance matrix. The others are checked with and without one.
+        for importance in (imatrix,) if "IQ3" in mix else (None, imatrix):
             ours = export(model, mix, scratch / "ours", *(["--imatrix", importance] if importance else []))
             theirs = scratch / "theirs.gguf"
             llama_quantize(binaries, source, theirs, mix, importance)
-            whole, worst = error_ratios(source, ours, theirs, importance)
+            overall, worst = error_ratios(source, ours, theirs, importance)
             weighted = "weighted" if importance else "unweighted"
-            print(f"{name} {mix}: {weighted} error {whole:.3f} of theirs; worst tensor {worst:.3f}", flush=True)
+            print(f"{name} {mix}: {weighted} error {overall:.3f} of theirs; worst tensor {worst:.3f}", flush=True)
             gaps.failed |= not worst <= ERROR_LIMIT
         for maker, file in (("llama-quantize's", theirs), ("our", ours)):
             check_decoding(file, scratch)
             answer = numbers(fulmen("decide", "--model", file, "--device", "cpu-exact", "-", body=portable_request()))
             # llama.cpp rounds activations for quantized weights, so only the F32 copy can agree closely.
-            drift = max(abs(a - b) for a, b in zip(served(binaries, file), answer, strict=True))
+            drift = max(abs(a - b) for a, b in zip(served_probabilities(binaries, file), answer, strict=True))
             print(f"{name} {mix}: llama-server answers from {maker} file, within {drift:.3f} of Fulmen", flush=True)
         [decoded] = (scratch / "decoded").glob("*.gguf")
-        gaps.add(f"{name} {mix}, dequantized, in llama-server", served(binaries, decoded), answer, 5e-3)
+        gaps.add(f"{name} {mix}, dequantized, in llama-server", served_probabilities(binaries, decoded), answer, 5e-3)
 
 
 def main() -> None:
-    binaries, models, gaps = Path(sys.argv[1]), sys.argv[2:], Gaps()
+    binaries = Path(sys.argv[1])
+    models = sys.argv[2:]
+    gaps = Gaps()
     for name in models or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as scratch:
             model = name if models else Path(scratch) / "model"

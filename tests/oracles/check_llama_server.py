@@ -11,19 +11,21 @@ from typing import Any
 from make_tiny import make_tiny
 from peers import ARCHITECTURES, FIXTURES, SMOLLM, Gaps, convert_with_llama_cpp, fulmen, post, request, server
 
+# These flags keep llama-server in f32: an f32 KV cache and no flash attention, with one slot of 4,096 tokens.
 EXACT_FLAGS = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "4096", "-np", "1")
 
 
 def numbers(response: Any) -> list[float]:
-    """Every probability and confidence in a response."""
-    found = []
+    """Returns every probability and confidence in a response, as one flat list."""
+    values = []
     for answer in response["answers"].values():
-        found += [answer["noul"]] if "noul" in answer else [*answer["probabilities"].values(), answer["confidence"]]
-    return found
+        values += [answer["noul"]] if "noul" in answer else [*answer["probabilities"].values(), answer["confidence"]]
+    return values
 
 
 def portable_request() -> Any:
-    # llama-server rounds integers past 64 bits and does not apply NFC, so it is sent neither.
+    """Returns the test request without the parts that llama-server would turn into a different prompt."""
+    # llama-server rounds integers of more than 64 bits, and does not normalize text to NFC.
     body = request()
     body["state"]["account"] = 2**64 - 1
     body["state"]["note"] = body["state"]["note"].replace("e\u0301", "é")
@@ -31,12 +33,15 @@ def portable_request() -> Any:
 
 
 def logits(model: Path) -> list[float]:
+    """Returns Fulmen's label logits for every question of the test request."""
     reads = fulmen("decide", "--model", model, "-", body=request() | {"debug": True})["debug"]
     return [logit for [read] in reads.values() for logit in read["logits"]]
 
 
 def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, scratch: Path) -> None:
-    calibration, release = scratch / "calibration.json", scratch / "release"
+    """Exports a calibrated F32 file, and compares llama-server's answers from it with Fulmen's."""
+    calibration = scratch / "calibration.json"
+    release = scratch / "release"
     fulmen("calibrate", "--reads", FIXTURES / "reads.jsonl", "--out", calibration)
     manifest = fulmen("export", "--model", model, "--calibration", calibration, "--to", "F32", "--out", release)
     file = release / manifest["artifacts"][0]["path"]
@@ -51,11 +56,13 @@ def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, sc
 
 
 def main() -> None:
-    source, llama_server = Path(sys.argv[1]), sys.argv[2]
+    source = Path(sys.argv[1])
+    llama_server = sys.argv[2]
     gaps = Gaps()
     for architecture in ARCHITECTURES:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, converted = Path(scratch) / "model", Path(scratch) / "converted.gguf"
+            folder = Path(scratch) / "model"
+            converted = Path(scratch) / "converted.gguf"
             make_tiny(architecture, 11, folder)
             check_served(gaps, architecture, folder, llama_server, Path(scratch))
             for precision in ("f32", "bf16"):

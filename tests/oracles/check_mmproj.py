@@ -1,4 +1,7 @@
-"""Have llama-server answer about images from Fulmen's GGUF and mmproj files, and load its converter's mmproj in Fulmen.
+"""Check that Fulmen and llama.cpp can use each other's vision encoder (mmproj) files.
+
+llama-server answers questions about images from Fulmen's files, and Fulmen loads the mmproj file that llama.cpp's
+converter writes.
 
 usage: check_mmproj.py LLAMA_CPP_SOURCE LLAMA_SERVER
 """
@@ -15,44 +18,53 @@ from make_sightings import QUESTIONS
 from make_tiny import make_tiny
 from peers import Gaps, convert_with_llama_cpp, fulmen, post, server
 
-# llama-server takes Gemma's budget from flags, and must fit each of its images into one batch.
+# llama-server takes Gemma's image token budget from a flag, and each image must fit into one batch.
 GEMMA_FLAGS = ("--image-max-tokens", "560", "-ub", "1024")
 
 
 def asking(*paths: Path) -> Any:
+    """Returns a request that asks the test questions about the given PNG files."""
     images = ["data:image/png;base64," + base64.b64encode(path.read_bytes()).decode() for path in paths]
     return {"state": "A photo.", "images": images, "questions": QUESTIONS, "debug": True}
 
 
 def main() -> None:
-    source, llama_server, gaps = Path(sys.argv[1]), sys.argv[2], Gaps()
+    source = Path(sys.argv[1])
+    llama_server = sys.argv[2]
+    gaps = Gaps()
 
     for architecture, flags in (("qwen3_5", ()), ("gemma4", GEMMA_FLAGS)):
         for target in ("F32", "F16"):
             with tempfile.TemporaryDirectory() as scratch:
-                folder, release, theirs = (Path(scratch) / name for name in ("model", "release", "theirs.gguf"))
+                folder = Path(scratch) / "model"
+                release = Path(scratch) / "release"
+                their_mmproj = Path(scratch) / "theirs.gguf"
                 make_tiny(architecture, 11, folder)
                 # llama.cpp rounds the sides up where it enlarges an image, and Gemma's processor rounds them down.
-                wide, tall, scale = Path(scratch) / "wide.png", Path(scratch) / "tall.png", 20 if flags else 1
+                wide = Path(scratch) / "wide.png"
+                tall = Path(scratch) / "tall.png"
+                scale = 20 if flags else 1
                 painting(45 * scale, 110 * scale, 0, noise=30).save(wide)
                 painting(130 * scale, 61 * scale, 1, noise=30).save(tall)
                 fulmen("export", "--model", folder, "--to", target, "--out", release)
-                file, tower = release / f"model-{target}.gguf", release / f"mmproj-model-{target}.gguf"
-                with server(llama_server, "-m", file, "--mmproj", tower, *EXACT_FLAGS, *flags) as url:
+                file = release / f"model-{target}.gguf"
+                our_mmproj = release / f"mmproj-model-{target}.gguf"
+                with server(llama_server, "-m", file, "--mmproj", our_mmproj, *EXACT_FLAGS, *flags) as url:
                     for body in (asking(wide), asking(tall, wide)):
-                        ours, served = fulmen("decide", "--model", file, "-", body=body), post(url, body)
+                        ours = fulmen("decide", "--model", file, "-", body=body)
+                        served = post(url, body)
                         tokens = sum(len(read["token_ids"]) for [read] in ours["debug"].values())
                         assert served["usage"]["input_tokens"] == tokens, (served["usage"], tokens)
                         name = f"{architecture}: our {target} files in llama-server, {len(body['images'])} image(s)"
                         gaps.add(name, numbers(served), numbers(ours), 2e-2)
-                convert_with_llama_cpp(source, folder, theirs, target.lower(), mmproj=True)
-                # Their file has no limits on an image's area, so both are told to give it the same tokens.
+                convert_with_llama_cpp(source, folder, their_mmproj, target.lower(), mmproj=True)
+                # The converter's file stores no limit on an image's area, so both runs get the same token limit.
                 limit = ("--image-tokens", 4 if architecture == "qwen3_5" else 70)
-                own, other = (
+                with_ours, with_theirs = (
                     numbers(fulmen("decide", "--model", file, "--mmproj", path, *limit, "-", body=asking(tall)))
-                    for path in (tower, theirs)
+                    for path in (our_mmproj, their_mmproj)
                 )
-                gaps.add(f"{architecture}: their {target} mmproj in Fulmen", other, own, 1e-3)
+                gaps.add(f"{architecture}: their {target} mmproj in Fulmen", with_theirs, with_ours, 1e-3)
     gaps.finish()
 
 

@@ -16,31 +16,40 @@ from peers import ARCHITECTURES, SMOLLM, Gaps, fulmen, label_logits, load_transf
 from peft import PeftModel
 from prompts import render
 
-LIMIT = 1e-3
+LOGIT_TOLERANCE = 1e-3
 
 
 def compare(gaps: Gaps, name: str, base: Path, ours: Path, theirs: Any, two_way: bool = False) -> None:
-    mode, logits = ("two-way", two_way_logits) if two_way else ("one-way", label_logits)
+    """Checks that Fulmen's prompts, tokens and label logits match the reference.
+
+    `base` is the checkpoint whose tokenizer builds the reference prompts, `ours` is the path that Fulmen loads, and
+    `theirs` is the PyTorch model.
+    """
+    mode = "two-way" if two_way else "one-way"
+    reference_logits = two_way_logits if two_way else label_logits
     reads = fulmen("decide", "--model", ours, "-", body=request() | {"debug": True, "attention_mode": mode})["debug"]
     prompts = render(base, request())
-    got, want = [], []
+    got = []
+    want = []
     for question, prompt in prompts.items():
         [read] = reads[question]
         assert (read["prompt"], read["token_ids"]) == (prompt.prompt, prompt.token_ids), question
         got += read["logits"]
-        want += logits(theirs, prompt.token_ids, prompt.label_ids).tolist()
+        want += reference_logits(theirs, prompt.token_ids, prompt.label_ids).tolist()
     shortest = min(len(prompt.token_ids) for prompt in prompts.values())
-    gaps.add(f"{name} ({shortest}+ tokens)", got, want, LIMIT)
+    gaps.add(f"{name} ({shortest}+ tokens)", got, want, LOGIT_TOLERANCE)
 
 
 def check_other_layouts(gaps: Gaps, architecture: str, folder: Path, scratch: Path) -> None:
-    """The checkpoint as transformers saves it, and what each of our methods leaves, merged too."""
+    """Compares a checkpoint that transformers has saved, and each training method's output, unmerged and merged."""
     resaved = scratch / "resaved"
     load_transformers(folder).half().save_pretrained(resaved, max_shard_size="100KB")
     (resaved / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
     compare(gaps, f"{architecture} in f16 shards", folder, resaved, load_transformers(resaved))
 
-    rows, adapter, release = scratch / "rows.jsonl", scratch / "adapter", scratch / "release"
+    rows = scratch / "rows.jsonl"
+    adapter = scratch / "adapter"
+    release = scratch / "release"
     rows.write_text(json.dumps(request() | {"labels": {"team": "billing", "late": False, "urgency": 2}}))
     fulmen("train", "--model", folder, "--data", rows, "--out", adapter, "--epochs", 3)
     adapted = PeftModel.from_pretrained(load_transformers(folder), adapter)

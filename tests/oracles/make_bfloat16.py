@@ -1,4 +1,7 @@
-"""Write tests/fixtures/bfloat16.json: transformers' logits in bf16, the yardstick for `--device cuda`."""
+"""Write tests/fixtures/bfloat16.json, which holds the label logits that transformers computes in bf16.
+
+Their distance from the f32 logits shows how much error to accept from `--device cuda`.
+"""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Record a new set of stored files and answers, which every later version must still open and give.
+"""Record a new compatibility fixture: files that later versions must still open, and answers they must still give.
 
 usage: make_compatibility.py NAME
 """
@@ -60,42 +60,50 @@ QUESTIONS = {
     "mood": {"type": "score", "instructions": "Mood?", "criteria": ["bad", "good"]},
 }
 REQUEST = {"state": {"text": "late"}, "questions": QUESTIONS}
-OPENAI = {"model": "example/tiny", "input": "late", "questions": [{"type": "predicate", "instructions": "Late?"}]}
+OPENAI_REQUEST = {
+    "model": "example/tiny",
+    "input": "late",
+    "questions": [{"type": "predicate", "instructions": "Late?"}],
+}
 CALLS: list[dict[str, Any]] = [
     {"route": "/health"},
     {"route": "/v1/models"},
     {"route": "/v1/systemone", "body": REQUEST | {"kwargs": {"temperature": 2, "noul_floor": 0.8}}},
     {"route": "/api/alpha/decisions", "body": {"state": "", "questions": {"q": {"type": "noul"}}, "debug": True}},
-    {"route": "/v1/decisions", "body": OPENAI},
+    {"route": "/v1/decisions", "body": OPENAI_REQUEST},
     {"route": "/v1/calibration/reload", "body": {}},
     {"route": "/v1/systemone", "body": {"state": "", "questions": {}}},
     {"route": "/v1/systemone", "body": {"state": "", "questions": {"q": {"type": "essay"}}}},
 ]
-# Times, sizes of memory, versions and wording.
-VARYING = {
+# These keys hold times, memory sizes, versions and wording, which may change between runs or versions.
+VARYING_KEYS = {
     *("latency_ms", "seconds", "questions_per_second", "created", "release_date", "kernels", "id"),
     *("peak_memory_bytes", "work_bytes", "generator", "version", "detail", "message", "reason", "notices"),
 }
 
 
 def rows(numbers: range) -> str:
-    def row(at: int) -> dict[str, Any]:
-        is_yes = at % 4 > 0
-        labels = {"team": "billing" if is_yes else "other", "late": is_yes, "mood": int(is_yes)}
-        return {"state": f"note {at}", "questions": QUESTIONS, "labels": labels}
+    """Returns JSONL text with one labelled row for each number."""
 
-    return "".join(json.dumps(row(at)) + "\n" for at in numbers)
+    def row(number: int) -> dict[str, Any]:
+        is_yes = number % 4 > 0
+        labels = {"team": "billing" if is_yes else "other", "late": is_yes, "mood": int(is_yes)}
+        return {"state": f"note {number}", "questions": QUESTIONS, "labels": labels}
+
+    return "".join(json.dumps(row(number)) + "\n" for number in numbers)
 
 
 def masked(value: Any) -> Any:
+    """Replaces with an asterisk every value that varies between runs, and every temporary path."""
     if isinstance(value, dict):
-        return {key: "*" if key in VARYING else masked(item) for key, item in value.items()}
+        return {key: "*" if key in VARYING_KEYS else masked(item) for key, item in value.items()}
     if isinstance(value, list):
         return [masked(item) for item in value]
     return "*" if isinstance(value, str) and tempfile.gettempdir() in value else value
 
 
 def call(url: str, route: str, body: Any = None) -> dict[str, Any]:
+    """Sends a GET, or a POST if there is a body, and returns the status and the masked response."""
     data = None if body is None else json.dumps(body).encode()
     sent = urllib.request.Request(url.removesuffix("/v1/systemone") + route, data, {"x-request-id": "first"})
     try:
@@ -106,6 +114,7 @@ def call(url: str, route: str, body: Any = None) -> dict[str, Any]:
 
 
 def interrupt(line: str, has_begun: Callable[[], bool]) -> None:
+    """Runs a fulmen command and sends it SIGINT once `has_begun` is true, so that it leaves files to resume from."""
     with subprocess.Popen([FULMEN, *line.split()], stderr=subprocess.DEVNULL) as process:
         while not has_begun():
             assert process.poll() is None, line
@@ -114,10 +123,12 @@ def interrupt(line: str, has_begun: Callable[[], bool]) -> None:
 
 
 def has_lines(path: str, count: int) -> Callable[[], bool]:
+    """Returns a function that tells whether a file has at least `count` lines yet."""
     return lambda: Path(path).exists() and Path(path).read_text().count("\n") >= count
 
 
 def store_files() -> None:
+    """Fills the current folder with inputs, a finished run, two interrupted commands and a server's log."""
     contract = FIXTURES.parents[1] / "configs/contracts/h2o-lightning-4b.toml"
     files = {
         "recipe.toml": RECIPE,
@@ -139,8 +150,10 @@ def store_files() -> None:
 
 
 def main() -> None:
-    out, commit = FIXTURES / "compatibility" / sys.argv[1], "1" * 40
+    out = FIXTURES / "compatibility" / sys.argv[1]
+    commit = "1" * 40
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as scratch:
+        # The tiny model is placed in an offline Hugging Face cache, under the name example/tiny.
         repository = Path(home) / "hub/models--example--tiny"
         shutil.copytree(FIXTURES / "llama", repository / "snapshots" / commit, ignore=shutil.ignore_patterns("adapter"))
         (repository / "refs").mkdir()
@@ -152,7 +165,7 @@ def main() -> None:
 
         commands = [{"line": line, "result": masked(fulmen(*line.split()))} for line in COMMANDS]
         with server(FULMEN, *SERVE.split()) as url:
-            calls = [asked | call(url, **asked) for asked in CALLS]
+            calls = [request | call(url, **request) for request in CALLS]
         recorded = {"commands": commands, "server": SERVE, "calls": calls}
         (out / "recorded.json").write_text(json.dumps(recorded) + "\n")
 

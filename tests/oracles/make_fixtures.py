@@ -1,4 +1,6 @@
-"""Write tests/fixtures/<architecture>/: a tiny checkpoint, and what the oracles compute from it.
+"""Write tests/fixtures/<architecture>/, which holds a tiny checkpoint and the reference results for it.
+
+The results come from transformers, PEFT and llama.cpp's converter.
 
 usage: make_fixtures.py LLAMA_CPP_SOURCE
 """
@@ -16,16 +18,23 @@ from peft import LoraConfig, get_peft_model
 from prompts import Prompt, render
 from safetensors.torch import save_file
 
+# The target distribution over each question's options.
 TARGETS = {"team": [0.7, 0.1, 0.2, 0.0], "late": [1.0, 0.0], "plain": [0.0, 1.0], "urgency": [0.0, 0.25, 0.75]}
+# This pattern matches the linear layers of the language model, and none of the vision encoder's.
 TEXT_LINEARS = r"model\.(language_model\.)?layers\.\d+\.\w+\.(\w+_proj|in_proj_\w+)"
 
 
 def logits_of(model: Any, prompts: dict[str, Prompt]) -> dict[str, Any]:
+    """Returns the label logits of each question's prompt."""
     return {name: label_logits(model, prompt.token_ids, prompt.label_ids) for name, prompt in prompts.items()}
 
 
 def write_adapter(model: Any, folder: Path) -> Any:
-    """A PEFT adapter with no zero in it, whose base is named relative to its own folder."""
+    """Saves a random LoRA adapter, and returns the adapted model.
+
+    PEFT starts the B matrices at zero, which would hide bugs, so they are drawn at random too. The adapter names its
+    base model by a path relative to its own folder.
+    """
     torch.manual_seed(0)
     config = LoraConfig(r=2, lora_alpha=3, target_modules=TEXT_LINEARS)
     adapted = get_peft_model(model, config)
@@ -39,6 +48,7 @@ def write_adapter(model: Any, folder: Path) -> Any:
 
 
 def write_fixture(architecture: str, llama_cpp: Path) -> None:
+    """Writes one architecture's checkpoint, adapter, logits, loss, gradients and converted GGUF files."""
     folder = FIXTURES / architecture
     make_tiny(architecture, 1, folder, dtype="bfloat16")
     prompts = render(folder, request())
@@ -49,6 +59,7 @@ def write_fixture(architecture: str, llama_cpp: Path) -> None:
 
     losses = []
     for name, logits in adapter_logits.items():
+        # An option may have several label tokens, whose probabilities are summed.
         by_option = logits.reshape(len(TARGETS[name]), -1).logsumexp(1)
         losses.append(torch.nn.functional.cross_entropy(by_option, torch.tensor(TARGETS[name])))
     loss = torch.stack(losses).mean()
@@ -67,8 +78,8 @@ def write_fixture(architecture: str, llama_cpp: Path) -> None:
     (folder / "reference.json").write_text(json.dumps(reference, separators=(",", ":")) + "\n")
     convert_with_llama_cpp(llama_cpp, folder, FIXTURES / f"{architecture}-llama-cpp-Q8_0.gguf", "q8_0")
     if architecture != "llama":
-        tower = FIXTURES / f"images/mmproj-{architecture}-llama-cpp.gguf"
-        convert_with_llama_cpp(llama_cpp, folder, tower, "bf16", mmproj=True)
+        mmproj = FIXTURES / f"images/mmproj-{architecture}-llama-cpp.gguf"
+        convert_with_llama_cpp(llama_cpp, folder, mmproj, "bf16", mmproj=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Write tests/fixtures/images: files as people save them, and what Pillow and transformers' processors make of them."""
+"""Write tests/fixtures/images, which holds image files of many kinds and the reference results for them.
+
+The results are the pixels that Pillow decodes, and the sizes and resized pixels from transformers' image processors.
+"""
 
 import hashlib
 import json
@@ -20,8 +23,9 @@ SIZES = [(1, 1), (48, 80), (112, 240), (480, 640), (1000, 1049), (3024, 4032), (
 
 
 def painting(height: int, width: int, seed: int, noise: int = 0) -> Image.Image:
-    """Smooth waves of colour, with a block that has sharp edges."""
-    rng, (y, x) = np.random.default_rng(seed), np.mgrid[:height, :width]
+    """Returns a test image of smooth waves of colour, with one sharp-edged block."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width]
     waves = [np.sin(x * rng.uniform(2, 6) / width + y * rng.uniform(2, 6) / height + phase) for phase in range(3)]
     pixels = 128 + 100 * np.stack(waves, axis=-1) + rng.integers(-noise, noise + 1, (height, width, 3))
     pixels[height // 4 : height // 2, width // 3 : width // 2] = 255 if noise else 200
@@ -29,6 +33,7 @@ def painting(height: int, width: int, seed: int, noise: int = 0) -> Image.Image:
 
 
 def save_variants() -> list[str]:
+    """Saves one image in many formats, colour modes and EXIF orientations, and returns the file names."""
     colour = painting(18, 26, 0)
     alpha = colour.copy()
     alpha.putalpha(painting(18, 26, 1).convert("L"))
@@ -49,23 +54,28 @@ def save_variants() -> list[str]:
         "animated.webp": (colour, {"lossless": True, "save_all": True, "append_images": [ImageOps.invert(colour)]}),
         "animated.gif": (colour, {"save_all": True, "append_images": [ImageOps.invert(colour)]}),
     }
-    for orientation, ending in ((3, "jpg"), (5, "webp"), (6, "jpg"), (8, "png")):
+    for orientation, extension in ((3, "jpg"), (5, "webp"), (6, "jpg"), (8, "png")):
         exif = Image.Exif()
         exif[EXIF_ORIENTATION] = orientation
-        variants[f"turned-{orientation}.{ending}"] = (colour, {"exif": exif, "lossless": True})
+        variants[f"turned-{orientation}.{extension}"] = (colour, {"exif": exif, "lossless": True})
     for name, (image, settings) in variants.items():
         image.save(FOLDER / name, **settings)
     return list(variants)
 
 
 def upright_rgb(path: Path) -> Any:
+    """Decodes an image to an RGB array, with its EXIF orientation applied."""
     image = ImageOps.exif_transpose(Image.open(path))
     if image.mode == "I;16":  # Pillow would clip these values instead of scaling them.
         image = Image.fromarray((np.array(image) // 257).astype(np.uint8))
     return convert_to_rgb(image, return_numpy=True)
 
 
-def grid(size: tuple[int, int], rule: str, tokens: int) -> list[int] | None:
+def token_grid(size: tuple[int, int], rule: str, tokens: int) -> list[int] | None:
+    """Returns an image's height and width in tokens under a token budget, or None if the processor refuses it.
+
+    The rule `fill` is Gemma 4's, and the rule `area` is Qwen's.
+    """
     if rule == "fill":
         return [side // 48 for side in get_aspect_ratio_preserving_size(*size, 16, 9 * tokens, 3)]
     try:
@@ -74,7 +84,8 @@ def grid(size: tuple[int, int], rule: str, tokens: int) -> list[int] | None:
         return None
 
 
-def resized(name: str, size: list[int]) -> str:
+def resized_hash(name: str, size: list[int]) -> str:
+    """Returns the SHA-256 of an image's pixels after torchvision's antialiased bicubic resize."""
     pixels = torch.from_numpy(upright_rgb(FOLDER / name)).permute(2, 0, 1).contiguous()
     result = tv.resize(pixels, size, tv.InterpolationMode.BICUBIC, antialias=True)
     return hashlib.sha256(result.permute(1, 2, 0).contiguous().numpy().tobytes()).hexdigest()
@@ -88,8 +99,8 @@ def main() -> None:
     budgets = [("area", 1024), ("area", 1600), ("fill", 70), ("fill", 560), ("fill", 1120)]
     reference = {
         "decoded": {name: {"size": rgb.shape[:2], "rgb": rgb.tobytes().hex()} for name, rgb in decoded.items()},
-        "grids": [[size, *budget, grid(size, *budget)] for size in SIZES for budget in budgets],
-        "resized": [[size, resized("wide.png", size)] for size in ([9, 22], [18, 44], [90, 220], [450, 1100])],
+        "grids": [[size, *budget, token_grid(size, *budget)] for size in SIZES for budget in budgets],
+        "resized": [[size, resized_hash("wide.png", size)] for size in ([9, 22], [18, 44], [90, 220], [450, 1100])],
     }
     (FOLDER / "reference.json").write_text(json.dumps(reference, separators=(",", ":")) + "\n")
 

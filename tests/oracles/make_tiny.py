@@ -34,8 +34,8 @@ QWEN_SPLIT = (
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-QWEN_MARKS = CHATML + ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-GEMMA_MARKS = [
+QWEN_SPECIAL_TOKENS = CHATML + ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+GEMMA_SPECIAL_TOKENS = [
     "<pad>",
     "<eos>",
     "<bos>",
@@ -56,7 +56,7 @@ GEMMA_MARKS = [
 
 
 def merge_rules(space: str) -> list[tuple[str, str]]:
-    """A few merges; each ' A' .. ' Z' becomes one token, so that option labels can be read."""
+    """Returns a few BPE merges. They make ' A' to ' Z' single tokens, which option labels must be."""
     return [(space, c) for c in string.ascii_uppercase] + [
         (space, "t"),
         ("h", "e"),
@@ -68,42 +68,47 @@ def merge_rules(space: str) -> list[tuple[str, str]]:
 
 
 def byte_level_tokenizer(arch: str) -> tuple[Tokenizer, Json]:
+    """Returns a byte-level BPE tokenizer for Qwen or Llama, and its entries for tokenizer_config.json."""
     merges = merge_rules("\u0120")
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
-    tok = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges))
-    tok.decoder = decoders.ByteLevel()
+    tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges))
+    tokenizer.decoder = decoders.ByteLevel()
     if arch == "qwen3_5":
-        tok.normalizer = normalizers.NFC()
+        tokenizer.normalizer = normalizers.NFC()
         split = pre_tokenizers.Split(Regex(QWEN_SPLIT), "isolated")
     else:
         split = pre_tokenizers.Digits(individual_digits=True)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=arch == "llama")
-    tok.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
-    tok.add_special_tokens(QWEN_MARKS if arch == "qwen3_5" else CHATML)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    tokenizer.add_special_tokens(QWEN_SPECIAL_TOKENS if arch == "qwen3_5" else CHATML)
     if arch == "qwen3_5":
-        tok.add_tokens([AddedToken(t, normalized=False) for t in ("<think>", "</think>")])
-    return tok, {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+        tokenizer.add_tokens([AddedToken(t, normalized=False) for t in ("<think>", "</think>")])
+    return tokenizer, {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
 
 def gemma_tokenizer() -> tuple[Tokenizer, Json]:
+    """Returns a BPE tokenizer with byte fallback like Gemma's, and its entries for tokenizer_config.json."""
     merges = merge_rules("\u2581")
-    pieces = GEMMA_MARKS + [f"<0x{b:02X}>" for b in range(256)] + ["\n", "\u2581"]
+    pieces = GEMMA_SPECIAL_TOKENS + [f"<0x{b:02X}>" for b in range(256)] + ["\n", "\u2581"]
     pieces += [chr(c) for c in range(33, 127)] + [a + b for a, b in merges]
     pieces += [f"<unused{i}>" for i in range(VOCAB - len(pieces))]
-    tok = Tokenizer(
+    tokenizer = Tokenizer(
         models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
     )
-    tok.normalizer = normalizers.Replace(" ", "\u2581")
-    tok.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
-    tok.add_special_tokens(GEMMA_MARKS)
-    roles = {f"{n}_token": f"<{n}>" for n in ("pad", "eos", "bos", "unk", "mask")}
+    tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(GEMMA_SPECIAL_TOKENS)
+    token_roles = {f"{n}_token": f"<{n}>" for n in ("pad", "eos", "bos", "unk", "mask")}
     # llama.cpp's converter marks as control tokens only those named in tokenizer_config.json.
-    return tok, {**roles, "extra_special_tokens": GEMMA_MARKS[5:]}
+    return tokenizer, {**token_roles, "extra_special_tokens": GEMMA_SPECIAL_TOKENS[5:]}
 
 
 def qwen_config(token_id: Callable[[str], int], wide: bool) -> Json:
-    # Two key heads and six value heads: with 2 x 2 the GGUF head reordering is its own inverse.
-    hidden, head, linear_head = (256, 64, 128) if wide else (64, 64, 16)
+    # There are three value heads to each of two key heads. With two to each, GGUF's reordering of the heads would be
+    # its own inverse, and a test could not tell its two directions apart.
+    hidden = 256 if wide else 64
+    head_dim = 64
+    linear_head_dim = 128 if wide else 16
     return {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
         "model_type": "qwen3_5",
@@ -125,18 +130,18 @@ def qwen_config(token_id: Callable[[str], int], wide: bool) -> Json:
             "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
             "num_attention_heads": 8 if wide else 4,
             "num_key_value_heads": 2,
-            "head_dim": head,
+            "head_dim": head_dim,
             "attention_bias": False,
             "attn_output_gate": True,
             "linear_conv_kernel_dim": 4,
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 6,
-            "linear_key_head_dim": linear_head,
-            "linear_value_head_dim": linear_head,
+            "linear_key_head_dim": linear_head_dim,
+            "linear_value_head_dim": linear_head_dim,
             "max_position_embeddings": 4096,
             "tie_word_embeddings": True,
             "eos_token_id": token_id("<|endoftext|>"),
-            # A small base, so that every rotary pair turns noticeably within a short prompt.
+            # The RoPE base is small, so that every pair of dimensions rotates noticeably within a short prompt.
             "rope_parameters": {
                 "rope_type": "default",
                 "rope_theta": 100.0,
@@ -164,7 +169,9 @@ def qwen_config(token_id: Callable[[str], int], wide: bool) -> Json:
 
 
 def gemma_config(token_id: Callable[[str], int], wide: bool) -> Json:
-    hidden, head = (256, 64) if wide else (96, 16)  # sqrt(96) is not exact in bfloat16
+    # Gemma scales its embeddings by sqrt(hidden). The root of 96 is not exact in bfloat16, so rounding shows.
+    hidden = 256 if wide else 96
+    head_dim = 64 if wide else 16
     return {
         "architectures": ["Gemma4ForConditionalGeneration"],
         "model_type": "gemma4",
@@ -184,14 +191,15 @@ def gemma_config(token_id: Callable[[str], int], wide: bool) -> Json:
             "hidden_size": hidden,
             "intermediate_size": 512 if wide else 128,
             "hidden_activation": "gelu_pytorch_tanh",
-            # Two full layers: with only the last one, two-way reading cannot move the last token.
+            # There are two full-attention layers. If only the last layer had full attention, bidirectional
+            # attention would not change the last token's logits.
             "num_hidden_layers": 6,
             "layer_types": (["sliding_attention"] * 2 + ["full_attention"]) * 2,
             "num_attention_heads": 8,
             "num_key_value_heads": 4,
             "num_global_key_value_heads": 2,
-            "head_dim": head,
-            "global_head_dim": 2 * head,
+            "head_dim": head_dim,
+            "global_head_dim": 2 * head_dim,
             "attention_k_eq_v": True,
             "attention_bias": False,
             "sliding_window": 24,
@@ -254,6 +262,7 @@ def llama_config(token_id: Callable[[str], int], wide: bool) -> Json:
 
 
 CONFIGS = {"qwen3_5": qwen_config, "gemma4": gemma_config, "llama": llama_config}
+# The file name and the contents of each vision model's image processor settings.
 IMAGE_SETTINGS = {
     "qwen3_5": (
         "preprocessor_config.json",
@@ -290,6 +299,7 @@ IMAGE_SETTINGS = {
 
 
 def draw(arch: str, seed: int, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Draws one tensor's random values, from a distribution that suits the tensor's role."""
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if name.endswith("A_log"):  # slow decay, so that the state survives a 64-token chunk
         return np.log(rng.uniform(0.01, 0.5, shape))
@@ -321,13 +331,19 @@ def write_json(path: Path, value: Any) -> None:
 def make_tiny(
     arch: str, seed: int, out: Path, wide: bool = False, dtype: str = "float32", sizes: Json | None = None
 ) -> int:
-    """`sizes` has other values for keys of the config's sections."""
+    """Writes the checkpoint to `out`, and returns its number of parameters.
+
+    `sizes` overrides keys in sections of the config, as in `{"vision_config": {"depth": 24}}`.
+    """
     out.mkdir(parents=True, exist_ok=True)
-    tok, roles = gemma_tokenizer() if arch == "gemma4" else byte_level_tokenizer(arch)
-    tok.save(str(out / "tokenizer.json"))
-    write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
-    whole = CONFIGS[arch](tok.token_to_id, wide) | {"dtype": dtype}
-    write_json(out / "config.json", whole | {part: whole[part] | keys for part, keys in (sizes or {}).items()})
+    tokenizer, token_roles = gemma_tokenizer() if arch == "gemma4" else byte_level_tokenizer(arch)
+    tokenizer.save(str(out / "tokenizer.json"))
+    write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **token_roles})
+    default_config = CONFIGS[arch](tokenizer.token_to_id, wide) | {"dtype": dtype}
+    write_json(
+        out / "config.json",
+        default_config | {part: default_config[part] | keys for part, keys in (sizes or {}).items()},
+    )
     if arch in IMAGE_SETTINGS:
         write_json(out / IMAGE_SETTINGS[arch][0], IMAGE_SETTINGS[arch][1])
 
@@ -342,7 +358,7 @@ def make_tiny(
         # Values pass through bfloat16, so both dtypes hold exactly the same model.
         return torch.from_numpy(draw(arch, seed, name, shapes[name])).bfloat16().to(getattr(torch, dtype))
 
-    # At the real widths there are billions of values, and numpy draws them without Python's lock.
+    # At the real widths there are billions of values, and numpy releases the GIL while it draws them.
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         tensors = dict(zip(shapes, pool.map(tensor, shapes), strict=True))
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})

@@ -1,4 +1,7 @@
-"""Both contracts written directly in Python, sharing nothing with the templates in configs/."""
+"""Reference prompts for H2O-Lightning-4B and H2O-Lightning-31B.
+
+They are written directly in Python and share nothing with the templates in configs/contracts, so each checks the other.
+"""
 
 import json
 import re
@@ -27,17 +30,20 @@ DEFAULT_INSTRUCTIONS = "Answer the question below."
 
 @dataclass
 class Prompt:
+    """One question's prompt text, its tokens, and the label tokens whose logits answer it."""
+
     prompt: str
     token_ids: list[int]
     label_ids: list[int]
 
 
 def as_text(value: Any, **style: Any) -> str:
+    """Returns a string unchanged, and any other value as JSON in the given style."""
     return value if isinstance(value, str) else json.dumps(value, **style)
 
 
 def options_of(question: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each option's name and description."""
+    """Returns each option's name and description. A noul is a yes/no question."""
     criteria = question.get("criteria") or {}
     match question.get("type", "choice"):
         case "noul":
@@ -70,7 +76,7 @@ def user_turn_31b(state: Any, question: dict[str, Any]) -> str:
 
 
 def load_tokenizer(folder: Path) -> tuple[str, Tokenizer]:
-    """The architecture of the model in `folder`, and its tokenizer as the contract sets it up."""
+    """Returns the architecture of the model in `folder`, and its tokenizer as Fulmen configures it."""
     architecture = json.loads((folder / "config.json").read_text())["model_type"]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if architecture == "qwen3_5":
@@ -81,13 +87,14 @@ def load_tokenizer(folder: Path) -> tuple[str, Tokenizer]:
 
 
 def render(folder: Path, request: dict[str, Any]) -> dict[str, Prompt]:
-    """The prompt of each question, for the base model in `folder`."""
+    """Returns the prompt of each question for the base model in `folder`."""
     architecture, tokenizer = load_tokenizer(folder)
     added = sorted((token.content for token in tokenizer.get_added_tokens_decoder().values()), key=len)
     controls = re.compile("|".join(re.escape(spelling) for spelling in reversed(added)))
 
     def escape(text: str) -> str:
-        return controls.sub(lambda found: found[0].replace("<", "\\u003c").replace(">", "\\u003e"), text)
+        """Escapes the angle brackets of control tokens, so that a user's text cannot be tokenized as one."""
+        return controls.sub(lambda match: match[0].replace("<", "\\u003c").replace(">", "\\u003e"), text)
 
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)

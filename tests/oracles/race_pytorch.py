@@ -1,4 +1,4 @@
-"""Time two-way reading turn about: Fulmen on a GGUF file, and transformers in f32 on its checkpoint.
+"""Time bidirectional reading alternately in Fulmen, on a GGUF file, and in transformers, on its f32 checkpoint.
 
 usage: race_pytorch.py CHECKPOINT FILE.gguf
 """
@@ -18,20 +18,23 @@ RECORD_CHARACTERS = 500
 
 
 def main() -> None:
-    model, generator = load_transformers(Path(sys.argv[1])), random.Random(0)
+    model = load_transformers(Path(sys.argv[1]))
+    generator = random.Random(0)
     model.set_attn_implementation("sdpa")
     rows = [json.loads(line) for line in (ROOT / "calibration/sample/train.jsonl").read_text().splitlines()]
-    questions, rounds = dict(list(rows[0]["questions"].items())[:1]), []
+    questions = dict(list(rows[0]["questions"].items())[:1])
+    rounds = []
     with server(FULMEN, "serve", "--model", sys.argv[2]) as url, torch.inference_mode():
+        # The first round is a warm-up, and is not counted.
         for _ in range(1 + ROUNDS):
             state = " ".join(row["state"] for row in generator.sample(rows, 20))[:RECORD_CHARACTERS]
-            # Idle threads of the other program spin for a moment after its turn.
+            # The other program's idle threads spin for a moment after its turn, so wait for them to sleep.
             time.sleep(0.3)
             started = time.perf_counter()
             response = post(url, {"state": state, "questions": questions, "attention_mode": "two-way"})
             ours = time.perf_counter() - started
             assert response["attention_mode"] == "bidirectional"
-            # Which tokens they are makes no difference to the time.
+            # The time depends only on the number of tokens, so transformers gets as many random ones.
             tokens = [generator.randrange(200) for _ in range(response["usage"]["processed_input_tokens"])]
             time.sleep(0.3)
             started = time.perf_counter()

@@ -1,164 +1,251 @@
-//! Estimates of JevBench v1.6's Intelligence and Calibration, as a third party's scorer computes them.
+//! Estimates of the two axes of the JevBench v1.6 leaderboard, Intelligence and Calibration, by the
+//! formulas of a third party's scorer.
+//!
+//! Each question type is scored by itself, and the types are then averaged with equal weights.
+
+use std::collections::BTreeMap;
 
 use fulmen_data::{Read, Tier};
 use fulmen_decision::{Calibration, QuestionType};
 use serde::Serialize;
 
-use crate::metrics::{BINS, bin_of, probabilities, risk_curve};
+use crate::bootstrap::Accumulate;
+use crate::metrics::{BINS, Prediction, ScaledRead, bin_index, risk_coverage_curve};
 
-/// Easy, standard, judge and hard.
-const TIER_WEIGHTS: [f64; 4] = [0.1, 0.2, 0.3, 0.4];
-/// A yes/no answer between these counts as wrong.
-const NO_AND_YES: [f64; 2] = [0.2, 0.8];
-const ERROR_BUDGET: f64 = 0.05;
+const TIERS: usize = 4;
+/// The weight of each [`Tier`] in Intelligence: easy, standard, judge and hard.
+const TIER_WEIGHTS: [f64; TIERS] = [0.1, 0.2, 0.3, 0.4];
+/// A probability of yes up to this value counts as the answer no.
+const NO_THRESHOLD: f64 = 0.2;
+/// A probability of yes from this value counts as the answer yes. Between the two thresholds, an
+/// answer is always wrong.
+const YES_THRESHOLD: f64 = 0.8;
+/// The error rate at which coverage is reported.
+pub const MAX_RISK: f64 = 0.05;
 
-/// For each tier: the count, the loss, the loss by chance, the ranked probability score, and each bin's gap.
-const TIER_SUMS: usize = 4 + BINS;
-pub const SUMS: usize = TIER_WEIGHTS.len() * TIER_SUMS;
-
-/// How a set of answers would fare on the board.
+/// How a set of answers would score on the leaderboard.
 #[derive(Clone, Debug, Serialize)]
-pub struct Board {
+pub struct BoardEstimate {
     /// Accuracy beyond chance, from 0 to 100.
     pub intelligence: f64,
-    /// From 0 to 100.
+    /// How well the probabilities match the outcomes, from 0 to 100.
     pub calibration: f64,
-    /// The largest share of the answers, taken from the surest, of which at most 5% are wrong.
+    /// The largest fraction of the answers, most confident first, of which at most 5% are wrong.
     pub coverage_at_5_percent_error: f64,
 }
 
-impl Board {
-    /// With the calibration's floor. `None` if no question has two options.
-    pub(crate) fn estimate(reads: &[Read], calibration: &Calibration) -> Option<Self> {
-        let answers = reads
+impl BoardEstimate {
+    /// Scores the reads as they would be served, with the calibration's yes/no floor. Returns
+    /// `None` if no question has two options.
+    pub(crate) fn new(reads: &[Read], calibration: &Calibration) -> Option<Self> {
+        let mut sums_by_type: BTreeMap<QuestionType, BoardSums> = BTreeMap::new();
+        let mut predictions = Vec::new();
+        for read in reads.iter().filter(|read| read.options.len() > 1) {
+            let floor = calibration.for_mode(read.attention_mode).noul_floor;
+            let probabilities = ScaledRead::new(read, calibration).served_probabilities(floor);
+            let sums = sums_by_type.entry(read.kind).or_default();
+            sums.add_answer(read, &probabilities);
+            predictions.push(Prediction::new(read, &probabilities));
+        }
+        let coverage = risk_coverage_curve(predictions)
             .iter()
-            .filter(|read| read.options.len() > 1)
-            .map(|read| {
-                (
-                    read,
-                    probabilities(
-                        read,
-                        read.temperature(calibration),
-                        calibration.for_mode(read.attention_mode).noul_floor,
-                    ),
-                )
-            });
-        let mut sums = [[0.0; SUMS]; 3];
-        let curve = risk_curve(
-            answers.inspect(|(read, shares)| add(&mut sums[read.kind as usize], read, shares)),
-        );
-        let coverage = curve
-            .iter()
-            .rfind(|[_, risk]| *risk <= ERROR_BUDGET)
-            .map_or(0.0, |[coverage, _]| *coverage);
-        Self::of_types(
-            QuestionType::ALL
-                .into_iter()
-                .filter_map(|kind| axes(kind, &sums[kind as usize])),
-            coverage,
-        )
+            .rfind(|point| point.risk <= MAX_RISK)
+            .map_or(0.0, |point| point.coverage);
+        let axes_by_type: Vec<BoardAxes> = QuestionType::ALL
+            .into_iter()
+            .filter_map(|kind| sums_by_type.get(&kind)?.axes(kind))
+            .collect();
+        Self::mean_of_types(&axes_by_type, coverage)
     }
 
-    /// The types weigh the same.
-    pub(crate) fn of_types(
-        axes: impl Iterator<Item = [f64; 2]>,
-        coverage_at_5_percent_error: f64,
-    ) -> Option<Self> {
-        let axes = Vec::from_iter(axes);
-        let [intelligence, calibration] =
-            [0, 1].map(|axis| axes.iter().map(|own| own[axis]).sum::<f64>() / axes.len() as f64);
-        (!axes.is_empty()).then_some(Self {
-            intelligence,
-            calibration,
-            coverage_at_5_percent_error,
+    /// Averages the axes of the question types. Returns `None` if there are none.
+    pub(crate) fn mean_of_types(axes_by_type: &[BoardAxes], coverage: f64) -> Option<Self> {
+        if axes_by_type.is_empty() {
+            return None;
+        }
+        let type_count = axes_by_type.len() as f64;
+        let intelligence: f64 = axes_by_type.iter().map(|axes| axes.intelligence).sum();
+        let calibration: f64 = axes_by_type.iter().map(|axes| axes.calibration).sum();
+        Some(Self {
+            intelligence: intelligence / type_count,
+            calibration: calibration / type_count,
+            coverage_at_5_percent_error: coverage,
         })
     }
 }
 
-/// Adds one answer to its type's sums.
-pub fn add(sums: &mut [f64], read: &Read, shares: &[f64]) {
-    let (sums, gold) = (
-        &mut sums[read.tier.unwrap_or(Tier::Standard) as usize * TIER_SUMS..],
-        read.gold,
-    );
-    let steps = shares.len() as f64 - 1.0;
-    // The harness gives a tie to the label that sorts first.
-    let by_rank = |&a: &usize, &b: &usize| {
-        shares[b]
-            .total_cmp(&shares[a])
-            .then_with(|| read.options[a].cmp(&read.options[b]))
-    };
-    let top = (0..shares.len())
-        .min_by(by_rank)
-        .expect("a read has options");
-    let binned = read.yes().unwrap_or(top);
-    let (loss, by_chance) = match read.kind {
-        QuestionType::Choice => (f64::from(top != gold), steps / (steps + 1.0)),
-        QuestionType::Noul => {
-            let is_right = if binned == gold {
-                shares[binned] >= NO_AND_YES[1]
-            } else {
-                shares[binned] <= NO_AND_YES[0]
-            };
-            (f64::from(!is_right), 0.5)
-        }
-        QuestionType::Score => {
-            let expected: f64 = shares
-                .iter()
-                .enumerate()
-                .map(|(level, share)| level as f64 * share)
-                .sum();
-            let distances: usize = (0..shares.len()).map(|level| level.abs_diff(gold)).sum();
-            let mut below = 0.0;
-            for (level, share) in shares[..shares.len() - 1].iter().enumerate() {
-                below += share;
-                sums[3] += (below - f64::from(gold <= level)).powi(2) / steps;
-            }
-            (
-                (expected - gold as f64).abs() / steps,
-                distances as f64 / (steps + 1.0) / steps,
-            )
-        }
-    };
-    sums.iter_mut()
-        .zip([1.0, loss, by_chance])
-        .for_each(|(sum, value)| *sum += value);
-    sums[4 + bin_of(shares[binned])] += f64::from(binned == gold) - shares[binned];
+/// The leaderboard's two scores for one question type, each from 0 to 100.
+pub struct BoardAxes {
+    pub intelligence: f64,
+    pub calibration: f64,
 }
 
-/// One type's Intelligence and Calibration, if it has any answer.
-pub fn axes(kind: QuestionType, sums: &[f64]) -> Option<[f64; 2]> {
-    let tiers = sums[..SUMS].as_chunks::<TIER_SUMS>().0;
-    let present = || {
-        tiers
-            .iter()
-            .zip(TIER_WEIGHTS)
-            .filter(|(tier, _)| tier[0] > 0.0)
-    };
-    present().next()?;
-    let competence: f64 = present()
-        .map(|(tier, weight)| weight * (1.0 - tier[1] / tier[2]))
-        .sum();
-    let intelligence =
-        100.0 * (competence / present().map(|(_, weight)| weight).sum::<f64>()).max(0.0);
+/// Sums over the answers of one question type in one tier.
+#[derive(Clone, Default)]
+struct TierSums {
+    count: f64,
+    /// The error of the answers: 0 or 1 each, or for a score the normalized distance between the
+    /// expected level and the right level.
+    loss: f64,
+    /// The loss that a uniformly random guess has on average.
+    chance_loss: f64,
+    /// The ranked probability score, for score questions only.
+    ranked_probability_score: f64,
+    /// For each bin of probability, the sum of `outcome - probability`.
+    calibration_gaps: [f64; BINS],
+}
 
-    let hard = Tier::Hard as usize;
-    let counted = if kind == QuestionType::Choice && tiers[hard][0] > 0.0 {
-        &tiers[hard..]
-    } else {
-        tiers
-    };
-    let total = |at: usize| counted.iter().map(|tier| tier[at]).sum::<f64>();
-    let ece = (4..TIER_SUMS).map(|at| total(at).abs()).sum::<f64>() / total(0);
-    let by_ece = 100.0 * (1.0 - 2.0 * ece).max(0.0);
-    Some([
-        intelligence,
-        if kind == QuestionType::Score {
-            by_ece / 2.0 + 50.0 * (1.0 - total(3) / total(0))
+impl Accumulate for TierSums {
+    fn accumulate(&mut self, other: &Self) {
+        self.count += other.count;
+        self.loss += other.loss;
+        self.chance_loss += other.chance_loss;
+        self.ranked_probability_score += other.ranked_probability_score;
+        self.calibration_gaps.accumulate(&other.calibration_gaps);
+    }
+}
+
+impl TierSums {
+    fn add_choice(&mut self, read: &Read, probabilities: &[f64]) {
+        let option_count = probabilities.len() as f64;
+        let predicted = predicted_option(read, probabilities);
+        self.loss += f64::from(predicted != read.gold);
+        self.chance_loss += (option_count - 1.0) / option_count;
+        self.add_calibration_gap(probabilities[predicted], predicted == read.gold);
+    }
+
+    /// A yes/no answer is binned by its probability of yes, and not by its confidence.
+    fn add_yes_no(&mut self, yes_probability: f64, label_is_yes: bool) {
+        let is_right = if label_is_yes {
+            yes_probability >= YES_THRESHOLD
         } else {
-            by_ece
-        },
-    ])
+            yes_probability <= NO_THRESHOLD
+        };
+        self.loss += f64::from(!is_right);
+        self.chance_loss += 0.5;
+        self.add_calibration_gap(yes_probability, label_is_yes);
+    }
+
+    /// With `K` levels, the loss is `|E[level] - gold| / (K - 1)`, and the ranked probability score
+    /// is `sum_k (P(level <= k) - [gold <= k])^2 / (K - 1)`.
+    fn add_score(&mut self, read: &Read, probabilities: &[f64]) {
+        let level_count = probabilities.len();
+        let max_distance = level_count as f64 - 1.0;
+
+        let expected_level: f64 = probabilities
+            .iter()
+            .enumerate()
+            .map(|(level, probability)| level as f64 * probability)
+            .sum();
+        self.loss += (expected_level - read.gold as f64).abs() / max_distance;
+
+        let total_distance: usize = (0..level_count)
+            .map(|level| level.abs_diff(read.gold))
+            .sum();
+        self.chance_loss += total_distance as f64 / level_count as f64 / max_distance;
+
+        let mut cumulative: f64 = 0.0;
+        for (level, probability) in probabilities[..level_count - 1].iter().enumerate() {
+            cumulative += probability;
+            let error = cumulative - f64::from(read.gold <= level);
+            self.ranked_probability_score += error.powi(2) / max_distance;
+        }
+
+        let predicted = predicted_option(read, probabilities);
+        self.add_calibration_gap(probabilities[predicted], predicted == read.gold);
+    }
+
+    fn add_calibration_gap(&mut self, probability: f64, outcome: bool) {
+        self.calibration_gaps[bin_index(probability)] += f64::from(outcome) - probability;
+    }
+}
+
+/// The most probable option. JevBench's harness gives a tie to the key that sorts first.
+fn predicted_option(read: &Read, probabilities: &[f64]) -> usize {
+    (0..probabilities.len())
+        .min_by(|&left, &right| {
+            probabilities[right]
+                .total_cmp(&probabilities[left])
+                .then_with(|| read.options[left].cmp(&read.options[right]))
+        })
+        .expect("a read has options")
+}
+
+/// Sums over the answers of one question type, from which its [`BoardAxes`] are computed.
+#[derive(Clone, Default)]
+pub struct BoardSums {
+    /// Indexed by [`Tier`].
+    tiers: [TierSums; TIERS],
+}
+
+impl Accumulate for BoardSums {
+    fn accumulate(&mut self, other: &Self) {
+        self.tiers.accumulate(&other.tiers);
+    }
+}
+
+impl BoardSums {
+    /// Adds one answer. A read without a tier counts as standard.
+    pub fn add_answer(&mut self, read: &Read, probabilities: &[f64]) {
+        let tier = &mut self.tiers[read.tier.unwrap_or(Tier::Standard) as usize];
+        tier.count += 1.0;
+        match read.kind {
+            QuestionType::Choice => tier.add_choice(read, probabilities),
+            QuestionType::Noul => {
+                let yes = read.yes_index().expect("the question is yes/no");
+                tier.add_yes_no(probabilities[yes], yes == read.gold);
+            }
+            QuestionType::Score => tier.add_score(read, probabilities),
+        }
+    }
+
+    /// The axes of answers of the type `kind`, or `None` if no answer was added.
+    pub fn axes(&self, kind: QuestionType) -> Option<BoardAxes> {
+        let has_answers = self.tiers.iter().any(|tier| tier.count > 0.0);
+        has_answers.then(|| BoardAxes {
+            intelligence: self.intelligence(),
+            calibration: self.calibration(kind),
+        })
+    }
+
+    /// `100 * max(0, skill)`, where `skill` is the weighted mean of `1 - loss / chance_loss` over
+    /// the tiers that have answers.
+    fn intelligence(&self) -> f64 {
+        let mut weighted_skill: f64 = 0.0;
+        let mut total_weight: f64 = 0.0;
+        for (tier, weight) in self.tiers.iter().zip(TIER_WEIGHTS) {
+            if tier.count > 0.0 {
+                weighted_skill += weight * (1.0 - tier.loss / tier.chance_loss);
+                total_weight += weight;
+            }
+        }
+        100.0 * (weighted_skill / total_weight).max(0.0)
+    }
+
+    /// `100 * max(0, 1 - 2 * ECE)`. For score questions, that is averaged with `100 * (1 - RPS)`,
+    /// where RPS is the mean ranked probability score.
+    fn calibration(&self, kind: QuestionType) -> f64 {
+        // Choice questions are judged on the hard tier alone, if it has any answers.
+        let hard_tier = &self.tiers[Tier::Hard as usize];
+        let mut pooled = TierSums::default();
+        if kind == QuestionType::Choice && hard_tier.count > 0.0 {
+            pooled.accumulate(hard_tier);
+        } else {
+            for tier in &self.tiers {
+                pooled.accumulate(tier);
+            }
+        }
+
+        let total_gap: f64 = pooled.calibration_gaps.iter().map(|gap| gap.abs()).sum();
+        let ece = total_gap / pooled.count;
+        let ece_score = 100.0 * (1.0 - 2.0 * ece).max(0.0);
+        if kind == QuestionType::Score {
+            let mean_rps = pooled.ranked_probability_score / pooled.count;
+            ece_score / 2.0 + 50.0 * (1.0 - mean_rps)
+        } else {
+            ece_score
+        }
+    }
 }
 
 #[cfg(test)]
@@ -167,34 +254,33 @@ mod tests {
 
     use super::*;
 
+    #[track_caller]
+    fn assert_close(found: f64, published: f64) {
+        assert!((found - published).abs() < 1e-6, "{found} != {published}");
+    }
+
     #[test]
-    fn the_published_vector_of_a_score() {
-        let levels = Vec::from(["0", "1", "2", "3"].map(String::from));
+    fn a_score_question_matches_the_published_test_vector() {
+        let levels = (0..4).map(|level| level.to_string()).collect();
+        let gold = Gold {
+            option: 2,
+            target: None,
+        };
         let read = Read::new(
             String::new(),
             String::new(),
             QuestionType::Score,
             levels,
             Vec::new(),
-            Gold {
-                option: 2,
-                target: None,
-            },
+            gold,
         );
-        let mut sums = [0.0; SUMS];
-        add(&mut sums, &read, &[0.1, 0.2, 0.6, 0.1]);
-        let found = [
-            sums[TIER_SUMS + 1],
-            sums[TIER_SUMS + 2],
-            sums[TIER_SUMS + 3],
-            axes(read.kind, &sums).unwrap()[0],
-        ];
-        assert!(
-            found
-                .iter()
-                .zip([0.1, 1.0 / 3.0, 0.036667, 70.0])
-                .all(|(found, published)| (found - published).abs() < 1e-6),
-            "{found:?}"
-        );
+        let mut sums = BoardSums::default();
+        sums.add_answer(&read, &[0.1, 0.2, 0.6, 0.1]);
+
+        let tier = &sums.tiers[Tier::Standard as usize];
+        assert_close(tier.loss, 0.1);
+        assert_close(tier.chance_loss, 1.0 / 3.0);
+        assert_close(tier.ranked_probability_score, 0.036667);
+        assert_close(sums.axes(read.kind).unwrap().intelligence, 70.0);
     }
 }

@@ -1,75 +1,100 @@
-//! Two models' answers to the same questions, pair by pair.
+//! Compares a model with a reference model, such as a quantized export with its source, when both
+//! have read the same questions in the same order.
 
 use fulmen_data::Read;
 use fulmen_decision::{Calibration, first_maximum};
-use fulmen_formats::manifest::Comparison;
+use fulmen_formats::manifest::AnswerComparison;
 
-use crate::evaluation::largest_change;
-use crate::groups::Groups;
+use crate::bootstrap::Accumulate;
+use crate::groups::ReadGroups;
 use crate::metrics::measure;
+use crate::statistics::{max_probability_change, quantile};
 
-/// A model's reads, and the temperatures that it answers with.
+/// A model's reads, with the temperatures that the model answers with.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Reading<'a> {
+pub struct CalibratedReads<'a> {
+    /// The raw logits and labels.
     pub reads: &'a [Read],
+    /// The temperatures to apply to the logits.
     pub calibration: &'a Calibration,
 }
 
-/// For each question, the largest change in any option's probability. Both sides get the reference's
-/// temperatures, so that a refit does not count as a change.
-fn changes(reference: Reading, reads: &[Read]) -> Vec<f64> {
+/// Compares a model with a reference. Both must have read the same questions, at least one.
+pub fn compare(reference: CalibratedReads, model: CalibratedReads) -> AnswerComparison {
+    let [low, high] = accuracy_gain_interval(reference.reads, model.reads);
+    let reference_metrics = measure(reference.reads, reference.calibration);
+    let model_metrics = measure(model.reads, model.calibration);
+    let same_answers = reference
+        .reads
+        .iter()
+        .zip(model.reads)
+        .filter(|(before, after)| first_maximum(&before.logits) == first_maximum(&after.logits))
+        .count();
+    let mut changes = probability_changes(reference, model.reads);
+    changes.sort_by(f64::total_cmp);
+
+    AnswerComparison {
+        count: model_metrics.count,
+        same_answers: same_answers as f64 / model_metrics.count as f64,
+        mean_change: mean_change(reference, model.reads),
+        p95_change: quantile(&changes, 0.95),
+        accuracy: model_metrics.accuracy,
+        reference_accuracy: reference_metrics.accuracy,
+        accuracy_interval: [low, high],
+        within_noise: (low..=high).contains(&0.0),
+        ece: model_metrics.ece,
+        reference_ece: reference_metrics.ece,
+    }
+}
+
+/// The mean over questions of the largest change in any option's probability.
+pub fn mean_change(reference: CalibratedReads, reads: &[Read]) -> f64 {
+    probability_changes(reference, reads).iter().sum::<f64>() / reads.len() as f64
+}
+
+/// For each question, the largest change in any option's probability. Both sides get the
+/// reference's temperatures, so that a refit does not count as a change.
+fn probability_changes(reference: CalibratedReads, reads: &[Read]) -> Vec<f64> {
     assert_eq!(
         reference.reads.len(),
         reads.len(),
         "both read the same questions"
     );
-    let change = |(before, after): (&Read, &Read)| {
-        largest_change(
-            &before.logits,
-            &after.logits,
-            before.temperature(reference.calibration),
-        )
-    };
-    reference.reads.iter().zip(reads).map(change).collect()
+    reference
+        .reads
+        .iter()
+        .zip(reads)
+        .map(|(before, after)| {
+            let temperature = before.temperature(reference.calibration);
+            max_probability_change(&before.logits, &after.logits, temperature)
+        })
+        .collect()
 }
 
-/// The mean over questions of the largest change in any option's probability.
-pub fn mean_change(reference: Reading, reads: &[Read]) -> f64 {
-    changes(reference, reads).iter().sum::<f64>() / reads.len() as f64
+#[derive(Clone, Default)]
+struct AccuracyGainSums {
+    /// The model's number of right answers minus the reference's.
+    gain: f64,
+    count: f64,
 }
 
-/// Compares a model with a reference. Both must have read the same questions, at least one.
-pub fn compare(reference: Reading, model: Reading) -> Comparison {
-    let pairs = || reference.reads.iter().zip(model.reads);
-    let top = |read: &Read| first_maximum(&read.logits);
-    let hit = |read: &Read| f64::from(top(read) == read.gold);
-    let gains = Groups::of(reference.reads.iter()).sums(2, |at, sums| {
-        sums[0] += hit(&model.reads[at]) - hit(&reference.reads[at]);
-        sums[1] += 1.0;
-    });
-    let [[low, high]] = gains.intervals(|sums| [sums[0] / sums[1]]);
-    let [before, after] =
-        [reference, model].map(|side| measure(side.reads.iter(), side.calibration));
-
-    let mut changes = changes(reference, model.reads);
-    changes.sort_by(f64::total_cmp);
-    // Between the two nearest ranks, as NumPy's percentile is.
-    let rank = 0.95 * (changes.len() - 1) as f64;
-    let [below, above] = [rank.floor(), rank.ceil()].map(|rank| changes[rank as usize]);
-    Comparison {
-        count: after.count,
-        same_answers: pairs()
-            .filter(|(before, after)| top(before) == top(after))
-            .count() as f64
-            / after.count as f64,
-        mean_change: mean_change(reference, model.reads),
-        p95_change: below + rank.fract() * (above - below),
-        accuracy: after.accuracy,
-        reference_accuracy: before.accuracy,
-        accuracy_interval: [low, high],
-        within_noise: (low..=high).contains(&0.0),
-        ece: after.ece,
-        reference_ece: before.ece,
+impl Accumulate for AccuracyGainSums {
+    fn accumulate(&mut self, other: &Self) {
+        self.gain += other.gain;
+        self.count += other.count;
     }
+}
+
+/// The 95% paired bootstrap interval of the model's accuracy minus the reference's.
+fn accuracy_gain_interval(reference: &[Read], model: &[Read]) -> [f64; 2] {
+    let correct = |read: &Read| f64::from(first_maximum(&read.logits) == read.gold);
+    let reference_reads: Vec<&Read> = reference.iter().collect();
+    let groups = ReadGroups::new(&reference_reads);
+    let cluster_sums = groups.sum_by_cluster(AccuracyGainSums::default(), |index, sums| {
+        sums.gain += correct(&model[index]) - correct(&reference[index]);
+        sums.count += 1.0;
+    });
+    cluster_sums
+        .bootstrap(|sums| sums.gain / sums.count)
+        .interval(|&mean_gain| mean_gain)
 }

@@ -1,191 +1,208 @@
-//! The report of `fulmen eval`.
+//! The scores that `fulmen eval` reports.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fulmen_data::{Read, Reads};
-use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum, softmax};
+use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum};
 use serde::Serialize;
 
-use crate::metrics::{self, Bin, Metrics, SUMS, Truth, reliability, tally};
-use crate::{Board, BoxScores};
+use crate::board::BoardEstimate;
+use crate::boxes::BoxScores;
+use crate::metrics::{LabelKind, MetricSums, Metrics, ReliabilityBin, ScaledRead};
+use crate::statistics::{max_probability_change, mean};
 
-/// By the right option's key, and then by the answer's.
-type Confusion = BTreeMap<String, BTreeMap<String, usize>>;
+/// Counts of questions, by the key of the right option and then by the key of the answer.
+type ConfusionMatrix = BTreeMap<String, BTreeMap<String, usize>>;
 
-/// Scores, whole and in slices. docs/calibration.md explains each field.
+/// The scores of a set of reads, overall and broken down in several ways.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct Evaluation {
+    /// The scores over all questions except box questions.
     pub overall: Metrics,
+    /// The scores of each question type.
     pub by_type: BTreeMap<QuestionType, Metrics>,
+    /// The scores of each task family, for the rows that name one.
     pub by_family: BTreeMap<String, Metrics>,
+    /// The scores by the number of options that a question has.
     pub by_option_count: BTreeMap<usize, Metrics>,
+    /// The scores of one-way (causal) and of two-way (bidirectional) reads.
     pub by_attention_mode: BTreeMap<AttentionMode, Metrics>,
-    /// By type, for those that have soft labels.
+    /// The scores against soft labels, for the question types that have any.
     pub against_soft_labels: BTreeMap<QuestionType, Metrics>,
-    pub reliability: BTreeMap<String, Vec<Bin>>,
-    pub confusion: BTreeMap<QuestionType, Confusion>,
-    pub order: Option<Order>,
-    pub board: Option<Board>,
+    /// A reliability diagram under each question type's name, and one under `overall`.
+    pub reliability: BTreeMap<String, Vec<ReliabilityBin>>,
+    /// The confusion matrix of each question type.
+    pub confusion: BTreeMap<QuestionType, ConfusionMatrix>,
+    /// The position bias, if there are choice questions.
+    pub order: Option<OptionOrderEffect>,
+    /// The estimated JevBench scores, if any question has two options.
+    pub board: Option<BoardEstimate>,
+    /// The scores of the box questions, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boxes: Option<BoxScores>,
 }
 
-/// How much the place of a choice's options matters.
+/// How much the answers to choice questions depend on the order of the options.
 #[derive(Clone, Debug, Serialize)]
-pub struct Order {
-    /// The share of choices answered with the option that is listed first.
+pub struct OptionOrderEffect {
+    /// The fraction of questions that are answered with the first option.
     pub first_answered: f64,
-    /// The share in which that option is right.
+    /// The fraction of questions whose first option is right.
     pub first_right: f64,
-    /// How many were also read with their options reversed.
+    /// The number of questions that were also read with their options reversed.
     pub reversed_count: usize,
-    /// The share of those whose answer then changed.
+    /// The fraction of the reversed questions whose answer changed.
     pub changed_answers: Option<f64>,
-    /// The mean of their largest change in any probability.
+    /// The mean over the reversed questions of the largest change in any option's probability.
     pub mean_change: Option<f64>,
 }
 
-/// Scores the reads at the temperatures in their header. Only `board` has the yes/no floor: it is a
-/// reporting policy, and no part of the model's belief.
-pub fn evaluate(all: &Reads) -> Evaluation {
-    let (reads, calibration) = (&all.reads, &all.calibration());
-    let by_type = slices(reads, calibration, Truth::Hard, |read| Some(read.kind));
-    let overall = tally(
-        reads
-            .iter()
-            .map(|read| (read, read.temperature(calibration))),
-        Truth::Hard,
-    );
-    let named = by_type
-        .iter()
-        .map(|(kind, sums)| (kind.name(), sums))
-        .chain([("overall", &overall)]);
-    let is_soft = QuestionType::ALL.map(|kind| {
-        reads
-            .iter()
-            .any(|read| read.kind == kind && read.target.is_some())
-    });
+/// A cell of a confusion matrix that is off the diagonal.
+#[derive(Clone, Debug, Serialize)]
+pub struct Mistake<'a> {
+    /// The type of the questions.
+    pub kind: QuestionType,
+    /// The key of the right option.
+    pub gold: &'a str,
+    /// The key of the option that the model chose instead.
+    pub answer: &'a str,
+    /// How often the model made this mistake.
+    pub count: usize,
+}
 
-    let mut counts: BTreeMap<_, usize> = BTreeMap::new();
-    for read in reads {
-        *counts
-            .entry((
-                read.kind,
-                &read.options[read.gold],
-                &read.options[first_maximum(&read.logits)],
-            ))
-            .or_default() += 1;
+/// Scores the reads at the temperatures in their header.
+///
+/// Only [`Evaluation::board`] applies the yes/no floor, because the floor is a way of reporting
+/// answers and no part of the model's prediction.
+pub fn evaluate(all: &Reads) -> Evaluation {
+    let reads = all.reads.as_slice();
+    let calibration = all.calibration();
+    let answers: Vec<ScaledRead> = reads
+        .iter()
+        .map(|read| ScaledRead::new(read, &calibration))
+        .collect();
+
+    let overall = MetricSums::new(answers.iter().copied(), LabelKind::Hard);
+    let mut reliability = BTreeMap::from([("overall".to_owned(), overall.reliability())]);
+    let mut by_type = BTreeMap::new();
+    for (kind, sums) in sums_by(&answers, LabelKind::Hard, |read| Some(read.kind)) {
+        reliability.insert(kind.name().to_owned(), sums.reliability());
+        by_type.insert(kind, sums.metrics());
     }
-    let mut confusion: BTreeMap<QuestionType, Confusion> = BTreeMap::new();
-    for ((kind, gold, answer), count) in counts {
-        confusion
-            .entry(kind)
-            .or_default()
-            .entry(gold.clone())
-            .or_default()
-            .insert(answer.clone(), count);
-    }
+    let types_with_soft_labels: BTreeSet<QuestionType> = reads
+        .iter()
+        .filter(|read| read.target.is_some())
+        .map(|read| read.kind)
+        .collect();
+
     Evaluation {
-        overall: Metrics::of(&overall),
-        reliability: named
-            .map(|(name, sums)| (name.into(), reliability(sums)))
-            .collect(),
-        by_type: means(by_type),
-        by_family: means(slices(reads, calibration, Truth::Hard, |read| {
-            read.family.clone()
-        })),
-        by_option_count: means(slices(reads, calibration, Truth::Hard, |read| {
-            Some(read.options.len())
-        })),
-        by_attention_mode: means(slices(reads, calibration, Truth::Hard, |read| {
-            Some(read.attention_mode)
-        })),
-        against_soft_labels: means(slices(reads, calibration, Truth::Soft, |read| {
-            is_soft[read.kind as usize].then_some(read.kind)
-        })),
-        order: order(reads, calibration),
-        board: Board::estimate(reads, calibration),
+        overall: overall.metrics(),
+        by_type,
+        by_family: metrics_by(&answers, LabelKind::Hard, |read| read.family.clone()),
+        by_option_count: metrics_by(&answers, LabelKind::Hard, |read| Some(read.options.len())),
+        by_attention_mode: metrics_by(&answers, LabelKind::Hard, |read| Some(read.attention_mode)),
+        against_soft_labels: metrics_by(&answers, LabelKind::Soft, |read| {
+            types_with_soft_labels.get(&read.kind).copied()
+        }),
+        reliability,
+        confusion: confusion_matrices(reads),
+        order: option_order_effect(reads, &calibration),
+        board: BoardEstimate::new(reads, &calibration),
         boxes: BoxScores::of(&all.boxes),
-        confusion,
     }
 }
 
 impl Evaluation {
-    /// The most frequent wrong answers: the type, the right option, the answer and the count.
-    pub fn commonest_mistakes(&self, limit: usize) -> Vec<(QuestionType, &str, &str, usize)> {
-        let by_gold = self
-            .confusion
-            .iter()
-            .flat_map(|(kind, confusion)| confusion.iter().map(move |entry| (*kind, entry)));
-        let cells = by_gold.flat_map(|(kind, (gold, answers))| {
-            answers
-                .iter()
-                .map(move |(answer, count)| (kind, gold.as_str(), answer.as_str(), *count))
-        });
-        let mut mistakes = Vec::from_iter(cells.filter(|(_, gold, answer, _)| gold != answer));
-        mistakes.sort_by_key(|(.., count)| std::cmp::Reverse(*count));
+    /// The `limit` most frequent mistakes, the most frequent first.
+    pub fn commonest_mistakes(&self, limit: usize) -> Vec<Mistake<'_>> {
+        let mut mistakes = Vec::new();
+        for (&kind, matrix) in &self.confusion {
+            for (gold, answers) in matrix {
+                for (answer, &count) in answers {
+                    if answer != gold {
+                        mistakes.push(Mistake {
+                            kind,
+                            gold,
+                            answer,
+                            count,
+                        });
+                    }
+                }
+            }
+        }
+        mistakes.sort_by_key(|mistake| Reverse(mistake.count));
         mistakes.truncate(limit);
         mistakes
     }
 }
 
-fn slices<K: Ord>(
-    reads: &[Read],
-    calibration: &Calibration,
-    truth: Truth,
+/// Sums the scores separately for each value of `key`. Reads whose key is `None` are skipped.
+fn sums_by<K: Ord>(
+    answers: &[ScaledRead],
+    labels: LabelKind,
     key: impl Fn(&Read) -> Option<K>,
-) -> BTreeMap<K, [f64; SUMS]> {
-    let mut slices = BTreeMap::new();
-    for (key, read) in reads.iter().filter_map(|read| Some((key(read)?, read))) {
-        metrics::add(
-            slices.entry(key).or_insert([0.0; SUMS]),
-            read,
-            read.temperature(calibration),
-            truth,
-        );
+) -> BTreeMap<K, MetricSums> {
+    let mut sums: BTreeMap<K, MetricSums> = BTreeMap::new();
+    for &answer in answers {
+        if let Some(key) = key(answer.read) {
+            sums.entry(key).or_default().add_answer(answer, labels);
+        }
     }
-    slices
+    sums
 }
 
-fn means<K: Ord>(slices: BTreeMap<K, [f64; SUMS]>) -> BTreeMap<K, Metrics> {
-    slices
+/// Like [`sums_by`], but returns the mean scores.
+fn metrics_by<K: Ord>(
+    answers: &[ScaledRead],
+    labels: LabelKind,
+    key: impl Fn(&Read) -> Option<K>,
+) -> BTreeMap<K, Metrics> {
+    sums_by(answers, labels, key)
         .into_iter()
-        .map(|(key, sums)| (key, Metrics::of(&sums)))
+        .map(|(key, sums)| (key, sums.metrics()))
         .collect()
 }
 
-/// The largest change in any option's probability.
-pub(crate) fn largest_change(before: &[f64], after: &[f64], temperature: f64) -> f64 {
-    let [before, after] = [before, after].map(|logits| softmax(logits, temperature));
-    before
-        .iter()
-        .zip(after)
-        .map(|(before, after)| (before - after).abs())
-        .fold(0.0, f64::max)
+fn confusion_matrices(reads: &[Read]) -> BTreeMap<QuestionType, ConfusionMatrix> {
+    // Counting under borrowed keys first copies each key once per cell, and not once per read.
+    let mut counts: BTreeMap<_, usize> = BTreeMap::new();
+    for read in reads {
+        let answer = read.options[first_maximum(&read.logits)].as_str();
+        let cell = (read.kind, read.gold_key(), answer);
+        *counts.entry(cell).or_default() += 1;
+    }
+    let mut matrices: BTreeMap<QuestionType, ConfusionMatrix> = BTreeMap::new();
+    for ((kind, gold, answer), count) in counts {
+        let matrix = matrices.entry(kind).or_default();
+        let row = matrix.entry(gold.to_owned()).or_default();
+        row.insert(answer.to_owned(), count);
+    }
+    matrices
 }
 
-pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let (count, sum) = values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value));
-    (count > 0.0).then(|| sum / count)
-}
-
-fn order(reads: &[Read], calibration: &Calibration) -> Option<Order> {
+/// Returns `None` if there is no choice question with at least two options.
+fn option_order_effect(reads: &[Read], calibration: &Calibration) -> Option<OptionOrderEffect> {
     let choices = || {
         reads
             .iter()
             .filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1)
     };
-    let twice = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
-    Some(Order {
-        first_answered: mean(choices().map(|read| f64::from(first_maximum(&read.logits) == 0)))?,
-        first_right: mean(choices().map(|read| f64::from(read.gold == 0)))?,
-        reversed_count: twice().count(),
-        changed_answers: mean(twice().map(|(read, reversed)| {
-            f64::from(first_maximum(&read.logits) != first_maximum(reversed))
-        })),
-        mean_change: mean(twice().map(|(read, reversed)| {
-            largest_change(&read.logits, reversed, read.temperature(calibration))
-        })),
+    let first_answered = mean(choices().map(|read| f64::from(first_maximum(&read.logits) == 0)))?;
+    let first_right = mean(choices().map(|read| f64::from(read.gold == 0)))?;
+
+    let with_reversed = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
+    let answer_changes = with_reversed().map(|(read, reversed_logits)| {
+        f64::from(first_maximum(&read.logits) != first_maximum(reversed_logits))
+    });
+    let probability_changes = with_reversed().map(|(read, reversed_logits)| {
+        max_probability_change(&read.logits, reversed_logits, read.temperature(calibration))
+    });
+    Some(OptionOrderEffect {
+        first_answered,
+        first_right,
+        reversed_count: with_reversed().count(),
+        changed_answers: mean(answer_changes),
+        mean_change: mean(probability_changes),
     })
 }

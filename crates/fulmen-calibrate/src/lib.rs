@@ -1,35 +1,33 @@
-//! Temperature fits, scores, comparisons and reports over stored reads.
+//! Temperature scaling, calibration metrics, model comparisons and HTML reports.
+//!
+//! Everything here works on *reads*. A read is the raw label logits of one labelled question, so
+//! this crate needs no model and no tensors.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
-mod against;
 mod board;
+mod bootstrap;
 mod boxes;
 mod compare;
+mod duplicates;
+mod error;
 mod evaluation;
 mod findings;
 mod fit;
 mod groups;
 mod metrics;
+mod paired;
 mod policy;
 pub mod report;
+mod statistics;
 
-pub use against::{Against, Difference, against};
-pub use board::Board;
+pub use board::BoardEstimate;
 pub use boxes::BoxScores;
-pub use compare::{Reading, compare, mean_change};
-pub use evaluation::{Evaluation, Order, evaluate};
+pub use compare::{CalibratedReads, compare, mean_change};
+pub use error::CalibrateError;
+pub use evaluation::{Evaluation, Mistake, OptionOrderEffect, evaluate};
 pub use findings::{Finding, findings};
-pub use fit::{BandFit, Fit, FitOptions, Subject, Verdict, calibrate};
+pub use fit::{BandFit, FitOptions, FitSubject, FitVerdict, TemperatureFit, calibrate};
 pub use metrics::Metrics;
-pub use policy::{Policy, PolicyRow, policies};
-
-/// Why reads cannot be fitted or compared.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum CalibrateError {
-    #[error("no temperature could be fitted ({0})")]
-    NothingFitted(String),
-    #[error("the two sets of reads cannot be compared: {0}")]
-    Unpaired(String),
-}
+pub use paired::{MetricDifference, PairedComparison, compare_paired};
+pub use policy::{CalibrationPolicy, PolicyRow, UnknownPolicy, policy_table};

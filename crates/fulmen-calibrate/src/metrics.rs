@@ -1,156 +1,249 @@
-//! Accuracy, NLL, Brier score, ECE, and risk against coverage.
+//! Accuracy, negative log-likelihood (NLL), Brier score, expected calibration error (ECE), and the
+//! risk-coverage curve.
+//!
+//! In the formulas, `p_k` is the predicted probability of option `k` and `y_k` its target
+//! probability. The *confidence* of an answer is its largest `p_k`.
 
 use fulmen_data::Read;
-use fulmen_decision::{Calibration, first_maximum};
+use fulmen_decision::{Calibration, LogitCalibrator, first_maximum};
 use serde::{Deserialize, Serialize};
 
-pub const BINS: usize = 10;
-/// The count, hits, NLL and Brier score, and then each bin's count, confidence and hits.
-pub const SUMS: usize = 4 + 3 * BINS;
+use crate::bootstrap::Accumulate;
 
-/// What an answer is scored against.
+/// The number of equal-width confidence bins, for ECE and reliability diagrams.
+pub const BINS: usize = 10;
+
+/// Which labels the answers are scored against.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Truth {
-    /// The right option.
+pub enum LabelKind {
+    /// The right option, as a one-hot target.
     Hard,
-    /// The soft label, where there is one.
+    /// The soft label, for the reads that have one.
     Soft,
 }
 
-impl Truth {
-    fn share(self, read: &Read, option: usize) -> f64 {
-        if self == Self::Soft {
-            read.share(option)
-        } else {
-            f64::from(option == read.gold)
+impl LabelKind {
+    /// The target probability `y_k` of an option.
+    fn target(self, read: &Read, option: usize) -> f64 {
+        match self {
+            Self::Hard => f64::from(option == read.gold),
+            Self::Soft => read.target_probability(option),
         }
     }
 }
 
-/// Means over a set of questions.
+/// A read with the temperature at which it is scored.
+#[derive(Clone, Copy)]
+pub struct ScaledRead<'a> {
+    pub read: &'a Read,
+    pub temperature: f64,
+}
+
+impl<'a> ScaledRead<'a> {
+    /// Takes the read's temperature from `calibration`.
+    pub fn new(read: &'a Read, calibration: &Calibration) -> Self {
+        Self {
+            read,
+            temperature: read.temperature(calibration),
+        }
+    }
+
+    /// The probabilities as a server returns them. A yes/no answer whose confidence is below
+    /// `noul_floor` is raised to that floor; a floor of 0 changes nothing.
+    pub fn served_probabilities(self, noul_floor: f64) -> Vec<f64> {
+        let mut probabilities = self.read.log_probabilities(self.temperature);
+        for value in &mut probabilities {
+            *value = value.exp();
+        }
+        if let Some(yes_index) = self.read.yes_index() {
+            let calibrator = LogitCalibrator {
+                temperature: self.temperature,
+                noul_floor,
+            };
+            calibrator.apply_noul_floor(&mut probabilities, yes_index);
+        }
+        probabilities
+    }
+}
+
+/// Mean scores over a set of questions.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Metrics {
-    /// How many questions.
+    /// The number of questions.
     pub count: usize,
-    /// The share whose top option is right.
+    /// The fraction of questions whose most probable option is right.
     pub accuracy: f64,
-    /// Minus the natural log of the right option's probability.
+    /// The mean negative log-likelihood, `-sum_k y_k ln p_k`, in nats.
     pub nll: f64,
-    /// The squared error, summed over all options.
+    /// The mean Brier score, `sum_k (p_k - y_k)^2`.
     pub brier: f64,
-    /// The gap between the top probability and accuracy, over ten equal bins.
+    /// The expected calibration error over ten equal-width bins of confidence:
+    /// `sum_b (n_b / n) |confidence_b - accuracy_b|`.
     pub ece: f64,
 }
 
-/// The answers whose top probability lies in one tenth of the range.
+/// One bin of a reliability diagram.
 #[derive(Clone, Debug, Serialize)]
-pub struct Bin {
+pub struct ReliabilityBin {
+    /// The lowest and the highest confidence of the bin.
     pub range: [f64; 2],
+    /// The number of answers in the bin.
     pub count: usize,
+    /// The mean confidence of those answers.
     pub confidence: f64,
+    /// The accuracy of those answers.
     pub accuracy: f64,
 }
 
-pub fn bin_of(probability: f64) -> usize {
+/// The index of the bin that a probability falls into.
+pub fn bin_index(probability: f64) -> usize {
     ((probability * BINS as f64) as usize).min(BINS - 1)
 }
 
-/// Adds one answer to `sums`.
-pub fn add(sums: &mut [f64], read: &Read, temperature: f64, truth: Truth) {
-    let log_probabilities = read.log_probabilities(temperature);
-    let top = first_maximum(&log_probabilities);
-    let (hit, confidence) = (truth.share(read, top), log_probabilities[top].exp());
-    sums[0] += 1.0;
-    sums[1] += hit;
-    for (option, log_probability) in log_probabilities.iter().enumerate() {
-        sums[2] -= truth.share(read, option) * log_probability;
-        sums[3] += (log_probability.exp() - truth.share(read, option)).powi(2);
+/// Sums over the answers in one confidence bin.
+#[derive(Clone, Default)]
+struct BinSums {
+    count: f64,
+    confidence: f64,
+    correct: f64,
+}
+
+impl Accumulate for BinSums {
+    fn accumulate(&mut self, other: &Self) {
+        self.count += other.count;
+        self.confidence += other.confidence;
+        self.correct += other.correct;
     }
-    let bin = &mut sums[4 + 3 * bin_of(confidence)..];
-    bin.iter_mut()
-        .zip([1.0, confidence, hit])
-        .for_each(|(sum, value)| *sum += value);
 }
 
-/// The sums of some reads, each at its temperature.
-pub fn tally<'a>(answers: impl Iterator<Item = (&'a Read, f64)>, truth: Truth) -> [f64; SUMS] {
-    let mut sums = [0.0; SUMS];
-    answers.for_each(|(read, temperature)| add(&mut sums, read, temperature, truth));
-    sums
+/// The sums over answers from which [`Metrics`] and a reliability diagram are computed.
+#[derive(Clone, Default)]
+pub struct MetricSums {
+    count: f64,
+    /// The number of right answers. Against a soft label, an answer is right by a fraction.
+    correct: f64,
+    nll: f64,
+    brier: f64,
+    bins: [BinSums; BINS],
 }
 
-/// The scores of some reads against their right options.
-pub fn measure<'a>(reads: impl Iterator<Item = &'a Read>, calibration: &Calibration) -> Metrics {
-    Metrics::of(&tally(
-        reads.map(|read| (read, read.temperature(calibration))),
-        Truth::Hard,
-    ))
+impl Accumulate for MetricSums {
+    fn accumulate(&mut self, other: &Self) {
+        self.count += other.count;
+        self.correct += other.correct;
+        self.nll += other.nll;
+        self.brier += other.brier;
+        self.bins.accumulate(&other.bins);
+    }
 }
 
-impl Metrics {
-    pub(crate) fn of(sums: &[f64]) -> Self {
-        let mean = |total: f64| total / sums[0];
-        let gap = sums[4..SUMS]
-            .as_chunks()
-            .0
+impl MetricSums {
+    /// Sums the scores of all `answers`.
+    pub fn new<'a>(answers: impl Iterator<Item = ScaledRead<'a>>, labels: LabelKind) -> Self {
+        let mut sums = Self::default();
+        for answer in answers {
+            sums.add_answer(answer, labels);
+        }
+        sums
+    }
+
+    /// Adds the scores of one answer.
+    pub fn add_answer(&mut self, answer: ScaledRead, labels: LabelKind) {
+        let log_probabilities = answer.read.log_probabilities(answer.temperature);
+        let predicted = first_maximum(&log_probabilities);
+        let correct = labels.target(answer.read, predicted);
+        let confidence = log_probabilities[predicted].exp();
+
+        self.count += 1.0;
+        self.correct += correct;
+        for (option, log_probability) in log_probabilities.iter().enumerate() {
+            let target = labels.target(answer.read, option);
+            self.nll -= target * log_probability;
+            self.brier += (log_probability.exp() - target).powi(2);
+        }
+
+        let bin = &mut self.bins[bin_index(confidence)];
+        bin.count += 1.0;
+        bin.confidence += confidence;
+        bin.correct += correct;
+    }
+
+    /// Divides the sums by the number of answers.
+    pub fn metrics(&self) -> Metrics {
+        let calibration_gap: f64 = self
+            .bins
             .iter()
-            .map(|[_, confidence, hits]| (confidence - hits).abs())
+            .map(|bin| (bin.confidence - bin.correct).abs())
             .sum();
+        Metrics {
+            count: self.count as usize,
+            accuracy: self.correct / self.count,
+            nll: self.nll / self.count,
+            brier: self.brier / self.count,
+            ece: calibration_gap / self.count,
+        }
+    }
+
+    /// The bins of the reliability diagram that are not empty.
+    pub fn reliability(&self) -> Vec<ReliabilityBin> {
+        self.bins
+            .iter()
+            .enumerate()
+            .filter(|(_, bin)| bin.count > 0.0)
+            .map(|(index, bin)| ReliabilityBin {
+                range: [index as f64 / BINS as f64, (index + 1) as f64 / BINS as f64],
+                count: bin.count as usize,
+                confidence: bin.confidence / bin.count,
+                accuracy: bin.correct / bin.count,
+            })
+            .collect()
+    }
+}
+
+/// Scores reads against their hard labels, at the temperatures of `calibration`.
+pub fn measure(reads: &[Read], calibration: &Calibration) -> Metrics {
+    let answers = reads.iter().map(|read| ScaledRead::new(read, calibration));
+    MetricSums::new(answers, LabelKind::Hard).metrics()
+}
+
+/// How confident one answer is, and whether it is wrong.
+pub struct Prediction {
+    confidence: f64,
+    is_wrong: bool,
+}
+
+impl Prediction {
+    /// Takes the most probable option as the answer to `read`.
+    pub fn new(read: &Read, probabilities: &[f64]) -> Self {
+        let predicted = first_maximum(probabilities);
         Self {
-            count: sums[0] as usize,
-            accuracy: mean(sums[1]),
-            nll: mean(sums[2]),
-            brier: mean(sums[3]),
-            ece: mean(gap),
+            confidence: probabilities[predicted],
+            is_wrong: predicted != read.gold,
         }
     }
 }
 
-/// The bins that hold any answer.
-pub fn reliability(sums: &[f64]) -> Vec<Bin> {
-    let filled = sums[4..SUMS]
-        .as_chunks::<3>()
-        .0
-        .iter()
-        .enumerate()
-        .filter(|(_, [count, ..])| *count > 0.0);
-    let bin = |(at, &[count, confidence, hits]): (usize, &[f64; 3])| Bin {
-        range: [at, at + 1].map(|edge| edge as f64 / BINS as f64),
-        count: count as usize,
-        confidence: confidence / count,
-        accuracy: hits / count,
-    };
-    filled.map(bin).collect()
+/// The result of accepting only the answers at or above some confidence.
+pub struct RiskPoint {
+    /// The fraction of all answers that are accepted.
+    pub coverage: f64,
+    /// The error rate among the accepted answers.
+    pub risk: f64,
 }
 
-/// `[coverage, error rate]` for each threshold on the top probability, from the highest down.
-pub fn risk_curve<'a>(answers: impl Iterator<Item = (&'a Read, Vec<f64>)>) -> Vec<[f64; 2]> {
-    let mut answers = Vec::from_iter(answers.map(|(read, probabilities)| {
-        let top = first_maximum(&probabilities);
-        (probabilities[top], top != read.gold)
-    }));
-    answers.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
-    let points = answers
-        .chunk_by(|a, b| a.0 == b.0)
-        .scan((0, 0), |(taken, wrong), tied| {
-            *taken += tied.len();
-            *wrong += tied.iter().filter(|(_, is_wrong)| *is_wrong).count();
-            Some([
-                *taken as f64 / answers.len() as f64,
-                *wrong as f64 / *taken as f64,
-            ])
+/// The risk-coverage curve: one point for each distinct confidence, from the highest down.
+pub fn risk_coverage_curve(mut predictions: Vec<Prediction>) -> Vec<RiskPoint> {
+    predictions.sort_unstable_by(|left, right| right.confidence.total_cmp(&left.confidence));
+    let mut curve = Vec::new();
+    let mut accepted = 0;
+    let mut wrong = 0;
+    for tied in predictions.chunk_by(|left, right| left.confidence == right.confidence) {
+        accepted += tied.len();
+        wrong += tied.iter().filter(|prediction| prediction.is_wrong).count();
+        curve.push(RiskPoint {
+            coverage: accepted as f64 / predictions.len() as f64,
+            risk: wrong as f64 / accepted as f64,
         });
-    points.collect()
-}
-
-/// The probabilities as they are served.
-pub fn probabilities(read: &Read, temperature: f64, noul_floor: f64) -> Vec<f64> {
-    let mut shares = read.log_probabilities(temperature);
-    shares.iter_mut().for_each(|share| *share = share.exp());
-    if let Some(yes) = read.yes().filter(|_| noul_floor > 0.0) {
-        let top = if shares[yes] >= 0.5 { yes } else { 1 - yes };
-        shares[top] = shares[top].max(noul_floor);
-        shares[1 - top] = 1.0 - shares[top];
     }
-    shares
+    curve
 }

@@ -1,4 +1,7 @@
-//! What to serve: honest probabilities, the same with a yes/no floor, or whatever scores best on JevBench.
+//! The calibrations that a user can choose to serve: the fitted temperatures, the same with a
+//! yes/no floor, or whatever scores best on the JevBench leaderboard.
+//!
+//! A *floor* raises the confidence of every yes/no answer to at least a fixed value.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -6,196 +9,244 @@ use std::str::FromStr;
 
 use fulmen_data::{Read, Reads};
 use fulmen_decision::{
-    Calibration, QuestionType, TEMPERATURE_RANGE, USUAL_NOUL_FLOOR, first_maximum,
+    AttentionMode, BENCHMARK_NOUL_FLOOR, Calibration, QuestionType, TEMPERATURE_RANGE,
+    first_maximum,
 };
+use fulmen_formats::did_you_mean;
 use serde::{Deserialize, Serialize};
 
-use crate::board::{self, Board};
-use crate::groups::Groups;
-use crate::metrics::probabilities;
-use crate::{Fit, Subject};
+use crate::board::{BoardAxes, BoardEstimate, BoardSums};
+use crate::bootstrap::Accumulate;
+use crate::fit::{FitSubject, TemperatureFit};
+use crate::groups::ReadGroups;
+use crate::metrics::ScaledRead;
 
-/// Temperatures are tried from a quarter of the calibrated one to four times it, in this many steps each way.
-const STEPS: i32 = 8;
+/// The grid search for the leaderboard multiplies and divides a temperature by at most this.
+const MAX_FACTOR: f64 = 4.0;
+/// The number of log-spaced grid points on either side of the calibrated temperature.
+const GRID_STEPS: i32 = 8;
 
-/// A way to choose temperatures and the floor.
+/// A way to choose the temperatures and the yes/no floor.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Policy {
-    /// What the model came with.
+pub enum CalibrationPolicy {
+    /// The values that the model came with. A user cannot select this policy.
     #[serde(skip_deserializing)]
     Shipped,
-    /// The fit, without a floor.
+    /// The fitted temperatures, without a floor.
     Calibrated,
-    /// The fit, with the floor that JevBench rewards.
+    /// The fitted temperatures, with the floor that JevBench rewards.
     Floor,
-    /// The highest mean of Intelligence and Calibration.
+    /// The values with the highest mean of JevBench's Intelligence and Calibration.
     Board,
 }
 
-impl FromStr for Policy {
-    type Err = String;
+/// A name that is no [`CalibrationPolicy`].
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "unknown variant `{name}`{}, expected one of `calibrated`, `floor`, `board`",
+    did_you_mean(name, ["calibrated", "floor", "board"])
+)]
+pub struct UnknownPolicy {
+    name: String,
+}
+
+impl FromStr for CalibrationPolicy {
+    type Err = UnknownPolicy;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        fulmen_formats::text::from_value(&name.into())
+        serde_json::from_value(name.into()).map_err(|_| UnknownPolicy { name: name.into() })
     }
 }
 
-impl fmt::Display for Policy {
+impl fmt::Display for CalibrationPolicy {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)
     }
 }
 
-/// One line of the policy table.
+/// One row of the policy table.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct PolicyRow {
-    pub policy: Policy,
+    /// The policy that this row describes.
+    pub policy: CalibrationPolicy,
+    /// The estimated leaderboard scores under the policy.
     #[serde(flatten)]
-    pub estimate: Board,
+    pub estimate: BoardEstimate,
+    /// The temperatures and floors that the policy chooses.
     pub temperatures: Calibration,
 }
 
-/// A multiple of the calibrated temperature, and a floor.
-#[derive(Clone, Copy)]
-struct Candidate {
-    factor: f64,
-    floor: f64,
+impl PolicyRow {
+    /// Scores `reads` under `calibration`. Returns `None` if no question has two options.
+    fn new(policy: CalibrationPolicy, calibration: Calibration, reads: &[Read]) -> Option<Self> {
+        // A row shows only the values, without the record of how they were fitted.
+        let temperatures = Calibration {
+            causal: calibration.causal,
+            bidirectional: calibration.bidirectional,
+            ..Default::default()
+        };
+        Some(Self {
+            policy,
+            estimate: BoardEstimate::new(reads, &temperatures)?,
+            temperatures,
+        })
+    }
 }
 
-/// The table, for the `fits` that gave the `calibrated` values.
-pub fn policies(reads: &Reads, calibrated: &Calibration, fits: &[Fit]) -> Vec<PolicyRow> {
-    // Two-way first: where it has no values of its own, it starts from the one-way ones as they were.
-    let modes = Vec::from_iter(
-        BTreeSet::from_iter(fits.iter().map(|fit| fit.attention_mode))
-            .into_iter()
-            .rev(),
-    );
-    let with_floor = |floor: f64| {
-        let mut calibration = calibrated.clone();
-        modes
-            .iter()
-            .for_each(|&mode| calibration.for_mode_mut(mode).noul_floor = floor);
-        calibration
-    };
-    let (mut tuned, mut held_out) = (with_floor(0.0), Vec::new());
+/// Scores every policy on `reads`. `calibrated` and `fits` are the results of
+/// [`calibrate`](crate::calibrate) for the same reads.
+pub fn policy_table(
+    reads: &Reads,
+    calibrated: &Calibration,
+    fits: &[TemperatureFit],
+) -> Vec<PolicyRow> {
+    // The bidirectional mode comes first. If it has no values of its own, it must copy the causal
+    // values before those are changed.
+    let fitted_modes: BTreeSet<_> = fits.iter().map(|fit| fit.attention_mode).collect();
+    let modes: Vec<AttentionMode> = fitted_modes.into_iter().rev().collect();
+
+    let without_floor = with_floor(calibrated, &modes, 0.0);
+    let floored = with_floor(calibrated, &modes, BENCHMARK_NOUL_FLOOR);
+    let rows = [
+        PolicyRow::new(
+            CalibrationPolicy::Shipped,
+            reads.calibration(),
+            &reads.reads,
+        ),
+        PolicyRow::new(CalibrationPolicy::Calibrated, without_floor, &reads.reads),
+        PolicyRow::new(CalibrationPolicy::Floor, floored, &reads.reads),
+        board_row(&reads.reads, calibrated, fits, &modes),
+    ];
+    rows.into_iter().flatten().collect()
+}
+
+fn with_floor(calibration: &Calibration, modes: &[AttentionMode], floor: f64) -> Calibration {
+    let mut calibration = calibration.clone();
+    for &mode in modes {
+        calibration.for_mode_mut(mode).noul_floor = floor;
+    }
+    calibration
+}
+
+/// The row of [`CalibrationPolicy::Board`], from a grid search for each question type.
+fn board_row(
+    reads: &[Read],
+    calibrated: &Calibration,
+    fits: &[TemperatureFit],
+    modes: &[AttentionMode],
+) -> Option<PolicyRow> {
+    let mut tuned = with_floor(calibrated, modes, 0.0);
+    let mut out_of_fold_axes = Vec::new();
     for kind in QuestionType::ALL {
         let is_fitted = fits
             .iter()
-            .any(|fit| fit.kind == Subject::Text(kind) && fit.kept.is_none());
-        let own = Vec::from_iter(
-            reads
-                .reads
-                .iter()
-                .filter(|read| read.kind == kind && read.options.len() > 1),
-        );
-        let Some((best, axes)) = tune(kind, &own, calibrated, is_fitted) else {
+            .any(|fit| fit.kind == FitSubject::Text(kind) && fit.succeeded());
+        let reads_of_type: Vec<&Read> = reads
+            .iter()
+            .filter(|read| read.kind == kind && read.options.len() > 1)
+            .collect();
+        let grid = search_grid(kind, is_fitted);
+        let Some(search) = grid_search(kind, &reads_of_type, calibrated, &grid) else {
             continue;
         };
-        held_out.push(axes);
-        for &mode in &modes {
+        for &mode in modes {
             let temperatures = tuned.for_mode_mut(mode);
-            temperatures.change(kind, |temperature| scaled(temperature, best.factor));
-            temperatures.noul_floor = temperatures.noul_floor.max(best.floor);
+            temperatures.change(kind, |temperature| scaled(temperature, search.best.factor));
+            temperatures.noul_floor = temperatures.noul_floor.max(search.best.floor);
         }
+        out_of_fold_axes.push(search.out_of_fold);
     }
-    let rows = [
-        (Policy::Shipped, reads.calibration()),
-        (Policy::Calibrated, with_floor(0.0)),
-        (Policy::Floor, with_floor(USUAL_NOUL_FLOOR)),
-        (Policy::Board, tuned),
-    ];
-    let row = |(
-        policy,
-        Calibration {
-            causal,
-            bidirectional,
-            ..
-        },
-    )| {
-        let temperatures = Calibration {
-            causal,
-            bidirectional,
-            ..Default::default()
-        };
-        let mut estimate = Board::estimate(&reads.reads, &temperatures)?;
-        if policy == Policy::Board {
-            estimate = Board::of_types(
-                held_out.iter().copied(),
-                estimate.coverage_at_5_percent_error,
-            )?;
-        }
-        Some(PolicyRow {
-            policy,
-            estimate,
-            temperatures,
-        })
-    };
-    rows.into_iter().filter_map(row).collect()
+
+    // The in-sample scores of the best of many grid points are optimistic, so the row reports the
+    // cross-validated axes instead.
+    let mut row = PolicyRow::new(CalibrationPolicy::Board, tuned, reads)?;
+    let coverage = row.estimate.coverage_at_5_percent_error;
+    row.estimate = BoardEstimate::mean_of_types(&out_of_fold_axes, coverage)?;
+    Some(row)
 }
 
+/// Multiplies a temperature by `factor`, within the allowed range.
 fn scaled(temperature: f64, factor: f64) -> f64 {
     (temperature * factor).clamp(*TEMPERATURE_RANGE.start(), *TEMPERATURE_RANGE.end())
 }
 
-/// The best candidate, and the axes when each fold gets the best of the others. The best of many flatters itself.
-fn tune(
+/// One setting that the grid search tries.
+#[derive(Clone, Copy)]
+struct GridPoint {
+    /// The multiplier of the calibrated temperature.
+    factor: f64,
+    /// The yes/no floor, or 0 for none.
+    floor: f64,
+}
+
+/// The settings to try for a question type. The smallest changes come first, so that they win
+/// ties. A type whose temperature could not be fitted keeps that temperature.
+fn search_grid(kind: QuestionType, is_fitted: bool) -> Vec<GridPoint> {
+    let mut steps = vec![0];
+    if is_fitted {
+        steps.extend((1..=GRID_STEPS).flat_map(|step| [step, -step]));
+    }
+    let mut grid = Vec::new();
+    for step in steps {
+        let factor = MAX_FACTOR.powf(f64::from(step) / f64::from(GRID_STEPS));
+        grid.push(GridPoint { factor, floor: 0.0 });
+        if kind == QuestionType::Noul {
+            grid.push(GridPoint {
+                factor,
+                floor: BENCHMARK_NOUL_FLOOR,
+            });
+        }
+    }
+    grid
+}
+
+struct GridSearchResult {
+    /// The best grid point on all reads.
+    best: GridPoint,
+    /// The scores when each fold is served with the best grid point of the other folds.
+    out_of_fold: BoardAxes,
+}
+
+/// Searches `grid` for the highest sum of the two axes. Returns `None` if there are no reads.
+fn grid_search(
     kind: QuestionType,
     reads: &[&Read],
     calibrated: &Calibration,
-    is_fitted: bool,
-) -> Option<(Candidate, [f64; 2])> {
-    let steps = std::iter::once(0).chain(
-        (1..=STEPS)
-            .flat_map(|step| [step, -step])
-            .filter(|_| is_fitted),
-    );
-    let floors = if kind == QuestionType::Noul {
-        &[0.0, USUAL_NOUL_FLOOR][..]
-    } else {
-        &[0.0]
-    };
-    let candidates = Vec::from_iter(steps.flat_map(|step| {
-        floors.iter().map(move |&floor| Candidate {
-            factor: 4f64.powf(f64::from(step) / f64::from(STEPS)),
-            floor,
-        })
-    }));
-    let sums =
-        Groups::of(reads.iter().copied()).fold_sums(candidates.len() * board::SUMS, |at, sums| {
-            let (read, temperature) = (reads[at], reads[at].temperature(calibrated));
-            for (Candidate { factor, floor }, sums) in
-                candidates.iter().zip(sums.chunks_mut(board::SUMS))
-            {
-                board::add(
-                    sums,
-                    read,
-                    &probabilities(
-                        read,
-                        scaled(temperature, if read.image { 1.0 } else { *factor }),
-                        *floor,
-                    ),
-                );
-            }
-        });
-    let best = |sums: &[f64]| {
-        let merit = |sums| {
-            board::axes(kind, sums).map_or(0.0, |[intelligence, calibration]| {
-                intelligence + calibration
-            })
-        };
-        first_maximum(&Vec::from_iter(sums.chunks(board::SUMS).map(merit)))
-    };
-    let mut held_out = [0.0; board::SUMS];
-    for [own, others] in sums.by_fold() {
-        held_out
-            .iter_mut()
-            .zip(&own[best(&others) * board::SUMS..])
-            .for_each(|(sum, value)| *sum += value);
+    grid: &[GridPoint],
+) -> Option<GridSearchResult> {
+    let zero = vec![BoardSums::default(); grid.len()];
+    let fold_sums = ReadGroups::new(reads).sum_by_fold(zero, |index, sums_by_point| {
+        let read = reads[index];
+        let calibrated_temperature = read.temperature(calibrated);
+        for (point, sums) in grid.iter().zip(sums_by_point.iter_mut()) {
+            // Questions about images have a temperature of their own, which is not searched.
+            let factor = if read.image { 1.0 } else { point.factor };
+            let temperature = scaled(calibrated_temperature, factor);
+            let answer = ScaledRead { read, temperature };
+            sums.add_answer(read, &answer.served_probabilities(point.floor));
+        }
+    });
+
+    let mut out_of_fold = BoardSums::default();
+    for fold in fold_sums.by_fold() {
+        let chosen = best_grid_index(kind, &fold.training);
+        out_of_fold.accumulate(&fold.held_out[chosen]);
     }
-    Some((
-        candidates[best(&sums.total())],
-        board::axes(kind, &held_out)?,
-    ))
+    Some(GridSearchResult {
+        best: grid[best_grid_index(kind, &fold_sums.total())],
+        out_of_fold: out_of_fold.axes(kind)?,
+    })
+}
+
+/// The index of the grid point whose two axes have the highest sum.
+fn best_grid_index(kind: QuestionType, sums_by_point: &[BoardSums]) -> usize {
+    let objectives: Vec<f64> = sums_by_point
+        .iter()
+        .map(|sums| match sums.axes(kind) {
+            Some(axes) => axes.intelligence + axes.calibration,
+            None => 0.0,
+        })
+        .collect();
+    first_maximum(&objectives)
 }

@@ -1,238 +1,258 @@
-//! Calls to one server, tried again while it is busy or down.
+//! HTTP requests to one server, retried with exponential backoff while it is busy or down.
 
-use std::error::Error;
 use std::io::Read;
 use std::thread;
 use std::time::Duration;
 
 use fulmen_decision::json::Json;
 use reqwest::Url;
-use reqwest::blocking::{Client, RequestBuilder};
+use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
 
-use crate::ClientError;
+use crate::error::{AttemptError, ClientError, ErrorResponse, RequestFailure, RowRejection};
 
-const ROUTES: [&str; 2] = ["/v1/systemone", "/api/alpha/decisions"];
+const DEFAULT_ROUTE: &str = "/v1/systemone";
+/// The routes that a user's URL may end with.
+const KNOWN_ROUTES: [&str; 2] = [DEFAULT_ROUTE, "/api/alpha/decisions"];
 const MAX_RESPONSE_BYTES: u64 = 64 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// An error message quotes at most this many characters of a response.
+const MAX_QUOTED_CHARS: usize = 300;
+const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
+/// The longest wait before a retry, even if `Retry-After` asks for more.
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// How a server is called.
-pub struct Options {
+pub struct EndpointOptions {
     /// The bearer token.
     pub key: Option<String>,
-    /// The `model` of each request.
+    /// The `model` field of each request.
     pub model: String,
-    /// How many requests are under way at once.
+    /// The number of requests in flight at once.
     pub concurrency: usize,
-    /// How often a request is sent again.
+    /// How often a failed request is sent again.
     pub retries: u32,
-    /// For one attempt.
+    /// The time limit of one attempt.
     pub timeout: Duration,
 }
 
-/// A server.
+/// A client for one server.
 pub struct Endpoint {
     client: Client,
-    route: Url,
-    health: Url,
-    pub(crate) options: Options,
-}
-
-/// Why a call gave no answer.
-pub(crate) enum Failure {
-    /// The server will not take this request, and may take others.
-    Refused(String),
-    /// The server fails on this request, and perhaps on all.
-    Faulty(String),
-    /// No further request would fare better.
-    Fatal(String),
-}
-
-struct Reply {
-    status: u16,
-    pause: Option<Duration>,
-    body: String,
+    decision_url: Url,
+    health_url: Url,
+    pub(crate) options: EndpointOptions,
 }
 
 impl Endpoint {
-    /// `url` is the server's root, its `/v1`, or the whole route.
-    pub fn new(url: &str, options: Options) -> Result<Self, ClientError> {
-        let mut route = Url::parse(url)
-            .ok()
-            .filter(|url| ["http", "https"].contains(&url.scheme()))
-            .ok_or(ClientError::Endpoint(
-                "--endpoint must be a URL, such as http://127.0.0.1:8741".into(),
-            ))?;
-        let (path, mut health) = (route.path().trim_end_matches('/').to_owned(), route.clone());
-        let named = ROUTES
-            .into_iter()
-            .find_map(|own| Some((path.strip_suffix(own)?, own)));
-        let (root, own) = named.unwrap_or((path.strip_suffix("/v1").unwrap_or(&path), ROUTES[0]));
-        route.set_path(&format!("{root}{own}"));
-        health.set_path(&format!("{root}/health"));
-        // Records go only where the user sent them.
+    /// Creates a client. `url` is the server's root, its `/v1`, or the whole route.
+    pub fn new(url: &str, options: EndpointOptions) -> Result<Self, ClientError> {
+        let url = Url::parse(url).map_err(|_| ClientError::InvalidUrl)?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(ClientError::InvalidUrl);
+        }
+        let (root, route) = split_route(url.path());
+        let mut decision_url = url.clone();
+        decision_url.set_path(&format!("{root}{route}"));
+        let mut health_url = url.clone();
+        health_url.set_path(&format!("{root}/health"));
+
+        // Redirects are not followed, so that the user's data goes only where the user sent it.
         let mut builder = Client::builder()
             .timeout(options.timeout)
             .redirect(reqwest::redirect::Policy::none());
-        if matches!(route.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             builder = builder.no_proxy();
         }
-        let client = builder.build().map_err(|error| {
-            ClientError::Endpoint(format!("cannot set up HTTP: {}", cause(&error)))
-        })?;
         Ok(Self {
-            client,
-            route,
-            health,
+            client: builder.build().map_err(ClientError::HttpSetup)?,
+            decision_url,
+            health_url,
             options,
         })
     }
 
-    /// The route without any password or query, which may be secret.
-    pub(crate) fn name(&self) -> String {
-        self.route.origin().ascii_serialization() + self.route.path()
+    /// The URL without its password and query, which may be secret.
+    pub(crate) fn redacted_url(&self) -> String {
+        self.decision_url.origin().ascii_serialization() + self.decision_url.path()
     }
 
-    /// What `/health` says, or null if the server has none.
-    pub(crate) fn health(&self) -> Result<Json, ClientError> {
-        match self.persist(|| self.client.get(self.health.clone())) {
-            Ok(Reply {
-                status: 200, body, ..
-            }) => Ok(Json::parse(&body).unwrap_or(Json::Null)),
-            Err(Failure::Fatal(reason)) => Err(ClientError::Endpoint(reason)),
+    /// The body of `/health`, or null if the server has no usable one. Fails if the server cannot
+    /// be reached.
+    pub(crate) fn fetch_health(&self) -> Result<Json, ClientError> {
+        match self.send_with_retries(|| self.client.get(self.health_url.clone())) {
+            Ok(reply) if reply.status == 200 => Ok(Json::parse(&reply.body).unwrap_or(Json::Null)),
+            Err(RequestFailure::Fatal(error)) => Err(error),
             _ => Ok(Json::Null),
         }
     }
 
-    /// Whether `/health` answers 200 now.
+    /// Whether `/health` answers 200 now, without any retry.
     pub fn is_ready(&self) -> bool {
-        self.attempt(self.client.get(self.health.clone()))
+        self.send_once(self.client.get(self.health_url.clone()))
             .is_ok_and(|reply| reply.status == 200)
     }
 
-    /// The response to one request.
+    /// Posts one request's `body`, and returns the parsed response.
     pub fn answer(&self, body: &str) -> Result<Json, ClientError> {
-        self.ask(body).map_err(
-            |(Failure::Refused(reason) | Failure::Faulty(reason) | Failure::Fatal(reason))| {
-                ClientError::Endpoint(reason)
-            },
-        )
+        self.post(body).map_err(|failure| match failure {
+            RequestFailure::Refused(rejection) => ClientError::Rejected(rejection),
+            RequestFailure::ServerError(response) => {
+                ClientError::Rejected(Box::new(RowRejection::Status(response)))
+            }
+            RequestFailure::Fatal(error) => error,
+        })
     }
 
-    pub(crate) fn ask(&self, body: &str) -> Result<Json, Failure> {
-        let post = || {
+    /// Like [`answer`](Self::answer), but its error tells whether other requests may succeed.
+    pub(crate) fn post(&self, body: &str) -> Result<Json, RequestFailure> {
+        let reply = self.send_with_retries(|| {
             self.client
-                .post(self.route.clone())
+                .post(self.decision_url.clone())
                 .header(CONTENT_TYPE, "application/json")
                 .body(body.to_owned())
+        })?;
+        let endpoint = self.redacted_url();
+        let fatal_error = match reply.status {
+            200 => match Json::parse(&reply.body) {
+                Ok(response) => return Ok(response),
+                Err(cause) => ClientError::InvalidJson { endpoint, cause },
+            },
+            400 | 413 | 422 => {
+                let rejection = RowRejection::Status(reply.to_error());
+                return Err(RequestFailure::Refused(Box::new(rejection)));
+            }
+            401 | 403 => ClientError::Unauthorized {
+                endpoint,
+                response: reply.to_error(),
+            },
+            _ => ClientError::UnexpectedStatus {
+                endpoint,
+                response: reply.to_error(),
+            },
         };
-        let (reply, name) = (self.persist(post)?, self.name());
-        match reply.status {
-            200 => Json::parse(&reply.body).map_err(|error| {
-                Failure::Fatal(format!("the answer of {name} is {error}; check the URL"))
-            }),
-            400 | 413 | 422 => Err(Failure::Refused(reply.describe())),
-            401 | 403 => Err(Failure::Fatal(format!(
-                "{name}: {}; pass --endpoint-key",
-                reply.describe()
-            ))),
-            _ => Err(Failure::Fatal(format!(
-                "{name}: {}; check the URL",
-                reply.describe()
-            ))),
-        }
+        Err(RequestFailure::Fatal(fatal_error))
     }
 
-    /// The first reply that is no passing fault.
-    fn persist(&self, request: impl Fn() -> RequestBuilder) -> Result<Reply, Failure> {
-        let (mut attempts, mut backoff) = (0, FIRST_PAUSE);
+    /// Sends a request until it gets a reply that is not a transient failure, or until the retries
+    /// are used up.
+    fn send_with_retries(
+        &self,
+        build_request: impl Fn() -> RequestBuilder,
+    ) -> Result<HttpReply, RequestFailure> {
+        let mut retries_left = self.options.retries;
+        let mut backoff = INITIAL_BACKOFF;
         loop {
-            let (fault, pause) = match self.attempt(request()) {
-                Ok(reply)
-                    if attempts == self.options.retries
-                        && matches!(reply.status, 500 | 502 | 504) =>
-                {
-                    return Err(Failure::Faulty(reply.describe()));
+            let mut wait = backoff;
+            let error = match self.send_once(build_request()) {
+                Ok(reply) if !reply.is_transient_failure() => return Ok(reply),
+                Ok(reply) if retries_left == 0 && reply.may_be_caused_by_request() => {
+                    return Err(RequestFailure::ServerError(reply.to_error()));
                 }
-                Ok(reply) if matches!(reply.status, 408 | 429 | 500 | 502..) => {
-                    (reply.describe(), reply.pause)
+                Ok(reply) => {
+                    wait = wait.max(reply.retry_after.unwrap_or_default());
+                    AttemptError::Status(reply.to_error())
                 }
-                Ok(reply) => return Ok(reply),
-                Err(fault) => (fault, None),
+                Err(error) => error,
             };
-            attempts += 1;
-            if attempts > self.options.retries {
-                return Err(Failure::Fatal(self.give_up(&fault)));
+            if retries_left == 0 {
+                return Err(RequestFailure::Fatal(self.keeps_failing(error)));
             }
-            thread::sleep(pause.unwrap_or_default().max(backoff).min(LONGEST_PAUSE));
+            thread::sleep(wait.min(MAX_BACKOFF));
+            retries_left -= 1;
             backoff = backoff.saturating_mul(2);
         }
     }
 
-    pub(crate) fn give_up(&self, fault: &str) -> String {
-        format!(
-            "{} keeps failing ({fault}); check the server, and run the same command to go on",
-            self.name()
-        )
+    /// The error for giving up on this server.
+    pub(crate) fn keeps_failing(&self, cause: AttemptError) -> ClientError {
+        ClientError::KeepsFailing {
+            endpoint: self.redacted_url(),
+            cause,
+        }
     }
 
-    fn attempt(&self, request: RequestBuilder) -> Result<Reply, String> {
-        let request = self
-            .options
-            .key
-            .iter()
-            .fold(request, RequestBuilder::bearer_auth);
+    fn send_once(&self, mut request: RequestBuilder) -> Result<HttpReply, AttemptError> {
+        if let Some(key) = &self.options.key {
+            request = request.bearer_auth(key);
+        }
         let response = request
             .send()
-            .map_err(|error| cause(&error.without_url()))?;
-        let pause = response.headers().get(RETRY_AFTER).and_then(|seconds| {
-            Duration::try_from_secs_f64(seconds.to_str().ok()?.parse().ok()?).ok()
-        });
-        let (status, mut body) = (response.status().as_u16(), Vec::new());
-        if response
+            .map_err(|error| AttemptError::Send(error.without_url()))?;
+        let status = response.status().as_u16();
+        let retry_after = retry_after(&response);
+
+        let mut body = Vec::new();
+        let size = response
             .take(MAX_RESPONSE_BYTES + 1)
             .read_to_end(&mut body)
-            .map_err(|error| cause(&error))? as u64
-            > MAX_RESPONSE_BYTES
-        {
-            return Err(format!(
-                "its answer is over {} MiB",
-                MAX_RESPONSE_BYTES >> 20
-            ));
+            .map_err(AttemptError::Receive)?;
+        if size as u64 > MAX_RESPONSE_BYTES {
+            return Err(AttemptError::ResponseTooLarge {
+                limit_bytes: MAX_RESPONSE_BYTES,
+            });
         }
-        Ok(Reply {
+        Ok(HttpReply {
             status,
-            pause,
+            retry_after,
             body: String::from_utf8_lossy(&body).into(),
         })
     }
 }
 
-impl Reply {
-    fn describe(&self) -> String {
-        let body = Json::parse(&self.body).unwrap_or(Json::Null);
-        let error = body
-            .get("detail")
-            .or(body.get("error"))
-            .map(|error| error.get("message").unwrap_or(error));
-        let text = error
-            .and_then(Json::as_str)
-            .unwrap_or(&self.body)
-            .chars()
-            .map(|c| if c.is_control() { ' ' } else { c });
-        format!(
-            "the server answered {}: {}",
-            self.status,
-            String::from_iter(text.take(300))
-        )
+/// Splits a URL's path into the server's root and the route to post to.
+fn split_route(path: &str) -> (&str, &'static str) {
+    let path = path.trim_end_matches('/');
+    for route in KNOWN_ROUTES {
+        if let Some(root) = path.strip_suffix(route) {
+            return (root, route);
+        }
     }
+    (path.strip_suffix("/v1").unwrap_or(path), DEFAULT_ROUTE)
 }
 
-/// The innermost error says the most.
-fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
+/// The `Retry-After` header, if it is a number of seconds.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+}
+
+/// An HTTP response that has been read completely.
+struct HttpReply {
+    status: u16,
+    retry_after: Option<Duration>,
+    body: String,
+}
+
+impl HttpReply {
+    /// Whether a retry may succeed: on a timeout, a rate limit, or any server error except 501.
+    fn is_transient_failure(&self) -> bool {
+        matches!(self.status, 408 | 429 | 500 | 502..)
+    }
+
+    /// Whether this server error could come from one request's content, such as a row that crashes
+    /// the model or makes a gateway time out.
+    fn may_be_caused_by_request(&self) -> bool {
+        matches!(self.status, 500 | 502 | 504)
+    }
+
+    /// Extracts the server's explanation from a JSON body's `detail` or `error`, or else takes the
+    /// whole body. Control characters are replaced, as the text is printed to a terminal.
+    fn to_error(&self) -> ErrorResponse {
+        let json = Json::parse(&self.body).unwrap_or(Json::Null);
+        let explanation = json
+            .get("detail")
+            .or(json.get("error"))
+            .map(|error| error.get("message").unwrap_or(error))
+            .and_then(Json::as_str)
+            .unwrap_or(&self.body);
+        let message = explanation
+            .chars()
+            .map(|c| if c.is_control() { ' ' } else { c })
+            .take(MAX_QUOTED_CHARS)
+            .collect();
+        ErrorResponse {
+            status: self.status,
+            message,
+        }
+    }
 }

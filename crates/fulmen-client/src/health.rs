@@ -1,96 +1,106 @@
-//! What a server's `/health` tells about its answers.
+//! What a server's `/health` reveals about how it computes its answers.
+//!
+//! Two kinds of body are understood: Fulmen's own, and that of the shim, the server that H2O
+//! publishes with its models.
 
 use std::path::Path;
 
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, Temperatures};
 use fulmen_formats::sha256;
-use fulmen_formats::stored::MadeFrom;
 use serde_json::json;
 
-pub(crate) struct Health {
-    /// Only Fulmen returns raw logits.
+/// The fields of `/health` that identify the model and how it is served.
+const IDENTITY_KEYS: [&str; 6] = [
+    "model",
+    "made_from",
+    "contract",
+    "weights",
+    "shim",
+    "layout",
+];
+
+/// A server's capabilities and settings.
+pub(crate) struct ServerInfo {
+    /// Whether the server is Fulmen's, which alone can return raw logits.
     pub is_fulmen: bool,
-    /// Whether a request may turn the second reading order off.
-    pub has_orders: bool,
+    /// Whether a request can turn off the server's second read with the options in another order.
+    pub accepts_orders_setting: bool,
+    /// The temperatures that the server reports, if they are valid.
     pub calibration: Option<Calibration>,
-    /// H2O's shim shows the temperatures of this mode alone.
+    /// The server's attention mode. H2O's shim reports the temperatures of this mode alone.
     pub mode: Option<AttentionMode>,
-    /// What must not change during a read, nor differ between shards.
-    pub made_from: MadeFrom,
+    /// A hash of the settings that must neither change during a run nor differ between shards.
+    pub settings_hash: String,
 }
 
-impl Health {
-    /// `model` picks one of Fulmen's adapters.
-    pub fn new(whole: &Json, model: &str) -> Self {
-        let adapters = if let Some(Json::Array(adapters)) = whole.get("adapters") {
-            &adapters[..]
-        } else {
-            &[]
-        };
-        let is_named = |adapter: &&Json| {
-            adapter
-                .get("model")
-                .and_then(Json::as_str)
-                .is_some_and(|name| {
-                    name == model || name.split_once('/').is_some_and(|(_, own)| own == model)
-                })
-        };
-        let body = adapters.iter().find(is_named).unwrap_or(whole);
-        let ours = body
+impl ServerInfo {
+    /// Interprets the body of `/health`. `model` selects one of a Fulmen server's adapters.
+    pub fn from_health(health: &Json, model: &str) -> Self {
+        let body = adapter_health(health, model).unwrap_or(health);
+        let fulmen_calibration = body
             .get("temperatures")
             .and_then(|by_mode| serde_json::from_value::<Calibration>(json!(by_mode)).ok());
-        let is_fulmen = ours.is_some() && body.get("contract").is_some();
-        let calibration = ours.or_else(|| {
-            Some(Calibration {
-                causal: shim_temperatures(body)?,
-                ..Default::default()
-            })
-        });
-        let calibration =
-            calibration.filter(|calibration| calibration.validate(Path::new("")).is_ok());
-        // Raw logits do not depend on the temperatures, so those may be reloaded meanwhile.
-        let settings = [
-            "model",
-            "made_from",
-            "contract",
-            "weights",
-            "shim",
-            "layout",
-        ]
-        .map(|key| body.get(key));
-        let served_as =
-            sha256(json!((settings, calibration.as_ref().filter(|_| !is_fulmen))).to_string());
+        let is_fulmen = fulmen_calibration.is_some() && body.get("contract").is_some();
+        let calibration = fulmen_calibration
+            .or_else(|| shim_calibration(body))
+            .filter(|calibration| calibration.validate(Path::new("")).is_ok());
+
+        // Raw logits do not depend on the temperatures, so Fulmen may reload those during a run.
+        let hashed_calibration = if is_fulmen {
+            None
+        } else {
+            calibration.as_ref()
+        };
+        let identity = IDENTITY_KEYS.map(|key| body.get(key));
+        let settings_hash = sha256(json!((identity, hashed_calibration)).to_string());
         Self {
             is_fulmen,
-            has_orders: body.get("readout").is_some(),
+            accepts_orders_setting: body.get("readout").is_some(),
+            calibration,
             mode: body
                 .get("attention_mode")
-                .and_then(|mode| AttentionMode::from_name(mode.as_str()?)),
-            made_from: [("served_as".into(), served_as)].into(),
-            calibration,
+                .and_then(Json::as_str)
+                .and_then(AttentionMode::from_name),
+            settings_hash,
         }
     }
 }
 
-fn shim_temperatures(body: &Json) -> Option<Temperatures> {
+/// The entry of `adapters` whose name is `model`, with or without the part up to its first slash.
+fn adapter_health<'a>(health: &'a Json, model: &str) -> Option<&'a Json> {
+    let Json::Array(adapters) = health.get("adapters")? else {
+        return None;
+    };
+    adapters.iter().find(|adapter| {
+        let Some(name) = adapter.get("model").and_then(Json::as_str) else {
+            return false;
+        };
+        name == model
+            || name
+                .split_once('/')
+                .is_some_and(|(_, short_name)| short_name == model)
+    })
+}
+
+/// The temperatures in the health report of H2O's shim, if it has one for every question type.
+fn shim_calibration(body: &Json) -> Option<Calibration> {
+    let noul_floor = body
+        .get("noul_floor")
+        .and_then(|floor| floor.get("value").unwrap_or(floor).as_f64());
     let mut temperatures = Temperatures {
-        noul_floor: body
-            .get("noul_floor")
-            .and_then(|floor| floor.get("value").unwrap_or(floor).as_f64())
-            .unwrap_or(0.0),
+        noul_floor: noul_floor.unwrap_or(0.0),
         image: body
             .get("images")
             .and_then(|images| images.get("temperature")?.as_f64()),
         ..Default::default()
     };
+    let by_type = body.get("temperature_by_type")?;
     for kind in QuestionType::ALL {
-        temperatures.set(
-            kind,
-            body.get("temperature_by_type")?
-                .get(kind.name())?
-                .as_f64()?,
-        );
+        temperatures.set(kind, by_type.get(kind.name())?.as_f64()?);
     }
-    Some(temperatures)
+    Some(Calibration {
+        causal: temperatures,
+        ..Default::default()
+    })
 }

@@ -1,22 +1,13 @@
-//! Reads labelled rows through any server of `/v1/systemone`.
+//! An HTTP client that sends labelled rows to any server of `/v1/systemone`, and turns its answers
+//! into *reads*: the label logits of each question, with the right answer.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod endpoint;
+mod error;
 mod health;
 mod reading;
 
-pub use endpoint::{Endpoint, Options};
-pub use reading::Job;
-
-/// Why rows could not be read through a server.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum ClientError {
-    #[error(transparent)]
-    Data(#[from] fulmen_data::DataError),
-    #[error(transparent)]
-    File(#[from] fulmen_formats::FormatError),
-    #[error("{0}")]
-    Endpoint(String),
-}
+pub use endpoint::{Endpoint, EndpointOptions};
+pub use error::ClientError;
+pub use reading::EndpointReadJob;

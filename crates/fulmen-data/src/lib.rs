@@ -1,4 +1,9 @@
-//! Labelled rows and stored reads, in the formats that users hold.
+//! Labelled datasets and stored model outputs, in the file formats that users have.
+//!
+//! - A *row* is a record (the text, JSON or images to judge) with questions and their right
+//!   answers. A question is a `choice` among named options, a `noul` (yes/no), a `score` on ordered
+//!   levels, or a `box` in an image.
+//! - A *read* is a model's raw label logits for one labelled question.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
@@ -7,9 +12,12 @@ mod files;
 mod reads;
 mod rows;
 
-pub use error::{DataError, Faults};
+pub use error::{BadLines, DataError, MergeConflict};
 pub use reads::{
-    BoxAnswer, BoxRead, Flaw, Journal, Read, ReadLog, Reads, ReadsHeader, ReadsOptions, Scale,
-    reads_of_response,
+    BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,
+    ReadsHeader, ReadsOptions, TrainedOn, reads_of_response,
 };
-pub use rows::{Dataset, Gold, Part, Row, RowOptions, Shard, Share, Tier, TrainedOn, split};
+pub use rows::{
+    DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, Row, RowOptions,
+    SplitPart, SplitShare, Tier, split,
+};

@@ -1,4 +1,4 @@
-//! From a question's logits to its answer.
+//! A question's answer, made from the probabilities of its options.
 
 use std::str::FromStr;
 
@@ -6,37 +6,12 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::json::{Json, JsonStyle};
-use crate::{Bounds, Question, QuestionType};
+use crate::bounds::Bounds;
+use crate::json::JsonStyle;
+use crate::probabilities::first_maximum;
+use crate::question::{Question, QuestionType};
 
-/// `log(softmax(logits / temperature))`.
-pub fn log_softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
-    let largest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let scaled = logits.iter().map(|logit| (logit - largest) / temperature);
-    let log_total = scaled.clone().map(f64::exp).sum::<f64>().ln();
-    scaled.map(|logit| logit - log_total).collect()
-}
-
-/// `softmax(logits / temperature)`.
-pub fn softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
-    log_softmax(logits, temperature)
-        .into_iter()
-        .map(f64::exp)
-        .collect()
-}
-
-/// The index of the largest value; the earliest wins a tie.
-pub fn first_maximum(values: &[f64]) -> usize {
-    (0..values.len()).fold(0, |best, index| {
-        if values[index] > values[best] {
-            index
-        } else {
-            best
-        }
-    })
-}
-
-/// What a score's `confidence` means. H2O's two servers disagree.
+/// The formula for a score's `confidence`. H2O's two servers use different ones.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ScoreConfidence {
@@ -46,39 +21,47 @@ pub enum ScoreConfidence {
     Spread,
 }
 
-impl FromStr for ScoreConfidence {
-    type Err = String;
+/// A name that is not that of a [`ScoreConfidence`].
+#[derive(Debug, thiserror::Error)]
+#[error("use top or spread")]
+pub struct UnknownScoreConfidence;
 
-    fn from_str(name: &str) -> Result<Self, String> {
+impl FromStr for ScoreConfidence {
+    type Err = UnknownScoreConfidence;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
         match name {
             "top" => Ok(Self::Top),
             "spread" => Ok(Self::Spread),
-            _ => Err("use top or spread".into()),
+            _ => Err(UnknownScoreConfidence),
         }
     }
 }
 
 impl ScoreConfidence {
-    fn of(self, probabilities: &[f64]) -> f64 {
-        let (top, count) = (first_maximum(probabilities), probabilities.len());
-        if self == Self::Top || count == 1 {
-            return probabilities[top];
+    /// [`Spread`](Self::Spread) is `max(0, 1 - d / u)`, where `d` is the expected distance from the
+    /// top level, and `u` is a uniform distribution's expected distance from the middle level.
+    fn compute(self, probabilities: &[f64]) -> f64 {
+        let top_level = first_maximum(probabilities);
+        let level_count = probabilities.len();
+        if self == Self::Top || level_count == 1 {
+            return probabilities[top_level];
         }
-        let distance: f64 = probabilities
+        let expected_distance: f64 = probabilities
             .iter()
             .enumerate()
-            .map(|(level, p)| p * level.abs_diff(top) as f64)
+            .map(|(level, probability)| probability * level.abs_diff(top_level) as f64)
             .sum();
-        let middle = (count - 1) as f64 / 2.0;
-        let uniform_distance = (0..count)
+        let middle = (level_count - 1) as f64 / 2.0;
+        let total_distance: f64 = (0..level_count)
             .map(|level| (level as f64 - middle).abs())
-            .sum::<f64>()
-            / count as f64;
-        (1.0 - distance / uniform_distance).max(0.0)
+            .sum();
+        let uniform_distance = total_distance / level_count as f64;
+        (1.0 - expected_distance / uniform_distance).max(0.0)
     }
 }
 
-/// One question's answer, as it goes on the wire.
+/// One question's answer, as the response gives it.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 #[allow(missing_docs)]
@@ -92,13 +75,16 @@ pub enum Answer {
         orders: Option<u8>,
     },
     Noul {
+        /// The probability of yes.
         noul: f64,
         #[serde(skip_serializing_if = "Option::is_none")]
         threshold: Option<f64>,
+        /// Whether the probability reaches the question's threshold, if it has one.
         #[serde(skip_serializing_if = "Option::is_none")]
         decision: Option<bool>,
     },
     Score {
+        /// The expected level.
         score: f64,
         legend: IndexMap<String, String>,
         probabilities: IndexMap<String, f64>,
@@ -108,7 +94,7 @@ pub enum Answer {
         #[serde(rename = "box")]
         bounds: Bounds,
         confidence: f64,
-        /// If not, the box is the whole image and the confidence 0.
+        /// Whether a box was found. If not, the box is the whole image and the confidence is 0.
         found: bool,
         /// The probability that the target is in the image.
         present: f64,
@@ -116,58 +102,62 @@ pub enum Answer {
 }
 
 impl Answer {
-    /// The answer for one probability per option of `question`.
-    pub fn new(
-        question: &Question,
-        probabilities: &[f64],
-        noul_floor: f64,
-        confidence: ScoreConfidence,
-    ) -> Self {
-        let keys = || question.options.iter().map(|option| option.key.clone());
-        let by_key = || keys().zip(probabilities.iter().copied()).collect();
+    /// Makes the answer from one probability for each option of `question`. The probabilities are
+    /// final: any yes/no floor has been applied.
+    pub fn new(question: &Question, probabilities: &[f64], confidence: ScoreConfidence) -> Self {
         match question.kind {
-            QuestionType::Choice => {
-                let (top, count) = (first_maximum(probabilities), probabilities.len() as f64);
-                Self::Choice {
-                    orders: None,
-                    choice: question.options[top].key.clone(),
-                    probabilities: by_key(),
-                    confidence: match probabilities {
-                        [_] => 1.0,
-                        _ => ((count * probabilities[top] - 1.0) / (count - 1.0)).max(0.0),
-                    },
-                }
-            }
-            QuestionType::Noul => {
-                let yes = probabilities[0];
-                let noul = if yes >= 0.5 {
-                    yes.max(noul_floor)
-                } else {
-                    yes.min(1.0 - noul_floor)
-                };
-                let threshold = question.threshold;
-                Self::Noul {
-                    noul,
-                    threshold,
-                    decision: threshold.map(|threshold| noul >= threshold),
-                }
-            }
-            QuestionType::Score => {
-                let levels = question
-                    .options
-                    .iter()
-                    .map(|level| Json::to_text(&level.description, JsonStyle::Inline));
-                Self::Score {
-                    score: probabilities
-                        .iter()
-                        .enumerate()
-                        .map(|(level, p)| level as f64 * p)
-                        .sum(),
-                    legend: keys().zip(levels).collect(),
-                    probabilities: by_key(),
-                    confidence: confidence.of(probabilities),
-                }
-            }
+            QuestionType::Choice => Self::for_choice(question, probabilities),
+            QuestionType::Noul => Self::for_noul(question, probabilities[Question::YES]),
+            QuestionType::Score => Self::for_score(question, probabilities, confidence),
         }
     }
+
+    fn for_choice(question: &Question, probabilities: &[f64]) -> Self {
+        let top = first_maximum(probabilities);
+        // The top probability is rescaled so that a uniform guess gives 0, and certainty gives 1.
+        let confidence = if probabilities.len() == 1 {
+            1.0
+        } else {
+            let count = probabilities.len() as f64;
+            ((count * probabilities[top] - 1.0) / (count - 1.0)).max(0.0)
+        };
+        Self::Choice {
+            choice: question.options[top].key.clone(),
+            probabilities: by_option_key(question, probabilities),
+            confidence,
+            orders: None,
+        }
+    }
+
+    fn for_noul(question: &Question, yes: f64) -> Self {
+        Self::Noul {
+            noul: yes,
+            threshold: question.threshold,
+            decision: question.threshold.map(|threshold| yes >= threshold),
+        }
+    }
+
+    fn for_score(question: &Question, probabilities: &[f64], confidence: ScoreConfidence) -> Self {
+        let expected_level: f64 = probabilities
+            .iter()
+            .enumerate()
+            .map(|(level, probability)| level as f64 * probability)
+            .sum();
+        let mut legend = IndexMap::new();
+        for level in &question.options {
+            let description = level.description.to_text(JsonStyle::Inline);
+            legend.insert(level.key.clone(), description);
+        }
+        Self::Score {
+            score: expected_level,
+            legend,
+            probabilities: by_option_key(question, probabilities),
+            confidence: confidence.compute(probabilities),
+        }
+    }
+}
+
+fn by_option_key(question: &Question, probabilities: &[f64]) -> IndexMap<String, f64> {
+    let keys = question.options.iter().map(|option| option.key.clone());
+    keys.zip(probabilities.iter().copied()).collect()
 }

@@ -1,4 +1,6 @@
-//! Temperatures by attention mode and question type, and the yes/no floor.
+//! A model's calibration as it is stored: softmax temperatures and the yes/no floor.
+//!
+//! [`LogitCalibrator`](crate::LogitCalibrator) applies these values to a question's logits.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -8,18 +10,38 @@ use fulmen_formats::stored::{MadeFrom, Stored};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{AttentionMode, QuestionType};
+use crate::attention::AttentionMode;
+use crate::by_type::ByType;
+use crate::question::QuestionType;
+
+pub(crate) const MIN_TEMPERATURE: f64 = 0.05;
+pub(crate) const MAX_TEMPERATURE: f64 = 20.0;
 
 /// The temperatures that H2O's server accepts.
-pub const TEMPERATURE_RANGE: RangeInclusive<f64> = 0.05..=20.0;
-/// The floor of H2O's benchmark profiles: just over what JevBench counts as an answer.
-pub const USUAL_NOUL_FLOOR: f64 = 0.801;
+pub const TEMPERATURE_RANGE: RangeInclusive<f64> = MIN_TEMPERATURE..=MAX_TEMPERATURE;
+
+/// The yes/no floor of H2O's benchmark profiles. It is just over the least probability that
+/// JevBench counts as an answer.
+pub const BENCHMARK_NOUL_FLOOR: f64 = 0.801;
+
+/// A temperature or a yes/no floor that is out of range.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum CalibrationRangeError {
+    /// `name` is a question type's name, or `image`.
+    #[error(
+        "the {name} temperature is {found}; it must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
+    )]
+    Temperature { name: &'static str, found: f64 },
+    #[error("noul_floor is {found}; it must be 0, or between 0.5 and 1")]
+    NoulFloor { found: f64 },
+}
 
 /// A temperature for the questions of one type whose option count lies in a range.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 #[allow(missing_docs)]
-pub struct Band {
+pub struct TemperatureBand {
     #[serde(rename = "type")]
     pub kind: QuestionType,
     /// The fewest and the most options, both included.
@@ -27,9 +49,14 @@ pub struct Band {
     pub temperature: f64,
 }
 
-impl Band {
-    /// The option counts that llama-server can give a temperature of their own.
+impl TemperatureBand {
+    /// The ranges of option counts that llama-server can give a temperature of their own.
     pub const RANGES: [[usize; 2]; 4] = [[1, 2], [3, 5], [6, 10], [11, 255]];
+
+    pub(crate) fn covers(&self, kind: QuestionType, option_count: usize) -> bool {
+        let [fewest, most] = self.options;
+        self.kind == kind && (fewest..=most).contains(&option_count)
+    }
 }
 
 /// The calibration of one attention mode.
@@ -40,15 +67,16 @@ pub struct Temperatures {
     pub choice: f64,
     pub noul: f64,
     pub score: f64,
-    /// For every question of a request with an image.
+    /// The temperature for every question of a request that has an image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<f64>,
-    /// A yes/no answer less sure than this is reported as this sure; 0 is off.
+    /// The least probability that is reported for the likelier side of a yes/no answer. 0 turns the
+    /// floor off.
     #[serde(default)]
     pub noul_floor: f64,
-    /// These win over the type's own temperature.
+    /// A band's temperature replaces its type's for the questions that the band covers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub bands: Vec<Band>,
+    pub bands: Vec<TemperatureBand>,
 }
 
 impl Default for Temperatures {
@@ -74,72 +102,89 @@ impl Temperatures {
         }
     }
 
-    /// The temperature for a text question with this many options.
-    pub fn of(&self, kind: QuestionType, options: usize) -> f64 {
-        let covers = |band: &&Band| {
-            band.kind == kind && (band.options[0]..=band.options[1]).contains(&options)
-        };
-        self.bands
-            .iter()
-            .find(covers)
-            .map_or(self.of_type(kind), |band| band.temperature)
-    }
-
-    /// Gives all questions of a type one temperature.
+    /// Gives all text questions of a type one temperature, and removes the type's bands.
     pub fn set(&mut self, kind: QuestionType, temperature: f64) {
         self.bands.retain(|band| band.kind != kind);
         self.change(kind, |_| temperature);
     }
 
-    /// Changes a type's temperature, and those of its bands.
+    /// Applies `change` to a type's own temperature and to the temperatures of its bands.
     pub fn change(&mut self, kind: QuestionType, change: impl Fn(f64) -> f64) {
-        let own = match kind {
+        for band in &mut self.bands {
+            if band.kind == kind {
+                band.temperature = change(band.temperature);
+            }
+        }
+        let temperature = match kind {
             QuestionType::Choice => &mut self.choice,
             QuestionType::Noul => &mut self.noul,
             QuestionType::Score => &mut self.score,
         };
-        let bands = self
-            .bands
-            .iter_mut()
-            .filter(|band| band.kind == kind)
-            .map(|band| &mut band.temperature);
-        bands
-            .chain([own])
-            .for_each(|temperature| *temperature = change(*temperature));
+        *temperature = change(*temperature);
     }
 
-    /// Each type's own temperature, by its name.
+    /// Each type's own temperature, keyed by the type's name.
     pub fn by_type(&self) -> IndexMap<String, f64> {
         QuestionType::ALL
             .into_iter()
-            .map(|kind| (kind.name().into(), self.of_type(kind)))
+            .map(|kind| (kind.name().to_owned(), self.of_type(kind)))
             .collect()
     }
 
-    pub(crate) fn validate(&self) -> Result<(), String> {
-        let by_type = QuestionType::ALL.map(|kind| (kind.name(), self.of_type(kind)));
-        let by_band = self
-            .bands
-            .iter()
-            .map(|band| (band.kind.name(), band.temperature));
-        for (name, temperature) in by_type
-            .into_iter()
-            .chain(self.image.map(|t| ("image", t)))
-            .chain(by_band)
-        {
-            if !TEMPERATURE_RANGE.contains(&temperature) {
-                let (low, high) = TEMPERATURE_RANGE.into_inner();
-                return Err(format!(
-                    "the {name} temperature is {temperature}; it must be from {low} to {high}"
-                ));
+    fn validate(&self) -> Result<(), CalibrationRangeError> {
+        for kind in QuestionType::ALL {
+            check_temperature(kind.name(), self.of_type(kind))?;
+        }
+        if let Some(temperature) = self.image {
+            check_temperature("image", temperature)?;
+        }
+        for band in &self.bands {
+            check_temperature(band.kind.name(), band.temperature)?;
+        }
+        let floor = self.noul_floor;
+        if floor == 0.0 || (floor > 0.5 && floor < 1.0) {
+            Ok(())
+        } else {
+            Err(CalibrationRangeError::NoulFloor { found: floor })
+        }
+    }
+}
+
+fn check_temperature(name: &'static str, found: f64) -> Result<(), CalibrationRangeError> {
+    if TEMPERATURE_RANGE.contains(&found) {
+        Ok(())
+    } else {
+        Err(CalibrationRangeError::Temperature { name, found })
+    }
+}
+
+/// The temperatures and the floor that a profile or a request uses in place of the calibration's.
+/// `None` keeps the calibration's value.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CalibrationOverrides {
+    /// A type's temperature also replaces the type's bands.
+    pub temperatures: ByType<Option<f64>>,
+    /// The temperature for requests that have an image.
+    pub image: Option<f64>,
+    /// The yes/no floor, which `Some(0.0)` turns off.
+    pub noul_floor: Option<f64>,
+}
+
+impl CalibrationOverrides {
+    /// Returns `calibrated` with these values written over its own.
+    pub fn apply(self, mut calibrated: Temperatures) -> Temperatures {
+        for (kind, temperature) in self.temperatures.iter() {
+            if let Some(temperature) = *temperature {
+                calibrated.set(kind, temperature);
             }
         }
-        match self.noul_floor {
-            floor if floor == 0.0 || (floor > 0.5 && floor < 1.0) => Ok(()),
-            floor => Err(format!(
-                "noul_floor is {floor}; it must be 0, or between 0.5 and 1"
-            )),
-        }
+        calibrated.image = self.image.or(calibrated.image);
+        calibrated.noul_floor = self.noul_floor.unwrap_or(calibrated.noul_floor);
+        calibrated
+    }
+
+    pub(crate) fn validate(self) -> Result<(), CalibrationRangeError> {
+        self.apply(Temperatures::default()).validate()
     }
 }
 
@@ -147,9 +192,9 @@ impl Temperatures {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Calibration {
-    /// For one-way reads.
+    /// The values for one-way reads.
     pub causal: Temperatures,
-    /// For two-way reads; without it, they use the one-way values.
+    /// The values for two-way reads. If there are none, two-way reads use the one-way values.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bidirectional: Option<Temperatures>,
     /// What the temperatures were fitted on.
@@ -173,12 +218,14 @@ impl Calibration {
         Ok(calibration)
     }
 
-    /// Checks the ranges of values that were read from `path`.
+    /// Checks that every value is in range. An error names `path` as the values' file.
     pub fn validate(&self, path: &Path) -> Result<(), FormatError> {
-        let mut modes = std::iter::once(&self.causal).chain(&self.bidirectional);
-        modes
-            .try_for_each(Temperatures::validate)
-            .map_err(|reason| FormatError::invalid(path, reason))
+        let invalid = |error: CalibrationRangeError| FormatError::invalid(path, error);
+        self.causal.validate().map_err(invalid)?;
+        if let Some(two_way) = &self.bidirectional {
+            two_way.validate().map_err(invalid)?;
+        }
+        Ok(())
     }
 
     /// The values for reads in `mode`.
@@ -189,7 +236,8 @@ impl Calibration {
         }
     }
 
-    /// The values for reads in `mode`, to change without touching the other mode's.
+    /// The values for reads in `mode`, to change. If two-way reads have no values of their own,
+    /// they first get a copy of the one-way values, so that the one-way values stay as they are.
     pub fn for_mode_mut(&mut self, mode: AttentionMode) -> &mut Temperatures {
         match mode {
             AttentionMode::Causal => &mut self.causal,

@@ -6,7 +6,10 @@ use fulmen_formats::FormatError;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttentionMode, Calibration, Contract, ProfileKeys};
+use crate::attention::AttentionMode;
+use crate::calibration::Calibration;
+use crate::contract::Contract;
+use crate::profile::ProfileKeys;
 
 /// A model's name, contract and calibration.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -36,7 +39,7 @@ impl DecisionFile {
     /// The file's name inside a model's folder.
     pub const FILE: &str = "decision.json";
 
-    /// An uncalibrated one-way model.
+    /// Describes a model that is read one-way and is not calibrated.
     pub fn new(name: String, contract: Contract) -> Self {
         Self {
             name,
@@ -51,14 +54,16 @@ impl DecisionFile {
     /// Reads and validates the file at `path`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let file = Self::load(path)?;
-        file.validate(path).map(|()| file)
+        file.validate(path)?;
+        Ok(file)
     }
 
-    /// Checks the ranges of values that were read from `path`.
+    /// Checks that every value is in range. An error names `path` as the values' file.
     pub fn validate(&self, path: &Path) -> Result<(), FormatError> {
         self.contract.validate(path)?;
-        self.calibration
-            .iter()
-            .try_for_each(|calibration| calibration.validate(path))
+        if let Some(calibration) = &self.calibration {
+            calibration.validate(path)?;
+        }
+        Ok(())
     }
 }

@@ -1,66 +1,89 @@
-//! Greedy generation, as far as it needs no model: which tokens may come next, and when it is over.
+//! The state of a greedy generation: which tokens may come next, and when it ends. The engine runs
+//! the model, and passes in the logits of each step.
 
-use crate::boxes::Writer;
-use crate::{Prompt, first_maximum};
+use crate::box_decoder::BoxDecoder;
+use crate::probabilities::first_maximum;
+use crate::prompt::Prompt;
 
-/// A prompt, and the tokens that have been chosen after it.
+/// A prompt, and the tokens that have been generated after it.
 #[derive(Clone, Debug)]
 pub struct Generation {
-    /// It has no labels.
+    /// The prompt, which has no labels.
     pub prompt: Prompt,
-    /// Without the token that ended it.
+    /// The generated tokens, without the stop token.
     pub token_ids: Vec<u32>,
-    pub(crate) rule: Rule,
+    decoding: Decoding,
 }
 
+/// What limits the choice of the next token.
 #[derive(Clone, Debug)]
-pub(crate) enum Rule {
-    /// Any tokens, until one of the `stops`, and `left` more at most.
+enum Decoding {
+    /// Any token may come next, until a stop token does or no tokens are left.
     Free {
-        left: usize,
-        stops: Vec<u32>,
+        tokens_left: usize,
+        stop_ids: Vec<u32>,
     },
-    Box(Writer),
+    /// Only tokens that continue a well-formed box may come next.
+    Box(BoxDecoder),
 }
 
 impl Generation {
-    /// Up to `limit` tokens of any kind, until one of the `stops`.
-    pub fn free(prompt: Prompt, limit: usize, stops: Vec<u32>) -> Self {
+    /// Generates up to `limit` tokens of any kind, until one of the `stop_ids`.
+    pub fn free(prompt: Prompt, limit: usize, stop_ids: Vec<u32>) -> Self {
         Self {
             prompt,
             token_ids: Vec::new(),
-            rule: Rule::Free { left: limit, stops },
+            decoding: Decoding::Free {
+                tokens_left: limit,
+                stop_ids,
+            },
         }
     }
 
-    /// How many more tokens it may take; 0 once it is over.
+    /// Generates one box.
+    pub(crate) fn of_box(prompt: Prompt, decoder: BoxDecoder) -> Self {
+        Self {
+            prompt,
+            token_ids: Vec::new(),
+            decoding: Decoding::Box(decoder),
+        }
+    }
+
+    /// The decoder, if a box is being generated.
+    pub(crate) fn box_decoder(&self) -> Option<&BoxDecoder> {
+        match &self.decoding {
+            Decoding::Free { .. } => None,
+            Decoding::Box(decoder) => Some(decoder),
+        }
+    }
+
+    /// The most tokens that may still be generated. It is 0 once the generation has ended.
     pub fn tokens_left(&self) -> usize {
-        match &self.rule {
-            Rule::Free { left, .. } => *left,
-            Rule::Box(writer) => writer.characters_left(),
+        match &self.decoding {
+            Decoding::Free { tokens_left, .. } => *tokens_left,
+            Decoding::Box(decoder) => decoder.max_characters_left(),
         }
     }
 
     /// The tokens that may come next, or `None` for the whole vocabulary.
     pub fn candidates(&self) -> Option<Vec<u32>> {
-        if let Rule::Box(writer) = &self.rule {
-            Some(writer.candidates())
-        } else {
-            None
-        }
+        self.box_decoder().map(BoxDecoder::candidates)
     }
 
     /// Takes the likeliest token, given one logit for each of the [`candidates`](Self::candidates).
     pub fn choose(&mut self, logits: &[f32]) {
-        let logits = Vec::from_iter(logits.iter().copied().map(f64::from));
+        let logits: Vec<f64> = logits.iter().copied().map(f64::from).collect();
         let best = first_maximum(&logits);
-        match &mut self.rule {
-            Rule::Free { left, stops } if stops.contains(&(best as u32)) => *left = 0,
-            Rule::Free { left, .. } => {
-                *left -= 1;
+        match &mut self.decoding {
+            Decoding::Free {
+                tokens_left,
+                stop_ids,
+            } if stop_ids.contains(&(best as u32)) => *tokens_left = 0,
+            Decoding::Free { tokens_left, .. } => {
+                *tokens_left -= 1;
                 self.token_ids.push(best as u32);
             }
-            Rule::Box(writer) => self.token_ids.push(writer.write(best, &logits)),
+            Decoding::Box(decoder) => self.token_ids.push(decoder.accept(best, &logits)),
         }
     }
 }

@@ -1,52 +1,75 @@
-//! Requests, contracts, profiles, prompts and answers: everything about a decision except the model.
+//! Requests, contracts, profiles, prompts and answers: everything about a decision but the model.
+//!
+//! A [`Request`] holds a *record* (any JSON value) and typed questions about it. A [`Prompter`]
+//! renders one [`Prompt`] for each question, as the model's [`Contract`] lays down. A *read* is the
+//! result of running one prompt: the logits of the options' label tokens. A [`LogitCalibrator`]
+//! turns those logits into probabilities, from which an [`Answer`] is made. An [`Inquiry`] takes
+//! one request through all of these steps, under the serving settings of a [`Profile`].
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod answer;
-mod boxes;
+mod attention;
+mod bounds;
+mod box_decoder;
+mod box_search;
+mod by_type;
 mod calibration;
+mod chat_format;
 mod contract;
 mod decision_file;
 mod error;
-mod frame;
 mod generation;
 mod images;
 mod inquiry;
 pub mod json;
+mod limits;
 mod long_record;
+mod probabilities;
 mod profile;
 mod prompt;
+mod prompter;
+mod question;
 mod reasoning;
 mod request;
 mod reread;
 mod response;
 mod row_prompts;
-mod second_reads;
 mod serve_config;
-mod switches;
 mod template;
 mod tokenizer;
+mod usage;
 
-pub use answer::{Answer, ScoreConfidence, first_maximum, log_softmax, softmax};
-pub use boxes::{Bounds, BoxQuestion, BoxRules};
-pub use calibration::{Band, Calibration, TEMPERATURE_RANGE, Temperatures, USUAL_NOUL_FLOOR};
-pub use contract::Contract;
+pub use answer::{Answer, ScoreConfidence};
+pub use attention::{AttentionMode, AttentionReason};
+pub use bounds::Bounds;
+pub use by_type::ByType;
+pub use calibration::{
+    BENCHMARK_NOUL_FLOOR, Calibration, CalibrationOverrides, TEMPERATURE_RANGE, TemperatureBand,
+    Temperatures,
+};
+pub use contract::{BoxRules, Contract, ImageRules, ReasoningRules};
 pub use decision_file::DecisionFile;
-pub use error::{ContractError, RequestError};
+pub use error::{
+    BoxedError, ChatTemplateError, ContractError, NoImageSupport, RequestError, TokenizeError,
+    UnusableTokenizer,
+};
 pub use fulmen_image::Image;
 pub use generation::Generation;
-pub use images::{Attachments, ImageRules};
-pub use inquiry::{Inquiry, Pass, Policy, Reading};
+pub use images::Attachments;
+pub use inquiry::{Inquiry, QuestionRead, ReadKind, ServingPolicy};
+pub use limits::{MAX_BODY_BYTES, MAX_REQUEST_BYTES};
+pub use probabilities::{LogitCalibrator, first_maximum, log_softmax, softmax};
 pub use profile::{
-    Orders, OrdersGate, Profile, ProfileChoice, ProfileKeys, RereadLayout, Resolved, SETTINGS,
-    Selector, Setting, Source, Switch, Tempering,
+    OnOff, Orders, OrdersGate, Profile, ProfileChoice, ProfileError, ProfileKeys, ProfileSetting,
+    RereadLayout, ResolvedProfile, SETTINGS, Selector, SettingSource,
 };
-pub use prompt::{Prompt, Prompter};
-pub use reasoning::ReasoningRules;
-pub use request::{
-    AnswerOption, AttentionMode, MAX_BODY_BYTES, MAX_REQUEST_BYTES, Question, QuestionType, Request,
-};
+pub use prompt::{Prompt, common_prefix_len};
+pub use prompter::Prompter;
+pub use question::{AnswerOption, BoxQuestion, Question, QuestionType};
+pub use request::Request;
 pub use reread::Rereader;
-pub use response::{AttentionReason, Response, Usage, common_prefix_len};
+pub use response::Response;
 pub use serve_config::ServeConfig;
-pub use tokenizer::{ChatSettings, Split, TokenKind, Tokenizer, Vocabulary};
+pub use tokenizer::{ChatSettings, TokenKind, Tokenizer, Vocabulary, WordSplit};
+pub use usage::Usage;

@@ -1,137 +1,132 @@
-//! Reasoned answers: the model writes an analysis of a question, and is then asked it with that in view.
+//! Reasoned answers: the model first generates an analysis of a question, and is then asked the
+//! question with that analysis in the prompt.
 
-use serde::{Deserialize, Serialize};
+use crate::chat_format::SplitPrompt;
+use crate::contract::ReasoningRules;
+use crate::error::{RequestError, RequestSettingError};
+use crate::generation::Generation;
+use crate::images::PromptMedia;
+use crate::prompt::Prompt;
+use crate::prompter::Prompter;
 
-use crate::frame::Frame;
-use crate::images::Scene;
-use crate::{Generation, Prompt, Prompter, RequestError};
+/// A margin for the places where two texts meet, since tokens can merge differently there.
+const BOUNDARY_TOKENS: usize = 8;
 
-/// The longest analysis, as in H2O's client.
-pub const MAX_ANALYSIS_TOKENS: usize = 256;
-/// Tokens can merge differently where two texts meet.
-const SEAM_TOKENS: usize = 8;
-
-/// A contract's `[reasoning]`.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct ReasoningRules {
-    /// The system's text while the analysis is written.
-    pub system: String,
-    /// What then follows the user's turn.
-    pub request: String,
-    /// What stands before and after the analysis, at the end of the user's turn, when the answer is read.
-    pub around_analysis: [String; 2],
-    /// The control tokens that end an analysis, besides the one that ends a turn.
-    pub stop: Vec<String>,
+/// One question's analysis.
+#[derive(Clone, Debug)]
+pub(crate) struct QuestionAnalysis {
+    pub generation: Generation,
+    /// The generated text, once [`Reasoner::finish`] has put it into the question's prompt.
+    pub text: Option<String>,
 }
 
+/// Makes the two prompts of a reasoned answer out of the question's plain prompt.
 pub(crate) struct Reasoner<'a> {
     prompter: &'a Prompter,
     rules: &'a ReasoningRules,
 }
 
 impl<'a> Reasoner<'a> {
+    /// Fails if the contract has no `[reasoning]` table.
     pub fn new(prompter: &'a Prompter) -> Result<Self, RequestError> {
-        let rules = prompter
-            .contract()
-            .reasoning
-            .as_ref()
-            .ok_or_else(|| Self::lacking("a [reasoning] table"))?;
-        Ok(Self { prompter, rules })
+        match &prompter.contract().reasoning {
+            Some(rules) => Ok(Self { prompter, rules }),
+            None => Err(RequestSettingError::ReasoningNeedsTable.into()),
+        }
     }
 
-    fn lacking(what: &str) -> RequestError {
-        RequestError::Setting(format!(
-            "reasoning is not served: the contract needs {what}; mend it, or leave out reasoning"
-        ))
+    /// How many tokens of the context a plain prompt must leave free, so that both prompts fit with
+    /// an analysis of `max_tokens`.
+    pub fn reserved_tokens(&self, max_tokens: usize) -> Result<usize, RequestError> {
+        let chat_format = self.prompter.chat_format();
+        let added_to_ask = chat_format.render(&self.rules.system, &self.rules.request);
+        let added_to_answer = self.rules.around_analysis.concat();
+        let asking_tokens = self.count_tokens(&added_to_ask)?;
+        let answering_tokens = self.count_tokens(&added_to_answer)?;
+        Ok(max_tokens + asking_tokens.max(answering_tokens) + BOUNDARY_TOKENS)
     }
 
-    fn parts<'p>(&self, first: &'p Prompt) -> Result<[&'p str; 3], RequestError> {
-        self.prompter
-            .frame
-            .split(&first.text)
-            .ok_or_else(|| Self::lacking(Frame::NEEDS))
-    }
-
-    /// What a plain prompt must leave free of the context, for an analysis of `limit` tokens.
-    pub fn reserve(&self, limit: usize) -> Result<usize, RequestError> {
-        let ReasoningRules {
-            system,
-            request,
-            around_analysis,
-            ..
-        } = self.rules;
-        let count = |text: String| {
-            self.prompter
-                .tokenizer()
-                .encode(&text)
-                .map(|tokens| tokens.len())
-                .map_err(RequestError::Malformed)
-        };
-        Ok(limit
-            + count(self.prompter.frame.around(system, request))?
-                .max(count(around_analysis.concat())?)
-            + SEAM_TOKENS)
-    }
-
-    /// Asks for an analysis of the question with this `id` and plain prompt.
+    /// Prepares the generation of an analysis of up to `max_tokens`.
     pub fn start(
         &self,
-        id: &str,
-        first: &Prompt,
-        limit: usize,
-    ) -> Result<Generation, RequestError> {
-        let turn = [self.parts(first)?[1], &self.rules.request].concat();
-        let prompt = self.prompter.encode(
-            id,
-            self.prompter.frame.around(&self.rules.system, &turn),
-            &Scene::default(),
-        )?;
-        let ends = self
-            .rules
-            .stop
-            .iter()
-            .chain([&self.prompter.frame.after_user]);
-        Ok(Generation::free(
-            prompt,
-            limit,
-            ends.filter_map(|end| self.prompter.tokenizer().leading_control(end))
-                .collect(),
-        ))
+        question_id: &str,
+        plain_prompt: &Prompt,
+        max_tokens: usize,
+    ) -> Result<QuestionAnalysis, RequestError> {
+        let chat_format = self.prompter.chat_format();
+        let user_text = [
+            self.split(plain_prompt)?.user_text,
+            self.rules.request.as_str(),
+        ]
+        .concat();
+        let text = chat_format.render(&self.rules.system, &user_text);
+        let prompt = self
+            .prompter
+            .encode(question_id, text, &PromptMedia::default())?;
+
+        // `after_user` starts with the control token that ends a turn.
+        let stop_texts = self.rules.stop.iter().chain([&chat_format.after_user]);
+        let stop_ids = stop_texts
+            .filter_map(|text| self.prompter.tokenizer().leading_control_token(text))
+            .collect();
+        Ok(QuestionAnalysis {
+            generation: Generation::free(prompt, max_tokens, stop_ids),
+            text: None,
+        })
     }
 
-    /// The analysis, and the prompt with it. As text it can take more tokens than it did, and then loses its end.
+    /// Decodes a generated analysis, stores its text, and returns the prompt that includes it.
+    ///
+    /// The text can encode to more tokens than were generated. If the prompt is then too long, the
+    /// analysis loses its last eighth until the prompt fits.
     pub fn finish(
         &self,
-        id: &str,
-        first: &Prompt,
-        written: &Generation,
-    ) -> Result<(String, Prompt), RequestError> {
-        let (tokenizer, [before, turn, after]) = (self.prompter.tokenizer(), self.parts(first)?);
-        let ([lead, closing], mut analysis) = (
-            &self.rules.around_analysis,
-            tokenizer.decode(&written.token_ids).trim().to_owned(),
-        );
-        loop {
+        question_id: &str,
+        plain_prompt: &Prompt,
+        analysis: &mut QuestionAnalysis,
+    ) -> Result<Prompt, RequestError> {
+        let tokenizer = self.prompter.tokenizer();
+        let plain = self.split(plain_prompt)?;
+        let [before_analysis, after_analysis] = &self.rules.around_analysis;
+        let decoded = tokenizer.decode(&analysis.generation.token_ids);
+        let mut kept = decoded.trim();
+        let encoded = loop {
             let text = [
-                before,
-                turn,
-                lead,
-                &tokenizer.escape(&analysis),
-                closing,
-                after,
+                plain.before,
+                plain.user_text,
+                before_analysis.as_str(),
+                tokenizer.escape(kept).as_str(),
+                after_analysis.as_str(),
+                plain.after,
             ]
             .concat();
-            match self.prompter.encode(id, text, &Scene::default()) {
-                Err(RequestError::TooLong { .. }) if !analysis.is_empty() => {
-                    analysis.truncate(analysis.floor_char_boundary(analysis.len() * 7 / 8))
+            match self
+                .prompter
+                .encode(question_id, text, &PromptMedia::default())
+            {
+                Err(RequestError::TooLong { .. }) if !kept.is_empty() => {
+                    kept = &kept[..kept.floor_char_boundary(kept.len() * 7 / 8)];
                 }
-                encoded => {
-                    let (mut prompt, encoded) = (first.clone(), encoded?);
-                    (prompt.text, prompt.token_ids) = (encoded.text, encoded.token_ids);
-                    return Ok((analysis, prompt));
-                }
+                result => break result?,
             }
-        }
+        };
+        analysis.text = Some(kept.to_owned());
+        Ok(Prompt {
+            text: encoded.text,
+            token_ids: encoded.token_ids,
+            ..plain_prompt.clone()
+        })
+    }
+
+    fn split<'p>(&self, prompt: &'p Prompt) -> Result<SplitPrompt<'p>, RequestSettingError> {
+        self.prompter
+            .chat_format()
+            .split(&prompt.text)
+            .ok_or(RequestSettingError::ReasoningNeedsUserTurn)
+    }
+
+    fn count_tokens(&self, text: &str) -> Result<usize, RequestError> {
+        let token_ids = self.prompter.tokenizer().encode(text);
+        Ok(token_ids.map_err(RequestError::malformed)?.len())
     }
 }

@@ -1,4 +1,6 @@
-//! H2O's `serve_config.json`, read as changes to a built-in contract.
+//! Reads H2O's `serve_config.json` as changes to a built-in contract, a calibration and a profile.
+//!
+//! "The 4B" and "the 31B" are the two released models, H2O-Lightning-4B and H2O-Lightning-31B.
 
 use std::path::Path;
 
@@ -7,11 +9,14 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    AttentionMode, Calibration, Contract, DecisionFile, ProfileChoice, ProfileKeys, Temperatures,
-};
+use crate::attention::AttentionMode;
+use crate::calibration::{Calibration, Temperatures};
+use crate::contract::{BoxRules, Contract};
+use crate::decision_file::DecisionFile;
+use crate::error::BoxedError;
+use crate::profile::{ProfileChoice, ProfileKeys};
 
-/// The keys of `serve_config.json` that bear on decisions.
+/// The keys of `serve_config.json` that affect decisions.
 #[derive(Deserialize)]
 pub struct ServeConfig {
     model: String,
@@ -32,15 +37,16 @@ pub struct ServeConfig {
 
 /// The answers of the released weights to H2O's probes, read two-way at temperature 1.
 pub struct ProbeReference {
-    /// For each request, by question and option.
+    /// For each probe request, the probabilities by question id and option key.
     pub answers: Vec<IndexMap<String, IndexMap<String, f64>>>,
+    /// How far a probability may be from its reference.
     pub tolerance: f64,
 }
 
-/// Where the 4B's head-and-tail cut falls, if its config does not say.
-const USUAL_HEAD_TAIL_TOKENS: usize = 32_000;
-const USUAL_BOX_CONFIDENCE: &str = "tightness";
-const USUAL_PROBE_TOLERANCE: f64 = 0.05;
+/// The length to which the 4B cuts a record under `headtail`, if its config does not say.
+const DEFAULT_HEAD_TAIL_TOKENS: usize = 32_000;
+const DEFAULT_BOX_CONFIDENCE: &str = "tightness";
+const DEFAULT_PROBE_TOLERANCE: f64 = 0.05;
 
 #[derive(Default, Deserialize)]
 struct PromptKeys {
@@ -84,7 +90,7 @@ enum TemperatureKey {
 }
 
 impl TemperatureKey {
-    fn with(self, noul_floor: f64, image: Option<f64>) -> Temperatures {
+    fn into_temperatures(self, noul_floor: f64, image: Option<f64>) -> Temperatures {
         let (choice, noul, score) = match self {
             Self::Shared(temperature) => (temperature, temperature, temperature),
             Self::ByType {
@@ -104,6 +110,33 @@ impl TemperatureKey {
     }
 }
 
+/// A key of the `prompt` block that asks for another layout than the built-in contract has.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "prompt.{key} differs from the released model's; remove it, and describe the layout with \
+     --contract"
+)]
+struct UnsupportedPromptKey {
+    key: &'static str,
+}
+
+impl PromptKeys {
+    fn check_layout(&self) -> Result<(), UnsupportedPromptKey> {
+        let key = if self.chat_template == Some(false) {
+            "chat_template"
+        } else if self.enable_thinking == Some(true) {
+            "enable_thinking"
+        } else if self.state_compact == Some(false) {
+            "state_compact"
+        } else if self.layout.as_ref().is_some_and(|layout| layout != "plain") {
+            "layout"
+        } else {
+            return Ok(());
+        };
+        Err(UnsupportedPromptKey { key })
+    }
+}
+
 impl ServeConfig {
     /// The file's name inside a model's folder.
     pub const FILE: &str = "serve_config.json";
@@ -113,189 +146,189 @@ impl ServeConfig {
     /// Reads the config in `folder` on top of the architecture's `contract`.
     pub fn open(folder: &Path, mut contract: Contract) -> Result<DecisionFile, FormatError> {
         let path = folder.join(Self::FILE);
-        let invalid = |reason| FormatError::invalid(&path, reason);
         let config: Self = text::read_json(&path)?;
-        // Only the 4B's prompt keys are documented; the 31B's could mean anything.
-        if contract.confirmed {
-            config.apply_prompt(&mut contract).map_err(invalid)?;
+
+        // Of the built-in contracts, only the 4B's is confirmed.
+        let is_4b = contract.confirmed;
+        // Only the 4B's prompt keys are documented, so the 31B's are not interpreted.
+        if is_4b {
+            config
+                .apply_prompt_keys(&mut contract)
+                .map_err(|error| FormatError::invalid(&path, error))?;
         }
-        config
-            .apply_box(&mut contract)
-            .map_err(|reason| invalid(format!("box: {reason}")))?;
-        let mut attention_mode = AttentionMode::Causal;
-        if let Some(two_way) = &config.two_way {
-            let name = two_way.default.as_deref().unwrap_or("bidirectional");
-            attention_mode = AttentionMode::from_name(name).ok_or_else(|| {
-                invalid(format!(
-                    "two_way.default is {name:?}; use causal or bidirectional"
-                ))
-            })?;
+        if let Some(rules) = &mut contract.boxes {
+            *rules = config
+                .merged_box_rules(rules)
+                .map_err(|error| FormatError::invalid(&path, format!("box: {error}")))?;
         }
-        let two_way_path = folder.join(Self::TWO_WAY_FILE);
-        let second = two_way_path
-            .exists()
-            .then(|| text::read_json::<Self>(&two_way_path))
-            .transpose()?;
-        let calibration = config.calibration(second.as_ref());
+        let attention_mode = config.default_attention_mode(&path)?;
+
+        let two_way_config = Self::read_if_present(&folder.join(Self::TWO_WAY_FILE))?;
+        let calibration = config.calibration(two_way_config.as_ref());
         calibration.validate(&path)?;
         Ok(DecisionFile {
             attention_mode,
             calibration: Some(calibration),
-            profile: config.profile(contract.confirmed),
+            profile: config.profile_keys(is_4b),
             ..DecisionFile::new(config.model, contract)
         })
     }
 
-    /// The temperatures of both modes. A `second` file wins over the `two_way` block, which takes what it lacks from the one-way values.
-    pub fn calibration(&self, second: Option<&Self>) -> Calibration {
-        let block = self.two_way.as_ref().map(|two_way| {
-            two_way.temperature.unwrap_or(self.temperature).with(
-                two_way.noul_floor.unwrap_or(self.noul_floor),
-                two_way.image_temperature.or(self.temperatures().image),
-            )
-        });
+    fn read_if_present(path: &Path) -> Result<Option<Self>, FormatError> {
+        if !path.exists() {
+            return Ok(None);
+        }
+        let config: Self = text::read_json(path)?;
+        Ok(Some(config))
+    }
+
+    /// The temperatures of both attention modes.
+    ///
+    /// The two-way values come from `two_way_config`, the content of [`Self::TWO_WAY_FILE`], or
+    /// else from the `two_way` block, whose missing keys take the one-way values.
+    pub fn calibration(&self, two_way_config: Option<&Self>) -> Calibration {
+        let causal = self.top_level_temperatures();
+        let bidirectional = match (two_way_config, &self.two_way) {
+            (Some(config), _) => Some(config.top_level_temperatures()),
+            (None, Some(block)) => {
+                let temperature = block.temperature.unwrap_or(self.temperature);
+                let noul_floor = block.noul_floor.unwrap_or(self.noul_floor);
+                let image = block.image_temperature.or(causal.image);
+                Some(temperature.into_temperatures(noul_floor, image))
+            }
+            (None, None) => None,
+        };
         Calibration {
-            causal: self.temperatures(),
-            bidirectional: second.map(Self::temperatures).or(block),
+            causal,
+            bidirectional,
             ..Default::default()
         }
     }
 
-    /// The probes' answers in `folder`, if it has a config with some.
+    /// The reference answers to the probes, if `folder` has a config that gives them.
     pub fn probe_reference(folder: &Path) -> Result<Option<ProbeReference>, FormatError> {
         let path = folder.join(Self::FILE);
-        let two_way = path
-            .exists()
-            .then(|| text::read_json::<Self>(&path))
-            .transpose()?
-            .and_then(|config| config.two_way);
-        let Some(keys) = two_way.filter(|keys| !keys.probe_reference.is_null()) else {
+        let Some(two_way) = Self::read_if_present(&path)?.and_then(|config| config.two_way) else {
             return Ok(None);
         };
-        let answers = text::from_value(&keys.probe_reference).map_err(|reason| {
-            FormatError::invalid(&path, format!("two_way.probe_reference: {reason}"))
+        if two_way.probe_reference.is_null() {
+            return Ok(None);
+        }
+        let answers = text::from_value(&two_way.probe_reference).map_err(|error| {
+            FormatError::invalid(&path, format!("two_way.probe_reference: {error}"))
         })?;
         Ok(Some(ProbeReference {
             answers,
-            tolerance: keys.probe_tolerance.unwrap_or(USUAL_PROBE_TOLERANCE),
+            tolerance: two_way.probe_tolerance.unwrap_or(DEFAULT_PROBE_TOLERANCE),
         }))
     }
 
-    /// The 4B selects only when a prompt does not fit. The 31B is shipped with its one-way profile.
-    fn profile(&self, is_4b: bool) -> ProfileKeys {
-        let PromptKeys {
-            selector,
-            max_state_tokens,
-            ..
-        } = &self.prompt;
-        let mut keys = ProfileChoice::named("one-way")
-            .expect("it is built in")
-            .keys()
-            .clone();
-        keys.retain(|key, _| !is_4b && key != "attention_mode");
-        let selector = selector.as_deref().unwrap_or("bm25");
-        let limit = match (is_4b, selector) {
-            (true, "headtail") => max_state_tokens.or(Some(USUAL_HEAD_TAIL_TOKENS)),
-            (true, _) => None,
-            (false, _) => *max_state_tokens,
+    /// A config with a `two_way` block is read two-way, unless the block says otherwise.
+    fn default_attention_mode(&self, path: &Path) -> Result<AttentionMode, FormatError> {
+        let Some(two_way) = &self.two_way else {
+            return Ok(AttentionMode::Causal);
         };
-        let own = [
-            ("selector", json!(selector)),
-            ("max_state_tokens", json!(limit)),
-            ("orders", self.readout["orders"].clone()),
-            // Without an image block, H2O's server takes none.
-            (
-                "max_images",
-                json!(
-                    self.image
-                        .as_ref()
-                        .map_or(Some(0), |image| image.max_images)
-                ),
-            ),
-            (
-                "max_pixels",
-                json!(
-                    self.image
-                        .as_ref()
-                        .and_then(|image| image.max_pixels)
-                        .filter(|_| is_4b)
-                ),
-            ),
-        ];
-        keys.extend(
-            own.into_iter()
-                .filter(|(_, value)| !value.is_null())
-                .map(|(key, value)| (key.into(), value)),
-        );
+        let Some(name) = &two_way.default else {
+            return Ok(AttentionMode::Bidirectional);
+        };
+        AttentionMode::from_name(name).ok_or_else(|| {
+            let reason = format!("two_way.default is {name:?}; use causal or bidirectional");
+            FormatError::invalid(path, reason)
+        })
+    }
+
+    fn top_level_temperatures(&self) -> Temperatures {
+        let image = self.image.as_ref().and_then(|image| image.temperature);
+        self.temperature.into_temperatures(self.noul_floor, image)
+    }
+
+    /// The serving settings that come with the model.
+    fn profile_keys(&self, is_4b: bool) -> ProfileKeys {
+        let mut keys = ProfileKeys::new();
+        if !is_4b {
+            // The 31B is shipped with the values of the one-way profile, but has its own mode.
+            let one_way = ProfileChoice::named("one-way").expect("the profile is built in");
+            keys = one_way.keys().clone();
+            keys.shift_remove("attention_mode");
+        }
+
+        let selector = self.prompt.selector.as_deref().unwrap_or("bm25");
+        keys.insert("selector".into(), json!(selector));
+        let max_state_tokens = match (is_4b, selector) {
+            (true, "headtail") => self
+                .prompt
+                .max_state_tokens
+                .or(Some(DEFAULT_HEAD_TAIL_TOKENS)),
+            // The 4B selects from a record only when the prompt does not fit the context.
+            (true, _) => None,
+            (false, _) => self.prompt.max_state_tokens,
+        };
+        if let Some(tokens) = max_state_tokens {
+            keys.insert("max_state_tokens".into(), json!(tokens));
+        }
+        let orders = &self.readout["orders"];
+        if !orders.is_null() {
+            keys.insert("orders".into(), orders.clone());
+        }
+
+        let Some(image) = &self.image else {
+            // Without an image block, H2O's server takes no images.
+            keys.insert("max_images".into(), json!(0));
+            return keys;
+        };
+        if let Some(count) = image.max_images {
+            keys.insert("max_images".into(), json!(count));
+        }
+        if is_4b && let Some(pixels) = image.max_pixels {
+            keys.insert("max_pixels".into(), json!(pixels));
+        }
         keys
     }
 
-    fn temperatures(&self) -> Temperatures {
-        self.temperature.with(
-            self.noul_floor,
-            self.image.as_ref().and_then(|image| image.temperature),
-        )
+    /// Returns `built_in` with the values of the config's `box` block. Keys that only H2O's engines
+    /// need, such as `mode`, are ignored.
+    fn merged_box_rules(&self, built_in: &BoxRules) -> Result<BoxRules, BoxedError> {
+        let mut merged = json!(built_in);
+        merged["confidence"] = json!(DEFAULT_BOX_CONFIDENCE);
+        if let Some(block) = &self.boxes {
+            for (key, value) in block {
+                if !value.is_null()
+                    && let Some(merged_value) = merged.get_mut(key)
+                {
+                    *merged_value = value.clone();
+                }
+            }
+        }
+        let rules: BoxRules = text::from_value(&merged)?;
+        rules.validate()?;
+        Ok(rules)
     }
 
-    /// Keys that only H2O's engines need, such as `mode`, are left aside.
-    fn apply_box(&self, contract: &mut Contract) -> Result<(), String> {
-        let Some(rules) = &mut contract.boxes else {
-            return Ok(());
-        };
-        let mut keys = json!(rules);
-        keys["confidence"] = USUAL_BOX_CONFIDENCE.into();
-        for (key, value) in self
-            .boxes
-            .iter()
-            .flatten()
-            .filter(|(_, value)| !value.is_null())
-        {
-            keys.get_mut(key)
-                .into_iter()
-                .for_each(|own| *own = value.clone());
-        }
-        *rules = text::from_value(&keys)?;
-        rules.validate()
-    }
+    /// Writes the config's prompt strings and labels into `contract`.
+    fn apply_prompt_keys(&self, contract: &mut Contract) -> Result<(), UnsupportedPromptKey> {
+        self.prompt.check_layout()?;
 
-    fn apply_prompt(&self, contract: &mut Contract) -> Result<(), String> {
-        let prompt = &self.prompt;
-        let unsupported = [
-            ("chat_template", prompt.chat_template == Some(false)),
-            ("enable_thinking", prompt.enable_thinking == Some(true)),
-            ("state_compact", prompt.state_compact == Some(false)),
-            (
-                "layout",
-                prompt
-                    .layout
-                    .as_ref()
-                    .is_some_and(|layout| layout != "plain"),
-            ),
-        ];
-        if let Some((key, _)) = unsupported.iter().find(|(_, differs)| *differs) {
-            return Err(format!(
-                "prompt.{key} differs from the released model's; remove it, and describe the layout with --contract"
-            ));
-        }
-        let system = prompt.system.as_deref().unwrap_or_default().trim();
         let strings = &mut contract.strings;
+        let system = self.prompt.system.as_deref().unwrap_or_default().trim();
         if system.is_empty() {
+            // Without a system prompt there is no system turn.
             strings.insert("before_system".into(), String::new());
             strings.insert("before_user".into(), "<|im_start|>user\n".into());
         }
         strings.insert("system".into(), system.into());
-        for (name, text) in [
-            ("prefill", &prompt.prefill),
-            ("default_instructions", &prompt.default_instructions),
-        ] {
-            strings.extend(text.clone().map(|text| (name.into(), text)));
+        if let Some(prefill) = &self.prompt.prefill {
+            strings.insert("prefill".into(), prefill.clone());
         }
+        if let Some(instructions) = &self.prompt.default_instructions {
+            strings.insert("default_instructions".into(), instructions.clone());
+        }
+
         if let Some(labels) = &self.labels {
             contract.labels = labels.clone();
         }
-        contract
-            .labels
-            .truncate(self.max_options.unwrap_or(usize::MAX));
+        if let Some(max_options) = self.max_options {
+            contract.labels.truncate(max_options);
+        }
         Ok(())
     }
 }

@@ -1,24 +1,35 @@
-//! Jinja, set up as transformers and llama-server set it up.
+//! Jinja templates, set up as transformers and llama-server set it up.
 
 use minijinja::value::{Rest, Value};
 use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, context};
 use minijinja_contrib::pycompat;
 
-use crate::ChatSettings;
+use crate::error::ChatTemplateError;
+use crate::tokenizer::ChatSettings;
 
-const NAME: &str = "template";
-/// Templates come with downloaded models. A real one with 255 options takes about 10,000 steps.
+/// The name of the one template in each environment.
+const TEMPLATE_NAME: &str = "template";
+
+/// Templates come with downloaded models, so their work is limited. A real template takes about
+/// 10,000 steps for a question with 255 options.
 const MAX_STEPS: u64 = 1_000_000;
 
-/// What Python's `str.strip` removes. Rust's `trim` leaves the four separator controls.
+/// Stands for the user's message while a chat template is probed. U+E000 is a private-use
+/// character, which no template contains.
+const USER_PLACEHOLDER: &str = "\u{e000}user\u{e000}";
+
+/// Whether Python's `str.strip` removes this character. Unlike Rust's `trim`, it also removes the
+/// four separator control characters.
 pub fn is_python_space(character: char) -> bool {
     character.is_whitespace() || ('\u{1c}'..='\u{1f}').contains(&character)
 }
 
 /// A compiled template.
-pub struct Template(Environment<'static>);
+pub struct JinjaTemplate {
+    environment: Environment<'static>,
+}
 
-impl Template {
+impl JinjaTemplate {
     pub fn compile(source: String) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_fuel(Some(MAX_STEPS));
@@ -35,6 +46,7 @@ impl Template {
                 Err(Error::new(ErrorKind::InvalidOperation, message.concat()))
             },
         );
+        // `pycompat` has Python's string methods, but strips only what Rust calls white space.
         environment.set_unknown_method_callback(|state, value, method, arguments| {
             match (value.as_str().filter(|_| arguments.is_empty()), method) {
                 (Some(text), "strip") => Ok(text.trim_matches(is_python_space).into()),
@@ -43,17 +55,17 @@ impl Template {
                 _ => pycompat::unknown_method_callback(state, value, method, arguments),
             }
         });
-        environment.add_template_owned(NAME, source)?;
-        Ok(Self(environment))
+        environment.add_template_owned(TEMPLATE_NAME, source)?;
+        Ok(Self { environment })
     }
 
     pub fn render(&self, inputs: Value) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(inputs)
+        self.environment.get_template(TEMPLATE_NAME)?.render(inputs)
     }
 }
 
-/// A statement that sets `name` to `text` and writes nothing.
-pub fn definition(name: &str, text: &str) -> String {
+/// A Jinja statement that sets the variable `name` to `text` and writes nothing.
+pub fn set_statement(name: &str, text: &str) -> String {
     let literal = text
         .replace('\\', r"\\")
         .replace('\'', r"\'")
@@ -62,26 +74,57 @@ pub fn definition(name: &str, text: &str) -> String {
     format!("{{% set {name} = '{literal}' %}}\n")
 }
 
-/// The text before the system message, between it and the user's, and after the user's.
-pub type Frame = [String; 3];
-
-pub fn chatml_frame() -> Frame {
-    [
-        "<|im_start|>system\n",
-        "<|im_end|>\n<|im_start|>user\n",
-        "<|im_end|>\n<|im_start|>assistant\n",
-    ]
-    .map(String::from)
+/// What a chat template writes around a system message and a user's message.
+pub struct ChatMarkup {
+    pub before_system: String,
+    /// The text between the two messages.
+    pub before_user: String,
+    /// The text after the user's message, up to where the model speaks.
+    pub after_user: String,
 }
 
-/// Finds the frame of a model's chat template by rendering it around a marker.
-pub fn chat_frame(source: &str, chat: &ChatSettings, system: &str) -> Result<Frame, String> {
-    const USER: &str = "\u{e000}user\u{e000}";
-    let mut template = Template::compile(source.to_owned()).map_err(|error| error.to_string())?;
-    template
-        .0
-        .set_undefined_behavior(UndefinedBehavior::Lenient);
-    let frame = |messages: Vec<Value>| {
+impl ChatMarkup {
+    pub fn chatml() -> Self {
+        Self {
+            before_system: "<|im_start|>system\n".to_owned(),
+            before_user: "<|im_end|>\n<|im_start|>user\n".to_owned(),
+            after_user: "<|im_end|>\n<|im_start|>assistant\n".to_owned(),
+        }
+    }
+
+    /// Finds the markup of a model's chat template, by rendering `system_text` and a placeholder
+    /// for the user's message.
+    pub fn from_chat_template(
+        source: &str,
+        chat: &ChatSettings,
+        system_text: &str,
+    ) -> Result<Self, ChatTemplateError> {
+        let mut template =
+            JinjaTemplate::compile(source.to_owned()).map_err(ChatTemplateError::Jinja)?;
+        template
+            .environment
+            .set_undefined_behavior(UndefinedBehavior::Lenient);
+
+        let message = |role: &str, content: &str| context! { role, content };
+        let two_turns = vec![
+            message("system", system_text),
+            message("user", USER_PLACEHOLDER),
+        ];
+        if let Ok(markup) = Self::from_messages(&template, chat, two_turns, system_text) {
+            return Ok(markup);
+        }
+        // Some templates have no system turn. The system's text then starts the user's message.
+        let joined = format!("{system_text}\n\n{USER_PLACEHOLDER}");
+        Self::from_messages(&template, chat, vec![message("user", &joined)], system_text)
+    }
+
+    /// Renders `messages`, and cuts `system_text` and the user's placeholder out of the result.
+    fn from_messages(
+        template: &JinjaTemplate,
+        chat: &ChatSettings,
+        messages: Vec<Value>,
+        system_text: &str,
+    ) -> Result<Self, ChatTemplateError> {
         let inputs = context! {
             messages,
             add_generation_prompt => true,
@@ -89,19 +132,19 @@ pub fn chat_frame(source: &str, chat: &ChatSettings, system: &str) -> Result<Fra
             bos_token => chat.bos_token.as_deref().unwrap_or_default(),
             eos_token => chat.eos_token.as_deref().unwrap_or_default(),
         };
-        let rendered = template.render(inputs).map_err(|error| error.to_string())?;
+        let rendered = template.render(inputs).map_err(ChatTemplateError::Jinja)?;
         let (head, after_user) = rendered
-            .split_once(USER)
-            .ok_or("it drops the user's message")?;
+            .split_once(USER_PLACEHOLDER)
+            .ok_or(ChatTemplateError::DropsUserMessage)?;
         let (before_system, before_user) = head
-            .split_once(system)
-            .ok_or("it drops the system message")?;
-        Ok::<_, String>([before_system, before_user, after_user].map(String::from))
-    };
-    let message = |role: &str, content: &str| context! { role, content };
-    // Some templates have no system turn; the text then opens the user's.
-    frame(vec![message("system", system), message("user", USER)])
-        .or_else(|_| frame(vec![message("user", &format!("{system}\n\n{USER}"))]))
+            .split_once(system_text)
+            .ok_or(ChatTemplateError::DropsSystemMessage)?;
+        Ok(Self {
+            before_system: before_system.to_owned(),
+            before_user: before_user.to_owned(),
+            after_user: after_user.to_owned(),
+        })
+    }
 }
 
 #[cfg(test)]
@@ -112,25 +155,20 @@ mod tests {
     fn a_template_that_would_run_for_hours_is_stopped() {
         let source =
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-        assert_eq!(
-            Template::compile(source.into())
-                .unwrap()
-                .render(context! {})
-                .unwrap_err()
-                .kind(),
-            ErrorKind::OutOfFuel
-        );
+        let template = JinjaTemplate::compile(source.into()).unwrap();
+        let error = template.render(context! {}).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfFuel);
     }
 
     #[test]
-    fn a_definition_keeps_any_text() {
+    fn a_set_statement_keeps_any_text() {
         let text = "it's \\n {{ not }} {% code %}\r\n\t— \"ok\"";
-        let template = Template::compile(definition("text", text) + "{{ text }}").unwrap();
+        let template = JinjaTemplate::compile(set_statement("text", text) + "{{ text }}").unwrap();
         assert_eq!(template.render(context! {}).unwrap(), text);
     }
 
     #[test]
-    fn a_chat_template_without_a_system_turn_takes_the_text_in_the_users() {
+    fn without_a_system_turn_the_system_text_starts_the_user_message() {
         let source = "{{ bos_token }}{% for m in messages %}\
             {% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}\
             [INST] {{ m.content }} [/INST]{% endfor %}";
@@ -138,9 +176,9 @@ mod tests {
             bos_token: Some("<s>".into()),
             ..Default::default()
         };
-        assert_eq!(
-            chat_frame(source, &chat, "Decide.").unwrap(),
-            ["<s>[INST] ", "\n\n", " [/INST]"]
-        );
+        let markup = ChatMarkup::from_chat_template(source, &chat, "Decide.").unwrap();
+        assert_eq!(markup.before_system, "<s>[INST] ");
+        assert_eq!(markup.before_user, "\n\n");
+        assert_eq!(markup.after_user, " [/INST]");
     }
 }

@@ -1,212 +1,255 @@
-//! Prompts merged into a tree, so that one pass computes each shared prefix once.
+//! Merges prompts into a prefix tree, so that one forward pass computes each shared prefix once.
 
 use std::ops::Range;
 
 use burn::tensor::Tensor;
 use fulmen_decision::common_prefix_len;
 use fulmen_kernels::TokenTree;
-use fulmen_models::{Input, State, TextModel};
+use fulmen_models::{ForwardInput, ModelCache, TextModel};
 
-use crate::Images;
+use crate::images::EncodedImages;
 
-/// The tokens of one forward pass.
-pub struct Batch<'a> {
+/// The tokens of one forward pass. Each token is one *row* of the pass's activations.
+pub struct TokenBatch<'a> {
     token_ids: Vec<u32>,
+    /// Each row's rotary position on the time, height and width axes.
     positions: Vec<[usize; 3]>,
-    images: &'a Images,
+    images: &'a EncodedImages,
     /// The rows of each image.
     image_rows: Vec<Range<usize>>,
     tree: TokenTree,
-    /// The rows at which sequences end, ascending and distinct.
-    outputs: Vec<usize>,
-    /// For each sequence, its index in `outputs`.
-    output_of: Vec<usize>,
-    two_way: bool,
+    /// The rows at which sequences end, ascending and distinct. The model outputs only these.
+    end_rows: Vec<usize>,
+    /// For each sequence, its index in `end_rows`.
+    output_indices: Vec<usize>,
+    is_bidirectional: bool,
 }
 
-impl<'a> Batch<'a> {
-    fn empty(carried: usize, images: &'a Images) -> Self {
+/// Sequences that agree on their first `depth` tokens, and whose further tokens are not yet in the
+/// tree.
+struct PendingSubtree<'a> {
+    /// The sequences' indices, in sorted order of the sequences.
+    members: &'a [usize],
+    depth: usize,
+    /// The branch that ends at `depth`, unless the KV cache ends there.
+    parent: Option<usize>,
+}
+
+impl<'a> TokenBatch<'a> {
+    fn empty(cached_tokens: usize, images: &'a EncodedImages) -> Self {
         Self {
             token_ids: Vec::new(),
             positions: Vec::new(),
             images,
             image_rows: Vec::new(),
-            tree: TokenTree::new(carried),
-            outputs: Vec::new(),
-            output_of: Vec::new(),
-            two_way: false,
+            tree: TokenTree::new(cached_tokens),
+            end_rows: Vec::new(),
+            output_indices: Vec::new(),
+            is_bidirectional: false,
         }
     }
 
-    /// Adds the tokens of `sequence` from `start` on as a branch, and returns its index.
-    fn push(&mut self, parent: Option<usize>, sequence: &[u32], start: usize) -> usize {
-        for (run, image) in self.images.runs(&sequence[start..]) {
-            self.image_rows
-                .extend(image.map(|_| self.token_ids.len()..self.token_ids.len() + run.len()));
-            self.token_ids.extend(run);
+    /// Adds `sequence[start..]` as a branch of the tree, and returns the branch's index.
+    fn push_branch(&mut self, parent: Option<usize>, sequence: &[u32], start: usize) -> usize {
+        for segment in self.images.segments(&sequence[start..]) {
+            if segment.image.is_some() {
+                let first_row = self.token_ids.len();
+                self.image_rows
+                    .push(first_row..first_row + segment.ids.len());
+            }
+            self.token_ids.extend(segment.ids);
         }
         self.positions
             .extend(self.images.positions(sequence, start));
         self.tree.push(parent, sequence.len() - start)
     }
 
-    /// Merges sequences that all start with the same `carried` tokens, and are all longer than that.
-    pub fn new(sequences: &[&[u32]], carried: usize, images: &'a Images) -> Self {
-        Self::with_trunk(sequences, carried, usize::MAX, images)
+    /// Merges sequences for causal attention. They must all start with the same `cached_tokens`
+    /// tokens, which are in the KV cache and so are left out, and must all be longer than that.
+    pub fn new(sequences: &[&[u32]], cached_tokens: usize, images: &'a EncodedImages) -> Self {
+        Self::with_trunk(sequences, cached_tokens, usize::MAX, images)
     }
 
-    /// As [`new`](Self::new), but the first branch ends after `trunk_end` tokens at the latest.
+    /// Like [`new`](Self::new), but the trunk (the first branch) ends at token `trunk_end` at the
+    /// latest. A prefill returns the KV cache at the end of the trunk.
     pub(crate) fn with_trunk(
         sequences: &[&[u32]],
-        carried: usize,
+        cached_tokens: usize,
         trunk_end: usize,
-        images: &'a Images,
+        images: &'a EncodedImages,
     ) -> Self {
         let mut order: Vec<usize> = (0..sequences.len()).collect();
         order.sort_by_key(|&index| sequences[index]);
-        let mut batch = Self {
-            output_of: vec![0; sequences.len()],
-            ..Self::empty(carried, images)
-        };
+        let mut batch = Self::empty(cached_tokens, images);
+        batch.output_indices = vec![0; sequences.len()];
 
-        // Each entry holds sorted sequences that agree on their first `depth` tokens and go on after them.
-        let mut pending = vec![(order.as_slice(), carried, None)];
-        while let Some((members, depth, parent)) = pending.pop() {
+        let mut pending = vec![PendingSubtree {
+            members: &order,
+            depth: cached_tokens,
+            parent: None,
+        }];
+        while let Some(PendingSubtree {
+            members,
+            depth,
+            parent,
+        }) = pending.pop()
+        {
+            // Sequences with the same next token share a branch, for as long as they all agree.
             for group in members.chunk_by(|&a, &b| sequences[a][depth] == sequences[b][depth]) {
-                let (first, last) = (
-                    &sequences[group[0]][depth..],
-                    &sequences[group[group.len() - 1]][depth..],
-                );
-                let shared = common_prefix_len([first, last]).min(if batch.token_ids.is_empty() {
-                    trunk_end - depth
-                } else {
-                    usize::MAX
-                });
-                let branch = batch.push(parent, &sequences[group[0]][..depth + shared], depth);
-                let (ended, longer) = group
-                    .split_at(group.partition_point(|&at| sequences[at].len() == depth + shared));
-                if !ended.is_empty() {
-                    ended
-                        .iter()
-                        .for_each(|&at| batch.output_of[at] = batch.outputs.len());
-                    batch.outputs.push(batch.tree.rows() - 1);
+                let first = sequences[group[0]];
+                let last = sequences[group[group.len() - 1]];
+                let mut branch_end = depth + common_prefix_len([&first[depth..], &last[depth..]]);
+                let is_trunk = batch.token_ids.is_empty();
+                if is_trunk {
+                    branch_end = branch_end.min(trunk_end);
                 }
-                pending.push((longer, depth + shared, Some(branch)));
+                let branch = batch.push_branch(parent, &first[..branch_end], depth);
+
+                // Sequences that end with this branch are sorted before those that go on.
+                let ended_count =
+                    group.partition_point(|&index| sequences[index].len() == branch_end);
+                let (ended, longer) = group.split_at(ended_count);
+                if !ended.is_empty() {
+                    for &index in ended {
+                        batch.output_indices[index] = batch.end_rows.len();
+                    }
+                    batch.end_rows.push(batch.tree.rows() - 1);
+                }
+                pending.push(PendingSubtree {
+                    members: longer,
+                    depth: branch_end,
+                    parent: Some(branch),
+                });
             }
         }
         batch
     }
 
-    /// Sequences that are read two-way, and so share nothing.
-    pub fn two_way(sequences: &[&[u32]], images: &'a Images) -> Self {
-        let mut batch = Self {
-            output_of: (0..sequences.len()).collect(),
-            two_way: true,
-            ..Self::empty(0, images)
-        };
+    /// Batches sequences for two-way (bidirectional) attention, under which they share no prefix.
+    pub fn two_way(sequences: &[&[u32]], images: &'a EncodedImages) -> Self {
+        let mut batch = Self::empty(0, images);
+        batch.output_indices = (0..sequences.len()).collect();
+        batch.is_bidirectional = true;
         for sequence in sequences {
-            batch.push(None, sequence, 0);
-            batch.outputs.push(batch.tree.rows() - 1);
+            batch.push_branch(None, sequence, 0);
+            batch.end_rows.push(batch.tree.rows() - 1);
         }
         batch
     }
 
-    /// What the model takes.
-    pub fn input(&self, model: &TextModel, carried: Option<State>) -> Input<'_> {
-        let runs = self.images.runs(&self.token_ids);
-        let parts = Vec::from_iter(runs.map(|(run, image)| {
-            image.map_or_else(|| model.embed(run), |image| image.embeddings.clone())
-        }));
-        Input {
-            embeddings: model.ops().join(parts, 0),
+    /// Embeds the tokens and images, and returns the input of the model's forward pass.
+    pub fn input(&self, model: &TextModel, kv_cache: Option<ModelCache>) -> ForwardInput<'_> {
+        let embeddings: Vec<_> = self
+            .images
+            .segments(&self.token_ids)
+            .map(|segment| match segment.image {
+                Some(image) => image.embeddings.clone(),
+                None => model.embed(segment.ids),
+            })
+            .collect();
+        ForwardInput {
+            embeddings: model.ops().cat(embeddings, 0),
             positions: self.positions.clone(),
             images: &self.image_rows,
             tree: &self.tree,
-            outputs: &self.outputs,
-            carried,
+            outputs: &self.end_rows,
+            cache: kv_cache,
             planned_tokens: 0,
-            two_way: self.two_way,
+            two_way: self.is_bidirectional,
         }
     }
 
-    /// The logits of each sequence's own `labels` after its last token, joined in the order given.
+    /// Runs the model, and returns the logits of `labels[i]` at the end of sequence `i`,
+    /// concatenated in the order in which the sequences were given.
     pub fn label_logits(
         &self,
         model: &TextModel,
-        carried: Option<State>,
+        kv_cache: Option<ModelCache>,
         labels: &[&[u32]],
     ) -> Tensor<1> {
-        self.logits_from(model, model.forward(self.input(model, carried)), labels)
+        let hidden = model.forward(self.input(model, kv_cache));
+        self.logits_from(model, hidden, labels)
     }
 
-    /// The same, from the final hidden states.
+    /// Like [`label_logits`](Self::label_logits), given the final hidden states that the model
+    /// computed for this batch, `[outputs, hidden_size]`.
     pub fn logits_from(
         &self,
         model: &TextModel,
         hidden: Tensor<2>,
         labels: &[&[u32]],
     ) -> Tensor<1> {
-        logits_of_rows(model, hidden, &self.output_of, labels)
+        logits_of_rows(model, hidden, &self.output_indices, labels)
     }
 
     /// For each sequence, its row of the final hidden states.
     pub fn output_rows(&self) -> &[usize] {
-        &self.output_of
+        &self.output_indices
     }
 }
 
-/// The logits of each set of `labels` at its row of the final hidden states, joined in order.
+/// The logits of the tokens `labels[i]` at row `rows[i]` of the final hidden states.
+///
+/// # Shapes
+/// - `hidden`: `[outputs, hidden_size]`; returns `[total number of labels]`
 pub fn logits_of_rows(
     model: &TextModel,
     hidden: Tensor<2>,
     rows: &[usize],
     labels: &[&[u32]],
 ) -> Tensor<1> {
-    let mut distinct = labels.concat();
-    distinct.sort_unstable();
-    distinct.dedup();
-    let logits = model.logits(hidden, &distinct);
-    let cell =
-        |row: usize, id: &u32| row * distinct.len() + distinct.partition_point(|other| other < id);
-    let cells = labels
-        .iter()
-        .zip(rows)
-        .flat_map(|(ids, &row)| ids.iter().map(move |id| cell(row, id)));
-    model
-        .ops()
-        .select(logits.flatten(0, 1), &cells.collect::<Vec<_>>())
+    let mut distinct_labels = labels.concat();
+    distinct_labels.sort_unstable();
+    distinct_labels.dedup();
+    // `[outputs, distinct labels]`
+    let logits = model.logits(hidden, &distinct_labels);
+
+    let mut flat_indices = Vec::new();
+    for (label_ids, &row) in labels.iter().zip(rows) {
+        for id in *label_ids {
+            let column = distinct_labels.partition_point(|other| other < id);
+            flat_indices.push(row * distinct_labels.len() + column);
+        }
+    }
+    model.ops().select(logits.flatten(0, 1), &flat_indices)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const SEQUENCES: [&[u32]; 6] = [
+        &[9, 1, 2, 3],
+        &[9, 7],
+        &[9, 1, 2],
+        &[9, 1, 2, 4, 5],
+        &[9, 1, 2, 3],
+        &[9, 1, 6],
+    ];
+
     #[test]
-    fn each_distinct_prefix_is_one_row_and_each_sequence_a_path() {
-        let sequences: [&[u32]; 6] = [
-            &[9, 1, 2, 3],
-            &[9, 7],
-            &[9, 1, 2],
-            &[9, 1, 2, 4, 5],
-            &[9, 1, 2, 3],
-            &[9, 1, 6],
-        ];
-        let images = Images::default();
-        let batch = Batch::new(&sequences, 1, &images);
+    fn each_distinct_prefix_is_one_row() {
+        let images = EncodedImages::default();
+        let batch = TokenBatch::new(&SEQUENCES, 1, &images);
         assert_eq!(batch.token_ids.len(), 7);
-        for (sequence, &output) in sequences.iter().zip(&batch.output_of) {
-            let branches = batch.tree.branches();
-            let leaf = branches
+    }
+
+    #[test]
+    fn each_sequence_is_a_path_through_the_tree() {
+        let images = EncodedImages::default();
+        let batch = TokenBatch::new(&SEQUENCES, 1, &images);
+        let branches = batch.tree.branches();
+        for (sequence, &output) in SEQUENCES.iter().zip(&batch.output_indices) {
+            let end_row = batch.end_rows[output];
+            let mut next = branches
                 .iter()
-                .find(|branch| branch.rows.end == batch.outputs[output] + 1);
-            let lineage: Vec<_> =
-                std::iter::successors(leaf, |branch| branch.parent.map(|at| &branches[at]))
-                    .collect();
-            let path = lineage
-                .iter()
-                .rev()
-                .flat_map(|branch| &batch.token_ids[branch.rows.clone()]);
-            assert!(path.eq(&sequence[1..]), "{sequence:?}");
+                .find(|branch| branch.rows.end == end_row + 1);
+            let mut path: Vec<u32> = Vec::new();
+            while let Some(branch) = next {
+                path = [&batch.token_ids[branch.rows.clone()], &path[..]].concat();
+                next = branch.parent.map(|parent| &branches[parent]);
+            }
+            assert_eq!(path, sequence[1..]);
         }
     }
 }

@@ -1,76 +1,87 @@
-//! A package on its devices, which answers requests.
+//! A model on its devices, which answers requests.
+//!
+//! A request becomes an [`Inquiry`], which knows the prompts that still have to be run. An inquiry
+//! may add prompts when it receives logits, for example to ask again after an unsure answer.
 
 use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
 use fulmen_decision::{
-    AttentionMode, Calibration, Inquiry, Policy, Request, RequestError, Response,
+    AttentionMode, Calibration, Inquiry, Prompt, Request, RequestError, Response, ServingPolicy,
 };
 use fulmen_kernels::Ops;
 
-use crate::{Engine, EngineError, Package, Replacements};
+use crate::engine::Engine;
+use crate::error::EngineError;
+use crate::package::{ConvertedMatrices, ConvertedWeights, Package};
 
 /// A decision model that is ready to answer.
 pub struct Decider {
-    /// What it was made from.
+    /// The model's files, tokenizer and contract.
     pub package: Package,
-    /// How it answers.
-    pub policy: Policy,
-    /// The package's, until it is reloaded.
+    /// The settings by which requests are read and answered.
+    pub policy: ServingPolicy,
+    /// The calibration in force. It starts as the package's, and can be replaced.
     calibration: RwLock<Option<Arc<Calibration>>>,
-    /// What reads its prompts: one for each copy of the model.
+    /// One engine for each replica of the model.
     pub engines: Vec<Engine>,
 }
 
 impl Decider {
-    /// Puts a copy of the model on each of `replicas`, and runs the text that all its prompts start with.
+    /// Loads a copy of the model for each of `replicas`, and prefills its system-prompt prefix.
     pub fn new(package: Package, replicas: &[Ops]) -> Self {
-        Self::on(
-            replicas.iter().map(|ops| package.engine(ops)).collect(),
-            package,
-        )
+        let engines = replicas.iter().map(|ops| package.engine(ops)).collect();
+        Self::from_engines(package, engines)
     }
 
-    /// The base model, and each adapter on the same copies of its weights.
-    pub fn family(base: Package, adapters: Vec<Package>, replicas: &[Ops]) -> Vec<Self> {
-        let base = Self::new(base, replicas);
-        let adapted = Vec::from_iter(adapters.into_iter().map(|mut package| {
-            package.converted = base
-                .package
-                .precision()
-                .map(|precision| (precision, Replacements::new()));
-            package.limit(base.package.most_context, base.package.pass_tokens);
-            let has_own_tower = package
-                .vision
-                .as_ref()
-                .is_some_and(|tower| tower.is_adapted);
-            let engines = base.engines.iter().map(|engine| {
-                let mut model = engine.model.clone();
-                package
-                    .adapter
-                    .iter()
-                    .for_each(|(adapter, _)| model.attach(adapter, false));
-                package.engine_of(
-                    model,
-                    if has_own_tower {
-                        package.image_encoder(engine.ops())
-                    } else {
-                        engine.encoder.clone()
-                    },
-                )
-            });
-            Self::on(engines.collect(), package)
-        }));
-        [base].into_iter().chain(adapted).collect()
+    /// Returns a decider for the base model, followed by one for each adapter. They all share the
+    /// base model's weights on the devices.
+    pub fn with_adapters(base: Package, adapters: Vec<Package>, replicas: &[Ops]) -> Vec<Self> {
+        let mut deciders = vec![Self::new(base, replicas)];
+        for adapter in adapters {
+            let adapted = deciders[0].adapted(adapter);
+            deciders.push(adapted);
+        }
+        deciders
     }
 
-    fn on(engines: Vec<Engine>, package: Package) -> Self {
+    /// A decider that runs the adapter of `package` on this decider's weights.
+    fn adapted(&self, mut package: Package) -> Self {
+        // The converted matrices are the base model's, so the adapter records only their precision.
+        package.converted = self.package.precision().map(|precision| ConvertedWeights {
+            precision,
+            matrices: ConvertedMatrices::new(),
+        });
+        package.set_token_limits(self.package.max_context, self.package.pass_tokens);
+        let has_own_tower = package
+            .vision
+            .as_ref()
+            .is_some_and(|tower| tower.is_adapted);
+
+        let mut engines = Vec::new();
+        for base_engine in &self.engines {
+            let mut model = base_engine.model.clone();
+            if let Some((adapter, _)) = &package.adapter {
+                model.attach(adapter, false);
+            }
+            let encoder = if has_own_tower {
+                package.image_encoder(base_engine.ops())
+            } else {
+                Arc::clone(&base_engine.encoder)
+            };
+            engines.push(package.engine_of(model, encoder));
+        }
+        Self::from_engines(package, engines)
+    }
+
+    fn from_engines(package: Package, engines: Vec<Engine>) -> Self {
         let calibration = RwLock::new(package.decision.calibration.clone().map(Arc::new));
+        let policy = package.policy();
         Self {
-            engines,
-            calibration,
-            policy: package.policy(),
             package,
+            policy,
+            calibration,
+            engines,
         }
     }
 
@@ -82,12 +93,13 @@ impl Decider {
             .clone()
     }
 
-    /// Gives later requests another calibration.
+    /// Replaces the calibration for later requests.
     pub fn set_calibration(&self, calibration: Option<Calibration>) {
-        *self
+        let mut current = self
             .calibration
             .write()
-            .expect("nothing panics under this lock") = calibration.map(Arc::new);
+            .expect("nothing panics under this lock");
+        *current = calibration.map(Arc::new);
     }
 
     /// Answers a request.
@@ -97,71 +109,101 @@ impl Decider {
         Ok(inquiry.respond(&self.policy))
     }
 
-    /// Renders and routes a request. It does not use the device.
+    /// Renders a request's prompts and picks its attention mode. This does not use the device.
     pub fn prepare(
         &self,
         request: Request,
         arrived: Instant,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Inquiry, RequestError> {
+        let calibration = self.calibration().unwrap_or_default();
         Inquiry::new(
             request,
             &self.package.prompter,
             &self.policy,
-            &self.calibration().unwrap_or_default(),
+            &calibration,
             arrived,
             is_wanted,
         )
     }
 
-    /// Generates what several inquiries need, and reads their prompts in shared passes, until none that `is_wanted` has
-    /// any pending. After an error, each can be tried again.
+    /// Runs the model until each of `inquiries` has all its logits. They share forward passes.
+    ///
+    /// `is_wanted(i)` says whether anyone still waits for `inquiries[i]`; if not, it is left
+    /// incomplete. After an error, each inquiry can be tried again.
     pub fn complete(
         &self,
         engine: &Engine,
         inquiries: &mut [&mut Inquiry],
         is_wanted: &dyn Fn(usize) -> bool,
     ) -> Result<(), EngineError> {
-        for (at, inquiry) in inquiries
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, inquiry)| inquiry.is_generating())
-        {
-            match engine.generate(inquiry.generations(), &|| is_wanted(at)) {
-                Err(EngineError::Abandoned) => {}
-                outcome => outcome.and_then(|()| Ok(inquiry.generated(&self.package.prompter)?))?,
+        self.run_generations(engine, inquiries, is_wanted)?;
+        self.read_pending_prompts(engine, inquiries, is_wanted)
+    }
+
+    /// Generates the text that inquiries need before their prompts are read: boxes and reasoning.
+    fn run_generations(
+        &self,
+        engine: &Engine,
+        inquiries: &mut [&mut Inquiry],
+        is_wanted: &dyn Fn(usize) -> bool,
+    ) -> Result<(), EngineError> {
+        for (index, inquiry) in inquiries.iter_mut().enumerate() {
+            if !inquiry.is_generating() {
+                continue;
+            }
+            match engine.generate(inquiry.generations(), &|| is_wanted(index)) {
+                Ok(()) => inquiry.finish_generation(&self.package.prompter)?,
+                Err(EngineError::Cancelled) => {}
+                Err(error) => return Err(error),
             }
         }
+        Ok(())
+    }
+
+    /// Reads the pending prompts in rounds, each of one attention mode, until none is left.
+    fn read_pending_prompts(
+        &self,
+        engine: &Engine,
+        inquiries: &mut [&mut Inquiry],
+        is_wanted: &dyn Fn(usize) -> bool,
+    ) -> Result<(), EngineError> {
         loop {
-            let mut open = Vec::from_iter(
-                (0..inquiries.len())
-                    .filter(|&at| is_wanted(at) && inquiries[at].pending().next().is_some()),
-            );
-            let Some(mode) = open.first().map(|&at| inquiries[at].pending_mode()) else {
+            let mut round: Vec<usize> = (0..inquiries.len())
+                .filter(|&index| is_wanted(index) && inquiries[index].pending().next().is_some())
+                .collect();
+            let Some(&first) = round.first() else {
                 return Ok(());
             };
-            open.retain(|&at| inquiries[at].pending_mode() == mode);
-            let prompts = Vec::from_iter(open.iter().flat_map(|&at| inquiries[at].pending()));
-            let mut logits =
-                match engine.read_while(&prompts, mode, &|| open.iter().any(|&at| is_wanted(at))) {
-                    Err(EngineError::Abandoned) => continue,
-                    logits => logits?.into_iter(),
-                };
-            open.into_iter().try_for_each(|at| {
-                inquiries[at].receive(&mut logits, &self.package.prompter, &self.policy)
-            })?;
+            let mode = inquiries[first].pending_mode();
+            round.retain(|&index| inquiries[index].pending_mode() == mode);
+
+            let prompts: Vec<&Prompt> = round
+                .iter()
+                .flat_map(|&index| inquiries[index].pending())
+                .collect();
+            let is_any_wanted = || round.iter().any(|&index| is_wanted(index));
+            let mut logits = match engine.read_while(&prompts, mode, &is_any_wanted) {
+                Ok(logits) => logits.into_iter(),
+                Err(EngineError::Cancelled) => continue,
+                Err(error) => return Err(error),
+            };
+            for index in round {
+                inquiries[index].receive_logits(
+                    &mut logits,
+                    &self.package.prompter,
+                    &self.policy,
+                )?;
+            }
         }
     }
 
-    /// The modes that a request may ask for.
+    /// The attention modes that a request may ask for.
     pub fn modes(&self) -> Vec<AttentionMode> {
-        [AttentionMode::Causal]
-            .into_iter()
-            .chain(
-                self.policy
-                    .reads_two_way
-                    .then_some(AttentionMode::Bidirectional),
-            )
-            .collect()
+        let mut modes = vec![AttentionMode::Causal];
+        if self.policy.reads_two_way {
+            modes.push(AttentionMode::Bidirectional);
+        }
+        modes
     }
 }

@@ -1,60 +1,80 @@
-//! Greedy generation. Each new token goes on from the state of those before it.
+//! Greedy generation, one token at a time from a KV cache.
 
-use fulmen_decision::{Generation, common_prefix_len};
+use fulmen_decision::{Generation, Prompt, common_prefix_len};
 
-use crate::{Engine, EngineError};
+use crate::engine::{Engine, PrefixCache};
+use crate::error::{EngineError, check_wanted};
+use crate::images::EncodedImages;
 
 impl Engine {
-    /// Runs each generation to its end, and what their prompts share only once. After an error it can be called again.
+    /// Runs each generation to its end. The prefix that their prompts share is prefilled once.
+    ///
+    /// After an error, a further call continues from the tokens that were already generated.
     pub fn generate(
         &self,
         mut generations: Vec<&mut Generation>,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<(), EngineError> {
-        let check_wanted = || {
-            if is_wanted() {
-                Ok(())
-            } else {
-                Err(EngineError::Abandoned)
-            }
-        };
         generations.retain(|generation| generation.tokens_left() > 0);
-        let prompts = self.encoder.sequences(
-            &Vec::from_iter(generations.iter().map(|generation| &generation.prompt)),
-            is_wanted,
-        )?;
-        let (ids, images) = (prompts.ids(), &prompts.images);
-        let (mut trunk, shared) = (
-            self.start(&ids),
-            common_prefix_len(ids.iter().map(|ids| &ids[..ids.len() - 1])),
-        );
-        while trunk.tokens < shared && ids.len() > 1 {
-            check_wanted()?;
-            trunk = self.advance(trunk, &ids[0][..shared], images, shared).1;
+        let prompts: Vec<&Prompt> = generations
+            .iter()
+            .map(|generation| &generation.prompt)
+            .collect();
+        let encoded = self.encoder.encode_prompts(&prompts, is_wanted)?;
+        let sequences = encoded.ids();
+
+        // A prompt's last token is never shared, because its pass gives the first logits.
+        let shared_len = common_prefix_len(sequences.iter().map(|ids| &ids[..ids.len() - 1]));
+        let mut shared_prefix = self.initial_prefix(&sequences);
+        while sequences.len() > 1 && shared_prefix.tokens < shared_len {
+            check_wanted(is_wanted)?;
+            let shared = &sequences[0][..shared_len];
+            shared_prefix = self
+                .prefill_chunk(shared_prefix, shared, &encoded.images, shared_len)
+                .prefix;
         }
 
-        let (ids, images) = (
-            Vec::from_iter(ids.into_iter().map(Vec::from)),
-            prompts.images,
-        );
-        for (generation, prompt) in generations.into_iter().zip(ids) {
-            let (mut read, mut hidden) = (trunk.clone(), None);
-            let planned_tokens =
-                prompt.len() + generation.token_ids.len() + generation.tokens_left();
-            while generation.tokens_left() > 0 {
-                let sequence = [&prompt[..], &generation.token_ids].concat();
-                while read.tokens < sequence.len() {
-                    check_wanted()?;
-                    let (last, further) = self.advance(read, &sequence, &images, planned_tokens);
-                    (hidden, read) = (Some(last), further);
-                }
-                let hidden = hidden.take().expect("each step adds a token");
-                let logits = rayon::scope(|_| match generation.candidates() {
-                    Some(candidates) => self.model.logits(hidden, &candidates),
-                    None => self.model.all_logits(hidden),
-                });
-                generation.choose(&self.fetch(logits)?);
+        // The sequences borrow from the generations, which are about to be changed.
+        let sequences: Vec<Vec<u32>> = sequences.into_iter().map(Vec::from).collect();
+        let images = encoded.images;
+        for (generation, prompt) in generations.into_iter().zip(sequences) {
+            self.decode(
+                generation,
+                &prompt,
+                shared_prefix.clone(),
+                &images,
+                is_wanted,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Generates the remaining tokens of one generation, starting from a `prefix` of its prompt.
+    fn decode(
+        &self,
+        generation: &mut Generation,
+        prompt: &[u32],
+        mut prefix: PrefixCache,
+        images: &EncodedImages,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<(), EngineError> {
+        let planned_tokens = prompt.len() + generation.token_ids.len() + generation.tokens_left();
+        while generation.tokens_left() > 0 {
+            let sequence = [prompt, &generation.token_ids[..]].concat();
+            let mut last_hidden = None;
+            while prefix.tokens < sequence.len() {
+                check_wanted(is_wanted)?;
+                let chunk = self.prefill_chunk(prefix, &sequence, images, planned_tokens);
+                last_hidden = Some(chunk.last_hidden);
+                prefix = chunk.prefix;
             }
+            let hidden = last_hidden.expect("each step adds a token");
+            // Constrained decoding needs the logits of the allowed tokens only.
+            let logits = rayon::scope(|_| match generation.candidates() {
+                Some(candidates) => self.model.logits(hidden, &candidates),
+                None => self.model.all_logits(hidden),
+            });
+            generation.choose(&self.logits_to_host(logits)?);
         }
         Ok(())
     }
@@ -62,49 +82,58 @@ impl Engine {
 
 #[cfg(test)]
 mod tests {
-    use fulmen_decision::{Prompt, first_maximum};
+    use std::cell::Cell;
+
+    use fulmen_decision::first_maximum;
     use fulmen_formats::Encoding;
     use fulmen_kernels::{Isa, Ops};
     use fulmen_models::{Architecture, Checkpoint, TextModel};
 
     use super::*;
 
+    const NEW_TOKENS: usize = 40;
+
+    /// Greedy generation that runs the whole sequence again for each new token.
+    fn generate_without_cache(engine: &Engine, prompt: &[u32], vocab_size: usize) -> Vec<u32> {
+        let vocabulary: Vec<u32> = (0..vocab_size as u32).collect();
+        let mut sequence = prompt.to_vec();
+        for _ in 0..NEW_TOKENS {
+            let logits = engine.run(&[&sequence], &[&vocabulary]).unwrap();
+            let logits: Vec<f64> = logits.into_iter().map(f64::from).collect();
+            sequence.push(first_maximum(&logits) as u32);
+        }
+        sequence.split_off(prompt.len())
+    }
+
     #[test]
-    fn cached_steps_give_the_tokens_of_reading_everything_again() {
+    fn an_interrupted_cached_generation_gives_the_tokens_of_an_uncached_one() {
         for architecture in Architecture::ALL {
             let checkpoint = Checkpoint::tiny(architecture, Encoding::F32);
-            let engine = Engine::new(
-                TextModel::load(&checkpoint, &Ops::tuned(Isa::best())),
-                Default::default(),
-                vec![5, 6],
-            );
-            let vocabulary = Vec::from_iter(0..checkpoint.config().vocab_size as u32);
-            let mut generations = [40, 41].map(|last| {
+            let model = TextModel::load(&checkpoint, &Ops::cpu(Isa::best()));
+            let engine = Engine::new(model, Default::default(), vec![5, 6]);
+            let mut generations = [40, 41].map(|last_token| {
                 let mut prompt = Prompt::of_labels(Vec::new());
-                prompt.token_ids = (5..25).chain([last]).collect();
-                Generation::free(prompt, 40, Vec::new())
+                prompt.token_ids = (5..25).chain([last_token]).collect();
+                Generation::free(prompt, NEW_TOKENS, Vec::new())
             });
-            // It is interrupted once, and goes on.
-            let asked = std::cell::Cell::new(0);
-            assert!(
-                engine
-                    .generate(generations.iter_mut().collect(), &|| asked
-                        .replace(asked.get() + 1)
-                        < 9)
-                    .is_err()
-            );
+
+            let calls = Cell::new(0);
+            let is_wanted_nine_times = || {
+                calls.set(calls.get() + 1);
+                calls.get() <= 9
+            };
+            let interrupted =
+                engine.generate(generations.iter_mut().collect(), &is_wanted_nine_times);
+            assert!(interrupted.is_err());
             engine
                 .generate(generations.iter_mut().collect(), &|| true)
                 .unwrap();
+
+            let vocab_size = checkpoint.config().vocab_size;
             for generation in generations {
-                let mut sequence = generation.prompt.token_ids;
-                for _ in 0..40 {
-                    let logits = engine.run(&[&sequence], &[&vocabulary]).unwrap();
-                    sequence.push(
-                        first_maximum(&Vec::from_iter(logits.into_iter().map(f64::from))) as u32,
-                    );
-                }
-                assert_eq!(sequence[21..], generation.token_ids, "{architecture}");
+                let expected =
+                    generate_without_cache(&engine, &generation.prompt.token_ids, vocab_size);
+                assert_eq!(generation.token_ids, expected, "{architecture}");
             }
         }
     }

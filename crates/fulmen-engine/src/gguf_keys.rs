@@ -1,20 +1,27 @@
-//! The GGUF keys for a tokenizer and for llama-server's decision route, read and written side by side.
+//! Reads and writes two groups of GGUF metadata keys: the tokenizer's, and the *decision keys*
+//! (prompt template, labels and temperatures) from which llama-server answers `/v1/systemone`.
 
 use fulmen_decision::{
-    Band, Calibration, ChatSettings, Contract, DecisionFile, QuestionType, Split, Temperatures,
-    TokenKind, Vocabulary,
+    Calibration, ChatSettings, Contract, DecisionFile, QuestionType, TemperatureBand, Temperatures,
+    TokenKind, Vocabulary, WordSplit,
 };
 use fulmen_formats::gguf::Metadata;
 use fulmen_models::Architecture;
 use serde_json::json;
 
+use crate::error::BoxedError;
+
+/// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
-const TEMPLATE: &str = "tokenizer.chat_template.systemone";
-/// The contract's tables for images, boxes and reasoning, as JSON. llama-server has no keys for them.
-const TABLES: &str = "fulmen.contract_tables";
-/// llama-server's name for each of [`Band::RANGES`].
-const BUCKETS: [&str; 4] = ["2", "3_5", "6_10", "11"];
-/// Type 2 is the unknown token, which llama.cpp matches whole like a control token.
+const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";
+/// The contract's rules for images, boxes and reasoning, as a JSON array of the three. llama-server
+/// has no keys for them.
+const CONTRACT_TABLES_KEY: &str = "fulmen.contract_tables";
+/// llama-server's name for each of [`Band::RANGES`]. A band is a range of numbers of options that
+/// has its own temperature.
+const BAND_NAMES: [&str; 4] = ["2", "3_5", "6_10", "11"];
+/// The values of `tokenizer.ggml.token_type`. Type 2 is the unknown token, which llama.cpp matches
+/// whole like a control token. It comes last so that control tokens are written as type 3.
 const TOKEN_TYPES: [(TokenKind, usize); 6] = [
     (TokenKind::Normal, 1),
     (TokenKind::Control, 3),
@@ -24,52 +31,111 @@ const TOKEN_TYPES: [(TokenKind, usize); 6] = [
     (TokenKind::Control, 2),
 ];
 
-pub(crate) fn read_tokenizer(metadata: &Metadata) -> Result<(Vocabulary, ChatSettings), String> {
-    let split = match metadata.get::<String>("tokenizer.ggml.model")?.as_str() {
-        "gemma4" => Split::Gemma4,
-        "gpt2" => serde_json::from_value(json!(metadata.get::<String>("tokenizer.ggml.pre")?))
-            .map_err(|error| {
-                format!("tokenizer.ggml.pre: {error}; load the model's safetensors instead")
-            })?,
-        other => {
-            return Err(format!(
-                "the tokenizer is of type {other:?}, not BPE; load the model's safetensors instead"
-            ));
+/// Why a GGUF file's tokenizer or decision keys cannot be read or written.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum GgufKeyError {
+    /// A key is missing, or its value has the wrong type.
+    #[error("{0}")]
+    Lookup(BoxedError),
+    #[error("tokenizer.ggml.pre: {0}; load the model's safetensors instead")]
+    UnknownPreTokenizer(serde_json::Error),
+    #[error("the tokenizer is of type {0:?}, not BPE; load the model's safetensors instead")]
+    NotBpe(String),
+    #[error("tokenizer.ggml.token_type must have one entry for each token")]
+    TokenTypeCount,
+    #[error("{key} is {found:?}; Fulmen serves {}", DECISION_TYPE)]
+    OtherDecisionType { key: String, found: String },
+    #[error(
+        "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
+    )]
+    ScoreBias { key: String },
+    #[error("key {}: {cause}", CONTRACT_TABLES_KEY)]
+    ContractTables { cause: serde_json::Error },
+    #[error(
+        "llama-server has no band for {options:?} options; use one of {:?}",
+        TemperatureBand::RANGES
+    )]
+    UnsupportedBand { options: [usize; 2] },
+}
+
+fn lookup_error(cause: impl Into<BoxedError>) -> GgufKeyError {
+    GgufKeyError::Lookup(cause.into())
+}
+
+fn token_kind(gguf_type: usize) -> TokenKind {
+    let entry = TOKEN_TYPES.iter().find(|(_, known)| *known == gguf_type);
+    entry.map_or(TokenKind::Normal, |(kind, _)| *kind)
+}
+
+fn gguf_token_type(kind: TokenKind) -> i32 {
+    let entry = TOKEN_TYPES.iter().find(|(known, _)| *known == kind);
+    let (_, gguf_type) = entry.expect("every kind is listed");
+    *gguf_type as i32
+}
+
+fn special_token_key(role: &str) -> String {
+    format!("tokenizer.ggml.{role}_token_id")
+}
+
+/// Reads the rule by which text is split before BPE is applied.
+fn read_pre_tokenizer(metadata: &Metadata) -> Result<WordSplit, GgufKeyError> {
+    let model: String = metadata.get("tokenizer.ggml.model").map_err(lookup_error)?;
+    match model.as_str() {
+        "gemma4" => Ok(WordSplit::Gemma4),
+        "gpt2" => {
+            let name: String = metadata.get("tokenizer.ggml.pre").map_err(lookup_error)?;
+            serde_json::from_value(json!(name)).map_err(GgufKeyError::UnknownPreTokenizer)
         }
-    };
-    let spellings: Vec<String> = metadata.get("tokenizer.ggml.tokens")?;
-    let named = |role: &str| {
-        let id: Option<usize> = metadata.optional(&format!("tokenizer.ggml.{role}_token_id"))?;
-        Ok::<_, String>(id.and_then(|id| spellings.get(id).cloned()))
+        _ => Err(GgufKeyError::NotBpe(model)),
+    }
+}
+
+/// Reads the vocabulary, and the chat template with its special tokens.
+pub(crate) fn read_tokenizer(
+    metadata: &Metadata,
+) -> Result<(Vocabulary, ChatSettings), GgufKeyError> {
+    let split = read_pre_tokenizer(metadata)?;
+    let texts: Vec<String> = metadata
+        .get("tokenizer.ggml.tokens")
+        .map_err(lookup_error)?;
+    let special_token = |role: &str| -> Result<Option<String>, GgufKeyError> {
+        let id: Option<usize> = metadata
+            .optional(&special_token_key(role))
+            .map_err(lookup_error)?;
+        Ok(id.and_then(|id| texts.get(id).cloned()))
     };
     let chat = ChatSettings {
-        template: metadata.optional("tokenizer.chat_template")?,
-        bos_token: named("bos")?,
-        eos_token: named("eos")?,
-        pad_token: named("padding")?,
-        unk_token: named("unknown")?,
+        template: metadata
+            .optional("tokenizer.chat_template")
+            .map_err(lookup_error)?,
+        bos_token: special_token("bos")?,
+        eos_token: special_token("eos")?,
+        pad_token: special_token("padding")?,
+        unk_token: special_token("unknown")?,
     };
-    let types: Vec<usize> = metadata.get("tokenizer.ggml.token_type")?;
-    if types.len() != spellings.len() {
-        return Err("tokenizer.ggml.token_type must have one entry for each token".into());
+
+    let types: Vec<usize> = metadata
+        .get("tokenizer.ggml.token_type")
+        .map_err(lookup_error)?;
+    if types.len() != texts.len() {
+        return Err(GgufKeyError::TokenTypeCount);
     }
-    let kind = |id| {
-        TOKEN_TYPES
-            .iter()
-            .find(|(_, known)| *known == id)
-            .map_or(TokenKind::Normal, |(kind, _)| *kind)
-    };
+    let merges = metadata
+        .get("tokenizer.ggml.merges")
+        .map_err(lookup_error)?;
+    let nfc: Option<bool> = metadata
+        .optional("tokenizer.ggml.normalizer.nfc")
+        .map_err(lookup_error)?;
     let vocabulary = Vocabulary {
-        tokens: spellings
+        tokens: texts
             .into_iter()
-            .zip(types.into_iter().map(kind))
+            .zip(types.into_iter().map(token_kind))
             .collect(),
-        merges: metadata.get("tokenizer.ggml.merges")?,
+        merges,
         split,
         // Older converters leave the key out, and Qwen's tokenizers all normalize.
-        nfc: metadata
-            .optional("tokenizer.ggml.normalizer.nfc")?
-            .unwrap_or(matches!(split, Split::Qwen2 | Split::Qwen35)),
+        nfc: nfc.unwrap_or(matches!(split, WordSplit::Qwen2 | WordSplit::Qwen35)),
     };
     Ok((vocabulary, chat))
 }
@@ -82,7 +148,7 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
         split,
         nfc,
     } = vocabulary;
-    if split == Split::Gemma4 {
+    if split == WordSplit::Gemma4 {
         metadata.set("tokenizer.ggml.model", "gemma4");
         metadata.set("tokenizer.ggml.add_space_prefix", false);
     } else {
@@ -95,34 +161,26 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
     }
     metadata.set(
         "tokenizer.ggml.add_bos_token",
-        matches!(split, Split::Gemma4 | Split::Llama3),
+        matches!(split, WordSplit::Gemma4 | WordSplit::Llama3),
     );
-    let roles = [
+    let special_tokens = [
         ("bos", &chat.bos_token),
         ("eos", &chat.eos_token),
         ("padding", &chat.pad_token),
         ("unknown", &chat.unk_token),
     ];
-    for (role, spelling) in roles {
-        if let Some(id) = tokens
-            .iter()
-            .position(|(token, _)| Some(token) == spelling.as_ref())
+    for (role, special_text) in special_tokens {
+        if let Some(special_text) = special_text
+            && let Some(id) = tokens.iter().position(|(text, _)| text == special_text)
         {
-            metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);
+            metadata.set(special_token_key(role), id);
         }
     }
-    let type_of = |kind| {
-        TOKEN_TYPES
-            .iter()
-            .find(|(known, _)| *known == kind)
-            .expect("every kind is listed")
-            .1 as i32
-    };
-    let (spellings, types): (Vec<_>, Vec<_>) = tokens
+    let (texts, types): (Vec<_>, Vec<_>) = tokens
         .into_iter()
-        .map(|(token, kind)| (token, type_of(kind)))
+        .map(|(text, kind)| (text, gguf_token_type(kind)))
         .unzip();
-    metadata.set("tokenizer.ggml.tokens", spellings);
+    metadata.set("tokenizer.ggml.tokens", texts);
     metadata.set("tokenizer.ggml.token_type", types);
     metadata.set("tokenizer.ggml.merges", merges);
     if let Some(template) = &chat.template {
@@ -130,46 +188,53 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
     }
 }
 
-/// The model as llama-server would serve it, or `None` for a file without decision keys.
+/// Reads the contract and calibration as llama-server would, or returns `None` for a file without
+/// decision keys. `default_name` is used if the file has no `general.name`.
 pub(crate) fn read_decision(
     metadata: &Metadata,
     architecture: Architecture,
-    name: &str,
-) -> Result<Option<DecisionFile>, String> {
+    default_name: &str,
+) -> Result<Option<DecisionFile>, GgufKeyError> {
     let prefix = decision_prefix(architecture.gguf_name());
-    match metadata.optional::<String>(&format!("{prefix}.type"))? {
-        None => return Ok(None),
-        Some(kind) if kind != DECISION_TYPE => {
-            return Err(format!(
-                "{prefix}.type is {kind:?}; Fulmen serves {DECISION_TYPE}"
-            ));
-        }
-        Some(_) => {}
+    let type_key = format!("{prefix}.type");
+    let Some(decision_type) = metadata
+        .optional::<String>(&type_key)
+        .map_err(lookup_error)?
+    else {
+        return Ok(None);
+    };
+    if decision_type != DECISION_TYPE {
+        return Err(GgufKeyError::OtherDecisionType {
+            key: type_key,
+            found: decision_type,
+        });
     }
+    let score_bias_prefix = format!("{prefix}.score_bias.");
     if let Some(key) = metadata
         .0
         .keys()
-        .find(|key| key.starts_with(&format!("{prefix}.score_bias.")))
+        .find(|key| key.starts_with(&score_bias_prefix))
     {
-        return Err(format!(
-            "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
-        ));
+        return Err(GgufKeyError::ScoreBias { key: key.clone() });
     }
-    let mut contract = Contract::from_systemone(
-        metadata.get(TEMPLATE)?,
-        metadata.get(&format!("{prefix}.labels"))?,
-    );
-    if let Some(tables) = metadata.optional::<String>(TABLES)? {
-        (contract.images, contract.boxes, contract.reasoning) =
-            serde_json::from_str(&tables).map_err(|error| format!("key {TABLES}: {error}"))?;
+
+    let template = metadata.get(TEMPLATE_KEY).map_err(lookup_error)?;
+    let labels = metadata
+        .get(&format!("{prefix}.labels"))
+        .map_err(lookup_error)?;
+    let mut contract = Contract::from_systemone(template, labels);
+    if let Some(tables) = metadata
+        .optional::<String>(CONTRACT_TABLES_KEY)
+        .map_err(lookup_error)?
+    {
+        (contract.images, contract.boxes, contract.reasoning) = serde_json::from_str(&tables)
+            .map_err(|cause| GgufKeyError::ContractTables { cause })?;
     }
-    Ok(Some(DecisionFile {
-        calibration: read_temperatures(metadata, &prefix)?,
-        ..DecisionFile::new(
-            metadata.optional("general.name")?.unwrap_or(name.into()),
-            contract,
-        )
-    }))
+    let calibration = read_temperatures(metadata, &prefix)?;
+    let name: Option<String> = metadata.optional("general.name").map_err(lookup_error)?;
+    let mut decision = DecisionFile::new(name.unwrap_or_else(|| default_name.to_owned()), contract);
+    decision.calibration = calibration;
+    Ok(Some(decision))
 }
 
 /// Adds the keys that make llama-server answer `/v1/systemone`.
@@ -177,32 +242,25 @@ pub fn write_decision(
     metadata: &mut Metadata,
     architecture: Architecture,
     decision: &DecisionFile,
-) -> Result<(), String> {
+) -> Result<(), GgufKeyError> {
     let prefix = decision_prefix(architecture.gguf_name());
+    let contract = &decision.contract;
+    let bos_token = architecture.decision_defaults().template_bos;
+    let tables = json!((&contract.images, &contract.boxes, &contract.reasoning));
     metadata.set(format!("{prefix}.type"), DECISION_TYPE);
     metadata.set(
         format!("{prefix}.labels"),
-        decision.contract.label_texts().collect::<Vec<_>>(),
+        contract.label_texts().collect::<Vec<_>>(),
     );
-    metadata.set(
-        TEMPLATE,
-        decision
-            .contract
-            .standalone_template((architecture == Architecture::Gemma4).then_some("<bos>")),
-    );
+    metadata.set(TEMPLATE_KEY, contract.standalone_template(bos_token));
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
-    let Contract {
-        images,
-        boxes,
-        reasoning,
-        ..
-    } = &decision.contract;
-    metadata.set(TABLES, json!((images, boxes, reasoning)).to_string());
-    // Without these keys every temperature is 1, and the file still says that it is not calibrated.
-    decision
-        .calibration
-        .iter()
-        .try_for_each(|calibration| write_temperatures(metadata, &prefix, &calibration.causal))
+    metadata.set(CONTRACT_TABLES_KEY, tables.to_string());
+    // An uncalibrated model gets no temperature keys. Every temperature is then 1, and a reader can
+    // still tell that the model is not calibrated.
+    if let Some(calibration) = &decision.calibration {
+        write_temperatures(metadata, &prefix, &calibration.causal)?;
+    }
+    Ok(())
 }
 
 /// What the decision keys of a file start with, given its `general.architecture`.
@@ -210,79 +268,86 @@ pub fn decision_prefix(architecture: &str) -> String {
     format!("{architecture}.decision")
 }
 
-/// The one-way temperatures, or `None` if no key has one.
-pub fn read_temperatures(metadata: &Metadata, prefix: &str) -> Result<Option<Calibration>, String> {
-    let temperature =
-        |name: &str| metadata.optional::<f64>(&format!("{prefix}.temperature.{name}"));
+fn temperature_key(prefix: &str, name: &str) -> String {
+    format!("{prefix}.temperature.{name}")
+}
+
+/// Reads the temperatures, or returns `None` if the file has none. A GGUF file has temperatures for
+/// causal attention only.
+pub fn read_temperatures(
+    metadata: &Metadata,
+    prefix: &str,
+) -> Result<Option<Calibration>, GgufKeyError> {
+    let any_temperature = temperature_key(prefix, "");
+    if !metadata
+        .0
+        .keys()
+        .any(|key| key.starts_with(&any_temperature))
+    {
+        return Ok(None);
+    }
+    let read = |name: &str| {
+        metadata
+            .optional::<f64>(&temperature_key(prefix, name))
+            .map_err(lookup_error)
+    };
     let mut causal = Temperatures {
-        image: temperature("image")?,
+        image: read("image")?,
         ..Default::default()
     };
     for kind in QuestionType::ALL {
-        causal.set(kind, temperature(kind.name())?.unwrap_or(1.0));
-        for (bucket, options) in BUCKETS.into_iter().zip(Band::RANGES) {
-            causal.bands.extend(
-                temperature(&format!("{kind}.{bucket}"))?.map(|temperature| Band {
+        causal.set(kind, read(kind.name())?.unwrap_or(1.0));
+        for (band_name, options) in BAND_NAMES.into_iter().zip(TemperatureBand::RANGES) {
+            if let Some(temperature) = read(&format!("{kind}.{band_name}"))? {
+                causal.bands.push(TemperatureBand {
                     kind,
                     options,
                     temperature,
-                }),
-            );
+                });
+            }
         }
     }
-    let is_calibrated = metadata
-        .0
-        .keys()
-        .any(|key| key.starts_with(&format!("{prefix}.temperature.")));
-    Ok(is_calibrated.then(|| Calibration {
+    Ok(Some(Calibration {
         causal,
         ..Default::default()
     }))
 }
 
-/// Sets the temperatures, and removes the keys of other bands, which would win over them.
+/// Sets the temperature keys. It removes the keys of bands that `temperatures` lacks, because those
+/// would take precedence over the new temperature of their question type.
 pub fn write_temperatures(
     metadata: &mut Metadata,
     prefix: &str,
     temperatures: &Temperatures,
-) -> Result<(), String> {
-    let mut wanted = temperatures.by_type();
-    wanted.extend(
-        temperatures
-            .image
-            .map(|temperature| ("image".into(), temperature)),
-    );
-    // Of two bands with one range, the first counts.
-    for Band {
-        kind,
-        options,
-        temperature,
-    } in &temperatures.bands
-    {
-        let bucket = Band::RANGES
+) -> Result<(), GgufKeyError> {
+    let mut by_name = temperatures.by_type();
+    if let Some(temperature) = temperatures.image {
+        by_name.insert("image".into(), temperature);
+    }
+    for band in &temperatures.bands {
+        let Some(index) = TemperatureBand::RANGES
             .iter()
-            .position(|range| range == options)
-            .ok_or_else(|| {
-                format!(
-                    "llama-server has no band for {options:?} options; use one of {:?}",
-                    Band::RANGES
-                )
-            })?;
-        wanted
-            .entry(format!("{kind}.{}", BUCKETS[bucket]))
-            .or_insert(*temperature);
+            .position(|range| *range == band.options)
+        else {
+            return Err(GgufKeyError::UnsupportedBand {
+                options: band.options,
+            });
+        };
+        // Of two bands with the same range, the first counts.
+        let name = format!("{}.{}", band.kind, BAND_NAMES[index]);
+        by_name.entry(name).or_insert(band.temperature);
     }
-    for band in QuestionType::ALL
-        .into_iter()
-        .flat_map(|kind| BUCKETS.map(|bucket| format!("{kind}.{bucket}")))
-        .filter(|band| !wanted.contains_key(band))
-    {
-        metadata
-            .0
-            .shift_remove(&format!("{prefix}.temperature.{band}"));
+
+    for kind in QuestionType::ALL {
+        for band_name in BAND_NAMES {
+            let name = format!("{kind}.{band_name}");
+            if !by_name.contains_key(&name) {
+                metadata.0.shift_remove(&temperature_key(prefix, &name));
+            }
+        }
     }
-    wanted.into_iter().for_each(|(name, temperature)| {
-        metadata.set(format!("{prefix}.temperature.{name}"), temperature as f32)
-    });
+    for (name, temperature) in by_name {
+        metadata.set(temperature_key(prefix, &name), temperature as f32);
+    }
     Ok(())
 }

@@ -1,43 +1,66 @@
-//! Prompts' images through the vision tower, once each.
+//! Runs the images of prompts through the vision tower, and caches their embeddings.
+//!
+//! In a sequence of token ids, every token of an image is replaced by a placeholder id that is
+//! unique to that image. Two prompts therefore share a prefix only as far as their images agree.
 
 use std::borrow::Cow;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use fulmen_decision::{Prompt, RequestError};
 use fulmen_models::{SoftTokens, VisionTower};
 use indexmap::IndexMap;
 
-use crate::EngineError;
+use crate::error::{EngineError, check_wanted};
 
-/// In a sequence, each token of an image is this plus the image's index. No vocabulary is that large.
+/// An image's placeholder id is this plus the image's index. No vocabulary is that large.
 const FIRST_IMAGE_ID: u32 = 1 << 31;
-/// For images that the current read does not use. A request's later reads, and training's later epochs, find them there.
-const KEPT_BYTES: usize = 256 << 20;
+/// The cache's size, which only the images of the current call may exceed. It saves encoding an
+/// image again for a request's second read, and in later epochs of training.
+const CACHE_BYTES: usize = 256 << 20;
 
-/// A model's tower, if it has one, with its latest results.
+/// A model's vision tower, if it has one, with a cache of its latest outputs.
 #[derive(Default)]
 pub struct ImageEncoder {
     tower: Option<VisionTower>,
-    /// The least recently used first.
-    kept: Mutex<IndexMap<String, SoftTokens>>,
+    /// Embeddings by the image's key. The least recently used comes first.
+    cache: Mutex<IndexMap<String, SoftTokens>>,
 }
 
-/// The images that some sequences refer to.
+/// The embeddings of the images that placeholder ids refer to.
 #[derive(Default)]
-pub struct Images(Vec<SoftTokens>);
+pub struct EncodedImages(Vec<SoftTokens>);
 
-/// Prompts as the model reads them. Two agree only as far as their images do too.
-pub struct Sequences<'a> {
+/// The token ids of some prompts, with placeholder ids for their images.
+pub struct EncodedPrompts<'a> {
     ids: Vec<Cow<'a, [u32]>>,
-    /// What their ids refer to.
-    pub images: Images,
+    /// The images that the placeholder ids refer to.
+    pub images: EncodedImages,
 }
 
-impl Sequences<'_> {
-    /// One for each prompt.
+/// A part of a sequence: either a run of text tokens, or one whole image.
+pub(crate) struct SequenceSegment<'a> {
+    pub ids: &'a [u32],
+    /// `None` for text.
+    pub image: Option<&'a SoftTokens>,
+}
+
+impl SequenceSegment<'_> {
+    /// How far the segment advances the rotary position. An image may advance it by less than its
+    /// number of tokens.
+    fn position_span(&self) -> usize {
+        self.image.map_or(self.ids.len(), |image| image.span)
+    }
+}
+
+impl EncodedPrompts<'_> {
+    /// One sequence of ids for each prompt.
     pub fn ids(&self) -> Vec<&[u32]> {
         self.ids.iter().map(AsRef::as_ref).collect()
     }
+}
+
+fn embedding_bytes(image: &SoftTokens) -> usize {
+    image.embeddings.shape().num_elements() * size_of::<f32>()
 }
 
 impl ImageEncoder {
@@ -48,114 +71,132 @@ impl ImageEncoder {
         }
     }
 
-    pub(crate) fn clear(&self) {
-        self.kept
-            .lock()
-            .expect("nothing panics under this lock")
-            .clear();
+    fn lock_cache(&self) -> MutexGuard<'_, IndexMap<String, SoftTokens>> {
+        self.cache.lock().expect("nothing panics under this lock")
     }
 
-    /// It gives up between images once the work is no longer wanted.
-    pub fn sequences<'a>(
+    pub(crate) fn clear_cache(&self) {
+        self.lock_cache().clear();
+    }
+
+    /// Encodes each distinct image of `prompts`, and puts placeholder ids in their sequences.
+    ///
+    /// Fails with [`EngineError::Cancelled`] if `is_wanted` returns `false` before an image.
+    pub fn encode_prompts<'a>(
         &self,
         prompts: &[&'a Prompt],
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Sequences<'a>, EngineError> {
-        let kept = || self.kept.lock().expect("nothing panics under this lock");
-        let (mut used, mut ids) = (IndexMap::<&str, SoftTokens>::new(), Vec::new());
+    ) -> Result<EncodedPrompts<'a>, EngineError> {
+        let mut in_use = IndexMap::<&str, SoftTokens>::new();
+        let mut ids = Vec::new();
         for prompt in prompts {
-            let sequence = ids.push_mut(Cow::from(&prompt.token_ids));
-            for (at, (start, picture)) in prompt.images.iter().enumerate() {
-                if !used.contains_key(picture.key()) {
-                    let known = kept().shift_remove(picture.key());
-                    let tokens = match known {
-                        Some(tokens) => tokens,
-                        None if !is_wanted() => return Err(EngineError::Abandoned),
+            let mut sequence = Cow::from(&prompt.token_ids);
+            for (index_in_prompt, (start, image)) in prompt.images.iter().enumerate() {
+                let key = image.key();
+                if !in_use.contains_key(key) {
+                    // Removing an entry and inserting it again marks it as just used.
+                    let cached = self.lock_cache().shift_remove(key);
+                    let encoded = match cached {
+                        Some(encoded) => encoded,
                         None => {
+                            check_wanted(is_wanted)?;
                             let tower = self
                                 .tower
                                 .as_ref()
                                 .expect("only a model with a tower gets prompts with images");
-                            let pixels = picture
+                            let pixels = image
                                 .pixels()
-                                .map_err(|reason| RequestError::image(at, reason))?;
-                            rayon::scope(|_| tower.encode(&pixels, picture.grid()))
+                                .map_err(|reason| RequestError::image(index_in_prompt, reason))?;
+                            rayon::scope(|_| tower.encode(&pixels, image.grid()))
                         }
                     };
-                    kept().insert(picture.key().into(), tokens.clone());
-                    used.insert(picture.key(), tokens);
+                    self.lock_cache().insert(key.into(), encoded.clone());
+                    in_use.insert(key, encoded);
                 }
-                let index = used.get_index_of(picture.key()).expect("it was just added");
-                sequence.to_mut()[*start..][..picture.tokens()].fill(FIRST_IMAGE_ID + index as u32);
+                let image_index = in_use.get_index_of(key).expect("it was just added");
+                let image_tokens = *start..*start + image.tokens();
+                sequence.to_mut()[image_tokens].fill(FIRST_IMAGE_ID + image_index as u32);
             }
+            ids.push(sequence);
         }
-        let bytes =
-            |tokens: &SoftTokens| tokens.embeddings.shape().num_elements() * size_of::<f32>();
-        let mut excess = kept()
-            .values()
-            .map(bytes)
-            .sum::<usize>()
-            .saturating_sub(KEPT_BYTES);
-        kept().retain(|key, tokens| {
-            let is_kept = excess == 0 || used.contains_key(key.as_str());
-            excess = excess.saturating_sub(if is_kept { 0 } else { bytes(tokens) });
-            is_kept
-        });
-        Ok(Sequences {
+        self.evict_unused(&in_use);
+        Ok(EncodedPrompts {
             ids,
-            images: Images(used.into_values().collect()),
+            images: EncodedImages(in_use.into_values().collect()),
         })
+    }
+
+    /// Evicts the oldest images until the cache is within its size, but none that is `in_use`.
+    fn evict_unused(&self, in_use: &IndexMap<&str, SoftTokens>) {
+        let mut cache = self.lock_cache();
+        let mut cached_bytes: usize = cache.values().map(embedding_bytes).sum();
+        cache.retain(|key, image| {
+            let evict = cached_bytes > CACHE_BYTES && !in_use.contains_key(key.as_str());
+            if evict {
+                cached_bytes -= embedding_bytes(image);
+            }
+            !evict
+        });
     }
 }
 
-impl Images {
-    fn of(&self, id: u32) -> Option<&SoftTokens> {
-        self.0.get(id.checked_sub(FIRST_IMAGE_ID)? as usize)
+impl EncodedImages {
+    /// The image that `id` is the placeholder of, or `None` for a text token.
+    fn get(&self, id: u32) -> Option<&SoftTokens> {
+        let index = id.checked_sub(FIRST_IMAGE_ID)?;
+        self.0.get(index as usize)
     }
 
-    /// Runs of text, and whole images with their tokens.
-    pub(crate) fn runs<'a>(
+    /// Splits `ids` into runs of text and whole images.
+    pub(crate) fn segments<'a>(
         &'a self,
         ids: &'a [u32],
-    ) -> impl Iterator<Item = (&'a [u32], Option<&'a SoftTokens>)> {
-        ids.chunk_by(|a, b| a == b || *a.max(b) < FIRST_IMAGE_ID)
-            .map(|run| (run, self.of(run[0])))
+    ) -> impl Iterator<Item = SequenceSegment<'a>> {
+        let is_text = |id: u32| id < FIRST_IMAGE_ID;
+        ids.chunk_by(move |&a, &b| a == b || (is_text(a) && is_text(b)))
+            .map(|ids| SequenceSegment {
+                ids,
+                image: self.get(ids[0]),
+            })
     }
 
-    /// The position of each token of `sequence` from `start` on, which is not inside an image.
+    /// The rotary position of each token of `sequence[start..]`, on the time, height and width
+    /// axes. `start` must not be inside an image.
     pub(crate) fn positions(&self, sequence: &[u32], start: usize) -> Vec<[usize; 3]> {
-        let span = |(run, image): (&[u32], Option<&SoftTokens>)| {
-            image.map_or(run.len(), |image| image.span)
-        };
-        let mut next = if self.0.is_empty() {
+        let mut next_position: usize = if self.0.is_empty() {
             start
         } else {
-            self.runs(&sequence[..start]).map(span).sum()
+            self.segments(&sequence[..start])
+                .map(|segment| segment.position_span())
+                .sum()
         };
         let mut positions = Vec::new();
-        for run in self.runs(&sequence[start..]) {
-            match run {
-                (_, Some(image)) => positions.extend(
-                    image
-                        .offsets
-                        .iter()
-                        .map(|offsets| offsets.map(|offset| next + offset)),
-                ),
-                (text, None) => {
-                    positions.extend((next..next + text.len()).map(|position| [position; 3]))
+        for segment in self.segments(&sequence[start..]) {
+            if let Some(image) = segment.image {
+                for offsets in image.offsets.iter() {
+                    positions.push(offsets.map(|offset| next_position + offset));
                 }
+            } else {
+                // A text token has the same position on all three axes.
+                let text_positions = next_position..next_position + segment.ids.len();
+                positions.extend(text_positions.map(|position| [position; 3]));
             }
-            next += span(run);
+            next_position += segment.position_span();
         }
         positions
     }
 
-    /// The first place from `at` on where `sequence` can be divided. An image's tokens may need each other.
-    pub(crate) fn seam(&self, sequence: &[u32], at: usize) -> usize {
-        let last = sequence[at - 1];
-        at + sequence[at..]
+    /// The first index from `index` on at which `sequence` can be split between two passes. That is
+    /// never inside an image, because its tokens may attend to each other in both directions.
+    pub(crate) fn next_split_point(&self, sequence: &[u32], index: usize) -> usize {
+        let previous_id = sequence[index - 1];
+        if self.get(previous_id).is_none() {
+            return index;
+        }
+        let rest_of_image = sequence[index..]
             .iter()
-            .take_while(|&&id| id == last && self.of(id).is_some())
-            .count()
+            .take_while(|&&id| id == previous_id)
+            .count();
+        index + rest_of_image
     }
 }

@@ -1,4 +1,5 @@
-//! Where a model's layers go and how much it may read at once, decided before anything is loaded.
+//! Decides, before anything is loaded, which device gets which layers, how long a prompt may be,
+//! and how many tokens go into one forward pass.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,49 +8,106 @@ use fulmen_formats::text::gibibytes;
 use fulmen_models::Footprint;
 use serde::Serialize;
 
-use crate::EngineError;
-
-/// Compiled kernels, an unpacked matrix, the vision tower's work and recent images.
-const RESERVE: u64 = 3 << 29;
-/// A model that cannot have this much context on one device is spread, or refused.
-const LEAST_CONTEXT: usize = 4096;
+/// 1.5 GiB on each device, for compiled kernels, one dequantized matrix, the vision tower's
+/// activations and cached images.
+const RESERVED_BYTES: u64 = 3 << 29;
+/// A model that cannot have this much context on one device is spread over several, or refused.
+const MIN_CONTEXT: usize = 4096;
+/// A context that must be shortened becomes a multiple of this many tokens.
 const CONTEXT_STEP: usize = 1024;
-const PASS_TOKENS: [usize; 3] = [2048, 1024, 512];
+const LARGEST_PASS: usize = 2048;
+const SMALLEST_PASS: usize = 512;
+/// The numbers of tokens in a forward pass that are tried, in order of preference.
+const PASS_SIZES: [usize; 3] = [LARGEST_PASS, 1024, SMALLEST_PASS];
 
-/// What the model is loaded for.
-#[derive(Clone, Copy, Debug)]
+/// Why a model cannot run on its devices.
+#[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Work {
-    /// The context may be shortened, unless the user fixed it.
-    Reading {
+pub enum MemoryPlanError {
+    #[error(
+        "a context of {context} tokens is past the 32-bit indices of the GPU's kernels; pass \
+         --context {max_tokens} or less"
+    )]
+    ContextPastIndices { context: usize, max_tokens: usize },
+    #[error(
+        "a pass of {tokens} tokens is past the 32-bit indices of the GPU's kernels; keep \
+         --pass-tokens and each row's prompts under {max_tokens} tokens"
+    )]
+    PassPastIndices { tokens: usize, max_tokens: usize },
+    #[error(
+        "the model does not fit: for a context of {context} tokens {}; use smaller weights such \
+         as fp8, a shorter --context, or more devices",
+        describe_need(allocation, *is_spread)
+    )]
+    TooLargeForInference {
         context: usize,
+        allocation: DeviceAllocation,
+        is_spread: bool,
+    },
+    #[error(
+        "the model does not fit: to train, {}; use LoRA on a quantized model, fewer \
+         --pass-tokens, or more devices",
+        describe_need(allocation, *is_spread)
+    )]
+    TooLargeForTraining {
+        allocation: DeviceAllocation,
+        is_spread: bool,
+    },
+}
+
+fn describe_need(allocation: &DeviceAllocation, is_spread: bool) -> String {
+    if is_spread {
+        format!(
+            "{} of its layers need {allocation}",
+            allocation.layers.len()
+        )
+    } else {
+        format!("it needs {allocation}")
+    }
+}
+
+/// What a model is loaded for, which decides the memory that it needs besides its weights.
+#[derive(Clone, Copy, Debug)]
+pub enum MemoryDemand {
+    /// Forward passes only.
+    Inference {
+        /// The most tokens in a prompt.
+        context: usize,
+        /// Whether the user set `context`. Otherwise it may be shortened to fit.
         is_fixed: bool,
+        /// The memory on each device for caches and further adapters.
         cache_bytes: u64,
     },
-    /// `by_layer` is divided among the layers' devices, and each of those needs `each` too.
+    /// Forward and backward passes.
     Training {
-        by_layer: u64,
-        each: u64,
+        /// The memory of all layers together, which is divided among the devices as they are.
+        all_layers_bytes: u64,
+        /// The memory that each device needs in addition.
+        per_device_bytes: u64,
+        /// The number of tokens in the largest forward pass.
         largest_pass_tokens: usize,
     },
 }
 
-impl Work {
-    /// The work within what a GPU's kernels can index, which is about 2³² values in a tensor. A context that the user
-    /// has not fixed is shortened, and anything else that is too long is refused.
-    pub fn within_gpu_limits(self, model: &Footprint) -> Result<Self, EngineError> {
+impl MemoryDemand {
+    /// Limits the demand to what a GPU's kernels can index, which is about 2³² values in a tensor.
+    /// A context that the user has not fixed is shortened. Anything else that is too long fails.
+    pub fn within_gpu_limits(self, model: &Footprint) -> Result<Self, MemoryPlanError> {
         match self {
-            Self::Reading {
+            Self::Inference {
                 context,
                 is_fixed,
                 cache_bytes,
             } => {
-                let most = model.most_tokens_in_a_prompt(PASS_TOKENS[0]);
-                if is_fixed && context > most {
-                    return Err(EngineError::ContextPastIndices { context, most });
+                let max_tokens = model.most_tokens_in_a_prompt(LARGEST_PASS);
+                if is_fixed && context > max_tokens {
+                    return Err(MemoryPlanError::ContextPastIndices {
+                        context,
+                        max_tokens,
+                    });
                 }
-                Ok(Self::Reading {
-                    context: context.min(most),
+                Ok(Self::Inference {
+                    context: context.min(max_tokens),
                     is_fixed,
                     cache_bytes,
                 })
@@ -58,51 +116,60 @@ impl Work {
                 largest_pass_tokens: tokens,
                 ..
             } => {
-                let most = model.most_tokens_in_a_pass();
-                if tokens > most {
-                    Err(EngineError::PassPastIndices { tokens, most })
-                } else {
-                    Ok(self)
+                let max_tokens = model.most_tokens_in_a_pass();
+                if tokens > max_tokens {
+                    return Err(MemoryPlanError::PassPastIndices { tokens, max_tokens });
                 }
+                Ok(self)
             }
+        }
+    }
+
+    /// The longest context worth planning for. Training has none.
+    fn max_context(self) -> usize {
+        match self {
+            Self::Inference { context, .. } => context,
+            Self::Training { .. } => 0,
+        }
+    }
+
+    /// The shortest context that is acceptable.
+    fn min_context(self) -> usize {
+        match self {
+            Self::Inference {
+                context,
+                is_fixed: true,
+                ..
+            } => context,
+            _ => self.max_context().min(MIN_CONTEXT),
         }
     }
 }
 
-/// One device's part of a model.
+/// One device's part of a model, and the memory that it takes.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Share {
+pub struct DeviceAllocation {
+    /// The indices of the layers on this device.
     pub layers: Range<usize>,
+    /// The memory for weights.
     pub weight_bytes: u64,
-    /// States, activations and a reserve.
+    /// The memory for KV caches, activations and a reserve.
     pub work_bytes: u64,
+    /// The memory that the device has.
     pub available_bytes: u64,
 }
 
-/// A way to fit a model on some devices.
-#[derive(Clone, Debug, Serialize)]
-pub struct MemoryPlan {
-    /// Whether one copy lies across the devices. Otherwise each holds a whole one.
-    pub spread: bool,
-    /// The most tokens in a prompt; `None` for training.
-    pub context: Option<usize>,
-    /// The most tokens in a pass of one-way reading.
-    pub pass_tokens: usize,
-    /// In the order of the devices.
-    pub devices: Vec<Share>,
-}
-
-impl Share {
+impl DeviceAllocation {
     fn fits(&self) -> bool {
         self.weight_bytes + self.work_bytes <= self.available_bytes
     }
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for DeviceAllocation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [weights, work, available] =
-            [self.weight_bytes, self.work_bytes, self.available_bytes].map(gibibytes);
+        let weights = gibibytes(self.weight_bytes);
+        let work = gibibytes(self.work_bytes);
+        let available = gibibytes(self.available_bytes);
         write!(
             formatter,
             "{weights} of weights and {work} to work in, of {available}"
@@ -110,147 +177,185 @@ impl fmt::Display for Share {
     }
 }
 
-/// Consecutive layers for each device, in proportion to its room. The first also holds the head and the tower.
-fn divide(model: &Footprint, available: &[u64]) -> Vec<Range<usize>> {
-    let (count, outer) = (model.layer_count(), model.outer_weights as f64);
-    let scale = (model.weights(0..count) as f64 + outer)
-        / available.iter().map(|&bytes| bytes as f64).sum::<f64>();
-    let middle =
-        |layer: usize| outer + (model.weights(0..layer) + model.weights(0..layer + 1)) as f64 / 2.0;
-    let (mut start, mut room) = (0, 0.0);
-    let ranges = available.iter().enumerate().map(|(at, &bytes)| {
-        room += scale * bytes as f64;
-        let end = (start..count)
-            .find(|&layer| at + 1 < available.len() && middle(layer) > room)
-            .unwrap_or(count);
-        std::mem::replace(&mut start, end)..end
-    });
-    ranges.collect()
+/// A way to fit a model on some devices.
+#[derive(Clone, Debug, Serialize)]
+pub struct MemoryPlan {
+    /// Whether the layers of one copy are spread over the devices. Otherwise each has a whole copy.
+    pub spread: bool,
+    /// The most tokens in a prompt; `None` for training.
+    pub context: Option<usize>,
+    /// The most tokens in a forward pass with causal attention.
+    pub pass_tokens: usize,
+    /// In the order of the devices.
+    pub devices: Vec<DeviceAllocation>,
 }
 
 impl MemoryPlan {
-    /// A copy on each device if that fits and is allowed, and else one across all. The error has the numbers.
+    /// Plans a whole copy on each device if that fits and `must_spread` is off, and otherwise one
+    /// copy across all of them. It then takes the longest context that fits, and last the largest
+    /// forward pass, as context matters more.
     pub fn new(
         model: &Footprint,
-        work: Work,
-        available: &[u64],
+        demand: MemoryDemand,
+        available_bytes: &[u64],
         must_spread: bool,
-    ) -> Result<Self, String> {
-        let (least, most) = match work {
-            Work::Reading {
-                context, is_fixed, ..
-            } => (
-                if is_fixed {
-                    context
-                } else {
-                    context.min(LEAST_CONTEXT)
-                },
-                context,
-            ),
-            Work::Training { .. } => (0, 0),
+    ) -> Result<Self, MemoryPlanError> {
+        let min_context = demand.min_context();
+        let mut planner = MemoryPlanner {
+            model,
+            demand,
+            available_bytes,
+            spread: false,
         };
-        let with = |spread, context, pass_tokens| {
-            Self::with(model, work, available, spread, context, pass_tokens)
-        };
-        let (can_spread, smallest_pass) = (available.len() > 1, PASS_TOKENS[PASS_TOKENS.len() - 1]);
-        let spread = can_spread && (must_spread || !with(false, least, smallest_pass).fits());
-        // Context matters more than the size of a pass. The steps are bisected, as there may be very many.
-        let (mut fitting, mut beyond) = (least / CONTEXT_STEP, most.div_ceil(CONTEXT_STEP) + 1);
-        let context_at = |step: usize| step.saturating_mul(CONTEXT_STEP).clamp(least, most);
-        while fitting + 1 < beyond {
-            let middle = fitting.midpoint(beyond);
-            *if with(spread, context_at(middle), smallest_pass).fits() {
-                &mut fitting
-            } else {
-                &mut beyond
-            } = middle;
+        if available_bytes.len() > 1 {
+            planner.spread = must_spread || !planner.plan(min_context, SMALLEST_PASS).fits();
         }
-        let mut plans = PASS_TOKENS
-            .into_iter()
-            .map(|pass_tokens| with(spread, context_at(fitting), pass_tokens));
-        plans
-            .find(Self::fits)
-            .ok_or_else(|| with(spread, least, smallest_pass).refusal())
+        let context = planner.longest_context();
+        for pass_tokens in PASS_SIZES {
+            let plan = planner.plan(context, pass_tokens);
+            if plan.fits() {
+                return Ok(plan);
+            }
+        }
+        Err(planner.plan(min_context, SMALLEST_PASS).into_error())
     }
 
-    fn with(
-        model: &Footprint,
-        work: Work,
-        available: &[u64],
-        spread: bool,
-        context: usize,
-        pass_tokens: usize,
-    ) -> Self {
-        let count = model.layer_count();
-        let work_bytes = |layers: Range<usize>, context, pass_tokens| {
-            RESERVE
-                + match work {
-                    Work::Reading { cache_bytes, .. } => {
-                        cache_bytes + model.reading(layers, context, pass_tokens)
-                    }
-                    Work::Training { by_layer, each, .. } => {
-                        by_layer / count as u64 * layers.len() as u64 + each
-                    }
-                }
-        };
-        let rooms = Vec::from_iter(available.iter().map(|bytes| {
-            bytes
-                .saturating_sub(work_bytes(0..0, LEAST_CONTEXT, 0))
-                .max(1)
-        }));
-        let parts = if spread {
-            divide(model, &rooms)
-        } else {
-            vec![0..count; available.len()]
-        };
-        let share = |(at, (layers, &available_bytes)): (usize, (Range<usize>, &u64))| Share {
-            weight_bytes: model.weights(layers.clone())
-                + if at == 0 || !spread {
-                    model.outer_weights
-                } else {
-                    0
-                },
-            work_bytes: work_bytes(layers.clone(), context, pass_tokens),
-            available_bytes,
-            layers,
-        };
-        let devices = parts
+    fn fits(&self) -> bool {
+        self.devices.iter().all(DeviceAllocation::fits)
+    }
+
+    /// The error for a plan that does not fit, with the numbers of the first device that is full.
+    fn into_error(self) -> MemoryPlanError {
+        let is_spread = self.spread;
+        let allocation = self
+            .devices
             .into_iter()
-            .zip(available)
-            .enumerate()
-            .map(share)
-            .collect();
-        Self {
-            spread,
-            context: matches!(work, Work::Reading { .. }).then_some(context),
+            .find(|allocation| !allocation.fits())
+            .expect("one does not fit");
+        match self.context {
+            Some(context) => MemoryPlanError::TooLargeForInference {
+                context,
+                allocation,
+                is_spread,
+            },
+            None => MemoryPlanError::TooLargeForTraining {
+                allocation,
+                is_spread,
+            },
+        }
+    }
+}
+
+/// Makes candidate plans for one model on one set of devices.
+struct MemoryPlanner<'a> {
+    model: &'a Footprint,
+    demand: MemoryDemand,
+    available_bytes: &'a [u64],
+    spread: bool,
+}
+
+impl MemoryPlanner<'_> {
+    /// The longest context that fits with the smallest pass, or the shortest acceptable context if
+    /// none fits. This is a binary search, as there may be very many steps.
+    fn longest_context(&self) -> usize {
+        let min_context = self.demand.min_context();
+        let max_context = self.demand.max_context();
+        let context_at = |step: usize| {
+            step.saturating_mul(CONTEXT_STEP)
+                .clamp(min_context, max_context)
+        };
+        let mut fitting_step = min_context / CONTEXT_STEP;
+        let mut too_large_step = max_context.div_ceil(CONTEXT_STEP) + 1;
+        while fitting_step + 1 < too_large_step {
+            let middle = fitting_step.midpoint(too_large_step);
+            if self.plan(context_at(middle), SMALLEST_PASS).fits() {
+                fitting_step = middle;
+            } else {
+                too_large_step = middle;
+            }
+        }
+        context_at(fitting_step)
+    }
+
+    /// The plan for the given lengths, whether or not it fits.
+    fn plan(&self, context: usize, pass_tokens: usize) -> MemoryPlan {
+        let layers_by_device = if self.spread {
+            self.spread_layers()
+        } else {
+            vec![0..self.model.layer_count(); self.available_bytes.len()]
+        };
+        let mut devices = Vec::new();
+        for (device, layers) in layers_by_device.into_iter().enumerate() {
+            let mut weight_bytes = self.model.weights(layers.clone());
+            if device == 0 || !self.spread {
+                weight_bytes += self.model.outer_weights;
+            }
+            devices.push(DeviceAllocation {
+                weight_bytes,
+                work_bytes: self.work_bytes(layers.clone(), context, pass_tokens),
+                available_bytes: self.available_bytes[device],
+                layers,
+            });
+        }
+        let is_inference = matches!(self.demand, MemoryDemand::Inference { .. });
+        MemoryPlan {
+            spread: self.spread,
+            context: is_inference.then_some(context),
             pass_tokens,
             devices,
         }
     }
 
-    fn fits(&self) -> bool {
-        self.devices.iter().all(Share::fits)
+    /// The memory, other than weights, that a device with `layers` needs.
+    fn work_bytes(&self, layers: Range<usize>, context: usize, pass_tokens: usize) -> u64 {
+        let demand_bytes = match self.demand {
+            MemoryDemand::Inference { cache_bytes, .. } => {
+                cache_bytes + self.model.inference_bytes(layers, context, pass_tokens)
+            }
+            MemoryDemand::Training {
+                all_layers_bytes,
+                per_device_bytes,
+                ..
+            } => {
+                let bytes_per_layer = all_layers_bytes / self.model.layer_count() as u64;
+                bytes_per_layer * layers.len() as u64 + per_device_bytes
+            }
+        };
+        RESERVED_BYTES + demand_bytes
     }
 
-    fn refusal(&self) -> String {
-        let share = self
-            .devices
+    /// Gives each device consecutive layers, in proportion to the room that it has for weights. The
+    /// first device also has the weights outside the layers: the head and the vision tower.
+    fn spread_layers(&self) -> Vec<Range<usize>> {
+        let model = self.model;
+        let layer_count = model.layer_count();
+        let overhead = self.work_bytes(0..0, MIN_CONTEXT, 0);
+        let rooms: Vec<f64> = self
+            .available_bytes
             .iter()
-            .find(|share| !share.fits())
-            .expect("one does not fit");
-        let part = if self.spread {
-            format!("{} of its layers need", share.layers.len())
-        } else {
-            "it needs".into()
+            .map(|bytes| bytes.saturating_sub(overhead).max(1) as f64)
+            .collect();
+        let outer_bytes = model.outer_weights as f64;
+        let total_bytes = model.weights(0..layer_count) as f64 + outer_bytes;
+        let fill_ratio = total_bytes / rooms.iter().sum::<f64>();
+
+        // With all weights laid end to end, a layer goes to the device in whose part its middle is.
+        let middle_of = |layer: usize| {
+            outer_bytes + (model.weights(0..layer) + model.weights(0..layer + 1)) as f64 / 2.0
         };
-        match self.context {
-            Some(context) => format!(
-                "the model does not fit: for a context of {context} tokens {part} {share}; use smaller weights such as fp8, \
-                 a shorter --context, or more devices"
-            ),
-            None => format!(
-                "the model does not fit: to train, {part} {share}; use LoRA on a quantized model, fewer --pass-tokens, or more devices"
-            ),
+        let mut ranges = Vec::new();
+        let mut start = 0;
+        let mut part_end_bytes = 0.0;
+        for room in &rooms[..rooms.len() - 1] {
+            part_end_bytes += fill_ratio * room;
+            let end = (start..layer_count)
+                .find(|&layer| middle_of(layer) > part_end_bytes)
+                .unwrap_or(layer_count);
+            ranges.push(start..end);
+            start = end;
         }
+        // The last device takes all the layers that are left.
+        ranges.push(start..layer_count);
+        ranges
     }
 }

@@ -1,98 +1,114 @@
-//! The probes that a model ships, which a server runs before it reports healthy.
+//! Runs the checks that come with a model, before a server reports that it is healthy.
+//!
+//! A Fulmen release has self-checks in its manifest. H2O's model folders have *probes* instead:
+//! texts with their expected tokens, and the expected answers to some known requests.
 
 use fulmen_decision::{AttentionMode, ServeConfig};
 use fulmen_formats::manifest::SelfCheck;
-use fulmen_formats::text;
+use fulmen_formats::{FormatError, text};
 use serde::Deserialize;
+use serde_json::Value;
 
-use crate::{Decider, Engine, EngineError, self_check};
+use crate::decider::Decider;
+use crate::engine::Engine;
+use crate::error::EngineError;
+use crate::self_check;
 
-const TOKENIZER_PROBES: &str = "tokenizer_contract.json";
-/// H2O's own requests, to which `serve_config.json` holds the answers; see NOTICE.
-const TWO_WAY_PROBES: &str = include_str!("../../../configs/h2o-probes.json");
+const TOKENIZER_PROBES_FILE: &str = "tokenizer_contract.json";
+/// H2O's own requests, whose expected answers are in `serve_config.json`; see NOTICE.
+const TWO_WAY_PROBE_REQUESTS: &str = include_str!("../../../configs/h2o-probes.json");
+
+/// The content of [`TOKENIZER_PROBES_FILE`].
+#[derive(Deserialize)]
+struct TokenizerProbes {
+    probes: Vec<TokenizerProbe>,
+}
+
+/// A text, and the tokens that the model's own tokenizer gives it.
+#[derive(Deserialize)]
+struct TokenizerProbe {
+    #[serde(default)]
+    id: Value,
+    text: String,
+    token_ids: Vec<u32>,
+}
 
 impl Decider {
-    /// Runs the self-checks of the model's release and the probes in an H2O folder. Returns how many passed on each copy.
-    pub fn check_self(&self) -> Result<usize, EngineError> {
-        self.engines
-            .iter()
-            .try_fold(0, |_, engine| self.check_on(engine))
-    }
-
-    fn check_on(&self, engine: &Engine) -> Result<usize, EngineError> {
-        let (package, tolerance) = (&self.package, self_check::tolerance(&self.package, engine));
-        let mut passed = self_check::replay(
-            package,
-            engine,
-            &package.self_checks,
-            AttentionMode::Causal,
-            tolerance,
-        )?;
-        if package.is_as_shipped {
-            passed += self.probe_tokenizer()?;
-            if let Some(reference) = ServeConfig::probe_reference(&package.base.path)?
-                .filter(|_| self.policy.reads_two_way)
-            {
-                let requests: Vec<serde_json::Value> =
-                    serde_json::from_str(TWO_WAY_PROBES).expect("valid JSON");
-                // Another release may have other probes, whose requests are not known here.
-                let checks =
-                    requests
-                        .into_iter()
-                        .zip(reference.answers)
-                        .filter(|(request, answers)| {
-                            !answers.is_empty()
-                                && answers
-                                    .keys()
-                                    .all(|id| request["questions"].get(id).is_some())
-                        });
-                let checks = checks.map(|(request, probabilities)| SelfCheck {
-                    request,
-                    temperatures: Default::default(),
-                    probabilities,
-                });
-                passed += self_check::replay(
-                    package,
-                    engine,
-                    &Vec::from_iter(checks),
-                    AttentionMode::Bidirectional,
-                    reference.tolerance,
-                )?;
+    /// Runs the model's self-checks and probes on every replica. Returns how many passed on each.
+    pub fn run_self_checks(&self) -> Result<usize, EngineError> {
+        let package = &self.package;
+        let mut passed = 0;
+        for engine in &self.engines {
+            let tolerance = self_check::tolerance(package, engine);
+            passed = self_check::replay(
+                package,
+                engine,
+                &package.self_checks,
+                AttentionMode::Causal,
+                tolerance,
+            )?;
+            if package.is_as_shipped {
+                passed += self.run_tokenizer_probes()?;
+                passed += self.run_two_way_probes(engine)?;
             }
         }
         Ok(passed)
     }
 
-    fn probe_tokenizer(&self) -> Result<usize, EngineError> {
-        #[derive(Deserialize)]
-        struct Probes {
-            probes: Vec<Probe>,
+    /// Checks the answers under bidirectional attention. Returns how many probes passed.
+    fn run_two_way_probes(&self, engine: &Engine) -> Result<usize, EngineError> {
+        let Some(reference) = ServeConfig::probe_reference(&self.package.base.path)? else {
+            return Ok(0);
+        };
+        if !self.policy.reads_two_way {
+            return Ok(0);
         }
-        #[derive(Deserialize)]
-        struct Probe {
-            #[serde(default)]
-            id: serde_json::Value,
-            text: String,
-            token_ids: Vec<u32>,
+        let requests: Vec<Value> =
+            serde_json::from_str(TWO_WAY_PROBE_REQUESTS).expect("valid JSON");
+        let mut checks = Vec::new();
+        for (request, probabilities) in requests.into_iter().zip(reference.answers) {
+            // Another release may have other probes, whose requests are not known here.
+            let answers_this_request = !probabilities.is_empty()
+                && probabilities
+                    .keys()
+                    .all(|id| request["questions"].get(id).is_some());
+            if answers_this_request {
+                checks.push(SelfCheck {
+                    request,
+                    temperatures: Default::default(),
+                    probabilities,
+                });
+            }
         }
+        self_check::replay(
+            &self.package,
+            engine,
+            &checks,
+            AttentionMode::Bidirectional,
+            reference.tolerance,
+        )
+    }
 
-        let path = self.package.base.path.join(TOKENIZER_PROBES);
+    /// Checks that the tokenizer gives the expected tokens. Returns how many probes passed.
+    fn run_tokenizer_probes(&self) -> Result<usize, EngineError> {
+        let path = self.package.base.path.join(TOKENIZER_PROBES_FILE);
         if !path.exists() {
             return Ok(0);
         }
-        let (Probes { probes }, tokenizer) =
-            (text::read_json(&path)?, self.package.prompter.tokenizer());
-        match probes
-            .iter()
-            .find(|probe| tokenizer.encode(&probe.text).as_ref() != Ok(&probe.token_ids))
-        {
-            None => Ok(probes.len()),
-            Some(Probe { id, .. }) => {
+        let TokenizerProbes { probes } = text::read_json(&path)?;
+        let tokenizer = self.package.prompter.tokenizer();
+        for probe in &probes {
+            let is_as_expected = tokenizer
+                .encode(&probe.text)
+                .is_ok_and(|ids| ids == probe.token_ids);
+            if !is_as_expected {
                 let reason = format!(
-                    "probe {id} gives other tokens; use the tokenizer.json that came with the model"
+                    "probe {} gives other tokens; use the tokenizer.json that came with the model",
+                    probe.id
                 );
-                Err(fulmen_formats::FormatError::invalid(&path, reason).into())
+                return Err(FormatError::invalid(&path, reason).into());
             }
         }
+        Ok(probes.len())
     }
 }

@@ -1,4 +1,4 @@
-//! Progress on standard error: a bar on a terminal, and a line now and then in a log.
+//! Shows progress on standard error: as a bar on a terminal, and otherwise as periodic lines.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+/// The time between two lines of progress when standard error is not a terminal.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic when nobody is reading.
@@ -31,8 +32,8 @@ impl Progress {
         Self::new(task, total, "{bytes}/{total_bytes}")
     }
 
-    fn new(task: &str, total: u64, counts: &str) -> Self {
-        let template = format!("{{prefix}} [{{bar:30}}] {counts}, {{eta}} left {{msg}}");
+    fn new(task: &str, total: u64, counts_template: &str) -> Self {
+        let template = format!("{{prefix}} [{{bar:30}}] {counts_template}, {{eta}} left {{msg}}");
         let style = ProgressStyle::with_template(&template)
             .expect("a valid template")
             .progress_chars("=> ");
@@ -51,7 +52,7 @@ impl Progress {
         self.bar.set_message(text);
     }
 
-    /// Counts `amount` as done before now, so that it does not enter the time left.
+    /// Counts `amount` as done by an earlier run, so that it does not skew the estimated time left.
     pub fn start_at(&self, amount: usize) {
         self.bar.set_position(amount as u64);
         self.bar.reset_eta();
@@ -65,23 +66,26 @@ impl Progress {
     /// Counts `amount` more as done.
     pub fn advance(&self, amount: usize) {
         self.bar.inc(amount as u64);
-        self.log_now_and_then();
+        self.log_if_due();
     }
 
-    pub(crate) fn reach(&self, position: u64) {
+    /// Counts `position` as done in all.
+    pub(crate) fn set_position(&self, position: u64) {
         self.bar.set_position(position);
-        self.log_now_and_then();
+        self.log_if_due();
     }
 
-    fn log_now_and_then(&self) {
+    fn log_if_due(&self) {
         let mut last_logged = self
             .last_logged
             .lock()
             .expect("nothing panics under this lock");
         if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
             *last_logged = Instant::now();
-            let percent = 100 * self.bar.position() / self.bar.length().unwrap_or(1).max(1);
-            log(format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message()).trim_end());
+            let total = self.bar.length().unwrap_or(1).max(1);
+            let percent = 100 * self.bar.position() / total;
+            let line = format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message());
+            log(line.trim_end());
         }
     }
 }

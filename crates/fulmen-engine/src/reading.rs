@@ -1,127 +1,130 @@
-//! A decider's reads of labelled rows.
+//! Runs a labelled dataset through a model, and keeps each question's raw label logits (its
+//! *read*) for calibration and evaluation.
 
 use std::path::Path;
 use std::time::Instant;
 
-use fulmen_data::{BoxRead, Dataset, Journal, Reads, ReadsHeader, Row};
-use fulmen_decision::{Inquiry, Policy, Profile, Request, RequestError, Switch};
+use fulmen_data::{BoxRead, Dataset, Read, ReadJournal, Reads, ReadsHeader, Row};
+use fulmen_decision::{Inquiry, OnOff, Profile, Prompt, RequestError};
 use fulmen_formats::sha256_files;
+use serde_json::json;
 
-use crate::engine::ROWS_PER_STEP;
-use crate::{Decider, Engine, EngineError, Progress, side_by_side};
+use crate::decider::Decider;
+use crate::engine::Engine;
+use crate::error::EngineError;
+use crate::parallel::map_on_threads;
+use crate::progress::Progress;
+use crate::scheduler::ROWS_PER_STEP;
+
+/// Rows that one engine reads together, and that are saved to the journal together.
+struct DatasetStep<'a> {
+    index: usize,
+    rows: &'a [Row],
+    /// The prompts of each row.
+    prompts: &'a [Vec<Prompt>],
+}
 
 impl Decider {
-    /// Reads every labelled question of `data` once, whole, and in the model's usual mode.
+    /// Reads every labelled question of `data` once, with its whole record, in the model's default
+    /// attention mode.
     pub fn read(&self, data: &Dataset) -> Result<Reads, EngineError> {
         self.read_resuming(data, None)
     }
 
-    /// As [`read`](Self::read), with a journal beside `out` from which an interrupted read goes on.
+    /// Like [`read`](Self::read), but keeps a journal beside `out`, from which an interrupted run
+    /// resumes.
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
-        let (prompts, mode) = (
-            data.prompts(&self.package.prompter)?,
-            self.package.attention_mode(),
-        );
-        let mut header = self.reads_header()?;
-        header.made_from.extend(data.made_from());
-        if let Some((tower, sizing)) = self
-            .package
-            .vision
-            .as_ref()
-            .zip(self.package.prompter.sizing().ok())
-            .filter(|_| data.has_images())
-        {
-            header
-                .made_from
-                .insert("image_tokens".into(), sizing.tokens().to_string());
-            header.made_from.extend(
-                tower
-                    .file
-                    .as_ref()
-                    .map(|file| sha256_files(&[file]))
-                    .transpose()?
-                    .map(|hash| ("mmproj_sha256".into(), hash)),
-            );
-        }
+        let prompts = data.prompts(&self.package.prompter)?;
+        let mode = self.package.attention_mode();
+        let header = self.dataset_header(data)?;
         let trained_on = self.package.trained_on()?;
-        let mut journal = Journal::open(out, &header, Some(mode), data)?;
-        let progress = Progress::steps(
-            &format!("reading {}", data.path.display()),
-            data.question_count() + data.box_count(),
-        );
+        let mut journal = ReadJournal::open(out, &header, Some(mode), data)?;
+        let task = format!("reading {}", data.path.display());
+        let progress = Progress::steps(&task, data.question_count() + data.box_count());
         progress.advance(journal.count());
-        let steps = data
+
+        let remaining_steps: Vec<DatasetStep> = data
             .rows
             .chunks(ROWS_PER_STEP)
             .zip(prompts.chunks(ROWS_PER_STEP))
-            .enumerate();
-        let open = Vec::from_iter(steps.filter(|(step, _)| !journal.has(*step)));
-        for round in open.chunks(self.engines.len()) {
-            let results = side_by_side(
-                round.iter().zip(&self.engines),
-                |(&(_, (rows, prompts)), engine)| {
-                    let reads = engine.read_rows(rows, prompts, mode, &progress)?;
-                    let boxes = rows.iter().map(|row| {
-                        self.find_boxes(engine, row)
-                            .inspect(|found| progress.advance(found.len()))
-                    });
-                    Ok::<_, EngineError>((reads, boxes.collect::<Result<Vec<_>, _>>()?.concat()))
-                },
-            );
-            for ((step, _), result) in round.iter().zip(results) {
+            .enumerate()
+            .map(|(index, (rows, prompts))| DatasetStep {
+                index,
+                rows,
+                prompts,
+            })
+            .filter(|step| !journal.has_part(step.index))
+            .collect();
+        // In each round, every engine reads one step.
+        for round in remaining_steps.chunks(self.engines.len()) {
+            let results = map_on_threads(round.iter().zip(&self.engines), |(step, engine)| {
+                self.read_step(engine, step, &progress)
+            });
+            for (step, result) in round.iter().zip(results) {
                 let (reads, boxes) = result?;
-                journal.add(*step, header.model.clone(), reads, boxes)?;
+                journal.add(step.index, header.model.clone(), reads, boxes)?;
             }
         }
+
         let (reads, boxes) = journal.into_reads();
         let mut reads = Reads::new(header, reads).with_boxes(boxes);
-        trained_on
-            .iter()
-            .for_each(|trained_on| trained_on.mark(&mut reads.reads));
-        if trained_on.is_none()
-            && self.package.decision.made_from.get("train_data_sha256") == Some(&data.sha256)
-        {
-            reads.header.notes.push(
-                "the model was trained on this very file, where it is right too often; use held-out rows"
-                    .into(),
-            );
+        let training_data_hash = self.package.decision.made_from.get("train_data_sha256");
+        if let Some(trained_on) = trained_on {
+            trained_on.mark(&mut reads.reads);
+        } else if training_data_hash == Some(&data.sha256) {
+            let note = "the model was trained on this very file, where it is right too often; use \
+                        held-out rows";
+            reads.header.notes.push(note.into());
         }
         Ok(reads)
     }
 
-    /// Labelled boxes are looked for even where a server would refuse them.
+    fn read_step(
+        &self,
+        engine: &Engine,
+        step: &DatasetStep,
+        progress: &Progress,
+    ) -> Result<(Vec<Read>, Vec<BoxRead>), EngineError> {
+        let mode = self.package.attention_mode();
+        let reads = engine.read_rows(step.rows, step.prompts, mode, progress)?;
+        let mut boxes = Vec::new();
+        for row in step.rows {
+            let row_boxes = self.find_boxes(engine, row)?;
+            progress.advance(row_boxes.len());
+            boxes.extend(row_boxes);
+        }
+        Ok((reads, boxes))
+    }
+
+    /// Answers a row's labelled box questions, even if the profile has box questions turned off.
     fn find_boxes(&self, engine: &Engine, row: &Row) -> Result<Vec<BoxRead>, EngineError> {
         if row.gold_boxes.is_empty() {
             return Ok(Vec::new());
         }
-        let request = Request {
-            questions: Vec::new(),
-            reasoning: None,
-            ..row.request.clone()
+        let mut request = row.request.clone();
+        request.questions.clear();
+        request.reasoning = None;
+        let mut policy = self.policy.clone();
+        policy.profile = Profile {
+            boxes: Some(OnOff(true)),
+            ..Default::default()
         };
-        let policy = Policy {
-            profile: Profile {
-                boxes: Some(Switch(true)),
-                ..Default::default()
-            },
-            ..self.policy.clone()
-        };
+
+        let prompter = &self.package.prompter;
         let mut inquiry = Inquiry::new(
             request,
-            &self.package.prompter,
+            prompter,
             &policy,
             &Default::default(),
             Instant::now(),
             &|| true,
         )?;
         self.complete(engine, &mut [&mut inquiry], &|_| true)?;
-        Ok(
-            BoxRead::of_answers(row, &serde_json::json!(inquiry.respond(&policy).answers))
-                .map_err(RequestError::Malformed)?,
-        )
+        let answers = json!(inquiry.respond(&policy).answers);
+        Ok(BoxRead::of_answers(row, &answers).map_err(RequestError::malformed)?)
     }
 
-    /// What identifies this model's reads. It hashes the weights.
+    /// The header that identifies this model in a file of reads. Making it hashes the weights.
     pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
         let decision = &self.package.decision;
         Ok(ReadsHeader {
@@ -130,5 +133,22 @@ impl Decider {
             calibration: decision.calibration.clone(),
             ..Default::default()
         })
+    }
+
+    /// [`reads_header`](Self::reads_header), with the dataset and how its images are encoded.
+    fn dataset_header(&self, data: &Dataset) -> Result<ReadsHeader, EngineError> {
+        let mut header = self.reads_header()?;
+        let made_from = &mut header.made_from;
+        made_from.extend(data.made_from());
+        if data.has_images()
+            && let Some(tower) = &self.package.vision
+            && let Ok(sizing) = self.package.prompter.sizing()
+        {
+            made_from.insert("image_tokens".into(), sizing.tokens().to_string());
+            if let Some(file) = &tower.file {
+                made_from.insert("mmproj_sha256".into(), sha256_files(&[file])?);
+            }
+        }
+        Ok(header)
     }
 }

@@ -1,108 +1,127 @@
-//! The states after recent records, so that a further question about one skips reading it.
+//! An LRU cache of the KV caches of recent records (the texts that questions ask about), so that a
+//! further question about a record skips its prefill.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use fulmen_models::State;
+use fulmen_models::ModelCache;
 
-/// Looking through more entries would cost more than tiny records save.
+/// Lookups are linear, so more entries would cost more time than tiny records save.
 const MAX_ENTRIES: usize = 1024;
 
-/// The model's state after some tokens.
-pub struct Entry {
+/// The KV cache of a prompt up to the end of its record.
+pub(crate) struct CachedRecord {
     pub tokens: Vec<u32>,
-    pub state: State,
-    /// Until then, the state is a view of a pass's larger tensors.
+    pub kv_cache: ModelCache,
+    /// The size that counts against the cache's budget.
+    bytes: usize,
+    /// Whether `kv_cache` has memory of its own. Until then, it is a view that keeps the larger
+    /// tensors of its forward pass alive.
     is_compact: bool,
 }
 
-/// It belongs to one model with one adapter, and holds one-way states only.
+/// How full an engine's record cache is.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordCacheUsage {
+    /// The number of cached records.
+    pub records: usize,
+    /// Their total size.
+    pub bytes: usize,
+}
+
+/// The cached records of one model with one adapter, under causal attention only.
 #[derive(Default)]
-pub struct RecordCache {
-    budget: usize,
-    /// With their sizes, the least recently used first.
-    entries: Mutex<Vec<(Arc<Entry>, usize)>>,
+pub(crate) struct RecordCache {
+    budget_bytes: usize,
+    /// The least recently used comes first.
+    entries: Mutex<Vec<Arc<CachedRecord>>>,
+}
+
+fn total_bytes(entries: &[Arc<CachedRecord>]) -> usize {
+    entries.iter().map(|entry| entry.bytes).sum()
 }
 
 impl RecordCache {
-    pub fn new(budget: usize) -> Self {
+    pub fn new(budget_bytes: usize) -> Self {
         Self {
-            budget,
+            budget_bytes,
             ..Default::default()
         }
     }
 
-    fn entries(&self) -> MutexGuard<'_, Vec<(Arc<Entry>, usize)>> {
+    fn lock(&self) -> MutexGuard<'_, Vec<Arc<CachedRecord>>> {
         self.entries.lock().expect("nothing panics under this lock")
     }
 
-    pub fn is_on(&self) -> bool {
-        self.budget > 0
+    pub fn is_enabled(&self) -> bool {
+        self.budget_bytes > 0
     }
 
-    /// The longest entry that `sequence` goes on from.
-    pub fn find(&self, sequence: &[u32]) -> Option<Arc<Entry>> {
-        let mut entries = self.entries();
-        let fitting = (0..entries.len())
-            .filter(|&at| sequence[..sequence.len() - 1].starts_with(&entries[at].0.tokens));
-        let longest = fitting.max_by_key(|&at| entries[at].0.tokens.len())?;
-        entries[longest..].rotate_left(1);
-        entries.last().map(|(entry, _)| entry.clone())
+    /// Finds the longest entry that is a proper prefix of `sequence`, and marks it as just used.
+    pub fn longest_prefix(&self, sequence: &[u32]) -> Option<Arc<CachedRecord>> {
+        let mut entries = self.lock();
+        let index = (0..entries.len())
+            .filter(|&index| sequence[..sequence.len() - 1].starts_with(&entries[index].tokens))
+            .max_by_key(|&index| entries[index].tokens.len())?;
+        let entry = entries.remove(index);
+        entries.push(Arc::clone(&entry));
+        Some(entry)
     }
 
-    /// Keeps a state if it fits the budget, dropping the oldest to make room.
-    pub fn keep(&self, tokens: &[u32], state: &State) {
-        let bytes = state.byte_len() + size_of_val(tokens);
-        let Some(room) = self.budget.checked_sub(bytes) else {
+    /// Stores the KV cache of `tokens`, evicting the least recently used entries to make room. An
+    /// entry that is larger than the whole budget is not stored.
+    pub fn insert(&self, tokens: &[u32], kv_cache: &ModelCache) {
+        let bytes = kv_cache.byte_len() + size_of_val(tokens);
+        let Some(room_for_others) = self.budget_bytes.checked_sub(bytes) else {
             return;
         };
-        let mut entries = self.entries();
-        while entries.len() >= MAX_ENTRIES
-            || entries.iter().map(|(_, bytes)| bytes).sum::<usize>() > room
-        {
+        let mut entries = self.lock();
+        while entries.len() >= MAX_ENTRIES || total_bytes(&entries) > room_for_others {
             entries.remove(0);
         }
-        entries.push((
-            Arc::new(Entry {
-                tokens: tokens.into(),
-                state: state.clone(),
-                is_compact: false,
-            }),
+        entries.push(Arc::new(CachedRecord {
+            tokens: tokens.into(),
+            kv_cache: kv_cache.clone(),
             bytes,
-        ));
+            is_compact: false,
+        }));
     }
 
     pub fn clear(&self) {
-        self.entries().clear();
+        self.lock().clear();
     }
 
-    /// Replaces each new state by its `copy`, without holding the lock meanwhile.
-    pub fn compact(&self, copy: impl Fn(&State) -> State) {
-        let new = Vec::from_iter(
-            self.entries()
-                .iter()
-                .map(|(entry, _)| entry)
-                .filter(|entry| !entry.is_compact)
-                .cloned(),
-        );
-        for entry in new {
-            let compact = Entry {
-                tokens: entry.tokens.clone(),
-                state: copy(&entry.state),
+    /// Replaces each KV cache that is still a view by its `copy`. The lock is not held while
+    /// copying.
+    pub fn compact(&self, copy: impl Fn(&ModelCache) -> ModelCache) {
+        let views: Vec<Arc<CachedRecord>> = self
+            .lock()
+            .iter()
+            .filter(|entry| !entry.is_compact)
+            .cloned()
+            .collect();
+        for view in views {
+            let compact = CachedRecord {
+                tokens: view.tokens.clone(),
+                kv_cache: copy(&view.kv_cache),
+                bytes: view.bytes,
                 is_compact: true,
             };
-            if let Some((slot, _)) = self
-                .entries()
+            // The entry may have been evicted in the meantime.
+            if let Some(slot) = self
+                .lock()
                 .iter_mut()
-                .find(|(other, _)| Arc::ptr_eq(other, &entry))
+                .find(|entry| Arc::ptr_eq(entry, &view))
             {
                 *slot = Arc::new(compact);
             }
         }
     }
 
-    /// How many records it holds, and their size in bytes.
-    pub fn usage(&self) -> [usize; 2] {
-        let entries = self.entries();
-        [entries.len(), entries.iter().map(|(_, bytes)| bytes).sum()]
+    pub fn usage(&self) -> RecordCacheUsage {
+        let entries = self.lock();
+        RecordCacheUsage {
+            records: entries.len(),
+            bytes: total_bytes(&entries),
+        }
     }
 }

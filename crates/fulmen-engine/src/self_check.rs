@@ -1,68 +1,99 @@
-//! Self-checks: requests whose answers are recorded at export, and asked again wherever the model runs.
+//! Self-checks: requests whose answers are recorded at export, and asked again wherever the model
+//! runs.
 //!
-//! Hashes show that a file is intact. Only answers show that a build and a device compute it rightly.
+//! Hashes show that a file is intact. Only answers show that a build and a device compute with it
+//! correctly.
 
-use fulmen_decision::{AttentionMode, Request, RequestError, softmax};
+use fulmen_decision::{AttentionMode, LogitCalibrator, Prompt, Request, RequestError, softmax};
 use fulmen_formats::manifest::SelfCheck;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use crate::{Engine, EngineError, Package};
+use crate::engine::Engine;
+use crate::error::{EngineError, SelfCheckFailure};
+use crate::package::Package;
 
-/// How far a probability may stray on the CPU kernels that recorded it.
+/// How far a probability may differ on the CPU backend, which recorded it.
 const CPU_TOLERANCE: f64 = 1e-3;
-/// Products in 16-bit integers move probabilities a little further.
-const ROUNDED_TOLERANCE: f64 = 0.01;
-/// Other devices may round their matrix products to 16 bits.
-const OTHER_TOLERANCE: f64 = 0.03;
+/// The CPU backend's int16 GEMM moves probabilities a little further.
+const INT16_GEMM_TOLERANCE: f64 = 0.01;
+/// Other backends may round their matmuls to 16-bit floats.
+const OTHER_BACKEND_TOLERANCE: f64 = 0.03;
+/// Probabilities are recorded to five decimals, because further digits differ between CPUs.
+const ROUNDING_SCALE: f64 = 1e5;
 
-/// Asks about a record that leaves room for doubt, as a probability near 0 or 1 would hide a fault.
-/// `None` if the model cannot take the request.
+/// Probabilities by question id, and then by option.
+type AnswerProbabilities = IndexMap<String, IndexMap<String, f64>>;
+
+/// Records a self-check, or returns `None` if the model cannot take its request.
+///
+/// The request is ambiguous on purpose, as a probability near 0 or 1 would hide a fault.
 pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, EngineError> {
     let body = json!({
         "state": "It came late, and the bill looks odd.",
         "questions": {
-            "team": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": null, "shipping": null}},
-            "refund": {"type": "noul", "instructions": "Is a refund due?", "criteria": {"true": "yes", "false": "no"}},
-            "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "medium", "high"]},
+            "team": {
+                "type": "choice",
+                "instructions": "Which team?",
+                "criteria": {"billing": null, "shipping": null},
+            },
+            "refund": {
+                "type": "noul",
+                "instructions": "Is a refund due?",
+                "criteria": {"true": "yes", "false": "no"},
+            },
+            "urgency": {
+                "type": "score",
+                "instructions": "How urgent?",
+                "criteria": ["low", "medium", "high"],
+            },
         },
     });
-    let (request, calibration) = (
-        Request::parse(&body.to_string())?,
-        package.calibration().causal,
-    );
+    let request = Request::parse(&body.to_string())?;
+    let calibrated = package.calibration().causal;
     let temperatures = request
         .questions
         .iter()
-        .map(|q| (q.id.clone(), calibration.of(q.kind, q.options.len())));
+        .map(|question| {
+            let option_count = question.options.len();
+            let calibrator = LogitCalibrator::new(&calibrated, question.kind, option_count, false);
+            (question.id.clone(), calibrator.temperature)
+        })
+        .collect();
     let mut check = SelfCheck {
         request: body,
-        temperatures: temperatures.collect(),
+        temperatures,
         probabilities: IndexMap::new(),
     };
-    check.probabilities = match ask(package, engine, &check, AttentionMode::Causal) {
+    check.probabilities = match answer(package, engine, &check, AttentionMode::Causal) {
+        Ok(probabilities) => probabilities,
         Err(EngineError::Request(_)) => return Ok(None),
-        answered => answered?,
+        Err(error) => return Err(error),
     };
-    // Further digits differ between CPUs.
-    check
+    for probability in check
         .probabilities
         .values_mut()
         .flat_map(IndexMap::values_mut)
-        .for_each(|p| *p = (*p * 1e5).round() / 1e5);
+    {
+        *probability = (*probability * ROUNDING_SCALE).round() / ROUNDING_SCALE;
+    }
     Ok(Some(check))
 }
 
-/// How far a self-check's probability may stray on this engine's device.
+/// How far a self-check's probability may differ on this engine's device.
 pub(crate) fn tolerance(package: &Package, engine: &Engine) -> f64 {
+    let ops = engine.ops();
+    if !ops.uses_cpu_kernels() {
+        return OTHER_BACKEND_TOLERANCE;
+    }
     match package.quantized_type() {
-        _ if !engine.ops().is_tuned() => OTHER_TOLERANCE,
-        Some(encoding) if engine.ops().rounds(encoding) => ROUNDED_TOLERANCE,
+        Some(encoding) if ops.uses_int16_gemm(encoding) => INT16_GEMM_TOLERANCE,
         _ => CPU_TOLERANCE,
     }
 }
 
-/// Asks each check again, and returns how many passed. Those that exceed a shortened context are skipped.
+/// Answers each check again, and fails on the first that differs. Returns how many passed. A check
+/// that is too long for a shortened context is skipped.
 pub(crate) fn replay(
     package: &Package,
     engine: &Engine,
@@ -72,55 +103,65 @@ pub(crate) fn replay(
 ) -> Result<usize, EngineError> {
     let mut passed = 0;
     for check in checks {
-        let failure = |detail: String| {
-            EngineError::SelfCheck(format!(
-                "{} fails its self-check: {detail}",
-                package.base.path.display()
-            ))
-        };
-        let found = match ask(package, engine, check, mode) {
+        let outcome = match answer(package, engine, check, mode) {
+            Ok(found) => compare(&check.probabilities, &found, tolerance),
             Err(EngineError::Request(RequestError::TooLong { .. })) => continue,
-            answered => answered.map_err(|error| failure(error.to_string()))?,
+            Err(error) => Err(SelfCheckFailure::Unanswered(Box::new(error))),
         };
-        for (id, options) in &check.probabilities {
-            for (option, expected) in options {
-                let found = found
-                    .get(id)
-                    .and_then(|options| options.get(option))
-                    .copied()
-                    .unwrap_or(f64::NAN);
-                if !(-tolerance..=tolerance).contains(&(found - expected)) {
-                    return Err(failure(format!(
-                        "question {id:?} gives {option:?} {found:.5}, where {expected} was recorded"
-                    )));
-                }
-            }
-        }
+        outcome.map_err(|failure| EngineError::SelfCheck {
+            model: package.base.path.clone(),
+            failure,
+        })?;
         passed += 1;
     }
     Ok(passed)
 }
 
-/// The probabilities at the check's own temperatures, so that a later calibration does not fail it.
-fn ask(
+fn compare(
+    recorded: &AnswerProbabilities,
+    answered: &AnswerProbabilities,
+    tolerance: f64,
+) -> Result<(), SelfCheckFailure> {
+    for (question, options) in recorded {
+        for (option, &expected) in options {
+            // A missing option counts as NaN, which is within no tolerance.
+            let found = answered
+                .get(question)
+                .and_then(|options| options.get(option));
+            let found = found.copied().unwrap_or(f64::NAN);
+            let is_close = (found - expected).abs() <= tolerance;
+            if !is_close {
+                return Err(SelfCheckFailure::WrongProbability {
+                    question: question.clone(),
+                    option: option.clone(),
+                    expected,
+                    found,
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Answers a check's request. It uses the temperatures in the check, so that calibrating the model
+/// later does not make the check fail.
+fn answer(
     package: &Package,
     engine: &Engine,
     check: &SelfCheck,
     mode: AttentionMode,
-) -> Result<IndexMap<String, IndexMap<String, f64>>, EngineError> {
+) -> Result<AnswerProbabilities, EngineError> {
     let request = Request::parse(&check.request.to_string())?;
     let prompts = package.prompter.prompts(&request)?;
-    let logits = engine.read(&Vec::from_iter(&prompts), mode)?;
-    let answers = request.questions.into_iter().zip(prompts).zip(logits).map(
-        |((question, prompt), logits)| {
-            let temperature = check.temperatures.get(&question.id).copied().unwrap_or(1.0);
-            let keys = question.options.into_iter().map(|option| option.key);
-            (
-                question.id,
-                keys.zip(softmax(&prompt.option_logits(&logits), temperature))
-                    .collect(),
-            )
-        },
-    );
-    Ok(answers.collect())
+    let prompts: Vec<&Prompt> = prompts.iter().collect();
+    let logits = engine.read(&prompts, mode)?;
+
+    let mut answers = AnswerProbabilities::new();
+    for ((question, prompt), logits) in request.questions.into_iter().zip(prompts).zip(logits) {
+        let temperature = check.temperatures.get(&question.id).copied().unwrap_or(1.0);
+        let probabilities = softmax(&prompt.option_logits(&logits), temperature);
+        let option_keys = question.options.into_iter().map(|option| option.key);
+        answers.insert(question.id, option_keys.zip(probabilities).collect());
+    }
+    Ok(answers)
 }

@@ -1,49 +1,14 @@
-//! A package as a server uses it: its settings, further adapters, and reloading its calibration.
+//! What a server needs from a package: its settings, further adapters, and a reloaded calibration.
 
-use fulmen_decision::{
-    AttentionMode, Calibration, DecisionFile, Policy, ProfileChoice, ProfileKeys, ScoreConfidence,
-};
+use fulmen_decision::{AttentionMode, ByType, Calibration, ServingPolicy};
 use fulmen_formats::FormatError;
-use fulmen_models::{Architecture, Checkpoint};
-use serde_json::json;
 
-use crate::{EngineError, Overrides, Package};
-
-/// llama-server cuts a longer record to its head and tail.
-const GGUF_RECORD_TOKENS: usize = 32_000;
-const ROUTING_KEYS: [&str; 2] = ["two_way_window", "max_total_tokens"];
-
-/// The settings that come with a model. One that has none reads every record whole.
-pub(crate) fn own_settings(
-    checkpoint: &Checkpoint,
-    decision: &DecisionFile,
-    confidence: ScoreConfidence,
-) -> ProfileKeys {
-    let mut keys = ProfileChoice::named("one-way")
-        .expect("it is built in")
-        .keys()
-        .clone();
-    keys.retain(|key, _| {
-        checkpoint.config().architecture == Architecture::Gemma4
-            && ROUTING_KEYS.contains(&key.as_str())
-    });
-    let follows_llama_server = confidence == ScoreConfidence::Spread;
-    if follows_llama_server && checkpoint.config().max_position_embeddings > GGUF_RECORD_TOKENS {
-        keys.extend([
-            ("selector".into(), json!("headtail")),
-            ("max_state_tokens".into(), json!(GGUF_RECORD_TOKENS)),
-        ]);
-    }
-    keys.extend(
-        (decision.attention_mode == AttentionMode::Bidirectional)
-            .then(|| ("attention_mode".into(), json!(decision.attention_mode))),
-    );
-    keys.extend(decision.profile.clone());
-    keys
-}
+use crate::error::EngineError;
+use crate::overrides::ModelOverrides;
+use crate::package::Package;
 
 impl Package {
-    /// The mode of requests that name none.
+    /// The attention mode for requests that do not name one.
     pub fn attention_mode(&self) -> AttentionMode {
         if self.checkpoint.config().architecture.reads_two_way() {
             self.profile.values.attention_mode
@@ -52,9 +17,9 @@ impl Package {
         }
     }
 
-    /// How its requests are read and answered.
-    pub fn policy(&self) -> Policy {
-        Policy {
+    /// The settings by which this model's requests are read and answered.
+    pub fn policy(&self) -> ServingPolicy {
+        ServingPolicy {
             model_name: self.decision.name.clone(),
             profile: self.profile.values.clone(),
             score_confidence: self.score_confidence,
@@ -63,72 +28,79 @@ impl Package {
         }
     }
 
-    /// [`notices`](Self::notices), and what else someone who reads the model should know.
-    pub fn reading_notices(&self) -> Vec<String> {
-        let is_downgraded = self.attention_mode() != self.profile.values.attention_mode;
-        let one_way = is_downgraded
-            .then(|| "this architecture cannot read two-way, so it is read one-way".to_owned());
-        self.notices.iter().cloned().chain(one_way).collect()
+    /// Whether the model answers box questions, which ask where something is in an image.
+    pub fn finds_boxes(&self) -> bool {
+        let Some(rules) = &self.decision.contract.boxes else {
+            return false;
+        };
+        let is_enabled = self
+            .profile
+            .values
+            .boxes
+            .map_or(rules.enabled, |switch| switch.0);
+        self.vision.is_some() && is_enabled
     }
 
-    /// [`reading_notices`](Self::reading_notices), and what else someone who uses its probabilities should know.
+    /// The warnings for a command that runs the model: [`notices`](Self::notices), and one more if
+    /// the profile asks for bidirectional attention and the architecture has none.
+    pub fn reading_notices(&self) -> Vec<String> {
+        let mut notices = self.notices.clone();
+        if self.attention_mode() != self.profile.values.attention_mode {
+            notices.push("this architecture cannot read two-way, so it is read one-way".into());
+        }
+        notices
+    }
+
+    /// The warnings for a command that reports probabilities:
+    /// [`reading_notices`](Self::reading_notices), and one more if the model is not calibrated.
     pub fn answering_notices(&self) -> Vec<String> {
         self.notices_for_answers(self.decision.calibration.is_some())
     }
 
-    /// As [`answering_notices`](Self::answering_notices), for a model whose calibration may have been reloaded.
+    /// Like [`answering_notices`](Self::answering_notices), for a model whose calibration may have
+    /// been reloaded since it was opened.
     pub fn notices_for_answers(&self, is_calibrated: bool) -> Vec<String> {
-        let is_at_one = !is_calibrated && self.profile.values.tempering().temperatures == [None; 3];
-        let at_one = is_at_one.then(|| {
-            "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`"
-                .to_owned()
-        });
-        self.reading_notices().into_iter().chain(at_one).collect()
+        let mut notices = self.reading_notices();
+        let profile_sets_no_temperature =
+            self.profile.values.calibration_overrides().temperatures == ByType::default();
+        if !is_calibrated && profile_sets_no_temperature {
+            let notice =
+                "the model is not calibrated, so every temperature is 1; see `fulmen calibrate`";
+            notices.push(notice.into());
+        }
+        notices
     }
 
-    /// An adapter on this model's weights, under the same profile, and called `name` or else as its folder is.
+    /// Opens the adapter at `location` on this model's weights, with the same profile. It is served
+    /// as `name`, or else under its folder's name.
     pub fn open_adapter(&self, location: &str, name: Option<&str>) -> Result<Self, EngineError> {
         if self.adapter.is_some() {
-            return Err(FormatError::invalid(
-                &self.origin.0.path,
-                "--adapter needs the base as --model; name this one with --adapter too",
-            )
-            .into());
+            let reason = "--adapter needs the base as --model; name this one with --adapter too";
+            return Err(FormatError::invalid(&self.source.path, reason).into());
         }
-        let base = Some(self.base.path.to_string_lossy().into());
-        let mut package = Self::open(
-            location,
-            &Overrides {
-                base,
-                calibration: None,
-                ..self.origin.1.clone()
-            },
-        )?;
-        package.decision.name = name.unwrap_or(&package.origin.0.name).into();
+        let overrides = ModelOverrides {
+            base: Some(self.base.path.to_string_lossy().into()),
+            calibration: None,
+            ..self.overrides.clone()
+        };
+        let mut package = Self::open(location, &overrides)?;
+        package.decision.name = name.unwrap_or(&package.source.name).into();
         Ok(package)
     }
 
-    /// The calibration that the model would get if it were opened now.
+    /// Reads the calibration that the model would get if it were opened now.
     pub fn current_calibration(&self) -> Result<Option<Calibration>, EngineError> {
-        let (source, overrides) = self.origin.clone();
-        if let Some(path) = &overrides.calibration {
+        if let Some(path) = &self.overrides.calibration {
             return Ok(Some(Calibration::open(path)?));
         }
-        let base = self
-            .adapter
-            .is_some()
-            .then(|| self.base.path.to_string_lossy().into());
-        Ok(Self::open_source(
-            source,
-            &Overrides {
-                base,
-                text_only: true,
-                ..Default::default()
-            },
-            None,
-            None,
-        )?
-        .decision
-        .calibration)
+        let mut overrides = ModelOverrides {
+            text_only: true,
+            ..Default::default()
+        };
+        if self.adapter.is_some() {
+            overrides.base = Some(self.base.path.to_string_lossy().into());
+        }
+        let reopened = Self::open_source(self.source.clone(), &overrides, None, None)?;
+        Ok(reopened.decision.calibration)
     }
 }

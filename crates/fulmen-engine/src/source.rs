@@ -1,4 +1,7 @@
-//! From the value of `--model` to a path on this machine.
+//! Resolves the value of `--model` to a path on this machine, downloading the model if necessary.
+//!
+//! A *release* is a folder that `fulmen export` wrote. Its manifest lists *artifacts*: the same
+//! model in several formats, each of which may have passed or failed a quality gate.
 
 use std::path::{Path, PathBuf};
 
@@ -6,154 +9,173 @@ use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{FormatError, IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
-use crate::EngineError;
-use crate::hub::HubId;
-
-/// What to download of a hub model.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[allow(missing_docs)]
-pub enum Fetch {
-    Everything,
-    /// Without a GGUF file's vision tower.
-    TextModel,
-    NoWeights,
-}
+use crate::error::EngineError;
+use crate::hub::{FetchScope, HubId};
 
 /// Where a model's files are, and how to find them again.
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct ModelSource {
     /// A GGUF file, a checkpoint folder or an adapter folder.
     pub path: PathBuf,
     /// The hub id, or the file's or folder's own name.
     pub name: String,
-    /// The hub id without its revision, or the absolute path.
+    /// What to record to find the model again: the hub id without its revision, or the absolute
+    /// path.
     pub reference: String,
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
 }
 
-/// A model's place in a release.
-#[allow(missing_docs)]
-pub struct Release {
+/// A release, and one model's entry in its manifest.
+pub struct ReleaseEntry {
+    /// The folder that contains the manifest.
     pub folder: PathBuf,
+    /// The whole manifest.
     pub manifest: Manifest,
+    /// The model's own entry.
     pub artifact: Artifact,
 }
 
-impl Source {
-    /// A path that exists wins over a hub id. A release folder stands for its first artifact that failed no gate.
-    pub fn find(model: &str, revision: Option<&str>, fetch: Fetch) -> Result<Self, EngineError> {
+impl ModelSource {
+    /// Finds `model`, which is a path or a hub id. A path that exists wins over a hub id, and a
+    /// release folder stands for its first artifact that failed no gate.
+    ///
+    /// `revision` is used for a hub id that names no revision itself.
+    pub fn find(
+        model: &str,
+        revision: Option<&str>,
+        scope: FetchScope,
+    ) -> Result<Self, EngineError> {
         let path = Path::new(model);
         if path.exists() {
             return Ok(Self::local(path)?);
         }
         let id = HubId::parse(model).ok_or_else(|| EngineError::NotFound(model.into()))?;
-        id.fetch(revision, fetch)
+        let snapshot = id
+            .fetch(revision, scope)
+            .map_err(|reason| EngineError::Hub {
+                id: id.repository(),
+                reason,
+            })?;
+        Ok(Self {
+            path: snapshot.model_path(),
+            name: id.repository(),
+            reference: id.without_revision(),
+            revision: snapshot.commit(),
+        })
     }
 
+    /// Finds the model in a file or folder on this machine.
     pub(crate) fn local(path: &Path) -> Result<Self, FormatError> {
-        let is_model = [FolderConfig::FILE, AdapterConfig::FILE]
-            .iter()
-            .any(|file| path.join(file).exists());
-        if path.is_dir() && !is_model {
-            if !path.join(Manifest::FILE).exists() {
-                let reason = "the folder has no config.json, adapter_config.json or manifest.json; \
-                    pass a model's folder or a .gguf file";
-                return Err(FormatError::invalid(path, reason));
-            }
-            let artifacts = Manifest::open(path)?.artifacts;
-            let passed = artifacts
-                .iter()
-                .filter(|artifact| artifact.failures().is_empty());
-            // Users download only some artifacts of a release.
-            let passed = passed
-                .min_by_key(|artifact| !path.join(&artifact.path).exists())
-                .ok_or_else(|| {
-                    let first = path.join(&artifacts[0].path);
-                    FormatError::invalid(
-                        path,
-                        format!(
-                            "every artifact failed its gate; to use one anyway, name it: {}",
-                            first.display()
-                        ),
-                    )
-                })?;
-            return Self::local(&path.join(&passed.path));
+        let has_config =
+            path.join(FolderConfig::FILE).exists() || path.join(AdapterConfig::FILE).exists();
+        if path.is_dir() && !has_config {
+            return Self::local(&default_artifact(path)?);
         }
         let absolute = if path.is_dir() {
-            path.canonicalize()
+            path.canonicalize().reading(path)?
         } else {
-            std::path::absolute(path)
-        }
-        .reading(path)?;
-        let name = absolute.file_name().unwrap_or_default().to_string_lossy();
+            std::path::absolute(path).reading(path)?
+        };
+        let file_name = absolute.file_name().unwrap_or_default().to_string_lossy();
         Ok(Self {
             path: path.into(),
-            name: name.trim_end_matches(".gguf").into(),
+            name: file_name.trim_end_matches(".gguf").into(),
             reference: absolute.display().to_string(),
             revision: None,
         })
     }
 
-    /// The base of this adapter: the one that is `named`, or else the one that it records.
+    /// Finds the base model of this adapter: `user_base` if given, or else the one in its config.
     pub fn base(
         &self,
         config: &AdapterConfig,
-        named: Option<&str>,
-        fetch: Fetch,
+        user_base: Option<&str>,
+        scope: FetchScope,
     ) -> Result<Self, EngineError> {
-        let invalid = |reason| Err(FormatError::invalid(&self.path, reason).into());
-        let base = match (
-            named,
-            config.base.as_deref().filter(|base| !base.is_empty()),
-        ) {
-            (Some(named), _) => Self::find(named, None, fetch)?,
-            (None, Some(recorded)) => {
-                let beside = self.path.join(recorded).to_string_lossy().into_owned();
-                let location = if Path::new(&beside).exists() {
-                    &beside
-                } else {
-                    recorded
-                };
-                Self::find(location, config.revision.as_deref(), fetch)
-                    .map_err(|error| EngineError::Base(error.into()))?
-            }
-            (None, None) => return invalid("the adapter names no base model; pass --base"),
+        let base = match user_base {
+            Some(user_base) => Self::find(user_base, None, scope)?,
+            None => self.recorded_base(config, scope)?,
         };
         if base.is_adapter() {
-            return invalid(
-                "the adapter's base is an adapter too; export that to safetensors and pass it with --base",
-            );
+            let reason = "the adapter's base is an adapter too; export that to safetensors and \
+                          pass it with --base";
+            return Err(FormatError::invalid(&self.path, reason).into());
         }
         Ok(base)
     }
 
+    /// Finds the base model that the adapter's config names. A relative path is tried from the
+    /// adapter's folder first.
+    fn recorded_base(
+        &self,
+        config: &AdapterConfig,
+        scope: FetchScope,
+    ) -> Result<Self, EngineError> {
+        let Some(recorded) = config.base.as_deref().filter(|base| !base.is_empty()) else {
+            let reason = "the adapter names no base model; pass --base";
+            return Err(FormatError::invalid(&self.path, reason).into());
+        };
+        let from_adapter = self.path.join(recorded).to_string_lossy().into_owned();
+        let location = if Path::new(&from_adapter).exists() {
+            from_adapter.as_str()
+        } else {
+            recorded
+        };
+        Self::find(location, config.revision.as_deref(), scope)
+            .map_err(|error| EngineError::Base(Box::new(error)))
+    }
+
     /// The release that lists this model, if one does.
-    pub fn release(&self) -> Result<Option<Release>, FormatError> {
+    pub fn release(&self) -> Result<Option<ReleaseEntry>, FormatError> {
         Self::release_of(&self.path)
     }
 
     /// The release that lists the model at `path`, if one does.
-    pub fn release_of(path: &Path) -> Result<Option<Release>, FormatError> {
+    pub fn release_of(path: &Path) -> Result<Option<ReleaseEntry>, FormatError> {
         let path = std::path::absolute(path).reading(path)?;
-        let Some(release) = path.parent().filter(|folder| Manifest::is_in(folder)) else {
+        let Some(folder) = path.parent().filter(|folder| Manifest::is_in(folder)) else {
             return Ok(None);
         };
-        let manifest = Manifest::open(release)?;
-        let own = manifest
+        let manifest = Manifest::open(folder)?;
+        let artifact = manifest
             .artifacts
             .iter()
-            .find(|artifact| release.join(&artifact.path) == path)
+            .find(|artifact| folder.join(&artifact.path) == path)
             .cloned();
-        Ok(own.map(|artifact| Release {
-            folder: release.into(),
+        Ok(artifact.map(|artifact| ReleaseEntry {
+            folder: folder.into(),
             manifest,
             artifact,
         }))
     }
 
-    /// Whether this is a PEFT adapter, which needs a base.
+    /// Whether this is a PEFT adapter, which needs a base model.
     pub fn is_adapter(&self) -> bool {
         self.path.join(AdapterConfig::FILE).exists()
     }
+}
+
+/// The path of the artifact that a release folder stands for.
+fn default_artifact(release: &Path) -> Result<PathBuf, FormatError> {
+    if !release.join(Manifest::FILE).exists() {
+        let reason = "the folder has no config.json, adapter_config.json or manifest.json; pass a \
+                      model's folder or a .gguf file";
+        return Err(FormatError::invalid(release, reason));
+    }
+    let artifacts = Manifest::open(release)?.artifacts;
+    let passed: Vec<PathBuf> = artifacts
+        .iter()
+        .filter(|artifact| artifact.failures().is_empty())
+        .map(|artifact| release.join(&artifact.path))
+        .collect();
+    // Users often download only some artifacts of a release, so prefer one that is present.
+    if let Some(path) = passed.iter().find(|path| path.exists()).or(passed.first()) {
+        return Ok(path.clone());
+    }
+    let reason = format!(
+        "every artifact failed its gate; to use one anyway, name it: {}",
+        release.join(&artifacts[0].path).display()
+    );
+    Err(FormatError::invalid(release, reason))
 }

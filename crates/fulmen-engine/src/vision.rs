@@ -1,135 +1,164 @@
-//! Finding a model's vision tower, and settling how it sees images.
+//! Finds a model's vision tower, and decides the size to which its images are scaled.
 
 use std::fs;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Contract, Profile};
 use fulmen_formats::FormatError;
-use fulmen_image::Sizing;
-use fulmen_kernels::Ops;
-use fulmen_models::{Adapter, Architecture, Checkpoint, Origin, VisionTower, VisionWeights};
+use fulmen_image::ImageSizing;
+use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
-use crate::{EngineError, ImageEncoder, Overrides, Package};
+use crate::error::EngineError;
+use crate::file_names::is_mmproj;
+use crate::overrides::ModelOverrides;
 
-/// Whether a file's name is that of a vision tower for llama.cpp.
-pub(crate) fn is_mmproj(name: &str) -> bool {
-    name.ends_with(".gguf") && name.to_lowercase().contains("mmproj")
+/// The result of looking for a vision tower.
+pub(crate) enum TowerSearch {
+    Found(Box<VisionWeights>),
+    /// The model still reads text.
+    Absent(NoTowerReason),
 }
 
-/// The tower, or why there is none. One that is damaged leaves a model that reads text, unless the user named it.
-pub(crate) fn find(
+/// Why a model does not read images. A request with images is refused with this text.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NoTowerReason {
+    #[error("it was opened with --text-only")]
+    TextOnly,
+    #[error("max_images is 0, or its serve_config.json has no image block; pass --max-images")]
+    NoImagesAllowed,
+    #[error("no mmproj file for it lies beside it; name one with --mmproj")]
+    NoMmprojFile,
+    #[error("it has no vision tower")]
+    NotInCheckpoint,
+    #[error(transparent)]
+    Unusable(Box<EngineError>),
+}
+
+/// Looks for the model's vision tower.
+///
+/// A damaged tower is an error only if the user named it with `--mmproj`. Otherwise it adds a
+/// notice, and the model is opened for text alone.
+pub(crate) fn find_tower(
     checkpoint: &Checkpoint,
     adapter: Option<&Adapter>,
-    overrides: &Overrides,
+    overrides: &ModelOverrides,
     profile: &Profile,
     notices: &mut Vec<String>,
-) -> Result<Result<VisionWeights, String>, EngineError> {
-    let found = match (&overrides.mmproj, checkpoint.origin()) {
-        _ if overrides.text_only => return Ok(Err("it was opened with --text-only".into())),
-        _ if profile.max_images == 0 => {
-            return Ok(Err(
-                "max_images is 0, or its serve_config.json has no image block; pass --max-images"
-                    .into(),
-            ));
+) -> Result<TowerSearch, EngineError> {
+    if overrides.text_only {
+        return Ok(TowerSearch::Absent(NoTowerReason::TextOnly));
+    }
+    if profile.max_images == 0 {
+        return Ok(TowerSearch::Absent(NoTowerReason::NoImagesAllowed));
+    }
+    if let Some(path) = &overrides.mmproj {
+        let tower = VisionWeights::open_mmproj(path, checkpoint.config())?;
+        return Ok(TowerSearch::Found(Box::new(tower)));
+    }
+    if !checkpoint.config().architecture.has_vision_tower() {
+        return Ok(TowerSearch::Absent(NoTowerReason::NotInCheckpoint));
+    }
+
+    let opened;
+    let reason_if_missing;
+    if let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() {
+        let model_name = metadata.get("general.name").ok();
+        opened = open_mmproj_beside(path, checkpoint, model_name, notices);
+        reason_if_missing = NoTowerReason::NoMmprojFile;
+    } else {
+        opened = VisionWeights::of_checkpoint(checkpoint, adapter).map_err(EngineError::from);
+        reason_if_missing = NoTowerReason::NotInCheckpoint;
+    }
+    Ok(match opened {
+        Ok(Some(tower)) => TowerSearch::Found(Box::new(tower)),
+        Ok(None) => TowerSearch::Absent(reason_if_missing),
+        Err(error) => {
+            notices.push(format!("images are refused: {error}"));
+            TowerSearch::Absent(NoTowerReason::Unusable(Box::new(error)))
         }
-        (Some(path), _) => return Ok(Ok(VisionWeights::open_mmproj(path, checkpoint.config())?)),
-        _ if checkpoint.config().architecture == Architecture::Llama => Ok(None),
-        (None, Origin::Gguf { path, metadata }) => {
-            match beside(path, checkpoint, metadata.get("general.name").ok(), notices) {
-                Ok(None) => {
-                    return Ok(Err(
-                        "no mmproj file for it lies beside it; name one with --mmproj".into(),
-                    ));
-                }
-                found => found,
-            }
-        }
-        (None, _) => VisionWeights::of_checkpoint(checkpoint, adapter).map_err(EngineError::from),
-    };
-    let found = found
-        .map_err(|error| error.to_string())
-        .inspect_err(|reason| notices.push(format!("images are refused: {reason}")));
-    Ok(found.and_then(|found| found.ok_or("it has no vision tower".into())))
+    })
 }
 
-/// Of the files in the model's folder that fit it, the one with its `name`, or else the only one.
-fn beside(
-    path: &Path,
+/// Opens an `mmproj` file from the folder of the GGUF file at `model_path`.
+///
+/// Among the files that are compatible with the model, this takes the one whose `general.name` is
+/// `model_name`, or else the only one.
+fn open_mmproj_beside(
+    model_path: &Path,
     checkpoint: &Checkpoint,
-    name: Option<String>,
+    model_name: Option<String>,
     notices: &mut Vec<String>,
 ) -> Result<Option<VisionWeights>, EngineError> {
-    let folder = path
-        .parent()
-        .filter(|folder| *folder != Path::new(""))
-        .unwrap_or(Path::new("."));
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut files = Vec::from_iter(
-        entries
-            .filter(|entry| is_mmproj(&entry.file_name().to_string_lossy()))
-            .map(|entry| entry.path()),
-    );
-    files.sort();
-    let (opened, failed): (Vec<_>, Vec<_>) = files
-        .iter()
-        .map(|file| VisionWeights::open_mmproj(file, checkpoint.config()))
-        .partition(Result::is_ok);
-    let mut fitting = Vec::from_iter(opened.into_iter().flatten());
-    if let Some(own) = fitting
-        .iter()
-        .position(|tower| tower.name.is_some() && tower.name == name)
-    {
-        return Ok(Some(fitting.swap_remove(own)));
-    }
-    match &fitting[..] {
-        [] => Ok(failed.into_iter().next().transpose()?),
-        [only] => {
-            notices.extend(only.file.iter().map(|file| {
-                format!(
-                    "images are read with {}; --mmproj names another file",
-                    file.display()
-                )
-            }));
-            Ok(fitting.pop())
+    let folder = match model_path.parent() {
+        Some(parent) if parent != Path::new("") => parent,
+        _ => Path::new("."),
+    };
+    let mut compatible = Vec::new();
+    let mut errors = Vec::new();
+    for file in mmproj_files(folder) {
+        match VisionWeights::open_mmproj(&file, checkpoint.config()) {
+            Ok(tower) if tower.name.is_some() && tower.name == model_name => {
+                return Ok(Some(tower));
+            }
+            Ok(tower) => compatible.push(tower),
+            Err(error) => errors.push(error),
         }
-        _ => Err(FormatError::invalid(
-            folder,
-            "several mmproj files there fit the model; name one with --mmproj",
-        )
-        .into()),
-    }
-}
-
-/// The profile's budget, or else the lesser of the contract's and the processor's.
-pub(crate) fn sizing(tower: &VisionWeights, contract: &Contract, profile: &Profile) -> Sizing {
-    let own = tower.config.sizing();
-    match (profile.image_tokens, profile.max_pixels, &contract.images) {
-        (tokens @ 1.., ..) => own.with_tokens(tokens),
-        (_, max_pixels @ 1.., _) => Sizing { max_pixels, ..own },
-        (.., Some(rules)) if rules.tokens < own.tokens() => own.with_tokens(rules.tokens),
-        _ => own,
-    }
-}
-
-impl Package {
-    /// Its vision tower on a device.
-    pub fn image_encoder(&self, ops: &Ops) -> Arc<ImageEncoder> {
-        Arc::new(ImageEncoder::new(
-            self.vision
-                .as_ref()
-                .map(|weights| VisionTower::load(weights, ops)),
-        ))
     }
 
-    /// Whether box questions are answered.
-    pub fn finds_boxes(&self) -> bool {
-        let is_on = |rules: &fulmen_decision::BoxRules| {
-            self.profile
-                .values
-                .boxes
-                .map_or(rules.enabled, |switch| switch.0)
+    if compatible.len() > 1 {
+        let reason = "several mmproj files there fit the model; name one with --mmproj";
+        return Err(FormatError::invalid(folder, reason).into());
+    }
+    let Some(tower) = compatible.pop() else {
+        return match errors.into_iter().next() {
+            Some(first_error) => Err(first_error.into()),
+            None => Ok(None),
         };
-        self.vision.is_some() && self.decision.contract.boxes.as_ref().is_some_and(is_on)
+    };
+    if let Some(file) = &tower.file {
+        notices.push(format!(
+            "images are read with {}; --mmproj names another file",
+            file.display()
+        ));
     }
+    Ok(Some(tower))
+}
+
+/// The `mmproj` files in `folder`, sorted. A folder that cannot be listed has none.
+fn mmproj_files(folder: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    let mut files: Vec<PathBuf> = entries
+        .filter_map(Result::ok)
+        .filter(|entry| is_mmproj(&entry.file_name().to_string_lossy()))
+        .map(|entry| entry.path())
+        .collect();
+    files.sort();
+    files
+}
+
+/// How large an image may be: the profile's limit in tokens or pixels if it sets one, or else the
+/// lesser of the contract's limit and that of the model's image processor.
+pub(crate) fn image_sizing(
+    tower: &VisionWeights,
+    contract: &Contract,
+    profile: &Profile,
+) -> ImageSizing {
+    let processor_sizing = tower.config.sizing();
+    if profile.image_tokens > 0 {
+        return processor_sizing.with_tokens(profile.image_tokens);
+    }
+    if profile.max_pixels > 0 {
+        return ImageSizing {
+            max_pixels: profile.max_pixels,
+            ..processor_sizing
+        };
+    }
+    if let Some(rules) = &contract.images
+        && rules.tokens < processor_sizing.tokens()
+    {
+        return processor_sizing.with_tokens(rules.tokens);
+    }
+    processor_sizing
 }

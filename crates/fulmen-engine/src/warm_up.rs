@@ -1,107 +1,122 @@
-//! Every path once before a server reports healthy, so that no caller pays for a first use.
+//! Runs every code path once before a server reports that it is healthy, so that no request has to
+//! wait for a kernel to compile.
 
 use std::time::Instant;
 
-use fulmen_decision::{
-    AttentionMode, Generation, Inquiry, Orders, Policy, Profile, Prompt, Request, RequestError,
-};
+use fulmen_decision::{AttentionMode, Generation, Inquiry, Orders, Prompt, Request, RequestError};
 use serde_json::{Value, json};
 
-use crate::{Decider, Engine, EngineError, side_by_side};
+use crate::decider::Decider;
+use crate::engine::Engine;
+use crate::error::EngineError;
+use crate::parallel::map_on_threads;
 
-/// A PNG file of one pixel.
-const DOT: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
+const ONE_PIXEL_PNG: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptV\
+                             AAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
 
-/// With this many in a pass, no tensor is small any more.
-const SWEPT_QUESTIONS: u32 = 128;
+/// The lengths of the warm-up records, in eighths of a forward pass.
+const RECORD_LENGTHS_IN_EIGHTHS: [usize; 5] = [0, 1, 2, 4, 8];
+/// Small passes are run with up to this many questions. Beyond it, no tensor counts as small.
+const MAX_SMALL_PASS_QUESTIONS: u32 = 128;
 
 impl Decider {
-    /// On a GPU, this compiles the kernels, unless an earlier run has cached them.
+    /// Warms up every replica. On a GPU, this compiles the kernels, unless an earlier run has
+    /// cached them.
     pub fn warm_up(&self) -> Result<(), EngineError> {
-        side_by_side(&self.engines, |engine| self.warm(engine))
-            .into_iter()
-            .collect()
+        let results = map_on_threads(&self.engines, |engine| self.warm_up_engine(engine));
+        results.into_iter().collect()
     }
 
-    fn warm(&self, engine: &Engine) -> Result<(), EngineError> {
-        // The CPU's kernels have no first use for a new shape or mask, and a large model would only be ready later.
-        if engine.ops().is_tuned() {
-            return self.rehearse(engine, json!("ok"), AttentionMode::Causal);
+    fn warm_up_engine(&self, engine: &Engine) -> Result<(), EngineError> {
+        // The CPU backend compiles nothing for a new shape or mask, so more than one request would
+        // only delay the start of a large model.
+        if engine.ops().uses_cpu_kernels() {
+            return self.run_sample_request(engine, json!("ok"), AttentionMode::Causal);
         }
-        // Burn compiles its own kernels anew as a tensor doubles, and by what divides its width.
-        let texts = [0, 1, 2, 4, 8]
-            .map(|eighths| json!("so ".repeat(1 + eighths * engine.pass_tokens / 8)));
-        for state in texts
-            .into_iter()
-            .chain(self.package.vision.as_ref().map(|_| json!([DOT])))
-        {
-            self.modes()
-                .into_iter()
-                .try_for_each(|mode| self.rehearse(engine, state.clone(), mode))?;
+
+        // Burn compiles its kernels again each time a tensor's size doubles, and for each vector
+        // width that divides the tensor's last dimension.
+        let mut records = Vec::new();
+        for eighths in RECORD_LENGTHS_IN_EIGHTHS {
+            let words = 1 + eighths * engine.pass_tokens / 8;
+            records.push(json!("so ".repeat(words)));
         }
-        self.sweep_small_passes(engine)?;
-        let mut prompt = Prompt::of_labels(Vec::new());
-        prompt.token_ids = [self.package.prompter.opening(), &[0]].concat();
-        engine.generate(vec![&mut Generation::free(prompt, 2, Vec::new())], &|| true)
+        if self.package.vision.is_some() {
+            records.push(json!([ONE_PIXEL_PNG]));
+        }
+        for record in records {
+            for mode in self.modes() {
+                self.run_sample_request(engine, record.clone(), mode)?;
+            }
+        }
+        self.run_small_passes(engine)?;
+        self.generate_two_tokens(engine)
     }
 
-    /// Passes of one token for each question, which are smaller than those of any rehearsal.
-    fn sweep_small_passes(&self, engine: &Engine) -> Result<(), EngineError> {
-        let opening = self.package.prompter.opening();
-        for questions in (0..=SWEPT_QUESTIONS.ilog2()).map(|power| 1 << power) {
-            let prompts = Vec::from_iter((0..questions).map(|token| [opening, &[token]].concat()));
-            let prompts = Vec::from_iter(prompts.iter().map(Vec::as_slice));
+    /// Runs passes with one token for each question, which are smaller than any sample request's.
+    fn run_small_passes(&self, engine: &Engine) -> Result<(), EngineError> {
+        let system_prefix = self.package.prompter.system_prefix();
+        for power in 0..=MAX_SMALL_PASS_QUESTIONS.ilog2() {
+            let questions: u32 = 1 << power;
+            let sequences: Vec<Vec<u32>> = (0..questions)
+                .map(|token| [system_prefix, &[token]].concat())
+                .collect();
+            let sequences: Vec<&[u32]> = sequences.iter().map(Vec::as_slice).collect();
             for labels in [&[0, 1][..], &[0, 1, 2], &[0, 1, 2, 3]] {
-                engine.run(&prompts, &vec![labels; prompts.len()])?;
+                engine.run(&sequences, &vec![labels; sequences.len()])?;
             }
         }
         Ok(())
     }
 
-    /// Two questions about `state`, with every second read that the profile has.
-    fn rehearse(
+    fn generate_two_tokens(&self, engine: &Engine) -> Result<(), EngineError> {
+        let mut prompt = Prompt::of_labels(Vec::new());
+        prompt.token_ids = [self.package.prompter.system_prefix(), &[0]].concat();
+        let mut generation = Generation::free(prompt, 2, Vec::new());
+        engine.generate(vec![&mut generation], &|| true)
+    }
+
+    /// Asks two questions about `record`, and forces each second read that the profile has.
+    fn run_sample_request(
         &self,
         engine: &Engine,
-        state: Value,
+        record: Value,
         mode: AttentionMode,
     ) -> Result<(), EngineError> {
+        // Every answer has a confidence below 1, and so is read again.
+        let mut policy = self.policy.clone();
+        policy.profile.reread_below = 1.0;
+
         let questions = json!({"c": {"criteria": {"a": null, "b": null}}, "n": {"type": "noul"}});
-        let profile = Profile {
-            reread_below: 1.0,
-            ..self.policy.profile.clone()
-        };
-        let (eager, prompter) = (
-            Policy {
-                profile,
-                ..self.policy.clone()
-            },
-            &self.package.prompter,
-        );
-        let mut request =
-            Request::parse(&json!({"state": state, "questions": questions}).to_string())?;
-        (request.attention_mode, request.orders) = (
-            Some(mode),
-            Some(Orders::Two).filter(|_| eager.profile.orders != Orders::One),
-        );
-        let mut inquiry = match Inquiry::new(
+        let body = json!({"state": record, "questions": questions});
+        let mut request = Request::parse(&body.to_string())?;
+        request.attention_mode = Some(mode);
+        // If the profile ever asks with the options in a second order, do so now.
+        request.orders = (policy.profile.orders != Orders::One).then_some(Orders::Two);
+
+        let prompter = &self.package.prompter;
+        let prepared = Inquiry::new(
             request,
             prompter,
-            &eager,
+            &policy,
             &Default::default(),
             Instant::now(),
             &|| true,
-        ) {
-            // The server would refuse this too.
+        );
+        let mut inquiry = match prepared {
+            Ok(inquiry) => inquiry,
+            // The server would refuse such a request too, so there is nothing to warm up.
             Err(
                 RequestError::TooLong { .. }
                 | RequestError::RecordTooLong { .. }
                 | RequestError::Images(_),
             ) => return Ok(()),
-            inquiry => inquiry?,
+            Err(error) => return Err(error.into()),
         };
         while inquiry.pending().next().is_some() {
-            let logits = engine.read(&Vec::from_iter(inquiry.pending()), inquiry.pending_mode())?;
-            inquiry.receive(&mut logits.into_iter(), prompter, &eager)?;
+            let prompts: Vec<&Prompt> = inquiry.pending().collect();
+            let logits = engine.read(&prompts, inquiry.pending_mode())?;
+            inquiry.receive_logits(&mut logits.into_iter(), prompter, &policy)?;
         }
         Ok(())
     }

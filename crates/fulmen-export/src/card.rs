@@ -1,58 +1,74 @@
-//! The model card, made from the manifest and nothing else.
+//! Renders the model card from a Jinja template, whose only input is the release's manifest.
 
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::{FormatError, Manifest, text};
 use minijinja::{Environment, UndefinedBehavior};
 
-const BUILT_IN: &str = include_str!("../../../export/model-card.md.jinja");
-const NAME: &str = "model-card.md";
-const MAX_STEPS: u64 = 10_000_000;
+/// The card's file name, and the one to use if the user has a `README.md` of their own.
+pub const CARD_FILES: [&str; 2] = ["README.md", "MODEL_CARD.md"];
 
-pub struct Card {
+const BUILT_IN_TEMPLATE: &str = include_str!("../../../export/model-card.md.jinja");
+const TEMPLATE_NAME: &str = "model-card.md";
+/// Rendering fails after this many instructions, so that a template cannot run for ever.
+const MAX_INSTRUCTIONS: u64 = 10_000_000;
+/// An `f64` has no more significant digits than this.
+const MAX_DECIMALS: usize = 17;
+
+/// A compiled template for a model card.
+pub struct CardTemplate {
     environment: Environment<'static>,
+    /// The template's file, for error messages.
     path: PathBuf,
 }
 
-/// Text that Markdown shows as it is, on one line.
-fn plain(text: &str) -> String {
-    let escape = |c: char| match c {
-        '\\' | '`' | '*' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '#' | '_' => format!("\\{c}"),
-        _ if c.is_control() => " ".into(),
-        _ => c.into(),
-    };
-    text.chars().map(escape).collect()
+/// Escapes `text` so that Markdown shows it literally, on one line.
+fn escape_markdown(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        if "\\`*[]<>|&~#_".contains(character) {
+            escaped.push('\\');
+        }
+        escaped.push(if character.is_control() {
+            ' '
+        } else {
+            character
+        });
+    }
+    escaped
 }
 
-impl Card {
+impl CardTemplate {
     /// Compiles the template at `path`, or the built-in one.
     pub fn open(path: Option<&Path>) -> Result<Self, FormatError> {
-        let source = path.map_or(Ok(BUILT_IN.into()), text::read)?;
-        let path = path.unwrap_or(Path::new(NAME)).to_owned();
+        let source = match path {
+            Some(path) => text::read(path)?,
+            None => BUILT_IN_TEMPLATE.to_owned(),
+        };
+        let path = path.unwrap_or(Path::new(TEMPLATE_NAME)).to_owned();
         let mut environment = Environment::new();
-        environment.set_fuel(Some(MAX_STEPS));
+        environment.set_fuel(Some(MAX_INSTRUCTIONS));
         environment.set_trim_blocks(true);
         environment.set_keep_trailing_newline(true);
         environment.set_undefined_behavior(UndefinedBehavior::Lenient);
-        environment.add_filter("plain", plain);
+        environment.add_filter("plain", escape_markdown);
         environment.add_filter("size", |bytes: u64| text::size(bytes));
-        environment.add_filter("fixed", |number: f64, digits: usize| {
-            format!("{number:.*}", digits.min(17))
+        environment.add_filter("fixed", |number: f64, decimals: usize| {
+            format!("{number:.*}", decimals.min(MAX_DECIMALS))
         });
-        environment.add_filter("signed", |number: f64, digits: usize| {
-            format!("{number:+.*}", digits.min(17))
+        environment.add_filter("signed", |number: f64, decimals: usize| {
+            format!("{number:+.*}", decimals.min(MAX_DECIMALS))
         });
         environment
-            .add_template_owned(NAME, source)
+            .add_template_owned(TEMPLATE_NAME, source)
             .map_err(|error| FormatError::invalid(&path, error))?;
         Ok(Self { environment, path })
     }
 
     pub fn render(&self, manifest: &Manifest) -> Result<String, FormatError> {
-        let rendered = self
-            .environment
-            .get_template(NAME)
-            .and_then(|template| template.render(manifest));
-        rendered.map_err(|error| FormatError::invalid(&self.path, error))
+        self.environment
+            .get_template(TEMPLATE_NAME)
+            .and_then(|template| template.render(manifest))
+            .map_err(|error| FormatError::invalid(&self.path, error))
     }
 }

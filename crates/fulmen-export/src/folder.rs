@@ -1,4 +1,5 @@
-//! A checkpoint folder in the layout of its source, vision tower included, with or without FP8.
+//! Writes a safetensors checkpoint folder, with or without FP8. It has the shards and tensor names
+//! of its source, including the vision tower.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,16 +12,17 @@ use fulmen_formats::{
     write_atomically,
 };
 use fulmen_models::{
-    Assignment, Checkpoint, FolderConfig, Origin, Recode, Shard, Storage, prediction_head_name,
-    text_name,
+    Assignment, Checkpoint, CheckpointOrigin, FolderConfig, MatrixStorage, Recode, Shard,
+    prediction_head_name, text_name,
 };
 use serde_json::{Value, json};
 
-use crate::ExportError;
-use crate::tally::{self, Tallied};
+use crate::error::ExportError;
+use crate::write_stats::{self, ProgressWriter};
 
-/// Copied where the source has them. H2O's `serve_config.json` is not: `decision.json` replaces it.
-const COMPANIONS: [&str; 12] = [
+/// The tokenizer and processor files, which are copied if the source has them. H2O's
+/// `serve_config.json` is not copied, because `decision.json` replaces it.
+const COMPANION_FILES: [&str; 12] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -34,77 +36,86 @@ const COMPANIONS: [&str; 12] = [
     "processor_config.json",
     "video_preprocessor_config.json",
 ];
-const HEAD: &str = "lm_head";
-/// The matrices that are no linear layers.
-const EMBEDDINGS: [&str; 2] = [".embed_tokens", ".pos_embed"];
+const HEAD_MODULE: &str = "lm_head";
+/// The name endings of the modules that have a matrix but are not linear layers.
+const EMBEDDING_MODULES: [&str; 2] = [".embed_tokens", ".pos_embed"];
 
-/// A package whose base is a folder.
-pub struct Folder<'a> {
+/// Writes a package whose base model is a checkpoint folder into another such folder.
+pub struct FolderWriter<'a> {
     package: &'a Package,
-    path: &'a Path,
+    source_folder: &'a Path,
     config: &'a FolderConfig,
     shards: &'a [Shard],
-    /// Why the prediction head is left out, if it is. Engines that use it would fail on the release.
-    head_fault: Option<String>,
+    /// What is wrong with the source's multi-token prediction head, if anything. Such a head is
+    /// left out, because inference engines that use it would fail on the release.
+    prediction_head_fault: Option<String>,
 }
 
-/// What a source tensor becomes: its storage, and its header followed by that of any scales.
-pub fn outgoing(source: &TensorHeader, assignment: &Assignment) -> (Storage, Vec<TensorHeader>) {
-    let unassigned = if source.encoding.is_unquantized() {
-        source.encoding
-    } else {
-        Encoding::BF16
-    };
-    let assigned = text_name(&source.name).and_then(|name| assignment.get(name));
-    let storage = assigned.copied().unwrap_or(Storage::Plain(unassigned));
-    let mut headers = vec![TensorHeader {
-        encoding: storage.encoding(),
-        ..source.clone()
-    }];
-    if let Storage::Fp8(scaling) = storage {
-        let shape = scaling.shape([source.shape[0], source.shape[1]]).into();
-        headers.push(TensorHeader {
-            name: format!("{}_scale", source.name),
-            encoding: Encoding::F32,
-            shape,
-        });
+/// What a source tensor is written as.
+pub struct OutputTensor {
+    pub storage: MatrixStorage,
+    /// The tensor's own header, followed by that of its scales if it is FP8.
+    pub headers: Vec<TensorHeader>,
+}
+
+impl OutputTensor {
+    /// A tensor that `assignment` does not name keeps its float type, or becomes `BF16` if it is
+    /// quantized.
+    pub fn new(source: &TensorHeader, assignment: &Assignment) -> Self {
+        let storage = match text_name(&source.name).and_then(|name| assignment.get(name)) {
+            Some(assigned) => *assigned,
+            None if source.encoding.is_unquantized() => MatrixStorage::Plain(source.encoding),
+            None => MatrixStorage::Plain(Encoding::BF16),
+        };
+        let mut headers = vec![TensorHeader {
+            encoding: storage.encoding(),
+            ..source.clone()
+        }];
+        if let MatrixStorage::Fp8(scaling) = storage {
+            headers.push(TensorHeader {
+                name: format!("{}_scale", source.name),
+                encoding: Encoding::F32,
+                shape: scaling.shape([source.shape[0], source.shape[1]]).into(),
+            });
+        }
+        Self { storage, headers }
     }
-    (storage, headers)
 }
 
 /// The tokenizer and processor files of a folder, by name.
-pub fn companions(folder: &Path) -> BTreeMap<String, PathBuf> {
-    COMPANIONS
+pub fn companion_files(folder: &Path) -> BTreeMap<String, PathBuf> {
+    COMPANION_FILES
         .into_iter()
         .map(|name| (name.into(), folder.join(name)))
         .filter(|(_, path)| path.exists())
         .collect()
 }
 
-/// Not `fs::copy`, which would keep a read-only source's permissions.
-pub fn copy(from: &Path, to: &Path) -> Result<(), FormatError> {
+/// Copies a file's content. Unlike `fs::copy`, this does not make the copy of a read-only file
+/// read-only.
+pub fn copy_content(from: &Path, to: &Path) -> Result<(), FormatError> {
     let content = fs::read(from).reading(from)?;
     write_atomically(to, |out| out.write_all(&content))
 }
 
-/// Writes `trained`, which came from the package's checkpoint, into the folder at `path`.
+/// Writes `trained`, a changed copy of the package's checkpoint, into the folder at `path`.
 pub fn write_checkpoint(
     package: &Package,
     trained: &Checkpoint,
     path: &Path,
 ) -> Result<(), ExportError> {
-    Folder::with_weights(package, trained)?
-        .write(&Assignment::new(), path)
-        .map(drop)
+    FolderWriter::with_weights(package, trained)?.write(&Assignment::new(), path)?;
+    Ok(())
 }
 
-impl<'a> Folder<'a> {
-    pub fn of(package: &'a Package) -> Result<Self, ExportError> {
+impl<'a> FolderWriter<'a> {
+    /// Fails if the package's base model is a GGUF file.
+    pub fn new(package: &'a Package) -> Result<Self, ExportError> {
         Self::with_weights(package, &package.checkpoint)
     }
 
     fn with_weights(package: &'a Package, checkpoint: &'a Checkpoint) -> Result<Self, ExportError> {
-        let Origin::Folder {
+        let CheckpointOrigin::Folder {
             path,
             config,
             shards,
@@ -114,178 +125,215 @@ impl<'a> Folder<'a> {
         };
         Ok(Self {
             package,
-            path,
+            source_folder: path,
             config,
             shards,
-            head_fault: config.prediction_head_fault(shards),
+            prediction_head_fault: config.prediction_head_fault(shards),
         })
     }
 
+    /// A warning if the prediction head is left out.
     pub fn notice(&self) -> Option<String> {
-        let fault = self.head_fault.as_ref()?;
+        let fault = self.prediction_head_fault.as_ref()?;
         Some(format!(
-            "{fault}; the release has no prediction head, which decisions never use, and its config says so"
+            "{fault}; the release has no prediction head, which decisions never use, and its \
+             config says so"
         ))
     }
 
-    /// The tensors that are carried from a shard.
-    fn carried(&self, shard: &'a Shard) -> impl Iterator<Item = (TensorHeader, &'a Matrix)> {
-        let is_carried =
-            |name: &str| self.head_fault.is_none() || prediction_head_name(name).is_none();
-        shard
-            .tensors
-            .iter()
-            .filter(move |(name, _)| is_carried(name))
-            .map(|(name, matrix)| {
-                let stored = matrix.stored();
-                (
-                    TensorHeader {
-                        name: name.clone(),
-                        encoding: stored.encoding(),
-                        shape: stored.shape().into(),
-                    },
-                    matrix,
-                )
-            })
+    /// The tensors of `shard` that go into the new folder, with their headers in the source.
+    fn exported_tensors(&self, shard: &'a Shard) -> Vec<(TensorHeader, &'a Matrix)> {
+        let mut tensors = Vec::new();
+        for (name, matrix) in &shard.tensors {
+            if self.prediction_head_fault.is_some() && prediction_head_name(name).is_some() {
+                continue;
+            }
+            let stored = matrix.stored();
+            let header = TensorHeader {
+                name: name.clone(),
+                encoding: stored.encoding(),
+                shape: stored.shape().into(),
+            };
+            tensors.push((header, matrix));
+        }
+        tensors
     }
 
-    /// Every tensor that is carried.
-    pub fn sources(&self) -> Vec<TensorHeader> {
+    /// The source's header of every tensor that goes into the new folder.
+    pub fn source_headers(&self) -> Vec<TensorHeader> {
         self.shards
             .iter()
-            .flat_map(|shard| self.carried(shard))
+            .flat_map(|shard| self.exported_tensors(shard))
             .map(|(header, _)| header)
             .collect()
     }
 
-    /// Writes all but `decision.json`.
+    /// Writes every file except `decision.json` into `folder`. Returns the tensors' headers.
     pub fn write(
         &self,
         assignment: &Assignment,
-        path: &Path,
+        folder: &Path,
     ) -> Result<Vec<TensorHeader>, ExportError> {
-        let (mut written, mut weight_map) = (Vec::new(), BTreeMap::new());
+        let mut written = Vec::new();
+        let mut weight_map = BTreeMap::new();
         for shard in self.shards {
-            let headers = self.write_shard(shard, assignment, &path.join(&shard.file_name))?;
-            weight_map.extend(
-                headers
-                    .iter()
-                    .map(|header| (header.name.clone(), &shard.file_name)),
-            );
-            written.extend(headers);
+            for header in self.write_shard(shard, assignment, &folder.join(&shard.file_name))? {
+                weight_map.insert(header.name.clone(), &shard.file_name);
+                written.push(header);
+            }
         }
-        if self.path.join(Checkpoint::INDEX).exists() {
+        if self.source_folder.join(Checkpoint::INDEX).exists() {
             let total_size: usize = written.iter().map(TensorHeader::byte_len).sum();
             let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-            text::write_json(&path.join(Checkpoint::INDEX), &index)?;
+            text::write_json(&folder.join(Checkpoint::INDEX), &index)?;
         }
-        for (name, source) in companions(self.path)
-            .into_iter()
-            .chain(self.package.legal_texts())
-        {
-            copy(&source, &path.join(name))?;
+        let companions = companion_files(self.source_folder);
+        for (name, source) in companions.into_iter().chain(self.package.legal_texts()) {
+            copy_content(&source, &folder.join(name))?;
         }
-
-        let mut config = self.config.clone();
-        self.head_fault
-            .iter()
-            .for_each(|_| config.disown_prediction_head());
-        let keys = config.json.as_object_mut().expect("a config is an object");
-        keys.shift_remove("quantization_config");
-        if let Some(Storage::Fp8(scaling)) = assignment.values().next() {
-            keys.insert(
-                "quantization_config".into(),
-                quantization_config(*scaling, &written),
-            );
-        }
-        match config.json == text::read_json::<Value>(&self.path.join(FolderConfig::FILE))? {
-            true => copy(
-                &self.path.join(FolderConfig::FILE),
-                &path.join(FolderConfig::FILE),
-            )?,
-            false => text::write_json(&path.join(FolderConfig::FILE), &config.json)?,
-        }
+        self.write_config(assignment, &written, folder)?;
         Ok(written)
     }
 
+    /// Writes `config.json`, changed to describe the `written` tensors.
+    fn write_config(
+        &self,
+        assignment: &Assignment,
+        written: &[TensorHeader],
+        folder: &Path,
+    ) -> Result<(), ExportError> {
+        let mut config = self.config.clone();
+        if self.prediction_head_fault.is_some() {
+            config.remove_prediction_head();
+        }
+        let keys = config.json.as_object_mut().expect("a config is an object");
+        keys.shift_remove("quantization_config");
+        if let Some(MatrixStorage::Fp8(scaling)) = assignment.values().next() {
+            keys.insert(
+                "quantization_config".into(),
+                quantization_config(*scaling, written),
+            );
+        }
+
+        let source_file = self.source_folder.join(FolderConfig::FILE);
+        let new_file = folder.join(FolderConfig::FILE);
+        // An unchanged config is copied, so that it keeps its formatting.
+        if config.json == text::read_json::<Value>(&source_file)? {
+            copy_content(&source_file, &new_file)?;
+        } else {
+            text::write_json(&new_file, &config.json)?;
+        }
+        Ok(())
+    }
+
+    /// Converts and writes one shard, unless none of its tensors is exported. Returns its headers.
     fn write_shard(
         &self,
         shard: &'a Shard,
         assignment: &Assignment,
         path: &Path,
     ) -> Result<Vec<TensorHeader>, FormatError> {
-        let mut tensors = Vec::from_iter(
-            self.carried(shard)
-                .map(|(source, matrix)| (outgoing(&source, assignment), matrix)),
-        );
-        // Two-byte tensors go last, so that those of four bytes stay aligned.
-        tensors.sort_by_key(|((storage, _), _)| match storage {
-            Storage::Plain(Encoding::F32) => 0,
-            Storage::Fp8(_) => 1,
-            Storage::Plain(_) => 2,
+        let mut tensors: Vec<(OutputTensor, &Matrix)> = self
+            .exported_tensors(shard)
+            .into_iter()
+            .map(|(source, matrix)| (OutputTensor::new(&source, assignment), matrix))
+            .collect();
+        // Tensors of two-byte values go last, so that those of four-byte values stay aligned.
+        tensors.sort_by_key(|(output, _)| match output.storage {
+            MatrixStorage::Plain(Encoding::F32) => 0,
+            MatrixStorage::Fp8(_) => 1,
+            MatrixStorage::Plain(_) => 2,
         });
-        let headers = Vec::from_iter(
-            tensors
-                .iter()
-                .flat_map(|((_, headers), _)| headers)
-                .cloned(),
-        );
+        let headers: Vec<TensorHeader> = tensors
+            .iter()
+            .flat_map(|(output, _)| &output.headers)
+            .cloned()
+            .collect();
         if headers.is_empty() {
             return Ok(headers);
         }
-        let progress = tally::progress(&shard.file_name, &headers);
+
+        let progress = write_stats::progress_bar(&shard.file_name, &headers);
         let adapter = self.package.adapter.as_ref().map(|(adapter, _)| adapter);
-        let (mut tensors, mut scales) = (tensors.into_iter(), Vec::new());
-        safetensors::write(path, &headers, |at, out| {
-            let out = &mut Tallied(out, &progress);
-            if !scales.is_empty() {
-                return out.write_all(&Encoding::F32.encode(&std::mem::take(&mut scales)));
+        let mut tensors = tensors.into_iter();
+        // Writing an FP8 tensor returns its scales, which are the next tensor in the file.
+        let mut pending_scales = Vec::new();
+        safetensors::write(path, &headers, |index, out| {
+            let out = &mut ProgressWriter {
+                inner: out,
+                progress: &progress,
+            };
+            if !pending_scales.is_empty() {
+                let scales = std::mem::take(&mut pending_scales);
+                return out.write_all(&Encoding::F32.encode(&scales));
             }
-            let ((storage, _), matrix) = tensors
+            let (output, matrix) = tensors
                 .next()
                 .expect("each header is a tensor's or its scales'");
-            let (name, source) = (&headers[at].name, matrix.clone());
-            scales = Recode {
-                name,
-                source,
+            let recode = Recode {
+                name: &headers[index].name,
+                source: matrix.clone(),
                 adapter,
-                storage,
+                storage: output.storage,
                 gguf: None,
                 importance: None,
-            }
-            .write(out)?;
+            };
+            pending_scales = recode.write(out)?;
             Ok(())
         })?;
         Ok(headers)
     }
 }
 
-/// compressed-tensors' description of what was `written`.
+/// The `quantization_config` that describes the `written` FP8 tensors, in the format of the
+/// compressed-tensors library.
 fn quantization_config(scaling: Scaling, written: &[TensorHeader]) -> Value {
-    let unquantized = written
+    // `ignore` lists the linear layers that are not quantized. The head is always among them, even
+    // if it is tied to the embedding and so has no tensor.
+    let mut ignore: Vec<&str> = written
         .iter()
-        .filter(|header| header.shape.len() == 2 && header.encoding.is_unquantized());
-    let modules = unquantized.filter_map(|header| header.name.strip_suffix(".weight"));
-    // A tied head has no tensor, and is a linear layer all the same.
-    let mut ignore = Vec::from_iter(
-        modules
-            .filter(|module| !EMBEDDINGS.iter().any(|end| module.ends_with(end)))
-            .chain([HEAD]),
-    );
+        .filter(|header| header.shape.len() == 2 && header.encoding.is_unquantized())
+        .filter_map(|header| header.name.strip_suffix(".weight"))
+        .filter(|module| {
+            !EMBEDDING_MODULES
+                .iter()
+                .any(|ending| module.ends_with(ending))
+        })
+        .collect();
+    ignore.push(HEAD_MODULE);
     ignore.sort();
     ignore.dedup();
-    let scheme = |dynamic: bool, strategy: &str| json!({"num_bits": 8, "type": "float", "symmetric": true, "dynamic": dynamic, "strategy": strategy});
-    let (mut weights, mut activations) = (scheme(false, "channel"), scheme(true, "token"));
+
+    let mut weights = fp8_scheme(false, "channel");
+    let mut activations = fp8_scheme(true, "token");
     if scaling == Scaling::Block {
-        (weights, activations) = (scheme(false, "block"), scheme(true, "group"));
+        weights["strategy"] = json!("block");
         weights["block_structure"] = json!([Scaling::BLOCK, Scaling::BLOCK]);
+        activations["strategy"] = json!("group");
         activations["group_size"] = json!(Scaling::BLOCK);
     }
     json!({
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": activations}},
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": weights,
+                "input_activations": activations,
+            },
+        },
         "ignore": ignore,
+    })
+}
+
+/// `strategy` says which values share a scale. A `dynamic` scale is computed at run time.
+fn fp8_scheme(dynamic: bool, strategy: &str) -> Value {
+    json!({
+        "num_bits": 8,
+        "type": "float",
+        "symmetric": true,
+        "dynamic": dynamic,
+        "strategy": strategy,
     })
 }

@@ -1,293 +1,345 @@
-//! `--dry-run`: what a release would hold and need, without reading a weight.
+//! `--dry-run`: what a release would contain, and the memory that writing it would take, worked out
+//! without reading any weight.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use fulmen_decision::DecisionFile;
-use fulmen_formats::{TensorHeader, safetensors};
-use fulmen_models::{Assignment, FolderConfig, Mix, ModelConfig, Precision, VisionConfig};
+use fulmen_engine::PASS_TOKENS;
+use fulmen_formats::gguf::Metadata;
+use fulmen_formats::{Manifest, TensorHeader, safetensors};
+use fulmen_models::{Assignment, FolderConfig, GgufMix, ModelConfig, Precision, VisionConfig};
 use serde::Serialize;
 
-use crate::auto::Sizes;
-use crate::folder::{self, Folder};
-use crate::gguf::{self, Keys};
-use crate::release::{CARD_FILES, IMPORTANCE_FILE};
-use crate::{ExportError, Plan, Settings, Target, mmproj, tally};
+use crate::card::CARD_FILES;
+use crate::error::ExportError;
+use crate::folder::{self, FolderWriter, OutputTensor};
+use crate::gguf::{self, SharedMetadata};
+use crate::gguf_sizes::GgufSizes;
+use crate::importance::IMPORTANCE_FILE;
+use crate::plan::{ExportPlan, fixed_assignment};
+use crate::settings::ExportSettings;
+use crate::target::ExportTarget;
+use crate::{mmproj, write_stats};
 
-/// A token with its merges, in the header of H2O-Lightning-4B's GGUF files.
-const HEADER_BYTES_PER_TOKEN: u64 = 44;
-/// The heap that a token costs while the source's and an artifact's tokenizers are both open.
+/// The mean size of a token with its merges, as measured in H2O-Lightning-4B's GGUF files.
+const FILE_BYTES_PER_TOKEN: u64 = 44;
+/// The heap that a token takes while both the source's and an artifact's tokenizer are open.
 const HEAP_BYTES_PER_TOKEN: u64 = 3000;
-/// Bands of rows, and the program itself.
-const HEAP_BYTES: u64 = 150_000_000;
-
+/// The heap for the program itself, and for the rows that are being converted.
+const BASE_HEAP_BYTES: u64 = 150_000_000;
+/// About the number of tokens in a self-check's request.
 const SELF_CHECK_TOKENS: u64 = 128;
+/// An MLP has its gate projection, its up projection and their product in memory at once, and the
+/// allocator keeps as much again.
+const LIVE_ACTIVATIONS: u64 = 6;
+/// How many copies of an adapter's weights are in memory at once.
+const ADAPTER_COPIES: u64 = 3;
 
 /// A release that has not been written.
 #[derive(Debug, Serialize)]
-pub struct Forecast {
+pub struct ReleaseForecast {
     /// The model's name.
     pub name: String,
-    /// Whether the tokenizer's share of each size is an estimate.
+    /// Whether only the config was known, so that the tokenizer's part of each size is an estimate.
     pub from_config_alone: bool,
-    /// In the order they would be written.
+    /// The artifacts, in the order in which they would be written.
     pub artifacts: Vec<ArtifactForecast>,
     /// The names of the files that are not models.
     pub other_files: Vec<String>,
-    /// An estimate. Weights are mapped, and do not count.
+    /// An estimate of the export's peak memory. Weights are memory-mapped, and do not count.
     pub peak_memory_bytes: u64,
-    /// What the user should know.
+    /// Warnings for the user.
     #[serde(skip)]
     pub notices: Vec<String>,
 }
 
 /// An artifact that has not been written.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct ArtifactForecast {
+    /// The format's name.
     pub target: String,
+    /// The artifact's path inside the release.
     pub path: String,
-    /// For `auto`, the budget.
+    /// The artifact's size, or the size budget for `auto`.
     pub bytes: u64,
-    /// Empty for `auto`.
+    /// How many tensors there are of each type. Empty for `auto`.
     pub tensor_types: BTreeMap<String, usize>,
     /// The tensors that a quantized artifact leaves as floats.
     pub unquantized: Vec<String>,
 }
 
-/// What is known of the source.
-struct Outline<'a> {
+/// What a forecast needs to know about the source model.
+struct SourceSummary<'a> {
     name: &'a str,
     config: &'a ModelConfig,
-    keys: Option<&'a Keys>,
-    /// Absent if only the config is known.
+    /// `None` if the release has no GGUF file.
+    gguf_metadata: Option<&'a SharedMetadata>,
+    /// `None` if only the config is known.
     decision: Option<&'a DecisionFile>,
-    /// The tensors that a folder artifact carries.
-    tensors: Vec<TensorHeader>,
+    /// The tensors that would go into a safetensors folder.
+    folder_tensors: Vec<TensorHeader>,
     folder: &'a Path,
-    adapter_values: usize,
+    adapter_weight_count: usize,
     has_tower: bool,
 }
 
-impl Plan<'_> {
+/// The tensors and size of one artifact.
+struct ArtifactContents {
+    /// Empty for `auto`, whose types are not known in advance.
+    headers: Vec<TensorHeader>,
+    bytes: u64,
+}
+
+impl ExportPlan<'_> {
     /// What [`write`](Self::write) would make.
-    pub fn forecast(&self) -> Result<Forecast, ExportError> {
+    pub fn forecast(&self) -> Result<ReleaseForecast, ExportError> {
         let package = self.package;
-        let pairs = package
-            .adapter
-            .iter()
-            .flat_map(|(adapter, _)| adapter.pairs.values());
-        let outline = Outline {
+        let adapter_weight_count = match &package.adapter {
+            Some((adapter, _)) => adapter
+                .pairs
+                .values()
+                .map(|pair| pair.down.len() + pair.up.len())
+                .sum(),
+            None => 0,
+        };
+        let source = SourceSummary {
             name: &self.decision.name,
             config: package.checkpoint.config(),
-            keys: self
-                .settings
-                .to
-                .iter()
-                .any(Target::is_gguf)
-                .then(|| self.keys()),
+            gguf_metadata: self.gguf_metadata.as_ref(),
             decision: Some(&self.decision),
-            tensors: Folder::of(package)
-                .map(|folder| folder.sources())
+            folder_tensors: FolderWriter::new(package)
+                .map(|writer| writer.source_headers())
                 .unwrap_or_default(),
             folder: &package.base.path,
+            adapter_weight_count,
             has_tower: package.vision.is_some(),
-            adapter_values: pairs.map(|pair| pair.down.len() + pair.up.len()).sum(),
         };
-        let mut forecast = outline.forecast(self.settings, self.rows.calibration.is_some())?;
+        let mut forecast = source.forecast(self.settings, self.data.calibration.is_some())?;
         forecast
             .other_files
             .extend(package.legal_texts().into_keys());
-        forecast.notices = self
-            .notices
-            .iter()
-            .cloned()
-            .chain(self.check_rows().err().map(|error| error.to_string()))
-            .collect();
+        forecast.notices = self.notices.clone();
+        // A dry run only warns of data that is missing or unusable.
+        if let Err(error) = self.check_rows() {
+            forecast.notices.push(error.to_string());
+        }
         Ok(forecast)
     }
 }
 
-impl Forecast {
-    /// From the `config.json` at `path`, with no weights or tokenizer.
+impl ReleaseForecast {
+    /// Forecasts a release from the `config.json` at `path` alone, with no weights or tokenizer.
+    /// `has_rows` says whether the export would be given labelled data.
     pub fn of_config(
         path: &Path,
         name: &str,
-        settings: &Settings,
+        settings: &ExportSettings,
         has_rows: bool,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
-        let (source, name) = (
-            FolderConfig::open(path)?,
-            settings.name.as_deref().unwrap_or(name),
-        );
-        let config = &source.model;
-        let text = config
-            .plan()
-            .into_iter()
-            .map(|spec| (spec.full_name(config.architecture.prefix()), spec.shape));
-        let tower = VisionConfig::of_folder(&source).and_then(Result::ok);
-        let vision = tower
-            .iter()
-            .flat_map(VisionConfig::plan)
-            .map(|spec| (spec.name, spec.shape));
-        let tensors = text.chain(source.prediction_head()).chain(vision);
-        let keys = settings
-            .to
-            .iter()
-            .any(Target::is_gguf)
-            .then(|| Keys::of_config(config, name, None))
-            .transpose()?;
-        let outline = Outline {
+        let folder_config = FolderConfig::open(path)?;
+        let name = settings.name.as_deref().unwrap_or(name);
+        let config = &folder_config.model;
+        let tower = VisionConfig::of_folder(&folder_config).and_then(Result::ok);
+
+        let header = |name: String, shape: Vec<usize>| TensorHeader {
+            name,
+            encoding: folder_config.encoding(),
+            shape,
+        };
+        let mut folder_tensors = Vec::new();
+        for spec in config.plan() {
+            folder_tensors.push(header(
+                spec.full_name(config.architecture.prefix()),
+                spec.shape,
+            ));
+        }
+        for (tensor_name, shape) in folder_config.prediction_head() {
+            folder_tensors.push(header(tensor_name, shape));
+        }
+        if let Some(tower) = &tower {
+            for spec in tower.plan() {
+                folder_tensors.push(header(spec.name, spec.shape));
+            }
+        }
+        let gguf_metadata = if settings.has_gguf_target() {
+            Some(SharedMetadata::of_config(config, name, None)?)
+        } else {
+            None
+        };
+        let source = SourceSummary {
             name,
             config,
-            keys: keys.as_ref(),
+            gguf_metadata: gguf_metadata.as_ref(),
             decision: None,
-            tensors: tensors
-                .map(|(name, shape)| TensorHeader {
-                    name,
-                    encoding: source.encoding(),
-                    shape,
-                })
-                .collect(),
+            folder_tensors,
             folder: path.parent().unwrap_or(Path::new("")),
-            adapter_values: 0,
+            adapter_weight_count: 0,
             has_tower: tower.is_some(),
         };
-        outline.forecast(settings, has_rows)
+        source.forecast(settings, has_rows)
     }
 }
 
-impl Outline<'_> {
-    fn forecast(&self, settings: &Settings, has_rows: bool) -> Result<Forecast, ExportError> {
-        let (mut artifacts, mut notices, mut in_memory) = (Vec::new(), Vec::new(), 0);
+impl SourceSummary<'_> {
+    fn forecast(
+        &self,
+        settings: &ExportSettings,
+        has_rows: bool,
+    ) -> Result<ReleaseForecast, ExportError> {
+        let mut artifacts = Vec::new();
+        let mut notices = Vec::new();
         let mut uses_importance = false;
+        // The search of `auto` keeps a whole quantized model in memory.
+        let mut search_bytes = 0;
         for target in settings.targets() {
-            let assignment = match target {
-                Target::Fixed(precision) => {
-                    notices.extend(precision.misfits(self.config));
-                    precision
-                        .assign(self.config)
-                        .map_err(ExportError::Settings)?
-                }
-                Target::Auto(_) | Target::Safetensors => Assignment::new(),
-            };
+            if let ExportTarget::Fixed(precision) = target
+                && let Some(notice) = precision.fallback_notice(self.config)
+            {
+                notices.push(notice);
+            }
+            let assignment = fixed_assignment(target, self.config)?;
             uses_importance |= assignment
                 .values()
                 .any(|storage| storage.encoding().uses_importance());
-            let (headers, bytes) = self.contents(target, &assignment, self.decision)?;
-            let mut artifact = ArtifactForecast {
+            let contents = self.contents(target, &assignment, self.decision)?;
+            if let ExportTarget::Auto(_) = target {
+                uses_importance = true;
+                search_bytes = contents.bytes.max(search_bytes);
+            }
+            let artifact = ArtifactForecast {
                 target: target.to_string(),
-                path: target.path(self.name, &target.to_string()),
-                tensor_types: tally::tensor_types(&headers),
-                unquantized: headers
-                    .iter()
-                    .filter(|header| header.encoding.is_unquantized())
-                    .map(|header| header.name.clone())
-                    .collect(),
-                bytes,
+                path: target.artifact_path(self.name, &target.to_string()),
+                bytes: contents.bytes,
+                tensor_types: write_stats::count_tensor_types(&contents.headers),
+                unquantized: unquantized_names(&contents.headers),
             };
-            artifact
-                .unquantized
-                .retain(|name| !name.ends_with(".weight_scale"));
-            if let Target::Auto(_) = target {
-                (uses_importance, in_memory) = (true, in_memory.max(bytes));
-            }
-            if headers
-                .iter()
-                .all(|header| header.encoding.is_unquantized())
-            {
-                artifact.unquantized.clear();
-            }
             artifacts.push(artifact.clone());
             if settings.stock.contains(target) {
-                let (tag, bytes) = (target.stock(), self.contents(target, &assignment, None)?.1);
+                let tag = target.stock_tag();
                 artifacts.push(ArtifactForecast {
-                    path: target.path(self.name, &tag),
+                    path: target.artifact_path(self.name, &tag),
                     target: tag,
-                    bytes,
+                    bytes: self.contents(target, &assignment, None)?.bytes,
                     ..artifact
                 });
             }
         }
-        let has_importance = uses_importance && (has_rows || settings.imatrix.is_some());
-        let other_files = [fulmen_formats::Manifest::FILE, CARD_FILES[0]]
-            .into_iter()
-            .chain(has_importance.then_some(IMPORTANCE_FILE));
-        Ok(Forecast {
+
+        let mut other_files = vec![Manifest::FILE.to_owned(), CARD_FILES[0].to_owned()];
+        if uses_importance && (has_rows || settings.imatrix.is_some()) {
+            other_files.push(IMPORTANCE_FILE.to_owned());
+        }
+        if self.has_tower
+            && let Some(name) = mmproj::file_name(self.name, settings)
+        {
+            other_files.push(name);
+        }
+        let largest_pass_tokens = if has_rows {
+            PASS_TOKENS as u64
+        } else if settings.self_check {
+            SELF_CHECK_TOKENS
+        } else {
+            0
+        };
+        Ok(ReleaseForecast {
             name: self.name.into(),
             from_config_alone: self.decision.is_none(),
-            other_files: other_files
-                .map(String::from)
-                .chain(mmproj::file_name(self.name, settings).filter(|_| self.has_tower))
-                .collect(),
-            peak_memory_bytes: self.heap(if has_rows {
-                fulmen_engine::PASS_TOKENS as u64
-            } else {
-                SELF_CHECK_TOKENS * u64::from(settings.self_check)
-            }) + in_memory,
             artifacts,
+            other_files,
+            peak_memory_bytes: self.heap_bytes(largest_pass_tokens) + search_bytes,
             notices,
         })
     }
 
-    /// An artifact's tensors, if they are known, and its size.
+    /// The contents of a target's artifact. `decision` is `None` for a stock copy.
     fn contents(
         &self,
-        target: &Target,
+        target: &ExportTarget,
         assignment: &Assignment,
         decision: Option<&DecisionFile>,
-    ) -> Result<(Vec<TensorHeader>, u64), ExportError> {
-        let tokenizer = if self.decision.is_none() {
-            HEADER_BYTES_PER_TOKEN * self.config.vocab_size as u64
-        } else {
-            0
+    ) -> Result<ArtifactContents, ExportError> {
+        // With only a config, the tokenizer is in no metadata, and its size must be estimated.
+        let tokenizer_estimate = match self.decision {
+            Some(_) => 0,
+            None => FILE_BYTES_PER_TOKEN * self.config.vocab_size as u64,
         };
-        let metadata = || {
-            self.keys
-                .expect("a GGUF target has keys")
-                .for_file(Mix::F32, decision)
-        };
-        Ok(match target {
-            Target::Auto(budget) => (
-                Vec::new(),
-                Sizes::new(self.config, &metadata()?, tokenizer).check(budget)?,
-            ),
-            Target::Fixed(Precision::Gguf(_)) => {
-                let headers = gguf::headers(self.config, assignment);
-                let bytes = gguf::file_len(&metadata()?, &headers) + tokenizer;
-                (headers, bytes)
-            }
-            Target::Fixed(Precision::Fp8(_)) | Target::Safetensors => {
-                let headers = Vec::from_iter(
-                    self.tensors
-                        .iter()
-                        .flat_map(|source| folder::outgoing(source, assignment).1),
+        match target {
+            ExportTarget::Auto(budget) => {
+                let sizes = GgufSizes::new(
+                    self.config,
+                    &self.file_metadata(decision)?,
+                    tokenizer_estimate,
                 );
-                let companions: u64 = folder::companions(self.folder)
+                Ok(ArtifactContents {
+                    headers: Vec::new(),
+                    bytes: sizes.budget_bytes(budget)?,
+                })
+            }
+            ExportTarget::Fixed(Precision::Gguf(_)) => {
+                let headers = gguf::headers(self.config, assignment);
+                let bytes =
+                    gguf::file_len(&self.file_metadata(decision)?, &headers) + tokenizer_estimate;
+                Ok(ArtifactContents { headers, bytes })
+            }
+            ExportTarget::Fixed(Precision::Fp8(_)) | ExportTarget::Safetensors => {
+                let headers: Vec<TensorHeader> = self
+                    .folder_tensors
+                    .iter()
+                    .flat_map(|source| OutputTensor::new(source, assignment).headers)
+                    .collect();
+                let companion_bytes: u64 = folder::companion_files(self.folder)
                     .values()
-                    .flat_map(fs::metadata)
+                    .filter_map(|path| fs::metadata(path).ok())
                     .map(|file| file.len())
                     .sum();
-                let bytes = safetensors::file_len(&headers) as u64 + companions.max(tokenizer);
-                (headers, bytes)
+                let bytes = safetensors::file_len(&headers) as u64
+                    + companion_bytes.max(tokenizer_estimate);
+                Ok(ArtifactContents { headers, bytes })
             }
-        })
+        }
     }
 
-    fn heap(&self, pass_tokens: u64) -> u64 {
-        let linears = self
+    /// Metadata of the size that a GGUF file's will have. The mix does not change that size.
+    fn file_metadata(&self, decision: Option<&DecisionFile>) -> Result<Metadata, ExportError> {
+        self.gguf_metadata
+            .expect("a GGUF target has metadata")
+            .for_file(GgufMix::F32, decision)
+    }
+
+    /// Estimates the heap of an export whose largest forward pass has `pass_tokens`.
+    fn heap_bytes(&self, pass_tokens: u64) -> u64 {
+        let widest_layer_output = self
             .config
             .plan()
             .into_iter()
-            .filter(|spec| spec.is_matrix() && spec.layer().is_some());
-        let widest = linears.map(|spec| spec.shape[0]).max().unwrap_or(0) as u64;
-        // The MLP holds its gate, its other projection and their product at once; the allocator keeps as much again.
-        let activations = 6 * pass_tokens * widest;
-        let floats = activations + 3 * self.adapter_values as u64;
-        HEAP_BYTES
+            .filter(|spec| spec.is_matrix() && spec.layer().is_some())
+            .map(|spec| spec.shape[0] as u64)
+            .max()
+            .unwrap_or(0);
+        let activation_floats = LIVE_ACTIVATIONS * pass_tokens * widest_layer_output;
+        let adapter_floats = ADAPTER_COPIES * self.adapter_weight_count as u64;
+        BASE_HEAP_BYTES
             + HEAP_BYTES_PER_TOKEN * self.config.vocab_size as u64
-            + floats * size_of::<f32>() as u64
+            + (activation_floats + adapter_floats) * size_of::<f32>() as u64
     }
+}
+
+/// The tensors that stay floats, apart from FP8's scales. Empty if no tensor is quantized.
+fn unquantized_names(headers: &[TensorHeader]) -> Vec<String> {
+    if headers
+        .iter()
+        .all(|header| header.encoding.is_unquantized())
+    {
+        return Vec::new();
+    }
+    headers
+        .iter()
+        .filter(|header| {
+            header.encoding.is_unquantized() && !header.name.ends_with(".weight_scale")
+        })
+        .map(|header| header.name.clone())
+        .collect()
 }

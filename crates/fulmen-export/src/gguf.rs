@@ -1,161 +1,183 @@
-//! A GGUF file that llama-server answers decisions from.
+//! Writes a GGUF file from which llama-server can answer decision requests.
 
+use std::io::Write;
 use std::path::Path;
 
 use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_engine::{Package, gguf_keys};
 use fulmen_formats::gguf::{self, Gguf, Metadata};
-use fulmen_formats::{Encoding, Importance, StoredTensor, TensorHeader};
-use fulmen_models::{Architecture, Assignment, Mix, ModelConfig, Recode, Storage};
+use fulmen_formats::{Encoding, ImportanceMatrix, StoredTensor, TensorHeader};
+use fulmen_models::{Architecture, Assignment, GgufMix, MatrixStorage, ModelConfig};
 
-use crate::ExportError;
-use crate::tally::{self, Tallied};
+use crate::error::ExportError;
+use crate::write_stats::{self, ProgressWriter};
 
-/// How a GGUF file will answer differently from the model itself, if it will.
-pub fn notice(package: &Package) -> Option<String> {
-    let mut changes = package.decision.contract.lost_in_systemone();
-    changes.extend(
-        (package.calibration().causal.noul_floor > 0.0).then_some("there is no yes/no floor"),
-    );
-    changes.extend(
-        (package.attention_mode() == AttentionMode::Bidirectional).then_some("reading is one-way"),
-    );
-    (!changes.is_empty()).then(|| {
-        format!(
-            "a GGUF file follows llama-server's decision route, where {}",
-            changes.join("; ")
-        )
-    })
+/// The version of ggml's block layouts.
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// A warning that says how a GGUF file will answer differently from the source model, if it will.
+pub fn differences_notice(package: &Package) -> Option<String> {
+    let mut differences = package.decision.contract.lost_in_systemone();
+    if package.calibration().causal.noul_floor > 0.0 {
+        differences.push("there is no yes/no floor");
+    }
+    if package.attention_mode() == AttentionMode::Bidirectional {
+        differences.push("reading is one-way");
+    }
+    if differences.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "a GGUF file follows llama-server's decision route, where {}",
+        differences.join("; ")
+    ))
 }
 
-/// The keys that all of a release's GGUF files share.
-pub struct Keys {
-    shared: Metadata,
+/// The metadata that all GGUF files of a release share.
+pub struct SharedMetadata {
+    metadata: Metadata,
     architecture: Architecture,
 }
 
-impl Keys {
-    /// All but the tokenizer's.
+impl SharedMetadata {
+    /// The keys that follow from the config. The tokenizer's are left out.
     pub fn of_config(
         config: &ModelConfig,
         name: &str,
         license: Option<&str>,
     ) -> Result<Self, ExportError> {
-        let mut shared = Metadata::default();
+        let mut metadata = Metadata::default();
         config
-            .write_gguf_keys(&mut shared)
-            .map_err(ExportError::NotGguf)?;
-        shared.set("general.type", "model");
-        shared.set("general.name", name);
-        license
-            .into_iter()
-            .for_each(|license| shared.set("general.license", license));
-        shared.set("general.quantization_version", 2u32);
+            .write_gguf_keys(&mut metadata)
+            .map_err(ExportError::not_gguf)?;
+        metadata.set("general.type", "model");
+        metadata.set("general.name", name);
+        if let Some(license) = license {
+            metadata.set("general.license", license);
+        }
+        metadata.set("general.quantization_version", QUANTIZATION_VERSION);
         Ok(Self {
-            shared,
+            metadata,
             architecture: config.architecture,
         })
     }
 
+    /// The keys of the config and of the tokenizer.
     pub fn of_package(
         package: &Package,
         name: &str,
         license: Option<&str>,
     ) -> Result<Self, ExportError> {
         let config = package.checkpoint.config();
-        let mut keys = Self::of_config(config, name, license)?;
+        let mut shared = Self::of_config(config, name, license)?;
         let vocabulary = package
             .prompter
             .tokenizer()
             .to_vocabulary(config.vocab_size)?;
-        gguf_keys::write_tokenizer(&mut keys.shared, vocabulary, &package.chat);
-        Ok(keys)
+        gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &package.chat);
+        Ok(shared)
     }
 
-    /// One file's keys. Without `decision`, it is a stock copy.
+    /// The complete metadata of one file. A stock copy is one without `decision`.
     pub fn for_file(
         &self,
-        mix: Mix,
+        mix: GgufMix,
         decision: Option<&DecisionFile>,
     ) -> Result<Metadata, ExportError> {
-        let mut metadata = self.shared.clone();
+        let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", mix.file_type());
         if let Some(decision) = decision {
             gguf_keys::write_decision(&mut metadata, self.architecture, decision)
-                .map_err(ExportError::NotGguf)?;
+                .map_err(ExportError::not_gguf)?;
         }
         Ok(metadata)
     }
 }
 
-/// The file's tensors. What is not assigned is `f32`.
+/// The file's tensors: the RoPE frequency divisors if the model has them, and then the model's own
+/// tensors. A tensor that `assignment` does not name is `F32`.
 pub fn headers(config: &ModelConfig, assignment: &Assignment) -> Vec<TensorHeader> {
-    let divisors = config
-        .gguf_rope_divisors()
-        .map(|(name, divisors)| TensorHeader {
+    let mut headers = Vec::new();
+    if let Some((name, divisors)) = config.gguf_rope_divisors() {
+        headers.push(TensorHeader {
             name: name.into(),
             encoding: Encoding::F32,
             shape: vec![divisors.len()],
         });
-    let planned = config.plan().into_iter().map(|spec| TensorHeader {
-        encoding: assignment
-            .get(&spec.name)
-            .map_or(Encoding::F32, |storage| storage.encoding()),
-        shape: spec.gguf_shape(),
-        name: spec.gguf_name,
-    });
-    divisors.into_iter().chain(planned).collect()
+    }
+    for spec in config.plan() {
+        headers.push(TensorHeader {
+            encoding: assignment
+                .get(&spec.name)
+                .map_or(Encoding::F32, |storage| storage.encoding()),
+            shape: spec.gguf_shape(),
+            name: spec.gguf_name,
+        });
+    }
+    headers
 }
 
+/// The size in bytes of the file's tensor data.
+pub fn data_len(headers: &[TensorHeader]) -> u64 {
+    headers.iter().map(gguf::data_len).sum::<usize>() as u64
+}
+
+/// The size in bytes of the whole file.
 pub fn file_len(metadata: &Metadata, headers: &[TensorHeader]) -> u64 {
-    (gguf::header_len(metadata, headers) + headers.iter().map(gguf::data_len).sum::<usize>()) as u64
+    gguf::header_len(metadata, headers) as u64 + data_len(headers)
 }
 
+/// Converts the package's tensors as `assignment` says, with the adapter merged, and writes them to
+/// `path`. Returns the file's tensor headers.
 pub fn write(
     package: &Package,
     metadata: &Metadata,
     assignment: &Assignment,
-    importance: Option<&Importance>,
+    importance: Option<&ImportanceMatrix>,
     path: &Path,
 ) -> Result<Vec<TensorHeader>, ExportError> {
     let checkpoint = &package.checkpoint;
     let headers = headers(checkpoint.config(), assignment);
-    let progress = tally::progress(
-        &path.file_stem().unwrap_or_default().to_string_lossy(),
-        &headers,
-    );
-    let mut divisors = checkpoint.config().gguf_rope_divisors();
+    let file_name = path.file_stem().unwrap_or_default().to_string_lossy();
+    let progress = write_stats::progress_bar(&file_name, &headers);
+    let rope_divisors = checkpoint.config().gguf_rope_divisors();
     let mut specs = checkpoint.tensors().map(|(spec, _)| spec);
-    gguf::write(path, metadata, &headers, |at, out| {
-        let out = &mut Tallied(out, &progress);
-        if let Some((_, divisors)) = divisors.take() {
-            return std::io::Write::write_all(out, &Encoding::F32.encode(divisors));
+    gguf::write(path, metadata, &headers, |index, out| {
+        let out = &mut ProgressWriter {
+            inner: out,
+            progress: &progress,
+        };
+        if index == 0
+            && let Some((_, divisors)) = rope_divisors
+        {
+            return out.write_all(&Encoding::F32.encode(divisors));
         }
         let spec = specs.next().expect("the headers follow the same plan");
-        let mut recode: Recode =
-            package.recode(&spec.name, Storage::Plain(headers[at].encoding), importance);
+        let storage = MatrixStorage::Plain(headers[index].encoding);
+        let mut recode = package.recode(&spec.name, storage, importance);
         if !spec.is_matrix() {
-            recode.source = StoredTensor::encode(
-                Encoding::F32,
-                spec.gguf_shape(),
-                &checkpoint.values(&spec.name),
-            )
-            .into();
+            // GGUF stores some vectors in another form than a checkpoint does, so start from their
+            // values and not from their stored bytes.
+            let values = checkpoint.values(&spec.name);
+            recode.source = StoredTensor::encode(Encoding::F32, spec.gguf_shape(), &values).into();
         }
-        recode.write(out).map(drop)
+        recode.write(out)?;
+        Ok(())
     })?;
     Ok(headers)
 }
 
-/// Writes the tensors of the file at `from` under other keys. `to` may be the same file.
-pub fn rekey(
+/// Copies the tensors of the file `from` to the file `to`, with other metadata. The two may be the
+/// same file.
+pub fn copy_with_metadata(
     from: &Path,
     metadata: &Metadata,
     headers: &[TensorHeader],
     to: &Path,
 ) -> Result<(), ExportError> {
     let Gguf { tensors, .. } = Gguf::open(from)?;
-    Ok(gguf::write(to, metadata, headers, |at, out| {
-        out.write_all(tensors[&headers[at].name].bytes())
-    })?)
+    gguf::write(to, metadata, headers, |index, out| {
+        out.write_all(tensors[&headers[index].name].bytes())
+    })?;
+    Ok(())
 }

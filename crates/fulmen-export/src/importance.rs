@@ -1,95 +1,104 @@
-//! The importance matrix of a model: collected from decision prompts, or read from a file.
+//! Collects a model's importance matrix from decision prompts, or reads it from a file.
+//!
+//! As in llama.cpp, it has the sum of the squared inputs for each column of each linear layer. A
+//! quantizer then keeps the errors smallest in the columns with the largest inputs.
 
 use std::path::Path;
 
 use fulmen_data::Dataset;
 use fulmen_decision::AttentionMode;
 use fulmen_engine::{Package, Progress};
-use fulmen_formats::{FormatError, Importance, InputSquares};
+use fulmen_formats::{FormatError, ImportanceMatrix, InputSquares};
 use fulmen_kernels::Ops;
+use fulmen_models::TensorSpec;
 
-use crate::ExportError;
+use crate::error::ExportError;
 
-/// Some tens of thousands of tokens, which is what llama.cpp's users collect on.
-const QUESTIONS: usize = 512;
+/// The name of the importance matrix in a release.
+pub const IMPORTANCE_FILE: &str = "imatrix.gguf";
+/// This many questions make some tens of thousands of tokens, as is usual for llama.cpp.
+const SAMPLED_QUESTIONS: usize = 512;
 
-pub fn collect(package: &Package, rows: &Dataset, ops: &Ops) -> Result<Importance, ExportError> {
-    let [rows, _] = rows.sample(QUESTIONS);
-    let prompts = rows.prompts(&package.prompter)?;
+/// Runs a sample of `dataset` through the model, and records the inputs of its linear layers.
+pub fn collect(
+    package: &Package,
+    dataset: &Dataset,
+    ops: &Ops,
+) -> Result<ImportanceMatrix, ExportError> {
+    let sample = dataset.sample(SAMPLED_QUESTIONS).selected;
+    let prompts = sample.prompts(&package.prompter)?;
     let mut model = package.load(ops);
-    let observers = Vec::from_iter(
-        model
-            .linears()
-            .map(|linear| (format!("{}.weight", linear.name()), linear.observe())),
-    );
-    // With no opening kept, the system text counts once in each batch and not once in all.
-    let progress = Progress::steps("collecting the importance matrix", rows.question_count());
-    package
-        .engine_after(model, package.image_encoder(ops), &[])
-        .read_rows(&rows.rows, &prompts, AttentionMode::Causal, &progress)?;
+    let observers: Vec<_> = model
+        .linears()
+        .map(|linear| (format!("{}.weight", linear.name()), linear.observe()))
+        .collect();
+    let question_count = sample.question_count();
+    let progress = Progress::steps("collecting the importance matrix", question_count);
+    // With no cached prefix, the system prompt counts once in each batch and not just once in all.
+    let engine = package.engine_with_prefix(model, package.image_encoder(ops), &[]);
+    engine.read_rows(&sample.rows, &prompts, AttentionMode::Causal, &progress)?;
 
-    let entries = observers.into_iter().map(|(name, observer)| {
-        let ((spec, _), seen) = (
-            package.checkpoint.tensor(&name),
-            observer.lock().expect("the reading is over"),
-        );
-        let column = |at: usize| {
-            spec.gguf_columns
-                .as_ref()
-                .map_or(at, |order| order.source(at))
+    let matrices = observers.into_iter().map(|(name, observer)| {
+        let (spec, _) = package.checkpoint.tensor(&name);
+        let observed = observer.lock().expect("the reading is over");
+        let entry = InputSquares {
+            sums: in_gguf_order(spec, &observed.squares),
+            count: observed.tokens as f32,
         };
-        let sums = (0..seen.squares.len())
-            .map(|at| (seen.squares[column(at)] as f32).min(f32::MAX))
-            .collect();
-        (
-            spec.gguf_name.clone(),
-            InputSquares {
-                sums,
-                count: seen.tokens as f32,
-            },
-        )
+        (spec.gguf_name.clone(), entry)
     });
-    let tokens: usize = prompts
+    let token_count: usize = prompts
         .iter()
         .flatten()
         .map(|prompt| prompt.token_ids.len())
         .sum();
-    Ok(Importance {
-        datasets: vec![
-            rows.path
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into(),
-        ],
-        chunk_count: rows.question_count(),
-        chunk_size: tokens / rows.question_count(),
-        matrices: entries.collect(),
+    let dataset_name = sample
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    Ok(ImportanceMatrix {
+        datasets: vec![dataset_name.into()],
+        chunk_count: question_count,
+        chunk_size: token_count / question_count,
+        matrices: matrices.collect(),
     })
 }
 
-/// Reads a file, which must have an entry of the right length for each linear layer.
-pub fn open(package: &Package, path: &Path) -> Result<Importance, FormatError> {
-    let importance = Importance::open(path)?;
-    for (spec, _) in package
-        .checkpoint
-        .tensors()
-        .filter(|(spec, _)| spec.is_matrix())
-    {
-        let fault = match spec.importance(&importance).map(<[f32]>::len) {
-            None if spec.layer().is_some() => "has no entry".into(),
-            Some(found) if found != spec.shape[1] => {
-                format!("has {} columns, and its entry {found}", spec.shape[1])
+/// Puts a matrix's sums in the order that its columns have in a GGUF file, as finite `f32` values.
+fn in_gguf_order(spec: &TensorSpec, sums: &[f64]) -> Vec<f32> {
+    (0..sums.len())
+        .map(|gguf_column| {
+            let column = match &spec.gguf_columns {
+                Some(order) => order.source(gguf_column),
+                None => gguf_column,
+            };
+            (sums[column] as f32).min(f32::MAX)
+        })
+        .collect()
+}
+
+/// Reads an importance matrix, which must have an entry of the right length for each linear layer.
+pub fn open(package: &Package, path: &Path) -> Result<ImportanceMatrix, FormatError> {
+    let importance = ImportanceMatrix::open(path)?;
+    for (spec, _) in package.checkpoint.tensors() {
+        if !spec.is_matrix() {
+            continue;
+        }
+        let columns = spec.shape[1];
+        let problem = match spec.importance(&importance) {
+            // The embedding and the head, which are in no layer, need no entry.
+            None if spec.layer().is_some() => "has no entry".to_owned(),
+            Some(entry) if entry.len() != columns => {
+                format!("has {columns} columns, and its entry {}", entry.len())
             }
             _ => continue,
         };
-        return Err(FormatError::invalid(
-            path,
-            format!(
-                "{} {fault}; use this model's importance matrix",
-                spec.gguf_name
-            ),
-        ));
+        let reason = format!(
+            "{} {problem}; use this model's importance matrix",
+            spec.gguf_name
+        );
+        return Err(FormatError::invalid(path, reason));
     }
     Ok(importance)
 }

@@ -1,61 +1,38 @@
-//! Releases: a model with its adapter merged, in each format asked for, and the evidence in a manifest.
+//! Writes releases.
 //!
-//! Tensors are converted a few rows at a time. A model is built only to measure it, on mapped weights.
+//! A *release* is a folder with one *artifact* for each format asked for (the model with its
+//! adapter merged, as a GGUF file or a safetensors folder), a model card, and a manifest. An
+//! artifact's *gate* compares its answers with those of the source model, and the manifest keeps
+//! the result. A *stock copy* is a GGUF artifact without llama-server's decision keys.
+//!
+//! Tensors are converted a few rows at a time. A model is loaded only to measure it, and then on
+//! memory-mapped weights.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod apply;
+mod artifact;
 mod auto;
 mod card;
+mod error;
 mod folder;
 mod forecast;
 mod gate;
 mod gguf;
+mod gguf_sizes;
 mod importance;
 mod mmproj;
 mod plan;
+mod provenance;
 mod release;
 mod settings;
-mod tally;
 mod target;
+mod write_stats;
 
-use fulmen_data::DataError;
-use fulmen_decision::ContractError;
-use fulmen_engine::EngineError;
-use fulmen_formats::FormatError;
-
-pub use apply::{Applied, Change, Destination};
+pub use apply::{ApplyReport, CalibrationDestination, ChangedValue};
+pub use error::{ExportError, ExportSettingsError};
 pub use folder::write_checkpoint;
-pub use forecast::{ArtifactForecast, Forecast};
-pub use plan::{Plan, Rows};
-pub use settings::Settings;
-pub use target::Target;
-
-/// Why a release was not written.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum ExportError {
-    #[error(transparent)]
-    File(#[from] FormatError),
-    #[error(transparent)]
-    Tokenizer(#[from] ContractError),
-    #[error(transparent)]
-    Engine(#[from] EngineError),
-    #[error(transparent)]
-    Data(#[from] DataError),
-    #[error("this model cannot be written as GGUF: {0}")]
-    NotGguf(String),
-    #[error(
-        "a GGUF file lacks the config and tokenizer files of a safetensors folder; export from the checkpoint"
-    )]
-    FolderFromGguf,
-    #[error("a gate failed, so the earlier release stays, and the new one is in {}:\n  {}", folder.display(), failures.join("\n  "))]
-    SetAside {
-        folder: std::path::PathBuf,
-        failures: Vec<String>,
-    },
-    #[error("no format was asked for; name one, such as Q8_0")]
-    NoTargets,
-    #[error("{0}")]
-    Settings(String),
-}
+pub use forecast::{ArtifactForecast, ReleaseForecast};
+pub use plan::{ExportMeasurements, ExportPlan};
+pub use settings::ExportSettings;
+pub use target::{ExportTarget, ParseTargetError};

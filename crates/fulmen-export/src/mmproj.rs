@@ -1,74 +1,85 @@
-//! The `mmproj` file, from which llama.cpp and Fulmen take a GGUF model's vision tower.
+//! Writes the `mmproj` file, from which llama.cpp and Fulmen load a GGUF model's vision tower.
 
 use std::path::Path;
 
 use fulmen_formats::{Encoding, TensorHeader, gguf};
-use fulmen_models::{Mix, Precision, Recode, Storage};
+use fulmen_models::{GgufMix, MatrixStorage, Precision, Recode};
 
-use crate::{ExportError, Plan, Settings, Target};
+use crate::error::ExportError;
+use crate::plan::ExportPlan;
+use crate::settings::ExportSettings;
+use crate::target::ExportTarget;
 
-/// Half precision, as H2O's, unless the release has an `F32` file.
-fn mix(settings: &Settings) -> Mix {
-    if settings
-        .to
-        .contains(&Target::Fixed(Precision::Gguf(Mix::F32)))
-    {
-        Mix::F32
+/// The tower is `F16`, as in H2O's releases, unless the release has an `F32` model.
+fn tower_mix(settings: &ExportSettings) -> GgufMix {
+    let f32_target = ExportTarget::Fixed(Precision::Gguf(GgufMix::F32));
+    if settings.to.contains(&f32_target) {
+        GgufMix::F32
     } else {
-        Mix::F16
+        GgufMix::F16
     }
 }
 
-/// The file's name, if a release with these settings needs one for its tower.
-pub fn file_name(model: &str, settings: &Settings) -> Option<String> {
-    let target = Target::Fixed(Precision::Gguf(mix(settings)));
-    settings
-        .to
-        .iter()
-        .any(Target::is_gguf)
-        .then(|| format!("mmproj-{}", target.path(model, &target.to_string())))
+fn tensor_encoding(mix: GgufMix, name: &str, shape: &[usize]) -> Encoding {
+    // Only the linear layers are `F16`. llama.cpp adds the position embeddings to `f32` values, and
+    // runs the patch kernels, which have more than two dimensions, as a separate convolution.
+    let is_linear = shape.len() == 2 && !name.contains("position_embd");
+    if mix == GgufMix::F16 && is_linear {
+        Encoding::F16
+    } else {
+        Encoding::F32
+    }
 }
 
-impl Plan<'_> {
-    /// Writes the file into `folder` if the release has one, and returns its name.
-    pub(crate) fn write_mmproj(&self, folder: &Path) -> Result<Option<String>, ExportError> {
-        let (Some(tower), Ok(sizing), Some(file)) = (
-            &self.package.vision,
-            self.package.prompter.sizing(),
-            file_name(&self.decision.name, self.settings),
-        ) else {
-            return Ok(None);
+/// The name of the `mmproj` file, or `None` if the release has no GGUF model that could use one.
+pub fn file_name(model_name: &str, settings: &ExportSettings) -> Option<String> {
+    if !settings.has_gguf_target() {
+        return None;
+    }
+    let target = ExportTarget::Fixed(Precision::Gguf(tower_mix(settings)));
+    Some(format!(
+        "mmproj-{}",
+        target.artifact_path(model_name, &target.to_string())
+    ))
+}
+
+/// Writes the `mmproj` file into `folder` if the release needs one, and returns its name.
+pub fn write(plan: &ExportPlan, folder: &Path) -> Result<Option<String>, ExportError> {
+    let Some(tower) = &plan.package.vision else {
+        return Ok(None);
+    };
+    let Ok(sizing) = plan.package.prompter.sizing() else {
+        return Ok(None);
+    };
+    let Some(file) = file_name(&plan.decision.name, plan.settings) else {
+        return Ok(None);
+    };
+
+    let mix = tower_mix(plan.settings);
+    let mut metadata = tower.config.gguf_keys(&sizing);
+    metadata.set("general.name", plan.decision.name.as_str());
+    metadata.set("general.file_type", mix.file_type());
+    let mut headers = Vec::new();
+    for (name, shape) in tower.config.gguf_plan() {
+        let encoding = tensor_encoding(mix, &name, &shape);
+        headers.push(TensorHeader {
+            name,
+            encoding,
+            shape,
+        });
+    }
+    gguf::write(&folder.join(&file), &metadata, &headers, |index, out| {
+        let header: &TensorHeader = &headers[index];
+        let recode = Recode {
+            name: &header.name,
+            source: tower.matrix(&header.name).clone(),
+            adapter: None,
+            storage: MatrixStorage::Plain(header.encoding),
+            gguf: None,
+            importance: None,
         };
-        let (mut keys, mix) = (tower.config.gguf_keys(&sizing), mix(self.settings));
-        keys.set("general.name", self.decision.name.as_str());
-        keys.set("general.file_type", mix.file_type());
-        let headers = Vec::from_iter(tower.config.gguf_plan().into_iter().map(|(name, shape)| {
-            // llama.cpp adds the position table to f32 values, and convolves the patch kernels apart.
-            let is_halved = mix == Mix::F16 && shape.len() == 2 && !name.contains("position_embd");
-            TensorHeader {
-                encoding: if is_halved {
-                    Encoding::F16
-                } else {
-                    Encoding::F32
-                },
-                name,
-                shape,
-            }
-        }));
-        gguf::write(&folder.join(&file), &keys, &headers, |at, out| {
-            let TensorHeader { name, encoding, .. } = &headers[at];
-            let (source, storage) = (tower.matrix(name).clone(), Storage::Plain(*encoding));
-            Recode {
-                name,
-                source,
-                adapter: None,
-                storage,
-                gguf: None,
-                importance: None,
-            }
-            .write(out)
-            .map(drop)
-        })?;
-        Ok(Some(file))
-    }
+        recode.write(out)?;
+        Ok(())
+    })?;
+    Ok(Some(file))
 }

@@ -1,253 +1,314 @@
-//! Everything about a release that can be settled, or refused, before any weight is read.
+//! Settles, or refuses, everything about a release that is known before any weight is read.
 
 use fulmen_data::Dataset;
-use fulmen_decision::{Band, DecisionFile, QuestionType};
+use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
 use fulmen_engine::Package;
-use fulmen_formats::Importance;
-use fulmen_models::{Assignment, Mix, Precision};
+use fulmen_formats::ImportanceMatrix;
+use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 
-use crate::auto::Sizes;
-use crate::card::Card;
-use crate::folder::Folder;
-use crate::gguf::{self, Keys};
-use crate::{ExportError, Settings, Target, importance};
+use crate::card::CardTemplate;
+use crate::error::{ExportError, ExportSettingsError};
+use crate::folder::FolderWriter;
+use crate::gguf::{self, SharedMetadata};
+use crate::gguf_sizes::GgufSizes;
+use crate::importance;
+use crate::settings::ExportSettings;
+use crate::target::ExportTarget;
 
-/// What an export is measured on.
+/// The labelled data, and the reference model, that an export is measured with.
 #[derive(Clone, Copy, Default)]
-pub struct Rows<'a> {
-    /// Each artifact is compared with its source on these.
+pub struct ExportMeasurements<'a> {
+    /// The data on which each artifact is compared with its source.
     pub gate: Option<&'a Dataset>,
-    /// For the importance matrix, `auto` and refits. Without them, the gate's rows serve.
+    /// The data for the importance matrix, `auto` and refits. It defaults to the gate's.
     pub calibration: Option<&'a Dataset>,
     /// The model that the gate compares with, if that is not the source.
     pub reference: Option<&'a Package>,
 }
 
 /// A release that is ready to be written.
-pub struct Plan<'a> {
-    /// What the user should know before it is.
+pub struct ExportPlan<'a> {
+    /// Warnings for the user to see before the release is written.
     pub notices: Vec<String>,
+    /// The source model.
     pub(crate) package: &'a Package,
-    pub(crate) settings: &'a Settings,
-    pub(crate) rows: Rows<'a>,
-    /// The package's own, under the release's name.
+    pub(crate) settings: &'a ExportSettings,
+    pub(crate) data: ExportMeasurements<'a>,
+    /// The source's contract and calibration, under the release's name.
     pub(crate) decision: DecisionFile,
     pub(crate) license: Option<String>,
-    pub(crate) card: Card,
-    /// The matrix that the settings name.
-    pub(crate) importance: Option<Importance>,
-    /// Whether some encoder would use an importance matrix.
+    pub(crate) card: CardTemplate,
+    /// The importance matrix that the settings name.
+    pub(crate) given_importance: Option<ImportanceMatrix>,
+    /// Whether any of the release's quantizers would use an importance matrix.
     pub(crate) wants_importance: bool,
-    keys: Option<Keys>,
+    /// `None` if the release has no GGUF file.
+    pub(crate) gguf_metadata: Option<SharedMetadata>,
 }
 
-impl<'a> Plan<'a> {
+/// The type of each matrix that `target` converts. This is empty for `auto`, whose types come from
+/// a search, and for `safetensors`, which converts nothing.
+pub(crate) fn fixed_assignment(
+    target: &ExportTarget,
+    config: &ModelConfig,
+) -> Result<Assignment, ExportError> {
+    match target {
+        ExportTarget::Fixed(precision) => precision
+            .assign(config)
+            .map_err(|cause| ExportError::UnsupportedPrecision(cause.into())),
+        ExportTarget::Auto(_) | ExportTarget::Safetensors => Ok(Assignment::new()),
+    }
+}
+
+impl<'a> ExportPlan<'a> {
     /// Fails if the package cannot be written in one of the formats.
     pub fn new(
         package: &'a Package,
-        settings: &'a Settings,
-        rows: Rows<'a>,
+        settings: &'a ExportSettings,
+        mut data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
-        let name = settings
-            .name
-            .clone()
-            .unwrap_or(package.decision.name.clone());
-        let license = settings.license.clone().or_else(|| package.license());
-        let has_gguf = settings.to.iter().any(Target::is_gguf);
-        let mut plan = Self {
-            notices: Vec::from_iter(gguf::notice(package).filter(|_| has_gguf)),
-            keys: has_gguf
-                .then(|| Keys::of_package(package, &name, license.as_deref()))
-                .transpose()?,
-            decision: DecisionFile {
-                name,
-                ..package.decision.clone()
-            },
-            card: Card::open(settings.card.as_deref())?,
-            importance: settings
-                .imatrix
-                .as_deref()
-                .map(|path| importance::open(package, path))
-                .transpose()?,
-            rows: Rows {
-                calibration: rows.calibration.or(rows.gate),
-                ..rows
-            },
-            wants_importance: false,
-            license,
-            package,
-            settings,
-        };
-        // A GGUF file has no profile, so its contract carries the size that the profile gave images.
-        if let (Some(rules), Ok(sizing)) = (
-            &mut plan.decision.contract.images,
-            package.prompter.sizing(),
-        ) {
+        data.calibration = data.calibration.or(data.gate);
+
+        let mut decision = package.decision.clone();
+        if let Some(name) = &settings.name {
+            decision.name = name.clone();
+        }
+        // A GGUF file has no profile, so the image size that the profile set goes in the contract.
+        if let Some(rules) = &mut decision.contract.images
+            && let Ok(sizing) = package.prompter.sizing()
+        {
             rules.tokens = sizing.tokens();
         }
-        plan.keys
-            .iter()
-            .try_for_each(|keys| keys.for_file(Mix::F32, Some(&plan.decision)).map(drop))?;
-        if !settings.to.iter().all(Target::is_gguf) {
-            plan.notices.extend(Folder::of(package)?.notice());
-        }
+        let license = settings.license.clone().or_else(|| package.license());
+        let gguf_metadata = if settings.has_gguf_target() {
+            Some(SharedMetadata::of_package(
+                package,
+                &decision.name,
+                license.as_deref(),
+            )?)
+        } else {
+            None
+        };
+        let card = CardTemplate::open(settings.card.as_deref())?;
+        let given_importance = match &settings.imatrix {
+            Some(path) => Some(importance::open(package, path)?),
+            None => None,
+        };
+
+        let mut plan = Self {
+            notices: Vec::new(),
+            package,
+            settings,
+            data,
+            decision,
+            license,
+            card,
+            given_importance,
+            wants_importance: false,
+            gguf_metadata,
+        };
+        plan.check_file_formats()?;
         for target in settings.targets() {
-            if let Target::Auto(budget) = target {
-                plan.sizes()?.check(budget)?;
-                plan.wants_importance = true;
-            } else if let Target::Fixed(precision) = target {
-                let (assignment, notices) = (plan.assignment(target)?, &mut plan.notices);
-                notices.extend(precision.misfits(package.checkpoint.config()));
-                notices.extend(
-                    package
-                        .requantizing_notice(&assignment)
-                        .filter(|notice| !notices.contains(notice)),
-                );
-                plan.wants_importance |= plan.searches(&assignment);
+            plan.check_target(target)?;
+        }
+        plan.warn_about_gates();
+        Ok(plan)
+    }
+
+    /// Checks that the model can be written as GGUF and as a folder, as far as those are asked for.
+    fn check_file_formats(&mut self) -> Result<(), ExportError> {
+        if let Some(metadata) = &self.gguf_metadata {
+            // Making the keys fails if llama-server has none for some part of the calibration.
+            metadata.for_file(GgufMix::F32, Some(&self.decision))?;
+            if let Some(notice) = gguf::differences_notice(self.package) {
+                self.notices.push(notice);
             }
         }
-        let is_tuned = settings.refit
-            || settings
-                .to
-                .iter()
-                .any(|target| matches!(target, Target::Auto(_)));
-        if is_tuned
-            && plan
-                .rows
-                .gate
-                .zip(plan.rows.calibration)
-                .is_some_and(|(a, b)| a.sha256 == b.sha256)
-        {
-            let advice = "the gate's rows also choose types or temperatures, which flatters its figures; pass --calibration-data";
-            plan.notices.push(advice.into());
+        let has_folder_target = !self.settings.to.iter().all(ExportTarget::is_gguf);
+        if has_folder_target && let Some(notice) = FolderWriter::new(self.package)?.notice() {
+            self.notices.push(notice);
         }
-        plan.notices.extend(plan.quantized_reference_note());
-        let named = settings
+        Ok(())
+    }
+
+    /// Checks that the model can take a target's types or size, and notes whether the target wants
+    /// an importance matrix.
+    fn check_target(&mut self, target: &ExportTarget) -> Result<(), ExportError> {
+        match target {
+            ExportTarget::Auto(budget) => {
+                self.gguf_sizes()?.budget_bytes(budget)?;
+                self.wants_importance = true;
+            }
+            ExportTarget::Fixed(precision) => {
+                let assignment = self.assignment(target)?;
+                if let Some(notice) = precision.fallback_notice(self.package.checkpoint.config()) {
+                    self.notices.push(notice);
+                }
+                if let Some(notice) = self.package.requantizing_notice(&assignment)
+                    && !self.notices.contains(&notice)
+                {
+                    self.notices.push(notice);
+                }
+                self.wants_importance |= self.uses_importance(&assignment);
+            }
+            ExportTarget::Safetensors => {}
+        }
+        Ok(())
+    }
+
+    /// Adds a notice for each thing that makes a gate misleading or unused.
+    fn warn_about_gates(&mut self) {
+        let settings = self.settings;
+        if settings.tunes_on_data()
+            && let Some(gate) = self.data.gate
+            && let Some(calibration) = self.data.calibration
+            && gate.sha256 == calibration.sha256
+        {
+            let notice = "the gate's rows also choose types or temperatures, which flatters its \
+                          figures; pass --calibration-data";
+            self.notices.push(notice.into());
+        }
+        if let Some(notice) = self.quantized_reference_note() {
+            self.notices.push(notice);
+        }
+
+        let gated_targets = settings
             .gates
             .keys()
-            .filter_map(|key| key.parse().ok())
-            .chain(settings.stock.iter().cloned());
-        let unused = Vec::from_iter(
-            named
-                .filter(|target| !settings.to.contains(target))
-                .map(|target| target.to_string()),
-        );
-        if !unused.is_empty() {
-            plan.notices.push(format!(
+            .filter_map(|name| name.parse::<ExportTarget>().ok());
+        let unwritten: Vec<String> = gated_targets
+            .chain(settings.stock.iter().cloned())
+            .filter(|target| !settings.to.contains(target))
+            .map(|target| target.to_string())
+            .collect();
+        if !unwritten.is_empty() {
+            self.notices.push(format!(
                 "the recipe has gates or stock copies for {}, which this export does not write",
-                unused.join(", ")
+                unwritten.join(", ")
             ));
         }
-        Ok(plan)
     }
 
     /// The model that the gate compares with.
     pub(crate) fn reference(&self) -> &'a Package {
-        self.rows.reference.unwrap_or(self.package)
+        self.data.reference.unwrap_or(self.package)
     }
 
     fn quantized_reference_note(&self) -> Option<String> {
-        let encoding = self
-            .reference()
-            .quantized_type()
-            .filter(|_| self.rows.gate.is_some())?;
-        Some(format!(
-            "the gate compares with a model that is itself quantized ({encoding}); --reference names the unquantized one"
-        ))
+        let encoding = self.reference().quantized_type()?;
+        self.data.gate.is_some().then(|| {
+            format!(
+                "the gate compares with a model that is itself quantized ({encoding}); --reference \
+                 names the unquantized one"
+            )
+        })
     }
 
-    /// What the gate's figures hold besides the effect of the weights.
-    pub(crate) fn notes(&self) -> Vec<String> {
-        let contract = gguf::notice(self.package).filter(|_| self.keys.is_some());
-        contract
-            .into_iter()
-            .chain(self.quantized_reference_note())
-            .collect()
+    /// The manifest's notes on what affects the gate's figures, other than the artifacts' weights.
+    pub(crate) fn manifest_notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.settings.has_gguf_target()
+            && let Some(note) = gguf::differences_notice(self.package)
+        {
+            notes.push(note);
+        }
+        if let Some(note) = self.quantized_reference_note() {
+            notes.push(note);
+        }
+        notes
     }
 
-    /// Fails if the settings need rows that were not given, or if the model cannot take the rows.
+    /// Fails if the settings need data that was not given, or if the model cannot take some row.
     pub fn check_rows(&self) -> Result<(), ExportError> {
-        let missing = |reason: String| Err(ExportError::Settings(reason));
-        let Rows {
-            gate, calibration, ..
-        } = self.rows;
-        if gate.is_none() && !self.settings.gates.is_empty() {
-            return missing(
-                "export.gates needs labelled rows; pass --data, or set data.test in the recipe"
-                    .into(),
-            );
+        if self.data.gate.is_none() && !self.settings.gates.is_empty() {
+            return Err(ExportSettingsError::GateNeedsRows.into());
         }
-        let fix = "pass --data, or set data.calibration in the recipe";
-        if calibration.is_none() && self.settings.refit {
-            return missing(format!("a refit needs labelled rows; {fix}"));
+        if self.data.calibration.is_none() {
+            self.check_calibration_data_is_not_needed()?;
         }
-        for target in self.settings.targets().filter(|_| calibration.is_none()) {
-            match target {
-                Target::Auto(_) => return missing(format!("{target} needs labelled rows; {fix}")),
-                Target::Fixed(Precision::Gguf(mix))
-                    if mix.needs_importance()
-                        && self.importance.is_none()
-                        && self.searches(&self.assignment(target)?) =>
-                {
-                    return missing(format!(
-                        "{target} needs an importance matrix; pass --imatrix, or {fix}"
-                    ));
-                }
-                _ => {}
-            }
-        }
-        Ok([gate, calibration]
+        for dataset in [self.data.gate, self.data.calibration]
             .into_iter()
             .flatten()
-            .try_for_each(|rows| rows.prompts(&self.package.prompter).map(drop))?)
+        {
+            dataset.prompts(&self.package.prompter)?;
+        }
+        Ok(())
     }
 
-    /// Whether any matrix goes through an encoder that weighs its errors.
-    fn searches(&self, assignment: &Assignment) -> bool {
+    fn check_calibration_data_is_not_needed(&self) -> Result<(), ExportError> {
+        if self.settings.refit {
+            return Err(ExportSettingsError::RefitNeedsRows.into());
+        }
+        for target in self.settings.targets() {
+            if let ExportTarget::Auto(_) = target {
+                return Err(ExportSettingsError::SearchNeedsRows {
+                    target: target.clone(),
+                }
+                .into());
+            }
+            if let ExportTarget::Fixed(Precision::Gguf(mix)) = target
+                && mix.needs_importance()
+                && self.given_importance.is_none()
+                && self.uses_importance(&self.assignment(target)?)
+            {
+                return Err(ExportSettingsError::NeedsImportanceMatrix {
+                    target: target.clone(),
+                }
+                .into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether any matrix goes through a quantizer that weights its errors by importance. A matrix
+    /// that already has its assigned type is only copied.
+    fn uses_importance(&self, assignment: &Assignment) -> bool {
         assignment.iter().any(|(name, storage)| {
             storage.encoding().uses_importance()
                 && !self.package.recode(name, *storage, None).is_copy()
         })
     }
 
-    /// The matrices that a target with fixed types converts.
-    pub(crate) fn assignment(&self, target: &Target) -> Result<Assignment, ExportError> {
-        match target {
-            Target::Fixed(precision) => precision
-                .assign(self.package.checkpoint.config())
-                .map_err(ExportError::Settings),
-            Target::Auto(_) | Target::Safetensors => Ok(Assignment::new()),
-        }
+    /// Whether an importance matrix is to be collected from the calibration data.
+    pub(crate) fn collects_importance(&self) -> bool {
+        self.wants_importance && self.given_importance.is_none()
     }
 
-    pub(crate) fn keys(&self) -> &Keys {
-        self.keys.as_ref().expect("a GGUF target has keys")
+    /// [`fixed_assignment`] for the source model.
+    pub(crate) fn assignment(&self, target: &ExportTarget) -> Result<Assignment, ExportError> {
+        fixed_assignment(target, self.package.checkpoint.config())
     }
 
-    /// The sizes of this release's GGUF files, with room for refitted temperatures.
-    pub(crate) fn sizes(&self) -> Result<Sizes<'a>, ExportError> {
+    /// The metadata that the release's GGUF files share. Panics if it has no GGUF file.
+    pub(crate) fn shared_metadata(&self) -> &SharedMetadata {
+        self.gguf_metadata
+            .as_ref()
+            .expect("a GGUF target has metadata")
+    }
+
+    /// The sizes that this release's GGUF files can have.
+    pub(crate) fn gguf_sizes(&self) -> Result<GgufSizes<'a>, ExportError> {
         let mut decision = self.decision.clone();
         if self.settings.refit {
-            let bands = [QuestionType::Choice, QuestionType::Score]
-                .into_iter()
-                .flat_map(|kind| {
-                    Band::RANGES.map(|options| Band {
+            // Leave room in the header for every temperature key that a refit could add.
+            let bands = &mut decision.calibration.get_or_insert_default().causal.bands;
+            for kind in [QuestionType::Choice, QuestionType::Score] {
+                for options in TemperatureBand::RANGES {
+                    bands.push(TemperatureBand {
                         kind,
                         options,
                         temperature: 1.0,
-                    })
-                });
-            decision
-                .calibration
-                .get_or_insert_default()
-                .causal
-                .bands
-                .extend(bands);
+                    });
+                }
+            }
         }
-        Ok(Sizes::new(
+        let metadata = self
+            .shared_metadata()
+            .for_file(GgufMix::F32, Some(&decision))?;
+        Ok(GgufSizes::new(
             self.package.checkpoint.config(),
-            &self.keys().for_file(Mix::F32, Some(&decision))?,
+            &metadata,
             0,
         ))
     }

@@ -1,485 +1,264 @@
-//! Writing a release: each artifact is written, opened again from disk and measured. The manifest comes last.
+//! Writes a release into a staging folder, and moves it into place once it is complete.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::thread::{self, ScopedJoinHandle};
+use std::thread;
 
-use fulmen_calibrate::{FitOptions, Reading, calibrate, compare};
-use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
-use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
-use fulmen_engine::{EngineError, Package, Progress, log, self_check};
+use fulmen_engine::{EngineError, log};
 use fulmen_formats::manifest::{Artifact, FileRecord, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
-    FormatError, Importance, IoContext, Manifest, StagedFolder, TensorHeader, sha256,
-    write_atomically,
+    FormatError, ImportanceMatrix, IoContext, Manifest, StagedFolder, write_atomically,
 };
-use fulmen_kernels::{Isa, Ops};
-use fulmen_models::{Mix, Precision};
+use fulmen_kernels::Ops;
 use serde_json::json;
 
-use crate::folder::{self, Folder};
-use crate::{ExportError, Plan, Target, auto, gate, gguf, importance, tally};
+use crate::artifact::{ArtifactWriter, FAILED, failed_tag, partial_name};
+use crate::card::CARD_FILES;
+use crate::error::ExportError;
+use crate::importance::{self, IMPORTANCE_FILE};
+use crate::plan::ExportPlan;
+use crate::{folder, mmproj, provenance};
 
-pub const IMPORTANCE_FILE: &str = "imatrix.gguf";
-/// The second is for a folder in which the first is the user's own.
-pub const CARD_FILES: [&str; 2] = ["README.md", "MODEL_CARD.md"];
-/// Ends the name of an artifact that failed its gate.
-const FAILED: &str = "FAILED";
-/// Ends the name of an artifact until the whole release is ready, so that a kill leaves none that looks finished.
-const PARTIAL: &str = ".partial";
-const WEIGHTS: &str = "weights_sha256";
-
-/// The hash of the file that `calibrate --out` would write.
-pub fn calibration_hash(calibration: &Calibration) -> String {
-    sha256(format!("{:#}\n", calibration.to_stored()))
+/// The folder that a release goes to.
+struct OutputFolder<'a> {
+    path: &'a Path,
+    /// The manifest of the release that is there now, if there is one.
+    previous: Option<Manifest>,
 }
 
-impl Plan<'_> {
-    /// Writes the release at `out`, whole or not at all. On a CPU, the same inputs give the same bytes.
-    /// Rows are read with `ops`. A failed gate is in the manifest, and is an error only if it kept the
-    /// release from replacing an earlier one.
+impl OutputFolder<'_> {
+    /// Whether `file` can be written without replacing a file that the user made or edited.
+    fn may_write(&self, file: &str) -> bool {
+        !self.path.join(file).exists()
+            || self
+                .previous
+                .as_ref()
+                .is_some_and(|previous| previous.owns(self.path, file))
+    }
+}
+
+impl ExportPlan<'_> {
+    /// Writes the release at `out`, whole or not at all. Measurements run on `ops`. On a CPU, the
+    /// same inputs give the same bytes.
+    ///
+    /// A failed gate is recorded in the manifest. It is an error only if it keeps the release from
+    /// replacing an earlier one.
     pub fn write(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
-        self.attempt(out, overwrite, ops)
-            .map_err(|error| match error {
-                ExportError::Engine(EngineError::NotFinite) => {
-                    self.package.check_finite().err().map_or(error, Into::into)
-                }
-                ExportError::File(FormatError::Io {
-                    action: "write",
-                    cause,
-                    ..
-                }) if cause.kind() == ErrorKind::InvalidData => {
-                    EngineError::Weights(cause.to_string()).into()
-                }
-                other => other,
-            })
+        self.write_release(out, overwrite, ops)
+            .map_err(|error| self.blame_bad_weights(error))
     }
 
-    fn attempt(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
+    /// Replaces an error that is only a symptom of bad weights by one that names the tensor.
+    fn blame_bad_weights(&self, error: ExportError) -> ExportError {
+        match error {
+            // A logit that is not finite usually comes from a weight that is not.
+            ExportError::Engine(EngineError::NotFinite) => match self.package.check_finite() {
+                Err(bad_tensor) => bad_tensor.into(),
+                Ok(()) => error,
+            },
+            // Tensors are converted while their file is written. The conversion reports a value
+            // that is NaN, or too large for its new type, as an I/O error of kind `InvalidData`,
+            // which then looks like a failure to write that file.
+            ExportError::File(FormatError::Io {
+                action: "write",
+                cause,
+                ..
+            }) if cause.kind() == ErrorKind::InvalidData => EngineError::weights(cause).into(),
+            other => other,
+        }
+    }
+
+    fn write_release(
+        &self,
+        out: &Path,
+        overwrite: bool,
+        ops: &Ops,
+    ) -> Result<Manifest, ExportError> {
         self.check_rows()?;
         self.package.check_outside(out)?;
-        let mut staged = StagedFolder::new(out, overwrite)?;
-        let tags = self.settings.targets().flat_map(|target| {
-            [target.to_string(), format!("{target}.{FAILED}")]
-                .map(|tag| target.path(&self.decision.name, &tag))
-        });
-        Manifest::check_replaceable(out, &Vec::from_iter(tags))?;
-        let (folder, mut replaced) = (staged.path(), Manifest::open(out).ok());
-        let is_free = |file: &str| {
-            !out.join(file).exists() || replaced.as_ref().is_some_and(|old| old.owns(out, file))
+        let staged = StagedFolder::new(out, overwrite)?;
+        Manifest::check_replaceable(out, &self.possible_artifact_paths())?;
+        let output = OutputFolder {
+            path: out,
+            previous: Manifest::open(out).ok(),
         };
-        let mut files = Files::new();
-        let mut list = |file: &str| {
-            FileRecord::measure(&folder.join(file))
-                .map(|record| files.entry(file.into()).or_insert(record).sha256.clone())
-        };
+        let staging = staged.path();
 
-        // An adapter's base is checked before any long work. Otherwise the hashing runs beside the first write.
-        let checked = self
-            .package
-            .adapter
-            .as_ref()
-            .map(|_| self.made_from())
-            .transpose()?;
-        let mut made_from = MadeFrom::new();
-        let collected = match self
-            .rows
-            .calibration
-            .filter(|_| self.wants_importance && self.importance.is_none())
-        {
-            Some(rows) => Some(importance::collect(self.package, rows, ops)?),
+        // The provenance shows whether an adapter's base has changed, which should be known before
+        // any long work. Without an adapter, it is computed while the first artifact is written.
+        let early_provenance = match self.package.adapter {
+            Some(_) => Some(provenance::of_plan(self)?),
             None => None,
         };
-        let importance = self
-            .importance
-            .as_ref()
-            .or(collected.as_ref())
-            .filter(|_| self.wants_importance);
-        if let Some(importance) = importance {
-            importance.save(&folder.join(IMPORTANCE_FILE))?;
-            made_from.insert("imatrix_sha256".into(), list(IMPORTANCE_FILE)?);
-        }
-        for (name, source) in self
-            .package
-            .legal_texts()
-            .into_iter()
-            .filter(|(name, _)| is_free(name))
-        {
-            folder::copy(&source, &folder.join(&name))?;
-            list(&name)?;
-        }
+        let collected_importance = match self.data.calibration {
+            Some(dataset) if self.collects_importance() => {
+                Some(importance::collect(self.package, dataset, ops)?)
+            }
+            _ => None,
+        };
+        let importance = if self.wants_importance {
+            self.given_importance
+                .as_ref()
+                .or(collected_importance.as_ref())
+        } else {
+            None
+        };
 
-        // Before the models, which are gated with it.
-        self.write_mmproj(folder)?
-            .iter()
-            .try_for_each(|file| list(file).map(drop))?;
-
-        let (artifacts, made_from) = thread::scope(|scope| {
-            let hashing = Some(scope.spawn(|| checked.map_or_else(|| self.made_from(), Ok)));
-            let mut writer = Writer {
-                plan: self,
-                folder,
-                ops,
-                importance,
-                made_from,
-                hashing,
-                references: BTreeMap::new(),
-            };
-            let artifacts = self
-                .settings
-                .targets()
-                .map(|target| writer.artifacts(target))
-                .collect::<Result<Vec<_>, _>>();
-            artifacts.map(|artifacts| (artifacts, writer.made_from))
-        })?;
+        // These come before the artifacts, because a GGUF file is gated with its `mmproj` file.
+        let files = self.write_supporting_files(staging, &output, importance)?;
+        let (artifacts, made_from) =
+            self.write_artifacts(staging, ops, importance, &files, early_provenance)?;
         let mut manifest = Manifest {
             name: self.decision.name.clone(),
             generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
             license: self.license.clone(),
             calibration: json!(self.package.calibration()),
-            artifacts: artifacts.concat(),
+            artifacts,
             made_from,
             files,
-            notes: self.notes(),
+            notes: self.manifest_notes(),
         };
-        let card = self.card.render(&manifest)?;
-        match CARD_FILES.into_iter().find(|file| is_free(file)) {
-            Some(file) => {
-                write_atomically(&folder.join(file), |out| out.write_all(card.as_bytes()))?;
-                manifest
-                    .files
-                    .insert(file.into(), FileRecord::measure(&folder.join(file))?);
-            }
-            None => log(format_args!(
-                "notice: no model card is written, as {} were edited",
-                CARD_FILES.join(" and ")
-            )),
-        }
+        self.write_card(staging, &output, &mut manifest)?;
         for Artifact { path, .. } in &manifest.artifacts {
-            fs::rename(folder.join(path.clone() + PARTIAL), folder.join(path)).writing(out)?;
+            fs::rename(staging.join(partial_name(path)), staging.join(path)).writing(out)?;
         }
-        manifest.save(&folder.join(Manifest::FILE))?;
+        manifest.save(&staging.join(Manifest::FILE))?;
+        self.publish(staged, output, &manifest)?;
+        Ok(manifest)
+    }
+
+    /// The path of each target's artifact, both if it passes its gate and if it fails.
+    fn possible_artifact_paths(&self) -> Vec<String> {
+        let mut paths = Vec::new();
+        for target in self.settings.targets() {
+            let tag = target.to_string();
+            paths.push(target.artifact_path(&self.decision.name, &tag));
+            paths.push(target.artifact_path(&self.decision.name, &failed_tag(&tag)));
+        }
+        paths
+    }
+
+    /// Writes the importance matrix, the licence files and the `mmproj` file, as far as the release
+    /// has them. Returns their entries for the manifest.
+    fn write_supporting_files(
+        &self,
+        staging: &Path,
+        output: &OutputFolder,
+        importance: Option<&ImportanceMatrix>,
+    ) -> Result<Files, ExportError> {
+        let mut names = Vec::new();
+        if let Some(importance) = importance {
+            importance.save(&staging.join(IMPORTANCE_FILE))?;
+            names.push(IMPORTANCE_FILE.to_owned());
+        }
+        for (name, source) in self.package.legal_texts() {
+            if output.may_write(&name) {
+                folder::copy_content(&source, &staging.join(&name))?;
+                names.push(name);
+            }
+        }
+        if let Some(name) = mmproj::write(self, staging)? {
+            names.push(name);
+        }
+
+        let mut files = Files::new();
+        for name in names {
+            let record = FileRecord::measure(&staging.join(&name))?;
+            files.insert(name, record);
+        }
+        Ok(files)
+    }
+
+    /// Writes and measures the artifacts of every target. Returns them with the full provenance.
+    fn write_artifacts(
+        &self,
+        staging: &Path,
+        ops: &Ops,
+        importance: Option<&ImportanceMatrix>,
+        supporting_files: &Files,
+        early_provenance: Option<MadeFrom>,
+    ) -> Result<(Vec<Artifact>, MadeFrom), ExportError> {
+        let complete_provenance = move || -> Result<MadeFrom, ExportError> {
+            let mut made_from = match early_provenance {
+                Some(made_from) => made_from,
+                None => provenance::of_plan(self)?,
+            };
+            if let Some(record) = supporting_files.get(IMPORTANCE_FILE) {
+                made_from.insert(provenance::IMPORTANCE_KEY.into(), record.sha256.clone());
+            }
+            Ok(made_from)
+        };
+        thread::scope(|scope| {
+            let provenance_thread = scope.spawn(complete_provenance);
+            let mut writer = ArtifactWriter::new(self, staging, ops, importance, provenance_thread);
+            let mut artifacts = Vec::new();
+            for target in self.settings.targets() {
+                artifacts.extend(writer.write(target)?);
+            }
+            Ok((artifacts, writer.provenance()?))
+        })
+    }
+
+    /// Writes the model card and lists it in `manifest`, unless the user has edited every file that
+    /// it could go to.
+    fn write_card(
+        &self,
+        staging: &Path,
+        output: &OutputFolder,
+        manifest: &mut Manifest,
+    ) -> Result<(), ExportError> {
+        let card = self.card.render(manifest)?;
+        let Some(name) = CARD_FILES.into_iter().find(|name| output.may_write(name)) else {
+            let names = CARD_FILES.join(" and ");
+            log(format_args!(
+                "notice: no model card is written, as {names} were edited"
+            ));
+            return Ok(());
+        };
+        let path = staging.join(name);
+        write_atomically(&path, |out| out.write_all(card.as_bytes()))?;
+        manifest
+            .files
+            .insert(name.into(), FileRecord::measure(&path)?);
+        Ok(())
+    }
+
+    /// Moves the staged release into place, and removes what is left of the previous one.
+    ///
+    /// A release that failed a gate never replaces one that passed. It goes to a subfolder instead.
+    fn publish(
+        &self,
+        mut staged: StagedFolder,
+        output: OutputFolder,
+        manifest: &Manifest,
+    ) -> Result<(), ExportError> {
         let failures = manifest.failures();
-        if !failures.is_empty()
-            && replaced
-                .as_ref()
-                .is_some_and(|old| old.failures().is_empty())
-        {
-            let folder = out.join(FAILED);
+        let previous_passed = output
+            .previous
+            .as_ref()
+            .is_some_and(|previous| previous.failures().is_empty());
+        if previous_passed && !failures.is_empty() {
+            let folder = output.path.join(FAILED);
             staged.redirect(folder.clone());
             staged.commit(Manifest::FILE)?;
             return Err(ExportError::SetAside { folder, failures });
         }
         staged.commit(Manifest::FILE)?;
-        if let Some(old) = &mut replaced {
-            let input = self
+
+        let out = output.path;
+        if let Some(mut previous) = output.previous {
+            // The previous release's importance matrix stays if it was an input of this export.
+            let given_imatrix = self
                 .settings
                 .imatrix
                 .as_ref()
                 .and_then(|path| path.canonicalize().ok());
-            old.files
-                .retain(|file, _| out.join(file).canonicalize().ok() != input);
-        }
-        replaced
-            .iter()
-            .try_for_each(|replaced| replaced.remove_stale(out, &manifest))?;
-        Ok(manifest)
-    }
-
-    fn made_from(&self) -> Result<MadeFrom, ExportError> {
-        let mut made_from = self.decision.made_from.clone();
-        // A source that was itself released has these from its own export.
-        let own = [
-            "calibration_sha256",
-            "gate_data_sha256",
-            "calibration_data_sha256",
-            "imatrix_sha256",
-        ];
-        made_from.retain(|key, _| !own.contains(&key.as_str()) && key != "reference_sha256");
-        made_from.extend(self.package.made_from()?);
-        if let Some(release) = self
-            .package
-            .base
-            .release()
-            .ok()
-            .flatten()
-            .filter(|_| self.package.adapter.is_none())
-        {
-            made_from.insert("source_sha256".into(), made_from[WEIGHTS].clone());
-            let origin = ["base_model", "base_revision", WEIGHTS, "adapter_sha256"];
-            made_from.extend(
-                release
-                    .manifest
-                    .made_from
-                    .into_iter()
-                    .filter(|(key, _)| origin.contains(&key.as_str())),
-            );
-        }
-        if let Some(reference) = self.rows.reference {
-            made_from.insert(
-                "reference_sha256".into(),
-                reference.made_from()?[WEIGHTS].clone(),
-            );
-        }
-        let searches = self
-            .settings
-            .to
-            .iter()
-            .any(|target| matches!(target, Target::Auto(_)));
-        let is_used =
-            self.settings.refit || searches || (self.wants_importance && self.importance.is_none());
-        let hashes = [
-            self.decision.calibration.as_ref().map(calibration_hash),
-            self.rows.gate.map(|rows| rows.sha256.clone()),
-            self.rows
-                .calibration
-                .filter(|_| is_used)
-                .map(|rows| rows.sha256.clone()),
-        ];
-        made_from.extend(
-            own.into_iter()
-                .zip(hashes)
-                .filter_map(|(key, hash)| Some((key.into(), hash?))),
-        );
-        Ok(made_from)
-    }
-}
-
-/// Writes the artifacts of one release into its staging folder.
-struct Writer<'a> {
-    plan: &'a Plan<'a>,
-    folder: &'a Path,
-    ops: &'a Ops,
-    importance: Option<&'a Importance>,
-    /// Complete once `hashing` has been taken.
-    made_from: MadeFrom,
-    hashing: Option<ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>>,
-    /// The source's reads of the gate's rows, in each mode that an artifact has needed.
-    references: BTreeMap<AttentionMode, Vec<Read>>,
-}
-
-impl Writer<'_> {
-    /// A target's artifact, and its stock copy if it has one.
-    fn artifacts(&mut self, target: &Target) -> Result<Vec<Artifact>, ExportError> {
-        let Plan {
-            package, settings, ..
-        } = *self.plan;
-        let mut decision = self.plan.decision.clone();
-        let mut artifact = Artifact {
-            target: target.to_string(),
-            ..Default::default()
-        };
-        let path = self
-            .folder
-            .join(target.path(&decision.name, &artifact.target) + PARTIAL);
-
-        let (assignment, mix) = match target {
-            Target::Auto(budget) => {
-                let choice = auto::search(self.plan, budget, self.importance, self.ops)?;
-                artifact.search = Some(choice.report);
-                (choice.assignment, Some(choice.nearest))
-            }
-            Target::Fixed(Precision::Gguf(mix)) => (self.plan.assignment(target)?, Some(*mix)),
-            _ => (self.plan.assignment(target)?, None),
-        };
-        let headers = match mix {
-            Some(mix) => {
-                let keys = self.plan.keys().for_file(mix, Some(&decision))?;
-                gguf::write(package, &keys, &assignment, self.importance, &path)?
-            }
-            None => Folder::of(package)?.write(&assignment, &path)?,
-        };
-        if let Some(hashing) = self.hashing.take() {
-            self.made_from
-                .extend(hashing.join().expect("hashing does not panic")?);
-        }
-        decision.made_from = self.made_from.clone();
-        if mix.is_none() {
-            self.store_decision(&decision, mix, &headers, &path)?;
-        }
-        artifact.tensor_types = tally::tensor_types(&headers);
-
-        if let Some(calibration) = self.refit(&path, &artifact.target, &decision)? {
-            artifact.calibration = Some(json!(calibration));
-            decision.calibration = Some(calibration);
-            self.store_decision(&decision, mix, &headers, &path)?;
-        }
-        self.measure(target, &path, &mut artifact)?;
-
-        let is_failed = !artifact.failures().is_empty();
-        let name = |tag: &str| {
-            target.path(
-                &decision.name,
-                &if is_failed {
-                    format!("{tag}.{FAILED}")
-                } else {
-                    tag.into()
-                },
-            )
-        };
-        artifact.path = name(&artifact.target);
-        let mut artifacts = vec![artifact.clone()];
-        if let Some(mix) = mix.filter(|_| settings.stock.contains(target)) {
-            let (target, tensor_types) = (target.stock(), artifact.tensor_types);
-            // The tensors are the same, so the copy shares a failure.
-            let gate = artifact.gate.filter(|_| is_failed);
-            let copy = Artifact {
-                path: name(&target),
-                target,
-                tensor_types,
-                gate,
-                ..Default::default()
-            };
-            gguf::rekey(
-                &path,
-                &self.plan.keys().for_file(mix, None)?,
-                &headers,
-                &self.folder.join(copy.path.clone() + PARTIAL),
-            )?;
-            artifacts.push(copy);
-        }
-        fs::rename(&path, self.folder.join(artifact.path + PARTIAL)).writing(&path)?;
-        for artifact in &mut artifacts {
-            let files = Artifact::measure_files(self.folder, &(artifact.path.clone() + PARTIAL))?;
-            let finished =
-                |file: &str| artifact.path.clone() + &file[artifact.path.len() + PARTIAL.len()..];
-            artifact.files = files
-                .into_iter()
-                .map(|(file, record)| (finished(&file), record))
-                .collect();
-        }
-        Ok(artifacts)
-    }
-
-    fn store_decision(
-        &self,
-        decision: &DecisionFile,
-        mix: Option<Mix>,
-        headers: &[TensorHeader],
-        path: &Path,
-    ) -> Result<(), ExportError> {
-        match mix {
-            Some(mix) => gguf::rekey(
-                path,
-                &self.plan.keys().for_file(mix, Some(decision))?,
-                headers,
-                path,
-            ),
-            None => Ok(decision.save(&path.join(DecisionFile::FILE))?),
-        }
-    }
-
-    fn read(
-        &self,
-        package: &Package,
-        rows: &Dataset,
-        mode: AttentionMode,
-        task: &str,
-    ) -> Result<Vec<Read>, ExportError> {
-        let (prompts, progress) = (
-            rows.prompts(&package.prompter)?,
-            Progress::steps(task, rows.question_count()),
-        );
-        Ok(package
-            .engine(self.ops)
-            .read_rows(&rows.rows, &prompts, mode, &progress)?)
-    }
-
-    /// The temperatures that suit the artifact at `path`, if they are asked for and can be fitted.
-    fn refit(
-        &self,
-        path: &Path,
-        target: &str,
-        decision: &DecisionFile,
-    ) -> Result<Option<Calibration>, ExportError> {
-        let Some(rows) = self
-            .plan
-            .rows
-            .calibration
-            .filter(|_| self.plan.settings.refit)
-        else {
-            return Ok(None);
-        };
-        let written = Package::open_path(path)?;
-        let reads = self.read(
-            &written,
-            rows,
-            written.attention_mode(),
-            &format!("refitting {target}"),
-        )?;
-        let DecisionFile {
-            name: model,
-            calibration,
-            made_from,
-            ..
-        } = decision.clone();
-        let reads = Reads::new(
-            ReadsHeader {
-                model,
-                made_from,
-                calibration,
-                ..Default::default()
-            },
-            reads,
-        );
-        let fitted = calibrate(
-            &reads,
-            FitOptions {
-                always_refit: true,
-                ..Default::default()
-            },
-        );
-        let fitted = fitted.inspect_err(|error| {
-            log(format_args!(
-                "notice: {target} keeps its source's temperatures: {error}"
-            ))
-        });
-        Ok(fitted.ok().map(|(calibration, _)| calibration))
-    }
-
-    /// Fills in the gate and the self-check.
-    fn measure(
-        &mut self,
-        target: &Target,
-        path: &Path,
-        artifact: &mut Artifact,
-    ) -> Result<(), ExportError> {
-        let (Plan { settings, rows, .. }, source) = (self.plan, self.plan.reference());
-        if rows.gate.is_none() && !settings.self_check {
-            return Ok(());
-        }
-        let written = Package::open_path(path)?;
-        if let Some(rows) = rows.gate {
-            let mode = written.attention_mode();
-            if !self.references.contains_key(&mode) {
-                self.references
-                    .insert(mode, self.read(source, rows, mode, "reading the source")?);
-            }
-            let reads = self.read(&written, rows, mode, &format!("gating {target}"))?;
-            let comparison = compare(
-                Reading {
-                    reads: &self.references[&mode],
-                    calibration: &source.calibration(),
-                },
-                Reading {
-                    reads: &reads,
-                    calibration: &written.calibration(),
-                },
-            );
-            artifact.gate = Some(gate::judge(comparison, settings.limits(target)));
-        }
-        if settings.self_check {
-            // Always on the CPU, so that a faulty GPU cannot vouch for itself.
-            let check = self_check::record(&written, &written.engine(&Ops::tuned(Isa::best())))?;
-            if check.is_none() {
-                log(format_args!(
-                    "notice: {target} has no self-check, as its contract or context cannot take the request"
-                ));
-            }
-            artifact.self_checks.extend(check);
+            previous
+                .files
+                .retain(|file, _| out.join(file).canonicalize().ok() != given_imatrix);
+            previous.remove_stale(out, manifest)?;
         }
         Ok(())
     }

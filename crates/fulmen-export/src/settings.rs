@@ -3,41 +3,44 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use fulmen_formats::manifest::Limits;
+use fulmen_formats::manifest::GateLimits;
 use serde::{Deserialize, Serialize};
 
-use crate::{ExportError, Target, gate};
+use crate::error::{ExportError, ExportSettingsError, MAX_NAME_BYTES};
+use crate::gate;
+use crate::target::ExportTarget;
 
+/// The key in `gates` whose limits apply to every format.
 const DEFAULT_GATE: &str = "default";
 
-/// What a release holds, and what its artifacts must meet.
+/// What a release contains, and what its artifacts must meet.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// The artifacts.
-    pub to: Vec<Target>,
-    /// The GGUF files that also get a copy without decision keys.
-    pub stock: Vec<Target>,
+pub struct ExportSettings {
+    /// The formats to write.
+    pub to: Vec<ExportTarget>,
+    /// The GGUF formats that also get a stock copy, which has no decision keys.
+    pub stock: Vec<ExportTarget>,
     /// The model's name, instead of its own.
     pub name: Option<String>,
     /// The weights' licence, instead of the one that the source names.
     pub license: Option<String>,
-    /// An importance matrix, instead of one collected from the rows.
+    /// An importance matrix, instead of one collected from the calibration data.
     pub imatrix: Option<PathBuf>,
     /// A model card template, instead of the built-in one.
     pub card: Option<PathBuf>,
-    /// Whether each artifact gets temperatures fitted on its own reads.
+    /// Whether each artifact gets temperatures that are fitted to its own logits.
     pub refit: bool,
     /// Whether each artifact is run once, to record its self-check.
     pub self_check: bool,
-    /// The limits by format, or under `default`.
-    pub gates: BTreeMap<String, Limits>,
+    /// How far an artifact's answers may differ from the source's, by format or under `default`.
+    pub gates: BTreeMap<String, GateLimits>,
 }
 
-impl Default for Settings {
+impl Default for ExportSettings {
     fn default() -> Self {
         Self {
-            to: vec![Target::Q8_0],
+            to: vec![ExportTarget::Q8_0],
             stock: Vec::new(),
             name: None,
             license: None,
@@ -50,34 +53,31 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    /// Fails on a setting that no model could meet.
+impl ExportSettings {
+    /// Fails on a setting that is invalid whatever the model.
     pub fn validate(&self) -> Result<(), ExportError> {
-        let invalid = |reason| Err(ExportError::Settings(reason));
         if self.to.is_empty() {
-            return Err(ExportError::NoTargets);
+            return Err(ExportSettingsError::NoTargets.into());
         }
-        if let Some(folder) = self.stock.iter().find(|target| !target.is_gguf()) {
-            return invalid(format!(
-                "export.stock names {folder}; only GGUF files have stock copies"
-            ));
+        if let Some(target) = self.stock.iter().find(|target| !target.is_gguf()) {
+            return Err(ExportSettingsError::StockCopyOfFolder(target.clone()).into());
         }
-        if self
-            .name
-            .as_ref()
-            .is_some_and(|name| name.trim().is_empty() || name.len() > 128)
+        if let Some(name) = &self.name
+            && (name.trim().is_empty() || name.len() > MAX_NAME_BYTES)
         {
-            return invalid("export.name must have from 1 to 128 bytes".into());
+            return Err(ExportSettingsError::NameLength.into());
         }
-        for (key, limits) in &self.gates {
-            let named = if key == DEFAULT_GATE {
-                Ok(())
-            } else {
-                key.parse::<Target>().map(drop)
-            };
-            named
-                .and_then(|()| gate::validate(limits))
-                .or_else(|reason| invalid(format!("export.gates.{key}: {reason}")))?;
+        for (name, limits) in &self.gates {
+            if name != DEFAULT_GATE
+                && let Err(cause) = name.parse::<ExportTarget>()
+            {
+                return Err(ExportSettingsError::UnknownGate {
+                    gate: name.clone(),
+                    cause,
+                }
+                .into());
+            }
+            gate::validate(name, limits)?;
         }
         Ok(())
     }
@@ -92,31 +92,49 @@ impl Settings {
             .collect();
     }
 
-    /// The targets, each once.
-    pub(crate) fn targets(&self) -> impl Iterator<Item = &Target> {
-        self.to
-            .iter()
-            .enumerate()
-            .filter(|(at, target)| !self.to[..*at].contains(target))
-            .map(|(_, target)| target)
+    /// The targets in order, without repeats.
+    pub(crate) fn targets(&self) -> Vec<&ExportTarget> {
+        let mut targets = Vec::new();
+        for target in &self.to {
+            if !targets.contains(&target) {
+                targets.push(target);
+            }
+        }
+        targets
     }
 
-    /// A target's own limits, and the default ones where it sets none.
-    pub(crate) fn limits(&self, target: &Target) -> Limits {
+    pub(crate) fn has_gguf_target(&self) -> bool {
+        self.to.iter().any(ExportTarget::is_gguf)
+    }
+
+    /// Whether the calibration data is used to fit temperatures or to choose tensor types.
+    pub(crate) fn tunes_on_data(&self) -> bool {
+        self.refit
+            || self
+                .to
+                .iter()
+                .any(|target| matches!(target, ExportTarget::Auto(_)))
+    }
+
+    /// A target's own gate limits, completed by the default ones.
+    pub(crate) fn limits(&self, target: &ExportTarget) -> GateLimits {
         let own = self
             .gates
             .iter()
-            .find(|(key, _)| key.parse().as_ref() == Ok(target))
-            .map(|(_, limits)| limits);
-        let [own, usual] =
-            [own, self.gates.get(DEFAULT_GATE)].map(|limits| limits.cloned().unwrap_or_default());
-        Limits {
-            min_same_answers: own.min_same_answers.or(usual.min_same_answers),
-            max_mean_change: own.max_mean_change.or(usual.max_mean_change),
-            max_p95_change: own.max_p95_change.or(usual.max_p95_change),
-            max_accuracy_drop: own.max_accuracy_drop.or(usual.max_accuracy_drop),
-            max_ece_increase: own.max_ece_increase.or(usual.max_ece_increase),
-            within_noise: own.within_noise.or(usual.within_noise),
+            .find(|(name, _)| {
+                name.parse::<ExportTarget>()
+                    .is_ok_and(|named| named == *target)
+            })
+            .map(|(_, limits)| limits.clone())
+            .unwrap_or_default();
+        let default = self.gates.get(DEFAULT_GATE).cloned().unwrap_or_default();
+        GateLimits {
+            min_same_answers: own.min_same_answers.or(default.min_same_answers),
+            max_mean_change: own.max_mean_change.or(default.max_mean_change),
+            max_p95_change: own.max_p95_change.or(default.max_p95_change),
+            max_accuracy_drop: own.max_accuracy_drop.or(default.max_accuracy_drop),
+            max_ece_increase: own.max_ece_increase.or(default.max_ece_increase),
+            within_noise: own.within_noise.or(default.within_noise),
         }
     }
 }

@@ -1,117 +1,146 @@
-//! The values of `--to`, and the names of their artifacts.
+//! The formats that `--to` accepts, and the file names of their artifacts.
 
 use std::fmt;
 use std::str::FromStr;
 
 use fulmen_formats::text;
-use fulmen_models::{Mix, Precision};
+use fulmen_models::{GgufMix, Precision};
 use serde::{Deserialize, Serialize};
 
-const AUTO: &str = "auto:";
+const AUTO_PREFIX: &str = "auto:";
+/// Starts the tag of a stock copy, which is a GGUF file without decision keys.
+pub(crate) const STOCK_PREFIX: &str = "stock-";
 
-/// A kind of artifact.
+/// A format to export to.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(try_from = "String", into = "String")]
-pub enum Target {
-    /// A GGUF file, or an FP8 folder.
+pub enum ExportTarget {
+    /// A GGUF file with a standard mix of types, or an FP8 folder.
     Fixed(Precision),
-    /// A GGUF file whose types are chosen by measurement.
-    Auto(Budget),
+    /// A GGUF file whose types are chosen by measurement, to fit a size.
+    Auto(SizeBudget),
     /// A folder that transformers loads, in the checkpoint's own precision.
     Safetensors,
 }
 
-/// The most that a file may weigh.
+/// The largest size that a file may have.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Budget {
+pub enum SizeBudget {
     Bytes {
         count: u64,
+        /// The size as it appears in names, such as `2.5GB`.
         spelling: String,
     },
-    /// The size that this mix's file has.
-    Like(Mix),
+    /// The size that a file with this mix has.
+    SameAs(GgufMix),
 }
 
-impl Budget {
+/// Why a text names no export format.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ParseTargetError {
+    #[error("{0:?} is not a size; write one such as auto:2.5GB, auto:900MiB or auto:Q4_K_M")]
+    InvalidSize(String),
+    /// The message of `cause` ends with a list of the precisions, which this one continues.
+    #[error("{name}: {cause}, safetensors or auto:SIZE")]
+    UnknownFormat {
+        name: String,
+        cause: <Precision as FromStr>::Err,
+    },
+}
+
+impl SizeBudget {
     fn parse(text: &str) -> Option<Self> {
         if let Ok(Precision::Gguf(mix)) = text.parse() {
-            return Some(Self::Like(mix));
+            return Some(Self::SameAs(mix));
         }
-        text::parse_size(text).map(|(count, spelling)| Self::Bytes { count, spelling })
+        let (count, spelling) = text::parse_size(text)?;
+        Some(Self::Bytes { count, spelling })
     }
 }
 
-impl Target {
-    /// The usual artifact.
-    pub const Q8_0: Self = Self::Fixed(Precision::Gguf(Mix::Q8_0));
+/// Replaces each character that is unsafe in a file name by a dash.
+fn sanitize(text: &str) -> String {
+    text.replace(|c: char| !(c.is_alphanumeric() || "-_.".contains(c)), "-")
+}
+
+impl ExportTarget {
+    /// The default format.
+    pub const Q8_0: Self = Self::Fixed(Precision::Gguf(GgufMix::Q8_0));
 
     pub(crate) fn is_gguf(&self) -> bool {
         matches!(self, Self::Fixed(Precision::Gguf(_)) | Self::Auto(_))
     }
 
-    /// The name of its copy without decision keys.
-    pub(crate) fn stock(&self) -> String {
-        format!("stock-{self}")
+    /// The tag of this target's stock copy.
+    pub(crate) fn stock_tag(&self) -> String {
+        format!("{STOCK_PREFIX}{self}")
     }
 
-    /// The name inside a release of the artifact called `tag`, which is this one or a variant of it.
-    pub(crate) fn path(&self, model_name: &str, tag: &str) -> String {
-        let plain =
-            |text: &str| text.replace(|c: char| !(c.is_alphanumeric() || "-_.".contains(c)), "-");
+    /// An artifact's path inside a release: `<model>-<tag>.gguf`, or the folder `<tag>`. The `tag`
+    /// is this target's name, or a variant of it such as [`stock_tag`](Self::stock_tag).
+    pub(crate) fn artifact_path(&self, model_name: &str, tag: &str) -> String {
         if !self.is_gguf() {
             return tag.into();
         }
-        let stem = plain(model_name.rsplit('/').next().unwrap_or_default());
-        let stem = Some(stem.trim_matches(['.', '-']))
-            .filter(|stem| !stem.is_empty())
-            .unwrap_or("model");
-        format!("{stem}-{}.gguf", plain(tag))
+        let name_without_owner = sanitize(model_name.rsplit('/').next().unwrap_or_default());
+        let mut stem = name_without_owner.trim_matches(['.', '-']);
+        if stem.is_empty() {
+            stem = "model";
+        }
+        format!("{stem}-{}.gguf", sanitize(tag))
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for ExportTarget {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fixed(precision) => precision.fmt(formatter),
-            Self::Auto(Budget::Bytes { spelling, .. }) => write!(formatter, "{AUTO}{spelling}"),
-            Self::Auto(Budget::Like(mix)) => write!(formatter, "{AUTO}{}", Precision::Gguf(*mix)),
+            Self::Auto(SizeBudget::Bytes { spelling, .. }) => {
+                write!(formatter, "{AUTO_PREFIX}{spelling}")
+            }
+            Self::Auto(SizeBudget::SameAs(mix)) => {
+                write!(formatter, "{AUTO_PREFIX}{}", Precision::Gguf(*mix))
+            }
             Self::Safetensors => formatter.write_str("safetensors"),
         }
     }
 }
 
-impl FromStr for Target {
-    type Err = String;
+impl FromStr for ExportTarget {
+    type Err = ParseTargetError;
 
-    fn from_str(name: &str) -> Result<Self, String> {
+    fn from_str(name: &str) -> Result<Self, ParseTargetError> {
         let name = name.trim();
-        match name.split_at_checked(AUTO.len()) {
-            Some((start, size)) if start.eq_ignore_ascii_case(AUTO) => {
-                Budget::parse(size.trim()).map(Self::Auto).ok_or_else(|| {
-                    format!(
-                        "{size:?} is not a size; write one such as auto:2.5GB, auto:900MiB or auto:Q4_K_M"
-                    )
-                })
-            }
-            _ if name.eq_ignore_ascii_case("safetensors") => Ok(Self::Safetensors),
-            _ => name
-                .parse()
-                .map(Self::Fixed)
-                .map_err(|known| format!("{name}: {known}, safetensors or auto:SIZE")),
+        if let Some((prefix, size)) = name.split_at_checked(AUTO_PREFIX.len())
+            && prefix.eq_ignore_ascii_case(AUTO_PREFIX)
+        {
+            return SizeBudget::parse(size.trim())
+                .map(Self::Auto)
+                .ok_or_else(|| ParseTargetError::InvalidSize(size.into()));
         }
+        if name.eq_ignore_ascii_case("safetensors") {
+            return Ok(Self::Safetensors);
+        }
+        name.parse::<Precision>().map(Self::Fixed).map_err(|cause| {
+            ParseTargetError::UnknownFormat {
+                name: name.into(),
+                cause,
+            }
+        })
     }
 }
 
-impl TryFrom<String> for Target {
-    type Error = String;
+impl TryFrom<String> for ExportTarget {
+    type Error = ParseTargetError;
 
-    fn try_from(name: String) -> Result<Self, String> {
+    fn try_from(name: String) -> Result<Self, ParseTargetError> {
         name.parse()
     }
 }
 
-impl From<Target> for String {
-    fn from(target: Target) -> Self {
+impl From<ExportTarget> for String {
+    fn from(target: ExportTarget) -> Self {
         target.to_string()
     }
 }
@@ -123,21 +152,34 @@ mod tests {
 
     use super::*;
 
+    /// A regular expression for texts that are, or nearly are, names of targets.
+    const NAME_PATTERN: &str = "(auto:|AUTO: )?[0-9./é]{0,4} ?(GB|mib|Q8_0|fp8|)";
+
     #[test]
     fn sizes_are_read_in_decimal_and_binary_units() {
-        let bytes = |text: &str| match Budget::parse(text)? {
-            Budget::Bytes { count, .. } => Some(count),
-            Budget::Like(_) => Some(0),
-        };
-        for (text, count) in [
+        for (text, expected) in [
             ("2.71GB", 2_710_000_000),
             ("1.5 gib", 3 << 29),
             ("90M", 90_000_000),
             ("123", 123),
-            ("q4_k_m", 0),
         ] {
-            assert_eq!(bytes(text), Some(count), "{text}");
+            let Some(SizeBudget::Bytes { count, .. }) = SizeBudget::parse(text) else {
+                panic!("{text} was not read as a number of bytes");
+            };
+            assert_eq!(count, expected, "{text}");
         }
+    }
+
+    #[test]
+    fn the_name_of_a_mix_is_a_size() {
+        assert!(matches!(
+            SizeBudget::parse("q4_k_m"),
+            Some(SizeBudget::SameAs(_))
+        ));
+    }
+
+    #[test]
+    fn other_texts_are_no_sizes() {
         for text in [
             "",
             "GB",
@@ -149,18 +191,30 @@ mod tests {
             "FP8",
             "9999999999999GB",
         ] {
-            assert_eq!(bytes(text), None, "{text}");
+            assert_eq!(SizeBudget::parse(text), None, "{text}");
         }
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 512, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 512,
+            ..Default::default()
+        })]
 
         #[test]
-        fn a_target_reads_back_from_its_name_and_names_a_plain_file(text in "(auto:|AUTO: )?[0-9./é]{0,4} ?(GB|mib|Q8_0|fp8|)") {
-            if let Ok(target) = text.parse::<Target>() {
-                prop_assert_eq!(target.to_string().parse(), Ok(target.clone()));
-                prop_assert!(!target.path("a/..", &target.to_string()).contains(['/', ':', ' ']));
+        fn a_target_reads_back_from_its_name(text in NAME_PATTERN) {
+            if let Ok(target) = text.parse::<ExportTarget>() {
+                let read_back = target.to_string().parse::<ExportTarget>().ok();
+                prop_assert_eq!(read_back, Some(target));
+            }
+        }
+
+        #[test]
+        fn an_artifact_has_a_plain_file_name(text in NAME_PATTERN) {
+            if let Ok(target) = text.parse::<ExportTarget>() {
+                let path = target.artifact_path("a/..", &target.to_string());
+                prop_assert!(!path.contains(['/', ':', ' ']));
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Output that appears whole or not at all: written beside its target, then renamed.
+//! Atomic output: a file or folder is *staged* (written under a temporary name beside its target)
+//! and then *committed* (renamed into place), so it appears whole or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
@@ -12,37 +13,42 @@ use tempfile::{Builder, NamedTempFile, TempDir};
 
 use crate::{FormatError, IoContext};
 
+/// How often a file is flushed to the disk while it is being written.
 const SYNC_INTERVAL: Duration = Duration::from_millis(100);
-/// What the name of anything that is still being written starts with.
+/// The prefix of the name of every file or folder that is still being written.
 pub const STAGING_PREFIX: &str = ".fulmen-staging-";
-/// Inside a staging folder: where a commit puts what it replaces.
-const REPLACED: &str = ".replaced";
+/// The subfolder of a staging folder into which a commit moves the entries that it replaces.
+const REPLACED_FOLDER: &str = ".replaced";
 
-/// What this process is staging. Commits hold the lock too.
-static STAGED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// The paths that this process is staging. A commit holds this lock too, so that
+/// [`abandon_staging`] cannot run in the middle of it.
+static STAGED_PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
-fn staged() -> MutexGuard<'static, Vec<PathBuf>> {
-    STAGED.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock_staged_paths() -> MutexGuard<'static, Vec<PathBuf>> {
+    STAGED_PATHS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Makes a staging file or folder, and notes its path.
+/// Creates a staging file or folder with `make`, and registers its path for cleanup.
 fn stage<T: AsRef<Path>>(make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let mut staged = staged();
+    let mut staged = lock_staged_paths();
     staged.retain(|path| path.exists());
     make().inspect(|made| staged.push(made.as_ref().into()))
 }
 
-/// For a process that is about to end: waits for any commit, deletes what is unfinished, and blocks all further output.
+/// Cleans up in a process that is about to exit on a signal: waits for any commit, deletes the
+/// unfinished output, and blocks all further output.
 pub fn abandon_staging() {
-    let staged = staged();
-    staged
-        .iter()
-        .for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+    let staged = lock_staged_paths();
+    for path in staged.iter() {
+        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+    }
+    // The lock is never released, so no other thread can stage or commit anything.
     std::mem::forget(staged);
 }
 
-/// The nearest folder above `path` that exists. Staging there creates nothing that a failure would leave.
-fn existing_parent(path: &Path) -> &Path {
+/// The nearest folder above `path` that exists. Staging there needs no new folders, which a
+/// failure would leave behind.
+fn nearest_existing_parent(path: &Path) -> &Path {
     path.ancestors()
         .skip(1)
         .find(|folder| folder.exists())
@@ -56,25 +62,27 @@ fn rename_into_place(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Whether the file at `path` names `format`, in quotes, near its start.
 pub fn has_format(path: &Path, format: &str) -> bool {
+    const SEARCHED_BYTES: u64 = 256;
+
     let mut start = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(256).read_to_end(&mut start))
-        .is_ok()
-        && String::from_utf8_lossy(&start).contains(&format!("\"{format}\""))
+    let read = File::open(path).and_then(|file| file.take(SEARCHED_BYTES).read_to_end(&mut start));
+    read.is_ok() && String::from_utf8_lossy(&start).contains(&format!("\"{format}\""))
 }
 
-/// Fails now if a file of `format` could not be written at `path`, so that long work is not lost at its
-/// end, or if it would replace anything but an empty file or one of the same format.
+/// Checks that a file of `format` can be written at `path`, so that long work is not lost at its
+/// end. Only an empty file or a file of the same format may be replaced.
 pub fn check_writable(path: &Path, format: &str) -> Result<(), FormatError> {
-    if path.exists()
-        && !(path.is_file()
-            && (path.metadata().reading(path)?.len() == 0 || has_format(path, format)))
-    {
-        let reason =
-            format!("it exists and is not a {format} file, so it is not replaced; name another");
-        return Err(FormatError::invalid(path, reason));
+    if path.exists() {
+        let is_replaceable = path.is_file()
+            && (path.metadata().reading(path)?.len() == 0 || has_format(path, format));
+        if !is_replaceable {
+            return Err(FormatError::NotReplaceable {
+                path: path.into(),
+                format: format.into(),
+            });
+        }
     }
-    tempfile::tempfile_in(existing_parent(path))
+    tempfile::tempfile_in(nearest_existing_parent(path))
         .map(drop)
         .writing(path)
 }
@@ -87,14 +95,15 @@ pub fn write_atomically(
     StagedFile::new(path, write)?.commit()
 }
 
-/// A file that is written, and not yet in its place. Dropping it without [`commit`](Self::commit) removes it.
+/// A file that has been written under a temporary name. Dropping it without
+/// [`commit`](Self::commit) removes it.
 pub struct StagedFile {
     staging: NamedTempFile,
     target: PathBuf,
 }
 
 impl StagedFile {
-    /// Writes a file for `target`. It has the permissions of the one that it will replace.
+    /// Writes a file for `target`, with the permissions of the file that it will replace.
     pub fn new(
         target: &Path,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -104,9 +113,10 @@ impl StagedFile {
             let staging = stage(|| {
                 Builder::new()
                     .prefix(STAGING_PREFIX)
-                    .make_in(existing_parent(target), |at| File::create_new(at))
+                    .make_in(nearest_existing_parent(target), |at| File::create_new(at))
             })?;
-            // Some file systems have none.
+            // A failure is ignored: the target may not exist, and some file systems have no
+            // permissions.
             let _ = fs::metadata(target)
                 .and_then(|old| staging.as_file().set_permissions(old.permissions()));
             write_and_sync(staging.as_file(), write)?;
@@ -118,36 +128,38 @@ impl StagedFile {
         attempt().writing(target)
     }
 
-    /// Where it is now.
+    /// The temporary path at which the file is now.
     pub fn path(&self) -> &Path {
         self.staging.path()
     }
 
-    /// Where it will be.
+    /// The path at which the file will be after the commit.
     pub fn target(&self) -> &Path {
         &self.target
     }
 
-    /// Moves it into place.
+    /// Renames the file to its target.
     pub fn commit(self) -> Result<(), FormatError> {
         Self::commit_all([self])
     }
 
-    /// Moves each into place, and no signal comes between them.
+    /// Renames each file to its target. The cleanup on a signal waits until all are in place.
     pub fn commit_all(files: impl IntoIterator<Item = Self>) -> Result<(), FormatError> {
-        let _uninterrupted = staged();
+        let _uninterrupted = lock_staged_paths();
         files
             .into_iter()
             .try_for_each(|file| rename_into_place(file.path(), &file.target).writing(&file.target))
     }
 }
 
-/// The disk takes a large file while the rest is still being made, so that little is left to wait for.
+/// Runs `write` while another thread flushes the file to the disk at intervals, so that the final
+/// `sync_all` of a large file has little left to do.
 fn write_and_sync(
     file: &File,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     thread::scope(|scope| {
+        // Nothing is sent. Dropping the sender tells the syncing thread to stop.
         let (writing, finished) = mpsc::channel::<()>();
         let syncer = scope.spawn(move || {
             while finished.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -163,11 +175,13 @@ fn write_and_sync(
     })
 }
 
-/// A folder that is filled out of sight. Dropping it without [`commit`](Self::commit) removes it.
+/// A folder that is being filled under a temporary name. Dropping it without
+/// [`commit`](Self::commit) removes it.
 pub struct StagedFolder {
     staging: TempDir,
     target: PathBuf,
-    /// Tells other runs that the folder is in use. The system releases it if this one is killed.
+    /// A lock that tells other processes that the folder is in use. The operating system releases
+    /// it if this process is killed.
     _lock: Option<File>,
 }
 
@@ -175,32 +189,35 @@ impl StagedFolder {
     /// Starts a folder for `target`, which must be absent or empty unless `overwrite` is set.
     pub fn new(target: &Path, overwrite: bool) -> Result<Self, FormatError> {
         let exists = target.exists();
-        if exists
-            && fs::read_dir(target)
-                .writing(target)?
-                .any(|entry| !entry.is_ok_and(|entry| is_staging(&entry)))
-            && !overwrite
-        {
-            return Err(FormatError::Occupied {
-                path: target.into(),
-            });
+        if exists {
+            let mut entries = fs::read_dir(target).writing(target)?;
+            let is_empty = entries.all(|entry| entry.is_ok_and(|entry| is_staging_entry(&entry)));
+            if !is_empty && !overwrite {
+                return Err(FormatError::Occupied {
+                    path: target.into(),
+                });
+            }
         }
         // An existing folder may be a mount point, which nothing can be renamed into from outside.
-        let beside = if exists {
+        let staging_parent = if exists {
             target
         } else {
-            existing_parent(target)
+            nearest_existing_parent(target)
         };
-        let beside = if beside.as_os_str().is_empty() {
+        let staging_parent = if staging_parent.as_os_str().is_empty() {
             Path::new(".")
         } else {
-            beside
+            staging_parent
         };
-        remove_abandoned(beside);
-        let staging =
-            stage(|| Builder::new().prefix(STAGING_PREFIX).tempdir_in(beside)).writing(target)?;
+        remove_abandoned(staging_parent);
+        let staging = stage(|| {
+            Builder::new()
+                .prefix(STAGING_PREFIX)
+                .tempdir_in(staging_parent)
+        })
+        .writing(target)?;
         Ok(Self {
-            _lock: lock(staging.path()),
+            _lock: try_lock_folder(staging.path()),
             staging,
             target: target.into(),
         })
@@ -211,7 +228,7 @@ impl StagedFolder {
         self.staging.path()
     }
 
-    /// Sends the files to another folder than the one that was named first.
+    /// Changes the folder to which the files will be committed.
     pub fn redirect(&mut self, target: PathBuf) {
         self.target = target;
     }
@@ -219,7 +236,7 @@ impl StagedFolder {
     /// Moves the files into place. In an existing folder, entries of the same name are replaced,
     /// others are kept, and `index` (the file that describes the rest) arrives last.
     pub fn commit(self, index: &str) -> Result<(), FormatError> {
-        let _uninterrupted = staged();
+        let _uninterrupted = lock_staged_paths();
         if self.target.exists() {
             self.replace_entries(index).writing(&self.target)
         } else {
@@ -232,22 +249,23 @@ impl StagedFolder {
             .map(|entry| Ok(entry?.file_name()))
             .collect::<io::Result<_>>()?;
         names.sort_by_key(|name| name == index);
-        let replaced = self.path().join(REPLACED);
+        let replaced = self.path().join(REPLACED_FOLDER);
         fs::create_dir(&replaced)?;
-        // Old entries step aside, index first, and are deleted only afterwards: freeing gigabytes takes time.
-        let old = names
-            .iter()
-            .rev()
-            .filter(|name| self.target.join(name).symlink_metadata().is_ok());
-        let mut moves =
-            Vec::from_iter(old.map(|name| (self.target.join(name), replaced.join(name))));
-        moves.extend(
-            names
-                .iter()
-                .map(|name| (self.path().join(name), self.target.join(name))),
-        );
+        // The old entries are first moved aside, starting with the index. They are deleted only
+        // with the staging folder, as freeing gigabytes takes time.
+        let mut moves = Vec::new();
+        for name in names.iter().rev() {
+            let old_entry = self.target.join(name);
+            if old_entry.symlink_metadata().is_ok() {
+                moves.push((old_entry, replaced.join(name)));
+            }
+        }
+        for name in &names {
+            moves.push((self.path().join(name), self.target.join(name)));
+        }
         for (done, (from, to)) in moves.iter().enumerate() {
             if let Err(error) = fs::rename(from, to) {
+                // Undo the moves so far, which leaves the target as it was.
                 moves[..done]
                     .iter()
                     .rev()
@@ -259,31 +277,32 @@ impl StagedFolder {
     }
 }
 
-fn lock(folder: &Path) -> Option<File> {
+/// Takes the advisory lock on a folder, unless another process has it.
+fn try_lock_folder(folder: &Path) -> Option<File> {
     File::open(folder)
         .ok()
         .filter(|handle| handle.try_lock().is_ok())
 }
 
-/// Deletes what killed runs left in `parent`, unless they were killed while replacing files.
+/// Deletes the staging folders that killed processes left in `parent`. A folder whose process was
+/// killed during a commit is kept, as it may hold the only copy of the replaced files.
 fn remove_abandoned(parent: &Path) {
-    for entry in fs::read_dir(parent)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_staging)
-    {
+    let Ok(entries) = fs::read_dir(parent) else {
+        return;
+    };
+    for entry in entries.flatten().filter(is_staging_entry) {
         let folder = entry.path();
-        // An empty one may be so new that it is not locked yet.
+        // An empty folder may be so new that its process has not locked it yet.
         let is_filled = fs::read_dir(&folder).is_ok_and(|mut entries| entries.next().is_some());
-        if is_filled && !folder.join(REPLACED).exists() && lock(&folder).is_some() {
+        if is_filled && !folder.join(REPLACED_FOLDER).exists() && try_lock_folder(&folder).is_some()
+        {
             let _ = fs::remove_dir_all(folder);
         }
     }
 }
 
-/// What a killed run left behind does not count as the user's files.
-fn is_staging(entry: &fs::DirEntry) -> bool {
+/// Whether `entry` is staged output, which does not count as one of the user's files.
+fn is_staging_entry(entry: &fs::DirEntry) -> bool {
     entry
         .file_name()
         .to_string_lossy()
@@ -321,13 +340,14 @@ mod tests {
     fn a_killed_runs_folder_is_swept_and_a_live_runs_is_not() {
         let folder = tempfile::tempdir().unwrap();
         let start = || StagedFolder::new(&folder.path().join("out"), false).unwrap();
-        let (live, killed) = (start(), folder.path().join(".fulmen-staging-killed"));
+        let live = start();
+        let killed = folder.path().join(".fulmen-staging-killed");
         fs::create_dir(&killed).unwrap();
-        [live.path(), &killed]
-            .iter()
-            .for_each(|staging| fs::write(staging.join("file"), "half").unwrap());
+        fs::write(live.path().join("file"), "half").unwrap();
+        fs::write(killed.join("file"), "half").unwrap();
         start();
-        assert!(live.path().join("file").exists() && !killed.exists());
+        assert!(live.path().join("file").exists());
+        assert!(!killed.exists());
     }
 
     #[test]

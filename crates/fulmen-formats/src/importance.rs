@@ -1,17 +1,17 @@
-//! llama.cpp's importance matrix: for each weight matrix, how strongly each of its inputs is used.
+//! llama.cpp's importance matrix (imatrix): for each weight matrix, the squared activations that
+//! each of its input columns received. Quantization uses them to weight its rounding errors.
 
-use std::io::Read;
 use std::path::Path;
 
 use indexmap::IndexMap;
 
 use crate::gguf::{self, Gguf, Metadata};
-use crate::{Encoding, FormatError, Matrix, SharedBytes, TensorHeader};
+use crate::{Encoding, FormatError, ImportanceFileError, Matrix, SharedBytes, TensorHeader};
 
-const SUMS: &str = ".in_sum2";
-const COUNTS: &str = ".counts";
+const SUMS_SUFFIX: &str = ".in_sum2";
+const COUNTS_SUFFIX: &str = ".counts";
 
-/// What one matrix was given, in the order of its GGUF columns.
+/// The input statistics of one weight matrix, with its columns in GGUF's order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct InputSquares {
     /// For each column, the sum of its squared inputs.
@@ -22,55 +22,54 @@ pub struct InputSquares {
 
 /// The content of an `imatrix` file.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Importance {
+pub struct ImportanceMatrix {
     /// The names of the data that it was collected on.
     pub datasets: Vec<String>,
     /// How many sequences were read.
     pub chunk_count: usize,
-    /// Their usual length in tokens.
+    /// The sequences' usual length in tokens.
     pub chunk_size: usize,
-    /// By the matrix's GGUF name.
+    /// The statistics of each weight matrix, by its GGUF name.
     pub matrices: IndexMap<String, InputSquares>,
 }
 
-impl Importance {
+impl ImportanceMatrix {
     /// Reads a file in the GGUF format, or in the older one that is often named `.dat`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let bytes = SharedBytes::map(path)?;
-        let parsed = match bytes.starts_with(b"GGUF") {
-            true => Self::from_gguf(&Gguf::open(path)?),
-            false => Self::from_legacy(&bytes)
-                .ok_or_else(|| "it is in neither of llama.cpp's formats, or cut off".into()),
+        let parsed = if bytes.starts_with(b"GGUF") {
+            Self::from_gguf(&Gguf::open(path)?)
+        } else {
+            Self::from_legacy(&bytes).ok_or(ImportanceFileError::UnknownFormat)
         };
-        parsed.and_then(Self::validated).map_err(|reason| {
-            FormatError::invalid(
-                path,
-                format!(
-                    "not an importance matrix: {reason}; make one with --data or llama-imatrix"
-                ),
-            )
-        })
+        parsed
+            .and_then(Self::validated)
+            .map_err(|cause| FormatError::Importance {
+                path: path.into(),
+                cause: Box::new(cause),
+            })
     }
 
-    fn from_gguf(Gguf { metadata, tensors }: &Gguf) -> Result<Self, String> {
+    fn from_gguf(gguf: &Gguf) -> Result<Self, ImportanceFileError> {
         let mut matrices = IndexMap::new();
-        for (name, sums) in tensors
-            .iter()
-            .filter_map(|(name, sums)| Some((name.strip_suffix(SUMS)?, sums)))
-        {
-            let counts = tensors
-                .get(&format!("{name}{COUNTS}"))
-                .filter(|counts| counts.shape().iter().all(|&n| n == 1));
-            let counts = counts.ok_or_else(|| format!("{name} needs one count"))?;
-            let count = Matrix::from(counts.clone()).to_f32()[0];
-            matrices.insert(
-                name.into(),
-                InputSquares {
-                    sums: Matrix::from(sums.clone()).to_f32(),
-                    count,
-                },
-            );
+        for (tensor_name, sums) in &gguf.tensors {
+            let Some(name) = tensor_name.strip_suffix(SUMS_SUFFIX) else {
+                continue;
+            };
+            let count = gguf
+                .tensors
+                .get(&format!("{name}{COUNTS_SUFFIX}"))
+                .filter(|counts| counts.shape().iter().all(|&size| size == 1))
+                .ok_or_else(|| ImportanceFileError::MissingCount {
+                    matrix: name.into(),
+                })?;
+            let squares = InputSquares {
+                sums: Matrix::from(sums.clone()).to_f32(),
+                count: Matrix::from(count.clone()).to_f32()[0],
+            };
+            matrices.insert(name.into(), squares);
         }
+        let metadata = &gguf.metadata;
         Ok(Self {
             datasets: metadata.optional("imatrix.datasets")?.unwrap_or_default(),
             chunk_count: metadata.optional("imatrix.chunk_count")?.unwrap_or(0),
@@ -79,33 +78,29 @@ impl Importance {
         })
     }
 
-    /// A count of entries, each with its name, a count of passes, and sums. What follows them is skipped.
+    /// Parses the `.dat` format: the number of entries, and then for each entry its name, its
+    /// number of forward passes, and its sums. Anything after the entries is ignored.
     fn from_legacy(mut bytes: &[u8]) -> Option<Self> {
-        fn number(bytes: &mut &[u8]) -> Option<usize> {
-            let mut word = [0; 4];
-            bytes.read_exact(&mut word).ok()?;
+        /// Takes a little-endian `i32`, which must not be negative, off the front of `bytes`.
+        fn take_count(bytes: &mut &[u8]) -> Option<usize> {
+            let word: [u8; 4] = bytes.split_off(..4)?.try_into().ok()?;
             i32::from_le_bytes(word).try_into().ok()
         }
 
         let mut matrices = IndexMap::new();
-        for _ in 0..number(&mut bytes)? {
-            let length = number(&mut bytes)?;
-            let name = str::from_utf8(bytes.split_off(..length)?).ok()?;
-            let (count, length) = (number(&mut bytes)?, number(&mut bytes)?);
-            let sums = bytes
-                .split_off(..length.checked_mul(4)?)?
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(f32::from_le_bytes);
-            matrices.insert(
-                name.into(),
-                InputSquares {
-                    sums: sums.collect(),
-                    count: count.max(1) as f32,
-                },
-            );
+        let entry_count = take_count(&mut bytes)?;
+        for _ in 0..entry_count {
+            let name_len = take_count(&mut bytes)?;
+            let name = str::from_utf8(bytes.split_off(..name_len)?).ok()?;
+            let pass_count = take_count(&mut bytes)?;
+            let column_count = take_count(&mut bytes)?;
+            let sum_bytes = bytes.split_off(..column_count.checked_mul(size_of::<f32>())?)?;
+            let (words, _) = sum_bytes.as_chunks::<4>();
+            let squares = InputSquares {
+                sums: words.iter().copied().map(f32::from_le_bytes).collect(),
+                count: pass_count.max(1) as f32,
+            };
+            matrices.insert(name.into(), squares);
         }
         Some(Self {
             matrices,
@@ -113,21 +108,21 @@ impl Importance {
         })
     }
 
-    fn validated(self) -> Result<Self, String> {
-        for (name, InputSquares { sums, count }) in &self.matrices {
-            if let Some(value) = sums
-                .iter()
-                .chain([count])
-                .find(|value| !(0.0..=f32::MAX).contains(*value))
-            {
-                return Err(format!("{name} holds {value}"));
+    fn validated(self) -> Result<Self, ImportanceFileError> {
+        if self.matrices.is_empty() {
+            return Err(ImportanceFileError::Empty);
+        }
+        for (name, squares) in &self.matrices {
+            for &value in squares.sums.iter().chain([&squares.count]) {
+                if !(0.0..=f32::MAX).contains(&value) {
+                    return Err(ImportanceFileError::InvalidValue {
+                        matrix: name.clone(),
+                        value,
+                    });
+                }
             }
         }
-        if self.matrices.is_empty() {
-            Err("it has no entries".into())
-        } else {
-            Ok(self)
-        }
+        Ok(self)
     }
 
     /// Writes the GGUF format, whole or not at all.
@@ -137,29 +132,23 @@ impl Importance {
         metadata.set("imatrix.datasets", self.datasets.clone());
         metadata.set("imatrix.chunk_count", self.chunk_count);
         metadata.set("imatrix.chunk_size", self.chunk_size);
-        let tensors = self
-            .matrices
-            .iter()
-            .flat_map(|(name, InputSquares { sums, count })| {
-                [
-                    (SUMS, sums.as_slice()),
-                    (COUNTS, std::slice::from_ref(count)),
-                ]
-                .map(|(suffix, values)| {
-                    let name = format!("{name}{suffix}");
-                    (
-                        TensorHeader {
-                            name,
-                            encoding: Encoding::F32,
-                            shape: vec![values.len()],
-                        },
-                        values,
-                    )
-                })
-            });
-        let (headers, values): (Vec<_>, Vec<_>) = tensors.unzip();
-        gguf::write(path, &metadata, &headers, |at, out| {
-            out.write_all(&Encoding::F32.encode(values[at]))
+        let mut headers = Vec::new();
+        let mut tensor_values = Vec::new();
+        for (name, squares) in &self.matrices {
+            for (suffix, values) in [
+                (SUMS_SUFFIX, squares.sums.as_slice()),
+                (COUNTS_SUFFIX, std::slice::from_ref(&squares.count)),
+            ] {
+                headers.push(TensorHeader {
+                    name: format!("{name}{suffix}"),
+                    encoding: Encoding::F32,
+                    shape: vec![values.len()],
+                });
+                tensor_values.push(values);
+            }
+        }
+        gguf::write(path, &metadata, &headers, |index, out| {
+            out.write_all(&Encoding::F32.encode(tensor_values[index]))
         })
     }
 }
@@ -171,24 +160,23 @@ mod tests {
 
     use super::*;
 
-    fn open(bytes: &[u8]) -> Result<Importance, FormatError> {
+    fn open(bytes: &[u8]) -> Result<ImportanceMatrix, FormatError> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        Importance::open(file.path())
+        ImportanceMatrix::open(file.path())
     }
 
+    /// A `.dat` file with one matrix, `w`, whose sums are 8 and `second_sum`.
     fn legacy(second_sum: f32) -> Vec<u8> {
-        let [one, four, two] = [1, 4, 2].map(i32::to_le_bytes);
-        [
-            &one[..],
-            &one,
-            b"w",
-            &four,
-            &two,
-            &8f32.to_le_bytes(),
-            &second_sum.to_le_bytes(),
-        ]
-        .concat()
+        let mut bytes = Vec::new();
+        bytes.extend(1i32.to_le_bytes()); // entries
+        bytes.extend(1i32.to_le_bytes()); // length of the name
+        bytes.push(b'w');
+        bytes.extend(4i32.to_le_bytes()); // forward passes
+        bytes.extend(2i32.to_le_bytes()); // columns
+        bytes.extend(8f32.to_le_bytes());
+        bytes.extend(second_sum.to_le_bytes());
+        bytes
     }
 
     fn converted() -> Vec<u8> {
@@ -198,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn both_formats_give_the_same_sums_and_bad_ones_are_named() {
+    fn both_formats_give_the_same_sums() {
         for bytes in [legacy(0.0), converted()] {
             assert_eq!(
                 open(&bytes).unwrap().matrices["w"],
@@ -208,6 +196,10 @@ mod tests {
                 }
             );
         }
+    }
+
+    #[test]
+    fn a_negative_or_non_finite_sum_is_named() {
         for bad in [-1.0, f32::NAN, f32::INFINITY] {
             assert!(
                 open(&legacy(bad))
@@ -216,16 +208,31 @@ mod tests {
                     .contains(&format!("w holds {bad}"))
             );
         }
-        (0..legacy(0.0).len()).for_each(|length| assert!(open(&legacy(0.0)[..length]).is_err()));
+    }
+
+    #[test]
+    fn a_truncated_legacy_file_is_refused() {
+        let whole = legacy(0.0);
+        for length in 0..whole.len() {
+            assert!(open(&whole[..length]).is_err());
+        }
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 256, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 256,
+            ..Default::default()
+        })]
 
         #[test]
-        fn damage_gives_an_error_or_usable_sums(is_legacy: bool, at: prop::sample::Index, byte: u8) {
+        fn damage_gives_an_error_or_usable_sums(
+            is_legacy: bool,
+            position: prop::sample::Index,
+            byte: u8,
+        ) {
             let mut bytes = if is_legacy { legacy(1.0) } else { converted() };
-            *at.get_mut(&mut bytes) = byte;
+            *position.get_mut(&mut bytes) = byte;
             for entry in open(&bytes).iter().flat_map(|importance| importance.matrices.values()) {
                 prop_assert!(entry.sums.iter().all(|sum| sum.is_finite() && *sum >= 0.0));
             }

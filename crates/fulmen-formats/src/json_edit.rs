@@ -1,82 +1,93 @@
 //! Changing one value of a JSON file, and leaving every other byte as its author wrote it.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::{FormatError, text};
+use crate::{DocumentError, FormatError, text};
 
 /// The text of a JSON object.
 pub struct JsonText {
-    /// Where it came from.
+    /// The file that the text was read from.
     pub path: PathBuf,
-    /// With any byte-order mark.
+    /// The file's content, including any byte-order mark.
     pub text: String,
 }
 
 impl JsonText {
-    /// Reads a file, which must be UTF-8.
+    /// Reads a file, which must be a JSON object in UTF-8.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         text::read_json::<IndexMap<String, Value>>(path)?;
         let text = String::from_utf8(text::read_bytes(path, text::MAX_DOCUMENT_BYTES)?);
         Ok(Self {
             path: path.into(),
-            text: text.map_err(|_| FormatError::invalid(path, "it is UTF-16; save it as UTF-8"))?,
+            text: text.map_err(|_| FormatError::document(path, DocumentError::Utf16NotEditable))?,
         })
     }
 
-    /// The value under these keys, or null.
+    /// The value at the path `keys` through nested objects, or null if there is none.
     pub fn get(&self, keys: &[&str]) -> Value {
         let whole: Value = serde_json::from_str(self.root()).expect("edits keep it JSON");
         keys.iter().fold(&whole, |value, key| &value[key]).clone()
     }
 
+    /// The text of the outermost object, without a byte-order mark or white space around it.
     fn root(&self) -> &str {
         self.text.trim_start_matches('\u{feff}').trim()
     }
 
-    /// Sets the value under these keys. What is missing on the way, or no object, becomes one.
+    /// Sets the value at the path `keys`. Anything on that path that is missing or is not an
+    /// object becomes an object.
     pub fn set(&mut self, keys: &[&str], value: Value) {
         if self.get(keys) == value {
             return;
         }
-        let nested = |keys: &[&str]| {
-            keys.iter()
-                .rev()
-                .fold(value.clone(), |inner, &key| serde_json::json!({key: inner}))
-        };
-        let (mut holder, mut depth) = (self.root(), 0);
-        let (old, new) = loop {
-            let entries = serde_json::from_str::<IndexMap<String, &RawValue>>(holder)
-                .ok()
-                .filter(|_| depth < keys.len());
-            let Some(entries) = entries else {
-                break (holder, nested(&keys[depth..]).to_string());
-            };
-            if let Some(inner) = entries.get(keys[depth]) {
-                (holder, depth) = (inner.get(), depth + 1);
-                continue;
-            }
-            // The new key goes last, after the same white space as the first.
-            let (inside, end) = (&holder[1..], holder[..holder.len() - 1].trim_end().len());
-            let (space, comma) = (
-                &inside[..inside.len() - inside.trim_start().len()],
-                if entries.is_empty() { "" } else { "," },
-            );
-            break (
-                &holder[end..end],
-                format!(
-                    "{comma}{space}{}: {}",
-                    Value::from(keys[depth]),
-                    nested(&keys[depth + 1..])
-                ),
-            );
-        };
-        let start = old.as_ptr().addr() - self.text.as_ptr().addr();
-        self.text.replace_range(start..start + old.len(), &new);
+        let (old_text, new_text) = find_edit(self.root(), keys, value);
+        let range = self.byte_range_of(old_text);
+        self.text.replace_range(range, &new_text);
     }
+
+    /// The position of `part`, which must be a slice of `self.text`.
+    fn byte_range_of(&self, part: &str) -> Range<usize> {
+        let start = part.as_ptr().addr() - self.text.as_ptr().addr();
+        start..start + part.len()
+    }
+}
+
+/// Returns the slice of `json` to replace, and its replacement, so that `keys` leads to `value`.
+fn find_edit<'a>(json: &'a str, keys: &[&str], value: Value) -> (&'a str, String) {
+    let Some((&key, inner_keys)) = keys.split_first() else {
+        return (json, value.to_string());
+    };
+    // A `RawValue` borrows from `json`, so it tells where each member's value stands.
+    let Ok(members) = serde_json::from_str::<IndexMap<String, &'a RawValue>>(json) else {
+        return (json, nest(keys, value).to_string());
+    };
+    if let Some(&member) = members.get(key) {
+        return find_edit(member.get(), inner_keys, value);
+    }
+
+    // The new key is inserted after the last member, with the same indentation as the first.
+    let after_brace = &json[1..];
+    let indentation = &after_brace[..after_brace.len() - after_brace.trim_start().len()];
+    let comma = if members.is_empty() { "" } else { "," };
+    let quoted_key = Value::from(key);
+    let new_value = nest(inner_keys, value);
+    let insert_at = json[..json.len() - 1].trim_end().len();
+    (
+        &json[insert_at..insert_at],
+        format!("{comma}{indentation}{quoted_key}: {new_value}"),
+    )
+}
+
+/// Wraps `value` in one object for each key: `["a", "b"]` gives `{"a": {"b": value}}`.
+fn nest(keys: &[&str], value: Value) -> Value {
+    keys.iter()
+        .rev()
+        .fold(value, |inner, &key| serde_json::json!({key: inner}))
 }
 
 #[cfg(test)]

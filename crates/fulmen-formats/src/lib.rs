@@ -23,9 +23,12 @@ pub use atomic::{
     write_atomically,
 };
 pub use encoding::{Encoding, largest_magnitude};
-pub use error::{FormatError, IoContext};
+pub use error::{
+    DocumentError, FormatError, GgufError, ImportanceFileError, IoContext, JsonSchemaError,
+    ManifestError, MetadataKeyError, SafetensorsFileError,
+};
 pub use hash::{sha256, sha256_files};
-pub use importance::{Importance, InputSquares};
+pub use importance::{ImportanceMatrix, InputSquares};
 pub use json_edit::JsonText;
 pub use manifest::Manifest;
 pub use mapping::SharedBytes;

@@ -5,14 +5,19 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 use safetensors::tensor::Metadata;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde_json::{Map, json};
 
-use crate::tensor::value_count;
-use crate::{Encoding, FormatError, SharedBytes, StoredTensor, TensorHeader, write_atomically};
+use crate::tensor::checked_element_count;
+use crate::{
+    Encoding, FormatError, SafetensorsFileError, SharedBytes, StoredTensor, TensorHeader,
+    write_atomically,
+};
 
 /// The format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A file starts with the length of its header, as a little-endian `u64`.
+const LENGTH_PREFIX_BYTES: usize = 8;
 
 const DTYPES: [(Dtype, Encoding); 4] = [
     (Dtype::F32, Encoding::F32),
@@ -24,35 +29,25 @@ const DTYPES: [(Dtype, Encoding); 4] = [
 /// Maps the file and returns its tensors in stored order.
 pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> {
     let bytes = SharedBytes::map(path)?;
-    let (header_len, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
-        let found = bytes.len() as u64;
-        match promised_len(&bytes) {
-            _ if bytes.starts_with(b"version https://git-lfs") => FormatError::invalid(
-                path,
-                "this is a Git LFS pointer, not the weights; run `git lfs pull`",
-            ),
-            Some(needed) if needed > found => FormatError::CutOff {
-                path: path.into(),
-                found,
-                needed,
-            },
-            _ => FormatError::damaged(path, format!("not a valid safetensors file: {error}")),
-        }
-    })?;
-    let data = bytes.slice(8 + header_len..bytes.len());
+    let (header_len, metadata) = SafeTensors::read_metadata(&bytes)
+        .map_err(|cause| explain_header_error(path, &bytes, cause))?;
+    let data = bytes.slice(LENGTH_PREFIX_BYTES + header_len..bytes.len());
     let mut tensors = IndexMap::new();
     for name in metadata.offset_keys() {
         let info = metadata.info(&name).expect("the key came from this header");
         let Some(&(_, encoding)) = DTYPES.iter().find(|(dtype, _)| *dtype == info.dtype) else {
-            let reason = format!(
-                "tensor {name} is {}; use a checkpoint in F32, F16, BF16 or FP8 (E4M3)",
-                info.dtype
-            );
-            return Err(FormatError::invalid(path, reason));
+            let cause = SafetensorsFileError::UnsupportedDtype {
+                name,
+                dtype: info.dtype,
+            };
+            return Err(FormatError::safetensors(path, cause));
         };
-        if value_count(&info.shape).is_none() {
-            let reason = format!("tensor {name} has the impossible shape {:?}", info.shape);
-            return Err(FormatError::damaged(path, reason));
+        if checked_element_count(&info.shape).is_none() {
+            let cause = SafetensorsFileError::InvalidShape {
+                name,
+                shape: info.shape.clone(),
+            };
+            return Err(FormatError::safetensors(path, cause));
         }
         let (start, end) = info.data_offsets;
         tensors.insert(
@@ -63,22 +58,42 @@ pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> 
     Ok(tensors)
 }
 
-/// The least size that the surviving part of a file promises.
-fn promised_len(bytes: &[u8]) -> Option<u64> {
-    let Some((length, rest)) = bytes.split_first_chunk::<8>() else {
-        return Some(8);
+/// Recognizes the two common reasons for an unreadable header: a Git LFS pointer in place of the
+/// file, and an incomplete download.
+fn explain_header_error(path: &Path, bytes: &[u8], cause: SafeTensorError) -> FormatError {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return FormatError::safetensors(path, SafetensorsFileError::GitLfsPointer);
+    }
+    let found = bytes.len() as u64;
+    match declared_file_len(bytes) {
+        Some(needed) if needed > found => FormatError::CutOff {
+            path: path.into(),
+            found,
+            needed,
+        },
+        _ => FormatError::safetensors(path, SafetensorsFileError::InvalidHeader { cause }),
+    }
+}
+
+/// The least size that a file must have, judging by `bytes`, which may be only its start.
+/// Returns `None` if they are not the start of a safetensors file.
+fn declared_file_len(bytes: &[u8]) -> Option<u64> {
+    let Some((prefix, rest)) = bytes.split_first_chunk::<LENGTH_PREFIX_BYTES>() else {
+        return Some(LENGTH_PREFIX_BYTES as u64);
     };
-    let header_len =
-        Some(u64::from_le_bytes(*length)).filter(|&length| length <= MAX_HEADER_BYTES)?;
+    let header_len = u64::from_le_bytes(*prefix);
+    if header_len > MAX_HEADER_BYTES {
+        return None;
+    }
     let data_len = match rest.get(..header_len as usize) {
         Some(header) => serde_json::from_slice::<Metadata>(header).ok()?.data_len() as u64,
         None => 0,
     };
-    data_len.checked_add(8 + header_len)
+    data_len.checked_add(LENGTH_PREFIX_BYTES as u64 + header_len)
 }
 
-/// Writes a file of the given float tensors. `write_data` is called with each index in turn, so only
-/// one tensor needs to be in memory.
+/// Writes a file of the given float tensors. `write_data` is called with each index in turn, so
+/// only one tensor needs to be in memory.
 pub fn write(
     path: &Path,
     tensors: &[TensorHeader],
@@ -95,8 +110,10 @@ pub fn file_len(tensors: &[TensorHeader]) -> usize {
     header(tensors).len() + tensors.iter().map(TensorHeader::byte_len).sum::<usize>()
 }
 
+/// The length prefix and the JSON header, padded with spaces so that the data is 8-byte aligned.
 fn header(tensors: &[TensorHeader]) -> Vec<u8> {
-    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
+    let mut header = Map::new();
+    header.insert("__metadata__".to_owned(), json!({"format": "pt"}));
     let mut end = 0;
     for tensor in tensors {
         let (dtype, _) = DTYPES
@@ -120,7 +137,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_reads_back_and_every_cut_is_named_as_one() {
+    fn a_file_reads_back_only_at_its_full_length() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("model.safetensors");
         let header = TensorHeader {

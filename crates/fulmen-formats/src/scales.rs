@@ -12,7 +12,7 @@ use crate::encoding::{largest_magnitude, vectorize};
 pub enum Scaling {
     /// One scale for each row.
     Channel,
-    /// One scale for each square of [`BLOCK`](Self::BLOCK).
+    /// One scale for each square block of [`BLOCK`](Self::BLOCK) rows and columns.
     Block,
 }
 
@@ -34,7 +34,8 @@ impl Scaling {
         [rows.div_ceil(height), columns.div_ceil(width)]
     }
 
-    /// The codes and scales of whole rows that start at the top of a tile. It overwrites `values`.
+    /// Quantizes whole rows, the first of which must be the first row of a tile. Returns the FP8
+    /// codes and the scales. `values` is used as scratch space.
     pub fn quantize(self, values: &mut [f32], columns: usize) -> (Vec<u8>, Vec<f32>) {
         let [height, width] = self.tile(columns);
         let strips = values.par_chunks_mut(height * columns);
@@ -49,7 +50,7 @@ impl Scaling {
     }
 }
 
-/// Divides each tile of one strip by its scale, and returns the scales.
+/// Divides each tile of `strip`, which is one row of tiles, by its scale. Returns the scales.
 #[inline(always)]
 fn normalize(strip: &mut [f32], columns: usize, width: usize) -> Vec<f32> {
     let mut scales = vec![0f32; columns.div_ceil(width)];
@@ -59,10 +60,11 @@ fn normalize(strip: &mut [f32], columns: usize, width: usize) -> Vec<f32> {
         }
     }
     // A tile of zeros still needs a scale that can be divided by.
-    scales
-        .iter_mut()
-        .filter(|scale| !scale.is_normal())
-        .for_each(|scale| *scale = f32::EPSILON);
+    for scale in &mut scales {
+        if !scale.is_normal() {
+            *scale = f32::EPSILON;
+        }
+    }
     for row in strip.chunks_mut(columns) {
         for (scale, part) in scales.iter().zip(row.chunks_mut(width)) {
             for value in part {
@@ -78,37 +80,42 @@ fn normalize(strip: &mut [f32], columns: usize, width: usize) -> Vec<f32> {
 pub struct Scales {
     pub(crate) values: Arc<[f32]>,
     pub(crate) tile: [usize; 2],
-    per_row: usize,
+    tiles_per_row: usize,
 }
 
 impl Scales {
-    /// `None` unless there is one value for each tile, whole or not, of a matrix of this shape.
+    /// Returns `None` unless `values` has one scale for each tile of a `[rows, columns]` matrix,
+    /// counting the partial tiles at its edges.
     pub fn new(values: Vec<f32>, tile: [usize; 2], [rows, columns]: [usize; 2]) -> Option<Self> {
-        let [height, width] = Some(tile).filter(|tile| !tile.contains(&0))?;
-        let per_row = columns.div_ceil(width);
-        (values.len() == rows.div_ceil(height) * per_row).then(|| Self {
+        let [height, width] = tile;
+        if height == 0 || width == 0 {
+            return None;
+        }
+        let tiles_per_row = columns.div_ceil(width);
+        (values.len() == rows.div_ceil(height) * tiles_per_row).then(|| Self {
             values: values.into(),
             tile,
-            per_row,
+            tiles_per_row,
         })
     }
 
-    /// Their size in memory.
+    /// The size of the scales in memory.
     pub fn byte_len(&self) -> usize {
         size_of_val(&*self.values)
     }
 
-    /// Scales part of one row's codes, from `column` on.
+    /// Multiplies `values`, the decoded codes of `row` from `column` on, by their scales.
     #[inline(always)]
     pub(crate) fn apply(&self, row: usize, mut column: usize, mut values: &mut [f32]) {
         let [height, width] = self.tile;
         while !values.is_empty() {
-            let scale = self.values[row / height * self.per_row + column / width];
+            let scale = self.values[row / height * self.tiles_per_row + column / width];
             let (part, rest) = values.split_at_mut(values.len().min(width - column % width));
             for value in &mut *part {
                 *value *= scale;
             }
-            (column, values) = (column + part.len(), rest);
+            column += part.len();
+            values = rest;
         }
     }
 }
@@ -120,11 +127,12 @@ mod tests {
 
     #[test]
     fn each_tile_keeps_its_own_precision_even_at_a_ragged_edge() {
-        let dims @ [rows, columns] = [130, 300];
-        let value = |at: usize| match (at / columns, at % columns) {
+        let dims = [130, 300];
+        let [rows, columns] = dims;
+        let value = |index: usize| match (index / columns, index % columns) {
             (128.., _) => 0.0,
             (row, column) => {
-                (1.5 + (at as f32).sin()) * (1 + row) as f32 * 10f32.powi(column as i32 / 128)
+                (1.5 + (index as f32).sin()) * (1 + row) as f32 * 10f32.powi(column as i32 / 128)
             }
         };
         let values: Vec<f32> = (0..rows * columns).map(value).collect();

@@ -1,4 +1,4 @@
-//! The format name and version that head every JSON file Fulmen stores.
+//! The format name and version at the start of every JSON file Fulmen stores.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{FormatError, text};
+use crate::{DocumentError, FormatError, text};
 
-/// What a file was made from: a SHA-256 or a name for each input.
+/// A file's provenance: a SHA-256 or a name for each input.
 pub type MadeFrom = BTreeMap<String, String>;
 
 /// A JSON object that is stored with `format` and `version` keys.
@@ -22,13 +22,13 @@ pub trait Stored: Serialize + DeserializeOwned {
     /// The object with its `format` and `version` first.
     fn to_stored(&self) -> Value {
         #[derive(Serialize)]
-        struct Headed<'a, T> {
+        struct WithHeader<'a, T> {
             format: &'a str,
             version: u64,
             #[serde(flatten)]
             content: &'a T,
         }
-        json!(Headed {
+        json!(WithHeader {
             format: Self::FORMAT,
             version: Self::VERSION,
             content: self
@@ -37,30 +37,22 @@ pub trait Stored: Serialize + DeserializeOwned {
 
     /// Checks the format and version of `value`, which came from `path`, and converts the rest.
     fn from_stored(path: &Path, mut value: Value) -> Result<Self, FormatError> {
-        let mut take = |key| {
-            value
-                .as_object_mut()
-                .and_then(|object| object.shift_remove(key))
-        };
-        if take("format").is_none_or(|format| format != Self::FORMAT) {
-            let reason = format!(
-                "expected a file that starts with \"format\": \"{}\"",
-                Self::FORMAT
-            );
-            return Err(FormatError::invalid(path, reason));
+        let invalid = |cause: DocumentError| FormatError::document(path, cause);
+        let mut remove_key = |key: &str| value.as_object_mut()?.shift_remove(key);
+        if remove_key("format").is_none_or(|format| format != Self::FORMAT) {
+            return Err(invalid(DocumentError::WrongFormatName {
+                expected: Self::FORMAT,
+            }));
         }
-        match take("version").and_then(|version| version.as_u64()) {
-            None | Some(0) => Err(FormatError::invalid(
-                path,
-                "\"version\" must be a whole number, such as 1",
-            )),
+        match remove_key("version").and_then(|version| version.as_u64()) {
+            None | Some(0) => Err(invalid(DocumentError::InvalidVersion)),
             Some(found) if found > Self::VERSION => Err(FormatError::TooNew {
                 path: path.into(),
                 found,
                 known: Self::VERSION,
             }),
             Some(_) => {
-                text::from_value(&value).map_err(|reason| FormatError::invalid(path, reason))
+                text::from_value(&value).map_err(|cause| invalid(DocumentError::Schema(cause)))
             }
         }
     }

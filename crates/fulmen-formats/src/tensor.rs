@@ -1,4 +1,5 @@
-//! Tensors as they lie in a file, and a view that reads one in another order.
+//! Tensors in their stored, possibly quantized, format, and [`Matrix`], a view that dequantizes
+//! and permutes a tensor as it is read.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,11 +9,14 @@ use rayon::prelude::*;
 use crate::encoding::vectorize;
 use crate::{Encoding, Scales, SharedBytes};
 
-/// An empty tensor has no bytes to bound its other sides, so their product has this limit.
+/// The file's size does not limit the other dimensions of a tensor that has a dimension of 0, so
+/// their product is limited to this.
 const MAX_EMPTY_EXTENT: usize = 1 << 24;
+/// The fewest values that are worth dequantizing as a parallel task of their own.
+const MIN_VALUES_PER_TASK: usize = 65_536;
 
-/// The number of values in a shape that a file claims, unless the shape is too large to work with.
-pub(crate) fn value_count(shape: &[usize]) -> Option<usize> {
+/// The number of elements in a shape from an untrusted file, or `None` if it is too large.
+pub(crate) fn checked_element_count(shape: &[usize]) -> Option<usize> {
     let extent = shape
         .iter()
         .try_fold(1usize, |extent, &side| extent.checked_mul(side.max(1)))?;
@@ -23,7 +27,7 @@ pub(crate) fn value_count(shape: &[usize]) -> Option<usize> {
     }
 }
 
-/// What a writer must know of a tensor before its values exist.
+/// A tensor's name, type and shape, which a file's header needs before the data is written.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct TensorHeader {
@@ -81,7 +85,7 @@ impl StoredTensor {
         &self.bytes
     }
 
-    /// `count` indices of the outermost dimension, from `start`.
+    /// The slice `start..start + count` of the outermost dimension, without copying.
     pub fn narrow(&self, start: usize, count: usize) -> Self {
         let row_bytes = self.bytes.len() / self.shape[0];
         let shape = [&[count], &self.shape[1..]].concat();
@@ -94,18 +98,19 @@ impl StoredTensor {
     }
 }
 
-/// A permutation that moves runs of equal length: run `i` of the result is run `sources[i]` of the input.
+/// A permutation that moves chunks of equal length: chunk `i` of the result is chunk `sources[i]`
+/// of the input.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reorder {
-    run: usize,
+    chunk_len: usize,
     sources: Arc<[usize]>,
 }
 
 impl Reorder {
-    /// Moves runs of `run` elements.
-    pub fn new(run: usize, sources: impl IntoIterator<Item = usize>) -> Self {
+    /// A permutation of chunks of `chunk_len` elements.
+    pub fn new(chunk_len: usize, sources: impl IntoIterator<Item = usize>) -> Self {
         Self {
-            run,
+            chunk_len,
             sources: sources.into_iter().collect(),
         }
     }
@@ -116,13 +121,13 @@ impl Reorder {
         for (index, &source) in self.sources.iter().enumerate() {
             sources[source] = index;
         }
-        Self::new(self.run, sources)
+        Self::new(self.chunk_len, sources)
     }
 
     /// Where the result's element at `index` comes from.
     #[inline(always)]
     pub fn source(&self, index: usize) -> usize {
-        self.sources[index / self.run] * self.run + index % self.run
+        self.sources[index / self.chunk_len] * self.chunk_len + index % self.chunk_len
     }
 }
 
@@ -165,7 +170,7 @@ impl Matrix {
         }
     }
 
-    /// The same, which must be in its stored order, with its rows permuted.
+    /// Permutes the rows of a view whose rows are still in their stored order.
     pub fn with_row_order(self, order: Reorder) -> Self {
         assert!(self.row_order.is_none());
         Self {
@@ -206,17 +211,31 @@ impl Matrix {
         ]
     }
 
-    /// Where each of its rows is stored, and each of its columns.
+    /// The stored index of each row of the view, and the stored index of each column.
     pub fn sources(&self) -> [Vec<usize>; 2] {
-        let orders = [&self.row_order, &self.column_order];
-        std::array::from_fn(|axis| {
-            (0..self.dims()[axis])
-                .map(|at| orders[axis].as_ref().map_or(at, |order| order.source(at)))
-                .collect()
-        })
+        let stored_indices = |order: &Option<Reorder>, count: usize| -> Vec<usize> {
+            match order {
+                Some(order) => (0..count).map(|index| order.source(index)).collect(),
+                None => (0..count).collect(),
+            }
+        };
+        let [rows, columns] = self.dims();
+        [
+            stored_indices(&self.row_order, rows),
+            stored_indices(&self.column_order, columns),
+        ]
     }
 
-    /// Its scales in row-major order, and the stored rows and columns that share one.
+    /// The index at which `row` of the view is stored.
+    #[inline(always)]
+    fn stored_row(&self, row: usize) -> usize {
+        match &self.row_order {
+            Some(order) => order.source(row),
+            None => row,
+        }
+    }
+
+    /// An FP8 matrix's scales in row-major order, and the `[rows, columns]` that share a scale.
     pub fn scales(&self) -> Option<(&[f32], [usize; 2])> {
         self.scales
             .as_ref()
@@ -232,15 +251,13 @@ impl Matrix {
     #[inline(always)]
     pub fn read(&self, row: usize, mut column: usize, mut values: &mut [f32]) {
         assert!(column + values.len() <= self.columns);
-        let row = self
-            .row_order
-            .as_ref()
-            .map_or(row, |order| order.source(row));
+        let row = self.stored_row(row);
+        // Each round decodes one stretch of columns that is contiguous in storage.
         while !values.is_empty() {
             let (source, length) = match &self.column_order {
                 Some(order) => (
                     order.source(column),
-                    values.len().min(order.run - column % order.run),
+                    values.len().min(order.chunk_len - column % order.chunk_len),
                 ),
                 None => (column, values.len()),
             };
@@ -256,25 +273,22 @@ impl Matrix {
         }
     }
 
-    /// About the bytes that [`read`](Self::read) takes for these columns, to fetch ahead of it. None past the last row.
+    /// Roughly the bytes that [`read`](Self::read) will use for these columns of `row`, for
+    /// prefetching. The slice is empty for a row past the end.
     pub fn bytes_near(&self, row: usize, columns: &Range<usize>) -> &[u8] {
         let [rows, width] = self.dims();
         if row >= rows {
             return &[];
         }
-        let (row, length) = (
-            self.row_order
-                .as_ref()
-                .map_or(row, |order| order.source(row)),
-            self.tensor.bytes.len() / rows,
-        );
-        let bytes = self.tensor.bytes.get(row * length..).unwrap_or_default();
+        let row_bytes = self.tensor.bytes.len() / rows;
+        let row_start = self.stored_row(row) * row_bytes;
+        let bytes = self.tensor.bytes.get(row_start..).unwrap_or_default();
         bytes
-            .get(columns.start * length / width..columns.end * length / width)
+            .get(columns.start * row_bytes / width..columns.end * row_bytes / width)
             .unwrap_or_default()
     }
 
-    /// Decodes the given rows, one after another.
+    /// Decodes the given rows into a row-major `[rows.len(), columns]` buffer.
     pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Vec<f32> {
         let rows: Vec<usize> = rows.into_iter().collect();
         let mut values = vec![0.0; rows.len() * self.columns];
@@ -282,7 +296,7 @@ impl Matrix {
         let pairs = values
             .par_chunks_mut(width)
             .zip(rows)
-            .with_min_len(1 + 65_536 / width);
+            .with_min_len(1 + MIN_VALUES_PER_TASK / width);
         pairs.for_each(|(values, row)| {
             vectorize(
                 #[inline(always)]
@@ -306,8 +320,8 @@ mod tests {
     #[test]
     fn an_empty_tensor_is_read_unless_its_other_sides_are_huge() {
         let folder = tempfile::tempdir().unwrap();
-        let [first, second] =
-            ["model.gguf", "model.safetensors"].map(|name| folder.path().join(name));
+        let gguf_path = folder.path().join("model.gguf");
+        let safetensors_path = folder.path().join("model.safetensors");
         let huge = 1 << 40;
         for (shape, is_read) in [
             (vec![0, 64], true),
@@ -319,22 +333,24 @@ mod tests {
                 encoding: Encoding::F32,
                 shape,
             }];
-            gguf::write(&first, &gguf::Metadata::default(), &headers, |_, _| Ok(())).unwrap();
-            safetensors::write(&second, &headers, |_, _| Ok(())).unwrap();
+            gguf::write(&gguf_path, &gguf::Metadata::default(), &headers, |_, _| {
+                Ok(())
+            })
+            .unwrap();
+            safetensors::write(&safetensors_path, &headers, |_, _| Ok(())).unwrap();
             for opened in [
-                gguf::Gguf::open(&first).map(|file| file.tensors),
-                safetensors::open(&second),
+                gguf::Gguf::open(&gguf_path).map(|file| file.tensors),
+                safetensors::open(&safetensors_path),
             ] {
                 match opened {
                     Ok(tensors) => {
-                        assert!(is_read && Matrix::from(tensors["w"].clone()).to_f32().is_empty())
+                        assert!(is_read);
+                        assert!(Matrix::from(tensors["w"].clone()).to_f32().is_empty())
                     }
                     Err(error) => {
                         let message = error.to_string();
-                        assert!(
-                            !is_read && message.contains("impossible shape"),
-                            "{message}"
-                        );
+                        assert!(!is_read, "{message}");
+                        assert!(message.contains("impossible shape"), "{message}");
                         assert!(message.ends_with("convert the model again"), "{message}");
                     }
                 }
@@ -343,7 +359,7 @@ mod tests {
     }
 
     #[test]
-    fn a_view_permutes_rows_and_runs_of_columns() {
+    fn a_view_permutes_rows_and_chunks_of_columns() {
         let values: Vec<f32> = (0..12).map(|value| value as f32).collect();
         let tensor = StoredTensor::encode(Encoding::BF16, vec![2, 6], &values);
         let columns = Reorder::new(2, [2, 0, 1]);

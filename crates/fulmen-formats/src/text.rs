@@ -1,4 +1,4 @@
-//! Text and JSON files as people save them.
+//! Reads text and JSON files in the encodings that editors save, and formats and parses sizes.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,10 +8,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{FormatError, IoContext, with_suggestion, write_atomically};
+use crate::atomic::write_atomically;
+use crate::error::{DocumentError, FormatError, IoContext, JsonSchemaError};
 
 /// The most that is read of a config, tokenizer or other file that is parsed as a whole.
 pub const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
+
+const UTF8_BOM: &[u8] = &[0xEF, 0xBB, 0xBF];
+const UTF16_LE_BOM: &[u8] = &[0xFF, 0xFE];
+const UTF16_BE_BOM: &[u8] = &[0xFE, 0xFF];
+const GZIP_MAGIC: &[u8] = &[0x1F, 0x8B];
 
 /// Reads a text file of at most [`MAX_DOCUMENT_BYTES`].
 pub fn read(path: &Path) -> Result<String, FormatError> {
@@ -21,60 +27,64 @@ pub fn read(path: &Path) -> Result<String, FormatError> {
 /// Reads a file or a pipe of at most `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, FormatError> {
     let file = File::open(path).reading(path)?;
+    let too_large = || FormatError::document(path, DocumentError::TooLarge { limit_bytes: limit });
+    if file.metadata().reading(path)?.len() > limit {
+        return Err(too_large());
+    }
+    // A pipe has no size in its metadata, so reading one byte more shows whether it is too large.
     let mut bytes = Vec::new();
-    let size = file.metadata().reading(path)?.len();
-    if size > limit || file.take(limit + 1).read_to_end(&mut bytes).reading(path)? as u64 > limit {
-        return Err(FormatError::invalid(
-            path,
-            format!("the file is over the limit of {} MiB", limit >> 20),
-        ));
+    file.take(limit + 1).read_to_end(&mut bytes).reading(path)?;
+    if bytes.len() as u64 > limit {
+        return Err(too_large());
     }
     Ok(bytes)
 }
 
-/// Decodes UTF-8, or the UTF-16 that Windows tools write, without the byte-order mark.
+/// Decodes UTF-8, or the UTF-16 that Windows tools write, and drops any byte-order mark.
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<String, FormatError> {
-    let utf16 = |units: &[u8], to_unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = units.as_chunks::<2>();
-        let text: Result<String, _> =
-            char::decode_utf16(pairs.iter().copied().map(to_unit)).collect();
-        let whole = text.ok().filter(|_| odd.is_empty());
-        whole.ok_or_else(|| {
-            FormatError::invalid(path, "the text is broken UTF-16; save it as UTF-8")
-        })
+    let decoded = if let Some(rest) = bytes.strip_prefix(UTF16_LE_BOM) {
+        decode_utf16(rest, u16::from_le_bytes)
+    } else if let Some(rest) = bytes.strip_prefix(UTF16_BE_BOM) {
+        decode_utf16(rest, u16::from_be_bytes)
+    } else if bytes.starts_with(GZIP_MAGIC) {
+        Err(DocumentError::Gzipped)
+    } else {
+        decode_utf8(bytes.strip_prefix(UTF8_BOM).unwrap_or(bytes))
     };
-    match bytes {
-        [0xFF, 0xFE, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0x1F, 0x8B, ..] => Err(FormatError::invalid(
-            path,
-            "the file is gzipped; unpack it first",
-        )),
-        [0xEF, 0xBB, 0xBF, bytes @ ..] | bytes => {
-            str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-                let line = 1 + bytes[..error.valid_up_to()]
-                    .iter()
-                    .filter(|&&byte| byte == b'\n')
-                    .count();
-                FormatError::invalid(
-                    path,
-                    format!("line {line} is not UTF-8 text; save the file as UTF-8"),
-                )
-            })
+    decoded.map_err(|cause| FormatError::document(path, cause))
+}
+
+fn decode_utf8(bytes: &[u8]) -> Result<String, DocumentError> {
+    match str::from_utf8(bytes) {
+        Ok(text) => Ok(text.to_owned()),
+        Err(error) => {
+            let valid_part = &bytes[..error.valid_up_to()];
+            let line = 1 + valid_part.iter().filter(|&&byte| byte == b'\n').count();
+            Err(DocumentError::InvalidUtf8 { line })
         }
     }
+}
+
+fn decode_utf16(bytes: &[u8], to_code_unit: fn([u8; 2]) -> u16) -> Result<String, DocumentError> {
+    let (pairs, odd_byte) = bytes.as_chunks::<2>();
+    if !odd_byte.is_empty() {
+        return Err(DocumentError::InvalidUtf16);
+    }
+    char::decode_utf16(pairs.iter().copied().map(to_code_unit))
+        .collect::<Result<String, _>>()
+        .map_err(|_| DocumentError::InvalidUtf16)
 }
 
 /// Reads a JSON file. An error names the key whose value is wrong.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FormatError> {
     let value: Value = serde_json::from_str(&read(path)?)
-        .map_err(|error| FormatError::invalid(path, format!("not valid JSON: {error}")))?;
-    from_value(&value).map_err(|reason| FormatError::invalid(path, reason))
+        .map_err(|cause| FormatError::document(path, DocumentError::InvalidJson { cause }))?;
+    from_value(&value).map_err(|cause| FormatError::document(path, DocumentError::Schema(cause)))
 }
 
-/// Converts parsed JSON. An error names the key whose value is wrong.
-pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(with_suggestion)
+/// Deserializes parsed JSON. An error names the key whose value is wrong.
+pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T, JsonSchemaError> {
+    serde_path_to_error::deserialize(value).map_err(|cause| JsonSchemaError { cause })
 }
 
 /// Writes indented JSON, whole or not at all.
@@ -85,15 +95,17 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), FormatError
     })
 }
 
-/// A size for people, in decimal units.
+/// Formats a size in MB or GB.
 pub fn size(bytes: u64) -> String {
-    match bytes as f64 {
-        bytes @ 1e9.. => format!("{:.2} GB", bytes / 1e9),
-        bytes => format!("{:.1} MB", bytes / 1e6),
+    let bytes = bytes as f64;
+    if bytes >= 1e9 {
+        format!("{:.2} GB", bytes / 1e9)
+    } else {
+        format!("{:.1} MB", bytes / 1e6)
     }
 }
 
-/// The bytes in a size such as `2.5GB` or `900 mib`, and its usual spelling.
+/// Parses a size such as `2.5GB`, `4G` or `900 mib`. Returns the bytes and the canonical spelling.
 pub fn parse_size(text: &str) -> Option<(u64, String)> {
     const UNITS: [(&str, u64); 7] = [
         ("GiB", 1 << 30),
@@ -105,23 +117,24 @@ pub fn parse_size(text: &str) -> Option<(u64, String)> {
         ("B", 1),
     ];
 
-    let (number, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit() && c != '.')
-            .unwrap_or(text.len()),
-    );
-    let unit = unit.trim();
-    let is_named = |name: &str| {
-        [unit, &format!("{unit}B")]
-            .iter()
-            .any(|unit| unit.eq_ignore_ascii_case(name))
-    };
-    let (unit, factor) = UNITS.into_iter().find(|(name, _)| is_named(name))?;
-    let count = Some(number.parse::<f64>().ok()? * factor as f64)
-        .filter(|count| (1.0..1e15).contains(count))?;
-    Some((count.round() as u64, format!("{number}{unit}")))
+    let number_len = text
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(text.len());
+    let (number, typed_unit) = text.split_at(number_len);
+    let typed_unit = typed_unit.trim();
+    // The final B may be left out.
+    let typed_unit_with_b = format!("{typed_unit}B");
+    let (unit, unit_bytes) = UNITS.into_iter().find(|(name, _)| {
+        name.eq_ignore_ascii_case(typed_unit) || name.eq_ignore_ascii_case(&typed_unit_with_b)
+    })?;
+    let bytes = number.parse::<f64>().ok()? * unit_bytes as f64;
+    if !(1.0..1e15).contains(&bytes) {
+        return None;
+    }
+    Some((bytes.round() as u64, format!("{number}{unit}")))
 }
 
-/// A size as GPUs' memory is given.
+/// Formats a size in GiB, the unit in which GPU memory is usually given.
 pub fn gibibytes(bytes: u64) -> String {
     format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
 }

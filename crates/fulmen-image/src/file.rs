@@ -1,4 +1,5 @@
-//! An image file whose header has been checked: sent with a request, or lying beside labelled rows.
+//! An image file whose header has been checked. It was sent with a request, or is named by a row
+//! of a data file.
 
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -10,25 +11,26 @@ use fulmen_formats::{sha256, text};
 use image::{ImageFormat, RgbImage};
 
 use crate::decode;
+use crate::error::ImageError;
+use crate::limits::MAX_IMAGE_BYTES;
 
-/// The largest file that is read.
-pub const MAX_IMAGE_BYTES: usize = 20 << 20;
-/// Shorter base64 in a record is text, as for H2O's server.
-const MIN_BARE_CHARACTERS: usize = 64;
-/// Enough for the signature of any format.
-const SIGNATURE_CHARACTERS: usize = 16;
+/// Base64 without a `data:` prefix counts as an image only from this length, as in H2O's server.
+const MIN_BARE_BASE64_LEN: usize = 64;
+/// Enough base64 characters to hold the signature (the magic bytes) of any supported format.
+const SIGNATURE_BASE64_LEN: usize = 16;
 
-/// Cheap to clone. Two are equal if their files are.
+/// An image file that is not decoded yet. It is cheap to clone, and two images are equal if their
+/// bytes are.
 #[derive(Clone, Debug)]
 pub struct Image {
-    content: Content,
+    content: ImageContent,
     sha256: Arc<str>,
     format: ImageFormat,
     size: [usize; 2],
 }
 
 #[derive(Clone, Debug)]
-enum Content {
+enum ImageContent {
     Bytes(Bytes),
     /// A data set's images are read again when they are needed, as they may not all fit in memory.
     File {
@@ -43,24 +45,26 @@ impl PartialEq for Image {
     }
 }
 
-fn after_data_prefix(text: &str) -> Option<&str> {
+/// The base64 part of a URI of the form `data:TYPE;base64,PAYLOAD`.
+fn data_uri_payload(text: &str) -> Option<&str> {
     let (kind, data) = text.strip_prefix("data:")?.split_once(',')?;
     kind.ends_with(";base64").then_some(data)
 }
 
+/// Whether `base64` decodes to the start of a file in a supported format.
 fn has_signature(base64: &str) -> bool {
     let start = base64
-        .get(..SIGNATURE_CHARACTERS)
+        .get(..SIGNATURE_BASE64_LEN)
         .and_then(|start| STANDARD.decode(start).ok());
     start.is_some_and(|start| decode::format_of(&start).is_some())
 }
 
 /// Whether a whole string is an image's data URI, or its unbroken base64.
 pub fn is_inline_image(text: &str) -> bool {
-    match after_data_prefix(text) {
+    match data_uri_payload(text) {
         Some(_) => text.starts_with("data:image/"),
         None => {
-            text.len() >= MIN_BARE_CHARACTERS
+            text.len() >= MIN_BARE_BASE64_LEN
                 && has_signature(text)
                 && text
                     .bytes()
@@ -69,58 +73,52 @@ pub fn is_inline_image(text: &str) -> bool {
     }
 }
 
-fn too_large() -> String {
-    format!(
-        "its file is over the limit of {} MiB; scale it down",
-        MAX_IMAGE_BYTES >> 20
-    )
-}
-
-fn read(folder: &Path, name: &Path) -> Result<Vec<u8>, String> {
-    text::read_bytes(&folder.join(name), MAX_IMAGE_BYTES as u64).map_err(|error| error.to_string())
+fn read_file(folder: &Path, name: &Path) -> Result<Vec<u8>, ImageError> {
+    text::read_bytes(&folder.join(name), MAX_IMAGE_BYTES as u64).map_err(|cause| {
+        ImageError::Unreadable {
+            cause: Box::new(cause),
+        }
+    })
 }
 
 impl Image {
-    /// From a file's bytes.
-    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, String> {
+    /// Checks the header of the image file in `bytes`.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, ImageError> {
         let bytes = bytes.into();
         if bytes.len() > MAX_IMAGE_BYTES {
-            return Err(too_large());
+            return Err(ImageError::FileTooLarge);
         }
         Ok(Self {
             size: decode::size(&bytes)?,
             format: decode::format_of(&bytes).expect("its header was read"),
             sha256: sha256(&bytes).into(),
-            content: Content::Bytes(bytes),
+            content: ImageContent::Bytes(bytes),
         })
     }
 
-    /// From a data URI or base64, or, given a `folder`, from the path of a file in it. Nothing is ever fetched.
-    pub fn from_text(text: &str, folder: Option<&Path>) -> Result<Self, String> {
-        const FIX: &str = "send the file as a data:image/...;base64, URI";
-
+    /// Reads an image from a data URI or from base64. If `folder` is given, `text` may also be the
+    /// path of a file in that folder. A URL is never fetched.
+    pub fn from_text(text: &str, folder: Option<&Path>) -> Result<Self, ImageError> {
         let text = text.trim();
-        match (
-            after_data_prefix(text).or(has_signature(text).then_some(text)),
-            folder,
-        ) {
-            (Some(base64), _) => Self::from_base64(base64),
-            _ if text.contains("://") => {
-                Err(format!("it is a URL, and those are not fetched; {FIX}"))
-            }
-            (None, Some(folder)) if !text.starts_with("data:") => {
-                Self::from_file(folder, Path::new(text))
-            }
-            (None, _) => Err(format!(
-                "it is not the base64 of a PNG, JPEG, WebP or GIF file; {FIX}"
-            )),
+        if let Some(base64) = data_uri_payload(text) {
+            return Self::from_base64(base64);
+        }
+        if has_signature(text) {
+            return Self::from_base64(text);
+        }
+        if text.contains("://") {
+            return Err(ImageError::Url);
+        }
+        match folder {
+            Some(folder) if !text.starts_with("data:") => Self::from_file(folder, Path::new(text)),
+            _ => Err(ImageError::NotBase64),
         }
     }
 
-    /// Line breaks, missing padding and the URL alphabet are accepted.
-    fn from_base64(text: &str) -> Result<Self, String> {
+    /// Decodes base64, accepting line breaks, missing padding and the URL-safe alphabet.
+    fn from_base64(text: &str) -> Result<Self, ImageError> {
         if text.len() > 2 * MAX_IMAGE_BYTES {
-            return Err(too_large());
+            return Err(ImageError::FileTooLarge);
         }
         let characters = text.bytes().filter_map(|character| match character {
             b'-' => Some(b'+'),
@@ -128,25 +126,27 @@ impl Image {
             b'=' | b' ' | b'\t' | b'\r' | b'\n' => None,
             other => Some(other),
         });
-        let bytes = STANDARD_NO_PAD.decode(Vec::from_iter(characters));
-        Self::from_bytes(
-            bytes.map_err(|_| "its base64 is cut off or damaged; send the whole file")?,
-        )
+        let characters: Vec<u8> = characters.collect();
+        let bytes = STANDARD_NO_PAD
+            .decode(characters)
+            .map_err(|_| ImageError::InvalidBase64)?;
+        Self::from_bytes(bytes)
     }
 
-    fn from_file(folder: &Path, name: &Path) -> Result<Self, String> {
+    fn from_file(folder: &Path, name: &Path) -> Result<Self, ImageError> {
         if !name
             .components()
             .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
         {
-            return Err(
-                "its path leaves the data file's folder; put the image inside that folder".into(),
-            );
+            return Err(ImageError::PathOutsideFolder);
         }
-        let image = Self::from_bytes(read(folder, name)?)
-            .map_err(|reason| format!("{}: {reason}", name.display()))?;
+        let image =
+            Self::from_bytes(read_file(folder, name)?).map_err(|cause| ImageError::InFile {
+                name: name.into(),
+                cause: Box::new(cause),
+            })?;
         Ok(Self {
-            content: Content::File {
+            content: ImageContent::File {
                 folder: folder.into(),
                 name: name.into(),
             },
@@ -154,12 +154,12 @@ impl Image {
         })
     }
 
-    /// Of its file.
+    /// The SHA-256 of the image's file.
     pub fn sha256(&self) -> &str {
         &self.sha256
     }
 
-    /// Whether `extension`, such as `jpg`, names its format.
+    /// Whether `extension`, such as `jpg`, names the image's format.
     pub fn is_of_format(&self, extension: &str) -> bool {
         ImageFormat::from_extension(extension) == Some(self.format)
     }
@@ -169,32 +169,33 @@ impl Image {
         self.size
     }
 
-    /// Its path from the data file's folder, if it was given by one.
+    /// The image's path relative to the data file's folder, if it was given as a path.
     pub fn path(&self) -> Option<&Path> {
-        if let Content::File { name, .. } = &self.content {
+        if let ImageContent::File { name, .. } = &self.content {
             Some(name)
         } else {
             None
         }
     }
 
-    /// Its file.
-    pub fn bytes(&self) -> Result<Bytes, String> {
+    /// The bytes of the image's file. Fails if a file on disk has changed since it was first read.
+    pub fn bytes(&self) -> Result<Bytes, ImageError> {
         match &self.content {
-            Content::Bytes(bytes) => Ok(bytes.clone()),
-            Content::File { folder, name } => Some(Bytes::from(read(folder, name)?))
-                .filter(|bytes| sha256(bytes) == *self.sha256)
-                .ok_or_else(|| {
-                    format!(
-                        "{} changed while it was in use; start again",
-                        folder.join(name).display()
-                    )
-                }),
+            ImageContent::Bytes(bytes) => Ok(bytes.clone()),
+            ImageContent::File { folder, name } => {
+                let bytes = read_file(folder, name)?;
+                if sha256(&bytes) != *self.sha256 {
+                    return Err(ImageError::FileChanged {
+                        path: folder.join(name),
+                    });
+                }
+                Ok(bytes.into())
+            }
         }
     }
 
-    /// As a request carries it.
-    pub fn to_data_uri(&self) -> Result<String, String> {
+    /// The image as a `data:` URI, which a request can carry.
+    pub fn to_data_uri(&self) -> Result<String, ImageError> {
         Ok(format!(
             "data:{};base64,{}",
             self.format.to_mime_type(),
@@ -203,11 +204,11 @@ impl Image {
     }
 
     /// Fails if the pixels cannot be decoded.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), ImageError> {
         self.decode().map(drop)
     }
 
-    pub(crate) fn decode(&self) -> Result<RgbImage, String> {
+    pub(crate) fn decode(&self) -> Result<RgbImage, ImageError> {
         decode::pixels(&self.bytes()?)
     }
 }
@@ -236,7 +237,7 @@ mod tests {
         .unwrap()
     }
 
-    fn decoded(bytes: &[u8]) -> Result<RgbImage, String> {
+    fn decoded(bytes: &[u8]) -> Result<RgbImage, ImageError> {
         let image = Image::from_bytes(bytes.to_vec())?;
         image.decode().inspect(|pixels| {
             assert_eq!(
@@ -263,7 +264,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 512, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 512,
+            ..Default::default()
+        })]
 
         #[test]
         fn a_damaged_file_is_an_error_or_has_its_declared_size(
@@ -272,8 +277,12 @@ mod tests {
         ) {
             let mut bytes = fixture(name);
             let length = bytes.len();
-            damage.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
-            prop_assert!(decoded(&bytes).err().is_none_or(|reason| reason.starts_with("it is")));
+            for (position, byte) in damage {
+                bytes[position % length] = byte;
+            }
+            if let Err(error) = decoded(&bytes) {
+                prop_assert!(error.to_string().starts_with("it is"));
+            }
         }
     }
 }

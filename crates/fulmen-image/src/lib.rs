@@ -1,13 +1,17 @@
-//! Image files, and the pixels that a model is shown.
+//! Image files, and their preprocessing into the pixels that a vision encoder takes.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod decode;
+mod error;
 mod file;
+mod limits;
 mod picture;
 mod resize;
 mod sizing;
 
-pub use file::{Image, MAX_IMAGE_BYTES, is_inline_image};
-pub use picture::Picture;
-pub use sizing::{Rule, Sizing};
+pub use error::ImageError;
+pub use file::{Image, is_inline_image};
+pub use limits::MAX_IMAGE_BYTES;
+pub use picture::ResizedImage;
+pub use sizing::{ImageSizing, SizingRule};

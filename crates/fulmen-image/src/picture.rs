@@ -1,31 +1,37 @@
-//! An image at the size in which a model sees it.
+//! An image resized to a whole number of a vision encoder's tokens.
 
 use std::borrow::Cow;
 
 use image::{Rgb, RgbImage};
 
+use crate::error::ImageError;
+use crate::file::Image;
 use crate::resize::resize;
-use crate::{Image, Sizing};
+use crate::sizing::ImageSizing;
 
 const OUTLINE_COLOUR: Rgb<u8> = Rgb([255, 0, 0]);
 /// An outline is this many times thinner than the image's short side.
 const OUTLINE_THINNESS: f64 = 200.0;
 const MIN_OUTLINE_WIDTH: f64 = 2.0;
 
-/// Its pixels are made when they are needed, unless they have been kept.
+/// An image with the size that a model needs. The pixels are decoded and resized on demand, unless
+/// [`prepared`](Self::prepared) has cached them.
 #[derive(Clone, Debug)]
-pub struct Picture {
+pub struct ResizedImage {
     image: Image,
+    /// The rows and columns of tokens.
     grid: [usize; 2],
+    /// The side of the square that one token covers, in pixels.
     cell: usize,
+    /// A box to draw before resizing.
     outline: Option<[f64; 4]>,
-    kept: Option<Vec<u8>>,
+    cached_pixels: Option<Vec<u8>>,
     key: String,
 }
 
-impl Picture {
+impl ResizedImage {
     /// Fails for an image whose shape the model cannot take.
-    pub fn new(image: &Image, sizing: &Sizing) -> Result<Self, String> {
+    pub fn new(image: &Image, sizing: &ImageSizing) -> Result<Self, ImageError> {
         let grid = sizing.grid(image.size())?;
         let key = format!("{} {grid:?}", image.sha256());
         Ok(Self {
@@ -33,78 +39,76 @@ impl Picture {
             grid,
             cell: sizing.cell,
             outline: None,
-            kept: None,
+            cached_pixels: None,
             key,
         })
     }
 
-    /// The same with a red box drawn on it: left, top, right and bottom, as fractions.
+    /// A copy with a red box drawn on it. `edges` are left, top, right and bottom, as fractions.
     pub fn outlined(&self, edges: [f64; 4]) -> Self {
         Self {
             image: self.image.clone(),
             outline: Some(edges),
-            kept: None,
+            cached_pixels: None,
             key: format!("{} {edges:?}", self.key),
             ..*self
         }
     }
 
-    /// Decodes and resizes it now, and keeps the result.
-    pub fn prepared(self) -> Result<Self, String> {
+    /// Decodes and resizes the image now, and caches the pixels.
+    pub fn prepared(self) -> Result<Self, ImageError> {
         Ok(Self {
-            kept: Some(self.pixels()?.into_owned()),
+            cached_pixels: Some(self.pixels()?.into_owned()),
             ..self
         })
     }
 
-    /// The same for pictures with the same pixels.
+    /// A cache key, which is equal for images whose resized pixels are equal.
     pub fn key(&self) -> &str {
         &self.key
     }
 
-    /// The rows and columns of its tokens.
+    /// The number of rows and of columns of the image's tokens.
     pub fn grid(&self) -> [usize; 2] {
         self.grid
     }
 
-    /// How many tokens it takes.
+    /// The number of tokens that the image takes in a prompt.
     pub fn tokens(&self) -> usize {
         self.grid[0] * self.grid[1]
     }
 
-    /// RGB, row by row.
-    pub fn pixels(&self) -> Result<Cow<'_, [u8]>, String> {
-        if let Some(kept) = &self.kept {
-            return Ok(kept.into());
+    /// The resized pixels: `[height, width, 3]` bytes of RGB.
+    pub fn pixels(&self) -> Result<Cow<'_, [u8]>, ImageError> {
+        if let Some(cached_pixels) = &self.cached_pixels {
+            return Ok(cached_pixels.into());
         }
         let mut pixels = self.image.decode()?;
-        self.outline
-            .into_iter()
-            .for_each(|outline| draw(&mut pixels, outline));
-        Ok(resize(
-            pixels.into_raw(),
-            self.image.size(),
-            self.grid.map(|count| count * self.cell),
-        )
-        .into())
+        if let Some(outline) = self.outline {
+            draw_outline(&mut pixels, outline);
+        }
+        let target_size = self.grid.map(|tokens| tokens * self.cell);
+        Ok(resize(pixels.into_raw(), self.image.size(), target_size).into())
     }
 }
 
-fn draw(pixels: &mut RgbImage, [left, top, right, bottom]: [f64; 4]) {
+/// Draws the border of a box, whose edges are fractions of the image's width and height.
+fn draw_outline(pixels: &mut RgbImage, [left, top, right, bottom]: [f64; 4]) {
     let (width, height) = pixels.dimensions();
     let stroke = (f64::from(width.min(height)) / OUTLINE_THINNESS)
         .round_ties_even()
         .max(MIN_OUTLINE_WIDTH) as u32;
-    let place = |fraction: f64, side: u32| ((fraction * f64::from(side)) as u32).min(side - 1);
-    let ([left, right], [top, bottom]) = (
-        [left, right].map(|x| place(x, width)),
-        [top, bottom].map(|y| place(y, height)),
-    );
+    let to_pixel = |fraction: f64, side: u32| ((fraction * f64::from(side)) as u32).min(side - 1);
+    let left = to_pixel(left, width);
+    let right = to_pixel(right, width);
+    let top = to_pixel(top, height);
+    let bottom = to_pixel(bottom, height);
     for y in top..=bottom {
-        for x in (left..=right)
-            .filter(|x| (x - left).min(right - x).min(y - top).min(bottom - y) < stroke)
-        {
-            pixels.put_pixel(x, y, OUTLINE_COLOUR);
+        for x in left..=right {
+            let distance_to_edge = (x - left).min(right - x).min(y - top).min(bottom - y);
+            if distance_to_edge < stroke {
+                pixels.put_pixel(x, y, OUTLINE_COLOUR);
+            }
         }
     }
 }

@@ -1,12 +1,13 @@
-//! Antialiased bicubic resizing with the rounding of torchvision's 8-bit path, which the models were trained on.
-//! The resizing crates differ from it in the order of the passes and in their rounding.
+//! Antialiased bicubic resizing with the rounding of torchvision's 8-bit path, which the models
+//! were trained with. The resizing crates differ from it in their order of passes and in rounding.
 
 const CHANNELS: usize = 3;
-/// In source pixels, when enlarging.
+/// The kernel's radius in source pixels when enlarging. It widens by the scale when shrinking.
 const RADIUS: f64 = 2.0;
+/// The most fraction bits of the fixed-point weights.
 const MAX_FRACTION_BITS: u32 = 22;
 
-/// Keys' kernel with a = -0.5.
+/// The bicubic kernel (Keys, 1981) with a = -0.5.
 fn cubic(distance: f64) -> f64 {
     match distance.abs() {
         x if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
@@ -15,51 +16,84 @@ fn cubic(distance: f64) -> f64 {
     }
 }
 
-/// Resamples runs of `from` items, each of `item` bytes, to runs of `to`.
-fn resample(source: Vec<u8>, item: usize, from: usize, to: usize) -> Vec<u8> {
-    if from == to {
-        return source;
-    }
-    let step = from as f64 / to as f64;
-    let spread = step.max(1.0);
-    let windows = Vec::from_iter((0..to).map(|at| {
-        let centre = (at as f64 + 0.5) * step;
-        let [first, end] =
-            [-RADIUS, RADIUS].map(|reach| ((centre + reach * spread + 0.5) as usize).min(from));
-        let weights =
-            Vec::from_iter((first..end).map(|at| cubic((at as f64 - centre + 0.5) / spread)));
+/// The weights with which consecutive source pixels contribute to one output pixel.
+struct FilterWindow<W> {
+    first_source: usize,
+    weights: Vec<W>,
+}
+
+/// For each output pixel along one axis, its window with weights that sum to 1.
+fn filter_windows(source_len: usize, target_len: usize) -> Vec<FilterWindow<f64>> {
+    let scale = source_len as f64 / target_len as f64;
+    // Widening the kernel when shrinking is what antialiases.
+    let kernel_scale = scale.max(1.0);
+    let mut windows = Vec::with_capacity(target_len);
+    for target in 0..target_len {
+        let centre = (target as f64 + 0.5) * scale;
+        let first_source = ((centre - RADIUS * kernel_scale + 0.5) as usize).min(source_len);
+        let end = ((centre + RADIUS * kernel_scale + 0.5) as usize).min(source_len);
+        let mut weights: Vec<f64> = (first_source..end)
+            .map(|source| cubic((source as f64 - centre + 0.5) / kernel_scale))
+            .collect();
         let total: f64 = weights.iter().sum();
-        (
-            first,
-            Vec::from_iter(weights.into_iter().map(|weight| weight / total)),
-        )
-    }));
-    // As many fraction bits as keep the largest weight within 16.
+        for weight in &mut weights {
+            *weight /= total;
+        }
+        windows.push(FilterWindow {
+            first_source,
+            weights,
+        });
+    }
+    windows
+}
+
+fn to_fixed_point(weight: f64, fraction_bits: u32) -> i32 {
+    (weight * f64::from(1 << fraction_bits)).round() as i32
+}
+
+/// The most fraction bits with which the largest weight still fits an `i16`.
+fn fraction_bits(windows: &[FilterWindow<f64>]) -> u32 {
     let largest = windows
         .iter()
-        .flat_map(|(_, weights)| weights)
+        .flat_map(|window| &window.weights)
         .copied()
         .fold(0.0, f64::max);
-    let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round() as i32;
-    let bits = (1..=MAX_FRACTION_BITS)
+    (1..=MAX_FRACTION_BITS)
         .rev()
-        .find(|&bits| fixed(largest, bits) <= i16::MAX.into())
-        .unwrap_or(1);
-    let windows = Vec::from_iter(windows.into_iter().map(|(first, weights)| {
-        (
-            first * item,
-            Vec::from_iter(weights.into_iter().map(|weight| fixed(weight, bits))),
-        )
-    }));
+        .find(|&bits| to_fixed_point(largest, bits) <= i32::from(i16::MAX))
+        .unwrap_or(1)
+}
 
-    let (mut output, mut sums) = (Vec::with_capacity(source.len() / from * to), vec![0; item]);
-    for run in source.chunks(from * item) {
-        for (start, weights) in &windows {
+/// Resamples the middle axis: `[outer, source_len, inner]` becomes `[outer, target_len, inner]`.
+fn resample(source: Vec<u8>, inner: usize, source_len: usize, target_len: usize) -> Vec<u8> {
+    if source_len == target_len {
+        return source;
+    }
+    let windows = filter_windows(source_len, target_len);
+    let bits = fraction_bits(&windows);
+    let windows: Vec<FilterWindow<i32>> = windows
+        .into_iter()
+        .map(|window| FilterWindow {
+            first_source: window.first_source,
+            weights: window
+                .weights
+                .iter()
+                .map(|&weight| to_fixed_point(weight, bits))
+                .collect(),
+        })
+        .collect();
+
+    let mut output = Vec::with_capacity(source.len() / source_len * target_len);
+    let mut sums = vec![0i32; inner];
+    for line in source.chunks(source_len * inner) {
+        for window in &windows {
+            // Starting from one half makes the final shift round to the nearest.
             sums.fill(1 << (bits - 1));
-            for (values, weight) in run[*start..].chunks_exact(item).zip(weights) {
-                sums.iter_mut()
-                    .zip(values)
-                    .for_each(|(sum, &value)| *sum += weight * i32::from(value));
+            let inputs = line[window.first_source * inner..].chunks_exact(inner);
+            for (values, weight) in inputs.zip(&window.weights) {
+                for (sum, &value) in sums.iter_mut().zip(values) {
+                    *sum += weight * i32::from(value);
+                }
             }
             output.extend(sums.iter().map(|sum| (sum >> bits).clamp(0, 255) as u8));
         }
@@ -67,12 +101,16 @@ fn resample(source: Vec<u8>, item: usize, from: usize, to: usize) -> Vec<u8> {
     output
 }
 
-/// Sizes are `[height, width]`, and pixels are RGB, row by row.
-pub fn resize(pixels: Vec<u8>, from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
+/// Resizes `[height, width, 3]` RGB pixels, first horizontally and then vertically. Both sizes are
+/// `[height, width]`.
+pub fn resize(pixels: Vec<u8>, source_size: [usize; 2], target_size: [usize; 2]) -> Vec<u8> {
+    let [source_height, source_width] = source_size;
+    let [target_height, target_width] = target_size;
+    let resized_rows = resample(pixels, CHANNELS, source_width, target_width);
     resample(
-        resample(pixels, CHANNELS, from[1], to[1]),
-        CHANNELS * to[1],
-        from[0],
-        to[0],
+        resized_rows,
+        CHANNELS * target_width,
+        source_height,
+        target_height,
     )
 }

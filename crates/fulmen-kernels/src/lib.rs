@@ -1,25 +1,41 @@
-//! The ops that models are written in.
+//! The tensor operations ("ops") that models are written in.
 //!
-//! Each op in `ops` has a plain Burn version, which runs on any device and is the reference, and a
-//! CubeCL one in `gpu`. The large ones also have a tuned CPU version in `cpu`. All take tokens as rows, `[tokens, width]`, and compute in `f32`, except
-//! that the CPU multiplies by quantized weights in 16-bit integers, and tensor cores by any in `bf16`.
+//! A model calls the methods of [`Ops`], which runs each op on one [`Backend`]:
+//!
+//! - The reference backend uses only stock Burn operations. Its code is in `ops`, beside each op's
+//!   signature.
+//! - The CPU backend has fused, multi-threaded kernels for the large ops, in `cpu`.
+//! - The GPU backend has CubeCL kernels, in `gpu`.
+//!
+//! [`compare_kernels`] checks a backend's kernels against the reference implementation.
+//!
+//! Activations are `f32` matrices with one row for each token, `[tokens, width]`. All arithmetic is
+//! in `f32` too, with two exceptions: the CPU backend can multiply by quantized weights in 16-bit
+//! integers, and a GPU's tensor cores multiply by any weights in `bf16`.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod backend;
 mod cpu;
 mod device;
+mod error;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod kernel_checks;
+mod op_inputs;
+mod open_device;
 mod ops;
 mod timings;
 mod tree;
-mod twins;
 
-pub use device::{DeviceError, DeviceName, MAX_GPU_VALUES, Requirement};
+pub use backend::{ActivationDType, Backend, CpuBackend};
+#[cfg(feature = "gpu")]
+pub use backend::{GpuBackend, MatmulDType};
+pub use device::{DeviceName, DeviceRequirement, MAX_GPU_VALUES, ParseDeviceError};
+pub use error::DeviceError;
 pub use fulmen_simd::Isa;
-pub use ops::{
-    Activation, DeltaInputs, KvRows, LowRank, Mask, Ops, Rotation, Weight, to_vec, try_to_vec,
-};
-pub use timings::{Timings, Totals, measure_peaks};
-pub use tree::{Branch, TokenTree};
-pub use twins::{Agreement, compare_kernels};
+pub use kernel_checks::{KernelAgreement, compare_kernels};
+pub use op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
+pub use ops::{AttentionMask, KvCacheTensor, LinearWeight, LoraMatrices, Ops, to_vec, try_to_vec};
+pub use timings::{GemmFlops, OpTimings, TimingTotals, measure_peak_flops};
+pub use tree::{TokenBranch, TokenTree};

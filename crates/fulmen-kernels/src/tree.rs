@@ -1,30 +1,33 @@
-//! Many sequences in one pass: a shared prefix is stored, and computed, once.
+//! The token tree, which packs many sequences into one forward pass.
+//!
+//! A prefix that several sequences share is stored, and computed, once. Each token of the tree is
+//! one row of the pass's activations. A sequence is a path from a root down to some branch.
 
 use std::ops::Range;
 
-/// Consecutive tokens that continue their parent branch.
+/// A node of a [`TokenTree`]: consecutive tokens that continue their parent branch.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub struct Branch {
-    /// The branch's rows; never empty.
+pub struct TokenBranch {
+    /// The branch's rows of the activations; never empty.
     pub rows: Range<usize>,
-    /// An earlier branch, or `None` to continue the carried tokens.
+    /// The index of an earlier branch, or `None` for a root, which continues the cached tokens.
     pub parent: Option<usize>,
-    /// How many tokens precede the branch in its sequences, carried ones included.
+    /// How many tokens precede the branch in its sequences, cached tokens included.
     pub depth: usize,
 }
 
-/// How the rows of a pass form sequences.
+/// How the rows of a forward pass form sequences.
 #[derive(Clone, Debug)]
 pub struct TokenTree {
-    carried: usize,
-    branches: Vec<Branch>,
+    cached_tokens: usize,
+    branches: Vec<TokenBranch>,
 }
 
 impl TokenTree {
-    /// An empty tree whose sequences all continue `carried` tokens of an earlier pass.
-    pub fn new(carried: usize) -> Self {
+    /// An empty tree whose sequences all follow `cached_tokens` tokens of an earlier pass.
+    pub fn new(cached_tokens: usize) -> Self {
         Self {
-            carried,
+            cached_tokens,
             branches: Vec::new(),
         }
     }
@@ -33,10 +36,11 @@ impl TokenTree {
     pub fn push(&mut self, parent: Option<usize>, length: usize) -> usize {
         assert!(length > 0, "a branch has tokens");
         let start = self.rows();
-        let depth = parent.map_or(self.carried, |at| {
-            self.branches[at].depth + self.branches[at].rows.len()
-        });
-        self.branches.push(Branch {
+        let depth = match parent {
+            Some(index) => self.branches[index].depth + self.branches[index].rows.len(),
+            None => self.cached_tokens,
+        };
+        self.branches.push(TokenBranch {
             rows: start..start + length,
             parent,
             depth,
@@ -49,67 +53,79 @@ impl TokenTree {
         self.branches.last().map_or(0, |branch| branch.rows.end)
     }
 
-    /// How many tokens an earlier pass computed.
-    pub fn carried(&self) -> usize {
-        self.carried
+    /// How many tokens of an earlier pass precede every sequence.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens
     }
 
-    /// The branch whose final state a pass returns: the first.
-    pub fn trunk(&self) -> &Branch {
+    /// The first branch. The KV cache and the recurrent state that a pass returns are those at the
+    /// end of this branch.
+    pub fn trunk(&self) -> &TokenBranch {
         &self.branches[0]
     }
 
-    /// In row order; a parent comes before its children.
-    pub fn branches(&self) -> &[Branch] {
+    /// All branches in row order, so a parent comes before its children.
+    pub fn branches(&self) -> &[TokenBranch] {
         &self.branches
     }
 
-    /// The tokens before the end of `branch`, latest first, as indices into `history` rows of earlier
-    /// tokens followed by the rows of this pass.
-    pub(crate) fn backwards<'a>(
+    /// Walks the sequence that ends with `branch` from its last token back to its first.
+    ///
+    /// The items are row indices into a tensor that holds `cached_rows` rows of earlier tokens,
+    /// followed by the rows of this pass.
+    pub(crate) fn sequence_rows_reversed<'a>(
         &'a self,
-        branch: &'a Branch,
-        history: usize,
+        branch: &'a TokenBranch,
+        cached_rows: usize,
     ) -> impl Iterator<Item = usize> + 'a {
-        let lineage = std::iter::successors(Some(branch), |branch| {
-            branch.parent.map(|at| &self.branches[at])
+        let path_to_root = std::iter::successors(Some(branch), |branch| {
+            branch.parent.map(|index| &self.branches[index])
         });
-        lineage
+        path_to_root
             .flat_map(|branch| branch.rows.clone().rev())
-            .map(move |row| history + row)
-            .chain((0..history).rev())
+            .map(move |row| cached_rows + row)
+            .chain((0..cached_rows).rev())
     }
 
-    /// For each branch, the last branch that continues it.
+    /// For each branch, the index of its last child, or `None` for a leaf.
     pub(crate) fn last_children(&self) -> Vec<Option<usize>> {
-        let mut last = vec![None; self.branches.len()];
+        let mut last_children = vec![None; self.branches.len()];
         for (index, branch) in self.branches.iter().enumerate() {
             if let Some(parent) = branch.parent {
-                last[parent] = Some(index);
+                last_children[parent] = Some(index);
             }
         }
-        last
+        last_children
     }
 
-    /// Runs a recurrence over the branches, each starting from its parent's final state, and returns the
-    /// trunk's. A state is dropped as soon as no later branch needs it.
-    pub(crate) fn scan<S: Clone>(&self, initial: S, mut advance: impl FnMut(&Branch, S) -> S) -> S {
+    /// Runs a recurrence over the branches, and returns the state at the end of the trunk.
+    ///
+    /// `advance` takes a state through one branch. A root starts from `initial`, and any other
+    /// branch from its parent's final state. A state is dropped once no later branch needs it.
+    pub(crate) fn scan<S: Clone>(
+        &self,
+        initial: S,
+        mut advance: impl FnMut(&TokenBranch, S) -> S,
+    ) -> S {
+        const TRUNK: usize = 0;
+
         let last_children = self.last_children();
-        let mut states: Vec<Option<S>> = vec![None; self.branches.len()];
+        let mut final_states: Vec<Option<S>> = vec![None; self.branches.len()];
         for (index, branch) in self.branches.iter().enumerate() {
-            let start = match branch.parent {
+            let start_state = match branch.parent {
                 None => Some(initial.clone()),
-                Some(parent @ 1..) if last_children[parent] == Some(index) => states[parent].take(),
-                Some(parent) => states[parent].clone(),
+                Some(parent) if parent != TRUNK && last_children[parent] == Some(index) => {
+                    final_states[parent].take()
+                }
+                Some(parent) => final_states[parent].clone(),
             };
-            let end = advance(
-                branch,
-                start.expect("a parent's state is kept for its children"),
-            );
-            if last_children[index].is_some() || index == 0 {
-                states[index] = Some(end);
+            let start_state = start_state.expect("a parent's state is kept for its children");
+            let final_state = advance(branch, start_state);
+            if last_children[index].is_some() || index == TRUNK {
+                final_states[index] = Some(final_state);
             }
         }
-        states.into_iter().next().flatten().unwrap_or(initial)
+        let trunk_state = final_states.into_iter().next().flatten();
+        trunk_state.unwrap_or(initial)
     }
 }

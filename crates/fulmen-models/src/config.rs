@@ -1,253 +1,213 @@
-//! A model's sizes, in one form whether they came from `config.json` or from GGUF keys.
+//! A model's configuration, in one form whether it came from `config.json` or from GGUF keys.
 
-use crate::Architecture;
+use fulmen_formats::gguf::{Gguf, Metadata};
+use serde_json::Value;
 
-const MAX_SIZE: usize = 1 << 24;
-/// For heads and their widths, whose products must not overflow either.
-const MAX_HEAD_SIZE: usize = 1 << 12;
-/// For all of a layer's heads together.
-const MAX_HEADS_WIDTH: usize = 1 << 16;
-pub(crate) const MAX_LAYERS: usize = 1 << 10;
+use crate::architectures::Architecture;
+use crate::config_error::{ConfigError, GgufExportError, MAX_SIZE, check_positive, check_size};
+use crate::family::GgufExportConfig;
+use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter, ROPE_DIVISORS};
+use crate::json_keys::SharedKeys;
+use crate::layer_config::{AttentionConfig, MixerConfig, attention_layers};
+use crate::tensor_spec::{EMBEDDING, GGUF_EMBEDDING, GGUF_HEAD, HEAD, LayerPlan, TensorSpec};
+
+const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
 
 /// The text model's configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
-    /// The family.
+    /// The family that the model belongs to.
     pub architecture: Architecture,
-    /// The embedding's row count, which may exceed the tokenizer's.
+    /// The embedding's row count, which may exceed the tokenizer's vocabulary.
     pub vocab_size: usize,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// The most positions that the model was made for.
+    /// The context length that the model was made for.
     pub max_position_embeddings: usize,
     pub(crate) intermediate_size: usize,
     pub(crate) rms_norm_eps: f32,
     pub(crate) tie_word_embeddings: bool,
     pub(crate) final_logit_softcapping: Option<f32>,
-    pub(crate) layers: Vec<Mixer>,
-}
-
-/// How a layer moves information between tokens.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Mixer {
-    Attention(AttentionConfig),
-    DeltaNet(DeltaNetConfig),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct AttentionConfig {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub sliding_window: Option<usize>,
-    /// The values come from the key projection.
-    pub k_eq_v: bool,
-    pub rope: Rope,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct DeltaNetConfig {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub key_dim: usize,
-    pub value_dim: usize,
-    pub conv_kernel: usize,
-}
-
-impl DeltaNetConfig {
-    pub fn key_width(&self) -> usize {
-        self.key_heads * self.key_dim
-    }
-
-    pub fn value_width(&self) -> usize {
-        self.value_heads * self.value_dim
-    }
-}
-
-/// Rotary positions over the first `dims` dimensions of a head, pairing `i` with `i + dims / 2`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rope {
-    pub theta: f32,
-    pub dims: usize,
-    /// What slows each pair, as in GGUF's `rope_freqs`; empty for none.
-    pub divisors: Vec<f32>,
-    /// How many pairs follow time, height and width, interleaved.
-    pub sections: Option<[usize; 3]>,
-}
-
-impl Rope {
-    /// The divisor that llama.cpp gives a pair that does not turn.
-    pub const STILL: f32 = 1e30;
-
-    pub fn new(theta: f64, dims: usize) -> Self {
-        Self {
-            theta: theta as f32,
-            dims,
-            divisors: Vec::new(),
-            sections: None,
-        }
-    }
-
-    /// Radians per position for each pair up to the last that turns. In `f32`, as in training.
-    pub fn frequencies(&self) -> Vec<f32> {
-        let divisor = |pair: usize| self.divisors.get(pair).copied().unwrap_or(1.0);
-        let turning = (0..self.dims / 2)
-            .rposition(|pair| divisor(pair) < Self::STILL)
-            .map_or(1, |last| last + 1);
-        (0..turning)
-            .map(|pair| 1.0 / self.theta.powf((2 * pair) as f32 / self.dims as f32) / divisor(pair))
-            .collect()
-    }
-
-    /// Which of a token's three positions a pair follows.
-    pub fn axis(&self, pair: usize) -> usize {
-        self.sections
-            .filter(|sections| pair / 3 < sections[pair % 3])
-            .map_or(0, |_| pair % 3)
-    }
-}
-
-pub(crate) fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(reason()) }
-}
-
-pub(crate) fn require_sizes(limit: usize, sizes: &[(&str, usize)]) -> Result<(), String> {
-    sizes.iter().try_for_each(|(name, size)| {
-        require((1..=limit).contains(size), || {
-            format!("{name} is {size}; it must be from 1 to {limit}")
-        })
-    })
-}
-
-pub(crate) fn require_head_sizes(sizes: &[(&str, usize)]) -> Result<(), String> {
-    require_sizes(MAX_HEAD_SIZE, sizes)
-}
-
-fn require_positive(name: &str, value: f32) -> Result<(), String> {
-    require(value.is_finite() && value > 0.0, || {
-        format!("{name} is {value}; it must be above 0")
-    })
+    pub(crate) layers: Vec<MixerConfig>,
 }
 
 impl ModelConfig {
-    /// How many layers there are.
+    /// Reads the content of a `config.json`.
+    pub(crate) fn from_json(config: &Value) -> Result<Self, ConfigError> {
+        let model_type = config["model_type"]
+            .as_str()
+            .ok_or(ConfigError::MissingModelType)?
+            .trim_end_matches("_text");
+        let architecture =
+            Architecture::find("model_type", model_type, |family| family.model_type)?;
+        let family = architecture.family();
+
+        // The config of a multimodal model nests the text model's keys.
+        let text_config = config.get("text_config").unwrap_or(config);
+        let shared = SharedKeys::read(text_config)?;
+        let specific = (family.read_json)(text_config, &shared)?;
+        let tie_word_embeddings = config["tie_word_embeddings"]
+            .as_bool()
+            .or(shared.tie_word_embeddings)
+            .unwrap_or(family.ties_embeddings_by_default);
+        let model = Self {
+            architecture,
+            vocab_size: shared.vocab_size,
+            hidden_size: shared.hidden_size,
+            max_position_embeddings: shared.max_position_embeddings,
+            intermediate_size: shared.intermediate_size,
+            rms_norm_eps: shared.rms_norm_eps,
+            tie_word_embeddings,
+            final_logit_softcapping: specific.final_logit_softcapping,
+            layers: specific.layers,
+        };
+        model.validate()?;
+        Ok(model)
+    }
+
+    /// Reads a GGUF file's keys.
+    pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self, ConfigError> {
+        let name: String = gguf
+            .metadata
+            .get(GGUF_ARCHITECTURE_KEY)
+            .map_err(ConfigError::GgufKey)?;
+        let architecture =
+            Architecture::find(GGUF_ARCHITECTURE_KEY, &name, |family| family.gguf_name)?;
+        let keys = GgufKeyReader {
+            gguf,
+            prefix: architecture.gguf_name(),
+        };
+
+        let Some(embedding) = gguf.tensors.get(GGUF_EMBEDDING) else {
+            return Err(ConfigError::MissingTensor {
+                name: GGUF_EMBEDDING,
+            });
+        };
+        let rope_scaling: Option<String> = keys.optional("rope.scaling.type")?;
+        if rope_scaling.is_some_and(|scaling| scaling != "none") {
+            return Err(ConfigError::UnsupportedRopeScaling);
+        }
+        let model = Self {
+            architecture,
+            vocab_size: embedding.shape()[0],
+            hidden_size: keys.get("embedding_length")?,
+            max_position_embeddings: keys.get("context_length")?,
+            intermediate_size: keys.get("feed_forward_length")?,
+            rms_norm_eps: keys.get::<f64>("attention.layer_norm_rms_epsilon")? as f32,
+            tie_word_embeddings: !keys.has_tensor(GGUF_HEAD),
+            final_logit_softcapping: keys
+                .optional::<f64>("final_logit_softcapping")?
+                .map(|cap| cap as f32),
+            layers: (architecture.family().read_gguf)(&keys)?,
+        };
+        model.validate()?;
+        Ok(model)
+    }
+
+    /// Adds the keys that llama.cpp builds this model from. Fails if llama.cpp cannot run it.
+    pub fn write_gguf_keys(&self, metadata: &mut Metadata) -> Result<(), GgufExportError> {
+        let family = self.architecture.family();
+        metadata.set(GGUF_ARCHITECTURE_KEY, family.gguf_name);
+
+        let mut keys = GgufKeyWriter {
+            metadata,
+            prefix: family.gguf_name,
+        };
+        keys.set("block_count", self.layers.len());
+        keys.set("context_length", self.max_position_embeddings);
+        keys.set("embedding_length", self.hidden_size);
+        keys.set("feed_forward_length", self.intermediate_size);
+        keys.set("attention.layer_norm_rms_epsilon", self.rms_norm_eps);
+        let full = self
+            .first_full_attention()
+            .expect("a validated model has a layer of full attention");
+        keys.set("attention.head_count", full.heads);
+        keys.set("attention.head_count_kv", full.kv_heads);
+        keys.set_head_dim_and_rope(full, AttentionKeySet::Full);
+
+        let config = GgufExportConfig {
+            vocab_size: self.vocab_size,
+            layers: &self.layers,
+            final_logit_softcapping: self.final_logit_softcapping,
+        };
+        (family.write_gguf)(&config, &mut keys)
+    }
+
+    /// The name and values of the extra GGUF tensor that scales the rotary frequencies, if the
+    /// model needs one.
+    pub fn gguf_rope_divisors(&self) -> Option<(&'static str, &[f32])> {
+        let scaled =
+            attention_layers(&self.layers).find(|layer| !layer.rope.divisors.is_empty())?;
+        Some((ROPE_DIVISORS, &scaled.rope.divisors))
+    }
+
+    /// The number of decoder layers.
     pub fn layer_count(&self) -> usize {
         self.layers.len()
     }
 
-    /// The first attention layer that `is_wanted`.
-    pub(crate) fn attention(
-        &self,
-        is_wanted: impl Fn(&AttentionConfig) -> bool,
-    ) -> Option<&AttentionConfig> {
-        self.layers.iter().find_map(|mixer| match mixer {
-            Mixer::Attention(attention) if is_wanted(attention) => Some(attention),
-            _ => None,
-        })
-    }
+    /// Lists the text model's tensors: the embedding, the layers in order, the final norm, and the
+    /// head unless it is tied to the embedding.
+    pub fn plan(&self) -> Vec<TensorSpec> {
+        let family = self.architecture.family();
+        let embedding_shape = [self.vocab_size, self.hidden_size];
+        let mut specs = vec![TensorSpec::new(EMBEDDING, GGUF_EMBEDDING, &embedding_shape)];
 
-    /// Rules out every value that the forward pass could not take.
-    pub(crate) fn validated(self) -> Result<Self, String> {
-        require_sizes(
-            MAX_SIZE,
-            &[
-                ("vocab_size", self.vocab_size),
-                ("hidden_size", self.hidden_size),
-                ("intermediate_size", self.intermediate_size),
-                ("max_position_embeddings", self.max_position_embeddings),
-            ],
-        )?;
-        require_positive("rms_norm_eps", self.rms_norm_eps)?;
-        require_positive(
-            "final_logit_softcapping",
-            self.final_logit_softcapping.unwrap_or(1.0),
-        )?;
-        require(
-            self.attention(|layer| layer.sliding_window.is_none())
-                .is_some(),
-            || "no layer has full attention; check layer_types".into(),
-        )?;
-        for mixer in &self.layers {
-            match mixer {
-                Mixer::Attention(attention) => attention.validate()?,
-                Mixer::DeltaNet(delta) => delta.validate()?,
+        for (index, mixer) in self.layers.iter().enumerate() {
+            let mut layer = LayerPlan::new(index, self.hidden_size, &mut specs);
+            (family.plan_layer)(&mut layer, mixer);
+            if let MixerConfig::Attention(attention) = mixer {
+                layer.value_and_output_projections(attention);
+            }
+            layer.mlp(self.intermediate_size);
+        }
+        for fused in family.fused_tensors {
+            for spec in &mut specs {
+                if spec.kind() == fused.first || spec.kind() == fused.second {
+                    spec.fused_kind = Some(fused.name);
+                }
             }
         }
-        Ok(self)
-    }
-}
 
-impl AttentionConfig {
-    fn validate(&self) -> Result<(), String> {
-        let Self {
-            heads,
-            kv_heads,
-            head_dim,
-            ref rope,
-            ..
-        } = *self;
-        require_head_sizes(&[
-            ("num_attention_heads", heads),
-            ("num_key_value_heads", kv_heads),
-            ("head_dim", head_dim),
-        ])?;
-        require_sizes(
-            MAX_HEADS_WIDTH,
-            &[("num_attention_heads × head_dim", heads * head_dim)],
-        )?;
-        require_sizes(
+        let mut final_norm =
+            TensorSpec::new("norm.weight", "output_norm.weight", &[self.hidden_size]);
+        final_norm.conversion = family.final_norm_conversion;
+        specs.push(final_norm);
+        if !self.tie_word_embeddings {
+            specs.push(TensorSpec::new(HEAD, GGUF_HEAD, &embedding_shape));
+        }
+        specs
+    }
+
+    /// The first attention layer, whether it has a sliding window or not.
+    pub(crate) fn first_attention(&self) -> Option<&AttentionConfig> {
+        attention_layers(&self.layers).next()
+    }
+
+    fn first_full_attention(&self) -> Option<&AttentionConfig> {
+        attention_layers(&self.layers).find(|layer| layer.sliding_window.is_none())
+    }
+
+    /// Refuses every value that the forward pass could not run with.
+    fn validate(&self) -> Result<(), ConfigError> {
+        check_size("vocab_size", self.vocab_size, MAX_SIZE)?;
+        check_size("hidden_size", self.hidden_size, MAX_SIZE)?;
+        check_size("intermediate_size", self.intermediate_size, MAX_SIZE)?;
+        check_size(
+            "max_position_embeddings",
+            self.max_position_embeddings,
             MAX_SIZE,
-            &[("sliding_window", self.sliding_window.unwrap_or(1))],
         )?;
-        require(heads % kv_heads == 0, || {
-            format!(
-                "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
-            )
-        })?;
-        require(
-            rope.dims % 2 == 0 && (2..=head_dim).contains(&rope.dims),
-            || {
-                format!(
-                    "{} rotary dimensions do not form pairs within head_dim ({head_dim})",
-                    rope.dims
-                )
-            },
-        )?;
-        require(
-            rope.divisors.is_empty() || rope.divisors.len() == rope.dims / 2,
-            || {
-                format!(
-                    "rope_freqs must have {} values, one for each rotary pair",
-                    rope.dims / 2
-                )
-            },
-        )?;
-        rope.divisors
-            .iter()
-            .try_for_each(|&divisor| require_positive("a rotary scaling factor", divisor))?;
-        require_positive("rope_theta", rope.theta)
-    }
-}
-
-impl DeltaNetConfig {
-    fn validate(&self) -> Result<(), String> {
-        require_head_sizes(&[
-            ("linear_num_key_heads", self.key_heads),
-            ("linear_num_value_heads", self.value_heads),
-            ("linear_key_head_dim", self.key_dim),
-            ("linear_value_head_dim", self.value_dim),
-            (
-                "linear_conv_kernel_dim, less one,",
-                self.conv_kernel.saturating_sub(1),
-            ),
-        ])?;
-        let widths = [
-            ("the linear keys' width", self.key_width()),
-            ("the linear values' width", self.value_width()),
-        ];
-        require_sizes(MAX_HEADS_WIDTH, &widths)?;
-        require(self.value_heads.is_multiple_of(self.key_heads), || {
-            "linear_num_value_heads must be a multiple of linear_num_key_heads".into()
-        })
+        check_positive("rms_norm_eps", self.rms_norm_eps)?;
+        if let Some(cap) = self.final_logit_softcapping {
+            check_positive("final_logit_softcapping", cap)?;
+        }
+        if self.first_full_attention().is_none() {
+            return Err(ConfigError::NoFullAttention);
+        }
+        for mixer in &self.layers {
+            mixer.validate()?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,6 @@
-use std::path::PathBuf;
+//! The errors of loading a model's weights.
+
+use std::path::{Path, PathBuf};
 
 use fulmen_formats::FormatError;
 
@@ -6,14 +8,22 @@ const MAX_FAULTS_SHOWN: usize = 8;
 
 /// Why a model cannot be loaded.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum ModelError {
+    /// A file cannot be read, or its content is invalid.
     #[error(transparent)]
     File(#[from] FormatError),
-    #[error("the tensors in {} do not fit {expected}; check that the files belong together:{}", path.display(), list(faults))]
+    /// The stored tensors are not the ones that the config implies.
+    #[error(
+        "the tensors in {} do not fit {expected}; check that the files belong together:{}",
+        path.display(),
+        list_faults(faults)
+    )]
     Tensors {
+        /// The file or folder that holds the tensors.
         path: PathBuf,
+        /// What the tensors were checked against, in words.
         expected: &'static str,
+        /// Every fault that was found.
         faults: Vec<TensorFault>,
     },
 }
@@ -34,13 +44,46 @@ pub enum TensorFault {
     },
 }
 
-fn list(faults: &[TensorFault]) -> String {
-    let shown = faults
-        .iter()
-        .take(MAX_FAULTS_SHOWN)
-        .map(|fault| format!("\n  {fault}"));
-    let hidden = faults.len().saturating_sub(MAX_FAULTS_SHOWN);
-    shown
-        .chain((hidden > 0).then(|| format!("\n  and {hidden} more")))
-        .collect()
+/// Checks that the tensor `name` has the `expected` shape. `found` is `None` if it is not stored.
+pub(crate) fn check_shape(
+    name: &str,
+    expected: &[usize],
+    found: Option<&[usize]>,
+) -> Result<(), TensorFault> {
+    match found {
+        None => Err(TensorFault::Missing(name.into())),
+        Some(found) if found == expected => Ok(()),
+        Some(found) => Err(TensorFault::WrongShape {
+            name: name.into(),
+            expected: expected.into(),
+            found: found.into(),
+        }),
+    }
+}
+
+/// Reports all of `faults` in one error, if there are any.
+pub(crate) fn require_no_faults(
+    path: &Path,
+    expected: &'static str,
+    faults: Vec<TensorFault>,
+) -> Result<(), ModelError> {
+    if faults.is_empty() {
+        return Ok(());
+    }
+    Err(ModelError::Tensors {
+        path: path.into(),
+        expected,
+        faults,
+    })
+}
+
+fn list_faults(faults: &[TensorFault]) -> String {
+    let mut text = String::new();
+    for fault in faults.iter().take(MAX_FAULTS_SHOWN) {
+        text += &format!("\n  {fault}");
+    }
+    if faults.len() > MAX_FAULTS_SHOWN {
+        text += &format!("\n  and {} more", faults.len() - MAX_FAULTS_SHOWN);
+    }
+    text
 }

@@ -1,32 +1,52 @@
 //! Qwen3.5, Gemma 4 and Llama as Burn modules, with their tensor names in each format.
 //!
+//! Everything that differs between architectures is in `architectures/`, one file for each.
+//!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod adapter;
+mod adapter_config;
 mod architectures;
 mod blocks;
+mod cache;
 mod checkpoint;
 mod config;
+mod config_error;
 mod error;
+mod family;
 mod footprint;
+mod gguf_keys;
+mod gguf_mix;
+mod json_keys;
+mod layer_config;
+mod layer_context;
+mod lora;
 mod model;
-mod pass;
-mod plan;
 mod precision;
 mod recode;
+mod tensor_spec;
+mod tensor_store;
 mod tiny;
 mod vision;
 
-pub use adapter::{Adapter, AdapterConfig, LoraPair};
+pub use adapter::Adapter;
+pub use adapter_config::AdapterConfig;
 pub use architectures::Architecture;
 pub use blocks::{InputSums, Linear};
-pub use checkpoint::{Checkpoint, FolderConfig, Origin, Shard, prediction_head_name, text_name};
+pub use cache::ModelCache;
+pub use checkpoint::{
+    Checkpoint, CheckpointOrigin, FolderConfig, Shard, prediction_head_name, text_name,
+};
 pub use config::ModelConfig;
+pub use config_error::{ConfigError, GgufExportError};
 pub use error::ModelError;
+pub use family::DecisionDefaults;
 pub use footprint::Footprint;
+pub use gguf_mix::GgufMix;
+pub use layer_context::ForwardInput;
+pub use lora::LoraPair;
 pub use model::{Parameters, TextModel};
-pub use pass::{Input, State};
-pub use plan::TensorSpec;
-pub use precision::{Assignment, Mix, Precision, Storage};
-pub use recode::Recode;
-pub use vision::{SoftTokens, VisionConfig, VisionTower, VisionWeights};
+pub use precision::{Assignment, MatrixStorage, NothingToQuantize, Precision, UnknownPrecision};
+pub use recode::{Recode, WeightValueError};
+pub use tensor_spec::TensorSpec;
+pub use vision::{SoftTokens, VisionConfig, VisionConfigError, VisionTower, VisionWeights};

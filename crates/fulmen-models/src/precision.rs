@@ -1,62 +1,85 @@
-//! Which type each tensor gets: llama.cpp's mixes for GGUF, and the usual practice for FP8.
+//! The formats that a whole model can be converted to, and how each stores every matrix.
 
 use std::fmt;
 use std::str::FromStr;
 
-use fulmen_formats::{Encoding, Scaling};
-use indexmap::IndexMap;
+use fulmen_formats::{Encoding, Scaling, did_you_mean};
+use indexmap::{IndexMap, IndexSet};
 
-use crate::{Architecture, ModelConfig, TensorSpec};
+use crate::config::ModelConfig;
+use crate::gguf_mix::{GgufMix, RECURRENT_GATES};
+use crate::tensor_spec::TensorSpec;
 
-/// vLLM joins each of these into one matrix, so they are quantized together or not at all.
-const FUSED: [&[&str]; 3] = [
+/// vLLM fuses each of these groups into one matrix, so a group is quantized whole or not at all.
+const VLLM_FUSED_GROUPS: [&[&str]; 3] = [
     &["attn_q", "attn_k", "attn_v"],
     &["ffn_gate", "ffn_up"],
     &["attn_qkv", "attn_gate"],
 ];
-/// Small, and errors in them compound along the sequence.
-const RECURRENT_GATES: [&str; 2] = ["ssm_alpha", "ssm_beta"];
-
-/// The types of a GGUF file's matrices.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[allow(
-    missing_docs,
-    non_camel_case_types,
-    reason = "these are the names that users know"
-)]
-pub enum Mix {
-    F32,
-    F16,
-    BF16,
-    Q8_0,
-    Q5_K_M,
-    Q4_K_M,
-    /// IQ3_XXS with the projections that H2O's card keeps at 6 and 8 bits.
-    MixedIq3,
-    IQ3_XXS,
-}
 
 /// A way to store a whole model.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[allow(missing_docs)]
 pub enum Precision {
-    Gguf(Mix),
+    /// One of llama.cpp's mixes.
+    Gguf(GgufMix),
+    /// FP8 for the linear layers. The other tensors stay as they are.
     Fp8(Scaling),
 }
 
 /// A way to store one matrix.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[allow(missing_docs)]
-pub enum Storage {
+pub enum MatrixStorage {
+    /// One tensor, whose blocks hold any scales that the encoding has.
     Plain(Encoding),
+    /// A tensor of FP8 values, and a separate tensor of scales.
     Fp8(Scaling),
 }
 
 /// The storage of some of a model's matrices, by their names within the text model.
-pub type Assignment = IndexMap<String, Storage>;
+pub type Assignment = IndexMap<String, MatrixStorage>;
 
-impl Storage {
-    /// The type of the values, leaving any scales aside.
+/// No matrix of a model has a shape that a precision can quantize.
+#[derive(Debug, thiserror::Error)]
+#[error("{}; use FP8", describe_fallbacks(*precision, fallbacks).unwrap_or_default())]
+pub struct NothingToQuantize {
+    precision: Precision,
+    fallbacks: Vec<Fallback>,
+}
+
+/// A name that is not that of a [`Precision`].
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+#[error("no such format{}; use {}", did_you_mean(name, known), known.join(", "))]
+pub struct UnknownPrecision {
+    name: String,
+    known: Vec<String>,
+}
+
+/// A matrix whose shape a precision's blocks do not divide, and what it gets instead.
+#[derive(Debug)]
+struct Fallback {
+    /// The matrix's name within the text model.
+    name: String,
+    outcome: FallbackOutcome,
+}
+
+#[derive(Debug)]
+enum FallbackOutcome {
+    OtherEncoding {
+        preferred: Encoding,
+        actual: Encoding,
+    },
+    Unquantized,
+}
+
+/// A linear layer that FP8 applies to.
+struct Fp8Candidate {
+    spec: TensorSpec,
+    /// Whether the matrix, and every matrix that vLLM fuses with it, fills whole blocks.
+    fits: bool,
+}
+
+impl MatrixStorage {
+    /// The encoding of the values, without regard to any separate scales.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Plain(encoding) => encoding,
@@ -65,235 +88,152 @@ impl Storage {
     }
 }
 
-impl Mix {
-    /// Largest first.
-    pub const ALL: [Self; 8] = [
-        Self::F32,
-        Self::F16,
-        Self::BF16,
-        Self::Q8_0,
-        Self::Q5_K_M,
-        Self::Q4_K_M,
-        Self::MixedIq3,
-        Self::IQ3_XXS,
-    ];
+impl Precision {
+    /// Every precision.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let gguf = GgufMix::ALL.map(Self::Gguf);
+        let fp8 = [Self::Fp8(Scaling::Channel), Self::Fp8(Scaling::Block)];
+        gguf.into_iter().chain(fp8)
+    }
 
-    /// The value of `general.file_type`.
-    pub fn file_type(self) -> u32 {
+    /// The storage of each matrix that this precision converts. Fails if it converts none.
+    pub fn assign(self, config: &ModelConfig) -> Result<Assignment, NothingToQuantize> {
+        let mut assignment = Assignment::new();
         match self {
-            Self::F32 => 0,
-            Self::F16 => 1,
-            Self::BF16 => 32,
-            Self::Q8_0 => 7,
-            Self::Q5_K_M => 17,
-            Self::Q4_K_M => 15,
-            Self::MixedIq3 | Self::IQ3_XXS => 23,
-        }
-    }
-
-    /// Whether llama-quantize refuses to make it without an importance matrix.
-    pub fn needs_importance(self) -> bool {
-        matches!(self, Self::MixedIq3 | Self::IQ3_XXS)
-    }
-
-    /// Each matrix with the type that it would get if its rows filled whole blocks.
-    fn wishes(self, config: &ModelConfig) -> Vec<(TensorSpec, Encoding)> {
-        let matrices = Vec::from_iter(config.plan().into_iter().filter(TensorSpec::is_matrix));
-        let is_value = |spec: &&TensorSpec| ["attn_v", "attn_qkv"].contains(&spec.kind());
-        let values = Vec::from_iter(
-            matrices
-                .iter()
-                .filter(is_value)
-                .map(|spec| spec.name.clone()),
-        );
-        let wish = |spec: TensorSpec| {
-            let value = values
-                .iter()
-                .position(|name| *name == spec.name)
-                .map(|at| (at, values.len()));
-            let encoding = self.wish(config, &spec, value);
-            (spec, encoding)
-        };
-        matrices.into_iter().map(wish).collect()
-    }
-
-    /// `value` is a value projection's place among all of them, and their count.
-    fn wish(
-        self,
-        config: &ModelConfig,
-        spec: &TensorSpec,
-        value: Option<(usize, usize)>,
-    ) -> Encoding {
-        use Encoding::*;
-
-        let usual = match self {
-            Self::F32 => return F32,
-            Self::F16 => return F16,
-            Self::BF16 => return BF16,
-            Self::Q8_0 => return Q8_0,
-            Self::Q5_K_M => Q5_K,
-            Self::Q4_K_M => Q4_K,
-            Self::MixedIq3 | Self::IQ3_XXS => IQ3_XXS,
-        };
-        let (layers, kind) = (config.layer_count(), spec.kind());
-        let heads_per_key = config
-            .attention(|_| true)
-            .map_or(1, |layer| layer.heads / layer.kv_heads);
-        let is_llama_70b =
-            config.architecture == Architecture::Llama && layers == 80 && heads_per_key > 1;
-        let deserves_more = |(at, count): (usize, usize)| {
-            at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2
-        };
-        let is_head = kind == "output" || (kind == "token_embd" && config.tie_word_embeddings);
-        let is_i_quant = usual == IQ3_XXS;
-        let wish = match kind {
-            _ if is_head && !spec.shape[1].is_multiple_of(usual.block_values()) => Q8_0,
-            _ if is_head && is_i_quant => Q5_K,
-            _ if is_head => Q6_K,
-            _ if self == Self::MixedIq3 && RECURRENT_GATES.contains(&kind) => Q8_0,
-            "attn_gate" | "ssm_out" | "attn_output" if self == Self::MixedIq3 => Q6_K,
-            "token_embd" | "attn_output" if is_i_quant => IQ3_S,
-            "attn_q" | "attn_k" if is_i_quant => IQ2_S,
-            _ if is_i_quant && value.is_some() && heads_per_key >= 4 => Q4_K,
-            _ if is_i_quant => usual,
-            "ffn_down"
-                if spec
-                    .layer()
-                    .is_some_and(|layer| deserves_more((layer, layers))) =>
-            {
-                Q6_K
+            Self::Gguf(mix) => {
+                for choice in mix.choose_encodings(config) {
+                    assignment.insert(choice.spec.name, MatrixStorage::Plain(choice.actual));
+                }
             }
-            _ if value.is_some_and(deserves_more) => Q6_K,
-            _ => usual,
-        };
-        if is_llama_70b && value.is_some() && wish == Q4_K {
-            Q5_K
-        } else {
-            wish
+            Self::Fp8(scaling) => {
+                for candidate in fp8_candidates(config, scaling) {
+                    if candidate.fits {
+                        assignment.insert(candidate.spec.name, MatrixStorage::Fp8(scaling));
+                    }
+                }
+            }
+        }
+        if assignment.is_empty() {
+            return Err(NothingToQuantize {
+                precision: self,
+                fallbacks: self.fallbacks(config),
+            });
+        }
+        Ok(assignment)
+    }
+
+    /// A notice that names the matrices whose shape this precision's blocks do not divide, and says
+    /// what they get instead. `None` if there are no such matrices.
+    pub fn fallback_notice(self, config: &ModelConfig) -> Option<String> {
+        describe_fallbacks(self, &self.fallbacks(config))
+    }
+
+    fn fallbacks(self, config: &ModelConfig) -> Vec<Fallback> {
+        match self {
+            Self::Gguf(mix) => mix
+                .choose_encodings(config)
+                .into_iter()
+                .filter(|choice| choice.actual != choice.preferred)
+                .map(|choice| Fallback {
+                    name: choice.spec.name,
+                    outcome: FallbackOutcome::OtherEncoding {
+                        preferred: choice.preferred,
+                        actual: choice.actual,
+                    },
+                })
+                .collect(),
+            Self::Fp8(scaling) => fp8_candidates(config, scaling)
+                .into_iter()
+                .filter(|candidate| !candidate.fits)
+                .map(|candidate| Fallback {
+                    name: candidate.spec.name,
+                    outcome: FallbackOutcome::Unquantized,
+                })
+                .collect(),
         }
     }
 }
 
-/// llama.cpp's stand-in for a type whose blocks do not fill a row.
-fn fitting(wish: Encoding, columns: usize) -> Encoding {
-    let stand_in = match wish {
-        Encoding::Q6_K => Encoding::Q8_0,
-        Encoding::Q5_K => Encoding::Q5_1,
-        Encoding::Q4_K => Encoding::Q5_0,
-        Encoding::IQ3_S | Encoding::IQ3_XXS | Encoding::IQ2_S => Encoding::IQ4_NL,
-        other => other,
-    };
-    let fits = |encoding: &Encoding| columns.is_multiple_of(encoding.block_values());
-    [wish, stand_in]
-        .into_iter()
-        .find(fits)
-        .unwrap_or(Encoding::F16)
-}
-
-/// The linear layers that FP8 applies to, and whether each fills whole tiles.
-fn fp8_candidates(config: &ModelConfig, scaling: Scaling) -> Vec<(TensorSpec, bool)> {
+fn fp8_candidates(config: &ModelConfig, scaling: Scaling) -> Vec<Fp8Candidate> {
     let mut linears = config.plan();
     linears.retain(|spec| {
         spec.is_matrix() && spec.layer().is_some() && !RECURRENT_GATES.contains(&spec.kind())
     });
-    let is_ragged = |spec: &&TensorSpec| {
-        scaling == Scaling::Block
-            && !spec
+    let mut unfit_groups = Vec::new();
+    if scaling == Scaling::Block {
+        for spec in &linears {
+            if !spec
                 .shape
                 .iter()
                 .all(|size| size.is_multiple_of(Scaling::BLOCK))
-    };
-    let group = |spec: &TensorSpec| {
-        (
-            spec.layer(),
-            FUSED
-                .iter()
-                .find(|kinds| kinds.contains(&spec.kind()))
-                .map_or(spec.kind(), |kinds| kinds[0])
-                .to_owned(),
-        )
-    };
-    let ragged = Vec::from_iter(linears.iter().filter(is_ragged).map(group));
+            {
+                unfit_groups.push(vllm_group(spec));
+            }
+        }
+    }
     linears
         .into_iter()
-        .map(|spec| (ragged.contains(&group(&spec)), spec))
-        .map(|(is_ragged, spec)| (spec, !is_ragged))
+        .map(|spec| {
+            let fits = !unfit_groups.contains(&vllm_group(&spec));
+            Fp8Candidate { spec, fits }
+        })
         .collect()
 }
 
-impl Precision {
-    /// Every precision.
-    pub fn all() -> impl Iterator<Item = Self> {
-        Mix::ALL
-            .into_iter()
-            .map(Self::Gguf)
-            .chain([Scaling::Channel, Scaling::Block].map(Self::Fp8))
-    }
+/// Identifies the matrix that `spec` is part of in vLLM, by its layer and the kind of its first
+/// part.
+fn vllm_group(spec: &TensorSpec) -> (Option<usize>, String) {
+    let kind = spec.kind();
+    let first_kind = match VLLM_FUSED_GROUPS.iter().find(|group| group.contains(&kind)) {
+        Some(group) => group[0],
+        None => kind,
+    };
+    (spec.layer(), first_kind.to_owned())
+}
 
-    /// The matrices that this precision converts. It fails if there are none.
-    pub fn assign(self, config: &ModelConfig) -> Result<Assignment, String> {
-        let assignment: Assignment = match self {
-            Self::Gguf(mix) => (mix.wishes(config).into_iter())
-                .map(|(spec, wish)| (spec.name, Storage::Plain(fitting(wish, spec.shape[1]))))
-                .collect(),
-            Self::Fp8(scaling) => (fp8_candidates(config, scaling).into_iter())
-                .filter_map(|(spec, fits)| fits.then_some((spec.name, Storage::Fp8(scaling))))
-                .collect(),
-        };
-        if assignment.is_empty() {
-            Err(self.misfits(config).unwrap_or_default() + "; use FP8")
-        } else {
-            Ok(assignment)
-        }
+/// One sentence, with a clause for each distinct outcome. `None` if there are no fallbacks.
+fn describe_fallbacks(precision: Precision, fallbacks: &[Fallback]) -> Option<String> {
+    if fallbacks.is_empty() {
+        return None;
     }
+    let mut modules_by_outcome: IndexMap<String, Vec<&str>> = IndexMap::new();
+    for fallback in fallbacks {
+        // The module of `layers.0.mlp.up_proj.weight` is `up_proj`.
+        let module = fallback.name.rsplit('.').nth(1).unwrap_or_default();
+        let outcome = fallback.outcome.to_string();
+        modules_by_outcome.entry(outcome).or_default().push(module);
+    }
+    let mut clauses = Vec::new();
+    for (outcome, modules) in modules_by_outcome {
+        let count = modules.len();
+        let distinct: IndexSet<&str> = modules.into_iter().collect();
+        let names = distinct.into_iter().collect::<Vec<_>>().join(", ");
+        clauses.push(format!("{count} matrices ({names}) {outcome}"));
+    }
+    Some(format!("in {precision}, {}", clauses.join("; ")))
+}
 
-    /// Names the matrices whose shape this precision's blocks do not divide, and says what becomes of them.
-    pub fn misfits(self, config: &ModelConfig) -> Option<String> {
-        let mut misfits: IndexMap<String, Vec<TensorSpec>> = IndexMap::new();
-        match self {
-            Self::Gguf(mix) => {
-                for (spec, wish) in mix.wishes(config) {
-                    let encoding = fitting(wish, spec.shape[1]);
-                    if encoding != wish {
-                        let fate = format!(
-                            "get {encoding}, as their rows are no multiple of {wish}'s {}",
-                            wish.block_values()
-                        );
-                        misfits.entry(fate).or_default().push(spec);
-                    }
-                }
-            }
-            Self::Fp8(scaling) => {
-                for (spec, _) in fp8_candidates(config, scaling)
-                    .into_iter()
-                    .filter(|(_, fits)| !fits)
-                {
-                    let fate = format!(
-                        "stay unquantized, as they or those fused with them fill no whole blocks of {}",
-                        Scaling::BLOCK
-                    );
-                    misfits.entry(fate).or_default().push(spec);
-                }
-            }
+impl fmt::Display for FallbackOutcome {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::OtherEncoding { preferred, actual } => write!(
+                formatter,
+                "get {actual}, as their rows are no multiple of {preferred}'s {}",
+                preferred.block_values()
+            ),
+            Self::Unquantized => write!(
+                formatter,
+                "stay unquantized, as they or those fused with them fill no whole blocks of {}",
+                Scaling::BLOCK
+            ),
         }
-        let clauses = misfits.iter().map(|(fate, specs)| {
-            let module =
-                |spec: &TensorSpec| spec.name.rsplit('.').nth(1).unwrap_or_default().to_owned();
-            let modules = indexmap::IndexSet::<_>::from_iter(specs.iter().map(module));
-            format!(
-                "{} matrices ({}) {fate}",
-                specs.len(),
-                Vec::from_iter(modules).join(", ")
-            )
-        });
-        (!misfits.is_empty()).then(|| format!("in {self}, {}", Vec::from_iter(clauses).join("; ")))
     }
 }
 
 impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Gguf(Mix::MixedIq3) => formatter.write_str("mixed-IQ3_XXS"),
+            Self::Gguf(GgufMix::MixedIq3) => formatter.write_str("mixed-IQ3_XXS"),
             Self::Gguf(mix) => write!(formatter, "{mix:?}"),
             Self::Fp8(Scaling::Channel) => formatter.write_str("FP8"),
             Self::Fp8(Scaling::Block) => formatter.write_str("FP8_BLOCK"),
@@ -302,18 +242,20 @@ impl fmt::Display for Precision {
 }
 
 impl FromStr for Precision {
-    type Err = String;
+    type Err = UnknownPrecision;
 
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::all()
-            .find(|known| known.to_string().eq_ignore_ascii_case(name.trim()))
-            .ok_or_else(|| {
-                let known = Vec::from_iter(Self::all().map(|known| known.to_string()));
-                format!(
-                    "no such format{}; use {}",
-                    fulmen_formats::did_you_mean(name, &known),
-                    known.join(", ")
-                )
-            })
+    fn from_str(name: &str) -> Result<Self, UnknownPrecision> {
+        let mut known = Vec::new();
+        for precision in Self::all() {
+            let candidate = precision.to_string();
+            if candidate.eq_ignore_ascii_case(name.trim()) {
+                return Ok(precision);
+            }
+            known.push(candidate);
+        }
+        Err(UnknownPrecision {
+            name: name.into(),
+            known,
+        })
     }
 }

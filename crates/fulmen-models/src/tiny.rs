@@ -1,43 +1,56 @@
 //! Tiny models with random weights, for checking a device without downloading anything.
 
-use fulmen_formats::{Encoding, StoredTensor};
+use std::ops::Range;
+
+use fulmen_formats::{Encoding, Matrix, StoredTensor};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
+use serde_json::Value;
 
-use crate::plan::Conversion;
-use crate::{Architecture, Checkpoint, ModelConfig, Origin};
+use crate::architectures::Architecture;
+use crate::checkpoint::{Checkpoint, CheckpointOrigin};
+use crate::config::ModelConfig;
+use crate::tensor_spec::{Conversion, TensorSpec};
 
 impl Checkpoint {
-    /// A model of the same sizes as the test checkpoints. Its matrices have the given encoding.
-    pub fn tiny(architecture: Architecture, encoding: Encoding) -> Self {
-        let config = match architecture {
-            Architecture::Qwen3_5 => include_str!("../../../tests/fixtures/qwen3_5/config.json"),
-            Architecture::Gemma4 => include_str!("../../../tests/fixtures/gemma4/config.json"),
-            Architecture::Llama => include_str!("../../../tests/fixtures/llama/config.json"),
-        };
-        let config = ModelConfig::from_json(&serde_json::from_str(config).expect("valid JSON"))
-            .expect("a valid config");
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
-        let tensors = config.plan().into_iter().map(|spec| {
-            let range = match spec.shape[..] {
-                _ if spec.conversion == Conversion::NegativeExp => -0.2..-0.01,
-                [_] => 0.4..1.0,
-                _ => {
-                    let bound = (3.0 / spec.shape[1..].iter().product::<usize>() as f32).sqrt();
-                    -bound..bound
-                }
-            };
-            let values: Vec<f32> = (0..spec.shape.iter().product())
-                .map(|_| random.random_range(range.clone()))
+    /// The architecture's tiny model, whose matrices are stored in `matrix_encoding`.
+    pub fn tiny(architecture: Architecture, matrix_encoding: Encoding) -> Self {
+        let json: Value = serde_json::from_str(architecture.family().tiny_config)
+            .expect("a tiny config is valid JSON");
+        let config = ModelConfig::from_json(&json).expect("a tiny config is valid");
+
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
+        let mut tensors = Vec::new();
+        for spec in config.plan() {
+            let range = value_range(&spec);
+            let count: usize = spec.shape.iter().product();
+            let values: Vec<f32> = (0..count)
+                .map(|_| rng.random_range(range.clone()))
                 .collect();
             let encoding = if spec.is_matrix() {
-                encoding
+                matrix_encoding
             } else {
                 Encoding::F32
             };
             let tensor = StoredTensor::encode(encoding, spec.shape.clone(), &values);
-            (spec, tensor.into())
-        });
-        Self::new(config, tensors, Origin::Generated)
+            tensors.push((spec, Matrix::from(tensor)));
+        }
+        Self::new(config, tensors, CheckpointOrigin::Generated)
+    }
+}
+
+/// The range that a tensor's values are drawn from, uniformly.
+fn value_range(spec: &TensorSpec) -> Range<f32> {
+    if spec.conversion == Conversion::NegativeExp {
+        // Decay rates are negative.
+        -0.2..-0.01
+    } else if spec.shape.len() == 1 {
+        // Vectors are mostly the gains of norms.
+        0.4..1.0
+    } else {
+        // A variance of `1 / fan_in` keeps the scale of the activations.
+        let fan_in: usize = spec.shape[1..].iter().product();
+        let bound = (3.0 / fan_in as f32).sqrt();
+        -bound..bound
     }
 }

@@ -1,16 +1,24 @@
+// Small helpers that find and build DOM elements.
+
 export const byId = (id) => document.getElementById(id);
 
-// The only way that anything enters the page. Strings become text, never markup.
+// Creates an element with the given properties and children. Lists of children are flattened, and
+// empty children such as `false` are skipped. All content enters the page this way or through
+// `textContent`, so strings always become text and never markup.
 export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.flat().filter((child) => child || child === 0));
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.flat().filter((child) => child || child === 0));
+  return node;
 }
 
-export const button = (text, onclick, properties = {}) => element("button", { type: "button", onclick, ...properties }, text);
+export function button(text, onclick, properties = {}) {
+  return element("button", { type: "button", onclick, ...properties }, text);
+}
 
-// `choices` are pairs of a value and its text.
-export function select(ariaLabel, choices, value) {
-  const options = choices.map(([own, text]) => element("option", { value: own, selected: own === value }, text));
+// Creates a drop-down list. Each of `choices` is a `{ value, text }` object.
+export function select(ariaLabel, choices, selectedValue) {
+  const options = choices.map(({ value, text }) =>
+    element("option", { value, selected: value === selectedValue }, text),
+  );
   return element("select", { ariaLabel }, options);
 }

@@ -1,44 +1,74 @@
-// JSON whose key order and digits survive, as both reach the prompt. JavaScript's objects sort keys such as "2", and its
-// numbers round long integers, so objects are Maps here and numbers keep their spelling.
+// Parses and writes JSON without changing the order of keys or the digits of numbers, because both
+// appear in the prompt. JavaScript's objects sort keys such as "2", and its numbers round long
+// integers. So objects are parsed into Maps, and numbers keep their source text.
 
-class Digits {
+const MAX_INLINE_LENGTH = 80;
+
+// Matches a string, a bracket or brace, or a bare literal. Commas and colons are skipped.
+const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[[\]{}]|[^\s,:[\]{}]+/g;
+
+// How Python spells JSON's literals.
+export const PYTHON_LITERALS = { true: "True", false: "False", null: "None" };
+
+// A number, exactly as it was typed.
+class RawNumber {
   constructor(text) {
     this.text = text;
   }
 }
 
-export function parse(text) {
+export function parseJson(text) {
+  // The built-in parser throws on invalid JSON, so the code below can assume valid input.
   JSON.parse(text);
-  const tokens = text.matchAll(/"[^"\\]*(?:\\.[^"\\]*)*"|[[\]{}]|[^\s,:[\]{}]+/g);
-  const next = () => tokens.next().value[0];
-  const until = (end, read) => {
+  const tokens = text.matchAll(TOKEN);
+  const nextToken = () => tokens.next().value[0];
+
+  function parseItemsUntil(closingToken, parseItem) {
     const items = [];
-    for (let token = next(); token !== end; token = next()) items.push(read(token));
+    for (let token = nextToken(); token !== closingToken; token = nextToken()) {
+      items.push(parseItem(token));
+    }
     return items;
-  };
-  const value = (token) => {
-    if (token === "[") return until("]", value);
-    if (token === "{") return new Map(until("}", (key) => [JSON.parse(key), value(next())]));
-    return /^[-\d]/.test(token) ? new Digits(token) : JSON.parse(token);
-  };
-  return value(next());
+  }
+
+  function parseEntry(keyToken) {
+    return [JSON.parse(keyToken), parseValue(nextToken())];
+  }
+
+  function parseValue(token) {
+    if (token === "[") return parseItemsUntil("]", parseValue);
+    if (token === "{") return new Map(parseItemsUntil("}", parseEntry));
+    return /^[-\d]/.test(token) ? new RawNumber(token) : JSON.parse(token);
+  }
+
+  return parseValue(nextToken());
 }
 
-export const PYTHON = { true: "True", false: "False", null: "None" };
-
-// On one line, unless there is an `indent`. Keys whose value is undefined are left out.
-export function write(value, indent = "", words = {}, margin = "\n") {
-  if (value instanceof Digits) return value.text;
+// Writes a value as JSON, leaving out keys whose value is undefined. The result is one line, unless
+// `indent` is given and the line would be long. `literals` replaces the spellings of true, false
+// and null. `lineStart` is the newline and indentation of the current level of nesting.
+export function writeJson(value, indent = "", literals = {}, lineStart = "\n") {
+  if (value instanceof RawNumber) return value.text;
   if (typeof value === "string") return JSON.stringify(value);
-  if (value === null || typeof value !== "object") return words[value] ?? String(value);
-  const inner = (item) => write(item, indent, words, margin + indent);
-  const entries = () => (value instanceof Map ? [...value] : Object.entries(value)).filter(([, item]) => item !== undefined);
-  const [open, close] = Array.isArray(value) ? "[]" : "{}";
-  const items = open === "[" ? value.map(inner) : entries().map(([key, item]) => `${JSON.stringify(key)}: ${inner(item)}`);
-  const line = open + items.join(", ") + close;
-  if (!indent || line.length <= 80) return line;
-  return open + items.map((item) => margin + indent + item).join(",") + margin + close;
+  if (value === null || typeof value !== "object") return literals[value] ?? String(value);
+
+  const itemStart = lineStart + indent;
+  const writeItem = (item) => writeJson(item, indent, literals, itemStart);
+  const enclose = (open, items, close) => {
+    const oneLine = open + items.join(", ") + close;
+    if (!indent || oneLine.length <= MAX_INLINE_LENGTH) return oneLine;
+    return open + items.map((item) => itemStart + item).join(",") + lineStart + close;
+  };
+  if (Array.isArray(value)) return enclose("[", value.map(writeItem), "]");
+
+  const entries = value instanceof Map ? [...value] : Object.entries(value);
+  const members = entries
+    .filter(([, item]) => item !== undefined)
+    .map(([key, item]) => `${JSON.stringify(key)}: ${writeItem(item)}`);
+  return enclose("{", members, "}");
 }
 
-// A value as people read it.
-export const show = (value) => (typeof value === "string" ? value : write(value));
+// Returns a string unchanged, and any other value as JSON.
+export function displayText(value) {
+  return typeof value === "string" ? value : writeJson(value);
+}

@@ -1,56 +1,73 @@
-// The answers that the user has marked as right, as labelled rows.
+// Keeps the answers that the user has marked as right, and downloads them as labelled JSONL rows.
 
 import { byId, element } from "./dom.js";
-import { write } from "./json.js";
+import { writeJson } from "./json.js";
 
-// By the text of a record and its images, and then by that of a question with its id.
-const marked = new Map();
-let isSaved = true;
+// Maps a `recordKey` to a Map from `questionKey` to `{ request, id, label }`.
+const marksByRecord = new Map();
+let hasUnsavedMarks = false;
 
-const keys = ({ state, images, questions }, id) => [write({ state, images }), write([id, questions.get(id)])];
+const recordKey = ({ state, images }) => writeJson({ state, images });
+const questionKey = ({ questions }, id) => writeJson([id, questions.get(id)]);
 
-export function markOf(request, id) {
-  const [record, question] = keys(request, id);
-  return marked.get(record)?.get(question)?.label;
+// Returns the label that the user has marked for the question `id`, or undefined.
+export function markedLabel(request, id) {
+  return marksByRecord.get(recordKey(request))?.get(questionKey(request, id))?.label;
 }
 
-// A record has one row, and further ones if an id stood for several questions.
-function rows() {
-  return [...marked.values()].flatMap((marks) => {
-    const own = [];
-    for (const { request: { state, images, questions }, id, label } of marks.values()) {
-      if (own.every((row) => row.questions.has(id))) own.push({ state, images, questions: new Map(), labels: new Map() });
-      const row = own.find((row) => !row.questions.has(id));
-      row.questions.set(id, questions.get(id));
-      row.labels.set(id, label);
+// Returns one row for a record's marks, or several if the user gave one id to different questions.
+function rowsOfRecord(marks) {
+  const rows = [];
+  for (const { request, id, label } of marks.values()) {
+    const { state, images, questions } = request;
+    let row = rows.find((candidate) => !candidate.questions.has(id));
+    if (!row) {
+      row = { state, images, questions: new Map(), labels: new Map() };
+      rows.push(row);
     }
-    return own;
-  });
+    row.questions.set(id, questions.get(id));
+    row.labels.set(id, label);
+  }
+  return rows;
 }
 
-function showCount() {
-  const count = rows().length;
-  Object.assign(byId("download"), { disabled: !count, textContent: `Download ${count} marked ${count === 1 ? "row" : "rows"}` });
+function labelledRows() {
+  return [...marksByRecord.values()].flatMap(rowsOfRecord);
 }
 
-// An undefined label takes the mark away.
-export function mark(request, id, label) {
-  const [record, question] = keys(request, id);
-  const marks = marked.get(record) ?? new Map();
-  if (label === undefined) marks.delete(question);
-  else marked.set(record, marks.set(question, { request, id, label }));
-  isSaved = false;
-  showCount();
+function updateDownloadButton() {
+  const count = labelledRows().length;
+  byId("download").disabled = count === 0;
+  byId("download").textContent = `Download ${count} marked ${count === 1 ? "row" : "rows"}`;
 }
 
-export function startMarks() {
-  showCount();
-  byId("download").onclick = () => {
-    const href = URL.createObjectURL(new Blob(rows().map((row) => `${write(row)}\n`), { type: "application/jsonl" }));
-    element("a", { href, download: "marked.jsonl" }).click();
-    isSaved = true;
-  };
+// Marks `label` as the right answer to the question `id`. An undefined label removes the mark.
+export function setMark(request, id, label) {
+  const record = recordKey(request);
+  const question = questionKey(request, id);
+  const marks = marksByRecord.get(record) ?? new Map();
+  if (label === undefined) {
+    marks.delete(question);
+  } else {
+    marks.set(question, { request, id, label });
+    marksByRecord.set(record, marks);
+  }
+  hasUnsavedMarks = true;
+  updateDownloadButton();
+}
+
+function download() {
+  const lines = labelledRows().map((row) => `${writeJson(row)}\n`);
+  const href = URL.createObjectURL(new Blob(lines, { type: "application/jsonl" }));
+  element("a", { href, download: "marked.jsonl" }).click();
+  hasUnsavedMarks = false;
+}
+
+export function initMarks() {
+  updateDownloadButton();
+  byId("download").onclick = download;
+  // The browser asks for confirmation before the user leaves with marks that were not downloaded.
   addEventListener("beforeunload", (event) => {
-    if (!isSaved && rows().length) event.preventDefault();
+    if (hasUnsavedMarks && labelledRows().length) event.preventDefault();
   });
 }

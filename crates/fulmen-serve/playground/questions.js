@@ -1,49 +1,114 @@
-// The questions, as a form or as JSON.
+// The editor for a request's questions, which is either a form or a JSON text area.
 
 import { button, byId, element, select } from "./dom.js";
-import { parse, write } from "./json.js";
+import { parseJson, writeJson } from "./json.js";
 
-const TYPES = [["choice", "Choice"], ["noul", "Yes/no"], ["score", "Score"], ["box", "Box"]];
-
-// Each option is a name and a description. A score's levels have names only.
-let drafts = [
-  { id: "team", type: "choice", instructions: "Which team should handle this?", options: [["billing", "payments"], ["shipping", "deliveries"], ["product", "item quality"]] },
-  { id: "refund", type: "noul", instructions: "Does the customer ask for money back?", options: [] },
-  { id: "mood", type: "score", instructions: "What is the customer's mood?", options: [["upset", ""], ["neutral", ""], ["pleased", ""]] },
+const QUESTION_TYPES = [
+  { value: "choice", text: "Choice" },
+  { value: "noul", text: "Yes/no" },
+  { value: "score", text: "Score" },
+  { value: "box", text: "Box" },
 ];
 
-function distinct(pairs, what) {
-  const repeated = pairs.find(([name], at) => pairs.findIndex(([other]) => other === name) < at);
-  if (repeated) throw new Error(`Two ${what} are called "${repeated[0]}"; rename one.`);
-  return new Map(pairs);
+// An option of a choice, or a level of a score. A level's description is not used.
+const option = (name = "", description = "") => ({ name, description });
+
+// The form's contents. A draft is one question while it is being edited.
+let drafts = [
+  {
+    id: "team",
+    type: "choice",
+    instructions: "Which team should handle this?",
+    options: [
+      option("billing", "payments"),
+      option("shipping", "deliveries"),
+      option("product", "item quality"),
+    ],
+  },
+  {
+    id: "refund",
+    type: "noul",
+    instructions: "Does the customer ask for money back?",
+    options: [],
+  },
+  {
+    id: "mood",
+    type: "score",
+    instructions: "What is the customer's mood?",
+    options: [option("upset"), option("neutral"), option("pleased")],
+  },
+];
+
+// Builds a Map, and throws if a name occurs twice. `pluralNoun` names the entries in the error.
+function mapWithUniqueNames(entries, pluralNoun) {
+  const map = new Map();
+  for (const [name, value] of entries) {
+    if (map.has(name)) throw new Error(`Two ${pluralNoun} are called "${name}"; rename one.`);
+    map.set(name, value);
+  }
+  return map;
 }
 
+// Converts a draft to a request's question. Blank options are left out.
 function toQuestion({ id, type, instructions, options }) {
-  const question = new Map([["type", type], ["instructions", instructions]]);
-  const filled = options.filter(([name, description]) => name || (description && type === "choice"));
-  if (type === "score") question.set("criteria", filled.map(([name]) => name));
-  if (type === "choice") question.set("criteria", distinct(filled.map(([name, description]) => [name, description || null]), `options of ${id}`));
+  const question = new Map();
+  question.set("type", type);
+  question.set("instructions", instructions);
+  if (type === "score") {
+    const levels = options.map(({ name }) => name).filter(Boolean);
+    question.set("criteria", levels);
+  } else if (type === "choice") {
+    const entries = options
+      .filter(({ name, description }) => name || description)
+      .map(({ name, description }) => [name, description || null]);
+    question.set("criteria", mapWithUniqueNames(entries, `options of ${id}`));
+  }
   return question;
 }
 
-// It fails if the form would lose anything of the question.
-function toDraft([id, question]) {
-  const fields = question instanceof Map ? question : new Map([[id, question]]);
-  const { type = "choice", instructions = "", criteria = [], ...others } = Object.fromEntries(fields);
-  const options = criteria instanceof Map ? [...criteria].map(([name, text]) => [name, text ?? ""]) : [criteria].flat().map((level) => [level, ""]);
-  const draft = { id, type, instructions, options };
-  const isText = [instructions, ...options.flat()].every((text) => typeof text === "string" && !/[\r\n]/.test(text));
-  const isKept = isText && (!fields.has("criteria") || write(toQuestion(draft).get("criteria") ?? null) === write(criteria));
-  if (isKept && !Object.keys(others).length && TYPES.some(([known]) => known === type)) return draft;
-  throw new Error(`The form cannot hold all of question "${id}", so it stays JSON.`);
+function optionsOf(criteria) {
+  if (criteria instanceof Map) {
+    return [...criteria].map(([name, description]) => option(name, description ?? ""));
+  }
+  const levels = Array.isArray(criteria) ? criteria : [criteria];
+  return levels.map((level) => option(level));
 }
 
-const fromForm = () => distinct(drafts.map((draft) => [draft.id, toQuestion(draft)]), "questions");
+const isOneLineText = (value) => typeof value === "string" && !/[\r\n]/.test(value);
 
-function fromJson() {
+// Converts a request's question to a draft. Throws if the form would lose any part of the question.
+function toDraft([id, question]) {
+  const fields = question instanceof Map ? question : new Map([[id, question]]);
+  const {
+    type = "choice",
+    instructions = "",
+    criteria = [],
+    ...otherFields
+  } = Object.fromEntries(fields);
+  const options = optionsOf(criteria);
+  const draft = { id, type, instructions, options };
+
+  const texts = [instructions, ...options.flatMap(({ name, description }) => [name, description])];
+  const keepsCriteria = () =>
+    writeJson(toQuestion(draft).get("criteria") ?? null) === writeJson(criteria);
+  const fitsForm =
+    texts.every(isOneLineText) &&
+    (!fields.has("criteria") || keepsCriteria()) &&
+    Object.keys(otherFields).length === 0 &&
+    QUESTION_TYPES.some(({ value }) => value === type);
+  if (!fitsForm) throw new Error(`The form cannot hold all of question "${id}", so it stays JSON.`);
+  return draft;
+}
+
+function questionsFromForm() {
+  const entries = drafts.map((draft) => [draft.id, toQuestion(draft)]);
+  return mapWithUniqueNames(entries, "questions");
+}
+
+function questionsFromJson() {
   let parsed;
   try {
-    parsed = parse(byId("question-json").value);
+    parsed = parseJson(byId("question-json").value);
   } catch (error) {
     throw new Error(`The questions are not JSON: ${error.message}`);
   }
@@ -51,63 +116,100 @@ function fromJson() {
   throw new Error("The questions must be an object, by id.");
 }
 
-export const questions = () => (byId("as-json").checked ? fromJson() : fromForm());
+// Returns a Map from id to question, from whichever editor is open.
+export function currentQuestions() {
+  return byId("as-json").checked ? questionsFromJson() : questionsFromForm();
+}
 
-function field(owner, key, name, className = "") {
-  const oninput = ({ target }) => (owner[key] = target.value);
-  return element("input", { type: "text", value: owner[key], ariaLabel: name, placeholder: name, className, oninput });
+// Creates a text input that edits `object[key]` in place.
+function textField(object, key, label, className = "") {
+  return element("input", {
+    type: "text",
+    value: object[key],
+    ariaLabel: label,
+    placeholder: label,
+    className,
+    oninput: ({ target }) => {
+      object[key] = target.value;
+    },
+  });
 }
 
 const line = (...children) => element("div", { className: "line" }, ...children);
-const remover = (ariaLabel, remove) => button("×", remove, { className: "quiet", ariaLabel });
+const removeButton = (ariaLabel, remove) => button("×", remove, { className: "quiet", ariaLabel });
 
-function card(draft, at) {
-  // The card is built anew, so the focus is put back on the last match.
-  const change = (action, focused) => () => {
-    action();
+function questionCard(draft, cardIndex) {
+  // Returns a handler that applies an edit and rebuilds the form. Rebuilding loses the focus, so
+  // the handler then focuses the last element of this card that matches `focusSelector`.
+  const editHandler = (edit, focusSelector) => () => {
+    edit();
     showForm();
-    ([...(byId("questions").children[at]?.querySelectorAll(focused) ?? [])].pop() ?? byId("add-question")).focus();
+    const card = byId("questions").children[cardIndex];
+    const matches = card ? [...card.querySelectorAll(focusSelector)] : [];
+    const focusTarget = matches.pop() ?? byId("add-question");
+    focusTarget.focus();
   };
-  const [isChoice, hasOptions] = [draft.type === "choice", ["choice", "score"].includes(draft.type)];
-  const type = select("Type", TYPES, draft.type);
-  type.onchange = change(() => (draft.type = type.value), "select");
-  const option = (own, place) =>
-    line(
-      field(own, 0, isChoice ? "Option" : `Level ${place}`, "short"),
-      isChoice && field(own, 1, "Description"),
-      remover(`Remove option ${place + 1}`, change(() => draft.options.splice(place, 1), "button")),
+  const isChoice = draft.type === "choice";
+  const hasOptions = isChoice || draft.type === "score";
+
+  const typeSelect = select("Type", QUESTION_TYPES, draft.type);
+  typeSelect.onchange = editHandler(() => (draft.type = typeSelect.value), "select");
+  const addOption = editHandler(() => draft.options.push(option()), ".short");
+  const removeQuestion = editHandler(() => drafts.splice(cardIndex, 1), "select");
+
+  const optionLine = (editedOption, index) => {
+    const removeOption = editHandler(() => draft.options.splice(index, 1), "button");
+    return line(
+      textField(editedOption, "name", isChoice ? "Option" : `Level ${index}`, "short"),
+      isChoice && textField(editedOption, "description", "Description"),
+      removeButton(`Remove option ${index + 1}`, removeOption),
     );
-  const add = change(() => draft.options.push(["", ""]), ".short");
+  };
   return element(
     "fieldset",
-    { className: "question", ariaLabel: `Question ${at + 1}` },
-    line(field(draft, "id", "Id"), type, remover(`Remove question ${at + 1}`, change(() => drafts.splice(at, 1), "select"))),
-    field(draft, "instructions", draft.type === "box" ? "What to find" : "Instructions"),
-    hasOptions && draft.options.map(option),
-    hasOptions && button(isChoice ? "+ option" : "+ level", add, { className: "quiet" }),
+    { className: "question", ariaLabel: `Question ${cardIndex + 1}` },
+    line(
+      textField(draft, "id", "Id"),
+      typeSelect,
+      removeButton(`Remove question ${cardIndex + 1}`, removeQuestion),
+    ),
+    textField(draft, "instructions", draft.type === "box" ? "What to find" : "Instructions"),
+    hasOptions && draft.options.map(optionLine),
+    hasOptions && button(isChoice ? "+ option" : "+ level", addOption, { className: "quiet" }),
   );
 }
 
 function showForm() {
-  byId("questions").replaceChildren(...drafts.map(card));
+  byId("questions").replaceChildren(...drafts.map(questionCard));
 }
 
-export function startQuestions(guard) {
+function addQuestion() {
+  let number = drafts.length + 1;
+  while (drafts.some(({ id }) => id === `q${number}`)) number += 1;
+  drafts.push({ id: `q${number}`, type: "noul", instructions: "", options: [option(), option()] });
   showForm();
-  byId("add-question").onclick = () => {
-    let number = drafts.length + 1;
-    while (drafts.some(({ id }) => id === `q${number}`)) number += 1;
-    drafts.push({ id: `q${number}`, type: "noul", instructions: "", options: [["", ""], ["", ""]] });
-    showForm();
-    byId("questions").lastChild.querySelector("input").focus();
-  };
-  byId("as-json").onchange = guard(({ target }) => {
-    const asJson = target.checked;
-    // It stays as it was if the questions cannot be carried over.
-    target.checked = !asJson;
-    if (asJson) byId("question-json").value = write(fromForm(), "  ");
-    else drafts = [...fromJson()].map(toDraft);
-    [target.checked, byId("question-form").hidden, byId("question-json").hidden] = [asJson, asJson, !asJson];
-    showForm();
-  });
+  byId("questions").lastChild.querySelector("input").focus();
+}
+
+// Switches between the form and the JSON text area.
+function switchEditor({ target: checkbox }) {
+  const wantsJson = checkbox.checked;
+  // The conversion may throw, so the checkbox keeps its old state until the conversion succeeds.
+  checkbox.checked = !wantsJson;
+  if (wantsJson) {
+    byId("question-json").value = writeJson(questionsFromForm(), "  ");
+  } else {
+    drafts = [...questionsFromJson()].map(toDraft);
+  }
+  checkbox.checked = wantsJson;
+  byId("question-form").hidden = wantsJson;
+  byId("question-json").hidden = !wantsJson;
+  showForm();
+}
+
+// `withErrorDisplay` wraps an action so that the page shows any error that the action throws.
+export function initQuestions(withErrorDisplay) {
+  showForm();
+  byId("add-question").onclick = addQuestion;
+  byId("as-json").onchange = withErrorDisplay(switchEditor);
 }

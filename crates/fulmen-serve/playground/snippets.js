@@ -1,23 +1,24 @@
-// A request as a program. The key is never written into one.
+// Writes a request as a curl command or a Python program. A snippet reads the API key from the
+// environment, and never contains the key itself.
 
-import { PYTHON, write } from "./json.js";
+import { PYTHON_LITERALS, writeJson } from "./json.js";
 
-const URL_OF_ROUTE = new URL("v1/systemone", document.baseURI).href;
+const ENDPOINT_URL = new URL("v1/systemone", document.baseURI).href;
 
 export function asCurl(body, needsKey) {
-  const key = needsKey ? ' -H "Authorization: Bearer $FULMEN_API_KEY"' : "";
-  const url = `'${URL_OF_ROUTE.replaceAll("'", "%27")}'`;
-  return `curl ${url} -H 'Content-Type: application/json'${key} --data-binary @- <<'JSON'\n${write(body, "  ")}\nJSON\n`;
+  const authHeader = needsKey ? ' -H "Authorization: Bearer $FULMEN_API_KEY"' : "";
+  const url = `'${ENDPOINT_URL.replaceAll("'", "%27")}'`;
+  return `curl ${url} -H 'Content-Type: application/json'${authHeader} --data-binary @- <<'JSON'\n${writeJson(body, "  ")}\nJSON\n`;
 }
 
 export function asPython(body, needsKey) {
-  const key = needsKey ? ', "Authorization": "Bearer " + os.environ["FULMEN_API_KEY"]' : "";
+  const authHeader = needsKey ? ', "Authorization": "Bearer " + os.environ["FULMEN_API_KEY"]' : "";
   return `import json
 ${needsKey ? "import os\n" : ""}import urllib.request
 
-body = ${write(body, "    ", PYTHON)}
-headers = {"Content-Type": "application/json"${key}}
-request = urllib.request.Request(${JSON.stringify(URL_OF_ROUTE)}, json.dumps(body).encode(), headers)
+body = ${writeJson(body, "    ", PYTHON_LITERALS)}
+headers = {"Content-Type": "application/json"${authHeader}}
+request = urllib.request.Request(${JSON.stringify(ENDPOINT_URL)}, json.dumps(body).encode(), headers)
 with urllib.request.urlopen(request) as response:
     print(json.dumps(json.load(response)["answers"], indent=2))
 `;

@@ -1,4 +1,4 @@
-//! Accepting connections, and finishing their requests when the server is told to stop.
+//! Accepts connections, and finishes the requests in flight when the server stops.
 
 use std::io;
 use std::time::Duration;
@@ -10,36 +10,43 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-/// How long accepted requests get after a stop signal. Without a limit, one stalled caller would block the stop.
-const GRACE: Duration = Duration::from_secs(30);
-/// A connection that sends no whole header in this time is closed, idle ones too.
+/// How long requests in flight get to finish after a stop signal. Without a limit, one stalled
+/// client would keep the server from stopping.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(30);
+/// A connection is closed if it sends no complete request header in this time. That includes idle
+/// keep-alive connections.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Serves until a stop signal comes or `failure` ends, and then finishes the requests that it has accepted.
+/// Serves until a stop signal arrives or the `failure` future completes, and then finishes the
+/// requests in flight. Another stop signal ends that wait.
 pub async fn accept(
     listener: TcpListener,
     router: Router,
-    mut signals: Signals,
+    mut signals: StopSignals,
     failure: impl Future,
 ) {
     tokio::pin!(failure);
+    // Each connection holds a receiver, which tells it to shut down. The channel closes when the
+    // last connection has ended.
     let (drain, _) = watch::channel(());
     loop {
         let stream = tokio::select! {
             accepted = listener.accept() => accepted,
-            () = signals.stop() => break,
+            () = signals.wait() => break,
             _ = &mut failure => break,
         };
         let Ok((stream, _)) = stream else {
-            // Most likely out of file descriptors, which closing connections will free.
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            // The likely cause is a lack of file descriptors, which ends as connections close.
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (service, mut draining) = (TowerToHyperService::new(router.clone()), drain.subscribe());
+        let service = TowerToHyperService::new(router.clone());
+        let mut draining = drain.subscribe();
         tokio::spawn(async move {
-            let mut settings = http1::Builder::new();
-            let connection = settings
+            let mut builder = http1::Builder::new();
+            let connection = builder
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEADER_TIMEOUT)
                 .serve_connection(TokioIo::new(stream), service);
@@ -54,47 +61,46 @@ pub async fn accept(
     drop(listener);
     drain.send_replace(());
     tokio::select! {
-        _ = tokio::time::timeout(GRACE, drain.closed()) => {}
-        () = signals.stop() => {}
+        _ = tokio::time::timeout(SHUTDOWN_GRACE, drain.closed()) => {}
+        () = signals.wait() => {}
     }
 }
 
-/// The handlers, which are in place from the moment this exists.
-pub struct Signals {
+/// The handlers of Ctrl-C and SIGTERM. On Unix they are installed when this value is created.
+pub struct StopSignals {
     #[cfg(unix)]
-    interrupt_and_terminate: [tokio::signal::unix::Signal; 2],
+    interrupt: tokio::signal::unix::Signal,
+    #[cfg(unix)]
+    terminate: tokio::signal::unix::Signal,
 }
 
 #[cfg(unix)]
-impl Signals {
+impl StopSignals {
     pub fn new() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
 
         Ok(Self {
-            interrupt_and_terminate: [
-                signal(SignalKind::interrupt())?,
-                signal(SignalKind::terminate())?,
-            ],
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
         })
     }
 
     /// Waits for Ctrl-C or SIGTERM.
-    async fn stop(&mut self) {
-        let [interrupt, terminate] = &mut self.interrupt_and_terminate;
+    async fn wait(&mut self) {
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
         }
     }
 }
 
 #[cfg(not(unix))]
-impl Signals {
+impl StopSignals {
     pub fn new() -> io::Result<Self> {
         Ok(Self {})
     }
 
-    async fn stop(&mut self) {
+    async fn wait(&mut self) {
         let _ = tokio::signal::ctrl_c().await;
     }
 }

@@ -1,4 +1,4 @@
-//! What `/metrics` reports.
+//! The Prometheus counters, gauges and histograms that `/metrics` reports.
 
 use std::time::Duration;
 
@@ -10,20 +10,25 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 type Labels = Vec<(&'static str, String)>;
-type Timings = Family<Labels, Histogram, fn() -> Histogram>;
+type LatencyHistograms = Family<Labels, Histogram, fn() -> Histogram>;
 
+/// The stages of a request. Each variant's name in lower case is a value of the `stage` label.
 #[derive(Clone, Copy, Debug)]
-pub enum Stage {
+pub enum RequestStage {
+    /// Parsing the body, and rendering and tokenizing the prompts.
     Preparing,
+    /// Waiting in the queue for a worker.
     Waiting,
+    /// Running the model.
     Reading,
 }
 
-pub struct Metrics {
+/// All the metrics of one server.
+pub struct ServerMetrics {
     registry: Registry,
     requests: Family<Labels, Counter>,
-    request_seconds: Timings,
-    stage_seconds: Timings,
+    request_seconds: LatencyHistograms,
+    stage_seconds: LatencyHistograms,
     batch_requests: Histogram,
     batch_tokens: Histogram,
     reads: Family<Labels, Counter>,
@@ -32,73 +37,77 @@ pub struct Metrics {
     ready: Gauge,
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+/// Registers a metric, and returns a handle through which it can be updated.
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
 }
 
-fn name(variant: impl std::fmt::Debug) -> String {
+/// Returns the name of an enum's variant in lower case.
+fn label_value(variant: impl std::fmt::Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
 
-impl Metrics {
+impl ServerMetrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("fulmen");
-        let all = &mut registry;
-        let timings = || {
-            Timings::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)))
+        // The bucket bounds double from 1 ms to about 9 minutes.
+        let latency_histograms = || {
+            LatencyHistograms::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.001, 2.0, 20))
+            })
         };
         Self {
-            requests: add(
-                all,
+            requests: register(
+                &mut registry,
                 "requests",
                 "Requests by route, status and cause of failure",
                 Family::default(),
             ),
-            request_seconds: add(
-                all,
+            request_seconds: register(
+                &mut registry,
                 "request_seconds",
                 "From a request's header to its response",
-                timings(),
+                latency_histograms(),
             ),
-            stage_seconds: add(
-                all,
+            stage_seconds: register(
+                &mut registry,
                 "stage_seconds",
                 "A request's time preparing, waiting and reading",
-                timings(),
+                latency_histograms(),
             ),
-            batch_requests: add(
-                all,
+            batch_requests: register(
+                &mut registry,
                 "batch_requests",
                 "Requests in a batch",
                 Histogram::new(exponential_buckets(1.0, 2.0, 8)),
             ),
-            batch_tokens: add(
-                all,
+            batch_tokens: register(
+                &mut registry,
                 "batch_tokens",
                 "First-read tokens in a batch",
                 Histogram::new(exponential_buckets(64.0, 2.0, 12)),
             ),
-            reads: add(
-                all,
+            reads: register(
+                &mut registry,
                 "reads",
                 "Prompts read, by attention mode and pass",
                 Family::default(),
             ),
-            tokens: add(
-                all,
+            tokens: register(
+                &mut registry,
                 "tokens",
                 "Tokens billed and processed",
                 Family::default(),
             ),
-            queue_depth: add(
-                all,
+            queue_depth: register(
+                &mut registry,
                 "queue_depth",
                 "Requests being prepared, waiting or running",
                 Gauge::default(),
             ),
-            ready: add(
-                all,
+            ready: register(
+                &mut registry,
                 "ready",
                 "1 once the models are warm and checked",
                 Gauge::default(),
@@ -107,7 +116,8 @@ impl Metrics {
         }
     }
 
-    pub fn visit(&self, route: &str, status: u16, cause: &str, elapsed: Duration) {
+    /// Records a finished request. `cause` is the code of its error, or `none`.
+    pub fn record_request(&self, route: &str, status: u16, cause: &str, elapsed: Duration) {
         self.requests
             .get_or_create(&vec![
                 ("route", route.into()),
@@ -120,23 +130,26 @@ impl Metrics {
             .observe(elapsed.as_secs_f64());
     }
 
-    pub fn time(&self, stage: Stage, elapsed: Duration) {
+    /// Records how long a request spent in one stage.
+    pub fn record_stage(&self, stage: RequestStage, elapsed: Duration) {
         self.stage_seconds
-            .get_or_create(&vec![("stage", name(stage))])
+            .get_or_create(&vec![("stage", label_value(stage))])
             .observe(elapsed.as_secs_f64());
     }
 
-    pub fn batch(&self, requests: usize, tokens: usize) {
+    /// Records the size of a batch that a worker is about to run.
+    pub fn record_batch(&self, requests: usize, tokens: usize) {
         self.batch_requests.observe(requests as f64);
         self.batch_tokens.observe(tokens as f64);
     }
 
-    pub fn answered(&self, inquiry: &Inquiry, usage: &Usage) {
-        for reading in &inquiry.readings {
+    /// Records the prompts and the tokens of a request that was answered.
+    pub fn record_answer(&self, inquiry: &Inquiry, usage: &Usage) {
+        for reading in &inquiry.reads {
             self.reads
                 .get_or_create(&vec![
-                    ("mode", name(inquiry.attention_mode)),
-                    ("pass", name(reading.pass)),
+                    ("mode", label_value(inquiry.attention_mode)),
+                    ("pass", label_value(reading.kind)),
                 ])
                 .inc();
         }
@@ -150,13 +163,13 @@ impl Metrics {
         }
     }
 
-    /// In the OpenMetrics text format.
-    pub fn text(&self, queue_depth: usize, is_ready: bool) -> String {
+    /// Updates the two gauges, and returns all metrics in the OpenMetrics text format.
+    pub fn encode(&self, queue_depth: usize, is_ready: bool) -> String {
         self.queue_depth.set(queue_depth as i64);
         self.ready.set(is_ready.into());
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
-            .expect("a string takes any text");
+            .expect("writing to a String cannot fail");
         text
     }
 }

@@ -1,4 +1,4 @@
-//! The one bounded queue in which requests wait for the model, and the batches that leave it.
+//! The bounded queue in which requests wait for a worker, and the rule that forms their batches.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -7,123 +7,153 @@ use std::time::Instant;
 use fulmen_decision::{Inquiry, Response, Usage};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
-use crate::access::RequestId;
-use crate::app::Model;
-use crate::error::ServeError;
+use crate::api_error::ApiError;
+use crate::models::ServedModel;
+use crate::request_id::RequestId;
 
-pub struct Job {
+/// A request that is tokenized and waits for the model.
+pub struct QueuedRequest {
     pub id: RequestId,
-    pub model: Arc<Model>,
+    pub model: Arc<ServedModel>,
+    /// The request's prompts. The worker stores their logits here too.
     pub inquiry: Inquiry,
-    pub queued: Instant,
-    /// Closed once the caller has left or timed out.
-    pub reply: oneshot::Sender<Result<Response, ServeError>>,
+    pub queued_at: Instant,
+    /// The channel for the answer. It is closed once the client has disconnected or timed out.
+    pub reply: oneshot::Sender<Result<Response, ApiError>>,
 }
 
-impl Job {
-    pub fn tokens(&self) -> usize {
-        Usage::processed(
-            self.inquiry.attention_mode,
-            self.inquiry
-                .pending()
-                .map(|prompt| prompt.token_ids.as_slice()),
-        )
+impl QueuedRequest {
+    /// Counts the tokens that the model must process for the prompts that have no logits yet.
+    pub fn pending_tokens(&self) -> usize {
+        let prompts = self
+            .inquiry
+            .pending()
+            .map(|prompt| prompt.token_ids.as_slice());
+        Usage::processed(self.inquiry.attention_mode, prompts)
+    }
+
+    /// Returns how much of a batch's token budget this request uses.
+    fn batch_cost(&self) -> usize {
+        // A request that generates text runs alone, or the rest of its batch would wait for it.
+        if self.inquiry.is_generating() {
+            usize::MAX
+        } else {
+            self.pending_tokens()
+        }
     }
 }
 
-pub struct Queue {
+/// The one queue that all models and workers share.
+pub struct RequestQueue {
     capacity: usize,
-    places: Semaphore,
-    waiting: Mutex<VecDeque<Job>>,
-    arrival: Condvar,
+    /// Each request holds one slot while it is being prepared, waiting or running.
+    slots: Semaphore,
+    waiting: Mutex<VecDeque<QueuedRequest>>,
+    not_empty: Condvar,
 }
 
-impl Queue {
+impl RequestQueue {
     pub fn new(capacity: usize) -> Self {
         Self {
             capacity,
-            places: Semaphore::new(capacity),
+            slots: Semaphore::new(capacity),
             waiting: Mutex::default(),
-            arrival: Condvar::new(),
+            not_empty: Condvar::new(),
         }
     }
 
-    /// A place, if there is one. It is held until the request is answered or given up.
-    pub fn reserve(&self) -> Option<SemaphorePermit<'_>> {
-        self.places.try_acquire().ok()
+    /// Takes a slot, if one is free. Hold it until the request is answered or cancelled.
+    pub fn try_reserve_slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.slots.try_acquire().ok()
     }
 
-    /// How many places are taken.
+    /// Counts the slots that are taken.
     pub fn depth(&self) -> usize {
-        self.capacity - self.places.available_permits()
+        self.capacity - self.slots.available_permits()
     }
 
-    /// The jobs that somebody still waits for.
-    fn wanted(&self) -> MutexGuard<'_, VecDeque<Job>> {
+    /// Locks the waiting requests, and removes those whose clients no longer wait for an answer.
+    fn lock_and_prune(&self) -> MutexGuard<'_, VecDeque<QueuedRequest>> {
         let mut waiting = self.waiting.lock().expect("nothing panics under this lock");
-        waiting.retain(|job| !job.reply.is_closed());
+        waiting.retain(|request| !request.reply.is_closed());
         waiting
     }
 
-    pub fn push(&self, job: Job) {
-        self.wanted().push_back(job);
-        self.arrival.notify_one();
+    pub fn push(&self, request: QueuedRequest) {
+        self.lock_and_prune().push_back(request);
+        self.not_empty.notify_one();
     }
 
-    /// Waits for a job, and takes it with those that can share its passes.
-    pub fn next_batch(&self, budget: usize) -> Vec<Job> {
+    /// Blocks until a request is waiting. Returns the oldest request, followed by the requests that
+    /// can share its forward passes.
+    pub fn next_batch(&self, token_budget: usize) -> Vec<QueuedRequest> {
         let mut waiting = self
-            .arrival
-            .wait_while(self.wanted(), |waiting| waiting.is_empty())
+            .not_empty
+            .wait_while(self.lock_and_prune(), |waiting| waiting.is_empty())
             .expect("nothing panics under this lock");
-        // One that generates goes alone, or its neighbours' answers would wait for it.
-        let cost = |job: &Job| {
-            if job.inquiry.is_generating() {
-                usize::MAX
-            } else {
-                job.tokens()
-            }
-        };
-        let chosen = plan_batch(
-            waiting
-                .iter()
-                .map(|job| (Arc::as_ptr(&job.model), cost(job))),
-            budget,
-        );
-        let mut batch =
-            Vec::from_iter(chosen.into_iter().rev().filter_map(|at| waiting.remove(at)));
+        let costs = waiting
+            .iter()
+            .map(|request| (Arc::as_ptr(&request.model), request.batch_cost()));
+        let chosen = plan_batch(costs, token_budget);
+        // Remove from the back, so that the other chosen indices stay valid.
+        let mut batch: Vec<QueuedRequest> = chosen
+            .into_iter()
+            .rev()
+            .filter_map(|index| waiting.remove(index))
+            .collect();
         batch.reverse();
         batch
     }
 }
 
-/// Given each job's model and tokens, the oldest job and the next ones for its model, until one does not fit.
-fn plan_batch<M: PartialEq>(jobs: impl Iterator<Item = (M, usize)>, budget: usize) -> Vec<usize> {
-    let mut jobs = jobs.enumerate();
-    let Some((first, (model, mut total))) = jobs.next() else {
+/// Chooses the next batch from each waiting request's `(model, tokens)`, and returns its indices.
+///
+/// The batch always has the oldest request. Later requests for the same model join it in order,
+/// until one would exceed `token_budget`.
+fn plan_batch<M: PartialEq>(
+    requests: impl Iterator<Item = (M, usize)>,
+    token_budget: usize,
+) -> Vec<usize> {
+    let mut requests = requests.enumerate();
+    let Some((oldest, (batch_model, mut batch_tokens))) = requests.next() else {
         return Vec::new();
     };
-    let fitting = jobs
-        .filter(|(_, (other, _))| *other == model)
-        .take_while(|(_, (_, tokens))| {
-            total = total.saturating_add(*tokens);
-            total <= budget
-        });
-    [first]
-        .into_iter()
-        .chain(fitting.map(|(at, _)| at))
-        .collect()
+    let mut chosen = vec![oldest];
+    for (index, (model, tokens)) in requests {
+        if model != batch_model {
+            continue;
+        }
+        batch_tokens = batch_tokens.saturating_add(tokens);
+        if batch_tokens > token_budget {
+            break;
+        }
+        chosen.push(index);
+    }
+    chosen
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const TOKEN_BUDGET: usize = 100;
+
+    fn plan(requests: &[(char, usize)]) -> Vec<usize> {
+        plan_batch(requests.iter().copied(), TOKEN_BUDGET)
+    }
+
     #[test]
-    fn a_batch_keeps_to_one_model_its_budget_and_the_order_of_arrival() {
-        let plan = |jobs: &[(char, usize)]| plan_batch(jobs.iter().copied(), 100);
+    fn a_batch_fills_its_budget_with_requests_for_one_model() {
         assert_eq!(plan(&[('a', 40), ('b', 5), ('a', 60), ('a', 1)]), [0, 2]);
+    }
+
+    #[test]
+    fn a_request_over_the_budget_runs_alone() {
         assert_eq!(plan(&[('a', 500), ('a', 1)]), [0]);
+    }
+
+    #[test]
+    fn a_small_request_does_not_overtake_an_earlier_large_one() {
         assert_eq!(plan(&[('a', 10), ('a', 95), ('a', 10)]), [0]);
     }
 }

@@ -1,95 +1,113 @@
-//! The threads that run the models: one for each copy of them.
+//! The threads that run the models. There is one worker for each replica (copy) of the weights.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use fulmen_engine::EngineError;
 
-use crate::app::App;
-use crate::error::ServeError;
-use crate::metrics::Stage;
-use crate::queue::Job;
+use crate::api_error::ApiError;
+use crate::app::AppState;
+use crate::error::DeviceFault;
+use crate::metrics::RequestStage;
+use crate::queue::QueuedRequest;
 
-pub fn run(app: &App, replica: usize) {
+/// Takes batches from the queue and answers them on one replica, for as long as the process runs.
+pub fn run(app: &AppState, replica: usize) {
     loop {
-        let mut jobs = app.queue.next_batch(app.options.batch_tokens);
-        jobs.iter()
-            .for_each(|job| app.metrics.time(Stage::Waiting, job.queued.elapsed()));
-        app.metrics
-            .batch(jobs.len(), jobs.iter().map(Job::tokens).sum());
-        let (started, model) = (Instant::now(), jobs[0].model.clone());
-        let (together, is_alone) = (read(app, &mut jobs, replica), jobs.len() == 1);
-        let mut failure = together.err();
-        let is_suspect = failure.is_some() && !is_alone;
-        for mut job in jobs {
-            // One request's failure must not be its neighbours'.
-            if is_suspect {
-                failure = read(app, std::slice::from_mut(&mut job), replica).err();
-            }
-            app.metrics.time(Stage::Reading, started.elapsed());
-            answer(app, job, failure.take());
+        let batch = app.queue.next_batch(app.options.batch_tokens);
+        for request in &batch {
+            app.metrics
+                .record_stage(RequestStage::Waiting, request.queued_at.elapsed());
         }
+        let tokens = batch.iter().map(QueuedRequest::pending_tokens).sum();
+        app.metrics.record_batch(batch.len(), tokens);
+
+        let model = batch[0].model.clone();
+        answer_batch(app, batch, replica);
         if app.device_fault.get().is_none() {
             model.decider.engines[replica].compact_cache();
         }
     }
 }
 
-fn read(app: &App, jobs: &mut [Job], replica: usize) -> Result<(), ServeError> {
-    if let Some(cause) = app.device_fault.get() {
-        return Err(ServeError::Engine(cause.clone()));
+/// Runs the model on a batch, and replies to each of its requests.
+fn answer_batch(app: &AppState, mut batch: Vec<QueuedRequest>, replica: usize) {
+    let started = Instant::now();
+    let finish = |request: QueuedRequest, outcome: Result<(), ApiError>| {
+        app.metrics
+            .record_stage(RequestStage::Reading, started.elapsed());
+        send_reply(app, request, outcome);
+    };
+    match run_model(app, &mut batch, replica) {
+        Ok(()) => {
+            for request in batch {
+                finish(request, Ok(()));
+            }
+        }
+        Err(error) if batch.len() == 1 => finish(batch.remove(0), Err(error)),
+        // One request's failure must not fail the others, so each is run again on its own.
+        Err(_) => {
+            for mut request in batch {
+                let outcome = run_model(app, std::slice::from_mut(&mut request), replica);
+                finish(request, outcome);
+            }
+        }
     }
-    let model = jobs[0].model.clone();
+}
+
+/// Computes the logits of every prompt in the batch, and stores them in each request's `inquiry`.
+fn run_model(app: &AppState, batch: &mut [QueuedRequest], replica: usize) -> Result<(), ApiError> {
+    if let Some(fault) = app.device_fault.get() {
+        return Err(ApiError::DeviceFailed(fault.clone()));
+    }
+    let model = batch[0].model.clone();
     let engine = &model.decider.engines[replica];
-    let (mut inquiries, replies): (Vec<_>, Vec<_>) = jobs
+    let (mut inquiries, replies): (Vec<_>, Vec<_>) = batch
         .iter_mut()
-        .map(|job| (&mut job.inquiry, &job.reply))
+        .map(|request| (&mut request.inquiry, &request.reply))
         .unzip();
+    let is_wanted = |index: usize| !replies[index].is_closed();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        model
-            .decider
-            .complete(engine, &mut inquiries, &|at| !replies[at].is_closed())
+        model.decider.complete(engine, &mut inquiries, &is_wanted)
     }));
     let failure = match outcome {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(EngineError::Request(error))) => return Err(error.into()),
-        Ok(Err(error)) => ServeError::Engine(error.to_string()),
-        Err(_) => ServeError::crashed(),
+        Ok(Err(error)) => ApiError::Engine(Box::new(error)),
+        Err(_panic) => ApiError::Crashed,
     };
     // Whatever form the failure took, only the driver can say whether the device will work again.
-    if let Some(fault) = engine.ops().permanent_fault() {
-        // Another replica may have been first, and either cause will do.
-        _ = app.device_fault.set(fault.to_string());
-        return Err(ServeError::Engine(fault.to_string()));
+    if let Some(cause) = engine.ops().permanent_fault() {
+        let fault = DeviceFault::new(cause);
+        // Another replica may have recorded its fault first. Either fault stops the server.
+        _ = app.device_fault.set(fault.clone());
+        return Err(ApiError::DeviceFailed(fault));
     }
     engine.ops().release_memory();
     Err(failure)
 }
 
-fn answer(
-    app: &App,
-    Job {
+/// Sends a request's response or error to its handler, unless the client has gone.
+fn send_reply(app: &AppState, request: QueuedRequest, outcome: Result<(), ApiError>) {
+    let QueuedRequest {
         id,
         model,
         inquiry,
         reply,
         ..
-    }: Job,
-    failure: Option<ServeError>,
-) {
+    } = request;
     if reply.is_closed() {
         return;
     }
-    let outcome = failure.map_or_else(|| Ok(inquiry.respond(&model.decider.policy)), Err);
+    let outcome = outcome.map(|()| inquiry.respond(&model.decider.policy));
     if let Ok(response) = &outcome {
-        app.metrics.answered(&inquiry, &response.usage);
-        let logged = model.read_log.iter().try_for_each(|log| {
-            log.lock()
-                .expect("nothing panics under this lock")
-                .append(&id.0, &inquiry)
-        });
-        logged.unwrap_or_else(|error| app.access_log.warn(&id, error));
+        app.metrics.record_answer(&inquiry, &response.usage);
+        if let Some(mut read_log) = model.lock_read_log()
+            && let Err(error) = read_log.append(id.as_str(), &inquiry)
+        {
+            app.access_log.warn(&id, error);
+        }
     }
-    // The caller may have left just now.
+    // Sending fails if the client has disconnected since the check above, which does no harm.
     let _ = reply.send(outcome);
 }

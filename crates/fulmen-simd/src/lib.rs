@@ -1,22 +1,41 @@
-//! The innermost loops of matrix products and of the delta rule, written once and compiled for each instruction set.
+//! The micro-kernels of the CPU backend: the innermost loops of matrix multiplication (GEMM) and of
+//! the gated delta rule. Each is written once, and compiled for each instruction set.
 //!
-//! It has no dependency, so that its tests build in seconds for another CPU and run under an emulator.
+//! A GEMM computes `output += lhs · rhs`, where `depth` is the dimension that is summed over. As in
+//! BLIS, the caller packs the right-hand matrix into *panels* of [`PANEL_WIDTH`] columns, and
+//! passes up to [`TILE_ROWS`] rows of the left-hand matrix at a time. The operands are `f32`, or
+//! 16-bit integers from [`quantize_i16`].
+//!
+//! The crate has no dependencies, so that its tests build in seconds for another CPU and run under
+//! an emulator.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 #![allow(unsafe_code)]
 
-/// Implements traits of vectors, each method by one expression of intrinsics.
+/// Implements the traits of [`vectors`] for an instruction set, with one expression of intrinsics
+/// for each method. Each method also gets a `self` parameter, and is always inlined.
+///
+/// ```text
+/// impl[GENERICS] Trait for Type { ASSOCIATED ITEMS } with {
+///     fn method(ARGUMENTS) -> Result = EXPRESSION;
+/// }
+/// ```
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! methods {
-    ($(impl[$($generics:tt)*] $trait:ident$(<$parameter:ty>)? for $type:ty { $($items:tt)* } with {
-        $(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*
-    })*) => {$(
+macro_rules! impl_with_intrinsics {
+    ($(
+        impl[$($generics:tt)*] $trait:ident$(<$parameter:ty>)? for $type:ty {
+            $($items:tt)*
+        } with {
+            $(fn $name:ident($($argument:ident: $argument_type:ty),*) -> $result:ty = $body:expr;)*
+        }
+    )*) => {$(
         impl<$($generics)*> $trait$(<$parameter>)? for $type {
             $($items)*
             $(
                 #[inline(always)]
-                fn $name(self, $($argument: $kind),*) -> $result {
-                    // SAFETY: holding `self` proves the features, and every pointer is to a slice that was cut to a vector's length.
+                fn $name(self, $($argument: $argument_type),*) -> $result {
+                    // SAFETY: a value of this type proves that the CPU has the features, and every
+                    // pointer comes from a slice that was cut to a vector's length.
                     unsafe { $body }
                 }
             )*
@@ -24,65 +43,40 @@ macro_rules! methods {
     )*};
 }
 
-mod check;
+mod delta_rule;
+mod gemm;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod operands;
 mod portable;
-mod recurrence;
-mod rounding;
+mod quantize;
 #[cfg(test)]
 mod tests;
-mod tile;
+mod vectors;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use delta_rule::{DeltaStep, STRIP_WIDTH, StripRow};
+pub use gemm::OutputSlot;
 pub use isa::Isa;
-pub use recurrence::{DeltaStep, STRIP, StripRow};
-pub use rounding::{MAX_ROUNDED_DEPTH, round};
-pub use tile::Slot;
+pub use operands::{Int16Pair, Int16Scales, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS};
+pub use quantize::{MAX_INT16_DEPTH, quantize_i16};
 
-/// The width of a panel of the right-hand matrix.
-pub const PANEL: usize = 16;
-/// The most rows of the left-hand matrix in one tile. With [`PANEL`], this fills AVX2's registers.
-pub const TILE_ROWS: usize = 6;
-
-/// Two rounded values of one sum.
-pub type Pair = [i16; 2];
-
-/// One row of a panel: a cache line.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C, align(64))]
-pub struct Line<T>(pub [T; PANEL]);
-
-/// Some rows of the left-hand matrix.
-#[derive(Clone, Copy)]
-pub struct Left<'a, T> {
-    /// From the first value of the first row on.
-    pub values: &'a [T],
-    /// How many values each row has.
-    pub depth: usize,
-    /// The distance between rows, and between the values of a row.
-    pub strides: [usize; 2],
-}
-
-/// What sums of rounded values are multiplied by.
-#[derive(Clone, Copy)]
-pub struct Scales<'a> {
-    /// One for each row.
-    pub rows: &'a [f32],
-    /// One line for each panel.
-    pub columns: &'a [Line<f32>],
-}
-
-/// Asks for `bytes` to be brought into the second-level cache, without waiting for them.
+/// Asks for `bytes` to be brought into the second-level cache, without waiting for them. It does
+/// nothing on CPUs other than x86-64.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    for byte in bytes.iter().step_by(64).chain(bytes.last()) {
+    {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has SSE, and the address is a reference's.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast()) };
+        const CACHE_LINE_BYTES: usize = 64;
+
+        // An unaligned slice can end in a cache line that the steps do not reach.
+        for byte in bytes.iter().step_by(CACHE_LINE_BYTES).chain(bytes.last()) {
+            // SAFETY: every x86-64 CPU has SSE, and the address comes from a reference.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast()) };
+        }
     }
 }

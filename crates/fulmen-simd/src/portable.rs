@@ -1,14 +1,15 @@
-//! Vectors as plain arrays, for any CPU.
+//! The portable implementation, whose vectors are plain arrays. It runs on any CPU.
 
 use std::array::from_fn;
 
-use crate::Pair;
-use crate::tile::{Products, Vectors};
+use crate::operands::Int16Pair;
+use crate::vectors::{MultiplyAccumulate, Simd};
 
+/// Arrays of `N` lanes in place of SIMD registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable<const N: usize>;
 
-impl<const N: usize> Vectors for Portable<N> {
+impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     type Floats = [f32; N];
 
@@ -19,7 +20,9 @@ impl<const N: usize> Vectors for Portable<N> {
 
     #[inline(always)]
     fn load(self, values: &[f32]) -> [f32; N] {
-        *values.first_chunk().expect("a vector's worth")
+        *values
+            .first_chunk()
+            .expect("the slice holds a whole vector")
     }
 
     #[inline(always)]
@@ -29,12 +32,12 @@ impl<const N: usize> Vectors for Portable<N> {
 
     #[inline(always)]
     fn multiply_add(self, a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] {
-        from_fn(|at| a[at] * b[at] + c[at])
+        from_fn(|lane| a[lane] * b[lane] + c[lane])
     }
 }
 
-impl<const N: usize> Products<Pair> for Portable<N> {
-    type Factors = [Pair; N];
+impl<const N: usize> MultiplyAccumulate<Int16Pair> for Portable<N> {
+    type Operands = [Int16Pair; N];
     type Sums = [i32; N];
 
     #[inline(always)]
@@ -43,22 +46,25 @@ impl<const N: usize> Products<Pair> for Portable<N> {
     }
 
     #[inline(always)]
-    fn spread(self, value: Pair) -> [Pair; N] {
+    fn broadcast(self, value: Int16Pair) -> [Int16Pair; N] {
         [value; N]
     }
 
     #[inline(always)]
-    fn factors(self, values: &[Pair]) -> [Pair; N] {
-        *values.first_chunk().expect("a vector's worth")
+    fn load_operands(self, values: &[Int16Pair]) -> [Int16Pair; N] {
+        *values
+            .first_chunk()
+            .expect("the slice holds a whole vector")
     }
 
     #[inline(always)]
-    fn add_product(self, sums: [i32; N], a: [Pair; N], b: [Pair; N]) -> [i32; N] {
-        let product = |at: usize, half: usize| i32::from(a[at][half]) * i32::from(b[at][half]);
-        from_fn(|at| {
-            sums[at]
-                .wrapping_add(product(at, 0))
-                .wrapping_add(product(at, 1))
+    fn add_product(self, sums: [i32; N], a: [Int16Pair; N], b: [Int16Pair; N]) -> [i32; N] {
+        let product =
+            |lane: usize, half: usize| i32::from(a[lane][half]) * i32::from(b[lane][half]);
+        from_fn(|lane| {
+            sums[lane]
+                .wrapping_add(product(lane, 0))
+                .wrapping_add(product(lane, 1))
         })
     }
 

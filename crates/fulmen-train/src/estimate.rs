@@ -1,182 +1,156 @@
-//! What a run will take, from the sizes alone.
+//! Estimates a run's time and memory from the sizes of the model and the data, without running it.
 
-use fulmen_engine::Work;
-use fulmen_kernels::{Isa, Ops, measure_peaks};
-use fulmen_models::Checkpoint;
+use fulmen_engine::MemoryDemand;
+use fulmen_kernels::{Isa, Ops, measure_peak_flops};
 use serde::Serialize;
 
-use crate::job::Job;
-use crate::method::Target;
-use crate::passes::{passes, tokens};
-use crate::{Example, Settings};
+use crate::activations::{BYTES_PER_VALUE, LinearLayerTotals};
+use crate::dataset::SampleDraw;
+use crate::method::TrainableWeights;
+use crate::micro_batch::{count_tokens, split_into_micro_batches};
+use crate::plan::TrainingPlan;
 
-/// A pass whose activations would take more than this recomputes them.
-const ACTIVATION_BYTES: usize = 2 << 30;
-/// The program, the tokenizer and the rows.
+/// The memory of the program, the tokenizer and the rows.
 const BASE_BYTES: usize = 250 << 20;
-/// Of the CPU's peak in `f32`, counting only the linear layers' operations.
-const SHARE_OF_PEAK: f64 = 0.6;
+/// The share of the CPU's peak `f32` FLOP/s that training reaches, counting only the FLOPs of the
+/// linear layers.
+const CPU_UTILIZATION: f64 = 0.6;
+/// Each trained parameter has a value, a gradient, `exp_avg`, `exp_avg_sq` and an updated value.
+const COPIES_PER_PARAMETER: usize = 5;
 
 /// The result of `--dry-run`.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Estimate {
+pub struct TrainingEstimate {
+    /// The number of training questions, without those that are replayed.
     pub questions: usize,
+    /// The number of optimizer steps.
     pub steps: usize,
+    /// The tokens that the model computes over the whole run.
     pub tokens: usize,
+    /// The number of trainable parameters.
     pub trained_parameters: usize,
+    /// The tokens of the largest micro-batch.
     pub largest_pass_tokens: usize,
+    /// Whether any micro-batch recomputes its activations.
     pub recomputes: bool,
+    /// The peak memory of the process.
     pub memory_bytes: usize,
-    /// On this CPU, without validation. `None` on other devices.
+    /// The time on this CPU, without validation. `None` on other devices.
     pub seconds: Option<f64>,
 }
 
-/// Sums over the linear layers.
-pub struct Sizes {
-    layers: usize,
-    hidden: usize,
-    weights: usize,
-    stored_bytes: usize,
-    /// Inputs and outputs. The backward pass keeps about this many values for each token.
-    edges: usize,
+/// The memory and the arithmetic that a run needs.
+pub struct TrainingCost {
+    /// The estimate without its time, which depends on the device.
+    estimate: TrainingEstimate,
+    /// The FLOPs of the linear layers over the whole run.
+    flops: f64,
+    /// The memory of the trained parameters, with their gradients and the optimizer's state.
+    parameter_bytes: usize,
+    /// The peak memory of a micro-batch's activations.
+    activation_bytes: usize,
 }
 
-impl Sizes {
-    pub fn of(checkpoint: &Checkpoint) -> Self {
-        let mut sizes = Self {
-            layers: 1,
-            hidden: checkpoint.config().hidden_size,
-            weights: 0,
-            stored_bytes: 0,
-            edges: 0,
+impl TrainingCost {
+    pub fn new(plan: &TrainingPlan) -> Self {
+        let totals = LinearLayerTotals::new(&plan.package.checkpoint);
+        let trained_parameters = count_trained_parameters(&plan.trainable, &totals);
+        // Label rows need one forward pass over the data; every epoch then uses cached states.
+        let is_forward_only = matches!(plan.trainable, TrainableWeights::LabelRows { .. });
+        let (epochs, batches) = if is_forward_only {
+            (1, vec![plan.dataset.draw_in_order()])
+        } else {
+            (plan.settings.epoch_count(), plan.dataset.epoch_batches(0))
         };
-        for (spec, matrix) in checkpoint.tensors().filter(|(spec, _)| spec.is_matrix()) {
-            let (Some(layer), [outputs, inputs]) = (spec.layer(), matrix.dims()) else {
-                continue;
-            };
-            sizes.layers = sizes.layers.max(layer + 1);
-            sizes.weights += outputs * inputs;
-            sizes.stored_bytes += matrix.byte_len();
-            sizes.edges += outputs + inputs;
-        }
-        sizes
-    }
 
-    pub fn recomputes(&self, settings: &Settings, tokens: usize) -> bool {
-        settings
-            .recompute
-            .unwrap_or(4 * tokens * self.edges > ACTIVATION_BYTES)
-    }
-
-    fn activation_bytes(&self, tokens: usize, recomputes: bool) -> usize {
-        // A layer's gradients come on top of what is kept.
-        let one_layer = self.edges / self.layers;
-        4 * tokens
-            * if recomputes {
-                self.layers * self.hidden + 2 * one_layer
+        let mut epoch_tokens = 0;
+        let mut epoch_flops = 0.0;
+        let mut largest_micro_batch = 0;
+        let mut activation_bytes = 0;
+        let mut any_recomputes = false;
+        for tokens in micro_batch_sizes(plan, &batches) {
+            let recompute = !is_forward_only && totals.should_recompute(plan.settings, tokens);
+            let bytes = if is_forward_only {
+                totals.inference_activation_bytes(tokens)
             } else {
-                self.edges + one_layer
-            }
-    }
-}
+                totals.training_activation_bytes(tokens, recompute)
+            };
+            let matmuls = matmuls_per_weight(&plan.trainable) + usize::from(recompute);
+            epoch_tokens += tokens;
+            epoch_flops += 2.0 * (tokens * matmuls) as f64 * totals.weight_count as f64;
+            largest_micro_batch = usize::max(largest_micro_batch, tokens);
+            activation_bytes = usize::max(activation_bytes, bytes);
+            any_recomputes |= recompute;
+        }
 
-impl Job<'_> {
-    /// Its time and memory, without loading the model.
-    pub fn estimate(&self, ops: &Ops) -> Estimate {
-        let (estimate, operations, _) = self.count();
-        Estimate {
-            seconds: ops
-                .is_tuned()
-                .then(|| operations / (SHARE_OF_PEAK * measure_peaks(Isa::best())[0])),
-            ..estimate
+        // With validation, the best parameters so far are one more copy.
+        let copies = COPIES_PER_PARAMETER + usize::from(plan.validation.is_some());
+        let parameter_bytes = BYTES_PER_VALUE * copies * trained_parameters;
+        Self {
+            estimate: TrainingEstimate {
+                questions: plan.question_count,
+                steps: plan.total_steps,
+                tokens: epochs * epoch_tokens,
+                trained_parameters,
+                largest_pass_tokens: largest_micro_batch,
+                recomputes: any_recomputes,
+                memory_bytes: BASE_BYTES + totals.stored_bytes + parameter_bytes + activation_bytes,
+                seconds: None,
+            },
+            flops: epochs as f64 * epoch_flops,
+            parameter_bytes,
+            activation_bytes,
         }
     }
 
-    /// What it needs of a device besides the weights.
-    pub(crate) fn work(&self) -> Work {
-        self.count().2
+    /// The estimate for a device. On the CPU backend, a short benchmark gives the time.
+    pub fn estimate_on(self, ops: &Ops) -> TrainingEstimate {
+        let mut estimate = self.estimate;
+        if ops.uses_cpu_kernels() {
+            let peak_f32_flops = measure_peak_flops(Isa::best()).float;
+            estimate.seconds = Some(self.flops / (CPU_UTILIZATION * peak_f32_flops));
+        }
+        estimate
     }
 
-    /// The estimate but for its time, and the linear layers' operations.
-    fn count(&self) -> (Estimate, f64, Work) {
-        let (sizes, settings, corpus) = (
-            Sizes::of(&self.package.checkpoint),
-            self.settings,
-            &self.corpus,
-        );
-        let sizes_of = |examples: Vec<Example>| {
-            Vec::from_iter(
-                passes(&examples, settings.pass_tokens)
-                    .iter()
-                    .map(|pass| tokens(None, pass)),
-            )
-        };
-        let first_epoch = || {
-            corpus
-                .steps(0)
-                .iter()
-                .flat_map(|step| sizes_of(corpus.plain(step)))
-                .collect()
-        };
-        // Each product of the forward pass is repeated for the inputs' gradients, and for the weights'.
-        let (trained, products, passes, epochs): (_, _, Vec<usize>, _) = match &self.target {
-            Target::Lora(config) => (
-                config.rank * sizes.edges,
-                2,
-                first_epoch(),
-                settings.epoch_count(),
-            ),
-            Target::Full { token_ids, .. } => (
-                sizes.weights + token_ids.len() * sizes.hidden,
-                3,
-                first_epoch(),
-                settings.epoch_count(),
-            ),
-            Target::LabelRows(_, ids) => (
-                ids.len() * sizes.hidden,
-                1,
-                sizes_of(corpus.plain(&corpus.picks())),
-                1,
-            ),
-        };
-        let recomputes = |tokens: usize| products > 1 && sizes.recomputes(settings, tokens);
-        // Without a backward pass, only one layer's values are alive at a time.
-        let activations = passes
-            .iter()
-            .map(|&tokens| {
-                if products == 1 {
-                    4 * tokens * sizes.edges / sizes.layers
-                } else {
-                    sizes.activation_bytes(tokens, recomputes(tokens))
-                }
-            })
-            .max()
-            .unwrap_or(0);
-        let operations: f64 = passes
-            .iter()
-            .map(|&tokens| {
-                2.0 * (tokens * (products + usize::from(recomputes(tokens)))) as f64
-                    * sizes.weights as f64
-            })
-            .sum();
-        // The values, their gradients, two moments, the next values, and the best ones.
-        let copies = 5 + usize::from(self.validator.is_some());
-        let estimate = Estimate {
-            questions: self.questions,
-            steps: self.steps,
-            tokens: epochs * passes.iter().sum::<usize>(),
-            trained_parameters: trained,
-            largest_pass_tokens: passes.iter().copied().max().unwrap_or(0),
-            recomputes: passes.iter().any(|&tokens| recomputes(tokens)),
-            memory_bytes: BASE_BYTES + sizes.stored_bytes + 4 * copies * trained + activations,
-            seconds: None,
-        };
-        let work = Work::Training {
-            by_layer: (4 * copies * trained) as u64,
-            each: activations as u64,
-            largest_pass_tokens: estimate.largest_pass_tokens,
-        };
-        (estimate, epochs as f64 * operations, work)
+    /// The device memory that the run needs besides the frozen weights.
+    pub fn device_workload(&self) -> MemoryDemand {
+        MemoryDemand::Training {
+            all_layers_bytes: self.parameter_bytes as u64,
+            per_device_bytes: self.activation_bytes as u64,
+            largest_pass_tokens: self.estimate.largest_pass_tokens,
+        }
     }
+}
+
+fn count_trained_parameters(trainable: &TrainableWeights, totals: &LinearLayerTotals) -> usize {
+    match trainable {
+        TrainableWeights::Lora { config } => config.rank * totals.feature_count,
+        TrainableWeights::Full { token_ids, .. } => {
+            totals.weight_count + token_ids.len() * totals.hidden_size
+        }
+        TrainableWeights::LabelRows { label_ids, .. } => label_ids.len() * totals.hidden_size,
+    }
+}
+
+/// How many matmuls each linear layer takes: one in the forward pass, one for the gradient of its
+/// input, and one for the gradient of its weight, as far as the method needs them.
+fn matmuls_per_weight(trainable: &TrainableWeights) -> usize {
+    match trainable {
+        TrainableWeights::LabelRows { .. } => 1,
+        TrainableWeights::Lora { .. } => 2,
+        TrainableWeights::Full { .. } => 3,
+    }
+}
+
+/// The number of tokens in each micro-batch of `batches`.
+fn micro_batch_sizes(plan: &TrainingPlan, batches: &[Vec<SampleDraw>]) -> Vec<usize> {
+    let mut sizes = Vec::new();
+    for batch in batches {
+        let samples = plan.dataset.unshuffled_samples(batch);
+        for micro_batch in split_into_micro_batches(&samples, plan.settings.pass_tokens) {
+            sizes.push(count_tokens(micro_batch));
+        }
+    }
+    sizes
 }

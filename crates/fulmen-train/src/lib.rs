@@ -1,55 +1,35 @@
-//! Fine-tuning: cross-entropy on the label logits, through the graph that serves.
+//! Fine-tuning: cross-entropy on the label logits, through the same forward pass that serves.
+//!
+//! [`TrainingJob`] is the entry point. A *row* of a data file holds a record and questions about
+//! it, and each question becomes one [`TrainingSample`]. The samples of an optimizer step are
+//! split into [`MicroBatch`]es, whose gradients are accumulated.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
-mod corpus;
+mod activations;
+mod checkpoint;
+mod dataset;
+mod error;
 mod estimate;
 mod history;
 mod job;
 mod loss;
 mod method;
+mod micro_batch;
 mod optimizer;
-mod passes;
+mod output;
+mod plan;
 mod replicas;
-mod resume;
+mod sample;
 mod settings;
 mod trainer;
 mod validation;
 
-use std::path::PathBuf;
-
-use fulmen_data::DataError;
-use fulmen_engine::EngineError;
-use fulmen_formats::FormatError;
-
-pub use estimate::Estimate;
-pub use job::{Job, Output, Rows, Summary};
-pub use passes::{Example, Pass};
-pub use settings::{Decay, Method, Settings};
-
-/// Why training did not finish.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum TrainError {
-    #[error(transparent)]
-    File(#[from] FormatError),
-    #[error(transparent)]
-    Data(#[from] DataError),
-    #[error(transparent)]
-    Engine(#[from] EngineError),
-    #[error("{0}")]
-    Settings(String),
-    #[error("the loss or its gradient is not finite at step {step}: {cause}")]
-    NotFinite { step: usize, cause: String },
-    #[error("stopped after step {step} of {steps}; {}", match folder {
-        Some(folder) => format!("the same command goes on from {}", folder.display()),
-        None => "no checkpoint could be kept".into(),
-    })]
-    Interrupted {
-        step: usize,
-        steps: usize,
-        folder: Option<PathBuf>,
-    },
-    #[error(transparent)]
-    Checkpoint(Box<dyn std::error::Error + Send + Sync>),
-}
+pub use error::{FailingRows, MethodError, NonFiniteCause, ResumeError, TrainError};
+pub use estimate::TrainingEstimate;
+pub use job::TrainingJob;
+pub use micro_batch::{MicroBatch, MicroBatchOutput};
+pub use output::{TrainingOutput, TrainingSummary};
+pub use plan::TrainingData;
+pub use sample::TrainingSample;
+pub use settings::{LearningRateDecay, TrainingMethod, TrainingSettings, TrainingSettingsError};

@@ -1,142 +1,128 @@
-//! Each method: the model that it trains, and the weights that it leaves.
+//! For each training method: which weights it trains, how they start, and how they are saved.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use fulmen_engine::Package;
 use fulmen_kernels::Ops;
-use fulmen_models::{Adapter, AdapterConfig, FolderConfig, LoraPair, Origin, TextModel};
+use fulmen_models::{Adapter, AdapterConfig, CheckpointOrigin, FolderConfig, LoraPair, TextModel};
 use ndarray::{Array2, ArrayView1};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
-use crate::corpus::Corpus;
-use crate::{Example, Method, Output, Settings, TrainError};
+use crate::dataset::TrainingDataset;
+use crate::error::{MethodError, TrainError};
+use crate::output::TrainingOutput;
+use crate::settings::{TrainingMethod, TrainingSettings};
 
-const MERGE_FIRST: &str = "merge it first with `fulmen export --to safetensors`";
-
-/// What is trained, checked against the model.
-pub enum Target {
-    Lora(AdapterConfig),
+/// The weights that a run trains, checked against the model.
+pub enum TrainableWeights {
+    /// A LoRA branch on every linear layer.
+    Lora { config: AdapterConfig },
+    /// Every layer, and the rows of the embedding and the output head that the data uses.
     Full {
         token_ids: Vec<u32>,
         label_ids: Vec<u32>,
     },
-    /// They are stored as a side path on the head, with one rank for each row.
-    LabelRows(AdapterConfig, Vec<u32>),
+    /// The output head's rows for the label tokens. Their change is saved as a LoRA branch on the
+    /// head, which uses one rank for each row.
+    LabelRows {
+        config: AdapterConfig,
+        label_ids: Vec<u32>,
+    },
 }
 
-impl Target {
-    pub fn new(package: &Package, settings: &Settings, corpus: &Corpus) -> Result<Self, String> {
-        let distinct = |ids: fn(&Example) -> &Vec<u32>| {
-            Vec::from_iter(BTreeSet::from_iter(corpus.all().flat_map(ids).copied()))
-        };
-        let (label_ids, continued) = (
-            distinct(|example| &example.prompt.label_ids),
-            package.adapter.as_ref().map(|(adapter, _)| adapter),
-        );
-        let config = |rank: usize, alpha: f32| AdapterConfig {
-            base: Some(package.base.reference.clone()),
-            revision: package.base.revision.clone(),
-            ..continued.map_or(
-                AdapterConfig {
-                    base: None,
-                    revision: None,
-                    rank,
-                    alpha,
-                    use_rslora: false,
-                    targets: None,
-                },
-                |adapter| adapter.config.clone(),
-            )
-        };
+impl TrainableWeights {
+    pub fn new(
+        package: &Package,
+        settings: &TrainingSettings,
+        dataset: &TrainingDataset,
+    ) -> Result<Self, MethodError> {
         match settings.method {
-            Method::Lora => {
-                let rank = settings.rank.unwrap_or(Settings::USUAL_RANK);
-                let config @ AdapterConfig { rank, alpha, .. } =
-                    config(rank, settings.alpha.unwrap_or(2.0 * rank as f32));
-                if settings.rank.is_some_and(|asked| asked != rank)
-                    || settings.alpha.is_some_and(|asked| asked != alpha)
-                {
-                    return Err(format!(
-                        "the adapter being continued has rank {rank} and alpha {alpha}; leave those settings out"
-                    ));
-                }
-                Ok(Self::Lora(config))
-            }
-            Method::Full if continued.is_some() => {
-                Err(format!("the method full cannot continue an adapter; {MERGE_FIRST}"))
-            }
-            Method::Full if !matches!(package.checkpoint.origin(), Origin::Folder { .. }) => {
-                Err("the method full needs a checkpoint folder; for a GGUF file, use lora or label-rows"
-                    .into())
-            }
-            Method::Full => {
-                Ok(Self::Full { token_ids: distinct(|example| &example.prompt.token_ids), label_ids })
-            }
-            Method::LabelRows => {
-                let (config, count) = (config(label_ids.len(), label_ids.len() as f32), label_ids.len());
-                if continued.is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some()) {
-                    return Err(format!(
-                        "the adapter has changed the head already; {MERGE_FIRST}, or start from its base"
-                    ));
-                }
-                if count > config.rank || config.scale() == 0.0 {
-                    return Err(format!(
-                        "{count} label rows do not fit an adapter of rank {} and alpha {}; {MERGE_FIRST}",
-                        config.rank, config.alpha
-                    ));
-                }
-                Ok(Self::LabelRows(config, label_ids))
-            }
+            TrainingMethod::Lora => Self::lora(package, settings),
+            TrainingMethod::Full => Self::full(package, dataset),
+            TrainingMethod::LabelRows => Self::label_rows(package, dataset),
         }
     }
 
-    /// The file that says what kind of folder it leaves.
-    pub fn index_file(&self) -> &'static str {
-        if matches!(self, Self::Full { .. }) {
-            FolderConfig::FILE
-        } else {
-            AdapterConfig::FILE
+    fn lora(package: &Package, settings: &TrainingSettings) -> Result<Self, MethodError> {
+        let rank = settings.rank.unwrap_or(TrainingSettings::DEFAULT_RANK);
+        let alpha = settings.alpha.unwrap_or(2.0 * rank as f32);
+        let config = adapter_config(package, rank, alpha);
+        if settings.rank.is_some_and(|rank| rank != config.rank)
+            || settings.alpha.is_some_and(|alpha| alpha != config.alpha)
+        {
+            return Err(MethodError::AdapterMismatch {
+                rank: config.rank,
+                alpha: config.alpha,
+            });
         }
+        Ok(Self::Lora { config })
     }
 
-    fn adapter(package: &Package, config: &AdapterConfig) -> Adapter {
-        Adapter {
-            config: config.clone(),
-            pairs: package
-                .adapter
-                .as_ref()
-                .map(|(adapter, _)| adapter.pairs.clone())
-                .unwrap_or_default(),
+    fn full(package: &Package, dataset: &TrainingDataset) -> Result<Self, MethodError> {
+        if existing_adapter(package).is_some() {
+            return Err(MethodError::FullOnAdapter);
         }
+        if !matches!(package.checkpoint.origin(), CheckpointOrigin::Folder { .. }) {
+            return Err(MethodError::FullOnGguf);
+        }
+        let token_ids = dataset
+            .samples()
+            .flat_map(|sample| &sample.prompt.token_ids);
+        Ok(Self::Full {
+            token_ids: sorted_unique(token_ids),
+            label_ids: used_label_ids(dataset),
+        })
     }
 
-    /// The package's model, with trainable parameters that change nothing yet.
-    pub fn start(&self, package: &Package, ops: &Ops, seed: u64) -> TextModel {
+    fn label_rows(package: &Package, dataset: &TrainingDataset) -> Result<Self, MethodError> {
+        if existing_adapter(package).is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some()) {
+            return Err(MethodError::HeadAlreadyAdapted);
+        }
+        let label_ids = used_label_ids(dataset);
+        let count = label_ids.len();
+        let config = adapter_config(package, count, count as f32);
+        if count > config.rank || config.scale() == 0.0 {
+            return Err(MethodError::LabelRowsDoNotFit {
+                count,
+                rank: config.rank,
+                alpha: config.alpha,
+            });
+        }
+        Ok(Self::LabelRows { config, label_ids })
+    }
+
+    /// The name of the config file that marks the output folder as a model or as an adapter.
+    pub fn config_file(&self) -> &'static str {
         match self {
-            Self::Lora(config) => {
-                let (mut model, mut adapter) = (
-                    TextModel::load(&package.checkpoint, &ops.exact()),
-                    Self::adapter(package, config),
-                );
-                let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+            Self::Full { .. } => FolderConfig::FILE,
+            Self::Lora { .. } | Self::LabelRows { .. } => AdapterConfig::FILE,
+        }
+    }
+
+    /// Loads the package's model with trainable parameters that do not change its output yet.
+    pub fn init_model(&self, package: &Package, ops: &Ops, seed: u64) -> TextModel {
+        match self {
+            Self::Lora { config } => {
+                let mut model = TextModel::load(&package.checkpoint, &ops.without_int16_gemm());
+                let mut adapter = starting_adapter(package, config);
+                let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
                 for linear in model.linears() {
                     adapter
                         .pairs
                         .entry(linear.name().into())
-                        .or_insert_with(|| {
-                            LoraPair::fresh(linear.dims(), config.rank, &mut random)
-                        });
+                        .or_insert_with(|| LoraPair::fresh(linear.dims(), config.rank, &mut rng));
                 }
-                model.attach(&adapter, true);
+                let is_trainable = true;
+                model.attach(&adapter, is_trainable);
                 model
             }
             Self::Full {
                 token_ids,
                 label_ids,
             } => TextModel::load_trainable(&package.checkpoint, ops, token_ids, label_ids),
-            Self::LabelRows(_, label_ids) => {
+            Self::LabelRows { label_ids, .. } => {
                 let mut model = package.load(ops);
                 model.train_head_rows(label_ids);
                 model
@@ -144,35 +130,98 @@ impl Target {
         }
     }
 
-    /// Writes the weights into `folder`.
+    /// Writes the trained weights into `folder`, as a whole model or as an adapter.
     pub fn save(
         &self,
         package: &Package,
         mut model: TextModel,
         folder: &Path,
-        output: &Output,
+        output: &TrainingOutput,
     ) -> Result<(), TrainError> {
-        let (Self::Lora(config) | Self::LabelRows(config, _)) = self else {
-            let trained = model.to_checkpoint(&package.checkpoint);
-            return (output.write_checkpoint)(&trained, folder).map_err(TrainError::Checkpoint);
-        };
-        let (mut adapter, sizes) = (Self::adapter(package, config), package.checkpoint.config());
-        adapter.pairs.extend(
-            model
-                .linears()
-                .filter_map(|linear| Some((linear.name().to_owned(), linear.lora_pair()?))),
-        );
-        if let Self::LabelRows(..) = self {
-            let mut pair = LoraPair {
-                down: Array2::zeros((config.rank, sizes.hidden_size)),
-                up: Array2::zeros((sizes.vocab_size, config.rank)),
-            };
-            for (at, (id, change)) in model.head_changes().into_iter().enumerate() {
-                pair.down.row_mut(at).assign(&ArrayView1::from(&change));
-                pair.up[[id, at]] = config.scale().recip();
+        let config = match self {
+            Self::Lora { config } | Self::LabelRows { config, .. } => config,
+            Self::Full { .. } => {
+                let trained = model.to_checkpoint(&package.checkpoint);
+                return (output.write_checkpoint)(&trained, folder).map_err(TrainError::WriteModel);
             }
+        };
+        let mut adapter = starting_adapter(package, config);
+        for linear in model.linears() {
+            if let Some(pair) = linear.lora_pair() {
+                adapter.pairs.insert(linear.name().to_owned(), pair);
+            }
+        }
+        if let Self::LabelRows { .. } = self {
+            let pair = head_changes_as_lora(package, &model, config);
             adapter.pairs.insert(Adapter::HEAD.into(), pair);
         }
-        Ok(adapter.save(folder, package.checkpoint.prefix())?)
+        adapter.save(folder, package.checkpoint.prefix())?;
+        Ok(())
     }
+}
+
+/// The package's own adapter, if it has one. Training then continues that adapter.
+fn existing_adapter(package: &Package) -> Option<&Adapter> {
+    package.adapter.as_ref().map(|(adapter, _)| adapter)
+}
+
+/// The config of the adapter to train. An existing adapter keeps its own rank and alpha.
+fn adapter_config(package: &Package, rank: usize, alpha: f32) -> AdapterConfig {
+    let base = Some(package.base.reference.clone());
+    let revision = package.base.revision.clone();
+    match existing_adapter(package) {
+        Some(adapter) => AdapterConfig {
+            base,
+            revision,
+            ..adapter.config.clone()
+        },
+        None => AdapterConfig {
+            base,
+            revision,
+            rank,
+            alpha,
+            use_rslora: false,
+            targets: None,
+        },
+    }
+}
+
+/// An adapter with `config` and the existing adapter's weights, or with no weights.
+fn starting_adapter(package: &Package, config: &AdapterConfig) -> Adapter {
+    Adapter {
+        config: config.clone(),
+        pairs: existing_adapter(package)
+            .map(|adapter| adapter.pairs.clone())
+            .unwrap_or_default(),
+    }
+}
+
+/// Expresses the changes of the head's trained rows as a LoRA branch, `scale × B × A`.
+///
+/// Row `i` of `A` is the change of the `i`-th trained row. Column `i` of `B` is zero except for
+/// `1 / scale` at that row's token id.
+fn head_changes_as_lora(package: &Package, model: &TextModel, config: &AdapterConfig) -> LoraPair {
+    let model_config = package.checkpoint.config();
+    let mut pair = LoraPair {
+        down: Array2::zeros((config.rank, model_config.hidden_size)),
+        up: Array2::zeros((model_config.vocab_size, config.rank)),
+    };
+    for (index, (token_id, change)) in model.head_changes().into_iter().enumerate() {
+        pair.down.row_mut(index).assign(&ArrayView1::from(&change));
+        pair.up[[token_id, index]] = config.scale().recip();
+    }
+    pair
+}
+
+fn used_label_ids(dataset: &TrainingDataset) -> Vec<u32> {
+    sorted_unique(
+        dataset
+            .samples()
+            .flat_map(|sample| &sample.prompt.label_ids),
+    )
+}
+
+fn sorted_unique<'a>(ids: impl Iterator<Item = &'a u32>) -> Vec<u32> {
+    let unique: BTreeSet<u32> = ids.copied().collect();
+    unique.into_iter().collect()
 }

@@ -1,4 +1,4 @@
-//! The training loop.
+//! The training loop: optimizer steps, validation, early stopping and checkpoints.
 
 use std::time::{Duration, Instant};
 
@@ -8,104 +8,289 @@ use fulmen_formats::stored::MadeFrom;
 use fulmen_kernels::Ops;
 use fulmen_models::{Parameters, TextModel};
 
-use crate::corpus::{Pick, lines};
-use crate::estimate::Sizes;
-use crate::history::{Event, History, Step, Validation};
-use crate::optimizer::{Optimizer, norm};
-use crate::replicas::{Lesson, Replica, learn};
-use crate::resume::Workspace;
+use crate::activations::LinearLayerTotals;
+use crate::checkpoint::CheckpointFolder;
+use crate::dataset::{SampleDraw, format_line_numbers};
+use crate::error::{FailingRows, NonFiniteCause, TrainError};
+use crate::history::{StepMetrics, TrainingEvent, TrainingHistory, ValidationMetrics};
+use crate::optimizer::{AdamWOptimizer, global_norm};
+use crate::output::{TrainingOutput, TrainingSummary};
+use crate::plan::TrainingPlan;
+use crate::replicas::{Replica, forward_backward};
+use crate::settings::TrainingMethod;
 
-use crate::{Job, Method, Output, Summary, TrainError};
+/// How many times a run validates and checks for warnings, unless `validate_every` is set.
+const DEFAULT_VALIDATION_COUNT: usize = 5;
 
-/// How often a run validates and looks for a collapse, unless it is told.
-const USUAL_CHECKS: usize = 5;
-
+/// The state of a run while it trains.
 pub struct Trainer<'a> {
-    job: &'a Job<'a>,
-    output: &'a Output<'a>,
+    plan: &'a TrainingPlan<'a>,
+    output: &'a TrainingOutput<'a>,
+    /// The run's provenance, which identifies its checkpoints.
     made_from: &'a MadeFrom,
-    workspace: Option<Workspace>,
-    sizes: Sizes,
-    /// The first one is validated and saved.
+    /// `None` if no checkpoints can be written.
+    checkpoints: Option<CheckpointFolder>,
+    layer_totals: LinearLayerTotals,
+    /// All replicas have the same parameters. The first one is validated and saved.
     replicas: Vec<Replica>,
-    optimizer: Optimizer,
-    history: History,
-    /// The parameters at the best validation; empty before the first.
-    best: Parameters,
-    /// When the last step ended, or else the run began.
-    clock: Instant,
+    optimizer: AdamWOptimizer,
+    history: TrainingHistory,
+    /// The parameters at the best validation, or empty if there has been none.
+    best_parameters: Parameters,
+    /// The time from which the next step is timed: the end of the last step, or the run's start.
+    step_started: Instant,
 }
 
-fn set_parameters(replicas: &mut [Replica], values: &Parameters) {
-    replicas
-        .iter_mut()
-        .for_each(|replica| replica.model = replica.model.clone().with_parameters(values));
+/// What a run has produced when its last step is done.
+pub struct FinishedTraining {
+    /// The model at the best validation, or at the last step if there are no validation rows.
+    pub model: TextModel,
+    pub history: TrainingHistory,
+    pub summary: TrainingSummary,
+    /// The last checkpoint is kept until the result has been written.
+    pub checkpoints: Option<CheckpointFolder>,
+}
+
+fn set_parameters(replicas: &mut [Replica], parameters: &Parameters) {
+    for replica in replicas {
+        replica.model = replica.model.clone().with_parameters(parameters);
+    }
 }
 
 impl<'a> Trainer<'a> {
-    pub fn start(
-        job: &'a mut Job,
-        replicas: &[Ops],
+    /// Loads one replica of the model for each of `replica_ops`, and restores any checkpoint.
+    pub fn new(
+        plan: &'a mut TrainingPlan,
+        replica_ops: &[Ops],
         made_from: &'a MadeFrom,
-        mut workspace: Option<Workspace>,
-        output: &'a Output,
+        mut checkpoints: Option<CheckpointFolder>,
+        output: &'a TrainingOutput,
     ) -> Result<Self, TrainError> {
-        let clock = Instant::now();
-        let mut replicas = Vec::from_iter(replicas.iter().map(|ops| Replica {
-            model: job.target.start(job.package, ops, job.settings.seed),
-            encoder: job.package.image_encoder(ops),
-        }));
+        let step_started = Instant::now();
+        let seed = plan.settings.seed;
+        let mut replicas: Vec<Replica> = replica_ops
+            .iter()
+            .map(|ops| Replica {
+                model: plan.trainable.init_model(plan.package, ops, seed),
+                encoder: plan.package.image_encoder(ops),
+            })
+            .collect();
+
         let model = &replicas[0].model;
-        let (mut optimizer, mut history, mut best) = (
-            Optimizer::new(job.settings, model),
-            History::default(),
-            Parameters::new(),
-        );
-        let saved = workspace.as_mut().map(|workspace| {
-            workspace.load(
+        let mut optimizer = AdamWOptimizer::new(plan.settings, model);
+        let mut history = TrainingHistory::default();
+        let mut best_parameters = Parameters::new();
+        let checkpoint = match &mut checkpoints {
+            Some(folder) => folder.load(
                 made_from,
                 &model.parameters(),
                 model.ops(),
                 output.overwrite,
-            )
-        });
-        if let Some((earlier, [values, first, second, kept])) = saved.transpose()?.flatten() {
+            )?,
+            None => None,
+        };
+        if let Some(checkpoint) = checkpoint {
             log(format_args!(
                 "going on after step {} of {}",
-                earlier.done(),
-                job.steps
+                checkpoint.history.completed_steps(),
+                plan.total_steps
             ));
-            (optimizer.moments, history, best) = ([first, second], earlier, kept);
-            set_parameters(&mut replicas, &values);
+            optimizer.state = checkpoint.optimizer_state;
+            history = checkpoint.history;
+            best_parameters = checkpoint.best_parameters;
+            set_parameters(&mut replicas, &checkpoint.parameters);
         }
-        let Replica { model, encoder } = &replicas[0];
-        if job.settings.method == Method::LabelRows {
-            job.corpus
+
+        // When only the output head is trained, the layers before it need to run only once.
+        if plan.settings.method == TrainingMethod::LabelRows {
+            let Replica { model, encoder } = &replicas[0];
+            plan.dataset
                 .cache_hidden_states(model, encoder, output.is_stopped)?;
             if (output.is_stopped)() {
+                let has_checkpoint = history.completed_steps() > 0;
                 return Err(TrainError::Interrupted {
-                    step: history.done(),
-                    steps: job.steps,
-                    folder: workspace
-                        .filter(|_| history.done() > 0)
-                        .map(|workspace| workspace.folder.clone()),
+                    step: history.completed_steps(),
+                    steps: plan.total_steps,
+                    folder: checkpoints
+                        .filter(|_| has_checkpoint)
+                        .map(|folder| folder.path().to_owned()),
                 });
             }
-            job.validator
-                .iter_mut()
-                .try_for_each(|validator| validator.cache_hidden_states(model, encoder))?;
+            if let Some(validation) = &mut plan.validation {
+                validation.cache_hidden_states(model, encoder)?;
+            }
         }
+
         Ok(Self {
-            sizes: Sizes::of(&job.package.checkpoint),
-            job,
+            layer_totals: LinearLayerTotals::new(&plan.package.checkpoint),
+            plan,
             output,
             made_from,
-            workspace,
+            checkpoints,
             replicas,
             optimizer,
             history,
-            best,
-            clock,
+            best_parameters,
+            step_started,
+        })
+    }
+
+    /// Takes the remaining steps.
+    pub fn train(mut self) -> Result<FinishedTraining, TrainError> {
+        let plan = self.plan;
+        let resumed_at = self.history.completed_steps();
+        let validation_interval = plan
+            .settings
+            .validate_every
+            .unwrap_or(plan.total_steps.div_ceil(DEFAULT_VALIDATION_COUNT));
+        let checkpoint_interval = Duration::from_secs(plan.settings.checkpoint_seconds);
+
+        let progress = Progress::steps("training", plan.total_steps);
+        let mut last_checkpoint = Instant::now();
+        progress.start_at(resumed_at);
+        if resumed_at == 0 {
+            self.validate()?;
+        }
+
+        let all_batches = (0..plan.settings.epoch_count()).flat_map(|epoch| {
+            let batches = plan.dataset.epoch_batches(epoch);
+            batches.into_iter().map(move |batch| (epoch, batch))
+        });
+        for (index, (epoch, batch)) in all_batches.enumerate().skip(resumed_at) {
+            let step = index + 1;
+            let is_last_step = step == plan.total_steps;
+            let questions_per_second = self.train_step(step, epoch, &batch)?;
+
+            if is_last_step {
+                // The summary reports the warnings that remain at the end.
+                self.validate()?;
+            } else if step.is_multiple_of(validation_interval) {
+                self.validate()?;
+                for warning in self.history.warnings() {
+                    progress.log(format_args!("notice: at step {step}, {warning}"));
+                }
+            }
+            progress.note(self.status_line(questions_per_second));
+            progress.advance(1);
+            if is_last_step || self.should_stop_early() {
+                break;
+            }
+
+            let is_interrupted = (self.output.is_stopped)();
+            if is_interrupted || last_checkpoint.elapsed() >= checkpoint_interval {
+                self.save_checkpoint()?;
+                last_checkpoint = Instant::now();
+            }
+            if is_interrupted {
+                return Err(TrainError::Interrupted {
+                    step,
+                    steps: plan.total_steps,
+                    folder: self.checkpoints.map(|folder| folder.path().to_owned()),
+                });
+            }
+        }
+        self.finish(resumed_at)
+    }
+
+    /// Takes one optimizer step, and returns its speed in questions per second.
+    /// `step` counts from 1, and `epoch` from 0.
+    fn train_step(
+        &mut self,
+        step: usize,
+        epoch: usize,
+        batch: &[SampleDraw],
+    ) -> Result<f64, TrainError> {
+        let plan = self.plan;
+        let settings = plan.settings;
+        let mut samples = plan.dataset.augmented_samples(batch);
+        // The loss is a weighted sum, so this makes it the mean over the batch.
+        for sample in &mut samples {
+            sample.weight /= batch.len() as f64;
+        }
+
+        let totals = &self.layer_totals;
+        let output = forward_backward(&self.replicas, &samples, settings.pass_tokens, |tokens| {
+            totals.should_recompute(settings, tokens)
+        })?;
+        let gradient_norm = global_norm(&output.gradients, self.model().ops())?;
+        if !output.loss.is_finite() || !gradient_norm.is_finite() {
+            let rows = batch.iter().map(|draw| &plan.dataset.rows[draw.row]);
+            let line_numbers = format_line_numbers(rows);
+            return Err(self.non_finite_error(step, FailingRows::Training { line_numbers }));
+        }
+
+        let completed_steps = step - 1;
+        let learning_rate = plan.peak_learning_rate()
+            * settings.learning_rate_factor(completed_steps, plan.total_steps);
+        let parameters = self.optimizer.step(
+            self.replicas[0].model.parameters(),
+            output.gradients,
+            gradient_norm,
+            learning_rate,
+            completed_steps,
+        );
+        set_parameters(&mut self.replicas, &parameters);
+
+        for ((&draw, sample), logits) in batch.iter().zip(&samples).zip(output.option_logits) {
+            self.history.record_prediction(
+                plan.dataset.question_type(draw),
+                first_maximum(&logits),
+                first_maximum(&sample.target),
+            );
+        }
+        let seconds = self.step_started.elapsed().as_secs_f64();
+        self.step_started = Instant::now();
+        self.record_event(TrainingEvent::Step(StepMetrics {
+            step,
+            epoch: epoch + 1,
+            loss: output.loss,
+            gradient_norm,
+            learning_rate,
+            questions: batch.len(),
+            tokens: output.tokens,
+            seconds,
+        }))?;
+        Ok(batch.len() as f64 / seconds)
+    }
+
+    /// Evaluates the model on the validation rows, if there are any, and keeps its parameters if
+    /// they are the best so far.
+    fn validate(&mut self) -> Result<(), TrainError> {
+        let Some(validation) = &self.plan.validation else {
+            return Ok(());
+        };
+        let step = self.history.completed_steps();
+        let started = Instant::now();
+        let evaluation = validation
+            .evaluate(self.model(), &self.replicas[0].encoder)?
+            .ok_or_else(|| self.non_finite_error(step, FailingRows::Validation))?;
+        let metrics = ValidationMetrics::new(step, evaluation);
+        self.record_event(TrainingEvent::Validation(metrics))?;
+        if step > 0 && self.history.validations_since_best() == 0 {
+            self.best_parameters = self.model().parameters();
+        }
+        // Validation does not count towards the time of the next step.
+        self.step_started += started.elapsed();
+        Ok(())
+    }
+
+    fn finish(mut self, resumed_at: usize) -> Result<FinishedTraining, TrainError> {
+        // No later loss would show that the last step made the parameters NaN or infinite.
+        let parameter_norm = global_norm(&self.model().parameters(), self.model().ops())?;
+        if !parameter_norm.is_finite() {
+            let step = self.history.completed_steps();
+            return Err(self.non_finite_error(step, FailingRows::LastStep));
+        }
+        let summary = self.summary(resumed_at);
+        let mut model = self.replicas.swap_remove(0).model;
+        if !self.best_parameters.is_empty() {
+            model = model.with_parameters(&self.best_parameters);
+        }
+        Ok(FinishedTraining {
+            model,
+            history: self.history,
+            summary,
+            checkpoints: self.checkpoints,
         })
     }
 
@@ -113,228 +298,76 @@ impl<'a> Trainer<'a> {
         &self.replicas[0].model
     }
 
-    fn peak_rate(&self) -> f64 {
-        self.job
-            .settings
-            .peak_rate(self.job.package.checkpoint.config().hidden_size)
+    fn should_stop_early(&self) -> bool {
+        let patience = self.plan.settings.patience;
+        patience.is_some_and(|patience| self.history.validations_since_best() >= patience)
     }
 
-    fn is_out_of_patience(&self) -> bool {
-        self.job
-            .settings
-            .patience
-            .is_some_and(|patience| self.history.since_best() >= patience)
-    }
-
-    /// Takes the remaining steps, and returns the model to keep.
-    pub fn finish(
-        mut self,
-    ) -> Result<(TextModel, History, Summary, Option<Workspace>), TrainError> {
-        let (
-            Job {
-                corpus,
-                settings,
-                steps,
-                ..
-            },
-            resumed_at,
-        ) = (self.job, self.history.done());
-        let (progress, mut saved) = (Progress::steps("training", *steps), Instant::now());
-        progress.start_at(resumed_at);
-        if resumed_at == 0 {
-            self.validate()?;
-        }
-        let interval = settings
-            .validate_every
-            .unwrap_or(steps.div_ceil(USUAL_CHECKS));
-        let plan = (0..settings.epoch_count()).flat_map(|epoch| {
-            corpus
-                .steps(epoch)
-                .into_iter()
-                .map(move |picks| (epoch, picks))
-        });
-        for (step, (epoch, picks)) in (1..).zip(plan).skip(resumed_at) {
-            let speed = self.step(step, epoch, &picks)?;
-            if step % interval == 0 || step == *steps {
-                self.validate()?;
-                self.history
-                    .warnings()
-                    .iter()
-                    .filter(|_| step < *steps)
-                    .for_each(|warning| {
-                        progress.log(format_args!("notice: at step {step}, {warning}"))
-                    });
-            }
-            let scores = self.history.validations().last().map(|last| {
-                format!(
-                    ", validation NLL {:.3} and accuracy {:.3}",
-                    last.overall.nll, last.overall.accuracy
-                )
-            });
-            progress.note(format!(
-                "loss {:.3}, {speed:.1} questions/s{}",
-                self.history.recent_loss(),
-                scores.unwrap_or_default()
-            ));
-            progress.advance(1);
-            if step == *steps || self.is_out_of_patience() {
-                break;
-            }
-            let is_stopped = (self.output.is_stopped)();
-            if is_stopped || saved.elapsed() >= Duration::from_secs(settings.checkpoint_seconds) {
-                let [first, second] = &self.optimizer.moments;
-                self.workspace.iter().try_for_each(|workspace| {
-                    workspace.save(
-                        self.made_from,
-                        &self.history,
-                        [&self.model().parameters(), first, second, &self.best],
-                    )
-                })?;
-                saved = Instant::now();
-            }
-            if is_stopped {
-                return Err(TrainError::Interrupted {
-                    step,
-                    steps: *steps,
-                    folder: self.workspace.map(|workspace| workspace.folder.clone()),
-                });
-            }
-        }
-        // No later loss would show that the last step went wrong.
-        if !norm(&self.model().parameters(), self.model().ops())?.is_finite() {
-            return Err(self.not_finite(self.history.done(), "the last step's rows"));
-        }
-        let summary = self.summary(resumed_at);
-        let model = self.replicas.swap_remove(0).model;
-        let model = if self.best.is_empty() {
-            model
-        } else {
-            model.with_parameters(&self.best)
-        };
-        Ok((model, self.history, summary, self.workspace))
-    }
-
-    /// Returns the questions a second.
-    fn step(&mut self, step: usize, epoch: usize, picks: &[Pick]) -> Result<f64, TrainError> {
-        let Job {
-            corpus,
-            settings,
-            steps,
-            ..
-        } = self.job;
-        let mut examples = corpus.examples(picks);
-        examples
-            .iter_mut()
-            .for_each(|example| example.weight /= picks.len() as f64);
-        let recomputes = |tokens: usize| self.sizes.recomputes(settings, tokens);
-        let Lesson {
-            gradients,
-            loss,
-            logits,
-            tokens,
-        } = learn(&self.replicas, &examples, settings.pass_tokens, recomputes)?;
-        let gradient_norm = norm(&gradients, self.model().ops())?;
-        if !(loss.is_finite() && gradient_norm.is_finite()) {
-            return Err(self.not_finite(
-                step,
-                &format!(
-                    "the rows at line {}",
-                    lines(picks.iter().map(|pick| &corpus.rows[pick.row]))
-                ),
-            ));
-        }
-        let learning_rate = self.peak_rate() * settings.rate_factor(step - 1, *steps);
-        let values = self.optimizer.step(
-            self.replicas[0].model.parameters(),
-            gradients,
-            gradient_norm,
-            learning_rate,
-            step - 1,
-        );
-        set_parameters(&mut self.replicas, &values);
-
-        for ((&pick, example), logits) in picks.iter().zip(&examples).zip(logits) {
-            self.history.note_answer(
-                corpus.kind(pick),
-                first_maximum(&logits),
-                first_maximum(&example.target),
+    /// The text beside the progress bar.
+    fn status_line(&self, questions_per_second: f64) -> String {
+        let loss = self.history.recent_loss();
+        let mut line = format!("loss {loss:.3}, {questions_per_second:.1} questions/s");
+        if let Some(last) = self.history.validations().last() {
+            line += &format!(
+                ", validation NLL {:.3} and accuracy {:.3}",
+                last.overall.nll, last.overall.accuracy
             );
         }
-        let seconds = std::mem::replace(&mut self.clock, Instant::now())
-            .elapsed()
-            .as_secs_f64();
-        self.record(Event::Step(Step {
-            step,
-            epoch: epoch + 1,
-            loss,
-            gradient_norm,
-            learning_rate,
-            questions: picks.len(),
-            tokens,
-            seconds,
-        }))?;
-        Ok(picks.len() as f64 / seconds)
+        line
     }
 
-    fn not_finite(&self, step: usize, rows: &str) -> TrainError {
-        let cause = match self.job.package.check_finite() {
-            Err(error) => error.to_string(),
-            Ok(()) if self.history.done() == 0 => format!(
-                "the model fails on {rows} before any training; check whether its weights are damaged"
-            ),
-            Ok(()) => format!(
-                "it diverged, on {rows}; lower the learning rate from {:e}",
-                self.peak_rate()
-            ),
-        };
-        TrainError::NotFinite { step, cause }
-    }
-
-    fn validate(&mut self) -> Result<(), TrainError> {
-        let (Some(validator), step, started) =
-            (&self.job.validator, self.history.done(), Instant::now())
-        else {
-            return Ok(());
-        };
-        let scores = validator
-            .score(self.model(), &self.replicas[0].encoder)?
-            .ok_or_else(|| self.not_finite(step, "the validation rows"))?;
-        self.record(Event::Validation(Validation::new(step, scores)))?;
-        if step > 0 && self.history.since_best() == 0 {
-            self.best = self.model().parameters();
+    fn save_checkpoint(&self) -> Result<(), TrainError> {
+        if let Some(checkpoints) = &self.checkpoints {
+            checkpoints.save(
+                self.made_from,
+                &self.history,
+                &self.model().parameters(),
+                &self.optimizer.state,
+                &self.best_parameters,
+            )?;
         }
-        self.clock += started.elapsed();
         Ok(())
     }
 
-    fn record(&mut self, event: Event) -> Result<(), TrainError> {
-        self.workspace
-            .iter_mut()
-            .try_for_each(|workspace| workspace.log([&event]))?;
+    /// Adds an event to the history and to the live metrics file.
+    fn record_event(&mut self, event: TrainingEvent) -> Result<(), TrainError> {
+        if let Some(checkpoints) = &mut self.checkpoints {
+            checkpoints.append_events(std::slice::from_ref(&event))?;
+        }
         self.history.events.push(event);
         Ok(())
     }
 
-    fn summary(&self, resumed_at: usize) -> Summary {
-        let (history, seconds) = (
-            &self.history,
-            self.history.steps().map(|step| step.seconds).sum(),
-        );
-        Summary {
-            method: self.job.settings.method,
-            questions: self.job.questions,
-            steps: history.done(),
-            learning_rate: self.peak_rate(),
+    /// The error for a NaN or an infinity that appeared on `rows`, with its likely cause.
+    fn non_finite_error(&self, step: usize, rows: FailingRows) -> TrainError {
+        let cause = if let Err(error) = self.plan.package.check_finite() {
+            NonFiniteCause::StoredWeights(Box::new(error))
+        } else if self.history.completed_steps() == 0 {
+            NonFiniteCause::BeforeTraining { rows }
+        } else {
+            NonFiniteCause::Diverged {
+                rows,
+                learning_rate: self.plan.peak_learning_rate(),
+            }
+        };
+        TrainError::NotFinite { step, cause }
+    }
+
+    fn summary(&self, resumed_at: usize) -> TrainingSummary {
+        let history = &self.history;
+        let seconds: f64 = history.steps().map(|step| step.seconds).sum();
+        let questions_seen: f64 = history.steps().map(|step| step.questions as f64).sum();
+        TrainingSummary {
+            method: self.plan.settings.method,
+            questions: self.plan.question_count,
+            steps: history.completed_steps(),
+            learning_rate: self.plan.peak_learning_rate(),
             loss: history.recent_loss(),
             seconds,
-            questions_per_second: history
-                .steps()
-                .map(|step| step.questions as f64)
-                .sum::<f64>()
-                / seconds,
-            best_step: history.best().map(|best| best.step),
-            stopped_early: history.done() < self.job.steps,
-            resumed_at: Some(resumed_at).filter(|&step| step > 0),
+            questions_per_second: questions_seen / seconds,
+            best_step: history.best_validation().map(|best| best.step),
+            stopped_early: history.completed_steps() < self.plan.total_steps,
+            resumed_at: (resumed_at > 0).then_some(resumed_at),
             warnings: history.warnings(),
         }
     }

@@ -1,4 +1,4 @@
-//! Scores on held-out rows, in each mode that is trained.
+//! Metrics on the held-out validation rows, in each attention mode that is trained.
 
 use fulmen_calibrate::{Evaluation, evaluate};
 use fulmen_data::{Dataset, Read, Reads, TrainedOn};
@@ -6,86 +6,110 @@ use fulmen_decision::AttentionMode;
 use fulmen_engine::{ImageEncoder, Package};
 use fulmen_models::TextModel;
 
-use crate::passes::{Pass, cache_hidden_states, passes};
-use crate::{Example, Settings, TrainError};
+use crate::error::TrainError;
+use crate::micro_batch::{MicroBatch, cache_hidden_states, split_into_micro_batches};
+use crate::sample::TrainingSample;
+use crate::settings::TrainingSettings;
 
-pub struct Validator {
-    examples: Vec<Example>,
-    /// For each example, its read without logits.
-    blanks: Vec<Read>,
-    pass_tokens: usize,
+/// The validation rows, rendered once and evaluated at intervals.
+pub struct ValidationSet {
+    samples: Vec<TrainingSample>,
+    /// For each sample, its read (its label and metadata for evaluation) with the logits empty.
+    read_templates: Vec<Read>,
+    micro_batch_tokens: usize,
 }
 
-impl Validator {
-    pub fn new(data: &Dataset, package: &Package, settings: &Settings) -> Result<Self, TrainError> {
-        let (prompts, mut examples, mut blanks) =
-            (data.prompts(&package.prompter)?, Vec::new(), Vec::new());
-        let modes = [
-            (settings.two_way < 1.0).then_some(AttentionMode::Causal),
-            (settings.two_way > 0.0).then_some(AttentionMode::Bidirectional),
-        ];
-        for mode in modes.into_iter().flatten() {
-            for (row, prompts) in prompts.iter().enumerate() {
-                examples.extend(prompts.iter().map(|prompt| Example {
-                    prompt: prompt.clone(),
-                    target: Vec::new(),
-                    weight: 0.0,
-                    mode,
-                    row,
-                    hidden: None,
-                }));
-                blanks
-                    .extend((0..prompts.len()).map(|at| data.rows[row].read(at, mode, Vec::new())));
+impl ValidationSet {
+    pub fn new(
+        data: &Dataset,
+        package: &Package,
+        settings: &TrainingSettings,
+    ) -> Result<Self, TrainError> {
+        let prompts_by_row = data.prompts(&package.prompter)?;
+        let mut modes = Vec::new();
+        if settings.two_way < 1.0 {
+            modes.push(AttentionMode::Causal);
+        }
+        if settings.two_way > 0.0 {
+            modes.push(AttentionMode::Bidirectional);
+        }
+
+        let mut samples = Vec::new();
+        let mut read_templates = Vec::new();
+        for mode in modes {
+            for (row, prompts) in prompts_by_row.iter().enumerate() {
+                for (question, prompt) in prompts.iter().enumerate() {
+                    // No loss is computed here, so a sample needs neither target nor weight.
+                    samples.push(TrainingSample {
+                        prompt: prompt.clone(),
+                        target: Vec::new(),
+                        weight: 0.0,
+                        mode,
+                        row,
+                        hidden: None,
+                    });
+                    read_templates.push(data.rows[row].read(question, mode, Vec::new()));
+                }
             }
         }
         Ok(Self {
-            examples,
-            blanks,
-            pass_tokens: settings.pass_tokens,
+            samples,
+            read_templates,
+            micro_batch_tokens: settings.pass_tokens,
         })
     }
 
-    /// How many of its questions are among those that are trained on.
-    pub fn count_among(&self, trained_on: &TrainedOn) -> usize {
-        let mut reads = Vec::from_iter(
-            self.blanks
-                .iter()
-                .filter(|read| read.attention_mode == self.blanks[0].attention_mode)
-                .cloned(),
-        );
+    /// Counts the validation questions that also occur in the training data.
+    pub fn count_leaked_questions(&self, trained_on: &TrainedOn) -> usize {
+        // Each question appears once for each attention mode, so only one mode is counted.
+        let mut reads: Vec<Read> = self
+            .read_templates
+            .iter()
+            .filter(|read| read.attention_mode == self.read_templates[0].attention_mode)
+            .cloned()
+            .collect();
         trained_on.mark(&mut reads);
         reads.iter().filter(|read| read.flaw.is_some()).count()
     }
 
+    /// Caches each sample's final hidden state, for a run that trains only the output head.
     pub fn cache_hidden_states(
         &mut self,
         model: &TextModel,
         encoder: &ImageEncoder,
     ) -> Result<(), TrainError> {
-        Ok(cache_hidden_states(
-            &mut self.examples,
-            self.pass_tokens,
-            model,
-            encoder,
-            |_| true,
-        )?)
+        let max_tokens = self.micro_batch_tokens;
+        cache_hidden_states(&mut self.samples, max_tokens, model, encoder, |_| true)?;
+        Ok(())
     }
 
-    /// `None` if a logit is not finite.
-    pub fn score(
+    /// Evaluates `model` without gradients. Returns `None` if any logit is not finite.
+    pub fn evaluate(
         &self,
         model: &TextModel,
         encoder: &ImageEncoder,
     ) -> Result<Option<Evaluation>, TrainError> {
-        let (model, mut logits) = (model.frozen(), Vec::new());
-        for pass in passes(&self.examples, self.pass_tokens) {
-            logits.extend(Pass::new(pass, encoder)?.read(&model)?);
+        let model = model.frozen();
+        let mut option_logits: Vec<Vec<f64>> = Vec::new();
+        for samples in split_into_micro_batches(&self.samples, self.micro_batch_tokens) {
+            option_logits.extend(MicroBatch::new(samples, encoder)?.forward(&model)?);
         }
-        let are_finite = logits.iter().flatten().all(|logit| logit.is_finite());
-        let reads = self.blanks.iter().zip(logits).map(|(blank, logits)| Read {
-            logits,
-            ..blank.clone()
-        });
-        Ok(are_finite.then(|| evaluate(&Reads::new(Default::default(), reads.collect()))))
+        if !option_logits
+            .iter()
+            .flatten()
+            .all(|logit| logit.is_finite())
+        {
+            return Ok(None);
+        }
+        let reads = self
+            .read_templates
+            .iter()
+            .zip(option_logits)
+            .map(|(template, logits)| Read {
+                logits,
+                ..template.clone()
+            })
+            .collect();
+        Ok(Some(evaluate(&Reads::new(Default::default(), reads))))
     }
 }

@@ -1,42 +1,49 @@
-//! Decision models in a Rust program: open one, ask it typed questions about a record, and fit its temperatures.
+//! Use decision models from Rust: open a model, ask it typed questions about a record (any text or
+//! JSON), and fit its temperatures.
 //!
 //! ```
 //! # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/llama");
 //! let model = fulmen::Model::open(folder)?;
 //! let response = model.decide(
-//!     r#"{"state": "Parcel is late.", "questions": {"late": {"type": "noul", "instructions": "Is it late?"}}}"#,
+//!     r#"{
+//!         "state": "Parcel is late.",
+//!         "questions": {"late": {"type": "noul", "instructions": "Is it late?"}}
+//!     }"#,
 //! )?;
 //! let yes = response["answers"]["late"]["noul"].as_f64().unwrap();
 //! assert!((0.0..=1.0).contains(&yes));
 //! # Ok::<(), fulmen::Error>(())
 //! ```
 //!
-//! Requests, rows and calibration files are those of the `fulmen` command, whose manual describes them. Progress of
-//! long work goes to standard error.
+//! `state` is the record, and `noul` is the type of a yes/no question. Requests, labelled rows and
+//! calibration files have the same formats as in the `fulmen` command, whose manual describes them.
+//! Long operations report their progress on standard error.
 
 use std::path::Path;
 
 use fulmen_calibrate::{FitOptions, calibrate, findings};
 use fulmen_data::{Dataset, RowOptions};
 use fulmen_decision::Request;
-use fulmen_engine::{Decider, Devices, Overrides, Package};
+use fulmen_engine::{Decider, Devices, ModelOverrides, Package};
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::{Value, json};
 
-/// Why something could not be done. Its message names the cause and the fix.
+/// The error of every operation in this crate. Its message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<dyn std::error::Error + Send + Sync>);
 
-fn wrap(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+fn into_error(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error(cause.into())
 }
 
-/// A decision model with its contract and calibration. Threads may share it.
+/// A decision model with its contract (its prompt format) and its calibration. A model can be
+/// shared between threads.
 pub struct Model(Decider);
 
-/// A model's temperatures and yes/no floor.
+/// A model's temperatures, and its yes/no floor: the least probability that the likelier side of a
+/// yes/no answer is given.
 #[derive(Clone, Debug)]
 pub struct Calibration(fulmen_decision::Calibration);
 
@@ -44,45 +51,48 @@ pub struct Calibration(fulmen_decision::Calibration);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Fit {
-    /// The model's values, but for those that the rows give cause to change.
+    /// The model's calibration, with a new temperature wherever the rows justify one.
     pub calibration: Calibration,
-    /// `fits` and `findings`, as `fulmen calibrate --json` prints them: each temperature, its interval and its verdict.
+    /// An object with `fits` and `findings`, as `fulmen calibrate --json` prints them. Each fit has
+    /// a temperature, its confidence interval, and the verdict to keep or replace the current one.
     pub evidence: Value,
 }
 
 impl Model {
-    /// Opens a checkpoint, adapter or release folder, a GGUF file or a hub id, on the best device present.
+    /// Loads a model on the best device present. `model` is the path of a checkpoint, adapter or
+    /// release folder or of a GGUF file, or a Hugging Face Hub id.
     pub fn open(model: &str) -> Result<Self, Error> {
-        let package = Package::open(model, &Overrides::default()).map_err(wrap)?;
-        Devices::open(&[], None, false)
-            .and_then(|devices| devices.load(package))
-            .map(Self)
-            .map_err(wrap)
+        let package = Package::open(model, &ModelOverrides::default()).map_err(into_error)?;
+        // An empty list of devices selects the best one.
+        let devices = Devices::open(&[], None, false).map_err(into_error)?;
+        let decider = devices.load(package).map_err(into_error)?;
+        Ok(Self(decider))
     }
 
-    /// What the command line would print about this model, such as that it is not calibrated.
+    /// Returns the notices that the command line would print about this model, for example that the
+    /// model is not calibrated.
     pub fn notices(&self) -> Vec<String> {
-        self.0
-            .package
-            .notices_for_answers(self.0.calibration().is_some())
+        let is_calibrated = self.0.calibration().is_some();
+        self.0.package.notices_for_answers(is_calibrated)
     }
 
     /// Answers the body of a `POST /v1/systemone` request with that route's response.
     ///
-    /// The request is text because key order and the digits of long integers both reach the prompt.
+    /// The request is passed as text, because the order of its keys and the exact digits of its
+    /// long integers appear in the prompt.
     pub fn decide(&self, request: &str) -> Result<Value, Error> {
-        Ok(json!(
-            self.0
-                .decide(Request::parse(request).map_err(wrap)?)
-                .map_err(wrap)?
-        ))
+        let request = Request::parse(request).map_err(into_error)?;
+        let response = self.0.decide(request).map_err(into_error)?;
+        Ok(json!(response))
     }
 
-    /// Reads a file of labelled rows, and fits a temperature for each question type. The model stays as it is.
+    /// Runs the model on a file of labelled rows, and fits a temperature for each question type.
+    /// The model is not changed; pass the result to [`set_calibration`](Self::set_calibration).
     ///
     /// ```
     /// # let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-    /// # let (folder, rows) = (format!("{root}/tests/fixtures/gemma4"), format!("{root}/calibration/sample/calibration.jsonl"));
+    /// # let folder = format!("{root}/tests/fixtures/gemma4");
+    /// # let rows = format!("{root}/calibration/sample/calibration.jsonl");
     /// # let scratch = tempfile::tempdir().unwrap();
     /// # let file = scratch.path().join("calibration.json");
     /// let model = fulmen::Model::open(&folder)?;
@@ -95,17 +105,18 @@ impl Model {
     /// # Ok::<(), fulmen::Error>(())
     /// ```
     pub fn fit(&self, rows: impl AsRef<Path>) -> Result<Fit, Error> {
-        let data = Dataset::open(rows.as_ref(), &RowOptions::default()).map_err(wrap)?;
-        let mut reads = self.0.read(&data).map_err(wrap)?;
+        let dataset = Dataset::open(rows.as_ref(), &RowOptions::default()).map_err(into_error)?;
+        let mut reads = self.0.read(&dataset).map_err(into_error)?;
+        // Compare the fit with the current calibration, which `set_calibration` may have replaced.
         reads.header.calibration = self.0.calibration().as_deref().cloned();
-        let (calibration, fits) = calibrate(&reads, FitOptions::default()).map_err(wrap)?;
+        let (calibration, fits) = calibrate(&reads, FitOptions::default()).map_err(into_error)?;
         Ok(Fit {
             calibration: Calibration(calibration),
             evidence: json!({"fits": fits, "findings": findings(&reads)}),
         })
     }
 
-    /// Gives later answers another calibration.
+    /// Replaces the calibration for all later answers.
     pub fn set_calibration(&self, calibration: Calibration) {
         self.0.set_calibration(Some(calibration.0));
     }
@@ -116,14 +127,13 @@ impl Calibration {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         fulmen_decision::Calibration::open(path.as_ref())
             .map(Self)
-            .map_err(wrap)
+            .map_err(into_error)
     }
 
-    /// Writes the file whole or not at all. It replaces nothing but another calibration.
+    /// Writes the file atomically. An existing file is replaced only if it is a calibration too.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        check_writable(path, fulmen_decision::Calibration::FORMAT)
-            .and_then(|()| self.0.save(path))
-            .map_err(wrap)
+        check_writable(path, fulmen_decision::Calibration::FORMAT).map_err(into_error)?;
+        self.0.save(path).map_err(into_error)
     }
 }

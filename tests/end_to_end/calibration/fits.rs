@@ -1,274 +1,207 @@
-//! Reads, fits and scores, against scipy.
+//! `calibrate`: temperatures against scipy's, and which fits change the calibration.
 
 use super::*;
 
 #[test]
 fn temperatures_intervals_and_scores_match_scipy() {
-    let (scratch, reads, want) = (
-        Scratch::new(),
-        fixture("reads.jsonl"),
-        read_json(&fixture("reads-reference.json")),
-    );
+    let scratch = Scratch::new();
+    let reads = fixture("reads.jsonl");
+    let want = read_json(&fixture("reads-reference.json"));
     let calibration = scratch.path("calibration.json");
-    let fits = run(&[
-        "calibrate",
-        "--reads",
-        &reads,
+    let result = json_output(fulmen(&["calibrate", "--reads", &reads]).args([
         "--always-refit",
         "--out",
         &calibration,
-    ])["fits"]
-        .take();
-    assert_eq!(fits.as_array().unwrap().len(), 3);
-    for fit in fits.as_array().unwrap() {
-        let kind = fit["type"].as_str().unwrap();
-        let temperature = want["temperatures"][kind].as_f64().unwrap();
-        assert_close(
-            &[fit["temperature"].as_f64().unwrap()],
-            &[temperature],
-            1e-5,
-            kind,
-        );
-        // The two bootstraps draw different rows.
+    ]));
+    let fits = result["fits"].as_array().unwrap();
+    assert_eq!(fits.len(), 3);
+    for fit in fits {
+        let question_type = fit["type"].as_str().unwrap();
+        let temperature = &want["temperatures"][question_type];
+        assert_number_close(&fit["temperature"], temperature, 1e-5, question_type);
+        // The tolerance is wide because the two bootstraps draw different rows.
         assert_close(
             &numbers(&fit["interval"]),
-            &numbers(&want["intervals"][kind]),
-            0.06 * temperature,
-            kind,
+            &numbers(&want["intervals"][question_type]),
+            0.06 * temperature.as_f64().unwrap(),
+            question_type,
         );
     }
 
     let scores = run(&["eval", "--reads", &reads, "--calibration", &calibration]);
-    for part in [
+    for slice in [
         "/overall",
         "/by_type/choice",
         "/by_type/noul",
         "/by_type/score",
     ] {
-        let values = |report: &Value| {
-            ["count", "accuracy", "nll", "brier", "ece"]
-                .map(|key| report.pointer(part).unwrap()[key].as_f64().unwrap())
-        };
-        assert_close(&values(&scores), &values(&want), 1e-5, part);
+        for metric in ["count", "accuracy", "nll", "brier", "ece"] {
+            let pointer = format!("{slice}/{metric}");
+            assert_number_close(
+                scores.pointer(&pointer).unwrap(),
+                want.pointer(&pointer).unwrap(),
+                1e-5,
+                &pointer,
+            );
+        }
     }
 }
 
 #[test]
 fn a_type_that_cannot_be_fitted_keeps_its_temperature_and_says_why() {
     let scratch = Scratch::new();
-    let shipped = repository("calibration/h2o-lightning-4b.json");
-    let reads = changed_reads(&scratch, |index, mut read| {
+    // Every noul answer is wrong, and only five score questions are left.
+    let reads = write_edited_reads(&scratch, |index, mut read| {
         if read["type"] == "noul" {
-            (read["logits"], read["gold"]) = (json!([1.0, 0.0]), json!(1));
+            read["logits"] = json!([1.0, 0.0]);
+            read["gold"] = json!(1);
         }
         (index < 205).then_some(read)
     });
+    let shipped = repository("calibration/h2o-lightning-4b.json");
     let out = scratch.path("calibration.json");
-    let (_, notices) = result_of(
-        &mut fulmen(&[
-            "calibrate",
-            "--reads",
-            &reads,
-            "--calibration",
-            &shipped,
-            "--out",
-            &out,
-        ]),
-        "",
-    );
-    assert!(
-        notices.contains("no better than chance") && notices.contains("5 questions are too few"),
-        "{notices}"
-    );
-    let fitted = read_json(&out);
-    assert_eq!(
-        [
-            &fitted["causal"]["noul"],
-            &fitted["causal"]["score"],
-            &fitted["bidirectional"]["choice"]
-        ],
-        [0.8, 0.65, 0.75]
-    );
-    assert!(fitted["causal"]["choice"].as_f64().unwrap() > 1.0);
+    let mut command = fulmen(&["calibrate", "--reads", &reads]);
+    command.args(["--calibration", &shipped, "--out", &out]);
+    let (_, notices) = result_of(&mut command, "");
 
-    let few = changed_reads(&scratch, |index, read| (index < 5).then_some(read));
+    assert_mentions(&notices, "no better than chance");
+    assert_mentions(&notices, "5 questions are too few");
+    let written = read_json(&out);
+    assert_eq!(written["causal"]["noul"], 0.8);
+    assert_eq!(written["causal"]["score"], 0.65);
+    assert_eq!(written["bidirectional"]["choice"], 0.75);
+    assert!(written["causal"]["choice"].as_f64().unwrap() > 1.0);
+}
+
+#[test]
+fn too_few_reads_for_any_fit_are_an_error() {
+    let scratch = Scratch::new();
+    let reads = write_first_reads(&scratch, 5);
     assert_fails(
-        &mut fulmen(&["calibrate", "--reads", &few]),
+        &mut fulmen(&["calibrate", "--reads", &reads]),
         &["no temperature could be fitted", "too few"],
     );
 }
 
 #[test]
-fn stored_reads_hold_the_models_logits_and_score_as_the_model_does() {
-    let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
-    let data = scratch.write(
-        "rows.jsonl",
-        request_with(r#""labels": {"team": "other", "late": false, "plain": true, "urgency": 0}"#),
-    );
-    let reads = scratch.path("reads.jsonl");
-    run(&["read", "--model", &model, "--data", &data, "--out", &reads]);
-
-    let text = fs::read_to_string(&reads).unwrap();
-    let lines: Vec<Value> = text
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect();
-    assert_eq!(
-        lines[0]["made_from"]["data_sha256"],
-        fulmen_formats::sha256(fs::read(&data).unwrap())
-    );
-    assert_eq!(
-        Vec::from_iter(lines[1..].iter().map(|read| &read["gold"])),
-        [2, 1, 0, 0]
-    );
-    let stored = Vec::from_iter(lines[1..].iter().flat_map(|read| numbers(&read["logits"])));
-    assert_close(
-        &stored,
-        &reference_logits("qwen3_5", "logits"),
-        1e-4,
-        "stored logits",
-    );
-    assert_eq!(
-        run(&["eval", "--reads", &reads]),
-        run(&["eval", "--model", &model, "--data", &data])
-    );
-}
-
-#[test]
 fn records_of_levels_and_of_many_options_match_scipy() {
-    let fits = run(&[
-        "calibrate",
-        "--reads",
-        &fixture("calibration/records.jsonl"),
-    ])["fits"]
-        .take();
-    let want = read_json(&fixture("calibration/reference.json"))["record_temperatures"].take();
+    let records = fixture("calibration/records.jsonl");
+    let result = run(&["calibrate", "--reads", &records]);
+    let reference = read_json(&fixture("calibration/reference.json"));
+    let want = &reference["record_temperatures"];
     assert_close(
-        &numbers(&column(&fits, "temperature")),
+        &fitted_temperatures(&result),
         &numbers(&json!([want["choice"], want["score"]])),
         1e-5,
         "records",
     );
 }
 
-#[test]
-fn only_a_refit_changes_the_calibration_and_no_floor_comes_unasked() {
-    let (scratch, reads) = (Scratch::new(), fixture("reads.jsonl"));
-    let (out, shipped) = (
-        scratch.path("out.json"),
-        calibration_file(
-            &scratch,
-            "shipped.json",
-            json!({"choice": 0.7, "noul": 0.6, "score": 1}),
-        ),
+/// Calibrates the fixture's reads against shipped temperatures of which only choice's is wrong.
+/// Returns the command's result, and the causal values in the file that it wrote.
+fn calibrate_against_shipped(flags: &[&str]) -> (Value, Value) {
+    let scratch = Scratch::new();
+    let shipped = json!({"choice": 0.7, "noul": 0.6, "score": 1});
+    let shipped = write_calibration(&scratch, "shipped.json", shipped);
+    let out = scratch.path("out.json");
+    let result = json_output(
+        fulmen(&["calibrate", "--reads", &fixture("reads.jsonl")])
+            .args(["--calibration", &shipped, "--out", &out])
+            .args(flags),
     );
-    let calibrate = |flags: &[&str]| {
-        let result = run(&[
-            &[
-                "calibrate",
-                "--reads",
-                &reads,
-                "--calibration",
-                &shipped,
-                "--out",
-                &out,
-            ],
-            flags,
-        ]
-        .concat());
-        (result, read_json(&out)["causal"].take())
-    };
-    let (result, written) = calibrate(&[]);
+    (result, read_json(&out)["causal"].take())
+}
+
+#[test]
+fn by_default_only_a_refit_changes_the_calibration() {
+    let (result, written) = calibrate_against_shipped(&[]);
     assert_eq!(
         column(&result["fits"], "verdict"),
         json!(["refit", "keep", "keep"])
     );
+    let choice = &result["fits"][0];
     assert_eq!(
         written,
-        json!({"choice": result["fits"][0]["temperature"], "noul": 0.6, "score": 1.0, "noul_floor": 0.0})
+        json!({"choice": choice["temperature"], "noul": 0.6, "score": 1.0, "noul_floor": 0.0})
     );
-    let held_out = &result["fits"][0]["out_of_fold"];
-    let nlls = numbers(&json!([
-        result["fits"][0]["nll_after"],
-        held_out["refit"]["nll"],
-        held_out["shipped"]["nll"]
-    ]));
-    assert!(nlls[0] < nlls[1] && nlls[1] < nlls[2], "{nlls:?}");
 
-    assert_eq!(
-        column(&result["policies"], "policy"),
-        json!(["shipped", "calibrated", "floor", "board"])
-    );
-    let intelligence = numbers(&column(&result["policies"], "intelligence"));
-    assert!(
-        intelligence[1] < intelligence[2] && intelligence[1] < intelligence[3],
-        "{intelligence:?}"
-    );
-    assert_eq!(calibrate(&["--policy", "floor"]).1["noul_floor"], 0.801);
-    assert_eq!(
-        calibrate(&["--policy", "board"]).1,
-        result["policies"][3]["temperatures"]["causal"]
-    );
+    let in_sample_nll = choice["nll_after"].as_f64().unwrap();
+    let held_out_nll = choice["out_of_fold"]["refit"]["nll"].as_f64().unwrap();
+    let shipped_nll = choice["out_of_fold"]["shipped"]["nll"].as_f64().unwrap();
+    assert!(in_sample_nll < held_out_nll, "{choice}");
+    assert!(held_out_nll < shipped_nll, "{choice}");
 }
 
 #[test]
-fn modes_and_images_have_temperatures_of_their_own() {
+fn the_floor_and_board_policies_score_higher_and_are_written_on_request() {
+    let (result, _) = calibrate_against_shipped(&[]);
+    let policies = &result["policies"];
+    assert_eq!(
+        column(policies, "policy"),
+        json!(["shipped", "calibrated", "floor", "board"])
+    );
+    let intelligence = numbers(&column(policies, "intelligence"));
+    let [_, calibrated, floor, board] = intelligence[..] else {
+        panic!("expected four policies: {policies}");
+    };
+    assert!(calibrated < floor, "{intelligence:?}");
+    assert!(calibrated < board, "{intelligence:?}");
+
+    let (_, written) = calibrate_against_shipped(&["--policy", "floor"]);
+    assert_eq!(written["noul_floor"], 0.801);
+    let (_, written) = calibrate_against_shipped(&["--policy", "board"]);
+    assert_eq!(written, policies[3]["temperatures"]["causal"]);
+}
+
+#[test]
+fn attention_modes_and_images_have_temperatures_of_their_own() {
     let scratch = Scratch::new();
-    let reads = changed_reads(&scratch, |_, mut read| {
+    // The choice reads become reads of images, and the noul reads become bidirectional.
+    let reads = write_edited_reads(&scratch, |_, mut read| {
         read["image"] = json!(read["type"] == "choice");
         if read["type"] == "noul" {
             read["attention_mode"] = json!("bidirectional");
         }
         Some(read)
     });
-    let (result, want) = (
-        run(&["calibrate", "--reads", &reads, "--always-refit"]),
-        scipys_temperatures(),
-    );
+    let result = run(&["calibrate", "--reads", &reads, "--always-refit"]);
     assert_eq!(
         column(&result["fits"], "type"),
         json!(["score", "image", "noul"])
     );
-    let [one_way, two_way] = ["causal", "bidirectional"].map(|mode| &result["calibration"][mode]);
-    assert_close(
-        &numbers(&json!([
-            one_way["image"],
-            two_way["noul"],
-            one_way["score"]
-        ])),
-        &want,
-        1e-5,
-        "each its own",
-    );
-    assert_eq!(
-        [&one_way["choice"], &one_way["noul"], &two_way["score"]],
-        [1.0; 3]
-    );
     assert_eq!(column(&result["findings"], "kind"), json!(["mixed_modes"]));
+
+    let causal = &result["calibration"]["causal"];
+    let bidirectional = &result["calibration"]["bidirectional"];
+    let fitted = json!([causal["image"], bidirectional["noul"], causal["score"]]);
+    assert_close(&numbers(&fitted), &scipy_temperatures(), 1e-5, "fitted");
+    assert_eq!(causal["choice"], 1.0);
+    assert_eq!(causal["noul"], 1.0);
+    assert_eq!(bidirectional["score"], 1.0);
 }
 
+/// Images and bidirectional reads fall back to the causal temperature while they have none of
+/// their own. A verdict to keep theirs must hold when that causal temperature is refitted.
 #[test]
-fn a_kept_temperature_does_not_follow_the_one_that_it_was_borrowed_from() {
+fn a_kept_temperature_stays_when_its_fallback_is_refitted() {
     let scratch = Scratch::new();
-    let reads = changed_reads(&scratch, |index, mut read| {
-        (read["type"], read["image"]) = (json!("choice"), json!(index >= 250));
-        read["attention_mode"] = json!(if (200..250).contains(&index) {
-            "bidirectional"
-        } else {
-            "causal"
-        });
-        (!(100..200).contains(&index)).then_some(read)
+    let reads = write_edited_reads(&scratch, |index, mut read| {
+        let (attention_mode, is_image) = match index {
+            0..100 => ("causal", false),
+            100..200 => return None,
+            200..250 => ("bidirectional", false),
+            _ => ("causal", true),
+        };
+        read["type"] = json!("choice");
+        read["image"] = json!(is_image);
+        read["attention_mode"] = json!(attention_mode);
+        Some(read)
     });
     let result = run(&["calibrate", "--reads", &reads]);
     assert_eq!(
         column(&result["fits"], "verdict"),
         json!(["refit", "keep", "keep"])
     );
-    assert_eq!(
-        [
-            &result["calibration"]["causal"]["image"],
-            &result["calibration"]["bidirectional"]["choice"]
-        ],
-        [1.0; 2]
-    );
+    assert_eq!(result["calibration"]["causal"]["image"], 1.0);
+    assert_eq!(result["calibration"]["bidirectional"]["choice"], 1.0);
 }

@@ -1,254 +1,232 @@
-//! Reads from result files and records, and the checks on them.
+//! Reads imported from other tools' result files, and the checks on imported data.
 
-use fulmen_decision::softmax;
-
+use super::answered_question::{APPLIED_TEMPERATURES, AnsweredQuestion, answered_questions};
 use super::*;
 
-const APPLIED: [f64; 3] = [0.75, 0.8, 0.65];
+/// [`APPLIED_TEMPERATURES`] as a value of `--applied`.
 const APPLIED_FLAG: &str = "choice=0.75,noul=0.8,score=0.65";
 
-/// One of the fixture's reads, as a question that a server answered at [`APPLIED`].
-pub struct Asked {
-    pub id: String,
-    pub question: Value,
-    keys: Vec<String>,
-    gold: usize,
-    target: Value,
-    shares: Vec<f64>,
+/// JevBench's items in two files of 150, and its results for all of them in reverse order.
+struct JevBenchFiles {
+    scratch: Scratch,
+    easy_items: String,
+    hard_items: String,
+    results: String,
 }
 
-pub fn asked() -> Vec<Asked> {
-    let reads = lines_of(&fixture("reads.jsonl"))
-        .into_iter()
-        .skip(1)
-        .enumerate();
-    let asked = reads.map(|(at, read)| {
-        let mut keys: Vec<String> = serde_json::from_value(read["options"].clone()).unwrap();
-        let criteria = [
-            keys.iter().map(|key| (key.clone(), Value::Null)).collect(),
-            Value::Null,
-            json!(keys),
-        ];
-        if at / 100 == 1 {
-            keys = vec!["yes".into(), "no".into()];
-        }
-        Asked {
-            id: format!("item-{at}"),
-            question: json!({"type": read["type"], "criteria": criteria[at / 100]}),
-            gold: read["gold"].as_u64().unwrap() as usize,
-            shares: softmax(&numbers(&read["logits"]), APPLIED[at / 100]),
-            target: read["target"].clone(),
-            keys,
-        }
-    });
-    asked.collect()
-}
-
-impl Asked {
-    pub fn item(&self) -> Value {
-        let expected = if self.question["type"] == "score" {
-            json!(self.gold)
-        } else {
-            json!(self.keys[self.gold])
-        };
-        json!({"id": self.id, "state": self.id, "question": self.question, "labels": self.keys, "expected": expected, "provenance": {"gold_probs": self.target}})
-    }
-
-    /// The keys are in another order than the options.
-    fn probabilities(&self) -> Value {
-        self.keys
+impl JevBenchFiles {
+    fn new() -> Self {
+        let scratch = Scratch::new();
+        let questions = answered_questions();
+        let items: Vec<Value> = questions
             .iter()
-            .cloned()
-            .zip(self.shares.iter().copied())
+            .map(AnsweredQuestion::jevbench_item)
+            .collect();
+        let results = questions
+            .iter()
             .rev()
-            .collect()
+            .map(AnsweredQuestion::jevbench_result);
+        Self {
+            easy_items: scratch.write("easy.jsonl", to_jsonl(items[..150].to_vec())),
+            hard_items: scratch.write("hard.jsonl", to_jsonl(items[150..].to_vec())),
+            results: scratch.write("results.jsonl", to_jsonl(results)),
+            scratch,
+        }
     }
 
-    fn result(&self) -> Value {
-        json!({"task_id": self.id, "status": "ok", "ok": true, "valid": true, "probs": self.probabilities(), "model": "m"})
+    /// A command that gets the results and both files of items.
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = fulmen(arguments);
+        command.args(["--reads", &self.results]);
+        command.args(["--data", &self.easy_items, &self.hard_items]);
+        command
     }
-
-    pub fn response(&self) -> Value {
-        let answer = if self.question["type"] == "noul" {
-            json!({"noul": self.shares[0]})
-        } else {
-            json!({"probabilities": self.probabilities()})
-        };
-        json!({"model": "m", "answers": {"q": answer}})
-    }
-}
-
-fn temperatures(result: &Value) -> Vec<f64> {
-    numbers(&column(&result["fits"], "temperature"))
 }
 
 #[test]
 fn jevbench_results_are_joined_to_their_items_and_the_applied_temperature_is_undone() {
-    let (scratch, asked) = (Scratch::new(), asked());
-    let [easy, hard] = [("easy.jsonl", &asked[..150]), ("hard.jsonl", &asked[150..])]
-        .map(|(name, part)| scratch.write(name, jsonl(part.iter().map(Asked::item))));
-    let results = scratch.write(
-        "results.jsonl",
-        jsonl(asked.iter().rev().map(Asked::result)),
-    );
-    let command =
-        |flags: &[&str]| fulmen(&[flags, &["--reads", &results, "--data", &easy, &hard]].concat());
-
+    let files = JevBenchFiles::new();
     let published = repository("calibration/h2o-lightning-4b.json");
     for applied in [APPLIED_FLAG, &published] {
-        let result = result_of(&mut command(&["calibrate", "--applied", applied]), "").0;
+        let result = json_output(&mut files.command(&["calibrate", "--applied", applied]));
         assert_close(
-            &temperatures(&result),
-            &scipys_temperatures(),
+            &fitted_temperatures(&result),
+            &scipy_temperatures(),
             1e-5,
             applied,
         );
         assert_eq!(
-            (column(&result["fits"], "previous"), &result["findings"]),
-            (json!(APPLIED), &json!([]))
+            column(&result["fits"], "previous"),
+            json!(APPLIED_TEMPERATURES)
         );
+        assert_eq!(result["findings"], json!([]));
     }
-    let (result, notices) = result_of(&mut command(&["calibrate"]), "");
-    let factors = Vec::from_iter(
-        scipys_temperatures()
-            .iter()
-            .zip(APPLIED)
-            .map(|(best, applied)| best / applied),
-    );
-    assert_close(&temperatures(&result), &factors, 1e-5, "factors");
-    assert!(notices.contains("a factor on those"), "{notices}");
+}
+
+#[test]
+fn without_the_applied_temperature_a_fit_is_only_a_factor_and_cannot_be_saved() {
+    let files = JevBenchFiles::new();
+    let (result, notices) = result_of(&mut files.command(&["calibrate"]), "");
+    let factors: Vec<f64> = scipy_temperatures()
+        .iter()
+        .zip(APPLIED_TEMPERATURES)
+        .map(|(best, applied)| best / applied)
+        .collect();
+    assert_close(&fitted_temperatures(&result), &factors, 1e-5, "factors");
+    assert_mentions(&notices, "a factor on those");
+
+    let out = files.scratch.path("c.json");
     assert_fails(
-        &mut command(&["calibrate", "--out", &scratch.path("c.json")]),
+        &mut files.command(&["calibrate", "--out", &out]),
         &["--applied"],
     );
+}
 
-    let reads = scratch.path("reads.jsonl");
-    result_of(&mut command(&["read", "--out", &reads]), "");
-    assert_eq!(
-        [&lines_of(&reads)[1]["tier"], &lines_of(&reads)[300]["tier"]],
-        ["easy", "hard"]
-    );
+#[test]
+fn jevbench_results_convert_to_reads_with_the_tier_of_their_file() {
+    let files = JevBenchFiles::new();
+    let reads = files.scratch.path("reads.jsonl");
+    json_output(&mut files.command(&["read", "--out", &reads]));
+
+    let lines = read_jsonl(&reads);
+    assert_eq!(lines[1]["tier"], "easy");
+    assert_eq!(lines[300]["tier"], "hard");
+    let result = run(&["calibrate", "--reads", &reads, "--applied", APPLIED_FLAG]);
     assert_close(
-        &temperatures(&run(&[
-            "calibrate",
-            "--reads",
-            &reads,
-            "--applied",
-            APPLIED_FLAG,
-        ])),
-        &scipys_temperatures(),
+        &fitted_temperatures(&result),
+        &scipy_temperatures(),
         1e-5,
         "stored",
     );
-    assert_fails(&mut fulmen(&["eval", "--reads", &results]), &["--data"]);
-    assert_fails(
-        &mut fulmen(&["eval", "--reads", &results, "--data", &easy]),
-        &["lines 1-150: no item has its id"],
-    );
+}
+
+#[test]
+fn jevbench_results_without_all_their_items_are_refused() {
+    let files = JevBenchFiles::new();
+    let mut command = fulmen(&["eval", "--reads", &files.results]);
+    assert_fails(&mut command, &["--data"]);
+    command.args(["--data", &files.easy_items]);
+    assert_fails(&mut command, &["lines 1-150: no item has its id"]);
+}
+
+#[test]
+fn an_applied_temperature_is_refused_for_raw_logits() {
     assert_fails(
         &mut fulmen(&["eval", "--reads", &fixture("reads.jsonl"), "--applied", "2"]),
         &["hold no temperature"],
     );
 }
 
-#[test]
-fn decision_index_results_keep_the_last_answer_and_know_second_reads() {
-    let (scratch, asked) = (Scratch::new(), asked());
-    let rows = asked[..200].iter().map(|one| {
-        json!({"state": one.id, "questions": {"q": one.question}, "expected": {"q": one.item()["expected"]}, "_evaluation": {"run_id": one.id}})
-    });
+/// The `calibrate` command on the Decision Index's rows and results for the choice and noul
+/// questions. The results start with a failed attempt at the first question, so that question `i`
+/// is at index `i + 1` of the list that `edit` gets.
+fn calibrate_decision_index(scratch: &Scratch, edit: impl FnOnce(&mut [Value])) -> Command {
+    let mut rows = Vec::new();
     let mut results = vec![json!({"run_id": "item-0", "status": "error"})];
-    results.extend(
-        asked[..200]
-            .iter()
-            .map(|one| json!({"run_id": one.id, "status": "ok", "response": one.response()})),
-    );
-    let flags = [
-        "calibrate",
-        "--applied",
-        APPLIED_FLAG,
-        "--data",
-        &scratch.write("rows.jsonl", jsonl(rows)),
+    for answered in &answered_questions()[..200] {
+        rows.push(json!({
+            "state": answered.id,
+            "questions": {"q": answered.question},
+            "expected": {"q": answered.expected()},
+            "_evaluation": {"run_id": answered.id},
+        }));
+        results
+            .push(json!({"run_id": answered.id, "status": "ok", "response": answered.response()}));
+    }
+    edit(&mut results);
+
+    let mut command = fulmen(&["calibrate", "--applied", APPLIED_FLAG]);
+    command.args(["--data", &scratch.write("rows.jsonl", to_jsonl(rows))]);
+    command.args([
         "--reads",
-        &scratch.path("results.jsonl"),
-    ];
-    scratch.write("results.jsonl", jsonl(results.clone()));
-    assert_close(
-        &temperatures(&run(&flags)),
-        &scipys_temperatures()[..2],
-        1e-5,
-        "the Decision Index",
-    );
-
-    results[2]["response"]["answers"]["q"]["orders"] = json!(2);
-    results[3]["response"]["effort_used"] = json!({"passes_per_decision": 2});
-    results[4] = json!({"run_id": "item-3", "status": "unsupported"});
-    scratch.write("results.jsonl", jsonl(results.clone()));
-    let (result, notices) = result_of(&mut fulmen(&flags), "");
-    assert_eq!(
-        [&result["fits"][0]["count"], &result["fits"][0]["left_out"]],
-        [97, 2]
-    );
-    assert!(
-        [
-            "2 answers are means",
-            "1 results are \"unsupported\"",
-            "1 lines repeat an id"
-        ]
-        .iter()
-        .all(|text| notices.contains(text)),
-        "{notices}"
-    );
-
-    results[5]["response"]["model"] = json!("other");
-    scratch.write("results.jsonl", jsonl(results));
-    assert_fails(&mut fulmen(&flags), &["several models"]);
+        &scratch.write("results.jsonl", to_jsonl(results)),
+    ]);
+    command
 }
 
 #[test]
-fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
-    let (scratch, mut asked) = (Scratch::new(), asked());
-    let is_floored = Vec::from_iter(
-        asked
-            .iter()
-            .map(|one| one.question["type"] == "noul" && (0.199..0.801).contains(&one.shares[0])),
+fn decision_index_results_keep_the_last_answer_to_each_question() {
+    let scratch = Scratch::new();
+    let result = json_output(&mut calibrate_decision_index(&scratch, |_| {}));
+    assert_close(
+        &fitted_temperatures(&result),
+        &scipy_temperatures()[..2],
+        1e-5,
+        "the Decision Index",
     );
-    for (one, _) in asked
-        .iter_mut()
-        .zip(&is_floored)
-        .filter(|(_, is_floored)| **is_floored)
-    {
-        one.shares = if one.shares[0] >= 0.5 {
-            vec![0.801, 0.199]
-        } else {
-            vec![0.199, 0.801]
-        };
+}
+
+#[test]
+fn averaged_and_unsupported_decision_index_results_are_left_out_with_notices() {
+    let scratch = Scratch::new();
+    let mut command = calibrate_decision_index(&scratch, |results| {
+        // These are the two ways in which a response says that it is a mean of two reads.
+        results[2]["response"]["answers"]["q"]["orders"] = json!(2);
+        results[3]["response"]["effort_used"] = json!({"passes_per_decision": 2});
+        results[4] = json!({"run_id": "item-3", "status": "unsupported"});
+    });
+    let (result, notices) = result_of(&mut command, "");
+    assert_eq!(result["fits"][0]["count"], 97);
+    assert_eq!(result["fits"][0]["left_out"], 2);
+    assert_mentions(&notices, "2 answers are means");
+    assert_mentions(&notices, "1 results are \"unsupported\"");
+    assert_mentions(&notices, "1 lines repeat an id");
+}
+
+#[test]
+fn decision_index_results_of_several_models_are_refused() {
+    let scratch = Scratch::new();
+    let mut command = calibrate_decision_index(&scratch, |results| {
+        results[5]["response"]["model"] = json!("other");
+    });
+    assert_fails(&mut command, &["several models"]);
+}
+
+/// Raises the likelier side of an unsure yes/no answer to 0.801, as a server with that floor does.
+/// Returns whether the answer changed.
+fn apply_floor(answered: &mut AnsweredQuestion) -> bool {
+    let yes = answered.probabilities[0];
+    if answered.question["type"] != "noul" || !(0.199..0.801).contains(&yes) {
+        return false;
     }
-    asked[..100]
-        .iter_mut()
-        .flat_map(|one| &mut one.shares)
-        .for_each(|share| *share = (*share * 1e3).round() / 1e3);
-    let saturated = asked[..100]
+    answered.probabilities = if yes >= 0.5 {
+        vec![0.801, 0.199]
+    } else {
+        vec![0.199, 0.801]
+    };
+    true
+}
+
+/// Whether only one option, or not the right one, has a probability above zero.
+fn is_saturated(answered: &AnsweredQuestion) -> bool {
+    let nonzero = answered.probabilities.iter().filter(|&&p| p > 0.0).count();
+    nonzero == 1 || answered.probabilities[answered.gold] == 0.0
+}
+
+#[test]
+fn floored_and_rounded_answers_are_found_and_do_not_bias_the_fit() {
+    let scratch = Scratch::new();
+    let mut questions = answered_questions();
+    let is_floored: Vec<bool> = questions.iter_mut().map(apply_floor).collect();
+    let floored = is_floored.iter().filter(|&&floored| floored).count();
+    // The choice questions are rounded to three digits.
+    for answered in &mut questions[..100] {
+        for probability in &mut answered.probabilities {
+            *probability = (*probability * 1e3).round() / 1e3;
+        }
+    }
+    let saturated = questions[..100]
         .iter()
-        .filter(|one| {
-            one.shares.iter().filter(|&&share| share > 0.0).count() == 1
-                || one.shares[one.gold] == 0.0
-        })
+        .filter(|answered| is_saturated(answered))
         .count();
-    let (items, results) = (
-        scratch.write("items.jsonl", jsonl(asked.iter().map(Asked::item))),
-        scratch.write("results.jsonl", jsonl(asked.iter().map(Asked::result))),
+
+    let items = to_jsonl(questions.iter().map(AnsweredQuestion::jevbench_item));
+    let results = to_jsonl(questions.iter().map(AnsweredQuestion::jevbench_result));
+    let result = json_output(
+        fulmen(&["calibrate", "--applied", APPLIED_FLAG])
+            .args(["--reads", &scratch.write("results.jsonl", results)])
+            .args(["--data", &scratch.write("items.jsonl", items)]),
     );
-    let result = run(&[
-        "calibrate",
-        "--reads",
-        &results,
-        "--data",
-        &items,
-        "--applied",
-        APPLIED_FLAG,
-    ]);
-    let floored = is_floored.iter().filter(|&&is_floored| is_floored).count();
     assert_eq!(
         column(&result["findings"], "kind"),
         json!(["floored", "saturated", "rounded"])
@@ -258,20 +236,20 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
         json!([saturated, floored, 0])
     );
     assert_eq!(result["calibration"]["causal"]["noul_floor"], 0.801);
-    let unfloored = run(&[
-        "calibrate",
-        "--reads",
-        &changed_reads(&scratch, |at, read| (!is_floored[at]).then_some(read)),
-    ]);
+
+    let temperatures = fitted_temperatures(&result);
+    let unfloored =
+        write_edited_reads(&scratch, |index, read| (!is_floored[index]).then_some(read));
+    let want = fitted_temperatures(&run(&["calibrate", "--reads", &unfloored]));
     assert_close(
-        &temperatures(&result)[1..],
-        &temperatures(&unfloored)[1..],
+        &temperatures[1..],
+        &want[1..],
         1e-5,
         "without the floored reads",
     );
     assert_close(
-        &temperatures(&result)[..1],
-        &scipys_temperatures()[..1],
+        &temperatures[..1],
+        &scipy_temperatures()[..1],
         0.3,
         "rounded to three digits",
     );
@@ -280,34 +258,22 @@ fn floored_and_rounded_answers_are_found_and_do_not_bend_the_fit() {
 #[test]
 fn records_of_probabilities_read_the_same_as_json_and_as_a_table() {
     let scratch = Scratch::new();
-    let nouls = &asked()[100..200];
-    let records = nouls
-        .iter()
-        .map(|one| json!({"type": "noul", "probs": [one.shares[1], one.shares[0]], "gold": 1 - one.gold}));
-    let rows = nouls.iter().map(|one| {
-        format!(
-            "Noul;{};{};{}\r\n",
-            one.shares[0], one.shares[1], one.keys[one.gold]
-        )
-        .replace('.', ",")
-    });
-    for text in [
-        jsonl(records),
-        format!(
-            "Export\r\nType;Prob:Yes;Prob:No;Gold\r\n{}",
-            String::from_iter(rows)
-        ),
-    ] {
-        let result = run(&[
-            "calibrate",
-            "--reads",
-            &scratch.write("records", text),
-            "--applied",
-            "0.8",
-        ]);
+    let mut records = Vec::new();
+    let mut table = String::from("Export\r\nType;Prob:Yes;Prob:No;Gold\r\n");
+    for noul in &answered_questions()[100..200] {
+        let yes = noul.probabilities[0];
+        let no = noul.probabilities[1];
+        // A JSON record lists "no" first, and the table has decimal commas.
+        records.push(json!({"type": "noul", "probs": [no, yes], "gold": 1 - noul.gold}));
+        let gold = &noul.options[noul.gold];
+        table.push_str(&format!("Noul;{yes};{no};{gold}\r\n").replace('.', ","));
+    }
+    for text in [to_jsonl(records), table] {
+        let path = scratch.write("records", text);
+        let result = run(&["calibrate", "--reads", &path, "--applied", "0.8"]);
         assert_close(
-            &temperatures(&result),
-            &scipys_temperatures()[1..2],
+            &fitted_temperatures(&result),
+            &scipy_temperatures()[1..2],
             1e-5,
             "records",
         );
@@ -315,35 +281,35 @@ fn records_of_probabilities_read_the_same_as_json_and_as_a_table() {
 }
 
 #[test]
-fn repeats_and_training_rows_are_recognized() {
-    let (scratch, model) = (Scratch::new(), fixture("llama"));
-    let (train, adapter) = (
-        scratch.write("train.jsonl", learnable_rows(0..8)),
-        scratch.path("adapter"),
-    );
-    run(&[
-        "train", "--model", &model, "--data", &train, "--out", &adapter,
-    ]);
-    let rows = scratch.write(
-        "rows.jsonl",
-        learnable_rows(5..12)
-            + &learnable_rows(10..12).replace("it's", "It's ").replacen(
-                "\"q\":true",
-                "\"q\":false",
-                1,
-            ),
-    );
-    for flags in [
-        &["--model", &adapter][..],
-        &["--model", &model, "--trained-on", &train],
-    ] {
-        let findings = run(&[&["eval", "--data", &rows], flags].concat())["findings"].take();
+fn training_rows_duplicates_and_contradictions_are_reported() {
+    let scratch = Scratch::new();
+    let model = fixture("llama");
+    let training_rows = scratch.write("train.jsonl", learnable_rows(0..8));
+    let adapter = scratch.path("adapter");
+    json_output(fulmen(&["train", "--model", &model]).args([
+        "--data",
+        &training_rows,
+        "--out",
+        &adapter,
+    ]));
+
+    // Rows 5 to 7 were trained on. Rows 10 and 11 come again in other casing and spacing, and one
+    // of those two has the opposite label.
+    let repeated =
+        learnable_rows(10..12)
+            .replace("it's", "It's ")
+            .replacen("\"q\":true", "\"q\":false", 1);
+    let rows = scratch.write("rows.jsonl", learnable_rows(5..12) + &repeated);
+    let flag_sets: [&[&str]; 2] = [
+        &["--model", &adapter],
+        &["--model", &model, "--trained-on", &training_rows],
+    ];
+    for flags in flag_sets {
+        let result = json_output(fulmen(&["eval", "--data", &rows]).args(flags));
         assert_eq!(
-            (column(&findings, "kind"), column(&findings, "count")),
-            (
-                json!(["trained_on", "duplicates", "contradictions"]),
-                json!([3, 2, 1])
-            )
+            column(&result["findings"], "kind"),
+            json!(["trained_on", "duplicates", "contradictions"])
         );
+        assert_eq!(column(&result["findings"], "count"), json!([3, 2, 1]));
     }
 }

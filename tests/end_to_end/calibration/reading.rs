@@ -1,367 +1,208 @@
-//! `read`: resumed, in shards, in both orders, and through a server.
+//! `read` with a local model: what it stores, resuming, shards, and both orders of the options.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use super::imports::{Asked, asked};
 use super::*;
 
-fn stored_logits(path: &str) -> Vec<f64> {
-    lines_of(path)[1..]
-        .iter()
-        .flat_map(|read| numbers(&read["logits"]))
-        .collect()
+/// The command that reads `rows` with a fixture model into `out`.
+fn read_command(model: &str, rows: &str, out: &str) -> Command {
+    let mut command = fulmen(&["read", "--model", &fixture(model)]);
+    command.args(["--data", rows, "--out", out]);
+    command
 }
 
 #[test]
-fn a_killed_read_goes_on_and_equals_an_unbroken_one() {
-    let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
-    let (rows, journal) = (
-        scratch.write("rows.jsonl", learnable_rows(0..400)),
-        scratch.path("out.partial"),
-    );
-    let read = |out: &str| {
-        fulmen(&[
-            "read",
-            "--model",
-            &model,
-            "--data",
-            &rows,
-            "--out",
-            &scratch.path(out),
-        ])
-    };
-    let finishes_as = |whole: &[u8]| {
-        result_of(&mut read("out"), "");
-        assert!(!Path::new(&journal).exists());
-        fs::read(scratch.path("out")).unwrap() == whole
-    };
-    result_of(&mut read("whole"), "");
-    let whole = fs::read(scratch.path("whole")).unwrap();
+fn stored_reads_hold_the_models_logits_and_score_as_the_model_does() {
+    let scratch = Scratch::new();
+    let labels = r#""labels": {"team": "other", "late": false, "plain": true, "urgency": 0}"#;
+    let rows = scratch.write("rows.jsonl", request_with(labels));
+    let reads = scratch.path("reads.jsonl");
+    json_output(&mut read_command("qwen3_5", &rows, &reads));
 
-    for lines in [1, 5, 20] {
-        let mut process = read("out").spawn().unwrap();
-        while fs::read_to_string(&journal)
-            .unwrap_or_default()
-            .lines()
-            .count()
-            < lines
-            && process.try_wait().unwrap().is_none()
-        {
-            thread::sleep(Duration::from_millis(1));
-        }
-        process.kill().and_then(|()| process.wait()).unwrap();
+    let lines = read_jsonl(&reads);
+    assert_eq!(
+        lines[0]["made_from"]["data_sha256"],
+        fulmen_formats::sha256(fs::read(&rows).unwrap())
+    );
+    let golds: Vec<&Value> = lines[1..].iter().map(|read| &read["gold"]).collect();
+    assert_eq!(golds, [2, 1, 0, 0]);
+    assert_close(
+        &stored_logits(&reads),
+        &reference_logits("qwen3_5", "logits"),
+        1e-4,
+        "stored logits",
+    );
+    assert_eq!(
+        run(&["eval", "--reads", &reads]),
+        run(&["eval", "--model", &fixture("qwen3_5"), "--data", &rows])
+    );
+}
+
+/// Starts `command`, and kills it once `journal` has this many lines.
+fn kill_at_journal_line(command: &mut Command, journal: &str, lines: usize) {
+    let mut process = command.spawn().unwrap();
+    let lines_written = || fs::read_to_string(journal).map_or(0, |text| text.lines().count());
+    while lines_written() < lines && process.try_wait().unwrap().is_none() {
+        thread::sleep(Duration::from_millis(1));
     }
-    let kept = fs::read_to_string(&journal).unwrap();
+    process.kill().unwrap();
+    process.wait().unwrap();
+}
+
+#[test]
+fn a_killed_read_resumes_from_its_journal_and_equals_an_uninterrupted_one() {
+    let scratch = Scratch::new();
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..400));
+    json_output(&mut read_command("qwen3_5", &rows, &scratch.path("whole")));
+    let uninterrupted = fs::read(scratch.path("whole")).unwrap();
+
+    let out = scratch.path("out");
+    let journal = scratch.path("out.partial");
+    let read = || read_command("qwen3_5", &rows, &out);
+    for lines in [1, 5, 20] {
+        kill_at_journal_line(&mut read(), &journal, lines);
+    }
+    let journal_text = fs::read_to_string(&journal).unwrap();
     assert_fails(
-        read("out").args(["--attention-mode", "two-way"]),
+        read().args(["--attention-mode", "two-way"]),
         &["out.partial", "another model, mode or file"],
     );
-    let header = kept.find('\n').unwrap();
-    for cut in [
+
+    let output_after_resuming = |text: &str| {
+        fs::write(&journal, text).unwrap();
+        json_output(&mut read());
+        assert!(!Path::new(&journal).exists());
+        fs::read(&out).unwrap()
+    };
+    // A kill can truncate the journal anywhere: in its header, after it, or in a later line.
+    let header_end = journal_text.find('\n').unwrap();
+    for length in [
         0,
-        header / 2,
-        header,
-        header + 1,
-        header + 99,
-        kept.len() - 1,
-        kept.len(),
+        header_end / 2,
+        header_end,
+        header_end + 1,
+        header_end + 99,
+        journal_text.len() - 1,
+        journal_text.len(),
     ] {
-        fs::write(&journal, &kept[..cut]).unwrap();
-        assert!(finishes_as(&whole), "cut at {cut}");
+        let output = output_after_resuming(&journal_text[..length]);
+        assert!(output == uninterrupted, "truncated to {length} bytes");
     }
-    // What the journal holds is not read again.
-    fs::write(&journal, kept.replacen("line-1\"", "line-X\"", 1)).unwrap();
-    assert!(!finishes_as(&whole));
+
+    // An edit to the journal reaches the output, so the rows in the journal are not read again.
+    let edited = journal_text.replacen("line-1\"", "line-X\"", 1);
+    assert!(output_after_resuming(&edited) != uninterrupted);
+}
+
+/// Reads 20 rows with a fixture model into the file `name`, and returns that file's path.
+fn read_20_rows(scratch: &Scratch, name: &str, model: &str, flags: &[&str]) -> String {
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..20));
+    let out = scratch.path(name);
+    json_output(read_command(model, &rows, &out).args(flags));
+    out
 }
 
 #[test]
-fn shards_merge_and_nothing_else_is_mixed_in_silently() {
-    let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
-    let rows = scratch.write("rows.jsonl", learnable_rows(0..20));
-    let read = |out: &str, model: &str, flags: &[&str]| {
-        run(&[
-            &[
-                "read",
-                "--model",
-                model,
-                "--data",
-                &rows,
-                "--out",
-                &scratch.path(out),
-            ],
-            flags,
-        ]
-        .concat());
-        scratch.path(out)
-    };
-    let (whole, merged) = (read("whole", &model, &[]), scratch.path("merged"));
-    let [first, second, third] =
-        ["1/3", "2/3", "0/3"].map(|shard| read(&shard[..1], &model, &["--shard", shard]));
-    let joined = scratch.write(
-        "joined",
-        [&third, &first, &second]
-            .map(|path| fs::read_to_string(path).unwrap())
-            .concat(),
-    );
-    for files in [&[third.as_str(), &first, &second][..], &[&joined]] {
-        assert_eq!(
-            run(&[&["read", "--out", &merged, "--reads"], files].concat())["findings"],
-            json!([])
-        );
+fn shards_merge_into_the_reads_of_the_whole_file() {
+    let scratch = Scratch::new();
+    let whole = read_20_rows(&scratch, "whole", "qwen3_5", &[]);
+    let shard_0 = read_20_rows(&scratch, "0", "qwen3_5", &["--shard", "0/3"]);
+    let shard_1 = read_20_rows(&scratch, "1", "qwen3_5", &["--shard", "1/3"]);
+    let shard_2 = read_20_rows(&scratch, "2", "qwen3_5", &["--shard", "2/3"]);
+    let texts = [&shard_0, &shard_1, &shard_2].map(|path| fs::read_to_string(path).unwrap());
+    let concatenated = scratch.write("joined", texts.concat());
+
+    let merged = scratch.path("merged");
+    let inputs: [&[&str]; 2] = [&[&shard_0, &shard_1, &shard_2], &[&concatenated]];
+    for files in inputs {
+        let result = json_output(fulmen(&["read", "--out", &merged, "--reads"]).args(files));
+        assert_eq!(result["findings"], json!([]));
         assert_close(
             &stored_logits(&merged),
             &stored_logits(&whole),
             1e-4,
             "merged",
         );
-        assert_eq!(lines_of(&merged)[0], lines_of(&whole)[0]);
+        assert_eq!(read_jsonl(&merged)[0], read_jsonl(&whole)[0]);
     }
-    assert!(
-        run(&["eval", "--reads", &first, &third])["findings"]
-            .to_string()
-            .contains("missing: 2")
-    );
 
-    run(&["read", "--reads", &first, &second, "--out", &merged]);
-    assert_eq!(
-        run(&["eval", "--reads", &merged, &third])["findings"],
-        json!([])
-    );
+    // A missing shard is reported, and a partial merge records which shards it has.
+    let result = run(&["eval", "--reads", &shard_1, &shard_0]);
+    assert_mentions(&result["findings"].to_string(), "missing: 2");
+    run(&["read", "--reads", &shard_1, &shard_2, "--out", &merged]);
+    let result = run(&["eval", "--reads", &merged, &shard_0]);
+    assert_eq!(result["findings"], json!([]));
+}
 
-    for (other, cause) in [
-        (first.clone(), "the same rows"),
-        (whole, "the same rows"),
-        (
-            read("a", &fixture("llama"), &["--shard", "2/3"]),
-            "different weights",
-        ),
-        (
-            read("b", &fixture("qwen3_5/adapter"), &["--shard", "2/3"]),
-            "different adapters",
-        ),
-        (
-            read(
-                "c",
-                &model,
-                &[
-                    "--shard",
-                    "2/3",
-                    "--contract",
-                    &scratch.write(
-                        "c.toml",
-                        fs::read_to_string(repository("configs/contracts/h2o-lightning-4b.toml"))
-                            .unwrap()
-                            .replace("You are", "Be"),
-                    ),
-                ],
-            ),
-            "different contracts",
-        ),
-        (
-            read(
-                "d",
-                &model,
-                &["--shard", "2/3", "--attention-mode", "two-way"],
-            ),
-            "different attention modes",
-        ),
-    ] {
+#[test]
+fn reads_that_overlap_or_were_made_differently_are_not_merged() {
+    let scratch = Scratch::new();
+    let shard = read_20_rows(&scratch, "1", "qwen3_5", &["--shard", "1/3"]);
+    let assert_not_merged_with = |other: &str, cause: &str| {
         assert_fails(
-            &mut fulmen(&["calibrate", "--reads", &first, &other]),
+            &mut fulmen(&["calibrate", "--reads", &shard, other]),
             &[cause],
         );
+    };
+    assert_not_merged_with(&shard, "the same rows");
+    let whole = read_20_rows(&scratch, "whole", "qwen3_5", &[]);
+    assert_not_merged_with(&whole, "the same rows");
+
+    let contract =
+        fs::read_to_string(repository("configs/contracts/h2o-lightning-4b.toml")).unwrap();
+    let contract = scratch.write("c.toml", contract.replace("You are", "Be"));
+    let cases: [(&str, &[&str], &str); 4] = [
+        ("llama", &[], "different weights"),
+        ("qwen3_5/adapter", &[], "different adapters"),
+        ("qwen3_5", &["--contract", &contract], "different contracts"),
+        (
+            "qwen3_5",
+            &["--attention-mode", "two-way"],
+            "different attention modes",
+        ),
+    ];
+    for (index, (model, flags, cause)) in cases.into_iter().enumerate() {
+        let flags = [&["--shard", "2/3"], flags].concat();
+        let other = read_20_rows(&scratch, &format!("other-{index}"), model, &flags);
+        assert_not_merged_with(&other, cause);
     }
 }
 
 #[test]
 fn both_orders_give_the_logits_of_a_row_with_reversed_options() {
-    let (scratch, model) = (Scratch::new(), fixture("llama"));
-    let row = |criteria: Value| json!({"state": "x", "questions": {"c": {"criteria": criteria}, "n": {"type": "noul"}}, "labels": {"c": "b", "n": true}});
-    let rows = scratch.write(
-        "rows.jsonl",
-        jsonl([
-            row(json!({"a": null, "b": null, "c": null})),
-            row(json!({"c": null, "b": null, "a": null})),
-        ]),
-    );
+    let scratch = Scratch::new();
+    let row = |criteria: Value| {
+        json!({
+            "state": "x",
+            "questions": {"c": {"criteria": criteria}, "n": {"type": "noul"}},
+            "labels": {"c": "b", "n": true},
+        })
+    };
+    let forward_row = row(json!({"a": null, "b": null, "c": null}));
+    let backward_row = row(json!({"c": null, "b": null, "a": null}));
+    let rows = scratch.write("rows.jsonl", to_jsonl([forward_row, backward_row]));
     let out = scratch.path("reads.jsonl");
-    assert_eq!(
-        run(&[
-            "read",
-            "--model",
-            &model,
-            "--data",
-            &rows,
-            "--both-orders",
-            "--out",
-            &out
-        ])["count"],
-        4
-    );
-    let reads = lines_of(&out);
-    let [forward, mut backward] = [1, 3].map(|at| numbers(&reads[at]["logits"]));
+    let result = json_output(read_command("llama", &rows, &out).arg("--both-orders"));
+    assert_eq!(result["count"], 4);
+
+    // The choice questions are on lines 1 and 3. Both lists are put in the order a, b, c.
+    let reads = read_jsonl(&out);
+    let forward = numbers(&reads[1]["logits"]);
+    let mut backward = numbers(&reads[3]["logits"]);
     backward.reverse();
     assert_close(&numbers(&reads[1]["reversed"]), &backward, 1e-4, "reversed");
-    let [forward, backward] =
-        [forward, backward].map(|logits| fulmen_decision::softmax(&logits, 1.0));
-    let change = forward
-        .iter()
-        .zip(backward)
-        .map(|(a, b)| (a - b).abs())
-        .fold(0.0, f64::max);
-    assert_close(
-        &[run(&["eval", "--reads", &out])["order"]["mean_change"]
-            .as_f64()
-            .unwrap()],
-        &[change],
+
+    let change = largest_gap(
+        &fulmen_decision::softmax(&forward, 1.0),
+        &fulmen_decision::softmax(&backward, 1.0),
+    );
+    let scores = run(&["eval", "--reads", &out]);
+    assert_number_close(
+        &scores["order"]["mean_change"],
+        &json!(change),
         1e-4,
         "order",
-    );
-}
-
-#[test]
-fn fulmens_own_server_gives_raw_logits_whatever_it_applies() {
-    let (scratch, model) = (Scratch::new(), fixture("gemma4"));
-    let flags = [
-        "--temperature",
-        "0.3",
-        "--noul-floor",
-        "0.9",
-        "--queue",
-        "2",
-        "--api-key",
-        "secret",
-    ];
-    let server = Server::start(&[&["serve", "--model", &model], &flags[..]].concat());
-    let (rows, [local, remote]) = (
-        scratch.write("rows.jsonl", learnable_rows(0..12)),
-        ["local", "remote"].map(|name| scratch.path(name)),
-    );
-    run(&["read", "--model", &model, "--data", &rows, "--out", &local]);
-    let mut command = fulmen(&[
-        "read",
-        "--endpoint",
-        &server.url,
-        "--data",
-        &rows,
-        "--out",
-        &remote,
-    ]);
-    assert_fails(&mut command, &["401", "--endpoint-key"]);
-    assert_eq!(scratch.entries().len(), 2);
-    result_of(command.env("FULMEN_ENDPOINT_KEY", "secret"), "");
-    assert_close(
-        &stored_logits(&remote),
-        &stored_logits(&local),
-        1e-4,
-        "through the server",
-    );
-    assert_eq!(lines_of(&remote)[0]["calibration"]["causal"]["noul"], 0.3);
-}
-
-/// A loopback server that gives `answer` each request's body, or null for a GET. Status 0 hangs up.
-fn mock(answer: impl Fn(Value) -> (u16, Value) + Send + 'static) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/v1/systemone", listener.local_addr().unwrap());
-    thread::spawn(move || {
-        for mut stream in listener.incoming().flatten().map(BufReader::new) {
-            let head = Vec::from_iter(
-                stream
-                    .by_ref()
-                    .lines()
-                    .map_while(Result::ok)
-                    .take_while(|line| !line.is_empty()),
-            );
-            let mut body = vec![
-                0;
-                head.iter()
-                    .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
-                    .unwrap_or(0)
-            ];
-            let _ = stream.read_exact(&mut body);
-            if let (status @ 1.., reply) = answer(serde_json::from_slice(&body).unwrap_or_default())
-            {
-                let _ = write!(
-                    stream.get_mut(),
-                    "HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n{reply}"
-                );
-            }
-        }
-    });
-    url
-}
-
-#[test]
-fn another_server_is_retried_and_resumed_and_its_temperatures_are_learnt() {
-    let (scratch, calls, budget) = (
-        Scratch::new(),
-        Arc::new(AtomicUsize::new(0)),
-        Arc::new(AtomicUsize::new(150)),
-    );
-    let (counted, allowed, known) = (calls.clone(), budget.clone(), asked());
-    let url = mock(move |body| {
-        if body.is_null() {
-            return (
-                200,
-                json!({"ok": true, "temperature_by_type": {"choice": 0.75, "noul": 0.8, "score": 0.65}, "noul_floor": {"value": 0}}),
-            );
-        }
-        match (
-            counted.fetch_add(1, Ordering::Relaxed),
-            known.iter().find(|one| body["state"] == one.id),
-        ) {
-            (call, _) if call >= allowed.load(Ordering::Relaxed) => {
-                (503, json!({"detail": "down"}))
-            }
-            (10, _) => (429, json!({})),
-            (20, _) => (0, json!({})),
-            (_, Some(one)) => (200, one.response()),
-            (_, None) if body["state"] == "poison" => (500, json!({})),
-            (_, None) => (422, json!({"detail": "too long"})),
-        }
-    });
-    let mut items = Vec::from_iter(asked().iter().map(Asked::item));
-    items.extend([items[0].clone(), items[0].clone()]);
-    (items[300]["state"], items[301]["state"]) = (json!("unknown"), json!("poison"));
-    let (items, out) = (
-        scratch.write("items.jsonl", jsonl(items)),
-        scratch.path("reads.jsonl"),
-    );
-    let mut command = fulmen(&[
-        "read",
-        "--endpoint",
-        &url,
-        "--data",
-        &items,
-        "--out",
-        &out,
-        "--retries",
-        "1",
-    ]);
-    assert_fails(&mut command, &["503: down", "run the same command"]);
-
-    budget.store(usize::MAX, Ordering::Relaxed);
-    assert_fails(
-        &mut command,
-        &[
-            "items.jsonl, line 301: the server answered 422: too long",
-            "line 302: the server answered 500",
-        ],
-    );
-    let before = calls.load(Ordering::Relaxed);
-    assert_eq!(result_of(command.arg("--skip-bad"), "").0["count"], 300);
-    assert_eq!(calls.load(Ordering::Relaxed), before + 3);
-    let fits = run(&["calibrate", "--reads", &out])["fits"].take();
-    assert_close(
-        &numbers(&column(&fits, "temperature")),
-        &scipys_temperatures(),
-        1e-5,
-        "through the server",
     );
 }

@@ -8,7 +8,7 @@ use crate::support::repository;
 /// A function that CubeCL compiles for the device.
 pub struct DeviceFunction {
     pub name: String,
-    /// From the end of its `#[cube` to its closing brace.
+    /// The source text that follows `#[cube`, up to the function's closing brace.
     source: String,
 }
 
@@ -19,6 +19,7 @@ impl DeviceFunction {
     }
 }
 
+/// Every `#[cube]` function in the GPU backend's source files.
 pub fn device_functions() -> Vec<DeviceFunction> {
     functions_under(Path::new(&repository("crates/fulmen-kernels/src/gpu")))
 }
@@ -44,16 +45,18 @@ fn functions_under(folder: &Path) -> Vec<DeviceFunction> {
     functions
 }
 
-/// CUDA pads allocations and WebGPU does not, so such a kernel would be wrong on one and right on the other.
+/// CUDA pads allocations and WebGPU does not, so a kernel that used a buffer's length would be
+/// wrong on one backend and right on the other.
 #[test]
 fn no_kernel_takes_a_size_from_a_buffer() {
     let functions = device_functions();
+    let kernel_count = functions
+        .iter()
+        .filter(|function| function.is_kernel())
+        .count();
     assert!(
-        functions
-            .iter()
-            .filter(|function| function.is_kernel())
-            .count()
-            > 10
+        kernel_count > 10,
+        "the search found only {kernel_count} kernels"
     );
     for function in functions {
         for call in [".len()", ".buffer_len()", ".is_empty()"] {

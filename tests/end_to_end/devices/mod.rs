@@ -12,36 +12,31 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// A request whose record has about this many tokens, and differs for each `seed`.
-fn asking(seed: usize, tokens: usize, questions: usize) -> Value {
-    let question = |at: usize| {
-        (
-            format!("q{at}"),
-            json!({"instructions": "~".repeat(at), "criteria": {"a": null, "b": null}}),
-        )
-    };
-    json!({"state": format!("{seed}{}", "#".repeat(tokens)), "questions": Value::from_iter((0..questions).map(question)), "debug": true})
+/// A request with `debug`, whose record has about `tokens` tokens and differs for each `seed`.
+fn sized_request(seed: usize, tokens: usize, question_count: usize) -> Value {
+    let mut questions = json!({});
+    for index in 0..question_count {
+        questions[format!("q{index}")] = json!({
+            "instructions": "~".repeat(index),
+            "criteria": {"a": null, "b": null},
+        });
+    }
+    let record = format!("{seed}{}", "#".repeat(tokens));
+    json!({"state": record, "questions": questions, "debug": true})
 }
 
-/// Every value of an adapter that is trained on 16 rows.
-fn trained(scratch: &Scratch, architecture: &str, flags: &str) -> Vec<f64> {
-    let (data, out) = (
-        scratch.write("rows.jsonl", learnable_rows(0..16)),
-        scratch.path(&format!("{architecture} {flags}")),
-    );
-    result_of(
-        fulmen(&[
-            "train",
-            "--model",
-            &fixture(architecture),
-            "--data",
-            &data,
-            "--out",
-            &out,
-        ])
-        .args(flags.split(' ')),
-        "",
-    );
-    let tensors = stored(&format!("{out}/adapter_model.safetensors"));
+/// All weights of the adapter in `folder`, concatenated.
+fn adapter_weights(folder: &str) -> Vec<f64> {
+    let tensors = stored(&format!("{folder}/adapter_model.safetensors"));
     tensors.into_values().flatten().map(f64::from).collect()
+}
+
+/// Trains an adapter on 16 rows, and returns its weights. `flags` are separated by spaces.
+fn train_adapter(scratch: &Scratch, architecture: &str, flags: &str) -> Vec<f64> {
+    let data = scratch.write("rows.jsonl", learnable_rows(0..16));
+    let out = scratch.path(&format!("{architecture} {flags}"));
+    let mut command = fulmen(&["train", "--model", &fixture(architecture)]);
+    command.args(["--data", &data, "--out", &out]);
+    result_of(command.args(flags.split(' ')), "");
+    adapter_weights(&out)
 }

@@ -1,34 +1,28 @@
-//! Copies of a model on two devices, and one copy across both.
+//! Several devices: a replica of the model on each, or one model's layers spread across them.
 
 use std::thread;
 
 use super::*;
 
 #[test]
-fn two_devices_train_the_adapter_of_one() {
+fn several_devices_train_the_same_adapter_as_one() {
     let scratch = Scratch::new();
     for architecture in ARCHITECTURES {
-        let one = trained(&scratch, architecture, "--batch 8 --epochs 2 --device cpu");
-        for flags in ["--device cpu,cpu", "--device cpu,cpu,cpu --spread"] {
-            let several = trained(
-                &scratch,
-                architecture,
-                &format!("--batch 8 --epochs 2 {flags}"),
-            );
-            assert_close(&several, &one, 1e-4, &format!("{architecture} {flags}"));
+        let train =
+            |flags: &str| train_adapter(&scratch, architecture, &format!("--epochs 2 {flags}"));
+        let want = train("--batch 8 --device cpu");
+        for devices in ["--device cpu,cpu", "--device cpu,cpu,cpu --spread"] {
+            let got = train(&format!("--batch 8 {devices}"));
+            assert_close(&got, &want, 1e-4, &format!("{architecture} {devices}"));
         }
-        // What one of the two would learn from its own half of each step is further away than that.
-        assert!(
-            largest_gap(
-                &trained(&scratch, architecture, "--batch 4 --epochs 2 --device cpu"),
-                &one
-            ) > 5e-4
-        );
+        // As a negative control, stepping on half of each batch is outside that tolerance.
+        let half_batches = train("--batch 4 --device cpu");
+        assert!(largest_gap(&half_batches, &want) > 5e-4, "{architecture}");
     }
 }
 
 #[test]
-fn a_spread_model_gives_transformers_logits() {
+fn a_spread_model_gives_pefts_logits() {
     for architecture in ARCHITECTURES {
         assert_gives_pefts_logits(
             architecture,
@@ -39,58 +33,55 @@ fn a_spread_model_gives_transformers_logits() {
 }
 
 #[test]
-fn replicas_read_and_serve_as_one_device_does() {
-    let (scratch, model) = (Scratch::new(), fixture("qwen3_5"));
+fn replicas_write_the_same_reads_as_one_device() {
+    let scratch = Scratch::new();
     let data = scratch.write("rows.jsonl", learnable_rows(0..43));
-    let [one, three] = ["cpu", "cpu,cpu,cpu"].map(|devices| {
-        run(&[
-            "read",
-            "--model",
-            &model,
-            "--data",
-            &data,
-            "--device",
-            devices,
-            "--out",
-            &scratch.path(devices),
-        ]);
-        std::fs::read(scratch.path(devices)).unwrap()
-    });
-    assert!(one == three);
+    let reads_on = |devices: &str| {
+        let out = scratch.path(devices);
+        let mut command = fulmen(&["read", "--model", &fixture("qwen3_5")]);
+        command.args(["--data", &data, "--device", devices, "--out", &out]);
+        result_of(&mut command, "");
+        std::fs::read(out).unwrap()
+    };
+    assert!(reads_on("cpu") == reads_on("cpu,cpu,cpu"));
+}
 
-    let [one, two] = ["cpu", "cpu,cpu"]
-        .map(|devices| Server::start(&["serve", "--model", &model, "--device", devices]));
-    assert_eq!(
-        [&one, &two].map(|server| server.health()["replicas"].clone()),
-        [1, 2]
-    );
-    let compare = &|body: Value| assert_eq!(logits(&two.ask(&body)), logits(&one.ask(&body)));
+#[test]
+fn replicas_answer_concurrent_requests_as_one_device_does() {
+    let model = fixture("qwen3_5");
+    let single = Server::start(&["serve", "--model", &model, "--device", "cpu"]);
+    let replicated = Server::start(&["serve", "--model", &model, "--device", "cpu,cpu"]);
+    assert_eq!(single.health()["replicas"], 1);
+    assert_eq!(replicated.health()["replicas"], 2);
+
+    let requests: Vec<Value> = (0..8).map(|seed| sized_request(seed, 600, 2)).collect();
+    let assert_same_logits = |request: &Value| {
+        assert_eq!(
+            logits(&replicated.ask(request)),
+            logits(&single.ask(request))
+        );
+    };
     thread::scope(|scope| {
-        (0..8).for_each(|seed| _ = scope.spawn(move || compare(asking(seed, 600, 2))))
+        for request in &requests {
+            scope.spawn(move || assert_same_logits(request));
+        }
     });
 }
 
 #[test]
 fn devices_that_cannot_work_together_are_refused() {
-    let refuses = |flags: &[&str], cause: &str| {
-        assert_fails(
-            fulmen(&[
-                "decide",
-                &fixture("request.json"),
-                "--model",
-                &fixture("llama"),
-            ])
-            .args(flags),
-            &[cause],
-        );
+    let assert_refused = |flags: &[&str], cause: &str| {
+        let mut command = fulmen(&["decide", &fixture("request.json")]);
+        command.args(["--model", &fixture("llama")]).args(flags);
+        assert_fails(&mut command, &[cause]);
     };
-    refuses(
+    assert_refused(
         &["--device", "cpu", "--spread"],
         "--spread needs several devices",
     );
-    refuses(
+    assert_refused(
         &["--device", "cuda:1,cuda-exact:1"],
         "names cuda-exact:1 twice",
     );
-    refuses(&["--device", "cuda,cpu"], "pass --device-memory");
+    assert_refused(&["--device", "cuda,cpu"], "pass --device-memory");
 }

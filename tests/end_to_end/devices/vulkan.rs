@@ -1,47 +1,48 @@
-//! The GPU's kernels in whole models, against the CPU's plain ops. Mesa's software Vulkan will do.
+//! Whole models on the GPU's kernels, against the reference implementation (`cpu-plain`).
+//!
+//! Mesa's software Vulkan driver is enough to run these tests.
 
 use super::*;
 
 #[track_caller]
-fn check(model: &str, flags: &[&str], body: &Value) {
-    let [got, want] = ["wgpu", "cpu-plain"].map(|device| {
-        logits(
-            &result_of(
-                fulmen(&["decide", "-", "--model", model, "--device", device]).args(flags),
-                &body.to_string(),
-            )
-            .0,
-        )
-    });
-    assert_close(&got, &want, 1e-3, &format!("{model} {flags:?}"));
+fn assert_gpu_matches_cpu(model: &str, flags: &[&str], request: &Value) {
+    let logits_on = |device: &str| {
+        let mut command = fulmen(&["decide", "-", "--model", model, "--device", device]);
+        let (response, _) = result_of(command.args(flags), &request.to_string());
+        logits(&response)
+    };
+    assert_close(
+        &logits_on("wgpu"),
+        &logits_on("cpu-plain"),
+        1e-3,
+        &format!("{model} {flags:?}"),
+    );
 }
 
 #[test]
-fn every_architecture_reads_as_on_the_cpu_in_each_mode_and_with_an_image() {
-    let image = fulmen_image::Image::from_bytes(std::fs::read(fixture("images/wide.png")).unwrap())
-        .unwrap();
-    let with_image = with(
-        &asking(0, 9, 2),
-        json!({"images": [image.to_data_uri().unwrap()]}),
-    );
+fn every_architecture_with_an_adapter_reads_as_on_the_cpu() {
     for architecture in ARCHITECTURES {
-        check(
-            &fixture(&format!("{architecture}/adapter")),
-            &[],
-            &asking(0, 150, 3),
-        );
-        if architecture != "llama" {
-            check(
-                &fixture(architecture),
-                &["--attention-mode", "two-way"],
-                &asking(0, 150, 2),
-            );
-            check(
-                &fixture(architecture),
-                &["--image-tokens", "70"],
-                &with_image,
-            );
-        }
+        let adapter = fixture(&format!("{architecture}/adapter"));
+        assert_gpu_matches_cpu(&adapter, &[], &sized_request(0, 150, 3));
+    }
+}
+
+#[test]
+fn two_way_attention_reads_as_on_the_cpu() {
+    let flags = ["--attention-mode", "two-way"];
+    for architecture in ["qwen3_5", "gemma4"] {
+        assert_gpu_matches_cpu(&fixture(architecture), &flags, &sized_request(0, 150, 2));
+    }
+}
+
+#[test]
+fn an_image_reads_as_on_the_cpu() {
+    let png = std::fs::read(fixture("images/wide.png")).unwrap();
+    let image = fulmen_image::Image::from_bytes(png).unwrap();
+    let images = json!({"images": [image.to_data_uri().unwrap()]});
+    let request = with(&sized_request(0, 9, 2), images);
+    for architecture in ["qwen3_5", "gemma4"] {
+        assert_gpu_matches_cpu(&fixture(architecture), &["--image-tokens", "70"], &request);
     }
 }
 
@@ -51,42 +52,30 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
         let scratch = Scratch::new();
         let model = crate::weights::wide_model(&scratch, architecture, |_| {});
         for format in fulmen_models::Precision::all() {
-            check(
-                &model,
-                &["--weights", &format.to_string()],
-                &asking(0, 0, 1),
-            );
+            let flags = ["--weights", &format.to_string()];
+            assert_gpu_matches_cpu(&model, &flags, &sized_request(0, 0, 1));
         }
     }
 }
 
 #[test]
 fn a_server_answers_as_on_the_cpu() {
-    let start = |device| {
-        Server::start(&[
-            "serve",
-            "--model",
-            &fixture("qwen3_5"),
-            "--device",
-            device,
-            "--context",
-            "900",
-        ])
+    let serve_on = |device: &str| {
+        let mut command = fulmen(&["serve", "--model", &fixture("qwen3_5")]);
+        Server::spawn(command.args(["--device", device, "--context", "900"]))
     };
-    let (gpu, cpu) = (start("wgpu"), start("cpu-plain"));
+    let gpu = serve_on("wgpu");
+    let cpu = serve_on("cpu-plain");
     assert_eq!(gpu.health()["kernels"], "cubecl");
-    // The second finds its record in the cache.
-    for body in [
-        asking(0, 200, 1),
-        asking(0, 200, 3),
-        with(
-            &asking(1, 5, 1),
-            json!({"kwargs": {"reasoning": {"max_tokens": 8}}}),
-        ),
-    ] {
+
+    let new_record = sized_request(0, 200, 1);
+    let cached_record = sized_request(0, 200, 3);
+    let reasoning = json!({"kwargs": {"reasoning": {"max_tokens": 8}}});
+    let with_generation = with(&sized_request(1, 5, 1), reasoning);
+    for request in [new_record, cached_record, with_generation] {
         assert_close(
-            &logits(&gpu.ask(&body)),
-            &logits(&cpu.ask(&body)),
+            &logits(&gpu.ask(&request)),
+            &logits(&cpu.ask(&request)),
             1e-3,
             "served",
         );
@@ -94,20 +83,20 @@ fn a_server_answers_as_on_the_cpu() {
     assert!(gpu.health()["cache"]["records"].as_u64() > Some(0));
 }
 
-/// A tensor that is left on the wrong one of these two is a panic.
+/// With devices of two kinds, a tensor that is left on the wrong device causes a panic.
 #[test]
-fn a_gpu_and_a_cpu_share_a_model_and_its_training() {
-    let scratch = Scratch::new();
+fn a_model_spread_across_a_gpu_and_a_cpu_gives_pefts_logits() {
     for (architecture, devices) in [("qwen3_5", "wgpu,cpu"), ("gemma4", "cpu,wgpu")] {
         assert_gives_pefts_logits(architecture, &["--device", devices, "--spread"], 1e-3);
     }
-    let one = trained(&scratch, "llama", "--batch 8 --device cpu");
-    for flags in ["--device wgpu,cpu", "--device cpu,wgpu --spread"] {
-        assert_close(
-            &trained(&scratch, "llama", &format!("--batch 8 {flags}")),
-            &one,
-            1e-4,
-            flags,
-        );
+}
+
+#[test]
+fn a_gpu_and_a_cpu_together_train_the_same_adapter_as_the_cpu_alone() {
+    let scratch = Scratch::new();
+    let want = train_adapter(&scratch, "llama", "--batch 8 --device cpu");
+    for devices in ["--device wgpu,cpu", "--device cpu,wgpu --spread"] {
+        let got = train_adapter(&scratch, "llama", &format!("--batch 8 {devices}"));
+        assert_close(&got, &want, 1e-4, devices);
     }
 }

@@ -2,24 +2,17 @@
 
 use super::*;
 
+/// Posts named parts as a zstd-compressed multipart body, and returns the status and the JSON body.
 fn multipart(server: &Server, parts: &[(&str, &[u8])]) -> (u16, Value) {
-    let part = |(name, bytes): &(&str, &[u8])| {
-        [
-            format!("--Edge\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n").as_bytes(),
-            bytes,
-            b"\r\n",
-        ]
-        .concat()
-    };
-    let body = zstd::encode_all(
-        &[
-            parts.iter().flat_map(part).collect(),
-            b"--Edge--\r\n".to_vec(),
-        ]
-        .concat()[..],
-        1,
-    )
-    .unwrap();
+    let mut form = Vec::new();
+    for (name, bytes) in parts {
+        let header = format!("--Edge\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n");
+        form.extend_from_slice(header.as_bytes());
+        form.extend_from_slice(bytes);
+        form.extend_from_slice(b"\r\n");
+    }
+    form.extend_from_slice(b"--Edge--\r\n");
+    let body = zstd::encode_all(form.as_slice(), 1).unwrap();
     let headers = [
         ("content-type", "multipart/form-data; boundary=Edge"),
         ("content-encoding", "zstd"),
@@ -31,18 +24,25 @@ fn multipart(server: &Server, parts: &[(&str, &[u8])]) -> (u16, Value) {
     )
 }
 
+/// An entry of a request's `assets`, which the record refers to by its key.
 fn asset(name: &str) -> Value {
     json!({"type": "image", "format": "png", "data_base64": base64(name)})
 }
 
+fn serve_qwen() -> Server {
+    Server::start(&["serve", "--model", &fixture("qwen3_5")])
+}
+
+/// Asserts that a response has the reads that transformers computed for the one image `wide.png`.
+#[track_caller]
+fn assert_reads_wide_image(response: &Value, case: &str) {
+    assert_reads(response, 0, &sightings("qwen3_5")["one/causal"], 1e-3, case);
+}
+
 #[test]
-fn every_way_gives_the_same_read() {
-    let server = Server::start(&["serve", "--model", &fixture("qwen3_5")]);
-    let (want, wide, named) = (
-        sightings("qwen3_5"),
-        uri("wide.png"),
-        json!({"photo": "[image 1]"}),
-    );
+fn an_image_inside_the_record_is_read_in_every_form() {
+    let server = serve_qwen();
+    let wide = uri("wide.png");
     let in_state = [
         json!(wide),
         json!(base64("wide.png")),
@@ -51,6 +51,16 @@ fn every_way_gives_the_same_read() {
         json!({"type": "image", "image": wide}),
         json!({"type": "image", "source": {"type": "base64", "data": base64("wide.png")}}),
     ];
+    for image in in_state {
+        let response = server.ask(&about(json!({"photo": image}), json!({})));
+        assert_reads_wide_image(&response, "in the record");
+    }
+}
+
+#[test]
+fn an_image_beside_the_record_is_read_from_every_field() {
+    let server = serve_qwen();
+    let wide = uri("wide.png");
     let at_top = [
         json!({"images": [wide]}),
         json!({"image": wide, "images": []}),
@@ -59,40 +69,54 @@ fn every_way_gives_the_same_read() {
         json!({"image_data": wide.replacen("AAAA", "AA\nAA", 1)}),
         json!({"image_base64": base64("wide.png")}),
     ];
-    let bodies = in_state
-        .map(|image| about(json!({"photo": image}), json!({})))
-        .into_iter()
-        .chain(at_top.map(|fields| about(named.clone(), fields)));
-    for body in bodies.chain([about(
-        json!({"photo": "photo"}),
-        json!({"assets": {"photo": asset("wide.png")}}),
-    )]) {
-        assert_reads(&server.ask(&body), 0, &want["one/causal"], 1e-3, "inline");
+    for fields in at_top {
+        let response = server.ask(&about(json!({"photo": "[image 1]"}), fields));
+        assert_reads_wide_image(&response, "beside the record");
     }
+}
+
+#[test]
+fn an_asset_is_read_where_the_record_refers_to_it() {
+    let fields = json!({"assets": {"photo": asset("wide.png")}});
+    let response = serve_qwen().ask(&about(json!({"photo": "photo"}), fields));
+    assert_reads_wide_image(&response, "asset");
+}
+
+#[test]
+fn an_image_is_read_from_a_multipart_upload() {
+    let server = serve_qwen();
+    let numbered = about(json!({"photo": "[image 1]"}), json!({}));
     let uploaded = about(
         json!({"photo": "<image:0>"}),
         json!({"assets": {"<image:0>": {"type": "image", "part": "asset-0"}}}),
     );
-    for (body, name) in [(uploaded, "asset-0"), (about(named, json!({})), "image")] {
-        let response = multipart(
+    for (body, name) in [(uploaded, "asset-0"), (numbered, "image")] {
+        let request = body.to_string();
+        let (_, response) = multipart(
             &server,
-            &[
-                ("request", body.to_string().as_bytes()),
-                (name, &file("wide.png")),
-            ],
-        )
-        .1;
-        assert_reads(&response, 0, &want["one/causal"], 1e-3, name);
+            &[("request", request.as_bytes()), (name, &file("wide.png"))],
+        );
+        assert_reads_wide_image(&response, name);
     }
+}
 
-    // Top-level images come first, then assets at their first use, longest reference first.
+#[test]
+fn top_level_images_come_before_assets_which_follow_their_first_use() {
+    let server = serve_qwen();
+    let want = sightings("qwen3_5");
+    // One key is a prefix of the other, and the longer key must match first.
     let assets = json!({"IMG": asset("tall.png"), "IMG_A": asset("wide.png")});
     let response = server.ask(&about(
         json!(["IMG_A", "IMG"]),
         json!({"images": [uri("tall.png")], "assets": assets}),
     ));
     assert_reads(&response, 0, &want["three/causal"], 1e-3, "assets");
-    let link = server.ask(&about(
+}
+
+#[test]
+fn a_link_or_an_image_token_in_the_record_is_not_an_image() {
+    let wide = uri("wide.png");
+    let link = serve_qwen().ask(&about(
         json!({"link": "https://example.invalid/a.png", "text": "<|image_pad|>"}),
         json!({"image": wide}),
     ));
@@ -102,10 +126,9 @@ fn every_way_gives_the_same_read() {
 #[test]
 fn bad_images_get_their_status_and_cause() {
     let server = Server::start(&["serve", "--model", &fixture("gemma4"), SMALL[0], SMALL[1]]);
-    let (wide, boxed) = (
-        uri("wide.png"),
-        json!({"q": {"type": "box", "instructions": "the block"}}),
-    );
+    let wide = uri("wide.png");
+    let box_questions = json!({"q": {"type": "box", "instructions": "the block"}});
+    // These four bytes of a GIF's header are its width and height.
     let mut huge = file("animated.gif");
     huge[6..10].fill(0xff);
     let mut thin = std::io::Cursor::new(Vec::new());
@@ -118,7 +141,12 @@ fn bad_images_get_their_status_and_cause() {
             ::base64::Engine::encode(&::base64::prelude::BASE64_STANDARD, bytes)
         )
     };
-    let with_asset = |fields: Value| json!({"state": "IMG", "assets": {"IMG": with(&asset("wide.png"), fields)}});
+    let with_asset = |fields: Value| {
+        json!({
+            "state": "IMG",
+            "assets": {"IMG": with(&asset("wide.png"), fields)},
+        })
+    };
     for (fields, status, cause) in [
         (
             json!({"images": vec![&wide; 5]}),
@@ -198,7 +226,7 @@ fn bad_images_get_their_status_and_cause() {
             "a reference must have",
         ),
         (
-            json!({"image": wide, "questions": boxed}),
+            json!({"image": wide, "questions": box_questions}),
             400,
             "--boxes on",
         ),
@@ -211,30 +239,42 @@ fn bad_images_get_their_status_and_cause() {
     ] {
         server.assert_refuses(&about(json!("x"), fields), status, cause);
     }
-    let request = about(json!("x"), json!({})).to_string();
-    assert_eq!(
-        multipart(
-            &server,
-            &[
-                ("request", request.as_bytes()),
-                ("asset-0", &file("wide.png"))
-            ]
-        )
-        .0,
-        400
-    );
-    assert_eq!(multipart(&server, &[("image", &file("wide.png"))]).0, 422);
+}
 
-    let qwen = fixture("qwen3_5");
-    Server::start(&["serve", "--model", &qwen]).assert_refuses(
-        &about(json!("x"), json!({"questions": boxed})),
+#[test]
+fn a_multipart_body_with_a_stray_or_missing_part_is_refused() {
+    let server = Server::start(&["serve", "--model", &fixture("gemma4"), SMALL[0], SMALL[1]]);
+    let request = about(json!("x"), json!({})).to_string();
+    let image = file("wide.png");
+    let (status, _) = multipart(
+        &server,
+        &[("request", request.as_bytes()), ("asset-0", &image)],
+    );
+    assert_eq!(status, 400);
+    let (status, _) = multipart(&server, &[("image", &image)]);
+    assert_eq!(status, 422);
+}
+
+#[test]
+fn a_box_question_needs_an_image() {
+    let box_questions = json!({"q": {"type": "box", "instructions": "the block"}});
+    let qwen = serve_qwen();
+    qwen.assert_refuses(
+        &about(json!("x"), json!({"questions": box_questions})),
         400,
         "needs an image",
     );
+}
+
+#[test]
+fn a_text_only_server_refuses_images_and_box_questions() {
+    let qwen = fixture("qwen3_5");
+    let wide = uri("wide.png");
+    let box_questions = json!({"q": {"type": "box", "instructions": "the block"}});
     let text_only = Server::start(&["serve", "--model", &qwen, "--text-only"]);
     text_only.assert_refuses(&about(json!(wide), json!({})), 422, "--text-only");
     text_only.assert_refuses(
-        &about(json!("x"), json!({"questions": boxed})),
+        &about(json!("x"), json!({"questions": box_questions})),
         422,
         "no images",
     );
@@ -242,19 +282,12 @@ fn bad_images_get_their_status_and_cause() {
 
 #[test]
 fn only_images_may_make_a_body_larger_than_text_may_be() {
-    let server = Server::start(&["serve", "--model", &fixture("qwen3_5")]);
-    let padded = |mebibytes: usize| [file("wide.png"), vec![0; mebibytes << 20]].concat();
-    let image = Image::from_bytes(padded(13))
-        .unwrap()
-        .to_data_uri()
-        .unwrap();
-    assert_reads(
-        &server.ask(&about(json!({"photo": image}), json!({}))),
-        0,
-        &sightings("qwen3_5")["one/causal"],
-        1e-3,
-        "large",
-    );
+    let server = serve_qwen();
+    // In base64, this file is larger than the 16 MiB that a body's text may have.
+    let padded = [file("wide.png"), vec![0; 13 << 20]].concat();
+    let image = Image::from_bytes(padded).unwrap().to_data_uri().unwrap();
+    let response = server.ask(&about(json!({"photo": image}), json!({})));
+    assert_reads_wide_image(&response, "large");
     server.assert_refuses(
         &about(
             json!("x".repeat(17 << 20)),
@@ -262,10 +295,5 @@ fn only_images_may_make_a_body_larger_than_text_may_be() {
         ),
         413,
         "16 MiB",
-    );
-    assert!(
-        Image::from_bytes(padded(20))
-            .unwrap_err()
-            .contains("20 MiB")
     );
 }

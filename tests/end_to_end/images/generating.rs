@@ -1,38 +1,43 @@
-//! Boxes and analyses against transformers' greedy search.
+//! Generated text, against transformers' greedy decoding: the bounding box that answers a box
+//! question, and the analysis that a model writes before it answers with reasoning.
 
 use std::time::Instant;
 
 use fulmen_decision::{Inquiry, Request};
-use fulmen_engine::{Overrides, Package};
+use fulmen_engine::{ModelOverrides, Package};
 
 use super::*;
 
-fn finding(fields: Value) -> Value {
+/// A request with two images and one box question, whose id is `where`.
+fn box_request(fields: Value) -> Value {
     let state = json!({"other": uri("wide.png"), "photo": uri("tall.png")});
     with(
         &about(
             state,
-            json!({"questions": {"where": {"type": "box", "instructions": "the block in `photo`"}}}),
+            json!({
+                "questions": {"where": {"type": "box", "instructions": "the block in `photo`"}},
+            }),
         ),
         fields,
     )
 }
 
-fn edges(answer: &Value) -> Vec<f64> {
-    numbers(
-        &["left", "top", "right", "bottom"]
-            .iter()
-            .map(|edge| answer["box"][edge].clone())
-            .collect(),
-    )
+/// A box answer's `[left, top, right, bottom]`.
+fn edges(answer: &Value) -> [f64; 4] {
+    ["left", "top", "right", "bottom"].map(|edge| answer["box"][edge].as_f64().unwrap())
 }
 
+/// A copy of a fixture model whose `serve_config.json` has `keys` as its `box` settings.
 fn with_box_config(scratch: &Scratch, architecture: &str, keys: Value) -> String {
-    let (folder, contract) = (
-        scratch.copy(architecture, "model"),
-        fulmen_decision::Contract::open("h2o-lightning-4b").unwrap(),
-    );
-    let config = json!({"model": "m", "prompt": {"system": contract.strings["system"]}, "temperature": 1, "image": {}, "box": keys});
+    let folder = scratch.copy(architecture, "model");
+    let contract = fulmen_decision::Contract::open("h2o-lightning-4b").unwrap();
+    let config = json!({
+        "model": "m",
+        "prompt": {"system": contract.strings["system"]},
+        "temperature": 1,
+        "image": {},
+        "box": keys,
+    });
     scratch.write("model/serve_config.json", config.to_string());
     folder
 }
@@ -41,12 +46,14 @@ fn with_box_config(scratch: &Scratch, architecture: &str, keys: Value) -> String
 fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
     for architecture in SIGHTED {
         let want = &sightings(architecture)["box"];
-        let yes =
-            |at: usize, temperature| softmax(&want["checks"][at]["logits"], 2, temperature)[0];
+        // The oracle's check 0 asks if the object is present, and check 1 if the box is tight.
+        let yes = |index: usize, temperature| {
+            softmax(&want["checks"][index]["logits"], 2, temperature)[0]
+        };
         let response = answer(
             &fixture(architecture),
             &[SMALL[0], SMALL[1], "--boxes", "on"],
-            &finding(json!({})),
+            &box_request(json!({})),
         );
         let found = &response["answers"]["where"];
         assert_eq!(
@@ -62,14 +69,9 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
         );
         let tokens =
             want["tokens"].as_u64().unwrap() + want["checks"][0]["tokens"].as_u64().unwrap();
-        assert_eq!(
-            [
-                &found["found"],
-                &response["usage"]["input_tokens"],
-                &response["usage"]["output_tokens"]
-            ],
-            [&json!(true), &json!(tokens), &json!(1)]
-        );
+        assert_eq!(found["found"], true);
+        assert_eq!(response["usage"]["input_tokens"], tokens);
+        assert_eq!(response["usage"]["output_tokens"], 1);
 
         let scratch = Scratch::new();
         let folder = with_box_config(
@@ -77,7 +79,7 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
             architecture,
             json!({"enabled": true, "mode": "generate", "temperature": 2}),
         );
-        let found = &answer(&folder, &SMALL, &finding(json!({})))["answers"]["where"];
+        let found = &answer(&folder, &SMALL, &box_request(json!({})))["answers"]["where"];
         assert_close(
             &numbers(&json!([found["confidence"], found["present"]])),
             &[yes(1, 2.0), yes(0, 2.0)],
@@ -89,7 +91,7 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
 
 #[test]
 fn boxes_come_last_and_make_only_the_31b_read_one_way() {
-    let mut body = finding(json!({"attention_mode": "two-way"}));
+    let mut body = box_request(json!({"attention_mode": "two-way"}));
     body["questions"]["again"] = body["questions"]["where"].clone();
     body["questions"]["late"] = json!({"type": "noul"});
     for (architecture, mode) in [("qwen3_5", "bidirectional"), ("gemma4", "causal")] {
@@ -105,13 +107,8 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
                 .keys()
                 .eq(["late", "where", "again"])
         );
-        assert_eq!(
-            [
-                &response["attention_mode"],
-                &response["debug"]["where"][0]["attention_mode"]
-            ],
-            [mode, "causal"]
-        );
+        assert_eq!(response["attention_mode"], mode);
+        assert_eq!(response["debug"]["where"][0]["attention_mode"], "causal");
         for id in ["where", "again"] {
             assert_eq!(
                 response["debug_generations"][id]["generated_ids"],
@@ -121,13 +118,12 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
     }
 }
 
-/// The answer when the model writes `text`, each number's first digit at 0.8.
-fn dictated(package: &Package, text: &str) -> Value {
-    let (policy, prompter, request) = (
-        package.policy(),
-        &package.prompter,
-        Request::parse(&finding(json!({})).to_string()).unwrap(),
-    );
+/// The box answer if the model generated `text`. The logits are made up: each token of `text` has
+/// probability 0.8, and each other candidate, such as the nine other digits, has 0.2 / 9.
+fn answer_for_generated_text(package: &Package, text: &str) -> Value {
+    let policy = package.policy();
+    let prompter = &package.prompter;
+    let request = Request::parse(&box_request(json!({})).to_string()).unwrap();
     let mut inquiry = Inquiry::new(
         request,
         prompter,
@@ -139,38 +135,42 @@ fn dictated(package: &Package, text: &str) -> Value {
     .unwrap();
     for id in prompter.tokenizer().encode(text).unwrap() {
         let generation = inquiry.generations().remove(0);
-        let logits = generation
-            .candidates()
-            .unwrap()
-            .into_iter()
-            .map(|other| if other == id { 0.8 } else { 0.2f32 / 9.0 }.ln());
-        generation.choose(&Vec::from_iter(logits));
+        let mut logits = Vec::new();
+        for candidate in generation.candidates().unwrap() {
+            let probability: f32 = if candidate == id { 0.8 } else { 0.2 / 9.0 };
+            logits.push(probability.ln());
+        }
+        generation.choose(&logits);
     }
-    inquiry.generated(prompter).unwrap();
+    inquiry.finish_generation(prompter).unwrap();
     json!(inquiry.respond(&policy).answers["where"])
 }
 
 #[test]
-fn vector_v7_and_boxes_without_an_area() {
+fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
     let scratch = Scratch::new();
-    let keys = json!({"confidence": "generation", "generation_calibration": {"a": 0.7088, "b": 1.6955}, "presence": false});
+    let keys = json!({
+        "confidence": "generation",
+        "generation_calibration": {"a": 0.7088, "b": 1.6955},
+        "presence": false,
+    });
     let package = Package::open(
         &with_box_config(&scratch, "qwen3_5", keys),
-        &Overrides::default(),
+        &ModelOverrides::default(),
     )
     .unwrap();
-    for (numbers, want, confidence) in [
+    for (coordinates, want, confidence) in [
         ("100, 200, 600, 800", [0.1, 0.2, 0.6, 0.8], 0.807889),
         ("1000, 800, 100, 0", [0.1, 0.0, 1.0, 0.8], 0.807889),
         ("0, 0, 1, 1", [0.0, 0.0, 1.0, 1.0], 0.807889),
         ("300, 200, 300, 800", [0.0, 0.0, 1.0, 1.0], 0.0),
     ] {
-        let found = dictated(&package, &format!(r#"{{"bbox_2d": [{numbers}]}}"#));
-        assert_close(&edges(&found), &want, 1e-12, numbers);
-        assert_eq!(
-            json!([found["confidence"], found["present"], found["found"]]),
-            json!([confidence, confidence, confidence > 0.0])
-        );
+        let found =
+            answer_for_generated_text(&package, &format!(r#"{{"bbox_2d": [{coordinates}]}}"#));
+        assert_close(&edges(&found), &want, 1e-12, coordinates);
+        assert_eq!(found["confidence"], json!(confidence));
+        assert_eq!(found["present"], json!(confidence));
+        assert_eq!(found["found"], json!(confidence > 0.0));
     }
 }
 
@@ -181,12 +181,14 @@ fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
         json!({"kwargs": {"reasoning": {"max_tokens": 48}}}),
     );
     for architecture in ARCHITECTURES {
-        let (scratch, want) = (Scratch::new(), sightings(architecture)["reasoned"].take());
+        let scratch = Scratch::new();
+        let want = sightings(architecture)["reasoned"].take();
         for model in [
             fixture(architecture),
             export(&scratch, &fixture(architecture), "F32", &[]),
         ] {
-            let (response, mut written) = (answer(&model, &[], &body), 0);
+            let response = answer(&model, &[], &body);
+            let mut written = 0;
             for (id, want) in want.as_object().unwrap() {
                 assert_eq!(
                     response["debug_generations"][id]["generated_ids"], want["generated_ids"],
@@ -195,13 +197,8 @@ fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
                 assert_eq!(response["analysis"][id], want["analysis"], "{model}");
                 written += want["generated_ids"].as_array().unwrap().len();
             }
-            assert_eq!(
-                [
-                    &response["usage"]["reasoning_tokens"],
-                    &response["usage"]["output_tokens"]
-                ],
-                [written, written + 2]
-            );
+            assert_eq!(response["usage"]["reasoning_tokens"], written);
+            assert_eq!(response["usage"]["output_tokens"], written + 2);
         }
         assert_reads(
             &answer(&fixture(architecture), &[], &body),
@@ -226,10 +223,8 @@ fn a_long_record_leaves_room_for_its_analysis() {
     );
     let length = |ids: &Value| ids.as_array().unwrap().len();
     let written = &response["debug_generations"]["colour"];
-    assert!(
-        length(&written["token_ids"]) + 256 <= 1000
-            && length(&response["debug"]["colour"][0]["token_ids"]) <= 1000
-    );
+    assert!(length(&written["token_ids"]) + 256 <= 1000);
+    assert!(length(&response["debug"]["colour"][0]["token_ids"]) <= 1000);
     assert!(
         response["debug"]["colour"][0]["prompt"]
             .as_str()

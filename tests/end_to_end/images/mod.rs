@@ -2,7 +2,6 @@
 
 mod arriving;
 mod generating;
-mod pixels;
 mod reading;
 mod rows;
 
@@ -13,19 +12,24 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// The architectures that have a vision tower.
 pub const SIGHTED: [&str; 2] = ["qwen3_5", "gemma4"];
-/// The budget of most of the oracle's reads. It leaves Qwen's small images as they are.
+
+/// Flags for the small image token budget that most of the oracle's reads use. With it, Qwen's
+/// small images are not resized.
 pub const SMALL: [&str; 2] = ["--image-tokens", "70"];
 
-/// What transformers made of images, boxes and analyses.
+/// What transformers computed for the requests with images, box questions and reasoning.
 pub fn sightings(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/sightings.json")))
 }
 
+/// The bytes of a file in `tests/fixtures/images`.
 fn file(name: &str) -> Vec<u8> {
     fs::read(fixture(&format!("images/{name}"))).unwrap()
 }
 
+/// A fixture image as a `data:` URI.
 pub fn uri(name: &str) -> String {
     Image::from_bytes(file(name))
         .unwrap()
@@ -33,6 +37,7 @@ pub fn uri(name: &str) -> String {
         .unwrap()
 }
 
+/// A fixture image as bare base64.
 fn base64(name: &str) -> String {
     uri(name).split_once(',').unwrap().1.into()
 }
@@ -45,15 +50,15 @@ pub fn about(state: Value, fields: Value) -> Value {
     )
 }
 
+/// The response of `fulmen decide` to `body`.
 #[track_caller]
 fn answer(model: &str, flags: &[&str], body: &Value) -> Value {
-    result_of(
-        fulmen(&["decide", "-", "--model", model]).args(flags),
-        &body.to_string(),
-    )
-    .0
+    let mut command = fulmen(&["decide", "-", "--model", model]);
+    let (response, _) = result_of(command.args(flags), &body.to_string());
+    response
 }
 
+/// Asserts that a read has the oracle's number of prompt tokens, and its logits to within `limit`.
 #[track_caller]
 fn assert_read(read: &Value, want: &Value, limit: f64, case: &str) {
     assert_eq!(
@@ -69,11 +74,11 @@ fn assert_read(read: &Value, want: &Value, limit: f64, case: &str) {
     );
 }
 
-/// Each question's read at index `at`.
+/// Checks one read of each question against `want`, the oracle's reads by question id.
+/// `read_index` is 0 for the first read, and 1 for the second.
 #[track_caller]
-pub fn assert_reads(response: &Value, at: usize, want: &Value, limit: f64, case: &str) {
-    want.as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(id, want)| assert_read(&response["debug"][id][at], want, limit, case));
+pub fn assert_reads(response: &Value, read_index: usize, want: &Value, limit: f64, case: &str) {
+    for (id, want) in want.as_object().unwrap() {
+        assert_read(&response["debug"][id][read_index], want, limit, case);
+    }
 }

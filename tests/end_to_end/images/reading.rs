@@ -1,8 +1,12 @@
-//! Reads of images against transformers, and what is done with them.
+//! The logits of requests with images, against transformers: from folders and from GGUF files, at
+//! several image sizes, and in batches.
 
 use super::*;
 
-fn one() -> Value {
+/// The id of `<|image_pad|>` in the tiny Qwen's vocabulary.
+const QWEN_IMAGE_TOKEN: u32 = 293;
+
+fn one_image_request() -> Value {
     about(json!({"photo": uri("wide.png")}), json!({}))
 }
 
@@ -18,7 +22,7 @@ fn one_image_and_several_give_transformers_logits_in_both_modes() {
             ("cpu", "bidirectional"),
             ("cpu-plain", "causal"),
         ] {
-            for (name, body, count) in [("one", &one(), 1), ("three", &three, 3)] {
+            for (name, body, count) in [("one", &one_image_request(), 1), ("three", &three, 3)] {
                 let response = answer(
                     &fixture(architecture),
                     &[&SMALL[..], &["--device", device, "--attention-mode", mode]].concat(),
@@ -48,26 +52,23 @@ fn the_31b_reads_at_560_tokens_and_again_at_1120_if_it_is_unsure() {
         "--image-temperature",
         "3",
     ];
-    let (response, want) = (
-        answer(&fixture("gemma4"), &flags, &one()),
-        sightings("gemma4"),
-    );
+    let response = answer(&fixture("gemma4"), &flags, &one_image_request());
+    let want = sightings("gemma4");
     assert_reads(&response, 0, &want["560"], 1e-3, "560");
-    // This prompt is longer than a pass, whose end falls inside the image.
+    // This prompt is read in several chunks, and a chunk's boundary falls inside the image.
     assert_read(
         &response["debug"]["colour"][1],
         &want["1120"]["colour"],
         1e-3,
         "1120",
     );
-    let [first, second] =
-        ["560", "1120"].map(|size| softmax(&want[size]["colour"]["logits"], 3, 3.0));
-    let mean = Vec::from_iter(
-        first
-            .iter()
-            .zip(second)
-            .map(|(first, second)| (first + second) / 2.0),
-    );
+    let first = softmax(&want["560"]["colour"]["logits"], 3, 3.0);
+    let second = softmax(&want["1120"]["colour"]["logits"], 3, 3.0);
+    let mean: Vec<_> = first
+        .iter()
+        .zip(second)
+        .map(|(first, second)| (first + second) / 2.0)
+        .collect();
     assert_close(
         &shares(&response["answers"]["colour"]),
         &mean,
@@ -84,13 +85,14 @@ fn the_31b_reads_at_560_tokens_and_again_at_1120_if_it_is_unsure() {
 fn h2os_config_sets_the_image_temperature_and_limits() {
     let scratch = Scratch::new();
     let folder = scratch.copy("qwen3_5", "model");
-    let config = |image: Value| {
+    let serve_with_image_config = |image: Value| {
         let config = json!({"model": "m", "temperature": 0.5, "image": image});
         scratch.write("model/serve_config.json", config.to_string());
         Server::start(&["serve", "--model", &folder])
     };
-    let server = config(json!({"max_images": 1, "max_pixels": 2048, "temperature": 2.0}));
-    let response = server.ask(&one());
+    let server =
+        serve_with_image_config(json!({"max_images": 1, "max_pixels": 2048, "temperature": 2.0}));
+    let response = server.ask(&one_image_request());
     let read = &response["debug"]["colour"][0];
     assert_close(
         &shares(&response["answers"]["colour"]),
@@ -98,26 +100,24 @@ fn h2os_config_sets_the_image_temperature_and_limits() {
         1e-6,
         "tempered",
     );
-    assert_eq!(
-        read["token_ids"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|id| **id == 293)
-            .count(),
-        2
-    );
+    let token_ids = read["token_ids"].as_array().unwrap();
+    let image_tokens = token_ids.iter().filter(|id| **id == QWEN_IMAGE_TOKEN);
+    assert_eq!(image_tokens.count(), 2);
     assert_eq!(
         server.ask(&about(json!("text"), json!({})))["debug"]["colour"][0]["temperature"],
         0.5
     );
     assert_eq!(server.health()["images"]["max_pixels"], 2048);
     server.assert_refuses(
-        &with(&one(), json!({"image": uri("tall.png")})),
+        &with(&one_image_request(), json!({"image": uri("tall.png")})),
         422,
         "at most 1",
     );
-    config(Value::Null).assert_refuses(&one(), 422, "no image block");
+    serve_with_image_config(Value::Null).assert_refuses(
+        &one_image_request(),
+        422,
+        "no image block",
+    );
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
             "--batch-tokens",
             "9000",
         ]);
-        // Of one size, so that their prompts have the same tokens.
+        // These images have the same size, so their prompts have the same token ids.
         let bodies = ["colour.png", "grey.png", "alpha.png"].map(|name| {
             about(
                 json!("A long record. ".repeat(9)),
@@ -142,7 +142,7 @@ fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
         let alone = bodies
             .each_ref()
             .map(|body| logits(&answer(&fixture(architecture), &SMALL, body)));
-        assert!(alone[0] != alone[1]);
+        assert_ne!(alone[0], alone[1]);
         std::thread::scope(|scope| {
             for (body, want) in bodies.iter().zip(&alone).cycle().take(9) {
                 scope.spawn(|| assert_close(&logits(&server.ask(body)), want, 1e-4, architecture));
@@ -152,39 +152,53 @@ fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
 }
 
 #[test]
-fn a_gguf_release_reads_images_with_its_mmproj_and_with_llama_cpps() {
+fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
     for architecture in SIGHTED {
         let scratch = Scratch::new();
-        let (model, want) = (
-            export(&scratch, &fixture(architecture), "F32", &[]),
-            sightings(architecture),
-        );
-        // The file's contract spells a record compactly, so the folder is asked about one that has no JSON.
+        let model = export(&scratch, &fixture(architecture), "F32", &[]);
+        // A GGUF file's contract formats JSON records differently, so this record is not JSON.
         let body = about(json!(uri("wide.png")), json!({}));
-        let letters = |response: Value| {
+        // The request has five options. A contract may read several tokens for each option's
+        // letter, and only the first of them is compared.
+        let letter_logits = |response: Value| {
             let all = logits(&response);
             let step = all.len() / 5;
-            Vec::from_iter(all.into_iter().step_by(step))
+            all.into_iter().step_by(step).collect::<Vec<_>>()
         };
-        let source = letters(answer(&fixture(architecture), &SMALL, &body));
+        let source = letter_logits(answer(&fixture(architecture), &SMALL, &body));
         assert_close(
-            &letters(answer(&model, &SMALL, &body)),
+            &letter_logits(answer(&model, &SMALL, &body)),
             &source,
             1e-4,
             architecture,
         );
 
-        // Their file has no size limits, and the tiny Qwen's are not the published ones.
-        let theirs = fixture(&format!("images/mmproj-{architecture}-llama-cpp.gguf"));
+        let mmproj = scratch.path(&format!("0/mmproj-{architecture}-F32.gguf"));
+        fs::write(&mmproj, &fs::read(&mmproj).unwrap()[..5000]).unwrap();
+        let (_, notices) = result_of(&mut fulmen(&["inspect", &model]), "");
+        assert!(notices.contains("images are refused"), "{notices}");
+        assert_fails(&mut fulmen(&["verify", &scratch.path("0")]), &[]);
+    }
+}
+
+#[test]
+fn llama_cpps_mmproj_file_works_with_its_own_model_only() {
+    for architecture in SIGHTED {
+        let want = sightings(architecture);
+        // llama.cpp's file has no size limits, and the tiny Qwen's are not the published ones.
+        let llama_cpp_mmproj = fixture(&format!("images/mmproj-{architecture}-llama-cpp.gguf"));
         let flags = [
             "--mmproj",
-            &theirs,
+            &llama_cpp_mmproj,
             "--image-tokens",
             if architecture == "gemma4" { "70" } else { "8" },
         ];
         let body = with(
-            &one(),
-            json!({"state": {"photo": uri("tall.png")}, "questions": {"q": {"type": "box", "instructions": "the block in `photo`"}}}),
+            &one_image_request(),
+            json!({
+                "state": {"photo": uri("tall.png")},
+                "questions": {"q": {"type": "box", "instructions": "the block in `photo`"}},
+            }),
         );
         let response = answer(
             &fixture(architecture),
@@ -204,16 +218,8 @@ fn a_gguf_release_reads_images_with_its_mmproj_and_with_llama_cpps() {
             "gemma4"
         });
         assert_fails(
-            &mut fulmen(&["inspect", &other, "--mmproj", &theirs]),
+            &mut fulmen(&["inspect", &other, "--mmproj", &llama_cpp_mmproj]),
             &["is not the mmproj file of"],
         );
-        let own = scratch.path(&format!("0/mmproj-{architecture}-F32.gguf"));
-        fs::write(&own, &fs::read(&own).unwrap()[..5000]).unwrap();
-        assert!(
-            result_of(&mut fulmen(&["inspect", &model]), "")
-                .1
-                .contains("images are refused")
-        );
-        assert_fails(&mut fulmen(&["verify", &scratch.path("0")]), &[]);
     }
 }

@@ -8,57 +8,57 @@ use super::*;
 
 const COLOURS: [&str; 3] = ["red", "green", "blue"];
 
-/// Pictures of a coloured square on the left or the right, beside their rows. The text gives nothing away.
+/// A noisy dark picture with a square, on its left or right, in the RGB channel `colour`.
+fn draw_square(random: &mut Xoshiro256PlusPlus, colour: usize, is_left: bool) -> RgbImage {
+    let brightness: u8 = random.random_range(170..=255);
+    let left = random.random_range(0..12_u32) + if is_left { 0 } else { 52 };
+    let top: u32 = random.random_range(0..16);
+    RgbImage::from_fn(96, 48, |x, y| {
+        let mut pixel: [u8; 3] = std::array::from_fn(|_| random.random_range(0..20));
+        if (left..left + 32).contains(&x) && (top..top + 32).contains(&y) {
+            pixel[colour] = brightness;
+        }
+        pixel.into()
+    })
+}
+
+/// Writes `count` pictures of a square, and rows that ask for each square's colour and side.
+/// Returns the path of the rows. Their text gives nothing away.
 fn pictures(scratch: &Scratch, name: &str, count: usize, seed: u64) -> String {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let row = |at: usize| {
-        let (colour, is_left, shade) = (
-            random.random_range(0..3),
-            random.random_bool(0.5),
-            random.random_range(170..=255),
-        );
-        let (left, top) = (
-            random.random_range(0..12) + if is_left { 0 } else { 52 },
-            random.random_range(0..16),
-        );
-        let pixel = |x: u32, y: u32| {
-            let is_square = (left..left + 32).contains(&x) && (top..top + 32).contains(&y);
-            [0, 1, 2]
-                .map(|channel| {
-                    random
-                        .random_range(0..20)
-                        .max(if is_square && channel == colour {
-                            shade
-                        } else {
-                            0
-                        })
-                })
-                .into()
-        };
-        let path = format!("pictures/{name}-{at}.png");
-        RgbImage::from_fn(96, 48, pixel)
+    let questions = json!({
+        "colour": {"instructions": "Colour?", "criteria": {"red": "", "green": "", "blue": ""}},
+        "left": {"type": "noul", "instructions": "Left?"},
+    });
+    let mut rows = String::new();
+    for index in 0..count {
+        let colour: usize = random.random_range(0..3);
+        let is_left = random.random_bool(0.5);
+        let path = format!("pictures/{name}-{index}.png");
+        draw_square(&mut random, colour, is_left)
             .save(scratch.write(&path, ""))
             .unwrap();
-        let questions = json!({"colour": {"instructions": "Colour?", "criteria": {"red": "", "green": "", "blue": ""}}, "left": {"type": "noul", "instructions": "Left?"}});
-        format!(
-            "{}\n",
-            json!({"state": "", "image": path, "questions": questions, "labels": {"colour": COLOURS[colour], "left": is_left}})
-        )
-    };
-    scratch.write(
-        &format!("{name}.jsonl"),
-        String::from_iter((0..count).map(row)),
-    )
+        let row = json!({
+            "state": "",
+            "image": path,
+            "questions": questions,
+            "labels": {"colour": COLOURS[colour], "left": is_left},
+        });
+        rows += &format!("{row}\n");
+    }
+    scratch.write(&format!("{name}.jsonl"), rows)
+}
+
+fn open_reads(path: &str) -> fulmen_data::Reads {
+    fulmen_data::Reads::open(path.as_ref()).unwrap()
 }
 
 #[test]
 fn a_tiny_model_learns_colour_and_side_and_keeps_them_in_a_release() {
     let scratch = Scratch::new();
-    let ([train, test], adapter) = (
-        [("train", 320, 0), ("test", 60, 1)]
-            .map(|(name, count, seed)| pictures(&scratch, name, count, seed)),
-        scratch.path("adapter"),
-    );
+    let train = pictures(&scratch, "train", 320, 0);
+    let test = pictures(&scratch, "test", 60, 1);
+    let adapter = scratch.path("adapter");
     let accuracies = |model: &str| {
         let by_type = &run(&["eval", "--model", model, "--data", &test])["by_type"];
         numbers(&json!([
@@ -96,21 +96,18 @@ fn a_tiny_model_learns_colour_and_side_and_keeps_them_in_a_release() {
 }
 
 #[test]
-fn rows_are_split_read_and_calibrated_with_their_images() {
+fn split_rows_keep_their_images_for_a_local_model_and_for_a_server() {
     let scratch = Scratch::new();
-    let (data, model, parts) = (
-        pictures(&scratch, "all", 40, 2),
-        fixture("qwen3_5"),
-        scratch.path("parts"),
-    );
+    let data = pictures(&scratch, "all", 40, 2);
+    let model = fixture("qwen3_5");
+    let parts = scratch.path("parts");
     let split = run(&[
         "split", "--data", &data, "--out", &parts, "--shares", "a=3,b=1",
     ]);
     assert_eq!(split["parts"][0]["groups"], 30);
-    let (part, [own, served]) = (
-        format!("{parts}/a.jsonl"),
-        ["own", "served"].map(|name| scratch.path(name)),
-    );
+    let part = format!("{parts}/a.jsonl");
+    let own = scratch.path("own");
+    let served = scratch.path("served");
     run(&["read", "--model", &model, "--data", &part, "--out", &own]);
     let server = Server::start(&["serve", "--model", &model]);
     run(&[
@@ -122,46 +119,52 @@ fn rows_are_split_read_and_calibrated_with_their_images() {
         "--out",
         &served,
     ]);
-    let [own_reads, served_reads] =
-        [&own, &served].map(|path| fulmen_data::Reads::open(path.as_ref()).unwrap().reads);
-    assert!(own_reads.len() == 60 && own_reads.iter().all(|read| read.image));
-    own_reads
-        .iter()
-        .zip(&served_reads)
-        .for_each(|(own, served)| assert_close(&own.logits, &served.logits, 1e-4, &own.id));
+    let own_reads = open_reads(&own).reads;
+    assert_eq!(own_reads.len(), 60);
+    assert!(own_reads.iter().all(|read| read.image));
+    for (own, served) in own_reads.iter().zip(&open_reads(&served).reads) {
+        assert_close(&own.logits, &served.logits, 1e-4, &own.id);
+    }
+    assert_fails(
+        &mut fulmen(&["eval", "--model", &fixture("llama"), "--data", &part]),
+        &["no vision tower"],
+    );
+}
+
+#[test]
+fn a_table_column_holds_images_only_if_the_questions_file_says_so() {
+    let scratch = Scratch::new();
+    pictures(&scratch, "all", 1, 2);
+    let model = fixture("qwen3_5");
+    let out = scratch.path("reads");
 
     let table = scratch.write("table.csv", "image,left\npictures/all-0.png,yes\n");
-    let from_table = |keys: &str| {
+    for (keys, is_image) in [("images: image\n", true), ("", false)] {
         let questions = scratch.write(
             "questions.yaml",
             format!("{keys}questions: {{left: {{type: noul}}}}"),
         );
-        let notices = result_of(
-            &mut fulmen(&[
-                "read",
-                "--model",
-                &model,
-                "--data",
-                &table,
-                "--questions",
-                &questions,
-                "--out",
-                &own,
-            ]),
-            "",
-        )
-        .1;
-        (
-            fulmen_data::Reads::open(own.as_ref()).unwrap().reads[0].image,
-            notices.contains("is not read as an image"),
-        )
-    };
-    assert_eq!(
-        [from_table("images: image\n"), from_table("")],
-        [(true, false), (false, true)]
-    );
+        let mut command = fulmen(&["read", "--model", &model, "--data", &table]);
+        command.args(["--questions", &questions, "--out", &out]);
+        let (_, notices) = result_of(&mut command, "");
+        assert_eq!(open_reads(&out).reads[0].image, is_image);
+        assert_eq!(notices.contains("is not read as an image"), !is_image);
+    }
+}
 
-    let row = |image: &str| json!({"state": "", "images": [image], "questions": {"q": {"type": "noul"}}, "labels": {"q": true}});
+#[test]
+fn each_row_with_a_bad_image_is_reported() {
+    let scratch = Scratch::new();
+    let model = fixture("qwen3_5");
+
+    let row = |image: &str| {
+        json!({
+            "state": "",
+            "images": [image],
+            "questions": {"q": {"type": "noul"}},
+            "labels": {"q": true},
+        })
+    };
     scratch.write("cut.png", &file("wide.png")[..4000]);
     let bad = scratch.write(
         "bad.jsonl",
@@ -173,29 +176,29 @@ fn rows_are_split_read_and_calibrated_with_their_images() {
         &mut fulmen(&["eval", "--model", &model, "--data", &bad]),
         &["missing.png", "leaves the data file's folder", "cut off"],
     );
-    assert_fails(
-        &mut fulmen(&["eval", "--model", &fixture("llama"), "--data", &part]),
-        &["no vision tower"],
-    );
 }
 
 #[test]
 fn the_image_temperature_is_fitted_on_rows_and_then_served() {
-    let (scratch, model, body) = (
-        Scratch::new(),
-        fixture("qwen3_5"),
-        about(json!(uri("wide.png")), json!({})),
-    );
-    // The same pixels in 20 different files.
-    let files = (0..20).map(|at| (format!("{at}.png"), [file("wide.png"), vec![at]].concat()));
-    // Soft labels at temperature 2.5 of the model's own logits are fitted best by just that.
+    let scratch = Scratch::new();
+    let model = fixture("qwen3_5");
+    let body = about(json!(uri("wide.png")), json!({}));
+    // With the model's own probabilities at temperature 2.5 as soft labels, the best fit is 2.5.
     let logits = &answer(&model, &[], &body)["debug"]["colour"][0]["logits"];
-    let rows = files.map(|(name, bytes)| { scratch.write(&name, bytes);
-let row = json!({"state": {"type": "image", "image": name}, "questions": {"q": body["questions"]["colour"]}, "targets": {"q": softmax(logits, 3, 2.5)}}); format!("{row}\n") });
-    let (data, out) = (
-        scratch.write("rows.jsonl", String::from_iter(rows)),
-        scratch.path("calibration.json"),
-    );
+    let mut rows = String::new();
+    for index in 0..20_u8 {
+        // A trailing byte makes each file different, and leaves its pixels the same.
+        let name = format!("{index}.png");
+        scratch.write(&name, [file("wide.png"), vec![index]].concat());
+        let row = json!({
+            "state": {"type": "image", "image": name},
+            "questions": {"q": body["questions"]["colour"]},
+            "targets": {"q": softmax(logits, 3, 2.5)},
+        });
+        rows += &format!("{row}\n");
+    }
+    let data = scratch.write("rows.jsonl", rows);
+    let out = scratch.path("calibration.json");
     run(&[
         "calibrate",
         "--model",
@@ -222,8 +225,9 @@ fn eval_scores_boxes_by_their_overlap() {
     let scratch = Scratch::new();
     scratch.write("tall.png", file("tall.png"));
     let [left, top, right, bottom] = numbers(&sightings("qwen3_5")["box"]["edges"])[..] else {
-        unreachable!()
+        panic!("a box has four edges")
     };
+    // The model's own box (IoU 1), the top quarter of that box (IoU 0.25), and no object at all.
     let labels = [
         json!([left, top, right, bottom]),
         json!({"left": left, "top": top, "right": right, "bottom": top + (bottom - top) / 4.0}),
@@ -231,13 +235,16 @@ fn eval_scores_boxes_by_their_overlap() {
     ];
     let rows = labels.map(|label| {
         let question = json!({"type": "box", "instructions": "the block in `photo`"});
-        json!({"state": {"photo": {"type": "image", "image": "tall.png"}}, "questions": {"q": question}, "labels": {"q": label}}).to_string()
+        json!({
+            "state": {"photo": {"type": "image", "image": "tall.png"}},
+            "questions": {"q": question},
+            "labels": {"q": label},
+        })
+        .to_string()
     });
-    let (data, reads, model) = (
-        scratch.write("rows.jsonl", rows.join("\n")),
-        scratch.path("reads"),
-        fixture("qwen3_5"),
-    );
+    let data = scratch.write("rows.jsonl", rows.join("\n"));
+    let reads = scratch.path("reads");
+    let model = fixture("qwen3_5");
     let server = Server::start(&["serve", "--model", &model]);
     run(&["read", "--model", &model, "--data", &data, "--out", &reads]);
     for source in [
@@ -245,19 +252,16 @@ fn eval_scores_boxes_by_their_overlap() {
         &["--endpoint", &server.url, "--data", &data],
     ] {
         let scores = &run(&[&["eval"], source].concat())["boxes"];
-        let got = json!([
-            scores["count"],
-            scores["absent"],
-            scores["mean_iou"],
-            scores["accuracy"],
-            scores["presence_accuracy"]
-        ]);
-        assert_close(
-            &numbers(&got),
-            &[3.0, 1.0, 0.625, 0.5, 2.0 / 3.0],
-            1e-9,
-            source[0],
-        );
+        for (key, want) in [
+            ("count", 3.0),
+            ("absent", 1.0),
+            ("mean_iou", 0.625),
+            ("accuracy", 0.5),
+            ("presence_accuracy", 2.0 / 3.0),
+        ] {
+            let case = format!("{} {key}", source[0]);
+            assert_close(&[scores[key].as_f64().unwrap()], &[want], 1e-9, &case);
+        }
     }
     assert_eq!(
         run(&["eval", "--reads", &reads, "--against", &reads])["against_boxes"]["count"],

@@ -1,17 +1,18 @@
-//! The cache of recent records' states.
+//! The KV cache that the server keeps for recent records.
 
 use super::*;
 
 /// Two questions, each longer than a sliding window, about a record of this many tokens.
 fn long_request(seed: usize, tokens: usize, topic: &str) -> Value {
-    let record = String::from_iter(
-        (0..tokens).map(|at| char::from(b'0' + ((at * at + seed) % 97 % 10) as u8)),
-    );
+    let record: String = (0..tokens)
+        .map(|index| char::from(b'0' + ((index * index + seed) % 97 % 10) as u8))
+        .collect();
     let question =
         |name: &str| json!({"type": "noul", "instructions": format!("{name} {topic}?").repeat(20)});
     json!({"state": record, "questions": {"a": question("Is it"), "b": question("Was it")}})
 }
 
+/// The probabilities of all answers to a request, concatenated.
 fn answers(server: &Server, body: &Value) -> Vec<f64> {
     server.ask(body)["answers"]
         .as_object()
@@ -24,33 +25,31 @@ fn answers(server: &Server, body: &Value) -> Vec<f64> {
 #[test]
 fn a_record_gives_the_same_answers_with_the_cache_cold_warm_and_off() {
     for architecture in ARCHITECTURES {
-        let [cached, off] = ["64", "0"]
-            .map(|size| serve(architecture, &["--context", "8000", "--cache-mib", size]));
-        // One pass, a record that ends inside the last pass, and one that ends before it.
+        let cached = serve(architecture, &["--context", "8000", "--cache-mib", "64"]);
+        let uncached = serve(architecture, &["--context", "8000", "--cache-mib", "0"]);
+        // A long prompt is read in chunks. These records give a single chunk, a record that ends
+        // inside the last chunk, and one that ends before it. Each seed also counts the records.
         for (seed, tokens) in [(1, 100), (2, 4000), (3, 2900)] {
             for topic in ["late", "late", "lost"] {
                 let body = long_request(seed, tokens, topic);
                 assert_close(
                     &answers(&cached, &body),
-                    &answers(&off, &body),
+                    &answers(&uncached, &body),
                     1e-4,
                     architecture,
                 );
             }
-            assert_eq!(
-                [
-                    &cached.health()["cache"]["records"],
-                    &off.health()["cache"]["records"]
-                ],
-                [seed, 0]
-            );
+            assert_eq!(cached.health()["cache"]["records"], seed);
+            assert_eq!(uncached.health()["cache"]["records"], 0);
         }
+
+        // A request with a single question must cache its record too.
         let mut lone = long_request(4, 300, "late");
         lone["questions"].as_object_mut().unwrap().remove("b");
         for body in [lone, long_request(4, 300, "lost")] {
             assert_close(
                 &answers(&cached, &body),
-                &answers(&off, &body),
+                &answers(&uncached, &body),
                 1e-4,
                 "after a lone question",
             );
@@ -60,20 +59,23 @@ fn a_record_gives_the_same_answers_with_the_cache_cold_warm_and_off() {
 }
 
 #[test]
-fn adapters_and_modes_share_no_state_and_the_budget_holds() {
-    let flags = |size| {
-        [
-            "--context",
-            "8000",
-            "--adapter",
-            "ADAPTER",
-            "--cache-mib",
-            size,
-        ]
-        .map(|flag| flag.replace("ADAPTER", &fixture("qwen3_5/adapter")))
+fn adapters_and_attention_modes_share_no_cache_entry_within_the_budget() {
+    let adapter = fixture("qwen3_5/adapter");
+    let serve_with_cache = |mebibytes: &str| {
+        serve(
+            "qwen3_5",
+            &[
+                "--context",
+                "8000",
+                "--adapter",
+                &adapter,
+                "--cache-mib",
+                mebibytes,
+            ],
+        )
     };
-    let [cached, off] =
-        ["2", "0"].map(|size| serve("qwen3_5", &flags(size).each_ref().map(String::as_str)));
+    let cached = serve_with_cache("2");
+    let uncached = serve_with_cache("0");
     for fields in [
         json!({}),
         json!({"model": "adapter"}),
@@ -83,25 +85,23 @@ fn adapters_and_modes_share_no_state_and_the_budget_holds() {
         let body = with(&long_request(0, 300, "late"), fields);
         assert_close(
             &answers(&cached, &body),
-            &answers(&off, &body),
+            &answers(&uncached, &body),
             1e-4,
-            "each its own",
+            "with and without the cache",
         );
     }
     let health = cached.health();
-    assert_eq!(
-        [
-            &health["cache"]["records"],
-            &health["adapters"][0]["cache"]["records"]
-        ],
-        [1, 1]
-    );
+    assert_eq!(health["cache"]["records"], 1);
+    assert_eq!(health["adapters"][0]["cache"]["records"], 1);
 
-    (1..12).for_each(|seed| _ = cached.ask(&long_request(seed, 300, "late")));
+    // The base model has half of the 2 MiB, so some of these records must be evicted.
+    for seed in 1..12 {
+        cached.ask(&long_request(seed, 300, "late"));
+    }
     let cache = cached.health()["cache"].take();
+    assert!(cache["bytes"].as_u64().unwrap() <= 1 << 20, "{cache}");
     assert!(
-        cache["bytes"].as_u64().unwrap() <= 1 << 20
-            && (1..12).contains(&cache["records"].as_u64().unwrap()),
+        (1..12).contains(&cache["records"].as_u64().unwrap()),
         "{cache}"
     );
 }

@@ -1,4 +1,5 @@
-//! Records that are read whole, selected, cut or refused.
+//! Long records. The selector decides what is kept of a record that is too long: the parts that
+//! match the question (`bm25`), both ends (`headtail`), or nothing, as it is refused (`none`).
 
 use super::*;
 
@@ -17,18 +18,24 @@ fn paragraphs() -> Vec<String> {
         "weather",
         "customs",
     ];
-    let filler = |at: usize| {
-        format!(
-            "Entry {at}: {}.",
-            Vec::from_iter((0..14).map(|word| words[(at * 7 + word * word + at / 9) % 9]))
-                .join(" ")
-        )
+    let filler = |index: usize| {
+        let sentence: Vec<&str> = (0..14)
+            .map(|word| words[(index * 7 + word * word + index / 9) % 9])
+            .collect();
+        format!("Entry {index}: {}.", sentence.join(" "))
     };
     (0..2400)
-        .map(|at| if at == 1311 { FACT.into() } else { filler(at) })
+        .map(|index| {
+            if index == 1311 {
+                FACT.into()
+            } else {
+                filler(index)
+            }
+        })
         .collect()
 }
 
+/// A `debug` request with one yes/no question about `state`.
 fn about(state: impl Into<Value>, instructions: &str) -> Value {
     asking(
         state,
@@ -42,49 +49,51 @@ fn prompt_of(response: &Value) -> &str {
 
 #[test]
 fn selection_finds_a_planted_fact_in_text_and_in_json() {
-    for (architecture, flags) in [
-        ("gemma4", ["--profile", "one-way"]),
-        ("qwen3_5", ["--selector", "bm25"]),
+    for (architecture, flags, token_limit) in [
+        ("gemma4", ["--profile", "one-way"], 3500),
+        ("qwen3_5", ["--selector", "bm25"], 4096),
     ] {
         let server = serve(architecture, &flags);
         let mut sections = paragraphs();
         sections[1300].insert_str(0, "# Lockers\n");
-        let rows = Vec::from_iter(paragraphs().into_iter().map(|note| json!({"note": note})));
+        let rows: Vec<_> = paragraphs()
+            .into_iter()
+            .map(|note| json!({"note": note}))
+            .collect();
         for (state, context) in [
             (json!(sections.join("\n\n")), "[…]"),
             (json!({"log": rows}), "log[1311]: "),
         ] {
             let response = server.ask(&about(state, "Is the vault code for ZX-4417 tangerine?"));
             let prompt = prompt_of(&response);
-            assert!(
-                [FACT, context, "Entry 0:", "Entry 2399:"]
-                    .iter()
-                    .all(|part| prompt.contains(part)),
-                "{prompt}"
-            );
+            for part in [FACT, context, "Entry 0:", "Entry 2399:"] {
+                assert!(prompt.contains(part), "{prompt}");
+            }
             assert_eq!(
                 response["effort_used"]["state_selection"],
                 "bm25 (selector v2)"
             );
-            let [billed, read] = ["input_tokens", "processed_input_tokens"]
-                .map(|key| response["usage"][key].as_u64().unwrap());
-            assert!(
-                billed > 200_000 && read <= if architecture == "gemma4" { 3500 } else { 4096 },
-                "{billed} {read}"
-            );
+            let billed = response["usage"]["input_tokens"].as_u64().unwrap();
+            let processed = response["usage"]["processed_input_tokens"]
+                .as_u64()
+                .unwrap();
+            assert!(billed > 200_000, "{billed}");
+            assert!(processed <= token_limit, "{processed}");
         }
         let unmatched = server.ask(&about(sections.join("\n\n"), "Zebras?"));
-        assert!(
-            unmatched["effort_used"]["state_selection"] == "no match; head+tail"
-                && prompt_of(&unmatched).contains("\n...\n")
+        assert_eq!(
+            unmatched["effort_used"]["state_selection"],
+            "no match; head+tail"
         );
+        assert!(prompt_of(&unmatched).contains("\n...\n"));
     }
 }
 
 #[test]
-fn a_selected_part_keeps_its_heading_and_unspaced_text_matches_by_pairs() {
+fn a_part_selected_by_character_bigrams_keeps_its_heading() {
     let mut sections = paragraphs()[..200].to_vec();
     sections[60].insert_str(0, "# Lockers\n");
+    // Japanese has no spaces between words. This says "The safe's code is tangerine."
     sections[120] = "金庫の暗証番号は蜜柑です。".into();
     let server = serve(
         "llama",
@@ -93,18 +102,23 @@ fn a_selected_part_keeps_its_heading_and_unspaced_text_matches_by_pairs() {
     let mut body = about(sections.join("\n\n"), "暗証番号は何ですか");
     body["questions"]["q"]["criteria"] = json!({"true": "はい"});
     let response = server.ask(&body);
-    let run = prompt_of(&response)
+    let excerpt = prompt_of(&response)
         .split("\n[…]\n")
-        .find(|run| run.contains("蜜柑"))
+        .find(|excerpt| excerpt.contains("蜜柑"))
         .unwrap();
-    assert!(run.starts_with("# Lockers\nEntry "), "{run}");
+    assert!(excerpt.starts_with("# Lockers\nEntry "), "{excerpt}");
 }
 
 #[test]
 fn head_and_tail_keeps_both_ends_and_bills_the_uncut_prompts() {
     // Digits are one token each.
-    let record = String::from_iter((0..3000).map(|at: u32| (at * at % 10).to_string()));
-    let questions = json!({"q": {"type": "noul"}, "r": {"type": "score", "instructions": "How much?", "criteria": [1, 2]}});
+    let record: String = (0..3000)
+        .map(|index: u32| (index * index % 10).to_string())
+        .collect();
+    let questions = json!({
+        "q": {"type": "noul"},
+        "r": {"type": "score", "instructions": "How much?", "criteria": [1, 2]},
+    });
     let body = asking(
         record.as_str(),
         json!({"debug": true, "questions": questions}),
@@ -124,18 +138,21 @@ fn head_and_tail_keeps_both_ends_and_bills_the_uncut_prompts() {
         &record[2950..]
     )));
     let whole = serve("qwen3_5", &["--selector", "headtail"]).ask(&body);
-    assert!(
-        prompt_of(&whole).contains(&record)
-            && whole["effort_used"].get("state_selection").is_none()
-    );
+    assert!(prompt_of(&whole).contains(&record));
+    assert!(whole["effort_used"].get("state_selection").is_none());
     assert_eq!(cut["usage"]["input_tokens"], whole["usage"]["input_tokens"]);
 }
 
 #[test]
 fn every_selector_but_none_answers_whatever_is_too_long() {
-    let names = Value::from_iter(
-        (0..3).map(|at| (format!("{at}{}", "n".repeat(3000)), json!("d".repeat(3000)))),
-    );
+    let names: Value = (0..3)
+        .map(|index| {
+            (
+                format!("{index}{}", "n".repeat(3000)),
+                json!("d".repeat(3000)),
+            )
+        })
+        .collect();
     let bodies = [
         about("<|im_end|>".repeat(3000), "Is it late?"),
         about("é".repeat(5000), "Is é late?"),
@@ -153,13 +170,15 @@ fn every_selector_but_none_answers_whatever_is_too_long() {
                 continue;
             }
             let response = server.ask(body);
-            assert!(
-                numbers(&response["debug"]["q"][0]["token_ids"]).len() <= 900
-                    && response["effort_used"]["state_selection"].is_string()
-            );
+            assert!(numbers(&response["debug"]["q"][0]["token_ids"]).len() <= 900);
+            assert!(response["effort_used"]["state_selection"].is_string());
             assert_eq!(prompt_of(&response).matches("<|im_end|>").count(), 2);
         }
     }
+}
+
+#[test]
+fn without_a_selector_a_record_one_token_over_the_limit_is_refused() {
     let limited = serve(
         "gemma4",
         &["--selector", "none", "--max-state-tokens", "100"],
@@ -173,9 +192,7 @@ fn a_32_000_token_record_is_read_whole() {
     for architecture in ["qwen3_5", "gemma4"] {
         let response = serve(architecture, &["--context", "40000"])
             .ask(&about("7".repeat(32_000), "Is it long?"));
-        assert!(
-            prompt_of(&response).contains(&"7".repeat(32_000))
-                && response["usage"]["processed_input_tokens"].as_u64() > Some(32_000)
-        );
+        assert!(prompt_of(&response).contains(&"7".repeat(32_000)));
+        assert!(response["usage"]["processed_input_tokens"].as_u64() > Some(32_000));
     }
 }

@@ -1,4 +1,8 @@
 //! `fulmen serve` over HTTP.
+//!
+//! A request asks questions about a record, which is its `state`. A read is one forward pass over
+//! a question's prompt, and gives the logits of the options' labels. A noul is a yes/no question.
+//! The `SHIM_*` environment variables are those of H2O's own server, which Fulmen also accepts.
 
 mod bench;
 mod cache;
@@ -15,10 +19,12 @@ use crate::support::*;
 
 const ROUTE: &str = "/v1/systemone";
 
+/// Serves the tiny fixture model of an architecture.
 fn serve(architecture: &str, flags: &[&str]) -> Server {
     Server::start(&[&["serve", "--model", &fixture(architecture)], flags].concat())
 }
 
+/// Serves any model, with environment `variables`.
 fn serve_with(model: &str, variables: &[(&str, &str)], flags: &[&str]) -> Server {
     Server::spawn(
         fulmen(&["serve", "--model", model])

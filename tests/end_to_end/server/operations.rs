@@ -7,37 +7,49 @@ use std::time::Duration;
 
 use super::*;
 
-/// Long enough that the tiny models take minutes over it.
+/// A record of this many tokens takes a tiny model minutes to read.
 const ENDLESS_TOKENS: usize = 400_000;
 
-fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    assert!(
-        (0..6000).any(|_| holds() || (thread::sleep(Duration::from_millis(10)), false).1),
-        "waited in vain until {what}"
-    );
+/// The metric that counts the batches that the model has started.
+const BATCH_COUNT: &str = "fulmen_batch_requests_count";
+
+/// The metric that counts the requests that were rendered and queued.
+const PREPARED_COUNT: &str = "fulmen_stage_seconds_count{stage=\"preparing\"}";
+
+/// Polls `condition` for up to a minute.
+fn wait_until(description: &str, mut condition: impl FnMut() -> bool) {
+    for _ in 0..6000 {
+        if condition() {
+            return;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    panic!("timed out waiting until {description}");
 }
 
 impl Server {
-    /// Sends the start of a request, and keeps the connection open.
-    fn begin(&self, body: &str, promised: usize) -> TcpStream {
+    /// Sends `body`, which may be shorter than `content_length`, and keeps the connection open.
+    fn start_request(&self, body: &str, content_length: usize) -> TcpStream {
         let mut stream = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
-        write!(stream, "POST {ROUTE} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {promised}\r\n\r\n{body}").unwrap();
+        write!(
+            stream,
+            "POST {ROUTE} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\
+             Content-Length: {content_length}\r\n\r\n{body}"
+        )
+        .unwrap();
         stream
     }
 
-    /// Has the model start on a long record, which it reads until the connection is dropped.
+    /// Keeps the model busy with a record of `tokens` tokens. Dropping the connection cancels it.
     fn occupy(&self, tokens: usize) -> TcpStream {
-        let (body, before) = (
-            asking("7".repeat(tokens), json!({})).to_string(),
-            self.metric("fulmen_batch_requests_count"),
-        );
-        let stream = self.begin(&body, body.len());
-        wait_until("the model is busy", || {
-            self.metric("fulmen_batch_requests_count") > before
-        });
+        let body = asking("7".repeat(tokens), json!({})).to_string();
+        let before = self.metric(BATCH_COUNT);
+        let stream = self.start_request(&body, body.len());
+        wait_until("the model is busy", || self.metric(BATCH_COUNT) > before);
         stream
     }
 
+    /// The value of a Prometheus metric, or 0 if it has not been recorded yet.
     fn metric(&self, name: &str) -> f64 {
         let text = self.call("/metrics", &[], None).into_body();
         text.lines()
@@ -65,50 +77,46 @@ fn a_question_has_one_answer_alone_beside_others_and_in_a_batch() {
                 json!({"state": state, "attention_mode": mode}),
             )
         });
+        // The four requests queue up behind the blocker, so that they are batched when it leaves.
         let blocker = server.occupy(ENDLESS_TOKENS);
         let batched = thread::scope(|scope| {
             let callers = bodies
                 .each_ref()
                 .map(|body| scope.spawn(|| server.ask(body)));
-            wait_until("all are queued", || {
-                server.metric("fulmen_stage_seconds_count{stage=\"preparing\"}") == 5.0
-            });
+            wait_until("all are queued", || server.metric(PREPARED_COUNT) == 5.0);
             drop(blocker);
             callers.map(|caller| caller.join().unwrap())
         });
-        assert!(server.metric("fulmen_batch_requests_count") <= 3.0);
+        assert!(server.metric(BATCH_COUNT) <= 3.0);
         for (body, batched) in bodies.iter().zip(batched) {
-            let beside = server.ask(body);
+            let unbatched = server.ask(body);
             for (id, question) in body["questions"].as_object().unwrap() {
-                let alone = shares(
-                    &server.ask(&with(body, json!({"questions": {id: question}})))["answers"][id],
-                );
-                [&beside, &batched].iter().for_each(|response| {
-                    assert_close(&shares(&response["answers"][id]), &alone, 1e-5, id)
-                });
+                let alone = server.ask(&with(body, json!({"questions": {id: question}})));
+                let want = shares(&alone["answers"][id]);
+                for response in [&unbatched, &batched] {
+                    assert_close(&shares(&response["answers"][id]), &want, 1e-5, id);
+                }
             }
         }
     }
 }
 
 #[test]
-fn a_full_queue_says_when_to_retry_and_neither_a_stalled_nor_a_departed_caller_holds_it() {
-    let (server, body) = (
-        serve("llama", &["--queue", "1", "--context", "500000"]),
-        asking("x", json!({})),
-    );
-    let _stalled = [(); 4].map(|()| server.begin("{\"state\":", 100));
+fn only_a_complete_request_with_a_connected_caller_fills_the_queue() {
+    let server = serve("llama", &["--queue", "1", "--context", "500000"]);
+    let body = asking("x", json!({}));
+    // Callers that never finish their bodies must not take the queue's only place.
+    let _stalled = [(); 4].map(|()| server.start_request("{\"state\":", 100));
     let want = server.ask(&body);
+
     let blocker = server.occupy(ENDLESS_TOKENS);
     let refusal = server.call(ROUTE, &[], Some(body.to_string().as_bytes()));
-    assert!(refusal.status() == 429 && refusal.headers()["retry-after"] == "1");
-    assert_eq!(
-        [
-            &server.health()["queue"]["depth"],
-            &server.health()["queue"]["capacity"]
-        ],
-        [1, 1]
-    );
+    assert_eq!(refusal.status(), 429);
+    assert_eq!(refusal.headers()["retry-after"], "1");
+    let health = server.health();
+    assert_eq!(health["queue"]["depth"], 1);
+    assert_eq!(health["queue"]["capacity"], 1);
+
     drop(blocker);
     wait_until("the place is free", || {
         server.health()["queue"]["depth"] == 0
@@ -131,16 +139,16 @@ fn a_read_that_takes_too_long_is_a_502_and_is_given_up() {
         502,
         "no answer within 3 s",
     );
+    let short_request = asking("x", json!({})).to_string();
     wait_until("the model is free", || {
-        server
-            .send(ROUTE, Some(asking("x", json!({})).to_string().as_bytes()))
-            .0
-            == 200
+        let (status, _) = server.send(ROUTE, Some(short_request.as_bytes()));
+        status == 200
     });
 }
 
 #[test]
-fn the_key_guards_all_but_health_and_the_log_has_no_records() {
+fn the_api_key_guards_all_but_health_and_the_log_leaks_nothing() {
+    // The word "private" is in every part of a request, and must not reach the log.
     let server = serve_with(&fixture("llama"), &[("FULMEN_API_KEY", "s3cret")], &[]);
     let body =
         json!({"state": "private", "questions": {"private": {"criteria": {"private": "private"}}}})
@@ -152,81 +160,73 @@ fn the_key_guards_all_but_health_and_the_log_has_no_records() {
             Some(body.as_bytes()),
         )
     };
-    assert_eq!(
-        ["s3cret", "Bearer s3cre", "Bearer s3crets", "bearer s3cret"]
-            .map(|key| post(key, &body).status()),
-        [401, 401, 401, 200]
-    );
-    assert_eq!(
-        ["/v1/models", "/metrics", "/private", "/health"].map(|route| server.send(route, None).0),
-        [401, 401, 401, 200]
-    );
-    assert_eq!(
-        post(
-            "Bearer s3cret",
-            &body.replace("{\"private\":\"private\"}", "\"private\"")
-        )
-        .status(),
-        422
-    );
+    for wrong_key in ["s3cret", "Bearer s3cre", "Bearer s3crets"] {
+        assert_eq!(post(wrong_key, &body).status(), 401, "{wrong_key}");
+    }
+    assert_eq!(post("bearer s3cret", &body).status(), 200);
+    for route in ["/v1/models", "/metrics", "/private"] {
+        assert_eq!(server.send(route, None).0, 401, "{route}");
+    }
+    assert_eq!(server.send("/health", None).0, 200);
+    let malformed = body.replace(r#"{"private":"private"}"#, r#""private""#);
+    assert_eq!(post("Bearer s3cret", &malformed).status(), 422);
 
     wait_until("the refusal is logged", || {
         server.log().contains("\"status\":422")
     });
     let log = server.log();
-    assert!(
-        !log.contains("private")
-            && !log.contains("s3cret")
-            && !server.health().to_string().contains("s3cret"),
-        "{log}"
-    );
-    let answered: Value = serde_json::from_str(
-        log.lines()
-            .find(|line| line.contains("\"status\":200"))
-            .unwrap(),
-    )
-    .unwrap();
-    assert_eq!(
-        [
-            &answered["request_id"],
-            &answered["route"],
-            &answered["model"]
-        ],
-        ["mine-1", ROUTE, "llama"]
-    );
+    assert!(!log.contains("private"), "{log}");
+    assert!(!log.contains("s3cret"), "{log}");
+    assert!(!server.health().to_string().contains("s3cret"), "{log}");
+    let success_line = log.lines().find(|line| line.contains("\"status\":200"));
+    let entry: Value = serde_json::from_str(success_line.unwrap()).unwrap();
+    assert_eq!(entry["request_id"], "mine-1");
+    assert_eq!(entry["route"], ROUTE);
+    assert_eq!(entry["model"], "llama");
 }
 
+/// The probabilities of each answer in a response, in the form of H2O's `probe_reference`.
+fn probe_reference(response: &Value) -> Value {
+    let mut reference = json!({});
+    for (id, answer) in response["answers"].as_object().unwrap() {
+        reference[id] = match answer.get("probabilities") {
+            Some(probabilities) => probabilities.clone(),
+            None => json!({"true": answer["noul"]}),
+        };
+    }
+    reference
+}
+
+/// A probe is a request, or a text, whose expected answers or tokens are stored with the model.
 #[test]
 fn probes_that_the_model_ships_must_pass() {
     let scratch = Scratch::new();
     let model = scratch.copy("qwen3_5", "model");
     let plain = serve("qwen3_5", &["--attention-mode", "two-way"]);
     let probes = read_json(&repository("configs/h2o-probes.json"));
-    let reference = probes.as_array().unwrap().iter().map(|probe| {
-        let answers = plain.ask(probe)["answers"].take();
-        let own = |answer: &Value| {
-            answer
-                .get("probabilities")
-                .cloned()
-                .unwrap_or(json!({"true": answer["noul"]}))
-        };
-        Value::from_iter(
-            answers
-                .as_object()
-                .unwrap()
-                .iter()
-                .map(|(id, answer)| (id, own(answer))),
-        )
-    });
+    let expected_answers: Vec<Value> = probes
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|probe| probe_reference(&plain.ask(probe)))
+        .collect();
     let system = fulmen_decision::Contract::open("h2o-lightning-4b")
         .unwrap()
         .strings["system"]
         .clone();
-    let two_way = json!({"probe_reference": Vec::from_iter(reference), "probe_tolerance": 0.001});
-    let config = json!({"model": "m", "prompt": {"system": system}, "temperature": 0.5, "noul_floor": 0.9, "two_way": two_way});
+    let two_way = json!({"probe_reference": expected_answers, "probe_tolerance": 0.001});
+    let config = json!({
+        "model": "m",
+        "prompt": {"system": system},
+        "temperature": 0.5,
+        "noul_floor": 0.9,
+        "two_way": two_way,
+    });
     scratch.write("model/serve_config.json", config.to_string());
-    let read = &crate::support::reference("qwen3_5")["questions"]["team"];
-    let tokenizer_probes = json!({"probes": [{"id": "whole", "text": read["prompt"], "token_ids": read["token_ids"]}]});
+    let read = &reference("qwen3_5")["questions"]["team"];
+    let tokenizer_probes = json!({
+        "probes": [{"id": "whole", "text": read["prompt"], "token_ids": read["token_ids"]}],
+    });
     scratch.write(
         "model/tokenizer_contract.json",
         tokenizer_probes.to_string(),
@@ -238,9 +238,11 @@ fn probes_that_the_model_ships_must_pass() {
 
     let assert_broken = |cause: &str| {
         let server = serve_with(&model, &[], &[]);
+        let (status, health) = server.send("/health", None);
+        assert_eq!(status, 503);
         assert!(
-            server.send("/health", None).0 == 503
-                && server.health()["error"].as_str().unwrap().contains(cause)
+            health["error"].as_str().unwrap().contains(cause),
+            "{health}"
         );
         server.assert_refuses(&asking("x", json!({})), 503, cause);
     };
@@ -257,13 +259,11 @@ fn probes_that_the_model_ships_must_pass() {
 
 #[cfg(unix)]
 #[test]
-fn it_answers_503_until_it_is_warm() {
-    // The last step of warming reads this file, and a pipe makes it wait.
+fn the_server_answers_503_until_it_is_warm() {
+    // The last step of warm-up reads this file. As a named pipe, it blocks until it is written.
     let scratch = Scratch::new();
-    let (model, pipe) = (
-        scratch.copy("llama", "model"),
-        scratch.path("model/tokenizer_contract.json"),
-    );
+    let model = scratch.copy("llama", "model");
+    let pipe = scratch.path("model/tokenizer_contract.json");
     assert!(
         std::process::Command::new("mkfifo")
             .arg(&pipe)
@@ -286,7 +286,8 @@ fn it_answers_503_until_it_is_warm() {
 #[test]
 fn a_stop_signal_ends_the_server_after_the_requests_that_it_has() {
     let mut server = serve("llama", &["--context", "500000"]);
-    let (mut caller, mut response) = (server.occupy(6000), String::new());
+    let mut caller = server.occupy(6000);
+    let mut response = String::new();
     let kill = format!("kill -TERM {}", server.process.id());
     assert!(
         std::process::Command::new("sh")
@@ -296,36 +297,30 @@ fn a_stop_signal_ends_the_server_after_the_requests_that_it_has() {
             .success()
     );
     caller.read_to_string(&mut response).unwrap();
-    assert!(
-        response.starts_with("HTTP/1.1 200") && server.process.wait().unwrap().success(),
-        "{response}"
-    );
+    assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+    assert!(server.process.wait().unwrap().success(), "{response}");
 }
 
+/// That rendering also stops early is tested in `fulmen-decision`'s `cancellation` tests.
 #[test]
-fn requests_whose_callers_left_are_not_rendered_to_the_end() {
+fn requests_whose_callers_left_while_rendering_are_never_queued() {
     let server = serve(
         "llama",
         &["--profile", "one-way", "--max-state-tokens", "3000"],
     );
-    let questions = (0..1024).map(|at| {
-        (
-            at.to_string(),
-            json!({"instructions": format!("w{at}"), "type": "noul"}),
-        )
-    });
-    let record = String::from_iter((0..200_000).map(|at| format!("w{at} is here.\n")));
-    let body =
-        json!({"state": record, "questions": Value::Object(questions.collect())}).to_string();
-    let callers = [(); 4].map(|()| server.begin(&body, body.len()));
+    let mut questions = json!({});
+    for index in 0..1024 {
+        questions[index.to_string()] = json!({"instructions": format!("w{index}"), "type": "noul"});
+    }
+    let record: String = (0..200_000)
+        .map(|index| format!("w{index} is here.\n"))
+        .collect();
+    let body = json!({"state": record, "questions": questions}).to_string();
+    let callers = [(); 4].map(|()| server.start_request(&body, body.len()));
     wait_until("all have arrived", || {
         server.health()["queue"]["depth"] == 4
     });
     drop(callers);
-    // Rendering them whole would take far longer than a test may run.
     server.ask(&asking("x", json!({})));
-    assert_eq!(
-        server.metric("fulmen_stage_seconds_count{stage=\"preparing\"}"),
-        1.0
-    );
+    assert_eq!(server.metric(PREPARED_COUNT), 1.0);
 }

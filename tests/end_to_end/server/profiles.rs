@@ -1,4 +1,5 @@
-//! Profiles, flags and H2O's variables.
+//! Profiles, which are named sets of serving settings, and the flags and H2O's environment
+//! variables that override them.
 
 use super::*;
 
@@ -23,14 +24,9 @@ fn health_shows_each_profile_as_h2os_card_lists_it() {
             health["auto"],
             json!({"engine": "one", "max_total_tokens": 4096, "two_way_window": 8192})
         );
-        assert_eq!(
-            [
-                &health["serving"]["attention_mode"],
-                &health["readout"]["orders"],
-                &health["selector"]
-            ],
-            ["auto", "off", selector]
-        );
+        assert_eq!(health["serving"]["attention_mode"], "auto");
+        assert_eq!(health["readout"]["orders"], "off");
+        assert_eq!(health["selector"], selector);
         assert_eq!(health["max_state_tokens"], 126_976);
         assert_eq!(
             health["noul_floor"],
@@ -41,6 +37,10 @@ fn health_shows_each_profile_as_h2os_card_lists_it() {
             json!({"value": below, "source": "profile"})
         );
     }
+}
+
+#[test]
+fn a_named_profile_accepts_variables_that_set_sizes() {
     let sizes = [
         ("MAX_LEN", "81920"),
         ("TWO_WAY_WINDOW", "16384"),
@@ -48,20 +48,21 @@ fn health_shows_each_profile_as_h2os_card_lists_it() {
         ("SHIM_SELECTOR", "none"),
     ];
     let server = serve_with(&fixture("gemma4"), &sizes, &["--profile", "decision-index"]);
-    assert_eq!(
-        [
-            &server.health()["max_state_tokens"],
-            &server.health()["auto"]["two_way_window"]
-        ],
-        [77_824, 16_384]
-    );
+    let health = server.health();
+    assert_eq!(health["max_state_tokens"], 77_824);
+    assert_eq!(health["auto"]["two_way_window"], 16_384);
     assert!(server.log().contains("GPU_UTIL has no effect"));
 }
 
+/// Asserts that a server with one environment variable and `flags` fails to start.
+#[track_caller]
+fn assert_start_fails(variable: (&str, &str), flags: &[&str], causes: &[&str]) {
+    let mut command = fulmen(&["serve", "--port", "0", "--model", &fixture("gemma4")]);
+    assert_fails(command.args(flags).envs([variable]), causes);
+}
+
 #[test]
-fn a_named_profile_refuses_a_conflicting_setting_and_any_bad_value_is_named() {
-    let scratch = Scratch::new();
-    let file = scratch.write("mine.toml", "reread_above = 1");
+fn a_named_profile_refuses_a_conflicting_setting() {
     for (variable, flags, causes) in [
         (
             ("SHIM_REREAD_BELOW", "0.5"),
@@ -78,9 +79,19 @@ fn a_named_profile_refuses_a_conflicting_setting_and_any_bad_value_is_named() {
             &["--profile", "di", "--noul-floor", "0"],
             ["profile di sets noul_floor", "--noul-floor 0"],
         ),
+    ] {
+        assert_start_fails(variable, flags, &causes);
+    }
+}
+
+#[test]
+fn a_bad_setting_is_named_in_the_error() {
+    let scratch = Scratch::new();
+    let file = scratch.write("mine.toml", "reread_above = 1");
+    for (variable, flags, causes) in [
         (
             ("SHIM_SELECTOR", "basic"),
-            &[],
+            [].as_slice(),
             ["SHIM_SELECTOR=basic", "bm25"],
         ),
         (
@@ -105,21 +116,27 @@ fn a_named_profile_refuses_a_conflicting_setting_and_any_bad_value_is_named() {
             ["mine.toml", "reread_above"],
         ),
     ] {
-        assert_fails(
-            fulmen(&["serve", "--port", "0", "--model", &fixture("gemma4")])
-                .args(flags)
-                .envs([variable]),
-            &causes,
-        );
+        assert_start_fails(variable, flags, &causes);
     }
+}
+
+/// A copy of the Gemma fixture, with serving settings in H2O's `serve_config.json`.
+fn model_with_serve_config(scratch: &Scratch) -> String {
+    let config = json!({
+        "model": "h2oai/h2o-lightning-31b",
+        "temperature": 0.7,
+        "noul_floor": 0.999,
+        "readout": {"orders": 1},
+    });
+    let model = scratch.copy("gemma4", "model");
+    scratch.write("model/serve_config.json", config.to_string());
+    model
 }
 
 #[test]
 fn a_flag_beats_a_variable_which_beats_the_model() {
     let scratch = Scratch::new();
-    let model = scratch.copy("gemma4", "model");
-    let config = json!({"model": "h2oai/h2o-lightning-31b", "temperature": 0.7, "noul_floor": 0.999, "readout": {"orders": 1}});
-    scratch.write("model/serve_config.json", config.to_string());
+    let model = model_with_serve_config(&scratch);
     let body = with(&readings("gemma4")["request"], json!({"debug": true}));
     let temperatures = |response: &Value| {
         ["team", "late", "mood"].map(|id| response["debug"][id][0]["temperature"].as_f64().unwrap())
@@ -130,19 +147,12 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
         shipped.health()["settings"]["max_state_tokens"],
         json!({"value": 3000, "source": "model"})
     );
-    assert_eq!(
-        [
-            &shipped.health()["selector"],
-            &shipped.health()["attention_mode"]
-        ],
-        ["bm25", "causal"]
-    );
+    assert_eq!(shipped.health()["selector"], "bm25");
+    assert_eq!(shipped.health()["attention_mode"], "causal");
     let response = shipped.ask(&body);
     assert_eq!(temperatures(&response), [0.7; 3]);
     assert_close(
-        &[shares(&response["answers"]["late"])
-            .into_iter()
-            .fold(0.0, f64::max)],
+        &[top_probability(&response["answers"]["late"])],
         &[0.999],
         1e-12,
         "the floor",
@@ -155,7 +165,8 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
         ("SHIM_NOUL_FLOOR", "0"),
     ];
     let changed = serve_with(&model, &variables, &["--temperature-score", "5"]);
-    let (response, settings) = (changed.ask(&body), &changed.health()["settings"]);
+    let response = changed.ask(&body);
+    let settings = &changed.health()["settings"];
     assert_eq!(temperatures(&response), [2.0, 3.0, 5.0]);
     assert_close(
         &shares(&response["answers"]["late"]),
@@ -163,28 +174,29 @@ fn a_flag_beats_a_variable_which_beats_the_model() {
         1e-6,
         "no floor",
     );
-    assert_eq!(
-        ["temperature_noul", "temperature_score", "orders_gate"]
-            .map(|key| &settings[key]["source"]),
-        ["environment", "flag", "default"]
-    );
+    assert_eq!(settings["temperature_noul"]["source"], "environment");
+    assert_eq!(settings["temperature_score"]["source"], "flag");
+    assert_eq!(settings["orders_gate"]["source"], "default");
+}
 
-    // A release keeps the settings of the folder that it was made from.
+#[test]
+fn a_release_keeps_the_settings_of_the_folder_that_it_was_made_from() {
+    let scratch = Scratch::new();
+    let release = export(&scratch, &model_with_serve_config(&scratch), "FP8", &[]);
     assert_eq!(
-        serve_with(&export(&scratch, &model, "FP8", &[]), &[], &[]).health()["max_state_tokens"],
+        serve_with(&release, &[], &[]).health()["max_state_tokens"],
         3000
     );
 }
 
 #[test]
 fn weights_are_bf16_unless_fp8_is_asked_for() {
-    let (scratch, body) = (Scratch::new(), request_with(r#""debug": true"#));
-    let [stored, converted] =
-        [[].as_slice(), &["--weights", "fp8"]].map(|flags| serve("gemma4", flags));
-    assert_eq!(
-        [&stored.health()["weights"], &converted.health()["weights"]],
-        [&Value::Null, &json!("FP8")]
-    );
+    let scratch = Scratch::new();
+    let body = request_with(r#""debug": true"#);
+    let stored = serve("gemma4", &[]);
+    let converted = serve("gemma4", &["--weights", "fp8"]);
+    assert_eq!(stored.health()["weights"], Value::Null);
+    assert_eq!(converted.health()["weights"], "FP8");
     assert_close(
         &logits(&stored.ask(&body)),
         &reference_logits("gemma4", "logits"),

@@ -1,17 +1,17 @@
-//! Two-way reading, routing, and second reads.
+//! Two-way (bidirectional) attention, the choice of a request's attention mode, and second reads.
 
 use super::*;
 
-fn route_of(response: &Value) -> [&str; 2] {
-    assert!(
-        ["attention_mode", "attention_reason"]
-            .iter()
-            .all(|key| response[key] == response["effort_used"][key])
-    );
+/// A response's attention mode and the reason for it, which `effort_used` must repeat.
+fn attention_of(response: &Value) -> [&str; 2] {
+    for key in ["attention_mode", "attention_reason"] {
+        assert_eq!(response[key], response["effort_used"][key]);
+    }
     ["attention_mode", "attention_reason"].map(|key| response[key].as_str().unwrap())
 }
 
-fn tokens(reads: &Value) -> u64 {
+/// The total length of the prompts in the oracle's reads.
+fn token_count(reads: &Value) -> u64 {
     reads
         .as_object()
         .unwrap()
@@ -21,28 +21,31 @@ fn tokens(reads: &Value) -> u64 {
 }
 
 #[test]
-fn two_way_logits_match_transformers_with_the_full_layers_opened() {
+fn two_way_logits_match_transformers_with_unmasked_full_attention_layers() {
     for architecture in ["qwen3_5", "gemma4"] {
         let want = &readings(architecture)["two_way"];
-        let all = Vec::from_iter(
-            want.as_object()
-                .unwrap()
-                .values()
-                .flat_map(|read| numbers(&read["logits"])),
-        );
+        let want_logits: Vec<_> = want
+            .as_object()
+            .unwrap()
+            .values()
+            .flat_map(|read| numbers(&read["logits"]))
+            .collect();
         for device in ["cpu", "cpu-plain"] {
             let response = serve(architecture, &["--device", device]).ask(&request_with(
                 r#""debug": true, "kwargs": {"attention_mode": "two-way"}"#,
             ));
-            assert_close(&logits(&response), &all, 1e-4, architecture);
-            assert_eq!(route_of(&response), ["bidirectional", "requested"]);
-            assert_eq!(response["usage"]["processed_input_tokens"], tokens(want));
+            assert_close(&logits(&response), &want_logits, 1e-4, architecture);
+            assert_eq!(attention_of(&response), ["bidirectional", "requested"]);
+            assert_eq!(
+                response["usage"]["processed_input_tokens"],
+                token_count(want)
+            );
         }
     }
 }
 
 #[test]
-fn long_and_heavy_requests_are_read_one_way_at_its_own_temperature() {
+fn long_requests_fall_back_to_one_way_attention_and_its_temperature() {
     let calibration = repository("calibration/h2o-lightning-31b.json");
     let variables = [
         ("TWO_WAY_WINDOW", "600"),
@@ -53,7 +56,14 @@ fn long_and_heavy_requests_are_read_one_way_at_its_own_temperature() {
         &variables,
         &["--attention-mode", "two-way", "--calibration", &calibration],
     );
-    let heavy = json!({"questions": {"q": {"type": "noul"}, "r": {"type": "noul"}, "s": {"type": "noul"}, "t": {"type": "noul"}}});
+    let heavy = json!({
+        "questions": {
+            "q": {"type": "noul"},
+            "r": {"type": "noul"},
+            "s": {"type": "noul"},
+            "t": {"type": "noul"},
+        },
+    });
     let two_way = json!({"attention_mode": "two_way"});
     for (length, fields, route) in [
         (600, json!({}), ["bidirectional", "default"]),
@@ -75,17 +85,22 @@ fn long_and_heavy_requests_are_read_one_way_at_its_own_temperature() {
             "7".repeat(length),
             with(&fields, json!({"debug": true})),
         ));
-        assert_eq!(route_of(&response), route);
+        assert_eq!(attention_of(&response), route);
         assert_eq!(
             response["debug"]["q"][0]["temperature"],
             if route[0] == "causal" { 0.6 } else { 0.5 }
         );
     }
+}
+
+#[test]
+fn an_architecture_without_two_way_attention_reads_one_way() {
     let llama = serve("llama", &["--profile", "two-way"]);
     assert_eq!(
-        route_of(&llama.ask(&asking("x", json!({})))),
+        attention_of(&llama.ask(&asking("x", json!({})))),
         ["causal", "architecture"]
     );
+    let two_way = json!({"attention_mode": "two_way"});
     llama.assert_refuses(&asking("x", two_way), 400, "one-way only");
 }
 
@@ -98,7 +113,11 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
         let want = readings(architecture);
         let body = with(
             &want["request"],
-            json!({"attention_mode": "two-way", "debug": true, "kwargs": {"temperature": temperature, "noul_floor": 0}}),
+            json!({
+                "attention_mode": "two-way",
+                "debug": true,
+                "kwargs": {"temperature": temperature, "noul_floor": 0},
+            }),
         );
         let server = serve(architecture, &["--profile", profile]);
         let response = server.ask(&body);
@@ -113,6 +132,7 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
                     id,
                 );
                 let mut second = softmax(&reread["logits"], got.len(), temperature);
+                // The second read of this yes/no question lists its options in reverse.
                 if id == "late" {
                     assert_eq!(
                         response["debug"][id][1]["label_options"],
@@ -120,24 +140,29 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
                     );
                     second.reverse();
                 }
-                expected.iter_mut().zip(second).for_each(|(first, second)| {
-                    *first = first_weight * *first + (1.0 - first_weight) * second
-                });
+                for (first, second) in expected.iter_mut().zip(second) {
+                    *first = first_weight * *first + (1.0 - first_weight) * second;
+                }
             }
             assert_close(&got, &expected, 1e-4, id);
         }
-        let (effort, usage) = (&response["effort_used"], &response["usage"]);
+        let effort = &response["effort_used"];
+        let usage = &response["usage"];
         assert_eq!(
             effort["reread"]["questions"],
-            json!(Vec::from_iter(want["reread"].as_object().unwrap().keys()))
+            json!(
+                want["reread"]
+                    .as_object()
+                    .unwrap()
+                    .keys()
+                    .collect::<Vec<_>>()
+            )
         );
-        assert_eq!(
-            [&effort["passes_per_decision"], &usage["output_tokens"]],
-            [2, 4]
-        );
+        assert_eq!(effort["passes_per_decision"], 2);
+        assert_eq!(usage["output_tokens"], 4);
         assert_eq!(
             usage["processed_input_tokens"],
-            tokens(&want["first"]) + tokens(&want["reread"])
+            token_count(&want["first"]) + token_count(&want["reread"])
         );
         assert_eq!(
             usage["input_tokens"],
@@ -146,78 +171,120 @@ fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
     }
 }
 
-#[test]
-fn a_reread_needs_doubt_a_short_request_and_room() {
-    let body = asking("x", json!({}));
-    let plain = serve("gemma4", &[]).ask(&body);
-    let (top, billed) = (
-        shares(&plain["answers"]["q"])
-            .into_iter()
-            .fold(0.0, f64::max),
-        plain["usage"]["input_tokens"].as_u64().unwrap(),
-    );
-    for (below, max_tokens, context, passes) in [
-        (top + 1e-6, billed, 4096, 2),
-        (top - 1e-6, billed, 4096, 1),
-        (1.0, billed - 1, 4096, 1),
-        (1.0, 0, 2 * billed - 1, 1),
-    ] {
-        let [below, max_tokens, context] = [
-            below.to_string(),
-            max_tokens.to_string(),
-            context.to_string(),
-        ];
-        let layout = if max_tokens == "0" { "twice" } else { "header" };
+/// The settings that decide whether a question is read again.
+struct RereadSettings {
+    /// An answer whose top probability is below this is read again.
+    below: f64,
+    /// The longest request that is read again, in billed tokens. 0 sets no limit.
+    max_tokens: u64,
+    context: u64,
+    layout: &'static str,
+}
+
+impl RereadSettings {
+    /// Settings under which every short request is read again.
+    const ALWAYS: Self = Self {
+        below: 1.0,
+        max_tokens: 0,
+        context: 4096,
+        layout: "header",
+    };
+
+    /// How many times a server with these settings reads the question in `body`.
+    fn passes(&self, body: &Value) -> Value {
+        let below = self.below.to_string();
+        let max_tokens = self.max_tokens.to_string();
+        let context = self.context.to_string();
         let variables = [
-            ("SHIM_REREAD_BELOW", &*below),
-            ("SHIM_REREAD_MAX_TOKENS", &max_tokens),
-            ("MAX_LEN", &context),
-            ("SHIM_REREAD_LAYOUT", layout),
+            ("SHIM_REREAD_BELOW", below.as_str()),
+            ("SHIM_REREAD_MAX_TOKENS", max_tokens.as_str()),
+            ("MAX_LEN", context.as_str()),
+            ("SHIM_REREAD_LAYOUT", self.layout),
         ];
-        let long_choice = json!({"state": "7".repeat(billed as usize / 2), "questions": {"q": {"criteria": {"a": null, "b": null}}}});
-        let response = serve_with(&fixture("gemma4"), &variables, &[]).ask(if layout == "twice" {
-            &long_choice
-        } else {
-            &body
-        });
-        assert_eq!(
-            response["effort_used"]["passes_per_decision"], passes,
-            "{variables:?}"
-        );
+        let mut response = serve_with(&fixture("gemma4"), &variables, &[]).ask(body);
+        response["effort_used"]["passes_per_decision"].take()
     }
 }
 
 #[test]
-fn a_choice_is_read_in_both_orders_when_asked_or_unsure() {
-    let (want, server) = (readings("gemma4"), serve("gemma4", &[]));
-    let orders = |orders: Value| {
-        with(
-            &want["request"],
-            json!({"kwargs": {"readout": {"orders": orders}}}),
-        )
+fn a_reread_needs_an_unsure_answer_a_short_request_and_room_in_the_context() {
+    let body = asking("x", json!({}));
+    let plain = serve("gemma4", &[]).ask(&body);
+    let top = top_probability(&plain["answers"]["q"]);
+    let billed = plain["usage"]["input_tokens"].as_u64().unwrap();
+
+    let just_unsure = RereadSettings {
+        below: top + 1e-6,
+        max_tokens: billed,
+        ..RereadSettings::ALWAYS
     };
-    let (once, twice) = (server.ask(&want["request"]), server.ask(&orders(json!(2))));
+    assert_eq!(just_unsure.passes(&body), 2);
+
+    let just_sure = RereadSettings {
+        below: top - 1e-6,
+        max_tokens: billed,
+        ..RereadSettings::ALWAYS
+    };
+    assert_eq!(just_sure.passes(&body), 1);
+
+    let too_long = RereadSettings {
+        max_tokens: billed - 1,
+        ..RereadSettings::ALWAYS
+    };
+    assert_eq!(too_long.passes(&body), 1);
+
+    let no_room = RereadSettings {
+        context: 2 * billed - 1,
+        layout: "twice",
+        ..RereadSettings::ALWAYS
+    };
+    let long_choice = json!({
+        "state": "7".repeat(billed as usize / 2),
+        "questions": {"q": {"criteria": {"a": null, "b": null}}},
+    });
+    assert_eq!(no_room.passes(&long_choice), 1);
+}
+
+/// The oracle's request, with `orders` saying in how many orders a choice's options are read.
+fn with_orders(orders: u32) -> Value {
+    with(
+        &readings("gemma4")["request"],
+        json!({"kwargs": {"readout": {"orders": orders}}}),
+    )
+}
+
+#[test]
+fn a_choice_is_read_in_both_orders_when_asked() {
+    let want = readings("gemma4");
+    let server = serve("gemma4", &[]);
+
+    let once = server.ask(&want["request"]);
+    let twice = server.ask(&with_orders(2));
     for (id, answer) in twice["answers"].as_object().unwrap() {
         let mut expected = shares(&once["answers"][id]);
         assert_eq!(answer["orders"] == 2, answer["type"] == "choice");
         if answer["type"] == "choice" {
             let reversed = softmax(&want["reversed_one_way"][id]["logits"], expected.len(), 1.0);
-            expected
-                .iter_mut()
-                .zip(reversed.iter().rev())
-                .for_each(|(first, second)| *first = (*first + second) / 2.0);
+            for (first, second) in expected.iter_mut().zip(reversed.iter().rev()) {
+                *first = (*first + second) / 2.0;
+            }
         }
         assert_close(&shares(answer), &expected, 1e-4, id);
     }
     let count = |response: &Value, key: &str| response["usage"][key].as_u64().unwrap();
-    assert!(
-        count(&twice, "input_tokens") == count(&once, "input_tokens")
-            && count(&twice, "processed_input_tokens") > count(&once, "input_tokens")
-    );
-    server.assert_refuses(&orders(json!(3)), 400, "use 1, 2 or auto");
+    assert_eq!(count(&twice, "input_tokens"), count(&once, "input_tokens"));
+    assert!(count(&twice, "processed_input_tokens") > count(&once, "input_tokens"));
+    server.assert_refuses(&with_orders(3), 400, "use 1, 2 or auto");
+}
+
+#[test]
+fn with_auto_orders_a_choice_is_read_in_both_orders_only_when_unsure() {
+    let want = readings("gemma4");
+    let once = serve("gemma4", &[]).ask(&want["request"]);
 
     let mut ranked = shares(&once["answers"]["team"]);
     ranked.sort_by(|a, b| b.total_cmp(a));
+    // Each gate is set just above and just below the value at which this answer counts as unsure.
     for (gate, variable, edge) in [
         ("cutoff", "SHIM_READOUT_CUTOFF_CHOICE", ranked[0]),
         ("margin", "SHIM_READOUT_MARGIN", ranked[0] - ranked[1]),
@@ -234,16 +301,16 @@ fn a_choice_is_read_in_both_orders_when_asked_or_unsure() {
                 shift > 0.0,
                 "{gate}"
             );
-            assert_eq!(server.ask(&orders(json!(1)))["answers"], once["answers"]);
+            assert_eq!(server.ask(&with_orders(1))["answers"], once["answers"]);
         }
     }
 }
 
 #[test]
-fn a_long_question_does_not_get_past_the_window() {
+fn a_long_question_also_counts_against_the_two_way_window() {
     let server = serve("gemma4", &["--two-way-window", "100", "--context", "8000"]);
-    for (tokens, reason) in [(300, "requested"), (4300, "over_window")] {
-        let question = json!({"q": {"type": "noul", "instructions": "7".repeat(tokens)}});
+    for (token_count, reason) in [(300, "requested"), (4300, "over_window")] {
+        let question = json!({"q": {"type": "noul", "instructions": "7".repeat(token_count)}});
         let body = asking(
             "x",
             json!({"questions": question, "attention_mode": "two-way"}),

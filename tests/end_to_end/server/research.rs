@@ -4,12 +4,16 @@ use std::fs;
 
 use super::*;
 
+/// A `debug` request with one yes/no question, and the per-request settings `kwargs`.
+fn with_kwargs(kwargs: Value) -> Value {
+    asking("x", json!({"debug": true, "kwargs": kwargs}))
+}
+
 #[test]
-fn a_request_sets_its_own_temperature_and_floor() {
+fn a_request_sets_its_own_temperature() {
     let server = serve("llama", &[]);
-    let switched = |kwargs: Value| asking("x", json!({"debug": true, "kwargs": kwargs}));
     for temperature in [json!(4), json!({"noul": 4, "score": 2})] {
-        let response = server.ask(&switched(json!({"temperature": temperature})));
+        let response = server.ask(&with_kwargs(json!({"temperature": temperature})));
         assert_close(
             &shares(&response["answers"]["q"]),
             &softmax(&response["debug"]["q"][0]["logits"], 2, 4.0),
@@ -18,19 +22,30 @@ fn a_request_sets_its_own_temperature_and_floor() {
         );
         assert_eq!(response["effort_used"]["temperature"]["noul"], 4.0);
     }
-    let floored = server.ask(&switched(json!({"temperature": 20, "noul_floor": 0.9})));
+}
+
+#[test]
+fn a_request_sets_its_own_noul_floor() {
+    let server = serve("llama", &[]);
+    let floored = server.ask(&with_kwargs(json!({"temperature": 20, "noul_floor": 0.9})));
     assert_close(
-        &[shares(&floored["answers"]["q"])
-            .into_iter()
-            .fold(0.0, f64::max)],
+        &[top_probability(&floored["answers"]["q"])],
         &[0.9],
         1e-12,
         "the floor",
     );
-    assert_eq!(
-        server.ask(&asking("x", json!({"debug": true, "temperature": 0})))["debug"]["q"][0]["temperature"],
-        1.0
-    );
+}
+
+#[test]
+fn a_temperature_outside_kwargs_is_ignored() {
+    let body = asking("x", json!({"debug": true, "temperature": 0}));
+    let response = serve("llama", &[]).ask(&body);
+    assert_eq!(response["debug"]["q"][0]["temperature"], 1.0);
+}
+
+#[test]
+fn a_bad_temperature_or_floor_is_refused() {
+    let server = serve("llama", &[]);
     for (kwargs, cause) in [
         (json!({"temperature": 0}), "from 0.05 to 20"),
         (json!({"temperature": "hot"}), "use a number"),
@@ -40,7 +55,7 @@ fn a_request_sets_its_own_temperature_and_floor() {
         ),
         (json!({"noul_floor": 1}), "between 0.5 and 1"),
     ] {
-        server.assert_refuses(&switched(kwargs), 400, cause);
+        server.assert_refuses(&with_kwargs(kwargs), 400, cause);
     }
 }
 
@@ -56,16 +71,10 @@ fn adapters_share_a_base_and_are_picked_by_name() {
             &format!("acme/second={adapter}"),
         ],
     );
-    assert_eq!(
-        Vec::from_iter(
-            server.send("/v1/models", None).1["data"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|model| model["id"].clone())
-        ),
-        ["qwen3_5", "adapter", "acme/second"]
-    );
+    let (_, listing) = server.send("/v1/models", None);
+    let models = listing["data"].as_array().unwrap();
+    let ids: Vec<Value> = models.iter().map(|model| model["id"].clone()).collect();
+    assert_eq!(ids, ["qwen3_5", "adapter", "acme/second"]);
     for (asked, name, key) in [
         ("adapter", "adapter", "adapter_logits"),
         ("jev-latest", "qwen3_5", "logits"),
@@ -87,34 +96,39 @@ fn adapters_share_a_base_and_are_picked_by_name() {
         400,
         "use qwen3_5, adapter, acme/second",
     );
-    let start = |model: &str, extra: &str| {
-        fulmen(&[
-            "serve",
-            "--port",
-            "0",
-            "--model",
-            model,
-            "--adapter",
-            &adapter,
-            "--adapter",
-            extra,
-        ])
-    };
-    assert_fails(
-        &mut start(&fixture("qwen3_5"), &adapter),
-        &["two models are called adapter"],
-    );
-    assert_fails(
-        &mut start(&adapter, &adapter),
-        &["needs the base as --model"],
-    );
+}
+
+/// A command that serves `model`, with the Qwen fixture's adapter given twice.
+fn serve_adapter_twice(model: &str) -> std::process::Command {
+    let adapter = fixture("qwen3_5/adapter");
+    let mut command = fulmen(&["serve", "--port", "0", "--model", model]);
+    command.args(["--adapter", &adapter, "--adapter", &adapter]);
+    command
+}
+
+#[test]
+fn two_adapters_cannot_have_the_same_name() {
+    let mut command = serve_adapter_twice(&fixture("qwen3_5"));
+    assert_fails(&mut command, &["two models are called adapter"]);
+}
+
+#[test]
+fn extra_adapters_need_a_base_model_without_an_adapter() {
+    let mut command = serve_adapter_twice(&fixture("qwen3_5/adapter"));
+    assert_fails(&mut command, &["needs the base as --model"]);
 }
 
 #[test]
 fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
     let scratch = Scratch::new();
     let model = scratch.copy("llama", "model");
-    let ours = |noul: f64| json!({"format": "fulmen-calibration", "version": 1, "causal": {"choice": 1, "noul": noul, "score": 1}});
+    let ours = |noul: f64| {
+        json!({
+            "format": "fulmen-calibration",
+            "version": 1,
+            "causal": {"choice": 1, "noul": noul, "score": 1},
+        })
+    };
     let h2os = |noul: f64| json!({"model": "m", "temperature": noul});
     let cases: [(&str, &dyn Fn(f64) -> Value); 2] =
         [("c.json", &ours), ("model/serve_config.json", &h2os)];
@@ -139,22 +153,18 @@ fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
 #[test]
 fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
     let scratch = Scratch::new();
-    let (log, rows) = (scratch.path("log.jsonl"), learnable_rows(0..6));
+    let log = scratch.path("log.jsonl");
+    let rows = learnable_rows(0..6);
     let mut labels = String::new();
-    // Twice, with half a line left between, as after a crash.
-    for half in Vec::from_iter(rows.lines()).chunks(3) {
+    // Two servers write the log in turn. Each leaves half a line at its end, as a crash would.
+    for half in rows.lines().collect::<Vec<_>>().chunks(3) {
         let server = serve("llama", &["--log-reads", &log]);
         server.ask(&asking("never labelled", json!({})));
         for row in half {
             let answered = server.call(ROUTE, &[], Some(row.as_bytes()));
-            labels += &format!(
-                "{}\n",
-                row.replacen(
-                    '{',
-                    &format!("{{\"id\":{:?},", answered.headers()["x-request-id"]),
-                    1
-                )
-            );
+            let id_field = format!("{{\"id\":{:?},", answered.headers()["x-request-id"]);
+            labels += &row.replacen('{', &id_field, 1);
+            labels.push('\n');
         }
         drop(server);
         scratch.write(
@@ -162,13 +172,11 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
             fs::read_to_string(&log).unwrap() + "{\"id\":\"torn",
         );
     }
+    // Every record contains "it's", and no record may reach the log.
     assert!(!fs::read_to_string(&log).unwrap().contains("it's"));
     let labels = scratch.write("labels.jsonl", labels);
-    let [joined, direct] = [
-        ["--reads", &log, "--labels", &labels],
-        ["--model", &fixture("llama"), "--data", &labels],
-    ]
-    .map(|flags| run(&[&["eval"], &flags[..]].concat())["overall"].take());
+    let joined = run(&["eval", "--reads", &log, "--labels", &labels])["overall"].take();
+    let direct = run(&["eval", "--model", &fixture("llama"), "--data", &labels])["overall"].take();
     assert_eq!(joined["count"], 6);
     assert_close(
         &[joined["nll"].as_f64().unwrap()],
@@ -177,6 +185,7 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
         "NLL",
     );
 
+    // Labels can also be written into the log itself.
     let inline = scratch.write(
         "inline.jsonl",
         fs::read_to_string(&log)
@@ -192,7 +201,9 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
         &mut fulmen(&["calibrate", "--reads", &log]),
         &["no read in this log has a label"],
     );
-    let other = |log: &str| {
+
+    // A server appends only to a log of reads, and only to one that its own weights wrote.
+    let serve_other_model = |log: &str| {
         fulmen(&[
             "serve",
             "--port",
@@ -203,12 +214,12 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
             log,
         ])
     };
-    assert_fails(&mut other(&log), &["other weights"]);
-    assert_fails(&mut other(&labels), &["fulmen-read-log"]);
+    assert_fails(&mut serve_other_model(&log), &["other weights"]);
+    assert_fails(&mut serve_other_model(&labels), &["fulmen-read-log"]);
 }
 
 #[test]
-fn a_log_knows_questions_by_name_the_calibration_in_force_and_the_weights() {
+fn a_logged_read_scores_as_it_was_served_after_a_reload() {
     let scratch = Scratch::new();
     let calibration = |noul: f64| {
         let causal = json!({"choice": 1, "noul": noul, "score": 1});
@@ -217,7 +228,8 @@ fn a_log_knows_questions_by_name_the_calibration_in_force_and_the_weights() {
             json!({"format": "fulmen-calibration", "version": 1, "causal": causal}).to_string(),
         )
     };
-    let (log, adapter) = (scratch.path("log.jsonl"), fixture("llama/adapter"));
+    let log = scratch.path("log.jsonl");
+    let adapter = fixture("llama/adapter");
     let flags = [
         "--log-reads",
         &log,

@@ -4,35 +4,33 @@ use std::io::Write;
 
 use super::*;
 
+/// The input tokens that H2O's server bills for the fixture request. The prefix that its four
+/// prompts share counts only once.
+fn billed_input_tokens(architecture: &str) -> usize {
+    let questions = reference(architecture)["questions"].take();
+    let prompts: Vec<_> = questions
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|read| numbers(&read["token_ids"]))
+        .collect();
+    let prefix_length = (0..)
+        .take_while(|&index| prompts.iter().all(|ids| ids[index] == prompts[0][index]))
+        .count();
+    prompts.iter().map(Vec::len).sum::<usize>() - 3 * prefix_length
+}
+
 #[test]
-fn concurrent_callers_get_the_answer_of_decide_with_the_shims_usage() {
-    let (model, calibration) = (
-        fixture("qwen3_5"),
-        repository("calibration/h2o-lightning-4b.json"),
-    );
+fn concurrent_callers_get_the_answers_of_decide_with_h2os_usage() {
+    let model = fixture("qwen3_5");
+    let calibration = repository("calibration/h2o-lightning-4b.json");
     let server = Server::start(&["serve", "--model", &model, "--calibration", &calibration]);
     let (status, health) = server.send("/health", None);
-    assert_eq!(
-        (
-            status,
-            &health["ok"],
-            &health["temperature_by_type"]["score"]
-        ),
-        (200, &json!(true), &json!(0.65))
-    );
+    assert_eq!(status, 200);
+    assert_eq!(health["ok"], true);
+    assert_eq!(health["temperature_by_type"]["score"], 0.65);
 
-    let questions = reference("qwen3_5")["questions"].take();
-    let prompts = Vec::from_iter(
-        questions
-            .as_object()
-            .unwrap()
-            .values()
-            .map(|read| numbers(&read["token_ids"])),
-    );
-    let shared = (0..)
-        .take_while(|&at| prompts.iter().all(|ids| ids[at] == prompts[0][at]))
-        .count();
-    let input_tokens = prompts.iter().map(Vec::len).sum::<usize>() - 3 * shared;
+    let input_tokens = billed_input_tokens("qwen3_5");
 
     let want = decide(&model, &["--calibration", &calibration]);
     let body = request_with(
@@ -42,16 +40,19 @@ fn concurrent_callers_get_the_answer_of_decide_with_the_shims_usage() {
         for _ in 0..4 {
             scope.spawn(|| {
                 let (status, response) = server.send(ROUTE, Some(body.as_bytes()));
-                assert_eq!(
-                    (status, &response["answers"], &response["debug"]),
-                    (200, &want["answers"], &Value::Null)
-                );
-                assert_eq!(
-                    [&response["usage"]["input_tokens"], &response["usage"]["output_tokens"]],
-                    [input_tokens, 4]
-                );
-                let effort = json!({"tier": "fast", "passes_per_decision": 1, "requested": "thorough", "attention_mode": "causal", "attention_reason": "requested"});
-assert_eq!(response["effort_used"], effort);
+                assert_eq!(status, 200);
+                assert_eq!(response["answers"], want["answers"]);
+                assert_eq!(response["debug"], Value::Null);
+                assert_eq!(response["usage"]["input_tokens"], input_tokens);
+                assert_eq!(response["usage"]["output_tokens"], 4);
+                let effort = json!({
+                    "tier": "fast",
+                    "passes_per_decision": 1,
+                    "requested": "thorough",
+                    "attention_mode": "causal",
+                    "attention_reason": "requested",
+                });
+                assert_eq!(response["effort_used"], effort);
             });
         }
     });
@@ -61,8 +62,9 @@ assert_eq!(response["effort_used"], effort);
 #[test]
 fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
     let server = Server::start(&["serve", "--model", &fixture("llama"), "--context", "512"]);
-    let asking = |question: Value| json!({"state": "x", "questions": {"q": question}}).to_string();
-    let with = |key: &str, value: Value| {
+    let with_question =
+        |question: Value| json!({"state": "x", "questions": {"q": question}}).to_string();
+    let with_field = |key: &str, value: Value| {
         let mut request = json!({"state": "x", "questions": {"q": {"type": "noul"}}});
         request[key] = value;
         request.to_string()
@@ -96,95 +98,103 @@ fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
             "\"state\" is missing",
         ),
         (
-            with("questions", json!([])),
+            with_field("questions", json!([])),
             422,
             "\"questions\" must be an object",
         ),
-        (with("questions", json!({})), 400, "ask at least one"),
-        (with("attention_mode", json!("sideways")), 400, "is unknown"),
+        (with_field("questions", json!({})), 400, "ask at least one"),
         (
-            with("kwargs", json!({"attention_mode": "two-way"})),
+            with_field("attention_mode", json!("sideways")),
+            400,
+            "is unknown",
+        ),
+        (
+            with_field("kwargs", json!({"attention_mode": "two-way"})),
             400,
             "one-way only",
         ),
-        (with("effort", json!("heroic")), 400, "is unknown"),
+        (with_field("effort", json!("heroic")), 400, "is unknown"),
         (
-            with("images", json!(["data:image/png;base64,AAAA"])),
+            with_field("images", json!(["data:image/png;base64,AAAA"])),
             422,
             "image 1: it is not",
         ),
         (
-            with("state", json!({"photo": "data:image/png;base64,AAAA"})),
+            with_field("state", json!({"photo": "data:image/png;base64,AAAA"})),
             422,
             "image 1: it is not",
         ),
         (
-            with("state", json!([{"type": "image", "source": {}}])),
+            with_field("state", json!([{"type": "image", "source": {}}])),
             422,
             "no content",
         ),
         (
-            with("state", json!("word ".repeat(200))),
+            with_field("state", json!("word ".repeat(200))),
             422,
             "maximum context length",
         ),
         (
-            with("state", json!("word ".repeat(2_000_000))),
+            with_field("state", json!("word ".repeat(2_000_000))),
             422,
             "maximum context length",
         ),
         (
-            with("state", json!("x".repeat(16 << 20))),
+            with_field("state", json!("x".repeat(16 << 20))),
             413,
             "over the limit",
         ),
         (
-            asking(json!({"type": "essay"})),
+            with_question(json!({"type": "essay"})),
             422,
             "\"essay\" is unknown",
         ),
         (
-            asking(json!({"type": "box", "instructions": "the cat"})),
+            with_question(json!({"type": "box", "instructions": "the cat"})),
             422,
             "text only",
         ),
         (
-            asking(json!({"criteria": ["a", "b"]})),
+            with_question(json!({"criteria": ["a", "b"]})),
             422,
             "\"criteria\" must be an object",
         ),
         (
-            asking(json!({"type": "score", "criteria": []})),
+            with_question(json!({"type": "score", "criteria": []})),
             422,
             "list of levels",
         ),
         (
-            asking(json!({"type": "score", "criteria": vec![0; 256]})),
+            with_question(json!({"type": "score", "criteria": vec![0; 256]})),
             422,
             "options per score",
         ),
     ];
     for (body, want, cause) in cases {
         let (status, response) = server.send(ROUTE, Some(body.as_bytes()));
+        assert_eq!(status, want, "{cause}: {status} {response}");
         assert!(
-            status == want && response["detail"].as_str().unwrap().contains(cause),
+            response["detail"].as_str().unwrap().contains(cause),
             "{cause}: {status} {response}"
         );
     }
     assert_eq!(server.send(ROUTE, Some(b"\xff\xfe")).0, 422);
-    assert_eq!(server.send(ROUTE, None).0, 405);
-    assert_eq!(
-        server.send("/elsewhere", None),
-        (404, json!({"error": "not found"}))
-    );
-    assert_eq!(
-        server
-            .send(ROUTE, Some(with("state", Value::Null).as_bytes()))
-            .0,
-        200
-    );
+    let valid = with_field("state", Value::Null);
+    assert_eq!(server.send(ROUTE, Some(valid.as_bytes())).0, 200);
 }
 
+#[test]
+fn a_wrong_method_is_a_405() {
+    assert_eq!(serve("llama", &[]).send(ROUTE, None).0, 405);
+}
+
+#[test]
+fn an_unknown_route_is_a_404() {
+    let response = serve("llama", &[]).send("/elsewhere", None);
+    assert_eq!(response, (404, json!({"error": "not found"})));
+}
+
+/// Encodes a body in the HTTP content encoding `zstd`, `gzip`, `deflate` or `br`.
 fn compress(encoding: &str, bytes: &[u8]) -> Vec<u8> {
     let level = flate2::Compression::fast();
     match encoding {
@@ -203,90 +213,92 @@ fn compress(encoding: &str, bytes: &[u8]) -> Vec<u8> {
                 .and_then(|()| encoder.finish())
                 .unwrap()
         }
-        // RFC 7932: one uncompressed block of under 65,536 bytes, then an empty last one.
-        _ => [
-            &((bytes.len() as u32 - 1) << 4 | 1 << 20).to_le_bytes()[..3],
-            bytes,
-            &[3],
-        ]
-        .concat(),
+        // Brotli (RFC 7932): one uncompressed block of under 65,536 bytes, then an empty last one.
+        _ => {
+            const IS_UNCOMPRESSED: u32 = 1 << 20;
+            const EMPTY_LAST_BLOCK: u8 = 3;
+            let block_header = ((bytes.len() as u32 - 1) << 4) | IS_UNCOMPRESSED;
+            [&block_header.to_le_bytes()[..3], bytes, &[EMPTY_LAST_BLOCK]].concat()
+        }
     }
+}
+
+/// Posts raw bytes to an alias of the main route, and returns the status and the JSON body.
+/// Every response must have the same request id in both of its headers.
+fn post_bytes(server: &Server, headers: &[(&str, &str)], bytes: &[u8]) -> (u16, Value) {
+    let response = server.call("/api/alpha/decisions", headers, Some(bytes));
+    assert_eq!(
+        response.headers()["x-request-id"],
+        response.headers()["x-typesafe-request-id"]
+    );
+    let body = serde_json::from_str(response.body()).unwrap();
+    (response.status().as_u16(), body)
 }
 
 #[test]
 fn compressed_bodies_are_read_up_to_the_limit() {
-    let (server, body) = (serve("llama", &[]), asking("x", json!({})).to_string());
-    let send = |headers: &[(&str, &str)], bytes: &[u8]| {
-        let response = server.call("/api/alpha/decisions", headers, Some(bytes));
-        assert_eq!(
-            response.headers()["x-request-id"],
-            response.headers()["x-typesafe-request-id"]
-        );
-        (
-            response.status().as_u16(),
-            serde_json::from_str::<Value>(response.body()).unwrap(),
-        )
-    };
+    let server = serve("llama", &[]);
+    let body = asking("x", json!({})).to_string();
     for encoding in ["zstd", "gzip", "deflate", "br"] {
-        let (header, packed) = (
-            [("content-encoding", encoding)],
-            compress(encoding, body.as_bytes()),
-        );
+        let headers = [("content-encoding", encoding)];
+        let compressed = compress(encoding, body.as_bytes());
+        let (_, response) = post_bytes(&server, &headers, &compressed);
         assert_eq!(
-            send(&header, &packed).1["answers"],
+            response["answers"],
             server.ask(&body)["answers"],
             "{encoding}"
         );
+
+        let truncated = &compressed[..compressed.len() / 2];
         assert_eq!(
-            send(&header, &packed[..packed.len() / 2]).0,
+            post_bytes(&server, &headers, truncated).0,
             422,
             "{encoding}"
         );
+
+        // The Brotli encoder above cannot write a body of this size.
         if encoding != "br" {
+            let oversized = compress(encoding, &vec![b' '; 64 << 20]);
             assert_eq!(
-                send(&header, &compress(encoding, &vec![b' '; 64 << 20])).0,
-                413
+                post_bytes(&server, &headers, &oversized).0,
+                413,
+                "{encoding}"
             );
         }
     }
-    assert_eq!(
-        send(
-            &[
-                ("content-encoding", "lzma"),
-                ("x-request-id", "not \"plain\"")
-            ],
-            body.as_bytes()
-        )
-        .0,
-        422
-    );
-    assert!(
-        send(
-            &[("content-type", "multipart/form-data; boundary=b")],
-            b"--b--"
-        )
-        .1
-        .to_string()
-        .contains("no part called request")
-    );
+}
+
+#[test]
+fn an_unknown_content_encoding_is_refused() {
+    let body = asking("x", json!({})).to_string();
+    let headers = [
+        ("content-encoding", "lzma"),
+        ("x-request-id", "not \"plain\""),
+    ];
+    let (status, _) = post_bytes(&serve("llama", &[]), &headers, body.as_bytes());
+    assert_eq!(status, 422);
+}
+
+#[test]
+fn a_multipart_body_needs_a_request_part() {
+    let headers = [("content-type", "multipart/form-data; boundary=b")];
+    let (_, response) = post_bytes(&serve("llama", &[]), &headers, b"--b--");
+    assert!(response.to_string().contains("no part called request"));
+}
+
+/// A server with the profile that the Decision Index benchmark uses.
+fn serve_for_benchmark_kits() -> Server {
+    serve(
+        "gemma4",
+        &["--profile", "decision-index", "--context", "9000"],
+    )
 }
 
 /// The checks that JevBench and the Decision Index kit make, from their sources.
 #[test]
-fn answers_and_refusals_follow_the_benchmark_kits_rules() {
-    const MARKERS: [&str; 4] = [
-        "options per choice",
-        "maximum context length",
-        "context window",
-        "too many tokens",
-    ];
-    let (server, questions) = (
-        serve(
-            "gemma4",
-            &["--profile", "decision-index", "--context", "9000"],
-        ),
-        readings("gemma4")["request"]["questions"].take(),
-    );
+fn answers_follow_the_benchmark_kits_rules() {
+    let server = serve_for_benchmark_kits();
+    let questions = readings("gemma4")["request"]["questions"].take();
     let response =
         server.ask(&json!({"model": "default", "state": "x", "questions": questions, "extra": 1}));
     assert!(
@@ -297,50 +309,66 @@ fn answers_and_refusals_follow_the_benchmark_kits_rules() {
             .eq(questions.as_object().unwrap().keys())
     );
     for (id, answer) in response["answers"].as_object().unwrap() {
-        let (question, shares) = (&questions[id], shares(answer));
+        let question = &questions[id];
+        let shares = shares(answer);
         assert_eq!(
             answer["type"],
             question["type"].as_str().unwrap_or("choice")
         );
-        assert!(
-            shares.iter().all(|share| (0.0..=1.0).contains(share))
-                && (shares.iter().sum::<f64>() - 1.0).abs() < 1e-9
-        );
+        assert!(shares.iter().all(|share| (0.0..=1.0).contains(share)));
+        assert!((shares.iter().sum::<f64>() - 1.0).abs() < 1e-9);
         let keys = || answer["probabilities"].as_object().unwrap().keys();
         match answer["type"].as_str().unwrap() {
-            "choice" => assert!(
-                keys().eq(question["criteria"].as_object().unwrap().keys())
-                    && keys().any(|key| answer["choice"] == *key)
-            ),
+            "choice" => {
+                assert!(keys().eq(question["criteria"].as_object().unwrap().keys()));
+                assert!(keys().any(|key| answer["choice"] == *key));
+            }
             "score" => assert!(keys().eq(["0", "1"])),
             _ => {}
         }
     }
-    let options = Value::from_iter((0..256).map(|at| (at.to_string(), Value::Null)));
+}
+
+#[test]
+fn refusals_have_the_phrases_that_the_benchmark_kits_look_for() {
+    let server = serve_for_benchmark_kits();
+    let options: Value = (0..256)
+        .map(|index| (index.to_string(), Value::Null))
+        .collect();
     for (body, marker) in [
         (
             asking("x", json!({"questions": {"q": {"criteria": options}}})),
-            MARKERS[0],
+            "options per choice",
         ),
         (
             asking(
                 "x",
                 json!({"questions": {"q": {"type": "noul", "instructions": "7".repeat(9000)}}}),
             ),
-            MARKERS[1],
+            "maximum context length",
         ),
-        (asking("7".repeat(4905), json!({})), MARKERS[2]),
+        (asking("7".repeat(4905), json!({})), "context window"),
     ] {
         server.assert_refuses(&body, 422, marker);
     }
-    server.assert_refuses(&asking("7".repeat(16 << 20), json!({})), 413, MARKERS[3]);
-
-    let thresholds = json!({"low": {"type": "noul", "threshold": 0}, "high": {"type": "noul", "noul_threshold": 1}});
-    let answers = &server.ask(&asking("x", json!({"questions": thresholds})))["answers"];
-    assert_eq!(
-        [&answers["low"]["decision"], &answers["high"]["decision"]],
-        [true, false]
+    server.assert_refuses(
+        &asking("7".repeat(16 << 20), json!({})),
+        413,
+        "too many tokens",
     );
+}
+
+#[test]
+fn a_noul_with_a_threshold_under_either_name_gets_a_decision() {
+    let server = serve_for_benchmark_kits();
+
+    let thresholds = json!({
+        "low": {"type": "noul", "threshold": 0},
+        "high": {"type": "noul", "noul_threshold": 1},
+    });
+    let answers = &server.ask(&asking("x", json!({"questions": thresholds})))["answers"];
+    assert_eq!(answers["low"]["decision"], true);
+    assert_eq!(answers["high"]["decision"], false);
 }
 
 #[test]
@@ -355,7 +383,11 @@ fn openais_route_refuses_what_h2os_does_and_names_the_field() {
             .0,
         200
     );
-    let choices = |choices: Value| json!({"questions": [{"type": "choice", "instructions": "?", "choices": choices}]});
+    let choices = |choices: Value| {
+        json!({
+            "questions": [{"type": "choice", "instructions": "?", "choices": choices}],
+        })
+    };
     let parts = |part: Value| json!({"input": [{"role": "user", "content": [part]}]});
     for (fields, status, cause) in [
         (json!({"prompt_cache_key": "k"}), 400, "prompt_cache_key"),
@@ -401,12 +433,12 @@ fn openais_route_refuses_what_h2os_does_and_names_the_field() {
             "/v1/decisions",
             Some(with(&body, fields).to_string().as_bytes()),
         );
+        assert_eq!(found, status, "{found} {response}");
         assert!(
-            found == status
-                && response["error"]["message"]
-                    .as_str()
-                    .unwrap()
-                    .contains(cause),
+            response["error"]["message"]
+                .as_str()
+                .unwrap()
+                .contains(cause),
             "{found} {response}"
         );
     }

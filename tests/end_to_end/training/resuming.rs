@@ -1,223 +1,186 @@
-//! Runs that are killed or interrupted.
+//! Training runs that are killed or interrupted, and then resumed from a checkpoint.
 
-use std::process::{Child, Command};
+use std::process::Child;
 use std::time::Duration;
 
 use super::*;
 
-const FLAGS: &str =
-    "--epochs 5 --batch 2 --two-way 0.3 --shuffle-options --validate-every 3 --seed 3";
-
-/// Waits until the run has logged this many lines, or has ended.
-fn wait_for(child: &mut Child, out: &str, lines: usize) {
-    let logged = || {
-        fs::read_to_string(format!("{out}.training/metrics.jsonl"))
-            .map_or(0, |log| log.lines().count())
-    };
-    while logged() < lines && child.try_wait().unwrap().is_none() {
+/// Waits until the run into `out` has logged this many events, or has ended.
+fn wait_for_events(child: &mut Child, out: &str, count: usize) {
+    let metrics = format!("{out}.training/metrics.jsonl");
+    let logged = || fs::read_to_string(&metrics).map_or(0, |log| log.lines().count());
+    while logged() < count && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
-fn command(scratch: &Scratch, out: &str, flags: &[&str]) -> Command {
-    let [data, validation] = [("rows.jsonl", 0..10), ("held.jsonl", 18..20)].map(|(name, ids)| {
-        if Path::new(&scratch.path(name)).exists() {
-            scratch.path(name)
-        } else {
-            scratch.write(name, learnable_rows(ids))
-        }
-    });
-    let mut command = fulmen(&[
-        "train",
-        "--model",
-        &fixture("qwen3_5"),
-        "--data",
-        &data,
-        "--validation",
-        &validation,
-        "--out",
-        out,
-    ]);
-    command.args(FLAGS.split(' ')).args(flags);
+/// Starts a run into `out`, and kills it once it has logged this many events.
+fn kill_after_events(command: &mut Command, out: &str, count: usize) {
+    let mut child = command.spawn().unwrap();
+    wait_for_events(&mut child, out, count);
+    child.kill().unwrap();
+    child.wait().unwrap();
+}
+
+/// A new folder with the training and validation rows of [`resumable_run`].
+fn scratch_with_rows() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", learnable_rows(0..10));
+    scratch.write("validation.jsonl", learnable_rows(18..20));
+    scratch
+}
+
+/// A run of 25 steps, whose random choices and validations a checkpoint must all restore.
+fn resumable_run(scratch: &Scratch, out: &str, flags: &[&str]) -> Command {
+    let mut command = train_command("qwen3_5", &scratch.path("rows.jsonl"), out);
+    command
+        .args(["--validation", &scratch.path("validation.jsonl")])
+        .args(["--epochs", "5", "--batch", "2", "--validate-every", "3"])
+        .args(["--two-way", "0.3", "--shuffle-options", "--seed", "3"])
+        .args(flags);
     command
 }
 
-#[test]
-fn a_killed_run_ends_with_the_bits_of_an_unbroken_one() {
-    for (method, file) in [
-        ("lora", "adapter_model"),
-        ("full", "model"),
-        ("label-rows", "adapter_model"),
-    ] {
-        let scratch = Scratch::new();
-        let [whole, broken] = ["whole", "broken"].map(|name| scratch.path(name));
-        result_of(
-            command(&scratch, &whole, &["--method", method]).env("RAYON_NUM_THREADS", "3"),
-            "",
-        );
-        for lines in [3, 8, 14] {
-            let mut child = command(
-                &scratch,
-                &broken,
-                &["--method", method, "--checkpoint-seconds", "0"],
-            )
-            .spawn()
-            .unwrap();
-            wait_for(&mut child, &broken, lines);
-            child.kill().and_then(|()| child.wait()).unwrap();
-            // A step of label rows is so short that the run may have ended first.
-            if method == "label-rows" {
-                break;
-            }
-        }
-        let summary = result_of(
-            &mut command(&scratch, &broken, &["--method", method, "--overwrite"]),
-            "",
-        )
-        .0;
-        assert!(
-            summary["resumed_at"].as_u64() > Some(5) || method == "label-rows",
-            "{summary}"
-        );
-        assert!(
-            [&whole, &broken]
-                .map(|out| fs::read(format!("{out}/{file}.safetensors")).unwrap())
-                .is_sorted_by(|a, b| a == b),
-            "{method}"
-        );
-        assert_eq!(
-            column(&events(&whole, "step"), "/loss"),
-            column(&events(&broken, "step"), "/loss")
-        );
-        assert_eq!(
-            (events(&whole, "validation"), scratch.entries().len()),
-            (events(&broken, "validation"), 4)
-        );
+/// Kills a run at each of `kill_points`, which count logged events, and lets it finish. Checks that
+/// its `weights_file` and its log equal those of an uninterrupted run, and returns its summary.
+fn check_killed_run(method: &str, weights_file: &str, kill_points: &[usize]) -> Value {
+    let scratch = scratch_with_rows();
+    let command_into = |out: &str| resumable_run(&scratch, out, &["--method", method]);
+    let uninterrupted = scratch.path("uninterrupted");
+    // The result must not depend on the number of threads either.
+    result_of(
+        command_into(&uninterrupted).env("RAYON_NUM_THREADS", "3"),
+        "",
+    );
+
+    let resumed = scratch.path("resumed");
+    for &event_count in kill_points {
+        let mut command = command_into(&resumed);
+        command.args(["--checkpoint-seconds", "0"]);
+        kill_after_events(&mut command, &resumed, event_count);
     }
+    let (summary, _) = result_of(command_into(&resumed).arg("--overwrite"), "");
+
+    let weights = |out: &str| fs::read(format!("{out}/{weights_file}")).unwrap();
+    assert!(weights(&uninterrupted) == weights(&resumed), "{method}");
+    let losses = |out: &str| column(&logged_events(out, "step"), "/loss");
+    assert_eq!(losses(&uninterrupted), losses(&resumed));
+    assert_eq!(
+        logged_events(&uninterrupted, "validation"),
+        logged_events(&resumed, "validation")
+    );
+    assert_eq!(scratch.entries().len(), 4, "no checkpoint folder is left");
+    summary
+}
+
+#[test]
+fn a_killed_lora_run_ends_bit_identical_to_an_uninterrupted_one() {
+    let summary = check_killed_run("lora", "adapter_model.safetensors", &[3, 8, 14]);
+    assert!(summary["resumed_at"].as_u64() > Some(5), "{summary}");
+}
+
+#[test]
+fn a_killed_full_fine_tune_ends_bit_identical_to_an_uninterrupted_one() {
+    let summary = check_killed_run("full", "model.safetensors", &[3, 8, 14]);
+    assert!(summary["resumed_at"].as_u64() > Some(5), "{summary}");
+}
+
+/// A step of this method is so short that the run may end before it is killed.
+#[test]
+fn a_killed_label_rows_run_ends_bit_identical_to_an_uninterrupted_one() {
+    check_killed_run("label-rows", "adapter_model.safetensors", &[3]);
+}
+
+#[cfg(unix)]
+fn send_signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id());
+    let status = Command::new("sh").args(["-c", &kill]).status().unwrap();
+    assert!(status.success(), "{kill}");
 }
 
 #[test]
 #[cfg(unix)]
-fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_takes_up() {
-    let scratch = Scratch::new();
+fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_resumes() {
+    let scratch = scratch_with_rows();
     let out = scratch.path("out");
-    let signal = |child: &Child, name: &str| {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -{name} {}", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        )
-    };
-    let mut child = command(&scratch, &out, &[]).spawn().unwrap();
-    wait_for(&mut child, &out, 2);
-    signal(&child, "STOP");
-    assert_fails(
-        &mut command(&scratch, &out, &[]),
-        &["another run is training into it"],
-    );
-    signal(&child, "INT");
-    signal(&child, "CONT");
+    let command = |flags: &[&str]| resumable_run(&scratch, &out, flags);
+
+    // While the first run is paused, it holds the lock on its folder.
+    let mut child = command(&[]).spawn().unwrap();
+    wait_for_events(&mut child, &out, 2);
+    send_signal(&child, "STOP");
+    assert_fails(&mut command(&[]), &["another run is training into it"]);
+
+    send_signal(&child, "INT");
+    send_signal(&child, "CONT");
     let message = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
     assert!(
-        message.contains("the same command goes on from") && !Path::new(&out).exists(),
+        message.contains("the same command goes on from"),
         "{message}"
     );
+    assert!(!Path::new(&out).exists());
 
+    // A run with other settings does not resume it.
     assert_fails(
-        &mut command(&scratch, &out, &["--rank", "4"]),
+        &mut command(&["--rank", "4"]),
         &["unfinished run whose rank was not set", "--overwrite"],
     );
-    let step = events(&format!("{out}.training"), "step").len();
-    let name = format!("out.training/step-{step}.safetensors");
-    let tensors = fs::read(scratch.path(&name)).unwrap();
-    scratch.write(&name, &tensors[1..]);
-    assert_fails(&mut command(&scratch, &out, &[]), &["damaged"]);
-    scratch.write(&name, tensors);
-    let state = fs::read(scratch.path("out.training/state.json")).unwrap();
-    scratch.edit("out.training/state.json", |state| {
-        drop(state["history"]["events"].as_array_mut().unwrap().remove(1))
-    });
-    assert_fails(&mut command(&scratch, &out, &[]), &["damaged"]);
-    scratch.write("out.training/state.json", state);
-    assert_eq!(
-        result_of(&mut command(&scratch, &out, &["--recompute", "true"]), "").0["resumed_at"],
-        step
-    );
-}
 
-fn killed(command: &mut Command, out: &str) {
-    let mut child = command.spawn().unwrap();
-    wait_for(&mut child, out, 3);
-    child.kill().and_then(|()| child.wait()).unwrap();
+    // Damaged tensors are noticed.
+    let step = logged_events(&format!("{out}.training"), "step").len();
+    let tensors_file = format!("out.training/step-{step}.safetensors");
+    let tensors = fs::read(scratch.path(&tensors_file)).unwrap();
+    scratch.write(&tensors_file, &tensors[1..]);
+    assert_fails(&mut command(&[]), &["damaged"]);
+    scratch.write(&tensors_file, tensors);
+
+    // A history that lacks an event is noticed.
+    let state_file = "out.training/state.json";
+    let intact_state = fs::read(scratch.path(state_file)).unwrap();
+    scratch.edit(state_file, |state| {
+        state["history"]["events"].as_array_mut().unwrap().remove(1);
+    });
+    assert_fails(&mut command(&[]), &["damaged"]);
+    scratch.write(state_file, intact_state);
+
+    // Recomputation is one of the settings that may change on resuming.
+    let (summary, _) = result_of(&mut command(&["--recompute", "true"]), "");
+    assert_eq!(summary["resumed_at"], step);
 }
 
 #[test]
-fn a_recipe_that_is_killed_in_its_first_stage_goes_on() {
+fn a_recipe_that_is_killed_in_its_first_stage_resumes() {
     let scratch = Scratch::new();
     scratch.write("rows.jsonl", learnable_rows(0..40));
     let recipe = format!(
-        "model = {:?}\n[data]\ntrain = \"rows.jsonl\"\n[train]\nbatch = 1\ncheckpoint_seconds = 0\n",
+        "model = {:?}\n\
+         [data]\n\
+         train = \"rows.jsonl\"\n\
+         [train]\n\
+         batch = 1\n\
+         checkpoint_seconds = 0\n",
         fixture("qwen3_5")
     );
-    let arguments = [
-        "run",
-        &scratch.write("recipe.toml", recipe),
-        "--out",
-        &scratch.path("run"),
-    ];
-    killed(&mut fulmen(&arguments), &scratch.path("run/adapter"));
-    assert!(
-        result_of(&mut fulmen(&arguments), "")
-            .1
-            .contains("going on after step")
-    );
+    let recipe = scratch.write("recipe.toml", recipe);
+    let mut command = fulmen(&["run", &recipe, "--out", &scratch.path("run")]);
+    kill_after_events(&mut command, &scratch.path("run/adapter"), 3);
+
+    let (_, notices) = result_of(&mut command, "");
+    assert!(notices.contains("going on after step"), "{notices}");
 }
 
 #[test]
-fn rows_that_are_cut_another_way_are_another_run() {
+fn a_run_is_not_resumed_with_rows_that_are_cut_differently() {
     let scratch = Scratch::new();
-    let (data, out) = (
-        scratch.write(
-            "long.jsonl",
-            learnable_rows(0..40).replace("it's", &"a word ".repeat(99)),
-        ),
-        scratch.path("out"),
-    );
+    let long_rows = learnable_rows(0..40).replace("it's", &"a word ".repeat(99));
+    let data = scratch.write("long.jsonl", long_rows);
+    let out = scratch.path("out");
     let with_context = |context: &str| {
-        let mut command = fulmen(&[
-            "train",
-            "--model",
-            &fixture("qwen3_5"),
-            "--data",
-            &data,
-            "--out",
-            &out,
-            "--context",
-            context,
-        ]);
-        command.args("--selector headtail --batch 1 --checkpoint-seconds 0".split(' '));
+        let mut command = train_command("qwen3_5", &data, &out);
+        command.args(["--context", context, "--selector", "headtail"]);
+        command.args(["--batch", "1", "--checkpoint-seconds", "0"]);
         command
     };
-    killed(&mut with_context("400"), &out);
+    kill_after_events(&mut with_context("400"), &out, 3);
     assert_fails(&mut with_context("420"), &["train_prompts_sha256"]);
-}
-
-#[test]
-fn a_last_step_that_diverges_leaves_no_adapter() {
-    let scratch = Scratch::new();
-    let arguments = [
-        "train",
-        "--model",
-        &fixture("llama"),
-        "--data",
-        &scratch.write("rows.jsonl", learnable_rows(0..2)),
-        "--out",
-        &scratch.path("out"),
-        "--learning-rate",
-        "1e39",
-    ];
-    assert_fails(&mut fulmen(&arguments), &["diverged"]);
-    assert_eq!(scratch.entries().len(), 1);
 }

@@ -1,243 +1,181 @@
-//! One temperature for each question type and attention mode, by least NLL, and whether it is worth changing.
+//! Temperature scaling: fits one temperature for each question type and attention mode by
+//! minimizing the NLL, and decides whether it should replace the model's own.
 
 pub(crate) mod curve;
-mod slice;
+mod subject;
+mod types;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::fmt;
 
 use fulmen_data::{Flaw, Read, Reads};
-use fulmen_decision::{AttentionMode, Band, Calibration, QuestionType};
-use serde::{Deserialize, Serialize, Serializer};
+use fulmen_decision::{AttentionMode, Calibration, TemperatureBand};
 
-use crate::{CalibrateError, Metrics};
+pub use types::{BandFit, FitOptions, FitSubject, FitVerdict, TemperatureFit};
 
-/// The questions that share a temperature.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Subject {
-    /// Those of one type, about text.
-    Text(QuestionType),
-    /// All those of a request with an image.
-    Image,
-}
+use crate::error::CalibrateError;
+use subject::fit_subject;
 
-impl fmt::Display for Subject {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if let Self::Text(kind) = self {
-            kind.name()
-        } else {
-            "image"
-        })
-    }
-}
-
-impl Serialize for Subject {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-/// What to do about the shipped temperature.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
-pub enum Verdict {
-    Keep,
-    Refit,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
-/// How temperatures are chosen.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FitOptions {
-    /// One temperature for a type, even where bands would win.
-    pub no_bands: bool,
-    /// Takes every fitted temperature, whatever its verdict.
-    pub always_refit: bool,
-}
-
-/// The result for one question type in one attention mode. docs/calibration.md explains each field.
-#[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Fit {
-    #[serde(rename = "type")]
-    pub kind: Subject,
-    pub attention_mode: AttentionMode,
-    /// The fitted temperature, or the previous one if none could be fitted.
-    pub temperature: f64,
-    pub interval: [f64; 2],
-    pub count: usize,
-    pub groups: usize,
-    pub left_out: usize,
-    pub previous: f64,
-    pub nll_before: f64,
-    pub nll_after: f64,
-    pub out_of_fold: Option<OutOfFold>,
-    pub bands: Vec<BandFit>,
-    pub verdict: Verdict,
-    pub reason: String,
-    /// Why no temperature could be fitted.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kept: Option<String>,
-    /// The mean NLL at the curve's nodes.
-    #[serde(skip)]
-    pub(crate) curve: Vec<f64>,
-    /// The index of each read that was fitted, and the temperature that the other folds give it.
-    #[serde(skip)]
-    pub(crate) held_out: Vec<(usize, f64)>,
-}
-
-/// Scores against soft labels where there are some.
-#[derive(Clone, Debug, Serialize)]
-pub struct OutOfFold {
-    pub shipped: Metrics,
-    pub refit: Metrics,
-}
-
-/// The temperature of the questions whose option count lies in a range.
-#[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct BandFit {
-    pub options: [usize; 2],
-    pub temperature: f64,
-    pub interval: [f64; 2],
-    pub count: usize,
-}
-
-/// Refits the calibration in the reads' header. Whatever the reads give no cause to change stays as it was.
+/// Refits the calibration in the reads' header, and returns the new calibration with every fit.
+///
+/// A value stays as it was unless the reads give evidence against it.
 pub fn calibrate(
     reads: &Reads,
     options: FitOptions,
-) -> Result<(Calibration, Vec<Fit>), CalibrateError> {
-    let mut slices: BTreeMap<_, Vec<usize>> = BTreeMap::new();
-    // A question with one option says nothing about a temperature.
-    for (at, read) in reads
-        .reads
+) -> Result<(Calibration, Vec<TemperatureFit>), CalibrateError> {
+    let indices_by_subject = indices_by_subject(&reads.reads);
+    if indices_by_subject.is_empty() {
+        return Err(CalibrateError::OnlySingleOptions);
+    }
+
+    let mut calibration = reads.calibration();
+    let masked_reads = mask_rounded_options(&reads.reads);
+    let mut fits = Vec::new();
+    for ((mode, subject), indices) in indices_by_subject {
+        let usable = usable_indices(&masked_reads, &indices);
+        let mut fit = fit_subject(&masked_reads, &usable, subject, mode, &calibration, options);
+        fit.left_out = indices.len() - usable.len();
+        fits.push(fit);
+    }
+    if !fits.iter().any(TemperatureFit::succeeded) {
+        let reasons = fits
+            .iter()
+            .map(|fit| format!("{}: {}", fit.kind, fit.reason))
+            .collect();
+        return Err(CalibrateError::NothingFitted { reasons });
+    }
+
+    let adopted: Vec<&TemperatureFit> = fits
         .iter()
-        .enumerate()
-        .filter(|(_, read)| read.options.len() > 1)
-    {
-        let subject = if read.image {
-            Subject::Image
-        } else {
-            Subject::Text(read.kind)
-        };
-        slices
-            .entry((read.attention_mode, subject))
-            .or_default()
-            .push(at);
+        .filter(|fit| fit.verdict == FitVerdict::Refit || (options.always_refit && fit.succeeded()))
+        .collect();
+    if !adopted.is_empty() {
+        make_fallbacks_explicit(&mut calibration, &fits);
     }
-    if slices.is_empty() {
-        return Err(CalibrateError::NothingFitted(
-            "no question has two options".into(),
-        ));
-    }
-    let (mut calibration, fitted) = (reads.calibration(), without_rounded_options(&reads.reads));
-    let fits = Vec::from_iter(slices.into_iter().map(|((mode, subject), all)| {
-        let fit = slice::fit(
-            &fitted,
-            &usable(&fitted, &all),
-            subject,
-            mode,
-            &calibration,
-            options,
-        );
-        Fit {
-            left_out: all.len() - fit.count,
-            ..fit
-        }
-    }));
-    let reasons = fits
-        .iter()
-        .map(|fit| Some(format!("{}: {}", fit.kind, fit.kept.as_ref()?)));
-    if let Some(reasons) = reasons.collect::<Option<Vec<_>>>() {
-        return Err(CalibrateError::NothingFitted(reasons.join("; ")));
-    }
-    let is_taken =
-        |fit: &&Fit| fit.verdict == Verdict::Refit || (options.always_refit && fit.kept.is_none());
-    // Two-way reads and images borrow what they lack, so what was kept is pinned before its lender changes.
-    for fit in fits
-        .iter()
-        .rev()
-        .filter(|_| fits.iter().any(|fit| is_taken(&fit)))
-    {
-        let own = calibration.for_mode_mut(fit.attention_mode);
-        let is_uniform = own.bands.is_empty()
-            && own
-                .by_type()
-                .values()
-                .all(|&temperature| temperature == fit.previous);
-        own.image = own
-            .image
-            .or((fit.kind == Subject::Image).then_some(if is_uniform {
-                fit.previous
-            } else {
-                fit.temperature
-            }));
-    }
-    for fit in fits.iter().filter(is_taken) {
-        let temperatures = calibration.for_mode_mut(fit.attention_mode);
-        let Subject::Text(kind) = fit.kind else {
-            temperatures.image = Some(fit.temperature);
-            continue;
-        };
-        temperatures.set(kind, fit.temperature);
-        temperatures.bands.extend(fit.bands.iter().map(|band| Band {
-            kind,
-            options: band.options,
-            temperature: band.temperature,
-        }));
+    for fit in adopted {
+        adopt(&mut calibration, fit);
     }
     calibration.made_from = reads.header.made_from.clone();
     calibration.fits = fits.iter().map(|fit| serde_json::json!(fit)).collect();
     Ok((calibration, fits))
 }
 
-/// An option that was rounded to 0 has no known logit. The others' odds do not depend on it, so such a read is
-/// fitted as a choice among those, and is of no use if its answer is not one of them.
-fn without_rounded_options(reads: &[Read]) -> Cow<'_, [Read]> {
-    const OUT_OF_REACH: f64 = 1e4;
-
-    let mut reads = Cow::Borrowed(reads);
-    for at in Vec::from_iter((0..reads.len()).filter(|&at| reads[at].flaw == Some(Flaw::Rounded))) {
-        let read = &mut reads.to_mut()[at];
-        let zero = read.logits.iter().copied().fold(f64::INFINITY, f64::min);
-        let known = Vec::from_iter((0..read.logits.len()).map(|option| {
-            if read.logits[option] > zero {
-                read.share(option)
-            } else {
-                0.0
-            }
-        }));
-        match known.iter().sum::<f64>() {
-            0.0 => read.flaw = Some(Flaw::Saturated),
-            total => read.target = Some(known.iter().map(|share| share / total).collect()),
+/// The indices of the reads that share each temperature. Questions with one option are skipped,
+/// because their probability is 1 at any temperature.
+fn indices_by_subject(reads: &[Read]) -> BTreeMap<(AttentionMode, FitSubject), Vec<usize>> {
+    let mut indices: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, read) in reads.iter().enumerate() {
+        if read.options.len() > 1 {
+            let key = (read.attention_mode, FitSubject::of(read));
+            indices.entry(key).or_default().push(index);
         }
-        read.logits
-            .iter_mut()
-            .filter(|logit| **logit == zero)
-            .for_each(|logit| *logit -= OUT_OF_REACH);
     }
-    reads
+    indices
 }
 
-/// Floors and rounding strike by the model's own confidence and never by the label, so leaving those reads out biases no fit.
-fn usable(reads: &[Read], all: &[usize]) -> Vec<usize> {
-    let up_to = |worst| {
-        Vec::from_iter(
-            all.iter()
-                .copied()
-                .filter(|&at| reads[at].flaw <= Some(worst)),
-        )
+/// Gives every fitted mode, and its images, temperatures of their own.
+///
+/// Without their own values, bidirectional reads fall back on the causal temperatures, and image
+/// questions on the text temperatures. Adopting a causal or text fit would then change them too,
+/// even if their own verdict is to keep what they have.
+fn make_fallbacks_explicit(calibration: &mut Calibration, fits: &[TemperatureFit]) {
+    // In reverse, the bidirectional mode copies the causal values before those are changed.
+    for fit in fits.iter().rev() {
+        let temperatures = calibration.for_mode_mut(fit.attention_mode);
+        if fit.kind != FitSubject::Image || temperatures.image.is_some() {
+            continue;
+        }
+        // If the text temperatures differ, no single value reproduces what images had before.
+        let had_one_temperature = temperatures.bands.is_empty()
+            && temperatures
+                .by_type()
+                .values()
+                .all(|&temperature| temperature == fit.previous);
+        temperatures.image = Some(if had_one_temperature {
+            fit.previous
+        } else {
+            fit.temperature
+        });
+    }
+}
+
+/// Writes a fit's temperature and bands into the calibration.
+fn adopt(calibration: &mut Calibration, fit: &TemperatureFit) {
+    let temperatures = calibration.for_mode_mut(fit.attention_mode);
+    match fit.kind {
+        FitSubject::Image => temperatures.image = Some(fit.temperature),
+        FitSubject::Text(kind) => {
+            temperatures.set(kind, fit.temperature);
+            temperatures
+                .bands
+                .extend(fit.bands.iter().map(|band| TemperatureBand {
+                    kind,
+                    options: band.options,
+                    temperature: band.temperature,
+                }));
+        }
+    }
+}
+
+/// Masks the options whose probability a server rounded to 0. The reads are copied only if any of
+/// them has such an option.
+fn mask_rounded_options(reads: &[Read]) -> Cow<'_, [Read]> {
+    let mut masked = Cow::Borrowed(reads);
+    for (index, read) in reads.iter().enumerate() {
+        if read.flaw == Some(Flaw::Rounded) {
+            condition_on_known_options(&mut masked.to_mut()[index]);
+        }
+    }
+    masked
+}
+
+/// Turns a read into a choice among its options that were not rounded to 0.
+///
+/// A rounded option's logit is unknown, but the odds between the other options do not depend on
+/// it. If the right answer is not among the other options, the read is marked as unusable.
+fn condition_on_known_options(read: &mut Read) {
+    /// Subtracting this from a logit makes its probability 0 at every allowed temperature.
+    const MASK_OFFSET: f64 = 1e4;
+
+    // All rounded options hold the same placeholder, which is the read's lowest logit.
+    let placeholder = read.logits.iter().copied().fold(f64::INFINITY, f64::min);
+    let mut known_targets = vec![0.0; read.logits.len()];
+    for (option, &logit) in read.logits.iter().enumerate() {
+        if logit > placeholder {
+            known_targets[option] = read.target_probability(option);
+        }
+    }
+    let known_mass: f64 = known_targets.iter().sum();
+    if known_mass == 0.0 {
+        read.flaw = Some(Flaw::Saturated);
+    } else {
+        let renormalized = known_targets.iter().map(|target| target / known_mass);
+        read.target = Some(renormalized.collect());
+    }
+    for logit in &mut read.logits {
+        if *logit == placeholder {
+            *logit -= MASK_OFFSET;
+        }
+    }
+}
+
+/// Selects the reads to fit: those without a flaw or with only a rounded option. If there are none,
+/// reads that were trained on or averaged are used instead.
+///
+/// Floored and saturated reads are never used. Whether a read has such a flaw depends on the
+/// model's confidence and not on the label, so leaving it out does not bias the fit.
+fn usable_indices(reads: &[Read], indices: &[usize]) -> Vec<usize> {
+    let no_worse_than = |limit: Flaw| -> Vec<usize> {
+        indices
+            .iter()
+            .copied()
+            .filter(|&index| reads[index].flaw.is_none_or(|flaw| flaw <= limit))
+            .collect()
     };
-    Some(up_to(Flaw::Rounded))
-        .filter(|sound| !sound.is_empty())
-        .unwrap_or_else(|| up_to(Flaw::Averaged))
+    let preferred = no_worse_than(Flaw::Rounded);
+    if preferred.is_empty() {
+        no_worse_than(Flaw::Averaged)
+    } else {
+        preferred
+    }
 }

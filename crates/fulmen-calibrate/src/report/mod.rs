@@ -1,152 +1,171 @@
-//! One HTML page that needs no other file and runs no script.
+//! The HTML reports of `calibrate`, `eval` and `train`. Each is a single page that needs no other
+//! file and runs no script. All three are rendered from the template `page.html`.
 
 mod chart;
+mod plots;
 
-use fulmen_data::{Read, Reads, ReadsHeader};
-use fulmen_decision::{QuestionType, TEMPERATURE_RANGE};
+use fulmen_data::{Reads, ReadsHeader};
+use fulmen_decision::{Calibration, QuestionType};
 use minijinja::{Environment, Value, context};
 use serde::Serialize;
 
-use crate::fit::curve::{self, NODES};
-use crate::metrics::{Truth, probabilities, reliability, risk_curve, tally};
-use crate::{Against, Evaluation, Finding, Fit, PolicyRow};
-use chart::{Axis, Chart};
+pub use plots::TrainingCurve;
 
-/// The page says this of itself near its start, which is how an earlier report is known and replaced.
+use crate::boxes::BoxScores;
+use crate::evaluation::Evaluation;
+use crate::findings::Finding;
+use crate::fit::TemperatureFit;
+use crate::fit::curve::NllCurve;
+use crate::metrics::{LabelKind, ScaledRead};
+use crate::paired::PairedComparison;
+use crate::policy::PolicyRow;
+use chart::Chart;
+use plots::{PlottedAnswers, nll_chart, reliability_chart, risk_chart, training_chart};
+
+/// A marker near the start of every page. It identifies a file as an earlier report, which may be
+/// overwritten.
 pub const FORMAT: &str = "fulmen-report";
 const MISTAKES_SHOWN: usize = 15;
-const CURVE_POINTS: usize = 200;
-const MARKED_POINTS: usize = 30;
 
-/// Some reads at some temperatures, with a style and a name.
-type Side<'a> = (&'static str, &'a str, Vec<(&'a Read, f64)>);
-
-/// The page of `fulmen calibrate`.
-pub fn of_fits(
+/// Renders the report of `fulmen calibrate`.
+pub fn calibration_page(
     reads: &Reads,
     findings: &[Finding],
-    fits: &[Fit],
+    fits: &[TemperatureFit],
     policies: &[PolicyRow],
 ) -> String {
     let shipped = reads.calibration();
-    let sections = fits.iter().map(|fit| {
-        let refit = Vec::from_iter(
-            fit.held_out
-                .iter()
-                .map(|&(at, temperature)| (&reads.reads[at], temperature)),
-        );
-        let before = refit
-            .iter()
-            .map(|&(read, _)| (read, read.temperature(&shipped)))
-            .collect();
-        let sides = [
-            ("before", "shipped", before),
-            ("after", "refitted, out of fold", refit),
-        ];
-        let charts = match fit.kept {
-            None => vec![
-                reliability_chart(&sides, Truth::Soft),
-                nll_chart(&fit.curve, fit.previous, Some(fit)),
-                risk_chart(&sides),
-            ],
-            Some(_) => Vec::new(),
-        };
-        context! { fit, charts }
-    });
-    render(
-        &reads.header,
-        findings,
-        context! { title => "Calibration", fits, policies, sections => Vec::from_iter(sections) },
-    )
+    let sections: Vec<Value> = fits
+        .iter()
+        .map(|fit| {
+            let charts = fit_charts(reads, &shipped, fit);
+            context! { fit, charts }
+        })
+        .collect();
+    let page = context! { title => "Calibration", fits, policies, sections };
+    render(&reads.header, findings, page)
 }
 
-/// The page of `fulmen eval`.
-pub fn of_scores(
+/// The charts that compare a fit with the shipped temperature. A failed fit has none.
+fn fit_charts(reads: &Reads, shipped: &Calibration, fit: &TemperatureFit) -> Vec<Chart> {
+    if !fit.succeeded() {
+        return Vec::new();
+    }
+    let mut before = Vec::new();
+    let mut after = Vec::new();
+    for held_out in &fit.held_out {
+        let read = &reads.reads[held_out.index];
+        before.push(ScaledRead::new(read, shipped));
+        after.push(ScaledRead {
+            read,
+            temperature: held_out.temperature,
+        });
+    }
+    let lines = [
+        PlottedAnswers {
+            style: "before",
+            name: "shipped",
+            answers: before,
+        },
+        PlottedAnswers {
+            style: "after",
+            name: "refitted, out of fold",
+            answers: after,
+        },
+    ];
+    vec![
+        reliability_chart(&lines, LabelKind::Soft),
+        nll_chart(&fit.curve, fit.previous, Some(fit)),
+        risk_chart(&lines),
+    ]
+}
+
+/// Renders the report of `fulmen eval`. `other` holds the reads of `--against`, and the comparison
+/// with them.
+pub fn evaluation_page(
     reads: &Reads,
     findings: &[Finding],
     evaluation: &Evaluation,
-    other: Option<(&Reads, &Against)>,
+    other: Option<(&Reads, &PairedComparison)>,
 ) -> String {
-    fn of_type(reads: &Reads, kind: QuestionType) -> Vec<(&Read, f64)> {
-        let calibration = reads.calibration();
-        reads
-            .reads
-            .iter()
-            .filter(|read| read.kind == kind)
-            .map(|read| (read, read.temperature(&calibration)))
-            .collect()
-    }
-
-    let sections = evaluation.by_type.keys().map(|&kind| {
-        let (own, mut values) = (of_type(reads, kind), [0.0; NODES]);
-        own.iter().for_each(|(read, _)| curve::add(&mut values, read));
-        let nll = nll_chart(&values.map(|total| total / own.len() as f64), own[0].1, None);
-        let rival = other.map(|(other, _)| ("before", "the other reads", of_type(other, kind)));
-        let sides = Vec::from_iter(rival.into_iter().chain([("after", "these reads", own)]));
-        context! { name => kind, charts => [reliability_chart(&sides, Truth::Hard), nll, risk_chart(&sides)] }
-    });
-    let boxes = evaluation.boxes.as_ref().map(crate::BoxScores::text);
-    let (mistakes, against) = (
-        evaluation.commonest_mistakes(MISTAKES_SHOWN),
-        other.map(|(_, against)| against),
-    );
-    render(
-        &reads.header,
-        findings,
-        context! { title => "Evaluation", evaluation, boxes, mistakes, against, sections => Vec::from_iter(sections) },
-    )
+    let (other_reads, against) = other.unzip();
+    let sections: Vec<Value> = evaluation
+        .by_type
+        .keys()
+        .map(|&kind| {
+            let charts = evaluation_charts(reads, other_reads, kind);
+            context! { name => kind, charts }
+        })
+        .collect();
+    let boxes = evaluation.boxes.as_ref().map(BoxScores::text);
+    let mistakes = evaluation.commonest_mistakes(MISTAKES_SHOWN);
+    let page = context! { title => "Evaluation", evaluation, boxes, mistakes, against, sections };
+    render(&reads.header, findings, page)
 }
 
-/// A named line of `[step, value]` points.
-pub type Curve = (String, Vec<[f64; 2]>);
+/// The charts of one question type, of which `reads` must have at least one question.
+fn evaluation_charts(reads: &Reads, other_reads: Option<&Reads>, kind: QuestionType) -> Vec<Chart> {
+    let answers = answers_of_type(reads, kind);
+    let mut summed_curve = NllCurve::ZERO;
+    for answer in &answers {
+        summed_curve.add_read(answer.read);
+    }
+    let mean_curve = summed_curve.mean(answers.len());
+    let shipped_temperature = answers[0].temperature;
 
-/// The page of `fulmen train`: a chart for each title, with up to four lines.
-pub fn of_training(
+    let mut lines = Vec::new();
+    if let Some(other_reads) = other_reads {
+        lines.push(PlottedAnswers {
+            style: "before",
+            name: "the other reads",
+            answers: answers_of_type(other_reads, kind),
+        });
+    }
+    lines.push(PlottedAnswers {
+        style: "after",
+        name: "these reads",
+        answers,
+    });
+    vec![
+        reliability_chart(&lines, LabelKind::Hard),
+        nll_chart(&mean_curve, shipped_temperature, None),
+        risk_chart(&lines),
+    ]
+}
+
+/// The reads of one question type, at the temperatures in their header.
+fn answers_of_type(reads: &Reads, kind: QuestionType) -> Vec<ScaledRead<'_>> {
+    let calibration = reads.calibration();
+    reads
+        .reads
+        .iter()
+        .filter(|read| read.kind == kind)
+        .map(|read| ScaledRead::new(read, &calibration))
+        .collect()
+}
+
+/// Renders the report of `fulmen train`. `lead` is its opening paragraph, and each entry of
+/// `charts` is a title with up to four curves.
+pub fn training_page(
     header: &ReadsHeader,
     lead: &str,
     warnings: &[String],
-    charts: &[(&'static str, Vec<Curve>)],
+    charts: &[(&'static str, Vec<TrainingCurve>)],
 ) -> String {
-    let charts = charts
+    let training_charts: Vec<Chart> = charts
         .iter()
         .filter(|(_, curves)| !curves.is_empty())
-        .map(|(title, curves)| {
-            let range = |axis: usize| {
-                let values = curves
-                    .iter()
-                    .flat_map(|(_, points)| points)
-                    .map(|point| point[axis]);
-                values.fold([f64::INFINITY, 0.0], |[least, most], value| {
-                    [value.min(least), value.max(most)]
-                })
-            };
-            let mut chart = Chart::new(
-                title,
-                [
-                    Axis::linear("step", [0.0, range(0)[1].max(5.0)]),
-                    Axis::linear("", range(1)),
-                ],
-            );
-            for (style, (name, points)) in ["curve", "after", "before", "third"]
-                .into_iter()
-                .zip(curves)
-            {
-                let marks = points
-                    .iter()
-                    .filter(|_| points.len() <= MARKED_POINTS)
-                    .map(|[step, value]| (2.5, format!("step {step}: {value:.3}")));
-                chart.line(style, name, points.iter().copied(), marks.collect());
-            }
-            chart
-        });
-    let findings = Vec::from_iter(warnings.iter().map(|message| context! { message }));
-    render(
-        header,
-        findings,
-        context! { title => "Training", lead, curves => Vec::from_iter(charts) },
-    )
+        .map(|(title, curves)| training_chart(title, curves))
+        .collect();
+    let findings: Vec<Value> = warnings
+        .iter()
+        .map(|message| context! { message })
+        .collect();
+    let page = context! { title => "Training", lead, curves => training_charts };
+    render(header, findings, page)
 }
 
+/// Renders the template with the values that every report has, and those of `page`.
 fn render(header: &ReadsHeader, findings: impl Serialize, page: impl Serialize) -> String {
     let mut environment = Environment::new();
     environment.set_trim_blocks(true);
@@ -155,113 +174,18 @@ fn render(header: &ReadsHeader, findings: impl Serialize, page: impl Serialize) 
         format!("{number:.digits$}")
     });
     environment.add_filter("signed", |number: f64| format!("{number:+.3}"));
-    environment.add_filter("percent", |share: f64| format!("{:.1}%", 100.0 * share));
-    let values = context! { header, findings, version => env!("CARGO_PKG_VERSION"), format => FORMAT, ..Value::from_serialize(page) };
-    // The name's ending turns on escaping, for every value.
+    environment.add_filter("percent", |fraction: f64| {
+        format!("{:.1}%", 100.0 * fraction)
+    });
+    let values = context! {
+        header,
+        findings,
+        version => env!("CARGO_PKG_VERSION"),
+        format => FORMAT,
+        ..Value::from_serialize(page)
+    };
+    // The `.html` extension of the template's name turns on HTML escaping for every value.
     environment
         .render_named_str("page.html", include_str!("page.html"), values)
         .expect("the built-in page renders")
-}
-
-fn reliability_chart(sides: &[Side], truth: Truth) -> Chart {
-    let mut chart = Chart::new(
-        "Reliability",
-        [
-            Axis::linear("top probability", [0.0, 1.0]),
-            Axis::linear("share right", [0.0, 1.0]),
-        ],
-    );
-    chart.line("ideal", "", [[0.0, 0.0], [1.0, 1.0]], Vec::new());
-    for (style, name, answers) in sides {
-        let bins = reliability(&tally(answers.iter().copied(), truth));
-        let marks = bins.iter().map(|bin| {
-            let radius =
-                (20.0 + 60.0 * (bin.count as f64 / answers.len() as f64).sqrt()).round() / 10.0;
-            (
-                radius,
-                format!(
-                    "{} answers: said {:.3}, right {:.3}",
-                    bin.count, bin.confidence, bin.accuracy
-                ),
-            )
-        });
-        chart.line(
-            style,
-            name,
-            bins.iter().map(|bin| [bin.confidence, bin.accuracy]),
-            marks.collect(),
-        );
-    }
-    chart
-}
-
-fn nll_chart(values: &[f64], shipped: f64, fit: Option<&Fit>) -> Chart {
-    let (best, (coldest, hottest)) = (curve::minimum(values), TEMPERATURE_RANGE.into_inner());
-    let [low, high] = [
-        (best.min(shipped) / 2.0).max(coldest),
-        (best.max(shipped) * 2.0).min(hottest),
-    ];
-    let temperatures =
-        (0..=CURVE_POINTS).map(|at| low * (high / low).powf(at as f64 / CURVE_POINTS as f64));
-    let points = Vec::from_iter(
-        temperatures.map(|temperature| [temperature, curve::at(values, temperature.ln()).max(0.0)]),
-    );
-    let [least, most] = points
-        .iter()
-        .fold([f64::INFINITY, 0.0], |[least, most], [_, nll]| {
-            [nll.min(least), nll.max(most)]
-        });
-    let mut chart = Chart::new(
-        "NLL over the temperature",
-        [
-            Axis::log("temperature", [low, high]),
-            Axis::linear("NLL", [least, most]),
-        ],
-    );
-    if let Some(fit) = fit {
-        chart.upright("interval", "95% interval", fit.interval);
-        chart.upright("after", "fitted", [fit.temperature; 2]);
-    }
-    chart.upright("before", "shipped", [shipped; 2]);
-    chart.line("curve", "", points, Vec::new());
-    chart
-}
-
-fn risk_chart(sides: &[Side]) -> Chart {
-    // The first few answers make a spike that says nothing.
-    const LEAST_COVERAGE: f64 = 0.05;
-
-    let curves = Vec::from_iter(sides.iter().map(|(.., answers)| {
-        let mut points = risk_curve(
-            answers
-                .iter()
-                .map(|&(read, temperature)| (read, probabilities(read, temperature, 0.0))),
-        );
-        points.retain(|[coverage, _]| *coverage >= LEAST_COVERAGE);
-        Vec::from_iter(
-            points
-                .iter()
-                .rev()
-                .step_by(points.len() / CURVE_POINTS + 1)
-                .copied(),
-        )
-    }));
-    let most = curves
-        .iter()
-        .flatten()
-        .map(|[_, risk]| *risk)
-        .fold(0.08, f64::max);
-    let mut chart = Chart::new(
-        "Risk against coverage",
-        [
-            Axis::linear("share answered, surest first", [0.0, 1.0]),
-            Axis::linear("share wrong", [0.0, most]),
-        ],
-    );
-    chart.line("ideal", "", [[0.0, 0.05], [1.0, 0.05]], Vec::new());
-    sides
-        .iter()
-        .zip(curves)
-        .for_each(|((style, name, _), points)| chart.line(style, name, points, Vec::new()));
-    chart
 }

@@ -1,4 +1,5 @@
-//! A file that one process adds whole lines to. A crash or a full disk costs at most the last line.
+//! An append-only JSON Lines file with a header line. One process writes to it at a time, and a
+//! crash or a full disk loses at most the last line.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
@@ -8,18 +9,22 @@ use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, IoContext};
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The search for the last complete line reads backwards in blocks of this size.
+const SCAN_BLOCK_BYTES: usize = 4096;
 
+/// A file that is locked and open for appending.
 pub(crate) struct AppendedFile {
     path: PathBuf,
     file: File,
 }
 
 impl AppendedFile {
-    /// Starts the file with `header`, or else returns the header that it has.
+    /// Opens or creates the file. A new file gets `header` as its first line. For a file that
+    /// already has a header, that header is returned too.
     pub fn open<T: Stored>(path: &Path, header: &T) -> Result<(Self, Option<T>), FormatError> {
-        path.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .writing(path)?;
+        if let Some(folder) = path.parent() {
+            std::fs::create_dir_all(folder).writing(path)?;
+        }
         let file = File::options()
             .read(true)
             .append(true)
@@ -29,44 +34,52 @@ impl AppendedFile {
         file.try_lock().map_err(|_| {
             FormatError::invalid(path, "another process is writing to it; name another file")
         })?;
-        let (mut first, line) = (Vec::new(), format!("{}\n", header.to_stored()));
+        let mut first_line = Vec::new();
         BufReader::new((&file).take(MAX_HEADER_BYTES))
-            .read_until(b'\n', &mut first)
+            .read_until(b'\n', &mut first_line)
             .reading(path)?;
         let mut appended = Self {
             path: path.into(),
             file,
         };
-        if first.len() < line.len() && line.as_bytes().starts_with(&first) {
-            appended
-                .file
-                .write_all(&line.as_bytes()[first.len()..])
-                .writing(path)?;
+
+        // The file is empty, or an earlier run stopped while it wrote this same header.
+        let header_line = format!("{}\n", header.to_stored()).into_bytes();
+        if first_line.len() < header_line.len() && header_line.starts_with(&first_line) {
+            let missing = &header_line[first_line.len()..];
+            appended.file.write_all(missing).writing(path)?;
             return Ok((appended, None));
         }
-        let found = T::from_stored(path, serde_json::from_slice(&first).unwrap_or_default())?;
-        appended.drop_torn_line().writing(path)?;
-        Ok((appended, Some(found)))
+        let existing_header = T::from_stored(
+            path,
+            serde_json::from_slice(&first_line).unwrap_or_default(),
+        )?;
+        appended.drop_incomplete_line().writing(path)?;
+        Ok((appended, Some(existing_header)))
     }
 
-    /// Adds lines, each with its ending.
+    /// Appends `lines`, each of which must end with a newline.
     pub fn append(&mut self, lines: &str) -> Result<(), FormatError> {
-        self.file
-            .write_all(lines.as_bytes())
-            .inspect_err(|_| _ = self.drop_torn_line())
-            .writing(&self.path)
+        let result = self.file.write_all(lines.as_bytes());
+        if result.is_err() {
+            // The write's own error is the one to report.
+            let _ = self.drop_incomplete_line();
+        }
+        result.writing(&self.path)
     }
 
-    fn drop_torn_line(&mut self) -> io::Result<()> {
-        let (mut end, mut block) = (self.file.metadata()?.len(), [0; 4096]);
+    /// Truncates the file after its last newline. A file without any newline holds only its header,
+    /// and gets a newline instead.
+    fn drop_incomplete_line(&mut self) -> io::Result<()> {
+        let mut end = self.file.metadata()?.len();
+        let mut buffer = [0; SCAN_BLOCK_BYTES];
         while end > 0 {
-            let start = self
-                .file
-                .seek(io::SeekFrom::Start(end.saturating_sub(block.len() as u64)))?;
-            let block = &mut block[..(end - start) as usize];
+            let start = end.saturating_sub(SCAN_BLOCK_BYTES as u64);
+            self.file.seek(io::SeekFrom::Start(start))?;
+            let block = &mut buffer[..(end - start) as usize];
             self.file.read_exact(block)?;
             match block.iter().rposition(|&byte| byte == b'\n') {
-                Some(at) => return self.file.set_len(start + at as u64 + 1),
+                Some(newline) => return self.file.set_len(start + newline as u64 + 1),
                 None => end = start,
             }
         }

@@ -1,59 +1,60 @@
-//! Names and numbers as people type them.
+//! Lenient access to fields and cells, for names and numbers that people type by hand.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 
-/// A name without its case and the marks between its words.
-pub(crate) fn folded(name: &str) -> String {
+/// Lowercases a name and removes whitespace, `_` and `-`, so that `Row ID` equals `row_id`.
+pub(crate) fn normalize_name(name: &str) -> String {
     name.chars()
         .filter(|c| !c.is_whitespace() && !"_-".contains(*c))
         .flat_map(char::to_lowercase)
         .collect()
 }
 
-/// The value under `key`, however that is capitalized. It may be null.
-pub(crate) fn field<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> {
-    fields.get(key).or_else(|| {
-        let key = folded(key);
-        fields
-            .iter()
-            .find(|(other, _)| folded(other) == key)
-            .map(|(_, value)| value)
-    })
-}
-
-/// The value under `key` as an id or a group's name.
-pub(crate) fn name(fields: &Object, key: &str) -> Option<String> {
+/// The value under `key`, or else under the first key that equals it after [`normalize_name`]. The
+/// value may be null.
+pub(crate) fn find_field<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> {
+    if let Some(value) = fields.get(key) {
+        return Some(value);
+    }
+    let normalized_key = normalize_name(key);
     fields
-        .get(key)
-        .filter(|value| **value != Json::Null)
-        .map(|value| value.to_text(JsonStyle::Compact))
+        .iter()
+        .find(|(name, _)| normalize_name(name) == normalized_key)
+        .map(|(_, value)| value)
 }
 
-/// A number, or text that spells one, perhaps with a decimal comma or as a percentage.
-pub(crate) fn number(value: &Json) -> Option<f64> {
-    let spelled = |text: &str| {
-        let (digits, scale) = text
-            .trim()
-            .strip_suffix('%')
-            .map_or((text, 1.0), |digits| (digits, 100.0));
-        Some(
-            digits
-                .trim()
-                .replacen(',', ".", 1)
-                .replacen('−', "-", 1)
-                .parse::<f64>()
-                .ok()?
-                / scale,
-        )
+/// The value under exactly `key`, unless it is null.
+pub(crate) fn non_null<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> {
+    fields.get(key).filter(|value| **value != Json::Null)
+}
+
+/// The value under exactly `key` as text, unless it is null. Ids and group names may be numbers.
+pub(crate) fn non_null_text(fields: &Object, key: &str) -> Option<String> {
+    non_null(fields, key).map(|value| value.to_text(JsonStyle::Compact))
+}
+
+/// The value of a finite number, or of a string that holds one.
+pub(crate) fn parse_number(value: &Json) -> Option<f64> {
+    let number = match value.as_str() {
+        Some(text) => parse_number_text(text)?,
+        None => value.as_f64()?,
     };
-    value
-        .as_str()
-        .map_or(value.as_f64(), spelled)
-        .filter(|number| number.is_finite())
+    number.is_finite().then_some(number)
 }
 
-/// The list or object that a cell spells in JSON, or else the cell.
-pub(crate) fn unpacked(cell: Json) -> Json {
+/// Parses a number that may have a decimal comma, a Unicode minus sign or a percent sign.
+fn parse_number_text(text: &str) -> Option<f64> {
+    let (digits, divisor) = match text.trim().strip_suffix('%') {
+        Some(digits) => (digits, 100.0),
+        None => (text, 1.0),
+    };
+    let ascii = digits.trim().replacen(',', ".", 1).replacen('−', "-", 1);
+    let number: f64 = ascii.parse().ok()?;
+    Some(number / divisor)
+}
+
+/// Parses a cell whose text is a JSON array or object. Any other cell is returned unchanged.
+pub(crate) fn parse_embedded_json(cell: Json) -> Json {
     cell.as_str()
         .filter(|text| text.starts_with(['{', '[']))
         .and_then(|text| Json::parse(text).ok())

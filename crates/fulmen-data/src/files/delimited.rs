@@ -1,154 +1,184 @@
-//! CSV and TSV as spreadsheets save them.
+//! Reads CSV and TSV files as spreadsheets save them, with any usual delimiter and with title lines
+//! above the header.
 
 use fulmen_decision::json::Json;
 
-use super::{Header, Table};
+use super::error::{FileSyntaxError, LineSyntaxError};
+use super::table::{DataTable, ExpectedHeader};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
+/// The header is searched for in this many records from the top.
 const MAX_TITLE_LINES: usize = 50;
 
-struct Record<'a> {
+/// One record of a delimited file. Quoted cells can make it span several lines.
+struct CsvRecord<'a> {
+    /// The number of the record's first line.
     line: usize,
+    /// The record's raw text, with its quotation marks.
     text: &'a str,
     cells: Vec<String>,
 }
 
-/// The delimiter is the one under which some early line is the header.
-pub(super) fn read(text: &str, header: &Header) -> Result<Table, String> {
-    let header_at = |delimiter| {
-        let early = Vec::from_iter(records(text, delimiter, true).take(MAX_TITLE_LINES));
-        let filled = |at: usize| {
-            early.get(at).map_or(0, |record| {
-                record.cells.iter().filter(|cell| !cell.is_empty()).count()
-            })
-        };
-        let fitting =
-            (0..early.len()).filter(|&at| filled(at) > 1 && (header.fits)(&early[at].cells));
-        // A title may name a column too, but it is narrower than the line below.
-        Some((
-            fitting.min_by_key(|&at| filled(at) < filled(at + 1))?,
-            delimiter,
-        ))
-    };
-    let (title_lines, delimiter) = DELIMITERS
+/// Parses delimited text. The delimiter is the one that gives the earliest matching header.
+pub(super) fn read(text: &str, header: &ExpectedHeader) -> Result<DataTable, FileSyntaxError> {
+    let earliest_header = DELIMITERS
         .into_iter()
-        .filter_map(header_at)
-        .min()
-        .ok_or_else(|| {
-            let first =
-                Json::String(text.trim_start().lines().next().unwrap_or_default().into()).excerpt();
-            format!(
-                "it is not JSON, and no line is a header with {}; it starts with {first}",
-                header.wanted
-            )
-        })?;
-    // Many programs write TSV without any quoting, so that a quotation mark is only text.
-    let is_quoted = delimiter != b'\t' || has_tsv_quoting(text, title_lines);
-    let mut records = records(text, delimiter, is_quoted).skip(title_lines);
+        .filter_map(|delimiter| Some((find_header(text, delimiter, header)?, delimiter)))
+        .min();
+    let Some((title_lines, delimiter)) = earliest_header else {
+        let first_line = text.trim_start().lines().next().unwrap_or_default();
+        return Err(FileSyntaxError::NoHeader {
+            expected: header.description.clone(),
+            excerpt: Json::String(first_line.into()).excerpt(),
+        });
+    };
+
+    // Many programs write TSV without any quoting, so that a quotation mark is ordinary text.
+    let uses_quoting = delimiter != b'\t' || has_tsv_quoting(text, title_lines);
+    let mut records = records(text, delimiter, uses_quoting).skip(title_lines);
     let columns = records
         .next()
-        .map(|header| header.cells)
+        .map(|record| record.cells)
         .unwrap_or_default();
-    Table::check_columns(&columns)?;
+    DataTable::check_columns(&columns)?;
+    // Unnamed columns at the end of the header do not count.
     let width = columns
         .iter()
         .rposition(|column| !column.is_empty())
         .map_or(0, |last| last + 1);
 
-    let rows = records.filter_map(|Record { line, text, cells }| {
-        let row = if is_quoted && !is_well_quoted(text, delimiter) {
-            Err("a quoted cell does not end at its closing quotation mark; double each mark inside a cell".into())
+    let mut rows = Vec::new();
+    for CsvRecord { line, text, cells } in records {
+        if uses_quoting && !is_well_quoted(text, delimiter) {
+            rows.push((line, Err(LineSyntaxError::BadQuoting)));
         } else if cells == columns {
-Err("it repeats the header; delete it".into())
-} else if cells.len() < width || cells[width..].iter().any(|cell| !cell.is_empty()) {
-            let (count, delimiter) = (cells.len(), char::from(delimiter));
-            Err(format!("it has {count} cells and the header {width}; quote any cell that holds {delimiter:?}, as a decimal comma may"))
-        } else {
-            Ok(Table::row(&columns, cells.into_iter().map(|cell| if cell.is_empty() { Json::Null } else { Json::String(cell) }))?)
-        };
-        Some((line, row))
-    });
-    Ok(Table {
-        rows: rows.collect(),
-        title_lines,
-    })
+            rows.push((line, Err(LineSyntaxError::RepeatedHeader)));
+        } else if cells.len() < width || cells[width..].iter().any(|cell| !cell.is_empty()) {
+            let error = LineSyntaxError::WrongCellCount {
+                found: cells.len(),
+                expected: width,
+                delimiter: char::from(delimiter),
+            };
+            rows.push((line, Err(error)));
+        } else if let Some(row) = DataTable::row(&columns, cells.into_iter().map(cell_to_json)) {
+            rows.push((line, Ok(row)));
+        }
+    }
+    Ok(DataTable { rows, title_lines })
 }
 
-/// A cell that seems to span lines, each of which is a whole row, comes from two marks that only happen to pair.
+fn cell_to_json(cell: String) -> Json {
+    if cell.is_empty() {
+        Json::Null
+    } else {
+        Json::String(cell)
+    }
+}
+
+/// The index of the header among the records, if `text` is split at `delimiter`.
+fn find_header(text: &str, delimiter: u8, header: &ExpectedHeader) -> Option<usize> {
+    let top: Vec<CsvRecord> = records(text, delimiter, true)
+        .take(MAX_TITLE_LINES)
+        .collect();
+    let filled_cells = |index: usize| {
+        top.get(index).map_or(0, |record| {
+            record.cells.iter().filter(|cell| !cell.is_empty()).count()
+        })
+    };
+    // A title may contain a column's name too, but a title is narrower than the line below it. So
+    // the first match that is not narrower wins, and otherwise the first match.
+    (0..top.len())
+        .filter(|&index| filled_cells(index) > 1 && (header.matches)(&top[index].cells))
+        .min_by_key(|&index| filled_cells(index) < filled_cells(index + 1))
+}
+
+/// Whether quotation marks in a TSV file quote its cells.
+///
+/// They do not if any record is badly quoted. Nor do they if a cell seems to span lines although
+/// every line is a complete row, because two stray marks have then paired up by chance.
 fn has_tsv_quoting(text: &str, title_lines: usize) -> bool {
-    let widths = Vec::from_iter(
-        records(text, b'\t', false)
-            .skip(title_lines)
-            .map(|record| record.cells.len()),
-    );
-    let is_regular = widths.iter().all(|&width| width == widths[0]);
+    let widths: Vec<usize> = records(text, b'\t', false)
+        .skip(title_lines)
+        .map(|record| record.cells.len())
+        .collect();
+    let every_line_is_a_row = widths.iter().all(|&width| width == widths[0]);
     records(text, b'\t', true).all(|record| {
-        is_well_quoted(record.text, b'\t')
-            && !(is_regular && record.cells.iter().any(|cell| cell.contains('\n')))
+        let joins_rows = every_line_is_a_row && record.cells.iter().any(|cell| cell.contains('\n'));
+        is_well_quoted(record.text, b'\t') && !joins_rows
     })
 }
 
 /// The records that are not empty, with their cells trimmed.
-fn records(text: &str, delimiter: u8, is_quoted: bool) -> impl Iterator<Item = Record<'_>> {
+fn records(text: &str, delimiter: u8, uses_quoting: bool) -> impl Iterator<Item = CsvRecord<'_>> {
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
         .delimiter(delimiter)
-        .quoting(is_quoted)
+        .quoting(uses_quoting)
         .from_reader(text.as_bytes());
-    let (ending, mut cells) = (
-        if text.contains('\n') { '\n' } else { '\r' },
-        csv::StringRecord::new(),
-    );
-    let (mut line, mut start) = (1, 0);
-    let all = std::iter::from_fn(move || {
-        reader
-            .read_record(&mut cells)
-            .expect("text in memory, with records of any length, reads")
-            .then_some(())?;
+    let line_ending = if text.contains('\n') { '\n' } else { '\r' };
+    let mut buffer = csv::StringRecord::new();
+    let mut line = 1;
+    let mut start = 0;
+    let all_records = std::iter::from_fn(move || {
+        let has_record = reader
+            .read_record(&mut buffer)
+            .expect("valid UTF-8 in memory can be read, as records may have any length");
+        if !has_record {
+            return None;
+        }
+        // The consumed text starts with any blank lines that the reader skipped.
         let end = reader.position().byte() as usize;
-        let whole = &text[std::mem::replace(&mut start, end)..end];
-        let own = whole
+        let consumed = &text[start..end];
+        let record_text = consumed
             .trim_start_matches('\u{feff}')
             .trim_start_matches(['\r', '\n']);
-        let first_line = line + whole[..whole.len() - own.len()].matches(ending).count();
-        line += whole.matches(ending).count();
-        let cells = cells.iter().map(|cell| {
-            cell.trim_start_matches('\u{feff}')
-                .trim()
-                .replace("\r\n", "\n")
-        });
-        Some(Record {
+        let skipped = &consumed[..consumed.len() - record_text.len()];
+        let first_line = line + skipped.matches(line_ending).count();
+        line += consumed.matches(line_ending).count();
+        start = end;
+
+        let cells = buffer
+            .iter()
+            .map(|cell| {
+                cell.trim_start_matches('\u{feff}')
+                    .trim()
+                    .replace("\r\n", "\n")
+            })
+            .collect();
+        Some(CsvRecord {
             line: first_line,
-            text: own,
-            cells: cells.collect(),
+            text: record_text,
+            cells,
         })
     });
-    all.filter(|record| record.cells.iter().any(|cell| !cell.is_empty()))
+    all_records.filter(|record| record.cells.iter().any(|cell| !cell.is_empty()))
 }
 
-/// The reader forgives a stray mark, and then joins cells or lines without a word.
+/// Whether every quoted cell of a record ends at its closing quotation mark. The csv crate accepts
+/// a stray mark, and then silently joins cells or lines.
 fn is_well_quoted(record: &str, delimiter: u8) -> bool {
-    enum Place {
-        Start,
-        Plain,
+    enum QuoteState {
+        CellStart,
+        Unquoted,
         Quoted,
-        AfterMark,
+        /// After a mark that either closes the cell or is the first half of an escaped mark.
+        AfterQuote,
     }
 
-    let end = record
-        .trim_end()
-        .bytes()
-        .try_fold(Place::Start, |place, byte| match (place, byte) {
-            (Place::Start | Place::AfterMark, b'"') => Some(Place::Quoted),
-            (Place::Quoted, b'"') => Some(Place::AfterMark),
-            (Place::Quoted, _) => Some(Place::Quoted),
-            _ if byte == delimiter => Some(Place::Start),
-            (Place::AfterMark, b' ') => Some(Place::AfterMark),
-            (Place::AfterMark, _) => None,
-            _ => Some(Place::Plain),
-        });
-    !matches!(end, None | Some(Place::Quoted))
+    let mut state = QuoteState::CellStart;
+    for byte in record.trim_end().bytes() {
+        state = match (state, byte) {
+            (QuoteState::CellStart | QuoteState::AfterQuote, b'"') => QuoteState::Quoted,
+            (QuoteState::Quoted, b'"') => QuoteState::AfterQuote,
+            (QuoteState::Quoted, _) => QuoteState::Quoted,
+            _ if byte == delimiter => QuoteState::CellStart,
+            (QuoteState::AfterQuote, b' ') => QuoteState::AfterQuote,
+            (QuoteState::AfterQuote, _) => return false,
+            _ => QuoteState::Unquoted,
+        };
+    }
+    !matches!(state, QuoteState::Quoted)
 }
 
 #[cfg(test)]
@@ -158,74 +188,81 @@ mod tests {
 
     use super::*;
 
-    fn table(text: &str) -> Result<Table, String> {
-        read(
-            text,
-            &Header {
-                fits: &|columns| columns[0] == "text",
-                wanted: String::new(),
-            },
-        )
+    /// Parses a table whose first column is `text`.
+    fn parse(text: &str) -> DataTable {
+        let header = ExpectedHeader {
+            matches: &|columns| columns[0] == "text",
+            description: String::new(),
+        };
+        read(text, &header).unwrap()
     }
 
     #[test]
-    fn lines_are_counted_through_titles_gaps_and_cells_of_several_lines() {
+    fn line_numbers_count_titles_blank_lines_and_multiline_cells() {
         let table =
-            table("Title\r\n\r\ntext;label\r\n\"a\r\nb\";x\r\n;\r\n\r\nc;y;z\r\n\"d;x\r\n\"e;y")
-                .unwrap();
-        assert_eq!(
-            Vec::from_iter(table.rows.iter().map(|(line, row)| (*line, row.is_ok()))),
-            [(4, true), (8, false), (9, false)]
-        );
-        assert_eq!(
-            (
-                table.title_lines,
-                table.rows[0].1.as_ref().unwrap()["text"].as_str()
-            ),
-            (1, Some("a\nb"))
-        );
+            parse("Title\r\n\r\ntext;label\r\n\"a\r\nb\";x\r\n;\r\n\r\nc;y;z\r\n\"d;x\r\n\"e;y");
+        let validity_by_line: Vec<_> = table
+            .rows
+            .iter()
+            .map(|(line, row)| (*line, row.is_ok()))
+            .collect();
+        assert_eq!(validity_by_line, [(4, true), (8, false), (9, false)]);
+        assert_eq!(table.title_lines, 1);
+        let (_, first_row) = &table.rows[0];
+        assert_eq!(first_row.as_ref().unwrap()["text"].as_str(), Some("a\nb"));
     }
 
     #[test]
     fn quotation_marks_are_text_in_a_tsv_that_does_not_quote() {
-        let rows = table("text\tlabel\n\"a\tx\n\"b\" c\ty\n").unwrap().rows;
-        assert_eq!(
-            Vec::from_iter(
-                rows.iter()
-                    .map(|(_, row)| row.as_ref().unwrap()["text"].as_str().unwrap())
-            ),
-            ["\"a", "\"b\" c"]
-        );
+        let rows = parse("text\tlabel\n\"a\tx\n\"b\" c\ty\n").rows;
+        let texts: Vec<&str> = rows
+            .iter()
+            .map(|(_, row)| row.as_ref().unwrap()["text"].as_str().unwrap())
+            .collect();
+        assert_eq!(texts, ["\"a", "\"b\" c"]);
     }
 
     #[test]
     fn two_stray_marks_in_a_tsv_join_no_rows() {
-        assert_eq!(
-            table("text\tlabel\n\"oops\tx\nsecond\ty\n5 inch\"\tx\n")
-                .unwrap()
-                .rows
-                .len(),
-            3
-        );
+        let table = parse("text\tlabel\n\"oops\tx\nsecond\ty\n5 inch\"\tx\n");
+        assert_eq!(table.rows.len(), 3);
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn written_cells_read_back(cells in prop::collection::vec(["[aé\"#]([aé\",;\t\n ]{0,4}[a\"])?", "[xy]"], 1..5), at in 0..4usize) {
-            let mut writer = csv::WriterBuilder::new().delimiter(DELIMITERS[at]).from_writer(Vec::new());
+        fn written_cells_read_back(
+            written in prop::collection::vec(["[aé\"#]([aé\",;\t\n ]{0,4}[a\"])?", "[xy]"], 1..5),
+            delimiter_index in 0..4usize
+        ) {
+            let mut writer = csv::WriterBuilder::new()
+                .delimiter(DELIMITERS[delimiter_index])
+                .from_writer(Vec::new());
             writer.write_record(["text", "label"]).unwrap();
-            cells.iter().for_each(|row| writer.write_record(row).unwrap());
-            let rows = table(&String::from_utf8(writer.into_inner().unwrap()).unwrap()).unwrap().rows;
-            let found = rows.into_iter().map(|(_, row)| Vec::from_iter(row.unwrap().into_values()));
-            prop_assert!(found.eq(cells.into_iter().map(|row| row.map(Json::String))));
+            for row in &written {
+                writer.write_record(row).unwrap();
+            }
+            let text = String::from_utf8(writer.into_inner().unwrap()).unwrap();
+
+            let found: Vec<Vec<Json>> = parse(&text)
+                .rows
+                .into_iter()
+                .map(|(_, row)| row.unwrap().into_values().collect())
+                .collect();
+            let expected: Vec<Vec<Json>> = written
+                .into_iter()
+                .map(|row| row.into_iter().map(Json::String).collect())
+                .collect();
+            prop_assert_eq!(found, expected);
         }
 
         #[test]
-        fn any_text_gives_rows_on_its_own_lines(rest in "[aé\",\r\n\u{feff} ]{0,24}") {
-            let text = format!("text,label\n{rest}");
-            prop_assert!(table(&text).unwrap().rows.iter().all(|(line, _)| (2..=text.lines().count()).contains(line)));
+        fn line_numbers_lie_inside_the_text(body in "[aé\",\r\n\u{feff} ]{0,24}") {
+            let text = format!("text,label\n{body}");
+            for (line, _) in parse(&text).rows {
+                prop_assert!((2..=text.lines().count()).contains(&line));
+            }
         }
     }
 }

@@ -1,24 +1,27 @@
-//! The answers to labelled box questions.
+//! The answers to labelled box questions, which ask where a target is in an image.
 
 use fulmen_decision::Bounds;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Row;
+use super::error::ReadError;
+use crate::rows::Row;
 
-/// What a model found.
+/// A server's answer to a box question. Servers other than Fulmen's give only `bounds`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[allow(missing_docs)]
 pub struct BoxAnswer {
+    /// The predicted box, in fractions of the image's size.
     #[serde(rename = "box")]
     pub bounds: Bounds,
-    /// Other servers give only a box.
+    /// This is `false` if the generated box had no area.
     pub found: Option<bool>,
+    /// The model's confidence that the box is right.
     pub confidence: Option<f64>,
+    /// The probability that the target is in the image.
     pub present: Option<f64>,
 }
 
-/// One labelled box question through the model.
+/// A model's answer to one box question, with the right answer.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(tag = "type", rename = "box")]
 pub struct BoxRead {
@@ -26,59 +29,54 @@ pub struct BoxRead {
     pub id: String,
     /// The question's id.
     pub question: String,
-    /// As it was served.
+    /// The answer as it was served.
     pub answer: BoxAnswer,
-    /// `None` if the target is not in the image.
+    /// The right box, or `None` if the target is not in the image. A file must have this key even
+    /// when its value is null.
     #[serde(deserialize_with = "Option::deserialize")]
     pub gold: Option<Bounds>,
 }
 
 impl BoxRead {
-    /// One for each box question of `row`, from the `answers` of a response.
-    pub fn of_answers(row: &Row, answers: &Value) -> Result<Vec<Self>, String> {
-        let reads = row
-            .request
-            .boxes
-            .iter()
-            .zip(&row.gold_boxes)
-            .map(|(question, &gold)| {
-                let answer = BoxAnswer::deserialize(&answers[&question.id]).map_err(|error| {
-                    format!(
-                        "question {:?}: its answer is not a box: {error}",
-                        question.id
-                    )
-                })?;
-                Self {
-                    id: row.id.clone(),
+    /// Extracts a read for each box question of `row` from the `answers` of a response.
+    pub fn of_answers(row: &Row, answers: &Value) -> Result<Vec<Self>, ReadError> {
+        let mut reads = Vec::new();
+        for (question, &gold) in row.request.boxes.iter().zip(&row.gold_boxes) {
+            let answer = BoxAnswer::deserialize(&answers[&question.id]).map_err(|cause| {
+                ReadError::NotABox {
                     question: question.id.clone(),
-                    answer,
-                    gold,
+                    cause,
                 }
-                .validated()
-            });
-        reads.collect()
+            })?;
+            let read = Self {
+                id: row.id.clone(),
+                question: question.id.clone(),
+                answer,
+                gold,
+            };
+            read.validate()?;
+            reads.push(read);
+        }
+        Ok(reads)
     }
 
-    /// The box, if one was found.
+    /// The predicted box, unless the model found none or the box has no area.
     pub fn found(&self) -> Option<Bounds> {
-        Some(self.answer.bounds)
-            .filter(|bounds| self.answer.found != Some(false) && bounds.is_sound())
+        let bounds = self.answer.bounds;
+        (self.answer.found != Some(false) && bounds.is_valid()).then_some(bounds)
     }
 
-    pub(super) fn validated(self) -> Result<Self, String> {
-        let BoxAnswer {
-            bounds,
-            confidence,
-            present,
-            ..
-        } = self.answer;
-        let mut shares = bounds.edges().into_iter().chain(confidence).chain(present);
-        if shares.all(|share| (0.0..=1.0).contains(&share))
-            && self.gold.is_none_or(Bounds::is_sound)
-        {
-            Ok(self)
+    /// Checks a read that came from a file or a server.
+    pub(super) fn validate(&self) -> Result<(), ReadError> {
+        let is_fraction = |value: f64| (0.0..=1.0).contains(&value);
+        let is_valid = self.answer.bounds.edges().into_iter().all(is_fraction)
+            && self.answer.confidence.is_none_or(is_fraction)
+            && self.answer.present.is_none_or(is_fraction)
+            && self.gold.is_none_or(Bounds::is_valid);
+        if is_valid {
+            Ok(())
         } else {
-            Err("a box's edges and probabilities must be from 0 to 1, and \"gold\" must have an area".into())
+            Err(ReadError::InvalidBox)
         }
     }
 }

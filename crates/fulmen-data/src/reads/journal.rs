@@ -1,4 +1,5 @@
-//! The finished parts of a `read`, kept beside its output so that a killed one goes on where it was.
+//! The checkpoint of a running `fulmen read`. Finished work is appended to a file next to the
+//! output, so that an interrupted run can resume.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -10,119 +11,108 @@ use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{FormatError, IoContext, sha256};
 use serde::{Deserialize, Serialize};
 
-use super::{BoxRead, Read, ReadsHeader};
-use crate::Dataset;
+use super::boxes::BoxRead;
+use super::collection::ReadsHeader;
+use super::read::Read;
 use crate::files::AppendedFile;
+use crate::rows::Dataset;
 
-const OTHER_JOB: &str =
+const FROM_ANOTHER_RUN: &str =
     "it is an unfinished read of another model, mode or file; delete it, or choose another --out";
 
-/// Everything that decides the reads.
+/// Everything that determines a run's reads. A run resumes only from a journal with its own header.
 #[derive(Deserialize, PartialEq, Serialize)]
-struct Job {
+struct JournalHeader {
     made_from: MadeFrom,
     attention_mode: Option<AttentionMode>,
-    /// Of the rows' line numbers, as leaving out bad rows moves the others.
+    /// The hash of the rows' line numbers. Skipping bad rows changes which rows are in each part.
     lines_sha256: String,
 }
 
-impl Stored for Job {
+impl Stored for JournalHeader {
     const FORMAT: &str = "fulmen-read-journal";
     const VERSION: u64 = 1;
 }
 
+/// The results of one part.
 #[derive(Deserialize, Serialize)]
-struct Entry {
+struct JournalEntry {
     part: usize,
+    /// The name of the model that answered.
     model: String,
     reads: Vec<Read>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     boxes: Vec<BoxRead>,
 }
 
-/// Reads by the number of the part that they were read in.
+/// The reads that a run has finished so far. The caller divides its work into numbered *parts*,
+/// such as one row or one batch each.
 #[derive(Default)]
-pub struct Journal {
-    /// Until the file is started, which the first part does, so that a failed start leaves nothing.
-    job: Option<Job>,
+pub struct ReadJournal {
+    /// The header of a file that is yet to be created. The first finished part creates the file, so
+    /// that a run that fails at its start leaves nothing behind.
+    pending_header: Option<JournalHeader>,
     file: Option<AppendedFile>,
+    /// The path of the journal's file. For a journal in memory, it is the dataset's path, which
+    /// errors then name.
     path: PathBuf,
-    parts: BTreeMap<usize, Entry>,
+    parts: BTreeMap<usize, JournalEntry>,
 }
 
-impl Journal {
-    fn path(out: &Path) -> PathBuf {
-        out.with_added_extension("partial")
-    }
-
-    /// Starts the journal of `out`, or goes on with one of the same job. Without `out`, it is only in memory.
+impl ReadJournal {
+    /// Starts the journal for the output file `out`, or resumes the journal of an identical run.
+    /// Without `out`, the journal is kept only in memory.
     pub fn open(
         out: Option<&Path>,
         header: &ReadsHeader,
         attention_mode: Option<AttentionMode>,
         data: &Dataset,
     ) -> Result<Self, FormatError> {
-        let Some(path) = out.map(Self::path) else {
+        let Some(path) = out.map(journal_path) else {
             return Ok(Self {
                 path: data.path.clone(),
                 ..Self::default()
             });
         };
-        let lines_sha256 = sha256(Vec::from_iter(
-            data.rows
-                .iter()
-                .flat_map(|row| (row.line as u64).to_le_bytes()),
-        ));
-        let job = Job {
+        let line_bytes: Vec<u8> = data
+            .rows
+            .iter()
+            .flat_map(|row| (row.line as u64).to_le_bytes())
+            .collect();
+        let journal_header = JournalHeader {
             made_from: header.made_from.clone(),
             attention_mode,
-            lines_sha256,
+            lines_sha256: sha256(line_bytes),
         };
         if !path.exists() {
             return Ok(Self {
-                job: Some(job),
+                pending_header: Some(journal_header),
                 path,
                 ..Self::default()
             });
         }
-        let ((file, found), mut parts) = (AppendedFile::open(&path, &job)?, BTreeMap::new());
-        for line in BufReader::new(File::open(&path).reading(&path)?)
-            .split(b'\n')
-            .skip(1)
-        {
-            // A power cut can leave a line of zeros. Its part is read again.
-            let entry = serde_json::from_slice::<Entry>(&line.reading(&path)?).ok();
-            let is_sound = |entry: &Entry| {
-                entry
-                    .reads
-                    .iter()
-                    .all(|read| read.clone().validated().is_ok())
-            };
-            parts.extend(entry.filter(is_sound).map(|entry| (entry.part, entry)));
-        }
-        if found.is_some_and(|found| found != job) {
-            return Err(FormatError::invalid(&path, OTHER_JOB));
-        }
+        let file = open_journal_file(&path, &journal_header)?;
+        let parts = load_parts(&path)?;
         Ok(Self {
-            job: None,
+            pending_header: None,
             file: Some(file),
             path,
             parts,
         })
     }
 
-    /// Deletes the journal of `out`, once that is written.
+    /// Deletes the journal of the output file `out`. Call it once `out` has been written.
     pub fn remove(out: &Path) -> Result<(), FormatError> {
-        let path = Self::path(out);
+        let path = journal_path(out);
         fs::remove_file(&path).writing(&path)
     }
 
-    /// Whether this part has been read.
-    pub fn has(&self, part: usize) -> bool {
+    /// Whether `part` has been read.
+    pub fn has_part(&self, part: usize) -> bool {
         self.parts.contains_key(&part)
     }
 
-    /// How many reads it holds.
+    /// The number of reads in all finished parts, including box reads.
     pub fn count(&self) -> usize {
         self.parts
             .values()
@@ -135,12 +125,13 @@ impl Journal {
         self.parts.is_empty()
     }
 
-    /// The name of the model that read its parts.
+    /// The name of the model that read the parts. It is empty if there are none.
     pub fn model(&self) -> &str {
         self.parts.values().next().map_or("", |entry| &entry.model)
     }
 
-    /// Keeps a finished part. A server may change its model between two.
+    /// Records a finished part. Fails if `model` differs from that of the earlier parts, which
+    /// happens when a server switches its model during the run.
     pub fn add(
         &mut self,
         part: usize,
@@ -150,44 +141,65 @@ impl Journal {
     ) -> Result<(), FormatError> {
         if !self.is_empty() && model != self.model() {
             let reason = format!(
-                "{:?} read some rows, and now {model:?} answers; name one with --endpoint-model, and start again",
+                "{:?} read some rows, and now {model:?} answers; name one with --endpoint-model, \
+                 and start again",
                 self.model()
             );
             return Err(FormatError::invalid(&self.path, reason));
         }
-        if let Some(job) = self.job.take() {
-            let (file, found) = AppendedFile::open(&self.path, &job)?;
-            self.file = Some(file).filter(|_| found.is_none_or(|found| found == job));
-            self.file
-                .as_ref()
-                .ok_or_else(|| FormatError::invalid(&self.path, OTHER_JOB))?;
+        if let Some(header) = self.pending_header.take() {
+            self.file = Some(open_journal_file(&self.path, &header)?);
         }
-        let entry = Entry {
+        let entry = JournalEntry {
             part,
             model,
             reads,
             boxes,
         };
-        self.file
-            .iter_mut()
-            .try_for_each(|file| file.append(&format!("{}\n", serde_json::json!(entry))))?;
+        if let Some(file) = &mut self.file {
+            file.append(&format!("{}\n", serde_json::json!(entry)))?;
+        }
         self.parts.insert(part, entry);
         Ok(())
     }
 
-    /// All reads, in the order of their parts.
+    /// All reads and all box reads, in the order of their parts.
     pub fn into_reads(self) -> (Vec<Read>, Vec<BoxRead>) {
-        let boxes = self
-            .parts
-            .values()
-            .flat_map(|entry| entry.boxes.clone())
-            .collect();
-        (
-            self.parts
-                .into_values()
-                .flat_map(|entry| entry.reads)
-                .collect(),
-            boxes,
-        )
+        let mut reads = Vec::new();
+        let mut boxes = Vec::new();
+        for entry in self.parts.into_values() {
+            reads.extend(entry.reads);
+            boxes.extend(entry.boxes);
+        }
+        (reads, boxes)
     }
+}
+
+fn journal_path(out: &Path) -> PathBuf {
+    out.with_added_extension("partial")
+}
+
+/// Opens or creates a journal's file. Fails if the file has another header than `header`.
+fn open_journal_file(path: &Path, header: &JournalHeader) -> Result<AppendedFile, FormatError> {
+    let (file, existing_header) = AppendedFile::open(path, header)?;
+    if existing_header.is_some_and(|existing| existing != *header) {
+        return Err(FormatError::invalid(path, FROM_ANOTHER_RUN));
+    }
+    Ok(file)
+}
+
+/// Loads the entries after the header line. A damaged entry, such as the line of zeros that a power
+/// cut can leave, is skipped, so that its part is read again.
+fn load_parts(path: &Path) -> Result<BTreeMap<usize, JournalEntry>, FormatError> {
+    let reader = BufReader::new(File::open(path).reading(path)?);
+    let mut parts = BTreeMap::new();
+    for line in reader.split(b'\n').skip(1) {
+        let line = line.reading(path)?;
+        if let Ok(entry) = serde_json::from_slice::<JournalEntry>(&line)
+            && entry.reads.iter().all(|read| read.validate().is_ok())
+        {
+            parts.insert(entry.part, entry);
+        }
+    }
+    Ok(parts)
 }

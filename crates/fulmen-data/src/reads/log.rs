@@ -1,20 +1,28 @@
-//! A server's log of reads. It has no records and no right answers; labels are joined to it later.
+//! The log in which a server records the logits of the questions that it answers.
+//!
+//! The log holds neither the requests' records nor any right answers. Labels are joined to it
+//! later, by request id and question id.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use fulmen_decision::json::{Json, Object};
-use fulmen_decision::{AttentionMode, Calibration, Inquiry, Pass, QuestionType};
+use fulmen_decision::{AttentionMode, Calibration, Inquiry, QuestionType, ReadKind};
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use serde::{Deserialize, Serialize};
 
-use super::{DATA, Read, ReadsHeader, ReadsOptions};
-use crate::error::within_line;
-use crate::files::{AppendedFile, Content, DataFile, Header, JsonFile, name};
-use crate::rows::labels::Options;
-use crate::{DataError, Faults, Gold};
+use super::collection::{RawReads, ReadsHeader, ReadsOptions};
+use super::error::{LABELS_LINE_FORMAT, ReadError};
+use super::read::{Read, is_default};
+use crate::error::{BadLines, DataError};
+use crate::files::{
+    AppendedFile, DataFile, ExpectedHeader, FileContent, JsonFile, LineResults, LineSyntaxError,
+    non_null, non_null_text,
+};
+use crate::rows::{DATA_HASH_KEY, Gold, OptionKeys};
 
+/// The first line of a log.
 #[derive(Deserialize, Serialize)]
 pub(super) struct LogHeader {
     model: String,
@@ -27,269 +35,283 @@ impl Stored for LogHeader {
     const VERSION: u64 = 1;
 }
 
-/// A [`Read`] without its answer.
+/// A line for one answered question. It is a [`Read`] without a label.
 #[derive(Deserialize, Serialize)]
 struct Entry {
+    /// The request's id.
     id: String,
     question: String,
     #[serde(rename = "type")]
     kind: QuestionType,
     attention_mode: AttentionMode,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "is_default")]
     image: bool,
     options: Vec<String>,
     logits: Vec<f64>,
 }
 
+/// A line which says that the server's calibration has changed.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Recalibration {
+struct CalibrationChange {
+    /// The key is required, although its value may be null.
     #[serde(deserialize_with = "Option::deserialize")]
     calibration: Option<Calibration>,
 }
 
-/// A log that is open for appending.
+/// A server's log that is open for appending.
 pub struct ReadLog(AppendedFile);
 
 impl ReadLog {
-    /// Starts a log, or goes on with one of the same weights and contract.
-    pub fn open(
-        path: &Path,
-        ReadsHeader {
-            model,
-            made_from,
-            calibration,
-            ..
-        }: ReadsHeader,
-    ) -> Result<Self, FormatError> {
+    /// Creates a log, or continues an existing log of the same weights and prompt contract.
+    pub fn open(path: &Path, header: ReadsHeader) -> Result<Self, FormatError> {
         let header = LogHeader {
-            model,
-            made_from,
-            calibration,
+            model: header.model,
+            made_from: header.made_from,
+            calibration: header.calibration,
         };
-        let (file, found) = AppendedFile::open(path, &header)?;
+        let (file, existing_header) = AppendedFile::open(path, &header)?;
         let mut log = Self(file);
-        match found {
-            None => {}
-            Some(found) if found.made_from == header.made_from => {
-                log.note_calibration(header.calibration.as_ref())?
-            }
-            Some(_) => {
+        if let Some(existing_header) = existing_header {
+            if existing_header.made_from != header.made_from {
                 return Err(FormatError::invalid(
                     path,
                     "it holds the reads of other weights or another contract; name a new log",
                 ));
             }
+            log.note_calibration(header.calibration.as_ref())?;
         }
         Ok(log)
     }
 
-    /// Adds the first read of each question of an answered request, unless it came after an analysis.
+    /// Logs the first read of each question of an answered request. A request for which the model
+    /// first generated an analysis (`reasoning`) is not logged.
     pub fn append(&mut self, request_id: &str, inquiry: &Inquiry) -> Result<(), FormatError> {
-        let lines = inquiry
-            .readings
+        let request = &inquiry.request;
+        if request.reasoning.is_some() {
+            return Ok(());
+        }
+        let mut lines = String::new();
+        for reading in inquiry
+            .reads
             .iter()
-            .filter(|reading| reading.pass == Pass::First && inquiry.request.reasoning.is_none())
-            .map(|reading| {
-                let question = &inquiry.request.questions[reading.question];
-                let entry = Entry {
-                    id: request_id.into(),
-                    question: question.id.clone(),
-                    kind: question.kind,
-                    attention_mode: inquiry.attention_mode,
-                    image: !inquiry.request.images.is_empty(),
-                    options: question
-                        .options
-                        .iter()
-                        .map(|option| option.key.clone())
-                        .collect(),
-                    logits: reading.option_logits(),
-                };
-                format!("{}\n", serde_json::json!(entry))
-            });
-        self.0.append(&String::from_iter(lines))
+            .filter(|reading| reading.kind == ReadKind::First)
+        {
+            let question = &request.questions[reading.question_index];
+            let entry = Entry {
+                id: request_id.into(),
+                question: question.id.clone(),
+                kind: question.kind,
+                attention_mode: inquiry.attention_mode,
+                image: !request.images.is_empty(),
+                options: question
+                    .options
+                    .iter()
+                    .map(|option| option.key.clone())
+                    .collect(),
+                logits: reading.option_logits(),
+            };
+            lines += &format!("{}\n", serde_json::json!(entry));
+        }
+        self.0.append(&lines)
     }
 
-    /// Records the calibration that the server has from now on.
+    /// Records the calibration that the server uses from now on.
     pub fn note_calibration(
         &mut self,
         calibration: Option<&Calibration>,
     ) -> Result<(), FormatError> {
-        self.0.append(&format!(
-            "{}\n",
-            serde_json::json!(Recalibration {
-                calibration: calibration.cloned()
-            })
-        ))
+        let change = CalibrationChange {
+            calibration: calibration.cloned(),
+        };
+        self.0.append(&format!("{}\n", serde_json::json!(change)))
     }
 }
 
-/// The labelled reads of a log. A line has its own `label`, or gets one from the options' items.
-pub(super) fn labelled(
+/// The lines of the files of labels, by request id. Each has an object of `labels`.
+type LabelsByRequest = HashMap<String, Object>;
+
+/// What a line after a log's header turns out to be.
+enum LogLine {
+    Labelled(Box<Read>),
+    Unlabelled,
+    CalibrationChange(Box<CalibrationChange>),
+}
+
+/// Parses a log with the hash `sha256` into its labelled reads. An entry gets its label from its
+/// own `label` field, or else from the files in `options.items`.
+pub(super) fn parse_log(
     path: &Path,
     file: &JsonFile,
     sha256: String,
     options: &ReadsOptions,
-) -> Result<(ReadsHeader, Vec<Read>), DataError> {
-    let first = file
-        .records()
+) -> Result<RawReads, DataError> {
+    let first_line = file
+        .items()
         .next()
         .and_then(|(_, text)| serde_json::from_str(text).ok())
         .unwrap_or_default();
-    let LogHeader {
-        model,
-        mut made_from,
-        mut calibration,
-    } = LogHeader::from_stored(path, first)?;
-    let (mut notes, mut labels, mut unlabelled) = (Vec::new(), HashMap::new(), 0);
-    options.items.iter().try_for_each(|items| {
-        add_labels(
-            items,
-            &mut labels,
-            options.rows.skip_bad.then_some(&mut notes),
-        )
-    })?;
-    let mut parse = |text: &str| {
-        if let Ok(later) = serde_json::from_str::<Recalibration>(text) {
-            calibration = later.calibration;
-            return Ok(None);
-        }
-        let Entry {
-            id,
-            question,
-            kind,
-            attention_mode,
-            image,
-            options,
-            logits,
-        } = serde_json::from_str(text).map_err(within_line)?;
-        let (line, row) = (JsonFile::parse(text)?, labels.get(&id));
-        let label = line
-            .get("label")
-            .filter(|label| **label != Json::Null)
-            .or_else(|| row?.get("labels")?.get(&question));
-        let Some(option) = label
-            .map(|label| Options::new(kind, &options).index(label))
-            .transpose()?
-        else {
-            unlabelled += 1;
-            return Ok(None);
-        };
-        let [group, family] =
-            ["group", "family"].map(|key| name(&line, key).or_else(|| name(row?, key)));
-        let read = Read::new(
-            id,
-            question,
-            kind,
-            options,
-            logits,
-            Gold {
-                option,
-                target: None,
-            },
-        );
-        Read {
-            group,
-            family,
-            attention_mode,
-            image,
-            ..read
-        }
-        .validated()
-        .map(Some)
+    let log_header = LogHeader::from_stored(path, first_line)?;
+    let mut header = ReadsHeader {
+        model: log_header.model,
+        made_from: log_header.made_from,
+        calibration: log_header.calibration,
+        ..Default::default()
     };
-    let mut entries = Vec::from_iter(
-        file.records()
-            .skip(1)
-            .map(|(line, text)| (line, parse(text))),
-    );
-    // A running server may be in the middle of its last line.
-    entries.pop_if(|(_, last)| last.is_err() && !file.is_terminated());
-    let reads = Vec::from_iter(
-        Faults::sift(path, entries, options.rows.skip_bad.then_some(&mut notes))?
-            .into_iter()
-            .flatten(),
-    );
+    header.made_from.insert(DATA_HASH_KEY.into(), sha256);
+
+    let skip_bad = options.rows.skip_bad;
+    let mut labels = LabelsByRequest::new();
+    for labels_path in &options.items {
+        load_labels(
+            labels_path,
+            &mut labels,
+            skip_bad.then_some(&mut header.notes),
+        )?;
+    }
+
+    let mut lines: LineResults<LogLine, ReadError> = file
+        .items()
+        .skip(1)
+        .map(|(line, text)| (line, parse_log_line(text, &labels)))
+        .collect();
+    // A running server may be in the middle of writing the last line.
+    if !file.is_terminated() {
+        lines.pop_if(|(_, last)| last.is_err());
+    }
+    let mut reads = Vec::new();
+    let mut unlabelled = 0;
+    for line in BadLines::collect_valid(path, lines, skip_bad.then_some(&mut header.notes))? {
+        match line {
+            LogLine::Labelled(read) => reads.push(*read),
+            LogLine::Unlabelled => unlabelled += 1,
+            LogLine::CalibrationChange(change) => header.calibration = change.calibration,
+        }
+    }
+
     if reads.is_empty() {
-        let fix = if options.items.is_empty() {
+        let advice = if options.items.is_empty() {
             "pass --labels, with"
         } else {
             "--labels must have"
         };
         let reason = format!(
-            "no read in this log has a label; {fix} rows whose \"id\" is a request's id, and whose \"labels\" name its questions"
+            "no read in this log has a label; {advice} rows whose \"id\" is a request's id, and \
+             whose \"labels\" name its questions"
         );
         return Err(FormatError::invalid(path, reason).into());
     }
+    header
+        .notes
+        .extend(join_notes(path, &reads, &labels, unlabelled));
+    Ok(RawReads::without_boxes(header, reads))
+}
 
+fn parse_log_line(text: &str, labels: &LabelsByRequest) -> Result<LogLine, ReadError> {
+    if let Ok(change) = serde_json::from_str::<Box<CalibrationChange>>(text) {
+        return Ok(LogLine::CalibrationChange(change));
+    }
+    let entry: Entry = serde_json::from_str(text).map_err(LineSyntaxError::InvalidFields)?;
+    // A user may have added `label`, `group` and `family` to the line itself.
+    let line_fields = JsonFile::parse_object(text)?;
+    let labels_row = labels.get(&entry.id);
+    let label =
+        non_null(&line_fields, "label").or_else(|| labels_row?.get("labels")?.get(&entry.question));
+    let Some(label) = label else {
+        return Ok(LogLine::Unlabelled);
+    };
+    let gold = Gold {
+        option: OptionKeys::new(entry.kind, &entry.options).index_of(label)?,
+        target: None,
+    };
+
+    let metadata =
+        |key: &str| non_null_text(&line_fields, key).or_else(|| non_null_text(labels_row?, key));
+    let mut read = Read::new(
+        entry.id,
+        entry.question,
+        entry.kind,
+        entry.options,
+        entry.logits,
+        gold,
+    );
+    read.group = metadata("group");
+    read.family = metadata("family");
+    read.attention_mode = entry.attention_mode;
+    read.image = entry.image;
+    read.validate()?;
+    Ok(LogLine::Labelled(Box::new(read)))
+}
+
+/// Notes for the user about entries and labels that were not joined one to one.
+fn join_notes(
+    path: &Path,
+    reads: &[Read],
+    labels: &LabelsByRequest,
+    unlabelled: usize,
+) -> Vec<String> {
     let joined: HashSet<_> = reads
         .iter()
         .map(|read| (&read.id, &read.question))
         .collect();
-    let given = labels.iter().flat_map(|(id, row)| {
-        row["labels"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(move |(question, _)| (id, question))
-    });
+    let mut unused_labels = 0;
+    for (id, row) in labels {
+        if let Json::Object(by_question) = &row["labels"] {
+            unused_labels += by_question
+                .keys()
+                .filter(|&question| !joined.contains(&(id, question)))
+                .count();
+        }
+    }
+    let repeated = reads.len() - joined.len();
+
     let counts = [
         (unlabelled, "reads have no label, and are left out"),
         (
-            given.filter(|key| !joined.contains(key)).count(),
+            unused_labels,
             "labels match no request id and question in it",
         ),
         (
-            reads.len() - joined.len(),
+            repeated,
             "reads have the request id and question of an earlier one, and get its label too",
         ),
     ];
-    notes.extend(
-        counts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{}: {count} {what}", path.display())),
-    );
-    made_from.insert(DATA.into(), sha256);
-    Ok((
-        ReadsHeader {
-            model,
-            made_from,
-            calibration,
-            notes,
-            ..Default::default()
-        },
-        reads,
-    ))
+    counts
+        .into_iter()
+        .filter(|&(count, _)| count > 0)
+        .map(|(count, description)| format!("{}: {count} {description}", path.display()))
+        .collect()
 }
 
-/// Adds a file's rows, by their id.
-fn add_labels(
+/// Adds the lines of a file of labels to `labels`.
+fn load_labels(
     path: &Path,
-    rows: &mut HashMap<String, Object>,
-    skipped: Option<&mut Vec<String>>,
+    labels: &mut LabelsByRequest,
+    skip_notices: Option<&mut Vec<String>>,
 ) -> Result<(), DataError> {
-    const SHAPE: &str = "{\"id\": a request's id, \"labels\": {each question's id: its answer}}";
-    let header = Header {
-        fits: &|_| false,
-        wanted: format!("labels, which are JSON Lines of {SHAPE}"),
+    // No header matches, so any table is refused with this description.
+    let header = ExpectedHeader {
+        matches: &|_| false,
+        description: format!("labels, which are JSON Lines of {LABELS_LINE_FORMAT}"),
     };
-    let Content::Json(file) = DataFile::open(path, &header)?.content else {
-        unreachable!("no header fits")
+    let FileContent::Json(file) = DataFile::open(path, &header)?.content else {
+        unreachable!("a table cannot be opened without a matching header")
     };
-    let mut add = |text: &str| {
-        let row = JsonFile::parse(text)?;
-        let id = name(&row, "id")
-            .filter(|_| row.get("labels").and_then(Json::as_object).is_some())
-            .ok_or(format!("expected {SHAPE}"))?;
-        rows.insert(id.clone(), row).map_or(Ok(()), |_| {
-            Err(format!("the id {id:?} has labels on an earlier line too"))
-        })
-    };
-    Faults::sift(
-        path,
-        file.records().map(|(line, text)| (line, add(text))),
-        skipped,
-    )
-    .map(drop)
+    let results = file
+        .items()
+        .map(|(line, text)| (line, add_labels_line(text, labels)));
+    BadLines::collect_valid(path, results, skip_notices)?;
+    Ok(())
+}
+
+fn add_labels_line(text: &str, labels: &mut LabelsByRequest) -> Result<(), ReadError> {
+    let row = JsonFile::parse_object(text)?;
+    let id = non_null_text(&row, "id").ok_or(ReadError::InvalidLabelsLine)?;
+    if !matches!(row.get("labels"), Some(Json::Object(_))) {
+        return Err(ReadError::InvalidLabelsLine);
+    }
+    match labels.insert(id.clone(), row) {
+        Some(_) => Err(ReadError::DuplicateLabels { id }),
+        None => Ok(()),
+    }
 }

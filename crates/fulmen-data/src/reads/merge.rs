@@ -1,158 +1,200 @@
-//! Joining shards, and other reads of one model.
+//! Merges several files of reads of one model, such as the shards of a dataset.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use fulmen_decision::AttentionMode;
 use fulmen_formats::sha256;
 
-use super::{DATA, Reads, ReadsHeader, SHARD};
-use crate::{DataError, Shard};
+use super::collection::{Reads, ReadsHeader};
+use crate::error::{DataError, MergeConflict};
+use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
 
-/// The keys of `made_from` that must agree, and what each stands for.
-const IDENTITY: [(&str, &str); 5] = [
-    ("weights_sha256", "weights"),
+const WEIGHTS_HASH_KEY: &str = "weights_sha256";
+
+/// The provenance (`made_from`) keys that must agree in all files, each with the word for it in an
+/// error message.
+const MODEL_IDENTITY_KEYS: [(&str, &str); 5] = [
+    (WEIGHTS_HASH_KEY, "weights"),
     ("adapter_sha256", "adapters"),
     ("weights_format", "weight formats"),
     ("contract_sha256", "contracts"),
     ("served_as", "server settings"),
 ];
 
-const MISSING: &str = "shards, these are missing:";
+/// The fixed text of a note about missing shards. A file that was merged before may hold such a
+/// note, which a later merge recognizes by this text and replaces.
+const MISSING_SHARDS_NOTE: &str = "shards, these are missing:";
+
+/// One way of dividing one dataset into shards.
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+struct Sharding {
+    data_hash: String,
+    shard_count: usize,
+}
 
 impl Reads {
-    /// Joins reads from the named files. Shards are put in order.
-    pub fn merge(mut parts: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
-        let data = |reads: &Self| {
-            reads
-                .header
-                .made_from
-                .get(DATA)
-                .cloned()
-                .unwrap_or_default()
-        };
-        parts.sort_by_key(|(_, reads)| shards(reads));
-        for (at, (path, reads)) in parts.iter().enumerate() {
-            for (other_path, other) in &parts[..at] {
-                let is_same_data = data(reads) == data(other) && !data(reads).is_empty();
-                let conflict = difference(&reads.header, &other.header)
-                    .or_else(|| overlap([reads, other]).filter(|_| is_same_data));
-                if let Some(conflict) = conflict {
-                    return Err(DataError::Mixed(format!(
-                        "{} and {} {conflict}",
-                        other_path.display(),
-                        path.display()
-                    )));
-                }
+    /// Concatenates the reads of several files, with shards in their order. The paths are used only
+    /// in errors.
+    pub fn merge(mut files: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
+        files.sort_by_key(|(_, reads)| shards(reads));
+        check_mergeable(&files)?;
+
+        let mut data_hashes = BTreeSet::new();
+        let mut present_shards: BTreeMap<Sharding, BTreeSet<DataShard>> = BTreeMap::new();
+        for (_, reads) in &files {
+            data_hashes.insert(data_hash(reads).to_owned());
+            for shard in shards(reads) {
+                let sharding = Sharding {
+                    data_hash: data_hash(reads).to_owned(),
+                    shard_count: shard.count,
+                };
+                present_shards.entry(sharding).or_default().insert(shard);
             }
         }
 
-        let mut divisions: BTreeMap<(String, usize), BTreeSet<Shard>> = BTreeMap::new();
-        for (_, reads) in &parts {
-            shards(reads).into_iter().for_each(|shard| {
-                _ = divisions
-                    .entry((data(reads), shard.count))
-                    .or_default()
-                    .insert(shard)
-            });
+        let mut remaining = files.into_iter().map(|(_, reads)| reads);
+        let mut merged = remaining.next().ok_or(DataError::NoReadsFiles)?;
+        for reads in remaining {
+            merged.append(reads);
         }
-        divisions.retain(|(_, count), present| present.len() < *count);
-        let hashes = BTreeSet::from_iter(parts.iter().map(|(_, reads)| data(reads)));
-        let mut parts = parts.into_iter().map(|(_, reads)| reads);
-        let mut merged = parts
-            .next()
-            .ok_or(DataError::Mixed("no file of reads was named".into()))?;
-        for Self {
-            header,
-            reads,
-            boxes,
-        } in parts
-        {
-            merged.header.made_from.remove(SHARD);
-            if header.calibration != merged.header.calibration {
-                merged.header.notes.push(
-                    "the files' models had different temperatures; the first file's count as shipped".into(),
-                );
-            }
-            merged.header.notes.extend(header.notes);
-            merged.reads.extend(reads);
-            merged.boxes.extend(boxes);
-        }
-        if hashes.len() > 1 {
-            merged
-                .header
+
+        let header = &mut merged.header;
+        if data_hashes.len() > 1 {
+            let concatenated: String = data_hashes.into_iter().collect();
+            header
                 .made_from
-                .insert(DATA.into(), sha256(String::from_iter(hashes)));
+                .insert(DATA_HASH_KEY.into(), sha256(concatenated));
         }
-        merged.header.notes.retain(|note| !note.contains(MISSING));
-        for ((data, count), present) in divisions {
-            let missing = (1..=count)
-                .filter(|&number| !present.contains(&Shard { count, number }))
-                .map(|number| number.to_string());
-            merged.header.notes.push(format!(
-                "of {count} {MISSING} {}",
-                Vec::from_iter(missing).join(", ")
-            ));
-            if merged.header.made_from.get(DATA) == Some(&data) {
-                merged.header.made_from.insert(
-                    SHARD.into(),
-                    Vec::from_iter(present.iter().map(Shard::to_string)).join(","),
-                );
+        header
+            .notes
+            .retain(|note| !note.contains(MISSING_SHARDS_NOTE));
+        for (sharding, present) in &present_shards {
+            if present.len() < sharding.shard_count {
+                note_missing_shards(header, sharding, present);
             }
         }
-        let mut seen = BTreeSet::new();
-        merged.header.notes.retain(|note| seen.insert(note.clone()));
-        merged.header.count = merged.reads.len() + merged.boxes.len();
+        let mut seen_notes = BTreeSet::new();
+        header.notes.retain(|note| seen_notes.insert(note.clone()));
+        header.count = merged.reads.len() + merged.boxes.len();
         Ok(merged)
+    }
+
+    fn append(&mut self, other: Self) {
+        self.header.made_from.remove(SHARD_KEY);
+        if other.header.calibration != self.header.calibration {
+            let note =
+                "the files' models had different temperatures; the first file's count as shipped";
+            self.header.notes.push(note.into());
+        }
+        self.header.notes.extend(other.header.notes);
+        self.reads.extend(other.reads);
+        self.boxes.extend(other.boxes);
     }
 }
 
-/// Empty for a whole read.
-fn shards(reads: &Reads) -> Vec<Shard> {
+/// Notes which shards are missing. The shards that are present go into the provenance, so that the
+/// merged file can later be merged with the missing ones.
+fn note_missing_shards(
+    header: &mut ReadsHeader,
+    sharding: &Sharding,
+    present: &BTreeSet<DataShard>,
+) {
+    let count = sharding.shard_count;
+    let missing: Vec<String> = (1..=count)
+        .filter(|&number| !present.contains(&DataShard { count, number }))
+        .map(|number| number.to_string())
+        .collect();
+    header.notes.push(format!(
+        "of {count} {MISSING_SHARDS_NOTE} {}",
+        missing.join(", ")
+    ));
+    if header.made_from.get(DATA_HASH_KEY) == Some(&sharding.data_hash) {
+        let names: Vec<String> = present.iter().map(DataShard::to_string).collect();
+        header.made_from.insert(SHARD_KEY.into(), names.join(","));
+    }
+}
+
+/// The hash of the dataset that was read. It is empty if it is unknown.
+fn data_hash(reads: &Reads) -> &str {
     reads
         .header
         .made_from
-        .get(SHARD)
-        .into_iter()
-        .flat_map(|shards| shards.split(','))
-        .filter_map(|shard| shard.parse().ok())
-        .collect()
+        .get(DATA_HASH_KEY)
+        .map_or("", String::as_str)
 }
 
-fn difference(own: &ReadsHeader, other: &ReadsHeader) -> Option<String> {
-    let differing = IDENTITY
-        .into_iter()
-        .find(|(key, _)| own.made_from.get(*key) != other.made_from.get(*key));
-    // The same weights may lie in folders of different names.
-    let is_renamed = own.model != other.model && !own.made_from.contains_key(IDENTITY[0].0);
-    let what = differing
-        .map(|(_, what)| what)
-        .or((is_renamed || own.tempered != other.tempered).then_some("models"))?;
-    Some(format!(
-        "were read with different {what}; fit each by itself, or compare them with `eval --against`"
-    ))
+/// The shards that were read. The list is empty if the whole dataset was read.
+fn shards(reads: &Reads) -> Vec<DataShard> {
+    match reads.header.made_from.get(SHARD_KEY) {
+        Some(list) => list
+            .split(',')
+            .filter_map(|shard| shard.parse().ok())
+            .collect(),
+        None => Vec::new(),
+    }
 }
 
-/// Why two reads of the same rows cannot be joined. Whole reads in different modes can.
-fn overlap(parts: [&Reads; 2]) -> Option<String> {
-    let [own, other] =
-        parts.map(|reads| BTreeSet::from_iter(reads.reads.iter().map(|read| read.attention_mode)));
-    match parts.map(shards) {
-        [a, b]
-            if a.first()
-                .zip(b.first())
-                .is_some_and(|(a, b)| a.count == b.count)
-                && a.iter().all(|shard| !b.contains(shard)) =>
-        {
-            // A server may route each row its own way.
-            let is_routed = parts[0].header.made_from.contains_key("endpoint");
-            (own != other && !is_routed).then(|| {
-                "are shards that were read in different attention modes; read one again".into()
-            })
+fn attention_modes(reads: &Reads) -> BTreeSet<AttentionMode> {
+    reads.reads.iter().map(|read| read.attention_mode).collect()
+}
+
+/// Fails on the first pair of files that cannot be merged.
+fn check_mergeable(files: &[(PathBuf, Reads)]) -> Result<(), DataError> {
+    for (index, (path, reads)) in files.iter().enumerate() {
+        for (earlier_path, earlier) in &files[..index] {
+            check_same_model(&reads.header, &earlier.header)
+                .and_then(|()| check_no_overlap(reads, earlier))
+                .map_err(|conflict| DataError::Unmergeable {
+                    first: earlier_path.clone(),
+                    second: path.clone(),
+                    conflict,
+                })?;
         }
-        _ if own.is_disjoint(&other) && !own.is_empty() => None,
-        _ => Some(
-            "hold reads of the same rows; name each shard once, and only shards of one division"
-                .into(),
-        ),
+    }
+    Ok(())
+}
+
+fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), MergeConflict> {
+    for (key, what) in MODEL_IDENTITY_KEYS {
+        if left.made_from.get(key) != right.made_from.get(key) {
+            return Err(MergeConflict::DifferentModels { what });
+        }
+    }
+    // The same weights may be in folders of different names, so names count only without a hash.
+    let names_differ = left.model != right.model && !left.made_from.contains_key(WEIGHTS_HASH_KEY);
+    if names_differ || left.tempered != right.tempered {
+        return Err(MergeConflict::DifferentModels { what: "models" });
+    }
+    Ok(())
+}
+
+/// Checks that two files of the same dataset are either different shards in the same attention
+/// modes, or reads in different attention modes.
+fn check_no_overlap(left: &Reads, right: &Reads) -> Result<(), MergeConflict> {
+    if data_hash(left).is_empty() || data_hash(left) != data_hash(right) {
+        return Ok(());
+    }
+    let left_modes = attention_modes(left);
+    let right_modes = attention_modes(right);
+    if are_disjoint_shards(&shards(left), &shards(right)) {
+        // A server may choose the mode for each row, so its shards may differ in their modes.
+        let is_from_server = left.header.made_from.contains_key("endpoint");
+        if left_modes != right_modes && !is_from_server {
+            return Err(MergeConflict::DifferentAttentionModes);
+        }
+    } else if left_modes.is_empty() || !left_modes.is_disjoint(&right_modes) {
+        return Err(MergeConflict::SameRows);
+    }
+    Ok(())
+}
+
+/// Whether two lists hold different shards out of the same number of shards.
+fn are_disjoint_shards(left: &[DataShard], right: &[DataShard]) -> bool {
+    match (left.first(), right.first()) {
+        (Some(left_first), Some(right_first)) => {
+            left_first.count == right_first.count && !left.iter().any(|shard| right.contains(shard))
+        }
+        _ => false,
     }
 }

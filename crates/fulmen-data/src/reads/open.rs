@@ -1,239 +1,226 @@
-//! From files of any known format to one set of reads.
+//! Opens files of reads in any supported format, and merges them into one set.
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::{AttentionMode, Calibration};
+use fulmen_decision::Calibration;
+use fulmen_decision::json::Json;
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
-use serde_json::Value;
 
-use super::log::{self, LogHeader};
-use super::{BoxRead, DATA, Read, Reads, ReadsHeader, Scale, probabilities, records, results};
-use crate::error::within_line;
-use crate::files::{Content, DataFile, Header, JsonFile, Numbered};
-use crate::{DataError, Faults, RowOptions};
+use super::collection::{RawReads, Reads, ReadsHeader, ReadsOptions};
+use super::error::ReadError;
+use super::log::{LogHeader, parse_log};
+use super::probabilities::undo_temperature;
+use super::read::{LogitScale, Read};
+use super::records::{has_numbers, parse_record};
+use super::results::{is_result, parse_results};
+use super::stored::parse_reads_file;
+use crate::error::{BadLines, DataError};
+use crate::files::{DataFile, ExpectedHeader, FileContent, JsonFile, LineResults};
+use crate::rows::DATA_HASH_KEY;
 
-/// What some kinds of reads need besides their own file.
-#[derive(Clone, Debug, Default)]
-pub struct ReadsOptions {
-    /// The labelled rows that a result file or a server's log is joined to.
-    pub items: Vec<PathBuf>,
-    /// Whether reads that need no items may be given some.
-    pub items_are_optional: bool,
-    /// How those are read, and whether any file's bad lines are left out.
-    pub rows: RowOptions,
-    /// The temperatures that are already in the numbers.
-    pub applied: Option<Calibration>,
-    /// The mode of reads that name none.
-    pub mode: Option<AttentionMode>,
+/// Why a file cannot be used as reads. Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+enum ReadsFileError {
+    #[error(
+        "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or records with \
+         logits or probs; labelled rows go after --data, with --model or --endpoint"
+    )]
+    UnknownFormat,
+    #[error("these reads have their labels; leave out --labels and --data")]
+    NeedlessLabels,
+    #[error(
+        "its logits hold no temperature; leave out --applied, or name other shipped values with \
+         --calibration"
+    )]
+    NeedlessApplied,
+}
+
+/// The kinds of JSON file that hold reads.
+enum JsonReadsFormat {
+    /// A file that `fulmen read` wrote.
+    ReadsFile,
+    /// The log of a Fulmen server.
+    ServerLog,
+    /// A benchmark's results.
+    Results,
+    /// Other tools' records of logits or probabilities.
+    Records,
+}
+
+impl JsonReadsFormat {
+    /// Detects the format from the file's first object.
+    fn detect(file: &JsonFile) -> Option<Self> {
+        let first = file.first_object()?;
+        let format = first.get("format").and_then(Json::as_str);
+        if is_result(&first) {
+            Some(Self::Results)
+        } else if format == Some(LogHeader::FORMAT) {
+            Some(Self::ServerLog)
+        } else if format == Some(ReadsHeader::FORMAT) {
+            Some(Self::ReadsFile)
+        } else if has_numbers(first.keys()) {
+            Some(Self::Records)
+        } else {
+            None
+        }
+    }
 }
 
 impl Reads {
-    /// Reads one file that needs nothing else.
+    /// Opens one file that has its own labels.
     pub fn open(path: &Path) -> Result<Self, DataError> {
         Self::open_all(&[path.into()], &ReadsOptions::default())
     }
 
-    /// Reads and merges files that `fulmen read` wrote, servers' logs, result files, and logit or probability records.
+    /// Opens and merges files of any of these kinds: the output of `fulmen read`, a server's log, a
+    /// benchmark's results, and records of logits or probabilities.
     pub fn open_all(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
-        let mut parts = Vec::new();
+        let mut files = Vec::new();
         for path in paths {
-            for Reads {
-                header,
-                reads,
-                boxes,
-            } in parse(path, options)?
-            {
-                header
-                    .calibration
-                    .iter()
-                    .try_for_each(|calibration| calibration.validate(path))?;
-                if reads.is_empty() && boxes.is_empty() {
-                    let reasons = Vec::from_iter(
-                        ["no read in it has a label".into()]
-                            .into_iter()
-                            .chain(header.notes),
-                    );
-                    return Err(FormatError::invalid(path, reasons.join("\n")).into());
-                }
-                parts.push((
-                    path.clone(),
-                    finish(header, reads, options.applied.as_ref()).with_boxes(boxes),
-                ));
+            for raw in parse_file(path, options)? {
+                check_usable(path, &raw)?;
+                files.push((path.clone(), normalize(raw, options.applied.as_ref())));
             }
         }
-        Self::merge(parts)
+        Self::merge(files)
     }
 }
 
-fn finish(mut header: ReadsHeader, mut reads: Vec<Read>, applied: Option<&Calibration>) -> Reads {
+/// Fails if the header's calibration is invalid, or if there are no reads.
+fn check_usable(path: &Path, raw: &RawReads) -> Result<(), FormatError> {
+    if let Some(calibration) = &raw.header.calibration {
+        calibration.validate(path)?;
+    }
+    if raw.reads.is_empty() && raw.boxes.is_empty() {
+        let mut lines = vec!["no read in it has a label"];
+        lines.extend(raw.header.notes.iter().map(String::as_str));
+        return Err(FormatError::invalid(path, lines.join("\n")));
+    }
+    Ok(())
+}
+
+/// Converts all numbers to logits. The `applied` temperatures are taken out of them, and become the
+/// model's calibration.
+fn normalize(mut raw: RawReads, applied: Option<&Calibration>) -> Reads {
     if let Some(applied) = applied {
-        let with_logits = reads
-            .iter_mut()
-            .filter(|read| read.scale != Scale::Probabilities);
-        with_logits.for_each(|read| probabilities::undo(read, applied));
-        (header.calibration, header.tempered) = (Some(applied.clone()), false);
-    }
-    Reads::new(header, reads)
-}
-
-/// Reads as a file holds them, before [`Reads::new`].
-fn unfinished((header, reads): (ReadsHeader, Vec<Read>)) -> Vec<Reads> {
-    vec![Reads {
-        header,
-        reads,
-        boxes: Vec::new(),
-    }]
-}
-
-fn parse(path: &Path, options: &ReadsOptions) -> Result<Vec<Reads>, DataError> {
-    let has_stray_items = !options.items.is_empty() && !options.items_are_optional;
-    let refuse = |reason: &str| Err(FormatError::invalid(path, reason).into());
-    let header = Header {
-        fits: &|columns| records::has_numbers(columns.iter()),
-        wanted: "a column of logits or probs, such as logit:yes".into(),
-    };
-    let (DataFile { sha256, content }, mode) = (
-        DataFile::open(path, &header)?,
-        options.mode.unwrap_or_default(),
-    );
-    let mut header = ReadsHeader {
-        made_from: [(DATA.into(), sha256.clone())].into(),
-        ..Default::default()
-    };
-    let records = match content {
-        Content::Table(table) => {
-            header.notes.extend(table.notice(path));
-            Vec::from_iter(
-                table.rows.into_iter().map(|(line, row)| {
-                    (line, row.and_then(|row| records::parse(line, &row, mode)))
-                }),
-            )
-        }
-        Content::Json(file) => {
-            let first = file
-                .records()
-                .find_map(|(_, text)| JsonFile::parse(text).ok())
-                .unwrap_or_default();
-            let format = first.get("format").and_then(|format| format.as_str());
-            if results::is_result(&first) {
-                return Ok(unfinished(results::join(path, &file, options)?));
-            } else if format == Some(LogHeader::FORMAT) {
-                return raw(
-                    path,
-                    unfinished(log::labelled(path, &file, sha256, options)?),
-                    options,
-                );
-            } else if format == Some(ReadsHeader::FORMAT) && !has_stray_items {
-                return raw(path, stored(path, &file, options.rows.skip_bad)?, options);
-            } else if format.is_none_or(|format| format != ReadsHeader::FORMAT)
-                && !records::has_numbers(first.keys())
-            {
-                return refuse(
-                    "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or records with logits or probs; \
-                    labelled rows go after --data, with --model or --endpoint",
-                );
+        // `Reads::new` does the same for the reads that hold probabilities.
+        for read in &mut raw.reads {
+            if read.scale != LogitScale::Probabilities {
+                undo_temperature(read, applied);
             }
-            file.map(|line, text| records::parse(line, &JsonFile::parse(text)?, mode))
+        }
+        raw.header.calibration = Some(applied.clone());
+        raw.header.tempered = false;
+    }
+    Reads::new(raw.header, raw.reads).with_boxes(raw.boxes)
+}
+
+/// Parses one file. It gives several sets of reads if it is a concatenation of reads files.
+fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, DataError> {
+    let expected_header = ExpectedHeader {
+        matches: &|columns| has_numbers(columns.iter()),
+        description: "a column of logits or probs, such as logit:yes".into(),
+    };
+    let DataFile { sha256, content } = DataFile::open(path, &expected_header)?;
+    let default_mode = options.mode.unwrap_or_default();
+
+    let file = match content {
+        FileContent::Json(file) => file,
+        FileContent::Table(table) => {
+            let title_notice = table.title_notice(path);
+            let records = table
+                .rows
+                .into_iter()
+                .map(|(line, cells)| match cells {
+                    Ok(cells) => (line, parse_record(line, &cells, default_mode)),
+                    Err(error) => (line, Err(ReadError::Syntax(error))),
+                })
+                .collect();
+            return Ok(vec![collect_records(
+                path,
+                sha256,
+                title_notice,
+                records,
+                options,
+            )?]);
         }
     };
-    if has_stray_items {
-        return refuse("these reads have their labels; leave out --labels and --data");
+    let format = JsonReadsFormat::detect(&file)
+        .ok_or_else(|| FormatError::invalid(path, ReadsFileError::UnknownFormat))?;
+    let sets = match format {
+        JsonReadsFormat::ReadsFile => {
+            check_no_label_files(path, options)?;
+            let sets = parse_reads_file(path, &file, options.rows.skip_bad)?;
+            check_applied_is_needed(path, &sets, options)?;
+            sets
+        }
+        JsonReadsFormat::ServerLog => {
+            let sets = vec![parse_log(path, &file, sha256, options)?];
+            check_applied_is_needed(path, &sets, options)?;
+            sets
+        }
+        JsonReadsFormat::Results => vec![parse_results(path, &file, options)?],
+        JsonReadsFormat::Records => {
+            let records = file.par_map(|line, text| {
+                parse_record(line, &JsonFile::parse_object(text)?, default_mode)
+            });
+            vec![collect_records(path, sha256, None, records, options)?]
+        }
+    };
+    Ok(sets)
+}
+
+/// Gathers the parsed records of a file with the hash `sha256`. A record is `None` if it has no
+/// right answer.
+fn collect_records(
+    path: &Path,
+    sha256: String,
+    title_notice: Option<String>,
+    records: LineResults<Option<Read>, ReadError>,
+    options: &ReadsOptions,
+) -> Result<RawReads, DataError> {
+    check_no_label_files(path, options)?;
+    let mut notes = Vec::new();
+    if let Some(notice) = title_notice {
+        notes.push(notice);
     }
-    let records = Faults::sift(
-        path,
-        records,
-        options.rows.skip_bad.then_some(&mut header.notes),
-    )?;
-    let unlabelled = records.iter().filter(|read| read.is_none()).count();
-    header.notes.extend((unlabelled > 0).then(|| {
-        format!(
+    let records =
+        BadLines::collect_valid(path, records, options.rows.skip_bad.then_some(&mut notes))?;
+    let unlabelled = records.iter().filter(|record| record.is_none()).count();
+    if unlabelled > 0 {
+        notes.push(format!(
             "{}: left out {unlabelled} records that have no right answer",
             path.display()
-        )
-    }));
-    Ok(unfinished((
+        ));
+    }
+    let header = ReadsHeader {
+        made_from: [(DATA_HASH_KEY.into(), sha256)].into(),
+        notes,
+        ..Default::default()
+    };
+    Ok(RawReads::without_boxes(
         header,
         records.into_iter().flatten().collect(),
-    )))
+    ))
 }
 
-/// Fails if a temperature is to be taken out of logits that have none.
-fn raw(path: &Path, parts: Vec<Reads>, options: &ReadsOptions) -> Result<Vec<Reads>, DataError> {
-    if options.applied.is_some() && parts.iter().any(|part| !part.header.tempered) {
-        let reason = "its logits hold no temperature; leave out --applied, or name other shipped values with --calibration";
-        return Err(FormatError::invalid(path, reason).into());
+/// Fails if the user named files of labels for reads that have their own.
+fn check_no_label_files(path: &Path, options: &ReadsOptions) -> Result<(), FormatError> {
+    if !options.items.is_empty() && !options.items_are_optional {
+        return Err(FormatError::invalid(path, ReadsFileError::NeedlessLabels));
     }
-    Ok(parts)
+    Ok(())
 }
 
-enum Line {
-    Header(Box<Value>),
-    Read(Read),
-    Box(BoxRead),
-}
-
-/// Each header with its reads. Files that were joined with `cat` have several.
-fn stored(path: &Path, file: &JsonFile, skip_bad: bool) -> Result<Vec<Reads>, DataError> {
-    let lines: Numbered<Line> = file.map(|_, text| match serde_json::from_str::<Read>(text) {
-        Ok(Read {
-            scale: Scale::Probabilities,
-            ..
-        }) => Err("\"scale\" must be logits or level_odds".into()),
-        Ok(read) => read.validated().map(Line::Read),
-        Err(_) if let Ok(read) = serde_json::from_str::<BoxRead>(text) => {
-            read.validated().map(Line::Box)
-        }
-        Err(error) => {
-            let header = serde_json::from_str::<Box<Value>>(text)
-                .ok()
-                .filter(|value| value.get("format").is_some());
-            header.map(Line::Header).ok_or(within_line(error))
-        }
-    });
-    // A newer version's lines may be beyond this build, so that is said first.
-    let mut headers = Vec::new();
-    for (at, (_, line)) in lines.iter().enumerate() {
-        if let Ok(Line::Header(header)) = line {
-            headers.push((at, ReadsHeader::from_stored(path, Value::clone(header))?));
-        }
+/// Fails if the user named temperatures to take out of logits that are already raw.
+fn check_applied_is_needed(
+    path: &Path,
+    sets: &[RawReads],
+    options: &ReadsOptions,
+) -> Result<(), FormatError> {
+    if options.applied.is_some() && sets.iter().any(|set| !set.header.tempered) {
+        return Err(FormatError::invalid(path, ReadsFileError::NeedlessApplied));
     }
-    let ends = Vec::from_iter(
-        headers
-            .iter()
-            .skip(1)
-            .map(|(at, _)| *at)
-            .chain([lines.len()]),
-    );
-    let (mut lines, mut taken, mut parts) = (lines.into_iter(), 0, Vec::new());
-    for ((_, mut header), end) in headers.into_iter().zip(ends) {
-        let (found, count) = (end - taken - 1, header.count);
-        let own = Faults::sift(
-            path,
-            lines.by_ref().take(end - taken),
-            skip_bad.then_some(&mut header.notes),
-        )?;
-        if found != count && !skip_bad {
-            let reason = format!(
-                "it holds {found} reads and its first line says {count}; run `fulmen read` again"
-            );
-            return Err(FormatError::invalid(path, reason).into());
-        }
-        header.notes.extend(
-            (found != count)
-                .then(|| format!("{}: it holds {found} of its {count} reads", path.display())),
-        );
-        let part = parts.push_mut(Reads {
-            header,
-            reads: Vec::new(),
-            boxes: Vec::new(),
-        });
-        own.into_iter().for_each(|line| match line {
-            Line::Read(read) => part.reads.push(read),
-            Line::Box(read) => part.boxes.push(read),
-            Line::Header(_) => {}
-        });
-        taken = end;
-    }
-    Ok(parts)
+    Ok(())
 }

@@ -1,206 +1,290 @@
-//! Records that hold logits or probabilities with the right answer: decider's, and tables of the same.
+//! Parses other tools' records of logits or probabilities with a right answer: the JSON that the
+//! tool decider writes, and tables with the same fields.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_decision::{AttentionMode, QuestionType, first_maximum};
 
-use super::{Read, Scale, probabilities};
-use crate::Gold;
-use crate::files::{field, folded, name, number, unpacked};
-use crate::rows::labels::Options;
+use super::error::ReadError;
+use super::probabilities::validate_probabilities;
+use super::read::{LogitScale, Read};
+use crate::files::{find_field, non_null_text, normalize_name, parse_embedded_json, parse_number};
+use crate::rows::{Gold, OptionKeys};
 
-/// The keys that hold a record's numbers. In a table, `logits:KEY` and `probs:KEY` are one option's column.
-const NUMBERS: [(&str, Scale); 6] = [
-    ("level_logits", Scale::LevelOdds),
-    ("logits", Scale::Logits),
-    ("logit", Scale::Logits),
-    ("probs", Scale::Probabilities),
-    ("prob", Scale::Probabilities),
-    ("probabilities", Scale::Probabilities),
+/// The keys that may hold a record's numbers, in order of preference. A table may instead have a
+/// column for each option, such as `logits:yes` or `probs:billing`.
+const NUMBER_KEYS: [(&str, LogitScale); 6] = [
+    ("level_logits", LogitScale::LevelOdds),
+    ("logits", LogitScale::Logits),
+    ("logit", LogitScale::Logits),
+    ("probs", LogitScale::Probabilities),
+    ("prob", LogitScale::Probabilities),
+    ("probabilities", LogitScale::Probabilities),
 ];
-const GOLD: [&str; 2] = ["gold", "label"];
+/// The value of `gold` for a record whose right answer is unknown.
+const UNKNOWN_GOLD: f64 = -1.0;
+/// The values of `image` that mean that the request had no image.
+const FALSE_SPELLINGS: [&str; 4] = ["false", "no", "0", "0.0"];
 
-/// Whether a record with these keys has numbers.
+/// Whether any of a record's keys, or of a table's columns, holds logits or probabilities.
 pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> bool {
     keys.any(|key| {
-        NUMBERS
+        let name = normalize_name(key.split(':').next().unwrap_or_default());
+        NUMBER_KEYS
             .iter()
-            .any(|(name, _)| folded(name) == folded(key.split(':').next().unwrap_or_default()))
+            .any(|(known, _)| normalize_name(known) == name)
     })
 }
 
-fn numbers(fields: &Object) -> Option<(Json, Scale)> {
-    NUMBERS.into_iter().find_map(|(key, scale)| {
-        let columns = fields
-            .iter()
-            .filter(|(_, cell)| **cell != Json::Null)
-            .filter_map(|(column, cell)| {
-                let (_, option) = column
-                    .split_once(':')
-                    .filter(|(start, _)| folded(start) == key)?;
-                Some((option.trim().to_owned(), cell.clone()))
-            });
-        let spread = || {
-            Some(Object::from_iter(columns))
-                .filter(|spread| !spread.is_empty())
-                .map(Json::Object)
-        };
-        Some((
-            given(fields, key).cloned().map(unpacked).or_else(spread)?,
-            scale,
-        ))
-    })
-}
-
-fn given<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> {
-    field(fields, key).filter(|value| **value != Json::Null)
-}
-
-/// A level's `[no, yes]` logits count only by their difference.
-fn log_odds(pair: &Json) -> Result<Json, String> {
-    let odds = if let Json::Array(pair) = pair
-        && let [no, yes] = &pair[..]
-    {
-        number(yes).zip(number(no))
-    } else {
-        None
-    };
-    odds.map(|(yes, no)| Json::Float(yes - no))
-        .ok_or("\"level_logits\" must hold a [no, yes] pair for each level".into())
-}
-
-/// `None` if the record has no right answer.
-pub(super) fn parse(
+/// Parses the record on line `line`. Returns `None` if its right answer is unknown.
+pub(super) fn parse_record(
     line: usize,
     fields: &Object,
-    usual_mode: AttentionMode,
-) -> Result<Option<Read>, String> {
-    let text = |key: &str| given(fields, key).map(|value| value.to_text(JsonStyle::Compact));
-    let (mut values, scale) =
-        numbers(fields).ok_or("it has no \"logits\", \"probs\" or \"level_logits\"")?;
-    let kind = match text("type") {
-        None => return Err("\"type\" is missing; give choice, noul or score".into()),
-        Some(kind) => serde_json::from_value(kind.to_lowercase().into())
-            .map_err(|_| format!("the type {kind:?} is unknown; use choice, noul or score"))?,
-    };
-    if let (Json::Array(pairs), Scale::LevelOdds) = (&values, scale) {
-        values = Json::Array(pairs.iter().map(log_odds).collect::<Result<_, _>>()?);
-    }
-    if let (Some(odds), Scale::Logits, QuestionType::Noul) = (number(&values), scale, kind) {
-        values = Json::Array(vec![Json::Float(0.0), Json::Float(odds)]);
-    }
-    let is_listed = matches!(values, Json::Array(_));
-    let named = match (given(fields, "options").cloned().map(unpacked), &values) {
-        (Some(Json::Array(keys)), Json::Array(listed)) => {
-            let keys = Vec::from_iter(keys.iter().map(|key| key.to_text(JsonStyle::Compact)));
-            let keyed = Object::from_iter(keys.iter().cloned().zip(listed.iter().cloned()));
-            if keyed.len() != listed.len() || keys.len() != listed.len() {
-                return Err(format!(
-                    "\"options\" must have a different name for each of the {} numbers",
-                    listed.len()
-                ));
-            }
-            Some(keyed)
-        }
-        (_, values) => values.as_object().cloned(),
-    };
-    let count = named.as_ref().map_or(
-        if let Json::Array(listed) = &values {
-            listed.len()
-        } else {
-            0
-        },
-        Object::len,
-    );
-    let numbered = || Vec::from_iter((0..count).map(|at| at.to_string()));
-    let keys = match (kind, &named) {
-        (QuestionType::Noul, _) => vec!["true".into(), "false".into()],
-        (QuestionType::Score, Some(named)) if named.keys().all(|key| numbered().contains(key)) => {
-            numbered()
-        }
-        (QuestionType::Score, Some(named))
-            if !is_listed && named.keys().all(|key| key.parse::<f64>().is_ok()) =>
-        {
-            return Err(format!(
-                "a score's levels must be numbered from 0 to {} without a gap",
-                count - 1
-            ));
-        }
-        (_, Some(named)) => named.keys().cloned().collect(),
-        (_, None) => numbered(),
-    };
-    let options = Options::new(kind, &keys);
+    default_mode: AttentionMode,
+) -> Result<Option<Read>, ReadError> {
+    let (raw_values, scale) = find_numbers(fields).ok_or(ReadError::MissingNumbers)?;
+    let kind = parse_question_type(fields)?;
+    let numbers = RecordNumbers::new(fields, expand_log_odds(raw_values, scale, kind)?)?;
+    let keys = numbers.option_keys(kind)?;
+    let options = OptionKeys::new(kind, &keys);
 
-    let shares = options.numbers(&named.clone().map_or(values, Json::Object))?;
-    let logits = match scale {
-        Scale::Probabilities => probabilities::validate(shares)?,
-        _ => shares
+    let by_option = options.numbers_by_option(&numbers.values)?;
+    let logits: Vec<f64> = if scale == LogitScale::Probabilities {
+        validate_probabilities(by_option)?
+    } else {
+        by_option
             .into_iter()
             .collect::<Option<_>>()
-            .ok_or("an option has no logit")?,
+            .ok_or(ReadError::MissingLogit)?
     };
-
-    let in_own_order = |target: Json| match (target, named.as_ref().filter(|_| is_listed)) {
-        (Json::Array(shares), Some(named)) if shares.len() == count => {
-            Json::Object(named.keys().cloned().zip(shares).collect())
-        }
-        (target, _) => target,
-    };
-    let target = given(fields, "target")
-        .map(|target| options.distribution(&in_own_order(unpacked(target.clone()))))
-        .transpose()?;
-    if target.is_none() && GOLD.iter().all(|key| field(fields, key).is_none()) {
-        return Err("\"gold\" is missing; give the right option's index".into());
-    }
-    let option = match (given(fields, GOLD[0]), given(fields, GOLD[1])) {
-        (Some(unknown), _)
-            if number(unknown) == Some(-1.0) && (is_listed || options.index(unknown).is_err()) =>
-        {
-            None
-        }
-        // A number counts along the record's own list, whatever its options are called. Among columns, a name wins.
-        (Some(gold), _)
-            if let (Some(at), Some(named)) = (number(gold), &named)
-                && (is_listed || options.index(gold).is_err()) =>
-        {
-            let key = named
-                .keys()
-                .enumerate()
-                .find(|(index, _)| *index as f64 == at)
-                .ok_or(format!(
-                    "\"gold\" must be the index of one of the {count} options"
-                ))?
-                .1;
-            Some(options.index(&Json::String(key.clone()))?)
-        }
-        (gold, label) => gold
-            .or(label)
-            .map(|label| options.index(label))
-            .transpose()?,
-    };
-    let Some(option) = option.or(target.as_deref().map(first_maximum)) else {
+    let Some(gold) = parse_gold(fields, &numbers, &options)? else {
         return Ok(None);
     };
 
-    let mode = text("attention_mode").map(|mode| {
-        AttentionMode::from_name(&mode.to_lowercase()).ok_or(format!(
-            "the mode {mode:?} is unknown; use causal or bidirectional"
-        ))
-    });
-    let (id, question) = (
-        text("id").unwrap_or(format!("line-{line}")),
-        name(fields, "question").unwrap_or(kind.to_string()),
-    );
-    let read = Read {
-        group: text("group"),
-        family: text("family"),
-        attention_mode: mode.transpose()?.unwrap_or(usual_mode),
-        image: text("image").is_some_and(|flag| {
-            !["false", "no", "0", "0.0"].contains(&flag.to_lowercase().as_str())
-        }),
-        scale,
-        ..Read::new(id, question, kind, keys, logits, Gold { option, target })
+    let id = loose_text(fields, "id").unwrap_or_else(|| format!("line-{line}"));
+    let question = non_null_text(fields, "question").unwrap_or_else(|| kind.to_string());
+    let mut read = Read::new(id, question, kind, keys, logits, gold);
+    read.group = loose_text(fields, "group");
+    read.family = loose_text(fields, "family");
+    read.attention_mode = parse_attention_mode(fields)?.unwrap_or(default_mode);
+    read.image = loose_text(fields, "image")
+        .is_some_and(|flag| !FALSE_SPELLINGS.contains(&flag.to_lowercase().as_str()));
+    read.scale = scale;
+    read.validate()?;
+    Ok(Some(read))
+}
+
+/// The value under any spelling of `key`, unless it is null.
+fn loose_value<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> {
+    find_field(fields, key).filter(|value| **value != Json::Null)
+}
+
+/// The text of [`loose_value`].
+fn loose_text(fields: &Object, key: &str) -> Option<String> {
+    loose_value(fields, key).map(|value| value.to_text(JsonStyle::Compact))
+}
+
+/// The record's numbers and their scale, from one field or from a column for each option.
+fn find_numbers(fields: &Object) -> Option<(Json, LogitScale)> {
+    for (key, scale) in NUMBER_KEYS {
+        if let Some(value) = loose_value(fields, key) {
+            return Some((parse_embedded_json(value.clone()), scale));
+        }
+        let mut by_option = Object::new();
+        for (column, cell) in fields {
+            if let Some((name, option)) = column.split_once(':')
+                && normalize_name(name) == key
+                && *cell != Json::Null
+            {
+                by_option.insert(option.trim().to_owned(), cell.clone());
+            }
+        }
+        if !by_option.is_empty() {
+            return Some((Json::Object(by_option), scale));
+        }
+    }
+    None
+}
+
+fn parse_question_type(fields: &Object) -> Result<QuestionType, ReadError> {
+    let name = loose_text(fields, "type").ok_or(ReadError::MissingType)?;
+    let lowercase = serde_json::Value::String(name.to_lowercase());
+    serde_json::from_value(lowercase).map_err(|_| ReadError::UnknownType { name })
+}
+
+fn parse_attention_mode(fields: &Object) -> Result<Option<AttentionMode>, ReadError> {
+    let Some(name) = loose_text(fields, "attention_mode") else {
+        return Ok(None);
     };
-    read.validated().map(Some)
+    match AttentionMode::from_name(&name.to_lowercase()) {
+        Some(mode) => Ok(Some(mode)),
+        None => Err(ReadError::UnknownAttentionMode { name }),
+    }
+}
+
+/// Brings the two forms that involve log-odds to one number for each option. Each level's
+/// `[no, yes]` logits become their difference, and a yes/no question's single logit `z` becomes the
+/// list `[0, z]`.
+fn expand_log_odds(values: Json, scale: LogitScale, kind: QuestionType) -> Result<Json, ReadError> {
+    if scale == LogitScale::LevelOdds
+        && let Json::Array(pairs) = &values
+    {
+        let log_odds: Option<Vec<Json>> = pairs.iter().map(log_odds_of_pair).collect();
+        return log_odds
+            .map(Json::Array)
+            .ok_or(ReadError::InvalidLevelLogits);
+    }
+    if scale == LogitScale::Logits
+        && kind == QuestionType::Noul
+        && let Some(log_odds) = parse_number(&values)
+    {
+        return Ok(Json::Array(vec![Json::Float(0.0), Json::Float(log_odds)]));
+    }
+    Ok(values)
+}
+
+/// `yes - no` for a pair of logits `[no, yes]`.
+fn log_odds_of_pair(pair: &Json) -> Option<Json> {
+    let Json::Array(pair) = pair else {
+        return None;
+    };
+    let [no, yes] = pair.as_slice() else {
+        return None;
+    };
+    Some(Json::Float(parse_number(yes)? - parse_number(no)?))
+}
+
+/// A record's numbers, with the names of their options if the record has any.
+struct RecordNumbers {
+    /// An object by option name in the record's order, a list without names, or a single number.
+    values: Json,
+    /// Whether the record wrote the numbers as a list, so that their positions have a meaning.
+    was_list: bool,
+}
+
+impl RecordNumbers {
+    /// Pairs a list of `values` with the names in the record's `options`, if it has that field.
+    fn new(fields: &Object, values: Json) -> Result<Self, ReadError> {
+        let was_list = matches!(values, Json::Array(_));
+        let names = loose_value(fields, "options")
+            .cloned()
+            .map(parse_embedded_json);
+        let values = match (names, values) {
+            (Some(Json::Array(names)), Json::Array(list)) => {
+                let number_count = list.len();
+                let by_name: Object = names
+                    .iter()
+                    .map(|name| name.to_text(JsonStyle::Compact))
+                    .zip(list)
+                    .collect();
+                if names.len() != number_count || by_name.len() != number_count {
+                    return Err(ReadError::InvalidOptionNames { number_count });
+                }
+                Json::Object(by_name)
+            }
+            (_, values) => values,
+        };
+        Ok(Self { values, was_list })
+    }
+
+    /// The keys of the read's options. Options without names are numbered from 0.
+    fn option_keys(&self, kind: QuestionType) -> Result<Vec<String>, ReadError> {
+        if kind == QuestionType::Noul {
+            return Ok(vec!["true".into(), "false".into()]);
+        }
+        let by_name = match &self.values {
+            Json::Object(by_name) => by_name,
+            Json::Array(list) => return Ok(numbered_keys(list.len())),
+            _ => return Ok(Vec::new()),
+        };
+        if kind == QuestionType::Score {
+            // Levels that are named by their index are put in order.
+            let indices = numbered_keys(by_name.len());
+            if by_name.keys().all(|name| indices.contains(name)) {
+                return Ok(indices);
+            }
+            if !self.was_list && by_name.keys().all(|name| name.parse::<f64>().is_ok()) {
+                return Err(ReadError::MisnumberedLevels {
+                    last_level: by_name.len() - 1,
+                });
+            }
+        }
+        Ok(by_name.keys().cloned().collect())
+    }
+
+    /// Gives a soft target that is a list the same option names as the record's list of numbers.
+    fn name_target(&self, target: Json) -> Json {
+        match (target, &self.values) {
+            (Json::Array(weights), Json::Object(by_name))
+                if self.was_list && weights.len() == by_name.len() =>
+            {
+                Json::Object(by_name.keys().cloned().zip(weights).collect())
+            }
+            (target, _) => target,
+        }
+    }
+}
+
+fn numbered_keys(count: usize) -> Vec<String> {
+    (0..count).map(|index| index.to_string()).collect()
+}
+
+/// Parses the right answer from `gold`, `label` or `target`. Returns `None` if it is unknown.
+fn parse_gold(
+    fields: &Object,
+    numbers: &RecordNumbers,
+    options: &OptionKeys,
+) -> Result<Option<Gold>, ReadError> {
+    let mut target = None;
+    if let Some(value) = loose_value(fields, "target") {
+        let named = numbers.name_target(parse_embedded_json(value.clone()));
+        target = Some(options.distribution(&named)?);
+    }
+    // An empty `gold` or `label` means an unknown answer, but one of the fields must exist.
+    let has_answer_field = find_field(fields, "gold")
+        .or(find_field(fields, "label"))
+        .is_some();
+    if target.is_none() && !has_answer_field {
+        return Err(ReadError::MissingGold);
+    }
+
+    let labelled_option = if let Some(gold) = loose_value(fields, "gold") {
+        gold_option(gold, numbers, options)?
+    } else if let Some(label) = loose_value(fields, "label") {
+        Some(options.index_of(label)?)
+    } else {
+        None
+    };
+    let option = labelled_option.or(target.as_deref().map(first_maximum));
+    Ok(option.map(|option| Gold { option, target }))
+}
+
+/// The index of the option that the field `gold` names, or `None` for [`UNKNOWN_GOLD`].
+///
+/// If the record has a list of numbers, a numeric `gold` is a position in that list, whatever the
+/// options are called. Otherwise it is a position only if no option has it as its name.
+fn gold_option(
+    gold: &Json,
+    numbers: &RecordNumbers,
+    options: &OptionKeys,
+) -> Result<Option<usize>, ReadError> {
+    if let Some(position) = parse_number(gold)
+        && (numbers.was_list || options.index_of(gold).is_err())
+    {
+        if position == UNKNOWN_GOLD {
+            return Ok(None);
+        }
+        if let Json::Object(by_name) = &numbers.values {
+            let (_, name) = by_name
+                .keys()
+                .enumerate()
+                .find(|(index, _)| *index as f64 == position)
+                .ok_or(ReadError::GoldOutOfRange {
+                    option_count: by_name.len(),
+                })?;
+            return Ok(Some(options.index_of(&Json::String(name.clone()))?));
+        }
+    }
+    Ok(Some(options.index_of(gold)?))
 }
 
 #[cfg(test)]
@@ -211,13 +295,19 @@ mod tests {
     use super::*;
     use crate::files::JsonFile;
 
-    fn read(text: &str) -> Result<Option<Read>, String> {
-        parse(1, &JsonFile::parse(text)?, AttentionMode::Causal)
+    const VALID_RECORDS: [&str; 3] = [
+        r#"{"type":"score","level_logits":[[0,1],[2,1]],"gold":1,"target":[1,3]}"#,
+        r#"{"type":"noul","logits":[0.25,0.75],"options":["no","yes"],"gold":1}"#,
+        r#"{"type":"choice","logits":{"a":1,"b":200000},"gold":"b","group":"one"}"#,
+    ];
+
+    fn parse(text: &str) -> Result<Option<Read>, ReadError> {
+        parse_record(1, &JsonFile::parse_object(text)?, AttentionMode::Causal)
     }
 
     #[test]
     fn every_spelling_of_a_yes_no_record_puts_yes_first() {
-        for rest in [
+        for fields in [
             r#""logits": [-1, 2], "gold": 1"#,
             r#""logits": [2, -1], "options": ["true", "false"], "gold": 0"#,
             r#""logits": "[2, -1]", "options": "[\"yes\", \"no\"]", "gold": "0""#,
@@ -225,26 +315,34 @@ mod tests {
             r#""logits": {"no": -1, "yes": 2}, "gold": true"#,
             r#""Logit:No": "-1,0", "Logit:Yes": "2", "Label": "YES""#,
         ] {
-            let read = read(&format!(r#"{{"type": "noul", {rest}}}"#))
+            let read = parse(&format!(r#"{{"type": "noul", {fields}}}"#))
                 .unwrap()
                 .unwrap();
-            assert_eq!((read.logits, read.gold), (vec![2.0, -1.0], 0), "{rest}");
+            assert_eq!(read.logits, [2.0, -1.0], "{fields}");
+            assert_eq!(read.gold, 0, "{fields}");
         }
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1024, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 1024,
+            ..Default::default()
+        })]
 
         #[test]
-        fn a_damaged_record_is_an_error_or_gives_probabilities(which in 0..3usize, at in 0..60usize, patch in r#"[0-9e"{}\[\],:.-]?"#) {
-            let mut text: Vec<char> = [
-                r#"{"type":"score","level_logits":[[0,1],[2,1]],"gold":1,"target":[1,3]}"#,
-                r#"{"type":"noul","logits":[0.25,0.75],"options":["no","yes"],"gold":1}"#,
-                r#"{"type":"choice","logits":{"a":1,"b":200000},"gold":"b","group":"one"}"#,
-            ][which].chars().collect();
-            text.splice(at..=at, patch.chars());
-            if let Ok(Some(read)) = read(&String::from_iter(text)) {
-                prop_assert!((read.log_probabilities(0.7).iter().map(|p| p.exp()).sum::<f64>() - 1.0).abs() < 1e-9);
+        fn a_damaged_record_is_an_error_or_gives_probabilities(
+            record in 0..VALID_RECORDS.len(),
+            position in 0..60usize,
+            replacement in r#"[0-9e"{}\[\],:.-]?"#
+        ) {
+            let mut characters: Vec<char> = VALID_RECORDS[record].chars().collect();
+            characters.splice(position..=position, replacement.chars());
+            let damaged: String = characters.into_iter().collect();
+
+            if let Ok(Some(read)) = parse(&damaged) {
+                let total: f64 = read.log_probabilities(0.7).into_iter().map(f64::exp).sum();
+                prop_assert!((total - 1.0).abs() < 1e-9);
             }
         }
     }

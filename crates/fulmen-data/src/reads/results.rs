@@ -1,262 +1,252 @@
-//! A server's answers, live or in a benchmark's result file, joined to the rows that were asked.
+//! Joins a benchmark's result file, which holds a server's answers, to the labelled *items* (rows)
+//! that the server was asked.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
+use fulmen_decision::AttentionMode;
 use fulmen_decision::json::{Json, Object};
-use fulmen_decision::{AttentionMode, Question, log_softmax};
 use fulmen_formats::{FormatError, sha256};
 
-use super::{DATA, Flaw, Read, ReadsHeader, ReadsOptions, Scale, probabilities};
-use crate::files::{JsonFile, name};
-use crate::rows::RowFile;
-use crate::rows::labels::Options;
-use crate::{DataError, Faults, Row};
+use super::collection::{RawReads, ReadsHeader, ReadsOptions};
+use super::error::ReadError;
+use super::read::Read;
+use super::response::{read_of_probabilities, reads_of_response};
+use crate::error::{BadLines, DataError};
+use crate::files::{JsonFile, non_null_text};
+use crate::rows::{DATA_HASH_KEY, Row, RowFile};
 
-/// JevBench's, the Decision Index's, and anyone's.
+/// The keys under which a result names its item: JevBench's, the Decision Index's, and the generic.
 const ID_KEYS: [&str; 3] = ["task_id", "run_id", "id"];
 
+/// Whether an object is a line of a result file.
 pub(super) fn is_result(fields: &Object) -> bool {
     ["task_id", "run_id", "response"]
         .iter()
         .any(|key| fields.contains_key(*key))
 }
 
-/// A read for each question of `row`, from a response of `/v1/systemone`. Fulmen's `debug` gives raw logits.
-pub fn reads_of_response(
-    row: &Row,
-    response: &Json,
-    usual_mode: AttentionMode,
-) -> Result<Vec<Read>, String> {
-    let effort = |key| response.get("effort_used")?.get(key);
-    let mode = response
-        .get("attention_mode")
-        .or(effort("attention_mode"))
-        .and_then(|mode| AttentionMode::from_name(mode.as_str()?));
-    let counted = response
-        .get("usage")
-        .and_then(|usage| usage.get("images")?.as_f64());
-    let image = counted > Some(0.0) || !row.request.images.is_empty();
-    let answers = response
-        .get("answers")
-        .and_then(Json::as_object)
-        .ok_or("the response has no \"answers\"")?;
-    let names_second_reads = effort("reread").is_some()
-        || answers
-            .values()
-            .any(|answer| answer.get("orders").is_some());
+/// The labelled rows of all files of items.
+struct BenchmarkItems {
+    rows: Vec<Row>,
+    /// The index in `rows` of the first row with each id.
+    index_by_id: HashMap<String, usize>,
+    /// The hash of the one file, or of the concatenated hashes of several.
+    sha256: String,
+}
 
-    let read = |at: usize, question: &Question| {
-        let answer = answers.get(&question.id).ok_or("it has no answer")?;
-        if let Some(logits) = debug_logits(response, question) {
-            return Read {
-                image,
-                ..row.read(at, mode.unwrap_or(usual_mode), logits)
+impl BenchmarkItems {
+    fn load(options: &ReadsOptions, notes: &mut Vec<String>) -> Result<Self, DataError> {
+        let mut rows = Vec::new();
+        let mut index_by_id = HashMap::new();
+        let mut hashes = String::new();
+        for path in &options.items {
+            let file = RowFile::open(path, &options.rows, |row, _| row)?;
+            let mut duplicates = Vec::new();
+            for row in file.rows {
+                let first_index = *index_by_id.entry(row.id.clone()).or_insert(rows.len());
+                if first_index != rows.len() {
+                    duplicates.push((row.line, Err::<(), _>(ReadError::DuplicateItem)));
+                }
+                rows.push(row);
             }
-            .validated();
+            BadLines::collect_valid(
+                path,
+                duplicates,
+                options.rows.skip_bad.then_some(&mut *notes),
+            )?;
+            notes.extend(file.notices);
+            hashes += &file.sha256;
         }
-        let shares = answer
-            .get("probabilities")
-            .or(answer.get("noul"))
-            .ok_or("its answer has no probabilities")?;
-        let is_several = |count: Option<&Json>| {
-            count
-                .and_then(Json::as_f64)
-                .is_some_and(|count| count > 1.0)
-        };
-        let is_reread = matches!(effort("reread").and_then(|reread| reread.get("questions")), Some(Json::Array(ids)) if ids.contains(&Json::String(question.id.clone())));
-        let is_averaged = is_reread
-            || is_several(answer.get("orders"))
-            || (!names_second_reads && is_several(effort("passes_per_decision")));
-        Ok(Read {
-            image,
-            flaw: is_averaged.then_some(Flaw::Averaged),
-            ..answered(row, at, shares, mode.unwrap_or(usual_mode))?
+        if options.items.len() > 1 {
+            hashes = sha256(hashes);
+        }
+        Ok(Self {
+            rows,
+            index_by_id,
+            sha256: hashes,
         })
-    };
-    let questions = row.request.questions.iter().enumerate();
-    questions
-        .map(|(at, question)| {
-            read(at, question).map_err(|reason| format!("question {:?}: {reason}", question.id))
-        })
-        .collect()
+    }
 }
 
-fn answered(row: &Row, at: usize, shares: &Json, mode: AttentionMode) -> Result<Read, String> {
-    let shares = probabilities::validate(Options::of(&row.request.questions[at]).numbers(shares)?)?;
-    Ok(Read {
-        scale: Scale::Probabilities,
-        ..row.read(at, mode, shares)
-    })
+/// How the request for one item ended.
+enum ItemOutcome {
+    Answered(Vec<Read>),
+    Failed { status: String },
 }
 
-/// The first read's logits, with those of an option's several tokens summed.
-fn debug_logits(response: &Json, question: &Question) -> Option<Vec<f64>> {
-    let Json::Array(reads) = response.get("debug")?.get(&question.id)? else {
-        return None;
-    };
-    let (Json::Array(logits), Json::Array(owners)) = (
-        reads.first()?.get("logits")?,
-        reads.first()?.get("label_options")?,
-    ) else {
-        return None;
-    };
-    let of_option = |key: &str| {
-        let own = logits
-            .iter()
-            .zip(owners)
-            .filter(|(_, owner)| owner.as_str() == Some(key));
-        let own: Vec<f64> = own
-            .map(|(logit, _)| Some(f64::from(logit.as_f64()? as f32)))
-            .collect::<Option<_>>()?;
-        Some(own.first()? - log_softmax(&own, 1.0)[0])
-    };
-    question
-        .options
-        .iter()
-        .map(|option| of_option(&option.key))
-        .collect()
+impl ItemOutcome {
+    fn is_answered(&self) -> bool {
+        matches!(self, Self::Answered(_))
+    }
 }
 
-/// What one line of a result file says.
-struct Outcome {
-    row: usize,
+/// One line of a result file.
+struct ItemResult {
+    /// The item's index in [`BenchmarkItems::rows`].
+    row_index: usize,
+    /// The name of the model that answered, if the result has it.
     model: Option<String>,
-    /// Or else the status that says why there are none.
-    reads: Result<Vec<Read>, String>,
+    outcome: ItemOutcome,
 }
 
-pub(super) fn join(
+/// Parses a result file into reads, with the labels from `options.items`.
+pub(super) fn parse_results(
     path: &Path,
     file: &JsonFile,
     options: &ReadsOptions,
-) -> Result<(ReadsHeader, Vec<Read>), DataError> {
+) -> Result<RawReads, DataError> {
     if options.items.is_empty() {
-        return Err(FormatError::invalid(
-            path,
-            "these results hold no right answers; name the items that were asked with --data",
-        )
-        .into());
+        let reason =
+            "these results hold no right answers; name the items that were asked with --data";
+        return Err(FormatError::invalid(path, reason).into());
     }
-    let (mut rows, mut notes, mut hashes, mut by_id) =
-        (Vec::new(), Vec::new(), String::new(), HashMap::new());
-    for items in &options.items {
-        let file = RowFile::open(items, &options.rows, |row, _| row)?;
-        let numbered = file.rows.iter().enumerate().map(|(at, row)| {
-            match by_id.entry(row.id.clone()).or_insert(rows.len() + at) {
-                first if *first == rows.len() + at => (row.line, Ok(())),
-                _ => (
-                    row.line,
-                    Err("an earlier item has its id, so results cannot be joined to it".into()),
-                ),
-            }
-        });
-        Faults::sift(items, numbered, options.rows.skip_bad.then_some(&mut notes))?;
-        rows.extend(file.rows);
-        notes.extend(file.notices);
-        hashes += &file.sha256;
-    }
+    let mut notes = Vec::new();
+    let items = BenchmarkItems::load(options, &mut notes)?;
+    let default_mode = options.mode.unwrap_or_default();
+    let lines = file.par_map(|_, text| parse_result(text, &items, default_mode));
+    let results =
+        BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
+    let model = single_model(path, &results)?;
 
-    let outcomes = file.map(|_, text| {
-        let result = JsonFile::parse(text)?;
-        let id = ID_KEYS
-            .iter()
-            .find_map(|key| name(&result, key))
-            .ok_or("it has no \"task_id\", \"run_id\" or \"id\"")?;
-        let row = *by_id
-            .get(&id)
-            .ok_or("no item has its id; name every file of items after --data")?;
-        outcome(
-            row,
-            &rows[row],
-            Json::Object(result),
-            options.mode.unwrap_or_default(),
-        )
-    });
-    let outcomes = Faults::sift(path, outcomes, options.rows.skip_bad.then_some(&mut notes))?;
-    let models = Vec::from_iter(BTreeSet::from_iter(
-        outcomes
-            .iter()
-            .filter(|outcome| outcome.reads.is_ok())
-            .filter_map(|outcome| outcome.model.clone()),
-    ));
-    if models.len() > 1 {
-        return Err(FormatError::invalid(
-            path,
-            format!("it holds the answers of several models, {models:?}; give each its own file"),
-        )
-        .into());
-    }
-
-    // A resumed run asks again what failed, so an id's last answer stands.
-    let (lines, mut latest) = (outcomes.len(), BTreeMap::new());
-    for Outcome { row, reads, .. } in outcomes {
-        if reads.is_ok() || !matches!(latest.get(&row), Some(Ok(_))) {
-            latest.insert(row, reads);
+    let line_count = results.len();
+    let outcomes = final_outcomes(results);
+    notes.extend(coverage_notes(path, &items.rows, &outcomes, line_count));
+    let mut reads = Vec::new();
+    for outcome in outcomes.into_values() {
+        if let ItemOutcome::Answered(item_reads) = outcome {
+            reads.extend(item_reads);
         }
     }
-    let mut counts = BTreeMap::from([
-        (
-            "lines repeat an id, whose last answer counts".to_owned(),
-            lines - latest.len(),
-        ),
-        ("items have no result".to_owned(), rows.len() - latest.len()),
-        (
-            "questions have no right answer, and are left out".to_owned(),
-            latest.keys().map(|&at| rows[at].unlabelled).sum(),
-        ),
-    ]);
-    for status in latest.values().filter_map(|reads| reads.as_ref().err()) {
-        *counts
-            .entry(format!(
-                "results are {status:?}; they are left out here, and a board counts them as wrong"
-            ))
-            .or_default() += 1;
-    }
-    notes.extend(
-        counts
-            .iter()
-            .filter(|(_, count)| **count > 0)
-            .map(|(what, count)| format!("{}: {count} {what}", path.display())),
-    );
-    let data = if options.items.len() == 1 {
-        hashes
-    } else {
-        sha256(hashes)
-    };
     let header = ReadsHeader {
-        model: models.concat(),
-        made_from: [(DATA.into(), data)].into(),
+        model,
+        made_from: [(DATA_HASH_KEY.into(), items.sha256)].into(),
         tempered: true,
         notes,
         ..Default::default()
     };
-    Ok((header, latest.into_values().flatten().flatten().collect()))
+    Ok(RawReads::without_boxes(header, reads))
 }
 
-fn outcome(at: usize, row: &Row, result: Json, mode: AttentionMode) -> Result<Outcome, String> {
+fn parse_result(
+    text: &str,
+    items: &BenchmarkItems,
+    default_mode: AttentionMode,
+) -> Result<ItemResult, ReadError> {
+    let fields = JsonFile::parse_object(text)?;
+    let id = ID_KEYS
+        .iter()
+        .find_map(|key| non_null_text(&fields, key))
+        .ok_or(ReadError::MissingResultId)?;
+    let row_index = *items.index_by_id.get(&id).ok_or(ReadError::UnknownItem)?;
+    let row = &items.rows[row_index];
+
+    let result = Json::Object(fields);
     let response = result.get("response").unwrap_or(&result);
-    let is_false = |key| result.get(key) == Some(&Json::Bool(false));
-    let reads = match result.get("status").and_then(Json::as_str) {
-        Some(status) if !status.eq_ignore_ascii_case("ok") => Err(status.to_owned()),
-        _ if is_false("ok") || is_false("valid") => Err("invalid".into()),
-        _ => Ok(
-            match (
-                result.get("probs_as_returned").or(result.get("probs")),
-                row.golds.len(),
-            ) {
-                (_, 0) => Vec::new(),
-                (Some(shares), 1) => vec![answered(row, 0, shares, mode)?],
-                _ => reads_of_response(row, response, mode)?,
-            },
-        ),
+    let outcome = if let Some(status) = failure_status(&result) {
+        ItemOutcome::Failed {
+            status: status.to_owned(),
+        }
+    } else if row.golds.is_empty() {
+        ItemOutcome::Answered(Vec::new())
+    } else if row.golds.len() == 1
+        && let Some(probabilities) = result.get("probs_as_returned").or(result.get("probs"))
+    {
+        ItemOutcome::Answered(vec![read_of_probabilities(
+            row,
+            0,
+            probabilities,
+            default_mode,
+        )?])
+    } else {
+        ItemOutcome::Answered(reads_of_response(row, response, default_mode)?)
     };
-    Ok(Outcome {
-        row: at,
+    Ok(ItemResult {
+        row_index,
         model: response
             .get("model")
             .and_then(Json::as_str)
             .map(String::from),
-        reads,
+        outcome,
     })
+}
+
+/// The status of a result that has no answer, or `None` if the request succeeded.
+fn failure_status(result: &Json) -> Option<&str> {
+    let is_false = |key: &str| result.get(key) == Some(&Json::Bool(false));
+    match result.get("status").and_then(Json::as_str) {
+        Some(status) if !status.eq_ignore_ascii_case("ok") => Some(status),
+        _ if is_false("ok") || is_false("valid") => Some("invalid"),
+        _ => None,
+    }
+}
+
+/// The name of the model that answered, which is empty if no result has one. Fails if the results
+/// name several models.
+fn single_model(path: &Path, results: &[ItemResult]) -> Result<String, FormatError> {
+    let distinct: BTreeSet<&str> = results
+        .iter()
+        .filter(|result| result.outcome.is_answered())
+        .filter_map(|result| result.model.as_deref())
+        .collect();
+    let models: Vec<&str> = distinct.into_iter().collect();
+    match models[..] {
+        [] => Ok(String::new()),
+        [model] => Ok(model.to_owned()),
+        _ => Err(FormatError::invalid(
+            path,
+            format!("it holds the answers of several models, {models:?}; give each its own file"),
+        )),
+    }
+}
+
+/// The outcome of each item by its row index. A resumed benchmark run asks failed items again, so
+/// an item may have several results. Its last answer wins, or else its last failure.
+fn final_outcomes(results: Vec<ItemResult>) -> BTreeMap<usize, ItemOutcome> {
+    let mut outcomes: BTreeMap<usize, ItemOutcome> = BTreeMap::new();
+    for result in results {
+        let was_answered = outcomes
+            .get(&result.row_index)
+            .is_some_and(ItemOutcome::is_answered);
+        if result.outcome.is_answered() || !was_answered {
+            outcomes.insert(result.row_index, result.outcome);
+        }
+    }
+    outcomes
+}
+
+/// Notes for the user about the results and items that gave no read, in alphabetical order.
+fn coverage_notes(
+    path: &Path,
+    rows: &[Row],
+    outcomes: &BTreeMap<usize, ItemOutcome>,
+    line_count: usize,
+) -> Vec<String> {
+    let repeated = line_count - outcomes.len();
+    let without_result = rows.len() - outcomes.len();
+    let unlabelled: usize = outcomes.keys().map(|&index| rows[index].unlabelled).sum();
+    let mut counts: BTreeMap<String, usize> = BTreeMap::from([
+        (
+            "lines repeat an id, whose last answer counts".into(),
+            repeated,
+        ),
+        ("items have no result".into(), without_result),
+        (
+            "questions have no right answer, and are left out".into(),
+            unlabelled,
+        ),
+    ]);
+    for outcome in outcomes.values() {
+        if let ItemOutcome::Failed { status } = outcome {
+            let description = format!(
+                "results are {status:?}; they are left out here, and a board counts them as wrong"
+            );
+            *counts.entry(description).or_default() += 1;
+        }
+    }
+    counts
+        .into_iter()
+        .filter(|(_, count)| *count > 0)
+        .map(|(description, count)| format!("{}: {count} {description}", path.display()))
+        .collect()
 }

@@ -1,4 +1,4 @@
-//! The labelled rows of one file, and the parts of them that get read.
+//! The labelled rows of one file, and ways to select some of them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,101 +10,108 @@ use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexSet;
 
-use super::{Row, RowFile, RowOptions};
-use crate::reads::{DATA, REVERSED, SHARD};
-use crate::{DataError, Faults};
+use super::reader::{RowFile, RowOptions};
+use super::row::Row;
+use crate::error::{BadLines, DataError};
 
-/// The rows of one file.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Dataset {
-    pub path: PathBuf,
-    /// Of the file, and of any questions and images in other files.
-    pub sha256: String,
-    pub rows: Vec<Row>,
-    /// What was left out or assumed.
-    pub notices: Vec<String>,
-    shard: Option<Shard>,
-    has_reversals: bool,
-}
+/// The key of the dataset's hash in the provenance (`made_from`) of reads.
+pub(crate) const DATA_HASH_KEY: &str = "data_sha256";
+/// The key of the shards that were read, in the provenance of reads.
+pub(crate) const SHARD_KEY: &str = "shard";
+/// Ends the id of a question's copy with reversed options, until the two reads are merged.
+pub(crate) const REVERSED_SUFFIX: &str = " (options reversed)";
 
-/// One of several equal runs of rows.
+const MAX_SHARDS: usize = 100_000;
+
+/// One of several consecutive ranges of rows of about equal size. It is written `2/8`.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Shard {
+pub struct DataShard {
+    /// The number of shards that the dataset is divided into.
     pub(crate) count: usize,
-    /// From 1.
+    /// The number of this shard, from 1.
     pub(crate) number: usize,
 }
 
-impl FromStr for Shard {
-    type Err = String;
+/// A text that is no valid [`DataShard`].
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "use I/N, such as 2/8, with I at most N, and N from 1 to {}",
+    MAX_SHARDS
+)]
+pub struct ParseShardError;
 
-    /// Job arrays count from 0 or from 1, so `0/N` is `N/N`.
-    fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text
-            .split_once('/')
-            .and_then(|(number, count)| Some((number.parse().ok()?, count.parse().ok()?)));
-        match numbers {
-            Some((number, count @ 1..=100_000)) if number <= count => Ok(Self {
-                count,
-                number: if number == 0 { count } else { number },
-            }),
-            _ => Err("use I/N, such as 2/8, with I at most N, and N from 1 to 100000".into()),
+impl FromStr for DataShard {
+    type Err = ParseShardError;
+
+    /// Cluster job arrays count from 0 or from 1. To suit both, `0/N` means `N/N`.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (number, count) = text.split_once('/').ok_or(ParseShardError)?;
+        let number: usize = number.parse().map_err(|_| ParseShardError)?;
+        let count: usize = count.parse().map_err(|_| ParseShardError)?;
+        if !(1..=MAX_SHARDS).contains(&count) || number > count {
+            return Err(ParseShardError);
         }
+        Ok(Self {
+            count,
+            number: if number == 0 { count } else { number },
+        })
     }
 }
 
-impl fmt::Display for Shard {
+impl fmt::Display for DataShard {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.number, self.count)
     }
 }
 
+/// The rows of one file that have at least one labelled question.
+#[derive(Clone, Debug)]
+pub struct Dataset {
+    /// The file that the rows were read from.
+    pub path: PathBuf,
+    /// The hash of that file, and of any questions and images that are in other files.
+    pub sha256: String,
+    /// The rows, in the file's order.
+    pub rows: Vec<Row>,
+    /// What was skipped or assumed, for the user.
+    pub notices: Vec<String>,
+    /// The shard that `rows` has been reduced to, if any.
+    shard: Option<DataShard>,
+    /// Whether [`add_reversals`](Self::add_reversals) was called.
+    has_reversals: bool,
+}
+
+/// The result of [`Dataset::sample`].
+pub struct DatasetSample {
+    /// The rows that were selected.
+    pub selected: Dataset,
+    /// All other rows.
+    pub rest: Dataset,
+}
+
 impl Dataset {
-    /// Reads rows in any format that is known.
+    /// Reads a file in any supported format. Fails if it has no labelled question.
     pub fn open(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
-        let RowFile {
-            sha256: own,
-            mut rows,
-            mut notices,
-        } = RowFile::open(path, options, |row, _| row)?;
-        let unlabelled: usize = rows.iter().map(|row| row.unlabelled).sum();
-        notices.extend((unlabelled > 0).then(|| {
-            format!(
+        let file = RowFile::open(path, options, |row, _| row)?;
+        let mut dataset = Self::new(path, file.sha256, file.rows);
+        dataset.notices = file.notices;
+
+        let unlabelled: usize = dataset.rows.iter().map(|row| row.unlabelled).sum();
+        if unlabelled > 0 {
+            dataset.notices.push(format!(
                 "{}: left out {unlabelled} questions that have no label",
                 path.display()
-            )
-        }));
-        if let (count @ 1.., false) = (
-            rows.iter().map(|row| row.gold_boxes.len()).sum::<usize>(),
-            options.keeps_boxes,
-        ) {
-            notices.push(format!(
-                "{}: left out {count} box questions, which only `read` and `eval` use",
-                path.display()
             ));
-            rows.iter_mut()
-                .for_each(|row| (row.request.boxes, row.gold_boxes) = (Vec::new(), Vec::new()));
         }
-        rows.retain(|row| row.golds.len() + row.gold_boxes.len() > 0);
-        let outside = rows
-            .iter()
-            .flat_map(|row| &row.request.images)
-            .filter(|image| image.path().is_some());
-        let outside = String::from_iter(outside.map(Image::sha256));
-        Self {
-            notices,
-            ..Self::new(
-                path,
-                if outside.is_empty() {
-                    own
-                } else {
-                    sha256(own + &outside)
-                },
-                rows,
-            )
+        if !options.keeps_boxes {
+            dataset.remove_box_questions();
         }
-        .filled()
+        dataset
+            .rows
+            .retain(|row| row.golds.len() + row.gold_boxes.len() > 0);
+        dataset.hash_image_files();
+        dataset.check_not_empty()?;
+        Ok(dataset)
     }
 
     fn new(path: &Path, sha256: String, rows: Vec<Row>) -> Self {
@@ -118,77 +125,100 @@ impl Dataset {
         }
     }
 
-    fn filled(self) -> Result<Self, DataError> {
-        let reason =
-            "no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"";
-        let reasons = Vec::from_iter(
-            [reason]
-                .into_iter()
-                .chain(self.notices.iter().map(String::as_str)),
-        );
-        if self.rows.is_empty() {
-            Err(FormatError::invalid(&self.path, reasons.join("\n")).into())
-        } else {
-            Ok(self)
+    fn remove_box_questions(&mut self) {
+        let count = self.box_count();
+        if count == 0 {
+            return;
+        }
+        self.notices.push(format!(
+            "{}: left out {count} box questions, which only `read` and `eval` use",
+            self.path.display()
+        ));
+        for row in &mut self.rows {
+            row.request.boxes.clear();
+            row.gold_boxes.clear();
         }
     }
 
-    /// The format, and the counts by type and number of options.
+    /// Makes the dataset's hash cover the images that its rows refer to by a path.
+    fn hash_image_files(&mut self) {
+        let image_hashes: String = self
+            .rows
+            .iter()
+            .flat_map(|row| &row.request.images)
+            .filter(|image| image.path().is_some())
+            .map(Image::sha256)
+            .collect();
+        if !image_hashes.is_empty() {
+            self.sha256 = sha256(format!("{}{image_hashes}", self.sha256));
+        }
+    }
+
+    /// Fails if no row is left. The error includes the notices, which usually explain why.
+    fn check_not_empty(&self) -> Result<(), FormatError> {
+        if !self.rows.is_empty() {
+            return Ok(());
+        }
+        let mut lines = vec![
+            "no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"",
+        ];
+        lines.extend(self.notices.iter().map(String::as_str));
+        Err(FormatError::invalid(&self.path, lines.join("\n")))
+    }
+
+    /// One line with the rows' formats, and the counts of questions by type.
     pub fn summary(&self) -> String {
-        let mut counts: BTreeMap<QuestionType, Vec<usize>> = BTreeMap::new();
+        let mut option_counts: BTreeMap<QuestionType, Vec<usize>> = BTreeMap::new();
         for question in self.rows.iter().flat_map(|row| &row.request.questions) {
-            counts
+            option_counts
                 .entry(question.kind)
                 .or_default()
                 .push(question.options.len());
         }
-        let types = counts.iter().map(|(kind, options)| {
-            match (kind, options.iter().min(), options.iter().max()) {
-                (QuestionType::Noul, ..) | (_, None, _) | (.., None) => {
-                    format!("{} {kind}", options.len())
-                }
-                (_, Some(fewest), Some(most)) if fewest == most => {
-                    format!("{} {kind} of {most} options", options.len())
-                }
-                (_, Some(fewest), Some(most)) => {
-                    format!("{} {kind} of {fewest} to {most} options", options.len())
-                }
-            }
-        });
-        let with_images = self
+        let mut contents: Vec<String> = option_counts
+            .iter()
+            .map(|(&kind, counts)| describe_questions(kind, counts))
+            .collect();
+        let box_count = self.box_count();
+        if box_count > 0 {
+            contents.push(format!("{box_count} box"));
+        }
+        let image_rows = self
             .rows
             .iter()
             .filter(|row| !row.request.images.is_empty())
             .count();
-        let others = [(self.box_count(), "box"), (with_images, "rows with images")]
-            .into_iter()
-            .filter(|(count, _)| *count > 0);
-        let types = types.chain(others.map(|(count, what)| format!("{count} {what}")));
-        let formats = Vec::from_iter(IndexSet::<_>::from_iter(
-            self.rows.iter().map(|row| row.dialect.name()),
-        ));
+        if image_rows > 0 {
+            contents.push(format!("{image_rows} rows with images"));
+        }
+
+        let distinct_formats: IndexSet<&str> =
+            self.rows.iter().map(|row| row.dialect.name()).collect();
+        let formats: Vec<&str> = distinct_formats.into_iter().collect();
         format!(
             "{}: {} rows ({}): {}",
             self.path.display(),
             self.rows.len(),
             formats.join(", "),
-            Vec::from_iter(types).join(", ")
+            contents.join(", ")
         )
     }
 
-    /// What reads of these rows are made from.
+    /// The provenance entries that identify these rows in a file of reads.
     pub fn made_from(&self) -> MadeFrom {
-        let shard = self.shard.map(|shard| (SHARD.into(), shard.to_string()));
-        let orders = self.has_reversals.then(|| ("orders".into(), "2".into()));
-        [(DATA.into(), self.sha256.clone())]
-            .into_iter()
-            .chain(shard)
-            .chain(orders)
-            .collect()
+        let mut made_from = MadeFrom::new();
+        made_from.insert(DATA_HASH_KEY.into(), self.sha256.clone());
+        if let Some(shard) = self.shard {
+            made_from.insert(SHARD_KEY.into(), shard.to_string());
+        }
+        if self.has_reversals {
+            made_from.insert("orders".into(), "2".into());
+        }
+        made_from
     }
 
-    /// Keeps one shard of the rows.
-    pub fn shard(mut self, shard: Shard) -> Result<Self, FormatError> {
+    /// Keeps only the rows of one shard.
+    pub fn shard(mut self, shard: DataShard) -> Result<Self, FormatError> {
         let total = self.rows.len();
         if total < shard.count {
             return Err(FormatError::invalid(
@@ -196,104 +226,124 @@ impl Dataset {
                 format!("it has only {total} rows; use fewer shards"),
             ));
         }
-        let [start, end] =
-            [shard.number - 1, shard.number].map(|number| total * number / shard.count);
-        Ok(Self {
-            rows: self.rows.drain(start..end).collect(),
-            shard: Some(shard),
-            ..self
-        })
+        let start = total * (shard.number - 1) / shard.count;
+        let end = total * shard.number / shard.count;
+        let shard_rows = self.rows.drain(start..end).collect();
+        self.rows = shard_rows;
+        self.shard = Some(shard);
+        Ok(self)
     }
 
-    /// Follows each choice question with a twin whose options run backwards.
+    /// Inserts after each choice question a copy with its options in reverse order, so that the
+    /// model's position bias can be measured.
     pub fn add_reversals(&mut self) {
         self.has_reversals = true;
         for row in &mut self.rows {
-            for at in (0..row.golds.len()).rev() {
-                let (mut twin, gold) = (row.request.questions[at].clone(), row.golds[at].clone());
-                if twin.kind == QuestionType::Choice && twin.options.len() > 1 {
-                    twin.options.reverse();
-                    twin.id += REVERSED;
-                    row.request.questions.insert(at + 1, twin);
-                    row.golds.insert(at + 1, gold);
+            for index in (0..row.golds.len()).rev() {
+                let question = &row.request.questions[index];
+                if question.kind != QuestionType::Choice || question.options.len() < 2 {
+                    continue;
                 }
+                let mut reversed = question.clone();
+                reversed.options.reverse();
+                reversed.id += REVERSED_SUFFIX;
+                // The copy's label is only a placeholder, as nothing but its logits is kept.
+                let gold = row.golds[index].clone();
+                row.request.questions.insert(index + 1, reversed);
+                row.golds.insert(index + 1, gold);
             }
         }
     }
 
-    /// Whether any row has one.
+    /// Whether any row has an image.
     pub fn has_images(&self) -> bool {
         self.rows.iter().any(|row| !row.request.images.is_empty())
     }
 
-    /// How many labelled box questions there are.
+    /// The number of labelled box questions.
     pub fn box_count(&self) -> usize {
         self.rows.iter().map(|row| row.gold_boxes.len()).sum()
     }
 
-    /// How many other labelled questions there are.
+    /// The number of labelled questions, without box questions.
     pub fn question_count(&self) -> usize {
         self.rows.iter().map(|row| row.golds.len()).sum()
     }
 
-    /// Keeps the first `limit` labelled questions.
-    pub fn truncate(&mut self, mut limit: usize) {
+    /// Keeps only the first `limit` labelled questions.
+    pub fn truncate(&mut self, limit: usize) {
+        let mut remaining = limit;
         self.rows.retain_mut(|row| {
-            row.request.questions.truncate(limit);
-            row.golds.truncate(limit);
-            limit -= row.golds.len();
+            row.request.questions.truncate(remaining);
+            row.golds.truncate(remaining);
+            remaining -= row.golds.len();
             !row.golds.is_empty()
         });
     }
 
-    /// Rows spread evenly over the file that hold about `questions` questions, and the other rows.
-    pub fn sample(&self, questions: usize) -> [Self; 2] {
-        let (count, total) = (self.rows.len(), self.question_count().max(1));
-        let wanted = (count * questions).div_ceil(total).min(count);
-        [true, false].map(|is_taken| {
-            let rows = self
-                .rows
-                .iter()
-                .enumerate()
-                .filter(|(at, _)| (at * wanted % count < wanted) == is_taken);
-            let rows = rows.map(|(_, row)| row.clone()).collect();
-            Self::new(&self.path, self.sha256.clone(), rows)
-        })
+    /// Selects evenly spaced rows that together have about `question_count` questions.
+    pub fn sample(&self, question_count: usize) -> DatasetSample {
+        let row_count = self.rows.len();
+        let wanted_rows = (row_count * question_count)
+            .div_ceil(self.question_count().max(1))
+            .min(row_count);
+        let mut selected = Vec::new();
+        let mut rest = Vec::new();
+        for (index, row) in self.rows.iter().enumerate() {
+            // The remainder wraps around exactly `wanted_rows` times, at even intervals.
+            if index * wanted_rows % row_count < wanted_rows {
+                selected.push(row.clone());
+            } else {
+                rest.push(row.clone());
+            }
+        }
+        DatasetSample {
+            selected: Self::new(&self.path, self.sha256.clone(), selected),
+            rest: Self::new(&self.path, self.sha256.clone(), rest),
+        }
     }
 
-    /// Each row's prompts. A row that the model cannot take fails the whole file.
+    /// The prompts of each row. Fails, listing their lines, if the model cannot take some rows.
     pub fn prompts(&self, prompter: &Prompter) -> Result<Vec<Vec<Prompt>>, DataError> {
         self.render(|request| prompter.prompts(request))
     }
 
-    /// What `render` makes of each row. One that it refuses fails the whole file.
+    /// Calls `render` on each row's request. Fails, listing their lines, if it fails on some rows.
     pub fn render<T>(
         &self,
         render: impl Fn(&Request) -> Result<T, RequestError>,
     ) -> Result<Vec<T>, DataError> {
-        let tried = self.rows.iter().map(|row| {
-            (
-                row.line,
-                render(&row.request).map_err(|error| error.to_string()),
-            )
-        });
-        Faults::sift(&self.path, tried, None)
+        let results = self.rows.iter().map(|row| (row.line, render(&row.request)));
+        BadLines::collect_valid(&self.path, results, None)
     }
 
-    /// Leaves out the rows that `render` refuses, with a notice.
-    pub fn without_unfit<T>(
+    /// Removes the rows on which `render` fails, with a notice. Fails if no row is left.
+    pub fn skip_unrenderable<T>(
         mut self,
         render: impl Fn(&Request) -> Result<T, RequestError>,
     ) -> Result<Self, DataError> {
-        let tried = self.rows.drain(..).map(|row| {
-            (
-                row.line,
-                render(&row.request)
-                    .map(|_| row)
-                    .map_err(|error| error.to_string()),
-            )
+        let results = std::mem::take(&mut self.rows).into_iter().map(|row| {
+            let line = row.line;
+            let result = render(&row.request).map(|_| row);
+            (line, result)
         });
-        self.rows = Faults::sift(&self.path, tried, Some(&mut self.notices))?;
-        self.filled()
+        self.rows = BadLines::collect_valid(&self.path, results, Some(&mut self.notices))?;
+        self.check_not_empty()?;
+        Ok(self)
+    }
+}
+
+/// Describes the questions of one type, as in `12 choice of 2 to 5 options`. `option_counts` has an
+/// entry for each question.
+fn describe_questions(kind: QuestionType, option_counts: &[usize]) -> String {
+    let count = option_counts.len();
+    let fewest = option_counts.iter().copied().min().unwrap_or_default();
+    let most = option_counts.iter().copied().max().unwrap_or_default();
+    if kind == QuestionType::Noul {
+        format!("{count} {kind}")
+    } else if fewest == most {
+        format!("{count} {kind} of {most} options")
+    } else {
+        format!("{count} {kind} of {fewest} to {most} options")
     }
 }

@@ -1,101 +1,117 @@
-//! From a label or a soft target, in its many spellings, to an option's index and a distribution.
+//! Parses labels and soft targets, in their many spellings, into an option's index and a
+//! probability distribution.
 
 use fulmen_decision::json::{Json, JsonStyle};
 use fulmen_decision::{Bounds, Question, QuestionType, first_maximum};
 
-use crate::files::number;
+use super::error::LabelError;
+use crate::files::parse_number;
+
+/// The weights of a soft target must be below this, so that their sum cannot overflow.
+const MAX_TARGET_WEIGHT: f64 = 1e300;
 
 /// The right answer to one question.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gold {
     /// The index of the right option.
     pub option: usize,
-    /// A soft label, if the row has one: a probability for each option.
+    /// The soft label, if the row has one: a probability for each option.
     pub target: Option<Vec<f64>>,
 }
 
 impl Gold {
-    /// `None` if there is neither a label nor a target.
+    /// Parses a question's label and soft target. Returns `None` if it has neither. Without a
+    /// label, the target's most probable option is the right one.
+    ///
+    /// With `allows_fractions`, a label such as 0.7 that names no option counts as a soft target.
     pub(crate) fn new(
         question: &Question,
         label: Option<&Json>,
         target: Option<&Json>,
-        has_fractions: bool,
-    ) -> Result<Option<Self>, String> {
-        let options = Options::of(question);
-        let mut target = target
-            .map(|target| options.distribution(target))
-            .transpose()?;
+        allows_fractions: bool,
+    ) -> Result<Option<Self>, LabelError> {
+        let keys = OptionKeys::of(question);
+        let mut target = target.map(|target| keys.distribution(target)).transpose()?;
         let mut option = None;
         if let Some(label) = label {
-            match (
-                options.index(label),
-                level_named(question, label),
-                options.between(label).filter(|_| has_fractions),
-            ) {
-                (Ok(at), ..) | (_, Some(at), _) => option = Some(at),
-                (.., Some(shares)) => target = target.or(Some(shares)),
-                (Err(reason), None, None) => return Err(reason),
+            match keys.index_of(label) {
+                Ok(index) => option = Some(index),
+                Err(error) => {
+                    if let Some(level) = level_with_description(question, label) {
+                        option = Some(level);
+                    } else if allows_fractions
+                        && let Some(distribution) = keys.fractional_label(label)
+                    {
+                        target = target.or(Some(distribution));
+                    } else {
+                        return Err(error);
+                    }
+                }
             }
         }
-        Ok(option
-            .or(target.as_deref().map(first_maximum))
-            .map(|option| Self { option, target }))
+        let option = option.or(target.as_deref().map(first_maximum));
+        Ok(option.map(|option| Self { option, target }))
     }
 
-    /// The soft label, or else all of the probability on the right one of `options` options.
-    pub fn distribution(&self, options: usize) -> Vec<f64> {
-        self.target.clone().unwrap_or_else(|| {
-            (0..options)
-                .map(|at| f64::from(at == self.option))
-                .collect()
-        })
+    /// The soft label, or else a one-hot distribution over `option_count` options.
+    pub fn distribution(&self, option_count: usize) -> Vec<f64> {
+        match &self.target {
+            Some(target) => target.clone(),
+            None => (0..option_count)
+                .map(|index| f64::from(index == self.option))
+                .collect(),
+        }
     }
 }
 
-/// A box question's label. `false` says that its target is not in the image.
-pub(super) fn bounds(label: &Json) -> Result<Option<Bounds>, String> {
+/// Parses a box question's label: a list of the four edges, or an object of them by name. The label
+/// `false` means that the target is not in the image, and gives `None`.
+pub(super) fn parse_box_label(label: &Json) -> Result<Option<Bounds>, LabelError> {
     let edges: Option<Vec<f64>> = match label.get("box").unwrap_or(label) {
         Json::Bool(false) => return Ok(None),
         Json::Array(edges) => edges.iter().map(Json::as_f64).collect(),
-        named => ["left", "top", "right", "bottom"]
+        by_name => ["left", "top", "right", "bottom"]
             .iter()
-            .map(|edge| named.get(edge)?.as_f64())
+            .map(|edge| by_name.get(edge)?.as_f64())
             .collect(),
     };
     let bounds = edges
         .and_then(|edges| <[f64; 4]>::try_from(edges).ok())
-        .map(Bounds::from)
-        .filter(|bounds| bounds.is_sound());
-    bounds.map(Some).ok_or_else(|| format!("the label {} must be false, or left, top, right and bottom as fractions from 0 to 1 that enclose an area", label.excerpt()))
+        .map(Bounds::from);
+    match bounds {
+        Some(bounds) if bounds.is_valid() => Ok(Some(bounds)),
+        _ => Err(LabelError::InvalidBox {
+            label: label.excerpt(),
+        }),
+    }
 }
 
-fn is_alike(name: &str, spelled: &str) -> bool {
-    name.trim().to_lowercase() == spelled.trim().to_lowercase()
+/// Compares two strings, ignoring case and surrounding whitespace.
+fn equals_loosely(left: &str, right: &str) -> bool {
+    left.trim().to_lowercase() == right.trim().to_lowercase()
 }
 
-/// The one level of a score whose description is the label.
-fn level_named(question: &Question, label: &Json) -> Option<usize> {
-    let text = label
-        .as_str()
-        .filter(|_| question.kind == QuestionType::Score)?;
-    let describes = |&at: &usize| {
-        question.options[at]
-            .description
-            .as_str()
-            .is_some_and(|level| is_alike(level, text))
-    };
-    let mut levels = (0..question.options.len()).filter(describes);
-    levels.next().filter(|_| levels.next().is_none())
+/// The level of a score question whose description is the label, if exactly one level matches.
+fn level_with_description(question: &Question, label: &Json) -> Option<usize> {
+    if question.kind != QuestionType::Score {
+        return None;
+    }
+    let text = label.as_str()?;
+    let mut matching_levels = (0..question.options.len()).filter(|&level| {
+        let description = question.options[level].description.as_str();
+        description.is_some_and(|description| equals_loosely(description, text))
+    });
+    let level = matching_levels.next()?;
+    matching_levels.next().is_none().then_some(level)
 }
 
-/// The keys of a question's options.
-pub(crate) struct Options<'a> {
+/// The keys of a question's options, against which labels and per-option numbers are parsed.
+pub(crate) struct OptionKeys<'a> {
     kind: QuestionType,
     keys: Vec<&'a str>,
 }
 
-impl<'a> Options<'a> {
+impl<'a> OptionKeys<'a> {
     pub fn new(kind: QuestionType, keys: &'a [String]) -> Self {
         Self {
             kind,
@@ -114,128 +130,144 @@ impl<'a> Options<'a> {
         }
     }
 
-    /// Which option a label names.
-    pub fn index(&self, label: &Json) -> Result<usize, String> {
+    /// The index of the option that a label names. An exact match wins; otherwise exactly one key
+    /// must match loosely.
+    pub fn index_of(&self, label: &Json) -> Result<usize, LabelError> {
         let written = label.to_text(JsonStyle::Compact);
-        if let Some(at) = self.keys.iter().position(|key| *key == written) {
-            return Ok(at);
+        if let Some(index) = self.keys.iter().position(|key| *key == written) {
+            return Ok(index);
         }
-        // Table tools turn a column of integers into floats.
-        let whole = number(label)
-            .filter(|number| number.fract() == 0.0 && !written.contains('%'))
-            .map(|number| number.to_string());
-        let spelled = match (
-            self.kind,
-            whole
-                .as_ref()
-                .unwrap_or(&written)
-                .trim()
-                .to_lowercase()
-                .as_str(),
-        ) {
-            (QuestionType::Noul, "true" | "yes" | "y" | "1") => "true",
-            (QuestionType::Noul, "false" | "no" | "n" | "0") => "false",
-            _ => whole.as_ref().unwrap_or(&written),
-        };
-        let mut alike = (0..self.keys.len()).filter(|&at| is_alike(self.keys[at], spelled));
-        let expected = match (alike.next(), alike.next(), self.kind) {
-            (Some(at), None, _) => return Ok(at),
-            (Some(first), Some(second), _) => {
-                format!(
-                    "spelled exactly, as it could be {:?} or {:?}",
-                    self.keys[first], self.keys[second]
-                )
-            }
-            (.., QuestionType::Choice) => {
-                format!(
-                    "one of its options, {}",
-                    Json::Array(
-                        self.keys
-                            .iter()
-                            .map(|&key| Json::String(key.into()))
-                            .collect()
-                    )
-                    .excerpt()
-                )
-            }
-            (.., QuestionType::Noul) => "true or false".into(),
-            (.., QuestionType::Score) => {
-                format!(
-                    "a level's index, from 0 to {}",
-                    self.keys.len().saturating_sub(1)
-                )
-            }
-        };
-        Err(format!("the label {} must be {expected}", label.excerpt()))
+        let canonical = self.canonical_spelling(label, written);
+        let matching: Vec<usize> = (0..self.keys.len())
+            .filter(|&index| equals_loosely(self.keys[index], &canonical))
+            .collect();
+        match matching[..] {
+            [] => Err(self.unknown_label(label)),
+            [index] => Ok(index),
+            [first, second, ..] => Err(LabelError::Ambiguous {
+                label: label.excerpt(),
+                first: self.keys[first].to_owned(),
+                second: self.keys[second].to_owned(),
+            }),
+        }
     }
 
-    /// The shares that a number stands for: a probability of yes, or a point between two levels.
-    fn between(&self, label: &Json) -> Option<Vec<f64>> {
-        let point =
-            number(label).filter(|point| (0.0..=self.keys.len() as f64 - 1.0).contains(point))?;
+    /// Spells a label, whose text is `written`, as a key would: `2.0` as `2`, and `yes` as `true`.
+    fn canonical_spelling(&self, label: &Json, written: String) -> String {
+        // Spreadsheets and data frames turn a column of integers into floats.
+        let text = match parse_number(label) {
+            Some(number) if number.fract() == 0.0 && !written.contains('%') => number.to_string(),
+            _ => written,
+        };
+        if self.kind != QuestionType::Noul {
+            return text;
+        }
+        let lowercase = text.trim().to_lowercase();
+        match lowercase.as_str() {
+            "true" | "yes" | "y" | "1" => "true".into(),
+            "false" | "no" | "n" | "0" => "false".into(),
+            _ => text,
+        }
+    }
+
+    fn unknown_label(&self, label: &Json) -> LabelError {
+        let label = label.excerpt();
         match self.kind {
-            QuestionType::Choice => None,
-            QuestionType::Noul => Some(
-                self.keys
-                    .iter()
-                    .map(|&key| if key == "true" { point } else { 1.0 - point })
-                    .collect(),
-            ),
-            QuestionType::Score => Some(
-                (0..self.keys.len())
-                    .map(|level| (1.0 - (level as f64 - point).abs()).max(0.0))
-                    .collect(),
-            ),
+            QuestionType::Choice => {
+                let keys = self.keys.iter().map(|&key| Json::String(key.into()));
+                let options = Json::Array(keys.collect()).excerpt();
+                LabelError::UnknownOption { label, options }
+            }
+            QuestionType::Noul => LabelError::NotYesOrNo { label },
+            QuestionType::Score => LabelError::UnknownLevel {
+                label,
+                last_level: self.keys.len().saturating_sub(1),
+            },
         }
     }
 
-    /// One number for each option, or `None` where an object lacks its key. A yes/no list is `[no, yes]`.
-    pub fn numbers(&self, given: &Json) -> Result<Vec<Option<f64>>, String> {
-        let valid = |value: &Json| {
-            number(value)
-                .map(Some)
-                .ok_or_else(|| format!("{} is not a number", value.excerpt()))
+    /// The distribution that a single number stands for. For a yes/no question, the number is the
+    /// probability of yes. For a score, it is split linearly between the two nearest levels.
+    fn fractional_label(&self, label: &Json) -> Option<Vec<f64>> {
+        let value = parse_number(label)?;
+        let last_index = self.keys.len() as f64 - 1.0;
+        if !(0.0..=last_index).contains(&value) {
+            return None;
+        }
+        let distribution = match self.kind {
+            QuestionType::Choice => return None,
+            QuestionType::Noul => self
+                .keys
+                .iter()
+                .map(|&key| if key == "true" { value } else { 1.0 - value })
+                .collect(),
+            QuestionType::Score => (0..self.keys.len())
+                .map(|level| (1.0 - (level as f64 - value).abs()).max(0.0))
+                .collect(),
         };
-        match given {
+        Some(distribution)
+    }
+
+    /// Parses one number for each option, in the order of the keys. `values` is one of:
+    ///
+    /// - an object by option, where a missing option gives `None`, and several spellings of one
+    ///   option are added up;
+    /// - a list in the order of the keys, except that a yes/no list is `[no, yes]`;
+    /// - for a yes/no question, the probability of yes.
+    pub fn numbers_by_option(&self, values: &Json) -> Result<Vec<Option<f64>>, LabelError> {
+        match values {
             Json::Object(entries) => {
-                let mut numbers = vec![None; self.keys.len()];
+                let mut numbers: Vec<Option<f64>> = vec![None; self.keys.len()];
                 for (key, value) in entries.iter().filter(|(_, value)| **value != Json::Null) {
-                    let at = self.index(&Json::String(key.clone()))?;
-                    numbers[at] = valid(value)?.map(|value| value + numbers[at].unwrap_or(0.0));
+                    let index = self.index_of(&Json::String(key.clone()))?;
+                    numbers[index] = Some(required_number(value)? + numbers[index].unwrap_or(0.0));
                 }
                 Ok(numbers)
             }
-            Json::Array(values) if values.len() == self.keys.len() => match self.kind {
-                QuestionType::Noul => values.iter().rev().map(valid).collect(),
-                _ => values.iter().map(valid).collect(),
-            },
-            _ => match self
-                .between(given)
-                .filter(|_| self.kind == QuestionType::Noul)
-            {
-                Some(shares) => Ok(shares.into_iter().map(Some).collect()),
-                None => Err(format!(
-                    "expected a share for each of its {} options, and found {}",
-                    self.keys.len(),
-                    given.excerpt()
-                )),
-            },
+            Json::Array(list) if list.len() == self.keys.len() => {
+                let parse = |value: &Json| required_number(value).map(Some);
+                if self.kind == QuestionType::Noul {
+                    list.iter().rev().map(parse).collect()
+                } else {
+                    list.iter().map(parse).collect()
+                }
+            }
+            _ => {
+                if self.kind == QuestionType::Noul
+                    && let Some(distribution) = self.fractional_label(values)
+                {
+                    return Ok(distribution.into_iter().map(Some).collect());
+                }
+                Err(LabelError::WrongShape {
+                    option_count: self.keys.len(),
+                    found: values.excerpt(),
+                })
+            }
         }
     }
 
-    /// A soft target, normalized. A missing key is 0.
-    pub fn distribution(&self, target: &Json) -> Result<Vec<f64>, String> {
-        let shares = Vec::from_iter(
-            self.numbers(target)?
-                .into_iter()
-                .map(Option::unwrap_or_default),
-        );
-        if let Some(share) = shares.iter().find(|share| !(0.0..1e300).contains(*share)) {
-            return Err(format!("its target holds {share}; use a number from 0"));
+    /// Parses a soft target and normalizes it to sum to 1. A missing option has the weight 0.
+    pub fn distribution(&self, target: &Json) -> Result<Vec<f64>, LabelError> {
+        let weights: Vec<f64> = self
+            .numbers_by_option(target)?
+            .into_iter()
+            .map(Option::unwrap_or_default)
+            .collect();
+        for &weight in &weights {
+            if !(0.0..MAX_TARGET_WEIGHT).contains(&weight) {
+                return Err(LabelError::InvalidWeight { weight });
+            }
         }
-        match shares.iter().sum::<f64>() {
-            0.0 => Err("its target is all zeros; give some option a share".into()),
-            total => Ok(shares.into_iter().map(|share| share / total).collect()),
+        let total: f64 = weights.iter().sum();
+        if total == 0.0 {
+            return Err(LabelError::ZeroTarget);
         }
+        Ok(weights.into_iter().map(|weight| weight / total).collect())
     }
+}
+
+fn required_number(value: &Json) -> Result<f64, LabelError> {
+    parse_number(value).ok_or_else(|| LabelError::NotANumber {
+        value: value.excerpt(),
+    })
 }

@@ -1,4 +1,4 @@
-//! From a file of any known format to rows.
+//! Reads the rows of a file in any supported format and dialect.
 
 use std::path::{Path, PathBuf};
 
@@ -7,128 +7,102 @@ use fulmen_formats::{FormatError, sha256};
 use rayon::prelude::*;
 
 use super::dialects::{self, Dialect};
-use super::question_file::{self, QuestionFile};
-use super::{Row, Tier};
-use crate::files::{Content, DataFile, Header, JsonFile, field};
-use crate::{DataError, Faults};
+use super::error::RowError;
+use super::flat_row::has_keyed_answers;
+use super::question_file::QuestionFile;
+use super::row::{Row, Tier};
+use crate::error::{BadLines, DataError};
+use crate::files::{
+    DataFile, ExpectedHeader, FileContent, JsonFile, LineResults, find_field, normalize_name,
+    parse_embedded_json,
+};
 
 /// How files of rows are read.
 #[derive(Clone, Debug, Default)]
 pub struct RowOptions {
-    /// The questions of rows that have none of their own.
+    /// A file with the questions for rows that have none of their own.
     pub questions: Option<PathBuf>,
-    /// Whether bad lines are listed and left out, instead of failing the file.
+    /// Whether bad lines are skipped with a notice, instead of failing the file.
     pub skip_bad: bool,
-    /// Whether box questions are wanted. They are scored, but not fitted, gated or trained on.
+    /// Whether box questions are kept. Only scoring uses them; fitting, export checks and training
+    /// do not.
     pub keeps_boxes: bool,
 }
 
-/// Every row of a file, labelled or not.
+/// Every row of a file, including rows without any label.
 pub(crate) struct RowFile<T> {
+    /// The hash of the file, combined with that of its shared questions if it has any.
     pub sha256: String,
     pub rows: Vec<T>,
+    /// What was skipped or assumed, for the user.
     pub notices: Vec<String>,
 }
 
 impl<T: Send> RowFile<T> {
-    /// `keep` gets each row, and the same as JSON that needs no other file.
+    /// Reads the file at `path`, and stores what `map_row` makes of each row. `map_row` also gets
+    /// the row's JSON, with any shared questions included.
     pub fn open(
         path: &Path,
         options: &RowOptions,
-        keep: impl Fn(Row, &Object) -> T + Sync,
+        map_row: impl Fn(Row, &Object) -> T + Sync,
     ) -> Result<Self, DataError> {
         let mut shared = options
             .questions
             .as_deref()
             .map(QuestionFile::open)
             .transpose()?;
-        let fits = |columns: &[String]| match &shared {
-            Some(shared) => columns.iter().any(|column| shared.holds_answers(column)),
-            None => QuestionFile::is_needless_for(columns),
-        };
-        let wanted = shared.as_ref().map_or(
-            "the columns text and label (other tables need --questions)".into(),
-            |shared| format!("a column of answers, one of {:?}", shared.answer_columns()),
-        );
-        let (file, mut notices) = (
-            DataFile::open(
-                path,
-                &Header {
-                    fits: &fits,
-                    wanted,
-                },
-            )?,
-            Vec::new(),
-        );
-        let first = match &file.content {
-            Content::Json(json) => json
-                .records()
-                .find_map(|(_, text)| JsonFile::parse(text).ok()),
-            Content::Table(table) => table.rows.iter().find_map(|(_, row)| row.clone().ok()),
-        };
-        let (first, beside) = (
-            first.unwrap_or_default(),
-            path.with_file_name(QuestionFile::BESIDE),
-        );
-        match &file.content {
-            _ if shared.is_some() || first.is_empty() || is_whole(&first) => {}
-            Content::Json(_) => {
-                shared = (beside.is_file() && beside != path)
-                    .then(|| QuestionFile::open(&beside))
-                    .transpose()?
+        let file = open_data_file(path, shared.as_ref())?;
+        let mut notices = Vec::new();
+
+        let first_row = first_valid_row(&file.content).unwrap_or_default();
+        if !first_row.is_empty() && !is_self_contained(&first_row) {
+            if shared.is_none() {
+                shared = implicit_questions(path, &file.content, &mut notices)?;
             }
-            Content::Table(table) => {
-                let (inferred, labels) = QuestionFile::infer(&table.rows)
-                    .map_err(|reason| FormatError::invalid(path, reason))?;
+            if let Some(shared) = &shared
+                && let Some(column) = shared.ignored_image_column(&first_row)
+            {
                 notices.push(format!(
-                    "{}: asking one choice among its labels, {}; --questions names other questions",
-                    path.display(),
-                    labels.spell(JsonStyle::Inline)
+                    "{}: the column {column:?} is not read as an image; if it holds some, name it \
+                     under \"images\" in a file of --questions",
+                    path.display()
                 ));
-                shared = Some(inferred);
             }
         }
 
-        let unread = shared
-            .as_ref()
-            .filter(|_| !is_whole(&first))
-            .and_then(|shared| shared.unread_image(&first));
-        notices.extend(unread.map(|advice| format!("{}: {advice}", path.display())));
-
-        let stem = path.file_name().unwrap_or_default().to_string_lossy();
-        let tier = stem
-            .split(|c: char| !c.is_alphabetic())
-            .find_map(Tier::named);
-        let convert = |line: usize, fields: Object, is_table: bool| {
-            let (whole, is_flat) = self_contained(fields, shared.as_ref(), is_table)?;
-            let mut fields = whole.clone();
-            let dialect = dialects::translate(&mut fields)?;
-            let mut row = Row::new(
-                line,
-                fields,
-                if is_flat { Dialect::Flat } else { dialect },
-                path.parent().unwrap_or(Path::new("")),
-            )?;
-            row.tier = row.tier.or(tier.filter(|_| dialect == Dialect::JevBench));
-            Ok(keep(row, &whole))
+        let parser = RowParser {
+            shared: shared.as_ref(),
+            is_table: matches!(file.content, FileContent::Table(_)),
+            folder: path.parent().unwrap_or(Path::new("")),
+            file_tier: tier_in_file_name(path),
         };
-        let results = match file.content {
-            Content::Json(json) => {
-                json.map(|line, text| convert(line, JsonFile::parse(text)?, false))
+        let convert = |line: usize, fields: Object| -> Result<T, RowError> {
+            let (row, json) = parser.parse(line, fields)?;
+            Ok(map_row(row, &json))
+        };
+        let results: LineResults<T, RowError> = match file.content {
+            FileContent::Json(json) => {
+                json.par_map(|line, text| convert(line, JsonFile::parse_object(text)?))
             }
-            Content::Table(table) => {
-                notices.extend(table.notice(path));
+            FileContent::Table(table) => {
+                notices.extend(table.title_notice(path));
                 table
                     .rows
                     .into_par_iter()
-                    .map(|(line, row)| (line, row.and_then(|row| convert(line, row, true))))
+                    .map(|(line, cells)| match cells {
+                        Ok(cells) => (line, convert(line, cells)),
+                        Err(error) => (line, Err(RowError::Syntax(error))),
+                    })
                     .collect()
             }
         };
-        let rows = Faults::sift(path, results, options.skip_bad.then_some(&mut notices))?;
-        let sha256 = shared.map_or(file.sha256.clone(), |shared| {
-            sha256(file.sha256 + &shared.sha256)
-        });
+        let rows =
+            BadLines::collect_valid(path, results, options.skip_bad.then_some(&mut notices))?;
+
+        let sha256 = match &shared {
+            Some(shared) => sha256(file.sha256 + &shared.sha256),
+            None => file.sha256,
+        };
         Ok(Self {
             sha256,
             rows,
@@ -137,42 +111,140 @@ impl<T: Send> RowFile<T> {
     }
 }
 
-/// Whether a row needs no other file. mlx-decision's `values` need its maps.
-fn is_whole(row: &Object) -> bool {
+/// Opens a file of rows. If it is a table, its header must have a column that answers one of the
+/// `shared` questions, or else columns that need no shared questions.
+fn open_data_file(path: &Path, shared: Option<&QuestionFile>) -> Result<DataFile, FormatError> {
+    let is_header = |columns: &[String]| match shared {
+        Some(shared) => columns.iter().any(|column| shared.is_answer_column(column)),
+        None => QuestionFile::is_needless_for(columns),
+    };
+    let description = match shared {
+        Some(shared) => format!("a column of answers, one of {:?}", shared.answer_columns()),
+        None => "the columns text and label (other tables need --questions)".into(),
+    };
+    let header = ExpectedHeader {
+        matches: &is_header,
+        description,
+    };
+    DataFile::open(path, &header)
+}
+
+fn first_valid_row(content: &FileContent) -> Option<Object> {
+    match content {
+        FileContent::Json(json) => json.first_object(),
+        FileContent::Table(table) => table
+            .rows
+            .iter()
+            .find_map(|(_, row)| row.as_ref().ok())
+            .cloned(),
+    }
+}
+
+/// Finds the shared questions when the user named none: in mlx-decision's file next to JSON rows,
+/// or from the labels of a table.
+fn implicit_questions(
+    path: &Path,
+    content: &FileContent,
+    notices: &mut Vec<String>,
+) -> Result<Option<QuestionFile>, FormatError> {
+    match content {
+        FileContent::Json(_) => {
+            let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
+            if sidecar.is_file() && sidecar != path {
+                QuestionFile::open(&sidecar).map(Some)
+            } else {
+                Ok(None)
+            }
+        }
+        FileContent::Table(table) => {
+            let (inferred, labels) =
+                QuestionFile::infer(table).map_err(|error| FormatError::invalid(path, error))?;
+            notices.push(format!(
+                "{}: asking one choice among its labels, {}; --questions names other questions",
+                path.display(),
+                labels.spell(JsonStyle::Inline)
+            ));
+            Ok(Some(inferred))
+        }
+    }
+}
+
+/// The first word of the file's name that is a JevBench tier, as in `hard.jsonl`.
+fn tier_in_file_name(path: &Path) -> Option<Tier> {
+    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    file_name
+        .split(|c: char| !c.is_alphabetic())
+        .find_map(Tier::from_name)
+}
+
+/// Whether a row can be parsed without shared questions. An mlx-decision row that has only raw
+/// `values` cannot, because the shared file maps those values to labels.
+fn is_self_contained(row: &Object) -> bool {
     let is_nested = |value: &Json| {
         matches!(
-            crate::files::unpacked(value.clone()),
+            parse_embedded_json(value.clone()),
             Json::Object(_) | Json::Array(_)
         )
     };
-    ["questions", "question"]
+    let has_questions = ["questions", "question"]
         .iter()
-        .any(|key| field(row, key).is_some_and(is_nested))
-        && (!row.contains_key("values")
-            || ["labels", "targets"]
-                .iter()
-                .any(|key| row.contains_key(*key)))
+        .any(|key| find_field(row, key).is_some_and(is_nested));
+    let has_labels = row.contains_key("labels") || row.contains_key("targets");
+    has_questions && (has_labels || !row.contains_key("values"))
 }
 
-/// The row with its questions inside it, and whether its answers came from columns.
-fn self_contained(
-    mut row: Object,
-    shared: Option<&QuestionFile>,
+/// What all rows of one file are parsed with.
+struct RowParser<'a> {
+    shared: Option<&'a QuestionFile>,
     is_table: bool,
-) -> Result<(Object, bool), String> {
-    let is_object = |key: &str| field(&row, key).and_then(Json::as_object).is_some();
-    match shared.filter(|_| !is_whole(&row)) {
-        None if is_table => Ok((question_file::unpack(&row), false)),
-        None => Ok((row, false)),
-        Some(shared)
-            if !is_object("values")
-                && ["labels", "targets", "gold", "expected"]
-                    .into_iter()
-                    .any(is_object) =>
+    /// The folder that image paths are relative to.
+    folder: &'a Path,
+    /// The tier of the JevBench items that name none.
+    file_tier: Option<Tier>,
+}
+
+impl RowParser<'_> {
+    /// Parses one row. Also returns its JSON with any shared questions included.
+    fn parse(&self, line: usize, mut fields: Object) -> Result<(Row, Object), RowError> {
+        let mut is_flat = false;
+        if let Some(shared) = self.shared
+            && !is_self_contained(&fields)
         {
-            shared.supplement(&mut row)?;
-            Ok((row, false))
+            let has_raw_values = find_field(&fields, "values")
+                .and_then(Json::as_object)
+                .is_some();
+            is_flat = has_raw_values || !has_keyed_answers(&fields);
+            if is_flat {
+                fields = shared.expand_flat_row(&fields, self.is_table)?;
+            } else {
+                shared.add_questions_to(&mut fields)?;
+            }
+        } else if self.is_table {
+            fields = parse_json_cells(fields);
         }
-        Some(shared) => Ok((shared.complete(&row, is_table)?, true)),
+
+        let mut translated = fields.clone();
+        let detected = dialects::translate(&mut translated)?;
+        let dialect = if is_flat { Dialect::Flat } else { detected };
+        let mut row = Row::new(line, translated, dialect, self.folder)?;
+        if detected == Dialect::JevBench {
+            row.tier = row.tier.or(self.file_tier);
+        }
+        Ok((row, fields))
     }
+}
+
+/// Prepares a table row that has its own questions: cells that hold JSON are parsed, and the column
+/// `text` becomes `state`.
+fn parse_json_cells(cells: Object) -> Object {
+    let mut fields = Object::new();
+    for (column, cell) in cells {
+        let key = if normalize_name(&column) == "text" {
+            "state".to_owned()
+        } else {
+            column
+        };
+        fields.insert(key, parse_embedded_json(cell));
+    }
+    fields
 }

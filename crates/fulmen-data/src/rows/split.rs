@@ -1,5 +1,7 @@
-//! Dividing rows so that no group, and no record, is in two parts.
+//! Splits a dataset into parts, such as train and test, without leakage: rows that share a group or
+//! a record always go to the same part.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
@@ -9,186 +11,256 @@ use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexMap;
 
-use super::{Row, RowFile, RowOptions};
-use crate::DataError;
+use super::dialects::Dialect;
+use super::reader::{RowFile, RowOptions};
+use super::row::Row;
+use crate::error::DataError;
 
-/// A part's name, and its size beside the others.
+/// A part's weight must be below this.
+const MAX_WEIGHT: f64 = 1e12;
+/// Groups are ordered by size class, where each class holds sizes within this factor of each other.
+const SIZE_CLASS_FACTOR: usize = 8;
+
+/// A requested part: its name, and its size relative to the other parts. It is written `train=80`.
 #[derive(Clone, Debug)]
-pub struct Share {
+pub struct SplitShare {
     name: String,
     weight: f64,
 }
 
-impl FromStr for Share {
-    type Err = String;
+/// A text that is no valid [`SplitShare`].
+#[derive(Debug, thiserror::Error)]
+#[error("use NAME=SHARE, such as train=80, with a name of letters and digits and a share over 0")]
+pub struct ParseShareError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, weight) = text.split_once('=').unwrap_or_default();
-        let is_plain = !name.is_empty()
+impl FromStr for SplitShare {
+    type Err = ParseShareError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, weight) = text.split_once('=').ok_or(ParseShareError)?;
+        let weight: f64 = weight
+            .trim_end_matches('%')
+            .parse()
+            .map_err(|_| ParseShareError)?;
+        // The name becomes a file's name.
+        let is_valid_name = !name.is_empty()
             && name
                 .chars()
                 .all(|c| c.is_alphanumeric() || "-_".contains(c));
-        match weight.trim_end_matches('%').parse() {
-            Ok(weight) if is_plain && weight > 0.0 && weight < 1e12 => Ok(Self { name: name.into(), weight }),
-            _ => {
-                Err("use NAME=SHARE, such as train=80, with a name of letters and digits and a share over 0"
-                    .into())
-            }
+        if is_valid_name && weight > 0.0 && weight < MAX_WEIGHT {
+            Ok(Self {
+                name: name.into(),
+                weight,
+            })
+        } else {
+            Err(ParseShareError)
         }
     }
 }
 
-/// The rows of one part, in their file's order.
+/// One part of a split dataset.
 #[derive(Debug, Default, serde::Serialize)]
-#[allow(missing_docs)]
-pub struct Part {
+pub struct SplitPart {
+    /// The name of the part's [`SplitShare`].
     pub name: String,
+    /// The number of rows.
     pub rows: usize,
+    /// The number of groups of rows that had to stay together.
     pub groups: usize,
+    /// The number of labelled questions.
     pub questions: usize,
-    /// JSON Lines.
+    /// The rows as JSON Lines, in their original order.
     #[serde(skip)]
     pub text: String,
-    /// The images that its rows name by a path.
+    /// The images that the rows refer to by a path.
     #[serde(skip)]
     pub images: Vec<Image>,
 }
 
-/// The parts, and any notices about the file. Each family is divided in the same shares, as far as its groups allow.
+/// Why the rows cannot be split as requested. Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+enum SplitError {
+    #[error("two parts are called {name}")]
+    DuplicateName { name: String },
+    #[error("it holds no rows")]
+    NoRows,
+    #[error("its {group_count} groups leave none for {name}; use other shares, or more rows")]
+    EmptyPart { name: String, group_count: usize },
+}
+
+/// A row with the line that is written for it.
+struct SplitRow {
+    row: Row,
+    json: String,
+}
+
+/// Splits the rows of a file into one part for each of `shares`, and returns the parts with any
+/// notices about the file.
+///
+/// The split is stratified: each family is divided in the same shares, as far as its groups allow.
 pub fn split(
     path: &Path,
     options: &RowOptions,
-    shares: &[Share],
+    shares: &[SplitShare],
     seed: u64,
-) -> Result<(Vec<Part>, Vec<String>), DataError> {
-    let with_text = |row: Row, fields: &Object| {
-        let text = Json::Object(own_form(&row, fields.clone())).to_document();
-        (row, text)
-    };
-    let RowFile { rows, notices, .. } = RowFile::open(path, options, with_text)?;
-    let mut groups = linked(rows.iter().map(|(row, _)| row));
+) -> Result<(Vec<SplitPart>, Vec<String>), DataError> {
+    let RowFile { rows, notices, .. } = RowFile::open(path, options, |row, fields| SplitRow {
+        json: Json::Object(standalone_fields(&row, fields)).to_document(),
+        row,
+    })?;
+
+    // Within each family, large groups go first, so that the small ones can even out the shares.
+    // The seeded hash shuffles the groups of similar size.
+    let mut groups = connected_groups(&rows);
     groups.sort_by_cached_key(|members| {
-        let first = &rows[members[0]].0;
-        // Large groups go first, so that the small ones can even the shares out.
-        (
-            first.family.clone(),
-            std::cmp::Reverse(members.len().ilog(8)),
-            sha256(format!("{seed}:{}:{}", first.id, first.record_hash)),
-        )
+        let first = &rows[members[0]].row;
+        let size_class = members.len().ilog(SIZE_CLASS_FACTOR);
+        let shuffle_key = sha256(format!("{seed}:{}:{}", first.id, first.record_hash));
+        (first.family.clone(), Reverse(size_class), shuffle_key)
     });
 
-    let mut parts = Vec::from_iter(shares.iter().map(|share| Part {
-        name: share.name.clone(),
-        ..Default::default()
-    }));
-    let mut part_of = vec![0; rows.len()];
-    for members in &groups {
-        let fullness =
-            |at: usize| (parts[at].rows as f64 + members.len() as f64 / 2.0) / shares[at].weight;
-        let emptiest = (0..parts.len())
-            .min_by(|&a, &b| fullness(a).total_cmp(&fullness(b)))
-            .expect("there is a share");
-        parts[emptiest].rows += members.len();
-        parts[emptiest].groups += 1;
-        members.iter().for_each(|&at| part_of[at] = emptiest);
-    }
-    for ((row, text), at) in rows.iter().zip(part_of) {
-        parts[at].questions += row.golds.len() + row.gold_boxes.len();
-        parts[at].images.extend(
-            row.request
-                .images
-                .iter()
-                .filter(|image| image.path().is_some())
-                .cloned(),
-        );
-        parts[at].text.extend([text, "\n"]);
-    }
-    let fault = parts
+    let mut parts: Vec<SplitPart> = shares
         .iter()
-        .enumerate()
-        .find_map(|(at, part)| match part.rows {
-            _ if parts[..at]
-                .iter()
-                .any(|other| other.name.eq_ignore_ascii_case(&part.name)) =>
-            {
-                Some(format!("two parts are called {}", part.name))
-            }
-            0 if rows.is_empty() => Some("it holds no rows".into()),
-            0 => Some(format!(
-                "its {} groups leave none for {}; use other shares, or more rows",
-                groups.len(),
-                part.name
-            )),
-            _ => None,
-        });
-    fault.map_or(Ok((parts, notices)), |reason| {
-        Err(FormatError::invalid(path, reason).into())
-    })
+        .map(|share| SplitPart {
+            name: share.name.clone(),
+            ..Default::default()
+        })
+        .collect();
+    let mut part_of_row = vec![0; rows.len()];
+    for members in &groups {
+        let chosen = least_filled_part(&parts, shares, members.len());
+        parts[chosen].rows += members.len();
+        parts[chosen].groups += 1;
+        for &row_index in members {
+            part_of_row[row_index] = chosen;
+        }
+    }
+
+    for (SplitRow { row, json }, part_index) in rows.iter().zip(part_of_row) {
+        let part = &mut parts[part_index];
+        part.questions += row.golds.len() + row.gold_boxes.len();
+        let image_files = row
+            .request
+            .images
+            .iter()
+            .filter(|image| image.path().is_some());
+        part.images.extend(image_files.cloned());
+        part.text.push_str(json);
+        part.text.push('\n');
+    }
+    check_parts(&parts, groups.len()).map_err(|error| FormatError::invalid(path, error))?;
+    Ok((parts, notices))
 }
 
-/// Keeps what would be lost with the file: a JevBench item's tier, and a label that only a table may give as a fraction.
-fn own_form(row: &Row, mut fields: Object) -> Object {
+/// The part that is furthest below its share, counting half of the group that is to be added.
+fn least_filled_part(parts: &[SplitPart], shares: &[SplitShare], group_size: usize) -> usize {
+    let fill_level =
+        |index: usize| (parts[index].rows as f64 + group_size as f64 / 2.0) / shares[index].weight;
+    (0..parts.len())
+        .min_by(|&left, &right| fill_level(left).total_cmp(&fill_level(right)))
+        .expect("there is at least one share")
+}
+
+/// Fails if a part is empty, or has the name of another part.
+fn check_parts(parts: &[SplitPart], group_count: usize) -> Result<(), SplitError> {
+    for (index, part) in parts.iter().enumerate() {
+        let name = part.name.clone();
+        if parts[..index]
+            .iter()
+            .any(|earlier| earlier.name.eq_ignore_ascii_case(&name))
+        {
+            return Err(SplitError::DuplicateName { name });
+        }
+        if group_count == 0 {
+            return Err(SplitError::NoRows);
+        }
+        if part.rows == 0 {
+            return Err(SplitError::EmptyPart { name, group_count });
+        }
+    }
+    Ok(())
+}
+
+/// A row's fields, with the two things made explicit that would be lost in another file: a tier
+/// that came from the file's name, and fractional labels, which only flat rows may have.
+fn standalone_fields(row: &Row, fields: &Object) -> Object {
+    let mut fields = fields.clone();
     if let Some(tier) = row.tier {
         fields.insert(
             "tier".into(),
             Json::String(format!("{tier:?}").to_lowercase()),
         );
     }
-    if row.dialect == super::Dialect::Flat {
-        let (mut labels, mut targets) = (Object::new(), Object::new());
-        for (question, gold) in row.request.questions.iter().zip(&row.golds) {
-            let keys = question.options.iter().map(|option| option.key.clone());
-            labels.insert(
-                question.id.clone(),
-                Json::String(question.options[gold.option].key.clone()),
-            );
-            targets.extend(gold.target.iter().map(|shares| {
-                (
-                    question.id.clone(),
-                    Json::Object(
-                        keys.clone()
-                            .zip(shares.iter().copied().map(Json::Float))
-                            .collect(),
-                    ),
-                )
-            }));
-        }
-        fields.extend([
-            ("labels".into(), Json::Object(labels)),
-            ("targets".into(), Json::Object(targets)),
-        ]);
+    if row.dialect != Dialect::Flat {
+        return fields;
     }
+
+    let mut labels = Object::new();
+    let mut targets = Object::new();
+    for (question, gold) in row.request.questions.iter().zip(&row.golds) {
+        let gold_key = question.options[gold.option].key.clone();
+        labels.insert(question.id.clone(), Json::String(gold_key));
+        if let Some(target) = &gold.target {
+            let by_option = question
+                .options
+                .iter()
+                .zip(target)
+                .map(|(option, &probability)| (option.key.clone(), Json::Float(probability)))
+                .collect();
+            targets.insert(question.id.clone(), Json::Object(by_option));
+        }
+    }
+    fields.insert("labels".into(), Json::Object(labels));
+    fields.insert("targets".into(), Json::Object(targets));
     fields
 }
 
-/// The indices of rows that share a group or a record, directly or through other rows.
-fn linked<'a>(rows: impl Iterator<Item = &'a Row>) -> Vec<Vec<usize>> {
-    fn root(parents: &mut [usize], mut at: usize) -> usize {
-        while parents[at] != at {
-            parents[at] = parents[parents[at]];
-            at = parents[at];
-        }
-        at
-    }
+/// Something that two rows can have in common, and that keeps them in one part.
+#[derive(Eq, Hash, PartialEq)]
+enum RowLink<'a> {
+    Group(&'a str),
+    Record(&'a str),
+}
 
-    let (mut parents, mut firsts) = (Vec::new(), HashMap::new());
-    for (at, row) in rows.enumerate() {
-        parents.push(at);
-        // Some benchmarks leave the record empty and put everything into the question.
-        let has_record = !row.request.images.is_empty()
-            || !["", "null", "{}", "[]"]
-                .contains(&row.request.state.to_text(JsonStyle::Compact).trim());
-        let keys = [
-            row.group.as_ref().map(|group| ("group", group)),
-            has_record.then_some(("record", &row.record_hash)),
-        ];
-        for key in keys.into_iter().flatten() {
-            let [own, other] =
-                [at, *firsts.entry(key).or_insert(at)].map(|at| root(&mut parents, at));
-            parents[own] = other;
+fn links(row: &Row) -> Vec<RowLink<'_>> {
+    let mut links = Vec::new();
+    if let Some(group) = &row.group {
+        links.push(RowLink::Group(group));
+    }
+    // Some benchmarks leave the record empty and put everything into the question.
+    let record = row.request.state.to_text(JsonStyle::Compact);
+    let has_text = !["", "null", "{}", "[]"].contains(&record.trim());
+    if has_text || !row.request.images.is_empty() {
+        links.push(RowLink::Record(&row.record_hash));
+    }
+    links
+}
+
+/// The indices of the rows that are linked directly or through other rows, found by union-find.
+fn connected_groups(rows: &[SplitRow]) -> Vec<Vec<usize>> {
+    let mut parents: Vec<usize> = (0..rows.len()).collect();
+    let mut first_row_with: HashMap<RowLink, usize> = HashMap::new();
+    for (index, SplitRow { row, .. }) in rows.iter().enumerate() {
+        for link in links(row) {
+            let linked_row = *first_row_with.entry(link).or_insert(index);
+            let root = find_root(&mut parents, index);
+            let linked_root = find_root(&mut parents, linked_row);
+            parents[root] = linked_root;
         }
     }
-    let mut groups: IndexMap<usize, Vec<usize>> = IndexMap::new();
-    (0..parents.len()).for_each(|at| groups.entry(root(&mut parents, at)).or_default().push(at));
-    groups.into_values().collect()
+    let mut members_by_root: IndexMap<usize, Vec<usize>> = IndexMap::new();
+    for index in 0..rows.len() {
+        let root = find_root(&mut parents, index);
+        members_by_root.entry(root).or_default().push(index);
+    }
+    members_by_root.into_values().collect()
+}
+
+/// The root of `node` in a union-find forest, with path halving.
+fn find_root(parents: &mut [usize], mut node: usize) -> usize {
+    while parents[node] != node {
+        parents[node] = parents[parents[node]];
+        node = parents[node];
+    }
+    node
 }

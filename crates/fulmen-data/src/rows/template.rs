@@ -1,48 +1,49 @@
-//! Text with `{column}` in it, as in laya-finetune's tasks.
+//! Templates in which `{column}` stands for a row's cell, as in the tasks of laya-finetune.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 
-use crate::files::field;
+use super::error::RowError;
+use crate::files::find_field;
 
 /// The cell of a column that the row must have.
-pub(super) fn cell<'a>(cells: &'a Object, column: &str) -> Result<&'a Json, String> {
-    field(cells, column).ok_or_else(|| {
-        let columns = Json::Array(cells.keys().cloned().map(Json::String).collect());
-        format!(
-            "it has no {column:?}, only {}; correct the name in the questions' file",
-            columns.excerpt()
-        )
-    })
+pub(super) fn required_cell<'a>(cells: &'a Object, column: &str) -> Result<&'a Json, RowError> {
+    find_field(cells, column).ok_or_else(|| missing_column(cells, column))
 }
 
-/// Puts each cell in place of its name. Doubled braces stand for themselves, and a cell's own braces stay text.
-pub(super) fn fill(template: &str, cells: &Object) -> Result<String, String> {
-    let (mut text, mut rest) = (String::new(), template);
-    while let Some(at) = rest.find(['{', '}']) {
-        let (brace, after) = rest[at..].split_at(1);
-        text += &rest[..at];
-        rest = match (
-            after.strip_prefix(brace),
-            after.split_once('}').filter(|_| brace == "{"),
-        ) {
-            (Some(after), _) => {
-                text += brace;
-                after
+/// The error for a row that lacks `column`. It lists the columns that the row has.
+pub(super) fn missing_column(cells: &Object, column: &str) -> RowError {
+    let available = Json::Array(cells.keys().cloned().map(Json::String).collect());
+    RowError::MissingColumn {
+        column: column.to_owned(),
+        available: available.excerpt(),
+    }
+}
+
+/// Replaces each `{column}` with that column's cell, or with nothing if the cell is empty.
+///
+/// `{{` and `}}` are literal braces. Braces inside a cell are not expanded.
+pub(super) fn fill_template(template: &str, cells: &Object) -> Result<String, RowError> {
+    let mut text = String::new();
+    let mut rest = template;
+    while let Some(position) = rest.find(['{', '}']) {
+        text += &rest[..position];
+        let (brace, after_brace) = rest[position..].split_at(1);
+        if let Some(after_escape) = after_brace.strip_prefix(brace) {
+            text += brace;
+            rest = after_escape;
+        } else if brace == "{"
+            && let Some((column, after_placeholder)) = after_brace.split_once('}')
+        {
+            let cell = required_cell(cells, column)?;
+            if *cell != Json::Null {
+                text += &cell.to_text(JsonStyle::Compact);
             }
-            (None, Some((column, after))) => {
-                text.extend(
-                    Some(cell(cells, column)?)
-                        .filter(|cell| **cell != Json::Null)
-                        .map(|cell| cell.to_text(JsonStyle::Compact)),
-                );
-                after
-            }
-            (None, None) => {
-                return Err(format!(
-                    "the template {template:?} has a lone brace; double it"
-                ));
-            }
-        };
+            rest = after_placeholder;
+        } else {
+            return Err(RowError::LoneBrace {
+                template: template.to_owned(),
+            });
+        }
     }
     Ok(text + rest)
 }
@@ -51,16 +52,30 @@ pub(super) fn fill(template: &str, cells: &Object) -> Result<String, String> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_cell_is_never_a_template() {
-        let cells = Object::from([
+    fn cells() -> Object {
+        Object::from([
             ("A".into(), Json::String("{b}".into())),
             ("b".into(), Json::Null),
-        ]);
-        assert_eq!(fill("{{é}} {a}{b}.", &cells).unwrap(), "{é} {b}.");
-        assert!(
-            fill("{c}", &cells).unwrap_err().contains("no \"c\"")
-                && fill("{a", &cells).unwrap_err().contains("lone brace")
+        ])
+    }
+
+    #[test]
+    fn braces_inside_a_cell_are_not_expanded() {
+        assert_eq!(
+            fill_template("{{é}} {a}{b}.", &cells()).unwrap(),
+            "{é} {b}."
         );
+    }
+
+    #[test]
+    fn an_unknown_column_is_an_error() {
+        let error = fill_template("{c}", &cells()).unwrap_err();
+        assert!(matches!(error, RowError::MissingColumn { column, .. } if column == "c"));
+    }
+
+    #[test]
+    fn a_lone_brace_is_an_error() {
+        let error = fill_template("{a", &cells()).unwrap_err();
+        assert!(matches!(error, RowError::LoneBrace { .. }));
     }
 }

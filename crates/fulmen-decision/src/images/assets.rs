@@ -1,145 +1,156 @@
-//! `assets`: images that a request's text refers to by name.
+//! A request's `assets`: images that its text refers to by a name, the *reference*.
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use fulmen_image::Image;
 
-use super::found::{Gathering, MAX_IMAGES, is_image};
-use crate::RequestError;
-use crate::json::Json;
+use super::collector::{Attachments, ImageCollector, is_image};
+use crate::error::{AssetError, AssetsError, RequestError};
+use crate::json::{Json, Object};
+use crate::limits::{MAX_ASSET_REFERENCE_BYTES, MAX_IMAGES};
 
-const MAX_REFERENCE_BYTES: usize = 1024;
-
-struct Assets<'a, 'b> {
-    references: AhoCorasick,
-    /// Each image, with its placeholder once it has been used.
-    images: Vec<(Image, Option<String>)>,
-    gathering: &'a mut Gathering<'b>,
+struct ImageAsset {
+    image: Image,
+    /// Set when the asset is first referenced, which decides the image's number.
+    placeholder: Option<String>,
 }
 
-/// Replaces each reference by its image's placeholder, in `questions` and in the record, which is returned.
-pub fn resolve(
-    given: &Json,
-    state: &Json,
-    questions: &mut Json,
-    gathering: &mut Gathering,
+/// Replaces references in a request's text by their images' placeholders.
+struct ReferenceReplacer<'a, 'b> {
+    /// Pattern `i` is the reference of `assets[i]`.
+    references: AhoCorasick,
+    assets: Vec<ImageAsset>,
+    collector: &'a mut ImageCollector<'b>,
+}
+
+/// Adds the images of the `assets` field `table` to `collector`, and replaces each reference by its
+/// image's placeholder. `questions` is changed in place, and the changed record is returned.
+pub fn resolve_assets(
+    table: &Json,
+    record: &Json,
+    questions: &mut Object,
+    collector: &mut ImageCollector,
 ) -> Result<Json, RequestError> {
-    let entries = match given {
+    let entries = match table {
         Json::Object(entries) if entries.len() <= MAX_IMAGES => entries,
-        Json::Array(items) if items.is_empty() => return Ok(state.clone()),
-        Json::String(text) if text.is_empty() => return Ok(state.clone()),
-        _ => {
-            return Err(RequestError::Assets(format!(
-                "\"assets\" must be an object from each reference to its image, with at most {MAX_IMAGES} of them"
-            )));
-        }
+        Json::Array(items) if items.is_empty() => return Ok(record.clone()),
+        Json::String(text) if text.is_empty() => return Ok(record.clone()),
+        _ => return Err(RequestError::Assets(AssetsError::InvalidTable)),
     };
-    let refuse = |reference: &String, reason: &str| {
-        RequestError::Assets(format!(
-            "{}: {reason}",
-            Json::String(reference.clone()).excerpt()
-        ))
-    };
-    let images = entries.iter().map(|(reference, asset)| {
-        Ok((
-            open(reference, asset, gathering).map_err(|reason| refuse(reference, &reason))?,
-            None,
-        ))
-    });
-    let images = images.collect::<Result<_, RequestError>>()?;
+    let mut assets = Vec::new();
+    for (reference, asset) in entries {
+        let image = open_asset(reference, asset, &mut collector.attachments)
+            .map_err(|reason| asset_error(reference, reason))?;
+        assets.push(ImageAsset {
+            image,
+            placeholder: None,
+        });
+    }
     let references = AhoCorasick::builder()
         .match_kind(MatchKind::LeftmostLongest)
         .build(entries.keys())
-        .expect("they are few and short");
+        .expect("the references are few and short");
+    let mut replacer = ReferenceReplacer {
+        references,
+        assets,
+        collector,
+    };
 
-    let (mut assets, mut state) = (
-        Assets {
-            references,
-            images,
-            gathering,
-        },
-        state.clone(),
-    );
-    assets.replace_in(&mut state)?;
-    if let Json::Object(questions) = questions {
-        for question in questions.values_mut() {
-            let Json::Object(fields) = question else {
-                continue;
-            };
-            for key in ["instructions", "criteria"] {
-                fields
-                    .get_mut(key)
-                    .into_iter()
-                    .try_for_each(|text| assets.replace_in(text))?;
+    let mut record = record.clone();
+    replacer.replace_in(&mut record)?;
+    for question in questions.values_mut() {
+        let Json::Object(fields) = question else {
+            continue;
+        };
+        for key in ["instructions", "criteria"] {
+            if let Some(value) = fields.get_mut(key) {
+                replacer.replace_in(value)?;
             }
         }
     }
-    match entries
-        .keys()
-        .zip(&assets.images)
-        .find(|(_, (_, placeholder))| placeholder.is_none())
-    {
-        Some((unused, _)) => Err(refuse(
-            unused,
-            "it is never referenced; write its reference in the record or a question, or leave it out",
-        )),
-        None => Ok(state),
+    for (reference, asset) in entries.keys().zip(&replacer.assets) {
+        if asset.placeholder.is_none() {
+            return Err(asset_error(reference, AssetError::NeverReferenced));
+        }
     }
+    Ok(record)
 }
 
-fn open(reference: &str, asset: &Json, gathering: &mut Gathering) -> Result<Image, String> {
-    let text = |key: &str| asset.get(key).and_then(Json::as_str);
-    if !(1..=MAX_REFERENCE_BYTES).contains(&reference.len()) {
-        return Err(format!(
-            "a reference must have from 1 to {MAX_REFERENCE_BYTES} bytes"
-        ));
+fn asset_error(reference: &str, reason: AssetError) -> RequestError {
+    let reference = Json::String(reference.to_owned()).excerpt();
+    RequestError::Assets(AssetsError::Asset { reference, reason })
+}
+
+/// Opens an asset's image. An asset that names a multipart file takes it out of `attachments`.
+fn open_asset(
+    reference: &str,
+    asset: &Json,
+    attachments: &mut Attachments,
+) -> Result<Image, AssetError> {
+    if !(1..=MAX_ASSET_REFERENCE_BYTES).contains(&reference.len()) {
+        return Err(AssetError::ReferenceLength);
     }
-    let folder = gathering.attachments.folder;
-    let image = match (text("type"), text("part"), text("data_base64").or(text("path").filter(|_| folder.is_some()))) {
+    let field = |key: &str| asset.get(key).and_then(Json::as_str);
+    // Only a dataset's rows, which have a folder, may name files.
+    let path = field("path").filter(|_| attachments.folder.is_some());
+    let content = field("data_base64").or(path);
+    let opened = match (field("type"), field("part"), content) {
         (Some("image"), Some(part), None) => {
-            Image::from_bytes(gathering.attachments.parts.shift_remove(part).ok_or("its part is not in the body, or is another asset's; upload one for each")?)
+            let bytes = attachments
+                .parts
+                .shift_remove(part)
+                .ok_or(AssetError::MissingPart)?;
+            Image::from_bytes(bytes)
         }
-        (Some("image"), None, Some(content)) => Image::from_text(content, folder),
-        _ => Err("it must have \"type\": \"image\", and either \"data_base64\" or a multipart body's \"part\"; URLs are not fetched".into()),
-    }?;
-    match asset.get("format") {
-        Some(format) if !format.as_str().is_some_and(|name| image.is_of_format(name)) => {
-            Err(format!(
-                "its file is not in the format {}; correct that, or leave it out",
-                format.excerpt()
-            ))
-        }
-        _ => Ok(image),
+        (Some("image"), None, Some(content)) => Image::from_text(content, attachments.folder),
+        _ => return Err(AssetError::InvalidFields),
+    };
+    let image = opened.map_err(|error| AssetError::UnusableImage(error.into()))?;
+    if let Some(format) = asset.get("format")
+        && !format.as_str().is_some_and(|name| image.is_of_format(name))
+    {
+        return Err(AssetError::WrongFormat {
+            found: format.excerpt(),
+        });
     }
+    Ok(image)
 }
 
-impl Assets<'_, '_> {
-    /// Keys stay as they are, and so does an image's own text.
+impl ReferenceReplacer<'_, '_> {
+    /// Replaces the references in every string of `value`, except in keys and in inline images.
     fn replace_in(&mut self, value: &mut Json) -> Result<(), RequestError> {
+        if is_image(value) {
+            return Ok(());
+        }
         match value {
-            _ if is_image(value) => {}
-            Json::Array(items) => items
-                .iter_mut()
-                .try_for_each(|item| self.replace_in(item))?,
-            Json::Object(entries) => entries
-                .values_mut()
-                .try_for_each(|item| self.replace_in(item))?,
-            Json::String(text) => {
-                let (mut replaced, mut end) = (String::new(), 0);
-                for found in self.references.find_iter(text.as_str()) {
-                    let (image, placeholder) = &mut self.images[found.pattern()];
-                    if placeholder.is_none() {
-                        *placeholder = Some(self.gathering.add(|_| Ok(image.clone()))?);
-                    }
-                    replaced.extend([
-                        &text[end..found.start()],
-                        placeholder.as_deref().unwrap_or_default(),
-                    ]);
-                    end = found.end();
+            Json::Array(items) => {
+                for item in items {
+                    self.replace_in(item)?;
                 }
-                *text = replaced + &text[end..];
             }
+            Json::Object(entries) => {
+                for item in entries.values_mut() {
+                    self.replace_in(item)?;
+                }
+            }
+            Json::String(text) => *text = self.replace_in_text(text)?,
             _ => {}
         }
         Ok(())
+    }
+
+    fn replace_in_text(&mut self, text: &str) -> Result<String, RequestError> {
+        let mut replaced = String::new();
+        let mut copied_end = 0;
+        for found in self.references.find_iter(text) {
+            let asset = &mut self.assets[found.pattern()];
+            if asset.placeholder.is_none() {
+                asset.placeholder = Some(self.collector.add(asset.image.clone())?);
+            }
+            replaced += &text[copied_end..found.start()];
+            replaced += asset.placeholder.as_deref().unwrap_or_default();
+            copied_end = found.end();
+        }
+        replaced += &text[copied_end..];
+        Ok(replaced)
     }
 }

@@ -1,10 +1,11 @@
 //! Images: finding them in a request, and placing them in prompts.
 
 mod assets;
-mod found;
-mod sight;
+mod collector;
+mod extract;
+mod media;
 
-pub use found::Attachments;
-pub(crate) use found::{Found, MAX_IMAGES, inline_bytes, placeholder};
-pub use sight::ImageRules;
-pub(crate) use sight::{Scene, Sight};
+pub use collector::Attachments;
+pub(crate) use collector::image_placeholder;
+pub(crate) use extract::{extract_images, inline_image_bytes};
+pub(crate) use media::{ImageDecoding, ImageSupport, PromptMedia};

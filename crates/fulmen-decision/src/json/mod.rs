@@ -1,21 +1,25 @@
-//! JSON as Python reads and spells it, because that spelling is what the models saw in training.
+//! JSON as Python reads and writes it. The models were trained on the output of Python's
+//! `json.dumps`, so prompts must match that to the byte.
 
-mod repeats;
+mod duplicates;
 mod spell;
 
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-pub(crate) use repeats::repeated_option;
+pub(crate) use duplicates::find_duplicate_option;
 pub use spell::JsonStyle;
 
 /// How deep arrays and objects may nest.
 pub const MAX_DEPTH: usize = 64;
 /// How many values a document may hold. Each takes about 100 bytes, however short its spelling.
 pub const MAX_VALUES: usize = 1 << 20;
+/// How many characters of a value an error quotes.
+const EXCERPT_CHARACTERS: usize = 60;
 
-/// An object in request order. A repeated key keeps its first place and its last value, as in Python.
+/// An object in request order. A repeated key keeps its first place and its last value, as in
+/// Python.
 pub type Object = IndexMap<String, Json>;
 
 /// A JSON value that keeps key order and integers of any size.
@@ -49,36 +53,42 @@ pub enum JsonError {
 impl Json {
     /// Parses one JSON document.
     pub fn parse(text: &str) -> Result<Self, JsonError> {
-        Self::from_raw(
-            serde_json::from_str(text).map_err(JsonError::Syntax)?,
-            0,
-            &mut 0,
-        )
+        let raw: &RawValue = serde_json::from_str(text).map_err(JsonError::Syntax)?;
+        let mut value_count = 0;
+        Self::from_raw(raw, 0, &mut value_count)
     }
 
-    // serde_json would round a long integer to a float, so each level is taken as raw text first.
-    fn from_raw(raw: &RawValue, depth: usize, values: &mut usize) -> Result<Self, JsonError> {
+    /// Parses one level. serde_json would round a long integer to a float, so each level's children
+    /// are taken as raw text first. `value_count` counts the values of the whole document.
+    fn from_raw(raw: &RawValue, depth: usize, value_count: &mut usize) -> Result<Self, JsonError> {
         let text = raw.get();
-        *values += 1;
-        if *values > MAX_VALUES {
+        *value_count += 1;
+        if *value_count > MAX_VALUES {
             return Err(JsonError::TooManyValues);
         }
-        let mut child = |raw| Self::from_raw(raw, depth + 1, values);
+        let mut parse_child = |raw| Self::from_raw(raw, depth + 1, value_count);
         // The syntax has been checked; only unescaping can still fail.
-        let unescaped = |_| JsonError::LoneSurrogate;
+        let lone_surrogate = |_| JsonError::LoneSurrogate;
         Ok(match text.as_bytes()[0] {
             b'[' | b'{' if depth == MAX_DEPTH => return Err(JsonError::TooDeep),
             b'[' => {
-                let items: Vec<&RawValue> = serde_json::from_str(text).map_err(unescaped)?;
-                Self::Array(items.into_iter().map(child).collect::<Result<_, _>>()?)
+                let items: Vec<&RawValue> = serde_json::from_str(text).map_err(lone_surrogate)?;
+                Self::Array(
+                    items
+                        .into_iter()
+                        .map(parse_child)
+                        .collect::<Result<_, _>>()?,
+                )
             }
             b'{' => {
                 let entries: IndexMap<String, &RawValue> =
-                    serde_json::from_str(text).map_err(unescaped)?;
-                let entries = entries.into_iter().map(|(key, raw)| Ok((key, child(raw)?)));
+                    serde_json::from_str(text).map_err(lone_surrogate)?;
+                let entries = entries
+                    .into_iter()
+                    .map(|(key, raw)| Ok((key, parse_child(raw)?)));
                 Self::Object(entries.collect::<Result<_, JsonError>>()?)
             }
-            b'"' => Self::String(serde_json::from_str(text).map_err(unescaped)?),
+            b'"' => Self::String(serde_json::from_str(text).map_err(lone_surrogate)?),
             b'n' => Self::Null,
             b't' => Self::Bool(true),
             b'f' => Self::Bool(false),
@@ -132,9 +142,10 @@ impl Json {
     /// The start of the value, to quote in an error.
     pub fn excerpt(&self) -> String {
         let text = self.spell(JsonStyle::Compact);
-        text.char_indices()
-            .nth(60)
-            .map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
+        match text.char_indices().nth(EXCERPT_CHARACTERS) {
+            Some((end, _)) => format!("{}…", &text[..end]),
+            None => text,
+        }
     }
 }
 
@@ -203,24 +214,33 @@ mod tests {
             prop_oneof![
                 prop::collection::vec(inner.clone(), 0..4).prop_map(Json::Array),
                 prop::collection::vec(("(?s).{0,4}", inner), 0..4)
-                    .prop_map(|e| Json::Object(Object::from_iter(e))),
+                    .prop_map(|entries| Json::Object(entries.into_iter().collect())),
             ]
         })
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..Default::default()
+        })]
 
         #[test]
         fn every_spelling_parses_back(document in documents()) {
-            for style in [JsonStyle::Compact, JsonStyle::Inline, JsonStyle::Indented, JsonStyle::IndentedAscii] {
+            for style in [
+                JsonStyle::Compact,
+                JsonStyle::Inline,
+                JsonStyle::Indented,
+                JsonStyle::IndentedAscii,
+            ] {
                 prop_assert_eq!(&Json::parse(&document.spell(style)).unwrap(), &document);
             }
         }
 
         #[test]
         fn accepts_what_serde_json_accepts(text in r#"[\[\]{}":, 01.\-\\nu]{0,10}"#) {
-            prop_assert_eq!(Json::parse(&text).is_ok(), serde_json::from_str::<serde_json::Value>(&text).is_ok());
+            let reference = serde_json::from_str::<serde_json::Value>(&text);
+            prop_assert_eq!(Json::parse(&text).is_ok(), reference.is_ok());
         }
     }
 }

@@ -1,108 +1,114 @@
-//! Where each setting comes from: the default, the model, a named profile, the environment or a flag.
+//! Combines the layers that a setting can come from. Each layer overrides those before it: the
+//! default, the model's files, a named profile, the environment, and the flags.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fulmen_formats::text;
+use fulmen_formats::{FormatError, did_you_mean, text};
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Profile;
+use super::settings::{ProfileSetting, SETTINGS};
+use super::{Profile, SettingValueError};
 
 /// Some of a [`Profile`]'s values, by key.
 pub type ProfileKeys = Map<String, Value>;
 
-const BUILT_IN: [(&[&str], &str); 5] = [
-    (
-        &["one-way"],
-        include_str!("../../../../configs/profiles/one-way.toml"),
-    ),
-    (
-        &["two-way"],
-        include_str!("../../../../configs/profiles/two-way.toml"),
-    ),
-    (
-        &["decision-index", "balanced"],
-        include_str!("../../../../configs/profiles/decision-index.toml"),
-    ),
-    (
-        &["decision-index-max"],
-        include_str!("../../../../configs/profiles/decision-index-max.toml"),
-    ),
-    (
-        &["di"],
-        include_str!("../../../../configs/profiles/di.toml"),
-    ),
-];
-/// These suit a profile to a machine and its use, so every profile lets them be changed.
-const FREE: [&str; 4] = ["context", "two_way_window", "max_images", "boxes"];
+struct BuiltInProfile {
+    name: &'static str,
+    alias: Option<&'static str>,
+    toml: &'static str,
+}
 
-/// A key of [`Profile`]. Its flag is the key with hyphens.
+const BUILT_IN: [BuiltInProfile; 5] = [
+    BuiltInProfile {
+        name: "one-way",
+        alias: None,
+        toml: include_str!("../../../../configs/profiles/one-way.toml"),
+    },
+    BuiltInProfile {
+        name: "two-way",
+        alias: None,
+        toml: include_str!("../../../../configs/profiles/two-way.toml"),
+    },
+    BuiltInProfile {
+        name: "decision-index",
+        alias: Some("balanced"),
+        toml: include_str!("../../../../configs/profiles/decision-index.toml"),
+    },
+    BuiltInProfile {
+        name: "decision-index-max",
+        alias: None,
+        toml: include_str!("../../../../configs/profiles/decision-index-max.toml"),
+    },
+    BuiltInProfile {
+        name: "di",
+        alias: None,
+        toml: include_str!("../../../../configs/profiles/di.toml"),
+    },
+];
+
+/// These settings suit a profile to a machine and its use, so every profile lets them be changed.
+const ALWAYS_OVERRIDABLE: [&str; 4] = ["context", "two_way_window", "max_images", "boxes"];
+
+/// Why the serving settings cannot be used.
+#[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub struct Setting {
-    pub key: &'static str,
-    /// H2O's name for it.
-    pub variable: Option<&'static str>,
-    pub value_name: &'static str,
-    pub help: &'static str,
+pub enum ProfileError {
+    #[error(
+        "{name} is not a file or a built-in profile{}; those are {}",
+        did_you_mean(.name, built_in_names()),
+        built_in_names().join(", ")
+    )]
+    NotFound { name: String },
+    #[error("{0}")]
+    Unreadable(Box<FormatError>),
+    #[error("profile {name}: {cause}")]
+    NotToml {
+        name: String,
+        cause: Box<toml::de::Error>,
+    },
+    #[error("profile {name}: closed must be true or false")]
+    ClosedNotBoolean { name: String },
+    #[error("profile {name}: {cause}")]
+    InvalidInProfile { name: String, cause: InvalidSetting },
+    #[error("the model's serving settings have {0}")]
+    InvalidInModel(InvalidSetting),
+    /// `as_typed` is the flag or the environment variable, with its value.
+    #[error("{as_typed}: {cause}")]
+    InvalidOverride {
+        as_typed: String,
+        cause: InvalidSetting,
+    },
+    #[error(
+        "profile {name} sets {key} itself ({fixed_value}), and {as_typed} would change it; leave \
+         out one of them"
+    )]
+    Conflict {
+        name: String,
+        key: &'static str,
+        fixed_value: String,
+        as_typed: String,
+    },
+    /// The layers' values are valid one by one, but not together.
+    #[error(transparent)]
+    InvalidCombination(#[from] SettingValueError),
 }
 
-const fn setting(
-    key: &'static str,
-    variable: &'static str,
-    value_name: &'static str,
-    help: &'static str,
-) -> Setting {
-    Setting {
-        key,
-        variable: if variable.is_empty() {
-            None
-        } else {
-            Some(variable)
-        },
-        value_name,
-        help,
-    }
+/// One key whose value is refused.
+#[derive(Debug, thiserror::Error)]
+#[error("{key}: {cause}")]
+pub struct InvalidSetting {
+    key: String,
+    cause: SettingValueError,
 }
 
-/// Every setting.
-#[rustfmt::skip]
-pub const SETTINGS: [Setting; 27] = [
-    setting("attention_mode", "", "MODE", "one-way or two-way, for requests that name none"),
-    setting("context", "MAX_LEN", "TOKENS", "The most tokens in a prompt"),
-    setting("two_way_window", "TWO_WAY_WINDOW", "TOKENS", "A longer record is read one-way"),
-    setting("max_total_tokens", "SHIM_AUTO_MAX_TOTAL_TOKENS", "TOKENS", "A request whose prompts add up to more is read one-way"),
-    setting("selector", "SHIM_SELECTOR", "NAME", "What becomes of a long record: bm25, headtail, or none to refuse it"),
-    setting("max_state_tokens", "SHIM_MAX_STATE_TOKENS", "TOKENS", "A record is long if it has more"),
-    setting("orders", "SHIM_READOUT_ORDERS", "COUNT", "Read choices with their options reversed too: 1 never, 2 always, auto if unsure"),
-    setting("orders_gate", "SHIM_READOUT_GATE", "NAME", "What unsure means for auto: cutoff or margin"),
-    setting("orders_cutoff", "SHIM_READOUT_CUTOFF_CHOICE", "P", "Unsure: the top probability is under this"),
-    setting("orders_margin", "SHIM_READOUT_MARGIN", "P", "Unsure: the top two probabilities are closer than this"),
-    setting("reread_below", "SHIM_REREAD_BELOW", "P", "Read an answer again if its top probability is under this"),
-    setting("reread_layout", "SHIM_REREAD_LAYOUT", "NAME", "header (the 31B's) or twice (the 4B's)"),
-    setting("reread_combine", "SHIM_REREAD_COMBINE", "NAME", "avg, or weighted for two thirds of the first read"),
-    setting("reread_max_tokens", "SHIM_REREAD_MAX_TOKENS", "TOKENS", "A longer request is not read again"),
-    setting("temperature", "SHIM_TEMPERATURE", "T", "For every type, instead of the calibration's"),
-    setting("temperature_choice", "SHIM_TEMPERATURE_CHOICE", "T", "For choice questions"),
-    setting("temperature_noul", "SHIM_TEMPERATURE_NOUL", "T", "For yes/no questions"),
-    setting("temperature_score", "SHIM_TEMPERATURE_SCORE", "T", "For score questions"),
-    setting("noul_floor", "SHIM_NOUL_FLOOR", "P", "The least sureness that a yes/no answer reports; 0 is off"),
-    setting("max_images", "MAX_IMAGES", "COUNT", "The most images in a request; 0 is text only"),
-    setting("image_tokens", "", "TOKENS", "The most tokens for one image; 0 is the model's own"),
-    setting("max_pixels", "", "PIXELS", "The same as an area"),
-    setting("image_temperature", "SHIM_IMAGE_TEMPERATURE", "T", "For every question of a request with an image"),
-    setting("image_orders", "SHIM_IMAGE_ORDERS", "COUNT", "As --orders, for requests with an image"),
-    setting("image_reread_tokens", "SHIM_IMAGE_REREAD_BUDGET", "TOKENS", "Read an unsure choice or score again with images this large; 0 is off"),
-    setting("image_reread_below", "SHIM_IMAGE_REREAD_BELOW", "P", "Unsure: the top probability is under this"),
-    setting("boxes", "LIGHTNING_BOX_ENABLED", "on|off", "Whether box questions are answered"),
-];
-
-/// Where a setting's value came from. Later ones win.
+/// The layer that a setting's value came from. Later variants override earlier ones.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
-pub enum Source {
+pub enum SettingSource {
     Default,
     Model,
     Profile,
@@ -110,79 +116,77 @@ pub enum Source {
     Flag,
 }
 
+/// A value from an environment variable or a flag.
 #[derive(Clone, Debug)]
-struct Given {
+struct SettingOverride {
     key: &'static str,
     value: Value,
-    source: Source,
-    /// As the user wrote it.
-    spelling: String,
+    source: SettingSource,
+    /// The variable or the flag with its value, as the user wrote it.
+    as_typed: String,
 }
 
-/// What the user asked for, before the model is known.
+/// The named profile and the single settings that the user asked for, before the model is known.
 #[derive(Clone, Debug, Default)]
 pub struct ProfileChoice {
     name: Option<String>,
+    /// The values that the named profile lists.
     keys: ProfileKeys,
-    /// Whether the profile also fixes the settings that it does not list.
+    /// Whether the named profile also fixes the settings that it does not list.
     is_closed: bool,
-    given: Vec<Given>,
+    /// The environment's values, and then the flags'.
+    overrides: Vec<SettingOverride>,
 }
 
 /// The settings in force.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Resolved {
+pub struct ResolvedProfile {
+    /// The name of the profile, if the user chose one.
     pub name: Option<String>,
+    /// The value of every setting.
     pub values: Profile,
-    pub sources: IndexMap<&'static str, Source>,
-}
-
-fn to_profile(keys: &ProfileKeys) -> Result<Profile, String> {
-    let profile: Profile = text::from_value(&json!(keys))?;
-    profile.validate().map(|()| profile)
-}
-
-/// Checks one value at a time, so that the error can name it.
-fn check(keys: &ProfileKeys) -> Result<(), String> {
-    keys.iter().try_for_each(|(key, value)| {
-        let alone = to_profile(&ProfileKeys::from_iter([(key.clone(), value.clone())]));
-        alone
-            .map(drop)
-            .map_err(|reason| format!("{key}: {}", reason.trim_start_matches(&format!("{key}: "))))
-    })
+    /// Where each value came from, by its key.
+    pub sources: IndexMap<&'static str, SettingSource>,
 }
 
 impl ProfileChoice {
-    /// A built-in profile, or a file.
-    pub fn named(name: &str) -> Result<Self, String> {
-        let (name, source) = match BUILT_IN.iter().find(|(names, _)| names.contains(&name)) {
-            Some((names, source)) => (names[0], (*source).to_owned()),
-            None if Path::new(name).exists() => (
-                name,
-                text::read(Path::new(name)).map_err(|error| error.to_string())?,
-            ),
-            None => {
-                let known = BUILT_IN.map(|(names, _)| names[0]);
-                let (meant, known) = (fulmen_formats::did_you_mean(name, known), known.join(", "));
-                return Err(format!(
-                    "{name} is not a file or a built-in profile{meant}; those are {known}"
-                ));
+    /// Opens the built-in profile of this name, or else the profile file at this path.
+    pub fn named(name_or_path: &str) -> Result<Self, ProfileError> {
+        for profile in &BUILT_IN {
+            if profile.name == name_or_path || profile.alias == Some(name_or_path) {
+                return Self::from_toml(profile.name.to_owned(), profile.toml);
+            }
+        }
+        let name = name_or_path.to_owned();
+        let path = Path::new(name_or_path);
+        if !path.exists() {
+            return Err(ProfileError::NotFound { name });
+        }
+        let source = text::read(path).map_err(|error| ProfileError::Unreadable(Box::new(error)))?;
+        Self::from_toml(name, &source)
+    }
+
+    fn from_toml(name: String, source: &str) -> Result<Self, ProfileError> {
+        let mut keys = match toml::from_str::<ProfileKeys>(source) {
+            Ok(keys) => keys,
+            Err(error) => {
+                let cause = Box::new(error);
+                return Err(ProfileError::NotToml { name, cause });
             }
         };
-        let invalid = |reason: String| format!("profile {name}: {reason}");
-        let mut keys: ProfileKeys =
-            toml::from_str(&source).map_err(|error| invalid(error.to_string()))?;
-        let is_closed = keys
-            .shift_remove("closed")
-            .map_or(Some(false), |closed| closed.as_bool());
-        let is_closed = is_closed.ok_or_else(|| invalid("closed must be true or false".into()))?;
-        check(&keys).map_err(invalid)?;
+        let is_closed = match keys.shift_remove("closed") {
+            None => false,
+            Some(Value::Bool(is_closed)) => is_closed,
+            Some(_) => return Err(ProfileError::ClosedNotBoolean { name }),
+        };
+        if let Err(cause) = check_each_setting(&keys) {
+            return Err(ProfileError::InvalidInProfile { name, cause });
+        }
         Ok(Self {
-            name: Some(name.into()),
+            name: Some(name),
             keys,
             is_closed,
-            given: Vec::new(),
+            overrides: Vec::new(),
         })
     }
 
@@ -191,81 +195,133 @@ impl ProfileChoice {
         &self.keys
     }
 
-    /// Adds a value from the environment or from a flag.
-    pub fn give(&mut self, setting: &Setting, text: &str, source: Source) -> Result<(), String> {
-        let spelling = match setting.variable.filter(|_| source == Source::Environment) {
-            Some(variable) => format!("{variable}={text}"),
-            None => format!("--{} {text}", setting.key.replace('_', "-")),
+    /// Adds a value from the environment or from a flag. `text` is the value as the user typed it.
+    pub fn add_override(
+        &mut self,
+        setting: &ProfileSetting,
+        text: &str,
+        source: SettingSource,
+    ) -> Result<(), ProfileError> {
+        let as_typed = match (source, setting.variable) {
+            (SettingSource::Environment, Some(variable)) => format!("{variable}={text}"),
+            _ => format!("--{} {text}", setting.key.replace('_', "-")),
         };
-        let text = text.trim();
-        let number = text.parse::<u64>().map(Value::from).ok();
-        let number = number.or_else(|| {
-            text.parse::<f64>()
-                .ok()
-                .filter(|real| real.is_finite())
-                .map(Value::from)
-        });
-        let value = number.unwrap_or(text.into());
-        check(&ProfileKeys::from_iter([(
-            setting.key.into(),
-            value.clone(),
-        )]))
-        .map_err(|reason| format!("{spelling}: {reason}"))?;
-        self.given.push(Given {
+        let value = number_or_string(text.trim());
+        if let Err(cause) = check_setting(setting.key, &value) {
+            return Err(ProfileError::InvalidOverride { as_typed, cause });
+        }
+        self.overrides.push(SettingOverride {
             key: setting.key,
             value,
             source,
-            spelling,
+            as_typed,
         });
-        self.given.sort_by_key(|given| given.source);
+        self.overrides.sort_by_key(|entry| entry.source);
         Ok(())
     }
 
-    /// Lays the choice over what the model's own files say. Fails if a value conflicts with the named profile.
-    pub fn resolve(&self, model: &ProfileKeys) -> Result<Resolved, String> {
-        check(model).map_err(|reason| format!("the model's serving settings have {reason}"))?;
-        let mut sources: BTreeMap<&str, Source> = model
-            .keys()
-            .map(|key| (key.as_str(), Source::Model))
-            .collect();
-        sources.extend(self.keys.keys().map(|key| (key.as_str(), Source::Profile)));
-        let mut keys = model.clone();
-        keys.extend(self.keys.clone());
-        for Given {
-            key,
-            value,
-            source,
-            spelling,
-        } in &self.given
-        {
-            let before = to_profile(&keys)?;
-            keys.insert((*key).into(), value.clone());
-            let is_fixed = (self.is_closed || self.keys.contains_key(*key)) && !FREE.contains(key);
-            if let Some(name) = self
-                .name
-                .as_ref()
-                .filter(|_| is_fixed && to_profile(&keys).as_ref() != Ok(&before))
-            {
-                let own = Some(json!(before)[key].take()).filter(|own| !own.is_null());
-                let own = own.map_or("the model's own".into(), |own| own.to_string());
-                return Err(format!(
-                    "profile {name} sets {key} itself ({own}), and {spelling} would change it; leave out one of them"
-                ));
-            }
-            sources.insert(key, *source);
+    /// Lays this choice over the settings in the model's own files. Fails if an override would
+    /// change a value that the named profile fixes.
+    pub fn resolve(&self, model_keys: &ProfileKeys) -> Result<ResolvedProfile, ProfileError> {
+        check_each_setting(model_keys).map_err(ProfileError::InvalidInModel)?;
+        let mut keys = model_keys.clone();
+        let mut source_by_key: BTreeMap<&str, SettingSource> = BTreeMap::new();
+        for key in model_keys.keys() {
+            source_by_key.insert(key.as_str(), SettingSource::Model);
         }
-        let sources = SETTINGS.iter().map(|setting| {
-            (
-                setting.key,
-                sources.get(setting.key).copied().unwrap_or(Source::Default),
-            )
-        });
-        Ok(Resolved {
+        for (key, value) in &self.keys {
+            keys.insert(key.clone(), value.clone());
+            source_by_key.insert(key.as_str(), SettingSource::Profile);
+        }
+        for entry in &self.overrides {
+            let before = parse_profile(&keys)?;
+            keys.insert(entry.key.to_owned(), entry.value.clone());
+            self.check_conflict(entry, &before, &parse_profile(&keys)?)?;
+            source_by_key.insert(entry.key, entry.source);
+        }
+
+        let mut sources = IndexMap::new();
+        for setting in &SETTINGS {
+            let source = source_by_key.get(setting.key).copied();
+            sources.insert(setting.key, source.unwrap_or(SettingSource::Default));
+        }
+        Ok(ResolvedProfile {
             name: self.name.clone(),
-            values: to_profile(&keys)?,
-            sources: sources.collect(),
+            values: parse_profile(&keys)?,
+            sources,
         })
     }
+
+    /// Fails if `entry`, which turned `before` into `after`, changed a value that the named profile
+    /// fixes. Parsed profiles are compared, so another spelling of the same value is no conflict.
+    fn check_conflict(
+        &self,
+        entry: &SettingOverride,
+        before: &Profile,
+        after: &Profile,
+    ) -> Result<(), ProfileError> {
+        let Some(name) = &self.name else {
+            return Ok(());
+        };
+        let is_fixed = self.is_closed || self.keys.contains_key(entry.key);
+        if !is_fixed || ALWAYS_OVERRIDABLE.contains(&entry.key) || before == after {
+            return Ok(());
+        }
+        let fixed_values = json!(before);
+        let fixed_value = match &fixed_values[entry.key] {
+            Value::Null => "the model's own".to_owned(),
+            value => value.to_string(),
+        };
+        Err(ProfileError::Conflict {
+            name: name.clone(),
+            key: entry.key,
+            fixed_value,
+            as_typed: entry.as_typed.clone(),
+        })
+    }
+}
+
+fn built_in_names() -> Vec<&'static str> {
+    BUILT_IN.iter().map(|profile| profile.name).collect()
+}
+
+/// The JSON value that a flag's or a variable's text stands for.
+fn number_or_string(text: &str) -> Value {
+    if let Ok(integer) = text.parse::<u64>() {
+        return Value::from(integer);
+    }
+    match text.parse::<f64>() {
+        Ok(number) if number.is_finite() => Value::from(number),
+        _ => Value::from(text),
+    }
+}
+
+/// The profile that has these values, and the defaults for the other keys.
+fn parse_profile(keys: &ProfileKeys) -> Result<Profile, SettingValueError> {
+    let profile: Profile = serde_json::from_value(Value::Object(keys.clone()))
+        .map_err(SettingValueError::Unreadable)?;
+    profile.validate()?;
+    Ok(profile)
+}
+
+/// Checks one value in an otherwise default profile, so that any error is about this key.
+fn check_setting(key: &str, value: &Value) -> Result<(), InvalidSetting> {
+    let mut keys = ProfileKeys::new();
+    keys.insert(key.to_owned(), value.clone());
+    match parse_profile(&keys) {
+        Ok(_) => Ok(()),
+        Err(cause) => Err(InvalidSetting {
+            key: key.to_owned(),
+            cause,
+        }),
+    }
+}
+
+fn check_each_setting(keys: &ProfileKeys) -> Result<(), InvalidSetting> {
+    for (key, value) in keys {
+        check_setting(key, value)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -273,27 +329,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_key_is_a_setting_and_every_built_in_profile_opens() {
-        let keys = json!(Profile::default());
-        assert!(
-            keys.as_object()
-                .unwrap()
-                .keys()
-                .eq(SETTINGS.iter().map(|setting| setting.key))
-        );
-        for (names, _) in BUILT_IN {
-            let opened = names.iter().map(|name| {
-                ProfileChoice::named(name)
-                    .unwrap()
-                    .resolve(&ProfileKeys::new())
-                    .unwrap()
-            });
-            assert!(
-                opened
-                    .into_iter()
-                    .all(|profile| profile.name.as_deref() == Some(names[0])
-                        && profile.values != Profile::default())
-            );
+    fn every_key_of_a_profile_is_a_setting() {
+        let profile = json!(Profile::default());
+        let profile_keys: Vec<&String> = profile.as_object().unwrap().keys().collect();
+        let setting_keys: Vec<&str> = SETTINGS.iter().map(|setting| setting.key).collect();
+        assert_eq!(profile_keys, setting_keys);
+    }
+
+    #[test]
+    fn every_built_in_profile_opens_under_each_of_its_names() {
+        for built_in in &BUILT_IN {
+            for name in [Some(built_in.name), built_in.alias].into_iter().flatten() {
+                let choice = ProfileChoice::named(name).unwrap();
+                let profile = choice.resolve(&ProfileKeys::new()).unwrap();
+                assert_eq!(profile.name.as_deref(), Some(built_in.name));
+                assert_ne!(profile.values, Profile::default());
+            }
         }
     }
 }

@@ -1,22 +1,29 @@
-//! Which reads a request gets: routing, second reads, and what happens to a long record.
+//! The profile: the serving settings that decide a request's attention mode, its second reads, and
+//! what happens to a long record.
 
 mod layers;
+mod settings;
+mod values;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-pub use layers::{ProfileChoice, ProfileKeys, Resolved, SETTINGS, Setting, Source};
+pub use layers::{ProfileChoice, ProfileError, ProfileKeys, ResolvedProfile, SettingSource};
+pub use settings::{ProfileSetting, SETTINGS};
+pub use values::{OnOff, Orders, OrdersGate, RereadCombine, RereadLayout, Selector};
 
-use crate::images::MAX_IMAGES;
-use crate::{AttentionMode, QuestionType, Temperatures};
+use crate::attention::AttentionMode;
+use crate::by_type::ByType;
+use crate::calibration::{CalibrationOverrides, CalibrationRangeError};
+use crate::limits::{MAX_IMAGE_TOKENS, MAX_IMAGES};
 
-/// The part of the context that H2O keeps for the question when it limits a record.
+/// How many tokens of the context H2O's server keeps for the question when it limits a record.
 pub(crate) const QUESTION_RESERVE: usize = 4096;
 
-/// The area of Qwen3.5's processor at its largest.
-pub(crate) const MAX_IMAGE_TOKENS: usize = 16_384;
+/// One of Qwen3.5's image tokens covers 32 by 32 pixels.
+const MAX_IMAGE_PIXELS: usize = MAX_IMAGE_TOKENS * 32 * 32;
 
-/// The settings of a server. `docs/serving.md` explains each. A limit of 0 is no limit.
+/// The settings of a server. [`SETTINGS`] has a line of help for each, and `docs/serving.md`
+/// explains them. A limit of 0 is no limit.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs)]
@@ -47,7 +54,7 @@ pub struct Profile {
     pub image_orders: Option<Orders>,
     pub image_reread_tokens: usize,
     pub image_reread_below: f64,
-    pub boxes: Option<Switch>,
+    pub boxes: Option<OnOff>,
 }
 
 impl Default for Profile {
@@ -84,191 +91,88 @@ impl Default for Profile {
     }
 }
 
-/// On or off, in the spellings of flags, variables and files.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(try_from = "Value")]
-pub struct Switch(pub bool);
-
-impl TryFrom<Value> for Switch {
-    type Error = &'static str;
-
-    fn try_from(value: Value) -> Result<Self, Self::Error> {
-        match value.to_string().trim_matches('"') {
-            "on" | "true" | "1" => Ok(Self(true)),
-            "off" | "false" | "0" => Ok(Self(false)),
-            _ => Err("use on or off"),
-        }
-    }
-}
-
-/// What happens to a record that is too long.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Selector {
-    /// The parts that match the question are kept.
-    #[serde(alias = "v2")]
-    Bm25,
-    /// Its start and its end are kept.
-    HeadTail,
-    /// The request is refused.
-    None,
-}
-
-/// When a choice question is also read with its options reversed.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(try_from = "Value", into = "Value")]
+/// Why a setting's value is refused. The caller adds the setting's name.
+#[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Orders {
-    One,
-    Two,
-    Auto,
-}
-
-impl TryFrom<Value> for Orders {
-    type Error = String;
-
-    fn try_from(value: Value) -> Result<Self, String> {
-        match value.to_string().trim_matches('"') {
-            "1" | "off" => Ok(Self::One),
-            "2" => Ok(Self::Two),
-            "auto" => Ok(Self::Auto),
-            _ => Err("use 1, 2 or auto".into()),
-        }
-    }
-}
-
-impl From<Orders> for Value {
-    fn from(orders: Orders) -> Self {
-        match orders {
-            Orders::One => 1.into(),
-            Orders::Two => 2.into(),
-            Orders::Auto => "auto".into(),
-        }
-    }
-}
-
-/// What makes a first read unsure, for [`Orders::Auto`].
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OrdersGate {
-    /// Its top probability is under the cutoff.
-    Cutoff,
-    /// Its top two are closer than the margin.
-    Margin,
-}
-
-/// The prompt of a re-read.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RereadLayout {
-    /// The 31B's, for choice and yes/no questions: FlexDM's header layout.
-    Header,
-    /// The 4B's, for choice and score questions: the user's turn written twice.
-    Twice,
-}
-
-/// How a re-read is merged with the first.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RereadCombine {
-    /// Half each.
-    Avg,
-    /// The first counts twice as much.
-    Weighted,
-}
-
-/// Temperatures and a floor to use instead of the calibration's.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tempering {
-    /// In the order of [`QuestionType::ALL`].
-    pub temperatures: [Option<f64>; 3],
-    /// For requests with an image.
-    pub image: Option<f64>,
-    /// 0 turns the floor off.
-    pub noul_floor: Option<f64>,
-}
-
-impl Tempering {
-    /// Puts these values into `temperatures`.
-    pub fn apply(self, mut temperatures: Temperatures) -> Temperatures {
-        for (kind, temperature) in QuestionType::ALL.into_iter().zip(self.temperatures) {
-            temperature
-                .into_iter()
-                .for_each(|temperature| temperatures.set(kind, temperature));
-        }
-        Temperatures {
-            noul_floor: self.noul_floor.unwrap_or(temperatures.noul_floor),
-            image: self.image.or(temperatures.image),
-            ..temperatures
-        }
-    }
-
-    pub(crate) fn validate(self) -> Result<(), String> {
-        self.apply(Temperatures::default()).validate()
-    }
+pub enum SettingValueError {
+    /// The key is unknown, or its value is of the wrong kind.
+    #[error("{}", fulmen_formats::with_suggestion(.0))]
+    Unreadable(serde_json::Error),
+    #[error("it must be from 0 to 1")]
+    NotAProbability,
+    #[error("it must be at most {limit}")]
+    TooLarge { limit: usize },
+    #[error(transparent)]
+    Calibration(#[from] CalibrationRangeError),
 }
 
 impl Profile {
-    /// What it changes in the calibration, in both modes.
-    pub fn tempering(&self) -> Tempering {
-        let own = [
-            self.temperature_choice,
-            self.temperature_noul,
-            self.temperature_score,
-        ];
-        Tempering {
-            temperatures: own.map(|own| own.or(self.temperature)),
+    /// What the profile changes in the calibration. It applies to both attention modes.
+    pub fn calibration_overrides(&self) -> CalibrationOverrides {
+        CalibrationOverrides {
+            temperatures: ByType {
+                choice: self.temperature_choice.or(self.temperature),
+                noul: self.temperature_noul.or(self.temperature),
+                score: self.temperature_score.or(self.temperature),
+            },
             image: self.image_temperature,
             noul_floor: self.noul_floor,
         }
     }
 
-    /// The most tokens in a record, if there is a limit besides the context.
+    /// The most tokens in a record, if the profile has a limit besides the context. In a context
+    /// that is large enough, the limit leaves room for the question.
     pub fn state_limit(&self, context: usize) -> Option<usize> {
-        let most = if context >= 2 * QUESTION_RESERVE {
+        if self.max_state_tokens == 0 {
+            return None;
+        }
+        let room_for_record = if context >= 2 * QUESTION_RESERVE {
             context - QUESTION_RESERVE
         } else {
             context
         };
-        (self.max_state_tokens > 0).then(|| self.max_state_tokens.min(most))
+        Some(self.max_state_tokens.min(room_for_record))
     }
 
-    pub(crate) fn first_weight(&self) -> f64 {
-        if self.reread_combine == RereadCombine::Avg {
-            0.5
-        } else {
-            2.0 / 3.0
+    /// The first read's weight when it is averaged with a re-read.
+    pub(crate) fn first_read_weight(&self) -> f64 {
+        match self.reread_combine {
+            RereadCombine::Avg => 0.5,
+            RereadCombine::Weighted => 2.0 / 3.0,
         }
     }
 
-    fn validate(&self) -> Result<(), String> {
-        if [
-            self.orders_cutoff,
-            self.orders_margin,
-            self.reread_below,
-            self.image_reread_below,
-        ]
-        .iter()
-        .any(|share| !(0.0..=1.0).contains(share))
-        {
-            return Err("it must be from 0 to 1".into());
-        }
-        let limits = [
-            (self.max_images, MAX_IMAGES),
-            (
-                self.image_tokens.max(self.image_reread_tokens),
-                MAX_IMAGE_TOKENS,
-            ),
-            (self.max_pixels, MAX_IMAGE_TOKENS << 10),
-        ];
-        if let Some((_, limit)) = limits.iter().find(|(value, limit)| value > limit) {
-            return Err(format!("it must be at most {limit}"));
-        }
-        Tempering {
-            temperatures: [self.temperature; 3],
+    fn validate(&self) -> Result<(), SettingValueError> {
+        check_probability(self.orders_cutoff)?;
+        check_probability(self.orders_margin)?;
+        check_probability(self.reread_below)?;
+        check_probability(self.image_reread_below)?;
+        check_at_most(self.max_images, MAX_IMAGES)?;
+        check_at_most(self.image_tokens, MAX_IMAGE_TOKENS)?;
+        check_at_most(self.image_reread_tokens, MAX_IMAGE_TOKENS)?;
+        check_at_most(self.max_pixels, MAX_IMAGE_PIXELS)?;
+
+        // The shared temperature must be in range even if every type has its own.
+        let shared_temperature = CalibrationOverrides {
+            temperatures: ByType::from_fn(|_| self.temperature),
             ..Default::default()
-        }
-        .validate()?;
-        self.tempering().validate()
+        };
+        shared_temperature.validate()?;
+        self.calibration_overrides().validate()?;
+        Ok(())
     }
+}
+
+fn check_probability(value: f64) -> Result<(), SettingValueError> {
+    if !(0.0..=1.0).contains(&value) {
+        return Err(SettingValueError::NotAProbability);
+    }
+    Ok(())
+}
+
+fn check_at_most(value: usize, limit: usize) -> Result<(), SettingValueError> {
+    if value > limit {
+        return Err(SettingValueError::TooLarge { limit });
+    }
+    Ok(())
 }

@@ -1,82 +1,114 @@
-//! Texts that may be far longer than any prompt. They are tokenized a piece at a time, which bounds memory
-//! and lets a count stop early.
+//! Tokenizes texts that may be far longer than any prompt. They are tokenized a piece at a time,
+//! which bounds memory and lets a count stop early.
 
 use super::Tokenizer;
+use crate::error::TokenizeError;
 
 const PIECE_BYTES: usize = 32 << 10;
 /// A piece that had to end inside a word can miscount by a token or two.
 const MISCOUNT_PER_PIECE: usize = 4;
+/// Unicode normalization can make a text up to this many times as long.
+const MAX_NORMALIZATION_GROWTH: usize = 3;
 
-/// Pieces end between a letter and a space where they can, as every supported tokenizer splits there too.
-fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+/// The result of encoding a text under a limit on its tokens.
+pub enum LimitedEncoding {
+    Fits(Vec<u32>),
+    /// The text has at least `least_tokens` tokens, which is over the limit.
+    TooLong {
+        least_tokens: usize,
+    },
+}
+
+/// Cuts `text` into pieces of at most [`PIECE_BYTES`].
+fn pieces(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = text;
     std::iter::from_fn(move || {
-        let most = text.floor_char_boundary(PIECE_BYTES);
-        let is_word_end = |at: &usize| {
-            text.as_bytes()[at - 1].is_ascii_alphabetic() && text.as_bytes()[*at] == b' '
-        };
-        let end = if most == text.len() {
-            most
-        } else {
-            (most / 2..most).rfind(is_word_end).unwrap_or(most)
-        };
-        let piece;
-        (piece, text) = text.split_at(end);
-        Some(piece).filter(|piece| !piece.is_empty())
+        if rest.is_empty() {
+            return None;
+        }
+        let (piece, after) = rest.split_at(first_piece_len(rest));
+        rest = after;
+        Some(piece)
     })
 }
 
+/// A piece ends between a letter and a space if it can, as every supported tokenizer splits there.
+fn first_piece_len(text: &str) -> usize {
+    let max_len = text.floor_char_boundary(PIECE_BYTES);
+    if max_len == text.len() {
+        return max_len;
+    }
+    let bytes = text.as_bytes();
+    (max_len / 2..max_len)
+        .rfind(|&end| bytes[end - 1].is_ascii_alphabetic() && bytes[end] == b' ')
+        .unwrap_or(max_len)
+}
+
 impl Tokenizer {
-    /// Nearly always the same as [`encode`](Self::encode). Use it for counts, and not for what the model reads.
-    pub(crate) fn encode_long(&self, text: &str) -> Result<Vec<u32>, String> {
-        pieces(text).try_fold(Vec::new(), |mut all, piece| {
-            all.extend(self.encode(piece)?);
-            Ok(all)
-        })
+    /// Nearly always gives the same tokens as [`encode`](Self::encode). Use it for counts, and not
+    /// for what the model reads.
+    pub(crate) fn encode_in_pieces(&self, text: &str) -> Result<Vec<u32>, TokenizeError> {
+        let mut token_ids = Vec::new();
+        for piece in pieces(text) {
+            token_ids.extend(self.encode(piece)?);
+        }
+        Ok(token_ids)
     }
 
-    /// The byte at which each token ends.
-    pub fn token_ends(&self, text: &str) -> Result<Vec<usize>, String> {
-        let (mut ends, mut start) = (Vec::new(), 0);
+    /// The byte of `text` at which each of its tokens ends.
+    pub fn token_ends(&self, text: &str) -> Result<Vec<usize>, TokenizeError> {
+        let mut ends = Vec::new();
+        let mut piece_start = 0;
         for piece in pieces(text) {
-            let encoding = self
-                .inner
-                .encode(piece, false)
-                .map_err(|error| format!("tokenizing failed: {error}"))?;
-            ends.extend(encoding.get_offsets().iter().map(|(_, end)| start + end));
-            start += piece.len();
+            let encoding = self.inner.encode(piece, false).map_err(TokenizeError)?;
+            ends.extend(
+                encoding
+                    .get_offsets()
+                    .iter()
+                    .map(|(_, end)| piece_start + end),
+            );
+            piece_start += piece.len();
         }
         Ok(ends)
     }
 
-    /// The tokens of `text`, or else a count over `limit` that it has at least.
+    /// Encodes `text`, but stops early once it is sure to have more than `limit` tokens.
     pub(crate) fn encode_within(
         &self,
         text: &str,
         limit: usize,
-    ) -> Result<Result<Vec<u32>, usize>, String> {
-        let mut fewest = text.len() / self.longest_token_bytes;
-        // Most texts are too short for the limit to be in doubt, and are tokenized just once.
-        let mut counted =
-            pieces(text).filter(|_| text.len() > PIECE_BYTES.max(limit.saturating_mul(2)));
-        let mut count = 0;
-        while let Some(piece) = counted.next().filter(|_| fewest <= limit) {
-            count += self.encode(piece)?.len().saturating_sub(MISCOUNT_PER_PIECE);
-            fewest = fewest.max(count);
+    ) -> Result<LimitedEncoding, TokenizeError> {
+        let mut least_tokens = text.len() / self.longest_token_bytes;
+        // Most texts are too short for a count by pieces to pay off, and are tokenized just once.
+        if text.len() > PIECE_BYTES.max(limit.saturating_mul(2)) {
+            let mut counted_tokens = 0;
+            for piece in pieces(text) {
+                if least_tokens > limit {
+                    break;
+                }
+                counted_tokens += self.encode(piece)?.len().saturating_sub(MISCOUNT_PER_PIECE);
+                least_tokens = least_tokens.max(counted_tokens);
+            }
         }
-        if fewest > limit {
-            return Ok(Err(fewest));
+        if least_tokens > limit {
+            return Ok(LimitedEncoding::TooLong { least_tokens });
         }
-        let tokens = self.encode(text)?;
-        Ok(if tokens.len() <= limit {
-            Ok(tokens)
-        } else {
-            Err(tokens.len())
-        })
+        let token_ids = self.encode(text)?;
+        if token_ids.len() > limit {
+            return Ok(LimitedEncoding::TooLong {
+                least_tokens: token_ids.len(),
+            });
+        }
+        Ok(LimitedEncoding::Fits(token_ids))
     }
 
     /// Whether `text` has more than `limit` tokens.
-    pub(crate) fn exceeds(&self, text: &str, limit: usize) -> Result<bool, String> {
-        // Normalizing can make a text up to three times as long.
-        Ok(3 * text.len() > limit && self.encode_within(text, limit)?.is_err())
+    pub(crate) fn exceeds(&self, text: &str, limit: usize) -> Result<bool, TokenizeError> {
+        // Every token has at least one byte of the normalized text.
+        if MAX_NORMALIZATION_GROWTH * text.len() <= limit {
+            return Ok(false);
+        }
+        let encoding = self.encode_within(text, limit)?;
+        Ok(matches!(encoding, LimitedEncoding::TooLong { .. }))
     }
 }

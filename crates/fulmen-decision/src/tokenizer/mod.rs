@@ -1,8 +1,8 @@
 //! A model's tokenizer, and the escaping that keeps users' text from becoming control tokens.
 
 mod chat;
+mod decode;
 mod long;
-mod spelling;
 mod split;
 mod vocabulary;
 
@@ -12,43 +12,48 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde::Deserialize;
 
 pub use chat::ChatSettings;
-pub use split::Split;
+pub(crate) use long::LimitedEncoding;
+pub use split::WordSplit;
 pub use vocabulary::{TokenKind, Vocabulary};
 
-use crate::ContractError;
+use crate::error::{BoxedError, ContractError, TokenizeError, UnusableTokenizer};
 
-/// A `tokenizers` pipeline that adds, pads and cuts nothing.
+/// A `tokenizers` pipeline that adds no special tokens, and neither pads nor truncates.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    /// Finds the texts of control tokens, such as `<|im_end|>`.
     control_spellings: AhoCorasick,
+    /// The replacement for each of those texts.
     escaped_spellings: Vec<String>,
     longest_token_bytes: usize,
     id_count: usize,
 }
 
-fn unusable(reason: impl ToString) -> ContractError {
-    ContractError::Tokenizer(reason.to_string())
+fn build_error(cause: impl Into<BoxedError>) -> UnusableTokenizer {
+    UnusableTokenizer::Build(cause.into())
 }
 
 impl Tokenizer {
     /// Reads the text of a `tokenizer.json`.
     pub fn from_json(json: &str) -> Result<Self, ContractError> {
         check_merges(json)?;
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(unusable)?;
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(build_error)?;
         inner
             .with_padding(None)
             .with_truncation(None)
-            .map_err(unusable)?;
-        let added = inner.get_added_tokens_decoder().into_values();
-        let (spellings, escaped_spellings): (Vec<_>, Vec<_>) = added
-            .filter_map(|token| {
-                escape_spelling(&token.content, token.special).map(|text| (token.content, text))
-            })
-            .unzip();
+            .map_err(build_error)?;
+        let mut spellings = Vec::new();
+        let mut escaped_spellings = Vec::new();
+        for token in inner.get_added_tokens_decoder().into_values() {
+            if let Some(escaped) = escape_spelling(&token.content, token.special) {
+                spellings.push(token.content);
+                escaped_spellings.push(escaped);
+            }
+        }
         let control_spellings = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .build(spellings)
-            .map_err(unusable)?;
+            .map_err(build_error)?;
         let vocabulary = inner.get_vocab(true);
         Ok(Self {
             inner,
@@ -65,11 +70,8 @@ impl Tokenizer {
     }
 
     /// The tokens of `text`, in which control strings become control tokens.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
-        let encoding = self
-            .inner
-            .encode_fast(text, false)
-            .map_err(|error| format!("tokenizing failed: {error}"))?;
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, TokenizeError> {
+        let encoding = self.inner.encode_fast(text, false).map_err(TokenizeError)?;
         Ok(encoding.get_ids().to_vec())
     }
 
@@ -79,10 +81,10 @@ impl Tokenizer {
             .replace_all(text, &self.escaped_spellings)
     }
 
+    /// The token of `text`, if the text is exactly one token.
     pub(crate) fn single_token(&self, text: &str) -> Option<u32> {
-        <[u32; 1]>::try_from(self.encode(text).ok()?)
-            .ok()
-            .map(|[id]| id)
+        let token_ids = self.encode(text).ok()?;
+        (token_ids.len() == 1).then(|| token_ids[0])
     }
 
     /// The byte-fallback token for a text of one byte, if the vocabulary has such tokens.
@@ -92,32 +94,34 @@ impl Tokenizer {
     }
 
     /// Replaces the word split of a byte-level tokenizer.
-    pub(crate) fn use_split(&mut self, split: Split) -> Result<(), ContractError> {
-        if split == Split::Gemma4 || self.split() == Some(Split::Gemma4) {
-            return match self.split() == Some(split) {
-                true => Ok(()),
-                false => Err(unusable(
-                    "the contract's `split` is for another kind of vocabulary; remove that key",
-                )),
-            };
+    pub(crate) fn use_split(&mut self, split: WordSplit) -> Result<(), ContractError> {
+        let own_split = self.split();
+        // Gemma's vocabulary is not byte-level, so its split cannot be exchanged with another.
+        if split == WordSplit::Gemma4 || own_split == Some(WordSplit::Gemma4) {
+            if own_split != Some(split) {
+                return Err(UnusableTokenizer::WrongSplit.into());
+            }
+            return Ok(());
         }
         let steps: tokenizers::PreTokenizerWrapper =
-            serde_json::from_str(&split.pre_tokenizer().to_string()).map_err(unusable)?;
+            serde_json::from_str(&split.pre_tokenizer().to_string()).map_err(build_error)?;
         self.inner.with_pre_tokenizer(Some(steps));
         Ok(())
     }
 
-    fn split(&self) -> Option<Split> {
+    /// The word split in use, if GGUF has a name for it.
+    fn split(&self) -> Option<WordSplit> {
         let pre_tokenizer = serde_json::json!(self.inner.get_pre_tokenizer());
-        Split::recognize(
+        WordSplit::recognize(
             &serde_json::json!(self.inner.get_normalizer()),
             &pre_tokenizer,
         )
     }
 }
 
-/// `tokenizers` panics on a merge that is shorter than the subword prefix or longer than every token.
-fn check_merges(json: &str) -> Result<(), ContractError> {
+/// Refuses the files on which `tokenizers` panics: those with a merge that is shorter than the
+/// subword prefix, or longer than every token.
+fn check_merges(json: &str) -> Result<(), UnusableTokenizer> {
     #[derive(Deserialize)]
     struct File {
         model: Model,
@@ -143,18 +147,18 @@ fn check_merges(json: &str) -> Result<(), ContractError> {
         .continuing_subword_prefix
         .is_some_and(|prefix| !prefix.is_empty())
     {
-        return Err(unusable("continuing_subword_prefix is not supported"));
+        return Err(UnusableTokenizer::SubwordPrefix);
     }
-    let mut results = model.merges.into_iter().map(|merge| match merge {
-        Merge::Pair(pair) => pair.concat(),
-        Merge::Spaced(pair) => pair.replacen(' ', "", 1),
-    });
-    match results.find(|result| !model.vocab.contains_key(result)) {
-        Some(result) => Err(unusable(format!(
-            "a merge gives {result:?}, which is not in the vocabulary"
-        ))),
-        None => Ok(()),
+    for merge in model.merges {
+        let merged = match merge {
+            Merge::Pair(pair) => pair.concat(),
+            Merge::Spaced(pair) => pair.replacen(' ', "", 1),
+        };
+        if !model.vocab.contains_key(&merged) {
+            return Err(UnusableTokenizer::MergeOutsideVocabulary { merged });
+        }
     }
+    Ok(())
 }
 
 /// llama-server's escape for an added token's spelling, or `None` for one that is ordinary text.
@@ -162,7 +166,8 @@ fn escape_spelling(spelling: &str, special: bool) -> Option<String> {
     if spelling.contains(['<', '>']) {
         return Some(spelling.replace('<', r"\u003c").replace('>', r"\u003e"));
     }
-    // llama-server lets a control token such as `[INST]` through. Its first character is escaped here.
+    // llama-server lets a control token such as `[INST]` through. Fulmen escapes its first
+    // character.
     let mut characters = spelling.chars();
     let first = characters.next().filter(|_| special)?;
     Some(format!(

@@ -1,17 +1,30 @@
-//! The ways of splitting text into words that GGUF files name.
+//! The pre-tokenizers that GGUF files have a name for. A pre-tokenizer splits text into words,
+//! within which BPE then merges.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+    r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+    r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+    r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
-/// A word split. Its serialized name is llama.cpp's.
+/// A way of splitting text into words. Its serialized name is llama.cpp's `tokenizer.ggml.pre`.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Split {
-    /// Qwen2's, which parts combining marks from their letters.
+pub enum WordSplit {
+    /// Qwen2's, which separates combining marks from their letters.
     Qwen2,
     /// Qwen3.5's, which keeps them together.
     Qwen35,
@@ -27,7 +40,7 @@ pub enum Split {
     Gemma4,
 }
 
-impl Split {
+impl WordSplit {
     const BYTE_LEVEL: [Self; 5] = [
         Self::Qwen2,
         Self::Qwen35,
@@ -36,26 +49,39 @@ impl Split {
         Self::Gpt2,
     ];
 
+    /// The `normalizer` of a `tokenizer.json` for Gemma.
     pub(super) fn gemma_normalizer() -> Value {
         json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
     }
 
     /// The `pre_tokenizer` of a `tokenizer.json`.
     pub(super) fn pre_tokenizer(self) -> Value {
-        let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
-        let regex = |pattern: &str| {
-            let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-            vec![split, bytes(false)]
+        let byte_level_step = |use_regex: bool| {
+            json!({
+                "type": "ByteLevel",
+                "add_prefix_space": false,
+                "trim_offsets": true,
+                "use_regex": use_regex,
+            })
+        };
+        let regex_steps = |pattern: &str| {
+            let split = json!({
+                "type": "Split",
+                "pattern": {"Regex": pattern},
+                "behavior": "Isolated",
+                "invert": false,
+            });
+            vec![split, byte_level_step(false)]
         };
         let steps = match self {
-            Self::Qwen2 => regex(QWEN2),
-            Self::Qwen35 => regex(QWEN35),
-            Self::Llama3 => regex(LLAMA3),
+            Self::Qwen2 => regex_steps(QWEN2),
+            Self::Qwen35 => regex_steps(QWEN35),
+            Self::Llama3 => regex_steps(LLAMA3),
             Self::Smollm => vec![
                 json!({"type": "Digits", "individual_digits": true}),
-                bytes(true),
+                byte_level_step(true),
             ],
-            Self::Gpt2 => vec![bytes(true)],
+            Self::Gpt2 => vec![byte_level_step(true)],
             Self::Gemma4 => return Value::Null,
         };
         json!({"type": "Sequence", "pretokenizers": steps})

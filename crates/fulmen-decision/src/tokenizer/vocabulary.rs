@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Split, Tokenizer, unusable};
-use crate::ContractError;
+use super::{Tokenizer, WordSplit};
+use crate::error::{ContractError, UnusableTokenizer};
 
 /// The role of a token.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -28,7 +28,7 @@ pub struct Vocabulary {
     /// Each merge as "left right", in rank order.
     pub merges: Vec<String>,
     /// How text is split into words.
-    pub split: Split,
+    pub split: WordSplit,
     /// Whether text is normalized to NFC first.
     pub nfc: bool,
 }
@@ -36,8 +36,10 @@ pub struct Vocabulary {
 impl Tokenizer {
     /// Rebuilds the tokenizer that a vocabulary was taken from.
     pub fn from_vocabulary(vocabulary: &Vocabulary) -> Result<Self, ContractError> {
-        let gemma = vocabulary.split == Split::Gemma4;
-        let (mut ids, mut added) = (Map::new(), Vec::new());
+        let is_gemma = vocabulary.split == WordSplit::Gemma4;
+        let mut ids = Map::new();
+        let mut added = Vec::new();
+        // If a spelling occurs twice, an added token wins, and otherwise the first token does.
         for (id, (token, kind)) in vocabulary.tokens.iter().enumerate() {
             if *kind != TokenKind::Unused {
                 ids.entry(token.as_str()).or_insert(id.into());
@@ -50,15 +52,20 @@ impl Tokenizer {
                 }));
             }
         }
-        let merges = vocabulary.merges.iter().map(|merge| {
-            merge
-                .split_once(' ')
-                .ok_or_else(|| unusable(format!("the merge {merge:?} is not a pair")))
-        });
+        let mut merges = Vec::with_capacity(vocabulary.merges.len());
+        for merge in &vocabulary.merges {
+            let Some(pair) = merge.split_once(' ') else {
+                return Err(UnusableTokenizer::MergeIsNotPair {
+                    merge: merge.clone(),
+                }
+                .into());
+            };
+            merges.push(pair);
+        }
         let mut pipeline = json!({
             "version": "1.0",
-            "normalizer": match (gemma, vocabulary.nfc) {
-                (true, _) => Split::gemma_normalizer(),
+            "normalizer": match (is_gemma, vocabulary.nfc) {
+                (true, _) => WordSplit::gemma_normalizer(),
                 (false, true) => json!({"type": "NFC"}),
                 (false, false) => Value::Null,
             },
@@ -66,43 +73,39 @@ impl Tokenizer {
             "added_tokens": added,
             "model": {
                 "type": "BPE",
-                "byte_fallback": gemma,
-                "ignore_merges": vocabulary.split == Split::Llama3,
-                "merges": merges.collect::<Result<Vec<_>, _>>()?,
+                "byte_fallback": is_gemma,
+                "ignore_merges": vocabulary.split == WordSplit::Llama3,
+                "merges": merges,
             },
         });
+        // `json!` would copy the large vocabulary, so it is moved in afterwards.
         pipeline["model"]["vocab"] = ids.into();
         Self::from_json(&pipeline.to_string())
     }
 
-    /// The tokenizer as lists, padded to `size` tokens. Fails if GGUF has no name for its pipeline.
+    /// The tokenizer as lists, padded to `size` tokens.
+    /// Fails if GGUF has no name for its pipeline.
     pub fn to_vocabulary(&self, size: usize) -> Result<Vocabulary, ContractError> {
-        let unnamed = |part: &str| {
-            unusable(format!(
-                "GGUF has no name for its {part}; export safetensors instead"
-            ))
-        };
-        let split = self
-            .split()
-            .ok_or_else(|| unnamed("way of splitting words"))?;
+        let split = self.split().ok_or(UnusableTokenizer::SplitNotInGguf)?;
         let normalizer = json!(self.inner.get_normalizer());
         let nfc = normalizer == json!({"type": "NFC"});
-        if !(nfc || normalizer.is_null() || split == Split::Gemma4) {
-            return Err(unnamed("normalizer"));
+        if !(nfc || normalizer.is_null() || split == WordSplit::Gemma4) {
+            return Err(UnusableTokenizer::NormalizerNotInGguf.into());
         }
         let model = json!(self.inner.get_model());
         let pairs: Vec<(String, String)> = serde::Deserialize::deserialize(&model["merges"])
-            .map_err(|_| unnamed("model, which is not BPE"))?;
+            .map_err(|_| UnusableTokenizer::ModelNotInGguf)?;
 
         let added = self.inner.get_added_tokens_decoder();
-        let is_byte =
-            |token: &str| token.len() == 6 && token.starts_with("<0x") && token.ends_with('>');
+        let is_byte = |token: &str| {
+            token.len() == "<0x00>".len() && token.starts_with("<0x") && token.ends_with('>')
+        };
         let tokens =
             (0..size as u32).map(|id| match (self.inner.id_to_token(id), added.get(&id)) {
                 (None, _) => (format!("[PAD{id}]"), TokenKind::Unused),
                 (Some(token), Some(added)) if added.special => (token, TokenKind::Control),
                 (Some(token), Some(_)) => (token, TokenKind::UserDefined),
-                (Some(token), None) if split == Split::Gemma4 && is_byte(&token) => {
+                (Some(token), None) if split == WordSplit::Gemma4 && is_byte(&token) => {
                     (token, TokenKind::Byte)
                 }
                 (Some(token), None) => (token, TokenKind::Normal),

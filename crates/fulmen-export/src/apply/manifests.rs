@@ -1,139 +1,185 @@
-//! Keeping manifests true when some of their files change.
+//! Updates the manifests that list the files into which a calibration is written.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use fulmen_decision::Calibration;
-use fulmen_formats::manifest::{FileRecord, Listing};
+use fulmen_formats::manifest::{FileListing, FileRecord};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText, Manifest, StagedFile, sha256, sha256_files};
 use serde_json::json;
 
-use super::Edit;
-use crate::card::Card;
-use crate::release::{CARD_FILES, calibration_hash};
+use super::edit::FileEdit;
+use crate::card::{CARD_FILES, CardTemplate};
+use crate::provenance::{CALIBRATION_KEY, calibration_hash};
 
-const STALE_GATE: &str = "the temperatures were changed after the gate was measured, so its ECE and its changes in probability are at the earlier ones";
+const STALE_GATE_NOTE: &str = "the temperatures were changed after the gate was measured, so its \
+                               ECE and its changes in probability are at the earlier ones";
 
-/// The file's name in a manifest in `folder`.
-fn listed_name(folder: &Path, file: &Path) -> Option<String> {
-    Some(
-        file.strip_prefix(folder)
-            .ok()?
-            .to_str()?
-            .replace(std::path::MAIN_SEPARATOR, "/"),
-    )
+/// A file whose calibration changes, and the calibration that it has afterwards.
+pub(super) struct ChangedStore<'a> {
+    pub path: &'a Path,
+    pub calibration: Calibration,
 }
 
-/// The new record of a file. A new hash for one that was already damaged would vouch for the damage.
-fn successor(file: &StagedFile, promised: &str) -> Result<FileRecord, FormatError> {
-    if !sha256_files(&[file.target()])?.eq_ignore_ascii_case(promised) {
-        return Err(FormatError::invalid(
-            file.target(),
-            "it differs from its manifest, so nothing was changed; copy or export it again",
-        ));
+/// The name under which a manifest in `folder` would list `file`.
+fn listed_name(folder: &Path, file: &Path) -> Option<String> {
+    let relative = file.strip_prefix(folder).ok()?.to_str()?;
+    Some(relative.replace(std::path::MAIN_SEPARATOR, "/"))
+}
+
+/// The size and hash of a staged file. Fails if the file that it replaces does not have
+/// `listed_hash`, because a new hash would then hide the damage.
+fn updated_record(file: &StagedFile, listed_hash: &str) -> Result<FileRecord, FormatError> {
+    if !sha256_files(&[file.target()])?.eq_ignore_ascii_case(listed_hash) {
+        let reason =
+            "it differs from its manifest, so nothing was changed; copy or export it again";
+        return Err(FormatError::invalid(file.target(), reason));
     }
     FileRecord::measure(file.path())
 }
 
-/// `stored` has each changed holder's calibration, and `shared` is the one that the whole release gets.
-pub fn of_fulmen(
+/// The edits to the manifest and model card of the Fulmen release in the folder `release`.
+///
+/// `release_calibration` is given if the calibration is applied to the whole release, and not to
+/// one artifact.
+pub(super) fn update_release(
     release: &Path,
     staged: &[StagedFile],
-    stored: &[(&Path, Calibration)],
-    shared: Option<&Calibration>,
+    changed_stores: &[ChangedStore],
+    release_calibration: Option<&Calibration>,
     notices: &mut Vec<String>,
-) -> Result<Vec<Edit<'static>>, FormatError> {
-    let (mut manifest, card) = (Manifest::open(release)?, Card::open(None)?);
-    let (old_card, mut edits) = (sha256(card.render(&manifest)?), Vec::new());
-    for artifact in &mut manifest.artifacts {
-        for file in staged {
-            if let Some(record) =
-                listed_name(release, file.target()).and_then(|name| artifact.files.get_mut(&name))
-            {
-                *record = successor(file, &record.sha256)?;
-            }
-        }
-        let own = stored
-            .iter()
-            .find(|(path, _)| path.starts_with(release.join(&artifact.path)))
-            .map(|(_, own)| json!(own));
-        if own.is_some()
-            && artifact.gate.is_some()
-            && !manifest.notes.iter().any(|note| note == STALE_GATE)
-        {
-            manifest.notes.push(STALE_GATE.into());
-        }
-        let is_shared = shared.is_some() && artifact.calibration.is_none();
-        artifact.calibration = own.or(artifact.calibration.take()).filter(|_| !is_shared);
-    }
-    if let Some(calibration) = shared {
+) -> Result<Vec<FileEdit<'static>>, FormatError> {
+    let mut manifest = Manifest::open(release)?;
+    let template = CardTemplate::open(None)?;
+    let built_in_card_hash = sha256(template.render(&manifest)?);
+
+    update_artifacts(
+        &mut manifest,
+        release,
+        staged,
+        changed_stores,
+        release_calibration.is_some(),
+    )?;
+    if let Some(calibration) = release_calibration {
         manifest.calibration = json!(calibration);
         manifest
             .made_from
-            .insert("calibration_sha256".into(), calibration_hash(calibration));
+            .insert(CALIBRATION_KEY.into(), calibration_hash(calibration));
     }
-    match CARD_FILES
+
+    let mut edits = Vec::new();
+    if let Some(card) = CARD_FILES
         .into_iter()
-        .find(|file| manifest.files.contains_key(*file))
+        .find(|name| manifest.files.contains_key(*name))
     {
-        Some(file) if manifest.files[file].sha256 == old_card && manifest.owns(release, file) => {
-            let text = card.render(&manifest)?;
-            manifest.files.insert(
-                file.into(),
-                FileRecord {
-                    bytes: text.len() as u64,
-                    sha256: sha256(&text),
-                },
-            );
-            edits.push(Edit::Text(release.join(file), text));
+        // Only a card that is from the built-in template, and unedited, can be rendered again.
+        if manifest.files[card].sha256 == built_in_card_hash && manifest.owns(release, card) {
+            let text = template.render(&manifest)?;
+            let record = FileRecord {
+                bytes: text.len() as u64,
+                sha256: sha256(&text),
+            };
+            manifest.files.insert(card.into(), record);
+            edits.push(FileEdit::Text {
+                path: release.join(card),
+                text,
+            });
+        } else {
+            notices.push(format!(
+                "{card} is not from the built-in template, so it still shows the earlier \
+                 temperatures"
+            ));
         }
-        Some(file) => notices.push(format!(
-            "{file} is not from the built-in template, so it still shows the earlier temperatures"
-        )),
-        None => {}
     }
-    edits.push(Edit::Text(
-        release.join(Manifest::FILE),
-        format!("{:#}\n", manifest.to_stored()),
-    ));
+    edits.push(FileEdit::Text {
+        path: release.join(Manifest::FILE),
+        text: format!("{:#}\n", manifest.to_stored()),
+    });
     Ok(edits)
 }
 
-/// The manifests in H2O's shape that stand beside a changed file, or one folder above it.
-pub fn of_h2o(staged: &[StagedFile]) -> Result<Vec<Edit<'static>>, FormatError> {
-    let folders = BTreeSet::from_iter(
-        staged
-            .iter()
-            .flat_map(|file| file.target().ancestors().skip(1).take(2)),
-    );
-    let mut edits = Vec::new();
-    for (folder, path) in folders
-        .into_iter()
-        .filter_map(|folder| Some((folder, Listing::find_h2o(folder)?)))
-    {
-        let mut manifest = JsonText::open(&path)?;
-        let before = manifest.text.clone();
-        for (name, file) in staged
-            .iter()
-            .filter_map(|file| Some((listed_name(folder, file.target())?, file)))
-        {
-            for place in [&["models", &name, "sha256"][..], &["source_files", &name]] {
-                let Some(record) = manifest
-                    .get(place)
-                    .as_str()
-                    .map(|promised| successor(file, promised))
-                    .transpose()?
-                else {
-                    continue;
-                };
-                manifest.set(place, json!(record.sha256));
-                if manifest.get(&["models", &name, "bytes"]).is_number() {
-                    manifest.set(&["models", &name, "bytes"], json!(record.bytes));
-                }
+/// Updates the hashes and the calibration in each artifact's entry.
+fn update_artifacts(
+    manifest: &mut Manifest,
+    release: &Path,
+    staged: &[StagedFile],
+    changed_stores: &[ChangedStore],
+    is_whole_release: bool,
+) -> Result<(), FormatError> {
+    for artifact in &mut manifest.artifacts {
+        for file in staged {
+            if let Some(name) = listed_name(release, file.target())
+                && let Some(record) = artifact.files.get_mut(&name)
+            {
+                *record = updated_record(file, &record.sha256)?;
             }
         }
-        edits.extend((manifest.text != before).then_some(Edit::Text(path, manifest.text)));
+        let artifact_path = release.join(&artifact.path);
+        let Some(changed) = changed_stores
+            .iter()
+            .find(|store| store.path.starts_with(&artifact_path))
+        else {
+            continue;
+        };
+        if artifact.gate.is_some() && !manifest.notes.iter().any(|note| note == STALE_GATE_NOTE) {
+            manifest.notes.push(STALE_GATE_NOTE.into());
+        }
+        // An entry without a calibration stands for the release's, which the caller updates.
+        let follows_release = is_whole_release && artifact.calibration.is_none();
+        if !follows_release {
+            artifact.calibration = Some(json!(changed.calibration));
+        }
+    }
+    Ok(())
+}
+
+/// The edits to any manifest in H2O's format that is beside a staged file, or one folder above it.
+pub(super) fn update_h2o(staged: &[StagedFile]) -> Result<Vec<FileEdit<'static>>, FormatError> {
+    let folders: BTreeSet<&Path> = staged
+        .iter()
+        .flat_map(|file| file.target().ancestors().skip(1).take(2))
+        .collect();
+    let mut edits = Vec::new();
+    for folder in folders {
+        let Some(path) = FileListing::find_h2o(folder) else {
+            continue;
+        };
+        let mut manifest = JsonText::open(&path)?;
+        let text_before = manifest.text.clone();
+        for file in staged {
+            if let Some(name) = listed_name(folder, file.target()) {
+                update_h2o_entries(&mut manifest, &name, file)?;
+            }
+        }
+        if manifest.text != text_before {
+            edits.push(FileEdit::Text {
+                path,
+                text: manifest.text,
+            });
+        }
     }
     Ok(edits)
+}
+
+/// Updates the hash and size of the file `name`, which may be listed as a model or a source file.
+fn update_h2o_entries(
+    manifest: &mut JsonText,
+    name: &str,
+    file: &StagedFile,
+) -> Result<(), FormatError> {
+    let hash_paths: [&[&str]; 2] = [&["models", name, "sha256"], &["source_files", name]];
+    let size_path = ["models", name, "bytes"];
+    for hash_path in hash_paths {
+        let listed = manifest.get(hash_path);
+        let Some(listed_hash) = listed.as_str() else {
+            continue;
+        };
+        let record = updated_record(file, listed_hash)?;
+        manifest.set(hash_path, json!(record.sha256));
+        if manifest.get(&size_path).is_number() {
+            manifest.set(&size_path, json!(record.bytes));
+        }
+    }
+    Ok(())
 }

@@ -1,332 +1,245 @@
-//! Writing a calibration into a model that already exists, and nothing else about it.
+//! `calibrate --apply`: writes a calibration into an existing model, and changes nothing else.
 
-mod holder;
+mod diff;
+mod edit;
 mod manifests;
 mod serve_config;
+mod store;
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::{AttentionMode, Calibration, DecisionFile, QuestionType, ServeConfig};
-use fulmen_engine::{Source, is_in_hub_cache};
+use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
+use fulmen_engine::{ModelSource, is_in_hub_cache};
 use fulmen_formats::{FormatError, IoContext, Manifest, StagedFile, text};
-use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::ExportError;
-use holder::Holder;
+use crate::error::ExportError;
+use crate::target::STOCK_PREFIX;
+use edit::FileEdit;
+use manifests::ChangedStore;
+use store::CalibrationStore;
 
-/// The files that hold a model's temperatures.
-pub struct Destination {
-    holders: Vec<Holder>,
-    /// The folder of Fulmen's manifest, if that lists them.
+/// The files that store the temperatures of a model, or of all the artifacts of a release.
+pub struct CalibrationDestination {
+    /// Never empty. The first is the one that Fulmen reads.
+    stores: Vec<CalibrationStore>,
+    /// The folder of the Fulmen release whose manifest lists the files, if one does.
     release: Option<PathBuf>,
-    /// For a whole release, the calibration in its manifest.
-    shared: Option<Calibration>,
+    /// The calibration in the manifest, if the destination is the whole release.
+    release_calibration: Option<Calibration>,
 }
 
-/// One value that differs afterwards. `None` is absent.
+/// One value of a calibration that is changed in one file.
 #[derive(Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Change {
+pub struct ChangedValue {
+    /// The file's path.
     pub file: String,
+    /// The value's name, such as `choice` or `two-way noul_floor`.
     pub key: String,
+    /// `None` if the file had no such value.
     pub before: Option<f64>,
+    /// `None` if the value is removed.
     pub after: Option<f64>,
 }
 
-/// What applying did, or would do.
+/// What applying a calibration did, or would do.
 #[derive(Debug, Default, Serialize)]
-#[allow(missing_docs)]
-pub struct Applied {
-    pub changes: Vec<Change>,
+pub struct ApplyReport {
+    /// The values that change.
+    pub changes: Vec<ChangedValue>,
     /// The files that are replaced, in order.
     pub files: Vec<String>,
+    /// Warnings for the user.
     pub notices: Vec<String>,
 }
 
-/// A file's new content.
-enum Edit<'a> {
-    Text(PathBuf, String),
-    Gguf(
-        &'a Path,
-        &'a fulmen_formats::gguf::KeyEditor,
-        fulmen_formats::gguf::Metadata,
-    ),
-}
-
-impl Edit<'_> {
-    fn path(&self) -> &Path {
-        match self {
-            Self::Text(path, _) => path,
-            Self::Gguf(path, ..) => path,
-        }
-    }
-
-    fn stage(&self) -> Result<StagedFile, FormatError> {
-        StagedFile::new(self.path(), |out| match self {
-            Self::Text(_, text) => out.write_all(text.as_bytes()),
-            Self::Gguf(_, editor, keys) => editor.write(keys, out),
-        })
-    }
-}
-
-impl Destination {
-    /// A GGUF file, a model's or a release's folder, or a config in one. It need not hold the weights.
+impl CalibrationDestination {
+    /// Opens a GGUF file, a model's or a release's folder, or a config file in a model's folder. A
+    /// folder need not contain the weights.
     pub fn open(given: &Path) -> Result<Self, ExportError> {
         if !given.exists() || is_in_hub_cache(given) {
-            let reason = "--apply takes a file or folder of your own, and never edits the hub's cache; copy the model, or write --out and pass that as --calibration";
+            let reason = "--apply takes a file or folder of your own, and never edits the hub's \
+                          cache; copy the model, or write --out and pass that as --calibration";
             return Err(FormatError::invalid(given, reason).into());
         }
         Self::find(given)
     }
 
-    /// The calibration of whatever [`open`](Self::open) takes, in the hub's cache too.
+    /// Reads the calibration of any path that [`open`](Self::open) takes, or of one in the hub's
+    /// cache.
     pub fn calibration_of(given: &Path) -> Result<Option<Calibration>, ExportError> {
-        Ok(Self::find(given)?.holders.swap_remove(0).calibration)
+        Ok(Self::find(given)?.stores.swap_remove(0).calibration)
     }
 
     fn find(given: &Path) -> Result<Self, ExportError> {
-        let is_config = [
+        let config_files = [
             DecisionFile::FILE,
             ServeConfig::FILE,
             ServeConfig::TWO_WAY_FILE,
-        ]
-        .iter()
-        .any(|name| given.ends_with(name));
+        ];
+        let is_config = config_files.iter().any(|name| given.ends_with(name));
         let given = std::path::absolute(given).reading(given)?;
-        let path = if is_config {
-            given.parent().unwrap_or(&given)
-        } else {
-            &given
-        }
-        .canonicalize()
-        .reading(&given)?;
-        let is_whole_release = Manifest::is_in(&path);
-        let (release, models) = if is_whole_release {
-            let artifacts = Manifest::open(&path)?
-                .artifacts
-                .into_iter()
-                .filter(|artifact| !artifact.target.starts_with("stock-"));
-            (
-                Some(path.clone()),
-                Vec::from_iter(artifacts.map(|artifact| path.join(artifact.path))),
-            )
-        } else {
-            (
-                Source::release_of(&path)?.map(|release| release.folder),
-                vec![path],
-            )
+        // A config file stands for the folder that it is in.
+        let model = match given.parent() {
+            Some(folder) if is_config => folder,
+            _ => given.as_path(),
         };
-        let mut holders = Vec::new();
-        for model in models {
-            if !model.exists() {
-                return Err(FormatError::invalid(
-                    &model,
-                    "this artifact of the release is missing; name one that is there",
-                )
-                .into());
-            }
-            holders.extend(Holder::all_in(&model)?);
+        let path = model.canonicalize().reading(&given)?;
+        if Manifest::is_in(&path) {
+            return Self::of_release(path, &given);
         }
-        if holders.is_empty() {
-            return Err(FormatError::invalid(
-                &given,
-                "the release holds only stock copies, which have no temperatures",
-            )
-            .into());
-        }
-        let shared = release
-            .as_deref()
-            .filter(|_| is_whole_release)
-            .map(|release| {
-                text::from_value(&Manifest::open(release)?.calibration)
-                    .map_err(|reason| FormatError::invalid(&release.join(Manifest::FILE), reason))
-            });
+        let release = ModelSource::release_of(&path)?.map(|release| release.folder);
         Ok(Self {
-            holders,
-            shared: shared.transpose()?,
+            stores: CalibrationStore::all_in(&path)?,
             release,
+            release_calibration: None,
+        })
+    }
+
+    /// The destination for every artifact of the release in `folder`, which the user named `given`.
+    fn of_release(folder: PathBuf, given: &Path) -> Result<Self, ExportError> {
+        let manifest = Manifest::open(&folder)?;
+        let mut stores = Vec::new();
+        for artifact in &manifest.artifacts {
+            if artifact.target.starts_with(STOCK_PREFIX) {
+                continue;
+            }
+            let model = folder.join(&artifact.path);
+            if !model.exists() {
+                let reason = "this artifact of the release is missing; name one that is there";
+                return Err(FormatError::invalid(&model, reason).into());
+            }
+            stores.extend(CalibrationStore::all_in(&model)?);
+        }
+        if stores.is_empty() {
+            let reason = "the release holds only stock copies, which have no temperatures";
+            return Err(FormatError::invalid(given, reason).into());
+        }
+        let calibration: Calibration = text::from_value(&manifest.calibration)
+            .map_err(|reason| FormatError::invalid(&folder.join(Manifest::FILE), reason))?;
+        Ok(Self {
+            stores,
+            release: Some(folder),
+            release_calibration: Some(calibration),
         })
     }
 
     /// The model's name, and the calibration that it has now.
     pub fn current(&self) -> (&str, Option<Calibration>) {
-        (
-            &self.holders[0].name,
-            self.shared.clone().or(self.holders[0].calibration.clone()),
-        )
+        let first = &self.stores[0];
+        let calibration = self
+            .release_calibration
+            .as_ref()
+            .or(first.calibration.as_ref());
+        (&first.model_name, calibration.cloned())
     }
 
-    /// H2O's configs have no temperatures by number of options.
-    pub fn holds_bands(&self) -> bool {
-        self.holders
+    /// Whether every file can store bands, which are temperatures for certain numbers of options.
+    /// H2O's configs cannot.
+    pub fn supports_bands(&self) -> bool {
+        self.stores
             .iter()
-            .all(|holder| !holder.path.ends_with(ServeConfig::FILE))
+            .all(|store| !store.path.ends_with(ServeConfig::FILE))
     }
 
-    /// With `is_refit`, each file takes only the values that differ from the [`current`](Self::current) ones.
-    /// Every file is written beside its target before any is renamed, and the manifests come last.
+    /// Writes `calibration` into every file, or with `dry_run` only reports what would change.
+    ///
+    /// With `is_refit`, each file takes only the values that differ from the
+    /// [`current`](Self::current) ones, and otherwise keeps its own.
     pub fn apply(
         &self,
         calibration: &Calibration,
         is_refit: bool,
         dry_run: bool,
-    ) -> Result<Applied, ExportError> {
-        let (mut applied, mut edits, mut stored) = (Applied::default(), Vec::new(), Vec::new());
-        for holder in &self.holders {
-            let calibration = &match (is_refit, &holder.calibration) {
-                (true, Some(own)) => {
-                    with_changes(own, &self.current().1.unwrap_or_default(), calibration)
-                }
+    ) -> Result<ApplyReport, ExportError> {
+        let (_, current) = self.current();
+        let current = current.unwrap_or_default();
+        let mut report = ApplyReport::default();
+        let mut edits = Vec::new();
+        let mut changed_stores = Vec::new();
+        for store in &self.stores {
+            let wanted = match &store.calibration {
+                Some(own) if is_refit => diff::with_changes(own, &current, calibration),
                 _ => calibration.clone(),
             };
-            let (own, after) = holder.edits(calibration)?;
-            let (file, before) = (
-                holder.path.display().to_string(),
-                values(holder.calibration.as_ref()),
-            );
-            let (asked, held) = (values(Some(calibration)), values(Some(&after)));
-            let served = |key: &str| {
-                held.get(key)
-                    .or_else(|| held.get(key.strip_prefix(TWO_WAY)?))
-            };
-            let lost = asked
-                .iter()
-                .filter(|(key, value)| served(key).is_none_or(|held| (held - *value).abs() > 1e-6));
-            let lost = Vec::from_iter(lost.map(|(key, _)| key.as_str()));
-            applied.notices.extend(
-                (!lost.is_empty()).then(|| format!("{file} has no place for: {}", lost.join(", "))),
-            );
-
-            let keys = before
-                .keys()
-                .chain(held.keys().filter(|key| !before.contains_key(*key)));
-            let changes = keys.map(|key| Change {
-                file: file.clone(),
-                key: key.clone(),
-                before: before.get(key).copied(),
-                after: held.get(key).copied(),
-            });
-            let changes = Vec::from_iter(changes.filter(|change| change.before != change.after));
-            if !changes.is_empty() {
-                edits.extend(own);
-                stored.push((holder.path.as_path(), after));
+            let update = store.update(&wanted)?;
+            let lost = diff::lost_values(&wanted, &update.stored);
+            if !lost.is_empty() {
+                let file = store.path.display();
+                report
+                    .notices
+                    .push(format!("{file} has no place for: {}", lost.join(", ")));
             }
-            applied.changes.extend(changes);
+            let changes = list_changes(store, &update.stored);
+            if !changes.is_empty() {
+                report.changes.extend(changes);
+                edits.extend(update.edits);
+                changed_stores.push(ChangedStore {
+                    path: &store.path,
+                    calibration: update.stored,
+                });
+            }
         }
-        applied.files = edits
-            .iter()
-            .map(|edit| edit.path().display().to_string())
-            .collect();
-        if dry_run || edits.is_empty() {
-            return Ok(applied);
+        for edit in &edits {
+            report.files.push(edit.path().display().to_string());
         }
-        let mut staged = edits
-            .iter()
-            .map(Edit::stage)
-            .collect::<Result<Vec<_>, _>>()?;
-        let mut lists = manifests::of_h2o(&staged)?;
+        if !dry_run && !edits.is_empty() {
+            self.commit(&edits, &changed_stores, calibration, &mut report)?;
+        }
+        Ok(report)
+    }
+
+    /// Makes the `edits`, and updates the manifests that list their files. Every file is written
+    /// beside its target before any is renamed, and the manifests are renamed last.
+    fn commit(
+        &self,
+        edits: &[FileEdit],
+        changed_stores: &[ChangedStore],
+        calibration: &Calibration,
+        report: &mut ApplyReport,
+    ) -> Result<(), ExportError> {
+        let mut staged = Vec::new();
+        for edit in edits {
+            staged.push(edit.stage()?);
+        }
+        let mut manifest_edits = manifests::update_h2o(&staged)?;
         if let Some(release) = &self.release {
-            let shared = self.shared.as_ref().map(|_| calibration);
-            lists.extend(manifests::of_fulmen(
+            let is_whole_release = self.release_calibration.is_some();
+            manifest_edits.extend(manifests::update_release(
                 release,
                 &staged,
-                &stored,
-                shared,
-                &mut applied.notices,
+                changed_stores,
+                is_whole_release.then_some(calibration),
+                &mut report.notices,
             )?);
         }
-        for edit in lists {
-            applied.files.push(edit.path().display().to_string());
+        for edit in manifest_edits {
+            report.files.push(edit.path().display().to_string());
             staged.push(edit.stage()?);
         }
         StagedFile::commit_all(staged)?;
-        Ok(applied)
+        Ok(())
     }
 }
 
-/// `own`, with whatever changed from `old` to `new`.
-fn with_changes(own: &Calibration, old: &Calibration, new: &Calibration) -> Calibration {
-    let mut changed = Calibration {
-        causal: own.causal.clone(),
-        bidirectional: own.bidirectional.clone(),
-        ..new.clone()
-    };
-    let two_way = new
-        .bidirectional
+/// The values that differ between a store's present calibration and `updated`.
+fn list_changes(store: &CalibrationStore, updated: &Calibration) -> Vec<ChangedValue> {
+    let before = store
+        .calibration
         .as_ref()
-        .filter(|_| new.bidirectional != old.bidirectional)
-        .map(|_| AttentionMode::Bidirectional);
-    for mode in two_way.into_iter().chain([AttentionMode::Causal]) {
-        let (changed, old, new) = (
-            changed.for_mode_mut(mode),
-            old.for_mode(mode),
-            new.for_mode(mode),
-        );
-        for kind in QuestionType::ALL {
-            let [old_bands, new_bands] = [old, new].map(|side| {
-                Vec::from_iter(side.bands.iter().filter(|band| band.kind == kind).cloned())
-            });
-            if old.of_type(kind) != new.of_type(kind) || old_bands != new_bands {
-                changed.set(kind, new.of_type(kind));
-                changed.bands.extend(new_bands);
-            }
-        }
-        changed.image = if old.image == new.image {
-            changed.image
-        } else {
-            new.image
-        };
-        changed.noul_floor = if old.noul_floor == new.noul_floor {
-            changed.noul_floor
-        } else {
-            new.noul_floor
-        };
-    }
-    changed
-}
-
-const TWO_WAY: &str = "two-way ";
-
-/// Every value under a name for people.
-fn values(calibration: Option<&Calibration>) -> IndexMap<String, f64> {
-    let mut values = IndexMap::new();
-    let Some(calibration) = calibration else {
-        return values;
-    };
-    let two_way = calibration
-        .bidirectional
-        .as_ref()
-        .map(|_| (TWO_WAY, AttentionMode::Bidirectional));
-    for (prefix, mode) in [("", AttentionMode::Causal)].into_iter().chain(two_way) {
-        let own = calibration.for_mode(mode);
-        let types = QuestionType::ALL.map(|kind| (kind.to_string(), own.of_type(kind)));
-        let bands = own.bands.iter().map(|band| {
-            (
-                format!(
-                    "{} of {} to {} options",
-                    band.kind, band.options[0], band.options[1]
-                ),
-                band.temperature,
-            )
-        });
-        let others = [
-            ("image", own.image),
-            (
-                "noul_floor",
-                Some(own.noul_floor).filter(|&floor| floor > 0.0),
-            ),
-        ];
-        let others = others
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.to_owned(), value?)));
-        values.extend(
-            types
-                .into_iter()
-                .chain(bands)
-                .chain(others)
-                .map(|(name, value)| (format!("{prefix}{name}"), value)),
-        );
-    }
-    values
+        .map(diff::named_values)
+        .unwrap_or_default();
+    let after = diff::named_values(updated);
+    let added_keys = after.keys().filter(|key| !before.contains_key(*key));
+    before
+        .keys()
+        .chain(added_keys)
+        .map(|key| ChangedValue {
+            file: store.path.display().to_string(),
+            key: key.clone(),
+            before: before.get(key).copied(),
+            after: after.get(key).copied(),
+        })
+        .filter(|change| change.before != change.after)
+        .collect()
 }

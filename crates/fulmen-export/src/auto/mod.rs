@@ -1,202 +1,241 @@
-//! `auto:SIZE`: a type for each group of matrices, chosen by its measured effect on the answers.
+//! `auto:SIZE`: chooses a type for each group of matrices by its measured effect on the answers.
 //!
-//! Each group is quantized alone, to the two types nearest the budget's bits per weight, and the change in
-//! probabilities is measured. Its other types are estimated from their squared error, and measured if they get
-//! chosen. Independent errors add in squares, so the sum of squared changes is minimized. The result then has
-//! to beat the largest standard mix that fits, on rows that took no part in the choice.
+//! 1. Each group is quantized alone, to the two types nearest the budget's bits per weight, and the
+//!    mean change in the answers' probabilities is measured.
+//! 2. The change for each other type is estimated from that type's squared error in the weights.
+//! 3. Independent errors add in squares, so the types that minimize the sum of squared changes are
+//!    chosen. Any that was chosen on an estimate is measured, and the choice is made again.
+//! 4. The result has to beat the largest standard mix that fits, on rows that took no part in the
+//!    choice. Otherwise that mix is used.
 
 mod allocate;
-mod groups;
 
 use std::collections::BTreeMap;
-use std::io;
-
 use std::sync::Arc;
 
-use fulmen_calibrate::{Reading, mean_change};
-use fulmen_data::{Dataset, Read};
+use fulmen_calibrate::{CalibratedReads, mean_change};
+use fulmen_data::{Dataset, DatasetSample, Read};
 use fulmen_decision::{AttentionMode, Prompt};
 use fulmen_engine::{EngineError, ImageEncoder, Package, Progress};
-use fulmen_formats::manifest::{Candidate, GroupChoice, Search};
-use fulmen_formats::{Encoding, Importance};
+use fulmen_formats::manifest::{GroupChoice, QuantizationCandidate, QuantizationSearch};
+use fulmen_formats::{Encoding, ImportanceMatrix};
 use fulmen_kernels::Ops;
-use fulmen_models::{Assignment, Mix, Precision};
+use fulmen_models::{Assignment, GgufMix, Precision};
 
-pub use groups::Sizes;
+use crate::error::ExportError;
+use crate::gguf_sizes::MatrixGroup;
+use crate::plan::ExportPlan;
+use crate::target::SizeBudget;
+use allocate::{KnapsackItem, allocate};
 
-use crate::target::Budget;
-use crate::{ExportError, Plan};
-use allocate::{Choice, allocate};
-use groups::Group;
-
-/// Read for each type that is tried on each group.
-const PROBE_QUESTIONS: usize = 80;
-/// The first measures two types of each group, and the others the types that were chosen on an estimate.
+/// The number of questions on which each type of each group is measured.
+const SEARCH_QUESTIONS: usize = 80;
+/// The number of questions on which the result is compared with a standard mix.
+const COMPARISON_QUESTIONS: usize = 320;
+/// How often types are measured and chosen.
 const ROUNDS: usize = 3;
-const FINAL_QUESTIONS: usize = 320;
-/// Of each matrix, for the squared error of each type.
+/// The number of rows of each matrix from which a type's squared error is estimated.
 const SAMPLED_ROWS: usize = 32;
 
-pub struct Outcome {
+/// The types that a search chose.
+pub struct TypeSearchResult {
     pub assignment: Assignment,
-    /// The standard mix whose `general.file_type` the file takes.
-    pub nearest: Mix,
-    pub report: Search,
+    /// The standard mix whose `general.file_type` the file declares.
+    pub nearest_mix: GgufMix,
+    /// The measurements, for the manifest.
+    pub report: QuantizationSearch,
 }
 
-/// Rows, and the source's reads of them.
-struct Yardstick<'a> {
+/// Measures how much quantizing some matrices changes a model's answers on one dataset.
+struct QuantizationEvaluator<'a> {
     package: &'a Package,
-    importance: Option<&'a Importance>,
+    importance: Option<&'a ImportanceMatrix>,
     ops: &'a Ops,
     encoder: Arc<ImageEncoder>,
-    rows: Dataset,
+    dataset: Dataset,
     prompts: Vec<Vec<Prompt>>,
-    reference: Vec<Read>,
+    /// The label logits of the model as it is.
+    reference_reads: Vec<Read>,
 }
 
-impl<'a> Yardstick<'a> {
+impl<'a> QuantizationEvaluator<'a> {
     fn new(
         package: &'a Package,
-        importance: Option<&'a Importance>,
+        importance: Option<&'a ImportanceMatrix>,
         ops: &'a Ops,
-        rows: Dataset,
+        dataset: Dataset,
     ) -> Result<Self, ExportError> {
-        let (prompts, progress) = (
-            rows.prompts(&package.prompter)?,
-            Progress::steps("reading the source", rows.question_count()),
-        );
-        let mut yardstick = Self {
+        let prompts = dataset.prompts(&package.prompter)?;
+        let progress = Progress::steps("reading the source", dataset.question_count());
+        let mut evaluator = Self {
             package,
             importance,
             ops,
             encoder: package.image_encoder(ops),
-            rows,
+            dataset,
             prompts,
-            reference: Vec::new(),
+            reference_reads: Vec::new(),
         };
-        yardstick.reference = yardstick.read(&Assignment::new(), &progress)?;
-        Ok(yardstick)
+        evaluator.reference_reads = evaluator.read(&Assignment::new(), &progress)?;
+        Ok(evaluator)
     }
 
+    /// The label logits of the model when the matrices of `assignment` are quantized.
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
-        let model = self.package.load_with(
-            self.ops,
-            &self.package.convert(assignment, self.importance, || ())?,
-        );
-        self.package
-            .engine_of(model, self.encoder.clone())
-            .read_rows(
-                &self.rows.rows,
-                &self.prompts,
-                AttentionMode::Causal,
-                progress,
-            )
+        let quantized = self.package.convert(assignment, self.importance, || ())?;
+        let model = self.package.load_with(self.ops, &quantized);
+        // A GPU now has its own copy, so the one in host memory can be freed.
+        drop(quantized);
+        let engine = self.package.engine_of(model, Arc::clone(&self.encoder));
+        engine.read_rows(
+            &self.dataset.rows,
+            &self.prompts,
+            AttentionMode::Causal,
+            progress,
+        )
     }
 
     /// For each trial, the mean change in probability when its matrices are quantized.
-    fn changes(&self, task: &str, trials: &[Assignment]) -> Result<Vec<f64>, EngineError> {
-        let progress = Progress::steps(task, trials.len() * self.rows.question_count());
-        let reference = Reading {
-            reads: &self.reference,
-            calibration: &self.package.calibration(),
+    fn mean_changes(&self, task: &str, trials: &[Assignment]) -> Result<Vec<f64>, EngineError> {
+        let progress = Progress::steps(task, trials.len() * self.dataset.question_count());
+        let calibration = self.package.calibration();
+        let reference = CalibratedReads {
+            reads: &self.reference_reads,
+            calibration: &calibration,
         };
-        trials
+        let mut changes = Vec::new();
+        for trial in trials {
+            let reads = self.read(trial, &progress)?;
+            changes.push(mean_change(reference, &reads));
+        }
+        Ok(changes)
+    }
+}
+
+/// What is known about the effect of each type on one group.
+struct GroupSensitivity<'a> {
+    group: &'a MatrixGroup,
+    /// The squared error in the weights, for each of `group.types`.
+    squared_errors: Vec<f64>,
+    /// The mean change in probability, for each type that has been measured.
+    measured_changes: BTreeMap<Encoding, f64>,
+}
+
+impl<'a> GroupSensitivity<'a> {
+    fn new(package: &Package, group: &'a MatrixGroup) -> Result<Self, EngineError> {
+        let mut squared_errors = Vec::new();
+        for &encoding in &group.types {
+            let mut squared_error = 0.0;
+            for (name, storage) in group.assign(encoding) {
+                let recode = package.recode(&name, storage, None);
+                squared_error += recode
+                    .squared_error(SAMPLED_ROWS)
+                    .map_err(EngineError::weights)?;
+            }
+            squared_errors.push(squared_error);
+        }
+        Ok(Self {
+            group,
+            squared_errors,
+            measured_changes: BTreeMap::new(),
+        })
+    }
+
+    /// The squared change in probability that `encoding` causes, if it has been measured.
+    fn measured_loss(&self, encoding: Encoding) -> Option<f64> {
+        self.measured_changes
+            .get(&encoding)
+            .map(|change| change * change)
+    }
+
+    /// The mean ratio of loss to squared error, over the types that have been measured.
+    fn loss_per_squared_error(&self) -> f64 {
+        let mut ratios = Vec::new();
+        for (&encoding, &squared_error) in self.group.types.iter().zip(&self.squared_errors) {
+            if squared_error > 0.0
+                && let Some(loss) = self.measured_loss(encoding)
+            {
+                ratios.push(loss / squared_error);
+            }
+        }
+        ratios.iter().sum::<f64>() / ratios.len().max(1) as f64
+    }
+
+    /// The size and loss of each type. A loss that has not been measured is taken to be
+    /// proportional to the type's squared error.
+    fn knapsack_items(&self) -> Vec<KnapsackItem> {
+        let loss_per_squared_error = self.loss_per_squared_error();
+        self.group
+            .types
             .iter()
-            .map(|trial| Ok(mean_change(reference, &self.read(trial, &progress)?)))
+            .zip(&self.squared_errors)
+            .map(|(&encoding, &squared_error)| KnapsackItem {
+                bytes: self.group.bytes(encoding),
+                loss: self
+                    .measured_loss(encoding)
+                    .unwrap_or(loss_per_squared_error * squared_error),
+            })
             .collect()
     }
 }
 
-/// What is known of one group's types.
-struct Findings<'a> {
-    group: &'a Group,
-    squared_errors: Vec<f64>,
-    /// The mean change in probability of each type that was tried.
-    changes: BTreeMap<Encoding, f64>,
+/// One type for one group.
+struct GroupType {
+    group_index: usize,
+    encoding: Encoding,
 }
 
-impl<'a> Findings<'a> {
-    fn new(package: &Package, group: &'a Group) -> Result<Self, EngineError> {
-        let error = |&encoding: &Encoding| {
-            let matrices = group.assign(encoding).into_iter();
-            matrices
-                .map(|(name, storage)| {
-                    package
-                        .recode(&name, storage, None)
-                        .squared_error(SAMPLED_ROWS)
-                })
-                .sum()
-        };
-        let errors = group.types.iter().map(error).collect::<io::Result<_>>();
-        Ok(Self {
-            group,
-            squared_errors: errors.map_err(|error| EngineError::Weights(error.to_string()))?,
-            changes: BTreeMap::new(),
-        })
-    }
-
-    /// The size and the squared change of each type: measured, or else in proportion to its squared error.
-    fn choices(&self) -> Vec<Choice> {
-        let types = || self.group.types.iter().zip(&self.squared_errors);
-        let measured = |encoding| self.changes.get(encoding).map(|change| change * change);
-        let ratios = types()
-            .filter(|(_, error)| **error > 0.0)
-            .filter_map(|(encoding, error)| Some(measured(encoding)? / error));
-        let sensitivity = ratios.clone().sum::<f64>() / ratios.count().max(1) as f64;
-        let choice = |(encoding, error)| Choice {
-            harm: measured(encoding).unwrap_or(sensitivity * error),
-            bytes: self.group.bytes(*encoding),
-        };
-        types().map(choice).collect()
-    }
-}
-
+/// Searches for the types that fit `budget` and change the answers least.
 pub fn search(
-    plan: &Plan,
-    budget: &Budget,
-    importance: Option<&Importance>,
+    plan: &ExportPlan,
+    budget: &SizeBudget,
+    importance: Option<&ImportanceMatrix>,
     ops: &Ops,
-) -> Result<Outcome, ExportError> {
-    let sizes = plan.sizes()?;
-    let budget_bytes = sizes.check(budget)?;
-    let rows = plan.rows.calibration.expect("the plan checked for rows");
-    let [probe_rows, others] = rows.sample(PROBE_QUESTIONS);
-    let [final_rows, _] = if others.rows.len() < probe_rows.rows.len() {
-        rows
+) -> Result<TypeSearchResult, ExportError> {
+    let sizes = plan.gguf_sizes()?;
+    let budget_bytes = sizes.budget_bytes(budget)?;
+    let dataset = plan.data.calibration.expect("the plan checked for rows");
+    let DatasetSample {
+        selected: search_data,
+        rest: held_out,
+    } = dataset.sample(SEARCH_QUESTIONS);
+    // If too few rows are left over, the comparison has to use the search's rows too.
+    let comparison_pool = if held_out.rows.len() < search_data.rows.len() {
+        dataset
     } else {
-        &others
-    }
-    .sample(FINAL_QUESTIONS);
-    let yardstick = |rows| Yardstick::new(plan.package, importance, ops, rows);
+        &held_out
+    };
+    let comparison_data = comparison_pool.sample(COMPARISON_QUESTIONS).selected;
 
-    let (own, groups) = choose(
-        &yardstick(probe_rows)?,
-        &sizes.groups,
-        budget_bytes - sizes.fixed,
-    )?;
-    let standard = sizes.largest_mix_within(budget_bytes);
-    let rivals = standard.map(|mix| (Precision::Gguf(mix).to_string(), sizes.assign(mix)));
-    let (names, mixes): (Vec<_>, Vec<_>) =
-        [("auto".to_owned(), own)].into_iter().chain(rivals).unzip();
-    let changes = yardstick(final_rows)?.changes("comparing the mixes", &mixes)?;
-    let candidates = names.into_iter().zip(changes).zip(mixes);
-    let mut ranked = Vec::from_iter(candidates.map(|((mix, mean_change), types)| {
-        (
-            Candidate {
-                mix,
-                bytes: sizes.file(&types),
-                mean_change,
-            },
-            types,
-        )
-    }));
-    ranked.sort_by(|(a, _), (b, _)| a.mean_change.total_cmp(&b.mean_change));
-    let (candidates, mut mixes): (Vec<_>, Vec<_>) = ranked.into_iter().unzip();
-    Ok(Outcome {
-        assignment: mixes.swap_remove(0),
-        nearest: standard.unwrap_or(Mix::IQ3_XXS),
-        report: Search {
+    let evaluator = QuantizationEvaluator::new(plan.package, importance, ops, search_data)?;
+    let (searched, groups) =
+        choose_types(evaluator, &sizes.groups, budget_bytes - sizes.fixed_bytes)?;
+
+    let standard_mix = sizes.largest_mix_within(budget_bytes);
+    let mut names = vec!["auto".to_owned()];
+    let mut assignments = vec![searched];
+    if let Some(mix) = standard_mix {
+        names.push(Precision::Gguf(mix).to_string());
+        assignments.push(sizes.assign(mix));
+    }
+    let evaluator = QuantizationEvaluator::new(plan.package, importance, ops, comparison_data)?;
+    let changes = evaluator.mean_changes("comparing the mixes", &assignments)?;
+
+    let mut ranking: Vec<usize> = (0..assignments.len()).collect();
+    ranking.sort_by(|&a, &b| changes[a].total_cmp(&changes[b]));
+    let candidates = ranking
+        .iter()
+        .map(|&index| QuantizationCandidate {
+            mix: names[index].clone(),
+            bytes: sizes.file_bytes(&assignments[index]),
+            mean_change: changes[index],
+        })
+        .collect();
+    Ok(TypeSearchResult {
+        assignment: assignments.swap_remove(ranking[0]),
+        // A budget below every standard mix is declared as the smallest of them.
+        nearest_mix: standard_mix.unwrap_or(GgufMix::IQ3_XXS),
+        report: QuantizationSearch {
             budget_bytes,
             groups,
             candidates,
@@ -204,65 +243,91 @@ pub fn search(
     })
 }
 
-/// A type for each group, within `room` bytes in all.
-fn choose(
-    yardstick: &Yardstick,
-    groups: &[Group],
-    room: u64,
+/// Chooses a type for each group, so that they take at most `budget_bytes` together. Returns the
+/// matrices' types, and a report on each group.
+fn choose_types(
+    evaluator: QuantizationEvaluator,
+    groups: &[MatrixGroup],
+    budget_bytes: u64,
 ) -> Result<(Assignment, Vec<GroupChoice>), EngineError> {
-    let mut findings = groups
-        .iter()
-        .map(|group| Findings::new(yardstick.package, group))
-        .collect::<Result<Vec<_>, _>>()?;
-    let share = room as f64 / groups.iter().map(Group::values).sum::<usize>() as f64;
-    let nearest = groups.iter().enumerate().flat_map(|(at, group)| {
-        group
-            .types_around(share)
-            .into_iter()
-            .map(move |encoding| (at, encoding))
-    });
-    let mut wanted = Vec::from_iter(nearest);
-    for round in 1..=ROUNDS {
-        wanted.retain(|(at, encoding)| !findings[*at].changes.contains_key(encoding));
-        let trials = Vec::from_iter(
-            wanted
-                .iter()
-                .map(|&(at, encoding)| groups[at].assign(encoding)),
-        );
-        let changes = yardstick.changes(
-            &format!("measuring groups, round {round} of {ROUNDS}"),
-            &trials,
-        )?;
-        wanted
-            .iter()
-            .zip(changes)
-            .for_each(|(&(at, encoding), change)| {
-                _ = findings[at].changes.insert(encoding, change)
+    let weight_count: usize = groups.iter().map(MatrixGroup::weight_count).sum();
+    let bytes_per_weight = budget_bytes as f64 / weight_count as f64;
+    let mut sensitivities = Vec::new();
+    let mut selected = Vec::new();
+    for (group_index, group) in groups.iter().enumerate() {
+        sensitivities.push(GroupSensitivity::new(evaluator.package, group)?);
+        for encoding in group.types_around(bytes_per_weight) {
+            selected.push(GroupType {
+                group_index,
+                encoding,
             });
-        let chosen = allocate(
-            &Vec::from_iter(findings.iter().map(Findings::choices)),
-            room,
-        );
-        wanted = chosen
+        }
+    }
+
+    for round in 1..=ROUNDS {
+        let task = format!("measuring groups, round {round} of {ROUNDS}");
+        measure_new_types(&evaluator, &task, selected, &mut sensitivities)?;
+        let lists: Vec<_> = sensitivities
+            .iter()
+            .map(GroupSensitivity::knapsack_items)
+            .collect();
+        selected = allocate(&lists, budget_bytes)
             .into_iter()
             .enumerate()
-            .map(|(at, choice)| (at, groups[at].types[choice]))
+            .map(|(group_index, item)| GroupType {
+                group_index,
+                encoding: groups[group_index].types[item],
+            })
             .collect();
     }
-    let report = wanted.iter().map(|&(at, encoding)| GroupChoice {
-        tensors: groups[at].name.clone(),
-        encoding: encoding.to_string(),
-        mean_change: findings[at]
-            .changes
-            .iter()
-            .map(|(encoding, change)| (encoding.to_string(), *change))
-            .collect(),
+
+    let mut assignment = Assignment::new();
+    let mut report = Vec::new();
+    for GroupType {
+        group_index,
+        encoding,
+    } in selected
+    {
+        let group = &groups[group_index];
+        assignment.extend(group.assign(encoding));
+        report.push(GroupChoice {
+            tensors: group.name.clone(),
+            encoding: encoding.to_string(),
+            mean_change: sensitivities[group_index]
+                .measured_changes
+                .iter()
+                .map(|(encoding, change)| (encoding.to_string(), *change))
+                .collect(),
+        });
+    }
+    Ok((assignment, report))
+}
+
+/// Measures each of `trials` that has not been measured yet, with only its own group quantized.
+fn measure_new_types(
+    evaluator: &QuantizationEvaluator,
+    task: &str,
+    mut trials: Vec<GroupType>,
+    sensitivities: &mut [GroupSensitivity],
+) -> Result<(), EngineError> {
+    trials.retain(|trial| {
+        sensitivities[trial.group_index]
+            .measured_loss(trial.encoding)
+            .is_none()
     });
-    Ok((
-        wanted
-            .iter()
-            .flat_map(|&(at, encoding)| groups[at].assign(encoding))
-            .collect(),
-        report.collect(),
-    ))
+    let assignments: Vec<Assignment> = trials
+        .iter()
+        .map(|trial| {
+            sensitivities[trial.group_index]
+                .group
+                .assign(trial.encoding)
+        })
+        .collect();
+    let changes = evaluator.mean_changes(task, &assignments)?;
+    for (trial, change) in trials.iter().zip(changes) {
+        sensitivities[trial.group_index]
+            .measured_changes
+            .insert(trial.encoding, change);
+    }
+    Ok(())
 }

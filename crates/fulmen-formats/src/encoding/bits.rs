@@ -1,16 +1,16 @@
-//! The small fields that blocks are made of.
+//! The small fields that blocks are made of: `f16` scales and packed 4-bit quants.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::RUN;
+use super::block::SUB_BLOCK_LEN;
 
 /// A little-endian `f16` with alignment 1.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Half([u8; 2]);
+pub struct UnalignedF16([u8; 2]);
 
-impl Half {
+impl UnalignedF16 {
     /// The nearest finite value.
     #[inline(always)]
     pub fn new(value: f32) -> Self {
@@ -18,13 +18,14 @@ impl Half {
         Self(f16::from_f32_const(value.clamp(-largest, largest)).to_le_bytes())
     }
 
-    /// The nearest value that is no smaller in magnitude. A tiny step must not round to one that cannot
-    /// reach its block's values.
+    /// The nearest value that is no smaller in magnitude. A tiny scale must not be rounded down so
+    /// far that the largest quant no longer reaches its block's values.
     #[inline(always)]
-    pub fn at_least(value: f32) -> Self {
+    pub fn round_away_from_zero(value: f32) -> Self {
         let nearest = Self::new(value);
-        let is_short = nearest.get().abs() < value.abs().min(f16::MAX.to_f32_const());
-        Self((u16::from_le_bytes(nearest.0) + u16::from(is_short)).to_le_bytes())
+        let is_too_small = nearest.get().abs() < value.abs().min(f16::MAX.to_f32_const());
+        // Adding 1 to a float's bits gives the next float away from zero.
+        Self((u16::from_le_bytes(nearest.0) + u16::from(is_too_small)).to_le_bytes())
     }
 
     #[inline(always)]
@@ -34,25 +35,27 @@ impl Half {
     }
 }
 
-/// The low four bits of 32 codes: the first 16 in the low halves of the bytes, and the rest in the high.
+/// The low four bits of 32 quants. The first 16 are in the low nibbles of the bytes, and the other
+/// 16 are in the high nibbles.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Nibbles([u8; RUN / 2]);
+pub struct PackedNibbles([u8; SUB_BLOCK_LEN / 2]);
 
-impl Nibbles {
+impl PackedNibbles {
     #[inline(always)]
-    pub fn new(codes: &[u8; RUN]) -> Self {
-        Self(std::array::from_fn(|at| {
-            codes[at] & 15 | codes[at + RUN / 2] << 4
+    pub fn new(quants: &[u8; SUB_BLOCK_LEN]) -> Self {
+        Self(std::array::from_fn(|i| {
+            (quants[i] & 0x0F) | (quants[i + SUB_BLOCK_LEN / 2] << 4)
         }))
     }
 
     #[inline(always)]
-    pub fn get(&self) -> [u8; RUN] {
-        let mut codes = [0; RUN];
-        for (at, byte) in self.0.iter().enumerate() {
-            (codes[at], codes[at + RUN / 2]) = (byte & 15, byte >> 4);
+    pub fn get(&self) -> [u8; SUB_BLOCK_LEN] {
+        let mut quants = [0; SUB_BLOCK_LEN];
+        for (i, byte) in self.0.iter().enumerate() {
+            quants[i] = byte & 0x0F;
+            quants[i + SUB_BLOCK_LEN / 2] = byte >> 4;
         }
-        codes
+        quants
     }
 }

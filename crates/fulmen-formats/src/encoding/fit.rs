@@ -1,31 +1,37 @@
-//! The search for the scale, and offset, at which a group of values rounds with the least weighted error.
+//! The search for the scale, and optionally the offset, at which a group of values is quantized
+//! with the least weighted squared error.
 //!
-//! Candidates are tried side by side, one in each SIMD lane. Each lane sums in the same order on any CPU.
+//! With values `x`, weights `w` and levels `l` (what the quants stand for), the error is
+//! `Σ w (scale × l + offset - x)²`. Several candidates are tried at once, one in each SIMD lane.
+//! Each lane sums in the same order on any CPU, so the result is reproducible.
 
 use std::array::from_fn;
 
+/// The number of candidates that are tried at once.
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
 
-/// A column that the data never excites still gets this share of the weight of its block's busiest one.
-const LEAST_IMPORTANCE: f32 = 1e-6;
-/// Adding this leaves a small number's nearest integer in the low bits of the sum.
-const ROUNDER: f32 = 12_582_912.0;
+/// The lowest importance of a column, relative to the highest in its block. It keeps a column
+/// whose inputs were always zero from being ignored.
+const MIN_IMPORTANCE: f32 = 1e-6;
+/// 1.5 × 2²³. Adding it to a small number leaves the nearest integer in the sum's low bits.
+const ROUNDING_MAGIC: f32 = 12_582_912.0;
 
 /// The nearest integer, ties to even, modulo 256. Unlike `as`, it vectorizes.
 #[inline(always)]
-pub fn low_byte(value: f32) -> u8 {
-    (value + ROUNDER).to_bits() as u8
+pub fn round_to_byte(value: f32) -> u8 {
+    (value + ROUNDING_MAGIC).to_bits() as u8
 }
 
-/// The larger, or `b` if `a` is NaN. Unlike `f32::max`, it is one instruction.
+/// The maximum, or `b` if either is NaN. Unlike `f32::max`, it is one instruction.
 #[inline(always)]
-pub fn larger(a: f32, b: f32) -> f32 {
+pub fn fast_max(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
+/// The minimum, or `b` if either is NaN. Unlike `f32::min`, it is one instruction.
 #[inline(always)]
-pub fn smaller(a: f32, b: f32) -> f32 {
+pub fn fast_min(a: f32, b: f32) -> f32 {
     if a < b { a } else { b }
 }
 
@@ -40,94 +46,107 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
     )
 }
 
-/// The lane with the least error; the first wins a tie, and NaN never does.
+/// The value with the largest magnitude, with its sign.
 #[inline(always)]
-pub fn best_lane(errors: &[f32]) -> usize {
+pub fn signed_extreme(values: &[f32]) -> f32 {
+    values.iter().fold(0f32, |extreme, &value| {
+        if value.abs() > extreme.abs() {
+            value
+        } else {
+            extreme
+        }
+    })
+}
+
+/// The index of the least error. The first wins a tie, and a NaN never wins.
+#[inline(always)]
+pub fn argmin(errors: &[f32]) -> usize {
     let least = errors
         .iter()
-        .fold(f32::INFINITY, |least, &error| smaller(error, least));
+        .fold(f32::INFINITY, |least, &error| fast_min(error, least));
     errors.iter().position(|&error| error == least).unwrap_or(0)
 }
 
-/// What the squared error of each value of a block costs.
+/// The weight of each value's squared error: `importance × sqrt(2 × mean(x²) + x²)`, normalized.
 ///
-/// As in llama.cpp, large values count for more than their importance alone would say. Plain least squares
-/// would shrink every row, and that error adds up over a dot product instead of cancelling.
+/// As in llama.cpp, large values count for more than their importance alone would say. Plain least
+/// squares would shrink every row, and that error adds up over a dot product instead of cancelling.
 #[inline(always)]
-pub fn weights<const N: usize>(values: &[f32], importance: Option<&[f32]>) -> [f32; N] {
+pub fn error_weights<const N: usize>(values: &[f32], importance: Option<&[f32]>) -> [f32; N] {
     let values = &values[..N];
-    let inverse = 1.0 / larger(largest_magnitude(values), f32::MIN_POSITIVE);
-    let mut weights: [f32; N] = from_fn(|at| (values[at] * inverse).powi(2));
-    let floor = 2.0 * weights.iter().sum::<f32>() / N as f32;
-    weights
-        .iter_mut()
-        .for_each(|weight| *weight = (floor + *weight).sqrt());
+    let inverse = 1.0 / fast_max(largest_magnitude(values), f32::MIN_POSITIVE);
+    let mut weights: [f32; N] = from_fn(|i| (values[i] * inverse).powi(2));
+    let sigma2 = 2.0 * weights.iter().sum::<f32>() / N as f32;
+    for weight in &mut weights {
+        *weight = (sigma2 + *weight).sqrt();
+    }
     if let Some(importance) = importance {
-        let inverse = 1.0 / larger(largest_magnitude(importance), f32::MIN_POSITIVE);
+        let inverse = 1.0 / fast_max(largest_magnitude(importance), f32::MIN_POSITIVE);
         for (weight, importance) in weights.iter_mut().zip(importance) {
-            *weight *= larger(importance * inverse, LEAST_IMPORTANCE);
+            *weight *= fast_max(importance * inverse, MIN_IMPORTANCE);
         }
     }
     weights
 }
 
-/// The numbers that a code can stand for, before scaling.
-pub trait Levels {
+/// The numbers that a quant can stand for, before scaling.
+pub trait QuantLevels {
     /// The first level, which is at least as far from zero as the last unless it is zero.
     const LOWEST: f32;
     const HIGHEST: f32;
 
-    /// NaN gives some level.
+    /// The level nearest to `value`. For NaN, it is an arbitrary level.
     fn nearest(value: f32) -> f32;
 }
 
 /// The integers from `LOW` to `HIGH`.
-pub struct Integers<const LOW: i32, const HIGH: i32>;
+pub struct IntegerLevels<const LOW: i32, const HIGH: i32>;
 
-impl<const LOW: i32, const HIGH: i32> Levels for Integers<LOW, HIGH> {
+impl<const LOW: i32, const HIGH: i32> QuantLevels for IntegerLevels<LOW, HIGH> {
     const LOWEST: f32 = LOW as f32;
     const HIGHEST: f32 = HIGH as f32;
 
     #[inline(always)]
     fn nearest(value: f32) -> f32 {
-        smaller(larger(value, Self::LOWEST), Self::HIGHEST).round_ties_even()
+        fast_min(fast_max(value, Self::LOWEST), Self::HIGHEST).round_ties_even()
     }
 }
 
-/// `value ≈ scale × level + offset`
+/// The mapping from levels to values: `value ≈ scale × level + offset`.
 #[derive(Clone, Copy, Default)]
-pub struct Line {
+pub struct ScaleOffset {
     pub scale: f32,
     pub offset: f32,
 }
 
-impl Line {
+impl ScaleOffset {
+    /// The level that represents `value` best.
     #[inline(always)]
-    pub fn level<L: Levels>(self, value: f32) -> f32 {
+    pub fn level<L: QuantLevels>(self, value: f32) -> f32 {
         L::nearest((value - self.offset) * (1.0 / self.scale))
     }
 
-    /// Each value's level, counted from the lowest.
+    /// The quants of the first `N` values: each value's integer level minus the lowest level.
     #[inline(always)]
-    pub fn codes<L: Levels, const N: usize>(self, values: &[f32]) -> [u8; N] {
-        let mut codes = [0; N];
-        for (code, &value) in codes.iter_mut().zip(&values[..N]) {
-            *code = low_byte(self.level::<L>(value) - L::LOWEST);
+    pub fn quants<L: QuantLevels, const N: usize>(self, values: &[f32]) -> [u8; N] {
+        let mut quants = [0; N];
+        for (quant, &value) in quants.iter_mut().zip(&values[..N]) {
+            *quant = round_to_byte(self.level::<L>(value) - L::LOWEST);
         }
-        codes
+        quants
     }
 }
 
-/// A candidate line in each lane.
+/// One candidate scale and offset in each lane.
 #[derive(Clone, Copy)]
-pub struct Lines {
+pub struct LaneCandidates {
     pub scales: Lanes,
     pub offsets: Lanes,
 }
 
-impl Lines {
+impl LaneCandidates {
     #[inline(always)]
-    pub fn through_zero(scales: Lanes) -> Self {
+    pub fn without_offsets(scales: Lanes) -> Self {
         Self {
             scales,
             offsets: [0.0; LANES],
@@ -135,30 +154,33 @@ impl Lines {
     }
 
     #[inline(always)]
-    pub fn lane(&self, lane: usize) -> Line {
-        Line {
+    pub fn lane(&self, lane: usize) -> ScaleOffset {
+        ScaleOffset {
             scale: self.scales[lane],
             offset: self.offsets[lane],
         }
     }
 }
 
-/// Values that share a line.
+/// Values that share a scale and an offset, with the weights of their errors.
 #[derive(Clone, Copy)]
-pub struct Group<'a> {
+pub struct WeightedValues<'a> {
     pub values: &'a [f32],
     pub weights: &'a [f32],
 }
 
-/// Weighted sums of each lane's levels, their squares, and their products with the values.
-struct Moments {
-    levels: Lanes,
-    squares: Lanes,
-    products: Lanes,
+/// For each lane, the sums over a group that least squares needs.
+struct LevelSums {
+    /// `Σ w l`
+    sum_l: Lanes,
+    /// `Σ w l²`
+    sum_l2: Lanes,
+    /// `Σ w l x`
+    sum_lx: Lanes,
 }
 
-impl<'a> Group<'a> {
-    /// Group number `index` of a block's groups of `size`.
+impl<'a> WeightedValues<'a> {
+    /// The group with the given `index`, when a block is split into groups of `size` values.
     #[inline(always)]
     pub fn of(values: &'a [f32], weights: &'a [f32], size: usize, index: usize) -> Self {
         Self {
@@ -167,131 +189,155 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// The lane whose line rounds the values with the least error.
+    /// The lane whose candidate quantizes the values with the least error.
     #[inline(always)]
-    pub fn choose<L: Levels>(self, lines: &Lines) -> usize {
-        let inverses = lines.scales.map(f32::recip);
+    pub fn best_candidate<L: QuantLevels>(self, candidates: &LaneCandidates) -> usize {
+        let inverses = candidates.scales.map(f32::recip);
         let mut errors = [0.0; LANES];
         for (&value, &weight) in self.values.iter().zip(self.weights) {
             for lane in 0..LANES {
-                let shifted = value - lines.offsets[lane];
+                let shifted = value - candidates.offsets[lane];
                 let error =
-                    L::nearest(shifted * inverses[lane]).mul_add(lines.scales[lane], -shifted);
+                    L::nearest(shifted * inverses[lane]).mul_add(candidates.scales[lane], -shifted);
                 errors[lane] = (weight * error).mul_add(error, errors[lane]);
             }
         }
-        best_lane(&errors)
+        argmin(&errors)
     }
 
     #[inline(always)]
-    fn moments<L: Levels>(self, lines: &Lines) -> Moments {
-        let inverses = lines.scales.map(f32::recip);
-        let (mut levels, mut squares, mut products) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
+    fn level_sums<L: QuantLevels>(self, candidates: &LaneCandidates) -> LevelSums {
+        let inverses = candidates.scales.map(f32::recip);
+        let mut sum_l = [0.0; LANES];
+        let mut sum_l2 = [0.0; LANES];
+        let mut sum_lx = [0.0; LANES];
         for (&value, &weight) in self.values.iter().zip(self.weights) {
             for lane in 0..LANES {
-                let level = L::nearest((value - lines.offsets[lane]) * inverses[lane]);
+                let level = L::nearest((value - candidates.offsets[lane]) * inverses[lane]);
                 let weighted = weight * level;
-                levels[lane] += weighted;
-                squares[lane] = weighted.mul_add(level, squares[lane]);
-                products[lane] = weighted.mul_add(value, products[lane]);
+                sum_l[lane] += weighted;
+                sum_l2[lane] = weighted.mul_add(level, sum_l2[lane]);
+                sum_lx[lane] = weighted.mul_add(value, sum_lx[lane]);
             }
         }
-        Moments {
-            levels,
-            squares,
-            products,
+        LevelSums {
+            sum_l,
+            sum_l2,
+            sum_lx,
         }
     }
 
-    /// The best scale for a line through zero. It may be negative, which mirrors the levels.
+    /// The best scale for a format without an offset. It may be negative, which mirrors the levels.
+    /// `spacing` is the distance between neighbouring levels.
     #[inline(always)]
-    pub fn fit_scale<L: Levels>(self, spacing: f32) -> f32 {
-        let extreme =
-            self.values.iter().fold(
-                0f32,
-                |far, &value| if value.abs() > far.abs() { value } else { far },
-            );
-        let (mut scales, mut errors) = ([0.0; LANES], [0.0; LANES]);
-        // The extreme value lands near one end of the levels, a little inside or outside.
-        for (end, shift) in [(L::LOWEST, 0.0), (L::LOWEST, 0.5), (L::HIGHEST, 0.25)] {
-            let reach =
-                |lane: usize| end + end.signum() * spacing * (1.2 - (lane as f32 + shift) * 0.24);
-            let Moments {
-                squares, products, ..
-            } = self.moments::<L>(&Lines::through_zero(from_fn(|lane| extreme / reach(lane))));
+    pub fn fit_scale<L: QuantLevels>(self, spacing: f32) -> f32 {
+        // The candidates map the extreme value to points around one end of the levels. In units
+        // of `spacing`, the first lane's point is this far outside, and each next one is a step in.
+        const FIRST_OVERSHOOT: f32 = 1.2;
+        const STEP: f32 = 0.24;
+
+        let extreme = signed_extreme(self.values);
+        let mut best_scales = [0.0; LANES];
+        let mut best_errors = [0.0; LANES];
+        // Three sweeps, whose points are shifted against each other by a fraction of a step.
+        for (end_level, shift) in [(L::LOWEST, 0.0), (L::LOWEST, 0.5), (L::HIGHEST, 0.25)] {
+            let target_level = |lane: usize| {
+                let overshoot = FIRST_OVERSHOOT - (lane as f32 + shift) * STEP;
+                end_level + end_level.signum() * spacing * overshoot
+            };
+            let candidates =
+                LaneCandidates::without_offsets(from_fn(|lane| extreme / target_level(lane)));
+            let sums = self.level_sums::<L>(&candidates);
             for lane in 0..LANES {
-                let scale = products[lane] / squares[lane];
-                // The error, less a constant.
-                let error = -scale * products[lane];
-                scales[lane] = if error < errors[lane] {
+                // The least-squares scale for the levels that the candidate chose.
+                let scale = sums.sum_lx[lane] / sums.sum_l2[lane];
+                // Its error, without the constant term `Σ w x²`.
+                let error = -scale * sums.sum_lx[lane];
+                best_scales[lane] = if error < best_errors[lane] {
                     scale
                 } else {
-                    scales[lane]
+                    best_scales[lane]
                 };
-                errors[lane] = smaller(error, errors[lane]);
+                best_errors[lane] = fast_min(error, best_errors[lane]);
             }
         }
-        scales[best_lane(&errors)]
+        best_scales[argmin(&best_errors)]
     }
 
-    /// The best line with an offset of at most `highest_offset`, for levels that start at zero.
+    /// The best scale and offset, for levels that start at 0. The offset is at most `max_offset`.
     #[inline(always)]
-    pub fn fit_line<L: Levels>(self, highest_offset: f32) -> Line {
+    pub fn fit_scale_offset<L: QuantLevels>(self, max_offset: f32) -> ScaleOffset {
+        // A candidate says how far the lowest and the highest value lie outside the levels, in
+        // units of the scale. The 16 lanes are a 4 × 4 grid of those two overshoots.
+        const FIRST_OVERSHOOT: f32 = -0.52;
+        const STEP: f32 = 0.34;
+        // How often rounding and least squares alternate. Neither of them raises the error.
+        const ITERATIONS: usize = 2;
+        // If nearly all the weight is on one level, the determinant is below this share of its
+        // largest possible value, and the levels do not determine both a scale and an offset.
+        const MIN_RELATIVE_DETERMINANT: f32 = 1e-4;
+
         let low = self
             .values
             .iter()
-            .fold(highest_offset, |low, &value| smaller(value, low));
+            .fold(max_offset, |low, &value| fast_min(value, low));
         let high = self
             .values
             .iter()
-            .fold(low, |high, &value| larger(value, high));
-        let (total, sum) = (self.values.iter().zip(self.weights))
-            .fold((0.0, 0.0), |(total, sum), (value, weight)| {
-                (total + weight, weight.mul_add(*value, sum))
-            });
-        let mut best = Lines {
+            .fold(low, |high, &value| fast_max(value, high));
+        // `Σ w` and `Σ w x`
+        let mut sum_w = 0f32;
+        let mut sum_x = 0f32;
+        for (&value, &weight) in self.values.iter().zip(self.weights) {
+            sum_w += weight;
+            sum_x = weight.mul_add(value, sum_x);
+        }
+
+        let mut best = LaneCandidates {
             scales: [(high - low) / L::HIGHEST; LANES],
             offsets: [low; LANES],
         };
-        let mut errors = [f32::INFINITY; LANES];
-        // How many steps the lowest and highest values lie outside the levels: two interleaved grids.
+        let mut best_errors = [f32::INFINITY; LANES];
+        // Two grids, the second of which is shifted by half a step.
         for shift in [0.0, 0.5] {
-            let outside = |index: usize| (index as f32 + shift) * 0.34 - 0.52;
-            let scales =
-                from_fn(|lane| (high - low) / (L::HIGHEST + outside(lane / 4) + outside(lane % 4)));
-            let mut lines = Lines {
+            let overshoot = |index: usize| (index as f32 + shift) * STEP + FIRST_OVERSHOOT;
+            let scales: Lanes = from_fn(|lane| {
+                (high - low) / (L::HIGHEST + overshoot(lane / 4) + overshoot(lane % 4))
+            });
+            let mut candidates = LaneCandidates {
                 scales,
-                offsets: from_fn(|lane| low + outside(lane / 4) * scales[lane]),
+                offsets: from_fn(|lane| low + overshoot(lane / 4) * scales[lane]),
             };
-            // Rounding and least squares take turns; neither raises the error.
-            for _ in 0..2 {
-                let Moments {
-                    levels,
-                    squares,
-                    products,
-                } = self.moments::<L>(&lines);
+            for _ in 0..ITERATIONS {
+                let sums = self.level_sums::<L>(&candidates);
+                #[expect(clippy::needless_range_loop, reason = "`lane` indexes many arrays")]
                 for lane in 0..LANES {
-                    let (levels, squares, products) = (levels[lane], squares[lane], products[lane]);
-                    let spread = total * squares - levels * levels;
+                    let sum_l = sums.sum_l[lane];
+                    let sum_l2 = sums.sum_l2[lane];
+                    let sum_lx = sums.sum_lx[lane];
+                    // Solve the normal equations of weighted least squares.
+                    let determinant = sum_w * sum_l2 - sum_l * sum_l;
                     let offset =
-                        smaller((squares * sum - levels * products) / spread, highest_offset);
-                    let scale = (products - offset * levels) / squares;
-                    // The error, less a constant.
-                    let error = offset * (offset * total - 2.0 * sum) - scale * scale * squares;
-                    // Levels that are nearly all one, by weight, do not fix a line.
-                    let is_better =
-                        (spread > 1e-4 * total * squares) & (scale > 0.0) & (error < errors[lane]);
-                    (lines.scales[lane], lines.offsets[lane]) = (scale, offset);
+                        fast_min((sum_l2 * sum_x - sum_l * sum_lx) / determinant, max_offset);
+                    let scale = (sum_lx - offset * sum_l) / sum_l2;
+                    // The error, without the constant term `Σ w x²`.
+                    let error = offset * (offset * sum_w - 2.0 * sum_x) - scale * scale * sum_l2;
+                    candidates.scales[lane] = scale;
+                    candidates.offsets[lane] = offset;
+
+                    // `&` and unconditional assignments avoid branches, so the loop vectorizes.
+                    let is_determined = determinant > MIN_RELATIVE_DETERMINANT * sum_w * sum_l2;
+                    let is_better = is_determined & (scale > 0.0) & (error < best_errors[lane]);
                     best.scales[lane] = if is_better { scale } else { best.scales[lane] };
                     best.offsets[lane] = if is_better {
                         offset
                     } else {
                         best.offsets[lane]
                     };
-                    errors[lane] = if is_better { error } else { errors[lane] };
+                    best_errors[lane] = if is_better { error } else { best_errors[lane] };
                 }
             }
         }
-        best.lane(self.choose::<L>(&best))
+        best.lane(self.best_candidate::<L>(&best))
     }
 }

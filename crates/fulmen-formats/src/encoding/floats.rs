@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::Block;
+use super::block::Block;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]

@@ -1,77 +1,90 @@
-//! IQ4_NL: 32 values on 16 uneven levels. It stands in for I-quants where rows are no multiple of 256.
+//! IQ4_NL: 32 values on 16 non-linear levels. It replaces the I-quants in a matrix whose row
+//! length is not a multiple of 256.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bits::{Half, Nibbles};
-use super::fit::{Group, Levels, Line, weights};
-use super::{Packed, RUN};
+use super::bits::{PackedNibbles, UnalignedF16};
+use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
+use super::fit::{QuantLevels, ScaleOffset, WeightedValues, error_weights};
 
+/// ggml's `kvalues_iq4nl`: the level that each 4-bit quant stands for.
 pub const LEVELS: [f32; 16] = [
     -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
 ];
 
-struct Uneven;
+/// The distance between neighbouring levels that the search for a scale assumes.
+const LEVEL_SPACING: f32 = 12.0;
 
-impl Levels for Uneven {
+struct NonLinearLevels;
+
+impl QuantLevels for NonLinearLevels {
     const LOWEST: f32 = LEVELS[0];
     const HIGHEST: f32 = LEVELS[15];
 
-    /// A binary search made of selections alone, so that it vectorizes.
+    /// A binary search without branches, so that it vectorizes.
     #[inline(always)]
     fn nearest(value: f32) -> f32 {
-        let pick = |upper: usize, low: f32, high: f32| {
+        // Chooses `high` if the value lies above the midpoint between level `upper` and the level
+        // below it.
+        let select = |upper: usize, low: f32, high: f32| {
             if value > (LEVELS[upper - 1] + LEVELS[upper]) / 2.0 {
                 high
             } else {
                 low
             }
         };
-        let of_two = |first: usize| pick(first + 1, LEVELS[first], LEVELS[first + 1]);
-        let of_four = |first: usize| pick(first + 2, of_two(first), of_two(first + 2));
-        pick(
+        let nearest_of_two = |first: usize| select(first + 1, LEVELS[first], LEVELS[first + 1]);
+        let nearest_of_four =
+            |first: usize| select(first + 2, nearest_of_two(first), nearest_of_two(first + 2));
+        select(
             8,
-            pick(4, of_four(0), of_four(4)),
-            pick(12, of_four(8), of_four(12)),
+            select(4, nearest_of_four(0), nearest_of_four(4)),
+            select(12, nearest_of_four(8), nearest_of_four(12)),
         )
     }
 }
 
+/// ggml's `block_iq4_nl`: `value = d × LEVELS[quant]`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Iq4Nl {
-    scale: Half,
-    codes: Nibbles,
+    d: UnalignedF16,
+    qs: PackedNibbles,
 }
 
 const _: () = assert!(size_of::<Iq4Nl>() == 18);
 
-impl Packed for Iq4Nl {
-    const RUNS: usize = 1;
+impl QuantizedBlock for Iq4Nl {
+    const SUB_BLOCKS: usize = 1;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let weights = weights::<RUN>(values, importance);
-        let scale = Half::new(Group::of(values, &weights, RUN, 0).fit_scale::<Uneven>(12.0));
-        let line = Line {
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
+        let scale = UnalignedF16::new(
+            WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0)
+                .fit_scale::<NonLinearLevels>(LEVEL_SPACING),
+        );
+        let mapping = ScaleOffset {
             scale: scale.get(),
             offset: 0.0,
         };
-        let mut codes = [0; RUN];
-        for (code, &value) in codes.iter_mut().zip(&values[..RUN]) {
-            let level = line.level::<Uneven>(value);
-            *code = LEVELS.iter().map(|&other| u8::from(other < level)).sum();
+        let mut quants = [0; SUB_BLOCK_LEN];
+        for (quant, &value) in quants.iter_mut().zip(&values[..SUB_BLOCK_LEN]) {
+            let level = mapping.level::<NonLinearLevels>(value);
+            // A level's index is the number of levels below it.
+            *quant = LEVELS.iter().map(|&other| u8::from(other < level)).sum();
         }
         Self {
-            scale,
-            codes: Nibbles::new(&codes),
+            d: scale,
+            qs: PackedNibbles::new(&quants),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
-        let scale = self.scale.get();
-        for (value, code) in values.iter_mut().zip(self.codes.get()) {
-            *value = scale * LEVELS[usize::from(code & 15)];
+    fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let scale = self.d.get();
+        for (value, quant) in values.iter_mut().zip(self.qs.get()) {
+            *value = scale * LEVELS[usize::from(quant & 0x0F)];
         }
     }
 }

@@ -1,237 +1,291 @@
-//! Q4_K, Q5_K and Q6_K: 256 values in groups, whose own scales are small multiples of the block's.
+//! The K-quants Q4_K, Q5_K and Q6_K. A super-block of 256 values is split into groups, and each
+//! group's scale is stored as a small integer times the super-block's `f16` scale.
 
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bits::Half;
-use super::fit::{Group, Integers, LANES, Levels, Line, Lines, larger, low_byte, weights};
-use super::{Packed, RUN};
+use super::bits::UnalignedF16;
+use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
+use super::fit::{
+    IntegerLevels, LANES, LaneCandidates, Lanes, QuantLevels, ScaleOffset, WeightedValues,
+    error_weights, fast_max, round_to_byte, signed_extreme,
+};
 
-const RUNS: usize = 8;
-const VALUES: usize = RUNS * RUN;
-/// The size of a group in Q6_K.
-const HALF_RUN: usize = RUN / 2;
+const SUB_BLOCKS: usize = 8;
+/// The number of values in a super-block.
+const QK_K: usize = SUB_BLOCKS * SUB_BLOCK_LEN;
+/// Q6_K has one scale for this many values.
+const Q6_GROUP_LEN: usize = SUB_BLOCK_LEN / 2;
+const Q6_GROUPS: usize = QK_K / Q6_GROUP_LEN;
 
-/// The line of each run of Q4_K and Q5_K, as 6-bit multiples of two units.
+/// A super-block's quants before they are packed, one in each byte.
+type UnpackedQuants = [[u8; SUB_BLOCK_LEN]; SUB_BLOCKS];
+
+/// The scales and mins of the sub-blocks of Q4_K and Q5_K, where
+/// `value = d × scale × quant - dmin × min`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct RunLines {
-    scale_unit: Half,
-    /// Offsets are stored negated.
-    offset_unit: Half,
-    /// Four scales, four offsets, then the other runs' low bits. Their high bits top the first eight bytes.
-    multiples: [u8; 12],
+struct ScalesAndMins {
+    d: UnalignedF16,
+    dmin: UnalignedF16,
+    /// Eight scales and eight mins of 6 bits each.
+    ///
+    /// Bytes 0 to 3 hold the scales of sub-blocks 0 to 3 in their low 6 bits, and bytes 4 to 7 the
+    /// mins. Bytes 8 to 11 hold the low 4 bits of the scales and mins of sub-blocks 4 to 7, whose
+    /// high 2 bits are at the top of bytes 0 to 3 and 4 to 7.
+    scales: [u8; 12],
 }
 
-impl RunLines {
-    /// The lines for `values`, and each run's codes.
+impl ScalesAndMins {
+    /// Finds the scales and mins for a super-block, and the quants that go with them.
     #[inline(always)]
-    fn fit<L: Levels>(values: &[f32], importance: Option<&[f32]>) -> (Self, [[u8; RUN]; RUNS]) {
-        type Multiples = Integers<0, 63>;
-        let weights = weights::<VALUES>(values, importance);
-        let mut ideal = [Line::default(); RUNS];
-        for (run, line) in ideal.iter_mut().enumerate() {
-            *line = Group::of(values, &weights, RUN, run).fit_line::<L>(0.0);
-        }
-        let unit = |part: fn(&Line) -> f32| {
-            Half::at_least(ideal.iter().map(part).fold(0.0, larger) / 63.0)
-        };
-        let (scale_unit, offset_unit) = (unit(|line| line.scale), unit(|line| -line.offset));
-        let (per_scale, per_offset) = (scale_unit.get(), -offset_unit.get());
+    fn fit<L: QuantLevels>(values: &[f32], importance: Option<&[f32]>) -> (Self, UnpackedQuants) {
+        type SixBits = IntegerLevels<0, 63>;
 
-        let (mut multiples, mut codes) = ([0; 12], [[0; RUN]; RUNS]);
-        for (run, line) in ideal.iter().enumerate() {
-            // The nearest multiples are often not the best, so the four by four around them are tried.
-            let near = |ideal: f32, index: usize| Multiples::nearest(ideal - 1.5 + index as f32);
-            let scales: [f32; LANES] = from_fn(|lane| near(line.scale / per_scale, lane / 4));
-            let offsets: [f32; LANES] = from_fn(|lane| near(line.offset / per_offset, lane % 4));
-            let lines = Lines {
-                scales: scales.map(|count| count * per_scale),
-                offsets: offsets.map(|count| count * per_offset),
+        // First find each sub-block's best scale and offset as floats. A min is a negated offset
+        // and is unsigned, so an offset must not be above 0.
+        let weights = error_weights::<QK_K>(values, importance);
+        let mut ideals = [ScaleOffset::default(); SUB_BLOCKS];
+        for (sub_block, ideal) in ideals.iter_mut().enumerate() {
+            *ideal = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, sub_block)
+                .fit_scale_offset::<L>(0.0);
+        }
+        let max_scale = ideals.iter().map(|ideal| ideal.scale).fold(0.0, fast_max);
+        let max_min = ideals.iter().map(|ideal| -ideal.offset).fold(0.0, fast_max);
+        let d = UnalignedF16::round_away_from_zero(max_scale / SixBits::HIGHEST);
+        let dmin = UnalignedF16::round_away_from_zero(max_min / SixBits::HIGHEST);
+        let scale_step = d.get();
+        let offset_step = -dmin.get();
+
+        // Then quantize those to 6 bits. The nearest integers are often not the best, so the
+        // lanes try the 4 × 4 pairs around them.
+        let mut result = Self {
+            d,
+            dmin,
+            scales: [0; 12],
+        };
+        let mut quants = [[0; SUB_BLOCK_LEN]; SUB_BLOCKS];
+        for (sub_block, ideal) in ideals.iter().enumerate() {
+            let neighbour = |exact: f32, index: usize| SixBits::nearest(exact - 1.5 + index as f32);
+            let scales: Lanes = from_fn(|lane| neighbour(ideal.scale / scale_step, lane / 4));
+            let mins: Lanes = from_fn(|lane| neighbour(ideal.offset / offset_step, lane % 4));
+            let candidates = LaneCandidates {
+                scales: scales.map(|scale| scale * scale_step),
+                offsets: mins.map(|min| min * offset_step),
             };
-            let lane = Group::of(values, &weights, RUN, run).choose::<L>(&lines);
-            codes[run] = lines.lane(lane).codes::<L, RUN>(&values[run * RUN..]);
-            let (scale, offset) = (low_byte(scales[lane]), low_byte(offsets[lane]));
-            if run < 4 {
-                (multiples[run], multiples[run + 4]) = (scale, offset);
-            } else {
-                multiples[run + 4] = scale & 15 | offset << 4;
-                multiples[run - 4] |= scale >> 4 << 6;
-                multiples[run] |= offset >> 4 << 6;
-            }
+            let group = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, sub_block);
+            let best = group.best_candidate::<L>(&candidates);
+            quants[sub_block] = candidates
+                .lane(best)
+                .quants::<L, SUB_BLOCK_LEN>(group.values);
+            result.set(
+                sub_block,
+                round_to_byte(scales[best]),
+                round_to_byte(mins[best]),
+            );
         }
-        (
-            Self {
-                scale_unit,
-                offset_unit,
-                multiples,
-            },
-            codes,
-        )
+        (result, quants)
     }
 
+    /// Packs the 6-bit scale and min of sub-block `j`. The sub-blocks must be set in order.
     #[inline(always)]
-    fn get(&self, run: usize) -> Line {
-        let bytes = &self.multiples;
-        let (scale, offset) = match run {
-            0..4 => (bytes[run] & 63, bytes[run + 4] & 63),
-            _ => (
-                bytes[run + 4] & 15 | bytes[run - 4] >> 6 << 4,
-                bytes[run + 4] >> 4 | bytes[run] >> 6 << 4,
-            ),
-        };
-        Line {
-            scale: self.scale_unit.get() * f32::from(scale),
-            offset: -(self.offset_unit.get() * f32::from(offset)),
+    fn set(&mut self, j: usize, scale: u8, min: u8) {
+        let bytes = &mut self.scales;
+        if j < 4 {
+            bytes[j] = scale;
+            bytes[j + 4] = min;
+        } else {
+            bytes[j + 4] = (scale & 0x0F) | (min << 4);
+            bytes[j - 4] |= (scale >> 4) << 6;
+            bytes[j] |= (min >> 4) << 6;
+        }
+    }
+
+    /// Unpacks the 6-bit scale and min of sub-block `j`, as ggml's `get_scale_min_k4` does.
+    #[inline(always)]
+    fn scale_and_min(&self, j: usize) -> (u8, u8) {
+        let bytes = &self.scales;
+        if j < 4 {
+            (bytes[j] & 0x3F, bytes[j + 4] & 0x3F)
+        } else {
+            let scale = (bytes[j + 4] & 0x0F) | ((bytes[j - 4] >> 6) << 4);
+            let min = (bytes[j + 4] >> 4) | ((bytes[j] >> 6) << 4);
+            (scale, min)
+        }
+    }
+
+    /// The scale and offset of a sub-block, as floats.
+    #[inline(always)]
+    fn get(&self, sub_block: usize) -> ScaleOffset {
+        let (scale, min) = self.scale_and_min(sub_block);
+        ScaleOffset {
+            scale: self.d.get() * f32::from(scale),
+            offset: -(self.dmin.get() * f32::from(min)),
         }
     }
 }
 
-/// The low four bits of two runs' codes, side by side in the same bytes.
+/// Packs the low four bits of two sub-blocks' quants into the low and high nibbles of 32 bytes.
 #[inline(always)]
-fn share_bytes(low: &[u8; RUN], high: &[u8; RUN]) -> [u8; RUN] {
-    from_fn(|at| low[at] & 15 | high[at] << 4)
+fn pack_nibbles(low: &[u8; SUB_BLOCK_LEN], high: &[u8; SUB_BLOCK_LEN]) -> [u8; SUB_BLOCK_LEN] {
+    from_fn(|i| (low[i] & 0x0F) | (high[i] << 4))
 }
 
+/// ggml's `block_q4_K`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q4K {
-    lines: RunLines,
-    codes: [[u8; RUN]; 4],
+    scales: ScalesAndMins,
+    /// Each array holds an even sub-block in its low nibbles and the next one in its high nibbles.
+    qs: [[u8; SUB_BLOCK_LEN]; 4],
 }
 
 const _: () = assert!(size_of::<Q4K>() == 144);
 
-impl Packed for Q4K {
-    const RUNS: usize = RUNS;
+impl QuantizedBlock for Q4K {
+    const SUB_BLOCKS: usize = SUB_BLOCKS;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let (lines, codes) = RunLines::fit::<Integers<0, 15>>(values, importance);
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        let (scales, quants) = ScalesAndMins::fit::<IntegerLevels<0, 15>>(values, importance);
         Self {
-            lines,
-            codes: from_fn(|pair| share_bytes(&codes[2 * pair], &codes[2 * pair + 1])),
+            scales,
+            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, run: usize, values: &mut [f32; RUN]) {
-        let Line { scale, offset } = self.lines.get(run);
-        for (value, &byte) in values.iter_mut().zip(&self.codes[run / 2]) {
-            *value = scale * (i32::from(byte) >> (run % 2 * 4) & 15) as f32 + offset;
+    fn dequantize(&self, sub_block: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let ScaleOffset { scale, offset } = self.scales.get(sub_block);
+        let nibble_shift = sub_block % 2 * 4;
+        for (value, &byte) in values.iter_mut().zip(&self.qs[sub_block / 2]) {
+            let quant = (i32::from(byte) >> nibble_shift) & 0x0F;
+            *value = scale * quant as f32 + offset;
         }
     }
 }
 
+/// ggml's `block_q5_K`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q5K {
-    lines: RunLines,
-    /// Bit `r` belongs to run `r`.
-    fifth_bits: [u8; RUN],
-    low_bits: [[u8; RUN]; 4],
+    scales: ScalesAndMins,
+    /// Bit `j` of byte `i` is the fifth bit of quant `i` of sub-block `j`.
+    qh: [u8; SUB_BLOCK_LEN],
+    /// The low four bits, laid out as in [`Q4K`].
+    qs: [[u8; SUB_BLOCK_LEN]; 4],
 }
 
 const _: () = assert!(size_of::<Q5K>() == 176);
 
-impl Packed for Q5K {
-    const RUNS: usize = RUNS;
+impl QuantizedBlock for Q5K {
+    const SUB_BLOCKS: usize = SUB_BLOCKS;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let (lines, codes) = RunLines::fit::<Integers<0, 31>>(values, importance);
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        let (scales, quants) = ScalesAndMins::fit::<IntegerLevels<0, 31>>(values, importance);
         Self {
-            lines,
-            fifth_bits: from_fn(|at| {
-                (0..RUNS).fold(0, |bits, run| bits | codes[run][at] >> 4 << run)
-            }),
-            low_bits: from_fn(|pair| share_bytes(&codes[2 * pair], &codes[2 * pair + 1])),
+            scales,
+            qh: from_fn(|i| (0..SUB_BLOCKS).fold(0, |bits, j| bits | ((quants[j][i] >> 4) << j))),
+            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, run: usize, values: &mut [f32; RUN]) {
-        let Line { scale, offset } = self.lines.get(run);
-        for ((value, &low), &fifth) in values
-            .iter_mut()
-            .zip(&self.low_bits[run / 2])
-            .zip(&self.fifth_bits)
-        {
-            let code = i32::from(low) >> (run % 2 * 4) & 15 | (i32::from(fifth) >> run & 1) << 4;
-            *value = scale * code as f32 + offset;
+    fn dequantize(&self, sub_block: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let ScaleOffset { scale, offset } = self.scales.get(sub_block);
+        let nibble_shift = sub_block % 2 * 4;
+        for ((value, &qs), &qh) in values.iter_mut().zip(&self.qs[sub_block / 2]).zip(&self.qh) {
+            let low_bits = (i32::from(qs) >> nibble_shift) & 0x0F;
+            let fifth_bit = (i32::from(qh) >> sub_block) & 1;
+            *value = scale * (low_bits | (fifth_bit << 4)) as f32 + offset;
         }
     }
 }
 
+/// ggml's `block_q6_K`: `value = d × scale × (quant - 32)`.
+///
+/// The quants are laid out in two halves of four sub-blocks each.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q6K {
-    /// In each half of the block, runs 0 and 2 share bytes, and so do 1 and 3.
-    low_bits: [[u8; RUN]; 4],
-    /// Two bits for each run of a half.
-    high_bits: [[u8; RUN]; 2],
-    multiples: [i8; VALUES / HALF_RUN],
-    unit: Half,
+    /// The low four bits. In each half, sub-blocks 0 and 2 share an array, and so do 1 and 3.
+    ql: [[u8; SUB_BLOCK_LEN]; 4],
+    /// The high two bits. Each half has one array, whose bytes hold two bits of each sub-block.
+    qh: [[u8; SUB_BLOCK_LEN]; 2],
+    scales: [i8; Q6_GROUPS],
+    d: UnalignedF16,
 }
 
 const _: () = assert!(size_of::<Q6K>() == 210);
 
-impl Packed for Q6K {
-    const RUNS: usize = RUNS;
+impl QuantizedBlock for Q6K {
+    const SUB_BLOCKS: usize = SUB_BLOCKS;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        type Signed = Integers<-32, 31>;
-        let weights = weights::<VALUES>(values, importance);
-        let mut ideal = [0.0; VALUES / HALF_RUN];
-        for (index, scale) in ideal.iter_mut().enumerate() {
-            *scale = Group::of(values, &weights, HALF_RUN, index).fit_scale::<Signed>(1.0);
-        }
-        let extreme = ideal.iter().fold(
-            0f32,
-            |far, &scale| if scale.abs() > far.abs() { scale } else { far },
-        );
-        let unit = Half::at_least(extreme / -128.0);
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        type SixBits = IntegerLevels<-32, 31>;
+        type EightBits = IntegerLevels<-128, 127>;
 
-        let (mut multiples, mut codes) = ([0; VALUES / HALF_RUN], [[0; RUN]; RUNS]);
-        let groups = codes.as_flattened_mut().as_chunks_mut::<HALF_RUN>().0;
-        for (index, (codes, ideal)) in groups.iter_mut().zip(ideal).enumerate() {
-            let first = ideal / unit.get() - (LANES - 1) as f32 / 2.0;
-            let counts: [f32; LANES] =
-                from_fn(|lane| Integers::<-128, 127>::nearest(first + lane as f32));
-            let lines = Lines::through_zero(counts.map(|count| count * unit.get()));
-            let group = Group::of(values, &weights, HALF_RUN, index);
-            let lane = group.choose::<Signed>(&lines);
-            multiples[index] = low_byte(counts[lane]) as i8;
-            *codes = lines.lane(lane).codes::<Signed, HALF_RUN>(group.values);
+        // First find each group's best scale as a float.
+        let weights = error_weights::<QK_K>(values, importance);
+        let mut ideal_scales = [0.0; Q6_GROUPS];
+        for (index, scale) in ideal_scales.iter_mut().enumerate() {
+            *scale =
+                WeightedValues::of(values, &weights, Q6_GROUP_LEN, index).fit_scale::<SixBits>(1.0);
         }
-        let high_bits = |half: usize, at: usize| {
-            (0..4).fold(0, |bits, run| {
-                bits | codes[4 * half + run][at] >> 4 << (2 * run)
+        let d =
+            UnalignedF16::round_away_from_zero(signed_extreme(&ideal_scales) / EightBits::LOWEST);
+
+        // Then quantize those to 8 bits. The lanes try the integers around each exact ratio.
+        let mut scales = [0; Q6_GROUPS];
+        let mut quants: UnpackedQuants = [[0; SUB_BLOCK_LEN]; SUB_BLOCKS];
+        let (groups, _) = quants.as_flattened_mut().as_chunks_mut::<Q6_GROUP_LEN>();
+        for (index, (group_quants, ideal)) in groups.iter_mut().zip(ideal_scales).enumerate() {
+            let first = ideal / d.get() - (LANES - 1) as f32 / 2.0;
+            let tried_scales: Lanes = from_fn(|lane| EightBits::nearest(first + lane as f32));
+            let candidates =
+                LaneCandidates::without_offsets(tried_scales.map(|scale| scale * d.get()));
+            let group = WeightedValues::of(values, &weights, Q6_GROUP_LEN, index);
+            let best = group.best_candidate::<SixBits>(&candidates);
+            scales[index] = round_to_byte(tried_scales[best]) as i8;
+            *group_quants = candidates
+                .lane(best)
+                .quants::<SixBits, Q6_GROUP_LEN>(group.values);
+        }
+
+        let high_bits = |half: usize, i: usize| {
+            (0..4).fold(0, |bits, j| {
+                bits | ((quants[4 * half + j][i] >> 4) << (2 * j))
             })
         };
         Self {
-            low_bits: [0, 1, 4, 5].map(|run| share_bytes(&codes[run], &codes[run + 2])),
-            high_bits: from_fn(|half| from_fn(|at| high_bits(half, at))),
-            multiples,
-            unit,
+            ql: [0, 1, 4, 5].map(|j| pack_nibbles(&quants[j], &quants[j + 2])),
+            qh: from_fn(|half| from_fn(|i| high_bits(half, i))),
+            scales,
+            d,
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, run: usize, values: &mut [f32; RUN]) {
-        let (half, within) = (run / 4, run % 4);
-        let (low, high) = (&self.low_bits[2 * half + within % 2], &self.high_bits[half]);
-        let (unit, multiples) = (self.unit.get(), &self.multiples[2 * run..]);
+    fn dequantize(&self, sub_block: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let half = sub_block / 4;
+        let index_in_half = sub_block % 4;
+        let ql = &self.ql[2 * half + index_in_half % 2];
+        let qh = &self.qh[half];
+        let d = self.d.get();
+        // A sub-block has two groups.
+        let stored_scales = &self.scales[2 * sub_block..];
         let scales = [
-            unit * f32::from(multiples[0]),
-            unit * f32::from(multiples[1]),
+            d * f32::from(stored_scales[0]),
+            d * f32::from(stored_scales[1]),
         ];
-        for (at, value) in values.iter_mut().enumerate() {
-            let code = i32::from(low[at]) >> (within / 2 * 4) & 15
-                | (i32::from(high[at]) >> (2 * within) & 3) << 4;
-            *value = scales[at / HALF_RUN] * (code - 32) as f32;
+        for (i, value) in values.iter_mut().enumerate() {
+            let low_bits = (i32::from(ql[i]) >> (index_in_half / 2 * 4)) & 0x0F;
+            let high_bits = (i32::from(qh[i]) >> (2 * index_in_half)) & 3;
+            let quant = low_bits | (high_bits << 4);
+            *value = scales[i / Q6_GROUP_LEN] * (quant - 32) as f32;
         }
     }
 }

@@ -1,8 +1,11 @@
 //! How numbers are stored: one type for each block format, and [`Encoding`] to choose among them.
 //!
-//! The layouts are ggml's. The searches that fill them are in `fit` and `codebook`.
+//! The layouts are ggml's, and so are the blocks' field names: `d` is a scale, `qs` are the quants
+//! (the stored integers), and `ql` and `qh` are their low and high bits. The searches for the best
+//! scales and quants are in `fit` and `codebook`.
 
 mod bits;
+mod block;
 mod codebook;
 mod fit;
 mod floats;
@@ -15,9 +18,9 @@ mod q8_0;
 
 use std::fmt;
 
-use bytemuck::Pod;
 use rayon::prelude::*;
 
+use block::Block;
 pub use fit::largest_magnitude;
 use floats::{Bf16, F16, F32};
 use fp8::E4M3;
@@ -27,22 +30,7 @@ use k_quants::{Q4K, Q5K, Q6K};
 use q5::{Q5_0, Q5_1};
 use q8_0::Q8_0;
 
-/// A fixed number of values in a fixed number of bytes. Blocks have alignment 1, as files promise no more.
-///
-/// Implementations are `#[inline(always)]`, so that the caller's instruction set applies to their loops.
-trait Block: Pod + Send {
-    const VALUES: usize;
-
-    /// Packs exactly `VALUES` values. `importance` says how much an error in each one costs.
-    fn encode(values: &[f32], importance: Option<&[f32]>) -> Self;
-
-    /// Unpacks values from number `start` on.
-    fn decode(blocks: &[Self], start: usize, values: &mut [f32]);
-}
-
-/// Every quantized block can be unpacked this many values at a time.
-const RUN: usize = 32;
-/// Enough work to hand to a thread, and a whole number of any block.
+/// The values that one parallel task encodes. It is a multiple of every format's block size.
 const VALUES_PER_TASK: usize = 4096;
 
 /// The storage format of a tensor.
@@ -69,13 +57,13 @@ pub enum Encoding {
     Q5_K,
     /// 256 values of 4 bits, with a scale and an offset for each 32.
     Q4_K,
-    /// 32 values of 4 bits on uneven levels, with a scale.
+    /// 32 values of 4 bits on non-linear levels, with a scale.
     IQ4_NL,
-    /// 256 values, in fours from a codebook of 512.
+    /// 256 values, in groups of 4 from a codebook of 512.
     IQ3_S,
-    /// 256 values, in fours from a codebook of 256.
+    /// 256 values, in groups of 4 from a codebook of 256.
     IQ3_XXS,
-    /// 256 values, in eights from a codebook of 1,024.
+    /// 256 values, in groups of 8 from a codebook of 1,024.
     IQ2_S,
 }
 
@@ -83,8 +71,9 @@ pub enum Encoding {
 macro_rules! with_block {
     ($encoding:expr, $block:ident => $body:expr) => {
         with_block!($encoding, $block => $body;
-            F32: F32, F16: F16, BF16: Bf16, F8_E4M3: E4M3, Q8_0: Q8_0, Q6_K: Q6K, Q5_1: Q5_1, Q5_0: Q5_0,
-            Q5_K: Q5K, Q4_K: Q4K, IQ4_NL: Iq4Nl, IQ3_S: Iq3S, IQ3_XXS: Iq3Xxs, IQ2_S: Iq2S)
+            F32: F32, F16: F16, BF16: Bf16, F8_E4M3: E4M3, Q8_0: Q8_0, Q6_K: Q6K,
+            Q5_1: Q5_1, Q5_0: Q5_0, Q5_K: Q5K, Q4_K: Q4K, IQ4_NL: Iq4Nl, IQ3_S: Iq3S,
+            IQ3_XXS: Iq3Xxs, IQ2_S: Iq2S)
     };
     ($encoding:expr, $block:ident => $body:expr; $($variant:ident: $type:ty),*) => {
         match $encoding {
@@ -115,12 +104,14 @@ impl Encoding {
         Self::IQ2_S,
     ];
 
-    /// The numbers that its codes stand for, if it looks them up: levels, or a codebook's points one after another.
+    /// The lookup table of a format that has one: the value of each code, or a codebook's grid
+    /// points, concatenated. It is empty for the other formats.
     pub fn table(self) -> Vec<f32> {
         match self {
             Self::F8_E4M3 => {
                 let mut values = vec![0.0; 256];
-                self.decode(&Vec::from_iter(0..=u8::MAX), 0, &mut values);
+                let all_codes: Vec<u8> = (0..=u8::MAX).collect();
+                self.decode(&all_codes, 0, &mut values);
                 values
             }
             Self::IQ4_NL => iq4_nl::LEVELS.into(),
@@ -140,7 +131,11 @@ impl Encoding {
     #[inline]
     pub fn byte_len(self, values: usize) -> Option<usize> {
         with_block!(self, B => {
-            (values / B::VALUES).checked_mul(size_of::<B>()).filter(|_| values.is_multiple_of(B::VALUES))
+            if values.is_multiple_of(B::VALUES) {
+                (values / B::VALUES).checked_mul(size_of::<B>())
+            } else {
+                None
+            }
         })
     }
 
@@ -178,11 +173,13 @@ impl Encoding {
             self.byte_len(values.len())
                 .expect("values fill whole blocks")
         ];
-        with_block!(self, B => encode_blocks::<B>(values, importance, bytemuck::cast_slice_mut(&mut bytes)));
+        with_block!(self, B => {
+            encode_blocks::<B>(values, importance, bytemuck::cast_slice_mut(&mut bytes))
+        });
         bytes
     }
 
-    /// Fills `values` from `bytes`, starting at value number `start`, which may lie inside a block.
+    /// Fills `values` from `bytes`, starting at the value `start`, which may lie inside a block.
     #[inline(always)]
     pub fn decode(self, bytes: &[u8], start: usize, values: &mut [f32]) {
         with_block!(self, B => B::decode(bytemuck::cast_slice(bytes), start, values))
@@ -203,6 +200,7 @@ fn encode_blocks<B: Block>(values: &[f32], importance: Option<&[f32]>, blocks: &
                     .enumerate()
                 {
                     let position = task * VALUES_PER_TASK + index * B::VALUES;
+                    // Plain floats have nothing to search for, so they ignore the importance.
                     let importance = importance.filter(|_| B::VALUES > 1);
                     *block = B::encode(
                         values,
@@ -214,7 +212,8 @@ fn encode_blocks<B: Block>(values: &[f32], importance: Option<&[f32]>, blocks: &
     });
 }
 
-/// Runs `work` compiled for AVX2 and FMA if the CPU has them. That holds only for what gets inlined.
+/// Runs `work` compiled for AVX2 and FMA if the CPU has them. This applies only to the code that
+/// is inlined into `work`.
 #[inline(always)]
 pub(crate) fn vectorize<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
@@ -222,61 +221,6 @@ pub(crate) fn vectorize<R>(work: impl FnOnce() -> R) -> R {
         return avx2.vectorize(work);
     }
     work()
-}
-
-/// A quantized block, which unpacks a run at a time.
-trait Packed: Pod + Send {
-    const RUNS: usize;
-
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self;
-
-    fn unpack(&self, run: usize, values: &mut [f32; RUN]);
-}
-
-impl<P: Packed> Block for P {
-    const VALUES: usize = P::RUNS * RUN;
-
-    #[inline(always)]
-    fn encode(values: &[f32], importance: Option<&[f32]>) -> Self {
-        Self::pack(values, importance)
-    }
-
-    #[inline(always)]
-    fn decode(blocks: &[Self], mut start: usize, mut values: &mut [f32]) {
-        if start.is_multiple_of(RUN) {
-            let runs;
-            (runs, values) = values.as_chunks_mut();
-            let (skipped, count) = (start / RUN % P::RUNS, runs.len());
-            for (index, block) in blocks[start / Self::VALUES..]
-                [..(skipped + count).div_ceil(P::RUNS)]
-                .iter()
-                .enumerate()
-            {
-                // The compiler knows that a copy cannot overlap the values, and only then uses vectors.
-                let block = *block;
-                for run in 0..P::RUNS {
-                    if let Some(values) =
-                        runs.get_mut((index * P::RUNS + run).wrapping_sub(skipped))
-                    {
-                        block.unpack(run, values);
-                    }
-                }
-            }
-            start += runs.len() * RUN;
-        }
-        while !values.is_empty() {
-            let (run, skipped) = (start / RUN, start % RUN);
-            let length = values.len().min(RUN - skipped);
-            let (part, rest) = values.split_at_mut(length);
-            let mut spare = [0.0; RUN];
-            blocks[run / P::RUNS]
-                .unpack(run % P::RUNS, part.first_chunk_mut().unwrap_or(&mut spare));
-            if length < RUN {
-                part.copy_from_slice(&spare[skipped..skipped + length]);
-            }
-            (start, values) = (start + length, rest);
-        }
-    }
 }
 
 impl fmt::Display for Encoding {

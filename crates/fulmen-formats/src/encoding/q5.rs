@@ -1,108 +1,119 @@
-//! Q5_0 and Q5_1: 32 values of five bits. They stand in for K-quants where rows are no multiple of 256.
+//! Q5_0 and Q5_1: 32 values of five bits. They replace the K-quants in a matrix whose row length
+//! is not a multiple of 256.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bits::{Half, Nibbles};
-use super::fit::{Group, Integers, Line, weights};
-use super::{Packed, RUN};
+use super::bits::{PackedNibbles, UnalignedF16};
+use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
+use super::fit::{IntegerLevels, ScaleOffset, WeightedValues, error_weights};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Codes {
-    fifth_bits: [u8; 4],
-    low_bits: Nibbles,
+struct FiveBitQuants {
+    /// Bit `i` of this little-endian word is the fifth bit of quant `i`.
+    qh: [u8; 4],
+    /// The low four bits.
+    qs: PackedNibbles,
 }
 
-impl Codes {
+impl FiveBitQuants {
     #[inline(always)]
-    fn new(codes: [u8; RUN]) -> Self {
-        let fifth_bits = (0..RUN).fold(0, |bits, at| bits | u32::from(codes[at] >> 4) << at);
+    fn new(quants: [u8; SUB_BLOCK_LEN]) -> Self {
+        let qh = (0..SUB_BLOCK_LEN).fold(0, |bits, i| bits | (u32::from(quants[i] >> 4) << i));
         Self {
-            fifth_bits: fifth_bits.to_le_bytes(),
-            low_bits: Nibbles::new(&codes),
+            qh: qh.to_le_bytes(),
+            qs: PackedNibbles::new(&quants),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, values: &mut [f32; RUN], value_of: impl Fn(i32) -> f32) {
-        let (fifth_bits, low_bits) = (u32::from_le_bytes(self.fifth_bits), self.low_bits.get());
-        for (at, value) in values.iter_mut().enumerate() {
-            *value = value_of(i32::from(low_bits[at]) | ((fifth_bits >> at & 1) << 4) as i32);
+    fn dequantize(&self, values: &mut [f32; SUB_BLOCK_LEN], value_of: impl Fn(i32) -> f32) {
+        let high_bits = u32::from_le_bytes(self.qh);
+        let low_bits = self.qs.get();
+        for (i, value) in values.iter_mut().enumerate() {
+            let fifth_bit = (high_bits >> i) & 1;
+            *value = value_of(i32::from(low_bits[i]) | (fifth_bit << 4) as i32);
         }
     }
 }
 
+/// ggml's `block_q5_0`: `value = d × (quant - 16)`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q5_0 {
-    scale: Half,
-    codes: Codes,
+    d: UnalignedF16,
+    quants: FiveBitQuants,
 }
 
 const _: () = assert!(size_of::<Q5_0>() == 22);
 
-impl Packed for Q5_0 {
-    const RUNS: usize = 1;
+impl QuantizedBlock for Q5_0 {
+    const SUB_BLOCKS: usize = 1;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        type Signed = Integers<-16, 15>;
-        let weights = weights::<RUN>(values, importance);
-        let scale = Half::new(Group::of(values, &weights, RUN, 0).fit_scale::<Signed>(1.0));
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        type Signed = IntegerLevels<-16, 15>;
+        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
+        let group = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0);
+        let d = UnalignedF16::new(group.fit_scale::<Signed>(1.0));
+        let mapping = ScaleOffset {
+            scale: d.get(),
+            offset: 0.0,
+        };
+        let quants = mapping.quants::<Signed, SUB_BLOCK_LEN>(values);
         Self {
-            scale,
-            codes: Codes::new(
-                Line {
-                    scale: scale.get(),
-                    offset: 0.0,
-                }
-                .codes::<Signed, RUN>(values),
-            ),
+            d,
+            quants: FiveBitQuants::new(quants),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
-        let scale = self.scale.get();
-        self.codes.unpack(values, |code| scale * (code - 16) as f32);
+    fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let scale = self.d.get();
+        self.quants
+            .dequantize(values, |quant| scale * (quant - 16) as f32);
     }
 }
 
+/// ggml's `block_q5_1`: `value = d × quant + m`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q5_1 {
-    scale: Half,
-    offset: Half,
-    codes: Codes,
+    d: UnalignedF16,
+    m: UnalignedF16,
+    quants: FiveBitQuants,
 }
 
 const _: () = assert!(size_of::<Q5_1>() == 24);
 
-impl Packed for Q5_1 {
-    const RUNS: usize = 1;
+impl QuantizedBlock for Q5_1 {
+    const SUB_BLOCKS: usize = 1;
 
     #[inline(always)]
-    fn pack(values: &[f32], importance: Option<&[f32]>) -> Self {
-        type Unsigned = Integers<0, 31>;
-        let weights = weights::<RUN>(values, importance);
-        let line = Group::of(values, &weights, RUN, 0).fit_line::<Unsigned>(f32::MAX);
-        let (scale, offset) = (Half::new(line.scale), Half::new(line.offset));
-        let codes = Line {
+    fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
+        type Unsigned = IntegerLevels<0, 31>;
+        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
+        let fitted = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0)
+            .fit_scale_offset::<Unsigned>(f32::MAX);
+        let scale = UnalignedF16::new(fitted.scale);
+        let offset = UnalignedF16::new(fitted.offset);
+        let quants = ScaleOffset {
             scale: scale.get(),
             offset: offset.get(),
         }
-        .codes::<Unsigned, RUN>(values);
+        .quants::<Unsigned, SUB_BLOCK_LEN>(values);
         Self {
-            scale,
-            offset,
-            codes: Codes::new(codes),
+            d: scale,
+            m: offset,
+            quants: FiveBitQuants::new(quants),
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
-        let (scale, offset) = (self.scale.get(), self.offset.get());
-        self.codes
-            .unpack(values, |code| scale * code as f32 + offset);
+    fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let scale = self.d.get();
+        let offset = self.m.get();
+        self.quants
+            .dequantize(values, |quant| scale * quant as f32 + offset);
     }
 }

@@ -2,46 +2,47 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bits::Half;
-use super::fit::{largest_magnitude, low_byte};
-use super::{Packed, RUN};
+use super::bits::UnalignedF16;
+use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
+use super::fit::{largest_magnitude, round_to_byte};
 
+/// ggml's `block_q8_0`: `value = d × quant`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q8_0 {
-    scale: Half,
-    steps: [i8; RUN],
+    d: UnalignedF16,
+    qs: [i8; SUB_BLOCK_LEN],
 }
 
 const _: () = assert!(size_of::<Q8_0>() == 34);
 
-impl Packed for Q8_0 {
-    const RUNS: usize = 1;
+impl QuantizedBlock for Q8_0 {
+    const SUB_BLOCKS: usize = 1;
 
     #[inline(always)]
-    fn pack(values: &[f32], _: Option<&[f32]>) -> Self {
-        let scale = largest_magnitude(&values[..RUN]) / 127.0;
+    fn quantize(values: &[f32], _: Option<&[f32]>) -> Self {
+        let scale = largest_magnitude(&values[..SUB_BLOCK_LEN]) / 127.0;
         // Multiplying by the inverse of the unrounded scale gives ggml's bytes exactly.
         let inverse = if scale < f32::MIN_POSITIVE {
             0.0
         } else {
             1.0 / scale
         };
-        let mut steps = [0; RUN];
-        for (step, value) in steps.iter_mut().zip(&values[..RUN]) {
-            *step = low_byte((value * inverse).round()) as i8;
+        let mut qs = [0; SUB_BLOCK_LEN];
+        for (quant, value) in qs.iter_mut().zip(&values[..SUB_BLOCK_LEN]) {
+            *quant = round_to_byte((value * inverse).round()) as i8;
         }
         Self {
-            scale: Half::new(scale),
-            steps,
+            d: UnalignedF16::new(scale),
+            qs,
         }
     }
 
     #[inline(always)]
-    fn unpack(&self, _: usize, values: &mut [f32; RUN]) {
-        let scale = self.scale.get();
-        for (value, &step) in values.iter_mut().zip(&self.steps) {
-            *value = scale * f32::from(step);
+    fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
+        let scale = self.d.get();
+        for (value, &quant) in values.iter_mut().zip(&self.qs) {
+            *value = scale * f32::from(quant);
         }
     }
 }

@@ -48,17 +48,17 @@ fn squared_error(got: &[f32], want: &[f32], weights: &[f32]) -> f64 {
 fn arbitrary_blocks_decode_as_in_gguf_py() {
     for (encoding, ggml) in block_formats() {
         let mut values = vec![0.0; 512 * encoding.block_values()];
-        let digests = 0..encoding.byte_len(values.len()).unwrap() / 32;
-        encoding.decode(
-            &Vec::from_iter(digests.flat_map(|index| Sha256::digest(index.to_string()))),
-            0,
-            &mut values,
-        );
-        let plain = Vec::from_iter(
-            values
-                .into_iter()
-                .map(|value| if value.is_finite() { value + 0.0 } else { 0.0 }),
-        );
+        // Hashes serve as reproducible arbitrary bytes.
+        let digest_count = encoding.byte_len(values.len()).unwrap() / 32;
+        let bytes: Vec<u8> = (0..digest_count)
+            .flat_map(|index| Sha256::digest(index.to_string()))
+            .collect();
+        encoding.decode(&bytes, 0, &mut values);
+        // Adding 0 turns -0 into 0, so that equal values have equal bytes.
+        let plain: Vec<f32> = values
+            .into_iter()
+            .map(|value| if value.is_finite() { value + 0.0 } else { 0.0 })
+            .collect();
         assert_eq!(
             sha256(Encoding::F32.encode(&plain)),
             ggml["decoded_sha256"],
@@ -69,7 +69,8 @@ fn arbitrary_blocks_decode_as_in_gguf_py() {
 
 #[test]
 fn no_encoder_leaves_more_error_than_ggmls() {
-    let (values, importance) = (numbers("values"), numbers("importance"));
+    let values = numbers("values");
+    let importance = numbers("importance");
     for (encoding, ggml) in block_formats() {
         for (at, importance) in [None, Some(&importance[..])].into_iter().enumerate() {
             let error = squared_error(
@@ -88,13 +89,15 @@ fn no_encoder_leaves_more_error_than_ggmls() {
 
 #[test]
 fn fp8_is_pytorchs_on_every_code_and_on_either_side_of_every_tie() {
-    let (inputs, codes) = (numbers("fp8_inputs"), numbers("fp8_codes"));
-    assert_eq!(
-        Encoding::F8_E4M3.encode(&inputs),
-        Vec::from_iter(codes.into_iter().map(|code| code as u8))
-    );
+    let inputs = numbers("fp8_inputs");
+    let codes: Vec<u8> = numbers("fp8_codes")
+        .into_iter()
+        .map(|code| code as u8)
+        .collect();
+    assert_eq!(Encoding::F8_E4M3.encode(&inputs), codes);
     let mut decoded = [0.0; 256];
-    Encoding::F8_E4M3.decode(&Vec::from_iter(0..=255), 0, &mut decoded);
+    let all_codes: Vec<u8> = (0..=255).collect();
+    Encoding::F8_E4M3.decode(&all_codes, 0, &mut decoded);
     for (got, want) in decoded.into_iter().zip(inputs) {
         assert!(
             got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()),
@@ -105,7 +108,7 @@ fn fp8_is_pytorchs_on_every_code_and_on_either_side_of_every_tie() {
 
 #[test]
 fn floats_round_to_the_nearest() {
-    let values = Vec::from_iter((0..256).map(|index| (index as f32 * 0.37).sin()));
+    let values: Vec<f32> = (0..256).map(|index| (index as f32 * 0.37).sin()).collect();
     for (encoding, limit) in [
         (Encoding::F32, 0.0),
         (Encoding::F16, 2f32.powi(-12)),
@@ -122,11 +125,16 @@ fn floats_round_to_the_nearest() {
 
 #[test]
 fn the_vectorized_threaded_encoder_writes_the_bytes_of_a_plain_loop() {
-    let (values, importance) = (numbers("values"), numbers("importance"));
+    let values = numbers("values");
+    let importance = numbers("importance");
     for (encoding, _) in block_formats() {
         let plain = with_block!(encoding, B => {
-            let blocks = values.chunks(B::VALUES).zip(importance.chunks(B::VALUES).cycle());
-            bytemuck::cast_slice::<B, u8>(&Vec::from_iter(blocks.map(|(values, weights)| B::encode(values, Some(weights))))).to_vec()
+            let blocks: Vec<B> = values
+                .chunks(B::VALUES)
+                .zip(importance.chunks(B::VALUES).cycle())
+                .map(|(values, weights)| B::encode(values, Some(weights)))
+                .collect();
+            bytemuck::cast_slice::<B, u8>(&blocks).to_vec()
         });
         assert!(
             encoding.encode_weighted(&values, Some(&importance)) == plain,
@@ -138,38 +146,42 @@ fn the_vectorized_threaded_encoder_writes_the_bytes_of_a_plain_loop() {
 #[test]
 fn degenerate_blocks_stay_finite_and_near() {
     let usual = &numbers("values")[..256];
-    let of = |value: &dyn Fn(usize) -> f32| Vec::from_iter((0..256).map(value));
-    let one_column = of(&|at| f32::from(at == 9) * 1e30);
+    let block_of = |value: &dyn Fn(usize) -> f32| -> Vec<f32> { (0..256).map(value).collect() };
+    let one_column = block_of(&|at| f32::from(at == 9) * 1e30);
     for (encoding, _) in block_formats() {
-        // Each case has the share of its energy that may be lost.
+        // The last column is the largest allowed squared error, as a share of the sum of squares.
         for (case, values, limit) in [
-            ("zeros", of(&|_| 0.0), 0.0),
-            ("positive", of(&|_| 0.3), 0.1),
-            ("negative", of(&|_| -0.3), 0.1),
-            ("offset", of(&|at| 1.0 + usual[at]), 0.1),
+            ("zeros", block_of(&|_| 0.0), 0.0),
+            ("positive", block_of(&|_| 0.3), 0.1),
+            ("negative", block_of(&|_| -0.3), 0.1),
+            ("offset", block_of(&|at| 1.0 + usual[at]), 0.1),
             // No point of a codebook has a zero, so an outlier drags its group along.
             (
                 "one outlier",
-                of(&|at| if at == 70 { -50.0 } else { usual[at] }),
+                block_of(&|at| if at == 70 { -50.0 } else { usual[at] }),
                 0.5,
             ),
             (
-                "some zero runs",
-                of(&|at| usual[at] * f32::from(at / 32 % 2 == 0)),
+                "some zero sub-blocks",
+                block_of(&|at| usual[at] * f32::from(at / 32 % 2 == 0)),
                 0.2,
             ),
-            ("small", of(&|at| usual[at] * 0.01), 0.2),
-            ("too small for any scale", of(&|at| usual[at] * 1e-36), 1.0),
+            ("small", block_of(&|at| usual[at] * 0.01), 0.2),
+            (
+                "too small for any scale",
+                block_of(&|at| usual[at] * 1e-36),
+                1.0,
+            ),
             (
                 "at the limit",
-                of(&|at| encoding.limit().copysign(usual[at])),
+                block_of(&|at| encoding.limit().copysign(usual[at])),
                 0.3,
             ),
         ] {
             for importance in [None, Some(&[0.0; 256][..]), Some(&one_column[..])] {
                 let decoded = round_trip(encoding, &values, importance);
-                let [error, energy] =
-                    [&decoded[..], &[0.0; 256]].map(|got| squared_error(got, &values, &[1.0]));
+                let error = squared_error(&decoded, &values, &[1.0]);
+                let energy = squared_error(&[0.0; 256], &values, &[1.0]);
                 let limit = if importance == Some(&one_column) {
                     4.0
                 } else {
@@ -188,10 +200,8 @@ fn degenerate_blocks_stay_finite_and_near() {
 fn any_range_decodes_as_part_of_the_whole_even_at_an_odd_address() {
     let values = &numbers("values")[..512];
     for encoding in Encoding::ALL {
-        let (shifted, whole) = (
-            [vec![0], encoding.encode(values)].concat(),
-            round_trip(encoding, values, None),
-        );
+        let shifted = [vec![0], encoding.encode(values)].concat();
+        let whole = round_trip(encoding, values, None);
         for range in [0..0, 0..1, 5..9, 16..48, 31..97, 32..64, 200..300, 511..512] {
             let mut part = vec![f32::NAN; range.len()];
             encoding.decode(&shifted[1..], range.start, &mut part);

@@ -1,24 +1,28 @@
-//! Changing some keys of a file, and copying every other byte. It needs no knowledge of the tensors' types.
+//! Edits a GGUF file's metadata, and copies every other byte. It works for any tensor type,
+//! including those that Fulmen cannot read.
 
 use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use super::reader::Cursor;
-use super::{Metadata, writer};
-use crate::{FormatError, SharedBytes};
+use super::header::HeaderReader;
+use super::value::{Metadata, Value};
+use super::writer::put_key;
+use crate::error::FormatError;
+use crate::mapping::SharedBytes;
 
-/// After the magic, the version and the number of tensors.
-const KEY_COUNT_AT: usize = 16;
+/// The number of keys is stored after the magic, the version and the number of tensors.
+const KEY_COUNT_OFFSET: usize = 16;
 
-/// A file whose keys can be changed.
+/// A GGUF file that can be written again with other metadata.
 pub struct KeyEditor {
-    /// The keys as they are in the file.
+    /// The metadata as it is in the file.
     pub metadata: Metadata,
     bytes: SharedBytes,
-    /// Where each key stands with its value.
-    spans: Vec<Range<usize>>,
-    tensor_list: Range<usize>,
+    /// For each key, the bytes of the file that hold it and its value.
+    key_spans: Vec<Range<usize>>,
+    /// The bytes of the file that describe the tensors.
+    tensor_infos: Range<usize>,
     alignment: usize,
 }
 
@@ -26,47 +30,50 @@ impl KeyEditor {
     /// Maps a file and reads its header.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let bytes = SharedBytes::map(path)?;
-        let mut cursor = Cursor::new(path, &bytes);
-        let head = cursor.head()?;
-        let start = cursor.at;
-        (0..head.tensor_count).try_for_each(|_| cursor.listed_tensor().map(drop))?;
-        cursor.require(
-            cursor
-                .at
-                .checked_next_multiple_of(head.alignment)
-                .unwrap_or(usize::MAX),
-        )?;
+        let mut reader = HeaderReader::new(path, &bytes);
+        let section = reader.read_metadata_section()?;
+        let infos_start = reader.position;
+        for _ in 0..section.tensor_count {
+            reader.read_tensor_info()?;
+        }
+        let infos_end = reader.position;
+        let data_start = infos_end.checked_next_multiple_of(section.alignment);
+        reader.require_file_len(data_start.unwrap_or(usize::MAX))?;
         Ok(Self {
-            metadata: head.metadata,
-            spans: head.spans,
-            tensor_list: start..cursor.at,
-            alignment: head.alignment,
+            metadata: section.metadata,
             bytes,
+            key_spans: section.key_spans,
+            tensor_infos: infos_start..infos_end,
+            alignment: section.alignment,
         })
     }
 
-    /// Writes the file with the `wanted` keys. One whose value is unchanged keeps its bytes, and new ones come last.
-    pub fn write(&self, wanted: &Metadata, out: &mut dyn Write) -> io::Result<()> {
-        let mut header = self.bytes[..KEY_COUNT_AT].to_vec();
-        header.extend((wanted.0.len() as u64).to_le_bytes());
-        for ((key, old), span) in self.metadata.0.iter().zip(&self.spans) {
-            // By spelling, as a NaN equals nothing.
-            match wanted.0.get(key) {
-                Some(new) if new == old || format!("{new:?}") == format!("{old:?}") => {
-                    header.extend(&self.bytes[span.clone()])
-                }
-                Some(new) => writer::put_key(&mut header, key, new),
+    /// Writes the file with `new_metadata`. A key whose value is unchanged keeps its exact bytes,
+    /// and new keys come last.
+    pub fn write(&self, new_metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> {
+        let mut header = self.bytes[..KEY_COUNT_OFFSET].to_vec();
+        header.extend((new_metadata.0.len() as u64).to_le_bytes());
+        for ((key, old), span) in self.metadata.0.iter().zip(&self.key_spans) {
+            match new_metadata.0.get(key) {
+                Some(new) if is_unchanged(old, new) => header.extend(&self.bytes[span.clone()]),
+                Some(new) => put_key(&mut header, key, new),
                 None => {}
             }
         }
-        let added = wanted
-            .0
-            .iter()
-            .filter(|(key, _)| !self.metadata.0.contains_key(*key));
-        added.for_each(|(key, value)| writer::put_key(&mut header, key, value));
-        header.extend(&self.bytes[self.tensor_list.clone()]);
+        for (key, value) in &new_metadata.0 {
+            if !self.metadata.0.contains_key(key) {
+                put_key(&mut header, key, value);
+            }
+        }
+        header.extend(&self.bytes[self.tensor_infos.clone()]);
         header.resize(header.len().next_multiple_of(self.alignment), 0);
         out.write_all(&header)?;
-        out.write_all(&self.bytes[self.tensor_list.end.next_multiple_of(self.alignment)..])
+        let data_start = self.tensor_infos.end.next_multiple_of(self.alignment);
+        out.write_all(&self.bytes[data_start..])
     }
+}
+
+/// Like `==`, except that a NaN equals a NaN, which comparing the printed values achieves.
+fn is_unchanged(old: &Value, new: &Value) -> bool {
+    new == old || format!("{new:?}") == format!("{old:?}")
 }

@@ -1,46 +1,16 @@
 //! GGUF version 3, little-endian: llama.cpp's file of metadata and packed tensors.
 
+mod format;
+mod header;
 mod keys;
 mod reader;
 mod value;
 mod writer;
 
-use indexmap::IndexMap;
-
 pub use keys::KeyEditor;
+pub use reader::Gguf;
 pub use value::{FromValue, Metadata, Value};
 pub use writer::{data_len, header_len, write};
-
-use crate::{Encoding, StoredTensor};
-
-const MAGIC: &[u8; 4] = b"GGUF";
-const VERSION: u32 = 3;
-const DEFAULT_ALIGNMENT: usize = 32;
-
-/// An opened file, with every tensor checked to lie inside it and to overlap no other.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Gguf {
-    pub metadata: Metadata,
-    pub tensors: IndexMap<String, StoredTensor>,
-}
-
-/// ggml's id of each tensor type that Fulmen reads and writes.
-const TYPE_IDS: [(Encoding, u32); 13] = [
-    (Encoding::F32, 0),
-    (Encoding::F16, 1),
-    (Encoding::BF16, 30),
-    (Encoding::Q8_0, 8),
-    (Encoding::Q6_K, 14),
-    (Encoding::Q5_K, 13),
-    (Encoding::Q5_1, 7),
-    (Encoding::Q5_0, 6),
-    (Encoding::Q4_K, 12),
-    (Encoding::IQ4_NL, 20),
-    (Encoding::IQ3_S, 21),
-    (Encoding::IQ3_XXS, 18),
-    (Encoding::IQ2_S, 22),
-];
 
 #[cfg(test)]
 mod tests {
@@ -50,7 +20,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::{FormatError, TensorHeader};
+    use crate::{Encoding, FormatError, TensorHeader};
 
     fn file_with(metadata: &Metadata) -> Vec<u8> {
         let folder = tempfile::tempdir().unwrap();
@@ -83,7 +53,7 @@ mod tests {
     }
 
     #[test]
-    fn every_cut_is_named_as_one() {
+    fn a_truncated_file_is_reported_as_cut_off() {
         let whole = sample();
         for length in 0..whole.len() {
             assert!(
@@ -100,17 +70,24 @@ mod tests {
             .windows(9)
             .position(|window| window == b"\x01\0\0\0\0\0\0\0b")
             .unwrap();
-        let (dimension, kind, offset) = (entry + 13, entry + 21, entry + 25);
-        for (at, byte, message) in [
-            (kind, 11, "tensor b has type Q3_K"),
-            (kind, 12, "tensor b has the impossible shape [8] in Q4_K"),
+        // The positions of the fields of tensor b's info, which starts with its name.
+        let dimension = entry + 13;
+        let ggml_type = entry + 21;
+        let offset = entry + 25;
+        for (position, byte, message) in [
+            (ggml_type, 11, "tensor b has type Q3_K"),
+            (
+                ggml_type,
+                12,
+                "tensor b has the impossible shape [8] in Q4_K",
+            ),
             (offset, 0, "overlaps"),
             (offset, 129, "tensor b is not aligned"),
             (dimension + 7, 255, "tensor b has the impossible shape"),
             (entry + 8, b'a', "tensor a appears twice"),
         ] {
             let mut broken = whole.clone();
-            broken[at] = byte;
+            broken[position] = byte;
             let error = parse(&broken).unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
         }
@@ -128,12 +105,20 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 128,
+            ..Default::default()
+        })]
 
         #[test]
-        fn metadata_and_tensors_read_back(entries in prop::collection::vec(("[a-z.]{1,9}", values()), 0..6)) {
+        fn metadata_and_tensors_read_back(
+            entries in prop::collection::vec(("[a-z.]{1,9}", values()), 0..6),
+        ) {
             let mut metadata = Metadata::default();
-            entries.into_iter().for_each(|(key, value)| metadata.set(key, value));
+            for (key, value) in entries {
+                metadata.set(key, value);
+            }
             let gguf = parse(&file_with(&metadata)).unwrap();
             prop_assert_eq!(gguf.metadata, metadata);
             prop_assert_eq!(gguf.tensors["a"].shape(), [3, 32]);
@@ -141,11 +126,18 @@ mod tests {
         }
 
         #[test]
-        fn a_damaged_header_is_an_error_or_a_file_in_bounds(damage in prop::collection::vec((0..200usize, any::<u8>()), 1..4)) {
+        fn a_damaged_header_is_an_error_or_a_file_in_bounds(
+            damage in prop::collection::vec((0..200usize, any::<u8>()), 1..4),
+        ) {
             let mut bytes = sample();
-            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            for (position, byte) in damage {
+                bytes[position] = byte;
+            }
             match parse(&bytes) {
-                Ok(gguf) => prop_assert!(gguf.tensors.values().map(|t| t.bytes().len()).sum::<usize>() < bytes.len()),
+                Ok(gguf) => {
+                    let sizes = gguf.tensors.values().map(|tensor| tensor.bytes().len());
+                    prop_assert!(sizes.sum::<usize>() < bytes.len());
+                }
                 Err(error) => prop_assert!(error.to_string().starts_with("model.gguf")),
             }
         }

@@ -2,6 +2,8 @@
 
 use indexmap::IndexMap;
 
+use crate::error::MetadataKeyError;
+
 /// A metadata value. Narrow integers are widened on reading.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -31,7 +33,7 @@ macro_rules! value_from {
 value_from!(u32 => U32, i32 => I32, f32 => F32, bool => Bool, String => String, &str => String);
 
 impl From<usize> for Value {
-    /// llama.cpp wants sizes as `u32`.
+    /// Stores a size as `u32` if it fits, as llama.cpp expects.
     fn from(value: usize) -> Self {
         u32::try_from(value).map_or(Self::U64(value as u64), Self::U32)
     }
@@ -71,7 +73,8 @@ impl FromValue for f64 {
 
     fn from_value(value: &Value) -> Option<Self> {
         match *value {
-            // Through its shortest spelling, a stored 0.8 comes back as 0.8 and not 0.800000012.
+            // Going through the shortest decimal text makes a stored 0.8 come back as 0.8, where
+            // a cast would give 0.800000012.
             Value::F32(number) => number.to_string().parse().ok(),
             Value::F64(number) => Some(number),
             _ => None,
@@ -126,16 +129,22 @@ impl Metadata {
     }
 
     /// The value of `key` if it is present. A value of another type is an error.
-    pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, String> {
-        let convert = |value| {
-            T::from_value(value).ok_or_else(|| format!("key {key} must be {}", T::EXPECTED))
+    pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, MetadataKeyError> {
+        let Some(value) = self.0.get(key) else {
+            return Ok(None);
         };
-        self.0.get(key).map(convert).transpose()
+        match T::from_value(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(MetadataKeyError::WrongType {
+                key: key.into(),
+                expected: T::EXPECTED,
+            }),
+        }
     }
 
-    /// The value of `key`.
-    pub fn get<T: FromValue>(&self, key: &str) -> Result<T, String> {
+    /// The value of `key`, which must be present and of type `T`.
+    pub fn get<T: FromValue>(&self, key: &str) -> Result<T, MetadataKeyError> {
         self.optional(key)?
-            .ok_or_else(|| format!("key {key} is missing"))
+            .ok_or_else(|| MetadataKeyError::Missing { key: key.into() })
     }
 }

@@ -1,7 +1,10 @@
+//! Writes GGUF files, one tensor at a time.
+
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TYPE_IDS, VERSION, Value};
+use super::format::{DEFAULT_ALIGNMENT, GGML_TYPE_IDS, MAGIC, VERSION, value_type};
+use super::value::{Metadata, Value};
 use crate::{FormatError, TensorHeader, write_atomically};
 
 /// Writes a GGUF file. `write_data` is called with each tensor's index in turn, so only one tensor
@@ -25,14 +28,14 @@ pub fn write(
     })
 }
 
-/// The size of a file's keys and tensor list.
+/// The size of a file's header, which holds the metadata and the tensor infos, with its padding.
 pub fn header_len(metadata: &Metadata, tensors: &[TensorHeader]) -> usize {
     header(metadata, tensors)
         .len()
         .next_multiple_of(DEFAULT_ALIGNMENT)
 }
 
-/// What a tensor adds to a file after the header.
+/// The size of a tensor's data in the file, with its padding.
 pub fn data_len(tensor: &TensorHeader) -> usize {
     tensor.byte_len().next_multiple_of(DEFAULT_ALIGNMENT)
 }
@@ -42,20 +45,18 @@ fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
     header.extend(VERSION.to_le_bytes());
     put_len(&mut header, tensors.len());
     put_len(&mut header, metadata.0.len());
-    metadata
-        .0
-        .iter()
-        .for_each(|(key, value)| put_key(&mut header, key, value));
+    for (key, value) in &metadata.0 {
+        put_key(&mut header, key, value);
+    }
     let mut offset = 0;
     for tensor in tensors {
         put_string(&mut header, &tensor.name);
         header.extend((tensor.shape.len() as u32).to_le_bytes());
-        tensor
-            .shape
-            .iter()
-            .rev()
-            .for_each(|&dimension| put_len(&mut header, dimension));
-        let (_, id) = TYPE_IDS
+        // GGUF lists the innermost dimension first.
+        for &dimension in tensor.shape.iter().rev() {
+            put_len(&mut header, dimension);
+        }
+        let (_, id) = GGML_TYPE_IDS
             .iter()
             .find(|(known, _)| *known == tensor.encoding)
             .expect("a GGUF type");
@@ -68,21 +69,21 @@ fn header(metadata: &Metadata, tensors: &[TensorHeader]) -> Vec<u8> {
 
 pub(super) fn put_key(out: &mut Vec<u8>, key: &str, value: &Value) {
     put_string(out, key);
-    out.extend(value_type(value).to_le_bytes());
+    out.extend(type_id(value).to_le_bytes());
     put_value(out, value);
 }
 
-fn value_type(value: &Value) -> u32 {
+fn type_id(value: &Value) -> u32 {
     match value {
-        Value::U32(_) => 4,
-        Value::I32(_) => 5,
-        Value::F32(_) => 6,
-        Value::Bool(_) => 7,
-        Value::String(_) => 8,
-        Value::Array(_) => 9,
-        Value::U64(_) => 10,
-        Value::I64(_) => 11,
-        Value::F64(_) => 12,
+        Value::U32(_) => value_type::UINT32,
+        Value::I32(_) => value_type::INT32,
+        Value::F32(_) => value_type::FLOAT32,
+        Value::Bool(_) => value_type::BOOL,
+        Value::String(_) => value_type::STRING,
+        Value::Array(_) => value_type::ARRAY,
+        Value::U64(_) => value_type::UINT64,
+        Value::I64(_) => value_type::INT64,
+        Value::F64(_) => value_type::FLOAT64,
     }
 }
 
@@ -106,11 +107,13 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Bool(flag) => out.push(u8::from(*flag)),
         Value::String(text) => put_string(out, text),
         Value::Array(values) => {
-            out.extend(
-                value_type(values.first().unwrap_or(&Value::String(String::new()))).to_le_bytes(),
-            );
+            // An empty array is written as an array of strings.
+            let element_type = values.first().map_or(value_type::STRING, type_id);
+            out.extend(element_type.to_le_bytes());
             put_len(out, values.len());
-            values.iter().for_each(|value| put_value(out, value));
+            for value in values {
+                put_value(out, value);
+            }
         }
     }
 }

@@ -6,24 +6,28 @@ use serde::{Deserialize, Serialize};
 
 /// One model's answers against a reference's, on the same labelled questions.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Comparison {
+pub struct AnswerComparison {
+    /// The number of questions.
     pub count: usize,
+    /// The share of the questions that both models answer alike.
     pub same_answers: f64,
     pub mean_change: f64,
+    /// The 95th percentile of the change in probability.
     pub p95_change: f64,
     pub accuracy: f64,
     pub reference_accuracy: f64,
     /// The middle 95% of the difference in accuracy, over resampled groups of rows.
     pub accuracy_interval: [f64; 2],
     pub within_noise: bool,
+    /// The expected calibration error.
     pub ece: f64,
     pub reference_ece: f64,
 }
 
 /// What a comparison must meet. A limit that is not set is not checked.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct Limits {
+#[serde(deny_unknown_fields, expecting = "struct Limits")]
+pub struct GateLimits {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_same_answers: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,43 +42,49 @@ pub struct Limits {
     pub within_noise: Option<bool>,
 }
 
+/// The quality gate: whether an artifact's answers stayed close enough to its source's.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Gate {
     pub passed: bool,
     pub failures: Vec<String>,
-    pub limits: Limits,
+    pub limits: GateLimits,
     #[serde(flatten)]
-    pub comparison: Comparison,
+    pub comparison: AnswerComparison,
 }
 
-/// A request, and what the artifact answered when it was exported. Both maps are by question id.
+/// A request, and what the artifact answered when it was exported. Both maps are keyed by
+/// question id.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct SelfCheck {
     pub request: serde_json::Value,
     pub temperatures: IndexMap<String, f64>,
-    /// By option, without any yes/no floor.
+    /// The probability of each option, without any yes/no floor.
     pub probabilities: IndexMap<String, IndexMap<String, f64>>,
 }
 
+/// How the `auto` target chose a type for each group of tensors within a size budget.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Search {
+pub struct QuantizationSearch {
     pub budget_bytes: u64,
     pub groups: Vec<GroupChoice>,
     /// The mixes that fitted the budget, best first. The first was written.
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<QuantizationCandidate>,
 }
 
+/// The type that was chosen for one group of tensors.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct GroupChoice {
     pub tensors: String,
     #[serde(rename = "type")]
     pub encoding: String,
-    /// The mean change in probability with only this group quantized, for each type that was tried.
+    /// For each type that was tried, the mean change in probability with only this group
+    /// quantized.
     pub mean_change: IndexMap<String, f64>,
 }
 
+/// One mix of tensor types that was measured as a whole.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Candidate {
+pub struct QuantizationCandidate {
     pub mix: String,
     pub bytes: u64,
     pub mean_change: f64,

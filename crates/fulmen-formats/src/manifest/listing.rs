@@ -1,50 +1,27 @@
-//! The files that a manifest promises, in Fulmen's shape or H2O's, and the check that a folder holds them.
+//! Verifies a folder against the files that a manifest lists. The manifest is Fulmen's own, or one
+//! that H2O publishes with its models.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::Manifest;
-use crate::{FormatError, IoContext, sha256_files, text};
+use super::files::{
+    FileRecord, check_relative_paths, files_at, find_loadable_files, resolves_inside,
+};
+use crate::error::{FormatError, ManifestError};
+use crate::hash::sha256_files;
+use crate::text;
 
-/// A file with one of these endings could be loaded in place of a listed one.
-const LOADABLE: [&str; 8] = [
-    ".gguf",
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    "/config.json",
-    "/adapter_config.json",
-];
+/// How many levels of subfolders are searched for files that the manifest does not list.
 const MAX_FOLDER_DEPTH: usize = 4;
-
-/// A file's size and hash.
-#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[allow(missing_docs)]
-pub struct FileRecord {
-    pub bytes: u64,
-    pub sha256: String,
-}
-
-impl FileRecord {
-    /// Reads the whole file.
-    pub fn measure(path: &Path) -> Result<Self, FormatError> {
-        Ok(Self {
-            bytes: fs::metadata(path).reading(path)?.len(),
-            sha256: sha256_files(&[path])?,
-        })
-    }
-}
 
 /// What verification found for one file.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum FileStatus {
     /// Size and hash match.
     Ok,
     /// The file is gone.
@@ -62,39 +39,37 @@ pub enum Verdict {
 #[allow(missing_docs)]
 pub struct FileCheck {
     pub file: String,
-    pub status: Verdict,
+    pub status: FileStatus,
 }
 
+/// What a manifest says about one file. H2O's manifests give no size for source files.
 #[derive(Deserialize)]
-struct Promise {
+struct ExpectedFile {
     sha256: String,
     bytes: Option<u64>,
 }
 
-/// Files with their hashes.
-pub struct Listing {
-    files: IndexMap<String, Promise>,
+/// The files that a manifest lists, with their hashes.
+pub struct FileListing {
+    files: IndexMap<String, ExpectedFile>,
     /// The folders in which every file must be listed.
     artifacts: Vec<String>,
 }
 
-impl Listing {
-    pub(super) fn of(manifest: &Manifest) -> Self {
-        let promise = |record: &FileRecord| Promise {
-            sha256: record.sha256.clone(),
-            bytes: Some(record.bytes),
-        };
-        Self {
-            files: manifest
-                .all_files()
-                .map(|(file, record)| (file.clone(), promise(record)))
-                .collect(),
-            artifacts: manifest
-                .artifacts
-                .iter()
-                .map(|artifact| artifact.path.clone())
-                .collect(),
+impl FileListing {
+    pub(super) fn new<'a>(
+        records: impl Iterator<Item = (&'a String, &'a FileRecord)>,
+        artifacts: Vec<String>,
+    ) -> Self {
+        let mut files = IndexMap::new();
+        for (file, record) in records {
+            let expected = ExpectedFile {
+                sha256: record.sha256.clone(),
+                bytes: Some(record.bytes),
+            };
+            files.insert(file.clone(), expected);
         }
+        Self { files, artifacts }
     }
 
     /// The newest `artifact_manifest*.json` in `folder`, as H2O names them.
@@ -104,62 +79,61 @@ impl Listing {
             .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         let manifests =
             names.filter(|name| name.starts_with("artifact_manifest") && name.ends_with(".json"));
+        // Comparing the lengths first puts version 10 after version 9.
         manifests
             .max_by_key(|name| (name.len(), name.clone()))
             .map(|name| folder.join(name))
     }
 
-    /// Whether the file at `path` has H2O's shape, whatever its name.
+    /// Whether the file at `path` has H2O's format, whatever its name.
     pub fn is_h2o(path: &Path) -> bool {
         text::read_json::<serde_json::Value>(path)
             .is_ok_and(|content| content["models"].is_object())
     }
 
-    /// Reads a manifest in H2O's shape.
+    /// Reads a manifest in H2O's format.
     pub fn open_h2o(path: &Path) -> Result<Self, FormatError> {
         #[derive(Deserialize)]
-        struct Shape {
-            models: IndexMap<String, Promise>,
+        struct H2oManifest {
+            models: IndexMap<String, ExpectedFile>,
             #[serde(default)]
             source_files: BTreeMap<String, String>,
         }
 
-        let Shape {
-            models: mut files,
-            source_files,
-        } = text::read_json(path)?;
-        files.extend(source_files.into_iter().map(|(file, sha256)| {
-            (
+        let manifest: H2oManifest = text::read_json(path)?;
+        let mut files = manifest.models;
+        for (file, sha256) in manifest.source_files {
+            files.insert(
                 file,
-                Promise {
+                ExpectedFile {
                     sha256,
                     bytes: None,
                 },
-            )
-        }));
+            );
+        }
         if files.is_empty() {
-            return Err(FormatError::invalid(
+            return Err(FormatError::manifest(
                 path,
-                "it lists no files; download it again",
+                ManifestError::NoFilesInH2oManifest,
             ));
         }
-        check_inside(path, files.keys())?;
+        check_relative_paths(files.keys()).map_err(|cause| FormatError::manifest(path, cause))?;
         Ok(Self {
             files,
             artifacts: Vec::new(),
         })
     }
 
-    /// Compares each file of `release` with its record, and looks for files that should not be there.
+    /// Compares each listed file of `release` with its record, and looks for unlisted files.
     pub fn verify(&self, release: &Path) -> Result<Vec<FileCheck>, FormatError> {
         let mut checks = Vec::new();
-        for (file, promise) in &self.files {
+        for (file, expected) in &self.files {
             checks.push(FileCheck {
                 file: file.clone(),
-                status: promise.check(release, &release.join(file))?,
+                status: expected.check(release, &release.join(file))?,
             });
         }
-        let mut present = loadable_files(release, "", MAX_FOLDER_DEPTH)?;
+        let mut present = find_loadable_files(release, "", MAX_FOLDER_DEPTH)?;
         for artifact in self
             .artifacts
             .iter()
@@ -174,93 +148,28 @@ impl Listing {
             .filter(|file| !self.files.contains_key(file));
         checks.extend(unlisted.map(|file| FileCheck {
             file,
-            status: Verdict::Unlisted,
+            status: FileStatus::Unlisted,
         }));
         Ok(checks)
     }
 }
 
-impl Promise {
-    fn check(&self, release: &Path, path: &Path) -> Result<Verdict, FormatError> {
-        let Some(size) = fs::metadata(path)
-            .ok()
-            .filter(fs::Metadata::is_file)
-            .map(|file| file.len())
-        else {
-            return Ok(Verdict::Missing);
+impl ExpectedFile {
+    fn check(&self, release: &Path, path: &Path) -> Result<FileStatus, FormatError> {
+        let size = match fs::metadata(path) {
+            Ok(metadata) if metadata.is_file() => metadata.len(),
+            _ => return Ok(FileStatus::Missing),
         };
         // In the hub's cache, every file of a snapshot is a link into the repository's blobs.
         if !resolves_inside(release, path) && !resolves_inside(&release.join("../../blobs"), path) {
-            return Ok(Verdict::Outside);
+            return Ok(FileStatus::Outside);
         }
         let is_same = self.bytes.is_none_or(|bytes| bytes == size)
             && sha256_files(&[path])?.eq_ignore_ascii_case(&self.sha256);
         Ok(if is_same {
-            Verdict::Ok
+            FileStatus::Ok
         } else {
-            Verdict::Changed
+            FileStatus::Changed
         })
     }
-}
-
-pub(super) fn resolves_inside(folder: &Path, path: &Path) -> bool {
-    matches!((folder.canonicalize(), path.canonicalize()), (Ok(folder), Ok(path)) if path.starts_with(&folder))
-}
-
-/// Fails on a name, in the manifest at `path`, that is absolute or climbs.
-pub(super) fn check_inside<'a>(
-    path: &Path,
-    mut names: impl Iterator<Item = &'a String>,
-) -> Result<(), FormatError> {
-    let is_inside = |name: &str| {
-        !name.is_empty()
-            && Path::new(name)
-                .components()
-                .all(|part| matches!(part, Component::Normal(_)))
-    };
-    match names.find(|name| !is_inside(name)) {
-        Some(name) => Err(FormatError::invalid(
-            path,
-            format!("{name:?} is not a path inside the release"),
-        )),
-        None => Ok(()),
-    }
-}
-
-/// The file at `path`, or the files of the folder there, relative to `release`.
-pub(super) fn files_at(release: &Path, path: &str) -> Result<Vec<String>, FormatError> {
-    let folder = release.join(path);
-    if !folder.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let entries = fs::read_dir(&folder).reading(&folder)?;
-    entries
-        .map(|entry| {
-            Ok(format!(
-                "{path}/{}",
-                entry.reading(&folder)?.file_name().display()
-            ))
-        })
-        .collect()
-}
-
-/// Hidden folders belong to tools, and one with a manifest is a release of its own.
-fn loadable_files(release: &Path, prefix: &str, depth: usize) -> Result<Vec<String>, FormatError> {
-    let (folder, mut found) = (release.join(prefix), Vec::new());
-    for entry in fs::read_dir(&folder).reading(&folder)? {
-        let entry = entry.reading(&folder)?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if !entry.file_type().reading(&folder)?.is_dir() {
-            let is_loadable = LOADABLE
-                .iter()
-                .any(|end| format!("/{name}").to_lowercase().ends_with(end));
-            found.extend(is_loadable.then(|| format!("{prefix}{name}")));
-        } else if depth > 0 && !name.starts_with('.') && !Manifest::is_in(&entry.path()) {
-            // One that cannot be listed, such as lost+found, cannot be loaded from either.
-            found.extend(
-                loadable_files(release, &format!("{prefix}{name}/"), depth - 1).unwrap_or_default(),
-            );
-        }
-    }
-    Ok(found)
 }

@@ -1,6 +1,9 @@
 //! `manifest.json`: what a release holds, and the evidence for each artifact.
+//!
+//! A *release* is the folder that `fulmen export` writes. Each model in it is an *artifact*.
 
 mod evidence;
+mod files;
 mod listing;
 
 use std::collections::BTreeMap;
@@ -9,11 +12,15 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-pub use evidence::{Candidate, Comparison, Gate, GroupChoice, Limits, Search, SelfCheck};
-pub use listing::{FileCheck, FileRecord, Listing, Verdict};
+pub use evidence::{
+    AnswerComparison, Gate, GateLimits, GroupChoice, QuantizationCandidate, QuantizationSearch,
+    SelfCheck,
+};
+pub use files::FileRecord;
+pub use listing::{FileCheck, FileListing, FileStatus};
 
 use crate::stored::{MadeFrom, Stored};
-use crate::{FormatError, IoContext, text};
+use crate::{FormatError, IoContext, ManifestError, check_writable};
 
 /// Files by their path relative to the release.
 pub type Files = BTreeMap<String, FileRecord>;
@@ -39,13 +46,13 @@ pub struct Manifest {
     /// The files that belong to no artifact, such as the model card.
     #[serde(default)]
     pub files: Files,
-    /// What a reader of the gate's figures must know.
+    /// Caveats about the quality gate's figures.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 
 impl Stored for Manifest {
-    const FORMAT: &str = "fulmen-manifest";
+    const FORMAT: &str = files::MANIFEST_FORMAT;
     const VERSION: u64 = 1;
 }
 
@@ -61,30 +68,32 @@ pub struct Artifact {
     /// How many tensors have each type.
     #[serde(default)]
     pub tensor_types: BTreeMap<String, usize>,
-    /// Its own temperatures, if they were refitted.
+    /// The artifact's own temperatures, if they were refitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<serde_json::Value>,
-    /// How its answers compare with the source's.
+    /// How the artifact's answers compare with those of the model it was exported from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<Gate>,
-    /// How `auto` chose its types.
+    /// How the `auto` target chose the tensor types.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub search: Option<Search>,
-    /// What it must answer wherever it runs.
+    pub search: Option<QuantizationSearch>,
+    /// Requests with the answers that the artifact must give wherever it runs.
     #[serde(default)]
     pub self_checks: Vec<SelfCheck>,
 }
 
 impl Artifact {
-    /// Measures what was written at `path` inside `release`.
+    /// Hashes the file, or the files of the folder, at `path` inside `release`.
     pub fn measure_files(release: &Path, path: &str) -> Result<Files, FormatError> {
-        let files = listing::files_at(release, path)?.into_iter();
-        files
-            .map(|file| FileRecord::measure(&release.join(&file)).map(|record| (file, record)))
-            .collect()
+        let mut records = Files::new();
+        for file in files::files_at(release, path)? {
+            let record = FileRecord::measure(&release.join(&file))?;
+            records.insert(file, record);
+        }
+        Ok(records)
     }
 
-    /// The size of all its files.
+    /// The total size of the artifact's files.
     pub fn bytes(&self) -> u64 {
         self.files
             .values()
@@ -92,7 +101,7 @@ impl Artifact {
             .fold(0, u64::saturating_add)
     }
 
-    /// The limits that it broke at its gate.
+    /// The limits of the quality gate that the artifact failed.
     pub fn failures(&self) -> &[String] {
         self.gate.as_ref().map_or(&[], |gate| &gate.failures)
     }
@@ -100,50 +109,51 @@ impl Artifact {
 
 impl Manifest {
     /// The manifest's name inside a release.
-    pub const FILE: &str = "manifest.json";
+    pub const FILE: &str = files::MANIFEST_FILE;
 
-    /// Whether `folder` has a manifest that says it is Fulmen's. Other programs use the same file name.
+    /// Whether `folder` has a manifest in Fulmen's format. Other programs use the same file name.
     pub fn is_in(folder: &Path) -> bool {
-        let content = text::read_json::<serde_json::Value>(&folder.join(Self::FILE));
-        content.is_ok_and(|content| content["format"] == Self::FORMAT)
+        files::has_fulmen_manifest(folder)
     }
 
-    /// Reads the manifest of `release`, refusing one that lists nothing or points outside the folder.
+    /// Reads the manifest of `release`, refusing one that lists nothing or points outside it.
     pub fn open(release: &Path) -> Result<Self, FormatError> {
         let path = release.join(Self::FILE);
         let manifest = Self::load(&path)?;
-        let invalid =
-            |reason: String| FormatError::invalid(&path, reason + "; export the release again");
-        if manifest.artifacts.is_empty()
-            || manifest
-                .artifacts
-                .iter()
-                .any(|artifact| artifact.files.is_empty())
-        {
-            return Err(invalid("it lists no files".into()));
-        }
-        let names = manifest.all_files().map(|(file, _)| file);
-        listing::check_inside(
-            &path,
-            names.chain(manifest.artifacts.iter().map(|artifact| &artifact.path)),
-        )?;
-        for Artifact {
-            path,
-            files,
-            self_checks,
-            ..
-        } in &manifest.artifacts
-        {
-            if !files.keys().all(|file| Path::new(file).starts_with(path)) {
-                return Err(invalid(format!("the files of {path} are listed elsewhere")));
-            }
-            if self_checks.len() > MAX_SELF_CHECKS {
-                return Err(invalid(format!(
-                    "{path} has over {MAX_SELF_CHECKS} self-checks"
-                )));
-            }
-        }
+        manifest
+            .validate()
+            .map_err(|cause| FormatError::manifest(&path, cause))?;
         Ok(manifest)
+    }
+
+    fn validate(&self) -> Result<(), ManifestError> {
+        let has_empty_artifact = self
+            .artifacts
+            .iter()
+            .any(|artifact| artifact.files.is_empty());
+        if self.artifacts.is_empty() || has_empty_artifact {
+            return Err(ManifestError::NoFiles);
+        }
+        files::check_relative_paths(self.all_files().map(|(file, _)| file))?;
+        files::check_relative_paths(self.artifacts.iter().map(|artifact| &artifact.path))?;
+        for artifact in &self.artifacts {
+            if !artifact
+                .files
+                .keys()
+                .all(|file| Path::new(file).starts_with(&artifact.path))
+            {
+                return Err(ManifestError::FilesOutsideArtifact {
+                    artifact: artifact.path.clone(),
+                });
+            }
+            if artifact.self_checks.len() > MAX_SELF_CHECKS {
+                return Err(ManifestError::TooManySelfChecks {
+                    artifact: artifact.path.clone(),
+                    limit: MAX_SELF_CHECKS,
+                });
+            }
+        }
+        Ok(())
     }
 
     fn all_files(&self) -> impl Iterator<Item = (&String, &FileRecord)> {
@@ -161,38 +171,38 @@ impl Manifest {
         self.files.get(file).is_some_and(is_intact)
     }
 
-    /// Fails if a new release at `release`, with artifacts at `paths`, would destroy what no release there owns.
+    /// Fails if writing a new release into `release`, with artifacts at `paths`, would destroy a
+    /// file that the release already there does not list.
     pub fn check_replaceable(release: &Path, paths: &[String]) -> Result<(), FormatError> {
-        let refuse = |file: &str| {
-            Err(FormatError::invalid(
-                &release.join(file),
-                "it is not part of a release, and would be lost; move it, or choose another --out",
-            ))
-        };
-        let path = release.join(Self::FILE);
-        let owned = match Self::open(release) {
-            Ok(old) => Vec::from_iter(old.all_files().map(|(file, _)| file.clone())),
-            Err(_) if !path.exists() => Vec::new(),
-            // A damaged manifest of ours is mended by exporting again.
-            Err(_)
-                if crate::check_writable(&path, Self::FORMAT).is_ok() || Self::is_in(release) =>
-            {
-                return Ok(());
+        let manifest_path = release.join(Self::FILE);
+        let listed_files: Vec<String> = match Self::open(release) {
+            Ok(old) => old.all_files().map(|(file, _)| file.clone()).collect(),
+            Err(_) if !manifest_path.exists() => Vec::new(),
+            Err(_) => {
+                // A damaged manifest of Fulmen's may be replaced, as exporting again mends it.
+                if check_writable(&manifest_path, Self::FORMAT).is_ok() || Self::is_in(release) {
+                    return Ok(());
+                }
+                return Err(FormatError::manifest(
+                    &manifest_path,
+                    ManifestError::ForeignFile,
+                ));
             }
-            Err(_) => return refuse(Self::FILE),
         };
         for folder in paths.iter().filter(|path| release.join(path).is_dir()) {
-            if let Some(other) = listing::files_at(release, folder)?
-                .iter()
-                .find(|file| !owned.contains(file))
-            {
-                return refuse(other);
+            for file in files::files_at(release, folder)? {
+                if !listed_files.contains(&file) {
+                    return Err(FormatError::manifest(
+                        &release.join(file),
+                        ManifestError::ForeignFile,
+                    ));
+                }
             }
         }
         Ok(())
     }
 
-    /// The limits that its artifacts broke, each after the artifact's path.
+    /// The limits of the quality gate that any artifact failed, each as `PATH: FAILURE`.
     pub fn failures(&self) -> Vec<String> {
         self.artifacts
             .iter()
@@ -205,38 +215,40 @@ impl Manifest {
             .collect()
     }
 
-    /// Deletes the files that this manifest lists and its `successor` does not, so that no old model lingers.
-    /// A model card that was edited stays.
+    /// Deletes the files that this manifest lists and its `successor` does not, so that no old
+    /// model lingers. A model card that the user has edited stays.
     pub fn remove_stale(&self, release: &Path, successor: &Self) -> Result<(), FormatError> {
-        let is_stale = |old: &&Artifact| successor.artifacts.iter().all(|new| new.path != old.path);
-        let stale = Vec::from_iter(self.artifacts.iter().filter(is_stale));
-        let others = self
+        let stale_artifacts: Vec<&Artifact> = self
+            .artifacts
+            .iter()
+            .filter(|old| successor.artifacts.iter().all(|new| new.path != old.path))
+            .collect();
+        let artifact_files = stale_artifacts
+            .iter()
+            .flat_map(|artifact| artifact.files.keys());
+        let other_files = self
             .files
             .keys()
             .filter(|file| !successor.files.contains_key(*file) && self.owns(release, file));
-        for file in stale
-            .iter()
-            .flat_map(|artifact| artifact.files.keys())
-            .chain(others)
-        {
+        for file in artifact_files.chain(other_files) {
             let path = release.join(file);
-            if path.is_file()
-                && path
-                    .parent()
-                    .is_some_and(|folder| listing::resolves_inside(release, folder))
-            {
+            let is_inside = path
+                .parent()
+                .is_some_and(|folder| files::resolves_inside(release, folder));
+            if path.is_file() && is_inside {
                 fs::remove_file(&path).writing(&path)?;
             }
         }
-        // This succeeds only for a folder artifact that holds nothing of the user's.
-        stale
-            .iter()
-            .for_each(|artifact| drop(fs::remove_dir(release.join(&artifact.path))));
+        for artifact in &stale_artifacts {
+            // This succeeds only for a folder artifact that holds none of the user's files.
+            let _ = fs::remove_dir(release.join(&artifact.path));
+        }
         Ok(())
     }
 
     /// Compares every file of `release` with its record.
     pub fn verify(&self, release: &Path) -> Result<Vec<FileCheck>, FormatError> {
-        Listing::of(self).verify(release)
+        let artifact_paths = self.artifacts.iter().map(|artifact| artifact.path.clone());
+        FileListing::new(self.all_files(), artifact_paths.collect()).verify(release)
     }
 }

@@ -1,165 +1,200 @@
-//! Attention by blocks of queries. The forward pass takes the keys a tile at a time under a running softmax, so
-//! its memory does not grow with their number. The backward pass computes one block's scores again.
+//! The CPU kernel for attention, which works on one block of queries at a time.
+//!
+//! The forward pass takes the keys a tile at a time with an online softmax, as FlashAttention does,
+//! so its memory does not grow with the number of keys. The backward pass computes all the scores
+//! of one block again.
 
 use std::sync::Arc;
 
+use fulmen_simd::Isa;
 use ndarray::{Array2, ArrayView2, Axis, s};
 use rayon::prelude::*;
 
-use super::Isa;
-use super::bridge::Kernel;
-use super::math::{dot, exponentiate, largest, row, softmax};
-use super::matmul::Right::{AsIs, Transposed};
-use super::matmul::{Products, Rows};
+use super::bridge::CpuKernel;
+use super::math::{dot, exp_and_sum, max_value, row, softmax};
+use super::matmul::RightOperand::{AsIs, Transposed};
+use super::matmul::{Gemm, RowReader};
 use super::output::{MAX_STRIP_WIDTH, zeros};
-use crate::ops::QueryBlock;
+use crate::op_inputs::QueryBlock;
 
-/// No deeper than a slab, so that a query's sums do not depend on how many keys the rest of its block sees.
+/// The keys in one tile. `weights · values` for a tile must fit in one slab of the GEMM, so that
+/// the order of a query's additions does not depend on how many keys the rest of its block sees.
 const TILE_KEYS: usize = 3 * MAX_STRIP_WIDTH;
 
-/// Its inputs are the queries, the keys and the values.
+/// Takes `[query, key, value]`, in the shapes of [`Ops::attention`](crate::Ops::attention).
 #[derive(Debug)]
-pub struct Attention {
+pub struct AttentionKernel {
     pub isa: Isa,
+    /// The attention mask.
     pub blocks: Arc<[QueryBlock]>,
     pub head_dim: usize,
+    /// The factor of the scores, before the softmax.
     pub scale: f32,
 }
 
-/// One head of the keys or values that a block sees, read in place.
-struct Seen<'a> {
-    all: &'a [f32],
-    width: usize,
+/// One head of some rows of the keys or values, as a `[rows, head_dim]` matrix that is read in
+/// place.
+struct KvHeadView<'a> {
+    /// The whole `[keys, kv_heads × head_dim]` tensor.
+    tensor: &'a [f32],
+    row_stride: usize,
     first_column: usize,
     head_dim: usize,
+    /// The rows of `tensor` that the view consists of.
     rows: &'a [usize],
 }
 
-impl Rows for Seen<'_> {
+impl RowReader for KvHeadView<'_> {
     fn dims(&self) -> [usize; 2] {
         [self.rows.len(), self.head_dim]
     }
 
     #[inline(always)]
-    fn read(&self, row: usize, column: usize, values: &mut [f32]) {
-        values.copy_from_slice(
-            &self.all[self.rows[row] * self.width + self.first_column + column..][..values.len()],
-        );
+    fn read(&self, row_index: usize, column: usize, values: &mut [f32]) {
+        let start = self.rows[row_index] * self.row_stride + self.first_column + column;
+        values.copy_from_slice(&self.tensor[start..][..values.len()]);
     }
 }
 
-/// The work for one block and one key head. The query heads that share that head are stacked as rows.
-struct Task<'a> {
-    kernel: &'a Attention,
-    block: &'a QueryBlock,
-    kv_head: usize,
-    group: usize,
+/// The state of one query's online softmax.
+#[derive(Clone, Copy)]
+struct OnlineSoftmax {
+    /// The largest score so far.
+    max: f32,
+    /// The sum of `exp(scale · (score - max))` over the scores so far.
+    sum: f32,
 }
 
-impl<'a> Task<'a> {
-    fn seen(&self, all: ArrayView2<'a, f32>) -> Seen<'a> {
-        let (head_dim, width) = (self.kernel.head_dim, all.ncols());
-        let all = all.to_slice().expect("inputs are contiguous");
-        Seen {
-            all,
-            width,
+impl OnlineSoftmax {
+    const EMPTY: Self = Self {
+        max: f32::MIN,
+        sum: 0.0,
+    };
+
+    /// Takes in one tile's `scores`, and replaces them by their unnormalized weights. If they raise
+    /// the maximum, the query's `output` so far is rescaled to the new maximum.
+    #[inline(always)]
+    fn update(&mut self, isa: Isa, scores: &mut [f32], scale: f32, output: &mut [f32]) {
+        let previous_max = self.max;
+        self.max = max_value(scores).max(previous_max);
+        if self.max > previous_max && self.sum > 0.0 {
+            let correction = ((previous_max - self.max) * scale).exp();
+            for value in output {
+                *value *= correction;
+            }
+            self.sum *= correction;
+        }
+        self.sum += exp_and_sum(isa, scores, self.max, scale);
+    }
+}
+
+/// The work for one block of queries and one KV head.
+///
+/// The query heads that share the KV head are stacked as rows, so the task's queries are a matrix
+/// of shape `[block's queries × group_size, head_dim]`.
+struct HeadTask<'a> {
+    kernel: &'a AttentionKernel,
+    block: &'a QueryBlock,
+    kv_head: usize,
+    /// The number of query heads that share a KV head.
+    group_size: usize,
+}
+
+impl<'a> HeadTask<'a> {
+    /// This task's head of the keys or values that its block attends to.
+    fn kv_view(&self, tensor: ArrayView2<'a, f32>) -> KvHeadView<'a> {
+        let head_dim = self.kernel.head_dim;
+        KvHeadView {
+            row_stride: tensor.ncols(),
+            tensor: tensor.to_slice().expect("inputs are contiguous"),
             first_column: self.kv_head * head_dim,
             head_dim,
             rows: self.block.keys(),
         }
     }
 
-    /// This task's part of a `[queries, heads × head_dim]` matrix, as `[block × group, head_dim]`.
-    fn stacked(&self, all: ArrayView2<f32>) -> Array2<f32> {
-        let width = self.group * self.kernel.head_dim;
-        let parts: Vec<_> = self
-            .block
-            .queries
-            .clone()
-            .map(|at| &row(&all, at)[self.kv_head * width..][..width])
+    /// Copies this task's part of a `[queries, heads × head_dim]` matrix, with the heads stacked.
+    fn stack_heads(&self, tensor: ArrayView2<f32>) -> Array2<f32> {
+        let head_dim = self.kernel.head_dim;
+        let group_width = self.group_size * head_dim;
+        let first_column = self.kv_head * group_width;
+        let queries = self.block.queries.clone();
+        let parts: Vec<&[f32]> = queries
+            .map(|query| &row(&tensor, query)[first_column..][..group_width])
             .collect();
-        Array2::from_shape_vec(
-            (parts.len() * self.group, self.kernel.head_dim),
-            parts.concat(),
-        )
-        .expect("whole heads")
+        let shape = (parts.len() * self.group_size, head_dim);
+        Array2::from_shape_vec(shape, parts.concat()).expect("the rows hold whole heads")
     }
 
-    /// Undoes [`stacked`](Self::stacked).
-    fn unstacked(&self, stacked: Array2<f32>) -> Array2<f32> {
-        let shape = (self.block.queries.len(), self.group * self.kernel.head_dim);
-        stacked.into_shape_with_order(shape).expect("whole heads")
+    /// Reshapes stacked heads to `[block's queries, group_size × head_dim]`.
+    fn unstack_heads(&self, stacked: Array2<f32>) -> Array2<f32> {
+        let group_width = self.group_size * self.kernel.head_dim;
+        stacked
+            .into_shape_with_order((self.block.queries.len(), group_width))
+            .expect("the rows hold whole heads")
     }
 
-    fn attend(&self, queries: &Array2<f32>, keys: Seen, values: Seen) -> Array2<f32> {
-        let Attention {
+    /// The attention output of the stacked `queries`, computed one tile of keys at a time.
+    fn attend(&self, queries: &Array2<f32>, keys: KvHeadView, values: KvHeadView) -> Array2<f32> {
+        let AttentionKernel {
             isa,
             scale,
             head_dim,
             ..
         } = *self.kernel;
-        // For each query, the largest score so far, and the sum of the weights relative to that.
-        let (mut mixed, mut running) = (
-            Array2::zeros(queries.dim()),
-            vec![(f32::MIN, 0.0); queries.nrows()],
-        );
-        for (first, rows) in (0..).step_by(TILE_KEYS).zip(keys.rows.chunks(TILE_KEYS)) {
-            let mut scores = isa.product(queries.view(), Transposed(&Seen { rows, ..keys }));
-            let by_query = scores
+        let mut output = Array2::<f32>::zeros(queries.dim());
+        let mut softmaxes = vec![OnlineSoftmax::EMPTY; queries.nrows()];
+        for (tile_index, rows) in keys.rows.chunks(TILE_KEYS).enumerate() {
+            let tile_start = tile_index * TILE_KEYS;
+            let key_tile = KvHeadView { rows, ..keys };
+            let value_tile = KvHeadView { rows, ..values };
+
+            let mut scores = isa.matmul(queries.view(), Transposed(&key_tile));
+            let score_rows = scores
                 .as_slice_mut()
-                .expect("a product is contiguous")
+                .expect("a matmul's result is contiguous")
                 .chunks_mut(rows.len());
-            let so_far = mixed
+            let output_rows = output
                 .as_slice_mut()
                 .expect("a new array is contiguous")
-                .chunks_mut(head_dim)
-                .zip(&mut running);
+                .chunks_mut(head_dim);
+            let by_query = score_rows.zip(output_rows.zip(&mut softmaxes));
             isa.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, (scores, (mixed, (peak, total)))) in
-                        by_query.zip(so_far).enumerate()
-                    {
-                        let visible = &self.block.visible[index / self.group];
-                        let [start, end] = [visible.start, visible.end]
-                            .map(|key| key.saturating_sub(first).min(rows.len()));
-                        let earlier_peak =
-                            std::mem::replace(peak, largest(&scores[start..end]).max(*peak));
-                        if *peak > earlier_peak && *total > 0.0 {
-                            let fading = ((earlier_peak - *peak) * scale).exp();
-                            mixed
-                                .iter_mut()
-                                .chain([&mut *total])
-                                .for_each(|value| *value *= fading);
-                        }
-                        *total += exponentiate(isa, &mut scores[start..end], *peak, scale);
+                    for (index, (scores, (output, online_softmax))) in by_query.enumerate() {
+                        // The query attends to the keys `start..end` of this tile.
+                        let visible = &self.block.visible[index / self.group_size];
+                        let start = visible.start.saturating_sub(tile_start).min(rows.len());
+                        let end = visible.end.saturating_sub(tile_start).min(rows.len());
+                        online_softmax.update(isa, &mut scores[start..end], scale, output);
                         scores[..start].fill(0.0);
                         scores[end..].fill(0.0);
                     }
                 },
             );
-            isa.add_product(scores.view(), AsIs(&Seen { rows, ..values }), &mut mixed);
+            // The scores are unnormalized weights now.
+            isa.matmul_add(scores.view(), AsIs(&value_tile), &mut output);
         }
-        mixed
-            .rows_mut()
-            .into_iter()
-            .zip(running)
-            .for_each(|(mut row, (_, total))| row *= f32::recip(total));
-        mixed
+        for (mut output_row, online_softmax) in output.rows_mut().into_iter().zip(softmaxes) {
+            output_row *= online_softmax.sum.recip();
+        }
+        output
     }
 
-    fn weights(&self, queries: &Array2<f32>, keys: &Seen) -> Array2<f32> {
-        let Attention { isa, scale, .. } = *self.kernel;
-        let mut scores = isa.product(queries.view(), Transposed(keys));
-        let rows = scores
+    /// The attention weights of the stacked `queries` over all of the block's keys at once.
+    fn attention_weights(&self, queries: &Array2<f32>, keys: &KvHeadView) -> Array2<f32> {
+        let AttentionKernel { isa, scale, .. } = *self.kernel;
+        let mut scores = isa.matmul(queries.view(), Transposed(keys));
+        let score_rows = scores
             .as_slice_mut()
-            .expect("a product is contiguous")
+            .expect("a matmul's result is contiguous")
             .chunks_mut(keys.rows.len());
         isa.vectorize(
             #[inline(always)]
             || {
-                for (index, scores) in rows.enumerate() {
-                    let visible = &self.block.visible[index / self.group];
+                for (index, scores) in score_rows.enumerate() {
+                    let visible = &self.block.visible[index / self.group_size];
                     scores[..visible.start].fill(0.0);
                     softmax(isa, &mut scores[visible.clone()], scale);
                     scores[visible.end..].fill(0.0);
@@ -168,111 +203,139 @@ impl<'a> Task<'a> {
         );
         scores
     }
+
+    /// This task's share of the gradients, given the stacked queries and output gradients.
+    fn backward(
+        &self,
+        queries: &Array2<f32>,
+        keys: &KvHeadView,
+        values: &KvHeadView,
+        grad_output: &Array2<f32>,
+    ) -> HeadGradients {
+        let isa = self.kernel.isa;
+        let weights = self.attention_weights(queries, keys);
+        let grad_weights = isa.matmul(grad_output.view(), Transposed(values));
+        let grad_scores = self.softmax_backward(&weights, grad_weights);
+        HeadGradients {
+            query: self.unstack_heads(isa.matmul(grad_scores.view(), AsIs(keys))),
+            key: isa.matmul(grad_scores.t(), AsIs(&queries.view())),
+            value: isa.matmul(weights.t(), AsIs(&grad_output.view())),
+        }
+    }
+
+    /// Turns `dP`, the gradient of the attention weights `P`, into `dS`, the gradient of the
+    /// unscaled scores, in place: `dS = P · (dP - rowsum(P · dP)) · scale`.
+    fn softmax_backward(&self, weights: &Array2<f32>, mut gradient: Array2<f32>) -> Array2<f32> {
+        let AttentionKernel { isa, scale, .. } = *self.kernel;
+        let gradient_rows = gradient
+            .as_slice_mut()
+            .expect("a matmul's result is contiguous")
+            .chunks_mut(weights.ncols());
+        let weights = weights.view();
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for (index, gradient_row) in gradient_rows.enumerate() {
+                    let weight_row = row(&weights, index);
+                    let row_sum = dot(weight_row, gradient_row);
+                    for (grad, weight) in gradient_row.iter_mut().zip(weight_row) {
+                        *grad = weight * (*grad - row_sum) * scale;
+                    }
+                }
+            },
+        );
+        gradient
+    }
 }
 
-impl Kernel<3> for Attention {
+/// The gradients that one [`HeadTask`] contributes.
+struct HeadGradients {
+    /// `[block's queries, group_size × head_dim]`
+    query: Array2<f32>,
+    /// `[block's keys, head_dim]`
+    key: Array2<f32>,
+    /// `[block's keys, head_dim]`
+    value: Array2<f32>,
+}
+
+impl CpuKernel<3> for AttentionKernel {
     fn forward(&self, [query, key, value]: [ArrayView2<f32>; 3]) -> Array2<f32> {
-        let group = query.ncols() / key.ncols();
+        let group_size = query.ncols() / key.ncols();
         let mut output = zeros(query.dim());
-        let (mut rest, mut bands) = (output.view_mut(), Vec::new());
+
+        // Each block writes its own rows of the output, and each KV head its own columns of those.
+        let mut block_outputs = Vec::new();
+        let mut remaining_rows = output.view_mut();
         for block in self.blocks.iter() {
-            let band;
-            (band, rest) = rest.split_at(Axis(0), block.queries.len());
-            bands.push((block, band));
+            let (block_output, rest) = remaining_rows.split_at(Axis(0), block.queries.len());
+            block_outputs.push((block, block_output));
+            remaining_rows = rest;
         }
-        bands
-            .into_par_iter()
-            .with_max_len(1)
-            .for_each(|(block, mut band)| {
-                let parts = band
-                    .axis_chunks_iter_mut(Axis(1), group * self.head_dim)
-                    .into_par_iter();
-                parts.enumerate().for_each(|(kv_head, mut part)| {
-                    let task = Task {
-                        kernel: self,
-                        block,
-                        kv_head,
-                        group,
-                    };
-                    part.assign(&task.unstacked(task.attend(
-                        &task.stacked(query),
-                        task.seen(key.view()),
-                        task.seen(value.view()),
-                    )));
-                });
+        let by_block = block_outputs.into_par_iter().with_max_len(1);
+        by_block.for_each(|(block, mut block_output)| {
+            let by_kv_head = block_output
+                .axis_chunks_iter_mut(Axis(1), group_size * self.head_dim)
+                .into_par_iter()
+                .enumerate();
+            by_kv_head.for_each(|(kv_head, mut head_output)| {
+                let task = HeadTask {
+                    kernel: self,
+                    block,
+                    kv_head,
+                    group_size,
+                };
+                let queries = task.stack_heads(query);
+                let keys = task.kv_view(key.view());
+                let values = task.kv_view(value.view());
+                head_output.assign(&task.unstack_heads(task.attend(&queries, keys, values)));
             });
+        });
         output
     }
 
     fn backward(
         &self,
         [query, key, value]: [ArrayView2<f32>; 3],
-        upstream: ArrayView2<f32>,
+        grad_output: ArrayView2<f32>,
     ) -> [Array2<f32>; 3] {
-        let (isa, group) = (self.isa, query.ncols() / key.ncols());
-        let mut gradients = [query.dim(), key.dim(), value.dim()].map(Array2::zeros);
-        let [query_gradient, key_gradient, value_gradient] = &mut gradients;
-        // Blocks share keys, so each thread takes whole key heads.
-        let heads = (
-            query_gradient.axis_chunks_iter_mut(Axis(1), group * self.head_dim),
-            key_gradient.axis_chunks_iter_mut(Axis(1), self.head_dim),
-            value_gradient.axis_chunks_iter_mut(Axis(1), self.head_dim),
-        );
-        heads.into_par_iter().enumerate().for_each(
-            |(kv_head, (mut to_query, mut to_key, mut to_value))| {
-                for block in self.blocks.iter() {
-                    let task = Task {
-                        kernel: self,
-                        block,
-                        kv_head,
-                        group,
-                    };
-                    let (queries, upstream, keys) = (
-                        task.stacked(query),
-                        task.stacked(upstream),
-                        task.seen(key.view()),
-                    );
-                    let weights = task.weights(&queries, &keys);
-                    let mut to_scores =
-                        isa.product(upstream.view(), Transposed(&task.seen(value.view())));
-                    self.through_softmax(&weights, &mut to_scores);
+        let group_size = query.ncols() / key.ncols();
+        let mut grad_query = Array2::<f32>::zeros(query.dim());
+        let mut grad_key = Array2::<f32>::zeros(key.dim());
+        let mut grad_value = Array2::<f32>::zeros(value.dim());
 
-                    let to_queries = task.unstacked(isa.product(to_scores.view(), AsIs(&keys)));
-                    to_query
-                        .slice_mut(s![block.queries.clone(), ..])
-                        .assign(&to_queries);
-                    let to_keys = isa.product(to_scores.t(), AsIs(&queries.view()));
-                    let to_values = isa.product(weights.t(), AsIs(&upstream.view()));
-                    for (seen, &at) in block.keys().iter().enumerate() {
-                        to_key.row_mut(at).scaled_add(1.0, &to_keys.row(seen));
-                        to_value.row_mut(at).scaled_add(1.0, &to_values.row(seen));
-                    }
-                }
-            },
+        // Different blocks add to the gradients of the same keys, so each thread takes whole KV
+        // heads, and runs the blocks in turn.
+        let by_kv_head = (
+            grad_query.axis_chunks_iter_mut(Axis(1), group_size * self.head_dim),
+            grad_key.axis_chunks_iter_mut(Axis(1), self.head_dim),
+            grad_value.axis_chunks_iter_mut(Axis(1), self.head_dim),
         );
-        gradients
-    }
-}
-
-impl Attention {
-    /// Turns the gradient of the attention weights into that of the unscaled scores.
-    fn through_softmax(&self, weights: &Array2<f32>, gradient: &mut Array2<f32>) {
-        let rows = gradient
-            .as_slice_mut()
-            .expect("a product is contiguous")
-            .chunks_mut(weights.ncols());
-        let weights = weights.view();
-        self.isa.vectorize(
-            #[inline(always)]
-            || {
-                for (index, gradient) in rows.enumerate() {
-                    let weights = row(&weights, index);
-                    let mean = dot(weights, gradient);
-                    for (gradient, weight) in gradient.iter_mut().zip(weights) {
-                        *gradient = weight * (*gradient - mean) * self.scale;
-                    }
+        let by_kv_head = by_kv_head.into_par_iter().enumerate();
+        by_kv_head.for_each(|(kv_head, (mut grad_q, mut grad_k, mut grad_v))| {
+            for block in self.blocks.iter() {
+                let task = HeadTask {
+                    kernel: self,
+                    block,
+                    kv_head,
+                    group_size,
+                };
+                let grads = task.backward(
+                    &task.stack_heads(query),
+                    &task.kv_view(key.view()),
+                    &task.kv_view(value.view()),
+                    &task.stack_heads(grad_output),
+                );
+                grad_q
+                    .slice_mut(s![block.queries.clone(), ..])
+                    .assign(&grads.query);
+                for (index, &key_row) in block.keys().iter().enumerate() {
+                    let key_part = grads.key.row(index);
+                    let value_part = grads.value.row(index);
+                    grad_k.row_mut(key_row).scaled_add(1.0, &key_part);
+                    grad_v.row_mut(key_row).scaled_add(1.0, &value_part);
                 }
-            },
-        );
+            }
+        });
+        [grad_query, grad_key, grad_value]
     }
 }

@@ -1,19 +1,25 @@
+//! The CPU kernel for the depthwise causal convolution, fused with SiLU.
+
+use fulmen_simd::Isa;
 use ndarray::{Array2, ArrayView2};
 
-use super::bridge::Kernel;
-use super::math::{Math, row};
-use super::output::map_rows;
-use super::{HostTensor, Isa};
+use super::bridge::{CpuKernel, HostTensor};
+use super::math::{FastMath, row};
+use super::output::build_by_rows;
 
-/// Its inputs are the tokens and the taps.
+/// Takes `[input, weight]`, of shapes `[tokens, channels]` and `[kernel_size, channels]`. Each row
+/// of the weight is one tap of the filter.
 #[derive(Debug)]
-pub struct ConvSilu {
+pub struct ConvSiluKernel {
     pub isa: Isa,
+    /// The inputs of the tokens before this pass: `[kernel_size - 1, channels]`
     pub history: HostTensor,
-    /// For each token, the row under each tap, counting the history's rows first.
+    /// A flat `[tokens, kernel_size]` table of the row that each tap multiplies. The indices are
+    /// into the padded input, which is the history followed by the input.
     pub windows: Vec<usize>,
 }
 
+/// `sums += left · right`, element by element.
 #[inline(always)]
 fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {
     for ((sum, left), right) in sums.iter_mut().zip(left).zip(right) {
@@ -21,50 +27,52 @@ fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {
     }
 }
 
-impl ConvSilu {
+impl ConvSiluKernel {
+    /// One row of the padded input.
     #[inline(always)]
-    fn source<'a>(&'a self, input: &'a ArrayView2<f32>, index: usize) -> &'a [f32] {
-        let (history, channels) = (self.history.values(), input.ncols());
+    fn padded_row<'a>(&'a self, input: &'a ArrayView2<f32>, index: usize) -> &'a [f32] {
+        let history = self.history.values();
+        let channels = input.ncols();
         match index.checked_sub(history.len() / channels) {
             Some(token) => row(input, token),
             None => &history[index * channels..][..channels],
         }
     }
 
-    /// Each token's sums over its window, after `finish` has changed them.
+    /// Computes the convolution. `epilogue` then changes each token's row in place, while the row
+    /// is still in cache.
     #[inline(always)]
-    fn map_sums(
+    fn convolve(
         &self,
-        [input, taps]: [ArrayView2<f32>; 2],
-        finish: impl Fn(Math, usize, &mut [f32]) + Sync,
+        [input, weight]: [ArrayView2<f32>; 2],
+        epilogue: impl Fn(FastMath, usize, &mut [f32]) + Sync,
     ) -> Array2<f32> {
-        map_rows(
+        let kernel_size = weight.nrows();
+        build_by_rows(
             self.isa,
             input.dim(),
             #[inline(always)]
             |token, sums| {
-                for (tap, &index) in self.windows[token * taps.nrows()..][..taps.nrows()]
-                    .iter()
-                    .enumerate()
-                {
-                    add_products(sums, row(&taps, tap), self.source(&input, index));
+                let window = &self.windows[token * kernel_size..][..kernel_size];
+                for (tap, &index) in window.iter().enumerate() {
+                    add_products(sums, row(&weight, tap), self.padded_row(&input, index));
                 }
-                Math::of(
+                FastMath::dispatch(
                     self.isa,
                     #[inline(always)]
-                    |math| finish(math, token, sums),
+                    |math| epilogue(math, token, sums),
                 );
             },
         )
     }
 }
 
-impl Kernel<2> for ConvSilu {
+impl CpuKernel<2> for ConvSiluKernel {
     fn forward(&self, inputs: [ArrayView2<f32>; 2]) -> Array2<f32> {
-        self.map_sums(
+        self.convolve(
             inputs,
             #[inline(always)]
-            |math, _, sums| {
+            |math, _token, sums| {
                 for sum in sums {
                     *sum *= math.sigmoid(*sum);
                 }
@@ -74,54 +82,54 @@ impl Kernel<2> for ConvSilu {
 
     fn backward(
         &self,
-        [input, taps]: [ArrayView2<f32>; 2],
-        upstream: ArrayView2<f32>,
+        [input, weight]: [ArrayView2<f32>; 2],
+        grad_output: ArrayView2<f32>,
     ) -> [Array2<f32>; 2] {
-        let to_sums = self.map_sums(
-            [input, taps],
+        let kernel_size = weight.nrows();
+        let history_len = kernel_size - 1;
+
+        // The gradient of the convolution's result, before SiLU. That result is computed again,
+        // and `silu'(x) = sigmoid(x) · (1 + x · (1 - sigmoid(x)))`.
+        let grad_conv = self.convolve(
+            [input, weight],
             #[inline(always)]
             |math, token, sums| {
-                for (sum, upstream) in sums.iter_mut().zip(row(&upstream, token)) {
-                    let open = math.sigmoid(*sum);
-                    *sum = upstream * open * (1.0 + *sum * (1.0 - open));
+                for (sum, grad) in sums.iter_mut().zip(row(&grad_output, token)) {
+                    let sigmoid = math.sigmoid(*sum);
+                    *sum = grad * sigmoid * (1.0 + *sum * (1.0 - sigmoid));
                 }
             },
         );
-        let (to_sums, kernel) = (to_sums.view(), taps.nrows());
-        let mut uses = vec![Vec::new(); kernel - 1 + input.nrows()];
-        self.windows
-            .iter()
-            .enumerate()
-            .for_each(|(at, &index)| uses[index].push(at));
-        [
-            map_rows(
-                self.isa,
-                input.dim(),
-                #[inline(always)]
-                |token, gradient| {
-                    for at in &uses[kernel - 1 + token] {
-                        add_products(
-                            gradient,
-                            row(&taps, at % kernel),
-                            row(&to_sums, at / kernel),
-                        );
-                    }
-                },
-            ),
-            map_rows(
-                self.isa,
-                taps.dim(),
-                #[inline(always)]
-                |tap, gradient| {
-                    for (token, window) in self.windows.chunks(kernel).enumerate() {
-                        add_products(
-                            gradient,
-                            self.source(&input, window[tap]),
-                            row(&to_sums, token),
-                        );
-                    }
-                },
-            ),
-        ]
+        let grad_conv = grad_conv.view();
+
+        // For each row of the padded input, the positions in `windows` that read the row.
+        let mut readers: Vec<Vec<usize>> = vec![Vec::new(); history_len + input.nrows()];
+        for (position, &index) in self.windows.iter().enumerate() {
+            readers[index].push(position);
+        }
+        let grad_input = build_by_rows(
+            self.isa,
+            input.dim(),
+            #[inline(always)]
+            |token, grad| {
+                for position in &readers[history_len + token] {
+                    let output_token = position / kernel_size;
+                    let tap = position % kernel_size;
+                    add_products(grad, row(&weight, tap), row(&grad_conv, output_token));
+                }
+            },
+        );
+        let grad_weight = build_by_rows(
+            self.isa,
+            weight.dim(),
+            #[inline(always)]
+            |tap, grad| {
+                for (token, window) in self.windows.chunks(kernel_size).enumerate() {
+                    let input_row = self.padded_row(&input, window[tap]);
+                    add_products(grad, input_row, row(&grad_conv, token));
+                }
+            },
+        );
+        [grad_input, grad_weight]
     }
 }

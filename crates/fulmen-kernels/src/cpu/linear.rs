@@ -1,91 +1,98 @@
+//! The CPU kernels for linear layers. Each computes `input · weightᵀ`.
+
 use fulmen_formats::Matrix;
+use fulmen_simd::Isa;
 use ndarray::{Array2, ArrayView2};
 
-use super::bridge::Kernel;
-use super::matmul::Products;
-use super::matmul::Right::{AsIs, Transposed};
-use super::{Isa, rounded};
+use super::bridge::CpuKernel;
+use super::int16_gemm;
+use super::matmul::Gemm;
+use super::matmul::RightOperand::{AsIs, Transposed};
+use crate::backend::GemmKind;
 
+/// A linear layer with a frozen weight. Takes `[input]`.
 #[derive(Debug)]
-pub struct Linear {
+pub struct FrozenLinearKernel {
     pub isa: Isa,
+    /// `[out_features, in_features]`, in the checkpoint's encoding.
     pub weight: Matrix,
-    /// Whether the forward pass is in 16-bit integers.
-    pub is_rounded: bool,
+    /// The GEMM of the forward pass. The backward pass is always in `f32`.
+    pub gemm: GemmKind,
 }
 
-impl Kernel<1> for Linear {
+impl CpuKernel<1> for FrozenLinearKernel {
     fn forward(&self, [input]: [ArrayView2<f32>; 1]) -> Array2<f32> {
-        if self.is_rounded {
-            rounded::product(self.isa, input, &self.weight)
-        } else {
-            self.isa.par_product(input, Transposed(&self.weight))
+        match self.gemm {
+            GemmKind::Float => self.isa.par_matmul(input, Transposed(&self.weight)),
+            GemmKind::Int16 => int16_gemm::linear(self.isa, input, &self.weight),
         }
     }
 
-    fn backward(&self, _: [ArrayView2<f32>; 1], upstream: ArrayView2<f32>) -> [Array2<f32>; 1] {
-        [self.isa.par_product(upstream, AsIs(&self.weight))]
+    fn backward(&self, _: [ArrayView2<f32>; 1], grad_output: ArrayView2<f32>) -> [Array2<f32>; 1] {
+        [self.isa.par_matmul(grad_output, AsIs(&self.weight))]
     }
 }
 
-/// A linear layer whose side path adds into the same output. Its inputs are the tokens, `down` and `up`.
+/// A frozen linear layer with a LoRA branch, which accumulates into the same output. Takes
+/// `[input, lora_a, lora_b]`.
 #[derive(Debug)]
-pub struct LoraLinear {
-    pub base: Linear,
+pub struct LoraLinearKernel {
+    pub base: FrozenLinearKernel,
     pub scale: f32,
 }
 
-impl LoraLinear {
-    fn bottleneck(&self, input: ArrayView2<f32>, down: ArrayView2<f32>) -> Array2<f32> {
-        self.base.isa.par_product(input, Transposed(&down)) * self.scale
+impl LoraLinearKernel {
+    /// `scale · input · lora_aᵀ`, of shape `[tokens, rank]`.
+    fn low_rank(&self, input: ArrayView2<f32>, lora_a: ArrayView2<f32>) -> Array2<f32> {
+        self.base.isa.par_matmul(input, Transposed(&lora_a)) * self.scale
     }
 }
 
-impl Kernel<3> for LoraLinear {
-    fn forward(&self, [input, down, up]: [ArrayView2<f32>; 3]) -> Array2<f32> {
+impl CpuKernel<3> for LoraLinearKernel {
+    fn forward(&self, [input, lora_a, lora_b]: [ArrayView2<f32>; 3]) -> Array2<f32> {
+        let isa = self.base.isa;
         let mut output = self.base.forward([input]);
-        self.base.isa.par_add_product(
-            self.bottleneck(input, down).view(),
-            Transposed(&up),
-            &mut output,
-        );
+        let low_rank = self.low_rank(input, lora_a);
+        isa.par_matmul_add(low_rank.view(), Transposed(&lora_b), &mut output);
         output
     }
 
     fn backward(
         &self,
-        [input, down, up]: [ArrayView2<f32>; 3],
-        upstream: ArrayView2<f32>,
+        [input, lora_a, lora_b]: [ArrayView2<f32>; 3],
+        grad_output: ArrayView2<f32>,
     ) -> [Array2<f32>; 3] {
         let isa = self.base.isa;
-        let bottleneck_gradient = isa.par_product(upstream, AsIs(&up)) * self.scale;
-        let [mut input_gradient] = self.base.backward([input], upstream);
-        isa.par_add_product(bottleneck_gradient.view(), AsIs(&down), &mut input_gradient);
-        [
-            input_gradient,
-            isa.par_product(bottleneck_gradient.t(), AsIs(&input)),
-            isa.par_product(upstream.t(), AsIs(&self.bottleneck(input, down).view())),
-        ]
+        // The gradient of `input · lora_aᵀ`.
+        let grad_low_rank = isa.par_matmul(grad_output, AsIs(&lora_b)) * self.scale;
+
+        let [mut grad_input] = self.base.backward([input], grad_output);
+        isa.par_matmul_add(grad_low_rank.view(), AsIs(&lora_a), &mut grad_input);
+        let grad_a = isa.par_matmul(grad_low_rank.t(), AsIs(&input));
+        let low_rank = self.low_rank(input, lora_a);
+        let grad_b = isa.par_matmul(grad_output.t(), AsIs(&low_rank.view()));
+        [grad_input, grad_a, grad_b]
     }
 }
 
-/// A linear layer whose weight is its second input.
+/// A linear layer whose weight gets a gradient. Takes `[input, weight]`.
 #[derive(Debug)]
-pub struct TrainedLinear(pub Isa);
+pub struct TrainedLinearKernel {
+    pub isa: Isa,
+}
 
-impl Kernel<2> for TrainedLinear {
+impl CpuKernel<2> for TrainedLinearKernel {
     fn forward(&self, [input, weight]: [ArrayView2<f32>; 2]) -> Array2<f32> {
-        self.0.par_product(input, Transposed(&weight))
+        self.isa.par_matmul(input, Transposed(&weight))
     }
 
     fn backward(
         &self,
         [input, weight]: [ArrayView2<f32>; 2],
-        upstream: ArrayView2<f32>,
+        grad_output: ArrayView2<f32>,
     ) -> [Array2<f32>; 2] {
-        [
-            self.0.par_product(upstream, AsIs(&weight)),
-            self.0.par_product(upstream.t(), AsIs(&input)),
-        ]
+        let grad_input = self.isa.par_matmul(grad_output, AsIs(&weight));
+        let grad_weight = self.isa.par_matmul(grad_output.t(), AsIs(&input));
+        [grad_input, grad_weight]
     }
 }

@@ -1,228 +1,266 @@
-//! The matrix product behind the linear and attention kernels.
+//! The `f32` GEMM behind the linear, attention and delta rule kernels.
 //!
-//! The right-hand matrix is decoded to `f32` one cache-sized slab at a time, and each slab meets every
-//! row on the left. So weights stay packed, and one kernel serves all formats. Nothing is rounded here.
+//! The work is blocked as in a BLAS library. "Depth" is the inner dimension, the `k` of a GEMM.
+//!
+//! - A *strip* is the part of the output that one thread computes, at most [`MAX_STRIP_WIDTH`]
+//!   columns wide.
+//! - A *slab* is the part of the right-hand matrix for one strip and one range of the depth. It is
+//!   decoded to `f32`, and packed into *panels* of [`PANEL_WIDTH`] columns.
+//! - A *tile* is [`TILE_ROWS`] rows of a strip. The micro-kernel in `fulmen-simd` adds the product
+//!   of those rows of the left-hand matrix and the slab to a tile.
+//!
+//! Only one slab is decoded at a time, so weights stay in the checkpoint's encoding, and one
+//! micro-kernel serves every encoding.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use fulmen_formats::Matrix;
-use fulmen_simd::{Isa, Left, Line, PANEL, TILE_ROWS};
+use fulmen_simd::{Isa, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS};
 use ndarray::{Array2, ArrayView2, Axis};
 
 use super::math::row;
-use super::output::{MAX_STRIP_WIDTH, for_each_strip, map_strips, row_slices};
+use super::output::{MAX_STRIP_WIDTH, StripOrigin, build_by_strips, for_each_strip, row_slices};
 
-/// A slab is this deep at most, and one strip wide: 120 KiB, for the second-level cache.
+/// The greatest depth of a slab. A full slab then takes 120 KiB, which fits the L2 cache.
 const SLAB_DEPTH: usize = 320;
+/// Slabs start at multiples of this depth, because quantized weights are decoded 32 at a time.
+const SLAB_ALIGNMENT: usize = 32;
 
-/// A matrix that can hand out parts of its rows as `f32`.
-pub trait Rows: Sync {
+/// A matrix whose rows can be read as `f32`, a part at a time.
+pub trait RowReader: Sync {
+    /// `[rows, columns]`
     fn dims(&self) -> [usize; 2];
-    fn read(&self, row: usize, column: usize, values: &mut [f32]);
+
+    /// Fills `values` with the elements of one row, from `column` on.
+    fn read(&self, row_index: usize, column: usize, values: &mut [f32]);
 }
 
-impl Rows for Matrix {
+impl RowReader for Matrix {
     fn dims(&self) -> [usize; 2] {
-        self.dims()
+        Matrix::dims(self)
     }
 
     #[inline(always)]
-    fn read(&self, row: usize, column: usize, values: &mut [f32]) {
-        self.read(row, column, values);
+    fn read(&self, row_index: usize, column: usize, values: &mut [f32]) {
+        Matrix::read(self, row_index, column, values);
     }
 }
 
-impl Rows for ArrayView2<'_, f32> {
+impl RowReader for ArrayView2<'_, f32> {
     fn dims(&self) -> [usize; 2] {
         self.dim().into()
     }
 
     #[inline(always)]
-    fn read(&self, index: usize, column: usize, values: &mut [f32]) {
-        values.copy_from_slice(&row(self, index)[column..][..values.len()]);
+    fn read(&self, row_index: usize, column: usize, values: &mut [f32]) {
+        values.copy_from_slice(&row(self, row_index)[column..][..values.len()]);
     }
 }
 
-/// The right-hand side of a product.
-pub enum Right<'a, R> {
+/// The right-hand operand of a matmul: a matrix, or its transpose.
+pub enum RightOperand<'a, R> {
     AsIs(&'a R),
     Transposed(&'a R),
 }
 
-impl<R: Rows> Right<'_, R> {
+impl<R: RowReader> RightOperand<'_, R> {
+    /// `[depth, output columns]`
     fn dims(&self) -> [usize; 2] {
         match self {
-            Self::AsIs(rows) => rows.dims(),
-            Self::Transposed(rows) => [rows.dims()[1], rows.dims()[0]],
+            Self::AsIs(matrix) => matrix.dims(),
+            Self::Transposed(matrix) => {
+                let [rows, columns] = matrix.dims();
+                [columns, rows]
+            }
         }
     }
 
-    /// Decodes a slab into panels of `depth.len()` lines. Lanes past the last column are unspecified.
+    /// Decodes one slab into `buffers.panels`, where each panel takes `depth.len()` lines. In the
+    /// last panel, the lanes past the last column are unspecified.
     #[inline(always)]
-    fn decode(&self, isa: Isa, depth: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
-        let Scratch {
-            panels,
-            rows: staged,
-        } = scratch;
+    fn pack_slab(
+        &self,
+        isa: Isa,
+        depth: Range<usize>,
+        columns: Range<usize>,
+        buffers: &mut SlabBuffers,
+    ) {
+        let SlabBuffers { staging, panels } = buffers;
         match self {
-            Self::AsIs(rows) => {
-                // A value is not read back soon after it was staged, which would stall.
-                for first in (0..depth.len()).step_by(PANEL) {
-                    let lines = first..depth.len().min(first + PANEL);
-                    for (staged, line) in staged.iter_mut().zip(lines.clone()) {
-                        rows.read(
-                            depth.start + line,
-                            columns.start,
-                            &mut staged[..columns.len()],
-                        );
+            Self::AsIs(matrix) => {
+                let panel_count = columns.len().div_ceil(PANEL_WIDTH);
+                // Several rows are staged before any is copied into the panels, because a load of
+                // a value that was only just stored would stall.
+                for first_line in (0..depth.len()).step_by(PANEL_WIDTH) {
+                    let lines = first_line..depth.len().min(first_line + PANEL_WIDTH);
+                    for (staged, line) in staging.iter_mut().zip(lines.clone()) {
+                        let staged = &mut staged[..columns.len()];
+                        matrix.read(depth.start + line, columns.start, staged);
                     }
-                    for (index, panel) in panels
-                        .chunks_mut(depth.len())
-                        .take(columns.len().div_ceil(PANEL))
-                        .enumerate()
-                    {
-                        for (line, staged) in panel[lines.clone()].iter_mut().zip(staged.iter()) {
-                            line.0 = staged.as_chunks().0[index];
+                    let used_panels = panels.chunks_mut(depth.len()).take(panel_count);
+                    for (panel_index, panel) in used_panels.enumerate() {
+                        for (line, staged) in panel[lines.clone()].iter_mut().zip(staging.iter()) {
+                            let (staged_lines, _) = staged.as_chunks::<PANEL_WIDTH>();
+                            line.0 = staged_lines[panel_index];
                         }
                     }
                 }
             }
-            Self::Transposed(rows) => {
-                for (panel, first) in panels
-                    .chunks_mut(depth.len())
-                    .zip(columns.clone().step_by(PANEL))
-                {
-                    for (staged, index) in staged.iter_mut().zip(first..columns.end) {
-                        rows.read(index, depth.start, &mut staged[..depth.len()]);
+            // Each column of the operand is a stored row. So the stored rows for one panel are
+            // staged, and then transposed into that panel.
+            Self::Transposed(matrix) => {
+                let first_columns = columns.clone().step_by(PANEL_WIDTH);
+                for (panel, first_column) in panels.chunks_mut(depth.len()).zip(first_columns) {
+                    for (staged, column) in staging.iter_mut().zip(first_column..columns.end) {
+                        matrix.read(column, depth.start, &mut staged[..depth.len()]);
                     }
-                    isa.transpose(staged, panel);
+                    isa.transpose(staging, panel);
                 }
             }
         }
     }
 }
 
+/// One thread's memory for a slab.
 #[repr(C, align(64))]
-struct Scratch {
-    rows: [[f32; SLAB_DEPTH]; PANEL],
-    panels: Vec<Line<f32>>,
+struct SlabBuffers {
+    /// Rows that have been decoded, and are not yet packed.
+    staging: [[f32; SLAB_DEPTH]; PANEL_WIDTH],
+    /// The packed slab, one panel after another.
+    panels: Vec<PanelRow<f32>>,
+}
+
+impl SlabBuffers {
+    fn new() -> Self {
+        Self {
+            staging: [[0.0; SLAB_DEPTH]; PANEL_WIDTH],
+            panels: vec![PanelRow::default(); SLAB_DEPTH * MAX_STRIP_WIDTH / PANEL_WIDTH],
+        }
+    }
 }
 
 thread_local! {
-    static SCRATCH: RefCell<Box<Scratch>> = RefCell::new(Box::new(Scratch {
-        panels: vec![Line::default(); SLAB_DEPTH * MAX_STRIP_WIDTH / PANEL],
-        rows: [[0.0; SLAB_DEPTH]; PANEL],
-}));
+    static SLAB_BUFFERS: RefCell<Box<SlabBuffers>> = RefCell::new(Box::new(SlabBuffers::new()));
 }
 
-/// Products in `f32`. The left-hand matrix is contiguous, or the transpose of one that is.
-pub trait Products: Copy {
-    /// `output += left · right`, on this thread.
-    fn add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>);
+/// Matmuls in `f32`, as methods of an instruction set. The left-hand matrix must be contiguous, or
+/// the transpose of a contiguous matrix.
+pub trait Gemm: Copy {
+    /// `left · right`, on this thread.
+    fn matmul(self, left: ArrayView2<f32>, right: RightOperand<impl RowReader>) -> Array2<f32>;
 
-    /// The same on all threads. The sums do not depend on how the work is divided.
-    fn par_add_product(
+    /// `output += left · right`, on this thread.
+    fn matmul_add(
         self,
         left: ArrayView2<f32>,
-        right: Right<impl Rows>,
+        right: RightOperand<impl RowReader>,
         output: &mut Array2<f32>,
     );
 
-    fn product(self, left: ArrayView2<f32>, right: Right<impl Rows>) -> Array2<f32> {
-        let mut output = Array2::zeros((left.nrows(), right.dims()[1]));
-        self.add_product(left, right, &mut output);
+    /// `left · right`, on all threads. The result does not depend on how the work is divided.
+    fn par_matmul(self, left: ArrayView2<f32>, right: RightOperand<impl RowReader>) -> Array2<f32>;
+
+    /// `output += left · right`, on all threads. The result does not depend on how the work is
+    /// divided.
+    fn par_matmul_add(
+        self,
+        left: ArrayView2<f32>,
+        right: RightOperand<impl RowReader>,
+        output: &mut Array2<f32>,
+    );
+}
+
+impl Gemm for Isa {
+    fn matmul(self, left: ArrayView2<f32>, right: RightOperand<impl RowReader>) -> Array2<f32> {
+        let [_, columns] = right.dims();
+        let mut output = Array2::zeros((left.nrows(), columns));
+        self.matmul_add(left, right, &mut output);
         output
     }
 
-    fn par_product(self, left: ArrayView2<f32>, right: Right<impl Rows>) -> Array2<f32>;
-}
-
-impl Products for Isa {
-    fn add_product(self, left: ArrayView2<f32>, right: Right<impl Rows>, output: &mut Array2<f32>) {
-        assert!([left.ncols(), output.ncols()] == right.dims() && left.nrows() == output.nrows());
-        for (index, strip) in output
-            .axis_chunks_iter_mut(Axis(1), MAX_STRIP_WIDTH)
-            .enumerate()
-        {
-            add_strip(
-                self,
-                left,
-                &right,
-                [0, index * MAX_STRIP_WIDTH],
-                &mut row_slices(strip),
-            );
+    fn matmul_add(
+        self,
+        left: ArrayView2<f32>,
+        right: RightOperand<impl RowReader>,
+        output: &mut Array2<f32>,
+    ) {
+        assert_eq!(right.dims(), [left.ncols(), output.ncols()]);
+        assert_eq!(left.nrows(), output.nrows());
+        let strips = output.axis_chunks_iter_mut(Axis(1), MAX_STRIP_WIDTH);
+        for (index, strip) in strips.enumerate() {
+            let origin = StripOrigin {
+                row: 0,
+                column: index * MAX_STRIP_WIDTH,
+            };
+            add_to_strip(self, left, &right, origin, &mut row_slices(strip));
         }
     }
 
-    fn par_add_product(
-        self,
-        left: ArrayView2<f32>,
-        right: Right<impl Rows>,
-        output: &mut Array2<f32>,
-    ) {
-        assert!([left.ncols(), output.ncols()] == right.dims() && left.nrows() == output.nrows());
-        for_each_strip(output, |corner, mut rows| {
-            add_strip(self, left, &right, corner, &mut rows)
-        });
-    }
-
-    fn par_product(self, left: ArrayView2<f32>, right: Right<impl Rows>) -> Array2<f32> {
-        assert_eq!(left.ncols(), right.dims()[0]);
-        map_strips((left.nrows(), right.dims()[1]), |corner, rows| {
-            add_strip(self, left, &right, corner, rows)
+    fn par_matmul(self, left: ArrayView2<f32>, right: RightOperand<impl RowReader>) -> Array2<f32> {
+        let [depth, columns] = right.dims();
+        assert_eq!(left.ncols(), depth);
+        build_by_strips((left.nrows(), columns), |origin, strip| {
+            add_to_strip(self, left, &right, origin, strip)
         })
     }
+
+    fn par_matmul_add(
+        self,
+        left: ArrayView2<f32>,
+        right: RightOperand<impl RowReader>,
+        output: &mut Array2<f32>,
+    ) {
+        assert_eq!(right.dims(), [left.ncols(), output.ncols()]);
+        assert_eq!(left.nrows(), output.nrows());
+        for_each_strip(output, |origin, mut strip| {
+            add_to_strip(self, left, &right, origin, &mut strip)
+        });
+    }
 }
 
-/// Slabs of equal depth, starting on block boundaries.
-pub fn slabs(inner: usize, deepest: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let step = inner.div_ceil(inner.div_ceil(deepest)).next_multiple_of(32);
-    (0..inner)
+/// Divides the inner dimension into ranges of about equal length, none longer than `max_depth`.
+pub fn slab_depths(
+    inner_dim: usize,
+    max_depth: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    let slab_count = inner_dim.div_ceil(max_depth);
+    let step = inner_dim
+        .div_ceil(slab_count)
+        .next_multiple_of(SLAB_ALIGNMENT);
+    (0..inner_dim)
         .step_by(step)
-        .map(move |start| start..inner.min(start + step))
+        .map(move |start| start..inner_dim.min(start + step))
 }
 
-fn add_strip(
+/// Adds one strip of `left · right` to `strip`, which holds the rows of the output at `origin`.
+fn add_to_strip(
     isa: Isa,
     left: ArrayView2<f32>,
-    right: &Right<impl Rows>,
-    [first_row, first_column]: [usize; 2],
-    rows: &mut [&mut [f32]],
+    right: &RightOperand<impl RowReader>,
+    origin: StripOrigin,
+    strip: &mut [&mut [f32]],
 ) {
-    let (values, width) = (
-        left.as_slice_memory_order()
-            .expect("the matrix is contiguous"),
-        rows[0].len(),
-    );
-    let strides = [0, 1].map(|axis| left.strides()[axis].unsigned_abs());
-    SCRATCH.with_borrow_mut(|scratch| {
-        for depth in slabs(left.ncols(), SLAB_DEPTH) {
+    let left_values = left
+        .as_slice_memory_order()
+        .expect("the matrix is contiguous");
+    let row_stride = left.strides()[0].unsigned_abs();
+    let depth_stride = left.strides()[1].unsigned_abs();
+    let columns = origin.column..origin.column + strip[0].len();
+    SLAB_BUFFERS.with_borrow_mut(|buffers| {
+        for depth in slab_depths(left.ncols(), SLAB_DEPTH) {
             isa.vectorize(
                 #[inline(always)]
-                || {
-                    right.decode(
-                        isa,
-                        depth.clone(),
-                        first_column..first_column + width,
-                        scratch,
-                    )
-                },
+                || right.pack_slab(isa, depth.clone(), columns.clone(), buffers),
             );
-            for (row, tile) in (first_row..)
-                .step_by(TILE_ROWS)
-                .zip(rows.chunks_mut(TILE_ROWS))
-            {
-                let values = &values[row * strides[0] + depth.start * strides[1]..];
-                isa.add_floats(
-                    Left {
-                        values,
-                        depth: depth.len(),
-                        strides,
-                    },
-                    &scratch.panels,
-                    tile,
-                );
+            let first_rows = (origin.row..).step_by(TILE_ROWS);
+            for (first_row, tile) in first_rows.zip(strip.chunks_mut(TILE_ROWS)) {
+                let left_tile = LhsRows {
+                    values: &left_values[first_row * row_stride + depth.start * depth_stride..],
+                    depth: depth.len(),
+                    strides: [row_stride, depth_stride],
+                };
+                isa.gemm_f32(left_tile, &buffers.panels, tile);
             }
         }
     });

@@ -1,11 +1,15 @@
-//! The causal convolution with its SiLU. Training uses the plain one, whose few ops cost little.
+//! The causal depthwise convolution, fused with its SiLU, for inference.
+//!
+//! Training uses the reference implementation, whose few ops cost little.
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, cubes_over, units};
-use super::rows::sigmoid;
+use super::buffer::GpuBuffer;
+use super::gated::sigmoid;
+use super::launch::{block_dim, elementwise_grid};
 
+/// Each thread computes one of the `count` output values.
 #[cube(launch)]
 fn conv_kernel(
     input: &[f32],
@@ -15,52 +19,59 @@ fn conv_kernel(
     output: &mut [f32],
     count: usize,
     channels: usize,
-    #[comptime] kernel: usize,
+    #[comptime] kernel_size: usize,
 ) {
     if ABSOLUTE_POS < count {
-        let (token, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
+        let token = ABSOLUTE_POS / channels;
+        let channel = ABSOLUTE_POS % channels;
         let mut sum = 0.0f32;
-        for tap in 0..kernel {
-            let (row, weight) = (
-                windows[token * kernel + tap] as usize,
-                taps[tap * channels + channel],
-            );
-            if row + 1 < kernel {
+        for tap in 0..kernel_size {
+            let row = windows[token * kernel_size + tap] as usize;
+            let weight = taps[tap * channels + channel];
+            // The first `kernel_size - 1` row numbers refer to `history`, and the rest to `input`.
+            if row + 1 < kernel_size {
                 sum += weight * history[row * channels + channel];
             } else {
-                sum += weight * input[(row + 1 - kernel) * channels + channel];
+                sum += weight * input[(row + 1 - kernel_size) * channels + channel];
             }
         }
         output[ABSOLUTE_POS] = sum * sigmoid(sum);
     }
 }
 
-/// `windows` has each token's rows under its taps, counting the history first.
+/// Convolves each channel over a token and its predecessors, and applies SiLU.
+///
+/// # Shapes
+/// - `input`: `[tokens, channels]`; returns the same shape
+/// - `taps`: `[kernel_size, channels]`, the convolution's weights
+/// - `history`: `[kernel_size - 1, channels]`, the last inputs of the previous forward pass
+/// - `windows`: `[tokens, kernel_size]`, the row that each tap multiplies. Rows are numbered
+///   through `history` and then through `input`.
 pub fn conv_silu(
     input: Tensor<2>,
     taps: &Tensor<2>,
     history: Tensor<2>,
     windows: &[usize],
 ) -> Tensor<2> {
-    let (shape, kernel, windows) = (
-        input.dims(),
-        taps.dims()[0],
-        Buffer::of_indices(windows.iter().copied(), &input.device()),
-    );
-    let [input, history, taps] = [&input, &history, taps].map(Buffer::of);
-    let output = input.blank(shape);
+    let [tokens, channels] = input.dims();
+    let [kernel_size, _] = taps.dims();
+    let windows = GpuBuffer::from_indices(windows.iter().copied(), &input.device());
+    let input = GpuBuffer::from_tensor(&input);
+    let history = GpuBuffer::from_tensor(&history);
+    let taps = GpuBuffer::from_tensor(taps);
+    let output = input.new_empty([tokens, channels]);
     conv_kernel::launch(
         input.client(),
-        cubes_over(input.count()),
-        units(),
-        input.argument(),
-        history.argument(),
-        taps.argument(),
-        windows.argument(),
-        output.argument(),
-        input.count(),
-        shape[1],
-        kernel,
+        elementwise_grid(input.num_elements()),
+        block_dim(),
+        input.as_arg(),
+        history.as_arg(),
+        taps.as_arg(),
+        windows.as_arg(),
+        output.as_arg(),
+        input.num_elements(),
+        channels,
+        kernel_size,
     );
-    output.tensor()
+    output.to_tensor()
 }

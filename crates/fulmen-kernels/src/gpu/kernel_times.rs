@@ -1,7 +1,8 @@
 //! The time of each launch on the device's own clock, for profiling.
 //!
-//! If `FULMEN_KERNEL_TIMES` names a file, each launch appends a line to it: the kernel's name, a tab, and its
-//! microseconds. The host then waits for every launch, so only the kernels' own times are meaningful.
+//! If `FULMEN_KERNEL_TIMES` names a file, each launch appends a line to it: the kernel's name, a
+//! tab, and its microseconds. The host then waits for every launch, so only the kernels' own times
+//! are meaningful.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,9 +14,9 @@ use cubecl::profile::TimingMethod;
 
 static LOG: OnceLock<File> = OnceLock::new();
 
-struct Observer;
+struct TimeLogger;
 
-impl LaunchObserver for Observer {
+impl LaunchObserver for TimeLogger {
     fn launched(&self, _kernel: &'static str) {}
 
     fn timing(&self) -> TimingRequest {
@@ -23,31 +24,33 @@ impl LaunchObserver for Observer {
     }
 
     fn timed(&self, kernel: &'static str, duration: Duration, _method: TimingMethod) {
-        record(kernel, duration);
+        log_time(kernel, duration);
     }
 }
 
-/// Starts to log, if the user has asked for that.
+/// Starts logging if `FULMEN_KERNEL_TIMES` is set.
 pub fn start() -> io::Result<()> {
     let Some(path) = std::env::var_os("FULMEN_KERNEL_TIMES").filter(|path| !path.is_empty()) else {
         return Ok(());
     };
     let file = File::options().append(true).create(true).open(path)?;
     if LOG.set(file).is_ok() {
-        // The observer is removed when this is dropped, and it should last as long as the process.
-        std::mem::forget(LaunchObservation::new(Arc::new(Observer)));
+        // The observer is removed when its guard is dropped, and it should last as long as the
+        // process.
+        std::mem::forget(LaunchObservation::new(Arc::new(TimeLogger)));
     }
     Ok(())
 }
 
-fn record(name: &str, duration: Duration) {
+fn log_time(name: &str, duration: Duration) {
     if let Some(mut file) = LOG.get() {
         // A profile with a line missing must not fail the work that it describes.
         _ = file.write_all(format!("{name}\t{:.1}\n", 1e6 * duration.as_secs_f64()).as_bytes());
     }
 }
 
-/// Runs `launch`, which starts work that is no CubeCL kernel, and logs that work's time as a kernel's would be.
+/// Runs `launch`, which starts work that is not a CubeCL kernel, and logs that work's time like a
+/// kernel's.
 #[cfg(feature = "cuda")]
 pub fn time<T: Send + 'static>(
     client: &cubecl::prelude::Client,
@@ -63,7 +66,7 @@ pub fn time<T: Send + 'static>(
         return launch();
     };
     if let Some(ticks) = cubecl::future::block_on(profile.resolve()) {
-        record(&name, ticks.duration());
+        log_time(&name, ticks.duration());
     }
     outcome
 }

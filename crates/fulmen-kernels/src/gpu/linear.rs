@@ -1,4 +1,7 @@
-//! Linear layers. Frozen weights stay packed on the device, and each product unpacks them, forwards and backwards.
+//! Linear layers.
+//!
+//! A frozen weight stays on the device in the encoding of its file, which may be quantized. It is
+//! unpacked (dequantized) to the compute dtype for each matmul, in the forward and backward pass.
 
 use std::ops::Range;
 
@@ -6,46 +9,53 @@ use burn::tensor::{DType, Device, Tensor};
 use cubecl::prelude::*;
 use fulmen_formats::{Encoding, Matrix};
 
+use super::autodiff::with_backward;
 use super::blocks::decode;
-use super::bridge::record;
-use super::buffer::{Buffer, cubes_over, units};
-use super::join::join;
+use super::buffer::GpuBuffer;
+use super::cat::cat;
+use super::launch::{block_dim, elementwise_grid};
 use super::matmul::{BF16_ALIGNMENT, cast, matmul};
 
-/// The most values that are unpacked at once to `f32`. WebGPU allows a buffer 128 MiB.
+/// The most values that are unpacked to `f32` at once. WebGPU limits a buffer to 128 MiB.
 const F32_BAND_VALUES: usize = 1 << 25;
-/// The same for `bf16`. Each of the 31B's layers' matrices is then one band.
+/// The same limit for `bf16`. It lets each weight in the layers of Gemma 4 31B be unpacked whole.
 const BF16_BAND_VALUES: usize = 1 << 27;
-/// The values that a unit unpacks, if they lie side by side and share a scale.
-const LANES: usize = 4;
+/// How many values one thread unpacks, if they are stored side by side and share a scale.
+const VECTOR_WIDTH: usize = 4;
 
-/// A frozen `[outputs, inputs]` matrix, as its file holds it.
+/// A frozen `[outputs, inputs]` weight on a GPU, in the encoding of its file.
 #[derive(Clone, Debug)]
 pub struct PackedWeight {
-    words: Buffer,
-    /// The encoding's table, and then any scales.
-    numbers: Buffer,
-    /// Where each row is stored, and then each column.
-    sources: Buffer,
+    /// The file's bytes, as 32-bit words.
+    words: GpuBuffer,
+    /// The encoding's lookup table of `table_len` floats, and then the scales. A weight without
+    /// scales has the single scale 1.
+    table_and_scales: GpuBuffer,
+    /// The stored row of each row, and then the stored column of each column. A file may store them
+    /// in another order than the model uses.
+    stored_indices: GpuBuffer,
     encoding: Encoding,
     dims: [usize; 2],
     table_len: usize,
-    /// The rows and columns that share a scale.
-    tile: [usize; 2],
-    lanes: usize,
-    /// What it is multiplied in.
-    dtype: DType,
-    /// Whether `words` holds it in that type already.
-    is_ready: bool,
+    /// The rows and columns of a tile of values that share a scale.
+    scale_tile: [usize; 2],
+    /// [`VECTOR_WIDTH`] if the weight's layout allows that, and otherwise 1.
+    values_per_thread: usize,
+    /// The dtype of the matmul's operands.
+    compute_dtype: DType,
+    /// Whether `words` can be multiplied as it is: in the compute dtype, unscaled and in order.
+    is_stored_unpacked: bool,
 }
 
+/// Unpacks consecutive rows of a `[rows, columns]` weight, from `first_row` on. Each thread writes
+/// one of the `vector_count` vectors of `N` values. `PackedWeight` describes the other arguments.
 #[cube(launch)]
 fn unpack_kernel<F: Float, N: Size>(
     words: &[u32],
-    numbers: &[f32],
-    sources: &[u32],
+    table_and_scales: &[f32],
+    stored_indices: &[u32],
     output: &mut [Vector<F, N>],
-    vectors: usize,
+    vector_count: usize,
     first_row: usize,
     rows: usize,
     columns: usize,
@@ -55,30 +65,38 @@ fn unpack_kernel<F: Float, N: Size>(
     #[comptime] encoding: Encoding,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < vectors {
-        let values = comptime!(encoding.block_values());
-        let bytes = comptime!(
+    if ABSOLUTE_POS < vector_count {
+        // The size of one quantization block.
+        let block_values = comptime!(encoding.block_values());
+        let block_bytes = comptime!(
             encoding
                 .byte_len(encoding.block_values())
                 .unwrap_or_default()
         );
         let lanes = N::value();
         let mut unpacked = Vector::<F, N>::empty();
-        let at = ABSOLUTE_POS * lanes;
-        let (row, first) = (
-            sources[first_row + at / columns] as usize,
-            sources[rows + at % columns] as usize,
-        );
-        let scale = numbers[table_len
-            + row / tile_rows * ((columns + tile_columns - 1) / tile_columns)
-            + first / tile_columns];
+        let first_value = ABSOLUTE_POS * lanes;
+        let stored_row = stored_indices[first_row + first_value / columns] as usize;
+        let stored_column = stored_indices[rows + first_value % columns] as usize;
+        // The scales are a row-major matrix with one entry for each tile.
+        let scale = table_and_scales[table_len
+            + stored_row / tile_rows * ((columns + tile_columns - 1) / tile_columns)
+            + stored_column / tile_columns];
         #[unroll]
         for lane in 0..lanes {
-            let block = (row * (columns / values) + (first + lane) / values) * bytes;
+            let block_start = (stored_row * (columns / block_values)
+                + (stored_column + lane) / block_values)
+                * block_bytes;
             unpacked.insert(
                 lane,
                 F::cast_from(
-                    decode(words, numbers, block, (first + lane) % values, encoding) * scale,
+                    decode(
+                        words,
+                        table_and_scales,
+                        block_start,
+                        (stored_column + lane) % block_values,
+                        encoding,
+                    ) * scale,
                 ),
             );
         }
@@ -86,133 +104,175 @@ fn unpack_kernel<F: Float, N: Size>(
     }
 }
 
-/// What a weight with these sides is multiplied in. Without aligned rows, `bf16` would lose digits and gain no speed.
-fn operand_type(wanted: DType, dims: [usize; 2]) -> DType {
+/// The dtype in which to multiply by a weight of these dimensions. Unless its rows and columns are
+/// aligned, `bf16` would lose precision and gain no speed.
+fn compute_dtype_for(requested: DType, dims: [usize; 2]) -> DType {
     if dims.iter().all(|size| size % BF16_ALIGNMENT == 0) {
-        wanted
+        requested
     } else {
         DType::F32
     }
 }
 
+/// Whether these stored columns are [`VECTOR_WIDTH`] consecutive ones that start at a multiple of
+/// it.
+fn is_aligned_vector(stored_columns: &[usize]) -> bool {
+    let first = stored_columns[0];
+    first % VECTOR_WIDTH == 0
+        && stored_columns
+            .iter()
+            .copied()
+            .eq(first..first + VECTOR_WIDTH)
+}
+
 impl PackedWeight {
-    /// The kernel's offsets have 32 bits.
-    pub(crate) fn can_hold(matrix: &Matrix) -> bool {
+    /// Whether the kernel's 32-bit offsets can address all bytes of the matrix.
+    pub(crate) fn is_addressable(matrix: &Matrix) -> bool {
         u32::try_from(matrix.stored().bytes().len()).is_ok()
     }
 
+    /// Uploads the matrix. It is multiplied in `dtype` if its dimensions allow, and else in `f32`.
     pub(crate) fn new(matrix: &Matrix, dtype: DType, device: &Device) -> Self {
-        let (stored, dims, sources) = (matrix.stored(), matrix.dims(), matrix.sources());
+        let stored = matrix.stored();
+        let dims = matrix.dims();
         let encoding = stored.encoding();
-        let dtype = operand_type(dtype, dims);
-        let (table, (scales, tile)) = (encoding.table(), matrix.scales().unwrap_or((&[1.0], dims)));
-        let is_whole =
-            |run: &[usize]| run[0] % LANES == 0 && run.iter().copied().eq(run[0]..run[0] + LANES);
-        let numbers = Buffer::of_words(
+        let compute_dtype = compute_dtype_for(dtype, dims);
+
+        let table = encoding.table();
+        let (scales, scale_tile) = matrix.scales().unwrap_or((&[1.0], dims));
+        let table_and_scales = GpuBuffer::from_words(
             table.iter().chain(scales).map(|number| number.to_bits()),
             device,
         );
+
+        let [stored_rows, stored_columns] = matrix.sources();
+        let can_vectorize = scale_tile[1] % VECTOR_WIDTH == 0
+            && stored_columns.chunks(VECTOR_WIDTH).all(is_aligned_vector);
+        let is_stored_unpacked = matrix.is_stored_in(None, None)
+            && encoding == Encoding::BF16
+            && compute_dtype == DType::BF16;
         Self {
-            words: numbers.lasting(stored.bytes()),
-            lanes: if tile[1] % LANES == 0 && sources[1].chunks(LANES).all(is_whole) {
-                LANES
-            } else {
-                1
-            },
-            is_ready: matrix.is_stored_in(None, None)
-                && encoding == Encoding::BF16
-                && dtype == DType::BF16,
-            sources: Buffer::of_indices(sources.concat(), device),
-            table_len: table.len(),
-            numbers,
+            words: table_and_scales.upload_dedicated(stored.bytes()),
+            stored_indices: GpuBuffer::from_indices([stored_rows, stored_columns].concat(), device),
+            table_and_scales,
             encoding,
             dims,
-            tile,
-            dtype,
+            table_len: table.len(),
+            scale_tile,
+            values_per_thread: if can_vectorize { VECTOR_WIDTH } else { 1 },
+            compute_dtype,
+            is_stored_unpacked,
         }
     }
 
-    /// Each band's rows, and their values.
-    fn bands(&self) -> impl Iterator<Item = (Range<usize>, Buffer)> {
+    /// Divides the rows into bands, each of which is small enough to unpack at once.
+    fn bands(&self) -> impl Iterator<Item = Range<usize>> {
         let [rows, columns] = self.dims;
-        let dtype = self.dtype;
-        let band_values = if dtype == DType::BF16 {
+        let max_band_values = if self.compute_dtype == DType::BF16 {
             BF16_BAND_VALUES
         } else {
             F32_BAND_VALUES
         };
-        let count = if self.is_ready {
+        let band_count = if self.is_stored_unpacked {
             1
         } else {
-            (rows * columns).div_ceil(band_values)
+            (rows * columns).div_ceil(max_band_values)
         };
-        let height = rows.div_ceil(count).next_multiple_of(BF16_ALIGNMENT);
-        (0..rows).step_by(height).map(move |start| {
-            let band = start..rows.min(start + height);
-            if self.is_ready {
-                return (band, self.words.viewed(self.dims, dtype));
-            }
-            let output = self.words.blank_of([band.len(), columns], dtype);
-            unpack_kernel::launch(
-                output.client(),
-                cubes_over(output.count() / self.lanes),
-                units(),
-                self.lanes,
-                self.words.argument(),
-                self.numbers.argument(),
-                self.sources.argument(),
-                output.argument(),
-                output.count() / self.lanes,
-                start,
-                rows,
-                columns,
-                self.table_len,
-                self.tile[0],
-                self.tile[1],
-                self.encoding,
-                output.element(),
-            );
-            (band, output)
+        let band_rows = rows.div_ceil(band_count).next_multiple_of(BF16_ALIGNMENT);
+        (0..rows)
+            .step_by(band_rows)
+            .map(move |start| start..rows.min(start + band_rows))
+    }
+
+    /// One of the [`bands`](Self::bands) in the compute dtype: `[band.len(), inputs]`.
+    fn unpack(&self, band: &Range<usize>) -> GpuBuffer {
+        if self.is_stored_unpacked {
+            return self.words.view(self.dims, self.compute_dtype);
+        }
+        let [rows, columns] = self.dims;
+        let [tile_rows, tile_columns] = self.scale_tile;
+        let output = self
+            .words
+            .new_empty_with_dtype([band.len(), columns], self.compute_dtype);
+        let vector_count = output.num_elements() / self.values_per_thread;
+        unpack_kernel::launch(
+            output.client(),
+            elementwise_grid(vector_count),
+            block_dim(),
+            self.values_per_thread,
+            self.words.as_arg(),
+            self.table_and_scales.as_arg(),
+            self.stored_indices.as_arg(),
+            output.as_arg(),
+            vector_count,
+            band.start,
+            rows,
+            columns,
+            self.table_len,
+            tile_rows,
+            tile_columns,
+            self.encoding,
+            output.elem_type(),
+        );
+        output
+    }
+
+    /// `input · weightᵀ`. The unpacked weight is not saved for the backward pass.
+    ///
+    /// # Shapes
+    /// - `input`: `[tokens, inputs]`; returns `[tokens, outputs]`
+    pub(crate) fn forward(&self, input: Tensor<2>) -> Tensor<2> {
+        let operand = cast(&GpuBuffer::from_tensor(&input), self.compute_dtype);
+        let parts: Vec<Tensor<2>> = self
+            .bands()
+            .map(|band| matmul(&operand, &self.unpack(&band)).to_tensor())
+            .collect();
+        let output = GpuBuffer::from_tensor(&cat(&parts, 1));
+        let weight = self.clone();
+        with_backward([input], output, move |grad_output| {
+            [weight.grad_input(&grad_output)]
         })
     }
 
-    /// `input · weightᵀ`. Under autodiff, nothing that is unpacked is kept.
-    pub(crate) fn multiply(&self, input: Tensor<2>) -> Tensor<2> {
-        let operand = cast(&Buffer::of(&input), self.dtype);
-        let parts = Vec::from_iter(
-            self.bands()
-                .map(|(_, band)| matmul(&operand, &band).tensor()),
-        );
-        let output = Buffer::of(&join(&parts, 1));
-        let weight = self.clone();
-        record([input], output, move |grad_output| {
-            let parts = weight.bands().map(|(rows, band)| {
-                let grad_part =
-                    Buffer::of(&grad_output.tensor::<2>().narrow(1, rows.start, rows.len()));
-                matmul(&cast(&grad_part, weight.dtype), &band.transposed()).tensor::<2>()
-            });
-            [Buffer::of(
-                &parts
-                    .reduce(|sum, part| sum + part)
-                    .expect("a matrix has rows"),
-            )]
-        })
+    /// `grad_output · weight`, as a sum over the bands.
+    fn grad_input(&self, grad_output: &GpuBuffer) -> GpuBuffer {
+        let parts = self.bands().map(|band| {
+            let unpacked = self.unpack(&band);
+            let grad_band = GpuBuffer::from_tensor(&grad_output.to_tensor::<2>().narrow(
+                1,
+                band.start,
+                band.len(),
+            ));
+            matmul(
+                &cast(&grad_band, self.compute_dtype),
+                &unpacked.transposed(),
+            )
+            .to_tensor::<2>()
+        });
+        let grad_input = parts.reduce(|sum, part| sum + part);
+        GpuBuffer::from_tensor(&grad_input.expect("a matrix has rows"))
     }
 }
 
-/// `input · weightᵀ` with operands in `dtype`, where either may need a gradient.
+/// `input · weightᵀ` with the operands cast to `dtype`, where either may need a gradient.
+///
+/// # Shapes
+/// - `input`: `[tokens, inputs]`
+/// - `weight`: `[outputs, inputs]`
+/// - returns `[tokens, outputs]`
 pub fn trained_linear(input: Tensor<2>, weight: Tensor<2>, dtype: DType) -> Tensor<2> {
-    let dtype = operand_type(dtype, weight.dims());
-    let inputs = Buffer::of(&input);
-    let weights = Buffer::of(&weight);
-    let output = matmul(&cast(&inputs, dtype), &cast(&weights, dtype));
-    // The operands are cast again on the way back. Several layers share an input, and each would keep its own copy.
-    record([input, weight], output, move |grad_output| {
+    let dtype = compute_dtype_for(dtype, weight.dims());
+    let saved_input = GpuBuffer::from_tensor(&input);
+    let saved_weight = GpuBuffer::from_tensor(&weight);
+    let output = matmul(&cast(&saved_input, dtype), &cast(&saved_weight, dtype));
+    // The backward pass casts the operands again instead of saving the casts. Several layers share
+    // one input, and each would otherwise keep its own copy of it.
+    with_backward([input, weight], output, move |grad_output| {
         let grad_output = cast(&grad_output, dtype);
-        let grad_input = matmul(&grad_output, &cast(&weights, dtype).transposed());
+        let grad_input = matmul(&grad_output, &cast(&saved_weight, dtype).transposed());
         let grad_weight = matmul(
             &grad_output.transposed(),
-            &cast(&inputs, dtype).transposed(),
+            &cast(&saved_input, dtype).transposed(),
         );
         [grad_input, grad_weight]
     })

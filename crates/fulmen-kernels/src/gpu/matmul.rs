@@ -1,142 +1,166 @@
-//! Matrix products with sums in `f32`.
+//! Matrix multiplication with `f32` accumulation.
 //!
-//! cuBLASLt multiplies `bf16` operands. The plain kernel here is its twin, and multiplies `f32` operands, which
-//! CubeCL's own routines would round to TF32 on NVIDIA's cards.
+//! cuBLASLt multiplies `bf16` operands. The tiled kernel here is its reference implementation and
+//! fallback. That kernel also multiplies all `f32` operands, which CubeCL's own matmul would round
+//! to TF32 on NVIDIA's GPUs.
+//!
+//! `depth` is the dimension that is summed over, `K` in BLAS. In CubeCL, `CUBE_POS` is the index of
+//! the thread block, and `UNIT_POS` is the index of the thread within that block.
 
 use burn::tensor::DType;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, UNITS, cubes, cubes_over, units};
+use super::buffer::GpuBuffer;
+use super::launch::{THREADS, block_dim, elementwise_grid, grid};
 
-/// cuBLASLt's fast kernels need each row of a matrix to start at a multiple of 16 bytes, which is this many `bf16`.
+/// cuBLASLt's fast kernels need each row of a matrix to start at a multiple of 16 bytes, which is
+/// this many `bf16` values.
 pub const BF16_ALIGNMENT: usize = 8;
 
-/// A unit sums a square of this side.
-const SIDE: usize = 4;
+/// Each thread accumulates `THREAD_TILE × THREAD_TILE` values of the output.
+const THREAD_TILE: usize = 4;
+/// Each thread block computes `TILE_ROWS × TILE_COLUMNS` values of the output.
 const TILE_COLUMNS: usize = 64;
-const TILE_ROWS: usize = UNITS * SIDE * SIDE / TILE_COLUMNS;
+const TILE_ROWS: usize = THREADS * THREAD_TILE * THREAD_TILE / TILE_COLUMNS;
+/// How much of the depth a block loads into shared memory at a time.
 const TILE_DEPTH: usize = 16;
 
-/// Where an operand's values are.
+/// The height and the strides of a `[rows, depth]` operand.
 #[derive(Clone, Copy, CubeLaunch, CubeType)]
-struct Layout {
+struct OperandLayout {
     rows: usize,
     row_stride: usize,
     depth_stride: usize,
 }
 
-/// Fills `tile` with `[TILE_DEPTH, height]` values, and zeros past the edges.
+/// Loads `height` rows of an operand, from the depth `first_k` on, transposed into `tile`, which is
+/// `[TILE_DEPTH, height]`. Positions past the operand's edges become zero.
 #[cube]
-fn stage<F: Float>(
+fn load_tile<F: Float>(
     values: &[F],
-    layout: &Layout,
+    layout: &OperandLayout,
     tile: &mut [f32],
     first_row: usize,
-    first_step: usize,
+    first_k: usize,
     depth: usize,
     #[comptime] height: usize,
 ) {
-    for cell in range_stepped(UNIT_POS as usize, height * TILE_DEPTH, UNITS) {
-        let (row, step) = (
-            first_row + cell / TILE_DEPTH,
-            first_step + cell % TILE_DEPTH,
-        );
+    for cell in range_stepped(UNIT_POS as usize, height * TILE_DEPTH, THREADS) {
+        let row = first_row + cell / TILE_DEPTH;
+        let k = first_k + cell % TILE_DEPTH;
         let mut value = 0.0f32;
-        if row < layout.rows && step < depth {
-            value = f32::cast_from(values[row * layout.row_stride + step * layout.depth_stride]);
+        if row < layout.rows && k < depth {
+            value = f32::cast_from(values[row * layout.row_stride + k * layout.depth_stride]);
         }
         tile[cell % TILE_DEPTH * height + cell / TILE_DEPTH] = value;
     }
 }
 
+/// `output = left · rightᵀ`. Each thread block computes one tile of the output.
 #[cube(launch)]
 fn matmul_kernel<F: Float>(
     left: &[F],
     right: &[F],
     output: &mut [f32],
-    left_layout: Layout,
-    right_layout: Layout,
+    left_layout: OperandLayout,
+    right_layout: OperandLayout,
     depth: usize,
     #[define(F)] _element: ElemType,
 ) {
-    let mut lefts = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_ROWS);
-    let mut rights = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_COLUMNS);
-    let mut sums = Array::<f32>::new(SIDE * SIDE);
-    let (across, lanes) = (
-        (right_layout.rows + TILE_COLUMNS - 1) / TILE_COLUMNS,
-        comptime!(TILE_COLUMNS / SIDE),
-    );
-    let (top, first) = (
-        CUBE_POS / across * TILE_ROWS,
-        CUBE_POS % across * TILE_COLUMNS,
-    );
-    let (own_row, own_column) = (UNIT_POS as usize / lanes * SIDE, UNIT_POS as usize % lanes);
+    let mut left_tile = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_ROWS);
+    let mut right_tile = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_COLUMNS);
+    let mut sums = Array::<f32>::new(THREAD_TILE * THREAD_TILE);
+
+    let tiles_across = (right_layout.rows + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    let threads_across = comptime!(TILE_COLUMNS / THREAD_TILE);
+    let first_row = CUBE_POS / tiles_across * TILE_ROWS;
+    let first_column = CUBE_POS % tiles_across * TILE_COLUMNS;
+    // A thread's rows are adjacent, and its columns are `threads_across` apart.
+    let thread_row = UNIT_POS as usize / threads_across * THREAD_TILE;
+    let thread_column = UNIT_POS as usize % threads_across;
+
     #[unroll]
-    for cell in 0..SIDE * SIDE {
+    for cell in 0..THREAD_TILE * THREAD_TILE {
         sums[cell] = 0.0;
     }
-    for start in range_stepped(0, depth, TILE_DEPTH) {
-        stage(left, &left_layout, &mut lefts, top, start, depth, TILE_ROWS);
-        stage(
+    for first_k in range_stepped(0, depth, TILE_DEPTH) {
+        load_tile(
+            left,
+            &left_layout,
+            &mut left_tile,
+            first_row,
+            first_k,
+            depth,
+            TILE_ROWS,
+        );
+        load_tile(
             right,
             &right_layout,
-            &mut rights,
-            first,
-            start,
+            &mut right_tile,
+            first_column,
+            first_k,
             depth,
             TILE_COLUMNS,
         );
         sync_cube();
-        for step in 0..TILE_DEPTH {
+        for k in 0..TILE_DEPTH {
             #[unroll]
-            for cell in 0..SIDE * SIDE {
-                sums[cell] += lefts[step * TILE_ROWS + own_row + cell / SIDE]
-                    * rights[step * TILE_COLUMNS + own_column + cell % SIDE * lanes];
+            for cell in 0..THREAD_TILE * THREAD_TILE {
+                sums[cell] += left_tile[k * TILE_ROWS + thread_row + cell / THREAD_TILE]
+                    * right_tile
+                        [k * TILE_COLUMNS + thread_column + cell % THREAD_TILE * threads_across];
             }
         }
         sync_cube();
     }
     #[unroll]
-    for cell in 0..SIDE * SIDE {
-        let (row, column) = (
-            top + own_row + cell / SIDE,
-            first + own_column + cell % SIDE * lanes,
-        );
+    for cell in 0..THREAD_TILE * THREAD_TILE {
+        let row = first_row + thread_row + cell / THREAD_TILE;
+        let column = first_column + thread_column + cell % THREAD_TILE * threads_across;
         if row < left_layout.rows && column < right_layout.rows {
             output[row * right_layout.rows + column] = sums[cell];
         }
     }
 }
 
-/// `left · rightᵀ` in `f32`, for operands that are both `f32` or both `bf16`. Either may be a transposed view.
-pub fn matmul(left: &Buffer, right: &Buffer) -> Buffer {
+/// `left · rightᵀ`, for operands that are both `f32` or both `bf16`. Either may be a transposed
+/// view.
+///
+/// # Shapes
+/// - `left`: `[rows, depth]`
+/// - `right`: `[columns, depth]`
+/// - returns `[rows, columns]`, in `f32`
+pub fn matmul(left: &GpuBuffer, right: &GpuBuffer) -> GpuBuffer {
     let [rows, depth] = left.dims();
     let [columns, _] = right.dims();
-    let output = left.blank([rows, columns]);
+    let output = left.new_empty([rows, columns]);
     #[cfg(feature = "cuda")]
     if left.0.dtype == DType::BF16 && try_cublaslt(left, right, &output) {
         return output;
     }
-    let layout = |of: &Buffer| LayoutLaunch::new(of.dims()[0], of.strides()[0], of.strides()[1]);
+    let layout_arg = |operand: &GpuBuffer| {
+        let [row_stride, depth_stride] = operand.strides();
+        OperandLayoutLaunch::new(operand.dims()[0], row_stride, depth_stride)
+    };
     matmul_kernel::launch(
         left.client(),
-        cubes(rows.div_ceil(TILE_ROWS) * columns.div_ceil(TILE_COLUMNS)),
-        units(),
-        left.argument(),
-        right.argument(),
-        output.argument(),
-        layout(left),
-        layout(right),
+        grid(rows.div_ceil(TILE_ROWS) * columns.div_ceil(TILE_COLUMNS)),
+        block_dim(),
+        left.as_arg(),
+        right.as_arg(),
+        output.as_arg(),
+        layout_arg(left),
+        layout_arg(right),
         depth,
-        left.element(),
+        left.elem_type(),
     );
     output
 }
 
-/// Says whether cuBLASLt has taken the product. If it has not, the plain kernel either computes the same values or
-/// passes the failure on to the output, where the next read finds it.
+/// Returns whether cuBLASLt has queued the matmul. If it has not, the tiled kernel either computes
+/// the same values or passes the failure on to the output, where the next read reports it.
 #[cfg(feature = "cuda")]
-fn try_cublaslt(left: &Buffer, right: &Buffer, output: &Buffer) -> bool {
+fn try_cublaslt(left: &GpuBuffer, right: &GpuBuffer, output: &GpuBuffer) -> bool {
     use super::cuda::cublaslt::{self, MatmulError};
 
     static NOTICE: std::sync::Once = std::sync::Once::new();
@@ -144,14 +168,9 @@ fn try_cublaslt(left: &Buffer, right: &Buffer, output: &Buffer) -> bool {
     let burn_cubecl::CubeDevice::Cuda(device) = &output.0.device else {
         return false;
     };
-    let name = || {
-        format!(
-            "cuBLASLt {}x{}x{}",
-            left.dims()[0],
-            right.dims()[0],
-            left.dims()[1]
-        )
-    };
+    let [rows, depth] = left.dims();
+    let [columns, _] = right.dims();
+    let name = || format!("cuBLASLt {rows}x{columns}x{depth}");
     let launch = || cublaslt::matmul(device.index, left, right, output);
     let outcome = super::kernel_times::time(output.client(), name, launch);
     if let Err(MatmulError::Library(error)) = &outcome {
@@ -178,20 +197,20 @@ fn cast_kernel<F: Float>(
     }
 }
 
-/// A contiguous `f32` matrix as an operand of this type.
-pub fn cast(matrix: &Buffer, dtype: DType) -> Buffer {
+/// Converts a contiguous `f32` matrix to `dtype`. For `f32`, the result shares the matrix's memory.
+pub fn cast(matrix: &GpuBuffer, dtype: DType) -> GpuBuffer {
     if dtype == DType::F32 {
         return matrix.clone();
     }
-    let output = matrix.blank_of(matrix.dims(), dtype);
+    let output = matrix.new_empty_with_dtype(matrix.dims(), dtype);
     cast_kernel::launch(
         matrix.client(),
-        cubes_over(matrix.count()),
-        units(),
-        matrix.argument(),
-        output.argument(),
-        matrix.count(),
-        output.element(),
+        elementwise_grid(matrix.num_elements()),
+        block_dim(),
+        matrix.as_arg(),
+        output.as_arg(),
+        matrix.num_elements(),
+        output.elem_type(),
     );
     output
 }

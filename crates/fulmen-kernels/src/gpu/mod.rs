@@ -1,7 +1,15 @@
-//! CubeCL versions of the ops. None is compiled for a number of tokens, so a new length compiles nothing.
+//! The GPU backend: each op as kernels in CubeCL, which compiles them for CUDA or WebGPU at run
+//! time.
 //!
-//! A kernel takes every size as an argument. It never asks a buffer for its length, which describes the allocation
-//! and not the tensor. A test holds all kernels to this.
+//! CubeCL calls a thread block a *cube* and a thread a *unit*. In a kernel, `CUBE_POS` is the
+//! block's index, `UNIT_POS` the thread's index within its block, and `ABSOLUTE_POS` the thread's
+//! index within the whole launch. `sync_cube()` is CUDA's `__syncthreads()`.
+//!
+//! A `#[comptime]` parameter is compiled into its kernel. The number of tokens is never such a
+//! parameter, so a new sequence length compiles nothing.
+//!
+//! A kernel takes every size as an argument. It never asks a buffer for its length, which describes
+//! the allocation and not the tensor. A test checks all kernels for this.
 #![allow(
     clippy::too_many_arguments,
     reason = "a kernel takes its buffers and sizes one by one"
@@ -13,30 +21,34 @@
 )]
 
 mod attention;
+mod autodiff;
 mod blocks;
-mod bridge;
 mod buffer;
+mod cat;
 mod convolution;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod delta_rule;
+mod gated;
 pub(crate) mod glue;
-mod join;
 mod kernel_times;
 mod kv_cache;
+mod launch;
 mod linear;
 mod matmul;
-mod rows;
+mod norm;
+mod rotary;
 pub mod runtime;
 mod sum;
 
-pub(crate) use attention::{Tiles, attention};
-pub(crate) use buffer::Buffer;
+pub(crate) use attention::{TiledMask, attention};
+pub(crate) use cat::cat;
 pub(crate) use convolution::conv_silu;
 pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};
-pub(crate) use join::join;
-pub(crate) use kv_cache::Reservation;
+pub(crate) use gated::gated;
+pub(crate) use kv_cache::KvCacheBuffer;
 pub use linear::PackedWeight;
 pub(crate) use linear::trained_linear;
-pub(crate) use rows::{gated, rms_norm, rotary};
+pub(crate) use norm::rms_norm;
+pub(crate) use rotary::rotary;
 pub(crate) use sum::sum;

@@ -1,24 +1,28 @@
-//! How CubeCL is set up, and what it says of a device.
+//! Configures CubeCL, and queries a device's properties through it.
 
 use burn::tensor::{DType, Device};
 use cubecl::config::streaming::StreamPolicy;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
-use super::{Buffer, kernel_times};
+use super::buffer::GpuBuffer;
+use super::kernel_times;
 use crate::DeviceError;
 
-/// Call it before a device is touched.
+/// Sets CubeCL's global configuration. This must be called before any device is used.
 pub fn configure() -> Result<(), DeviceError> {
     let mut config = CubeClRuntimeConfig::default().override_from_env();
-    // Each stream has a pool of memory, and passes run on whichever thread is free.
+    // Forward passes run on whichever thread is free. With a stream for each thread, each would
+    // also have its own memory pool.
     config.streaming.policy = StreamPolicy::Single;
     #[cfg(feature = "cuda")]
     {
-        // A synchronous release waits for all work on the device, and a long prompt releases large buffers in every layer.
+        // A synchronous free waits for all work on the device, and a long prompt frees large
+        // buffers in every layer.
         config.memory.cuda.allocator = cubecl::config::memory::CudaAllocator::Async;
         config.compilation.cache = true;
         config.environment.path = kernel_cache();
-        // Machines with different drivers may share a cache, and an older driver cannot load a newer NVRTC's code.
+        // Machines with different drivers may share a cache, and an older driver cannot load a
+        // newer NVRTC's code. So each version of NVRTC has its own part of the cache.
         let nvrtc = super::cuda::requirements::nvrtc_version().unwrap_or_default();
         config.environment.name = format!("fulmen-nvrtc-{}-{}", nvrtc.major, nvrtc.minor);
     }
@@ -26,7 +30,7 @@ pub fn configure() -> Result<(), DeviceError> {
     kernel_times::start().map_err(DeviceError::KernelTimes)
 }
 
-/// Where compiled kernels are kept.
+/// Where compiled kernels are cached on disk.
 #[cfg(feature = "cuda")]
 fn kernel_cache() -> cubecl::config::cache::CacheConfig {
     use cubecl::config::cache::CacheConfig;
@@ -37,10 +41,11 @@ fn kernel_cache() -> cubecl::config::cache::CacheConfig {
     }
 }
 
-/// Whether its tensor cores multiply `bf16`.
-pub fn multiplies_bf16(device: &Device) -> bool {
+/// Whether the device has tensor cores that multiply `bf16`.
+pub fn has_bf16_tensor_cores(device: &Device) -> bool {
     let bf16 = burn::backend::cubecl::dtype_to_storage_type(DType::BF16);
-    Buffer::of_words([], device)
+    // CMMA, cooperative matrix multiply-accumulate, is CubeCL's name for tensor-core instructions.
+    probe_buffer(device)
         .client()
         .features()
         .matmul
@@ -49,12 +54,17 @@ pub fn multiplies_bf16(device: &Device) -> bool {
         .any(|shape| shape.a_type == bf16)
 }
 
-/// The maker's name for it.
+/// The vendor's name for the device.
 pub fn model_name(device: &Device) -> String {
-    Buffer::of_words([], device)
+    probe_buffer(device)
         .client()
         .properties()
         .identity
         .name
         .clone()
+}
+
+/// A minimal buffer, which serves only to reach CubeCL's client for the device.
+fn probe_buffer(device: &Device) -> GpuBuffer {
+    GpuBuffer::from_words([], device)
 }

@@ -1,56 +1,82 @@
-//! The sum of all of a tensor's values.
+//! The sum of all of a tensor's values, and the reduction within a thread block (a CubeCL cube).
 //!
-//! Burn's `sum` adds atomically. Its result then depends on the order in which the blocks happen to run, and CubeCL
-//! does not see that it writes, so the sum of a buffer whose work has failed would pass for zero.
+//! Burn's `sum` adds atomically. Its result then depends on the order in which the blocks happen to
+//! run. CubeCL also does not see an atomic addition as a write, so the sum of a buffer whose work
+//! has failed would be reported as zero.
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;
 
-use super::bridge::record;
-use super::buffer::{Buffer, UNITS, cubes, units};
-use super::rows::cube_sum;
+use super::autodiff::with_backward;
+use super::buffer::GpuBuffer;
+use super::launch::{THREADS, block_dim, grid};
 
-/// The values that one cube adds up.
-const RUN: usize = 32 * UNITS;
+/// How many values one thread block adds up.
+const VALUES_PER_BLOCK: usize = 32 * THREADS;
 
-#[cube(launch)]
-fn sum_kernel(input: &[f32], sums: &mut [f32], count: usize, runs: usize) {
-    let mut by_unit = Shared::<[f32]>::new_slice(UNITS);
-    // A spare cube repeats the last run, since every unit must reach each barrier.
-    let run = min(CUBE_POS, runs - 1);
-    let mut own = 0.0f32;
-    for at in range_stepped(
-        run * RUN + UNIT_POS as usize,
-        min((run + 1) * RUN, count),
-        UNITS,
-    ) {
-        own += input[at];
+/// Returns the sum of `value` over all threads of the block, by a tree reduction. Every thread of
+/// the block must call it. `scratch` is shared memory for `THREADS` values.
+#[cube]
+pub fn block_sum(value: f32, scratch: &mut [f32]) -> f32 {
+    let thread = UNIT_POS as usize;
+    scratch[thread] = value;
+    sync_cube();
+    #[unroll]
+    for level in 1..comptime!(THREADS.ilog2() as usize + 1) {
+        let half = THREADS >> level;
+        if thread < half {
+            let other = scratch[thread + half];
+            scratch[thread] += other;
+        }
+        sync_cube();
     }
-    let total = cube_sum(own, &mut by_unit);
+    let total = scratch[0];
+    // Every thread must have read the total before the caller reuses `scratch`.
+    sync_cube();
+    total
+}
+
+/// Each thread block writes one sum of up to `VALUES_PER_BLOCK` consecutive values.
+#[cube(launch)]
+fn sum_kernel(input: &[f32], sums: &mut [f32], count: usize, block_count: usize) {
+    let mut scratch = Shared::<[f32]>::new_slice(THREADS);
+    // A surplus block repeats the last block's work, since every thread must reach each barrier.
+    let block = min(CUBE_POS, block_count - 1);
+    let mut partial_sum = 0.0f32;
+    for i in range_stepped(
+        block * VALUES_PER_BLOCK + UNIT_POS as usize,
+        min((block + 1) * VALUES_PER_BLOCK, count),
+        THREADS,
+    ) {
+        partial_sum += input[i];
+    }
+    let total = block_sum(partial_sum, &mut scratch);
     if UNIT_POS == 0 {
-        sums[run] = total;
+        sums[block] = total;
     }
 }
 
-/// Returns `[1, 1]`.
+/// Sums all values of `input`, in a fixed order. Returns `[1, 1]`.
 pub fn sum(input: Tensor<2>) -> Tensor<2> {
     let shape = input.dims();
-    let mut values = Buffer::of(&input);
+    let mut values = GpuBuffer::from_tensor(&input);
+    // Each launch sums the results of the previous launch, until one value is left.
     loop {
-        let runs = values.count().div_ceil(RUN);
-        let sums = values.blank([runs, 1]);
+        let block_count = values.num_elements().div_ceil(VALUES_PER_BLOCK);
+        let sums = values.new_empty([block_count, 1]);
         sum_kernel::launch(
             values.client(),
-            cubes(runs),
-            units(),
-            values.argument(),
-            sums.argument(),
-            values.count(),
-            runs,
+            grid(block_count),
+            block_dim(),
+            values.as_arg(),
+            sums.as_arg(),
+            values.num_elements(),
+            block_count,
         );
-        if runs == 1 {
-            return record([input], sums, move |grad_sum| {
-                [Buffer::of(&grad_sum.tensor::<2>().expand::<2, _>(shape))]
+        if block_count == 1 {
+            return with_backward([input], sums, move |grad_sum| {
+                let grad_input = grad_sum.to_tensor::<2>().expand::<2, _>(shape);
+                [GpuBuffer::from_tensor(&grad_input)]
             });
         }
         values = sums;

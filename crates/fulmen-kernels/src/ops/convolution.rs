@@ -1,72 +1,104 @@
+//! The short causal convolution that precedes the gated delta rule.
+
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
-use crate::timings::Op;
-use crate::{Ops, TokenTree, cpu};
+use super::Ops;
+#[cfg(feature = "gpu")]
+use super::is_inference;
+use crate::backend::Backend;
+use crate::cpu;
+use crate::timings::TimedOp;
+use crate::tree::TokenTree;
 
 impl Ops {
-    /// A depthwise convolution over each token and those before it in its sequence, then SiLU. Also
-    /// returns the inputs that a pass continuing the trunk needs as `history`. No gradient flows through a history.
+    /// A depthwise 1-D convolution over each token and the tokens before it in its sequence,
+    /// followed by SiLU.
+    ///
+    /// `history` holds the inputs of the last tokens of an earlier pass. The second result is the
+    /// `history` for a later pass that continues the tree's trunk. No gradient flows through
+    /// either history.
     ///
     /// # Shapes
-    /// - `input`: `[tokens, channels]`; the first result has the same
-    /// - `taps`: `[kernel, channels]`, the oldest token's first
-    /// - `history`: `[kernel - 1, channels]`, or `None` for zeros; the second result has the same
+    /// - `input`: `[tokens, channels]`; the first result has the same shape
+    /// - `weight`: `[kernel_size, channels]`, with the oldest token's row first
+    /// - `history`: `[kernel_size - 1, channels]`, or `None` for zeros; the second result has the
+    ///   same shape
     pub fn causal_conv_silu(
         &self,
         input: Tensor<2>,
-        taps: &Tensor<2>,
+        weight: &Tensor<2>,
         history: Option<Tensor<2>>,
         tree: &TokenTree,
     ) -> (Tensor<2>, Tensor<2>) {
-        let _timer = self.time(Op::Convolution);
-        let [kernel, channels] = taps.dims();
-        let lags = kernel - 1;
-        let history =
-            history.unwrap_or_else(|| self.tensor(vec![0.0; lags * channels], [lags, channels]));
+        let _timer = self.start_timer(TimedOp::Convolution);
+        let [kernel_size, channels] = weight.dims();
+        let history_len = kernel_size - 1;
+        let history = history.unwrap_or_else(|| {
+            self.tensor(vec![0.0; history_len * channels], [history_len, channels])
+        });
+        let windows = convolution_windows(tree, kernel_size);
 
-        // For each token, the `kernel` rows under its taps, counting the history first.
-        let mut windows: Vec<usize> = Vec::with_capacity(tree.rows() * kernel);
-        for branch in tree.branches() {
-            let mut rows: Vec<usize> = tree
-                .backwards(branch, lags)
-                .take(branch.rows.len() + lags)
-                .collect();
-            rows.reverse();
-            windows.extend(rows.windows(kernel).flatten());
+        // The next history is the window of the trunk's last token, without its oldest row.
+        let window_end = tree.trunk().rows.end * kernel_size;
+        let mut next_history = Vec::with_capacity(history_len);
+        for &index in &windows[window_end - history_len..window_end] {
+            next_history.push(match index.checked_sub(history_len) {
+                Some(token) => input.clone().without_autodiff().narrow(0, token, 1),
+                None => history.clone().narrow(0, index, 1),
+            });
         }
-        let last_rows = Vec::from_iter(
-            windows[tree.trunk().rows.end * kernel - lags..][..lags]
-                .iter()
-                .map(|&index| match index.checked_sub(lags) {
-                    Some(token) => input.clone().without_autodiff().narrow(0, token, 1),
-                    None => history.clone().narrow(0, index, 1),
-                }),
-        );
-        let output = match self.tuned {
-            Some(isa) => cpu::apply(
-                cpu::ConvSilu {
-                    isa,
+
+        let output = match self.backend {
+            Backend::Cpu(settings) => {
+                let kernel = cpu::ConvSiluKernel {
+                    isa: settings.isa,
                     history: cpu::HostTensor::new(history),
                     windows,
-                },
-                [input, taps.clone()],
-            ),
+                };
+                cpu::run_kernel(kernel, [input, weight.clone()])
+            }
             #[cfg(feature = "gpu")]
-            None if self.infers_on_gpu([&input, taps]) => {
-                crate::gpu::conv_silu(input, taps, history, &windows)
+            Backend::Gpu(_) if is_inference([&input, weight]) => {
+                crate::gpu::conv_silu(input, weight, history, &windows)
             }
-            None => {
-                let under_taps = self
-                    .select(self.join(vec![history, input], 0), &windows)
-                    .reshape([tree.rows(), kernel, channels]);
-                silu(
-                    (under_taps * taps.clone().unsqueeze())
-                        .sum_dim(1)
-                        .reshape([tree.rows(), channels]),
-                )
-            }
+            _ => self.reference_conv_silu(input, weight, history, &windows),
         };
-        (output, self.join(last_rows, 0))
+        (output, self.cat(next_history, 0))
     }
+
+    fn reference_conv_silu(
+        &self,
+        input: Tensor<2>,
+        weight: &Tensor<2>,
+        history: Tensor<2>,
+        windows: &[usize],
+    ) -> Tensor<2> {
+        let [kernel_size, channels] = weight.dims();
+        let tokens = windows.len() / kernel_size;
+        let padded_input = self.cat(vec![history, input], 0);
+        let unfolded = self
+            .select(padded_input, windows)
+            .reshape([tokens, kernel_size, channels]);
+        let products = unfolded * weight.clone().unsqueeze();
+        silu(products.sum_dim(1).reshape([tokens, channels]))
+    }
+}
+
+/// For each token of the tree, the `kernel_size` rows that its output depends on, oldest first.
+///
+/// The result is a flat `[tokens, kernel_size]` table of row indices into the concatenation of the
+/// history and the input.
+fn convolution_windows(tree: &TokenTree, kernel_size: usize) -> Vec<usize> {
+    let history_len = kernel_size - 1;
+    let mut windows: Vec<usize> = Vec::with_capacity(tree.rows() * kernel_size);
+    for branch in tree.branches() {
+        let mut rows: Vec<usize> = tree
+            .sequence_rows_reversed(branch, history_len)
+            .take(branch.rows.len() + history_len)
+            .collect();
+        rows.reverse();
+        windows.extend(rows.windows(kernel_size).flatten());
+    }
+    windows
 }

@@ -1,151 +1,212 @@
-//! The gated delta rule. For each token and head: `S ← e^g·S`, `S ← S + k·(β·(v − Sᵀk))ᵀ`, `o = Sᵀq`.
+//! The gated delta rule, the linear attention of Gated DeltaNet.
+//!
+//! Each head has a state `S` of shape `[key_dim, value_dim]`. For each token:
+//!
+//! ```text
+//! S ← exp(g)·S          decay the state
+//! u = β·(v − Sᵀk)       the update: the error of the value that the state holds for this key
+//! S ← S + k·uᵀ
+//! o = Sᵀq               the output
+//! ```
+//!
+//! The reference implementation here is the chunked form, which computes many tokens at once with
+//! matmuls.
 
 use burn::tensor::Tensor;
 
-use crate::timings::Op;
-use crate::{Ops, TokenTree, cpu};
+use super::Ops;
+use crate::backend::Backend;
+use crate::cpu;
+use crate::op_inputs::DeltaRuleInputs;
+use crate::timings::TimedOp;
+use crate::tree::TokenTree;
 
-const CHUNK: usize = 64;
+/// The tokens that the reference implementation computes at once.
+const CHUNK_TOKENS: usize = 64;
 
-/// The inputs of the delta rule. Consecutive value heads share a key head.
-#[derive(Clone, Debug)]
-pub struct DeltaInputs {
-    /// `[tokens, key_heads × key_dim]`
-    pub query: Tensor<2>,
-    /// `[tokens, key_heads × key_dim]`
-    pub key: Tensor<2>,
-    /// `[tokens, value_heads × value_dim]`
-    pub value: Tensor<2>,
-    /// `g`, at most 0: `[tokens, value_heads]`
-    pub log_decay: Tensor<2>,
-    /// `[tokens, value_heads]`
-    pub beta: Tensor<2>,
+/// The inputs with the heads first, and with queries and keys repeated for each value head.
+struct InputsByHead {
+    /// `[value_heads, tokens, key_dim]`
+    query: Tensor<3>,
+    /// `[value_heads, tokens, key_dim]`
+    key: Tensor<3>,
+    /// `[value_heads, tokens, value_dim]`
+    value: Tensor<3>,
+    /// `[value_heads, tokens, 1]`
+    log_decay: Tensor<3>,
+    /// `[value_heads, tokens, 1]`
+    beta: Tensor<3>,
+}
+
+impl InputsByHead {
+    /// The inputs of the `length` tokens from `start` on.
+    fn narrow(&self, start: usize, length: usize) -> Self {
+        let narrow = |tensor: &Tensor<3>| tensor.clone().narrow(1, start, length);
+        Self {
+            query: narrow(&self.query),
+            key: narrow(&self.key),
+            value: narrow(&self.value),
+            log_decay: narrow(&self.log_decay),
+            beta: narrow(&self.beta),
+        }
+    }
 }
 
 impl Ops {
-    /// Runs the rule along each sequence. Also returns the state after the trunk. No gradient flows through a state.
+    /// Runs the gated delta rule along each sequence of the tree, starting from `state`.
+    ///
+    /// Returns the outputs, and the state at the end of the tree's trunk. No gradient flows through
+    /// either state.
     ///
     /// # Shapes
-    /// - `state`: `[value_heads, key_dim, value_dim]`, or `None` for zeros; the second result has the same
+    /// - `state`: `[value_heads, key_dim, value_dim]`, or `None` for zeros; the second result has
+    ///   the same shape
     /// - the first result has the shape of `inputs.value`
     pub fn delta_rule(
         &self,
-        inputs: DeltaInputs,
+        inputs: DeltaRuleInputs,
         key_dim: usize,
         state: Option<Tensor<3>>,
         tree: &TokenTree,
     ) -> (Tensor<2>, Tensor<3>) {
-        let _timer = self.time(Op::DeltaRule);
-        let ([tokens, width], [_, heads]) = (inputs.value.dims(), inputs.beta.dims());
+        let _timer = self.start_timer(TimedOp::DeltaRule);
+        let [_, value_heads] = inputs.beta.dims();
+        let value_dim = inputs.value.dims()[1] / value_heads;
         let state =
-            state.unwrap_or_else(|| Tensor::zeros([heads, key_dim, width / heads], &self.device));
-        if let Some(isa) = self.tuned {
-            return cpu::delta_rule(isa, inputs, state, tree);
+            state.unwrap_or_else(|| Tensor::zeros([value_heads, key_dim, value_dim], &self.device));
+        match self.backend {
+            Backend::Cpu(settings) => cpu::delta_rule(settings.isa, inputs, state, tree),
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if key_dim <= crate::gpu::MAX_KEY_DIM => {
+                crate::gpu::delta_rule(inputs, state, tree)
+            }
+            _ => self.reference_delta_rule(&inputs, key_dim, state, tree),
         }
-        let DeltaInputs {
+    }
+
+    fn reference_delta_rule(
+        &self,
+        inputs: &DeltaRuleInputs,
+        key_dim: usize,
+        initial_state: Tensor<3>,
+        tree: &TokenTree,
+    ) -> (Tensor<2>, Tensor<3>) {
+        let by_head = self.split_delta_heads(inputs, key_dim);
+        let mut outputs = Vec::new();
+        let trunk_state = tree.scan(initial_state, |branch, mut state| {
+            for start in branch.rows.clone().step_by(CHUNK_TOKENS) {
+                let length = CHUNK_TOKENS.min(branch.rows.end - start);
+                let (output, next_state) = self.delta_chunk(by_head.narrow(start, length), state);
+                outputs.push(output);
+                state = next_state;
+            }
+            state
+        });
+        let output = self
+            .cat(outputs, 1)
+            .swap_dims(0, 1)
+            .reshape(inputs.value.dims());
+        (output, trunk_state.detach())
+    }
+
+    fn split_delta_heads(&self, inputs: &DeltaRuleInputs, key_dim: usize) -> InputsByHead {
+        let [tokens, value_heads] = inputs.beta.dims();
+        let key_heads = inputs.key.dims()[1] / key_dim;
+        let heads_first = |tensor: &Tensor<2>, heads: usize| {
+            tensor
+                .clone()
+                .reshape([tokens, heads, tensor.dims()[1] / heads])
+                .swap_dims(0, 1)
+        };
+        let key_head_of_value_head: Vec<usize> = (0..value_heads)
+            .map(|head| head * key_heads / value_heads)
+            .collect();
+        let repeat_key_heads = |tensor: &Tensor<2>| {
+            self.select(heads_first(tensor, key_heads), &key_head_of_value_head)
+        };
+        InputsByHead {
+            query: repeat_key_heads(&inputs.query),
+            key: repeat_key_heads(&inputs.key),
+            value: heads_first(&inputs.value, value_heads),
+            log_decay: heads_first(&inputs.log_decay, value_heads),
+            beta: heads_first(&inputs.beta, value_heads),
+        }
+    }
+
+    /// Computes all tokens of a chunk at once. Returns their outputs,
+    /// `[value_heads, length, value_dim]`, and the state after the chunk.
+    fn delta_chunk(&self, chunk: InputsByHead, state: Tensor<3>) -> (Tensor<3>, Tensor<3>) {
+        let InputsByHead {
             query,
             key,
             value,
             log_decay,
             beta,
-        } = &inputs;
-        #[cfg(feature = "gpu")]
-        if self.is_gpu && key_dim <= crate::gpu::MAX_KEY_DIM {
-            return crate::gpu::delta_rule(inputs, state, tree);
-        }
-
-        // Everything becomes [value_heads, tokens, _].
-        let by_head = |rows: &Tensor<2>, count: usize| {
-            rows.clone()
-                .reshape([tokens, count, rows.dims()[1] / count])
-                .swap_dims(0, 1)
-        };
-        let key_heads = key.dims()[1] / key_dim;
-        let key_head_of: Vec<usize> = (0..heads).map(|head| head * key_heads / heads).collect();
-        let [query, key] =
-            [query, key].map(|rows| self.select(by_head(rows, key_heads), &key_head_of));
-        let [value, log_decay, beta] = [value, log_decay, beta].map(|rows| by_head(rows, heads));
-
-        let mut outputs = Vec::new();
-        let state = tree.scan(state, |branch, state| {
-            branch
-                .rows
-                .clone()
-                .step_by(CHUNK)
-                .fold(state, |state, start| {
-                    let length = CHUNK.min(branch.rows.end - start);
-                    let chunk = [&query, &key, &value, &log_decay, &beta]
-                        .map(|all| all.clone().narrow(1, start, length));
-                    let (output, state) = self.delta_chunk(chunk, state);
-                    outputs.push(output);
-                    state
-                })
-        });
-        (
-            self.join(outputs, 1)
-                .swap_dims(0, 1)
-                .reshape([tokens, width]),
-            state.detach(),
-        )
-    }
-
-    /// A chunk's tokens at once, as matrix products.
-    fn delta_chunk(
-        &self,
-        [query, key, value, log_decay, beta]: [Tensor<3>; 5],
-        state: Tensor<3>,
-    ) -> (Tensor<3>, Tensor<3>) {
+        } = chunk;
         let [_, length, _] = query.dims();
-        let lower = self.pattern(length, |row, column| column <= row);
-        let since_start = log_decay.cumsum(1);
-        // Masked before the exponential too, which would overflow above the diagonal.
-        let decay = ((since_start.clone() - since_start.clone().swap_dims(1, 2)) * lower.clone())
-            .exp()
-            * lower;
-        let (keys_across, kept) = (key.clone().swap_dims(1, 2), since_start.clone().exp());
+        let causal = self.indicator_matrix(length, |row, column| column <= row);
 
-        let interference = (key.clone() * beta.clone()).matmul(keys_across.clone()) * decay.clone();
-        let surprise = (value - (key.clone() * kept.clone()).matmul(state.clone())) * beta;
-        let writes = self.invert_unit_lower(interference).matmul(surprise);
+        // `pair_decay[i, j]` is the decay after token j up to and including token i. The exponent
+        // is masked as well as the result, because it would overflow above the diagonal.
+        let log_decay_sum = log_decay.cumsum(1);
+        let log_pair_decay = log_decay_sum.clone() - log_decay_sum.clone().swap_dims(1, 2);
+        let pair_decay = (log_pair_decay * causal.clone()).exp() * causal;
+        let key_t = key.clone().swap_dims(1, 2);
+        let decay_from_start = log_decay_sum.clone().exp();
 
-        let within = (query.clone().matmul(keys_across) * decay).matmul(writes.clone());
-        let output = (query * kept).matmul(state.clone()) + within;
-        let whole = since_start.clone().narrow(1, length - 1, 1);
-        let surviving_keys = key * (whole.clone() - since_start).exp();
-        (
-            output,
-            state * whole.exp() + surviving_keys.swap_dims(1, 2).matmul(writes),
-        )
+        // Each token's update depends on the updates before it in the chunk, through the overlap
+        // of their keys. Together they solve `(I + key_overlaps) · updates = errors`, where only
+        // the part of `key_overlaps` below the diagonal counts.
+        let key_overlaps = (key.clone() * beta.clone()).matmul(key_t.clone()) * pair_decay.clone();
+        let stored_values = (key.clone() * decay_from_start.clone()).matmul(state.clone());
+        let errors = (value - stored_values) * beta;
+        let updates = self.invert_unit_lower(key_overlaps).matmul(errors);
+
+        let intra_chunk = (query.clone().matmul(key_t) * pair_decay).matmul(updates.clone());
+        let output = (query * decay_from_start).matmul(state.clone()) + intra_chunk;
+
+        let log_chunk_decay = log_decay_sum.clone().narrow(1, length - 1, 1);
+        let decayed_keys = key * (log_chunk_decay.clone() - log_decay_sum).exp();
+        let next_state =
+            state * log_chunk_decay.exp() + decayed_keys.swap_dims(1, 2).matmul(updates);
+        (output, next_state)
     }
 
-    /// The inverse of the identity plus the part of `matrix` below the diagonal. Each round merges pairs
-    /// of inverted diagonal blocks; unlike a power series, this stays accurate when keys repeat.
+    /// `(I + L)⁻¹`, where `L` is the part of `matrix` below the diagonal.
+    ///
+    /// The inverse is built from diagonal blocks that double in size: each round merges pairs of
+    /// blocks that are already inverted. Unlike a power series, this stays accurate when keys
+    /// repeat.
+    ///
+    /// # Shapes
+    /// - `matrix`: `[heads, size, size]`; returns the same shape
     fn invert_unit_lower(&self, matrix: Tensor<3>) -> Tensor<3> {
         let [heads, size, _] = matrix.dims();
-        let identity = self
-            .pattern(size, |row, column| row == column)
-            .repeat_dim(0, heads);
-        let block_sizes = std::iter::successors(Some(1), |block| Some(block * 2))
-            .take_while(|&block| block < size);
-        block_sizes.fold(identity, |inverse, block| {
-            let corners = self.pattern(size, |row, column| {
-                row / block % 2 == 1 && column / block + 1 == row / block
+        let identity = self.indicator_matrix(size, |row, column| row == column);
+        let mut inverse = identity.repeat_dim(0, heads);
+        let mut block_size = 1;
+        while block_size < size {
+            // This selects the lower left quarter of each merged block.
+            let lower_left = self.indicator_matrix(size, |row, column| {
+                let block_row = row / block_size;
+                let block_column = column / block_size;
+                block_row % 2 == 1 && block_column + 1 == block_row
             });
-            inverse.clone()
-                - inverse
-                    .clone()
-                    .matmul(matrix.clone() * corners)
-                    .matmul(inverse)
-        })
+            let correction = inverse
+                .clone()
+                .matmul(matrix.clone() * lower_left)
+                .matmul(inverse.clone());
+            inverse = inverse - correction;
+            block_size *= 2;
+        }
+        inverse
     }
 
-    /// `[1, size, size]`: 1 where `is_set(row, column)`, else 0.
-    fn pattern(&self, size: usize, is_set: impl Fn(usize, usize) -> bool) -> Tensor<3> {
-        self.tensor(
-            (0..size * size)
-                .map(|at| f32::from(is_set(at / size, at % size)))
-                .collect(),
-            [1, size, size],
-        )
+    /// A `[1, size, size]` tensor that is 1 where `is_one(row, column)`, and 0 elsewhere.
+    fn indicator_matrix(&self, size: usize, is_one: impl Fn(usize, usize) -> bool) -> Tensor<3> {
+        let values = (0..size * size)
+            .map(|index| f32::from(is_one(index / size, index % size)))
+            .collect();
+        self.tensor(values, [1, size, size])
     }
 }

@@ -1,19 +1,32 @@
-//! The keys and values that attention keeps from one pass to the next.
+//! The tensors of the KV cache: the keys and values that attention keeps between forward passes.
+//!
+//! Appending normally concatenates, which copies the whole cache. For inference, the GPU backend
+//! instead reserves a buffer with spare rows, and appends in place.
+
+#[cfg(feature = "gpu")]
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
-use crate::Ops;
+use super::Ops;
+#[cfg(feature = "gpu")]
+use super::is_inference;
+#[cfg(feature = "gpu")]
+use crate::backend::Backend;
+#[cfg(feature = "gpu")]
+use crate::gpu::KvCacheBuffer;
 
-/// One layer's keys, or its values, with a row for each token.
+/// The cached keys, or the cached values, of one layer, with a row for each token.
 #[derive(Clone, Debug)]
-pub struct KvRows {
+pub struct KvCacheTensor {
+    /// `[tokens, kv_heads × head_dim]`
     rows: Tensor<2>,
-    /// On a GPU, the buffer that `rows` is the start of.
+    /// On a GPU, the larger buffer of which `rows` is a view of the first rows.
     #[cfg(feature = "gpu")]
-    reservation: Option<std::sync::Arc<crate::gpu::Reservation>>,
+    reservation: Option<Arc<KvCacheBuffer>>,
 }
 
-impl From<Tensor<2>> for KvRows {
+impl From<Tensor<2>> for KvCacheTensor {
     fn from(rows: Tensor<2>) -> Self {
         Self {
             rows,
@@ -23,48 +36,68 @@ impl From<Tensor<2>> for KvRows {
     }
 }
 
-impl KvRows {
-    /// Returns `[tokens, kv_heads × head_dim]`.
+impl KvCacheTensor {
+    /// Returns the cached rows, `[tokens, kv_heads × head_dim]`.
     pub fn tensor(&self) -> Tensor<2> {
         self.rows.clone()
     }
 
-    /// The `len` rows from `start` on.
+    /// The `len` tokens from `start` on. Only a prefix can still be appended to in place.
     pub fn narrow(&self, start: usize, len: usize) -> Self {
         #[cfg(feature = "gpu")]
         if let Some(reservation) = &self.reservation
             && start == 0
         {
-            return Self {
-                rows: reservation.first_rows(len),
-                reservation: Some(reservation.clone()),
-            };
+            return Self::view_of(Arc::clone(reservation), len);
         }
         self.tensor().narrow(0, start, len).into()
+    }
+
+    /// The first `len` rows of a reserved buffer.
+    #[cfg(feature = "gpu")]
+    fn view_of(reservation: Arc<KvCacheBuffer>, len: usize) -> Self {
+        Self {
+            rows: reservation.first_rows(len),
+            reservation: Some(reservation),
+        }
     }
 }
 
 impl Ops {
-    /// The rows of `earlier`, if any, and then those of `later`.
+    /// Returns the rows of `cached`, if there are any, followed by `new_rows`.
     ///
-    /// Inference on a GPU reserves room for `capacity` rows, and later calls fill that without copying the earlier
-    /// rows. `earlier` keeps its values either way, so several continuations can start from it.
+    /// Inference on a GPU reserves room for `capacity` rows, and later calls fill that room without
+    /// copying the cached rows. On every backend `cached` keeps its values, so several sequences
+    /// can continue from clones of one cache.
     #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-    pub fn append(&self, earlier: Option<KvRows>, later: Tensor<2>, capacity: usize) -> KvRows {
-        let parts = Vec::from_iter(earlier.iter().map(KvRows::tensor).chain([later.clone()]));
-        #[cfg(feature = "gpu")]
-        if self.infers_on_gpu(&parts) && (earlier.is_some() || capacity > later.dims()[0]) {
-            let rows: usize = parts.iter().map(|part| part.dims()[0]).sum();
-            let earlier_rows = rows - later.dims()[0];
-            let reservation = match earlier.and_then(|earlier| earlier.reservation) {
-                Some(reservation) if reservation.try_append(earlier_rows, &later) => reservation,
-                _ => crate::gpu::Reservation::holding(&parts, capacity),
-            };
-            return KvRows {
-                rows: reservation.first_rows(rows),
-                reservation: Some(reservation),
-            };
+    pub fn append_kv(
+        &self,
+        cached: Option<KvCacheTensor>,
+        new_rows: Tensor<2>,
+        capacity: usize,
+    ) -> KvCacheTensor {
+        let parts = match &cached {
+            Some(cached) => vec![cached.tensor(), new_rows.clone()],
+            None => vec![new_rows.clone()],
+        };
+        match self.backend {
+            // First rows that need no spare room are used as they are, without a reserved buffer.
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_)
+                if is_inference(&parts) && (cached.is_some() || capacity > new_rows.dims()[0]) =>
+            {
+                let cached_len = cached.as_ref().map_or(0, |cached| cached.rows.dims()[0]);
+                let reservation = match cached.and_then(|cached| cached.reservation) {
+                    Some(reservation) if reservation.try_append(cached_len, &new_rows) => {
+                        reservation
+                    }
+                    // There is no buffer yet, or it is full, or another sequence has already
+                    // appended to the same rows. Copy everything into a new buffer.
+                    _ => KvCacheBuffer::from_parts(&parts, capacity),
+                };
+                KvCacheTensor::view_of(reservation, cached_len + new_rows.dims()[0])
+            }
+            _ => self.cat(parts, 0).into(),
         }
-        self.join(parts, 0).into()
     }
 }

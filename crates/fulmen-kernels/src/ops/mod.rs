@@ -1,234 +1,193 @@
-//! Each op's signature, its plain Burn version, and the choice between that and the tuned one.
+//! [`Ops`], the handle through which models compute.
+//!
+//! Each op has a file here, with its signature, its `match` on the [`Backend`], and its reference
+//! implementation in stock Burn operations.
 
 mod attention;
+mod attention_mask;
 mod convolution;
 mod delta_rule;
+mod device_map;
 mod gated;
-mod glue;
 mod kv_cache;
 mod linear;
 mod norm;
 mod rotary;
+mod small_ops;
 mod transfer;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use fulmen_formats::Encoding;
+use fulmen_simd::Isa;
 
-pub use attention::Mask;
-pub(crate) use attention::QueryBlock;
-pub use delta_rule::DeltaInputs;
-pub use gated::Activation;
-pub use kv_cache::KvRows;
-pub use linear::{LowRank, Weight};
-pub use rotary::Rotation;
+pub use attention_mask::AttentionMask;
+pub use kv_cache::KvCacheTensor;
+pub use linear::{LinearWeight, LoraMatrices};
 pub use transfer::{to_vec, try_to_vec};
 
-use crate::timings::{Op, Timer, Timings};
-use crate::{DeviceError, Isa};
+#[cfg(feature = "gpu")]
+use crate::backend::{ActivationDType, GpuBackend, MatmulDType};
+use crate::backend::{Backend, CpuBackend};
+use crate::timings::{OpTimer, OpTimings, TimedOp};
+use device_map::DeviceMap;
+use transfer::DeferredError;
 
-/// A device, and which version of the ops runs on it.
+/// A device, and the backend that runs ops on it. Cloning is cheap.
 #[derive(Clone, Debug)]
 pub struct Ops {
     device: Device,
-    tuned: Option<Isa>,
-    rounds: bool,
-    is_gpu: bool,
-    /// The type of the operands of a GPU's linear layers.
-    matmul_type: DType,
-    /// The ops of each layer, if a model is spread over devices.
-    layers: Option<Arc<[Ops]>>,
-    /// Why a tensor did not arrive from another device. The next read-back reports it.
-    failed_move: Arc<Mutex<Option<DeviceError>>>,
-    timings: Option<Arc<Timings>>,
+    backend: Backend,
+    /// The device of each layer, if the model is split over several devices.
+    device_map: Option<DeviceMap>,
+    /// The failure of a transfer during a pass, which the next read-back reports.
+    deferred_error: DeferredError,
+    /// Where the ops add up their time, once [`start_timing`](Self::start_timing) has been called.
+    timings: Option<Arc<OpTimings>>,
 }
 
 impl Ops {
-    /// The plain Burn ops on any device.
-    pub fn plain(device: Device) -> Self {
+    fn new(device: Device, backend: Backend) -> Self {
         Self {
             device,
-            tuned: None,
-            rounds: false,
-            is_gpu: false,
-            matmul_type: DType::F32,
-            layers: None,
-            failed_move: Arc::default(),
+            backend,
+            device_map: None,
+            deferred_error: DeferredError::default(),
             timings: None,
         }
     }
 
-    /// The CubeCL kernels on a GPU, whose linear layers are multiplied in `matmul_type`.
-    #[cfg(feature = "gpu")]
-    pub(crate) fn gpu(device: Device, matmul_type: DType) -> Self {
-        Self {
-            is_gpu: true,
-            matmul_type,
-            ..Self::plain(device)
-        }
+    /// The reference backend, on any device.
+    pub fn reference(device: Device) -> Self {
+        Self::new(device, Backend::Reference)
     }
 
-    /// These ops for a model's embedding and head, and `layers[n]` for its layer `n`.
-    pub fn spread(&self, layers: impl IntoIterator<Item = Self>) -> Self {
-        let joined = |layer| Self {
-            failed_move: self.failed_move.clone(),
-            ..layer
+    /// The CPU backend, in `f32` throughout.
+    pub fn cpu(isa: Isa) -> Self {
+        let settings = CpuBackend {
+            isa,
+            int16_gemm: false,
         };
-        Self {
-            layers: Some(layers.into_iter().map(joined).collect()),
-            ..self.clone()
+        Self::new(Device::flex(), Backend::Cpu(settings))
+    }
+
+    /// The CPU backend, with the int16 GEMM for block-quantized weights.
+    pub fn cpu_int16(isa: Isa) -> Self {
+        let settings = CpuBackend {
+            isa,
+            int16_gemm: true,
+        };
+        Self::new(Device::flex(), Backend::Cpu(settings))
+    }
+
+    /// The GPU backend, with linear layers in `matmul_dtype`.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn gpu(device: Device, matmul_dtype: MatmulDType) -> Self {
+        let settings = GpuBackend {
+            matmul_dtype,
+            activation_dtype: ActivationDType::F32,
+        };
+        Self::new(device, Backend::Gpu(settings))
+    }
+
+    /// A copy with the int16 GEMM turned off, for every layer too. Training needs that.
+    pub fn without_int16_gemm(&self) -> Self {
+        let mut ops = self.clone();
+        if let Backend::Cpu(settings) = &mut ops.backend {
+            settings.int16_gemm = false;
         }
-    }
-
-    /// Whether a model's layers are on several devices.
-    pub fn is_spread(&self) -> bool {
-        self.layers.is_some()
-    }
-
-    /// The ops of one layer.
-    pub fn of_layer(&self, index: usize) -> &Self {
-        self.layers.as_ref().map_or(self, |layers| &layers[index])
-    }
-
-    /// The ops of the device that a tensor of this model is on.
-    pub fn for_tensor<const D: usize>(&self, tensor: &Tensor<D>) -> &Self {
-        let device = tensor.device().without_autodiff();
-        let mut layers = self.layers.iter().flat_map(|layers| layers.iter());
-        layers.find(|layer| layer.device == device).unwrap_or(self)
-    }
-
-    /// Whether tensors pass between these ops and those as they are.
-    pub fn shares_device(&self, other: &Self) -> bool {
-        self.device == other.device
-    }
-
-    /// Whether the linear layers are multiplied in `bf16`.
-    pub fn uses_tensor_cores(&self) -> bool {
-        self.matmul_type == DType::BF16
-    }
-
-    /// Gives the memory that no tensor holds back to a GPU's driver, and forgets the failures that have not been read.
-    pub fn release_memory(&self) {
-        for device in self.gpus() {
-            _ = device.sync();
-            device.memory_cleanup();
-            #[cfg(feature = "cuda")]
-            if let Some(index) = crate::gpu::cuda::index_of(device) {
-                _ = crate::gpu::cuda::memory::release_freed_memory(index);
-            }
+        if let Some(device_map) = &self.device_map {
+            ops.device_map = Some(device_map.map(Self::without_int16_gemm));
         }
+        ops
     }
 
-    /// The fault that has made one of these devices unusable until the process ends, if there is one.
-    pub fn permanent_fault(&self) -> Option<DeviceError> {
-        self.gpus().into_iter().find_map(DeviceError::permanent)
+    /// The backend that runs these ops, with its settings.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The name that reports show for the kernels in use.
+    pub fn backend_name(&self) -> &'static str {
+        self.backend.name()
+    }
+
+    /// Whether the backend is [`Backend::Cpu`].
+    ///
+    /// This is not the opposite of [`is_gpu`](Self::is_gpu): both are false for the reference
+    /// backend.
+    pub fn uses_cpu_kernels(&self) -> bool {
+        matches!(self.backend, Backend::Cpu(_))
     }
 
     /// Whether these ops run on a GPU.
     pub fn is_gpu(&self) -> bool {
-        self.is_gpu
+        self.backend.is_gpu()
     }
 
-    fn gpus(&self) -> Vec<&Device> {
-        let all = [self]
-            .into_iter()
-            .chain(self.layers.iter().flat_map(|layers| layers.iter()));
-        let mut devices = Vec::from_iter(all.filter(|ops| ops.is_gpu).map(|ops| &ops.device));
-        devices.dedup();
-        devices
+    /// Whether linear layers run on a GPU's tensor cores, in `bf16`.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.backend.uses_tensor_cores()
     }
 
-    /// The tuned CPU kernels, in `f32` throughout.
-    pub fn tuned(isa: Isa) -> Self {
-        Self {
-            tuned: Some(isa),
-            ..Self::plain(Device::flex())
+    /// Whether matmuls with weights of this encoding run in 16-bit integers.
+    pub fn uses_int16_gemm(&self, encoding: Encoding) -> bool {
+        match self.backend {
+            Backend::Cpu(settings) => settings.uses_int16_gemm(encoding),
+            _ => false,
         }
     }
 
-    /// The tuned CPU kernels, with products by quantized weights in 16-bit integers.
-    pub fn rounding(isa: Isa) -> Self {
-        Self {
-            rounds: true,
-            ..Self::tuned(isa)
+    /// The GPU's model name as its driver reports it, or `None` on the CPU.
+    pub fn gpu_name(&self) -> Option<String> {
+        match self.backend {
+            Backend::Reference | Backend::Cpu(_) => None,
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) => Some(crate::gpu::runtime::model_name(&self.device)),
         }
     }
 
-    /// Whether products by weights of this type are in 16-bit integers.
-    pub fn rounds(&self, encoding: Encoding) -> bool {
-        self.rounds && encoding.block_values() > 1
+    /// Starts to time the ops of the models that are loaded from now on, and returns the
+    /// instruction set in use and the running totals.
+    ///
+    /// Only the CPU backend is timed, and any other gives `None`. A call to a GPU returns before
+    /// its work has ended, so its time would mean nothing.
+    pub fn start_timing(&mut self) -> Option<(Isa, Arc<OpTimings>)> {
+        let Backend::Cpu(settings) = self.backend else {
+            return None;
+        };
+        let timings = Arc::new(OpTimings::default());
+        self.timings = Some(Arc::clone(&timings));
+        Some((settings.isa, timings))
     }
 
-    /// Starts to time the ops, for the models that are loaded from now on. A GPU's calls return before its work ends.
-    pub fn start_timing(&mut self) -> Option<(Isa, Arc<Timings>)> {
-        Some((self.tuned?, self.timings.insert(Arc::default()).clone()))
-    }
-
-    fn time(&self, op: Op) -> Option<Timer<'_>> {
+    /// If timing is on, returns a guard that counts the time towards `op` until it is dropped.
+    fn start_timer(&self, op: TimedOp) -> Option<OpTimer<'_>> {
         self.timings.as_ref().map(|timings| timings.start(op))
     }
 
-    /// Whether a kernel that has no backward pass can take these inputs.
-    #[cfg(feature = "gpu")]
-    fn infers_on_gpu<'a, const D: usize>(
-        &self,
-        inputs: impl IntoIterator<Item = &'a Tensor<D>>,
-    ) -> bool {
-        self.is_gpu && !inputs.into_iter().any(Tensor::is_autodiff)
+    /// In a debug build, panics if `tensor` does not have the backend's activation dtype.
+    fn debug_assert_activation(&self, tensor: &Tensor<2>) {
+        debug_assert_eq!(tensor.dtype(), DType::from(self.backend.activation_dtype()));
     }
 
-    /// Whether these are the tuned CPU kernels.
-    pub fn is_tuned(&self) -> bool {
-        self.tuned.is_some()
-    }
-
-    /// The name of the kernels in use.
-    pub fn kernels(&self) -> &'static str {
-        let on_gpu = if self.uses_tensor_cores() {
-            "cubecl-bf16"
-        } else {
-            "cubecl"
-        };
-        self.tuned
-            .map_or(if self.is_gpu { on_gpu } else { "plain" }, Isa::name)
-    }
-
-    /// The maker's name for a GPU.
-    pub fn gpu_name(&self) -> Option<String> {
-        #[cfg(feature = "gpu")]
-        return self
-            .is_gpu
-            .then(|| crate::gpu::runtime::model_name(&self.device));
-        #[cfg(not(feature = "gpu"))]
-        None
-    }
-
-    /// A tensor on this device, from values in row-major order.
+    /// An `f32` tensor on this device, from values in row-major order.
     pub fn tensor<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
         Tensor::from_data(TensorData::new(values, shape), &self.device)
     }
 
-    /// The given indices of the outermost dimension.
+    /// Gathers `indices` along the first dimension, as PyTorch's `index_select(0, indices)` does.
     pub fn select<const D: usize>(&self, tensor: Tensor<D>, indices: &[usize]) -> Tensor<D> {
-        let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
         let shape = [indices.len()];
-        tensor.select(
-            0,
-            Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device),
-        )
+        let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
+        let indices = Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device);
+        tensor.select(0, indices)
     }
+}
 
-    /// The same ops without rounding to integers, as training needs them.
-    pub fn exact(&self) -> Self {
-        let layers = self
-            .layers
-            .as_ref()
-            .map(|layers| layers.iter().map(Self::exact).collect());
-        Self {
-            rounds: false,
-            layers,
-            ..self.clone()
-        }
-    }
+/// Whether none of `inputs` is under autodiff, so that a kernel without a backward pass may run.
+#[cfg(feature = "gpu")]
+fn is_inference<'a, const D: usize>(inputs: impl IntoIterator<Item = &'a Tensor<D>>) -> bool {
+    !inputs.into_iter().any(Tensor::is_autodiff)
 }

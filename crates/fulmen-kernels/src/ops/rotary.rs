@@ -1,65 +1,64 @@
+//! The rotary position embedding (RoPE).
+
 use burn::tensor::Tensor;
 
-use crate::timings::Op;
-use crate::{Ops, cpu};
-
-/// Each token's rotary angles. Within a head, dimension `i < pairs` turns with `i + partner_offset`.
-#[derive(Clone, Debug)]
-pub struct Rotation {
-    /// `[tokens, pairs]`
-    pub cos: Tensor<2>,
-    /// `[tokens, pairs]`
-    pub sin: Tensor<2>,
-    /// At least `pairs`, and at most half a head.
-    pub partner_offset: usize,
-}
+use super::Ops;
+use crate::backend::Backend;
+use crate::cpu;
+use crate::op_inputs::RotaryAngles;
+use crate::timings::TimedOp;
 
 impl Ops {
-    /// Turns each head by its token's angles.
+    /// Rotates each head by the angles of its token.
     ///
     /// # Shapes
-    /// - `input`: `[tokens, heads × head_dim]`; returns the same
-    pub fn rotary(&self, input: Tensor<2>, head_dim: usize, rotation: &Rotation) -> Tensor<2> {
-        let _timer = self.time(Op::Rotary);
-        #[cfg(feature = "gpu")]
-        if self.is_gpu {
-            return crate::gpu::rotary(input, head_dim, rotation);
-        }
-        let Rotation {
-            cos,
-            sin,
-            partner_offset,
-        } = rotation.clone();
-        if let Some(isa) = self.tuned {
-            let (cos, sin) = (cpu::HostTensor::new(cos), cpu::HostTensor::new(sin));
-            return cpu::apply(
-                cpu::Rotary {
-                    isa,
-                    cos,
-                    sin,
+    /// - `input`: `[tokens, heads × head_dim]`; returns the same shape
+    pub fn rotary(&self, input: Tensor<2>, head_dim: usize, angles: &RotaryAngles) -> Tensor<2> {
+        let _timer = self.start_timer(TimedOp::Rotary);
+        match self.backend {
+            Backend::Reference => self.reference_rotary(input, head_dim, angles),
+            Backend::Cpu(settings) => {
+                let kernel = cpu::RotaryKernel {
+                    isa: settings.isa,
+                    cos: cpu::HostTensor::new(angles.cos.clone()),
+                    sin: cpu::HostTensor::new(angles.sin.clone()),
                     head_dim,
-                    partner_offset,
-                },
-                [input],
-            );
+                    partner_offset: angles.partner_offset,
+                };
+                cpu::run_kernel(kernel, [input])
+            }
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) => crate::gpu::rotary(input, head_dim, angles),
         }
-        let ([tokens, width], [_, pairs]) = (input.dims(), cos.dims());
+    }
+
+    fn reference_rotary(
+        &self,
+        input: Tensor<2>,
+        head_dim: usize,
+        angles: &RotaryAngles,
+    ) -> Tensor<2> {
+        let [tokens, width] = input.dims();
+        let [_, pairs] = angles.cos.dims();
+        let partner_offset = angles.partner_offset;
         let heads = input.reshape([tokens, width / head_dim, head_dim]);
-        let (cos, sin) = (cos.unsqueeze_dim::<3>(1), sin.unsqueeze_dim::<3>(1));
-        let unturned = |start: usize, end: usize| {
-            (start < end).then(|| heads.clone().narrow(2, start, end - start))
-        };
-        let (first, second) = (
-            heads.clone().narrow(2, 0, pairs),
-            heads.clone().narrow(2, partner_offset, pairs),
-        );
-        let parts = [
-            Some(first.clone() * cos.clone() - second.clone() * sin.clone()),
-            unturned(pairs, partner_offset),
-            Some(second * cos + first * sin),
-            unturned(partner_offset + pairs, head_dim),
-        ];
-        self.join(parts.into_iter().flatten().collect(), 2)
-            .reshape([tokens, width])
+        let cos = angles.cos.clone().unsqueeze_dim::<3>(1);
+        let sin = angles.sin.clone().unsqueeze_dim::<3>(1);
+
+        // A head is laid out as [x1, unrotated, x2, unrotated]. Either unrotated part may be empty.
+        let columns = |start: usize, end: usize| heads.clone().narrow(2, start, end - start);
+        let x2_end = partner_offset + pairs;
+        let x1 = columns(0, pairs);
+        let x2 = columns(partner_offset, x2_end);
+
+        let mut parts = vec![x1.clone() * cos.clone() - x2.clone() * sin.clone()];
+        if pairs < partner_offset {
+            parts.push(columns(pairs, partner_offset));
+        }
+        parts.push(x2 * cos + x1 * sin);
+        if x2_end < head_dim {
+            parts.push(columns(x2_end, head_dim));
+        }
+        self.cat(parts, 2).reshape([tokens, width])
     }
 }

@@ -1,58 +1,84 @@
-//! Values that leave their device: for the host, or for another device.
+//! Copying tensors to the host or to another device.
+//!
+//! A GPU runs asynchronously, so a failed kernel or allocation shows only when a result is copied.
 
-use std::sync::MutexGuard;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::{DeviceError, Ops};
+use super::Ops;
+use crate::error::DeviceError;
+
+/// The first failure of a transfer within a pass, kept until the pass ends. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct DeferredError(Arc<Mutex<Option<DeviceError>>>);
+
+impl DeferredError {
+    /// Keeps `error`, unless an earlier error is still waiting to be reported.
+    fn record(&self, error: DeviceError) {
+        self.lock().get_or_insert(error);
+    }
+
+    fn take(&self) -> Option<DeviceError> {
+        self.lock().take()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<DeviceError>> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+}
 
 impl Ops {
-    /// The tensor on this device, which costs nothing if it is there. No gradient follows a move.
-    pub fn hold<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+    /// Moves `tensor` to the device of these ops, which costs nothing if the tensor is there
+    /// already. No gradient flows through a move.
+    pub fn to_device<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
         self.move_to(tensor, &self.device)
     }
 
-    /// As [`hold`](Self::hold), for any device of a model that runs on these ops.
+    /// As [`to_device`](Self::to_device), but to any device of a model that runs on these ops.
     ///
-    /// It goes through the host. Burn's `to_device` would use NCCL, where a side that has run out of memory leaves the
-    /// other waiting for ever.
+    /// The values go through the host. Burn's `Tensor::to_device` would use NCCL, where a GPU that
+    /// has run out of memory leaves the other GPU waiting for ever.
     pub fn move_to<const D: usize>(&self, tensor: Tensor<D>, device: &Device) -> Tensor<D> {
         let device = device.clone().without_autodiff();
         if tensor.device().without_autodiff() == device {
             return tensor;
         }
         let shape = tensor.dims();
-        Tensor::from_data(
-            TensorData::new(self.read_within_pass(tensor), shape),
-            &device,
-        )
+        let values = self.read_within_pass(tensor);
+        Tensor::from_data(TensorData::new(values, shape), &device)
     }
 
-    /// A tensor's values, for code within a pass, which cannot return an error. If the device has failed they are
-    /// NaN, and the [`read_back`](Self::read_back) that ends the pass reports why.
+    /// Copies a tensor to the host from within a forward or backward pass, which cannot return an
+    /// error.
+    ///
+    /// If the device has failed, the values are NaN, and the [`read_back`](Self::read_back) that
+    /// ends the pass reports the failure.
     pub fn read_within_pass<const D: usize>(&self, tensor: Tensor<D>) -> Vec<f32> {
         let count = tensor.shape().num_elements();
-        try_to_vec(tensor).unwrap_or_else(|error| {
-            self.failed_move().get_or_insert(error);
-            vec![f32::NAN; count]
-        })
+        match try_to_vec(tensor) {
+            Ok(values) => values,
+            Err(error) => {
+                self.deferred_error.record(error);
+                vec![f32::NAN; count]
+            }
+        }
     }
 
-    /// A tensor's values in row-major order. A GPU reports only now what failed on the way to them.
+    /// Copies the result of a pass to the host, in row-major order. Any failure during the pass is
+    /// reported here.
     pub fn read_back<const D: usize>(&self, tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
-        let failure = self.failed_move().take();
-        failure.map_or_else(|| try_to_vec(tensor), Err)
+        match self.deferred_error.take() {
+            Some(error) => Err(error),
+            None => try_to_vec(tensor),
+        }
     }
 
-    fn failed_move(&self) -> MutexGuard<'_, Option<DeviceError>> {
-        self.failed_move
-            .lock()
-            .expect("nothing panics under this lock")
-    }
-
-    /// Sums tensors over several devices, onto this one, which is the first. `by_device[d][t]` is tensor `t` on
-    /// device `d`. NVIDIA's GPUs use NCCL if it is installed, and otherwise the parts go through the host.
-    pub fn sum_across(
+    /// Sums tensors over several devices. `by_device[d][t]` is tensor `t` on device `d`. The sums
+    /// end up on device 0, which must be the device of these ops.
+    ///
+    /// NVIDIA GPUs use NCCL if it is installed. Otherwise the tensors go through the host.
+    pub fn sum_across_devices(
         &self,
         by_device: Vec<Vec<Tensor<1>>>,
     ) -> Result<Vec<Tensor<1>>, DeviceError> {
@@ -60,44 +86,56 @@ impl Ops {
         {
             use crate::gpu::cuda::{index_of, nccl};
 
-            let gpus: Option<Vec<usize>> = by_device
+            let gpu_indices: Option<Vec<usize>> = by_device
                 .iter()
-                .map(|own| index_of(&own.first()?.device()))
+                .map(|tensors| index_of(&tensors.first()?.device()))
                 .collect();
-            if let Some(gpus) = gpus
+            if let Some(gpu_indices) = gpu_indices
                 && nccl::is_installed()
             {
-                return nccl::sum(&gpus, &by_device);
+                return nccl::sum(&gpu_indices, &by_device);
             }
         }
         let mut by_device = by_device.into_iter();
         let mut sums = by_device.next().expect("there is a device");
-        for parts in by_device {
+        for tensors in by_device {
             sums = sums
                 .into_iter()
-                .zip(parts)
-                .map(|(sum, part)| sum + self.hold(part))
+                .zip(tensors)
+                .map(|(sum, tensor)| sum + self.to_device(tensor))
                 .collect();
         }
         Ok(sums)
     }
 }
 
-/// A tensor's values in row-major order, or why its device could not compute them.
+/// Copies a tensor to the host in row-major order, or says why its device could not compute it.
 pub fn try_to_vec<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
     let device = tensor.device();
-    let failure = |report: String| {
-        DeviceError::permanent(&device).unwrap_or_else(|| DeviceError::of_failure(&report))
+    let classify = |report: String| {
+        permanent_fault(&device).unwrap_or_else(|| DeviceError::from_report(&report))
     };
     let data = tensor
         .try_into_data()
-        .map_err(|error| failure(error.to_string()))?;
+        .map_err(|error| classify(error.to_string()))?;
     // Burn copies from a GPU only now, so this is where a fault in a kernel shows.
     data.try_to_vec()
-        .map_err(|error| failure(error.to_string()))
+        .map_err(|error| classify(error.to_string()))
 }
 
-/// As [`try_to_vec`], for a tensor that is known to be there.
+/// As [`try_to_vec`], for a tensor that is known to have been computed. Panics on a failure.
 pub fn to_vec<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     try_to_vec(tensor).expect("its values were computed")
+}
+
+/// Waits for `device`, and returns the fault, if any, that has made the device unusable until the
+/// process ends.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub(super) fn permanent_fault(device: &Device) -> Option<DeviceError> {
+    #[cfg(feature = "cuda")]
+    if let Some(index) = crate::gpu::cuda::index_of(device) {
+        let cause = crate::gpu::cuda::permanent_fault(index)?;
+        return Some(DeviceError::Lost { index, cause });
+    }
+    None
 }

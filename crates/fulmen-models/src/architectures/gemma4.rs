@@ -1,35 +1,52 @@
-//! Gemma 4: sliding and full attention, each branch normalized on both sides.
+//! Gemma 4: sliding-window and full attention, with a norm before and after each residual branch.
 
 use std::collections::BTreeMap;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use fulmen_formats::text;
 use fulmen_kernels::Activation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Family;
-use super::keys::{GgufKeys, GgufKeysOut, SharedKeys, require_values};
-use crate::ModelConfig;
-use crate::blocks::{Attention, AttentionStyle, Linear, Loader, Mlp, RmsNorm};
-use crate::config::{AttentionConfig, Mixer, Rope, require, require_head_sizes};
-use crate::pass::LayerPass;
-use crate::plan::{Conversion, LayerPlan};
+use crate::blocks::{Attention, AttentionStyle, Linear, Mlp, RmsNorm, WeightLoader};
+use crate::config_error::{ConfigError, GgufExportError, MAX_HEAD_SIZE, check_size};
+use crate::family::{
+    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig, VisionTowerKind,
+};
+use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
+use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::layer_config::{AttentionConfig, MixerConfig, Rope, attention_layers};
+use crate::layer_context::LayerContext;
+use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gemma4",
     gguf_name: "gemma4",
-    prefix: "model.language_model.",
-    norms: Conversion::None,
+    tensor_prefix: "model.language_model.",
+    ties_embeddings_by_default: true,
+    embedding_scale: EmbeddingScale::SqrtHiddenSize,
+    final_norm_conversion: Conversion::None,
+    fused_tensors: &[],
+    uses_llama_70b_quantization: false,
+    vision_tower: Some(VisionTowerKind::Gemma4),
+    reads_two_way: true,
+    decision_defaults: DecisionDefaults {
+        contract: "h2o-lightning-31b",
+        adopts_chat_template: false,
+        template_bos: Some("<bos>"),
+        uses_one_way_routing: true,
+    },
+    tiny_config: include_str!("../../../../tests/fixtures/gemma4/config.json"),
     read_json,
     read_gguf,
     write_gguf,
     plan_layer,
 };
 
-/// GGUF keys for the features of smaller Gemma 4 models, which must be 0.
-const ABSENT_FEATURES: [&str; 2] = [
+const DEFAULT_FULL_ATTENTION_INTERVAL: usize = 6;
+/// The GGUF keys for features of the smaller Gemma 4 models. Fulmen does not implement those
+/// features, so the keys must be 0.
+const UNSUPPORTED_FEATURE_KEYS: [&str; 2] = [
     "attention.shared_kv_layers",
     "embedding_length_per_layer_input",
 ];
@@ -42,59 +59,61 @@ pub(crate) struct GemmaLayer {
     pre_feedforward_layernorm: RmsNorm,
     mlp: Mlp,
     post_feedforward_layernorm: RmsNorm,
+    /// The factor on the layer's output.
     layer_scalar: f32,
 }
 
-impl GemmaLayer {
-    pub fn load(loader: &Loader, config: &AttentionConfig) -> Self {
-        let style = AttentionStyle {
-            normed_queries_and_keys: true,
-            normed_values: true,
-            unscaled: true,
-            gated: false,
-        };
-        Self {
-            input_layernorm: loader.norm("input_layernorm"),
-            self_attn: Attention::load(loader, config, style),
-            post_attention_layernorm: loader.norm("post_attention_layernorm"),
-            pre_feedforward_layernorm: loader.norm("pre_feedforward_layernorm"),
-            mlp: Mlp::load(loader, Activation::GeluTanh),
-            post_feedforward_layernorm: loader.norm("post_feedforward_layernorm"),
-            layer_scalar: loader.values("layer_scalar")[0],
-        }
-    }
+pub(crate) type Layer = GemmaLayer;
 
-    pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
-        let ops = pass.ops;
-        let attended = self
-            .self_attn
-            .forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
-        let hidden = ops.add(
-            self.post_attention_layernorm.forward(attended, ops),
-            pass.outputs_of(hidden),
-        );
-        let fed = self.mlp.forward(
-            self.pre_feedforward_layernorm.forward(hidden.clone(), ops),
-            ops,
-        );
-        ops.scale(
-            ops.add(self.post_feedforward_layernorm.forward(fed, ops), hidden),
-            self.layer_scalar,
-        )
+pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
+    let style = AttentionStyle {
+        qk_norm: true,
+        v_norm: true,
+        scales_scores: false,
+        output_gate: false,
+    };
+    GemmaLayer {
+        input_layernorm: loader.norm("input_layernorm"),
+        self_attn: Attention::load(loader, mixer.expect_attention(), style),
+        post_attention_layernorm: loader.norm("post_attention_layernorm"),
+        pre_feedforward_layernorm: loader.norm("pre_feedforward_layernorm"),
+        mlp: Mlp::load(loader, Activation::GeluTanh),
+        post_feedforward_layernorm: loader.norm("post_feedforward_layernorm"),
+        layer_scalar: loader.values("layer_scalar")[0],
+    }
+}
+
+impl GemmaLayer {
+    /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
+    pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+        let ops = context.ops;
+        let normed = self.input_layernorm.forward(hidden.clone(), ops);
+        let attended = self.self_attn.forward(normed, context);
+        let attended = self.post_attention_layernorm.forward(attended, ops);
+        let hidden = ops.add(attended, context.select_outputs(hidden));
+
+        let normed = self.pre_feedforward_layernorm.forward(hidden.clone(), ops);
+        let mlp_output = self.mlp.forward(normed, ops);
+        let mlp_output = self.post_feedforward_layernorm.forward(mlp_output, ops);
+        ops.scale(ops.add(mlp_output, hidden), self.layer_scalar)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {
-        self.self_attn.linears().chain(self.mlp.linears()).collect()
+        let mut linears = self.self_attn.linears();
+        linears.extend(self.mlp.linears());
+        linears
     }
 }
 
 #[derive(Deserialize)]
-struct Keys {
+struct GemmaKeys {
     sliding_window: usize,
     #[serde(default)]
     attention_k_eq_v: bool,
     final_logit_softcapping: Option<f32>,
+    /// The head size in the layers of full attention.
     global_head_dim: Option<usize>,
+    /// The number of key heads in the layers of full attention, if `attention_k_eq_v` is set.
     num_global_key_value_heads: Option<usize>,
     /// What transformers saves in place of the two keys above.
     per_layer_config: Option<BTreeMap<String, LayerKeys>>,
@@ -119,7 +138,28 @@ struct RopeKeys {
     partial_rotary_factor: Option<f64>,
 }
 
-fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Result<(), String> {
+fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
+    refuse_unsupported_values(config)?;
+    let keys: GemmaKeys = parse_keys(config)?;
+
+    let sliding_theta = keys.rope_parameters.sliding_attention.rope_theta;
+    let mut sliding = shared.attention(Rope::new(sliding_theta, shared.head_dim()));
+    sliding.sliding_window = Some(keys.sliding_window);
+    let full = full_attention(&keys, &sliding)?;
+
+    let layers = shared.alternating_layers(
+        DEFAULT_FULL_ATTENTION_INTERVAL,
+        full,
+        "sliding_attention",
+        MixerConfig::Attention(sliding),
+    )?;
+    Ok(FamilyJsonConfig {
+        layers,
+        final_logit_softcapping: keys.final_logit_softcapping,
+    })
+}
+
+fn refuse_unsupported_values(config: &Value) -> Result<(), ConfigError> {
     require_values(
         config,
         &[
@@ -131,135 +171,135 @@ fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Re
             ("use_bidirectional_attention", json!("vision")),
         ],
     )?;
-    let ropes = &config["rope_parameters"];
+    let rope_parameters = &config["rope_parameters"];
     require_values(
-        &ropes["sliding_attention"],
+        &rope_parameters["sliding_attention"],
         &[
             ("rope_type", json!("default")),
             ("partial_rotary_factor", json!(1.0)),
         ],
     )?;
     require_values(
-        &ropes["full_attention"],
+        &rope_parameters["full_attention"],
         &[("rope_type", json!("proportional")), ("factor", json!(1.0))],
-    )?;
-    let keys: Keys = text::from_value(config)?;
-    let RopeKeysByType {
-        full_attention,
-        sliding_attention,
-    } = &keys.rope_parameters;
+    )
+}
 
-    let mut sliding = shared.attention(Rope::new(sliding_attention.rope_theta, shared.head_dim()));
-    sliding.sliding_window = Some(keys.sliding_window);
-
-    let overrides = || keys.per_layer_config.iter().flat_map(BTreeMap::values);
+/// The layers of full attention. Their heads are like the `sliding` layers' unless a key says
+/// otherwise.
+fn full_attention(
+    keys: &GemmaKeys,
+    sliding: &AttentionConfig,
+) -> Result<AttentionConfig, ConfigError> {
+    let layer_overrides = || keys.per_layer_config.iter().flat_map(BTreeMap::values);
     let head_dim = keys
         .global_head_dim
-        .or(overrides().find_map(|layer| layer.head_dim))
+        .or(layer_overrides().find_map(|layer| layer.head_dim))
         .unwrap_or(sliding.head_dim);
-    require_head_sizes(&[("global_head_dim", head_dim)])?;
+    check_size("global_head_dim", head_dim, MAX_HEAD_SIZE)?;
     let kv_heads = keys
         .num_global_key_value_heads
-        .filter(|_| keys.attention_k_eq_v);
-    let kv_heads = kv_heads
-        .or(overrides().find_map(|layer| layer.num_key_value_heads))
+        .filter(|_| keys.attention_k_eq_v)
+        .or(layer_overrides().find_map(|layer| layer.num_key_value_heads))
         .unwrap_or(sliding.kv_heads);
-    let turning =
-        (full_attention.partial_rotary_factor.unwrap_or(1.0) * head_dim as f64 / 2.0) as usize;
-    let divisors = (0..head_dim / 2)
-        .map(|pair| if pair < turning { 1.0 } else { Rope::STILL })
+
+    // "Proportional" RoPE computes the frequencies for the whole head, but rotates only the first
+    // pairs.
+    let rope_keys = &keys.rope_parameters.full_attention;
+    let rotary_factor = rope_keys.partial_rotary_factor.unwrap_or(1.0);
+    let rotated_pairs = (rotary_factor * head_dim as f64 / 2.0) as usize;
+    let mut rope = Rope::new(rope_keys.rope_theta, head_dim);
+    rope.divisors = (0..head_dim / 2)
+        .map(|pair| {
+            if pair < rotated_pairs {
+                1.0
+            } else {
+                Rope::UNROTATED_DIVISOR
+            }
+        })
         .collect();
-    let rope = Rope {
-        divisors,
-        ..Rope::new(full_attention.rope_theta, head_dim)
-    };
-    let full = AttentionConfig {
+
+    Ok(AttentionConfig {
+        heads: sliding.heads,
         kv_heads,
         head_dim,
+        sliding_window: None,
         k_eq_v: keys.attention_k_eq_v,
-        ..shared.attention(rope)
-    };
-
-    model.final_logit_softcapping = keys.final_logit_softcapping;
-    model.layers = shared.layers(6, full, "sliding_attention", Mixer::Attention(sliding))?;
-    Ok(())
+        rope,
+    })
 }
 
-fn read_gguf(keys: &GgufKeys, model: &mut ModelConfig) -> Result<(), String> {
-    for key in ABSENT_FEATURES.into_iter().chain(["expert_count"]) {
-        require(keys.optional::<usize>(key)?.unwrap_or(0) == 0, || {
-            format!("{key} is set; Fulmen supports only 0")
-        })?;
+fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
+    for key in UNSUPPORTED_FEATURE_KEYS.into_iter().chain(["expert_count"]) {
+        if keys.optional::<usize>(key)?.unwrap_or(0) != 0 {
+            return Err(ConfigError::UnsupportedFeature { key });
+        }
     }
+    let mut layers = Vec::new();
     for layer in 0..keys.layer_count()? {
-        let attention = if keys.for_layer("attention.sliding_window_pattern", layer)? {
+        let is_sliding: bool = keys.for_layer("attention.sliding_window_pattern", layer)?;
+        let attention = if is_sliding {
             AttentionConfig {
                 sliding_window: Some(keys.get("attention.sliding_window")?),
-                ..keys.attention(layer, "_swa")?
+                ..keys.attention(layer, AttentionKeySet::SlidingWindow)?
             }
         } else {
-            let k_eq_v = !keys
-                .gguf
-                .tensors
-                .contains_key(&format!("blk.{layer}.attn_v.weight"));
             AttentionConfig {
-                k_eq_v,
-                ..keys.attention(layer, "")?
+                k_eq_v: !keys.has_tensor(&format!("blk.{layer}.attn_v.weight")),
+                ..keys.attention(layer, AttentionKeySet::Full)?
             }
         };
-        model.layers.push(Mixer::Attention(attention));
+        layers.push(MixerConfig::Attention(attention));
     }
-    Ok(())
+    Ok(layers)
 }
 
-fn write_gguf(model: &ModelConfig, keys: &mut GgufKeysOut) -> Result<(), String> {
-    let sliding = model
-        .attention(|layer| layer.sliding_window.is_some())
-        .ok_or("llama.cpp needs a sliding layer")?;
-    keys.set_head(sliding, "_swa");
+fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {
+    let sliding = attention_layers(config.layers)
+        .find(|layer| layer.sliding_window.is_some())
+        .ok_or(GgufExportError::MissingLayerKind { kind: "sliding" })?;
+    keys.set_head_dim_and_rope(sliding, AttentionKeySet::SlidingWindow);
     keys.set(
         "attention.sliding_window",
         sliding.sliding_window.unwrap_or_default(),
     );
-    let layers = model.layers.iter().map(attention_of);
-    let (pattern, kv_heads): (Vec<_>, Vec<_>) = layers
-        .map(|layer| (layer.sliding_window.is_some(), layer.kv_heads as i32))
-        .unzip();
-    keys.set("attention.sliding_window_pattern", pattern);
+
+    let mut sliding_layers: Vec<bool> = Vec::new();
+    let mut kv_heads: Vec<i32> = Vec::new();
+    for layer in attention_layers(config.layers) {
+        sliding_layers.push(layer.sliding_window.is_some());
+        kv_heads.push(layer.kv_heads as i32);
+    }
+    keys.set("attention.sliding_window_pattern", sliding_layers);
     keys.set("attention.head_count_kv", kv_heads);
-    if let Some(cap) = model.final_logit_softcapping {
+
+    if let Some(cap) = config.final_logit_softcapping {
         keys.set("final_logit_softcapping", cap);
     }
-    ABSENT_FEATURES
-        .into_iter()
-        .for_each(|key| keys.set(key, 0u32));
+    for key in UNSUPPORTED_FEATURE_KEYS {
+        keys.set(key, 0u32);
+    }
     Ok(())
 }
 
-fn attention_of(mixer: &Mixer) -> &AttentionConfig {
-    let Mixer::Attention(attention) = mixer else {
-        unreachable!("Gemma 4 has only attention layers")
-    };
-    attention
-}
-
-fn plan_layer(layer: &mut LayerPlan, mixer: &Mixer) {
-    let (
-        hidden,
-        AttentionConfig {
-            heads,
-            kv_heads,
-            head_dim,
-            ..
-        },
-    ) = (layer.hidden, attention_of(mixer).clone());
+fn plan_layer(layer: &mut LayerPlan, mixer: &MixerConfig) {
+    let attention = mixer.expect_attention();
+    let hidden = layer.hidden_size;
     layer.weight("input_layernorm", "attn_norm", &[hidden]);
     layer.weight("post_attention_layernorm", "post_attention_norm", &[hidden]);
     layer.weight("pre_feedforward_layernorm", "ffn_norm", &[hidden]);
     layer.weight("post_feedforward_layernorm", "post_ffw_norm", &[hidden]);
     layer.tensor("layer_scalar", "layer_output_scale.weight", &[1]);
-    layer.weight("self_attn.q_norm", "attn_q_norm", &[head_dim]);
-    layer.weight("self_attn.k_norm", "attn_k_norm", &[head_dim]);
-    layer.weight("self_attn.q_proj", "attn_q", &[heads * head_dim, hidden]);
-    layer.weight("self_attn.k_proj", "attn_k", &[kv_heads * head_dim, hidden]);
+    layer.weight("self_attn.q_norm", "attn_q_norm", &[attention.head_dim]);
+    layer.weight("self_attn.k_norm", "attn_k_norm", &[attention.head_dim]);
+    layer.weight(
+        "self_attn.q_proj",
+        "attn_q",
+        &[attention.query_width(), hidden],
+    );
+    layer.weight(
+        "self_attn.k_proj",
+        "attn_k",
+        &[attention.kv_width(), hidden],
+    );
 }

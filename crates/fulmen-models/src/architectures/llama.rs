@@ -2,73 +2,57 @@
 
 use std::f64::consts::TAU;
 
-use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_formats::{Reorder, text};
-use fulmen_kernels::Activation;
+use fulmen_formats::Reorder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Family;
-use super::keys::{GgufKeys, GgufKeysOut, SharedKeys, require_values};
-use crate::ModelConfig;
-use crate::blocks::{Attention, AttentionStyle, Linear, Loader, Mlp, RmsNorm};
-use crate::config::{AttentionConfig, Mixer, Rope};
-use crate::pass::LayerPass;
-use crate::plan::{Conversion, LayerPlan};
+use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
+use crate::config_error::{ConfigError, GgufExportError};
+use crate::family::{DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig};
+use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
+use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::layer_config::{MixerConfig, Rope};
+use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "llama",
     gguf_name: "llama",
-    prefix: "model.",
-    norms: Conversion::None,
+    tensor_prefix: "model.",
+    ties_embeddings_by_default: false,
+    embedding_scale: EmbeddingScale::One,
+    final_norm_conversion: Conversion::None,
+    fused_tensors: &[],
+    uses_llama_70b_quantization: true,
+    vision_tower: None,
+    reads_two_way: false,
+    decision_defaults: DecisionDefaults {
+        contract: "h2o-lightning-4b",
+        adopts_chat_template: true,
+        template_bos: None,
+        uses_one_way_routing: false,
+    },
+    tiny_config: include_str!("../../../../tests/fixtures/llama/config.json"),
     read_json,
     read_gguf,
     write_gguf,
     plan_layer,
 };
 
-#[derive(Debug, Module)]
-pub(crate) struct LlamaLayer {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
-}
+pub(crate) type Layer = PreNormLayer;
 
-impl LlamaLayer {
-    pub fn load(loader: &Loader, config: &AttentionConfig) -> Self {
-        Self {
-            input_layernorm: loader.norm("input_layernorm"),
-            self_attn: Attention::load(loader, config, AttentionStyle::default()),
-            post_attention_layernorm: loader.norm("post_attention_layernorm"),
-            mlp: Mlp::load(loader, Activation::Silu),
-        }
-    }
-
-    pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
-        let ops = pass.ops;
-        let attended = self
-            .self_attn
-            .forward(self.input_layernorm.forward(hidden.clone(), ops), pass);
-        let hidden = ops.add(attended, pass.outputs_of(hidden));
-        ops.add(
-            self.mlp.forward(
-                self.post_attention_layernorm.forward(hidden.clone(), ops),
-                ops,
-            ),
-            hidden,
-        )
-    }
-
-    pub fn linears(&mut self) -> Vec<&mut Linear> {
-        self.self_attn.linears().chain(self.mlp.linears()).collect()
-    }
+pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
+    let style = AttentionStyle {
+        qk_norm: false,
+        v_norm: false,
+        scales_scores: true,
+        output_gate: false,
+    };
+    PreNormLayer::load(loader, mixer, style)
 }
 
 /// Older configs have `rope_theta` and `rope_scaling` where newer ones have `rope_parameters`.
 #[derive(Deserialize)]
-struct Keys {
+struct LlamaKeys {
     rope_theta: Option<f64>,
     rope_scaling: Option<RopeKeys>,
     rope_parameters: Option<RopeKeys>,
@@ -77,6 +61,7 @@ struct Keys {
 #[derive(Default, Deserialize)]
 struct RopeKeys {
     rope_type: Option<String>,
+    /// The older name of `rope_type`.
     #[serde(rename = "type")]
     old_type: Option<String>,
     rope_theta: Option<f64>,
@@ -87,16 +72,21 @@ struct RopeKeys {
 }
 
 impl RopeKeys {
-    /// Llama 3 slows the pairs that turn less than once in the original context, and blends those near.
+    /// What Llama 3 divides a pair's frequency by, or `None` if one of the keys is missing.
+    ///
+    /// A pair that makes fewer than `low_freq_factor` rotations within the original context is
+    /// divided by `factor`. A pair that makes more than `high_freq_factor` is left alone, and the
+    /// pairs in between are interpolated.
     fn llama3_divisor(&self, frequency: f32) -> Option<f32> {
-        let (low, high) = (self.low_freq_factor?, self.high_freq_factor?);
-        let turns = self.original_max_position_embeddings? * f64::from(frequency) / TAU;
-        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-        Some((1.0 / ((1.0 - kept) / self.factor? + kept)) as f32)
+        let low = self.low_freq_factor?;
+        let high = self.high_freq_factor?;
+        let rotations = self.original_max_position_embeddings? * f64::from(frequency) / TAU;
+        let smooth = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
+        Some((1.0 / ((1.0 - smooth) / self.factor? + smooth)) as f32)
     }
 }
 
-fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Result<(), String> {
+fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
     require_values(
         config,
         &[
@@ -105,77 +95,88 @@ fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Re
             ("mlp_bias", json!(false)),
         ],
     )?;
-    let keys: Keys = text::from_value(config)?;
-    let scaling = keys
+    let rope = read_rope(parse_keys(config)?, shared.head_dim())?;
+    let layer = MixerConfig::Attention(shared.attention(rope));
+    Ok(FamilyJsonConfig {
+        layers: vec![layer; shared.num_hidden_layers],
+        final_logit_softcapping: None,
+    })
+}
+
+fn read_rope(keys: LlamaKeys, head_dim: usize) -> Result<Rope, ConfigError> {
+    let rope_keys = keys
         .rope_scaling
         .or(keys.rope_parameters)
         .unwrap_or_default();
-    let mut rope = Rope::new(
-        scaling.rope_theta.or(keys.rope_theta).unwrap_or(10_000.0),
-        shared.head_dim(),
-    );
-    match scaling
+    let theta = rope_keys
+        .rope_theta
+        .or(keys.rope_theta)
+        .unwrap_or(Rope::DEFAULT_THETA);
+    let mut rope = Rope::new(theta, head_dim);
+
+    let rope_type = rope_keys
         .rope_type
-        .as_ref()
-        .or(scaling.old_type.as_ref())
-        .map(String::as_str)
-    {
+        .as_deref()
+        .or(rope_keys.old_type.as_deref());
+    match rope_type {
         None | Some("default") => {}
         Some("llama3") => {
-            let divisors = rope
-                .frequencies()
-                .into_iter()
-                .map(|frequency| scaling.llama3_divisor(frequency));
-            rope.divisors = divisors
-                .collect::<Option<_>>()
-                .ok_or("the llama3 rotary scaling lacks one of its keys")?;
+            for frequency in rope.frequencies() {
+                let Some(divisor) = rope_keys.llama3_divisor(frequency) else {
+                    return Err(ConfigError::IncompleteRopeScaling {
+                        rope_type: "llama3",
+                    });
+                };
+                rope.divisors.push(divisor);
+            }
         }
         Some(other) => {
-            return Err(format!(
-                "rope_type is {other:?}; Fulmen supports default and llama3"
-            ));
+            return Err(ConfigError::UnknownRopeType {
+                found: other.into(),
+                supported: &["default", "llama3"],
+            });
         }
     }
-    model.layers = vec![Mixer::Attention(shared.attention(rope)); shared.num_hidden_layers];
-    Ok(())
+    Ok(rope)
 }
 
-fn read_gguf(keys: &GgufKeys, model: &mut ModelConfig) -> Result<(), String> {
-    let attention = keys.attention(0, "")?;
+fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
+    let attention = keys.attention(0, AttentionKeySet::Full)?;
     if attention.rope.dims != attention.head_dim {
-        return Err("rope.dimension_count must equal the head size".into());
+        return Err(ConfigError::PartialRope);
     }
-    model.layers = vec![Mixer::Attention(attention); keys.layer_count()?];
+    let layer_count = keys.layer_count()?;
+    Ok(vec![MixerConfig::Attention(attention); layer_count])
+}
+
+fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {
+    keys.set("vocab_size", config.vocab_size);
     Ok(())
 }
 
-fn write_gguf(model: &ModelConfig, keys: &mut GgufKeysOut) -> Result<(), String> {
-    keys.set("vocab_size", model.vocab_size);
-    Ok(())
-}
-
-fn plan_layer(layer: &mut LayerPlan, mixer: &Mixer) {
-    let Mixer::Attention(AttentionConfig {
-        heads,
-        kv_heads,
-        head_dim,
-        ..
-    }) = *mixer
-    else {
-        unreachable!("Llama has only attention layers")
-    };
-    let hidden = layer.hidden;
+fn plan_layer(layer: &mut LayerPlan, mixer: &MixerConfig) {
+    let attention = mixer.expect_attention();
+    let hidden = layer.hidden_size;
     layer.weight("input_layernorm", "attn_norm", &[hidden]);
     layer.weight("post_attention_layernorm", "ffn_norm", &[hidden]);
     for (name, gguf_name, rows) in [
-        ("q_proj", "attn_q", heads * head_dim),
-        ("k_proj", "attn_k", kv_heads * head_dim),
+        ("self_attn.q_proj", "attn_q", attention.query_width()),
+        ("self_attn.k_proj", "attn_k", attention.kv_width()),
     ] {
-        // llama.cpp wants each rotary pair in neighbouring rows.
-        let source =
-            |row: usize| row - row % head_dim + row % head_dim / 2 + row % 2 * head_dim / 2;
-        layer
-            .weight(&format!("self_attn.{name}"), gguf_name, &[rows, hidden])
-            .gguf_rows = Some(Reorder::new(1, (0..rows).map(source)));
+        let spec = layer.weight(name, gguf_name, &[rows, hidden]);
+        spec.gguf_rows = Some(interleaved_rope_order(rows, attention.head_dim));
     }
+}
+
+/// A checkpoint pairs row `i` of a head with row `i + head_dim / 2` for RoPE. For Llama, llama.cpp
+/// wants the two rows of each pair next to each other.
+fn interleaved_rope_order(rows: usize, head_dim: usize) -> Reorder {
+    let checkpoint_rows = (0..rows).map(|gguf_row| {
+        let row_in_head = gguf_row % head_dim;
+        let head_start = gguf_row - row_in_head;
+        let pair = row_in_head / 2;
+        let half = gguf_row % 2;
+        head_start + pair + half * head_dim / 2
+    });
+    Reorder::new(1, checkpoint_rows)
 }

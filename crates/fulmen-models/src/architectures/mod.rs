@@ -1,83 +1,136 @@
-//! What differs between the three families: config keys, GGUF keys, tensor names and the layer.
-
-pub(crate) mod gemma4;
-mod keys;
-pub(crate) mod llama;
-pub(crate) mod qwen3_5;
+//! The architectures that Fulmen runs, one file for each.
+//!
+//! To add an architecture, write its file after the model of `llama.rs`, and add a line to the
+//! `architectures!` list below. The file must define three items:
+//!
+//! - `FAMILY`, a [`Family`] with the architecture's facts, config keys and tensor names;
+//! - `Layer`, a Burn module with the methods `forward` and `linears`;
+//! - `load_layer`, which builds one `Layer` from a checkpoint.
 
 use std::fmt;
 
-use fulmen_formats::gguf::{Gguf, Metadata};
-use serde_json::Value;
+use burn::module::Module;
+use burn::tensor::Tensor;
 
-use crate::ModelConfig;
-use crate::config::Mixer;
-use crate::plan::{Conversion, LayerPlan};
-pub(crate) use keys::require_values;
-use keys::{GgufKeys, GgufKeysOut, SharedKeys};
+use crate::blocks::{Linear, WeightLoader};
+use crate::config_error::ConfigError;
+use crate::family::{DecisionDefaults, Family};
+use crate::layer_config::MixerConfig;
+use crate::layer_context::LayerContext;
 
-/// A family of models.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Architecture {
-    /// Gated DeltaNet and gated attention; H2O-Lightning-4B.
-    Qwen3_5,
-    /// Sliding and full attention; H2O-Lightning-31B.
-    Gemma4,
-    /// Full attention; SmolLM2.
-    Llama,
+/// Declares each architecture's module, its variant of [`Architecture`] and its variant of
+/// [`DecoderLayer`]. These are the only matches on the architecture.
+macro_rules! architectures {
+    ($($variant:ident => $file:ident: $description:literal,)+) => {
+        $(mod $file;)+
+
+        /// A family of models.
+        #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+        pub enum Architecture {
+            $(#[doc = $description] $variant,)+
+        }
+
+        const ARCHITECTURE_COUNT: usize = [$(Architecture::$variant),+].len();
+
+        impl Architecture {
+            /// Every architecture.
+            pub const ALL: [Self; ARCHITECTURE_COUNT] = [$(Self::$variant),+];
+
+            pub(crate) fn family(self) -> &'static Family {
+                match self {
+                    $(Self::$variant => &$file::FAMILY,)+
+                }
+            }
+        }
+
+        /// One layer of a model of any architecture.
+        #[derive(Debug, Module)]
+        #[allow(clippy::large_enum_variant, reason = "all layers of a model are of one variant")]
+        pub(crate) enum DecoderLayer {
+            $($variant($file::Layer),)+
+        }
+
+        impl DecoderLayer {
+            pub fn load(
+                architecture: Architecture,
+                loader: &WeightLoader,
+                mixer: &MixerConfig,
+            ) -> Self {
+                match architecture {
+                    $(Architecture::$variant => Self::$variant($file::load_layer(loader, mixer)),)+
+                }
+            }
+
+            /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
+            pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+                match self {
+                    $(Self::$variant(layer) => layer.forward(hidden, context),)+
+                }
+            }
+
+            /// The layer's linear layers, in a fixed order.
+            pub fn linears(&mut self) -> Vec<&mut Linear> {
+                match self {
+                    $(Self::$variant(layer) => layer.linears(),)+
+                }
+            }
+        }
+    };
 }
 
-/// One family's facts and readers. A reader gets the shared keys, and fills in the layers.
-pub(crate) struct Family {
-    model_type: &'static str,
-    gguf_name: &'static str,
-    prefix: &'static str,
-    /// How the checkpoint stores the final norm.
-    pub norms: Conversion,
-    read_json: fn(&Value, &SharedKeys, &mut ModelConfig) -> Result<(), String>,
-    read_gguf: fn(&GgufKeys, &mut ModelConfig) -> Result<(), String>,
-    write_gguf: fn(&ModelConfig, &mut GgufKeysOut) -> Result<(), String>,
-    /// Adds a layer's tensors, other than the MLP and attention's value and output projections.
-    pub plan_layer: fn(&mut LayerPlan, &Mixer),
+architectures! {
+    Qwen3_5 => qwen3_5: "Gated DeltaNet and gated attention, as in H2O-Lightning-4B.",
+    Gemma4 => gemma4: "Sliding-window and full attention, as in H2O-Lightning-31B.",
+    Llama => llama: "Full attention in every layer, as in SmolLM2.",
 }
 
 impl Architecture {
-    /// Every architecture.
-    pub const ALL: [Self; 3] = [Self::Qwen3_5, Self::Gemma4, Self::Llama];
-
-    pub(crate) fn family(self) -> &'static Family {
-        match self {
-            Self::Qwen3_5 => &qwen3_5::FAMILY,
-            Self::Gemma4 => &gemma4::FAMILY,
-            Self::Llama => &llama::FAMILY,
-        }
-    }
-
-    /// The value of `general.architecture`, and the prefix of the model's GGUF keys.
+    /// The value of `general.architecture`, which is also the prefix of the model's GGUF keys.
     pub fn gguf_name(self) -> &'static str {
         self.family().gguf_name
     }
 
     /// What precedes the text model's tensor names in a published checkpoint.
     pub fn prefix(self) -> &'static str {
-        self.family().prefix
+        self.family().tensor_prefix
     }
 
-    /// Whether decision models of this family are trained to read two-way too.
+    /// Whether decision models of this family are also trained to read two-way, that is, with
+    /// bidirectional attention over the prompt.
     pub fn reads_two_way(self) -> bool {
-        self != Self::Llama
+        self.family().reads_two_way
     }
 
-    fn find(key: &str, found: &str, name_of: fn(&Family) -> &'static str) -> Result<Self, String> {
-        Self::ALL
-            .into_iter()
-            .find(|architecture| name_of(architecture.family()) == found)
-            .ok_or_else(|| {
-                let known = Self::ALL
-                    .map(|architecture| name_of(architecture.family()))
-                    .join(", ");
-                format!("{key} is {found:?}; Fulmen runs {known}")
-            })
+    /// Whether models of this family may have a vision tower.
+    pub fn has_vision_tower(self) -> bool {
+        self.family().vision_tower.is_some()
+    }
+
+    /// How models of this family are prompted and served, unless their own files say otherwise.
+    pub fn decision_defaults(self) -> DecisionDefaults {
+        self.family().decision_defaults
+    }
+
+    /// Finds the architecture whose `name_of` is `name`. The error says that `name` came from
+    /// `key`.
+    pub(crate) fn find(
+        key: &'static str,
+        name: &str,
+        name_of: fn(&Family) -> &'static str,
+    ) -> Result<Self, ConfigError> {
+        let mut known = Vec::new();
+        for architecture in Self::ALL {
+            let candidate = name_of(architecture.family());
+            if candidate == name {
+                return Ok(architecture);
+            }
+            known.push(candidate);
+        }
+        Err(ConfigError::UnknownArchitecture {
+            key,
+            found: name.into(),
+            known,
+        })
     }
 }
 
@@ -86,51 +139,3 @@ impl fmt::Display for Architecture {
         formatter.write_str(self.family().model_type)
     }
 }
-
-impl ModelConfig {
-    /// Reads the content of a `config.json`.
-    pub(crate) fn from_json(config: &Value) -> Result<Self, String> {
-        let model_type = config["model_type"]
-            .as_str()
-            .ok_or("model_type is missing; this is not a model's config")?;
-        let architecture =
-            Architecture::find("model_type", model_type.trim_end_matches("_text"), |f| {
-                f.model_type
-            })?;
-
-        let text = config.get("text_config").unwrap_or(config);
-        let shared = SharedKeys::read(text)?;
-        let mut model = shared.model_config(architecture, config["tie_word_embeddings"].as_bool());
-        (architecture.family().read_json)(text, &shared, &mut model)?;
-        model.validated()
-    }
-
-    /// Reads a GGUF file's keys.
-    pub(crate) fn from_gguf(gguf: &Gguf) -> Result<Self, String> {
-        let name: String = gguf.metadata.get("general.architecture")?;
-        let architecture =
-            Architecture::find("general.architecture", &name, |family| family.gguf_name)?;
-        let keys = GgufKeys { gguf, architecture };
-        let mut model = keys.model_config()?;
-        (architecture.family().read_gguf)(&keys, &mut model)?;
-        model.validated()
-    }
-
-    /// Adds the keys that llama.cpp builds this model from. Fails for a model that it cannot run.
-    pub fn write_gguf_keys(&self, metadata: &mut Metadata) -> Result<(), String> {
-        let mut keys = GgufKeysOut {
-            metadata,
-            architecture: self.architecture,
-        };
-        keys.set_shared(self);
-        (self.architecture.family().write_gguf)(self, &mut keys)
-    }
-
-    /// The name and values of the extra GGUF tensor that scales rotary frequencies, if the model needs it.
-    pub fn gguf_rope_divisors(&self) -> Option<(&'static str, &[f32])> {
-        let scaled = self.attention(|attention| !attention.rope.divisors.is_empty())?;
-        Some((ROPE_DIVISORS, &scaled.rope.divisors))
-    }
-}
-
-pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";

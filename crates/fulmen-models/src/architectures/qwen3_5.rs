@@ -1,110 +1,74 @@
-//! Qwen3.5: Gated DeltaNet, with gated full attention in every few layers.
+//! Qwen3.5: Gated DeltaNet layers, with a layer of gated full attention after every few.
 
-use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_formats::gguf::Gguf;
-use fulmen_formats::{Reorder, text};
-use fulmen_kernels::Activation;
+use fulmen_formats::Reorder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Family;
-use super::keys::{GgufKeys, GgufKeysOut, SharedKeys, require_values};
-use crate::ModelConfig;
-use crate::blocks::{Attention, AttentionStyle, GatedDeltaNet, Linear, Loader, Mlp, RmsNorm};
-use crate::config::{AttentionConfig, DeltaNetConfig, Mixer, Rope, require};
-use crate::pass::LayerPass;
-use crate::plan::{Conversion, LayerPlan};
+use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
+use crate::config_error::{ConfigError, GgufExportError};
+use crate::family::{
+    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, FusedTensor, GgufExportConfig,
+    VisionTowerKind,
+};
+use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
+use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::layer_config::{AttentionConfig, DeltaNetConfig, MixerConfig, Rope, attention_layers};
+use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3_5",
     gguf_name: "qwen35",
-    prefix: "model.language_model.",
-    norms: Conversion::PlusOne,
+    tensor_prefix: "model.language_model.",
+    ties_embeddings_by_default: false,
+    embedding_scale: EmbeddingScale::One,
+    final_norm_conversion: Conversion::PlusOne,
+    // Newer versions of llama.cpp's converter write these.
+    fused_tensors: &[
+        FusedTensor {
+            name: "attn_qkv_gate",
+            first: "attn_qkv",
+            second: "attn_gate",
+        },
+        FusedTensor {
+            name: "ssm_beta_alpha",
+            first: "ssm_beta",
+            second: "ssm_alpha",
+        },
+    ],
+    uses_llama_70b_quantization: false,
+    vision_tower: Some(VisionTowerKind::Qwen3_5),
+    reads_two_way: true,
+    decision_defaults: DecisionDefaults {
+        contract: "h2o-lightning-4b",
+        adopts_chat_template: false,
+        template_bos: None,
+        uses_one_way_routing: false,
+    },
+    tiny_config: include_str!("../../../../tests/fixtures/qwen3_5/config.json"),
     read_json,
     read_gguf,
     write_gguf,
     plan_layer,
 };
 
-const USUAL_FULL_ATTENTION_INTERVAL: usize = 4;
-/// The GGUF tensors of newer converters that hold the rows of two projections.
-pub(crate) const FUSED: [(&str, [&str; 2]); 2] = [
-    ("attn_qkv_gate", ["attn_qkv", "attn_gate"]),
-    ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
-];
+const DEFAULT_FULL_ATTENTION_INTERVAL: usize = 4;
+const DEFAULT_PARTIAL_ROTARY_FACTOR: f64 = 0.25;
+const DEFAULT_MROPE_SECTIONS: [usize; 3] = [11, 11, 10];
 
-#[derive(Debug, Module)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "there is one per layer, and Burn has no boxed module"
-)]
-enum TokenMixer {
-    SelfAttn(Attention),
-    LinearAttn(GatedDeltaNet),
-}
+pub(crate) type Layer = PreNormLayer;
 
-#[derive(Debug, Module)]
-pub(crate) struct QwenLayer {
-    input_layernorm: RmsNorm,
-    mixer: TokenMixer,
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
-}
-
-impl QwenLayer {
-    pub fn load(loader: &Loader, mixer: &Mixer) -> Self {
-        let style = AttentionStyle {
-            normed_queries_and_keys: true,
-            gated: true,
-            ..Default::default()
-        };
-        Self {
-            input_layernorm: loader.norm("input_layernorm"),
-            mixer: match mixer {
-                Mixer::Attention(config) => {
-                    TokenMixer::SelfAttn(Attention::load(loader, config, style))
-                }
-                Mixer::DeltaNet(config) => {
-                    TokenMixer::LinearAttn(GatedDeltaNet::load(loader, *config))
-                }
-            },
-            post_attention_layernorm: loader.norm("post_attention_layernorm"),
-            mlp: Mlp::load(loader, Activation::Silu),
-        }
-    }
-
-    pub fn forward(&self, hidden: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
-        let ops = pass.ops;
-        let normed = self.input_layernorm.forward(hidden.clone(), ops);
-        let mixed = match &self.mixer {
-            TokenMixer::SelfAttn(attention) => attention.forward(normed, pass),
-            TokenMixer::LinearAttn(delta_net) => delta_net.forward(normed, pass),
-        };
-        let hidden = ops.add(mixed, pass.outputs_of(hidden));
-        ops.add(
-            self.mlp.forward(
-                self.post_attention_layernorm.forward(hidden.clone(), ops),
-                ops,
-            ),
-            hidden,
-        )
-    }
-
-    pub fn linears(&mut self) -> Vec<&mut Linear> {
-        match &mut self.mixer {
-            TokenMixer::SelfAttn(attention) => {
-                attention.linears().chain(self.mlp.linears()).collect()
-            }
-            TokenMixer::LinearAttn(delta_net) => {
-                delta_net.linears().chain(self.mlp.linears()).collect()
-            }
-        }
-    }
+pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
+    let style = AttentionStyle {
+        qk_norm: true,
+        v_norm: false,
+        scales_scores: true,
+        output_gate: true,
+    };
+    PreNormLayer::load(loader, mixer, style)
 }
 
 #[derive(Deserialize)]
-struct Keys {
+struct QwenKeys {
     full_attention_interval: Option<usize>,
     linear_conv_kernel_dim: usize,
     linear_key_head_dim: usize,
@@ -122,7 +86,7 @@ struct RopeKeys {
     mrope_section: Option<[usize; 3]>,
 }
 
-fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Result<(), String> {
+fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
     require_values(
         config,
         &[
@@ -138,20 +102,18 @@ fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Re
             ("mrope_interleaved", json!(true)),
         ],
     )?;
-    let keys: Keys = text::from_value(config)?;
-    let share = keys
-        .rope_parameters
+    let keys: QwenKeys = parse_keys(config)?;
+
+    let rope_keys = &keys.rope_parameters;
+    let rotary_factor = rope_keys
         .partial_rotary_factor
         .or(keys.partial_rotary_factor)
-        .unwrap_or(0.25);
-    let rope = Rope {
-        sections: Some(keys.rope_parameters.mrope_section.unwrap_or([11, 11, 10])),
-        ..Rope::new(
-            keys.rope_parameters.rope_theta,
-            (shared.head_dim() as f64 * share) as usize,
-        )
-    };
-    let delta = Mixer::DeltaNet(DeltaNetConfig {
+        .unwrap_or(DEFAULT_PARTIAL_ROTARY_FACTOR);
+    let rope_dims = (shared.head_dim() as f64 * rotary_factor) as usize;
+    let mut rope = Rope::new(rope_keys.rope_theta, rope_dims);
+    rope.sections = Some(rope_keys.mrope_section.unwrap_or(DEFAULT_MROPE_SECTIONS));
+
+    let delta_net = MixerConfig::DeltaNet(DeltaNetConfig {
         key_heads: keys.linear_num_key_heads,
         value_heads: keys.linear_num_value_heads,
         key_dim: keys.linear_key_head_dim,
@@ -160,211 +122,187 @@ fn read_json(config: &Value, shared: &SharedKeys, model: &mut ModelConfig) -> Re
     });
     let interval = keys
         .full_attention_interval
-        .unwrap_or(USUAL_FULL_ATTENTION_INTERVAL);
-    model.layers = shared.layers(interval, shared.attention(rope), "linear_attention", delta)?;
-    Ok(())
+        .unwrap_or(DEFAULT_FULL_ATTENTION_INTERVAL);
+    let full = shared.attention(rope);
+    Ok(FamilyJsonConfig {
+        layers: shared.alternating_layers(interval, full, "linear_attention", delta_net)?,
+        final_logit_softcapping: None,
+    })
 }
 
-fn read_gguf(keys: &GgufKeys, model: &mut ModelConfig) -> Result<(), String> {
+fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
+    // llama.cpp stores Gated DeltaNet's sizes under the keys of its state-space models.
     let value_heads: usize = keys.get("ssm.time_step_rank")?;
-    let delta = DeltaNetConfig {
+    let delta_net = DeltaNetConfig {
         key_heads: keys.get("ssm.group_count")?,
         value_heads,
         key_dim: keys.get("ssm.state_size")?,
         value_dim: keys.get::<usize>("ssm.inner_size")? / value_heads.max(1),
         conv_kernel: keys.get("ssm.conv_kernel")?,
     };
-    let sections = keys
-        .get::<Vec<usize>>("rope.dimension_sections")?
-        .first_chunk()
-        .copied();
-    let interval = keys
+    let sections: Vec<usize> = keys.get("rope.dimension_sections")?;
+    let interval: usize = keys
         .optional("full_attention_interval")?
-        .unwrap_or(USUAL_FULL_ATTENTION_INTERVAL);
-    let listed: Vec<bool> = keys
+        .unwrap_or(DEFAULT_FULL_ATTENTION_INTERVAL);
+    let recurrent_layers: Vec<bool> = keys
         .optional("attention.recurrent_layers")?
         .unwrap_or_default();
+
+    let mut layers = Vec::new();
     for layer in 0..keys.layer_count()? {
-        model.layers.push(
-            if listed
-                .get(layer)
-                .copied()
-                .unwrap_or(!(layer + 1).is_multiple_of(interval))
-            {
-                Mixer::DeltaNet(delta)
-            } else {
-                let attention = keys.attention(layer, "")?;
-                Mixer::Attention(AttentionConfig {
-                    rope: Rope {
-                        sections,
-                        ..attention.rope
-                    },
-                    ..attention
-                })
-            },
-        );
-    }
-    Ok(())
-}
-
-fn write_gguf(model: &ModelConfig, keys: &mut GgufKeysOut) -> Result<(), String> {
-    let delta_of = |mixer: &Mixer| {
-        if let Mixer::DeltaNet(delta) = mixer {
-            Some(*delta)
-        } else {
-            None
-        }
-    };
-    let delta = model
-        .layers
-        .iter()
-        .find_map(delta_of)
-        .ok_or("llama.cpp needs a Gated DeltaNet layer")?;
-    require(delta.key_dim == delta.value_dim, || {
-        "llama.cpp needs linear key and value heads of one size".into()
-    })?;
-    let sections = model
-        .attention(|_| true)
-        .and_then(|layer| layer.rope.sections)
-        .unwrap_or_default();
-    keys.set(
-        "rope.dimension_sections",
-        sections
-            .into_iter()
-            .chain([0])
-            .map(|pairs| pairs as i32)
-            .collect::<Vec<_>>(),
-    );
-    keys.set("ssm.conv_kernel", delta.conv_kernel);
-    keys.set("ssm.state_size", delta.key_dim);
-    keys.set("ssm.group_count", delta.key_heads);
-    keys.set("ssm.time_step_rank", delta.value_heads);
-    keys.set("ssm.inner_size", delta.value_width());
-    let recurrent: Vec<bool> = model
-        .layers
-        .iter()
-        .map(|mixer| delta_of(mixer).is_some())
-        .collect();
-    keys.set(
-        "full_attention_interval",
-        1 + recurrent.iter().take_while(|&&recurrent| recurrent).count(),
-    );
-    keys.set("attention.recurrent_layers", recurrent);
-    Ok(())
-}
-
-/// Newer converters join two pairs of projections. This parts them again, without copying.
-pub(crate) fn unfuse(gguf: &mut Gguf, model: &ModelConfig) {
-    for (layer, mixer) in model.layers.iter().enumerate() {
-        let Mixer::DeltaNet(delta) = mixer else {
-            continue;
+        let is_recurrent = match recurrent_layers.get(layer) {
+            Some(&listed) => listed,
+            None => !(layer + 1).is_multiple_of(interval),
         };
-        let name = |part: &str| format!("blk.{layer}.{part}.weight");
-        let values = delta.value_width();
-        let rows = [
-            [2 * delta.key_width() + values, values],
-            [delta.value_heads; 2],
-        ];
-        for ((fused, [first, second]), [first_rows, second_rows]) in FUSED.into_iter().zip(rows) {
-            // One of another shape stays, and is reported as unknown.
-            let shape = [first_rows + second_rows, model.hidden_size];
-            if gguf
-                .tensors
-                .get(&name(fused))
-                .is_some_and(|tensor| tensor.shape() == shape)
-            {
-                let tensor = gguf
-                    .tensors
-                    .shift_remove(&name(fused))
-                    .expect("it was just found");
-                gguf.tensors
-                    .insert(name(first), tensor.narrow(0, first_rows));
-                gguf.tensors
-                    .insert(name(second), tensor.narrow(first_rows, second_rows));
-            }
+        if is_recurrent {
+            layers.push(MixerConfig::DeltaNet(delta_net));
+        } else {
+            let mut attention = keys.attention(layer, AttentionKeySet::Full)?;
+            attention.rope.sections = sections.first_chunk().copied();
+            layers.push(MixerConfig::Attention(attention));
         }
     }
+    Ok(layers)
 }
 
-fn plan_layer(layer: &mut LayerPlan, mixer: &Mixer) {
-    let hidden = layer.hidden;
-    let mut norms = vec![
-        ("input_layernorm", "attn_norm", hidden),
-        ("post_attention_layernorm", "post_attention_norm", hidden),
-    ];
-    match *mixer {
-        Mixer::Attention(AttentionConfig {
-            heads,
-            kv_heads,
-            head_dim,
-            ..
-        }) => {
-            layer.weight(
-                "self_attn.q_proj",
-                "attn_q",
-                &[2 * heads * head_dim, hidden],
-            );
-            layer.weight("self_attn.k_proj", "attn_k", &[kv_heads * head_dim, hidden]);
-            norms.extend([
-                ("self_attn.q_norm", "attn_q_norm", head_dim),
-                ("self_attn.k_norm", "attn_k_norm", head_dim),
-            ]);
-        }
-        Mixer::DeltaNet(delta) => plan_delta_net(layer, delta),
-    }
-    for (name, gguf_name, size) in norms {
-        layer.weight(name, gguf_name, &[size]).conversion = Conversion::PlusOne;
-    }
-}
-
-fn plan_delta_net(layer: &mut LayerPlan, delta: DeltaNetConfig) {
-    let DeltaNetConfig {
-        key_heads,
-        value_heads,
-        value_dim,
-        conv_kernel,
-        ..
-    } = delta;
-    let (hidden, keys, values) = (layer.hidden, 2 * delta.key_width(), delta.value_width());
-    // The checkpoint keeps a key head's value heads together. GGUF deals them out in rounds.
-    let heads = || {
-        (0..value_heads).map(|head| head % key_heads * (value_heads / key_heads) + head / key_heads)
+fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {
+    let Some(delta_net) = config.layers.iter().find_map(MixerConfig::as_delta_net) else {
+        return Err(GgufExportError::MissingLayerKind {
+            kind: "Gated DeltaNet",
+        });
     };
-    let by_head = |run: usize| Some(Reorder::new(run, heads()));
-    let value_rows =
-        heads().flat_map(|head| keys + head * value_dim..keys + (head + 1) * value_dim);
-    let after_keys = Some(Reorder::new(1, (0..keys).chain(value_rows)));
+    if delta_net.key_dim != delta_net.value_dim {
+        return Err(GgufExportError::UnequalDeltaNetHeads);
+    }
 
-    layer
-        .weight(
-            "linear_attn.in_proj_qkv",
-            "attn_qkv",
-            &[keys + values, hidden],
-        )
-        .gguf_rows = after_keys.clone();
-    layer
-        .weight(
-            "linear_attn.conv1d",
-            "ssm_conv1d",
-            &[keys + values, 1, conv_kernel],
-        )
-        .gguf_rows = after_keys;
-    layer
-        .weight("linear_attn.in_proj_z", "attn_gate", &[values, hidden])
-        .gguf_rows = by_head(value_dim);
-    layer
-        .weight("linear_attn.in_proj_a", "ssm_alpha", &[value_heads, hidden])
-        .gguf_rows = by_head(1);
-    layer
-        .weight("linear_attn.in_proj_b", "ssm_beta", &[value_heads, hidden])
-        .gguf_rows = by_head(1);
-    layer
-        .tensor("linear_attn.dt_bias", "ssm_dt.bias", &[value_heads])
-        .gguf_rows = by_head(1);
-    let rates = layer.tensor("linear_attn.A_log", "ssm_a", &[value_heads]);
-    (rates.gguf_rows, rates.conversion) = (by_head(1), Conversion::NegativeExp);
-    layer.weight("linear_attn.norm", "ssm_norm", &[value_dim]);
-    layer
-        .weight("linear_attn.out_proj", "ssm_out", &[hidden, values])
-        .gguf_columns = by_head(value_dim);
+    let [time, height, width] = attention_layers(config.layers)
+        .next()
+        .and_then(|attention| attention.rope.sections)
+        .unwrap_or_default();
+    // llama.cpp has a fourth section, which this model does not use.
+    let sections: Vec<i32> = vec![time as i32, height as i32, width as i32, 0];
+    keys.set("rope.dimension_sections", sections);
+
+    keys.set("ssm.conv_kernel", delta_net.conv_kernel);
+    keys.set("ssm.state_size", delta_net.key_dim);
+    keys.set("ssm.group_count", delta_net.key_heads);
+    keys.set("ssm.time_step_rank", delta_net.value_heads);
+    keys.set("ssm.inner_size", delta_net.value_width());
+
+    let recurrent_layers: Vec<bool> = config
+        .layers
+        .iter()
+        .map(|mixer| mixer.as_delta_net().is_some())
+        .collect();
+    let layers_before_attention = recurrent_layers
+        .iter()
+        .take_while(|&&is_recurrent| is_recurrent)
+        .count();
+    keys.set("full_attention_interval", layers_before_attention + 1);
+    keys.set("attention.recurrent_layers", recurrent_layers);
+    Ok(())
+}
+
+fn plan_layer(layer: &mut LayerPlan, mixer: &MixerConfig) {
+    let hidden = layer.hidden_size;
+    match mixer {
+        MixerConfig::Attention(attention) => plan_queries_and_keys(layer, attention),
+        MixerConfig::DeltaNet(delta_net) => plan_delta_net(layer, delta_net),
+    }
+    plan_norm(layer, "input_layernorm", "attn_norm", hidden);
+    plan_norm(
+        layer,
+        "post_attention_layernorm",
+        "post_attention_norm",
+        hidden,
+    );
+    if let MixerConfig::Attention(attention) = mixer {
+        plan_norm(layer, "self_attn.q_norm", "attn_q_norm", attention.head_dim);
+        plan_norm(layer, "self_attn.k_norm", "attn_k_norm", attention.head_dim);
+    }
+}
+
+/// Adds a norm whose gain the checkpoint stores as an offset from one.
+fn plan_norm(layer: &mut LayerPlan, name: &str, gguf_name: &str, size: usize) {
+    let spec = layer.weight(name, gguf_name, &[size]);
+    spec.conversion = Conversion::PlusOne;
+}
+
+fn plan_queries_and_keys(layer: &mut LayerPlan, attention: &AttentionConfig) {
+    let hidden = layer.hidden_size;
+    // `q_proj` also computes the output gate.
+    let query_and_gate = 2 * attention.query_width();
+    layer.weight("self_attn.q_proj", "attn_q", &[query_and_gate, hidden]);
+    layer.weight(
+        "self_attn.k_proj",
+        "attn_k",
+        &[attention.kv_width(), hidden],
+    );
+}
+
+fn plan_delta_net(layer: &mut LayerPlan, config: &DeltaNetConfig) {
+    let hidden = layer.hidden_size;
+    let value_heads = config.value_heads;
+    let value_width = config.value_width();
+    let qkv_width = 2 * config.key_width() + value_width;
+
+    // Every tensor with a part for each value head has those parts in another order in GGUF.
+    let qkv_order = Reorder::new(1, gguf_qkv_rows(config));
+    let value_order = Reorder::new(config.value_dim, gguf_value_heads(config));
+    let head_order = Reorder::new(1, gguf_value_heads(config));
+
+    let qkv = layer.weight("linear_attn.in_proj_qkv", "attn_qkv", &[qkv_width, hidden]);
+    qkv.gguf_rows = Some(qkv_order.clone());
+
+    let conv_shape = [qkv_width, 1, config.conv_kernel];
+    let conv = layer.weight("linear_attn.conv1d", "ssm_conv1d", &conv_shape);
+    conv.gguf_rows = Some(qkv_order);
+
+    let gate = layer.weight("linear_attn.in_proj_z", "attn_gate", &[value_width, hidden]);
+    gate.gguf_rows = Some(value_order.clone());
+
+    let alpha = layer.weight("linear_attn.in_proj_a", "ssm_alpha", &[value_heads, hidden]);
+    alpha.gguf_rows = Some(head_order.clone());
+
+    let beta = layer.weight("linear_attn.in_proj_b", "ssm_beta", &[value_heads, hidden]);
+    beta.gguf_rows = Some(head_order.clone());
+
+    let dt_bias = layer.tensor("linear_attn.dt_bias", "ssm_dt.bias", &[value_heads]);
+    dt_bias.gguf_rows = Some(head_order.clone());
+
+    let a_log = layer.tensor("linear_attn.A_log", "ssm_a", &[value_heads]);
+    a_log.gguf_rows = Some(head_order);
+    a_log.conversion = Conversion::NegativeExp;
+
+    layer.weight("linear_attn.norm", "ssm_norm", &[config.value_dim]);
+
+    let output = layer.weight("linear_attn.out_proj", "ssm_out", &[hidden, value_width]);
+    output.gguf_columns = Some(value_order);
+}
+
+/// For each value head of a GGUF file, that head's index in the checkpoint.
+///
+/// The checkpoint keeps the value heads of one key head together. GGUF lists the first value head
+/// of every key head, then the second of every key head, and so on.
+fn gguf_value_heads(config: &DeltaNetConfig) -> Vec<usize> {
+    let values_per_key = config.value_heads / config.key_heads;
+    let mut heads = Vec::new();
+    for index_in_group in 0..values_per_key {
+        for key_head in 0..config.key_heads {
+            heads.push(key_head * values_per_key + index_in_group);
+        }
+    }
+    heads
+}
+
+/// For each row of GGUF's joint query, key and value projection, that row's index in the
+/// checkpoint. Only the rows of the values move.
+fn gguf_qkv_rows(config: &DeltaNetConfig) -> Vec<usize> {
+    let values_start = 2 * config.key_width();
+    let mut rows: Vec<usize> = (0..values_start).collect();
+    for head in gguf_value_heads(config) {
+        let head_start = values_start + head * config.value_dim;
+        rows.extend(head_start..head_start + config.value_dim);
+    }
+    rows
 }

@@ -1,156 +1,161 @@
+//! Grouped-query attention with RoPE and a KV cache.
+
 use burn::module::Module;
 use burn::tensor::Tensor;
 use fulmen_kernels::{Activation, Ops};
 
-use super::{Linear, Loader, RmsNorm};
-use crate::config::AttentionConfig;
-use crate::pass::{LayerPass, LayerState};
+use super::linear::Linear;
+use super::loader::WeightLoader;
+use super::rms_norm::RmsNorm;
+use crate::cache::LayerCache;
+use crate::layer_config::AttentionConfig;
+use crate::layer_context::LayerContext;
 
-/// Where a family's attention departs from Llama's.
-#[derive(Clone, Copy, Default)]
+/// The ways in which attention differs between architectures.
+#[derive(Clone, Copy)]
 pub(crate) struct AttentionStyle {
-    pub normed_queries_and_keys: bool,
-    /// By a norm without a weight.
-    pub normed_values: bool,
-    /// Scores are not divided by the root of the head size.
-    pub unscaled: bool,
-    /// `q_proj` gives each head's query and then a gate for that head's output.
-    pub gated: bool,
+    /// Whether each query head and key head goes through an RMS norm before RoPE.
+    pub qk_norm: bool,
+    /// Whether each value head goes through an RMS norm that has no weight.
+    pub v_norm: bool,
+    /// Whether the scores are divided by `sqrt(head_dim)`.
+    pub scales_scores: bool,
+    /// Whether `q_proj` also computes a sigmoid gate for each head's output.
+    pub output_gate: bool,
 }
 
 #[derive(Debug, Module)]
 pub(crate) struct Attention {
     q_proj: Linear,
     k_proj: Linear,
+    /// `None` if the values come from `k_proj`.
     v_proj: Option<Linear>,
     o_proj: Linear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
     v_norm: Option<RmsNorm>,
+    /// The factor on the scores.
     scale: f32,
-    gated: bool,
+    output_gate: bool,
     #[module(skip)]
     config: AttentionConfig,
 }
 
-fn normed(norm: &Option<RmsNorm>, heads: Tensor<2>, ops: &Ops) -> Tensor<2> {
-    match norm {
-        Some(norm) => norm.forward(heads, ops),
-        None => heads,
-    }
-}
-
 impl Attention {
-    pub fn load(loader: &Loader, config: &AttentionConfig, style: AttentionStyle) -> Self {
-        let epsilon = loader.checkpoint.config().rms_norm_eps;
+    pub fn load(loader: &WeightLoader, config: &AttentionConfig, style: AttentionStyle) -> Self {
+        let scale = if style.scales_scores {
+            (config.head_dim as f32).sqrt().recip()
+        } else {
+            1.0
+        };
         Self {
             q_proj: loader.linear("self_attn.q_proj"),
             k_proj: loader.linear("self_attn.k_proj"),
             v_proj: (!config.k_eq_v).then(|| loader.linear("self_attn.v_proj")),
             o_proj: loader.linear("self_attn.o_proj"),
-            q_norm: style
-                .normed_queries_and_keys
-                .then(|| loader.norm("self_attn.q_norm")),
-            k_norm: style
-                .normed_queries_and_keys
-                .then(|| loader.norm("self_attn.k_norm")),
+            q_norm: style.qk_norm.then(|| loader.norm("self_attn.q_norm")),
+            k_norm: style.qk_norm.then(|| loader.norm("self_attn.k_norm")),
             v_norm: style
-                .normed_values
-                .then(|| loader.fixed_norm(config.head_dim, 1.0, epsilon)),
-            scale: if style.unscaled {
-                1.0
-            } else {
-                (config.head_dim as f32).sqrt().recip()
-            },
-            gated: style.gated,
+                .v_norm
+                .then(|| loader.constant_norm(config.head_dim, 1.0, loader.rms_norm_eps)),
+            scale,
+            output_gate: style.output_gate,
             config: config.clone(),
         }
     }
 
-    /// # Shapes
-    /// - `input`: `[tokens, hidden]`; returns `[outputs, hidden]`
-    pub fn forward(&self, input: Tensor<2>, pass: &mut LayerPass) -> Tensor<2> {
-        let (ops, head_dim) = (pass.ops, self.config.head_dim);
-        let geometry = pass.geometry(&self.config);
+    /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
+    pub fn forward(&self, input: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+        let ops = context.ops;
+        let head_dim = self.config.head_dim;
+        let tables = context.rope_and_mask(&self.config);
 
-        let projected = self.k_proj.forward(input.clone(), ops);
-        let value = self.v_proj.as_ref().map_or(projected.clone(), |v_proj| {
-            v_proj.forward(input.clone(), ops)
-        });
-        let value = normed(&self.v_norm, value, ops);
-        let key = ops.rotary(
-            normed(&self.k_norm, projected, ops),
-            head_dim,
-            &geometry.key_rotation,
-        );
-        let [key, value] = self.extend_cache(key, value, pass);
+        let key = self.k_proj.forward(input.clone(), ops);
+        let value = match &self.v_proj {
+            Some(v_proj) => v_proj.forward(input.clone(), ops),
+            None => key.clone(),
+        };
+        let value = apply_optional_norm(&self.v_norm, value, ops);
+        let key = apply_optional_norm(&self.k_norm, key, ops);
+        let key = ops.rotary(key, head_dim, &tables.key_rotation);
+        let (key, value) = self.update_kv_cache(key, value, context);
 
-        let (query, gate) = self.query_and_gate(self.q_proj.forward(pass.outputs_of(input), ops));
-        let query = ops.rotary(
-            normed(&self.q_norm, query, ops),
-            head_dim,
-            &geometry.query_rotation,
-        );
-        let mut attended = ops.attention([query, key, value], head_dim, self.scale, &geometry.mask);
+        let projected = self.q_proj.forward(context.select_outputs(input), ops);
+        let (query, gate) = self.split_query_and_gate(projected);
+        let query = apply_optional_norm(&self.q_norm, query, ops);
+        let query = ops.rotary(query, head_dim, &tables.query_rotation);
+
+        let mut attended = ops.attention([query, key, value], head_dim, self.scale, &tables.mask);
         if let Some(gate) = gate {
             attended = ops.gated(Activation::Sigmoid, gate, attended);
         }
         self.o_proj.forward(attended, ops)
     }
 
-    /// Returns the carried keys and values with this pass's after them, and leaves the trunk's as the layer's state.
-    fn extend_cache(
+    /// Appends this pass's keys and values to the cached ones, and returns all of them.
+    ///
+    /// The layer's new cache ends with the tree's trunk, as a later pass continues from there.
+    fn update_kv_cache(
         &self,
         key: Tensor<2>,
         value: Tensor<2>,
-        pass: &mut LayerPass,
-    ) -> [Tensor<2>; 2] {
-        let (carried_keys, carried_values) = match pass.carried.take() {
-            Some(LayerState::Attention { keys, values }) => (Some(keys), Some(values)),
+        context: &mut LayerContext,
+    ) -> (Tensor<2>, Tensor<2>) {
+        let (past_keys, past_values) = match context.past_cache.take() {
+            Some(LayerCache::Attention { keys, values }) => (Some(keys), Some(values)),
             _ => (None, None),
         };
-        // A sliding layer keeps only its window, so what it copies does not grow with the prompt.
-        let capacity = if self.config.sliding_window.is_some() {
-            0
-        } else {
-            pass.planned_tokens
+        // A sliding-window layer reserves no room. It keeps only its window, so the amount that it
+        // copies does not grow with the prompt.
+        let capacity = match self.config.sliding_window {
+            Some(_) => 0,
+            None => context.planned_tokens,
         };
-        let keys = pass.ops.append(carried_keys, key, capacity);
-        let values = pass.ops.append(carried_values, value, capacity);
+        let keys = context.ops.append_kv(past_keys, key, capacity);
+        let values = context.ops.append_kv(past_values, value, capacity);
 
-        let trunk_end = keys.tensor().dims()[0] - pass.tree.rows() + pass.tree.trunk().rows.end;
-        let kept = trunk_end.min(self.config.sliding_window.unwrap_or(trunk_end));
-        pass.state = Some(LayerState::Attention {
-            keys: keys.narrow(trunk_end - kept, kept),
-            values: values.narrow(trunk_end - kept, kept),
+        let past_rows = keys.tensor().dims()[0] - context.tree.rows();
+        let trunk_end = past_rows + context.tree.trunk().rows.end;
+        let kept_rows = match self.config.sliding_window {
+            Some(window) => trunk_end.min(window),
+            None => trunk_end,
+        };
+        context.new_cache = Some(LayerCache::Attention {
+            keys: keys.narrow(trunk_end - kept_rows, kept_rows),
+            values: values.narrow(trunk_end - kept_rows, kept_rows),
         });
-        [keys.tensor(), values.tensor()]
+        (keys.tensor(), values.tensor())
     }
 
-    fn query_and_gate(&self, projected: Tensor<2>) -> (Tensor<2>, Option<Tensor<2>>) {
-        if !self.gated {
+    /// Splits `q_proj`'s output into the query and the gate, each `[outputs, heads * head_dim]`.
+    /// With an output gate, each head's query is followed by that head's gate.
+    fn split_query_and_gate(&self, projected: Tensor<2>) -> (Tensor<2>, Option<Tensor<2>>) {
+        if !self.output_gate {
             return (projected, None);
         }
-        let (
-            [rows, _],
-            AttentionConfig {
-                heads, head_dim, ..
-            },
-        ) = (projected.dims(), &self.config);
-        let by_head = projected.reshape([rows, *heads, 2 * head_dim]);
-        let half = |start: usize| {
-            by_head
-                .clone()
-                .narrow(2, start, *head_dim)
-                .reshape([rows, heads * head_dim])
-        };
-        (half(0), Some(half(*head_dim)))
+        let [rows, _] = projected.dims();
+        let heads = self.config.heads;
+        let head_dim = self.config.head_dim;
+        let flat_shape = [rows, heads * head_dim];
+        let by_head = projected.reshape([rows, heads, 2 * head_dim]);
+        let query = by_head.clone().narrow(2, 0, head_dim).reshape(flat_shape);
+        let gate = by_head.narrow(2, head_dim, head_dim).reshape(flat_shape);
+        (query, Some(gate))
     }
 
-    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        [&mut self.q_proj, &mut self.k_proj]
-            .into_iter()
-            .chain(&mut self.v_proj)
-            .chain([&mut self.o_proj])
+    pub fn linears(&mut self) -> Vec<&mut Linear> {
+        let mut linears = vec![&mut self.q_proj, &mut self.k_proj];
+        if let Some(v_proj) = &mut self.v_proj {
+            linears.push(v_proj);
+        }
+        linears.push(&mut self.o_proj);
+        linears
+    }
+}
+
+fn apply_optional_norm(norm: &Option<RmsNorm>, heads: Tensor<2>, ops: &Ops) -> Tensor<2> {
+    match norm {
+        Some(norm) => norm.forward(heads, ops),
+        None => heads,
     }
 }

@@ -1,55 +1,34 @@
-//! A checkpoint as transformers saves it: `config.json` and one or more safetensors files.
+//! Opens a folder as transformers saves it: `config.json` and one or more safetensors files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use fulmen_formats::{FormatError, Matrix, safetensors, text};
+use fulmen_formats::{FormatError, Matrix, StoredTensor, safetensors, text};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::{Checkpoint, FolderConfig, Origin, match_plan};
-use crate::plan::HEAD;
-use crate::{ModelError, TensorSpec};
+use super::folder_config::FolderConfig;
+use super::matching::match_plan;
+use super::names::{MULTIMODAL_TEXT_PREFIX, TEXT_ONLY_PREFIX, is_unused_by_text_model};
+use super::origin::CheckpointOrigin;
+use super::shard::Shard;
+use super::weights::Checkpoint;
+use crate::error::ModelError;
+use crate::tensor_spec::HEAD;
 
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-/// A model with a vision tower uses the first, and a text-only one the second.
-const TEXT_PREFIXES: [&str; 2] = ["model.language_model.", "model."];
-const SET_ASIDE_PREFIXES: [&str; 5] = [
-    "model.visual.",
-    "model.vision_tower.",
-    "model.embed_vision.",
-    "mtp.",
-    "model.mtp.",
-];
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";
 
-/// One safetensors file of a checkpoint. FP8 scales are part of their weights, and are not listed.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Shard {
-    pub file_name: String,
-    pub tensors: IndexMap<String, Matrix>,
-}
-
-/// Vision and multi-token-prediction tensors, and the rotary tables that old Llama files carry.
-pub(super) fn is_set_aside(name: &str) -> bool {
-    SET_ASIDE_PREFIXES
-        .iter()
-        .any(|prefix| name.starts_with(prefix))
-        || name.ends_with(".rotary_emb.inv_freq")
-}
-
-/// A name without the text model's prefix, if it has that prefix.
-pub fn text_name(name: &str) -> Option<&str> {
-    TEXT_PREFIXES
-        .iter()
-        .find_map(|prefix| name.strip_prefix(prefix))
-        .filter(|_| !is_set_aside(name))
+/// The content of [`INDEX_FILE`].
+#[derive(Deserialize)]
+struct Index {
+    /// The file name of each tensor.
+    weight_map: BTreeMap<String, String>,
 }
 
 impl Checkpoint {
     /// The name of the file that says which shard holds each tensor.
-    pub const INDEX: &str = INDEX;
+    pub const INDEX: &str = INDEX_FILE;
 
     /// Whether `folder` holds weights, and not just a config.
     pub fn has_weights(folder: &Path) -> bool {
@@ -59,101 +38,102 @@ impl Checkpoint {
     /// Opens a folder.
     pub fn open_folder(path: &Path) -> Result<Self, ModelError> {
         let folder_config = FolderConfig::open(&path.join(FolderConfig::FILE))?;
-        let mut config = folder_config.model.clone();
+        let (mut shards, mut stored) = open_shards(path)?;
 
-        let (mut shards, mut stored) = (Vec::new(), IndexMap::new());
-        for file_name in shard_names(path)? {
-            let tensors = safetensors::open(&path.join(&file_name))?;
-            for (name, tensor) in &tensors {
-                if stored.insert(name.clone(), tensor.clone()).is_some() {
-                    return Err(FormatError::invalid(
-                        path,
-                        format!("tensor {name} is in two of the files"),
-                    )
-                    .into());
-                }
-            }
-            shards.push(Shard {
-                file_name,
-                tensors: tensors
-                    .into_iter()
-                    .map(|(name, tensor)| (name, tensor.into()))
-                    .collect(),
-            });
-        }
-        let scaled = folder_config
+        // Each FP8 weight absorbs its scales, which are then no longer tensors of their own.
+        let fp8_weights = folder_config
             .fp8
             .take_scales(&mut stored)
-            .map_err(|reason| FormatError::invalid(path, reason))?;
-        for Shard { tensors, .. } in &mut shards {
-            tensors.retain(|name, matrix| {
-                scaled
-                    .get(name)
-                    .inspect(|&weights| *matrix = weights.clone());
-                stored.contains_key(name)
-            });
+            .map_err(|error| FormatError::invalid(path, error))?;
+        for shard in &mut shards {
+            shard.tensors.retain(|name, _| stored.contains_key(name));
+            for (name, matrix) in &mut shard.tensors {
+                if let Some(weight) = fp8_weights.get(name) {
+                    *matrix = weight.clone();
+                }
+            }
         }
-        // A stored head is used even where the config calls it tied.
-        config.tie_word_embeddings &= !stored.contains_key(HEAD);
-        let [with_vision, text_only] = TEXT_PREFIXES;
-        let prefix = if stored.keys().any(|name| name.starts_with(with_vision)) {
-            with_vision
+
+        let mut config = folder_config.model.clone();
+        // A stored head is used even if the config says that it is tied.
+        if stored.contains_key(HEAD) {
+            config.tie_word_embeddings = false;
+        }
+        let is_multimodal = stored
+            .keys()
+            .any(|name| name.starts_with(MULTIMODAL_TEXT_PREFIX));
+        let prefix = if is_multimodal {
+            MULTIMODAL_TEXT_PREFIX
         } else {
-            text_only
+            TEXT_ONLY_PREFIX
         };
-        let locate = |spec: &TensorSpec| (spec.full_name(prefix), spec.shape.clone());
-        let (found, set_aside) = match_plan(path, config.plan(), stored, locate, is_set_aside)?;
-        let views = found.into_iter().map(|(spec, tensor)| {
-            let matrix = scaled
-                .get(&spec.full_name(prefix))
-                .cloned()
-                .unwrap_or(tensor.into());
-            (spec, matrix)
-        });
-        Ok(Self {
-            prefix,
-            set_aside,
-            ..Self::new(
-                config,
-                views,
-                Origin::Folder {
-                    path: path.into(),
-                    config: folder_config.into(),
-                    shards,
-                },
-            )
-        })
+        let matched = match_plan(
+            path,
+            config.plan(),
+            stored,
+            |spec| (spec.full_name(prefix), spec.shape.clone()),
+            is_unused_by_text_model,
+        )?;
+
+        let mut matrices = Vec::new();
+        for (spec, tensor) in matched.tensors {
+            let matrix = match fp8_weights.get(&spec.full_name(prefix)) {
+                Some(weight) => weight.clone(),
+                None => Matrix::from(tensor),
+            };
+            matrices.push((spec, matrix));
+        }
+        let origin = CheckpointOrigin::Folder {
+            path: path.into(),
+            config: Box::new(folder_config),
+            shards,
+        };
+        let mut checkpoint = Self::new(config, matrices, origin);
+        checkpoint.prefix = prefix;
+        checkpoint.unused_tensor_count = matched.unused_count;
+        Ok(checkpoint)
     }
 }
 
-fn shard_names(folder: &Path) -> Result<BTreeSet<String>, FormatError> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+/// Maps the folder's safetensors files. Returns them, and all of their tensors by name.
+fn open_shards(folder: &Path) -> Result<(Vec<Shard>, IndexMap<String, StoredTensor>), FormatError> {
+    let mut shards = Vec::new();
+    let mut all_tensors = IndexMap::new();
+    for file_name in shard_names(folder)? {
+        let mut tensors = IndexMap::new();
+        for (name, tensor) in safetensors::open(&folder.join(&file_name))? {
+            if all_tensors.insert(name.clone(), tensor.clone()).is_some() {
+                let reason = format!("tensor {name} is in two of the files");
+                return Err(FormatError::invalid(folder, reason));
+            }
+            tensors.insert(name, Matrix::from(tensor));
+        }
+        shards.push(Shard { file_name, tensors });
     }
+    Ok((shards, all_tensors))
+}
 
-    let index_path = folder.join(INDEX);
-    if folder.join(WEIGHTS).exists() {
-        return Ok([WEIGHTS.to_owned()].into());
+/// The names of the folder's safetensors files.
+fn shard_names(folder: &Path) -> Result<BTreeSet<String>, FormatError> {
+    if folder.join(SINGLE_FILE).exists() {
+        return Ok(BTreeSet::from([SINGLE_FILE.to_owned()]));
     }
+    let index_path = folder.join(INDEX_FILE);
     if !index_path.exists() {
         let reason = format!(
-            "there is no {WEIGHTS} or {INDEX}; Fulmen reads safetensors and GGUF weights only"
+            "there is no {SINGLE_FILE} or {INDEX_FILE}; \
+             Fulmen reads safetensors and GGUF weights only"
         );
         return Err(FormatError::invalid(folder, reason));
     }
-    let names: BTreeSet<String> = text::read_json::<Index>(&index_path)?
-        .weight_map
-        .into_values()
-        .collect();
-    match names
-        .iter()
-        .find(|name| Path::new(name).file_name() != Some(name.as_ref()))
-    {
-        Some(name) => Err(FormatError::invalid(
-            &index_path,
-            format!("{name:?} is not a file beside the index"),
-        )),
-        None => Ok(names),
+    let index: Index = text::read_json(&index_path)?;
+    let names: BTreeSet<String> = index.weight_map.into_values().collect();
+    for name in &names {
+        // A name with a directory in it could point outside the folder.
+        if Path::new(name).file_name() != Some(name.as_ref()) {
+            let reason = format!("{name:?} is not a file beside the index");
+            return Err(FormatError::invalid(&index_path, reason));
+        }
     }
+    Ok(names)
 }

@@ -1,31 +1,31 @@
 //! `config.json`: the text model, and what else a checkpoint folder should hold.
+//!
+//! A folder may hold a multi-token-prediction (MTP) head. Fulmen never runs it, but exports keep
+//! it.
 
 use std::path::Path;
 
 use fulmen_formats::{Encoding, FormatError, text};
 use serde_json::Value;
 
-use super::Shard;
 use super::fp8::Fp8Layout;
-use crate::ModelConfig;
-use crate::config::{MAX_LAYERS, Mixer};
-use crate::error::TensorFault;
+use super::names::prediction_head_name;
+use super::shard::Shard;
+use crate::config::ModelConfig;
+use crate::config_error::MAX_LAYERS;
+use crate::error::{TensorFault, check_shape};
+use crate::layer_config::MixerConfig;
 
-const PREDICTION_LAYERS: &str = "mtp_num_hidden_layers";
+const PREDICTION_LAYERS_KEY: &str = "mtp_num_hidden_layers";
 
 /// A parsed `config.json`.
 #[derive(Clone, Debug)]
 pub struct FolderConfig {
     /// The whole file.
     pub json: Value,
-    /// The text model.
+    /// The text model's configuration.
     pub model: ModelConfig,
     pub(super) fp8: Fp8Layout,
-}
-
-/// A multi-token-prediction tensor's name, from `mtp.` on.
-pub fn prediction_head_name(name: &str) -> Option<&str> {
-    Some(name.strip_prefix("model.").unwrap_or(name)).filter(|name| name.starts_with("mtp."))
 }
 
 impl FolderConfig {
@@ -35,104 +35,107 @@ impl FolderConfig {
     /// Reads the file at `path`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let json: Value = text::read_json(path)?;
-        let invalid = |reason| FormatError::invalid(path, reason);
-        let model = ModelConfig::from_json(&json).map_err(invalid)?;
-        Ok(Self {
-            fp8: Fp8Layout::read(&json["quantization_config"]).map_err(invalid)?,
-            model,
-            json,
-        })
+        let model =
+            ModelConfig::from_json(&json).map_err(|error| FormatError::invalid(path, error))?;
+        let fp8 = Fp8Layout::read(&json["quantization_config"])
+            .map_err(|error| FormatError::invalid(path, error))?;
+        Ok(Self { json, model, fp8 })
     }
 
-    fn text(&self) -> &Value {
+    /// The text model's keys, which a multimodal model nests.
+    fn text_config(&self) -> &Value {
         self.json.get("text_config").unwrap_or(&self.json)
     }
 
-    /// The type that the config says its weights have.
+    /// The dtype that the config says its weights have.
     pub fn encoding(&self) -> Encoding {
-        let names = [&self.json, self.text()]
-            .map(|keys| keys["dtype"].as_str().or(keys["torch_dtype"].as_str()));
-        match names.into_iter().flatten().next() {
+        match dtype_name(&self.json).or(dtype_name(self.text_config())) {
             Some("float32") => Encoding::F32,
             Some("float16") => Encoding::F16,
             _ => Encoding::BF16,
         }
     }
 
-    /// The names and shapes of the multi-token-prediction head that the config announces.
+    /// The names and shapes of the tensors of the MTP head that the config declares.
     pub fn prediction_head(&self) -> Vec<(String, Vec<usize>)> {
-        let count = self.text()[PREDICTION_LAYERS]
+        let declared_layers = self.text_config()[PREDICTION_LAYERS_KEY]
             .as_u64()
-            .unwrap_or(0)
-            .min(MAX_LAYERS as u64) as usize;
-        let Some(attention) = self.model.attention(|_| count > 0) else {
+            .unwrap_or(0);
+        let layer_count = declared_layers.min(MAX_LAYERS as u64) as usize;
+        if layer_count == 0 {
+            return Vec::new();
+        }
+        let Some(attention) = self.model.first_attention() else {
             return Vec::new();
         };
+
+        let hidden = self.model.hidden_size;
+        let mut tensors = vec![("mtp.fc.weight".to_owned(), vec![hidden, 2 * hidden])];
+        for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
+            tensors.push((format!("mtp.{norm}.weight"), vec![hidden]));
+        }
+        // The head's layers have the same tensors as the text model's attention layers.
         let head = ModelConfig {
-            layers: vec![Mixer::Attention(attention.clone()); count],
+            layers: vec![MixerConfig::Attention(attention.clone()); layer_count],
             ..self.model.clone()
         };
-        let hidden = head.hidden_size;
-        let layers = head
-            .plan()
-            .into_iter()
-            .filter(|spec| spec.layer().is_some())
-            .map(|spec| (spec.name, spec.shape));
-        let norms = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
-            .map(|name| (format!("{name}.weight"), vec![hidden]));
-        let all = [("fc.weight".into(), vec![hidden, 2 * hidden])]
-            .into_iter()
-            .chain(norms)
-            .chain(layers);
-        all.map(|(name, shape)| (format!("mtp.{name}"), shape))
-            .collect()
-    }
-
-    /// The first way in which the stored prediction head differs from the announced one.
-    pub fn prediction_head_fault(&self, shards: &[Shard]) -> Option<String> {
-        let tensors = shards.iter().flat_map(|shard| &shard.tensors);
-        let stored = Vec::from_iter(
-            tensors.filter_map(|(name, matrix)| Some((prediction_head_name(name)?, matrix))),
-        );
-        let planned = self.prediction_head();
-        let is_unknown = |name: &str| {
-            planned.iter().all(|(known, _)| known != name)
-                && (planned.is_empty() || name.starts_with("mtp.layers."))
-        };
-        let unknown = stored
-            .iter()
-            .find(|(name, _)| is_unknown(name))
-            .map(|(name, _)| TensorFault::Unknown(name.to_string()));
-        let unmet = planned.iter().cloned().find_map(|(name, expected)| {
-            match stored
-                .iter()
-                .find(|(other, _)| *other == name)
-                .map(|(_, matrix)| matrix.stored().shape())
-            {
-                None => Some(TensorFault::Missing(name)),
-                Some(found) => (found != expected).then(|| TensorFault::WrongShape {
-                    name,
-                    expected,
-                    found: found.into(),
-                }),
+        for spec in head.plan() {
+            if spec.layer().is_some() {
+                tensors.push((format!("mtp.{}", spec.name), spec.shape));
             }
-        });
-        unmet
-            .or(unknown)
-            .map(|fault| format!("the mtp.* tensors disagree with {PREDICTION_LAYERS} ({fault})"))
+        }
+        tensors
     }
 
-    /// Makes the config say that there is no prediction head.
-    pub fn disown_prediction_head(&mut self) {
-        let pointers = [
-            format!("/text_config/{PREDICTION_LAYERS}"),
-            format!("/{PREDICTION_LAYERS}"),
-        ];
-        pointers.iter().for_each(|pointer| {
-            _ = self
-                .json
-                .pointer_mut(pointer)
-                .map(|count| *count = 0.into())
-        });
+    /// Describes the first way in which the stored MTP head differs from the declared one.
+    pub fn prediction_head_fault(&self, shards: &[Shard]) -> Option<String> {
+        let fault = self.check_prediction_head(shards).err()?;
+        Some(format!(
+            "the mtp.* tensors disagree with {PREDICTION_LAYERS_KEY} ({fault})"
+        ))
     }
+
+    fn check_prediction_head(&self, shards: &[Shard]) -> Result<(), TensorFault> {
+        let mut stored: Vec<(&str, &[usize])> = Vec::new();
+        for shard in shards {
+            for (name, matrix) in &shard.tensors {
+                if let Some(name) = prediction_head_name(name) {
+                    stored.push((name, matrix.stored().shape()));
+                }
+            }
+        }
+
+        let declared = self.prediction_head();
+        for (name, expected) in &declared {
+            let found = stored
+                .iter()
+                .find(|(stored_name, _)| *stored_name == name.as_str())
+                .map(|&(_, shape)| shape);
+            check_shape(name, expected, found)?;
+        }
+        for (name, _) in stored {
+            let is_declared = declared.iter().any(|(known, _)| known.as_str() == name);
+            // A declared head may have further tensors, but not in its layers.
+            let must_be_declared = declared.is_empty() || name.starts_with("mtp.layers.");
+            if must_be_declared && !is_declared {
+                return Err(TensorFault::Unknown(name.to_owned()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the config say that there is no MTP head.
+    pub fn remove_prediction_head(&mut self) {
+        for parent in ["/text_config", ""] {
+            let pointer = format!("{parent}/{PREDICTION_LAYERS_KEY}");
+            if let Some(layer_count) = self.json.pointer_mut(&pointer) {
+                *layer_count = 0.into();
+            }
+        }
+    }
+}
+
+/// Older versions of transformers call the key `torch_dtype`.
+fn dtype_name(keys: &Value) -> Option<&str> {
+    keys["dtype"].as_str().or(keys["torch_dtype"].as_str())
 }

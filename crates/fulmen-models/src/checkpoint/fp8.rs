@@ -4,10 +4,11 @@ use fulmen_formats::{Encoding, Matrix, Scales, StoredTensor};
 use indexmap::IndexMap;
 use serde_json::Value;
 
-/// Despite its name, the second multiplies too.
-const WEIGHT_SCALES: [&str; 2] = ["_scale", "_scale_inv"];
-/// For engines that round activations or cached keys. Fulmen does not.
-const ACTIVATION_SCALES: [&str; 6] = [
+/// What follows a weight's name in the name of its scales. In spite of its name, `_scale_inv` also
+/// holds factors to multiply by.
+const WEIGHT_SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
+/// The scales for engines that quantize activations or the KV cache. Fulmen ignores them.
+const ACTIVATION_SCALE_SUFFIXES: [&str; 6] = [
     ".input_scale",
     ".output_scale",
     ".activation_scale",
@@ -15,114 +16,171 @@ const ACTIVATION_SCALES: [&str; 6] = [
     ".k_scale",
     ".v_scale",
 ];
+const USE_ANOTHER_CHECKPOINT: &str = "use the unquantized checkpoint, an FP8 one or a GGUF file";
+
+/// A `quantization_config` for something other than FP8 weights. The fields hold JSON text.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum UnsupportedQuantization {
+    #[error(
+        "quantization_config has the quant_method {method}; {}",
+        USE_ANOTHER_CHECKPOINT
+    )]
+    Method { method: String },
+    #[error(
+        "quantization_config has a transform_config; {}",
+        USE_ANOTHER_CHECKPOINT
+    )]
+    Transforms,
+    #[error(
+        "quantization_config has {bits}-bit {kind} weights; {}",
+        USE_ANOTHER_CHECKPOINT
+    )]
+    Weights { bits: String, kind: String },
+}
+
+/// What is wrong with the scales of an FP8 weight.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fp8ScaleError {
+    #[error("tensor {name} is FP8, and {name}_scale is missing")]
+    Missing { name: String },
+    #[error(
+        "tensor {name} is {weight_shape:?} and its scales {scale_shape:?}, which is not one for \
+         the tensor, each row, or each block of quantization_config"
+    )]
+    WrongShape {
+        name: String,
+        weight_shape: Vec<usize>,
+        scale_shape: Vec<usize>,
+    },
+    #[error("the scales of tensor {name} hold {value}; the model's weights are damaged")]
+    NotFinite { name: String, value: f32 },
+}
 
 /// What `quantization_config` says about the scales.
 #[derive(Clone, Debug, Default)]
-pub struct Fp8Layout {
-    /// Each block size that it names.
-    blocks: Vec<[usize; 2]>,
+pub(super) struct Fp8Layout {
+    /// The `[rows, columns]` of each block size that the config names.
+    block_sizes: Vec<[usize; 2]>,
 }
 
 impl Fp8Layout {
-    /// Refuses every other kind of quantization by name.
-    pub fn read(settings: &Value) -> Result<Self, String> {
-        let refuse = |what: String| {
-            Err(format!(
-                "quantization_config has {what}; use the unquantized checkpoint, an FP8 one or a GGUF file"
-            ))
-        };
-        let sizes = match settings["quant_method"].as_str() {
-            _ if settings.is_null() => Vec::new(),
-            Some("fp8") => vec![&settings["weight_block_size"]],
-            Some("compressed-tensors") => {
-                if settings["transform_config"]
-                    .as_object()
-                    .is_some_and(|transforms| !transforms.is_empty())
-                {
-                    return refuse("a transform_config".into());
-                }
-                let groups = settings["config_groups"]
-                    .as_object()
-                    .into_iter()
-                    .flat_map(|groups| groups.values());
-                let schemes = Vec::from_iter(
-                    groups
-                        .map(|group| &group["weights"])
-                        .filter(|scheme| !scheme.is_null()),
-                );
-                let is_fp8 =
-                    |scheme: &&&Value| scheme["type"] == "float" && scheme["num_bits"] == 8;
-                if let Some(other) = schemes.iter().find(|scheme| !is_fp8(scheme)) {
-                    return refuse(format!(
-                        "{}-bit {} weights",
-                        other["num_bits"], other["type"]
-                    ));
-                }
-                schemes
-                    .into_iter()
-                    .map(|scheme| &scheme["block_structure"])
-                    .collect()
+    /// Reads a `quantization_config`, which is null in an unquantized checkpoint.
+    pub fn read(config: &Value) -> Result<Self, UnsupportedQuantization> {
+        if config.is_null() {
+            return Ok(Self::default());
+        }
+        let named_sizes = match config["quant_method"].as_str() {
+            Some("fp8") => vec![&config["weight_block_size"]],
+            Some("compressed-tensors") => compressed_tensors_block_sizes(config)?,
+            _ => {
+                let method = config["quant_method"].to_string();
+                return Err(UnsupportedQuantization::Method { method });
             }
-            _ => return refuse(format!("the quant_method {}", settings["quant_method"])),
         };
-        Ok(Self {
-            blocks: sizes
-                .into_iter()
-                .filter_map(|size| serde_json::from_value(size.clone()).ok())
-                .collect(),
-        })
+        // A scheme with one scale for each tensor or row has null in place of a size.
+        let block_sizes = named_sizes
+            .into_iter()
+            .filter_map(|size| serde_json::from_value(size.clone()).ok())
+            .collect();
+        Ok(Self { block_sizes })
     }
 
-    /// Removes the scales from `stored`, which holds every file's tensors, and returns the weights that they scale.
+    /// Removes the scales from `stored`, which holds the tensors of all shards. Returns each FP8
+    /// weight, joined with its scales.
     pub fn take_scales(
         &self,
         stored: &mut IndexMap<String, StoredTensor>,
-    ) -> Result<IndexMap<String, Matrix>, String> {
-        let mut weights = stored.clone();
-        weights.retain(|_, tensor| tensor.encoding() == Encoding::F8_E4M3);
-        let mut scaled = IndexMap::new();
-        for (name, codes) in weights {
-            let found = WEIGHT_SCALES
+    ) -> Result<IndexMap<String, Matrix>, Fp8ScaleError> {
+        let mut fp8_tensors = stored.clone();
+        fp8_tensors.retain(|_, tensor| tensor.encoding() == Encoding::F8_E4M3);
+
+        let mut weights = IndexMap::new();
+        for (name, codes) in fp8_tensors {
+            let scale_tensor = WEIGHT_SCALE_SUFFIXES
                 .iter()
                 .find_map(|suffix| stored.swap_remove(&format!("{name}{suffix}")));
-            let scales = found
-                .ok_or_else(|| format!("tensor {name} is FP8, and {name}_scale is missing"))?;
-            let scales = self.scales(&name, codes.shape(), scales)?;
-            scaled.insert(name, Matrix::scaled(codes, scales));
+            let Some(scale_tensor) = scale_tensor else {
+                return Err(Fp8ScaleError::Missing { name });
+            };
+            let scales = self.read_scales(&name, codes.shape(), scale_tensor)?;
+            weights.insert(name, Matrix::scaled(codes, scales));
         }
-        stored.retain(|name, _| {
-            scaled.is_empty() || !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
-        });
-        Ok(scaled)
+        if !weights.is_empty() {
+            stored.retain(|name, _| {
+                !ACTIVATION_SCALE_SUFFIXES
+                    .iter()
+                    .any(|suffix| name.ends_with(suffix))
+            });
+        }
+        Ok(weights)
     }
 
-    fn scales(&self, name: &str, shape: &[usize], scales: StoredTensor) -> Result<Scales, String> {
-        let misfit = format!(
-            "tensor {name} is {shape:?} and its scales {:?}, which is not one for the tensor, each row, or each block of quantization_config",
-            scales.shape()
-        );
-        let &[rows @ (1..), columns @ (1..)] = shape else {
-            return Err(misfit);
+    /// Checks a weight's scales, and infers from their shape which tile of the weight each covers.
+    fn read_scales(
+        &self,
+        name: &str,
+        weight_shape: &[usize],
+        scale_tensor: StoredTensor,
+    ) -> Result<Scales, Fp8ScaleError> {
+        let wrong_shape = Fp8ScaleError::WrongShape {
+            name: name.into(),
+            weight_shape: weight_shape.into(),
+            scale_shape: scale_tensor.shape().into(),
         };
-        let counts = match *scales.shape() {
+        let &[rows @ (1..), columns @ (1..)] = weight_shape else {
+            return Err(wrong_shape);
+        };
+        let scale_grid = match *scale_tensor.shape() {
             [] => [1, 1],
             [count] => [count, 1],
-            [down, across] => [down, across],
-            _ => return Err(misfit),
+            [grid_rows, grid_columns] => [grid_rows, grid_columns],
+            _ => return Err(wrong_shape),
         };
-        let mut tiles = [[rows, columns], [1, columns]]
-            .into_iter()
-            .chain(self.blocks.iter().copied());
-        let tile = tiles.find(|tile| {
-            !tile.contains(&0) && [rows.div_ceil(tile[0]), columns.div_ceil(tile[1])] == counts
-        });
-        let values = Matrix::from(scales).to_f32();
-        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-            return Err(format!(
-                "the scales of tensor {name} hold {value}; the model's weights are damaged"
-            ));
+        let values = Matrix::from(scale_tensor).to_f32();
+        if let Some(&value) = values.iter().find(|value| !value.is_finite()) {
+            return Err(Fp8ScaleError::NotFinite {
+                name: name.into(),
+                value,
+            });
         }
+
+        let per_tensor = [rows, columns];
+        let per_row = [1, columns];
+        let mut candidates = vec![per_tensor, per_row];
+        candidates.extend_from_slice(&self.block_sizes);
+        let tile = candidates.into_iter().find(|&[tile_rows, tile_columns]| {
+            tile_rows > 0
+                && tile_columns > 0
+                && [rows.div_ceil(tile_rows), columns.div_ceil(tile_columns)] == scale_grid
+        });
         tile.and_then(|tile| Scales::new(values, tile, [rows, columns]))
-            .ok_or(misfit)
+            .ok_or(wrong_shape)
     }
+}
+
+/// The `block_structure` of each group of weights, all of which must be FP8.
+fn compressed_tensors_block_sizes(config: &Value) -> Result<Vec<&Value>, UnsupportedQuantization> {
+    if let Some(transforms) = config["transform_config"].as_object()
+        && !transforms.is_empty()
+    {
+        return Err(UnsupportedQuantization::Transforms);
+    }
+    let Some(groups) = config["config_groups"].as_object() else {
+        return Ok(Vec::new());
+    };
+    let mut block_sizes = Vec::new();
+    for group in groups.values() {
+        let scheme = &group["weights"];
+        if scheme.is_null() {
+            continue;
+        }
+        if scheme["type"] != "float" || scheme["num_bits"] != 8 {
+            return Err(UnsupportedQuantization::Weights {
+                bits: scheme["num_bits"].to_string(),
+                kind: scheme["type"].to_string(),
+            });
+        }
+        block_sizes.push(&scheme["block_structure"]);
+    }
+    Ok(block_sizes)
 }

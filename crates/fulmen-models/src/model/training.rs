@@ -1,89 +1,26 @@
-//! A model's trainable parameters: choosing them, their gradients, and what they become.
+//! Training a [`TextModel`]: choosing its trainable parameters, computing their gradients, and
+//! turning the trained values into a checkpoint.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::Module;
 use burn::tensor::{Gradients, Tensor};
 use fulmen_kernels::{Ops, to_vec};
 
-use super::{Layer, TextModel};
-use crate::pass::LayerPass;
-use crate::plan::{EMBEDDING, HEAD};
-use crate::{Checkpoint, Input};
-
-/// A flat tensor for each trainable parameter, by name.
-pub type Parameters = BTreeMap<String, Tensor<1>>;
-pub(crate) type Names = HashMap<ParamId, String>;
-
-/// What is done with one trainable parameter of any rank.
-trait Visit {
-    fn visit<const D: usize>(&mut self, name: &str, value: Tensor<D>);
-}
-
-struct Trainable<'a, V>(&'a Names, V);
-
-impl<V: Visit> ModuleVisitor for Trainable<'_, V> {
-    fn visit_float<const D: usize>(&mut self, parameter: &Param<Tensor<D>>) {
-        self.0
-            .get(&parameter.id)
-            .into_iter()
-            .for_each(|name| self.1.visit(name, parameter.val()));
-    }
-}
-
-/// New values for the trainable parameters, and the ops that move each to its parameter's device.
-struct Replacements<'a> {
-    values: &'a Parameters,
-    ops: &'a Ops,
-}
-
-impl ModuleMapper for Trainable<'_, Replacements<'_>> {
-    fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(name) = self.0.get(&parameter.id) else {
-            return parameter;
-        };
-        let Replacements { values, ops } = self.1;
-        parameter.map(|old| {
-            let moved = ops.move_to(values[name].clone(), &old.device());
-            moved.reshape(old.dims()).autodiff().require_grad()
-        })
-    }
-}
-
-fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
-    tensor.without_autodiff().flatten(0, D - 1)
-}
-
-impl Visit for Parameters {
-    fn visit<const D: usize>(&mut self, name: &str, value: Tensor<D>) {
-        self.insert(name.into(), flat(value));
-    }
-}
-
-impl Visit for (Gradients, &mut Parameters) {
-    fn visit<const D: usize>(&mut self, name: &str, value: Tensor<D>) {
-        let Some(gradient) = value.grad_remove(&mut self.0).map(flat) else {
-            return;
-        };
-        let sum = self
-            .1
-            .remove(name)
-            .into_iter()
-            .fold(gradient, |gradient, sum| sum + gradient);
-        self.1.insert(name.into(), sum);
-    }
-}
-
-impl Visit for Vec<String> {
-    fn visit<const D: usize>(&mut self, name: &str, _: Tensor<D>) {
-        self.extend((D == 2).then(|| name.into()));
-    }
-}
+use super::parameters::{
+    GradientAccumulator, MatrixNameCollector, Parameters, ValueCollector, ValueReplacer,
+};
+use super::text_model::TextModel;
+use crate::architectures::DecoderLayer;
+use crate::checkpoint::Checkpoint;
+use crate::layer_context::{ForwardInput, LayerContext};
+use crate::tensor_spec::{EMBEDDING, HEAD};
 
 impl TextModel {
-    /// Builds the model with every weight trainable. Of the embedding and the head, only the given rows are: no other
-    /// row has a gradient.
+    /// Builds the model for full fine-tuning.
+    ///
+    /// Of the embedding, only the rows of `token_ids` are trainable, and of the head only the rows
+    /// of `label_ids`. No other row would get a gradient.
     pub fn load_trainable(
         checkpoint: &Checkpoint,
         ops: &Ops,
@@ -92,151 +29,186 @@ impl TextModel {
     ) -> Self {
         let names = RefCell::default();
         let mut model = Self::build(checkpoint, ops, Some(&names));
-        model.names = names.into_inner();
-        let tied_ids = if model.lm_head.is_none() {
-            label_ids
-        } else {
-            &[]
-        };
-        model.names.insert(
-            model
-                .embed_tokens
-                .train_rows(token_ids.iter().chain(tied_ids).copied(), ops)
-                .id,
-            EMBEDDING.into(),
-        );
-        if model.lm_head.is_some() {
+        model.trainable_names = names.into_inner();
+
+        let is_tied = model.lm_head.is_none();
+        let mut embedding_ids = token_ids.to_vec();
+        if is_tied {
+            embedding_ids.extend_from_slice(label_ids);
+        }
+        let parameter_id = model.embed_tokens.make_rows_trainable(embedding_ids, ops);
+        model.trainable_names.insert(parameter_id, EMBEDDING.into());
+        if !is_tied {
             model.train_head_rows(label_ids);
         }
         model
     }
 
-    /// Makes these rows of the head trainable, apart from the embedding's.
+    /// Makes these rows of the head trainable. This unties the head from the embedding.
     pub fn train_head_rows(&mut self, label_ids: &[u32]) {
         let ops = self.ops.clone();
-        let id = self
-            .own_head()
-            .train_rows(label_ids.iter().copied(), &ops)
-            .id;
-        self.names.insert(id, HEAD.into());
+        let parameter_id = self
+            .untied_head()
+            .make_rows_trainable(label_ids.to_vec(), &ops);
+        self.trainable_names.insert(parameter_id, HEAD.into());
     }
 
-    /// Each trained row of the head: its token, and what has been added to it.
+    /// For each trainable row of the head, its token and what training has added to the row.
     pub fn head_changes(&self) -> Vec<(usize, Vec<f32>)> {
-        self.lm_head
-            .iter()
-            .flat_map(|head| head.changes())
-            .collect()
+        match &self.lm_head {
+            Some(head) => head.trained_deltas(),
+            None => Vec::new(),
+        }
     }
 
-    fn each<V: Visit>(&self, visit: V) -> V {
-        let mut visitor = Trainable(&self.names, visit);
-        self.visit(&mut visitor);
-        visitor.1
-    }
-
-    /// The current values.
+    /// The current values of the trainable parameters.
     pub fn parameters(&self) -> Parameters {
-        self.each(Parameters::new())
+        let mut collector = ValueCollector {
+            names: &self.trainable_names,
+            values: Parameters::new(),
+        };
+        self.visit(&mut collector);
+        collector.values
     }
 
-    /// The names of the parameters that are matrices.
+    /// The names of the trainable parameters that are matrices.
     pub fn matrix_names(&self) -> Vec<String> {
-        self.each(Vec::new())
+        let mut collector = MatrixNameCollector {
+            names: &self.trainable_names,
+            matrix_names: Vec::new(),
+        };
+        self.visit(&mut collector);
+        collector.matrix_names
     }
 
-    /// The model with other values for all of its [`parameters`](Self::parameters).
+    /// The model with new values for all of its [`parameters`](Self::parameters).
     pub fn with_parameters(self, values: &Parameters) -> Self {
-        let names = self.names.clone();
+        let names = self.trainable_names.clone();
         let ops = self.ops.clone();
-        self.map(&mut Trainable(&names, Replacements { values, ops: &ops }))
+        self.map(&mut ValueReplacer {
+            names: &names,
+            values,
+            ops: &ops,
+        })
     }
 
-    /// The model as it is now, for passes that need no gradient.
+    /// The model with its current values, for passes that need no gradient.
     pub fn frozen(&self) -> Self {
         self.valid()
     }
 
-    /// `base` with the weights of a model from [`load_trainable`](Self::load_trainable).
+    /// `base` with the weights of this model, which came from
+    /// [`load_trainable`](Self::load_trainable).
     pub fn to_checkpoint(&self, base: &Checkpoint) -> Checkpoint {
-        let values = self.parameters().into_iter().map(|(name, values)| {
-            let changes = match name.as_str() {
-                EMBEDDING => self.embed_tokens.changes(),
-                HEAD => self.head_changes(),
-                _ => return (name, to_vec(values)),
+        let trained = self.parameters().into_iter().map(|(name, parameter)| {
+            let values = match name.as_str() {
+                EMBEDDING => add_row_deltas(base.values(&name), self.embed_tokens.trained_deltas()),
+                HEAD => add_row_deltas(base.values(&name), self.head_changes()),
+                _ => to_vec(parameter),
             };
-            let mut values = base.values(&name);
-            for (id, change) in changes {
-                values[id * change.len()..]
-                    .iter_mut()
-                    .zip(change)
-                    .for_each(|(value, change)| *value += change);
-            }
             (name, values)
         });
-        base.with_trained(values)
+        base.with_trained_values(trained)
     }
 
-    /// Adds the gradients of `loss` to `sums`.
+    /// Runs the backward pass of `loss`, and adds the parameters' gradients to `sums`.
     pub fn add_gradients(&self, loss: Tensor<1>, sums: &mut Parameters) {
-        self.each((loss.backward(), sums));
+        self.accumulate(loss.backward(), sums);
     }
 
-    /// Adds the gradients of a `loss` of the final hidden states to `sums`. It keeps only each layer's input, and runs
-    /// each layer again on the way back. No graph then spans two devices.
+    /// Runs the forward and backward pass with gradient checkpointing, and adds the parameters'
+    /// gradients to `sums`. `loss` takes the final hidden states.
+    ///
+    /// The forward pass keeps only each layer's input, and the backward pass runs each layer again.
+    /// Each autodiff graph thus covers one layer, and never spans two devices.
     pub fn add_gradients_by_layer(
         &self,
-        input: Input,
+        input: ForwardInput,
         loss: impl FnOnce(Tensor<2>) -> Tensor<1>,
         sums: &mut Parameters,
     ) {
-        let through = |layers: &[Layer], index: usize, hidden: Tensor<2>| {
-            let mut pass = LayerPass::new(self.ops.of_layer(index), &input);
-            if index + 1 == layers.len() {
-                pass.narrow_to(input.outputs);
-            }
-            pass.carried = input
-                .carried
-                .as_ref()
-                .map(|carried| carried.0[index].clone());
-            layers[index].forward(hidden, &mut pass)
-        };
-        let (frozen, mut hiddens) = (
-            self.layers.valid(),
-            vec![input.embeddings.clone().without_autodiff()],
-        );
-        for index in 0..frozen.len() {
-            hiddens[index] = self.ops.of_layer(index).hold(hiddens[index].clone());
-            hiddens.push(through(&frozen, index, hiddens[index].clone()));
+        let frozen_layers = self.layers.valid();
+        let mut layer_inputs = Vec::with_capacity(frozen_layers.len());
+        let mut hidden = input.embeddings.clone().without_autodiff();
+        for (index, layer) in frozen_layers.iter().enumerate() {
+            let layer_input = self.ops.for_layer(index).to_device(hidden);
+            hidden = self.run_one_layer(layer, index, layer_input.clone(), &input);
+            layer_inputs.push(layer_input);
         }
-        hiddens[frozen.len()] = self.ops.hold(hiddens[frozen.len()].clone());
-        let mut next_leaf = || {
-            hiddens
-                .pop()
-                .expect("one for each layer, and one more")
-                .autodiff()
-                .require_grad()
-        };
-        let mut back = |loss: Tensor<1>, leaf: Tensor<2>| {
-            let mut gradients = loss.backward();
-            let upstream = leaf
-                .grad_remove(&mut gradients)
-                .expect("the loss depends on it");
-            self.each((gradients, &mut *sums));
-            upstream
-        };
-        let last = next_leaf();
-        let mut upstream = back(loss(self.norm.forward(last.clone(), &self.ops)), last);
-        for index in (0..frozen.len()).rev() {
-            let (leaf, pull) = (next_leaf(), self.ops.of_layer(index).hold(upstream));
-            let weighted = through(&self.layers, index, leaf.clone()) * pull;
-            upstream = back(self.ops.of_layer(index).sum(weighted), leaf);
+
+        let last_hidden = self.ops.to_device(hidden).autodiff().require_grad();
+        let loss = loss(self.norm.forward(last_hidden.clone(), &self.ops));
+        let mut grad_hidden = self.backward_to_leaf(loss, last_hidden, sums);
+
+        for (index, layer_input) in layer_inputs.into_iter().enumerate().rev() {
+            let ops = self.ops.for_layer(index);
+            let layer_input = layer_input.autodiff().require_grad();
+            let grad_output = ops.to_device(grad_hidden);
+            let output =
+                self.run_one_layer(&self.layers[index], index, layer_input.clone(), &input);
+            // `sum(output * grad_output)` has the same gradients as the loss has through `output`.
+            let surrogate_loss = ops.sum(output * grad_output);
+            grad_hidden = self.backward_to_leaf(surrogate_loss, layer_input, sums);
         }
+
         if input.embeddings.is_autodiff() {
-            self.add_gradients(
-                self.ops.sum(input.embeddings * self.ops.hold(upstream)),
-                sums,
-            );
+            let surrogate_loss = self
+                .ops
+                .sum(input.embeddings * self.ops.to_device(grad_hidden));
+            self.add_gradients(surrogate_loss, sums);
         }
     }
+
+    /// Runs `layer` as the model's layer number `index`, on `hidden`, which is on its device.
+    fn run_one_layer(
+        &self,
+        layer: &DecoderLayer,
+        index: usize,
+        hidden: Tensor<2>,
+        input: &ForwardInput,
+    ) -> Tensor<2> {
+        let mut context = LayerContext::new(self.ops.for_layer(index), input);
+        if index + 1 == self.layers.len() {
+            context.restrict_outputs(input.outputs);
+        }
+        context.past_cache = input
+            .cache
+            .as_ref()
+            .map(|cache| cache.layers[index].clone());
+        layer.forward(hidden, &mut context)
+    }
+
+    /// Like [`add_gradients`](Self::add_gradients), but also returns the gradient of `leaf`.
+    fn backward_to_leaf(
+        &self,
+        loss: Tensor<1>,
+        leaf: Tensor<2>,
+        sums: &mut Parameters,
+    ) -> Tensor<2> {
+        let mut gradients = loss.backward();
+        let grad_leaf = leaf
+            .grad_remove(&mut gradients)
+            .expect("the loss depends on the leaf");
+        self.accumulate(gradients, sums);
+        grad_leaf
+    }
+
+    fn accumulate(&self, gradients: Gradients, sums: &mut Parameters) {
+        self.visit(&mut GradientAccumulator {
+            names: &self.trainable_names,
+            gradients,
+            sums,
+        });
+    }
+}
+
+/// Adds each delta to its row of the flattened matrix `values`.
+fn add_row_deltas(mut values: Vec<f32>, deltas: Vec<(usize, Vec<f32>)>) -> Vec<f32> {
+    for (row, row_delta) in deltas {
+        let row_start = row * row_delta.len();
+        for (value, delta) in values[row_start..].iter_mut().zip(row_delta) {
+            *value += delta;
+        }
+    }
+    values
 }

@@ -1,60 +1,73 @@
-//! Gemma 4's tower: blocks like its text layers, then the mean of each token's patches.
+//! Gemma 4's tower: blocks like its text layers, and then the mean of each token's patches.
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use fulmen_formats::{Matrix, Reorder};
-use fulmen_kernels::Activation;
+use fulmen_kernels::{Activation, Ops};
 
-use super::plan::{PATCHES, POSITIONS, STANDARD_BIAS};
-use super::{Loader, Patches};
+use super::loader::TowerLoader;
+use super::patches::Patches;
+use super::plan::{PATCH_KERNEL, POSITION_EMBEDDING, STD_BIAS, STD_SCALE};
 use crate::blocks::{Linear, Mlp, RmsNorm};
 
-/// Gemma turns each half of a head by itself. With the middle quarters of the queries and keys swapped, that is the
-/// usual pairing over the whole head, and their products are the same.
-const QUARTERS: [usize; 4] = [0, 2, 1, 3];
+/// The order in which the four quarters of each query head and key head are loaded.
+///
+/// Gemma applies RoPE to each half of a head separately. With the middle quarters swapped, that is
+/// the usual pairing over the whole head. Queries and keys are permuted alike, so their dot
+/// products do not change.
+const QUARTER_ORDER: [usize; 4] = [0, 2, 1, 3];
+/// The row of the position table that holds the embeddings of the patches' columns.
+const COLUMN_TABLE: usize = 0;
+/// The row of the position table that holds the embeddings of the patches' rows.
+const ROW_TABLE: usize = 1;
 
-fn norm(loader: &Loader, gains: Vec<f32>) -> RmsNorm {
-    RmsNorm::new(loader.parameter(gains), loader.weights.config.epsilon)
+fn norm_with_gains(loader: &TowerLoader, gains: Vec<f32>) -> RmsNorm {
+    RmsNorm::new(loader.vector_from(gains), loader.config().epsilon)
 }
 
+fn load_norm(loader: &TowerLoader, name: &str) -> RmsNorm {
+    norm_with_gains(loader, loader.matrix(&format!("{name}.weight")).to_f32())
+}
+
+/// A linear layer, followed by an RMS norm over each head.
 #[derive(Debug, Module)]
-struct Projection {
+struct NormedProjection {
     linear: Linear,
     norm: RmsNorm,
 }
 
-impl Projection {
-    fn turning(loader: &Loader, name: &str) -> Self {
-        let (heads, quarter) = (
-            loader.weights.config.heads,
-            loader.weights.config.head_dim() / 4,
-        );
-        let order = Reorder::new(
-            quarter,
-            (0..heads).flat_map(|head| QUARTERS.map(|at| 4 * head + at)),
-        );
-        let gains = loader.matrix(&format!("{name}_norm.weight")).to_f32();
+impl NormedProjection {
+    /// Loads the projection of the queries or the keys, with each head in [`QUARTER_ORDER`].
+    fn load_for_rope(loader: &TowerLoader, name: &str) -> Self {
+        let config = loader.config();
+        let quarters =
+            (0..config.heads).flat_map(|head| QUARTER_ORDER.map(|quarter| 4 * head + quarter));
+        let order = Reorder::new(config.head_dim() / 4, quarters);
+
+        let stored_gains = loader.matrix(&format!("{name}_norm.weight")).to_f32();
+        let gains = (0..stored_gains.len())
+            .map(|index| stored_gains[order.source(index)])
+            .collect();
+        let weight = loader
+            .matrix(&format!("{name}.weight"))
+            .with_row_order(order);
         Self {
-            norm: norm(
-                loader,
-                (0..gains.len()).map(|at| gains[order.source(at)]).collect(),
-            ),
-            linear: loader.linear_of(
-                name,
-                loader
-                    .matrix(&format!("{name}.weight"))
-                    .with_row_order(order),
-            ),
+            norm: norm_with_gains(loader, gains),
+            linear: loader.linear_from(name, weight),
         }
+    }
+
+    fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        self.norm.forward(self.linear.forward(input, ops), ops)
     }
 }
 
 #[derive(Debug, Module)]
-struct Block {
+struct GemmaVisionBlock {
     input_layernorm: RmsNorm,
-    q_proj: Projection,
-    k_proj: Projection,
-    v_proj: Projection,
+    q_proj: NormedProjection,
+    k_proj: NormedProjection,
+    v_proj: NormedProjection,
     o_proj: Linear,
     post_attention_layernorm: RmsNorm,
     pre_feedforward_layernorm: RmsNorm,
@@ -62,54 +75,55 @@ struct Block {
     post_feedforward_layernorm: RmsNorm,
 }
 
-impl Block {
-    fn load(loader: &Loader) -> Self {
-        let stored = |name: &str| norm(loader, loader.matrix(&format!("{name}.weight")).to_f32());
+impl GemmaVisionBlock {
+    fn load(loader: &TowerLoader) -> Self {
         Self {
-            input_layernorm: stored("ln1"),
-            q_proj: Projection::turning(loader, "attn_q"),
-            k_proj: Projection::turning(loader, "attn_k"),
-            v_proj: Projection {
+            input_layernorm: load_norm(loader, "ln1"),
+            q_proj: NormedProjection::load_for_rope(loader, "attn_q"),
+            k_proj: NormedProjection::load_for_rope(loader, "attn_k"),
+            v_proj: NormedProjection {
                 linear: loader.linear("attn_v"),
-                norm: norm(loader, vec![1.0; loader.weights.config.head_dim()]),
+                norm: norm_with_gains(loader, vec![1.0; loader.config().head_dim()]),
             },
             o_proj: loader.linear("attn_out"),
-            post_attention_layernorm: stored("attn_post_norm"),
-            pre_feedforward_layernorm: stored("ln2"),
-            mlp: Mlp::new(
-                ["ffn_gate", "ffn_up", "ffn_down"].map(|name| loader.linear(name)),
-                Activation::GeluTanh,
-            ),
-            post_feedforward_layernorm: stored("ffn_post_norm"),
+            post_attention_layernorm: load_norm(loader, "attn_post_norm"),
+            pre_feedforward_layernorm: load_norm(loader, "ln2"),
+            mlp: Mlp {
+                gate_proj: loader.linear("ffn_gate"),
+                up_proj: loader.linear("ffn_up"),
+                down_proj: loader.linear("ffn_down"),
+                activation: Activation::GeluTanh,
+            },
+            post_feedforward_layernorm: load_norm(loader, "ffn_post_norm"),
         }
     }
 
+    /// Takes and returns `[patches, hidden]`.
     fn forward(&self, hidden: Tensor<2>, patches: &Patches) -> Tensor<2> {
         let ops = patches.ops;
         let normed = self.input_layernorm.forward(hidden.clone(), ops);
-        let heads = [&self.q_proj, &self.k_proj, &self.v_proj].map(|part| {
-            part.norm
-                .forward(part.linear.forward(normed.clone(), ops), ops)
-        });
-        let hidden = self
-            .post_attention_layernorm
-            .forward(self.o_proj.forward(patches.attend(heads, 1.0), ops), ops)
-            + hidden;
-        let fed = self.mlp.forward(
-            self.pre_feedforward_layernorm.forward(hidden.clone(), ops),
-            ops,
-        );
-        self.post_feedforward_layernorm.forward(fed, ops) + hidden
+        let query = self.q_proj.forward(normed.clone(), ops);
+        let key = self.k_proj.forward(normed.clone(), ops);
+        let value = self.v_proj.forward(normed, ops);
+        // Gemma 4 does not scale the scores.
+        let attended = self
+            .o_proj
+            .forward(patches.attend(query, key, value, 1.0), ops);
+        let hidden = self.post_attention_layernorm.forward(attended, ops) + hidden;
+
+        let normed = self.pre_feedforward_layernorm.forward(hidden.clone(), ops);
+        let mlp_output = self.mlp.forward(normed, ops);
+        self.post_feedforward_layernorm.forward(mlp_output, ops) + hidden
     }
 }
 
 #[derive(Debug, Module)]
-pub struct GemmaTower {
+pub(super) struct GemmaTower {
     input_proj: Linear,
-    /// One row for the columns' entries, and one for the rows'.
+    /// `[2, positions * hidden]`: see [`COLUMN_TABLE`] and [`ROW_TABLE`].
     #[module(skip)]
     position_embedding_table: Matrix,
-    layers: Vec<Block>,
+    layers: Vec<GemmaVisionBlock>,
     std_bias: Option<Param<Tensor<1>>>,
     std_scale: Option<Param<Tensor<1>>>,
     norm: RmsNorm,
@@ -117,56 +131,56 @@ pub struct GemmaTower {
 }
 
 impl GemmaTower {
-    pub(super) fn load(loader: &Loader) -> Self {
-        let config = &loader.weights.config;
-        let [std_bias, std_scale] = [STANDARD_BIAS, "v.std_scale"]
-            .map(|name| config.is_standardized.then(|| loader.vector(name)));
+    pub fn load(loader: &TowerLoader) -> Self {
+        let config = loader.config();
         Self {
-            input_proj: loader.linear_of(PATCHES, loader.matrix(PATCHES)),
-            position_embedding_table: loader.matrix(POSITIONS),
-            layers: loader.layers(Block::load),
-            std_bias,
-            std_scale,
-            norm: norm(loader, vec![1.0; config.width]),
+            input_proj: loader.linear_from(PATCH_KERNEL, loader.matrix(PATCH_KERNEL)),
+            position_embedding_table: loader.matrix(POSITION_EMBEDDING),
+            layers: loader.layers(GemmaVisionBlock::load),
+            std_bias: config.is_standardized.then(|| loader.vector(STD_BIAS)),
+            std_scale: config.is_standardized.then(|| loader.vector(STD_SCALE)),
+            norm: norm_with_gains(loader, vec![1.0; config.hidden_size]),
             embedding_projection: loader.linear("mm.input_projection"),
         }
     }
 
-    /// Returns `[tokens, hidden]`.
-    pub(super) fn forward(&self, patches: &Patches) -> Tensor<2> {
-        let (ops, count, width, merged) = (
-            patches.ops,
-            patches.places.len(),
-            patches.config.width,
-            patches.config.merge.pow(2),
-        );
-        let positions = |axis: usize| {
-            let mut entries = vec![0.0; patches.grid[axis] * width];
-            self.position_embedding_table
-                .read(1 - axis, 0, &mut entries);
-            ops.select(
-                ops.tensor(entries, [patches.grid[axis], width]),
-                &Vec::from_iter(patches.places.iter().map(|place| place[axis])),
-            )
-        };
-        let embedded = self
+    /// Returns `[tokens, text hidden]`.
+    pub fn forward(&self, patches: &Patches) -> Tensor<2> {
+        let ops = patches.ops;
+        let rows: Vec<usize> = patches.positions.iter().map(|patch| patch.row).collect();
+        let columns: Vec<usize> = patches.positions.iter().map(|patch| patch.column).collect();
+        // The patch embedder takes pixel values from -1 to 1.
+        let mut hidden = self
             .input_proj
             .forward(patches.values.clone() * 2.0 - 1.0, ops)
-            + positions(0)
-            + positions(1);
-        let hidden = self
-            .layers
-            .iter()
-            .fold(embedded, |hidden, block| block.forward(hidden, patches));
-        let mut pooled = hidden
-            .reshape([count / merged, merged, width])
-            .mean_dim(1)
-            .reshape([count / merged, width])
-            * (width as f32).sqrt();
+            + ops.select(self.position_table(ROW_TABLE, patches.rows, patches), &rows)
+            + ops.select(
+                self.position_table(COLUMN_TABLE, patches.columns, patches),
+                &columns,
+            );
+        for block in &self.layers {
+            hidden = block.forward(hidden, patches);
+        }
+
+        let [patch_count, width] = hidden.dims();
+        let per_token = patches.config.patches_per_token();
+        let token_count = patch_count / per_token;
+        let by_token = hidden.reshape([token_count, per_token, width]);
+        let means = by_token.mean_dim(1).reshape([token_count, width]);
+        let mut pooled = means * (width as f32).sqrt();
         if let (Some(bias), Some(scale)) = (&self.std_bias, &self.std_scale) {
             pooled = (pooled - bias.val().unsqueeze()) * scale.val().unsqueeze();
         }
         self.embedding_projection
             .forward(self.norm.forward(pooled, ops), ops)
+    }
+
+    /// The first `count` position embeddings of one axis's `table`, `[count, hidden]`.
+    fn position_table(&self, table: usize, count: usize, patches: &Patches) -> Tensor<2> {
+        let width = patches.config.hidden_size;
+        let mut embeddings = vec![0.0; count * width];
+        self.position_embedding_table
+            .read(table, 0, &mut embeddings);
+        patches.ops.tensor(embeddings, [count, width])
     }
 }

@@ -1,100 +1,157 @@
-//! An image cut into patches, with the attention among them that both towers share.
+//! An image cut into patches, and the attention among patches that all towers share.
 
 use burn::tensor::Tensor;
-use fulmen_kernels::{Mask, Ops, Rotation, TokenTree};
+use fulmen_kernels::{AttentionMask, Ops, RotaryAngles, TokenTree};
 
-use super::VisionConfig;
-use crate::Architecture;
+use super::config::{CHANNELS, VisionConfig};
+use crate::family::VisionTowerKind;
 
-/// The patches of each token lie together, so that merging them is a reshape.
-pub struct Patches<'a> {
+/// A patch's place in the image, counted in patches.
+#[derive(Clone, Copy)]
+pub(super) struct PatchPosition {
+    pub row: usize,
+    pub column: usize,
+}
+
+/// One image's patches. The patches of each token are consecutive, so merging them is a reshape.
+pub(super) struct Patches<'a> {
     pub config: &'a VisionConfig,
     pub ops: &'a Ops,
-    /// `[patches, colours × y × x]`, normalized.
+    /// The normalized pixels, `[patches, channels * y * x]`.
     pub values: Tensor<2>,
-    /// How many rows and columns of patches there are.
-    pub grid: [usize; 2],
-    /// Each patch's row and column.
-    pub places: Vec<[usize; 2]>,
-    rotation: Rotation,
-    mask: Mask,
+    /// The image's height, in patches.
+    pub rows: usize,
+    /// The image's width, in patches.
+    pub columns: usize,
+    pub positions: Vec<PatchPosition>,
+    rotation: RotaryAngles,
+    mask: AttentionMask,
 }
 
 impl<'a> Patches<'a> {
-    pub fn new(config: &'a VisionConfig, ops: &'a Ops, pixels: &[u8], tokens: [usize; 2]) -> Self {
-        let VisionConfig {
-            patch,
-            merge,
-            mean,
-            deviation,
-            ..
-        } = *config;
-        let grid = tokens.map(|count| count * merge);
-        let places = Vec::from_iter((0..grid[0] * grid[1]).map(|at| {
-            let (token, within) = (at / merge.pow(2), at % merge.pow(2));
-            [
-                token / tokens[1] * merge + within / merge,
-                token % tokens[1] * merge + within % merge,
-            ]
-        }));
-        let mut values = Vec::with_capacity(pixels.len());
-        for [row, column] in &places {
-            for (colour, y) in (0..3).flat_map(|colour| (0..patch).map(move |y| (colour, y))) {
-                let line =
-                    &pixels[3 * patch * ((row * patch + y) * grid[1] + column)..][..3 * patch];
-                let shades = line[colour..].iter().step_by(3);
-                values.extend(
-                    shades.map(|&shade| {
-                        (f32::from(shade) / 255.0 - mean[colour]) / deviation[colour]
-                    }),
-                );
-            }
-        }
+    /// `pixels` are RGB, row by row, and fill the given rows and columns of tokens.
+    pub fn new(
+        config: &'a VisionConfig,
+        ops: &'a Ops,
+        pixels: &[u8],
+        [token_rows, token_columns]: [usize; 2],
+    ) -> Self {
+        let columns = token_columns * config.merge_size;
+        let positions = positions_by_token(token_rows, token_columns, config.merge_size);
+        let count = positions.len();
+        let values = normalized_pixels(config, pixels, &positions, columns);
+        let rotation = rotation_2d(config, &positions, ops);
 
-        // Half of the rotary pairs follow one axis, and half the other.
-        let (pairs, count) = (config.head_dim() / 4, places.len());
-        let axes = if config.architecture == Architecture::Gemma4 {
-            [1, 0]
-        } else {
-            [0, 1]
-        };
-        let frequencies = Vec::from_iter(
-            (0..pairs).map(|pair| config.rope_theta.powf(pair as f32 / pairs as f32).recip()),
-        );
-        let steps = places
-            .iter()
-            .flat_map(|place| axes.map(|axis| place[axis] as f32));
-        let (sin, cos) = steps
-            .flat_map(|steps| {
-                frequencies
-                    .iter()
-                    .map(move |frequency| (steps * frequency).sin_cos())
-            })
-            .unzip();
-        let [sin, cos] = [sin, cos].map(|values| ops.tensor(values, [count, 2 * pairs]));
+        // The patches form a single sequence, with bidirectional attention.
         let mut tree = TokenTree::new(0);
         tree.push(None, count);
+        let all_patches: Vec<usize> = (0..count).collect();
         Self {
-            values: ops.tensor(values, [count, 3 * patch * patch]),
-            rotation: Rotation {
-                cos,
-                sin,
-                partner_offset: 2 * pairs,
-            },
-            mask: ops.two_way_mask(&tree, &Vec::from_iter(0..count)),
             config,
             ops,
-            grid,
-            places,
+            values: ops.tensor(values, [count, CHANNELS * config.patch_size.pow(2)]),
+            rows: token_rows * config.merge_size,
+            columns,
+            positions,
+            rotation,
+            mask: ops.two_way_mask(&tree, &all_patches),
         }
     }
 
-    /// Every patch attends to every other, with rotary positions. All are `[patches, width]`.
-    pub fn attend(&self, [query, key, value]: [Tensor<2>; 3], scale: f32) -> Tensor<2> {
+    /// Applies RoPE, and lets every patch attend to every patch. All tensors are
+    /// `[patches, hidden]`, and `scale` is the factor on the scores.
+    pub fn attend(
+        &self,
+        query: Tensor<2>,
+        key: Tensor<2>,
+        value: Tensor<2>,
+        scale: f32,
+    ) -> Tensor<2> {
         let head_dim = self.config.head_dim();
-        let [query, key] =
-            [query, key].map(|heads| self.ops.rotary(heads, head_dim, &self.rotation));
+        let query = self.ops.rotary(query, head_dim, &self.rotation);
+        let key = self.ops.rotary(key, head_dim, &self.rotation);
         self.ops
             .attention([query, key, value], head_dim, scale, &self.mask)
+    }
+}
+
+/// Every patch's position: token by token, and row by row within each token's square.
+fn positions_by_token(
+    token_rows: usize,
+    token_columns: usize,
+    merge_size: usize,
+) -> Vec<PatchPosition> {
+    let mut positions = Vec::new();
+    for token in 0..token_rows * token_columns {
+        let top = token / token_columns * merge_size;
+        let left = token % token_columns * merge_size;
+        for row in top..top + merge_size {
+            for column in left..left + merge_size {
+                positions.push(PatchPosition { row, column });
+            }
+        }
+    }
+    positions
+}
+
+/// Each patch's pixels as `[channels, y, x]`, for an image that is `columns` patches wide.
+fn normalized_pixels(
+    config: &VisionConfig,
+    pixels: &[u8],
+    positions: &[PatchPosition],
+    columns: usize,
+) -> Vec<f32> {
+    let patch_size = config.patch_size;
+    let patch_line_bytes = CHANNELS * patch_size;
+    let mut values = Vec::with_capacity(pixels.len());
+    for position in positions {
+        for channel in 0..CHANNELS {
+            let mean = config.image_mean[channel];
+            let deviation = config.image_std[channel];
+            for y in 0..patch_size {
+                let image_row = position.row * patch_size + y;
+                let start = (image_row * columns + position.column) * patch_line_bytes;
+                let line = &pixels[start..start + patch_line_bytes];
+                for &byte in line[channel..].iter().step_by(CHANNELS) {
+                    values.push((f32::from(byte) / 255.0 - mean) / deviation);
+                }
+            }
+        }
+    }
+    values
+}
+
+/// Two-dimensional RoPE: half of a head's pairs rotate with one image axis, and half with the
+/// other.
+fn rotation_2d(config: &VisionConfig, positions: &[PatchPosition], ops: &Ops) -> RotaryAngles {
+    let pairs_per_axis = config.head_dim() / 4;
+    let frequencies: Vec<f32> = (0..pairs_per_axis)
+        .map(|pair| {
+            config
+                .rope_theta
+                .powf(pair as f32 / pairs_per_axis as f32)
+                .recip()
+        })
+        .collect();
+    let mut sines = Vec::new();
+    let mut cosines = Vec::new();
+    for position in positions {
+        let coordinates = match config.kind {
+            VisionTowerKind::Qwen3_5 => [position.row, position.column],
+            VisionTowerKind::Gemma4 => [position.column, position.row],
+        };
+        for coordinate in coordinates {
+            for &frequency in &frequencies {
+                let (sin, cos) = (coordinate as f32 * frequency).sin_cos();
+                sines.push(sin);
+                cosines.push(cos);
+            }
+        }
+    }
+    let pairs = 2 * pairs_per_axis;
+    RotaryAngles {
+        sin: ops.tensor(sines, [positions.len(), pairs]),
+        cos: ops.tensor(cosines, [positions.len(), pairs]),
+        partner_offset: pairs,
     }
 }

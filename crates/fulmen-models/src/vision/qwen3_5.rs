@@ -1,31 +1,33 @@
-//! Qwen3.5's tower: a ViT with a resampled position table, and an MLP that merges each token's patches.
+//! Qwen3.5's tower: a vision transformer with an interpolated position table, and then an MLP that
+//! merges each token's patches.
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use burn::tensor::activation::gelu;
 use fulmen_formats::{Encoding, Matrix, StoredTensor};
-use fulmen_kernels::Activation;
+use fulmen_kernels::{Activation, Ops};
 
-use super::plan::{PATCHES, POSITIONS, SECOND_FRAME};
-use super::{Loader, Patches};
+use super::loader::TowerLoader;
+use super::patches::Patches;
+use super::plan::{PATCH_KERNEL, POSITION_EMBEDDING, SECOND_FRAME_KERNEL};
 use crate::blocks::Linear;
 
 #[derive(Debug, Module)]
-struct Biased {
+struct LinearWithBias {
     linear: Linear,
     bias: Param<Tensor<1>>,
 }
 
-impl Biased {
-    fn load(loader: &Loader, name: &str) -> Self {
+impl LinearWithBias {
+    fn load(loader: &TowerLoader, name: &str) -> Self {
         Self {
             linear: loader.linear(name),
             bias: loader.vector(&format!("{name}.bias")),
         }
     }
 
-    fn forward(&self, input: Tensor<2>, patches: &Patches) -> Tensor<2> {
-        self.linear.forward(input, patches.ops) + self.bias.val().unsqueeze()
+    fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        self.linear.forward(input, ops) + self.bias.val().unsqueeze()
     }
 }
 
@@ -33,149 +35,162 @@ impl Biased {
 struct LayerNorm {
     weight: Param<Tensor<1>>,
     bias: Param<Tensor<1>>,
+    epsilon: f32,
 }
 
 impl LayerNorm {
-    fn load(loader: &Loader, name: &str) -> Self {
-        let [weight, bias] =
-            ["weight", "bias"].map(|part| loader.vector(&format!("{name}.{part}")));
-        Self { weight, bias }
-    }
-
-    fn forward(&self, input: Tensor<2>, patches: &Patches) -> Tensor<2> {
-        let mean = input.clone().mean_dim(1);
-        patches
-            .ops
-            .rms_norm(input - mean, &self.weight.val(), patches.config.epsilon)
-            + self.bias.val().unsqueeze()
-    }
-}
-
-#[derive(Debug, Module)]
-struct Block {
-    norm1: LayerNorm,
-    qkv: Biased,
-    proj: Biased,
-    norm2: LayerNorm,
-    linear_fc1: Biased,
-    linear_fc2: Biased,
-}
-
-impl Block {
-    fn load(loader: &Loader) -> Self {
-        let [norm1, norm2] = ["ln1", "ln2"].map(|name| LayerNorm::load(loader, name));
-        let [qkv, proj, linear_fc1, linear_fc2] =
-            ["attn_qkv", "attn_out", "ffn_up", "ffn_down"].map(|name| Biased::load(loader, name));
+    fn load(loader: &TowerLoader, name: &str) -> Self {
         Self {
-            norm1,
-            qkv,
-            proj,
-            norm2,
-            linear_fc1,
-            linear_fc2,
+            weight: loader.vector(&format!("{name}.weight")),
+            bias: loader.vector(&format!("{name}.bias")),
+            epsilon: loader.config().epsilon,
         }
     }
 
-    fn forward(&self, hidden: Tensor<2>, patches: &Patches) -> Tensor<2> {
-        let (width, scale) = (
-            patches.config.width,
-            (patches.config.head_dim() as f32).sqrt().recip(),
-        );
-        let fused = self
-            .qkv
-            .forward(self.norm1.forward(hidden.clone(), patches), patches);
-        let attended = patches.attend(
-            [0, 1, 2].map(|part| fused.clone().narrow(1, part * width, width)),
-            scale,
-        );
-        let hidden = self.proj.forward(attended, patches) + hidden;
-        let wide = self
-            .linear_fc1
-            .forward(self.norm2.forward(hidden.clone(), patches), patches);
-        self.linear_fc2
-            .forward(patches.ops.activate(Activation::GeluTanh, wide), patches)
-            + hidden
+    /// A layer norm is the RMS norm of the centred input, plus a bias.
+    fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        let mean = input.clone().mean_dim(1);
+        let normed = ops.rms_norm(input - mean, &self.weight.val(), self.epsilon);
+        normed + self.bias.val().unsqueeze()
     }
 }
 
 #[derive(Debug, Module)]
-pub struct QwenTower {
-    patch_embed: Biased,
+struct QwenVisionBlock {
+    norm1: LayerNorm,
+    qkv: LinearWithBias,
+    proj: LinearWithBias,
+    norm2: LayerNorm,
+    linear_fc1: LinearWithBias,
+    linear_fc2: LinearWithBias,
+}
+
+impl QwenVisionBlock {
+    fn load(loader: &TowerLoader) -> Self {
+        Self {
+            norm1: LayerNorm::load(loader, "ln1"),
+            qkv: LinearWithBias::load(loader, "attn_qkv"),
+            proj: LinearWithBias::load(loader, "attn_out"),
+            norm2: LayerNorm::load(loader, "ln2"),
+            linear_fc1: LinearWithBias::load(loader, "ffn_up"),
+            linear_fc2: LinearWithBias::load(loader, "ffn_down"),
+        }
+    }
+
+    /// Takes and returns `[patches, hidden]`.
+    fn forward(&self, hidden: Tensor<2>, patches: &Patches) -> Tensor<2> {
+        let ops = patches.ops;
+        let width = patches.config.hidden_size;
+        let scale = (patches.config.head_dim() as f32).sqrt().recip();
+
+        let qkv = self
+            .qkv
+            .forward(self.norm1.forward(hidden.clone(), ops), ops);
+        let query = qkv.clone().narrow(1, 0, width);
+        let key = qkv.clone().narrow(1, width, width);
+        let value = qkv.narrow(1, 2 * width, width);
+        let attended = patches.attend(query, key, value, scale);
+        let hidden = self.proj.forward(attended, ops) + hidden;
+
+        let expanded = self
+            .linear_fc1
+            .forward(self.norm2.forward(hidden.clone(), ops), ops);
+        let activated = ops.activate(Activation::GeluTanh, expanded);
+        self.linear_fc2.forward(activated, ops) + hidden
+    }
+}
+
+#[derive(Debug, Module)]
+pub(super) struct QwenTower {
+    patch_embed: LinearWithBias,
+    /// A square grid of position embeddings, `[side * side, hidden]`.
     #[module(skip)]
     pos_embed: Matrix,
-    blocks: Vec<Block>,
-    norm: LayerNorm,
-    linear_fc1: Biased,
-    linear_fc2: Biased,
+    blocks: Vec<QwenVisionBlock>,
+    merger_norm: LayerNorm,
+    merger_fc1: LinearWithBias,
+    merger_fc2: LinearWithBias,
 }
 
 impl QwenTower {
-    pub(super) fn load(loader: &Loader) -> Self {
-        let [first, second] = [PATCHES, SECOND_FRAME].map(|name| loader.matrix(name));
-        let sums = Vec::from_iter(
-            first
-                .to_f32()
-                .iter()
-                .zip(second.to_f32())
-                .map(|(first, second)| first + second),
-        );
-        let kernel = StoredTensor::encode(Encoding::F32, first.dims().into(), &sums);
+    pub fn load(loader: &TowerLoader) -> Self {
         Self {
-            patch_embed: Biased {
-                linear: loader.linear_of(PATCHES, kernel.into()),
+            patch_embed: LinearWithBias {
+                linear: loader.linear_from(PATCH_KERNEL, still_image_kernel(loader)),
                 bias: loader.vector("v.patch_embd.bias"),
             },
-            pos_embed: loader.matrix(POSITIONS),
-            blocks: loader.layers(Block::load),
-            norm: LayerNorm::load(loader, "v.post_ln"),
-            linear_fc1: Biased::load(loader, "mm.0"),
-            linear_fc2: Biased::load(loader, "mm.2"),
+            pos_embed: loader.matrix(POSITION_EMBEDDING),
+            blocks: loader.layers(QwenVisionBlock::load),
+            merger_norm: LayerNorm::load(loader, "v.post_ln"),
+            merger_fc1: LinearWithBias::load(loader, "mm.0"),
+            merger_fc2: LinearWithBias::load(loader, "mm.2"),
         }
     }
 
-    /// Returns `[tokens, hidden]`.
-    pub(super) fn forward(&self, patches: &Patches) -> Tensor<2> {
-        let embedded =
-            self.patch_embed.forward(patches.values.clone(), patches) + self.positions(patches);
-        let hidden = self
-            .blocks
-            .iter()
-            .fold(embedded, |hidden, block| block.forward(hidden, patches));
-        let ([count, width], merged) = (hidden.dims(), patches.config.merge.pow(2));
-        let tokens = self
-            .norm
-            .forward(hidden, patches)
-            .reshape([count / merged, merged * width]);
-        self.linear_fc2
-            .forward(gelu(self.linear_fc1.forward(tokens, patches)), patches)
+    /// Returns `[tokens, text hidden]`.
+    pub fn forward(&self, patches: &Patches) -> Tensor<2> {
+        let ops = patches.ops;
+        let embedded = self.patch_embed.forward(patches.values.clone(), ops);
+        let mut hidden = embedded + self.position_embeddings(patches);
+        for block in &self.blocks {
+            hidden = block.forward(hidden, patches);
+        }
+
+        let [patch_count, width] = hidden.dims();
+        let per_token = patches.config.patches_per_token();
+        let normed = self.merger_norm.forward(hidden, ops);
+        let tokens = normed.reshape([patch_count / per_token, per_token * width]);
+        let activated = gelu(self.merger_fc1.forward(tokens, ops));
+        self.merger_fc2.forward(activated, ops)
     }
 
-    /// The square table, stretched bilinearly so that its corners lie on the image's.
-    fn positions(&self, patches: &Patches) -> Tensor<2> {
-        let (table, side, width) = (
-            self.pos_embed.to_f32(),
-            patches.config.positions,
-            patches.config.width,
-        );
-        let neighbours = |at: usize, count: usize| {
-            let source = (at * (side - 1)) as f32 / (count - 1).max(1) as f32;
-            [
-                (source as usize, 1.0 - source.fract()),
-                ((source as usize + 1).min(side - 1), source.fract()),
-            ]
-        };
-        let mut values = vec![0.0; patches.places.len() * width];
-        for (values, &[row, column]) in values.chunks_mut(width).zip(&patches.places) {
-            for (row, vertical) in neighbours(row, patches.grid[0]) {
-                for (column, horizontal) in neighbours(column, patches.grid[1]) {
-                    let entries = &table[(row * side + column) * width..];
-                    values
-                        .iter_mut()
-                        .zip(entries)
-                        .for_each(|(value, entry)| *value += vertical * horizontal * entry);
+    /// Each patch's position embedding, `[patches, hidden]`. The square table is interpolated
+    /// bilinearly, with its corners on the image's corners.
+    fn position_embeddings(&self, patches: &Patches) -> Tensor<2> {
+        let table = self.pos_embed.to_f32();
+        let side = patches.config.positions_per_axis;
+        let width = patches.config.hidden_size;
+        let patch_count = patches.positions.len();
+        let mut values = vec![0.0f32; patch_count * width];
+        for (embedding, position) in values.chunks_mut(width).zip(&patches.positions) {
+            for (row, row_weight) in interpolation_taps(position.row, patches.rows, side) {
+                for (column, column_weight) in
+                    interpolation_taps(position.column, patches.columns, side)
+                {
+                    let entry = &table[(row * side + column) * width..];
+                    for (value, &table_value) in embedding.iter_mut().zip(entry) {
+                        *value += row_weight * column_weight * table_value;
+                    }
                 }
             }
         }
-        patches.ops.tensor(values, [patches.places.len(), width])
+        patches.ops.tensor(values, [patch_count, width])
     }
+}
+
+/// A still image fills both frames of a patch, so the two frames' kernels can be added up.
+fn still_image_kernel(loader: &TowerLoader) -> Matrix {
+    let first_frame = loader.matrix(PATCH_KERNEL);
+    let second_frame = loader.matrix(SECOND_FRAME_KERNEL);
+    let mut sums = first_frame.to_f32();
+    for (sum, value) in sums.iter_mut().zip(second_frame.to_f32()) {
+        *sum += value;
+    }
+    Matrix::from(StoredTensor::encode(
+        Encoding::F32,
+        first_frame.dims().into(),
+        &sums,
+    ))
+}
+
+/// For patch `index` of the `count` along an axis, the two nearest of the table's `side` entries,
+/// each with its weight in a linear interpolation.
+fn interpolation_taps(index: usize, count: usize, side: usize) -> [(usize, f32); 2] {
+    let coordinate = (index * (side - 1)) as f32 / (count - 1).max(1) as f32;
+    let below = coordinate as usize;
+    let above = (below + 1).min(side - 1);
+    [
+        (below, 1.0 - coordinate.fract()),
+        (above, coordinate.fract()),
+    ]
 }

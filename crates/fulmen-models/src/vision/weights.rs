@@ -1,65 +1,52 @@
-//! A tower's weights, mapped and checked, in the layout of an `mmproj` file whatever their format.
+//! A tower's weights, memory-mapped and checked. Whatever their format, they get the names and the
+//! layout of an `mmproj` file.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::gguf::Gguf;
 use fulmen_formats::{Encoding, FormatError, Matrix, StoredTensor};
 use indexmap::IndexMap;
 
-use super::VisionConfig;
-use super::plan::{PATCHES, SECOND_FRAME};
-use crate::error::TensorFault;
-use crate::{Adapter, Architecture, Checkpoint, ModelConfig, ModelError, Origin, Recode, Storage};
+use super::config::{CHANNELS, VisionConfig};
+use super::plan::{PATCH_KERNEL, QWEN_FRAMES};
+use crate::adapter::Adapter;
+use crate::checkpoint::{Checkpoint, CheckpointOrigin, Shard};
+use crate::config::ModelConfig;
+use crate::error::{ModelError, TensorFault, check_shape, require_no_faults};
+use crate::family::VisionTowerKind;
+use crate::precision::MatrixStorage;
+use crate::recode::Recode;
 
-/// A vision tower with its projector.
+/// What an error says that the tensors do not fit.
+const CHECKED_AGAINST: &str = "its vision tower";
+
+/// The weights of a vision tower and its projector.
 #[derive(Clone, Debug)]
 pub struct VisionWeights {
-    /// Its sizes.
+    /// The tower's configuration.
     pub config: VisionConfig,
-    /// Its `mmproj` file, unless it is part of a checkpoint.
+    /// The `mmproj` file, or `None` if the tower is part of a checkpoint folder.
     pub file: Option<PathBuf>,
-    /// The model that such a file names.
+    /// The model's name, if the `mmproj` file gives one.
     pub name: Option<String>,
-    /// Whether an adapter has been merged into it.
+    /// Whether an adapter has been merged into the weights.
     pub is_adapted: bool,
     tensors: IndexMap<String, Matrix>,
 }
 
-fn fault(name: &str, expected: &[usize], found: Option<&Matrix>) -> Option<TensorFault> {
-    match found.map(|matrix| matrix.stored().shape()) {
-        None => Some(TensorFault::Missing(name.into())),
-        Some(found) => (found != expected).then(|| TensorFault::WrongShape {
-            name: name.into(),
-            expected: expected.into(),
-            found: found.into(),
-        }),
-    }
-}
-
-fn refuse(path: &Path, faults: Vec<TensorFault>) -> Result<(), ModelError> {
-    if faults.is_empty() {
-        Ok(())
-    } else {
-        Err(ModelError::Tensors {
-            path: path.into(),
-            expected: "its vision tower",
-            faults,
-        })
-    }
-}
-
 impl VisionWeights {
-    /// The size of all its tensors.
+    /// The size of all the tensors, in bytes.
     pub fn byte_len(&self) -> usize {
         self.tensors.values().map(Matrix::byte_len).sum()
     }
 
-    /// The tower of a checkpoint folder, if it has one, with the adapter's changes to it.
+    /// The tower of a checkpoint folder, if it has one, with the adapter's changes merged in.
     pub fn of_checkpoint(
         checkpoint: &Checkpoint,
         adapter: Option<&Adapter>,
     ) -> Result<Option<Self>, ModelError> {
-        let Origin::Folder {
+        let CheckpointOrigin::Folder {
             path,
             config,
             shards,
@@ -67,49 +54,50 @@ impl VisionWeights {
         else {
             return Ok(None);
         };
-        let invalid = |reason: String| FormatError::invalid(path, reason);
         let Some(config) = VisionConfig::of_folder(config) else {
             return Ok(None);
         };
         let config = config
             .and_then(|config| config.with_processor(path))
-            .map_err(invalid)?;
-        let (plan, find) = (config.plan(), |name: &str| {
-            shards.iter().find_map(|shard| shard.tensors.get(name))
-        });
-        if plan.iter().all(|spec| find(&spec.name).is_none()) {
+            .map_err(|error| FormatError::invalid(path, error))?;
+
+        // A checkpoint that was saved without its tower may still have the tower's config.
+        let plan = config.plan();
+        if plan
+            .iter()
+            .all(|spec| Shard::find_tensor(shards, &spec.name).is_none())
+        {
             return Ok(None);
         }
-        refuse(
-            path,
-            plan.iter()
-                .filter_map(|spec| fault(&spec.name, &spec.shape, find(&spec.name)))
-                .collect(),
-        )?;
-
-        let (mut tensors, mut is_adapted) = (IndexMap::new(), false);
+        let mut faults = Vec::new();
         for spec in &plan {
-            let mut matrix = find(&spec.name).expect("none is missing").clone();
-            if adapter.is_some_and(|adapter| adapter.changes(&spec.name)) {
-                let storage = Storage::Plain(Encoding::F32);
-                let merging = Recode {
-                    name: &spec.name,
-                    source: matrix,
-                    adapter,
-                    storage,
-                    gguf: None,
-                    importance: None,
-                };
-                (matrix, is_adapted) = (
-                    merging
-                        .to_matrix()
-                        .map_err(|error| invalid(error.to_string()))?,
-                    true,
-                );
+            let found =
+                Shard::find_tensor(shards, &spec.name).map(|matrix| matrix.stored().shape());
+            if let Err(fault) = check_shape(&spec.name, &spec.shape, found) {
+                faults.push(fault);
             }
-            match spec.gguf_name.as_str() {
-                PATCHES => tensors.extend(patch_kernels(&config, &matrix)),
-                name => _ = tensors.insert(name.into(), matrix),
+        }
+        require_no_faults(path, CHECKED_AGAINST, faults)?;
+
+        let mut tensors = IndexMap::new();
+        let mut is_adapted = false;
+        for spec in plan {
+            let mut matrix = Shard::find_tensor(shards, &spec.name)
+                .expect("no tensor is missing")
+                .clone();
+            if let Some(adapter) = adapter
+                && adapter.changes(&spec.name)
+            {
+                matrix = merge_adapter(&spec.name, matrix, adapter)
+                    .map_err(|error| FormatError::invalid(path, error))?;
+                is_adapted = true;
+            }
+            if spec.gguf_name == PATCH_KERNEL {
+                for (frame, &name) in config.gguf_kernel_names().iter().enumerate() {
+                    tensors.insert(name.to_owned(), frame_kernel(&config, &matrix, frame));
+                }
+            } else {
+                tensors.insert(spec.gguf_name, matrix);
             }
         }
         Ok(Some(Self {
@@ -121,61 +109,79 @@ impl VisionWeights {
         }))
     }
 
-    /// Opens an `mmproj` file for this text model. An audio tower in it is left aside.
+    /// Opens an `mmproj` file for this text model. An audio tower in the file is ignored.
     pub fn open_mmproj(path: &Path, model: &ModelConfig) -> Result<Self, ModelError> {
         let gguf = Gguf::open(path)?;
-        let config = VisionConfig::from_gguf(&gguf, model.architecture, model.hidden_size)
-            .map_err(|reason| FormatError::invalid(path, reason))?;
-        let mut stored = IndexMap::<_, Matrix>::from_iter(
-            gguf.tensors
-                .into_iter()
-                .map(|(name, tensor)| (name, tensor.into())),
-        );
-        let (mut tensors, mut faults) = (IndexMap::new(), Vec::new());
+        let config = VisionConfig::from_gguf(&gguf, model)
+            .map_err(|error| FormatError::invalid(path, error))?;
+
+        let mut stored = gguf.tensors;
+        let mut tensors = IndexMap::new();
+        let mut faults = Vec::new();
         for (name, shape) in config.gguf_plan() {
-            faults.extend(fault(&name, &shape, stored.get(&name)));
-            tensors.extend(stored.swap_remove_entry(&name));
+            let found = stored.get(&name).map(|tensor| tensor.shape());
+            if let Err(fault) = check_shape(&name, &shape, found) {
+                faults.push(fault);
+            }
+            if let Some(tensor) = stored.swap_remove(&name) {
+                tensors.insert(name, Matrix::from(tensor));
+            }
         }
-        faults.extend(
-            stored
-                .into_keys()
-                .filter(|name| name.starts_with("v."))
-                .map(TensorFault::Unknown),
-        );
-        refuse(path, faults)?;
-        let name = gguf.metadata.get("general.name").ok();
+        for name in stored.into_keys() {
+            if name.starts_with("v.") {
+                faults.push(TensorFault::Unknown(name));
+            }
+        }
+        require_no_faults(path, CHECKED_AGAINST, faults)?;
         Ok(Self {
             config,
             file: Some(path.into()),
-            name,
+            name: gguf.metadata.get("general.name").ok(),
             is_adapted: false,
             tensors,
         })
     }
 
-    /// A tensor of [`VisionConfig::gguf_plan`].
+    /// A tensor, by its name in [`VisionConfig::gguf_plan`].
     pub fn matrix(&self, name: &str) -> &Matrix {
         &self.tensors[name]
     }
 }
 
-/// Qwen3.5 stores a kernel as `[colours, frames, y, x]`, and Gemma 4 as `[y, x, colours]`.
-fn patch_kernels(config: &VisionConfig, stored: &Matrix) -> Vec<(String, Matrix)> {
-    let (values, area, length) = (stored.to_f32(), config.patch.pow(2), stored.dims()[1]);
-    let kernel = |name: &str, source: &dyn Fn(usize, usize) -> usize| {
-        let rows = values
-            .chunks(length)
-            .flat_map(|row| (0..3 * area).map(move |at| row[source(at / area, at % area)]));
-        let shape = vec![config.width, 3, config.patch, config.patch];
-        (
-            name.to_owned(),
-            StoredTensor::encode(Encoding::F32, shape, &Vec::from_iter(rows)).into(),
-        )
+/// The weight `name` with the adapter's change added, as `f32`.
+fn merge_adapter(name: &str, source: Matrix, adapter: &Adapter) -> io::Result<Matrix> {
+    let recode = Recode {
+        name,
+        source,
+        adapter: Some(adapter),
+        storage: MatrixStorage::Plain(Encoding::F32),
+        gguf: None,
+        importance: None,
     };
-    match config.architecture {
-        Architecture::Gemma4 => vec![kernel(PATCHES, &|colour, pixel| 3 * pixel + colour)],
-        _ => Vec::from_iter((0..).zip([PATCHES, SECOND_FRAME]).map(|(frame, name)| {
-            kernel(name, &|colour, pixel| (2 * colour + frame) * area + pixel)
-        })),
+    recode.to_matrix()
+}
+
+/// One frame of a checkpoint's patch kernel, in an `mmproj` file's `[hidden, channels, y, x]`.
+fn frame_kernel(config: &VisionConfig, stored: &Matrix, frame: usize) -> Matrix {
+    let pixels = config.patch_size.pow(2);
+    let [_, row_length] = stored.dims();
+    let mut values = Vec::new();
+    for row in stored.to_f32().chunks(row_length) {
+        for channel in 0..CHANNELS {
+            for pixel in 0..pixels {
+                let index = match config.kind {
+                    // A row is `[channels, frames, y, x]`.
+                    VisionTowerKind::Qwen3_5 => (QWEN_FRAMES * channel + frame) * pixels + pixel,
+                    // A row is `[y, x, channels]`.
+                    VisionTowerKind::Gemma4 => CHANNELS * pixel + channel,
+                };
+                values.push(row[index]);
+            }
+        }
     }
+    Matrix::from(StoredTensor::encode(
+        Encoding::F32,
+        config.gguf_kernel_shape(),
+        &values,
+    ))
 }

@@ -1,7 +1,10 @@
-//! The routes, and the OpenAPI document that is derived from their handlers.
+//! The router, and the OpenAPI document that is derived from the handlers.
+//!
+//! The doc comments of handlers and of `ToSchema` types are the text of that document.
 
 mod decisions;
-pub mod playground;
+mod health_report;
+mod schema;
 mod status;
 mod systemone;
 
@@ -16,43 +19,47 @@ use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::access;
-use crate::app::App;
-use crate::error::ServeError;
+use crate::api_error::ApiError;
+use crate::app::AppState;
+use crate::{access, playground};
 
-pub const DECISIONS: &str = "/v1/decisions";
-pub const HEALTH: &str = "/health";
-pub const METRICS: &str = "/metrics";
-
-pub fn router(app: Arc<App>) -> Router {
-    let (router, mut document) = OpenApiRouter::with_openapi(OpenApi::new(
-        Info::new("Fulmen", env!("CARGO_PKG_VERSION")),
-        Paths::new(),
-    ))
-    .routes(routes!(systemone::systemone))
-    .routes(routes!(systemone::alias))
-    .routes(routes!(decisions::decisions))
-    .routes(routes!(status::models))
-    .routes(routes!(status::health))
-    .routes(routes!(status::metrics))
-    .routes(routes!(status::reload))
-    .split_for_parts();
-    document
-        .components
-        .get_or_insert_default()
-        .add_security_scheme(
-            "key",
-            SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
-        );
-    document.security = Some(vec![
-        SecurityRequirement::default(),
-        SecurityRequirement::new("key", [""; 0]),
-    ]);
+/// Returns the router of the whole server.
+pub fn router(app: Arc<AppState>) -> Router {
+    let info = Info::new("Fulmen", env!("CARGO_PKG_VERSION"));
+    let (router, mut document) = OpenApiRouter::with_openapi(OpenApi::new(info, Paths::new()))
+        .routes(routes!(systemone::systemone))
+        .routes(routes!(systemone::alias))
+        .routes(routes!(decisions::decisions))
+        .routes(routes!(status::models))
+        .routes(routes!(status::health))
+        .routes(routes!(status::metrics))
+        .routes(routes!(status::reload))
+        .split_for_parts();
+    document_optional_api_key(&mut document);
     router
         .route("/openapi.json", get(|| async { Json(document) }))
         .merge(playground::router())
-        .method_not_allowed_fallback(|| async { ServeError::WrongMethod })
+        .method_not_allowed_fallback(|| async { ApiError::WrongMethod })
         .fallback(|| async { (StatusCode::NOT_FOUND, Json(json!({"error": "not found"}))) })
-        .layer(middleware::from_fn_with_state(app.clone(), access::guard))
+        .layer(middleware::from_fn_with_state(
+            app.clone(),
+            access::authorize_and_record,
+        ))
         .with_state(app)
+}
+
+/// Declares that a request carries either no credentials or a bearer token.
+fn document_optional_api_key(document: &mut OpenApi) {
+    const SCHEME_NAME: &str = "key";
+    const NO_SCOPES: [&str; 0] = [];
+
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme(SCHEME_NAME, bearer);
+    document.security = Some(vec![
+        SecurityRequirement::default(),
+        SecurityRequirement::new(SCHEME_NAME, NO_SCOPES),
+    ]);
 }

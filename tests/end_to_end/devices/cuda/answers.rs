@@ -10,17 +10,16 @@ const LIMIT: f64 = 1e-3;
 fn check_doctor(device: &str) -> Machine {
     let machine = Machine::new(Mode::Execute);
     let (report, _) = result_of(&mut machine.fulmen(&["doctor", "--device", device]), "");
-    assert!(
-        report["ok"] == true && report["kernels"].as_array().unwrap().len() > 10,
-        "{report}"
-    );
+    assert_eq!(report["ok"], true, "{report}");
+    assert!(report["kernels"].as_array().unwrap().len() > 10, "{report}");
     machine
 }
 
 #[test]
-fn every_kernel_and_its_gradients_equal_their_plain_twins() {
+fn every_kernel_and_its_gradients_equal_the_reference_implementation() {
     let machine = check_doctor("cuda");
-    // The forward product, the input's gradient and the weight's gradient each transpose their operands differently.
+    // The matmuls for the output, the input's gradient and the weight's gradient each transpose
+    // their operands differently.
     let products = machine.events("multiplied");
     for operations in ["TN", "NN", "NT"] {
         assert!(
@@ -31,7 +30,7 @@ fn every_kernel_and_its_gradients_equal_their_plain_twins() {
 }
 
 #[test]
-fn thorough_every_kernel_equals_its_twin_in_f32_without_cublaslt() {
+fn thorough_every_kernel_equals_the_reference_in_f32_without_cublaslt() {
     assert!(check_doctor("cuda-exact").events("multiplied").is_empty());
 }
 
@@ -88,16 +87,16 @@ fn a_cached_record_gives_transformers_logits() {
         let machine = Machine::new(Mode::Execute);
         let flags = ["--device", "cuda-exact", "--context", "1000", "--text-only"];
         let server = machine.serve(&fixture(architecture), &flags);
-        let threads = || {
+        let threads_launched = || {
             machine
                 .events("launched")
                 .iter()
                 .map(|launch| launch.number)
                 .sum::<usize>()
         };
-        let mut work = Vec::new();
+        let mut threads_per_request = Vec::new();
         for _ in 0..2 {
-            let before = threads();
+            let before = threads_launched();
             let got = logits(&server.ask(&reference_request()));
             assert_close(
                 &got,
@@ -105,16 +104,17 @@ fn a_cached_record_gives_transformers_logits() {
                 LIMIT,
                 architecture,
             );
-            work.push(threads() - before);
+            threads_per_request.push(threads_launched() - before);
         }
+        assert_eq!(server.health()["cache"]["records"], 1, "{architecture}");
         assert!(
-            server.health()["cache"]["records"] == 1 && work[1] < work[0],
-            "{architecture}: {work:?}"
+            threads_per_request[1] < threads_per_request[0],
+            "{architecture}: {threads_per_request:?}"
         );
     }
 }
 
-/// Each token's keys are appended in place, and the two questions go on from one shared record.
+/// Each token is appended to the KV cache in place, and both questions share the record's prefix.
 #[test]
 fn an_analysis_has_transformers_tokens() {
     let machine = Machine::new(Mode::Execute);
@@ -147,12 +147,13 @@ fn a_prompt_of_several_passes_reads_as_on_the_cpu() {
             &machine,
             &fixture(architecture),
             &["--context", "3000"],
-            &asking(0, 2150, 3),
+            &sized_request(0, 2150, 3),
         );
     }
 }
 
-/// `tests/oracles/check_formats.py` compares the same with transformers, whose results are too large to store.
+/// `tests/oracles/check_formats.py` compares these formats with transformers, whose results are too
+/// large to store.
 #[test]
 fn thorough_every_weight_format_reads_as_on_the_cpu() {
     let machine = Machine::new(Mode::Execute);
@@ -164,7 +165,7 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
                 &machine,
                 &model,
                 &["--weights", &format.to_string()],
-                &asking(0, 0, 1),
+                &sized_request(0, 0, 1),
             );
         }
     }
@@ -187,9 +188,10 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
             2.0 * largest_gap(&pytorch, &want),
             architecture,
         );
+        assert!(largest_gap(&got, &want) > 1e-4, "it was not in bf16");
         assert!(
-            largest_gap(&got, &want) > 1e-4 && !machine.events("multiplied").is_empty(),
-            "it was not in bf16"
+            !machine.events("multiplied").is_empty(),
+            "cuBLASLt was not used"
         );
     }
 }
@@ -197,24 +199,15 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
 #[test]
 fn a_driver_without_context_events_gives_the_same_logits() {
     let machine = Machine::new(Mode::Execute);
-    let [old, new] = ["12020", "12080"].map(|version| {
-        let mut command = machine.fulmen(&[
-            "decide",
-            "-",
-            "--model",
-            &fixture("llama"),
-            "--device",
-            "cuda",
-        ]);
-        logits(
-            &result_of(
-                command.env("CUDA_EMULATOR_DRIVER", version),
-                &reference_request(),
-            )
-            .0,
-        )
-    });
-    assert_eq!(old, new);
+    let logits_with_driver = |version: &str| {
+        let mut command = machine.fulmen(&["decide", "-", "--model", &fixture("llama")]);
+        command
+            .args(["--device", "cuda"])
+            .env("CUDA_EMULATOR_DRIVER", version);
+        let (response, _) = result_of(&mut command, &reference_request());
+        logits(&response)
+    };
+    assert_eq!(logits_with_driver("12020"), logits_with_driver("12080"));
 }
 
 #[test]
@@ -238,10 +231,13 @@ fn a_model_across_two_gpus_gives_pefts_logits() {
 #[test]
 fn thorough_the_real_smollm2_answers_as_on_the_cpu() {
     let machine = Machine::new(Mode::Execute);
-    let question = json!({"instructions": "Which team?", "criteria": {"billing": null, "shipping": null, "other": null}});
+    let question = json!({
+        "instructions": "Which team?",
+        "criteria": {"billing": null, "shipping": null, "other": null},
+    });
     let body =
         json!({"state": "My parcel has not come.", "questions": {"team": question}}).to_string();
-    let [got, want] = ["cuda", "cpu"].map(|device| {
+    let probabilities_on = |device: &str| {
         let mut command = machine.fulmen(&[
             "decide",
             "-",
@@ -255,6 +251,11 @@ fn thorough_the_real_smollm2_answers_as_on_the_cpu() {
             &body,
         );
         shares(&response["answers"]["team"])
-    });
-    assert_close(&got, &want, 0.03, "SmolLM2");
+    };
+    assert_close(
+        &probabilities_on("cuda"),
+        &probabilities_on("cpu"),
+        0.03,
+        "SmolLM2",
+    );
 }

@@ -8,9 +8,9 @@ const ROUTE: &str = "/v1/systemone";
 fn a_permanent_fault_ends_the_server_with_its_cause() {
     let machine = Machine::new(Mode::Execute);
     let mut server = machine.serve(&fixture("llama"), &["--device", "cuda", "--context", "400"]);
-    server.ask(&asking(0, 10, 1));
+    server.ask(&sized_request(0, 10, 1));
     machine.trigger("fault", "");
-    server.assert_refuses(&asking(1, 10, 1), 502, "CUDA_ERROR_ILLEGAL_ADDRESS");
+    server.assert_refuses(&sized_request(1, 10, 1), 502, "CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_eq!(server.process.wait().unwrap().code(), Some(1));
     // Another thread collects the log, and may not have the last line yet.
     let has_cause = || {
@@ -61,7 +61,7 @@ fn check_each_launch_failing(architecture: &str) {
         "--text-only",
     ];
     let server = machine.serve(&fixture(architecture), &flags);
-    let body = asking(0, 1, 2);
+    let body = sized_request(0, 1, 2);
     let before = machine.events("launched").len();
     let want = logits(&server.ask(&body));
     let launches = machine.events("launched").len() - before;
@@ -78,14 +78,13 @@ fn check_each_launch_failing(architecture: &str) {
                 &format!("launch {earlier_launches}"),
             );
         } else {
-            assert!(
-                status == 502 && response["detail"].to_string().contains("the GPU failed"),
-                "{response}"
-            );
+            assert_eq!(status, 502, "{response}");
+            let detail = response["detail"].to_string();
+            assert!(detail.contains("the GPU failed"), "{response}");
             errors += 1;
         }
     }
-    // The rest compute only the state for a further pass, which nothing reads.
+    // The other launches compute only the state for a further pass, which nothing reads.
     assert!(errors > launches / 2, "{errors} of {launches}");
     assert_close(&logits(&server.ask(&body)), &want, 1e-6, "afterwards");
 }
@@ -117,35 +116,35 @@ fn thorough_whichever_launch_fails_training_gives_an_error_or_the_right_adapter(
             .env("CUDA_EMULATOR_GPUS", "2");
         finish(&mut command, "")
     };
-    let result = |output: std::process::Output| {
+    let loss_and_weights = |output: std::process::Output| {
         let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
         (
             summary["loss"].as_f64().unwrap(),
             stored(&format!("{out}/adapter_model.safetensors")),
         )
     };
-    let want = result(train());
+    let want = loss_and_weights(train());
     let launches = machine.events("launched").len();
 
+    // Training has too many launches to make each of them fail in turn.
+    const STRIDE: usize = 23;
     let mut errors = 0;
-    for earlier_launches in (0..launches).step_by(23) {
+    for earlier_launches in (0..launches).step_by(STRIDE) {
         machine.trigger("refuse-launch", &earlier_launches.to_string());
         let output = train();
         let message = String::from_utf8_lossy(&output.stderr).into_owned();
         if output.status.success() {
             assert!(
-                result(output) == want,
+                loss_and_weights(output) == want,
                 "launch {earlier_launches} of {launches}"
             );
         } else {
-            assert!(
-                output.status.code() == Some(1) && message.contains("the GPU failed"),
-                "{message}"
-            );
+            assert_eq!(output.status.code(), Some(1), "{message}");
+            assert!(message.contains("the GPU failed"), "{message}");
             errors += 1;
         }
     }
-    assert!(errors > launches / 23 / 2, "{errors} of {launches}");
+    assert!(errors > launches / STRIDE / 2, "{errors} of {launches}");
 }
 
 #[test]
@@ -158,7 +157,7 @@ fn a_server_outlives_a_full_gpu() {
         let mut command =
             machine.fulmen(&["serve", "--model", &fixture("llama"), "--context", "60000"]);
         let server = Server::spawn(command.args(flags).env("CUDA_EMULATOR_GPUS", "2"));
-        let huge = asking(0, 30_000, 1);
+        let huge = sized_request(0, 30_000, 1);
         let full = machine.trigger("full", "");
         server.assert_refuses(&huge, 502, "the GPU ran out of memory");
         fs::remove_file(full).unwrap();
@@ -167,7 +166,7 @@ fn a_server_outlives_a_full_gpu() {
 }
 
 #[test]
-fn a_product_that_cublaslt_declines_goes_to_its_twin_with_a_notice() {
+fn a_matmul_that_cublaslt_declines_falls_back_with_a_notice() {
     let machine = Machine::new(Mode::Execute);
     let arguments = [
         "decide",

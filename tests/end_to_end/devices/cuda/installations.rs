@@ -1,4 +1,6 @@
-//! Finding CUDA, and compiling with the real NVRTC. Run `tests/install_nvrtc.sh target/nvrtc` first.
+//! Finding CUDA, and compiling with the real NVRTC.
+//!
+//! Run `tests/install_nvrtc.sh target/nvrtc` first.
 
 use super::*;
 use crate::devices::kernel_sources::device_functions;
@@ -25,7 +27,7 @@ fn found<'a>(report: &'a Value, name: &str) -> &'a str {
 
 fn check_compiles(major: u32, architecture: &str) {
     let machine = Machine::new(Mode::Compile);
-    // The twin of cuBLASLt's products is compiled only when it is needed.
+    // The fallback matmul kernel is compiled only when cuBLASLt declines.
     machine.trigger("decline-matmul", "");
     let mut command = machine.fulmen(&["doctor", "--device", "cuda", "--json"]);
     command.env("CUDA_PATH", format!("{}/nvidia", site_packages(major)));
@@ -34,13 +36,16 @@ fn check_compiles(major: u32, architecture: &str) {
         .env("CUDA_EMULATOR_SM", architecture);
     let output = finish(&mut command, "");
 
-    // Zeros are wrong answers, but a kernel that did not compile would end it before any report.
+    // No kernel runs, so `doctor` reports wrong answers. A kernel that did not compile would
+    // instead end it before any report.
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(errors.contains("is wrong for"), "{errors}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["comparisons"][5].is_object(), "{report}");
+    let nvrtc_version = found(&report, "NVRTC");
     assert!(
-        report["comparisons"][5].is_object()
-            && found(&report, "NVRTC").starts_with(&major.to_string())
+        nvrtc_version.starts_with(&major.to_string()),
+        "{nvrtc_version}"
     );
     let loaded = machine.events("loaded");
     for kernel in device_functions()
@@ -93,20 +98,12 @@ fn nvrtc_in_use(driver: &str, variable: &str, value: &str) -> String {
         .env_remove("CUDA_PATH")
         .env(variable, value)
         .env("CUDA_EMULATOR_DRIVER", driver);
-    result_of(&mut command, &asking(0, 1, 1).to_string());
-    let cache = fs::read_dir(machine.scratch.path("cache"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
-    cache
-        .file_stem()
-        .unwrap()
-        .to_str()
-        .unwrap()
-        .trim_start_matches("fulmen-nvrtc-")
-        .into()
+    result_of(&mut command, &sized_request(0, 1, 1).to_string());
+    // The kernel cache is named after the version of NVRTC.
+    let mut entries = fs::read_dir(machine.scratch.path("cache")).unwrap();
+    let cache = entries.next().unwrap().unwrap().path();
+    let name = cache.file_stem().unwrap().to_str().unwrap();
+    name.trim_start_matches("fulmen-nvrtc-").into()
 }
 
 #[test]
@@ -184,9 +181,7 @@ fn what_is_missing_is_named_with_its_fix_and_the_default_is_then_the_cpu() {
         assert_fails(command(&decide).args(["--device", "cuda"]), &[fix]);
         assert_fails(&mut command(&["doctor", "--device", "cuda"]), &[fix]);
         let (_, notices) = result_of(&mut command(&decide), "");
-        assert!(
-            notices.contains("running on the CPU") && notices.contains(fix),
-            "{notices}"
-        );
+        assert!(notices.contains("running on the CPU"), "{notices}");
+        assert!(notices.contains(fix), "{notices}");
     }
 }

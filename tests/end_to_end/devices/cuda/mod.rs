@@ -1,4 +1,4 @@
-//! The `cuda` build on the emulator of `tests/cuda_emulator`. `docs/cuda-emulator.md` describes it.
+//! The `cuda` build, on the emulator in `tests/cuda_emulator`. See `docs/cuda-emulator.md`.
 
 mod answers;
 mod failures;
@@ -18,7 +18,7 @@ enum Mode {
     Execute,
     /// It only checks and logs their launches, and every read gives zeros.
     Count,
-    /// The same, after a real NVRTC has compiled them.
+    /// Like `Count`, but a real NVRTC compiles them first.
     Compile,
 }
 
@@ -31,7 +31,9 @@ struct Machine {
 /// A line of the emulator's log.
 #[derive(Debug)]
 struct Event {
+    /// What the event is about, such as a kernel's name.
     subject: String,
+    /// A quantity that depends on the kind of event, such as a launch's threads.
     number: usize,
 }
 
@@ -64,18 +66,16 @@ impl Machine {
     /// The response to `body`. `flags` name the device.
     #[track_caller]
     fn decide(&self, model: &str, flags: &[&str], body: &impl ToString) -> Value {
-        result_of(
-            self.fulmen(&["decide", "-", "--model", model]).args(flags),
-            &body.to_string(),
-        )
-        .0
+        let mut command = self.fulmen(&["decide", "-", "--model", model]);
+        let (response, _) = result_of(command.args(flags), &body.to_string());
+        response
     }
 
     fn serve(&self, model: &str, flags: &[&str]) -> Server {
         Server::spawn(self.fulmen(&["serve", "--model", model]).args(flags))
     }
 
-    /// Makes one of the emulator's failures happen from now on. Removing the file that this returns ends it.
+    /// Turns on one of the emulator's failures. Removing the returned file turns it off.
     fn trigger(&self, name: &str, content: &str) -> String {
         self.scratch.write(&format!("triggers/{name}"), content)
     }
@@ -98,7 +98,8 @@ impl Machine {
     }
 }
 
-/// A refused call need not change an answer, such as when a slower kernel takes over. No test may have one.
+/// Fails the test if the emulator refused any call. A refusal need not change an answer, as a
+/// slower kernel may take over, so it could otherwise go unnoticed.
 impl Drop for Machine {
     fn drop(&mut self) {
         let refused = self.events("refused");
@@ -116,7 +117,9 @@ fn reference_request() -> String {
 
 #[test]
 fn the_emulator_catches_each_fault_that_it_promises_to() {
-    let build_and_run = r#"make --silent --directory="$0" BUILD="$CUDA_EMULATOR_BUILD" "$CUDA_EMULATOR_BUILD/self_test" &&
+    let build_and_run = r#"
+        make --silent --directory="$0" BUILD="$CUDA_EMULATOR_BUILD" \
+            "$CUDA_EMULATOR_BUILD/self_test" &&
         "$CUDA_EMULATOR_BUILD/self_test""#;
     let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
     command.args([
@@ -127,10 +130,7 @@ fn the_emulator_catches_each_fault_that_it_promises_to() {
     ]);
     let output = finish(command.env("CUDA_EMULATOR_GPUS", "8"), "");
     let printed = String::from_utf8_lossy(&output.stdout);
-    let is_whole = output.status.success() && printed.contains("ok: NCCL");
-    assert!(
-        is_whole,
-        "{printed}{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{printed}{errors}");
+    assert!(printed.contains("ok: NCCL"), "{printed}{errors}");
 }

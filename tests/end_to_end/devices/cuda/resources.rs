@@ -1,4 +1,5 @@
-//! What the CUDA code asks of the driver: compilations, waits, copies and memory. No kernel needs to run for this.
+//! What the CUDA code asks of the driver: compilations, waits, copies and memory. These tests only
+//! count calls, and run no kernel.
 
 use fulmen_models::FolderConfig;
 
@@ -23,28 +24,35 @@ fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
             (1100, 3),
         ];
         for (seed, (tokens, questions)) in sizes.into_iter().enumerate() {
-            server.ask(&asking(seed, tokens, questions));
+            server.ask(&sized_request(seed, tokens, questions));
         }
         assert_eq!(machine.events("read").len() - reads, sizes.len());
-        server.ask(&asking(4, 301, 7));
-        server.ask(&asking(8, 5000, 2));
+        server.ask(&sized_request(4, 301, 7));
+        server.ask(&sized_request(8, 5000, 2));
         server.ask(&with(
-            &asking(9, 2500, 2),
+            &sized_request(9, 2500, 2),
             json!({"attention_mode": "two-way"}),
         ));
-        let late = &machine.events("loaded")[loaded..];
-        assert!(late.is_empty(), "{architecture}: {late:?}");
+        let loaded_after_warm_up = &machine.events("loaded")[loaded..];
+        assert!(
+            loaded_after_warm_up.is_empty(),
+            "{architecture}: {loaded_after_warm_up:?}"
+        );
     }
 }
 
-/// Whether those write in place depends on timing, so no warm-up is sure to compile the variant that a request needs.
+/// Whether those kernels write in place depends on timing, so no warm-up is sure to compile the
+/// variant that a request needs.
 #[test]
 fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
     let machine = Machine::new(Mode::Count);
     for model in ["qwen3_5", "gemma4/adapter", "llama"].map(fixture) {
         machine.decide(&model, &["--device", "cuda"], &reference_request());
     }
-    let mut safe = Vec::from_iter(device_functions().into_iter().map(|function| function.name));
+    let mut safe: Vec<String> = device_functions()
+        .into_iter()
+        .map(|function| function.name)
+        .collect();
     safe.extend(
         [
             "copy_kernel",
@@ -55,12 +63,11 @@ fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
         .map(String::from),
     );
     let loaded = machine.events("loaded");
-    let others = Vec::from_iter(
-        loaded
-            .iter()
-            .filter(|kernel| !safe.iter().any(|name| kernel.subject.starts_with(name))),
-    );
-    assert!(loaded.len() > 10 && others.is_empty(), "{others:?}");
+    assert!(loaded.len() > 10, "{loaded:?}");
+    for kernel in loaded {
+        let is_safe = safe.iter().any(|name| kernel.subject.starts_with(name));
+        assert!(is_safe, "{kernel:?}");
+    }
 }
 
 #[test]
@@ -88,12 +95,12 @@ fn kernels_are_cached_on_disk() {
 
 #[test]
 fn a_long_prompt_copies_each_key_once() {
-    let [short, long] = [8_000, 32_000].map(|tokens| {
+    let values_copied = |tokens: usize| {
         let machine = Machine::new(Mode::Count);
         machine.decide(
             &fixture("llama"),
             &["--device", "cuda", "--context", "60000"],
-            &asking(0, tokens, 2),
+            &sized_request(0, tokens, 2),
         );
         let launches = machine.events("launched");
         launches
@@ -101,24 +108,26 @@ fn a_long_prompt_copies_each_key_once() {
             .filter(|launch| launch.subject.starts_with("place_kernel"))
             .map(|launch| launch.number)
             .sum::<usize>()
-    });
+    };
+    let short = values_copied(8_000);
+    let long = values_copied(32_000);
+    assert!(short > 0);
     // If each pass copied all earlier keys, four times the tokens would take 13 times the copying.
-    assert!(
-        short > 0 && long < 5 * short,
-        "{short} and {long} values were copied"
-    );
+    assert!(long < 5 * short, "{short} and {long} values were copied");
 }
 
-/// The 31B's text model after any `change` to its config, with weights that are all zero and take no room on disk.
-fn hollow_31b(scratch: &Scratch, is_fp8: bool, change: impl FnOnce(&mut Value)) -> String {
+/// Writes the 31B's text model, after any `change` to its config, and returns its folder. The
+/// weights are all zero, in a sparse file that takes no room on disk.
+fn sparse_31b(scratch: &Scratch, is_fp8: bool, change: impl FnOnce(&mut Value)) -> String {
     let folder = scratch.copy("gemma4", ".");
     let path = planning::config_of_the_31b(scratch);
     scratch.edit("config.json", |config| change(&mut config["text_config"]));
     let config = FolderConfig::open(path.as_ref()).unwrap();
-    let (mut header, mut end) = (json!({}), 0);
-    let mut add = |name: String, dtype: &str, bytes: usize, shape: &[usize]| {
+    let mut header = json!({});
+    let mut end = 0;
+    let mut add = |name: String, dtype: &str, value_bytes: usize, shape: &[usize]| {
         let start = end;
-        end += bytes * shape.iter().product::<usize>();
+        end += value_bytes * shape.iter().product::<usize>();
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
     };
     for spec in config.model.plan() {
@@ -130,20 +139,24 @@ fn hollow_31b(scratch: &Scratch, is_fp8: bool, change: impl FnOnce(&mut Value)) 
             add(name, "BF16", 2, &spec.shape);
         }
     }
-    let header = header.to_string() + &" ".repeat(header.to_string().len().wrapping_neg() % 8);
-    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-    let file = fs::File::options()
-        .write(true)
-        .open(scratch.write("model.safetensors", &start));
-    file.unwrap().set_len((start.len() + end) as u64).unwrap();
+    // A safetensors file starts with its header's length, and the header is padded to 8 bytes.
+    let mut header = header.to_string();
+    while !header.len().is_multiple_of(8) {
+        header.push(' ');
+    }
+    let preamble = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let weights = scratch.write("model.safetensors", &preamble);
+    let file = fs::File::options().write(true).open(weights).unwrap();
+    file.set_len((preamble.len() + end) as u64).unwrap();
     folder
 }
 
 #[test]
 fn the_31bs_long_prompts_never_stall_the_gpu() {
     let machine = Machine::new(Mode::Count);
-    // The large buffers are those of the MLP and the keys, so the weights can be few and narrow.
-    let model = hollow_31b(&machine.scratch, false, |text| {
+    // The large buffers are the MLP's activations and the KV cache, so the model can have few
+    // layers and a small hidden size.
+    let model = sparse_31b(&machine.scratch, false, |text| {
         text["hidden_size"] = json!(64);
         text["num_hidden_layers"] = json!(6);
         text["layer_types"].as_array_mut().unwrap().truncate(6);
@@ -154,9 +167,9 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
     );
     let stalls = machine.events("stalled").len();
     let releases = machine.events("freed").len();
-    server.ask(&asking(0, 18_000, 1));
+    server.ask(&sized_request(0, 18_000, 1));
     server.ask(&with(
-        &asking(1, 4000, 1),
+        &sized_request(1, 4000, 1),
         json!({"attention_mode": "two-way"}),
     ));
     assert!(
@@ -164,6 +177,7 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
         "these prompts' buffers are too large for CubeCL's pool"
     );
     assert_eq!(machine.events("stalled").len(), stalls);
+    // The driver's pool is told to keep all freed memory.
     assert_eq!(machine.events("keeps")[0].number, usize::MAX);
 }
 
@@ -171,7 +185,7 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
 fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
     for (is_fp8, least_context) in [(true, 81_920), (false, 16_384)] {
         let machine = Machine::new(Mode::Count);
-        let model = hollow_31b(&machine.scratch, is_fp8, |_| {});
+        let model = sparse_31b(&machine.scratch, is_fp8, |_| {});
         let mut command = machine.fulmen(&[
             "serve",
             "--model",
@@ -180,20 +194,21 @@ fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
             "--selector",
             "none",
         ]);
-        // These are 80 GB.
+        // 76,293 MiB are 80 GB.
         let server = Server::spawn(command.env("CUDA_EMULATOR_MIB", "76293"));
         let context = server.health()["context"].as_u64().unwrap() as usize;
         assert!(context >= least_context, "{context}");
         let two_way = json!({"attention_mode": "two-way"});
         let reasoned = json!({"kwargs": {"reasoning": {"max_tokens": 3}}});
         let longest = context - 1000;
-        // The first fills the cache, and the order leaves the pool with pages of the wrong size.
+        // The first request fills the cache. The order of the rest leaves the memory pool with
+        // pages of the wrong size.
         for body in [
-            asking(0, 300, 1),
-            with(&asking(1, 15_000, 1), two_way.clone()),
-            asking(2, longest, 6),
-            with(&asking(3, longest, 1), two_way),
-            with(&asking(4, longest, 2), reasoned),
+            sized_request(0, 300, 1),
+            with(&sized_request(1, 15_000, 1), two_way.clone()),
+            sized_request(2, longest, 6),
+            with(&sized_request(3, longest, 1), two_way),
+            with(&sized_request(4, longest, 2), reasoned),
         ] {
             server.ask(&body);
         }

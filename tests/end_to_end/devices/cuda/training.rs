@@ -4,9 +4,10 @@ use fulmen_decision::AttentionMode;
 use fulmen_kernels::DeviceName;
 
 use super::*;
-use crate::training::against_pytorch::{check_gradients, readings};
+use crate::training::against_pytorch::{architectures_and_modes, check_gradients};
 
-/// Runs `check` in a process that has the emulator's libraries, by starting the current test again under `run.sh`.
+/// Runs `check` in a process that has the emulator's libraries, by starting the current test again
+/// under `run.sh`.
 fn in_the_emulator(check: impl FnOnce()) {
     if std::env::var_os("CUDA_EMULATOR_BUILD").is_some() {
         return check();
@@ -43,7 +44,7 @@ fn loras_gradients_match_pytorch() {
 #[test]
 fn thorough_every_gradient_matches_pytorch() {
     in_the_emulator(|| {
-        for (architecture, mode) in readings() {
+        for (architecture, mode) in architectures_and_modes() {
             for method in ["lora", "full"] {
                 check_gradients(architecture, mode, method, DeviceName::CudaExact(0), true);
             }
@@ -51,7 +52,7 @@ fn thorough_every_gradient_matches_pytorch() {
     });
 }
 
-/// Every value of an adapter that takes two steps, on a machine with two GPUs.
+/// Trains an adapter for two steps on a machine with two GPUs, and returns its weights.
 fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64> {
     let data = machine.scratch.write("rows.jsonl", learnable_rows(0..8));
     let out = machine.scratch.path(&format!("{architecture} {flags:?}"));
@@ -71,11 +72,7 @@ fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64>
             .env("CUDA_EMULATOR_GPUS", "2"),
         "",
     );
-    stored(&format!("{out}/adapter_model.safetensors"))
-        .into_values()
-        .flatten()
-        .map(f64::from)
-        .collect()
+    adapter_weights(&out)
 }
 
 fn check_two_gpus(architecture: &str) {
@@ -115,8 +112,8 @@ fn thorough_two_gpus_train_the_adapters_of_one_for_qwen_and_gemma() {
     check_two_gpus("gemma4");
 }
 
-/// Returns the run's report.
-fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
+/// Runs a whole recipe on the GPU, compares its server with the CPU, and returns its report.
+fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usize) -> Value {
     let machine = Machine::new(Mode::Execute);
     let scratch = &machine.scratch;
     scratch.copy(architecture, "base");
@@ -133,8 +130,10 @@ fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
     }
     let recipe = format!(
         "model = 'base'
-        data = {{ train = 'train.jsonl', calibration = 'calibration.jsonl', test = 'test.jsonl' }}
-        train = {{ learning_rate = 5e-3, epochs = {epochs} }}
+        data.train = 'train.jsonl'
+        data.calibration = 'calibration.jsonl'
+        data.test = 'test.jsonl'
+        train = {{ learning_rate = 5e-3, batch = {batch}, epochs = {epochs} }}
         calibrate = {{ always_refit = true }}
         export = {{ to = ['Q8_0'] }}"
     );
@@ -181,13 +180,13 @@ fn check_run(architecture: &str, training_rows: usize, epochs: usize) -> Value {
 
 #[test]
 fn a_run_trains_calibrates_exports_and_serves() {
-    check_run("qwen3_5", 16, 1);
+    check_run("qwen3_5", 32, 4, 1);
 }
 
 #[test]
 fn thorough_a_run_improves_qwen_and_gemma() {
     for architecture in ["qwen3_5", "gemma4"] {
-        let report = check_run(architecture, 160, 2);
+        let report = check_run(architecture, 160, 8, 2);
         let nll = |when: &str| report[when]["overall"]["nll"].as_f64().unwrap();
         let accuracy = |when: &str| report[when]["overall"]["accuracy"].as_f64().unwrap();
         println!(
@@ -195,9 +194,7 @@ fn thorough_a_run_improves_qwen_and_gemma() {
             accuracy("before"),
             accuracy("after")
         );
-        assert!(
-            accuracy("after") > 0.8 && nll("after") < nll("before"),
-            "{report}"
-        );
+        assert!(accuracy("after") > 0.8, "{report}");
+        assert!(nll("after") < nll("before"), "{report}");
     }
 }

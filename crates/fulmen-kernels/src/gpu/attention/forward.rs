@@ -1,143 +1,178 @@
-//! A cube takes one head of a few queries, and their keys a tile at a time under a running softmax.
+//! The forward pass of attention, with an online softmax as in FlashAttention.
+//!
+//! A thread block (a CubeCL cube) takes one head of a tile of queries, and goes through their keys
+//! in steps of one key per thread (a CubeCL unit). For each query it keeps the largest score `m`,
+//! the softmax's denominator `l` and the unnormalized output `O`. Each step computes:
+//!
+//! ```text
+//! S     = scale·Q·Kᵀ
+//! m_new = max(m, rowmax(S))
+//! P     = exp(S − m_new)
+//! l     = exp(m − m_new)·l + rowsum(P)
+//! O     = exp(m − m_new)·O + P·V
+//! ```
 
 use cubecl::prelude::*;
 
-use super::tiles::{TILE_ROWS, TILE_WORDS};
-use crate::gpu::buffer::UNITS;
+use super::tiles::{TILE_FIELDS, TILE_ROWS};
+use crate::gpu::launch::THREADS;
 
-/// Below any score, and finite, since WGSL has no infinity.
+/// The score of a masked key. It is below any real score, and finite, since WGSL has no infinity.
 const MASKED: f32 = -1e30;
 
-/// `log_totals` gets the logarithm of each softmax's denominator, for the backward pass.
+/// Writes `O / l` to `output`, and `m + ln(l)` to `logsumexp` for the backward pass. `tiles`,
+/// `visible` and `key_rows` describe the mask; see `TiledMask`.
+///
+/// # Shapes
+/// - `q`, `output`: `[queries, heads, head_dim]`
+/// - `k`, `v`: `[keys, kv_heads, head_dim]`
+/// - `logsumexp`: `[queries, heads]`
 #[cube(launch)]
 pub fn attention_kernel(
-    query: &[f32],
-    key: &[f32],
-    value: &[f32],
+    q: &[f32],
+    k: &[f32],
+    v: &[f32],
     tiles: &[u32],
     visible: &[u32],
     key_rows: &[u32],
     output: &mut [f32],
-    log_totals: &mut [f32],
+    logsumexp: &mut [f32],
     tile_count: usize,
     heads: usize,
     kv_heads: usize,
     scale: f32,
     #[comptime] head_dim: usize,
 ) {
-    let parts = comptime!(head_dim.div_ceil(UNITS));
-    let mut queries = Shared::<[f32]>::new_slice(TILE_ROWS * head_dim);
-    let mut weights = Shared::<[f32]>::new_slice(TILE_ROWS * UNITS);
-    // For each query: the largest score so far, and the factor by which this tile lessens what came before.
-    let mut peaks = Shared::<[f32]>::new_slice(TILE_ROWS);
-    let mut fadings = Shared::<[f32]>::new_slice(TILE_ROWS);
+    // A thread accumulates the dimensions `thread`, `thread + THREADS` and so on of each output.
+    let dims_per_thread = comptime!(head_dim.div_ceil(THREADS));
+    let mut scaled_q = Shared::<[f32]>::new_slice(TILE_ROWS * head_dim);
+    // `[TILE_ROWS, THREADS]`. In each step this holds first the scores S, and then P.
+    let mut p = Shared::<[f32]>::new_slice(TILE_ROWS * THREADS);
+    // For each query: m, and the factor exp(m − m_new).
+    let mut row_max = Shared::<[f32]>::new_slice(TILE_ROWS);
+    let mut rescale = Shared::<[f32]>::new_slice(TILE_ROWS);
+    // Private to each thread: its key's scores, l, and its dimensions of O.
     let mut scores = Array::<f32>::new(TILE_ROWS);
-    let mut totals = Array::<f32>::new(TILE_ROWS);
-    let mut mixed = Array::<f32>::new(TILE_ROWS * parts);
+    let mut row_sum = Array::<f32>::new(TILE_ROWS);
+    let mut output_acc = Array::<f32>::new(TILE_ROWS * dims_per_thread);
 
-    // A spare cube repeats the last task, and a short tile its last query, since every unit must reach each barrier.
-    let (task, unit) = (min(CUBE_POS, tile_count * heads - 1), UNIT_POS as usize);
-    let (tile, head) = (task / heads, task % heads);
-    let (first, last) = (
-        tiles[TILE_WORDS * tile] as usize,
-        tiles[TILE_WORDS * tile + 1] as usize - 1,
-    );
-    let (kv_column, kv_width) = (head * kv_heads / heads * head_dim, kv_heads * head_dim);
-    for at in range_stepped(unit, TILE_ROWS * head_dim, UNITS) {
-        queries[at] = scale
-            * query[(min(first + at / head_dim, last) * heads + head) * head_dim + at % head_dim];
+    // A surplus block repeats the last task, and a short tile repeats its last query, since every
+    // thread must reach each barrier.
+    let task = min(CUBE_POS, tile_count * heads - 1);
+    let thread = UNIT_POS as usize;
+    let tile = task / heads;
+    let head = task % heads;
+    let first_query = tiles[TILE_FIELDS * tile] as usize;
+    let last_query = tiles[TILE_FIELDS * tile + 1] as usize - 1;
+    let kv_column = head * kv_heads / heads * head_dim;
+    let kv_width = kv_heads * head_dim;
+
+    for cell in range_stepped(thread, TILE_ROWS * head_dim, THREADS) {
+        scaled_q[cell] = scale
+            * q[(min(first_query + cell / head_dim, last_query) * heads + head) * head_dim
+                + cell % head_dim];
     }
-    if unit < TILE_ROWS {
-        peaks[unit] = MASKED;
+    if thread < TILE_ROWS {
+        row_max[thread] = MASKED;
     }
     #[unroll]
     for row in 0..TILE_ROWS {
-        totals[row] = 0.0;
+        row_sum[row] = 0.0;
         #[unroll]
-        for part in 0..parts {
-            mixed[row * parts + part] = 0.0;
+        for part in 0..dims_per_thread {
+            output_acc[row * dims_per_thread + part] = 0.0;
         }
     }
     sync_cube();
 
-    let end = visible[2 * last + 1] as usize;
-    for start in range_stepped(visible[2 * first] as usize, end, UNITS) {
-        // Each unit scores one key against all queries.
-        let place = start + unit;
-        let own_key = key_rows[min(place, end - 1)] as usize * kv_width + kv_column;
+    // The tile's keys reach from the first that its first query sees to the last that its last
+    // sees.
+    let keys_end = visible[2 * last_query + 1] as usize;
+    for step_start in range_stepped(visible[2 * first_query] as usize, keys_end, THREADS) {
+        // S: each thread scores one key against all queries of the tile.
+        let key_position = step_start + thread;
+        let k_base = key_rows[min(key_position, keys_end - 1)] as usize * kv_width + kv_column;
         #[unroll]
         for row in 0..TILE_ROWS {
             scores[row] = 0.0;
         }
         for dim in 0..head_dim {
-            let entry = key[own_key + dim];
+            let k_entry = k[k_base + dim];
             #[unroll]
             for row in 0..TILE_ROWS {
-                scores[row] += entry * queries[row * head_dim + dim];
+                scores[row] += k_entry * scaled_q[row * head_dim + dim];
             }
         }
         #[unroll]
         for row in 0..TILE_ROWS {
-            let seen = 2 * min(first + row, last);
-            if place < visible[seen] as usize || place >= visible[seen + 1] as usize {
+            let range_base = 2 * min(first_query + row, last_query);
+            if key_position < visible[range_base] as usize
+                || key_position >= visible[range_base + 1] as usize
+            {
                 scores[row] = MASKED;
             }
-            weights[row * UNITS + unit] = scores[row];
+            p[row * THREADS + thread] = scores[row];
         }
         sync_cube();
-        if unit < TILE_ROWS {
-            let mut peak = peaks[unit];
-            for at in 0..UNITS {
-                peak = max(peak, weights[unit * UNITS + at]);
+
+        // m_new: one thread for each query.
+        if thread < TILE_ROWS {
+            let mut new_max = row_max[thread];
+            for column in 0..THREADS {
+                new_max = max(new_max, p[thread * THREADS + column]);
             }
-            fadings[unit] = f32::exp(max(peaks[unit] - peak, -80.0f32));
-            peaks[unit] = peak;
+            // The lower limit keeps the exponential within the normal range of `f32`.
+            rescale[thread] = f32::exp(max(row_max[thread] - new_max, -80.0f32));
+            row_max[thread] = new_max;
         }
         sync_cube();
+
+        // P, and the rescaling of l and O to the new maximum.
         #[unroll]
         for row in 0..TILE_ROWS {
-            weights[row * UNITS + unit] = select(
+            p[row * THREADS + thread] = select(
                 scores[row] == MASKED,
                 0.0f32,
-                f32::exp(scores[row] - peaks[row]),
+                f32::exp(scores[row] - row_max[row]),
             );
-            totals[row] *= fadings[row];
+            row_sum[row] *= rescale[row];
             #[unroll]
-            for part in 0..parts {
-                mixed[row * parts + part] *= fadings[row];
+            for part in 0..dims_per_thread {
+                output_acc[row * dims_per_thread + part] *= rescale[row];
             }
         }
         sync_cube();
 
-        // Each unit then mixes a few dimensions of all values.
-        for at in 0..min(end - start, UNITS) {
-            let own_value = key_rows[start + at] as usize * kv_width + kv_column;
+        // O += P·V and l += rowsum(P): each thread goes through all keys of the step.
+        for column in 0..min(keys_end - step_start, THREADS) {
+            let v_base = key_rows[step_start + column] as usize * kv_width + kv_column;
             #[unroll]
-            for part in 0..parts {
-                let entry = value[own_value + min(part * UNITS + unit, head_dim - 1)];
+            for part in 0..dims_per_thread {
+                let v_entry = v[v_base + min(part * THREADS + thread, head_dim - 1)];
                 #[unroll]
                 for row in 0..TILE_ROWS {
-                    mixed[row * parts + part] += weights[row * UNITS + at] * entry;
+                    output_acc[row * dims_per_thread + part] += p[row * THREADS + column] * v_entry;
                 }
             }
             #[unroll]
             for row in 0..TILE_ROWS {
-                totals[row] += weights[row * UNITS + at];
+                row_sum[row] += p[row * THREADS + column];
             }
         }
         sync_cube();
     }
+
     #[unroll]
     for row in 0..TILE_ROWS {
-        if first + row <= last && unit == 0 {
-            log_totals[(first + row) * heads + head] = peaks[row] + f32::ln(totals[row]);
+        if first_query + row <= last_query && thread == 0 {
+            logsumexp[(first_query + row) * heads + head] = row_max[row] + f32::ln(row_sum[row]);
         }
         #[unroll]
-        for part in 0..parts {
-            let dim = part * UNITS + unit;
-            if first + row <= last && dim < head_dim {
-                output[((first + row) * heads + head) * head_dim + dim] =
-                    mixed[row * parts + part] / totals[row];
+        for part in 0..dims_per_thread {
+            let dim = part * THREADS + thread;
+            if first_query + row <= last_query && dim < head_dim {
+                output[((first_query + row) * heads + head) * head_dim + dim] =
+                    output_acc[row * dims_per_thread + part] / row_sum[row];
             }
         }
     }

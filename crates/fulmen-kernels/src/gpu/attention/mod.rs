@@ -1,4 +1,4 @@
-//! Attention without the score matrix.
+//! Attention in the manner of FlashAttention: neither pass stores the matrix of scores.
 
 mod backward;
 mod forward;
@@ -8,80 +8,157 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
-use super::bridge::record;
-use super::buffer::{Buffer, cubes, units};
-pub use tiles::Tiles;
-use tiles::Walk;
+use super::autodiff::with_backward;
+use super::buffer::GpuBuffer;
+use super::launch::{block_dim, grid};
+pub use tiles::TiledMask;
 
+/// `softmax(scale·Q·Kᵀ)·V` under `mask`, where `inputs` are `Q`, `K` and `V`. Consecutive query
+/// heads share a KV head.
+///
+/// # Shapes
+/// - `Q`: `[queries, heads × head_dim]`; returns the same shape
+/// - `K`, `V`: `[keys, kv_heads × head_dim]`
 pub fn attention(
     inputs: [Tensor<2>; 3],
     head_dim: usize,
     scale: f32,
-    mask: Arc<Tiles>,
+    mask: Arc<TiledMask>,
 ) -> Tensor<2> {
-    let [query, key, value] = inputs.each_ref().map(Buffer::of);
-    let heads_of = move |side: &Buffer| side.dims()[1] / head_dim;
-    let (queries, heads) = (query.dims()[0], heads_of(&query));
-    let (output, log_totals) = (query.blank(query.dims()), query.blank([queries, heads]));
+    let [q, k, v] = inputs.each_ref().map(GpuBuffer::from_tensor);
+    let [queries, width] = q.dims();
+    let heads = width / head_dim;
+    let kv_heads = k.dims()[1] / head_dim;
+    let output = q.new_empty(q.dims());
+    let logsumexp = q.new_empty([queries, heads]);
     forward::attention_kernel::launch(
-        query.client(),
-        cubes(mask.by_queries.tile_count() * heads),
-        units(),
-        query.argument(),
-        key.argument(),
-        value.argument(),
-        mask.by_queries.tiles.argument(),
-        mask.visible.argument(),
-        mask.key_rows.argument(),
-        output.argument(),
-        log_totals.argument(),
-        mask.by_queries.tile_count(),
+        q.client(),
+        grid(mask.query_tiles.tile_count() * heads),
+        block_dim(),
+        q.as_arg(),
+        k.as_arg(),
+        v.as_arg(),
+        mask.query_tiles.tiles.as_arg(),
+        mask.visible.as_arg(),
+        mask.key_rows.as_arg(),
+        output.as_arg(),
+        logsumexp.as_arg(),
+        mask.query_tiles.tile_count(),
         heads,
-        heads_of(&key),
+        kv_heads,
         scale,
         head_dim,
     );
-    record(inputs, output.clone(), move |upstream| {
-        let pulls = Buffer::of(
-            &(upstream.tensor::<2>() * output.tensor())
-                .reshape([queries * heads, head_dim])
+    let saved = SavedAttention {
+        q,
+        k,
+        v,
+        output: output.clone(),
+        logsumexp,
+        mask,
+        heads,
+        kv_heads,
+        head_dim,
+        scale,
+    };
+    with_backward(inputs, output, move |grad_output| {
+        saved.backward(&grad_output)
+    })
+}
+
+/// What the forward pass saves for the backward pass, whose formulas are in [`backward`].
+struct SavedAttention {
+    q: GpuBuffer,
+    k: GpuBuffer,
+    v: GpuBuffer,
+    output: GpuBuffer,
+    /// The logarithm of each softmax's denominator: `[queries, heads]`
+    logsumexp: GpuBuffer,
+    mask: Arc<TiledMask>,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    scale: f32,
+}
+
+impl SavedAttention {
+    /// Returns the gradients of `q`, `k` and `v`, in that order.
+    fn backward(&self, grad_output: &GpuBuffer) -> [GpuBuffer; 3] {
+        // D = rowsum(dO ⊙ O), for each query and head.
+        let [queries, _] = self.q.dims();
+        let d = GpuBuffer::from_tensor(
+            &(grad_output.to_tensor::<2>() * self.output.to_tensor())
+                .reshape([queries * self.heads, self.head_dim])
                 .sum_dim(1),
         );
-        let gradients = |own: [&Buffer; 2], other: [&Buffer; 2], walk: &Walk, for_keys: bool| {
-            let results = [own[0].dims(), if for_keys { own[1].dims() } else { [1, 1] }]
-                .map(|dims| query.blank(dims));
-            backward::gradient_kernel::launch(
-                query.client(),
-                cubes(walk.tile_count() * heads_of(own[0])),
-                units(),
-                own[0].argument(),
-                own[1].argument(),
-                other[0].argument(),
-                other[1].argument(),
-                log_totals.argument(),
-                pulls.argument(),
-                walk.tiles.argument(),
-                walk.segments.argument(),
-                mask.visible.argument(),
-                mask.key_rows.argument(),
-                results[0].argument(),
-                results[1].argument(),
-                walk.tile_count(),
-                heads_of(own[0]),
-                heads_of(other[0]),
-                scale,
-                head_dim,
-                for_keys,
-            );
-            results
-        };
-        let [of_query, _] = gradients([&query, &upstream], [&key, &value], &mask.by_queries, false);
-        let [of_key, of_value] = gradients(
-            [&key, &value],
-            [&query, &upstream],
-            mask.by_keys(key.dims()[0]),
-            true,
+        let grad_q = self.grad_q(grad_output, &d);
+        let (grad_k, grad_v) = self.grad_k_and_v(grad_output, &d);
+        [grad_q, grad_k, grad_v]
+    }
+
+    /// Launches the backward kernel over tiles of queries.
+    fn grad_q(&self, grad_output: &GpuBuffer, d: &GpuBuffer) -> GpuBuffer {
+        let tiling = &self.mask.query_tiles;
+        let grad_q = self.q.new_empty(self.q.dims());
+        // The kernel takes a buffer for the gradient of `v`, which this launch does not write.
+        let unused_grad_v = self.q.new_empty([1usize, 1]);
+        let for_keys = false;
+        backward::attention_backward_kernel::launch(
+            self.q.client(),
+            grid(tiling.tile_count() * self.heads),
+            block_dim(),
+            self.q.as_arg(),
+            grad_output.as_arg(),
+            self.k.as_arg(),
+            self.v.as_arg(),
+            self.logsumexp.as_arg(),
+            d.as_arg(),
+            tiling.tiles.as_arg(),
+            tiling.segments.as_arg(),
+            self.mask.visible.as_arg(),
+            self.mask.key_rows.as_arg(),
+            grad_q.as_arg(),
+            unused_grad_v.as_arg(),
+            tiling.tile_count(),
+            self.heads,
+            self.kv_heads,
+            self.scale,
+            self.head_dim,
+            for_keys,
         );
-        [of_query, of_key, of_value]
-    })
+        grad_q
+    }
+
+    /// Launches the backward kernel over tiles of keys.
+    fn grad_k_and_v(&self, grad_output: &GpuBuffer, d: &GpuBuffer) -> (GpuBuffer, GpuBuffer) {
+        let [keys, _] = self.k.dims();
+        let tiling = self.mask.key_tiles(keys);
+        let grad_k = self.q.new_empty(self.k.dims());
+        let grad_v = self.q.new_empty(self.v.dims());
+        let for_keys = true;
+        backward::attention_backward_kernel::launch(
+            self.q.client(),
+            grid(tiling.tile_count() * self.kv_heads),
+            block_dim(),
+            self.k.as_arg(),
+            self.v.as_arg(),
+            self.q.as_arg(),
+            grad_output.as_arg(),
+            self.logsumexp.as_arg(),
+            d.as_arg(),
+            tiling.tiles.as_arg(),
+            tiling.segments.as_arg(),
+            self.mask.visible.as_arg(),
+            self.mask.key_rows.as_arg(),
+            grad_k.as_arg(),
+            grad_v.as_arg(),
+            tiling.tile_count(),
+            self.kv_heads,
+            self.heads,
+            self.scale,
+            self.head_dim,
+            for_keys,
+        );
+        (grad_k, grad_v)
+    }
 }

@@ -1,4 +1,5 @@
-//! Matrix products of `bf16` operands with sums and results in `f32`, by NVIDIA's cuBLASLt.
+//! Matrix multiplication of `bf16` operands with `f32` accumulation and results, by NVIDIA's
+//! cuBLASLt.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -18,11 +19,12 @@ use cudarc::driver::DriverError;
 
 use super::DevicePointer;
 use super::stream::SideStream;
-use crate::gpu::Buffer;
+use crate::gpu::buffer::GpuBuffer;
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
-/// Each number of tokens has its own plans, so a long-lived server must forget some. A new plan takes microseconds.
+/// Each number of tokens has its own plans, so a long-lived server must evict some. Making a plan
+/// takes microseconds.
 const MAX_PLANS: usize = 4096;
 /// The values of `cublasOperation_t`, which cudarc binds only with the classic cuBLAS.
 const CUBLAS_OP_N: i32 = 0;
@@ -42,7 +44,8 @@ pub enum MatmulError {
     Library(#[from] CublasError),
 }
 
-/// Prepares the library for a GPU. It must have been [found](super::requirements::cublaslt).
+/// Prepares cuBLASLt for the GPU with this index. The library must have been
+/// [found](super::requirements::cublaslt).
 pub fn open(index: usize) -> Result<(), MatmulError> {
     let mut opened = OPENED.lock().expect("nothing panics under this lock");
     if let std::collections::btree_map::Entry::Vacant(slot) = opened.entry(index) {
@@ -51,20 +54,23 @@ pub fn open(index: usize) -> Result<(), MatmulError> {
     Ok(())
 }
 
-/// Queues `output = left · rightᵀ` on the GPU with this index, in order with CubeCL's kernels before and after it.
+/// Queues `output = left · rightᵀ` on the GPU with this index, in order with CubeCL's kernels
+/// before and after it.
 ///
 /// # Shapes
-/// - `left`: `[rows, depth]` and `right`: `[columns, depth]`, in `bf16`; either may be a transposed view
+/// - `left`: `[rows, depth]` and `right`: `[columns, depth]`, in `bf16`; either may be a transposed
+///   view
 /// - `output`: `[rows, columns]`, in `f32`
 pub fn matmul(
     index: usize,
-    left: &Buffer,
-    right: &Buffer,
-    output: &Buffer,
+    left: &GpuBuffer,
+    right: &GpuBuffer,
+    output: &GpuBuffer,
 ) -> Result<(), MatmulError> {
     let library = OPENED.lock().expect("nothing panics under this lock")[&index].clone();
-    // CubeCL hands launches to the driver from a thread of its own. A task on that thread runs after the launches
-    // that were queued before it, and gets the three addresses without a round trip for each.
+    // CubeCL hands launches to the driver from a thread of its own. A task on that thread runs
+    // after the launches that were queued before it, and gets the three addresses without a round
+    // trip for each.
     let task = || {
         library
             .lock()
@@ -77,19 +83,22 @@ pub fn matmul(
 struct CublasLt {
     handle: sys::cublasLtHandle_t,
     stream: SideStream,
-    /// A device address. Like the handle, it lasts as long as the process.
+    /// The device address of the library's scratch memory. Like the handle, it lasts as long as the
+    /// process.
     workspace: u64,
-    plans: HashMap<Shape, Plan>,
+    plans: HashMap<GemmShape, GemmPlan>,
 }
 
-// SAFETY: cuBLASLt's handles and descriptors are tied to no thread, and a mutex keeps their uses apart.
+// SAFETY: cuBLASLt's handles and descriptors are tied to no thread, and a mutex keeps their uses
+// apart.
 unsafe impl Send for CublasLt {}
 
 impl CublasLt {
     fn new(index: usize) -> Result<Self, MatmulError> {
         let stream = SideStream::new(index)?;
         let handle = lt::create_handle()?;
-        // SAFETY: the stream made its context current. Only the library reads this memory, after it has written it.
+        // SAFETY: the stream made its context current. Only the library reads this memory, after it
+        // has written it.
         let workspace = unsafe { cudarc::driver::result::malloc_sync(WORKSPACE_BYTES) }?;
         Ok(Self {
             handle,
@@ -101,11 +110,11 @@ impl CublasLt {
 
     fn matmul(
         &mut self,
-        left: &Buffer,
-        right: &Buffer,
-        output: &Buffer,
+        left: &GpuBuffer,
+        right: &GpuBuffer,
+        output: &GpuBuffer,
     ) -> Result<(), MatmulError> {
-        let shape = Shape::of(left, right);
+        let shape = GemmShape::of(left, right);
         let a = DevicePointer::of(right).map_err(Box::new)?;
         let b = DevicePointer::of(left).map_err(Box::new)?;
         let d = DevicePointer::of(output).map_err(Box::new)?;
@@ -114,14 +123,15 @@ impl CublasLt {
         }
         let plan = match self.plans.entry(shape) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Plan::new(self.handle, shape)?),
+            Entry::Vacant(slot) => slot.insert(GemmPlan::new(self.handle, shape)?),
         };
         let alpha = 1.0f32;
         let beta = 0.0f32;
 
         self.stream.wait_for_cubecl()?;
-        // SAFETY: the plan was made from these buffers' sizes, and their memory stays bound until CubeCL's stream
-        // has been told to wait for the product. With a `beta` of zero, the output is only written.
+        // SAFETY: the plan was made from these buffers' sizes, and their memory stays bound until
+        // CubeCL's stream has been told to wait for the product. With a `beta` of zero, the output
+        // is only written.
         let launched = unsafe {
             lt::matmul(
                 self.handle,
@@ -147,12 +157,13 @@ impl CublasLt {
     }
 }
 
-/// One product in cuBLAS's terms: `D = op(A) · op(B)`, where `D` is `m × n` and the sums have `k` terms.
+/// One product in cuBLAS's terms: `D = op(A) · op(B)`, where `D` is `m × n` and the sums have `k`
+/// terms.
 ///
-/// cuBLAS stores matrices by columns, so it sees each of ours as its transpose. It therefore computes
-/// `outputᵀ = right · leftᵀ`, with `right` as `A` and `left` as `B`.
+/// cuBLAS stores matrices by columns, so it sees each of ours as its transpose. It therefore
+/// computes `outputᵀ = right · leftᵀ`, with `right` as `A` and `left` as `B`.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-struct Shape {
+struct GemmShape {
     m: usize,
     n: usize,
     k: usize,
@@ -160,8 +171,8 @@ struct Shape {
     transposes_b: bool,
 }
 
-impl Shape {
-    fn of(left: &Buffer, right: &Buffer) -> Self {
+impl GemmShape {
+    fn of(left: &GpuBuffer, right: &GpuBuffer) -> Self {
         let [rows, depth] = left.dims();
         let [columns, right_depth] = right.dims();
         assert_eq!(depth, right_depth, "the operands share their depth");
@@ -176,7 +187,7 @@ impl Shape {
 }
 
 /// The descriptors of one shape, and the algorithm that the library recommends for it.
-struct Plan {
+struct GemmPlan {
     operation: sys::cublasLtMatmulDesc_t,
     preference: sys::cublasLtMatmulPreference_t,
     a: sys::cublasLtMatrixLayout_t,
@@ -185,16 +196,16 @@ struct Plan {
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
-impl Plan {
-    fn new(handle: sys::cublasLtHandle_t, shape: Shape) -> Result<Self, CublasError> {
-        let Shape {
+impl GemmPlan {
+    fn new(handle: sys::cublasLtHandle_t, shape: GemmShape) -> Result<Self, CublasError> {
+        let GemmShape {
             m,
             n,
             k,
             transposes_a,
             transposes_b,
         } = shape;
-        // It is filled step by step, so that a failure drops the descriptors that exist.
+        // The plan is filled step by step, so that a failure drops the descriptors that exist.
         let mut plan = Self {
             operation: lt::create_matmul_desc(cublasComputeType_t::CUBLAS_COMPUTE_32F, CUDA_R_32F)?,
             preference: null_mut(),
@@ -250,18 +261,15 @@ impl Plan {
     }
 }
 
-/// A matrix without gaps that is `rows × columns` after any transposition.
+/// Describes a contiguous matrix that is `rows × columns` after any transposition.
 fn layout(
     element: sys::cudaDataType,
     rows: usize,
     columns: usize,
     is_transposed: bool,
 ) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
-    let [stored_rows, stored_columns] = if is_transposed {
-        [columns, rows]
-    } else {
-        [rows, columns]
-    };
+    let stored_rows = if is_transposed { columns } else { rows };
+    let stored_columns = if is_transposed { rows } else { columns };
     lt::create_matrix_layout(
         element,
         stored_rows as u64,
@@ -270,9 +278,10 @@ fn layout(
     )
 }
 
-impl Drop for Plan {
+impl Drop for GemmPlan {
     fn drop(&mut self) {
-        // SAFETY: the plan owns each descriptor that is not null. A queued product no longer needs them.
+        // SAFETY: the plan owns each descriptor that is not null. A queued product no longer needs
+        // them.
         unsafe {
             _ = lt::destroy_matmul_desc(self.operation);
             if !self.preference.is_null() {

@@ -1,4 +1,5 @@
-//! Finding NVIDIA's headers and libraries, of CUDA 12 or 13, in a toolkit or in NVIDIA's Python wheels.
+//! Finding NVIDIA's headers and libraries, of CUDA 12 or 13, in a toolkit or in NVIDIA's Python
+//! wheels.
 
 use std::env;
 use std::ffi::c_int;
@@ -8,68 +9,69 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::requirements::{Version, driver_version};
+use super::requirements::{CudaVersion, driver_version};
 
 /// The major versions of CUDA that work, the preferred one first.
 pub const MAJOR_VERSIONS: [u32; 2] = [13, 12];
-/// The only header that the kernels include. NVRTC has all else that they use built in.
+/// The only header that the kernels include. Everything else that they use is built into NVRTC.
 pub const HEADER: &str = "cuda_bf16.h";
 /// Prints the folders that Python imports packages from.
 const PRINT_IMPORT_PATH: &str = "import sys; print(*sys.path, sep='\\n')";
 
 /// The folders of one version of CUDA.
 #[derive(Clone, Debug, Default)]
-pub struct Installation {
+pub struct CudaInstallation {
     /// The folder that holds `include`, or `None` if no CUDA was found.
     root: Option<PathBuf>,
     library_folders: Vec<PathBuf>,
 }
 
 /// A library that has been loaded.
-pub struct Loaded {
+pub struct LoadedLibrary {
     /// A bare file name if the system's loader found it.
     pub path: PathBuf,
     library: Library,
 }
 
-impl Loaded {
+impl LoadedLibrary {
     /// Loads and keeps another library from the same folder, if it is there.
     pub fn keep_neighbour(&self, file_name: &str) {
         // SAFETY: the initializers of NVIDIA's libraries ask nothing of the caller.
         std::mem::forget(unsafe { Library::new(self.path.with_file_name(file_name)) });
     }
 
-    /// Keeps it for as long as the process runs. cudarc asks for libraries by name, and is then given this one.
+    /// Keeps the library loaded for as long as the process runs. cudarc asks for libraries by name,
+    /// and is then given this one.
     pub fn keep(self) -> &'static Library {
         Box::leak(Box::new(self.library))
     }
 }
 
-/// The first installation that has the headers and whose NVRTC suits the driver. If there is none, it is the
-/// first that was found, so that its problems can be reported.
-pub fn chosen() -> &'static Installation {
-    static CHOSEN: OnceLock<Installation> = OnceLock::new();
+/// The first installation that has the headers and whose NVRTC suits the driver. If there is none,
+/// this is the first installation that was found, so that its problems can be reported.
+pub fn chosen() -> &'static CudaInstallation {
+    static CHOSEN: OnceLock<CudaInstallation> = OnceLock::new();
     CHOSEN.get_or_init(|| {
         let named = env::var_os("CUDA_PATH")
             .filter(|folder| !folder.is_empty())
             .map(PathBuf::from);
         let mut candidates = match &named {
-            Some(folder) => Installation::all_in(folder),
-            None => Vec::from_iter(
-                cubecl::cuda::install::cuda_path()
-                    .as_deref()
-                    .map(Installation::toolkit),
-            ),
+            Some(folder) => CudaInstallation::all_in(folder),
+            None => match cubecl::cuda::install::cuda_path().as_deref() {
+                Some(root) => vec![CudaInstallation::toolkit(root)],
+                None => Vec::new(),
+            },
         };
-        // Starting Python takes a moment, so it is asked last, and only on a machine that has a driver.
+        // Starting Python takes a moment, so it is asked last, and only on a machine that has a
+        // driver.
         if named.is_none()
             && driver_version().is_ok()
-            && !candidates.iter().any(Installation::is_usable)
+            && !candidates.iter().any(CudaInstallation::is_usable)
         {
             candidates.extend(
                 wheel_folders()
                     .iter()
-                    .flat_map(|folder| Installation::wheels(folder)),
+                    .flat_map(|folder| CudaInstallation::wheels(folder)),
             );
         }
         let usable = candidates.iter().find(|candidate| candidate.is_usable());
@@ -77,15 +79,20 @@ pub fn chosen() -> &'static Installation {
     })
 }
 
-/// The `nvidia` folders of the Python on the `PATH`, which is that of the active virtual or conda environment.
+/// The `nvidia` folders of the Python on the `PATH`, which is that of the active virtual or conda
+/// environment.
 fn wheel_folders() -> Vec<PathBuf> {
     let printed = Command::new("python3")
         .args(["-c", PRINT_IMPORT_PATH])
         .stdin(Stdio::null())
         .output();
     let printed = printed.map(|output| output.stdout).unwrap_or_default();
-    let folders = Vec::from_iter(String::from_utf8_lossy(&printed).lines().map(PathBuf::from));
-    // The path starts with the current folder, which may hold anything, and no library is loaded from there.
+    let folders: Vec<PathBuf> = String::from_utf8_lossy(&printed)
+        .lines()
+        .map(PathBuf::from)
+        .collect();
+    // The import path starts with the current folder, which may hold anything, and no library is
+    // loaded from there.
     folders
         .into_iter()
         .filter(|folder| folder.is_absolute())
@@ -93,7 +100,7 @@ fn wheel_folders() -> Vec<PathBuf> {
         .collect()
 }
 
-impl Installation {
+impl CudaInstallation {
     fn toolkit(root: &Path) -> Self {
         Self {
             root: Some(root.into()),
@@ -103,7 +110,7 @@ impl Installation {
 
     /// The versions of CUDA that pip has installed in its folder `nvidia`.
     fn wheels(nvidia: &Path) -> Vec<Self> {
-        let of_packages = |runtime: &str, libraries: &[&str]| Self {
+        let from_packages = |runtime: &str, libraries: &[&str]| Self {
             root: Some(nvidia.join(runtime)),
             library_folders: libraries
                 .iter()
@@ -111,15 +118,15 @@ impl Installation {
                 .collect(),
         };
         // The wheels of CUDA 13 share one folder, and those of CUDA 12 have one each.
-        let cuda_13 = of_packages("cu13", &["cu13", "nccl"]);
-        let cuda_12 = of_packages("cuda_runtime", &["cuda_nvrtc", "cublas", "nccl"]);
+        let cuda_13 = from_packages("cu13", &["cu13", "nccl"]);
+        let cuda_12 = from_packages("cuda_runtime", &["cuda_nvrtc", "cublas", "nccl"]);
         [cuda_13, cuda_12]
             .into_iter()
             .filter(Self::has_headers)
             .collect()
     }
 
-    /// What a folder that the user has named holds: wheels, or else a toolkit.
+    /// The installations in a folder that the user has named: wheels, or else a toolkit.
     fn all_in(folder: &Path) -> Vec<Self> {
         let wheels = Self::wheels(folder);
         if wheels.is_empty() {
@@ -130,7 +137,8 @@ impl Installation {
     }
 
     fn is_usable(&self) -> bool {
-        let suits_driver = |nvrtc: Version| driver_version().is_ok_and(|driver| nvrtc <= driver);
+        let suits_driver =
+            |nvrtc: CudaVersion| driver_version().is_ok_and(|driver| nvrtc <= driver);
         self.has_headers()
             && self
                 .nvrtc()
@@ -146,27 +154,29 @@ impl Installation {
             .is_some_and(|folder| folder.join(HEADER).exists())
     }
 
-    /// Loads `libNAME.so` in one of these major versions, from this installation or else from the loader's path.
-    pub fn open_library(&self, name: &str, major_versions: &[u32]) -> Option<Loaded> {
-        let loaders_path = PathBuf::new();
-        for folder in self.library_folders.iter().chain([&loaders_path]) {
+    /// Loads `libNAME.so` in one of these major versions, from this installation or else from the
+    /// loader's path.
+    pub fn open_library(&self, name: &str, major_versions: &[u32]) -> Option<LoadedLibrary> {
+        let system_search_path = PathBuf::new();
+        for folder in self.library_folders.iter().chain([&system_search_path]) {
             for major in major_versions {
                 let path = folder.join(format!("lib{name}.so.{major}"));
                 // SAFETY: the initializers of NVIDIA's libraries ask nothing of the caller.
                 if let Ok(library) = unsafe { Library::new(&path) } {
-                    return Some(Loaded { path, library });
+                    return Some(LoadedLibrary { path, library });
                 }
             }
         }
         None
     }
 
-    /// Its NVRTC, and that one's version.
-    pub fn nvrtc(&self) -> Option<(Loaded, Version)> {
+    /// Loads this installation's NVRTC, NVIDIA's run-time compiler, and returns it with its
+    /// version.
+    pub fn nvrtc(&self) -> Option<(LoadedLibrary, CudaVersion)> {
         type NvrtcVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
 
         let loaded = self.open_library("nvrtc", &MAJOR_VERSIONS)?;
-        let mut version = Version::default();
+        let mut version = CudaVersion::default();
         // SAFETY: the signature is that of nvrtc.h, and the pointers are to live integers.
         unsafe {
             loaded.library.get::<NvrtcVersion>("nvrtcVersion").ok()?(
@@ -177,13 +187,15 @@ impl Installation {
         Some((loaded, version))
     }
 
-    /// Points CubeCL at these headers. It takes them from `include` under `CUDA_PATH`, and from nowhere else.
-    pub fn show_headers_to_cubecl(&self) {
+    /// Points CubeCL at these headers. CubeCL takes them from `include` under `CUDA_PATH`, and from
+    /// nowhere else.
+    pub fn point_cubecl_at_headers(&self) {
         if let Some(root) = &self.root
             && cubecl::cuda::install::cuda_path().as_ref() != Some(root)
         {
-            // SAFETY: Rust's own readers of the environment take a lock, so only C code on another thread could race
-            // with this. It runs once, before the driver is initialized and starts its threads.
+            // SAFETY: Rust's own readers of the environment take a lock, so only C code on another
+            // thread could race with this. It runs once, before the driver is initialized and
+            // starts its threads.
             unsafe { env::set_var("CUDA_PATH", root) };
         }
     }

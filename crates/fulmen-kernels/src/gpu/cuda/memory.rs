@@ -1,9 +1,10 @@
-//! The driver's own pool of memory, from which CubeCL takes its pages and the buffers that are too large for them.
+//! The driver's own pool of memory, from which CubeCL takes its pages and the buffers that are too
+//! large for them.
 
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
 use cudarc::driver::{CudaContext, DriverError};
 
-/// It fails on the few virtual GPUs that have no pool. CubeCL then allocates synchronously.
+/// Fails on the few virtual GPUs that have no pool. CubeCL then allocates synchronously.
 fn default_pool(context: &CudaContext) -> Result<CUmemoryPool, DriverError> {
     let mut pool = std::ptr::null_mut();
     // SAFETY: the device is the context's, and the pointer is to a live handle.
@@ -11,8 +12,9 @@ fn default_pool(context: &CudaContext) -> Result<CUmemoryPool, DriverError> {
     Ok(pool)
 }
 
-/// Has the pool keep freed memory for the next allocation, as PyTorch's allocator does. By default it would give that
-/// back whenever a result is read, and a long prompt would have its large buffers mapped again in every pass.
+/// Makes the pool keep freed memory for the next allocation, as PyTorch's allocator does. By
+/// default the pool would release that memory whenever a result is read, and a long prompt would
+/// have its large buffers mapped again in every pass.
 pub fn keep_freed_memory(index: usize) -> Result<(), DriverError> {
     let context = CudaContext::new(index)?;
     let pool = default_pool(&context)?;
@@ -32,7 +34,7 @@ pub fn release_freed_memory(index: usize) -> Result<(), DriverError> {
     unsafe { sys::cuMemPoolTrimTo(pool, 0) }.result()
 }
 
-/// What is not in use on that GPU, once this process has started on it.
+/// The free memory of the GPU with this index, after this process has created its context there.
 pub fn free_bytes(index: usize) -> Option<u64> {
     // The driver counts what its pool has kept as used. Without a pool there is nothing to release.
     _ = release_freed_memory(index);

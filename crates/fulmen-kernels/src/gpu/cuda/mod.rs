@@ -1,4 +1,4 @@
-//! What Fulmen asks of NVIDIA's libraries directly, beside the kernels that CubeCL compiles and launches.
+//! Direct calls into NVIDIA's libraries, beside the kernels that CubeCL compiles and launches.
 #![allow(
     unsafe_code,
     reason = "NVIDIA's libraries are loaded and called through their C interfaces"
@@ -18,7 +18,7 @@ use cubecl::cuda::CudaRuntime;
 use cubecl::server::ServerError;
 use cudarc::driver::CudaContext;
 
-use super::Buffer;
+use super::buffer::GpuBuffer;
 
 /// The driver's index of a device, if it is an NVIDIA GPU.
 pub fn index_of(device: &Device) -> Option<usize> {
@@ -31,8 +31,8 @@ pub fn index_of(device: &Device) -> Option<usize> {
 
 /// The driver's name for the fault that has made this GPU unusable, if there is one.
 ///
-/// After a fault such as an illegal address or an ECC error, every call fails until the process ends. A lack of
-/// memory or a refused launch is reported once, and does not show here.
+/// After a fault such as an illegal address or an ECC error, every call fails until the process
+/// ends. A lack of memory or a refused launch is reported once, and does not show here.
 pub fn permanent_fault(index: usize) -> Option<String> {
     let outcome = CudaContext::new(index).and_then(|context| context.synchronize());
     outcome.err().map(|error| format!("{:?}", error.0))
@@ -45,8 +45,8 @@ struct DevicePointer {
 }
 
 impl DevicePointer {
-    /// It fails if the buffer was never allocated, or if the work that should have filled it failed.
-    fn of(buffer: &Buffer) -> Result<Self, ServerError> {
+    /// Fails if the buffer was never allocated, or if the work that should have filled it failed.
+    fn of(buffer: &GpuBuffer) -> Result<Self, ServerError> {
         let handle = buffer.0.handle.clone();
         let binding = buffer
             .client()

@@ -1,7 +1,8 @@
 //! Sums of tensors over the GPUs of this machine, by NVIDIA's NCCL.
 //!
-//! The functions are looked up here because cudarc, and so CubeCL, cannot load the library under the only name that
-//! NVIDIA's wheels and runtime packages give it, `libnccl.so.2`. The types are cudarc's.
+//! The functions are looked up here because cudarc, and so CubeCL, cannot load the library under
+//! the only name that NVIDIA's wheels and runtime packages give it, `libnccl.so.2`. The types are
+//! cudarc's.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -16,21 +17,23 @@ use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t};
 use super::stream::SideStream;
 use super::{DevicePointer, installation};
 use crate::DeviceError;
-use crate::gpu::Buffer;
+use crate::gpu::buffer::GpuBuffer;
 
-/// `ncclResult_t`. It is no enum here, as a later version may add values.
-type Status = c_int;
-const SUCCESS: Status = 0;
+/// `ncclResult_t`. It is not an enum here, as a later version may add values.
+type NcclStatus = c_int;
+const SUCCESS: NcclStatus = 0;
 /// The rank that receives the sums.
 const ROOT: c_int = 0;
 
-/// The ranks of each list of GPUs that has summed so far. Joining them takes seconds, so they are kept.
-static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<Rank>>> = Mutex::new(BTreeMap::new());
+/// The ranks for each list of GPUs that has been used so far. Creating their communicators takes
+/// seconds, so they are cached.
+static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<NcclRank>>> = Mutex::new(BTreeMap::new());
 
+/// The functions of the loaded library.
 struct Nccl {
-    comm_init_all: unsafe extern "C" fn(*mut ncclComm_t, c_int, *const c_int) -> Status,
-    group_start: unsafe extern "C" fn() -> Status,
-    group_end: unsafe extern "C" fn() -> Status,
+    comm_init_all: unsafe extern "C" fn(*mut ncclComm_t, c_int, *const c_int) -> NcclStatus,
+    group_start: unsafe extern "C" fn() -> NcclStatus,
+    group_end: unsafe extern "C" fn() -> NcclStatus,
     reduce: unsafe extern "C" fn(
         *const c_void,
         *mut c_void,
@@ -40,7 +43,7 @@ struct Nccl {
         c_int,
         ncclComm_t,
         CUstream,
-    ) -> Status,
+    ) -> NcclStatus,
 }
 
 fn library() -> Option<&'static Nccl> {
@@ -64,16 +67,17 @@ pub fn is_installed() -> bool {
     library().is_some()
 }
 
-/// One GPU's place in a group.
-struct Rank {
+/// One GPU's communicator within a group of GPUs, and the stream for its reductions.
+struct NcclRank {
     communicator: ncclComm_t,
     stream: SideStream,
 }
 
-// SAFETY: a communicator may be used from any thread, one at a time, and the mutex of `GROUPS` sees to that.
-unsafe impl Send for Rank {}
+// SAFETY: a communicator may be used from any thread, one at a time, and the mutex of `GROUPS`
+// ensures that.
+unsafe impl Send for NcclRank {}
 
-fn check(status: Status) -> Result<(), DeviceError> {
+fn check(status: NcclStatus) -> Result<(), DeviceError> {
     match status {
         SUCCESS => Ok(()),
         _ => Err(DeviceError::Failed(format!(
@@ -86,8 +90,9 @@ fn driver_failure(error: DriverError) -> DeviceError {
     DeviceError::Failed(format!("{:?}", error.0))
 }
 
-fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
-    let indices = Vec::from_iter(gpus.iter().map(|&index| index as c_int));
+/// Creates one communicator for each of `gpus`.
+fn init_ranks(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<NcclRank>, DeviceError> {
+    let indices: Vec<c_int> = gpus.iter().map(|&index| index as c_int).collect();
     let mut communicators = vec![std::ptr::null_mut(); gpus.len()];
     // SAFETY: both arrays have one entry for each GPU.
     check(unsafe {
@@ -99,7 +104,7 @@ fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
     })?;
     let mut ranks = Vec::new();
     for (&index, communicator) in gpus.iter().zip(communicators) {
-        ranks.push(Rank {
+        ranks.push(NcclRank {
             communicator,
             stream: SideStream::new(index).map_err(driver_failure)?,
         });
@@ -107,25 +112,29 @@ fn join(nccl: &Nccl, gpus: &[usize]) -> Result<Vec<Rank>, DeviceError> {
     Ok(ranks)
 }
 
-/// The sums over `gpus` of their tensors, on the first of them. `by_gpu[g][t]` is tensor `t` on `gpus[g]`.
+/// Sums each tensor over all `gpus`, and returns the sums on the first GPU. `by_gpu[g][t]` is
+/// tensor `t` on `gpus[g]`.
 ///
 /// NCCL must be [installed](is_installed). The sums are complete when this returns.
 pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, DeviceError> {
     let nccl = library().expect("the caller has found NCCL");
-    let parts = Vec::from_iter(
-        by_gpu
-            .iter()
-            .map(|own| Vec::from_iter(own.iter().map(Buffer::of))),
-    );
-    let sums = Vec::from_iter(parts[0].iter().map(|part| part.blank([part.count()])));
+    let parts: Vec<Vec<GpuBuffer>> = by_gpu
+        .iter()
+        .map(|tensors| tensors.iter().map(GpuBuffer::from_tensor).collect())
+        .collect();
+    let sums: Vec<GpuBuffer> = parts[0]
+        .iter()
+        .map(|part| part.new_empty([part.num_elements()]))
+        .collect();
 
-    // Every address is taken before any GPU starts, or the others would wait for ever for one whose work has failed.
-    let pointers = |buffers: &Vec<Buffer>| {
+    // Every address is taken before any GPU starts, or the other GPUs would wait for ever for a GPU
+    // whose work has failed.
+    let pointers = |buffers: &Vec<GpuBuffer>| {
         let all = buffers
             .iter()
             .map(DevicePointer::of)
             .collect::<Result<Vec<_>, _>>();
-        all.map_err(|error| DeviceError::of_failure(&error.to_string()))
+        all.map_err(|error| DeviceError::from_report(&error.to_string()))
     };
     let sources = parts.iter().map(pointers).collect::<Result<Vec<_>, _>>()?;
     let targets = pointers(&sums)?;
@@ -133,35 +142,36 @@ pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, 
     let mut groups = GROUPS.lock().expect("nothing panics under this lock");
     let ranks = match groups.entry(gpus.to_vec()) {
         Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(slot) => slot.insert(join(nccl, gpus)?),
+        Entry::Vacant(slot) => slot.insert(init_ranks(nccl, gpus)?),
     };
     for rank in ranks.iter() {
         rank.stream.wait_for_cubecl().map_err(driver_failure)?;
     }
     for (tensor, sum) in sums.iter().enumerate() {
         assert!(
-            parts.iter().all(|own| own[tensor].count() == sum.count()),
+            parts
+                .iter()
+                .all(|buffers| buffers[tensor].num_elements() == sum.num_elements()),
             "the parts have one size"
         );
-        // SAFETY: a thread that drives several GPUs must group their calls, and this group is ended below.
+        // SAFETY: a thread that drives several GPUs must group their calls, and this group is ended
+        // below.
         check(unsafe { (nccl.group_start)() })?;
-        let queued = ranks
-            .iter()
-            .zip(&sources)
-            .enumerate()
-            .try_for_each(|(place, (rank, own))| {
+        let queued = ranks.iter().zip(&sources).enumerate().try_for_each(
+            |(rank_index, (rank, rank_sources))| {
                 // Only the root has a target. NCCL takes a null pointer from the others.
-                let target = if place == ROOT as usize {
+                let target = if rank_index == ROOT as usize {
                     targets[tensor].address
                 } else {
                     0
                 };
-                // SAFETY: both buffers hold that many floats, and stay bound until the streams have finished.
+                // SAFETY: both buffers hold that many floats, and stay bound until the streams have
+                // finished.
                 check(unsafe {
                     (nccl.reduce)(
-                        own[tensor].address as *const c_void,
+                        rank_sources[tensor].address as *const c_void,
                         target as *mut c_void,
-                        sum.count(),
+                        sum.num_elements(),
                         ncclDataType_t::ncclFloat32,
                         ncclRedOp_t::ncclSum,
                         ROOT,
@@ -169,7 +179,8 @@ pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, 
                         rank.stream.raw(),
                     )
                 })
-            });
+            },
+        );
         // SAFETY: this thread has started a group.
         let ended = check(unsafe { (nccl.group_end)() });
         queued.and(ended)?;
@@ -178,5 +189,5 @@ pub fn sum(gpus: &[usize], by_gpu: &[Vec<Tensor<1>>]) -> Result<Vec<Tensor<1>>, 
     for rank in ranks.iter() {
         rank.stream.synchronize().map_err(driver_failure)?;
     }
-    Ok(sums.iter().map(Buffer::tensor).collect())
+    Ok(sums.iter().map(GpuBuffer::to_tensor).collect())
 }

@@ -1,30 +1,34 @@
-//! A stream of our own, kept in order with CubeCL's.
+//! A second CUDA stream, for cuBLASLt and NCCL, whose work is kept in order with CubeCL's stream.
 //!
-//! CubeCL's stream is private, so no event can be recorded on it or given to it. But both streams belong to one
-//! context, and the driver can record an event on a whole context and make a whole context wait for one.
+//! CubeCL's stream is private, so no event can be recorded on it or given to it. But both streams
+//! belong to one context, and the driver can record an event on a whole context and make a whole
+//! context wait for one.
 
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 
-use super::requirements::{Version, driver_version};
+use super::requirements::{CudaVersion, driver_version};
 
 /// The first driver with `cuCtxRecordEvent` and `cuCtxWaitEvent`.
-const CONTEXT_EVENTS: Version = Version {
+const CONTEXT_EVENTS: CudaVersion = CudaVersion {
     major: 12,
     minor: 5,
 };
 
+/// A stream beside CubeCL's, on the same GPU.
 pub struct SideStream {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
-    /// A wait refers to the latest record before it, so one event serves every crossing. Without one, the host waits.
+    /// A wait refers to the event's latest recording, so one event serves every handover between
+    /// the streams. It is `None` on older drivers, where the host waits instead.
     event: Option<CudaEvent>,
 }
 
 impl SideStream {
-    /// It also makes the GPU's context this thread's current one.
+    /// Creates a stream on the GPU with this index, and makes that GPU's context current on this
+    /// thread.
     pub fn new(index: usize) -> Result<Self, DriverError> {
         let context = CudaContext::new(index)?;
         let stream = context.new_stream()?;
@@ -55,8 +59,9 @@ impl SideStream {
         self.stream.wait(event)
     }
 
-    /// Makes CubeCL's later work wait for all that is on this stream. Call it before the buffers of that work are
-    /// dropped, since CubeCL hands their memory out again in the order of its own stream.
+    /// Makes CubeCL's later work wait for all that is on this stream. Call it before the buffers of
+    /// that work are dropped, since CubeCL hands their memory out again in the order of its own
+    /// stream.
     pub fn hand_back_to_cubecl(&self) -> Result<(), DriverError> {
         let Some(event) = &self.event else {
             return self.synchronize();

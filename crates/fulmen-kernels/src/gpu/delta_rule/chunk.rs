@@ -1,50 +1,74 @@
-//! What a chunk's tokens do to each other, whatever the state. All chunks are prepared at once.
+//! The per-chunk matrices of the gated delta rule that do not depend on the state `S`.
+//!
+//! With `i` and `j` counting the tokens of a chunk, `g` the log decay and `β` the write strength:
+//!
+//! ```text
+//! γ[i]    = exp(g[0] + … + g[i])                      decay from the chunk's start to token i
+//! Γ[i, j] = γ[i] / γ[j] if j ≤ i, else 0              decay from token j to token i
+//! A       = Q·Kᵀ ⊙ Γ                                  causal attention within the chunk
+//! T       = (I + strict_lower(diag(β)·K·Kᵀ ⊙ Γ))⁻¹    the UT transform
+//! ```
+//!
+//! One launch computes these tables for all chunks in parallel. In CubeCL, `CUBE_POS` is the index
+//! of the thread block, and `UNIT_POS` is the index of the thread within that block.
 
 use cubecl::prelude::*;
 
-use crate::gpu::buffer::UNITS;
+use crate::gpu::launch::THREADS;
 
+/// The most tokens in one chunk.
 pub const CHUNK: usize = 32;
-/// A chunk is its first row, its end, the slot of the state that it starts from, and the slot that it leaves its own in.
-pub const CHUNK_WORDS: usize = 4;
+/// The `chunks` buffer describes each chunk by this many `u32` fields:
+///
+/// - 0: the chunk's first token
+/// - 1: one past its last token
+/// - 2: the slot of the `states` buffer that holds its initial state
+/// - 3: the slot that receives its final state
+pub const CHUNK_FIELDS: usize = 4;
 
-// Each chunk and head has these tables, at these offsets. The first three are `[CHUNK, CHUNK]` and lower triangular.
-/// From surprises to writes.
-pub const UNMIXING: usize = 0;
-/// From writes to outputs.
-pub const READING: usize = CHUNK * CHUNK;
-/// What is left at a token of what an earlier one wrote.
-pub const DECAY: usize = 2 * CHUNK * CHUNK;
-/// Its last row: what is left at the chunk's end.
-pub const LASTING: usize = 3 * CHUNK * CHUNK - CHUNK;
-/// What is left at each token of the starting state.
-pub const FADING: usize = 3 * CHUNK * CHUNK;
-pub const TABLES_LEN: usize = FADING + CHUNK;
+// The `tables` buffer has `TABLES_LEN` values for each chunk and value head. The following
+// constants are offsets into those values.
+/// The offset of `T`: `[CHUNK, CHUNK]`, lower triangular.
+pub const TABLE_T: usize = 0;
+/// The offset of `A`: `[CHUNK, CHUNK]`, lower triangular.
+pub const TABLE_A: usize = CHUNK * CHUNK;
+/// The offset of `Γ`: `[CHUNK, CHUNK]`, lower triangular.
+pub const TABLE_DECAY: usize = 2 * CHUNK * CHUNK;
+/// The offset of the last row of `Γ`, which is the decay from each token to the chunk's end.
+pub const TABLE_DECAY_TO_END: usize = 3 * CHUNK * CHUNK - CHUNK;
+/// The offset of `γ`: `[CHUNK]`.
+pub const TABLE_GAMMA: usize = 3 * CHUNK * CHUNK;
+pub const TABLES_LEN: usize = TABLE_GAMMA + CHUNK;
 
+/// The head counts and head sizes, for which the kernels are compiled.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Sizes {
-    pub heads: usize,
+pub struct DeltaHeadDims {
+    pub value_heads: usize,
+    /// Consecutive value heads share one head of queries and keys.
     pub key_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
 }
 
-/// Where a token's query or key for a value head starts.
+/// The offset in `q` or `k` of the vector that the value head `head` uses for `token`.
 #[cube]
-pub fn key_at(token: usize, head: usize, #[comptime] sizes: Sizes) -> usize {
-    (token * sizes.key_heads + head * sizes.key_heads / sizes.heads) * sizes.key_dim
+pub fn qk_offset(token: usize, head: usize, #[comptime] dims: DeltaHeadDims) -> usize {
+    (token * dims.key_heads + head * dims.key_heads / dims.value_heads) * dims.key_dim
 }
 
+/// The offset of a token's vector for `head` in `v`, or in any buffer with the shape of `v`.
 #[cube]
-pub fn value_at(token: usize, head: usize, #[comptime] sizes: Sizes) -> usize {
-    (token * sizes.heads + head) * sizes.value_dim
+pub fn v_offset(token: usize, head: usize, #[comptime] dims: DeltaHeadDims) -> usize {
+    (token * dims.value_heads + head) * dims.value_dim
 }
 
+/// The offset of one head's `[key_dim, value_dim]` state in a slot of the `states` buffer.
 #[cube]
-pub fn state_at(slot: u32, head: usize, #[comptime] sizes: Sizes) -> usize {
-    (slot as usize * sizes.heads + head) * sizes.key_dim * sizes.value_dim
+pub fn state_offset(slot: u32, head: usize, #[comptime] dims: DeltaHeadDims) -> usize {
+    (slot as usize * dims.value_heads + head) * dims.key_dim * dims.value_dim
 }
 
+/// The dot product of `length` consecutive values of `left` and of `right`.
 #[cube]
 pub fn dot(
     left: &[f32],
@@ -54,84 +78,86 @@ pub fn dot(
     #[comptime] length: usize,
 ) -> f32 {
     let mut sum = 0.0f32;
-    for at in 0..length {
-        sum += left[left_start + at] * right[right_start + at];
+    for i in 0..length {
+        sum += left[left_start + i] * right[right_start + i];
     }
     sum
 }
 
-/// One cube for each chunk and head. Past its end, a short chunk acts as if its tokens neither wrote nor decayed.
+/// Fills `tables` with `T`, `A`, `Γ` and `γ`. Each thread block takes one chunk and value head.
+///
+/// A short chunk is padded with tokens whose `g` and `β` are zero, which leave the state unchanged.
 #[cube(launch)]
-pub fn prepare_kernel(
-    query: &[f32],
-    key: &[f32],
-    log_decay: &[f32],
+pub fn delta_tables_kernel(
+    q: &[f32],
+    k: &[f32],
+    g: &[f32],
     beta: &[f32],
     chunks: &[u32],
     tables: &mut [f32],
     chunk_count: usize,
-    #[comptime] sizes: Sizes,
+    #[comptime] dims: DeltaHeadDims,
 ) {
-    let mut logs = Shared::<[f32]>::new_slice(CHUNK);
-    let mut interference = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let mut inverse = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let (task, unit) = (
-        min(CUBE_POS, chunk_count * sizes.heads - 1),
-        UNIT_POS as usize,
-    );
-    let (words, head, own) = (
-        task / sizes.heads * CHUNK_WORDS,
-        task % sizes.heads,
-        task * TABLES_LEN,
-    );
-    let (start, length) = (
-        chunks[words] as usize,
-        (chunks[words + 1] - chunks[words]) as usize,
-    );
-    if unit < CHUNK {
-        logs[unit] = select(
-            unit < length,
-            log_decay[(start + min(unit, length - 1)) * sizes.heads + head],
+    let mut chunk_g = Shared::<[f32]>::new_slice(CHUNK);
+    // diag(β)·K·Kᵀ ⊙ Γ
+    let mut decayed_kk = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
+    let mut t = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
+
+    // A surplus block repeats the last task, since every thread must reach each barrier.
+    let task = min(CUBE_POS, chunk_count * dims.value_heads - 1);
+    let thread = UNIT_POS as usize;
+    let chunk_base = task / dims.value_heads * CHUNK_FIELDS;
+    let head = task % dims.value_heads;
+    let table_base = task * TABLES_LEN;
+    let first_token = chunks[chunk_base] as usize;
+    let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
+
+    if thread < CHUNK {
+        chunk_g[thread] = select(
+            thread < length,
+            g[(first_token + min(thread, length - 1)) * dims.value_heads + head],
             0.0f32,
         );
     }
     sync_cube();
-    for cell in range_stepped(unit, CHUNK * CHUNK, UNITS) {
-        let (row, column) = (cell / CHUNK, cell % CHUNK);
-        // Summed for each pair, as a difference of running sums would lose digits after one steep decay.
-        let mut log = 0.0f32;
-        for between in column + 1..row + 1 {
-            log += logs[between];
+
+    for cell in range_stepped(thread, CHUNK * CHUNK, THREADS) {
+        let i = cell / CHUNK;
+        let j = cell % CHUNK;
+        // log Γ[i, j] is summed anew for each pair. A difference of two cumulative sums would lose
+        // precision after one steep decay.
+        let mut log_decay = 0.0f32;
+        for m in j + 1..i + 1 {
+            log_decay += chunk_g[m];
         }
-        let decay = select(column <= row, f32::exp(log), 0.0f32);
-        let mut reading = 0.0f32;
-        let mut overlap = 0.0f32;
-        if column <= row && row < length {
-            let (later, earlier) = (
-                key_at(start + row, head, sizes),
-                key_at(start + column, head, sizes),
-            );
-            reading = dot(query, later, key, earlier, sizes.key_dim);
-            overlap = beta[(start + row) * sizes.heads + head]
-                * dot(key, later, key, earlier, sizes.key_dim);
+        let decay = select(j <= i, f32::exp(log_decay), 0.0f32);
+        let mut qk = 0.0f32;
+        let mut beta_kk = 0.0f32;
+        if j <= i && i < length {
+            let offset_i = qk_offset(first_token + i, head, dims);
+            let offset_j = qk_offset(first_token + j, head, dims);
+            qk = dot(q, offset_i, k, offset_j, dims.key_dim);
+            beta_kk = beta[(first_token + i) * dims.value_heads + head]
+                * dot(k, offset_i, k, offset_j, dims.key_dim);
         }
-        tables[own + READING + cell] = decay * reading;
-        tables[own + DECAY + cell] = decay;
-        interference[cell] = decay * overlap;
-        if column == 0 {
-            tables[own + FADING + row] = f32::exp(log + logs[0]);
+        tables[table_base + TABLE_A + cell] = decay * qk;
+        tables[table_base + TABLE_DECAY + cell] = decay;
+        decayed_kk[cell] = decay * beta_kk;
+        if j == 0 {
+            tables[table_base + TABLE_GAMMA + i] = f32::exp(log_decay + chunk_g[0]);
         }
     }
     sync_cube();
-    // One column of the inverse of the identity plus the interference below the diagonal.
-    if unit < CHUNK {
-        for row in 0..CHUNK {
-            let mut entry = select(row == unit, 1.0f32, 0.0f32);
-            for between in unit..row {
-                entry -= interference[row * CHUNK + between] * inverse[between * CHUNK + unit];
+
+    // Each of the first `CHUNK` threads solves for one column of T by forward substitution.
+    if thread < CHUNK {
+        for i in 0..CHUNK {
+            let mut entry = select(i == thread, 1.0f32, 0.0f32);
+            for m in thread..i {
+                entry -= decayed_kk[i * CHUNK + m] * t[m * CHUNK + thread];
             }
-            inverse[row * CHUNK + unit] = entry;
-            tables[own + UNMIXING + row * CHUNK + unit] = entry;
+            t[i * CHUNK + thread] = entry;
+            tables[table_base + TABLE_T + i * CHUNK + thread] = entry;
         }
     }
 }

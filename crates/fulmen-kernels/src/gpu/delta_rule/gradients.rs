@@ -1,133 +1,181 @@
-//! The gradients of queries, keys and gates, from those of the states. All chunks are taken at once.
+//! The gated delta rule's gradients of `q`, `k`, `g` and `β`, for all chunks in parallel.
+//!
+//! [`super::chunk`] defines the tables `Γ` and `γ`. [`super::scan`] defines `R`, `V_new` and the
+//! states `S` and `S_next` at a chunk's two ends, and has already computed `dR` and `dS_next`,
+//! where `dX` is the gradient of `X`. In CubeCL, `CUBE_POS` is the index of the thread block, and
+//! `UNIT_POS` is the index of the thread within that block.
 
 use cubecl::prelude::*;
 
-use super::chunk::*;
-use crate::gpu::buffer::UNITS;
-use crate::gpu::rows::cube_sum;
+use super::chunk::{
+    CHUNK, CHUNK_FIELDS, DeltaHeadDims, TABLE_DECAY, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLES_LEN,
+    dot, qk_offset, state_offset, v_offset,
+};
+use crate::gpu::launch::THREADS;
+use crate::gpu::sum::block_sum;
 
-/// The units that share a token.
-const SHARERS: usize = UNITS / CHUNK;
+/// How many threads divide the dimensions of one token's query and key among them.
+const THREADS_PER_TOKEN: usize = THREADS / CHUNK;
 
-/// One cube for each chunk and head. Queries and keys get a gradient for each value head. A token's `of_gates` are its
-/// heads' `log_decay`, and then the part of their `beta` that does not pass through the values.
+/// Each thread block takes one chunk and value head.
+///
+/// A key has two roles. As `K_β = diag(β)·K` it reads the state to predict its token's value, and
+/// as `K_write` it is the address under which `V_new` is written. With `G = log γ`:
+///
+/// ```text
+/// dQK      = Γ ⊙ dO·V_newᵀ                         the gradient of Q·K_writeᵀ
+/// dKK      = −strict_lower(Γ ⊙ dR·V_newᵀ)          the gradient of K_β·K_writeᵀ
+/// dQ       = diag(γ)·dO·Sᵀ + dQK·K
+/// dK_β     = −diag(γ)·dR·Sᵀ + dKK·K
+/// dK_write = diag(Γ[last, :])·V_new·dS_nextᵀ + dQKᵀ·Q + dKKᵀ·K_β
+/// dK       = diag(β)·dK_β + dK_write
+/// dG[i]    = q[i]·dQ[i] + k[i]·(β[i]·dK_β[i] − dK_write[i])
+/// dg[i]    = sum(S_next ⊙ dS_next) + dG[i] + … + dG[last]
+/// dβ[i]    = k[i]·dK_β[i] + v[i]·dR[i]
+/// ```
+///
+/// # Shapes
+/// - `grad_q`, `grad_k`: `[tokens, value_heads, key_dim]`. The caller sums over the value heads
+///   that share a key head.
+/// - `grad_gates`: `[tokens, 2, value_heads]`, with `dg` and then the first term of `dβ`. The
+///   caller adds the second term.
 #[cube(launch)]
-pub fn gradients_kernel(
-    query: &[f32],
-    key: &[f32],
+pub fn delta_gradients_kernel(
+    q: &[f32],
+    k: &[f32],
     beta: &[f32],
-    upstream: &[f32],
-    writes: &[f32],
-    of_surprises: &[f32],
+    grad_output: &[f32],
+    v_new: &[f32],
+    grad_residual: &[f32],
     chunks: &[u32],
     tables: &[f32],
     states: &[f32],
-    of_states: &[f32],
-    of_query: &mut [f32],
-    of_key: &mut [f32],
-    of_gates: &mut [f32],
+    grad_states: &[f32],
+    grad_q: &mut [f32],
+    grad_k: &mut [f32],
+    grad_gates: &mut [f32],
     chunk_count: usize,
-    #[comptime] sizes: Sizes,
+    #[comptime] dims: DeltaHeadDims,
 ) {
-    // The gradients of each pair's two products of vectors, the second before its `beta`.
-    let mut of_reading = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let mut of_overlap = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
-    let mut of_logs = Shared::<[f32]>::new_slice(UNITS);
-    let mut of_betas = Shared::<[f32]>::new_slice(UNITS);
-    let (task, unit) = (
-        min(CUBE_POS, chunk_count * sizes.heads - 1),
-        UNIT_POS as usize,
-    );
-    let (words, head, own) = (
-        task / sizes.heads * CHUNK_WORDS,
-        task % sizes.heads,
-        task * TABLES_LEN,
-    );
-    let (start, length) = (
-        chunks[words] as usize,
-        (chunks[words + 1] - chunks[words]) as usize,
-    );
-    let (before, after) = (
-        state_at(chunks[words + 2], head, sizes),
-        state_at(chunks[words + 3], head, sizes),
-    );
+    let mut grad_qk = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
+    let mut grad_kk = Shared::<[f32]>::new_slice(CHUNK * CHUNK);
+    // Each thread's partial sum of dG and of dβ for its token.
+    let mut grad_log_gamma_parts = Shared::<[f32]>::new_slice(THREADS);
+    let mut grad_beta_parts = Shared::<[f32]>::new_slice(THREADS);
 
-    let mut kept = 0.0f32;
-    for cell in range_stepped(unit, sizes.key_dim * sizes.value_dim, UNITS) {
-        kept += states[after + cell] * of_states[after + cell];
+    // A surplus block repeats the last task, since every thread must reach each barrier.
+    let task = min(CUBE_POS, chunk_count * dims.value_heads - 1);
+    let thread = UNIT_POS as usize;
+    let chunk_base = task / dims.value_heads * CHUNK_FIELDS;
+    let head = task % dims.value_heads;
+    let table_base = task * TABLES_LEN;
+    let first_token = chunks[chunk_base] as usize;
+    let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
+    let state_base = state_offset(chunks[chunk_base + 2], head, dims);
+    let next_state_base = state_offset(chunks[chunk_base + 3], head, dims);
+
+    // sum(S_next ⊙ dS_next) is the gradient of the whole chunk's log decay. The reduction uses
+    // `grad_log_gamma_parts` as scratch space.
+    let mut partial_sum = 0.0f32;
+    for cell in range_stepped(thread, dims.key_dim * dims.value_dim, THREADS) {
+        partial_sum += states[next_state_base + cell] * grad_states[next_state_base + cell];
     }
-    let of_whole_decay = cube_sum(kept, &mut of_logs);
-    for cell in range_stepped(unit, length * CHUNK, UNITS) {
-        let (row, column) = (cell / CHUNK, cell % CHUNK);
-        if column <= row {
-            let (later, earlier) = (
-                value_at(start + row, head, sizes),
-                value_at(start + column, head, sizes),
-            );
-            let decay = tables[own + DECAY + cell];
-            of_reading[cell] = decay * dot(upstream, later, writes, earlier, sizes.value_dim);
-            of_overlap[cell] = select(
-                column < row,
-                -decay * dot(of_surprises, later, writes, earlier, sizes.value_dim),
+    let grad_chunk_decay = block_sum(partial_sum, &mut grad_log_gamma_parts);
+
+    // dQK and dKK
+    for cell in range_stepped(thread, length * CHUNK, THREADS) {
+        let i = cell / CHUNK;
+        let j = cell % CHUNK;
+        if j <= i {
+            let offset_i = v_offset(first_token + i, head, dims);
+            let offset_j = v_offset(first_token + j, head, dims);
+            let decay = tables[table_base + TABLE_DECAY + cell];
+            grad_qk[cell] = decay * dot(grad_output, offset_i, v_new, offset_j, dims.value_dim);
+            grad_kk[cell] = select(
+                j < i,
+                -decay * dot(grad_residual, offset_i, v_new, offset_j, dims.value_dim),
                 0.0f32,
             );
         }
     }
     sync_cube();
 
-    // A running sum of log decays scales a token's vectors up where it reads, and down where it is read.
-    let row = unit / SHARERS;
-    let mut of_log = 0.0f32;
-    let mut of_beta = 0.0f32;
-    if row < length {
-        let (token, fading) = (start + row, tables[own + FADING + row]);
-        let (keys, values, own_beta) = (
-            key_at(token, head, sizes),
-            value_at(token, head, sizes),
-            beta[token * sizes.heads + head],
-        );
-        for dim in range_stepped(unit % SHARERS, sizes.key_dim, SHARERS) {
-            let line = dim * sizes.value_dim;
-            let mut as_query =
-                fading * dot(states, before + line, upstream, values, sizes.value_dim);
-            let mut as_reader =
-                -fading * dot(states, before + line, of_surprises, values, sizes.value_dim);
-            let mut as_writer = tables[own + LASTING + row]
-                * dot(of_states, after + line, writes, values, sizes.value_dim);
-            for earlier in 0..row + 1 {
-                let entry = key[key_at(start + earlier, head, sizes) + dim];
-                as_query += of_reading[row * CHUNK + earlier] * entry;
-                as_reader += of_overlap[row * CHUNK + earlier] * entry;
-            }
-            for later in row..length {
-                let (other, cell) = (
-                    key_at(start + later, head, sizes) + dim,
-                    later * CHUNK + row,
+    // dQ and dK of the chunk's token `i`, and this thread's parts of dG and dβ.
+    let i = thread / THREADS_PER_TOKEN;
+    let mut grad_log_gamma_part = 0.0f32;
+    let mut grad_beta_part = 0.0f32;
+    if i < length {
+        let token = first_token + i;
+        let gamma = tables[table_base + TABLE_GAMMA + i];
+        let qk_base = qk_offset(token, head, dims);
+        let v_base = v_offset(token, head, dims);
+        let beta_i = beta[token * dims.value_heads + head];
+        for dim in range_stepped(thread % THREADS_PER_TOKEN, dims.key_dim, THREADS_PER_TOKEN) {
+            // The terms that pass through the states.
+            let state_row = dim * dims.value_dim;
+            let mut dq = gamma
+                * dot(
+                    states,
+                    state_base + state_row,
+                    grad_output,
+                    v_base,
+                    dims.value_dim,
                 );
-                as_writer += of_reading[cell] * query[other]
-                    + of_overlap[cell] * beta[(start + later) * sizes.heads + head] * key[other];
+            let mut dk_beta = -gamma
+                * dot(
+                    states,
+                    state_base + state_row,
+                    grad_residual,
+                    v_base,
+                    dims.value_dim,
+                );
+            let mut dk_write = tables[table_base + TABLE_DECAY_TO_END + i]
+                * dot(
+                    grad_states,
+                    next_state_base + state_row,
+                    v_new,
+                    v_base,
+                    dims.value_dim,
+                );
+            // The terms that pass through the other tokens of the chunk.
+            for earlier in 0..i + 1 {
+                let earlier_k = k[qk_offset(first_token + earlier, head, dims) + dim];
+                dq += grad_qk[i * CHUNK + earlier] * earlier_k;
+                dk_beta += grad_kk[i * CHUNK + earlier] * earlier_k;
             }
-            of_query[(token * sizes.heads + head) * sizes.key_dim + dim] = as_query;
-            of_key[(token * sizes.heads + head) * sizes.key_dim + dim] =
-                own_beta * as_reader + as_writer;
-            of_log +=
-                query[keys + dim] * as_query + key[keys + dim] * (own_beta * as_reader - as_writer);
-            of_beta += key[keys + dim] * as_reader;
+            for later in i..length {
+                let later_index = qk_offset(first_token + later, head, dims) + dim;
+                let cell = later * CHUNK + i;
+                dk_write += grad_qk[cell] * q[later_index]
+                    + grad_kk[cell]
+                        * beta[(first_token + later) * dims.value_heads + head]
+                        * k[later_index];
+            }
+            grad_q[(token * dims.value_heads + head) * dims.key_dim + dim] = dq;
+            grad_k[(token * dims.value_heads + head) * dims.key_dim + dim] =
+                beta_i * dk_beta + dk_write;
+            // γ[i] multiplies q[i] and K_β[i], and divides K_write[i], which gives these signs.
+            grad_log_gamma_part +=
+                q[qk_base + dim] * dq + k[qk_base + dim] * (beta_i * dk_beta - dk_write);
+            grad_beta_part += k[qk_base + dim] * dk_beta;
         }
     }
-    of_logs[unit] = of_log;
-    of_betas[unit] = of_beta;
+    grad_log_gamma_parts[thread] = grad_log_gamma_part;
+    grad_beta_parts[thread] = grad_beta_part;
     sync_cube();
-    if unit < length {
-        let mut of_decay = of_whole_decay;
-        let mut of_own_beta = 0.0f32;
-        for part in unit * SHARERS..UNITS {
-            of_decay += of_logs[part];
+
+    // One thread for each token adds up the parts. G is the cumulative sum of g, so dg takes the
+    // parts of its own token and of all later tokens.
+    if thread < length {
+        let mut grad_g = grad_chunk_decay;
+        let mut grad_beta = 0.0f32;
+        for part in thread * THREADS_PER_TOKEN..THREADS {
+            grad_g += grad_log_gamma_parts[part];
         }
-        for part in 0..SHARERS {
-            of_own_beta += of_betas[unit * SHARERS + part];
+        for part in 0..THREADS_PER_TOKEN {
+            grad_beta += grad_beta_parts[thread * THREADS_PER_TOKEN + part];
         }
-        of_gates[2 * (start + unit) * sizes.heads + head] = of_decay;
-        of_gates[(2 * (start + unit) + 1) * sizes.heads + head] = of_own_beta;
+        grad_gates[2 * (first_token + thread) * dims.value_heads + head] = grad_g;
+        grad_gates[(2 * (first_token + thread) + 1) * dims.value_heads + head] = grad_beta;
     }
 }

@@ -1,221 +1,304 @@
-//! The state from chunk to chunk, and its gradient back again. A column of either depends on no other, so a cube takes a
-//! few columns of one head through all chunks. Each unit reads only the cells of a slot that it wrote itself.
+//! The sequential part of the gated delta rule: passing the state `S` from each chunk to the next,
+//! and passing its gradient back.
+//!
+//! `T`, `A`, `Γ` and `γ` are the tables that [`super::chunk`] defines. The columns of `S` are
+//! independent of each other, so each thread block (a CubeCL cube) takes [`BLOCK_COLUMNS`] columns
+//! of one head through all chunks. A thread (a CubeCL unit) reads only those cells of a state slot
+//! that it has written itself, so the slots need no synchronization.
 
 use cubecl::prelude::*;
 
-use super::chunk::*;
-use crate::gpu::buffer::UNITS;
+use super::chunk::{
+    CHUNK, CHUNK_FIELDS, DeltaHeadDims, TABLE_A, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLE_T,
+    TABLES_LEN, qk_offset, state_offset, v_offset,
+};
+use crate::gpu::launch::THREADS;
 
-pub const COLUMNS: usize = 16;
+/// How many columns of the state one thread block takes.
+pub const BLOCK_COLUMNS: usize = 16;
 
-/// This cube's head, and its first column. There are no spare cubes.
+/// This block's value head, and the first of its columns. The scans have no surplus blocks.
 #[cube]
-fn own_part(#[comptime] sizes: Sizes) -> (usize, usize) {
-    let parts = comptime!(sizes.value_dim.div_ceil(COLUMNS));
-    (CUBE_POS / parts, CUBE_POS % parts * COLUMNS)
+fn head_and_first_column(#[comptime] dims: DeltaHeadDims) -> (usize, usize) {
+    let blocks_per_head = comptime!(dims.value_dim.div_ceil(BLOCK_COLUMNS));
+    (
+        CUBE_POS / blocks_per_head,
+        CUBE_POS % blocks_per_head * BLOCK_COLUMNS,
+    )
 }
 
-/// Copies the cube's columns of the state at `from` into `tile`. Those past the edge repeat the last.
+/// Copies the block's columns of the state at `offset` into `tile`, which is
+/// `[key_dim, BLOCK_COLUMNS]`. Columns past the state's edge repeat its last column.
 #[cube]
-fn stage(
+fn load_state_tile(
     states: &mut [f32],
-    from: usize,
+    offset: usize,
     tile: &mut [f32],
-    first: usize,
-    #[comptime] sizes: Sizes,
+    first_column: usize,
+    #[comptime] dims: DeltaHeadDims,
 ) {
-    for cell in range_stepped(UNIT_POS as usize, sizes.key_dim * COLUMNS, UNITS) {
-        tile[cell] = states[from
-            + cell / COLUMNS * sizes.value_dim
-            + min(first + cell % COLUMNS, sizes.value_dim - 1)];
+    for cell in range_stepped(UNIT_POS as usize, dims.key_dim * BLOCK_COLUMNS, THREADS) {
+        tile[cell] = states[offset
+            + cell / BLOCK_COLUMNS * dims.value_dim
+            + min(first_column + cell % BLOCK_COLUMNS, dims.value_dim - 1)];
     }
     sync_cube();
 }
 
-/// A query or key times one column of the staged state.
+/// The dot product of the query or key at `offset` with the column `lane` of a state tile.
 #[cube]
-fn recall(keys: &[f32], start: usize, tile: &[f32], lane: usize, #[comptime] sizes: Sizes) -> f32 {
+fn dot_column(
+    q_or_k: &[f32],
+    offset: usize,
+    tile: &[f32],
+    lane: usize,
+    #[comptime] dims: DeltaHeadDims,
+) -> f32 {
     let mut sum = 0.0f32;
-    for dim in 0..sizes.key_dim {
-        sum += keys[start + dim] * tile[dim * COLUMNS + lane];
+    for dim in 0..dims.key_dim {
+        sum += q_or_k[offset + dim] * tile[dim * BLOCK_COLUMNS + lane];
     }
     sum
 }
 
-/// Slot 0 of `states` holds the carried state. With `keeps_writes`, the output is what each token wrote.
+/// The forward scan. For each chunk in order, with `S` the chunk's initial state:
+///
+/// ```text
+/// R      = diag(β)·(V − diag(γ)·K·S)     the residual that S leaves of each value
+/// V_new  = T·R                           the values that are written to the state
+/// O      = diag(γ)·Q·S + A·V_new
+/// S_next = γ[last]·S + (diag(Γ[last, :])·K)ᵀ·V_new
+/// ```
+///
+/// The WY form of the papers is `V_new = U − W·S`, with `U = T·diag(β)·V` and
+/// `W = T·diag(β·γ)·K`. Applying `T` last gives the same result without storing `U` or `W`.
+///
+/// `initial_state` is copied into slot 0 of `states`. `output` receives `O`, or `V_new` if
+/// `outputs_v_new` is set.
 #[cube(launch)]
-pub fn forward_kernel(
-    query: &[f32],
-    key: &[f32],
-    value: &[f32],
+pub fn delta_scan_kernel(
+    q: &[f32],
+    k: &[f32],
+    v: &[f32],
     beta: &[f32],
     chunks: &[u32],
     tables: &[f32],
-    carried: &[f32],
+    initial_state: &[f32],
     states: &mut [f32],
     output: &mut [f32],
     chunk_count: usize,
-    #[comptime] sizes: Sizes,
-    #[comptime] keeps_writes: bool,
+    #[comptime] dims: DeltaHeadDims,
+    #[comptime] outputs_v_new: bool,
 ) {
-    let mut state = Shared::<[f32]>::new_slice(sizes.key_dim * COLUMNS);
-    let mut surprises = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
-    let mut writes = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
-    let (head, first) = own_part(sizes);
-    let (unit, lane) = (UNIT_POS as usize, UNIT_POS as usize % COLUMNS);
-    let (column, is_inside) = (
-        min(first + lane, sizes.value_dim - 1),
-        first + lane < sizes.value_dim,
-    );
-    if is_inside {
-        for dim in range_stepped(unit / COLUMNS, sizes.key_dim, UNITS / COLUMNS) {
-            let cell = state_at(0u32, head, sizes) + dim * sizes.value_dim + column;
-            states[cell] = carried[cell];
+    // This block's columns of S, R and V_new.
+    let mut state = Shared::<[f32]>::new_slice(dims.key_dim * BLOCK_COLUMNS);
+    let mut residual = Shared::<[f32]>::new_slice(CHUNK * BLOCK_COLUMNS);
+    let mut v_new = Shared::<[f32]>::new_slice(CHUNK * BLOCK_COLUMNS);
+
+    let (head, first_column) = head_and_first_column(dims);
+    let thread = UNIT_POS as usize;
+    // The threads with the same `lane` share one column, and take its rows in turn.
+    let lane = UNIT_POS as usize % BLOCK_COLUMNS;
+    let column = min(first_column + lane, dims.value_dim - 1);
+    let is_in_bounds = first_column + lane < dims.value_dim;
+
+    if is_in_bounds {
+        for dim in range_stepped(
+            thread / BLOCK_COLUMNS,
+            dims.key_dim,
+            THREADS / BLOCK_COLUMNS,
+        ) {
+            let cell = state_offset(0u32, head, dims) + dim * dims.value_dim + column;
+            states[cell] = initial_state[cell];
         }
     }
     for chunk in 0..chunk_count {
-        let (words, own) = (
-            chunk * CHUNK_WORDS,
-            (chunk * sizes.heads + head) * TABLES_LEN,
-        );
-        let (start, length) = (
-            chunks[words] as usize,
-            (chunks[words + 1] - chunks[words]) as usize,
-        );
-        stage(
+        let chunk_base = chunk * CHUNK_FIELDS;
+        let table_base = (chunk * dims.value_heads + head) * TABLES_LEN;
+        let first_token = chunks[chunk_base] as usize;
+        let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
+        // Field 2 is the slot of the chunk's initial state.
+        load_state_tile(
             states,
-            state_at(chunks[words + 2], head, sizes),
+            state_offset(chunks[chunk_base + 2], head, dims),
             &mut state,
-            first,
-            sizes,
+            first_column,
+            dims,
         );
-        for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
-            let recalled = tables[own + FADING + row]
-                * recall(key, key_at(start + row, head, sizes), &state, lane, sizes);
-            surprises[row * COLUMNS + lane] = beta[(start + row) * sizes.heads + head]
-                * (value[value_at(start + row, head, sizes) + column] - recalled);
+
+        // R = diag(β)·(V − diag(γ)·K·S)
+        for i in range_stepped(thread / BLOCK_COLUMNS, length, THREADS / BLOCK_COLUMNS) {
+            let predicted = tables[table_base + TABLE_GAMMA + i]
+                * dot_column(
+                    k,
+                    qk_offset(first_token + i, head, dims),
+                    &state,
+                    lane,
+                    dims,
+                );
+            residual[i * BLOCK_COLUMNS + lane] = beta[(first_token + i) * dims.value_heads + head]
+                * (v[v_offset(first_token + i, head, dims) + column] - predicted);
         }
         sync_cube();
-        for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
-            let mut write = 0.0f32;
-            for earlier in 0..row + 1 {
-                write += tables[own + UNMIXING + row * CHUNK + earlier]
-                    * surprises[earlier * COLUMNS + lane];
+
+        // V_new = T·R
+        for i in range_stepped(thread / BLOCK_COLUMNS, length, THREADS / BLOCK_COLUMNS) {
+            let mut sum = 0.0f32;
+            for j in 0..i + 1 {
+                sum += tables[table_base + TABLE_T + i * CHUNK + j]
+                    * residual[j * BLOCK_COLUMNS + lane];
             }
-            writes[row * COLUMNS + lane] = write;
+            v_new[i * BLOCK_COLUMNS + lane] = sum;
         }
         sync_cube();
-        if is_inside {
-            for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
-                let mut result = writes[row * COLUMNS + lane];
-                if !keeps_writes {
-                    result = tables[own + FADING + row]
-                        * recall(query, key_at(start + row, head, sizes), &state, lane, sizes);
-                    for earlier in 0..row + 1 {
-                        result += tables[own + READING + row * CHUNK + earlier]
-                            * writes[earlier * COLUMNS + lane];
+
+        if is_in_bounds {
+            for i in range_stepped(thread / BLOCK_COLUMNS, length, THREADS / BLOCK_COLUMNS) {
+                let mut result = v_new[i * BLOCK_COLUMNS + lane];
+                if !outputs_v_new {
+                    // O = diag(γ)·Q·S + A·V_new
+                    result = tables[table_base + TABLE_GAMMA + i]
+                        * dot_column(
+                            q,
+                            qk_offset(first_token + i, head, dims),
+                            &state,
+                            lane,
+                            dims,
+                        );
+                    for j in 0..i + 1 {
+                        result += tables[table_base + TABLE_A + i * CHUNK + j]
+                            * v_new[j * BLOCK_COLUMNS + lane];
                     }
                 }
-                output[value_at(start + row, head, sizes) + column] = result;
+                output[v_offset(first_token + i, head, dims) + column] = result;
             }
-            for dim in range_stepped(unit / COLUMNS, sizes.key_dim, UNITS / COLUMNS) {
-                let mut entry = tables[own + FADING + CHUNK - 1] * state[dim * COLUMNS + lane];
-                for row in 0..length {
-                    entry += tables[own + LASTING + row]
-                        * key[key_at(start + row, head, sizes) + dim]
-                        * writes[row * COLUMNS + lane];
+            // S_next = γ[last]·S + (diag(Γ[last, :])·K)ᵀ·V_new, stored in the slot in field 3.
+            for dim in range_stepped(
+                thread / BLOCK_COLUMNS,
+                dims.key_dim,
+                THREADS / BLOCK_COLUMNS,
+            ) {
+                let mut entry = tables[table_base + TABLE_GAMMA + CHUNK - 1]
+                    * state[dim * BLOCK_COLUMNS + lane];
+                for i in 0..length {
+                    entry += tables[table_base + TABLE_DECAY_TO_END + i]
+                        * k[qk_offset(first_token + i, head, dims) + dim]
+                        * v_new[i * BLOCK_COLUMNS + lane];
                 }
-                states[state_at(chunks[words + 3], head, sizes) + dim * sizes.value_dim + column] =
-                    entry;
+                states[state_offset(chunks[chunk_base + 3], head, dims)
+                    + dim * dims.value_dim
+                    + column] = entry;
             }
         }
         sync_cube();
     }
 }
 
-/// Every chunk has a slot of its own in `of_states`, which starts as zeros.
+/// The backward scan. For each chunk in reverse order, with `dX` the gradient of `X`, and
+/// `P = diag(γ)·K·S` the values that the state predicts:
+///
+/// ```text
+/// dV_new = diag(Γ[last, :])·K·dS_next + Aᵀ·dO
+/// dR     = Tᵀ·dV_new
+/// dP     = −diag(β)·dR
+/// dS    += γ[last]·dS_next + (diag(γ)·Q)ᵀ·dO + (diag(γ)·K)ᵀ·dP
+/// ```
+///
+/// `grad_states` must start as zeros, and have a separate slot for each chunk. `dS` is accumulated
+/// because several branches of the token tree can continue one state. `grad_residual` receives
+/// `dR`.
 #[cube(launch)]
-pub fn backward_kernel(
-    query: &[f32],
-    key: &[f32],
+pub fn delta_scan_backward_kernel(
+    q: &[f32],
+    k: &[f32],
     beta: &[f32],
-    upstream: &[f32],
+    grad_output: &[f32],
     chunks: &[u32],
     tables: &[f32],
-    of_states: &mut [f32],
-    of_surprises: &mut [f32],
+    grad_states: &mut [f32],
+    grad_residual: &mut [f32],
     chunk_count: usize,
-    #[comptime] sizes: Sizes,
+    #[comptime] dims: DeltaHeadDims,
 ) {
-    let mut of_state = Shared::<[f32]>::new_slice(sizes.key_dim * COLUMNS);
-    let mut of_writes = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
-    let mut of_recalled = Shared::<[f32]>::new_slice(CHUNK * COLUMNS);
-    let (head, first) = own_part(sizes);
-    let unit = UNIT_POS as usize;
-    let lane = unit % COLUMNS;
-    let (column, is_inside) = (
-        min(first + lane, sizes.value_dim - 1),
-        first + lane < sizes.value_dim,
-    );
-    for done in 0..chunk_count {
-        let chunk = chunk_count - 1 - done;
-        let (words, own) = (
-            chunk * CHUNK_WORDS,
-            (chunk * sizes.heads + head) * TABLES_LEN,
+    // This block's columns of dS_next, dV_new and dP.
+    let mut grad_next_state = Shared::<[f32]>::new_slice(dims.key_dim * BLOCK_COLUMNS);
+    let mut grad_v_new = Shared::<[f32]>::new_slice(CHUNK * BLOCK_COLUMNS);
+    let mut grad_predicted = Shared::<[f32]>::new_slice(CHUNK * BLOCK_COLUMNS);
+
+    let (head, first_column) = head_and_first_column(dims);
+    let thread = UNIT_POS as usize;
+    // The threads with the same `lane` share one column, and take its rows in turn.
+    let lane = thread % BLOCK_COLUMNS;
+    let column = min(first_column + lane, dims.value_dim - 1);
+    let is_in_bounds = first_column + lane < dims.value_dim;
+
+    for chunks_done in 0..chunk_count {
+        let chunk = chunk_count - 1 - chunks_done;
+        let chunk_base = chunk * CHUNK_FIELDS;
+        let table_base = (chunk * dims.value_heads + head) * TABLES_LEN;
+        let first_token = chunks[chunk_base] as usize;
+        let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
+        // Field 3 is the slot of the chunk's final state.
+        load_state_tile(
+            grad_states,
+            state_offset(chunks[chunk_base + 3], head, dims),
+            &mut grad_next_state,
+            first_column,
+            dims,
         );
-        let (start, length) = (
-            chunks[words] as usize,
-            (chunks[words + 1] - chunks[words]) as usize,
-        );
-        stage(
-            of_states,
-            state_at(chunks[words + 3], head, sizes),
-            &mut of_state,
-            first,
-            sizes,
-        );
-        for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
-            let mut sum = tables[own + LASTING + row]
-                * recall(
-                    key,
-                    key_at(start + row, head, sizes),
-                    &of_state,
+
+        // dV_new = diag(Γ[last, :])·K·dS_next + Aᵀ·dO
+        for j in range_stepped(thread / BLOCK_COLUMNS, length, THREADS / BLOCK_COLUMNS) {
+            let mut sum = tables[table_base + TABLE_DECAY_TO_END + j]
+                * dot_column(
+                    k,
+                    qk_offset(first_token + j, head, dims),
+                    &grad_next_state,
                     lane,
-                    sizes,
+                    dims,
                 );
-            for later in row..length {
-                sum += tables[own + READING + later * CHUNK + row]
-                    * upstream[value_at(start + later, head, sizes) + column];
+            for i in j..length {
+                sum += tables[table_base + TABLE_A + i * CHUNK + j]
+                    * grad_output[v_offset(first_token + i, head, dims) + column];
             }
-            of_writes[row * COLUMNS + lane] = sum;
+            grad_v_new[j * BLOCK_COLUMNS + lane] = sum;
         }
         sync_cube();
-        for row in range_stepped(unit / COLUMNS, length, UNITS / COLUMNS) {
+
+        // dR = Tᵀ·dV_new, and dP = −diag(β)·dR
+        for j in range_stepped(thread / BLOCK_COLUMNS, length, THREADS / BLOCK_COLUMNS) {
             let mut sum = 0.0f32;
-            for later in row..length {
-                sum += tables[own + UNMIXING + later * CHUNK + row]
-                    * of_writes[later * COLUMNS + lane];
+            for i in j..length {
+                sum += tables[table_base + TABLE_T + i * CHUNK + j]
+                    * grad_v_new[i * BLOCK_COLUMNS + lane];
             }
-            of_recalled[row * COLUMNS + lane] = -beta[(start + row) * sizes.heads + head] * sum;
-            if is_inside {
-                of_surprises[value_at(start + row, head, sizes) + column] = sum;
+            grad_predicted[j * BLOCK_COLUMNS + lane] =
+                -beta[(first_token + j) * dims.value_heads + head] * sum;
+            if is_in_bounds {
+                grad_residual[v_offset(first_token + j, head, dims) + column] = sum;
             }
         }
         sync_cube();
-        if is_inside {
-            for dim in range_stepped(unit / COLUMNS, sizes.key_dim, UNITS / COLUMNS) {
-                let mut entry = tables[own + FADING + CHUNK - 1] * of_state[dim * COLUMNS + lane];
-                for row in 0..length {
-                    let (keys, read) = (
-                        key_at(start + row, head, sizes) + dim,
-                        upstream[value_at(start + row, head, sizes) + column],
-                    );
-                    entry += tables[own + FADING + row]
-                        * (query[keys] * read + key[keys] * of_recalled[row * COLUMNS + lane]);
+
+        // dS += γ[last]·dS_next + (diag(γ)·Q)ᵀ·dO + (diag(γ)·K)ᵀ·dP, in the slot in field 2.
+        if is_in_bounds {
+            for dim in range_stepped(
+                thread / BLOCK_COLUMNS,
+                dims.key_dim,
+                THREADS / BLOCK_COLUMNS,
+            ) {
+                let mut entry = tables[table_base + TABLE_GAMMA + CHUNK - 1]
+                    * grad_next_state[dim * BLOCK_COLUMNS + lane];
+                for i in 0..length {
+                    let qk_index = qk_offset(first_token + i, head, dims) + dim;
+                    let grad_o = grad_output[v_offset(first_token + i, head, dims) + column];
+                    entry += tables[table_base + TABLE_GAMMA + i]
+                        * (q[qk_index] * grad_o
+                            + k[qk_index] * grad_predicted[i * BLOCK_COLUMNS + lane]);
                 }
-                of_states
-                    [state_at(chunks[words + 2], head, sizes) + dim * sizes.value_dim + column] +=
-                    entry;
+                grad_states[state_offset(chunks[chunk_base + 2], head, dims)
+                    + dim * dims.value_dim
+                    + column] += entry;
             }
         }
         sync_cube();

@@ -1,4 +1,8 @@
-//! H2O's mapping from OpenAI's request to a record and typed questions. It fixes the prompt.
+//! Translates a request in OpenAI's format into a native request: a record (the data that is asked
+//! about) and typed questions.
+//!
+//! The translation is the same as in H2O's server. It determines the text of the prompts, so any
+//! change to it changes the answers.
 
 use std::collections::HashSet;
 
@@ -9,29 +13,34 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::error::ServeError;
-use crate::routes::systemone::Switches;
+use crate::api_error::{
+    ApiError, MAX_QUOTED_NAME_CHARS, MalformedBodyError, ParamProblem, first_chars,
+};
+use crate::routes::schema::RequestKwargs;
 
 const MAX_QUESTIONS: usize = 400;
 
+/// A request in the format of OpenAI's Decisions API.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DecisionsRequest {
-    /// A served name, with or without its owner.
+    /// The name of a served model, with or without its `owner/` prefix.
     model: String,
-    /// A string, or a list of user messages with text and images.
+    /// What the questions are about: a string, or a list of user messages with text and images.
     input: Value,
     questions: Vec<DecisionQuestion>,
     #[expect(
         dead_code,
-        reason = "it is accepted, and nothing is kept about callers"
+        reason = "the field is accepted, but the server stores nothing about its callers"
     )]
     safety_identifier: Option<String>,
+    /// `causal` (one-way) or `bidirectional` (two-way).
     attention_mode: Option<String>,
-    #[schema(value_type = Option<Switches>)]
+    #[schema(value_type = Option<RequestKwargs>)]
     kwargs: Option<Value>,
 }
 
+/// A yes/no question (`predicate`), a choice among options, or a score on ordered levels.
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 enum DecisionQuestion {
@@ -51,6 +60,7 @@ enum DecisionQuestion {
     },
 }
 
+/// One option of a choice question.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Choice {
@@ -65,6 +75,7 @@ enum ChoiceValue {
     Flag(bool),
 }
 
+/// One level of a score question.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Level {
@@ -72,6 +83,7 @@ struct Level {
     description: Option<String>,
 }
 
+/// One message of `input`. The fields that start with `_` are validated, but not used.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Message {
@@ -94,6 +106,7 @@ enum MessageType {
     Message,
 }
 
+/// One part of a message's content. Serde's error messages quote the names of these types.
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 enum Part {
@@ -108,42 +121,18 @@ enum Part {
     },
 }
 
-/// What an answer repeats of its question.
-pub struct Asked {
+/// The parts of a question that its answer repeats.
+pub struct QuestionEcho {
     pub name: Option<String>,
-    /// The choices' values, or the levels' labels.
+    /// The values of a choice's options, or the labels of a score's levels.
     pub values: Vec<Value>,
 }
 
-fn invalid(param: &str, reason: impl ToString) -> ServeError {
-    let reason = String::from_iter(reason.to_string().chars().take(300));
-    ServeError::Invalid {
-        reason: format!("{param}: {reason}"),
-        param: param.into(),
-    }
-}
-
-fn convert<T: DeserializeOwned>(param: &str, value: &Value) -> Result<T, ServeError> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = String::from_iter(error.path().to_string().chars().take(100));
-        let path = [param, path.trim_matches('.')].join(".");
-        invalid(
-            Some(path.trim_matches('.'))
-                .filter(|path| !path.is_empty())
-                .unwrap_or("body"),
-            error.inner(),
-        )
-    })
-}
-
-pub fn parse(text: &str, attachments: Attachments) -> Result<(Request, Vec<Asked>), ServeError> {
-    Request::check_size(text)?;
-    let text = text.trim_start_matches('\u{feff}');
-    // For its limits on nesting and on the number of values.
-    Json::parse(text).map_err(RequestError::Json)?;
-    let body: Value = serde_json::from_str(text).map_err(|error| {
-        RequestError::Malformed(format!("the request is not valid JSON: {error}"))
-    })?;
+/// Parses a `/v1/decisions` body into a native request, and one echo for each of its questions.
+pub fn parse(
+    text: &str,
+    attachments: Attachments,
+) -> Result<(Request, Vec<QuestionEcho>), ApiError> {
     let DecisionsRequest {
         model,
         input,
@@ -151,140 +140,204 @@ pub fn parse(text: &str, attachments: Attachments) -> Result<(Request, Vec<Asked
         attention_mode,
         kwargs,
         ..
-    } = convert("", &body)?;
-    drop(body);
-    if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
-        return Err(invalid(
-            "questions",
-            format!("ask from 1 to {MAX_QUESTIONS}"),
-        ));
-    }
-    let (mut typed, mut asked) = (Map::new(), Vec::new());
-    for (at, question) in questions.into_iter().enumerate() {
-        let param = format!("questions[{at}]");
-        let (question, echo) = question.typed().map_err(|reason| invalid(&param, reason))?;
-        // A log of reads is joined to its labels by this id.
-        let is_free = |name: &String| !typed.contains_key(name) && !name.starts_with("questions[");
-        typed.insert(echo.name.clone().filter(is_free).unwrap_or(param), question);
-        asked.push(echo);
-    }
+    } = parse_body(text)?;
+    let (questions, echoes) = translate_questions(questions)?;
     let mut images = Vec::new();
-    let state = state(input, &mut images)?;
-    let native = json!({"model": model, "state": state, "images": images, "questions": typed, "attention_mode": attention_mode, "kwargs": kwargs});
-    Ok((
-        Request::from_json(
-            &Json::parse(&native.to_string()).map_err(RequestError::Json)?,
-            attachments,
-        )?,
-        asked,
-    ))
+    let record = translate_input(input, &mut images)?;
+    let native_body = json!({
+        "model": model,
+        "state": record,
+        "images": images,
+        "questions": questions,
+        "attention_mode": attention_mode,
+        "kwargs": kwargs,
+    });
+    let native_body = Json::parse(&native_body.to_string()).map_err(RequestError::Json)?;
+    let request = Request::from_json(&native_body, attachments)?;
+    Ok((request, echoes))
 }
 
-/// Each image moves to `images`, and leaves its index.
-fn state(input: Value, images: &mut Vec<String>) -> Result<Value, ServeError> {
+fn parse_body(text: &str) -> Result<DecisionsRequest, ApiError> {
+    const BYTE_ORDER_MARK: char = '\u{feff}';
+
+    Request::check_size(text)?;
+    let text = text.trim_start_matches(BYTE_ORDER_MARK);
+    // This parse only enforces the native parser's limits on nesting and on the number of values.
+    Json::parse(text).map_err(RequestError::Json)?;
+    let body: Value = serde_json::from_str(text).map_err(MalformedBodyError::NotJson)?;
+    deserialize_param("", &body)
+}
+
+fn invalid_param(param: &str, problem: ParamProblem) -> ApiError {
+    ApiError::InvalidParam {
+        param: param.into(),
+        problem,
+    }
+}
+
+/// Deserializes `value`, whose path in the request is `param`. The whole body has the empty path.
+/// An error names the full path of the field that is wrong.
+fn deserialize_param<T: DeserializeOwned>(param: &str, value: &Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let inner_path = first_chars(error.path(), MAX_QUOTED_NAME_CHARS);
+        let full_path = format!("{param}.{}", inner_path.trim_matches('.'));
+        let full_path = match full_path.trim_matches('.') {
+            "" => "body",
+            path => path,
+        };
+        invalid_param(full_path, ParamProblem::Schema(error.into_inner()))
+    })
+}
+
+/// Returns the native questions by their ids, and the echo of each question in the same order.
+fn translate_questions(
+    questions: Vec<DecisionQuestion>,
+) -> Result<(Map<String, Value>, Vec<QuestionEcho>), ApiError> {
+    if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
+        let problem = ParamProblem::QuestionCount { max: MAX_QUESTIONS };
+        return Err(invalid_param("questions", problem));
+    }
+    let mut native_questions = Map::new();
+    let mut echoes = Vec::new();
+    for (index, question) in questions.into_iter().enumerate() {
+        let param = format!("questions[{index}]");
+        let (native_question, echo) = question
+            .into_native()
+            .map_err(|problem| invalid_param(&param, problem))?;
+        // A log of reads is joined to its labels by the question's id, so the id is the question's
+        // name, unless that name is taken or could collide with a position.
+        let id = match &echo.name {
+            Some(name)
+                if !native_questions.contains_key(name) && !name.starts_with("questions[") =>
+            {
+                name.clone()
+            }
+            _ => param,
+        };
+        native_questions.insert(id, native_question);
+        echoes.push(echo);
+    }
+    Ok((native_questions, echoes))
+}
+
+/// Turns `input` into the record. Each image's URL is moved to `images`, and the record gets the
+/// image's index in its place.
+fn translate_input(input: Value, images: &mut Vec<String>) -> Result<Value, ApiError> {
     let messages = match input {
         Value::String(_) => return Ok(input),
         Value::Array(messages) if !messages.is_empty() => messages,
-        _ => {
-            return Err(invalid(
-                "input",
-                "send a string, or a list of user messages",
-            ));
-        }
+        _ => return Err(invalid_param("input", ParamProblem::UnsupportedInput)),
     };
-    let message = |(at, message): (usize, &Value)| {
-        let param = format!("input[{at}]");
-        let content = match convert::<Message>(&param, message)?.content {
+    let mut native_messages = Vec::new();
+    for (index, message) in messages.iter().enumerate() {
+        let param = format!("input[{index}]");
+        let message: Message = deserialize_param(&param, message)?;
+        let content = match message.content {
             Value::String(text) => json!([{"type": "input_text", "text": text}]),
-            // Text is checked, and then kept as sent, since key order reaches the prompt.
-            mut parts => {
-                for (at, part) in convert::<Vec<Part>>(&format!("{param}.content"), &parts)?
-                    .into_iter()
-                    .enumerate()
-                {
-                    if let Part::InputImage { image_url, .. } = part {
-                        parts[at] = json!({"type": "input_image", "image_index": images.len()});
-                        images.push(image_url);
-                    }
-                }
-                parts
-            }
+            parts => extract_images(&format!("{param}.content"), parts, images)?,
         };
-        Ok(json!({"role": "user", "content": content}))
-    };
-    Ok(
-        json!({"messages": messages.iter().enumerate().map(message).collect::<Result<Vec<_>, ServeError>>()?}),
-    )
+        native_messages.push(json!({"role": "user", "content": content}));
+    }
+    Ok(json!({"messages": native_messages}))
+}
+
+/// Validates the parts of a message, and replaces each image by its index in `images`. Text parts
+/// stay exactly as they were sent, because the order of their keys shows in the prompt.
+fn extract_images(
+    param: &str,
+    mut parts: Value,
+    images: &mut Vec<String>,
+) -> Result<Value, ApiError> {
+    let typed_parts: Vec<Part> = deserialize_param(param, &parts)?;
+    for (index, part) in typed_parts.into_iter().enumerate() {
+        if let Part::InputImage { image_url, .. } = part {
+            parts[index] = json!({"type": "input_image", "image_index": images.len()});
+            images.push(image_url);
+        }
+    }
+    Ok(parts)
 }
 
 impl DecisionQuestion {
-    fn typed(self) -> Result<(Value, Asked), &'static str> {
-        let (kind, name, instructions, criteria, values) = match self {
+    /// Returns the question as the JSON of a native question, and its echo.
+    fn into_native(self) -> Result<(Value, QuestionEcho), ParamProblem> {
+        match self {
             Self::Predicate { name, instructions } => {
-                ("noul", name, instructions, Value::Null, Vec::new())
+                let question = native_question("noul", &instructions, Value::Null);
+                let values = Vec::new();
+                Ok((question, QuestionEcho { name, values }))
             }
             Self::Choice {
                 name,
                 instructions,
                 choices,
             } => {
+                let question = native_question("choice", &instructions, choice_criteria(&choices)?);
                 let values = choices.iter().map(|choice| json!(choice.value)).collect();
-                ("choice", name, instructions, criteria(&choices)?, values)
+                Ok((question, QuestionEcho { name, values }))
             }
             Self::Score {
                 name,
                 instructions,
                 levels,
             } => {
-                let text = |level: &Level| match level.description.as_deref() {
-                    None | Some("") => level.label.clone(),
-                    Some(description) => format!("{}: {description}", level.label),
-                };
-                (
-                    "score",
-                    name,
-                    instructions,
-                    levels.iter().map(text).collect(),
-                    levels.iter().map(|level| json!(level.label)).collect(),
-                )
+                let criteria = levels.iter().map(Level::prompt_text).collect();
+                let question = native_question("score", &instructions, criteria);
+                let values = levels.iter().map(|level| json!(level.label)).collect();
+                Ok((question, QuestionEcho { name, values }))
             }
-        };
-        Ok((
-            json!({"type": kind, "instructions": instructions, "criteria": criteria}),
-            Asked { name, values },
-        ))
+        }
     }
 }
 
-fn criteria(choices: &[Choice]) -> Result<Value, &'static str> {
+impl Level {
+    fn prompt_text(&self) -> String {
+        match self.description.as_deref() {
+            None | Some("") => self.label.clone(),
+            Some(description) => format!("{}: {description}", self.label),
+        }
+    }
+}
+
+fn native_question(kind: &str, instructions: &str, criteria: Value) -> Value {
+    json!({"type": kind, "instructions": instructions, "criteria": criteria})
+}
+
+/// Returns the `criteria` of a native choice question: an object from option names to descriptions.
+///
+/// The choices' values are used as the names. If a value is blank, or two values have the same text
+/// (`true` and `"true"`), the options are named `option_0`, `option_1` and so on instead.
+fn choice_criteria(choices: &[Choice]) -> Result<Value, ParamProblem> {
     if choices.len() < 2 {
-        return Err("a choice needs at least two options");
+        return Err(ParamProblem::TooFewChoices);
     }
-    if HashSet::<_>::from_iter(choices.iter().map(|choice| &choice.value)).len() < choices.len() {
-        return Err("two choices have the same value");
+    let distinct_values: HashSet<&ChoiceValue> =
+        choices.iter().map(|choice| &choice.value).collect();
+    if distinct_values.len() < choices.len() {
+        return Err(ParamProblem::DuplicateChoice);
     }
-    let names = Vec::from_iter(choices.iter().map(|choice| match &choice.value {
-        ChoiceValue::Text(text) => text.clone(),
-        ChoiceValue::Flag(flag) => flag.to_string(),
-    }));
-    let are_usable = HashSet::<_>::from_iter(&names).len() == names.len()
-        && names.iter().all(|name| !name.trim().is_empty());
-    let options = choices
+    let names: Vec<String> = choices
         .iter()
-        .zip(names)
-        .enumerate()
-        .map(|(at, (choice, name))| {
-            let description = choice
-                .description
-                .clone()
-                .filter(|description| !description.is_empty());
-            match are_usable {
-                true => (name, json!(description)),
-                false => (
-                    format!("option_{at}"),
-                    json!(description.unwrap_or(json!(choice.value).to_string())),
-                ),
-            }
-        });
-    Ok(options.collect())
+        .map(|choice| match &choice.value {
+            ChoiceValue::Text(text) => text.clone(),
+            ChoiceValue::Flag(flag) => flag.to_string(),
+        })
+        .collect();
+    let names_are_distinct = names.iter().collect::<HashSet<_>>().len() == names.len();
+    let names_are_usable = names_are_distinct && names.iter().all(|name| !name.trim().is_empty());
+
+    let mut criteria = Map::new();
+    for (index, (choice, name)) in choices.iter().zip(names).enumerate() {
+        let description = choice
+            .description
+            .clone()
+            .filter(|description| !description.is_empty());
+        if names_are_usable {
+            criteria.insert(name, json!(description));
+        } else {
+            let description = description.unwrap_or_else(|| json!(choice.value).to_string());
+            criteria.insert(format!("option_{index}"), json!(description));
+        }
+    }
+    Ok(Value::Object(criteria))
 }

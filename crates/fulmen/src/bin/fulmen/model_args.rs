@@ -1,120 +1,125 @@
-//! The flags that commands share, and opening what they name.
+//! The flags that choose a model, its weight format and its devices, which many commands share.
+//!
+//! A contract says how a model is prompted, a calibration holds its temperatures, and a profile
+//! holds its serving settings. A model comes with all three, and flags can replace each of them.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
-use fulmen_engine::{Devices, Overrides, Package};
+use fulmen_engine::{Devices, ModelOverrides, Package};
 use fulmen_kernels::DeviceName;
 use fulmen_models::Precision;
 
-use crate::output::notice;
-use crate::profile_args::{ProfileArgs, give_flag};
+use crate::output::{notice, notices};
+use crate::profile_args::{ProfileArgs, set_from_flag};
 
-pub const MODEL_HELP: &str = "A checkpoint, adapter or release folder, a .gguf file, or a hub id: owner/name[@revision][:TAG]";
+/// The help text of every argument that names a model.
+pub const MODEL_HELP: &str = "A checkpoint, adapter or release folder, a .gguf file, or a hub id: \
+                              owner/name[@revision][:TAG]";
 
-/// What to use instead of what comes with the model.
+/// The flags that replace files and settings that come with the model.
 #[derive(Clone, Default, clap::Args)]
 pub struct OverrideArgs {
-    /// The base model of an adapter, instead of the one that it names
+    /// The base model for an adapter, instead of the one that the adapter's config names
     #[arg(long, value_name = "MODEL")]
     pub base: Option<String>,
-    /// A contract file, or h2o-lightning-4b or h2o-lightning-31b
+    /// How the model is prompted: a contract file, h2o-lightning-4b or h2o-lightning-31b
     #[arg(long)]
     pub contract: Option<String>,
-    /// A calibration file, instead of the model's own temperatures
+    /// A calibration file to use instead of the model's own temperatures
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
-    /// The most tokens in a prompt
+    /// The maximum number of tokens in a prompt
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<NonZeroUsize>,
-    /// A GGUF model's vision tower [default: the one beside it]
+    /// The file with a GGUF model's vision tower [default: the one beside the model]
     #[arg(long, value_name = "FILE")]
     pub mmproj: Option<PathBuf>,
-    /// Leave the vision tower aside, and refuse images
+    /// Do not load the vision tower, and refuse images
     #[arg(long, conflicts_with = "mmproj")]
     pub text_only: bool,
 }
 
 impl OverrideArgs {
+    /// Opens the model's files with these overrides and the model's own profile.
     pub fn open(&self, model: &str) -> Result<Package> {
-        self.open_under(ProfileChoice::default(), model)
+        self.open_with_profile(model, ProfileChoice::default())
     }
 
-    pub fn open_under(&self, mut profile: ProfileChoice, model: &str) -> Result<Package> {
-        let Self {
-            base,
-            contract,
-            calibration,
-            context,
-            mmproj,
-            text_only,
-        } = self.clone();
-        context
-            .iter()
-            .try_for_each(|context| give_flag(&mut profile, "context", context))?;
-        Ok(Package::open(
-            model,
-            &Overrides {
-                base,
-                contract,
-                calibration,
-                profile,
-                mmproj,
-                text_only,
-            },
-        )?)
+    /// Opens the model's files with these overrides and the given profile settings.
+    pub fn open_with_profile(&self, model: &str, mut profile: ProfileChoice) -> Result<Package> {
+        if let Some(context) = self.context {
+            set_from_flag(&mut profile, "context", context)?;
+        }
+        let overrides = ModelOverrides {
+            base: self.base.clone(),
+            contract: self.contract.clone(),
+            calibration: self.calibration.clone(),
+            profile,
+            mmproj: self.mmproj.clone(),
+            text_only: self.text_only,
+        };
+        Ok(Package::open(model, &overrides)?)
     }
 }
 
+/// The flags that choose the devices on which a model runs.
 #[derive(Clone, clap::Args)]
 pub struct DeviceArgs {
-    /// cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu; several, with commas, share the work [default: the best one present]
+    /// cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu. Several devices, separated by
+    /// commas, share the work [default: the best one present]
     #[arg(long, value_delimiter = ',')]
     device: Vec<DeviceName>,
-    /// Spread one copy of the model over the devices, even if each could hold its own
+    /// Spread one copy of the model over the devices, even if each could hold a whole copy
     #[arg(long)]
     spread: bool,
-    /// Plan for at most this much memory on each device, such as 40GB [default: what a GPU has free]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    /// Plan for at most this much memory on each device, such as 40GB [default: a GPU's free
+    /// memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_byte_size)]
     device_memory: Option<u64>,
 }
 
-pub fn size(text: &str) -> Result<u64> {
+/// Parses a flag's value such as `80GB` into a number of bytes.
+pub fn parse_byte_size(text: &str) -> Result<u64> {
     fulmen_formats::text::parse_size(text)
         .map(|(bytes, _)| bytes)
         .context("write a size such as 80GB or 23.5GiB")
 }
 
 impl DeviceArgs {
+    /// Opens the devices, and prints a notice if a CUDA build has to fall back to the CPU.
     pub fn open(&self) -> Result<Devices> {
         let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
-        devices.notice.iter().for_each(notice);
+        if let Some(fallback_reason) = &devices.notice {
+            notice(fallback_reason);
+        }
         Ok(devices)
     }
 }
 
+/// The `--weights` flag.
 #[derive(Clone, clap::Args)]
 pub struct WeightsArg {
-    /// Quantize while loading: fp8, fp8_block, or a GGUF format such as q8_0 or q4_k_m
+    /// Quantize the weights while loading: fp8, fp8_block, or a GGUF format such as q8_0 or q4_k_m
     #[arg(long, value_name = "FORMAT")]
     weights: Option<Precision>,
 }
 
 impl WeightsArg {
-    pub fn apply(&self, mut package: Package) -> Result<Package> {
-        self.weights
-            .into_iter()
-            .try_for_each(|precision| package.use_precision(precision))?;
+    /// Converts the weights in memory, if the flag was given.
+    pub fn quantize(&self, mut package: Package) -> Result<Package> {
+        if let Some(precision) = self.weights {
+            package.use_precision(precision)?;
+        }
         Ok(package)
     }
 }
 
-/// The flags of the commands that answer requests.
+/// The flags of the commands that answer requests: `serve`, `decide` and `bench`.
 #[derive(clap::Args)]
-pub struct AnsweringArgs {
+pub struct InferenceArgs {
     #[arg(long, help = MODEL_HELP)]
     model: String,
     #[command(flatten)]
@@ -123,28 +128,37 @@ pub struct AnsweringArgs {
     weights: WeightsArg,
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// A score's confidence: top (probability) or spread [default: spread for a GGUF with decision keys, else top]
+    /// How a score's confidence is computed: top (the top probability) or spread [default: spread
+    /// for a GGUF file with decision keys, otherwise top]
     #[arg(long, value_name = "FORMULA")]
     score_confidence: Option<ScoreConfidence>,
     #[command(flatten)]
     profile: ProfileArgs,
 }
 
-impl AnsweringArgs {
+impl InferenceArgs {
+    /// Opens the model's files, and prints the notices about the model. It does not apply
+    /// `--weights`, which is slow, so that a server can listen in the meantime.
     pub fn open(&self) -> Result<Package> {
-        let mut package = self
-            .overrides
-            .open_under(self.profile.choice()?, &self.model)?;
-        package.score_confidence = self.score_confidence.unwrap_or(package.score_confidence);
-        package.answering_notices().iter().for_each(notice);
+        let profile = self.profile.resolve()?;
+        let mut package = self.overrides.open_with_profile(&self.model, profile)?;
+        if let Some(formula) = self.score_confidence {
+            package.score_confidence = formula;
+        }
+        notices(package.answering_notices());
         Ok(package)
     }
 
-    /// The slow part of opening, if `--weights` asks for it.
-    pub fn convert(&self, package: Package) -> Result<Package> {
-        let said = package.notices.len();
-        let package = self.weights.apply(package)?;
-        package.notices[said..].iter().for_each(notice);
+    /// Applies `--weights`, and prints any notices that the conversion adds.
+    pub fn quantize(&self, package: Package) -> Result<Package> {
+        let already_printed = package.notices.len();
+        let package = self.weights.quantize(package)?;
+        notices(&package.notices[already_printed..]);
         Ok(package)
+    }
+
+    /// Opens the model's files, and applies `--weights`.
+    pub fn open_and_quantize(&self) -> Result<Package> {
+        self.quantize(self.open()?)
     }
 }

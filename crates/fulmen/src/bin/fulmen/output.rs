@@ -1,4 +1,4 @@
-//! Results go to standard output, and notices to standard error.
+//! Prints a command's result to standard output, and its notices to standard error.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -7,20 +7,44 @@ use anyhow::{Context, Result};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use serde::Serialize;
+use serde_json::Value;
 
-/// Whether results are for programs or for people.
+/// Whether a command prints its result as JSON for programs, or as text for people.
 #[derive(Clone, Copy)]
-pub struct Output {
-    pub json: bool,
+pub enum OutputFormat {
+    Json,
+    Text,
 }
 
-impl Output {
-    /// Prints `result` as JSON, or else `text`.
+impl OutputFormat {
+    /// Prints either `result` as JSON, or `text`.
     pub fn show(self, result: &impl Serialize, text: impl Display) -> Result<()> {
-        if self.json {
-            print_json(result)
-        } else {
-            print(text)
+        match self {
+            Self::Json => print_json(result),
+            Self::Text => print(text),
+        }
+    }
+
+    /// Prints either the report's JSON, or its sections with blank lines between them.
+    pub fn show_report(self, report: &CommandReport) -> Result<()> {
+        self.show(&report.json, report.sections.join("\n\n"))
+    }
+}
+
+/// A result that a command builds step by step, in both output formats.
+pub struct CommandReport {
+    /// The object that `--json` prints.
+    pub json: Value,
+    /// The paragraphs and tables of the text output.
+    pub sections: Vec<String>,
+}
+
+impl CommandReport {
+    /// Starts a report with the fields of the object `json`, and no text.
+    pub fn new(json: Value) -> Self {
+        Self {
+            json,
+            sections: Vec::new(),
         }
     }
 }
@@ -29,6 +53,7 @@ pub fn print_json(result: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(result)?)
 }
 
+/// Prints a line. A closed pipe, as in `fulmen ... | head`, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -36,27 +61,41 @@ pub fn print(text: impl Display) -> Result<()> {
     }
 }
 
+/// Tells the user about something that does not stop the command.
 pub fn notice(text: impl Display) {
     fulmen_engine::log(format_args!("notice: {text}"));
 }
 
-/// Aligned columns, under a header unless that is empty.
+/// Prints each of `texts` as a notice.
+pub fn notices(texts: impl IntoIterator<Item = impl Display>) {
+    for text in texts {
+        notice(text);
+    }
+}
+
+/// Formats rows as aligned columns. An empty `header` gives a table without a header line.
 pub fn table(
     header: &[&str],
     rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
 ) -> String {
+    const COLUMN_GAP: u16 = 2;
+
     let mut table = Table::new();
-    // A name from a user's file must not steer the terminal.
-    let printable = |cell: String| cell.replace(|c: char| c.is_control() && c != '\n', " ");
-    table.load_preset(NOTHING).add_rows(
-        rows.into_iter()
-            .map(|row| Vec::from_iter(row.into_iter().map(printable))),
-    );
+    table.load_preset(NOTHING);
+    for row in rows {
+        let cells: Vec<String> = row.into_iter().map(without_control_characters).collect();
+        table.add_row(cells);
+    }
     if !header.is_empty() {
         table.set_header(header);
     }
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, COLUMN_GAP));
+    }
     table.trim_fmt()
+}
+
+/// Keeps a name from a user's file from sending escape sequences to the terminal.
+fn without_control_characters(cell: String) -> String {
+    cell.replace(|c: char| c.is_control() && c != '\n', " ")
 }

@@ -1,60 +1,63 @@
-//! `--profile`, a flag for each setting, and the variables of H2O's servers.
+//! The flags and environment variables that set a profile, which holds a model's serving settings.
+//!
+//! There is `--profile`, and one flag for each entry of [`SETTINGS`]. The environment variables are
+//! those of H2O's servers. The flags are generated from that table, so clap's traits are
+//! implemented by hand here.
 
 use std::env;
 
 use anyhow::{Result, anyhow};
-use clap::{Arg, ArgMatches, Command, Error};
-use fulmen_decision::{AttentionMode, ProfileChoice, SETTINGS, Setting, Source};
+use clap::{Arg, ArgMatches, Command};
+use fulmen_decision::{AttentionMode, ProfileChoice, ProfileSetting, SETTINGS, SettingSource};
 
 use crate::output::notice;
 
-const PROFILE: &str = "profile";
-const HEADING: &str = "Reading (a limit of 0 is none)";
-/// Read by `--timeout`.
+const PROFILE_FLAG: &str = "profile";
+const PROFILE_HELP: &str = "A set of the settings below: two-way, decision-index (or balanced), \
+                            decision-index-max, one-way, di, or a profile file";
+const HELP_HEADING: &str = "Reading (a limit of 0 means no limit)";
+/// The environment variable of the server's `--timeout`, which is not part of the profile.
 pub const TIMEOUT_VARIABLE: &str = "SHIM_TIMEOUT";
 
+/// The values of `--profile` and of the settings' flags.
 #[derive(Clone, Default)]
 pub struct ProfileArgs {
-    name: Option<String>,
-    flags: Vec<(&'static Setting, String)>,
+    profile_name: Option<String>,
+    /// Each setting whose flag was given, with its value as it was typed.
+    flags: Vec<(&'static ProfileSetting, String)>,
 }
 
-/// `--context` is a flag of every command that opens a model.
-fn with_flags() -> impl Iterator<Item = &'static Setting> {
+/// Returns the settings that get a flag here. `--context` is left out, because every command that
+/// opens a model already has it.
+fn settings_with_flags() -> impl Iterator<Item = &'static ProfileSetting> {
     SETTINGS.iter().filter(|setting| setting.key != "context")
+}
+
+fn flag_for(setting: &'static ProfileSetting) -> Arg {
+    let help = match setting.variable {
+        Some(variable) => format!("{} [env: {variable}]", setting.help),
+        None => setting.help.to_owned(),
+    };
+    // Clap needs a name that lives as long as the program.
+    let long_name: &'static str = setting.key.replace('_', "-").leak();
+    Arg::new(setting.key)
+        .long(long_name)
+        .value_name(setting.value_name)
+        .help(help)
+        .help_heading(HELP_HEADING)
+        .allow_negative_numbers(true)
 }
 
 impl clap::Args for ProfileArgs {
     fn augment_args(command: Command) -> Command {
-        let help = "two-way, decision-index (or balanced), decision-index-max, one-way, di, or a profile file";
-        let flags = with_flags().map(
-            |Setting {
-                 key,
-                 variable,
-                 value_name,
-                 help,
-             }| {
-                let help = variable.map_or(help.to_string(), |variable| {
-                    format!("{help} [env: {variable}]")
-                });
-                // Clap wants a name that lives as long as the program.
-                Arg::new(key)
-                    .long(&*key.replace('_', "-").leak())
-                    .value_name(value_name)
-                    .help(help)
-                    .allow_negative_numbers(true)
-            },
-        );
-        let profile = Arg::new(PROFILE)
-            .long(PROFILE)
+        let profile_flag = Arg::new(PROFILE_FLAG)
+            .long(PROFILE_FLAG)
             .value_name("NAME")
-            .help(help);
-        command.args(
-            [profile]
-                .into_iter()
-                .chain(flags)
-                .map(|flag| flag.help_heading(HEADING)),
-        )
+            .help(PROFILE_HELP)
+            .help_heading(HELP_HEADING);
+        command
+            .arg(profile_flag)
+            .args(settings_with_flags().map(flag_for))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -63,82 +66,98 @@ impl clap::Args for ProfileArgs {
 }
 
 impl clap::FromArgMatches for ProfileArgs {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
-        let flags = with_flags()
-            .filter_map(|setting| Some((setting, matches.get_one::<String>(setting.key)?.clone())));
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Vec::new();
+        for setting in settings_with_flags() {
+            if let Some(value) = matches.get_one::<String>(setting.key) {
+                flags.push((setting, value.clone()));
+            }
+        }
         Ok(Self {
-            name: matches.get_one(PROFILE).cloned(),
-            flags: flags.collect(),
+            profile_name: matches.get_one(PROFILE_FLAG).cloned(),
+            flags,
         })
     }
 
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
-        Self::from_arg_matches(matches).map(|fresh| *self = fresh)
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 
 impl ProfileArgs {
-    /// The named profile, with the environment and then the flags on top.
-    pub fn choice(&self) -> Result<ProfileChoice> {
-        let mut choice = self
-            .name
-            .as_deref()
-            .map_or(Ok(ProfileChoice::default()), ProfileChoice::named)
-            .map_err(|reason| anyhow!(reason))?;
-        let variables = env::vars_os().map(|(name, value)| {
-            (
-                name.to_string_lossy().into_owned(),
-                value.to_string_lossy().into_owned(),
-            )
-        });
-        for (name, value) in variables.filter(|(_, value)| !value.trim().is_empty()) {
-            match SETTINGS
+    /// Starts from the named profile, then applies the environment variables, and then the flags.
+    pub fn resolve(&self) -> Result<ProfileChoice> {
+        let mut profile = match &self.profile_name {
+            Some(name) => ProfileChoice::named(name)?,
+            None => ProfileChoice::default(),
+        };
+        for (name, value) in env::vars_os() {
+            let name = name.to_string_lossy().into_owned();
+            let value = value.to_string_lossy().into_owned();
+            // A blank variable counts as unset.
+            if value.trim().is_empty() {
+                continue;
+            }
+            let setting = SETTINGS
                 .iter()
-                .find(|setting| setting.variable == Some(&name))
-            {
-                Some(setting) => choice
-                    .give(setting, &value, Source::Environment)
-                    .map_err(|reason| anyhow!(reason))?,
-                None if (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE)
-                    || name == "GPU_UTIL" =>
-                {
-                    notice(format!("{name} has no effect in Fulmen"))
-                }
-                None if (name == "PROFILE" && value == "di" && self.name.is_none())
-                    || (name == "READING" && value.ends_with("-way")) =>
-                {
-                    let flag = if name == "PROFILE" {
-                        "--profile"
-                    } else {
-                        "--attention-mode"
-                    };
-                    notice(format!(
-                        "{name} has no effect in Fulmen; pass {flag} {value}"
-                    ))
-                }
-                None => {}
+                .find(|setting| setting.variable == Some(name.as_str()));
+            match setting {
+                Some(setting) => set(&mut profile, setting, &value, SettingSource::Environment)?,
+                None => self.warn_if_ignored(&name, &value),
             }
         }
-        self.flags
-            .iter()
-            .try_for_each(|(setting, value)| choice.give(setting, value, Source::Flag))
-            .map_err(|reason| anyhow!(reason))?;
-        Ok(choice)
+        for (setting, value) in &self.flags {
+            set(&mut profile, setting, value, SettingSource::Flag)?;
+        }
+        Ok(profile)
+    }
+
+    /// Prints a notice for an environment variable that H2O's servers read, but Fulmen ignores.
+    fn warn_if_ignored(&self, name: &str, value: &str) {
+        let has_no_equivalent =
+            (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE) || name == "GPU_UTIL";
+        // Other programs also use the names `PROFILE` and `READING`, so the value is checked too.
+        if has_no_equivalent {
+            notice(format!("{name} has no effect in Fulmen"));
+        } else if name == "PROFILE" && value == "di" && self.profile_name.is_none() {
+            notice(format!(
+                "{name} has no effect in Fulmen; pass --profile {value}"
+            ));
+        } else if name == "READING" && value.ends_with("-way") {
+            notice(format!(
+                "{name} has no effect in Fulmen; pass --attention-mode {value}"
+            ));
+        }
     }
 }
 
-/// Sets one key as its flag would.
-pub fn give_flag(choice: &mut ProfileChoice, key: &str, value: impl ToString) -> Result<()> {
-    let setting = SETTINGS
-        .iter()
-        .find(|setting| setting.key == key)
-        .expect("a key of the profile");
-    choice
-        .give(setting, &value.to_string(), Source::Flag)
+fn set(
+    profile: &mut ProfileChoice,
+    setting: &ProfileSetting,
+    value: &str,
+    source: SettingSource,
+) -> Result<()> {
+    profile
+        .add_override(setting, value, source)
         .map_err(|reason| anyhow!(reason))
 }
 
-/// Parses a flag's value.
-pub fn attention_mode(name: &str) -> Result<AttentionMode, &'static str> {
-    AttentionMode::from_name(name).ok_or("use one-way or two-way")
+/// Sets the profile's setting `key` as if its flag had been given with `value`.
+pub fn set_from_flag(profile: &mut ProfileChoice, key: &str, value: impl ToString) -> Result<()> {
+    let setting = SETTINGS
+        .iter()
+        .find(|setting| setting.key == key)
+        .expect("the key is one of the profile's settings");
+    set(profile, setting, &value.to_string(), SettingSource::Flag)
+}
+
+/// The value of a flag is not the name of an attention mode.
+#[derive(Debug, thiserror::Error)]
+#[error("use one-way or two-way")]
+pub struct AttentionModeFlagError;
+
+/// Parses a flag's value: `one-way` is causal attention, and `two-way` is bidirectional attention.
+pub fn parse_attention_mode(name: &str) -> Result<AttentionMode, AttentionModeFlagError> {
+    AttentionMode::from_name(name).ok_or(AttentionModeFlagError)
 }

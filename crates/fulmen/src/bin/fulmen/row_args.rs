@@ -1,4 +1,6 @@
-//! The flags of every command that takes labelled rows.
+//! The flags of every command that takes labelled rows, and the loading of those rows.
+//!
+//! A row is a record, questions about the record, and the correct answers.
 
 use std::path::{Path, PathBuf};
 
@@ -6,29 +8,32 @@ use anyhow::Result;
 use fulmen_data::{Dataset, RowOptions};
 use fulmen_decision::{Request, RequestError};
 use fulmen_engine::{Package, log};
-use fulmen_train::Rows;
+use fulmen_train::TrainingData;
 
-use crate::output::notice;
+use crate::output::notices;
 use crate::recipe::DataFiles;
 
+/// The help text of every `--data` flag.
 pub const DATA_HELP: &str =
     "Labelled rows: JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not";
 
+/// The flags that say how files of labelled rows are parsed.
 #[derive(Clone, Default, clap::Args)]
 pub struct RowArgs {
-    /// A JSON or YAML file with the questions of a table, or of rows that have none
+    /// A JSON or YAML file with the questions for a table, or for rows that contain no questions
     #[arg(long, value_name = "FILE")]
     questions: Option<PathBuf>,
-    /// List bad lines and leave them out, instead of stopping
+    /// List bad lines and skip them, instead of stopping
     #[arg(long)]
     pub skip_bad: bool,
+    /// Whether box questions are loaded too. The command sets this; it is not a flag.
     #[arg(skip)]
-    pub keeps_boxes: bool,
+    pub includes_boxes: bool,
 }
 
 impl RowArgs {
-    /// With a recipe's values where no flag was given.
-    pub fn or(self, recipe: &DataFiles) -> Self {
+    /// Takes the recipe's value for each flag that was not given.
+    pub fn with_recipe_defaults(self, recipe: &DataFiles) -> Self {
         Self {
             questions: self.questions.or(recipe.questions.clone()),
             skip_bad: self.skip_bad || recipe.skip_bad,
@@ -40,56 +45,71 @@ impl RowArgs {
         RowOptions {
             questions: self.questions.clone(),
             skip_bad: self.skip_bad,
-            keeps_boxes: self.keeps_boxes,
+            keeps_boxes: self.includes_boxes,
         }
     }
 
-    /// Reads labelled rows, and says what they are and what was left out.
+    /// Loads a file of labelled rows, and prints a summary of the rows and of what was skipped.
     pub fn open(&self, path: &Path) -> Result<Dataset> {
-        let mut data = Dataset::open(path, &self.options())?;
-        log(data.summary());
-        data.notices.drain(..).for_each(notice);
-        Ok(data)
+        let mut dataset = Dataset::open(path, &self.options())?;
+        log(dataset.summary());
+        notices(dataset.notices.drain(..));
+        Ok(dataset)
     }
 
-    /// With `--skip-bad`, also leaves out the rows that the model cannot take whole.
-    pub fn suit(&self, data: Dataset, package: &Package) -> Result<Dataset> {
-        self.sift(data, |request| package.prompter.prompts(request))
+    /// Like [`open`](Self::open), for a file that may not have been named.
+    pub fn open_optional(&self, path: Option<&Path>) -> Result<Option<Dataset>> {
+        path.map(|path| self.open(path)).transpose()
     }
 
-    /// The same, but rows that are trained on may be cut.
-    pub fn suit_training(&self, rows: Rows, package: &Package) -> Result<Rows> {
-        let cut = |data| {
-            self.sift(data, |request| {
+    /// With `--skip-bad`, drops the rows that the model cannot take whole, such as those that
+    /// exceed its context. Without that flag, returns the dataset unchanged.
+    pub fn filter_for_model(&self, dataset: Dataset, package: &Package) -> Result<Dataset> {
+        self.drop_unrenderable(dataset, |request| package.prompter.prompts(request))
+    }
+
+    /// Like [`filter_for_model`](Self::filter_for_model), for a dataset that may be absent.
+    pub fn filter_optional_for_model(
+        &self,
+        dataset: Option<Dataset>,
+        package: &Package,
+    ) -> Result<Option<Dataset>> {
+        dataset
+            .map(|dataset| self.filter_for_model(dataset, package))
+            .transpose()
+    }
+
+    /// Like [`filter_for_model`](Self::filter_for_model), but keeps a long training or replay row
+    /// if the profile can shorten its record, as the server would.
+    pub fn filter_for_training(
+        &self,
+        datasets: TrainingData,
+        package: &Package,
+    ) -> Result<TrainingData> {
+        let filter_allowing_cuts = |dataset| {
+            self.drop_unrenderable(dataset, |request| {
                 package
                     .prompter
                     .served_prompts(request, &package.profile.values)
             })
         };
-        Ok(Rows {
-            train: cut(rows.train)?,
-            replay: rows.replay.map(cut).transpose()?,
-            validation: self.suit_any(rows.validation, package)?,
+        Ok(TrainingData {
+            train: filter_allowing_cuts(datasets.train)?,
+            replay: datasets.replay.map(filter_allowing_cuts).transpose()?,
+            validation: self.filter_optional_for_model(datasets.validation, package)?,
         })
     }
 
-    fn sift<T>(
+    /// With `--skip-bad`, drops the rows for which `render_prompts` fails.
+    fn drop_unrenderable<T>(
         &self,
-        mut data: Dataset,
-        render: impl Fn(&Request) -> Result<T, RequestError>,
+        mut dataset: Dataset,
+        render_prompts: impl Fn(&Request) -> Result<T, RequestError>,
     ) -> Result<Dataset> {
         if self.skip_bad {
-            data = data.without_unfit(render)?;
-            data.notices.drain(..).for_each(notice);
+            dataset = dataset.skip_unrenderable(render_prompts)?;
+            notices(dataset.notices.drain(..));
         }
-        Ok(data)
-    }
-
-    pub fn open_any(&self, path: Option<&Path>) -> Result<Option<Dataset>> {
-        path.map(|path| self.open(path)).transpose()
-    }
-
-    pub fn suit_any(&self, data: Option<Dataset>, package: &Package) -> Result<Option<Dataset>> {
-        data.map(|data| self.suit(data, package)).transpose()
+        Ok(dataset)
     }
 }

@@ -1,3 +1,5 @@
+//! `fulmen decide`: answers one `/v1/systemone` request without starting a server.
+
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -5,40 +7,43 @@ use anyhow::Result;
 use fulmen_decision::{MAX_BODY_BYTES, Request, RequestError};
 use fulmen_formats::{IoContext, text};
 
-use crate::model_args::AnsweringArgs;
+use crate::model_args::InferenceArgs;
 use crate::output::print_json;
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// A JSON request, or - for standard input
+pub struct DecideCommand {
+    /// A file with a JSON request, or - for standard input
     request: PathBuf,
     #[command(flatten)]
-    answering: AnsweringArgs,
+    inference: InferenceArgs,
 }
 
-impl Args {
+impl DecideCommand {
     pub fn run(self) -> Result<()> {
-        let limit = MAX_BODY_BYTES as u64;
         let body = if self.request == Path::new("-") {
-            let (name, mut bytes) = (Path::new("standard input"), Vec::new());
-            if std::io::stdin()
-                .take(limit + 1)
-                .read_to_end(&mut bytes)
-                .reading(name)?
-                > MAX_BODY_BYTES
-            {
-                return Err(RequestError::TooLarge.into());
-            }
-            text::decode(name, &bytes)?
+            read_standard_input()?
         } else {
-            text::decode(&self.request, &text::read_bytes(&self.request, limit)?)?
+            let bytes = text::read_bytes(&self.request, MAX_BODY_BYTES as u64)?;
+            text::decode(&self.request, &bytes)?
         };
         let request = Request::parse(&body)?;
-        let devices = self.answering.device.open()?;
-        print_json(
-            &devices
-                .load(self.answering.convert(self.answering.open()?)?)?
-                .decide(request)?,
-        )
+        let devices = self.inference.device.open()?;
+        let package = self.inference.open_and_quantize()?;
+        let decider = devices.load(package)?;
+        print_json(&decider.decide(request)?)
     }
+}
+
+fn read_standard_input() -> Result<String> {
+    let name_in_errors = Path::new("standard input");
+    let mut bytes = Vec::new();
+    // Reading one byte more than the limit shows whether the input exceeds the limit.
+    std::io::stdin()
+        .take(MAX_BODY_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)
+        .reading(name_in_errors)?;
+    if bytes.len() > MAX_BODY_BYTES {
+        return Err(RequestError::TooLarge.into());
+    }
+    Ok(text::decode(name_in_errors, &bytes)?)
 }

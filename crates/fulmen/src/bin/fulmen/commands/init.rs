@@ -1,80 +1,101 @@
-use std::path::PathBuf;
+//! `fulmen init`: writes a starter recipe and sample rows, which are embedded in the binary.
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fulmen_formats::write_atomically;
 use serde_json::json;
 
 use crate::model_args::MODEL_HELP;
-use crate::output::Output;
+use crate::output::OutputFormat;
 
-const RECIPE: &str = "quickstart.toml";
-const QUICKSTART: &str = include_str!("../../../../../../configs/quickstart.toml");
-/// Three questions about each of some support messages, model-labelled.
-pub const SAMPLES: [(&str, &str); 3] = [
-    (
-        "train.jsonl",
-        include_str!("../../../../../../calibration/sample/train.jsonl"),
-    ),
-    (
-        "calibration.jsonl",
-        include_str!("../../../../../../calibration/sample/calibration.jsonl"),
-    ),
-    (
-        "test.jsonl",
-        include_str!("../../../../../../calibration/sample/test.jsonl"),
-    ),
-];
+const RECIPE_FILE: &str = "quickstart.toml";
+const RECIPE_TEMPLATE: &str = include_str!("../../../../../../configs/quickstart.toml");
+
+// The sample rows ask three questions about each of some support messages. A model labelled them.
+const SAMPLE_TRAIN_ROWS: &str = include_str!("../../../../../../calibration/sample/train.jsonl");
+pub const SAMPLE_CALIBRATION_ROWS: &str =
+    include_str!("../../../../../../calibration/sample/calibration.jsonl");
+const SAMPLE_TEST_ROWS: &str = include_str!("../../../../../../calibration/sample/test.jsonl");
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// Where to write them. Files that differ from these are never replaced
+pub struct InitCommand {
+    /// The folder to write into. An existing file with different content is never replaced
     #[arg(default_value = ".")]
     folder: PathBuf,
     #[arg(long, help = format!("{MODEL_HELP} [default: SmolLM2-135M-Instruct]"))]
     model: Option<String>,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        // A recipe's paths are relative to it, and this one is relative to the current folder.
-        let model = self.model.map(|name| {
-            std::fs::canonicalize(&name).map_or(name, |path| path.display().to_string())
-        });
-        let line = |line: &str| match &model {
-            Some(model) if line.starts_with("model =") => {
-                format!("model = {}\n", toml::Value::from(model.as_str()))
-            }
-            _ => line.replace("../calibration/sample/", "data/") + "\n",
-        };
-        let recipe = String::from_iter(QUICKSTART.lines().map(line));
-        let samples = SAMPLES.map(|(name, text)| (self.folder.join("data").join(name), text));
-        let files = Vec::from_iter(
-            samples
-                .into_iter()
-                .chain([(self.folder.join(RECIPE), recipe.as_str())]),
-        );
+impl InitCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let model = self.model.map(absolute_if_path);
+        let recipe = recipe_text(model.as_deref());
+        let recipe_path = self.folder.join(RECIPE_FILE);
+        let data_folder = self.folder.join("data");
+        let files = [
+            (data_folder.join("train.jsonl"), SAMPLE_TRAIN_ROWS),
+            (
+                data_folder.join("calibration.jsonl"),
+                SAMPLE_CALIBRATION_ROWS,
+            ),
+            (data_folder.join("test.jsonl"), SAMPLE_TEST_ROWS),
+            (recipe_path.clone(), recipe.as_str()),
+        ];
+
+        // Check every file before writing any.
         for (path, text) in &files {
-            let is_free = path.symlink_metadata().is_err()
-                || std::fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes());
             ensure!(
-                is_free,
+                is_absent_or_identical(path, text),
                 "{} exists and differs; move it, or name another folder",
                 path.display()
             );
         }
-        files.iter().try_for_each(|(path, text)| {
-            write_atomically(path, |out| out.write_all(text.as_bytes()))
-        })?;
+        for (path, text) in &files {
+            write_atomically(path, |out| out.write_all(text.as_bytes()))?;
+        }
 
-        let names = Vec::from_iter(
-            files
-                .iter()
-                .map(|(path, _)| path.strip_prefix(".").unwrap_or(path).display().to_string()),
-        );
-        let next = format!("fulmen run {} --serve", names[SAMPLES.len()]);
+        let names: Vec<String> = files.iter().map(|(path, _)| short_name(path)).collect();
+        let next = format!("fulmen run {} --serve", short_name(&recipe_path));
         output.show(
             &json!({"files": names, "next": next}),
             format!("wrote {}\nnext: {next}", names.join(", ")),
         )
     }
+}
+
+/// Makes a model's path absolute, because `--model` is relative to the current folder while a
+/// recipe's paths are relative to the recipe. A hub id is returned unchanged.
+fn absolute_if_path(model: String) -> String {
+    match std::fs::canonicalize(&model) {
+        Ok(path) => path.display().to_string(),
+        Err(_) => model,
+    }
+}
+
+/// Returns the starter recipe, pointed at the `data` folder and at `model` if one is given.
+fn recipe_text(model: Option<&str>) -> String {
+    let mut recipe = String::new();
+    for line in RECIPE_TEMPLATE.lines() {
+        let line = match model {
+            Some(model) if line.starts_with("model =") => {
+                format!("model = {}", toml::Value::from(model))
+            }
+            _ => line.replace("../calibration/sample/", "data/"),
+        };
+        recipe.push_str(&line);
+        recipe.push('\n');
+    }
+    recipe
+}
+
+fn is_absent_or_identical(path: &Path, text: &str) -> bool {
+    // Unlike `exists`, `symlink_metadata` also sees a link whose target is missing.
+    path.symlink_metadata().is_err()
+        || std::fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes())
+}
+
+/// Formats a path without a leading `./`.
+fn short_name(path: &Path) -> String {
+    path.strip_prefix(".").unwrap_or(path).display().to_string()
 }

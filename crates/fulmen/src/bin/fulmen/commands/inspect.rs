@@ -1,155 +1,176 @@
+//! `fulmen inspect`: shows a model's architecture, weights, contract (prompt format) and
+//! calibration, without running the model.
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fulmen_decision::Temperatures;
+use fulmen_engine::Package;
 use fulmen_formats::text;
-use serde_json::json;
+use fulmen_models::Checkpoint;
+use serde_json::{Value, json};
 
 use crate::model_args::{MODEL_HELP, OverrideArgs};
-use crate::output::{Output, notice, table};
+use crate::output::{OutputFormat, notices, table};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InspectCommand {
     #[arg(help = MODEL_HELP)]
     model: String,
     #[command(flatten)]
     overrides: OverrideArgs,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
+impl InspectCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
         let package = self.overrides.open(&self.model)?;
-        let (checkpoint, decision) = (&package.checkpoint, &package.decision);
-        let (config, contract) = (checkpoint.config(), &decision.contract);
-        let (mut parameters, mut bytes, mut encodings) = (0, 0, BTreeMap::new());
-        for (spec, matrix) in checkpoint.tensors() {
-            parameters += spec.shape.iter().product::<usize>();
-            bytes += matrix.byte_len() as u64;
-            *encodings
-                .entry(matrix.stored().encoding().to_string())
-                .or_insert(0) += 1;
-        }
-        let adapter = package
-            .adapter
-            .as_ref()
-            .map(|(adapter, _)| (&adapter.config, adapter.pairs.len()));
-        let notices = package.answering_notices();
-        notices.iter().for_each(notice);
+        let totals = WeightTotals::count(&package.checkpoint);
+        let model_notices = package.answering_notices();
+        notices(&model_notices);
 
-        let mmproj = package
-            .vision
-            .as_ref()
-            .and_then(|tower| Some(tower.file.as_ref()?.to_string_lossy()));
-        let images = match package.prompter.sizing() {
-            Ok(sizing) => format!(
-                "up to {} tokens each; boxes are {}",
-                sizing.tokens(),
-                if package.finds_boxes() { "on" } else { "off" }
-            ),
-            Err(reason) => format!("none, as {reason}"),
-        };
-        let result = json!({
-            "name": decision.name,
-            "path": package.base.path.to_string_lossy(),
-            "architecture": config.architecture.to_string(),
-            "layers": config.layer_count(),
-            "hidden_size": config.hidden_size,
-            "vocab_size": config.vocab_size,
-            "parameters": parameters,
-            "weight_bytes": bytes,
-            "tensors": encodings,
-            "tensors_set_aside": checkpoint.set_aside(),
-            "adapter": adapter.map(|(config, modules)| json!({"rank": config.rank, "alpha": config.alpha, "modules": modules})),
-            "image_tokens": package.prompter.sizing().ok().map(|sizing| sizing.tokens()),
-            "mmproj": mmproj,
-            "context": package.prompter.context(),
-            "attention_mode": decision.attention_mode,
-            "calibration": decision.calibration,
-            "contract": contract,
-            "made_from": decision.made_from,
-            "notices": notices,
-        });
-        let encodings = Vec::from_iter(
-            encodings
-                .iter()
-                .map(|(encoding, count)| format!("{count} {encoding}")),
-        )
-        .join(", ");
-        let calibration = package.calibration();
-        let rows = [
-            ("name", Some(decision.name.clone())),
-            ("weights", Some(package.base.path.display().to_string())),
-            (
-                "architecture",
-                Some(format!(
-                    "{}, {} layers of width {}",
-                    config.architecture,
-                    config.layer_count(),
-                    config.hidden_size
-                )),
-            ),
-            (
-                "parameters",
-                Some(format!("{parameters} in {}", text::size(bytes))),
-            ),
-            (
-                "tensors",
-                Some(format!("{encodings}; {} set aside", checkpoint.set_aside())),
-            ),
-            (
-                "adapter",
-                adapter.map(|(lora, modules)| {
-                    format!(
-                        "rank {}, alpha {}, on {modules} modules",
-                        lora.rank, lora.alpha
-                    )
-                }),
-            ),
-            (
-                "contract",
-                Some(format!(
-                    "{}, up to {} options",
-                    contract.name,
-                    contract.labels.len()
-                )),
-            ),
-            (
-                "context",
-                Some(format!("{} tokens", package.prompter.context())),
-            ),
-            ("images", Some(images)),
-            ("mmproj", mmproj.map(String::from)),
-            ("one-way", Some(describe(&calibration.causal))),
-            ("two-way", calibration.bidirectional.as_ref().map(describe)),
-        ];
-        output.show(
-            &result,
-            table(
-                &[],
-                rows.into_iter()
-                    .filter_map(|(name, text)| Some([name.into(), text?])),
-            ),
-        )
+        let mut result = describe_as_json(&package, &totals);
+        result["notices"] = json!(model_notices);
+        output.show(&result, describe_as_table(&package, &totals))
     }
 }
 
-fn describe(
-    Temperatures {
-        choice,
-        noul,
-        score,
-        image,
-        noul_floor,
-        bands,
-    }: &Temperatures,
-) -> String {
-    let bands = if bands.is_empty() {
-        ""
-    } else {
-        ", with bands by option count"
-    };
-    let image = image.map_or(String::new(), |image| format!(", image {image:.3}"));
-    format!(
-        "temperatures choice {choice:.3}, noul {noul:.3}, score {score:.3}{image}{bands}; yes/no floor {noul_floor}"
-    )
+/// Totals over the tensors of a checkpoint.
+#[derive(Default)]
+struct WeightTotals {
+    parameters: usize,
+    bytes: u64,
+    /// The number of tensors in each storage format, such as `BF16` or `Q8_0`.
+    tensors_by_encoding: BTreeMap<String, usize>,
+}
+
+impl WeightTotals {
+    fn count(checkpoint: &Checkpoint) -> Self {
+        let mut totals = Self::default();
+        for (spec, matrix) in checkpoint.tensors() {
+            totals.parameters += spec.shape.iter().product::<usize>();
+            totals.bytes += matrix.byte_len() as u64;
+            let encoding = matrix.stored().encoding().to_string();
+            *totals.tensors_by_encoding.entry(encoding).or_default() += 1;
+        }
+        totals
+    }
+}
+
+/// Returns the path of the vision tower, if the tower is in a file of its own.
+fn mmproj_path(package: &Package) -> Option<String> {
+    let file = package.vision.as_ref()?.file.as_ref()?;
+    Some(file.to_string_lossy().into_owned())
+}
+
+fn describe_as_json(package: &Package, totals: &WeightTotals) -> Value {
+    let config = package.checkpoint.config();
+    let decision = &package.decision;
+    let adapter = package.adapter.as_ref().map(|(adapter, _folder)| {
+        json!({
+            "rank": adapter.config.rank,
+            "alpha": adapter.config.alpha,
+            "modules": adapter.pairs.len(),
+        })
+    });
+    json!({
+        "name": decision.name,
+        "path": package.base.path.to_string_lossy(),
+        "architecture": config.architecture.to_string(),
+        "layers": config.layer_count(),
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "parameters": totals.parameters,
+        "weight_bytes": totals.bytes,
+        "tensors": totals.tensors_by_encoding,
+        "tensors_set_aside": package.checkpoint.unused_tensor_count(),
+        "adapter": adapter,
+        "image_tokens": package.prompter.sizing().ok().map(|sizing| sizing.tokens()),
+        "mmproj": mmproj_path(package),
+        "context": package.prompter.context(),
+        "attention_mode": decision.attention_mode,
+        "calibration": decision.calibration,
+        "contract": decision.contract,
+        "made_from": decision.made_from,
+    })
+}
+
+fn describe_as_table(package: &Package, totals: &WeightTotals) -> String {
+    let mut rows = Vec::new();
+    let mut add_row = |name: &str, value: String| rows.push([name.to_owned(), value]);
+
+    add_row("name", package.decision.name.clone());
+    add_row("weights", package.base.path.display().to_string());
+    let config = package.checkpoint.config();
+    let architecture = format!(
+        "{}, {} layers of width {}",
+        config.architecture,
+        config.layer_count(),
+        config.hidden_size
+    );
+    add_row("architecture", architecture);
+    let size = text::size(totals.bytes);
+    add_row("parameters", format!("{} in {size}", totals.parameters));
+
+    let encodings: Vec<String> = totals
+        .tensors_by_encoding
+        .iter()
+        .map(|(encoding, count)| format!("{count} {encoding}"))
+        .collect();
+    let unused = package.checkpoint.unused_tensor_count();
+    add_row(
+        "tensors",
+        format!("{}; {unused} set aside", encodings.join(", ")),
+    );
+    if let Some((adapter, _folder)) = &package.adapter {
+        let description = format!(
+            "rank {}, alpha {}, on {} modules",
+            adapter.config.rank,
+            adapter.config.alpha,
+            adapter.pairs.len()
+        );
+        add_row("adapter", description);
+    }
+
+    let contract = &package.decision.contract;
+    let max_options = contract.labels.len();
+    add_row(
+        "contract",
+        format!("{}, up to {max_options} options", contract.name),
+    );
+    add_row("context", format!("{} tokens", package.prompter.context()));
+    add_row("images", describe_image_support(package));
+    if let Some(path) = mmproj_path(package) {
+        add_row("mmproj", path);
+    }
+
+    let calibration = package.calibration();
+    add_row("one-way", describe_temperatures(&calibration.causal));
+    if let Some(temperatures) = &calibration.bidirectional {
+        add_row("two-way", describe_temperatures(temperatures));
+    }
+    table(&[], rows)
+}
+
+fn describe_image_support(package: &Package) -> String {
+    match package.prompter.sizing() {
+        Ok(sizing) => {
+            let boxes = if package.finds_boxes() { "on" } else { "off" };
+            format!("up to {} tokens each; boxes are {boxes}", sizing.tokens())
+        }
+        Err(reason) => format!("none, as {reason}"),
+    }
+}
+
+fn describe_temperatures(temperatures: &Temperatures) -> String {
+    let mut description = format!(
+        "temperatures choice {:.3}, noul {:.3}, score {:.3}",
+        temperatures.choice, temperatures.noul, temperatures.score
+    );
+    if let Some(image) = temperatures.image {
+        description += &format!(", image {image:.3}");
+    }
+    if !temperatures.bands.is_empty() {
+        description += ", with bands by option count";
+    }
+    format!("{description}; yes/no floor {}", temperatures.noul_floor)
 }

@@ -1,4 +1,5 @@
-//! One module for each command: its flags, and what it does and prints.
+//! The subcommands. Each module has a struct with the command's flags, whose `run` method does the
+//! work and prints the result.
 
 pub mod bench;
 pub mod calibrate;

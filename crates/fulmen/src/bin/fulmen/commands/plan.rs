@@ -1,132 +1,160 @@
-use anyhow::{Result, anyhow};
+//! `fulmen plan`: shows how a served model would fit on GPUs of given sizes. It needs neither the
+//! GPUs nor the weights.
+
+use std::path::Path;
+
+use anyhow::Result;
 use fulmen_decision::Contract;
-use fulmen_engine::{MemoryPlan, Package, Work};
+use fulmen_engine::{MemoryDemand, MemoryPlan, Package};
 use fulmen_formats::Scaling;
 use fulmen_formats::text::gibibytes;
-use fulmen_models::{FolderConfig, Footprint, Precision, VisionConfig};
+use fulmen_models::{Assignment, FolderConfig, Footprint, ModelConfig, Precision, VisionConfig};
 use serde_json::json;
 
-use super::export::config_alone;
-use super::serve::ServerArgs;
-use crate::model_args::{OverrideArgs, size};
-use crate::output::{Output, table};
+use crate::model_args::{OverrideArgs, parse_byte_size};
+use crate::model_config::ConfigOnlyModel;
+use crate::output::{OutputFormat, table};
+use crate::server_args::ServerArgs;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PlanCommand {
     /// A folder, a GGUF file, a config.json, or a checkpoint's hub id. No weights are downloaded
     #[arg(long)]
     model: String,
-    /// Each device's memory, such as 80GB or 24GiB,24GiB
-    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size, required = true)]
+    /// The memory of each device, such as 80GB or 24GiB,24GiB
+    #[arg(
+        long,
+        value_name = "SIZES",
+        value_delimiter = ',',
+        value_parser = parse_byte_size,
+        required = true
+    )]
     device_memory: Vec<u64>,
-    /// The format to plan for: fp8, fp8_block, or a GGUF format such as q8_0 [default: as it is stored]
+    /// The weight format to plan for: fp8, fp8_block, or a GGUF format such as q8_0 [default: the
+    /// stored format]
     #[arg(long, value_name = "FORMAT")]
     weights: Option<Precision>,
-    /// Spread one copy of the model over the devices, even if each could hold its own
+    /// Spread one copy of the model over the devices, even if each could hold a whole copy
     #[arg(long)]
     spread: bool,
     #[command(flatten)]
     overrides: OverrideArgs,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        let (model, most) = self.footprint()?;
-        let (asked, cache_bytes) = (
-            self.overrides.context.map(usize::from),
-            ServerArgs::quiet_options().cache_bytes as u64,
-        );
-        let work = Work::Reading {
-            context: asked.unwrap_or(most),
-            is_fixed: asked.is_some(),
-            cache_bytes,
-        };
-        let plan = MemoryPlan::new(
-            &model,
-            work.within_gpu_limits(&model)?,
-            &self.device_memory,
-            self.spread,
-        )
-        .map_err(|refusal| anyhow!(refusal))?;
+/// What a memory plan needs to know about a model.
+struct ModelRequirements {
+    footprint: Footprint,
+    /// The longest prompt that the model and its contract allow, in tokens.
+    max_context: usize,
+}
 
-        let rows = plan.devices.iter().enumerate().map(|(at, share)| {
-            let sizes =
-                [share.weight_bytes, share.work_bytes, share.available_bytes].map(gibibytes);
-            [at, share.layers.len()]
-                .map(|count| count.to_string())
-                .into_iter()
-                .chain(sizes)
-        });
-        let text = format!(
-            "{}\n\n{}, with a context of {} tokens and passes of {}",
-            table(
-                &["device", "layers", "weights", "to work in", "available"],
-                rows
-            ),
-            if plan.spread {
-                "one copy across the devices"
-            } else {
-                "a whole copy on each device"
-            },
-            plan.context.unwrap_or(most),
-            plan.pass_tokens
-        );
+impl PlanCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let ModelRequirements {
+            footprint,
+            max_context,
+        } = match ConfigOnlyModel::find(&self.model, &self.overrides)? {
+            Some(model) => self.requirements_from_config(&model.config_path)?,
+            None => self.requirements_from_weights()?,
+        };
+        let requested_context = self.overrides.context.map(usize::from);
+        let work = MemoryDemand::Inference {
+            context: requested_context.unwrap_or(max_context),
+            is_fixed: requested_context.is_some(),
+            cache_bytes: ServerArgs::quiet_options().cache_bytes as u64,
+        };
+        let work = work.within_gpu_limits(&footprint)?;
+        let plan = MemoryPlan::new(&footprint, work, &self.device_memory, self.spread)?;
+
+        let layer_bytes = footprint.weights(0..footprint.layer_count());
         let mut result = json!(plan);
-        result["weight_bytes"] = json!(model.outer_weights + model.weights(0..model.layer_count()));
-        output.show(&result, text)
+        result["weight_bytes"] = json!(footprint.outer_weights + layer_bytes);
+        output.show(&result, describe_plan(&plan, max_context))
     }
 
-    /// The model's needs, and its own context.
-    fn footprint(&self) -> Result<(Footprint, usize)> {
-        let assign = |config, stored: Option<Precision>| {
-            self.weights
-                .or(stored)
-                .map(|precision| precision.assign(config))
-                .transpose()
-                .map_err(|reason| anyhow!(reason))
-        };
-        let Some((path, _)) = config_alone(&self.model, &self.overrides)? else {
-            let package = self.overrides.open(&self.model)?;
-            return Ok((
-                package.footprint(&assign(package.checkpoint.config(), None)?.unwrap_or_default()),
-                package.prompter.context(),
-            ));
-        };
-        let source = FolderConfig::open(&path)?;
-        let tower = VisionConfig::of_folder(&source)
-            .and_then(Result::ok)
-            .filter(|_| !self.overrides.text_only);
-        let stored = |shape: &[usize]| {
-            source
-                .encoding()
-                .byte_len(shape.iter().product())
-                .unwrap_or(0)
-        };
-        let tower_bytes = tower
-            .iter()
-            .flat_map(VisionConfig::plan)
-            .map(|spec| stored(&spec.shape))
-            .sum();
-        let is_fp8 = !source.json["quantization_config"].is_null();
-        let assignment = assign(
-            &source.model,
-            is_fp8.then_some(Precision::Fp8(Scaling::Channel)),
-        )?
-        .unwrap_or_default();
-        let contract = Contract::open(
-            self.overrides
-                .contract
-                .as_deref()
-                .unwrap_or(Package::usual_contract(source.model.architecture)),
-        )?;
-        Ok((
-            Footprint::new(&source.model, tower_bytes, &assignment, |spec| {
-                stored(&spec.shape)
-            }),
-            source
-                .model
-                .max_position_embeddings
-                .min(contract.context.unwrap_or(usize::MAX)),
-        ))
+    /// Measures a model whose weights are on this machine.
+    fn requirements_from_weights(&self) -> Result<ModelRequirements> {
+        let package = self.overrides.open(&self.model)?;
+        let formats = tensor_formats(package.checkpoint.config(), self.weights)?;
+        Ok(ModelRequirements {
+            footprint: package.footprint(&formats),
+            max_context: package.prompter.context(),
+        })
     }
+
+    /// Computes a model's sizes from its `config.json`.
+    fn requirements_from_config(&self, config_path: &Path) -> Result<ModelRequirements> {
+        let config = FolderConfig::open(config_path)?;
+        let stored_bytes = |shape: &[usize]| {
+            let value_count = shape.iter().product();
+            config.encoding().byte_len(value_count).unwrap_or(0)
+        };
+
+        let mut tower_bytes = 0;
+        if !self.overrides.text_only
+            && let Some(Ok(tower)) = VisionConfig::of_folder(&config)
+        {
+            for spec in tower.plan() {
+                tower_bytes += stored_bytes(&spec.shape);
+            }
+        }
+
+        let is_stored_as_fp8 = !config.json["quantization_config"].is_null();
+        let stored_precision = is_stored_as_fp8.then_some(Precision::Fp8(Scaling::Channel));
+        let formats = tensor_formats(&config.model, self.weights.or(stored_precision))?;
+
+        let default_contract = Package::default_contract(config.model.architecture);
+        let contract_name = self
+            .overrides
+            .contract
+            .as_deref()
+            .unwrap_or(default_contract);
+        let contract = Contract::open(contract_name)?;
+        let mut max_context = config.model.max_position_embeddings;
+        if let Some(contract_context) = contract.context {
+            max_context = max_context.min(contract_context);
+        }
+
+        let footprint = Footprint::new(&config.model, tower_bytes, &formats, |spec| {
+            stored_bytes(&spec.shape)
+        });
+        Ok(ModelRequirements {
+            footprint,
+            max_context,
+        })
+    }
+}
+
+/// Returns the format that `precision` gives each tensor. `None` keeps the stored formats.
+fn tensor_formats(config: &ModelConfig, precision: Option<Precision>) -> Result<Assignment> {
+    match precision {
+        Some(precision) => Ok(precision.assign(config)?),
+        None => Ok(Assignment::default()),
+    }
+}
+
+fn describe_plan(plan: &MemoryPlan, max_context: usize) -> String {
+    let rows = plan.devices.iter().enumerate().map(|(index, device)| {
+        [
+            index.to_string(),
+            device.layers.len().to_string(),
+            gibibytes(device.weight_bytes),
+            gibibytes(device.work_bytes),
+            gibibytes(device.available_bytes),
+        ]
+    });
+    let devices = table(
+        &["device", "layers", "weights", "to work in", "available"],
+        rows,
+    );
+    let layout = if plan.spread {
+        "one copy across the devices"
+    } else {
+        "a whole copy on each device"
+    };
+    let context = plan.context.unwrap_or(max_context);
+    format!(
+        "{devices}\n\n{layout}, with a context of {context} tokens and passes of {}",
+        plan.pass_tokens
+    )
 }

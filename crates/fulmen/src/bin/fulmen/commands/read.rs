@@ -1,39 +1,48 @@
+//! `fulmen read`: stores the reads (the raw label logits) of labelled rows in a file, so that
+//! `calibrate` and `eval` can use them without running the model again.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use fulmen_calibrate::findings;
-use fulmen_data::{Journal, ReadsHeader, Shard};
+use fulmen_data::{DataShard, ReadJournal, ReadsHeader};
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
-use crate::output::{Output, notice};
+use crate::output::{OutputFormat, notice};
 use crate::reads_args::ReadsArgs;
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// Where to write the reads. After a crash, the same command goes on where it was
+pub struct ReadCommand {
+    /// Where to write the reads. After a crash, the same command resumes where it stopped
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Read only the I-th of N equal runs of rows; 0/N is N/N
+    /// Divide the rows into N equal, consecutive parts, and read only part I; 0/N means N/N
     #[arg(long, value_name = "I/N", conflicts_with = "reads")]
-    shard: Option<Shard>,
+    shard: Option<DataShard>,
     #[command(flatten)]
-    reads: ReadsArgs,
+    reads_args: ReadsArgs,
 }
 
-impl Args {
-    pub fn run(mut self, output: Output) -> Result<()> {
-        self.reads.keep_boxes();
+impl ReadCommand {
+    pub fn run(mut self, output: OutputFormat) -> Result<()> {
+        self.reads_args.include_boxes();
         check_writable(&self.out, ReadsHeader::FORMAT)?;
-        let reads = self.reads.gather(Some(&self.out), self.shard)?;
+        let reads = self
+            .reads_args
+            .open_resumable(Some(&self.out), self.shard)?;
         reads.save(&self.out)?;
-        self.reads
-            .reads_afresh()
-            .iter()
-            .try_for_each(|_| Journal::remove(&self.out))?;
-        let (count, findings) = (reads.header.count, findings(&reads));
-        findings.iter().for_each(|finding| notice(&finding.message));
+        // The journal is only needed to resume, and the reads are now saved.
+        if self.reads_args.runs_inference() {
+            ReadJournal::remove(&self.out)?;
+        }
+
+        let findings = findings(&reads);
+        for finding in &findings {
+            notice(&finding.message);
+        }
+        let count = reads.header.count;
         output.show(
             &json!({"out": self.out.to_string_lossy(), "count": count, "findings": findings}),
             format!("wrote {count} reads to {}", self.out.display()),

@@ -1,165 +1,197 @@
+//! `fulmen verify`: checks a release against its manifest.
+//!
+//! A release is a folder of artifacts, which are one model in several formats. Each file's size and
+//! hash are checked first. Each intact artifact is then run on its self-checks, the requests whose
+//! answers were recorded when it was exported.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fulmen_engine::{Devices, EngineError, Package};
 use fulmen_formats::Manifest;
-use fulmen_formats::manifest::{Artifact, FileCheck, Listing, Verdict};
+use fulmen_formats::manifest::{Artifact, FileCheck, FileListing, FileStatus};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::model_args::DeviceArgs;
-use crate::output::{Output, table};
+use crate::output::{OutputFormat, table};
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// A folder with Fulmen's manifest.json or H2O's artifact_manifest*.json, or that manifest
+pub struct VerifyCommand {
+    /// A folder with Fulmen's manifest.json or H2O's artifact_manifest*.json, or the manifest
+    /// itself
     #[arg(value_name = "DIR")]
     release: PathBuf,
     /// Accept a release of which only some artifacts were downloaded
     #[arg(long)]
     partial: bool,
-    /// Check the files alone, without running any model
+    /// Check only the files, without running any model
     #[arg(long)]
     no_self_check: bool,
     #[command(flatten)]
     device: DeviceArgs,
 }
 
-/// What was found for an artifact whose files are intact.
+/// The result of checking an artifact whose files are intact.
 #[derive(Serialize)]
 struct ArtifactCheck {
     path: String,
     self_checks_passed: usize,
+    /// The quality gates that the artifact failed at export, and the error of its self-checks.
     failures: Vec<String>,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        let (folder, manifest_path) = self.locate();
-        let is_ours = manifest_path.ends_with(Manifest::FILE) && !Listing::is_h2o(&manifest_path);
-        let name = manifest_path
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy();
-        ensure!(
-            is_ours || name.starts_with("artifact_manifest") || Listing::is_h2o(&manifest_path),
-            "{name} is neither manifest.json nor a manifest of H2O's; pass the release's folder"
-        );
-        let manifest = is_ours.then(|| Manifest::open(folder)).transpose()?;
-        let (mut files, artifacts) = match manifest {
-            Some(manifest) => (manifest.verify(folder)?, manifest.artifacts),
-            None => (
-                Listing::open_h2o(&manifest_path)?.verify(folder)?,
-                Vec::new(),
-            ),
-        };
-        let is_weights = |file: &str| file.ends_with(".gguf") || file.ends_with(".safetensors");
-        if self.partial
-            && files
-                .iter()
-                .any(|check| check.status == Verdict::Ok && is_weights(&check.file))
-        {
-            // A folder that is partly there is damaged.
-            let is_begun = |file: &str| {
-                artifacts
-                    .iter()
-                    .any(|a| a.files.contains_key(file) && folder.join(&a.path).exists())
-            };
-            files.retain(|check| check.status != Verdict::Missing || is_begun(&check.file));
+impl VerifyCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let (folder, manifest_path) = locate_manifest(&self.release);
+        let (mut files, artifacts) = check_files(folder, &manifest_path)?;
+        if self.partial {
+            ignore_absent_artifacts(&mut files, &artifacts, folder);
         }
 
-        let is_intact = |artifact: &&Artifact| {
-            let mut own = files
-                .iter()
-                .filter(|check| Path::new(&check.file).starts_with(&artifact.path))
-                .peekable();
-            own.peek().is_some() && own.all(|check| check.status == Verdict::Ok)
-        };
-        let devices = Some(self.device.open()?).filter(|_| !self.no_self_check);
-        let artifacts = Vec::from_iter(
-            artifacts
-                .iter()
-                .filter(is_intact)
-                .map(|artifact| check(folder, artifact, devices.as_ref())),
-        );
+        let devices = self.device.open()?;
+        let self_check_devices = (!self.no_self_check).then_some(&devices);
+        let artifact_checks: Vec<ArtifactCheck> = artifacts
+            .iter()
+            .filter(|artifact| is_intact(artifact, &files))
+            .map(|artifact| check_artifact(folder, artifact, self_check_devices))
+            .collect();
 
-        let status = |check: &FileCheck| format!("{:?}", check.status).to_lowercase();
-        let differing = files.iter().filter(|check| check.status != Verdict::Ok);
-        let differing =
-            Vec::from_iter(differing.map(|check| format!("{} ({})", check.file, status(check))));
-        let failures = Vec::from_iter(
-            artifacts
-                .iter()
-                .flat_map(|artifact| artifact.failures.clone()),
-        );
-        let answers = artifacts
+        let bad_files: Vec<String> = files
             .iter()
-            .filter(|artifact| artifact.self_checks_passed > 0 || !artifact.failures.is_empty());
-        let rows = files
+            .filter(|check| check.status != FileStatus::Ok)
+            .map(|check| format!("{} ({})", check.file, status_name(check)))
+            .collect();
+        let failures: Vec<String> = artifact_checks
             .iter()
-            .map(|check| [status(check), check.file.clone()])
-            .chain(answers.map(|artifact| {
-                [
-                    if artifact.failures.is_empty() {
-                        "ok"
-                    } else {
-                        "failed"
-                    }
-                    .into(),
-                    format!("the answers of {}", artifact.path),
-                ]
-            }));
-        let ok = differing.is_empty() && failures.is_empty();
+            .flat_map(|check| check.failures.clone())
+            .collect();
+        let is_ok = bad_files.is_empty() && failures.is_empty();
         output.show(
-            &json!({"ok": ok, "files": files, "artifacts": artifacts}),
-            table(&[], rows),
+            &json!({"ok": is_ok, "files": files, "artifacts": artifact_checks}),
+            results_table(&files, &artifact_checks),
         )?;
         ensure!(
-            differing.is_empty(),
+            bad_files.is_empty(),
             "the release differs from its manifest: {}; copy or export it again",
-            differing.join(", ")
+            bad_files.join(", ")
         );
         ensure!(failures.is_empty(), "{}", failures.join("\n  "));
         Ok(())
     }
+}
 
-    /// The release's folder, and its manifest.
-    fn locate(&self) -> (&Path, PathBuf) {
-        let given = self.release.as_path();
-        if given.is_file() {
-            let folder = given
-                .parent()
-                .filter(|folder| !folder.as_os_str().is_empty());
-            return (folder.unwrap_or(Path::new(".")), given.into());
-        }
-        let ours = given.join(Manifest::FILE);
-        (
-            given,
-            Listing::find_h2o(given)
-                .filter(|_| !Manifest::is_in(given))
-                .unwrap_or(ours),
-        )
+/// Returns the release's folder and its manifest's path, given either of the two. A folder that has
+/// both kinds of manifest is checked against Fulmen's.
+fn locate_manifest(given: &Path) -> (&Path, PathBuf) {
+    if given.is_file() {
+        let folder = match given.parent() {
+            Some(parent) if !parent.as_os_str().is_empty() => parent,
+            _ => Path::new("."),
+        };
+        return (folder, given.into());
+    }
+    match FileListing::find_h2o(given) {
+        Some(h2o_manifest) if !Manifest::is_in(given) => (given, h2o_manifest),
+        _ => (given, given.join(Manifest::FILE)),
     }
 }
 
-fn check(folder: &Path, artifact: &Artifact, devices: Option<&Devices>) -> ArtifactCheck {
-    let run = |devices: &Devices| {
-        devices
-            .load(Package::open_path(&folder.join(&artifact.path))?)?
-            .check_self()
+/// Checks the size and the hash of each file. Also returns the manifest's artifacts, of which a
+/// manifest of H2O's has none.
+fn check_files(folder: &Path, manifest_path: &Path) -> Result<(Vec<FileCheck>, Vec<Artifact>)> {
+    let has_h2o_format = FileListing::is_h2o(manifest_path);
+    if manifest_path.ends_with(Manifest::FILE) && !has_h2o_format {
+        let manifest = Manifest::open(folder)?;
+        let files = manifest.verify(folder)?;
+        return Ok((files, manifest.artifacts));
+    }
+    let name = manifest_path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    ensure!(
+        has_h2o_format || name.starts_with("artifact_manifest"),
+        "{name} is neither manifest.json nor a manifest of H2O's; pass the release's folder"
+    );
+    let files = FileListing::open_h2o(manifest_path)?.verify(folder)?;
+    Ok((files, Vec::new()))
+}
+
+/// Removes the checks of missing files, provided that at least one file of weights is intact.
+///
+/// A file still counts as missing if its artifact's folder exists, because that folder is damaged.
+fn ignore_absent_artifacts(files: &mut Vec<FileCheck>, artifacts: &[Artifact], folder: &Path) {
+    let is_weights = |file: &str| file.ends_with(".gguf") || file.ends_with(".safetensors");
+    let has_intact_weights = files
+        .iter()
+        .any(|check| check.status == FileStatus::Ok && is_weights(&check.file));
+    if !has_intact_weights {
+        return;
+    }
+    let is_in_present_artifact = |file: &str| {
+        artifacts.iter().any(|artifact| {
+            artifact.files.contains_key(file) && folder.join(&artifact.path).exists()
+        })
     };
-    let outcome: Result<usize, EngineError> = devices
-        .filter(|_| !artifact.self_checks.is_empty())
-        .map_or(Ok(0), run);
-    let gate = artifact
+    files
+        .retain(|check| check.status != FileStatus::Missing || is_in_present_artifact(&check.file));
+}
+
+/// Returns whether the artifact's files were checked, and all of them match the manifest.
+fn is_intact(artifact: &Artifact, files: &[FileCheck]) -> bool {
+    let own_files: Vec<&FileCheck> = files
+        .iter()
+        .filter(|check| Path::new(&check.file).starts_with(&artifact.path))
+        .collect();
+    !own_files.is_empty() && own_files.iter().all(|check| check.status == FileStatus::Ok)
+}
+
+/// Collects the artifact's failed gates, and runs its self-checks if there are `devices`.
+fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>) -> ArtifactCheck {
+    let mut failures: Vec<String> = artifact
         .failures()
         .iter()
-        .map(|failure| format!("{} failed its gate: {failure}", artifact.path));
+        .map(|failure| format!("{} failed its gate: {failure}", artifact.path))
+        .collect();
+    let mut self_checks_passed = 0;
+    if let Some(devices) = devices
+        && !artifact.self_checks.is_empty()
+    {
+        match run_self_checks(&folder.join(&artifact.path), devices) {
+            Ok(count) => self_checks_passed = count,
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
     ArtifactCheck {
         path: artifact.path.clone(),
-        self_checks_passed: *outcome.as_ref().unwrap_or(&0),
-        failures: gate
-            .chain(outcome.err().map(|error| error.to_string()))
-            .collect(),
+        self_checks_passed,
+        failures,
     }
+}
+
+/// Loads the model at `path`, and returns how many self-checks it passed.
+fn run_self_checks(path: &Path, devices: &Devices) -> Result<usize, EngineError> {
+    let package = Package::open_path(path)?;
+    devices.load(package)?.run_self_checks()
+}
+
+fn status_name(check: &FileCheck) -> String {
+    format!("{:?}", check.status).to_lowercase()
+}
+
+fn results_table(files: &[FileCheck], artifact_checks: &[ArtifactCheck]) -> String {
+    let mut rows = Vec::new();
+    for check in files {
+        rows.push([status_name(check), check.file.clone()]);
+    }
+    for check in artifact_checks {
+        let subject = format!("the answers of {}", check.path);
+        if !check.failures.is_empty() {
+            rows.push(["failed".to_owned(), subject]);
+        } else if check.self_checks_passed > 0 {
+            rows.push(["ok".to_owned(), subject]);
+        }
+    }
+    table(&[], rows)
 }

@@ -1,33 +1,40 @@
-mod figures;
+//! `fulmen bench`: times a model on generated requests, alone or against another server.
+
+mod stats;
+mod tables;
+mod timing;
 mod workloads;
 
 use std::net::TcpListener;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::mpsc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fulmen_client::Endpoint;
 use fulmen_decision::AttentionMode;
-use fulmen_engine::{Decider, Progress};
-use fulmen_kernels::{Timings, Totals, measure_peaks};
+use fulmen_engine::{Decider, Package, Progress};
+use fulmen_formats::text;
+use fulmen_kernels::{GemmFlops, measure_peak_flops};
 use serde_json::json;
 
-use super::serve::ServerArgs;
-use crate::model_args::AnsweringArgs;
-use crate::output::Output;
-use crate::profile_args::attention_mode;
-use figures::Figures;
-use workloads::{Round, Source, Workload};
+use crate::model_args::InferenceArgs;
+use crate::output::{CommandReport, OutputFormat};
+use crate::profile_args::parse_attention_mode;
+use crate::server_args::ServerArgs;
+use stats::WorkloadStats;
+use timing::BenchServers;
+use workloads::{RequestGenerator, RoundRequests, Workload};
 
-/// A server's idle threads spin for a moment after its last request, and would slow the other.
-const SETTLING: Duration = Duration::from_millis(300);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
+const READINESS_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const GIGA: f64 = 1e9;
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// Another server of /v1/systemone, to time turn about with ours
+pub struct BenchCommand {
+    /// Another server with a /v1/systemone route, to time in alternation with Fulmen
     #[arg(long, value_name = "URL")]
     endpoint: Option<String>,
     /// The endpoint's bearer token
@@ -38,217 +45,206 @@ pub struct Args {
         hide_env_values = true
     )]
     endpoint_key: Option<String>,
-    /// What to time [default: all]
+    /// The workloads to time [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     workloads: Vec<Workload>,
-    /// one-way, two-way or both [default: all that the model has; one-way with --endpoint]
-    #[arg(long, value_name = "MODES", value_delimiter = ',', value_parser = attention_mode)]
+    /// The attention modes to time: one-way, two-way, or both with a comma [default: all that the
+    /// model supports; one-way with --endpoint]
+    #[arg(long, value_name = "MODES", value_delimiter = ',', value_parser = parse_attention_mode)]
     modes: Vec<AttentionMode>,
-    /// How often each is timed
+    /// How many times each workload is timed in each mode
     #[arg(long, default_value = "7")]
     rounds: NonZeroU16,
-    /// The length of a record that is not a long one
+    /// The length of the records, except in the long-record and known-record workloads
     #[arg(long, value_name = "TOKENS", default_value = "300")]
     record_tokens: NonZeroU32,
-    /// Decides the records. An endpoint that has seen one seed's may still have them cached
+    /// The seed of the generated records. An endpoint that has been timed with the same seed may
+    /// still have those records in its cache
     #[arg(long, default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
-    answering: AnsweringArgs,
+    inference: InferenceArgs,
 }
 
-/// One round on one server.
-struct Turn {
-    seconds: f64,
-    latencies: Vec<f64>,
-    tokens: f64,
-    /// As the server answered, which may not be as it was asked.
-    mode: Option<AttentionMode>,
-    totals: Option<Totals>,
+/// All the requests of a benchmark. They are generated before any timing starts.
+struct BenchRequests {
+    warm_up_body: String,
+    cases: Vec<BenchCase>,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        let other = self
-            .endpoint
-            .as_deref()
-            .map(|url| connect(url, self.endpoint_key.clone()))
-            .transpose()?;
-        let (mut package, mut devices) = (
-            self.answering.convert(self.answering.open()?)?,
-            self.answering.device.open()?,
-        );
-        let timing = if let [only] = &mut devices.all[..] {
-            only.start_timing()
-        } else {
-            None
+/// The rounds of one workload in one attention mode.
+struct BenchCase {
+    workload: Workload,
+    mode: AttentionMode,
+    rounds: Vec<RoundRequests>,
+}
+
+impl BenchCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let endpoint = match &self.endpoint {
+            Some(url) => Some(connect(url, self.endpoint_key.clone())?),
+            None => None,
         };
-        let replicas =
-            devices.place(&mut package, ServerArgs::quiet_options().cache_bytes as u64)?;
-        let has_two_way = package.policy().reads_two_way && other.is_none();
-        let all_modes = Vec::from_iter(
-            [AttentionMode::Causal]
-                .into_iter()
-                .chain(has_two_way.then_some(AttentionMode::Bidirectional)),
-        );
-        let modes = if self.modes.is_empty() {
-            &all_modes
-        } else {
-            &self.modes
+        let mut package = self.inference.open_and_quantize()?;
+        let mut devices = self.inference.device.open()?;
+        // Individual ops can only be timed if the CPU backend is the only device.
+        let op_timing = match devices.all.as_mut_slice() {
+            [only_device] => only_device.start_timing(),
+            _ => None,
         };
+        let cache_bytes = ServerArgs::quiet_options().cache_bytes as u64;
+        let replicas = devices.place(&mut package, cache_bytes)?;
+        let requests = self.generate_requests(&package)?;
+
+        let model_name = package.decision.name.clone();
+        let kernels = replicas[0].backend_name();
+        let peak = op_timing.as_ref().map(|(isa, _)| measure_peak_flops(*isa));
+        let op_timers = op_timing.map(|(_, timers)| timers);
+        let servers = BenchServers {
+            fulmen: start_server(move || Decider::new(package, &replicas))?,
+            op_timers: op_timers.as_deref(),
+            endpoint,
+        };
+        servers.warm_up(&requests.warm_up_body)?;
+        let results = time_cases(&servers, &requests.cases, peak)?;
+        output.show_report(&build_report(&model_name, kernels, &results, peak))
+    }
+
+    /// Returns the modes of `--modes`, or else the default ones.
+    fn attention_modes(&self, package: &Package) -> Vec<AttentionMode> {
+        if !self.modes.is_empty() {
+            self.modes.clone()
+        } else if package.policy().reads_two_way && self.endpoint.is_none() {
+            vec![AttentionMode::Causal, AttentionMode::Bidirectional]
+        } else {
+            vec![AttentionMode::Causal]
+        }
+    }
+
+    fn generate_requests(&self, package: &Package) -> Result<BenchRequests> {
+        let modes = self.attention_modes(package);
         let workloads = if self.workloads.is_empty() {
             Workload::value_variants()
         } else {
             &self.workloads
         };
-        let (tokens, context) = (
-            self.record_tokens.get() as usize,
-            package.prompter.context(),
-        );
+        let record_tokens = self.record_tokens.get() as usize;
+        let context = package.prompter.context();
         ensure!(
-            tokens < context,
+            record_tokens < context,
             "--record-tokens must be under the model's context of {context}"
         );
-        let mut source = Source::new(self.seed, package.prompter.tokenizer(), tokens, context);
-        // The first request pays for touching the weights and the buffers.
-        let (warm_up, mut cases) = (
-            source
-                .round(Workload::OneQuestion, modes[0])?
-                .bodies
-                .remove(0),
-            Vec::new(),
-        );
-        for (&mode, &workload) in modes
-            .iter()
-            .flat_map(|mode| workloads.iter().map(move |workload| (mode, workload)))
-        {
-            let rounds = (0..self.rounds.get()).map(|_| source.round(workload, mode));
-            cases.push((workload, mode, rounds.collect::<Result<Vec<_>>>()?));
-        }
-        let (name, kernels) = (package.decision.name.clone(), replicas[0].kernels());
-        let (peaks, timings) = timing
-            .map(|(isa, timings)| (measure_peaks(isa), timings))
-            .unzip();
-        let ours = start_server(move || Decider::new(package, &replicas))?;
 
-        ours.answer(&warm_up).and(
-            other
-                .iter()
-                .try_for_each(|other| other.answer(&warm_up).map(drop)),
-        )?;
-        let (progress, mut rows) = (
-            Progress::steps("timing", cases.len() * usize::from(self.rounds.get())),
-            Vec::new(),
-        );
-        for (workload, mode, rounds) in cases {
-            let turns = rounds.iter().map(|round| {
-                let own = take_turn(&ours, round, timings.as_deref(), other.is_some())?;
-                progress.advance(1);
-                Ok((
-                    own,
-                    other
-                        .as_ref()
-                        .map(|other| take_turn(other, round, None, true))
-                        .transpose()?,
-                ))
-            });
-            rows.push(Figures::new(
-                workload,
-                mode,
-                &turns.collect::<Result<Vec<_>>>()?,
-                peaks,
-            ));
+        let tokenizer = package.prompter.tokenizer();
+        let mut generator = RequestGenerator::new(self.seed, tokenizer, record_tokens, context);
+        let mut warm_up_round = generator.next_round(Workload::OneQuestion, modes[0])?;
+        let mut cases = Vec::new();
+        for &mode in &modes {
+            for &workload in workloads {
+                let rounds = (0..self.rounds.get())
+                    .map(|_| generator.next_round(workload, mode))
+                    .collect::<Result<Vec<_>>>()?;
+                cases.push(BenchCase {
+                    workload,
+                    mode,
+                    rounds,
+                });
+            }
         }
-        drop(progress);
-
-        let (threads, memory) = (rayon::current_num_threads(), figures::peak_memory());
-        let peak_gflops =
-            peaks.map(|[floats, rounded]| json!({"f32": floats / 1e9, "int16": rounded / 1e9}));
-        let result = json!({"model": name, "kernels": kernels, "threads": threads, "peak_gflops": peak_gflops, "peak_memory_bytes": memory, "workloads": rows});
-        output.show(
-            &result,
-            format!(
-                "{name}, on {threads} threads with the {kernels} kernels\n\n{}",
-                figures::report(&rows, peaks, memory)
-            ),
-        )
+        Ok(BenchRequests {
+            warm_up_body: warm_up_round.bodies.remove(0),
+            cases,
+        })
     }
 }
 
 fn connect(url: &str, key: Option<String>) -> Result<Endpoint> {
-    let options = fulmen_client::Options {
+    let options = fulmen_client::EndpointOptions {
         key,
         model: String::new(),
         concurrency: 1,
         retries: 0,
-        timeout: Duration::from_secs(3600),
+        timeout: REQUEST_TIMEOUT,
     };
     Ok(Endpoint::new(url, options)?)
 }
 
-/// Our own server on a loopback port, so that both sides pay for HTTP and both batch their callers.
+/// Starts Fulmen's server on a loopback port, and waits until it is ready. Timing through HTTP
+/// keeps the comparison fair: both servers then pay for HTTP, and both batch concurrent requests.
 fn start_server(load: impl FnOnce() -> Decider + Send + 'static) -> Result<Endpoint> {
-    let (listener, (failure, failed)) = (TcpListener::bind("127.0.0.1:0")?, mpsc::channel());
+    let listener = TcpListener::bind("127.0.0.1:0")?;
     let endpoint = connect(&format!("http://{}", listener.local_addr()?), None)?;
+    let (exit_sender, exit_receiver) = mpsc::channel();
     thread::spawn(move || {
-        failure.send(fulmen_serve::serve(
-            listener,
-            ServerArgs::quiet_options(),
-            || Ok(vec![load()]),
-        ))
+        let options = ServerArgs::quiet_options();
+        let outcome = fulmen_serve::serve(listener, options, || Ok(vec![load()]));
+        _ = exit_sender.send(outcome);
     });
     while !endpoint.is_ready() {
-        if let Ok(outcome) = failed.recv_timeout(Duration::from_millis(50)) {
-            return Err(outcome.map_or_else(Into::into, |()| anyhow!("interrupted")));
+        if let Ok(outcome) = exit_receiver.recv_timeout(READINESS_POLL_INTERVAL) {
+            outcome?;
+            // Only a signal stops the server without an error.
+            bail!("interrupted");
         }
     }
     Ok(endpoint)
 }
 
-fn take_turn(
-    server: &Endpoint,
-    round: &Round,
-    timings: Option<&Timings>,
-    settles: bool,
-) -> Result<Turn> {
-    round
-        .earlier
-        .iter()
-        .try_for_each(|body| server.answer(body).map(drop))?;
-    thread::sleep(if settles { SETTLING } else { Duration::ZERO });
-    timings.map(Timings::take);
-    let started = Instant::now();
-    let call = |body: &String| {
-        server
-            .answer(body)
-            .map(|response| (started.elapsed().as_secs_f64(), response))
-    };
-    let answers = thread::scope(|scope| {
-        let callers = Vec::from_iter(round.bodies.iter().map(|body| scope.spawn(|| call(body))));
-        callers
-            .into_iter()
-            .map(|caller| caller.join().expect("a caller does not panic"))
-            .collect::<Result<Vec<_>, _>>()
+fn time_cases(
+    servers: &BenchServers,
+    cases: &[BenchCase],
+    peak: Option<GemmFlops>,
+) -> Result<Vec<WorkloadStats>> {
+    let round_count: usize = cases.iter().map(|case| case.rounds.len()).sum();
+    let progress = Progress::steps("timing", round_count);
+    let mut results = Vec::new();
+    for case in cases {
+        let mut timings = Vec::new();
+        for round in &case.rounds {
+            timings.push(servers.time_round(round)?);
+            progress.advance(1);
+        }
+        results.push(WorkloadStats::new(case.workload, case.mode, &timings, peak));
+    }
+    Ok(results)
+}
+
+fn build_report(
+    model_name: &str,
+    kernels: &str,
+    results: &[WorkloadStats],
+    peak: Option<GemmFlops>,
+) -> CommandReport {
+    let threads = rayon::current_num_threads();
+    let peak_memory_bytes = stats::peak_memory_bytes();
+    let peak_gflops =
+        peak.map(|peak| json!({"f32": peak.float / GIGA, "int16": peak.int16 / GIGA}));
+    let json = json!({
+        "model": model_name,
+        "kernels": kernels,
+        "threads": threads,
+        "peak_gflops": peak_gflops,
+        "peak_memory_bytes": peak_memory_bytes,
+        "workloads": results,
     });
-    let (latencies, responses): (Vec<_>, Vec<_>) = answers
-        .context("a timed request failed")?
-        .into_iter()
-        .unzip();
-    Ok(Turn {
-        seconds: latencies.iter().copied().fold(0.0, f64::max),
-        tokens: responses
-            .iter()
-            .filter_map(|response| {
-                response
-                    .get("usage")?
-                    .get("processed_input_tokens")?
-                    .as_f64()
-            })
-            .sum(),
-        mode: responses[0]
-            .get("attention_mode")
-            .and_then(|mode| AttentionMode::from_name(mode.as_str()?)),
-        totals: timings.map(Timings::take),
-        latencies,
-    })
+
+    let mut sections = vec![
+        format!("{model_name}, on {threads} threads with the {kernels} kernels"),
+        tables::speed_table(results),
+    ];
+    if let Some(op_shares) = tables::op_share_table(results) {
+        sections.push(op_shares);
+    }
+    if let Some(peak) = peak {
+        sections.push(format!(
+            "Measured peak: {:.0} GFLOP/s in f32, and {:.0} in 16-bit integers.",
+            peak.float / GIGA,
+            peak.int16 / GIGA
+        ));
+    }
+    if let Some(bytes) = peak_memory_bytes {
+        let size = text::size(bytes);
+        sections.push(format!("Peak memory, with the mapped weights: {size}."));
+    }
+    CommandReport { json, sections }
 }

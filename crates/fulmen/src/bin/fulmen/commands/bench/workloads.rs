@@ -1,128 +1,170 @@
-//! Seeded requests whose records never repeat.
+//! Generates the benchmark's requests from a seed. No record (the text that a request asks about)
+//! is repeated, so a server's cache only helps where a workload intends it to.
 
-use anyhow::{Result, anyhow};
+use std::ops::Range;
+
+use anyhow::Result;
 use fulmen_decision::{AttentionMode, Tokenizer};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Map, Value, json};
 
-const SAMPLE: &str = crate::commands::init::SAMPLES[1].1;
-const LONG_RECORD_TOKENS: usize = 4000;
-const CLIENTS: usize = 8;
+use crate::commands::init::SAMPLE_CALIBRATION_ROWS;
 
+const LONG_RECORD_TOKENS: usize = 4000;
+const CONCURRENT_CLIENTS: usize = 8;
+/// More bytes than a token has on average, so that a generated text has enough tokens to cut from.
+const BYTES_PER_TOKEN_BOUND: usize = 8;
+
+/// A pattern of requests that can be timed.
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Workload {
+    /// One question about a record
     OneQuestion,
+    /// Six questions about a record, in one request
     SixQuestions,
-    /// 4,000 tokens, or half of the context, and two questions
+    /// Two questions about a record of 4,000 tokens, or half of the context if that is less
     LongRecord,
-    /// Two more questions about a long record that was just read
+    /// Two more questions about a long record that the server has just read
     KnownRecord,
-    /// Eight callers at once, with one question each
+    /// Eight clients at once, with one question each
     ManyClients,
 }
 
-/// One round of a workload.
-pub struct Round {
-    /// Sent first, and not timed.
-    pub earlier: Option<String>,
-    /// Sent at once.
+/// The request bodies of one round of a workload.
+pub struct RoundRequests {
+    /// A request that is sent first to fill the server's cache, and is not timed.
+    pub priming_body: Option<String>,
+    /// The timed requests, which are sent concurrently.
     pub bodies: Vec<String>,
 }
 
-pub struct Source<'a> {
-    random: Xoshiro256PlusPlus,
+/// Builds requests from the sample rows that `fulmen init` writes.
+pub struct RequestGenerator<'a> {
+    rng: Xoshiro256PlusPlus,
+    /// The sample's support messages, from which records are assembled.
     messages: Vec<String>,
+    /// Six questions by their ids: the sample's three, and three more.
     questions: Map<String, Value>,
     tokenizer: &'a Tokenizer,
-    usual_tokens: usize,
-    long_tokens: usize,
+    record_tokens: usize,
+    long_record_tokens: usize,
 }
 
-impl<'a> Source<'a> {
-    pub fn new(seed: u64, tokenizer: &'a Tokenizer, usual_tokens: usize, context: usize) -> Self {
-        let rows = Vec::from_iter(
-            SAMPLE
-                .lines()
-                .filter_map(|line| serde_json::from_str::<Value>(line).ok()),
-        );
-        let more = json!({
+impl<'a> RequestGenerator<'a> {
+    pub fn new(seed: u64, tokenizer: &'a Tokenizer, record_tokens: usize, context: usize) -> Self {
+        let rows: Vec<Value> = SAMPLE_CALIBRATION_ROWS
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect();
+        let messages = rows
+            .iter()
+            .filter_map(|row| row["state"].as_str())
+            .map(String::from)
+            .collect();
+        let extra_questions = json!({
             "contact": {"type": "noul", "instructions": "Has the customer written before?"},
-            "channel": {"type": "choice", "instructions": "How should we reply?", "criteria": {"email": null, "phone": null, "chat": null}},
-            "urgency": {"type": "score", "instructions": "How urgent is this?", "criteria": ["low", "medium", "high"]},
+            "channel": {
+                "type": "choice",
+                "instructions": "How should we reply?",
+                "criteria": {"email": null, "phone": null, "chat": null},
+            },
+            "urgency": {
+                "type": "score",
+                "instructions": "How urgent is this?",
+                "criteria": ["low", "medium", "high"],
+            },
         });
+        let mut questions = Map::new();
+        for group in [&rows[0]["questions"], &extra_questions] {
+            if let Value::Object(group) = group {
+                questions.extend(group.clone());
+            }
+        }
         Self {
-            random: Xoshiro256PlusPlus::seed_from_u64(seed),
-            messages: rows
-                .iter()
-                .filter_map(|row| row["state"].as_str())
-                .map(String::from)
-                .collect(),
-            questions: [&rows[0]["questions"], &more]
-                .into_iter()
-                .filter_map(Value::as_object)
-                .flat_map(Map::clone)
-                .collect(),
-            long_tokens: LONG_RECORD_TOKENS.min(context / 2),
+            rng: Xoshiro256PlusPlus::seed_from_u64(seed),
+            messages,
+            questions,
             tokenizer,
-            usual_tokens,
+            record_tokens,
+            long_record_tokens: LONG_RECORD_TOKENS.min(context / 2),
         }
     }
 
-    /// Sample messages in a random order, after a ticket's number that no other record starts with.
-    fn record(&mut self, tokens: usize) -> Result<String> {
-        let mut text = format!("{}:", self.random.random::<u32>());
-        while text.len() < 8 * tokens {
-            text.extend([
-                " ",
-                self.messages
-                    .choose(&mut self.random)
-                    .expect("the sample has rows"),
-            ]);
+    /// Generates the requests for one round of `workload`.
+    pub fn next_round(&mut self, workload: Workload, mode: AttentionMode) -> Result<RoundRequests> {
+        let record_tokens = match workload {
+            Workload::LongRecord | Workload::KnownRecord => self.long_record_tokens,
+            _ => self.record_tokens,
+        };
+        let question_count = match workload {
+            Workload::OneQuestion | Workload::ManyClients => 1,
+            Workload::LongRecord | Workload::KnownRecord => 2,
+            Workload::SixQuestions => 6,
+        };
+        let client_count = match workload {
+            Workload::ManyClients => CONCURRENT_CLIENTS,
+            _ => 1,
+        };
+
+        let mut priming_body = None;
+        let mut bodies = Vec::new();
+        for _ in 0..client_count {
+            let record = self.random_record(record_tokens)?;
+            bodies.push(self.request_body(&record, 0..question_count, mode));
+            if workload == Workload::KnownRecord {
+                // The priming request asks other questions, so that only the record is cached.
+                let other_questions = question_count..2 * question_count;
+                priming_body = Some(self.request_body(&record, other_questions, mode));
+            }
         }
-        let ends = self
-            .tokenizer
-            .token_ends(&text)
-            .map_err(|reason| anyhow!(reason))?;
-        text.truncate(
-            text.floor_char_boundary(
-                ends.get(tokens.saturating_sub(1))
-                    .copied()
-                    .unwrap_or(text.len()),
-            ),
-        );
+        Ok(RoundRequests {
+            priming_body,
+            bodies,
+        })
+    }
+
+    /// Joins random sample messages into a record of `token_count` tokens. The record starts with a
+    /// random ticket number, so that it shares no prefix with another record.
+    fn random_record(&mut self, token_count: usize) -> Result<String> {
+        let mut text = format!("{}:", self.rng.random::<u32>());
+        while text.len() < BYTES_PER_TOKEN_BOUND * token_count {
+            let message = self
+                .messages
+                .choose(&mut self.rng)
+                .expect("the sample has rows");
+            text.push(' ');
+            text.push_str(message);
+        }
+        let token_ends = self.tokenizer.token_ends(&text)?;
+        if let Some(&end) = token_ends.get(token_count.saturating_sub(1)) {
+            text.truncate(text.floor_char_boundary(end));
+        }
         Ok(text)
     }
 
-    pub fn round(&mut self, workload: Workload, mode: AttentionMode) -> Result<Round> {
-        let (tokens, callers, asked) = match workload {
-            Workload::OneQuestion => (self.usual_tokens, 1, 0..1),
-            Workload::SixQuestions => (self.usual_tokens, 1, 0..6),
-            Workload::LongRecord | Workload::KnownRecord => (self.long_tokens, 1, 0..2),
-            Workload::ManyClients => (self.usual_tokens, CLIENTS, 0..1),
-        };
-        let records = (0..callers)
-            .map(|_| self.record(tokens))
-            .collect::<Result<Vec<_>>>()?;
-        let body = |record: &String, asked: std::ops::Range<usize>| {
-            let questions = Map::from_iter(
-                self.questions
-                    .clone()
-                    .into_iter()
-                    .take(asked.end)
-                    .skip(asked.start),
-            );
-            json!({"model": "jev-latest", "state": record, "questions": questions, "attention_mode": mode})
-                .to_string()
-        };
-        Ok(Round {
-            earlier: (workload == Workload::KnownRecord).then(|| body(&records[0], 2..4)),
-            bodies: records
-                .iter()
-                .map(|record| body(record, asked.clone()))
-                .collect(),
-        })
+    /// Returns a request that asks the questions at `question_indices` about `record`.
+    fn request_body(
+        &self,
+        record: &str,
+        question_indices: Range<usize>,
+        mode: AttentionMode,
+    ) -> String {
+        let questions: Map<String, Value> = self
+            .questions
+            .clone()
+            .into_iter()
+            .skip(question_indices.start)
+            .take(question_indices.len())
+            .collect();
+        let body = json!({
+            "model": "jev-latest",
+            "state": record,
+            "questions": questions,
+            "attention_mode": mode,
+        });
+        body.to_string()
     }
 }

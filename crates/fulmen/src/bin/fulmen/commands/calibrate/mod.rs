@@ -1,135 +1,174 @@
+//! `fulmen calibrate`: fits temperatures to reads (stored label logits), and writes them to a file
+//! or into a model.
+//!
+//! A policy is one way to turn the fit into a calibration, for example with or without a floor on
+//! the confidence of yes/no answers.
+
 mod tables;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_calibrate::{FitOptions, Policy, calibrate, findings, policies, report};
+use fulmen_calibrate::{
+    CalibrationPolicy, FitOptions, PolicyRow, calibrate, findings, policy_table, report,
+};
+use fulmen_data::Reads;
 use fulmen_decision::Calibration;
-use fulmen_export::Destination;
+use fulmen_export::CalibrationDestination;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{check_writable, write_atomically};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::output::{Output, notice};
+use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::reads_args::ReadsArgs;
-pub use tables::fits;
+pub use tables::{fits_table, notice_unfitted};
 
 #[derive(clap::Args)]
 #[command(mut_group("source", |group| group.required(false)))]
-pub struct Args {
-    /// Where to write the calibration; without it or --apply, the fit is only shown
+pub struct CalibrateCommand {
+    /// Where to write the calibration. Without --out or --apply, the fit is only shown
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Where to write a page with the evidence
+    /// Where to write an HTML page with the evidence for the fit
     #[arg(long, value_name = "FILE.html", requires = "source")]
     report: Option<PathBuf>,
-    /// Write the result into a model's or release's folder, or a GGUF file. Without reads, write --calibration
+    /// Write the result into a model's or release's folder, or into a GGUF file. If no reads are
+    /// given, write the values of --calibration instead
     #[arg(long, value_name = "MODEL", required_unless_present = "source")]
     apply: Option<PathBuf>,
     /// Show what --apply would change, and change nothing
     #[arg(long, requires = "apply")]
     dry_run: bool,
-    /// calibrated, floor or board: a line of the policy table [default: the fit, with the model's own floor]
+    /// The row of the policy table to write: calibrated, floor or board [default: the fitted
+    /// temperatures, with the model's own yes/no floor]
     #[arg(long, value_name = "NAME", requires = "source")]
-    policy: Option<Policy>,
-    /// Take each fitted temperature, even where the verdict is to keep the shipped one
+    policy: Option<CalibrationPolicy>,
+    /// Use every fitted temperature, even where the verdict is to keep the model's current one
     #[arg(long)]
     always_refit: bool,
-    /// Fit no temperatures by number of options
+    /// Do not fit separate temperatures for questions with different numbers of options
     #[arg(long)]
     no_bands: bool,
     #[command(flatten)]
-    reads: ReadsArgs,
+    reads_args: ReadsArgs,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        self.out
-            .iter()
-            .try_for_each(|out| check_writable(out, Calibration::FORMAT))?;
-        self.report
-            .iter()
-            .try_for_each(|page| check_writable(page, report::FORMAT))?;
-        let destination = self.apply.as_deref().map(Destination::open).transpose()?;
-        let (mut result, mut sections) = (json!({}), Vec::new());
-        let calibration = match self.reads.is_empty() {
-            true => self
-                .reads
-                .calibration()?
-                .context("--apply needs reads to fit on, or a --calibration to write")?,
-            false => self.fit(destination.as_ref(), &mut result, &mut sections)?,
-        };
-        self.out.iter().try_for_each(|out| calibration.save(out))?;
-        if let Some(destination) = destination {
-            let applied = destination.apply(
-                &calibration,
-                self.reads.calibration()?.is_none(),
-                self.dry_run,
-            )?;
-            applied.notices.iter().for_each(notice);
-            sections.push(tables::changes(&applied, self.dry_run));
-            result["applied"] = json!(applied);
+impl CalibrateCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        if let Some(path) = &self.out {
+            check_writable(path, Calibration::FORMAT)?;
         }
-        output.show(&result, sections.join("\n\n"))
+        if let Some(path) = &self.report {
+            check_writable(path, report::FORMAT)?;
+        }
+        let destination = self
+            .apply
+            .as_deref()
+            .map(CalibrationDestination::open)
+            .transpose()?;
+
+        let mut result = CommandReport::new(json!({}));
+        let calibration = if self.reads_args.has_source() {
+            self.fit(destination.as_ref(), &mut result)?
+        } else {
+            self.reads_args
+                .open_calibration()?
+                .context("--apply needs reads to fit on, or a --calibration to write")?
+        };
+
+        if let Some(path) = &self.out {
+            calibration.save(path)?;
+        }
+        if let Some(destination) = destination {
+            let is_refit = self.reads_args.open_calibration()?.is_none();
+            let applied = destination.apply(&calibration, is_refit, self.dry_run)?;
+            notices(&applied.notices);
+            result
+                .sections
+                .push(tables::describe_changes(&applied, self.dry_run));
+            result.json["applied"] = json!(applied);
+        }
+        output.show_report(&result)
     }
 
-    /// The calibration to write. The fits and policies go into `result` and `sections`.
+    /// Fits the temperatures, adds the fits and the policies to `result`, and returns the
+    /// calibration to write. `destination` is the model that `--apply` names.
     fn fit(
         &self,
-        destination: Option<&Destination>,
-        result: &mut Value,
-        sections: &mut Vec<String>,
+        destination: Option<&CalibrationDestination>,
+        result: &mut CommandReport,
     ) -> Result<Calibration> {
-        let mut reads = self.reads.open()?;
-        ensure!(
-            !reads.header.tempered || (self.out.is_none() && destination.is_none()),
-            "these reads hold the server's temperatures, so a fit is only a factor on those; name them with --applied (1 if there were none)"
-        );
-        if let Some((name, current)) = destination.map(Destination::current) {
+        let reads = self.open_reads(destination)?;
+        let findings = findings(&reads);
+        for finding in &findings {
+            notice(&finding.message);
+        }
+
+        let cannot_store_bands = destination.is_some_and(|model| !model.supports_bands());
+        let options = FitOptions {
+            no_bands: self.no_bands || cannot_store_bands,
+            always_refit: self.always_refit,
+        };
+        let (mut calibration, fits) = calibrate(&reads, options)?;
+        let policies = policy_table(&reads, &calibration, &fits);
+        if let Some(row) = policies.iter().find(|row| Some(row.policy) == self.policy) {
+            adopt_policy(&mut calibration, row);
+        }
+
+        if let Some(path) = &self.report {
+            let page = report::calibration_page(&reads, &findings, &fits, &policies);
+            write_atomically(path, |out| out.write_all(page.as_bytes()))?;
+        }
+        notice_unfitted(&fits);
+        result.sections.push(fits_table(&fits));
+        result
+            .sections
+            .push(tables::policies_table(&policies, fits[0].attention_mode));
+        // The JSON has the fits at its top level, so the calibration does not repeat them.
+        let calibration_without_fits = Calibration {
+            fits: Vec::new(),
+            ..calibration.clone()
+        };
+        result.json = json!({
+            "fits": fits,
+            "findings": findings,
+            "policies": policies,
+            "calibration": calibration_without_fits,
+        });
+        Ok(calibration)
+    }
+
+    /// Opens the reads, with the calibration in their header that the fit is to be compared with.
+    fn open_reads(&self, destination: Option<&CalibrationDestination>) -> Result<Reads> {
+        let mut reads = self.reads_args.open()?;
+        if self.out.is_some() || destination.is_some() {
+            ensure!(
+                !reads.header.tempered,
+                "these reads hold the server's temperatures, so a fit is only a factor on those; \
+                 name them with --applied (1 if there were none)"
+            );
+        }
+        if let Some(destination) = destination {
+            let (name, current_calibration) = destination.current();
             if !reads.header.model.is_empty() && reads.header.model != name {
                 notice(format!(
                     "the reads are of {:?}, and --apply names {name:?}",
                     reads.header.model
                 ));
             }
-            // A verdict of keep must leave this model as it is.
-            reads.header.calibration = self.reads.calibration()?.or(current);
+            // Compare with the destination's calibration, not with the one stored in the reads, so
+            // that a verdict of "keep" leaves the destination unchanged.
+            reads.header.calibration = self.reads_args.open_calibration()?.or(current_calibration);
         }
-        let findings = findings(&reads);
-        findings.iter().for_each(|finding| notice(&finding.message));
-        let no_bands =
-            self.no_bands || destination.is_some_and(|destination| !destination.holds_bands());
-        let (mut calibration, fits) = calibrate(
-            &reads,
-            FitOptions {
-                no_bands,
-                always_refit: self.always_refit,
-            },
-        )?;
-        let policies = policies(&reads, &calibration, &fits);
-        if let Some(row) = policies.iter().find(|row| Some(row.policy) == self.policy) {
-            (calibration.causal, calibration.bidirectional) = (
-                row.temperatures.causal.clone(),
-                row.temperatures.bidirectional.clone(),
-            );
-            calibration
-                .made_from
-                .insert("policy".into(), row.policy.to_string());
-        }
-        if let Some(page) = &self.report {
-            write_atomically(page, |out| {
-                out.write_all(report::of_fits(&reads, &findings, &fits, &policies).as_bytes())
-            })?;
-        }
-        sections.extend([
-            tables::fits(&fits),
-            tables::policies(&policies, fits[0].attention_mode),
-        ]);
-        let chosen = Calibration {
-            fits: Vec::new(),
-            ..calibration.clone()
-        };
-        *result = json!({"fits": fits, "findings": findings, "policies": policies, "calibration": chosen});
-        Ok(calibration)
+        Ok(reads)
     }
+}
+
+/// Replaces the calibration's values by those of a policy, and records the policy's name.
+fn adopt_policy(calibration: &mut Calibration, row: &PolicyRow) {
+    calibration.causal = row.temperatures.causal.clone();
+    calibration.bidirectional = row.temperatures.bidirectional.clone();
+    calibration
+        .made_from
+        .insert("policy".into(), row.policy.to_string());
 }

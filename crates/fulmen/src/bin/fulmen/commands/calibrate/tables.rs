@@ -1,101 +1,97 @@
-use fulmen_calibrate::{Fit, Metrics, PolicyRow};
+//! The text output of `fulmen calibrate`.
+
+use fulmen_calibrate::{BandFit, Metrics, PolicyRow, TemperatureFit};
 use fulmen_decision::{AttentionMode, QuestionType};
-use fulmen_export::Applied;
+use fulmen_export::ApplyReport;
 
 use crate::output::{notice, table};
 
-/// Those that could not be fitted give a notice.
-pub fn fits(fits: &[Fit]) -> String {
-    let span = |[low, high]: [f64; 2]| format!("{low:.2} to {high:.2}");
-    let rows = fits.iter().flat_map(|fit| {
+/// Prints a notice for each temperature that could not be fitted, with the reason.
+pub fn notice_unfitted(fits: &[TemperatureFit]) {
+    for fit in fits {
         if let Some(reason) = &fit.kept {
             notice(format!(
                 "{} keeps temperature {}: {reason}",
                 fit.kind, fit.temperature
             ));
         }
-        let scores = |of: fn(&Metrics) -> f64| {
-            fit.out_of_fold
-                .iter()
-                .map(|sides| format!("{:.3} -> {:.3}", of(&sides.shipped), of(&sides.refit)))
-                .collect()
-        };
-        let (fitted, interval) = if fit.kept.is_some() {
-            ("none".into(), String::new())
-        } else {
-            (format!("{:.3}", fit.temperature), span(fit.interval))
-        };
-        let own = vec![
-            fit.kind.to_string(),
-            fit.attention_mode.to_string(),
-            fit.count.to_string(),
-            format!("{:.3}", fit.previous),
-            fitted,
-            interval,
-            scores(|scores| scores.nll),
-            scores(|scores| scores.brier),
-            scores(|scores| scores.ece),
-            fit.verdict.to_string(),
-        ];
-        let bands = fit.bands.iter().map(|band| {
-            let name = format!("  {} to {} options", band.options[0], band.options[1]);
-            vec![
-                name,
-                String::new(),
-                band.count.to_string(),
-                String::new(),
-                format!("{:.3}", band.temperature),
-                span(band.interval),
-            ]
-        });
-        [own].into_iter().chain(bands)
-    });
-    table(
-        &[
-            "type",
-            "mode",
-            "count",
-            "shipped",
-            "fitted",
-            "95% interval",
-            "NLL out of fold",
-            "Brier",
-            "ECE",
-            "verdict",
-        ],
-        rows,
-    )
+    }
 }
 
-pub fn policies(policies: &[PolicyRow], mode: AttentionMode) -> String {
-    let rows = policies.iter().map(
-        |PolicyRow {
-             policy,
-             estimate,
-             temperatures,
-         }| {
-            let own = temperatures.for_mode(mode);
-            let [choice, noul, score] =
-                QuestionType::ALL.map(|kind| format!("{:.3}", own.of_type(kind)));
-            let floor = if own.noul_floor > 0.0 {
-                own.noul_floor.to_string()
-            } else {
-                "none".into()
-            };
-            let [intelligence, calibration] =
-                [estimate.intelligence, estimate.calibration].map(|axis| format!("{axis:.1}"));
-            [
-                policy.to_string(),
-                choice,
-                noul,
-                score,
-                floor,
-                intelligence,
-                calibration,
-                format!("{:.1}%", 100.0 * estimate.coverage_at_5_percent_error),
-            ]
-        },
-    );
+/// Formats one row for each fit, followed by a row for each of its bands. A band is a range of
+/// option counts that has a temperature of its own.
+pub fn fits_table(fits: &[TemperatureFit]) -> String {
+    let mut rows = Vec::new();
+    for fit in fits {
+        rows.push(fit_row(fit));
+        rows.extend(fit.bands.iter().map(band_row));
+    }
+    let header = [
+        "type",
+        "mode",
+        "count",
+        "shipped",
+        "fitted",
+        "95% interval",
+        "NLL out of fold",
+        "Brier",
+        "ECE",
+        "verdict",
+    ];
+    table(&header, rows)
+}
+
+fn fit_row(fit: &TemperatureFit) -> Vec<String> {
+    // Shows a cross-validated metric at the model's own temperature, and then at the fitted one.
+    let before_and_after = |metric: fn(&Metrics) -> f64| match &fit.out_of_fold {
+        Some(scores) => format!(
+            "{:.3} -> {:.3}",
+            metric(&scores.shipped),
+            metric(&scores.refit)
+        ),
+        None => String::new(),
+    };
+    let (fitted, interval) = if fit.kept.is_some() {
+        ("none".to_owned(), String::new())
+    } else {
+        (
+            format!("{:.3}", fit.temperature),
+            format_interval(fit.interval),
+        )
+    };
+    vec![
+        fit.kind.to_string(),
+        fit.attention_mode.to_string(),
+        fit.count.to_string(),
+        format!("{:.3}", fit.previous),
+        fitted,
+        interval,
+        before_and_after(|metrics| metrics.nll),
+        before_and_after(|metrics| metrics.brier),
+        before_and_after(|metrics| metrics.ece),
+        fit.verdict.to_string(),
+    ]
+}
+
+fn band_row(band: &BandFit) -> Vec<String> {
+    let [min_options, max_options] = band.options;
+    vec![
+        format!("  {min_options} to {max_options} options"),
+        String::new(),
+        band.count.to_string(),
+        String::new(),
+        format!("{:.3}", band.temperature),
+        format_interval(band.interval),
+    ]
+}
+
+fn format_interval([low, high]: [f64; 2]) -> String {
+    format!("{low:.2} to {high:.2}")
+}
+
+/// Formats each policy's temperatures for `mode`, and the benchmark scores that it would get.
+pub fn policies_table(policies: &[PolicyRow], mode: AttentionMode) -> String {
+    let rows = policies.iter().map(|row| policy_row(row, mode));
     let header = [
         "policy",
         "choice",
@@ -112,25 +108,48 @@ pub fn policies(policies: &[PolicyRow], mode: AttentionMode) -> String {
     )
 }
 
-pub fn changes(applied: &Applied, dry_run: bool) -> String {
+fn policy_row(row: &PolicyRow, mode: AttentionMode) -> Vec<String> {
+    let temperatures = row.temperatures.for_mode(mode);
+    let mut cells = vec![row.policy.to_string()];
+    for question_type in QuestionType::ALL {
+        cells.push(format!("{:.3}", temperatures.of_type(question_type)));
+    }
+    let floor = if temperatures.noul_floor > 0.0 {
+        temperatures.noul_floor.to_string()
+    } else {
+        "none".to_owned()
+    };
+    cells.extend([
+        floor,
+        format!("{:.1}", row.estimate.intelligence),
+        format!("{:.1}", row.estimate.calibration),
+        format!("{:.1}%", 100.0 * row.estimate.coverage_at_5_percent_error),
+    ]);
+    cells
+}
+
+/// Lists the values that `--apply` has changed in a model's files, or would change in a dry run.
+pub fn describe_changes(applied: &ApplyReport, dry_run: bool) -> String {
     if applied.changes.is_empty() {
         return "No value that the model holds would differ, so nothing was changed.".into();
     }
-    let shown = |value: Option<f64>| value.map_or("none".into(), |value| format!("{value:.4}"));
+    let format_value = |value: Option<f64>| match value {
+        Some(value) => format!("{value:.4}"),
+        None => "none".to_owned(),
+    };
     let rows = applied.changes.iter().map(|change| {
+        let before = format_value(change.before);
+        let after = format_value(change.after);
         [
             change.file.clone(),
             change.key.clone(),
-            format!("{} -> {}", shown(change.before), shown(change.after)),
+            format!("{before} -> {after}"),
         ]
     });
-    format!(
-        "{}:\n{}",
-        if dry_run {
-            "Without --dry-run, this would change"
-        } else {
-            "Changed"
-        },
-        table(&[], rows)
-    )
+    let heading = if dry_run {
+        "Without --dry-run, this would change"
+    } else {
+        "Changed"
+    };
+    format!("{heading}:\n{}", table(&[], rows))
 }

@@ -1,90 +1,117 @@
-mod answers;
+//! `fulmen eval`: scores reads (a model's label logits for labelled rows), and optionally compares
+//! them with a second set of reads.
+
+mod answers_csv;
 mod tables;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_calibrate::{BoxScores, against, evaluate, findings, report};
+use fulmen_calibrate::{
+    BoxScores, Finding, PairedComparison, compare_paired, evaluate, findings, report,
+};
+use fulmen_data::Reads;
 use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
-use crate::output::{Output, notice};
+use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::reads_args::ReadsArgs;
-pub use tables::by_type;
+pub use tables::metrics_by_type_table;
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// Other reads of the same rows, to compare with at their own temperatures
+pub struct EvalCommand {
+    /// Files with other reads of the same rows, to compare with. They keep their own temperatures
     #[arg(long, value_name = "FILE", num_args = 1..)]
     against: Vec<PathBuf>,
-    /// Where to write a page with the scores and their diagrams
+    /// Where to write an HTML page with the scores and their diagrams
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     /// Where to write each question's answer, for a spreadsheet
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
     #[command(flatten)]
-    reads: ReadsArgs,
+    reads_args: ReadsArgs,
 }
 
-impl Args {
-    pub fn run(mut self, output: Output) -> Result<()> {
-        self.reads.keep_boxes();
-        self.report
-            .iter()
-            .try_for_each(|page| check_writable(page, report::FORMAT))?;
-        self.csv
-            .iter()
-            .try_for_each(|file| check_writable(file, answers::MARK))?;
-        let others = (!self.against.is_empty())
-            .then(|| self.reads.open_others(&self.against))
-            .transpose()?;
-        let reads = self.reads.open()?;
+impl EvalCommand {
+    pub fn run(mut self, output: OutputFormat) -> Result<()> {
+        self.reads_args.include_boxes();
+        if let Some(path) = &self.report {
+            check_writable(path, report::FORMAT)?;
+        }
+        if let Some(path) = &self.csv {
+            check_writable(path, answers_csv::FORMAT_MARKER)?;
+        }
+        let other_reads = if self.against.is_empty() {
+            None
+        } else {
+            Some(self.reads_args.open_for_comparison(&self.against)?)
+        };
+        let reads = self.reads_args.open()?;
+
+        let mut findings = findings(&reads);
+        // Reads that include a server's temperatures are a problem for fitting, but not here: their
+        // scores are those of the answers as they were served.
+        findings.retain(|finding| finding.kind != "tempered");
+        self.print_notices(&reads, &findings, other_reads.as_ref());
+
+        let evaluation = evaluate(&reads);
+        let comparison = compare(&reads, other_reads.as_ref())?;
+        if let Some(path) = &self.report {
+            let other = other_reads.as_ref().zip(comparison.as_ref());
+            let page = report::evaluation_page(&reads, &findings, &evaluation, other);
+            write_atomically(path, |out| out.write_all(page.as_bytes()))?;
+        }
+        if let Some(path) = &self.csv {
+            write_atomically(path, |out| answers_csv::write(&reads, out))?;
+        }
+
+        let mut result = CommandReport {
+            json: json!(evaluation),
+            sections: tables::evaluation_sections(&evaluation),
+        };
+        result.json["findings"] = json!(findings);
+        if let Some(comparison) = &comparison {
+            result
+                .sections
+                .push(tables::describe_comparison(comparison));
+            result.json["against"] = json!(comparison);
+        }
+        if let Some(other_reads) = &other_reads
+            && let Some(box_scores) = BoxScores::of(&other_reads.boxes)
+        {
+            result
+                .sections
+                .push(format!("In the other reads, {}", box_scores.text()));
+            result.json["against_boxes"] = json!(box_scores);
+        }
+        output.show_report(&result)
+    }
+
+    fn print_notices(&self, reads: &Reads, findings: &[Finding], other_reads: Option<&Reads>) {
         if reads.header.calibration.is_none() && !reads.header.tempered {
             notice("the model is not calibrated, so these scores are at temperature 1");
         }
-        let mut findings = findings(&reads);
-        // Scores are then those of the answers as they were served, which is what is wanted.
-        findings.retain(|finding| finding.kind != "tempered");
-        findings.iter().for_each(|finding| notice(&finding.message));
-        others
-            .iter()
-            .flat_map(|others| &others.header.notes)
-            .for_each(notice);
-
+        for finding in findings {
+            notice(&finding.message);
+        }
+        if let Some(other_reads) = other_reads {
+            notices(&other_reads.header.notes);
+        }
         if self.csv.is_some() && !reads.boxes.is_empty() {
             notice("--csv has no lines for box questions; `fulmen read` stores their answers");
         }
-
-        let paired = others
-            .as_ref()
-            .filter(|others| !reads.reads.is_empty() || others.boxes.is_empty());
-        let (evaluation, comparison) = (
-            evaluate(&reads),
-            paired.map(|others| against(&reads, others)).transpose()?,
-        );
-        if let Some(page) = &self.report {
-            let text = report::of_scores(
-                &reads,
-                &findings,
-                &evaluation,
-                others.as_ref().zip(comparison.as_ref()),
-            );
-            write_atomically(page, |out| out.write_all(text.as_bytes()))?;
-        }
-        self.csv
-            .iter()
-            .try_for_each(|file| write_atomically(file, |out| answers::write(&reads, out)))?;
-        let (mut result, mut sections) = (json!(evaluation), tables::all(&evaluation));
-        result["findings"] = json!(findings);
-        if let Some(comparison) = &comparison {
-            result["against"] = json!(comparison);
-            sections.push(tables::against(comparison));
-        }
-        if let Some(boxes) = others.and_then(|others| BoxScores::of(&others.boxes)) {
-            sections.push(format!("In the other reads, {}", boxes.text()));
-            result["against_boxes"] = json!(boxes);
-        }
-        output.show(&result, sections.join("\n\n"))
     }
+}
+
+/// Compares two sets of reads question by question.
+fn compare(reads: &Reads, other_reads: Option<&Reads>) -> Result<Option<PairedComparison>> {
+    let Some(other_reads) = other_reads else {
+        return Ok(None);
+    };
+    // Box questions are not paired, so there is nothing to pair when only boxes are compared.
+    if reads.reads.is_empty() && !other_reads.boxes.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(compare_paired(reads, other_reads)?))
 }

@@ -1,160 +1,208 @@
+//! The text output of `fulmen eval`.
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use fulmen_calibrate::{Against, BoxScores, Evaluation, Metrics, Order};
+use fulmen_calibrate::{BoardEstimate, Evaluation, Metrics, OptionOrderEffect, PairedComparison};
 
 use crate::output::table;
 
-const MISTAKES_SHOWN: usize = 5;
-/// `--json` and `--report` have them all.
-const SLICES_SHOWN: usize = 20;
+const MAX_MISTAKES_SHOWN: usize = 5;
+/// A slice is a subset of the questions, such as one family. `--json` and `--report` show them all.
+const MAX_SLICES_SHOWN: usize = 20;
 
-fn row(name: impl Display, metrics: &[&Metrics]) -> [String; 6] {
-    let cell = |value: fn(&Metrics) -> f64| {
-        Vec::from_iter(metrics.iter().map(|m| format!("{:.3}", value(m)))).join(" -> ")
+/// Returns every table and paragraph about an evaluation.
+pub fn evaluation_sections(evaluation: &Evaluation) -> Vec<String> {
+    // `by_type` is empty if all the questions are box questions.
+    let mut sections = if evaluation.by_type.is_empty() {
+        Vec::new()
+    } else {
+        classification_sections(evaluation)
     };
-    [
-        name.to_string(),
-        metrics[0].count.to_string(),
-        cell(|m| m.accuracy),
-        cell(|m| m.nll),
-        cell(|m| m.brier),
-        cell(|m| m.ece),
-    ]
+    if let Some(box_scores) = &evaluation.boxes {
+        sections.push(box_scores.text());
+    }
+    sections
 }
 
-fn scores(heading: &str, rows: impl Iterator<Item = [String; 6]>) -> String {
+/// Returns the sections about the choice, yes/no and score questions.
+fn classification_sections(evaluation: &Evaluation) -> Vec<String> {
+    let mut sections = vec![metrics_by_type_table(&[evaluation])];
+    if !evaluation.against_soft_labels.is_empty() {
+        sections.push(slices_table(
+            "against soft labels",
+            &evaluation.against_soft_labels,
+        ));
+    }
+    // A table with a single slice would only repeat the overall row.
+    if evaluation.by_family.len() > 1 {
+        sections.push(slices_table("family", &evaluation.by_family));
+    }
+    if evaluation.by_option_count.len() > 1 {
+        sections.push(slices_table("options", &evaluation.by_option_count));
+    }
+    if evaluation.by_attention_mode.len() > 1 {
+        sections.push(slices_table("mode", &evaluation.by_attention_mode));
+    }
+    sections.push(reliability_table(evaluation));
+    if let Some(mistakes) = mistakes_table(evaluation) {
+        sections.push(mistakes);
+    }
+    if let Some(order) = &evaluation.order {
+        sections.push(describe_order_bias(order));
+    }
+    if let Some(estimate) = &evaluation.board {
+        sections.push(describe_benchmark_estimate(estimate));
+    }
+    sections
+}
+
+/// Formats the metrics for each question type, and overall. With several evaluations of the same
+/// rows, each cell shows all their values, as in `0.712 -> 0.845`.
+pub fn metrics_by_type_table(evaluations: &[&Evaluation]) -> String {
+    let mut rows = Vec::new();
+    for question_type in evaluations[0].by_type.keys() {
+        let metrics: Vec<&Metrics> = evaluations
+            .iter()
+            .filter_map(|evaluation| evaluation.by_type.get(question_type))
+            .collect();
+        rows.push(metrics_row(question_type, &metrics));
+    }
+    let overall: Vec<&Metrics> = evaluations
+        .iter()
+        .map(|evaluation| &evaluation.overall)
+        .collect();
+    rows.push(metrics_row("overall", &overall));
+    metrics_table("type", rows)
+}
+
+fn slices_table(heading: &str, slices: &BTreeMap<impl Display, Metrics>) -> String {
+    let rows = slices
+        .iter()
+        .take(MAX_SLICES_SHOWN)
+        .map(|(name, metrics)| metrics_row(name, &[metrics]))
+        .collect();
+    let mut text = metrics_table(heading, rows);
+    if slices.len() > MAX_SLICES_SHOWN {
+        let hidden_count = slices.len() - MAX_SLICES_SHOWN;
+        text += &format!("\nand {hidden_count} more, in --json and --report");
+    }
+    text
+}
+
+fn metrics_table(heading: &str, rows: Vec<Vec<String>>) -> String {
     table(&[heading, "count", "accuracy", "NLL", "Brier", "ECE"], rows)
 }
 
-/// With several evaluations of the same rows, each cell leads from the first to the last.
-pub fn by_type(evaluations: &[&Evaluation]) -> String {
-    let of_type = |kind| {
-        row(
-            kind,
-            &Vec::from_iter(
-                evaluations
-                    .iter()
-                    .filter_map(|evaluation| evaluation.by_type.get(kind)),
-            ),
-        )
+/// Returns one row of [`metrics_table`]. `series` has the metrics of each evaluation in turn.
+fn metrics_row(name: impl Display, series: &[&Metrics]) -> Vec<String> {
+    let cell = |metric: fn(&Metrics) -> f64| {
+        let values: Vec<String> = series
+            .iter()
+            .map(|metrics| format!("{:.3}", metric(metrics)))
+            .collect();
+        values.join(" -> ")
     };
-    let overall = row(
-        "overall",
-        &Vec::from_iter(evaluations.iter().map(|evaluation| &evaluation.overall)),
-    );
-    scores(
-        "type",
-        evaluations[0].by_type.keys().map(of_type).chain([overall]),
-    )
+    vec![
+        name.to_string(),
+        series[0].count.to_string(),
+        cell(|metrics| metrics.accuracy),
+        cell(|metrics| metrics.nll),
+        cell(|metrics| metrics.brier),
+        cell(|metrics| metrics.ece),
+    ]
 }
 
-fn slices(
-    heading: &str,
-    slices: &BTreeMap<impl Display, Metrics>,
-    fewest: usize,
-) -> Option<String> {
-    let rest = slices
-        .len()
-        .checked_sub(SLICES_SHOWN)
-        .filter(|&rest| rest > 0)
-        .map(|rest| format!("\nand {rest} more, in --json and --report"));
-    let rows = slices
-        .iter()
-        .take(SLICES_SHOWN)
-        .map(|(name, metrics)| row(name, &[metrics]));
-    (slices.len() >= fewest).then(|| scores(heading, rows) + &rest.unwrap_or_default())
-}
-
-pub fn all(evaluation: &Evaluation) -> Vec<String> {
-    let boxes = evaluation.boxes.as_ref().map(BoxScores::text);
-    if evaluation.by_type.is_empty() {
-        return Vec::from_iter(boxes);
-    }
-    let bins = evaluation.reliability["overall"].iter().map(|bin| {
+/// Formats the reliability diagram: the mean confidence and the accuracy in each confidence bin.
+fn reliability_table(evaluation: &Evaluation) -> String {
+    let rows = evaluation.reliability["overall"].iter().map(|bin| {
+        let [low, high] = bin.range;
         [
-            format!("{:.1} to {:.1}", bin.range[0], bin.range[1]),
+            format!("{low:.1} to {high:.1}"),
             bin.count.to_string(),
             format!("{:.3}", bin.confidence),
             format!("{:.3}", bin.accuracy),
         ]
     });
-    let mistakes = evaluation.commonest_mistakes(MISTAKES_SHOWN);
-    let rows = mistakes.iter().map(|(kind, gold, answer, count)| {
-        [
-            kind.to_string(),
-            gold.to_string(),
-            answer.to_string(),
-            count.to_string(),
-        ]
-    });
-    let sections = [
-        Some(by_type(&[evaluation])),
-        slices("against soft labels", &evaluation.against_soft_labels, 1),
-        slices("family", &evaluation.by_family, 2),
-        slices("options", &evaluation.by_option_count, 2),
-        slices("mode", &evaluation.by_attention_mode, 2),
-        Some(table(&["top probability", "count", "mean", "accuracy"], bins)),
-        (!mistakes.is_empty()).then(|| table(&["mistakes", "right option", "answer", "count"], rows)),
-        evaluation.order.as_ref().map(order),
-        evaluation.board.as_ref().map(|board| {
-            let coverage = 100.0 * board.coverage_at_5_percent_error;
-            format!("Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}. Coverage at 5% error: {coverage:.1}%.", board.intelligence, board.calibration)
-        }),
-    ];
-    sections.into_iter().chain([boxes]).flatten().collect()
+    table(&["top probability", "count", "mean", "accuracy"], rows)
 }
 
-fn order(order: &Order) -> String {
-    let reversed = order.changed_answers.zip(order.mean_change).map_or("--both-orders also reads them reversed.".into(), |(changed, mean)| {
-        format!("Reversing the options changes {:.1}% of the answers, and probabilities by {mean:.3} on average.", 100.0 * changed)
+/// Formats the most common confusions. Returns `None` if every answer is correct.
+fn mistakes_table(evaluation: &Evaluation) -> Option<String> {
+    let mistakes = evaluation.commonest_mistakes(MAX_MISTAKES_SHOWN);
+    if mistakes.is_empty() {
+        return None;
+    }
+    let rows = mistakes.iter().map(|mistake| {
+        [
+            mistake.kind.to_string(),
+            mistake.gold.to_string(),
+            mistake.answer.to_string(),
+            mistake.count.to_string(),
+        ]
     });
+    Some(table(
+        &["mistakes", "right option", "answer", "count"],
+        rows,
+    ))
+}
+
+/// Describes how much the order of a choice's options affects the answers.
+fn describe_order_bias(order: &OptionOrderEffect) -> String {
+    let effect_of_reversal = match (order.changed_answers, order.mean_change) {
+        (Some(changed_answers), Some(mean_change)) => format!(
+            "Reversing the options changes {:.1}% of the answers, and probabilities by \
+             {mean_change:.3} on average.",
+            100.0 * changed_answers
+        ),
+        _ => "--both-orders also reads them reversed.".to_owned(),
+    };
     format!(
-        "The first option is the answer to {:.1}% of the choices, and right in {:.1}%.\n{reversed}",
+        "The first option is the answer to {:.1}% of the choices, and right in {:.1}%.\n\
+         {effect_of_reversal}",
         100.0 * order.first_answered,
         100.0 * order.first_right
     )
 }
 
-pub fn against(
-    Against {
-        count,
-        unpaired: [own, other],
-        same_answers,
-        overall,
-        ..
-    }: &Against,
-) -> String {
-    let rows = overall.iter().map(|(name, metric)| {
-        let ([low, high], verdict) = (
-            metric.interval,
-            if metric.within_noise {
-                "within noise"
-            } else {
-                "beyond noise"
-            },
+fn describe_benchmark_estimate(estimate: &BoardEstimate) -> String {
+    format!(
+        "Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}. \
+         Coverage at 5% error: {:.1}%.",
+        estimate.intelligence,
+        estimate.calibration,
+        100.0 * estimate.coverage_at_5_percent_error
+    )
+}
+
+/// Describes the paired comparison with the reads of `--against`.
+pub fn describe_comparison(comparison: &PairedComparison) -> String {
+    let mut summary = format!(
+        "On {} shared questions, {:.1}% of the answers are the same.",
+        comparison.count,
+        100.0 * comparison.same_answers
+    );
+    let [own_unpaired, other_unpaired] = comparison.unpaired;
+    if own_unpaired + other_unpaired > 0 {
+        summary += &format!(
+            " {own_unpaired} of these reads and {other_unpaired} of the others have no partner."
         );
+    }
+    let rows = comparison.overall.iter().map(|(name, metric)| {
+        let difference = metric.difference;
+        let [low, high] = metric.interval;
+        let significance = if metric.within_noise {
+            "within noise"
+        } else {
+            "beyond noise"
+        };
         [
             name.to_string(),
             format!("{:.3}", metric.own),
             format!("{:.3}", metric.other),
-            format!(
-                "{:+.3} ({low:+.3} to {high:+.3}), {verdict}",
-                metric.difference
-            ),
+            format!("{difference:+.3} ({low:+.3} to {high:+.3}), {significance}"),
         ]
     });
-    let unpaired = if own + other > 0 {
-        format!(" {own} of these reads and {other} of the others have no partner.")
-    } else {
-        String::new()
-    };
-    let differences = table(
-        &["", "these", "--against", "difference (95% interval)"],
-        rows,
-    );
-    format!(
-        "On {count} shared questions, {:.1}% of the answers are the same.{unpaired}\n{differences}",
-        100.0 * same_answers
-    )
+    let header = ["", "these", "--against", "difference (95% interval)"];
+    format!("{summary}\n{}", table(&header, rows))
 }

@@ -1,44 +1,50 @@
+//! `fulmen export`: writes a release, a folder with one artifact for each format and a manifest.
+//!
+//! With `--data`, each artifact must pass a gate: its answers to those rows are compared with the
+//! source model's, within the limits that the recipe sets.
+
 mod report;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_engine::{Devices, Fetch, Package, Source};
-use fulmen_export::{Forecast, Plan, Rows, Target};
+use fulmen_engine::{Devices, Package};
+use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
 use fulmen_formats::Manifest;
 use fulmen_kernels::Ops;
-use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
 
-pub use report::release as report;
+pub use report::describe_release;
 
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
-use crate::output::{Output, notice};
+use crate::model_config::ConfigOnlyModel;
+use crate::output::{OutputFormat, notice, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
 
 #[derive(clap::Args)]
 #[command(mut_arg("context", |arg| arg.hide(true)))]
-pub struct Args {
+pub struct ExportCommand {
     #[arg(long, help = MODEL_HELP, required_unless_present = "recipe")]
     model: Option<String>,
-    /// GGUF: F32, F16, BF16, Q8_0, Q5_K_M, Q4_K_M, IQ3_XXS, mixed-IQ3_XXS, auto:SIZE. Folders: FP8, FP8_BLOCK, safetensors
+    /// The formats to write. GGUF files: F32, F16, BF16, Q8_0, Q5_K_M, Q4_K_M, IQ3_XXS,
+    /// mixed-IQ3_XXS, auto:SIZE. Folders: FP8, FP8_BLOCK, safetensors
     #[arg(
         long,
         value_name = "FORMATS",
         value_delimiter = ',',
         required_unless_present = "recipe"
     )]
-    to: Vec<Target>,
-    /// A recipe, such as export/h2o-lightning-4b.toml; flags win over it
+    to: Vec<ExportTarget>,
+    /// A recipe, such as export/h2o-lightning-4b.toml. Flags override its values
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
     /// The release folder
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// Labelled rows on which each artifact is compared with the source
+    /// Labelled rows for the gate, which compares each artifact's answers with the source model's
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
-    /// Labelled rows for the importance matrix, auto and --refit [default: those of --data]
+    /// Labelled rows for the importance matrix, auto:SIZE and --refit [default: the rows of --data]
     #[arg(long, value_name = "FILE")]
     calibration_data: Option<PathBuf>,
     /// The unquantized model for the gate to compare with [default: --model]
@@ -47,170 +53,177 @@ pub struct Args {
     /// An importance matrix in llama.cpp's format, instead of one collected from the rows
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
-    /// Also write each GGUF file without its decision keys
+    /// Also write a copy of each GGUF file without the decision keys in its metadata
     #[arg(long)]
     stock: bool,
-    /// Fit each artifact's own temperatures
+    /// Fit separate temperatures for each artifact
     #[arg(long)]
     refit: bool,
-    /// The weights' licence [default: the one that the source names]
+    /// The licence of the weights [default: the source model's licence]
     #[arg(long, value_name = "NAME")]
     license: Option<String>,
-    /// Do not run each artifact to record its self-check
+    /// Do not run each artifact to record the answers for its self-check
     #[arg(long)]
     no_self_check: bool,
-    /// Show files, sizes and memory, and write nothing; a config.json is enough
+    /// Show the files, their sizes and the memory needed, and write nothing. A config.json is
+    /// enough for this
     #[arg(long)]
     dry_run: bool,
     /// Write into a folder that is not empty, replacing any release there
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
-    rows: RowArgs,
+    row_args: RowArgs,
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
     device: DeviceArgs,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
+/// What to export and how, after the flags have been merged with the recipe.
+struct ResolvedExport {
+    model: String,
+    overrides: OverrideArgs,
+    settings: fulmen_export::ExportSettings,
+    row_args: RowArgs,
+    gate_path: Option<PathBuf>,
+    calibration_path: Option<PathBuf>,
+}
+
+impl ExportCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
         ensure!(
             self.overrides.context.is_none(),
             "a release does not store --context; pass it when serving"
         );
-        let recipe = self
-            .recipe
-            .as_deref()
-            .map(Recipe::open)
-            .transpose()?
-            .unwrap_or_default();
-        let model = self
-            .model
-            .or(recipe.model)
-            .context("the recipe names no model; pass --model")?;
-        let (mut settings, mut overrides) = (recipe.export, self.overrides);
-        overrides.contract = overrides.contract.or(recipe.contract);
-        overrides.calibration = overrides.calibration.or(recipe.calibration);
-        if !self.to.is_empty() {
-            settings.to = self.to;
-        }
-        if self.stock {
-            settings.stock_all();
-        }
-        settings.imatrix = self.imatrix.or(settings.imatrix);
-        settings.license = self.license.or(settings.license);
-        settings.refit |= self.refit;
-        settings.self_check &= !self.no_self_check;
-        let rows = self.rows.or(&recipe.data);
-        let files = [
-            self.data.or(recipe.data.test),
-            self.calibration_data.or(recipe.data.calibration),
-        ];
+        let ResolvedExport {
+            model,
+            overrides,
+            settings,
+            row_args,
+            gate_path,
+            calibration_path,
+        } = self.merge_with_recipe()?;
+        let has_rows = gate_path.is_some() || calibration_path.is_some();
 
-        let show_forecast = |forecast: Forecast| {
-            forecast.notices.iter().for_each(notice);
-            output.show(&forecast, report::forecast(&forecast))
-        };
-        if let Some((config, name)) = self
-            .dry_run
-            .then(|| config_alone(&model, &overrides))
-            .transpose()?
-            .flatten()
+        if self.dry_run
+            && let Some(found) = ConfigOnlyModel::find(&model, &overrides)?
         {
-            return show_forecast(Forecast::of_config(
-                &config,
-                &name,
-                &settings,
-                files.iter().any(Option::is_some),
-            )?);
+            let forecast =
+                ReleaseForecast::of_config(&found.config_path, &found.name, &settings, has_rows)?;
+            return show_forecast(&forecast, output);
         }
-        let [gate, calibration] = files.map(|path| rows.open_any(path.as_deref()));
-        let (gate, calibration, devices) = (gate?, calibration?, self.device.open()?);
+
+        let gate_rows = row_args.open_optional(gate_path.as_deref())?;
+        let calibration_rows = row_args.open_optional(calibration_path.as_deref())?;
+        let devices = self.device.open()?;
         let mut package = overrides.open(&model)?;
-        package.notices.iter().for_each(notice);
-        let ops = place(
-            &devices,
-            &mut package,
-            !self.dry_run && (gate.is_some() || calibration.is_some()),
-        )?;
-        let (gate, calibration) = (
-            rows.suit_any(gate, &package)?,
-            rows.suit_any(calibration, &package)?,
-        );
+        notices(&package.notices);
+        let ops = ops_for_export(&devices, &mut package, has_rows && !self.dry_run)?;
+        let gate_rows = row_args.filter_optional_for_model(gate_rows, &package)?;
+        let calibration_rows = row_args.filter_optional_for_model(calibration_rows, &package)?;
         if package.decision.calibration.is_none() && !settings.refit {
             notice(
                 "the model is not calibrated, so the release has temperature 1; pass --calibration",
             );
         }
-        let reference = self
-            .reference
-            .map(|model| {
-                OverrideArgs {
-                    base: None,
-                    ..overrides
-                }
-                .open(&model)
-            })
-            .transpose()?;
-        let rows = Rows {
-            gate: gate.as_ref(),
-            calibration: calibration.as_ref(),
+        let reference = self.open_reference(overrides)?;
+
+        let rows = ExportMeasurements {
+            gate: gate_rows.as_ref(),
+            calibration: calibration_rows.as_ref(),
             reference: reference.as_ref(),
         };
-        let plan = Plan::new(&package, &settings, rows)?;
-        let Some(out) = self.out.filter(|_| !self.dry_run) else {
-            return show_forecast(plan.forecast()?);
+        let plan = ExportPlan::new(&package, &settings, rows)?;
+        let out = match &self.out {
+            Some(out) if !self.dry_run => out,
+            _ => return show_forecast(&plan.forecast()?, output),
         };
-        plan.notices.iter().for_each(notice);
-        let manifest = plan.write(&out, self.overwrite, &ops)?;
-        output.show(&manifest, report(&manifest, &out))?;
-        require_gates(&manifest)
+        notices(&plan.notices);
+        let manifest = plan.write(out, self.overwrite, &ops)?;
+        output.show(&manifest, describe_release(&manifest, out))?;
+        ensure_gates_passed(&manifest)
+    }
+
+    /// Reads the recipe, if there is one, and lets each flag that was given override it.
+    fn merge_with_recipe(&self) -> Result<ResolvedExport> {
+        let recipe = Recipe::open_or_default(self.recipe.as_deref())?;
+        let model = self
+            .model
+            .clone()
+            .or(recipe.model)
+            .context("the recipe names no model; pass --model")?;
+
+        let mut overrides = self.overrides.clone();
+        overrides.contract = overrides.contract.or(recipe.contract);
+        overrides.calibration = overrides.calibration.or(recipe.calibration);
+
+        let mut settings = recipe.export;
+        if !self.to.is_empty() {
+            settings.to = self.to.clone();
+        }
+        if self.stock {
+            settings.stock_all();
+        }
+        settings.imatrix = self.imatrix.clone().or(settings.imatrix);
+        settings.license = self.license.clone().or(settings.license);
+        if self.refit {
+            settings.refit = true;
+        }
+        if self.no_self_check {
+            settings.self_check = false;
+        }
+
+        Ok(ResolvedExport {
+            model,
+            overrides,
+            settings,
+            row_args: self.row_args.clone().with_recipe_defaults(&recipe.data),
+            gate_path: self.data.clone().or(recipe.data.test),
+            calibration_path: self.calibration_data.clone().or(recipe.data.calibration),
+        })
+    }
+
+    /// Opens the `--reference` model with the exported model's overrides, except for `--base`.
+    fn open_reference(&self, mut overrides: OverrideArgs) -> Result<Option<Package>> {
+        let Some(reference) = &self.reference else {
+            return Ok(None);
+        };
+        overrides.base = None;
+        Ok(Some(overrides.open(reference)?))
     }
 }
 
-/// Only rows are read on a device, so without any, a model that is too large for it can still be converted.
-pub fn place(devices: &Devices, package: &mut Package, reads_rows: bool) -> Result<Ops> {
-    Ok(if reads_rows {
-        devices.place(package, 0)?.swap_remove(0)
-    } else {
-        devices.all[0].clone()
-    })
+fn show_forecast(forecast: &ReleaseForecast, output: OutputFormat) -> Result<()> {
+    notices(&forecast.notices);
+    output.show(forecast, report::describe_forecast(forecast))
 }
 
-/// The path of the model's config and the model's name, if its weights are not on this machine.
-pub fn config_alone(model: &str, overrides: &OverrideArgs) -> Result<Option<(PathBuf, String)>> {
-    let mut source = Source::find(model, None, Fetch::NoWeights)?;
-    if source.is_adapter() {
-        source = source.base(
-            &AdapterConfig::open(&source.path)?,
-            overrides.base.as_deref(),
-            Fetch::NoWeights,
-        )?;
+/// Returns the backend on which an export runs the model.
+///
+/// The model only has to fit in the devices' memory if the export runs it on rows. Without rows, a
+/// model that is too large for the devices can still be converted.
+pub fn ops_for_export(devices: &Devices, package: &mut Package, runs_rows: bool) -> Result<Ops> {
+    if !runs_rows {
+        return Ok(devices.all[0].clone());
     }
-    let Source { path, name, .. } = source;
-    if path.is_dir() {
-        return Ok((!Checkpoint::has_weights(&path)).then(|| (path.join(FolderConfig::FILE), name)));
-    }
-    let stem = name
-        .strip_suffix(".json")
-        .map(|stem| stem.trim_end_matches("config").trim_end_matches('.'));
-    Ok(stem.map(|stem| (Path::new(model).into(), stem.into())))
+    let cache_bytes = 0;
+    let mut replicas = devices.place(package, cache_bytes)?;
+    Ok(replicas.swap_remove(0))
 }
 
 /// Fails if any artifact failed its gate.
-pub fn require_gates(manifest: &Manifest) -> Result<()> {
-    let failed = manifest
-        .artifacts
-        .iter()
-        .filter(|artifact| !artifact.failures().is_empty());
-    let failed = Vec::from_iter(
-        failed.map(|artifact| format!("\n  {}: {}", artifact.path, artifact.failures().join("; "))),
-    );
+pub fn ensure_gates_passed(manifest: &Manifest) -> Result<()> {
+    let mut failure_lines = String::new();
+    for artifact in &manifest.artifacts {
+        let failures = artifact.failures();
+        if !failures.is_empty() {
+            failure_lines += &format!("\n  {}: {}", artifact.path, failures.join("; "));
+        }
+    }
     ensure!(
-        failed.is_empty(),
-        "a gate failed; export without the marked files, or change their limits:{}",
-        failed.concat()
+        failure_lines.is_empty(),
+        "a gate failed; export without the marked files, or change their limits:{failure_lines}"
     );
     Ok(())
 }

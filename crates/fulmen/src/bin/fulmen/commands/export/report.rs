@@ -1,15 +1,16 @@
-//! A release, or the forecast of one, for people.
+//! The text output of `fulmen export`: a release that was written, or a dry run's forecast.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fulmen_export::Forecast;
-use fulmen_formats::manifest::{Artifact, Comparison, Limits};
+use fulmen_export::{ArtifactForecast, ReleaseForecast};
+use fulmen_formats::manifest::{Artifact, Gate, GateLimits};
 use fulmen_formats::{Manifest, text};
 
 use crate::output::table;
 
-pub fn release(manifest: &Manifest, folder: &Path) -> String {
+/// Describes the artifacts of the release in `folder`, their gates, and any `auto` searches.
+pub fn describe_release(manifest: &Manifest, folder: &Path) -> String {
     let rows = manifest.artifacts.iter().map(|artifact| {
         [
             artifact.target.clone(),
@@ -17,66 +18,44 @@ pub fn release(manifest: &Manifest, folder: &Path) -> String {
             folder.join(&artifact.path).display().to_string(),
         ]
     });
-    let searches = manifest.artifacts.iter().filter_map(|artifact| {
-        let candidates = artifact.search.as_ref()?.candidates.iter();
-        let changes = Vec::from_iter(
-            candidates.map(|candidate| format!("{} {:.4}", candidate.mix, candidate.mean_change)),
-        );
-        Some(format!(
-            "{} is the first of these mixes, by mean change in probability: {}",
-            artifact.target,
-            changes.join(", ")
-        ))
-    });
-    let sections = [table(&["format", "size", "path"], rows)]
-        .into_iter()
-        .chain(gates(&manifest.artifacts))
-        .chain(searches);
-    Vec::from_iter(sections).join("\n\n")
+    let mut sections = vec![table(&["format", "size", "path"], rows)];
+    if let Some(gates) = describe_gates(&manifest.artifacts) {
+        sections.push(gates);
+    }
+    sections.extend(manifest.artifacts.iter().filter_map(describe_search));
+    sections.join("\n\n")
 }
 
-fn gates(artifacts: &[Artifact]) -> Option<String> {
-    let gates = artifacts
+/// Lists the mixes of tensor types that an `auto` artifact was chosen from, if it is one.
+fn describe_search(artifact: &Artifact) -> Option<String> {
+    let search = artifact.search.as_ref()?;
+    let candidates: Vec<String> = search
+        .candidates
         .iter()
-        .filter_map(|artifact| Some((&artifact.target, artifact.gate.as_ref()?)));
-    let Comparison {
-        count,
-        reference_accuracy,
-        reference_ece,
-        ..
-    } = gates.clone().next()?.1.comparison;
-    let rows = gates.map(|(target, gate)| {
-        let Comparison {
-            accuracy,
-            accuracy_interval: [low, high],
-            ..
-        } = gate.comparison;
-        let noise = if gate.comparison.within_noise {
-            "within"
-        } else {
-            "beyond"
-        };
-        let verdict = if gate.limits == Limits::default() {
-            "no limits"
-        } else if gate.passed {
-            "passed"
-        } else {
-            "FAILED"
-        };
-        [
-            target.clone(),
-            format!("{:.1}%", 100.0 * gate.comparison.same_answers),
-            format!("{:.4}", gate.comparison.mean_change),
-            format!("{:.4}", gate.comparison.p95_change),
-            format!("{accuracy:.3}"),
-            format!(
-                "{:+.3} ({low:+.3} to {high:+.3}), {noise} noise",
-                accuracy - reference_accuracy
-            ),
-            format!("{:.3}", gate.comparison.ece),
-            verdict.into(),
-        ]
-    });
+        .map(|candidate| format!("{} {:.4}", candidate.mix, candidate.mean_change))
+        .collect();
+    Some(format!(
+        "{} is the first of these mixes, by mean change in probability: {}",
+        artifact.target,
+        candidates.join(", ")
+    ))
+}
+
+/// Shows how each artifact compares with the source model. Returns `None` if none was compared.
+fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
+    // Every gate has the same source model and rows, so the source's scores come from the first.
+    let first_gate = artifacts
+        .iter()
+        .find_map(|artifact| artifact.gate.as_ref())?;
+    let first = &first_gate.comparison;
+    let source_accuracy = first.reference_accuracy;
+
+    let mut rows = Vec::new();
+    for artifact in artifacts {
+        if let Some(gate) = &artifact.gate {
+            rows.push(gate_row(&artifact.target, gate, source_accuracy));
+        }
+    }
     let header = [
         "format",
         "same",
@@ -87,87 +66,124 @@ fn gates(artifacts: &[Artifact]) -> Option<String> {
         "ECE",
         "gate",
     ];
-    let source = format!(
-        "Against the source (accuracy {reference_accuracy:.3}, ECE {reference_ece:.3}) on {count} questions:"
-    );
-    Some(format!("{source}\n{}", table(&header, rows)))
+    Some(format!(
+        "Against the source (accuracy {source_accuracy:.3}, ECE {:.3}) on {} questions:\n{}",
+        first.reference_ece,
+        first.count,
+        table(&header, rows)
+    ))
 }
 
-pub fn forecast(forecast: &Forecast) -> String {
+fn gate_row(format_name: &str, gate: &Gate, source_accuracy: f64) -> Vec<String> {
+    let comparison = &gate.comparison;
+    let difference = comparison.accuracy - source_accuracy;
+    let [low, high] = comparison.accuracy_interval;
+    let significance = if comparison.within_noise {
+        "within noise"
+    } else {
+        "beyond noise"
+    };
+    let verdict = if gate.limits == GateLimits::default() {
+        "no limits"
+    } else if gate.passed {
+        "passed"
+    } else {
+        "FAILED"
+    };
+    vec![
+        format_name.to_owned(),
+        format!("{:.1}%", 100.0 * comparison.same_answers),
+        format!("{:.4}", comparison.mean_change),
+        format!("{:.4}", comparison.p95_change),
+        format!("{:.3}", comparison.accuracy),
+        format!("{difference:+.3} ({low:+.3} to {high:+.3}), {significance}"),
+        format!("{:.3}", comparison.ece),
+        verdict.to_owned(),
+    ]
+}
+
+/// Describes the files that an export would write, and the disk space and memory that it needs.
+pub fn describe_forecast(forecast: &ReleaseForecast) -> String {
     let rows = forecast.artifacts.iter().map(|artifact| {
-        let types = Vec::from_iter(
-            artifact
-                .tensor_types
-                .iter()
-                .map(|(encoding, count)| format!("{count} {encoding}")),
-        );
-        let types = if types.is_empty() {
-            "chosen by measurement".into()
-        } else {
-            types.join(", ")
-        };
         [
             artifact.target.clone(),
             text::size(artifact.bytes),
             artifact.path.clone(),
-            types,
+            describe_tensor_types(artifact),
         ]
     });
     let mut sections = vec![table(&["format", "size", "path", "tensors"], rows)];
+    sections.extend(describe_unquantized(&forecast.artifacts));
 
-    let mut unquantized: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    for artifact in forecast
+    let total_bytes = forecast
         .artifacts
         .iter()
-        .filter(|artifact| !artifact.unquantized.is_empty())
-    {
-        unquantized
-            .entry(patterns(&artifact.unquantized))
-            .or_default()
-            .push(&artifact.target);
-    }
-    sections.extend(
-        unquantized
-            .iter()
-            .map(|(names, targets)| format!("Unquantized in {}:\n{names}", targets.join(", "))),
-    );
-    let total = text::size(
-        forecast
-            .artifacts
-            .iter()
-            .map(|artifact| artifact.bytes)
-            .sum(),
-    );
-    let basis = if forecast.from_config_alone {
-        " The sizes are from the config alone."
-    } else {
-        ""
-    };
-    sections.push(format!(
-        "Also {}. In all {total} on disk, and about {} of memory besides the mapped weights.{basis}",
+        .map(|artifact| artifact.bytes)
+        .sum();
+    let mut summary = format!(
+        "Also {}. In all {} on disk, and about {} of memory besides the mapped weights.",
         forecast.other_files.join(", "),
+        text::size(total_bytes),
         text::size(forecast.peak_memory_bytes),
-    ));
+    );
+    if forecast.from_config_alone {
+        summary += " The sizes are from the config alone.";
+    }
+    sections.push(summary);
     sections.join("\n\n")
 }
 
-/// One line for all the names that differ only in their layer.
-fn patterns(names: &[String]) -> String {
-    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
-    for name in names {
-        let parts = name.split('.').map(|part| {
-            if part.parse::<usize>().is_ok() {
-                "*"
-            } else {
-                part
-            }
-        });
-        *counts.entry(Vec::from_iter(parts).join(".")).or_default() += 1;
+fn describe_tensor_types(artifact: &ArtifactForecast) -> String {
+    // The types of an `auto` artifact are not known until the export has measured them.
+    if artifact.tensor_types.is_empty() {
+        return "chosen by measurement".into();
     }
-    Vec::from_iter(
-        counts
-            .iter()
-            .map(|(pattern, count)| format!("{count:>5}  {pattern}")),
-    )
-    .join("\n")
+    let counts: Vec<String> = artifact
+        .tensor_types
+        .iter()
+        .map(|(encoding, count)| format!("{count} {encoding}"))
+        .collect();
+    counts.join(", ")
+}
+
+/// Lists the tensors that stay unquantized. Formats with the same list share one section.
+fn describe_unquantized(artifacts: &[ArtifactForecast]) -> Vec<String> {
+    let mut formats_by_list: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for artifact in artifacts {
+        if !artifact.unquantized.is_empty() {
+            let list = count_by_pattern(&artifact.unquantized);
+            formats_by_list
+                .entry(list)
+                .or_default()
+                .push(&artifact.target);
+        }
+    }
+    formats_by_list
+        .iter()
+        .map(|(list, formats)| format!("Unquantized in {}:\n{list}", formats.join(", ")))
+        .collect()
+}
+
+/// Counts the tensor names that differ only in their layer number, with one line for each pattern,
+/// such as `blk.*.attn_norm.weight`.
+fn count_by_pattern(tensor_names: &[String]) -> String {
+    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
+    for name in tensor_names {
+        let parts: Vec<&str> = name
+            .split('.')
+            .map(|part| {
+                if part.parse::<usize>().is_ok() {
+                    "*"
+                } else {
+                    part
+                }
+            })
+            .collect();
+        *counts.entry(parts.join(".")).or_default() += 1;
+    }
+    let lines: Vec<String> = counts
+        .iter()
+        .map(|(pattern, count)| format!("{count:>5}  {pattern}"))
+        .collect();
+    lines.join("\n")
 }

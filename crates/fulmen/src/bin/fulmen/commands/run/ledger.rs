@@ -1,4 +1,7 @@
-//! `run.json`: which stages of a run are finished, and on what inputs.
+//! The ledger of a run, `run.json`, which lets a repeated run skip the stages that are finished.
+//!
+//! As in a build system, each stage is recorded with a hash of its inputs and a hash of its output.
+//! A stage runs again if either hash has changed.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,132 +9,154 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fulmen_decision::DecisionFile;
 use fulmen_engine::log;
-use fulmen_formats::manifest::Verdict;
+use fulmen_formats::manifest::FileStatus;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, Manifest, StagedFolder, sha256, sha256_files};
 use fulmen_models::{Adapter, AdapterConfig, Checkpoint};
 use serde::{Deserialize, Serialize};
 
-const FILE: &str = "run.json";
+const LEDGER_FILE: &str = "run.json";
 
+/// The content of `run.json`.
 #[derive(Default, Deserialize, Serialize)]
-struct Stages {
-    /// By the name of the stage's output.
-    stages: BTreeMap<String, Stage>,
+struct FinishedStages {
+    /// Each finished stage, by the name of the file or folder that it wrote.
+    stages: BTreeMap<String, StageHashes>,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Stage {
+struct StageHashes {
     inputs_sha256: String,
     output_sha256: String,
 }
 
-impl Stored for Stages {
+impl Stored for FinishedStages {
     const FORMAT: &str = "fulmen-run";
     const VERSION: u64 = 1;
 }
 
-/// The folder of a run.
-pub struct Ledger {
-    folder: PathBuf,
-    finished: Stages,
+/// The file or folder that a stage wrote.
+pub struct StageOutput {
+    pub path: PathBuf,
+    /// The hash of the content, which later stages count among their inputs.
+    pub sha256: String,
 }
 
-impl Ledger {
-    /// Stages replace their outputs, so the folder must be empty or an earlier run's.
+/// The folder of a run, and the stages that are finished in it.
+pub struct RunLedger {
+    folder: PathBuf,
+    finished: FinishedStages,
+}
+
+impl RunLedger {
+    /// Opens the ledger in `folder`, or starts a new one. Stages overwrite their outputs, so the
+    /// folder must be absent, be empty, or belong to an earlier run.
     pub fn open(folder: &Path) -> Result<Self, FormatError> {
-        let path = folder.join(FILE);
-        if path.exists() {
-            return Ok(Self {
-                folder: folder.into(),
-                finished: Stages::load(&path)?,
-            });
-        }
-        // A run that was stopped in its first stage has left nothing but its checkpoint.
-        let is_checkpoint = |entry: std::fs::DirEntry| {
-            entry
-                .path()
-                .extension()
-                .is_some_and(|end| end == "training")
+        let path = folder.join(LEDGER_FILE);
+        let finished = if path.exists() {
+            FinishedStages::load(&path)?
+        } else {
+            check_usable_for_new_run(folder)?;
+            FinishedStages::default()
         };
-        StagedFolder::new(
-            folder,
-            folder
-                .read_dir()
-                .is_ok_and(|entries| entries.flatten().all(is_checkpoint)),
-        )
-        .map_err(|error| match error {
-            FormatError::Occupied { .. } => FormatError::invalid(
-                folder,
-                "it holds files that are not from a run; choose another --out",
-            ),
-            other => other,
-        })?;
         Ok(Self {
             folder: folder.into(),
-            finished: Stages::default(),
+            finished,
         })
     }
 
-    /// Runs `make` on the path of `output`, unless that is intact and was made from the same `inputs`.
-    /// Returns the path and a hash of the content.
-    pub fn stage(
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Calls `write_output` with the path of `output_name` in the run's folder. The call is skipped
+    /// if that output is intact and was made from the same `inputs`.
+    pub fn run_stage(
         &mut self,
-        output: &str,
+        output_name: &str,
         inputs: impl Serialize,
-        make: impl FnOnce(&Path) -> Result<()>,
-    ) -> Result<(PathBuf, String)> {
-        let path = self.folder.join(output);
+        write_output: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<StageOutput> {
+        let path = self.folder.join(output_name);
         let inputs_sha256 = sha256(serde_json::to_vec(&inputs)?);
-        let recorded = self
-            .finished
-            .stages
-            .get(output)
-            .filter(|stage| stage.inputs_sha256 == inputs_sha256);
-        if let Some(stage) = recorded
-            .filter(|stage| content_hash(&path).is_ok_and(|hash| hash == stage.output_sha256))
+        if let Some(recorded) = self.finished.stages.get(output_name)
+            && recorded.inputs_sha256 == inputs_sha256
+            && content_hash(&path).is_ok_and(|hash| hash == recorded.output_sha256)
         {
             log(format_args!("{} is up to date", path.display()));
-            return Ok((path, stage.output_sha256.clone()));
+            return Ok(StageOutput {
+                path,
+                sha256: recorded.output_sha256.clone(),
+            });
         }
-        make(&path)?;
+
+        write_output(&path)?;
         let output_sha256 = content_hash(&path)?;
-        self.finished.stages.insert(
-            output.into(),
-            Stage {
-                inputs_sha256,
-                output_sha256: output_sha256.clone(),
-            },
-        );
-        self.finished.save(&self.folder.join(FILE))?;
-        Ok((path, output_sha256))
+        let hashes = StageHashes {
+            inputs_sha256,
+            output_sha256: output_sha256.clone(),
+        };
+        self.finished.stages.insert(output_name.into(), hashes);
+        self.finished.save(&self.folder.join(LEDGER_FILE))?;
+        Ok(StageOutput {
+            path,
+            sha256: output_sha256,
+        })
     }
 }
 
-/// The hash of a file, of a trained model's files, or of a release's manifest if the release still matches it.
+/// Fails if `folder` cannot be written to, or holds files that a run did not put there.
+fn check_usable_for_new_run(folder: &Path) -> Result<(), FormatError> {
+    // A run that was stopped during training has no ledger yet, only an `adapter.training` folder.
+    let is_training_checkpoint = |entry: std::fs::DirEntry| {
+        entry
+            .path()
+            .extension()
+            .is_some_and(|extension| extension == "training")
+    };
+    let has_only_checkpoints = folder
+        .read_dir()
+        .is_ok_and(|entries| entries.flatten().all(is_training_checkpoint));
+    // The staged folder is created only for its checks, and is dropped without being committed.
+    match StagedFolder::new(folder, has_only_checkpoints) {
+        Ok(_) => Ok(()),
+        Err(FormatError::Occupied { .. }) => Err(FormatError::invalid(
+            folder,
+            "it holds files that are not from a run; choose another --out",
+        )),
+        Err(error) => Err(error),
+    }
+}
+
+/// Hashes a stage's output, which is a release, a checkpoint, an adapter or a single file.
 fn content_hash(path: &Path) -> Result<String, FormatError> {
     if path.join(Manifest::FILE).exists() {
-        if Manifest::open(path)?
-            .verify(path)?
-            .iter()
-            .any(|check| check.status != Verdict::Ok)
-        {
-            return Err(FormatError::invalid(
-                path,
-                "the release differs from its manifest",
-            ));
-        }
-        return sha256_files(&[path.join(Manifest::FILE)]);
+        release_hash(path)
+    } else if Checkpoint::has_weights(path) {
+        let checkpoint =
+            Checkpoint::open_folder(path).map_err(|error| FormatError::invalid(path, error))?;
+        let mut files = checkpoint.files();
+        files.push(path.join(DecisionFile::FILE));
+        sha256_files(&files)
+    } else if path.is_dir() {
+        sha256_files(&[
+            path.join(Adapter::WEIGHTS),
+            path.join(AdapterConfig::FILE),
+            path.join(DecisionFile::FILE),
+        ])
+    } else {
+        sha256_files(&[path])
     }
-    if Checkpoint::has_weights(path) {
-        let weights = Checkpoint::open_folder(path)
-            .map_err(|error| FormatError::invalid(path, error))?
-            .files();
-        return sha256_files(&[weights, vec![path.join(DecisionFile::FILE)]].concat());
+}
+
+/// Hashes a release's manifest, after checking that the release's files still match the manifest.
+fn release_hash(folder: &Path) -> Result<String, FormatError> {
+    let checks = Manifest::open(folder)?.verify(folder)?;
+    if checks.iter().any(|check| check.status != FileStatus::Ok) {
+        return Err(FormatError::invalid(
+            folder,
+            "the release differs from its manifest",
+        ));
     }
-    if path.is_dir() {
-        let files = [Adapter::WEIGHTS, AdapterConfig::FILE, DecisionFile::FILE];
-        return sha256_files(&files.map(|file| path.join(file)));
-    }
-    sha256_files(&[path])
+    sha256_files(&[folder.join(Manifest::FILE)])
 }

@@ -1,34 +1,43 @@
+//! `fulmen run`: trains, calibrates, exports and evaluates a model as a recipe specifies, and then
+//! optionally serves the result.
+
+mod datasets;
 mod ledger;
+mod stages;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fulmen_calibrate::{calibrate, evaluate, findings, policies, report};
-use fulmen_data::{Dataset, Reads, Row};
-use fulmen_engine::{Devices, Package, log};
-use fulmen_export::{Plan, Rows};
-use fulmen_formats::stored::Stored;
-use fulmen_formats::{Manifest, sha256_files, write_atomically};
-use fulmen_train::Job;
-use serde_json::{Value, json};
+use fulmen_data::Row;
+use fulmen_engine::{Devices, Package};
+use fulmen_export::ExportPlan;
+use serde_json::json;
 
-use super::serve::ServerArgs;
-use crate::commands;
+use crate::commands::export::ensure_gates_passed;
 use crate::model_args::{DeviceArgs, OverrideArgs};
-use crate::output::{Output, notice};
+use crate::output::{CommandReport, OutputFormat, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
-use ledger::Ledger;
+use crate::server_args::{BaseAndAdapters, ServerArgs};
+use datasets::RunDatasets;
+use ledger::RunLedger;
+use stages::{ModelVersion, RunStages};
+
+/// The request that the `curl` example sends when none of the user's rows is suitable.
+const FALLBACK_REQUEST: &str = concat!(
+    r#"{"state":"Parcel is late.","#,
+    r#""questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#,
+);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunCommand {
     /// A recipe, such as the one that `fulmen init` writes
     recipe: PathBuf,
-    /// The folder for everything that the run makes [default: runs/ and the recipe's name]
+    /// The folder for everything that the run writes [default: runs/NAME, for the recipe NAME.toml]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Then serve the first exported model
+    /// After the run, serve the first exported model
     #[arg(long)]
     serve: bool,
     #[command(flatten)]
@@ -37,234 +46,119 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-/// A model as a stage left it: how to open it, and what identifies it.
-#[derive(Clone)]
-struct Version {
-    model: String,
-    overrides: OverrideArgs,
-    identity: Value,
-}
-
-impl Version {
-    fn made_at((path, hash): (PathBuf, String)) -> Self {
-        Self {
-            model: path.display().to_string(),
-            overrides: OverrideArgs::default(),
-            identity: json!(hash),
-        }
-    }
-
-    fn open(&self) -> Result<Package> {
-        self.overrides.open(&self.model)
-    }
-
-    fn read(
-        &self,
-        ledger: &mut Ledger,
-        output: &str,
-        data: &Dataset,
-        devices: &Devices,
-    ) -> Result<Reads> {
-        let read = |path: &Path| Ok(devices.load(self.open()?)?.read(data)?.save(path)?);
-        Ok(Reads::open(
-            &ledger
-                .stage(output, (&self.identity, &data.sha256), read)?
-                .0,
-        )?)
-    }
-}
-
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
-        let Recipe {
-            model,
-            contract,
-            calibration,
-            data,
-            train: settings,
-            calibrate: fitting,
-            export: formats,
-        } = Recipe::open(&self.recipe)?;
-        let out = self
-            .out
-            .unwrap_or_else(|| Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()));
-        let model = model.with_context(|| {
+impl RunCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let recipe = Recipe::open(&self.recipe)?;
+        let out = self.output_folder();
+        let base_location = recipe.model.with_context(|| {
             format!(
                 "{} names no model; add a `model` key",
                 self.recipe.display()
             )
         })?;
-        let row_args = RowArgs::default().or(&data);
-        let open = |path: Option<PathBuf>| row_args.open_any(path.as_deref());
-        let (train_rows, calibration_rows, test_rows) =
-            (open(data.train)?, open(data.calibration)?, open(data.test)?);
-        let (replay, validation) = (open(data.replay)?, open(data.validation)?);
+        let row_args = RowArgs::default().with_recipe_defaults(&recipe.data);
+        let datasets = RunDatasets::open(&recipe.data, &row_args)?;
 
-        // Whatever can fail quickly is tried before the long stages.
-        let (devices, mut ledger) = (self.device.open()?, Ledger::open(&out)?);
-        self.serve.then(|| self.server.listen()).transpose()?;
+        // Everything that can fail quickly is tried before the long stages.
+        let devices = self.device.open()?;
+        let ledger = RunLedger::open(&out)?;
+        if self.serve {
+            self.server.check_can_listen()?;
+        }
         let overrides = OverrideArgs {
-            contract,
-            calibration,
+            contract: recipe.contract,
+            calibration: recipe.calibration,
             ..Default::default()
         };
-        let package = overrides.open(&model)?;
-        let suit = |rows| row_args.suit_any(rows, &package);
-        let (calibration_rows, test_rows) = (suit(calibration_rows)?, suit(test_rows)?);
-        let train_rows = train_rows
-            .map(|train| {
-                row_args.suit_training(
-                    fulmen_train::Rows {
-                        train,
-                        replay,
-                        validation,
-                    },
-                    &package,
-                )
-            })
-            .transpose()?;
-        let export_rows = Rows {
-            gate: test_rows.as_ref().filter(|_| !formats.gates.is_empty()),
-            calibration: calibration_rows.as_ref(),
-            reference: None,
-        };
-        let plan = Plan::new(&package, &formats, export_rows)?;
-        package
-            .reading_notices()
-            .iter()
-            .chain(&plan.notices)
-            .for_each(notice);
-        package.check_outside(&out)?;
-        plan.check_rows()?;
-        drop(plan);
-        let all_rows = [&test_rows, &calibration_rows].into_iter().flatten();
-        all_rows
-            .clone()
-            .try_for_each(|rows| rows.prompts(&package.prompter).map(drop))?;
-        let example = all_rows
-            .chain(train_rows.iter().map(|rows| &rows.train))
-            .map(|rows| rows.rows[0].clone())
-            .next();
+        let package = overrides.open(&base_location)?;
+        let mut datasets = datasets.filter_for_model(&row_args, &package)?;
+        check_later_stages(&package, &recipe.export, &datasets, &out)?;
+        let example_row = datasets.example_row();
 
-        let base = Version {
-            model,
-            overrides,
-            identity: json!((package.made_from()?, &package.decision)),
+        let base = ModelVersion::base(base_location, overrides, &package)?;
+        let mut stages = RunStages::new(&devices, ledger);
+        let mut model = match datasets.training.take() {
+            Some(training) => stages.train(&base, &package, &recipe.train, training)?,
+            None => base.clone(),
         };
-        let mut tuned = base.clone();
-        if let Some(rows) = train_rows {
-            let hashes = [
-                Some(&rows.train),
-                rows.replay.as_ref(),
-                rows.validation.as_ref(),
-            ]
-            .map(|data| Some(&data?.sha256));
-            let inputs = json!((&base.identity, &package.base.reference, hashes, &settings));
-            tuned = Version::made_at(ledger.stage("adapter", inputs, |path| {
-                let job = Job::new(&package, &settings, rows)?;
-                job.notices().iter().for_each(notice);
-                log(commands::train::train(job, &package, &devices, path, true)?.text());
-                Ok(())
-            })?);
-            crate::interrupts::obey();
+        if let Some(dataset) = &datasets.calibration {
+            model = stages.calibrate(model, recipe.calibrate, dataset)?;
         }
-
-        let (mut result, mut sections) = (json!({"out": out.to_string_lossy()}), Vec::new());
-        if let Some(rows) = &calibration_rows {
-            let reads = tuned.read(&mut ledger, "calibration-reads.jsonl", rows, &devices)?;
-            let findings = findings(&reads);
-            findings.iter().for_each(|finding| notice(&finding.message));
-            match calibrate(&reads, fitting) {
-                Ok((calibration, fits)) => {
-                    let page = report::of_fits(
-                        &reads,
-                        &findings,
-                        &fits,
-                        &policies(&reads, &calibration, &fits),
-                    );
-                    write_atomically(&out.join("calibration.html"), |out| {
-                        out.write_all(page.as_bytes())
-                    })?;
-                    let (path, hash) = ledger.stage("calibration.json", &calibration, |path| {
-                        Ok(calibration.save(path)?)
-                    })?;
-                    (tuned.overrides.calibration, tuned.identity) =
-                        (Some(path), json!((tuned.identity, hash)));
-                    sections.push(format!(
-                        "Temperatures:\n{}",
-                        commands::calibrate::fits(&fits)
-                    ));
-                    result["fits"] = json!(fits);
-                }
-                Err(error) => notice(format!("{error}; the temperatures stay as they are")),
-            }
-        }
-
-        let write = |path: &Path| {
-            let mut package = tuned.open()?;
-            let ops = commands::export::place(
-                &devices,
-                &mut package,
-                export_rows.gate.or(export_rows.calibration).is_some(),
-            )?;
-            Ok(Plan::new(&package, &formats, export_rows)?
-                .write(path, true, &ops)
-                .map(drop)?)
-        };
-        let files = sha256_files(&Vec::from_iter(
-            [&formats.imatrix, &formats.card].into_iter().flatten(),
-        ))?;
-        let rows =
-            [export_rows.gate, export_rows.calibration].map(|rows| rows.map(|rows| &rows.sha256));
-        let (release, hash) =
-            ledger.stage("release", (&tuned.identity, &formats, files, rows), write)?;
-        let manifest = Manifest::open(&release)?;
-        sections.push(format!(
-            "Release:\n{}",
-            commands::export::report(&manifest, &release)
-        ));
-        result["manifest"] = json!(manifest);
-        if let Err(failure) = commands::export::require_gates(&manifest) {
-            output.show(&result, sections.join("\n\n"))?;
+        let release =
+            stages.export(&model, &recipe.export, datasets.export_rows(&recipe.export))?;
+        if let Err(failure) = ensure_gates_passed(&release.manifest) {
+            output.show_report(&stages.result)?;
             return Err(failure);
         }
-        let released = Version::made_at((release, hash));
-
-        if let Some(rows) = &test_rows {
-            let before =
-                evaluate(&base.read(&mut ledger, "test-reads-before.jsonl", rows, &devices)?);
-            let after =
-                evaluate(&released.read(&mut ledger, "test-reads-after.jsonl", rows, &devices)?);
-            let (target, scores) = (
-                &manifest.artifacts[0].target,
-                commands::eval::by_type(&[&before, &after]),
-            );
-            sections.push(format!(
-                "Test rows, base model -> {target} release:\n{scores}"
-            ));
-            (result["before"], result["after"]) = (json!(before), json!(after));
+        if let Some(dataset) = &datasets.test {
+            stages.evaluate(&base, &release, dataset)?;
         }
 
-        if !self.serve {
-            return output.show(&result, sections.join("\n\n"));
+        let result = stages.result;
+        if self.serve {
+            self.serve_release(&release.model, devices, example_row, result, output)
+        } else {
+            output.show_report(&result)
         }
-        let (package, listener) = (released.open()?, self.server.listen()?);
-        let curl = curl_line(listener.local_addr()?, example.as_ref());
-        sections.push(format!("Try it:\n{curl}\n"));
-        result["curl"] = json!(curl);
-        output.show(&result, sections.join("\n\n"))?;
-        self.server
-            .serve(listener, devices, move || Ok((package, Vec::new())))
+    }
+
+    fn output_folder(&self) -> PathBuf {
+        match &self.out {
+            Some(out) => out.clone(),
+            None => Path::new("runs").join(self.recipe.file_stem().unwrap_or_default()),
+        }
+    }
+
+    /// Prints the run's result with a `curl` command to try, and then serves the released model.
+    fn serve_release(
+        self,
+        model: &ModelVersion,
+        devices: Devices,
+        example_row: Option<Row>,
+        mut result: CommandReport,
+        output: OutputFormat,
+    ) -> Result<()> {
+        let package = model.open()?;
+        let listener = self.server.listen()?;
+        let curl = curl_command(listener.local_addr()?, example_row.as_ref());
+        result.sections.push(format!("Try it:\n{curl}\n"));
+        result.json["curl"] = json!(curl);
+        output.show_report(&result)?;
+        self.server.serve(listener, devices, move || {
+            Ok(BaseAndAdapters {
+                base: package,
+                adapters: Vec::new(),
+            })
+        })
     }
 }
 
-/// A shell command that asks the server about one of the user's own rows.
-fn curl_line(address: SocketAddr, row: Option<&Row>) -> String {
-    let plain = r#"{"state":"Parcel is late.","questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#;
+/// Checks on the base model that the stages after training can succeed, and prints their notices.
+fn check_later_stages(
+    package: &Package,
+    export_settings: &fulmen_export::ExportSettings,
+    datasets: &RunDatasets,
+    out: &Path,
+) -> Result<()> {
+    let plan = ExportPlan::new(
+        package,
+        export_settings,
+        datasets.export_rows(export_settings),
+    )?;
+    notices(package.reading_notices());
+    notices(&plan.notices);
+    package.check_outside(out)?;
+    plan.check_rows()?;
+    datasets.check_prompts(package)
+}
+
+/// Returns a shell command that sends `row` to the server. A row with images is not used.
+fn curl_command(address: SocketAddr, row: Option<&Row>) -> String {
     let body = row
         .filter(|row| row.request.images.is_empty())
         .and_then(|row| row.request.to_body().ok())
-        .unwrap_or(plain.into())
-        .replace('\'', r"'\''");
+        .unwrap_or_else(|| FALLBACK_REQUEST.to_owned());
+    // Inside single quotes, a shell needs each `'` written as `'\''`.
+    let body = body.replace('\'', r"'\''");
     format!("curl http://{address}/v1/systemone -H 'Content-Type: application/json' -d '{body}'")
 }

@@ -1,54 +1,60 @@
+//! `fulmen train`: fine-tunes a model on labelled rows, and writes an adapter or a checkpoint.
+
 mod flags;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_calibrate::evaluate;
+use fulmen_calibrate::{Evaluation, evaluate};
+use fulmen_data::Dataset;
 use fulmen_decision::ProfileChoice;
 use fulmen_engine::{Devices, Package};
 use fulmen_export::write_checkpoint;
 use fulmen_formats::text;
-use fulmen_train::{Estimate, Job, Method, Rows, Summary};
+use fulmen_train::{TrainingData, TrainingEstimate, TrainingJob, TrainingMethod, TrainingSummary};
+use indicatif::HumanDuration;
 use serde_json::json;
 
-use super::eval;
+use crate::commands::eval::metrics_by_type_table;
 use crate::interrupts;
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
-use crate::output::{Output, notice};
-use crate::profile_args::give_flag;
-use crate::recipe::Recipe;
+use crate::output::{CommandReport, OutputFormat, notices};
+use crate::profile_args::set_from_flag;
+use crate::recipe::{DataFiles, Recipe};
 use crate::row_args::{DATA_HELP, RowArgs};
 
 #[derive(clap::Args)]
 #[command(mut_arg("calibration", |arg| arg.hide(true)))]
-pub struct Args {
-    /// A recipe for the model, data and settings; flags win over it
+pub struct TrainCommand {
+    /// A recipe with the model, the data and the settings. Flags override its values
     recipe: Option<PathBuf>,
     #[arg(long, help = MODEL_HELP, required_unless_present = "recipe")]
     model: Option<String>,
     #[arg(long, value_name = "FILE", help = DATA_HELP, required_unless_present = "recipe")]
     data: Option<PathBuf>,
-    /// The folder to write. An unfinished run is kept beside it, in DIR.training
+    /// The folder to write. The checkpoint of an unfinished run is kept beside it, in DIR.training
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// Replace files of the same names in a folder that is not empty, and an unfinished run with other inputs
+    /// Replace files of the same names in a folder that is not empty, and discard an unfinished run
+    /// that had other inputs
     #[arg(long)]
     overwrite: bool,
     /// Labelled rows to score at intervals; the step with the lowest NLL is kept
     #[arg(long, value_name = "FILE")]
     validation: Option<PathBuf>,
-    /// Earlier training rows to mix in, so that the model keeps what it knew
+    /// Earlier training rows to mix in, so that the model does not forget them
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
-    /// How a row that is too long is cut: bm25, headtail or none [default: as the model is served]
+    /// How a record that is too long is shortened: bm25, headtail or none [default: the same as
+    /// when the model is served]
     #[arg(long)]
     selector: Option<String>,
-    /// Check the rows and settings, and estimate the memory and the time
+    /// Check the rows and settings, and estimate the memory and the time, without training
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    rows: RowArgs,
+    row_args: RowArgs,
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
@@ -57,99 +63,89 @@ pub struct Args {
     settings: flags::Flags,
 }
 
-impl Args {
-    pub fn run(self, output: Output) -> Result<()> {
+impl TrainCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
         ensure!(
             self.overrides.calibration.is_none(),
             "training is at temperature 1; leave out --calibration"
         );
-        let recipe = self
-            .recipe
-            .as_deref()
-            .map(Recipe::open)
-            .transpose()?
-            .unwrap_or_default();
-        let settings = self.settings.or(recipe.train);
+        let recipe = Recipe::open_or_default(self.recipe.as_deref())?;
         let model = self
             .model
+            .clone()
             .or(recipe.model)
             .context("the recipe names no model; pass --model")?;
-        let row_args = self.rows.or(&recipe.data);
-        let rows = Rows {
-            train: row_args.open(
-                &self
-                    .data
-                    .or(recipe.data.train)
-                    .context("the recipe has no data.train; pass --data")?,
-            )?,
-            replay: row_args.open_any(self.replay.or(recipe.data.replay).as_deref())?,
-            validation: row_args.open_any(self.validation.or(recipe.data.validation).as_deref())?,
-        };
-        let (devices, context, mut profile) = (
-            self.device.open()?,
-            self.overrides.context,
-            ProfileChoice::default(),
-        );
-        self.selector
-            .iter()
-            .try_for_each(|selector| give_flag(&mut profile, "selector", selector))?;
-        let package = OverrideArgs {
-            contract: self.overrides.contract.or(recipe.contract),
-            ..self.overrides
-        }
-        .open_under(profile, &model)?;
-        package.notices.iter().for_each(notice);
-        let rows = row_args.suit_training(rows, &package)?;
-        let (validation, job) = (
-            rows.validation.clone(),
-            Job::new(&package, &settings, rows)?,
-        );
-        job.notices().iter().for_each(notice);
-        let Some(out) = self.out.filter(|_| !self.dry_run) else {
-            let estimate = job.estimate(&devices.all[0]);
-            return output.show(&estimate, describe(&estimate));
+        let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
+        let datasets = self.open_datasets(&row_args, &recipe.data)?;
+        let devices = self.device.open()?;
+        let package = self.open_model(&model, recipe.contract)?;
+        let datasets = row_args.filter_for_training(datasets, &package)?;
+
+        let settings = self.settings.apply_to(recipe.train);
+        let validation_rows = datasets.validation.clone();
+        let job = TrainingJob::new(&package, &settings, datasets)?;
+        notices(job.notices());
+        let out = match &self.out {
+            Some(out) if !self.dry_run => out,
+            _ => {
+                let estimate = job.estimate(&devices.all[0]);
+                return output.show(&estimate, describe_estimate(&estimate));
+            }
         };
 
-        let summary = train(job, &package, &devices, &out, self.overwrite)?;
-        let (mut result, kind) = (
-            json!(summary),
-            if settings.method == Method::Full {
-                "checkpoint"
-            } else {
-                "adapter"
-            },
-        );
-        let mut text = format!(
-            "{}\nwrote the {kind} to {}, with its curves in training.html",
-            summary.text(),
-            out.display()
-        );
-        if let Some(rows) = validation {
-            let trained = OverrideArgs {
-                context,
-                ..Default::default()
-            }
-            .open(&out.to_string_lossy())?;
-            let evaluation = evaluate(&devices.load(trained)?.read(&rows)?);
-            text = format!("{text}\n\n{}", eval::by_type(&[&evaluation]));
-            result["validation"] = json!(evaluation);
+        let summary = run_training(job, &package, &devices, out, self.overwrite)?;
+        let mut result = CommandReport::new(json!(summary));
+        result
+            .sections
+            .push(describe_summary(&summary, settings.method, out));
+        if let Some(rows) = &validation_rows {
+            let evaluation = evaluate_trained_model(out, &self.overrides, &devices, rows)?;
+            result.sections.push(metrics_by_type_table(&[&evaluation]));
+            result.json["validation"] = json!(evaluation);
         }
-        output.show(&result, text)
+        output.show_report(&result)
+    }
+
+    /// Loads the training, replay and validation rows that the flags name, or else the recipe.
+    fn open_datasets(&self, row_args: &RowArgs, recipe: &DataFiles) -> Result<TrainingData> {
+        let train_path = self.data.as_deref().or(recipe.train.as_deref());
+        let train_path = train_path.context("the recipe has no data.train; pass --data")?;
+        let replay_path = self.replay.as_deref().or(recipe.replay.as_deref());
+        let validation_path = self.validation.as_deref().or(recipe.validation.as_deref());
+        Ok(TrainingData {
+            train: row_args.open(train_path)?,
+            replay: row_args.open_optional(replay_path)?,
+            validation: row_args.open_optional(validation_path)?,
+        })
+    }
+
+    /// Opens the model that is to be trained, and prints its notices.
+    fn open_model(&self, model: &str, recipe_contract: Option<String>) -> Result<Package> {
+        let mut profile = ProfileChoice::default();
+        if let Some(selector) = &self.selector {
+            set_from_flag(&mut profile, "selector", selector)?;
+        }
+        let mut overrides = self.overrides.clone();
+        overrides.contract = overrides.contract.or(recipe_contract);
+        let package = overrides.open_with_profile(model, profile)?;
+        notices(&package.notices);
+        Ok(package)
     }
 }
 
-/// Runs a job until it ends or is interrupted.
-pub fn train(
-    job: Job,
+/// Runs a training job, and writes its result to `folder`. On Ctrl-C or SIGTERM, the job saves a
+/// checkpoint and returns an error.
+pub fn run_training(
+    job: TrainingJob,
     package: &Package,
     devices: &Devices,
     folder: &Path,
     overwrite: bool,
-) -> Result<Summary> {
-    let summary = interrupts::deferred(|is_stopped| {
+) -> Result<TrainingSummary> {
+    let summary = interrupts::with_deferred_signal(|is_stopped| {
         job.run(
             devices,
-            &fulmen_train::Output {
+            &fulmen_train::TrainingOutput {
                 folder,
                 overwrite,
                 is_stopped,
@@ -157,12 +153,42 @@ pub fn train(
             },
         )
     })?;
-    summary.warnings.iter().for_each(notice);
+    notices(&summary.warnings);
     Ok(summary)
 }
 
-fn describe(estimate: &Estimate) -> String {
-    let Estimate {
+/// Opens the trained model from `folder`, as a user would, and scores it on `rows`. Of the training
+/// run's overrides, only `--context` applies.
+fn evaluate_trained_model(
+    folder: &Path,
+    training_overrides: &OverrideArgs,
+    devices: &Devices,
+    rows: &Dataset,
+) -> Result<Evaluation> {
+    let overrides = OverrideArgs {
+        context: training_overrides.context,
+        ..Default::default()
+    };
+    let package = overrides.open(&folder.to_string_lossy())?;
+    let reads = devices.load(package)?.read(rows)?;
+    Ok(evaluate(&reads))
+}
+
+fn describe_summary(summary: &TrainingSummary, method: TrainingMethod, folder: &Path) -> String {
+    let output_kind = if method == TrainingMethod::Full {
+        "checkpoint"
+    } else {
+        "adapter"
+    };
+    format!(
+        "{}\nwrote the {output_kind} to {}, with its curves in training.html",
+        summary.text(),
+        folder.display()
+    )
+}
+
+fn describe_estimate(estimate: &TrainingEstimate) -> String {
+    let TrainingEstimate {
         questions,
         steps,
         tokens,
@@ -170,22 +196,23 @@ fn describe(estimate: &Estimate) -> String {
         largest_pass_tokens,
         ..
     } = estimate;
+    let memory = text::size(estimate.memory_bytes as u64);
     let recomputation = if estimate.recomputes {
         ", with recomputation"
     } else {
         ""
     };
-    let time = estimate
-        .seconds
-        .map_or("not known on this device".into(), |seconds| {
-            format!(
-                "about {}, without validation",
-                indicatif::HumanDuration(Duration::from_secs_f64(seconds))
-            )
-        });
+    let time = match estimate.seconds {
+        Some(seconds) => {
+            let duration = HumanDuration(Duration::from_secs_f64(seconds));
+            format!("about {duration}, without validation")
+        }
+        None => "not known on this device".to_owned(),
+    };
     format!(
-        "{questions} questions, {steps} steps, {tokens} tokens; {trained_parameters} parameters are trained\n\
-         memory: about {}, for a pass of {largest_pass_tokens} tokens{recomputation}\ntime: {time}",
-        text::size(estimate.memory_bytes as u64)
+        "{questions} questions, {steps} steps, {tokens} tokens; \
+         {trained_parameters} parameters are trained\n\
+         memory: about {memory}, for a pass of {largest_pass_tokens} tokens{recomputation}\n\
+         time: {time}"
     )
 }

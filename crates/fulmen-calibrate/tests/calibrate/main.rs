@@ -1,0 +1,3 @@
+//! Tests of `fulmen-calibrate` as a library. They need no model, so they build without Burn.
+
+mod simulation;

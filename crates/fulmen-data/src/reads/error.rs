@@ -1,0 +1,89 @@
+//! What can be wrong with one read, wherever it comes from.
+
+use crate::files::LineSyntaxError;
+use crate::rows::LabelError;
+
+/// The form of a line in the file of labels for a server's log.
+pub(super) const LABELS_LINE_FORMAT: &str =
+    "{\"id\": a request's id, \"labels\": {each question's id: its answer}}";
+
+/// Why a line of a file, or a server's response, gives no valid read.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ReadError {
+    #[error(transparent)]
+    Syntax(#[from] LineSyntaxError),
+    #[error(transparent)]
+    Label(#[from] LabelError),
+
+    // The checks of every read.
+    #[error(
+        "\"logits\" must have one single-precision number for each of the {option_count} options"
+    )]
+    InvalidLogits { option_count: usize },
+    #[error("a yes/no question must have two options")]
+    YesNoOptionCount,
+    #[error("\"gold\" must be the index of one of the {option_count} options")]
+    GoldOutOfRange { option_count: usize },
+    #[error("\"target\" must have a probability for each option, summing to 1")]
+    InvalidTarget,
+    #[error("\"scale\" must be logits or level_odds")]
+    InvalidScale,
+    #[error("a box's edges and probabilities must be from 0 to 1, and \"gold\" must have an area")]
+    InvalidBox,
+
+    // Probabilities in place of logits.
+    #[error("an option has no probability")]
+    MissingProbability,
+    #[error("a probability is not from 0 to 1")]
+    ProbabilityOutOfRange,
+    #[error("the probabilities add up to {total:.3}, and not to 1")]
+    NotNormalized { total: f64 },
+
+    // Other tools' records of logits or probabilities.
+    #[error("it has no \"logits\", \"probs\" or \"level_logits\"")]
+    MissingNumbers,
+    #[error("\"type\" is missing; give choice, noul or score")]
+    MissingType,
+    #[error("the type {name:?} is unknown; use choice, noul or score")]
+    UnknownType { name: String },
+    #[error("\"level_logits\" must hold a [no, yes] pair for each level")]
+    InvalidLevelLogits,
+    #[error("\"options\" must have a different name for each of the {number_count} numbers")]
+    InvalidOptionNames { number_count: usize },
+    #[error("a score's levels must be numbered from 0 to {last_level} without a gap")]
+    MisnumberedLevels { last_level: usize },
+    #[error("an option has no logit")]
+    MissingLogit,
+    #[error("\"gold\" is missing; give the right option's index")]
+    MissingGold,
+    #[error("the mode {name:?} is unknown; use causal or bidirectional")]
+    UnknownAttentionMode { name: String },
+
+    // A server's response.
+    #[error("the response has no \"answers\"")]
+    MissingAnswers,
+    #[error("question {question:?}: {cause}")]
+    InQuestion { question: String, cause: Box<Self> },
+    #[error("it has no answer")]
+    Unanswered,
+    #[error("its answer has no probabilities")]
+    AnswerWithoutProbabilities,
+    #[error("question {question:?}: its answer is not a box: {cause}")]
+    NotABox {
+        question: String,
+        cause: serde_json::Error,
+    },
+
+    // Joining a benchmark's results, or a server's log, to labels.
+    #[error("it has no \"task_id\", \"run_id\" or \"id\"")]
+    MissingResultId,
+    #[error("no item has its id; name every file of items after --data")]
+    UnknownItem,
+    #[error("an earlier item has its id, so results cannot be joined to it")]
+    DuplicateItem,
+    #[error("expected {}", LABELS_LINE_FORMAT)]
+    InvalidLabelsLine,
+    #[error("the id {id:?} has labels on an earlier line too")]
+    DuplicateLabels { id: String },
+}

@@ -1,0 +1,232 @@
+//! One read: a model's raw label logits for one question, with the right answer.
+
+use fulmen_decision::{AttentionMode, Calibration, LogitCalibrator, QuestionType, log_softmax};
+use serde::{Deserialize, Serialize};
+
+use super::error::ReadError;
+use crate::rows::{Gold, Row, Tier, question_fingerprint};
+
+/// How far the sum of a stored soft label may be from 1.
+const TARGET_SUM_TOLERANCE: f64 = 1e-3;
+
+/// Lets serde skip the fields that have their default value.
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// What the numbers in [`Read::logits`] mean.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogitScale {
+    /// Logits, whose softmax is the answer.
+    #[default]
+    Logits,
+    /// Each level of a score was asked as a yes/no question, and its number is the log-odds of yes.
+    LevelOdds,
+    /// The probabilities that a server returned. [`Reads::new`](crate::Reads::new) converts them to
+    /// logits once all answers are in, because floors and rounding only show in the whole set.
+    Probabilities,
+}
+
+/// A reason why a read is poor evidence for a temperature fit, ordered from mildest to worst.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flaw {
+    /// Some option's probability was rounded to 0.
+    Rounded,
+    /// The model was trained on this question.
+    TrainedOn,
+    /// The answer is the mean of several reads.
+    Averaged,
+    /// The top probability was rounded to 1.
+    Saturated,
+    /// The server raised the yes/no answer to its floor, the lowest confidence that it reports.
+    Floored,
+}
+
+/// A model's logits for one labelled question. It is one line of a reads file.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Read {
+    /// The row's id.
+    pub id: String,
+    /// The row's group. Reads of one group are not independent of each other.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub group: Option<String>,
+    /// The row's kind of task.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub family: Option<String>,
+    /// The row's JevBench difficulty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tier: Option<Tier>,
+    /// The question's id.
+    pub question: String,
+    /// The question's type.
+    #[serde(rename = "type")]
+    pub kind: QuestionType,
+    /// Whether the prompt was read one-way (causal) or two-way (bidirectional).
+    pub attention_mode: AttentionMode,
+    /// Whether the request had an image.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: bool,
+    /// The keys of the options.
+    pub options: Vec<String>,
+    /// One logit for each option, at temperature 1.
+    pub logits: Vec<f64>,
+    /// What the numbers in `logits` mean.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scale: LogitScale,
+    /// The logits from a prompt that listed the options in reverse, in the order of `options`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reversed: Option<Vec<f64>>,
+    /// The index of the right option.
+    pub gold: usize,
+    /// The soft label, if there is one: a probability for each option.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub target: Option<Vec<f64>>,
+    /// A hash that is equal for the same question about the same record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fingerprint: Option<String>,
+    /// The worst of the read's flaws, if it has any.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub flaw: Option<Flaw>,
+}
+
+impl Read {
+    /// A causal read of a text question, for a row of which only the `id` is known.
+    pub fn new(
+        id: String,
+        question: String,
+        kind: QuestionType,
+        options: Vec<String>,
+        logits: Vec<f64>,
+        gold: Gold,
+    ) -> Self {
+        Self {
+            id,
+            group: None,
+            family: None,
+            tier: None,
+            question,
+            kind,
+            attention_mode: AttentionMode::Causal,
+            image: false,
+            options,
+            logits,
+            scale: LogitScale::Logits,
+            reversed: None,
+            gold: gold.option,
+            target: gold.target,
+            fingerprint: None,
+            flaw: None,
+        }
+    }
+
+    /// The key of the right option.
+    pub fn gold_key(&self) -> &str {
+        &self.options[self.gold]
+    }
+
+    /// The label's probability for the option at index `option`. Without a soft label, it is 1 for
+    /// the right option and 0 for the others.
+    pub fn target_probability(&self, option: usize) -> f64 {
+        match &self.target {
+            Some(target) => target[option],
+            None => f64::from(option == self.gold),
+        }
+    }
+
+    /// The temperature and the yes/no floor that `calibration` gives this read.
+    pub fn calibrator(&self, calibration: &Calibration) -> LogitCalibrator {
+        let temperatures = calibration.for_mode(self.attention_mode);
+        LogitCalibrator::new(temperatures, self.kind, self.options.len(), self.image)
+    }
+
+    /// The temperature that `calibration` gives this read.
+    pub fn temperature(&self, calibration: &Calibration) -> f64 {
+        self.calibrator(calibration).temperature
+    }
+
+    /// The natural log of each option's probability at `temperature`.
+    pub fn log_probabilities(&self, temperature: f64) -> Vec<f64> {
+        if self.scale != LogitScale::LevelOdds {
+            return log_softmax(&self.logits, temperature);
+        }
+        // Each level gets sigmoid(log_odds / T), and the levels are then normalized to sum to 1.
+        let log_sigmoids: Vec<f64> = self
+            .logits
+            .iter()
+            .map(|&log_odds| log_softmax(&[log_odds, 0.0], temperature)[0])
+            .collect();
+        log_softmax(&log_sigmoids, 1.0)
+    }
+
+    /// The index of the option yes, if this is a yes/no question.
+    pub fn yes_index(&self) -> Option<usize> {
+        (self.kind == QuestionType::Noul).then(|| usize::from(self.options[0] == "false"))
+    }
+
+    /// Checks a read that came from a file or a server.
+    pub(super) fn validate(&self) -> Result<(), ReadError> {
+        let option_count = self.options.len();
+        let are_valid_logits = |logits: &[f64]| {
+            logits.len() == option_count
+                && logits
+                    .iter()
+                    .all(|logit| logit.abs() <= f64::from(f32::MAX))
+        };
+        if !are_valid_logits(&self.logits) || !self.reversed.as_deref().is_none_or(are_valid_logits)
+        {
+            return Err(ReadError::InvalidLogits { option_count });
+        }
+        if self.kind == QuestionType::Noul && option_count != 2 {
+            return Err(ReadError::YesNoOptionCount);
+        }
+        if self.gold >= option_count {
+            return Err(ReadError::GoldOutOfRange { option_count });
+        }
+        if let Some(target) = &self.target {
+            let is_distribution = target.len() == option_count
+                && target.iter().all(|&probability| probability >= 0.0)
+                && (target.iter().sum::<f64>() - 1.0).abs() <= TARGET_SUM_TOLERANCE;
+            if !is_distribution {
+                return Err(ReadError::InvalidTarget);
+            }
+        }
+        Ok(())
+    }
+
+    /// Records `flaw`, unless the read already has a worse one.
+    pub(super) fn add_flaw(&mut self, flaw: Flaw) {
+        self.flaw = self.flaw.max(Some(flaw));
+    }
+}
+
+impl Row {
+    /// Combines the question at `index` and its label with the `logits` that a model gave it.
+    pub fn read(&self, index: usize, attention_mode: AttentionMode, logits: Vec<f64>) -> Read {
+        let question = &self.request.questions[index];
+        let gold = &self.golds[index];
+        Read {
+            id: self.id.clone(),
+            group: self.group.clone(),
+            family: self.family.clone(),
+            tier: self.tier,
+            question: question.id.clone(),
+            kind: question.kind,
+            attention_mode,
+            image: !self.request.images.is_empty(),
+            options: question
+                .options
+                .iter()
+                .map(|option| option.key.clone())
+                .collect(),
+            logits,
+            scale: LogitScale::Logits,
+            reversed: None,
+            gold: gold.option,
+            target: gold.target.clone(),
+            fingerprint: Some(question_fingerprint(&self.record_hash, question)),
+            flaw: None,
+        }
+    }
+}

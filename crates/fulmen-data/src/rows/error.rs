@@ -1,0 +1,118 @@
+//! What can be wrong with a label, a row, or a file of shared questions.
+//!
+//! A field that quotes the user's data holds a short excerpt of its JSON.
+
+use fulmen_decision::RequestError;
+use fulmen_decision::json::JsonError;
+
+use crate::files::LineSyntaxError;
+
+/// Why a label or a soft target does not fit its question.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LabelError {
+    #[error("the label {label} must be spelled exactly, as it could be {first:?} or {second:?}")]
+    Ambiguous {
+        label: String,
+        first: String,
+        second: String,
+    },
+    #[error("the label {label} must be one of its options, {options}")]
+    UnknownOption { label: String, options: String },
+    #[error("the label {label} must be true or false")]
+    NotYesOrNo { label: String },
+    #[error("the label {label} must be a level's index, from 0 to {last_level}")]
+    UnknownLevel { label: String, last_level: usize },
+    #[error(
+        "the label {label} must be false, or left, top, right and bottom as fractions from 0 to 1 \
+         that enclose an area"
+    )]
+    InvalidBox { label: String },
+    #[error("{value} is not a number")]
+    NotANumber { value: String },
+    #[error("expected a share for each of its {option_count} options, and found {found}")]
+    WrongShape { option_count: usize, found: String },
+    #[error("its target holds {weight}; use a number from 0")]
+    InvalidWeight { weight: f64 },
+    #[error("its target is all zeros; give some option a share")]
+    ZeroTarget,
+}
+
+/// Why one line of a dataset is not a valid row. Each message follows the line's number.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RowError {
+    #[error(transparent)]
+    Syntax(#[from] LineSyntaxError),
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error("question {question:?}: {cause}")]
+    Label { question: String, cause: LabelError },
+    #[error("this is a model's answer, and not a labelled row; pass the file as --reads")]
+    IsModelOutput,
+    #[error("\"questions\" is missing; put them in the row, or name their file with --questions")]
+    MissingQuestions,
+    #[error("\"labels\" is missing; give each question's answer under its id")]
+    MissingLabels,
+    #[error("\"{key}\" must be an object keyed by question id")]
+    NotKeyedByQuestion { key: &'static str },
+    #[error("an answer is given for {question:?}, which is not one of the row's questions")]
+    UnknownQuestion { question: String },
+    #[error("it has no {column:?}, only {available}; correct the name in the questions' file")]
+    MissingColumn { column: String, available: String },
+    #[error("the template {template:?} has a lone brace; double it")]
+    LoneBrace { template: String },
+    #[error(
+        "question {question:?}: the value {value} is in neither its map nor its left_out; add it \
+         to one"
+    )]
+    UnmappedValue { question: String, value: String },
+    #[error(
+        "question {question:?}: {value} could be an index, or count as the level {level} does; \
+         say which in answers.{question}.map"
+    )]
+    AmbiguousLevel {
+        question: String,
+        value: String,
+        level: String,
+    },
+    #[error("\"state\" in the questions' file must hold columns' names or templates")]
+    InvalidStateSetting,
+    #[error(
+        "no column is called state or text; name the record's columns under \"state\" in the \
+         questions' file"
+    )]
+    NoRecordColumn,
+    #[error("its record is empty; fill it in, or delete the row")]
+    EmptyRecord,
+}
+
+/// Why shared questions cannot be read from their file, or inferred from a table. Each message
+/// follows the file's name.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum QuestionFileError {
+    #[error("neither JSON nor valid YAML: {0}")]
+    Yaml(Box<serde_saphyr::Error>),
+    #[error(transparent)]
+    Json(#[from] JsonError),
+    #[error(transparent)]
+    Question(#[from] RequestError),
+    #[error("expected \"questions\", with each question under its id")]
+    MissingQuestions,
+    #[error("\"{key}\" must be an object keyed by question id")]
+    NotKeyedByQuestion { key: &'static str },
+    #[error("\"images\" must be a column's name, or a list of those")]
+    InvalidImageColumns,
+    #[error("\"answers\" has the key {key:?}; use column, map or left_out")]
+    UnknownAnswerSetting { key: String },
+    #[error("\"answers\" names {question:?}, which is not one of the questions")]
+    UnknownQuestion { question: String },
+    #[error(
+        "each row has its own question; name the columns under \"state\" in a file of --questions"
+    )]
+    QuestionPerRow,
+    #[error(
+        "its labels have {count} different values, which make no choice; name the questions with \
+         --questions"
+    )]
+    UnusableLabelCount { count: usize },
+}

@@ -1,0 +1,5 @@
+//! Tests of `fulmen-data` as a library. They need no model, so they build without Burn.
+
+mod json_rows;
+mod support;
+mod tables;

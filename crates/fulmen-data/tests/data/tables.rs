@@ -1,0 +1,208 @@
+//! Labelled rows in CSV, TSV and Parquet, as spreadsheets and other tools save them.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::*;
+
+const CLEAN_CSV: &str = "\
+    id,text,team,angry,urgency\n\
+    1,\"Late; \"\"very\"\", café\",ship,true,1.25\n\
+    2,\"Two\nlines\",bill,,2\n";
+
+/// The rows of [`CLEAN_CSV`] as a Parquet file.
+fn parquet_fixture(compression: &str) -> Vec<u8> {
+    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
+    fs::read(format!("{fixtures}/calibration/rows-{compression}.parquet")).unwrap()
+}
+
+/// Checks that a file gives the two rows of [`CLEAN_CSV`]. Its name has no extension.
+#[track_caller]
+fn assert_has_the_clean_rows(table: impl AsRef<[u8]>) {
+    let scratch = Scratch::new();
+    let questions = scratch.write("questions.json", QUESTIONS);
+    let dataset = open(&scratch.write("table", table), Some(&questions)).unwrap();
+    let first_answers = json!([[1.0, 0.0], [1.0, 0.0], [0.0, 0.75, 0.25]]);
+    let want = json!([
+        ["1", null, "Late; \"very\", café", first_answers],
+        ["2", null, "Two\nlines", [[0.0, 1.0], [0.0, 0.0, 1.0]]]
+    ]);
+    assert_eq!(rows_as_json(&dataset), want);
+}
+
+#[test]
+fn a_clean_csv_file_is_read_plain_or_gzipped() {
+    assert_has_the_clean_rows(CLEAN_CSV);
+    assert_has_the_clean_rows(gzip(CLEAN_CSV));
+}
+
+/// It has a byte-order mark, a title, empty lines, semicolons, a decimal comma and other casing.
+#[test]
+fn a_german_spreadsheet_reads_like_the_clean_file() {
+    assert_has_the_clean_rows(
+        "\u{feff}Tickets, März;;;;\r\n\
+         ;;;;\r\n\
+         ID;Text;Team;ANGRY;Urgency\r\n\
+         1;\"Late; \"\"very\"\", café\";Ship;TRUE;1,25\r\n\
+         \r\n\
+         ;;;;\r\n\
+         2;\"Two\r\nlines\";BILL ;;High\r\n",
+    );
+}
+
+#[test]
+fn utf_16_with_tabs_and_percentages_reads_like_the_clean_file() {
+    let text = "\u{feff}id\ttext\tteam\tangry\turgency:1\turgency:2\n\
+        1\tLate; \"very\", café\tship\tyes\t75%\t25%\n\
+        2\t\"Two\nlines\"\tbill\t\t\t1";
+    let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_has_the_clean_rows(bytes);
+}
+
+#[test]
+fn parquet_reads_like_the_clean_file_with_each_compression() {
+    assert_has_the_clean_rows(parquet_fixture("snappy"));
+    assert_has_the_clean_rows(parquet_fixture("zstd"));
+    assert_has_the_clean_rows(parquet_fixture("gzip"));
+}
+
+#[test]
+fn damaged_parquet_never_panics_and_any_error_names_the_file() {
+    const MAGIC_BYTES: usize = 4;
+    let scratch = Scratch::new();
+    let questions = scratch.write("questions.json", QUESTIONS);
+    let intact = parquet_fixture("snappy");
+    for offset in (MAGIC_BYTES..intact.len()).step_by(3) {
+        let mut damaged = intact.clone();
+        damaged[offset] ^= 0x55;
+        if let Err(error) = open(&scratch.write("table", damaged), Some(&questions)) {
+            assert!(
+                error.to_string().contains("table"),
+                "byte {offset}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_table_of_text_and_label_needs_no_file_of_questions() {
+    let scratch = Scratch::new();
+    let table = scratch.write(
+        "laya.csv",
+        "Text,Label\nLate.,ship\nFees?,Bill\nFees!,bill\n",
+    );
+    let dataset = open(&table, None).unwrap();
+    let gold_options: Vec<usize> = dataset.rows.iter().map(|row| row.golds[0].option).collect();
+    assert_eq!(gold_options, [1, 0, 0]);
+}
+
+/// Checks that opening `table` fails with `cause` in the message.
+#[track_caller]
+fn assert_refused(table: &str, questions: Option<&str>, cause: &str) {
+    let scratch = Scratch::new();
+    let table = scratch.write("table.csv", table);
+    let questions = questions.map(|text| scratch.write("questions.json", text));
+    let error = open(&table, questions.as_deref()).unwrap_err().to_string();
+    assert!(error.contains(cause), "{error}");
+}
+
+#[test]
+fn a_number_that_could_be_a_level_or_an_index_is_refused() {
+    let digits = r#"{"stars": {"type": "score", "criteria": ["1", "2", "3"]}}"#;
+    let numbered = r#"{"stars": {"type": "score", "criteria": ["1. bad", "2-ok", "3"]}}"#;
+    assert_refused(
+        "text,stars\na,1\n",
+        Some(digits),
+        "line 2: question \"stars\": 1 could be an index, or count as the level \"1\"",
+    );
+    assert_refused("text,stars\na,1.5\n", Some(numbered), "could be an index");
+    assert_refused(
+        "text,stars:1,stars:2\na,1,1\n",
+        Some(digits),
+        "could be an index",
+    );
+}
+
+#[test]
+fn a_question_without_a_column_is_named() {
+    assert_refused(
+        "text,team:ship,angry,urgncy\na,1,no,1\n",
+        Some(QUESTIONS),
+        "no \"urgency\"",
+    );
+    assert_refused("text,team\na,ship\n", Some(QUESTIONS), "no \"angry\"");
+}
+
+#[test]
+fn a_repeated_header_is_refused() {
+    assert_refused(
+        "text,label\na,x\ntext,label\nb,y\n",
+        None,
+        "line 3: it repeats the header",
+    );
+}
+
+#[test]
+fn a_column_with_a_question_for_each_row_is_refused() {
+    assert_refused(
+        "text,question,label\na,b,x\na,c,y\n",
+        None,
+        "its own question",
+    );
+}
+
+#[test]
+fn a_misspelt_key_in_the_file_of_questions_is_named() {
+    let questions = "questions: {q: {type: NOUL}}\nanswers: {q: {colum: q}}";
+    assert_refused("text,q\na,yes\n", Some(questions), "\"colum\"");
+}
+
+const OPTIONS_DIFFERING_IN_CASE: &str = r#"{"kind": {"criteria": {"US": null, "us": null}}}"#;
+
+#[test]
+fn a_label_that_matches_two_options_is_refused() {
+    assert_refused(
+        "text,kind\na,Us\n",
+        Some(OPTIONS_DIFFERING_IN_CASE),
+        "could be \"US\" or \"us\"",
+    );
+}
+
+#[test]
+fn columns_whose_names_differ_only_in_case_are_refused() {
+    assert_refused(
+        "text,kind,Kind\na,us,us\n",
+        Some(OPTIONS_DIFFERING_IN_CASE),
+        "have the same name",
+    );
+}
+
+#[test]
+fn several_columns_that_could_be_the_record_are_refused() {
+    assert_refused(
+        "subject,body,kind\na,b,us\n",
+        Some(OPTIONS_DIFFERING_IN_CASE),
+        "name the record's columns",
+    );
+}
+
+#[test]
+fn a_line_with_more_cells_than_the_header_is_refused() {
+    assert_refused(
+        "text,team,angry,urgency\na,ship,no,1,25\n",
+        Some(QUESTIONS),
+        "line 2: it has 5 cells and the header 4",
+    );
+}
+
+#[test]
+fn a_table_whose_questions_are_unknown_asks_for_them() {
+    assert_refused("body,team\na,ship\n", None, "--questions");
+}
+
+#[test]
+fn an_excel_workbook_is_refused_with_advice() {
+    let zip_signature = "PK\u{3}\u{4}";
+    assert_refused(zip_signature, None, "save it as CSV");
+}

@@ -1,0 +1,144 @@
+//! Recognizes the JSON values that are images, and numbers a request's images as they are found.
+
+use std::path::Path;
+
+use bytes::Bytes;
+use fulmen_image::{Image, is_inline_image};
+use indexmap::IndexMap;
+
+use crate::error::{ImagesError, RequestError};
+use crate::json::{Json, Object};
+use crate::limits::MAX_IMAGES;
+
+/// The keys under which the chat APIs' image objects have their content, in order of precedence.
+const CONTENT_KEYS: [&str; 5] = ["image_url", "image", "source", "url", "data"];
+/// Further keys for the content. They alone do not make an object an image, because a record may
+/// well describe a file by its type and its path.
+const FILE_KEYS: [&str; 2] = ["data_base64", "path"];
+
+/// What a request's images may refer to, outside the request's JSON.
+#[derive(Default)]
+pub struct Attachments<'a> {
+    /// The folder of a dataset file, in which images' paths are looked up. Without a folder, no
+    /// path is opened.
+    pub folder: Option<&'a Path>,
+    /// The files of a multipart body, by name.
+    pub parts: IndexMap<String, Bytes>,
+}
+
+/// The text that replaces an image in the record. `index` is counted from 0.
+pub fn image_placeholder(index: usize) -> String {
+    format!("[image {}]", index + 1)
+}
+
+/// Whether this value of a record is an image. Plain links stay text.
+pub fn is_image(value: &Json) -> bool {
+    if let Some(text) = value.as_str() {
+        return is_inline_image(text);
+    }
+    match value.get("type").and_then(Json::as_str) {
+        Some("image" | "base64") => CONTENT_KEYS.iter().any(|key| value.get(key).is_some()),
+        // An object that has an `image_index` stays text.
+        Some("image_url" | "input_image") => value.get("image_index").is_none(),
+        _ => false,
+    }
+}
+
+/// The string that has an image's data or path. It can be nested, as in
+/// `{"image_url": {"url": "data:..."}}`.
+fn image_content(value: &Json) -> Option<&str> {
+    if let Some(text) = value.as_str() {
+        return Some(text);
+    }
+    let inner = CONTENT_KEYS
+        .iter()
+        .chain(&FILE_KEYS)
+        .find_map(|key| value.get(key))?;
+    image_content(inner)
+}
+
+/// The images of a request that have been found so far.
+pub struct ImageCollector<'a> {
+    pub attachments: Attachments<'a>,
+    pub images: Vec<Image>,
+}
+
+impl ImageCollector<'_> {
+    /// The index that the next image gets. Fails if there is no room for another image.
+    fn next_index(&self) -> Result<usize, ImagesError> {
+        if self.images.len() == MAX_IMAGES {
+            return Err(ImagesError::TooManyForAnyModel);
+        }
+        Ok(self.images.len())
+    }
+
+    /// Adds an image, and returns its placeholder.
+    pub fn add(&mut self, image: Image) -> Result<String, RequestError> {
+        let index = self.next_index()?;
+        self.images.push(image);
+        Ok(image_placeholder(index))
+    }
+
+    /// Adds the image that a JSON value gives, and returns its placeholder.
+    fn add_value(&mut self, value: &Json) -> Result<String, RequestError> {
+        let index = self.next_index()?;
+        let content = image_content(value).ok_or(ImagesError::NoContent { number: index + 1 })?;
+        let image = Image::from_text(content, self.attachments.folder)
+            .map_err(|error| RequestError::image(index, error))?;
+        self.add(image)
+    }
+
+    /// Adds the file `name` of a multipart body.
+    pub fn add_part(&mut self, name: String, bytes: Bytes) -> Result<(), RequestError> {
+        let index = self.next_index()?;
+        let image = Image::from_bytes(bytes).map_err(|error| ImagesError::UnusablePart {
+            number: index + 1,
+            name: Json::String(name).excerpt(),
+            cause: error.into(),
+        })?;
+        self.add(image)?;
+        Ok(())
+    }
+
+    /// Adds the images of a top-level field, which has one image or a list of them.
+    pub fn add_field(&mut self, field: Option<&Json>) -> Result<(), RequestError> {
+        match field {
+            None => {}
+            Some(Json::String(text)) if text.is_empty() => {}
+            Some(Json::Object(entries)) if entries.is_empty() => {}
+            Some(Json::Array(items)) => {
+                for item in items {
+                    self.add_value(item)?;
+                }
+            }
+            Some(value) => {
+                self.add_value(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the images inside `value`, and returns a copy with a placeholder where each stood.
+    pub fn replace_images(&mut self, value: &Json) -> Result<Json, RequestError> {
+        if is_image(value) {
+            return Ok(Json::String(self.add_value(value)?));
+        }
+        match value {
+            Json::Array(items) => {
+                let mut copies = Vec::with_capacity(items.len());
+                for item in items {
+                    copies.push(self.replace_images(item)?);
+                }
+                Ok(Json::Array(copies))
+            }
+            Json::Object(entries) => {
+                let mut copies = Object::with_capacity(entries.len());
+                for (key, item) in entries {
+                    copies.insert(key.clone(), self.replace_images(item)?);
+                }
+                Ok(Json::Object(copies))
+            }
+            other => Ok(other.clone()),
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! One request on its way to a response.
+//!
+//! An [`Inquiry`] never runs the model. It says what it needs, and the engine brings the results:
+//!
+//! 1. [`Inquiry::new`] renders a prompt for each question and chooses the attention mode.
+//! 2. If the request has box questions or asks for reasoning, the engine runs the
+//!    [`Inquiry::generations`] and calls [`Inquiry::finish_generation`].
+//! 3. While there are [`Inquiry::pending`] prompts, the engine reads them and calls
+//!    [`Inquiry::receive_logits`]. There is one round for each [`ReadStage`].
+//! 4. [`Inquiry::respond`] makes the response.
+
+mod read;
+mod respond;
+mod routing;
+mod second_reads;
+
+use std::time::Instant;
+
+pub use read::{QuestionRead, ReadKind};
+
+use crate::answer::ScoreConfidence;
+use crate::attention::{AttentionMode, AttentionReason};
+use crate::box_search::BoxSearch;
+use crate::calibration::{Calibration, Temperatures};
+use crate::error::{RequestError, RequestSettingError};
+use crate::generation::Generation;
+use crate::images::{ImageDecoding, PromptMedia};
+use crate::json::Json;
+use crate::long_record::{FittedPrompt, RecordFitter, ShortenedInput};
+use crate::probabilities::LogitCalibrator;
+use crate::profile::Profile;
+use crate::prompt::{Prompt, ReadState};
+use crate::prompter::Prompter;
+use crate::question::Question;
+use crate::reasoning::{QuestionAnalysis, Reasoner};
+use crate::request::Request;
+use crate::reread::Rereader;
+use crate::usage::Usage;
+
+/// Everything but the calibration that decides how a model's requests are read and answered.
+#[derive(Clone, Debug)]
+pub struct ServingPolicy {
+    /// The `model` of responses.
+    pub model_name: String,
+    /// The serving settings.
+    pub profile: Profile,
+    /// The formula for a score's confidence.
+    pub score_confidence: ScoreConfidence,
+    /// Whether the model's architecture supports two-way attention.
+    pub reads_two_way: bool,
+    /// Present if the profile has re-reads.
+    pub rereader: Option<Rereader>,
+}
+
+/// Which prompts an inquiry wants read next. The stages come in this order, and any may be skipped.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum ReadStage {
+    /// One prompt for each question.
+    FirstReads,
+    /// Further prompts for the questions whose first read was unsure.
+    SecondReads,
+    /// The yes/no prompts about boxes. They have a round of their own, as they are always one-way.
+    BoxChecks,
+    /// Every prompt has been read.
+    Done,
+}
+
+/// A request with its prompts, and the logits that have come back so far.
+#[derive(Clone, Debug)]
+pub struct Inquiry {
+    /// The request. Its record is `null` if every prompt uses a shortened copy instead.
+    pub request: Request,
+    /// The mode in which the questions are read.
+    pub attention_mode: AttentionMode,
+    /// The first reads, in the order of the questions, and then any second reads.
+    pub reads: Vec<QuestionRead>,
+    attention_reason: AttentionReason,
+    media: PromptMedia,
+    /// One search for each box question.
+    box_searches: Vec<BoxSearch>,
+    /// One analysis for each question if the request asks for reasoning, and otherwise none.
+    analyses: Vec<QuestionAnalysis>,
+    is_generating: bool,
+    /// The calibration for `attention_mode`, with the profile's and the request's overrides.
+    temperatures: Temperatures,
+    /// For each question, how its prompt was shortened to fit, if it was.
+    shortened: Vec<Option<ShortenedInput>>,
+    /// The tokens of the first prompts with the record uncut. Their common prefix counts once.
+    billed_tokens: usize,
+    arrived: Instant,
+}
+
+impl Inquiry {
+    /// Renders the first prompts and chooses the attention mode. Before each question it calls
+    /// `is_wanted`, and gives up if the caller has left.
+    pub fn new(
+        mut request: Request,
+        prompter: &Prompter,
+        policy: &ServingPolicy,
+        calibration: &Calibration,
+        arrived: Instant,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Self, RequestError> {
+        let profile = &policy.profile;
+        check_supported(&request, prompter, policy)?;
+        let reasoning = match request.reasoning {
+            Some(max_tokens) => Some((Reasoner::new(prompter)?, max_tokens)),
+            None => None,
+        };
+
+        let mut media = prompter.media(&request.images, ImageDecoding::Immediate)?;
+        let boxes_enabled = profile.boxes.map(|setting| setting.0);
+        let box_searches = BoxSearch::for_request(&request, &media, prompter, boxes_enabled)?;
+        if let Some((reasoner, max_tokens)) = &reasoning {
+            media.reserved_tokens = reasoner.reserved_tokens(*max_tokens)?;
+        }
+
+        let mut fitter = RecordFitter::new(prompter, &request.state, profile, &media)?;
+        let fitted = fit_questions(&mut fitter, &request.questions, is_wanted)?;
+        let billed_tokens = count_billed_tokens(&fitter, &request.questions, &fitted)?;
+        let route = routing::choose_route(&request, prompter, policy, &fitter, &fitted)?;
+
+        let mut analyses = Vec::new();
+        if let Some((reasoner, max_tokens)) = &reasoning {
+            for (question, fitted) in request.questions.iter().zip(&fitted) {
+                analyses.push(reasoner.start(&question.id, &fitted.prompt, *max_tokens)?);
+            }
+        }
+
+        // If no read needs the whole record, it need not take up memory in the server's queue.
+        if fitted.iter().all(|fitted| fitted.shortened.is_some()) {
+            request.state = Json::Null;
+        }
+
+        let calibrated = calibration.for_mode(route.mode).clone();
+        let served = profile.calibration_overrides().apply(calibrated);
+        let temperatures = request.calibration_overrides.apply(served);
+
+        let mut reads = Vec::with_capacity(fitted.len());
+        let mut shortened = Vec::with_capacity(fitted.len());
+        for (question_index, fitted) in fitted.into_iter().enumerate() {
+            reads.push(QuestionRead::new(
+                question_index,
+                ReadKind::First,
+                fitted.prompt,
+            ));
+            shortened.push(fitted.shortened);
+        }
+        Ok(Self {
+            is_generating: !box_searches.is_empty() || !analyses.is_empty(),
+            request,
+            attention_mode: route.mode,
+            reads,
+            attention_reason: route.reason,
+            media,
+            box_searches,
+            analyses,
+            temperatures,
+            shortened,
+            billed_tokens,
+            arrived,
+        })
+    }
+
+    /// Whether boxes or analyses are still to be generated, which takes a forward pass per token.
+    pub fn is_generating(&self) -> bool {
+        self.is_generating
+    }
+
+    /// What must be generated before anything is read. Call
+    /// [`finish_generation`](Self::finish_generation) once that is done.
+    pub fn generations(&mut self) -> Vec<&mut Generation> {
+        if !self.is_generating {
+            return Vec::new();
+        }
+        let boxes = self
+            .box_searches
+            .iter_mut()
+            .map(|search| &mut search.generation);
+        let analyses = self
+            .analyses
+            .iter_mut()
+            .map(|analysis| &mut analysis.generation);
+        boxes.chain(analyses).collect()
+    }
+
+    /// Makes the prompts that depend on what was generated.
+    pub fn finish_generation(&mut self, prompter: &Prompter) -> Result<(), RequestError> {
+        if !self.is_generating {
+            return Ok(());
+        }
+        self.is_generating = false;
+        for (analysis, read) in self.analyses.iter_mut().zip(&mut self.reads) {
+            let question_id = &self.request.questions[read.question_index].id;
+            read.prompt = Reasoner::new(prompter)?.finish(question_id, &read.prompt, analysis)?;
+        }
+        for search in &mut self.box_searches {
+            search.add_tightness_check(prompter)?;
+        }
+        Ok(())
+    }
+
+    /// The stage of the earliest read that is still pending.
+    fn stage(&self) -> ReadStage {
+        let pending_read = self.reads.iter().find(|read| read.state.is_pending());
+        let has_pending_check = self
+            .box_searches
+            .iter()
+            .flat_map(BoxSearch::checks)
+            .any(|check| check.state.is_pending());
+        match pending_read {
+            Some(read) if read.kind == ReadKind::First => ReadStage::FirstReads,
+            Some(_) => ReadStage::SecondReads,
+            None if has_pending_check => ReadStage::BoxChecks,
+            None => ReadStage::Done,
+        }
+    }
+
+    /// The prompts that the model must read next. There are none once the inquiry can be answered.
+    pub fn pending(&self) -> impl Iterator<Item = &Prompt> + Clone {
+        let searches: &[BoxSearch] = if self.stage() == ReadStage::BoxChecks {
+            &self.box_searches
+        } else {
+            &[]
+        };
+        let question_prompts = self
+            .reads
+            .iter()
+            .filter(|read| read.state.is_pending())
+            .map(|read| &read.prompt);
+        let check_prompts = searches
+            .iter()
+            .flat_map(BoxSearch::checks)
+            .filter(|check| check.state.is_pending())
+            .map(|check| &check.prompt);
+        question_prompts.chain(check_prompts)
+    }
+
+    /// The attention mode in which the [`pending`](Self::pending) prompts must be read.
+    pub fn pending_mode(&self) -> AttentionMode {
+        match self.stage() {
+            ReadStage::FirstReads | ReadStage::SecondReads => self.attention_mode,
+            ReadStage::BoxChecks | ReadStage::Done => AttentionMode::Causal,
+        }
+    }
+
+    /// Takes one item of `logits` for each [`pending`](Self::pending) prompt, and leaves the rest
+    /// for other inquiries. After the first reads, it adds the second reads that they call for.
+    pub fn receive_logits(
+        &mut self,
+        logits: &mut impl Iterator<Item = Vec<f32>>,
+        prompter: &Prompter,
+        policy: &ServingPolicy,
+    ) -> Result<(), RequestError> {
+        match self.stage() {
+            ReadStage::FirstReads => {
+                self.complete_pending_reads(logits);
+                // An analysis is about one prompt, and would mislead the model under another.
+                if self.request.reasoning.is_none() {
+                    self.add_second_reads(prompter, policy)?;
+                }
+            }
+            ReadStage::SecondReads => self.complete_pending_reads(logits),
+            ReadStage::BoxChecks => {
+                let checks = self.box_searches.iter_mut().flat_map(BoxSearch::checks_mut);
+                for (check, label_logits) in checks.zip(logits) {
+                    check.state = ReadState::Done(label_logits);
+                }
+            }
+            ReadStage::Done => {}
+        }
+        Ok(())
+    }
+
+    fn complete_pending_reads(&mut self, logits: &mut impl Iterator<Item = Vec<f32>>) {
+        let pending_reads = self.reads.iter_mut().filter(|read| read.state.is_pending());
+        for (read, label_logits) in pending_reads.zip(logits) {
+            read.state = ReadState::Done(label_logits);
+        }
+    }
+
+    fn has_images(&self) -> bool {
+        !self.request.images.is_empty()
+    }
+
+    /// The temperature and the floor for the question at this index.
+    fn calibrator(&self, question_index: usize) -> LogitCalibrator {
+        let question = &self.request.questions[question_index];
+        LogitCalibrator::new(
+            &self.temperatures,
+            question.kind,
+            question.options.len(),
+            self.has_images(),
+        )
+    }
+
+    /// The probabilities of a finished read in the request's order of options, before any floor.
+    fn probabilities(&self, read: &QuestionRead) -> Vec<f64> {
+        self.calibrator(read.question_index)
+            .softmax(&read.option_logits())
+    }
+}
+
+/// Refuses what this model cannot do, before any work is spent on the request.
+fn check_supported(
+    request: &Request,
+    prompter: &Prompter,
+    policy: &ServingPolicy,
+) -> Result<(), RequestError> {
+    if request.attention_mode == Some(AttentionMode::Bidirectional) && !policy.reads_two_way {
+        return Err(RequestSettingError::TwoWayNotServed.into());
+    }
+    for question in &request.questions {
+        prompter.check_option_count(question)?;
+    }
+    let is_text_only = request.images.is_empty() && request.boxes.is_empty();
+    if request.reasoning.is_some() && !is_text_only {
+        return Err(RequestSettingError::ReasoningWithImages.into());
+    }
+    Ok(())
+}
+
+/// Makes the first prompt of each question, with as much of the record as fits.
+fn fit_questions(
+    fitter: &mut RecordFitter,
+    questions: &[Question],
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<Vec<FittedPrompt>, RequestError> {
+    let mut prompts = Vec::with_capacity(questions.len());
+    let mut total_tokens = 0;
+    for question in questions {
+        if !is_wanted() {
+            return Err(RequestError::Abandoned);
+        }
+        let fitted = fitter.fit(question)?;
+        total_tokens += fitted.prompt.token_ids.len();
+        RequestError::check_total_tokens(total_tokens)?;
+        prompts.push(fitted);
+    }
+    Ok(prompts)
+}
+
+/// A request is billed for its whole record, even if its prompts were shortened.
+fn count_billed_tokens(
+    fitter: &RecordFitter,
+    questions: &[Question],
+    fitted: &[FittedPrompt],
+) -> Result<usize, RequestError> {
+    if fitted.iter().any(|fitted| fitted.shortened.is_some()) {
+        return fitter
+            .count_uncut_tokens(questions)
+            .map_err(RequestError::malformed);
+    }
+    let sequences = fitted
+        .iter()
+        .map(|fitted| fitted.prompt.token_ids.as_slice());
+    Ok(Usage::sharing_a_prefix(sequences))
+}

@@ -1,0 +1,143 @@
+//! Reads a question from a request's JSON, and writes it back.
+
+use crate::error::QuestionError;
+use crate::json::{Json, Object};
+use crate::question::{AnswerOption, BoxQuestion, Question, QuestionType};
+
+/// The `type` of a box question.
+const BOX_TYPE: &str = "box";
+
+impl Question {
+    pub(super) fn from_json(id: &str, question: &Json) -> Result<Self, QuestionError> {
+        let fields = question.as_object().ok_or(QuestionError::NotAnObject)?;
+        let kind = match question.get("type") {
+            None => QuestionType::Choice,
+            Some(name) => name
+                .as_str()
+                .and_then(QuestionType::from_name)
+                .ok_or_else(|| QuestionError::UnknownType {
+                    found: name.excerpt(),
+                })?,
+        };
+        let criteria = question.get("criteria");
+        let options = match kind {
+            QuestionType::Choice => choice_options(criteria)?,
+            QuestionType::Noul => noul_options(criteria)?,
+            QuestionType::Score => score_options(criteria)?,
+        };
+        // A threshold that is not a probability is ignored.
+        let threshold = question
+            .get("threshold")
+            .or(question.get("noul_threshold"))
+            .and_then(Json::as_f64)
+            .filter(|threshold| (0.0..=1.0).contains(threshold));
+        // `Json::get` would drop an explicit `null`, which reaches the prompt.
+        let instructions = fields.get("instructions").cloned();
+        Ok(Self {
+            id: id.to_owned(),
+            kind,
+            instructions,
+            options,
+            threshold,
+        })
+    }
+
+    pub(super) fn to_json(&self) -> Json {
+        let mut fields = Object::new();
+        fields.insert("type".to_owned(), Json::String(self.kind.name().to_owned()));
+        if let Some(instructions) = &self.instructions {
+            fields.insert("instructions".to_owned(), instructions.clone());
+        }
+        if let Some(criteria) = self.criteria() {
+            fields.insert("criteria".to_owned(), criteria);
+        }
+        Json::Object(fields)
+    }
+
+    /// The options as a request gives them. A yes/no question without descriptions gives none.
+    fn criteria(&self) -> Option<Json> {
+        let has_description = self
+            .options
+            .iter()
+            .any(|option| option.description != Json::Null);
+        match self.kind {
+            QuestionType::Noul if !has_description => None,
+            QuestionType::Noul | QuestionType::Choice => {
+                let entries = self
+                    .options
+                    .iter()
+                    .map(|option| (option.key.clone(), option.description.clone()));
+                Some(Json::Object(entries.collect()))
+            }
+            QuestionType::Score => {
+                let levels = self.options.iter().map(|level| level.description.clone());
+                Some(Json::Array(levels.collect()))
+            }
+        }
+    }
+}
+
+fn choice_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, QuestionError> {
+    let descriptions = match criteria {
+        Some(Json::Object(descriptions)) if !descriptions.is_empty() => descriptions,
+        _ => return Err(QuestionError::InvalidChoiceCriteria),
+    };
+    let options = descriptions.iter().map(|(name, description)| AnswerOption {
+        key: name.clone(),
+        description: description.clone(),
+    });
+    Ok(options.collect())
+}
+
+fn score_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, QuestionError> {
+    let levels = match criteria {
+        Some(Json::Array(levels)) if !levels.is_empty() => levels,
+        _ => return Err(QuestionError::InvalidScoreCriteria),
+    };
+    let options = levels
+        .iter()
+        .enumerate()
+        .map(|(index, level)| AnswerOption {
+            key: index.to_string(),
+            description: level.clone(),
+        });
+    Ok(options.collect())
+}
+
+fn noul_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, QuestionError> {
+    let descriptions = match criteria {
+        None => None,
+        Some(Json::Object(descriptions)) => Some(descriptions),
+        Some(_) => return Err(QuestionError::InvalidNoulCriteria),
+    };
+    let option = |key: &str, alias: &str| {
+        let description = descriptions.and_then(|given| given.get(key).or(given.get(alias)));
+        AnswerOption {
+            key: key.to_owned(),
+            description: description.cloned().unwrap_or(Json::Null),
+        }
+    };
+    Ok(vec![option("true", "yes"), option("false", "no")])
+}
+
+impl BoxQuestion {
+    /// Whether this entry of a request's `questions` is a box question.
+    pub(super) fn is_box(question: &Json) -> bool {
+        question.get("type").and_then(Json::as_str) == Some(BOX_TYPE)
+    }
+
+    pub(super) fn from_json(id: &str, question: &Json) -> Self {
+        let instructions = question.get("instructions").cloned();
+        Self {
+            id: id.to_owned(),
+            instructions: instructions.unwrap_or(Json::String(String::new())),
+        }
+    }
+
+    pub(super) fn to_json(&self) -> Json {
+        let mut fields = Object::new();
+        fields.insert("type".to_owned(), Json::String(BOX_TYPE.to_owned()));
+        fields.insert("instructions".to_owned(), self.instructions.clone());
+        Json::Object(fields)
+    }
+}

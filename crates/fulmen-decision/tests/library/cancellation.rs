@@ -1,0 +1,67 @@
+//! Rendering a request's prompts stops once its caller has left.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use fulmen_decision::{
+    Calibration, Contract, Inquiry, Profile, Prompter, Request, RequestError, ScoreConfidence,
+    ServingPolicy, Tokenizer,
+};
+use serde_json::{Map, Value, json};
+
+use crate::read_fixture;
+
+const QUESTION_COUNT: usize = 8;
+
+/// Renders a request with `QUESTION_COUNT` yes/no questions.
+fn render(is_wanted: &dyn Fn() -> bool) -> Result<Inquiry, RequestError> {
+    let contract = Contract::open(Contract::LIGHTNING_4B).unwrap();
+    let tokenizer = Tokenizer::from_json(&read_fixture("qwen3_5/tokenizer.json")).unwrap();
+    let prompter = Prompter::new(contract, tokenizer, 4096).unwrap();
+    let policy = ServingPolicy {
+        model_name: "tiny".into(),
+        profile: Profile::default(),
+        score_confidence: ScoreConfidence::Top,
+        reads_two_way: false,
+        rereader: None,
+    };
+    let questions: Map<String, Value> = (0..QUESTION_COUNT)
+        .map(|index| (index.to_string(), json!({"type": "noul"})))
+        .collect();
+    let body = json!({"state": "The parcel is late.", "questions": questions});
+    let request = Request::parse(&body.to_string()).unwrap();
+    Inquiry::new(
+        request,
+        &prompter,
+        &policy,
+        &Calibration::default(),
+        Instant::now(),
+        is_wanted,
+    )
+}
+
+#[test]
+fn rendering_checks_for_the_caller_once_for_each_question() {
+    let checks = Cell::new(0);
+    let always_wanted = || {
+        checks.set(checks.get() + 1);
+        true
+    };
+    let inquiry = render(&always_wanted).unwrap();
+    assert_eq!(inquiry.reads.len(), QUESTION_COUNT);
+    assert_eq!(checks.get(), QUESTION_COUNT);
+}
+
+#[test]
+fn rendering_stops_at_the_first_check_after_the_caller_has_left() {
+    for successful_checks in 0..QUESTION_COUNT {
+        let checks = Cell::new(0);
+        let is_wanted = || {
+            checks.set(checks.get() + 1);
+            checks.get() <= successful_checks
+        };
+        let result = render(&is_wanted);
+        assert!(matches!(result, Err(RequestError::Abandoned)), "{result:?}");
+        assert_eq!(checks.get(), successful_checks + 1);
+    }
+}

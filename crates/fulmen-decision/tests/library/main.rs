@@ -1,0 +1,11 @@
+//! Tests of this crate's public API. They run no model, so they need no Burn.
+
+mod answers;
+mod cancellation;
+mod text;
+
+/// The content of a file in the repository's `tests/fixtures`.
+fn read_fixture(name: &str) -> String {
+    let crate_folder = env!("CARGO_MANIFEST_DIR");
+    std::fs::read_to_string(format!("{crate_folder}/../../tests/fixtures/{name}")).unwrap()
+}

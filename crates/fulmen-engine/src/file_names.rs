@@ -1,0 +1,14 @@
+//! Recognizes the kinds of files that come with a model by their names.
+
+/// Whether this is a licence or notice file. Licences often require that such files are
+/// distributed with the weights.
+pub(crate) fn is_legal_text(file_name: &str) -> bool {
+    ["LICENSE", "LICENCE", "NOTICE"]
+        .iter()
+        .any(|prefix| file_name.starts_with(prefix))
+}
+
+/// Whether this is an `mmproj` file, in which llama.cpp keeps a model's vision tower.
+pub(crate) fn is_mmproj(file_name: &str) -> bool {
+    file_name.ends_with(".gguf") && file_name.to_lowercase().contains("mmproj")
+}

@@ -1,0 +1,35 @@
+//! The choices that a user can make when opening a model.
+
+use std::path::PathBuf;
+
+use fulmen_decision::ProfileChoice;
+
+use crate::hub::FetchScope;
+
+/// What to use instead of what comes with the model.
+#[derive(Clone, Debug, Default)]
+pub struct ModelOverrides {
+    /// The base model of an adapter.
+    pub base: Option<String>,
+    /// A built-in contract's name, or a contract file.
+    pub contract: Option<String>,
+    /// A calibration file.
+    pub calibration: Option<PathBuf>,
+    /// The profile and individual serving settings, including the context length.
+    pub profile: ProfileChoice,
+    /// A vision tower's file, instead of the one that comes with the model.
+    pub mmproj: Option<PathBuf>,
+    /// Whether to open the model without its vision tower.
+    pub text_only: bool,
+}
+
+impl ModelOverrides {
+    /// Which files to download if the model is on the hub.
+    pub(crate) fn fetch_scope(&self) -> FetchScope {
+        if self.text_only || self.mmproj.is_some() {
+            FetchScope::TextModel
+        } else {
+            FetchScope::Everything
+        }
+    }
+}

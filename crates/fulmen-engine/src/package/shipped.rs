@@ -1,0 +1,130 @@
+//! Reads what a model ships beside its weights: the tokenizer, contract, calibration and settings.
+
+use std::path::Path;
+
+use fulmen_decision::{
+    AttentionMode, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, ProfileKeys,
+    ScoreConfidence, ServeConfig, Tokenizer, UnusableTokenizer,
+};
+use fulmen_formats::{FormatError, text};
+use fulmen_models::{Checkpoint, CheckpointOrigin};
+use serde_json::json;
+
+use crate::error::EngineError;
+use crate::gguf_keys;
+use crate::source::ModelSource;
+
+/// llama-server cuts a record with more tokens than this down to its head and tail.
+const LLAMA_SERVER_RECORD_TOKENS: usize = 32_000;
+/// The settings that decide which requests are short enough for bidirectional attention.
+const ROUTING_KEYS: [&str; 2] = ["two_way_window", "max_total_tokens"];
+
+/// How a model is prompted, and how its logits become answers.
+pub(super) struct DecisionSetup {
+    pub decision: DecisionFile,
+    pub score_confidence: ScoreConfidence,
+}
+
+/// Opens the tokenizer of the checkpoint at `path`, and checks that it fits the embedding.
+pub(super) fn open_tokenizer(
+    checkpoint: &Checkpoint,
+    path: &Path,
+) -> Result<(Tokenizer, ChatSettings), EngineError> {
+    let file;
+    let tokenizer;
+    let chat;
+    if let CheckpointOrigin::Gguf { metadata, .. } = checkpoint.origin() {
+        file = path.to_owned();
+        let (vocabulary, gguf_chat) = gguf_keys::read_tokenizer(metadata)
+            .map_err(|reason| FormatError::invalid(path, reason))?;
+        tokenizer = Tokenizer::from_vocabulary(&vocabulary);
+        chat = gguf_chat;
+    } else {
+        file = path.join("tokenizer.json");
+        tokenizer = Tokenizer::from_json(&text::read(&file)?);
+        chat = ChatSettings::open(path)?;
+    }
+    let tokenizer = tokenizer.map_err(|error| FormatError::invalid(&file, error))?;
+
+    let token_count = tokenizer.id_count();
+    let embedding_rows = checkpoint.config().vocab_size;
+    if token_count > embedding_rows {
+        let reason = UnusableTokenizer::LargerThanEmbedding {
+            tokens: token_count,
+            rows: embedding_rows,
+        };
+        return Err(FormatError::invalid(&file, ContractError::Tokenizer(reason)).into());
+    }
+    Ok((tokenizer, chat))
+}
+
+/// Reads the contract and calibration that come with the model, if it has any.
+///
+/// The first of these wins: the adapter's folder, the base model's folder, the GGUF file's keys.
+pub(super) fn read_decision(
+    source: &ModelSource,
+    base: &ModelSource,
+    checkpoint: &Checkpoint,
+    default_contract: &Contract,
+) -> Result<Option<DecisionSetup>, FormatError> {
+    for folder in [&source.path, &base.path] {
+        let decision_file = folder.join(DecisionFile::FILE);
+        let decision = if decision_file.exists() {
+            DecisionFile::open(&decision_file)?
+        } else if folder.join(ServeConfig::FILE).exists() {
+            ServeConfig::open(folder, default_contract.clone())?
+        } else {
+            continue;
+        };
+        return Ok(Some(DecisionSetup {
+            decision,
+            score_confidence: ScoreConfidence::Top,
+        }));
+    }
+
+    let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() else {
+        return Ok(None);
+    };
+    let architecture = checkpoint.config().architecture;
+    let decision = gguf_keys::read_decision(metadata, architecture, &source.name)
+        .map_err(|reason| FormatError::invalid(path, reason))?;
+    let Some(decision) = decision else {
+        return Ok(None);
+    };
+    decision.validate(path)?;
+    // A GGUF file is answered as llama-server would answer it.
+    Ok(Some(DecisionSetup {
+        decision,
+        score_confidence: ScoreConfidence::Spread,
+    }))
+}
+
+/// The serving settings that come with a model, before the user's are applied. A model that brings
+/// no settings reads every record whole.
+pub(super) fn profile_keys(
+    checkpoint: &Checkpoint,
+    decision: &DecisionFile,
+    score_confidence: ScoreConfidence,
+) -> ProfileKeys {
+    let config = checkpoint.config();
+
+    // Gemma 4 starts from the routing limits of the `one-way` profile, and the others from nothing.
+    let one_way = ProfileChoice::named("one-way").expect("it is built in");
+    let mut keys = one_way.keys().clone();
+    keys.retain(|key, _| {
+        config.architecture.decision_defaults().uses_one_way_routing
+            && ROUTING_KEYS.contains(&key.as_str())
+    });
+
+    // Only a GGUF file with llama-server's decision keys has this formula.
+    let follows_llama_server = score_confidence == ScoreConfidence::Spread;
+    if follows_llama_server && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
+        keys.insert("selector".into(), json!("headtail"));
+        keys.insert("max_state_tokens".into(), json!(LLAMA_SERVER_RECORD_TOKENS));
+    }
+    if decision.attention_mode == AttentionMode::Bidirectional {
+        keys.insert("attention_mode".into(), json!(decision.attention_mode));
+    }
+    keys.extend(decision.profile.clone());
+    keys
+}

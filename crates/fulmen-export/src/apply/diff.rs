@@ -1,0 +1,100 @@
+//! Compares calibrations value by value, and carries the differences over to another calibration.
+
+use fulmen_decision::{AttentionMode, Calibration, QuestionType, TemperatureBand, Temperatures};
+use indexmap::IndexMap;
+
+/// Starts the name of each value for bidirectional attention.
+const TWO_WAY_PREFIX: &str = "two-way ";
+/// A GGUF file stores temperatures as `f32`, so a value may come back changed by this much.
+const STORAGE_TOLERANCE: f64 = 1e-6;
+
+/// Returns `own`, but with each value that differs between `old` and `new` taken from `new`.
+pub(super) fn with_changes(own: &Calibration, old: &Calibration, new: &Calibration) -> Calibration {
+    let mut result = Calibration {
+        causal: own.causal.clone(),
+        bidirectional: own.bidirectional.clone(),
+        ..new.clone()
+    };
+    // Two-way values come first, because missing ones start as a copy of the one-way values.
+    if new.bidirectional.is_some() && new.bidirectional != old.bidirectional {
+        let mode = AttentionMode::Bidirectional;
+        copy_changes(
+            result.for_mode_mut(mode),
+            old.for_mode(mode),
+            new.for_mode(mode),
+        );
+    }
+    copy_changes(&mut result.causal, &old.causal, &new.causal);
+    result
+}
+
+fn copy_changes(result: &mut Temperatures, old: &Temperatures, new: &Temperatures) {
+    for kind in QuestionType::ALL {
+        let new_bands = bands_of(new, kind);
+        if old.of_type(kind) != new.of_type(kind) || bands_of(old, kind) != new_bands {
+            // Setting a type's temperature also removes its bands.
+            result.set(kind, new.of_type(kind));
+            result.bands.extend(new_bands);
+        }
+    }
+    if old.image != new.image {
+        result.image = new.image;
+    }
+    if old.noul_floor != new.noul_floor {
+        result.noul_floor = new.noul_floor;
+    }
+}
+
+/// A question type's bands, which are its temperatures for certain numbers of options.
+fn bands_of(temperatures: &Temperatures, kind: QuestionType) -> Vec<TemperatureBand> {
+    temperatures
+        .bands
+        .iter()
+        .filter(|band| band.kind == kind)
+        .cloned()
+        .collect()
+}
+
+/// Every value of a calibration, under the name that the user sees.
+pub(super) fn named_values(calibration: &Calibration) -> IndexMap<String, f64> {
+    let mut values = IndexMap::new();
+    add_named_values(&mut values, "", &calibration.causal);
+    if let Some(two_way) = &calibration.bidirectional {
+        add_named_values(&mut values, TWO_WAY_PREFIX, two_way);
+    }
+    values
+}
+
+fn add_named_values(values: &mut IndexMap<String, f64>, prefix: &str, temperatures: &Temperatures) {
+    for kind in QuestionType::ALL {
+        values.insert(format!("{prefix}{kind}"), temperatures.of_type(kind));
+    }
+    for band in &temperatures.bands {
+        let [fewest, most] = band.options;
+        values.insert(
+            format!("{prefix}{} of {fewest} to {most} options", band.kind),
+            band.temperature,
+        );
+    }
+    if let Some(temperature) = temperatures.image {
+        values.insert(format!("{prefix}image"), temperature);
+    }
+    if temperatures.noul_floor > 0.0 {
+        values.insert(format!("{prefix}noul_floor"), temperatures.noul_floor);
+    }
+}
+
+/// The names of the values of `wanted` that a server would not get from `stored`.
+pub(super) fn lost_values(wanted: &Calibration, stored: &Calibration) -> Vec<String> {
+    let stored = named_values(stored);
+    let mut lost = Vec::new();
+    for (name, wanted_value) in named_values(wanted) {
+        // A two-way value that is not stored falls back to the one-way value.
+        let one_way_name = name.strip_prefix(TWO_WAY_PREFIX).unwrap_or(&name);
+        let served = stored.get(&name).or_else(|| stored.get(one_way_name));
+        if served.is_none_or(|served| (served - wanted_value).abs() > STORAGE_TOLERANCE) {
+            lost.push(name);
+        }
+    }
+    lost
+}

@@ -1,0 +1,48 @@
+//! The new content of a file, held in memory until every file's edit is known.
+
+use std::path::{Path, PathBuf};
+
+use fulmen_decision::Calibration;
+use fulmen_formats::gguf::{KeyEditor, Metadata};
+use fulmen_formats::{FormatError, StagedFile};
+
+/// A file's new content.
+pub(super) enum FileEdit<'a> {
+    Text {
+        path: PathBuf,
+        text: String,
+    },
+    /// The same tensors under new metadata.
+    Gguf {
+        path: &'a Path,
+        editor: &'a KeyEditor,
+        metadata: Metadata,
+    },
+}
+
+impl FileEdit<'_> {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Text { path, .. } => path,
+            Self::Gguf { path, .. } => path,
+        }
+    }
+
+    /// Writes the new content beside the file, without replacing the file yet.
+    pub fn stage(&self) -> Result<StagedFile, FormatError> {
+        StagedFile::new(self.path(), |out| match self {
+            Self::Text { text, .. } => out.write_all(text.as_bytes()),
+            Self::Gguf {
+                editor, metadata, ..
+            } => editor.write(metadata, out),
+        })
+    }
+}
+
+/// The edits that write a calibration into one store.
+pub(super) struct CalibrationUpdate<'a> {
+    pub edits: Vec<FileEdit<'a>>,
+    /// The calibration that the store has afterwards. It lacks any value that the store's format
+    /// has no place for.
+    pub stored: Calibration,
+}

@@ -1,0 +1,151 @@
+//! The three kinds of file that store a calibration: a GGUF file, `decision.json`, and H2O's
+//! `serve_config.json`.
+
+use std::path::{Path, PathBuf};
+
+use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
+use fulmen_engine::{Package, gguf_keys};
+use fulmen_formats::gguf::KeyEditor;
+use fulmen_formats::stored::Stored;
+use fulmen_formats::{FormatError, JsonText};
+use serde_json::json;
+
+use super::edit::{CalibrationUpdate, FileEdit};
+use super::serve_config::ServeConfigFiles;
+use crate::error::ExportError;
+
+/// A file that stores a model's calibration.
+pub(super) struct CalibrationStore {
+    pub path: PathBuf,
+    pub model_name: String,
+    /// The calibration that the file has now.
+    pub calibration: Option<Calibration>,
+    format: StoreFormat,
+}
+
+enum StoreFormat {
+    Gguf {
+        editor: KeyEditor,
+        /// What the file's decision keys start with.
+        key_prefix: String,
+    },
+    DecisionJson(Box<DecisionFile>),
+    ServeConfig,
+}
+
+impl CalibrationStore {
+    /// The stores of the GGUF file or folder `model`, starting with the one that Fulmen reads. A
+    /// folder without any gets a `decision.json`.
+    pub fn all_in(model: &Path) -> Result<Vec<Self>, ExportError> {
+        if model.is_file() {
+            return Ok(vec![Self::open_gguf(model)?]);
+        }
+        let decision_path = model.join(DecisionFile::FILE);
+        let serve_config_path = model.join(ServeConfig::FILE);
+        let mut stores = Vec::new();
+        if decision_path.exists() {
+            let decision = DecisionFile::open(&decision_path)?;
+            stores.push(Self::of_decision(decision_path, decision));
+        } else if !serve_config_path.exists() {
+            stores.push(Self::of_decision(decision_path, default_decision(model)?));
+        }
+        if serve_config_path.exists() {
+            let files = ServeConfigFiles::open(&serve_config_path)?;
+            stores.push(Self {
+                path: serve_config_path,
+                model_name: files.model_name(),
+                calibration: Some(files.calibration()?),
+                format: StoreFormat::ServeConfig,
+            });
+        }
+        Ok(stores)
+    }
+
+    fn of_decision(path: PathBuf, decision: DecisionFile) -> Self {
+        Self {
+            path,
+            model_name: decision.name.clone(),
+            calibration: decision.calibration.clone(),
+            format: StoreFormat::DecisionJson(Box::new(decision)),
+        }
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self, FormatError> {
+        let editor = KeyEditor::open(path)?;
+        let metadata = &editor.metadata;
+        let architecture: String = metadata
+            .get("general.architecture")
+            .map_err(|error| FormatError::invalid(path, error))?;
+        let key_prefix = gguf_keys::decision_prefix(&architecture);
+        if !metadata.0.contains_key(&format!("{key_prefix}.type")) {
+            let reason = "it has no decision keys, so no server would read its temperatures; add \
+                          them with `fulmen export`";
+            return Err(FormatError::invalid(path, reason));
+        }
+        let calibration = gguf_keys::read_temperatures(metadata, &key_prefix)
+            .map_err(|error| FormatError::invalid(path, error))?;
+        if let Some(calibration) = &calibration {
+            calibration.validate(path)?;
+        }
+        Ok(Self {
+            path: path.into(),
+            model_name: metadata.get("general.name").unwrap_or_default(),
+            calibration,
+            format: StoreFormat::Gguf { editor, key_prefix },
+        })
+    }
+
+    /// Works out the edits that write `calibration` into this store. No file is changed yet.
+    pub fn update(&self, calibration: &Calibration) -> Result<CalibrationUpdate<'_>, FormatError> {
+        let path = self.path.as_path();
+        match &self.format {
+            StoreFormat::Gguf { editor, key_prefix } => {
+                let mut metadata = editor.metadata.clone();
+                gguf_keys::write_temperatures(&mut metadata, key_prefix, &calibration.causal)
+                    .map_err(|error| FormatError::invalid(path, error))?;
+                let stored = gguf_keys::read_temperatures(&metadata, key_prefix)
+                    .map_err(|error| FormatError::invalid(path, error))?
+                    .unwrap_or_default();
+                Ok(CalibrationUpdate {
+                    edits: vec![FileEdit::Gguf {
+                        path,
+                        editor,
+                        metadata,
+                    }],
+                    stored,
+                })
+            }
+            StoreFormat::DecisionJson(decision) => {
+                let mut file = if path.exists() {
+                    JsonText::open(path)?
+                } else {
+                    JsonText {
+                        path: path.into(),
+                        text: format!("{:#}\n", decision.to_stored()),
+                    }
+                };
+                file.set(&["calibration"], json!(calibration));
+                Ok(CalibrationUpdate {
+                    edits: vec![FileEdit::Text {
+                        path: path.into(),
+                        text: file.text,
+                    }],
+                    stored: calibration.clone(),
+                })
+            }
+            StoreFormat::ServeConfig => ServeConfigFiles::open(path)?.update(calibration),
+        }
+    }
+}
+
+/// The content of a `decision.json` for a model folder that has none.
+fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
+    let package = Package::open_path(model).map_err(|error| {
+        let reason = format!(
+            "it has no decision.json, and making one needs the whole model ({error}); or write \
+             --out, and pass that as --calibration"
+        );
+        FormatError::invalid(model, reason)
+    })?;
+    Ok(package.decision)
+}

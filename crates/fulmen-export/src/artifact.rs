@@ -1,0 +1,344 @@
+//! Writes the artifacts of a release. Each is written, opened again from disk, and measured.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::ScopedJoinHandle;
+
+use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare};
+use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
+use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
+use fulmen_engine::{Package, Progress, log, self_check};
+use fulmen_formats::manifest::{Artifact, Files, Gate, SelfCheck};
+use fulmen_formats::stored::{MadeFrom, Stored};
+use fulmen_formats::{ImportanceMatrix, IoContext, TensorHeader};
+use fulmen_kernels::{Isa, Ops};
+use fulmen_models::{GgufMix, Precision};
+use serde_json::json;
+
+use crate::error::ExportError;
+use crate::folder::FolderWriter;
+use crate::plan::ExportPlan;
+use crate::target::ExportTarget;
+use crate::{auto, gate, gguf, write_stats};
+
+/// Marks the name of an artifact, or of a whole release, that failed its gate.
+pub const FAILED: &str = "FAILED";
+
+/// The tag of an artifact that failed its gate.
+pub fn failed_tag(tag: &str) -> String {
+    format!("{tag}.{FAILED}")
+}
+
+/// An artifact's name until the whole release is ready, so that an export that is killed leaves no
+/// artifact that looks finished.
+pub fn partial_name(artifact_path: &str) -> String {
+    format!("{artifact_path}.partial")
+}
+
+/// An artifact whose tensors are on disk.
+struct WrittenWeights {
+    path: PathBuf,
+    headers: Vec<TensorHeader>,
+    /// The mix that a GGUF file declares as its type. `None` for a folder.
+    gguf_mix: Option<GgufMix>,
+}
+
+/// Writes the artifacts of one release into its staging folder.
+pub struct ArtifactWriter<'a> {
+    plan: &'a ExportPlan<'a>,
+    staging: &'a Path,
+    ops: &'a Ops,
+    importance: Option<&'a ImportanceMatrix>,
+    /// The thread that hashes the source's weights, until its result is first needed.
+    provenance_thread: Option<ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>>,
+    /// The result of `provenance_thread`, once that has been joined.
+    provenance: MadeFrom,
+    /// The reference model's label logits on the gate's data, for each attention mode so far.
+    reference_reads: BTreeMap<AttentionMode, Vec<Read>>,
+}
+
+impl<'a> ArtifactWriter<'a> {
+    pub fn new(
+        plan: &'a ExportPlan<'a>,
+        staging: &'a Path,
+        ops: &'a Ops,
+        importance: Option<&'a ImportanceMatrix>,
+        provenance_thread: ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>,
+    ) -> Self {
+        Self {
+            plan,
+            staging,
+            ops,
+            importance,
+            provenance_thread: Some(provenance_thread),
+            provenance: MadeFrom::new(),
+            reference_reads: BTreeMap::new(),
+        }
+    }
+
+    /// The release's provenance. The first call waits for the thread that computes it.
+    pub fn provenance(&mut self) -> Result<MadeFrom, ExportError> {
+        if let Some(thread) = self.provenance_thread.take() {
+            self.provenance = thread.join().expect("hashing does not panic")?;
+        }
+        Ok(self.provenance.clone())
+    }
+
+    /// Writes a target's artifact, and its stock copy if it has one, under their partial names.
+    /// Returns their entries for the manifest.
+    pub fn write(&mut self, target: &ExportTarget) -> Result<Vec<Artifact>, ExportError> {
+        let mut artifact = Artifact {
+            target: target.to_string(),
+            ..Default::default()
+        };
+        let weights = self.write_weights(target, &mut artifact)?;
+        artifact.tensor_types = write_stats::count_tensor_types(&weights.headers);
+
+        let mut decision = self.plan.decision.clone();
+        decision.made_from = self.provenance()?;
+        // A GGUF file already has its decision keys, which include no provenance.
+        if weights.gguf_mix.is_none() {
+            self.store_decision(&decision, &weights)?;
+        }
+        if let Some(calibration) = self.refit(target, &weights.path, &decision)? {
+            artifact.calibration = Some(json!(calibration));
+            decision.calibration = Some(calibration);
+            self.store_decision(&decision, &weights)?;
+        }
+        self.measure(target, &weights.path, &mut artifact)?;
+
+        artifact.path = self.final_path(target, &artifact.target, &artifact);
+        let stock_copy = self.write_stock_copy(target, &weights, &artifact)?;
+        let partial_path = self.staging.join(partial_name(&artifact.path));
+        fs::rename(&weights.path, partial_path).writing(&weights.path)?;
+
+        let mut artifacts = vec![artifact];
+        if let Some(stock_copy) = stock_copy {
+            artifacts.push(stock_copy);
+        }
+        for artifact in &mut artifacts {
+            artifact.files = self.hash_files(&artifact.path)?;
+        }
+        Ok(artifacts)
+    }
+
+    /// Converts and writes the tensors. For `auto`, this first searches for their types, and
+    /// reports the search in `artifact`.
+    fn write_weights(
+        &self,
+        target: &ExportTarget,
+        artifact: &mut Artifact,
+    ) -> Result<WrittenWeights, ExportError> {
+        let plan = self.plan;
+        let name = target.artifact_path(&plan.decision.name, &artifact.target);
+        let path = self.staging.join(partial_name(&name));
+        let (assignment, gguf_mix) = match target {
+            ExportTarget::Auto(budget) => {
+                let found = auto::search(plan, budget, self.importance, self.ops)?;
+                artifact.search = Some(found.report);
+                (found.assignment, Some(found.nearest_mix))
+            }
+            ExportTarget::Fixed(Precision::Gguf(mix)) => (plan.assignment(target)?, Some(*mix)),
+            ExportTarget::Fixed(Precision::Fp8(_)) | ExportTarget::Safetensors => {
+                (plan.assignment(target)?, None)
+            }
+        };
+        let headers = match gguf_mix {
+            Some(mix) => {
+                let metadata = plan.shared_metadata().for_file(mix, Some(&plan.decision))?;
+                gguf::write(plan.package, &metadata, &assignment, self.importance, &path)?
+            }
+            None => FolderWriter::new(plan.package)?.write(&assignment, &path)?,
+        };
+        Ok(WrittenWeights {
+            path,
+            headers,
+            gguf_mix,
+        })
+    }
+
+    /// Stores the contract and calibration in a GGUF file's keys, or a folder's `decision.json`.
+    fn store_decision(
+        &self,
+        decision: &DecisionFile,
+        weights: &WrittenWeights,
+    ) -> Result<(), ExportError> {
+        let Some(mix) = weights.gguf_mix else {
+            return Ok(decision.save(&weights.path.join(DecisionFile::FILE))?);
+        };
+        let metadata = self.plan.shared_metadata().for_file(mix, Some(decision))?;
+        gguf::copy_with_metadata(&weights.path, &metadata, &weights.headers, &weights.path)
+    }
+
+    /// The path in the release for `tag`, which is marked if `gated` failed its gate.
+    fn final_path(&self, target: &ExportTarget, tag: &str, gated: &Artifact) -> String {
+        let model_name = &self.plan.decision.name;
+        if gated.failures().is_empty() {
+            target.artifact_path(model_name, tag)
+        } else {
+            target.artifact_path(model_name, &failed_tag(tag))
+        }
+    }
+
+    /// Writes a copy of a GGUF artifact without decision keys, if the settings ask for one.
+    fn write_stock_copy(
+        &self,
+        target: &ExportTarget,
+        weights: &WrittenWeights,
+        original: &Artifact,
+    ) -> Result<Option<Artifact>, ExportError> {
+        let Some(mix) = weights.gguf_mix else {
+            return Ok(None);
+        };
+        if !self.plan.settings.stock.contains(target) {
+            return Ok(None);
+        }
+        let tag = target.stock_tag();
+        let mut copy = Artifact {
+            path: self.final_path(target, &tag, original),
+            target: tag,
+            tensor_types: original.tensor_types.clone(),
+            ..Default::default()
+        };
+        // The copy has the same tensors, so it fails the gate if the original does.
+        if !original.failures().is_empty() {
+            copy.gate = original.gate.clone();
+        }
+        let metadata = self.plan.shared_metadata().for_file(mix, None)?;
+        let copy_path = self.staging.join(partial_name(&copy.path));
+        gguf::copy_with_metadata(&weights.path, &metadata, &weights.headers, &copy_path)?;
+        Ok(Some(copy))
+    }
+
+    /// Hashes the files of an artifact that still has its partial name, and lists them under the
+    /// names that they will have.
+    fn hash_files(&self, artifact_path: &str) -> Result<Files, ExportError> {
+        let partial = partial_name(artifact_path);
+        let mut files = Files::new();
+        for (name, record) in Artifact::measure_files(self.staging, &partial)? {
+            files.insert(name.replacen(&partial, artifact_path, 1), record);
+        }
+        Ok(files)
+    }
+
+    /// Loads `package`, and returns its label logits for each question of `dataset`.
+    fn read_dataset(
+        &self,
+        package: &Package,
+        dataset: &Dataset,
+        mode: AttentionMode,
+        task: &str,
+    ) -> Result<Vec<Read>, ExportError> {
+        let prompts = dataset.prompts(&package.prompter)?;
+        let progress = Progress::steps(task, dataset.question_count());
+        let engine = package.engine(self.ops);
+        Ok(engine.read_rows(&dataset.rows, &prompts, mode, &progress)?)
+    }
+
+    /// Fits temperatures to the artifact at `path`. Returns `None` if no refit was asked for, or if
+    /// the fit fails.
+    fn refit(
+        &self,
+        target: &ExportTarget,
+        path: &Path,
+        decision: &DecisionFile,
+    ) -> Result<Option<Calibration>, ExportError> {
+        let dataset = match self.plan.data.calibration {
+            Some(dataset) if self.plan.settings.refit => dataset,
+            _ => return Ok(None),
+        };
+        let written = Package::open_path(path)?;
+        let task = format!("refitting {target}");
+        let reads = self.read_dataset(&written, dataset, written.attention_mode(), &task)?;
+        let header = ReadsHeader {
+            model: decision.name.clone(),
+            made_from: decision.made_from.clone(),
+            calibration: decision.calibration.clone(),
+            ..Default::default()
+        };
+        let options = FitOptions {
+            always_refit: true,
+            ..Default::default()
+        };
+        match calibrate(&Reads::new(header, reads), options) {
+            Ok((calibration, _)) => Ok(Some(calibration)),
+            Err(error) => {
+                log(format_args!(
+                    "notice: {target} keeps its source's temperatures: {error}"
+                ));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Runs the gate and records the self-check of the artifact at `path`, as far as the settings
+    /// ask for them.
+    fn measure(
+        &mut self,
+        target: &ExportTarget,
+        path: &Path,
+        artifact: &mut Artifact,
+    ) -> Result<(), ExportError> {
+        let plan = self.plan;
+        if plan.data.gate.is_none() && !plan.settings.self_check {
+            return Ok(());
+        }
+        let written = Package::open_path(path)?;
+        if let Some(dataset) = plan.data.gate {
+            artifact.gate = Some(self.run_gate(target, &written, dataset)?);
+        }
+        if plan.settings.self_check
+            && let Some(check) = record_self_check(target, &written)?
+        {
+            artifact.self_checks.push(check);
+        }
+        Ok(())
+    }
+
+    /// Compares the answers of the `written` artifact with those of the reference model.
+    fn run_gate(
+        &mut self,
+        target: &ExportTarget,
+        written: &Package,
+        dataset: &Dataset,
+    ) -> Result<Gate, ExportError> {
+        let reference = self.plan.reference();
+        let mode = written.attention_mode();
+        if !self.reference_reads.contains_key(&mode) {
+            let reads = self.read_dataset(reference, dataset, mode, "reading the source")?;
+            self.reference_reads.insert(mode, reads);
+        }
+        let reads = self.read_dataset(written, dataset, mode, &format!("gating {target}"))?;
+        let comparison = compare(
+            CalibratedReads {
+                reads: &self.reference_reads[&mode],
+                calibration: &reference.calibration(),
+            },
+            CalibratedReads {
+                reads: &reads,
+                calibration: &written.calibration(),
+            },
+        );
+        Ok(gate::evaluate(
+            comparison,
+            self.plan.settings.limits(target),
+        ))
+    }
+}
+
+/// Records a self-check. This always runs on the CPU, so that a faulty GPU cannot record wrong
+/// answers and later pass against them.
+fn record_self_check(
+    target: &ExportTarget,
+    written: &Package,
+) -> Result<Option<SelfCheck>, ExportError> {
+    let engine = written.engine(&Ops::cpu(Isa::best()));
+    let check = self_check::record(written, &engine)?;
+    if check.is_none() {
+        log(format_args!(
+            "notice: {target} has no self-check, as its contract or context cannot take the request"
+        ));
+    }
+    Ok(check)
+}

@@ -1,0 +1,98 @@
+//! The errors of planning and writing a release.
+
+use std::path::PathBuf;
+
+use fulmen_data::DataError;
+use fulmen_decision::ContractError;
+use fulmen_engine::{BoxedError, EngineError};
+use fulmen_formats::{FormatError, text};
+
+use crate::target::{ExportTarget, ParseTargetError};
+
+/// The longest name that a release may have.
+pub(crate) const MAX_NAME_BYTES: usize = 128;
+const CALIBRATION_ROWS_HINT: &str = "pass --data, or set data.calibration in the recipe";
+
+/// Why a release was not written.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ExportError {
+    #[error(transparent)]
+    File(#[from] FormatError),
+    #[error(transparent)]
+    Tokenizer(#[from] ContractError),
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Data(#[from] DataError),
+    #[error(transparent)]
+    InvalidSettings(#[from] ExportSettingsError),
+    #[error("this model cannot be written as GGUF: {0}")]
+    NotGguf(BoxedError),
+    #[error(
+        "a GGUF file lacks the config and tokenizer files of a safetensors folder; export from \
+         the checkpoint"
+    )]
+    FolderFromGguf,
+    /// The model's shapes do not allow a target's precision.
+    #[error("{0}")]
+    UnsupportedPrecision(BoxedError),
+    #[error(
+        "no file of this model fits {}; the smallest is {} (auto:{smallest_bytes})",
+        text::size(*budget_bytes),
+        text::size(*smallest_bytes)
+    )]
+    BudgetTooSmall {
+        budget_bytes: u64,
+        smallest_bytes: u64,
+    },
+    #[error(
+        "a gate failed, so the earlier release stays, and the new one is in {}:\n  {}",
+        folder.display(),
+        failures.join("\n  ")
+    )]
+    SetAside {
+        folder: PathBuf,
+        failures: Vec<String>,
+    },
+}
+
+impl ExportError {
+    pub(crate) fn not_gguf(cause: impl Into<BoxedError>) -> Self {
+        Self::NotGguf(cause.into())
+    }
+}
+
+/// Why the settings of an export are invalid, or cannot be met with the data that was given.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ExportSettingsError {
+    #[error("no format was asked for; name one, such as Q8_0")]
+    NoTargets,
+    #[error("export.stock names {0}; only GGUF files have stock copies")]
+    StockCopyOfFolder(ExportTarget),
+    #[error("export.name must have from 1 to {} bytes", MAX_NAME_BYTES)]
+    NameLength,
+    #[error("export.gates.{gate}: {cause}")]
+    UnknownGate {
+        gate: String,
+        cause: ParseTargetError,
+    },
+    #[error("export.gates.{gate}: {limit} is {value}; write a share from 0 to 1")]
+    LimitOutOfRange {
+        gate: String,
+        limit: &'static str,
+        value: f64,
+    },
+    #[error("export.gates needs labelled rows; pass --data, or set data.test in the recipe")]
+    GateNeedsRows,
+    #[error("a refit needs labelled rows; {}", CALIBRATION_ROWS_HINT)]
+    RefitNeedsRows,
+    #[error("{target} needs labelled rows; {}", CALIBRATION_ROWS_HINT)]
+    SearchNeedsRows { target: ExportTarget },
+    #[error(
+        "{target} needs an importance matrix; pass --imatrix, or {}",
+        CALIBRATION_ROWS_HINT
+    )]
+    NeedsImportanceMatrix { target: ExportTarget },
+}

@@ -1,0 +1,71 @@
+//! A release's provenance (`made_from`): the names and hashes of everything that went into it.
+
+use fulmen_decision::Calibration;
+use fulmen_formats::sha256;
+use fulmen_formats::stored::{MadeFrom, Stored};
+
+use crate::error::ExportError;
+use crate::plan::ExportPlan;
+
+pub const CALIBRATION_KEY: &str = "calibration_sha256";
+pub const IMPORTANCE_KEY: &str = "imatrix_sha256";
+const GATE_DATA_KEY: &str = "gate_data_sha256";
+const CALIBRATION_DATA_KEY: &str = "calibration_data_sha256";
+const REFERENCE_KEY: &str = "reference_sha256";
+const WEIGHTS_KEY: &str = "weights_sha256";
+
+/// The keys that describe one export. They are not inherited from an exported source.
+const PER_EXPORT_KEYS: [&str; 5] = [
+    CALIBRATION_KEY,
+    IMPORTANCE_KEY,
+    GATE_DATA_KEY,
+    CALIBRATION_DATA_KEY,
+    REFERENCE_KEY,
+];
+/// The keys that describe the original model, however often it has been exported since.
+const ORIGINAL_MODEL_KEYS: [&str; 4] =
+    ["base_model", "base_revision", WEIGHTS_KEY, "adapter_sha256"];
+
+/// The hash of the file that `calibrate --out` would write.
+pub fn calibration_hash(calibration: &Calibration) -> String {
+    sha256(format!("{:#}\n", calibration.to_stored()))
+}
+
+/// The provenance of the planned release, except for the importance matrix. This hashes all the
+/// source's weights, and fails if an adapter's base model has changed.
+pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
+    let package = plan.package;
+    let mut made_from = plan.decision.made_from.clone();
+    made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
+    made_from.extend(package.made_from()?);
+
+    // If the source is an artifact of an earlier release, keep naming the model behind that one.
+    if package.adapter.is_none()
+        && let Ok(Some(earlier)) = package.base.release()
+    {
+        let source_hash = made_from[WEIGHTS_KEY].clone();
+        made_from.insert("source_sha256".into(), source_hash);
+        for (key, value) in earlier.manifest.made_from {
+            if ORIGINAL_MODEL_KEYS.contains(&key.as_str()) {
+                made_from.insert(key, value);
+            }
+        }
+    }
+
+    if let Some(reference) = plan.data.reference {
+        let reference_hash = reference.made_from()?[WEIGHTS_KEY].clone();
+        made_from.insert(REFERENCE_KEY.into(), reference_hash);
+    }
+    if let Some(calibration) = &plan.decision.calibration {
+        made_from.insert(CALIBRATION_KEY.into(), calibration_hash(calibration));
+    }
+    if let Some(dataset) = plan.data.gate {
+        made_from.insert(GATE_DATA_KEY.into(), dataset.sha256.clone());
+    }
+    if let Some(dataset) = plan.data.calibration
+        && (plan.settings.tunes_on_data() || plan.collects_importance())
+    {
+        made_from.insert(CALIBRATION_DATA_KEY.into(), dataset.sha256.clone());
+    }
+    Ok(made_from)
+}

@@ -1,0 +1,53 @@
+//! What can be wrong with a text file, a JSON file or a release's manifest.
+#![allow(missing_docs)]
+
+use crate::suggest::with_suggestion;
+
+/// Why a text or JSON file is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum DocumentError {
+    #[error("the file is over the limit of {} MiB", limit_bytes >> 20)]
+    TooLarge { limit_bytes: u64 },
+    #[error("the file is gzipped; unpack it first")]
+    Gzipped,
+    #[error("line {line} is not UTF-8 text; save the file as UTF-8")]
+    InvalidUtf8 { line: usize },
+    #[error("the text is broken UTF-16; save it as UTF-8")]
+    InvalidUtf16,
+    /// Only a UTF-8 file can be edited in place.
+    #[error("it is UTF-16; save it as UTF-8")]
+    Utf16NotEditable,
+    #[error("not valid JSON: {cause}")]
+    InvalidJson { cause: serde_json::Error },
+    #[error(transparent)]
+    Schema(JsonSchemaError),
+    #[error("expected a file that starts with \"format\": \"{expected}\"")]
+    WrongFormatName { expected: &'static str },
+    #[error("\"version\" must be a whole number, such as 1")]
+    InvalidVersion,
+}
+
+/// Valid JSON that does not fit the expected type. The message names the key at fault, and
+/// suggests a correction for a mistyped key or value.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", with_suggestion(cause))]
+pub struct JsonSchemaError {
+    pub(crate) cause: serde_path_to_error::Error<serde_json::Error>,
+}
+
+/// Why a manifest is refused, or forbids replacing a release.
+#[derive(Debug, thiserror::Error)]
+pub enum ManifestError {
+    #[error("it lists no files; export the release again")]
+    NoFiles,
+    #[error("it lists no files; download it again")]
+    NoFilesInH2oManifest,
+    #[error("{name:?} is not a path inside the release")]
+    PathOutsideRelease { name: String },
+    #[error("the files of {artifact} are listed elsewhere; export the release again")]
+    FilesOutsideArtifact { artifact: String },
+    #[error("{artifact} has over {limit} self-checks; export the release again")]
+    TooManySelfChecks { artifact: String, limit: usize },
+    #[error("it is not part of a release, and would be lost; move it, or choose another --out")]
+    ForeignFile,
+}

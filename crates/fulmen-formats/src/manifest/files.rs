@@ -1,0 +1,114 @@
+//! The files of a release folder: measuring them, listing them, and keeping paths inside it.
+
+use std::fs;
+use std::path::{Component, Path};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{FormatError, IoContext, ManifestError};
+use crate::hash::sha256_files;
+use crate::text;
+
+pub const MANIFEST_FILE: &str = "manifest.json";
+pub const MANIFEST_FORMAT: &str = "fulmen-manifest";
+
+/// A file whose path has one of these endings could be loaded in place of a listed file.
+const LOADABLE_ENDINGS: [&str; 8] = [
+    ".gguf",
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    "/config.json",
+    "/adapter_config.json",
+];
+
+/// A file's size and hash.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct FileRecord {
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+impl FileRecord {
+    /// Reads the whole file at `path` to hash it.
+    pub fn measure(path: &Path) -> Result<Self, FormatError> {
+        Ok(Self {
+            bytes: fs::metadata(path).reading(path)?.len(),
+            sha256: sha256_files(&[path])?,
+        })
+    }
+}
+
+/// Whether `folder` has a manifest in Fulmen's format. Other programs use the same file name.
+pub fn has_fulmen_manifest(folder: &Path) -> bool {
+    let content = text::read_json::<serde_json::Value>(&folder.join(MANIFEST_FILE));
+    content.is_ok_and(|content| content["format"] == MANIFEST_FORMAT)
+}
+
+/// Whether `path` exists and lies inside `folder` once all symbolic links are followed.
+pub fn resolves_inside(folder: &Path, path: &Path) -> bool {
+    match (folder.canonicalize(), path.canonicalize()) {
+        (Ok(folder), Ok(path)) => path.starts_with(folder),
+        _ => false,
+    }
+}
+
+/// Fails if any of the `names` that a manifest lists is empty, absolute, or contains `..`.
+pub fn check_relative_paths<'a>(
+    names: impl Iterator<Item = &'a String>,
+) -> Result<(), ManifestError> {
+    for name in names {
+        let mut components = Path::new(name).components();
+        if name.is_empty() || !components.all(|part| matches!(part, Component::Normal(_))) {
+            return Err(ManifestError::PathOutsideRelease { name: name.clone() });
+        }
+    }
+    Ok(())
+}
+
+/// The file at `path`, or the entries of the folder at `path`. All paths are relative to `release`.
+pub fn files_at(release: &Path, path: &str) -> Result<Vec<String>, FormatError> {
+    let folder = release.join(path);
+    if !folder.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in fs::read_dir(&folder).reading(&folder)? {
+        let name = entry.reading(&folder)?.file_name();
+        files.push(format!("{path}/{}", name.display()));
+    }
+    Ok(files)
+}
+
+/// Finds the weight and config files under `release/prefix`, down to `max_depth` more folders.
+///
+/// It skips hidden folders, which belong to tools, and folders that are releases of their own.
+pub fn find_loadable_files(
+    release: &Path,
+    prefix: &str,
+    max_depth: usize,
+) -> Result<Vec<String>, FormatError> {
+    let folder = release.join(prefix);
+    let mut found = Vec::new();
+    for entry in fs::read_dir(&folder).reading(&folder)? {
+        let entry = entry.reading(&folder)?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if !entry.file_type().reading(&folder)?.is_dir() {
+            let path_end = format!("/{name}").to_lowercase();
+            if LOADABLE_ENDINGS
+                .iter()
+                .any(|ending| path_end.ends_with(ending))
+            {
+                found.push(format!("{prefix}{name}"));
+            }
+        } else if max_depth > 0 && !name.starts_with('.') && !has_fulmen_manifest(&entry.path()) {
+            // A folder that cannot be listed, such as lost+found, cannot be loaded from either.
+            let nested = find_loadable_files(release, &format!("{prefix}{name}/"), max_depth - 1);
+            found.extend(nested.unwrap_or_default());
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,372 @@
+//! The inputs on which each op is compared with its reference implementation.
+//!
+//! The sizes lie on either side of the edges of the kernels' tiles, on the CPU and on a GPU. The
+//! last argument of `random` is a seed.
+
+use burn::tensor::Tensor;
+use fulmen_formats::{Encoding, Matrix, Reorder, Scales, StoredTensor};
+
+use super::comparison::{KernelComparison, copy_to, random};
+use crate::op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
+use crate::ops::{LoraMatrices, to_vec};
+use crate::tree::TokenTree;
+
+const ATTENTION_SCALE: f32 = 0.7;
+
+/// A tree with two roots, a branch of one token, and a branch that spans several query blocks and
+/// delta rule chunks.
+fn sample_tree(cached_tokens: usize) -> TokenTree {
+    let mut tree = TokenTree::new(cached_tokens);
+    let trunk = tree.push(None, 33);
+    let one_token = tree.push(Some(trunk), 1);
+    tree.push(Some(one_token), 2);
+    tree.push(None, 5);
+    tree.push(Some(one_token), 64);
+    tree.push(Some(trunk), 131);
+    tree
+}
+
+/// A random `[out_features, in_features]` weight, stored in `encoding`.
+pub fn random_weight(encoding: Encoding, shape: [usize; 2]) -> StoredTensor {
+    StoredTensor::encode(encoding, shape.to_vec(), &to_vec(random(shape, 1)))
+}
+
+/// Every encoding, with and without LoRA, at the edges of the GEMM's tiles, panels and slabs.
+pub fn frozen_linear(comparison: &mut KernelComparison) {
+    const LORA_RANK: usize = 3;
+    // Each is [tokens, in_features, out_features].
+    const SIZES: [[usize; 3]; 10] = [
+        [1, 1, 1],
+        [5, 7, 15],
+        [6, 32, 16],
+        [7, 33, 17],
+        [2, 320, 96],
+        [3, 321, 97],
+        [52, 352, 12],
+        [4, 96, 330],
+        [3, 768, 100],
+        [33, 256, 80],
+    ];
+
+    for encoding in Encoding::ALL {
+        for [tokens, in_features, out_features] in SIZES {
+            if !in_features.is_multiple_of(encoding.block_values()) {
+                continue;
+            }
+            let case = (encoding, tokens, in_features, out_features);
+            let matrix = Matrix::from(random_weight(encoding, [out_features, in_features]));
+            let input = random([tokens, in_features], 2);
+            comparison.compare(case, [input.clone()], |ops, [input]| {
+                ops.linear(input, &ops.load_weight(matrix.clone()), None)
+            });
+
+            let down = random([LORA_RANK, in_features], 3);
+            let up = random([out_features, LORA_RANK], 4);
+            comparison.compare(case, [input, down, up], |ops, [input, down, up]| {
+                let lora = LoraMatrices {
+                    down,
+                    up,
+                    scale: 1.5,
+                };
+                ops.linear(input, &ops.load_weight(matrix.clone()), Some(lora))
+            });
+        }
+    }
+}
+
+/// An FP8 weight with a scale for each block, and a weight whose rows and columns are stored in
+/// another order.
+pub fn scaled_or_reordered_linear(comparison: &mut KernelComparison) {
+    const SHAPE: [usize; 2] = [48, 96];
+    const SCALE_BLOCK: [usize; 2] = [32, 40];
+
+    let scales = Scales::new(to_vec(random([2, 3], 2)), SCALE_BLOCK, SHAPE)
+        .expect("there is a scale for each block");
+    let scaled = Matrix::scaled(random_weight(Encoding::F8_E4M3, SHAPE), scales);
+
+    let row_order = Reorder::new(16, [2, 0, 1]);
+    let column_order = Reorder::new(32, [2, 0, 1]);
+    let reordered = Matrix::reordered(
+        random_weight(Encoding::Q8_0, SHAPE),
+        Some(row_order),
+        Some(column_order),
+    );
+
+    for matrix in [scaled, reordered] {
+        let case = matrix.stored().encoding();
+        comparison.compare(case, [random([5, SHAPE[1]], 3)], |ops, [input]| {
+            ops.linear(input, &ops.load_weight(matrix.clone()), None)
+        });
+    }
+}
+
+/// Trained weights, in sizes that give the CPU's GEMM strips of each width.
+pub fn trained_linear(comparison: &mut KernelComparison) {
+    for [tokens, in_features, out_features] in [
+        [1, 1, 1],
+        [7, 330, 17],
+        [330, 5, 800],
+        [13, 9, 4000],
+        [65, 48, 16],
+        [1, 8, 24],
+    ] {
+        let input = random([tokens, in_features], 1);
+        let weight = random([out_features, in_features], 2);
+        comparison.compare(out_features, [input, weight], |ops, [input, weight]| {
+            ops.trained_linear(input, weight)
+        });
+    }
+}
+
+/// Norms over whole rows and over heads, with a frozen and with a trained gain.
+pub fn rms_norm(comparison: &mut KernelComparison) {
+    const EPSILON: f32 = 1e-2;
+
+    for (group_size, groups) in [
+        (2, 1),
+        (15, 1),
+        (16, 3),
+        (17, 2),
+        (72, 3),
+        (300, 1),
+        (576, 1),
+    ] {
+        let input = random([7, group_size * groups], 2);
+        let frozen_gain = random([group_size], 1);
+        comparison.compare(group_size, [input.clone()], |ops, [input]| {
+            ops.rms_norm(input, &copy_to(ops, &frozen_gain), EPSILON)
+        });
+
+        let inputs = [input, random([1, group_size], 1)];
+        comparison.compare((group_size, "trained"), inputs, |ops, [input, gain]| {
+            ops.rms_norm(input, &gain.reshape([group_size]), EPSILON)
+        });
+    }
+}
+
+/// Every activation, on small inputs and on inputs that saturate it.
+pub fn gated_activation(comparison: &mut KernelComparison) {
+    for activation in [Activation::Silu, Activation::GeluTanh, Activation::Sigmoid] {
+        for magnitude in [3.0, 200.0] {
+            let gate = random([5, 37], 1) * magnitude;
+            comparison.compare((activation, "alone"), [gate.clone()], |ops, [gate]| {
+                ops.activate(activation, gate)
+            });
+
+            let inputs = [gate, random([5, 37], 2)];
+            comparison.compare((activation, magnitude), inputs, |ops, [gate, value]| {
+                ops.gated(activation, gate, value)
+            });
+        }
+    }
+}
+
+/// RoPE over a whole head, over its first dimensions only, and over the first dimensions of each
+/// half.
+pub fn rotary(comparison: &mut KernelComparison) {
+    const TOKENS: usize = 7;
+    const HEADS: usize = 2;
+    const HEAD_DIM: usize = 36;
+
+    for (pairs, partner_offset) in [(18, 18), (5, 5), (5, 18)] {
+        let radians = random([TOKENS, pairs], 1) * 3.0;
+        let input = random([TOKENS, HEADS * HEAD_DIM], 2);
+        comparison.compare((pairs, partner_offset), [input], |ops, [input]| {
+            let radians = copy_to(ops, &radians);
+            let angles = RotaryAngles {
+                cos: radians.clone().cos(),
+                sin: radians.sin(),
+                partner_offset,
+            };
+            ops.rotary(input, HEAD_DIM, &angles)
+        });
+    }
+}
+
+/// Grouped-query attention over a tree, with cached tokens, sliding windows, and queries for only
+/// every `query_step`th token.
+pub fn causal_attention(comparison: &mut KernelComparison) {
+    const HEADS: usize = 6;
+    const KV_HEADS: usize = 2;
+
+    for (cached_tokens, window, head_dim, query_step) in [
+        (0, None, 16, 1),
+        (9, Some(1), 7, 1),
+        (40, Some(24), 17, 1),
+        (300, None, 104, 13),
+        (900, Some(400), 8, 5),
+        (800, None, 8, 3),
+        (120, None, 512, 29),
+    ] {
+        let tree = sample_tree(cached_tokens);
+        let query_rows: Vec<usize> = (0..tree.rows()).step_by(query_step).collect();
+        let cached_keys = tree.cached_tokens().min(window.unwrap_or(usize::MAX));
+        let kv_shape = [cached_keys + tree.rows(), KV_HEADS * head_dim];
+        let inputs = [
+            random([query_rows.len(), HEADS * head_dim], 1),
+            random(kv_shape, 2),
+            random(kv_shape, 3),
+        ];
+        comparison.compare((cached_tokens, window), inputs, |ops, inputs| {
+            let mask = ops.causal_mask(&tree, &query_rows, window, &[]);
+            ops.attention(inputs, head_dim, ATTENTION_SCALE, &mask)
+        });
+    }
+}
+
+/// Attention that also looks ahead: within spans of a causal mask, and over the whole sequence.
+pub fn two_way_attention(comparison: &mut KernelComparison) {
+    const TOKENS: usize = 450;
+    const HEADS: usize = 2;
+    const HEAD_DIM: usize = 9;
+
+    let mut tree = TokenTree::new(0);
+    tree.push(None, TOKENS);
+    let query_rows: Vec<usize> = (0..TOKENS).collect();
+    let inputs = [1, 2, 3].map(|seed| random([TOKENS, HEADS * HEAD_DIM], seed));
+    comparison.compare("open", inputs.clone(), |ops, inputs| {
+        let mask = ops.causal_mask(&tree, &query_rows, Some(24), &[3..70, 72..400]);
+        ops.attention(inputs, HEAD_DIM, ATTENTION_SCALE, &mask)
+    });
+    comparison.compare("two-way", inputs, |ops, inputs| {
+        let mask = ops.two_way_mask(&tree, &query_rows);
+        ops.attention(inputs, HEAD_DIM, ATTENTION_SCALE, &mask)
+    });
+}
+
+/// The convolution over a tree, with and without the history of an earlier pass.
+pub fn convolution(comparison: &mut KernelComparison) {
+    const KERNEL_SIZE: usize = 4;
+    const CHANNELS: usize = 21;
+
+    let tree = sample_tree(0);
+    for history in [None, Some(random([KERNEL_SIZE - 1, CHANNELS], 2))] {
+        let input = random([tree.rows(), CHANNELS], 3);
+        let weight = random([KERNEL_SIZE, CHANNELS], 1);
+        let case = history.is_some();
+        comparison.compare(case, [input, weight], |ops, [input, weight]| {
+            let history = history.as_ref().map(|history| copy_to(ops, history));
+            let (output, next_history) = ops.causal_conv_silu(input, &weight, history, &tree);
+            ops.cat(vec![output, next_history], 0)
+        });
+    }
+}
+
+/// The delta rule over a tree, with slow and fast decay, and with the same key for every token.
+pub fn delta_rule(comparison: &mut KernelComparison) {
+    const KEY_HEADS: usize = 2;
+    const VALUE_HEADS: usize = 6;
+    const KEY_DIM: usize = 9;
+    const KEY_WIDTH: usize = KEY_HEADS * KEY_DIM;
+
+    let tree = sample_tree(0);
+    let tokens = tree.rows();
+    for (value_dim, keys_repeat, lowest_log_decay) in [
+        (5, false, -0.05),
+        (32, false, -0.05),
+        (33, true, -0.05),
+        (7, false, -8.0),
+    ] {
+        let value_width = VALUE_HEADS * value_dim;
+        let query = random([tokens, KEY_WIDTH], 1);
+        let key = if keys_repeat {
+            random([1, KEY_WIDTH], 2).repeat_dim(0, tokens)
+        } else {
+            random([tokens, KEY_WIDTH], 2)
+        };
+        let value = random([tokens, value_width], 3);
+        let log_decay = random([tokens, VALUE_HEADS], 4).abs() * lowest_log_decay;
+        let beta = random([tokens, VALUE_HEADS], 5).abs();
+        // A key's length must not exceed 1, or the recurrence could diverge.
+        let inputs = [query, key / 3.0, value, log_decay, beta];
+        comparison.compare(value_dim, inputs, |ops, inputs| {
+            let [query, key, value, log_decay, beta] = inputs;
+            let inputs = DeltaRuleInputs {
+                query,
+                key,
+                value,
+                log_decay,
+                beta,
+            };
+            let state = copy_to(ops, &random([VALUE_HEADS, KEY_DIM, value_dim], 6));
+            let (output, state) = ops.delta_rule(inputs, KEY_DIM, Some(state), &tree);
+            // The final state is compared too, as extra rows below the output.
+            let state_rows = state.swap_dims(0, 1).reshape([KEY_DIM, value_width]);
+            ops.cat(vec![output, state_rows], 0)
+        });
+    }
+}
+
+/// The element-wise ops, `sum`, `cat` and the KV cache, on slices and on large values.
+pub fn small_ops(comparison: &mut KernelComparison) {
+    for shape in [[1, 1], [64, 64], [17, 241], [3, 9000]] {
+        comparison.compare(("sum", shape), [random(shape, 1).abs()], |ops, [input]| {
+            ops.sum(input).reshape([1, 1])
+        });
+    }
+    for (shape, magnitude) in [([1, 1], 1.0), ([5, 37], 3.0), ([9, 64], 200.0)] {
+        let operands = [1, 2].map(|seed| random(shape, seed) * magnitude);
+        arithmetic(comparison, &operands);
+        kv_cache(comparison, &operands);
+        concatenation(comparison, &operands);
+        delta_gates(comparison, &operands, magnitude);
+    }
+}
+
+fn arithmetic(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {
+    let [first, _] = operands;
+    let [_, width] = first.dims();
+    comparison.compare(("add", width), operands.clone(), |ops, [left, right]| {
+        ops.add(left, right)
+    });
+    comparison.compare(("scale", width), [first.clone()], |ops, [input]| {
+        ops.scale(input, -1.5)
+    });
+    comparison.compare(("cap", width), [first.clone()], |ops, [input]| {
+        ops.soft_cap(input, 30.0)
+    });
+}
+
+fn kv_cache(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {
+    let [rows, width] = operands[0].dims();
+
+    let case = ("append", width);
+    comparison.compare(case, operands.clone(), |ops, [cached, new_rows]| {
+        let second_half = cached.narrow(0, rows / 2, rows - rows / 2);
+        let cache = ops.append_kv(Some(second_half.into()), new_rows, 0);
+        cache.tensor()
+    });
+
+    // The first continuation fills the reserved room, so the second must not write there too.
+    let case = ("append twice to the same rows", width);
+    comparison.compare(case, operands.clone(), |ops, [first, second]| {
+        let prefix = ops.append_kv(None, first.clone(), 4 * rows);
+        let in_place = ops.append_kv(Some(prefix.clone()), second, 0);
+        let copied = ops.append_kv(Some(prefix.clone()), first, 0);
+        ops.cat(vec![prefix.tensor(), in_place.tensor(), copied.tensor()], 0)
+    });
+}
+
+fn concatenation(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {
+    let [_, width] = operands[0].dims();
+    for axis in 0..2 {
+        let case = ("join", axis, width);
+        comparison.compare(case, operands.clone(), |ops, [left, right]| {
+            let last_slice = left.clone().narrow(axis, left.dims()[axis] - 1, 1);
+            ops.cat(vec![left, last_slice, right], axis)
+        });
+    }
+}
+
+fn delta_gates(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2], magnitude: f64) {
+    let [a, b] = operands.clone();
+    let [_, heads] = a.dims();
+    let inputs = [a, b, random([1, heads], 3), random([1, heads], 4)];
+    comparison.compare(("delta gates", heads), inputs, |ops, inputs| {
+        let [a, b, dt_bias, decay_rates] = inputs;
+        let by_head = [dt_bias.reshape([heads]), decay_rates.reshape([heads])];
+        let [log_decay, beta] = ops.delta_gates([a, b], by_head);
+        // Both gates get about the same size, so that an error in either one shows.
+        ops.cat(vec![log_decay / magnitude, beta], 0)
+    });
+}

@@ -1,0 +1,75 @@
+//! The usual decoder layer, which Llama and Qwen share.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use fulmen_kernels::Activation;
+
+use super::attention::{Attention, AttentionStyle};
+use super::delta_net::GatedDeltaNet;
+use super::linear::Linear;
+use super::loader::WeightLoader;
+use super::mlp::Mlp;
+use super::rms_norm::RmsNorm;
+use crate::layer_config::MixerConfig;
+use crate::layer_context::LayerContext;
+
+#[derive(Debug, Module)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one per layer, and Burn has no boxed module"
+)]
+enum TokenMixer {
+    SelfAttn(Attention),
+    LinearAttn(GatedDeltaNet),
+}
+
+/// A token mixer and then a SwiGLU MLP, each with a norm before it and a residual connection.
+#[derive(Debug, Module)]
+pub(crate) struct PreNormLayer {
+    input_layernorm: RmsNorm,
+    mixer: TokenMixer,
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
+}
+
+impl PreNormLayer {
+    /// `style` applies if the layer's mixer is attention.
+    pub fn load(loader: &WeightLoader, mixer: &MixerConfig, style: AttentionStyle) -> Self {
+        Self {
+            input_layernorm: loader.norm("input_layernorm"),
+            mixer: match mixer {
+                MixerConfig::Attention(config) => {
+                    TokenMixer::SelfAttn(Attention::load(loader, config, style))
+                }
+                MixerConfig::DeltaNet(config) => {
+                    TokenMixer::LinearAttn(GatedDeltaNet::load(loader, *config))
+                }
+            },
+            post_attention_layernorm: loader.norm("post_attention_layernorm"),
+            mlp: Mlp::load(loader, Activation::Silu),
+        }
+    }
+
+    /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
+    pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+        let ops = context.ops;
+        let normed = self.input_layernorm.forward(hidden.clone(), ops);
+        let mixed = match &self.mixer {
+            TokenMixer::SelfAttn(attention) => attention.forward(normed, context),
+            TokenMixer::LinearAttn(delta_net) => delta_net.forward(normed, context),
+        };
+        let hidden = ops.add(mixed, context.select_outputs(hidden));
+
+        let normed = self.post_attention_layernorm.forward(hidden.clone(), ops);
+        ops.add(self.mlp.forward(normed, ops), hidden)
+    }
+
+    pub fn linears(&mut self) -> Vec<&mut Linear> {
+        let mut linears = match &mut self.mixer {
+            TokenMixer::SelfAttn(attention) => attention.linears(),
+            TokenMixer::LinearAttn(delta_net) => delta_net.linears(),
+        };
+        linears.extend(self.mlp.linears());
+        linears
+    }
+}

@@ -1,0 +1,24 @@
+//! Where a checkpoint came from, with the parts of its files that the text model does not use.
+
+use std::path::PathBuf;
+
+use fulmen_formats::gguf::Metadata;
+
+use super::folder_config::FolderConfig;
+use super::shard::Shard;
+
+/// Where a checkpoint's tensors came from.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum CheckpointOrigin {
+    /// A folder as transformers saves it.
+    Folder {
+        path: PathBuf,
+        config: Box<FolderConfig>,
+        shards: Vec<Shard>,
+    },
+    /// A GGUF file.
+    Gguf { path: PathBuf, metadata: Metadata },
+    /// Made in memory, with the values that the forward pass uses.
+    Generated,
+}

@@ -1,0 +1,108 @@
+//! The errors of a model's configuration, and the checks that all readers of one share.
+
+use fulmen_formats::{JsonSchemaError, MetadataKeyError};
+use serde_json::Value;
+
+/// The limit on most sizes. It keeps the product of two sizes from overflowing.
+pub(crate) const MAX_SIZE: usize = 1 << 24;
+/// The limit on the number of heads, and on the size of one head.
+pub(crate) const MAX_HEAD_SIZE: usize = 1 << 12;
+/// The limit on the width of all of a layer's heads together.
+pub(crate) const MAX_HEADS_WIDTH: usize = 1 << 16;
+pub(crate) const MAX_LAYERS: usize = 1 << 10;
+
+/// Why a `config.json` or a GGUF file's keys do not describe a model that Fulmen can run.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ConfigError {
+    /// A JSON key is missing or has the wrong type.
+    #[error(transparent)]
+    JsonKey(#[from] JsonSchemaError),
+    /// A GGUF key is missing or has the wrong type.
+    #[error(transparent)]
+    GgufKey(#[from] MetadataKeyError),
+    #[error("model_type is missing; this is not a model's config")]
+    MissingModelType,
+    #[error("{key} is {found:?}; Fulmen runs {}", known.join(", "))]
+    UnknownArchitecture {
+        key: &'static str,
+        found: String,
+        known: Vec<&'static str>,
+    },
+    #[error("{key} is {found}; Fulmen supports only {supported}")]
+    UnsupportedValue {
+        key: &'static str,
+        found: Box<Value>,
+        supported: Box<Value>,
+    },
+    #[error("{key} is set; Fulmen supports only 0")]
+    UnsupportedFeature { key: &'static str },
+    #[error("{name} is {size}; it must be from 1 to {limit}")]
+    SizeOutOfRange {
+        name: &'static str,
+        size: usize,
+        limit: usize,
+    },
+    #[error("{name} is {value}; it must be above 0")]
+    NotPositive { name: &'static str, value: f32 },
+    #[error("tensor {name} is missing")]
+    MissingTensor { name: &'static str },
+    #[error("tensor {name} must have one dimension")]
+    NotAVector { name: &'static str },
+    #[error("key {key} has no value for layer {layer}")]
+    NoValueForLayer { key: &'static str, layer: usize },
+    #[error("layer_types has {listed} entries, but num_hidden_layers is {layers}")]
+    LayerTypeCount { listed: usize, layers: usize },
+    #[error("layer_types has {found:?}; expected full_attention or {other_type}")]
+    UnknownLayerType {
+        found: String,
+        other_type: &'static str,
+    },
+    #[error("no layer has full attention; check layer_types")]
+    NoFullAttention,
+    #[error("num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")]
+    UnevenAttentionHeads { heads: usize, kv_heads: usize },
+    #[error("linear_num_value_heads must be a multiple of linear_num_key_heads")]
+    UnevenDeltaNetHeads,
+    #[error("{dims} rotary dimensions do not form pairs within head_dim ({head_dim})")]
+    UnpairedRopeDims { dims: usize, head_dim: usize },
+    #[error("rope_freqs must have {expected} values, one for each rotary pair")]
+    RopeDivisorCount { expected: usize },
+    #[error("rope.dimension_count must equal the head size")]
+    PartialRope,
+    #[error("rope.scaling.type is not supported")]
+    UnsupportedRopeScaling,
+    #[error("rope_type is {found:?}; Fulmen supports {}", supported.join(" and "))]
+    UnknownRopeType {
+        found: String,
+        supported: &'static [&'static str],
+    },
+    #[error("the {rope_type} rotary scaling lacks one of its keys")]
+    IncompleteRopeScaling { rope_type: &'static str },
+}
+
+/// Why llama.cpp cannot run a model that Fulmen can.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum GgufExportError {
+    #[error("llama.cpp needs a {kind} layer")]
+    MissingLayerKind { kind: &'static str },
+    #[error("llama.cpp needs linear key and value heads of one size")]
+    UnequalDeltaNetHeads,
+}
+
+/// Checks that `size` is from 1 to `limit`.
+pub(crate) fn check_size(name: &'static str, size: usize, limit: usize) -> Result<(), ConfigError> {
+    if !(1..=limit).contains(&size) {
+        return Err(ConfigError::SizeOutOfRange { name, size, limit });
+    }
+    Ok(())
+}
+
+/// Checks that `value` is finite and above zero.
+pub(crate) fn check_positive(name: &'static str, value: f32) -> Result<(), ConfigError> {
+    if !value.is_finite() || value <= 0.0 {
+        return Err(ConfigError::NotPositive { name, value });
+    }
+    Ok(())
+}

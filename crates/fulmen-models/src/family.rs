@@ -1,0 +1,109 @@
+//! [`Family`]: every fact and function that differs between architectures.
+//!
+//! No field has a default, so a new architecture has to decide each one. Code elsewhere reads these
+//! fields, and never matches on the architecture.
+
+use serde_json::Value;
+
+use crate::config_error::{ConfigError, GgufExportError};
+use crate::gguf_keys::{GgufKeyReader, GgufKeyWriter};
+use crate::json_keys::SharedKeys;
+use crate::layer_config::MixerConfig;
+use crate::tensor_spec::{Conversion, LayerPlan};
+
+/// The description of one architecture.
+pub(crate) struct Family {
+    /// `model_type` in `config.json`, without any `_text` at its end.
+    pub model_type: &'static str,
+    /// `general.architecture` in a GGUF file, which is also the prefix of the model's keys.
+    pub gguf_name: &'static str,
+    /// What precedes the text model's tensor names in a published checkpoint.
+    pub tensor_prefix: &'static str,
+    /// Whether the head is the embedding if `config.json` has no `tie_word_embeddings`.
+    pub ties_embeddings_by_default: bool,
+    pub embedding_scale: EmbeddingScale,
+    /// How a checkpoint's weight of the final norm becomes the gain that is applied.
+    pub final_norm_conversion: Conversion,
+    /// The pairs of matrices that a GGUF file may store as one.
+    pub fused_tensors: &'static [FusedTensor],
+    /// Whether llama-quantize's rule for Llama 70B applies to this architecture's models of that
+    /// shape. The rule gives their value projections more bits.
+    pub uses_llama_70b_quantization: bool,
+    /// The kind of vision tower that its models may have.
+    pub vision_tower: Option<VisionTowerKind>,
+    /// Whether its decision models are also trained to read two-way, that is, with bidirectional
+    /// attention over the prompt.
+    pub reads_two_way: bool,
+    pub decision_defaults: DecisionDefaults,
+    /// The text of a `config.json` for a tiny model. `fulmen doctor` fills that model with random
+    /// weights to check a device.
+    pub tiny_config: &'static str,
+    /// Reads the text model's part of `config.json`, whose shared keys have been parsed.
+    pub read_json: fn(&Value, &SharedKeys) -> Result<FamilyJsonConfig, ConfigError>,
+    /// Reads each layer's configuration from a GGUF file's keys.
+    pub read_gguf: fn(&GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError>,
+    /// Writes the GGUF keys that llama.cpp needs beyond those of every architecture.
+    pub write_gguf: fn(&GgufExportConfig, &mut GgufKeyWriter) -> Result<(), GgufExportError>,
+    /// Lists one layer's tensors, except for the MLP and for attention's `v_proj` and `o_proj`,
+    /// which all architectures store alike.
+    pub plan_layer: fn(&mut LayerPlan, &MixerConfig),
+}
+
+/// How an architecture's models are prompted and served, unless their own files say otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct DecisionDefaults {
+    /// The name of the built-in contract (prompt format) for a model that has none of its own.
+    pub contract: &'static str,
+    /// Whether that contract takes its chat format from the model's own chat template.
+    pub adopts_chat_template: bool,
+    /// The BOS token that llama-server itself puts before a prompt with images. The prompt template
+    /// in a GGUF file leaves the token out of such prompts.
+    pub template_bos: Option<&'static str>,
+    /// Whether a model takes `two_way_window` and `max_total_tokens` from the built-in `one-way`
+    /// profile.
+    pub uses_one_way_routing: bool,
+}
+
+/// The factor on the token embeddings.
+#[derive(Clone, Copy)]
+pub(crate) enum EmbeddingScale {
+    One,
+    SqrtHiddenSize,
+}
+
+impl EmbeddingScale {
+    pub fn factor(self, hidden_size: usize) -> f32 {
+        match self {
+            Self::One => 1.0,
+            Self::SqrtHiddenSize => (hidden_size as f32).sqrt(),
+        }
+    }
+}
+
+/// A GGUF tensor that holds the rows of two of a layer's matrices. The names are llama.cpp's,
+/// without the layer and without `.weight`.
+pub(crate) struct FusedTensor {
+    pub name: &'static str,
+    pub first: &'static str,
+    pub second: &'static str,
+}
+
+/// The vision towers that are implemented in `vision/`. Several architectures may share one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum VisionTowerKind {
+    Qwen3_5,
+    Gemma4,
+}
+
+/// What [`Family::read_json`] adds to the shared keys.
+pub(crate) struct FamilyJsonConfig {
+    pub layers: Vec<MixerConfig>,
+    pub final_logit_softcapping: Option<f32>,
+}
+
+/// The part of a model's configuration that [`Family::write_gguf`] is given.
+pub(crate) struct GgufExportConfig<'a> {
+    pub vocab_size: usize,
+    pub layers: &'a [MixerConfig],
+    pub final_logit_softcapping: Option<f32>,
+}

@@ -1,0 +1,163 @@
+//! The input of one forward pass, and the context that the pass gives to each layer.
+//!
+//! A pass runs over a tree of tokens: sequences that start alike share those tokens, and the part
+//! that all of them share is the trunk. Each token is one row of the hidden states.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+use fulmen_kernels::{AttentionMask, Ops, RotaryAngles, TokenTree};
+
+use crate::cache::{LayerCache, ModelCache};
+use crate::layer_config::{AttentionConfig, Rope};
+
+/// The tokens of one forward pass.
+pub struct ForwardInput<'a> {
+    /// `[tokens, hidden]`
+    pub embeddings: Tensor<2>,
+    /// Each token's time, height and width. For text the three are equal. Only multimodal RoPE
+    /// reads the last two.
+    pub positions: Vec<[usize; 3]>,
+    /// The rows of each image, in ascending order. In sliding-window layers, an image's tokens
+    /// attend to each other in both directions.
+    pub images: &'a [Range<usize>],
+    /// How the tokens form sequences.
+    pub tree: &'a TokenTree,
+    /// The rows whose final hidden state is wanted, in ascending order. There is at least one.
+    pub outputs: &'a [usize],
+    /// The cache of the tokens that precede the tree. Each layer drops its part after use, so that
+    /// the old and the new cache never have to fit in memory together.
+    pub cache: Option<ModelCache>,
+    /// How many tokens the KV cache will hold once later passes have continued this one, or 0 if
+    /// none will. A GPU reserves that room at once.
+    pub planned_tokens: usize,
+    /// Whether the layers of full attention are bidirectional. Every sequence must then be a branch
+    /// of its own.
+    pub two_way: bool,
+}
+
+/// The RoPE tables and the mask, which attention layers with the same config share.
+#[derive(Clone)]
+pub(crate) struct RopeAndMask {
+    /// For every token.
+    pub key_rotation: RotaryAngles,
+    /// For the tokens that the layer outputs.
+    pub query_rotation: RotaryAngles,
+    pub mask: AttentionMask,
+}
+
+/// What the current layer needs to know about the pass.
+pub(crate) struct LayerContext<'a> {
+    /// The ops of the current layer's device.
+    pub ops: &'a Ops,
+    pub tree: &'a TokenTree,
+    /// The current layer's cache from an earlier pass. The layer takes it.
+    pub past_cache: Option<LayerCache>,
+    /// Where the current layer leaves its cache for the tokens up to the end of the trunk.
+    pub new_cache: Option<LayerCache>,
+    /// See [`ForwardInput::planned_tokens`].
+    pub planned_tokens: usize,
+    positions: &'a [[usize; 3]],
+    images: &'a [Range<usize>],
+    two_way: bool,
+    /// The rows that the current layer outputs, or `None` for all of them.
+    outputs: Option<&'a [usize]>,
+    /// The tables and masks computed so far, on the current device and for the current outputs.
+    computed: Vec<(AttentionConfig, RopeAndMask)>,
+}
+
+impl<'a> LayerContext<'a> {
+    pub fn new(ops: &'a Ops, input: &'a ForwardInput) -> Self {
+        Self {
+            ops,
+            tree: input.tree,
+            past_cache: None,
+            new_cache: None,
+            planned_tokens: input.planned_tokens,
+            positions: &input.positions,
+            images: input.images,
+            two_way: input.two_way,
+            outputs: None,
+            computed: Vec::new(),
+        }
+    }
+
+    /// Moves on to a layer that runs on `ops`, and returns `hidden` on that layer's device.
+    pub fn enter_layer(&mut self, ops: &'a Ops, hidden: Tensor<2>) -> Tensor<2> {
+        if !ops.shares_device(self.ops) {
+            self.computed.clear();
+        }
+        self.ops = ops;
+        ops.to_device(hidden)
+    }
+
+    /// Makes the layer compute only these rows. The other rows still serve as keys and values.
+    pub fn restrict_outputs(&mut self, outputs: &'a [usize]) {
+        self.outputs = Some(outputs);
+        self.computed.clear();
+    }
+
+    /// Takes `[tokens, width]` and returns the rows that the layer outputs, `[outputs, width]`.
+    pub fn select_outputs(&self, rows: Tensor<2>) -> Tensor<2> {
+        match self.outputs {
+            Some(outputs) => self.ops.select(rows, outputs),
+            None => rows,
+        }
+    }
+
+    /// The RoPE tables and the mask for a layer. They are computed once for each distinct config.
+    pub fn rope_and_mask(&mut self, config: &AttentionConfig) -> RopeAndMask {
+        for (known_config, rope_and_mask) in &self.computed {
+            if known_config == config {
+                return rope_and_mask.clone();
+            }
+        }
+        let key_rotation = self.rotation(&config.rope);
+        let query_rotation = RotaryAngles {
+            cos: self.select_outputs(key_rotation.cos.clone()),
+            sin: self.select_outputs(key_rotation.sin.clone()),
+            partner_offset: key_rotation.partner_offset,
+        };
+        let rope_and_mask = RopeAndMask {
+            key_rotation,
+            query_rotation,
+            mask: self.mask(config.sliding_window),
+        };
+        self.computed.push((config.clone(), rope_and_mask.clone()));
+        rope_and_mask
+    }
+
+    /// The sine and cosine of every token's angles, each `[tokens, rotated pairs]`.
+    fn rotation(&self, rope: &Rope) -> RotaryAngles {
+        let frequencies = rope.frequencies();
+        let shape = [self.positions.len(), frequencies.len()];
+        let mut sines = Vec::with_capacity(shape[0] * shape[1]);
+        let mut cosines = Vec::with_capacity(shape[0] * shape[1]);
+        for position in self.positions {
+            for (pair, &frequency) in frequencies.iter().enumerate() {
+                let angle = position[rope.axis(pair)] as f32 * frequency;
+                let (sin, cos) = angle.sin_cos();
+                sines.push(sin);
+                cosines.push(cos);
+            }
+        }
+        RotaryAngles {
+            sin: self.ops.tensor(sines, shape),
+            cos: self.ops.tensor(cosines, shape),
+            partner_offset: rope.dims / 2,
+        }
+    }
+
+    fn mask(&self, sliding_window: Option<usize>) -> AttentionMask {
+        let all_rows: Vec<usize> = (0..self.tree.rows()).collect();
+        let queries = self.outputs.unwrap_or(&all_rows);
+        if sliding_window.is_some() {
+            self.ops
+                .causal_mask(self.tree, queries, sliding_window, self.images)
+        } else if self.two_way {
+            self.ops.two_way_mask(self.tree, queries)
+        } else {
+            self.ops.causal_mask(self.tree, queries, None, &[])
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The errors of a vision tower's configuration.
+
+use std::path::PathBuf;
+
+use fulmen_formats::FormatError;
+
+use crate::architectures::Architecture;
+use crate::config_error::ConfigError;
+
+/// Why a folder's files or an `mmproj` file's keys do not describe a tower that Fulmen can run.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum VisionConfigError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    File(#[from] FormatError),
+    /// The fault is in the `vision_config` section of `config.json`.
+    #[error("vision_config: {cause}")]
+    InModelConfig { cause: Box<VisionConfigError> },
+    /// The fault is in the image processor's file.
+    #[error("{}: {cause}", path.display())]
+    InProcessorFile {
+        path: PathBuf,
+        cause: Box<VisionConfigError>,
+    },
+    #[error("it is not the mmproj file of a {architecture} model of width {hidden_size}")]
+    WrongModel {
+        architecture: Architecture,
+        hidden_size: usize,
+    },
+    #[error("key {key} must have three values")]
+    NotOnePerChannel { key: &'static str },
+    #[error("each head's size must be a multiple of 4")]
+    HeadSize,
+    #[error("the epsilon, rope_theta and image_std must be above 0, and image_mean finite")]
+    ConstantOutOfRange,
+}

@@ -1,0 +1,25 @@
+//! The settings of a server.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// How a server runs.
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    /// The bearer token that every route requires, except `/health` and the playground's files.
+    pub api_key: Option<String>,
+    /// The maximum number of requests that are being prepared, waiting or running at one time.
+    pub queue_capacity: usize,
+    /// The maximum number of tokens in a batch of requests. A larger request runs alone.
+    pub batch_tokens: usize,
+    /// The memory for the KV caches of recent records. It is divided evenly among the models.
+    pub cache_bytes: usize,
+    /// How long a request may wait for its answer. `None` means no limit.
+    pub timeout: Option<Duration>,
+    /// The file to which the label logits of every answer are appended.
+    pub read_log: Option<PathBuf>,
+    /// Whether each model's self-checks and probes are run at start-up.
+    pub self_check: bool,
+    /// Whether each request gets a line on standard error.
+    pub access_log: bool,
+}

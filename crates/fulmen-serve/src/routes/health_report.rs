@@ -1,0 +1,225 @@
+//! Builds the body that `/health` returns when the server is ready.
+//!
+//! A profile is the set of serving settings. Each setting has a source: in rising precedence, the
+//! default, the model, a named profile, the environment, or a flag.
+
+use fulmen_decision::{AttentionMode, Calibration, Orders, SettingSource, Temperatures};
+use fulmen_engine::{Decider, Package};
+use serde_json::{Map, Value, json};
+
+use crate::app::AppState;
+use crate::models::{ServedModel, ServedModels};
+
+/// Describes the default model at the top level, followed by the adapters and the queue.
+pub fn describe_server(app: &AppState, models: &ServedModels) -> Value {
+    let mut body = describe_model(models.default_model());
+    body["adapters"] = models
+        .adapters()
+        .iter()
+        .map(|adapter| describe_model(adapter))
+        .collect();
+    body["queue"] = json!({
+        "depth": app.queue.depth(),
+        "capacity": app.options.queue_capacity,
+        "batch_tokens": app.options.batch_tokens,
+    });
+    body["timeout_seconds"] = json!(app.options.timeout.map(|timeout| timeout.as_secs_f64()));
+    body
+}
+
+/// Describes one model with Fulmen's own fields, followed by those of H2O's servers.
+fn describe_model(model: &ServedModel) -> Value {
+    let decider = &model.decider;
+    let package = &decider.package;
+    let contract = &package.decision.contract;
+    // Taken once, so that a concurrent reload cannot mix two calibrations in one report.
+    let calibration = decider.calibration();
+    let settings = EffectiveSettings {
+        package,
+        calibration: calibration.as_deref(),
+    };
+    let mut temperatures_by_mode = Map::new();
+    for mode in decider.modes() {
+        temperatures_by_mode.insert(mode.to_string(), json!(settings.temperatures(mode)));
+    }
+
+    let mut description = json!({
+        "ok": true,
+        "model": model.name(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "architecture": package.checkpoint.config().architecture.to_string(),
+        "weights": package.precision().map(|precision| precision.to_string()),
+        "made_from": package.decision.made_from,
+        "contract": {
+            "name": contract.name,
+            "confirmed": contract.confirmed,
+            "sha256": contract.sha256(),
+            "probability_floor": contract.probability_floor,
+        },
+        "attention_mode": package.attention_mode(),
+        "modes": decider.modes(),
+        "calibrated": calibration.is_some(),
+        "temperatures": temperatures_by_mode,
+        "score_confidence": package.score_confidence,
+        "max_options": contract.labels.len(),
+        "context": package.prompter.context(),
+        "images": settings.describe_images(),
+        "boxes": package.finds_boxes(),
+        "profile": {"name": package.profile.name, "overrides": settings.describe_overrides()},
+        "settings": settings.describe_all(),
+        "cache": describe_cache(decider),
+        "kernels": decider.engines[0].ops().backend_name(),
+        "replicas": decider.engines.len(),
+        "self_checks_passed": model.self_checks_passed,
+        "notices": package.notices_for_answers(calibration.is_some()),
+    });
+    settings.add_h2o_fields(&mut description);
+    description
+}
+
+/// Counts the cached records and their bytes, over all replicas.
+fn describe_cache(decider: &Decider) -> Value {
+    let mut total_records = 0;
+    let mut total_bytes = 0;
+    for engine in &decider.engines {
+        let usage = engine.record_cache_usage();
+        total_records += usage.records;
+        total_bytes += usage.bytes;
+    }
+    json!({"records": total_records, "bytes": total_bytes})
+}
+
+/// A model's profile together with its current calibration.
+struct EffectiveSettings<'a> {
+    package: &'a Package,
+    calibration: Option<&'a Calibration>,
+}
+
+impl EffectiveSettings<'_> {
+    /// Returns the calibration's temperatures for `mode`, with the profile's overrides applied.
+    fn temperatures(&self, mode: AttentionMode) -> Temperatures {
+        let calibration = self.calibration.cloned().unwrap_or_default();
+        let overrides = self.package.profile.values.calibration_overrides();
+        overrides.apply(calibration.for_mode(mode).clone())
+    }
+
+    /// Returns the temperatures for the attention mode that requests get by default.
+    fn default_mode_temperatures(&self) -> Temperatures {
+        self.temperatures(self.package.attention_mode())
+    }
+
+    /// Returns where a calibration value comes from: the source with the highest precedence among
+    /// the model's calibration and the settings whose keys start with `key_prefix`.
+    fn calibration_source(&self, key_prefix: &str) -> SettingSource {
+        let mut highest = if self.calibration.is_some() {
+            SettingSource::Model
+        } else {
+            SettingSource::Default
+        };
+        for (key, source) in &self.package.profile.sources {
+            if key.starts_with(key_prefix) {
+                highest = highest.max(*source);
+            }
+        }
+        highest
+    }
+
+    /// Returns the profile as a JSON object, with the context length that is in effect.
+    fn profile_values(&self) -> Value {
+        let mut values = json!(self.package.profile.values);
+        values["context"] = json!(self.package.prompter.context());
+        values
+    }
+
+    /// Lists every setting with its value and its source.
+    fn describe_all(&self) -> Map<String, Value> {
+        let sources = &self.package.profile.sources;
+        let values = self.profile_values();
+        let mut settings = Map::new();
+        for (&key, source) in sources {
+            settings.insert(key.into(), json!({"value": values[key], "source": source}));
+        }
+
+        // The `temperature` setting applies to every question type at once.
+        let all_types_source = sources
+            .get("temperature")
+            .copied()
+            .unwrap_or(SettingSource::Default);
+        let temperatures = self.default_mode_temperatures();
+        for (question_type, value) in temperatures.by_type() {
+            let key = format!("temperature_{question_type}");
+            let source = self.calibration_source(&key).max(all_types_source);
+            settings.insert(key, json!({"value": value, "source": source}));
+        }
+        settings.insert("noul_floor".into(), self.describe_noul_floor());
+        settings
+    }
+
+    fn describe_noul_floor(&self) -> Value {
+        json!({
+            "value": self.default_mode_temperatures().noul_floor,
+            "source": self.calibration_source("noul_floor"),
+        })
+    }
+
+    /// Lists the values that an environment variable or a flag has set on top of the profile.
+    fn describe_overrides(&self) -> Map<String, Value> {
+        let values = self.profile_values();
+        let mut overrides = Map::new();
+        for (&key, source) in &self.package.profile.sources {
+            if *source > SettingSource::Profile {
+                overrides.insert(key.into(), values[key].clone());
+            }
+        }
+        overrides
+    }
+
+    /// Describes how images are handled. Returns `None` if the model accepts no images.
+    fn describe_images(&self) -> Option<Value> {
+        let sizing = self.package.prompter.sizing().ok()?;
+        let mmproj_name = self
+            .package
+            .vision
+            .as_ref()
+            .and_then(|tower| Some(tower.file.as_ref()?.file_name()?.to_string_lossy()));
+        Some(json!({
+            "max_images": self.package.profile.values.max_images,
+            "max_pixels": sizing.max_pixels,
+            "tokens": sizing.tokens(),
+            "temperature": self.default_mode_temperatures().image,
+            "mmproj": mmproj_name,
+        }))
+    }
+
+    /// Repeats some of the settings under the names that clients of H2O's servers look for.
+    fn add_h2o_fields(&self, description: &mut Value) {
+        let profile = &self.package.profile.values;
+        let mode = self.package.attention_mode();
+        // With a token limit on two-way attention, each request's length decides its mode.
+        let has_two_way_limit = profile.two_way_window > 0 || profile.max_total_tokens > 0;
+        let mode_name = if mode == AttentionMode::Bidirectional && has_two_way_limit {
+            "auto".to_owned()
+        } else {
+            mode.to_string()
+        };
+        let orders = if profile.orders == Orders::One {
+            json!("off")
+        } else {
+            json!(profile.orders)
+        };
+        let context = self.package.prompter.context();
+
+        description["temperature_by_type"] = json!(self.default_mode_temperatures().by_type());
+        description["temperature_source"] = json!(self.calibration_source("temperature"));
+        description["noul_floor"] = self.describe_noul_floor();
+        description["selector"] = json!(profile.selector);
+        description["max_state_tokens"] = json!(profile.state_limit(context));
+        description["serving"] = json!({"attention_mode": mode_name});
+        description["auto"] = json!({
+            "engine": "one",
+            "max_total_tokens": profile.max_total_tokens,
+            "two_way_window": profile.two_way_window,
+        });
+        description["readout"] = json!({"orders": orders, "choice_cutoff": profile.orders_cutoff});
+    }
+}

@@ -1,0 +1,62 @@
+//! The OpenAPI schemas of a native request.
+//!
+//! These types only describe the request, and are never constructed. The real parser is
+//! `fulmen_decision::Request`, which has to keep the order of keys and the digits of long integers.
+
+use std::collections::BTreeMap;
+
+use fulmen_decision::AttentionMode;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+/// A record, and typed questions about it. Other fields are ignored.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "the type only describes a schema")]
+pub struct SystemOneRequest {
+    /// The record that the questions are about: a string, or any JSON value.
+    state: Value,
+    /// The questions by their ids. Each answer is returned under its question's id.
+    questions: BTreeMap<String, TypedQuestion>,
+    /// Images as data URIs. Images may also be inside the record, or be parts of a multipart body.
+    images: Option<Vec<String>>,
+    /// Images by the name under which the text refers to them. Each has a `type`, and either
+    /// `data_base64` or `part`.
+    assets: Option<BTreeMap<String, Value>>,
+    /// The name of the adapter that should answer.
+    model: Option<String>,
+    attention_mode: Option<AttentionMode>,
+    kwargs: Option<RequestKwargs>,
+    /// Whether to add the prompts and their logits to the response.
+    debug: Option<bool>,
+}
+
+/// One question about the record.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "the type only describes a schema")]
+struct TypedQuestion {
+    /// `choice` (the default), `noul` (yes/no), `score` or `box`.
+    r#type: Option<String>,
+    /// The question itself.
+    instructions: Option<Value>,
+    /// For `choice`, each option's description by its name. For `score`, the levels, lowest first.
+    /// For `noul`, descriptions under the keys `true` and `false`.
+    criteria: Option<Value>,
+    /// For `noul`, adds `decision` to the answer: the probability of yes compared with this value.
+    threshold: Option<f64>,
+}
+
+/// Settings that replace the server's own for this request.
+#[derive(ToSchema)]
+#[schema(as = Switches)]
+#[expect(dead_code, reason = "the type only describes a schema")]
+pub struct RequestKwargs {
+    attention_mode: Option<AttentionMode>,
+    /// One temperature, or an object with a temperature for each question type.
+    temperature: Option<Value>,
+    /// The least probability that the likelier side of a yes/no answer is given. 0 turns it off.
+    noul_floor: Option<f64>,
+    /// `{"orders": 1, 2 or "auto"}`: whether a choice is also read with its options reversed.
+    readout: Option<Value>,
+    /// `true`, or `{"max_tokens": N}`: the model writes an analysis before each answer.
+    reasoning: Option<Value>,
+}

@@ -1,0 +1,166 @@
+//! Checks a run's settings against its data and its model, before the weights are loaded.
+
+use fulmen_data::{Dataset, TrainedOn};
+use fulmen_decision::AttentionMode;
+use fulmen_engine::Package;
+use fulmen_formats::sha256;
+use fulmen_formats::stored::MadeFrom;
+
+use crate::checkpoint::SETTINGS_KEY;
+use crate::dataset::TrainingDataset;
+use crate::error::TrainError;
+use crate::method::TrainableWeights;
+use crate::settings::{TrainingSettings, TrainingSettingsError};
+use crate::validation::ValidationSet;
+
+/// The labelled rows of a run.
+pub struct TrainingData {
+    /// The rows to train on.
+    pub train: Dataset,
+    /// Earlier training rows that are mixed in, so that the model keeps what it knew.
+    pub replay: Option<Dataset>,
+    /// Held-out rows that choose the best step.
+    pub validation: Option<Dataset>,
+}
+
+/// The checked inputs of a run.
+pub struct TrainingPlan<'a> {
+    pub package: &'a Package,
+    pub settings: &'a TrainingSettings,
+    pub dataset: TrainingDataset<'a>,
+    pub validation: Option<ValidationSet>,
+    pub trainable: TrainableWeights,
+    /// The number of training questions, without those that are replayed.
+    pub question_count: usize,
+    /// The number of optimizer steps over all epochs.
+    pub total_steps: usize,
+    /// The settings and the hashes of the data, which go into the result's provenance.
+    pub provenance: MadeFrom,
+    /// Fingerprints of the questions that this run and earlier ones train on.
+    pub trained_on: TrainedOn,
+}
+
+impl<'a> TrainingPlan<'a> {
+    pub fn new(
+        package: &'a Package,
+        settings: &'a TrainingSettings,
+        mut data: TrainingData,
+    ) -> Result<Self, TrainError> {
+        settings.validate()?;
+        data.train
+            .truncate(settings.max_questions.unwrap_or(usize::MAX));
+        let mut dataset =
+            TrainingDataset::new(package, settings, &data.train, data.replay.as_ref())?;
+        check_settings_apply(settings, package, &data, &dataset)?;
+
+        let mut trained_on = package.trained_on()?.unwrap_or_default();
+        trained_on.add(&data.train);
+        if let Some(replay) = &data.replay
+            && settings.replay_share != Some(0.0)
+        {
+            trained_on.add(replay);
+        }
+        let provenance = describe_inputs(settings, &data, &dataset);
+
+        if settings.two_way == 0.0 && package.attention_mode() == AttentionMode::Bidirectional {
+            let notice = "the model reads two-way, and is trained and left one-way; set two_way \
+                          to keep that";
+            dataset.notices.push(notice.into());
+        }
+        let validation = match &data.validation {
+            Some(rows) => Some(ValidationSet::new(rows, package, settings)?),
+            None => None,
+        };
+        if let Some(validation) = &validation {
+            let leaked = validation.count_leaked_questions(&trained_on);
+            if leaked > 0 {
+                dataset.notices.push(format!(
+                    "{leaked} of the validation questions are trained on, so their scores are \
+                     too good"
+                ));
+            }
+        }
+
+        let trainable = TrainableWeights::new(package, settings, &dataset)?;
+        let total_steps = (0..settings.epoch_count())
+            .map(|epoch| dataset.epoch_batches(epoch).len())
+            .sum();
+        Ok(Self {
+            package,
+            settings,
+            dataset,
+            validation,
+            trainable,
+            question_count: data.train.question_count(),
+            total_steps,
+            provenance,
+            trained_on,
+        })
+    }
+
+    pub fn peak_learning_rate(&self) -> f64 {
+        let hidden_size = self.package.checkpoint.config().hidden_size;
+        self.settings.peak_learning_rate(hidden_size)
+    }
+}
+
+/// Refuses a setting that this model or this data cannot honour.
+fn check_settings_apply(
+    settings: &TrainingSettings,
+    package: &Package,
+    data: &TrainingData,
+    dataset: &TrainingDataset,
+) -> Result<(), TrainingSettingsError> {
+    if settings.two_way > 0.0 && !package.policy().reads_two_way {
+        return Err(TrainingSettingsError::TwoWayUnsupported);
+    }
+    if settings.replay_share.is_some() && data.replay.is_none() {
+        return Err(TrainingSettingsError::NoReplayRows);
+    }
+    let needs_validation = settings.patience.is_some() || settings.validate_every.is_some();
+    if needs_validation && data.validation.is_none() {
+        return Err(TrainingSettingsError::NoValidationRows);
+    }
+    for family in settings.family_weights.keys() {
+        let mut rows = dataset.rows.iter();
+        if !rows.any(|row| row.family.as_ref() == Some(family)) {
+            return Err(TrainingSettingsError::UnknownFamily {
+                family: family.clone(),
+            });
+        }
+    }
+    Ok(())
+}
+
+/// The settings and the hashes of the data files, by their keys in the result's provenance.
+fn describe_inputs(
+    settings: &TrainingSettings,
+    data: &TrainingData,
+    dataset: &TrainingDataset,
+) -> MadeFrom {
+    let mut provenance = MadeFrom::new();
+    provenance.insert("train_data_sha256".into(), data.train.sha256.clone());
+    if let Some(replay) = &data.replay {
+        provenance.insert("replay_data_sha256".into(), replay.sha256.clone());
+    }
+    if let Some(validation) = &data.validation {
+        provenance.insert("validation_data_sha256".into(), validation.sha256.clone());
+    }
+    provenance.insert(SETTINGS_KEY.into(), serde_json::json!(settings).to_string());
+
+    // The context length, the way of truncating and the image token budget are not training
+    // settings. They change the prompts only if a row is truncated or has images, and then a hash
+    // of the prompts stands for them.
+    let has_images = dataset
+        .samples()
+        .any(|sample| !sample.prompt.images.is_empty());
+    if dataset.has_truncated_rows || has_images {
+        let token_bytes: Vec<u8> = dataset
+            .samples()
+            .flat_map(|sample| &sample.prompt.token_ids)
+            .flat_map(|id| id.to_le_bytes())
+            .collect();
+        provenance.insert("train_prompts_sha256".into(), sha256(token_bytes));
+    }
+    provenance
+}

@@ -1,0 +1,230 @@
+//! `fulmen doctor`: checks that a device works.
+//!
+//! It lists the hardware and the libraries that were found, compares each kernel with its reference
+//! implementation, and compares the logits of whole models with the CPU's.
+
+mod models;
+
+use anyhow::{Result, bail, ensure};
+use fulmen_engine::Progress;
+use fulmen_formats::text::gibibytes;
+use fulmen_kernels::{DeviceName, DeviceRequirement, Isa, KernelAgreement, Ops, compare_kernels};
+use serde_json::{Value, json};
+
+use crate::model_args::OverrideArgs;
+use crate::output::{CommandReport, OutputFormat, table};
+use models::{DeviceAndCpu, ModelComparison};
+
+/// The default limit on the difference in a logit, for a device that computes in `f32`.
+const FLOAT_TOLERANCE: f32 = 1e-3;
+/// The default limit on tensor cores. The tiny models' random weights magnify `bf16` rounding.
+const TENSOR_CORE_TOLERANCE: f32 = 0.2;
+
+#[derive(clap::Args)]
+pub struct DoctorCommand {
+    /// The device to check: cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu [default: a
+    /// GPU if there is one, otherwise cpu-plain]
+    #[arg(long)]
+    device: Option<DeviceName>,
+    /// Compare this model's logits with the CPU's, instead of those of tiny built-in models
+    #[arg(long)]
+    model: Option<String>,
+    /// The largest difference in a logit that passes [default: 0.001, or 0.2 on tensor cores]
+    #[arg(long)]
+    tolerance: Option<f32>,
+}
+
+impl DoctorCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let name = self.device.unwrap_or_else(default_device);
+        let text_only = OverrideArgs {
+            text_only: true,
+            ..Default::default()
+        };
+        let package = self.model.map(|model| text_only.open(&model)).transpose()?;
+        let cpu = DeviceName::CpuExact.open()?;
+        let device = name.open();
+
+        let mut result = CommandReport::new(json!({
+            "ok": false,
+            "device": name.to_string(),
+            "cpu_kernels": cpu.backend_name(),
+        }));
+        report_requirements(&mut result, &requirements(name, device.as_ref().ok()));
+        let device = match device {
+            Ok(device) => device,
+            Err(error) => {
+                // The requirements may show why the device could not be opened.
+                output.show_report(&result)?;
+                return Err(error.into());
+            }
+        };
+
+        // `cpu-plain` is itself the reference, so the CPU backend's kernels are checked instead.
+        let checked_backend = if name == DeviceName::CpuPlain {
+            &cpu
+        } else {
+            &device
+        };
+        let pending_checks = compare_kernels(checked_backend);
+        // There is one step for each kernel, and one for the models.
+        let progress = Progress::steps("checking", pending_checks.len() + 1);
+        let mut kernel_checks = Vec::new();
+        for check in pending_checks {
+            progress.advance(1);
+            kernel_checks.push(check?);
+        }
+        report_kernels(&mut result, &kernel_checks);
+
+        let backends = DeviceAndCpu {
+            device_name: name,
+            device: &device,
+            cpu: &cpu,
+        };
+        let comparisons = match package {
+            Some(package) => vec![backends.compare_package(package)?],
+            None => backends.compare_tiny_models()?,
+        };
+        drop(progress);
+        report_models(&mut result, &comparisons, &backends);
+
+        let tolerance = self.tolerance.unwrap_or(default_tolerance(&device));
+        let models_agree = comparisons
+            .iter()
+            .all(|comparison| comparison.largest_difference <= tolerance);
+        let faulty_kernel = kernel_checks
+            .iter()
+            .find(|check| check.difference > check.limit);
+        result.json["ok"] = json!(models_agree && faulty_kernel.is_none());
+        output.show_report(&result)?;
+        if let Some(kernel) = faulty_kernel {
+            bail!(
+                "on {name}, the kernel \"{}\" is wrong for {}; report this, and use another \
+                 --device",
+                kernel.name,
+                kernel.case
+            );
+        }
+        ensure!(
+            models_agree,
+            "{name} differs from the CPU by more than {tolerance}; use --device cpu-exact for \
+             exact results"
+        );
+        Ok(())
+    }
+}
+
+/// Returns the best GPU. Without a GPU, returns the reference implementation, which is then
+/// compared with the CPU backend.
+fn default_device() -> DeviceName {
+    let (best, _gpu_error) = DeviceName::best();
+    if best == DeviceName::Cpu {
+        DeviceName::CpuPlain
+    } else {
+        best
+    }
+}
+
+fn default_tolerance(device: &Ops) -> f32 {
+    if device.uses_tensor_cores() {
+        TENSOR_CORE_TOLERANCE
+    } else {
+        FLOAT_TOLERANCE
+    }
+}
+
+/// Lists the CPU, CUDA's libraries, and the GPU. `device` is `None` if it could not be opened.
+fn requirements(device_name: DeviceName, device: Option<&Ops>) -> Vec<DeviceRequirement> {
+    let found = |name, description: String| DeviceRequirement {
+        name,
+        outcome: Ok(description),
+    };
+    let instruction_sets: Vec<_> = Isa::supported().into_iter().map(Isa::name).collect();
+    let cpu = format!(
+        "{} threads; has {}; uses {}",
+        rayon::current_num_threads(),
+        instruction_sets.join(", "),
+        Isa::best().name()
+    );
+    let mut requirements = vec![found("CPU", cpu)];
+    requirements.extend(DeviceName::cuda_requirements());
+    if let Some(device) = device {
+        if let Some(gpu_name) = device.gpu_name() {
+            let description = format!("{gpu_name}; uses {}", device.backend_name());
+            requirements.push(found("GPU", description));
+        }
+        if let Some(bytes) = device_name.free_bytes() {
+            requirements.push(found("GPU memory", format!("{} free", gibibytes(bytes))));
+        }
+    }
+    requirements
+}
+
+fn report_requirements(result: &mut CommandReport, requirements: &[DeviceRequirement]) {
+    let mut rows = Vec::new();
+    let mut entries = Vec::new();
+    for DeviceRequirement { name, outcome } in requirements {
+        match outcome {
+            Ok(found) => {
+                rows.push([name.to_string(), found.clone()]);
+                entries.push(json!({"name": name, "found": found, "problem": null}));
+            }
+            Err(problem) => {
+                let problem = problem.to_string();
+                rows.push([name.to_string(), format!("PROBLEM: {problem}")]);
+                entries.push(json!({"name": name, "found": null, "problem": problem}));
+            }
+        }
+    }
+    result.sections.push(table(&[], rows));
+    result.json["machine"] = Value::Array(entries);
+}
+
+fn report_kernels(result: &mut CommandReport, checks: &[KernelAgreement]) {
+    let rows = checks.iter().map(|check| {
+        [
+            check.name.to_owned(),
+            format!("{:.1e}", check.difference),
+            format!("{:.0e}", check.limit),
+        ]
+    });
+    let header = ["kernel", "largest relative difference", "limit"];
+    result.sections.push(table(&header, rows));
+    result.json["kernels"] = checks
+        .iter()
+        .map(|check| {
+            json!({
+                "name": check.name,
+                "difference": check.difference,
+                "limit": check.limit,
+            })
+        })
+        .collect();
+}
+
+fn report_models(
+    result: &mut CommandReport,
+    comparisons: &[ModelComparison],
+    backends: &DeviceAndCpu,
+) {
+    let rows = comparisons.iter().map(|comparison| {
+        [
+            comparison.architecture.clone(),
+            comparison.weights.clone(),
+            format!("{:.1e}", comparison.largest_difference),
+            format!("{:.1} ms", comparison.cpu_ms),
+            format!("{:.1} ms", comparison.device_ms),
+        ]
+    });
+    let cpu_heading = format!("cpu ({})", backends.cpu.backend_name());
+    let device_heading = backends.device_name.to_string();
+    let header = [
+        "model",
+        "weights",
+        "largest logit difference",
+        cpu_heading.as_str(),
+        device_heading.as_str(),
+    ];
+    result.sections.push(table(&header, rows));
+    result.json["comparisons"] = json!(comparisons);
+}

@@ -1,0 +1,136 @@
+//! Runs the same prompts through a model on a device and on the CPU, and compares logits and times.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use fulmen_engine::{Devices, Engine, Package};
+use fulmen_formats::Encoding;
+use fulmen_kernels::{DeviceName, Ops};
+use fulmen_models::{Architecture, Checkpoint, ModelConfig, TextModel};
+use serde::Serialize;
+
+const MAX_TIMED_RUNS: usize = 5;
+/// No further run is started once the timed runs have taken this long.
+const TIMING_BUDGET: Duration = Duration::from_secs(2);
+
+// Each test prompt is a system-prompt prefix, a record, and one of three questions.
+const PREFIX_TOKENS: u32 = 40;
+const RECORD_TOKENS: u32 = 300;
+const QUESTION_TOKENS: u32 = 30;
+const QUESTION_COUNT: usize = 3;
+const LABEL_COUNT: u32 = 8;
+
+/// How one model's results on the device differ from its results on the CPU.
+#[derive(Serialize)]
+pub struct ModelComparison {
+    pub architecture: String,
+    /// The format of the weights.
+    pub weights: String,
+    /// The largest absolute difference in any logit.
+    pub largest_difference: f32,
+    pub cpu_ms: f64,
+    pub device_ms: f64,
+}
+
+/// The device that is being checked, and the CPU backend that it is compared with.
+pub struct DeviceAndCpu<'a> {
+    pub device_name: DeviceName,
+    pub device: &'a Ops,
+    pub cpu: &'a Ops,
+}
+
+impl DeviceAndCpu<'_> {
+    /// Compares a model of the user's.
+    pub fn compare_package(&self, mut package: Package) -> Result<ModelComparison> {
+        // Placing the model fails with a clear message if it does not fit in the device's memory.
+        Devices::open(&[self.device_name], None, false)?.place(&mut package, 0)?;
+        let weights = match package.quantized_type() {
+            Some(encoding) => encoding.to_string(),
+            None => "floats".to_owned(),
+        };
+        self.compare(package.checkpoint.config(), weights, |ops| {
+            package.load(ops)
+        })
+    }
+
+    /// Compares a tiny random model of each architecture, with float and with quantized weights.
+    pub fn compare_tiny_models(&self) -> Result<Vec<ModelComparison>> {
+        let mut comparisons = Vec::new();
+        for architecture in Architecture::ALL {
+            for encoding in [Encoding::BF16, Encoding::Q8_0] {
+                let checkpoint = Checkpoint::tiny(architecture, encoding);
+                let load = |ops: &Ops| TextModel::load(&checkpoint, ops);
+                comparisons.push(self.compare(checkpoint.config(), encoding.to_string(), load)?);
+            }
+        }
+        Ok(comparisons)
+    }
+
+    fn compare(
+        &self,
+        config: &ModelConfig,
+        weights: String,
+        load: impl Fn(&Ops) -> TextModel,
+    ) -> Result<ModelComparison> {
+        let vocab_size = config.vocab_size as u32;
+        let on_cpu = run_test_prompts(load(self.cpu), vocab_size)?;
+        let on_device = run_test_prompts(load(self.device), vocab_size)?;
+        let largest_difference = on_cpu
+            .logits
+            .iter()
+            .zip(&on_device.logits)
+            .map(|(expected, actual)| (expected - actual).abs())
+            .fold(0.0, f32::max);
+        Ok(ModelComparison {
+            architecture: config.architecture.to_string(),
+            weights,
+            largest_difference,
+            cpu_ms: on_cpu.median_ms,
+            device_ms: on_device.median_ms,
+        })
+    }
+}
+
+struct TimedLogits {
+    /// The label logits of all the test prompts, one prompt after another.
+    logits: Vec<f32>,
+    median_ms: f64,
+}
+
+/// Runs three questions about one record. The system-prompt prefix is prefilled only once, as it is
+/// in a server.
+fn run_test_prompts(model: TextModel, vocab_size: u32) -> Result<TimedLogits> {
+    let prefix = arbitrary_tokens(1, PREFIX_TOKENS, vocab_size);
+    let record = arbitrary_tokens(2, RECORD_TOKENS, vocab_size);
+    let labels = arbitrary_tokens(3, LABEL_COUNT, vocab_size);
+    let question_seeds: [u32; QUESTION_COUNT] = [4, 5, 6];
+    let prompts = question_seeds.map(|seed| {
+        let question = arbitrary_tokens(seed, QUESTION_TOKENS, vocab_size);
+        [prefix.as_slice(), &record, &question].concat()
+    });
+    let prompts = prompts.each_ref().map(Vec::as_slice);
+    let labels_by_prompt = [labels.as_slice(); QUESTION_COUNT];
+    let engine = Engine::new(model, Default::default(), prefix);
+
+    // The first run also compiles a GPU's kernels, so it is not timed.
+    let logits = engine.run(&prompts, &labels_by_prompt)?;
+    let mut times: Vec<Duration> = Vec::new();
+    while times.len() < MAX_TIMED_RUNS && times.iter().sum::<Duration>() < TIMING_BUDGET {
+        let started = Instant::now();
+        engine.run(&prompts, &labels_by_prompt)?;
+        times.push(started.elapsed());
+    }
+    times.sort();
+    let median = times[times.len() / 2];
+    Ok(TimedLogits {
+        logits,
+        median_ms: median.as_secs_f64() * 1e3,
+    })
+}
+
+/// Returns `count` token ids that look random, and are the same on every run.
+fn arbitrary_tokens(seed: u32, count: u32, vocab_size: u32) -> Vec<u32> {
+    (0..count)
+        .map(|position| (seed + position * position * 31 + position * 7) % vocab_size)
+        .collect()
+}

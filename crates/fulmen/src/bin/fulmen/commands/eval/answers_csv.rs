@@ -1,0 +1,75 @@
+//! Writes the file of `fulmen eval --csv`, which has one line for each question's answer.
+
+use std::io::{self, Write};
+
+use csv::{QuoteStyle, WriterBuilder};
+use fulmen_data::{Read, Reads};
+use fulmen_decision::{Calibration, first_maximum};
+
+/// The name of the first column, which holds the line numbers. The name also marks the file as
+/// Fulmen's, so that a later run may overwrite it.
+pub const FORMAT_MARKER: &str = "fulmen_answers";
+
+const HEADER: [&str; 10] = [
+    FORMAT_MARKER,
+    "id",
+    "family",
+    "question",
+    "type",
+    "right",
+    "answer",
+    "is_right",
+    "probability",
+    "right_probability",
+];
+
+/// Excel needs this at the start of a file to read it as UTF-8.
+const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+/// Writes the answers that `reads` give under their own calibration.
+pub fn write(reads: &Reads, out: &mut dyn Write) -> io::Result<()> {
+    out.write_all(BYTE_ORDER_MARK.as_bytes())?;
+    let mut writer = WriterBuilder::new()
+        .quote_style(QuoteStyle::NonNumeric)
+        .from_writer(out);
+    writer.write_record(HEADER)?;
+    let calibration = reads.calibration();
+    for (index, read) in reads.reads.iter().enumerate() {
+        writer.write_record(answer_cells(index + 1, read, &calibration))?;
+    }
+    writer.flush()
+}
+
+/// Returns the cells of one line, in the order of [`HEADER`].
+fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 10] {
+    let log_probabilities = read.log_probabilities(read.temperature(calibration));
+    let predicted = first_maximum(&log_probabilities);
+    let correct = read.gold;
+    [
+        line_number.to_string(),
+        escape_formula(&read.id),
+        escape_formula(read.family.as_deref().unwrap_or_default()),
+        escape_formula(&read.question),
+        escape_formula(read.kind.name()),
+        escape_formula(&read.options[correct]),
+        escape_formula(&read.options[predicted]),
+        u8::from(predicted == correct).to_string(),
+        round_to_six_decimals(log_probabilities[predicted].exp()),
+        round_to_six_decimals(log_probabilities[correct].exp()),
+    ]
+}
+
+/// Puts an apostrophe before text that starts like a formula, which a spreadsheet would run.
+fn escape_formula(cell: &str) -> String {
+    let is_formula =
+        cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@']);
+    if is_formula {
+        format!("'{cell}")
+    } else {
+        cell.into()
+    }
+}
+
+fn round_to_six_decimals(number: f64) -> String {
+    ((number * 1e6).round() / 1e6).to_string()
+}

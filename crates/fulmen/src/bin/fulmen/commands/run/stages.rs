@@ -1,0 +1,242 @@
+//! The stages of a run: train, calibrate, export and evaluate.
+//!
+//! Each stage writes its output through the ledger, which skips the work if it is already done.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use fulmen_calibrate::{FitOptions, calibrate, evaluate, findings, policy_table, report};
+use fulmen_data::{Dataset, Reads};
+use fulmen_engine::{Devices, Package, log};
+use fulmen_export::ExportPlan;
+use fulmen_formats::stored::Stored;
+use fulmen_formats::{Manifest, sha256_files, write_atomically};
+use fulmen_train::TrainingJob;
+use serde_json::{Value, json};
+
+use crate::commands::calibrate::{fits_table, notice_unfitted};
+use crate::commands::eval::metrics_by_type_table;
+use crate::commands::export::{describe_release, ops_for_export};
+use crate::commands::run::ledger::{RunLedger, StageOutput};
+use crate::commands::train::run_training;
+use crate::interrupts;
+use crate::model_args::OverrideArgs;
+use crate::output::{CommandReport, notice, notices};
+
+/// The ledger has decided that a stage must run, so the stage replaces its earlier output.
+const OVERWRITE: bool = true;
+
+/// The model at one point of a run: at the start, or after training, calibration or export.
+#[derive(Clone)]
+pub struct ModelVersion {
+    /// A path or a hub id.
+    location: String,
+    overrides: OverrideArgs,
+    /// A value that changes whenever the model does. It is an input of each stage that uses the
+    /// model.
+    fingerprint: Value,
+}
+
+impl ModelVersion {
+    /// Describes the model that the run starts from. `package` is that model, already opened.
+    pub fn base(location: String, overrides: OverrideArgs, package: &Package) -> Result<Self> {
+        Ok(Self {
+            location,
+            overrides,
+            fingerprint: json!((package.made_from()?, &package.decision)),
+        })
+    }
+
+    fn from_stage(output: StageOutput) -> Self {
+        Self {
+            location: output.path.display().to_string(),
+            overrides: OverrideArgs::default(),
+            fingerprint: json!(output.sha256),
+        }
+    }
+
+    /// Returns the same weights with the calibration file that a stage wrote.
+    fn with_calibration(mut self, file: StageOutput) -> Self {
+        self.overrides.calibration = Some(file.path);
+        self.fingerprint = json!((self.fingerprint, file.sha256));
+        self
+    }
+
+    pub fn open(&self) -> Result<Package> {
+        self.overrides.open(&self.location)
+    }
+}
+
+/// The result of the export stage.
+pub struct ExportedRelease {
+    pub model: ModelVersion,
+    pub manifest: Manifest,
+}
+
+/// What the stages of one run share.
+pub struct RunStages<'a> {
+    devices: &'a Devices,
+    ledger: RunLedger,
+    /// The command's result, to which each stage adds its part.
+    pub result: CommandReport,
+}
+
+impl<'a> RunStages<'a> {
+    pub fn new(devices: &'a Devices, ledger: RunLedger) -> Self {
+        let result = CommandReport::new(json!({"out": ledger.folder().to_string_lossy()}));
+        Self {
+            devices,
+            ledger,
+            result,
+        }
+    }
+
+    /// Fine-tunes the base model, of which `package` is the opened form. Returns the tuned model.
+    pub fn train(
+        &mut self,
+        base: &ModelVersion,
+        package: &Package,
+        settings: &fulmen_train::TrainingSettings,
+        datasets: fulmen_train::TrainingData,
+    ) -> Result<ModelVersion> {
+        let dataset_hashes = [
+            Some(&datasets.train.sha256),
+            datasets.replay.as_ref().map(|dataset| &dataset.sha256),
+            datasets.validation.as_ref().map(|dataset| &dataset.sha256),
+        ];
+        let inputs = json!((
+            &base.fingerprint,
+            &package.base.reference,
+            dataset_hashes,
+            settings
+        ));
+        let devices = self.devices;
+        let adapter = self.ledger.run_stage("adapter", inputs, |path| {
+            let job = TrainingJob::new(package, settings, datasets)?;
+            notices(job.notices());
+            let summary = run_training(job, package, devices, path, OVERWRITE)?;
+            log(summary.text());
+            Ok(())
+        })?;
+        interrupts::exit_if_interrupted();
+        Ok(ModelVersion::from_stage(adapter))
+    }
+
+    /// Fits the model's temperatures on `dataset`, and returns the model with those temperatures.
+    /// If no temperature can be fitted, the run goes on with the model unchanged.
+    pub fn calibrate(
+        &mut self,
+        model: ModelVersion,
+        options: FitOptions,
+        dataset: &Dataset,
+    ) -> Result<ModelVersion> {
+        let reads = self.compute_reads(&model, dataset, "calibration-reads.jsonl")?;
+        let findings = findings(&reads);
+        for finding in &findings {
+            notice(&finding.message);
+        }
+        let (calibration, fits) = match calibrate(&reads, options) {
+            Ok(fitted) => fitted,
+            Err(error) => {
+                notice(format!("{error}; the temperatures stay as they are"));
+                return Ok(model);
+            }
+        };
+
+        let policies = policy_table(&reads, &calibration, &fits);
+        let page = report::calibration_page(&reads, &findings, &fits, &policies);
+        let page_path = self.ledger.folder().join("calibration.html");
+        write_atomically(&page_path, |out| out.write_all(page.as_bytes()))?;
+        let save = |path: &Path| -> Result<()> { Ok(calibration.save(path)?) };
+        let file = self
+            .ledger
+            .run_stage("calibration.json", &calibration, save)?;
+
+        notice_unfitted(&fits);
+        let section = format!("Temperatures:\n{}", fits_table(&fits));
+        self.result.sections.push(section);
+        self.result.json["fits"] = json!(fits);
+        Ok(model.with_calibration(file))
+    }
+
+    /// Writes the model in each of the recipe's formats. A failed gate is not an error here; it is
+    /// recorded in the manifest.
+    pub fn export(
+        &mut self,
+        model: &ModelVersion,
+        settings: &fulmen_export::ExportSettings,
+        rows: fulmen_export::ExportMeasurements,
+    ) -> Result<ExportedRelease> {
+        let input_files: Vec<&PathBuf> = [&settings.imatrix, &settings.card]
+            .into_iter()
+            .flatten()
+            .collect();
+        let input_files_hash = sha256_files(&input_files)?;
+        let dataset_hashes = [
+            rows.gate.map(|dataset| &dataset.sha256),
+            rows.calibration.map(|dataset| &dataset.sha256),
+        ];
+        let inputs = (
+            &model.fingerprint,
+            settings,
+            input_files_hash,
+            dataset_hashes,
+        );
+        let devices = self.devices;
+        let release = self.ledger.run_stage("release", inputs, |path| {
+            let mut package = model.open()?;
+            let has_rows = rows.gate.is_some() || rows.calibration.is_some();
+            let ops = ops_for_export(devices, &mut package, has_rows)?;
+            ExportPlan::new(&package, settings, rows)?.write(path, OVERWRITE, &ops)?;
+            Ok(())
+        })?;
+
+        let manifest = Manifest::open(&release.path)?;
+        let section = format!("Release:\n{}", describe_release(&manifest, &release.path));
+        self.result.sections.push(section);
+        self.result.json["manifest"] = json!(manifest);
+        Ok(ExportedRelease {
+            model: ModelVersion::from_stage(release),
+            manifest,
+        })
+    }
+
+    /// Scores the base model and the release's first artifact on the test rows.
+    pub fn evaluate(
+        &mut self,
+        base: &ModelVersion,
+        release: &ExportedRelease,
+        dataset: &Dataset,
+    ) -> Result<()> {
+        let base_reads = self.compute_reads(base, dataset, "test-reads-before.jsonl")?;
+        let before = evaluate(&base_reads);
+        let release_reads =
+            self.compute_reads(&release.model, dataset, "test-reads-after.jsonl")?;
+        let after = evaluate(&release_reads);
+
+        let format_name = &release.manifest.artifacts[0].target;
+        let scores = metrics_by_type_table(&[&before, &after]);
+        let section = format!("Test rows, base model -> {format_name} release:\n{scores}");
+        self.result.sections.push(section);
+        self.result.json["before"] = json!(before);
+        self.result.json["after"] = json!(after);
+        Ok(())
+    }
+
+    /// Returns the model's reads (its label logits) for `dataset`, and stores them in `file_name`.
+    fn compute_reads(
+        &mut self,
+        model: &ModelVersion,
+        dataset: &Dataset,
+        file_name: &str,
+    ) -> Result<Reads> {
+        let inputs = (&model.fingerprint, &dataset.sha256);
+        let devices = self.devices;
+        let file = self.ledger.run_stage(file_name, inputs, |path| {
+            let decider = devices.load(model.open()?)?;
+            decider.read(dataset)?.save(path)?;
+            Ok(())
+        })?;
+        Ok(Reads::open(&file.path)?)
+    }
+}

@@ -1,0 +1,50 @@
+//! Finds a model's `config.json` without downloading its weights, for `plan` and
+//! `export --dry-run`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fulmen_engine::{FetchScope, ModelSource};
+use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
+
+use crate::model_args::OverrideArgs;
+
+/// A model whose config is on this machine, but whose weights are not.
+pub struct ConfigOnlyModel {
+    pub config_path: PathBuf,
+    pub name: String,
+}
+
+impl ConfigOnlyModel {
+    /// Finds the config of `model`, or of its base model if `model` is an adapter. Returns `None`
+    /// if the weights are on this machine, so that the whole model can be opened instead.
+    pub fn find(model: &str, overrides: &OverrideArgs) -> Result<Option<Self>> {
+        let mut source = ModelSource::find(model, None, FetchScope::NoWeights)?;
+        if source.is_adapter() {
+            let adapter_config = AdapterConfig::open(&source.path)?;
+            source = source.base(
+                &adapter_config,
+                overrides.base.as_deref(),
+                FetchScope::NoWeights,
+            )?;
+        }
+        if source.path.is_dir() {
+            if Checkpoint::has_weights(&source.path) {
+                return Ok(None);
+            }
+            return Ok(Some(Self {
+                config_path: source.path.join(FolderConfig::FILE),
+                name: source.name,
+            }));
+        }
+        // A single file is either GGUF weights, or a config such as `NAME.config.json`.
+        let Some(stem) = source.name.strip_suffix(".json") else {
+            return Ok(None);
+        };
+        let name = stem.trim_end_matches("config").trim_end_matches('.');
+        Ok(Some(Self {
+            config_path: PathBuf::from(model),
+            name: name.to_owned(),
+        }))
+    }
+}

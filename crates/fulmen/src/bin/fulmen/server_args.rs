@@ -1,0 +1,171 @@
+//! The flags of the HTTP server, which `serve` and `run --serve` share.
+
+use std::net::TcpListener;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::{Args, FromArgMatches};
+use fulmen_engine::{Decider, Devices, Package, log};
+use fulmen_serve::{ModelLoadError, ServerOptions};
+
+use crate::interrupts;
+use crate::output::notice;
+use crate::profile_args::TIMEOUT_VARIABLE;
+
+const DEFAULT_TIMEOUT_SECONDS: &str = "600";
+const BYTES_PER_MIB: usize = 1 << 20;
+
+/// The flags of the HTTP server.
+#[derive(Args)]
+pub struct ServerArgs {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 picks a free port
+    #[arg(long, default_value_t = 8741)]
+    port: u16,
+    /// Require this bearer token on every route except /health and the playground's page
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "FULMEN_API_KEY",
+        hide_env_values = true
+    )]
+    api_key: Option<String>,
+    /// The maximum number of requests in the server at once; further requests get 429
+    #[arg(long, value_name = "REQUESTS", default_value = "128")]
+    queue: NonZeroU16,
+    /// Waiting requests are batched together up to this many tokens in total
+    #[arg(long, value_name = "TOKENS", default_value_t = 1024)]
+    batch_tokens: usize,
+    /// Memory for the KV caches of recent records, so that further questions about them are quick;
+    /// 0 turns the cache off
+    #[arg(long, value_name = "MIB", default_value_t = 384)]
+    cache_mib: u32,
+    /// Answer 502 if a request takes longer than this; 0 means no limit
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        env = TIMEOUT_VARIABLE,
+        default_value = DEFAULT_TIMEOUT_SECONDS,
+        value_parser = parse_timeout
+    )]
+    timeout: Duration,
+    /// Append each answer's logits, but not its record, to a file that `calibrate --labels` reads
+    #[arg(long, value_name = "FILE")]
+    log_reads: Option<PathBuf>,
+    /// Serve without running the model's self-checks and probes
+    #[arg(long)]
+    no_self_check: bool,
+    /// Do not log a line for each request
+    #[arg(long)]
+    quiet: bool,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    // An environment variable that is blank counts as unset.
+    let seconds = match text.trim() {
+        "" => DEFAULT_TIMEOUT_SECONDS,
+        seconds => seconds,
+    };
+    Ok(Duration::try_from_secs_f64(seconds.parse()?)?)
+}
+
+/// The models that one server answers with.
+pub struct BaseAndAdapters {
+    /// The default model.
+    pub base: Package,
+    /// Further adapters on the weights of `base`.
+    pub adapters: Vec<Package>,
+}
+
+impl ServerArgs {
+    fn into_options(self) -> ServerOptions {
+        ServerOptions {
+            api_key: self.api_key,
+            queue_capacity: self.queue.get().into(),
+            batch_tokens: self.batch_tokens,
+            cache_bytes: self.cache_mib as usize * BYTES_PER_MIB,
+            timeout: (!self.timeout.is_zero()).then_some(self.timeout),
+            read_log: self.log_reads,
+            self_check: !self.no_self_check,
+            access_log: !self.quiet,
+        }
+    }
+
+    /// Returns the default options, but with no API key, timeout, self-checks or access log.
+    pub fn quiet_options() -> ServerOptions {
+        // The defaults are declared in the flags' attributes, so parsing is the way to get them.
+        let command_line = ["", "--quiet", "--no-self-check", "--timeout=0"];
+        let matches = Self::augment_args(clap::Command::new("")).get_matches_from(command_line);
+        let args = Self::from_arg_matches(&matches).expect("these flags are valid");
+        ServerOptions {
+            // The parser takes a key from the environment, if one is set there.
+            api_key: None,
+            ..args.into_options()
+        }
+    }
+
+    /// Validates the API key, and binds the server's socket.
+    pub fn listen(&self) -> Result<TcpListener> {
+        if let Some(key) = &self.api_key {
+            ensure!(
+                !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()),
+                "--api-key (or FULMEN_API_KEY) must be printable ASCII without spaces, and not \
+                 empty"
+            );
+        }
+        let host = self.host.as_str();
+        let port = self.port;
+        TcpListener::bind((host, port)).map_err(|error| {
+            anyhow!("cannot listen on {host}:{port}: {error}; choose another --host or --port")
+        })
+    }
+
+    /// Fails now if [`listen`](Self::listen) would fail later, after a download or a long run.
+    pub fn check_can_listen(&self) -> Result<()> {
+        self.listen()?;
+        Ok(())
+    }
+
+    /// Serves until Ctrl-C or SIGTERM. `open_models` runs while the server already answers 503.
+    pub fn serve(
+        self,
+        listener: TcpListener,
+        devices: Devices,
+        open_models: impl FnOnce() -> Result<BaseAndAdapters> + Send + 'static,
+    ) -> Result<()> {
+        interrupts::leave_signals_to_server();
+        let address = listener.local_addr()?;
+        if !address.ip().is_loopback() && self.api_key.is_none() {
+            notice(
+                "the server has no authentication, and is open to other machines; pass --api-key",
+            );
+        }
+        log(format_args!(
+            "warming up; {address} answers 503 until that is done"
+        ));
+        let options = self.into_options();
+        let cache_bytes = options.cache_bytes;
+        let load = move || {
+            open_models()
+                .and_then(|models| load_on_devices(models, &devices, cache_bytes))
+                .map_err(ModelLoadError::from)
+        };
+        Ok(fulmen_serve::serve(listener, options, load)?)
+    }
+}
+
+/// Loads the models on the devices, and leaves memory free for the adapters and the KV cache.
+fn load_on_devices(
+    models: BaseAndAdapters,
+    devices: &Devices,
+    cache_bytes: usize,
+) -> Result<Vec<Decider>> {
+    let BaseAndAdapters { mut base, adapters } = models;
+    let adapter_bytes: usize = adapters.iter().map(Package::adapter_bytes).sum();
+    let replicas = devices.place(&mut base, (cache_bytes + adapter_bytes) as u64)?;
+    Ok(Decider::with_adapters(base, adapters, &replicas))
+}
