@@ -41,9 +41,20 @@ fn assert_never_depends_on(name: &str, forbidden_groups: &[&[&str]]) {
     let found = dependencies(name);
     // Every crate that is checked here uses serde, so this shows that the manifests were parsed.
     assert!(found.contains("serde"), "{name} depends only on {found:?}");
+    assert_none_forbidden(name, &found, forbidden_groups);
+}
+
+#[track_caller]
+fn assert_no_direct_dependency(name: &str, forbidden_groups: &[&[&str]]) {
+    let direct = direct_dependencies(name).unwrap_or_else(|| panic!("{name} has no manifest"));
+    assert_none_forbidden(name, &direct.into_iter().collect(), forbidden_groups);
+}
+
+#[track_caller]
+fn assert_none_forbidden(name: &str, found: &BTreeSet<String>, forbidden_groups: &[&[&str]]) {
     for forbidden in forbidden_groups.concat() {
         let prefix = format!("{forbidden}-");
-        for dependency in &found {
+        for dependency in found {
             let is_forbidden = dependency == forbidden || dependency.starts_with(&prefix);
             assert!(!is_forbidden, "{name} depends on {dependency}");
         }
@@ -92,6 +103,25 @@ fn kernels_depend_on_no_models_decisions_or_http() {
 #[test]
 fn models_depend_on_no_decisions_or_http() {
     assert_never_depends_on("fulmen-models", &[DECISIONS, HTTP_CLIENT, HTTP_SERVER]);
+}
+
+#[test]
+fn the_loader_depends_on_no_engine_or_server() {
+    assert_never_depends_on(
+        "fulmen-loader",
+        &[&["fulmen-engine", "fulmen-serve"], HTTP_SERVER],
+    );
+}
+
+#[test]
+fn the_loader_opens_no_device() {
+    // The formats of weights come from `fulmen-models`, which itself depends on the kernels.
+    assert_no_direct_dependency("fulmen-loader", &[BURN, &["fulmen-kernels"]]);
+}
+
+#[test]
+fn the_engine_leaves_downloads_to_the_loader() {
+    assert_no_direct_dependency("fulmen-engine", &[HTTP_CLIENT]);
 }
 
 #[test]

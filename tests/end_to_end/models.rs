@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use fulmen_decision::{AttentionMode, Request};
-use fulmen_engine::{Engine, ModelOverrides, Package};
+use fulmen_engine::{Engine, load_text_model};
 use fulmen_formats::{Encoding, StoredTensor};
 use fulmen_kernels::{Isa, Ops};
+use fulmen_loader::{ModelFiles, ModelOverrides};
 use serde_json::json;
 
 use crate::support::*;
@@ -44,14 +45,19 @@ fn a_peft_adapter_gives_pefts_logits() {
 fn a_prompt_read_without_the_kv_cache_gives_the_same_logits_on_every_instruction_set() {
     let request = Request::parse(&request_with(r#""debug": false"#)).unwrap();
     for architecture in ARCHITECTURES {
-        let package = Package::open(&fixture(architecture), &ModelOverrides::default()).unwrap();
+        let model_files =
+            ModelFiles::open(&fixture(architecture), &ModelOverrides::default()).unwrap();
         assert!(
-            package.prompter.system_prefix().len() > 100,
+            model_files.prompter.system_prefix().len() > 100,
             "there must be a system-prompt prefix, which serving would cache"
         );
         for isa in Isa::supported() {
-            let engine = Engine::new(package.load(&Ops::cpu(isa)), Default::default(), Vec::new());
-            let prompts = package.prompter.prompts(&request).unwrap();
+            let engine = Engine::new(
+                load_text_model(&model_files, &Ops::cpu(isa)),
+                Default::default(),
+                Vec::new(),
+            );
+            let prompts = model_files.prompter.prompts(&request).unwrap();
             let mut got = Vec::new();
             for prompt in &prompts {
                 let logits = engine.read(&[prompt], AttentionMode::Causal).unwrap();

@@ -1,12 +1,12 @@
 //! Finds reads that repeat an earlier question about the same record.
 
+use std::hash::Hasher;
+
+use fnv::FnvHasher;
 use fulmen_data::Read;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use rayon::prelude::*;
-
-const FNV_OFFSET_BASIS: u64 = 0xCBF2_9CE4_8422_2325;
-const FNV_PRIME: u64 = 0x0100_0000_01B3;
 
 /// A row without an id of its own gets this prefix and its line number.
 const GENERATED_ID_PREFIX: &str = "line-";
@@ -23,11 +23,11 @@ pub struct Duplicate {
 ///
 /// It is the first output of a random number generator that is seeded with the FNV-1a hash.
 pub fn mixed_hash(bytes: impl Iterator<Item = u8>) -> u64 {
-    let mut hash = FNV_OFFSET_BASIS;
+    let mut hasher = FnvHasher::default();
     for byte in bytes {
-        hash = (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME);
+        hasher.write_u8(byte);
     }
-    Xoshiro256PlusPlus::seed_from_u64(hash).random()
+    Xoshiro256PlusPlus::seed_from_u64(hasher.finish()).random()
 }
 
 /// Finds each read that repeats an earlier read in the same attention mode.

@@ -35,7 +35,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
         findings.push(Finding {
             kind: "note",
             count: None,
-            message: note.clone(),
+            message: note.to_string(),
         });
     }
     // Each description continues a sentence that starts with the count.
@@ -54,7 +54,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
             "tempered",
             reads.len(),
             "reads still hold the server's temperatures, so each temperature here is a factor on \
-             those; name them with --applied",
+             those",
         );
     }
     report(

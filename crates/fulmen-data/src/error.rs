@@ -1,20 +1,41 @@
 //! The errors of whole data files. They name the file, and every bad line in it.
 
-use std::fmt;
+use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::FormatError;
-use indexmap::IndexMap;
+
+use crate::notice::{BadLines, DataNotice};
 
 /// Why a data file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum DataError {
     /// The file cannot be read, or is wrong as a whole.
-    #[error(transparent)]
+    #[error("{0}")]
     File(#[from] FormatError),
     /// Some lines of the file are invalid.
-    #[error("{0}\nmend these lines, or pass --skip-bad to leave them out")]
+    #[error("{0}\nmend these lines")]
     Lines(BadLines),
+    /// A file of rows has no labelled question.
+    #[error(
+        "{}: no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"{}",
+        path.display(),
+        on_own_lines(notices)
+    )]
+    NoLabelledRows {
+        /// The file.
+        path: PathBuf,
+        /// What was skipped in the file, which usually explains the error.
+        notices: Vec<DataNotice>,
+    },
+    /// A file of reads has no labelled read.
+    #[error("{}: no read in it has a label{}", path.display(), on_own_lines(notices))]
+    NoLabelledReads {
+        /// The file.
+        path: PathBuf,
+        /// What was skipped in the file, which usually explains the error.
+        notices: Vec<DataNotice>,
+    },
     /// Two files of reads cannot be merged.
     #[error("{} and {} {conflict}", first.display(), second.display())]
     Unmergeable {
@@ -30,14 +51,19 @@ pub enum DataError {
     NoReadsFiles,
 }
 
+fn on_own_lines(notices: &[DataNotice]) -> String {
+    let mut text = String::new();
+    for notice in notices {
+        text += &format!("\n{notice}");
+    }
+    text
+}
+
 /// Why two files of reads cannot be merged. Each message follows the names of the two files.
 #[derive(Debug, thiserror::Error)]
 pub enum MergeConflict {
     /// The reads do not come from the same model.
-    #[error(
-        "were read with different {what}; fit each by itself, or compare them with \
-         `eval --against`"
-    )]
+    #[error("were read with different {what}; fit each by itself")]
     DifferentModels {
         /// What differs, in the plural, such as `weights` or `adapters`.
         what: &'static str,
@@ -50,77 +76,33 @@ pub enum MergeConflict {
     SameRows,
 }
 
-/// The invalid lines of one file, grouped by their error message.
-#[derive(Debug)]
-pub struct BadLines {
-    path: PathBuf,
-    lines_by_message: IndexMap<String, Vec<usize>>,
-}
-
 impl BadLines {
     /// Collects the values of per-line `results`, each of which comes with its line number.
     ///
     /// If any line failed, the error lists all such lines. But if `skip_notices` is given, the bad
     /// lines are skipped instead, and a notice that lists them is pushed to it.
-    pub fn collect_valid<T, E: fmt::Display>(
+    pub fn collect_valid<T, E: Error + Send + Sync + 'static>(
         path: &Path,
         results: impl IntoIterator<Item = (usize, Result<T, E>)>,
-        skip_notices: Option<&mut Vec<String>>,
+        skip_notices: Option<&mut Vec<DataNotice>>,
     ) -> Result<Vec<T>, DataError> {
         let mut values = Vec::new();
-        let mut lines_by_message: IndexMap<String, Vec<usize>> = IndexMap::new();
+        let mut errors = Vec::new();
         for (line, result) in results {
             match result {
                 Ok(value) => values.push(value),
-                Err(error) => lines_by_message
-                    .entry(error.to_string())
-                    .or_default()
-                    .push(line),
+                Err(error) => errors.push((line, error)),
             }
         }
-        if lines_by_message.is_empty() {
+        if errors.is_empty() {
             return Ok(values);
         }
 
-        let count: usize = lines_by_message.values().map(Vec::len).sum();
-        let bad_lines = Self {
-            path: path.into(),
-            lines_by_message,
-        };
+        let bad_lines = Self::new(path, errors);
         let Some(notices) = skip_notices else {
             return Err(DataError::Lines(bad_lines));
         };
-        notices.push(format!("left out {count} bad lines:\n{bad_lines}"));
+        notices.push(DataNotice::SkippedLines(bad_lines));
         Ok(values)
     }
-}
-
-impl fmt::Display for BadLines {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let path = self.path.display();
-        for (index, (message, lines)) in self.lines_by_message.iter().enumerate() {
-            if index > 0 {
-                writeln!(formatter)?;
-            }
-            let noun = if lines.len() > 1 { "lines" } else { "line" };
-            write!(
-                formatter,
-                "{path}, {noun} {}: {message}",
-                format_ranges(lines)
-            )?;
-        }
-        Ok(())
-    }
-}
-
-/// Lists line numbers with consecutive ones as a range, such as `2, 5-7`.
-fn format_ranges(lines: &[usize]) -> String {
-    let ranges: Vec<String> = lines
-        .chunk_by(|previous, next| previous + 1 == *next)
-        .map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        })
-        .collect();
-    ranges.join(", ")
 }

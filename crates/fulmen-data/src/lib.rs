@@ -9,15 +9,18 @@
 
 mod error;
 mod files;
+mod notice;
 mod reads;
 mod rows;
 
-pub use error::{BadLines, DataError, MergeConflict};
+pub use error::{DataError, MergeConflict};
+pub use files::{ExpectedColumns, FileSyntaxError};
+pub use notice::{BadLines, DataNotice};
 pub use reads::{
     BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,
-    ReadsHeader, ReadsOptions, TrainedOn, reads_of_response,
+    ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn, reads_of_response,
 };
 pub use rows::{
-    DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, Row, RowOptions,
-    SplitPart, SplitShare, Tier, split,
+    DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
+    Row, RowError, RowOptions, SplitPart, SplitShare, Tier, split,
 };

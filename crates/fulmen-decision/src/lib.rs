@@ -51,8 +51,8 @@ pub use calibration::{
 pub use contract::{BoxRules, Contract, ImageRules, ReasoningRules};
 pub use decision_file::DecisionFile;
 pub use error::{
-    BoxedError, ChatTemplateError, ContractError, NoImageSupport, RequestError, TokenizeError,
-    UnusableTokenizer,
+    BoxedError, ChatTemplateError, ContractError, NoImageSupport, RequestError,
+    RequestSettingError, TokenizeError, UnusableTokenizer,
 };
 pub use fulmen_image::Image;
 pub use generation::Generation;
@@ -70,6 +70,6 @@ pub use question::{AnswerOption, BoxQuestion, Question, QuestionType};
 pub use request::Request;
 pub use reread::Rereader;
 pub use response::Response;
-pub use serve_config::ServeConfig;
+pub use serve_config::{ServeConfig, ServeConfigError};
 pub use tokenizer::{ChatSettings, TokenKind, Tokenizer, Vocabulary, WordSplit};
 pub use usage::Usage;

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use fulmen_formats::{FormatError, text};
+use fulmen_formats::{FormatError, JsonSchemaError, text};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -110,18 +110,26 @@ impl TemperatureKey {
     }
 }
 
-/// A key of the `prompt` block that asks for another layout than the built-in contract has.
+/// Why a `serve_config.json` is refused. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "prompt.{key} differs from the released model's; remove it, and describe the layout with \
-     --contract"
-)]
-struct UnsupportedPromptKey {
-    key: &'static str,
+#[allow(missing_docs)]
+pub enum ServeConfigError {
+    /// A key of the `prompt` block asks for another layout than the built-in contract has.
+    #[error(
+        "prompt.{key} differs from the released model's; remove it, and describe the layout in a \
+         contract"
+    )]
+    UnsupportedPromptKey { key: &'static str },
+    #[error("box: {cause}")]
+    InvalidBoxRules { cause: BoxedError },
+    #[error("two_way.probe_reference: {cause}")]
+    InvalidProbeReference { cause: JsonSchemaError },
+    #[error("two_way.default is {name:?}; use causal or bidirectional")]
+    UnknownAttentionMode { name: String },
 }
 
 impl PromptKeys {
-    fn check_layout(&self) -> Result<(), UnsupportedPromptKey> {
+    fn check_layout(&self) -> Result<(), ServeConfigError> {
         let key = if self.chat_template == Some(false) {
             "chat_template"
         } else if self.enable_thinking == Some(true) {
@@ -133,7 +141,7 @@ impl PromptKeys {
         } else {
             return Ok(());
         };
-        Err(UnsupportedPromptKey { key })
+        Err(ServeConfigError::UnsupportedPromptKey { key })
     }
 }
 
@@ -157,9 +165,9 @@ impl ServeConfig {
                 .map_err(|error| FormatError::invalid(&path, error))?;
         }
         if let Some(rules) = &mut contract.boxes {
-            *rules = config
-                .merged_box_rules(rules)
-                .map_err(|error| FormatError::invalid(&path, format!("box: {error}")))?;
+            *rules = config.merged_box_rules(rules).map_err(|cause| {
+                FormatError::invalid(&path, ServeConfigError::InvalidBoxRules { cause })
+            })?;
         }
         let attention_mode = config.default_attention_mode(&path)?;
 
@@ -214,8 +222,8 @@ impl ServeConfig {
         if two_way.probe_reference.is_null() {
             return Ok(None);
         }
-        let answers = text::from_value(&two_way.probe_reference).map_err(|error| {
-            FormatError::invalid(&path, format!("two_way.probe_reference: {error}"))
+        let answers = text::from_value(&two_way.probe_reference).map_err(|cause| {
+            FormatError::invalid(&path, ServeConfigError::InvalidProbeReference { cause })
         })?;
         Ok(Some(ProbeReference {
             answers,
@@ -232,8 +240,8 @@ impl ServeConfig {
             return Ok(AttentionMode::Bidirectional);
         };
         AttentionMode::from_name(name).ok_or_else(|| {
-            let reason = format!("two_way.default is {name:?}; use causal or bidirectional");
-            FormatError::invalid(path, reason)
+            let cause = ServeConfigError::UnknownAttentionMode { name: name.clone() };
+            FormatError::invalid(path, cause)
         })
     }
 
@@ -305,7 +313,7 @@ impl ServeConfig {
     }
 
     /// Writes the config's prompt strings and labels into `contract`.
-    fn apply_prompt_keys(&self, contract: &mut Contract) -> Result<(), UnsupportedPromptKey> {
+    fn apply_prompt_keys(&self, contract: &mut Contract) -> Result<(), ServeConfigError> {
         self.prompt.check_layout()?;
 
         let strings = &mut contract.strings;

@@ -9,80 +9,127 @@ use std::time::Instant;
 use fulmen_decision::{
     AttentionMode, Calibration, Inquiry, Prompt, Request, RequestError, Response, ServingPolicy,
 };
-use fulmen_kernels::Ops;
+use fulmen_loader::{ConvertedWeights, ModelFiles, ModelNotice};
+use fulmen_models::Precision;
 
 use crate::engine::Engine;
 use crate::error::EngineError;
-use crate::package::{ConvertedMatrices, ConvertedWeights, Package};
+use crate::load::{load_converted_text_model, load_image_encoder, load_text_model};
+use crate::placement::Placement;
 
 /// A decision model that is ready to answer.
 pub struct Decider {
-    /// The model's files, tokenizer and contract.
-    pub package: Package,
+    /// The model's files, tokenizer and contract. The calibration has been moved out of them, and
+    /// only [`calibration`](Self::calibration) returns it.
+    pub files: ModelFiles,
     /// The settings by which requests are read and answered.
     pub policy: ServingPolicy,
-    /// The calibration in force. It starts as the package's, and can be replaced.
-    calibration: RwLock<Option<Arc<Calibration>>>,
     /// One engine for each replica of the model.
     pub engines: Vec<Engine>,
+    /// The precision that the weights were converted to on loading, if any.
+    pub precision: Option<Precision>,
+    /// The warnings about that conversion.
+    conversion_notices: Vec<ModelNotice>,
+    /// The calibration in force. It starts as the one in the model's files, and can be replaced.
+    calibration: RwLock<Option<Arc<Calibration>>>,
 }
 
 impl Decider {
-    /// Loads a copy of the model for each of `replicas`, and prefills its system-prompt prefix.
-    pub fn new(package: Package, replicas: &[Ops]) -> Self {
-        let engines = replicas.iter().map(|ops| package.engine(ops)).collect();
-        Self::from_engines(package, engines)
+    /// Loads a copy of the model for each replica of `placement`, and prefills its system-prompt
+    /// prefix. The `converted` weights, if there are any, take the place of the stored ones.
+    pub fn new(
+        files: ModelFiles,
+        converted: Option<ConvertedWeights>,
+        placement: &Placement,
+    ) -> Self {
+        let mut engines = Vec::new();
+        for ops in &placement.replicas {
+            let model = match &converted {
+                Some(weights) => load_converted_text_model(&files, &weights.matrices, ops),
+                None => load_text_model(&files, ops),
+            };
+            let encoder = load_image_encoder(&files, ops);
+            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec());
+            engines.push(engine.with_pass_tokens(placement.pass_tokens));
+        }
+        let decider = Self::from_engines(files, engines, placement);
+        match converted {
+            Some(weights) => Self {
+                precision: Some(weights.precision),
+                conversion_notices: weights.notices,
+                ..decider
+            },
+            None => decider,
+        }
     }
 
     /// Returns a decider for the base model, followed by one for each adapter. They all share the
     /// base model's weights on the devices.
-    pub fn with_adapters(base: Package, adapters: Vec<Package>, replicas: &[Ops]) -> Vec<Self> {
-        let mut deciders = vec![Self::new(base, replicas)];
+    pub fn with_adapters(
+        base: ModelFiles,
+        converted: Option<ConvertedWeights>,
+        adapters: Vec<ModelFiles>,
+        placement: &Placement,
+    ) -> Vec<Self> {
+        let mut deciders = vec![Self::new(base, converted, placement)];
         for adapter in adapters {
-            let adapted = deciders[0].adapted(adapter);
+            let adapted = deciders[0].adapted(adapter, placement);
             deciders.push(adapted);
         }
         deciders
     }
 
-    /// A decider that runs the adapter of `package` on this decider's weights.
-    fn adapted(&self, mut package: Package) -> Self {
-        // The converted matrices are the base model's, so the adapter records only their precision.
-        package.converted = self.package.precision().map(|precision| ConvertedWeights {
-            precision,
-            matrices: ConvertedMatrices::new(),
-        });
-        package.set_token_limits(self.package.max_context, self.package.pass_tokens);
-        let has_own_tower = package
-            .vision
-            .as_ref()
-            .is_some_and(|tower| tower.is_adapted);
-
+    /// A decider that runs the adapter in `files` on this decider's weights.
+    fn adapted(&self, files: ModelFiles, placement: &Placement) -> Self {
+        let has_own_tower = files.vision.as_ref().is_some_and(|tower| tower.is_adapted);
         let mut engines = Vec::new();
         for base_engine in &self.engines {
             let mut model = base_engine.model.clone();
-            if let Some((adapter, _)) = &package.adapter {
+            if let Some((adapter, _)) = &files.adapter {
                 model.attach(adapter, false);
             }
             let encoder = if has_own_tower {
-                package.image_encoder(base_engine.ops())
+                load_image_encoder(&files, base_engine.ops())
             } else {
                 Arc::clone(&base_engine.encoder)
             };
-            engines.push(package.engine_of(model, encoder));
+            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec());
+            engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
-        Self::from_engines(package, engines)
+        Self {
+            precision: self.precision,
+            ..Self::from_engines(files, engines, placement)
+        }
     }
 
-    fn from_engines(package: Package, engines: Vec<Engine>) -> Self {
-        let calibration = RwLock::new(package.decision.calibration.clone().map(Arc::new));
-        let policy = package.policy();
+    /// A decider whose `engines` run the weights as they are stored.
+    fn from_engines(files: ModelFiles, engines: Vec<Engine>, placement: &Placement) -> Self {
+        let (files, calibration) = files
+            .with_context_limit(placement.context)
+            .split_off_calibration();
         Self {
-            package,
-            policy,
-            calibration,
+            policy: files.serving.policy(),
+            files,
             engines,
+            precision: None,
+            conversion_notices: Vec::new(),
+            calibration: RwLock::new(calibration.map(Arc::new)),
         }
+    }
+
+    /// The warnings about the model, if `calibration` is the calibration in force. The caller
+    /// passes it, so that a report can describe one calibration while another thread replaces it.
+    pub fn notices(&self, calibration: Option<&Calibration>) -> Vec<ModelNotice> {
+        let serving = &self.files.serving;
+        let mut notices = self.files.notices.clone();
+        notices.extend_from_slice(&self.conversion_notices);
+        if let Some(notice) = serving.attention_notice() {
+            notices.push(notice);
+        }
+        if let Some(notice) = serving.calibration_notice(calibration.is_some()) {
+            notices.push(notice);
+        }
+        notices
     }
 
     /// The calibration in force, if the model has one.
@@ -119,7 +166,7 @@ impl Decider {
         let calibration = self.calibration().unwrap_or_default();
         Inquiry::new(
             request,
-            &self.package.prompter,
+            &self.files.prompter,
             &self.policy,
             &calibration,
             arrived,
@@ -153,7 +200,7 @@ impl Decider {
                 continue;
             }
             match engine.generate(inquiry.generations(), &|| is_wanted(index)) {
-                Ok(()) => inquiry.finish_generation(&self.package.prompter)?,
+                Ok(()) => inquiry.finish_generation(&self.files.prompter)?,
                 Err(EngineError::Cancelled) => {}
                 Err(error) => return Err(error),
             }
@@ -189,11 +236,7 @@ impl Decider {
                 Err(error) => return Err(error),
             };
             for index in round {
-                inquiries[index].receive_logits(
-                    &mut logits,
-                    &self.package.prompter,
-                    &self.policy,
-                )?;
+                inquiries[index].receive_logits(&mut logits, &self.files.prompter, &self.policy)?;
             }
         }
     }

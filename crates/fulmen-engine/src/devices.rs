@@ -3,18 +3,28 @@
 //! A *replica* is one whole copy of the model. There is either one on each device, or a single one
 //! whose layers are spread over all the devices.
 
-use fulmen_kernels::{DeviceName, Ops};
-use fulmen_models::Assignment;
+use std::sync::Arc;
+
+use fulmen_kernels::{DeviceError, DeviceName, Ops};
+use fulmen_loader::{ConvertedWeights, ModelFiles};
+use fulmen_models::{Assignment, Footprint};
 
 use crate::decider::Decider;
 use crate::error::{DeviceListError, EngineError};
 use crate::memory_plan::{MemoryDemand, MemoryPlan};
-use crate::package::Package;
-use crate::progress::log;
+use crate::placement::Placement;
 
 /// The memory assumed for a device that reports none. It is more than any model needs, and small
 /// enough to be summed without overflow.
 const UNLIMITED_BYTES: u64 = 1 << 50;
+
+/// The notice that a build with CUDA support runs on the CPU.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("running on the CPU, as {reason}")]
+pub struct CpuFallback {
+    /// Why the GPU could not be opened.
+    pub reason: Arc<DeviceError>,
+}
 
 /// Opened devices.
 #[derive(Clone, Debug)]
@@ -28,7 +38,7 @@ pub struct Devices {
     /// Whether the layers are spread over the devices even if a replica would fit on each.
     must_spread: bool,
     /// Why a build with CUDA support runs on the CPU, if it does.
-    pub notice: Option<String>,
+    pub notice: Option<CpuFallback>,
 }
 
 impl Devices {
@@ -44,7 +54,9 @@ impl Devices {
         if names.is_empty() {
             let (best, reason_for_cpu) = DeviceName::best();
             names.push(best);
-            notice = reason_for_cpu.map(|reason| format!("running on the CPU, as {reason}"));
+            notice = reason_for_cpu.map(|reason| CpuFallback {
+                reason: Arc::new(reason),
+            });
         }
         check_device_list(&names, memory_limit, must_spread)?;
 
@@ -74,21 +86,24 @@ impl Devices {
     }
 
     /// Plans the model's memory, and logs each device's part if memory is limited.
-    fn plan(&self, package: &Package, mut demand: MemoryDemand) -> Result<MemoryPlan, EngineError> {
+    fn plan(
+        &self,
+        footprint: &Footprint,
+        mut demand: MemoryDemand,
+    ) -> Result<MemoryPlan, EngineError> {
         let available_bytes: Vec<u64> = self
             .available_bytes
             .iter()
             .map(|bytes| bytes.unwrap_or(UNLIMITED_BYTES))
             .collect();
-        let footprint = package.footprint(&Assignment::new());
         if self.all.iter().any(Ops::is_gpu) {
-            demand = demand.within_gpu_limits(&footprint)?;
+            demand = demand.within_gpu_limits(footprint)?;
         }
-        let plan = MemoryPlan::new(&footprint, demand, &available_bytes, self.must_spread)?;
+        let plan = MemoryPlan::new(footprint, demand, &available_bytes, self.must_spread)?;
         if self.has_memory_limit() {
             for (name, allocation) in self.names.iter().zip(&plan.devices) {
                 let layer_count = allocation.layers.len();
-                log(format_args!("{name}: {layer_count} layers, {allocation}"));
+                tracing::info!("{name}: {layer_count} layers, {allocation}");
             }
         }
         Ok(plan)
@@ -107,46 +122,62 @@ impl Devices {
         vec![self.all[0].with_device_map(ops_by_layer)]
     }
 
-    /// Places a model for inference, and returns the ops of each replica.
-    ///
-    /// The package's context and pass length are cut to what fits, after `cache_bytes` are set
-    /// aside for caches and further adapters.
-    pub fn place(&self, package: &mut Package, cache_bytes: u64) -> Result<Vec<Ops>, EngineError> {
-        let context = package.prompter.context();
+    /// Finds the place for a model that will run inference, with its `converted` weights if it has
+    /// any. Its context and pass length are cut to what fits, after `cache_bytes` are set aside for
+    /// caches and further adapters.
+    pub fn place(
+        &self,
+        files: &ModelFiles,
+        converted: Option<&ConvertedWeights>,
+        cache_bytes: u64,
+    ) -> Result<Placement, EngineError> {
+        let context = files.serving.context;
         let demand = MemoryDemand::Inference {
             context,
-            is_fixed: package.profile.values.context > 0,
+            is_fixed: files.serving.profile.values.context > 0,
             cache_bytes,
         };
-        let plan = self.plan(package, demand)?;
-        if self.has_memory_limit()
-            && let Some(fitting_context) = plan.context
-        {
-            if fitting_context < context {
-                log(format_args!(
-                    "notice: the device allows a context of {fitting_context} tokens, of the \
-                     model's {context}"
-                ));
-            }
-            package.set_token_limits(fitting_context, plan.pass_tokens);
+        let footprint = files.footprint(&Assignment::new(), converted);
+        let plan = self.plan(&footprint, demand)?;
+        let replicas = self.replicas(&plan);
+        if !self.has_memory_limit() {
+            return Ok(Placement::without_limits(replicas));
         }
-        Ok(self.replicas(&plan))
+        if let Some(fitting_context) = plan.context
+            && fitting_context < context
+        {
+            tracing::warn!(
+                "the device allows a context of {fitting_context} tokens, of the model's \
+                 {context}"
+            );
+        }
+        Ok(Placement {
+            replicas,
+            context: plan.context,
+            pass_tokens: plan.pass_tokens,
+        })
     }
 
     /// Places a model for `demand`, such as training, and returns the ops of each replica.
     pub fn place_for(
         &self,
-        package: &Package,
+        files: &ModelFiles,
         demand: MemoryDemand,
     ) -> Result<Vec<Ops>, EngineError> {
-        let plan = self.plan(package, demand)?;
+        let footprint = files.footprint(&Assignment::new(), None);
+        let plan = self.plan(&footprint, demand)?;
         Ok(self.replicas(&plan))
     }
 
-    /// Places a model for inference, and loads it.
-    pub fn load(&self, mut package: Package) -> Result<Decider, EngineError> {
-        let replicas = self.place(&mut package, 0)?;
-        Ok(Decider::new(package, &replicas))
+    /// Places a model for inference, and loads it with its `converted` weights if it has any.
+    pub fn load(
+        &self,
+        files: ModelFiles,
+        converted: Option<ConvertedWeights>,
+    ) -> Result<Decider, EngineError> {
+        let cache_bytes = 0;
+        let placement = self.place(&files, converted.as_ref(), cache_bytes)?;
+        Ok(Decider::new(files, converted, &placement))
     }
 }
 

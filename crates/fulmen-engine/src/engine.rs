@@ -67,6 +67,14 @@ impl Engine {
         engine
     }
 
+    /// Sets the most tokens in each later forward pass.
+    pub fn with_pass_tokens(self, pass_tokens: usize) -> Self {
+        Self {
+            pass_tokens,
+            ..self
+        }
+    }
+
     /// From now on, keeps the KV caches of recent records in up to `bytes` of memory.
     pub fn cache_records(&mut self, bytes: usize) {
         self.record_cache = RecordCache::new(bytes);

@@ -1,10 +1,11 @@
-//! Finds a model's files, contract and calibration, puts the model on its devices, and runs it.
+//! Puts a model on its devices, and runs its prompts. The model comes from `fulmen-loader`.
 //!
-//! - [`Package`] is an opened model whose weights are only memory-mapped.
-//! - [`Devices`] decides where its layers go.
+//! - [`Devices`] decides where a model's layers go, and returns that as a [`Placement`].
 //! - [`Engine`] is one copy of the model on a device. It *reads* prompts: it runs each through the
 //!   model and returns the logits of that prompt's answer labels.
-//! - [`Decider`] joins a package with its engines, and answers requests.
+//! - [`Decider`] joins a model's files with its engines and its calibration, and answers requests.
+//!
+//! Errors name no command-line flags, because the library's users see them too.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
@@ -13,39 +14,27 @@ mod decider;
 mod devices;
 mod engine;
 mod error;
-mod file_names;
 mod generate;
-pub mod gguf_keys;
-mod hub;
 mod images;
-mod license;
+mod load;
 mod memory_plan;
-mod overrides;
-mod package;
 mod parallel;
+mod placement;
 mod probes;
-mod progress;
 mod reading;
 mod record_cache;
 mod scheduler;
 pub mod self_check;
-mod serving;
-mod source;
-mod vision;
 mod warm_up;
-mod weights;
 
 pub use batch::{TokenBatch, logits_of_rows};
 pub use decider::Decider;
-pub use devices::Devices;
+pub use devices::{CpuFallback, Devices};
 pub use engine::{Engine, PASS_TOKENS};
-pub use error::{BoxedError, DeviceListError, EngineError, SelfCheckFailure};
-pub use hub::{FetchScope, HubError, is_in_hub_cache};
+pub use error::{DeviceListError, EngineError, SelfCheckFailure};
 pub use images::{EncodedImages, EncodedPrompts, ImageEncoder};
+pub use load::{load_converted_text_model, load_engine, load_image_encoder, load_text_model};
 pub use memory_plan::{DeviceAllocation, MemoryDemand, MemoryPlan, MemoryPlanError};
-pub use overrides::ModelOverrides;
-pub use package::{ConvertedMatrices, Package};
 pub use parallel::map_on_threads;
-pub use progress::{Progress, log};
+pub use placement::Placement;
 pub use record_cache::RecordCacheUsage;
-pub use source::{ModelSource, ReleaseEntry};

@@ -24,19 +24,12 @@ const PASS_SIZES: [usize; 3] = [LARGEST_PASS, 1024, SMALLEST_PASS];
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum MemoryPlanError {
-    #[error(
-        "a context of {context} tokens is past the 32-bit indices of the GPU's kernels; pass \
-         --context {max_tokens} or less"
-    )]
+    #[error("a context of {context} tokens is past the 32-bit indices of the GPU's kernels")]
     ContextPastIndices { context: usize, max_tokens: usize },
-    #[error(
-        "a pass of {tokens} tokens is past the 32-bit indices of the GPU's kernels; keep \
-         --pass-tokens and each row's prompts under {max_tokens} tokens"
-    )]
+    #[error("a pass of {tokens} tokens is past the 32-bit indices of the GPU's kernels")]
     PassPastIndices { tokens: usize, max_tokens: usize },
     #[error(
-        "the model does not fit: for a context of {context} tokens {}; use smaller weights such \
-         as fp8, a shorter --context, or more devices",
+        "the model does not fit: for a context of {context} tokens {}",
         describe_need(allocation, *is_spread)
     )]
     TooLargeForInference {
@@ -45,8 +38,7 @@ pub enum MemoryPlanError {
         is_spread: bool,
     },
     #[error(
-        "the model does not fit: to train, {}; use LoRA on a quantized model, fewer \
-         --pass-tokens, or more devices",
+        "the model does not fit: to train, {}",
         describe_need(allocation, *is_spread)
     )]
     TooLargeForTraining {

@@ -5,7 +5,7 @@
 
 use fulmen_decision::{AttentionMode, ServeConfig};
 use fulmen_formats::manifest::SelfCheck;
-use fulmen_formats::{FormatError, text};
+use fulmen_formats::text;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -36,18 +36,22 @@ struct TokenizerProbe {
 impl Decider {
     /// Runs the model's self-checks and probes on every replica. Returns how many passed on each.
     pub fn run_self_checks(&self) -> Result<usize, EngineError> {
-        let package = &self.package;
+        // Every expected answer was given by the weights as they are stored.
+        if self.precision.is_some() {
+            return Ok(0);
+        }
+        let files = &self.files;
         let mut passed = 0;
         for engine in &self.engines {
-            let tolerance = self_check::tolerance(package, engine);
+            let tolerance = self_check::tolerance(files, engine);
             passed = self_check::replay(
-                package,
+                files,
                 engine,
-                &package.self_checks,
+                &files.self_checks,
                 AttentionMode::Causal,
                 tolerance,
             )?;
-            if package.is_as_shipped {
+            if files.is_as_shipped {
                 passed += self.run_tokenizer_probes()?;
                 passed += self.run_two_way_probes(engine)?;
             }
@@ -57,7 +61,7 @@ impl Decider {
 
     /// Checks the answers under bidirectional attention. Returns how many probes passed.
     fn run_two_way_probes(&self, engine: &Engine) -> Result<usize, EngineError> {
-        let Some(reference) = ServeConfig::probe_reference(&self.package.base.path)? else {
+        let Some(reference) = ServeConfig::probe_reference(&self.files.base.path)? else {
             return Ok(0);
         };
         if !self.policy.reads_two_way {
@@ -81,7 +85,7 @@ impl Decider {
             }
         }
         self_check::replay(
-            &self.package,
+            &self.files,
             engine,
             &checks,
             AttentionMode::Bidirectional,
@@ -91,22 +95,21 @@ impl Decider {
 
     /// Checks that the tokenizer gives the expected tokens. Returns how many probes passed.
     fn run_tokenizer_probes(&self) -> Result<usize, EngineError> {
-        let path = self.package.base.path.join(TOKENIZER_PROBES_FILE);
+        let path = self.files.base.path.join(TOKENIZER_PROBES_FILE);
         if !path.exists() {
             return Ok(0);
         }
         let TokenizerProbes { probes } = text::read_json(&path)?;
-        let tokenizer = self.package.prompter.tokenizer();
+        let tokenizer = self.files.prompter.tokenizer();
         for probe in &probes {
             let is_as_expected = tokenizer
                 .encode(&probe.text)
                 .is_ok_and(|ids| ids == probe.token_ids);
             if !is_as_expected {
-                let reason = format!(
-                    "probe {} gives other tokens; use the tokenizer.json that came with the model",
-                    probe.id
-                );
-                return Err(FormatError::invalid(&path, reason).into());
+                return Err(EngineError::TokenizerProbe {
+                    file: path,
+                    id: Box::new(probe.id.clone()),
+                });
             }
         }
         Ok(probes.len())

@@ -7,13 +7,13 @@ use std::time::Instant;
 use fulmen_data::{BoxRead, Dataset, Read, ReadJournal, Reads, ReadsHeader, Row};
 use fulmen_decision::{Inquiry, OnOff, Profile, Prompt, RequestError};
 use fulmen_formats::sha256_files;
+use fulmen_loader::Progress;
 use serde_json::json;
 
 use crate::decider::Decider;
 use crate::engine::Engine;
 use crate::error::EngineError;
 use crate::parallel::map_on_threads;
-use crate::progress::Progress;
 use crate::scheduler::ROWS_PER_STEP;
 
 /// Rows that one engine reads together, and that are saved to the journal together.
@@ -34,10 +34,10 @@ impl Decider {
     /// Like [`read`](Self::read), but keeps a journal beside `out`, from which an interrupted run
     /// resumes.
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
-        let prompts = data.prompts(&self.package.prompter)?;
-        let mode = self.package.attention_mode();
+        let prompts = data.prompts(&self.files.prompter)?;
+        let mode = self.files.serving.attention_mode;
         let header = self.dataset_header(data)?;
-        let trained_on = self.package.trained_on()?;
+        let trained_on = self.files.trained_on()?;
         let mut journal = ReadJournal::open(out, &header, Some(mode), data)?;
         let task = format!("reading {}", data.path.display());
         let progress = Progress::steps(&task, data.question_count() + data.box_count());
@@ -68,7 +68,7 @@ impl Decider {
 
         let (reads, boxes) = journal.into_reads();
         let mut reads = Reads::new(header, reads).with_boxes(boxes);
-        let training_data_hash = self.package.decision.made_from.get("train_data_sha256");
+        let training_data_hash = self.files.decision.made_from.get("train_data_sha256");
         if let Some(trained_on) = trained_on {
             trained_on.mark(&mut reads.reads);
         } else if training_data_hash == Some(&data.sha256) {
@@ -85,7 +85,7 @@ impl Decider {
         step: &DatasetStep,
         progress: &Progress,
     ) -> Result<(Vec<Read>, Vec<BoxRead>), EngineError> {
-        let mode = self.package.attention_mode();
+        let mode = self.files.serving.attention_mode;
         let reads = engine.read_rows(step.rows, step.prompts, mode, progress)?;
         let mut boxes = Vec::new();
         for row in step.rows {
@@ -110,7 +110,7 @@ impl Decider {
             ..Default::default()
         };
 
-        let prompter = &self.package.prompter;
+        let prompter = &self.files.prompter;
         let mut inquiry = Inquiry::new(
             request,
             prompter,
@@ -126,11 +126,14 @@ impl Decider {
 
     /// The header that identifies this model in a file of reads. Making it hashes the weights.
     pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
-        let decision = &self.package.decision;
+        let mut made_from = self.files.made_from()?;
+        if let Some(precision) = self.precision {
+            made_from.insert("weights_format".into(), precision.to_string());
+        }
         Ok(ReadsHeader {
-            model: decision.name.clone(),
-            made_from: self.package.made_from()?,
-            calibration: decision.calibration.clone(),
+            model: self.policy.model_name.clone(),
+            made_from,
+            calibration: self.calibration().as_deref().cloned(),
             ..Default::default()
         })
     }
@@ -141,8 +144,8 @@ impl Decider {
         let made_from = &mut header.made_from;
         made_from.extend(data.made_from());
         if data.has_images()
-            && let Some(tower) = &self.package.vision
-            && let Ok(sizing) = self.package.prompter.sizing()
+            && let Some(tower) = &self.files.vision
+            && let Ok(sizing) = self.files.prompter.sizing()
         {
             made_from.insert("image_tokens".into(), sizing.tokens().to_string());
             if let Some(file) = &tower.file {

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use fulmen_data::{Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
+use fulmen_loader::Progress;
 use fulmen_models::ModelCache;
 
 use crate::batch::TokenBatch;
 use crate::engine::{Engine, PrefixCache};
 use crate::error::{EngineError, check_wanted};
 use crate::images::EncodedImages;
-use crate::progress::Progress;
 
 /// How many dataset rows are read together. The number is fixed so that a resumed run forms the
 /// same batches, and so has the same rounding.

@@ -6,12 +6,12 @@
 
 use fulmen_decision::{AttentionMode, LogitCalibrator, Prompt, Request, RequestError, softmax};
 use fulmen_formats::manifest::SelfCheck;
+use fulmen_loader::ModelFiles;
 use indexmap::IndexMap;
 use serde_json::json;
 
 use crate::engine::Engine;
 use crate::error::{EngineError, SelfCheckFailure};
-use crate::package::Package;
 
 /// How far a probability may differ on the CPU backend, which recorded it.
 const CPU_TOLERANCE: f64 = 1e-3;
@@ -28,7 +28,7 @@ type AnswerProbabilities = IndexMap<String, IndexMap<String, f64>>;
 /// Records a self-check, or returns `None` if the model cannot take its request.
 ///
 /// The request is ambiguous on purpose, as a probability near 0 or 1 would hide a fault.
-pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, EngineError> {
+pub fn record(files: &ModelFiles, engine: &Engine) -> Result<Option<SelfCheck>, EngineError> {
     let body = json!({
         "state": "It came late, and the bill looks odd.",
         "questions": {
@@ -50,7 +50,7 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
         },
     });
     let request = Request::parse(&body.to_string())?;
-    let calibrated = package.calibration().causal;
+    let calibrated = files.calibration().causal;
     let temperatures = request
         .questions
         .iter()
@@ -65,7 +65,7 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
         temperatures,
         probabilities: IndexMap::new(),
     };
-    check.probabilities = match answer(package, engine, &check, AttentionMode::Causal) {
+    check.probabilities = match answer(files, engine, &check, AttentionMode::Causal) {
         Ok(probabilities) => probabilities,
         Err(EngineError::Request(_)) => return Ok(None),
         Err(error) => return Err(error),
@@ -81,12 +81,12 @@ pub fn record(package: &Package, engine: &Engine) -> Result<Option<SelfCheck>, E
 }
 
 /// How far a self-check's probability may differ on this engine's device.
-pub(crate) fn tolerance(package: &Package, engine: &Engine) -> f64 {
+pub(crate) fn tolerance(files: &ModelFiles, engine: &Engine) -> f64 {
     let ops = engine.ops();
     if !ops.uses_cpu_kernels() {
         return OTHER_BACKEND_TOLERANCE;
     }
-    match package.quantized_type() {
+    match files.quantized_type() {
         Some(encoding) if ops.uses_int16_gemm(encoding) => INT16_GEMM_TOLERANCE,
         _ => CPU_TOLERANCE,
     }
@@ -95,7 +95,7 @@ pub(crate) fn tolerance(package: &Package, engine: &Engine) -> f64 {
 /// Answers each check again, and fails on the first that differs. Returns how many passed. A check
 /// that is too long for a shortened context is skipped.
 pub(crate) fn replay(
-    package: &Package,
+    files: &ModelFiles,
     engine: &Engine,
     checks: &[SelfCheck],
     mode: AttentionMode,
@@ -103,13 +103,13 @@ pub(crate) fn replay(
 ) -> Result<usize, EngineError> {
     let mut passed = 0;
     for check in checks {
-        let outcome = match answer(package, engine, check, mode) {
+        let outcome = match answer(files, engine, check, mode) {
             Ok(found) => compare(&check.probabilities, &found, tolerance),
             Err(EngineError::Request(RequestError::TooLong { .. })) => continue,
             Err(error) => Err(SelfCheckFailure::Unanswered(Box::new(error))),
         };
         outcome.map_err(|failure| EngineError::SelfCheck {
-            model: package.base.path.clone(),
+            model: files.base.path.clone(),
             failure,
         })?;
         passed += 1;
@@ -146,13 +146,13 @@ fn compare(
 /// Answers a check's request. It uses the temperatures in the check, so that calibrating the model
 /// later does not make the check fail.
 fn answer(
-    package: &Package,
+    files: &ModelFiles,
     engine: &Engine,
     check: &SelfCheck,
     mode: AttentionMode,
 ) -> Result<AnswerProbabilities, EngineError> {
     let request = Request::parse(&check.request.to_string())?;
-    let prompts = package.prompter.prompts(&request)?;
+    let prompts = files.prompter.prompts(&request)?;
     let prompts: Vec<&Prompt> = prompts.iter().collect();
     let logits = engine.read(&prompts, mode)?;
 

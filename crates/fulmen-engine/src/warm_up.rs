@@ -41,7 +41,7 @@ impl Decider {
             let words = 1 + eighths * engine.pass_tokens / 8;
             records.push(json!("so ".repeat(words)));
         }
-        if self.package.vision.is_some() {
+        if self.files.vision.is_some() {
             records.push(json!([ONE_PIXEL_PNG]));
         }
         for record in records {
@@ -55,7 +55,7 @@ impl Decider {
 
     /// Runs passes with one token for each question, which are smaller than any sample request's.
     fn run_small_passes(&self, engine: &Engine) -> Result<(), EngineError> {
-        let system_prefix = self.package.prompter.system_prefix();
+        let system_prefix = self.files.prompter.system_prefix();
         for power in 0..=MAX_SMALL_PASS_QUESTIONS.ilog2() {
             let questions: u32 = 1 << power;
             let sequences: Vec<Vec<u32>> = (0..questions)
@@ -71,7 +71,7 @@ impl Decider {
 
     fn generate_two_tokens(&self, engine: &Engine) -> Result<(), EngineError> {
         let mut prompt = Prompt::of_labels(Vec::new());
-        prompt.token_ids = [self.package.prompter.system_prefix(), &[0]].concat();
+        prompt.token_ids = [self.files.prompter.system_prefix(), &[0]].concat();
         let mut generation = Generation::free(prompt, 2, Vec::new());
         engine.generate(vec![&mut generation], &|| true)
     }
@@ -94,7 +94,7 @@ impl Decider {
         // If the profile ever asks with the options in a second order, do so now.
         request.orders = (policy.profile.orders != Orders::One).then_some(Orders::Two);
 
-        let prompter = &self.package.prompter;
+        let prompter = &self.files.prompter;
         let prepared = Inquiry::new(
             request,
             prompter,

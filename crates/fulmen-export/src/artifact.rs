@@ -8,11 +8,12 @@ use std::thread::ScopedJoinHandle;
 use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
-use fulmen_engine::{Package, Progress, log, self_check};
+use fulmen_engine::{PASS_TOKENS, Placement, load_engine, self_check};
 use fulmen_formats::manifest::{Artifact, Files, Gate, SelfCheck};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{ImportanceMatrix, IoContext, TensorHeader};
 use fulmen_kernels::{Isa, Ops};
+use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::{GgufMix, Precision};
 use serde_json::json;
 
@@ -48,7 +49,7 @@ struct WrittenWeights {
 pub struct ArtifactWriter<'a> {
     plan: &'a ExportPlan<'a>,
     staging: &'a Path,
-    ops: &'a Ops,
+    placement: &'a Placement,
     importance: Option<&'a ImportanceMatrix>,
     /// The thread that hashes the source's weights, until its result is first needed.
     provenance_thread: Option<ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>>,
@@ -62,14 +63,14 @@ impl<'a> ArtifactWriter<'a> {
     pub fn new(
         plan: &'a ExportPlan<'a>,
         staging: &'a Path,
-        ops: &'a Ops,
+        placement: &'a Placement,
         importance: Option<&'a ImportanceMatrix>,
         provenance_thread: ScopedJoinHandle<'a, Result<MadeFrom, ExportError>>,
     ) -> Self {
         Self {
             plan,
             staging,
-            ops,
+            placement,
             importance,
             provenance_thread: Some(provenance_thread),
             provenance: MadeFrom::new(),
@@ -135,7 +136,7 @@ impl<'a> ArtifactWriter<'a> {
         let path = self.staging.join(partial_name(&name));
         let (assignment, gguf_mix) = match target {
             ExportTarget::Auto(budget) => {
-                let found = auto::search(plan, budget, self.importance, self.ops)?;
+                let found = auto::search(plan, budget, self.importance, self.placement)?;
                 artifact.search = Some(found.report);
                 (found.assignment, Some(found.nearest_mix))
             }
@@ -147,9 +148,15 @@ impl<'a> ArtifactWriter<'a> {
         let headers = match gguf_mix {
             Some(mix) => {
                 let metadata = plan.shared_metadata().for_file(mix, Some(&plan.decision))?;
-                gguf::write(plan.package, &metadata, &assignment, self.importance, &path)?
+                gguf::write(
+                    plan.model_files,
+                    &metadata,
+                    &assignment,
+                    self.importance,
+                    &path,
+                )?
             }
-            None => FolderWriter::new(plan.package)?.write(&assignment, &path)?,
+            None => FolderWriter::new(plan.model_files)?.write(&assignment, &path)?,
         };
         Ok(WrittenWeights {
             path,
@@ -222,17 +229,19 @@ impl<'a> ArtifactWriter<'a> {
         Ok(files)
     }
 
-    /// Loads `package`, and returns its label logits for each question of `dataset`.
+    /// Loads a model, and returns its label logits for each question of `dataset`.
     fn read_dataset(
         &self,
-        package: &Package,
+        model_files: &ModelFiles,
+        pass_tokens: usize,
         dataset: &Dataset,
         mode: AttentionMode,
         task: &str,
     ) -> Result<Vec<Read>, ExportError> {
-        let prompts = dataset.prompts(&package.prompter)?;
+        let prompts = dataset.prompts(&model_files.prompter)?;
         let progress = Progress::steps(task, dataset.question_count());
-        let engine = package.engine(self.ops);
+        let engine =
+            load_engine(model_files, self.placement.first_replica()).with_pass_tokens(pass_tokens);
         Ok(engine.read_rows(&dataset.rows, &prompts, mode, &progress)?)
     }
 
@@ -248,9 +257,10 @@ impl<'a> ArtifactWriter<'a> {
             Some(dataset) if self.plan.settings.refit => dataset,
             _ => return Ok(None),
         };
-        let written = Package::open_path(path)?;
+        let written = ModelFiles::open_path(path)?;
         let task = format!("refitting {target}");
-        let reads = self.read_dataset(&written, dataset, written.attention_mode(), &task)?;
+        let mode = written.serving.attention_mode;
+        let reads = self.read_dataset(&written, PASS_TOKENS, dataset, mode, &task)?;
         let header = ReadsHeader {
             model: decision.name.clone(),
             made_from: decision.made_from.clone(),
@@ -264,9 +274,7 @@ impl<'a> ArtifactWriter<'a> {
         match calibrate(&Reads::new(header, reads), options) {
             Ok((calibration, _)) => Ok(Some(calibration)),
             Err(error) => {
-                log(format_args!(
-                    "notice: {target} keeps its source's temperatures: {error}"
-                ));
+                tracing::warn!("{target} keeps its source's temperatures: {error}");
                 Ok(None)
             }
         }
@@ -284,7 +292,7 @@ impl<'a> ArtifactWriter<'a> {
         if plan.data.gate.is_none() && !plan.settings.self_check {
             return Ok(());
         }
-        let written = Package::open_path(path)?;
+        let written = ModelFiles::open_path(path)?;
         if let Some(dataset) = plan.data.gate {
             artifact.gate = Some(self.run_gate(target, &written, dataset)?);
         }
@@ -300,16 +308,23 @@ impl<'a> ArtifactWriter<'a> {
     fn run_gate(
         &mut self,
         target: &ExportTarget,
-        written: &Package,
+        written: &ModelFiles,
         dataset: &Dataset,
     ) -> Result<Gate, ExportError> {
         let reference = self.plan.reference();
-        let mode = written.attention_mode();
+        let mode = written.serving.attention_mode;
         if !self.reference_reads.contains_key(&mode) {
-            let reads = self.read_dataset(reference, dataset, mode, "reading the source")?;
+            // The placement was planned for the source model, and not for another reference.
+            let pass_tokens = match self.plan.data.reference {
+                Some(_) => PASS_TOKENS,
+                None => self.placement.pass_tokens,
+            };
+            let reads =
+                self.read_dataset(reference, pass_tokens, dataset, mode, "reading the source")?;
             self.reference_reads.insert(mode, reads);
         }
-        let reads = self.read_dataset(written, dataset, mode, &format!("gating {target}"))?;
+        let task = format!("gating {target}");
+        let reads = self.read_dataset(written, PASS_TOKENS, dataset, mode, &task)?;
         let comparison = compare(
             CalibratedReads {
                 reads: &self.reference_reads[&mode],
@@ -331,14 +346,14 @@ impl<'a> ArtifactWriter<'a> {
 /// answers and later pass against them.
 fn record_self_check(
     target: &ExportTarget,
-    written: &Package,
+    written: &ModelFiles,
 ) -> Result<Option<SelfCheck>, ExportError> {
-    let engine = written.engine(&Ops::cpu(Isa::best()));
+    let engine = load_engine(written, &Ops::cpu(Isa::best()));
     let check = self_check::record(written, &engine)?;
     if check.is_none() {
-        log(format_args!(
-            "notice: {target} has no self-check, as its contract or context cannot take the request"
-        ));
+        tracing::warn!(
+            "{target} has no self-check, as its contract or context cannot take the request"
+        );
     }
     Ok(check)
 }

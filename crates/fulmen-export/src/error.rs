@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use fulmen_data::DataError;
-use fulmen_decision::ContractError;
-use fulmen_engine::{BoxedError, EngineError};
+use fulmen_decision::{BoxedError, ContractError};
+use fulmen_engine::EngineError;
 use fulmen_formats::{FormatError, text};
+use fulmen_loader::LoadError;
 
 use crate::target::{ExportTarget, ParseTargetError};
 
@@ -17,15 +18,17 @@ const CALIBRATION_ROWS_HINT: &str = "pass --data, or set data.calibration in the
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum ExportError {
-    #[error(transparent)]
+    #[error("{0}")]
     File(#[from] FormatError),
-    #[error(transparent)]
+    #[error("{0}")]
     Tokenizer(#[from] ContractError),
-    #[error(transparent)]
+    #[error("{0}")]
+    Load(#[from] LoadError),
+    #[error("{0}")]
     Engine(#[from] EngineError),
-    #[error(transparent)]
+    #[error("{0}")]
     Data(#[from] DataError),
-    #[error(transparent)]
+    #[error("{0}")]
     InvalidSettings(#[from] ExportSettingsError),
     #[error("this model cannot be written as GGUF: {0}")]
     NotGguf(BoxedError),

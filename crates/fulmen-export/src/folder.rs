@@ -6,11 +6,11 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use fulmen_engine::Package;
 use fulmen_formats::{
     Encoding, FormatError, IoContext, Matrix, Scaling, TensorHeader, safetensors, text,
     write_atomically,
 };
+use fulmen_loader::ModelFiles;
 use fulmen_models::{
     Assignment, Checkpoint, CheckpointOrigin, FolderConfig, MatrixStorage, Recode, Shard,
     prediction_head_name, text_name,
@@ -40,9 +40,9 @@ const HEAD_MODULE: &str = "lm_head";
 /// The name endings of the modules that have a matrix but are not linear layers.
 const EMBEDDING_MODULES: [&str; 2] = [".embed_tokens", ".pos_embed"];
 
-/// Writes a package whose base model is a checkpoint folder into another such folder.
+/// Writes a model whose base weights are in a checkpoint folder into another such folder.
 pub struct FolderWriter<'a> {
-    package: &'a Package,
+    model_files: &'a ModelFiles,
     source_folder: &'a Path,
     config: &'a FolderConfig,
     shards: &'a [Shard],
@@ -98,23 +98,26 @@ pub fn copy_content(from: &Path, to: &Path) -> Result<(), FormatError> {
     write_atomically(to, |out| out.write_all(&content))
 }
 
-/// Writes `trained`, a changed copy of the package's checkpoint, into the folder at `path`.
+/// Writes `trained`, a changed copy of the model's checkpoint, into the folder at `path`.
 pub fn write_checkpoint(
-    package: &Package,
+    model_files: &ModelFiles,
     trained: &Checkpoint,
     path: &Path,
 ) -> Result<(), ExportError> {
-    FolderWriter::with_weights(package, trained)?.write(&Assignment::new(), path)?;
+    FolderWriter::with_weights(model_files, trained)?.write(&Assignment::new(), path)?;
     Ok(())
 }
 
 impl<'a> FolderWriter<'a> {
-    /// Fails if the package's base model is a GGUF file.
-    pub fn new(package: &'a Package) -> Result<Self, ExportError> {
-        Self::with_weights(package, &package.checkpoint)
+    /// Fails if the model's base weights are in a GGUF file.
+    pub fn new(model_files: &'a ModelFiles) -> Result<Self, ExportError> {
+        Self::with_weights(model_files, &model_files.checkpoint)
     }
 
-    fn with_weights(package: &'a Package, checkpoint: &'a Checkpoint) -> Result<Self, ExportError> {
+    fn with_weights(
+        model_files: &'a ModelFiles,
+        checkpoint: &'a Checkpoint,
+    ) -> Result<Self, ExportError> {
         let CheckpointOrigin::Folder {
             path,
             config,
@@ -124,7 +127,7 @@ impl<'a> FolderWriter<'a> {
             return Err(ExportError::FolderFromGguf);
         };
         Ok(Self {
-            package,
+            model_files,
             source_folder: path,
             config,
             shards,
@@ -188,7 +191,7 @@ impl<'a> FolderWriter<'a> {
             text::write_json(&folder.join(Checkpoint::INDEX), &index)?;
         }
         let companions = companion_files(self.source_folder);
-        for (name, source) in companions.into_iter().chain(self.package.legal_texts()) {
+        for (name, source) in companions.into_iter().chain(self.model_files.legal_texts()) {
             copy_content(&source, &folder.join(name))?;
         }
         self.write_config(assignment, &written, folder)?;
@@ -254,7 +257,11 @@ impl<'a> FolderWriter<'a> {
         }
 
         let progress = write_stats::progress_bar(&shard.file_name, &headers);
-        let adapter = self.package.adapter.as_ref().map(|(adapter, _)| adapter);
+        let adapter = self
+            .model_files
+            .adapter
+            .as_ref()
+            .map(|(adapter, _)| adapter);
         let mut tensors = tensors.into_iter();
         // Writing an FP8 tensor returns its scales, which are the next tensor in the file.
         let mut pending_scales = Vec::new();

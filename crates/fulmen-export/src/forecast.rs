@@ -9,6 +9,7 @@ use fulmen_decision::DecisionFile;
 use fulmen_engine::PASS_TOKENS;
 use fulmen_formats::gguf::Metadata;
 use fulmen_formats::{Manifest, TensorHeader, safetensors};
+use fulmen_loader::ErrorFormatter;
 use fulmen_models::{Assignment, FolderConfig, GgufMix, ModelConfig, Precision, VisionConfig};
 use serde::Serialize;
 
@@ -93,10 +94,11 @@ struct ArtifactContents {
 }
 
 impl ExportPlan<'_> {
-    /// What [`write`](Self::write) would make.
-    pub fn forecast(&self) -> Result<ReleaseForecast, ExportError> {
-        let package = self.package;
-        let adapter_weight_count = match &package.adapter {
+    /// What [`write`](Self::write) would make. `describe_error` writes the warning about rows that
+    /// the export would refuse.
+    pub fn forecast(&self, describe_error: ErrorFormatter) -> Result<ReleaseForecast, ExportError> {
+        let model_files = self.model_files;
+        let adapter_weight_count = match &model_files.adapter {
             Some((adapter, _)) => adapter
                 .pairs
                 .values()
@@ -106,24 +108,24 @@ impl ExportPlan<'_> {
         };
         let source = SourceSummary {
             name: &self.decision.name,
-            config: package.checkpoint.config(),
+            config: model_files.checkpoint.config(),
             gguf_metadata: self.gguf_metadata.as_ref(),
             decision: Some(&self.decision),
-            folder_tensors: FolderWriter::new(package)
+            folder_tensors: FolderWriter::new(model_files)
                 .map(|writer| writer.source_headers())
                 .unwrap_or_default(),
-            folder: &package.base.path,
+            folder: &model_files.base.path,
             adapter_weight_count,
-            has_tower: package.vision.is_some(),
+            has_tower: model_files.vision.is_some(),
         };
         let mut forecast = source.forecast(self.settings, self.data.calibration.is_some())?;
         forecast
             .other_files
-            .extend(package.legal_texts().into_keys());
+            .extend(model_files.legal_texts().into_keys());
         forecast.notices = self.notices.clone();
         // A dry run only warns of data that is missing or unusable.
         if let Err(error) = self.check_rows() {
-            forecast.notices.push(error.to_string());
+            forecast.notices.push(describe_error(&error));
         }
         Ok(forecast)
     }

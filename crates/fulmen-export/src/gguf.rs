@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::Path;
 
 use fulmen_decision::{AttentionMode, DecisionFile};
-use fulmen_engine::{Package, gguf_keys};
 use fulmen_formats::gguf::{self, Gguf, Metadata};
 use fulmen_formats::{Encoding, ImportanceMatrix, StoredTensor, TensorHeader};
+use fulmen_loader::{ModelFiles, gguf_keys};
 use fulmen_models::{Architecture, Assignment, GgufMix, MatrixStorage, ModelConfig};
 
 use crate::error::ExportError;
@@ -16,12 +16,12 @@ use crate::write_stats::{self, ProgressWriter};
 const QUANTIZATION_VERSION: u32 = 2;
 
 /// A warning that says how a GGUF file will answer differently from the source model, if it will.
-pub fn differences_notice(package: &Package) -> Option<String> {
-    let mut differences = package.decision.contract.lost_in_systemone();
-    if package.calibration().causal.noul_floor > 0.0 {
+pub fn differences_notice(model_files: &ModelFiles) -> Option<String> {
+    let mut differences = model_files.decision.contract.lost_in_systemone();
+    if model_files.calibration().causal.noul_floor > 0.0 {
         differences.push("there is no yes/no floor");
     }
-    if package.attention_mode() == AttentionMode::Bidirectional {
+    if model_files.serving.attention_mode == AttentionMode::Bidirectional {
         differences.push("reading is one-way");
     }
     if differences.is_empty() {
@@ -63,18 +63,18 @@ impl SharedMetadata {
     }
 
     /// The keys of the config and of the tokenizer.
-    pub fn of_package(
-        package: &Package,
+    pub fn of_model(
+        model_files: &ModelFiles,
         name: &str,
         license: Option<&str>,
     ) -> Result<Self, ExportError> {
-        let config = package.checkpoint.config();
+        let config = model_files.checkpoint.config();
         let mut shared = Self::of_config(config, name, license)?;
-        let vocabulary = package
+        let vocabulary = model_files
             .prompter
             .tokenizer()
             .to_vocabulary(config.vocab_size)?;
-        gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &package.chat);
+        gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
         Ok(shared)
     }
 
@@ -127,16 +127,16 @@ pub fn file_len(metadata: &Metadata, headers: &[TensorHeader]) -> u64 {
     gguf::header_len(metadata, headers) as u64 + data_len(headers)
 }
 
-/// Converts the package's tensors as `assignment` says, with the adapter merged, and writes them to
+/// Converts the model's tensors as `assignment` says, with the adapter merged, and writes them to
 /// `path`. Returns the file's tensor headers.
 pub fn write(
-    package: &Package,
+    model_files: &ModelFiles,
     metadata: &Metadata,
     assignment: &Assignment,
     importance: Option<&ImportanceMatrix>,
     path: &Path,
 ) -> Result<Vec<TensorHeader>, ExportError> {
-    let checkpoint = &package.checkpoint;
+    let checkpoint = &model_files.checkpoint;
     let headers = headers(checkpoint.config(), assignment);
     let file_name = path.file_stem().unwrap_or_default().to_string_lossy();
     let progress = write_stats::progress_bar(&file_name, &headers);
@@ -154,7 +154,7 @@ pub fn write(
         }
         let spec = specs.next().expect("the headers follow the same plan");
         let storage = MatrixStorage::Plain(headers[index].encoding);
-        let mut recode = package.recode(&spec.name, storage, importance);
+        let mut recode = model_files.recode(&spec.name, storage, importance);
         if !spec.is_matrix() {
             // GGUF stores some vectors in another form than a checkpoint does, so start from their
             // values and not from their stored bytes.

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use fulmen_data::Dataset;
 use fulmen_decision::AttentionMode;
-use fulmen_engine::{Package, Progress};
+use fulmen_engine::{Engine, Placement, load_image_encoder, load_text_model};
 use fulmen_formats::{FormatError, ImportanceMatrix, InputSquares};
-use fulmen_kernels::Ops;
+use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::TensorSpec;
 
 use crate::error::ExportError;
@@ -21,13 +21,14 @@ const SAMPLED_QUESTIONS: usize = 512;
 
 /// Runs a sample of `dataset` through the model, and records the inputs of its linear layers.
 pub fn collect(
-    package: &Package,
+    model_files: &ModelFiles,
     dataset: &Dataset,
-    ops: &Ops,
+    placement: &Placement,
 ) -> Result<ImportanceMatrix, ExportError> {
     let sample = dataset.sample(SAMPLED_QUESTIONS).selected;
-    let prompts = sample.prompts(&package.prompter)?;
-    let mut model = package.load(ops);
+    let prompts = sample.prompts(&model_files.prompter)?;
+    let ops = placement.first_replica();
+    let mut model = load_text_model(model_files, ops);
     let observers: Vec<_> = model
         .linears()
         .map(|linear| (format!("{}.weight", linear.name()), linear.observe()))
@@ -35,11 +36,12 @@ pub fn collect(
     let question_count = sample.question_count();
     let progress = Progress::steps("collecting the importance matrix", question_count);
     // With no cached prefix, the system prompt counts once in each batch and not just once in all.
-    let engine = package.engine_with_prefix(model, package.image_encoder(ops), &[]);
+    let engine = Engine::new(model, load_image_encoder(model_files, ops), Vec::new())
+        .with_pass_tokens(placement.pass_tokens);
     engine.read_rows(&sample.rows, &prompts, AttentionMode::Causal, &progress)?;
 
     let matrices = observers.into_iter().map(|(name, observer)| {
-        let (spec, _) = package.checkpoint.tensor(&name);
+        let (spec, _) = model_files.checkpoint.tensor(&name);
         let observed = observer.lock().expect("the reading is over");
         let entry = InputSquares {
             sums: in_gguf_order(spec, &observed.squares),
@@ -79,9 +81,9 @@ fn in_gguf_order(spec: &TensorSpec, sums: &[f64]) -> Vec<f32> {
 }
 
 /// Reads an importance matrix, which must have an entry of the right length for each linear layer.
-pub fn open(package: &Package, path: &Path) -> Result<ImportanceMatrix, FormatError> {
+pub fn open(model_files: &ModelFiles, path: &Path) -> Result<ImportanceMatrix, FormatError> {
     let importance = ImportanceMatrix::open(path)?;
-    for (spec, _) in package.checkpoint.tensors() {
+    for (spec, _) in model_files.checkpoint.tensors() {
         if !spec.is_matrix() {
             continue;
         }

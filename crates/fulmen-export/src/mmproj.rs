@@ -45,10 +45,10 @@ pub fn file_name(model_name: &str, settings: &ExportSettings) -> Option<String> 
 
 /// Writes the `mmproj` file into `folder` if the release needs one, and returns its name.
 pub fn write(plan: &ExportPlan, folder: &Path) -> Result<Option<String>, ExportError> {
-    let Some(tower) = &plan.package.vision else {
+    let Some(tower) = &plan.model_files.vision else {
         return Ok(None);
     };
-    let Ok(sizing) = plan.package.prompter.sizing() else {
+    let Ok(sizing) = plan.model_files.prompter.sizing() else {
         return Ok(None);
     };
     let Some(file) = file_name(&plan.decision.name, plan.settings) else {

@@ -2,8 +2,8 @@
 
 use fulmen_data::Dataset;
 use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
-use fulmen_engine::Package;
 use fulmen_formats::ImportanceMatrix;
+use fulmen_loader::ModelFiles;
 use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 
 use crate::card::CardTemplate;
@@ -23,7 +23,7 @@ pub struct ExportMeasurements<'a> {
     /// The data for the importance matrix, `auto` and refits. It defaults to the gate's.
     pub calibration: Option<&'a Dataset>,
     /// The model that the gate compares with, if that is not the source.
-    pub reference: Option<&'a Package>,
+    pub reference: Option<&'a ModelFiles>,
 }
 
 /// A release that is ready to be written.
@@ -31,7 +31,7 @@ pub struct ExportPlan<'a> {
     /// Warnings for the user to see before the release is written.
     pub notices: Vec<String>,
     /// The source model.
-    pub(crate) package: &'a Package,
+    pub(crate) model_files: &'a ModelFiles,
     pub(crate) settings: &'a ExportSettings,
     pub(crate) data: ExportMeasurements<'a>,
     /// The source's contract and calibration, under the release's name.
@@ -61,29 +61,29 @@ pub(crate) fn fixed_assignment(
 }
 
 impl<'a> ExportPlan<'a> {
-    /// Fails if the package cannot be written in one of the formats.
+    /// Fails if the model cannot be written in one of the formats.
     pub fn new(
-        package: &'a Package,
+        model_files: &'a ModelFiles,
         settings: &'a ExportSettings,
         mut data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
         data.calibration = data.calibration.or(data.gate);
 
-        let mut decision = package.decision.clone();
+        let mut decision = model_files.decision.clone();
         if let Some(name) = &settings.name {
             decision.name = name.clone();
         }
         // A GGUF file has no profile, so the image size that the profile set goes in the contract.
         if let Some(rules) = &mut decision.contract.images
-            && let Ok(sizing) = package.prompter.sizing()
+            && let Ok(sizing) = model_files.prompter.sizing()
         {
             rules.tokens = sizing.tokens();
         }
-        let license = settings.license.clone().or_else(|| package.license());
+        let license = settings.license.clone().or_else(|| model_files.license());
         let gguf_metadata = if settings.has_gguf_target() {
-            Some(SharedMetadata::of_package(
-                package,
+            Some(SharedMetadata::of_model(
+                model_files,
                 &decision.name,
                 license.as_deref(),
             )?)
@@ -92,13 +92,13 @@ impl<'a> ExportPlan<'a> {
         };
         let card = CardTemplate::open(settings.card.as_deref())?;
         let given_importance = match &settings.imatrix {
-            Some(path) => Some(importance::open(package, path)?),
+            Some(path) => Some(importance::open(model_files, path)?),
             None => None,
         };
 
         let mut plan = Self {
             notices: Vec::new(),
-            package,
+            model_files,
             settings,
             data,
             decision,
@@ -121,12 +121,12 @@ impl<'a> ExportPlan<'a> {
         if let Some(metadata) = &self.gguf_metadata {
             // Making the keys fails if llama-server has none for some part of the calibration.
             metadata.for_file(GgufMix::F32, Some(&self.decision))?;
-            if let Some(notice) = gguf::differences_notice(self.package) {
+            if let Some(notice) = gguf::differences_notice(self.model_files) {
                 self.notices.push(notice);
             }
         }
         let has_folder_target = !self.settings.to.iter().all(ExportTarget::is_gguf);
-        if has_folder_target && let Some(notice) = FolderWriter::new(self.package)?.notice() {
+        if has_folder_target && let Some(notice) = FolderWriter::new(self.model_files)?.notice() {
             self.notices.push(notice);
         }
         Ok(())
@@ -142,10 +142,13 @@ impl<'a> ExportPlan<'a> {
             }
             ExportTarget::Fixed(precision) => {
                 let assignment = self.assignment(target)?;
-                if let Some(notice) = precision.fallback_notice(self.package.checkpoint.config()) {
+                if let Some(notice) =
+                    precision.fallback_notice(self.model_files.checkpoint.config())
+                {
                     self.notices.push(notice);
                 }
-                if let Some(notice) = self.package.requantizing_notice(&assignment)
+                let requantizing = self.model_files.requantizing_notice(&assignment);
+                if let Some(notice) = requantizing.map(|notice| notice.to_string())
                     && !self.notices.contains(&notice)
                 {
                     self.notices.push(notice);
@@ -191,8 +194,8 @@ impl<'a> ExportPlan<'a> {
     }
 
     /// The model that the gate compares with.
-    pub(crate) fn reference(&self) -> &'a Package {
-        self.data.reference.unwrap_or(self.package)
+    pub(crate) fn reference(&self) -> &'a ModelFiles {
+        self.data.reference.unwrap_or(self.model_files)
     }
 
     fn quantized_reference_note(&self) -> Option<String> {
@@ -209,7 +212,7 @@ impl<'a> ExportPlan<'a> {
     pub(crate) fn manifest_notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         if self.settings.has_gguf_target()
-            && let Some(note) = gguf::differences_notice(self.package)
+            && let Some(note) = gguf::differences_notice(self.model_files)
         {
             notes.push(note);
         }
@@ -231,7 +234,7 @@ impl<'a> ExportPlan<'a> {
             .into_iter()
             .flatten()
         {
-            dataset.prompts(&self.package.prompter)?;
+            dataset.prompts(&self.model_files.prompter)?;
         }
         Ok(())
     }
@@ -266,7 +269,7 @@ impl<'a> ExportPlan<'a> {
     fn uses_importance(&self, assignment: &Assignment) -> bool {
         assignment.iter().any(|(name, storage)| {
             storage.encoding().uses_importance()
-                && !self.package.recode(name, *storage, None).is_copy()
+                && !self.model_files.recode(name, *storage, None).is_copy()
         })
     }
 
@@ -277,7 +280,7 @@ impl<'a> ExportPlan<'a> {
 
     /// [`fixed_assignment`] for the source model.
     pub(crate) fn assignment(&self, target: &ExportTarget) -> Result<Assignment, ExportError> {
-        fixed_assignment(target, self.package.checkpoint.config())
+        fixed_assignment(target, self.model_files.checkpoint.config())
     }
 
     /// The metadata that the release's GGUF files share. Panics if it has no GGUF file.
@@ -307,7 +310,7 @@ impl<'a> ExportPlan<'a> {
             .shared_metadata()
             .for_file(GgufMix::F32, Some(&decision))?;
         Ok(GgufSizes::new(
-            self.package.checkpoint.config(),
+            self.model_files.checkpoint.config(),
             &metadata,
             0,
         ))

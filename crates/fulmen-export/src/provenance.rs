@@ -34,14 +34,14 @@ pub fn calibration_hash(calibration: &Calibration) -> String {
 /// The provenance of the planned release, except for the importance matrix. This hashes all the
 /// source's weights, and fails if an adapter's base model has changed.
 pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
-    let package = plan.package;
+    let model_files = plan.model_files;
     let mut made_from = plan.decision.made_from.clone();
     made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
-    made_from.extend(package.made_from()?);
+    made_from.extend(model_files.made_from()?);
 
     // If the source is an artifact of an earlier release, keep naming the model behind that one.
-    if package.adapter.is_none()
-        && let Ok(Some(earlier)) = package.base.release()
+    if model_files.adapter.is_none()
+        && let Ok(Some(earlier)) = model_files.base.release()
     {
         let source_hash = made_from[WEIGHTS_KEY].clone();
         made_from.insert("source_sha256".into(), source_hash);

@@ -5,13 +5,13 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::thread;
 
-use fulmen_engine::{EngineError, log};
+use fulmen_engine::{EngineError, Placement};
 use fulmen_formats::manifest::{Artifact, FileRecord, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
     FormatError, ImportanceMatrix, IoContext, Manifest, StagedFolder, write_atomically,
 };
-use fulmen_kernels::Ops;
+use fulmen_loader::LoadError;
 use serde_json::json;
 
 use crate::artifact::{ArtifactWriter, FAILED, failed_tag, partial_name};
@@ -40,13 +40,18 @@ impl OutputFolder<'_> {
 }
 
 impl ExportPlan<'_> {
-    /// Writes the release at `out`, whole or not at all. Measurements run on `ops`. On a CPU, the
-    /// same inputs give the same bytes.
+    /// Writes the release at `out`, whole or not at all. Measurements run on the first replica of
+    /// `placement`. On a CPU, the same inputs give the same bytes.
     ///
     /// A failed gate is recorded in the manifest. It is an error only if it keeps the release from
     /// replacing an earlier one.
-    pub fn write(&self, out: &Path, overwrite: bool, ops: &Ops) -> Result<Manifest, ExportError> {
-        self.write_release(out, overwrite, ops)
+    pub fn write(
+        &self,
+        out: &Path,
+        overwrite: bool,
+        placement: &Placement,
+    ) -> Result<Manifest, ExportError> {
+        self.write_release(out, overwrite, placement)
             .map_err(|error| self.blame_bad_weights(error))
     }
 
@@ -54,7 +59,7 @@ impl ExportPlan<'_> {
     fn blame_bad_weights(&self, error: ExportError) -> ExportError {
         match error {
             // A logit that is not finite usually comes from a weight that is not.
-            ExportError::Engine(EngineError::NotFinite) => match self.package.check_finite() {
+            ExportError::Engine(EngineError::NotFinite) => match self.model_files.check_finite() {
                 Err(bad_tensor) => bad_tensor.into(),
                 Ok(()) => error,
             },
@@ -65,7 +70,7 @@ impl ExportPlan<'_> {
                 action: "write",
                 cause,
                 ..
-            }) if cause.kind() == ErrorKind::InvalidData => EngineError::weights(cause).into(),
+            }) if cause.kind() == ErrorKind::InvalidData => LoadError::Conversion(cause).into(),
             other => other,
         }
     }
@@ -74,10 +79,10 @@ impl ExportPlan<'_> {
         &self,
         out: &Path,
         overwrite: bool,
-        ops: &Ops,
+        placement: &Placement,
     ) -> Result<Manifest, ExportError> {
         self.check_rows()?;
-        self.package.check_outside(out)?;
+        self.model_files.check_outside(out)?;
         let staged = StagedFolder::new(out, overwrite)?;
         Manifest::check_replaceable(out, &self.possible_artifact_paths())?;
         let output = OutputFolder {
@@ -88,13 +93,13 @@ impl ExportPlan<'_> {
 
         // The provenance shows whether an adapter's base has changed, which should be known before
         // any long work. Without an adapter, it is computed while the first artifact is written.
-        let early_provenance = match self.package.adapter {
+        let early_provenance = match self.model_files.adapter {
             Some(_) => Some(provenance::of_plan(self)?),
             None => None,
         };
         let collected_importance = match self.data.calibration {
             Some(dataset) if self.collects_importance() => {
-                Some(importance::collect(self.package, dataset, ops)?)
+                Some(importance::collect(self.model_files, dataset, placement)?)
             }
             _ => None,
         };
@@ -109,12 +114,12 @@ impl ExportPlan<'_> {
         // These come before the artifacts, because a GGUF file is gated with its `mmproj` file.
         let files = self.write_supporting_files(staging, &output, importance)?;
         let (artifacts, made_from) =
-            self.write_artifacts(staging, ops, importance, &files, early_provenance)?;
+            self.write_artifacts(staging, placement, importance, &files, early_provenance)?;
         let mut manifest = Manifest {
             name: self.decision.name.clone(),
             generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
             license: self.license.clone(),
-            calibration: json!(self.package.calibration()),
+            calibration: json!(self.model_files.calibration()),
             artifacts,
             made_from,
             files,
@@ -153,7 +158,7 @@ impl ExportPlan<'_> {
             importance.save(&staging.join(IMPORTANCE_FILE))?;
             names.push(IMPORTANCE_FILE.to_owned());
         }
-        for (name, source) in self.package.legal_texts() {
+        for (name, source) in self.model_files.legal_texts() {
             if output.may_write(&name) {
                 folder::copy_content(&source, &staging.join(&name))?;
                 names.push(name);
@@ -175,7 +180,7 @@ impl ExportPlan<'_> {
     fn write_artifacts(
         &self,
         staging: &Path,
-        ops: &Ops,
+        placement: &Placement,
         importance: Option<&ImportanceMatrix>,
         supporting_files: &Files,
         early_provenance: Option<MadeFrom>,
@@ -192,7 +197,8 @@ impl ExportPlan<'_> {
         };
         thread::scope(|scope| {
             let provenance_thread = scope.spawn(complete_provenance);
-            let mut writer = ArtifactWriter::new(self, staging, ops, importance, provenance_thread);
+            let mut writer =
+                ArtifactWriter::new(self, staging, placement, importance, provenance_thread);
             let mut artifacts = Vec::new();
             for target in self.settings.targets() {
                 artifacts.extend(writer.write(target)?);
@@ -212,9 +218,7 @@ impl ExportPlan<'_> {
         let card = self.card.render(manifest)?;
         let Some(name) = CARD_FILES.into_iter().find(|name| output.may_write(name)) else {
             let names = CARD_FILES.join(" and ");
-            log(format_args!(
-                "notice: no model card is written, as {names} were edited"
-            ));
+            tracing::warn!("no model card is written, as {names} were edited");
             return Ok(());
         };
         let path = staging.join(name);

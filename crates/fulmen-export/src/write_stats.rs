@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use fulmen_engine::Progress;
 use fulmen_formats::TensorHeader;
+use fulmen_loader::Progress;
 
 /// How many tensors there are of each type, by the type's name.
 pub fn count_tensor_types(headers: &[TensorHeader]) -> BTreeMap<String, usize> {

@@ -14,11 +14,6 @@ use crate::error::{DocumentError, FormatError, IoContext, JsonSchemaError};
 /// The most that is read of a config, tokenizer or other file that is parsed as a whole.
 pub const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
 
-const UTF8_BOM: &[u8] = &[0xEF, 0xBB, 0xBF];
-const UTF16_LE_BOM: &[u8] = &[0xFF, 0xFE];
-const UTF16_BE_BOM: &[u8] = &[0xFE, 0xFF];
-const GZIP_MAGIC: &[u8] = &[0x1F, 0x8B];
-
 /// Reads a text file of at most [`MAX_DOCUMENT_BYTES`].
 pub fn read(path: &Path) -> Result<String, FormatError> {
     decode(path, &read_bytes(path, MAX_DOCUMENT_BYTES)?)
@@ -42,37 +37,19 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, FormatError> {
 
 /// Decodes UTF-8, or the UTF-16 that Windows tools write, and drops any byte-order mark.
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<String, FormatError> {
-    let decoded = if let Some(rest) = bytes.strip_prefix(UTF16_LE_BOM) {
-        decode_utf16(rest, u16::from_le_bytes)
-    } else if let Some(rest) = bytes.strip_prefix(UTF16_BE_BOM) {
-        decode_utf16(rest, u16::from_be_bytes)
-    } else if bytes.starts_with(GZIP_MAGIC) {
-        Err(DocumentError::Gzipped)
-    } else {
-        decode_utf8(bytes.strip_prefix(UTF8_BOM).unwrap_or(bytes))
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if !is_malformed {
+        return Ok(text.into_owned());
+    }
+    let valid_part = text
+        .split(char::REPLACEMENT_CHARACTER)
+        .next()
+        .unwrap_or_default();
+    let cause = DocumentError::InvalidText {
+        line: 1 + valid_part.matches('\n').count(),
+        encoding: encoding.name(),
     };
-    decoded.map_err(|cause| FormatError::document(path, cause))
-}
-
-fn decode_utf8(bytes: &[u8]) -> Result<String, DocumentError> {
-    match str::from_utf8(bytes) {
-        Ok(text) => Ok(text.to_owned()),
-        Err(error) => {
-            let valid_part = &bytes[..error.valid_up_to()];
-            let line = 1 + valid_part.iter().filter(|&&byte| byte == b'\n').count();
-            Err(DocumentError::InvalidUtf8 { line })
-        }
-    }
-}
-
-fn decode_utf16(bytes: &[u8], to_code_unit: fn([u8; 2]) -> u16) -> Result<String, DocumentError> {
-    let (pairs, odd_byte) = bytes.as_chunks::<2>();
-    if !odd_byte.is_empty() {
-        return Err(DocumentError::InvalidUtf16);
-    }
-    char::decode_utf16(pairs.iter().copied().map(to_code_unit))
-        .collect::<Result<String, _>>()
-        .map_err(|_| DocumentError::InvalidUtf16)
+    Err(FormatError::document(path, cause))
 }
 
 /// Reads a JSON file. An error names the key whose value is wrong.

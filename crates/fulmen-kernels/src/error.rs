@@ -15,11 +15,10 @@ const MAX_REPORT_WORDS: usize = 100;
 #[allow(missing_docs)]
 pub enum DeviceError {
     /// The binary was built without this Cargo feature.
-    #[error("this build has no {0} support; build it with `--features {0}`, or pass --device cpu")]
+    #[error("this build has no {0} support; build it with `--features {0}`")]
     NotBuilt(&'static str),
     #[error(
-        "device {name} was not found (this machine has {found} of that kind); check the driver, \
-         or pass --device cpu"
+        "device {name} was not found (this machine has {found} of that kind); check the driver"
     )]
     NotFound { name: DeviceName, found: usize },
     /// The driver, a library or the headers of CUDA are missing or unsuitable.
@@ -30,7 +29,7 @@ pub enum DeviceError {
          `nvidia-smi`"
     )]
     CublasLtStart(Box<dyn Error + Send + Sync>),
-    #[error("the GPU ran out of memory; shorten the input, or lower --context or --pass-tokens")]
+    #[error("the GPU ran out of memory; shorten the input")]
     OutOfMemory,
     /// Work on the GPU failed, with this report from CubeCL or from one of NVIDIA's libraries.
     #[error("the GPU failed ({0}); run `fulmen doctor`")]

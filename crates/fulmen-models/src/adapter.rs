@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::adapter_config::AdapterConfig;
 use crate::checkpoint::{Checkpoint, text_name};
-use crate::error::{ModelError, TensorFault, check_shape, require_no_faults};
+use crate::error::{ModelError, TensorFault, WeightFilesError, check_shape, require_no_faults};
 use crate::lora::LoraPair;
 
 /// PEFT names a tensor by this prefix, the module's full name, and one of the two suffixes.
@@ -82,7 +82,7 @@ impl Adapter {
         }
         require_no_faults(&path, "the base model and the adapter's config", faults)?;
         if pairs.is_empty() {
-            return Err(FormatError::invalid(&path, "the adapter has no tensors").into());
+            return Err(FormatError::invalid(&path, WeightFilesError::EmptyAdapter).into());
         }
         Ok(Self { config, pairs })
     }

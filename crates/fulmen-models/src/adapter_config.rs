@@ -43,7 +43,7 @@ pub struct AdapterConfig {
     pub targets: Option<Regex>,
 }
 
-/// Why an adapter is not plain LoRA.
+/// Why an adapter's config does not describe plain LoRA.
 #[derive(Debug, thiserror::Error)]
 enum UnsupportedAdapter {
     #[error("peft_type is {found}; Fulmen reads LORA adapters")]
@@ -52,6 +52,8 @@ enum UnsupportedAdapter {
     PeftOption { key: &'static str },
     #[error("init_lora_weights is {found:?}; convert the adapter to plain LoRA with PEFT")]
     Initialization { found: String },
+    #[error("r must be at least 1")]
+    ZeroRank,
 }
 
 impl AdapterConfig {
@@ -66,7 +68,7 @@ impl AdapterConfig {
         let mut config: Self =
             text::from_value(&keys).map_err(|error| FormatError::invalid(&path, error))?;
         if config.rank == 0 {
-            return Err(FormatError::invalid(&path, "r must be at least 1"));
+            return Err(FormatError::invalid(&path, UnsupportedAdapter::ZeroRank));
         }
         if !is_set(&keys["layers_to_transform"]) && !is_set(&keys["exclude_modules"]) {
             config.targets = target_pattern(&keys["target_modules"]);

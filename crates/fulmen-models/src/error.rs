@@ -10,7 +10,7 @@ const MAX_FAULTS_SHOWN: usize = 8;
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
     /// A file cannot be read, or its content is invalid.
-    #[error(transparent)]
+    #[error("{0}")]
     File(#[from] FormatError),
     /// The stored tensors are not the ones that the config implies.
     #[error(
@@ -26,6 +26,27 @@ pub enum ModelError {
         /// Every fault that was found.
         faults: Vec<TensorFault>,
     },
+}
+
+/// Why the files that hold a model's or an adapter's weights are refused. Each message follows the
+/// name of the file or folder.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum WeightFilesError {
+    #[error(
+        "there is no {single_file} or {index_file}; Fulmen reads safetensors and GGUF weights only"
+    )]
+    NoWeights {
+        single_file: &'static str,
+        index_file: &'static str,
+    },
+    #[error("{name:?} is not a file beside the index")]
+    ShardOutsideFolder { name: String },
+    #[error("tensor {name} is in two of the files")]
+    TensorInTwoShards { name: String },
+    #[error("this is one part of a split file; join the parts with `llama-gguf-split --merge`")]
+    SplitGguf,
+    #[error("the adapter has no tensors")]
+    EmptyAdapter,
 }
 
 /// What is wrong with one tensor.

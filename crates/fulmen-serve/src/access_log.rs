@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use fulmen_engine::log;
 use serde_json::{Map, Value, json};
 
 use crate::request_id::RequestId;
@@ -55,7 +54,7 @@ impl AccessLog {
         std::thread::spawn(move || {
             for message in receiver {
                 match message {
-                    LogMessage::Line(line) => log(line),
+                    LogMessage::Line(line) => tracing::info!("{line}"),
                     LogMessage::Flush(done) => drop(done),
                 }
             }

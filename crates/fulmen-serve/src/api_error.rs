@@ -13,6 +13,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use fulmen_decision::RequestError;
 use fulmen_engine::EngineError;
+use fulmen_loader::{ErrorFormatter, LoadError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -26,7 +27,7 @@ const MAX_SERDE_MESSAGE_CHARS: usize = 300;
 /// Why a request gets an error response.
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
-    #[error(transparent)]
+    #[error("{0}")]
     Request(#[from] RequestError),
     #[error(transparent)]
     MalformedBody(#[from] MalformedBodyError),
@@ -47,12 +48,12 @@ pub enum ApiError {
     #[error("the Content-Encoding is unknown; use zstd, gzip, deflate, br or none")]
     UnknownEncoding,
     #[error("the calibration stays as it was: {0}")]
-    ReloadFailed(Box<EngineError>),
+    ReloadFailed(#[source] Box<LoadError>),
     #[error("the queue is full; try again")]
     Busy,
     /// The model failed on this request, and can still answer others.
     #[error("{0}")]
-    Engine(Box<EngineError>),
+    Engine(#[source] Box<EngineError>),
     /// A panic interrupted this request.
     #[error("{}", CRASH_MESSAGE)]
     Crashed,
@@ -68,10 +69,16 @@ pub enum ApiError {
     WarmingUp,
     /// A model gave a wrong answer at start-up, so no request is served.
     #[error("{0}")]
-    SelfCheckFailed(Arc<EngineError>),
+    SelfCheckFailed(#[source] Arc<EngineError>),
     /// A GPU had already failed permanently when this request arrived.
     #[error("{0}")]
     DeviceUnavailable(DeviceFault),
+    /// Another of these errors, with the message that the server's `describe_error` gave it.
+    #[error("{message}")]
+    Described {
+        message: String,
+        error: Box<ApiError>,
+    },
 }
 
 /// Why a request's body cannot be turned into JSON.
@@ -158,8 +165,28 @@ pub enum ErrorFormat {
 }
 
 impl ApiError {
+    /// Gives the error the message that `describe` writes for it, unless it has one already.
+    pub fn described_by(self, describe: ErrorFormatter) -> Self {
+        if matches!(self, Self::Described { .. }) {
+            return self;
+        }
+        Self::Described {
+            message: describe(&self),
+            error: Box::new(self),
+        }
+    }
+
+    /// The error itself, without any message that was given to it.
+    fn undescribed(&self) -> &Self {
+        match self {
+            Self::Described { error, .. } => error,
+            _ => self,
+        }
+    }
+
     fn status_and_code(&self) -> (StatusCode, &'static str) {
         match self {
+            Self::Described { error, .. } => error.status_and_code(),
             Self::Request(error) => request_status_and_code(error),
             Self::InvalidParam { .. } | Self::UnknownModel { .. } => {
                 (StatusCode::BAD_REQUEST, "invalid_request")
@@ -189,7 +216,7 @@ impl ApiError {
         } else {
             "server_error"
         };
-        let param = match self {
+        let param = match self.undescribed() {
             Self::InvalidParam { param, .. } => Some(param.clone()),
             Self::UnknownModel { .. } => Some("model".to_owned()),
             _ => None,
@@ -212,7 +239,7 @@ impl ApiError {
         let mut response = (status, Json(body)).into_response();
         response.extensions_mut().insert(ErrorCode(code));
         let headers = response.headers_mut();
-        match self {
+        match self.undescribed() {
             Self::Busy | Self::WarmingUp => {
                 headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
             }

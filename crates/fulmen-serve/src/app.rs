@@ -62,7 +62,8 @@ impl AppState {
         match self.startup.get() {
             None => Err(ApiError::WarmingUp),
             Some(StartupOutcome::SelfCheckFailed(error)) => {
-                Err(ApiError::SelfCheckFailed(error.clone()))
+                let error = ApiError::SelfCheckFailed(error.clone());
+                Err(error.described_by(self.options.describe_error))
             }
             Some(StartupOutcome::Ready(models)) => Ok(models),
         }

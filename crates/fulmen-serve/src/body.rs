@@ -114,7 +114,7 @@ fn body_limit(app: &AppState) -> usize {
         models
             .all()
             .iter()
-            .any(|model| model.decider.package.vision.is_some())
+            .any(|model| model.decider.files.vision.is_some())
     });
     if accepts_images {
         MAX_BODY_BYTES

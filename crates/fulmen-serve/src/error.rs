@@ -23,7 +23,7 @@ pub enum ServerError {
     Load(ModelLoadError),
     /// A model could not be warmed up, or its log of reads could not be opened.
     #[error("{0}")]
-    Startup(Box<EngineError>),
+    Startup(#[source] Box<EngineError>),
     /// A GPU can no longer be used.
     #[error("{0}")]
     Device(DeviceFault),

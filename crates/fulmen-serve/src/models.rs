@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fulmen_data::ReadLog;
-use fulmen_engine::{Decider, EngineError, log};
+use fulmen_engine::{Decider, EngineError};
+use fulmen_loader::ErrorFormatter;
 
 use crate::api_error::{ApiError, MAX_QUOTED_NAME_CHARS, first_chars};
 use crate::error::{DeviceFault, ServerError};
@@ -140,18 +141,20 @@ impl ServedModels {
 
     /// Reads every model's calibration from its file again. If any file cannot be read, no model's
     /// calibration changes.
-    pub fn reload_calibrations(&self) -> Result<(), ApiError> {
+    pub fn reload_calibrations(&self, describe_error: ErrorFormatter) -> Result<(), ApiError> {
         let calibrations = self
             .0
             .iter()
-            .map(|model| model.decider.package.current_calibration())
+            .map(|model| model.decider.files.reread_calibration())
             .collect::<Result<Vec<_>, _>>()
-            .map_err(|error| ApiError::ReloadFailed(Box::new(error)))?;
+            .map_err(|error| {
+                ApiError::ReloadFailed(Box::new(error)).described_by(describe_error)
+            })?;
         for (model, calibration) in self.0.iter().zip(calibrations) {
             if let Some(mut read_log) = model.lock_read_log()
                 && let Err(error) = read_log.note_calibration(calibration.as_ref())
             {
-                log(format_args!("notice: {error}"));
+                tracing::warn!("{}", describe_error(&error));
             }
             model.decider.set_calibration(calibration);
         }

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use fulmen_loader::ErrorFormatter;
+
 /// How a server runs.
 #[derive(Clone, Debug)]
 pub struct ServerOptions {
@@ -22,4 +24,6 @@ pub struct ServerOptions {
     pub self_check: bool,
     /// Whether each request gets a line on standard error.
     pub access_log: bool,
+    /// Describes the errors and notices that reach a client or the server's log.
+    pub describe_error: ErrorFormatter,
 }

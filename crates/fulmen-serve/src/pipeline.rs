@@ -50,7 +50,7 @@ pub async fn answer_request<T: Send + 'static>(
         None => answer.await,
     };
     drop(queue_slot);
-    outcome
+    outcome.map_err(|error| error.described_by(app.options.describe_error))
 }
 
 /// Parses and tokenizes the request on a blocking thread, queues it, and waits for the reply.

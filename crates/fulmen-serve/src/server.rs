@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use fulmen_engine::{Decider, log, map_on_threads};
+use fulmen_engine::{Decider, map_on_threads};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
 use crate::app::AppState;
@@ -73,10 +73,10 @@ fn load_and_run_models(
         .and_then(|deciders| app.start(deciders));
     match startup {
         Ok(StartupOutcome::Ready(models)) => {
-            log(format_args!(
+            tracing::info!(
                 "serving {} at http://{address} (open it for the playground; Ctrl-C stops it)",
                 models.names().join(", ")
-            ));
+            );
             let replica_count = models.default_model().decider.engines.len();
             map_on_threads(0..replica_count, |replica| {
                 // A worker loops for ever, so it only gets past this line by panicking.
@@ -85,10 +85,11 @@ fn load_and_run_models(
             });
         }
         Ok(StartupOutcome::SelfCheckFailed(error)) => {
-            log(format_args!(
-                "error: {error}\n\
+            let message = (app.options.describe_error)(&**error);
+            tracing::error!(
+                "{message}\n\
                  every request to http://{address} gets 503; --no-self-check serves anyway"
-            ));
+            );
             // Keep the channel open, so that the server stays up and reports the failed check.
             std::mem::forget(error_sender);
         }

@@ -8,7 +8,6 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use fulmen_engine::log;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
     Encoding, FormatError, IoContext, Matrix, STAGING_PREFIX, TensorHeader, safetensors,
@@ -90,7 +89,7 @@ impl CheckpointFolder {
         let metrics_file = match open_metrics_file(&path).writing(&path) {
             Ok(file) => file,
             Err(error) => {
-                log(format_args!("notice: no checkpoints are kept: {error}"));
+                tracing::warn!("no checkpoints are kept: {error}");
                 return Ok(None);
             }
         };
@@ -127,10 +126,10 @@ impl CheckpointFolder {
             match self.read_checkpoint(made_from, model_parameters, ops) {
                 Ok(found) => checkpoint = Some(found),
                 Err(_) if overwrite => {
-                    log(format_args!(
-                        "notice: the checkpoint in {} is damaged or of another run, and is dropped",
+                    tracing::warn!(
+                        "the checkpoint in {} is damaged or of another run, and is dropped",
                         self.path.display()
-                    ));
+                    );
                     self.delete_checkpoint()?;
                 }
                 Err(error) => return Err(error),
@@ -139,10 +138,10 @@ impl CheckpointFolder {
 
         let has_old_metrics = self.metrics_file.metadata().is_ok_and(|old| old.len() > 0);
         if checkpoint.is_none() && has_old_metrics {
-            log(format_args!(
-                "notice: an earlier run left nothing to go on from, so this one starts at the \
+            tracing::warn!(
+                "an earlier run left nothing to go on from, so this one starts at the \
                  first step"
-            ));
+            );
         }
         self.metrics_file.set_len(0).writing(&self.path)?;
         if let Some(checkpoint) = &checkpoint {

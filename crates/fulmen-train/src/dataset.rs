@@ -2,7 +2,8 @@
 
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, QuestionType, Request};
-use fulmen_engine::{ImageEncoder, Package, Progress};
+use fulmen_engine::ImageEncoder;
+use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::TextModel;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
@@ -28,7 +29,7 @@ pub struct SampleDraw {
 
 /// The training rows and the replay rows, rendered as prompts.
 pub struct TrainingDataset<'a> {
-    package: &'a Package,
+    model_files: &'a ModelFiles,
     settings: &'a TrainingSettings,
     /// The training rows, followed by the replay rows.
     pub rows: Vec<Row>,
@@ -64,13 +65,13 @@ fn smooth_labels(target: &[f64], option_count: usize, smoothing: f64) -> Vec<f64
 impl<'a> TrainingDataset<'a> {
     /// Renders every row as the server would render it.
     pub fn new(
-        package: &'a Package,
+        model_files: &'a ModelFiles,
         settings: &'a TrainingSettings,
         train: &Dataset,
         replay: Option<&Dataset>,
     ) -> Result<Self, TrainError> {
         let mut dataset = Self {
-            package,
+            model_files,
             settings,
             rows: Vec::new(),
             samples: Vec::new(),
@@ -87,12 +88,12 @@ impl<'a> TrainingDataset<'a> {
     }
 
     fn add_rows(&mut self, data: &Dataset) -> Result<(), TrainError> {
-        let package = self.package;
+        let model_files = self.model_files;
         let settings = self.settings;
         let prompts_by_row = data.render(|request| {
-            package
+            model_files
                 .prompter
-                .served_prompts(request, &package.profile.values)
+                .served_prompts(request, &model_files.serving.profile.values)
         })?;
 
         let mut truncated_rows = Vec::new();
@@ -297,9 +298,9 @@ impl<'a> TrainingDataset<'a> {
         // Another order can tokenize one token longer and exceed the context. The sample then
         // keeps the file's order.
         if let Ok(mut prompts) = self
-            .package
+            .model_files
             .prompter
-            .served_prompts(&shuffled_request, &self.package.profile.values)
+            .served_prompts(&shuffled_request, &self.model_files.serving.profile.values)
         {
             let (prompt, _is_truncated) = prompts.remove(0);
             sample.prompt = prompt;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use fulmen_data::DataError;
 use fulmen_engine::EngineError;
 use fulmen_formats::FormatError;
+use fulmen_loader::LoadError;
 
 use crate::settings::TrainingSettingsError;
 
@@ -14,15 +15,17 @@ const MERGE_FIRST: &str = "merge it first with `fulmen export --to safetensors`"
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum TrainError {
-    #[error(transparent)]
+    #[error("{0}")]
     File(#[from] FormatError),
-    #[error(transparent)]
+    #[error("{0}")]
     Data(#[from] DataError),
-    #[error(transparent)]
+    #[error("{0}")]
+    Load(#[from] LoadError),
+    #[error("{0}")]
     Engine(#[from] EngineError),
-    #[error(transparent)]
+    #[error("{0}")]
     Settings(#[from] TrainingSettingsError),
-    #[error(transparent)]
+    #[error("{0}")]
     Method(#[from] MethodError),
     #[error(
         "{}: another run is training into it; wait for that, or choose another --out",
@@ -115,7 +118,7 @@ pub enum ResumeError {
 pub enum NonFiniteCause {
     /// The stored weights themselves are not finite.
     #[error("{0}")]
-    StoredWeights(Box<EngineError>),
+    StoredWeights(Box<LoadError>),
     #[error("the model fails on {rows} before any training; check whether its weights are damaged")]
     BeforeTraining { rows: FailingRows },
     #[error("it diverged, on {rows}; lower the learning rate from {learning_rate:e}")]

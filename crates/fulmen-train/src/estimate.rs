@@ -53,7 +53,7 @@ pub struct TrainingCost {
 
 impl TrainingCost {
     pub fn new(plan: &TrainingPlan) -> Self {
-        let totals = LinearLayerTotals::new(&plan.package.checkpoint);
+        let totals = LinearLayerTotals::new(&plan.model_files.checkpoint);
         let trained_parameters = count_trained_parameters(&plan.trainable, &totals);
         // Label rows need one forward pass over the data; every epoch then uses cached states.
         let is_forward_only = matches!(plan.trainable, TrainableWeights::LabelRows { .. });

@@ -3,10 +3,11 @@
 use fulmen_calibrate::report;
 use fulmen_data::{ReadsHeader, TrainedOn};
 use fulmen_decision::{AttentionMode, DecisionFile};
-use fulmen_engine::{Devices, Package};
+use fulmen_engine::Devices;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{StagedFolder, write_atomically};
 use fulmen_kernels::Ops;
+use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
 
 use crate::checkpoint::CheckpointFolder;
@@ -28,11 +29,11 @@ pub struct TrainingJob<'a> {
 impl<'a> TrainingJob<'a> {
     /// Renders the rows as prompts, and checks the settings against the rows and the model.
     pub fn new(
-        package: &'a Package,
+        model_files: &'a ModelFiles,
         settings: &'a TrainingSettings,
         data: TrainingData,
     ) -> Result<Self, TrainError> {
-        let plan = TrainingPlan::new(package, settings, data)?;
+        let plan = TrainingPlan::new(model_files, settings, data)?;
         Ok(Self { plan })
     }
 
@@ -54,8 +55,8 @@ impl<'a> TrainingJob<'a> {
     ) -> Result<TrainingSummary, TrainError> {
         self.check_output_folder(output)?;
         let workload = TrainingCost::new(&self.plan).device_workload();
-        let replica_ops = devices.place_for(self.plan.package, workload)?;
-        let mut made_from = self.plan.package.made_from()?;
+        let replica_ops = devices.place_for(self.plan.model_files, workload)?;
+        let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
         let checkpoints = CheckpointFolder::open(output.folder)?;
 
@@ -88,7 +89,7 @@ impl<'a> TrainingJob<'a> {
     /// Fails before training if the result could not be written afterwards.
     fn check_output_folder(&self, output: &TrainingOutput) -> Result<(), TrainError> {
         let folder = output.folder;
-        self.plan.package.check_outside(folder)?;
+        self.plan.model_files.check_outside(folder)?;
         drop(StagedFolder::new(folder, output.overwrite)?);
 
         // A folder must not hold both an adapter and full weights: the adapter's config decides
@@ -120,10 +121,11 @@ impl<'a> TrainingJob<'a> {
         let plan = &self.plan;
         let staged = StagedFolder::new(output.folder, output.overwrite)?;
         let folder = staged.path();
-        plan.trainable.save(plan.package, model, folder, output)?;
+        plan.trainable
+            .save(plan.model_files, model, folder, output)?;
 
         let header = ReadsHeader {
-            model: plan.package.decision.name.clone(),
+            model: plan.model_files.decision.name.clone(),
             count: plan.question_count,
             made_from: made_from.clone(),
             ..Default::default()
@@ -150,7 +152,7 @@ impl<'a> TrainingJob<'a> {
     /// The trained model's serving metadata. It has no calibration: the loss was computed at
     /// temperature 1, so the base model's temperatures no longer apply.
     fn decision_file(&self, made_from: MadeFrom) -> DecisionFile {
-        let base = &self.plan.package.decision;
+        let base = &self.plan.model_files.decision;
         let attention_mode = match self.plan.settings.two_way {
             0.0 => AttentionMode::Causal,
             1.0 => AttentionMode::Bidirectional,

@@ -32,4 +32,7 @@ pub use micro_batch::{MicroBatch, MicroBatchOutput};
 pub use output::{TrainingOutput, TrainingSummary};
 pub use plan::TrainingData;
 pub use sample::TrainingSample;
-pub use settings::{LearningRateDecay, TrainingMethod, TrainingSettings, TrainingSettingsError};
+pub use settings::{
+    LearningRateDecay, SettingSyntax, TrainingMethod, TrainingSettingDescription, TrainingSettings,
+    TrainingSettingsError,
+};

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use fulmen_engine::Package;
+use fulmen_engine::load_text_model;
 use fulmen_kernels::Ops;
+use fulmen_loader::ModelFiles;
 use fulmen_models::{Adapter, AdapterConfig, CheckpointOrigin, FolderConfig, LoraPair, TextModel};
 use ndarray::{Array2, ArrayView1};
 use rand::SeedableRng;
@@ -34,21 +35,21 @@ pub enum TrainableWeights {
 
 impl TrainableWeights {
     pub fn new(
-        package: &Package,
+        model_files: &ModelFiles,
         settings: &TrainingSettings,
         dataset: &TrainingDataset,
     ) -> Result<Self, MethodError> {
         match settings.method {
-            TrainingMethod::Lora => Self::lora(package, settings),
-            TrainingMethod::Full => Self::full(package, dataset),
-            TrainingMethod::LabelRows => Self::label_rows(package, dataset),
+            TrainingMethod::Lora => Self::lora(model_files, settings),
+            TrainingMethod::Full => Self::full(model_files, dataset),
+            TrainingMethod::LabelRows => Self::label_rows(model_files, dataset),
         }
     }
 
-    fn lora(package: &Package, settings: &TrainingSettings) -> Result<Self, MethodError> {
+    fn lora(model_files: &ModelFiles, settings: &TrainingSettings) -> Result<Self, MethodError> {
         let rank = settings.rank.unwrap_or(TrainingSettings::DEFAULT_RANK);
         let alpha = settings.alpha.unwrap_or(2.0 * rank as f32);
-        let config = adapter_config(package, rank, alpha);
+        let config = adapter_config(model_files, rank, alpha);
         if settings.rank.is_some_and(|rank| rank != config.rank)
             || settings.alpha.is_some_and(|alpha| alpha != config.alpha)
         {
@@ -60,11 +61,14 @@ impl TrainableWeights {
         Ok(Self::Lora { config })
     }
 
-    fn full(package: &Package, dataset: &TrainingDataset) -> Result<Self, MethodError> {
-        if existing_adapter(package).is_some() {
+    fn full(model_files: &ModelFiles, dataset: &TrainingDataset) -> Result<Self, MethodError> {
+        if existing_adapter(model_files).is_some() {
             return Err(MethodError::FullOnAdapter);
         }
-        if !matches!(package.checkpoint.origin(), CheckpointOrigin::Folder { .. }) {
+        if !matches!(
+            model_files.checkpoint.origin(),
+            CheckpointOrigin::Folder { .. }
+        ) {
             return Err(MethodError::FullOnGguf);
         }
         let token_ids = dataset
@@ -76,13 +80,18 @@ impl TrainableWeights {
         })
     }
 
-    fn label_rows(package: &Package, dataset: &TrainingDataset) -> Result<Self, MethodError> {
-        if existing_adapter(package).is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some()) {
+    fn label_rows(
+        model_files: &ModelFiles,
+        dataset: &TrainingDataset,
+    ) -> Result<Self, MethodError> {
+        if existing_adapter(model_files)
+            .is_some_and(|adapter| adapter.pair(Adapter::HEAD).is_some())
+        {
             return Err(MethodError::HeadAlreadyAdapted);
         }
         let label_ids = used_label_ids(dataset);
         let count = label_ids.len();
-        let config = adapter_config(package, count, count as f32);
+        let config = adapter_config(model_files, count, count as f32);
         if count > config.rank || config.scale() == 0.0 {
             return Err(MethodError::LabelRowsDoNotFit {
                 count,
@@ -101,12 +110,12 @@ impl TrainableWeights {
         }
     }
 
-    /// Loads the package's model with trainable parameters that do not change its output yet.
-    pub fn init_model(&self, package: &Package, ops: &Ops, seed: u64) -> TextModel {
+    /// Loads the model with trainable parameters that do not change its output yet.
+    pub fn init_model(&self, model_files: &ModelFiles, ops: &Ops, seed: u64) -> TextModel {
         match self {
             Self::Lora { config } => {
-                let mut model = TextModel::load(&package.checkpoint, &ops.without_int16_gemm());
-                let mut adapter = starting_adapter(package, config);
+                let mut model = TextModel::load(&model_files.checkpoint, &ops.without_int16_gemm());
+                let mut adapter = starting_adapter(model_files, config);
                 let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
                 for linear in model.linears() {
                     adapter
@@ -121,9 +130,9 @@ impl TrainableWeights {
             Self::Full {
                 token_ids,
                 label_ids,
-            } => TextModel::load_trainable(&package.checkpoint, ops, token_ids, label_ids),
+            } => TextModel::load_trainable(&model_files.checkpoint, ops, token_ids, label_ids),
             Self::LabelRows { label_ids, .. } => {
-                let mut model = package.load(ops);
+                let mut model = load_text_model(model_files, ops);
                 model.train_head_rows(label_ids);
                 model
             }
@@ -133,7 +142,7 @@ impl TrainableWeights {
     /// Writes the trained weights into `folder`, as a whole model or as an adapter.
     pub fn save(
         &self,
-        package: &Package,
+        model_files: &ModelFiles,
         mut model: TextModel,
         folder: &Path,
         output: &TrainingOutput,
@@ -141,35 +150,35 @@ impl TrainableWeights {
         let config = match self {
             Self::Lora { config } | Self::LabelRows { config, .. } => config,
             Self::Full { .. } => {
-                let trained = model.to_checkpoint(&package.checkpoint);
+                let trained = model.to_checkpoint(&model_files.checkpoint);
                 return (output.write_checkpoint)(&trained, folder).map_err(TrainError::WriteModel);
             }
         };
-        let mut adapter = starting_adapter(package, config);
+        let mut adapter = starting_adapter(model_files, config);
         for linear in model.linears() {
             if let Some(pair) = linear.lora_pair() {
                 adapter.pairs.insert(linear.name().to_owned(), pair);
             }
         }
         if let Self::LabelRows { .. } = self {
-            let pair = head_changes_as_lora(package, &model, config);
+            let pair = head_changes_as_lora(model_files, &model, config);
             adapter.pairs.insert(Adapter::HEAD.into(), pair);
         }
-        adapter.save(folder, package.checkpoint.prefix())?;
+        adapter.save(folder, model_files.checkpoint.prefix())?;
         Ok(())
     }
 }
 
-/// The package's own adapter, if it has one. Training then continues that adapter.
-fn existing_adapter(package: &Package) -> Option<&Adapter> {
-    package.adapter.as_ref().map(|(adapter, _)| adapter)
+/// The model's own adapter, if it has one. Training then continues that adapter.
+fn existing_adapter(model_files: &ModelFiles) -> Option<&Adapter> {
+    model_files.adapter.as_ref().map(|(adapter, _)| adapter)
 }
 
 /// The config of the adapter to train. An existing adapter keeps its own rank and alpha.
-fn adapter_config(package: &Package, rank: usize, alpha: f32) -> AdapterConfig {
-    let base = Some(package.base.reference.clone());
-    let revision = package.base.revision.clone();
-    match existing_adapter(package) {
+fn adapter_config(model_files: &ModelFiles, rank: usize, alpha: f32) -> AdapterConfig {
+    let base = Some(model_files.base.reference.clone());
+    let revision = model_files.base.revision.clone();
+    match existing_adapter(model_files) {
         Some(adapter) => AdapterConfig {
             base,
             revision,
@@ -187,10 +196,10 @@ fn adapter_config(package: &Package, rank: usize, alpha: f32) -> AdapterConfig {
 }
 
 /// An adapter with `config` and the existing adapter's weights, or with no weights.
-fn starting_adapter(package: &Package, config: &AdapterConfig) -> Adapter {
+fn starting_adapter(model_files: &ModelFiles, config: &AdapterConfig) -> Adapter {
     Adapter {
         config: config.clone(),
-        pairs: existing_adapter(package)
+        pairs: existing_adapter(model_files)
             .map(|adapter| adapter.pairs.clone())
             .unwrap_or_default(),
     }
@@ -200,8 +209,12 @@ fn starting_adapter(package: &Package, config: &AdapterConfig) -> Adapter {
 ///
 /// Row `i` of `A` is the change of the `i`-th trained row. Column `i` of `B` is zero except for
 /// `1 / scale` at that row's token id.
-fn head_changes_as_lora(package: &Package, model: &TextModel, config: &AdapterConfig) -> LoraPair {
-    let model_config = package.checkpoint.config();
+fn head_changes_as_lora(
+    model_files: &ModelFiles,
+    model: &TextModel,
+    config: &AdapterConfig,
+) -> LoraPair {
+    let model_config = model_files.checkpoint.config();
     let mut pair = LoraPair {
         down: Array2::zeros((config.rank, model_config.hidden_size)),
         up: Array2::zeros((model_config.vocab_size, config.rank)),

@@ -2,9 +2,9 @@
 
 use fulmen_data::{Dataset, TrainedOn};
 use fulmen_decision::AttentionMode;
-use fulmen_engine::Package;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::MadeFrom;
+use fulmen_loader::ModelFiles;
 
 use crate::checkpoint::SETTINGS_KEY;
 use crate::dataset::TrainingDataset;
@@ -25,7 +25,7 @@ pub struct TrainingData {
 
 /// The checked inputs of a run.
 pub struct TrainingPlan<'a> {
-    pub package: &'a Package,
+    pub model_files: &'a ModelFiles,
     pub settings: &'a TrainingSettings,
     pub dataset: TrainingDataset<'a>,
     pub validation: Option<ValidationSet>,
@@ -42,7 +42,7 @@ pub struct TrainingPlan<'a> {
 
 impl<'a> TrainingPlan<'a> {
     pub fn new(
-        package: &'a Package,
+        model_files: &'a ModelFiles,
         settings: &'a TrainingSettings,
         mut data: TrainingData,
     ) -> Result<Self, TrainError> {
@@ -50,10 +50,10 @@ impl<'a> TrainingPlan<'a> {
         data.train
             .truncate(settings.max_questions.unwrap_or(usize::MAX));
         let mut dataset =
-            TrainingDataset::new(package, settings, &data.train, data.replay.as_ref())?;
-        check_settings_apply(settings, package, &data, &dataset)?;
+            TrainingDataset::new(model_files, settings, &data.train, data.replay.as_ref())?;
+        check_settings_apply(settings, model_files, &data, &dataset)?;
 
-        let mut trained_on = package.trained_on()?.unwrap_or_default();
+        let mut trained_on = model_files.trained_on()?.unwrap_or_default();
         trained_on.add(&data.train);
         if let Some(replay) = &data.replay
             && settings.replay_share != Some(0.0)
@@ -62,13 +62,15 @@ impl<'a> TrainingPlan<'a> {
         }
         let provenance = describe_inputs(settings, &data, &dataset);
 
-        if settings.two_way == 0.0 && package.attention_mode() == AttentionMode::Bidirectional {
+        if settings.two_way == 0.0
+            && model_files.serving.attention_mode == AttentionMode::Bidirectional
+        {
             let notice = "the model reads two-way, and is trained and left one-way; set two_way \
                           to keep that";
             dataset.notices.push(notice.into());
         }
         let validation = match &data.validation {
-            Some(rows) => Some(ValidationSet::new(rows, package, settings)?),
+            Some(rows) => Some(ValidationSet::new(rows, model_files, settings)?),
             None => None,
         };
         if let Some(validation) = &validation {
@@ -81,12 +83,12 @@ impl<'a> TrainingPlan<'a> {
             }
         }
 
-        let trainable = TrainableWeights::new(package, settings, &dataset)?;
+        let trainable = TrainableWeights::new(model_files, settings, &dataset)?;
         let total_steps = (0..settings.epoch_count())
             .map(|epoch| dataset.epoch_batches(epoch).len())
             .sum();
         Ok(Self {
-            package,
+            model_files,
             settings,
             dataset,
             validation,
@@ -99,7 +101,7 @@ impl<'a> TrainingPlan<'a> {
     }
 
     pub fn peak_learning_rate(&self) -> f64 {
-        let hidden_size = self.package.checkpoint.config().hidden_size;
+        let hidden_size = self.model_files.checkpoint.config().hidden_size;
         self.settings.peak_learning_rate(hidden_size)
     }
 }
@@ -107,11 +109,11 @@ impl<'a> TrainingPlan<'a> {
 /// Refuses a setting that this model or this data cannot honour.
 fn check_settings_apply(
     settings: &TrainingSettings,
-    package: &Package,
+    model_files: &ModelFiles,
     data: &TrainingData,
     dataset: &TrainingDataset,
 ) -> Result<(), TrainingSettingsError> {
-    if settings.two_way > 0.0 && !package.policy().reads_two_way {
+    if settings.two_way > 0.0 && !model_files.serving.reads_two_way {
         return Err(TrainingSettingsError::TwoWayUnsupported);
     }
     if settings.replay_share.is_some() && data.replay.is_none() {

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use fulmen_decision::first_maximum;
-use fulmen_engine::{Progress, log};
+use fulmen_engine::load_image_encoder;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_kernels::Ops;
+use fulmen_loader::Progress;
 use fulmen_models::{Parameters, TextModel};
 
 use crate::activations::LinearLayerTotals;
@@ -71,8 +72,8 @@ impl<'a> Trainer<'a> {
         let mut replicas: Vec<Replica> = replica_ops
             .iter()
             .map(|ops| Replica {
-                model: plan.trainable.init_model(plan.package, ops, seed),
-                encoder: plan.package.image_encoder(ops),
+                model: plan.trainable.init_model(plan.model_files, ops, seed),
+                encoder: load_image_encoder(plan.model_files, ops),
             })
             .collect();
 
@@ -90,11 +91,11 @@ impl<'a> Trainer<'a> {
             None => None,
         };
         if let Some(checkpoint) = checkpoint {
-            log(format_args!(
+            tracing::info!(
                 "going on after step {} of {}",
                 checkpoint.history.completed_steps(),
                 plan.total_steps
-            ));
+            );
             optimizer.state = checkpoint.optimizer_state;
             history = checkpoint.history;
             best_parameters = checkpoint.best_parameters;
@@ -122,7 +123,7 @@ impl<'a> Trainer<'a> {
         }
 
         Ok(Self {
-            layer_totals: LinearLayerTotals::new(&plan.package.checkpoint),
+            layer_totals: LinearLayerTotals::new(&plan.model_files.checkpoint),
             plan,
             output,
             made_from,
@@ -167,7 +168,7 @@ impl<'a> Trainer<'a> {
             } else if step.is_multiple_of(validation_interval) {
                 self.validate()?;
                 for warning in self.history.warnings() {
-                    progress.log(format_args!("notice: at step {step}, {warning}"));
+                    progress.suspend(|| tracing::warn!("at step {step}, {warning}"));
                 }
             }
             progress.note(self.status_line(questions_per_second));
@@ -340,7 +341,7 @@ impl<'a> Trainer<'a> {
 
     /// The error for a NaN or an infinity that appeared on `rows`, with its likely cause.
     fn non_finite_error(&self, step: usize, rows: FailingRows) -> TrainError {
-        let cause = if let Err(error) = self.plan.package.check_finite() {
+        let cause = if let Err(error) = self.plan.model_files.check_finite() {
             NonFiniteCause::StoredWeights(Box::new(error))
         } else if self.history.completed_steps() == 0 {
             NonFiniteCause::BeforeTraining { rows }

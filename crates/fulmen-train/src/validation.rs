@@ -3,7 +3,8 @@
 use fulmen_calibrate::{Evaluation, evaluate};
 use fulmen_data::{Dataset, Read, Reads, TrainedOn};
 use fulmen_decision::AttentionMode;
-use fulmen_engine::{ImageEncoder, Package};
+use fulmen_engine::ImageEncoder;
+use fulmen_loader::ModelFiles;
 use fulmen_models::TextModel;
 
 use crate::error::TrainError;
@@ -22,10 +23,10 @@ pub struct ValidationSet {
 impl ValidationSet {
     pub fn new(
         data: &Dataset,
-        package: &Package,
+        model_files: &ModelFiles,
         settings: &TrainingSettings,
     ) -> Result<Self, TrainError> {
-        let prompts_by_row = data.prompts(&package.prompter)?;
+        let prompts_by_row = data.prompts(&model_files.prompter)?;
         let mut modes = Vec::new();
         if settings.two_way < 1.0 {
             modes.push(AttentionMode::Causal);

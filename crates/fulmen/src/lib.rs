@@ -17,16 +17,18 @@
 //!
 //! `state` is the record, and `noul` is the type of a yes/no question. Requests, labelled rows and
 //! calibration files have the same formats as in the `fulmen` command, whose manual describes them.
-//! Long operations report their progress on standard error.
+//! Long operations report their progress on standard error. Other messages, such as a GPU's memory
+//! plan, are events of the `tracing` crate.
 
 use std::path::Path;
 
 use fulmen_calibrate::{FitOptions, calibrate, findings};
 use fulmen_data::{Dataset, RowOptions};
 use fulmen_decision::Request;
-use fulmen_engine::{Decider, Devices, ModelOverrides, Package};
+use fulmen_engine::{Decider, Devices};
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
+use fulmen_loader::{ModelFiles, ModelOverrides};
 use serde_json::{Value, json};
 
 /// The error of every operation in this crate. Its message names the cause and the fix.
@@ -62,18 +64,20 @@ impl Model {
     /// Loads a model on the best device present. `model` is the path of a checkpoint, adapter or
     /// release folder or of a GGUF file, or a Hugging Face Hub id.
     pub fn open(model: &str) -> Result<Self, Error> {
-        let package = Package::open(model, &ModelOverrides::default()).map_err(into_error)?;
+        let model_files =
+            ModelFiles::open(model, &ModelOverrides::default()).map_err(into_error)?;
         // An empty list of devices selects the best one.
         let devices = Devices::open(&[], None, false).map_err(into_error)?;
-        let decider = devices.load(package).map_err(into_error)?;
+        let decider = devices.load(model_files, None).map_err(into_error)?;
         Ok(Self(decider))
     }
 
     /// Returns the notices that the command line would print about this model, for example that the
     /// model is not calibrated.
     pub fn notices(&self) -> Vec<String> {
-        let is_calibrated = self.0.calibration().is_some();
-        self.0.package.notices_for_answers(is_calibrated)
+        let calibration = self.0.calibration();
+        let notices = self.0.notices(calibration.as_deref());
+        notices.iter().map(ToString::to_string).collect()
     }
 
     /// Answers the body of a `POST /v1/systemone` request with that route's response.
@@ -106,9 +110,7 @@ impl Model {
     /// ```
     pub fn fit(&self, rows: impl AsRef<Path>) -> Result<Fit, Error> {
         let dataset = Dataset::open(rows.as_ref(), &RowOptions::default()).map_err(into_error)?;
-        let mut reads = self.0.read(&dataset).map_err(into_error)?;
-        // Compare the fit with the current calibration, which `set_calibration` may have replaced.
-        reads.header.calibration = self.0.calibration().as_deref().cloned();
+        let reads = self.0.read(&dataset).map_err(into_error)?;
         let (calibration, fits) = calibrate(&reads, FitOptions::default()).map_err(into_error)?;
         Ok(Fit {
             calibration: Calibration(calibration),

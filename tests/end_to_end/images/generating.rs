@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use fulmen_decision::{Inquiry, Request};
-use fulmen_engine::{ModelOverrides, Package};
+use fulmen_loader::{ModelFiles, ModelOverrides};
 
 use super::*;
 
@@ -120,9 +120,9 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
 
 /// The box answer if the model generated `text`. The logits are made up: each token of `text` has
 /// probability 0.8, and each other candidate, such as the nine other digits, has 0.2 / 9.
-fn answer_for_generated_text(package: &Package, text: &str) -> Value {
-    let policy = package.policy();
-    let prompter = &package.prompter;
+fn answer_for_generated_text(model_files: &ModelFiles, text: &str) -> Value {
+    let policy = model_files.serving.policy();
+    let prompter = &model_files.prompter;
     let request = Request::parse(&box_request(json!({})).to_string()).unwrap();
     let mut inquiry = Inquiry::new(
         request,
@@ -154,7 +154,7 @@ fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
         "generation_calibration": {"a": 0.7088, "b": 1.6955},
         "presence": false,
     });
-    let package = Package::open(
+    let model_files = ModelFiles::open(
         &with_box_config(&scratch, "qwen3_5", keys),
         &ModelOverrides::default(),
     )
@@ -166,7 +166,7 @@ fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
         ("300, 200, 300, 800", [0.0, 0.0, 1.0, 1.0], 0.0),
     ] {
         let found =
-            answer_for_generated_text(&package, &format!(r#"{{"bbox_2d": [{coordinates}]}}"#));
+            answer_for_generated_text(&model_files, &format!(r#"{{"bbox_2d": [{coordinates}]}}"#));
         assert_close(&edges(&found), &want, 1e-12, coordinates);
         assert_eq!(found["confidence"], json!(confidence));
         assert_eq!(found["present"], json!(confidence));

@@ -1,8 +1,8 @@
 //! Gradients and optimizer steps, against the PyTorch results that `make_training.py` stored.
 
 use fulmen_decision::{AttentionMode, Request};
-use fulmen_engine::{ModelOverrides, Package};
 use fulmen_kernels::{DeviceName, to_vec};
+use fulmen_loader::{ModelFiles, ModelOverrides};
 use fulmen_models::{Parameters, TextModel};
 use fulmen_train::{MicroBatch, TrainingSample};
 
@@ -36,13 +36,13 @@ fn assert_small_relative_error(got: &[f32], want: &[f32], case: &str) {
 
 /// The fixture request's four questions as equally weighted examples, with PyTorch's targets.
 fn fixture_examples(
-    package: &Package,
+    model_files: &ModelFiles,
     architecture: &str,
     mode: AttentionMode,
 ) -> Vec<TrainingSample> {
     let request = Request::parse(&request_with(r#""debug": false"#)).unwrap();
     let oracle = reference(architecture);
-    let prompts = package.prompter.prompts(&request).unwrap();
+    let prompts = model_files.prompter.prompts(&request).unwrap();
     let mut examples = Vec::new();
     for (prompt, question) in prompts.into_iter().zip(&request.questions) {
         examples.push(TrainingSample {
@@ -79,12 +79,12 @@ pub fn check_gradients(
     recompute: bool,
 ) {
     let adapter_folder = fixture(&format!("{architecture}/adapter"));
-    let package = Package::open(&adapter_folder, &ModelOverrides::default()).unwrap();
-    let examples = fixture_examples(&package, architecture, mode);
+    let model_files = ModelFiles::open(&adapter_folder, &ModelOverrides::default()).unwrap();
+    let examples = fixture_examples(&model_files, architecture, mode);
     let ops = device.open().unwrap();
     let model = if method == "lora" {
-        let mut model = TextModel::load(&package.checkpoint, &ops);
-        model.attach(&package.adapter.as_ref().unwrap().0, true);
+        let mut model = TextModel::load(&model_files.checkpoint, &ops);
+        model.attach(&model_files.adapter.as_ref().unwrap().0, true);
         model
     } else {
         let token_ids: Vec<_> = examples
@@ -92,7 +92,7 @@ pub fn check_gradients(
             .flat_map(|example| example.prompt.token_ids.clone())
             .collect();
         let label_ids = &examples[0].prompt.label_ids;
-        TextModel::load_trainable(&package.checkpoint, &ops, &token_ids, label_ids)
+        TextModel::load_trainable(&model_files.checkpoint, &ops, &token_ids, label_ids)
     };
     let mut gradients = Parameters::new();
     let pass = MicroBatch::new(&examples, &Default::default()).unwrap();
@@ -121,7 +121,7 @@ pub fn check_gradients(
         let got_sketch = count_sketch(&got, want_sketch.len());
         assert_small_relative_error(&got_sketch, want_sketch, &format!("{case} {name}"));
         if prefix == "lora/causal/" {
-            let peft_name = format!("base_model.model.{}{name}", package.checkpoint.prefix());
+            let peft_name = format!("base_model.model.{}{name}", model_files.checkpoint.prefix());
             assert_small_relative_error(&got, &peft_gradients[&peft_name], &name);
         }
     }

@@ -12,6 +12,11 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The search for the last complete line reads backwards in blocks of this size.
 const SCAN_BLOCK_BYTES: usize = 4096;
 
+/// The file's lock is taken. The message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[error("another process is writing to it; name another file")]
+struct FileLocked;
+
 /// A file that is locked and open for appending.
 pub(crate) struct AppendedFile {
     path: PathBuf,
@@ -31,9 +36,8 @@ impl AppendedFile {
             .create(true)
             .open(path)
             .writing(path)?;
-        file.try_lock().map_err(|_| {
-            FormatError::invalid(path, "another process is writing to it; name another file")
-        })?;
+        file.try_lock()
+            .map_err(|_| FormatError::invalid(path, FileLocked))?;
         let mut first_line = Vec::new();
         BufReader::new((&file).take(MAX_HEADER_BYTES))
             .read_until(b'\n', &mut first_line)

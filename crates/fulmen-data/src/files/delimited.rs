@@ -28,7 +28,7 @@ pub(super) fn read(text: &str, header: &ExpectedHeader) -> Result<DataTable, Fil
     let Some((title_lines, delimiter)) = earliest_header else {
         let first_line = text.trim_start().lines().next().unwrap_or_default();
         return Err(FileSyntaxError::NoHeader {
-            expected: header.description.clone(),
+            expected: header.columns.clone(),
             excerpt: Json::String(first_line.into()).excerpt(),
         });
     };
@@ -187,12 +187,13 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::files::ExpectedColumns;
 
     /// Parses a table whose first column is `text`.
     fn parse(text: &str) -> DataTable {
         let header = ExpectedHeader {
             matches: &|columns| columns[0] == "text",
-            description: String::new(),
+            columns: ExpectedColumns::TextAndLabel,
         };
         read(text, &header).unwrap()
     }

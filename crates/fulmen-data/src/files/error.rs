@@ -1,6 +1,6 @@
 //! What can be wrong with the syntax of a data file, or of one of its lines.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 use fulmen_decision::RequestError;
@@ -12,7 +12,8 @@ pub(crate) type LineResults<T, E = LineSyntaxError> = Vec<(usize, Result<T, E>)>
 
 /// Why a whole file cannot be parsed. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum FileSyntaxError {
+#[allow(missing_docs)]
+pub enum FileSyntaxError {
     #[error("it is a workbook or a zip archive; save it as CSV")]
     ZipArchive,
     #[error("it is a Python pickle, which is never loaded; write its rows as JSON")]
@@ -27,12 +28,15 @@ pub(crate) enum FileSyntaxError {
         cause: serde_json::Error,
     },
     #[error("it is not JSON, and no line is a header with {expected}; it starts with {excerpt}")]
-    NoHeader { expected: String, excerpt: String },
+    NoHeader {
+        expected: ExpectedColumns,
+        excerpt: String,
+    },
     #[error("the columns {first:?} and {second:?} have the same name; rename one")]
     DuplicateColumn { first: String, second: String },
     #[error("it lacks {expected}; its columns are {found:?}")]
     MissingColumns {
-        expected: String,
+        expected: ExpectedColumns,
         found: Vec<String>,
     },
     #[error("it cannot be read ({0}); copy it again, or save it as CSV or JSON Lines")]
@@ -47,6 +51,37 @@ pub(crate) enum FileSyntaxError {
          text"
     )]
     NestedQuestionsColumn,
+}
+
+/// The columns that a table must have. Its text completes "no line is a header with ...".
+#[derive(Clone, Debug)]
+pub enum ExpectedColumns {
+    /// The columns of a table of rows that comes without a file of questions.
+    TextAndLabel,
+    /// One of these columns, which hold the answers to the questions in a file of questions.
+    Answers(Vec<String>),
+    /// The columns of a table of reads.
+    LogitsOrProbabilities,
+    /// No table is accepted, because the labels for a server's log are JSON Lines.
+    LogLabels {
+        /// The form of each line.
+        line_format: &'static str,
+    },
+}
+
+impl Display for ExpectedColumns {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TextAndLabel => formatter.write_str("the columns text and label"),
+            Self::Answers(names) => write!(formatter, "a column of answers, one of {names:?}"),
+            Self::LogitsOrProbabilities => {
+                formatter.write_str("a column of logits or probs, such as logit:yes")
+            }
+            Self::LogLabels { line_format } => {
+                write!(formatter, "labels, which are JSON Lines of {line_format}")
+            }
+        }
+    }
 }
 
 /// Why one line of a file cannot be parsed. Each message follows the line's number.

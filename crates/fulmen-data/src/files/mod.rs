@@ -20,11 +20,11 @@ pub(crate) use appended::AppendedFile;
 pub(crate) use cells::{
     find_field, non_null, non_null_text, normalize_name, parse_embedded_json, parse_number,
 };
+pub use error::{ExpectedColumns, FileSyntaxError};
 pub(crate) use error::{LineResults, LineSyntaxError};
 pub(crate) use json::JsonFile;
 pub(crate) use table::{DataTable, ExpectedHeader};
 
-use error::FileSyntaxError;
 use limits::{MAX_FILE_BYTES, MAX_UNPACKED_BYTES};
 
 const GZIP_MAGIC: [u8; 2] = [0x1F, 0x8B];

@@ -36,7 +36,7 @@ fn read_rows(bytes: Vec<u8>, header: &ExpectedHeader) -> Result<DataTable, FileS
     let columns: Vec<String> = fields.iter().map(|field| field.name().to_owned()).collect();
     if !(header.matches)(&columns) {
         return Err(FileSyntaxError::MissingColumns {
-            expected: header.description.clone(),
+            expected: header.columns.clone(),
             found: columns,
         });
     }

@@ -6,7 +6,8 @@ use std::path::Path;
 use fulmen_decision::json::{Json, Object};
 
 use super::cells::normalize_name;
-use super::error::{FileSyntaxError, LineResults};
+use super::error::{ExpectedColumns, FileSyntaxError, LineResults};
+use crate::notice::DataNotice;
 
 /// Rows as JSON objects that are keyed by column name. An empty cell is null.
 pub(crate) struct DataTable {
@@ -19,8 +20,8 @@ pub(crate) struct DataTable {
 pub(crate) struct ExpectedHeader<'a> {
     /// Whether a line with these cells is the header.
     pub matches: &'a dyn Fn(&[String]) -> bool,
-    /// The expected columns, for error messages. It completes "no line is a header with ...".
-    pub description: String,
+    /// The expected columns, for error messages.
+    pub columns: ExpectedColumns,
 }
 
 impl DataTable {
@@ -53,13 +54,13 @@ impl DataTable {
     }
 
     /// A notice for the user, if lines above the header were skipped.
-    pub fn title_notice(&self, path: &Path) -> Option<String> {
+    pub fn title_notice(&self, path: &Path) -> Option<DataNotice> {
         let count = self.title_lines;
         (count > 0).then(|| {
-            format!(
+            DataNotice::Text(format!(
                 "{}: {count} lines above the header are taken as a title",
                 path.display()
-            )
+            ))
         })
     }
 }

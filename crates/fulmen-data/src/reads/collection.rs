@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::boxes::BoxRead;
 use super::probabilities::convert_to_logits;
 use super::read::{Read, is_default};
+use crate::notice::DataNotice;
 use crate::rows::{REVERSED_SUFFIX, RowOptions};
 
 /// The first line of a reads file.
@@ -29,7 +30,7 @@ pub struct ReadsHeader {
     pub tempered: bool,
     /// What was skipped or assumed when the reads were gathered.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub notes: Vec<String>,
+    pub notes: Vec<DataNotice>,
 }
 
 impl Stored for ReadsHeader {

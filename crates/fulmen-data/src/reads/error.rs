@@ -1,4 +1,4 @@
-//! What can be wrong with one read, wherever it comes from.
+//! What can be wrong with a file of reads, or with one read, wherever it comes from.
 
 use crate::files::LineSyntaxError;
 use crate::rows::LabelError;
@@ -6,6 +6,44 @@ use crate::rows::LabelError;
 /// The form of a line in the file of labels for a server's log.
 pub(super) const LABELS_LINE_FORMAT: &str =
     "{\"id\": a request's id, \"labels\": {each question's id: its answer}}";
+
+/// Why a file cannot be used for reads. Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ReadsFileError {
+    #[error(
+        "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or records with \
+         logits or probs"
+    )]
+    UnknownFormat,
+    /// Files of labels were given for reads that have their own.
+    #[error("these reads have their labels")]
+    NeedlessLabels,
+    /// Temperatures were given to take out of logits that are already raw.
+    #[error("its logits hold no temperature")]
+    NeedlessApplied,
+    #[error("it holds {found} reads and its first line says {expected}; run `fulmen read` again")]
+    WrongCount { found: usize, expected: usize },
+
+    // The journal of an unfinished run.
+    #[error("it is an unfinished read of another model, mode or file; delete it")]
+    JournalOfAnotherRun,
+    /// A server switched its model during the run.
+    #[error("{earlier:?} read some rows, and now {current:?} answers")]
+    ModelChanged { earlier: String, current: String },
+
+    // A server's log.
+    #[error("it holds the reads of other weights or another contract; name a new log")]
+    LogOfAnotherModel,
+    #[error("no read in this log has a label")]
+    UnlabelledLog { has_label_files: bool },
+
+    // A benchmark's results.
+    #[error("these results hold no right answers")]
+    ResultsWithoutItems,
+    #[error("it holds the answers of several models, {models:?}; give each its own file")]
+    SeveralModels { models: Vec<String> },
+}
 
 /// Why a line of a file, or a server's response, gives no valid read.
 #[derive(Debug, thiserror::Error)]
@@ -78,7 +116,7 @@ pub enum ReadError {
     // Joining a benchmark's results, or a server's log, to labels.
     #[error("it has no \"task_id\", \"run_id\" or \"id\"")]
     MissingResultId,
-    #[error("no item has its id; name every file of items after --data")]
+    #[error("no item has its id")]
     UnknownItem,
     #[error("an earlier item has its id, so results cannot be joined to it")]
     DuplicateItem,

@@ -13,12 +13,10 @@ use serde::{Deserialize, Serialize};
 
 use super::boxes::BoxRead;
 use super::collection::ReadsHeader;
+use super::error::ReadsFileError;
 use super::read::Read;
 use crate::files::AppendedFile;
 use crate::rows::Dataset;
-
-const FROM_ANOTHER_RUN: &str =
-    "it is an unfinished read of another model, mode or file; delete it, or choose another --out";
 
 /// Everything that determines a run's reads. A run resumes only from a journal with its own header.
 #[derive(Deserialize, PartialEq, Serialize)]
@@ -140,12 +138,11 @@ impl ReadJournal {
         boxes: Vec<BoxRead>,
     ) -> Result<(), FormatError> {
         if !self.is_empty() && model != self.model() {
-            let reason = format!(
-                "{:?} read some rows, and now {model:?} answers; name one with --endpoint-model, \
-                 and start again",
-                self.model()
-            );
-            return Err(FormatError::invalid(&self.path, reason));
+            let cause = ReadsFileError::ModelChanged {
+                earlier: self.model().to_owned(),
+                current: model,
+            };
+            return Err(FormatError::invalid(&self.path, cause));
         }
         if let Some(header) = self.pending_header.take() {
             self.file = Some(open_journal_file(&self.path, &header)?);
@@ -183,7 +180,10 @@ fn journal_path(out: &Path) -> PathBuf {
 fn open_journal_file(path: &Path, header: &JournalHeader) -> Result<AppendedFile, FormatError> {
     let (file, existing_header) = AppendedFile::open(path, header)?;
     if existing_header.is_some_and(|existing| existing != *header) {
-        return Err(FormatError::invalid(path, FROM_ANOTHER_RUN));
+        return Err(FormatError::invalid(
+            path,
+            ReadsFileError::JournalOfAnotherRun,
+        ));
     }
     Ok(file)
 }

@@ -13,13 +13,14 @@ use fulmen_formats::stored::{MadeFrom, Stored};
 use serde::{Deserialize, Serialize};
 
 use super::collection::{RawReads, ReadsHeader, ReadsOptions};
-use super::error::{LABELS_LINE_FORMAT, ReadError};
+use super::error::{LABELS_LINE_FORMAT, ReadError, ReadsFileError};
 use super::read::{Read, is_default};
-use crate::error::{BadLines, DataError};
+use crate::error::DataError;
 use crate::files::{
-    AppendedFile, DataFile, ExpectedHeader, FileContent, JsonFile, LineResults, LineSyntaxError,
-    non_null, non_null_text,
+    AppendedFile, DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults,
+    LineSyntaxError, non_null, non_null_text,
 };
+use crate::notice::{BadLines, DataNotice};
 use crate::rows::{DATA_HASH_KEY, Gold, OptionKeys};
 
 /// The first line of a log.
@@ -76,7 +77,7 @@ impl ReadLog {
             if existing_header.made_from != header.made_from {
                 return Err(FormatError::invalid(
                     path,
-                    "it holds the reads of other weights or another contract; name a new log",
+                    ReadsFileError::LogOfAnotherModel,
                 ));
             }
             log.note_calibration(header.calibration.as_ref())?;
@@ -190,16 +191,10 @@ pub(super) fn parse_log(
     }
 
     if reads.is_empty() {
-        let advice = if options.items.is_empty() {
-            "pass --labels, with"
-        } else {
-            "--labels must have"
+        let cause = ReadsFileError::UnlabelledLog {
+            has_label_files: !options.items.is_empty(),
         };
-        let reason = format!(
-            "no read in this log has a label; {advice} rows whose \"id\" is a request's id, and \
-             whose \"labels\" name its questions"
-        );
-        return Err(FormatError::invalid(path, reason).into());
+        return Err(FormatError::invalid(path, cause).into());
     }
     header
         .notes
@@ -249,7 +244,7 @@ fn join_notes(
     reads: &[Read],
     labels: &LabelsByRequest,
     unlabelled: usize,
-) -> Vec<String> {
+) -> Vec<DataNotice> {
     let joined: HashSet<_> = reads
         .iter()
         .map(|read| (&read.id, &read.question))
@@ -280,6 +275,7 @@ fn join_notes(
         .into_iter()
         .filter(|&(count, _)| count > 0)
         .map(|(count, description)| format!("{}: {count} {description}", path.display()))
+        .map(DataNotice::Text)
         .collect()
 }
 
@@ -287,12 +283,14 @@ fn join_notes(
 fn load_labels(
     path: &Path,
     labels: &mut LabelsByRequest,
-    skip_notices: Option<&mut Vec<String>>,
+    skip_notices: Option<&mut Vec<DataNotice>>,
 ) -> Result<(), DataError> {
-    // No header matches, so any table is refused with this description.
+    // No header matches, so any table is refused.
     let header = ExpectedHeader {
         matches: &|_| false,
-        description: format!("labels, which are JSON Lines of {LABELS_LINE_FORMAT}"),
+        columns: ExpectedColumns::LogLabels {
+            line_format: LABELS_LINE_FORMAT,
+        },
     };
     let FileContent::Json(file) = DataFile::open(path, &header)?.content else {
         unreachable!("a table cannot be opened without a matching header")

@@ -8,6 +8,7 @@ use fulmen_formats::sha256;
 
 use super::collection::{Reads, ReadsHeader};
 use crate::error::{DataError, MergeConflict};
+use crate::notice::DataNotice;
 use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
 
 const WEIGHTS_HASH_KEY: &str = "weights_sha256";
@@ -68,14 +69,16 @@ impl Reads {
         }
         header
             .notes
-            .retain(|note| !note.contains(MISSING_SHARDS_NOTE));
+            .retain(|note| !note.to_string().contains(MISSING_SHARDS_NOTE));
         for (sharding, present) in &present_shards {
             if present.len() < sharding.shard_count {
                 note_missing_shards(header, sharding, present);
             }
         }
         let mut seen_notes = BTreeSet::new();
-        header.notes.retain(|note| seen_notes.insert(note.clone()));
+        header
+            .notes
+            .retain(|note| seen_notes.insert(note.to_string()));
         header.count = merged.reads.len() + merged.boxes.len();
         Ok(merged)
     }
@@ -105,10 +108,10 @@ fn note_missing_shards(
         .filter(|&number| !present.contains(&DataShard { count, number }))
         .map(|number| number.to_string())
         .collect();
-    header.notes.push(format!(
+    header.notes.push(DataNotice::Text(format!(
         "of {count} {MISSING_SHARDS_NOTE} {}",
         missing.join(", ")
-    ));
+    )));
     if header.made_from.get(DATA_HASH_KEY) == Some(&sharding.data_hash) {
         let names: Vec<String> = present.iter().map(DataShard::to_string).collect();
         header.made_from.insert(SHARD_KEY.into(), names.join(","));

@@ -18,7 +18,7 @@ mod trained_on;
 
 pub use boxes::{BoxAnswer, BoxRead};
 pub use collection::{Reads, ReadsHeader, ReadsOptions};
-pub use error::ReadError;
+pub use error::{ReadError, ReadsFileError};
 pub use journal::ReadJournal;
 pub use log::ReadLog;
 pub use read::{Flaw, LogitScale, Read};

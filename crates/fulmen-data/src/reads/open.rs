@@ -8,33 +8,17 @@ use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
 
 use super::collection::{RawReads, Reads, ReadsHeader, ReadsOptions};
-use super::error::ReadError;
+use super::error::{ReadError, ReadsFileError};
 use super::log::{LogHeader, parse_log};
 use super::probabilities::undo_temperature;
 use super::read::{LogitScale, Read};
 use super::records::{has_numbers, parse_record};
 use super::results::{is_result, parse_results};
 use super::stored::parse_reads_file;
-use crate::error::{BadLines, DataError};
-use crate::files::{DataFile, ExpectedHeader, FileContent, JsonFile, LineResults};
+use crate::error::DataError;
+use crate::files::{DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults};
+use crate::notice::{BadLines, DataNotice};
 use crate::rows::DATA_HASH_KEY;
-
-/// Why a file cannot be used as reads. Each message follows the file's name.
-#[derive(Debug, thiserror::Error)]
-enum ReadsFileError {
-    #[error(
-        "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or records with \
-         logits or probs; labelled rows go after --data, with --model or --endpoint"
-    )]
-    UnknownFormat,
-    #[error("these reads have their labels; leave out --labels and --data")]
-    NeedlessLabels,
-    #[error(
-        "its logits hold no temperature; leave out --applied, or name other shipped values with \
-         --calibration"
-    )]
-    NeedlessApplied,
-}
 
 /// The kinds of JSON file that hold reads.
 enum JsonReadsFormat {
@@ -88,14 +72,15 @@ impl Reads {
 }
 
 /// Fails if the header's calibration is invalid, or if there are no reads.
-fn check_usable(path: &Path, raw: &RawReads) -> Result<(), FormatError> {
+fn check_usable(path: &Path, raw: &RawReads) -> Result<(), DataError> {
     if let Some(calibration) = &raw.header.calibration {
         calibration.validate(path)?;
     }
     if raw.reads.is_empty() && raw.boxes.is_empty() {
-        let mut lines = vec!["no read in it has a label"];
-        lines.extend(raw.header.notes.iter().map(String::as_str));
-        return Err(FormatError::invalid(path, lines.join("\n")));
+        return Err(DataError::NoLabelledReads {
+            path: path.into(),
+            notices: raw.header.notes.clone(),
+        });
     }
     Ok(())
 }
@@ -120,7 +105,7 @@ fn normalize(mut raw: RawReads, applied: Option<&Calibration>) -> Reads {
 fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, DataError> {
     let expected_header = ExpectedHeader {
         matches: &|columns| has_numbers(columns.iter()),
-        description: "a column of logits or probs, such as logit:yes".into(),
+        columns: ExpectedColumns::LogitsOrProbabilities,
     };
     let DataFile { sha256, content } = DataFile::open(path, &expected_header)?;
     let default_mode = options.mode.unwrap_or_default();
@@ -176,7 +161,7 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, Data
 fn collect_records(
     path: &Path,
     sha256: String,
-    title_notice: Option<String>,
+    title_notice: Option<DataNotice>,
     records: LineResults<Option<Read>, ReadError>,
     options: &ReadsOptions,
 ) -> Result<RawReads, DataError> {
@@ -189,10 +174,10 @@ fn collect_records(
         BadLines::collect_valid(path, records, options.rows.skip_bad.then_some(&mut notes))?;
     let unlabelled = records.iter().filter(|record| record.is_none()).count();
     if unlabelled > 0 {
-        notes.push(format!(
+        notes.push(DataNotice::Text(format!(
             "{}: left out {unlabelled} records that have no right answer",
             path.display()
-        ));
+        )));
     }
     let header = ReadsHeader {
         made_from: [(DATA_HASH_KEY.into(), sha256)].into(),

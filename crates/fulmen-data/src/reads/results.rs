@@ -9,11 +9,12 @@ use fulmen_decision::json::{Json, Object};
 use fulmen_formats::{FormatError, sha256};
 
 use super::collection::{RawReads, ReadsHeader, ReadsOptions};
-use super::error::ReadError;
+use super::error::{ReadError, ReadsFileError};
 use super::read::Read;
 use super::response::{read_of_probabilities, reads_of_response};
-use crate::error::{BadLines, DataError};
+use crate::error::DataError;
 use crate::files::{JsonFile, non_null_text};
+use crate::notice::{BadLines, DataNotice};
 use crate::rows::{DATA_HASH_KEY, Row, RowFile};
 
 /// The keys under which a result names its item: JevBench's, the Decision Index's, and the generic.
@@ -36,7 +37,7 @@ struct BenchmarkItems {
 }
 
 impl BenchmarkItems {
-    fn load(options: &ReadsOptions, notes: &mut Vec<String>) -> Result<Self, DataError> {
+    fn load(options: &ReadsOptions, notes: &mut Vec<DataNotice>) -> Result<Self, DataError> {
         let mut rows = Vec::new();
         let mut index_by_id = HashMap::new();
         let mut hashes = String::new();
@@ -97,9 +98,7 @@ pub(super) fn parse_results(
     options: &ReadsOptions,
 ) -> Result<RawReads, DataError> {
     if options.items.is_empty() {
-        let reason =
-            "these results hold no right answers; name the items that were asked with --data";
-        return Err(FormatError::invalid(path, reason).into());
+        return Err(FormatError::invalid(path, ReadsFileError::ResultsWithoutItems).into());
     }
     let mut notes = Vec::new();
     let items = BenchmarkItems::load(options, &mut notes)?;
@@ -193,10 +192,13 @@ fn single_model(path: &Path, results: &[ItemResult]) -> Result<String, FormatErr
     match models[..] {
         [] => Ok(String::new()),
         [model] => Ok(model.to_owned()),
-        _ => Err(FormatError::invalid(
-            path,
-            format!("it holds the answers of several models, {models:?}; give each its own file"),
-        )),
+        _ => {
+            let models = models.iter().map(|&model| model.to_owned()).collect();
+            Err(FormatError::invalid(
+                path,
+                ReadsFileError::SeveralModels { models },
+            ))
+        }
     }
 }
 
@@ -221,7 +223,7 @@ fn coverage_notes(
     rows: &[Row],
     outcomes: &BTreeMap<usize, ItemOutcome>,
     line_count: usize,
-) -> Vec<String> {
+) -> Vec<DataNotice> {
     let repeated = line_count - outcomes.len();
     let without_result = rows.len() - outcomes.len();
     let unlabelled: usize = outcomes.keys().map(|&index| rows[index].unlabelled).sum();
@@ -248,5 +250,6 @@ fn coverage_notes(
         .into_iter()
         .filter(|(_, count)| *count > 0)
         .map(|(description, count)| format!("{}: {count} {description}", path.display()))
+        .map(DataNotice::Text)
         .collect()
 }

@@ -8,10 +8,11 @@ use serde_json::Value;
 
 use super::boxes::BoxRead;
 use super::collection::{RawReads, ReadsHeader};
-use super::error::ReadError;
+use super::error::{ReadError, ReadsFileError};
 use super::read::{LogitScale, Read};
-use crate::error::{BadLines, DataError};
+use crate::error::DataError;
 use crate::files::{JsonFile, LineResults, LineSyntaxError};
+use crate::notice::{BadLines, DataNotice};
 
 enum ReadsFileLine {
     /// A header, whose format and version have not been checked yet.
@@ -90,15 +91,13 @@ fn check_read_count(
         return Ok(());
     }
     if !skip_bad {
-        let reason = format!(
-            "it holds {found} reads and its first line says {expected}; run `fulmen read` again"
-        );
-        return Err(FormatError::invalid(path, reason));
+        let cause = ReadsFileError::WrongCount { found, expected };
+        return Err(FormatError::invalid(path, cause));
     }
-    header.notes.push(format!(
+    header.notes.push(DataNotice::Text(format!(
         "{}: it holds {found} of its {expected} reads",
         path.display()
-    ));
+    )));
     Ok(())
 }
 

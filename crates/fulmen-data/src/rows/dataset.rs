@@ -12,7 +12,8 @@ use indexmap::IndexSet;
 
 use super::reader::{RowFile, RowOptions};
 use super::row::Row;
-use crate::error::{BadLines, DataError};
+use crate::error::DataError;
+use crate::notice::{BadLines, DataNotice};
 
 /// The key of the dataset's hash in the provenance (`made_from`) of reads.
 pub(crate) const DATA_HASH_KEY: &str = "data_sha256";
@@ -39,6 +40,13 @@ pub struct DataShard {
     MAX_SHARDS
 )]
 pub struct ParseShardError;
+
+/// A dataset has fewer rows than shards. The message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[error("it has only {row_count} rows; use fewer shards")]
+struct TooFewRowsToShard {
+    row_count: usize,
+}
 
 impl FromStr for DataShard {
     type Err = ParseShardError;
@@ -74,7 +82,7 @@ pub struct Dataset {
     /// The rows, in the file's order.
     pub rows: Vec<Row>,
     /// What was skipped or assumed, for the user.
-    pub notices: Vec<String>,
+    pub notices: Vec<DataNotice>,
     /// The shard that `rows` has been reduced to, if any.
     shard: Option<DataShard>,
     /// Whether [`add_reversals`](Self::add_reversals) was called.
@@ -98,10 +106,10 @@ impl Dataset {
 
         let unlabelled: usize = dataset.rows.iter().map(|row| row.unlabelled).sum();
         if unlabelled > 0 {
-            dataset.notices.push(format!(
+            dataset.notices.push(DataNotice::Text(format!(
                 "{}: left out {unlabelled} questions that have no label",
                 path.display()
-            ));
+            )));
         }
         if !options.keeps_boxes {
             dataset.remove_box_questions();
@@ -130,10 +138,10 @@ impl Dataset {
         if count == 0 {
             return;
         }
-        self.notices.push(format!(
+        self.notices.push(DataNotice::Text(format!(
             "{}: left out {count} box questions, which only `read` and `eval` use",
             self.path.display()
-        ));
+        )));
         for row in &mut self.rows {
             row.request.boxes.clear();
             row.gold_boxes.clear();
@@ -155,15 +163,14 @@ impl Dataset {
     }
 
     /// Fails if no row is left. The error includes the notices, which usually explain why.
-    fn check_not_empty(&self) -> Result<(), FormatError> {
+    fn check_not_empty(&self) -> Result<(), DataError> {
         if !self.rows.is_empty() {
             return Ok(());
         }
-        let mut lines = vec![
-            "no labelled question was found; a row needs \"state\", \"questions\" and \"labels\"",
-        ];
-        lines.extend(self.notices.iter().map(String::as_str));
-        Err(FormatError::invalid(&self.path, lines.join("\n")))
+        Err(DataError::NoLabelledRows {
+            path: self.path.clone(),
+            notices: self.notices.clone(),
+        })
     }
 
     /// One line with the rows' formats, and the counts of questions by type.
@@ -223,7 +230,7 @@ impl Dataset {
         if total < shard.count {
             return Err(FormatError::invalid(
                 &self.path,
-                format!("it has only {total} rows; use fewer shards"),
+                TooFewRowsToShard { row_count: total },
             ));
         }
         let start = total * (shard.number - 1) / shard.count;

@@ -40,16 +40,17 @@ pub enum LabelError {
 
 /// Why one line of a dataset is not a valid row. Each message follows the line's number.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum RowError {
+#[allow(missing_docs)]
+pub enum RowError {
     #[error(transparent)]
     Syntax(#[from] LineSyntaxError),
     #[error(transparent)]
     Request(#[from] RequestError),
     #[error("question {question:?}: {cause}")]
     Label { question: String, cause: LabelError },
-    #[error("this is a model's answer, and not a labelled row; pass the file as --reads")]
+    #[error("this is a model's answer, and not a labelled row")]
     IsModelOutput,
-    #[error("\"questions\" is missing; put them in the row, or name their file with --questions")]
+    #[error("\"questions\" is missing; put them in the row")]
     MissingQuestions,
     #[error("\"labels\" is missing; give each question's answer under its id")]
     MissingLabels,
@@ -89,7 +90,8 @@ pub(crate) enum RowError {
 /// Why shared questions cannot be read from their file, or inferred from a table. Each message
 /// follows the file's name.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum QuestionFileError {
+#[allow(missing_docs)]
+pub enum QuestionFileError {
     #[error("neither JSON nor valid YAML: {0}")]
     Yaml(Box<serde_saphyr::Error>),
     #[error(transparent)]
@@ -106,13 +108,8 @@ pub(crate) enum QuestionFileError {
     UnknownAnswerSetting { key: String },
     #[error("\"answers\" names {question:?}, which is not one of the questions")]
     UnknownQuestion { question: String },
-    #[error(
-        "each row has its own question; name the columns under \"state\" in a file of --questions"
-    )]
+    #[error("each row has its own question")]
     QuestionPerRow,
-    #[error(
-        "its labels have {count} different values, which make no choice; name the questions with \
-         --questions"
-    )]
+    #[error("its labels have {count} different values, which make no choice")]
     UnusableLabelCount { count: usize },
 }

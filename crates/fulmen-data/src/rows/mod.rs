@@ -15,6 +15,7 @@ mod template;
 pub(crate) use dataset::{DATA_HASH_KEY, REVERSED_SUFFIX, SHARD_KEY};
 pub use dataset::{DataShard, Dataset, DatasetSample, ParseShardError};
 pub(crate) use error::LabelError;
+pub use error::{QuestionFileError, RowError};
 pub(crate) use fingerprint::question_fingerprint;
 pub use labels::Gold;
 pub(crate) use labels::OptionKeys;

@@ -11,11 +11,12 @@ use super::error::RowError;
 use super::flat_row::has_keyed_answers;
 use super::question_file::QuestionFile;
 use super::row::{Row, Tier};
-use crate::error::{BadLines, DataError};
+use crate::error::DataError;
 use crate::files::{
-    DataFile, ExpectedHeader, FileContent, JsonFile, LineResults, find_field, normalize_name,
-    parse_embedded_json,
+    DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults, find_field,
+    normalize_name, parse_embedded_json,
 };
+use crate::notice::{BadLines, DataNotice};
 
 /// How files of rows are read.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +36,7 @@ pub(crate) struct RowFile<T> {
     pub sha256: String,
     pub rows: Vec<T>,
     /// What was skipped or assumed, for the user.
-    pub notices: Vec<String>,
+    pub notices: Vec<DataNotice>,
 }
 
 impl<T: Send> RowFile<T> {
@@ -62,11 +63,10 @@ impl<T: Send> RowFile<T> {
             if let Some(shared) = &shared
                 && let Some(column) = shared.ignored_image_column(&first_row)
             {
-                notices.push(format!(
-                    "{}: the column {column:?} is not read as an image; if it holds some, name it \
-                     under \"images\" in a file of --questions",
-                    path.display()
-                ));
+                notices.push(DataNotice::IgnoredImageColumn {
+                    path: path.into(),
+                    column: column.clone(),
+                });
             }
         }
 
@@ -118,13 +118,16 @@ fn open_data_file(path: &Path, shared: Option<&QuestionFile>) -> Result<DataFile
         Some(shared) => columns.iter().any(|column| shared.is_answer_column(column)),
         None => QuestionFile::is_needless_for(columns),
     };
-    let description = match shared {
-        Some(shared) => format!("a column of answers, one of {:?}", shared.answer_columns()),
-        None => "the columns text and label (other tables need --questions)".into(),
+    let expected_columns = match shared {
+        Some(shared) => {
+            let names = shared.answer_columns().into_iter().map(String::from);
+            ExpectedColumns::Answers(names.collect())
+        }
+        None => ExpectedColumns::TextAndLabel,
     };
     let header = ExpectedHeader {
         matches: &is_header,
-        description,
+        columns: expected_columns,
     };
     DataFile::open(path, &header)
 }
@@ -145,7 +148,7 @@ fn first_valid_row(content: &FileContent) -> Option<Object> {
 fn implicit_questions(
     path: &Path,
     content: &FileContent,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<DataNotice>,
 ) -> Result<Option<QuestionFile>, FormatError> {
     match content {
         FileContent::Json(_) => {
@@ -159,11 +162,10 @@ fn implicit_questions(
         FileContent::Table(table) => {
             let (inferred, labels) =
                 QuestionFile::infer(table).map_err(|error| FormatError::invalid(path, error))?;
-            notices.push(format!(
-                "{}: asking one choice among its labels, {}; --questions names other questions",
-                path.display(),
-                labels.spell(JsonStyle::Inline)
-            ));
+            notices.push(DataNotice::InferredQuestion {
+                path: path.into(),
+                labels: labels.spell(JsonStyle::Inline),
+            });
             Ok(Some(inferred))
         }
     }

@@ -15,6 +15,7 @@ use super::dialects::Dialect;
 use super::reader::{RowFile, RowOptions};
 use super::row::Row;
 use crate::error::DataError;
+use crate::notice::DataNotice;
 
 /// A part's weight must be below this.
 const MAX_WEIGHT: f64 = 1e12;
@@ -103,7 +104,7 @@ pub fn split(
     options: &RowOptions,
     shares: &[SplitShare],
     seed: u64,
-) -> Result<(Vec<SplitPart>, Vec<String>), DataError> {
+) -> Result<(Vec<SplitPart>, Vec<DataNotice>), DataError> {
     let RowFile { rows, notices, .. } = RowFile::open(path, options, |row, fields| SplitRow {
         json: Json::Object(standalone_fields(&row, fields)).to_document(),
         row,

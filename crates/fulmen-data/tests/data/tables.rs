@@ -197,8 +197,8 @@ fn a_line_with_more_cells_than_the_header_is_refused() {
 }
 
 #[test]
-fn a_table_whose_questions_are_unknown_asks_for_them() {
-    assert_refused("body,team\na,ship\n", None, "--questions");
+fn a_table_whose_questions_are_unknown_is_refused() {
+    assert_refused("body,team\na,ship\n", None, "the columns text and label");
 }
 
 #[test]

@@ -36,6 +36,31 @@ const BUILT_IN: [(&str, &str); 2] = [
     ),
 ];
 
+/// Why a contract's file is refused. Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+enum ContractFileError {
+    #[error(
+        "no such file or built-in contract{}; those are {}",
+        did_you_mean(name, built_in_names()),
+        built_in_names().join(", ")
+    )]
+    NotFound { name: String },
+    /// The file is valid TOML, but a key is unknown, missing or of the wrong type.
+    #[error("{}", with_suggestion(cause))]
+    Schema { cause: toml::de::Error },
+    #[error(
+        "probability_floor must be at least 0 and under {}",
+        PROBABILITY_FLOOR_LIMIT
+    )]
+    ProbabilityFloorOutOfRange,
+    #[error("images.tokens must be from 1 to {}", MAX_IMAGE_TOKENS)]
+    ImageTokensOutOfRange,
+}
+
+fn built_in_names() -> [&'static str; BUILT_IN.len()] {
+    BUILT_IN.map(|(name, _)| name)
+}
+
 /// A prompt layout with its labels and tokenizer rules. `docs/contracts.md` describes the file.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -114,7 +139,7 @@ impl Contract {
         }
 
         let contract: Self = toml::from_str(&source)
-            .map_err(|error| FormatError::invalid(path, with_suggestion(error)))?;
+            .map_err(|cause| FormatError::invalid(path, ContractFileError::Schema { cause }))?;
         contract.validate(path)?;
         Ok(contract)
     }
@@ -123,15 +148,18 @@ impl Contract {
     pub(crate) fn validate(&self, path: &Path) -> Result<(), FormatError> {
         check_version(self.version, path)?;
         if !(0.0..PROBABILITY_FLOOR_LIMIT).contains(&self.probability_floor) {
-            let reason =
-                format!("probability_floor must be at least 0 and under {PROBABILITY_FLOOR_LIMIT}");
-            return Err(FormatError::invalid(path, reason));
+            return Err(FormatError::invalid(
+                path,
+                ContractFileError::ProbabilityFloorOutOfRange,
+            ));
         }
         if let Some(images) = &self.images
             && !(1..=MAX_IMAGE_TOKENS).contains(&images.tokens)
         {
-            let reason = format!("images.tokens must be from 1 to {MAX_IMAGE_TOKENS}");
-            return Err(FormatError::invalid(path, reason));
+            return Err(FormatError::invalid(
+                path,
+                ContractFileError::ImageTokensOutOfRange,
+            ));
         }
         if let Some(boxes) = &self.boxes {
             boxes
@@ -297,11 +325,10 @@ fn read_source(name_or_path: &str) -> Result<String, FormatError> {
     if path.exists() {
         return text::read(path);
     }
-    let names = BUILT_IN.map(|(name, _)| name);
-    let suggestion = did_you_mean(name_or_path, names);
-    let names = names.join(", ");
-    let reason = format!("no such file or built-in contract{suggestion}; those are {names}");
-    Err(FormatError::invalid(path, reason))
+    let cause = ContractFileError::NotFound {
+        name: name_or_path.to_owned(),
+    };
+    Err(FormatError::invalid(path, cause))
 }
 
 fn check_version(version: u64, path: &Path) -> Result<(), FormatError> {

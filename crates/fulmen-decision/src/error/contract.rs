@@ -17,12 +17,12 @@ pub enum ContractError {
     RereadNeedsUserTurn { name: String },
     #[error(
         "label {label:?} of contract {name} is not a token of its own in this model's vocabulary; \
-         check that the tokenizer belongs to the model, or pass --contract"
+         check that the tokenizer belongs to the model"
     )]
     Label { name: String, label: String },
     #[error(
         "contract {name} has fewer than two labels that are single tokens in this model's \
-         vocabulary; pass another with --contract"
+         vocabulary; use another contract"
     )]
     NoLabels { name: String },
 }

@@ -50,7 +50,7 @@ pub enum RequestError {
     },
     #[error(
         "question {id:?} needs at least {tokens} tokens, over the maximum context length of \
-         {context}; shorten it, or serve with a larger --context or another --selector"
+         {context}; shorten it"
     )]
     TooLong {
         id: String,
@@ -59,7 +59,7 @@ pub enum RequestError {
     },
     #[error(
         "the record has over {limit} tokens, the most that this server's context window allows \
-         it; shorten it, or serve with another --selector"
+         it; shorten it"
     )]
     RecordTooLong { limit: usize },
     #[error(
@@ -195,7 +195,7 @@ pub enum RequestSettingError {
          around the user's turn; mend it, or leave out reasoning"
     )]
     ReasoningNeedsUserTurn,
-    #[error("box questions are off for this model; serve it with --boxes on")]
+    #[error("box questions are off for this model")]
     BoxesOff,
     #[error("a box question needs an image; send one with the request")]
     BoxWithoutImage,

@@ -9,8 +9,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::settings::{ProfileSetting, SETTINGS};
-use super::{Profile, SettingValueError};
+use super::bounds::SettingValueError;
+use super::declare::ProfileSetting;
+use super::settings::{Profile, SETTINGS};
 
 /// Some of a [`Profile`]'s values, by key.
 pub type ProfileKeys = Map<String, Value>;
@@ -241,7 +242,7 @@ impl ProfileChoice {
         }
 
         let mut sources = IndexMap::new();
-        for setting in &SETTINGS {
+        for setting in SETTINGS {
             let source = source_by_key.get(setting.key).copied();
             sources.insert(setting.key, source.unwrap_or(SettingSource::Default));
         }
@@ -334,6 +335,17 @@ mod tests {
         let profile_keys: Vec<&String> = profile.as_object().unwrap().keys().collect();
         let setting_keys: Vec<&str> = SETTINGS.iter().map(|setting| setting.key).collect();
         assert_eq!(profile_keys, setting_keys);
+    }
+
+    #[test]
+    fn the_default_profile_is_valid() {
+        Profile::default().validate().unwrap();
+    }
+
+    #[test]
+    fn a_value_outside_its_bounds_is_refused() {
+        let error = check_setting("orders_cutoff", &json!(1.5)).unwrap_err();
+        assert_eq!(error.to_string(), "orders_cutoff: it must be from 0 to 1");
     }
 
     #[test]

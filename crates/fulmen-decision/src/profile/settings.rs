@@ -1,179 +1,213 @@
-//! The table of serving settings, from which the command line makes its flags.
+//! The table of serving settings. Each entry is the only declaration of its setting: it gives the
+//! field of [`Profile`], the key in profile files, the flag and the environment variable.
+//!
+//! [`declare_profile`] explains the form of an entry. The temperatures and the floor have no
+//! `bounds` here, because they are checked against the calibration's own ranges.
 
-/// Describes one key of [`Profile`](super::Profile).
-pub struct ProfileSetting {
-    /// The key in profile files. The setting's flag is the key with hyphens.
-    pub key: &'static str,
-    /// The environment variable for the setting, if H2O's server has one.
-    pub variable: Option<&'static str>,
-    /// What the flag's help calls the value.
-    pub value_name: &'static str,
-    /// The flag's help.
-    pub help: &'static str,
-}
+use super::bounds::{AtMost, Probability, SettingValueError};
+use super::declare::{ProfileSetting, declare_profile};
+use super::values::{OnOff, Orders, OrdersGate, RereadCombine, RereadLayout, Selector};
+use crate::attention::AttentionMode;
+use crate::limits::{MAX_IMAGE_TOKENS, MAX_IMAGES};
 
-/// Every setting, in the order of the fields of [`Profile`](super::Profile).
-pub const SETTINGS: [ProfileSetting; 27] = [
-    ProfileSetting {
-        key: "attention_mode",
-        variable: None,
+/// One of Qwen3.5's image tokens covers 32 by 32 pixels.
+const MAX_IMAGE_PIXELS: usize = MAX_IMAGE_TOKENS * 32 * 32;
+
+declare_profile! {
+    /// The attention mode of requests that name none: one-way or two-way.
+    attention_mode: AttentionMode {
+        default: AttentionMode::Causal,
         value_name: "MODE",
-        help: "one-way or two-way, for requests that name none",
-    },
-    ProfileSetting {
-        key: "context",
+        variable: None,
+    }
+
+    /// The most tokens in a prompt.
+    context: usize {
+        default: 0,
+        value_name: "TOKENS",
         variable: Some("MAX_LEN"),
+    }
+
+    /// A record with more tokens than this is read one-way.
+    two_way_window: usize {
+        default: 0,
         value_name: "TOKENS",
-        help: "The most tokens in a prompt",
-    },
-    ProfileSetting {
-        key: "two_way_window",
         variable: Some("TWO_WAY_WINDOW"),
+    }
+
+    /// A request whose prompts add up to more tokens than this is read one-way.
+    max_total_tokens: usize {
+        default: 0,
         value_name: "TOKENS",
-        help: "A longer record is read one-way",
-    },
-    ProfileSetting {
-        key: "max_total_tokens",
         variable: Some("SHIM_AUTO_MAX_TOTAL_TOKENS"),
-        value_name: "TOKENS",
-        help: "A request whose prompts add up to more is read one-way",
-    },
-    ProfileSetting {
-        key: "selector",
+    }
+
+    /// What becomes of a long record: bm25, headtail, or none to refuse it.
+    selector: Selector {
+        default: Selector::None,
+        value_name: "NAME",
         variable: Some("SHIM_SELECTOR"),
-        value_name: "NAME",
-        help: "What becomes of a long record: bm25, headtail, or none to refuse it",
-    },
-    ProfileSetting {
-        key: "max_state_tokens",
+    }
+
+    /// A record counts as long if it has more tokens than this.
+    max_state_tokens: usize {
+        default: 0,
+        value_name: "TOKENS",
         variable: Some("SHIM_MAX_STATE_TOKENS"),
-        value_name: "TOKENS",
-        help: "A record is long if it has more",
-    },
-    ProfileSetting {
-        key: "orders",
+    }
+
+    /// Read choices with their options reversed too: 1 never, 2 always, auto if unsure.
+    orders: Orders {
+        default: Orders::One,
+        value_name: "COUNT",
         variable: Some("SHIM_READOUT_ORDERS"),
-        value_name: "COUNT",
-        help: "Read choices with their options reversed too: 1 never, 2 always, auto if unsure",
-    },
-    ProfileSetting {
-        key: "orders_gate",
+    }
+
+    /// How auto decides that an answer is unsure: cutoff or margin.
+    orders_gate: OrdersGate {
+        default: OrdersGate::Cutoff,
+        value_name: "NAME",
         variable: Some("SHIM_READOUT_GATE"),
-        value_name: "NAME",
-        help: "What unsure means for auto: cutoff or margin",
-    },
-    ProfileSetting {
-        key: "orders_cutoff",
+    }
+
+    /// With the cutoff gate, an answer is unsure if its top probability is under this.
+    orders_cutoff: f64 {
+        default: 0.8,
+        bounds: Probability,
+        value_name: "P",
         variable: Some("SHIM_READOUT_CUTOFF_CHOICE"),
+    }
+
+    /// With the margin gate, an answer is unsure if its top two probabilities are closer than this.
+    orders_margin: f64 {
+        default: 0.1,
+        bounds: Probability,
         value_name: "P",
-        help: "Unsure: the top probability is under this",
-    },
-    ProfileSetting {
-        key: "orders_margin",
         variable: Some("SHIM_READOUT_MARGIN"),
+    }
+
+    /// Read an answer again if its top probability is under this.
+    reread_below: f64 {
+        default: 0.0,
+        bounds: Probability,
         value_name: "P",
-        help: "Unsure: the top two probabilities are closer than this",
-    },
-    ProfileSetting {
-        key: "reread_below",
         variable: Some("SHIM_REREAD_BELOW"),
-        value_name: "P",
-        help: "Read an answer again if its top probability is under this",
-    },
-    ProfileSetting {
-        key: "reread_layout",
+    }
+
+    /// The prompt of a re-read: header (the 31B model's) or twice (the 4B model's).
+    reread_layout: RereadLayout {
+        default: RereadLayout::Header,
+        value_name: "NAME",
         variable: Some("SHIM_REREAD_LAYOUT"),
+    }
+
+    /// How a re-read is merged: avg, or weighted to give the first read two thirds.
+    reread_combine: RereadCombine {
+        default: RereadCombine::Avg,
         value_name: "NAME",
-        help: "header (the 31B's) or twice (the 4B's)",
-    },
-    ProfileSetting {
-        key: "reread_combine",
         variable: Some("SHIM_REREAD_COMBINE"),
-        value_name: "NAME",
-        help: "avg, or weighted for two thirds of the first read",
-    },
-    ProfileSetting {
-        key: "reread_max_tokens",
+    }
+
+    /// A request with more tokens than this is not read again.
+    reread_max_tokens: usize {
+        default: 2000,
+        value_name: "TOKENS",
         variable: Some("SHIM_REREAD_MAX_TOKENS"),
-        value_name: "TOKENS",
-        help: "A longer request is not read again",
-    },
-    ProfileSetting {
-        key: "temperature",
+    }
+
+    /// The temperature of every question type, instead of the calibration's.
+    temperature: Option<f64> {
+        default: None,
+        value_name: "T",
         variable: Some("SHIM_TEMPERATURE"),
+    }
+
+    /// The temperature of choice questions.
+    temperature_choice: Option<f64> {
+        default: None,
         value_name: "T",
-        help: "For every type, instead of the calibration's",
-    },
-    ProfileSetting {
-        key: "temperature_choice",
         variable: Some("SHIM_TEMPERATURE_CHOICE"),
+    }
+
+    /// The temperature of yes/no questions.
+    temperature_noul: Option<f64> {
+        default: None,
         value_name: "T",
-        help: "For choice questions",
-    },
-    ProfileSetting {
-        key: "temperature_noul",
         variable: Some("SHIM_TEMPERATURE_NOUL"),
+    }
+
+    /// The temperature of score questions.
+    temperature_score: Option<f64> {
+        default: None,
         value_name: "T",
-        help: "For yes/no questions",
-    },
-    ProfileSetting {
-        key: "temperature_score",
         variable: Some("SHIM_TEMPERATURE_SCORE"),
-        value_name: "T",
-        help: "For score questions",
-    },
-    ProfileSetting {
-        key: "noul_floor",
+    }
+
+    /// The lowest confidence that a yes/no answer reports; 0 is off.
+    noul_floor: Option<f64> {
+        default: None,
+        value_name: "P",
         variable: Some("SHIM_NOUL_FLOOR"),
-        value_name: "P",
-        help: "The least sureness that a yes/no answer reports; 0 is off",
-    },
-    ProfileSetting {
-        key: "max_images",
+    }
+
+    /// The most images in a request; 0 is text only.
+    max_images: usize {
+        default: 4,
+        bounds: AtMost(MAX_IMAGES),
+        value_name: "COUNT",
         variable: Some("MAX_IMAGES"),
-        value_name: "COUNT",
-        help: "The most images in a request; 0 is text only",
-    },
-    ProfileSetting {
-        key: "image_tokens",
-        variable: None,
+    }
+
+    /// The most tokens for one image; 0 is the model's own.
+    image_tokens: usize {
+        default: 0,
+        bounds: AtMost(MAX_IMAGE_TOKENS),
         value_name: "TOKENS",
-        help: "The most tokens for one image; 0 is the model's own",
-    },
-    ProfileSetting {
-        key: "max_pixels",
         variable: None,
+    }
+
+    /// The limit on one image, as an area instead of a number of tokens.
+    max_pixels: usize {
+        default: 0,
+        bounds: AtMost(MAX_IMAGE_PIXELS),
         value_name: "PIXELS",
-        help: "The same as an area",
-    },
-    ProfileSetting {
-        key: "image_temperature",
-        variable: Some("SHIM_IMAGE_TEMPERATURE"),
+        variable: None,
+    }
+
+    /// The temperature of every question in a request with an image.
+    image_temperature: Option<f64> {
+        default: None,
         value_name: "T",
-        help: "For every question of a request with an image",
-    },
-    ProfileSetting {
-        key: "image_orders",
-        variable: Some("SHIM_IMAGE_ORDERS"),
+        variable: Some("SHIM_IMAGE_TEMPERATURE"),
+    }
+
+    /// The same as the orders setting, for requests with an image.
+    image_orders: Option<Orders> {
+        default: None,
         value_name: "COUNT",
-        help: "As --orders, for requests with an image",
-    },
-    ProfileSetting {
-        key: "image_reread_tokens",
-        variable: Some("SHIM_IMAGE_REREAD_BUDGET"),
+        variable: Some("SHIM_IMAGE_ORDERS"),
+    }
+
+    /// Read an unsure choice or score again with images this large; 0 is off.
+    image_reread_tokens: usize {
+        default: 0,
+        bounds: AtMost(MAX_IMAGE_TOKENS),
         value_name: "TOKENS",
-        help: "Read an unsure choice or score again with images this large; 0 is off",
-    },
-    ProfileSetting {
-        key: "image_reread_below",
-        variable: Some("SHIM_IMAGE_REREAD_BELOW"),
+        variable: Some("SHIM_IMAGE_REREAD_BUDGET"),
+    }
+
+    /// An answer about an image is unsure if its top probability is under this.
+    image_reread_below: f64 {
+        default: 0.8,
+        bounds: Probability,
         value_name: "P",
-        help: "Unsure: the top probability is under this",
-    },
-    ProfileSetting {
-        key: "boxes",
-        variable: Some("LIGHTNING_BOX_ENABLED"),
+        variable: Some("SHIM_IMAGE_REREAD_BELOW"),
+    }
+
+    /// Whether box questions are answered.
+    boxes: Option<OnOff> {
+        default: None,
         value_name: "on|off",
-        help: "Whether box questions are answered",
-    },
-];
+        variable: Some("LIGHTNING_BOX_ENABLED"),
+    }
+}

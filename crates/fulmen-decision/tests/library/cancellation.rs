@@ -15,8 +15,9 @@ const QUESTION_COUNT: usize = 8;
 
 /// Renders a request with `QUESTION_COUNT` yes/no questions.
 fn render(is_wanted: &dyn Fn() -> bool) -> Result<Inquiry, RequestError> {
-    let contract = Contract::open(Contract::LIGHTNING_4B).unwrap();
+    let mut contract = Contract::open(Contract::LIGHTNING_4B).unwrap();
     let tokenizer = Tokenizer::from_json(&read_fixture("qwen3_5/tokenizer.json")).unwrap();
+    contract.keep_single_token_labels(&tokenizer);
     let prompter = Prompter::new(contract, tokenizer, 4096).unwrap();
     let policy = ServingPolicy {
         model_name: "tiny".into(),

@@ -9,8 +9,8 @@ mod store;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
-use fulmen_engine::{ModelSource, is_in_hub_cache};
 use fulmen_formats::{FormatError, IoContext, Manifest, StagedFile, text};
+use fulmen_loader::{ModelSource, is_in_hub_cache};
 use serde::Serialize;
 
 use crate::error::ExportError;

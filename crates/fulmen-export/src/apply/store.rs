@@ -4,10 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
-use fulmen_engine::{Package, gguf_keys};
 use fulmen_formats::gguf::KeyEditor;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText};
+use fulmen_loader::{ModelFiles, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
@@ -140,12 +140,12 @@ impl CalibrationStore {
 
 /// The content of a `decision.json` for a model folder that has none.
 fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
-    let package = Package::open_path(model).map_err(|error| {
+    let model_files = ModelFiles::open_path(model).map_err(|error| {
         let reason = format!(
             "it has no decision.json, and making one needs the whole model ({error}); or write \
              --out, and pass that as --calibration"
         );
         FormatError::invalid(model, reason)
     })?;
-    Ok(package.decision)
+    Ok(model_files.decision)
 }

@@ -16,10 +16,12 @@ use std::sync::Arc;
 use fulmen_calibrate::{CalibratedReads, mean_change};
 use fulmen_data::{Dataset, DatasetSample, Read};
 use fulmen_decision::{AttentionMode, Prompt};
-use fulmen_engine::{EngineError, ImageEncoder, Package, Progress};
+use fulmen_engine::{
+    Engine, EngineError, ImageEncoder, Placement, load_converted_text_model, load_image_encoder,
+};
 use fulmen_formats::manifest::{GroupChoice, QuantizationCandidate, QuantizationSearch};
 use fulmen_formats::{Encoding, ImportanceMatrix};
-use fulmen_kernels::Ops;
+use fulmen_loader::{LoadError, ModelFiles, Progress};
 use fulmen_models::{Assignment, GgufMix, Precision};
 
 use crate::error::ExportError;
@@ -48,9 +50,9 @@ pub struct TypeSearchResult {
 
 /// Measures how much quantizing some matrices changes a model's answers on one dataset.
 struct QuantizationEvaluator<'a> {
-    package: &'a Package,
+    model_files: &'a ModelFiles,
     importance: Option<&'a ImportanceMatrix>,
-    ops: &'a Ops,
+    placement: &'a Placement,
     encoder: Arc<ImageEncoder>,
     dataset: Dataset,
     prompts: Vec<Vec<Prompt>>,
@@ -60,18 +62,18 @@ struct QuantizationEvaluator<'a> {
 
 impl<'a> QuantizationEvaluator<'a> {
     fn new(
-        package: &'a Package,
+        model_files: &'a ModelFiles,
         importance: Option<&'a ImportanceMatrix>,
-        ops: &'a Ops,
+        placement: &'a Placement,
         dataset: Dataset,
     ) -> Result<Self, ExportError> {
-        let prompts = dataset.prompts(&package.prompter)?;
+        let prompts = dataset.prompts(&model_files.prompter)?;
         let progress = Progress::steps("reading the source", dataset.question_count());
         let mut evaluator = Self {
-            package,
+            model_files,
             importance,
-            ops,
-            encoder: package.image_encoder(ops),
+            placement,
+            encoder: load_image_encoder(model_files, placement.first_replica()),
             dataset,
             prompts,
             reference_reads: Vec::new(),
@@ -82,11 +84,16 @@ impl<'a> QuantizationEvaluator<'a> {
 
     /// The label logits of the model when the matrices of `assignment` are quantized.
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
-        let quantized = self.package.convert(assignment, self.importance, || ())?;
-        let model = self.package.load_with(self.ops, &quantized);
+        let quantized = self
+            .model_files
+            .convert(assignment, self.importance, || ())?;
+        let model =
+            load_converted_text_model(self.model_files, &quantized, self.placement.first_replica());
         // A GPU now has its own copy, so the one in host memory can be freed.
         drop(quantized);
-        let engine = self.package.engine_of(model, Arc::clone(&self.encoder));
+        let system_prefix = self.model_files.prompter.system_prefix().to_vec();
+        let engine = Engine::new(model, Arc::clone(&self.encoder), system_prefix)
+            .with_pass_tokens(self.placement.pass_tokens);
         engine.read_rows(
             &self.dataset.rows,
             &self.prompts,
@@ -98,7 +105,7 @@ impl<'a> QuantizationEvaluator<'a> {
     /// For each trial, the mean change in probability when its matrices are quantized.
     fn mean_changes(&self, task: &str, trials: &[Assignment]) -> Result<Vec<f64>, EngineError> {
         let progress = Progress::steps(task, trials.len() * self.dataset.question_count());
-        let calibration = self.package.calibration();
+        let calibration = self.model_files.calibration();
         let reference = CalibratedReads {
             reads: &self.reference_reads,
             calibration: &calibration,
@@ -122,15 +129,15 @@ struct GroupSensitivity<'a> {
 }
 
 impl<'a> GroupSensitivity<'a> {
-    fn new(package: &Package, group: &'a MatrixGroup) -> Result<Self, EngineError> {
+    fn new(model_files: &ModelFiles, group: &'a MatrixGroup) -> Result<Self, EngineError> {
         let mut squared_errors = Vec::new();
         for &encoding in &group.types {
             let mut squared_error = 0.0;
             for (name, storage) in group.assign(encoding) {
-                let recode = package.recode(&name, storage, None);
+                let recode = model_files.recode(&name, storage, None);
                 squared_error += recode
                     .squared_error(SAMPLED_ROWS)
-                    .map_err(EngineError::weights)?;
+                    .map_err(LoadError::Conversion)?;
             }
             squared_errors.push(squared_error);
         }
@@ -190,7 +197,7 @@ pub fn search(
     plan: &ExportPlan,
     budget: &SizeBudget,
     importance: Option<&ImportanceMatrix>,
-    ops: &Ops,
+    placement: &Placement,
 ) -> Result<TypeSearchResult, ExportError> {
     let sizes = plan.gguf_sizes()?;
     let budget_bytes = sizes.budget_bytes(budget)?;
@@ -207,7 +214,8 @@ pub fn search(
     };
     let comparison_data = comparison_pool.sample(COMPARISON_QUESTIONS).selected;
 
-    let evaluator = QuantizationEvaluator::new(plan.package, importance, ops, search_data)?;
+    let evaluator =
+        QuantizationEvaluator::new(plan.model_files, importance, placement, search_data)?;
     let (searched, groups) =
         choose_types(evaluator, &sizes.groups, budget_bytes - sizes.fixed_bytes)?;
 
@@ -218,7 +226,8 @@ pub fn search(
         names.push(Precision::Gguf(mix).to_string());
         assignments.push(sizes.assign(mix));
     }
-    let evaluator = QuantizationEvaluator::new(plan.package, importance, ops, comparison_data)?;
+    let evaluator =
+        QuantizationEvaluator::new(plan.model_files, importance, placement, comparison_data)?;
     let changes = evaluator.mean_changes("comparing the mixes", &assignments)?;
 
     let mut ranking: Vec<usize> = (0..assignments.len()).collect();
@@ -255,7 +264,7 @@ fn choose_types(
     let mut sensitivities = Vec::new();
     let mut selected = Vec::new();
     for (group_index, group) in groups.iter().enumerate() {
-        sensitivities.push(GroupSensitivity::new(evaluator.package, group)?);
+        sensitivities.push(GroupSensitivity::new(evaluator.model_files, group)?);
         for encoding in group.types_around(bytes_per_weight) {
             selected.push(GroupType {
                 group_index,

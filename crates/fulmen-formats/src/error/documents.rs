@@ -8,12 +8,8 @@ use crate::suggest::with_suggestion;
 pub enum DocumentError {
     #[error("the file is over the limit of {} MiB", limit_bytes >> 20)]
     TooLarge { limit_bytes: u64 },
-    #[error("the file is gzipped; unpack it first")]
-    Gzipped,
-    #[error("line {line} is not UTF-8 text; save the file as UTF-8")]
-    InvalidUtf8 { line: usize },
-    #[error("the text is broken UTF-16; save it as UTF-8")]
-    InvalidUtf16,
+    #[error("line {line} is not {encoding} text; save the file as UTF-8")]
+    InvalidText { line: usize, encoding: &'static str },
     /// Only a UTF-8 file can be edited in place.
     #[error("it is UTF-16; save it as UTF-8")]
     Utf16NotEditable,
@@ -48,6 +44,6 @@ pub enum ManifestError {
     FilesOutsideArtifact { artifact: String },
     #[error("{artifact} has over {limit} self-checks; export the release again")]
     TooManySelfChecks { artifact: String, limit: usize },
-    #[error("it is not part of a release, and would be lost; move it, or choose another --out")]
+    #[error("it is not part of a release, and would be lost; move it")]
     ForeignFile,
 }

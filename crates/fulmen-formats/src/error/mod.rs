@@ -4,6 +4,7 @@
 mod documents;
 mod weights;
 
+use std::error::Error;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -21,8 +22,12 @@ pub enum FormatError {
         cause: io::Error,
     },
     /// The content is wrong, for a reason that another crate gives.
-    #[error("{}: {reason}", path.display())]
-    Invalid { path: PathBuf, reason: String },
+    #[error("{}: {cause}", path.display())]
+    Invalid {
+        path: PathBuf,
+        #[source]
+        cause: Box<dyn Error + Send + Sync>,
+    },
     #[error("{}: {cause}", path.display())]
     Gguf {
         path: PathBuf,
@@ -34,7 +39,7 @@ pub enum FormatError {
         cause: Box<SafetensorsFileError>,
     },
     #[error(
-        "{}: not an importance matrix: {cause}; make one with --data or llama-imatrix",
+        "{}: not an importance matrix: {cause}; make one with llama-imatrix",
         path.display()
     )]
     Importance {
@@ -75,16 +80,17 @@ pub enum FormatError {
         found: u64,
         known: u64,
     },
-    #[error("{} already holds files; choose another folder, or pass --overwrite", path.display())]
+    #[error("{} already holds files; choose another folder", path.display())]
     Occupied { path: PathBuf },
 }
 
 impl FormatError {
-    /// The content of `path` is wrong, for the given reason.
-    pub fn invalid(path: &Path, reason: impl ToString) -> Self {
+    /// The content of `path` is wrong. `cause` keeps its type, and is this error's
+    /// [`source`](Error::source).
+    pub fn invalid(path: &Path, cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Invalid {
             path: path.into(),
-            reason: reason.to_string(),
+            cause: cause.into(),
         }
     }
 

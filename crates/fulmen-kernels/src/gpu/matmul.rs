@@ -175,8 +175,8 @@ fn try_cublaslt(left: &GpuBuffer, right: &GpuBuffer, output: &GpuBuffer) -> bool
     let outcome = super::kernel_times::time(output.client(), name, launch);
     if let Err(MatmulError::Library(error)) = &outcome {
         NOTICE.call_once(|| {
-            eprintln!(
-                "notice: {} was declined ({:?}); such products use a much slower kernel",
+            tracing::warn!(
+                "{} was declined ({:?}); such products use a much slower kernel",
                 name(),
                 error.0
             );

@@ -13,7 +13,7 @@ use super::names::{MULTIMODAL_TEXT_PREFIX, TEXT_ONLY_PREFIX, is_unused_by_text_m
 use super::origin::CheckpointOrigin;
 use super::shard::Shard;
 use super::weights::Checkpoint;
-use crate::error::ModelError;
+use crate::error::{ModelError, WeightFilesError};
 use crate::tensor_spec::HEAD;
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -103,8 +103,8 @@ fn open_shards(folder: &Path) -> Result<(Vec<Shard>, IndexMap<String, StoredTens
         let mut tensors = IndexMap::new();
         for (name, tensor) in safetensors::open(&folder.join(&file_name))? {
             if all_tensors.insert(name.clone(), tensor.clone()).is_some() {
-                let reason = format!("tensor {name} is in two of the files");
-                return Err(FormatError::invalid(folder, reason));
+                let cause = WeightFilesError::TensorInTwoShards { name };
+                return Err(FormatError::invalid(folder, cause));
             }
             tensors.insert(name, Matrix::from(tensor));
         }
@@ -120,19 +120,19 @@ fn shard_names(folder: &Path) -> Result<BTreeSet<String>, FormatError> {
     }
     let index_path = folder.join(INDEX_FILE);
     if !index_path.exists() {
-        let reason = format!(
-            "there is no {SINGLE_FILE} or {INDEX_FILE}; \
-             Fulmen reads safetensors and GGUF weights only"
-        );
-        return Err(FormatError::invalid(folder, reason));
+        let cause = WeightFilesError::NoWeights {
+            single_file: SINGLE_FILE,
+            index_file: INDEX_FILE,
+        };
+        return Err(FormatError::invalid(folder, cause));
     }
     let index: Index = text::read_json(&index_path)?;
     let names: BTreeSet<String> = index.weight_map.into_values().collect();
     for name in &names {
         // A name with a directory in it could point outside the folder.
         if Path::new(name).file_name() != Some(name.as_ref()) {
-            let reason = format!("{name:?} is not a file beside the index");
-            return Err(FormatError::invalid(&index_path, reason));
+            let cause = WeightFilesError::ShardOutsideFolder { name: name.clone() };
+            return Err(FormatError::invalid(&index_path, cause));
         }
     }
     Ok(names)

@@ -10,7 +10,7 @@ use super::matching::match_plan;
 use super::origin::CheckpointOrigin;
 use super::weights::Checkpoint;
 use crate::config::ModelConfig;
-use crate::error::ModelError;
+use crate::error::{ModelError, WeightFilesError};
 use crate::family::FusedTensor;
 use crate::gguf_keys::ROPE_DIVISORS;
 use crate::tensor_spec::{TensorSpec, gguf_block_index};
@@ -22,9 +22,7 @@ impl Checkpoint {
         if let Ok(Some(parts)) = gguf.metadata.optional::<usize>("split.count")
             && parts > 1
         {
-            let reason = "this is one part of a split file; join the parts with \
-                          `llama-gguf-split --merge`";
-            return Err(FormatError::invalid(path, reason).into());
+            return Err(FormatError::invalid(path, WeightFilesError::SplitGguf).into());
         }
         let config =
             ModelConfig::from_gguf(&gguf).map_err(|error| FormatError::invalid(path, error))?;

@@ -4,7 +4,8 @@
 //! default, the model, a named profile, the environment, or a flag.
 
 use fulmen_decision::{AttentionMode, Calibration, Orders, SettingSource, Temperatures};
-use fulmen_engine::{Decider, Package};
+use fulmen_engine::Decider;
+use fulmen_loader::ModelFiles;
 use serde_json::{Map, Value, json};
 
 use crate::app::AppState;
@@ -12,11 +13,11 @@ use crate::models::{ServedModel, ServedModels};
 
 /// Describes the default model at the top level, followed by the adapters and the queue.
 pub fn describe_server(app: &AppState, models: &ServedModels) -> Value {
-    let mut body = describe_model(models.default_model());
+    let mut body = describe_model(app, models.default_model());
     body["adapters"] = models
         .adapters()
         .iter()
-        .map(|adapter| describe_model(adapter))
+        .map(|adapter| describe_model(app, adapter))
         .collect();
     body["queue"] = json!({
         "depth": app.queue.depth(),
@@ -28,14 +29,14 @@ pub fn describe_server(app: &AppState, models: &ServedModels) -> Value {
 }
 
 /// Describes one model with Fulmen's own fields, followed by those of H2O's servers.
-fn describe_model(model: &ServedModel) -> Value {
+fn describe_model(app: &AppState, model: &ServedModel) -> Value {
     let decider = &model.decider;
-    let package = &decider.package;
-    let contract = &package.decision.contract;
+    let model_files = &decider.files;
+    let contract = &model_files.decision.contract;
     // Taken once, so that a concurrent reload cannot mix two calibrations in one report.
     let calibration = decider.calibration();
     let settings = EffectiveSettings {
-        package,
+        model_files,
         calibration: calibration.as_deref(),
     };
     let mut temperatures_by_mode = Map::new();
@@ -43,35 +44,44 @@ fn describe_model(model: &ServedModel) -> Value {
         temperatures_by_mode.insert(mode.to_string(), json!(settings.temperatures(mode)));
     }
 
+    let notices: Vec<String> = decider
+        .notices(calibration.as_deref())
+        .iter()
+        .map(|notice| (app.options.describe_error)(notice))
+        .collect();
+
     let mut description = json!({
         "ok": true,
         "model": model.name(),
         "version": env!("CARGO_PKG_VERSION"),
-        "architecture": package.checkpoint.config().architecture.to_string(),
-        "weights": package.precision().map(|precision| precision.to_string()),
-        "made_from": package.decision.made_from,
+        "architecture": model_files.checkpoint.config().architecture.to_string(),
+        "weights": decider.precision.map(|precision| precision.to_string()),
+        "made_from": model_files.decision.made_from,
         "contract": {
             "name": contract.name,
             "confirmed": contract.confirmed,
             "sha256": contract.sha256(),
             "probability_floor": contract.probability_floor,
         },
-        "attention_mode": package.attention_mode(),
+        "attention_mode": model_files.serving.attention_mode,
         "modes": decider.modes(),
         "calibrated": calibration.is_some(),
         "temperatures": temperatures_by_mode,
-        "score_confidence": package.score_confidence,
+        "score_confidence": model_files.serving.score_confidence,
         "max_options": contract.labels.len(),
-        "context": package.prompter.context(),
+        "context": model_files.prompter.context(),
         "images": settings.describe_images(),
-        "boxes": package.finds_boxes(),
-        "profile": {"name": package.profile.name, "overrides": settings.describe_overrides()},
+        "boxes": model_files.finds_boxes(),
+        "profile": {
+            "name": model_files.serving.profile.name,
+            "overrides": settings.describe_overrides(),
+        },
         "settings": settings.describe_all(),
         "cache": describe_cache(decider),
         "kernels": decider.engines[0].ops().backend_name(),
         "replicas": decider.engines.len(),
         "self_checks_passed": model.self_checks_passed,
-        "notices": package.notices_for_answers(calibration.is_some()),
+        "notices": notices,
     });
     settings.add_h2o_fields(&mut description);
     description
@@ -91,7 +101,7 @@ fn describe_cache(decider: &Decider) -> Value {
 
 /// A model's profile together with its current calibration.
 struct EffectiveSettings<'a> {
-    package: &'a Package,
+    model_files: &'a ModelFiles,
     calibration: Option<&'a Calibration>,
 }
 
@@ -99,13 +109,18 @@ impl EffectiveSettings<'_> {
     /// Returns the calibration's temperatures for `mode`, with the profile's overrides applied.
     fn temperatures(&self, mode: AttentionMode) -> Temperatures {
         let calibration = self.calibration.cloned().unwrap_or_default();
-        let overrides = self.package.profile.values.calibration_overrides();
+        let overrides = self
+            .model_files
+            .serving
+            .profile
+            .values
+            .calibration_overrides();
         overrides.apply(calibration.for_mode(mode).clone())
     }
 
     /// Returns the temperatures for the attention mode that requests get by default.
     fn default_mode_temperatures(&self) -> Temperatures {
-        self.temperatures(self.package.attention_mode())
+        self.temperatures(self.model_files.serving.attention_mode)
     }
 
     /// Returns where a calibration value comes from: the source with the highest precedence among
@@ -116,7 +131,7 @@ impl EffectiveSettings<'_> {
         } else {
             SettingSource::Default
         };
-        for (key, source) in &self.package.profile.sources {
+        for (key, source) in &self.model_files.serving.profile.sources {
             if key.starts_with(key_prefix) {
                 highest = highest.max(*source);
             }
@@ -126,14 +141,14 @@ impl EffectiveSettings<'_> {
 
     /// Returns the profile as a JSON object, with the context length that is in effect.
     fn profile_values(&self) -> Value {
-        let mut values = json!(self.package.profile.values);
-        values["context"] = json!(self.package.prompter.context());
+        let mut values = json!(self.model_files.serving.profile.values);
+        values["context"] = json!(self.model_files.prompter.context());
         values
     }
 
     /// Lists every setting with its value and its source.
     fn describe_all(&self) -> Map<String, Value> {
-        let sources = &self.package.profile.sources;
+        let sources = &self.model_files.serving.profile.sources;
         let values = self.profile_values();
         let mut settings = Map::new();
         for (&key, source) in sources {
@@ -166,7 +181,7 @@ impl EffectiveSettings<'_> {
     fn describe_overrides(&self) -> Map<String, Value> {
         let values = self.profile_values();
         let mut overrides = Map::new();
-        for (&key, source) in &self.package.profile.sources {
+        for (&key, source) in &self.model_files.serving.profile.sources {
             if *source > SettingSource::Profile {
                 overrides.insert(key.into(), values[key].clone());
             }
@@ -176,14 +191,14 @@ impl EffectiveSettings<'_> {
 
     /// Describes how images are handled. Returns `None` if the model accepts no images.
     fn describe_images(&self) -> Option<Value> {
-        let sizing = self.package.prompter.sizing().ok()?;
+        let sizing = self.model_files.prompter.sizing().ok()?;
         let mmproj_name = self
-            .package
+            .model_files
             .vision
             .as_ref()
             .and_then(|tower| Some(tower.file.as_ref()?.file_name()?.to_string_lossy()));
         Some(json!({
-            "max_images": self.package.profile.values.max_images,
+            "max_images": self.model_files.serving.profile.values.max_images,
             "max_pixels": sizing.max_pixels,
             "tokens": sizing.tokens(),
             "temperature": self.default_mode_temperatures().image,
@@ -193,8 +208,8 @@ impl EffectiveSettings<'_> {
 
     /// Repeats some of the settings under the names that clients of H2O's servers look for.
     fn add_h2o_fields(&self, description: &mut Value) {
-        let profile = &self.package.profile.values;
-        let mode = self.package.attention_mode();
+        let profile = &self.model_files.serving.profile.values;
+        let mode = self.model_files.serving.attention_mode;
         // With a token limit on two-way attention, each request's length decides its mode.
         let has_two_way_limit = profile.two_way_window > 0 || profile.max_total_tokens > 0;
         let mode_name = if mode == AttentionMode::Bidirectional && has_two_way_limit {
@@ -207,7 +222,7 @@ impl EffectiveSettings<'_> {
         } else {
             json!(profile.orders)
         };
-        let context = self.package.prompter.context();
+        let context = self.model_files.prompter.context();
 
         description["temperature_by_type"] = json!(self.default_mode_temperatures().by_type());
         description["temperature_source"] = json!(self.calibration_source("temperature"));

@@ -39,18 +39,18 @@ pub async fn models(State(app): State<Arc<AppState>>) -> Result<Json<Value>, Api
 
 /// Returns when the model's weights last changed, in seconds since the Unix epoch.
 fn modified_timestamp(model: &ServedModel) -> u64 {
-    let modified = model.decider.package.modified;
+    let modified = model.decider.files.modified;
     modified
         .duration_since(UNIX_EPOCH)
         .map_or(0, |since_epoch| since_epoch.as_secs())
 }
 
 fn typesafe_entry(model: &ServedModel) -> Value {
-    let package = &model.decider.package;
+    let model_files = &model.decider.files;
     let description = format!(
         "A {} decision model, asked by contract {}",
-        package.checkpoint.config().architecture,
-        package.decision.contract.name
+        model_files.checkpoint.config().architecture,
+        model_files.decision.contract.name
     );
     let release_date = chrono::DateTime::from_timestamp(modified_timestamp(model) as i64, 0)
         .unwrap_or_default()
@@ -63,7 +63,7 @@ fn openai_entry(model: &ServedModel) -> Value {
     let name = model.name();
     let owner = name.split_once('/').map_or("fulmen", |(owner, _)| owner);
     let mut input_modalities = vec!["text"];
-    if model.decider.package.vision.is_some() {
+    if model.decider.files.vision.is_some() {
         input_modalities.push("image");
     }
     json!({
@@ -144,7 +144,8 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
 )]
 pub async fn reload(State(app): State<Arc<AppState>>) -> Result<Json<Value>, ApiError> {
     let blocking_app = app.clone();
-    tokio::task::spawn_blocking(move || blocking_app.models()?.reload_calibrations())
+    let describe_error = app.options.describe_error;
+    tokio::task::spawn_blocking(move || blocking_app.models()?.reload_calibrations(describe_error))
         .await
         .map_err(|_| ApiError::Crashed)??;
     let calibrations = app

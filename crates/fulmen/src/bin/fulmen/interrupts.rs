@@ -52,7 +52,7 @@ pub fn exit_if_interrupted() {
     }
     let _exit_guard = lock_exit();
     fulmen_formats::abandon_staging();
-    fulmen_engine::log("interrupted");
+    tracing::info!("interrupted");
     // The first process of a container cannot be ended by a signal that it raises itself.
     if std::process::id() > INIT_PROCESS_ID {
         _ = emulate_default_handler(signal);

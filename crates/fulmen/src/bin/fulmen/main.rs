@@ -2,7 +2,9 @@
 
 mod applied_temperatures;
 mod commands;
+mod hints;
 mod interrupts;
+mod logging;
 mod model_args;
 mod model_config;
 mod output;
@@ -146,12 +148,14 @@ fn main() -> ExitCode {
     /// The exit code that a shell reports after Ctrl-C.
     const INTERRUPTED_EXIT_CODE: u8 = 130;
 
+    logging::install();
     let outcome = execute(Cli::parse());
     interrupts::block_if_exiting();
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    fulmen_engine::log(format_args!("error: {error:#}"));
+    let message = hints::describe(&*error);
+    tracing::error!("{message}");
     match error.downcast_ref() {
         Some(TrainError::Interrupted { .. }) => INTERRUPTED_EXIT_CODE.into(),
         _ => ExitCode::FAILURE,

@@ -6,13 +6,14 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
-use fulmen_engine::{Devices, ModelOverrides, Package};
+use fulmen_engine::Devices;
 use fulmen_kernels::DeviceName;
+use fulmen_loader::{ConvertedWeights, ModelFiles, ModelOverrides};
 use fulmen_models::Precision;
 
-use crate::output::{notice, notices};
+use crate::output::{describe_with_flags, model_notices, notice};
 use crate::profile_args::{ProfileArgs, set_from_flag};
 
 /// The help text of every argument that names a model.
@@ -44,24 +45,31 @@ pub struct OverrideArgs {
 
 impl OverrideArgs {
     /// Opens the model's files with these overrides and the model's own profile.
-    pub fn open(&self, model: &str) -> Result<Package> {
+    pub fn open(&self, model: &str) -> Result<ModelFiles> {
         self.open_with_profile(model, ProfileChoice::default())
     }
 
     /// Opens the model's files with these overrides and the given profile settings.
-    pub fn open_with_profile(&self, model: &str, mut profile: ProfileChoice) -> Result<Package> {
+    pub fn open_with_profile(&self, model: &str, profile: ProfileChoice) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(model, &self.to_overrides(profile)?)?)
+    }
+
+    /// These flags and the given profile settings, in the form that the loader takes.
+    fn to_overrides(&self, mut profile: ProfileChoice) -> Result<ModelOverrides> {
         if let Some(context) = self.context {
             set_from_flag(&mut profile, "context", context)?;
         }
-        let overrides = ModelOverrides {
+        Ok(ModelOverrides {
             base: self.base.clone(),
             contract: self.contract.clone(),
             calibration: self.calibration.clone(),
             profile,
             mmproj: self.mmproj.clone(),
             text_only: self.text_only,
-        };
-        Ok(Package::open(model, &overrides)?)
+            score_confidence: None,
+            served_name: None,
+            describe_no_tower: Some(describe_with_flags),
+        })
     }
 }
 
@@ -91,9 +99,10 @@ pub fn parse_byte_size(text: &str) -> Result<u64> {
 impl DeviceArgs {
     /// Opens the devices, and prints a notice if a CUDA build has to fall back to the CPU.
     pub fn open(&self) -> Result<Devices> {
-        let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
-        if let Some(fallback_reason) = &devices.notice {
-            notice(fallback_reason);
+        let devices = Devices::open(&self.device, self.device_memory, self.spread)
+            .map_err(|error| anyhow!(describe_with_flags(&error)))?;
+        if let Some(cpu_fallback) = &devices.notice {
+            notice(describe_with_flags(cpu_fallback));
         }
         Ok(devices)
     }
@@ -109,11 +118,11 @@ pub struct WeightsArg {
 
 impl WeightsArg {
     /// Converts the weights in memory, if the flag was given.
-    pub fn quantize(&self, mut package: Package) -> Result<Package> {
-        if let Some(precision) = self.weights {
-            package.use_precision(precision)?;
+    pub fn quantize(&self, model_files: &ModelFiles) -> Result<Option<ConvertedWeights>> {
+        match self.weights {
+            Some(precision) => Ok(Some(model_files.convert_to(precision)?)),
+            None => Ok(None),
         }
-        Ok(package)
     }
 }
 
@@ -139,26 +148,23 @@ pub struct InferenceArgs {
 impl InferenceArgs {
     /// Opens the model's files, and prints the notices about the model. It does not apply
     /// `--weights`, which is slow, so that a server can listen in the meantime.
-    pub fn open(&self) -> Result<Package> {
+    pub fn open(&self) -> Result<ModelFiles> {
         let profile = self.profile.resolve()?;
-        let mut package = self.overrides.open_with_profile(&self.model, profile)?;
-        if let Some(formula) = self.score_confidence {
-            package.score_confidence = formula;
+        let overrides = ModelOverrides {
+            score_confidence: self.score_confidence,
+            ..self.overrides.to_overrides(profile)?
+        };
+        let model_files = ModelFiles::open(&self.model, &overrides)?;
+        model_notices(&model_files.answering_notices());
+        Ok(model_files)
+    }
+
+    /// Converts the weights as `--weights` asks, and prints the notices about the conversion.
+    pub fn quantize(&self, model_files: &ModelFiles) -> Result<Option<ConvertedWeights>> {
+        let converted = self.weights.quantize(model_files)?;
+        if let Some(weights) = &converted {
+            model_notices(&weights.notices);
         }
-        notices(package.answering_notices());
-        Ok(package)
-    }
-
-    /// Applies `--weights`, and prints any notices that the conversion adds.
-    pub fn quantize(&self, package: Package) -> Result<Package> {
-        let already_printed = package.notices.len();
-        let package = self.weights.quantize(package)?;
-        notices(&package.notices[already_printed..]);
-        Ok(package)
-    }
-
-    /// Opens the model's files, and applies `--weights`.
-    pub fn open_and_quantize(&self) -> Result<Package> {
-        self.quantize(self.open()?)
+        Ok(converted)
     }
 }

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_engine::{FetchScope, ModelSource};
+use fulmen_loader::{FetchScope, ModelSource};
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
 
 use crate::model_args::OverrideArgs;

@@ -1,13 +1,17 @@
 //! Prints a command's result to standard output, and its notices to standard error.
 
+use std::error::Error;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
+use fulmen_loader::ModelNotice;
 use serde::Serialize;
 use serde_json::Value;
+
+use crate::hints;
 
 /// Whether a command prints its result as JSON for programs, or as text for people.
 #[derive(Clone, Copy)]
@@ -63,13 +67,25 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// Tells the user about something that does not stop the command.
 pub fn notice(text: impl Display) {
-    fulmen_engine::log(format_args!("notice: {text}"));
+    tracing::warn!("{text}");
 }
 
 /// Prints each of `texts` as a notice.
 pub fn notices(texts: impl IntoIterator<Item = impl Display>) {
     for text in texts {
         notice(text);
+    }
+}
+
+/// The command line's text for an error or a notice about a model or its devices.
+pub fn describe_with_flags(error: &(dyn Error + 'static)) -> String {
+    hints::model::in_terms_of_flags(error).unwrap_or_else(|| hints::describe(error))
+}
+
+/// Prints each of a model's notices, with the flags that concern it.
+pub fn model_notices(typed_notices: &[ModelNotice]) {
+    for model_notice in typed_notices {
+        notice(describe_with_flags(model_notice));
     }
 }
 

@@ -34,9 +34,11 @@ fn settings_with_flags() -> impl Iterator<Item = &'static ProfileSetting> {
 }
 
 fn flag_for(setting: &'static ProfileSetting) -> Arg {
+    // Clap's own help lines have no final period.
+    let summary = setting.help.trim_end_matches('.');
     let help = match setting.variable {
-        Some(variable) => format!("{} [env: {variable}]", setting.help),
-        None => setting.help.to_owned(),
+        Some(variable) => format!("{summary} [env: {variable}]"),
+        None => summary.to_owned(),
     };
     // Clap needs a name that lives as long as the program.
     let long_name: &'static str = setting.key.replace('_', "-").leak();
@@ -160,4 +162,43 @@ pub struct AttentionModeFlagError;
 /// Parses a flag's value: `one-way` is causal attention, and `two-way` is bidirectional attention.
 pub fn parse_attention_mode(name: &str) -> Result<AttentionMode, AttentionModeFlagError> {
     AttentionMode::from_name(name).ok_or(AttentionModeFlagError)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+    use fulmen_decision::ProfileKeys;
+
+    use super::*;
+
+    fn command() -> Command {
+        ProfileArgs::augment_args(Command::new("serve"))
+    }
+
+    #[test]
+    fn every_setting_but_the_context_has_a_flag_with_help() {
+        let command = command();
+        for setting in SETTINGS.iter().filter(|setting| setting.key != "context") {
+            let long_name = setting.key.replace('_', "-");
+            let flag = command
+                .get_arguments()
+                .find(|flag| flag.get_long() == Some(long_name.as_str()))
+                .unwrap();
+            let help = flag.get_help().unwrap().to_string();
+            assert!(help.starts_with(char::is_alphabetic), "{long_name}: {help}");
+        }
+    }
+
+    #[test]
+    fn a_flag_wins_over_the_models_own_value() {
+        let matches = command()
+            .try_get_matches_from(["serve", "--max-images", "2"])
+            .unwrap();
+        let flags = ProfileArgs::from_arg_matches(&matches).unwrap();
+        let mut model_keys = ProfileKeys::new();
+        model_keys.insert("max_images".to_owned(), 1.into());
+
+        let profile = flags.resolve().unwrap().resolve(&model_keys).unwrap();
+        assert_eq!(profile.values.max_images, 2);
+    }
 }

@@ -11,11 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
 use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions, TrainedOn};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
-use fulmen_engine::Progress;
+use fulmen_loader::Progress;
 
 use crate::applied_temperatures;
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
-use crate::output::{notice, notices};
+use crate::output::{model_notices, notice};
 use crate::profile_args::{parse_attention_mode, set_from_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
 
@@ -253,11 +253,16 @@ impl ReadsArgs {
             .model
             .as_ref()
             .context("pass --reads, --model or --endpoint")?;
-        let package = self.overrides.open_with_profile(model, profile)?;
-        let package = self.weights.quantize(package)?;
-        notices(package.reading_notices());
-        let dataset = self.row_args.filter_for_model(dataset, &package)?;
-        Ok(devices.load(package)?.read_resuming(&dataset, out)?)
+        let model_files = self.overrides.open_with_profile(model, profile)?;
+        let converted = self.weights.quantize(&model_files)?;
+        model_notices(&model_files.notices);
+        if let Some(weights) = &converted {
+            model_notices(&weights.notices);
+        }
+        model_notices(model_files.serving.attention_notice().as_slice());
+        let dataset = self.row_args.filter_for_model(dataset, &model_files)?;
+        let decider = devices.load(model_files, converted)?;
+        Ok(decider.read_resuming(&dataset, out)?)
     }
 
     fn applied_temperatures(&self) -> Result<Option<Calibration>> {

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fulmen_data::{Dataset, RowOptions};
 use fulmen_decision::{Request, RequestError};
-use fulmen_engine::{Package, log};
+use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingData;
 
+use crate::hints::data::describe_notice;
 use crate::output::notices;
 use crate::recipe::DataFiles;
 
@@ -52,8 +53,8 @@ impl RowArgs {
     /// Loads a file of labelled rows, and prints a summary of the rows and of what was skipped.
     pub fn open(&self, path: &Path) -> Result<Dataset> {
         let mut dataset = Dataset::open(path, &self.options())?;
-        log(dataset.summary());
-        notices(dataset.notices.drain(..));
+        tracing::info!("{}", dataset.summary());
+        print_notices(&mut dataset);
         Ok(dataset)
     }
 
@@ -64,18 +65,18 @@ impl RowArgs {
 
     /// With `--skip-bad`, drops the rows that the model cannot take whole, such as those that
     /// exceed its context. Without that flag, returns the dataset unchanged.
-    pub fn filter_for_model(&self, dataset: Dataset, package: &Package) -> Result<Dataset> {
-        self.drop_unrenderable(dataset, |request| package.prompter.prompts(request))
+    pub fn filter_for_model(&self, dataset: Dataset, model_files: &ModelFiles) -> Result<Dataset> {
+        self.drop_unrenderable(dataset, |request| model_files.prompter.prompts(request))
     }
 
     /// Like [`filter_for_model`](Self::filter_for_model), for a dataset that may be absent.
     pub fn filter_optional_for_model(
         &self,
         dataset: Option<Dataset>,
-        package: &Package,
+        model_files: &ModelFiles,
     ) -> Result<Option<Dataset>> {
         dataset
-            .map(|dataset| self.filter_for_model(dataset, package))
+            .map(|dataset| self.filter_for_model(dataset, model_files))
             .transpose()
     }
 
@@ -84,19 +85,19 @@ impl RowArgs {
     pub fn filter_for_training(
         &self,
         datasets: TrainingData,
-        package: &Package,
+        model_files: &ModelFiles,
     ) -> Result<TrainingData> {
         let filter_allowing_cuts = |dataset| {
             self.drop_unrenderable(dataset, |request| {
-                package
+                model_files
                     .prompter
-                    .served_prompts(request, &package.profile.values)
+                    .served_prompts(request, &model_files.serving.profile.values)
             })
         };
         Ok(TrainingData {
             train: filter_allowing_cuts(datasets.train)?,
             replay: datasets.replay.map(filter_allowing_cuts).transpose()?,
-            validation: self.filter_optional_for_model(datasets.validation, package)?,
+            validation: self.filter_optional_for_model(datasets.validation, model_files)?,
         })
     }
 
@@ -108,8 +109,14 @@ impl RowArgs {
     ) -> Result<Dataset> {
         if self.skip_bad {
             dataset = dataset.skip_unrenderable(render_prompts)?;
-            notices(dataset.notices.drain(..));
+            print_notices(&mut dataset);
         }
         Ok(dataset)
     }
+}
+
+/// Prints the dataset's notices and removes them, so that none is printed twice.
+fn print_notices(dataset: &mut Dataset) {
+    notices(dataset.notices.iter().map(describe_notice));
+    dataset.notices.clear();
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, FromArgMatches};
-use fulmen_engine::{Decider, Devices, Package, log};
+use fulmen_engine::{Decider, Devices};
+use fulmen_loader::{ConvertedWeights, ModelFiles};
 use fulmen_serve::{ModelLoadError, ServerOptions};
 
 use crate::interrupts;
-use crate::output::notice;
+use crate::output::{describe_with_flags, notice};
 use crate::profile_args::TIMEOUT_VARIABLE;
 
 const DEFAULT_TIMEOUT_SECONDS: &str = "600";
@@ -76,9 +77,11 @@ fn parse_timeout(text: &str) -> Result<Duration> {
 /// The models that one server answers with.
 pub struct BaseAndAdapters {
     /// The default model.
-    pub base: Package,
+    pub base: ModelFiles,
+    /// The weights of `base` in the precision that `--weights` asks for.
+    pub converted: Option<ConvertedWeights>,
     /// Further adapters on the weights of `base`.
-    pub adapters: Vec<Package>,
+    pub adapters: Vec<ModelFiles>,
 }
 
 impl ServerArgs {
@@ -92,6 +95,7 @@ impl ServerArgs {
             read_log: self.log_reads,
             self_check: !self.no_self_check,
             access_log: !self.quiet,
+            describe_error: describe_with_flags,
         }
     }
 
@@ -144,9 +148,7 @@ impl ServerArgs {
                 "the server has no authentication, and is open to other machines; pass --api-key",
             );
         }
-        log(format_args!(
-            "warming up; {address} answers 503 until that is done"
-        ));
+        tracing::info!("warming up; {address} answers 503 until that is done");
         let options = self.into_options();
         let cache_bytes = options.cache_bytes;
         let load = move || {
@@ -164,8 +166,15 @@ fn load_on_devices(
     devices: &Devices,
     cache_bytes: usize,
 ) -> Result<Vec<Decider>> {
-    let BaseAndAdapters { mut base, adapters } = models;
-    let adapter_bytes: usize = adapters.iter().map(Package::adapter_bytes).sum();
-    let replicas = devices.place(&mut base, (cache_bytes + adapter_bytes) as u64)?;
-    Ok(Decider::with_adapters(base, adapters, &replicas))
+    let BaseAndAdapters {
+        base,
+        converted,
+        adapters,
+    } = models;
+    let adapter_bytes: usize = adapters.iter().map(ModelFiles::adapter_bytes).sum();
+    let reserved_bytes = (cache_bytes + adapter_bytes) as u64;
+    let placement = devices.place(&base, converted.as_ref(), reserved_bytes)?;
+    Ok(Decider::with_adapters(
+        base, converted, adapters, &placement,
+    ))
 }

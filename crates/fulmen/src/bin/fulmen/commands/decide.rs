@@ -28,8 +28,9 @@ impl DecideCommand {
         };
         let request = Request::parse(&body)?;
         let devices = self.inference.device.open()?;
-        let package = self.inference.open_and_quantize()?;
-        let decider = devices.load(package)?;
+        let model_files = self.inference.open()?;
+        let converted = self.inference.quantize(&model_files)?;
+        let decider = devices.load(model_files, converted)?;
         print_json(&decider.decide(request)?)
     }
 }

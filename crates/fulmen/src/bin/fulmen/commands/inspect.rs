@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fulmen_decision::Temperatures;
-use fulmen_engine::Package;
 use fulmen_formats::text;
+use fulmen_loader::ModelFiles;
 use fulmen_models::Checkpoint;
 use serde_json::{Value, json};
 
 use crate::model_args::{MODEL_HELP, OverrideArgs};
-use crate::output::{OutputFormat, notices, table};
+use crate::output::{OutputFormat, describe_with_flags, notices, table};
 
 #[derive(clap::Args)]
 pub struct InspectCommand {
@@ -23,14 +23,18 @@ pub struct InspectCommand {
 
 impl InspectCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
-        let package = self.overrides.open(&self.model)?;
-        let totals = WeightTotals::count(&package.checkpoint);
-        let model_notices = package.answering_notices();
-        notices(&model_notices);
+        let model_files = self.overrides.open(&self.model)?;
+        let totals = WeightTotals::count(&model_files.checkpoint);
+        let notice_texts: Vec<String> = model_files
+            .answering_notices()
+            .iter()
+            .map(|notice| describe_with_flags(notice))
+            .collect();
+        notices(&notice_texts);
 
-        let mut result = describe_as_json(&package, &totals);
-        result["notices"] = json!(model_notices);
-        output.show(&result, describe_as_table(&package, &totals))
+        let mut result = describe_as_json(&model_files, &totals);
+        result["notices"] = json!(notice_texts);
+        output.show(&result, describe_as_table(&model_files, &totals))
     }
 }
 
@@ -57,15 +61,15 @@ impl WeightTotals {
 }
 
 /// Returns the path of the vision tower, if the tower is in a file of its own.
-fn mmproj_path(package: &Package) -> Option<String> {
-    let file = package.vision.as_ref()?.file.as_ref()?;
+fn mmproj_path(model_files: &ModelFiles) -> Option<String> {
+    let file = model_files.vision.as_ref()?.file.as_ref()?;
     Some(file.to_string_lossy().into_owned())
 }
 
-fn describe_as_json(package: &Package, totals: &WeightTotals) -> Value {
-    let config = package.checkpoint.config();
-    let decision = &package.decision;
-    let adapter = package.adapter.as_ref().map(|(adapter, _folder)| {
+fn describe_as_json(model_files: &ModelFiles, totals: &WeightTotals) -> Value {
+    let config = model_files.checkpoint.config();
+    let decision = &model_files.decision;
+    let adapter = model_files.adapter.as_ref().map(|(adapter, _folder)| {
         json!({
             "rank": adapter.config.rank,
             "alpha": adapter.config.alpha,
@@ -74,7 +78,7 @@ fn describe_as_json(package: &Package, totals: &WeightTotals) -> Value {
     });
     json!({
         "name": decision.name,
-        "path": package.base.path.to_string_lossy(),
+        "path": model_files.base.path.to_string_lossy(),
         "architecture": config.architecture.to_string(),
         "layers": config.layer_count(),
         "hidden_size": config.hidden_size,
@@ -82,11 +86,11 @@ fn describe_as_json(package: &Package, totals: &WeightTotals) -> Value {
         "parameters": totals.parameters,
         "weight_bytes": totals.bytes,
         "tensors": totals.tensors_by_encoding,
-        "tensors_set_aside": package.checkpoint.unused_tensor_count(),
+        "tensors_set_aside": model_files.checkpoint.unused_tensor_count(),
         "adapter": adapter,
-        "image_tokens": package.prompter.sizing().ok().map(|sizing| sizing.tokens()),
-        "mmproj": mmproj_path(package),
-        "context": package.prompter.context(),
+        "image_tokens": model_files.prompter.sizing().ok().map(|sizing| sizing.tokens()),
+        "mmproj": mmproj_path(model_files),
+        "context": model_files.prompter.context(),
         "attention_mode": decision.attention_mode,
         "calibration": decision.calibration,
         "contract": decision.contract,
@@ -94,13 +98,13 @@ fn describe_as_json(package: &Package, totals: &WeightTotals) -> Value {
     })
 }
 
-fn describe_as_table(package: &Package, totals: &WeightTotals) -> String {
+fn describe_as_table(model_files: &ModelFiles, totals: &WeightTotals) -> String {
     let mut rows = Vec::new();
     let mut add_row = |name: &str, value: String| rows.push([name.to_owned(), value]);
 
-    add_row("name", package.decision.name.clone());
-    add_row("weights", package.base.path.display().to_string());
-    let config = package.checkpoint.config();
+    add_row("name", model_files.decision.name.clone());
+    add_row("weights", model_files.base.path.display().to_string());
+    let config = model_files.checkpoint.config();
     let architecture = format!(
         "{}, {} layers of width {}",
         config.architecture,
@@ -116,12 +120,12 @@ fn describe_as_table(package: &Package, totals: &WeightTotals) -> String {
         .iter()
         .map(|(encoding, count)| format!("{count} {encoding}"))
         .collect();
-    let unused = package.checkpoint.unused_tensor_count();
+    let unused = model_files.checkpoint.unused_tensor_count();
     add_row(
         "tensors",
         format!("{}; {unused} set aside", encodings.join(", ")),
     );
-    if let Some((adapter, _folder)) = &package.adapter {
+    if let Some((adapter, _folder)) = &model_files.adapter {
         let description = format!(
             "rank {}, alpha {}, on {} modules",
             adapter.config.rank,
@@ -131,19 +135,22 @@ fn describe_as_table(package: &Package, totals: &WeightTotals) -> String {
         add_row("adapter", description);
     }
 
-    let contract = &package.decision.contract;
+    let contract = &model_files.decision.contract;
     let max_options = contract.labels.len();
     add_row(
         "contract",
         format!("{}, up to {max_options} options", contract.name),
     );
-    add_row("context", format!("{} tokens", package.prompter.context()));
-    add_row("images", describe_image_support(package));
-    if let Some(path) = mmproj_path(package) {
+    add_row(
+        "context",
+        format!("{} tokens", model_files.prompter.context()),
+    );
+    add_row("images", describe_image_support(model_files));
+    if let Some(path) = mmproj_path(model_files) {
         add_row("mmproj", path);
     }
 
-    let calibration = package.calibration();
+    let calibration = model_files.calibration();
     add_row("one-way", describe_temperatures(&calibration.causal));
     if let Some(temperatures) = &calibration.bidirectional {
         add_row("two-way", describe_temperatures(temperatures));
@@ -151,10 +158,14 @@ fn describe_as_table(package: &Package, totals: &WeightTotals) -> String {
     table(&[], rows)
 }
 
-fn describe_image_support(package: &Package) -> String {
-    match package.prompter.sizing() {
+fn describe_image_support(model_files: &ModelFiles) -> String {
+    match model_files.prompter.sizing() {
         Ok(sizing) => {
-            let boxes = if package.finds_boxes() { "on" } else { "off" };
+            let boxes = if model_files.finds_boxes() {
+                "on"
+            } else {
+                "off"
+            };
             format!("up to {} tokens each; boxes are {boxes}", sizing.tokens())
         }
         Err(reason) => format!("none, as {reason}"),

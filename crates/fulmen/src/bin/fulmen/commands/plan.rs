@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use fulmen_decision::Contract;
-use fulmen_engine::{MemoryDemand, MemoryPlan, Package};
+use fulmen_engine::{MemoryDemand, MemoryPlan};
 use fulmen_formats::Scaling;
 use fulmen_formats::text::gibibytes;
+use fulmen_loader::ModelFiles;
 use fulmen_models::{Assignment, FolderConfig, Footprint, ModelConfig, Precision, VisionConfig};
 use serde_json::json;
 
@@ -74,11 +75,11 @@ impl PlanCommand {
 
     /// Measures a model whose weights are on this machine.
     fn requirements_from_weights(&self) -> Result<ModelRequirements> {
-        let package = self.overrides.open(&self.model)?;
-        let formats = tensor_formats(package.checkpoint.config(), self.weights)?;
+        let model_files = self.overrides.open(&self.model)?;
+        let formats = tensor_formats(model_files.checkpoint.config(), self.weights)?;
         Ok(ModelRequirements {
-            footprint: package.footprint(&formats),
-            max_context: package.prompter.context(),
+            footprint: model_files.footprint(&formats, None),
+            max_context: model_files.prompter.context(),
         })
     }
 
@@ -103,7 +104,7 @@ impl PlanCommand {
         let stored_precision = is_stored_as_fp8.then_some(Precision::Fp8(Scaling::Channel));
         let formats = tensor_formats(&config.model, self.weights.or(stored_precision))?;
 
-        let default_contract = Package::default_contract(config.model.architecture);
+        let default_contract = ModelFiles::default_contract(config.model.architecture);
         let contract_name = self
             .overrides
             .contract

@@ -4,12 +4,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_calibrate::findings;
 use fulmen_data::{DataShard, ReadJournal, ReadsHeader};
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
+use crate::hints::data::findings;
 use crate::output::{OutputFormat, notice};
 use crate::reads_args::ReadsArgs;
 

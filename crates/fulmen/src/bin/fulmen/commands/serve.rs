@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use fulmen_engine::Package;
+use anyhow::{Result, anyhow, ensure};
+use fulmen_loader::ModelFiles;
 
 use crate::model_args::InferenceArgs;
-use crate::output::notice;
+use crate::output::{describe_with_flags, notice};
 use crate::server_args::{BaseAndAdapters, ServerArgs};
 
 #[derive(clap::Args)]
@@ -32,27 +32,32 @@ impl ServeCommand {
         let listener = self.server.listen()?;
         let inference = self.inference;
         self.server.serve(listener, devices, move || {
-            let base = inference.quantize(base)?;
-            Ok(BaseAndAdapters { base, adapters })
+            let converted = inference.quantize(&base)?;
+            Ok(BaseAndAdapters {
+                base,
+                converted,
+                adapters,
+            })
         })
     }
 }
 
 /// Opens each `--adapter`, checks that every model has a name of its own, and prints the notices.
-fn open_adapters(flag_values: &[String], base: &Package) -> Result<Vec<Package>> {
+fn open_adapters(flag_values: &[String], base: &ModelFiles) -> Result<Vec<ModelFiles>> {
     let adapters = flag_values
         .iter()
         .map(|flag_value| open_adapter(flag_value, base))
         .collect::<Result<Vec<_>>>()?;
-    let mut names = HashSet::from([base.decision.name.clone()]);
+    let mut names = HashSet::from([base.serving.name.clone()]);
     for adapter in &adapters {
-        let name = &adapter.decision.name;
+        let name = &adapter.serving.name;
         let is_new_name = names.insert(name.clone());
         ensure!(
             is_new_name,
             "two models are called {name}; name each adapter, as in --adapter NAME=ADAPTER"
         );
-        for text in adapter.answering_notices() {
+        for adapter_notice in adapter.answering_notices() {
+            let text = describe_with_flags(&adapter_notice);
             notice(format_args!("{name}: {text}"));
         }
     }
@@ -60,12 +65,12 @@ fn open_adapters(flag_values: &[String], base: &Package) -> Result<Vec<Package>>
 }
 
 /// Opens `[NAME=]ADAPTER`. An existing path is taken as a whole, even if it contains `=`.
-fn open_adapter(flag_value: &str, base: &Package) -> Result<Package> {
-    if let Some((name, location)) = flag_value.split_once('=')
-        && !name.is_empty()
-        && !Path::new(flag_value).exists()
-    {
-        return Ok(base.open_adapter(location, Some(name))?);
-    }
-    Ok(base.open_adapter(flag_value, None)?)
+fn open_adapter(flag_value: &str, base: &ModelFiles) -> Result<ModelFiles> {
+    let opened = match flag_value.split_once('=') {
+        Some((name, location)) if !name.is_empty() && !Path::new(flag_value).exists() => {
+            base.open_adapter(location, Some(name))
+        }
+        _ => base.open_adapter(flag_value, None),
+    };
+    opened.map_err(|error| anyhow!(describe_with_flags(&error)))
 }

@@ -9,6 +9,7 @@ use fulmen_formats::{IoContext, StagedFolder, sha256_files, write_atomically};
 use indexmap::IndexMap;
 use serde_json::json;
 
+use crate::hints::data::describe_notice;
 use crate::output::{OutputFormat, notices, table};
 use crate::row_args::{DATA_HELP, RowArgs};
 
@@ -41,7 +42,7 @@ impl SplitCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
         let row_options = self.row_args.options();
         let (parts, split_notices) = split(&self.data, &row_options, &self.shares, self.seed)?;
-        notices(&split_notices);
+        notices(split_notices.iter().map(describe_notice));
 
         let staged = StagedFolder::new(&self.out, self.overwrite)?;
         for part in &parts {

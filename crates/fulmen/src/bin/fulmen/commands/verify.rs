@@ -7,14 +7,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_engine::{Devices, EngineError, Package};
+use fulmen_engine::{Devices, EngineError};
 use fulmen_formats::Manifest;
 use fulmen_formats::manifest::{Artifact, FileCheck, FileListing, FileStatus};
+use fulmen_loader::ModelFiles;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::model_args::DeviceArgs;
-use crate::output::{OutputFormat, table};
+use crate::output::{OutputFormat, describe_with_flags, table};
 
 #[derive(clap::Args)]
 pub struct VerifyCommand {
@@ -160,7 +161,7 @@ fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>)
     {
         match run_self_checks(&folder.join(&artifact.path), devices) {
             Ok(count) => self_checks_passed = count,
-            Err(error) => failures.push(error.to_string()),
+            Err(error) => failures.push(describe_with_flags(&error)),
         }
     }
     ArtifactCheck {
@@ -172,8 +173,8 @@ fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>)
 
 /// Loads the model at `path`, and returns how many self-checks it passed.
 fn run_self_checks(path: &Path, devices: &Devices) -> Result<usize, EngineError> {
-    let package = Package::open_path(path)?;
-    devices.load(package)?.run_self_checks()
+    let model_files = ModelFiles::open_path(path)?;
+    devices.load(model_files, None)?.run_self_checks()
 }
 
 fn status_name(check: &FileCheck) -> String {

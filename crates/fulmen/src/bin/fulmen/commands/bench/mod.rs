@@ -15,9 +15,10 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fulmen_client::Endpoint;
 use fulmen_decision::AttentionMode;
-use fulmen_engine::{Decider, Package, Progress};
+use fulmen_engine::Decider;
 use fulmen_formats::text;
 use fulmen_kernels::{GemmFlops, measure_peak_flops};
+use fulmen_loader::{ModelFiles, Progress};
 use serde_json::json;
 
 use crate::model_args::InferenceArgs;
@@ -85,7 +86,8 @@ impl BenchCommand {
             Some(url) => Some(connect(url, self.endpoint_key.clone())?),
             None => None,
         };
-        let mut package = self.inference.open_and_quantize()?;
+        let model_files = self.inference.open()?;
+        let converted = self.inference.quantize(&model_files)?;
         let mut devices = self.inference.device.open()?;
         // Individual ops can only be timed if the CPU backend is the only device.
         let op_timing = match devices.all.as_mut_slice() {
@@ -93,15 +95,16 @@ impl BenchCommand {
             _ => None,
         };
         let cache_bytes = ServerArgs::quiet_options().cache_bytes as u64;
-        let replicas = devices.place(&mut package, cache_bytes)?;
-        let requests = self.generate_requests(&package)?;
+        let placement = devices.place(&model_files, converted.as_ref(), cache_bytes)?;
+        let context = placement.context.unwrap_or(model_files.serving.context);
+        let requests = self.generate_requests(&model_files, context)?;
 
-        let model_name = package.decision.name.clone();
-        let kernels = replicas[0].backend_name();
+        let model_name = model_files.serving.name.clone();
+        let kernels = placement.first_replica().backend_name();
         let peak = op_timing.as_ref().map(|(isa, _)| measure_peak_flops(*isa));
         let op_timers = op_timing.map(|(_, timers)| timers);
         let servers = BenchServers {
-            fulmen: start_server(move || Decider::new(package, &replicas))?,
+            fulmen: start_server(move || Decider::new(model_files, converted, &placement))?,
             op_timers: op_timers.as_deref(),
             endpoint,
         };
@@ -111,31 +114,30 @@ impl BenchCommand {
     }
 
     /// Returns the modes of `--modes`, or else the default ones.
-    fn attention_modes(&self, package: &Package) -> Vec<AttentionMode> {
+    fn attention_modes(&self, model_files: &ModelFiles) -> Vec<AttentionMode> {
         if !self.modes.is_empty() {
             self.modes.clone()
-        } else if package.policy().reads_two_way && self.endpoint.is_none() {
+        } else if model_files.serving.reads_two_way && self.endpoint.is_none() {
             vec![AttentionMode::Causal, AttentionMode::Bidirectional]
         } else {
             vec![AttentionMode::Causal]
         }
     }
 
-    fn generate_requests(&self, package: &Package) -> Result<BenchRequests> {
-        let modes = self.attention_modes(package);
+    fn generate_requests(&self, model_files: &ModelFiles, context: usize) -> Result<BenchRequests> {
+        let modes = self.attention_modes(model_files);
         let workloads = if self.workloads.is_empty() {
             Workload::value_variants()
         } else {
             &self.workloads
         };
         let record_tokens = self.record_tokens.get() as usize;
-        let context = package.prompter.context();
         ensure!(
             record_tokens < context,
             "--record-tokens must be under the model's context of {context}"
         );
 
-        let tokenizer = package.prompter.tokenizer();
+        let tokenizer = model_files.prompter.tokenizer();
         let mut generator = RequestGenerator::new(self.seed, tokenizer, record_tokens, context);
         let mut warm_up_round = generator.next_round(Workload::OneQuestion, modes[0])?;
         let mut cases = Vec::new();

@@ -9,9 +9,7 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_calibrate::{
-    CalibrationPolicy, FitOptions, PolicyRow, calibrate, findings, policy_table, report,
-};
+use fulmen_calibrate::{CalibrationPolicy, FitOptions, PolicyRow, calibrate, policy_table, report};
 use fulmen_data::Reads;
 use fulmen_decision::Calibration;
 use fulmen_export::CalibrationDestination;
@@ -19,6 +17,7 @@ use fulmen_formats::stored::Stored;
 use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
+use crate::hints::data::findings;
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::reads_args::ReadsArgs;
 pub use tables::{fits_table, notice_unfitted};

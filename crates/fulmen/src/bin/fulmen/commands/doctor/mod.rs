@@ -6,9 +6,9 @@
 mod models;
 
 use anyhow::{Result, bail, ensure};
-use fulmen_engine::Progress;
 use fulmen_formats::text::gibibytes;
 use fulmen_kernels::{DeviceName, DeviceRequirement, Isa, KernelAgreement, Ops, compare_kernels};
+use fulmen_loader::Progress;
 use serde_json::{Value, json};
 
 use crate::model_args::OverrideArgs;
@@ -41,7 +41,7 @@ impl DoctorCommand {
             text_only: true,
             ..Default::default()
         };
-        let package = self.model.map(|model| text_only.open(&model)).transpose()?;
+        let model_files = self.model.map(|model| text_only.open(&model)).transpose()?;
         let cpu = DeviceName::CpuExact.open()?;
         let device = name.open();
 
@@ -81,8 +81,8 @@ impl DoctorCommand {
             device: &device,
             cpu: &cpu,
         };
-        let comparisons = match package {
-            Some(package) => vec![backends.compare_package(package)?],
+        let comparisons = match model_files {
+            Some(model_files) => vec![backends.compare_model(&model_files)?],
             None => backends.compare_tiny_models()?,
         };
         drop(progress);

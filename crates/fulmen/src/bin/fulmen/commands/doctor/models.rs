@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fulmen_engine::{Devices, Engine, Package};
+use fulmen_engine::{Devices, Engine, load_text_model};
 use fulmen_formats::Encoding;
 use fulmen_kernels::{DeviceName, Ops};
+use fulmen_loader::ModelFiles;
 use fulmen_models::{Architecture, Checkpoint, ModelConfig, TextModel};
 use serde::Serialize;
 
@@ -41,15 +42,15 @@ pub struct DeviceAndCpu<'a> {
 
 impl DeviceAndCpu<'_> {
     /// Compares a model of the user's.
-    pub fn compare_package(&self, mut package: Package) -> Result<ModelComparison> {
+    pub fn compare_model(&self, model_files: &ModelFiles) -> Result<ModelComparison> {
         // Placing the model fails with a clear message if it does not fit in the device's memory.
-        Devices::open(&[self.device_name], None, false)?.place(&mut package, 0)?;
-        let weights = match package.quantized_type() {
+        Devices::open(&[self.device_name], None, false)?.place(model_files, None, 0)?;
+        let weights = match model_files.quantized_type() {
             Some(encoding) => encoding.to_string(),
             None => "floats".to_owned(),
         };
-        self.compare(package.checkpoint.config(), weights, |ops| {
-            package.load(ops)
+        self.compare(model_files.checkpoint.config(), weights, |ops| {
+            load_text_model(model_files, ops)
         })
     }
 

@@ -7,13 +7,12 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_calibrate::{
-    BoxScores, Finding, PairedComparison, compare_paired, evaluate, findings, report,
-};
+use fulmen_calibrate::{BoxScores, Finding, PairedComparison, compare_paired, evaluate, report};
 use fulmen_data::Reads;
 use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
+use crate::hints::data::{describe_notice, findings};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::reads_args::ReadsArgs;
 pub use tables::metrics_by_type_table;
@@ -96,7 +95,7 @@ impl EvalCommand {
             notice(&finding.message);
         }
         if let Some(other_reads) = other_reads {
-            notices(&other_reads.header.notes);
+            notices(other_reads.header.notes.iter().map(describe_notice));
         }
         if self.csv.is_some() && !reads.boxes.is_empty() {
             notice("--csv has no lines for box questions; `fulmen read` stores their answers");

@@ -8,16 +8,16 @@ mod report;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_engine::{Devices, Package};
+use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
 use fulmen_formats::Manifest;
-use fulmen_kernels::Ops;
+use fulmen_loader::ModelFiles;
 
 pub use report::describe_release;
 
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::model_config::ConfigOnlyModel;
-use crate::output::{OutputFormat, notice, notices};
+use crate::output::{OutputFormat, describe_with_flags, model_notices, notice, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
 
@@ -117,12 +117,14 @@ impl ExportCommand {
         let gate_rows = row_args.open_optional(gate_path.as_deref())?;
         let calibration_rows = row_args.open_optional(calibration_path.as_deref())?;
         let devices = self.device.open()?;
-        let mut package = overrides.open(&model)?;
-        notices(&package.notices);
-        let ops = ops_for_export(&devices, &mut package, has_rows && !self.dry_run)?;
-        let gate_rows = row_args.filter_optional_for_model(gate_rows, &package)?;
-        let calibration_rows = row_args.filter_optional_for_model(calibration_rows, &package)?;
-        if package.decision.calibration.is_none() && !settings.refit {
+        let model_files = overrides.open(&model)?;
+        model_notices(&model_files.notices);
+        let placement = place_for_export(&devices, &model_files, has_rows && !self.dry_run)?;
+        let model_files = model_files.with_context_limit(placement.context);
+        let gate_rows = row_args.filter_optional_for_model(gate_rows, &model_files)?;
+        let calibration_rows =
+            row_args.filter_optional_for_model(calibration_rows, &model_files)?;
+        if model_files.decision.calibration.is_none() && !settings.refit {
             notice(
                 "the model is not calibrated, so the release has temperature 1; pass --calibration",
             );
@@ -134,13 +136,13 @@ impl ExportCommand {
             calibration: calibration_rows.as_ref(),
             reference: reference.as_ref(),
         };
-        let plan = ExportPlan::new(&package, &settings, rows)?;
+        let plan = ExportPlan::new(&model_files, &settings, rows)?;
         let out = match &self.out {
             Some(out) if !self.dry_run => out,
-            _ => return show_forecast(&plan.forecast()?, output),
+            _ => return show_forecast(&plan.forecast(describe_with_flags)?, output),
         };
         notices(&plan.notices);
-        let manifest = plan.write(out, self.overwrite, &ops)?;
+        let manifest = plan.write(out, self.overwrite, &placement)?;
         output.show(&manifest, describe_release(&manifest, out))?;
         ensure_gates_passed(&manifest)
     }
@@ -185,7 +187,7 @@ impl ExportCommand {
     }
 
     /// Opens the `--reference` model with the exported model's overrides, except for `--base`.
-    fn open_reference(&self, mut overrides: OverrideArgs) -> Result<Option<Package>> {
+    fn open_reference(&self, mut overrides: OverrideArgs) -> Result<Option<ModelFiles>> {
         let Some(reference) = &self.reference else {
             return Ok(None);
         };
@@ -199,17 +201,20 @@ fn show_forecast(forecast: &ReleaseForecast, output: OutputFormat) -> Result<()>
     output.show(forecast, report::describe_forecast(forecast))
 }
 
-/// Returns the backend on which an export runs the model.
+/// Finds the place where an export runs the model.
 ///
 /// The model only has to fit in the devices' memory if the export runs it on rows. Without rows, a
 /// model that is too large for the devices can still be converted.
-pub fn ops_for_export(devices: &Devices, package: &mut Package, runs_rows: bool) -> Result<Ops> {
+pub fn place_for_export(
+    devices: &Devices,
+    model_files: &ModelFiles,
+    runs_rows: bool,
+) -> Result<Placement> {
     if !runs_rows {
-        return Ok(devices.all[0].clone());
+        return Ok(Placement::without_limits(vec![devices.all[0].clone()]));
     }
     let cache_bytes = 0;
-    let mut replicas = devices.place(package, cache_bytes)?;
-    Ok(replicas.swap_remove(0))
+    Ok(devices.place(model_files, None, cache_bytes)?)
 }
 
 /// Fails if any artifact failed its gate.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fulmen_data::{Dataset, Row};
-use fulmen_engine::Package;
+use fulmen_loader::ModelFiles;
 
 use crate::recipe::DataFiles;
 use crate::row_args::RowArgs;
@@ -36,12 +36,12 @@ impl RunDatasets {
     }
 
     /// If the recipe sets `skip_bad`, drops the rows that the model cannot take.
-    pub fn filter_for_model(self, row_args: &RowArgs, package: &Package) -> Result<Self> {
-        let calibration = row_args.filter_optional_for_model(self.calibration, package)?;
-        let test = row_args.filter_optional_for_model(self.test, package)?;
+    pub fn filter_for_model(self, row_args: &RowArgs, model_files: &ModelFiles) -> Result<Self> {
+        let calibration = row_args.filter_optional_for_model(self.calibration, model_files)?;
+        let test = row_args.filter_optional_for_model(self.test, model_files)?;
         let training = self
             .training
-            .map(|datasets| row_args.filter_for_training(datasets, package))
+            .map(|datasets| row_args.filter_for_training(datasets, model_files))
             .transpose()?;
         Ok(Self {
             training,
@@ -69,9 +69,9 @@ impl RunDatasets {
     }
 
     /// Fails if any test or calibration row cannot be turned into prompts for the model.
-    pub fn check_prompts(&self, package: &Package) -> Result<()> {
+    pub fn check_prompts(&self, model_files: &ModelFiles) -> Result<()> {
         for dataset in [&self.test, &self.calibration].into_iter().flatten() {
-            dataset.prompts(&package.prompter)?;
+            dataset.prompts(&model_files.prompter)?;
         }
         Ok(())
     }

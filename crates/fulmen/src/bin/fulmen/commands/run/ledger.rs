@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_decision::DecisionFile;
-use fulmen_engine::log;
 use fulmen_formats::manifest::FileStatus;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, Manifest, StagedFolder, sha256, sha256_files};
@@ -83,7 +82,7 @@ impl RunLedger {
             && recorded.inputs_sha256 == inputs_sha256
             && content_hash(&path).is_ok_and(|hash| hash == recorded.output_sha256)
         {
-            log(format_args!("{} is up to date", path.display()));
+            tracing::info!("{} is up to date", path.display());
             return Ok(StageOutput {
                 path,
                 sha256: recorded.output_sha256.clone(),

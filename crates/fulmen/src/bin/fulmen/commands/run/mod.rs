@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fulmen_data::Row;
-use fulmen_engine::{Devices, Package};
+use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
+use fulmen_loader::ModelFiles;
 use serde_json::json;
 
 use crate::commands::export::ensure_gates_passed;
 use crate::model_args::{DeviceArgs, OverrideArgs};
-use crate::output::{CommandReport, OutputFormat, notices};
+use crate::output::{CommandReport, OutputFormat, model_notices, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
 use crate::server_args::{BaseAndAdapters, ServerArgs};
@@ -70,15 +71,15 @@ impl RunCommand {
             calibration: recipe.calibration,
             ..Default::default()
         };
-        let package = overrides.open(&base_location)?;
-        let mut datasets = datasets.filter_for_model(&row_args, &package)?;
-        check_later_stages(&package, &recipe.export, &datasets, &out)?;
+        let model_files = overrides.open(&base_location)?;
+        let mut datasets = datasets.filter_for_model(&row_args, &model_files)?;
+        check_later_stages(&model_files, &recipe.export, &datasets, &out)?;
         let example_row = datasets.example_row();
 
-        let base = ModelVersion::base(base_location, overrides, &package)?;
+        let base = ModelVersion::base(base_location, overrides, &model_files)?;
         let mut stages = RunStages::new(&devices, ledger);
         let mut model = match datasets.training.take() {
-            Some(training) => stages.train(&base, &package, &recipe.train, training)?,
+            Some(training) => stages.train(&base, &model_files, &recipe.train, training)?,
             None => base.clone(),
         };
         if let Some(dataset) = &datasets.calibration {
@@ -118,7 +119,7 @@ impl RunCommand {
         mut result: CommandReport,
         output: OutputFormat,
     ) -> Result<()> {
-        let package = model.open()?;
+        let model_files = model.open()?;
         let listener = self.server.listen()?;
         let curl = curl_command(listener.local_addr()?, example_row.as_ref());
         result.sections.push(format!("Try it:\n{curl}\n"));
@@ -126,7 +127,8 @@ impl RunCommand {
         output.show_report(&result)?;
         self.server.serve(listener, devices, move || {
             Ok(BaseAndAdapters {
-                base: package,
+                base: model_files,
+                converted: None,
                 adapters: Vec::new(),
             })
         })
@@ -135,21 +137,21 @@ impl RunCommand {
 
 /// Checks on the base model that the stages after training can succeed, and prints their notices.
 fn check_later_stages(
-    package: &Package,
+    model_files: &ModelFiles,
     export_settings: &fulmen_export::ExportSettings,
     datasets: &RunDatasets,
     out: &Path,
 ) -> Result<()> {
     let plan = ExportPlan::new(
-        package,
+        model_files,
         export_settings,
         datasets.export_rows(export_settings),
     )?;
-    notices(package.reading_notices());
+    model_notices(&model_files.reading_notices());
     notices(&plan.notices);
-    package.check_outside(out)?;
+    model_files.check_outside(out)?;
     plan.check_rows()?;
-    datasets.check_prompts(package)
+    datasets.check_prompts(model_files)
 }
 
 /// Returns a shell command that sends `row` to the server. A row with images is not used.

@@ -5,20 +5,22 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_calibrate::{FitOptions, calibrate, evaluate, findings, policy_table, report};
+use fulmen_calibrate::{FitOptions, calibrate, evaluate, policy_table, report};
 use fulmen_data::{Dataset, Reads};
-use fulmen_engine::{Devices, Package, log};
+use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Manifest, sha256_files, write_atomically};
+use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingJob;
 use serde_json::{Value, json};
 
 use crate::commands::calibrate::{fits_table, notice_unfitted};
 use crate::commands::eval::metrics_by_type_table;
-use crate::commands::export::{describe_release, ops_for_export};
+use crate::commands::export::{describe_release, place_for_export};
 use crate::commands::run::ledger::{RunLedger, StageOutput};
 use crate::commands::train::run_training;
+use crate::hints::data::findings;
 use crate::interrupts;
 use crate::model_args::OverrideArgs;
 use crate::output::{CommandReport, notice, notices};
@@ -38,12 +40,16 @@ pub struct ModelVersion {
 }
 
 impl ModelVersion {
-    /// Describes the model that the run starts from. `package` is that model, already opened.
-    pub fn base(location: String, overrides: OverrideArgs, package: &Package) -> Result<Self> {
+    /// Describes the model that the run starts from. `model_files` is that model, already opened.
+    pub fn base(
+        location: String,
+        overrides: OverrideArgs,
+        model_files: &ModelFiles,
+    ) -> Result<Self> {
         Ok(Self {
             location,
             overrides,
-            fingerprint: json!((package.made_from()?, &package.decision)),
+            fingerprint: json!((model_files.made_from()?, &model_files.decision)),
         })
     }
 
@@ -62,7 +68,7 @@ impl ModelVersion {
         self
     }
 
-    pub fn open(&self) -> Result<Package> {
+    pub fn open(&self) -> Result<ModelFiles> {
         self.overrides.open(&self.location)
     }
 }
@@ -91,11 +97,11 @@ impl<'a> RunStages<'a> {
         }
     }
 
-    /// Fine-tunes the base model, of which `package` is the opened form. Returns the tuned model.
+    /// Fine-tunes the base model, whose opened form is `model_files`. Returns the tuned model.
     pub fn train(
         &mut self,
         base: &ModelVersion,
-        package: &Package,
+        model_files: &ModelFiles,
         settings: &fulmen_train::TrainingSettings,
         datasets: fulmen_train::TrainingData,
     ) -> Result<ModelVersion> {
@@ -106,16 +112,16 @@ impl<'a> RunStages<'a> {
         ];
         let inputs = json!((
             &base.fingerprint,
-            &package.base.reference,
+            &model_files.base.reference,
             dataset_hashes,
             settings
         ));
         let devices = self.devices;
         let adapter = self.ledger.run_stage("adapter", inputs, |path| {
-            let job = TrainingJob::new(package, settings, datasets)?;
+            let job = TrainingJob::new(model_files, settings, datasets)?;
             notices(job.notices());
-            let summary = run_training(job, package, devices, path, OVERWRITE)?;
-            log(summary.text());
+            let summary = run_training(job, model_files, devices, path, OVERWRITE)?;
+            tracing::info!("{}", summary.text());
             Ok(())
         })?;
         interrupts::exit_if_interrupted();
@@ -184,10 +190,11 @@ impl<'a> RunStages<'a> {
         );
         let devices = self.devices;
         let release = self.ledger.run_stage("release", inputs, |path| {
-            let mut package = model.open()?;
+            let model_files = model.open()?;
             let has_rows = rows.gate.is_some() || rows.calibration.is_some();
-            let ops = ops_for_export(devices, &mut package, has_rows)?;
-            ExportPlan::new(&package, settings, rows)?.write(path, OVERWRITE, &ops)?;
+            let placement = place_for_export(devices, &model_files, has_rows)?;
+            let model_files = model_files.with_context_limit(placement.context);
+            ExportPlan::new(&model_files, settings, rows)?.write(path, OVERWRITE, &placement)?;
             Ok(())
         })?;
 
@@ -233,7 +240,7 @@ impl<'a> RunStages<'a> {
         let inputs = (&model.fingerprint, &dataset.sha256);
         let devices = self.devices;
         let file = self.ledger.run_stage(file_name, inputs, |path| {
-            let decider = devices.load(model.open()?)?;
+            let decider = devices.load(model.open()?, None)?;
             decider.read(dataset)?.save(path)?;
             Ok(())
         })?;

@@ -1,153 +1,222 @@
 //! The training flags. There is one for each key of a recipe's `[train]` table.
+//!
+//! The flags are generated from [`TrainingSettings::descriptions`], so clap's traits are
+//! implemented by hand here.
 
-use anyhow::{Context, Result, anyhow};
-use fulmen_decision::QuestionType;
-use fulmen_train::{LearningRateDecay, TrainingMethod, TrainingSettings};
-use serde::de::DeserializeOwned;
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use fulmen_train::{SettingSyntax, TrainingMethod, TrainingSettingDescription, TrainingSettings};
 
 /// The training settings that were given on the command line.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Training", allow_negative_numbers = true)]
 pub struct Flags {
-    /// What is trained: lora, full or label-rows [default: lora]
-    #[arg(long, value_parser = parse_name::<TrainingMethod>)]
-    method: Option<TrainingMethod>,
-    /// LoRA's rank [default: 16]
-    #[arg(long)]
-    rank: Option<usize>,
-    /// LoRA's alpha [default: twice the rank]
-    #[arg(long)]
-    alpha: Option<f32>,
-    /// The peak learning rate [default: depends on the method and the model's width; 1.1e-4 for
-    /// LoRA on the 4B model]
-    #[arg(long, value_name = "RATE")]
-    learning_rate: Option<f64>,
-    /// The fraction of the steps over which the learning rate rises to its peak [default: 0.05]
-    #[arg(long, value_name = "SHARE")]
-    warm_up: Option<f64>,
-    /// How the learning rate falls after the warm-up: linear, cosine or constant [default: linear]
-    #[arg(long, value_parser = parse_name::<LearningRateDecay>)]
-    decay: Option<LearningRateDecay>,
-    /// AdamW's weight decay [default: 0]
-    #[arg(long, value_name = "FACTOR")]
-    weight_decay: Option<f64>,
-    /// Clip each step's gradient to this norm [default: 1]
-    #[arg(long, value_name = "NORM")]
-    clip: Option<f64>,
-    /// The number of questions in a step [default: 8; 64 for label-rows]
-    #[arg(long, value_name = "QUESTIONS")]
-    batch: Option<usize>,
-    /// Fill each step with whole rows up to this many tokens, instead of using --batch
-    #[arg(long, value_name = "TOKENS", conflicts_with = "batch")]
-    batch_tokens: Option<usize>,
-    /// The maximum number of tokens in a forward pass. A larger step is split into several passes,
-    /// whose gradients are accumulated [default: 2048]
-    #[arg(long, value_name = "TOKENS")]
-    pass_tokens: Option<usize>,
-    /// Whether to recompute each layer in the backward pass, instead of keeping its activations
-    /// [default: true if the activations would take over 2 GiB]
-    #[arg(long)]
-    recompute: Option<bool>,
-    /// The number of passes over the data [default: 1; 40 for label-rows]
-    #[arg(long)]
-    epochs: Option<usize>,
-    /// Train on only this many questions, from the start of the file
-    #[arg(long, value_name = "COUNT")]
-    max_questions: Option<usize>,
-    /// The seed of the adapter's initial weights and of all shuffling [default: 0]
-    #[arg(long)]
-    seed: Option<u64>,
-    /// The fraction of the rows that are read two-way (bidirectionally), from 0 to 1 [default: 0]
-    #[arg(long, value_name = "SHARE")]
-    two_way: Option<f64>,
-    /// The fraction of each target's probability that is spread over all options [default: 0]
-    #[arg(long, value_name = "SHARE")]
-    label_smoothing: Option<f64>,
-    /// Shuffle a choice's options each time that the question is trained on
-    #[arg(long)]
-    shuffle_options: bool,
-    /// Weights by question type, such as noul=2,score=0.5
-    #[arg(
-        long,
-        value_name = "TYPE=WEIGHT",
-        value_delimiter = ',',
-        value_parser = parse_weight::<QuestionType>
-    )]
-    type_weights: Vec<(QuestionType, f64)>,
-    /// Weights by the rows' family, such as billing=2
-    #[arg(
-        long,
-        value_name = "FAMILY=WEIGHT",
-        value_delimiter = ',',
-        value_parser = parse_weight::<String>
-    )]
-    family_weights: Vec<(String, f64)>,
-    /// The fraction of each epoch's rows that come from --replay [default: 0.25]
-    #[arg(long, value_name = "SHARE")]
-    replay_share: Option<f64>,
-    /// The number of steps between validations [default: a fifth of the run]
-    #[arg(long, value_name = "STEPS")]
-    validate_every: Option<usize>,
-    /// Stop after this many validations in a row without improvement
-    #[arg(long, value_name = "COUNT")]
-    patience: Option<usize>,
-    /// The time between checkpoints [default: 120]
-    #[arg(long, value_name = "SECONDS")]
-    checkpoint_seconds: Option<u64>,
-}
-
-/// Parses a name in the same way as the recipe's parser does.
-fn parse_name<T: DeserializeOwned>(name: &str) -> Result<T> {
-    fulmen_formats::text::from_value(&name.into()).map_err(|error| anyhow!(error))
-}
-
-/// Parses `NAME=NUMBER` into the name and its weight.
-fn parse_weight<T: DeserializeOwned>(text: &str) -> Result<(T, f64)> {
-    const USAGE: &str = "use NAME=NUMBER";
-
-    let (name, number) = text.rsplit_once('=').context(USAGE)?;
-    let weight: f64 = number.parse().ok().context(USAGE)?;
-    Ok((parse_name(name)?, weight))
+    /// Each setting whose flag was given, with its values as they were typed.
+    given: Vec<(TrainingSettingDescription, Vec<String>)>,
 }
 
 impl Flags {
     /// Returns the recipe's settings, with each flag that was given in place of the recipe's value.
-    pub fn apply_to(self, mut recipe: TrainingSettings) -> TrainingSettings {
-        recipe.type_weights.extend(self.type_weights);
-        recipe.family_weights.extend(self.family_weights);
-        // A flag also clears the recipe's keys that conflict with it. A method other than LoRA
-        // clears `rank` and `alpha`, and `batch` and `batch_tokens` clear each other.
-        let keeps_lora_keys = self
-            .method
-            .is_none_or(|method| method == TrainingMethod::Lora);
-        TrainingSettings {
-            method: self.method.unwrap_or(recipe.method),
-            rank: self.rank.or(recipe.rank.filter(|_| keeps_lora_keys)),
-            alpha: self.alpha.or(recipe.alpha.filter(|_| keeps_lora_keys)),
-            learning_rate: self.learning_rate.or(recipe.learning_rate),
-            warm_up: self.warm_up.unwrap_or(recipe.warm_up),
-            decay: self.decay.unwrap_or(recipe.decay),
-            weight_decay: self.weight_decay.unwrap_or(recipe.weight_decay),
-            clip: self.clip.unwrap_or(recipe.clip),
-            batch: self
-                .batch
-                .or(recipe.batch.filter(|_| self.batch_tokens.is_none())),
-            batch_tokens: self
-                .batch_tokens
-                .or(recipe.batch_tokens.filter(|_| self.batch.is_none())),
-            pass_tokens: self.pass_tokens.unwrap_or(recipe.pass_tokens),
-            recompute: self.recompute.or(recipe.recompute),
-            epochs: self.epochs.or(recipe.epochs),
-            max_questions: self.max_questions.or(recipe.max_questions),
-            seed: self.seed.unwrap_or(recipe.seed),
-            two_way: self.two_way.unwrap_or(recipe.two_way),
-            label_smoothing: self.label_smoothing.unwrap_or(recipe.label_smoothing),
-            shuffle_options: self.shuffle_options || recipe.shuffle_options,
-            replay_share: self.replay_share.or(recipe.replay_share),
-            validate_every: self.validate_every.or(recipe.validate_every),
-            patience: self.patience.or(recipe.patience),
-            checkpoint_seconds: self.checkpoint_seconds.unwrap_or(recipe.checkpoint_seconds),
-            ..recipe
+    pub fn apply_to(self, recipe: TrainingSettings) -> TrainingSettings {
+        let mut settings = recipe;
+        for (setting, texts) in &self.given {
+            for text in texts {
+                (setting.set_from_text)(&mut settings, text)
+                    .expect("the flag's value parser has accepted this text");
+            }
         }
+        self.clear_conflicting_recipe_keys(&mut settings);
+        settings
+    }
+
+    /// Unsets the recipe's keys that cannot be combined with a flag that was given.
+    fn clear_conflicting_recipe_keys(&self, settings: &mut TrainingSettings) {
+        if self.is_given("method") && settings.method != TrainingMethod::Lora {
+            if !self.is_given("rank") {
+                settings.rank = None;
+            }
+            if !self.is_given("alpha") {
+                settings.alpha = None;
+            }
+        }
+        if self.is_given("batch") {
+            settings.batch_tokens = None;
+        }
+        if self.is_given("batch_tokens") {
+            settings.batch = None;
+        }
+    }
+
+    fn is_given(&self, key: &str) -> bool {
+        self.given.iter().any(|(setting, _)| setting.key == key)
+    }
+}
+
+fn flag_for(setting: &TrainingSettingDescription) -> Arg {
+    // Clap's own help lines have no final period.
+    let summary = setting.help.trim_end_matches('.');
+    let help = match &setting.default {
+        Some(default) => format!("{summary} [default: {default}]"),
+        None => summary.to_owned(),
+    };
+    // Clap needs a name that lives as long as the program.
+    let long_name: &'static str = setting.key.replace('_', "-").leak();
+    let mut flag = Arg::new(setting.key).long(long_name).help(help);
+    if let Some(value_name) = setting.value_name {
+        flag = flag.value_name(value_name);
+    }
+    if setting.key == "batch_tokens" {
+        flag = flag.conflicts_with("batch");
+    }
+
+    // The text is tried on default settings, so that clap reports a malformed value.
+    let set_from_text = setting.set_from_text;
+    let check_text = move |text: &str| {
+        set_from_text(&mut TrainingSettings::default(), text).map(|()| text.to_owned())
+    };
+    match setting.syntax {
+        SettingSyntax::Single => flag.value_parser(check_text),
+        SettingSyntax::Switch => flag.action(ArgAction::SetTrue),
+        SettingSyntax::TrueOrFalse => flag.value_parser(["true", "false"]),
+        SettingSyntax::Pairs => flag
+            .action(ArgAction::Append)
+            .value_delimiter(',')
+            .value_parser(check_text),
+    }
+}
+
+/// Returns the values of a setting's flag as they were typed, or `None` if it was not given.
+fn given_texts(setting: &TrainingSettingDescription, matches: &ArgMatches) -> Option<Vec<String>> {
+    if matches!(setting.syntax, SettingSyntax::Switch) {
+        let is_given = matches.get_flag(setting.key);
+        return is_given.then(|| vec!["true".to_owned()]);
+    }
+    let texts = matches.get_many::<String>(setting.key)?;
+    Some(texts.cloned().collect())
+}
+
+impl clap::Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        command
+            .next_help_heading("Training")
+            .allow_negative_numbers(true)
+            .args(TrainingSettings::descriptions().iter().map(flag_for))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = Vec::new();
+        for setting in TrainingSettings::descriptions() {
+            if let Some(texts) = given_texts(&setting, matches) {
+                given.push((setting, texts));
+            }
+        }
+        Ok(Self { given })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+    use serde_json::json;
+
+    use super::*;
+
+    fn command() -> Command {
+        Flags::augment_args(Command::new("train").no_binary_name(true))
+    }
+
+    /// The settings that result from a recipe's `[train]` table and a command line.
+    fn layered(recipe: &str, flags: &[&str]) -> TrainingSettings {
+        let matches = command().try_get_matches_from(flags).unwrap();
+        let flags = Flags::from_arg_matches(&matches).unwrap();
+        flags.apply_to(toml::from_str(recipe).unwrap())
+    }
+
+    fn help_of(long_name: &str) -> String {
+        let command = command();
+        let flag = command
+            .get_arguments()
+            .find(|flag| flag.get_long() == Some(long_name))
+            .unwrap();
+        flag.get_help().unwrap().to_string()
+    }
+
+    #[test]
+    fn every_setting_has_a_flag_with_help() {
+        for setting in TrainingSettings::descriptions() {
+            let help = help_of(&setting.key.replace('_', "-"));
+            assert!(help.starts_with(char::is_alphabetic), "{help}");
+        }
+    }
+
+    #[test]
+    fn the_help_shows_the_real_default() {
+        let default = TrainingSettings::default().pass_tokens;
+        assert!(help_of("pass-tokens").ends_with(&format!("[default: {default}]")));
+    }
+
+    #[test]
+    fn a_flag_wins_over_the_recipe() {
+        assert_eq!(layered("rank = 4", &["--rank", "8"]).rank, Some(8));
+    }
+
+    #[test]
+    fn a_flag_that_gives_the_default_wins_over_the_recipe() {
+        assert_eq!(layered("seed = 7", &["--seed", "0"]).seed, 0);
+    }
+
+    #[test]
+    fn a_flag_can_turn_recomputation_off() {
+        let settings = layered("recompute = true", &["--recompute", "false"]);
+        assert_eq!(settings.recompute, Some(false));
+    }
+
+    #[test]
+    fn a_switch_turns_its_setting_on() {
+        assert!(layered("", &["--shuffle-options"]).shuffle_options);
+    }
+
+    #[test]
+    fn the_recipe_stays_where_no_flag_is_given() {
+        let settings = layered("shuffle_options = true\nclip = 2.0", &["--seed", "1"]);
+        assert!(settings.shuffle_options);
+        assert_eq!(settings.clip, 2.0);
+    }
+
+    #[test]
+    fn weights_are_merged_with_the_recipes() {
+        let settings = layered(
+            "family_weights = { billing = 2.0, legal = 3.0 }",
+            &["--family-weights", "legal=4,sales=5"],
+        );
+        assert_eq!(
+            json!(settings.family_weights),
+            json!({"billing": 2.0, "legal": 4.0, "sales": 5.0})
+        );
+    }
+
+    #[test]
+    fn another_method_clears_the_recipes_rank() {
+        assert_eq!(layered("rank = 4", &["--method", "full"]).rank, None);
+    }
+
+    #[test]
+    fn a_batch_in_tokens_clears_the_recipes_batch() {
+        assert_eq!(layered("batch = 4", &["--batch-tokens", "512"]).batch, None);
+    }
+
+    #[test]
+    fn a_malformed_value_is_a_usage_error() {
+        let outcome = command().try_get_matches_from(["--rank", "many"]);
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), clap::error::ErrorKind::ValueValidation);
     }
 }

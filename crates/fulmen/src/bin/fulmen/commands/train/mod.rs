@@ -9,9 +9,10 @@ use anyhow::{Context, Result, ensure};
 use fulmen_calibrate::{Evaluation, evaluate};
 use fulmen_data::Dataset;
 use fulmen_decision::ProfileChoice;
-use fulmen_engine::{Devices, Package};
+use fulmen_engine::Devices;
 use fulmen_export::write_checkpoint;
 use fulmen_formats::text;
+use fulmen_loader::ModelFiles;
 use fulmen_train::{TrainingData, TrainingEstimate, TrainingJob, TrainingMethod, TrainingSummary};
 use indicatif::HumanDuration;
 use serde_json::json;
@@ -19,7 +20,7 @@ use serde_json::json;
 use crate::commands::eval::metrics_by_type_table;
 use crate::interrupts;
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
-use crate::output::{CommandReport, OutputFormat, notices};
+use crate::output::{CommandReport, OutputFormat, model_notices, notices};
 use crate::profile_args::set_from_flag;
 use crate::recipe::{DataFiles, Recipe};
 use crate::row_args::{DATA_HELP, RowArgs};
@@ -78,12 +79,12 @@ impl TrainCommand {
         let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
         let datasets = self.open_datasets(&row_args, &recipe.data)?;
         let devices = self.device.open()?;
-        let package = self.open_model(&model, recipe.contract)?;
-        let datasets = row_args.filter_for_training(datasets, &package)?;
+        let model_files = self.open_model(&model, recipe.contract)?;
+        let datasets = row_args.filter_for_training(datasets, &model_files)?;
 
         let settings = self.settings.apply_to(recipe.train);
         let validation_rows = datasets.validation.clone();
-        let job = TrainingJob::new(&package, &settings, datasets)?;
+        let job = TrainingJob::new(&model_files, &settings, datasets)?;
         notices(job.notices());
         let out = match &self.out {
             Some(out) if !self.dry_run => out,
@@ -93,7 +94,7 @@ impl TrainCommand {
             }
         };
 
-        let summary = run_training(job, &package, &devices, out, self.overwrite)?;
+        let summary = run_training(job, &model_files, &devices, out, self.overwrite)?;
         let mut result = CommandReport::new(json!(summary));
         result
             .sections
@@ -120,16 +121,16 @@ impl TrainCommand {
     }
 
     /// Opens the model that is to be trained, and prints its notices.
-    fn open_model(&self, model: &str, recipe_contract: Option<String>) -> Result<Package> {
+    fn open_model(&self, model: &str, recipe_contract: Option<String>) -> Result<ModelFiles> {
         let mut profile = ProfileChoice::default();
         if let Some(selector) = &self.selector {
             set_from_flag(&mut profile, "selector", selector)?;
         }
         let mut overrides = self.overrides.clone();
         overrides.contract = overrides.contract.or(recipe_contract);
-        let package = overrides.open_with_profile(model, profile)?;
-        notices(&package.notices);
-        Ok(package)
+        let model_files = overrides.open_with_profile(model, profile)?;
+        model_notices(&model_files.notices);
+        Ok(model_files)
     }
 }
 
@@ -137,7 +138,7 @@ impl TrainCommand {
 /// checkpoint and returns an error.
 pub fn run_training(
     job: TrainingJob,
-    package: &Package,
+    model_files: &ModelFiles,
     devices: &Devices,
     folder: &Path,
     overwrite: bool,
@@ -149,7 +150,9 @@ pub fn run_training(
                 folder,
                 overwrite,
                 is_stopped,
-                write_checkpoint: &|trained, path| Ok(write_checkpoint(package, trained, path)?),
+                write_checkpoint: &|trained, path| {
+                    Ok(write_checkpoint(model_files, trained, path)?)
+                },
             },
         )
     })?;
@@ -169,8 +172,8 @@ fn evaluate_trained_model(
         context: training_overrides.context,
         ..Default::default()
     };
-    let package = overrides.open(&folder.to_string_lossy())?;
-    let reads = devices.load(package)?.read(rows)?;
+    let model_files = overrides.open(&folder.to_string_lossy())?;
+    let reads = devices.load(model_files, None)?.read(rows)?;
     Ok(evaluate(&reads))
 }
 

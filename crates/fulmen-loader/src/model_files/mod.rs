@@ -3,23 +3,28 @@
 //! Besides weights and a tokenizer, a decision model has a *contract* (its prompt layout and answer
 //! labels), a *calibration* (its softmax temperatures) and a *profile* (its serving settings).
 
+mod license;
 mod open;
 mod shipped;
+mod weights;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use fulmen_data::TrainedOn;
-use fulmen_decision::{
-    Calibration, ChatSettings, DecisionFile, Prompter, Rereader, ResolvedProfile, ScoreConfidence,
-};
+use fulmen_decision::{Calibration, ChatSettings, Contract, DecisionFile, Prompter};
+use fulmen_formats::gguf::Gguf;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, Matrix, sha256_files};
-use fulmen_models::{Adapter, Checkpoint, Precision, VisionWeights};
+use fulmen_formats::{FormatError, sha256_files};
+use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
+pub use weights::{ConvertedMatrices, ConvertedWeights};
+
+use crate::error::LoadError;
+use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::serving::ServingConfig;
 use crate::source::ModelSource;
 
 /// The provenance key for the hash of the base weights.
@@ -27,17 +32,8 @@ const WEIGHTS_HASH_KEY: &str = "weights_sha256";
 /// The provenance key for the name of the base model.
 const BASE_MODEL_KEY: &str = "base_model";
 
-/// Matrices that replace a checkpoint's, by tensor name. The adapter is already merged into them.
-pub type ConvertedMatrices = BTreeMap<String, Matrix>;
-
-/// Weights that were converted to another precision in memory, as `--weights` asks.
-pub(crate) struct ConvertedWeights {
-    pub precision: Precision,
-    pub matrices: ConvertedMatrices,
-}
-
-/// A model's weights, tokenizer, contract and calibration.
-pub struct Package {
+/// A model's weights, tokenizer, contract and calibration, as they were when it was opened.
+pub struct ModelFiles {
     /// Where the base weights are.
     pub base: ModelSource,
     /// The base weights, memory-mapped.
@@ -52,39 +48,84 @@ pub struct Package {
     pub prompter: Prompter,
     /// The tokenizer's chat template and special tokens.
     pub chat: ChatSettings,
-    /// The formula for the confidence of an answer to a score question.
-    pub score_confidence: ScoreConfidence,
     /// The serving settings in force.
-    pub profile: ResolvedProfile,
+    pub serving: ServingConfig,
     /// When the weights' file last changed.
     pub modified: SystemTime,
     /// Warnings for the user about how the model was opened.
-    pub notices: Vec<String>,
-    /// The answers that were recorded when the model was released. Empty if the contract or the
-    /// precision has been changed since, as the answers would then differ.
+    pub notices: Vec<ModelNotice>,
+    /// The answers that were recorded when the model was released. Empty if the user named another
+    /// contract, as the answers would then differ.
     pub self_checks: Vec<SelfCheck>,
-    pub(crate) converted: Option<ConvertedWeights>,
-    /// The longest prompt that fits on the devices that the model has been placed on.
-    pub(crate) max_context: usize,
-    /// The most tokens in one forward pass on those devices.
-    pub(crate) pass_tokens: usize,
-    /// Renders the second prompt for an unsure answer, if the profile asks for second reads.
-    pub(crate) rereader: Option<Rereader>,
-    /// Whether this is a checkpoint folder with no adapter, other contract or other precision. Only
-    /// then do the probes in that folder apply.
-    pub(crate) is_as_shipped: bool,
+    /// Whether this is a checkpoint folder with no adapter and no other contract. Only then do the
+    /// probes in that folder apply.
+    pub is_as_shipped: bool,
     /// What the user named: the adapter if there is one, and otherwise the same as `base`.
-    pub(crate) source: ModelSource,
+    source: ModelSource,
     /// The overrides that the model was opened with.
-    pub(crate) overrides: ModelOverrides,
+    overrides: ModelOverrides,
+    /// The architecture's contract, which is needed to read a `serve_config.json` again.
+    default_contract: Contract,
     /// The hash of the weights that the adapter was trained on, unless the user named another base.
     expected_weights_hash: Option<String>,
 }
 
-impl Package {
+impl ModelFiles {
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.decision.calibration.clone().unwrap_or_default()
+    }
+
+    /// Reads the calibration that the model would get if it were opened now. Only the file that
+    /// holds the calibration is read, and of a GGUF file only the header.
+    pub fn reread_calibration(&self) -> Result<Option<Calibration>, LoadError> {
+        if let Some(path) = &self.overrides.calibration {
+            return Ok(Some(Calibration::open(path)?));
+        }
+        let in_folder =
+            shipped::read_folder_decision(&self.source, &self.base, &self.default_contract)?;
+        if let Some(decision) = in_folder {
+            return Ok(decision.calibration);
+        }
+        let CheckpointOrigin::Gguf { path, .. } = self.checkpoint.origin() else {
+            return Ok(None);
+        };
+        let gguf = Gguf::open(path)?;
+        let architecture = self.checkpoint.config().architecture;
+        let in_keys =
+            shipped::read_gguf_decision(path, &gguf.metadata, architecture, &self.source.name)?;
+        Ok(in_keys.and_then(|decision| decision.calibration))
+    }
+
+    /// Whether the model answers box questions, which ask where something is in an image.
+    pub fn finds_boxes(&self) -> bool {
+        let Some(rules) = &self.decision.contract.boxes else {
+            return false;
+        };
+        let profile = &self.serving.profile.values;
+        let is_enabled = profile.boxes.map_or(rules.enabled, |switch| switch.0);
+        self.vision.is_some() && is_enabled
+    }
+
+    /// The warnings for a command that runs the model: [`notices`](Self::notices), and one more if
+    /// the profile asks for bidirectional attention and the architecture has none.
+    pub fn reading_notices(&self) -> Vec<ModelNotice> {
+        let mut notices = self.notices.clone();
+        if let Some(notice) = self.serving.attention_notice() {
+            notices.push(notice);
+        }
+        notices
+    }
+
+    /// The warnings for a command that reports probabilities:
+    /// [`reading_notices`](Self::reading_notices), and one more if the model is not calibrated.
+    pub fn answering_notices(&self) -> Vec<ModelNotice> {
+        let mut notices = self.reading_notices();
+        let is_calibrated = self.decision.calibration.is_some();
+        if let Some(notice) = self.serving.calibration_notice(is_calibrated) {
+            notices.push(notice);
+        }
+        notices
     }
 
     /// The questions that the adapter, or else the base model, lists as its training data.
@@ -98,7 +139,7 @@ impl Package {
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.
-    pub fn check_outside(&self, out: &Path) -> Result<(), FormatError> {
+    pub fn check_outside(&self, out: &Path) -> Result<(), LoadError> {
         let Ok(out_folder) = out.canonicalize() else {
             return Ok(());
         };
@@ -110,11 +151,10 @@ impl Package {
             if let Ok(resolved) = input.canonicalize()
                 && resolved.starts_with(&out_folder)
             {
-                let reason = format!(
-                    "it holds the model {}; choose another --out",
-                    input.display()
-                );
-                return Err(FormatError::invalid(out, reason));
+                return Err(LoadError::OutputHoldsModel {
+                    out: out.into(),
+                    model: input.clone(),
+                });
             }
         }
         Ok(())
@@ -123,14 +163,14 @@ impl Package {
     /// The model's provenance: the names and hashes of its weights, contract and adapter.
     ///
     /// This reads all the weights to hash them. It fails if an adapter's base has changed.
-    pub fn made_from(&self) -> Result<MadeFrom, FormatError> {
+    pub fn made_from(&self) -> Result<MadeFrom, LoadError> {
         let weights_hash = sha256_files(&self.checkpoint.files())?;
         if let Some(expected) = &self.expected_weights_hash
             && *expected != weights_hash
         {
-            let reason = "these are not the weights that the adapter was trained on; to use them \
-                          anyway, name them with --base";
-            return Err(FormatError::invalid(&self.base.path, reason));
+            return Err(LoadError::BaseChanged {
+                base: self.base.path.clone(),
+            });
         }
         let mut made_from = MadeFrom::from([
             (WEIGHTS_HASH_KEY.into(), weights_hash),
@@ -139,9 +179,6 @@ impl Package {
         ]);
         if let Some(revision) = &self.base.revision {
             made_from.insert("base_revision".into(), revision.clone());
-        }
-        if let Some(converted) = &self.converted {
-            made_from.insert("weights_format".into(), converted.precision.to_string());
         }
         if let Some((_, folder)) = &self.adapter {
             let adapter_hash = sha256_files(&[folder.join(Adapter::WEIGHTS)])?;
@@ -167,10 +204,21 @@ impl Package {
         bytes
     }
 
-    /// Limits prompts and forward passes to the lengths that fit on the model's devices.
-    pub(crate) fn set_token_limits(&mut self, max_context: usize, pass_tokens: usize) {
-        self.prompter.limit_context(max_context);
-        self.max_context = max_context;
-        self.pass_tokens = pass_tokens;
+    /// The same model with a prompter that refuses prompts of over `limit` tokens, if there is a
+    /// limit.
+    pub fn with_context_limit(self, limit: Option<usize>) -> Self {
+        let mut prompter = self.prompter;
+        if let Some(tokens) = limit {
+            prompter.limit_context(tokens);
+        }
+        Self { prompter, ..self }
+    }
+
+    /// Moves the calibration out, for an owner that may replace it later. The files that are
+    /// returned have no calibration, so no copy is left that could go stale.
+    pub fn split_off_calibration(self) -> (Self, Option<Calibration>) {
+        let mut decision = self.decision;
+        let calibration = decision.calibration.take();
+        (Self { decision, ..self }, calibration)
     }
 }

@@ -1,27 +1,29 @@
-//! Opens a [`Package`] step by step, combining what the model ships with the user's overrides.
+//! Opens [`ModelFiles`] step by step, combining what the model ships with the user's overrides.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use fulmen_decision::{
-    Calibration, ChatSettings, Contract, DecisionFile, Profile, Prompter, Rereader,
-    ScoreConfidence, Tokenizer,
+    AttentionMode, Calibration, ChatSettings, Contract, DecisionFile, Profile, Prompter, Rereader,
+    Tokenizer,
 };
-use fulmen_formats::FormatError;
 use fulmen_formats::manifest::SelfCheck;
+use fulmen_image::ImageSizing;
 use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, VisionWeights};
 
 use super::shipped::{self, DecisionSetup};
-use super::{BASE_MODEL_KEY, Package, WEIGHTS_HASH_KEY};
-use crate::engine::PASS_TOKENS;
-use crate::error::EngineError;
+use super::{BASE_MODEL_KEY, ModelFiles, WEIGHTS_HASH_KEY};
+use crate::error::LoadError;
+use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::serving::ServingConfig;
 use crate::source::ModelSource;
-use crate::vision::{self, NoTowerReason, TowerSearch};
+use crate::vision::{self, TowerSearch};
 
-impl Package {
+impl ModelFiles {
     /// Opens a checkpoint, adapter or release folder, a GGUF file, or a hub id.
-    pub fn open(model: &str, overrides: &ModelOverrides) -> Result<Self, EngineError> {
+    pub fn open(model: &str, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         // The small files come first, so that a mistyped path is reported before any download.
         let contract = overrides
             .contract
@@ -43,7 +45,7 @@ impl Package {
     }
 
     /// Opens the model at `path` with no overrides.
-    pub fn open_path(path: &Path) -> Result<Self, EngineError> {
+    pub fn open_path(path: &Path) -> Result<Self, LoadError> {
         Self::open_source(
             ModelSource::local(path)?,
             &ModelOverrides::default(),
@@ -52,14 +54,40 @@ impl Package {
         )
     }
 
+    /// Opens the adapter at `location` on this model's weights, with the same profile. It is served
+    /// as `name`, or else under its folder's name.
+    pub fn open_adapter(&self, location: &str, name: Option<&str>) -> Result<Self, LoadError> {
+        if self.adapter.is_some() {
+            return Err(LoadError::AdapterOnAdapter {
+                adapter: self.source.path.clone(),
+            });
+        }
+        let contract = self
+            .overrides
+            .contract
+            .as_deref()
+            .map(Contract::open)
+            .transpose()?;
+        let source = ModelSource::find(location, None, self.overrides.fetch_scope())?;
+        let overrides = ModelOverrides {
+            base: Some(self.base.path.to_string_lossy().into()),
+            served_name: Some(name.unwrap_or(&source.name).into()),
+            // An adapter keeps its own calibration and its own formula for confidence.
+            calibration: None,
+            score_confidence: None,
+            ..self.overrides.clone()
+        };
+        Self::open_source(source, &overrides, contract, None)
+    }
+
     /// Opens a model whose files have been found. `user_contract` and `user_calibration` are the
     /// contents of the files that `overrides` names.
-    pub(crate) fn open_source(
+    fn open_source(
         source: ModelSource,
         overrides: &ModelOverrides,
         user_contract: Option<Contract>,
         user_calibration: Option<Calibration>,
-    ) -> Result<Self, EngineError> {
+    ) -> Result<Self, LoadError> {
         let has_user_contract = user_contract.is_some();
         let mut notices = Vec::new();
 
@@ -69,16 +97,20 @@ impl Package {
 
         // Settle the contract and the calibration.
         let default = DefaultContract::new(checkpoint, &tokenizer, &chat)?;
-        let DecisionSetup {
-            mut decision,
-            score_confidence,
-        } = shipped_or_default_decision(
+        let setup = shipped_or_default_decision(
             &source,
             &weights,
             &default,
             has_user_contract,
             &mut notices,
         )?;
+        let score_confidence = overrides
+            .score_confidence
+            .unwrap_or(setup.score_confidence());
+        let DecisionSetup {
+            mut decision,
+            is_from_gguf_keys,
+        } = setup;
         let mut self_checks = released_self_checks(&source, &mut notices);
         if let Some(mut contract) = user_contract {
             contract.keep_single_token_labels(&tokenizer);
@@ -94,11 +126,8 @@ impl Package {
         warn_if_unconfirmed(&decision.contract, &mut notices);
 
         // Settle the serving settings, and set up the rendering of prompts.
-        let shipped_keys = shipped::profile_keys(checkpoint, &decision, score_confidence);
-        let profile = overrides
-            .profile
-            .resolve(&shipped_keys)
-            .map_err(EngineError::Profile)?;
+        let shipped_keys = shipped::profile_keys(checkpoint, &decision, is_from_gguf_keys);
+        let profile = overrides.profile.resolve(&shipped_keys)?;
         let context = context_length(
             checkpoint,
             &decision.contract,
@@ -115,11 +144,33 @@ impl Package {
             &profile.values,
             &mut notices,
         )?;
-        let vision = enable_images(&mut prompter, tower, &decision.contract, &profile.values);
+        let vision = enable_images(
+            &mut prompter,
+            tower,
+            &decision.contract,
+            &profile.values,
+            overrides,
+        );
         let rereader = if profile.values.reread_below > 0.0 {
             Some(Rereader::new(profile.values.reread_layout, &prompter)?)
         } else {
             None
+        };
+        let reads_two_way = checkpoint.config().architecture.reads_two_way();
+        let attention_mode = if reads_two_way {
+            profile.values.attention_mode
+        } else {
+            AttentionMode::Causal
+        };
+        let served_name = overrides.served_name.as_ref().unwrap_or(&decision.name);
+        let serving = ServingConfig {
+            name: served_name.clone(),
+            profile,
+            context,
+            score_confidence,
+            attention_mode,
+            reads_two_way,
+            rereader,
         };
 
         let is_as_shipped = !has_user_contract && adapter.is_none() && weights.base.path.is_dir();
@@ -142,18 +193,14 @@ impl Package {
             decision,
             prompter,
             chat,
-            score_confidence,
-            profile,
+            serving,
             modified,
             notices,
             self_checks,
-            converted: None,
-            max_context: usize::MAX,
-            pass_tokens: PASS_TOKENS,
-            rereader,
             is_as_shipped,
             source,
             overrides: overrides.clone(),
+            default_contract: default.contract,
             expected_weights_hash,
         })
     }
@@ -167,13 +214,14 @@ struct MappedWeights {
 }
 
 impl MappedWeights {
-    fn open(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, EngineError> {
+    fn open(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         if source.is_adapter() {
             return Self::open_adapter(source, overrides);
         }
         if overrides.base.is_some() {
-            let reason = "not an adapter; leave out --base";
-            return Err(FormatError::invalid(&source.path, reason).into());
+            return Err(LoadError::NotAnAdapter {
+                model: source.path.clone(),
+            });
         }
         Ok(Self {
             base: source.clone(),
@@ -182,7 +230,7 @@ impl MappedWeights {
         })
     }
 
-    fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, EngineError> {
+    fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
         let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
         let mut checkpoint = open_checkpoint(&base.path)?;
@@ -211,7 +259,7 @@ impl MappedWeights {
     }
 }
 
-fn open_checkpoint(path: &Path) -> Result<Checkpoint, EngineError> {
+fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
     if path.is_dir() {
         Ok(Checkpoint::open_folder(path)?)
     } else {
@@ -224,7 +272,7 @@ fn open_checkpoint(path: &Path) -> Result<Checkpoint, EngineError> {
 struct DefaultContract {
     contract: Contract,
     /// The warning to give if this contract is used although the model's chat template failed.
-    chat_template_notice: Option<String>,
+    chat_template_notice: Option<ModelNotice>,
 }
 
 impl DefaultContract {
@@ -232,16 +280,14 @@ impl DefaultContract {
         checkpoint: &Checkpoint,
         tokenizer: &Tokenizer,
         chat: &ChatSettings,
-    ) -> Result<Self, EngineError> {
+    ) -> Result<Self, LoadError> {
         let architecture = checkpoint.config().architecture;
-        let mut contract = Contract::open(Package::default_contract(architecture))?;
+        let mut contract = Contract::open(ModelFiles::default_contract(architecture))?;
         let mut chat_template_notice = None;
         if architecture.decision_defaults().adopts_chat_template
             && let Some(reason) = contract.adopt_chat_format(chat)
         {
-            chat_template_notice = Some(format!(
-                "using ChatML, as the model's chat template failed: {reason}"
-            ));
+            chat_template_notice = Some(ModelNotice::ChatTemplateFailed(Arc::new(reason)));
         }
         contract.keep_single_token_labels(tokenizer);
         Ok(Self {
@@ -257,8 +303,8 @@ fn shipped_or_default_decision(
     weights: &MappedWeights,
     default: &DefaultContract,
     has_user_contract: bool,
-    notices: &mut Vec<String>,
-) -> Result<DecisionSetup, FormatError> {
+    notices: &mut Vec<ModelNotice>,
+) -> Result<DecisionSetup, LoadError> {
     let shipped = shipped::read_decision(
         source,
         &weights.base,
@@ -273,24 +319,24 @@ fn shipped_or_default_decision(
     }
     Ok(DecisionSetup {
         decision: DecisionFile::new(source.name.clone(), default.contract.clone()),
-        score_confidence: ScoreConfidence::Top,
+        is_from_gguf_keys: false,
     })
 }
 
 /// The self-checks in the manifest of the model's release, if it is part of one. Also warns if the
 /// manifest is unreadable, or says that the model failed its quality gate.
-fn released_self_checks(source: &ModelSource, notices: &mut Vec<String>) -> Vec<SelfCheck> {
+fn released_self_checks(source: &ModelSource, notices: &mut Vec<ModelNotice>) -> Vec<SelfCheck> {
     let artifact = match source.release() {
         Ok(Some(release)) => release.artifact,
         Ok(None) => return Vec::new(),
         Err(error) => {
-            notices.push(format!("no self-checks are run: {error}"));
+            notices.push(ModelNotice::NoSelfChecks(Arc::new(error.into())));
             return Vec::new();
         }
     };
     if !artifact.failures().is_empty() {
-        let failures = artifact.failures().join("; ");
-        notices.push(format!("this artifact failed its gate: {failures}"));
+        let failures = artifact.failures().to_vec();
+        notices.push(ModelNotice::FailedGate { failures });
     }
     artifact.self_checks
 }
@@ -299,7 +345,7 @@ fn warn_if_fitted_on_another_model(
     calibration: &Calibration,
     base: &ModelSource,
     decision: &DecisionFile,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<ModelNotice>,
 ) {
     let Some(fitted_on) = calibration.made_from.get(BASE_MODEL_KEY) else {
         return;
@@ -308,19 +354,18 @@ fn warn_if_fitted_on_another_model(
         || *fitted_on == decision.name
         || decision.made_from.get(BASE_MODEL_KEY) == Some(fitted_on);
     if !is_this_model {
-        notices.push(format!(
-            "the calibration was fitted on {fitted_on}, and this model is {}",
-            base.name
-        ));
+        notices.push(ModelNotice::CalibrationOfAnotherModel {
+            fitted_on: fitted_on.clone(),
+            model: base.name.clone(),
+        });
     }
 }
 
-fn warn_if_unconfirmed(contract: &Contract, notices: &mut Vec<String>) {
+fn warn_if_unconfirmed(contract: &Contract, notices: &mut Vec<ModelNotice>) {
     if !contract.confirmed {
-        notices.push(format!(
-            "contract {} is unconfirmed: it may differ from the prompt that H2O trained on",
-            contract.name
-        ));
+        notices.push(ModelNotice::UnconfirmedContract {
+            name: contract.name.clone(),
+        });
     }
 }
 
@@ -330,7 +375,7 @@ fn context_length(
     checkpoint: &Checkpoint,
     contract: &Contract,
     profile: &Profile,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<ModelNotice>,
 ) -> usize {
     let max_positions = checkpoint.config().max_position_embeddings;
     let context = profile.context;
@@ -339,10 +384,10 @@ fn context_length(
         return max_positions.min(contract.context.unwrap_or(usize::MAX));
     }
     if context > max_positions {
-        notices.push(format!(
-            "--context {context} is more than the {max_positions} positions that the model was \
-             made for"
-        ));
+        notices.push(ModelNotice::ContextPastPositions {
+            context,
+            max_positions,
+        });
     }
     context
 }
@@ -354,15 +399,20 @@ fn enable_images(
     tower: TowerSearch,
     contract: &Contract,
     profile: &Profile,
+    overrides: &ModelOverrides,
 ) -> Option<VisionWeights> {
     match tower {
         TowerSearch::Found(tower) => {
             let sizing = vision::image_sizing(&tower, contract, profile);
-            prompter.set_image_sizing(Ok::<_, NoTowerReason>(sizing), profile.max_images);
+            prompter.set_image_sizing(Ok::<ImageSizing, String>(sizing), profile.max_images);
             prompter.sizing().is_ok().then_some(*tower)
         }
         TowerSearch::Absent(reason) => {
-            prompter.set_image_sizing(Err(reason), profile.max_images);
+            let explanation = match overrides.describe_no_tower {
+                Some(describe) => describe(&reason),
+                None => reason.to_string(),
+            };
+            prompter.set_image_sizing(Err(explanation), profile.max_images);
             None
         }
     }

@@ -6,11 +6,12 @@ use fulmen_decision::{
     AttentionMode, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, ProfileKeys,
     ScoreConfidence, ServeConfig, Tokenizer, UnusableTokenizer,
 };
-use fulmen_formats::{FormatError, text};
-use fulmen_models::{Checkpoint, CheckpointOrigin};
+use fulmen_formats::gguf::Metadata;
+use fulmen_formats::text;
+use fulmen_models::{Architecture, Checkpoint, CheckpointOrigin};
 use serde_json::json;
 
-use crate::error::EngineError;
+use crate::error::LoadError;
 use crate::gguf_keys;
 use crate::source::ModelSource;
 
@@ -22,21 +23,34 @@ const ROUTING_KEYS: [&str; 2] = ["two_way_window", "max_total_tokens"];
 /// How a model is prompted, and how its logits become answers.
 pub(super) struct DecisionSetup {
     pub decision: DecisionFile,
-    pub score_confidence: ScoreConfidence,
+    /// Whether `decision` comes from a GGUF file's decision keys. Such a model is answered as
+    /// llama-server would answer it.
+    pub is_from_gguf_keys: bool,
+}
+
+impl DecisionSetup {
+    /// The formula for a score's confidence, unless the user chooses one.
+    pub fn score_confidence(&self) -> ScoreConfidence {
+        if self.is_from_gguf_keys {
+            ScoreConfidence::Spread
+        } else {
+            ScoreConfidence::Top
+        }
+    }
 }
 
 /// Opens the tokenizer of the checkpoint at `path`, and checks that it fits the embedding.
 pub(super) fn open_tokenizer(
     checkpoint: &Checkpoint,
     path: &Path,
-) -> Result<(Tokenizer, ChatSettings), EngineError> {
+) -> Result<(Tokenizer, ChatSettings), LoadError> {
     let file;
     let tokenizer;
     let chat;
     if let CheckpointOrigin::Gguf { metadata, .. } = checkpoint.origin() {
         file = path.to_owned();
         let (vocabulary, gguf_chat) = gguf_keys::read_tokenizer(metadata)
-            .map_err(|reason| FormatError::invalid(path, reason))?;
+            .map_err(|cause| LoadError::gguf_keys(path, cause))?;
         tokenizer = Tokenizer::from_vocabulary(&vocabulary);
         chat = gguf_chat;
     } else {
@@ -44,7 +58,7 @@ pub(super) fn open_tokenizer(
         tokenizer = Tokenizer::from_json(&text::read(&file)?);
         chat = ChatSettings::open(path)?;
     }
-    let tokenizer = tokenizer.map_err(|error| FormatError::invalid(&file, error))?;
+    let tokenizer = tokenizer.map_err(|error| LoadError::tokenizer(&file, error))?;
 
     let token_count = tokenizer.id_count();
     let embedding_rows = checkpoint.config().vocab_size;
@@ -53,7 +67,10 @@ pub(super) fn open_tokenizer(
             tokens: token_count,
             rows: embedding_rows,
         };
-        return Err(FormatError::invalid(&file, ContractError::Tokenizer(reason)).into());
+        return Err(LoadError::tokenizer(
+            &file,
+            ContractError::Tokenizer(reason),
+        ));
     }
     Ok((tokenizer, chat))
 }
@@ -66,37 +83,56 @@ pub(super) fn read_decision(
     base: &ModelSource,
     checkpoint: &Checkpoint,
     default_contract: &Contract,
-) -> Result<Option<DecisionSetup>, FormatError> {
-    for folder in [&source.path, &base.path] {
-        let decision_file = folder.join(DecisionFile::FILE);
-        let decision = if decision_file.exists() {
-            DecisionFile::open(&decision_file)?
-        } else if folder.join(ServeConfig::FILE).exists() {
-            ServeConfig::open(folder, default_contract.clone())?
-        } else {
-            continue;
-        };
+) -> Result<Option<DecisionSetup>, LoadError> {
+    if let Some(decision) = read_folder_decision(source, base, default_contract)? {
         return Ok(Some(DecisionSetup {
             decision,
-            score_confidence: ScoreConfidence::Top,
+            is_from_gguf_keys: false,
         }));
     }
-
     let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() else {
         return Ok(None);
     };
     let architecture = checkpoint.config().architecture;
-    let decision = gguf_keys::read_decision(metadata, architecture, &source.name)
-        .map_err(|reason| FormatError::invalid(path, reason))?;
-    let Some(decision) = decision else {
-        return Ok(None);
-    };
-    decision.validate(path)?;
-    // A GGUF file is answered as llama-server would answer it.
-    Ok(Some(DecisionSetup {
+    let decision = read_gguf_decision(path, metadata, architecture, &source.name)?;
+    Ok(decision.map(|decision| DecisionSetup {
         decision,
-        score_confidence: ScoreConfidence::Spread,
+        is_from_gguf_keys: true,
     }))
+}
+
+/// Reads `decision.json` or `serve_config.json` from the adapter's folder, or else from the base
+/// model's.
+pub(super) fn read_folder_decision(
+    source: &ModelSource,
+    base: &ModelSource,
+    default_contract: &Contract,
+) -> Result<Option<DecisionFile>, LoadError> {
+    for folder in [&source.path, &base.path] {
+        let decision_file = folder.join(DecisionFile::FILE);
+        if decision_file.exists() {
+            return Ok(Some(DecisionFile::open(&decision_file)?));
+        }
+        if folder.join(ServeConfig::FILE).exists() {
+            return Ok(Some(ServeConfig::open(folder, default_contract.clone())?));
+        }
+    }
+    Ok(None)
+}
+
+/// Reads and validates the decision keys in `metadata`, which is that of the GGUF file at `path`.
+pub(super) fn read_gguf_decision(
+    path: &Path,
+    metadata: &Metadata,
+    architecture: Architecture,
+    default_name: &str,
+) -> Result<Option<DecisionFile>, LoadError> {
+    let decision = gguf_keys::read_decision(metadata, architecture, default_name)
+        .map_err(|cause| LoadError::gguf_keys(path, cause))?;
+    if let Some(decision) = &decision {
+        decision.validate(path)?;
+    }
+    Ok(decision)
 }
 
 /// The serving settings that come with a model, before the user's are applied. A model that brings
@@ -104,7 +140,7 @@ pub(super) fn read_decision(
 pub(super) fn profile_keys(
     checkpoint: &Checkpoint,
     decision: &DecisionFile,
-    score_confidence: ScoreConfidence,
+    is_from_gguf_keys: bool,
 ) -> ProfileKeys {
     let config = checkpoint.config();
 
@@ -116,9 +152,7 @@ pub(super) fn profile_keys(
             && ROUTING_KEYS.contains(&key.as_str())
     });
 
-    // Only a GGUF file with llama-server's decision keys has this formula.
-    let follows_llama_server = score_confidence == ScoreConfidence::Spread;
-    if follows_llama_server && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
+    if is_from_gguf_keys && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
         keys.insert("selector".into(), json!("headtail"));
         keys.insert("max_state_tokens".into(), json!(LLAMA_SERVER_RECORD_TOKENS));
     }

@@ -1,4 +1,4 @@
-//! Resolves the value of `--model` to a path on this machine, downloading the model if necessary.
+//! Resolves a model's path or hub id to files on this machine, downloading them if necessary.
 //!
 //! A *release* is a folder that `fulmen export` wrote. Its manifest lists *artifacts*: the same
 //! model in several formats, each of which may have passed or failed a quality gate.
@@ -9,7 +9,7 @@ use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{FormatError, IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
-use crate::error::EngineError;
+use crate::error::LoadError;
 use crate::hub::{FetchScope, HubId};
 
 /// Where a model's files are, and how to find them again.
@@ -41,22 +41,16 @@ impl ModelSource {
     /// release folder stands for its first artifact that failed no gate.
     ///
     /// `revision` is used for a hub id that names no revision itself.
-    pub fn find(
-        model: &str,
-        revision: Option<&str>,
-        scope: FetchScope,
-    ) -> Result<Self, EngineError> {
+    pub fn find(model: &str, revision: Option<&str>, scope: FetchScope) -> Result<Self, LoadError> {
         let path = Path::new(model);
         if path.exists() {
-            return Ok(Self::local(path)?);
+            return Self::local(path);
         }
-        let id = HubId::parse(model).ok_or_else(|| EngineError::NotFound(model.into()))?;
-        let snapshot = id
-            .fetch(revision, scope)
-            .map_err(|reason| EngineError::Hub {
-                id: id.repository(),
-                reason,
-            })?;
+        let id = HubId::parse(model).ok_or_else(|| LoadError::NotFound(model.into()))?;
+        let snapshot = id.fetch(revision, scope).map_err(|reason| LoadError::Hub {
+            id: id.repository(),
+            reason,
+        })?;
         Ok(Self {
             path: snapshot.model_path(),
             name: id.repository(),
@@ -66,7 +60,7 @@ impl ModelSource {
     }
 
     /// Finds the model in a file or folder on this machine.
-    pub(crate) fn local(path: &Path) -> Result<Self, FormatError> {
+    pub(crate) fn local(path: &Path) -> Result<Self, LoadError> {
         let has_config =
             path.join(FolderConfig::FILE).exists() || path.join(AdapterConfig::FILE).exists();
         if path.is_dir() && !has_config {
@@ -92,29 +86,26 @@ impl ModelSource {
         config: &AdapterConfig,
         user_base: Option<&str>,
         scope: FetchScope,
-    ) -> Result<Self, EngineError> {
+    ) -> Result<Self, LoadError> {
         let base = match user_base {
             Some(user_base) => Self::find(user_base, None, scope)?,
             None => self.recorded_base(config, scope)?,
         };
         if base.is_adapter() {
-            let reason = "the adapter's base is an adapter too; export that to safetensors and \
-                          pass it with --base";
-            return Err(FormatError::invalid(&self.path, reason).into());
+            return Err(LoadError::BaseIsAdapter {
+                adapter: self.path.clone(),
+            });
         }
         Ok(base)
     }
 
     /// Finds the base model that the adapter's config names. A relative path is tried from the
     /// adapter's folder first.
-    fn recorded_base(
-        &self,
-        config: &AdapterConfig,
-        scope: FetchScope,
-    ) -> Result<Self, EngineError> {
+    fn recorded_base(&self, config: &AdapterConfig, scope: FetchScope) -> Result<Self, LoadError> {
         let Some(recorded) = config.base.as_deref().filter(|base| !base.is_empty()) else {
-            let reason = "the adapter names no base model; pass --base";
-            return Err(FormatError::invalid(&self.path, reason).into());
+            return Err(LoadError::NoBase {
+                adapter: self.path.clone(),
+            });
         };
         let from_adapter = self.path.join(recorded).to_string_lossy().into_owned();
         let location = if Path::new(&from_adapter).exists() {
@@ -123,7 +114,7 @@ impl ModelSource {
             recorded
         };
         Self::find(location, config.revision.as_deref(), scope)
-            .map_err(|error| EngineError::Base(Box::new(error)))
+            .map_err(|error| LoadError::Base(Box::new(error)))
     }
 
     /// The release that lists this model, if one does.
@@ -157,11 +148,11 @@ impl ModelSource {
 }
 
 /// The path of the artifact that a release folder stands for.
-fn default_artifact(release: &Path) -> Result<PathBuf, FormatError> {
+fn default_artifact(release: &Path) -> Result<PathBuf, LoadError> {
     if !release.join(Manifest::FILE).exists() {
-        let reason = "the folder has no config.json, adapter_config.json or manifest.json; pass a \
-                      model's folder or a .gguf file";
-        return Err(FormatError::invalid(release, reason));
+        return Err(LoadError::NotAModelFolder {
+            folder: release.into(),
+        });
     }
     let artifacts = Manifest::open(release)?.artifacts;
     let passed: Vec<PathBuf> = artifacts
@@ -173,9 +164,8 @@ fn default_artifact(release: &Path) -> Result<PathBuf, FormatError> {
     if let Some(path) = passed.iter().find(|path| path.exists()).or(passed.first()) {
         return Ok(path.clone());
     }
-    let reason = format!(
-        "every artifact failed its gate; to use one anyway, name it: {}",
-        release.join(&artifacts[0].path).display()
-    );
-    Err(FormatError::invalid(release, reason))
+    Err(LoadError::EveryArtifactFailed {
+        release: release.into(),
+        first_artifact: release.join(&artifacts[0].path),
+    })
 }

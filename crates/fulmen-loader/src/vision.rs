@@ -2,14 +2,15 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use fulmen_decision::{Contract, Profile};
-use fulmen_formats::FormatError;
 use fulmen_image::ImageSizing;
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
-use crate::error::EngineError;
+use crate::error::LoadError;
 use crate::file_names::is_mmproj;
+use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
 
 /// The result of looking for a vision tower.
@@ -21,30 +22,31 @@ pub(crate) enum TowerSearch {
 
 /// Why a model does not read images. A request with images is refused with this text.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum NoTowerReason {
-    #[error("it was opened with --text-only")]
+#[allow(missing_docs)]
+pub enum NoTowerReason {
+    #[error("it was opened for text only")]
     TextOnly,
-    #[error("max_images is 0, or its serve_config.json has no image block; pass --max-images")]
+    #[error("max_images is 0, or its serve_config.json has no image block")]
     NoImagesAllowed,
-    #[error("no mmproj file for it lies beside it; name one with --mmproj")]
+    #[error("no mmproj file for it lies beside it")]
     NoMmprojFile,
     #[error("it has no vision tower")]
     NotInCheckpoint,
-    #[error(transparent)]
-    Unusable(Box<EngineError>),
+    #[error("{0}")]
+    Unusable(#[source] Arc<LoadError>),
 }
 
 /// Looks for the model's vision tower.
 ///
-/// A damaged tower is an error only if the user named it with `--mmproj`. Otherwise it adds a
+/// A damaged tower is an error only if the user named its file. Otherwise it adds a
 /// notice, and the model is opened for text alone.
 pub(crate) fn find_tower(
     checkpoint: &Checkpoint,
     adapter: Option<&Adapter>,
     overrides: &ModelOverrides,
     profile: &Profile,
-    notices: &mut Vec<String>,
-) -> Result<TowerSearch, EngineError> {
+    notices: &mut Vec<ModelNotice>,
+) -> Result<TowerSearch, LoadError> {
     if overrides.text_only {
         return Ok(TowerSearch::Absent(NoTowerReason::TextOnly));
     }
@@ -66,15 +68,16 @@ pub(crate) fn find_tower(
         opened = open_mmproj_beside(path, checkpoint, model_name, notices);
         reason_if_missing = NoTowerReason::NoMmprojFile;
     } else {
-        opened = VisionWeights::of_checkpoint(checkpoint, adapter).map_err(EngineError::from);
+        opened = VisionWeights::of_checkpoint(checkpoint, adapter).map_err(LoadError::from);
         reason_if_missing = NoTowerReason::NotInCheckpoint;
     }
     Ok(match opened {
         Ok(Some(tower)) => TowerSearch::Found(Box::new(tower)),
         Ok(None) => TowerSearch::Absent(reason_if_missing),
         Err(error) => {
-            notices.push(format!("images are refused: {error}"));
-            TowerSearch::Absent(NoTowerReason::Unusable(Box::new(error)))
+            let error = Arc::new(error);
+            notices.push(ModelNotice::ImagesRefused(Arc::clone(&error)));
+            TowerSearch::Absent(NoTowerReason::Unusable(error))
         }
     })
 }
@@ -87,8 +90,8 @@ fn open_mmproj_beside(
     model_path: &Path,
     checkpoint: &Checkpoint,
     model_name: Option<String>,
-    notices: &mut Vec<String>,
-) -> Result<Option<VisionWeights>, EngineError> {
+    notices: &mut Vec<ModelNotice>,
+) -> Result<Option<VisionWeights>, LoadError> {
     let folder = match model_path.parent() {
         Some(parent) if parent != Path::new("") => parent,
         _ => Path::new("."),
@@ -106,8 +109,9 @@ fn open_mmproj_beside(
     }
 
     if compatible.len() > 1 {
-        let reason = "several mmproj files there fit the model; name one with --mmproj";
-        return Err(FormatError::invalid(folder, reason).into());
+        return Err(LoadError::SeveralTowers {
+            folder: folder.into(),
+        });
     }
     let Some(tower) = compatible.pop() else {
         return match errors.into_iter().next() {
@@ -116,10 +120,7 @@ fn open_mmproj_beside(
         };
     };
     if let Some(file) = &tower.file {
-        notices.push(format!(
-            "images are read with {}; --mmproj names another file",
-            file.display()
-        ));
+        notices.push(ModelNotice::TowerGuessed { file: file.clone() });
     }
     Ok(Some(tower))
 }

@@ -1,6 +1,5 @@
 //! Shows progress on standard error: as a bar on a terminal, and otherwise as periodic lines.
 
-use std::fmt::Display;
 use std::io::Write;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -9,11 +8,6 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// The time between two lines of progress when standard error is not a terminal.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
-
-/// Writes a line to standard error. Unlike `eprintln!`, it does not panic when nobody is reading.
-pub fn log(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
-}
 
 /// The progress of one task. The bar disappears when this is dropped.
 pub struct Progress {
@@ -58,9 +52,9 @@ impl Progress {
         self.bar.reset_eta();
     }
 
-    /// Writes a line above the bar.
-    pub fn log(&self, line: impl Display) {
-        self.bar.suspend(|| log(line));
+    /// Hides the bar while `print` runs, so that what it prints appears above the bar.
+    pub fn suspend(&self, print: impl FnOnce()) {
+        self.bar.suspend(print);
     }
 
     /// Counts `amount` more as done.
@@ -85,7 +79,8 @@ impl Progress {
             let total = self.bar.length().unwrap_or(1).max(1);
             let percent = 100 * self.bar.position() / total;
             let line = format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message());
-            log(line.trim_end());
+            // Unlike `eprintln!`, this does not panic when nobody is reading.
+            _ = writeln!(std::io::stderr(), "{}", line.trim_end());
         }
     }
 }

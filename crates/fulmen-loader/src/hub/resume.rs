@@ -13,7 +13,7 @@ use reqwest::header::RANGE;
 use reqwest::redirect;
 
 use super::error::BlobError;
-use crate::progress::{Progress, log};
+use crate::progress::Progress;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 /// The timeout for connecting, and for each read from the connection.
@@ -178,7 +178,7 @@ pub fn fetch_blob(
         .append(true)
         .open(&partial_path)?;
     if matches!(partial.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-        log(format_args!("waiting for another download of {file}"));
+        tracing::info!("waiting for another download of {file}");
         partial.lock()?;
     }
     // Another process may have finished the download in the meantime.

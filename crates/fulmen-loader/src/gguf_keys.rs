@@ -5,11 +5,10 @@ use fulmen_decision::{
     Calibration, ChatSettings, Contract, DecisionFile, QuestionType, TemperatureBand, Temperatures,
     TokenKind, Vocabulary, WordSplit,
 };
+use fulmen_formats::MetadataKeyError;
 use fulmen_formats::gguf::Metadata;
 use fulmen_models::Architecture;
 use serde_json::json;
-
-use crate::error::BoxedError;
 
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
@@ -17,8 +16,8 @@ const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";
 /// The contract's rules for images, boxes and reasoning, as a JSON array of the three. llama-server
 /// has no keys for them.
 const CONTRACT_TABLES_KEY: &str = "fulmen.contract_tables";
-/// llama-server's name for each of [`Band::RANGES`]. A band is a range of numbers of options that
-/// has its own temperature.
+/// llama-server's name for each of [`TemperatureBand::RANGES`]. A band is a range of numbers of
+/// options that has its own temperature.
 const BAND_NAMES: [&str; 4] = ["2", "3_5", "6_10", "11"];
 /// The values of `tokenizer.ggml.token_type`. Type 2 is the unknown token, which llama.cpp matches
 /// whole like a control token. It comes last so that control tokens are written as type 3.
@@ -37,7 +36,7 @@ const TOKEN_TYPES: [(TokenKind, usize); 6] = [
 pub enum GgufKeyError {
     /// A key is missing, or its value has the wrong type.
     #[error("{0}")]
-    Lookup(BoxedError),
+    Lookup(#[from] MetadataKeyError),
     #[error("tokenizer.ggml.pre: {0}; load the model's safetensors instead")]
     UnknownPreTokenizer(serde_json::Error),
     #[error("the tokenizer is of type {0:?}, not BPE; load the model's safetensors instead")]
@@ -59,10 +58,6 @@ pub enum GgufKeyError {
     UnsupportedBand { options: [usize; 2] },
 }
 
-fn lookup_error(cause: impl Into<BoxedError>) -> GgufKeyError {
-    GgufKeyError::Lookup(cause.into())
-}
-
 fn token_kind(gguf_type: usize) -> TokenKind {
     let entry = TOKEN_TYPES.iter().find(|(_, known)| *known == gguf_type);
     entry.map_or(TokenKind::Normal, |(kind, _)| *kind)
@@ -80,11 +75,11 @@ fn special_token_key(role: &str) -> String {
 
 /// Reads the rule by which text is split before BPE is applied.
 fn read_pre_tokenizer(metadata: &Metadata) -> Result<WordSplit, GgufKeyError> {
-    let model: String = metadata.get("tokenizer.ggml.model").map_err(lookup_error)?;
+    let model: String = metadata.get("tokenizer.ggml.model")?;
     match model.as_str() {
         "gemma4" => Ok(WordSplit::Gemma4),
         "gpt2" => {
-            let name: String = metadata.get("tokenizer.ggml.pre").map_err(lookup_error)?;
+            let name: String = metadata.get("tokenizer.ggml.pre")?;
             serde_json::from_value(json!(name)).map_err(GgufKeyError::UnknownPreTokenizer)
         }
         _ => Err(GgufKeyError::NotBpe(model)),
@@ -96,37 +91,25 @@ pub(crate) fn read_tokenizer(
     metadata: &Metadata,
 ) -> Result<(Vocabulary, ChatSettings), GgufKeyError> {
     let split = read_pre_tokenizer(metadata)?;
-    let texts: Vec<String> = metadata
-        .get("tokenizer.ggml.tokens")
-        .map_err(lookup_error)?;
+    let texts: Vec<String> = metadata.get("tokenizer.ggml.tokens")?;
     let special_token = |role: &str| -> Result<Option<String>, GgufKeyError> {
-        let id: Option<usize> = metadata
-            .optional(&special_token_key(role))
-            .map_err(lookup_error)?;
+        let id: Option<usize> = metadata.optional(&special_token_key(role))?;
         Ok(id.and_then(|id| texts.get(id).cloned()))
     };
     let chat = ChatSettings {
-        template: metadata
-            .optional("tokenizer.chat_template")
-            .map_err(lookup_error)?,
+        template: metadata.optional("tokenizer.chat_template")?,
         bos_token: special_token("bos")?,
         eos_token: special_token("eos")?,
         pad_token: special_token("padding")?,
         unk_token: special_token("unknown")?,
     };
 
-    let types: Vec<usize> = metadata
-        .get("tokenizer.ggml.token_type")
-        .map_err(lookup_error)?;
+    let types: Vec<usize> = metadata.get("tokenizer.ggml.token_type")?;
     if types.len() != texts.len() {
         return Err(GgufKeyError::TokenTypeCount);
     }
-    let merges = metadata
-        .get("tokenizer.ggml.merges")
-        .map_err(lookup_error)?;
-    let nfc: Option<bool> = metadata
-        .optional("tokenizer.ggml.normalizer.nfc")
-        .map_err(lookup_error)?;
+    let merges = metadata.get("tokenizer.ggml.merges")?;
+    let nfc: Option<bool> = metadata.optional("tokenizer.ggml.normalizer.nfc")?;
     let vocabulary = Vocabulary {
         tokens: texts
             .into_iter()
@@ -197,10 +180,7 @@ pub(crate) fn read_decision(
 ) -> Result<Option<DecisionFile>, GgufKeyError> {
     let prefix = decision_prefix(architecture.gguf_name());
     let type_key = format!("{prefix}.type");
-    let Some(decision_type) = metadata
-        .optional::<String>(&type_key)
-        .map_err(lookup_error)?
-    else {
+    let Some(decision_type) = metadata.optional::<String>(&type_key)? else {
         return Ok(None);
     };
     if decision_type != DECISION_TYPE {
@@ -218,20 +198,15 @@ pub(crate) fn read_decision(
         return Err(GgufKeyError::ScoreBias { key: key.clone() });
     }
 
-    let template = metadata.get(TEMPLATE_KEY).map_err(lookup_error)?;
-    let labels = metadata
-        .get(&format!("{prefix}.labels"))
-        .map_err(lookup_error)?;
+    let template = metadata.get(TEMPLATE_KEY)?;
+    let labels = metadata.get(&format!("{prefix}.labels"))?;
     let mut contract = Contract::from_systemone(template, labels);
-    if let Some(tables) = metadata
-        .optional::<String>(CONTRACT_TABLES_KEY)
-        .map_err(lookup_error)?
-    {
+    if let Some(tables) = metadata.optional::<String>(CONTRACT_TABLES_KEY)? {
         (contract.images, contract.boxes, contract.reasoning) = serde_json::from_str(&tables)
             .map_err(|cause| GgufKeyError::ContractTables { cause })?;
     }
     let calibration = read_temperatures(metadata, &prefix)?;
-    let name: Option<String> = metadata.optional("general.name").map_err(lookup_error)?;
+    let name: Option<String> = metadata.optional("general.name")?;
     let mut decision = DecisionFile::new(name.unwrap_or_else(|| default_name.to_owned()), contract);
     decision.calibration = calibration;
     Ok(Some(decision))
@@ -289,7 +264,7 @@ pub fn read_temperatures(
     let read = |name: &str| {
         metadata
             .optional::<f64>(&temperature_key(prefix, name))
-            .map_err(lookup_error)
+            .map_err(GgufKeyError::Lookup)
     };
     let mut causal = Temperatures {
         image: read("image")?,

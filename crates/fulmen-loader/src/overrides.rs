@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use fulmen_decision::ProfileChoice;
+use fulmen_decision::{ProfileChoice, ScoreConfidence};
 
+use crate::error::ErrorFormatter;
 use crate::hub::FetchScope;
 
 /// What to use instead of what comes with the model.
@@ -21,6 +22,13 @@ pub struct ModelOverrides {
     pub mmproj: Option<PathBuf>,
     /// Whether to open the model without its vision tower.
     pub text_only: bool,
+    /// The formula for the confidence of an answer to a score question.
+    pub score_confidence: Option<ScoreConfidence>,
+    /// The name under which the model is served.
+    pub served_name: Option<String>,
+    /// Describes the [`NoTowerReason`](crate::NoTowerReason) with which a model that has no vision
+    /// tower refuses images. The default is the reason's own text.
+    pub describe_no_tower: Option<ErrorFormatter>,
 }
 
 impl ModelOverrides {

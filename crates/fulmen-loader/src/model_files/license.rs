@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use fulmen_formats::text;
 use fulmen_models::CheckpointOrigin;
 
+use super::ModelFiles;
 use crate::file_names::is_legal_text;
-use crate::package::Package;
 
 /// The line above and below the YAML front matter of a model card.
 const FRONT_MATTER_FENCE: &str = "---";
@@ -34,7 +34,7 @@ fn yaml_value(lines: &[&str], key: &str) -> Option<String> {
     (!value.is_empty()).then(|| value.to_owned())
 }
 
-impl Package {
+impl ModelFiles {
     /// The folders that may state the licence, in order of precedence: the adapter's, the base
     /// model's, and that of the release that the base model is in.
     fn license_folders(&self) -> Vec<PathBuf> {

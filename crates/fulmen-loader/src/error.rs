@@ -1,0 +1,107 @@
+//! The errors of finding, opening and converting a model's files.
+
+use std::error::Error;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use fulmen_decision::{ContractError, ProfileError};
+use fulmen_formats::FormatError;
+use fulmen_models::{ModelError, NothingToQuantize};
+
+use crate::gguf_keys::GgufKeyError;
+use crate::hub::HubError;
+
+/// Turns an error or a notice into text for the user. With one of these, a program adds advice in
+/// its own terms, such as the flag to pass.
+pub type ErrorFormatter = fn(&(dyn Error + 'static)) -> String;
+
+/// Why a model's files could not be found, opened or converted.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LoadError {
+    #[error("{0}")]
+    File(#[from] FormatError),
+    #[error("{0}")]
+    Model(#[from] ModelError),
+    #[error("{0}")]
+    Contract(#[from] ContractError),
+    /// The serving settings are invalid, or contradict each other.
+    #[error("{0}")]
+    Profile(#[from] ProfileError),
+
+    #[error(
+        "{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]"
+    )]
+    NotFound(String),
+    #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]
+    Hub { id: String, reason: HubError },
+    #[error(
+        "{}: the folder has no config.json, adapter_config.json or manifest.json; pass a model's \
+         folder or a .gguf file",
+        folder.display()
+    )]
+    NotAModelFolder { folder: PathBuf },
+    #[error(
+        "{}: every artifact failed its gate; to use one anyway, name it: {}",
+        release.display(),
+        first_artifact.display()
+    )]
+    EveryArtifactFailed {
+        release: PathBuf,
+        first_artifact: PathBuf,
+    },
+
+    /// The base model that the adapter's config names cannot be found.
+    #[error("cannot open the adapter's base model: {0}")]
+    Base(#[source] Box<LoadError>),
+    #[error("{}: the adapter names no base model", adapter.display())]
+    NoBase { adapter: PathBuf },
+    #[error("{}: the adapter's base is an adapter too", adapter.display())]
+    BaseIsAdapter { adapter: PathBuf },
+    #[error("{}: these are not the weights that the adapter was trained on", base.display())]
+    BaseChanged { base: PathBuf },
+    /// A base model was named for a model that needs none.
+    #[error("{}: not an adapter", model.display())]
+    NotAnAdapter { model: PathBuf },
+    #[error("{}: this is an adapter, so no other can be served on it", adapter.display())]
+    AdapterOnAdapter { adapter: PathBuf },
+
+    #[error("{}: {cause}", file.display())]
+    Tokenizer {
+        file: PathBuf,
+        #[source]
+        cause: Box<ContractError>,
+    },
+    #[error("{}: {cause}", file.display())]
+    GgufKeys {
+        file: PathBuf,
+        #[source]
+        cause: Box<GgufKeyError>,
+    },
+    #[error("{}: several mmproj files there fit the model", folder.display())]
+    SeveralTowers { folder: PathBuf },
+    #[error("{}: it holds the model {}", out.display(), model.display())]
+    OutputHoldsModel { out: PathBuf, model: PathBuf },
+
+    #[error("cannot convert the weights: {0}")]
+    NothingToQuantize(#[from] NothingToQuantize),
+    /// A weight is not finite, or is too large for its new type.
+    #[error("cannot convert the weights: {0}")]
+    Conversion(#[source] io::Error),
+}
+
+impl LoadError {
+    pub(crate) fn tokenizer(file: &Path, cause: ContractError) -> Self {
+        Self::Tokenizer {
+            file: file.into(),
+            cause: Box::new(cause),
+        }
+    }
+
+    pub(crate) fn gguf_keys(file: &Path, cause: GgufKeyError) -> Self {
+        Self::GgufKeys {
+            file: file.into(),
+            cause: Box::new(cause),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Measures and checks a model's weights, and converts them to another precision in host memory.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use fulmen_formats::{Encoding, ImportanceMatrix, Matrix};
+use fulmen_models::{Assignment, Footprint, MatrixStorage, Precision, Recode};
+
+use super::ModelFiles;
+use crate::error::LoadError;
+use crate::notice::ModelNotice;
+use crate::progress::Progress;
+
+/// Matrices that replace a checkpoint's, by tensor name. The adapter is already merged into them.
+pub type ConvertedMatrices = BTreeMap<String, Matrix>;
+
+/// A model's weights in another precision than the stored one.
+pub struct ConvertedWeights {
+    /// The precision that was asked for.
+    pub precision: Precision,
+    /// The matrices that this precision changes.
+    pub matrices: ConvertedMatrices,
+    /// Warnings for the user about the conversion.
+    pub notices: Vec<ModelNotice>,
+}
+
+impl ModelFiles {
+    /// Describes the conversion of the text model's tensor `name` to `storage`, with the adapter
+    /// merged in. Nothing is computed until the result is used.
+    pub fn recode<'a>(
+        &'a self,
+        name: &str,
+        storage: MatrixStorage,
+        importance: Option<&'a ImportanceMatrix>,
+    ) -> Recode<'a> {
+        let (spec, matrix) = self.checkpoint.tensor(name);
+        Recode {
+            name: &spec.name,
+            source: matrix.clone(),
+            adapter: self.adapter.as_ref().map(|(adapter, _)| adapter),
+            gguf: matches!(storage, MatrixStorage::Plain(_)).then_some(spec),
+            storage,
+            importance,
+        }
+    }
+
+    /// Converts the matrices of `assignment` in memory, to the values that an export would write.
+    /// `on_matrix_done` is called after each matrix.
+    pub fn convert(
+        &self,
+        assignment: &Assignment,
+        importance: Option<&ImportanceMatrix>,
+        on_matrix_done: impl Fn(),
+    ) -> Result<ConvertedMatrices, LoadError> {
+        let mut matrices = ConvertedMatrices::new();
+        for (name, storage) in assignment {
+            let matrix = self.recode(name, *storage, importance).to_matrix();
+            on_matrix_done();
+            matrices.insert(name.clone(), matrix.map_err(LoadError::Conversion)?);
+        }
+        Ok(matrices)
+    }
+
+    /// Converts the weights to `precision`. This is slow, and shows its progress.
+    pub fn convert_to(&self, precision: Precision) -> Result<ConvertedWeights, LoadError> {
+        let config = self.checkpoint.config();
+        let assignment = precision.assign(config)?;
+        let mut notices = Vec::new();
+        if let Some(description) = precision.fallback_notice(config) {
+            notices.push(ModelNotice::PrecisionFallback { description });
+        }
+        if let Some(notice) = self.requantizing_notice(&assignment) {
+            notices.push(notice);
+        }
+        if matches!(precision, Precision::Gguf(mix) if mix.needs_importance()) {
+            notices.push(ModelNotice::NeedsImportanceMatrix { precision });
+        }
+        let progress = Progress::steps(&format!("converting to {precision}"), assignment.len());
+        let matrices = self.convert(&assignment, None, || progress.advance(1))?;
+        Ok(ConvertedWeights {
+            precision,
+            matrices,
+            notices,
+        })
+    }
+
+    /// A warning if `assignment` would quantize weights that are already quantized.
+    pub fn requantizing_notice(&self, assignment: &Assignment) -> Option<ModelNotice> {
+        for (name, storage) in assignment {
+            let recode = self.recode(name, *storage, None);
+            let source_encoding = recode.source.stored().encoding();
+            let both_are_quantized =
+                !source_encoding.is_unquantized() && !storage.encoding().is_unquantized();
+            if both_are_quantized && !recode.is_copy() {
+                return Some(ModelNotice::Requantizing {
+                    tensor: recode.name.to_owned(),
+                    encoding: source_encoding,
+                });
+            }
+        }
+        None
+    }
+
+    /// The type of the first matrix that is stored quantized, if there is one.
+    pub fn quantized_type(&self) -> Option<Encoding> {
+        self.checkpoint
+            .tensors()
+            .map(|(_, matrix)| matrix.stored().encoding())
+            .find(|encoding| !encoding.is_unquantized())
+    }
+
+    /// Fails with the name of the first tensor that contains a NaN or an infinity.
+    pub fn check_finite(&self) -> Result<(), LoadError> {
+        for (spec, _) in self.checkpoint.tensors() {
+            // A conversion checks every value, so convert the tensor and discard the output.
+            self.recode(&spec.name, MatrixStorage::Plain(Encoding::F32), None)
+                .write(&mut io::sink())
+                .map_err(LoadError::Conversion)?;
+        }
+        Ok(())
+    }
+
+    /// The memory that the model takes on a device, if the matrices of `assignment` are converted
+    /// later, and those of `converted` replace the stored ones.
+    pub fn footprint(
+        &self,
+        assignment: &Assignment,
+        converted: Option<&ConvertedWeights>,
+    ) -> Footprint {
+        // `adapter_bytes` already counts a tower that the adapter changes.
+        let tower_bytes = match &self.vision {
+            Some(tower) if !tower.is_adapted => tower.byte_len(),
+            _ => 0,
+        };
+        let extra_bytes = tower_bytes + self.adapter_bytes();
+        Footprint::new(self.checkpoint.config(), extra_bytes, assignment, |spec| {
+            let (_, stored) = self.checkpoint.tensor(&spec.name);
+            let replacement = converted.and_then(|weights| weights.matrices.get(&spec.name));
+            replacement.unwrap_or(stored).byte_len()
+        })
+    }
+}

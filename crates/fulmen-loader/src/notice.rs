@@ -1,0 +1,57 @@
+//! The warnings about a model that do not stop it from being used.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fulmen_decision::ChatTemplateError;
+use fulmen_formats::Encoding;
+use fulmen_models::Precision;
+
+use crate::error::LoadError;
+
+/// A warning for the user about a model. It implements `Error`, so that an
+/// [`ErrorFormatter`](crate::ErrorFormatter) can describe it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ModelNotice {
+    #[error("using ChatML, as the model's chat template failed: {0}")]
+    ChatTemplateFailed(Arc<ChatTemplateError>),
+    /// The manifest of the model's release cannot be read.
+    #[error("no self-checks are run: {0}")]
+    NoSelfChecks(#[source] Arc<LoadError>),
+    #[error("this artifact failed its gate: {}", failures.join("; "))]
+    FailedGate { failures: Vec<String> },
+    #[error("the calibration was fitted on {fitted_on}, and this model is {model}")]
+    CalibrationOfAnotherModel { fitted_on: String, model: String },
+    #[error("contract {name} is unconfirmed: it may differ from the prompt that H2O trained on")]
+    UnconfirmedContract { name: String },
+    #[error(
+        "a context of {context} tokens is more than the {max_positions} positions that the model \
+         was made for"
+    )]
+    ContextPastPositions {
+        context: usize,
+        max_positions: usize,
+    },
+    /// The vision tower is damaged, so the model is opened for text alone.
+    #[error("images are refused: {0}")]
+    ImagesRefused(#[source] Arc<LoadError>),
+    /// The only compatible `mmproj` file beside the model is used, although it does not carry the
+    /// model's name.
+    #[error("images are read with {}", file.display())]
+    TowerGuessed { file: PathBuf },
+    #[error("this architecture cannot read two-way, so it is read one-way")]
+    TwoWayUnsupported,
+    #[error("the model is not calibrated, so every temperature is 1")]
+    NotCalibrated,
+    /// Some tensors cannot take the precision that was asked for.
+    #[error("{description}")]
+    PrecisionFallback { description: String },
+    #[error(
+        "the source is already quantized ({tensor} is {encoding}), so errors add up; start from \
+         the unquantized model"
+    )]
+    Requantizing { tensor: String, encoding: Encoding },
+    #[error("{precision} is poor without an importance matrix")]
+    NeedsImportanceMatrix { precision: Precision },
+}

@@ -1,0 +1,140 @@
+//! Puts the errors and notices of opening and running a model in terms of the command line's flags.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use fulmen_engine::{CpuFallback, DeviceListError, EngineError, MemoryPlanError};
+use fulmen_loader::{LoadError, ModelNotice, NoTowerReason};
+
+use super::data;
+
+/// The advice to append to an error or a notice of the loader or the engine, if there is any.
+pub fn hint(error: &(dyn Error + 'static)) -> Option<String> {
+    if let Some(error) = downcast::<MemoryPlanError>(error) {
+        return Some(memory_plan_hint(error));
+    }
+    if let Some(fallback) = downcast::<CpuFallback>(error) {
+        return data::hint(&*fallback.reason);
+    }
+    let hint = if let Some(error) = downcast::<LoadError>(error) {
+        load_hint(error)
+    } else if let Some(error) = downcast::<EngineError>(error) {
+        engine_hint(error)
+    } else if let Some(notice) = downcast::<ModelNotice>(error) {
+        notice_hint(notice)
+    } else if let Some(reason) = downcast::<NoTowerReason>(error) {
+        no_tower_hint(reason)
+    } else {
+        None
+    };
+    hint.map(String::from)
+}
+
+/// The whole text for an error or a notice that is about a flag itself. It replaces the library's
+/// text, which has to speak of the setting in other words.
+pub fn in_terms_of_flags(error: &(dyn Error + 'static)) -> Option<String> {
+    if let Some(EngineError::DeviceList(error)) = downcast::<EngineError>(error) {
+        return Some(match error {
+            DeviceListError::RepeatedGpu(name) => {
+                format!("--device names {name} twice; name each GPU once")
+            }
+            DeviceListError::SpreadOverOneDevice => {
+                "--spread needs several devices, as in --device cuda:0,cuda:1".into()
+            }
+            DeviceListError::MixedWithoutMemoryLimit => {
+                format!("{error}; to mix them with other devices, pass --device-memory")
+            }
+        });
+    }
+    if let Some(LoadError::AdapterOnAdapter { adapter }) = downcast::<LoadError>(error) {
+        return Some(format!(
+            "{}: --adapter needs the base as --model; name this one with --adapter too",
+            adapter.display()
+        ));
+    }
+    if let Some(ModelNotice::ContextPastPositions {
+        context,
+        max_positions,
+    }) = downcast::<ModelNotice>(error)
+    {
+        return Some(format!(
+            "--context {context} is more than the {max_positions} positions that the model was \
+             made for"
+        ));
+    }
+    if let Some(NoTowerReason::TextOnly) = downcast::<NoTowerReason>(error) {
+        return Some("it was opened with --text-only".into());
+    }
+    None
+}
+
+/// Returns `error` as a `T`. A source that is stored in a `Box` or an `Arc` has that pointer's type
+/// in the chain of sources, so those types are tried too.
+fn downcast<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    if let Some(boxed) = error.downcast_ref::<Box<T>>() {
+        return Some(boxed.as_ref());
+    }
+    if let Some(shared) = error.downcast_ref::<Arc<T>>() {
+        return Some(shared.as_ref());
+    }
+    error.downcast_ref::<T>()
+}
+
+fn load_hint(error: &LoadError) -> Option<&'static str> {
+    match error {
+        LoadError::Base(_) => Some("name another with --base"),
+        LoadError::NoBase { .. } => Some("pass --base"),
+        LoadError::BaseIsAdapter { .. } => {
+            Some("export that to safetensors and pass it with --base")
+        }
+        LoadError::BaseChanged { .. } => Some("to use them anyway, name them with --base"),
+        LoadError::NotAnAdapter { .. } => Some("leave out --base"),
+        LoadError::SeveralTowers { .. } => Some("name one with --mmproj"),
+        LoadError::OutputHoldsModel { .. } => Some("choose another --out"),
+        _ => None,
+    }
+}
+
+fn engine_hint(error: &EngineError) -> Option<&'static str> {
+    match error {
+        EngineError::SelfCheck { .. } => Some(
+            "unless the file or its manifest was changed, this device or build computes wrongly, \
+             so try another --device",
+        ),
+        _ => None,
+    }
+}
+
+fn memory_plan_hint(error: &MemoryPlanError) -> String {
+    match error {
+        MemoryPlanError::ContextPastIndices { max_tokens, .. } => {
+            format!("pass --context {max_tokens} or less")
+        }
+        MemoryPlanError::PassPastIndices { max_tokens, .. } => {
+            format!("keep --pass-tokens and each row's prompts under {max_tokens} tokens")
+        }
+        MemoryPlanError::TooLargeForInference { .. } => {
+            "use smaller weights such as fp8, a shorter --context, or more devices".into()
+        }
+        MemoryPlanError::TooLargeForTraining { .. } => {
+            "use LoRA on a quantized model, fewer --pass-tokens, or more devices".into()
+        }
+    }
+}
+
+fn notice_hint(notice: &ModelNotice) -> Option<&'static str> {
+    match notice {
+        ModelNotice::TowerGuessed { .. } => Some("--mmproj names another file"),
+        ModelNotice::NotCalibrated => Some("see `fulmen calibrate`"),
+        ModelNotice::NeedsImportanceMatrix { .. } => Some("export it with --data"),
+        _ => None,
+    }
+}
+
+fn no_tower_hint(reason: &NoTowerReason) -> Option<&'static str> {
+    match reason {
+        NoTowerReason::NoImagesAllowed => Some("pass --max-images"),
+        NoTowerReason::NoMmprojFile => Some("name one with --mmproj"),
+        _ => None,
+    }
+}
