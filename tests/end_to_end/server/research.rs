@@ -98,6 +98,18 @@ fn adapters_share_a_base_and_are_picked_by_name() {
     );
 }
 
+#[test]
+fn the_formula_for_score_confidence_applies_to_adapters_too() {
+    let adapter = fixture("llama/adapter");
+    let server = serve(
+        "llama",
+        &["--adapter", &adapter, "--score-confidence", "spread"],
+    );
+    let health = server.health();
+    assert_eq!(health["score_confidence"], "spread");
+    assert_eq!(health["adapters"][0]["score_confidence"], "spread");
+}
+
 /// A command that serves `model`, with the Qwen fixture's adapter given twice.
 fn serve_adapter_twice(model: &str) -> std::process::Command {
     let adapter = fixture("qwen3_5/adapter");

@@ -72,9 +72,8 @@ impl ModelFiles {
         let overrides = ModelOverrides {
             base: Some(self.base.path.to_string_lossy().into()),
             served_name: Some(name.unwrap_or(&source.name).into()),
-            // An adapter keeps its own calibration and its own formula for confidence.
+            // The base model's temperatures do not fit an adapter, which keeps its own.
             calibration: None,
-            score_confidence: None,
             ..self.overrides.clone()
         };
         Self::open_source(source, &overrides, contract, None)
