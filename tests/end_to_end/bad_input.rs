@@ -9,7 +9,8 @@ use serde_json::json;
 use crate::support::*;
 use crate::weights::{weights_of, write_weights};
 
-/// Each command that writes must fail for these causes, and leave the folder as it was.
+/// Asserts that `export`, `train` and `read` each fail on `model` with a message that contains all
+/// of `causes`, and leave the scratch folder as it was.
 #[track_caller]
 fn assert_model_is_refused(scratch: &Scratch, model: &str, causes: &[&str]) {
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
@@ -214,6 +215,7 @@ fn weights_that_are_not_finite_are_refused() {
 fn malformed_rows_are_each_named_by_file_and_line() {
     let scratch = Scratch::new();
     let good = learnable_rows(0..1);
+    // Each record of `learnable_rows` starts with "it's". This record exceeds the context.
     let long = good.replace("it's", &"word ".repeat(2000));
     for (rows, causes) in [
         (
@@ -266,6 +268,7 @@ fn a_reads_file_that_is_cut_off_newer_or_out_of_range_is_refused() {
         ),
         (
             reads
+                // `gold` is the index of the right option. These edits put the first out of range.
                 .replacen("\"gold\": ", "\"gold\": 9", 1)
                 .replace(" 90", " 9"),
             "line 2: \"gold\"",
@@ -284,6 +287,7 @@ fn a_calibration_file_with_a_bad_value_or_key_is_refused() {
     let scratch = Scratch::new();
     let shipped = fs::read_to_string(repository("calibration/h2o-lightning-31b.json")).unwrap();
     for (from, to, cause) in [
+        // In the shipped file, 0.6 is a yes/no temperature and 0.801 is the yes/no floor.
         ("0.6,", "0,", "noul temperature is 0"),
         ("0.801", "0.3", "noul_floor is 0.3"),
         ("\"score", "\"scor", "scor"),
@@ -425,6 +429,7 @@ fn an_adapters_base_is_never_overwritten_and_must_not_change() {
     assert_fails(export.arg(scratch.path("out")), &["holds the model"]);
 
     let mut weights = fs::read(format!("{base}/model.safetensors")).unwrap();
+    // One flipped bit changes the hash of the base's weights.
     *weights.last_mut().unwrap() ^= 1;
     scratch.write("out/base/model.safetensors", weights);
     assert_model_is_refused(
@@ -454,6 +459,7 @@ fn a_tokenizer_whose_merges_are_impossible_is_refused() {
             json!("##"),
             "continuing_subword_prefix",
         ),
+        // `Ġ` is a byte-level tokenizer's space. This merge's result is not a token.
         ("merges", json!([["Ġthe", "Ġthe"]]), "not in the vocabulary"),
     ] {
         let folder = scratch.copy("llama", "model");

@@ -73,6 +73,7 @@ fn a_name_that_resembles_none_gets_no_suggestion() {
 #[test]
 fn no_color_overrides_forced_colour() {
     const ESCAPE: u8 = 0x1b;
+    // An empty `NO_COLOR` counts as unset.
     let is_coloured = |no_color| {
         let variables = [("CLICOLOR_FORCE", "1"), ("NO_COLOR", no_color)];
         let output = finish(fulmen(&["--help"]).envs(variables), "");
@@ -144,6 +145,7 @@ fn ctrl_c_leaves_nothing_half_written() {
 #[test]
 fn init_names_a_local_model_from_anywhere_and_replaces_nothing() {
     let scratch = Scratch::new();
+    // The quotes in this folder's name must be escaped in the recipe.
     scratch.copy("llama", "it's \"mine\"");
     let init = || {
         let mut command = fulmen(&["init", "project", "--model", "it's \"mine\""]);
@@ -157,6 +159,7 @@ fn init_names_a_local_model_from_anywhere_and_replaces_nothing() {
             &scratch.path("project/quickstart.toml"),
             "--dry-run"
         ])["questions"],
+        // The sample has 240 training rows, with three questions each.
         720
     );
 

@@ -1,4 +1,4 @@
-//! Files that earlier versions stored must still open, and give the answers that were recorded.
+//! Files that earlier versions stored must still open, and give the same answers as they did then.
 //!
 //! `tests/fixtures/compatibility` has a folder for each version. Add folders, and never change one.
 
@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// Everything that was recorded must still be there; new fields may have joined it.
+/// Asserts that `found` has every value in `recorded`. `found` may have further fields. `place`
+/// names the value in a failure's message.
 #[track_caller]
 fn assert_matches_recording(found: &Value, recorded: &Value, place: &str) {
     match (found, recorded) {

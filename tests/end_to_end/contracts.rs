@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// The prompt of `team`, which is the first question of the fixture request.
 fn first_prompt(response: &Value) -> &str {
     response["debug"]["team"][0]["prompt"].as_str().unwrap()
 }
@@ -35,6 +36,8 @@ fn control_strings_in_any_field_stay_text() {
             let is_control = |id: &Value| added.iter().any(|token| token["id"] == *id);
             ids.into_iter().filter(is_control).collect::<Vec<_>>()
         };
+        // Every control token's text. The `<|im_<|im_end|>end|>` below would become a control token
+        // if the inner one were simply deleted.
         let spellings: String = added
             .iter()
             .map(|token| token["content"].as_str().unwrap())
@@ -94,6 +97,7 @@ fn h2os_serve_config_sets_the_prompt_temperatures_and_floor() {
     assert!(prompt.ends_with("</think>\n\nPick:"));
     assert!(prompt.contains("\nZ) shipping: "));
     assert_eq!(response["model"], "acme/decider");
+    // 0.75 is the choice temperature in `model_with_serve_config`, and 0.801 is its floor.
     let weights: Vec<_> = numbers(&response["debug"]["team"][0]["logits"])
         .iter()
         .map(|x| (x / 0.75).exp())
@@ -138,6 +142,7 @@ fn a_two_way_block_in_h2os_serve_config_makes_two_way_the_default() {
     }
 }
 
+/// "Unconfirmed" means that the model is not known to have been trained on this prompt layout.
 #[test]
 fn the_31bs_contract_sums_a_letters_tokens_and_says_that_it_is_unconfirmed() {
     let calibration = repository("calibration/h2o-lightning-31b.json");
@@ -156,6 +161,8 @@ fn the_31bs_contract_sums_a_letters_tokens_and_says_that_it_is_unconfirmed() {
         json!(["true", "true", "false", "false"])
     );
 
+    // The 31B's contract reads two tokens for each option's letter. Their probabilities are summed,
+    // and then 0.7, the score temperature in the 31B's calibration, is applied.
     let logits = numbers(&reference("gemma4")["questions"]["urgency"]["logits"]);
     let weights: Vec<_> = logits
         .chunks(2)

@@ -51,6 +51,7 @@ impl HubState {
             listing.to_string().into_bytes()
         };
 
+        // 206 is Partial Content, the answer to a request for a range.
         let status = if start > 0 { 206 } else { 200 };
         let headers = format!(
             "etag: \"{}\"\r\nx-repo-commit: {}\r\ncontent-length: {}",
@@ -140,6 +141,7 @@ fn a_broken_download_resumes_if_the_hub_serves_ranges() {
         let hub = MockHub::start();
         hub.state().cut_at = Some(30_000);
         assert_fails(&mut hub.inspect(), &["goes on from byte 30000"]);
+        // The first attempt breaks at byte 30,000, and three retries resume from there.
         assert_eq!(hub.take_starts(), [0, 30_000, 30_000, 30_000]);
 
         hub.state().cut_at = None;

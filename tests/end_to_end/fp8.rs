@@ -1,4 +1,7 @@
 //! FP8 checkpoints: those that Fulmen exports, and those in other tools' layouts.
+//!
+//! A code is one stored FP8 value. A weight is its code times the scale of its tile, which is a
+//! row, a block or the whole matrix.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -58,7 +61,8 @@ fn an_fp8_folder_quantizes_the_text_projections_and_lists_every_other_linear_lay
                     && source.shape().len() == 2
                     && !name.contains("embed_tokens")
                     && !name.contains("pos_embed");
-                // The vision tower, the head and the delta rule's gates stay unquantized.
+                // The vision tower, the head and the small gate projections of Qwen's linear
+                // attention stay unquantized.
                 let is_kept = !is_linear
                     || ["vis", "lm_head", "in_proj_a.", "in_proj_b."]
                         .iter()
@@ -109,6 +113,7 @@ struct Fp8Layout {
 }
 
 fn other_tools_layouts() -> [Fp8Layout; 3] {
+    // The tiles are not square, so that swapped axes would show.
     let group = json!({
         "group_0": {"weights": {"type": "float", "num_bits": 8, "block_structure": [48, 40]}},
     });
@@ -228,6 +233,7 @@ fn wrong_scales_or_an_unknown_quantization_method_are_refused() {
     }
 }
 
+/// Qwen's checkpoints have an extra head for speculative decoding, whose tensors are named `mtp.*`.
 #[test]
 fn a_multi_token_prediction_head_is_exported_only_if_it_matches_the_config() {
     let scratch = Scratch::new();
@@ -287,6 +293,7 @@ fn a_multi_token_prediction_head_is_exported_only_if_it_matches_the_config() {
     edit_weights(&model, |tensors| {
         tensors.extend(head.into_iter().map(|(name, shape)| (name, filled(shape))))
     });
+    // A complete head of one layer has 15 tensors, and is exported without a notice.
     assert_export("", 15, 1);
     set_head_layers(0);
     assert_export("is unknown", 0, 0);

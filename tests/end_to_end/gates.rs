@@ -2,6 +2,10 @@
 //!
 //! A gate compares an exported artifact's answers with the source model's on labelled rows, and
 //! fails the artifact if they differ by more than its limits.
+//!
+//! `--refit` fits new temperatures for each artifact. The format `auto:SIZE` chooses each matrix's
+//! quantization type (together, a mix) by measurement, to fit in SIZE. Both use the labelled rows
+//! of `--calibration-data`. A stock copy is a GGUF file without the metadata for `/v1/systemone`.
 
 use std::fs;
 use std::path::Path;
@@ -22,6 +26,7 @@ fn a_comparison_matches_numpy_and_scipy() {
         .unwrap()
         .reads;
     let mut after = before.clone();
+    // A fixed disturbance of the logits, which the NumPy reference also applies.
     for logit in after.iter_mut().flat_map(|read| &mut read.logits) {
         *logit += (7.0 * *logit).sin();
     }
@@ -50,7 +55,8 @@ fn a_comparison_matches_numpy_and_scipy() {
     {
         match want.as_f64() {
             Some(want) => assert_close(&[got[key].as_f64().unwrap()], &[want], 1e-9, key),
-            // A bootstrap interval. Its draws differ from NumPy's, and it moves in steps of 1/300.
+            // A bootstrap interval. Its draws differ from NumPy's, and with 300 questions its ends
+            // move in steps of 1/300. The tolerance is two steps.
             None => assert_close(&numbers(&got[key]), &numbers(want), 0.007, key),
         }
     }
@@ -222,6 +228,7 @@ fn a_refit_gives_each_artifact_the_temperatures_that_calibrate_finds_for_it() {
     assert_eq!(run(&["verify", &out])["ok"], true);
 }
 
+/// `auto:Q4_K_M` may use as many bytes as a Q4_K_M file, and must change the answers less.
 #[test]
 fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let scratch = Scratch::new();
@@ -256,6 +263,7 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let change = |artifact: &Value| artifact["gate"]["mean_change"].as_f64().unwrap();
     assert!(bytes(auto) <= bytes(fixed), "{manifest:#}");
     assert!(change(auto) < change(fixed), "{manifest:#}");
+    // The matrices that cannot matter get the smallest type.
     let idle = auto["search"]["groups"]
         .as_array()
         .unwrap()

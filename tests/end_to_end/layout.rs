@@ -1,4 +1,5 @@
-//! The dependency rules in the crate table of docs/architecture.md, checked against the manifests.
+//! The dependency rules in the crate table of docs/architecture.md, checked against each crate's
+//! `Cargo.toml`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -39,7 +40,8 @@ fn dependencies(name: &str) -> BTreeSet<String> {
 #[track_caller]
 fn assert_never_depends_on(name: &str, forbidden_groups: &[&[&str]]) {
     let found = dependencies(name);
-    // Every crate that is checked here uses serde, so this shows that the manifests were parsed.
+    // Every crate that is checked here uses serde, so finding serde shows that the `Cargo.toml`
+    // files were parsed.
     assert!(found.contains("serde"), "{name} depends only on {found:?}");
     assert_none_forbidden(name, &found, forbidden_groups);
 }

@@ -2,6 +2,9 @@
 //!
 //! An oracle is an independent implementation, such as transformers, PEFT or llama.cpp. The scripts
 //! in `tests/oracles` ran the oracles, and stored their results in `tests/fixtures`.
+//!
+//! A `thorough_` prefix marks a slow test. Names such as `acme/tiny` are made-up hub ids. The
+//! helpers that all tests share are in `support`.
 
 mod bad_input;
 mod calibration;

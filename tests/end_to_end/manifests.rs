@@ -1,4 +1,8 @@
 //! Manifests, `verify`, self-checks, model cards, and exports that are cut short.
+//!
+//! A self-check is a request that the manifest stores with the probabilities that the artifact
+//! should give. The helper `export` writes its release to the folder `0` of an empty scratch
+//! folder.
 
 use std::fs;
 use std::path::Path;
@@ -134,9 +138,9 @@ fn verify_checks_h2os_manifests() {
     let scratch = Scratch::new();
     // The SHA-256 of "abc", from FIPS 180.
     let hash = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
-    let record = json!({"sha256": hash, "bytes": 3});
+    let entry = json!({"sha256": hash, "bytes": 3});
     let manifest = json!({
-        "models": {"a.gguf": record, "b.gguf": record},
+        "models": {"a.gguf": entry, "b.gguf": entry},
         "source_files": {"package/shim.py": hash},
         "other": 1,
     });
@@ -182,7 +186,7 @@ fn a_manifest_without_gates_or_self_checks_still_verifies_and_serves() {
     assert_eq!(server.health()["self_checks_passed"], 0);
 }
 
-/// A self-check is a request that the manifest stores with the probabilities that it should give.
+/// A server whose answers differ from the stored ones must report that, and refuse to serve.
 #[test]
 fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
     for target in ["Q4_K_M", "FP8"] {
@@ -223,7 +227,8 @@ fn self_checks_hold_real_answers_and_stop_a_server_that_gives_others() {
             assert_eq!(server.health()["self_checks_passed"], count, "{flags:?}");
         }
 
-        // Falsify a stored probability. The shifts add up.
+        // Falsify a stored probability. The second shift adds to the first, because `cpu` has a
+        // wider tolerance than `cpu-exact`.
         for (shift, device) in [(0.002, "cpu-exact"), (0.01, "cpu")] {
             scratch.edit("0/manifest.json", |manifest| {
                 let yes = &mut manifest["artifacts"][0]["self_checks"][0]["probabilities"]["refund"]
@@ -263,6 +268,7 @@ fn the_card_and_manifest_name_the_source_and_never_replace_the_users_text() {
         "--out",
         &calibration,
     ]);
+    // The name has characters that Markdown must escape, and that a file name must not have.
     let recipe = scratch.write(
         "recipe.toml",
         "model = 'model'\ncalibration = 'calibration.json'\n[export]\nname = '<b>|x'\n",
@@ -377,6 +383,8 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
         assert!(!Path::new(&out).exists());
         let manifest = run(&arguments);
         let predicted = forecast["artifacts"].as_array().unwrap();
+        // Four formats, and a stock copy (without the metadata for `/v1/systemone`) of both GGUF
+        // files.
         assert_eq!(predicted.len(), 6);
         for (predicted, written) in predicted
             .iter()
@@ -389,7 +397,8 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
                 .values()
                 .map(|file| file["bytes"].as_f64().unwrap())
                 .sum();
-            // A folder's config and decision.json are not predicted.
+            // A folder's config and decision.json are not predicted, so its size may be off by 20
+            // kB.
             assert_close(
                 &[predicted["bytes"].as_f64().unwrap()],
                 &[bytes],
@@ -408,6 +417,7 @@ fn a_dry_run_writes_nothing_and_predicts_the_files() {
             "--dry-run",
         ]);
         let config_bytes = from_config["artifacts"][0]["bytes"].as_f64().unwrap();
+        // The FP8 folder follows the four GGUF files.
         let model_bytes = predicted[4]["bytes"].as_f64().unwrap();
         assert_close(&[config_bytes], &[model_bytes], 2e4, architecture);
     }

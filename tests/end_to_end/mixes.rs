@@ -1,7 +1,9 @@
 //! GGUF quantization mixes, importance matrices, stock copies, and quantizing while loading.
 //!
-//! A mix, such as Q4_K_M, gives each matrix a block format. A stock copy is a GGUF file without
-//! the metadata that describes the decision model.
+//! A mix, such as Q4_K_M, gives each matrix a block format. A stock copy is a GGUF file without the
+//! decision keys, which are the metadata that llama-server needs for `/v1/systemone`. An importance
+//! matrix holds the size of each matrix column's inputs, by which rounding errors are weighted. It
+//! is measured on the labelled rows of `--calibration-data`.
 
 use std::fs;
 use std::path::Path;
@@ -177,7 +179,7 @@ fn a_stock_copy_and_a_second_export_keep_every_block() {
     };
     assert!(same_tensors(&file, &stock));
     assert_eq!(decision_keys(&stock), 0);
-    // This is how a file from llama-quantize gets its decision keys.
+    // Exporting a file to its own mix adds the decision keys, as a file from llama-quantize needs.
     let keyed = export(&scratch, &stock, "IQ3_XXS", &[]);
     assert!(same_tensors(&file, &keyed));
     assert_eq!(decision_keys(&keyed), 4);
@@ -299,6 +301,7 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
 fn matrices_whose_rows_fit_no_block_get_a_fallback_format_and_a_notice() {
     let scratch = Scratch::new();
     let model = wide_model(&scratch, "llama", |config| {
+        // No quantization block (of 32, 128 or 256 values) divides 200.
         config["intermediate_size"] = json!(200)
     });
     let (manifest, notices) = result_of(
@@ -351,6 +354,7 @@ fn every_format_refuses_a_weight_that_is_not_finite() {
         let scratch = Scratch::new();
         let model = wide_model(&scratch, "llama", |_| ());
         edit_tensor(&model, "layers.1.mlp.up_proj", |values| {
+            // An arbitrary position, far from the first block.
             values[70_001] = bad
         });
         let causes = ["layers.1.mlp.up_proj.weight holds", "damaged"];

@@ -78,6 +78,7 @@ fn shards_of_mixed_precision_load_and_a_prediction_head_is_set_aside() {
     let scratch = Scratch::new();
     let folder = scratch.copy("qwen3_5", "model");
     let mut tensors = weights_of(&fixture("qwen3_5/model.safetensors"));
+    // `mtp.*` is Qwen's multi-token prediction head, which answering does not use.
     tensors.push((
         "mtp.fc.weight".into(),
         StoredTensor::encode(Encoding::F32, vec![1], &[0.0]),
@@ -120,6 +121,7 @@ fn gemmas_config_is_read_as_transformers_saves_it_too() {
     let folder = scratch.copy("gemma4", "model");
     scratch.edit("model/config.json", |config| {
         let text = config["text_config"].as_object_mut().unwrap();
+        // transformers stores these sizes for each full-attention layer, here layers 2 and 5.
         let full = json!({
             "head_dim": text.remove("global_head_dim"),
             "num_key_value_heads": text.remove("num_global_key_value_heads"),
@@ -156,6 +158,7 @@ fn a_hub_id_is_found_in_the_standard_cache() {
 fn doctor_compares_a_device_with_the_cpu_on_its_built_in_models() {
     let report = run(&["doctor", "--device", "cpu-plain"]);
     assert_eq!(report["ok"], true);
+    // Three architectures, each with float and with quantized weights.
     assert_eq!(report["comparisons"].as_array().unwrap().len(), 6);
 }
 

@@ -72,7 +72,8 @@ fn llama_cpps_q8_0_file_loads_as_the_checkpoint_that_it_was_made_from() {
                 .into_iter()
                 .map(f64::from)
                 .collect();
-            // Q8_0 has 127 steps up to the largest value. This is a little over half of one step.
+            // Q8_0 has 127 steps up to the largest value. Dividing by 220 gives a little over half
+            // of one step.
             let half_a_step = want
                 .iter()
                 .fold(0f64, |largest, value| largest.max(value.abs()))
@@ -97,7 +98,8 @@ fn a_merged_gguf_gives_pefts_logits_and_an_adapter_fits_a_gguf_base() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
         let adapter = fixture(&format!("{architecture}/adapter"));
-        // A GGUF file's metadata cannot hold all of the 31B's contract, so it is named again.
+        // A GGUF file's metadata cannot hold all of the 31B's contract, so the contract is passed
+        // as a flag.
         let contract: &[&str] = if architecture == "gemma4" {
             &["--contract", "h2o-lightning-31b"]
         } else {
@@ -157,6 +159,8 @@ fn a_merged_folder_keeps_every_tensor_and_gives_pefts_logits() {
 fn temperatures_travel_with_a_release_and_a_gguf_follows_llama_server() {
     let scratch = Scratch::new();
     let model = fixture("llama");
+    // A band sets the temperature for a range of option counts. The fixture request's score
+    // question, `urgency`, has three levels, and so gets 4.0.
     let causal = json!({
         "choice": 2.5,
         "noul": 8.3,
@@ -231,6 +235,7 @@ epochs = 2
     );
 
     let (second, notices) = run_recipe();
+    // The adapter, the calibration, the release, and three files of reads.
     assert_eq!(notices.matches("is up to date").count(), 6);
     assert_eq!(second, first);
 

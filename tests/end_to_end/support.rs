@@ -164,7 +164,7 @@ pub fn fulmen(arguments: &[&str]) -> Command {
 pub fn offline(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("HF_HUB_OFFLINE", "1");
-    // Without it, Mesa prints `error:` lines of its own when devices are listed.
+    // Without this variable, Mesa prints `error:` lines of its own when devices are listed.
     command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
     command
         .stdin(Stdio::piped())
@@ -277,6 +277,7 @@ pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
             ("zzzz", false)
         };
         let question = json!({"type": "noul", "criteria": {"false": mark}});
+        // Ids 0 and 1 of every 16, which are one "yes" and one "no".
         let is_mislabelled = id % 16 < 2;
         let label = is_yes != is_mislabelled;
         let row = json!({

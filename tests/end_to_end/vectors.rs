@@ -1,4 +1,5 @@
-//! The published test vectors (V1 to V6) of H2O-Lightning's prompts, with the real tokenizers.
+//! The published test vectors of H2O-Lightning's prompts, with the real tokenizers. A test vector
+//! is an input with its known result, and they are numbered V1 to V6.
 //!
 //! The vectors of the answers' arithmetic need no tokenizer, and are in `fulmen-decision`'s tests.
 
@@ -34,7 +35,7 @@ fn real_prompter(contract: &str, tokenizer: &str) -> Prompter {
     .unwrap()
 }
 
-/// The example request of a model card whose state holds `words`.
+/// The example request of a model card whose record contains `words`.
 fn card_request(card: &str, words: &str) -> Request {
     let card = reference_file(&format!("cards/{card}.txt"));
     let state = card[..card.find(words).unwrap()]
@@ -109,6 +110,7 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
             .unwrap()
             .remove(0)
     };
+    // The token ids of a whole prompt with one yes/no question.
     let v3 =
         "248045 8678 198 2523 513 264 5307 4560 13 1394 1301 264 3150 321 4087 799 3296 883 424
         539 18207 6681 799 2904 13 17308 440 264 3074 6321 13 248046 198 248045 846 198 8286 25 353
@@ -118,6 +120,7 @@ fn the_4bs_prompts_tokens_and_counts_are_the_published_ones() {
     assert_eq!(prompt(json!({"type": "noul"})).token_ids, ids(v3));
 
     let labels = prompt(json!({"type": "score", "criteria": vec![0; 255]})).label_ids;
+    // The label tokens of a sample of the 255 options.
     let v5 = [0, 1, 2, 3, 4, 25, 26, 51, 52, 74, 75, 254].map(|option| labels[option]);
     assert_eq!(
         v5[..],
@@ -147,7 +150,9 @@ fn the_31bs_labels_are_all_tokens_of_gemma_4() {
         .unwrap()
         .remove(0);
     assert_eq!(prompter.contract().labels.len(), 255);
+    // The two tokens for the first option's letter.
     assert_eq!(prompt.label_ids[..2], [236_776, 303]);
+    // The beginning-of-text token, and the token that starts a turn.
     assert_eq!(prompt.token_ids[..2], [2, 105]);
     let from_gguf =
         Tokenizer::from_vocabulary(&prompter.tokenizer().to_vocabulary(262_144).unwrap()).unwrap();

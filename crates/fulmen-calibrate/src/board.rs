@@ -2,6 +2,10 @@
 //! formulas of a third party's scorer.
 //!
 //! Each question type is scored by itself, and the types are then averaged with equal weights.
+//!
+//! *The board* is that leaderboard. Intelligence is accuracy beyond chance, and Calibration is how
+//! well the probabilities match the outcomes. A *tier* is one of JevBench's four levels of
+//! difficulty.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +24,8 @@ const NO_THRESHOLD: f64 = 0.2;
 /// A probability of yes from this value counts as the answer yes. Between the two thresholds, an
 /// answer is always wrong.
 const YES_THRESHOLD: f64 = 0.8;
-/// The error rate at which coverage is reported.
+/// The error rate at which coverage is reported. *Coverage* is the fraction of the answers that are
+/// accepted, from the most confident down.
 pub const MAX_RISK: f64 = 0.05;
 
 /// How a set of answers would score on the leaderboard.

@@ -13,7 +13,7 @@ use crate::statistics::{max_probability_change, quantile};
 /// A model's reads, with the temperatures that the model answers with.
 #[derive(Clone, Copy)]
 pub struct CalibratedReads<'a> {
-    /// The raw logits and labels.
+    /// The logits before any temperature, with their labels.
     pub reads: &'a [Read],
     /// The temperatures to apply to the logits.
     pub calibration: &'a Calibration,

@@ -32,8 +32,8 @@ pub fn mixed_hash(bytes: impl Iterator<Item = u8>) -> u64 {
 
 /// Finds each read that repeats an earlier read in the same attention mode.
 ///
-/// Reads are compared by fingerprint. Reads without one count as duplicates if their logits are
-/// equal, unless their rows were given different ids.
+/// Reads are compared by fingerprint, which is a hash of the question and its record. Reads without
+/// one count as duplicates if their logits are equal, unless their rows were given different ids.
 pub fn find_duplicates(reads: &[&Read]) -> Vec<Duplicate> {
     let mut duplicates = with_equal_hash(reads, logits_hash);
     // Coarsely rounded logits can be equal by chance, which shows as duplicates with different

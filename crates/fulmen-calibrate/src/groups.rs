@@ -20,7 +20,7 @@ const MAX_CLUSTERS: usize = 1000;
 /// so that floating-point rounding does not depend on the number of threads.
 const CHUNK_READS: usize = 8192;
 
-/// The division of some reads into independent groups.
+/// Which of several independent groups each read belongs to.
 pub struct ReadGroups {
     /// The number of groups.
     pub count: usize,

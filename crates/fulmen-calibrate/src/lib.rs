@@ -1,7 +1,7 @@
 //! Temperature scaling, calibration metrics, model comparisons and HTML reports.
 //!
-//! Everything here works on *reads*. A read is the raw label logits of one labelled question, so
-//! this crate needs no model and no tensors.
+//! Everything here works on *reads*. A read is the raw label logits of one labelled question,
+//! before any temperature, so this crate needs no model and no tensors.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 

@@ -106,7 +106,8 @@ pub fn compare_paired(own: &Reads, other: &Reads) -> Result<PairedComparison, Ca
     })
 }
 
-/// Pairs reads by their row and question ids, or by fingerprint if the ids prove unreliable.
+/// Pairs reads by their row and question ids, or by fingerprint (a hash of the question and its
+/// record) if the ids prove unreliable.
 ///
 /// Ids that are only line numbers pair the wrong reads once a file has been sorted or cut.
 fn pair_reads<'a>(own: &'a [Read], other: &'a [Read]) -> Vec<ReadPair<'a>> {

@@ -2,6 +2,11 @@
 //! yes/no floor, or whatever scores best on the JevBench leaderboard.
 //!
 //! A *floor* raises the confidence of every yes/no answer to at least a fixed value.
+//!
+//! Each such choice is a *policy*. *The board* is the JevBench leaderboard, which scores a model on
+//! two axes: Intelligence (accuracy beyond chance) and Calibration. JevBench counts every yes/no
+//! answer between 0.2 and 0.8 as wrong, so a floor just over 0.8 raises Intelligence, at some cost
+//! in Calibration.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -80,7 +85,7 @@ pub struct PolicyRow {
 impl PolicyRow {
     /// Scores `reads` under `calibration`. Returns `None` if no question has two options.
     fn new(policy: CalibrationPolicy, calibration: Calibration, reads: &[Read]) -> Option<Self> {
-        // A row shows only the values, without the record of how they were fitted.
+        // A row shows only the values, without the report of how they were fitted.
         let temperatures = Calibration {
             causal: calibration.causal,
             bidirectional: calibration.bidirectional,

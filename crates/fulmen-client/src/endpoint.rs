@@ -12,7 +12,7 @@ use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
 use crate::error::{AttemptError, ClientError, ErrorResponse, RequestFailure, RowRejection};
 
 const DEFAULT_ROUTE: &str = "/v1/systemone";
-/// The routes that a user's URL may end with.
+/// The routes that a user's URL may end with. Both take the same requests.
 const KNOWN_ROUTES: [&str; 2] = [DEFAULT_ROUTE, "/api/alpha/decisions"];
 const MAX_RESPONSE_BYTES: u64 = 64 << 20;
 /// An error message quotes at most this many characters of a response.

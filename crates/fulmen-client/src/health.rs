@@ -22,7 +22,8 @@ const IDENTITY_KEYS: [&str; 6] = [
 
 /// A server's capabilities and settings.
 pub(crate) struct ServerInfo {
-    /// Whether the server is Fulmen's, which alone can return raw logits.
+    /// Whether the server is Fulmen's, which alone can return raw logits, which are those before
+    /// any temperature.
     pub is_fulmen: bool,
     /// Whether a request can turn off the server's second read with the options in another order.
     pub accepts_orders_setting: bool,

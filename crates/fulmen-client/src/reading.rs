@@ -1,4 +1,7 @@
 //! Sends a whole dataset to a server, several rows at a time, and collects the reads.
+//!
+//! Finished rows go into a *journal*, a file next to the output from which an interrupted run
+//! resumes.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -212,8 +215,9 @@ impl Endpoint {
         })
     }
 
-    /// The row's request as JSON, with the settings that make the server's answers best to fit: raw
-    /// logits if it has them, and no averaging over option orders.
+    /// The row's request as JSON, with the settings that make the server's answers best to fit:
+    /// logits before any temperature if the server offers them, and no averaging over option
+    /// orders.
     fn request_body(
         &self,
         row: &Row,

@@ -1,4 +1,4 @@
-//! The errors of whole data files. They name the file, and every bad line in it.
+//! The errors of whole data files. Each error names the file, and every bad line in it.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -68,11 +68,15 @@ pub enum MergeConflict {
         /// What differs, in the plural, such as `weights` or `adapters`.
         what: &'static str,
     },
-    /// The files are shards of one dataset, but differ in their attention modes.
+    /// The files are shards (ranges of rows) of one dataset, but differ in their attention modes.
     #[error("are shards that were read in different attention modes; read one again")]
     DifferentAttentionModes,
-    /// The files overlap.
-    #[error("hold reads of the same rows; name each shard once, and only shards of one division")]
+    /// The files overlap. That happens if one is named twice, if one is a shard of the other, or if
+    /// the dataset was cut into different numbers of shards, as with `1/2` and `1/3`.
+    #[error(
+        "hold reads of the same rows; name each shard once, and only shards I/N with the same \
+         N"
+    )]
     SameRows,
 }
 

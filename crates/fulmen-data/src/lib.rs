@@ -3,7 +3,9 @@
 //! - A *row* is a record (the text, JSON or images to judge) with questions and their right
 //!   answers. A question is a `choice` among named options, a `noul` (yes/no), a `score` on ordered
 //!   levels, or a `box` in an image.
-//! - A *read* is a model's raw label logits for one labelled question.
+//! - A *read* is a model's raw label logits for one labelled question. *Raw* means that no
+//!   temperature has been applied.
+//! - *Gold* is the right answer, and a *soft target* is a soft label: a share for each option.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 

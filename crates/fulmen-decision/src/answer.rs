@@ -11,11 +11,11 @@ use crate::json::JsonStyle;
 use crate::probabilities::first_maximum;
 use crate::question::{Question, QuestionType};
 
-/// The formula for a score's `confidence`. H2O's two servers use different ones.
+/// The formula for a score's `confidence`. H2O's server and llama-server use different ones.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ScoreConfidence {
-    /// The top probability, as in H2O's shim.
+    /// The top probability, as in H2O's server.
     Top,
     /// How closely the probability gathers around the top level, as in llama-server.
     Spread,

@@ -24,6 +24,7 @@ use utoipa::ToSchema;
 pub enum AttentionMode {
     /// One-way: each token attends only to itself and to earlier tokens.
     #[default]
+    // The aliases of both modes are the spellings that H2O's server accepts.
     #[serde(alias = "one-way", alias = "one_way", alias = "oneway")]
     Causal,
     /// Two-way: each token attends to the whole prompt.
@@ -55,7 +56,8 @@ pub enum AttentionReason {
     Default,
     /// The request named the mode.
     Requested,
-    /// The record is longer than the two-way window.
+    /// The record is longer than the profile's `two_way_window`, the most tokens that are read
+    /// two-way.
     OverWindow,
     /// The prompts add up to more than the cap for two-way reading.
     OverTotalTokens,

@@ -1,6 +1,8 @@
 //! A model's calibration as it is stored: softmax temperatures and the yes/no floor.
 //!
 //! [`LogitCalibrator`](crate::LogitCalibrator) applies these values to a question's logits.
+//!
+//! A *band* is a range of option counts, such as 3 to 5, that has a temperature of its own.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -20,8 +22,8 @@ pub(crate) const MAX_TEMPERATURE: f64 = 20.0;
 /// The temperatures that H2O's server accepts.
 pub const TEMPERATURE_RANGE: RangeInclusive<f64> = MIN_TEMPERATURE..=MAX_TEMPERATURE;
 
-/// The yes/no floor of H2O's benchmark profiles. It is just over the least probability that
-/// JevBench counts as an answer.
+/// The yes/no floor of H2O's benchmark profiles. The value is just over 0.8, the least confidence
+/// at which JevBench counts a yes/no answer.
 pub const BENCHMARK_NOUL_FLOOR: f64 = 0.801;
 
 /// A temperature or a yes/no floor that is out of range.

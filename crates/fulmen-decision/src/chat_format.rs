@@ -1,5 +1,6 @@
 //! The chat markup around a prompt's turns, for the prompts that the contract's template does not
-//! render: analyses, boxes and re-reads.
+//! render: analyses (the reasoning before an answer), boxes, and re-reads (second prompts for
+//! unsure questions).
 
 use crate::contract::Contract;
 

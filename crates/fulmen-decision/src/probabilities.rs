@@ -23,7 +23,8 @@ impl LogitCalibrator {
     /// Chooses the values for a question. The temperature is the first of these that exists:
     ///
     /// 1. the image temperature, if the question's request has an image;
-    /// 2. the temperature of the band that covers the question's type and option count;
+    /// 2. the temperature of the band (a range of option counts) that covers the question's type
+    ///    and option count;
     /// 3. the temperature of the question's type.
     pub fn new(
         temperatures: &Temperatures,

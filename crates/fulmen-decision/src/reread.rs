@@ -1,4 +1,7 @@
 //! The prompts of a re-read, which shows the model the record a second time, after the question.
+//!
+//! There are two layouts. `twice` repeats the user's turn. `header` starts with a list of all the
+//! request's questions, and comes from FlexDM, another decision-model project.
 
 use crate::error::{ContractError, TokenizeError};
 use crate::json::{Json, JsonStyle, Object};
@@ -12,7 +15,8 @@ use crate::tokenizer::Tokenizer;
 const READ_AGAIN: &str = "\n\nRead the same input again before answering:\n";
 const QUESTION_LIST_HEADING: &str = "Questions that will be asked about the context:\n";
 const DEFAULT_NOUL_INSTRUCTIONS: &str = "Which answer fits the context?";
-const ANSWER_PREFILL: &str = "Answer: (";
+/// The text that starts the assistant's turn, so that the next token is an option's label.
+const ASSISTANT_TURN_START: &str = "Answer: (";
 
 /// In the header layout, up to this many options are tokenized as one text. With more options, each
 /// label is tokenized apart from the rest of its line.
@@ -133,7 +137,7 @@ impl Rereader {
         pieces.push(repetition);
         pieces.extend(question_pieces);
         pieces.push(chat_format.after_user.clone());
-        pieces.push(ANSWER_PREFILL.to_owned());
+        pieces.push(ASSISTANT_TURN_START.to_owned());
         pieces
     }
 

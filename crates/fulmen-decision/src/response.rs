@@ -17,6 +17,7 @@ pub struct Response {
     /// Each question's analysis by the question's id, if the request asked for reasoning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub analysis: Option<IndexMap<String, String>>,
+    /// Always `native`: the probabilities come from the model's own logits.
     pub(crate) probability_source: &'static str,
     pub(crate) effort_used: EffortUsed,
     pub usage: Usage,
@@ -33,6 +34,7 @@ pub struct Response {
 /// What was done to answer a request.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub(crate) struct EffortUsed {
+    /// The level of effort in use, which is always `fast`.
     pub tier: &'static str,
     /// The most reads that any one question took.
     pub passes_per_decision: usize,

@@ -35,7 +35,8 @@ pub struct ServeConfig {
     readout: Value,
 }
 
-/// The answers of the released weights to H2O's probes, read two-way at temperature 1.
+/// The answers of the released weights to H2O's *probes*, fixed requests with which a server checks
+/// itself. The probes are read two-way at temperature 1.
 pub struct ProbeReference {
     /// For each probe request, the probabilities by question id and option key.
     pub answers: Vec<IndexMap<String, IndexMap<String, f64>>>,
@@ -43,14 +44,18 @@ pub struct ProbeReference {
     pub tolerance: f64,
 }
 
-/// The length to which the 4B cuts a record under `headtail`, if its config does not say.
+/// The length to which the 4B cuts a record under the selector `headtail`, which keeps the record's
+/// start and end, if its config does not say.
 const DEFAULT_HEAD_TAIL_TOKENS: usize = 32_000;
+/// By default, a box's confidence is the model's answer to whether the box fits its target closely.
 const DEFAULT_BOX_CONFIDENCE: &str = "tightness";
 const DEFAULT_PROBE_TOLERANCE: f64 = 0.05;
 
 #[derive(Default, Deserialize)]
 struct PromptKeys {
     system: Option<String>,
+    /// The text that starts the assistant's turn, just before the label token. `prefill` is H2O's
+    /// name for that text, and does not mean the prefill phase of inference.
     prefill: Option<String>,
     default_instructions: Option<String>,
     chat_template: Option<bool>,
@@ -156,7 +161,9 @@ impl ServeConfig {
         let path = folder.join(Self::FILE);
         let config: Self = text::read_json(&path)?;
 
-        // Of the built-in contracts, only the 4B's is confirmed.
+        // Of the built-in contracts, only the 4B's is `confirmed`, which means that its layout is
+        // known to be the one that the model was trained on. So that flag tells the two models
+        // apart.
         let is_4b = contract.confirmed;
         // Only the 4B's prompt keys are documented, so the 31B's are not interpreted.
         if is_4b {

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use crate::attention::AttentionMode;
 use crate::prompt::common_prefix_len;
 
-/// Token counts as H2O's shim reports them.
+/// Token counts as H2O's server reports them.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Usage {
     /// The tokens of the first prompts with the record uncut. Their common prefix counts once.

@@ -1,4 +1,7 @@
 //! Merges prompts into a prefix tree, so that one forward pass computes each shared prefix once.
+//!
+//! A *row* here is a row of a tensor, and never a labelled row of a dataset. `labels` are the ids
+//! of label tokens.
 
 use std::ops::Range;
 
@@ -18,7 +21,7 @@ pub struct TokenBatch<'a> {
     /// The rows of each image.
     image_rows: Vec<Range<usize>>,
     tree: TokenTree,
-    /// The rows at which sequences end, ascending and distinct. The model outputs only these.
+    /// The rows at which sequences end, ascending and distinct. The model outputs only these rows.
     end_rows: Vec<usize>,
     /// For each sequence, its index in `end_rows`.
     output_indices: Vec<usize>,
@@ -64,8 +67,9 @@ impl<'a> TokenBatch<'a> {
         self.tree.push(parent, sequence.len() - start)
     }
 
-    /// Merges sequences for causal attention. They must all start with the same `cached_tokens`
-    /// tokens, which are in the KV cache and so are left out, and must all be longer than that.
+    /// Merges sequences for causal attention. The sequences must all start with the same
+    /// `cached_tokens` tokens, which are in the KV cache and so are left out, and must all be
+    /// longer than that.
     pub fn new(sequences: &[&[u32]], cached_tokens: usize, images: &'a EncodedImages) -> Self {
         Self::with_trunk(sequences, cached_tokens, usize::MAX, images)
     }
@@ -154,6 +158,7 @@ impl<'a> TokenBatch<'a> {
             tree: &self.tree,
             outputs: &self.end_rows,
             cache: kv_cache,
+            // No room is reserved in the KV cache, unless the caller raises this number.
             planned_tokens: 0,
             two_way: self.is_bidirectional,
         }
@@ -182,7 +187,8 @@ impl<'a> TokenBatch<'a> {
         logits_of_rows(model, hidden, &self.output_indices, labels)
     }
 
-    /// For each sequence, its row of the final hidden states.
+    /// For each sequence, its row of the final hidden states. This indexes the model's output,
+    /// which has only the `end_rows`, and not the rows of the whole pass.
     pub fn output_rows(&self) -> &[usize] {
         &self.output_indices
     }

@@ -2,6 +2,8 @@
 //!
 //! A request becomes an [`Inquiry`], which knows the prompts that still have to be run. An inquiry
 //! may add prompts when it receives logits, for example to ask again after an unsure answer.
+//!
+//! A *replica* is one whole copy of the model. A *notice* is a warning for the user.
 
 use std::sync::{Arc, RwLock};
 use std::time::Instant;
@@ -19,8 +21,8 @@ use crate::placement::Placement;
 
 /// A decision model that is ready to answer.
 pub struct Decider {
-    /// The model's files, tokenizer and contract. The calibration has been moved out of them, and
-    /// only [`calibration`](Self::calibration) returns it.
+    /// The model's files, tokenizer and contract. The calibration has been moved out of `files`;
+    /// get it from [`calibration`](Self::calibration).
     pub files: ModelFiles,
     /// The settings by which requests are read and answered.
     pub policy: ServingPolicy,
@@ -86,6 +88,7 @@ impl Decider {
         for base_engine in &self.engines {
             let mut model = base_engine.model.clone();
             if let Some((adapter, _)) = &files.adapter {
+                // `false` keeps the adapter frozen.
                 model.attach(adapter, false);
             }
             let encoder = if has_own_tower {
@@ -118,7 +121,8 @@ impl Decider {
     }
 
     /// The warnings about the model, if `calibration` is the calibration in force. The caller
-    /// passes it, so that a report can describe one calibration while another thread replaces it.
+    /// passes the calibration, so that a report stays consistent even if another thread replaces
+    /// the model's own.
     pub fn notices(&self, calibration: Option<&Calibration>) -> Vec<ModelNotice> {
         let serving = &self.files.serving;
         let mut notices = self.files.notices.clone();
@@ -152,11 +156,13 @@ impl Decider {
     /// Answers a request.
     pub fn decide(&self, request: Request) -> Result<Response, EngineError> {
         let mut inquiry = self.prepare(request, Instant::now(), &|| true)?;
+        // The callbacks always return `true`, because a direct call cannot be cancelled.
         self.complete(&self.engines[0], &mut [&mut inquiry], &|_| true)?;
         Ok(inquiry.respond(&self.policy))
     }
 
     /// Renders a request's prompts and picks its attention mode. This does not use the device.
+    /// `is_wanted` says whether anyone still waits for the answer.
     pub fn prepare(
         &self,
         request: Request,
@@ -174,10 +180,11 @@ impl Decider {
         )
     }
 
-    /// Runs the model until each of `inquiries` has all its logits. They share forward passes.
+    /// Runs the model until each of `inquiries` has all its logits. The inquiries share forward
+    /// passes.
     ///
-    /// `is_wanted(i)` says whether anyone still waits for `inquiries[i]`; if not, it is left
-    /// incomplete. After an error, each inquiry can be tried again.
+    /// `is_wanted(i)` says whether anyone still waits for `inquiries[i]`; if not, that inquiry is
+    /// left incomplete. After an error, each inquiry can be tried again.
     pub fn complete(
         &self,
         engine: &Engine,

@@ -30,7 +30,7 @@ pub struct CpuFallback {
 #[derive(Clone, Debug)]
 pub struct Devices {
     names: Vec<DeviceName>,
-    /// The ops of each device.
+    /// For each device, the handle that runs tensor operations ("ops") on it.
     pub all: Vec<Ops>,
     /// The memory that each device has for a model. It is known only for an NVIDIA GPU, or if the
     /// user gave a limit.
@@ -123,8 +123,8 @@ impl Devices {
     }
 
     /// Finds the place for a model that will run inference, with its `converted` weights if it has
-    /// any. Its context and pass length are cut to what fits, after `cache_bytes` are set aside for
-    /// caches and further adapters.
+    /// any. The model's context, and the tokens in one forward pass, are cut to what fits, after
+    /// `cache_bytes` are set aside for caches and further adapters.
     pub fn place(
         &self,
         files: &ModelFiles,
@@ -134,6 +134,7 @@ impl Devices {
         let context = files.serving.context;
         let demand = MemoryDemand::Inference {
             context,
+            // A profile leaves the context unset with 0.
             is_fixed: files.serving.profile.values.context > 0,
             cache_bytes,
         };

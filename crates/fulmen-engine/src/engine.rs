@@ -16,7 +16,7 @@ use crate::record_cache::{RecordCache, RecordCacheUsage};
 
 /// The most tokens in one forward pass, unless a memory plan sets another limit. This bounds
 /// memory, and is enough to keep the matmuls efficient. An image or a prompt with bidirectional
-/// attention is never split, and so may exceed it.
+/// attention is never split, and so may exceed this limit.
 pub const PASS_TOKENS: usize = 1536;
 
 /// A model on a device, with the KV cache of the system-prompt prefix that starts every prompt.
@@ -46,7 +46,8 @@ pub(crate) struct PrefilledChunk {
 }
 
 impl Engine {
-    /// Prefills `system_prefix` once. Prompts that start with it continue from its KV cache.
+    /// Prefills `system_prefix` once. Prompts that start with those tokens continue from their KV
+    /// cache.
     pub fn new(model: TextModel, encoder: Arc<ImageEncoder>, system_prefix: Vec<u32>) -> Self {
         let mut engine = Self {
             model,
@@ -58,6 +59,8 @@ impl Engine {
         };
         let no_images = EncodedImages::default();
         let mut prefix = PrefixCache::default();
+        // No room is reserved after the system prompt (`planned_tokens` is 0), since many prompts
+        // continue from this one cache.
         while prefix.tokens < engine.system_prefix.len() {
             prefix = engine
                 .prefill_chunk(prefix, &engine.system_prefix, &no_images, 0)
@@ -81,7 +84,8 @@ impl Engine {
     }
 
     /// Copies each newly cached KV cache out of the larger tensors of its forward pass, so that
-    /// those are freed. Call this after the answers have been sent, as it takes time.
+    /// those tensors are freed. The copying takes time, so call this after the answers have been
+    /// sent.
     pub fn compact_cache(&self) {
         self.record_cache
             .compact(|kv_cache| kv_cache.detached(self.ops()));
@@ -121,7 +125,7 @@ impl Engine {
     /// Prefills as many of the tokens of `sequence` after `prefix` as fit in one forward pass.
     ///
     /// The KV cache gets room for `planned_tokens`, so that later passes up to that length need not
-    /// copy it.
+    /// copy the cache.
     pub(crate) fn prefill_chunk(
         &self,
         prefix: PrefixCache,
@@ -159,7 +163,8 @@ impl Engine {
     }
 
     /// Like [`forward`](Self::forward), and also stores the KV cache at the end of the batch's
-    /// trunk in the record cache. `record_prefix` is all the tokens up to that point.
+    /// trunk (its first branch) in the record cache. `record_prefix` is all the tokens up to that
+    /// point.
     pub(crate) fn forward_and_cache(
         &self,
         batch: &TokenBatch,

@@ -1,4 +1,8 @@
 //! The errors of placing and running a model.
+//!
+//! A *self-check* is a request with the answers that the model gave at export, which a server asks
+//! again when it starts. A *tokenizer probe* is a text with its expected tokens, which H2O ships
+//! with its models.
 
 use std::path::PathBuf;
 
@@ -13,7 +17,7 @@ use crate::memory_plan::MemoryPlanError;
 
 /// Why a model could not be placed or read.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum EngineError {
     #[error("{0}")]
     Load(#[from] LoadError),
@@ -53,7 +57,7 @@ pub enum EngineError {
 
 /// Why the devices that the user named cannot be used together.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum DeviceListError {
     #[error("the list of devices names {0} twice")]
     RepeatedGpu(DeviceName),
@@ -65,7 +69,7 @@ pub enum DeviceListError {
 
 /// How a self-check failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum SelfCheckFailure {
     /// The check's request could not be answered at all.
     #[error("{0}")]

@@ -1,4 +1,6 @@
 //! Greedy generation, one token at a time from a KV cache.
+//!
+//! Only box questions and reasoning generate text. Other questions need just one read.
 
 use fulmen_decision::{Generation, Prompt, common_prefix_len};
 

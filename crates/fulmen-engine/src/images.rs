@@ -2,6 +2,9 @@
 //!
 //! In a sequence of token ids, every token of an image is replaced by a placeholder id that is
 //! unique to that image. Two prompts therefore share a prefix only as far as their images agree.
+//!
+//! The *vision tower* is the model's image encoder. *Soft tokens* are the embeddings that it makes
+//! of an image, which take the place of token embeddings.
 
 use std::borrow::Cow;
 use std::sync::{Mutex, MutexGuard};
@@ -12,10 +15,10 @@ use indexmap::IndexMap;
 
 use crate::error::{EngineError, check_wanted};
 
-/// An image's placeholder id is this plus the image's index. No vocabulary is that large.
+/// An image's placeholder id is this number plus the image's index. No vocabulary is that large.
 const FIRST_IMAGE_ID: u32 = 1 << 31;
-/// The cache's size, which only the images of the current call may exceed. It saves encoding an
-/// image again for a request's second read, and in later epochs of training.
+/// The cache's size, which only the images of the current call may exceed. The cache saves encoding
+/// an image again when an unsure answer is read a second time, and in later epochs of training.
 const CACHE_BYTES: usize = 256 << 20;
 
 /// A model's vision tower, if it has one, with a cache of its latest outputs.
@@ -45,8 +48,8 @@ pub(crate) struct SequenceSegment<'a> {
 }
 
 impl SequenceSegment<'_> {
-    /// How far the segment advances the rotary position. An image may advance it by less than its
-    /// number of tokens.
+    /// How far the segment advances the rotary position. An image may advance the position by less
+    /// than its number of tokens.
     fn position_span(&self) -> usize {
         self.image.map_or(self.ids.len(), |image| image.span)
     }

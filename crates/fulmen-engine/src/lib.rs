@@ -1,8 +1,8 @@
 //! Puts a model on its devices, and runs its prompts. The model comes from `fulmen-loader`.
 //!
 //! - [`Devices`] decides where a model's layers go, and returns that as a [`Placement`].
-//! - [`Engine`] is one copy of the model on a device. It *reads* prompts: it runs each through the
-//!   model and returns the logits of that prompt's answer labels.
+//! - [`Engine`] is one copy of the model on a device. An engine *reads* prompts: it runs each
+//!   prompt through the model and returns the logits of that prompt's answer labels.
 //! - [`Decider`] joins a model's files with its engines and its calibration, and answers requests.
 //!
 //! Errors name no command-line flags, because the library's users see them too.

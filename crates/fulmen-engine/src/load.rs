@@ -1,4 +1,6 @@
 //! Loads a model's weights from its files onto a device.
+//!
+//! The *vision tower* is the model's image encoder.
 
 use std::sync::Arc;
 
@@ -31,6 +33,7 @@ pub fn load_converted_text_model(
         unmerged
             .pairs
             .retain(|module, _| !replacements.contains_key(&format!("{module}.weight")));
+        // `false` keeps the adapter frozen.
         model.attach(&unmerged, false);
     }
     model

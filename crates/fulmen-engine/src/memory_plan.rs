@@ -15,14 +15,17 @@ const RESERVED_BYTES: u64 = 3 << 29;
 const MIN_CONTEXT: usize = 4096;
 /// A context that must be shortened becomes a multiple of this many tokens.
 const CONTEXT_STEP: usize = 1024;
+/// The most tokens in a forward pass that a plan uses. Larger passes are faster, but their
+/// activations take more memory.
 const LARGEST_PASS: usize = 2048;
+/// The fewest tokens in a forward pass that a plan falls back to.
 const SMALLEST_PASS: usize = 512;
 /// The numbers of tokens in a forward pass that are tried, in order of preference.
 const PASS_SIZES: [usize; 3] = [LARGEST_PASS, 1024, SMALLEST_PASS];
 
 /// Why a model cannot run on its devices.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum MemoryPlanError {
     #[error("a context of {context} tokens is past the 32-bit indices of the GPU's kernels")]
     ContextPastIndices { context: usize, max_tokens: usize },
@@ -72,7 +75,8 @@ pub enum MemoryDemand {
     },
     /// Forward and backward passes.
     Training {
-        /// The memory of all layers together, which is divided among the devices as they are.
+        /// The memory of all layers together, which is divided among the devices in proportion to
+        /// their numbers of layers.
         all_layers_bytes: u64,
         /// The memory that each device needs in addition.
         per_device_bytes: u64,
@@ -184,8 +188,8 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     /// Plans a whole copy on each device if that fits and `must_spread` is off, and otherwise one
-    /// copy across all of them. It then takes the longest context that fits, and last the largest
-    /// forward pass, as context matters more.
+    /// copy across all of them. The plan then gets the longest context that fits. Only after that
+    /// does it get the largest forward pass that fits, as context matters more.
     pub fn new(
         model: &Footprint,
         demand: MemoryDemand,
@@ -321,6 +325,7 @@ impl MemoryPlanner<'_> {
     fn spread_layers(&self) -> Vec<Range<usize>> {
         let model = self.model;
         let layer_count = model.layer_count();
+        // The memory that a device needs even with no layers and no tokens.
         let overhead = self.work_bytes(0..0, MIN_CONTEXT, 0);
         let rooms: Vec<f64> = self
             .available_bytes
@@ -331,7 +336,8 @@ impl MemoryPlanner<'_> {
         let total_bytes = model.weights(0..layer_count) as f64 + outer_bytes;
         let fill_ratio = total_bytes / rooms.iter().sum::<f64>();
 
-        // With all weights laid end to end, a layer goes to the device in whose part its middle is.
+        // With all weights laid end to end, a layer goes to the device whose part holds the middle
+        // of that layer.
         let middle_of = |layer: usize| {
             outer_bytes + (model.weights(0..layer) + model.weights(0..layer + 1)) as f64 / 2.0
         };

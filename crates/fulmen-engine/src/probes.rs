@@ -1,7 +1,8 @@
 //! Runs the checks that come with a model, before a server reports that it is healthy.
 //!
-//! A Fulmen release has self-checks in its manifest. H2O's model folders have *probes* instead:
-//! texts with their expected tokens, and the expected answers to some known requests.
+//! A Fulmen release has *self-checks* in its manifest: requests, with the answers that the model
+//! gave at export. H2O's model folders have *probes* instead: texts with their expected tokens, and
+//! the expected answers to some known requests.
 
 use fulmen_decision::{AttentionMode, ServeConfig};
 use fulmen_formats::manifest::SelfCheck;
@@ -15,7 +16,8 @@ use crate::error::EngineError;
 use crate::self_check;
 
 const TOKENIZER_PROBES_FILE: &str = "tokenizer_contract.json";
-/// H2O's own requests, whose expected answers are in `serve_config.json`; see NOTICE.
+/// H2O's own requests, whose expected answers are in `serve_config.json`; the repository's NOTICE
+/// file credits them.
 const TWO_WAY_PROBE_REQUESTS: &str = include_str!("../../../configs/h2o-probes.json");
 
 /// The content of [`TOKENIZER_PROBES_FILE`].
@@ -36,7 +38,8 @@ struct TokenizerProbe {
 impl Decider {
     /// Runs the model's self-checks and probes on every replica. Returns how many passed on each.
     pub fn run_self_checks(&self) -> Result<usize, EngineError> {
-        // Every expected answer was given by the weights as they are stored.
+        // Every expected answer was given by the weights as they are stored, so no check applies to
+        // weights that were converted on loading.
         if self.precision.is_some() {
             return Ok(0);
         }

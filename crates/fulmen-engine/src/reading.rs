@@ -1,5 +1,8 @@
 //! Runs a labelled dataset through a model, and keeps each question's raw label logits (its
 //! *read*) for calibration and evaluation.
+//!
+//! A *row* here is a labelled request. The *journal* is a file of the reads so far, from which an
+//! interrupted run resumes.
 
 use std::path::Path;
 use std::time::Instant;
@@ -98,6 +101,7 @@ impl Decider {
 
     /// Answers a row's labelled box questions, even if the profile has box questions turned off.
     fn find_boxes(&self, engine: &Engine, row: &Row) -> Result<Vec<BoxRead>, EngineError> {
+        // The "gold" boxes are the row's right answers.
         if row.gold_boxes.is_empty() {
             return Ok(Vec::new());
         }
@@ -124,7 +128,8 @@ impl Decider {
         Ok(BoxRead::of_answers(row, &answers).map_err(RequestError::malformed)?)
     }
 
-    /// The header that identifies this model in a file of reads. Making it hashes the weights.
+    /// The header that identifies this model in a file of reads. Making the header hashes all the
+    /// weights.
     pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
         let mut made_from = self.files.made_from()?;
         if let Some(precision) = self.precision {

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fulmen_models::ModelCache;
 
-/// Lookups are linear, so more entries would cost more time than tiny records save.
+/// The most records that are cached. A lookup scans every entry, so with more entries it would take
+/// longer than prefilling a short record again.
 const MAX_ENTRIES: usize = 1024;
 
 /// The KV cache of a prompt up to the end of its record.
@@ -14,8 +15,8 @@ pub(crate) struct CachedRecord {
     pub kv_cache: ModelCache,
     /// The size that counts against the cache's budget.
     bytes: usize,
-    /// Whether `kv_cache` has memory of its own. Until then, it is a view that keeps the larger
-    /// tensors of its forward pass alive.
+    /// Whether `kv_cache` has memory of its own. If not, `kv_cache` is a view, which keeps the
+    /// larger tensors of its forward pass alive.
     is_compact: bool,
 }
 
@@ -24,7 +25,7 @@ pub(crate) struct CachedRecord {
 pub struct RecordCacheUsage {
     /// The number of cached records.
     pub records: usize,
-    /// Their total size.
+    /// The total size of their KV caches and tokens.
     pub bytes: usize,
 }
 

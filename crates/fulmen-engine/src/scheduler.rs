@@ -1,8 +1,8 @@
 //! Reads a list of prompts: divides it into forward passes, and returns each prompt's label logits.
 //!
 //! Prompts are sorted, so that those with a common prefix are adjacent. With causal attention, a
-//! common prefix is computed once. The usual one is the *record*, the text that several questions
-//! ask about.
+//! common prefix is computed once. The usual common prefix is the *record*, the text that several
+//! questions ask about.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -96,6 +96,7 @@ impl Engine {
         {
             let prompts: Vec<&Prompt> = prompts.iter().flatten().collect();
             let logits = self.read(&prompts, mode)?;
+            // `golds` has the right answer to each labelled question of a row.
             let questions = rows
                 .iter()
                 .flat_map(|row| (0..row.golds.len()).map(move |question| (row, question)));
@@ -251,8 +252,10 @@ impl PassScheduler<'_> {
         Ok(())
     }
 
-    /// Where the record of the sequences in `range` ends, if it is worth caching: they must all
-    /// share it, and it must be well longer than the `cached_len` tokens that are cached already.
+    /// Where the record of the sequences in `range` ends, if that record is worth caching. The
+    /// sequences must all share the record, and it must end at least [`MIN_CACHED_TOKENS`] after
+    /// the `cached_len` tokens that are cached already. `shared_len` is the number of leading
+    /// tokens that the sequences have in common.
     fn record_len_to_cache(
         &self,
         range: Range<usize>,

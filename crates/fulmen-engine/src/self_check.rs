@@ -1,4 +1,4 @@
-//! Self-checks: requests whose answers are recorded at export, and asked again wherever the model
+//! Self-checks: requests whose answers are saved at export, and asked again wherever the model
 //! runs.
 //!
 //! Hashes show that a file is intact. Only answers show that a build and a device compute with it
@@ -13,22 +13,24 @@ use serde_json::json;
 use crate::engine::Engine;
 use crate::error::{EngineError, SelfCheckFailure};
 
-/// How far a probability may differ on the CPU backend, which recorded it.
+/// How far a probability may differ on the CPU backend, which is where the saved probabilities were
+/// computed.
 const CPU_TOLERANCE: f64 = 1e-3;
 /// The CPU backend's int16 GEMM moves probabilities a little further.
 const INT16_GEMM_TOLERANCE: f64 = 0.01;
 /// Other backends may round their matmuls to 16-bit floats.
 const OTHER_BACKEND_TOLERANCE: f64 = 0.03;
-/// Probabilities are recorded to five decimals, because further digits differ between CPUs.
+/// Probabilities are saved to five decimals, because further digits differ between CPUs.
 const ROUNDING_SCALE: f64 = 1e5;
 
 /// Probabilities by question id, and then by option.
 type AnswerProbabilities = IndexMap<String, IndexMap<String, f64>>;
 
-/// Records a self-check, or returns `None` if the model cannot take its request.
+/// Creates a self-check by answering a fixed request, or returns `None` if the model cannot take
+/// its request.
 ///
 /// The request is ambiguous on purpose, as a probability near 0 or 1 would hide a fault.
-pub fn record(files: &ModelFiles, engine: &Engine) -> Result<Option<SelfCheck>, EngineError> {
+pub fn create(files: &ModelFiles, engine: &Engine) -> Result<Option<SelfCheck>, EngineError> {
     let body = json!({
         "state": "It came late, and the bill looks odd.",
         "questions": {
@@ -118,11 +120,11 @@ pub(crate) fn replay(
 }
 
 fn compare(
-    recorded: &AnswerProbabilities,
+    saved: &AnswerProbabilities,
     answered: &AnswerProbabilities,
     tolerance: f64,
 ) -> Result<(), SelfCheckFailure> {
-    for (question, options) in recorded {
+    for (question, options) in saved {
         for (option, &expected) in options {
             // A missing option counts as NaN, which is within no tolerance.
             let found = answered
@@ -143,8 +145,8 @@ fn compare(
     Ok(())
 }
 
-/// Answers a check's request. It uses the temperatures in the check, so that calibrating the model
-/// later does not make the check fail.
+/// Answers a check's request. The answer uses the temperatures in the check, so that calibrating
+/// the model later does not make the check fail.
 fn answer(
     files: &ModelFiles,
     engine: &Engine,

@@ -1,5 +1,8 @@
 //! Runs every code path once before a server reports that it is healthy, so that no request has to
 //! wait for a kernel to compile.
+//!
+//! A *replica* is one whole copy of the model. A *second read* asks a question again, in another
+//! form, after an unsure answer.
 
 use std::time::Instant;
 
@@ -11,12 +14,14 @@ use crate::engine::Engine;
 use crate::error::EngineError;
 use crate::parallel::map_on_threads;
 
+/// The smallest image, with which the warm-up runs the vision tower.
 const ONE_PIXEL_PNG: &str = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptV\
                              AAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
 
 /// The lengths of the warm-up records, in eighths of a forward pass.
 const RECORD_LENGTHS_IN_EIGHTHS: [usize; 5] = [0, 1, 2, 4, 8];
-/// Small passes are run with up to this many questions. Beyond it, no tensor counts as small.
+/// Small passes are run with up to this many questions. Larger passes need no run of their own, as
+/// the sample requests cover them.
 const MAX_SMALL_PASS_QUESTIONS: u32 = 128;
 
 impl Decider {
@@ -38,6 +43,7 @@ impl Decider {
         // width that divides the tensor's last dimension.
         let mut records = Vec::new();
         for eighths in RECORD_LENGTHS_IN_EIGHTHS {
+            // Any word would do that is a single token, as "so" is.
             let words = 1 + eighths * engine.pass_tokens / 8;
             records.push(json!("so ".repeat(words)));
         }
@@ -62,6 +68,8 @@ impl Decider {
                 .map(|token| [system_prefix, &[token]].concat())
                 .collect();
             let sequences: Vec<&[u32]> = sequences.iter().map(Vec::as_slice).collect();
+            // Two, three and four labels make the logits' last dimension divisible by each vector
+            // width in turn. The token ids themselves do not matter.
             for labels in [&[0, 1][..], &[0, 1, 2], &[0, 1, 2, 3]] {
                 engine.run(&sequences, &vec![labels; sequences.len()])?;
             }

@@ -1,4 +1,18 @@
 //! Writes the artifacts of a release. Each is written, opened again from disk, and measured.
+//!
+//! A *stock copy* is a GGUF artifact without the *decision keys* (the prompt template, label tokens
+//! and temperatures in its metadata), so it loads as an ordinary language model. A *self-check* is
+//! a request with the answers that the model gave at export, which a server asks again when it
+//! starts. A *refit* fits new temperatures to an artifact's own logits.
+//!
+//! A *mix*, such as `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. The
+//! format `auto:SIZE` chooses each matrix's type by measurement, to fit a file size. An *importance
+//! matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer where errors
+//! matter most.
+//!
+//! A *tag* is the format's name as it appears in an artifact's path, such as `Q8_0`. The
+//! *reference* model is the one that the gate compares with, normally the source. *Provenance*
+//! (`made_from`) is the names and hashes of the inputs that a result was made from.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -208,7 +222,7 @@ impl<'a> ArtifactWriter<'a> {
             tensor_types: original.tensor_types.clone(),
             ..Default::default()
         };
-        // The copy has the same tensors, so it fails the gate if the original does.
+        // The copy has the same tensors, so the copy fails the gate if the original does.
         if !original.failures().is_empty() {
             copy.gate = original.gate.clone();
         }
@@ -223,8 +237,8 @@ impl<'a> ArtifactWriter<'a> {
     fn hash_files(&self, artifact_path: &str) -> Result<Files, ExportError> {
         let partial = partial_name(artifact_path);
         let mut files = Files::new();
-        for (name, record) in Artifact::measure_files(self.staging, &partial)? {
-            files.insert(name.replacen(&partial, artifact_path, 1), record);
+        for (name, size_and_hash) in Artifact::measure_files(self.staging, &partial)? {
+            files.insert(name.replacen(&partial, artifact_path, 1), size_and_hash);
         }
         Ok(files)
     }
@@ -280,7 +294,7 @@ impl<'a> ArtifactWriter<'a> {
         }
     }
 
-    /// Runs the gate and records the self-check of the artifact at `path`, as far as the settings
+    /// Runs the gate and creates the self-check of the artifact at `path`, as far as the settings
     /// ask for them.
     fn measure(
         &mut self,
@@ -297,7 +311,7 @@ impl<'a> ArtifactWriter<'a> {
             artifact.gate = Some(self.run_gate(target, &written, dataset)?);
         }
         if plan.settings.self_check
-            && let Some(check) = record_self_check(target, &written)?
+            && let Some(check) = create_self_check(target, &written)?
         {
             artifact.self_checks.push(check);
         }
@@ -342,14 +356,14 @@ impl<'a> ArtifactWriter<'a> {
     }
 }
 
-/// Records a self-check. This always runs on the CPU, so that a faulty GPU cannot record wrong
-/// answers and later pass against them.
-fn record_self_check(
+/// Creates a self-check. This always runs on the CPU, so that a faulty GPU cannot save wrong
+/// answers and later pass its own check.
+fn create_self_check(
     target: &ExportTarget,
     written: &ModelFiles,
 ) -> Result<Option<SelfCheck>, ExportError> {
     let engine = load_engine(written, &Ops::cpu(Isa::best()));
-    let check = self_check::record(written, &engine)?;
+    let check = self_check::create(written, &engine)?;
     if check.is_none() {
         tracing::warn!(
             "{target} has no self-check, as its contract or context cannot take the request"

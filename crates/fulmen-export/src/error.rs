@@ -1,4 +1,12 @@
 //! The errors of planning and writing a release.
+//!
+//! A *stock copy* is a GGUF artifact without the *decision keys* (the prompt template, label tokens
+//! and temperatures in its metadata), so it loads as an ordinary language model. A *refit* fits new
+//! temperatures to an artifact's own logits. An *importance matrix* is llama.cpp's statistics of
+//! each layer's inputs, which tell a quantizer where errors matter most.
+//!
+//! `data.calibration` in a recipe names the labelled rows that an export is tuned on. It is not a
+//! set of temperatures.
 
 use std::path::PathBuf;
 
@@ -16,7 +24,7 @@ const CALIBRATION_ROWS_HINT: &str = "pass --data, or set data.calibration in the
 
 /// Why a release was not written.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ExportError {
     #[error("{0}")]
     File(#[from] FormatError),
@@ -68,7 +76,7 @@ impl ExportError {
 
 /// Why the settings of an export are invalid, or cannot be met with the data that was given.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ExportSettingsError {
     #[error("no format was asked for; name one, such as Q8_0")]
     NoTargets,

@@ -1,5 +1,9 @@
 //! Writes a safetensors checkpoint folder, with or without FP8. It has the shards and tensor names
 //! of its source, including the vision tower.
+//!
+//! A *shard* is one of the folder's safetensors files. An *assignment* maps the names of matrices
+//! to the types that they are converted to. `decision.json` is the file in which a model's folder
+//! keeps its contract and calibration.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -46,8 +50,9 @@ pub struct FolderWriter<'a> {
     source_folder: &'a Path,
     config: &'a FolderConfig,
     shards: &'a [Shard],
-    /// What is wrong with the source's multi-token prediction head, if anything. Such a head is
-    /// left out, because inference engines that use it would fail on the release.
+    /// What is wrong with the source's multi-token prediction head, if anything. That head serves
+    /// only speculative decoding. A faulty one is left out, because inference engines that use it
+    /// would fail on the release.
     prediction_head_fault: Option<String>,
 }
 
@@ -295,8 +300,8 @@ impl<'a> FolderWriter<'a> {
 /// The `quantization_config` that describes the `written` FP8 tensors, in the format of the
 /// compressed-tensors library.
 fn quantization_config(scaling: Scaling, written: &[TensorHeader]) -> Value {
-    // `ignore` lists the linear layers that are not quantized. The head is always among them, even
-    // if it is tied to the embedding and so has no tensor.
+    // `ignore` lists the linear layers that are not quantized. The output head is always among
+    // them, even if it is tied to the embedding and so has no tensor.
     let mut ignore: Vec<&str> = written
         .iter()
         .filter(|header| header.shape.len() == 2 && header.encoding.is_unquantized())

@@ -1,5 +1,12 @@
 //! `--dry-run`: what a release would contain, and the memory that writing it would take, worked out
 //! without reading any weight.
+//!
+//! The format `auto:SIZE` chooses each matrix's type by measurement, to fit a file size. A *stock
+//! copy* is a GGUF artifact without the *decision keys* (the prompt template, label tokens and
+//! temperatures in its metadata), so it loads as an ordinary language model. A *mix*, such as
+//! `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. An *importance
+//! matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer where errors
+//! matter most.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -28,9 +35,10 @@ use crate::{mmproj, write_stats};
 const FILE_BYTES_PER_TOKEN: u64 = 44;
 /// The heap that a token takes while both the source's and an artifact's tokenizer are open.
 const HEAP_BYTES_PER_TOKEN: u64 = 3000;
-/// The heap for the program itself, and for the rows that are being converted.
+/// The heap for the program itself, and for the matrix rows that are being converted.
 const BASE_HEAP_BYTES: u64 = 150_000_000;
-/// About the number of tokens in a self-check's request.
+/// About the number of tokens in a self-check's request, which each artifact answers once so that a
+/// server can later compare its own answers.
 const SELF_CHECK_TOKENS: u64 = 128;
 /// An MLP has its gate projection, its up projection and their product in memory at once, and the
 /// allocator keeps as much again.
@@ -94,8 +102,8 @@ struct ArtifactContents {
 }
 
 impl ExportPlan<'_> {
-    /// What [`write`](Self::write) would make. `describe_error` writes the warning about rows that
-    /// the export would refuse.
+    /// What [`write`](Self::write) would make. `describe_error` writes the warning about labelled
+    /// rows that the export would refuse.
     pub fn forecast(&self, describe_error: ErrorFormatter) -> Result<ReleaseForecast, ExportError> {
         let model_files = self.model_files;
         let adapter_weight_count = match &model_files.adapter {
@@ -304,7 +312,8 @@ impl SourceSummary<'_> {
         }
     }
 
-    /// Metadata of the size that a GGUF file's will have. The mix does not change that size.
+    /// Metadata that has the same size as the real GGUF file's. The mix does not change that size,
+    /// so any mix will do.
     fn file_metadata(&self, decision: Option<&DecisionFile>) -> Result<Metadata, ExportError> {
         self.gguf_metadata
             .expect("a GGUF target has metadata")

@@ -1,20 +1,24 @@
 //! The quality gate: whether an artifact's answers are still close enough to the source model's.
+//!
+//! A *change* is how far the artifact moves an answer's probabilities, and `p95_change` is the 95th
+//! percentile of those changes. The *reference* is the model that the artifact is compared with.
 
 use fulmen_formats::manifest::{AnswerComparison, Gate, GateLimits};
 
 use crate::error::ExportSettingsError;
 
-/// Measurements are ratios of counts, so one that equals its limit may miss it by a rounding error.
+/// Measurements are ratios of counts, so one that equals its limit may miss that limit by a
+/// rounding error. This much excess is therefore allowed.
 const ROUNDING_SLACK: f64 = 1e-12;
 
 /// One of the limits that bound a number.
 struct NumericLimit {
-    /// Its key in a recipe.
+    /// The limit's key in a recipe.
     key: &'static str,
     /// `None` if the limit is not set.
     value: Option<f64>,
     is_minimum: bool,
-    /// Picks the measurement that it bounds.
+    /// Picks the measurement that the limit bounds.
     measure: fn(&AnswerComparison) -> f64,
 }
 

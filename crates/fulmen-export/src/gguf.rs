@@ -1,4 +1,9 @@
 //! Writes a GGUF file from which llama-server can answer decision requests.
+//!
+//! A *stock copy* is a GGUF artifact without the *decision keys* (the prompt template, label tokens
+//! and temperatures in its metadata), so it loads as an ordinary language model. A *mix*, such as
+//! `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. An *assignment* maps
+//! the names of matrices to the types that they are converted to.
 
 use std::io::Write;
 use std::path::Path;
@@ -78,7 +83,8 @@ impl SharedMetadata {
         Ok(shared)
     }
 
-    /// The complete metadata of one file. A stock copy is one without `decision`.
+    /// The complete metadata of one file. `decision` is the contract and calibration, and is `None`
+    /// for a stock copy.
     pub fn for_file(
         &self,
         mix: GgufMix,

@@ -1,5 +1,9 @@
 //! The size of a model's GGUF file for any choice of tensor types, and the groups of matrices for
 //! which `auto` chooses a type.
+//!
+//! The format `auto:SIZE` chooses each matrix's type by measurement, to fit a file size. A *mix*,
+//! such as `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. A *row* here
+//! is a row of a weight matrix.
 
 use fulmen_formats::gguf::{self, Metadata};
 use fulmen_formats::{Encoding, TensorHeader};
@@ -18,7 +22,8 @@ const PAIRED_KINDS: [[&str; 2]; 3] = [
     ["ffn_gate", "ffn_up"],
     ["ssm_alpha", "ssm_beta"],
 ];
-/// The types that replace K-quants in rows that K-quants' blocks do not divide.
+/// The K-quants, such as `Q4_K`, store blocks of 256 values. These types replace them if a row's
+/// length is no multiple of 256.
 const K_QUANT_FALLBACKS: [Encoding; 3] = [Encoding::IQ4_NL, Encoding::Q5_0, Encoding::Q5_1];
 /// A number of values that every type's block size divides.
 const COMMON_BLOCK_VALUES: usize = 256;

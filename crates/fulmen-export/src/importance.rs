@@ -1,7 +1,10 @@
 //! Collects a model's importance matrix from decision prompts, or reads it from a file.
 //!
-//! As in llama.cpp, it has the sum of the squared inputs for each column of each linear layer. A
-//! quantizer then keeps the errors smallest in the columns with the largest inputs.
+//! As in llama.cpp, the importance matrix has the sum of the squared inputs for each column of each
+//! linear layer. A quantizer then keeps the errors smallest in the columns with the largest inputs.
+//!
+//! llama.cpp calls the text for this its "calibration data". That has nothing to do with a
+//! calibration in Fulmen's sense, which holds temperatures.
 
 use std::path::Path;
 
@@ -19,7 +22,23 @@ pub const IMPORTANCE_FILE: &str = "imatrix.gguf";
 /// This many questions make some tens of thousands of tokens, as is usual for llama.cpp.
 const SAMPLED_QUESTIONS: usize = 512;
 
-/// Runs a sample of `dataset` through the model, and records the inputs of its linear layers.
+/// How an importance matrix from a file fails to fit the model.
+#[derive(Debug, thiserror::Error)]
+enum ImportanceMismatch {
+    #[error("{tensor} has no entry; use this model's importance matrix")]
+    MissingEntry { tensor: String },
+    #[error(
+        "{tensor} has {columns} columns, and its entry {entry_len}; use this model's importance \
+         matrix"
+    )]
+    WrongLength {
+        tensor: String,
+        columns: usize,
+        entry_len: usize,
+    },
+}
+
+/// Runs a sample of `dataset` through the model, and sums the squared inputs of its linear layers.
 pub fn collect(
     model_files: &ModelFiles,
     dataset: &Dataset,
@@ -61,6 +80,8 @@ pub fn collect(
         .to_string_lossy();
     Ok(ImportanceMatrix {
         datasets: vec![dataset_name.into()],
+        // llama.cpp counts its text in chunks of equal length. Here each prompt counts as one
+        // chunk.
         chunk_count: question_count,
         chunk_size: token_count / question_count,
         matrices: matrices.collect(),
@@ -88,19 +109,19 @@ pub fn open(model_files: &ModelFiles, path: &Path) -> Result<ImportanceMatrix, F
             continue;
         }
         let columns = spec.shape[1];
-        let problem = match spec.importance(&importance) {
+        let mismatch = match spec.importance(&importance) {
             // The embedding and the head, which are in no layer, need no entry.
-            None if spec.layer().is_some() => "has no entry".to_owned(),
-            Some(entry) if entry.len() != columns => {
-                format!("has {columns} columns, and its entry {}", entry.len())
-            }
+            None if spec.layer().is_some() => ImportanceMismatch::MissingEntry {
+                tensor: spec.gguf_name.clone(),
+            },
+            Some(entry) if entry.len() != columns => ImportanceMismatch::WrongLength {
+                tensor: spec.gguf_name.clone(),
+                columns,
+                entry_len: entry.len(),
+            },
             _ => continue,
         };
-        let reason = format!(
-            "{} {problem}; use this model's importance matrix",
-            spec.gguf_name
-        );
-        return Err(FormatError::invalid(path, reason));
+        return Err(FormatError::invalid(path, mismatch));
     }
     Ok(importance)
 }

@@ -3,10 +3,11 @@
 //! A *release* is a folder with one *artifact* for each format asked for (the model with its
 //! adapter merged, as a GGUF file or a safetensors folder), a model card, and a manifest. An
 //! artifact's *gate* compares its answers with those of the source model, and the manifest keeps
-//! the result. A *stock copy* is a GGUF artifact without llama-server's decision keys.
+//! the result. A *stock copy* is a GGUF artifact without the *decision keys*: the prompt template,
+//! label tokens and temperatures from which llama-server answers questions.
 //!
-//! Tensors are converted a few rows at a time. A model is loaded only to measure it, and then on
-//! memory-mapped weights.
+//! Tensors are converted a few matrix rows at a time. A model is loaded only to measure its
+//! answers, and even then its weights stay memory-mapped.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 

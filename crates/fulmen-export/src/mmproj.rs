@@ -1,4 +1,7 @@
 //! Writes the `mmproj` file, from which llama.cpp and Fulmen load a GGUF model's vision tower.
+//!
+//! The *vision tower* is the model's image encoder. A *mix* is llama.cpp's rule for which type each
+//! tensor gets.
 
 use std::path::Path;
 

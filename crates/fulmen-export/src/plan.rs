@@ -1,4 +1,13 @@
 //! Settles, or refuses, everything about a release that is known before any weight is read.
+//!
+//! The *calibration data* are labelled rows that an export is tuned on. Despite the name, they
+//! serve three purposes: the *importance matrix* (the input statistics that guide a quantizer), the
+//! format `auto` (which chooses tensor types by measurement), and a *refit* (which fits new
+//! temperatures to an artifact). A *calibration* alone is always a set of temperatures.
+//!
+//! A *stock copy* is a GGUF artifact without the *decision keys* (the prompt template, label tokens
+//! and temperatures in its metadata), so it loads as an ordinary language model. A *band* is a
+//! range of numbers of options, such as 3 to 5, that has a temperature of its own.
 
 use fulmen_data::Dataset;
 use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
@@ -20,7 +29,7 @@ use crate::target::ExportTarget;
 pub struct ExportMeasurements<'a> {
     /// The data on which each artifact is compared with its source.
     pub gate: Option<&'a Dataset>,
-    /// The data for the importance matrix, `auto` and refits. It defaults to the gate's.
+    /// The data for the importance matrix, `auto` and refits. It defaults to the gate's data.
     pub calibration: Option<&'a Dataset>,
     /// The model that the gate compares with, if that is not the source.
     pub reference: Option<&'a ModelFiles>,
@@ -119,7 +128,7 @@ impl<'a> ExportPlan<'a> {
     /// Checks that the model can be written as GGUF and as a folder, as far as those are asked for.
     fn check_file_formats(&mut self) -> Result<(), ExportError> {
         if let Some(metadata) = &self.gguf_metadata {
-            // Making the keys fails if llama-server has none for some part of the calibration.
+            // Making the keys fails if llama-server has no key for some part of the calibration.
             metadata.for_file(GgufMix::F32, Some(&self.decision))?;
             if let Some(notice) = gguf::differences_notice(self.model_files) {
                 self.notices.push(notice);

@@ -1,4 +1,8 @@
 //! A release's provenance (`made_from`): the names and hashes of everything that went into it.
+//!
+//! `calibration_sha256` is the hash of the temperatures. `calibration_data_sha256` is the hash of
+//! the labelled rows that the export was tuned on. An *importance matrix* is llama.cpp's statistics
+//! of each layer's inputs, which tell a quantizer where errors matter most.
 
 use fulmen_decision::Calibration;
 use fulmen_formats::sha256;
@@ -39,7 +43,8 @@ pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
     made_from.extend(model_files.made_from()?);
 
-    // If the source is an artifact of an earlier release, keep naming the model behind that one.
+    // If the source is an artifact of an earlier release, keep naming the model that the earlier
+    // release was made from.
     if model_files.adapter.is_none()
         && let Ok(Some(earlier)) = model_files.base.release()
     {

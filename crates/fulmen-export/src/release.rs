@@ -1,4 +1,9 @@
 //! Writes a release into a staging folder, and moves it into place once it is complete.
+//!
+//! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from. An
+//! *importance matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer
+//! where errors matter most. An `mmproj` file is the separate GGUF file in which llama.cpp keeps a
+//! model's vision tower (its image encoder). A `FileDigest` is a file's size and hash.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -6,7 +11,7 @@ use std::path::Path;
 use std::thread;
 
 use fulmen_engine::{EngineError, Placement};
-use fulmen_formats::manifest::{Artifact, FileRecord, Files};
+use fulmen_formats::manifest::{Artifact, FileDigest, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
     FormatError, ImportanceMatrix, IoContext, Manifest, StagedFolder, write_atomically,
@@ -43,8 +48,8 @@ impl ExportPlan<'_> {
     /// Writes the release at `out`, whole or not at all. Measurements run on the first replica of
     /// `placement`. On a CPU, the same inputs give the same bytes.
     ///
-    /// A failed gate is recorded in the manifest. It is an error only if it keeps the release from
-    /// replacing an earlier one.
+    /// A failed gate is noted in the manifest. It is an error only if the failure keeps the release
+    /// from replacing an earlier one.
     pub fn write(
         &self,
         out: &Path,
@@ -92,7 +97,8 @@ impl ExportPlan<'_> {
         let staging = staged.path();
 
         // The provenance shows whether an adapter's base has changed, which should be known before
-        // any long work. Without an adapter, it is computed while the first artifact is written.
+        // any long work. Without an adapter, the provenance is computed while the first artifact is
+        // written.
         let early_provenance = match self.model_files.adapter {
             Some(_) => Some(provenance::of_plan(self)?),
             None => None,
@@ -111,7 +117,8 @@ impl ExportPlan<'_> {
             None
         };
 
-        // These come before the artifacts, because a GGUF file is gated with its `mmproj` file.
+        // The supporting files come before the artifacts, because a GGUF file needs its `mmproj`
+        // file to answer the gate's rows with images.
         let files = self.write_supporting_files(staging, &output, importance)?;
         let (artifacts, made_from) =
             self.write_artifacts(staging, placement, importance, &files, early_provenance)?;
@@ -170,8 +177,8 @@ impl ExportPlan<'_> {
 
         let mut files = Files::new();
         for name in names {
-            let record = FileRecord::measure(&staging.join(&name))?;
-            files.insert(name, record);
+            let size_and_hash = FileDigest::measure(&staging.join(&name))?;
+            files.insert(name, size_and_hash);
         }
         Ok(files)
     }
@@ -190,8 +197,11 @@ impl ExportPlan<'_> {
                 Some(made_from) => made_from,
                 None => provenance::of_plan(self)?,
             };
-            if let Some(record) = supporting_files.get(IMPORTANCE_FILE) {
-                made_from.insert(provenance::IMPORTANCE_KEY.into(), record.sha256.clone());
+            if let Some(size_and_hash) = supporting_files.get(IMPORTANCE_FILE) {
+                made_from.insert(
+                    provenance::IMPORTANCE_KEY.into(),
+                    size_and_hash.sha256.clone(),
+                );
             }
             Ok(made_from)
         };
@@ -225,13 +235,14 @@ impl ExportPlan<'_> {
         write_atomically(&path, |out| out.write_all(card.as_bytes()))?;
         manifest
             .files
-            .insert(name.into(), FileRecord::measure(&path)?);
+            .insert(name.into(), FileDigest::measure(&path)?);
         Ok(())
     }
 
     /// Moves the staged release into place, and removes what is left of the previous one.
     ///
-    /// A release that failed a gate never replaces one that passed. It goes to a subfolder instead.
+    /// A release that failed a gate never replaces one that passed. The failed release goes to a
+    /// subfolder instead.
     fn publish(
         &self,
         mut staged: StagedFolder,

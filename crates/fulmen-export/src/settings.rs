@@ -1,4 +1,10 @@
 //! The `[export]` table of a recipe.
+//!
+//! The *calibration data* are the labelled rows that an export is tuned on, and not a set of
+//! temperatures. An *importance matrix* is llama.cpp's statistics of each layer's inputs, which
+//! tell a quantizer where errors matter most. A *stock copy* is a GGUF artifact without the
+//! *decision keys* (the prompt template, label tokens and temperatures in its metadata), so it
+//! loads as an ordinary language model.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -31,7 +37,8 @@ pub struct ExportSettings {
     pub card: Option<PathBuf>,
     /// Whether each artifact gets temperatures that are fitted to its own logits.
     pub refit: bool,
-    /// Whether each artifact is run once, to record its self-check.
+    /// Whether each artifact is run once, to create its self-check: a request with its answers,
+    /// which a server asks again when it starts.
     pub self_check: bool,
     /// How far an artifact's answers may differ from the source's, by format or under `default`.
     pub gates: BTreeMap<String, GateLimits>,

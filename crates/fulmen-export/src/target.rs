@@ -1,4 +1,9 @@
 //! The formats that `--to` accepts, and the file names of their artifacts.
+//!
+//! A *mix*, such as `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. A
+//! *tag* is the format's name as it appears in an artifact's path. *Decision keys* are the GGUF
+//! metadata (prompt template, label tokens and temperatures) from which llama-server answers
+//! `/v1/systemone`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -37,11 +42,12 @@ pub enum SizeBudget {
 
 /// Why a text names no export format.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ParseTargetError {
     #[error("{0:?} is not a size; write one such as auto:2.5GB, auto:900MiB or auto:Q4_K_M")]
     InvalidSize(String),
-    /// The message of `cause` ends with a list of the precisions, which this one continues.
+    /// The message of `cause` ends with a list of the precisions, which this variant's message
+    /// continues.
     #[error("{name}: {cause}, safetensors or auto:SIZE")]
     UnknownFormat {
         name: String,

@@ -23,6 +23,8 @@ fn reference(section: &str) -> Value {
 /// The RGB bytes of a fixture at `size`, which is `[height, width]` in the image's proportions.
 fn pixels_at_size(name: &str, size: &Value) -> Vec<u8> {
     let [height, width]: [usize; 2] = serde_json::from_value(size.clone()).unwrap();
+    // With one pixel to a token, the grid is the size in pixels. The area has one pixel to spare,
+    // so that rounding down cannot lose a row or a column.
     let sizing = ImageSizing {
         rule: SizingRule::Fill,
         cell: 1,
@@ -74,7 +76,8 @@ fn each_image_size_gets_the_processors_token_grid() {
     type Case = ([usize; 2], String, usize, Option<[usize; 2]>);
     let cases: Vec<Case> = serde_json::from_value(reference("grids")).unwrap();
     for (size, rule, tokens, want) in cases {
-        // Gemma fills the token budget. Qwen enlarges only the images under a minimum area.
+        // Gemma fills the token budget. Qwen enlarges only the images under a minimum area. `cell`
+        // is the side of the square of pixels that one token covers in each model.
         let (rule, cell) = if rule == "fill" {
             (SizingRule::Fill, 48)
         } else {

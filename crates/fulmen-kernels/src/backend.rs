@@ -2,6 +2,9 @@
 //!
 //! Every op is one `match` on [`Backend`]. A backend that has no kernel for an op, or none for the
 //! inputs at hand, runs the reference implementation on its own device.
+//!
+//! An *op* is one tensor operation, such as a linear layer or attention. The *int16 GEMM* is a
+//! matmul whose operands are rounded to 16-bit integers.
 
 use burn::tensor::DType;
 use fulmen_formats::Encoding;
@@ -10,7 +13,8 @@ use fulmen_simd::Isa;
 /// Which implementation of the ops runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
-    /// Stock Burn operations, on any device. The other backends are checked against this one.
+    /// Only Burn's built-in operations, on any device. The other backends are checked against this
+    /// one.
     Reference,
     /// Fulmen's fused SIMD kernels for the CPU.
     Cpu(CpuBackend),

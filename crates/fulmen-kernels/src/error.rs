@@ -12,7 +12,7 @@ const MAX_REPORT_WORDS: usize = 100;
 
 /// Why a device cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum DeviceError {
     /// The binary was built without this Cargo feature.
     #[error("this build has no {0} support; build it with `--features {0}`")]

@@ -2,8 +2,8 @@
 //!
 //! A model calls the methods of [`Ops`], which runs each op on one [`Backend`]:
 //!
-//! - The reference backend uses only stock Burn operations. Its code is in `ops`, beside each op's
-//!   signature.
+//! - The reference backend uses only Burn's built-in operations. Its code is in `ops`, beside each
+//!   op's signature.
 //! - The CPU backend has fused, multi-threaded kernels for the large ops, in `cpu`.
 //! - The GPU backend has CubeCL kernels, in `gpu`.
 //!

@@ -21,6 +21,7 @@ impl Activation {
     /// The tanh GELU is computed as `x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³)`. That equals
     /// the usual formula, because `(1 + tanh u) / 2 = sigmoid(2u)`.
     pub(crate) const GELU_LINEAR: f32 = FRAC_2_SQRT_PI * SQRT_2;
+    /// 0.044715 is the coefficient of `x³` in the usual formula.
     pub(crate) const GELU_CUBIC: f32 = Self::GELU_LINEAR * 0.044715;
 }
 

@@ -132,6 +132,8 @@ fn peak_of_all_threads(isa: Isa, kind: GemmKind) -> f64 {
 
 /// Repeats one GEMM tile on this thread for a few milliseconds, and returns operations per second.
 fn measure_tile_flops(isa: Isa, kind: GemmKind) -> f64 {
+    // The operands are small enough to stay in cache. Three panels (packed groups of columns) make
+    // the widest tile of any instruction set.
     const DEPTH: usize = 128;
     const PANELS: usize = 3;
     const DURATION: Duration = Duration::from_millis(5);
@@ -163,7 +165,8 @@ fn measure_tile_flops(isa: Isa, kind: GemmKind) -> f64 {
                     depth: DEPTH,
                     strides,
                 };
-                // The values of the scales do not matter, so the float operands serve.
+                // The values of the scales do not matter, so the float operands are reused as
+                // scales.
                 let scales = Int16Scales {
                     rows: &left_floats,
                     columns: &right_floats,

@@ -71,20 +71,23 @@ impl TokenTree {
 
     /// Walks the sequence that ends with `branch` from its last token back to its first.
     ///
-    /// The items are row indices into a tensor that holds `cached_rows` rows of earlier tokens,
-    /// followed by the rows of this pass.
+    /// The items are row indices into a tensor that holds `retained_rows` rows of earlier tokens,
+    /// followed by the rows of this pass. [`cached_tokens`](Self::cached_tokens) counts all earlier
+    /// tokens, whereas `retained_rows` counts only the rows that the calling op keeps for them. The
+    /// two are equal for full attention. Sliding-window attention keeps at most its window, and the
+    /// convolution always keeps `kernel_size - 1` rows, which are zeros before the first token.
     pub(crate) fn sequence_rows_reversed<'a>(
         &'a self,
         branch: &'a TokenBranch,
-        cached_rows: usize,
+        retained_rows: usize,
     ) -> impl Iterator<Item = usize> + 'a {
         let path_to_root = std::iter::successors(Some(branch), |branch| {
             branch.parent.map(|index| &self.branches[index])
         });
         path_to_root
             .flat_map(|branch| branch.rows.clone().rev())
-            .map(move |row| cached_rows + row)
-            .chain((0..cached_rows).rev())
+            .map(move |row| retained_rows + row)
+            .chain((0..retained_rows).rev())
     }
 
     /// For each branch, the index of its last child, or `None` for a leaf.

@@ -1,4 +1,7 @@
 //! The errors of finding, opening and converting a model's files.
+//!
+//! A *hub id* names a model on the Hugging Face hub. An `mmproj` file is the separate GGUF file in
+//! which llama.cpp keeps a model's vision tower (its image encoder).
 
 use std::error::Error;
 use std::io;
@@ -11,13 +14,13 @@ use fulmen_models::{ModelError, NothingToQuantize};
 use crate::gguf_keys::GgufKeyError;
 use crate::hub::HubError;
 
-/// Turns an error or a notice into text for the user. With one of these, a program adds advice in
-/// its own terms, such as the flag to pass.
+/// Turns an error or a notice into text for the user. With such a function, a program adds advice
+/// in its own terms, such as the flag to pass.
 pub type ErrorFormatter = fn(&(dyn Error + 'static)) -> String;
 
 /// Why a model's files could not be found, opened or converted.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum LoadError {
     #[error("{0}")]
     File(#[from] FormatError),

@@ -13,14 +13,14 @@ use serde_json::json;
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";
-/// The contract's rules for images, boxes and reasoning, as a JSON array of the three. llama-server
-/// has no keys for them.
+/// The contract's rules for images, boxes and reasoning, stored under this key as the JSON array
+/// `[images, boxes, reasoning]`. llama-server has no keys for those rules.
 const CONTRACT_TABLES_KEY: &str = "fulmen.contract_tables";
 /// llama-server's name for each of [`TemperatureBand::RANGES`]. A band is a range of numbers of
 /// options that has its own temperature.
 const BAND_NAMES: [&str; 4] = ["2", "3_5", "6_10", "11"];
 /// The values of `tokenizer.ggml.token_type`. Type 2 is the unknown token, which llama.cpp matches
-/// whole like a control token. It comes last so that control tokens are written as type 3.
+/// whole like a control token. That entry comes last so that control tokens are written as type 3.
 const TOKEN_TYPES: [(TokenKind, usize); 6] = [
     (TokenKind::Normal, 1),
     (TokenKind::Control, 3),
@@ -32,7 +32,7 @@ const TOKEN_TYPES: [(TokenKind, usize); 6] = [
 
 /// Why a GGUF file's tokenizer or decision keys cannot be read or written.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum GgufKeyError {
     /// A key is missing, or its value has the wrong type.
     #[error("{0}")]
@@ -288,7 +288,7 @@ pub fn read_temperatures(
     }))
 }
 
-/// Sets the temperature keys. It removes the keys of bands that `temperatures` lacks, because those
+/// Sets the temperature keys. The keys of bands that `temperatures` lacks are removed, because they
 /// would take precedence over the new temperature of their question type.
 pub fn write_temperatures(
     metadata: &mut Metadata,

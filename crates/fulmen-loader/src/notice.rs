@@ -1,4 +1,9 @@
 //! The warnings about a model that do not stop it from being used.
+//!
+//! A *self-check* is a request with the answers that the model gave at export, which a server asks
+//! again when it starts. An `mmproj` file is the separate GGUF file in which llama.cpp keeps a
+//! model's vision tower (its image encoder). An *importance matrix* is llama.cpp's statistics of
+//! each layer's inputs, which tell a quantizer where errors matter most.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +17,7 @@ use crate::error::LoadError;
 /// A warning for the user about a model. It implements `Error`, so that an
 /// [`ErrorFormatter`](crate::ErrorFormatter) can describe it.
 #[derive(Clone, Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ModelNotice {
     #[error("using ChatML, as the model's chat template failed: {0}")]
     ChatTemplateFailed(Arc<ChatTemplateError>),

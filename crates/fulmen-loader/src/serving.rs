@@ -26,7 +26,7 @@ pub struct ServingConfig {
 }
 
 impl ServingConfig {
-    /// The settings in the form in which a request is read and answered by them.
+    /// The subset of these settings that the code for answering a request needs.
     pub fn policy(&self) -> ServingPolicy {
         ServingPolicy {
             model_name: self.name.clone(),

@@ -19,8 +19,8 @@ pub struct ModelSource {
     pub path: PathBuf,
     /// The hub id, or the file's or folder's own name.
     pub name: String,
-    /// What to record to find the model again: the hub id without its revision, or the absolute
-    /// path.
+    /// What to save in order to find the model again: the hub id without its revision, or the
+    /// absolute path.
     pub reference: String,
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
@@ -89,7 +89,7 @@ impl ModelSource {
     ) -> Result<Self, LoadError> {
         let base = match user_base {
             Some(user_base) => Self::find(user_base, None, scope)?,
-            None => self.recorded_base(config, scope)?,
+            None => self.configured_base(config, scope)?,
         };
         if base.is_adapter() {
             return Err(LoadError::BaseIsAdapter {
@@ -101,17 +101,21 @@ impl ModelSource {
 
     /// Finds the base model that the adapter's config names. A relative path is tried from the
     /// adapter's folder first.
-    fn recorded_base(&self, config: &AdapterConfig, scope: FetchScope) -> Result<Self, LoadError> {
-        let Some(recorded) = config.base.as_deref().filter(|base| !base.is_empty()) else {
+    fn configured_base(
+        &self,
+        config: &AdapterConfig,
+        scope: FetchScope,
+    ) -> Result<Self, LoadError> {
+        let Some(configured) = config.base.as_deref().filter(|base| !base.is_empty()) else {
             return Err(LoadError::NoBase {
                 adapter: self.path.clone(),
             });
         };
-        let from_adapter = self.path.join(recorded).to_string_lossy().into_owned();
+        let from_adapter = self.path.join(configured).to_string_lossy().into_owned();
         let location = if Path::new(&from_adapter).exists() {
             from_adapter.as_str()
         } else {
-            recorded
+            configured
         };
         Self::find(location, config.revision.as_deref(), scope)
             .map_err(|error| LoadError::Base(Box::new(error)))

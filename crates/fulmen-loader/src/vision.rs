@@ -1,4 +1,7 @@
 //! Finds a model's vision tower, and decides the size to which its images are scaled.
+//!
+//! The *vision tower* is the model's image encoder. llama.cpp keeps it in a separate GGUF file,
+//! called an `mmproj` file.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,7 +25,7 @@ pub(crate) enum TowerSearch {
 
 /// Why a model does not read images. A request with images is refused with this text.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum NoTowerReason {
     #[error("it was opened for text only")]
     TextOnly,
@@ -38,7 +41,7 @@ pub enum NoTowerReason {
 
 /// Looks for the model's vision tower.
 ///
-/// A damaged tower is an error only if the user named its file. Otherwise it adds a
+/// A damaged tower is an error only if the user named its file. Otherwise this function adds a
 /// notice, and the model is opened for text alone.
 pub(crate) fn find_tower(
     checkpoint: &Checkpoint,

@@ -46,7 +46,8 @@ impl Adapter {
         base: &Checkpoint,
     ) -> Result<Self, ModelError> {
         let path = folder.join(Self::WEIGHTS);
-        // Fulmen's reader goes before Burn's, because it tells a cut-off file from a malformed one.
+        // Fulmen's reader goes before Burn's, because only Fulmen's tells a cut-off file from a
+        // malformed one.
         let stored = safetensors::open(&path)?;
         let mut store = SafetensorsStore::from_file(&path);
         let tensors = store
@@ -59,7 +60,8 @@ impl Adapter {
             check_targets(targets, &modules, base, &mut faults);
         }
 
-        // Reads one matrix. If it is missing or has another shape, records the fault instead.
+        // Reads one matrix. If it is missing or has another shape, adds the fault to `faults`
+        // instead.
         let mut read_matrix =
             |name: String, shape: [usize; 2]| -> Result<Option<Array2<f32>>, FormatError> {
                 let found = stored.get(&name).map(|tensor| tensor.shape());
@@ -208,7 +210,7 @@ fn check_targets(
     faults: &mut Vec<TensorFault>,
 ) {
     // The adapter may have been trained with or without the base's vision tower, and the text
-    // model's prefix depends on that.
+    // model's prefix differs between the two cases.
     let prefix = modules
         .keys()
         .find_map(|module| module.strip_suffix(text_name(module)?))

@@ -133,7 +133,7 @@ fn target_pattern(target_modules: &Value) -> Option<Regex> {
         }
         _ => return None,
     };
-    // Python's regexes have features that this crate's lack. A pattern that uses one is not
-    // checked.
+    // Python's regexes have features that the `regex` crate lacks. A pattern that uses such a
+    // feature gives `None`, and the adapter's modules are then not checked against it.
     Regex::new(&format!("^({pattern})$")).ok()
 }

@@ -1,4 +1,6 @@
 //! What a prefill leaves behind, so that a later pass can continue the sequence.
+//!
+//! A *row* here is one token's keys or values.
 
 use burn::tensor::Tensor;
 use fulmen_kernels::{KvCacheTensor, Ops};

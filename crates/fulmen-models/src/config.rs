@@ -1,4 +1,7 @@
 //! A model's configuration, in one form whether it came from `config.json` or from GGUF keys.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet. A model's *plan* is the list of tensors that its config implies.
 
 use fulmen_formats::gguf::{Gguf, Metadata};
 use serde_json::Value;

@@ -9,11 +9,12 @@ pub(crate) const MAX_SIZE: usize = 1 << 24;
 pub(crate) const MAX_HEAD_SIZE: usize = 1 << 12;
 /// The limit on the width of all of a layer's heads together.
 pub(crate) const MAX_HEADS_WIDTH: usize = 1 << 16;
+/// The limit on the number of layers. It keeps a damaged config from causing a huge allocation.
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
 
 /// Why a `config.json` or a GGUF file's keys do not describe a model that Fulmen can run.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ConfigError {
     /// A JSON key is missing or has the wrong type.
     #[error(transparent)]
@@ -83,7 +84,7 @@ pub enum ConfigError {
 
 /// Why llama.cpp cannot run a model that Fulmen can.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum GgufExportError {
     #[error("llama.cpp needs a {kind} layer")]
     MissingLayerKind { kind: &'static str },

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_formats::FormatError;
 
+/// An error lists this many faults and counts the rest, as a wrong file can have hundreds.
 const MAX_FAULTS_SHOWN: usize = 8;
 
 /// Why a model cannot be loaded.
@@ -51,7 +52,7 @@ pub(crate) enum WeightFilesError {
 
 /// What is wrong with one tensor.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum TensorFault {
     #[error("{0} is missing")]
     Missing(String),

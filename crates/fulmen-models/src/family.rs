@@ -2,6 +2,9 @@
 //!
 //! No field has a default, so a new architecture has to decide each one. Code elsewhere reads these
 //! fields, and never matches on the architecture.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet.
 
 use serde_json::Value;
 
@@ -60,7 +63,8 @@ pub struct DecisionDefaults {
     /// in a GGUF file leaves the token out of such prompts.
     pub template_bos: Option<&'static str>,
     /// Whether a model takes `two_way_window` and `max_total_tokens` from the built-in `one-way`
-    /// profile.
+    /// profile. A record or a request with more tokens than those limits is read with causal
+    /// attention.
     pub uses_one_way_routing: bool,
 }
 

@@ -1,4 +1,7 @@
 //! The memory that a model takes on a device, computed from its configuration alone.
+//!
+//! An *assignment* maps the names of matrices to the types that they are converted to. A layer's
+//! *mixer* is the part that moves information between tokens: attention or Gated DeltaNet.
 
 use std::ops::Range;
 
@@ -103,8 +106,8 @@ impl Footprint {
             .iter()
             .map(|mixer| cached_values(mixer, context, pass_tokens))
             .sum();
-        // There are two caches: the record's is kept while a long question or a generation
-        // continues from a copy.
+        // There are two caches: the cache up to the end of the record is kept, while a long
+        // question or a generation continues from a copy of it.
         let one_way =
             2 * F32_BYTES * cache_values + self.activation_bytes(pass_tokens.min(context));
         if !self.config.architecture.reads_two_way() {
@@ -127,6 +130,7 @@ fn cached_values(mixer: &MixerConfig, context: usize, pass_tokens: usize) -> u64
                 Some(window) => context.min(window + pass_tokens),
                 None => context,
             };
+            // The factor 2 counts keys and values.
             2 * attention.kv_width() as u64 * rows as u64
         }
         MixerConfig::DeltaNet(delta_net) => (delta_net.value_width() * delta_net.key_dim) as u64,

@@ -21,6 +21,7 @@ impl AttentionKeySet {
     fn key(self, name: &str) -> String {
         match self {
             Self::Full => name.to_owned(),
+            // llama.cpp's suffix stands for sliding-window attention.
             Self::SlidingWindow => format!("{name}_swa"),
         }
     }

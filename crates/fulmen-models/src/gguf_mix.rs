@@ -1,5 +1,10 @@
 //! llama.cpp's quantization mixes, such as `Q4_K_M`, and the encoding that each gives to each
 //! matrix. The rules give the same encodings as llama-quantize.
+//!
+//! An *encoding* is a ggml tensor type, such as `Q4_K`, and a *mix* is a rule that chooses one for
+//! each matrix. A matrix's *kind* is its GGUF name without the layer, such as `ffn_down`. An
+//! *importance matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer
+//! where errors matter most.
 
 use fulmen_formats::Encoding;
 
@@ -37,7 +42,8 @@ pub(crate) struct EncodingChoice {
     pub spec: TensorSpec,
     /// The encoding that the mix's rules ask for.
     pub preferred: Encoding,
-    /// The encoding that is used. It is a fallback if `preferred`'s blocks do not fill a row.
+    /// The encoding that is used. This is a fallback if the length of a matrix row is no multiple
+    /// of `preferred`'s block size.
     pub actual: Encoding,
 }
 
@@ -69,7 +75,7 @@ impl GgufMix {
         Self::IQ3_XXS,
     ];
 
-    /// The value of `general.file_type`.
+    /// The value of `general.file_type`, from llama.cpp's enum `llama_ftype`.
     pub fn file_type(self) -> u32 {
         match self {
             Self::F32 => 0,

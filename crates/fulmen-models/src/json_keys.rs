@@ -1,4 +1,7 @@
 //! The keys of `config.json` that all architectures share, and helpers for reading the others.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet.
 
 use fulmen_formats::text;
 use serde::Deserialize;

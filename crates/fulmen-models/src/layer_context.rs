@@ -1,7 +1,8 @@
 //! The input of one forward pass, and the context that the pass gives to each layer.
 //!
-//! A pass runs over a tree of tokens: sequences that start alike share those tokens, and the part
-//! that all of them share is the trunk. Each token is one row of the hidden states.
+//! A pass runs over a tree of tokens: sequences that start alike share those tokens, and the tree's
+//! first branch is its *trunk*, from whose end a later pass can continue. Each token is one row of
+//! the hidden states.
 
 use std::ops::Range;
 
@@ -51,7 +52,7 @@ pub(crate) struct LayerContext<'a> {
     /// The ops of the current layer's device.
     pub ops: &'a Ops,
     pub tree: &'a TokenTree,
-    /// The current layer's cache from an earlier pass. The layer takes it.
+    /// The current layer's cache from an earlier pass. The layer moves the cache out of this field.
     pub past_cache: Option<LayerCache>,
     /// Where the current layer leaves its cache for the tokens up to the end of the trunk.
     pub new_cache: Option<LayerCache>,

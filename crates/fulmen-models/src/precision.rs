@@ -1,4 +1,7 @@
 //! The formats that a whole model can be converted to, and how each stores every matrix.
+//!
+//! A *mix*, such as `Q4_K_M`, is llama.cpp's rule for which quantization type each matrix gets. A
+//! matrix's *kind* is its GGUF name without the layer, such as `ffn_down`.
 
 use std::fmt;
 use std::str::FromStr;

@@ -2,6 +2,9 @@
 //!
 //! The rows are decoded, merged with an adapter, reordered and encoded one chunk at a time, so that
 //! the whole matrix is never in memory as `f32`.
+//!
+//! A *storage* is a tensor type, with any separate scales. An *importance matrix* is llama.cpp's
+//! statistics of each layer's inputs, which tell a quantizer where errors matter most.
 
 use std::io::{self, Write};
 
@@ -22,7 +25,7 @@ const RANGE_CHECK_VALUES: usize = 1 << 16;
 /// A weight that cannot be encoded. [`Recode`] returns it inside an [`io::Error`] of the kind
 /// `InvalidData`.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum WeightValueError {
     #[error("tensor {name} holds {value}, too large for {encoding}; use BF16")]
     TooLarge {
@@ -52,7 +55,8 @@ pub struct Recode<'a> {
 }
 
 impl Recode<'_> {
-    /// Whether the source's bytes already are the result. Encoding them again would only add error.
+    /// Whether the source's bytes already are the result. Encoding the values again would only add
+    /// error.
     pub fn is_copy(&self) -> bool {
         let is_adapted = self
             .adapter

@@ -1,4 +1,7 @@
 //! The text model's tensors by name, each with its spec.
+//!
+//! A *spec* is a tensor's names, shape and layout. A model's *plan* is the list of tensors that its
+//! config implies.
 
 use fulmen_formats::Matrix;
 use indexmap::IndexMap;

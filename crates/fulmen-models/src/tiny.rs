@@ -50,6 +50,7 @@ fn value_range(spec: &TensorSpec) -> Range<f32> {
     } else {
         // A variance of `1 / fan_in` keeps the scale of the activations.
         let fan_in: usize = spec.shape[1..].iter().product();
+        // The uniform distribution on `-bound..bound` has the variance `bound² / 3`.
         let bound = (3.0 / fan_in as f32).sqrt();
         -bound..bound
     }

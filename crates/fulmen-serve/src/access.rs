@@ -21,8 +21,8 @@ use crate::{paths, playground};
 /// nginx's status for a client that disconnected before the response. It is logged, never sent.
 const CLIENT_CLOSED_REQUEST: u16 = 499;
 
-/// Records a request in the metrics and the access log when this value is dropped. That also
-/// happens when the client disconnects, because the request's future is then dropped.
+/// Adds a request to the metrics and the access log when this value is dropped. The value is also
+/// dropped when the client disconnects, because the request's future is then dropped.
 struct RequestRecorder {
     app: Arc<AppState>,
     id: RequestId,
@@ -83,6 +83,7 @@ pub async fn authorize_and_record(
         route,
         started: Instant::now(),
         status: CLIENT_CLOSED_REQUEST,
+        // The cause that the log and the metrics show for such a client.
         error_code: "caller_left",
         summary: None,
     };

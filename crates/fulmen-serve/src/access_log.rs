@@ -12,8 +12,8 @@ use crate::request_id::RequestId;
 const MAX_PENDING_LINES: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The fields that the access log shows about a successful response. They are counts and the
-/// server's own names, and never text that the client wrote.
+/// The fields that the access log shows about a successful response. They are counts, and names
+/// that the server chose, and never text that the client wrote.
 #[derive(Clone)]
 pub struct ResponseSummary(Value);
 

@@ -67,13 +67,15 @@ pub enum ApiError {
     TimedOut(Duration),
     #[error("the server is warming up; try again")]
     WarmingUp,
-    /// A model gave a wrong answer at start-up, so no request is served.
+    /// A model failed a self-check (a request whose right answer is stored with the model) at
+    /// start-up, so no request is served.
     #[error("{0}")]
     SelfCheckFailed(#[source] Arc<EngineError>),
     /// A GPU had already failed permanently when this request arrived.
     #[error("{0}")]
     DeviceUnavailable(DeviceFault),
-    /// Another of these errors, with the message that the server's `describe_error` gave it.
+    /// Any other `ApiError`, with the text that `ServerOptions::describe_error` wrote for that
+    /// error.
     #[error("{message}")]
     Described {
         message: String,
@@ -158,14 +160,15 @@ pub struct ErrorCode(pub &'static str);
 /// Which fields the body of an error response has.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum ErrorFormat {
-    /// Only `detail`.
+    /// Only `detail`, as on `/v1/systemone`.
     Native,
     /// `detail`, and the `error` object that OpenAI's SDK reads.
     OpenAi,
 }
 
 impl ApiError {
-    /// Gives the error the message that `describe` writes for it, unless it has one already.
+    /// Replaces the error's message by the text that `describe` writes, which may add a hint. An
+    /// error that is already `Described` is returned unchanged.
     pub fn described_by(self, describe: ErrorFormatter) -> Self {
         if matches!(self, Self::Described { .. }) {
             return self;
@@ -176,7 +179,7 @@ impl ApiError {
         }
     }
 
-    /// The error itself, without any message that was given to it.
+    /// The error inside a `Described` wrapper, or else `self`.
     fn undescribed(&self) -> &Self {
         match self {
             Self::Described { error, .. } => error,

@@ -15,7 +15,7 @@ use crate::queue::RequestQueue;
 
 /// Tokenizing more requests at once would only take CPU time from the model and from `/health`.
 const MAX_CONCURRENT_PREPARATIONS: usize = 4;
-/// A large body is one over the size limit for text, which only a request with images may be.
+/// A large body is one over the size limit for text. Only a request with images may be that large.
 const MAX_CONCURRENT_LARGE_BODIES: usize = 4;
 
 /// The state of a running server.

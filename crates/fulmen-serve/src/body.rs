@@ -1,6 +1,7 @@
 //! Receives a request's body, decompresses it within a size limit, and splits multipart uploads.
 //!
-//! The body is received before the request takes a slot in the queue, so a slow upload holds none.
+//! The body is received before the request takes a slot in the queue, so a slow upload keeps no
+//! other request out.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -124,7 +125,8 @@ fn body_limit(app: &AppState) -> usize {
 }
 
 impl RawBody {
-    /// Takes the permit of a large body. Hold it for as long as the request's images are in memory.
+    /// Takes the permit of a large body. Hold the permit for as long as the request's images are in
+    /// memory.
     pub fn take_large_body_permit(&mut self) -> Option<OwnedSemaphorePermit> {
         self.large_body_permit.take()
     }
@@ -199,7 +201,8 @@ async fn read_parts(
     let mut parts = multer::Multipart::new(stream, boundary?);
     while let Some(part) = parts.next_field().await? {
         let mut name = part.name().unwrap_or_default().to_owned();
-        // A form may give several files one name, such as `images`. Later ones get a number.
+        // A form may give several files one name, such as `images`. Each later file gets a number
+        // after that name.
         if attachments.parts.contains_key(&name) {
             if name == REQUEST_PART {
                 return Err(MultipartError::DuplicateRequest);

@@ -27,8 +27,8 @@ pub async fn accept(
     failure: impl Future,
 ) {
     tokio::pin!(failure);
-    // Each connection holds a receiver, which tells it to shut down. The channel closes when the
-    // last connection has ended.
+    // Each connection holds a receiver, through which the connection is told to shut down. The
+    // channel closes when the last connection has ended.
     let (drain, _) = watch::channel(());
     loop {
         let stream = tokio::select! {
@@ -37,7 +37,8 @@ pub async fn accept(
             _ = &mut failure => break,
         };
         let Ok((stream, _)) = stream else {
-            // The likely cause is a lack of file descriptors, which ends as connections close.
+            // The likely cause is a lack of file descriptors, and closing connections will free
+            // some.
             tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };

@@ -5,6 +5,10 @@
 //! queue and runs the model on them.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
+//!
+//! Here "native" means the format of `/v1/systemone`, as opposed to OpenAI's. A `Decider` is a
+//! loaded model that is ready to answer. An `Inquiry` is a request with its prompts, and the logits
+//! that have been computed for those prompts so far.
 
 mod access;
 mod access_log;

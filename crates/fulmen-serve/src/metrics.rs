@@ -80,12 +80,14 @@ impl ServerMetrics {
                 &mut registry,
                 "batch_requests",
                 "Requests in a batch",
+                // From 1 to 128 requests.
                 Histogram::new(exponential_buckets(1.0, 2.0, 8)),
             ),
             batch_tokens: register(
                 &mut registry,
                 "batch_tokens",
                 "First-read tokens in a batch",
+                // From 64 to 131,072 tokens.
                 Histogram::new(exponential_buckets(64.0, 2.0, 12)),
             ),
             reads: register(
@@ -143,7 +145,11 @@ impl ServerMetrics {
         self.batch_tokens.observe(tokens as f64);
     }
 
-    /// Records the prompts and the tokens of a request that was answered.
+    /// Counts the prompts and the tokens of a request that was answered.
+    ///
+    /// The `pass` label says whether a prompt was a question's first read, or which kind of second
+    /// read. `billed` tokens are the response's `usage.input_tokens`: the first prompts, with their
+    /// shared prefix counted once. `processed` tokens are those of every read.
     pub fn record_answer(&self, inquiry: &Inquiry, usage: &Usage) {
         for reading in &inquiry.reads {
             self.reads

@@ -2,6 +2,9 @@
 //!
 //! A read is one prompt's label logits. With `--log-reads`, each model appends its reads to a file,
 //! from which temperatures can be fitted later.
+//!
+//! A self-check is a request whose right answer is stored with the model. The server runs those
+//! requests at start-up, to detect a damaged file or a device that computes wrongly.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,7 +17,8 @@ use crate::api_error::{ApiError, MAX_QUOTED_NAME_CHARS, first_chars};
 use crate::error::{DeviceFault, ServerError};
 use crate::options::ServerOptions;
 
-/// The model names that SDKs and benchmark kits send when their user names no model.
+/// The model names that clients send when their user names no model. `jev-latest` is the default of
+/// TypeSafe's SDK, and benchmark programs also send `default`.
 const PLACEHOLDER_NAMES: [&str; 2] = ["jev-latest", "default"];
 
 /// The result of a start-up after which the server keeps running.
@@ -26,6 +30,7 @@ pub enum StartupOutcome {
 
 /// A model that is warmed up and ready for requests.
 pub struct ServedModel {
+    /// The loaded model, with its tokenizer, calibration and serving settings.
     pub decider: Decider,
     pub self_checks_passed: usize,
     read_log: Option<Mutex<ReadLog>>,

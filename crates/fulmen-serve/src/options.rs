@@ -20,10 +20,12 @@ pub struct ServerOptions {
     pub timeout: Option<Duration>,
     /// The file to which the label logits of every answer are appended.
     pub read_log: Option<PathBuf>,
-    /// Whether each model's self-checks and probes are run at start-up.
+    /// Whether each model is tested at start-up, on the requests and texts whose expected answers
+    /// and tokens are stored with the model.
     pub self_check: bool,
     /// Whether each request gets a line on standard error.
     pub access_log: bool,
-    /// Describes the errors and notices that reach a client or the server's log.
+    /// Writes the text of each error and notice that reaches a client or the server's log. The
+    /// command line uses this function to add hints about its flags.
     pub describe_error: ErrorFormatter,
 }

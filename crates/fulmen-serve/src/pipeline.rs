@@ -73,6 +73,7 @@ async fn prepare_and_wait<T: Send + 'static>(
             route_data,
         } = parse(&text, attachments, blocking_app.models()?)?;
         drop(text);
+        // Preparation stops early if the client disconnects or times out.
         let is_wanted = || !reply_sender.is_closed();
         let inquiry = model.decider.prepare(request, arrived, &is_wanted)?;
         let queued = QueuedRequest {

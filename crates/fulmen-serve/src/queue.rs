@@ -62,7 +62,7 @@ impl RequestQueue {
         }
     }
 
-    /// Takes a slot, if one is free. Hold it until the request is answered or cancelled.
+    /// Takes a slot, if one is free. Hold the slot until the request is answered or cancelled.
     pub fn try_reserve_slot(&self) -> Option<SemaphorePermit<'_>> {
         self.slots.try_acquire().ok()
     }

@@ -60,8 +60,8 @@ async fn serve_until_stopped(
     }
 }
 
-/// Loads and warms up the models, and then runs one worker for each replica. An error that is sent
-/// to `error_sender` stops the server, and so does dropping `error_sender`.
+/// Loads and warms up the models, and then runs one worker for each replica (copy) of the weights.
+/// An error that is sent to `error_sender` stops the server, and so does dropping `error_sender`.
 fn load_and_run_models(
     app: &AppState,
     address: SocketAddr,

@@ -55,7 +55,8 @@ fn answer_batch(app: &AppState, mut batch: Vec<QueuedRequest>, replica: usize) {
     }
 }
 
-/// Computes the logits of every prompt in the batch, and stores them in each request's `inquiry`.
+/// Computes the logits of every prompt in the batch, and stores them in each request's `inquiry`,
+/// which holds the request's prompts.
 fn run_model(app: &AppState, batch: &mut [QueuedRequest], replica: usize) -> Result<(), ApiError> {
     if let Some(fault) = app.device_fault.get() {
         return Err(ApiError::DeviceFailed(fault.clone()));

@@ -8,7 +8,8 @@ use crate::vectors::Simd;
 /// The number of columns in a strip.
 pub const STRIP_WIDTH: usize = 32;
 
-/// One row of a strip of the state, or the matching columns of a value or an output.
+/// One row of a strip of the state, or the matching columns of a value or an output. It is aligned
+/// to a cache line, which is 64 bytes.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C, align(64))]
 pub struct StripRow(pub [f32; STRIP_WIDTH]);

@@ -1,4 +1,8 @@
 //! The GEMM micro-kernel: a tile of the output stays in registers while the whole depth is summed.
+//!
+//! A *panel* is a group of adjacent columns of the right-hand matrix, packed together in memory.
+//! The *depth* is the dimension that is summed over. A *tile* is the few rows and columns of the
+//! output that are computed together.
 
 use std::hint::black_box;
 use std::mem::MaybeUninit;

@@ -1,4 +1,4 @@
-//! The implementation for NEON. It has no int16 GEMM, for which the portable one is used.
+//! The implementation for NEON. It has no int16 GEMM of its own, and uses the portable one.
 
 use std::arch::aarch64::*;
 

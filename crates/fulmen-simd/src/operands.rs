@@ -1,4 +1,7 @@
 //! The memory layouts of a GEMM's operands.
+//!
+//! A *panel* is a group of adjacent columns of the right-hand matrix, packed together in memory.
+//! The *depth* is the dimension that is summed over.
 
 /// The number of columns in a panel of the right-hand matrix.
 pub const PANEL_WIDTH: usize = 16;
@@ -10,7 +13,8 @@ pub const TILE_ROWS: usize = 6;
 /// products, so the int16 GEMM treats a pair as one element.
 pub type Int16Pair = [i16; 2];
 
-/// The elements of a panel's columns at one depth. It fills one cache line.
+/// The elements of a panel's columns at one depth. A `PanelRow` fills one cache line of 64 bytes,
+/// and is aligned to one.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C, align(64))]
 pub struct PanelRow<T>(pub [T; PANEL_WIDTH]);

@@ -1,7 +1,7 @@
 //! Quantizes a vector to 16-bit integers, which a CPU multiplies in half the time of floats.
 //!
-//! The vector is scaled to a Euclidean norm just below 2¹⁵. No element can then be larger than
-//! that, and by the Cauchy-Schwarz inequality no dot product of two such vectors can overflow an
+//! The vector is scaled to a Euclidean norm just below 2¹⁵. No element can then be larger than that
+//! norm, and by the Cauchy-Schwarz inequality no dot product of two such vectors can overflow an
 //! `i32`. So a whole vector needs only one scale, and the GEMM's inner loop needs none. The error
 //! is about 2e-4 of a typical value, where blocks of 8-bit integers have 5e-3.
 
@@ -11,7 +11,8 @@ use crate::operands::Int16Pair;
 pub const MAX_INT16_DEPTH: usize = 640;
 /// The norm of a quantized vector. It is enough below 2¹⁵ to leave room for the rounding errors.
 const QUANTIZED_NORM: f32 = 32_700.0;
-/// Smaller norms are raised to this, because the squares of such small values lose their precision.
+/// Smaller norms are raised to this value, because the squares of such small values lose their
+/// precision.
 const MIN_NORM: f32 = 1e-15;
 /// The sum of squares is split into this many independent sums, so that it is vectorized.
 const PARTIAL_SUMS: usize = 32;

@@ -1,4 +1,8 @@
 //! An estimate of the memory that activations take, which decides when to recompute them.
+//!
+//! To *recompute* is to keep only each layer's input, and run the layer again in the backward pass.
+//! PyTorch calls that gradient checkpointing. A *micro-batch* is the part of a step's batch that
+//! goes through the model at once.
 
 use fulmen_models::Checkpoint;
 

@@ -3,6 +3,9 @@
 //! A run that writes to `OUT` keeps its live metrics and its last checkpoint in `OUT.training`.
 //! A checkpoint is two files: `step-N.safetensors` and `state.json`. The state is written after its
 //! tensors, and the old tensors are deleted after that, so a kill at any time leaves a valid pair.
+//!
+//! "Checkpoint" here means this saved state of a run. Elsewhere, a `Checkpoint` is a model's
+//! weights.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -23,14 +26,16 @@ use crate::optimizer::OptimizerState;
 
 /// The key of `made_from` (a run's provenance) that holds the settings, as JSON.
 pub const SETTINGS_KEY: &str = "train_settings";
-/// The settings that may change when a run resumes. They affect the result only through rounding,
-/// and a run that ran out of memory needs other values.
+/// The settings that may change when a run resumes. `pass_tokens` limits the tokens in a forward
+/// pass, and `recompute` turns on gradient checkpointing. Both affect the result only through
+/// rounding, and a run that ran out of memory needs other values.
 const MEMORY_SETTINGS: [&str; 2] = ["pass_tokens", "recompute"];
 
 const STATE_FILE: &str = "state.json";
 const TENSORS_FILE_PREFIX: &str = "step-";
 
-// A stored tensor is named `GROUP/PARAMETER`, with one of these groups.
+// A stored tensor is named `GROUP/PARAMETER`, with one of these groups. "first" and "second" are
+// AdamW's two moments.
 const PARAMETERS_GROUP: &str = "value";
 const EXP_AVG_GROUP: &str = "first";
 const EXP_AVG_SQ_GROUP: &str = "second";
@@ -270,14 +275,15 @@ impl CheckpointFolder {
         self.remove_checkpoint_files(|file| file != tensors_path && !file.ends_with(STATE_FILE))
     }
 
-    /// Deletes the checkpoint. The state file goes first, so that it never lacks its tensors.
+    /// Deletes the checkpoint. The state file goes first, so that a kill never leaves a state file
+    /// without its tensors.
     pub fn delete_checkpoint(&self) -> Result<(), FormatError> {
         self.remove_checkpoint_files(|file| file.ends_with(STATE_FILE))?;
         self.remove_checkpoint_files(|_| true)
     }
 
-    /// Removes the files that `should_remove` selects. It is asked only about checkpoint files and
-    /// the leftovers of a killed write, so other files are never touched.
+    /// Removes the files that `should_remove` selects. `should_remove` is asked only about
+    /// checkpoint files and the leftovers of a killed write, so other files are never touched.
     fn remove_checkpoint_files(
         &self,
         should_remove: impl Fn(&Path) -> bool,

@@ -1,4 +1,7 @@
 //! The training dataset: labelled rows as samples, and their seeded shuffling into batches.
+//!
+//! A *sample* is one question of a row. *Replay* rows are earlier training data, which are mixed in
+//! so that the model keeps what it knew.
 
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, QuestionType, Request};
@@ -102,6 +105,7 @@ impl<'a> TrainingDataset<'a> {
                 truncated_rows.push(row);
             }
             let mut samples = Vec::with_capacity(prompts.len());
+            // `golds` has the right answer to each of the row's questions.
             let labelled_questions = row.request.questions.iter().zip(&row.golds);
             for ((mut prompt, _), (question, label)) in prompts.into_iter().zip(labelled_questions)
             {
@@ -156,6 +160,9 @@ impl<'a> TrainingDataset<'a> {
     /// One of the seed's independent random streams. Stream 0 is for [`Self::draw_in_order`], and
     /// stream `epoch + 1` is for an epoch, so that a resumed run can rebuild any epoch's batches.
     fn rng(&self, stream: usize) -> Xoshiro256PlusPlus {
+        // The stream goes into the high bits, so that runs with small seeds, such as 0 and 1, never
+        // share a stream. Adding 1 keeps stream 0 apart from the plain seed, which initializes the
+        // adapter.
         Xoshiro256PlusPlus::seed_from_u64(self.settings.seed ^ ((stream as u64 + 1) << 40))
     }
 
@@ -187,7 +194,7 @@ impl<'a> TrainingDataset<'a> {
     /// The batches of an epoch, one for each optimizer step.
     ///
     /// Whole rows are shuffled, not single questions, so that the questions about one record can
-    /// share its tokens within a step.
+    /// share that record's tokens within a step.
     pub fn epoch_batches(&self, epoch: usize) -> Vec<Vec<SampleDraw>> {
         let mut rng = self.rng(epoch + 1);
         let row_order = self.shuffled_rows(&mut rng);

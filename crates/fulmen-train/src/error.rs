@@ -1,4 +1,8 @@
 //! The reasons for which training is refused or does not finish.
+//!
+//! The method `label-rows` trains only those rows of the output head's matrix that belong to the
+//! label tokens. "Label rows" in a message are those matrix rows. All other rows are labelled
+//! requests.
 
 use std::path::PathBuf;
 
@@ -13,7 +17,7 @@ const MERGE_FIRST: &str = "merge it first with `fulmen export --to safetensors`"
 
 /// Why training did not finish.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum TrainError {
     #[error("{0}")]
     File(#[from] FormatError),
@@ -65,7 +69,7 @@ fn how_to_resume(checkpoint_folder: &Option<PathBuf>) -> String {
 
 /// Why a training method cannot be applied to a model.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum MethodError {
     #[error(
         "the adapter being continued has rank {rank} and alpha {alpha}; leave those settings out"
@@ -93,7 +97,7 @@ pub enum MethodError {
 
 /// Why a run cannot resume from the checkpoint that it found.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ResumeError {
     #[error("{0}")]
     UnreadableState(Box<FormatError>),
@@ -114,7 +118,7 @@ pub enum ResumeError {
 
 /// The likely reason for a NaN or an infinity in training.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum NonFiniteCause {
     /// The stored weights themselves are not finite.
     #[error("{0}")]
@@ -130,7 +134,7 @@ pub enum NonFiniteCause {
 
 /// The rows on which a NaN or an infinity appeared.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum FailingRows {
     #[error("the rows at line {line_numbers}")]
     Training { line_numbers: String },

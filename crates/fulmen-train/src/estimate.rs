@@ -1,4 +1,8 @@
 //! Estimates a run's time and memory from the sizes of the model and the data, without running it.
+//!
+//! The method `label-rows` trains only those rows of the output head's matrix that belong to the
+//! label tokens. To *recompute* activations is to run each layer again in the backward pass,
+//! instead of keeping them.
 
 use fulmen_engine::MemoryDemand;
 use fulmen_kernels::{Isa, Ops, measure_peak_flops};
@@ -21,7 +25,8 @@ const COPIES_PER_PARAMETER: usize = 5;
 /// The result of `--dry-run`.
 #[derive(Clone, Debug, Serialize)]
 pub struct TrainingEstimate {
-    /// The number of training questions, without those that are replayed.
+    /// The number of training questions, without those of the replay rows (earlier data that is
+    /// mixed in).
     pub questions: usize,
     /// The number of optimizer steps.
     pub steps: usize,
@@ -55,7 +60,8 @@ impl TrainingCost {
     pub fn new(plan: &TrainingPlan) -> Self {
         let totals = LinearLayerTotals::new(&plan.model_files.checkpoint);
         let trained_parameters = count_trained_parameters(&plan.trainable, &totals);
-        // Label rows need one forward pass over the data; every epoch then uses cached states.
+        // The method `label-rows` needs one forward pass over the data. Every epoch then uses the
+        // cached final hidden states.
         let is_forward_only = matches!(plan.trainable, TrainableWeights::LabelRows { .. });
         let (epochs, batches) = if is_forward_only {
             (1, vec![plan.dataset.draw_in_order()])
@@ -77,6 +83,7 @@ impl TrainingCost {
             };
             let matmuls = matmuls_per_weight(&plan.trainable) + usize::from(recompute);
             epoch_tokens += tokens;
+            // A matmul takes one multiplication and one addition for each weight and token.
             epoch_flops += 2.0 * (tokens * matmuls) as f64 * totals.weight_count as f64;
             largest_micro_batch = usize::max(largest_micro_batch, tokens);
             activation_bytes = usize::max(activation_bytes, bytes);

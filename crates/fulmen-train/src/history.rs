@@ -146,8 +146,8 @@ impl TrainingHistory {
             .count()
     }
 
-    /// Records the index of the option that the model chose for a sample, and of the right one.
-    pub fn record_prediction(&mut self, kind: QuestionType, predicted: usize, label: usize) {
+    /// Notes the index of the option that the model chose for a sample, and of the right one.
+    pub fn add_prediction(&mut self, kind: QuestionType, predicted: usize, label: usize) {
         let predictions = self.recent_predictions.entry(kind).or_default();
         predictions.push_back(TrainingPrediction { predicted, label });
         while predictions.len() > COLLAPSE_WINDOW {
@@ -193,7 +193,8 @@ impl TrainingHistory {
     /// The training loss by step, averaged over windows of consecutive steps.
     fn loss_curve(&self) -> TrainingCurve {
         let steps: Vec<&StepMetrics> = self.steps().collect();
-        // The window grows with the square root of a short run's length, to smooth its noise.
+        // The window grows with the square root of a short run's length, to smooth its noise. For
+        // example, 900 steps get windows of 10.
         let smoothing_window = (steps.len().isqrt() / 3).max(1);
         let window_len = (steps.len() / CURVE_POINTS).max(smoothing_window);
         let points = steps.chunks(window_len).map(|window| {
@@ -222,7 +223,8 @@ impl TrainingHistory {
     }
 }
 
-/// A warning if nearly all predictions are one option, which is right far less often than that.
+/// A warning if nearly all predictions are one option, although that option is the right answer far
+/// less often.
 fn collapse_warning(
     kind: QuestionType,
     predictions: &VecDeque<TrainingPrediction>,
@@ -258,7 +260,7 @@ mod tests {
     fn warnings(predicted: fn(usize) -> usize, label: fn(usize) -> usize) -> Vec<String> {
         let mut history = TrainingHistory::default();
         for index in 0..100 {
-            history.record_prediction(QuestionType::Noul, predicted(index), label(index));
+            history.add_prediction(QuestionType::Noul, predicted(index), label(index));
         }
         history.warnings()
     }

@@ -1,4 +1,7 @@
 //! A training run from start to end: checking its inputs, training, and writing the output folder.
+//!
+//! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from. A
+//! *replica* is one whole copy of the model.
 
 use fulmen_calibrate::report;
 use fulmen_data::{ReadsHeader, TrainedOn};
@@ -90,10 +93,11 @@ impl<'a> TrainingJob<'a> {
     fn check_output_folder(&self, output: &TrainingOutput) -> Result<(), TrainError> {
         let folder = output.folder;
         self.plan.model_files.check_outside(folder)?;
+        // Creating the staging folder, and dropping it at once, shows that the output is writable.
         drop(StagedFolder::new(folder, output.overwrite)?);
 
-        // A folder must not hold both an adapter and full weights: the adapter's config decides
-        // how the folder is opened, so it would hide the weights.
+        // A folder must not hold both an adapter and full weights: the adapter's config decides how
+        // the folder is opened, so that config would hide the weights.
         let is_full = self.plan.settings.method == TrainingMethod::Full;
         let config_file = if is_full {
             AdapterConfig::FILE
@@ -149,10 +153,11 @@ impl<'a> TrainingJob<'a> {
         Ok(())
     }
 
-    /// The trained model's serving metadata. It has no calibration: the loss was computed at
-    /// temperature 1, so the base model's temperatures no longer apply.
+    /// The trained model's serving metadata. The metadata has no calibration: the loss was computed
+    /// at temperature 1, so the base model's temperatures no longer apply.
     fn decision_file(&self, made_from: MadeFrom) -> DecisionFile {
         let base = &self.plan.model_files.decision;
+        // `two_way` is the share of the rows that were trained with bidirectional attention.
         let attention_mode = match self.plan.settings.two_way {
             0.0 => AttentionMode::Causal,
             1.0 => AttentionMode::Bidirectional,

@@ -6,13 +6,14 @@ use fulmen_kernels::Ops;
 
 use crate::sample::TrainingSample;
 
-/// The logit of a padding slot. It gets no probability and, unlike negative infinity, stays
-/// finite when multiplied by a target of 0.
+/// The logit of a padding slot. Such a slot gets no probability. Unlike negative infinity, this
+/// value stays finite when multiplied by a target of 0.
 const PADDING_LOGIT: f32 = -1e30;
 
 /// Computes `-Σ weight × target × log_softmax(option logits)` over all samples and options.
 ///
-/// An option can have several label tokens. Its logit is the logsumexp of their logits.
+/// An option can have several label tokens. The option's logit is the logsumexp of those tokens'
+/// logits.
 ///
 /// # Shapes
 /// - `label_logits`: `[total label tokens]`, ordered by sample and then by option

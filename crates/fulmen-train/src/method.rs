@@ -1,4 +1,7 @@
 //! For each training method: which weights it trains, how they start, and how they are saved.
+//!
+//! A *row* in this file is a row of the embedding matrix or of the output head, and belongs to one
+//! token. It is not a labelled row of the dataset.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -25,8 +28,8 @@ pub enum TrainableWeights {
         token_ids: Vec<u32>,
         label_ids: Vec<u32>,
     },
-    /// The output head's rows for the label tokens. Their change is saved as a LoRA branch on the
-    /// head, which uses one rank for each row.
+    /// The output head's rows for the label tokens. The change to these rows is saved as a LoRA
+    /// branch on the head, which uses one rank for each row.
     LabelRows {
         config: AdapterConfig,
         label_ids: Vec<u32>,
@@ -91,6 +94,7 @@ impl TrainableWeights {
         }
         let label_ids = used_label_ids(dataset);
         let count = label_ids.len();
+        // Each trained row needs one rank. An alpha equal to the rank makes LoRA's scale 1.
         let config = adapter_config(model_files, count, count as f32);
         if count > config.rank || config.scale() == 0.0 {
             return Err(MethodError::LabelRowsDoNotFit {

@@ -1,7 +1,7 @@
 //! Micro-batches: the parts of a step's batch that go through the model at once.
 //!
-//! The setting `pass_tokens` bounds their size. Samples with causal attention are packed as a
-//! prefix tree, so a record that several questions ask about is computed only once.
+//! The setting `pass_tokens` bounds the tokens in a micro-batch. Samples with causal attention are
+//! packed as a prefix tree, so a record that several questions ask about is computed only once.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ fn count_added_tokens<'a>(
     let mut total = 0;
     for sample in samples {
         if sample.hidden.is_some() {
-            // A cached hidden state is a single row for the output head.
+            // A cached hidden state goes only through the output head, and counts as one token.
             total += 1;
         } else {
             let shared_prefix = match previous {
@@ -43,7 +43,8 @@ fn count_added_tokens<'a>(
 }
 
 /// Splits `samples` into consecutive slices that each have one attention mode and at most
-/// `max_tokens` tokens. Causal samples about one record stay together even if they exceed that.
+/// `max_tokens` tokens. Causal samples about one record stay together even if they exceed
+/// `max_tokens`.
 pub fn split_into_micro_batches(
     samples: &[TrainingSample],
     max_tokens: usize,

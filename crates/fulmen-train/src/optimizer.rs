@@ -64,7 +64,7 @@ impl AdamWOptimizer {
 
     /// Takes one step, and returns the updated parameters.
     ///
-    /// `grad_norm` is the [`global_norm`] of `gradients`. They are clipped together, as by
+    /// `grad_norm` is the [`global_norm`] of `gradients`. The gradients are clipped together, as by
     /// PyTorch's `clip_grad_norm_`; Burn's own clipping would treat each tensor separately.
     pub fn step(
         &mut self,

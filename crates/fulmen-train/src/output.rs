@@ -1,4 +1,7 @@
 //! Where a run writes its result, and the summary that it returns.
+//!
+//! "Checkpoint" has two senses here. `write_checkpoint` writes the finished model's weights. The
+//! checkpoint of a run is its saved state, from which it can resume.
 
 use std::error::Error;
 use std::path::Path;
@@ -25,12 +28,12 @@ pub struct TrainingOutput<'a> {
 
 /// What a finished run reports. docs/training.md explains each field.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "the manual explains each field")]
 pub struct TrainingSummary {
     pub method: TrainingMethod,
     pub questions: usize,
     pub steps: usize,
-    /// The peak of the schedule.
+    /// The highest learning rate of the schedule.
     pub learning_rate: f64,
     /// The mean loss of the last few steps.
     pub loss: f32,

@@ -1,4 +1,7 @@
 //! Checks a run's settings against its data and its model, before the weights are loaded.
+//!
+//! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from. A
+//! row's *family* is an optional name for a group of rows, which can have a loss weight of its own.
 
 use fulmen_data::{Dataset, TrainedOn};
 use fulmen_decision::AttentionMode;
@@ -30,7 +33,7 @@ pub struct TrainingPlan<'a> {
     pub dataset: TrainingDataset<'a>,
     pub validation: Option<ValidationSet>,
     pub trainable: TrainableWeights,
-    /// The number of training questions, without those that are replayed.
+    /// The number of training questions, without those of the replay rows.
     pub question_count: usize,
     /// The number of optimizer steps over all epochs.
     pub total_steps: usize,
@@ -151,8 +154,8 @@ fn describe_inputs(
     provenance.insert(SETTINGS_KEY.into(), serde_json::json!(settings).to_string());
 
     // The context length, the way of truncating and the image token budget are not training
-    // settings. They change the prompts only if a row is truncated or has images, and then a hash
-    // of the prompts stands for them.
+    // settings. Those three change the prompts only if a row is truncated or has images. In that
+    // case a hash of the prompts is saved in their place.
     let has_images = dataset
         .samples()
         .any(|sample| !sample.prompt.images.is_empty());

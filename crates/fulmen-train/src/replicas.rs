@@ -1,5 +1,8 @@
 //! Data parallelism: each replica of the model takes a shard of a step's batch, and the replicas'
 //! gradients are summed.
+//!
+//! A *shard* here is one replica's part of the batch, and not a file of weights. To *recompute*
+//! activations is to run each layer again in the backward pass.
 
 use std::sync::Arc;
 

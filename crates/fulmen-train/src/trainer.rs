@@ -1,4 +1,7 @@
 //! The training loop: optimizer steps, validation, early stopping and checkpoints.
+//!
+//! A *replica* is one whole copy of the model. A *checkpoint* here is the saved state from which a
+//! run resumes.
 
 use std::time::{Duration, Instant};
 
@@ -204,7 +207,7 @@ impl<'a> Trainer<'a> {
         let plan = self.plan;
         let settings = plan.settings;
         let mut samples = plan.dataset.augmented_samples(batch);
-        // The loss is a weighted sum, so this makes it the mean over the batch.
+        // The loss is a weighted sum, so dividing the weights makes it the mean over the batch.
         for sample in &mut samples {
             sample.weight /= batch.len() as f64;
         }
@@ -233,7 +236,7 @@ impl<'a> Trainer<'a> {
         set_parameters(&mut self.replicas, &parameters);
 
         for ((&draw, sample), logits) in batch.iter().zip(&samples).zip(output.option_logits) {
-            self.history.record_prediction(
+            self.history.add_prediction(
                 plan.dataset.question_type(draw),
                 first_maximum(&logits),
                 first_maximum(&sample.target),
@@ -241,7 +244,7 @@ impl<'a> Trainer<'a> {
         }
         let seconds = self.step_started.elapsed().as_secs_f64();
         self.step_started = Instant::now();
-        self.record_event(TrainingEvent::Step(StepMetrics {
+        self.log_event(TrainingEvent::Step(StepMetrics {
             step,
             epoch: epoch + 1,
             loss: output.loss,
@@ -266,7 +269,7 @@ impl<'a> Trainer<'a> {
             .evaluate(self.model(), &self.replicas[0].encoder)?
             .ok_or_else(|| self.non_finite_error(step, FailingRows::Validation))?;
         let metrics = ValidationMetrics::new(step, evaluation);
-        self.record_event(TrainingEvent::Validation(metrics))?;
+        self.log_event(TrainingEvent::Validation(metrics))?;
         if step > 0 && self.history.validations_since_best() == 0 {
             self.best_parameters = self.model().parameters();
         }
@@ -331,7 +334,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// Adds an event to the history and to the live metrics file.
-    fn record_event(&mut self, event: TrainingEvent) -> Result<(), TrainError> {
+    fn log_event(&mut self, event: TrainingEvent) -> Result<(), TrainError> {
         if let Some(checkpoints) = &mut self.checkpoints {
             checkpoints.append_events(std::slice::from_ref(&event))?;
         }

@@ -70,6 +70,7 @@ impl ValidationSet {
             .cloned()
             .collect();
         trained_on.mark(&mut reads);
+        // `mark` has set the `flaw` of each read whose question was trained on.
         reads.iter().filter(|read| read.flaw.is_some()).count()
     }
 

@@ -7,23 +7,27 @@ use super::*;
 /// The temperatures that the other server applied to choice, noul and score questions.
 pub const APPLIED_TEMPERATURES: [f64; 3] = [0.75, 0.8, 0.65];
 
+/// The fixture has this many reads of each type, in the order of [`APPLIED_TEMPERATURES`].
 const READS_PER_TYPE: usize = 100;
 
 /// One of the fixture's reads, as a question that was answered at [`APPLIED_TEMPERATURES`].
 pub struct AnsweredQuestion {
-    /// It also serves as the question's record.
+    /// The question's id. The same text is sent as the record (`state`), so that a mock server can
+    /// tell from a request which question it is asked.
     pub id: String,
     /// The question as a request has it.
     pub question: Value,
+    /// The names of the options, in the order of `probabilities`.
     pub options: Vec<String>,
     /// The index of the right option.
     pub gold: usize,
-    /// The gold distribution, or null.
+    /// The soft label, which is a probability for each option, or null if there is none.
     target: Value,
     /// The server's probability for each option.
     pub probabilities: Vec<f64>,
 }
 
+/// All 300 of the fixture's reads, in their order.
 pub fn answered_questions() -> Vec<AnsweredQuestion> {
     let lines = read_jsonl(&fixture("reads.jsonl"));
     let mut questions = Vec::new();
@@ -38,6 +42,7 @@ pub fn answered_questions() -> Vec<AnsweredQuestion> {
             _ => Value::Null,
         };
         if read["type"] == "noul" {
+            // JevBench names these two options yes and no.
             options = vec!["yes".into(), "no".into()];
         }
         let temperature = APPLIED_TEMPERATURES[index / READS_PER_TYPE];
@@ -63,7 +68,7 @@ impl AnsweredQuestion {
         }
     }
 
-    /// The labelled question, as a line of JevBench's items.
+    /// The labelled question, as an *item*, which is JevBench's word for a labelled row.
     pub fn jevbench_item(&self) -> Value {
         json!({
             "id": self.id,
@@ -97,7 +102,8 @@ impl AnsweredQuestion {
         json!({"model": "m", "answers": {"q": answer}})
     }
 
-    /// The keys are in reverse order, so a reader must match them to the options by name.
+    /// An object from each option's name to its probability. The keys are in reverse order, so that
+    /// a test fails if Fulmen matches them to the options by position and not by name.
     fn probabilities_by_option(&self) -> Value {
         self.options
             .iter()

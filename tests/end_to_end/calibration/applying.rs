@@ -1,4 +1,8 @@
 //! `calibrate --apply`: writing temperatures into releases, GGUF files, configs and checkpoints.
+//!
+//! A *band* is a range of option counts, such as 3 to 5, that has a temperature of its own. A GGUF
+//! file's *decision keys* are the metadata, such as temperatures, with which llama-server answers
+//! `/v1/systemone`.
 
 use std::path::Path;
 
@@ -20,6 +24,7 @@ fn apply_file(calibration: &str, target: &str) -> Command {
 
 /// The temperature that `model` applies to a choice question.
 fn choice_temperature(model: &str) -> f64 {
+    // `team` is the choice question of the request that `decide` sends, and 0 is its first read.
     decide(model, &[])["debug"]["team"][0]["temperature"]
         .as_f64()
         .unwrap()
@@ -48,7 +53,8 @@ fn check_applying_a_fit_to_one_artifact(scratch: &Scratch, release: &str, gguf: 
     assert_eq!(planned[1]["after"], Value::Null);
     assert!(fs::read(gguf).unwrap() == original_bytes);
 
-    // The real run changes those two keys, and nothing else in the file.
+    // The real run changes those two keys, and nothing else in the file: once their shipped values
+    // are put back, the metadata is as before.
     let result = json_output(&mut apply_fit(gguf));
     assert_eq!(result["applied"]["changes"], *planned);
     let mut after = Gguf::open(Path::new(gguf)).unwrap();
@@ -114,7 +120,8 @@ fn a_release_takes_new_temperatures_and_still_verifies() {
     check_applying_a_fit_to_one_artifact(&scratch, &release, &gguf);
     check_applying_a_file_to_the_release(&scratch, &release, &gguf);
 
-    // The stock file has no decision keys, so it is never changed.
+    // `--stock` added a copy without decision keys, for older builds of llama.cpp. That copy has no
+    // temperatures, so it is never changed.
     assert!(fs::read(&stock_gguf).unwrap() == stock_bytes);
     assert_fails(&mut apply_fit(&stock_gguf), &["no decision keys"]);
 
@@ -151,7 +158,7 @@ fn gguf_entry(key: &str, value_type: u32, value: &[u8]) -> Vec<u8> {
 }
 
 /// A GGUF file with value types, an alignment and a tensor type that Fulmen never writes itself.
-/// It has a temperature of 2 under each of `temperature_keys`.
+/// The file has a temperature of 2 under each of `temperature_keys`.
 fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
     const ALIGNMENT: u32 = 64;
     const Q4_0: u32 = 2;
@@ -194,6 +201,7 @@ fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
 #[test]
 fn gguf_entries_of_types_that_fulmen_does_not_write_keep_their_bytes() {
     let scratch = Scratch::new();
+    // `noul.2` is the key of a band. Applying the calibration replaces it by one key for each type.
     let gguf = scratch.write("x.gguf", unusual_gguf(&["noul.2"]));
     let causal = json!({"choice": 2, "noul": 2, "score": 2});
     let calibration = write_calibration(&scratch, "c.json", causal);
@@ -207,6 +215,7 @@ fn gguf_entries_of_types_that_fulmen_does_not_write_keep_their_bytes() {
 #[test]
 fn h2os_4b_config_keeps_its_formatting_and_its_manifest_gets_the_new_hash() {
     let scratch = Scratch::new();
+    // A JSON writer would change the line endings, the spacing, the escape and the numbers' digits.
     let config = "{\r\n\
         \t\"model\" : \"m\\u00e9\", \"x\": 1.50e0,\r\n\
         \t\"temperature\": 0.80,\r\n\
@@ -251,6 +260,7 @@ fn h2os_31b_configs_change_only_where_a_value_does() {
 
     let published = repository("calibration/h2o-lightning-31b.json");
     json_output(&mut apply_file(&published, &scratch.path("31b")));
+    // The published file differs from the configs only in its noul and image temperatures.
     assert_eq!(fs::read_to_string(one_way).unwrap(), config("0.6", "0.59"));
     assert_eq!(fs::read_to_string(two_way).unwrap(), config("0.5", "0.54"));
 }
@@ -271,6 +281,7 @@ fn a_plain_checkpoint_becomes_calibrated() {
 #[test]
 fn a_model_in_the_hubs_cache_is_never_edited() {
     let scratch = Scratch::new();
+    // The cache is recognized by its folder names, by `HF_HUB_CACHE`, or by a repository's id.
     let snapshot = scratch.copy("llama", "hub/models--a--b/snapshots/1");
     let in_configured_cache = scratch.copy("llama", "cache/other");
     for target in [&snapshot, &in_configured_cache, "owner/name"] {
@@ -289,6 +300,7 @@ fn a_refit_of_one_type_changes_only_that_type_in_each_artifact() {
     let release = scratch.path("out");
     json_output(&mut export_release(&published, &release));
 
+    // The fixture's first 100 reads are its choice questions.
     let choice_reads = write_first_reads(&scratch, 100);
     let result = run(&["calibrate", "--reads", &choice_reads, "--apply", &release]);
     assert_eq!(

@@ -13,6 +13,7 @@ use super::*;
 fn fulmens_own_server_gives_raw_logits_whatever_it_applies() {
     let scratch = Scratch::new();
     let model = fixture("gemma4");
+    // The temperature and the floor would show in the reads if those came from probabilities.
     let server = Server::spawn(
         fulmen(&["serve", "--model", &model])
             .args(["--temperature", "0.3", "--noul-floor", "0.9"])
@@ -89,12 +90,15 @@ fn start_unreliable_server(calls: Arc<AtomicUsize>, call_limit: Arc<AtomicUsize>
         if call >= call_limit.load(Ordering::Relaxed) {
             return Some((503, json!({"detail": "down"})));
         }
+        // One rate limit and one dropped connection, at arbitrary calls. A retry gets past both.
         if call == 10 {
             return Some((429, json!({})));
         }
         if call == 20 {
             return None;
         }
+        // The record "poison" stands for a row that crashes the server every time. Any other
+        // unknown record is refused as invalid.
         match questions
             .iter()
             .find(|answered| body["state"] == answered.id)
@@ -107,13 +111,14 @@ fn start_unreliable_server(calls: Arc<AtomicUsize>, call_limit: Arc<AtomicUsize>
 }
 
 #[test]
-fn a_read_through_another_server_retries_resumes_and_records_its_temperatures() {
+fn a_read_through_another_server_retries_resumes_and_stores_its_temperatures() {
     let scratch = Scratch::new();
     let calls = Arc::new(AtomicUsize::new(0));
+    // The server goes down about halfway through the 300 questions.
     let call_limit = Arc::new(AtomicUsize::new(150));
     let url = start_unreliable_server(calls.clone(), call_limit.clone());
 
-    // The server never answers the last two items.
+    // An item is a labelled row in JevBench's format. The server never answers the last two.
     let mut items: Vec<Value> = answered_questions()
         .iter()
         .map(AnsweredQuestion::jevbench_item)

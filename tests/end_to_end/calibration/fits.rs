@@ -1,4 +1,8 @@
 //! `calibrate`: temperatures against scipy's, and which fits change the calibration.
+//!
+//! Each fit has a *verdict*: `refit` if the reads are evidence against the shipped temperature, and
+//! otherwise `keep`. The fixture's reads were simulated with the true temperatures 2.0 for choice,
+//! 0.6 for noul and 1.0 for score.
 
 use super::*;
 
@@ -50,7 +54,7 @@ fn temperatures_intervals_and_scores_match_scipy() {
 #[test]
 fn a_type_that_cannot_be_fitted_keeps_its_temperature_and_says_why() {
     let scratch = Scratch::new();
-    // Every noul answer is wrong, and only five score questions are left.
+    // Every noul answer is wrong. The score reads start at index 200, so only five are left.
     let reads = write_edited_reads(&scratch, |index, mut read| {
         if read["type"] == "noul" {
             read["logits"] = json!([1.0, 0.0]);
@@ -67,6 +71,7 @@ fn a_type_that_cannot_be_fitted_keeps_its_temperature_and_says_why() {
     assert_mentions(&notices, "no better than chance");
     assert_mentions(&notices, "5 questions are too few");
     let written = read_json(&out);
+    // These three are the shipped values. Only the causal choice temperature was refitted.
     assert_eq!(written["causal"]["noul"], 0.8);
     assert_eq!(written["causal"]["score"], 0.65);
     assert_eq!(written["bidirectional"]["choice"], 0.75);
@@ -83,17 +88,19 @@ fn too_few_reads_for_any_fit_are_an_error() {
     );
 }
 
+/// A logit line is another tool's form of a read: a question's logits with its right answer. In
+/// this fixture, a score has a `[no, yes]` pair of logits for each level.
 #[test]
-fn records_of_levels_and_of_many_options_match_scipy() {
-    let records = fixture("calibration/records.jsonl");
-    let result = run(&["calibrate", "--reads", &records]);
+fn logit_lines_of_levels_and_of_many_options_match_scipy() {
+    let logit_lines = fixture("calibration/records.jsonl");
+    let result = run(&["calibrate", "--reads", &logit_lines]);
     let reference = read_json(&fixture("calibration/reference.json"));
     let want = &reference["record_temperatures"];
     assert_close(
         &fitted_temperatures(&result),
         &numbers(&json!([want["choice"], want["score"]])),
         1e-5,
-        "records",
+        "logit lines",
     );
 }
 
@@ -125,6 +132,8 @@ fn by_default_only_a_refit_changes_the_calibration() {
         json!({"choice": choice["temperature"], "noul": 0.6, "score": 1.0, "noul_floor": 0.0})
     );
 
+    // `out_of_fold` has cross-validated scores, in which no read is scored at a temperature that
+    // was fitted on it. Those are worse than the in-sample scores.
     let in_sample_nll = choice["nll_after"].as_f64().unwrap();
     let held_out_nll = choice["out_of_fold"]["refit"]["nll"].as_f64().unwrap();
     let shipped_nll = choice["out_of_fold"]["shipped"]["nll"].as_f64().unwrap();
@@ -132,6 +141,13 @@ fn by_default_only_a_refit_changes_the_calibration() {
     assert!(held_out_nll < shipped_nll, "{choice}");
 }
 
+/// A *policy* is a way to choose the values that `calibrate` writes. `calibrated` takes the fitted
+/// temperatures, `floor` adds a yes/no floor of 0.801, and `board` searches for the values that
+/// score best on the JevBench leaderboard.
+///
+/// `intelligence` is that leaderboard's accuracy beyond chance. JevBench counts every yes/no answer
+/// between 0.2 and 0.8 as wrong. The floor moves all answers out of that range, so the unsure
+/// answers that lean the right way start to count.
 #[test]
 fn the_floor_and_board_policies_score_higher_and_are_written_on_request() {
     let (result, _) = calibrate_against_shipped(&[]);
@@ -150,6 +166,7 @@ fn the_floor_and_board_policies_score_higher_and_are_written_on_request() {
     let (_, written) = calibrate_against_shipped(&["--policy", "floor"]);
     assert_eq!(written["noul_floor"], 0.801);
     let (_, written) = calibrate_against_shipped(&["--policy", "board"]);
+    // The fourth policy is `board`.
     assert_eq!(written, policies[3]["temperatures"]["causal"]);
 }
 
@@ -175,6 +192,7 @@ fn attention_modes_and_images_have_temperatures_of_their_own() {
     let bidirectional = &result["calibration"]["bidirectional"];
     let fitted = json!([causal["image"], bidirectional["noul"], causal["score"]]);
     assert_close(&numbers(&fitted), &scipy_temperatures(), 1e-5, "fitted");
+    // No reads are left for these three, so they keep the default temperature.
     assert_eq!(causal["choice"], 1.0);
     assert_eq!(causal["noul"], 1.0);
     assert_eq!(bidirectional["score"], 1.0);
@@ -186,6 +204,8 @@ fn attention_modes_and_images_have_temperatures_of_their_own() {
 fn a_kept_temperature_stays_when_its_fallback_is_refitted() {
     let scratch = Scratch::new();
     let reads = write_edited_reads(&scratch, |index, mut read| {
+        // Reads 0 to 99 need a temperature of 2, and reads 200 to 299 are right at the default of
+        // 1.
         let (attention_mode, is_image) = match index {
             0..100 => ("causal", false),
             100..200 => return None,

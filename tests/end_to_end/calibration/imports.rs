@@ -1,4 +1,8 @@
 //! Reads imported from other tools' result files, and the checks on imported data.
+//!
+//! A benchmark keeps its labelled rows, which JevBench calls *items*, apart from its *results*,
+//! which are the probabilities that a server answered. `--applied` names the temperatures that the
+//! server used, so that Fulmen can recover the raw logits, which are those at temperature 1.
 
 use super::answered_question::{APPLIED_TEMPERATURES, AnsweredQuestion, answered_questions};
 use super::*;
@@ -82,6 +86,7 @@ fn without_the_applied_temperature_a_fit_is_only_a_factor_and_cannot_be_saved() 
     );
 }
 
+/// A tier is an item's difficulty. JevBench gives it only in the file's name, such as `easy.jsonl`.
 #[test]
 fn jevbench_results_convert_to_reads_with_the_tier_of_their_file() {
     let files = JevBenchFiles::new();
@@ -105,6 +110,7 @@ fn jevbench_results_without_all_their_items_are_refused() {
     let files = JevBenchFiles::new();
     let mut command = fulmen(&["eval", "--reads", &files.results]);
     assert_fails(&mut command, &["--data"]);
+    // The results are in reverse order, so the first 150 are those of the missing hard items.
     command.args(["--data", &files.easy_items]);
     assert_fails(&mut command, &["lines 1-150: no item has its id"]);
 }
@@ -123,6 +129,7 @@ fn an_applied_temperature_is_refused_for_raw_logits() {
 fn calibrate_decision_index(scratch: &Scratch, edit: impl FnOnce(&mut [Value])) -> Command {
     let mut rows = Vec::new();
     let mut results = vec![json!({"run_id": "item-0", "status": "error"})];
+    // The first 200 questions are the choice and noul questions.
     for answered in &answered_questions()[..200] {
         rows.push(json!({
             "state": answered.id,
@@ -160,12 +167,14 @@ fn decision_index_results_keep_the_last_answer_to_each_question() {
 fn averaged_and_unsupported_decision_index_results_are_left_out_with_notices() {
     let scratch = Scratch::new();
     let mut command = calibrate_decision_index(&scratch, |results| {
-        // These are the two ways in which a response says that it is a mean of two reads.
+        // A response has two ways to say that an answer is the mean of two reads: `orders` counts
+        // the orders in which the options were listed, and `passes_per_decision` counts the reads.
         results[2]["response"]["answers"]["q"]["orders"] = json!(2);
         results[3]["response"]["effort_used"] = json!({"passes_per_decision": 2});
         results[4] = json!({"run_id": "item-3", "status": "unsupported"});
     });
     let (result, notices) = result_of(&mut command, "");
+    // Of the 100 choice questions, two are averaged and one has no answer.
     assert_eq!(result["fits"][0]["count"], 97);
     assert_eq!(result["fits"][0]["left_out"], 2);
     assert_mentions(&notices, "2 answers are means");
@@ -197,7 +206,8 @@ fn apply_floor(answered: &mut AnsweredQuestion) -> bool {
     true
 }
 
-/// Whether only one option, or not the right one, has a probability above zero.
+/// Whether rounding has left too little for a fit: either a single option has all the probability,
+/// or the right option has none.
 fn is_saturated(answered: &AnsweredQuestion) -> bool {
     let nonzero = answered.probabilities.iter().filter(|&&p| p > 0.0).count();
     nonzero == 1 || answered.probabilities[answered.gold] == 0.0
@@ -255,27 +265,32 @@ fn floored_and_rounded_answers_are_found_and_do_not_bias_the_fit() {
     );
 }
 
+/// A logit line is another tool's form of a read: a question's logits or probabilities, with its
+/// right answer.
 #[test]
-fn records_of_probabilities_read_the_same_as_json_and_as_a_table() {
+fn logit_lines_of_probabilities_read_the_same_as_json_and_as_a_table() {
     let scratch = Scratch::new();
-    let mut records = Vec::new();
+    let mut json_lines = Vec::new();
+    // "Export" is a title line above the header, as spreadsheets often have.
     let mut table = String::from("Export\r\nType;Prob:Yes;Prob:No;Gold\r\n");
+    // Questions 100 to 199 are the noul questions.
     for noul in &answered_questions()[100..200] {
         let yes = noul.probabilities[0];
         let no = noul.probabilities[1];
-        // A JSON record lists "no" first, and the table has decimal commas.
-        records.push(json!({"type": "noul", "probs": [no, yes], "gold": 1 - noul.gold}));
+        // A JSON line lists "no" first, and the table has decimal commas.
+        json_lines.push(json!({"type": "noul", "probs": [no, yes], "gold": 1 - noul.gold}));
         let gold = &noul.options[noul.gold];
         table.push_str(&format!("Noul;{yes};{no};{gold}\r\n").replace('.', ","));
     }
-    for text in [to_jsonl(records), table] {
-        let path = scratch.write("records", text);
+    for text in [to_jsonl(json_lines), table] {
+        // The name has no extension, so the format must be detected from the content.
+        let path = scratch.write("lines", text);
         let result = run(&["calibrate", "--reads", &path, "--applied", "0.8"]);
         assert_close(
             &fitted_temperatures(&result),
             &scipy_temperatures()[1..2],
             1e-5,
-            "records",
+            "logit lines",
         );
     }
 }

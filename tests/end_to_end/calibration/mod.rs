@@ -1,7 +1,11 @@
 //! The commands `read`, `eval`, `calibrate` and `split`: from users' files to new temperatures.
 //!
-//! A read is one question's label logits with its gold answer. The fixture `reads.jsonl` has a
-//! header and then 300 reads: 100 of choice, 100 of noul (yes/no) and 100 of score, in that order.
+//! A read is one question's label logits with its right answer, which files call `gold`. The
+//! fixture `reads.jsonl` has a header and then 300 reads: 100 of choice, 100 of noul (yes/no) and
+//! 100 of score, in that order.
+//!
+//! The yes/no floor in these tests is 0.801, because JevBench counts a yes/no answer only from a
+//! confidence of 0.8.
 
 mod answered_question;
 mod applying;

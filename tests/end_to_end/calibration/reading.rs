@@ -1,4 +1,7 @@
 //! `read` with a local model: what it stores, resuming, shards, and both orders of the options.
+//!
+//! The *journal* is the file `OUT.partial`, to which a running `read` appends its finished work. A
+//! *shard*, such as `1/3`, is one of several consecutive ranges of a file's rows.
 
 use std::path::Path;
 use std::thread;
@@ -27,6 +30,7 @@ fn stored_reads_hold_the_models_logits_and_score_as_the_model_does() {
         fulmen_formats::sha256(fs::read(&rows).unwrap())
     );
     let golds: Vec<&Value> = lines[1..].iter().map(|read| &read["gold"]).collect();
+    // These are the labels as indices of options. For a yes/no question, 0 is yes and 1 is no.
     assert_eq!(golds, [2, 1, 0, 0]);
     assert_close(
         &stored_logits(&reads),
@@ -92,6 +96,7 @@ fn a_killed_read_resumes_from_its_journal_and_equals_an_uninterrupted_one() {
     }
 
     // An edit to the journal reaches the output, so the rows in the journal are not read again.
+    // `line-1` is the id that the first row gets from its line number.
     let edited = journal_text.replacen("line-1\"", "line-X\"", 1);
     assert!(output_after_resuming(&edited) != uninterrupted);
 }
@@ -108,6 +113,7 @@ fn read_20_rows(scratch: &Scratch, name: &str, model: &str, flags: &[&str]) -> S
 fn shards_merge_into_the_reads_of_the_whole_file() {
     let scratch = Scratch::new();
     let whole = read_20_rows(&scratch, "whole", "qwen3_5", &[]);
+    // Shards are counted from 1, and `0/3` is another name for `3/3`, the last shard.
     let shard_0 = read_20_rows(&scratch, "0", "qwen3_5", &["--shard", "0/3"]);
     let shard_1 = read_20_rows(&scratch, "1", "qwen3_5", &["--shard", "1/3"]);
     let shard_2 = read_20_rows(&scratch, "2", "qwen3_5", &["--shard", "2/3"]);

@@ -1,4 +1,7 @@
 //! Labelled rows on the command line, and `split`. The tests of `fulmen-data` cover each format.
+//!
+//! A row may name a `group`, whose rows are related and must stay in one part of a split, and a
+//! `family`, which is its kind of task.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -22,6 +25,7 @@ fn every_bad_line_is_listed_and_skipped_only_on_request() {
         causes.push(format!("line {line}: question"));
     }
     text += "{\n{\n";
+    // "it's" is a word of the row's record.
     text += &learnable_rows(0..1).replace("it's", &"word ".repeat(2000));
     let rows = scratch.write("rows.jsonl", text);
 
@@ -134,6 +138,7 @@ fn a_split_keeps_its_proportions_overall_and_within_a_family() {
         sizes.push(part.len() as f64);
         family_sizes.push(part.iter().filter(|row| row["family"] == 1).count() as f64);
     }
+    // The default shares are 80%, 10% and 10%. Groups stay whole, so a part may be a few rows off.
     assert_close(&sizes, &[480.0, 60.0, 60.0], 2.0, "rows");
     assert_close(&family_sizes, &[80.0, 10.0, 10.0], 3.0, "a family");
 }

@@ -53,6 +53,8 @@ fn the_confusion_matrix_matches_scikit_learn() {
 #[test]
 fn the_leaderboard_estimates_match_its_formulas_in_numpy() {
     let scratch = Scratch::new();
+    // `board` in the result is the estimate of the JevBench leaderboard's scores. Those weight each
+    // question by its tier, which is one of four levels of difficulty.
     let reads = write_edited_reads(&scratch, |index, mut read| {
         read["tier"] = json!(["easy", "standard", "judge", "hard"][index % 4]);
         Some(read)
@@ -130,6 +132,7 @@ fn write_reads_with_markup(scratch: &Scratch) -> String {
         Some(read)
     });
     let text = fs::read_to_string(reads).unwrap();
+    // "simulated" is the model's name in the fixture's header.
     scratch.write("reads.jsonl", text.replace("simulated", "</title><script>"))
 }
 
@@ -140,6 +143,7 @@ fn assert_page_is_inert_and_shows(page: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(html.contains(phrase), "the page lacks {phrase}");
     }
+    // This attribute of the page's own `<meta>` tag is not a URL, although it contains "http".
     let html = html.replace("http-equiv", "");
     for forbidden in ["<script", "<img", "http", "NaN", "inf\""] {
         assert!(!html.contains(forbidden), "the page has {forbidden}");
@@ -187,6 +191,7 @@ fn the_evaluation_report_escapes_markup_and_its_csv_escapes_formulas() {
     assert_mentions(&csv, ",\"'=1+1\",");
     assert_mentions(&csv, "\"'@<img");
     assert!(!csv.contains("\"="));
+    // The table has a header, and a line for each of the 300 reads.
     assert_eq!(csv.lines().count(), 301);
 }
 

@@ -21,6 +21,7 @@ fn sized_request(seed: usize, tokens: usize, question_count: usize) -> Value {
             "criteria": {"a": null, "b": null},
         });
     }
+    // In the tiny vocabularies, each `#` is one token.
     let record = format!("{seed}{}", "#".repeat(tokens));
     json!({"state": record, "questions": questions, "debug": true})
 }

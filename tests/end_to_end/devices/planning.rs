@@ -74,6 +74,7 @@ fn assert_weights_take(plan: &Value, published_gib: f64) {
     assert_close(&[ratio], &[1.0], 0.05, "the weights");
 }
 
+/// The setup on H2O's model card: the 31B in FP8 on one 80 GB GPU, with a context of 81,920 tokens.
 const FP8_ON_80_GB: &str = "--device-memory 80GB --weights fp8 --context 81920";
 
 #[test]
@@ -153,7 +154,8 @@ fn a_config_that_declares_fp8_is_planned_in_fp8() {
 
 #[test]
 fn a_context_past_32_bit_indices_is_refused_with_the_largest_allowed() {
-    // In a two-way read, 200,000 tokens would give the MLP 4.3 billion values.
+    // In a two-way read, 200,000 tokens would give the MLP 4.3 billion activations, more than a
+    // 32-bit index reaches. 198,948 tokens is the longest context that the planner allows.
     assert_plan_fails(
         "--device-memory 900GB --context 200000",
         &["32-bit indices", "--context 198948"],
@@ -185,6 +187,7 @@ fn long_context_model(scratch: &Scratch) -> String {
     model
 }
 
+/// Enough memory for the tiny Gemma 4 with a context of between 4,096 and 10,000 tokens.
 const SMALL_MEMORY: [&str; 2] = ["--device-memory", "1960MiB"];
 
 #[test]

@@ -83,7 +83,8 @@ fn a_server_answers_as_on_the_cpu() {
     assert!(gpu.health()["cache"]["records"].as_u64() > Some(0));
 }
 
-/// With devices of two kinds, a tensor that is left on the wrong device causes a panic.
+/// `--spread` divides the layers among the devices. With devices of two kinds, a tensor that is
+/// left on the wrong device causes a panic.
 #[test]
 fn a_model_spread_across_a_gpu_and_a_cpu_gives_pefts_logits() {
     for (architecture, devices) in [("qwen3_5", "wgpu,cpu"), ("gemma4", "cpu,wgpu")] {

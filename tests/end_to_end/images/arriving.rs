@@ -24,7 +24,8 @@ fn multipart(server: &Server, parts: &[(&str, &[u8])]) -> (u16, Value) {
     )
 }
 
-/// An entry of a request's `assets`, which the record refers to by its key.
+/// A fixture image as an entry of a request's `assets`. A record refers to such an image by the
+/// entry's key.
 fn asset(name: &str) -> Value {
     json!({"type": "image", "format": "png", "data_base64": base64(name)})
 }
@@ -36,7 +37,13 @@ fn serve_qwen() -> Server {
 /// Asserts that a response has the reads that transformers computed for the one image `wide.png`.
 #[track_caller]
 fn assert_reads_wide_image(response: &Value, case: &str) {
-    assert_reads(response, 0, &sightings("qwen3_5")["one/causal"], 1e-3, case);
+    assert_reads(
+        response,
+        0,
+        &image_reference("qwen3_5")["one/causal"],
+        1e-3,
+        case,
+    );
 }
 
 #[test]
@@ -66,6 +73,7 @@ fn an_image_beside_the_record_is_read_from_every_field() {
         json!({"image": wide, "images": []}),
         json!({"image_url": {"url": wide}}),
         json!({"image_urls": [wide]}),
+        // Some tools wrap base64 in lines. The PNG header's zero bytes are `AAAA` in base64.
         json!({"image_data": wide.replacen("AAAA", "AA\nAA", 1)}),
         json!({"image_base64": base64("wide.png")}),
     ];
@@ -103,7 +111,7 @@ fn an_image_is_read_from_a_multipart_upload() {
 #[test]
 fn top_level_images_come_before_assets_which_follow_their_first_use() {
     let server = serve_qwen();
-    let want = sightings("qwen3_5");
+    let want = image_reference("qwen3_5");
     // One key is a prefix of the other, and the longer key must match first.
     let assets = json!({"IMG": asset("tall.png"), "IMG_A": asset("wide.png")});
     let response = server.ask(&about(
@@ -125,12 +133,19 @@ fn a_link_or_an_image_token_in_the_record_is_not_an_image() {
 
 #[test]
 fn bad_images_get_their_status_and_cause() {
-    let server = Server::start(&["serve", "--model", &fixture("gemma4"), SMALL[0], SMALL[1]]);
+    let server = Server::start(&[
+        "serve",
+        "--model",
+        &fixture("gemma4"),
+        SMALL_IMAGES[0],
+        SMALL_IMAGES[1],
+    ]);
     let wide = uri("wide.png");
     let box_questions = json!({"q": {"type": "box", "instructions": "the block"}});
     // These four bytes of a GIF's header are its width and height.
     let mut huge = file("animated.gif");
     huge[6..10].fill(0xff);
+    // An image whose height is over the limit for one side, though it has few pixels.
     let mut thin = std::io::Cursor::new(Vec::new());
     image::GrayImage::new(1, 70_000)
         .write_to(&mut thin, image::ImageFormat::Png)
@@ -243,14 +258,22 @@ fn bad_images_get_their_status_and_cause() {
 
 #[test]
 fn a_multipart_body_with_a_stray_or_missing_part_is_refused() {
-    let server = Server::start(&["serve", "--model", &fixture("gemma4"), SMALL[0], SMALL[1]]);
+    let server = Server::start(&[
+        "serve",
+        "--model",
+        &fixture("gemma4"),
+        SMALL_IMAGES[0],
+        SMALL_IMAGES[1],
+    ]);
     let request = about(json!("x"), json!({})).to_string();
     let image = file("wide.png");
+    // A part whose name starts with `asset-` must be claimed by an entry of `assets`.
     let (status, _) = multipart(
         &server,
         &[("request", request.as_bytes()), ("asset-0", &image)],
     );
     assert_eq!(status, 400);
+    // This body lacks the part named `request`.
     let (status, _) = multipart(&server, &[("image", &image)]);
     assert_eq!(status, 422);
 }

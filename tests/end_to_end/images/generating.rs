@@ -44,15 +44,17 @@ fn with_box_config(scratch: &Scratch, architecture: &str, keys: Value) -> String
 
 #[test]
 fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
-    for architecture in SIGHTED {
-        let want = &sightings(architecture)["box"];
+    for architecture in VISION_ARCHITECTURES {
+        // The oracle's `sureness` is the product of the probabilities of each coordinate's first
+        // digit.
+        let want = &image_reference(architecture)["box"];
         // The oracle's check 0 asks if the object is present, and check 1 if the box is tight.
         let yes = |index: usize, temperature| {
             softmax(&want["checks"][index]["logits"], 2, temperature)[0]
         };
         let response = answer(
             &fixture(architecture),
-            &[SMALL[0], SMALL[1], "--boxes", "on"],
+            &[SMALL_IMAGES[0], SMALL_IMAGES[1], "--boxes", "on"],
             &box_request(json!({})),
         );
         let found = &response["answers"]["where"];
@@ -79,7 +81,7 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
             architecture,
             json!({"enabled": true, "mode": "generate", "temperature": 2}),
         );
-        let found = &answer(&folder, &SMALL, &box_request(json!({})))["answers"]["where"];
+        let found = &answer(&folder, &SMALL_IMAGES, &box_request(json!({})))["answers"]["where"];
         assert_close(
             &numbers(&json!([found["confidence"], found["present"]])),
             &[yes(1, 2.0), yes(0, 2.0)],
@@ -97,7 +99,7 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
     for (architecture, mode) in [("qwen3_5", "bidirectional"), ("gemma4", "causal")] {
         let response = answer(
             &fixture(architecture),
-            &[SMALL[0], SMALL[1], "--boxes", "on"],
+            &[SMALL_IMAGES[0], SMALL_IMAGES[1], "--boxes", "on"],
             &body,
         );
         assert!(
@@ -112,7 +114,7 @@ fn boxes_come_last_and_make_only_the_31b_read_one_way() {
         for id in ["where", "again"] {
             assert_eq!(
                 response["debug_generations"][id]["generated_ids"],
-                sightings(architecture)["box"]["generated_ids"]
+                image_reference(architecture)["box"]["generated_ids"]
             );
         }
     }
@@ -146,6 +148,8 @@ fn answer_for_generated_text(model_files: &ModelFiles, text: &str) -> Value {
     json!(inquiry.respond(&policy).answers["where"])
 }
 
+/// V7 is a worked example of H2O's: with these calibration values, four coordinates that each have
+/// probability 0.8 give a confidence of 0.807889.
 #[test]
 fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
     let scratch = Scratch::new();
@@ -159,6 +163,7 @@ fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
         &ModelOverrides::default(),
     )
     .unwrap();
+    // The model writes coordinates in thousandths of the image's width and height.
     for (coordinates, want, confidence) in [
         ("100, 200, 600, 800", [0.1, 0.2, 0.6, 0.8], 0.807889),
         ("1000, 800, 100, 0", [0.1, 0.0, 1.0, 0.8], 0.807889),
@@ -182,7 +187,7 @@ fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
     );
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let want = sightings(architecture)["reasoned"].take();
+        let want = image_reference(architecture)["reasoned"].take();
         for model in [
             fixture(architecture),
             export(&scratch, &fixture(architecture), "F32", &[]),
@@ -198,6 +203,7 @@ fn an_analysis_has_transformers_tokens_and_the_answer_is_read_after_it() {
                 written += want["generated_ids"].as_array().unwrap().len();
             }
             assert_eq!(response["usage"]["reasoning_tokens"], written);
+            // Each of the two questions also counts one token for its answer.
             assert_eq!(response["usage"]["output_tokens"], written + 2);
         }
         assert_reads(
@@ -223,6 +229,7 @@ fn a_long_record_leaves_room_for_its_analysis() {
     );
     let length = |ids: &Value| ids.as_array().unwrap().len();
     let written = &response["debug_generations"]["colour"];
+    // An analysis has up to 256 tokens.
     assert!(length(&written["token_ids"]) + 256 <= 1000);
     assert!(length(&response["debug"]["colour"][0]["token_ids"]) <= 1000);
     assert!(

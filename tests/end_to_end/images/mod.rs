@@ -1,4 +1,4 @@
-//! Images, box questions and reasoned answers.
+//! Images, box questions, and reasoning, in which the model writes an analysis before it answers.
 
 mod arriving;
 mod generating;
@@ -13,14 +13,14 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// The architectures that have a vision tower.
-pub const SIGHTED: [&str; 2] = ["qwen3_5", "gemma4"];
+pub const VISION_ARCHITECTURES: [&str; 2] = ["qwen3_5", "gemma4"];
 
 /// Flags for the small image token budget that most of the oracle's reads use. With it, Qwen's
 /// small images are not resized.
-pub const SMALL: [&str; 2] = ["--image-tokens", "70"];
+pub const SMALL_IMAGES: [&str; 2] = ["--image-tokens", "70"];
 
 /// What transformers computed for the requests with images, box questions and reasoning.
-pub fn sightings(architecture: &str) -> Value {
+pub fn image_reference(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/sightings.json")))
 }
 
@@ -42,10 +42,10 @@ fn base64(name: &str) -> String {
     uri(name).split_once(',').unwrap().1.into()
 }
 
-/// The oracle's questions about `state`, with `debug` and further fields.
+/// The oracle's questions about the record `state`, with `debug` and further fields.
 pub fn about(state: Value, fields: Value) -> Value {
     with(
-        &json!({"state": state, "questions": sightings("llama")["questions"], "debug": true}),
+        &json!({"state": state, "questions": image_reference("llama")["questions"], "debug": true}),
         fields,
     )
 }

@@ -1,5 +1,8 @@
 //! The logits of requests with images, against transformers: from folders and from GGUF files, at
 //! several image sizes, and in batches.
+//!
+//! A response's `effort_used` says how the request was read, and lists any second reads. An mmproj
+//! file is llama.cpp's separate GGUF file for a vision tower.
 
 use super::*;
 
@@ -16,7 +19,7 @@ fn one_image_and_several_give_transformers_logits_in_both_modes() {
         json!([uri("wide.png"), uri("tall.png")]),
         json!({"images": [uri("tall.png")]}),
     );
-    for architecture in SIGHTED {
+    for architecture in VISION_ARCHITECTURES {
         for (device, mode) in [
             ("cpu", "causal"),
             ("cpu", "bidirectional"),
@@ -25,10 +28,14 @@ fn one_image_and_several_give_transformers_logits_in_both_modes() {
             for (name, body, count) in [("one", &one_image_request(), 1), ("three", &three, 3)] {
                 let response = answer(
                     &fixture(architecture),
-                    &[&SMALL[..], &["--device", device, "--attention-mode", mode]].concat(),
+                    &[
+                        &SMALL_IMAGES[..],
+                        &["--device", device, "--attention-mode", mode],
+                    ]
+                    .concat(),
                     body,
                 );
-                let want = &sightings(architecture)[format!("{name}/{mode}")];
+                let want = &image_reference(architecture)[format!("{name}/{mode}")];
                 assert_reads(
                     &response,
                     0,
@@ -42,6 +49,7 @@ fn one_image_and_several_give_transformers_logits_in_both_modes() {
     }
 }
 
+/// The numbers are tokens for each image. With `--image-reread-below 1`, every answer is unsure.
 #[test]
 fn the_31b_reads_at_560_tokens_and_again_at_1120_if_it_is_unsure() {
     let flags = [
@@ -53,7 +61,7 @@ fn the_31b_reads_at_560_tokens_and_again_at_1120_if_it_is_unsure() {
         "3",
     ];
     let response = answer(&fixture("gemma4"), &flags, &one_image_request());
-    let want = sightings("gemma4");
+    let want = image_reference("gemma4");
     assert_reads(&response, 0, &want["560"], 1e-3, "560");
     // This prompt is read in several chunks, and a chunk's boundary falls inside the image.
     assert_read(
@@ -102,6 +110,7 @@ fn h2os_config_sets_the_image_temperature_and_limits() {
     );
     let token_ids = read["token_ids"].as_array().unwrap();
     let image_tokens = token_ids.iter().filter(|id| **id == QWEN_IMAGE_TOKEN);
+    // Each of Qwen's image tokens covers 32 x 32 pixels, so 2,048 pixels are two tokens.
     assert_eq!(image_tokens.count(), 2);
     assert_eq!(
         server.ask(&about(json!("text"), json!({})))["debug"]["colour"][0]["temperature"],
@@ -122,13 +131,13 @@ fn h2os_config_sets_the_image_temperature_and_limits() {
 
 #[test]
 fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
-    for architecture in SIGHTED {
+    for architecture in VISION_ARCHITECTURES {
         let server = Server::start(&[
             "serve",
             "--model",
             &fixture(architecture),
-            SMALL[0],
-            SMALL[1],
+            SMALL_IMAGES[0],
+            SMALL_IMAGES[1],
             "--batch-tokens",
             "9000",
         ]);
@@ -141,7 +150,7 @@ fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
         });
         let alone = bodies
             .each_ref()
-            .map(|body| logits(&answer(&fixture(architecture), &SMALL, body)));
+            .map(|body| logits(&answer(&fixture(architecture), &SMALL_IMAGES, body)));
         assert_ne!(alone[0], alone[1]);
         std::thread::scope(|scope| {
             for (body, want) in bodies.iter().zip(&alone).cycle().take(9) {
@@ -153,7 +162,7 @@ fn requests_in_one_batch_and_in_the_cache_keep_their_own_images() {
 
 #[test]
 fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
-    for architecture in SIGHTED {
+    for architecture in VISION_ARCHITECTURES {
         let scratch = Scratch::new();
         let model = export(&scratch, &fixture(architecture), "F32", &[]);
         // A GGUF file's contract formats JSON records differently, so this record is not JSON.
@@ -165,14 +174,15 @@ fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
             let step = all.len() / 5;
             all.into_iter().step_by(step).collect::<Vec<_>>()
         };
-        let source = letter_logits(answer(&fixture(architecture), &SMALL, &body));
+        let source = letter_logits(answer(&fixture(architecture), &SMALL_IMAGES, &body));
         assert_close(
-            &letter_logits(answer(&model, &SMALL, &body)),
+            &letter_logits(answer(&model, &SMALL_IMAGES, &body)),
             &source,
             1e-4,
             architecture,
         );
 
+        // `export` has written the release to the folder `0`.
         let mmproj = scratch.path(&format!("0/mmproj-{architecture}-F32.gguf"));
         fs::write(&mmproj, &fs::read(&mmproj).unwrap()[..5000]).unwrap();
         let (_, notices) = result_of(&mut fulmen(&["inspect", &model]), "");
@@ -183,9 +193,10 @@ fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
 
 #[test]
 fn llama_cpps_mmproj_file_works_with_its_own_model_only() {
-    for architecture in SIGHTED {
-        let want = sightings(architecture);
-        // llama.cpp's file has no size limits, and the tiny Qwen's are not the published ones.
+    for architecture in VISION_ARCHITECTURES {
+        let want = image_reference(architecture);
+        // llama.cpp's file stores no limits on an image's size, and the tiny Qwen's limits differ
+        // from the real model's. `--image-tokens` therefore sets the size that the oracle used.
         let llama_cpp_mmproj = fixture(&format!("images/mmproj-{architecture}-llama-cpp.gguf"));
         let flags = [
             "--mmproj",

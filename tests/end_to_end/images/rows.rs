@@ -23,7 +23,7 @@ fn draw_square(random: &mut Xoshiro256PlusPlus, colour: usize, is_left: bool) ->
 }
 
 /// Writes `count` pictures of a square, and rows that ask for each square's colour and side.
-/// Returns the path of the rows. Their text gives nothing away.
+/// Returns the path of the rows. Only the picture tells the answer, because every record is empty.
 fn pictures(scratch: &Scratch, name: &str, count: usize, seed: u64) -> String {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
     let questions = json!({
@@ -104,6 +104,7 @@ fn split_rows_keep_their_images_for_a_local_model_and_for_a_server() {
     let split = run(&[
         "split", "--data", &data, "--out", &parts, "--shares", "a=3,b=1",
     ]);
+    // Each row is a group of its own, and part `a` gets three quarters of the 40 rows.
     assert_eq!(split["parts"][0]["groups"], 30);
     let part = format!("{parts}/a.jsonl");
     let own = scratch.path("own");
@@ -224,10 +225,12 @@ fn the_image_temperature_is_fitted_on_rows_and_then_served() {
 fn eval_scores_boxes_by_their_overlap() {
     let scratch = Scratch::new();
     scratch.write("tall.png", file("tall.png"));
-    let [left, top, right, bottom] = numbers(&sightings("qwen3_5")["box"]["edges"])[..] else {
+    let [left, top, right, bottom] = numbers(&image_reference("qwen3_5")["box"]["edges"])[..]
+    else {
         panic!("a box has four edges")
     };
-    // The model's own box (IoU 1), the top quarter of that box (IoU 0.25), and no object at all.
+    // IoU is the intersection of two boxes over their union. The labels are the model's own box
+    // (IoU 1), the top quarter of that box (IoU 0.25), and no object at all.
     let labels = [
         json!([left, top, right, bottom]),
         json!({"left": left, "top": top, "right": right, "bottom": top + (bottom - top) / 4.0}),

@@ -14,6 +14,7 @@ fn bench(flags: &[&str]) -> Value {
 #[test]
 fn every_workload_is_timed_in_both_attention_modes() {
     let rows = bench(&[]);
+    // Five workloads in two attention modes.
     assert_eq!(rows.as_array().unwrap().len(), 10);
     assert_eq!(rows[9]["attention_mode"], "bidirectional");
     assert_eq!(rows[9]["workload"], "many-clients");
@@ -22,6 +23,7 @@ fn every_workload_is_timed_in_both_attention_modes() {
         for key in ["median_ms", "p95_ms", "tokens_per_second", "share_of_peak"] {
             assert!(figure(key) > 0.0, "{row}");
         }
+        // `delta_rule` is the op of Qwen's linear-attention layers.
         assert!(row["op_ms"]["delta_rule"].as_f64().unwrap() > 0.0, "{row}");
         assert!(figure("median_ms") <= figure("p95_ms"), "{row}");
     }
@@ -37,6 +39,7 @@ fn another_server_is_timed_on_records_that_it_has_not_cached() {
         &other.url,
     ]);
     assert!(rows[1]["endpoint"]["ratio"].as_f64().unwrap() > 0.0);
-    // The other server has a cache entry for every request, so no record was sent twice.
+    // The other server has a cache entry for each of the five requests (a warm-up, and two rounds
+    // of two workloads), so no record was sent twice.
     assert_eq!(other.health()["cache"]["records"], 5);
 }

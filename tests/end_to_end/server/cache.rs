@@ -28,7 +28,8 @@ fn a_record_gives_the_same_answers_with_the_cache_cold_warm_and_off() {
         let cached = serve(architecture, &["--context", "8000", "--cache-mib", "64"]);
         let uncached = serve(architecture, &["--context", "8000", "--cache-mib", "0"]);
         // A long prompt is read in chunks. These records give a single chunk, a record that ends
-        // inside the last chunk, and one that ends before it. Each seed also counts the records.
+        // inside the last chunk, and one that ends before it. Each seed is also the number of
+        // records that have been sent so far.
         for (seed, tokens) in [(1, 100), (2, 4000), (3, 2900)] {
             for topic in ["late", "late", "lost"] {
                 let body = long_request(seed, tokens, topic);
@@ -59,7 +60,7 @@ fn a_record_gives_the_same_answers_with_the_cache_cold_warm_and_off() {
 }
 
 #[test]
-fn adapters_and_attention_modes_share_no_cache_entry_within_the_budget() {
+fn each_adapter_has_its_own_cache_and_its_own_part_of_the_budget() {
     let adapter = fixture("qwen3_5/adapter");
     let serve_with_cache = |mebibytes: &str| {
         serve(
@@ -90,6 +91,7 @@ fn adapters_and_attention_modes_share_no_cache_entry_within_the_budget() {
             "with and without the cache",
         );
     }
+    // Two-way reads are never cached, so each model holds the record once.
     let health = cached.health();
     assert_eq!(health["cache"]["records"], 1);
     assert_eq!(health["adapters"][0]["cache"]["records"], 1);

@@ -1,5 +1,9 @@
 //! Long records. The selector decides what is kept of a record that is too long: the parts that
 //! match the question (`bm25`), both ends (`headtail`), or nothing, as it is refused (`none`).
+//!
+//! A response's `effort_used.state_selection` says how the record was shortened. The billed tokens,
+//! `usage.input_tokens`, count the uncut record, and `usage.processed_input_tokens` counts what the
+//! model really ran.
 
 use super::*;
 
@@ -35,7 +39,7 @@ fn paragraphs() -> Vec<String> {
         .collect()
 }
 
-/// A `debug` request with one yes/no question about `state`.
+/// A `debug` request with one yes/no question about the record `state`.
 fn about(state: impl Into<Value>, instructions: &str) -> Value {
     asking(
         state,
@@ -99,6 +103,7 @@ fn a_part_selected_by_character_bigrams_keeps_its_heading() {
         "llama",
         &["--selector", "bm25", "--max-state-tokens", "1500"],
     );
+    // The question is "What is the code?", and the description of `true` is "yes".
     let mut body = about(sections.join("\n\n"), "暗証番号は何ですか");
     body["questions"]["q"]["criteria"] = json!({"true": "はい"});
     let response = server.ask(&body);
@@ -172,6 +177,7 @@ fn every_selector_but_none_answers_whatever_is_too_long() {
             let response = server.ask(body);
             assert!(numbers(&response["debug"]["q"][0]["token_ids"]).len() <= 900);
             assert!(response["effort_used"]["state_selection"].is_string());
+            // Only the template's own two remain: after the system's turn, and after the user's.
             assert_eq!(prompt_of(&response).matches("<|im_end|>").count(), 2);
         }
     }

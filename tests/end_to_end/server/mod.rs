@@ -1,8 +1,10 @@
 //! `fulmen serve` over HTTP.
 //!
-//! A request asks questions about a record, which is its `state`. A read is one forward pass over
-//! a question's prompt, and gives the logits of the options' labels. A noul is a yes/no question.
-//! The `SHIM_*` environment variables are those of H2O's own server, which Fulmen also accepts.
+//! A request asks questions about a record, which is its `state`. A read is one forward pass over a
+//! question's prompt, and gives the logits of the options' labels. A noul is a yes/no question. The
+//! `SHIM_*` environment variables are the settings of the shim, H2O's HTTP front end, and Fulmen
+//! accepts them too. In the tiny vocabularies each digit is one token, so `"7".repeat(n)` is a
+//! record of `n` tokens.
 
 mod bench;
 mod cache;
@@ -33,12 +35,13 @@ fn serve_with(model: &str, variables: &[(&str, &str)], flags: &[&str]) -> Server
     )
 }
 
-/// What transformers computed for two-way and second reads.
-fn readings(architecture: &str) -> Value {
+/// What transformers computed for two-way reads, and for the second reads that an unsure answer
+/// gets. `request` is the request that they answer.
+fn second_read_reference(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/readings.json")))
 }
 
-/// One yes/no question about `state`, with further fields.
+/// One yes/no question about the record `state`, with further fields.
 fn asking(state: impl Into<Value>, fields: Value) -> Value {
     with(
         &json!({"state": state.into(), "questions": {"q": {"type": "noul"}}}),

@@ -40,7 +40,8 @@ impl Server {
         stream
     }
 
-    /// Keeps the model busy with a record of `tokens` tokens. Dropping the connection cancels it.
+    /// Keeps the model busy with a record of `tokens` tokens. Dropping the connection cancels that
+    /// request.
     fn occupy(&self, tokens: usize) -> TcpStream {
         let body = asking("7".repeat(tokens), json!({})).to_string();
         let before = self.metric(BATCH_COUNT);
@@ -73,11 +74,12 @@ fn a_question_has_one_answer_alone_beside_others_and_in_a_batch() {
         ]
         .map(|(state, mode)| {
             with(
-                &readings(architecture)["request"],
+                &second_read_reference(architecture)["request"],
                 json!({"state": state, "attention_mode": mode}),
             )
         });
-        // The four requests queue up behind the blocker, so that they are batched when it leaves.
+        // The four requests queue up behind the blocker, so that they are batched when the blocker
+        // is cancelled.
         let blocker = server.occupy(ENDLESS_TOKENS);
         let batched = thread::scope(|scope| {
             let callers = bodies
@@ -87,6 +89,7 @@ fn a_question_has_one_answer_alone_beside_others_and_in_a_batch() {
             drop(blocker);
             callers.map(|caller| caller.join().unwrap())
         });
+        // The blocker's batch, and at most two for the four requests.
         assert!(server.metric(BATCH_COUNT) <= 3.0);
         for (body, batched) in bodies.iter().zip(batched) {
             let unbatched = server.ask(body);
@@ -185,7 +188,8 @@ fn the_api_key_guards_all_but_health_and_the_log_leaks_nothing() {
     assert_eq!(entry["model"], "llama");
 }
 
-/// The probabilities of each answer in a response, in the form of H2O's `probe_reference`.
+/// The probabilities of each answer in a response, in the form of `probe_reference`, the key of
+/// H2O's `serve_config.json` that holds the answers expected at start-up.
 fn probe_reference(response: &Value) -> Value {
     let mut reference = json!({});
     for (id, answer) in response["answers"].as_object().unwrap() {
@@ -260,7 +264,8 @@ fn probes_that_the_model_ships_must_pass() {
 #[cfg(unix)]
 #[test]
 fn the_server_answers_503_until_it_is_warm() {
-    // The last step of warm-up reads this file. As a named pipe, it blocks until it is written.
+    // The last step of warm-up reads this file. The file is a named pipe, so the server waits until
+    // the test writes to it.
     let scratch = Scratch::new();
     let model = scratch.copy("llama", "model");
     let pipe = scratch.path("model/tokenizer_contract.json");
@@ -301,7 +306,8 @@ fn a_stop_signal_ends_the_server_after_the_requests_that_it_has() {
     assert!(server.process.wait().unwrap().success(), "{response}");
 }
 
-/// That rendering also stops early is tested in `fulmen-decision`'s `cancellation` tests.
+/// Rendering turns a request into its prompts. The `cancellation` tests of `fulmen-decision` check
+/// that the rendering itself also stops early.
 #[test]
 fn requests_whose_callers_left_while_rendering_are_never_queued() {
     let server = serve(

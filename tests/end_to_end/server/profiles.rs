@@ -1,5 +1,10 @@
 //! Profiles, which are named sets of serving settings, and the flags and H2O's environment
 //! variables that override them.
+//!
+//! `MAX_LEN` is H2O's variable for the context length, and `SHIM_*` are those of the shim, H2O's
+//! HTTP front end. The selector shortens a record that has over `max_state_tokens` tokens. An
+//! answer whose top probability is under `reread_below` is read a second time. `di` is one of H2O's
+//! profiles.
 
 use super::*;
 
@@ -25,8 +30,10 @@ fn health_shows_each_profile_as_h2os_card_lists_it() {
             json!({"engine": "one", "max_total_tokens": 4096, "two_way_window": 8192})
         );
         assert_eq!(health["serving"]["attention_mode"], "auto");
+        // No choice is read a second time with its options reversed.
         assert_eq!(health["readout"]["orders"], "off");
         assert_eq!(health["selector"], selector);
+        // The context, less 4,096 tokens that are kept for the question.
         assert_eq!(health["max_state_tokens"], 126_976);
         assert_eq!(
             health["noul_floor"],
@@ -49,6 +56,7 @@ fn a_named_profile_accepts_variables_that_set_sizes() {
     ];
     let server = serve_with(&fixture("gemma4"), &sizes, &["--profile", "decision-index"]);
     let health = server.health();
+    // The context, less 4,096 tokens that are kept for the question.
     assert_eq!(health["max_state_tokens"], 77_824);
     assert_eq!(health["auto"]["two_way_window"], 16_384);
     assert!(server.log().contains("GPU_UTIL has no effect"));
@@ -137,11 +145,16 @@ fn model_with_serve_config(scratch: &Scratch) -> String {
 fn a_flag_beats_a_variable_which_beats_the_model() {
     let scratch = Scratch::new();
     let model = model_with_serve_config(&scratch);
-    let body = with(&readings("gemma4")["request"], json!({"debug": true}));
+    let body = with(
+        &second_read_reference("gemma4")["request"],
+        json!({"debug": true}),
+    );
     let temperatures = |response: &Value| {
         ["team", "late", "mood"].map(|id| response["debug"][id][0]["temperature"].as_f64().unwrap())
     };
 
+    // H2O's folder for the 31B implies the `bm25` selector at 3,000 tokens. The source `model`
+    // means that a value comes from the model's files.
     let shipped = serve_with(&model, &[], &[]);
     assert_eq!(
         shipped.health()["settings"]["max_state_tokens"],

@@ -1,4 +1,9 @@
 //! Two-way (bidirectional) attention, the choice of a request's attention mode, and second reads.
+//!
+//! A second read, or re-read, asks an unsure question again in another prompt, and averages the two
+//! answers. The layouts `header` and `twice` are two forms of that prompt. A response's
+//! `effort_used` says how the request was read, and `passes_per_decision` in it is the most reads
+//! that any question got. Billed tokens are `usage.input_tokens`, which leaves out second reads.
 
 use super::*;
 
@@ -23,7 +28,7 @@ fn token_count(reads: &Value) -> u64 {
 #[test]
 fn two_way_logits_match_transformers_with_unmasked_full_attention_layers() {
     for architecture in ["qwen3_5", "gemma4"] {
-        let want = &readings(architecture)["two_way"];
+        let want = &second_read_reference(architecture)["two_way"];
         let want_logits: Vec<_> = want
             .as_object()
             .unwrap()
@@ -56,6 +61,7 @@ fn long_requests_fall_back_to_one_way_attention_and_its_temperature() {
         &variables,
         &["--attention-mode", "two-way", "--calibration", &calibration],
     );
+    // Four prompts together exceed the limit of 1,200 tokens in total.
     let heavy = json!({
         "questions": {
             "q": {"type": "noul"},
@@ -88,6 +94,7 @@ fn long_requests_fall_back_to_one_way_attention_and_its_temperature() {
         assert_eq!(attention_of(&response), route);
         assert_eq!(
             response["debug"]["q"][0]["temperature"],
+            // The 31B's yes/no temperatures for one-way and for two-way reading.
             if route[0] == "causal" { 0.6 } else { 0.5 }
         );
     }
@@ -106,11 +113,13 @@ fn an_architecture_without_two_way_attention_reads_one_way() {
 
 #[test]
 fn an_unsure_answer_is_read_again_in_its_profiles_layout() {
+    // `first_weight` is the first read's share of the average. The high temperatures make the
+    // answers unsure.
     for (architecture, profile, first_weight, temperature) in [
         ("gemma4", "decision-index", 0.5, 9.0),
         ("qwen3_5", "di", 2.0 / 3.0, 20.0),
     ] {
-        let want = readings(architecture);
+        let want = second_read_reference(architecture);
         let body = with(
             &want["request"],
             json!({
@@ -248,14 +257,14 @@ fn a_reread_needs_an_unsure_answer_a_short_request_and_room_in_the_context() {
 /// The oracle's request, with `orders` saying in how many orders a choice's options are read.
 fn with_orders(orders: u32) -> Value {
     with(
-        &readings("gemma4")["request"],
+        &second_read_reference("gemma4")["request"],
         json!({"kwargs": {"readout": {"orders": orders}}}),
     )
 }
 
 #[test]
 fn a_choice_is_read_in_both_orders_when_asked() {
-    let want = readings("gemma4");
+    let want = second_read_reference("gemma4");
     let server = serve("gemma4", &[]);
 
     let once = server.ask(&want["request"]);
@@ -279,12 +288,13 @@ fn a_choice_is_read_in_both_orders_when_asked() {
 
 #[test]
 fn with_auto_orders_a_choice_is_read_in_both_orders_only_when_unsure() {
-    let want = readings("gemma4");
+    let want = second_read_reference("gemma4");
     let once = serve("gemma4", &[]).ask(&want["request"]);
 
     let mut ranked = shares(&once["answers"]["team"]);
     ranked.sort_by(|a, b| b.total_cmp(a));
-    // Each gate is set just above and just below the value at which this answer counts as unsure.
+    // `cutoff` tests the top probability, and `margin` its lead over the second. Each limit is set
+    // just above and just below the value at which this answer counts as unsure.
     for (gate, variable, edge) in [
         ("cutoff", "SHIM_READOUT_CUTOFF_CHOICE", ranked[0]),
         ("margin", "SHIM_READOUT_MARGIN", ranked[0] - ranked[1]),

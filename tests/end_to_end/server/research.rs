@@ -1,4 +1,7 @@
 //! Temperatures per request, several adapters, reloading, and the log of reads.
+//!
+//! A response's `effort_used` says how the request was read, and repeats any temperature that the
+//! request set.
 
 use std::fs;
 
@@ -27,6 +30,7 @@ fn a_request_sets_its_own_temperature() {
 #[test]
 fn a_request_sets_its_own_noul_floor() {
     let server = serve("llama", &[]);
+    // Temperature 20 brings the answer close to 0.5, so the floor applies.
     let floored = server.ask(&with_kwargs(json!({"temperature": 20, "noul_floor": 0.9})));
     assert_close(
         &[top_probability(&floored["answers"]["q"])],
@@ -75,9 +79,12 @@ fn adapters_share_a_base_and_are_picked_by_name() {
     let models = listing["data"].as_array().unwrap();
     let ids: Vec<Value> = models.iter().map(|model| model["id"].clone()).collect();
     assert_eq!(ids, ["qwen3_5", "adapter", "acme/second"]);
+    // The name in the request, the name in the response, and the key of the oracle's logits.
     for (asked, name, key) in [
         ("adapter", "adapter", "adapter_logits"),
+        // TypeSafe's default model name, which selects the server's default model.
         ("jev-latest", "qwen3_5", "logits"),
+        // The `owner/` prefix may be left out.
         ("second", "acme/second", "adapter_logits"),
     ] {
         let response = server.ask(&request_with(&format!(
@@ -98,6 +105,7 @@ fn adapters_share_a_base_and_are_picked_by_name() {
     );
 }
 
+/// `spread` is llama-server's formula for the confidence of a score answer.
 #[test]
 fn the_formula_for_score_confidence_applies_to_adapters_too() {
     let adapter = fixture("llama/adapter");
@@ -141,6 +149,7 @@ fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
             "causal": {"choice": 1, "noul": noul, "score": 1},
         })
     };
+    // The same temperature in H2O's `serve_config.json`.
     let h2os = |noul: f64| json!({"model": "m", "temperature": noul});
     let cases: [(&str, &dyn Fn(f64) -> Value); 2] =
         [("c.json", &ours), ("model/serve_config.json", &h2os)];
@@ -150,6 +159,7 @@ fn the_calibration_reloads_and_a_bad_file_changes_nothing() {
             &scratch.write(file, content(2.0).to_string()),
         ];
         let server = serve_with(&model, &[], if file == "c.json" { &flags } else { &[] });
+        // A temperature of 99 is out of range, so the earlier one stays in force.
         for (written, status, in_force) in [(3.0, 200, 3.0), (99.0, 422, 3.0)] {
             scratch.write(file, content(written).to_string());
             assert_eq!(server.send("/v1/calibration/reload", Some(b"")).0, status);
@@ -204,6 +214,7 @@ fn logged_reads_with_labels_score_as_reads_of_the_same_rows() {
             .unwrap()
             .replace("\"question\"", "\"label\":\"yes\",\"question\""),
     );
+    // The six rows, and the "never labelled" request to each of the two servers.
     assert_eq!(run(&["eval", "--reads", &inline])["overall"]["count"], 8);
     assert_fails(
         &mut fulmen(&["calibrate", "--reads", &log, "--labels", &labels]),
@@ -258,6 +269,7 @@ fn a_logged_read_scores_as_it_was_served_after_a_reload() {
     let health = server.health();
     assert_eq!(
         health["settings"]["temperature_noul"],
+        // A calibration file counts as part of the model, even one that a flag names.
         json!({"value": 5.0, "source": "model"})
     );
     assert_eq!(health["adapters"][0]["weights"], "Q8_0");

@@ -1,11 +1,12 @@
-//! Routes, bodies and refusals, as clients and benchmark kits meet them.
+//! Routes, bodies and refusals, as clients meet them. The benchmark kits are the programs with
+//! which JevBench and the Decision Index call a server.
 
 use std::io::Write;
 
 use super::*;
 
-/// The input tokens that H2O's server bills for the fixture request. The prefix that its four
-/// prompts share counts only once.
+/// The `usage.input_tokens` that H2O's server reports for the fixture request. The prefix that the
+/// request's four prompts share counts only once.
 fn billed_input_tokens(architecture: &str) -> usize {
     let questions = reference(architecture)["questions"].take();
     let prompts: Vec<_> = questions
@@ -45,6 +46,9 @@ fn concurrent_callers_get_the_answers_of_decide_with_h2os_usage() {
                 assert_eq!(response["debug"], Value::Null);
                 assert_eq!(response["usage"]["input_tokens"], input_tokens);
                 assert_eq!(response["usage"]["output_tokens"], 4);
+                // `effort_used` says how the request was read. It repeats the tier of effort that
+                // was requested, but the request is answered at `fast`, with one read for each
+                // question.
                 let effort = json!({
                     "tier": "fast",
                     "passes_per_decision": 1,
@@ -56,6 +60,7 @@ fn concurrent_callers_get_the_answers_of_decide_with_h2os_usage() {
             });
         }
     });
+    // `legend` has each level's text. Level 1 of this question is a JSON null.
     assert_eq!(want["answers"]["urgency"]["legend"]["1"], "null");
 }
 
@@ -165,6 +170,7 @@ fn a_malformed_request_gets_a_4xx_with_its_cause_and_the_server_goes_on() {
             "list of levels",
         ),
         (
+            // The contract has label tokens for only 255 options.
             with_question(json!({"type": "score", "criteria": vec![0; 256]})),
             422,
             "options per score",
@@ -273,6 +279,7 @@ fn an_unknown_content_encoding_is_refused() {
     let body = asking("x", json!({})).to_string();
     let headers = [
         ("content-encoding", "lzma"),
+        // An invalid id, which the server must replace.
         ("x-request-id", "not \"plain\""),
     ];
     let (status, _) = post_bytes(&serve("llama", &[]), &headers, body.as_bytes());
@@ -298,7 +305,7 @@ fn serve_for_benchmark_kits() -> Server {
 #[test]
 fn answers_follow_the_benchmark_kits_rules() {
     let server = serve_for_benchmark_kits();
-    let questions = readings("gemma4")["request"]["questions"].take();
+    let questions = second_read_reference("gemma4")["request"]["questions"].take();
     let response =
         server.ask(&json!({"model": "default", "state": "x", "questions": questions, "extra": 1}));
     assert!(
@@ -347,6 +354,7 @@ fn refusals_have_the_phrases_that_the_benchmark_kits_look_for() {
             ),
             "maximum context length",
         ),
+        // One token more than a record may have: the context of 9,000, less 4,096 for the question.
         (asking("7".repeat(4905), json!({})), "context window"),
     ] {
         server.assert_refuses(&body, 422, marker);

@@ -11,6 +11,7 @@ use super::*;
 /// A count sketch: each value is added to a bucket, with a sign that is hashed from its index.
 /// The fixtures hold the same sketches of PyTorch's gradients, which are too large to store whole.
 fn count_sketch(values: &[f32], buckets: usize) -> Vec<f32> {
+    /// Knuth's multiplicative hash. `make_training.py` uses the same formula.
     const HASH_MULTIPLIER: usize = 2_654_435_761;
     let mut sums = vec![0.0; buckets];
     for (index, &value) in values.iter().enumerate() {
@@ -175,12 +176,14 @@ fn each_method_takes_pytorchs_steps() {
     for architecture in ARCHITECTURES {
         let pytorch = stored(&fixture(&format!("training/{architecture}.safetensors")));
         let adapter = format!("{architecture}/adapter");
+        // `label-rows` trains only the label tokens' rows of the output head.
         for (method, initial_model, initial_logits_key) in [
             ("lora", adapter.as_str(), "adapter_logits"),
             ("full", architecture, "logits"),
             ("label-rows", architecture, "logits"),
         ] {
             let out = scratch.path(&format!("{architecture}-{method}"));
+            // These are the settings with which `make_training.py` trained.
             let mut command = train_command(initial_model, &data, &out);
             command
                 .args(["--method", method, "--epochs", "4"])

@@ -1,4 +1,7 @@
 //! What a training run starts from, learns and writes, and which settings are refused.
+//!
+//! The method `label-rows` trains only the label tokens' rows of the output head. Those are rows of
+//! a matrix, and not labelled rows of data.
 
 use super::*;
 
@@ -38,6 +41,7 @@ fn the_seed_determines_the_adapter() {
 fn training_starts_from_the_model_that_it_is_given() {
     let scratch = Scratch::new();
     let data = scratch.write("rows.jsonl", learnable_rows(0..2));
+    // The learning rate is too small to change anything, so the result is the starting model.
     for (model, key) in [("gemma4", "logits"), ("gemma4/adapter", "adapter_logits")] {
         let out = scratch.path(key);
         train(model, &data, &out, &["--learning-rate", "1e-12"]);
@@ -75,13 +79,14 @@ fn the_best_step_is_kept_and_patience_stops_the_run() {
     );
 
     let page = fs::read_to_string(format!("{out}/training.html")).unwrap();
+    // The page has three charts.
     assert_eq!(page.matches("<svg").count(), 3);
     assert!(!page.contains("NaN"));
     assert_eq!(scratch.entries().len(), 3, "no checkpoint folder is left");
 }
 
 #[test]
-fn label_rows_train_on_a_gguf_file_and_export_with_a_head_of_their_own() {
+fn the_label_rows_method_trains_on_a_gguf_file_and_exports_with_an_untied_head() {
     let scratch = Scratch::new();
     let data = scratch.write("rows.jsonl", learnable_rows(2..10));
     let exact = ["--device", "cpu-exact"];

@@ -1,4 +1,6 @@
 //! Training runs that are killed or interrupted, and then resumed from a checkpoint.
+//!
+//! An event is one line of a run's `metrics.jsonl`, which logs each step and each validation.
 
 use std::process::Child;
 use std::time::Duration;
@@ -56,9 +58,11 @@ fn check_killed_run(method: &str, weights_file: &str, kill_points: &[usize]) -> 
     let resumed = scratch.path("resumed");
     for &event_count in kill_points {
         let mut command = command_into(&resumed);
+        // Save a checkpoint after every step.
         command.args(["--checkpoint-seconds", "0"]);
         kill_after_events(&mut command, &resumed, event_count);
     }
+    // `--overwrite` discards only a checkpoint of another run, so this run must still resume.
     let (summary, _) = result_of(command_into(&resumed).arg("--overwrite"), "");
 
     let weights = |out: &str| fs::read(format!("{out}/{weights_file}")).unwrap();
@@ -76,6 +80,7 @@ fn check_killed_run(method: &str, weights_file: &str, kill_points: &[usize]) -> 
 #[test]
 fn a_killed_lora_run_ends_bit_identical_to_an_uninterrupted_one() {
     let summary = check_killed_run("lora", "adapter_model.safetensors", &[3, 8, 14]);
+    // The last start must have resumed from a late step, and not begun again.
     assert!(summary["resumed_at"].as_u64() > Some(5), "{summary}");
 }
 
@@ -85,7 +90,8 @@ fn a_killed_full_fine_tune_ends_bit_identical_to_an_uninterrupted_one() {
     assert!(summary["resumed_at"].as_u64() > Some(5), "{summary}");
 }
 
-/// A step of this method is so short that the run may end before it is killed.
+/// The method `label-rows` trains only the label tokens' rows of the output head. Its steps are so
+/// short that the run may end before it is killed, so `resumed_at` is not checked.
 #[test]
 fn a_killed_label_rows_run_ends_bit_identical_to_an_uninterrupted_one() {
     check_killed_run("label-rows", "adapter_model.safetensors", &[3]);
@@ -105,7 +111,7 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_resumes() {
     let out = scratch.path("out");
     let command = |flags: &[&str]| resumable_run(&scratch, &out, flags);
 
-    // While the first run is paused, it holds the lock on its folder.
+    // The first run is paused while it holds the lock on its folder, so a second run is refused.
     let mut child = command(&[]).spawn().unwrap();
     wait_for_events(&mut child, &out, 2);
     send_signal(&child, "STOP");
@@ -120,7 +126,8 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_resumes() {
     );
     assert!(!Path::new(&out).exists());
 
-    // A run with other settings does not resume it.
+    // A command with other settings must not resume from the checkpoint. The interrupted run had no
+    // `--rank`, so the error says that its rank "was not set".
     assert_fails(
         &mut command(&["--rank", "4"]),
         &["unfinished run whose rank was not set", "--overwrite"],
@@ -175,6 +182,7 @@ fn a_run_is_not_resumed_with_rows_that_are_cut_differently() {
     let long_rows = learnable_rows(0..40).replace("it's", &"a word ".repeat(99));
     let data = scratch.write("long.jsonl", long_rows);
     let out = scratch.path("out");
+    // `headtail` keeps both ends of a long record, so another context gives other prompts.
     let with_context = |context: &str| {
         let mut command = train_command("qwen3_5", &data, &out);
         command.args(["--context", context, "--selector", "headtail"]);

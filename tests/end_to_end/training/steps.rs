@@ -1,4 +1,7 @@
 //! What goes into each optimizer step: batches, shuffled options, replayed rows and long rows.
+//!
+//! Replayed rows are earlier training rows that `--replay` mixes in. `--two-way` is the share of
+//! the questions that are trained with two-way attention.
 
 use std::collections::BTreeSet;
 
@@ -89,6 +92,7 @@ fn replayed_rows_make_up_their_share_and_count_as_trained_on() {
     command.args(["--batch", "99", "--two-way", "1"]);
     let (_, notices) = result_of(&mut command, "");
 
+    // Six training rows, and two replayed rows, which are the default share of a quarter.
     assert_eq!(column(&logged_events(&out, "step"), "/questions"), [8.0]);
     assert!(
         notices.contains("1 of the validation questions are trained on"),
@@ -108,6 +112,7 @@ fn a_long_row_is_reported_and_cut_as_the_server_cuts_it() {
         "labels": {"q": true},
     });
     let data = scratch.write("rows.jsonl", row.to_string());
+    // `headtail` keeps the start and the end of a record that is too long.
     let flags = ["--context", "400", "--selector", "headtail"];
     let (summary, notices) = train("llama", &data, &scratch.path("out"), &flags);
     assert!(notices.contains("1 of the rows are too long"), "{notices}");

@@ -1,5 +1,9 @@
 //! Temperature scaling: fits one temperature for each question type and attention mode by
 //! minimizing the NLL, and decides whether it should replace the model's own.
+//!
+//! A *subject* is a class of questions that share a temperature: one question type, or all
+//! questions about images. A fit's *verdict* is to keep the shipped temperature or to refit it. A
+//! *band* is a range of option counts, such as 3 to 5, that has a temperature of its own.
 
 pub(crate) mod curve;
 mod subject;
@@ -162,8 +166,9 @@ fn condition_on_known_options(read: &mut Read) {
 /// Selects the reads to fit: those without a flaw or with only a rounded option. If there are none,
 /// reads that were trained on or averaged are used instead.
 ///
-/// Floored and saturated reads are never used. Whether a read has such a flaw depends on the
-/// model's confidence and not on the label, so leaving it out does not bias the fit.
+/// Reads that a server raised to its yes/no floor (floored), or rounded to a probability of 1
+/// (saturated), are never used. Whether a read has such a flaw depends on the model's confidence
+/// and not on the label, so leaving it out does not bias the fit.
 fn usable_indices(reads: &[Read], indices: &[usize]) -> Vec<usize> {
     let no_worse_than = |limit: Flaw| -> Vec<usize> {
         indices

@@ -1,5 +1,9 @@
 //! The fit of one class of questions in one attention mode: the temperature with its confidence
 //! interval, any bands by option count, and the verdict from cross-validation.
+//!
+//! Such a class is a *subject*. A *band* is a range of option counts, such as 3 to 5, that has a
+//! temperature of its own. The *verdict* is to keep the shipped temperature or to refit it. An
+//! *out-of-fold* temperature is one that was fitted without the read's own cross-validation fold.
 
 use fulmen_data::Read;
 use fulmen_decision::{AttentionMode, Calibration, TEMPERATURE_RANGE, TemperatureBand};
@@ -226,7 +230,7 @@ struct BandedFit {
     held_out_temperatures: Vec<f64>,
 }
 
-/// The reads that one fit uses, with their division into groups and folds.
+/// The reads that one fit uses, with the group and the fold of each.
 struct FitSample<'a> {
     reads: Vec<&'a Read>,
     groups: ReadGroups,

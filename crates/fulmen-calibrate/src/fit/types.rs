@@ -1,4 +1,7 @@
 //! The options and the results of a temperature fit.
+//!
+//! A fit's *verdict* says whether to adopt its temperature. A read's *out-of-fold* temperature is
+//! fitted without the cross-validation fold that holds the read.
 
 use std::fmt;
 
@@ -85,7 +88,8 @@ pub struct TemperatureFit {
     pub count: usize,
     /// The number of independent groups among the fitted reads.
     pub groups: usize,
-    /// The number of reads that were left out for a flaw, such as a floored answer.
+    /// The number of reads that were left out for a flaw, such as an answer that a server raised to
+    /// its yes/no floor.
     pub left_out: usize,
     /// The shipped temperature.
     pub previous: f64,

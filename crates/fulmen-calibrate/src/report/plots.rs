@@ -85,7 +85,8 @@ pub fn nll_chart(curve: &NllCurve, shipped: f64, fit: Option<&TemperatureFit>) -
     chart
 }
 
-/// The error rate against the coverage, when only the most confident answers are accepted.
+/// The error rate (risk) against the fraction of the answers that are accepted (coverage), when
+/// only the most confident answers are accepted.
 pub fn risk_chart(lines: &[PlottedAnswers]) -> Chart {
     /// The risk axis reaches at least this far, so that the line at [`MAX_RISK`] is inside it.
     const MIN_AXIS_END: f64 = 0.08;

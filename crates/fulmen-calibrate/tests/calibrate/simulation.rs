@@ -1,7 +1,7 @@
 //! Confidence intervals, verdicts and bands, on simulated reads whose true temperature is known.
 //!
-//! A read is one question's label logits with its gold answer. A band is a temperature for a range
-//! of option counts.
+//! A read is one question's label logits with its gold (right) answer. A fit's verdict is to keep
+//! the shipped temperature or to refit it. A band is a temperature for a range of option counts.
 
 use fulmen_calibrate::{FitOptions, FitVerdict, TemperatureFit, calibrate};
 use fulmen_data::{Gold, LogitScale, Read, Reads, ReadsHeader};
@@ -111,13 +111,14 @@ fn the_interval_covers_the_true_temperature_and_the_verdict_keeps_it() {
         let kept = fraction_where(|fit| fit.verdict == FitVerdict::Keep);
         let banded = fraction_where(|fit| !fit.bands.is_empty());
         println!("{simulation:?}: covered {covered}, kept {kept}, banded {banded}");
+        // The interval is a 95% interval. The bounds allow three standard errors over 500 datasets.
         assert!((0.92..=0.98).contains(&covered));
         assert!(kept >= 0.9);
         assert!(banded <= 0.05);
     }
 }
 
-/// With this many groups, the bootstrap pools them.
+/// With over 1,000 groups, the bootstrap resamples pools of several groups, and not single groups.
 #[test]
 fn the_interval_keeps_its_coverage_when_groups_are_pooled() {
     let simulation = Simulation {
@@ -129,6 +130,7 @@ fn the_interval_keeps_its_coverage_when_groups_are_pooled() {
         .map(|seed| simulation.fit(seed, |_| SHIPPED_TEMPERATURE))
         .filter(covers_shipped_temperature)
         .count();
+    // About 95 of the 100 intervals should cover the true temperature.
     assert!((89..100).contains(&covered), "{covered}");
 }
 
@@ -158,6 +160,7 @@ fn a_temperature_that_depends_on_the_option_count_gives_bands() {
 
     assert_eq!(fit.verdict, FitVerdict::Refit);
     let ranges: Vec<[usize; 2]> = fit.bands.iter().map(|band| band.options).collect();
+    // These are the two of llama-server's fixed ranges that contain 2 and 8 options.
     assert_eq!(ranges, [[1, 2], [6, 10]]);
     for band in &fit.bands {
         let relative_error = (band.temperature / true_temperature(band.options[1]) - 1.0).abs();

@@ -7,14 +7,15 @@ use super::error::{FileSyntaxError, LineSyntaxError};
 use super::table::{DataTable, ExpectedHeader};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-/// The header is searched for in this many records from the top.
+/// The header is searched for in this many rows from the top.
 const MAX_TITLE_LINES: usize = 50;
 
-/// One record of a delimited file. Quoted cells can make it span several lines.
-struct CsvRecord<'a> {
-    /// The number of the record's first line.
+/// One row of a delimited file, which the csv crate calls a `StringRecord`. Quoted cells can make a
+/// row span several lines.
+struct CsvRow<'a> {
+    /// The number of the row's first line.
     line: usize,
-    /// The record's raw text, with its quotation marks.
+    /// The row's text as the file has it, with its quotation marks.
     text: &'a str,
     cells: Vec<String>,
 }
@@ -35,10 +36,10 @@ pub(super) fn read(text: &str, header: &ExpectedHeader) -> Result<DataTable, Fil
 
     // Many programs write TSV without any quoting, so that a quotation mark is ordinary text.
     let uses_quoting = delimiter != b'\t' || has_tsv_quoting(text, title_lines);
-    let mut records = records(text, delimiter, uses_quoting).skip(title_lines);
-    let columns = records
+    let mut csv_rows = csv_rows(text, delimiter, uses_quoting).skip(title_lines);
+    let columns = csv_rows
         .next()
-        .map(|record| record.cells)
+        .map(|csv_row| csv_row.cells)
         .unwrap_or_default();
     DataTable::check_columns(&columns)?;
     // Unnamed columns at the end of the header do not count.
@@ -48,7 +49,7 @@ pub(super) fn read(text: &str, header: &ExpectedHeader) -> Result<DataTable, Fil
         .map_or(0, |last| last + 1);
 
     let mut rows = Vec::new();
-    for CsvRecord { line, text, cells } in records {
+    for CsvRow { line, text, cells } in csv_rows {
         if uses_quoting && !is_well_quoted(text, delimiter) {
             rows.push((line, Err(LineSyntaxError::BadQuoting)));
         } else if cells == columns {
@@ -75,14 +76,14 @@ fn cell_to_json(cell: String) -> Json {
     }
 }
 
-/// The index of the header among the records, if `text` is split at `delimiter`.
+/// The index of the header among the rows, if `text` is split at `delimiter`.
 fn find_header(text: &str, delimiter: u8, header: &ExpectedHeader) -> Option<usize> {
-    let top: Vec<CsvRecord> = records(text, delimiter, true)
+    let top: Vec<CsvRow> = csv_rows(text, delimiter, true)
         .take(MAX_TITLE_LINES)
         .collect();
     let filled_cells = |index: usize| {
-        top.get(index).map_or(0, |record| {
-            record.cells.iter().filter(|cell| !cell.is_empty()).count()
+        top.get(index).map_or(0, |csv_row| {
+            csv_row.cells.iter().filter(|cell| !cell.is_empty()).count()
         })
     };
     // A title may contain a column's name too, but a title is narrower than the line below it. So
@@ -94,22 +95,23 @@ fn find_header(text: &str, delimiter: u8, header: &ExpectedHeader) -> Option<usi
 
 /// Whether quotation marks in a TSV file quote its cells.
 ///
-/// They do not if any record is badly quoted. Nor do they if a cell seems to span lines although
+/// They do not if any row is badly quoted. Nor do they if a cell seems to span lines although
 /// every line is a complete row, because two stray marks have then paired up by chance.
 fn has_tsv_quoting(text: &str, title_lines: usize) -> bool {
-    let widths: Vec<usize> = records(text, b'\t', false)
+    let widths: Vec<usize> = csv_rows(text, b'\t', false)
         .skip(title_lines)
-        .map(|record| record.cells.len())
+        .map(|csv_row| csv_row.cells.len())
         .collect();
     let every_line_is_a_row = widths.iter().all(|&width| width == widths[0]);
-    records(text, b'\t', true).all(|record| {
-        let joins_rows = every_line_is_a_row && record.cells.iter().any(|cell| cell.contains('\n'));
-        is_well_quoted(record.text, b'\t') && !joins_rows
+    csv_rows(text, b'\t', true).all(|csv_row| {
+        let joins_rows =
+            every_line_is_a_row && csv_row.cells.iter().any(|cell| cell.contains('\n'));
+        is_well_quoted(csv_row.text, b'\t') && !joins_rows
     })
 }
 
-/// The records that are not empty, with their cells trimmed.
-fn records(text: &str, delimiter: u8, uses_quoting: bool) -> impl Iterator<Item = CsvRecord<'_>> {
+/// The rows that are not empty, with their cells trimmed.
+fn csv_rows(text: &str, delimiter: u8, uses_quoting: bool) -> impl Iterator<Item = CsvRow<'_>> {
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
@@ -120,20 +122,20 @@ fn records(text: &str, delimiter: u8, uses_quoting: bool) -> impl Iterator<Item 
     let mut buffer = csv::StringRecord::new();
     let mut line = 1;
     let mut start = 0;
-    let all_records = std::iter::from_fn(move || {
-        let has_record = reader
+    let all_rows = std::iter::from_fn(move || {
+        let has_row = reader
             .read_record(&mut buffer)
-            .expect("valid UTF-8 in memory can be read, as records may have any length");
-        if !has_record {
+            .expect("valid UTF-8 in memory can be read, as rows may have any length");
+        if !has_row {
             return None;
         }
         // The consumed text starts with any blank lines that the reader skipped.
         let end = reader.position().byte() as usize;
         let consumed = &text[start..end];
-        let record_text = consumed
+        let row_text = consumed
             .trim_start_matches('\u{feff}')
             .trim_start_matches(['\r', '\n']);
-        let skipped = &consumed[..consumed.len() - record_text.len()];
+        let skipped = &consumed[..consumed.len() - row_text.len()];
         let first_line = line + skipped.matches(line_ending).count();
         line += consumed.matches(line_ending).count();
         start = end;
@@ -146,18 +148,18 @@ fn records(text: &str, delimiter: u8, uses_quoting: bool) -> impl Iterator<Item 
                     .replace("\r\n", "\n")
             })
             .collect();
-        Some(CsvRecord {
+        Some(CsvRow {
             line: first_line,
-            text: record_text,
+            text: row_text,
             cells,
         })
     });
-    all_records.filter(|record| record.cells.iter().any(|cell| !cell.is_empty()))
+    all_rows.filter(|csv_row| csv_row.cells.iter().any(|cell| !cell.is_empty()))
 }
 
-/// Whether every quoted cell of a record ends at its closing quotation mark. The csv crate accepts
+/// Whether every quoted cell of a row ends at its closing quotation mark. The csv crate accepts
 /// a stray mark, and then silently joins cells or lines.
-fn is_well_quoted(record: &str, delimiter: u8) -> bool {
+fn is_well_quoted(csv_row: &str, delimiter: u8) -> bool {
     enum QuoteState {
         CellStart,
         Unquoted,
@@ -167,7 +169,7 @@ fn is_well_quoted(record: &str, delimiter: u8) -> bool {
     }
 
     let mut state = QuoteState::CellStart;
-    for byte in record.trim_end().bytes() {
+    for byte in csv_row.trim_end().bytes() {
         state = match (state, byte) {
             (QuoteState::CellStart | QuoteState::AfterQuote, b'"') => QuoteState::Quoted,
             (QuoteState::Quoted, b'"') => QuoteState::AfterQuote,

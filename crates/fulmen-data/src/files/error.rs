@@ -7,7 +7,8 @@ use fulmen_decision::RequestError;
 use fulmen_decision::json::{JsonError, MAX_DEPTH};
 use parquet::errors::ParquetError;
 
-/// Each item of a file with its line number, from 1, and its value or its error.
+/// Each JSON value or table row of a file, with its line number, from 1, and its value or its
+/// error.
 pub(crate) type LineResults<T, E = LineSyntaxError> = Vec<(usize, Result<T, E>)>;
 
 /// Why a whole file cannot be parsed. Each message follows the file's name.

@@ -1,5 +1,5 @@
-//! Splits a JSON file into its items. The file may be JSON Lines, one array, or a sequence of
-//! pretty-printed objects.
+//! Splits a JSON file into its *items*, which are its top-level values or its array's elements. The
+//! file may be JSON Lines, one array, or a sequence of pretty-printed objects.
 
 use std::ops::Range;
 

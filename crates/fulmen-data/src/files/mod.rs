@@ -1,5 +1,5 @@
-//! Parses a data file into items with line numbers. The file may be JSON in any layout, delimited
-//! text or Parquet, and may be gzipped.
+//! Parses a data file into its JSON values or table rows, with their line numbers. The file may be
+//! JSON in any layout, delimited text or Parquet, and may be gzipped.
 
 mod appended;
 mod cells;

@@ -13,7 +13,7 @@ pub struct BoxAnswer {
     /// The predicted box, in fractions of the image's size.
     #[serde(rename = "box")]
     pub bounds: Bounds,
-    /// This is `false` if the generated box had no area.
+    /// Whether the model found a box. A generated box without an area counts as not found.
     pub found: Option<bool>,
     /// The model's confidence that the box is right.
     pub confidence: Option<f64>,

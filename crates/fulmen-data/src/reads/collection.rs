@@ -21,7 +21,7 @@ pub struct ReadsHeader {
     pub model: String,
     /// The provenance: the hashes of the weights, the prompt contract and the data.
     pub made_from: MadeFrom,
-    /// The calibration that the model came with. It has not been applied to the logits.
+    /// The calibration that the model came with, which has not been applied to the logits.
     pub calibration: Option<Calibration>,
     /// The number of reads that follow, so that a truncated file is noticed.
     pub count: usize,
@@ -41,11 +41,13 @@ impl Stored for ReadsHeader {
 /// What some formats of reads need besides their own file.
 #[derive(Clone, Debug, Default)]
 pub struct ReadsOptions {
-    /// The files with the labels for a benchmark's results or a server's log.
+    /// The files of labels that the user named with `--data`. They give the right answers for a
+    /// benchmark's results or a server's log, which hold none. *Item* is JevBench's word for a
+    /// labelled row.
     pub items: Vec<PathBuf>,
     /// Whether `items` is ignored for reads that have their own labels, instead of being an error.
     pub items_are_optional: bool,
-    /// How `items` are read. Its `skip_bad` applies to the files of reads as well.
+    /// How `items` are read. `rows.skip_bad` applies to the files of reads as well.
     pub rows: RowOptions,
     /// The temperatures that have already been applied to the numbers in the files.
     pub applied: Option<Calibration>,
@@ -64,14 +66,15 @@ pub struct Reads {
     pub boxes: Vec<BoxRead>,
 }
 
-/// Reads as a file holds them, before [`Reads::new`] has normalized them.
-pub(super) struct RawReads {
+/// Reads as a file holds them, before [`Reads::new`] has normalized them. Their numbers may still
+/// be probabilities, or logits that were divided by a temperature.
+pub(super) struct ParsedReads {
     pub header: ReadsHeader,
     pub reads: Vec<Read>,
     pub boxes: Vec<BoxRead>,
 }
 
-impl RawReads {
+impl ParsedReads {
     pub fn without_boxes(header: ReadsHeader, reads: Vec<Read>) -> Self {
         Self {
             header,
@@ -94,7 +97,7 @@ impl Reads {
         };
         let floors = convert_to_logits(&mut reads, applied);
         if let Some(calibration) = &mut header.calibration {
-            record_floors(calibration, floors);
+            store_floors(calibration, floors);
         }
         merge_reversed_reads(&mut reads);
         header.count = reads.len();
@@ -134,7 +137,7 @@ impl Reads {
 }
 
 /// Stores the yes/no floors that were detected in a server's answers, rounded to six decimals.
-fn record_floors(calibration: &mut Calibration, floors: BTreeMap<AttentionMode, f64>) {
+fn store_floors(calibration: &mut Calibration, floors: BTreeMap<AttentionMode, f64>) {
     // The bidirectional mode comes first. If it has no values of its own, it must copy the causal
     // values before those are changed.
     for (mode, floor) in floors.into_iter().rev() {

@@ -12,20 +12,20 @@ pub(super) const LABELS_LINE_FORMAT: &str =
 #[allow(missing_docs)]
 pub enum ReadsFileError {
     #[error(
-        "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or records with \
+        "expected a fulmen-reads or fulmen-read-log file, a benchmark's results, or lines with \
          logits or probs"
     )]
     UnknownFormat,
     /// Files of labels were given for reads that have their own.
     #[error("these reads have their labels")]
     NeedlessLabels,
-    /// Temperatures were given to take out of logits that are already raw.
+    /// Temperatures were given to take out of logits to which no temperature was applied.
     #[error("its logits hold no temperature")]
     NeedlessApplied,
     #[error("it holds {found} reads and its first line says {expected}; run `fulmen read` again")]
     WrongCount { found: usize, expected: usize },
 
-    // The journal of an unfinished run.
+    // The journal, in which an unfinished `fulmen read` keeps its progress.
     #[error("it is an unfinished read of another model, mode or file; delete it")]
     JournalOfAnotherRun,
     /// A server switched its model during the run.
@@ -38,7 +38,7 @@ pub enum ReadsFileError {
     #[error("no read in this log has a label")]
     UnlabelledLog { has_label_files: bool },
 
-    // A benchmark's results.
+    // A benchmark's results. They need its *items*, the labelled rows that the server was asked.
     #[error("these results hold no right answers")]
     ResultsWithoutItems,
     #[error("it holds the answers of several models, {models:?}; give each its own file")]
@@ -78,7 +78,7 @@ pub enum ReadError {
     #[error("the probabilities add up to {total:.3}, and not to 1")]
     NotNormalized { total: f64 },
 
-    // Other tools' records of logits or probabilities.
+    // Logit lines, which are other tools' lines of logits or probabilities.
     #[error("it has no \"logits\", \"probs\" or \"level_logits\"")]
     MissingNumbers,
     #[error("\"type\" is missing; give choice, noul or score")]

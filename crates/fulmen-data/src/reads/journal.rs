@@ -1,5 +1,5 @@
-//! The checkpoint of a running `fulmen read`. Finished work is appended to a file next to the
-//! output, so that an interrupted run can resume.
+//! The *journal*, which saves the progress of a running `fulmen read`. Finished work is appended to
+//! a file next to the output, so that an interrupted run can resume.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

@@ -1,4 +1,4 @@
-//! The log in which a server records the logits of the questions that it answers.
+//! The log in which a server stores the logits of the questions that it answers.
 //!
 //! The log holds neither the requests' records nor any right answers. Labels are joined to it
 //! later, by request id and question id.
@@ -12,7 +12,7 @@ use fulmen_formats::FormatError;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use serde::{Deserialize, Serialize};
 
-use super::collection::{RawReads, ReadsHeader, ReadsOptions};
+use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{LABELS_LINE_FORMAT, ReadError, ReadsFileError};
 use super::read::{Read, is_default};
 use crate::error::DataError;
@@ -36,7 +36,7 @@ impl Stored for LogHeader {
     const VERSION: u64 = 1;
 }
 
-/// A line for one answered question. It is a [`Read`] without a label.
+/// A line for one answered question, which is a [`Read`] without a label.
 #[derive(Deserialize, Serialize)]
 struct Entry {
     /// The request's id.
@@ -117,7 +117,7 @@ impl ReadLog {
         self.0.append(&lines)
     }
 
-    /// Records the calibration that the server uses from now on.
+    /// Logs the calibration that the server uses from now on.
     pub fn note_calibration(
         &mut self,
         calibration: Option<&Calibration>,
@@ -146,7 +146,7 @@ pub(super) fn parse_log(
     file: &JsonFile,
     sha256: String,
     options: &ReadsOptions,
-) -> Result<RawReads, DataError> {
+) -> Result<ParsedReads, DataError> {
     let first_line = file
         .items()
         .next()
@@ -199,7 +199,7 @@ pub(super) fn parse_log(
     header
         .notes
         .extend(join_notes(path, &reads, &labels, unlabelled));
-    Ok(RawReads::without_boxes(header, reads))
+    Ok(ParsedReads::without_boxes(header, reads))
 }
 
 fn parse_log_line(text: &str, labels: &LabelsByRequest) -> Result<LogLine, ReadError> {

@@ -1,4 +1,7 @@
 //! Merges several files of reads of one model, such as the shards of a dataset.
+//!
+//! A *shard*, such as `2/8`, is one of several consecutive ranges of a dataset's rows, which can be
+//! read on separate machines.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -118,7 +121,7 @@ fn note_missing_shards(
     }
 }
 
-/// The hash of the dataset that was read. It is empty if it is unknown.
+/// The hash of the dataset that was read, or an empty string if the hash is unknown.
 fn data_hash(reads: &Reads) -> &str {
     reads
         .header

@@ -1,16 +1,17 @@
-//! Reads: the raw label logits of labelled questions. With them, temperatures can be fitted and
-//! answers scored without running the model again.
+//! Reads: the raw label logits of labelled questions. *Raw* means that no temperature has been
+//! applied. With reads, temperatures can be fitted and answers scored without running the model
+//! again.
 
 mod boxes;
 mod collection;
 mod error;
 mod journal;
 mod log;
+mod logit_lines;
 mod merge;
 mod open;
 mod probabilities;
 mod read;
-mod records;
 mod response;
 mod results;
 mod stored;

@@ -7,12 +7,12 @@ use fulmen_decision::json::Json;
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
 
-use super::collection::{RawReads, Reads, ReadsHeader, ReadsOptions};
+use super::collection::{ParsedReads, Reads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
 use super::log::{LogHeader, parse_log};
+use super::logit_lines::{has_numbers, parse_logit_line};
 use super::probabilities::undo_temperature;
 use super::read::{LogitScale, Read};
-use super::records::{has_numbers, parse_record};
 use super::results::{is_result, parse_results};
 use super::stored::parse_reads_file;
 use crate::error::DataError;
@@ -28,8 +28,9 @@ enum JsonReadsFormat {
     ServerLog,
     /// A benchmark's results.
     Results,
-    /// Other tools' records of logits or probabilities.
-    Records,
+    /// Logit lines, which other tools write: one question's logits or probabilities on each line,
+    /// with its right answer.
+    LogitLines,
 }
 
 impl JsonReadsFormat {
@@ -44,7 +45,7 @@ impl JsonReadsFormat {
         } else if format == Some(ReadsHeader::FORMAT) {
             Some(Self::ReadsFile)
         } else if has_numbers(first.keys()) {
-            Some(Self::Records)
+            Some(Self::LogitLines)
         } else {
             None
         }
@@ -58,13 +59,13 @@ impl Reads {
     }
 
     /// Opens and merges files of any of these kinds: the output of `fulmen read`, a server's log, a
-    /// benchmark's results, and records of logits or probabilities.
+    /// benchmark's results, and other tools' lines of logits or probabilities.
     pub fn open_all(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
         let mut files = Vec::new();
         for path in paths {
-            for raw in parse_file(path, options)? {
-                check_usable(path, &raw)?;
-                files.push((path.clone(), normalize(raw, options.applied.as_ref())));
+            for parsed in parse_file(path, options)? {
+                check_usable(path, &parsed)?;
+                files.push((path.clone(), normalize(parsed, options.applied.as_ref())));
             }
         }
         Self::merge(files)
@@ -72,14 +73,14 @@ impl Reads {
 }
 
 /// Fails if the header's calibration is invalid, or if there are no reads.
-fn check_usable(path: &Path, raw: &RawReads) -> Result<(), DataError> {
-    if let Some(calibration) = &raw.header.calibration {
+fn check_usable(path: &Path, parsed: &ParsedReads) -> Result<(), DataError> {
+    if let Some(calibration) = &parsed.header.calibration {
         calibration.validate(path)?;
     }
-    if raw.reads.is_empty() && raw.boxes.is_empty() {
+    if parsed.reads.is_empty() && parsed.boxes.is_empty() {
         return Err(DataError::NoLabelledReads {
             path: path.into(),
-            notices: raw.header.notes.clone(),
+            notices: parsed.header.notes.clone(),
         });
     }
     Ok(())
@@ -87,22 +88,22 @@ fn check_usable(path: &Path, raw: &RawReads) -> Result<(), DataError> {
 
 /// Converts all numbers to logits. The `applied` temperatures are taken out of them, and become the
 /// model's calibration.
-fn normalize(mut raw: RawReads, applied: Option<&Calibration>) -> Reads {
+fn normalize(mut parsed: ParsedReads, applied: Option<&Calibration>) -> Reads {
     if let Some(applied) = applied {
         // `Reads::new` does the same for the reads that hold probabilities.
-        for read in &mut raw.reads {
+        for read in &mut parsed.reads {
             if read.scale != LogitScale::Probabilities {
                 undo_temperature(read, applied);
             }
         }
-        raw.header.calibration = Some(applied.clone());
-        raw.header.tempered = false;
+        parsed.header.calibration = Some(applied.clone());
+        parsed.header.tempered = false;
     }
-    Reads::new(raw.header, raw.reads).with_boxes(raw.boxes)
+    Reads::new(parsed.header, parsed.reads).with_boxes(parsed.boxes)
 }
 
-/// Parses one file. It gives several sets of reads if it is a concatenation of reads files.
-fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, DataError> {
+/// Parses one file. Several reads files that were concatenated give one set of reads each.
+fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<ParsedReads>, DataError> {
     let expected_header = ExpectedHeader {
         matches: &|columns| has_numbers(columns.iter()),
         columns: ExpectedColumns::LogitsOrProbabilities,
@@ -114,19 +115,19 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, Data
         FileContent::Json(file) => file,
         FileContent::Table(table) => {
             let title_notice = table.title_notice(path);
-            let records = table
+            let lines = table
                 .rows
                 .into_iter()
                 .map(|(line, cells)| match cells {
-                    Ok(cells) => (line, parse_record(line, &cells, default_mode)),
+                    Ok(cells) => (line, parse_logit_line(line, &cells, default_mode)),
                     Err(error) => (line, Err(ReadError::Syntax(error))),
                 })
                 .collect();
-            return Ok(vec![collect_records(
+            return Ok(vec![collect_logit_lines(
                 path,
                 sha256,
                 title_notice,
-                records,
+                lines,
                 options,
             )?]);
         }
@@ -146,36 +147,35 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<RawReads>, Data
             sets
         }
         JsonReadsFormat::Results => vec![parse_results(path, &file, options)?],
-        JsonReadsFormat::Records => {
-            let records = file.par_map(|line, text| {
-                parse_record(line, &JsonFile::parse_object(text)?, default_mode)
+        JsonReadsFormat::LogitLines => {
+            let lines = file.par_map(|line, text| {
+                parse_logit_line(line, &JsonFile::parse_object(text)?, default_mode)
             });
-            vec![collect_records(path, sha256, None, records, options)?]
+            vec![collect_logit_lines(path, sha256, None, lines, options)?]
         }
     };
     Ok(sets)
 }
 
-/// Gathers the parsed records of a file with the hash `sha256`. A record is `None` if it has no
+/// Gathers the parsed logit lines of a file with the hash `sha256`. A line is `None` if it has no
 /// right answer.
-fn collect_records(
+fn collect_logit_lines(
     path: &Path,
     sha256: String,
     title_notice: Option<DataNotice>,
-    records: LineResults<Option<Read>, ReadError>,
+    lines: LineResults<Option<Read>, ReadError>,
     options: &ReadsOptions,
-) -> Result<RawReads, DataError> {
+) -> Result<ParsedReads, DataError> {
     check_no_label_files(path, options)?;
     let mut notes = Vec::new();
     if let Some(notice) = title_notice {
         notes.push(notice);
     }
-    let records =
-        BadLines::collect_valid(path, records, options.rows.skip_bad.then_some(&mut notes))?;
-    let unlabelled = records.iter().filter(|record| record.is_none()).count();
+    let lines = BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
+    let unlabelled = lines.iter().filter(|read| read.is_none()).count();
     if unlabelled > 0 {
         notes.push(DataNotice::Text(format!(
-            "{}: left out {unlabelled} records that have no right answer",
+            "{}: left out {unlabelled} lines that have no right answer",
             path.display()
         )));
     }
@@ -184,13 +184,14 @@ fn collect_records(
         notes,
         ..Default::default()
     };
-    Ok(RawReads::without_boxes(
+    Ok(ParsedReads::without_boxes(
         header,
-        records.into_iter().flatten().collect(),
+        lines.into_iter().flatten().collect(),
     ))
 }
 
-/// Fails if the user named files of labels for reads that have their own.
+/// Fails if the user named separate files of labels, which are `options.items`, although the reads
+/// in `path` already include their right answers.
 fn check_no_label_files(path: &Path, options: &ReadsOptions) -> Result<(), FormatError> {
     if !options.items.is_empty() && !options.items_are_optional {
         return Err(FormatError::invalid(path, ReadsFileError::NeedlessLabels));
@@ -198,10 +199,10 @@ fn check_no_label_files(path: &Path, options: &ReadsOptions) -> Result<(), Forma
     Ok(())
 }
 
-/// Fails if the user named temperatures to take out of logits that are already raw.
+/// Fails if the user named temperatures to take out of logits to which no temperature was applied.
 fn check_applied_is_needed(
     path: &Path,
-    sets: &[RawReads],
+    sets: &[ParsedReads],
     options: &ReadsOptions,
 ) -> Result<(), FormatError> {
     if options.applied.is_some() && sets.iter().any(|set| !set.header.tempered) {

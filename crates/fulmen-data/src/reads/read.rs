@@ -1,4 +1,6 @@
 //! One read: a model's raw label logits for one question, with the right answer.
+//!
+//! *Raw* means that no temperature has been applied. *Gold* means the right answer.
 
 use fulmen_decision::{AttentionMode, Calibration, LogitCalibrator, QuestionType, log_softmax};
 use serde::{Deserialize, Serialize};
@@ -44,7 +46,7 @@ pub enum Flaw {
     Floored,
 }
 
-/// A model's logits for one labelled question. It is one line of a reads file.
+/// A model's logits for one labelled question. A reads file has one on each line.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Read {
     /// The row's id.
@@ -83,7 +85,7 @@ pub struct Read {
     /// The soft label, if there is one: a probability for each option.
     #[serde(default, skip_serializing_if = "is_default")]
     pub target: Option<Vec<f64>>,
-    /// A hash that is equal for the same question about the same record.
+    /// The fingerprint: a hash that is equal for the same question about the same record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fingerprint: Option<String>,
     /// The worst of the read's flaws, if it has any.

@@ -11,7 +11,8 @@ use crate::rows::{OptionKeys, Row};
 /// Extracts a read for each question of `row` from a response of `/v1/systemone`. `default_mode` is
 /// used if the response names no attention mode.
 ///
-/// The reads hold raw logits if the response has Fulmen's `debug` field, and else probabilities.
+/// The reads hold raw logits (before any temperature) if the response has Fulmen's `debug` field,
+/// and else probabilities.
 pub fn reads_of_response(
     row: &Row,
     response: &Json,
@@ -32,8 +33,8 @@ pub fn reads_of_response(
         .and_then(|usage| usage.get("images")?.as_f64());
     let has_image = image_count.is_some_and(|count| count > 0.0) || !row.request.images.is_empty();
 
-    // If the response reports several passes without saying for which questions, every answer may
-    // be an average.
+    // If the response reports several passes (reads of one question) without saying for which
+    // questions, every answer may be an average.
     let names_reread_questions = effort_used(response, "reread").is_some()
         || answers
             .values()

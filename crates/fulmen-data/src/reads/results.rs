@@ -8,7 +8,7 @@ use fulmen_decision::AttentionMode;
 use fulmen_decision::json::{Json, Object};
 use fulmen_formats::{FormatError, sha256};
 
-use super::collection::{RawReads, ReadsHeader, ReadsOptions};
+use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
 use super::read::Read;
 use super::response::{read_of_probabilities, reads_of_response};
@@ -96,7 +96,7 @@ pub(super) fn parse_results(
     path: &Path,
     file: &JsonFile,
     options: &ReadsOptions,
-) -> Result<RawReads, DataError> {
+) -> Result<ParsedReads, DataError> {
     if options.items.is_empty() {
         return Err(FormatError::invalid(path, ReadsFileError::ResultsWithoutItems).into());
     }
@@ -124,7 +124,7 @@ pub(super) fn parse_results(
         notes,
         ..Default::default()
     };
-    Ok(RawReads::without_boxes(header, reads))
+    Ok(ParsedReads::without_boxes(header, reads))
 }
 
 fn parse_result(

@@ -7,7 +7,7 @@ use fulmen_formats::stored::Stored;
 use serde_json::Value;
 
 use super::boxes::BoxRead;
-use super::collection::{RawReads, ReadsHeader};
+use super::collection::{ParsedReads, ReadsHeader};
 use super::error::{ReadError, ReadsFileError};
 use super::read::{LogitScale, Read};
 use crate::error::DataError;
@@ -24,7 +24,7 @@ enum ReadsFileLine {
 /// A header with the lines that belong to it.
 struct FileSection {
     header: ReadsHeader,
-    /// The index of the next header among the file's items, or else the number of items.
+    /// The index of the next header among the file's JSON values, or else the number of values.
     end: usize,
 }
 
@@ -33,7 +33,7 @@ pub(super) fn parse_reads_file(
     path: &Path,
     file: &JsonFile,
     skip_bad: bool,
-) -> Result<Vec<RawReads>, DataError> {
+) -> Result<Vec<ParsedReads>, DataError> {
     let lines: LineResults<ReadsFileLine, ReadError> = file.par_map(|_, text| parse_line(text));
 
     // All headers are checked first, so that a file of a newer version is reported as such, and not
@@ -65,7 +65,7 @@ pub(super) fn parse_reads_file(
         // One of the section's lines is its header.
         check_read_count(path, &mut header, line_count - 1, skip_bad)?;
 
-        let mut set = RawReads::without_boxes(header, Vec::new());
+        let mut set = ParsedReads::without_boxes(header, Vec::new());
         for line in valid_lines {
             match line {
                 ReadsFileLine::Header(_) => {}

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::read::{Flaw, Read};
 use crate::rows::{Dataset, question_fingerprint};
 
-/// The fingerprints of the questions that a model was trained on.
+/// The fingerprints (short hashes) of the questions that a model was trained on.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct TrainedOn {
     fingerprints: BTreeSet<String>,

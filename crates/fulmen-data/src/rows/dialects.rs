@@ -1,5 +1,9 @@
 //! Translates the row formats of other tools into Fulmen's own, in which `questions`, `labels` and
 //! `targets` are objects keyed by question id. docs/formats/rows.md shows each format.
+//!
+//! Such a format is a *dialect*. kev, any2jev, archai-jev, laya, decider and decisionformer are
+//! other projects that train decision models. A *target* is a soft label, and a *teacher* is a
+//! model whose answers serve as labels. JevBench calls its rows *items*.
 
 use fulmen_decision::json::{Json, Object};
 
@@ -8,7 +12,7 @@ use crate::files::{non_null, non_null_text};
 
 /// The id of a question that has none. The questions of a list also get their number, as in `q1`.
 const DEFAULT_QUESTION_ID: &str = "q";
-/// The keys of a row that are accepted in any case.
+/// The keys of a row that are accepted in upper or lower case.
 const ROW_KEYS: [&str; 11] = [
     "id",
     "group",
@@ -22,7 +26,7 @@ const ROW_KEYS: [&str; 11] = [
     "expected",
     "answers",
 ];
-/// The keys of a question that are accepted in any case.
+/// The keys of a question that are accepted in upper or lower case.
 const QUESTION_KEYS: [&str; 6] = [
     "type",
     "instructions",

@@ -7,7 +7,7 @@ use fulmen_decision::json::JsonError;
 
 use crate::files::LineSyntaxError;
 
-/// Why a label or a soft target does not fit its question.
+/// Why a label or a soft label (`target`) does not fit its question.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum LabelError {

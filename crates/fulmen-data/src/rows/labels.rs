@@ -1,5 +1,7 @@
 //! Parses labels and soft targets, in their many spellings, into an option's index and a
 //! probability distribution.
+//!
+//! A *soft target* is a soft label, which gives each option a share. *Gold* means the right answer.
 
 use fulmen_decision::json::{Json, JsonStyle};
 use fulmen_decision::{Bounds, Question, QuestionType, first_maximum};

@@ -1,6 +1,8 @@
 //! A file of questions that all rows of a dataset share: Fulmen's own, mlx-decision's
 //! `dataset.json`, or a laya-finetune task. It also says which columns hold each row's record,
 //! images and answers.
+//!
+//! mlx-decision, laya and laya-finetune are other projects that train decision models.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,4 +1,8 @@
 //! Reads the rows of a file in any supported format and dialect.
+//!
+//! A *dialect* is another tool's format of a row. A *flat* row has its record and answers in plain
+//! columns, and gets its questions from a shared file. mlx-decision is another project that trains
+//! decision models.
 
 use std::path::{Path, PathBuf};
 
@@ -171,7 +175,8 @@ fn implicit_questions(
     }
 }
 
-/// The first word of the file's name that is a JevBench tier, as in `hard.jsonl`.
+/// The first word of the file's name that is a JevBench tier (a level of difficulty), as in
+/// `hard.jsonl`.
 fn tier_in_file_name(path: &Path) -> Option<Tier> {
     let file_name = path.file_name().unwrap_or_default().to_string_lossy();
     file_name
@@ -179,7 +184,7 @@ fn tier_in_file_name(path: &Path) -> Option<Tier> {
         .find_map(Tier::from_name)
 }
 
-/// Whether a row can be parsed without shared questions. An mlx-decision row that has only raw
+/// Whether a row can be parsed without shared questions. An mlx-decision row that has only unmapped
 /// `values` cannot, because the shared file maps those values to labels.
 fn is_self_contained(row: &Object) -> bool {
     let is_nested = |value: &Json| {
@@ -212,10 +217,10 @@ impl RowParser<'_> {
         if let Some(shared) = self.shared
             && !is_self_contained(&fields)
         {
-            let has_raw_values = find_field(&fields, "values")
+            let has_unmapped_values = find_field(&fields, "values")
                 .and_then(Json::as_object)
                 .is_some();
-            is_flat = has_raw_values || !has_keyed_answers(&fields);
+            is_flat = has_unmapped_values || !has_keyed_answers(&fields);
             if is_flat {
                 fields = shared.expand_flat_row(&fields, self.is_table)?;
             } else {

@@ -12,20 +12,23 @@ use super::fingerprint::record_fingerprint;
 use super::labels::{Gold, parse_box_label};
 use crate::files::non_null_text;
 
-/// The difficulty of a JevBench item. JevBench keeps each tier in a file that is named after it.
+/// The difficulty of a JevBench item (a labelled row). JevBench keeps each tier in a file that is
+/// named after it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum Tier {
     Easy,
+    /// JevBench's file of this tier is called `original`, so that name is accepted too.
     #[serde(alias = "original")]
     Standard,
+    /// JevBench's own name for the tier that it weights between `Standard` and `Hard`.
     Judge,
     Hard,
 }
 
 impl Tier {
-    /// Parses a tier's name in any case.
+    /// Parses a tier's name, in upper or lower case.
     pub(super) fn from_name(name: &str) -> Option<Self> {
         serde_json::from_value(name.to_lowercase().into()).ok()
     }

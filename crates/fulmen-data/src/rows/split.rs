@@ -1,5 +1,8 @@
 //! Splits a dataset into parts, such as train and test, without leakage: rows that share a group or
 //! a record always go to the same part.
+//!
+//! A row's `group` names rows that are related, such as paraphrases. Its `family` is its kind of
+//! task.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -183,7 +186,8 @@ fn check_parts(parts: &[SplitPart], group_count: usize) -> Result<(), SplitError
 }
 
 /// A row's fields, with the two things made explicit that would be lost in another file: a tier
-/// that came from the file's name, and fractional labels, which only flat rows may have.
+/// (JevBench's difficulty) that came from the file's name, and fractional labels, which only rows
+/// of plain columns may have.
 fn standalone_fields(row: &Row, fields: &Object) -> Object {
     let mut fields = fields.clone();
     if let Some(tier) = row.tier {

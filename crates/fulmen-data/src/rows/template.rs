@@ -1,4 +1,5 @@
-//! Templates in which `{column}` stands for a row's cell, as in the tasks of laya-finetune.
+//! Templates in which `{column}` stands for a row's cell, as in the task files of the training tool
+//! laya-finetune.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 

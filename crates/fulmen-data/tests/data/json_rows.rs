@@ -1,4 +1,7 @@
 //! Labelled rows in JSON, in the formats of other tools. Each format is recognized without a flag.
+//!
+//! Each test is named after the tool or benchmark whose format it uses; docs/formats/rows.md shows
+//! them all. A *gold distribution* is a question's right answer as a probability for each option.
 
 use std::path::PathBuf;
 
@@ -122,6 +125,7 @@ fn decision_index_rows_are_recognized() {
         "expected": {"team": "bill", "angry": "no", "urgency": null},
         "_evaluation": {"run_id": "d:c", "catalog_id": 4, "group_id": "c"},
     });
+    // The id is the `run_id`, and the group joins the `catalog_id` and the `group_id`.
     let want = json!(["d:c", "4:c", "Late.", [[0.0, 1.0], [0.0, 1.0]]]);
     assert_recognized("Decision Index", fields, want);
 }
@@ -137,12 +141,14 @@ fn jevbench_items_are_recognized() {
         "expected": "bill",
         "provenance": {"gold_probs": [0.75, 0.25]},
     });
+    // `gold_probs` is in the order of `labels`, which is the reverse of the question's options.
     let want = json!(["a", "g", "Late.", [[0.25, 0.75]]]);
     assert_recognized("JevBench", fields, want);
 }
 
 #[test]
 fn laya_rows_take_their_questions_from_a_task_file() {
+    // The option `no` must stay a name, although some YAML parsers read it as `false`.
     const TASK: &str = "\
 fields: {body: {}, name: {}}
 state: {mail: '{name}: {body}'}

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::support::*;
 
+/// Two rows. The `urgency` of 1.25 is a soft label: 75% for level 1 and 25% for level 2.
 const CLEAN_CSV: &str = "\
     id,text,team,angry,urgency\n\
     1,\"Late; \"\"very\"\", café\",ship,true,1.25\n\
@@ -17,7 +18,8 @@ fn parquet_fixture(compression: &str) -> Vec<u8> {
     fs::read(format!("{fixtures}/calibration/rows-{compression}.parquet")).unwrap()
 }
 
-/// Checks that a file gives the two rows of [`CLEAN_CSV`]. Its name has no extension.
+/// Checks that a file gives the two rows of [`CLEAN_CSV`]. The file's name has no extension, so its
+/// format must be detected from its content.
 #[track_caller]
 fn assert_has_the_clean_rows(table: impl AsRef<[u8]>) {
     let scratch = Scratch::new();
@@ -37,7 +39,8 @@ fn a_clean_csv_file_is_read_plain_or_gzipped() {
     assert_has_the_clean_rows(gzip(CLEAN_CSV));
 }
 
-/// It has a byte-order mark, a title, empty lines, semicolons, a decimal comma and other casing.
+/// The file has a byte-order mark, a title, empty lines, semicolons, a decimal comma and other
+/// casing.
 #[test]
 fn a_german_spreadsheet_reads_like_the_clean_file() {
     assert_has_the_clean_rows(
@@ -75,6 +78,7 @@ fn damaged_parquet_never_panics_and_any_error_names_the_file() {
     let intact = parquet_fixture("snappy");
     for offset in (MAGIC_BYTES..intact.len()).step_by(3) {
         let mut damaged = intact.clone();
+        // The mask is arbitrary, and flips every second bit.
         damaged[offset] ^= 0x55;
         if let Err(error) = open(&scratch.write("table", damaged), Some(&questions)) {
             assert!(
@@ -203,6 +207,7 @@ fn a_table_whose_questions_are_unknown_is_refused() {
 
 #[test]
 fn an_excel_workbook_is_refused_with_advice() {
+    // An `.xlsx` file is a zip archive.
     let zip_signature = "PK\u{3}\u{4}";
     assert_refused(zip_signature, None, "save it as CSV");
 }

@@ -22,6 +22,7 @@ use crate::tokenizer::{ChatSettings, Tokenizer, WordSplit};
 const VERSION: u64 = 1;
 
 /// `probability_floor` must be under this.
+/// That floor applies to every option, and is not the yes/no floor.
 const PROBABILITY_FLOOR_LIMIT: f64 = 1e-3;
 
 /// The name and the TOML text of each built-in contract.
@@ -108,7 +109,8 @@ pub struct Contract {
     /// How boxes are asked for.
     #[serde(default, rename = "box", skip_serializing_if = "Option::is_none")]
     pub boxes: Option<BoxRules>,
-    /// How analyses are asked for.
+    /// How the model is asked for an analysis, which is the reasoning that it writes before an
+    /// answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<ReasoningRules>,
 }
@@ -208,7 +210,8 @@ impl Contract {
     }
 
     /// Describes what llama-server does differently from this contract, because a GGUF file's
-    /// decision keys cannot express it.
+    /// decision keys (the metadata that llama-server reads for `/v1/systemone`) cannot express the
+    /// difference.
     pub fn lost_in_systemone(&self) -> Vec<&'static str> {
         let llama_server = Self::from_systemone(String::new(), Vec::new());
         let mut differences = Vec::new();

@@ -1,6 +1,9 @@
 //! The optional tables of a contract: `[images]`, `[box]` and `[reasoning]`.
 //!
 //! Where H2O's `serve_config.json` has a key for boxes, the key has the same name here.
+//!
+//! A box comes with up to two yes/no questions: *presence* asks whether the target is in the image,
+//! and *tightness* asks whether the box fits the target closely.
 
 use serde::{Deserialize, Serialize};
 

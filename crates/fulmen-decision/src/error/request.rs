@@ -2,6 +2,9 @@
 //!
 //! A string field named `found`, `name` or `reference` holds the
 //! [`excerpt`](crate::json::Json::excerpt) of a part of the request, which is already quoted.
+//!
+//! `kwargs` is the request's object of further settings. `orders` is the number of orders in which
+//! a choice's options are read, and `effort` names a level of effort, which changes nothing.
 
 use super::BoxedError;
 use super::contract::{NoImageSupport, PromptError};

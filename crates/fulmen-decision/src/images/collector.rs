@@ -38,7 +38,8 @@ pub fn is_image(value: &Json) -> bool {
     }
     match value.get("type").and_then(Json::as_str) {
         Some("image" | "base64") => CONTENT_KEYS.iter().any(|key| value.get(key).is_some()),
-        // An object that has an `image_index` stays text.
+        // An object with an `image_index` only points to an image that the server has already moved
+        // to the request's `images`, so the object stays text.
         Some("image_url" | "input_image") => value.get("image_index").is_none(),
         _ => false,
     }

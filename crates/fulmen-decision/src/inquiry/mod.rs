@@ -48,7 +48,8 @@ pub struct ServingPolicy {
     pub score_confidence: ScoreConfidence,
     /// Whether the model's architecture supports two-way attention.
     pub reads_two_way: bool,
-    /// Present if the profile has re-reads.
+    /// Makes the prompts of re-reads, which ask an unsure question again with the record shown
+    /// twice. `None` if the profile has no re-reads.
     pub rereader: Option<Rereader>,
 }
 
@@ -78,14 +79,16 @@ pub struct Inquiry {
     media: PromptMedia,
     /// One search for each box question.
     box_searches: Vec<BoxSearch>,
-    /// One analysis for each question if the request asks for reasoning, and otherwise none.
+    /// One analysis (the reasoning before an answer) for each question if the request asks for
+    /// reasoning, and otherwise none.
     analyses: Vec<QuestionAnalysis>,
     is_generating: bool,
     /// The calibration for `attention_mode`, with the profile's and the request's overrides.
     temperatures: Temperatures,
     /// For each question, how its prompt was shortened to fit, if it was.
     shortened: Vec<Option<ShortenedInput>>,
-    /// The tokens of the first prompts with the record uncut. Their common prefix counts once.
+    /// The count that the response reports as `usage.input_tokens`: the tokens of the first prompts
+    /// with the record uncut. Their common prefix counts once.
     billed_tokens: usize,
     arrived: Instant,
 }
@@ -340,7 +343,8 @@ fn fit_questions(
     Ok(prompts)
 }
 
-/// A request is billed for its whole record, even if its prompts were shortened.
+/// Counts the tokens that the response reports as `usage.input_tokens`, by which a service would
+/// bill the request. The whole record counts, even if the prompts were shortened.
 fn count_billed_tokens(
     fitter: &RecordFitter,
     questions: &[Question],

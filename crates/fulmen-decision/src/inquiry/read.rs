@@ -1,4 +1,7 @@
 //! One read of a question: a prompt, and the logits of its label tokens once the model has run.
+//!
+//! An *inquiry* is one request with all its reads. A question is *unsure* if its first read gave no
+//! option a high enough probability.
 
 use crate::prompt::{Prompt, ReadState};
 

@@ -1,4 +1,7 @@
 //! Makes the response of an inquiry whose prompts have all been read.
+//!
+//! An *inquiry* is one request with its prompts and their logits. A *re-read* asks an unsure
+//! question again, with the record shown twice or with larger images.
 
 use indexmap::IndexMap;
 
@@ -13,7 +16,8 @@ use crate::question::{Question, QuestionType};
 use crate::response::{DebugGeneration, DebugRead, EffortUsed, Reread, Response};
 use crate::usage::Usage;
 
-/// The one effort tier that is served. A request may name another, which changes nothing.
+/// A request's `effort` names a *tier*: `fast`, `balanced` or `thorough`. Fulmen accepts all three,
+/// and runs each as this one.
 const SERVED_TIER: &str = "fast";
 
 /// The weight of each of two reads that count the same.
@@ -45,6 +49,7 @@ impl Inquiry {
             model: policy.model_name.clone(),
             answers,
             analysis: self.request.reasoning.map(|_| self.analysis_texts()),
+            // The probabilities always come from the model's own logits.
             probability_source: "native",
             effort_used: self.effort_used(&by_question, policy),
             usage: self.usage(),

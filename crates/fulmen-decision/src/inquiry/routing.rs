@@ -68,7 +68,8 @@ fn reason_against_two_way(
         return Ok(Some(AttentionReason::Architecture));
     }
 
-    // The window limits the record. The whole prompt may be longer by the question's reserve.
+    // `two_way_window` limits the record's tokens. The whole prompt may be longer by
+    // `QUESTION_RESERVE`, the tokens that are set aside for the question.
     let window = policy.profile.two_way_window;
     if window > 0 {
         let max_prompt_tokens = window.saturating_add(QUESTION_RESERVE);
@@ -79,7 +80,8 @@ fn reason_against_two_way(
         }
     }
 
-    // Unlike the window, the cap does not apply to a request that itself asks for two-way reading.
+    // Unlike the window, the cap on the tokens of all prompts together does not apply to a request
+    // that itself asks for two-way reading.
     let cap = policy.profile.max_total_tokens;
     let total_tokens: usize = fitted
         .iter()

@@ -1,6 +1,8 @@
 //! Decides which further reads a question gets after its first.
 //!
-//! A second read that would not fit the context is left out.
+//! A question is *unsure* if its first read misses a threshold of the profile. It may then be read
+//! with its options reversed, with the record shown twice (a *re-read*), or with larger images. A
+//! second read that would not fit the context is left out.
 
 use super::read::{QuestionRead, ReadKind};
 use super::{Inquiry, ServingPolicy};

@@ -1,6 +1,6 @@
 //! Fits a record into a question's prompt. The record is used whole if it fits. Otherwise the
-//! profile's selector keeps the parts that match the question, keeps the head and the tail, or
-//! refuses the request.
+//! profile's `selector` setting decides: it keeps the parts that match the question, keeps the head
+//! and the tail, or refuses the request.
 
 mod chunks;
 mod ranking;

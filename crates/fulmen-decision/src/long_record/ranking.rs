@@ -1,5 +1,5 @@
 //! Scores how well each chunk of a record matches a question: BM25, a bonus for exact ids, and one
-//! round of pseudo-relevance feedback.
+//! round of pseudo-relevance feedback, which adds words of the best chunks to the query.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use regex::Regex;
 use crate::json::{Json, JsonStyle};
 use crate::question::{Question, QuestionType};
 
-// The constants and the word list are those of H2O's selector; see NOTICE.
+// The constants and the word list are those with which H2O's server shortens records; see NOTICE.
 
 /// BM25's saturation of term frequency.
 const K1: f64 = 1.5;

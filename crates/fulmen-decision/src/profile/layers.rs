@@ -18,6 +18,7 @@ pub type ProfileKeys = Map<String, Value>;
 
 struct BuiltInProfile {
     name: &'static str,
+    /// A second name that selects the same profile.
     alias: Option<&'static str>,
     toml: &'static str,
 }
@@ -133,7 +134,8 @@ pub struct ProfileChoice {
     name: Option<String>,
     /// The values that the named profile lists.
     keys: ProfileKeys,
-    /// Whether the named profile also fixes the settings that it does not list.
+    /// Whether the named profile is *closed*, which means that it also refuses changes to the
+    /// settings that it does not list.
     is_closed: bool,
     /// The environment's values, and then the flags'.
     overrides: Vec<SettingOverride>,

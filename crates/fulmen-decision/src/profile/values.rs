@@ -30,7 +30,7 @@ impl TryFrom<Value> for OnOff {
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Selector {
-    /// The parts that match the question are kept.
+    /// The parts that match the question are kept. H2O's server calls this selector `v2`.
     #[serde(alias = "v2")]
     Bm25,
     /// The start and the end of the record are kept.
@@ -90,12 +90,12 @@ pub enum OrdersGate {
     Margin,
 }
 
-/// The prompt of a re-read.
+/// The prompt of a re-read, which asks an unsure question again with the record shown twice.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RereadLayout {
-    /// FlexDM's layout, which lists all questions before the record. H2O-Lightning-31B uses it, for
-    /// choice and yes/no questions.
+    /// The layout of FlexDM, another decision-model project (see NOTICE), which lists all questions
+    /// before the record. H2O-Lightning-31B uses it, for choice and yes/no questions.
     Header,
     /// The user's turn, written twice. H2O-Lightning-4B uses it, for choice and score questions.
     Twice,

@@ -27,11 +27,13 @@ pub struct Request {
     pub questions: Vec<Question>,
     /// The box questions, in request order.
     pub boxes: Vec<BoxQuestion>,
-    /// The most tokens of analysis before each answer, if the request asks for reasoning.
+    /// The most tokens that the model may write as its analysis before each answer, if the request
+    /// asks for reasoning.
     pub reasoning: Option<usize>,
     /// The attention mode, if the request names one.
     pub attention_mode: Option<AttentionMode>,
-    /// The effort tier, if the request names one.
+    /// The level of effort that the request names, if any: `fast`, `balanced` or `thorough`. All
+    /// three run alike, and the response only reports the name.
     pub effort: Option<String>,
     /// The model, if the request names one.
     pub model: Option<String>,

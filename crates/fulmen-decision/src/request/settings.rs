@@ -9,6 +9,7 @@ use crate::limits::MAX_ANALYSIS_TOKENS;
 use crate::profile::Orders;
 use crate::question::QuestionType;
 
+/// The levels of effort, or *tiers*, that a request may name. All of them run as `fast`.
 const EFFORT_TIERS: [&str; 3] = ["fast", "balanced", "thorough"];
 
 /// The key under `kwargs.temperature` for requests that have an image.
@@ -57,7 +58,7 @@ pub fn effort(body: &Json) -> Result<Option<String>, RequestSettingError> {
     }
 }
 
-/// Parses `kwargs.readout.orders`.
+/// Parses `kwargs.readout.orders`, which says when a choice is also read with its options reversed.
 pub fn orders(body: &Json) -> Result<Option<Orders>, RequestSettingError> {
     let Some(value) = kwarg(body, "readout").and_then(|readout| readout.get("orders")) else {
         return Ok(None);

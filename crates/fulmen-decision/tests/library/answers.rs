@@ -35,6 +35,7 @@ fn choice_answer(criteria: Value, probabilities: &[f64]) -> Value {
 }
 
 fn v3_probabilities() -> Vec<f64> {
+    // These are the vector's logits of yes and of no, and the 4B's yes/no temperature.
     softmax(&[-2.6440468, -3.1324720], 0.8)
 }
 
@@ -66,6 +67,7 @@ fn the_floor_also_raises_a_no() {
 
 #[test]
 fn a_choice_has_the_probabilities_and_confidence_of_vector_v4() {
+    // These are the vector's logits, and the 4B's choice temperature.
     let probabilities = softmax(&[-1.2593203, -2.9539261, -4.2337217], 0.75);
     assert_eq!(probabilities.len(), 3);
     for (&got, want) in probabilities.iter().zip([0.8901890, 0.0929405, 0.0168705]) {

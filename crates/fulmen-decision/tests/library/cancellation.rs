@@ -17,6 +17,7 @@ const QUESTION_COUNT: usize = 8;
 fn render(is_wanted: &dyn Fn() -> bool) -> Result<Inquiry, RequestError> {
     let mut contract = Contract::open(Contract::LIGHTNING_4B).unwrap();
     let tokenizer = Tokenizer::from_json(&read_fixture("qwen3_5/tokenizer.json")).unwrap();
+    // The fixture's tiny vocabulary lacks some of the contract's labels.
     contract.keep_single_token_labels(&tokenizer);
     let prompter = Prompter::new(contract, tokenizer, 4096).unwrap();
     let policy = ServingPolicy {

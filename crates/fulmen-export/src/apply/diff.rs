@@ -1,4 +1,7 @@
 //! Compares calibrations value by value, and carries the differences over to another calibration.
+//!
+//! A *band* is a range of numbers of options, such as 3 to 5, that has a temperature of its own.
+//! `noul_floor` is the yes/no floor.
 
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, TemperatureBand, Temperatures};
 use indexmap::IndexMap;
@@ -8,7 +11,8 @@ const TWO_WAY_PREFIX: &str = "two-way ";
 /// A GGUF file stores temperatures as `f32`, so a value may come back changed by this much.
 const STORAGE_TOLERANCE: f64 = 1e-6;
 
-/// Returns `own`, but with each value that differs between `old` and `new` taken from `new`.
+/// Returns `own`, which is one file's calibration, but with each value that differs between `old`
+/// and `new` taken from `new`.
 pub(super) fn with_changes(own: &Calibration, old: &Calibration, new: &Calibration) -> Calibration {
     let mut result = Calibration {
         causal: own.causal.clone(),

@@ -1,4 +1,6 @@
 //! The new content of a file, held in memory until every file's edit is known.
+//!
+//! A *store* is a file that holds a model's calibration.
 
 use std::path::{Path, PathBuf};
 
@@ -42,7 +44,7 @@ impl FileEdit<'_> {
 /// The edits that write a calibration into one store.
 pub(super) struct CalibrationUpdate<'a> {
     pub edits: Vec<FileEdit<'a>>,
-    /// The calibration that the store has afterwards. It lacks any value that the store's format
-    /// has no place for.
+    /// The calibration that the store has afterwards. This calibration lacks any value that the
+    /// store's format has no place for.
     pub stored: Calibration,
 }

@@ -1,15 +1,19 @@
 //! Updates the manifests that list the files into which a calibration is written.
+//!
+//! A *store* is a file that holds a calibration. A *staged* file is a new version, written beside
+//! the file that it will replace.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use fulmen_decision::Calibration;
-use fulmen_formats::manifest::{FileListing, FileRecord};
+use fulmen_formats::manifest::{FileDigest, FileListing};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText, Manifest, StagedFile, sha256, sha256_files};
 use serde_json::json;
 
 use super::edit::FileEdit;
+use super::refusal::ApplyRefusal;
 use crate::card::{CARD_FILES, CardTemplate};
 use crate::provenance::{CALIBRATION_KEY, calibration_hash};
 
@@ -28,15 +32,16 @@ fn listed_name(folder: &Path, file: &Path) -> Option<String> {
     Some(relative.replace(std::path::MAIN_SEPARATOR, "/"))
 }
 
-/// The size and hash of a staged file. Fails if the file that it replaces does not have
-/// `listed_hash`, because a new hash would then hide the damage.
-fn updated_record(file: &StagedFile, listed_hash: &str) -> Result<FileRecord, FormatError> {
+/// The size and hash of a staged file. Fails if the old file does not have `listed_hash`. The old
+/// file is then damaged, and listing a new hash would hide that.
+fn updated_size_and_hash(file: &StagedFile, listed_hash: &str) -> Result<FileDigest, FormatError> {
     if !sha256_files(&[file.target()])?.eq_ignore_ascii_case(listed_hash) {
-        let reason =
-            "it differs from its manifest, so nothing was changed; copy or export it again";
-        return Err(FormatError::invalid(file.target(), reason));
+        return Err(FormatError::invalid(
+            file.target(),
+            ApplyRefusal::DiffersFromManifest,
+        ));
     }
-    FileRecord::measure(file.path())
+    FileDigest::measure(file.path())
 }
 
 /// The edits to the manifest and model card of the Fulmen release in the folder `release`.
@@ -76,11 +81,11 @@ pub(super) fn update_release(
         // Only a card that is from the built-in template, and unedited, can be rendered again.
         if manifest.files[card].sha256 == built_in_card_hash && manifest.owns(release, card) {
             let text = template.render(&manifest)?;
-            let record = FileRecord {
+            let size_and_hash = FileDigest {
                 bytes: text.len() as u64,
                 sha256: sha256(&text),
             };
-            manifest.files.insert(card.into(), record);
+            manifest.files.insert(card.into(), size_and_hash);
             edits.push(FileEdit::Text {
                 path: release.join(card),
                 text,
@@ -110,9 +115,9 @@ fn update_artifacts(
     for artifact in &mut manifest.artifacts {
         for file in staged {
             if let Some(name) = listed_name(release, file.target())
-                && let Some(record) = artifact.files.get_mut(&name)
+                && let Some(size_and_hash) = artifact.files.get_mut(&name)
             {
-                *record = updated_record(file, &record.sha256)?;
+                *size_and_hash = updated_size_and_hash(file, &size_and_hash.sha256)?;
             }
         }
         let artifact_path = release.join(&artifact.path);
@@ -138,6 +143,7 @@ fn update_artifacts(
 pub(super) fn update_h2o(staged: &[StagedFile]) -> Result<Vec<FileEdit<'static>>, FormatError> {
     let folders: BTreeSet<&Path> = staged
         .iter()
+        // The first ancestor is the file itself, and the next two are those folders.
         .flat_map(|file| file.target().ancestors().skip(1).take(2))
         .collect();
     let mut edits = Vec::new();
@@ -175,10 +181,10 @@ fn update_h2o_entries(
         let Some(listed_hash) = listed.as_str() else {
             continue;
         };
-        let record = updated_record(file, listed_hash)?;
-        manifest.set(hash_path, json!(record.sha256));
+        let size_and_hash = updated_size_and_hash(file, listed_hash)?;
+        manifest.set(hash_path, json!(size_and_hash.sha256));
         if manifest.get(&size_path).is_number() {
-            manifest.set(&size_path, json!(record.bytes));
+            manifest.set(&size_path, json!(size_and_hash.bytes));
         }
     }
     Ok(())

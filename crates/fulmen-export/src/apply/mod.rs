@@ -1,8 +1,13 @@
 //! `calibrate --apply`: writes a calibration into an existing model, and changes nothing else.
+//!
+//! A *store* is a file that holds a model's calibration. A *stock copy* is a GGUF artifact without
+//! the *decision keys* (the prompt template, label tokens and temperatures in its metadata), so it
+//! loads as an ordinary language model. Such a copy has no temperatures, and is skipped.
 
 mod diff;
 mod edit;
 mod manifests;
+mod refusal;
 mod serve_config;
 mod store;
 
@@ -17,6 +22,7 @@ use crate::error::ExportError;
 use crate::target::STOCK_PREFIX;
 use edit::FileEdit;
 use manifests::ChangedStore;
+use refusal::ApplyRefusal;
 use store::CalibrationStore;
 
 /// The files that store the temperatures of a model, or of all the artifacts of a release.
@@ -58,9 +64,7 @@ impl CalibrationDestination {
     /// folder need not contain the weights.
     pub fn open(given: &Path) -> Result<Self, ExportError> {
         if !given.exists() || is_in_hub_cache(given) {
-            let reason = "--apply takes a file or folder of your own, and never edits the hub's \
-                          cache; copy the model, or write --out and pass that as --calibration";
-            return Err(FormatError::invalid(given, reason).into());
+            return Err(FormatError::invalid(given, ApplyRefusal::NotOwnPath).into());
         }
         Self::find(given)
     }
@@ -106,14 +110,12 @@ impl CalibrationDestination {
             }
             let model = folder.join(&artifact.path);
             if !model.exists() {
-                let reason = "this artifact of the release is missing; name one that is there";
-                return Err(FormatError::invalid(&model, reason).into());
+                return Err(FormatError::invalid(&model, ApplyRefusal::MissingArtifact).into());
             }
             stores.extend(CalibrationStore::all_in(&model)?);
         }
         if stores.is_empty() {
-            let reason = "the release holds only stock copies, which have no temperatures";
-            return Err(FormatError::invalid(given, reason).into());
+            return Err(FormatError::invalid(given, ApplyRefusal::OnlyStockCopies).into());
         }
         let calibration: Calibration = text::from_value(&manifest.calibration)
             .map_err(|reason| FormatError::invalid(&folder.join(Manifest::FILE), reason))?;
@@ -144,8 +146,9 @@ impl CalibrationDestination {
 
     /// Writes `calibration` into every file, or with `dry_run` only reports what would change.
     ///
-    /// With `is_refit`, each file takes only the values that differ from the
-    /// [`current`](Self::current) ones, and otherwise keeps its own.
+    /// `is_refit` says that `calibration` was fitted starting from the model's present one. Each
+    /// file then takes only the values that differ from the [`current`](Self::current) ones, and
+    /// otherwise keeps its own.
     pub fn apply(
         &self,
         calibration: &Calibration,

@@ -76,9 +76,9 @@ impl ServeConfigFiles {
         let two_way_text_before = self.two_way.as_ref().map(|file| file.text.clone());
         set_changed_values(&mut self.main, &TOP_LEVEL, &before.causal, &wanted.causal);
 
-        // A two-way block inherits what it lacks from the one-way values, so it may just have
-        // changed, and is read again. If there is none, none is added: that would turn two-way
-        // attention on.
+        // A two-way block inherits what it lacks from the one-way values, so the edit above may
+        // have changed the two-way values too, and they are read again. A config without two-way
+        // values gets none, because adding them would turn two-way attention on.
         if let Some(current) = self.calibration()?.bidirectional {
             let wanted_two_way = wanted
                 .bidirectional

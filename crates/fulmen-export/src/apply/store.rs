@@ -1,5 +1,8 @@
 //! The three kinds of file that store a calibration: a GGUF file, `decision.json`, and H2O's
 //! `serve_config.json`.
+//!
+//! *Decision keys* are the GGUF metadata (prompt template, label tokens and temperatures) from
+//! which llama-server answers `/v1/systemone`.
 
 use std::path::{Path, PathBuf};
 
@@ -11,6 +14,7 @@ use fulmen_loader::{ModelFiles, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
+use super::refusal::ApplyRefusal;
 use super::serve_config::ServeConfigFiles;
 use crate::error::ExportError;
 
@@ -78,9 +82,7 @@ impl CalibrationStore {
             .map_err(|error| FormatError::invalid(path, error))?;
         let key_prefix = gguf_keys::decision_prefix(&architecture);
         if !metadata.0.contains_key(&format!("{key_prefix}.type")) {
-            let reason = "it has no decision keys, so no server would read its temperatures; add \
-                          them with `fulmen export`";
-            return Err(FormatError::invalid(path, reason));
+            return Err(FormatError::invalid(path, ApplyRefusal::NoDecisionKeys));
         }
         let calibration = gguf_keys::read_temperatures(metadata, &key_prefix)
             .map_err(|error| FormatError::invalid(path, error))?;
@@ -141,11 +143,8 @@ impl CalibrationStore {
 /// The content of a `decision.json` for a model folder that has none.
 fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
     let model_files = ModelFiles::open_path(model).map_err(|error| {
-        let reason = format!(
-            "it has no decision.json, and making one needs the whole model ({error}); or write \
-             --out, and pass that as --calibration"
-        );
-        FormatError::invalid(model, reason)
+        let load_error = Box::new(error);
+        FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;
     Ok(model_files.decision)
 }

@@ -1,7 +1,11 @@
 //! Solves a multiple-choice knapsack problem by dynamic programming: one item from each list, with
 //! the least total loss that fits a budget of bytes.
+//!
+//! For `auto`, a list is a group of matrices, an item is a quantization type for that group, and
+//! the loss is the squared change in the answers' probabilities.
 
-/// The budget is divided into at most this many units. Sizes are rounded up to whole units.
+/// The budget is divided into at most this many units. That bounds the search's time and memory.
+/// Sizes are rounded up to whole units.
 const MAX_UNITS: u64 = 1 << 16;
 
 /// One item of a list.

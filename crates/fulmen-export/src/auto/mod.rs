@@ -4,9 +4,14 @@
 //!    mean change in the answers' probabilities is measured.
 //! 2. The change for each other type is estimated from that type's squared error in the weights.
 //! 3. Independent errors add in squares, so the types that minimize the sum of squared changes are
-//!    chosen. Any that was chosen on an estimate is measured, and the choice is made again.
-//! 4. The result has to beat the largest standard mix that fits, on rows that took no part in the
-//!    choice. Otherwise that mix is used.
+//!    chosen. Any type that was chosen on an estimate is measured, and the choice is made again.
+//! 4. The result has to beat the largest standard mix that fits, on labelled rows that took no part
+//!    in the choice. Otherwise that mix is used.
+//!
+//! A *type* is a GGUF tensor type, such as `Q4_K`. A *mix*, such as `Q4_K_M`, is llama.cpp's rule
+//! for which quantization type each matrix gets. An *assignment* maps the names of matrices to the
+//! types that they are converted to. An *importance matrix* is llama.cpp's statistics of each
+//! layer's inputs, which tell a quantizer where errors matter most.
 
 mod allocate;
 
@@ -34,7 +39,7 @@ use allocate::{KnapsackItem, allocate};
 const SEARCH_QUESTIONS: usize = 80;
 /// The number of questions on which the result is compared with a standard mix.
 const COMPARISON_QUESTIONS: usize = 320;
-/// How often types are measured and chosen.
+/// How many times step 3 above is run: types are measured, and then chosen.
 const ROUNDS: usize = 3;
 /// The number of rows of each matrix from which a type's squared error is estimated.
 const SAMPLED_ROWS: usize = 32;
@@ -201,6 +206,7 @@ pub fn search(
 ) -> Result<TypeSearchResult, ExportError> {
     let sizes = plan.gguf_sizes()?;
     let budget_bytes = sizes.budget_bytes(budget)?;
+    // These are the labelled rows for tuning the export, and not a set of temperatures.
     let dataset = plan.data.calibration.expect("the plan checked for rows");
     let DatasetSample {
         selected: search_data,

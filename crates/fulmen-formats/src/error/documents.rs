@@ -40,6 +40,7 @@ pub enum ManifestError {
     NoFilesInH2oManifest,
     #[error("{name:?} is not a path inside the release")]
     PathOutsideRelease { name: String },
+    /// The manifest lists, among the artifact's files, one that is not under the artifact's path.
     #[error("the files of {artifact} are listed elsewhere; export the release again")]
     FilesOutsideArtifact { artifact: String },
     #[error("{artifact} has over {limit} self-checks; export the release again")]

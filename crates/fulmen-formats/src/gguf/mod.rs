@@ -66,11 +66,13 @@ mod tests {
     #[test]
     fn bad_tensor_entries_are_refused_by_name() {
         let whole = sample();
+        // Tensor b's info starts with its name: the length 1 as a `u64`, and then the letter.
         let entry = whole
             .windows(9)
             .position(|window| window == b"\x01\0\0\0\0\0\0\0b")
             .unwrap();
-        // The positions of the fields of tensor b's info, which starts with its name.
+        // After the name's 9 bytes come the rank (4 bytes), the one dimension (8), the type (4) and
+        // the offset. The types 11 and 12 are ggml's Q3_K and Q4_K.
         let dimension = entry + 13;
         let ggml_type = entry + 21;
         let offset = entry + 25;

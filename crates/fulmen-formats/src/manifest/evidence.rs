@@ -11,6 +11,7 @@ pub struct AnswerComparison {
     pub count: usize,
     /// The share of the questions that both models answer alike.
     pub same_answers: f64,
+    /// The mean over the questions of the largest change in any option's probability.
     pub mean_change: f64,
     /// The 95th percentile of the change in probability.
     pub p95_change: f64,
@@ -18,6 +19,7 @@ pub struct AnswerComparison {
     pub reference_accuracy: f64,
     /// The middle 95% of the difference in accuracy, over resampled groups of rows.
     pub accuracy_interval: [f64; 2],
+    /// Whether the difference in accuracy could be chance, judging by `accuracy_interval`.
     pub within_noise: bool,
     /// The expected calibration error.
     pub ece: f64,
@@ -26,6 +28,7 @@ pub struct AnswerComparison {
 
 /// What a comparison must meet. A limit that is not set is not checked.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+// `expecting` sets what an error message calls this table when a file has another kind of value.
 #[serde(deny_unknown_fields, expecting = "struct Limits")]
 pub struct GateLimits {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,6 +41,7 @@ pub struct GateLimits {
     pub max_accuracy_drop: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_ece_increase: Option<f64>,
+    /// If true, the accuracy must not fall by more than chance explains.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub within_noise: Option<bool>,
 }
@@ -62,12 +66,13 @@ pub struct SelfCheck {
     pub probabilities: IndexMap<String, IndexMap<String, f64>>,
 }
 
-/// How the `auto` target chose a type for each group of tensors within a size budget.
+/// How `fulmen export --to auto` chose a type for each group of tensors within a size budget.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct QuantizationSearch {
     pub budget_bytes: u64,
     pub groups: Vec<GroupChoice>,
-    /// The mixes that fitted the budget, best first. The first was written.
+    /// The mixes (one type for each group) that fitted the budget, best first. The first was
+    /// written.
     pub candidates: Vec<QuantizationCandidate>,
 }
 

@@ -27,12 +27,12 @@ const LOADABLE_ENDINGS: [&str; 8] = [
 /// A file's size and hash.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[allow(missing_docs)]
-pub struct FileRecord {
+pub struct FileDigest {
     pub bytes: u64,
     pub sha256: String,
 }
 
-impl FileRecord {
+impl FileDigest {
     /// Reads the whole file at `path` to hash it.
     pub fn measure(path: &Path) -> Result<Self, FormatError> {
         Ok(Self {

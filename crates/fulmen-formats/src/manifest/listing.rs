@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::files::{
-    FileRecord, check_relative_paths, files_at, find_loadable_files, resolves_inside,
+    FileDigest, check_relative_paths, files_at, find_loadable_files, resolves_inside,
 };
 use crate::error::{FormatError, ManifestError};
 use crate::hash::sha256_files;
@@ -58,14 +58,14 @@ pub struct FileListing {
 
 impl FileListing {
     pub(super) fn new<'a>(
-        records: impl Iterator<Item = (&'a String, &'a FileRecord)>,
+        digests: impl Iterator<Item = (&'a String, &'a FileDigest)>,
         artifacts: Vec<String>,
     ) -> Self {
         let mut files = IndexMap::new();
-        for (file, record) in records {
+        for (file, digest) in digests {
             let expected = ExpectedFile {
-                sha256: record.sha256.clone(),
-                bytes: Some(record.bytes),
+                sha256: digest.sha256.clone(),
+                bytes: Some(digest.bytes),
             };
             files.insert(file.clone(), expected);
         }
@@ -124,7 +124,8 @@ impl FileListing {
         })
     }
 
-    /// Compares each listed file of `release` with its record, and looks for unlisted files.
+    /// Compares each listed file of `release` with its listed size and hash, and looks for unlisted
+    /// files.
     pub fn verify(&self, release: &Path) -> Result<Vec<FileCheck>, FormatError> {
         let mut checks = Vec::new();
         for (file, expected) in &self.files {

@@ -16,14 +16,14 @@ pub use evidence::{
     AnswerComparison, Gate, GateLimits, GroupChoice, QuantizationCandidate, QuantizationSearch,
     SelfCheck,
 };
-pub use files::FileRecord;
+pub use files::FileDigest;
 pub use listing::{FileCheck, FileListing, FileStatus};
 
 use crate::stored::{MadeFrom, Stored};
 use crate::{FormatError, IoContext, ManifestError, check_writable};
 
 /// Files by their path relative to the release.
-pub type Files = BTreeMap<String, FileRecord>;
+pub type Files = BTreeMap<String, FileDigest>;
 
 const MAX_SELF_CHECKS: usize = 64;
 
@@ -74,7 +74,7 @@ pub struct Artifact {
     /// How the artifact's answers compare with those of the model it was exported from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<Gate>,
-    /// How the `auto` target chose the tensor types.
+    /// How `fulmen export --to auto` chose the tensor types.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub search: Option<QuantizationSearch>,
     /// Requests with the answers that the artifact must give wherever it runs.
@@ -85,12 +85,12 @@ pub struct Artifact {
 impl Artifact {
     /// Hashes the file, or the files of the folder, at `path` inside `release`.
     pub fn measure_files(release: &Path, path: &str) -> Result<Files, FormatError> {
-        let mut records = Files::new();
+        let mut digests = Files::new();
         for file in files::files_at(release, path)? {
-            let record = FileRecord::measure(&release.join(&file))?;
-            records.insert(file, record);
+            let digest = FileDigest::measure(&release.join(&file))?;
+            digests.insert(file, digest);
         }
-        Ok(records)
+        Ok(digests)
     }
 
     /// The total size of the artifact's files.
@@ -156,7 +156,7 @@ impl Manifest {
         Ok(())
     }
 
-    fn all_files(&self) -> impl Iterator<Item = (&String, &FileRecord)> {
+    fn all_files(&self) -> impl Iterator<Item = (&String, &FileDigest)> {
         self.artifacts
             .iter()
             .flat_map(|artifact| &artifact.files)
@@ -165,8 +165,8 @@ impl Manifest {
 
     /// Whether `file`, which belongs to no artifact, is still as it was exported.
     pub fn owns(&self, release: &Path, file: &str) -> bool {
-        let is_intact = |record: &FileRecord| {
-            FileRecord::measure(&release.join(file)).is_ok_and(|found| found == *record)
+        let is_intact = |digest: &FileDigest| {
+            FileDigest::measure(&release.join(file)).is_ok_and(|found| found == *digest)
         };
         self.files.get(file).is_some_and(is_intact)
     }
@@ -246,7 +246,7 @@ impl Manifest {
         Ok(())
     }
 
-    /// Compares every file of `release` with its record.
+    /// Compares every file of `release` with the size and hash that the manifest lists.
     pub fn verify(&self, release: &Path) -> Result<Vec<FileCheck>, FormatError> {
         let artifact_paths = self.artifacts.iter().map(|artifact| artifact.path.clone());
         FileListing::new(self.all_files(), artifact_paths.collect()).verify(release)

@@ -17,8 +17,9 @@ use super::matmul::{Gemm, RowReader};
 use super::output::{MAX_STRIP_WIDTH, zeros};
 use crate::op_inputs::QueryBlock;
 
-/// The keys in one tile. `weights · values` for a tile must fit in one slab of the GEMM, so that
-/// the order of a query's additions does not depend on how many keys the rest of its block sees.
+/// The keys in one tile. `weights · values` for a tile must fit in one slab of the GEMM (the part
+/// of the inner dimension that it sums in one go), so that the order of a query's additions does
+/// not depend on how many keys the rest of its block sees.
 const TILE_KEYS: usize = 3 * MAX_STRIP_WIDTH;
 
 /// Takes `[query, key, value]`, in the shapes of [`Ops::attention`](crate::Ops::attention).
@@ -71,8 +72,8 @@ impl OnlineSoftmax {
         sum: 0.0,
     };
 
-    /// Takes in one tile's `scores`, and replaces them by their unnormalized weights. If they raise
-    /// the maximum, the query's `output` so far is rescaled to the new maximum.
+    /// Takes in one tile's `scores`, and replaces them by their unnormalized weights. If the scores
+    /// raise the maximum, the query's `output` so far is rescaled to the new maximum.
     #[inline(always)]
     fn update(&mut self, isa: Isa, scores: &mut [f32], scale: f32, output: &mut [f32]) {
         let previous_max = self.max;

@@ -15,7 +15,8 @@ pub struct ConvSiluKernel {
     /// The inputs of the tokens before this pass: `[kernel_size - 1, channels]`
     pub history: HostTensor,
     /// A flat `[tokens, kernel_size]` table of the row that each tap multiplies. The indices are
-    /// into the padded input, which is the history followed by the input.
+    /// into the padded input, which is the history followed by the input. One token's rows are its
+    /// *window*.
     pub windows: Vec<usize>,
 }
 

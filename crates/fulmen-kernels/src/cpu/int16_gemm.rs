@@ -6,6 +6,10 @@
 //!
 //! Sixteen bits are far finer than the weights' own quantization steps. So one micro-kernel serves
 //! every block format, and its inner loop applies no scales.
+//!
+//! In short, a *strip* is one thread's part of the output, a *tile* is a few rows of a strip, a
+//! *slab* is the part of the weights that is decoded at once, and a *panel* is a packed group of a
+//! slab's output features. The *depth* is the dimension that is summed over.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;

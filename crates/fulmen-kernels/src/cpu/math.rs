@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use fulmen_simd::Isa;
 use ndarray::ArrayView2;
 
-/// The independent accumulators of a reduction.
+/// The number of independent accumulators in a reduction.
 const LANES: usize = 16;
 
 /// One row of a matrix whose rows are contiguous.

@@ -122,7 +122,7 @@ impl<R: RowReader> RightOperand<'_, R> {
     }
 }
 
-/// One thread's memory for a slab.
+/// One thread's memory for a slab. It is aligned to a cache line, which is 64 bytes.
 #[repr(C, align(64))]
 struct SlabBuffers {
     /// Rows that have been decoded, and are not yet packed.

@@ -16,6 +16,8 @@ use rayon::prelude::*;
 
 /// Below this many values, handing work to another thread costs more than it saves.
 pub const VALUES_PER_TASK: usize = 16_384;
+/// The most columns in a strip. A *panel* is the group of columns that the micro-kernel reads
+/// together, and six panels divide evenly into the tiles of every instruction set.
 pub const MAX_STRIP_WIDTH: usize = 6 * PANEL_WIDTH;
 /// Wider strips read the left-hand matrix less often, but each thread needs this many strips for
 /// all threads to finish at about the same time.
@@ -94,8 +96,8 @@ pub fn for_each_strip<T: Send + Sync>(
     } else {
         MAX_STRIP_WIDTH / 2
     };
-    // The rows are divided into bands only when the columns give too few strips for the threads,
-    // because each band decodes the same weights again.
+    // The rows are divided into bands (horizontal slices of the output) only when the columns give
+    // too few strips for the threads, because each band decodes the same weights again.
     let strips_per_band = output.ncols().div_ceil(width);
     let bands = threads.div_ceil(strips_per_band);
     let height = output

@@ -3,6 +3,9 @@
 //! The block layouts are those of `fulmen_formats::encoding`, and the comments use ggml's names for
 //! their fields. `words` is the whole stored matrix, and every offset into it counts bytes. A block
 //! of 256 values consists of eight sub-blocks of 32.
+//!
+//! A *block* here is a quantization block, a run of weights that are encoded together, and not a
+//! thread block. A *code* is the integer that is stored for one weight.
 
 use cubecl::prelude::*;
 use fulmen_formats::Encoding;

@@ -22,7 +22,7 @@ const MAX_POOLED_BYTES: usize = 256 << 20;
 /// The same limit for the KV cache. A long prompt's cache is many buffers of one size, which could
 /// leave half of each page empty.
 const MAX_POOLED_KV_CACHE_BYTES: usize = MAX_POOLED_BYTES / 4;
-/// More memory than any GPU has.
+/// More memory than any GPU has, so that asking for this much makes an allocation fail.
 const IMPOSSIBLE_BYTES: usize = 1 << 50;
 
 /// A tensor on a GPU whose values are contiguous, or a transposed view of a contiguous matrix.
@@ -63,8 +63,8 @@ impl GpuBuffer {
         Self::from_words(indices.into_iter().map(|index| index as u32), device)
     }
 
-    /// Uploads `bytes`, padded to whole 32-bit words, to this buffer's device. They get a dedicated
-    /// allocation, because the pool's pages would waste memory on weights.
+    /// Uploads `bytes`, padded to whole 32-bit words, to this buffer's device. The bytes get a
+    /// dedicated allocation, because the pool's pages would waste memory on weights.
     pub fn upload_dedicated(&self, bytes: &[u8]) -> Self {
         let client = self.client();
         let words = bytes.len().div_ceil(size_of::<u32>());

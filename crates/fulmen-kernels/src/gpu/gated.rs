@@ -8,7 +8,8 @@ use super::buffer::GpuBuffer;
 use super::launch::{block_dim, elementwise_grid};
 use crate::Activation;
 
-/// The argument is clamped so that the exponential stays finite.
+/// `1 / (1 + e⁻ˣ)`. The function is flat beyond ±60, and the argument is clamped there so that the
+/// exponential stays finite.
 #[cube]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + f32::exp(-clamp(x, -60.0f32, 60.0f32)))

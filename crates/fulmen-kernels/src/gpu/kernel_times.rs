@@ -44,7 +44,7 @@ pub fn start() -> io::Result<()> {
 
 fn log_time(name: &str, duration: Duration) {
     if let Some(mut file) = LOG.get() {
-        // A profile with a line missing must not fail the work that it describes.
+        // A failure to write the log is ignored, as it must not fail the work that is being timed.
         _ = file.write_all(format!("{name}\t{:.1}\n", 1e6 * duration.as_secs_f64()).as_bytes());
     }
 }

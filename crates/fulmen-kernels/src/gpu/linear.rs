@@ -2,6 +2,9 @@
 //!
 //! A frozen weight stays on the device in the encoding of its file, which may be quantized. It is
 //! unpacked (dequantized) to the compute dtype for each matmul, in the forward and backward pass.
+//!
+//! A large weight is unpacked one *band* at a time. A band here is a range of consecutive rows of
+//! the weight.
 
 use std::ops::Range;
 
@@ -18,7 +21,8 @@ use super::matmul::{BF16_ALIGNMENT, cast, matmul};
 
 /// The most values that are unpacked to `f32` at once. WebGPU limits a buffer to 128 MiB.
 const F32_BAND_VALUES: usize = 1 << 25;
-/// The same limit for `bf16`. It lets each weight in the layers of Gemma 4 31B be unpacked whole.
+/// The same limit for `bf16`. This value lets each weight in the layers of Gemma 4 31B be unpacked
+/// whole.
 const BF16_BAND_VALUES: usize = 1 << 27;
 /// How many values one thread unpacks, if they are stored side by side and share a scale.
 const VECTOR_WIDTH: usize = 4;

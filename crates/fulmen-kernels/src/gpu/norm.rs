@@ -1,4 +1,7 @@
 //! RMS normalization, with one launch for the forward pass and one for the backward pass.
+//!
+//! A *surplus* block is a thread block past the last task, which exists only because a large launch
+//! grid is a rectangle.
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;

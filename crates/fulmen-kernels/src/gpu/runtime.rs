@@ -45,7 +45,7 @@ fn kernel_cache() -> cubecl::config::cache::CacheConfig {
 pub fn has_bf16_tensor_cores(device: &Device) -> bool {
     let bf16 = burn::backend::cubecl::dtype_to_storage_type(DType::BF16);
     // CMMA, cooperative matrix multiply-accumulate, is CubeCL's name for tensor-core instructions.
-    probe_buffer(device)
+    minimal_buffer(device)
         .client()
         .features()
         .matmul
@@ -56,7 +56,7 @@ pub fn has_bf16_tensor_cores(device: &Device) -> bool {
 
 /// The vendor's name for the device.
 pub fn model_name(device: &Device) -> String {
-    probe_buffer(device)
+    minimal_buffer(device)
         .client()
         .properties()
         .identity
@@ -65,6 +65,6 @@ pub fn model_name(device: &Device) -> String {
 }
 
 /// A minimal buffer, which serves only to reach CubeCL's client for the device.
-fn probe_buffer(device: &Device) -> GpuBuffer {
+fn minimal_buffer(device: &Device) -> GpuBuffer {
     GpuBuffer::from_words([], device)
 }

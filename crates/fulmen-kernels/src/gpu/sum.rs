@@ -1,8 +1,11 @@
 //! The sum of all of a tensor's values, and the reduction within a thread block (a CubeCL cube).
 //!
-//! Burn's `sum` adds atomically. Its result then depends on the order in which the blocks happen to
+//! Burn's `sum` adds atomically. The sum then depends on the order in which the blocks happen to
 //! run. CubeCL also does not see an atomic addition as a write, so the sum of a buffer whose work
 //! has failed would be reported as zero.
+//!
+//! A *surplus* block is a thread block past the last task, which exists only because a large launch
+//! grid is a rectangle.
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;

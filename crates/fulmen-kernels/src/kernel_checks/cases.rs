@@ -2,6 +2,9 @@
 //!
 //! The sizes lie on either side of the edges of the kernels' tiles, on the CPU and on a GPU. The
 //! last argument of `random` is a seed.
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. A
+//! *branch* is a run of consecutive tokens in that tree.
 
 use burn::tensor::Tensor;
 use fulmen_formats::{Encoding, Matrix, Reorder, Scales, StoredTensor};
@@ -11,6 +14,7 @@ use crate::op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
 use crate::ops::{LoraMatrices, to_vec};
 use crate::tree::TokenTree;
 
+/// An arbitrary factor on the scores. It is not 1, so that a kernel that ignored it would fail.
 const ATTENTION_SCALE: f32 = 0.7;
 
 /// A tree with two roots, a branch of one token, and a branch that spans several query blocks and

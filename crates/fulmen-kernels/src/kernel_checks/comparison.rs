@@ -18,7 +18,7 @@ pub struct KernelAgreement {
     /// The name of the op.
     pub name: &'static str,
     /// The largest difference in any result, relative to the largest magnitude in that result, or
-    /// to 1 if that is larger. A NaN counts as an infinite difference.
+    /// relative to 1 if every magnitude is below 1. A NaN counts as an infinite difference.
     pub difference: f32,
     /// The largest difference that rounding explains.
     pub limit: f32,

@@ -16,7 +16,7 @@ use comparison::KernelComparison;
 /// The largest relative difference that `f32` rounding explains.
 const FLOAT_LIMIT: f32 = 2e-5;
 /// The same for matmuls on tensor cores. `bf16` keeps eight bits, and LoRA's gradients are rounded
-/// to it three times.
+/// to `bf16` three times.
 const TENSOR_CORE_LIMIT: f32 = 2e-2;
 
 /// A family of cases, which is one line of `doctor`'s report.
@@ -99,7 +99,8 @@ static CHECKS: [KernelCheck; 11] = [
 /// Compares each op that has a kernel on the backend of `ops` with its reference implementation.
 /// Each comparison runs when the iterator reaches it.
 ///
-/// The int16 GEMM is turned off for the comparison.
+/// The int16 GEMM (the CPU's matmul in 16-bit integers) is turned off for the comparison, as it
+/// rounds far more than `f32` does.
 pub fn compare_kernels(
     ops: &Ops,
 ) -> impl ExactSizeIterator<Item = Result<KernelAgreement, DeviceError>> {

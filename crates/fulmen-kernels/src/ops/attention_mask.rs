@@ -2,6 +2,10 @@
 //!
 //! A mask is never a dense matrix. It is a list of [`QueryBlock`]s, in which each query attends to
 //! one contiguous range of the keys of its own sequence.
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. A
+//! *branch* is a run of consecutive tokens in that tree. A *row* is a token's index in the pass's
+//! tensors, and a *position* is its index in its own sequence.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -88,9 +92,10 @@ impl Ops {
 
     /// Divides the queries of each branch into blocks.
     ///
-    /// `cached_keys` is the number of key rows before those of the tree. `visible_positions` gives
-    /// the positions in its sequence that a row attends to; neither end of that range may decrease
-    /// from one row of a branch to the next.
+    /// `cached_keys` is the number of key rows before those of the tree. With a sliding window,
+    /// that can be fewer than the tree's cached tokens. `visible_positions` gives the positions in
+    /// its sequence that a row attends to; neither end of that range may decrease from one row of a
+    /// branch to the next.
     fn build_mask(
         &self,
         tree: &TokenTree,

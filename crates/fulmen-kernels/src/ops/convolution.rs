@@ -1,4 +1,7 @@
 //! The short causal convolution that precedes the gated delta rule.
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. Its
+//! *trunk* is its first branch, from whose end a later pass can continue.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;

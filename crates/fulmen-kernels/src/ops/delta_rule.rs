@@ -11,6 +11,9 @@
 //!
 //! The reference implementation here is the chunked form, which computes many tokens at once with
 //! matmuls.
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. Its
+//! *trunk* is its first branch, from whose end a later pass can continue.
 
 use burn::tensor::Tensor;
 

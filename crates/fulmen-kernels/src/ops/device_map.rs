@@ -1,4 +1,6 @@
 //! Models that are split over several devices, layer by layer.
+//!
+//! "The ops" of a layer are its [`Ops`], the handle that computes on that layer's device.
 
 use std::sync::Arc;
 

@@ -81,7 +81,8 @@ impl Ops {
             None => vec![new_rows.clone()],
         };
         match self.backend {
-            // First rows that need no spare room are used as they are, without a reserved buffer.
+            // If nothing is cached yet and no spare room is asked for, the last arm uses `new_rows`
+            // as they are, without a reserved buffer.
             #[cfg(feature = "gpu")]
             Backend::Gpu(_)
                 if is_inference(&parts) && (cached.is_some() || capacity > new_rows.dims()[0]) =>

@@ -1,7 +1,7 @@
 //! [`Ops`], the handle through which models compute.
 //!
 //! Each op has a file here, with its signature, its `match` on the [`Backend`], and its reference
-//! implementation in stock Burn operations.
+//! implementation in Burn's built-in operations.
 
 mod attention;
 mod attention_mask;
@@ -69,6 +69,7 @@ impl Ops {
             isa,
             int16_gemm: false,
         };
+        // Flex is Burn's CPU backend.
         Self::new(Device::flex(), Backend::Cpu(settings))
     }
 
@@ -91,7 +92,8 @@ impl Ops {
         Self::new(device, Backend::Gpu(settings))
     }
 
-    /// A copy with the int16 GEMM turned off, for every layer too. Training needs that.
+    /// A copy with the int16 GEMM turned off, for every layer too. Training uses such a copy, so
+    /// that its forward pass is in `f32` like its backward pass.
     pub fn without_int16_gemm(&self) -> Self {
         let mut ops = self.clone();
         if let Backend::Cpu(settings) = &mut ops.backend {

@@ -66,7 +66,8 @@ impl Ops {
 
     /// The sum of all elements of a tensor that is not empty. Returns `[1]`.
     ///
-    /// Use this instead of `Tensor::sum`, which on a GPU hides that its input has failed.
+    /// Use this instead of `Tensor::sum`, which on a GPU can return a valid-looking number although
+    /// computing its input failed, such as for lack of memory.
     pub fn sum<const D: usize>(&self, input: Tensor<D>) -> Tensor<1> {
         match self.backend {
             #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
@@ -81,7 +82,8 @@ impl Ops {
 
     /// Concatenates one or more tensors along `axis`.
     ///
-    /// Use this instead of `Tensor::cat`, which on a GPU hides that one of the parts has failed.
+    /// Use this instead of `Tensor::cat`, which on a GPU can return a valid-looking tensor although
+    /// computing one of the parts failed.
     pub fn cat<const D: usize>(&self, mut parts: Vec<Tensor<D>>, axis: usize) -> Tensor<D> {
         if parts.len() == 1 {
             return parts.remove(0);

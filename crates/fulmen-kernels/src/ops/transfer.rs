@@ -15,7 +15,7 @@ pub(super) struct DeferredError(Arc<Mutex<Option<DeviceError>>>);
 
 impl DeferredError {
     /// Keeps `error`, unless an earlier error is still waiting to be reported.
-    fn record(&self, error: DeviceError) {
+    fn keep_first(&self, error: DeviceError) {
         self.lock().get_or_insert(error);
     }
 
@@ -59,7 +59,7 @@ impl Ops {
         match try_to_vec(tensor) {
             Ok(values) => values,
             Err(error) => {
-                self.deferred_error.record(error);
+                self.deferred_error.keep_first(error);
                 vec![f32::NAN; count]
             }
         }

@@ -6,7 +6,7 @@ use hf_hub::HFError;
 
 /// Why a model could not be fetched from the hub. In the messages, "it" is the repository.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum HubError {
     #[error("HF_HUB_OFFLINE is set and the model is not in the cache; unset it, or pass a folder")]
     Offline,
@@ -40,7 +40,7 @@ pub enum HubError {
 
 /// Why the download of a weights file failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum BlobError {
     #[error(transparent)]
     Io(#[from] io::Error),

@@ -1,4 +1,7 @@
 //! Fetches models from the Hugging Face hub, through its standard cache.
+//!
+//! A *tag*, such as `Q8_0`, is the end of a GGUF file's name, and selects that file. A *blob* is a
+//! file's content in the cache, and a *snapshot* is the folder of links to the blobs of one commit.
 
 mod error;
 mod resume;
@@ -19,6 +22,7 @@ use crate::progress::Progress;
 
 /// The name endings of the small files that a model is run or exported with.
 const SUPPORTING_ENDINGS: [&str; 4] = [".json", ".jinja", "merges.txt", "README.md"];
+/// How long to wait for a repository's list of files, unless `HF_HUB_ETAG_TIMEOUT` is set.
 const LISTING_TIMEOUT_SECONDS: u64 = 20;
 /// The GGUF file to take if the id has no tag.
 const DEFAULT_TAG: &str = "Q8_0";
@@ -301,7 +305,8 @@ impl<'a> HubId<'a> {
                 .iter()
                 .any(|ending| file.to_lowercase().ends_with(ending))
         });
-        // The shortest name wins, so that `Q8_0` does not select `stock-Q8_0`.
+        // The shortest name wins, so that `Q8_0` does not select `stock-Q8_0`, a copy of the model
+        // that lacks the metadata for answering questions.
         let Some(model) = tagged.into_iter().min_by_key(String::len) else {
             return Err(HubError::UnknownTag {
                 tag: tag.into(),
@@ -310,7 +315,7 @@ impl<'a> HubId<'a> {
         };
 
         let mut chosen = vec![model];
-        // The manifest has the model's self-checks.
+        // The manifest has the model's self-checks: requests with their expected answers.
         chosen.extend(files_where(files, |file| file == Manifest::FILE));
         if scope == FetchScope::Everything {
             let towers = files_where(files, is_mmproj);

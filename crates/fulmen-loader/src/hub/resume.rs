@@ -1,5 +1,7 @@
 //! Downloads weight files into the hub's cache so that an interrupted download resumes. The hub's
-//! own client would start it again from the beginning.
+//! own client would start the download again from the beginning.
+//!
+//! A *blob* is a file's content, which the cache stores under its SHA-256 hash.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -20,7 +22,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A download is given up after this many attempts in a row that bring no new bytes.
 const MAX_STALLED_ATTEMPTS: u32 = 3;
-/// The wait before the next attempt grows by this much with each stalled one.
+/// The wait before the next attempt grows by this much with each attempt that brought no new bytes.
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const MAX_REDIRECTS: usize = 5;
 const BUFFER_BYTES: usize = 1 << 20;
@@ -69,6 +71,7 @@ fn fetch_blob_info(url: &str) -> Option<BlobInfo> {
     let header = |name: &str| response.headers().get(name)?.to_str().ok();
 
     let etag = header("x-linked-etag").or_else(|| header("etag"))?;
+    // `W/` marks a weak ETag in HTTP. The hub uses a large file's SHA-256 as its ETag.
     let hash = etag.trim_start_matches("W/").trim_matches('"');
     if hash.len() != SHA256_HEX_DIGITS || !hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return None;

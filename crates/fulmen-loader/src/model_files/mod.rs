@@ -2,6 +2,10 @@
 //!
 //! Besides weights and a tokenizer, a decision model has a *contract* (its prompt layout and answer
 //! labels), a *calibration* (its softmax temperatures) and a *profile* (its serving settings).
+//!
+//! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from.
+//! *Decision keys* are the GGUF metadata (prompt template, label tokens and temperatures) from
+//! which llama-server answers `/v1/systemone`.
 
 mod license;
 mod open;
@@ -54,11 +58,11 @@ pub struct ModelFiles {
     pub modified: SystemTime,
     /// Warnings for the user about how the model was opened.
     pub notices: Vec<ModelNotice>,
-    /// The answers that were recorded when the model was released. Empty if the user named another
-    /// contract, as the answers would then differ.
+    /// Requests with the answers that the model gave at export, which a server asks again when it
+    /// starts. Empty if the user named another contract, as the answers would then differ.
     pub self_checks: Vec<SelfCheck>,
     /// Whether this is a checkpoint folder with no adapter and no other contract. Only then do the
-    /// probes in that folder apply.
+    /// *probes* in that folder apply, which are H2O's lists of expected tokens and answers.
     pub is_as_shipped: bool,
     /// What the user named: the adapter if there is one, and otherwise the same as `base`.
     source: ModelSource,
@@ -162,7 +166,7 @@ impl ModelFiles {
 
     /// The model's provenance: the names and hashes of its weights, contract and adapter.
     ///
-    /// This reads all the weights to hash them. It fails if an adapter's base has changed.
+    /// This reads all the weights to hash them. The call fails if an adapter's base has changed.
     pub fn made_from(&self) -> Result<MadeFrom, LoadError> {
         let weights_hash = sha256_files(&self.checkpoint.files())?;
         if let Some(expected) = &self.expected_weights_hash

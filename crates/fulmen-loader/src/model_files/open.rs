@@ -1,4 +1,8 @@
 //! Opens [`ModelFiles`] step by step, combining what the model ships with the user's overrides.
+//!
+//! A variable called `decision` holds a model's name, contract and calibration, as `decision.json`
+//! does. A *self-check* is a request with the answers that the model gave at export, which a server
+//! asks again when it starts.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -114,7 +118,7 @@ impl ModelFiles {
         if let Some(mut contract) = user_contract {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
-            // The recorded answers were given to other prompts.
+            // The self-checks' answers were given to other prompts.
             self_checks.clear();
         }
         decision.contract.complete_from(&default.contract);
@@ -150,6 +154,7 @@ impl ModelFiles {
             &profile.values,
             overrides,
         );
+        // A rereader asks a question again if its answer's confidence is below `reread_below`.
         let rereader = if profile.values.reread_below > 0.0 {
             Some(Rereader::new(profile.values.reread_layout, &prompter)?)
         } else {
@@ -174,9 +179,9 @@ impl ModelFiles {
 
         let is_as_shipped = !has_user_contract && adapter.is_none() && weights.base.path.is_dir();
         // The hash counts only if it is from the adapter's own `decision.json`, not its base's.
-        let adapter_records_its_base =
+        let adapter_describes_its_base =
             adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
-        let expected_weights_hash = if adapter_records_its_base && overrides.base.is_none() {
+        let expected_weights_hash = if adapter_describes_its_base && overrides.base.is_none() {
             decision.made_from.get(WEIGHTS_HASH_KEY).cloned()
         } else {
             None
@@ -266,8 +271,8 @@ fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
     }
 }
 
-/// The architecture's default contract, fitted to this model's tokenizer. It serves a model that
-/// has no contract, and fills in whatever another contract leaves out.
+/// The architecture's default contract, fitted to this model's tokenizer. This contract serves a
+/// model that has none, and fills in whatever another contract leaves out.
 struct DefaultContract {
     contract: Contract,
     /// The warning to give if this contract is used although the model's chat template failed.

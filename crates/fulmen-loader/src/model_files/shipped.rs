@@ -1,4 +1,8 @@
 //! Reads what a model ships beside its weights: the tokenizer, contract, calibration and settings.
+//!
+//! `decision.json` is the file in which a model's folder keeps its contract and calibration. H2O's
+//! folders have `serve_config.json` instead. *Decision keys* are the GGUF metadata (prompt
+//! template, label tokens and temperatures) from which llama-server answers `/v1/systemone`.
 
 use std::path::Path;
 
@@ -144,7 +148,8 @@ pub(super) fn profile_keys(
 ) -> ProfileKeys {
     let config = checkpoint.config();
 
-    // Gemma 4 starts from the routing limits of the `one-way` profile, and the others from nothing.
+    // Gemma 4 takes the limits in `ROUTING_KEYS` from the `one-way` profile. Other architectures
+    // start with no settings.
     let one_way = ProfileChoice::named("one-way").expect("it is built in");
     let mut keys = one_way.keys().clone();
     keys.retain(|key, _| {
@@ -153,6 +158,7 @@ pub(super) fn profile_keys(
     });
 
     if is_from_gguf_keys && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
+        // `headtail` keeps a long record's start and end. "State" is the API's name for the record.
         keys.insert("selector".into(), json!("headtail"));
         keys.insert("max_state_tokens".into(), json!(LLAMA_SERVER_RECORD_TOKENS));
     }

@@ -1,4 +1,8 @@
 //! Measures and checks a model's weights, and converts them to another precision in host memory.
+//!
+//! An *assignment* maps the names of matrices to the types that they are converted to. An
+//! *importance matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer
+//! where errors matter most.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,7 +15,8 @@ use crate::error::LoadError;
 use crate::notice::ModelNotice;
 use crate::progress::Progress;
 
-/// Matrices that replace a checkpoint's, by tensor name. The adapter is already merged into them.
+/// Matrices that replace a checkpoint's, by tensor name. The adapter is already merged into these
+/// matrices.
 pub type ConvertedMatrices = BTreeMap<String, Matrix>;
 
 /// A model's weights in another precision than the stored one.

@@ -1,4 +1,8 @@
 //! Gemma 4: sliding-window and full attention, with a norm before and after each residual branch.
+//!
+//! A *mixer* is the part of a layer that moves information between tokens, which here is always
+//! attention. In shapes, `outputs` counts the tokens whose results are wanted. That is every token,
+//! except in the model's last layer.
 
 use std::collections::BTreeMap;
 
@@ -43,6 +47,7 @@ pub(super) const FAMILY: Family = Family {
     plan_layer,
 };
 
+/// Every sixth layer has full attention, unless the config lists the layers' types.
 const DEFAULT_FULL_ATTENTION_INTERVAL: usize = 6;
 /// The GGUF keys for features of the smaller Gemma 4 models. Fulmen does not implement those
 /// features, so the keys must be 0.

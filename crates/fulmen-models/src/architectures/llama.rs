@@ -1,4 +1,7 @@
 //! Llama: full attention in every layer.
+//!
+//! A *mixer* is the part of a layer that moves information between tokens, which here is always
+//! attention. A model's *plan* is the list of tensors that its config implies.
 
 use std::f64::consts::TAU;
 
@@ -26,6 +29,7 @@ pub(super) const FAMILY: Family = Family {
     vision_tower: None,
     reads_two_way: false,
     decision_defaults: DecisionDefaults {
+        // A Llama model without a contract is asked as the 4B is, but in its own chat format.
         contract: "h2o-lightning-4b",
         adopts_chat_template: true,
         template_bos: None,

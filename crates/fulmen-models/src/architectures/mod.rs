@@ -1,11 +1,15 @@
 //! The architectures that Fulmen runs, one file for each.
 //!
-//! To add an architecture, write its file after the model of `llama.rs`, and add a line to the
+//! To add an architecture, write its file with `llama.rs` as the example, and add a line to the
 //! `architectures!` list below. The file must define three items:
 //!
 //! - `FAMILY`, a [`Family`] with the architecture's facts, config keys and tensor names;
 //! - `Layer`, a Burn module with the methods `forward` and `linears`;
 //! - `load_layer`, which builds one `Layer` from a checkpoint.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet. In shapes, `outputs` counts the tokens whose results are wanted. That is every token,
+//! except in the model's last layer.
 
 use std::fmt;
 
@@ -19,7 +23,7 @@ use crate::layer_config::MixerConfig;
 use crate::layer_context::LayerContext;
 
 /// Declares each architecture's module, its variant of [`Architecture`] and its variant of
-/// [`DecoderLayer`]. These are the only matches on the architecture.
+/// [`DecoderLayer`]. This macro has the only `match` expressions on the architecture.
 macro_rules! architectures {
     ($($variant:ident => $file:ident: $description:literal,)+) => {
         $(mod $file;)+

@@ -1,4 +1,7 @@
 //! Qwen3.5: Gated DeltaNet layers, with a layer of gated full attention after every few.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet. A model's *plan* is the list of tensors that its config implies.
 
 use fulmen_formats::Reorder;
 use serde::Deserialize;
@@ -22,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
     ties_embeddings_by_default: false,
     embedding_scale: EmbeddingScale::One,
     final_norm_conversion: Conversion::PlusOne,
-    // Newer versions of llama.cpp's converter write these.
+    // Newer versions of llama.cpp's converter write these fused tensors.
     fused_tensors: &[
         FusedTensor {
             name: "attn_qkv_gate",
@@ -51,8 +54,10 @@ pub(super) const FAMILY: Family = Family {
     plan_layer,
 };
 
+// The next three constants apply where a config leaves the key out.
 const DEFAULT_FULL_ATTENTION_INTERVAL: usize = 4;
 const DEFAULT_PARTIAL_ROTARY_FACTOR: f64 = 0.25;
+/// How many rotary pairs follow a token's time, height and width in multimodal RoPE.
 const DEFAULT_MROPE_SECTIONS: [usize; 3] = [11, 11, 10];
 
 pub(crate) type Layer = PreNormLayer;

@@ -1,4 +1,7 @@
 //! Grouped-query attention with RoPE and a KV cache.
+//!
+//! In shapes, `outputs` counts the tokens whose results are wanted. That is every token, except in
+//! the model's last layer.
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -94,7 +97,8 @@ impl Attention {
 
     /// Appends this pass's keys and values to the cached ones, and returns all of them.
     ///
-    /// The layer's new cache ends with the tree's trunk, as a later pass continues from there.
+    /// The layer's new cache ends with the trunk (the first branch of the pass's token tree), as a
+    /// later pass continues from there.
     fn update_kv_cache(
         &self,
         key: Tensor<2>,

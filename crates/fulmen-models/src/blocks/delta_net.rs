@@ -1,5 +1,8 @@
 //! Gated DeltaNet: a causal convolution over queries, keys and values, and then the gated delta
 //! rule, a linear attention whose state has a fixed size.
+//!
+//! In shapes, `outputs` counts the tokens whose results are wanted. That is every token, except in
+//! the model's last layer.
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
@@ -12,7 +15,8 @@ use crate::cache::LayerCache;
 use crate::layer_config::DeltaNetConfig;
 use crate::layer_context::LayerContext;
 
-/// The epsilon in the L2 normalization of queries and keys. It does not come from the config.
+/// The epsilon in the L2 normalization of queries and keys. The architecture fixes this value, and
+/// the config has no key for it.
 const L2_NORM_EPSILON: f32 = 1e-6;
 const A_LOG: &str = "linear_attn.A_log";
 
@@ -27,7 +31,8 @@ pub(crate) struct GatedDeltaNet {
     in_proj_b: Linear,
     /// `[channels, 1, kernel]`
     conv1d: Param<Tensor<3>>,
-    /// Each head's decay rate, `-exp(A_log)`. During full fine-tuning it is `A_log` itself.
+    /// Each head's decay rate, `-exp(A_log)`. During full fine-tuning this field holds `A_log`
+    /// itself, which is the parameter that is trained and saved.
     decay_rates: Param<Tensor<1>>,
     /// Whether `decay_rates` holds `A_log`.
     stores_a_log: bool,

@@ -1,7 +1,10 @@
 //! The token embedding, or the output head.
 //!
-//! A decision needs only a few rows of either, so the matrix stays in its memory-mapped file. The
-//! whole head goes to the device only when text is generated.
+//! A decision needs only a few rows of the embedding or the head, so the matrix stays in its
+//! memory-mapped file. The whole head goes to the device only when text is generated.
+//!
+//! A *row* here is one token's row of the matrix. In shapes, `outputs` counts the positions whose
+//! logits are wanted.
 
 use std::sync::{Arc, OnceLock};
 

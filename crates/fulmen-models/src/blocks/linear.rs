@@ -1,4 +1,7 @@
 //! A linear layer without a bias, whose weight may be quantized, adapted by LoRA or trained.
+//!
+//! An *importance matrix* is llama.cpp's statistics of each layer's inputs, which tell a quantizer
+//! where errors matter most.
 
 use std::sync::{Arc, Mutex};
 
@@ -54,7 +57,8 @@ impl Linear {
         ops: &Ops,
     ) -> Self {
         let dims = matrix.dims();
-        // A frozen weight that is never used stays in its file, off the device.
+        // During full fine-tuning the frozen weight is never used, so it stays in its file, off the
+        // device.
         let weight = if trainable_weight.is_some() {
             LinearWeight::Packed(matrix)
         } else {
@@ -96,7 +100,8 @@ impl Linear {
         self.dims
     }
 
-    /// Starts to sum the squares of the layer's inputs. Each forward pass adds to the result.
+    /// Starts to sum the squares of the layer's inputs. Each forward pass adds to the returned
+    /// sums.
     pub fn observe(&mut self) -> Arc<Mutex<InputSums>> {
         let [_, inputs] = self.dims;
         let sums = Arc::new(Mutex::new(InputSums {

@@ -14,14 +14,16 @@ use crate::tensor_store::TensorStore;
 /// The tensor name of each trainable parameter.
 pub(crate) type ParameterNames = HashMap<ParamId, String>;
 
-/// Loads the tensors under one prefix onto a device. Their names and shapes have been checked.
+/// Loads the tensors under one prefix onto a device. The tensors' names and shapes have been
+/// checked.
 pub(crate) struct WeightLoader<'a> {
     pub tensors: &'a TensorStore,
     pub ops: &'a Ops,
     /// What precedes every name, such as `layers.3.`.
     pub prefix: String,
     pub rms_norm_eps: f32,
-    /// Set for full fine-tuning. Every loaded parameter is then trainable, and is recorded here.
+    /// Set for full fine-tuning. Every loaded parameter is then trainable, and its name is added to
+    /// this map.
     pub trainable_names: Option<&'a RefCell<ParameterNames>>,
 }
 

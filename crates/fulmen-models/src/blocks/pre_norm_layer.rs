@@ -1,4 +1,8 @@
 //! The usual decoder layer, which Llama and Qwen share.
+//!
+//! A layer's *mixer* is the part that moves information between tokens: attention or Gated
+//! DeltaNet. In shapes, `outputs` counts the tokens whose results are wanted. That is every token,
+//! except in the model's last layer.
 
 use burn::module::Module;
 use burn::tensor::Tensor;

@@ -2,6 +2,9 @@
 //!
 //! Each change also goes into the origin's config and shards, in memory, so that the result can be
 //! written as a folder with the original layout.
+//!
+//! The *origin* is the folder or file that the checkpoint was read from, and a *shard* is one of a
+//! folder's safetensors files.
 
 use std::sync::Arc;
 
@@ -43,8 +46,9 @@ impl Checkpoint {
 
     /// A copy of a folder's checkpoint, with new values for the named tensors.
     ///
-    /// The values are those of the trained parameters. A norm's gain thus has its conversion
-    /// applied, and `A_log` does not.
+    /// The values are those of the trained parameters. A gain that the checkpoint stores as an
+    /// offset from one is trained as the whole gain, so 1 is subtracted again here. `A_log` is
+    /// trained as it is stored, and needs no change.
     pub(crate) fn with_trained_values(
         &self,
         trained: impl Iterator<Item = (String, Vec<f32>)>,

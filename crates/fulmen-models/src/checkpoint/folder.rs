@@ -1,4 +1,7 @@
 //! Opens a folder as transformers saves it: `config.json` and one or more safetensors files.
+//!
+//! A *shard* is one of those safetensors files. A model's *plan* is the list of tensors that its
+//! config implies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

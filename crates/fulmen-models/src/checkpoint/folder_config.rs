@@ -1,7 +1,7 @@
 //! `config.json`: the text model, and what else a checkpoint folder should hold.
 //!
-//! A folder may hold a multi-token-prediction (MTP) head. Fulmen never runs it, but exports keep
-//! it.
+//! A folder may hold a multi-token-prediction (MTP) head. Other engines use that head for
+//! speculative decoding. Fulmen never runs it, but exports keep it.
 
 use std::path::Path;
 
@@ -70,6 +70,7 @@ impl FolderConfig {
         };
 
         let hidden = self.model.hidden_size;
+        // `fc` takes a token's embedding and a hidden state side by side, hence `2 * hidden`.
         let mut tensors = vec![("mtp.fc.weight".to_owned(), vec![hidden, 2 * hidden])];
         for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
             tensors.push((format!("mtp.{norm}.weight"), vec![hidden]));

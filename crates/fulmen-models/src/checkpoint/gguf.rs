@@ -1,4 +1,7 @@
 //! Opens a GGUF file as a [`Checkpoint`].
+//!
+//! A model's *plan* is the list of tensors that its config implies. A *fused* tensor holds the rows
+//! of two planned matrices, one after the other.
 
 use std::path::Path;
 

@@ -9,7 +9,7 @@ use super::shard::Shard;
 
 /// Where a checkpoint's tensors came from.
 #[derive(Debug)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "the fields' names say what they hold")]
 pub enum CheckpointOrigin {
     /// A folder as transformers saves it.
     Folder {

@@ -1,4 +1,8 @@
 //! The text model: embedding, decoder layers, final norm and head.
+//!
+//! In shapes, `outputs` counts the tokens whose results are wanted, and a *row* is one token's row
+//! of a tensor. A *token tree* packs sequences into one forward pass, with each shared prefix
+//! stored once. Its *trunk* is its first branch, from whose end a later pass can continue.
 
 use std::cell::RefCell;
 
@@ -37,7 +41,7 @@ impl TextModel {
     }
 
     /// With `trainable_names`, the layers' and the final norm's weights are trainable, and their
-    /// names are recorded there.
+    /// names are added to that map.
     pub(super) fn build(
         checkpoint: &Checkpoint,
         ops: &Ops,
@@ -158,8 +162,8 @@ impl TextModel {
         self.norm.forward(self.ops.to_device(hidden), &self.ops)
     }
 
-    /// The logits of the given tokens alone, after any soft cap. Takes `[outputs, hidden]` and
-    /// returns `[outputs, token_ids.len()]`.
+    /// The logits of the given tokens alone, after any soft cap (Gemma's `cap · tanh(logit /
+    /// cap)`). Takes `[outputs, hidden]` and returns `[outputs, token_ids.len()]`.
     pub fn logits(&self, hidden: Tensor<2>, token_ids: &[u32]) -> Tensor<2> {
         let head_rows = self.head().rows(token_ids, &self.ops);
         self.apply_softcap(self.ops.linear_f32(hidden, head_rows))

@@ -1,5 +1,7 @@
 //! Training a [`TextModel`]: choosing its trainable parameters, computing their gradients, and
 //! turning the trained values into a checkpoint.
+//!
+//! A *row* here is one token's row of the embedding or of the output head.
 
 use std::cell::RefCell;
 
@@ -94,6 +96,7 @@ impl TextModel {
 
     /// The model with its current values, for passes that need no gradient.
     pub fn frozen(&self) -> Self {
+        // Burn's `valid` ("for validation") gives a copy of a module without autodiff.
         self.valid()
     }
 
@@ -159,7 +162,8 @@ impl TextModel {
         }
     }
 
-    /// Runs `layer` as the model's layer number `index`, on `hidden`, which is on its device.
+    /// Runs `layer` as the model's layer number `index`, on `hidden`, which must be on that layer's
+    /// device.
     fn run_one_layer(
         &self,
         layer: &DecoderLayer,

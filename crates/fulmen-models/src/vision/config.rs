@@ -1,4 +1,7 @@
 //! A vision tower's sizes, and the settings of its image processor.
+//!
+//! A *vision tower* is a model's image encoder. Its *projector* maps the encoder's output to the
+//! text model's width.
 
 use fulmen_image::{ImageSizing, SizingRule};
 
@@ -16,6 +19,8 @@ pub(super) const DEFAULT_EPSILON: f32 = 1e-6;
 /// The largest token budget that Gemma 4's processor allows for one image.
 const GEMMA_MAX_IMAGE_TOKENS: usize = 1120;
 
+// These limits are far above any published tower. They keep a damaged config from overflowing a
+// size.
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_PATCH_SIZE: usize = 64;
 const MAX_MERGE_SIZE: usize = 8;

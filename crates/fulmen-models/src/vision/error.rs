@@ -1,4 +1,7 @@
 //! The errors of a vision tower's configuration.
+//!
+//! An `mmproj` file is the separate GGUF file in which llama.cpp keeps a model's vision tower (its
+//! image encoder).
 
 use std::path::PathBuf;
 
@@ -9,7 +12,7 @@ use crate::config_error::ConfigError;
 
 /// Why a folder's files or an `mmproj` file's keys do not describe a tower that Fulmen can run.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum VisionConfigError {
     #[error(transparent)]
     Config(#[from] ConfigError),

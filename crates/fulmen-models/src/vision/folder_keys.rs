@@ -42,7 +42,8 @@ struct ProcessorKeys {
     image_std: Option<[f32; CHANNELS]>,
     min_pixels: Option<usize>,
     max_pixels: Option<usize>,
-    /// Its `shortest_edge` and `longest_edge` are areas, and stand in for the two keys above.
+    /// Despite their names, this object's `shortest_edge` and `longest_edge` are areas in pixels,
+    /// and stand in for the two keys above.
     #[serde(default)]
     size: Value,
 }

@@ -12,9 +12,9 @@ use crate::blocks::{Linear, Mlp, RmsNorm};
 
 /// The order in which the four quarters of each query head and key head are loaded.
 ///
-/// Gemma applies RoPE to each half of a head separately. With the middle quarters swapped, that is
-/// the usual pairing over the whole head. Queries and keys are permuted alike, so their dot
-/// products do not change.
+/// Gemma applies RoPE to each half of a head separately. With the middle quarters swapped, Gemma's
+/// pairing becomes the usual pairing over the whole head. Queries and keys are permuted alike, so
+/// their dot products do not change.
 const QUARTER_ORDER: [usize; 4] = [0, 2, 1, 3];
 /// The row of the position table that holds the embeddings of the patches' columns.
 const COLUMN_TABLE: usize = 0;
@@ -167,6 +167,8 @@ impl GemmaTower {
         let token_count = patch_count / per_token;
         let by_token = hidden.reshape([token_count, per_token, width]);
         let means = by_token.mean_dim(1).reshape([token_count, width]);
+        // Gemma 4 scales the pooled tokens by the square root of their width, as it does its text
+        // embeddings.
         let mut pooled = means * (width as f32).sqrt();
         if let (Some(bias), Some(scale)) = (&self.std_bias, &self.std_scale) {
             pooled = (pooled - bias.val().unsqueeze()) * scale.val().unsqueeze();

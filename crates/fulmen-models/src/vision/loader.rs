@@ -1,4 +1,7 @@
 //! Builds a tower's parameters and linear layers from its weights.
+//!
+//! An `mmproj` file is the separate GGUF file in which llama.cpp keeps a model's vision tower (its
+//! image encoder). Every tower's tensors have that format's names, wherever they came from.
 
 use burn::module::Param;
 use burn::tensor::Tensor;

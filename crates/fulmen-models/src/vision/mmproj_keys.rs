@@ -1,4 +1,7 @@
 //! Reads a [`VisionConfig`] from the keys of an `mmproj` file, and writes those keys.
+//!
+//! An `mmproj` file is the separate GGUF file in which llama.cpp keeps a model's vision tower (its
+//! image encoder).
 
 use fulmen_formats::gguf::{Gguf, Metadata};
 use fulmen_image::{ImageSizing, SizingRule};
@@ -13,6 +16,7 @@ use crate::config_error::ConfigError;
 use crate::family::VisionTowerKind;
 use crate::gguf_keys::{GgufKeyReader, GgufKeyWriter};
 
+/// llama.cpp calls every vision tower "clip", whatever its architecture.
 const KEY_PREFIX: &str = "clip.vision";
 /// llama.cpp requires `image_size` for Gemma 4, but ignores its value.
 const GEMMA_IMAGE_SIZE: usize = 224;
@@ -144,6 +148,8 @@ impl VisionConfig {
         keys.set("image_std", self.image_std.to_vec());
         keys.set("rope.freq_base", self.rope_theta);
         if let SizingRule::AtLeast(min_pixels) = sizing.rule {
+            // DeepStack feeds inner layers of a tower to the text model. These towers do not use
+            // it.
             keys.set("is_deepstack_layers", vec![false; self.layer_count]);
             keys.set("image_min_pixels", min_pixels.min(sizing.max_pixels));
             keys.set("image_max_pixels", sizing.max_pixels);

@@ -1,4 +1,7 @@
 //! Lists a tower's tensors, with their names in a checkpoint and in an `mmproj` file.
+//!
+//! An `mmproj` file is the separate GGUF file in which llama.cpp keeps a model's vision tower (its
+//! image encoder). A *kernel* here is a convolution's weight.
 
 use super::config::{CHANNELS, VisionConfig};
 use crate::family::VisionTowerKind;

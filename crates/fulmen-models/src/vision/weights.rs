@@ -1,5 +1,8 @@
 //! A tower's weights, memory-mapped and checked. Whatever their format, they get the names and the
 //! layout of an `mmproj` file.
+//!
+//! An `mmproj` file is the separate GGUF file in which llama.cpp keeps a model's vision tower (its
+//! image encoder).
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +21,7 @@ use crate::family::VisionTowerKind;
 use crate::precision::MatrixStorage;
 use crate::recode::Recode;
 
-/// What an error says that the tensors do not fit.
+/// Completes the error message "the tensors in FILE do not fit ...".
 const CHECKED_AGAINST: &str = "its vision tower";
 
 /// The weights of a vision tower and its projector.
@@ -128,6 +131,7 @@ impl VisionWeights {
             }
         }
         for name in stored.into_keys() {
+            // `v.` starts the names of the vision tower's tensors.
             if name.starts_with("v.") {
                 faults.push(TensorFault::Unknown(name));
             }

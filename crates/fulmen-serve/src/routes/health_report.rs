@@ -1,7 +1,8 @@
 //! Builds the body that `/health` returns when the server is ready.
 //!
-//! A profile is the set of serving settings. Each setting has a source: in rising precedence, the
-//! default, the model, a named profile, the environment, or a flag.
+//! A profile is the set of serving settings. Each setting has a source. From the lowest precedence
+//! to the highest, the sources are the default, the model's files, a named profile, the
+//! environment, and a flag.
 
 use fulmen_decision::{AttentionMode, Calibration, Orders, SettingSource, Temperatures};
 use fulmen_engine::Decider;
@@ -56,9 +57,11 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
         "version": env!("CARGO_PKG_VERSION"),
         "architecture": model_files.checkpoint.config().architecture.to_string(),
         "weights": decider.precision.map(|precision| precision.to_string()),
+        // The hashes and names of the files from which the model was made.
         "made_from": model_files.decision.made_from,
         "contract": {
             "name": contract.name,
+            // Whether the prompt's layout is known to be the one that the model was trained on.
             "confirmed": contract.confirmed,
             "sha256": contract.sha256(),
             "probability_floor": contract.probability_floor,
@@ -79,6 +82,7 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
         "settings": settings.describe_all(),
         "cache": describe_cache(decider),
         "kernels": decider.engines[0].ops().backend_name(),
+        // How many copies of the weights answer requests in parallel.
         "replicas": decider.engines.len(),
         "self_checks_passed": model.self_checks_passed,
         "notices": notices,
@@ -192,6 +196,7 @@ impl EffectiveSettings<'_> {
     /// Describes how images are handled. Returns `None` if the model accepts no images.
     fn describe_images(&self) -> Option<Value> {
         let sizing = self.model_files.prompter.sizing().ok()?;
+        // "mmproj" is llama.cpp's name for the separate file that holds a vision tower.
         let mmproj_name = self
             .model_files
             .vision
@@ -217,6 +222,7 @@ impl EffectiveSettings<'_> {
         } else {
             mode.to_string()
         };
+        // H2O's name for reading a choice's options in only one order is `off`.
         let orders = if profile.orders == Orders::One {
             json!("off")
         } else {
@@ -227,14 +233,19 @@ impl EffectiveSettings<'_> {
         description["temperature_by_type"] = json!(self.default_mode_temperatures().by_type());
         description["temperature_source"] = json!(self.calibration_source("temperature"));
         description["noul_floor"] = self.describe_noul_floor();
+        // The selector shortens a record that has more than `max_state_tokens` tokens.
         description["selector"] = json!(profile.selector);
         description["max_state_tokens"] = json!(profile.state_limit(context));
         description["serving"] = json!({"attention_mode": mode_name});
+        // The limits over which a request falls back to one-way attention. `engine` is always
+        // `one`, because the same loaded weights serve both attention modes.
         description["auto"] = json!({
             "engine": "one",
             "max_total_tokens": profile.max_total_tokens,
             "two_way_window": profile.two_way_window,
         });
+        // Whether a choice is also read with its options reversed, and the top probability below
+        // which `auto` does so.
         description["readout"] = json!({"orders": orders, "choice_cutoff": profile.orders_cutoff});
     }
 }

@@ -1,4 +1,4 @@
-//! The OpenAPI schemas of a native request.
+//! The OpenAPI schemas of a request to `/v1/systemone`.
 //!
 //! These types only describe the request, and are never constructed. The real parser is
 //! `fulmen_decision::Request`, which has to keep the order of keys and the digits of long integers.
@@ -20,7 +20,7 @@ pub struct SystemOneRequest {
     /// Images as data URIs. Images may also be inside the record, or be parts of a multipart body.
     images: Option<Vec<String>>,
     /// Images by the name under which the text refers to them. Each has a `type`, and either
-    /// `data_base64` or `part`.
+    /// `data_base64`, or `part`, which names a part of a multipart body.
     assets: Option<BTreeMap<String, Value>>,
     /// The name of the adapter that should answer.
     model: Option<String>,
@@ -41,21 +41,26 @@ struct TypedQuestion {
     /// For `choice`, each option's description by its name. For `score`, the levels, lowest first.
     /// For `noul`, descriptions under the keys `true` and `false`.
     criteria: Option<Value>,
-    /// For `noul`, adds `decision` to the answer: the probability of yes compared with this value.
+    /// For `noul`, adds `decision` to the answer: true or false, from comparing the probability of
+    /// yes with this value.
     threshold: Option<f64>,
 }
 
 /// Settings that replace the server's own for this request.
 #[derive(ToSchema)]
+// `Switches` is this type's published name in `/openapi.json`. Changing that name would break any
+// client that is generated from the document.
 #[schema(as = Switches)]
 #[expect(dead_code, reason = "the type only describes a schema")]
 pub struct RequestKwargs {
     attention_mode: Option<AttentionMode>,
     /// One temperature, or an object with a temperature for each question type.
     temperature: Option<Value>,
-    /// The least probability that the likelier side of a yes/no answer is given. 0 turns it off.
+    /// The least probability that the likelier side of a yes/no answer is given. 0 turns this floor
+    /// off.
     noul_floor: Option<f64>,
-    /// `{"orders": 1, 2 or "auto"}`: whether a choice is also read with its options reversed.
+    /// `{"orders": 1, 2 or "auto"}`: whether a choice is also read with its options reversed. 1
+    /// means never, 2 always, and `auto` only if the first answer is unsure.
     readout: Option<Value>,
     /// `true`, or `{"max_tokens": N}`: the model writes an analysis before each answer.
     reasoning: Option<Value>,

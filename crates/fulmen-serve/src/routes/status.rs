@@ -45,6 +45,7 @@ fn modified_timestamp(model: &ServedModel) -> u64 {
         .map_or(0, |since_epoch| since_epoch.as_secs())
 }
 
+/// Describes a model in the format of TypeSafe's model list.
 fn typesafe_entry(model: &ServedModel) -> Value {
     let model_files = &model.decider.files;
     let description = format!(
@@ -59,6 +60,7 @@ fn typesafe_entry(model: &ServedModel) -> Value {
     json!({"name": model.name(), "description": description, "release_date": release_date})
 }
 
+/// Describes a model in the format of OpenAI's model list.
 fn openai_entry(model: &ServedModel) -> Value {
     let name = model.name();
     let owner = name.split_once('/').map_or("fulmen", |(owner, _)| owner);
@@ -79,7 +81,8 @@ fn openai_entry(model: &ServedModel) -> Value {
     })
 }
 
-/// Says whether the server is ready, and shows every setting with its source. It needs no API key.
+/// Says whether the server is ready, and shows every setting with its source. This route needs no
+/// API key.
 #[utoipa::path(
     get,
     path = "/health",

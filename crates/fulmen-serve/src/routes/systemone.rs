@@ -1,4 +1,5 @@
-//! `POST /v1/systemone`, the native route, which TypeSafe's SDK and the benchmark kits call.
+//! `POST /v1/systemone`, the main route, which TypeSafe's SDK, JevBench and the Decision Index
+//! call.
 
 use std::sync::Arc;
 

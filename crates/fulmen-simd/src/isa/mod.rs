@@ -1,4 +1,7 @@
 //! Chooses an instruction set (ISA) at run time, and dispatches the micro-kernels to it.
+//!
+//! A *panel* is a group of adjacent columns of the right-hand matrix, packed together in memory.
+//! The *depth* is the dimension that is summed over.
 
 mod self_check;
 
@@ -32,7 +35,7 @@ enum IsaKind {
 }
 
 impl Isa {
-    /// Plain Rust without intrinsics. It is the reference that the others are compared with.
+    /// Plain Rust without intrinsics. The other instruction sets are compared with this one.
     pub const PORTABLE: Self = Self(IsaKind::Portable);
 
     /// Every instruction set that this CPU has, slowest first.
@@ -89,7 +92,7 @@ impl Isa {
         cfg!(target_arch = "x86_64") && !matches!(self.0, IsaKind::Portable)
     }
 
-    /// The proof of AVX2, which AVX-512 also gives.
+    /// A value that proves that the CPU has AVX2, if it does. A CPU with AVX-512 has AVX2 too.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn avx2(self) -> Option<Avx2> {
@@ -186,7 +189,8 @@ impl Isa {
         }
     }
 
-    /// Advances a strip of the delta rule's state by one token, and returns the token's output.
+    /// Advances a strip of the delta rule's state by one token, and returns the token's output. The
+    /// constant of each `run` is the number of vectors in one row of a strip.
     pub fn delta_step(self, step: &DeltaStep, state: &mut [StripRow]) -> StripRow {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = self.avx2() {

@@ -1,5 +1,7 @@
 //! The check at start-up: a small problem goes through every routine of an instruction set, and the
 //! results are compared with those of the portable implementation.
+//!
+//! This is unrelated to a model's self-checks, which compare its answers.
 
 use std::array::from_fn;
 
@@ -8,10 +10,13 @@ use crate::delta_rule::{DeltaStep, StripRow};
 use crate::operands::{Int16Pair, Int16Scales, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS};
 use crate::quantize::quantize_i16;
 
+/// The dimension that is summed over. It is no multiple of 8, so that the transposition has a
+/// remainder after its 8×8 blocks.
 const DEPTH: usize = 36;
 const PAIRS: usize = DEPTH / 2;
 /// The output has a tile of the widest kind, a narrow tile, and a partial tile at its edge.
 const WIDTH: usize = 4 * PANEL_WIDTH + 5;
+/// Instruction sets round differently, whereas a wrong instruction would be off by far more.
 const TOLERANCE: f32 = 1e-3;
 
 pub fn matches_portable(isa: Isa) -> bool {

@@ -1,8 +1,11 @@
 //! The errors of training settings that are out of range, or that do not suit the run.
+//!
+//! *Replay* rows are earlier training data that is mixed in. A row's *family* is an optional name
+//! for a group of rows.
 
 /// Why the settings are refused.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum TrainingSettingsError {
     #[error("{name} is {value}; it must be from 1 to {max}")]
     CountOutOfRange {

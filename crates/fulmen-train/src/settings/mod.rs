@@ -6,6 +6,10 @@
 //!
 //! The serialized settings identify a run, so moving or renaming an entry keeps older checkpoints
 //! from being resumed.
+//!
+//! The method `label-rows` trains only those rows of the output head's matrix that belong to the
+//! label tokens. *Replay* rows are earlier training data, which are mixed in so that the model
+//! keeps what it knew. A row's *family* is an optional name for a group of rows.
 
 mod bounds;
 mod declare;
@@ -24,12 +28,13 @@ use bounds::{Bounded, OneTo, Positive, ZeroTo};
 use declare::{declare_training_settings, optional};
 use values::{SettingTextError, SettingValue};
 
+// These limits only catch absurd values.
 const MAX_RANK: usize = 1024;
 const MAX_EPOCHS: usize = 10_000;
 const MAX_COUNT: usize = u32::MAX as usize;
 
-/// The default LoRA learning rate is inversely proportional to the hidden size. It is this at
-/// [`REFERENCE_HIDDEN_SIZE`], which suits SmolLM2-135M, and about 1e-4 for a 4B model.
+/// The default LoRA learning rate is inversely proportional to the hidden size. The rate has this
+/// value at [`REFERENCE_HIDDEN_SIZE`], which suits SmolLM2-135M, and about 1e-4 for a 4B model.
 const REFERENCE_LEARNING_RATE: f64 = 5e-4;
 const REFERENCE_HIDDEN_SIZE: f64 = 576.0;
 const MAX_DEFAULT_LORA_LEARNING_RATE: f64 = 1e-3;
@@ -39,8 +44,8 @@ const HIDDEN_SIZE_OF_4B_MODEL: usize = 2560;
 
 const DEFAULT_BATCH: usize = 8;
 const DEFAULT_EPOCHS: usize = 1;
-// Label rows train on cached hidden states, where a step costs almost nothing, so their defaults
-// are larger.
+// The method `label-rows` trains on cached hidden states, where a step costs almost nothing, so its
+// defaults are larger.
 const DEFAULT_LABEL_ROWS_BATCH: usize = 64;
 const DEFAULT_LABEL_ROWS_EPOCHS: usize = 40;
 
@@ -233,7 +238,8 @@ pub struct TrainingSettingDescription {
     pub help: &'static str,
     /// The default, as the help shows it.
     pub default: Option<String>,
-    /// Parses a text, and stores the value in this setting's field. It does not check the bounds.
+    /// Parses a text, and stores the value in this setting's field. The function does not check the
+    /// bounds.
     pub set_from_text: fn(&mut TrainingSettings, &str) -> Result<(), SettingTextError>,
 }
 
@@ -256,6 +262,8 @@ impl TrainingSettings {
     /// The learning rate at the end of the warm-up.
     pub(crate) fn peak_learning_rate(&self, hidden_size: usize) -> f64 {
         let lora_default = default_lora_learning_rate(hidden_size);
+        // Full fine-tuning changes every weight, and so takes smaller steps than LoRA. Training a
+        // few rows of the head can take larger ones.
         self.learning_rate.unwrap_or(match self.method {
             TrainingMethod::Lora => lora_default,
             TrainingMethod::Full => lora_default / 5.0,

@@ -25,7 +25,7 @@ pub enum TrainingMethod {
 /// The learning rate's schedule after the warm-up.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "these are the schedules' usual names")]
 pub enum LearningRateDecay {
     #[default]
     Linear,
@@ -48,7 +48,7 @@ pub enum SettingSyntax {
 
 /// Why a text is not a value of a setting.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum SettingTextError {
     #[error(transparent)]
     NotAnInteger(#[from] ParseIntError),

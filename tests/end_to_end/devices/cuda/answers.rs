@@ -1,8 +1,11 @@
 //! What the CUDA code computes, against the stored results of transformers and PEFT.
 
 use super::*;
-use crate::images::{SIGHTED, SMALL, about, assert_reads, sightings, uri};
+use crate::images::{
+    SMALL_IMAGES, VISION_ARCHITECTURES, about, assert_reads, image_reference, uri,
+};
 
+/// The flags for the CUDA kernels that compute in `f32`, without tensor cores.
 const EXACT: [&str; 2] = ["--device", "cuda-exact"];
 /// The most that a logit may differ from that of transformers, in `f32`.
 const LIMIT: f64 = 1e-3;
@@ -19,7 +22,8 @@ fn check_doctor(device: &str) -> Machine {
 fn every_kernel_and_its_gradients_equal_the_reference_implementation() {
     let machine = check_doctor("cuda");
     // The matmuls for the output, the input's gradient and the weight's gradient each transpose
-    // their operands differently.
+    // their operands differently. In cuBLAS's notation, `T` is a transposed operand and `N` a plain
+    // one.
     let products = machine.events("multiplied");
     for operations in ["TN", "NN", "NT"] {
         assert!(
@@ -50,7 +54,7 @@ fn one_way_logits_match_transformers_and_peft() {
 fn two_way_logits_match_transformers() {
     let machine = Machine::new(Mode::Execute);
     let body = request_with(r#""debug": true, "attention_mode": "two-way""#);
-    for architecture in SIGHTED {
+    for architecture in VISION_ARCHITECTURES {
         let want = &read_json(&fixture(&format!("{architecture}/readings.json")))["two_way"];
         assert_reads(
             &machine.decide(&fixture(architecture), &EXACT, &body),
@@ -66,14 +70,14 @@ fn two_way_logits_match_transformers() {
 fn an_image_gives_transformers_logits_in_both_modes() {
     let machine = Machine::new(Mode::Execute);
     let body = about(json!({"photo": uri("wide.png")}), json!({}));
-    for architecture in SIGHTED {
+    for architecture in VISION_ARCHITECTURES {
         for mode in ["causal", "bidirectional"] {
-            let flags = [EXACT, SMALL, ["--attention-mode", mode]].concat();
+            let flags = [EXACT, SMALL_IMAGES, ["--attention-mode", mode]].concat();
             let response = machine.decide(&fixture(architecture), &flags, &body);
             assert_reads(
                 &response,
                 0,
-                &sightings(architecture)[format!("one/{mode}")],
+                &image_reference(architecture)[format!("one/{mode}")],
                 LIMIT,
                 architecture,
             );
@@ -114,13 +118,14 @@ fn a_cached_record_gives_transformers_logits() {
     }
 }
 
-/// Each token is appended to the KV cache in place, and both questions share the record's prefix.
+/// An analysis is the text that a model generates before it answers. Each token is appended to the
+/// KV cache in place, and both questions share the record's prefix.
 #[test]
 fn an_analysis_has_transformers_tokens() {
     let machine = Machine::new(Mode::Execute);
     let reasoning = json!({"kwargs": {"reasoning": {"max_tokens": 48}}});
     let body = about(json!("The parcel is a green block."), reasoning);
-    let want = &sightings("qwen3_5")["reasoned"];
+    let want = &image_reference("qwen3_5")["reasoned"];
     let response = machine.decide(&fixture("qwen3_5"), &EXACT, &body);
     for (id, want) in want.as_object().unwrap() {
         assert_eq!(
@@ -196,6 +201,7 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
     }
 }
 
+/// Driver versions are written as CUDA reports them: 12020 is CUDA 12.2, and 12080 is 12.8.
 #[test]
 fn a_driver_without_context_events_gives_the_same_logits() {
     let machine = Machine::new(Mode::Execute);
@@ -227,7 +233,7 @@ fn a_model_across_two_gpus_gives_pefts_logits() {
     );
 }
 
-/// It downloads SmolLM2 from the hub.
+/// This test downloads SmolLM2 from the hub.
 #[test]
 fn thorough_the_real_smollm2_answers_as_on_the_cpu() {
     let machine = Machine::new(Mode::Execute);

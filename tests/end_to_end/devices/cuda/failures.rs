@@ -18,6 +18,7 @@ fn a_permanent_fault_ends_the_server_with_its_cause() {
             .log()
             .contains("error: GPU 0 has had a fault (CUDA_ERROR_ILLEGAL_ADDRESS)")
     };
+    // Wait for up to 30 seconds.
     for _ in 0..600 {
         if has_cause() {
             break;
@@ -48,7 +49,8 @@ fn a_permanent_fault_ends_any_other_command_with_its_cause() {
     }
 }
 
-/// A launch that fails leaves its output unwritten, as a failed allocation does.
+/// A launch that fails leaves its output unwritten, as a failed allocation does. This function
+/// makes each kernel launch of one request fail in turn.
 fn check_each_launch_failing(architecture: &str) {
     let machine = Machine::new(Mode::Execute);
     let flags = [
@@ -84,7 +86,8 @@ fn check_each_launch_failing(architecture: &str) {
             errors += 1;
         }
     }
-    // The other launches compute only the state for a further pass, which nothing reads.
+    // A failed launch does no harm if it only computes state for a further forward pass, which this
+    // request never runs. Most launches do matter.
     assert!(errors > launches / 2, "{errors} of {launches}");
     assert_close(&logits(&server.ask(&body)), &want, 1e-6, "afterwards");
 }

@@ -1,6 +1,9 @@
 //! Finding CUDA, and compiling with the real NVRTC.
 //!
 //! Run `tests/install_nvrtc.sh target/nvrtc` first.
+//!
+//! NVRTC is CUDA's run-time compiler. A GPU architecture such as `90` means `sm_90`. Driver
+//! versions are written as CUDA reports them: 12080 is CUDA 12.8, and 13000 is 13.0.
 
 use super::*;
 use crate::devices::kernel_sources::device_functions;
@@ -37,10 +40,11 @@ fn check_compiles(major: u32, architecture: &str) {
     let output = finish(&mut command, "");
 
     // No kernel runs, so `doctor` reports wrong answers. A kernel that did not compile would
-    // instead end it before any report.
+    // instead end `doctor` before any report.
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(errors.contains("is wrong for"), "{errors}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    // `doctor` compares six tiny models, so this entry shows that it reached the last one.
     assert!(report["comparisons"][5].is_object(), "{report}");
     let nvrtc_version = found(&report, "NVRTC");
     assert!(

@@ -14,11 +14,11 @@ use super::*;
 /// What the emulator does with kernels.
 #[derive(Clone, Copy)]
 enum Mode {
-    /// It compiles them for the host and runs them.
+    /// The emulator compiles the kernels for the host, and runs them.
     Execute,
-    /// It only checks and logs their launches, and every read gives zeros.
+    /// The emulator only checks and logs the launches. Every copy from the GPU gives zeros.
     Count,
-    /// Like `Count`, but a real NVRTC compiles them first.
+    /// Like `Count`, but a real NVRTC (CUDA's run-time compiler) compiles the kernels first.
     Compile,
 }
 
@@ -80,7 +80,8 @@ impl Machine {
         self.scratch.write(&format!("triggers/{name}"), content)
     }
 
-    /// The events of one kind so far.
+    /// The events of one kind so far, such as `launched` (a kernel), `multiplied` (a cuBLASLt
+    /// matmul), `read` (a copy from the GPU) or `reduced` (an NCCL all-reduce).
     fn events(&self, kind: &str) -> Vec<Event> {
         let log = fs::read_to_string(self.scratch.path("log")).unwrap_or_default();
         let mut events = Vec::new();
@@ -99,7 +100,7 @@ impl Machine {
 }
 
 /// Fails the test if the emulator refused any call. A refusal need not change an answer, as a
-/// slower kernel may take over, so it could otherwise go unnoticed.
+/// slower kernel may take over, so a refusal could otherwise go unnoticed.
 impl Drop for Machine {
     fn drop(&mut self) {
         let refused = self.events("refused");

@@ -14,6 +14,7 @@ fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
         assert_eq!(server.health()["kernels"], "cubecl-bf16");
         let loaded = machine.events("loaded").len();
         let reads = machine.events("read").len();
+        // Each pair is a record's length in tokens, and a number of questions.
         let sizes = [
             (0, 1),
             (7, 6),
@@ -41,8 +42,8 @@ fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
     }
 }
 
-/// Whether those kernels write in place depends on timing, so no warm-up is sure to compile the
-/// variant that a request needs.
+/// Whether Burn's element-wise kernels write in place depends on timing, so no warm-up is sure to
+/// compile the variant that a request needs.
 #[test]
 fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
     let machine = Machine::new(Mode::Count);
@@ -95,6 +96,7 @@ fn kernels_are_cached_on_disk() {
 
 #[test]
 fn a_long_prompt_copies_each_key_once() {
+    // `place_kernel` writes keys and values into the KV cache.
     let values_copied = |tokens: usize| {
         let machine = Machine::new(Mode::Count);
         machine.decide(
@@ -194,7 +196,7 @@ fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
             "--selector",
             "none",
         ]);
-        // 76,293 MiB are 80 GB.
+        // The emulated GPU has 76,293 MiB, which is 80 GB.
         let server = Server::spawn(command.env("CUDA_EMULATOR_MIB", "76293"));
         let context = server.health()["context"].as_u64().unwrap() as usize;
         assert!(context >= least_context, "{context}");

@@ -146,6 +146,8 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
         machine
             .events("multiplied")
             .iter()
+            // In cuBLAS's column-major terms, the forward pass is "TN", an input's gradient is
+            // "NN", and only a weight's gradient is "NT".
             .any(|product| product.subject == "NT"),
         "it trained on the GPU"
     );
@@ -169,7 +171,7 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
         architecture,
     );
 
-    // Every stage is up to date, so this only reports.
+    // Every stage is up to date, so this second run only prints the report.
     let (report, _) = result_of(&mut machine.fulmen(&arguments), "");
     assert_eq!(
         report["manifest"]["calibration"]["causal"]["noul"],

@@ -5,6 +5,9 @@
 //!
 //! Chunks would make the forward pass no faster on a CPU. They would also make the last digits of
 //! an answer depend on where the cache, or another prompt of the batch, splits a sequence.
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. Its
+//! *trunk* is its first branch, from whose end a later pass can continue.
 
 mod chunk;
 

@@ -15,6 +15,9 @@
 //! One kernel is launched twice: over tiles of queries for `dQ`, and over tiles of keys for `dK`
 //! and `dV`. A thread block (a CubeCL cube) takes one head of one tile and is the only writer of
 //! those gradients, so no atomic additions are needed.
+//!
+//! A *surplus* block is a thread block past the last task, which exists only because a large launch
+//! grid is a rectangle.
 
 use cubecl::prelude::*;
 
@@ -141,7 +144,8 @@ pub fn attention_backward_kernel(
                             && outer_row >= first_key_row
                             && outer_row < segments[segment_base + 3] as usize;
                     }
-                    // `select` also evaluates masked pairs, whose exponent could overflow uncapped.
+                    // `select` also evaluates masked pairs, whose exponential could overflow. A
+                    // visible pair's exponent is at most 0, so the cap of 1 never changes it.
                     let probability = select(
                         is_visible,
                         f32::exp(min(scale * qk[row] - logsumexp[stats_index], 1.0f32)),

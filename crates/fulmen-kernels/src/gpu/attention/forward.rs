@@ -11,6 +11,9 @@
 //! l     = exp(m − m_new)·l + rowsum(P)
 //! O     = exp(m − m_new)·O + P·V
 //! ```
+//!
+//! A *surplus* block is a thread block past the last task, which exists only because a large launch
+//! grid is a rectangle.
 
 use cubecl::prelude::*;
 
@@ -85,8 +88,8 @@ pub fn attention_kernel(
     }
     sync_cube();
 
-    // The tile's keys reach from the first that its first query sees to the last that its last
-    // sees.
+    // The tile's keys reach from the first key that the first query sees to the last key that the
+    // last query sees.
     let keys_end = visible[2 * last_query + 1] as usize;
     for step_start in range_stepped(visible[2 * first_query] as usize, keys_end, THREADS) {
         // S: each thread scores one key against all queries of the tile.

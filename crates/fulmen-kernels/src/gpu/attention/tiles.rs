@@ -15,7 +15,8 @@ use burn::tensor::Device;
 use crate::gpu::buffer::GpuBuffer;
 use crate::op_inputs::QueryBlock;
 
-/// With a `head_dim` of 512, this many queries and their scores take 20 KiB of shared memory.
+/// The most queries or keys in a tile. With a `head_dim` of 512, this many queries and their scores
+/// take 20 KiB of shared memory.
 pub const TILE_ROWS: usize = 8;
 /// Each tile has this many `u32` fields:
 ///

@@ -1,5 +1,7 @@
 //! Finding NVIDIA's headers and libraries, of CUDA 12 or 13, in a toolkit or in NVIDIA's Python
 //! wheels.
+//!
+//! NVRTC is NVIDIA's library that compiles kernels at run time.
 
 use std::env;
 use std::ffi::c_int;

@@ -4,7 +4,8 @@
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
 use cudarc::driver::{CudaContext, DriverError};
 
-/// Fails on the few virtual GPUs that have no pool. CubeCL then allocates synchronously.
+/// The driver's pool for this GPU. Fails on the few virtual GPUs that have no pool. CubeCL then
+/// allocates synchronously.
 fn default_pool(context: &CudaContext) -> Result<CUmemoryPool, DriverError> {
     let mut pool = std::ptr::null_mut();
     // SAFETY: the device is the context's, and the pointer is to a live handle.

@@ -3,6 +3,8 @@
 //! The functions are looked up here because cudarc, and so CubeCL, cannot load the library under
 //! the only name that NVIDIA's wheels and runtime packages give it, `libnccl.so.2`. The types are
 //! cudarc's.
+//!
+//! A *rank* is one GPU's place in a group of GPUs that communicate.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

@@ -1,5 +1,7 @@
 //! What a machine needs to run CUDA kernels. CubeCL panics if any of it is missing, so Fulmen
 //! checks for it first.
+//!
+//! NVRTC is NVIDIA's library that compiles kernels at run time.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -70,6 +72,7 @@ pub enum UnmetRequirement {
 
 /// NVRTC may be no newer than the driver, so the advice names the driver's version.
 fn how_to_install() -> String {
+    // Without a usable driver there is no version to match, and the advice names CUDA 12.8.
     let version = driver_version().unwrap_or(CudaVersion {
         major: 12,
         minor: 8,
@@ -188,6 +191,7 @@ pub fn cublaslt() -> Result<String, UnmetRequirement> {
         }
         // SAFETY: the library is present, and the function takes nothing.
         let number = unsafe { cublaslt::sys::cublasLtGetVersion() };
+        // NVIDIA counts 10,000 for a major version, and 100 for a minor one.
         Ok(format!(
             "{}.{}.{}",
             number / 10_000,

@@ -11,6 +11,10 @@
 //!
 //! One launch computes these tables for all chunks in parallel. In CubeCL, `CUBE_POS` is the index
 //! of the thread block, and `UNIT_POS` is the index of the thread within that block.
+//!
+//! The *UT transform* is the papers' name for the triangular inverse that solves all of a chunk's
+//! updates at once. A *surplus* block is a thread block past the last task, which exists only
+//! because a large launch grid is a rectangle.
 
 use cubecl::prelude::*;
 

@@ -4,6 +4,9 @@
 //! states `S` and `S_next` at a chunk's two ends, and has already computed `dR` and `dS_next`,
 //! where `dX` is the gradient of `X`. In CubeCL, `CUBE_POS` is the index of the thread block, and
 //! `UNIT_POS` is the index of the thread within that block.
+//!
+//! A *surplus* block is a thread block past the last task, which exists only because a large launch
+//! grid is a rectangle.
 
 use cubecl::prelude::*;
 

@@ -14,6 +14,10 @@
 //!
 //! The chunkwise form is that of Yang et al., "Parallelizing Linear Transformers with the Delta
 //! Rule over Sequence Length" and "Gated Delta Networks".
+//!
+//! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. Its
+//! *trunk* is its first branch, from whose end a later pass can continue. A *slot* is room for one
+//! state in the scan's buffer.
 
 mod chunk;
 mod gradients;

@@ -5,6 +5,9 @@
 //! independent of each other, so each thread block (a CubeCL cube) takes [`BLOCK_COLUMNS`] columns
 //! of one head through all chunks. A thread (a CubeCL unit) reads only those cells of a state slot
 //! that it has written itself, so the slots need no synchronization.
+//!
+//! A *slot* is room for one state in the `states` buffer. A *surplus* block is a thread block past
+//! the last task, which exists only because a large launch grid is a rectangle.
 
 use cubecl::prelude::*;
 

@@ -46,6 +46,7 @@ pub async fn decisions(
         Err(error) => Err(error),
     };
     match outcome {
+        // `echoes` holds the names and option values that the answers must repeat.
         Ok((native_response, echoes)) => {
             let summary = ResponseSummary::new(&native_response);
             let decision = Decision::from_native(native_response, echoes);

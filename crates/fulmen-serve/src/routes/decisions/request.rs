@@ -1,8 +1,8 @@
-//! Translates a request in OpenAI's format into a native request: a record (the data that is asked
-//! about) and typed questions.
+//! Translates a request in OpenAI's format into a native request, which has the format of
+//! `/v1/systemone`: a record (the data that is asked about) and typed questions.
 //!
-//! The translation is the same as in H2O's server. It determines the text of the prompts, so any
-//! change to it changes the answers.
+//! The translation is the same as in H2O's server. The text of the prompts depends on the
+//! translation, so any change here changes the answers.
 
 use std::collections::HashSet;
 
@@ -18,6 +18,7 @@ use crate::api_error::{
 };
 use crate::routes::schema::RequestKwargs;
 
+/// The most questions that one request on this route may ask.
 const MAX_QUESTIONS: usize = 400;
 
 /// A request in the format of OpenAI's Decisions API.
@@ -36,6 +37,7 @@ pub struct DecisionsRequest {
     safety_identifier: Option<String>,
     /// `causal` (one-way) or `bidirectional` (two-way).
     attention_mode: Option<String>,
+    /// Settings that replace the server's own for this request.
     #[schema(value_type = Option<RequestKwargs>)]
     kwargs: Option<Value>,
 }
@@ -205,7 +207,8 @@ fn translate_questions(
             .into_native()
             .map_err(|problem| invalid_param(&param, problem))?;
         // A log of reads is joined to its labels by the question's id, so the id is the question's
-        // name, unless that name is taken or could collide with a position.
+        // name, if possible. If the name is missing, is taken, or starts with `questions[`, the id
+        // is the question's position, such as `questions[2]`.
         let id = match &echo.name {
             Some(name)
                 if !native_questions.contains_key(name) && !name.starts_with("questions[") =>

@@ -1,4 +1,5 @@
-//! Translates a native response into the format of OpenAI's Decisions API.
+//! Translates a native response, which has the format of `/v1/systemone`, into the format of
+//! OpenAI's Decisions API.
 
 use fulmen_decision::{Answer, Response, Usage};
 use serde::Serialize;
@@ -18,6 +19,7 @@ pub struct Decision {
     analysis: Option<Vec<String>>,
     usage: DecisionUsage,
     attention_mode: fulmen_decision::AttentionMode,
+    /// Why the request was read in that attention mode.
     attention_reason: fulmen_decision::AttentionReason,
 }
 
@@ -27,6 +29,7 @@ pub struct Decision {
 enum DecisionAnswer {
     Predicate {
         name: Option<String>,
+        /// The probability of yes.
         probability: f64,
     },
     Choice {
@@ -37,6 +40,7 @@ enum DecisionAnswer {
     },
     Score {
         name: Option<String>,
+        /// The expected level, with levels counted from 0.
         score: f64,
         confidence: f64,
         probabilities: Vec<OptionProbability>,
@@ -45,6 +49,8 @@ enum DecisionAnswer {
 
 /// The probability of one option of a choice, or of one level of a score.
 #[derive(Serialize, ToSchema)]
+// `Share` is this type's published name in `/openapi.json`. Changing that name would break any
+// client that is generated from the document.
 #[schema(as = Share)]
 struct OptionProbability {
     /// The level's label. The options of a choice have none.
@@ -58,9 +64,12 @@ struct OptionProbability {
 /// The token counts of a request.
 #[derive(Serialize, ToSchema)]
 struct DecisionUsage {
+    /// The tokens of each question's first prompt. The prefix that the prompts share counts once.
     input_tokens: usize,
+    /// One for each question, plus the tokens of any analysis.
     output_tokens: usize,
     total_tokens: usize,
+    /// The tokens of every prompt that the model ran, including second reads of a question.
     processed_input_tokens: usize,
     input_tokens_details: Value,
     output_tokens_details: Value,
@@ -158,6 +167,8 @@ impl DecisionUsage {
             output_tokens: usage.output_tokens,
             total_tokens: usage.input_tokens + usage.output_tokens,
             processed_input_tokens: usage.processed_input_tokens,
+            // OpenAI's format has these two counts for its prompt cache. Fulmen does not report
+            // hits in its own KV cache, so both are always 0.
             input_tokens_details: json!({"cached_tokens": 0, "cache_write_tokens": 0}),
             output_tokens_details: json!({"reasoning_tokens": reasoning_tokens}),
         }

@@ -1,6 +1,7 @@
 //! Parses `--applied`, which names the temperatures that another server has already applied.
 //!
-//! A server returns probabilities. Its temperatures are needed to recover the raw logits from them.
+//! A server returns probabilities. To recover the raw logits from those probabilities, the server's
+//! temperatures must be known.
 
 use std::path::Path;
 

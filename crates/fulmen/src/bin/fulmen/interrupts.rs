@@ -15,6 +15,7 @@ use signal_hook::low_level::emulate_default_handler;
 const NO_SIGNAL: i32 = 0;
 /// By convention, a process that a signal ends exits with this number plus the signal's.
 const SIGNAL_EXIT_CODE_BASE: i32 = 128;
+/// The id of the first process of a system or a container.
 const INIT_PROCESS_ID: u32 = 1;
 
 /// How many more signals are only recorded, instead of ending the process.
@@ -44,7 +45,7 @@ pub fn install_handler() -> io::Result<()> {
 }
 
 /// Ends the process if a signal has arrived. Call this after [`with_deferred_signal`] if more work
-/// follows, because the signal may have come too late for the deferring work to act on it.
+/// follows, because the signal may have come too late for that function's `work` to notice.
 pub fn exit_if_interrupted() {
     let signal = LAST_SIGNAL.load(Ordering::SeqCst);
     if signal == NO_SIGNAL {
@@ -61,7 +62,8 @@ pub fn exit_if_interrupted() {
 }
 
 /// Blocks for ever if a signal is ending the process, and otherwise returns at once. Deleting
-/// half-written output makes the work on it fail, and those errors should not be printed.
+/// half-written output makes the code that writes that output fail, and those errors should not be
+/// printed.
 pub fn block_if_exiting() {
     drop(lock_exit());
 }

@@ -50,7 +50,8 @@ enum Command {
     /// Train, calibrate and export as a recipe specifies; finished stages are skipped
     #[command(after_help = example("fulmen run quickstart.toml --serve"))]
     Run(run::RunCommand),
-    /// Fine-tune on labelled rows: a LoRA adapter, all weights, or only the label tokens' rows
+    /// Fine-tune on labelled rows: a LoRA adapter, all weights, or only the part of the output head
+    /// that scores the options
     #[command(after_help = example(
         "fulmen train --model MODEL --data train.jsonl --validation held-out.jsonl --out adapter"
     ))]
@@ -63,12 +64,14 @@ enum Command {
         "fulmen read --model MODEL --data held-out.jsonl --out reads.jsonl"
     ))]
     Read(read::ReadCommand),
-    /// Fit a temperature for each question type, and say whether it should replace the current one
+    /// Fit a temperature for each question type, and say whether each should replace the model's
+    /// current temperature
     #[command(after_help = example(
         "fulmen calibrate --reads reads.jsonl --out calibration.json --report calibration.html"
     ))]
     Calibrate(calibrate::CalibrateCommand),
-    /// Score a model: accuracy, NLL, Brier and ECE
+    /// Score a model: accuracy, negative log-likelihood (NLL), Brier score and expected calibration
+    /// error (ECE)
     #[command(after_help = example("fulmen eval --model MODEL --data test.jsonl"))]
     Eval(eval::EvalCommand),
     /// Write a release with a manifest: GGUF, FP8 or safetensors, checked on labelled rows

@@ -29,7 +29,7 @@ pub struct OverrideArgs {
     /// How the model is prompted: a contract file, h2o-lightning-4b or h2o-lightning-31b
     #[arg(long)]
     pub contract: Option<String>,
-    /// A calibration file to use instead of the model's own temperatures
+    /// A file of temperatures, as `fulmen calibrate` writes, to use instead of the model's own
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
     /// The maximum number of tokens in a prompt
@@ -76,8 +76,9 @@ impl OverrideArgs {
 /// The flags that choose the devices on which a model runs.
 #[derive(Clone, clap::Args)]
 pub struct DeviceArgs {
-    /// cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu. Several devices, separated by
-    /// commas, share the work [default: the best one present]
+    /// cpu, cpu-exact (always in f32), cpu-plain (the slow reference implementation), cuda[:N],
+    /// cuda-exact[:N] (always in f32) or wgpu. Several devices, separated by commas, share the work
+    /// [default: the best one present]
     #[arg(long, value_delimiter = ',')]
     device: Vec<DeviceName>,
     /// Spread one copy of the model over the devices, even if each could hold a whole copy
@@ -137,8 +138,9 @@ pub struct InferenceArgs {
     weights: WeightsArg,
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// How a score's confidence is computed: top (the top probability) or spread [default: spread
-    /// for a GGUF file with decision keys, otherwise top]
+    /// How a score's confidence is computed: top (the top probability) or spread (how closely the
+    /// probability gathers around the top level) [default: spread for a GGUF file with
+    /// llama-server's metadata for /v1/systemone, otherwise top]
     #[arg(long, value_name = "FORMULA")]
     score_confidence: Option<ScoreConfidence>,
     #[command(flatten)]
@@ -146,8 +148,8 @@ pub struct InferenceArgs {
 }
 
 impl InferenceArgs {
-    /// Opens the model's files, and prints the notices about the model. It does not apply
-    /// `--weights`, which is slow, so that a server can listen in the meantime.
+    /// Opens the model's files, and prints the notices about the model. The slow conversion for
+    /// `--weights` is left to `quantize`, so that a server can start to listen first.
     pub fn open(&self) -> Result<ModelFiles> {
         let profile = self.profile.resolve()?;
         let overrides = ModelOverrides {

@@ -1,8 +1,8 @@
 //! The flags and environment variables that set a profile, which holds a model's serving settings.
 //!
 //! There is `--profile`, and one flag for each entry of [`SETTINGS`]. The environment variables are
-//! those of H2O's servers. The flags are generated from that table, so clap's traits are
-//! implemented by hand here.
+//! those of H2O's servers, where `SHIM_` stands for the shim, their HTTP front end. The flags are
+//! generated from that table, so clap's traits are implemented by hand here.
 
 use std::env;
 
@@ -13,6 +13,7 @@ use fulmen_decision::{AttentionMode, ProfileChoice, ProfileSetting, SETTINGS, Se
 use crate::output::notice;
 
 const PROFILE_FLAG: &str = "profile";
+/// `docs/serving.md` lists the settings of each named profile.
 const PROFILE_HELP: &str = "A set of the settings below: two-way, decision-index (or balanced), \
                             decision-index-max, one-way, di, or a profile file";
 const HELP_HEADING: &str = "Reading (a limit of 0 means no limit)";
@@ -117,9 +118,11 @@ impl ProfileArgs {
 
     /// Prints a notice for an environment variable that H2O's servers read, but Fulmen ignores.
     fn warn_if_ignored(&self, name: &str, value: &str) {
+        // `GPU_UTIL` is the share of the GPU's memory that H2O's vLLM may take.
         let has_no_equivalent =
             (name.starts_with("SHIM_") && name != TIMEOUT_VARIABLE) || name == "GPU_UTIL";
         // Other programs also use the names `PROFILE` and `READING`, so the value is checked too.
+        // `di` is the name of one of H2O's profiles.
         if has_no_equivalent {
             notice(format!("{name} has no effect in Fulmen"));
         } else if name == "PROFILE" && value == "di" && self.profile_name.is_none() {

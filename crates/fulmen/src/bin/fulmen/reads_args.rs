@@ -37,7 +37,7 @@ const MODEL_FLAGS: [&str; 7] = [
     .required(true))]
 pub struct ReadsArgs {
     /// Files of stored logits: the output of `fulmen read`, a server's log, JevBench or Decision
-    /// Index results, or records of logits or probabilities
+    /// Index results, or another tool's logit lines (JSON lines with logits or probabilities)
     #[arg(
         long,
         value_name = "FILE",
@@ -56,7 +56,10 @@ pub struct ReadsArgs {
         value_name = "FILE",
         num_args = 1..,
         visible_alias = "labels",
-        help = format!("{DATA_HELP}. With --reads, the items or labels to join with the reads")
+        help = format!(
+            "{DATA_HELP}. With --reads, the rows or benchmark items that hold the reads' right \
+             answers"
+        )
     )]
     data: Vec<PathBuf>,
     #[command(flatten)]
@@ -65,14 +68,15 @@ pub struct ReadsArgs {
     /// calibration file, or the path of the server's model
     #[arg(long, value_name = "TEMPERATURES")]
     applied: Option<String>,
-    /// The rows that the model was trained on, so that reads of the same questions are recognized
+    /// The rows that the model was trained on, so that questions it has already seen are recognized
     #[arg(long, value_name = "FILE", num_args = 1..)]
     trained_on: Vec<PathBuf>,
     /// one-way (causal) or two-way (bidirectional). With --reads, the mode to assume for reads that
     /// state none [default: the model's own]
     #[arg(long, value_name = "MODE", value_parser = parse_attention_mode)]
     attention_mode: Option<AttentionMode>,
-    /// Also read each choice with its options reversed, to measure how much their order matters
+    /// Also read each choice with its options reversed, to measure how much the options' order
+    /// matters
     #[arg(long)]
     both_orders: bool,
     #[command(flatten)]
@@ -96,7 +100,8 @@ struct EndpointArgs {
         hide_env_values = true
     )]
     endpoint_key: Option<String>,
-    /// The value of the `model` field in requests to the endpoint
+    /// The value of the `model` field in requests to the endpoint. The default is that of
+    /// TypeSafe's SDK
     #[arg(long, value_name = "NAME", default_value = "jev-latest")]
     endpoint_model: String,
     /// How many requests are sent to the endpoint at once
@@ -126,7 +131,7 @@ impl ReadsArgs {
         self.model.is_some() || self.endpoint.is_some()
     }
 
-    /// Makes later calls load and answer box questions too.
+    /// Makes `open` and `open_resumable` load and answer box questions too.
     pub fn include_boxes(&mut self) {
         self.row_args.includes_boxes = true;
     }
@@ -145,8 +150,8 @@ impl ReadsArgs {
         self.open_resumable(None, None)
     }
 
-    /// Like [`open`](Self::open), but computes only the given shard of the rows. Progress is saved
-    /// in a journal beside `out`, from which an interrupted command resumes.
+    /// Like [`open`](Self::open), but computes only the given shard (part) of the rows. Progress is
+    /// saved in a journal file beside `out`, from which an interrupted command resumes.
     pub fn open_resumable(&self, out: Option<&Path>, shard: Option<DataShard>) -> Result<Reads> {
         let calibration = self.open_calibration()?;
         let mut trained_on = TrainedOn::default();
@@ -164,6 +169,7 @@ impl ReadsArgs {
             Reads::open_all(&self.reads, &options)?
         };
 
+        // A fingerprint is a hash that identifies a read's record and question.
         let lacks_fingerprints = reads.reads.iter().any(|read| read.fingerprint.is_none());
         if !self.trained_on.is_empty() && lacks_fingerprints {
             notice(
@@ -175,6 +181,7 @@ impl ReadsArgs {
 
         if calibration.is_some() {
             ensure!(
+                // `tempered` logits are still divided by a server's unknown temperatures.
                 !reads.header.tempered,
                 "--calibration would come on top of the server's own temperatures; name those \
                  with --applied"

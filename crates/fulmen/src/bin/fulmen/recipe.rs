@@ -7,8 +7,8 @@ use fulmen_formats::{FormatError, text, with_suggestion};
 use fulmen_train::TrainingSettings;
 use serde::Deserialize;
 
-/// The content of a recipe. Paths in the file are relative to its folder, and [`Recipe::open`]
-/// resolves them.
+/// The content of a recipe. Paths in the file are relative to the recipe's folder, and
+/// [`Recipe::open`] resolves them.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
@@ -16,7 +16,8 @@ pub struct Recipe {
     pub model: Option<String>,
     /// How the model is prompted: a contract file, or the name of a built-in contract.
     pub contract: Option<String>,
-    /// A calibration file to use instead of the model's own temperatures.
+    /// A file of temperatures to use instead of the model's own. `data.calibration` is a file of
+    /// rows instead.
     pub calibration: Option<PathBuf>,
     #[serde(default)]
     pub data: DataFiles,
@@ -37,7 +38,7 @@ pub struct DataFiles {
     pub replay: Option<PathBuf>,
     /// The rows that are scored during training, to choose the best step.
     pub validation: Option<PathBuf>,
-    /// The rows on which the temperatures are fitted.
+    /// The rows on which the temperatures are fitted, and the export's quantization is tuned.
     pub calibration: Option<PathBuf>,
     /// The rows on which the release is scored and checked.
     pub test: Option<PathBuf>,

@@ -27,7 +27,7 @@ pub struct RowArgs {
     /// List bad lines and skip them, instead of stopping
     #[arg(long)]
     pub skip_bad: bool,
-    /// Whether box questions are loaded too. The command sets this; it is not a flag.
+    /// Whether box questions are loaded too. The command sets this field, which has no flag.
     #[arg(skip)]
     pub includes_boxes: bool,
 }

@@ -57,7 +57,8 @@ pub struct ServerArgs {
     /// Append each answer's logits, but not its record, to a file that `calibrate --labels` reads
     #[arg(long, value_name = "FILE")]
     log_reads: Option<PathBuf>,
-    /// Serve without running the model's self-checks and probes
+    /// Skip the tests at start-up, which compare the model's answers and tokens with those stored
+    /// beside it
     #[arg(long)]
     no_self_check: bool,
     /// Do not log a line for each request
@@ -102,6 +103,7 @@ impl ServerArgs {
     /// Returns the default options, but with no API key, timeout, self-checks or access log.
     pub fn quiet_options() -> ServerOptions {
         // The defaults are declared in the flags' attributes, so parsing is the way to get them.
+        // The empty first word stands for the program's name.
         let command_line = ["", "--quiet", "--no-self-check", "--timeout=0"];
         let matches = Self::augment_args(clap::Command::new("")).get_matches_from(command_line);
         let args = Self::from_arg_matches(&matches).expect("these flags are valid");

@@ -12,7 +12,8 @@ use crate::output::OutputFormat;
 const RECIPE_FILE: &str = "quickstart.toml";
 const RECIPE_TEMPLATE: &str = include_str!("../../../../../../configs/quickstart.toml");
 
-// The sample rows ask three questions about each of some support messages. A model labelled them.
+// The sample rows are customer-support messages, with three questions about each. A model wrote the
+// labels.
 const SAMPLE_TRAIN_ROWS: &str = include_str!("../../../../../../calibration/sample/train.jsonl");
 pub const SAMPLE_CALIBRATION_ROWS: &str =
     include_str!("../../../../../../calibration/sample/calibration.jsonl");

@@ -60,7 +60,8 @@ impl WeightTotals {
     }
 }
 
-/// Returns the path of the vision tower, if the tower is in a file of its own.
+/// Returns the path of the vision tower, if the tower is in a file of its own. llama.cpp calls such
+/// a file "mmproj".
 fn mmproj_path(model_files: &ModelFiles) -> Option<String> {
     let file = model_files.vision.as_ref()?.file.as_ref()?;
     Some(file.to_string_lossy().into_owned())
@@ -86,6 +87,7 @@ fn describe_as_json(model_files: &ModelFiles, totals: &WeightTotals) -> Value {
         "parameters": totals.parameters,
         "weight_bytes": totals.bytes,
         "tensors": totals.tensors_by_encoding,
+        // The tensors in the files that answering does not use.
         "tensors_set_aside": model_files.checkpoint.unused_tensor_count(),
         "adapter": adapter,
         "image_tokens": model_files.prompter.sizing().ok().map(|sizing| sizing.tokens()),
@@ -180,6 +182,7 @@ fn describe_temperatures(temperatures: &Temperatures) -> String {
     if let Some(image) = temperatures.image {
         description += &format!(", image {image:.3}");
     }
+    // A band is a range of option counts that has a temperature of its own.
     if !temperatures.bands.is_empty() {
         description += ", with bands by option count";
     }

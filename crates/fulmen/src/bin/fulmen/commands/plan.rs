@@ -44,6 +44,7 @@ pub struct PlanCommand {
 
 /// What a memory plan needs to know about a model.
 struct ModelRequirements {
+    /// The sizes of the model's weights, KV cache and activations.
     footprint: Footprint,
     /// The longest prompt that the model and its contract allow, in tokens.
     max_context: usize,
@@ -91,6 +92,7 @@ impl PlanCommand {
             config.encoding().byte_len(value_count).unwrap_or(0)
         };
 
+        // The size of the vision tower's weights.
         let mut tower_bytes = 0;
         if !self.overrides.text_only
             && let Some(Ok(tower)) = VisionConfig::of_folder(&config)

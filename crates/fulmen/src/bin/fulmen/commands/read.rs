@@ -33,7 +33,8 @@ impl ReadCommand {
             .reads_args
             .open_resumable(Some(&self.out), self.shard)?;
         reads.save(&self.out)?;
-        // The journal is only needed to resume, and the reads are now saved.
+        // The journal, a file beside `--out` with the progress so far, is only needed to resume,
+        // and the reads are now saved.
         if self.reads_args.runs_inference() {
             ReadJournal::remove(&self.out)?;
         }

@@ -28,7 +28,8 @@ pub struct SplitCommand {
         default_value = "train=80,calibration=10,test=10"
     )]
     shares: Vec<SplitShare>,
-    /// The seed that assigns the groups of rows to the parts
+    /// The seed that assigns the rows to the parts. Rows with the same record or the same `group`
+    /// form a group, which stays in one part
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Write into a folder that is not empty, replacing files of the same names

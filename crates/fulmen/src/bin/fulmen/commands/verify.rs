@@ -38,7 +38,8 @@ pub struct VerifyCommand {
 struct ArtifactCheck {
     path: String,
     self_checks_passed: usize,
-    /// The quality gates that the artifact failed at export, and the error of its self-checks.
+    /// The gates that the artifact failed at export, and the error of any self-check that fails
+    /// now.
     failures: Vec<String>,
 }
 
@@ -98,8 +99,8 @@ fn locate_manifest(given: &Path) -> (&Path, PathBuf) {
     }
 }
 
-/// Checks the size and the hash of each file. Also returns the manifest's artifacts, of which a
-/// manifest of H2O's has none.
+/// Checks the size and the hash of each file. Also returns the manifest's artifacts, but a manifest
+/// in H2O's format lists only files, and so gives none.
 fn check_files(folder: &Path, manifest_path: &Path) -> Result<(Vec<FileCheck>, Vec<Artifact>)> {
     let has_h2o_format = FileListing::is_h2o(manifest_path);
     if manifest_path.ends_with(Manifest::FILE) && !has_h2o_format {

@@ -2,6 +2,9 @@
 //!
 //! A hint follows its message after a semicolon. It starts with "or" if the message already offers
 //! a fix of its own.
+//!
+//! A finding is a warning about a set of reads. Items are a benchmark's questions with their right
+//! answers, which its files of results lack.
 
 use std::error::Error;
 
@@ -40,7 +43,7 @@ fn hint_for_type<E: Error + 'static>(
     hint_of(error.downcast_ref::<E>()?)
 }
 
-/// The error inside an `#[error(transparent)]` variant, which `source()` skips.
+/// Returns the error inside an `#[error(transparent)]` variant, which `source()` skips.
 pub fn transparent_cause<'a>(
     error: &'a (dyn Error + 'static),
 ) -> Option<&'a (dyn Error + 'static)> {
@@ -101,6 +104,7 @@ pub fn findings(reads: &Reads) -> Vec<Finding> {
         finding.message = describe_notice(note);
     }
     for finding in &mut findings {
+        // `tempered` logits are still divided by a server's unknown temperatures.
         if finding.kind == "tempered" {
             finding.message += "; name them with --applied";
         }

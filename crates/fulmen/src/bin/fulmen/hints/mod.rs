@@ -1,7 +1,8 @@
 //! Adds hints about command-line flags to errors and notices.
 //!
-//! The crates behind the `fulmen` library never name a flag, because a user of the library has none
-//! to pass. Their errors are typed, and the modules here say which flag mends which error.
+//! The crates behind the `fulmen` library never name a flag, because a user of the library has no
+//! flags to pass. Those crates' errors are typed, and the modules here say which flag mends which
+//! error.
 
 pub mod data;
 pub mod model;

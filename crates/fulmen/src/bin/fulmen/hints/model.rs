@@ -1,4 +1,7 @@
 //! Puts the errors and notices of opening and running a model in terms of the command line's flags.
+//!
+//! "Tower" means a model's vision tower, which encodes images. A GGUF model keeps its tower in a
+//! separate file, which llama.cpp calls "mmproj".
 
 use std::error::Error;
 use std::sync::Arc;
@@ -30,8 +33,8 @@ pub fn hint(error: &(dyn Error + 'static)) -> Option<String> {
     hint.map(String::from)
 }
 
-/// The whole text for an error or a notice that is about a flag itself. It replaces the library's
-/// text, which has to speak of the setting in other words.
+/// The whole text for an error or a notice that is about a flag itself. This text replaces the
+/// library's, which cannot name the flag.
 pub fn in_terms_of_flags(error: &(dyn Error + 'static)) -> Option<String> {
     if let Some(EngineError::DeviceList(error)) = downcast::<EngineError>(error) {
         return Some(match error {

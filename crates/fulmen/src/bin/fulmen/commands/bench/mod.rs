@@ -1,4 +1,7 @@
 //! `fulmen bench`: times a model on generated requests, alone or against another server.
+//!
+//! A workload is a pattern of requests, such as one question about a long record. A round is one
+//! timed repetition of a workload.
 
 mod stats;
 mod tables;
@@ -101,6 +104,7 @@ impl BenchCommand {
 
         let model_name = model_files.serving.name.clone();
         let kernels = placement.first_replica().backend_name();
+        // The CPU's peak matmul throughput, with which the measured speed is compared.
         let peak = op_timing.as_ref().map(|(isa, _)| measure_peak_flops(*isa));
         let op_timers = op_timing.map(|(_, timers)| timers);
         let servers = BenchServers {
@@ -163,6 +167,7 @@ impl BenchCommand {
 fn connect(url: &str, key: Option<String>) -> Result<Endpoint> {
     let options = fulmen_client::EndpointOptions {
         key,
+        // Each generated request names its model itself.
         model: String::new(),
         concurrency: 1,
         retries: 0,

@@ -59,6 +59,7 @@ impl<'a> RequestGenerator<'a> {
             .lines()
             .filter_map(|line| serde_json::from_str(line).ok())
             .collect();
+        // A row's `state` is its record.
         let messages = rows
             .iter()
             .filter_map(|row| row["state"].as_str())
@@ -160,6 +161,7 @@ impl<'a> RequestGenerator<'a> {
             .take(question_indices.len())
             .collect();
         let body = json!({
+            // TypeSafe's default model name, which a server answers with its own model.
             "model": "jev-latest",
             "state": record,
             "questions": questions,

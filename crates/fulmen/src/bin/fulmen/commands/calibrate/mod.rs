@@ -32,20 +32,23 @@ pub struct CalibrateCommand {
     #[arg(long, value_name = "FILE.html", requires = "source")]
     report: Option<PathBuf>,
     /// Write the result into a model's or release's folder, or into a GGUF file. If no reads are
-    /// given, write the values of --calibration instead
+    /// given, write the temperatures in the file of --calibration instead
     #[arg(long, value_name = "MODEL", required_unless_present = "source")]
     apply: Option<PathBuf>,
     /// Show what --apply would change, and change nothing
     #[arg(long, requires = "apply")]
     dry_run: bool,
-    /// The row of the policy table to write: calibrated, floor or board [default: the fitted
-    /// temperatures, with the model's own yes/no floor]
+    /// Which values to write: calibrated (the fitted temperatures, without a yes/no floor), floor
+    /// (the same, with the floor that JevBench rewards) or board (tuned for JevBench's leaderboard)
+    /// [default: the fitted temperatures, with the model's own yes/no floor]
     #[arg(long, value_name = "NAME", requires = "source")]
     policy: Option<CalibrationPolicy>,
-    /// Use every fitted temperature, even where the verdict is to keep the model's current one
+    /// Use every fitted temperature, even where cross-validation shows no clear gain over the
+    /// model's current one
     #[arg(long)]
     always_refit: bool,
-    /// Do not fit separate temperatures for questions with different numbers of options
+    /// Do not fit bands, which are separate temperatures for questions with different numbers of
+    /// options
     #[arg(long)]
     no_bands: bool,
     #[command(flatten)]
@@ -79,6 +82,7 @@ impl CalibrateCommand {
             calibration.save(path)?;
         }
         if let Some(destination) = destination {
+            // True if the values were fitted just now, and not taken from `--calibration`.
             let is_refit = self.reads_args.open_calibration()?.is_none();
             let applied = destination.apply(&calibration, is_refit, self.dry_run)?;
             notices(&applied.notices);
@@ -98,6 +102,7 @@ impl CalibrateCommand {
         result: &mut CommandReport,
     ) -> Result<Calibration> {
         let reads = self.open_reads(destination)?;
+        // Findings are warnings about the reads, such as too few questions.
         let findings = findings(&reads);
         for finding in &findings {
             notice(&finding.message);
@@ -142,6 +147,7 @@ impl CalibrateCommand {
         let mut reads = self.reads_args.open()?;
         if self.out.is_some() || destination.is_some() {
             ensure!(
+                // `tempered` logits are still divided by a server's unknown temperatures.
                 !reads.header.tempered,
                 "these reads hold the server's temperatures, so a fit is only a factor on those; \
                  name them with --applied (1 if there were none)"
@@ -156,7 +162,8 @@ impl CalibrateCommand {
                 ));
             }
             // Compare with the destination's calibration, not with the one stored in the reads, so
-            // that a verdict of "keep" leaves the destination unchanged.
+            // that a fit whose verdict is to keep the current temperature leaves the destination
+            // unchanged.
             reads.header.calibration = self.reads_args.open_calibration()?.or(current_calibration);
         }
         Ok(reads)

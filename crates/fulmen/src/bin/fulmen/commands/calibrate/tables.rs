@@ -1,4 +1,9 @@
 //! The text output of `fulmen calibrate`.
+//!
+//! "Out of fold" scores are cross-validated. The Brier score is the squared error of the
+//! probabilities. A policy is one way to turn the fit into a calibration. Intelligence and
+//! Calibration are the two scores on JevBench's leaderboard. Coverage is the largest share of the
+//! answers, taken surest first, of which at most 5% are wrong.
 
 use fulmen_calibrate::{BandFit, Metrics, PolicyRow, TemperatureFit};
 use fulmen_decision::{AttentionMode, QuestionType};
@@ -9,6 +14,7 @@ use crate::output::{notice, table};
 /// Prints a notice for each temperature that could not be fitted, with the reason.
 pub fn notice_unfitted(fits: &[TemperatureFit]) {
     for fit in fits {
+        // `kept` is the reason why the fit failed and the shipped temperature stays.
         if let Some(reason) = &fit.kept {
             notice(format!(
                 "{} keeps temperature {}: {reason}",

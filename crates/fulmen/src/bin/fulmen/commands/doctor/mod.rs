@@ -22,8 +22,9 @@ const TENSOR_CORE_TOLERANCE: f32 = 0.2;
 
 #[derive(clap::Args)]
 pub struct DoctorCommand {
-    /// The device to check: cpu, cpu-exact, cpu-plain, cuda[:N], cuda-exact[:N] or wgpu [default: a
-    /// GPU if there is one, otherwise cpu-plain]
+    /// The device to check: cpu, cpu-exact (always in f32), cpu-plain (the slow reference
+    /// implementation), cuda[:N], cuda-exact[:N] (always in f32) or wgpu [default: a GPU if there
+    /// is one, otherwise cpu-plain]
     #[arg(long)]
     device: Option<DeviceName>,
     /// Compare this model's logits with the CPU's, instead of those of tiny built-in models

@@ -101,6 +101,7 @@ struct TimedLogits {
 /// Runs three questions about one record. The system-prompt prefix is prefilled only once, as it is
 /// in a server.
 fn run_test_prompts(model: TextModel, vocab_size: u32) -> Result<TimedLogits> {
+    // Each part of the prompts has a seed of its own, so that the parts differ.
     let prefix = arbitrary_tokens(1, PREFIX_TOKENS, vocab_size);
     let record = arbitrary_tokens(2, RECORD_TOKENS, vocab_size);
     let labels = arbitrary_tokens(3, LABEL_COUNT, vocab_size);
@@ -129,7 +130,8 @@ fn run_test_prompts(model: TextModel, vocab_size: u32) -> Result<TimedLogits> {
     })
 }
 
-/// Returns `count` token ids that look random, and are the same on every run.
+/// Returns `count` token ids that look random, and are the same on every run. The formula's
+/// constants have no meaning.
 fn arbitrary_tokens(seed: u32, count: u32, vocab_size: u32) -> Vec<u32> {
     (0..count)
         .map(|position| (seed + position * position * 31 + position * 7) % vocab_size)

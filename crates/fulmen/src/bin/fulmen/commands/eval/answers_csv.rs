@@ -1,4 +1,8 @@
 //! Writes the file of `fulmen eval --csv`, which has one line for each question's answer.
+//!
+//! In the header, `family` is the kind of task that a row names, `right` is the labelled option,
+//! and `answer` is the model's. `probability` is that of the model's answer, and
+//! `right_probability` that of the labelled option.
 
 use std::io::{self, Write};
 
@@ -26,7 +30,7 @@ const HEADER: [&str; 10] = [
 /// Excel needs this at the start of a file to read it as UTF-8.
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
-/// Writes the answers that `reads` give under their own calibration.
+/// Writes the answers that `reads` give under the calibration in their header.
 pub fn write(reads: &Reads, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(BYTE_ORDER_MARK.as_bytes())?;
     let mut writer = WriterBuilder::new()

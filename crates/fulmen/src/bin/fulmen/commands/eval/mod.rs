@@ -19,7 +19,8 @@ pub use tables::metrics_by_type_table;
 
 #[derive(clap::Args)]
 pub struct EvalCommand {
-    /// Files with other reads of the same rows, to compare with. They keep their own temperatures
+    /// Files with other reads of the same rows, to compare with. Those reads keep their own
+    /// temperatures
     #[arg(long, value_name = "FILE", num_args = 1..)]
     against: Vec<PathBuf>,
     /// Where to write an HTML page with the scores and their diagrams
@@ -48,6 +49,7 @@ impl EvalCommand {
         };
         let reads = self.reads_args.open()?;
 
+        // Findings are warnings about the reads, such as too few questions.
         let mut findings = findings(&reads);
         // Reads that include a server's temperatures are a problem for fitting, but not here: their
         // scores are those of the answers as they were served.

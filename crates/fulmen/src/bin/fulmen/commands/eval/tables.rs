@@ -1,4 +1,7 @@
 //! The text output of `fulmen eval`.
+//!
+//! A family is the kind of task that a row names. The Brier score is the squared error of the
+//! probabilities.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -165,6 +168,8 @@ fn describe_order_bias(order: &OptionOrderEffect) -> String {
     )
 }
 
+/// Describes the two scores that JevBench's leaderboard would show. Coverage is the largest share
+/// of the answers, taken surest first, of which at most 5% are wrong.
 fn describe_benchmark_estimate(estimate: &BoardEstimate) -> String {
     format!(
         "Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}. \

@@ -1,7 +1,10 @@
 //! `fulmen export`: writes a release, a folder with one artifact for each format and a manifest.
 //!
-//! With `--data`, each artifact must pass a gate: its answers to those rows are compared with the
-//! source model's, within the limits that the recipe sets.
+//! With `--data`, each artifact must pass a gate: the artifact's answers to those rows are compared
+//! with the source model's, within the limits that the recipe sets.
+//!
+//! Two flags have similar names. `--calibration` is a file of temperatures. `--calibration-data` is
+//! a file of labelled rows, on which the quantization is tuned.
 
 mod report;
 
@@ -44,29 +47,34 @@ pub struct ExportCommand {
     /// Labelled rows for the gate, which compares each artifact's answers with the source model's
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
-    /// Labelled rows for the importance matrix, auto:SIZE and --refit [default: the rows of --data]
+    /// Labelled rows on which the export is tuned: they give the importance matrix, the types of
+    /// auto:SIZE, and the temperatures of --refit. For a ready file of temperatures, use
+    /// --calibration instead [default: the rows of --data]
     #[arg(long, value_name = "FILE")]
     calibration_data: Option<PathBuf>,
     /// The unquantized model for the gate to compare with [default: --model]
     #[arg(long, value_name = "MODEL")]
     reference: Option<String>,
-    /// An importance matrix in llama.cpp's format, instead of one collected from the rows
+    /// An importance matrix (the activation sizes that guide quantization) in llama.cpp's format,
+    /// instead of one measured on the rows
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
-    /// Also write a copy of each GGUF file without the decision keys in its metadata
+    /// Also write a stock copy of each GGUF file, for older builds of llama.cpp. The copy lacks the
+    /// decision keys, which are the metadata that llama-server needs for /v1/systemone
     #[arg(long)]
     stock: bool,
-    /// Fit separate temperatures for each artifact
+    /// Fit separate temperatures for each artifact, on the rows of --calibration-data
     #[arg(long)]
     refit: bool,
     /// The licence of the weights [default: the source model's licence]
     #[arg(long, value_name = "NAME")]
     license: Option<String>,
-    /// Do not run each artifact to record the answers for its self-check
+    /// Do not store self-checks, which are an artifact's answers to a built-in request. `verify`
+    /// and `serve` compare their own answers with the stored ones
     #[arg(long)]
     no_self_check: bool,
-    /// Show the files, their sizes and the memory needed, and write nothing. A config.json is
-    /// enough for this
+    /// Show the files, their sizes and the memory needed, and write nothing. A dry run needs only
+    /// the model's config.json
     #[arg(long)]
     dry_run: bool,
     /// Write into a folder that is not empty, replacing any release there
@@ -86,8 +94,10 @@ struct ResolvedExport {
     overrides: OverrideArgs,
     settings: fulmen_export::ExportSettings,
     row_args: RowArgs,
-    gate_path: Option<PathBuf>,
-    calibration_path: Option<PathBuf>,
+    /// The file of `--data`, on whose rows each artifact is compared with the source model.
+    gate_rows_path: Option<PathBuf>,
+    /// The file of `--calibration-data`, which holds labelled rows and no temperatures.
+    tuning_rows_path: Option<PathBuf>,
 }
 
 impl ExportCommand {
@@ -101,10 +111,10 @@ impl ExportCommand {
             overrides,
             settings,
             row_args,
-            gate_path,
-            calibration_path,
+            gate_rows_path,
+            tuning_rows_path,
         } = self.merge_with_recipe()?;
-        let has_rows = gate_path.is_some() || calibration_path.is_some();
+        let has_rows = gate_rows_path.is_some() || tuning_rows_path.is_some();
 
         if self.dry_run
             && let Some(found) = ConfigOnlyModel::find(&model, &overrides)?
@@ -114,16 +124,15 @@ impl ExportCommand {
             return show_forecast(&forecast, output);
         }
 
-        let gate_rows = row_args.open_optional(gate_path.as_deref())?;
-        let calibration_rows = row_args.open_optional(calibration_path.as_deref())?;
+        let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
+        let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;
         let devices = self.device.open()?;
         let model_files = overrides.open(&model)?;
         model_notices(&model_files.notices);
         let placement = place_for_export(&devices, &model_files, has_rows && !self.dry_run)?;
         let model_files = model_files.with_context_limit(placement.context);
         let gate_rows = row_args.filter_optional_for_model(gate_rows, &model_files)?;
-        let calibration_rows =
-            row_args.filter_optional_for_model(calibration_rows, &model_files)?;
+        let tuning_rows = row_args.filter_optional_for_model(tuning_rows, &model_files)?;
         if model_files.decision.calibration.is_none() && !settings.refit {
             notice(
                 "the model is not calibrated, so the release has temperature 1; pass --calibration",
@@ -133,7 +142,7 @@ impl ExportCommand {
 
         let rows = ExportMeasurements {
             gate: gate_rows.as_ref(),
-            calibration: calibration_rows.as_ref(),
+            calibration: tuning_rows.as_ref(),
             reference: reference.as_ref(),
         };
         let plan = ExportPlan::new(&model_files, &settings, rows)?;
@@ -181,8 +190,8 @@ impl ExportCommand {
             overrides,
             settings,
             row_args: self.row_args.clone().with_recipe_defaults(&recipe.data),
-            gate_path: self.data.clone().or(recipe.data.test),
-            calibration_path: self.calibration_data.clone().or(recipe.data.calibration),
+            gate_rows_path: self.data.clone().or(recipe.data.test),
+            tuning_rows_path: self.calibration_data.clone().or(recipe.data.calibration),
         })
     }
 
@@ -201,7 +210,7 @@ fn show_forecast(forecast: &ReleaseForecast, output: OutputFormat) -> Result<()>
     output.show(forecast, report::describe_forecast(forecast))
 }
 
-/// Finds the place where an export runs the model.
+/// Chooses the devices on which an export runs the model, and the context length that fits there.
 ///
 /// The model only has to fit in the devices' memory if the export runs it on rows. Without rows, a
 /// model that is too large for the devices can still be converted.
@@ -213,6 +222,7 @@ pub fn place_for_export(
     if !runs_rows {
         return Ok(Placement::without_limits(vec![devices.all[0].clone()]));
     }
+    // An export keeps no KV cache of recent records.
     let cache_bytes = 0;
     Ok(devices.place(model_files, None, cache_bytes)?)
 }

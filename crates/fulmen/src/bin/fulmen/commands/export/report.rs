@@ -1,4 +1,7 @@
 //! The text output of `fulmen export`: a release that was written, or a dry run's forecast.
+//!
+//! A mix gives each matrix a quantization type. For the format `auto:SIZE`, the export searches for
+//! the mix that changes the answers least within that size.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,7 +29,8 @@ pub fn describe_release(manifest: &Manifest, folder: &Path) -> String {
     sections.join("\n\n")
 }
 
-/// Lists the mixes of tensor types that an `auto` artifact was chosen from, if it is one.
+/// Lists the mixes of tensor types that an `auto` artifact was chosen from, best first. Returns
+/// `None` for any other artifact.
 fn describe_search(artifact: &Artifact) -> Option<String> {
     let search = artifact.search.as_ref()?;
     let candidates: Vec<String> = search
@@ -43,7 +47,8 @@ fn describe_search(artifact: &Artifact) -> Option<String> {
 
 /// Shows how each artifact compares with the source model. Returns `None` if none was compared.
 fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
-    // Every gate has the same source model and rows, so the source's scores come from the first.
+    // Every gate has the same source model and rows, so the source's scores come from the first
+    // gate.
     let first_gate = artifacts
         .iter()
         .find_map(|artifact| artifact.gate.as_ref())?;

@@ -9,9 +9,12 @@ use crate::row_args::RowArgs;
 
 /// The datasets of a run. A stage whose dataset is absent is skipped.
 pub struct RunDatasets {
-    /// The training rows, with any replay and validation rows.
+    /// The training rows, with any validation rows, and any replay rows (earlier training rows that
+    /// are mixed in).
     pub training: Option<fulmen_train::TrainingData>,
+    /// The rows on which the temperatures are fitted, and the export's quantization is tuned.
     pub calibration: Option<Dataset>,
+    /// The rows on which the release is scored and gated.
     pub test: Option<Dataset>,
 }
 

@@ -116,7 +116,8 @@ fn check_usable_for_new_run(folder: &Path) -> Result<(), FormatError> {
     let has_only_checkpoints = folder
         .read_dir()
         .is_ok_and(|entries| entries.flatten().all(is_training_checkpoint));
-    // The staged folder is created only for its checks, and is dropped without being committed.
+    // `StagedFolder::new` checks that the folder can be written to. The temporary folder that it
+    // creates is deleted again at once.
     match StagedFolder::new(folder, has_only_checkpoints) {
         Ok(_) => Ok(()),
         Err(FormatError::Occupied { .. }) => Err(FormatError::invalid(

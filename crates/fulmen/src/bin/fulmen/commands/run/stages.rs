@@ -1,6 +1,7 @@
 //! The stages of a run: train, calibrate, export and evaluate.
 //!
-//! Each stage writes its output through the ledger, which skips the work if it is already done.
+//! Each stage writes its output through the ledger (`run.json`), which skips a stage whose output
+//! is up to date.
 
 use std::path::{Path, PathBuf};
 
@@ -34,8 +35,8 @@ pub struct ModelVersion {
     /// A path or a hub id.
     location: String,
     overrides: OverrideArgs,
-    /// A value that changes whenever the model does. It is an input of each stage that uses the
-    /// model.
+    /// A value that changes whenever the model does. The value is an input of each stage that uses
+    /// the model.
     fingerprint: Value,
 }
 
@@ -173,6 +174,7 @@ impl<'a> RunStages<'a> {
         settings: &fulmen_export::ExportSettings,
         rows: fulmen_export::ExportMeasurements,
     ) -> Result<ExportedRelease> {
+        // The files that the export reads: an importance matrix, and the text for the model card.
         let input_files: Vec<&PathBuf> = [&settings.imatrix, &settings.card]
             .into_iter()
             .flatten()

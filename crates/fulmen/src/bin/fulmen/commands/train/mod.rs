@@ -47,8 +47,9 @@ pub struct TrainCommand {
     /// Earlier training rows to mix in, so that the model does not forget them
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
-    /// How a record that is too long is shortened: bm25, headtail or none [default: the same as
-    /// when the model is served]
+    /// How a record that is too long is shortened: bm25 (keep the parts that match the question),
+    /// headtail (keep its start and end) or none (refuse the row) [default: the same as when the
+    /// model is served]
     #[arg(long)]
     selector: Option<String>,
     /// Check the rows and settings, and estimate the memory and the time, without training

@@ -1,5 +1,6 @@
-//! Parses other tools' records of logits or probabilities with a right answer: the JSON that the
-//! tool decider writes, and tables with the same fields.
+//! Parses *logit lines*, which are other tools' form of a read: one question's logits or
+//! probabilities, with its right answer (`gold`). A logit line is a JSON object as the tool
+//! `decider` writes it, or a table's row with the same fields.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_decision::{AttentionMode, QuestionType, first_maximum};
@@ -10,7 +11,7 @@ use super::read::{LogitScale, Read};
 use crate::files::{find_field, non_null_text, normalize_name, parse_embedded_json, parse_number};
 use crate::rows::{Gold, OptionKeys};
 
-/// The keys that may hold a record's numbers, in order of preference. A table may instead have a
+/// The keys that may hold a line's numbers, in order of preference. A table may instead have a
 /// column for each option, such as `logits:yes` or `probs:billing`.
 const NUMBER_KEYS: [(&str, LogitScale); 6] = [
     ("level_logits", LogitScale::LevelOdds),
@@ -20,12 +21,12 @@ const NUMBER_KEYS: [(&str, LogitScale); 6] = [
     ("prob", LogitScale::Probabilities),
     ("probabilities", LogitScale::Probabilities),
 ];
-/// The value of `gold` for a record whose right answer is unknown.
+/// The value of `gold` for a line whose right answer is unknown.
 const UNKNOWN_GOLD: f64 = -1.0;
 /// The values of `image` that mean that the request had no image.
 const FALSE_SPELLINGS: [&str; 4] = ["false", "no", "0", "0.0"];
 
-/// Whether any of a record's keys, or of a table's columns, holds logits or probabilities.
+/// Whether any of a line's keys, or of a table's columns, holds logits or probabilities.
 pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> bool {
     keys.any(|key| {
         let name = normalize_name(key.split(':').next().unwrap_or_default());
@@ -35,15 +36,16 @@ pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> boo
     })
 }
 
-/// Parses the record on line `line`. Returns `None` if its right answer is unknown.
-pub(super) fn parse_record(
+/// Parses the logit line whose line number is `line`. Returns `None` if its right answer is
+/// unknown.
+pub(super) fn parse_logit_line(
     line: usize,
     fields: &Object,
     default_mode: AttentionMode,
 ) -> Result<Option<Read>, ReadError> {
-    let (raw_values, scale) = find_numbers(fields).ok_or(ReadError::MissingNumbers)?;
+    let (written_values, scale) = find_numbers(fields).ok_or(ReadError::MissingNumbers)?;
     let kind = parse_question_type(fields)?;
-    let numbers = RecordNumbers::new(fields, expand_log_odds(raw_values, scale, kind)?)?;
+    let numbers = OptionNumbers::new(fields, expand_log_odds(written_values, scale, kind)?)?;
     let keys = numbers.option_keys(kind)?;
     let options = OptionKeys::new(kind, &keys);
 
@@ -83,7 +85,7 @@ fn loose_text(fields: &Object, key: &str) -> Option<String> {
     loose_value(fields, key).map(|value| value.to_text(JsonStyle::Compact))
 }
 
-/// The record's numbers and their scale, from one field or from a column for each option.
+/// The line's numbers and their scale, from one field or from a column for each option.
 fn find_numbers(fields: &Object) -> Option<(Json, LogitScale)> {
     for (key, scale) in NUMBER_KEYS {
         if let Some(value) = loose_value(fields, key) {
@@ -153,16 +155,16 @@ fn log_odds_of_pair(pair: &Json) -> Option<Json> {
     Some(Json::Float(parse_number(yes)? - parse_number(no)?))
 }
 
-/// A record's numbers, with the names of their options if the record has any.
-struct RecordNumbers {
-    /// An object by option name in the record's order, a list without names, or a single number.
+/// A line's numbers, with the names of their options if the line has any.
+struct OptionNumbers {
+    /// An object by option name in the line's order, a list without names, or a single number.
     values: Json,
-    /// Whether the record wrote the numbers as a list, so that their positions have a meaning.
+    /// Whether the line wrote the numbers as a list, so that their positions have a meaning.
     was_list: bool,
 }
 
-impl RecordNumbers {
-    /// Pairs a list of `values` with the names in the record's `options`, if it has that field.
+impl OptionNumbers {
+    /// Pairs a list of `values` with the names in the line's `options`, if it has that field.
     fn new(fields: &Object, values: Json) -> Result<Self, ReadError> {
         let was_list = matches!(values, Json::Array(_));
         let names = loose_value(fields, "options")
@@ -211,7 +213,7 @@ impl RecordNumbers {
         Ok(by_name.keys().cloned().collect())
     }
 
-    /// Gives a soft target that is a list the same option names as the record's list of numbers.
+    /// Gives a soft target that is a list the same option names as the line's list of numbers.
     fn name_target(&self, target: Json) -> Json {
         match (target, &self.values) {
             (Json::Array(weights), Json::Object(by_name))
@@ -231,7 +233,7 @@ fn numbered_keys(count: usize) -> Vec<String> {
 /// Parses the right answer from `gold`, `label` or `target`. Returns `None` if it is unknown.
 fn parse_gold(
     fields: &Object,
-    numbers: &RecordNumbers,
+    numbers: &OptionNumbers,
     options: &OptionKeys,
 ) -> Result<Option<Gold>, ReadError> {
     let mut target = None;
@@ -260,11 +262,11 @@ fn parse_gold(
 
 /// The index of the option that the field `gold` names, or `None` for [`UNKNOWN_GOLD`].
 ///
-/// If the record has a list of numbers, a numeric `gold` is a position in that list, whatever the
+/// If the line has a list of numbers, a numeric `gold` is a position in that list, whatever the
 /// options are called. Otherwise it is a position only if no option has it as its name.
 fn gold_option(
     gold: &Json,
-    numbers: &RecordNumbers,
+    numbers: &OptionNumbers,
     options: &OptionKeys,
 ) -> Result<Option<usize>, ReadError> {
     if let Some(position) = parse_number(gold)
@@ -295,18 +297,18 @@ mod tests {
     use super::*;
     use crate::files::JsonFile;
 
-    const VALID_RECORDS: [&str; 3] = [
+    const VALID_LINES: [&str; 3] = [
         r#"{"type":"score","level_logits":[[0,1],[2,1]],"gold":1,"target":[1,3]}"#,
         r#"{"type":"noul","logits":[0.25,0.75],"options":["no","yes"],"gold":1}"#,
         r#"{"type":"choice","logits":{"a":1,"b":200000},"gold":"b","group":"one"}"#,
     ];
 
     fn parse(text: &str) -> Result<Option<Read>, ReadError> {
-        parse_record(1, &JsonFile::parse_object(text)?, AttentionMode::Causal)
+        parse_logit_line(1, &JsonFile::parse_object(text)?, AttentionMode::Causal)
     }
 
     #[test]
-    fn every_spelling_of_a_yes_no_record_puts_yes_first() {
+    fn every_spelling_of_a_yes_no_line_puts_yes_first() {
         for fields in [
             r#""logits": [-1, 2], "gold": 1"#,
             r#""logits": [2, -1], "options": ["true", "false"], "gold": 0"#,
@@ -331,12 +333,12 @@ mod tests {
         })]
 
         #[test]
-        fn a_damaged_record_is_an_error_or_gives_probabilities(
-            record in 0..VALID_RECORDS.len(),
+        fn a_damaged_line_is_an_error_or_gives_probabilities(
+            line in 0..VALID_LINES.len(),
             position in 0..60usize,
             replacement in r#"[0-9e"{}\[\],:.-]?"#
         ) {
-            let mut characters: Vec<char> = VALID_RECORDS[record].chars().collect();
+            let mut characters: Vec<char> = VALID_LINES[line].chars().collect();
             characters.splice(position..=position, replacement.chars());
             let damaged: String = characters.into_iter().collect();
 
