@@ -47,7 +47,7 @@ impl ModelConfig {
 
         // The config of a multimodal model nests the text model's keys.
         let text_config = config.get("text_config").unwrap_or(config);
-        let shared = SharedKeys::read(text_config)?;
+        let shared = SharedKeys::read(text_config, family.head_defaults)?;
         let specific = (family.read_json)(text_config, &shared)?;
         let tie_word_embeddings = config["tie_word_embeddings"]
             .as_bool()

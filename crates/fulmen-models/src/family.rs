@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::config_error::{ConfigError, GgufExportError};
 use crate::gguf_keys::{GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::SharedKeys;
+use crate::json_keys::{HeadDefaults, SharedKeys};
 use crate::layer_config::MixerConfig;
 use crate::tensor_spec::{Conversion, LayerPlan};
 
@@ -24,6 +24,8 @@ pub(crate) struct Family {
     pub tensor_prefix: &'static str,
     /// Whether the head is the embedding if `config.json` has no `tie_word_embeddings`.
     pub ties_embeddings_by_default: bool,
+    /// What transformers assumes if `config.json` leaves out the size or number of heads.
+    pub head_defaults: HeadDefaults,
     pub embedding_scale: EmbeddingScale,
     /// How a checkpoint's weight of the final norm becomes the gain that is applied.
     pub final_norm_conversion: Conversion,

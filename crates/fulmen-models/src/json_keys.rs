@@ -11,6 +11,17 @@ use serde_json::Value;
 use crate::config_error::{ConfigError, MAX_HEAD_SIZE, MAX_LAYERS, check_size};
 use crate::layer_config::{AttentionConfig, MixerConfig, Rope};
 
+/// The values of `head_dim` and `num_key_value_heads` in a config that leaves them out.
+#[derive(Clone, Copy)]
+pub(crate) enum HeadDefaults {
+    /// The heads divide the hidden size evenly, and each has its own keys and values.
+    Derived,
+    Fixed {
+        head_dim: usize,
+        kv_heads: usize,
+    },
+}
+
 /// The keys that mean the same in every architecture, under transformers' names.
 #[derive(Deserialize)]
 pub(crate) struct SharedKeys {
@@ -29,8 +40,12 @@ pub(crate) struct SharedKeys {
 
 impl SharedKeys {
     /// Reads the text model's part of a `config.json`.
-    pub fn read(config: &Value) -> Result<Self, ConfigError> {
-        let keys: Self = parse_keys(config)?;
+    pub fn read(config: &Value, head_defaults: HeadDefaults) -> Result<Self, ConfigError> {
+        let mut keys: Self = parse_keys(config)?;
+        if let HeadDefaults::Fixed { head_dim, kv_heads } = head_defaults {
+            keys.head_dim.get_or_insert(head_dim);
+            keys.num_key_value_heads.get_or_insert(kv_heads);
+        }
         check_size("num_hidden_layers", keys.num_hidden_layers, MAX_LAYERS)?;
         check_size(
             "num_attention_heads",
@@ -123,4 +138,36 @@ pub(crate) fn require_values(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::Architecture;
+
+    /// The expected values are the defaults of each config class in transformers 5.27.1.
+    #[test]
+    fn a_config_without_head_sizes_gets_those_of_transformers() {
+        let config = json!({
+            "vocab_size": 512,
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 8,
+            "rms_norm_eps": 1e-6,
+            "max_position_embeddings": 128,
+        });
+        for (architecture, head_dim, kv_heads) in [
+            (Architecture::Qwen3_5, 256, 4),
+            (Architecture::Gemma4, 256, 4),
+            (Architecture::Llama, 8, 8),
+        ] {
+            let keys = SharedKeys::read(&config, architecture.family().head_defaults).unwrap();
+            let attention = keys.attention(Rope::new(Rope::DEFAULT_THETA, head_dim));
+            assert_eq!(attention.head_dim, head_dim, "{architecture}");
+            assert_eq!(attention.kv_heads, kv_heads, "{architecture}");
+        }
+    }
 }

@@ -18,7 +18,7 @@ use crate::family::{
     DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig, VisionTowerKind,
 };
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
 use crate::layer_config::{AttentionConfig, MixerConfig, Rope, attention_layers};
 use crate::layer_context::LayerContext;
 use crate::tensor_spec::{Conversion, LayerPlan};
@@ -28,6 +28,10 @@ pub(super) const FAMILY: Family = Family {
     gguf_name: "gemma4",
     tensor_prefix: "model.language_model.",
     ties_embeddings_by_default: true,
+    head_defaults: HeadDefaults::Fixed {
+        head_dim: 256,
+        kv_heads: 4,
+    },
     embedding_scale: EmbeddingScale::SqrtHiddenSize,
     final_norm_conversion: Conversion::None,
     fused_tensors: &[],

@@ -13,7 +13,7 @@ use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
 use crate::config_error::{ConfigError, GgufExportError};
 use crate::family::{DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig};
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
 use crate::layer_config::{MixerConfig, Rope};
 use crate::tensor_spec::{Conversion, LayerPlan};
 
@@ -22,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
     gguf_name: "llama",
     tensor_prefix: "model.",
     ties_embeddings_by_default: false,
+    head_defaults: HeadDefaults::Derived,
     embedding_scale: EmbeddingScale::One,
     final_norm_conversion: Conversion::None,
     fused_tensors: &[],

@@ -14,7 +14,7 @@ use crate::family::{
     VisionTowerKind,
 };
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{SharedKeys, parse_keys, require_values};
+use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
 use crate::layer_config::{AttentionConfig, DeltaNetConfig, MixerConfig, Rope, attention_layers};
 use crate::tensor_spec::{Conversion, LayerPlan};
 
@@ -23,6 +23,10 @@ pub(super) const FAMILY: Family = Family {
     gguf_name: "qwen35",
     tensor_prefix: "model.language_model.",
     ties_embeddings_by_default: false,
+    head_defaults: HeadDefaults::Fixed {
+        head_dim: 256,
+        kv_heads: 4,
+    },
     embedding_scale: EmbeddingScale::One,
     final_norm_conversion: Conversion::PlusOne,
     // Newer versions of llama.cpp's converter write these fused tensors.

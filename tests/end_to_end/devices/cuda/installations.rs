@@ -44,8 +44,9 @@ fn check_compiles(major: u32, architecture: &str) {
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(errors.contains("is wrong for"), "{errors}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    // `doctor` compares six tiny models, so this entry shows that it reached the last one.
-    assert!(report["comparisons"][5].is_object(), "{report}");
+    // `doctor` compares two tiny models of each architecture, and must have reached the last.
+    let last_model = 2 * fulmen_models::Architecture::ALL.len() - 1;
+    assert!(report["comparisons"][last_model].is_object(), "{report}");
     let nvrtc_version = found(&report, "NVRTC");
     assert!(
         nvrtc_version.starts_with(&major.to_string()),
