@@ -242,6 +242,8 @@ fn a_reread_needs_an_unsure_answer_a_short_request_and_room_in_the_context() {
     };
     assert_eq!(too_long.passes(&body), 1);
 
+    // `twice` re-reads only choices and scores, and about doubles the prompt. This choice's prompt
+    // has somewhat more than `billed` tokens, so it fits the context once but not twice.
     let no_room = RereadSettings {
         context: 2 * billed - 1,
         layout: "twice",
@@ -319,6 +321,7 @@ fn with_auto_orders_a_choice_is_read_in_both_orders_only_when_unsure() {
 #[test]
 fn a_long_question_also_counts_against_the_two_way_window() {
     let server = serve("gemma4", &["--two-way-window", "100", "--context", "8000"]);
+    // The window limits the record. A whole prompt may exceed it by 4,096 tokens.
     for (token_count, reason) in [(300, "requested"), (4300, "over_window")] {
         let question = json!({"q": {"type": "noul", "instructions": "7".repeat(token_count)}});
         let body = asking(

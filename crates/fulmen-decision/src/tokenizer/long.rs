@@ -78,6 +78,8 @@ impl Tokenizer {
         text: &str,
         limit: usize,
     ) -> Result<LimitedEncoding, TokenizeError> {
+        // No token is longer than the vocabulary's longest. Normalization can shorten a text, but
+        // only one with combining characters, whose tokens are far shorter than that.
         let mut least_tokens = text.len() / self.longest_token_bytes;
         // Most texts are too short for a count by pieces to pay off, and are tokenized just once.
         if text.len() > PIECE_BYTES.max(limit.saturating_mul(2)) {
