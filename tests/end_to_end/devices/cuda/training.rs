@@ -98,7 +98,13 @@ fn check_two_gpus(architecture: &str) {
         architecture,
         &["--device", "cuda-exact:0,cuda-exact:1", "--spread"],
     );
-    assert_close(&spread, &one, 1e-4, architecture);
+    // A spread model always recomputes its layers, so one GPU must do that to give the same bits.
+    let recomputed = trained_on(
+        &machine,
+        architecture,
+        &["--device", "cuda-exact", "--recompute", "true"],
+    );
+    assert_close(&spread, &recomputed, 0.0, architecture);
 }
 
 #[test]
