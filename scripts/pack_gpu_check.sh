@@ -25,10 +25,12 @@ find tests/fixtures/{qwen3_5,gemma4} -maxdepth 1 -type f -exec cp --parents {} "
 
 # The oracle goes along in the version that the tests use. PyTorch and its NumPy are the machine's own.
 install() {
-    python3 -m pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
+    python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --root-user-action ignore \
+        --no-compile --only-binary :all: \
         --python-version "$python_version" --target "$pack/python" "$@"
 }
 install "$(grep '^transformers==' tests/oracles/requirements.txt)" psutil
+rm -r "$pack/python/bin"
 install --no-deps accelerate peft
 rm -rf "$pack"/python/{bin,numpy*}
 

@@ -118,8 +118,24 @@ fn thorough_two_gpus_train_the_adapters_of_one_for_qwen_and_gemma() {
     check_two_gpus("gemma4");
 }
 
+/// What differs between the recipes of these tests.
+struct Recipe {
+    architecture: &'static str,
+    training_rows: usize,
+    batch: usize,
+    epochs: usize,
+    format: &'static str,
+}
+
 /// Runs a whole recipe on the GPU, compares its server with the CPU, and returns its report.
-fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usize) -> Value {
+fn check_run(recipe: Recipe) -> Value {
+    let Recipe {
+        architecture,
+        training_rows,
+        batch,
+        epochs,
+        format,
+    } = recipe;
     let machine = Machine::new(Mode::Execute);
     let scratch = &machine.scratch;
     scratch.copy(architecture, "base");
@@ -141,7 +157,7 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
         data.test = 'test.jsonl'
         train = {{ learning_rate = 5e-3, batch = {batch}, epochs = {epochs} }}
         calibrate = {{ always_refit = true }}
-        export = {{ to = ['Q8_0'] }}"
+        export = {{ to = ['{format}'] }}"
     );
     let recipe = scratch.write("recipe.toml", recipe);
     let out = scratch.path("out");
@@ -188,21 +204,38 @@ fn check_run(architecture: &str, training_rows: usize, batch: usize, epochs: usi
 
 #[test]
 fn a_run_trains_calibrates_exports_and_serves() {
-    check_run("qwen3_5", 32, 4, 1);
+    check_run(Recipe {
+        architecture: "qwen3_5",
+        training_rows: 32,
+        batch: 4,
+        epochs: 1,
+        format: "Q8_0",
+    });
+}
+
+fn check_run_improves(architecture: &'static str, format: &'static str) {
+    let report = check_run(Recipe {
+        architecture,
+        training_rows: 160,
+        batch: 8,
+        epochs: 2,
+        format,
+    });
+    let nll = |when: &str| report[when]["overall"]["nll"].as_f64().unwrap();
+    let accuracy = |when: &str| report[when]["overall"]["accuracy"].as_f64().unwrap();
+    println!("accuracy {} to {}", accuracy("before"), accuracy("after"));
+    assert!(accuracy("after") > 0.8, "{report}");
+    assert!(nll("after") < nll("before"), "{report}");
 }
 
 #[test]
-fn thorough_a_run_improves_qwen_and_gemma() {
-    for architecture in ["qwen3_5", "gemma4"] {
-        let report = check_run(architecture, 160, 8, 2);
-        let nll = |when: &str| report[when]["overall"]["nll"].as_f64().unwrap();
-        let accuracy = |when: &str| report[when]["overall"]["accuracy"].as_f64().unwrap();
-        println!(
-            "{architecture}: accuracy {} to {}",
-            accuracy("before"),
-            accuracy("after")
-        );
-        assert!(accuracy("after") > 0.8, "{report}");
-        assert!(nll("after") < nll("before"), "{report}");
-    }
+fn thorough_a_run_improves_qwen() {
+    check_run_improves("qwen3_5", "Q8_0");
+}
+
+/// A GGUF file cannot express all of Gemma's contract, and a random model needs all of it, on any
+/// device. An FP8 folder keeps the whole contract.
+#[test]
+fn thorough_a_run_improves_gemma() {
+    check_run_improves("gemma4", "FP8");
 }
