@@ -70,7 +70,7 @@ impl Ops {
     /// computing its input failed, such as for lack of memory.
     pub fn sum<const D: usize>(&self, input: Tensor<D>) -> Tensor<1> {
         match self.backend {
-            #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
+            #[expect(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
             Backend::Reference | Backend::Cpu(_) => input.sum(),
             #[cfg(feature = "gpu")]
             Backend::Gpu(_) => {
@@ -89,7 +89,7 @@ impl Ops {
             return parts.remove(0);
         }
         match self.backend {
-            #[allow(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
+            #[expect(clippy::disallowed_methods, reason = "work on a CPU does not fail")]
             Backend::Reference | Backend::Cpu(_) => Tensor::cat(parts, axis),
             #[cfg(feature = "gpu")]
             Backend::Gpu(_) => cat_on_gpu(parts, axis),

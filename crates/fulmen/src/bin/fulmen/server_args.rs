@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use clap::{Args, FromArgMatches};
+use clap::Args;
 use fulmen_engine::{Decider, Devices};
 use fulmen_loader::{ConvertedWeights, ModelFiles};
 use fulmen_serve::{ModelLoadError, ServerOptions};
@@ -16,7 +16,13 @@ use crate::output::{describe_with_flags, notice};
 use crate::profile_args::TIMEOUT_VARIABLE;
 
 const DEFAULT_TIMEOUT_SECONDS: &str = "600";
+const DEFAULT_QUEUE: NonZeroU16 = NonZeroU16::new(128).unwrap();
+const DEFAULT_BATCH_TOKENS: usize = 1024;
+const DEFAULT_CACHE_MIB: u32 = 384;
 const BYTES_PER_MIB: usize = 1 << 20;
+
+/// The memory that a server keeps for its cache of records, unless `--cache-mib` is given.
+pub const DEFAULT_CACHE_BYTES: usize = DEFAULT_CACHE_MIB as usize * BYTES_PER_MIB;
 
 /// The flags of the HTTP server.
 #[derive(Args)]
@@ -36,14 +42,14 @@ pub struct ServerArgs {
     )]
     api_key: Option<String>,
     /// The maximum number of requests in the server at once; further requests get 429
-    #[arg(long, value_name = "REQUESTS", default_value = "128")]
+    #[arg(long, value_name = "REQUESTS", default_value_t = DEFAULT_QUEUE)]
     queue: NonZeroU16,
     /// Waiting requests are batched together up to this many tokens in total
-    #[arg(long, value_name = "TOKENS", default_value_t = 1024)]
+    #[arg(long, value_name = "TOKENS", default_value_t = DEFAULT_BATCH_TOKENS)]
     batch_tokens: usize,
     /// Memory for the KV caches of recent records, so that further questions about them are quick;
     /// 0 turns the cache off
-    #[arg(long, value_name = "MIB", default_value_t = 384)]
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_CACHE_MIB)]
     cache_mib: u32,
     /// Answer 502 if a request takes longer than this; 0 means no limit
     #[arg(
@@ -102,15 +108,16 @@ impl ServerArgs {
 
     /// Returns the default options, but with no API key, timeout, self-checks or access log.
     pub fn quiet_options() -> ServerOptions {
-        // The defaults are declared in the flags' attributes, so parsing is the way to get them.
-        // The empty first word stands for the program's name.
-        let command_line = ["", "--quiet", "--no-self-check", "--timeout=0"];
-        let matches = Self::augment_args(clap::Command::new("")).get_matches_from(command_line);
-        let args = Self::from_arg_matches(&matches).expect("these flags are valid");
         ServerOptions {
-            // The parser takes a key from the environment, if one is set there.
             api_key: None,
-            ..args.into_options()
+            queue_capacity: DEFAULT_QUEUE.get().into(),
+            batch_tokens: DEFAULT_BATCH_TOKENS,
+            cache_bytes: DEFAULT_CACHE_BYTES,
+            timeout: None,
+            read_log: None,
+            self_check: false,
+            access_log: false,
+            describe_error: describe_with_flags,
         }
     }
 

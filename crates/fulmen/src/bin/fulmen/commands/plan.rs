@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::model_args::{OverrideArgs, parse_byte_size};
 use crate::model_config::ConfigOnlyModel;
 use crate::output::{OutputFormat, table};
-use crate::server_args::ServerArgs;
+use crate::server_args::DEFAULT_CACHE_BYTES;
 
 #[derive(clap::Args)]
 pub struct PlanCommand {
@@ -63,7 +63,7 @@ impl PlanCommand {
         let work = MemoryDemand::Inference {
             context: requested_context.unwrap_or(max_context),
             is_fixed: requested_context.is_some(),
-            cache_bytes: ServerArgs::quiet_options().cache_bytes as u64,
+            cache_bytes: DEFAULT_CACHE_BYTES as u64,
         };
         let work = work.within_gpu_limits(&footprint)?;
         let plan = MemoryPlan::new(&footprint, work, &self.device_memory, self.spread)?;

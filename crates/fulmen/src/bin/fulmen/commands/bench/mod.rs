@@ -27,7 +27,7 @@ use serde_json::json;
 use crate::model_args::InferenceArgs;
 use crate::output::{CommandReport, OutputFormat};
 use crate::profile_args::parse_attention_mode;
-use crate::server_args::ServerArgs;
+use crate::server_args::{DEFAULT_CACHE_BYTES, ServerArgs};
 use stats::WorkloadStats;
 use timing::BenchServers;
 use workloads::{RequestGenerator, RoundRequests, Workload};
@@ -97,7 +97,7 @@ impl BenchCommand {
             [only_device] => only_device.start_timing(),
             _ => None,
         };
-        let cache_bytes = ServerArgs::quiet_options().cache_bytes as u64;
+        let cache_bytes = DEFAULT_CACHE_BYTES as u64;
         let placement = devices.place(&model_files, converted.as_ref(), cache_bytes)?;
         let context = placement.context.unwrap_or(model_files.serving.context);
         let requests = self.generate_requests(&model_files, context)?;
