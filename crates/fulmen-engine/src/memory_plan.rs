@@ -325,7 +325,7 @@ impl MemoryPlanner<'_> {
     fn spread_layers(&self) -> Vec<Range<usize>> {
         let model = self.model;
         let layer_count = model.layer_count();
-        // The memory that a device needs even with no layers and no tokens.
+        // The memory that a device needs for the shortest context, before it gets any layer.
         let overhead = self.work_bytes(0..0, MIN_CONTEXT, 0);
         let rooms: Vec<f64> = self
             .available_bytes

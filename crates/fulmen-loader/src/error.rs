@@ -83,6 +83,7 @@ pub enum LoadError {
     },
     #[error("{}: several mmproj files there fit the model", folder.display())]
     SeveralTowers { folder: PathBuf },
+    /// The output folder contains the input model, which writing there could destroy.
     #[error("{}: it holds the model {}", out.display(), model.display())]
     OutputHoldsModel { out: PathBuf, model: PathBuf },
 

@@ -134,6 +134,7 @@ fn the_loss_and_every_gradient_match_pytorch() {
         for (device, recompute) in [
             (DeviceName::Cpu, false),
             (DeviceName::Cpu, true),
+            // The reference ops are slow, so each mode runs with only one value of `recompute`.
             (DeviceName::CpuPlain, mode == AttentionMode::Causal),
         ] {
             check_gradients(architecture, mode, "lora", device, recompute);
@@ -158,6 +159,7 @@ fn loras_gradients_match_pytorch_on_a_gpu() {
 #[test]
 fn thorough_every_gradient_matches_pytorch_on_a_gpu() {
     for (architecture, mode) in architectures_and_modes() {
+        // Software Vulkan is slow, so each mode runs with only one value of `recompute`.
         let recompute = mode != AttentionMode::Causal;
         for method in ["lora", "full"] {
             check_gradients(architecture, mode, method, DeviceName::Wgpu, recompute);
