@@ -136,6 +136,7 @@ impl BoxDecoder {
     pub fn bounds(&self) -> Option<Bounds> {
         let coordinates = <[u32; COORDINATE_COUNT]>::try_from(self.coordinates()).ok()?;
         // A model that answers in fractions of the image can only write 0 and 1 in this format.
+        // So a box of nothing but those two numbers is taken as fractions, and not as thousandths.
         let is_in_fractions = coordinates.iter().all(|&coordinate| coordinate <= 1);
         let scale = if is_in_fractions { 1 } else { COORDINATE_SCALE };
         let fractions = coordinates.map(|coordinate| f64::from(coordinate) / f64::from(scale));
@@ -232,6 +233,7 @@ mod tests {
 
         #[test]
         fn any_choice_of_candidates_ends_in_a_box(
+            // The longest box has 37 characters, so 40 choices never run out.
             choices in prop::collection::vec(any::<Index>(), 40),
             is_gemma in any::<bool>(),
         ) {

@@ -10,7 +10,8 @@ pub const MAX_BODY_BYTES: usize = 112 << 20;
 pub const MAX_QUESTIONS: usize = 1024;
 
 /// The most tokens in all of a request's prompts together. Each prompt repeats the record, so this
-/// is what bounds a request's work and memory.
+/// is what bounds a request's work and memory. The first reads, the second reads and the box
+/// questions are each held to this limit separately.
 pub const MAX_REQUEST_TOKENS: usize = 1 << 23;
 
 /// The most images in a request that a profile can allow.

@@ -234,7 +234,7 @@ fn number_long_arrays(value: &Json) -> Json {
     }
 }
 
-/// An object of `_index` and the item's own fields. Any other item goes under `value`.
+/// An object of `_index` and the item's own fields. An item that is no object goes under `value`.
 fn with_index(index: usize, item: Json) -> Json {
     let mut entries = Object::new();
     entries.insert("_index".to_owned(), Json::Integer(index.to_string()));

@@ -1,4 +1,4 @@
-//! Jinja templates, set up as transformers and llama-server set it up.
+//! Jinja templates, with Jinja set up as transformers and llama-server set it up.
 
 use minijinja::value::{Rest, Value};
 use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, context};

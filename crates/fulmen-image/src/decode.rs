@@ -124,6 +124,7 @@ pub fn pixels(bytes: &[u8]) -> Result<RgbImage, ImageError> {
     let image = image.into_rgba8();
     Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
         let [red, green, blue, alpha] = image[(x, y)].0.map(u32::from);
+        // White is 255, and adding 127 makes the division round to the nearest.
         [red, green, blue]
             .map(|colour| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
             .into()

@@ -36,6 +36,7 @@ pub enum ImageError {
     NotBase64,
     #[error("its base64 is cut off or damaged; send the whole file")]
     InvalidBase64,
+    /// The path is absolute or has a `..` in it.
     #[error("its path leaves the data file's folder; put the image inside that folder")]
     PathOutsideFolder,
     #[error("{cause}")]
@@ -45,6 +46,7 @@ pub enum ImageError {
         name: PathBuf,
         cause: Box<ImageError>,
     },
+    /// An image on disk is read again for each use, and its hash is no longer the first read's.
     #[error("{} changed while it was in use; start again", path.display())]
     FileChanged { path: PathBuf },
     #[error("at {width} by {height} pixels it is too long and thin for this model; crop it")]

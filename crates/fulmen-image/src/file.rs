@@ -117,6 +117,7 @@ impl Image {
 
     /// Decodes base64, accepting line breaks, missing padding and the URL-safe alphabet.
     fn from_base64(text: &str) -> Result<Self, ImageError> {
+        // This is a loose check before decoding. `from_bytes` applies the exact limit.
         if text.len() > 2 * MAX_IMAGE_BYTES {
             return Err(ImageError::FileTooLarge);
         }
@@ -237,6 +238,7 @@ mod tests {
         .unwrap()
     }
 
+    /// Decodes a file, and asserts that its pixels have the size that its header declares.
     fn decoded(bytes: &[u8]) -> Result<RgbImage, ImageError> {
         let image = Image::from_bytes(bytes.to_vec())?;
         image.decode().inspect(|pixels| {

@@ -63,7 +63,7 @@ impl ResizedImage {
         })
     }
 
-    /// A cache key, which is equal for images whose resized pixels are equal.
+    /// A cache key, made of the file's hash, the grid of tokens and any outline.
     pub fn key(&self) -> &str {
         &self.key
     }

@@ -9,7 +9,8 @@ const MAX_QWEN_ASPECT_RATIO: usize = 200;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SizingRule {
     /// Qwen3.5's rule: an image keeps its size if its area is between this many pixels and
-    /// `max_pixels`, and is scaled into that range otherwise.
+    /// `max_pixels`, and is scaled into that range otherwise. Either way, its sides are rounded to
+    /// whole tokens.
     AtLeast(usize),
     /// Gemma 4's rule: every image is scaled to an area of about `max_pixels`.
     Fill,

@@ -279,6 +279,9 @@ impl Contract {
     /// Replaces the contract's chat markup by that of a model's own chat template, or by ChatML if
     /// the model has none. A template that cannot be used also gives ChatML, and its error is
     /// returned.
+    ///
+    /// The contract also gets `-chat` after its name, loses its `split`, and ends an analysis at
+    /// the model's end-of-sequence token too.
     pub fn adopt_chat_format(&mut self, chat: &ChatSettings) -> Option<ChatTemplateError> {
         let mut markup = ChatMarkup::chatml();
         let mut failure = None;

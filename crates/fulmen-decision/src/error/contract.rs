@@ -42,10 +42,14 @@ pub enum UnusableTokenizer {
     Build(BoxedError),
     #[error("the contract's `split` is for another kind of vocabulary; remove that key")]
     WrongSplit,
+    /// The BPE model marks the tokens inside a word with a prefix, such as `##`. With such a
+    /// prefix, `tokenizers` can panic while it loads the merges.
     #[error("continuing_subword_prefix is not supported")]
     SubwordPrefix,
+    /// A BPE merge joins two tokens into a third, so its result must be a token too.
     #[error("a merge gives {merged:?}, which is not in the vocabulary")]
     MergeOutsideVocabulary { merged: String },
+    /// GGUF stores a merge as two tokens with a space between them, and this one has no space.
     #[error("the merge {merge:?} is not a pair")]
     MergeIsNotPair { merge: String },
     #[error("GGUF has no name for its way of splitting words; export safetensors instead")]
@@ -79,8 +83,10 @@ pub enum PromptError {
 pub enum ChatTemplateError {
     #[error("{0}")]
     Jinja(minijinja::Error),
+    /// The chat markup is found as the text around the user's message, which the output lacks.
     #[error("it drops the user's message")]
     DropsUserMessage,
+    /// The markup before the user's message is cut at the system's text, which is not there.
     #[error("it drops the system message")]
     DropsSystemMessage,
 }

@@ -70,6 +70,7 @@ pub enum RequestError {
          questions at once"
     )]
     TooManyTokens { limit: usize },
+    /// The caller stopped waiting for the answer, so the remaining work is skipped.
     #[error("the caller left before the request was read")]
     Abandoned,
 }
@@ -141,6 +142,7 @@ pub enum QuestionError {
     DuplicateOption { name: String },
     #[error("it holds an image; put that in the record or in \"images\", or refer to an asset")]
     HoldsImage,
+    /// The answer is read at a prompt's last token, so a prompt needs at least one.
     #[error("the contract's template gives it an empty prompt")]
     EmptyPrompt,
     #[error("the contract's template must write each of `images` once; mend it, or send no image")]
@@ -169,6 +171,7 @@ pub enum RequestSettingError {
          causal"
     )]
     TwoWayNotServed,
+    /// A dataset row asks for two-way reading. A row that names `causal` is accepted.
     #[error("a row cannot choose its attention_mode; remove that key")]
     AttentionModeInRow,
     #[error("effort {found} is unknown; use fast, balanced, thorough")]

@@ -103,7 +103,7 @@ impl ImageSupport {
 }
 
 impl PromptMedia {
-    /// A copy that has `picture` in place of all the pictures. There must be at least one.
+    /// A copy that has `picture` in place of all the pictures. Panics if `self` has no picture.
     pub fn with_only(&self, picture: Arc<ResizedImage>) -> Self {
         Self {
             pictures: vec![picture],

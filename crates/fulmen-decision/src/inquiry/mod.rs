@@ -58,7 +58,8 @@ pub struct ServingPolicy {
 enum ReadStage {
     /// One prompt for each question.
     FirstReads,
-    /// Further prompts for the questions whose first read was unsure.
+    /// Further prompts for the questions whose first read was unsure, and for every choice if both
+    /// orders of the options are always read.
     SecondReads,
     /// The yes/no prompts about boxes. They have a round of their own, as they are always one-way.
     BoxChecks,

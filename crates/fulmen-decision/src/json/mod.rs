@@ -189,6 +189,7 @@ mod tests {
     #[test]
     fn the_number_of_values_has_a_limit() {
         let zeros = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
+        // The array itself counts as one value.
         assert!(Json::parse(&zeros(MAX_VALUES - 1)).is_ok());
         assert!(matches!(
             Json::parse(&zeros(MAX_VALUES)),

@@ -179,6 +179,7 @@ fn query_text(value: &Json) -> String {
 fn weighted_query(question: &Question, instructions: &str) -> BTreeMap<String, f64> {
     let mut query = BTreeMap::new();
     for option in &question.options {
+        // Whether the option's key is searched for too. A score's keys are only level indices.
         let key_counts = match question.kind {
             QuestionType::Choice => true,
             QuestionType::Noul => option.description != Json::Null,

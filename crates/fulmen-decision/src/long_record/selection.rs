@@ -15,7 +15,8 @@ const GAP_MARK: &str = "\n[…]\n";
 const SAMPLE_CHARACTERS: usize = 16_000;
 /// The best chunks fill this share of the budget before their neighbours are added.
 const BEST_CHUNKS_SHARE: f64 = 0.75;
-/// A gap of up to this many tokens is closed.
+/// A gap of up to this many tokens is closed. A chunk that is dropped from a selection over the
+/// budget is also taken to save this many tokens beyond its own.
 const SMALL_GAP_TOKENS: usize = 40;
 
 /// A chunk takes at most a sixth of the budget, within fixed limits.
@@ -153,6 +154,7 @@ impl ChunkSelection<'_> {
             }
             self.is_kept[chunk] = true;
         }
+        // The cost has one gap mark too many, so the limit is raised by one mark.
         if cost > limit + self.gap_mark_cost() {
             for chunk in new_chunks {
                 self.is_kept[chunk] = false;

@@ -23,7 +23,7 @@ pub struct Request {
     pub state: Json,
     /// The images, in the order in which the model sees them.
     pub images: Vec<Image>,
-    /// The questions that have options, in request order. If there are none, `boxes` has one.
+    /// The questions that have options, in request order. This and `boxes` are never both empty.
     pub questions: Vec<Question>,
     /// The box questions, in request order.
     pub boxes: Vec<BoxQuestion>,
@@ -115,7 +115,7 @@ impl Request {
     }
 
     /// A body that asks the same questions about the same record and images. It leaves out the
-    /// request's settings. Fails if an image's file cannot be read.
+    /// request's settings and the questions' thresholds. Fails if an image's file cannot be read.
     pub fn to_body(&self) -> Result<String, BoxedError> {
         let mut questions = Object::new();
         for question in &self.questions {

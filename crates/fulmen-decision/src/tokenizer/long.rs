@@ -5,7 +5,8 @@ use super::Tokenizer;
 use crate::error::TokenizeError;
 
 const PIECE_BYTES: usize = 32 << 10;
-/// A piece that had to end inside a word can miscount by a token or two.
+/// A piece that had to end inside a word can miscount by a token or two. This many tokens are taken
+/// off each piece's count, so that the total stays a lower bound.
 const MISCOUNT_PER_PIECE: usize = 4;
 /// Unicode normalization can make a text up to this many times as long.
 const MAX_NORMALIZATION_GROWTH: usize = 3;

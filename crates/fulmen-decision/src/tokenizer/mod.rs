@@ -119,8 +119,10 @@ impl Tokenizer {
     }
 }
 
-/// Refuses the files on which `tokenizers` panics: those with a merge that is shorter than the
-/// subword prefix, or longer than every token.
+/// Refuses a BPE model that has a subword prefix, or a merge whose result is not in the vocabulary.
+///
+/// These two checks are broader than, and so cover, the two cases in which `tokenizers` panics: a
+/// merge that is shorter than the subword prefix, and one that is longer than every token.
 fn check_merges(json: &str) -> Result<(), UnusableTokenizer> {
     #[derive(Deserialize)]
     struct File {

@@ -19,6 +19,7 @@ fn answer(question: Value, probabilities: &[f64], floor: f64, formula: ScoreConf
             temperature: 1.0,
             noul_floor: floor,
         };
+        // Yes is the first of a noul's two options.
         calibrator.apply_noul_floor(&mut probabilities, 0);
     }
     json!(Answer::new(question, &probabilities, formula))
@@ -55,6 +56,7 @@ fn a_noul_has_the_probability_of_vector_v3() {
 #[test]
 fn the_floor_is_applied_before_the_threshold() {
     let probabilities = v3_probabilities();
+    // The probability of yes, 0.648, is under the threshold until the floor raises it.
     let floored = json!({"type": "noul", "noul": 0.801, "threshold": 0.7, "decision": true});
     assert_eq!(noul_answer(&probabilities, 0.801), floored);
     assert_eq!(noul_answer(&probabilities, NO_FLOOR)["decision"], false);
