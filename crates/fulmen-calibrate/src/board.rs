@@ -41,7 +41,7 @@ pub struct BoardEstimate {
 
 impl BoardEstimate {
     /// Scores the reads as they would be served, with the calibration's yes/no floor. Returns
-    /// `None` if no question has two options.
+    /// `None` if no question has more than one option.
     pub(crate) fn new(reads: &[Read], calibration: &Calibration) -> Option<Self> {
         let mut sums_by_type: BTreeMap<QuestionType, BoardSums> = BTreeMap::new();
         let mut predictions = Vec::new();
@@ -283,6 +283,8 @@ mod tests {
         sums.add_answer(&read, &[0.1, 0.2, 0.6, 0.1]);
 
         let tier = &sums.tiers[Tier::Standard as usize];
+        // The expected level is 1.7, which is 0.3 from the right one. A random guess is 1 away on
+        // average. Both are divided by the largest distance, 3.
         assert_close(tier.loss, 0.1);
         assert_close(tier.chance_loss, 1.0 / 3.0);
         assert_close(tier.ranked_probability_score, 0.036667);

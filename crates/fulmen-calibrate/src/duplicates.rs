@@ -58,11 +58,12 @@ fn fingerprint_hash(read: &Read) -> Option<u64> {
 }
 
 /// The hash of a read's logits and row id. It is `None` if the read has a fingerprint to compare
-/// instead, or a flaw such as a floor, which makes unrelated reads equal.
+/// instead, or any flaw: a server's yes/no floor, for one, makes unrelated reads equal.
 fn logits_hash(read: &Read) -> Option<u64> {
     if read.fingerprint.is_some() || read.flaw.is_some() {
         return None;
     }
+    // A generated id is left out of the hash, as it differs even between copies of one row.
     let id = if read.id.starts_with(GENERATED_ID_PREFIX) {
         ""
     } else {

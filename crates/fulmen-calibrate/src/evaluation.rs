@@ -36,7 +36,7 @@ pub struct Evaluation {
     pub confusion: BTreeMap<QuestionType, ConfusionMatrix>,
     /// The position bias, if there are choice questions.
     pub order: Option<OptionOrderEffect>,
-    /// The estimated scores on the JevBench leaderboard, if any question has two options.
+    /// The estimated scores on the JevBench leaderboard, if any question has several options.
     pub board: Option<BoardEstimate>,
     /// The scores of the box questions, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -83,7 +83,7 @@ pub struct PolicyRow {
 }
 
 impl PolicyRow {
-    /// Scores `reads` under `calibration`. Returns `None` if no question has two options.
+    /// Scores `reads` under `calibration`. Returns `None` if no question has several options.
     fn new(policy: CalibrationPolicy, calibration: Calibration, reads: &[Read]) -> Option<Self> {
         // A row shows only the values, without the report of how they were fitted.
         let temperatures = Calibration {
@@ -106,8 +106,8 @@ pub fn policy_table(
     calibrated: &Calibration,
     fits: &[TemperatureFit],
 ) -> Vec<PolicyRow> {
-    // The bidirectional mode comes first. If it has no values of its own, it must copy the causal
-    // values before those are changed.
+    // The order is reversed to put the bidirectional mode first. If that has no values of its own,
+    // it must copy the causal values before those are changed.
     let fitted_modes: BTreeSet<_> = fits.iter().map(|fit| fit.attention_mode).collect();
     let modes: Vec<AttentionMode> = fitted_modes.into_iter().rev().collect();
 

@@ -29,7 +29,7 @@ pub struct EndpointOptions {
     pub model: String,
     /// The number of requests in flight at once.
     pub concurrency: usize,
-    /// How often a failed request is sent again.
+    /// The most times that a failed request is sent again.
     pub retries: u32,
     /// The time limit of one attempt.
     pub timeout: Duration,
@@ -117,6 +117,7 @@ impl Endpoint {
                 Ok(response) => return Ok(response),
                 Err(cause) => ClientError::InvalidJson { endpoint, cause },
             },
+            // The request is malformed, too large or invalid, which says nothing about others.
             400 | 413 | 422 => {
                 let rejection = RowRejection::Status(reply.to_error());
                 return Err(RequestFailure::Refused(Box::new(rejection)));

@@ -48,7 +48,7 @@ pub enum ClientError {
         endpoint: String,
         cause: Box<RowRejection>,
     },
-    /// The server gave no answer to a single request.
+    /// The server refused the one request of `Endpoint::answer`, or kept failing on it.
     #[error("{0}")]
     Rejected(Box<RowRejection>),
 }

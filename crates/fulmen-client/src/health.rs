@@ -47,7 +47,8 @@ impl ServerInfo {
             .or_else(|| shim_calibration(body))
             .filter(|calibration| calibration.validate(Path::new("")).is_ok());
 
-        // Raw logits do not depend on the temperatures, so Fulmen may reload those during a run.
+        // Raw logits do not depend on the temperatures, so a Fulmen server may change its
+        // temperatures during a run.
         let hashed_calibration = if is_fulmen {
             None
         } else {

@@ -245,6 +245,7 @@ mod tests {
             let read = wrong_read(option_count, scale);
             let mut curve = NllCurve::ZERO;
             curve.add_read(&read);
+            // `ln T` runs from -2.9 to 2.9, just inside the range of allowed temperatures.
             for tenths in -29..30 {
                 let log_temperature = f64::from(tenths) / 10.0;
                 let error = curve.interpolate(log_temperature) - nll(&read, log_temperature.exp());

@@ -83,7 +83,8 @@ fn indices_by_subject(reads: &[Read]) -> BTreeMap<(AttentionMode, FitSubject), V
 /// questions on the text temperatures. Adopting a causal or text fit would then change them too,
 /// even if their own verdict is to keep what they have.
 fn make_fallbacks_explicit(calibration: &mut Calibration, fits: &[TemperatureFit]) {
-    // In reverse, the bidirectional mode copies the causal values before those are changed.
+    // `for_mode_mut` gives a mode without values of its own a copy of the causal ones. The order is
+    // reversed, so that the bidirectional mode gets its copy before the causal values are changed.
     for fit in fits.iter().rev() {
         let temperatures = calibration.for_mode_mut(fit.attention_mode);
         if fit.kind != FitSubject::Image || temperatures.image.is_some() {
@@ -151,6 +152,7 @@ fn condition_on_known_options(read: &mut Read) {
     }
     let known_mass: f64 = known_targets.iter().sum();
     if known_mass == 0.0 {
+        // No fit uses a read with this flaw.
         read.flaw = Some(Flaw::Saturated);
     } else {
         let renormalized = known_targets.iter().map(|target| target / known_mass);

@@ -141,6 +141,7 @@ fn a_wrong_shipped_temperature_is_refitted() {
         reads_per_group: 1,
         option_counts: &[4],
     };
+    // The true temperature is 2.2, and the shipped one 1.4. One fit of the 20 may miss that.
     let refitted = (0..20)
         .map(|seed| simulation.fit(seed, |_| 2.2))
         .filter(|fit| fit.verdict == FitVerdict::Refit)
@@ -199,5 +200,6 @@ fn rounded_probabilities_neither_bias_a_fit_nor_count_as_duplicates() {
 
     let fit = first_fit(&Reads::new(ReadsHeader::default(), reads));
     assert!((fit.temperature - 1.0).abs() < 0.025, "{}", fit.temperature);
+    // A duplicate would have joined the group of its original.
     assert_eq!(fit.groups, fit.count);
 }

@@ -209,6 +209,8 @@ mod tests {
             .iter()
             .map(|(line, row)| (*line, row.is_ok()))
             .collect();
+        // Line 3 is the header, and lines 4 and 5 are one row. Lines 6 and 7 are empty. Line 8 has
+        // a cell too many, and line 9 opens a quoted cell that ends badly on line 10.
         assert_eq!(validity_by_line, [(4, true), (8, false), (9, false)]);
         assert_eq!(table.title_lines, 1);
         let (_, first_row) = &table.rows[0];

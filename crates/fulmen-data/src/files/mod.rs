@@ -107,6 +107,7 @@ fn is_json(path: &Path, text: &str) -> bool {
     let Some(first_line) = first_line else {
         return true;
     };
+    // A `[` counts as JSON only if it can open an array of objects.
     match first_line.strip_prefix('[').map(str::trim_start) {
         Some(rest) => rest.is_empty() || rest.starts_with(['{', ']']),
         None => first_line.starts_with('{'),

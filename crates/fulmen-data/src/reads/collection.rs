@@ -138,8 +138,8 @@ impl Reads {
 
 /// Stores the yes/no floors that were detected in a server's answers, rounded to six decimals.
 fn store_floors(calibration: &mut Calibration, floors: BTreeMap<AttentionMode, f64>) {
-    // The bidirectional mode comes first. If it has no values of its own, it must copy the causal
-    // values before those are changed.
+    // The order is reversed to put the bidirectional mode first. If that has no values of its own,
+    // it must copy the causal values before those are changed.
     for (mode, floor) in floors.into_iter().rev() {
         let floor = (floor * 1e6).round() / 1e6;
         if floor < 1.0 && calibration.for_mode(mode).noul_floor != floor {

@@ -35,10 +35,12 @@ pub enum ReadsFileError {
     // A server's log.
     #[error("it holds the reads of other weights or another contract; name a new log")]
     LogOfAnotherModel,
+    /// A log holds no right answers of its own, and none was added or joined to it.
     #[error("no read in this log has a label")]
     UnlabelledLog { has_label_files: bool },
 
     // A benchmark's results. They need its *items*, the labelled rows that the server was asked.
+    /// No file of items was named, so there is nothing to score the answers against.
     #[error("these results hold no right answers")]
     ResultsWithoutItems,
     #[error("it holds the answers of several models, {models:?}; give each its own file")]
@@ -65,6 +67,7 @@ pub enum ReadError {
     GoldOutOfRange { option_count: usize },
     #[error("\"target\" must have a probability for each option, summing to 1")]
     InvalidTarget,
+    /// A reads file never holds probabilities, as they are converted before it is written.
     #[error("\"scale\" must be logits or level_odds")]
     InvalidScale,
     #[error("a box's edges and probabilities must be from 0 to 1, and \"gold\" must have an area")]
@@ -116,6 +119,7 @@ pub enum ReadError {
     // Joining a benchmark's results, or a server's log, to labels.
     #[error("it has no \"task_id\", \"run_id\" or \"id\"")]
     MissingResultId,
+    /// A result names a row that is in none of the files of labelled rows.
     #[error("no item has its id")]
     UnknownItem,
     #[error("an earlier item has its id, so results cannot be joined to it")]

@@ -309,6 +309,8 @@ mod tests {
 
     #[test]
     fn every_spelling_of_a_yes_no_line_puts_yes_first() {
+        // A list without `options` is `[no, yes]`, and a numeric `gold` is a position in the list.
+        // `-1,0` is -1.0 with a decimal comma.
         for fields in [
             r#""logits": [-1, 2], "gold": 1"#,
             r#""logits": [2, -1], "options": ["true", "false"], "gold": 0"#,

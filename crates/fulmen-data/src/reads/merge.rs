@@ -190,6 +190,8 @@ fn check_no_overlap(left: &Reads, right: &Reads) -> Result<(), MergeConflict> {
             return Err(MergeConflict::DifferentAttentionModes);
         }
     } else if left_modes.is_empty() || !left_modes.is_disjoint(&right_modes) {
+        // The rows overlap, and the modes do not tell the reads apart. A file that has only box
+        // answers has no modes.
         return Err(MergeConflict::SameRows);
     }
     Ok(())

@@ -67,6 +67,8 @@ pub enum RowError {
          to one"
     )]
     UnmappedValue { question: String, value: String },
+    /// A label counts a score's levels from 0, but their descriptions are numbered otherwise. With
+    /// "1. poor", "2. fair" and "3. good", the label 2 could be fair or good.
     #[error(
         "question {question:?}: {value} could be an index, or count as the level {level} does; \
          say which in answers.{question}.map"
@@ -108,8 +110,10 @@ pub enum QuestionFileError {
     UnknownAnswerSetting { key: String },
     #[error("\"answers\" names {question:?}, which is not one of the questions")]
     UnknownQuestion { question: String },
+    /// A table has a column `question`, so no single question can be inferred for all its rows.
     #[error("each row has its own question")]
     QuestionPerRow,
+    /// The choice that is inferred from a table needs from 2 to 255 different labels.
     #[error("its labels have {count} different values, which make no choice")]
     UnusableLabelCount { count: usize },
 }

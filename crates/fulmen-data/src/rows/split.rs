@@ -84,6 +84,7 @@ pub struct SplitPart {
 /// Why the rows cannot be split as requested. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
 enum SplitError {
+    /// Each name becomes a file's name, so the names must differ in more than their case.
     #[error("two parts are called {name}")]
     DuplicateName { name: String },
     #[error("it holds no rows")]
@@ -186,8 +187,8 @@ fn check_parts(parts: &[SplitPart], group_count: usize) -> Result<(), SplitError
 }
 
 /// A row's fields, with the two things made explicit that would be lost in another file: a tier
-/// (JevBench's difficulty) that came from the file's name, and fractional labels, which only rows
-/// of plain columns may have.
+/// (JevBench's difficulty) that came from the file's name, and the fractional labels of a row of
+/// plain columns. Such a row is written in Fulmen's own format, which takes those only as targets.
 fn standalone_fields(row: &Row, fields: &Object) -> Object {
     let mut fields = fields.clone();
     if let Some(tier) = row.tier {

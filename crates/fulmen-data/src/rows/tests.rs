@@ -39,6 +39,7 @@ fn labels_are_read_in_their_usual_spellings() {
     ] {
         let golds = parse_golds(&format!(r#""labels": {labels}"#)).unwrap();
         let options: Vec<usize> = golds.iter().map(|gold| gold.option).collect();
+        // `2` is the name of the second option of `c`, and no is the second option of `n`.
         assert_eq!(options, [1, 1, 2]);
     }
 }
@@ -97,6 +98,7 @@ fn files_are_read_as_windows_tools_save_them() {
         let lines: Vec<usize> = data.rows.iter().map(|row| row.line).collect();
         assert_eq!(lines, [1, 3]);
         assert_eq!(data.rows[0].request.state, Json::String("é".into()));
+        // Only `n` has a label, and `c` and `s` have none.
         assert_eq!(data.rows[0].unlabelled, 2);
     }
 }

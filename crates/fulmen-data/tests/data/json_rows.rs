@@ -98,6 +98,8 @@ fn decisionformer_rows_with_soft_targets_are_recognized() {
         "targets": {"urgency": [1, 1, 2]},
         "teachers": {"team": [1, 1], "angry": 0.25},
     });
+    // A teacher is a model whose answers serve as labels. It counts for `angry`, but not for
+    // `team`, which has an answer.
     let want = json!([
         "a",
         null,
@@ -114,6 +116,7 @@ fn laya_rows_are_recognized() {
         "expected": {"angry": "yes", "urgency": 1.25},
         "gold": {"angry": {"probabilities": {"false": 0.75, "true": 0.25}}},
     });
+    // `team` has no answer, and is left out. For `angry`, `gold` wins over `expected`.
     let want = json!(["a", null, "Late.", [[0.25, 0.75], [0.0, 0.75, 0.25]]]);
     assert_recognized("laya", fields, want);
 }

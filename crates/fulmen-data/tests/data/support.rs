@@ -43,6 +43,7 @@ pub fn open(path: &Path, questions: Option<&Path>) -> Result<Dataset, DataError>
 }
 
 /// Each row as `[id, group, record, distributions]`, with one gold distribution per question.
+/// That of a yes/no question is `[yes, no]`.
 pub fn rows_as_json(dataset: &Dataset) -> Value {
     let mut rows = Vec::new();
     for row in &dataset.rows {

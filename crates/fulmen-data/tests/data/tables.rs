@@ -98,6 +98,7 @@ fn a_table_of_text_and_label_needs_no_file_of_questions() {
     );
     let dataset = open(&table, None).unwrap();
     let gold_options: Vec<usize> = dataset.rows.iter().map(|row| row.golds[0].option).collect();
+    // The inferred options are sorted, `bill` before `ship`, and `Bill` counts as `bill`.
     assert_eq!(gold_options, [1, 0, 0]);
 }
 
@@ -193,6 +194,7 @@ fn several_columns_that_could_be_the_record_are_refused() {
 
 #[test]
 fn a_line_with_more_cells_than_the_header_is_refused() {
+    // `1,25` is a number with a decimal comma, which splits it into two cells.
     assert_refused(
         "text,team,angry,urgency\na,ship,no,1,25\n",
         Some(QUESTIONS),
