@@ -194,6 +194,8 @@ fn check_gemms(height: usize, depth: usize, width: usize, lhs: MatrixFn, rhs: Ma
 #[test]
 fn gemms_are_right_at_the_edges_of_tiles_and_panels() {
     for height in 1..=TILE_ROWS {
+        // A panel has 16 columns, and a wide tile 48. Depths are even, as the int16 GEMM takes
+        // pairs.
         for (depth, width) in [
             (2, 1),
             (6, 7),
@@ -236,6 +238,7 @@ fn quantization_keeps_four_digits() {
     let first_half = pairs.iter().map(|pair| pair[0]);
     let second_half = pairs.iter().map(|pair| pair[1]);
     for (quantized, value) in first_half.chain(second_half).zip(&values) {
+        // This is just over half of a step: the norm is about 18, so the scale is about 5.5e-4.
         assert!((f32::from(quantized) * scale - value).abs() < 3e-4);
     }
 }
@@ -250,6 +253,7 @@ fn a_value_that_is_not_finite_gives_a_scale_that_is_not_finite() {
 
 #[test]
 fn transposing_puts_each_row_in_its_lane() {
+    // AVX2 transposes in blocks of eight, so this is two blocks and a remainder.
     const DEPTH: usize = 19;
 
     let rows: [[f32; DEPTH]; PANEL_WIDTH] =

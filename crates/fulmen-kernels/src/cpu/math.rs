@@ -198,6 +198,7 @@ mod tests {
     #[test]
     fn exp_matches_the_standard_library() {
         for math in WITH_AND_WITHOUT_FMA {
+            // The whole range that `exp` does not clamp, -70 to 88, in steps of 0.001.
             for step in -70_000..88_000 {
                 let x = step as f32 / 1000.0;
                 let ratio = f64::from(math.exp(x)) / f64::from(x).exp();

@@ -76,8 +76,8 @@ impl<R: RowReader> RightOperand<'_, R> {
         }
     }
 
-    /// Decodes one slab into `buffers.panels`, where each panel takes `depth.len()` lines. In the
-    /// last panel, the lanes past the last column are unspecified.
+    /// Decodes one slab into `buffers.panels`. Each panel takes `depth.len()` *lines*, where a line
+    /// is one [`PanelRow`]. In the last panel, the lanes past the last column are unspecified.
     #[inline(always)]
     fn pack_slab(
         &self,

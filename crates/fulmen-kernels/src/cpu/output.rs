@@ -17,7 +17,8 @@ use rayon::prelude::*;
 /// Below this many values, handing work to another thread costs more than it saves.
 pub const VALUES_PER_TASK: usize = 16_384;
 /// The most columns in a strip. A *panel* is the group of columns that the micro-kernel reads
-/// together, and six panels divide evenly into the tiles of every instruction set.
+/// together. Depending on the instruction set, the micro-kernel computes one or three panels at a
+/// time, and both numbers divide six.
 pub const MAX_STRIP_WIDTH: usize = 6 * PANEL_WIDTH;
 /// Wider strips read the left-hand matrix less often, but each thread needs this many strips for
 /// all threads to finish at about the same time.

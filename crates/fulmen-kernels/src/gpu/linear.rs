@@ -108,8 +108,8 @@ fn unpack_kernel<F: Float, N: Size>(
     }
 }
 
-/// The dtype in which to multiply by a weight of these dimensions. Unless its rows and columns are
-/// aligned, `bf16` would lose precision and gain no speed.
+/// The dtype in which to multiply by a weight of these dimensions. Unless both are multiples of
+/// [`BF16_ALIGNMENT`], `bf16` would lose precision and gain no speed.
 fn compute_dtype_for(requested: DType, dims: [usize; 2]) -> DType {
     if dims.iter().all(|size| size % BF16_ALIGNMENT == 0) {
         requested

@@ -3,6 +3,10 @@
 //! The sizes lie on either side of the edges of the kernels' tiles, on the CPU and on a GPU. The
 //! last argument of `random` is a seed.
 //!
+//! The CPU's GEMM (`cpu::matmul`) divides its work as follows. A *strip* is the part of the output
+//! that one thread computes, and a *tile* is a few rows of a strip. A *slab* is the part of the
+//! weight that is decoded at once, and a *panel* is a packed group of a slab's output features.
+//!
 //! A *token tree* packs sequences into one forward pass, with each shared prefix stored once. A
 //! *branch* is a run of consecutive tokens in that tree.
 
@@ -38,7 +42,8 @@ pub fn random_weight(encoding: Encoding, shape: [usize; 2]) -> StoredTensor {
 /// Every encoding, with and without LoRA, at the edges of the GEMM's tiles, panels and slabs.
 pub fn frozen_linear(comparison: &mut KernelComparison) {
     const LORA_RANK: usize = 3;
-    // Each is [tokens, in_features, out_features].
+    // Each is [tokens, in_features, out_features]. On the CPU, a tile has up to 6 tokens, a panel
+    // 16 output features, a strip up to 96 output features, and a slab up to 320 input features.
     const SIZES: [[usize; 3]; 10] = [
         [1, 1, 1],
         [5, 7, 15],
@@ -84,6 +89,7 @@ pub fn scaled_or_reordered_linear(comparison: &mut KernelComparison) {
     const SHAPE: [usize; 2] = [48, 96];
     const SCALE_BLOCK: [usize; 2] = [32, 40];
 
+    // Two blocks cover the rows and three the columns. The last block of each is partial.
     let scales = Scales::new(to_vec(random([2, 3], 2)), SCALE_BLOCK, SHAPE)
         .expect("there is a scale for each block");
     let scaled = Matrix::scaled(random_weight(Encoding::F8_E4M3, SHAPE), scales);
@@ -104,7 +110,8 @@ pub fn scaled_or_reordered_linear(comparison: &mut KernelComparison) {
     }
 }
 
-/// Trained weights, in sizes that give the CPU's GEMM strips of each width.
+/// Trained weights, with narrow and wide outputs. The CPU's GEMM halves the width of its strips
+/// unless the output has several for each thread, so the widths depend on the number of threads.
 pub fn trained_linear(comparison: &mut KernelComparison) {
     for [tokens, in_features, out_features] in [
         [1, 1, 1],
@@ -228,6 +235,8 @@ pub fn two_way_attention(comparison: &mut KernelComparison) {
     tree.push(None, TOKENS);
     let query_rows: Vec<usize> = (0..TOKENS).collect();
     let inputs = [1, 2, 3].map(|seed| random([TOKENS, HEADS * HEAD_DIM], seed));
+    // "open" is a causal mask with a sliding window of 24 tokens, and with two spans of rows in
+    // which a token also sees the later tokens of its span, as the tokens of an image do.
     comparison.compare("open", inputs.clone(), |ops, inputs| {
         let mask = ops.causal_mask(&tree, &query_rows, Some(24), &[3..70, 72..400]);
         ops.attention(inputs, HEAD_DIM, ATTENTION_SCALE, &mask)
@@ -281,7 +290,8 @@ pub fn delta_rule(comparison: &mut KernelComparison) {
         let value = random([tokens, value_width], 3);
         let log_decay = random([tokens, VALUE_HEADS], 4).abs() * lowest_log_decay;
         let beta = random([tokens, VALUE_HEADS], 5).abs();
-        // A key's length must not exceed 1, or the recurrence could diverge.
+        // A key's length must not exceed 1, or the recurrence could diverge. Its nine values
+        // between -1 and 1 have a length of at most 3.
         let inputs = [query, key / 3.0, value, log_decay, beta];
         comparison.compare(value_dim, inputs, |ops, inputs| {
             let [query, key, value, log_decay, beta] = inputs;
@@ -303,6 +313,8 @@ pub fn delta_rule(comparison: &mut KernelComparison) {
 
 /// The element-wise ops, `sum`, `cat` and the KV cache, on slices and on large values.
 pub fn small_ops(comparison: &mut KernelComparison) {
+    // One thread block of the GPU's `sum` adds 4,096 values, which is 64 × 64. 17 × 241 is one
+    // value more.
     for shape in [[1, 1], [64, 64], [17, 241], [3, 9000]] {
         comparison.compare(("sum", shape), [random(shape, 1).abs()], |ops, [input]| {
             ops.sum(input).reshape([1, 1])
@@ -341,7 +353,8 @@ fn kv_cache(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {
         cache.tensor()
     });
 
-    // The first continuation fills the reserved room, so the second must not write there too.
+    // On a GPU, `prefix` reserves room for both continuations. The first takes the rows right after
+    // the prefix, so the second must go to a copy instead of overwriting them.
     let case = ("append twice to the same rows", width);
     comparison.compare(case, operands.clone(), |ops, [first, second]| {
         let prefix = ops.append_kv(None, first.clone(), 4 * rows);

@@ -17,8 +17,8 @@ const GRAD_OUTPUT_SEED: u64 = 99;
 pub struct KernelAgreement {
     /// The name of the op.
     pub name: &'static str,
-    /// The largest difference in any result, relative to the largest magnitude in that result, or
-    /// relative to 1 if every magnitude is below 1. A NaN counts as an infinite difference.
+    /// The largest difference in any result, divided by the largest magnitude in the reference's
+    /// result, or by 1 if every magnitude is below 1. A NaN counts as an infinite difference.
     pub difference: f32,
     /// The largest difference that rounding explains.
     pub limit: f32,

@@ -45,7 +45,8 @@ struct QuantizedLayer {
 }
 
 impl QuantizedLayer {
-    /// Layers in every block format, in sizes on either side of a slab's and a strip's edges.
+    /// Layers in every block format, in sizes on either side of the int16 GEMM's limits: it decodes
+    /// up to 640 input features at once, and a thread takes up to 96 output features at a time.
     fn all() -> Vec<Self> {
         // Each is [tokens, in_features, out_features].
         const SIZES: [[usize; 3]; 6] = [
@@ -66,7 +67,8 @@ impl QuantizedLayer {
                 }
                 layers.push(Self {
                     weight: Matrix::from(random_weight(encoding, [out_features, in_features])),
-                    // Real activations have a few huge outliers, and so does a high power.
+                    // Real activations have a few huge outliers. The ninth power imitates that, as
+                    // it brings most values close to zero.
                     input: random([tokens, in_features], 2).powi_scalar(9) * INPUT_MAGNITUDE,
                 });
             }

@@ -40,6 +40,7 @@ impl Isa {
 
     /// Every instruction set that this CPU has, slowest first.
     pub fn supported() -> Vec<Self> {
+        // The two calls of `Avx512::detect` differ in the inferred `VNNI` parameter.
         let kinds = [
             Some(IsaKind::Portable),
             #[cfg(target_arch = "x86_64")]

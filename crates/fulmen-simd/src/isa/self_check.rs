@@ -59,6 +59,7 @@ fn sum_of_both_gemms(isa: Isa) -> Vec<f32> {
     let mut f32_panels: Vec<PanelRow<f32>> = Vec::new();
     let mut int16_panels: Vec<PanelRow<Int16Pair>> = Vec::new();
     let mut column_scales = Vec::new();
+    // Counting from 1 gives the columns other seeds than the rows of `lhs`, which start at 0.
     for panel in 1..=WIDTH.div_ceil(PANEL_WIDTH) {
         let columns: [_; PANEL_WIDTH] = from_fn(|column| sample_row(panel * PANEL_WIDTH + column));
         let mut f32_panel = [PanelRow::default(); DEPTH];
@@ -111,6 +112,7 @@ fn delta_step_output(isa: Isa) -> StripRow {
         decay: 0.9,
         beta: 0.1,
     };
+    // The state has three rows, so only the first three values of the query and the key are used.
     let mut state = [4, 5, 6].map(sample_strip_row);
     isa.delta_step(&step, &mut state)
 }

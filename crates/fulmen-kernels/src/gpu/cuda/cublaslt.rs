@@ -24,8 +24,8 @@ use crate::gpu::buffer::GpuBuffer;
 /// The size of the library's scratch memory, as NVIDIA recommends for Hopper and later GPUs.
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// The most plans that are cached. A plan is the descriptors and the algorithm for one shape of
-/// matmul. Each number of tokens has its own plans, so a long-lived server must evict some. Making
-/// a plan takes microseconds.
+/// matmul. Each number of tokens has its own plans, so a long-lived server can reach this limit,
+/// and the cache is then emptied. Making a plan takes microseconds.
 const MAX_PLANS: usize = 4096;
 /// The values of `cublasOperation_t`, which cudarc binds only with the classic cuBLAS.
 const CUBLAS_OP_N: i32 = 0;

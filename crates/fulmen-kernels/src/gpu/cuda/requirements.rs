@@ -55,6 +55,8 @@ pub enum UnmetRequirement {
         driver: CudaVersion,
         nvrtc: CudaVersion,
     },
+    /// CubeCL would compile with `loaded` instead of `wanted`, whose file is `path`, and `loaded`
+    /// is either newer than the driver or of another major version than `wanted`.
     #[error(
         "NVRTC {loaded} on the system's library path hides NVRTC {wanted}; put the folder of \
          {path} first in LD_LIBRARY_PATH"

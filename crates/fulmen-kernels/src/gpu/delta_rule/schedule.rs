@@ -20,7 +20,7 @@ pub enum KeptStates {
     /// The state after every chunk, which the backward pass needs.
     EveryChunk,
     /// The final state of the trunk, and of each branch that another branch continues. A branch
-    /// updates its slot in place, and all leaf branches share one slot.
+    /// updates its slot in place, and all leaf branches other than the trunk share one slot.
     BranchEnds,
 }
 
