@@ -23,7 +23,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Up to this much of an oversized body is read and discarded, because most clients cannot receive
 /// a response before they have finished sending.
 const MAX_DISCARDED_BYTES: usize = 256 << 20;
-/// The window size of zstd's highest compression level.
+/// The base-2 logarithm of the window size of zstd's highest compression level.
 const MAX_ZSTD_WINDOW_BITS: u32 = 27;
 const BROTLI_BUFFER_BYTES: usize = 4096;
 
@@ -153,8 +153,9 @@ impl RawBody {
     }
 
     fn decompress(self) -> Result<Vec<u8>, ApiError> {
-        // Images hardly compress, so a body may only exceed the limit for text by about its own
-        // compressed size. That keeps a small body from expanding to the limit for images.
+        // Images hardly compress, so a decompressed body may exceed the limit for text by at most
+        // twice its compressed size. That keeps a small body from expanding to the limit for
+        // images.
         let limit = MAX_BODY_BYTES.min(MAX_REQUEST_BYTES + 2 * self.bytes.len());
         let compressed = self.bytes.as_slice();
         let read_limited = |reader: &mut dyn Read| {

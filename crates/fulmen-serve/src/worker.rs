@@ -24,6 +24,7 @@ pub fn run(app: &AppState, replica: usize) {
 
         let model = batch[0].model.clone();
         answer_batch(app, batch, replica);
+        // Compacting the KV cache takes time, so it comes after the replies have been sent.
         if app.device_fault.get().is_none() {
             model.decider.engines[replica].compact_cache();
         }

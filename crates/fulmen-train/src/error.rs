@@ -36,6 +36,8 @@ pub enum TrainError {
         folder.display()
     )]
     OutputInUse { folder: PathBuf },
+    /// The folder would end up with both an adapter and full weights. It would then be opened as
+    /// the adapter, which would hide the weights.
     #[error(
         "{}: it holds another kind of model ({config_file}); delete it, or choose another --out",
         folder.display()
@@ -71,6 +73,7 @@ fn how_to_resume(checkpoint_folder: &Option<PathBuf>) -> String {
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum MethodError {
+    /// The settings ask for another rank or alpha, but an existing adapter keeps its own.
     #[error(
         "the adapter being continued has rank {rank} and alpha {alpha}; leave those settings out"
     )]
@@ -79,11 +82,15 @@ pub enum MethodError {
     FullOnAdapter,
     #[error("the method full needs a checkpoint folder; for a GGUF file, use lora or label-rows")]
     FullOnGguf,
+    /// `label-rows` saves its result as the adapter's LoRA branch on the head, which would replace
+    /// the branch that is already there.
     #[error(
         "the adapter has changed the head already; {}, or start from its base",
         MERGE_FIRST
     )]
     HeadAlreadyAdapted,
+    /// `label-rows` saves its result in the existing adapter. That takes one rank for each label
+    /// row, and a scale other than 0.
     #[error(
         "{count} label rows do not fit an adapter of rank {rank} and alpha {alpha}; {}",
         MERGE_FIRST

@@ -267,6 +267,7 @@ mod tests {
 
     #[test]
     fn a_constant_answer_that_is_often_wrong_is_a_collapse() {
+        // The message counts options from 1, so the predicted index 1 is option 2.
         let expected = "100% of the latest noul answers are option 2, which is right in 50%";
         assert!(warnings(|_| 1, |index| index % 2)[0].starts_with(expected));
     }

@@ -118,6 +118,7 @@ impl TrainableWeights {
     pub fn init_model(&self, model_files: &ModelFiles, ops: &Ops, seed: u64) -> TextModel {
         match self {
             Self::Lora { config } => {
+                // Without the int16 matmuls, the forward pass is in `f32` like the backward pass.
                 let mut model = TextModel::load(&model_files.checkpoint, &ops.without_int16_gemm());
                 let mut adapter = starting_adapter(model_files, config);
                 let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);

@@ -91,6 +91,7 @@ impl<'a> MicroBatch<'a> {
             .filter(|sample| sample.hidden.is_none())
             .map(|sample| &sample.prompt)
             .collect();
+        // The encoder asks this function whether the work is still wanted.
         let never_cancelled = || true;
         let sequences = encoder.encode_prompts(&uncached_prompts, &never_cancelled)?;
         Ok(Self { samples, sequences })
@@ -265,11 +266,14 @@ mod tests {
 
     #[test]
     fn a_micro_batch_has_one_attention_mode() {
+        // After the first causal prompt's 45 tokens, a question about the same record adds 5, and
+        // each new record adds 35. The two bidirectional prompts share nothing.
         assert_eq!(micro_batch_sizes(1000), [(4, 120), (2, 90)]);
     }
 
     #[test]
     fn a_micro_batch_stays_within_the_token_limit() {
+        // The first three samples fill the limit exactly: 45 + 5 + 35 tokens.
         assert_eq!(micro_batch_sizes(85), [(3, 85), (1, 45), (1, 45), (1, 45)]);
     }
 

@@ -1,7 +1,7 @@
 //! Checks a run's settings against its data and its model, before the weights are loaded.
 //!
 //! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from. A
-//! row's *family* is an optional name for a group of rows, which can have a loss weight of its own.
+//! row's *family* is an optional name for its kind of task. Each family can have a loss weight.
 
 use fulmen_data::{Dataset, TrainedOn};
 use fulmen_decision::AttentionMode;

@@ -1,7 +1,7 @@
 //! The errors of training settings that are out of range, or that do not suit the run.
 //!
 //! *Replay* rows are earlier training data that is mixed in. A row's *family* is an optional name
-//! for a group of rows.
+//! for its kind of task.
 
 /// Why the settings are refused.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +31,7 @@ pub enum TrainingSettingsError {
     NoReplayRows,
     #[error("patience and validate_every need validation rows; pass --validation")]
     NoValidationRows,
+    /// `family_weights` names a family that no row has, so that weight would have no effect.
     #[error("{family:?} has a weight, and is no row's family")]
     UnknownFamily { family: String },
 }

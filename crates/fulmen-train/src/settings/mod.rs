@@ -4,12 +4,13 @@
 //! [`TrainingSettings`], the key in recipes and the flag. [`declare_training_settings`] explains
 //! the form of an entry, and docs/training.md explains each key.
 //!
-//! The serialized settings identify a run, so moving or renaming an entry keeps older checkpoints
-//! from being resumed.
+//! The serialized settings identify a run, so renaming an entry can keep older checkpoints from
+//! being resumed. `fulmen run` hashes the settings in order, so moving an entry makes it repeat a
+//! finished training stage.
 //!
 //! The method `label-rows` trains only those rows of the output head's matrix that belong to the
 //! label tokens. *Replay* rows are earlier training data, which are mixed in so that the model
-//! keeps what it knew. A row's *family* is an optional name for a group of rows.
+//! keeps what it knew. A row's *family* is an optional name for its kind of task.
 
 mod bounds;
 mod declare;
@@ -321,6 +322,8 @@ mod tests {
 
     #[test]
     fn the_linear_schedule_rises_then_falls_without_reaching_zero() {
+        // The default warm-up is 5% of the 200 steps, so steps 0 to 9. Step 105 is halfway through
+        // the other 190.
         let settings = TrainingSettings::default();
         assert_eq!(
             [0, 9, 10, 105, 199].map(|step| settings.learning_rate_factor(step, 200)),
@@ -340,6 +343,8 @@ mod tests {
             warm_up: 0.1,
             ..TrainingSettings::default()
         };
+        // The warm-up is steps 0 to 19. Steps 80 and 140 are one third and two thirds of the way
+        // through the other 180.
         assert_eq!(
             [19, 20, 80, 140].map(|step| settings.learning_rate_factor(step, 200) as f32),
             [1.0, 1.0, 0.75, 0.25]

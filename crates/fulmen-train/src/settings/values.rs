@@ -16,7 +16,7 @@ pub enum TrainingMethod {
     /// A LoRA branch on every linear layer.
     #[default]
     Lora,
-    /// Every weight of the text model.
+    /// Every layer, and the rows of the embedding and the output head that the data uses.
     Full,
     /// Only the output head's rows for the label tokens.
     LabelRows,

@@ -62,6 +62,7 @@ fn parse_request(
     models: &ServedModels,
 ) -> Result<ParsedRequest<Vec<QuestionEcho>>, ApiError> {
     let (request, echoes) = request::parse(text, attachments)?;
+    // Unlike `/v1/systemone`, this route never falls back to the default model.
     let model_name = request.model.as_deref().unwrap_or_default();
     let model = models.find(model_name)?.clone();
     Ok(ParsedRequest {

@@ -70,6 +70,7 @@ impl PlanCommand {
 
         let layer_bytes = footprint.weights(0..footprint.layer_count());
         let mut result = json!(plan);
+        // `outer_weights` is the size of the head, the vision tower and any adapter.
         result["weight_bytes"] = json!(footprint.outer_weights + layer_bytes);
         output.show(&result, describe_plan(&plan, max_context))
     }

@@ -82,7 +82,8 @@ impl CalibrateCommand {
             calibration.save(path)?;
         }
         if let Some(destination) = destination {
-            // True if the values were fitted just now, and not taken from `--calibration`.
+            // Without `--calibration`, the fit started from the model's own values, and only the
+            // values that it changed are written. With that flag, all values are written.
             let is_refit = self.reads_args.open_calibration()?.is_none();
             let applied = destination.apply(&calibration, is_refit, self.dry_run)?;
             notices(&applied.notices);

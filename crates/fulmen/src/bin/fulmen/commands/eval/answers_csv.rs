@@ -10,7 +10,7 @@ use csv::{QuoteStyle, WriterBuilder};
 use fulmen_data::{Read, Reads};
 use fulmen_decision::{Calibration, first_maximum};
 
-/// The name of the first column, which holds the line numbers. The name also marks the file as
+/// The name of the first column, which numbers the answers from 1. The name also marks the file as
 /// Fulmen's, so that a later run may overwrite it.
 pub const FORMAT_MARKER: &str = "fulmen_answers";
 

@@ -117,7 +117,8 @@ fn check_usable_for_new_run(folder: &Path) -> Result<(), FormatError> {
         .read_dir()
         .is_ok_and(|entries| entries.flatten().all(is_training_checkpoint));
     // `StagedFolder::new` checks that the folder can be written to. The temporary folder that it
-    // creates is deleted again at once.
+    // creates is deleted again at once. The second argument says whether `folder` may already
+    // hold files.
     match StagedFolder::new(folder, has_only_checkpoints) {
         Ok(_) => Ok(()),
         Err(FormatError::Occupied { .. }) => Err(FormatError::invalid(

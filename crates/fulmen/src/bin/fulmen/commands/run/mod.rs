@@ -135,7 +135,7 @@ impl RunCommand {
     }
 }
 
-/// Checks on the base model that the stages after training can succeed, and prints their notices.
+/// Uses the base model to check that the stages after training can succeed. Prints their notices.
 fn check_later_stages(
     model_files: &ModelFiles,
     export_settings: &fulmen_export::ExportSettings,

@@ -118,6 +118,7 @@ impl<'a> RunStages<'a> {
             settings
         ));
         let devices = self.devices;
+        // The folder is called `adapter` even if the method `full` writes a whole model into it.
         let adapter = self.ledger.run_stage("adapter", inputs, |path| {
             let job = TrainingJob::new(model_files, settings, datasets)?;
             notices(job.notices());
