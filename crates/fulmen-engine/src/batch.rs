@@ -237,6 +237,8 @@ mod tests {
     fn each_distinct_prefix_is_one_row() {
         let images = EncodedImages::default();
         let batch = TokenBatch::new(&SEQUENCES, 1, &images);
+        // The leading 9 is the one cached token. The rows are the prefixes that follow it: [1],
+        // [1, 2], [1, 2, 3], [1, 2, 4], [1, 2, 4, 5], [1, 6] and [7].
         assert_eq!(batch.token_ids.len(), 7);
     }
 
@@ -255,6 +257,7 @@ mod tests {
                 path = [&batch.token_ids[branch.rows.clone()], &path[..]].concat();
                 next = branch.parent.map(|parent| &branches[parent]);
             }
+            // The first token counts as cached, and so is not in the tree.
             assert_eq!(path, sequence[1..]);
         }
     }

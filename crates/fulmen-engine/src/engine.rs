@@ -136,6 +136,7 @@ impl Engine {
         let limit = sequence.len().min(prefix.tokens + self.pass_tokens);
         let end = images.next_split_point(sequence, limit);
         let batch = TokenBatch::new(&[&sequence[..end]], prefix.tokens, images);
+        // `forward` says what the scope is for.
         let (last_hidden, kv_cache) = rayon::scope(|_| {
             let mut input = batch.input(&self.model, prefix.kv_cache);
             input.planned_tokens = planned_tokens;

@@ -63,6 +63,8 @@ pub enum DeviceListError {
     RepeatedGpu(DeviceName),
     #[error("a model cannot be spread over a single device")]
     SpreadOverOneDevice,
+    /// The list mixes NVIDIA GPUs with other devices, and there is no memory limit. The layers
+    /// are placed by each device's memory, which is then unknown for the other devices.
     #[error("only NVIDIA's GPUs say how much memory they have")]
     MixedWithoutMemoryLimit,
 }

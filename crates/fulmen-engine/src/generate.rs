@@ -112,6 +112,8 @@ mod tests {
         for architecture in Architecture::ALL {
             let checkpoint = Checkpoint::tiny(architecture, Encoding::F32);
             let model = TextModel::load(&checkpoint, &Ops::cpu(Isa::best()));
+            // Both prompts start with the system prefix, 5 and 6, and differ only in their last
+            // token. They have no labels, and the generations have no stop tokens.
             let engine = Engine::new(model, Default::default(), vec![5, 6]);
             let mut generations = [40, 41].map(|last_token| {
                 let mut prompt = Prompt::of_labels(Vec::new());
@@ -119,6 +121,8 @@ mod tests {
                 Generation::free(prompt, NEW_TOKENS, Vec::new())
             });
 
+            // The callback is asked before each pass. Nine passes prefill the shared tokens and
+            // generate eight tokens, so the first generation is interrupted part of the way in.
             let calls = Cell::new(0);
             let is_wanted_nine_times = || {
                 calls.set(calls.get() + 1);

@@ -27,8 +27,12 @@ const PASS_SIZES: [usize; 3] = [LARGEST_PASS, 1024, SMALLEST_PASS];
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum MemoryPlanError {
+    /// The user set a context at which a tensor would have more values than a GPU's kernels can
+    /// index. `max_tokens` is the longest context that they can.
     #[error("a context of {context} tokens is past the 32-bit indices of the GPU's kernels")]
     ContextPastIndices { context: usize, max_tokens: usize },
+    /// In training's largest forward pass, a tensor would have more values than a GPU's kernels can
+    /// index. `max_tokens` is the largest pass that they can.
     #[error("a pass of {tokens} tokens is past the 32-bit indices of the GPU's kernels")]
     PassPastIndices { tokens: usize, max_tokens: usize },
     #[error(

@@ -7,7 +7,8 @@ use crate::engine::PASS_TOKENS;
 /// The devices of a model, and the limits that their memory sets.
 #[derive(Clone, Debug)]
 pub struct Placement {
-    /// The ops of each replica (whole copy) of the model. There is at least one.
+    /// For each replica (whole copy) of the model, the handle that runs its tensor operations
+    /// ("ops"). There is at least one.
     pub replicas: Vec<Ops>,
     /// The most tokens in a prompt that fit, or `None` if the devices' memory is not known.
     pub context: Option<usize>,

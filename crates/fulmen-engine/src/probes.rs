@@ -36,7 +36,8 @@ struct TokenizerProbe {
 }
 
 impl Decider {
-    /// Runs the model's self-checks and probes on every replica. Returns how many passed on each.
+    /// Runs the model's self-checks and probes on every replica (whole copy) of the model. Returns
+    /// how many passed on one replica, and not the sum over all of them.
     pub fn run_self_checks(&self) -> Result<usize, EngineError> {
         // Every expected answer was given by the weights as they are stored, so no check applies to
         // weights that were converted on loading.
@@ -82,6 +83,7 @@ impl Decider {
             if answers_this_request {
                 checks.push(SelfCheck {
                     request,
+                    // A question without a temperature is answered at a temperature of 1.
                     temperatures: Default::default(),
                     probabilities,
                 });

@@ -35,7 +35,7 @@ impl Decider {
     }
 
     /// Like [`read`](Self::read), but keeps a journal beside `out`, from which an interrupted run
-    /// resumes.
+    /// resumes. Without `out`, no journal file is written.
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
         let prompts = data.prompts(&self.files.prompter)?;
         let mode = self.files.serving.attention_mode;
@@ -106,6 +106,7 @@ impl Decider {
             return Ok(Vec::new());
         }
         let mut request = row.request.clone();
+        // The box questions are in `request.boxes`, so only they are left.
         request.questions.clear();
         request.reasoning = None;
         let mut policy = self.policy.clone();

@@ -34,8 +34,8 @@ impl Engine {
         self.read_while(prompts, mode, &|| true)
     }
 
-    /// Like [`read`](Self::read), but fails with [`EngineError::Cancelled`] if `is_wanted` returns
-    /// `false` before any forward pass.
+    /// Like [`read`](Self::read), but calls `is_wanted` before each forward pass, and fails with
+    /// [`EngineError::Cancelled`] as soon as that returns `false`.
     pub fn read_while(
         &self,
         prompts: &[&Prompt],
@@ -232,6 +232,8 @@ impl PassScheduler<'_> {
             }
         }
 
+        // If the record is still to be cached, the loop stopped because the rest fits in one pass.
+        // That pass's trunk (its first branch) is made to end with the record.
         if let Some(record) = record_to_cache {
             check_wanted(self.is_wanted)?;
             let batch =
@@ -346,6 +348,8 @@ mod tests {
         Engine::new(model, Arc::default(), Vec::new())
     }
 
+    /// The ids are below 251, and so within the tiny models' vocabulary. With the same seed, a
+    /// shorter result is a prefix of a longer one.
     fn pseudo_random_tokens(seed: u32, length: u32) -> Vec<u32> {
         (0..length)
             .map(|i| (i * i + seed * 31 + i * seed) % 251)
@@ -358,7 +362,8 @@ mod tests {
         prompt
     }
 
-    /// Seven sequences that share a record of more than two passes, and two others.
+    /// Seven sequences that share a record of more than two passes, one that is unrelated, and one
+    /// that is only the start of the record.
     fn branching_sequences() -> Vec<Vec<u32>> {
         let record = pseudo_random_tokens(1, 3100);
         let unrelated = pseudo_random_tokens(2, 1600);
@@ -382,6 +387,8 @@ mod tests {
 
     #[test]
     fn a_group_too_large_for_a_pass_goes_alone() {
+        // The first two groups fill a pass exactly, and the fourth is larger than a pass. The
+        // sequences are numbered from 2.
         let groups = [(1, PASS_TOKENS - 24), (1, 24), (2, 1), (1, 5000), (2, 1)]
             .map(|(sequences, tokens)| SequenceGroup { sequences, tokens });
         assert_eq!(
@@ -402,6 +409,7 @@ mod tests {
                 .read(&prompts, AttentionMode::Causal)
                 .unwrap()
                 .concat();
+            // There are 9 sequences with 2 labels each, which makes 18 logits.
             let whole = engine.run(&sequences, &[&LABELS[..]; 9]).unwrap();
             assert_eq!(chunked.len(), 18, "{architecture}");
             for (found, expected) in chunked.iter().zip(&whole) {
@@ -422,6 +430,7 @@ mod tests {
             let engine = tiny_engine(architecture);
             let outcome = engine.read_while(&[&prompt], AttentionMode::Causal, &is_wanted_once);
             assert!(matches!(outcome, Err(EngineError::Cancelled)));
+            // The prompt needs three passes. The first call allows one, and the second cancels.
             assert_eq!(calls.get(), 2);
         }
     }

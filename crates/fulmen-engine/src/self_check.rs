@@ -58,6 +58,7 @@ pub fn create(files: &ModelFiles, engine: &Engine) -> Result<Option<SelfCheck>, 
         .iter()
         .map(|question| {
             let option_count = question.options.len();
+            // `false` says that the request has no image.
             let calibrator = LogitCalibrator::new(&calibrated, question.kind, option_count, false);
             (question.id.clone(), calibrator.temperature)
         })

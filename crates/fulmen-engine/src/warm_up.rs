@@ -68,8 +68,8 @@ impl Decider {
                 .map(|token| [system_prefix, &[token]].concat())
                 .collect();
             let sequences: Vec<&[u32]> = sequences.iter().map(Vec::as_slice).collect();
-            // Two, three and four labels make the logits' last dimension divisible by each vector
-            // width in turn. The token ids themselves do not matter.
+            // The number of labels is the logits' last dimension. The widest vectors that divide
+            // these three numbers hold 2, 1 and 4 values. The token ids themselves do not matter.
             for labels in [&[0, 1][..], &[0, 1, 2], &[0, 1, 2, 3]] {
                 engine.run(&sequences, &vec![labels; sequences.len()])?;
             }
@@ -77,6 +77,8 @@ impl Decider {
         Ok(())
     }
 
+    /// Runs the code that generates text. The first token comes from the prompt's pass, and the
+    /// second from a pass that continues the prompt's KV cache.
     fn generate_two_tokens(&self, engine: &Engine) -> Result<(), EngineError> {
         let mut prompt = Prompt::of_labels(Vec::new());
         prompt.token_ids = [self.files.prompter.system_prefix(), &[0]].concat();
@@ -84,7 +86,8 @@ impl Decider {
         engine.generate(vec![&mut generation], &|| true)
     }
 
-    /// Asks two questions about `record`, and forces each second read that the profile has.
+    /// Asks two questions about `record`, and forces the profile's second order of options and its
+    /// re-read of a text record, if it has them. A second read with larger images is not forced.
     fn run_sample_request(
         &self,
         engine: &Engine,

@@ -69,8 +69,11 @@ pub enum ConfigError {
     UnpairedRopeDims { dims: usize, head_dim: usize },
     #[error("rope_freqs must have {expected} values, one for each rotary pair")]
     RopeDivisorCount { expected: usize },
+    /// A Llama GGUF file rotates only a part of each head, which Fulmen does not support for Llama.
     #[error("rope.dimension_count must equal the head size")]
     PartialRope,
+    /// The GGUF key has a value other than `none`. From a GGUF file, Fulmen takes rotary scaling
+    /// only as the tensor `rope_freqs`.
     #[error("rope.scaling.type is not supported")]
     UnsupportedRopeScaling,
     #[error("rope_type is {found:?}; Fulmen supports {}", supported.join(" and "))]
@@ -88,6 +91,8 @@ pub enum ConfigError {
 pub enum GgufExportError {
     #[error("llama.cpp needs a {kind} layer")]
     MissingLayerKind { kind: &'static str },
+    /// Gated DeltaNet's key heads and value heads differ in size. "Linear" is short for linear
+    /// attention, as in the keys of `config.json`.
     #[error("llama.cpp needs linear key and value heads of one size")]
     UnequalDeltaNetHeads,
 }

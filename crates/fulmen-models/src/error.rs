@@ -40,6 +40,7 @@ pub(crate) enum WeightFilesError {
         single_file: &'static str,
         index_file: &'static str,
     },
+    /// The index names a safetensors file by a path, which could lead outside the folder.
     #[error("{name:?} is not a file beside the index")]
     ShardOutsideFolder { name: String },
     #[error("tensor {name} is in two of the files")]
@@ -56,6 +57,7 @@ pub(crate) enum WeightFilesError {
 pub enum TensorFault {
     #[error("{0} is missing")]
     Missing(String),
+    /// The tensor is stored, but the config does not call for it.
     #[error("{0} is unknown")]
     Unknown(String),
     #[error("{name} is {found:?}, but should be {expected:?}")]

@@ -121,6 +121,7 @@ impl DeltaNetConfig {
         check_size("linear_num_value_heads", self.value_heads, MAX_HEAD_SIZE)?;
         check_size("linear_key_head_dim", self.key_dim, MAX_HEAD_SIZE)?;
         check_size("linear_value_head_dim", self.value_dim, MAX_HEAD_SIZE)?;
+        // The convolution's state is its last `conv_kernel - 1` inputs, and must not be empty.
         let conv_state_rows = self.conv_kernel.saturating_sub(1);
         check_size(
             "linear_conv_kernel_dim, less one,",

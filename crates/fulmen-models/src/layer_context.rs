@@ -29,8 +29,8 @@ pub struct ForwardInput<'a> {
     /// The cache of the tokens that precede the tree. Each layer drops its part after use, so that
     /// the old and the new cache never have to fit in memory together.
     pub cache: Option<ModelCache>,
-    /// How many tokens the KV cache will hold once later passes have continued this one, or 0 if
-    /// none will. A GPU reserves that room at once.
+    /// How many tokens the KV cache will hold once later passes have continued this one. A GPU
+    /// reserves that room at once. With 0 it reserves none, but later passes can still continue.
     pub planned_tokens: usize,
     /// Whether the layers of full attention are bidirectional. Every sequence must then be a branch
     /// of its own.

@@ -68,7 +68,7 @@ impl Recode<'_> {
             && !is_adapted
     }
 
-    /// Writes the encoded values. Returns the scales of an FP8 result, and otherwise nothing.
+    /// Writes the encoded values. Returns the scales of an FP8 result, and otherwise an empty list.
     pub fn write(&self, out: &mut dyn Write) -> io::Result<Vec<f32>> {
         let [rows, columns] = self.source.dims();
         let mut all_scales = Vec::new();

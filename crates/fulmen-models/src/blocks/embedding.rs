@@ -50,7 +50,8 @@ impl EmbeddingTable {
         self.on_device = Arc::default();
     }
 
-    /// Multiplies `[outputs, hidden]` by every stored row, and returns `[outputs, vocabulary]`.
+    /// Multiplies `[outputs, hidden]` by every row, and returns `[outputs, vocabulary]`. Any LoRA
+    /// branch is applied, but `row_deltas` are not.
     pub fn project(&self, hidden: Tensor<2>, ops: &Ops) -> Tensor<2> {
         let (weight, lora) = self.on_device.get_or_init(|| {
             let lora = self.lora.as_deref().map(|(pair, scale)| LoraMatrices {

@@ -26,6 +26,8 @@ pub(super) enum UnsupportedQuantization {
         USE_ANOTHER_CHECKPOINT
     )]
     Method { method: String },
+    /// The weights were transformed, for example rotated, before they were quantized. Fulmen does
+    /// not implement such transforms.
     #[error(
         "quantization_config has a transform_config; {}",
         USE_ANOTHER_CHECKPOINT

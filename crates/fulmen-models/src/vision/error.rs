@@ -32,8 +32,10 @@ pub enum VisionConfigError {
         architecture: Architecture,
         hidden_size: usize,
     },
+    /// The key holds one value for each colour channel: red, green and blue.
     #[error("key {key} must have three values")]
     NotOnePerChannel { key: &'static str },
+    /// RoPE rotates pairs of dimensions, and each of the two image axes gets half of the pairs.
     #[error("each head's size must be a multiple of 4")]
     HeadSize,
     #[error("the epsilon, rope_theta and image_std must be above 0, and image_mean finite")]

@@ -147,6 +147,7 @@ impl VisionConfig {
         keys.set("image_mean", self.image_mean.to_vec());
         keys.set("image_std", self.image_std.to_vec());
         keys.set("rope.freq_base", self.rope_theta);
+        // This is the rule of Qwen3.5's processor, so Gemma 4 gets none of these keys.
         if let SizingRule::AtLeast(min_pixels) = sizing.rule {
             // DeepStack feeds inner layers of a tower to the text model. These towers do not use
             // it.
