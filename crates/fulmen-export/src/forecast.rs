@@ -31,9 +31,11 @@ use crate::settings::ExportSettings;
 use crate::target::ExportTarget;
 use crate::{mmproj, write_stats};
 
-/// The mean size of a token with its merges, as measured in H2O-Lightning-4B's GGUF files.
+/// The mean size of a vocabulary entry with its merges, as measured in H2O-Lightning-4B's GGUF
+/// files.
 const FILE_BYTES_PER_TOKEN: u64 = 44;
-/// The heap that a token takes while both the source's and an artifact's tokenizer are open.
+/// The heap that a vocabulary entry takes while both the source's and an artifact's tokenizer are
+/// open.
 const HEAP_BYTES_PER_TOKEN: u64 = 3000;
 /// The heap for the program itself, and for the matrix rows that are being converted.
 const BASE_HEAP_BYTES: u64 = 150_000_000;
@@ -119,6 +121,7 @@ impl ExportPlan<'_> {
             config: model_files.checkpoint.config(),
             gguf_metadata: self.gguf_metadata.as_ref(),
             decision: Some(&self.decision),
+            // This is empty for a GGUF source, from which no folder can be written.
             folder_tensors: FolderWriter::new(model_files)
                 .map(|writer| writer.source_headers())
                 .unwrap_or_default(),

@@ -114,6 +114,8 @@ mod tests {
 
     use super::*;
 
+    /// The failures of a fixed comparison under `limits`. In that comparison the accuracy falls by
+    /// 0.03, and the ECE rises by 0.02.
     fn failures(limits: Value, accuracy_interval: [f64; 2]) -> String {
         let comparison = AnswerComparison {
             count: 100,

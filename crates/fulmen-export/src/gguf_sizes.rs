@@ -98,6 +98,7 @@ impl MatrixGroup {
     /// The quantized types just below and just above `bytes_per_weight`, or the two at that end of
     /// the range. There are fewer if the group has fewer.
     pub fn types_around(&self, bytes_per_weight: f64) -> Vec<Encoding> {
+        // The last type is `BF16`, which is not quantized.
         let quantized = &self.types[..self.types.len() - 1];
         let group_budget = bytes_per_weight * self.weight_count() as f64;
         let first_above =

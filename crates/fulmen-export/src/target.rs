@@ -219,6 +219,7 @@ mod tests {
         #[test]
         fn an_artifact_has_a_plain_file_name(text in NAME_PATTERN) {
             if let Ok(target) = text.parse::<ExportTarget>() {
+                // The model's name is one that would be unsafe as part of a path.
                 let path = target.artifact_path("a/..", &target.to_string());
                 prop_assert!(!path.contains(['/', ':', ' ']));
             }

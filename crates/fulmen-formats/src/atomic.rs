@@ -341,10 +341,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let start = || StagedFolder::new(&folder.path().join("out"), false).unwrap();
         let live = start();
+        // A killed process leaves a staging folder that nobody has locked.
         let killed = folder.path().join(".fulmen-staging-killed");
         fs::create_dir(&killed).unwrap();
         fs::write(live.path().join("file"), "half").unwrap();
         fs::write(killed.join("file"), "half").unwrap();
+        // Starting another folder deletes the abandoned ones beside it.
         start();
         assert!(live.path().join("file").exists());
         assert!(!killed.exists());

@@ -16,7 +16,7 @@ const COUNTS_SUFFIX: &str = ".counts";
 pub struct InputSquares {
     /// For each column, the sum of its squared inputs.
     pub sums: Vec<f32>,
-    /// How many tokens were summed.
+    /// How many tokens were summed. A `.dat` file gives the number of forward passes instead.
     pub count: f32,
 }
 

@@ -20,6 +20,7 @@ pub struct JsonText {
 impl JsonText {
     /// Reads a file, which must be a JSON object in UTF-8.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
+        // This first read only checks that the file is a JSON object.
         text::read_json::<IndexMap<String, Value>>(path)?;
         let text = String::from_utf8(text::read_bytes(path, text::MAX_DOCUMENT_BYTES)?);
         Ok(Self {
@@ -110,6 +111,7 @@ mod tests {
                 "{\r\n\t\"x\": \"}\",\r\n\t\"a\": {\"b\":2}\r\n}",
             ),
             ("{\"a\": null}", &["a", "b"], "{\"a\": {\"b\":2}}"),
+            // Of two equal keys the last one counts, so that one is changed.
             ("{\"a\": 0, \"a\": 1}", &["a"], "{\"a\": 0, \"a\": 2}"),
             ("{}", &["a"], "{\"a\": 2}"),
         ] {

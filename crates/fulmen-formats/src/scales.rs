@@ -38,6 +38,7 @@ impl Scaling {
     /// codes and the scales. `values` is used as scratch space.
     pub fn quantize(self, values: &mut [f32], columns: usize) -> (Vec<u8>, Vec<f32>) {
         let [height, width] = self.tile(columns);
+        // A strip is one row of tiles.
         let strips = values.par_chunks_mut(height * columns);
         let scales = strips.flat_map_iter(|strip| {
             vectorize(
@@ -127,6 +128,8 @@ mod tests {
 
     #[test]
     fn each_tile_keeps_its_own_precision_even_at_a_ragged_edge() {
+        // Neither side is a multiple of a block's 128. The values grow with each row and with each
+        // block of columns, and the last two rows make tiles of zeros.
         let dims = [130, 300];
         let [rows, columns] = dims;
         let value = |index: usize| match (index / columns, index % columns) {
@@ -145,6 +148,7 @@ mod tests {
                 codes,
                 Scales::new(scales, scaling.tile(columns), dims).unwrap(),
             );
+            // With three mantissa bits, rounding changes a value by at most a 16th of it.
             let whole = matrix.to_f32();
             assert!(
                 whole
@@ -152,6 +156,7 @@ mod tests {
                     .zip(&values)
                     .all(|(got, want)| (got - want).abs() <= want / 15.9)
             );
+            // Columns 120 to 269 lie in three blocks.
             let mut part = [0.0; 150];
             matrix.read(3, 120, &mut part);
             assert_eq!(part, whole[3 * columns + 120..][..150]);

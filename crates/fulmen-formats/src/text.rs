@@ -37,6 +37,8 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, FormatError> {
 
 /// Decodes UTF-8, or the UTF-16 that Windows tools write, and drops any byte-order mark.
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<String, FormatError> {
+    // Despite the name `UTF_8`, this call decodes UTF-16 if the bytes start with its byte-order
+    // mark.
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if !is_malformed {
         return Ok(text.into_owned());

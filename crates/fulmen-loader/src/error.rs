@@ -59,6 +59,7 @@ pub enum LoadError {
     Base(#[source] Box<LoadError>),
     #[error("{}: the adapter names no base model", adapter.display())]
     NoBase { adapter: PathBuf },
+    /// Adapters cannot be stacked, so a base must be a checkpoint or a GGUF file.
     #[error("{}: the adapter's base is an adapter too", adapter.display())]
     BaseIsAdapter { adapter: PathBuf },
     #[error("{}: these are not the weights that the adapter was trained on", base.display())]
@@ -81,6 +82,8 @@ pub enum LoadError {
         #[source]
         cause: Box<GgufKeyError>,
     },
+    /// None of the compatible `mmproj` files carries the model's name, so there is no telling which
+    /// one is the model's.
     #[error("{}: several mmproj files there fit the model", folder.display())]
     SeveralTowers { folder: PathBuf },
     /// The output folder contains the input model, which writing there could destroy.

@@ -38,7 +38,7 @@ pub struct ReleaseEntry {
 
 impl ModelSource {
     /// Finds `model`, which is a path or a hub id. A path that exists wins over a hub id, and a
-    /// release folder stands for its first artifact that failed no gate.
+    /// release folder stands for its first artifact that is on disk and failed no gate.
     ///
     /// `revision` is used for a hub id that names no revision itself.
     pub fn find(model: &str, revision: Option<&str>, scope: FetchScope) -> Result<Self, LoadError> {

@@ -57,6 +57,7 @@ pub(super) fn update_release(
 ) -> Result<Vec<FileEdit<'static>>, FormatError> {
     let mut manifest = Manifest::open(release)?;
     let template = CardTemplate::open(None)?;
+    // The card is rendered before the manifest changes, to compare it with the listed one below.
     let built_in_card_hash = sha256(template.render(&manifest)?);
 
     update_artifacts(

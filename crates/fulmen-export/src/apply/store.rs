@@ -38,8 +38,8 @@ enum StoreFormat {
 }
 
 impl CalibrationStore {
-    /// The stores of the GGUF file or folder `model`, starting with the one that Fulmen reads. A
-    /// folder without any gets a `decision.json`.
+    /// The stores of the GGUF file or folder `model`, starting with the one that Fulmen reads. For
+    /// a folder without any, this returns a `decision.json` that is not on disk yet.
     pub fn all_in(model: &Path) -> Result<Vec<Self>, ExportError> {
         if model.is_file() {
             return Ok(vec![Self::open_gguf(model)?]);

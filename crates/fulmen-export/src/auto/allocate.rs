@@ -108,9 +108,10 @@ mod tests {
             spare in 0..250u64,
             is_huge: bool,
         ) {
+            // Huge sizes take the spare bytes past `MAX_UNITS`, so that a unit is many bytes.
             let scale = if is_huge { 1_000_003 } else { 1 };
             let lists = lists.map(|items| sorted_list(items, scale));
-            // The extra half step covers the rounding of huge sizes to units.
+            // The extra `scale / 2` covers the rounding of huge sizes up to whole units.
             let budget = total(&lists, &[0; 4]).bytes + spare * scale + scale / 2;
             let best = total(&lists, &allocate(&lists, budget));
             prop_assert!(best.bytes <= budget);

@@ -47,8 +47,9 @@ fn squared_error(got: &[f32], want: &[f32], weights: &[f32]) -> f64 {
 #[test]
 fn arbitrary_blocks_decode_as_in_gguf_py() {
     for (encoding, ggml) in block_formats() {
+        // The stored hash is of 512 blocks, which are enough to reach every codebook entry.
         let mut values = vec![0.0; 512 * encoding.block_values()];
-        // Hashes serve as reproducible arbitrary bytes.
+        // Hashes, of 32 bytes each, serve as reproducible arbitrary bytes.
         let digest_count = encoding.byte_len(values.len()).unwrap() / 32;
         let bytes: Vec<u8> = (0..digest_count)
             .flat_map(|index| Sha256::digest(index.to_string()))
@@ -72,6 +73,7 @@ fn no_encoder_leaves_more_error_than_ggmls() {
     let values = numbers("values");
     let importance = numbers("importance");
     for (encoding, ggml) in block_formats() {
+        // The fixture has two errors for each format: without the importance, and with it.
         for (at, importance) in [None, Some(&importance[..])].into_iter().enumerate() {
             let error = squared_error(
                 &round_trip(encoding, &values, importance),
@@ -98,6 +100,7 @@ fn fp8_is_pytorchs_on_every_code_and_on_either_side_of_every_tie() {
     let mut decoded = [0.0; 256];
     let all_codes: Vec<u8> = (0..=255).collect();
     Encoding::F8_E4M3.decode(&all_codes, 0, &mut decoded);
+    // The first 256 inputs are the values of the 256 codes, in order.
     for (got, want) in decoded.into_iter().zip(inputs) {
         assert!(
             got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()),
@@ -109,6 +112,7 @@ fn fp8_is_pytorchs_on_every_code_and_on_either_side_of_every_tie() {
 #[test]
 fn floats_round_to_the_nearest() {
     let values: Vec<f32> = (0..256).map(|index| (index as f32 * 0.37).sin()).collect();
+    // No value is larger than 1, so each limit is half of the format's step just below 1.
     for (encoding, limit) in [
         (Encoding::F32, 0.0),
         (Encoding::F16, 2f32.powi(-12)),
@@ -147,6 +151,7 @@ fn the_vectorized_threaded_encoder_writes_the_bytes_of_a_plain_loop() {
 fn degenerate_blocks_stay_finite_and_near() {
     let usual = &numbers("values")[..256];
     let block_of = |value: &dyn Fn(usize) -> f32| -> Vec<f32> { (0..256).map(value).collect() };
+    // An importance that is zero for every column but one.
     let one_column = block_of(&|at| f32::from(at == 9) * 1e30);
     for (encoding, _) in block_formats() {
         // The last column is the largest allowed squared error, as a share of the sum of squares.
@@ -182,6 +187,8 @@ fn degenerate_blocks_stay_finite_and_near() {
                 let decoded = round_trip(encoding, &values, importance);
                 let error = squared_error(&decoded, &values, &[1.0]);
                 let energy = squared_error(&[0.0; 256], &values, &[1.0]);
+                // `error` counts all columns alike, but the encoder was told that only one of them
+                // matters.
                 let limit = if importance == Some(&one_column) {
                     4.0
                 } else {

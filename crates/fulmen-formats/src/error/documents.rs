@@ -34,6 +34,7 @@ pub struct JsonSchemaError {
 /// Why a manifest is refused, or forbids replacing a release.
 #[derive(Debug, thiserror::Error)]
 pub enum ManifestError {
+    /// The manifest has no artifacts, or has an artifact without files.
     #[error("it lists no files; export the release again")]
     NoFiles,
     #[error("it lists no files; download it again")]
@@ -45,6 +46,7 @@ pub enum ManifestError {
     FilesOutsideArtifact { artifact: String },
     #[error("{artifact} has over {limit} self-checks; export the release again")]
     TooManySelfChecks { artifact: String, limit: usize },
+    /// A new release would replace this file, which no earlier release wrote.
     #[error("it is not part of a release, and would be lost; move it")]
     ForeignFile,
 }

@@ -51,6 +51,7 @@ pub enum GgufError {
         GET_AGAIN
     )]
     InvalidAlignment { alignment: usize },
+    /// A GGUF tensor must have from 1 to 4 dimensions.
     #[error("tensor {name} has {rank} dimensions; {}", GET_AGAIN)]
     InvalidRank { name: String, rank: usize },
     #[error(
@@ -104,6 +105,7 @@ pub enum ImportanceFileError {
     UnknownFormat,
     #[error(transparent)]
     Metadata(#[from] MetadataKeyError),
+    /// The matrix's `.counts` tensor is missing, or does not hold exactly one value.
     #[error("{matrix} needs one count")]
     MissingCount { matrix: String },
     /// A sum or a count is negative or not finite.

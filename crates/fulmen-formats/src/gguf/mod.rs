@@ -83,8 +83,10 @@ mod tests {
                 12,
                 "tensor b has the impossible shape [8] in Q4_K",
             ),
+            // Tensor a starts at 0 and tensor b at 128, and the alignment is 32.
             (offset, 0, "overlaps"),
             (offset, 129, "tensor b is not aligned"),
+            // Setting the dimension's highest byte makes the tensor's size overflow.
             (dimension + 7, 255, "tensor b has the impossible shape"),
             (entry + 8, b'a', "tensor a appears twice"),
         ] {
@@ -124,11 +126,13 @@ mod tests {
             let gguf = parse(&file_with(&metadata)).unwrap();
             prop_assert_eq!(gguf.metadata, metadata);
             prop_assert_eq!(gguf.tensors["a"].shape(), [3, 32]);
+            // `file_with` fills the tensors with the byte 7, and b has 8 values of 4 bytes.
             prop_assert_eq!(&**gguf.tensors["b"].bytes(), [7; 32]);
         }
 
         #[test]
         fn a_damaged_header_is_an_error_or_a_file_in_bounds(
+            // The first 200 bytes include the sample's whole header.
             damage in prop::collection::vec((0..200usize, any::<u8>()), 1..4),
         ) {
             let mut bytes = sample();

@@ -59,7 +59,7 @@ impl Stored for Manifest {
 /// One model of a release: a file or a folder.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Artifact {
-    /// The name that `--to` gives this kind of artifact.
+    /// The name that `--to` gives this kind of artifact, with `stock-` before it for a stock copy.
     pub target: String,
     /// What to pass to `--model`, relative to the release.
     pub path: String,
@@ -68,7 +68,7 @@ pub struct Artifact {
     /// How many tensors have each type.
     #[serde(default)]
     pub tensor_types: BTreeMap<String, usize>,
-    /// The artifact's own temperatures, if they were refitted.
+    /// The artifact's own temperatures, if they were refitted, or were applied to it alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<serde_json::Value>,
     /// How the artifact's answers compare with those of the model it was exported from.
@@ -171,8 +171,9 @@ impl Manifest {
         self.files.get(file).is_some_and(is_intact)
     }
 
-    /// Fails if writing a new release into `release`, with artifacts at `paths`, would destroy a
-    /// file that the release already there does not list.
+    /// Fails if writing a new release into `release`, with artifacts at `paths`, would destroy
+    /// another program's `manifest.json`, or a file in an artifact's folder that the release
+    /// already there does not list. An artifact that is a single file is not checked.
     pub fn check_replaceable(release: &Path, paths: &[String]) -> Result<(), FormatError> {
         let manifest_path = release.join(Self::FILE);
         let listed_files: Vec<String> = match Self::open(release) {

@@ -24,6 +24,8 @@ pub enum HubError {
     NoAccess,
     #[error("it has no revision {0}")]
     NoRevision(String),
+    /// Only the small files were asked for, and either the repository has no config, or the id
+    /// names a GGUF file by its tag.
     #[error("it has no config.json; name the checkpoint's repository")]
     NoConfig,
     #[error("it has no GGUF files; leave out :{tag}")]

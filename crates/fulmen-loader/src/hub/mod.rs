@@ -258,6 +258,7 @@ impl<'a> HubId<'a> {
         mut files: Vec<String>,
         scope: FetchScope,
     ) -> Result<Vec<String>, HubError> {
+        // This also drops the files in subfolders, whose names have a slash.
         files.retain(|file| is_plain_name(file));
         files.sort();
         let weights = files_where(&files, |file| {
@@ -420,6 +421,7 @@ mod tests {
 
     #[test]
     fn the_error_for_an_unknown_tag_lists_the_files() {
+        // `F16` is only part of the tag `BF16`, and an `mmproj` file is not a model.
         let error = choose("a/b:F16", &GGUF_FILES).unwrap_err();
         assert!(error.to_string().contains("m-BF16.gguf"));
     }

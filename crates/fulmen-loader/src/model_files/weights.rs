@@ -43,6 +43,7 @@ impl ModelFiles {
             name: &spec.name,
             source: matrix.clone(),
             adapter: self.adapter.as_ref().map(|(adapter, _)| adapter),
+            // The result has GGUF's order of rows and columns, unless it is FP8.
             gguf: matches!(storage, MatrixStorage::Plain(_)).then_some(spec),
             storage,
             importance,
