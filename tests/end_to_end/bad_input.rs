@@ -219,6 +219,8 @@ fn malformed_rows_are_each_named_by_file_and_line() {
     let long = good.replace("it's", &"word ".repeat(2000));
     for (rows, causes) in [
         (
+            // `good` ends with a newline, so line 2 is blank. Line 3 is cut off, line 4 is good,
+            // and line 5 has the label 7.
             format!(
                 "{good}\n{{\"state\": \n{good}{}",
                 good.replace(":false}", ":7}")
@@ -248,6 +250,7 @@ fn malformed_rows_are_each_named_by_file_and_line() {
                 ]),
                 &causes,
             );
+            // Only the file of rows is there.
             assert_eq!(scratch.entries().len(), 1);
         }
     }
@@ -259,6 +262,7 @@ fn a_reads_file_that_is_cut_off_newer_or_out_of_range_is_refused() {
     let reads = fs::read_to_string(fixture("reads.jsonl")).unwrap();
     for (text, cause) in [
         (
+            // The header and eight reads.
             reads.split_inclusive('\n').take(9).collect::<String>(),
             "it holds 8 reads and its first line says 300",
         ),

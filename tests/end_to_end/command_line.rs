@@ -15,6 +15,7 @@ fn a_mistyped_name_gets_a_suggestion() {
     let key = scratch.write("key", "[train]\nlearning-rat = 1");
     let table = scratch.write("table", "[exprot]");
     let value = scratch.write("value", "[train]\nmethod = 'lroa'");
+    // The exit code is 2 if parsing the command line finds the mistake, and 1 if the command does.
     for (arguments, code, suggestion) in [
         (&["calibarte"][..], 2, "'calibrate'"),
         (&["serve", "--modle", "m"], 2, "'--model'"),

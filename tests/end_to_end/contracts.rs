@@ -138,6 +138,7 @@ fn a_two_way_block_in_h2os_serve_config_makes_two_way_the_default() {
         .concat());
         let written = fs::read_to_string(&reads).unwrap();
         let mode_field = format!("\"attention_mode\":\"{mode}\"");
+        // Each of the two rows has one read.
         assert_eq!(written.matches(&mode_field).count(), 2);
     }
 }

@@ -221,6 +221,8 @@ fn wrong_scales_or_an_unknown_quantization_method_are_refused() {
         let mut scales = write_checkpoints(&scratch, &layout);
         let fp8 = scratch.path("fp8");
         let assert_refused = |cause| assert_fails(&mut fulmen(&["inspect", &fp8]), &[cause]);
+        // Each matrix has two entries: its `input_scale`, and then its weights' scales. So index 1
+        // holds the first matrix's scales, and `scales[2..]` lacks both of its entries.
         scales[1].1 = StoredTensor::encode(Encoding::F32, vec![7], &[1.0; 7]);
         write_weights(&format!("{fp8}/scales.safetensors"), &scales);
         assert_refused("and its scales [7]");

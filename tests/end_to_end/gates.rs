@@ -122,6 +122,7 @@ fn a_failed_gate_marks_its_file_and_fails_the_export_and_verify() {
         manifest["made_from"]["gate_data_sha256"],
         sha256(fs::read(&rows).unwrap())
     );
+    // The artifacts are the IQ3_XXS file, its stock copy, the FP8 folder and the F32 file.
     let lossy = &manifest["artifacts"][0]["gate"];
     let exact = &manifest["artifacts"][3]["gate"];
     assert_eq!(exact["passed"], true);

@@ -339,6 +339,7 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
         ]);
         shell.output().unwrap()
     };
+    // A process that a signal kills has no exit code.
     assert_eq!(export_with_size_limit("-").status.code(), None);
     let after_kill = names_in(&out);
     assert!(after_kill[0].starts_with(".fulmen-"), "{after_kill:?}");
@@ -461,8 +462,9 @@ fn the_shipped_recipes_predict_the_published_files_from_a_config() {
     };
     let artifacts = &dry_run("export/h2o-lightning-4b.toml")["artifacts"];
     let artifacts = artifacts.as_array().unwrap();
+    // The recipe has six formats, and a stock copy of four of them.
     assert_eq!(artifacts.len(), 10);
-    // From H2O's model card, in GB.
+    // From H2O's model card, in GB and rounded to two decimals.
     for (tag, size) in [
         ("BF16", 8.42),
         ("Q8_0", 4.48),
@@ -479,6 +481,9 @@ fn the_shipped_recipes_predict_the_published_files_from_a_config() {
         let gigabytes = artifact["bytes"].as_f64().unwrap() / 1e9;
         assert_close(&[gigabytes], &[size], 0.0051, tag);
     }
+    // The 31B's recipe also gets the 4B's config. Its FP8 matrices are three in each of the 32
+    // MLPs, four in each of 8 full-attention layers, and three in each of 24 linear-attention
+    // layers.
     assert_eq!(
         dry_run("export/h2o-lightning-31b.toml")["artifacts"][0]["tensor_types"]["F8_E4M3"],
         200

@@ -202,6 +202,7 @@ fn the_importance_matrix_sums_each_columns_inputs_in_ggufs_order() {
     let rows = scratch.write("rows.jsonl", learnable_rows(0..1));
     // With its gate at zero, value head 1 has no output. In GGUF's order, that head has index 2.
     edit_tensor(&model, "layers.0.linear_attn.in_proj_z", |gate| {
+        // Each head has 128 rows of 256 values.
         gate[128 * 256..256 * 256].fill(0.0)
     });
     let file = export(&scratch, &model, "Q4_K_M", &["--calibration-data", &rows]);
@@ -371,6 +372,7 @@ fn every_format_refuses_a_weight_that_is_not_finite() {
                 ]),
                 &causes,
             );
+            // Only the model's folder is there.
             assert_eq!(scratch.entries().len(), 1);
         }
         assert_fails(

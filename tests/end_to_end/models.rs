@@ -158,8 +158,7 @@ fn a_hub_id_is_found_in_the_standard_cache() {
 fn doctor_compares_a_device_with_the_cpu_on_its_built_in_models() {
     let report = run(&["doctor", "--device", "cpu-plain"]);
     assert_eq!(report["ok"], true);
-    // Three architectures, each with float and with quantized weights.
-    // `doctor` compares two tiny models of each architecture.
+    // `doctor` compares two tiny models of each architecture, with float and quantized weights.
     let model_count = 2 * fulmen_models::Architecture::ALL.len();
     assert_eq!(report["comparisons"].as_array().unwrap().len(), model_count);
 }

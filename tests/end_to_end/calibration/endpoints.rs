@@ -27,6 +27,7 @@ fn fulmens_own_server_gives_raw_logits_whatever_it_applies() {
     let mut command = fulmen(&["read", "--endpoint", &server.url]);
     command.args(["--data", &rows, "--out", &remote]);
     assert_fails(&mut command, &["401", "--endpoint-key"]);
+    // The two entries are the rows and the local reads.
     assert_eq!(scratch.entries().len(), 2, "a refused read leaves no file");
 
     json_output(command.env("FULMEN_ENDPOINT_KEY", "secret"));
@@ -36,6 +37,7 @@ fn fulmens_own_server_gives_raw_logits_whatever_it_applies() {
         1e-4,
         "through the server",
     );
+    // The file's header records the temperature that the server applies.
     assert_eq!(read_jsonl(&remote)[0]["calibration"]["causal"]["noul"], 0.3);
 }
 

@@ -94,6 +94,7 @@ fn jevbench_results_convert_to_reads_with_the_tier_of_their_file() {
     json_output(&mut files.command(&["read", "--out", &reads]));
 
     let lines = read_jsonl(&reads);
+    // `lines[0]` is the header. The 300 reads follow in the items' order, and not the results'.
     assert_eq!(lines[1]["tier"], "easy");
     assert_eq!(lines[300]["tier"], "hard");
     let result = run(&["calibrate", "--reads", &reads, "--applied", APPLIED_FLAG]);

@@ -131,6 +131,7 @@ fn shards_merge_into_the_reads_of_the_whole_file() {
             1e-4,
             "merged",
         );
+        // The headers are equal too.
         assert_eq!(read_jsonl(&merged)[0], read_jsonl(&whole)[0]);
     }
 
@@ -193,7 +194,8 @@ fn both_orders_give_the_logits_of_a_row_with_reversed_options() {
     let result = json_output(read_command("llama", &rows, &out).arg("--both-orders"));
     assert_eq!(result["count"], 4);
 
-    // The choice questions are on lines 1 and 3. Both lists are put in the order a, b, c.
+    // `reads[0]` is the header, and each row has two reads, so the choice questions are at indices
+    // 1 and 3. Both lists are put in the order a, b, c.
     let reads = read_jsonl(&out);
     let forward = numbers(&reads[1]["logits"]);
     let mut backward = numbers(&reads[3]["logits"]);

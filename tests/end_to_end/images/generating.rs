@@ -166,8 +166,10 @@ fn a_box_has_the_confidence_of_published_vector_v7_unless_it_has_no_area() {
     // The model writes coordinates in thousandths of the image's width and height.
     for (coordinates, want, confidence) in [
         ("100, 200, 600, 800", [0.1, 0.2, 0.6, 0.8], 0.807889),
+        // Swapped edges are put in order.
         ("1000, 800, 100, 0", [0.1, 0.0, 1.0, 0.8], 0.807889),
         ("0, 0, 1, 1", [0.0, 0.0, 1.0, 1.0], 0.807889),
+        // A box without area counts as not found, which is answered with the whole image.
         ("300, 200, 300, 800", [0.0, 0.0, 1.0, 1.0], 0.0),
     ] {
         let found =

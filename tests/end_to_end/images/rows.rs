@@ -121,6 +121,7 @@ fn split_rows_keep_their_images_for_a_local_model_and_for_a_server() {
         &served,
     ]);
     let own_reads = open_reads(&own).reads;
+    // Each of the 30 rows has two questions.
     assert_eq!(own_reads.len(), 60);
     assert!(own_reads.iter().all(|read| read.image));
     for (own, served) in own_reads.iter().zip(&open_reads(&served).reads) {

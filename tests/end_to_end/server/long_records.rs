@@ -137,6 +137,7 @@ fn head_and_tail_keeps_both_ends_and_bills_the_uncut_prompts() {
         &[],
     )
     .ask(&body);
+    // The limit of 101 tokens leaves 50 at each end.
     assert!(prompt_of(&cut).contains(&format!(
         "record: {}\n...\n{}\n",
         &record[..50],

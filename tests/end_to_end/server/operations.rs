@@ -85,6 +85,7 @@ fn a_question_has_one_answer_alone_beside_others_and_in_a_batch() {
             let callers = bodies
                 .each_ref()
                 .map(|body| scope.spawn(|| server.ask(body)));
+            // The count includes the blocker.
             wait_until("all are queued", || server.metric(PREPARED_COUNT) == 5.0);
             drop(blocker);
             callers.map(|caller| caller.join().unwrap())
@@ -235,6 +236,7 @@ fn probes_that_the_model_ships_must_pass() {
         "model/tokenizer_contract.json",
         tokenizer_probes.to_string(),
     );
+    // The three requests in `h2o-probes.json`, and the tokenizer's probe.
     assert_eq!(
         serve_with(&model, &[], &[]).health()["self_checks_passed"],
         4
@@ -328,5 +330,6 @@ fn requests_whose_callers_left_while_rendering_are_never_queued() {
     });
     drop(callers);
     server.ask(&asking("x", json!({})));
+    // Only the short request was queued.
     assert_eq!(server.metric(PREPARED_COUNT), 1.0);
 }

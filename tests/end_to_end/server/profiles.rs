@@ -12,6 +12,7 @@ use super::*;
 fn health_shows_each_profile_as_h2os_card_lists_it() {
     for (asked, name, selector, below) in [
         ("two-way", "two-way", "bm25", 0.0),
+        // `balanced` is another name for `decision-index`.
         ("balanced", "decision-index", "none", 0.9),
         ("decision-index-max", "decision-index-max", "none", 0.95),
     ] {
@@ -208,6 +209,7 @@ fn weights_are_bf16_unless_fp8_is_asked_for() {
     let body = request_with(r#""debug": true"#);
     let stored = serve("gemma4", &[]);
     let converted = serve("gemma4", &["--weights", "fp8"]);
+    // `weights` is null if the weights are used as they are stored.
     assert_eq!(stored.health()["weights"], Value::Null);
     assert_eq!(converted.health()["weights"], "FP8");
     assert_close(

@@ -45,6 +45,7 @@ fn concurrent_callers_get_the_answers_of_decide_with_h2os_usage() {
                 assert_eq!(response["answers"], want["answers"]);
                 assert_eq!(response["debug"], Value::Null);
                 assert_eq!(response["usage"]["input_tokens"], input_tokens);
+                // Each of the four questions counts one token for its answer.
                 assert_eq!(response["usage"]["output_tokens"], 4);
                 // `effort_used` says how the request was read. It repeats the tier of effort that
                 // was requested, but the request is answered at `fast`, with one read for each

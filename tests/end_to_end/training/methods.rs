@@ -82,6 +82,7 @@ fn the_best_step_is_kept_and_patience_stops_the_run() {
     // The page has three charts.
     assert_eq!(page.matches("<svg").count(), 3);
     assert!(!page.contains("NaN"));
+    // The three entries are the two files of rows and the adapter.
     assert_eq!(scratch.entries().len(), 3, "no checkpoint folder is left");
 }
 

@@ -73,6 +73,7 @@ fn check_killed_run(method: &str, weights_file: &str, kill_points: &[usize]) -> 
         logged_events(&uninterrupted, "validation"),
         logged_events(&resumed, "validation")
     );
+    // The four entries are the two files of rows and the two runs' outputs.
     assert_eq!(scratch.entries().len(), 4, "no checkpoint folder is left");
     summary
 }

@@ -28,6 +28,7 @@ fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
             server.ask(&sized_request(seed, tokens, questions));
         }
         assert_eq!(machine.events("read").len() - reads, sizes.len());
+        // A record that was sent above, a long record, and a two-way read.
         server.ask(&sized_request(4, 301, 7));
         server.ask(&sized_request(8, 5000, 2));
         server.ask(&with(
@@ -167,6 +168,7 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
         &model,
         &["--text-only", "--selector", "none", "--context", "20000"],
     );
+    // A stall is a driver call that makes the whole GPU wait.
     let stalls = machine.events("stalled").len();
     let releases = machine.events("freed").len();
     server.ask(&sized_request(0, 18_000, 1));
