@@ -129,7 +129,9 @@ pub(crate) fn require_values(
 ) -> Result<(), ConfigError> {
     for &(key, ref supported) in supported_values {
         let found = &config[key];
-        if !found.is_null() && found != supported {
+        // JSON's `1` and `1.0` are different values to serde, but the same number.
+        let is_same_number = found.is_number() && found.as_f64() == supported.as_f64();
+        if !found.is_null() && found != supported && !is_same_number {
             return Err(ConfigError::UnsupportedValue {
                 key,
                 found: Box::new(found.clone()),
@@ -146,6 +148,13 @@ mod tests {
 
     use super::*;
     use crate::Architecture;
+
+    #[test]
+    fn a_required_number_may_be_written_without_a_fraction() {
+        let required = [("factor", json!(1.0))];
+        assert!(require_values(&json!({"factor": 1}), &required).is_ok());
+        assert!(require_values(&json!({"factor": 2}), &required).is_err());
+    }
 
     /// The expected values are the defaults of each config class in transformers 5.27.1.
     #[test]

@@ -96,6 +96,29 @@ fn a_tiny_model_learns_colour_and_side_and_keeps_them_in_a_release() {
 }
 
 #[test]
+fn split_keeps_the_box_labels_of_rows_that_share_a_file_of_questions() {
+    let scratch = Scratch::new();
+    scratch.write("photo.png", file("wide.png"));
+    let question = json!({"type": "box", "instructions": "the cat"});
+    let questions = json!({"state": "text", "images": "photo", "questions": {"cat": question}});
+    let questions = scratch.write("questions.json", questions.to_string());
+    for (label, name) in [
+        (json!([0.1, 0.2, 0.6, 0.8]), "present"),
+        (json!(false), "absent"),
+    ] {
+        let row = |text: &str| json!({"text": text, "photo": "photo.png", "cat": label});
+        let data = scratch.write("rows.jsonl", format!("{}\n{}\n", row("one"), row("two")));
+        let parts = scratch.path(name);
+        let mut command = fulmen(&["split", "--data", &data, "--questions", &questions]);
+        result_of(command.args(["--out", &parts, "--shares", "a=1,b=1"]), "");
+        assert_eq!(
+            read_json(&format!("{parts}/a.jsonl"))["labels"]["cat"],
+            label
+        );
+    }
+}
+
+#[test]
 fn split_rows_keep_their_images_for_a_local_model_and_for_a_server() {
     let scratch = Scratch::new();
     let data = pictures(&scratch, "all", 40, 2);

@@ -216,6 +216,16 @@ fn standalone_fields(row: &Row, fields: &Object) -> Object {
             targets.insert(question.id.clone(), Json::Object(by_option));
         }
     }
+    for (question, gold) in row.request.boxes.iter().zip(&row.gold_boxes) {
+        let label = match gold {
+            Some(bounds) => {
+                let edges = [bounds.left, bounds.top, bounds.right, bounds.bottom];
+                Json::Array(edges.map(Json::Float).into())
+            }
+            None => Json::Bool(false),
+        };
+        labels.insert(question.id.clone(), label);
+    }
     fields.insert("labels".into(), Json::Object(labels));
     fields.insert("targets".into(), Json::Object(targets));
     fields

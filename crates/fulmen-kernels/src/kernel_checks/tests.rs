@@ -99,7 +99,8 @@ fn the_int16_gemm_is_close_to_the_reference_for_every_block_format() {
             let ops = Ops::cpu_int16(isa);
             let case = layer.describe(&ops);
             let actual = layer.forward(&ops, layer.input.clone());
-            assert!(actual != expected, "{case}: the int16 GEMM did not run");
+            let in_f32 = layer.forward(&Ops::cpu(isa), layer.input.clone());
+            assert!(actual != in_f32, "{case}: the int16 GEMM did not run");
             for (actual, expected) in actual.iter().zip(&expected) {
                 assert!((actual - expected).abs() < 2e-3 * typical_output, "{case}");
             }

@@ -43,7 +43,7 @@ impl ConfigOnlyModel {
         };
         let name = stem.trim_end_matches("config").trim_end_matches('.');
         Ok(Some(Self {
-            config_path: PathBuf::from(model),
+            config_path: source.path,
             name: name.to_owned(),
         }))
     }

@@ -115,7 +115,7 @@ pub fn findings(reads: &Reads) -> Vec<Finding> {
 fn format_hint(error: &FormatError) -> Option<&'static str> {
     match error {
         FormatError::Occupied { .. } => Some("or pass --overwrite"),
-        FormatError::Importance { .. } => Some("or make one with --data"),
+        FormatError::Importance { .. } => Some("or pass --data instead"),
         FormatError::Manifest { cause, .. } if matches!(**cause, ManifestError::ForeignFile) => {
             Some("or choose another --out")
         }

@@ -49,8 +49,8 @@ fn error_chain<'a>(error: &'a (dyn Error + 'static)) -> Vec<&'a (dyn Error + 'st
 mod tests {
     use std::path::Path;
 
+    use fulmen_client::ClientError;
     use fulmen_data::{BadLines, DataError, ReadsFileError, RowError};
-    use fulmen_export::ExportError;
     use fulmen_formats::FormatError;
     use fulmen_train::TrainError;
 
@@ -76,7 +76,7 @@ mod tests {
 
     #[test]
     fn a_hint_is_found_behind_a_transparent_variant() {
-        let error = ExportError::File(FormatError::Occupied { path: "out".into() });
+        let error = ClientError::File(FormatError::Occupied { path: "out".into() });
         assert_eq!(
             describe(&error),
             "out already holds files; choose another folder; or pass --overwrite"
