@@ -19,6 +19,7 @@ pub enum CheckpointOrigin {
     },
     /// A GGUF file.
     Gguf { path: PathBuf, metadata: Metadata },
-    /// Made in memory, with the values that the forward pass uses.
+    /// Made in memory, as `doctor`'s tiny models are. Its tensors need none of the conversions
+    /// that a file's do.
     Generated,
 }

@@ -201,7 +201,9 @@ fn bf16_is_no_further_from_transformers_than_twice_pytorchs_bf16() {
     }
 }
 
-/// Driver versions are written as CUDA reports them: 12020 is CUDA 12.2, and 12080 is 12.8.
+/// Before CUDA 12.5, a driver cannot record an event on a whole CUDA context, so the host has to
+/// order the streams. Driver versions are written as CUDA reports them:
+/// 12020 is CUDA 12.2, and 12080 is 12.8.
 #[test]
 fn a_driver_without_context_events_gives_the_same_logits() {
     let machine = Machine::new(Mode::Execute);
