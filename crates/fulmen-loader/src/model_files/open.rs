@@ -14,7 +14,7 @@ use fulmen_decision::{
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, AdapterConfig, Architecture, Checkpoint, VisionWeights};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
 
 use super::shipped::{self, DecisionSetup};
 use super::{BASE_MODEL_KEY, ModelFiles, WEIGHTS_HASH_KEY};
@@ -41,11 +41,6 @@ impl ModelFiles {
             .transpose()?;
         let source = ModelSource::find(model, None, overrides.fetch_scope())?;
         Self::open_source(source, overrides, contract, calibration)
-    }
-
-    /// The name of the contract for a model that has none of its own.
-    pub fn default_contract(architecture: Architecture) -> &'static str {
-        architecture.decision_defaults().contract
     }
 
     /// Opens the model at `path` with no overrides.
@@ -286,7 +281,7 @@ impl DefaultContract {
         chat: &ChatSettings,
     ) -> Result<Self, LoadError> {
         let architecture = checkpoint.config().architecture;
-        let mut contract = Contract::open(ModelFiles::default_contract(architecture))?;
+        let mut contract = Contract::open(architecture.decision_defaults().contract)?;
         let mut chat_template_notice = None;
         if architecture.decision_defaults().adopts_chat_template
             && let Some(reason) = contract.adopt_chat_format(chat)

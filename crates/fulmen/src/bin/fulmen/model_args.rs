@@ -6,14 +6,15 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
 use fulmen_engine::Devices;
 use fulmen_kernels::DeviceName;
 use fulmen_loader::{ConvertedWeights, ModelFiles, ModelOverrides};
 use fulmen_models::Precision;
 
-use crate::output::{describe_with_flags, model_notices, notice};
+use crate::hints;
+use crate::output::{model_notices, notice};
 use crate::profile_args::{ProfileArgs, set_from_flag};
 
 /// The help text of every argument that names a model.
@@ -68,7 +69,7 @@ impl OverrideArgs {
             text_only: self.text_only,
             score_confidence: None,
             served_name: None,
-            describe_no_tower: Some(describe_with_flags),
+            describe_no_tower: Some(hints::describe),
         })
     }
 }
@@ -100,10 +101,9 @@ pub fn parse_byte_size(text: &str) -> Result<u64> {
 impl DeviceArgs {
     /// Opens the devices, and prints a notice if a CUDA build has to fall back to the CPU.
     pub fn open(&self) -> Result<Devices> {
-        let devices = Devices::open(&self.device, self.device_memory, self.spread)
-            .map_err(|error| anyhow!(describe_with_flags(&error)))?;
+        let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
         if let Some(cpu_fallback) = &devices.notice {
-            notice(describe_with_flags(cpu_fallback));
+            notice(hints::describe(cpu_fallback));
         }
         Ok(devices)
     }

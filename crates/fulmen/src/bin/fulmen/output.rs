@@ -1,6 +1,5 @@
 //! Prints a command's result to standard output, and its notices to standard error.
 
-use std::error::Error;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
@@ -77,15 +76,10 @@ pub fn notices(texts: impl IntoIterator<Item = impl Display>) {
     }
 }
 
-/// The command line's text for an error or a notice about a model or its devices.
-pub fn describe_with_flags(error: &(dyn Error + 'static)) -> String {
-    hints::model::in_terms_of_flags(error).unwrap_or_else(|| hints::describe(error))
-}
-
 /// Prints each of a model's notices, with the flags that concern it.
 pub fn model_notices(typed_notices: &[ModelNotice]) {
     for model_notice in typed_notices {
-        notice(describe_with_flags(model_notice));
+        notice(hints::describe(model_notice));
     }
 }
 

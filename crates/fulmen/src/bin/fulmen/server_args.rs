@@ -11,8 +11,9 @@ use fulmen_engine::{Decider, Devices};
 use fulmen_loader::{ConvertedWeights, ModelFiles};
 use fulmen_serve::{ModelLoadError, ServerOptions};
 
+use crate::hints;
 use crate::interrupts;
-use crate::output::{describe_with_flags, notice};
+use crate::output::notice;
 use crate::profile_args::TIMEOUT_VARIABLE;
 
 const DEFAULT_TIMEOUT_SECONDS: &str = "600";
@@ -102,7 +103,7 @@ impl ServerArgs {
             read_log: self.log_reads,
             self_check: !self.no_self_check,
             access_log: !self.quiet,
-            describe_error: describe_with_flags,
+            describe_error: hints::describe,
         }
     }
 
@@ -117,7 +118,7 @@ impl ServerArgs {
             read_log: None,
             self_check: false,
             access_log: false,
-            describe_error: describe_with_flags,
+            describe_error: hints::describe,
         }
     }
 

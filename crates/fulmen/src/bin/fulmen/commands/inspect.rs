@@ -10,8 +10,9 @@ use fulmen_loader::ModelFiles;
 use fulmen_models::Checkpoint;
 use serde_json::{Value, json};
 
+use crate::hints;
 use crate::model_args::{MODEL_HELP, OverrideArgs};
-use crate::output::{OutputFormat, describe_with_flags, notices, table};
+use crate::output::{OutputFormat, notices, table};
 
 #[derive(clap::Args)]
 pub struct InspectCommand {
@@ -28,7 +29,7 @@ impl InspectCommand {
         let notice_texts: Vec<String> = model_files
             .answering_notices()
             .iter()
-            .map(|notice| describe_with_flags(notice))
+            .map(|notice| hints::describe(notice))
             .collect();
         notices(&notice_texts);
 

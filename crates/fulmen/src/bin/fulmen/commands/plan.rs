@@ -8,7 +8,6 @@ use fulmen_decision::Contract;
 use fulmen_engine::{MemoryDemand, MemoryPlan};
 use fulmen_formats::Scaling;
 use fulmen_formats::text::gibibytes;
-use fulmen_loader::ModelFiles;
 use fulmen_models::{Assignment, FolderConfig, Footprint, ModelConfig, Precision, VisionConfig};
 use serde_json::json;
 
@@ -107,7 +106,7 @@ impl PlanCommand {
         let stored_precision = is_stored_as_fp8.then_some(Precision::Fp8(Scaling::Channel));
         let formats = tensor_formats(&config.model, self.weights.or(stored_precision))?;
 
-        let default_contract = ModelFiles::default_contract(config.model.architecture);
+        let default_contract = config.model.architecture.decision_defaults().contract;
         let contract_name = self
             .overrides
             .contract

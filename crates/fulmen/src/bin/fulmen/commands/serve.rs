@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use fulmen_loader::ModelFiles;
 
+use crate::hints;
 use crate::model_args::InferenceArgs;
-use crate::output::{describe_with_flags, notice};
+use crate::output::notice;
 use crate::server_args::{BaseAndAdapters, ServerArgs};
 
 #[derive(clap::Args)]
@@ -57,7 +58,7 @@ fn open_adapters(flag_values: &[String], base: &ModelFiles) -> Result<Vec<ModelF
             "two models are called {name}; name each adapter, as in --adapter NAME=ADAPTER"
         );
         for adapter_notice in adapter.answering_notices() {
-            let text = describe_with_flags(&adapter_notice);
+            let text = hints::describe(&adapter_notice);
             notice(format_args!("{name}: {text}"));
         }
     }
@@ -72,5 +73,5 @@ fn open_adapter(flag_value: &str, base: &ModelFiles) -> Result<ModelFiles> {
         }
         _ => base.open_adapter(flag_value, None),
     };
-    opened.map_err(|error| anyhow!(describe_with_flags(&error)))
+    Ok(opened?)
 }

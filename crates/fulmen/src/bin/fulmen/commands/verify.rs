@@ -14,8 +14,9 @@ use fulmen_loader::ModelFiles;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::hints;
 use crate::model_args::DeviceArgs;
-use crate::output::{OutputFormat, describe_with_flags, table};
+use crate::output::{OutputFormat, table};
 
 #[derive(clap::Args)]
 pub struct VerifyCommand {
@@ -162,7 +163,7 @@ fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>)
     {
         match run_self_checks(&folder.join(&artifact.path), devices) {
             Ok(count) => self_checks_passed = count,
-            Err(error) => failures.push(describe_with_flags(&error)),
+            Err(error) => failures.push(hints::describe(&error)),
         }
     }
     ArtifactCheck {

@@ -10,8 +10,11 @@ pub mod model;
 use std::error::Error;
 
 /// The message for the user: the error and its causes, and then the first hint that any of them
-/// has.
+/// has. An error that is about a flag itself gets a text that names the flag instead.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
+    if let Some(message) = model::in_terms_of_flags(error) {
+        return message;
+    }
     let chain = error_chain(error);
 
     let mut message = error.to_string();

@@ -18,9 +18,10 @@ use fulmen_loader::ModelFiles;
 
 pub use report::describe_release;
 
+use crate::hints;
 use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::model_config::ConfigOnlyModel;
-use crate::output::{OutputFormat, describe_with_flags, model_notices, notice, notices};
+use crate::output::{OutputFormat, model_notices, notice, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
 
@@ -148,7 +149,7 @@ impl ExportCommand {
         let plan = ExportPlan::new(&model_files, &settings, rows)?;
         let out = match &self.out {
             Some(out) if !self.dry_run => out,
-            _ => return show_forecast(&plan.forecast(describe_with_flags)?, output),
+            _ => return show_forecast(&plan.forecast(hints::describe)?, output),
         };
         notices(&plan.notices);
         let manifest = plan.write(out, self.overwrite, &placement)?;
