@@ -13,6 +13,7 @@ mod compatibility;
 mod contracts;
 mod devices;
 mod downloads;
+mod export_output;
 mod fp8;
 mod gates;
 mod images;

@@ -267,6 +267,16 @@ pub fn assert_gives_pefts_logits(architecture: &str, flags: &[&str], limit: f64)
     );
 }
 
+/// The sorted names of a folder's entries.
+pub fn names_in(folder: &str) -> Vec<String> {
+    let mut names: Vec<String> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    names.sort();
+    names
+}
+
 /// Labelled yes/no rows in JSON Lines, one for each of `ids`, that even a tiny model can learn: a
 /// marker at the end of each question gives the answer away. One row in eight is mislabelled.
 pub fn learnable_rows(ids: std::ops::Range<usize>) -> String {
