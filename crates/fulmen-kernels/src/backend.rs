@@ -6,6 +6,7 @@
 //! An *op* is one tensor operation, such as a linear layer or attention. The *int16 GEMM* is a
 //! matmul whose operands are rounded to 16-bit integers.
 
+#[cfg(feature = "gpu")]
 use burn::tensor::DType;
 use fulmen_formats::Encoding;
 use fulmen_simd::Isa;
@@ -45,15 +46,25 @@ pub(crate) enum GemmKind {
 pub struct GpuBackend {
     /// The type that the operands of linear layers are cast to.
     pub matmul_dtype: MatmulDType,
-    /// The type of the tensors that pass between ops.
-    pub activation_dtype: ActivationDType,
+    /// Whether the GPU also multiplies FP8 operands on tensor cores.
+    pub has_fp8_tensor_cores: bool,
+    /// Whether the fused ops have kernels of their own, which have no backward pass. Otherwise each
+    /// runs its plain sequence of ops.
+    pub fuses_ops: bool,
+    /// Whether quantized weights are unpacked to `bf16` once, when they are loaded, instead of for
+    /// each matmul.
+    pub unpacks_at_load: bool,
 }
 
-/// The element type of the tensors that pass between ops, and of the KV cache.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum ActivationDType {
-    /// 32-bit floats.
-    F32,
+#[cfg(feature = "gpu")]
+impl GpuBackend {
+    /// CubeCL's kernels alone, in `f32` throughout.
+    pub(crate) const EXACT: Self = Self {
+        matmul_dtype: MatmulDType::F32,
+        has_fp8_tensor_cores: false,
+        fuses_ops: false,
+        unpacks_at_load: false,
+    };
 }
 
 /// The element type of the operands of a matmul on a GPU.
@@ -98,12 +109,12 @@ impl Backend {
         }
     }
 
-    /// The type of the tensors that this backend's ops take and return.
-    pub fn activation_dtype(self) -> ActivationDType {
+    /// Whether this is a GPU that multiplies FP8 operands on tensor cores.
+    pub fn has_fp8_tensor_cores(self) -> bool {
         match self {
-            Self::Reference | Self::Cpu(_) => ActivationDType::F32,
+            Self::Reference | Self::Cpu(_) => false,
             #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.activation_dtype,
+            Self::Gpu(gpu) => gpu.has_fp8_tensor_cores,
         }
     }
 }
@@ -113,14 +124,6 @@ impl CpuBackend {
     /// which are not stored in blocks, are always multiplied in `f32`.
     pub(crate) fn uses_int16_gemm(self, encoding: Encoding) -> bool {
         self.int16_gemm && encoding.block_values() > 1
-    }
-}
-
-impl From<ActivationDType> for DType {
-    fn from(dtype: ActivationDType) -> Self {
-        match dtype {
-            ActivationDType::F32 => Self::F32,
-        }
     }
 }
 

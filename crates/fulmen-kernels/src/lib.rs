@@ -28,7 +28,7 @@ mod ops;
 mod timings;
 mod tree;
 
-pub use backend::{ActivationDType, Backend, CpuBackend};
+pub use backend::{Backend, CpuBackend};
 #[cfg(feature = "gpu")]
 pub use backend::{GpuBackend, MatmulDType};
 pub use device::{DeviceName, DeviceRequirement, MAX_GPU_VALUES, ParseDeviceError};
@@ -36,6 +36,9 @@ pub use error::DeviceError;
 pub use fulmen_simd::Isa;
 pub use kernel_checks::{KernelAgreement, compare_kernels};
 pub use op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
-pub use ops::{AttentionMask, KvCacheTensor, LinearWeight, LoraMatrices, Ops, to_vec, try_to_vec};
+pub use ops::{
+    ActivationFormat, AttentionMask, KvCacheTensor, LinearWeight, LoraMatrices, Ops, fp8_scaling,
+    to_vec, try_to_vec,
+};
 pub use timings::{GemmFlops, OpTimings, TimingTotals, measure_peak_flops};
 pub use tree::{TokenBranch, TokenTree};

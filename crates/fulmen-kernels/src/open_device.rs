@@ -6,7 +6,7 @@ use burn::tensor::DeviceType;
 use fulmen_simd::Isa;
 
 #[cfg(feature = "gpu")]
-use crate::backend::MatmulDType;
+use crate::backend::GpuBackend;
 use crate::device::{DeviceName, DeviceRequirement};
 use crate::error::DeviceError;
 use crate::ops::Ops;
@@ -52,7 +52,7 @@ impl DeviceName {
             #[cfg(feature = "wgpu")]
             Self::Wgpu => {
                 let device = self.find_gpu(DeviceType::Wgpu, 0)?;
-                Ok(Ops::gpu(device, MatmulDType::F32))
+                Ok(Ops::gpu(device, GpuBackend::EXACT))
             }
             #[cfg(not(feature = "wgpu"))]
             Self::Wgpu => Err(DeviceError::NotBuilt("wgpu")),
@@ -70,12 +70,18 @@ impl DeviceName {
         // A GPU whose driver has no memory pool still works, only more slowly on long prompts.
         _ = memory::keep_freed_memory(index);
         if !uses_bf16 {
-            return Ok(Ops::gpu(device, MatmulDType::F32));
+            return Ok(Ops::gpu(device, GpuBackend::EXACT));
         }
         requirements::cublaslt()
             .map_err(|unmet| DeviceError::CudaRequirementUnmet(unmet.into()))?;
         cublaslt::open(index).map_err(|error| DeviceError::CublasLtStart(error.into()))?;
-        Ok(Ops::gpu(device, MatmulDType::Bf16))
+        let settings = GpuBackend {
+            matmul_dtype: crate::MatmulDType::Bf16,
+            has_fp8_tensor_cores: false,
+            fuses_ops: true,
+            unpacks_at_load: false,
+        };
+        Ok(Ops::gpu(device, settings))
     }
 
     /// Looks a GPU up in the list of those that exist. Constructing a Burn device by its index

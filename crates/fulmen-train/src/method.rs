@@ -118,8 +118,7 @@ impl TrainableWeights {
     pub fn init_model(&self, model_files: &ModelFiles, ops: &Ops, seed: u64) -> TextModel {
         match self {
             Self::Lora { config } => {
-                // Without the int16 matmuls, the forward pass is in `f32` like the backward pass.
-                let mut model = TextModel::load(&model_files.checkpoint, &ops.without_int16_gemm());
+                let mut model = TextModel::load(&model_files.checkpoint, &ops.for_training());
                 let mut adapter = starting_adapter(model_files, config);
                 let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
                 for linear in model.linears() {
@@ -135,7 +134,12 @@ impl TrainableWeights {
             Self::Full {
                 token_ids,
                 label_ids,
-            } => TextModel::load_trainable(&model_files.checkpoint, ops, token_ids, label_ids),
+            } => TextModel::load_trainable(
+                &model_files.checkpoint,
+                &ops.for_training(),
+                token_ids,
+                label_ids,
+            ),
             Self::LabelRows { label_ids, .. } => {
                 let mut model = load_text_model(model_files, ops);
                 model.train_head_rows(label_ids);

@@ -17,6 +17,7 @@
 #![allow(
     clippy::manual_is_multiple_of,
     clippy::manual_div_ceil,
+    clippy::needless_range_loop,
     reason = "kernels have no such methods"
 )]
 
@@ -29,6 +30,7 @@ mod convolution;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod delta_rule;
+mod fp8;
 mod gated;
 pub(crate) mod glue;
 mod kernel_times;
@@ -45,6 +47,7 @@ pub(crate) use attention::{TiledMask, attention};
 pub(crate) use cat::cat;
 pub(crate) use convolution::conv_silu;
 pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};
+pub(crate) use fp8::round_to_fp8;
 pub(crate) use gated::gated;
 pub(crate) use kv_cache::KvCacheBuffer;
 pub use linear::PackedWeight;

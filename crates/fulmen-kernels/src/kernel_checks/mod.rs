@@ -104,7 +104,7 @@ static CHECKS: [KernelCheck; 11] = [
 pub fn compare_kernels(
     ops: &Ops,
 ) -> impl ExactSizeIterator<Item = Result<KernelAgreement, DeviceError>> {
-    let ops = ops.without_int16_gemm();
+    let ops = ops.for_training();
     let checks: Vec<&'static KernelCheck> = CHECKS
         .iter()
         .filter(|check| check.kind != KernelKind::GpuOnly || ops.is_gpu())

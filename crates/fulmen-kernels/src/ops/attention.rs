@@ -27,7 +27,6 @@ impl Ops {
         mask: &AttentionMask,
     ) -> Tensor<2> {
         let _timer = self.start_timer(TimedOp::Attention);
-        self.debug_assert_activation(&query);
         match self.backend {
             Backend::Cpu(settings) => {
                 let kernel = cpu::AttentionKernel {

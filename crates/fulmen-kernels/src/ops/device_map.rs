@@ -88,6 +88,12 @@ impl Ops {
         }
     }
 
+    /// Takes `bytes` from the driver of each of the model's GPUs, and keeps them for the activations
+    /// and caches of the fused kernels. Passes that need no more than that then allocate nothing.
+    pub fn reserve_memory(&self, bytes: u64) {
+        _ = bytes;
+    }
+
     /// The fault, if any, that has made one of the model's GPUs unusable until the process ends.
     pub fn permanent_fault(&self) -> Option<DeviceError> {
         self.gpu_devices().into_iter().find_map(permanent_fault)

@@ -62,7 +62,6 @@ impl Ops {
         lora: Option<LoraMatrices>,
     ) -> Tensor<2> {
         let _timer = self.start_timer(TimedOp::Linear);
-        self.debug_assert_activation(&input);
         // The backend was chosen when the weight was loaded.
         let output = match weight {
             LinearWeight::Packed(matrix) => return self.cpu_linear(input, matrix, lora),

@@ -8,6 +8,7 @@ mod attention_mask;
 mod convolution;
 mod delta_rule;
 mod device_map;
+mod fp8;
 mod gated;
 mod kv_cache;
 mod linear;
@@ -18,17 +19,18 @@ mod transfer;
 
 use std::sync::Arc;
 
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn::tensor::{Device, Int, Tensor, TensorData};
 use fulmen_formats::Encoding;
 use fulmen_simd::Isa;
 
 pub use attention_mask::AttentionMask;
+pub use fp8::{ActivationFormat, fp8_scaling};
 pub use kv_cache::KvCacheTensor;
 pub use linear::{LinearWeight, LoraMatrices};
 pub use transfer::{to_vec, try_to_vec};
 
 #[cfg(feature = "gpu")]
-use crate::backend::{ActivationDType, GpuBackend, MatmulDType};
+use crate::backend::GpuBackend;
 use crate::backend::{Backend, CpuBackend};
 use crate::timings::{OpTimer, OpTimings, TimedOp};
 use device_map::DeviceMap;
@@ -39,6 +41,7 @@ use transfer::DeferredError;
 pub struct Ops {
     device: Device,
     backend: Backend,
+    activations: ActivationFormat,
     /// The device of each layer, if the model is split over several devices.
     device_map: Option<DeviceMap>,
     /// The failure of a transfer during a pass, which the next read-back reports.
@@ -52,6 +55,7 @@ impl Ops {
         Self {
             device,
             backend,
+            activations: ActivationFormat::Auto,
             device_map: None,
             deferred_error: DeferredError::default(),
             timings: None,
@@ -82,27 +86,57 @@ impl Ops {
         Self::new(Device::flex(), Backend::Cpu(settings))
     }
 
-    /// The GPU backend, with linear layers in `matmul_dtype`.
+    /// The GPU backend.
     #[cfg(feature = "gpu")]
-    pub(crate) fn gpu(device: Device, matmul_dtype: MatmulDType) -> Self {
-        let settings = GpuBackend {
-            matmul_dtype,
-            activation_dtype: ActivationDType::F32,
-        };
+    pub(crate) fn gpu(device: Device, settings: GpuBackend) -> Self {
         Self::new(device, Backend::Gpu(settings))
     }
 
-    /// A copy with the int16 GEMM turned off, for every layer too. Training uses such a copy, so
-    /// that its forward pass is in `f32` like its backward pass.
-    pub fn without_int16_gemm(&self) -> Self {
+    /// A copy to which `change` has been applied, for every layer too.
+    fn with_settings(&self, change: &dyn Fn(&mut Self)) -> Self {
         let mut ops = self.clone();
-        if let Backend::Cpu(settings) = &mut ops.backend {
-            settings.int16_gemm = false;
-        }
+        change(&mut ops);
         if let Some(device_map) = &self.device_map {
-            ops.device_map = Some(device_map.map(Self::without_int16_gemm));
+            ops.device_map = Some(device_map.map(|layer| layer.with_settings(change)));
         }
         ops
+    }
+
+    /// A copy without the arithmetic that only inference has: the int16 GEMM, FP8 activations and
+    /// the fused kernels. A forward pass then computes the function that the backward pass
+    /// differentiates.
+    pub fn for_training(&self) -> Self {
+        self.with_settings(&|ops| {
+            ops.activations = ActivationFormat::Bf16;
+            match &mut ops.backend {
+                Backend::Reference => {}
+                Backend::Cpu(settings) => settings.int16_gemm = false,
+                #[cfg(feature = "gpu")]
+                Backend::Gpu(settings) => settings.fuses_ops = false,
+            }
+        })
+    }
+
+    /// A copy that unpacks each weight to `bf16` once, as it is loaded, unless tensor cores multiply
+    /// by that weight as it is stored. Only a backend that uses tensor cores does so.
+    pub fn unpacking_at_load(&self) -> Self {
+        self.with_settings(&|ops| match &mut ops.backend {
+            Backend::Reference | Backend::Cpu(_) => {}
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(settings) => {
+                settings.unpacks_at_load = settings.matmul_dtype == crate::MatmulDType::Bf16;
+            }
+        })
+    }
+
+    /// Whether the fused ops run as kernels of their own, which keep the results of matmuls and the
+    /// KV cache in `bf16`.
+    pub fn runs_fused_kernels(&self) -> bool {
+        match self.backend {
+            Backend::Reference | Backend::Cpu(_) => false,
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(settings) => settings.fuses_ops,
+        }
     }
 
     /// The backend that runs these ops, with its settings.
@@ -167,11 +201,6 @@ impl Ops {
     /// If timing is on, returns a guard that counts the time towards `op` until it is dropped.
     fn start_timer(&self, op: TimedOp) -> Option<OpTimer<'_>> {
         self.timings.as_ref().map(|timings| timings.start(op))
-    }
-
-    /// In a debug build, panics if `tensor` does not have the backend's activation dtype.
-    fn debug_assert_activation(&self, tensor: &Tensor<2>) {
-        debug_assert_eq!(tensor.dtype(), DType::from(self.backend.activation_dtype()));
     }
 
     /// An `f32` tensor on this device, from values in row-major order.
