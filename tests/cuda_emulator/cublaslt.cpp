@@ -1,11 +1,11 @@
-// A stand-in for cuBLASLt's matrix product, in plain loops. It takes `bf16` operands with sums in `f32`.
+// A stand-in for cuBLASLt's matrix product, which takes `bf16` or FP8 operands with sums in `f32`.
 //
 // It refuses what the documentation of `cublasLtMatmul` forbids, and all that it does not emulate.
 
 #include <cstring>
 
 #include "emulator.h"
-#include "include/cuda_bf16.h"
+#include "matmul.h"
 
 using namespace emulator;
 
@@ -17,7 +17,6 @@ enum cublasStatus_t {
     CUBLAS_STATUS_NOT_SUPPORTED = 15,
 };
 
-enum cudaDataType { CUDA_R_32F = 0, CUDA_R_16BF = 14 };
 enum { CUBLAS_COMPUTE_32F = 68 };
 enum { CUBLAS_OP_N = 0, CUBLAS_OP_T = 1 };
 enum { CUBLASLT_MATMUL_DESC_TRANSA = 3, CUBLASLT_MATMUL_DESC_TRANSB = 4 };
@@ -25,6 +24,7 @@ enum { CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1 };
 
 // What the workspace needs, and what the heuristic assumes of each matrix unless it is told otherwise.
 constexpr uintptr_t POINTER_ALIGNMENT = 256;
+constexpr size_t FP8_ALIGNMENT = 16;
 // The stand-in's algorithms all use this much of the workspace, if they are offered that.
 constexpr size_t USED_WORKSPACE_BYTES = 4096;
 
@@ -33,34 +33,17 @@ struct Description {
     int transposes_b = CUBLAS_OP_N;
 };
 
-// A matrix that is stored by columns.
-struct Layout {
-    cudaDataType type;
-    uint64_t rows, columns;
-    int64_t leading_dimension;
-
-    bool operator==(const Layout &) const = default;
-    size_t bytes() const { return ((columns - 1) * leading_dimension + rows) * (type == CUDA_R_32F ? 4 : 2); }
-};
-
 struct Preference {
     uint64_t workspace_bytes = 0;
-};
-
-// The sizes of `D = alpha · op(A) · op(B) + beta · C`, where `D` is `m × n` and the sums have `k` terms.
-struct Problem {
-    uint64_t m, n, k;
-    uint64_t transposes_a, transposes_b;
-
-    bool operator==(const Problem &) const = default;
 };
 
 // To its user, this is 64 opaque bytes.
 struct Algorithm {
     Problem problem;
     uint64_t workspace_bytes;
-    uint64_t unused[2];
+    uint64_t unused;
 };
+static_assert(sizeof(Algorithm) == 64);
 
 struct HeuristicResult {
     Algorithm algorithm;
@@ -70,11 +53,30 @@ struct HeuristicResult {
     int reserved[4];
 };
 
+// The rule for FP8 operands that a product breaks, or null.
+static const char *broken_fp8_rule(const Problem &problem, const Layout &a, const Layout &b, const Layout &c,
+                                   const Layout &d) {
+    if (architecture() < 89) return "FP8 needs sm_89";
+    if (!problem.transposes_a || problem.transposes_b) return "FP8 needs A transposed and B not";
+    for (const Layout &layout : {a, b, c, d}) {
+        // The rows of A and B are the depth.
+        if (layout.rows * layout.value_bytes() % FP8_ALIGNMENT) {
+            return "FP8 needs the depth and a column of D to be multiples of 16 bytes";
+        }
+        if (layout.leading_dimension * layout.value_bytes() % FP8_ALIGNMENT) {
+            return "FP8 needs leading dimensions that are multiples of 16 bytes";
+        }
+    }
+    return nullptr;
+}
+
 static cublasStatus_t check_problem(const char *call, const Description &description, const Layout &a,
                                     const Layout &b, const Layout &c, const Layout &d, Problem *problem) {
-    if (a.type != CUDA_R_16BF || b.type != CUDA_R_16BF || c.type != d.type) {
-        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, call,
-                      "A and B must both be bf16, and C must have D's type");
+    if (a.type == CUDA_R_32F || b.type != a.type) {
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, call, "A and B must both be bf16, or both be E4M3");
+    }
+    if (d.type == CUDA_R_8F_E4M3 || c.type != d.type) {
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, call, "C and D must both be f32, or both be bf16");
     }
     for (const Layout &layout : {a, b, c, d}) {
         if (layout.leading_dimension < int64_t(layout.rows) || !layout.rows || !layout.columns) {
@@ -83,56 +85,23 @@ static cublasStatus_t check_problem(const char *call, const Description &descrip
     }
     bool transposes_a = description.transposes_a == CUBLAS_OP_T;
     bool transposes_b = description.transposes_b == CUBLAS_OP_T;
-    *problem = {d.rows, d.columns, transposes_a ? a.rows : a.columns, transposes_a, transposes_b};
+    bool is_fp8 = a.type == CUDA_R_8F_E4M3;
+    *problem = {d.rows, d.columns, transposes_a ? a.rows : a.columns, transposes_a, transposes_b, is_fp8};
     bool fits_a = (transposes_a ? a.columns : a.rows) == problem->m;
     bool fits_b = (transposes_b ? b.columns : b.rows) == problem->k &&
                   (transposes_b ? b.rows : b.columns) == problem->n;
     if (!fits_a || !fits_b || c.rows != d.rows || c.columns != d.columns) {
         return refuse(CUBLAS_STATUS_INVALID_VALUE, call, "the matrices' sizes do not fit each other");
     }
+    if (const char *rule = is_fp8 ? broken_fp8_rule(*problem, a, b, c, d) : nullptr) {
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, call, rule);
+    }
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// An operand as `count` vectors of `depth` floats, one after another.
-static std::vector<float> vectors_of(const void *matrix, const Layout &layout, bool are_columns) {
-    auto values = static_cast<const __nv_bfloat16 *>(matrix);
-    std::vector<float> vectors(layout.rows * layout.columns);
-    for (size_t column = 0; column < layout.columns; column++) {
-        for (size_t row = 0; row < layout.rows; row++) {
-            size_t at = are_columns ? column * layout.rows + row : row * layout.columns + column;
-            vectors[at] = values[column * layout.leading_dimension + row];
-        }
-    }
-    return vectors;
-}
-
-static float dot(const float *left, const float *right, size_t count) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (size_t at = 0; at < count; at++) {
-        sum += left[at] * right[at];
-    }
-    return sum;
-}
-
-struct Matrix {
-    Layout layout;
-    void *values;
-};
-
-template <typename Result>
-static void multiply(Problem problem, float alpha, Matrix a, Matrix b, float beta, Matrix c, Matrix d) {
-    std::vector<float> rows = vectors_of(a.values, a.layout, problem.transposes_a);
-    std::vector<float> columns = vectors_of(b.values, b.layout, !problem.transposes_b);
-    for (size_t row = 0; row < problem.m; row++) {
-        for (size_t column = 0; column < problem.n; column++) {
-            float value = alpha * dot(&rows[row * problem.k], &columns[column * problem.k], problem.k);
-            // With a beta of zero, C is not read, and may hold anything.
-            if (beta != 0)
-                value += beta * static_cast<Result *>(c.values)[column * c.layout.leading_dimension + row];
-            static_cast<Result *>(d.values)[column * d.layout.leading_dimension + row] = value;
-        }
-    }
+static const char *log_subject(const Problem &problem) {
+    constexpr const char *TRANSPOSITIONS[2][2] = {{"NN", "NT"}, {"TN", "TT"}};
+    return problem.is_fp8 ? "TN-fp8" : TRANSPOSITIONS[problem.transposes_a][problem.transposes_b];
 }
 
 template <typename T> static cublasStatus_t destroy(T *descriptor) {
@@ -154,7 +123,7 @@ cublasStatus_t cublasLtCreate(Gpu **handle) {
 cublasStatus_t cublasLtMatmulDescCreate(Description **description, int compute_type,
                                         cudaDataType scale_type) {
     if (compute_type != CUBLAS_COMPUTE_32F || scale_type != CUDA_R_32F) {
-        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, __func__, "bf16 operands need sums and scales in f32");
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, __func__, "sums and scales must be in f32");
     }
     *description = new Description;
     return CUBLAS_STATUS_SUCCESS;
@@ -176,7 +145,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(Description *description, int attr
 
 cublasStatus_t cublasLtMatrixLayoutCreate(Layout **layout, cudaDataType type, uint64_t rows, uint64_t columns,
                                           int64_t leading_dimension) {
-    if (type != CUDA_R_32F && type != CUDA_R_16BF) {
+    if (type != CUDA_R_32F && type != CUDA_R_16BF && type != CUDA_R_8F_E4M3) {
         return refuse(CUBLAS_STATUS_NOT_SUPPORTED, __func__, "that type is not emulated");
     }
     *layout = new Layout{type, rows, columns, leading_dimension};
@@ -210,7 +179,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(Gpu *, const Description *descript
     if (cublasStatus_t status = check_problem(__func__, *description, *a, *b, *c, *d, &problem))
         return status;
     if (wanted <= 0) return refuse(CUBLAS_STATUS_INVALID_VALUE, __func__, "it asks for no algorithm");
-    if (setting("SM", 90) < 80) return refuse(CUBLAS_STATUS_NOT_SUPPORTED, __func__, "bf16 needs sm_80");
+    if (architecture() < 80) return refuse(CUBLAS_STATUS_NOT_SUPPORTED, __func__, "bf16 needs sm_80");
     size_t workspace_bytes = std::min(preference->workspace_bytes, USED_WORKSPACE_BYTES);
     results[0] = {{problem, workspace_bytes, {}}, workspace_bytes, CUBLAS_STATUS_SUCCESS, 1, {}};
     *found = trigger("decline-matmul").empty() ? 1 : 0;
@@ -243,10 +212,13 @@ cublasStatus_t cublasLtMatmul(Gpu *handle, const Description *description, const
     if (d_values == a_values || d_values == b_values || (d_values == c_values && *d_layout != *c_layout)) {
         return refuse(CUBLAS_STATUS_INVALID_VALUE, __func__, "D may share memory only with C, in C's layout");
     }
-    note("multiplied", std::string(problem.transposes_a ? "T" : "N") + (problem.transposes_b ? "T" : "N"),
-         problem.n);
+    note("multiplied", log_subject(problem), problem.n);
+    if (!executes()) return CUBLAS_STATUS_SUCCESS;
 
-    Matrix a{*a_layout, a_values}, b{*b_layout, b_values}, c{*c_layout, c_values}, d{*d_layout, d_values};
+    Matrix a{*a_layout, a_values};
+    Matrix b{*b_layout, b_values};
+    Matrix c{*c_layout, c_values};
+    Matrix d{*d_layout, d_values};
     size_t used_workspace_bytes = algorithm->workspace_bytes;
     enqueue(stream, [=, alpha = *alpha, beta = *beta] {
         // This is checked only now, since a stream that is out of order may find the memory freed.
@@ -257,8 +229,7 @@ cublasStatus_t cublasLtMatmul(Gpu *handle, const Description *description, const
         if (!is_inside)
             return set_fault(handle, CUDA_ERROR_ILLEGAL_ADDRESS, "cublasLtMatmul went outside an allocation");
         if (used_workspace_bytes) memset(workspace, POISON, used_workspace_bytes);
-        (d.layout.type == CUDA_R_32F ? multiply<float> : multiply<__nv_bfloat16>)(problem, alpha, a, b, beta,
-                                                                                  c, d);
+        multiply(problem, alpha, a, b, beta, c, d);
     });
     return CUBLAS_STATUS_SUCCESS;
 }

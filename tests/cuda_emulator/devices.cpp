@@ -11,8 +11,15 @@ constexpr int MAX_GPUS = 8;
 std::mutex driver_mutex;
 static thread_local Gpu *current;
 
-static int gpu_count() { return std::min<long>(setting("GPUS", 1), MAX_GPUS); }
-static int architecture() { return setting("SM", 90); }
+static int gpu_count() {
+    static const int count = std::min<long>(setting("GPUS", 1), MAX_GPUS);
+    return count;
+}
+
+int architecture() {
+    static const int capability = setting("SM", 90);
+    return capability;
+}
 
 Gpu *gpu_at(int index) {
     // They are never destroyed, as other threads may still call the driver while the process exits.
@@ -28,9 +35,17 @@ Gpu *gpu_at(int index) {
 
 Gpu *current_gpu() { return current; }
 CUresult context_status() { return current ? current->fault : CUDA_ERROR_INVALID_CONTEXT; }
-// By default, that of an H100.
-size_t capacity_bytes() { return size_t(setting("MIB", 81559)) << 20; }
-int driver_version() { return setting("DRIVER", 12080); }
+
+size_t capacity_bytes() {
+    // By default, that of an H100.
+    static const size_t bytes = size_t(setting("MIB", 81559)) << 20;
+    return bytes;
+}
+
+int driver_version() {
+    static const int version = setting("DRIVER", 12080);
+    return version;
+}
 
 size_t max_shared_bytes() {
     switch (architecture()) {
@@ -139,6 +154,7 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
         NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
         NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
         NAME(CUDA_ERROR_ILLEGAL_INSTRUCTION);
+        NAME(CUDA_ERROR_MISALIGNED_ADDRESS);
         NAME(CUDA_ERROR_LAUNCH_FAILED);
     }
     return CUDA_ERROR_INVALID_VALUE;

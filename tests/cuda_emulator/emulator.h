@@ -9,6 +9,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "include/kernel_interface.h"
@@ -26,6 +27,7 @@ enum CUresult {
     CUDA_ERROR_ILLEGAL_ADDRESS = 700,
     CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
     CUDA_ERROR_ILLEGAL_INSTRUCTION = 715,
+    CUDA_ERROR_MISALIGNED_ADDRESS = 716,
     CUDA_ERROR_LAUNCH_FAILED = 719,
 };
 
@@ -36,14 +38,14 @@ namespace emulator {
 // A byte of memory that nothing has written. It makes every float NaN, and every index huge.
 constexpr int POISON = 0xff;
 
-// The number in the variable `CUDA_EMULATOR_<name>`.
+// The number in the variable `CUDA_EMULATOR_<name>`. It is slow, so frequent callers keep the number.
 long setting(const char *name, long usual);
 // Whether work is run. Otherwise it is only checked and counted, and every read gives zeros.
 bool executes();
 // The path of a file by which a test makes something fail, or "" if that file does not exist.
 std::string trigger(const char *name);
 // Appends a line to the log, if there is one.
-void note(const char *event, const std::string &subject, size_t number = 0);
+void note(const char *event, std::string_view subject, size_t number = 0);
 // Reports a call that NVIDIA's documents forbid.
 void complain(const char *call, const std::string &reason);
 
@@ -83,6 +85,8 @@ Gpu *gpu_at(int index);
 Gpu *current_gpu();
 // The error that any call on the current context would give.
 CUresult context_status();
+// The GPUs' compute capability, such as 90 for sm_90.
+int architecture();
 size_t capacity_bytes();
 size_t max_shared_bytes();
 int driver_version();
@@ -116,6 +120,8 @@ void finish_all(Gpu *gpu);
 
 // Whether these bytes lie within one allocation of this GPU.
 bool is_allocated(const Gpu *gpu, const void *start, size_t bytes);
+// The GPU whose allocation holds this address, or null.
+const Gpu *owner_of(const void *address);
 
 // threads.cpp
 

@@ -53,6 +53,19 @@ static bool is_to_fail() {
     return launches_left >= 0 && launches_left-- == 0;
 }
 
+// A kernel could reach the host's memory and the other GPUs' here, which on a card it cannot.
+static bool has_stray_pointer(const Gpu *gpu, Parameter parameter, const std::string &value) {
+    for (size_t at = 0; at + sizeof(void *) <= value.size(); at += sizeof(void *)) {
+        void *word;
+        memcpy(&word, &value[at], sizeof word);
+        if (parameter.is_pointer) return word && !is_allocated(gpu, word, 0);
+        // A struct's fields are unknown, so a word counts as a pointer only if it is an allocation's address.
+        const Gpu *owner = owner_of(word);
+        if (owner && owner != gpu) return true;
+    }
+    return false;
+}
+
 static void run_launch(const Function &function, Launch launch, const std::vector<std::string> &values) {
     static std::vector<Argument> aligned;
     aligned.resize(std::max(aligned.size(), values.size()));
@@ -123,16 +136,14 @@ CUresult cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, un
     if (!executes()) return CUDA_SUCCESS;
 
     std::vector<std::string> values;
-    bool has_stray_pointer = !trigger("fault").empty();
+    bool is_stray = !trigger("fault").empty();
     for (unsigned at = 0; at < function->kernel->parameter_count; at++) {
         Parameter parameter = function->kernel->parameters[at];
         values.emplace_back(static_cast<const char *>(arguments[at]), parameter.size);
-        // The kernel could reach the host's memory and the other GPUs' here, which on a card it cannot.
-        void *pointer = parameter.is_pointer ? *static_cast<void **>(arguments[at]) : nullptr;
-        has_stray_pointer |= pointer && !is_allocated(stream->gpu, pointer, 0);
+        is_stray |= has_stray_pointer(stream->gpu, parameter, values.back());
     }
     enqueue(stream, [=, values = std::move(values)] {
-        if (has_stray_pointer) {
+        if (is_stray) {
             set_fault(function->gpu, CUDA_ERROR_ILLEGAL_ADDRESS,
                       function->name + " has a pointer to memory that is not this GPU's");
         } else {

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "emulator.h"
 
@@ -17,6 +18,8 @@ constexpr size_t PAGE = 4096;
 constexpr size_t ALIGNMENT = 256;
 // A float with any 32-bit index lies within this distance of its buffer's start.
 constexpr size_t GUARD_BYTES = size_t(16) << 30;
+// A process may have about 65,000 mappings, and at this size a whole card takes about 5,000.
+constexpr size_t POISON_FILE_BYTES = 16 << 20;
 
 struct Allocation {
     Gpu *gpu;
@@ -41,9 +44,37 @@ bool emulator::is_allocated(const Gpu *gpu, const void *start, size_t bytes) {
     return allocation.gpu == gpu && size_t(address - first) + bytes <= allocation.bytes;
 }
 
+const Gpu *emulator::owner_of(const void *address) {
+    auto next = allocations.upper_bound(static_cast<const char *>(address));
+    if (next == allocations.begin()) return nullptr;
+    const Gpu *gpu = std::prev(next)->second.gpu;
+    return is_allocated(gpu, address, 1) ? gpu : nullptr;
+}
+
 static bool is_pinned(const char *address) {
     auto next = pinned_sizes.upper_bound(address);
     return next != pinned_sizes.begin() && address < std::prev(next)->first + std::prev(next)->second;
+}
+
+// A file in memory that is full of poison, or -1.
+static int new_poison_file() {
+    int file = memfd_create("poison", MFD_CLOEXEC);
+    std::string piece(16 * PAGE, char(POISON));
+    for (size_t written = 0; written < POISON_FILE_BYTES; written += piece.size()) {
+        if (write(file, piece.data(), piece.size()) != ssize_t(piece.size())) return -1;
+    }
+    return file;
+}
+
+// Opens pages as private views of one file of poison, so that only those that are written take memory.
+static bool map_poison(char *start, size_t bytes) {
+    static const int file = new_poison_file();
+    for (size_t at = 0; at < bytes; at += POISON_FILE_BYTES) {
+        void *mapped = mmap(start + at, std::min(POISON_FILE_BYTES, bytes - at), PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0);
+        if (mapped == MAP_FAILED) return false;
+    }
+    return true;
 }
 
 static CUresult allocate(char **address, size_t bytes, const char *call) {
@@ -58,13 +89,14 @@ static CUresult allocate(char **address, size_t bytes, const char *call) {
         mmap(nullptr, mapping_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) return refuse(CUDA_ERROR_OUT_OF_MEMORY, call, "the host has no addresses left");
     char *mapping = static_cast<char *>(mapped);
-    if (executes()) {
-        mprotect(mapping + PAGE, open_bytes, PROT_READ | PROT_WRITE);
-        memset(mapping + PAGE, POISON, open_bytes);
+    if (executes() && !map_poison(mapping + PAGE, open_bytes)) {
+        munmap(mapping, mapping_bytes);
+        return refuse(CUDA_ERROR_OUT_OF_MEMORY, call, "the host cannot map that much poison");
     }
     *address = mapping + PAGE + open_bytes - round_up(bytes, ALIGNMENT);
     allocations[*address] = {gpu, bytes, mapping, mapping_bytes, false};
 
+    note("allocated", "bytes", bytes);
     gpu->used_bytes += bytes;
     gpu->kept_bytes -= std::min(gpu->kept_bytes, bytes);
     if (gpu->used_bytes > gpu->peak_bytes) {

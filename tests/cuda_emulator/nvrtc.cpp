@@ -1,15 +1,17 @@
 // A stand-in for NVRTC. It has g++ compile a kernel's CUDA C++ into a shared library for the host, and gives
-// that library's path in place of PTX. Libraries are kept under the hash of their source, so each is compiled
-// once.
+// that library's path in place of PTX. Libraries are kept under the hash of their source and options, so each
+// is compiled once.
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string_view>
+#include <fstream>
+#include <sstream>
 #include <unistd.h>
 
 #include "emulator.h"
+#include "source_text.h"
 
 using namespace emulator;
 
@@ -23,73 +25,81 @@ struct Program {
 
 // CUDA's integers wrap, its code reinterprets memory freely, and NVRTC fuses multiplications with additions.
 // A misaligned load is a fault on a card but not on x86-64, so the sanitizer makes it one.
-constexpr char COMPILER[] = "g++ -std=c++20 -O1 -march=native -fPIC -shared -pipe -nostdinc -nostartfiles -w "
-                            "-fno-exceptions -fno-math-errno -fwrapv -fno-strict-aliasing -ffp-contract=fast "
-                            "-fexpensive-optimizations -fvisibility=hidden -fsanitize=alignment "
-                            "-fsanitize-undefined-trap-on-error -nodefaultlibs -include cuda_runtime.h";
+constexpr char COMPILER[] =
+    "g++ -std=c++20 -O1 -march=native -fPIC -shared -pipe -nostdinc -nostartfiles -w "
+    "-fno-exceptions -fno-math-errno -fwrapv -fno-strict-aliasing -ffp-contract=fast "
+    "-fexpensive-optimizations -fvisibility=hidden -fsanitize=alignment "
+    "-fsanitize-undefined-trap-on-error -fno-threadsafe-statics -nodefaultlibs -include cuda_runtime.h";
+// The source is preprocessed before it is translated, so that the translation sees what NVRTC would compile.
+constexpr char PREPROCESSOR[] = "g++ -std=c++20 -E -nostdinc -w -imacros cuda_runtime.h";
 
-// The identifier that ends at `end`.
-static std::string name_before(const std::string &source, size_t end) {
-    size_t start = source.find_last_of(" \n*)", end - 1) + 1;
-    return source.substr(start, end - start);
-}
+// The options that change what a source means.
+struct Options {
+    // By default, that of NVRTC 12.
+    int architecture = 52;
+    // As `#define` lines.
+    std::string macros;
+};
 
-// `extern __shared__ char name[];` has no meaning for the host, so it becomes a pointer to the block's
-// memory.
-static void point_at_shared_memory(std::string &source) {
-    for (size_t start; (start = source.find("extern __shared__")) != source.npos;) {
-        size_t end = source.find("[];", start);
-        std::string pointer = "char *const " + name_before(source, end) + " = emulator::view.shared_memory";
-        source.replace(start, end + strlen("[]") - start, pointer);
-    }
-}
-
-// A description of each `__global__` function, by which the driver calls it.
-static std::string describe_kernels(const std::string &source) {
-    constexpr std::string_view BOUNDS = "__launch_bounds__(";
-    bool synchronizes = false;
-    for (const char *call : {"__syncthreads(", "__syncwarp(", "__activemask(", "_sync("}) {
-        synchronizes |= source.find(call) != source.npos;
-    }
-    std::string descriptions;
-    for (size_t at = 0; (at = source.find("__global__", at)) != source.npos;) {
-        int max_threads = 1024;
-        at = source.find('(', at) + 1;
-        if (source.compare(at - BOUNDS.size(), BOUNDS.size(), BOUNDS) == 0) {
-            max_threads = atoi(&source[at]);
-            at = source.find('(', at) + 1;
+// Returns the option that is malformed, or null.
+static const char *read_options(int count, const char **texts, Options &options) {
+    for (int at = 0; at < count; at++) {
+        std::string text = texts[at];
+        if (text.starts_with("--gpu-architecture") || text.starts_with("-arch")) {
+            const char *target = texts[at] + text.find('=') + 1;
+            bool is_known = sscanf(target, "sm_%d", &options.architecture) == 1 ||
+                            sscanf(target, "compute_%d", &options.architecture) == 1;
+            if (!is_known) return texts[at];
+        } else if (text.starts_with("--define-macro=") || text.starts_with("-D")) {
+            std::string macro = text.substr(text.starts_with("-D") ? 2 : text.find('=') + 1);
+            size_t equals = macro.find('=');
+            std::string value = equals == macro.npos ? "1" : macro.substr(equals + 1);
+            options.macros += "#define " + macro.substr(0, equals) + " " + value + "\n";
         }
-        std::string name = name_before(source, at - 1);
-        descriptions +=
-            "\nextern \"C\" [[gnu::visibility(\"default\")]] constinit const emulator::Kernel emulated_" +
-            name + " = emulator::Describe<" + name + ">::kernel(" + std::to_string(max_threads) + ", " +
-            std::to_string(synchronizes) + ");\n";
     }
-    return descriptions;
+    options.macros += "#define __CUDA_ARCH__ " + std::to_string(options.architecture * 10) + "\n";
+    return nullptr;
 }
 
-// Compiles `source` into `library`, and returns the compiler's complaints if that fails.
-static std::string compile(const std::string &source, const std::string &library) {
-    // Other processes may be compiling the same kernel, so each works under its own name and then renames.
-    std::string own = library + "." + std::to_string(gettid());
-    FILE *file = fopen((own + ".cpp").c_str(), "w");
-    if (!file) return "cannot write " + own + ".cpp";
-    fwrite(source.data(), 1, source.size(), file);
-    fclose(file);
+static bool write_file(const std::string &path, const std::string &text) {
+    return bool(std::ofstream(path) << text << std::flush);
+}
 
+static std::string read_file(const std::string &path) {
+    std::ostringstream text;
+    text << std::ifstream(path).rdbuf();
+    return text.str();
+}
+
+// Runs g++ in the folder of kernels, and returns its complaints if it fails.
+static std::string run_compiler(const std::string &command) {
     // The shell expands the folder, so that its name may hold anything.
-    std::string name = own.substr(own.rfind('/') + 1);
-    std::string command = std::string("cd \"$CUDA_EMULATOR_BUILD/kernels\" && ") + COMPILER +
-                          " -I ../toolkit/include -o " + name + " " + name + ".cpp -lm -lc 2>&1";
-    FILE *output = popen(command.c_str(), "r");
+    std::string line = "cd \"$CUDA_EMULATOR_BUILD/kernels\" && " + command + " -I ../toolkit/include 2>&1";
+    FILE *output = popen(line.c_str(), "r");
     if (!output) return "cannot start g++";
     std::string complaints = "g++ failed:\n";
     for (int character; (character = fgetc(output)) != EOF;) {
         complaints += character;
     }
-    if (pclose(output) != 0) return complaints;
-    rename((own + ".cpp").c_str(), (library + ".cpp").c_str());
-    rename(own.c_str(), library.c_str());
+    return pclose(output) == 0 ? "" : complaints;
+}
+
+// Compiles `source` into `library`, and returns the compiler's complaints if that fails.
+static std::string compile(const std::string &source, int architecture, const std::string &library) {
+    // Other processes may be compiling the same kernel, so each works under its own name and then renames.
+    std::string own = library + "." + std::to_string(gettid());
+    std::string name = own.substr(own.rfind('/') + 1);
+    if (!write_file(own + ".cu", source)) return "cannot write " + own + ".cu";
+    std::string complaints = run_compiler(PREPROCESSOR + (" -o " + name + ".cpp -x c++ " + name + ".cu"));
+    if (!complaints.empty()) return complaints;
+
+    std::string translated = source_for_host(read_file(own + ".cpp"), architecture);
+    if (!write_file(own + ".cpp", translated)) return "cannot write " + own + ".cpp";
+    complaints = run_compiler(COMPILER + (" -o " + name + " " + name + ".cpp -lm -lc"));
+    if (!complaints.empty()) return complaints;
+    for (const char *suffix : {".cu", ".cpp", ""}) {
+        rename((own + suffix).c_str(), (library + suffix).c_str());
+    }
     return "";
 }
 
@@ -118,14 +128,24 @@ nvrtcResult nvrtcCreateProgram(Program **program, const char *source, const char
     return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCompileProgram(Program *program, int, const char **) {
+nvrtcResult nvrtcDestroyProgram(Program **program) {
+    delete *program;
+    *program = nullptr;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(Program *program, int option_count, const char **option_texts) {
+    Options options;
+    if (const char *malformed = read_options(option_count, option_texts, options)) {
+        program->log = std::string(malformed) + " names no architecture";
+        return refuse(NVRTC_ERROR_INVALID_OPTION, __func__, program->log);
+    }
     note("compiled", "bytes", program->source.size());
     if (!executes()) return NVRTC_SUCCESS;
-    std::string source = program->source + describe_kernels(program->source);
-    point_at_shared_memory(source);
+    std::string source = options.macros + "#line 1 \"kernel.cu\"\n" + program->source;
     std::string library = std::string(getenv("CUDA_EMULATOR_BUILD")) + "/kernels/" +
                           std::to_string(std::hash<std::string>{}(source)) + ".so";
-    if (access(library.c_str(), F_OK) != 0) program->log = compile(source, library);
+    if (access(library.c_str(), F_OK) != 0) program->log = compile(source, options.architecture, library);
     program->code += library;
     return program->log.empty() ? NVRTC_SUCCESS : refuse(NVRTC_ERROR_COMPILATION, __func__, program->log);
 }

@@ -31,9 +31,14 @@ std::string trigger(const char *name) {
     return access(path.c_str(), F_OK) == 0 ? path : "";
 }
 
-void note(const char *event, const std::string &subject, size_t number) {
+void note(const char *event, std::string_view subject, size_t number) {
     static const int file = variable("LOG") ? open(variable("LOG"), O_WRONLY | O_APPEND | O_CREAT, 0644) : -1;
-    if (file >= 0) dprintf(file, "%s %s %zu\n", event, subject.c_str(), number);
+    if (file < 0) return;
+    // A line is one write and is not buffered, since tests read the log while several threads add to it.
+    char line[1024];
+    int subject_length = std::min(subject.size(), sizeof line / 2);
+    int length = snprintf(line, sizeof line, "%s %.*s %zu\n", event, subject_length, subject.data(), number);
+    if (write(file, line, length) != length) perror("CUDA emulator: the log lacks a line");
 }
 
 void complain(const char *call, const std::string &reason) {

@@ -57,6 +57,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Event {
     Gpu *gpu;
+    bool is_timed;
     // The work that its latest record has captured.
     std::vector<Mark> marks;
     // When a stream reached that record.
@@ -86,6 +87,7 @@ CUresult cuStreamDestroy_v2(Stream *) { return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(Stream *stream) {
     Lock lock(driver_mutex);
     if (CUresult status = check_stream(stream, __func__)) return status;
+    note("waited", __func__);
     run_until(stream->end());
     return stream->gpu->fault;
 }
@@ -93,15 +95,17 @@ CUresult cuStreamSynchronize(Stream *stream) {
 CUresult cuCtxSynchronize() {
     Lock lock(driver_mutex);
     if (CUresult status = context_status()) return status;
+    note("waited", __func__);
     note("stalled", __func__);
     finish_all(current_gpu());
     return context_status();
 }
 
-CUresult cuEventCreate(Event **event, unsigned) {
+CUresult cuEventCreate(Event **event, unsigned flags) {
+    constexpr unsigned CU_EVENT_DISABLE_TIMING = 2;
     Lock lock(driver_mutex);
     if (CUresult status = context_status()) return status;
-    *event = new Event{current_gpu(), {}, nullptr};
+    *event = new Event{current_gpu(), !(flags & CU_EVENT_DISABLE_TIMING), {}, nullptr};
     return CUDA_SUCCESS;
 }
 
@@ -115,8 +119,10 @@ CUresult cuEventRecord(Event *event, Stream *stream) {
     if (stream->gpu->fault) return stream->gpu->fault;
     if (event->gpu != stream->gpu)
         return refuse(CUDA_ERROR_INVALID_HANDLE, __func__, "the event is another GPU's");
-    event->time = std::make_shared<Clock::time_point>(Clock::now());
-    enqueue(stream, [time = event->time] { *time = Clock::now(); });
+    if (event->is_timed) {
+        event->time = std::make_shared<Clock::time_point>(Clock::now());
+        enqueue(stream, [time = event->time] { *time = Clock::now(); });
+    }
     event->marks = {stream->end()};
     return CUDA_SUCCESS;
 }
@@ -127,6 +133,7 @@ CUresult cuCtxRecordEvent(Gpu *context, Event *event) {
     if (context->fault) return context->fault;
     if (event->gpu != context)
         return refuse(CUDA_ERROR_INVALID_HANDLE, __func__, "the event is another GPU's");
+    note("ordered", __func__);
     event->time = nullptr;
     event->marks.clear();
     for (Stream *stream : context->streams) {
@@ -144,6 +151,8 @@ CUresult cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
 CUresult cuCtxWaitEvent(Gpu *context, Event *event) {
     Lock lock(driver_mutex);
     require_context_events(__func__);
+    note("ordered", __func__);
+    if (!executes()) return context->fault;
     for (Stream *stream : context->streams) {
         enqueue(stream, nullptr, event->marks);
     }
@@ -152,6 +161,7 @@ CUresult cuCtxWaitEvent(Gpu *context, Event *event) {
 
 CUresult cuEventSynchronize(Event *event) {
     Lock lock(driver_mutex);
+    note("waited", __func__);
     for (Mark mark : event->marks) {
         run_until(mark);
     }

@@ -2,7 +2,8 @@
 //
 // Blocks, warps and lanes go in a shuffled order, and each warp runs as far as it can before the next starts.
 // So a kernel that lacks a barrier reads poison or stale values. A thread that waits for others is a fiber:
-// it has a stack of its own, and switches back to the scheduler at each barrier or warp-level operation.
+// it has a stack of its own, and at each barrier or warp-level operation it switches to its warp's next lane.
+// The last lane switches back to the scheduler.
 
 #include <algorithm>
 #include <climits>
@@ -13,7 +14,7 @@
 #include <random>
 #include <sys/mman.h>
 
-#include "emulator.h"
+#include "threads.h"
 
 // Saves the registers that a call must preserve and the stack pointer, and takes up those of another stack.
 // `swapcontext` would do, but it makes a system call each time, and a large launch switches millions of
@@ -43,24 +44,28 @@ constexpr size_t SHARED_BYTES = 256 << 10;
 constexpr size_t SHARED_GUARD_BYTES = size_t(16) << 30;
 constexpr size_t SHARED_ALIGNMENT = 16;
 
-enum class State { READY, AT_WARP_OPERATION, AT_BARRIER, DONE };
+enum class State { READY, AT_WARP_OPERATION, AT_WARP_INSTRUCTION, AT_BARRIER, DONE };
 
 struct Thread {
     Dim3 index;
     unsigned lane;
     State state;
     void *stack_pointer;
-    // Where it waits, and what it has brought to a warp-level operation.
+    // Where it waits, and what it has brought: a value, a vote or the instruction.
     int line;
     unsigned long long value;
+    AsyncCopies copies;
 };
 
 // The driver's mutex guards all of this.
 const Launch *launch;
-Thread threads[MAX_THREADS];
+ThreadView *view;
+// They are never destroyed, as a launch may run on another thread while the process exits.
+Thread *const threads = new Thread[MAX_THREADS];
 Thread *running;
+// The next of a warp's lanes to run, in a list that ends with null.
+Thread **next_lane;
 void *scheduler_stack_pointer;
-WarpExchange latest_exchange;
 std::minstd_rand generator(setting("SEED", 1));
 Fault fault;
 sigjmp_buf after_fault;
@@ -68,11 +73,6 @@ struct sigaction earlier_handlers[NSIG];
 
 // A signal on any other thread is the program's own.
 thread_local bool is_in_kernel __attribute__((tls_model("initial-exec")));
-
-[[noreturn]] void stop_launch(CUresult error, const char *cause) {
-    fault = {error, cause};
-    siglongjmp(after_fault, 1);
-}
 
 void on_signal(int signal, siginfo_t *, void *) {
     if (!is_in_kernel) {
@@ -126,23 +126,43 @@ void **stack_top(size_t thread) {
     return reinterpret_cast<void **>(stacks + (thread + 1) * STRIDE - thread % 16 * 256);
 }
 
-void suspend(State state, int line) {
-    running->state = state;
-    running->line = line;
-    switch_stacks(&running->stack_pointer, scheduler_stack_pointer);
+void enter(Thread *thread) {
+    running = thread;
+    view->thread_index = thread->index;
+    view->lane = thread->lane;
 }
 
-void wait_at_barrier(int line) { suspend(State::AT_BARRIER, line); }
+// The switch comes last, here and in the callers, so that it jumps straight into the next lane's kernel. The
+// host would mispredict a return after it.
+void suspend(State state, int line, unsigned long long value) {
+    Thread *thread = running;
+    thread->state = state;
+    thread->line = line;
+    thread->value = value;
+    Thread *next = *next_lane++;
+    if (next) enter(next);
+    switch_stacks(&thread->stack_pointer, next ? next->stack_pointer : scheduler_stack_pointer);
+}
 
-const WarpExchange *wait_for_warp(int line, unsigned long long value) {
-    running->value = value;
-    suspend(State::AT_WARP_OPERATION, line);
-    return &latest_exchange;
+void connect_kernel() {
+    view->barrier = [](int line, bool vote) { suspend(State::AT_BARRIER, line, vote); };
+    view->exchange = [](int line, unsigned long long value) {
+        suspend(State::AT_WARP_OPERATION, line, value);
+    };
+    view->run_with_warp = [](int line, WarpInstruction instruction) {
+        suspend(State::AT_WARP_INSTRUCTION, line, unsigned(instruction));
+    };
+    view->start_copy = [](unsigned to, const char *from, unsigned bytes) {
+        running->copies.start(to, from, bytes);
+    };
+    view->commit_copies = [] { running->copies.commit(); };
+    view->wait_for_copies = [](unsigned groups_left) { running->copies.wait(groups_left); };
+    view->trap = [] { stop_launch(CUDA_ERROR_LAUNCH_FAILED, "called __trap"); };
 }
 
 void fiber_main() {
     launch->kernel->run_thread(launch->arguments);
-    suspend(State::DONE, 0);
+    suspend(State::DONE, 0, 0);
 }
 
 // Lays out a stack that `switch_stacks` leaves for `fiber_main`, aligned as after a call.
@@ -152,47 +172,80 @@ void *new_fiber(size_t thread) {
     return top - 2 - SAVED_REGISTERS;
 }
 
-void resume(Thread &thread) {
-    launch->kernel->view->thread_index = thread.index;
-    launch->kernel->view->lane = thread.lane;
-    if (launch->kernel->synchronizes) {
-        running = &thread;
-        switch_stacks(&scheduler_stack_pointer, thread.stack_pointer);
-    } else {
-        launch->kernel->run_thread(launch->arguments);
-        thread.state = State::DONE;
+// Runs each lane that is ready, until it ends or waits.
+void run_ready_lanes(Thread *lanes, unsigned count) {
+    Thread *ready[WARP_SIZE + 1];
+    unsigned ready_count = 0;
+    unsigned flips = generator() % WARP_SIZE;
+    for (unsigned turn = 0; turn < WARP_SIZE; turn++) {
+        unsigned lane = turn ^ flips;
+        if (lane < count && lanes[lane].state == State::READY) ready[ready_count++] = &lanes[lane];
     }
+    ready[ready_count] = nullptr;
+    if (!launch->kernel->synchronizes) {
+        for (unsigned at = 0; at < ready_count; at++) {
+            enter(ready[at]);
+            launch->kernel->run_thread(launch->arguments);
+            running->state = State::DONE;
+        }
+    } else if (ready_count > 0) {
+        enter(ready[0]);
+        next_lane = ready + 1;
+        switch_stacks(&scheduler_stack_pointer, running->stack_pointer);
+        next_lane = nullptr;
+    }
+}
+
+// Runs the instruction that the whole warp waits at, if there is one.
+bool finish_instruction(Thread *lanes, unsigned count) {
+    if (count < WARP_SIZE) return false;
+    for (Thread *lane = lanes; lane < lanes + WARP_SIZE; lane++) {
+        if (lane->state != State::AT_WARP_INSTRUCTION) return false;
+        if (lane->line != lanes->line || lane->value != lanes->value) return false;
+    }
+    run_instruction(WarpInstruction(lanes->value), view->registers);
+    for (Thread *lane = lanes; lane < lanes + WARP_SIZE; lane++) {
+        lane->state = State::READY;
+    }
+    return true;
+}
+
+// Lets some of the lanes at warp-level operations go on, if there are any.
+bool finish_exchange(Thread *lanes, unsigned count) {
+    // Of lanes that have diverged, those furthest behind in the source go on, so that they can catch up.
+    int earliest_line = INT_MAX;
+    for (Thread *lane = lanes; lane < lanes + count; lane++) {
+        if (lane->state == State::AT_WARP_OPERATION) earliest_line = std::min(earliest_line, lane->line);
+    }
+    if (earliest_line == INT_MAX) return false;
+    unsigned active = 0;
+    for (unsigned lane = 0; lane < count; lane++) {
+        if (lanes[lane].state != State::AT_WARP_OPERATION || lanes[lane].line != earliest_line) continue;
+        active |= 1u << lane;
+        view->exchanged.values[lane] = lanes[lane].value;
+        lanes[lane].state = State::READY;
+    }
+    view->exchanged.active = active;
+    return true;
 }
 
 // Runs a warp until each of its lanes has ended or has reached a barrier.
 void run_warp(Thread *lanes, unsigned count) {
-    while (true) {
-        unsigned flips = generator() % WARP_SIZE;
-        int earliest_line = INT_MAX;
-        for (unsigned turn = 0; turn < WARP_SIZE; turn++) {
-            if ((turn ^ flips) >= count) continue;
-            Thread &thread = lanes[turn ^ flips];
-            if (thread.state == State::READY) resume(thread);
-            if (thread.state == State::AT_WARP_OPERATION)
-                earliest_line = std::min(earliest_line, thread.line);
-        }
-        if (earliest_line == INT_MAX) return;
-
-        // Of lanes that have diverged, those furthest behind in the source go on, so that they can catch up.
-        latest_exchange.active = 0;
-        for (unsigned lane = 0; lane < count; lane++) {
-            if (lanes[lane].state != State::AT_WARP_OPERATION || lanes[lane].line != earliest_line) continue;
-            latest_exchange.active |= 1u << lane;
-            latest_exchange.values[lane] = lanes[lane].value;
-            lanes[lane].state = State::READY;
+    do {
+        run_ready_lanes(lanes, count);
+    } while (finish_instruction(lanes, count) || finish_exchange(lanes, count));
+    for (Thread *lane = lanes; lane < lanes + count; lane++) {
+        if (lane->state == State::AT_WARP_INSTRUCTION) {
+            stop_launch(CUDA_ERROR_ILLEGAL_INSTRUCTION, "has an mma or ldmatrix without all 32 lanes");
         }
     }
 }
 
 void run_block(unsigned thread_count) {
-    memset(launch->kernel->view->shared_memory, POISON, launch->shared_bytes);
+    memset(view->shared_memory, POISON, launch->shared_bytes);
     for (unsigned at = 0; at < thread_count; at++) {
         threads[at].state = State::READY;
+        threads[at].copies.forget();
         if (launch->kernel->synchronizes) threads[at].stack_pointer = new_fiber(at);
     }
     unsigned warps[MAX_THREADS / WARP_SIZE];
@@ -205,12 +258,14 @@ void run_block(unsigned thread_count) {
             run_warp(threads + first, std::min(WARP_SIZE, thread_count - first));
         }
         const Thread *waiting = nullptr;
+        view->has_any_vote = false;
         for (Thread *thread = threads; thread < threads + thread_count; thread++) {
             if (thread->state == State::DONE) continue;
             if (waiting && waiting->line != thread->line) {
                 stop_launch(CUDA_ERROR_LAUNCH_FAILED, "has threads of one block at different barriers");
             }
             waiting = thread;
+            view->has_any_vote |= thread->value != 0;
             thread->state = State::READY;
         }
         if (!waiting) return;
@@ -222,31 +277,46 @@ Dim3 position(size_t index, Dim3 size) {
 }
 
 void run_blocks() {
-    ThreadView &view = *launch->kernel->view;
-    view.block_size = launch->block_size;
-    view.grid_size = launch->grid_size;
-    view.barrier = wait_at_barrier;
-    view.exchange = wait_for_warp;
+    view = launch->kernel->view;
+    connect_kernel();
+    view->block_size = launch->block_size;
+    view->grid_size = launch->grid_size;
     size_t shared_bytes = (launch->shared_bytes + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
-    view.shared_memory = shared_memory_end() - shared_bytes;
+    view->shared_memory = shared_memory_end() - shared_bytes;
 
-    unsigned thread_count = view.block_size.x * view.block_size.y * view.block_size.z;
+    unsigned thread_count = view->block_size.x * view->block_size.y * view->block_size.z;
     for (unsigned at = 0; at < thread_count; at++) {
-        threads[at].index = position(at, view.block_size);
+        threads[at].index = position(at, view->block_size);
         threads[at].lane = at % WARP_SIZE;
     }
     // The blocks start anywhere and go either way. A full shuffle would only add misses of the host's cache.
-    size_t block_count = size_t(view.grid_size.x) * view.grid_size.y * view.grid_size.z;
+    size_t block_count = size_t(view->grid_size.x) * view->grid_size.y * view->grid_size.z;
     size_t block = generator() % block_count;
     size_t step = generator() % 2 ? 1 : block_count - 1;
     for (size_t done = 0; done < block_count; done++) {
-        view.block_index = position(block, view.grid_size);
+        view->block_index = position(block, view->grid_size);
         run_block(thread_count);
         block = (block + step) % block_count;
     }
 }
 
 } // namespace
+
+void stop_launch(CUresult error, const char *cause) {
+    fault = {error, cause};
+    siglongjmp(after_fault, 1);
+}
+
+char *shared_chunk(unsigned address) {
+    size_t offset = address - SHARED_ADDRESS;
+    if (offset + CHUNK_BYTES > launch->shared_bytes) {
+        stop_launch(CUDA_ERROR_ILLEGAL_ADDRESS, "gave ldmatrix or cp.async an address outside shared memory");
+    }
+    if (offset % CHUNK_BYTES) {
+        stop_launch(CUDA_ERROR_MISALIGNED_ADDRESS, "gave ldmatrix or cp.async a misaligned shared address");
+    }
+    return view->shared_memory + offset;
+}
 
 Fault run_grid(const Launch &to_run) {
     [[maybe_unused]] static bool catches = catch_signals();
