@@ -4,6 +4,7 @@
 CXXFLAGS := -std=c++20 -O2 -fPIC -Wall -Wextra -Werror -U_FORTIFY_SOURCE
 DRIVER := $(BUILD)/lib/libcuda.so.1
 LIBRARIES := $(DRIVER) $(BUILD)/lib/libcublasLt.so.12 $(BUILD)/lib/libnccl.so.2 $(BUILD)/toolkit/lib/libnvrtc.so.12
+SELF_TEST := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard self_test*.cpp))
 
 # A loader of CUDA's libraries unloads those that it only looked at, and the emulator's state must survive that.
 define link
@@ -29,12 +30,12 @@ $(BUILD)/lib/libnccl.so.2: $(BUILD)/nccl.o $(DRIVER)
 $(BUILD)/toolkit/lib/libnvrtc.so.12: $(addprefix $(BUILD)/,host_source.o inline_ptx.o nvrtc.o source_text.o) $(DRIVER)
 	$(link)
 
-$(BUILD)/self_test: $(BUILD)/self_test.o $(LIBRARIES)
+$(BUILD)/self_test: $(SELF_TEST) $(LIBRARIES)
 	$(CXX) -o $@ $^
 
 # A real model's products are most of the emulator's work.
 $(BUILD)/matmul.o $(BUILD)/tensor_cores.o: CXXFLAGS += -O3 -march=native -ffp-contract=fast -fno-trapping-math
-$(BUILD)/self_test.o: CXXFLAGS += -O0
+$(SELF_TEST): CXXFLAGS += -O0
 
 $(BUILD)/%.o: %.cpp
 	$(CXX) $(CXXFLAGS) -c -o $@ $<
