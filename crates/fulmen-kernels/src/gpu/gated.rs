@@ -1,5 +1,7 @@
 //! Activations and gated activations, such as SwiGLU's `silu(gate) · value`, with their gradients.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use burn::tensor::Tensor;
 use cubecl::prelude::*;
 
@@ -7,6 +9,9 @@ use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
 use super::launch::{block_dim, elementwise_grid};
 use crate::Activation;
+
+/// `1 / sqrt(2π)`, the density of the standard normal distribution at 0.
+const PEAK_NORMAL_DENSITY: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0;
 
 /// `1 / (1 + e⁻ˣ)`. The function is flat beyond ±60, and the argument is clamped there so that the
 /// exponential stays finite.
@@ -123,6 +128,62 @@ fn launch_gated(
         activation,
         is_derivative,
         factors.len(),
+    );
+    output
+}
+
+/// This is generic because `f32::erf` would name an unstable function of Rust's standard library.
+#[cube]
+fn error_function<F: Float>(x: F) -> F {
+    F::erf(x)
+}
+
+/// Each thread computes one of the `count` values of the exact GELU, or of its input's gradient if
+/// `is_backward`.
+#[cube(launch)]
+fn gelu_kernel(
+    input: &[f32],
+    grad_output: &[f32],
+    output: &mut [f32],
+    count: usize,
+    #[comptime] is_backward: bool,
+) {
+    if ABSOLUTE_POS < count {
+        let x = input[ABSOLUTE_POS];
+        let probability = 0.5 * (1.0 + error_function::<f32>(x * FRAC_1_SQRT_2));
+        if is_backward {
+            let density = f32::exp(-x * x / 2.0) * PEAK_NORMAL_DENSITY;
+            output[ABSOLUTE_POS] = grad_output[ABSOLUTE_POS] * (probability + x * density);
+        } else {
+            output[ABSOLUTE_POS] = x * probability;
+        }
+    }
+}
+
+/// The exact GELU, `x·Φ(x)`, where `Φ` is the standard normal distribution function.
+///
+/// On a GPU, Burn's own `gelu` would give the gradient of the tanh approximation.
+pub fn gelu(input: Tensor<2>) -> Tensor<2> {
+    let saved_input = GpuBuffer::from_tensor(&input);
+    let output = launch_gelu(&saved_input, None);
+    with_backward([input], output, move |grad_output| {
+        [launch_gelu(&saved_input, Some(&grad_output))]
+    })
+}
+
+/// Returns the gradient of `input` if there is a `grad_output`, and otherwise the GELU.
+fn launch_gelu(input: &GpuBuffer, grad_output: Option<&GpuBuffer>) -> GpuBuffer {
+    let output = input.new_empty(input.dims());
+    gelu_kernel::launch(
+        input.client(),
+        elementwise_grid(input.num_elements()),
+        block_dim(),
+        input.as_arg(),
+        // The forward pass does not read this argument, so any buffer will do.
+        grad_output.unwrap_or(input).as_arg(),
+        output.as_arg(),
+        output.num_elements(),
+        grad_output.is_some(),
     );
     output
 }

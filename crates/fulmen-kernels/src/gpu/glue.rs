@@ -36,6 +36,68 @@ pub fn add(left: &Tensor<2>, right: &Tensor<2>) -> Tensor<2> {
 }
 
 #[cube(launch)]
+fn add_bias_kernel(input: &[f32], bias: &[f32], output: &mut [f32], count: usize, width: usize) {
+    if ABSOLUTE_POS < count {
+        output[ABSOLUTE_POS] = input[ABSOLUTE_POS] + bias[ABSOLUTE_POS % width];
+    }
+}
+
+/// Adds `bias`, which is `[width]`, to each row of `input`.
+pub fn add_bias(input: &Tensor<2>, bias: &Tensor<1>) -> Tensor<2> {
+    let [rows, width] = input.dims();
+    let input = GpuBuffer::from_tensor(input);
+    let bias = GpuBuffer::from_tensor(bias);
+    let output = input.new_empty([rows, width]);
+    add_bias_kernel::launch(
+        input.client(),
+        elementwise_grid(input.num_elements()),
+        block_dim(),
+        input.as_arg(),
+        bias.as_arg(),
+        output.as_arg(),
+        output.num_elements(),
+        width,
+    );
+    output.to_tensor()
+}
+
+#[cube(launch)]
+fn standardize_kernel(
+    input: &[f32],
+    means: &[f32],
+    scales: &[f32],
+    output: &mut [f32],
+    count: usize,
+    width: usize,
+) {
+    if ABSOLUTE_POS < count {
+        let column = ABSOLUTE_POS % width;
+        output[ABSOLUTE_POS] = (input[ABSOLUTE_POS] - means[column]) * scales[column];
+    }
+}
+
+/// `(row − means) · scales` for each row of `input`. `means` and `scales` are `[width]`.
+pub fn standardize(input: &Tensor<2>, means: &Tensor<1>, scales: &Tensor<1>) -> Tensor<2> {
+    let [rows, width] = input.dims();
+    let input = GpuBuffer::from_tensor(input);
+    let means = GpuBuffer::from_tensor(means);
+    let scales = GpuBuffer::from_tensor(scales);
+    let output = input.new_empty([rows, width]);
+    standardize_kernel::launch(
+        input.client(),
+        elementwise_grid(input.num_elements()),
+        block_dim(),
+        input.as_arg(),
+        means.as_arg(),
+        scales.as_arg(),
+        output.as_arg(),
+        output.num_elements(),
+        width,
+    );
+    output.to_tensor()
+}
+
+#[cube(launch)]
 fn scale_kernel(
     input: &[f32],
     output: &mut [f32],

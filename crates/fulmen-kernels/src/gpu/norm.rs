@@ -1,4 +1,13 @@
-//! RMS normalization, with one launch for the forward pass and one for the backward pass.
+//! RMS normalization with its backward pass, and layer normalization for inference.
+//!
+//! With `x` a vector of `width` values, `r = 1 / sqrt(mean(x²) + epsilon)`, and `dX` the gradient
+//! of `X`:
+//!
+//! ```text
+//! y     = x·r·gain
+//! dx    = r·(gain·dy − x·r²·mean(x·gain·dy))
+//! dgain = Σ over all vectors of x·r·dy
+//! ```
 //!
 //! A *surplus* block is a thread block past the last task, which exists only because a large launch
 //! grid is a rectangle.
@@ -8,99 +17,255 @@ use cubecl::prelude::*;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::launch::{THREADS, block_dim, grid};
-use super::sum::block_sum;
+use super::launch::{THREADS, block_dim, elementwise_grid, grid};
+use super::sum::{ROWS_PER_THREAD, block_sum, sum_rows};
 
-/// Each thread block (a CubeCL cube) takes one vector `x` of `width` values. With
-/// `r = 1 / sqrt(mean(x²) + epsilon)`, it writes to `output`:
-///
-/// ```text
-/// forward:   y  = x·r·gain
-/// backward:  dx = r·(gain·dy − x·r²·mean(x·gain·dy))
-/// ```
+/// Each thread block (a CubeCL cube) computes `y` for one vector.
 #[cube(launch)]
 fn norm_kernel(
     input: &[f32],
     gain: &[f32],
-    grad_output: &[f32],
     output: &mut [f32],
     vector_count: usize,
     width: usize,
     epsilon: f32,
-    #[comptime] is_backward: bool,
 ) {
     let mut scratch = Shared::<[f32]>::new_slice(THREADS);
     let thread = UNIT_POS as usize;
     // A surplus block repeats the last vector, since every thread must reach each barrier.
     let start = min(CUBE_POS, vector_count - 1) * width;
     let mut sum_of_squares = 0.0f32;
-    // This starts as the thread's part of sum(x·gain·dy), and becomes r²·mean(x·gain·dy).
-    let mut projection = 0.0f32;
     for i in range_stepped(thread, width, THREADS) {
         sum_of_squares += input[start + i] * input[start + i];
-        if is_backward {
-            projection += input[start + i] * gain[i] * grad_output[start + i];
-        }
     }
     let inverse_rms =
         1.0 / f32::sqrt(block_sum(sum_of_squares, &mut scratch) / width as f32 + epsilon);
-    if is_backward {
-        projection = block_sum(projection, &mut scratch) / width as f32 * inverse_rms * inverse_rms;
-    }
     for i in range_stepped(thread, width, THREADS) {
-        if is_backward {
-            output[start + i] =
-                inverse_rms * (gain[i] * grad_output[start + i] - input[start + i] * projection);
-        } else {
-            output[start + i] = input[start + i] * inverse_rms * gain[i];
+        output[start + i] = input[start + i] * inverse_rms * gain[i];
+    }
+}
+
+/// Each thread block computes `dx` for one vector, and stores its `r` in `inverse_rms_by_vector`.
+#[cube(launch)]
+fn norm_grad_input_kernel(
+    input: &[f32],
+    gain: &[f32],
+    grad_output: &[f32],
+    grad_input: &mut [f32],
+    inverse_rms_by_vector: &mut [f32],
+    vector_count: usize,
+    width: usize,
+    epsilon: f32,
+) {
+    let mut scratch = Shared::<[f32]>::new_slice(THREADS);
+    let thread = UNIT_POS as usize;
+    // A surplus block repeats the last vector, since every thread must reach each barrier.
+    let vector = min(CUBE_POS, vector_count - 1);
+    let start = vector * width;
+    let mut sum_of_squares = 0.0f32;
+    let mut sum_of_products = 0.0f32;
+    for i in range_stepped(thread, width, THREADS) {
+        sum_of_squares += input[start + i] * input[start + i];
+        sum_of_products += input[start + i] * gain[i] * grad_output[start + i];
+    }
+    let inverse_rms =
+        1.0 / f32::sqrt(block_sum(sum_of_squares, &mut scratch) / width as f32 + epsilon);
+    // r²·mean(x·gain·dy)
+    let projection =
+        block_sum(sum_of_products, &mut scratch) / width as f32 * inverse_rms * inverse_rms;
+    for i in range_stepped(thread, width, THREADS) {
+        grad_input[start + i] =
+            inverse_rms * (gain[i] * grad_output[start + i] - input[start + i] * projection);
+    }
+    if thread == 0 {
+        inverse_rms_by_vector[vector] = inverse_rms;
+    }
+}
+
+/// Each thread computes one of the `count` values of `partial_sums`, which is `[groups, width]`:
+/// one value of `dgain` over `ROWS_PER_THREAD` vectors.
+#[cube(launch)]
+fn norm_grad_gain_kernel(
+    input: &[f32],
+    grad_output: &[f32],
+    inverse_rms_by_vector: &[f32],
+    partial_sums: &mut [f32],
+    count: usize,
+    vector_count: usize,
+    width: usize,
+) {
+    if ABSOLUTE_POS < count {
+        let column = ABSOLUTE_POS % width;
+        let first_vector = ABSOLUTE_POS / width * ROWS_PER_THREAD;
+        let end_vector = min(first_vector + ROWS_PER_THREAD, vector_count);
+        let mut sum = 0.0f32;
+        for vector in first_vector..end_vector {
+            let index = vector * width + column;
+            sum += input[index] * inverse_rms_by_vector[vector] * grad_output[index];
         }
+        partial_sums[ABSOLUTE_POS] = sum;
     }
 }
 
 /// Normalizes each vector of `width` consecutive values, such as a token or one of its heads, and
-/// multiplies it by `gain`. The gain gets no gradient.
+/// multiplies it by `gain`.
 ///
 /// # Shapes
 /// - `input`: `[tokens, a multiple of width]`; returns the same shape
 /// - `gain`: `[width]`
 pub fn rms_norm(input: Tensor<2>, gain: &Tensor<1>, epsilon: f32) -> Tensor<2> {
-    let saved_input = GpuBuffer::from_tensor(&input);
-    let gain = GpuBuffer::from_tensor(gain);
-    let output = launch_norm(&saved_input, &gain, epsilon, None);
-    with_backward([input], output, move |grad_output| {
-        [launch_norm(
-            &saved_input,
-            &gain,
-            epsilon,
-            Some(&grad_output),
-        )]
-    })
+    let operands = NormOperands {
+        input: GpuBuffer::from_tensor(&input),
+        gain: GpuBuffer::from_tensor(gain),
+        epsilon,
+    };
+    let output = operands.forward();
+    if gain.is_autodiff() {
+        let inputs = [input, gain.clone().unsqueeze()];
+        with_backward(inputs, output, move |grad_output| {
+            let (grad_input, inverse_rms) = operands.grad_input(&grad_output);
+            [grad_input, operands.grad_gain(&grad_output, &inverse_rms)]
+        })
+    } else {
+        with_backward([input], output, move |grad_output| {
+            let (grad_input, _) = operands.grad_input(&grad_output);
+            [grad_input]
+        })
+    }
 }
 
-/// Returns the gradient of `input` if there is a `grad_output`, and otherwise the norm's output.
-fn launch_norm(
-    input: &GpuBuffer,
-    gain: &GpuBuffer,
+/// The inputs of an RMS norm, which are also all that is saved for the backward pass.
+struct NormOperands {
+    input: GpuBuffer,
+    gain: GpuBuffer,
     epsilon: f32,
-    grad_output: Option<&GpuBuffer>,
-) -> GpuBuffer {
-    let output = input.new_empty(input.dims());
-    let width = gain.num_elements();
-    let vector_count = input.num_elements() / width;
-    let is_backward = grad_output.is_some();
-    norm_kernel::launch(
+}
+
+impl NormOperands {
+    fn width(&self) -> usize {
+        self.gain.num_elements()
+    }
+
+    fn vector_count(&self) -> usize {
+        self.input.num_elements() / self.width()
+    }
+
+    fn forward(&self) -> GpuBuffer {
+        let output = self.input.new_empty(self.input.dims());
+        norm_kernel::launch(
+            self.input.client(),
+            grid(self.vector_count()),
+            block_dim(),
+            self.input.as_arg(),
+            self.gain.as_arg(),
+            output.as_arg(),
+            self.vector_count(),
+            self.width(),
+            self.epsilon,
+        );
+        output
+    }
+
+    /// Returns the gradient of the input, and each vector's `r`.
+    fn grad_input(&self, grad_output: &GpuBuffer) -> (GpuBuffer, GpuBuffer) {
+        let grad_input = self.input.new_empty(self.input.dims());
+        let inverse_rms = self.input.new_empty([self.vector_count()]);
+        norm_grad_input_kernel::launch(
+            self.input.client(),
+            grid(self.vector_count()),
+            block_dim(),
+            self.input.as_arg(),
+            self.gain.as_arg(),
+            grad_output.as_arg(),
+            grad_input.as_arg(),
+            inverse_rms.as_arg(),
+            self.vector_count(),
+            self.width(),
+            self.epsilon,
+        );
+        (grad_input, inverse_rms)
+    }
+
+    /// Returns the gradient of the gain, `[1, width]`.
+    fn grad_gain(&self, grad_output: &GpuBuffer, inverse_rms: &GpuBuffer) -> GpuBuffer {
+        let groups = self.vector_count().div_ceil(ROWS_PER_THREAD);
+        let partial_sums = self.input.new_empty([groups, self.width()]);
+        norm_grad_gain_kernel::launch(
+            self.input.client(),
+            elementwise_grid(partial_sums.num_elements()),
+            block_dim(),
+            self.input.as_arg(),
+            grad_output.as_arg(),
+            inverse_rms.as_arg(),
+            partial_sums.as_arg(),
+            partial_sums.num_elements(),
+            self.vector_count(),
+            self.width(),
+        );
+        sum_rows(partial_sums)
+    }
+}
+
+/// Each thread block normalizes one row.
+#[cube(launch)]
+fn layer_norm_kernel(
+    input: &[f32],
+    gain: &[f32],
+    bias: &[f32],
+    output: &mut [f32],
+    rows: usize,
+    width: usize,
+    epsilon: f32,
+) {
+    let mut scratch = Shared::<[f32]>::new_slice(THREADS);
+    let thread = UNIT_POS as usize;
+    // A surplus block repeats the last row, since every thread must reach each barrier.
+    let start = min(CUBE_POS, rows - 1) * width;
+    let mut sum = 0.0f32;
+    for i in range_stepped(thread, width, THREADS) {
+        sum += input[start + i];
+    }
+    let mean = block_sum(sum, &mut scratch) / width as f32;
+    // The variance takes a loop of its own, since mean(x²) − mean(x)² loses precision.
+    let mut sum_of_squares = 0.0f32;
+    for i in range_stepped(thread, width, THREADS) {
+        let centred = input[start + i] - mean;
+        sum_of_squares += centred * centred;
+    }
+    let inverse_deviation =
+        1.0 / f32::sqrt(block_sum(sum_of_squares, &mut scratch) / width as f32 + epsilon);
+    for i in range_stepped(thread, width, THREADS) {
+        output[start + i] = (input[start + i] - mean) * inverse_deviation * gain[i] + bias[i];
+    }
+}
+
+/// `(x − mean(x)) / sqrt(variance(x) + epsilon) · gain + bias` for each row `x`, for inference.
+///
+/// # Shapes
+/// - `input`: `[tokens, width]`; returns the same shape
+/// - `gain`, `bias`: `[width]`
+pub fn layer_norm(
+    input: &Tensor<2>,
+    gain: &Tensor<1>,
+    bias: &Tensor<1>,
+    epsilon: f32,
+) -> Tensor<2> {
+    let [rows, width] = input.dims();
+    let input = GpuBuffer::from_tensor(input);
+    let gain = GpuBuffer::from_tensor(gain);
+    let bias = GpuBuffer::from_tensor(bias);
+    let output = input.new_empty([rows, width]);
+    layer_norm_kernel::launch(
         input.client(),
-        grid(vector_count),
+        grid(rows),
         block_dim(),
         input.as_arg(),
         gain.as_arg(),
-        // The forward pass does not read this argument, so any buffer will do.
-        grad_output.unwrap_or(input).as_arg(),
+        bias.as_arg(),
         output.as_arg(),
-        vector_count,
+        rows,
         width,
         epsilon,
-        is_backward,
     );
-    output
+    output.to_tensor()
 }

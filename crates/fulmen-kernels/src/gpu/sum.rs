@@ -1,4 +1,5 @@
-//! The sum of all of a tensor's values, and the reduction within a thread block (a CubeCL cube).
+//! Sums in a fixed order: of all of a tensor's values, of its rows, and within a thread block (a
+//! CubeCL cube).
 //!
 //! Burn's `sum` adds atomically. The sum then depends on the order in which the blocks happen to
 //! run. CubeCL also does not see an atomic addition as a write, so the sum of a buffer whose work
@@ -12,10 +13,13 @@ use cubecl::prelude::*;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::launch::{THREADS, block_dim, grid};
+use super::launch::{THREADS, block_dim, elementwise_grid, grid};
 
 /// How many values one thread block adds up.
 const VALUES_PER_BLOCK: usize = 32 * THREADS;
+/// How many rows one thread adds up in a sum over many rows. The other rows go to other threads,
+/// since one thread for each column would leave most of a GPU idle.
+pub const ROWS_PER_THREAD: usize = 32;
 
 /// Returns the sum of `value` over all threads of the block, by a tree reduction. Every thread of
 /// the block must call it. `scratch` is shared memory for `THREADS` values.
@@ -84,4 +88,60 @@ pub fn sum(input: Tensor<2>) -> Tensor<2> {
         }
         values = sums;
     }
+}
+
+/// Each thread computes one of the `count` values of `output`: the sum of one column over up to
+/// `group_size` consecutive rows, divided by `divisor`.
+#[cube(launch)]
+fn sum_row_groups_kernel(
+    input: &[f32],
+    output: &mut [f32],
+    count: usize,
+    rows: usize,
+    width: usize,
+    group_size: usize,
+    divisor: f32,
+) {
+    if ABSOLUTE_POS < count {
+        let column = ABSOLUTE_POS % width;
+        let first_row = ABSOLUTE_POS / width * group_size;
+        let end_row = min(first_row + group_size, rows);
+        let mut total = 0.0f32;
+        for row in first_row..end_row {
+            total += input[row * width + column];
+        }
+        output[ABSOLUTE_POS] = total / divisor;
+    }
+}
+
+fn sum_row_groups(input: &GpuBuffer, group_size: usize, divisor: f32) -> GpuBuffer {
+    let [rows, width] = input.dims();
+    let output = input.new_empty([rows.div_ceil(group_size), width]);
+    sum_row_groups_kernel::launch(
+        input.client(),
+        elementwise_grid(output.num_elements()),
+        block_dim(),
+        input.as_arg(),
+        output.as_arg(),
+        output.num_elements(),
+        rows,
+        width,
+        group_size,
+        divisor,
+    );
+    output
+}
+
+/// Adds up the rows of a matrix, in a fixed order. Returns `[1, width]`.
+pub fn sum_rows(mut matrix: GpuBuffer) -> GpuBuffer {
+    while matrix.dims()[0] > 1 {
+        matrix = sum_row_groups(&matrix, ROWS_PER_THREAD, 1.0);
+    }
+    matrix
+}
+
+/// The mean of each `group_size` consecutive rows, for inference.
+pub fn mean_pool(input: &Tensor<2>, group_size: usize) -> Tensor<2> {
+    let input = GpuBuffer::from_tensor(input);
+    sum_row_groups(&input, group_size, group_size as f32).to_tensor()
 }

@@ -15,7 +15,7 @@ use fulmen_formats::{Encoding, Matrix, Reorder, Scales, StoredTensor};
 
 use super::comparison::{KernelComparison, copy_to, random};
 use crate::op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
-use crate::ops::{LoraMatrices, to_vec};
+use crate::ops::{LoraMatrices, Ops, to_vec};
 use crate::tree::TokenTree;
 
 /// An arbitrary factor on the scores. It is not 1, so that a kernel that ignored it would fail.
@@ -133,16 +133,17 @@ pub fn trained_linear(comparison: &mut KernelComparison) {
 pub fn rms_norm(comparison: &mut KernelComparison) {
     const EPSILON: f32 = 1e-2;
 
-    for (group_size, groups) in [
-        (2, 1),
-        (15, 1),
-        (16, 3),
-        (17, 2),
-        (72, 3),
-        (300, 1),
-        (576, 1),
+    // On a GPU, one thread sums a gain's gradient over 32 groups. 11 × 3 is one group more.
+    for (tokens, group_size, groups) in [
+        (7, 2, 1),
+        (7, 15, 1),
+        (11, 16, 3),
+        (16, 17, 2),
+        (7, 72, 3),
+        (70, 300, 1),
+        (1, 576, 1),
     ] {
-        let input = random([7, group_size * groups], 2);
+        let input = random([tokens, group_size * groups], 2);
         let frozen_gain = random([group_size], 1);
         comparison.compare(group_size, [input.clone()], |ops, [input]| {
             ops.rms_norm(input, &copy_to(ops, &frozen_gain), EPSILON)
@@ -247,21 +248,42 @@ pub fn two_way_attention(comparison: &mut KernelComparison) {
     });
 }
 
-/// The convolution over a tree, with and without the history of an earlier pass.
+/// The convolution over a tree, with and without the history of an earlier pass, and with a frozen
+/// and a trained weight.
 pub fn convolution(comparison: &mut KernelComparison) {
-    const KERNEL_SIZE: usize = 4;
-    const CHANNELS: usize = 21;
+    // This trunk is shorter than the history, so the next history keeps a part of the old one.
+    let mut short_trunk = TokenTree::new(0);
+    let trunk = short_trunk.push(None, 1);
+    for length in [1, 2, 28] {
+        short_trunk.push(Some(trunk), length);
+    }
+    // A GPU sums the weight's gradient over 32 rows at a time. 1,025 tokens take three rounds.
+    let mut long_trunk = TokenTree::new(0);
+    long_trunk.push(None, 1025);
 
-    let tree = sample_tree(0);
-    for history in [None, Some(random([KERNEL_SIZE - 1, CHANNELS], 2))] {
-        let input = random([tree.rows(), CHANNELS], 3);
-        let weight = random([KERNEL_SIZE, CHANNELS], 1);
-        let case = history.is_some();
-        comparison.compare(case, [input, weight], |ops, [input, weight]| {
+    for (tree, kernel_size, channels, has_history) in [
+        (sample_tree(0), 4, 21, false),
+        (sample_tree(0), 4, 21, true),
+        (short_trunk, 4, 130, true),
+        (long_trunk, 2, 3, true),
+    ] {
+        let history = has_history.then(|| random([kernel_size - 1, channels], 2));
+        let convolve = |ops: &Ops, input: Tensor<2>, weight: &Tensor<2>| {
             let history = history.as_ref().map(|history| copy_to(ops, history));
-            let (output, next_history) = ops.causal_conv_silu(input, &weight, history, &tree);
+            let (output, next_history) = ops.causal_conv_silu(input, weight, history, &tree);
             ops.cat(vec![output, next_history], 0)
+        };
+        let input = random([tree.rows(), channels], 3);
+        let weight = random([kernel_size, channels], 1);
+        let case = (tree.rows(), has_history);
+        comparison.compare(case, [input.clone()], |ops, [input]| {
+            convolve(ops, input, &copy_to(ops, &weight))
         });
+        comparison.compare(
+            (case, "trained"),
+            [input, weight],
+            |ops, [input, weight]| convolve(ops, input, &weight),
+        );
     }
 }
 
@@ -311,7 +333,8 @@ pub fn delta_rule(comparison: &mut KernelComparison) {
     }
 }
 
-/// The element-wise ops, `sum`, `cat` and the KV cache, on slices and on large values.
+/// The element-wise ops, `sum`, `cat`, gathers, the KV cache and the vision towers' small ops, on
+/// slices and on large values.
 pub fn small_ops(comparison: &mut KernelComparison) {
     // One thread block of the GPU's `sum` adds 4,096 values, which is 64 × 64. 17 × 241 is one
     // value more.
@@ -327,6 +350,59 @@ pub fn small_ops(comparison: &mut KernelComparison) {
         concatenation(comparison, &operands);
         delta_gates(comparison, &operands, magnitude);
     }
+    // A thread block of a GPU has 128 threads, so a row of 129 values takes two rounds.
+    for (shape, magnitude) in [([6, 37], 3.0), ([6, 129], 200.0)] {
+        let input = random(shape, 1) * magnitude;
+        gathers(comparison, &input);
+        tower_ops(comparison, &input, magnitude);
+    }
+}
+
+/// Takes a matrix of six rows.
+fn gathers(comparison: &mut KernelComparison, input: &Tensor<2>) {
+    let [rows, width] = input.dims();
+    comparison.compare(("rows", width), [input.clone()], |ops, [input]| {
+        ops.select(input, &[5, 0, 2, 2, 1, 5, 3])
+    });
+    comparison.compare(("values", width), [input.clone()], |ops, [input]| {
+        let values = input.reshape([rows * width]);
+        ops.select(values, &[rows * width - 1, 0, 40]).unsqueeze()
+    });
+    comparison.compare(("matrices", width), [input.clone()], |ops, [input]| {
+        let matrices = input.reshape([3, 2, width]);
+        ops.select(matrices, &[2, 0]).reshape([4, width])
+    });
+    for columns in [0..1, 5..width] {
+        comparison.compare(("columns", &columns), [input.clone()], |ops, [input]| {
+            ops.columns(&input, columns.clone())
+        });
+    }
+}
+
+/// Takes a matrix of six rows, whose values lie within `±magnitude`.
+fn tower_ops(comparison: &mut KernelComparison, input: &Tensor<2>, magnitude: f64) {
+    const EPSILON: f32 = 1e-2;
+
+    let [_, width] = input.dims();
+    let gain = random([width], 2);
+    let bias = random([width], 3);
+    comparison.compare(("bias", width), [input.clone()], |ops, [input]| {
+        ops.add_bias(input, &copy_to(ops, &bias))
+    });
+    comparison.compare(("standardize", width), [input.clone()], |ops, [input]| {
+        ops.standardize(input, &copy_to(ops, &bias), &copy_to(ops, &gain))
+    });
+    // The shift gives each row a mean that is far from zero.
+    let shifted = input.clone() + magnitude;
+    comparison.compare(("layer norm", width), [shifted], |ops, [input]| {
+        ops.layer_norm(input, &copy_to(ops, &gain), &copy_to(ops, &bias), EPSILON)
+    });
+    comparison.compare(("pool", width), [input.clone()], |ops, [input]| {
+        ops.mean_pool(input, 3)
+    });
+    comparison.compare(("GELU", width), [input.clone()], |ops, [input]| {
+        ops.gelu(input)
+    });
 }
 
 fn arithmetic(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {

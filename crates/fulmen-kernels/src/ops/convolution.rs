@@ -7,8 +7,6 @@ use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
 use super::Ops;
-#[cfg(feature = "gpu")]
-use super::is_inference;
 use crate::backend::Backend;
 use crate::cpu;
 use crate::timings::TimedOp;
@@ -44,13 +42,8 @@ impl Ops {
 
         // The next history is the window of the trunk's last token, without its oldest row.
         let window_end = tree.trunk().rows.end * kernel_size;
-        let mut next_history = Vec::with_capacity(history_len);
-        for &index in &windows[window_end - history_len..window_end] {
-            next_history.push(match index.checked_sub(history_len) {
-                Some(token) => input.clone().without_autodiff().narrow(0, token, 1),
-                None => history.clone().narrow(0, index, 1),
-            });
-        }
+        let kept_rows = &windows[window_end - history_len..window_end];
+        let next_history = self.next_conv_history(&input, &history, kept_rows);
 
         let output = match self.backend {
             Backend::Cpu(settings) => {
@@ -62,12 +55,32 @@ impl Ops {
                 cpu::run_kernel(kernel, [input, weight.clone()])
             }
             #[cfg(feature = "gpu")]
-            Backend::Gpu(_) if is_inference([&input, weight]) => {
-                crate::gpu::conv_silu(input, weight, history, &windows)
-            }
-            _ => self.reference_conv_silu(input, weight, history, &windows),
+            Backend::Gpu(_) => crate::gpu::conv_silu(input, weight, history, &windows),
+            Backend::Reference => self.reference_conv_silu(input, weight, history, &windows),
         };
-        (output, self.cat(next_history, 0))
+        (output, next_history)
+    }
+
+    /// Copies `rows`, which are numbered through `history` and then through `input`.
+    fn next_conv_history(
+        &self,
+        input: &Tensor<2>,
+        history: &Tensor<2>,
+        rows: &[usize],
+    ) -> Tensor<2> {
+        #[cfg(feature = "gpu")]
+        if let Backend::Gpu(_) = self.backend {
+            return crate::gpu::next_conv_history(input, history, rows);
+        }
+        let [history_len, _] = history.dims();
+        let mut parts = Vec::with_capacity(rows.len());
+        for &row in rows {
+            parts.push(match row.checked_sub(history_len) {
+                Some(token) => input.clone().without_autodiff().narrow(0, token, 1),
+                None => history.clone().narrow(0, row, 1),
+            });
+        }
+        self.cat(parts, 0)
     }
 
     fn reference_conv_silu(

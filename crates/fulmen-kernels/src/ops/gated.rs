@@ -1,7 +1,7 @@
 //! Activation functions, alone or as the gate of a gated linear unit.
 
 use burn::tensor::Tensor;
-use burn::tensor::activation::{sigmoid, silu};
+use burn::tensor::activation::{gelu, sigmoid, silu};
 
 use super::Ops;
 use crate::backend::Backend;
@@ -41,6 +41,15 @@ impl Ops {
             }
             #[cfg(feature = "gpu")]
             Backend::Gpu(_) => crate::gpu::gated(activation, input, None),
+        }
+    }
+
+    /// The exact GELU, `x · (1 + erf(x / √2)) / 2`, element by element.
+    pub fn gelu(&self, input: Tensor<2>) -> Tensor<2> {
+        match self.backend {
+            Backend::Reference | Backend::Cpu(_) => gelu(input),
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) => crate::gpu::gelu(input),
         }
     }
 }

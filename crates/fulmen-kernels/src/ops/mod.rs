@@ -19,7 +19,7 @@ mod transfer;
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::tensor::{Device, Tensor, TensorData};
 use fulmen_formats::Encoding;
 use fulmen_simd::Isa;
 
@@ -206,14 +206,6 @@ impl Ops {
     /// An `f32` tensor on this device, from values in row-major order.
     pub fn tensor<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
         Tensor::from_data(TensorData::new(values, shape), &self.device)
-    }
-
-    /// Gathers `indices` along the first dimension, as PyTorch's `index_select(0, indices)` does.
-    pub fn select<const D: usize>(&self, tensor: Tensor<D>, indices: &[usize]) -> Tensor<D> {
-        let shape = [indices.len()];
-        let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
-        let indices = Tensor::<1, Int>::from_data(TensorData::new(indices, shape), &self.device);
-        tensor.select(0, indices)
     }
 }
 

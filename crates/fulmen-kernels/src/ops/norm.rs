@@ -1,8 +1,10 @@
-//! RMS normalization.
+//! RMS normalization and layer normalization.
 
 use burn::tensor::Tensor;
 
 use super::Ops;
+#[cfg(feature = "gpu")]
+use super::is_inference;
 use crate::backend::Backend;
 use crate::cpu;
 use crate::timings::TimedOp;
@@ -30,10 +32,33 @@ impl Ops {
                     cpu::run_kernel(norm, [input])
                 }
             }
-            // The GPU's kernel computes no gradient for the gain.
             #[cfg(feature = "gpu")]
-            Backend::Gpu(_) if !gain.is_autodiff() => crate::gpu::rms_norm(input, gain, epsilon),
-            _ => reference_rms_norm(input, gain, epsilon),
+            Backend::Gpu(_) => crate::gpu::rms_norm(input, gain, epsilon),
+            Backend::Reference => reference_rms_norm(input, gain, epsilon),
+        }
+    }
+
+    /// `(x − mean(x)) / sqrt(variance(x) + epsilon) · gain + bias`, where `x` is each row.
+    ///
+    /// # Shapes
+    /// - `input`: `[tokens, width]`; returns the same shape
+    /// - `gain`, `bias`: `[width]`
+    pub fn layer_norm(
+        &self,
+        input: Tensor<2>,
+        gain: &Tensor<1>,
+        bias: &Tensor<1>,
+        epsilon: f32,
+    ) -> Tensor<2> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([&input]) && is_inference([gain, bias]) => {
+                crate::gpu::layer_norm(&input, gain, bias, epsilon)
+            }
+            _ => {
+                let mean = input.clone().mean_dim(1);
+                self.add_bias(self.rms_norm(input - mean, gain, epsilon), bias)
+            }
         }
     }
 }

@@ -1,10 +1,12 @@
-//! The small ops between the large ones: element-wise arithmetic, `sum` and `cat`.
+//! The small ops between the large ones: element-wise arithmetic, sums, gathers and `cat`.
 //!
 //! The CPU backend has no kernels for these ops. The GPU backend has its own `sum` and `cat`, and
-//! for inference its own element-wise kernels too.
+//! for inference its own kernels for the other ops too.
 
-use burn::tensor::Tensor;
+use std::ops::Range;
+
 use burn::tensor::activation::{log_sigmoid, sigmoid};
+use burn::tensor::{Int, Tensor, TensorData};
 
 use super::Ops;
 #[cfg(feature = "gpu")]
@@ -20,6 +22,41 @@ impl Ops {
             #[cfg(feature = "gpu")]
             Backend::Gpu(_) if is_inference([&left, &right]) => glue::add(&left, &right),
             _ => left + right,
+        }
+    }
+
+    /// Adds `bias` to each row.
+    ///
+    /// # Shapes
+    /// - `input`: `[tokens, width]`; returns the same shape
+    /// - `bias`: `[width]`
+    pub fn add_bias(&self, input: Tensor<2>, bias: &Tensor<1>) -> Tensor<2> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([&input]) && is_inference([bias]) => {
+                glue::add_bias(&input, bias)
+            }
+            _ => input + bias.clone().unsqueeze(),
+        }
+    }
+
+    /// `(row − means) · scales` for each row.
+    ///
+    /// # Shapes
+    /// - `input`: `[tokens, width]`; returns the same shape
+    /// - `means`, `scales`: `[width]`
+    pub fn standardize(
+        &self,
+        input: Tensor<2>,
+        means: &Tensor<1>,
+        scales: &Tensor<1>,
+    ) -> Tensor<2> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([&input]) && is_inference([means, scales]) => {
+                glue::standardize(&input, means, scales)
+            }
+            _ => (input - means.clone().unsqueeze()) * scales.clone().unsqueeze(),
         }
     }
 
@@ -77,6 +114,49 @@ impl Ops {
                 let count = input.shape().num_elements();
                 crate::gpu::sum(input.reshape([1, count])).reshape([1])
             }
+        }
+    }
+
+    /// The mean of each `group_size` consecutive rows.
+    ///
+    /// # Shapes
+    /// - `input`: `[groups × group_size, width]`; returns `[groups, width]`
+    pub fn mean_pool(&self, input: Tensor<2>, group_size: usize) -> Tensor<2> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([&input]) => crate::gpu::mean_pool(&input, group_size),
+            _ => {
+                let [rows, width] = input.dims();
+                let groups = rows / group_size;
+                let by_group = input.reshape([groups, group_size, width]);
+                by_group.mean_dim(1).reshape([groups, width])
+            }
+        }
+    }
+
+    /// Gathers `indices` along the first dimension, as PyTorch's `index_select(0, indices)` does.
+    pub fn select<const D: usize>(&self, tensor: Tensor<D>, indices: &[usize]) -> Tensor<D> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([&tensor]) => crate::gpu::gather_rows(&tensor, indices),
+            _ => {
+                let shape = [indices.len()];
+                let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
+                let indices = TensorData::new(indices, shape);
+                tensor.select(0, Tensor::<1, Int>::from_data(indices, &self.device))
+            }
+        }
+    }
+
+    /// A range of a matrix's columns, which must not be empty.
+    ///
+    /// For inference, use this instead of `Tensor::narrow`, which on a GPU may have to compile a
+    /// kernel for a new number of rows.
+    pub fn columns(&self, input: &Tensor<2>, columns: Range<usize>) -> Tensor<2> {
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if is_inference([input]) => crate::gpu::gather_columns(input, columns),
+            _ => input.clone().narrow(1, columns.start, columns.len()),
         }
     }
 

@@ -109,11 +109,12 @@ impl GemmaVisionBlock {
         let attended = self
             .o_proj
             .forward(patches.attend(query, key, value, 1.0), ops);
-        let hidden = self.post_attention_layernorm.forward(attended, ops) + hidden;
+        let hidden = ops.add(self.post_attention_layernorm.forward(attended, ops), hidden);
 
         let normed = self.pre_feedforward_layernorm.forward(hidden.clone(), ops);
         let mlp_output = self.mlp.forward(normed, ops);
-        self.post_feedforward_layernorm.forward(mlp_output, ops) + hidden
+        let update = self.post_feedforward_layernorm.forward(mlp_output, ops);
+        ops.add(update, hidden)
     }
 }
 
@@ -149,29 +150,21 @@ impl GemmaTower {
         let ops = patches.ops;
         let rows: Vec<usize> = patches.positions.iter().map(|patch| patch.row).collect();
         let columns: Vec<usize> = patches.positions.iter().map(|patch| patch.column).collect();
-        // The patch embedder takes pixel values from -1 to 1.
-        let mut hidden = self
-            .input_proj
-            .forward(patches.values.clone() * 2.0 - 1.0, ops)
-            + ops.select(self.position_table(ROW_TABLE, patches.rows, patches), &rows)
-            + ops.select(
-                self.position_table(COLUMN_TABLE, patches.columns, patches),
-                &columns,
-            );
+        let row_table = self.position_table(ROW_TABLE, patches.rows, patches);
+        let column_table = self.position_table(COLUMN_TABLE, patches.columns, patches);
+        let mut hidden = self.input_proj.forward(patches.values.clone(), ops);
+        hidden = ops.add(hidden, ops.select(row_table, &rows));
+        hidden = ops.add(hidden, ops.select(column_table, &columns));
         for block in &self.layers {
             hidden = block.forward(hidden, patches);
         }
 
-        let [patch_count, width] = hidden.dims();
-        let per_token = patches.config.patches_per_token();
-        let token_count = patch_count / per_token;
-        let by_token = hidden.reshape([token_count, per_token, width]);
-        let means = by_token.mean_dim(1).reshape([token_count, width]);
+        let means = ops.mean_pool(hidden, patches.config.patches_per_token());
         // Gemma 4 scales the pooled tokens by the square root of their width, as it does its text
         // embeddings.
-        let mut pooled = means * (width as f32).sqrt();
+        let mut pooled = ops.scale(means, (patches.config.hidden_size as f32).sqrt());
         if let (Some(bias), Some(scale)) = (&self.std_bias, &self.std_scale) {
-            pooled = (pooled - bias.val().unsqueeze()) * scale.val().unsqueeze();
+            pooled = ops.standardize(pooled, &bias.val(), &scale.val());
         }
         self.embedding_projection
             .forward(self.norm.forward(pooled, ops), ops)

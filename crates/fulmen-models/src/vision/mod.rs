@@ -2,6 +2,9 @@
 //!
 //! A tower comes from a checkpoint folder or from an `mmproj` file, which is llama.cpp's GGUF file
 //! for a vision tower and its projector.
+//!
+//! The towers compute only through [`Ops`](fulmen_kernels::Ops), never with a tensor's own
+//! arithmetic or `narrow`. On a GPU, those could compile a kernel for an image of a new size.
 
 mod config;
 mod error;

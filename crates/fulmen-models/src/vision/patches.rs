@@ -17,7 +17,7 @@ pub(super) struct PatchPosition {
 pub(super) struct Patches<'a> {
     pub config: &'a VisionConfig,
     pub ops: &'a Ops,
-    /// The normalized pixels, `[patches, channels * y * x]`.
+    /// The pixels as the patch embedder takes them, `[patches, channels * y * x]`.
     pub values: Tensor<2>,
     /// The image's height, in patches.
     pub rows: usize,
@@ -39,7 +39,13 @@ impl<'a> Patches<'a> {
         let columns = token_columns * config.merge_size;
         let positions = positions_by_token(token_rows, token_columns, config.merge_size);
         let count = positions.len();
-        let values = normalized_pixels(config, pixels, &positions, columns);
+        let mut values = normalized_pixels(config, pixels, &positions, columns);
+        if config.kind == VisionTowerKind::Gemma4 {
+            // Gemma 4's patch embedder takes pixel values from -1 to 1.
+            for value in &mut values {
+                *value = *value * 2.0 - 1.0;
+            }
+        }
         let rotation = rotation_2d(config, &positions, ops);
 
         // The patches form a single sequence, with bidirectional attention.

@@ -3,7 +3,6 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use burn::tensor::activation::gelu;
 use fulmen_formats::{Encoding, Matrix, StoredTensor};
 use fulmen_kernels::{Activation, Ops};
 
@@ -27,7 +26,7 @@ impl LinearWithBias {
     }
 
     fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
-        self.linear.forward(input, ops) + self.bias.val().unsqueeze()
+        ops.add_bias(self.linear.forward(input, ops), &self.bias.val())
     }
 }
 
@@ -47,11 +46,8 @@ impl LayerNorm {
         }
     }
 
-    /// A layer norm is the RMS norm of the centred input, plus a bias.
     fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
-        let mean = input.clone().mean_dim(1);
-        let normed = ops.rms_norm(input - mean, &self.weight.val(), self.epsilon);
-        normed + self.bias.val().unsqueeze()
+        ops.layer_norm(input, &self.weight.val(), &self.bias.val(), self.epsilon)
     }
 }
 
@@ -86,17 +82,17 @@ impl QwenVisionBlock {
         let qkv = self
             .qkv
             .forward(self.norm1.forward(hidden.clone(), ops), ops);
-        let query = qkv.clone().narrow(1, 0, width);
-        let key = qkv.clone().narrow(1, width, width);
-        let value = qkv.narrow(1, 2 * width, width);
+        let query = ops.columns(&qkv, 0..width);
+        let key = ops.columns(&qkv, width..2 * width);
+        let value = ops.columns(&qkv, 2 * width..3 * width);
         let attended = patches.attend(query, key, value, scale);
-        let hidden = self.proj.forward(attended, ops) + hidden;
+        let hidden = ops.add(self.proj.forward(attended, ops), hidden);
 
         let expanded = self
             .linear_fc1
             .forward(self.norm2.forward(hidden.clone(), ops), ops);
         let activated = ops.activate(Activation::GeluTanh, expanded);
-        self.linear_fc2.forward(activated, ops) + hidden
+        ops.add(self.linear_fc2.forward(activated, ops), hidden)
     }
 }
 
@@ -131,7 +127,7 @@ impl QwenTower {
     pub fn forward(&self, patches: &Patches) -> Tensor<2> {
         let ops = patches.ops;
         let embedded = self.patch_embed.forward(patches.values.clone(), ops);
-        let mut hidden = embedded + self.position_embeddings(patches);
+        let mut hidden = ops.add(embedded, self.position_embeddings(patches));
         for block in &self.blocks {
             hidden = block.forward(hidden, patches);
         }
@@ -140,7 +136,7 @@ impl QwenTower {
         let per_token = patches.config.patches_per_token();
         let normed = self.merger_norm.forward(hidden, ops);
         let tokens = normed.reshape([patch_count / per_token, per_token * width]);
-        let activated = gelu(self.merger_fc1.forward(tokens, ops));
+        let activated = ops.gelu(self.merger_fc1.forward(tokens, ops));
         self.merger_fc2.forward(activated, ops)
     }
 

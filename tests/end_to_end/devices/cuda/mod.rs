@@ -4,6 +4,7 @@ mod answers;
 mod failures;
 mod installations;
 mod resources;
+mod towers;
 mod training;
 
 use std::fs;

@@ -22,12 +22,7 @@ use crate::gpu::launch::THREADS;
 
 /// The most tokens in one chunk.
 pub const CHUNK: usize = 32;
-/// The `chunks` buffer describes each chunk by this many `u32` fields:
-///
-/// - 0: the chunk's first token
-/// - 1: one past its last token
-/// - 2: the slot of the `states` buffer that holds its initial state
-/// - 3: the slot that receives its final state
+/// The `chunks` buffer describes each chunk by this many `u32`: the fields of [`Chunk`], in order.
 pub const CHUNK_FIELDS: usize = 4;
 
 // The `tables` buffer has `TABLES_LEN` values for each chunk and value head. The following
@@ -52,6 +47,30 @@ pub struct DeltaHeadDims {
     pub key_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+}
+
+/// Consecutive tokens of one branch, and the slots of the `states` buffer at their two ends.
+#[derive(CubeType)]
+pub struct Chunk {
+    pub first_token: usize,
+    /// The number of tokens, from 1 to [`CHUNK`].
+    pub length: usize,
+    /// The slot that holds the chunk's initial state.
+    pub input_slot: u32,
+    /// The slot that receives its final state.
+    pub output_slot: u32,
+}
+
+/// The chunk at `index` of the `chunks` buffer.
+#[cube]
+pub fn read_chunk(chunks: &[u32], index: usize) -> Chunk {
+    let start = index * CHUNK_FIELDS;
+    Chunk {
+        first_token: chunks[start] as usize,
+        length: chunks[start + 1] as usize,
+        input_slot: chunks[start + 2],
+        output_slot: chunks[start + 3],
+    }
 }
 
 /// The offset in `q` or `k` of the vector that the value head `head` uses for `token`.
@@ -110,11 +129,11 @@ pub fn delta_tables_kernel(
     // A surplus block repeats the last task, since every thread must reach each barrier.
     let task = min(CUBE_POS, chunk_count * dims.value_heads - 1);
     let thread = UNIT_POS as usize;
-    let chunk_base = task / dims.value_heads * CHUNK_FIELDS;
+    let chunk = read_chunk(chunks, task / dims.value_heads);
     let head = task % dims.value_heads;
     let table_base = task * TABLES_LEN;
-    let first_token = chunks[chunk_base] as usize;
-    let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
+    let first_token = chunk.first_token;
+    let length = chunk.length;
 
     if thread < CHUNK {
         chunk_g[thread] = select(

@@ -11,8 +11,8 @@
 use cubecl::prelude::*;
 
 use super::chunk::{
-    CHUNK, CHUNK_FIELDS, DeltaHeadDims, TABLE_DECAY, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLES_LEN,
-    dot, qk_offset, state_offset, v_offset,
+    CHUNK, DeltaHeadDims, TABLE_DECAY, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLES_LEN, dot, qk_offset,
+    read_chunk, state_offset, v_offset,
 };
 use crate::gpu::launch::THREADS;
 use crate::gpu::sum::block_sum;
@@ -69,13 +69,13 @@ pub fn delta_gradients_kernel(
     // A surplus block repeats the last task, since every thread must reach each barrier.
     let task = min(CUBE_POS, chunk_count * dims.value_heads - 1);
     let thread = UNIT_POS as usize;
-    let chunk_base = task / dims.value_heads * CHUNK_FIELDS;
+    let chunk = read_chunk(chunks, task / dims.value_heads);
     let head = task % dims.value_heads;
     let table_base = task * TABLES_LEN;
-    let first_token = chunks[chunk_base] as usize;
-    let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
-    let state_base = state_offset(chunks[chunk_base + 2], head, dims);
-    let next_state_base = state_offset(chunks[chunk_base + 3], head, dims);
+    let first_token = chunk.first_token;
+    let length = chunk.length;
+    let state_base = state_offset(chunk.input_slot, head, dims);
+    let next_state_base = state_offset(chunk.output_slot, head, dims);
 
     // sum(S_next ⊙ dS_next) is the gradient of the whole chunk's log decay. The reduction uses
     // `grad_log_gamma_parts` as scratch space.

@@ -24,12 +24,12 @@ mod gradients;
 mod scan;
 mod schedule;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use cubecl::CubeCount;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::glue::scale;
+use super::gather::gather_columns;
 use super::launch::{block_dim, grid};
 use crate::{DeltaRuleInputs, TokenTree};
 use chunk::{DeltaHeadDims, TABLES_LEN};
@@ -77,12 +77,11 @@ pub fn delta_rule(
         operands.scan(&schedule, &tables, ScanOutput::Output)
     };
 
-    let trunk_slot = states
-        .to_tensor::<3>()
-        .narrow(0, TRUNK_SLOT * value_heads, value_heads)
-        .flatten(1, 2);
-    // Scaling by 1 makes a copy. A view would keep the memory of every slot alive.
-    let trunk_state = scale(&trunk_slot, 1.0).reshape([value_heads, key_dim, value_dim]);
+    // The trunk's state is copied, since a view would keep the memory of every slot alive.
+    let state_len = value_heads * key_dim * value_dim;
+    let all_slots = states.view([1, states.num_elements()], DType::F32);
+    let trunk_slot = TRUNK_SLOT * state_len..(TRUNK_SLOT + 1) * state_len;
+    let trunk_state = gather_columns(&all_slots.to_tensor(), trunk_slot).reshape(state.dims());
 
     let tree = tree.clone();
     let inputs = [query, key, value, log_decay, beta];

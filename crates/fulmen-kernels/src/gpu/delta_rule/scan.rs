@@ -12,8 +12,8 @@
 use cubecl::prelude::*;
 
 use super::chunk::{
-    CHUNK, CHUNK_FIELDS, DeltaHeadDims, TABLE_A, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLE_T,
-    TABLES_LEN, qk_offset, state_offset, v_offset,
+    CHUNK, DeltaHeadDims, TABLE_A, TABLE_DECAY_TO_END, TABLE_GAMMA, TABLE_T, TABLES_LEN, qk_offset,
+    read_chunk, state_offset, v_offset,
 };
 use crate::gpu::launch::THREADS;
 
@@ -115,15 +115,14 @@ pub fn delta_scan_kernel(
             states[cell] = initial_state[cell];
         }
     }
-    for chunk in 0..chunk_count {
-        let chunk_base = chunk * CHUNK_FIELDS;
-        let table_base = (chunk * dims.value_heads + head) * TABLES_LEN;
-        let first_token = chunks[chunk_base] as usize;
-        let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
-        // Field 2 is the slot of the chunk's initial state.
+    for index in 0..chunk_count {
+        let chunk = read_chunk(chunks, index);
+        let table_base = (index * dims.value_heads + head) * TABLES_LEN;
+        let first_token = chunk.first_token;
+        let length = chunk.length;
         load_state_tile(
             states,
-            state_offset(chunks[chunk_base + 2], head, dims),
+            state_offset(chunk.input_slot, head, dims),
             &mut state,
             first_column,
             dims,
@@ -175,7 +174,7 @@ pub fn delta_scan_kernel(
                 }
                 output[v_offset(first_token + i, head, dims) + column] = result;
             }
-            // S_next = γ[last]·S + (diag(Γ[last, :])·K)ᵀ·V_new, stored in the slot in field 3.
+            // S_next = γ[last]·S + (diag(Γ[last, :])·K)ᵀ·V_new
             for dim in range_stepped(
                 thread / BLOCK_COLUMNS,
                 dims.key_dim,
@@ -188,9 +187,9 @@ pub fn delta_scan_kernel(
                         * k[qk_offset(first_token + i, head, dims) + dim]
                         * v_new[i * BLOCK_COLUMNS + lane];
                 }
-                states[state_offset(chunks[chunk_base + 3], head, dims)
-                    + dim * dims.value_dim
-                    + column] = entry;
+                states
+                    [state_offset(chunk.output_slot, head, dims) + dim * dims.value_dim + column] =
+                    entry;
             }
         }
         sync_cube();
@@ -236,15 +235,14 @@ pub fn delta_scan_backward_kernel(
     let is_in_bounds = first_column + lane < dims.value_dim;
 
     for chunks_done in 0..chunk_count {
-        let chunk = chunk_count - 1 - chunks_done;
-        let chunk_base = chunk * CHUNK_FIELDS;
-        let table_base = (chunk * dims.value_heads + head) * TABLES_LEN;
-        let first_token = chunks[chunk_base] as usize;
-        let length = (chunks[chunk_base + 1] - chunks[chunk_base]) as usize;
-        // Field 3 is the slot of the chunk's final state.
+        let index = chunk_count - 1 - chunks_done;
+        let chunk = read_chunk(chunks, index);
+        let table_base = (index * dims.value_heads + head) * TABLES_LEN;
+        let first_token = chunk.first_token;
+        let length = chunk.length;
         load_state_tile(
             grad_states,
-            state_offset(chunks[chunk_base + 3], head, dims),
+            state_offset(chunk.output_slot, head, dims),
             &mut grad_next_state,
             first_column,
             dims,
@@ -283,7 +281,7 @@ pub fn delta_scan_backward_kernel(
         }
         sync_cube();
 
-        // dS += γ[last]·dS_next + (diag(γ)·Q)ᵀ·dO + (diag(γ)·K)ᵀ·dP, in the slot in field 2.
+        // dS += γ[last]·dS_next + (diag(γ)·Q)ᵀ·dO + (diag(γ)·K)ᵀ·dP
         if is_in_bounds {
             for dim in range_stepped(
                 thread / BLOCK_COLUMNS,
@@ -299,9 +297,9 @@ pub fn delta_scan_backward_kernel(
                         * (q[qk_index] * grad_o
                             + k[qk_index] * grad_predicted[i * BLOCK_COLUMNS + lane]);
                 }
-                grad_states[state_offset(chunks[chunk_base + 2], head, dims)
-                    + dim * dims.value_dim
-                    + column] += entry;
+                grad_states
+                    [state_offset(chunk.input_slot, head, dims) + dim * dims.value_dim + column] +=
+                    entry;
             }
         }
         sync_cube();

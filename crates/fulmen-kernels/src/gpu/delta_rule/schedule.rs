@@ -26,7 +26,7 @@ pub enum KeptStates {
 
 /// The chunks of a token tree, in the order in which the scan takes them.
 pub struct ChunkSchedule {
-    /// [`CHUNK_FIELDS`] indices for each chunk.
+    /// The fields of each [`Chunk`](super::chunk::Chunk).
     pub chunks: GpuBuffer,
     pub slot_count: usize,
 }
@@ -49,7 +49,7 @@ impl ChunkSchedule {
                 None => INITIAL_SLOT,
             };
             for start in branch.rows.clone().step_by(CHUNK) {
-                let end = branch.rows.end.min(start + CHUNK);
+                let length = CHUNK.min(branch.rows.end - start);
                 let output_slot = if kept == KeptStates::EveryChunk {
                     slot_count
                 } else if start > branch.rows.start {
@@ -59,7 +59,7 @@ impl ChunkSchedule {
                 } else {
                     slot_count
                 };
-                fields.extend([start, end, input_slot, output_slot]);
+                fields.extend([start, length, input_slot, output_slot]);
                 input_slot = output_slot;
                 slot_count = slot_count.max(output_slot + 1);
             }
