@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use fulmen_kernels::{DeviceError, DeviceName, Ops};
 use fulmen_loader::{ConvertedWeights, ModelFiles};
-use fulmen_models::{Assignment, Footprint};
+use fulmen_models::{Assignment, DeviceArithmetic, Footprint};
 
 use crate::decider::Decider;
 use crate::error::{DeviceListError, EngineError};
-use crate::memory_plan::{MemoryDemand, MemoryPlan};
-use crate::placement::Placement;
+use crate::memory_plan::{DeviceCapacity, MemoryDemand, MemoryPlan, ServerDemand, Unpacking};
+use crate::placement::{MemoryReserve, Placement};
 
 /// The memory assumed for a device that reports none. It is more than any model needs, and small
 /// enough to be summed without overflow.
@@ -85,21 +85,29 @@ impl Devices {
         self.available_bytes.iter().any(Option::is_some)
     }
 
+    /// What a plan needs to know about each device, if it computes as `arithmetic` says.
+    fn capacities(&self, arithmetic: impl Fn(&Ops) -> DeviceArithmetic) -> Vec<DeviceCapacity> {
+        self.all
+            .iter()
+            .zip(&self.available_bytes)
+            .map(|(ops, bytes)| DeviceCapacity {
+                available_bytes: bytes.unwrap_or(UNLIMITED_BYTES),
+                arithmetic: arithmetic(ops),
+            })
+            .collect()
+    }
+
     /// Plans the model's memory, and logs each device's part if memory is limited.
     fn plan(
         &self,
         footprint: &Footprint,
         mut demand: MemoryDemand,
+        capacities: &[DeviceCapacity],
     ) -> Result<MemoryPlan, EngineError> {
-        let available_bytes: Vec<u64> = self
-            .available_bytes
-            .iter()
-            .map(|bytes| bytes.unwrap_or(UNLIMITED_BYTES))
-            .collect();
         if self.all.iter().any(Ops::is_gpu) {
             demand = demand.within_gpu_limits(footprint)?;
         }
-        let plan = MemoryPlan::new(footprint, demand, &available_bytes, self.must_spread)?;
+        let plan = MemoryPlan::new(footprint, demand, capacities, self.must_spread)?;
         if self.has_memory_limit() {
             for (name, allocation) in self.names.iter().zip(&plan.devices) {
                 let layer_count = allocation.layers.len();
@@ -109,38 +117,93 @@ impl Devices {
         Ok(plan)
     }
 
-    /// The ops of each replica that `plan` calls for.
-    fn replicas(&self, plan: &MemoryPlan) -> Vec<Ops> {
+    /// The ops of each replica that `plan` calls for. `capacities` are those of the plan.
+    fn replicas(&self, plan: &MemoryPlan, capacities: &[DeviceCapacity]) -> Vec<Ops> {
+        // Even with nothing to unpack, a `bf16` matrix may be stored with its rows in another
+        // order, and it takes no memory to put them right once.
+        let has_room_to_unpack = plan.unpacking != Unpacking::PerMatmul;
+        let mut devices = self.all.clone();
+        for (ops, capacity) in devices.iter_mut().zip(capacities) {
+            if has_room_to_unpack && capacity.arithmetic.can_unpack_at_load {
+                *ops = ops.unpacking_at_load();
+            }
+        }
         if !plan.spread {
-            return self.all.clone();
+            return devices;
         }
         let ops_by_layer = plan
             .devices
             .iter()
-            .zip(&self.all)
+            .zip(&devices)
             .flat_map(|(allocation, ops)| allocation.layers.clone().map(|_| ops.clone()));
-        vec![self.all[0].with_device_map(ops_by_layer)]
+        vec![devices[0].with_device_map(ops_by_layer)]
     }
 
     /// Finds the place for a model that will run inference, with its `converted` weights if it has
-    /// any. The model's context, and the tokens in one forward pass, are cut to what fits, after
-    /// `cache_bytes` are set aside for caches and further adapters.
+    /// any. The model's context, and the tokens in one forward pass, are cut to what fits.
     pub fn place(
         &self,
         files: &ModelFiles,
         converted: Option<&ConvertedWeights>,
-        cache_bytes: u64,
+    ) -> Result<Placement, EngineError> {
+        let footprint = files.footprint(&Assignment::new(), converted);
+        let capacities = self.capacities(DeviceArithmetic::of);
+        self.place_for_inference(files, &footprint, None, &capacities)
+    }
+
+    /// Like [`place`](Self::place), but no weight is unpacked at load. The place then also holds
+    /// any quantized version of the model, which could outgrow it if it were unpacked.
+    pub fn place_packed(&self, files: &ModelFiles) -> Result<Placement, EngineError> {
+        let footprint = files.footprint(&Assignment::new(), None);
+        let mut capacities = self.capacities(DeviceArithmetic::of);
+        for capacity in &mut capacities {
+            capacity.arithmetic.can_unpack_at_load = false;
+        }
+        self.place_for_inference(files, &footprint, None, &capacities)
+    }
+
+    /// Like [`place`](Self::place), but with room for further `adapters` on the same weights, for a
+    /// cache of records of `cache_bytes`, and for [`Placement::reserve_memory`].
+    pub fn place_for_server(
+        &self,
+        files: &ModelFiles,
+        converted: Option<&ConvertedWeights>,
+        adapters: &[ModelFiles],
+        cache_bytes: usize,
+    ) -> Result<Placement, EngineError> {
+        let mut footprint = files.footprint(&Assignment::new(), converted);
+        // Further adapters are never merged, as they share the model's weights.
+        if adapters
+            .iter()
+            .any(|adapter| adapter.adapted_layer_weights().next().is_some())
+        {
+            footprint = footprint.with_unmerged_adapter();
+        }
+        let adapter_bytes: usize = adapters.iter().map(ModelFiles::adapter_bytes).sum();
+        let server = ServerDemand {
+            cache_bytes: cache_bytes as u64,
+            adapter_bytes: adapter_bytes as u64,
+        };
+        let capacities = self.capacities(DeviceArithmetic::of);
+        self.place_for_inference(files, &footprint, Some(server), &capacities)
+    }
+
+    fn place_for_inference(
+        &self,
+        files: &ModelFiles,
+        footprint: &Footprint,
+        server: Option<ServerDemand>,
+        capacities: &[DeviceCapacity],
     ) -> Result<Placement, EngineError> {
         let context = files.serving.context;
         let demand = MemoryDemand::Inference {
             context,
             // A profile leaves the context unset with 0.
             is_fixed: files.serving.profile.values.context > 0,
-            cache_bytes,
+            server,
         };
-        let footprint = files.footprint(&Assignment::new(), converted);
-        let plan = self.plan(&footprint, demand)?;
-        let replicas = self.replicas(&plan);
+        let plan = self.plan(footprint, demand, capacities)?;
+        let replicas = self.replicas(&plan, capacities);
         if !self.has_memory_limit() {
             return Ok(Placement::without_limits(replicas));
         }
@@ -152,22 +215,33 @@ impl Devices {
                  {context}"
             );
         }
+        let reserves = self
+            .all
+            .iter()
+            .zip(&plan.devices)
+            .map(|(ops, allocation)| MemoryReserve {
+                ops: ops.clone(),
+                bytes: allocation.reserved_bytes,
+            })
+            .collect();
         Ok(Placement {
             replicas,
             context: plan.context,
             pass_tokens: plan.pass_tokens,
+            reserves,
         })
     }
 
-    /// Places a model for `demand`, such as training, and returns the ops of each replica.
+    /// Places a model for training's `demand`, and returns the ops of each replica.
     pub fn place_for(
         &self,
         files: &ModelFiles,
         demand: MemoryDemand,
     ) -> Result<Vec<Ops>, EngineError> {
         let footprint = files.footprint(&Assignment::new(), None);
-        let plan = self.plan(&footprint, demand)?;
-        Ok(self.replicas(&plan))
+        let capacities = self.capacities(|ops| DeviceArithmetic::of(&ops.for_training()));
+        let plan = self.plan(&footprint, demand, &capacities)?;
+        Ok(self.replicas(&plan, &capacities))
     }
 
     /// Places a model for inference, and loads it with its `converted` weights if it has any.
@@ -176,8 +250,7 @@ impl Devices {
         files: ModelFiles,
         converted: Option<ConvertedWeights>,
     ) -> Result<Decider, EngineError> {
-        let cache_bytes = 0;
-        let placement = self.place(&files, converted.as_ref(), cache_bytes)?;
+        let placement = self.place(&files, converted.as_ref())?;
         Ok(Decider::new(files, converted, &placement))
     }
 }

@@ -34,7 +34,10 @@ pub use engine::{Engine, PASS_TOKENS};
 pub use error::{DeviceListError, EngineError, SelfCheckFailure};
 pub use images::{EncodedImages, EncodedPrompts, ImageEncoder};
 pub use load::{load_converted_text_model, load_engine, load_image_encoder, load_text_model};
-pub use memory_plan::{DeviceAllocation, MemoryDemand, MemoryPlan, MemoryPlanError};
+pub use memory_plan::{
+    DeviceAllocation, DeviceCapacity, MemoryDemand, MemoryPlan, MemoryPlanError, ServerDemand,
+    Unpacking,
+};
 pub use parallel::map_on_threads;
 pub use placement::Placement;
 pub use record_cache::RecordCacheUsage;

@@ -14,6 +14,16 @@ pub struct Placement {
     pub context: Option<usize>,
     /// The most tokens in one forward pass.
     pub pass_tokens: usize,
+    /// What [`reserve_memory`](Self::reserve_memory) takes on each device.
+    pub(crate) reserves: Vec<MemoryReserve>,
+}
+
+/// The memory that a server keeps on one device, for one pass and the cache of records.
+#[derive(Clone, Debug)]
+pub(crate) struct MemoryReserve {
+    /// The ops of that device alone.
+    pub ops: Ops,
+    pub bytes: u64,
 }
 
 impl Placement {
@@ -23,6 +33,18 @@ impl Placement {
             replicas,
             context: None,
             pass_tokens: PASS_TOKENS,
+            reserves: Vec::new(),
+        }
+    }
+
+    /// Takes the memory that was planned for a server's short requests and its cache of records
+    /// from the drivers, for good, so that those requests allocate nothing.
+    ///
+    /// Call this after the models are loaded, and before they are warmed up. One call serves a
+    /// model and all its adapters, as they take turns on a device and divide one cache among them.
+    pub fn reserve_memory(&self) {
+        for reserve in &self.reserves {
+            reserve.ops.reserve_memory(reserve.bytes);
         }
     }
 

@@ -86,8 +86,8 @@ impl Decider {
         engine.generate(vec![&mut generation], &|| true)
     }
 
-    /// Asks two questions about `record`, and forces the profile's second order of options and its
-    /// re-read of a text record, if it has them. A second read with larger images is not forced.
+    /// Asks two questions about `record`, and forces each second read that the profile has: with
+    /// the options in a second order, with the record shown twice, or with larger images.
     fn run_sample_request(
         &self,
         engine: &Engine,
@@ -97,6 +97,7 @@ impl Decider {
         // Every answer has a confidence below 1, and so is read again.
         let mut policy = self.policy.clone();
         policy.profile.reread_below = 1.0;
+        policy.profile.image_reread_below = 1.0;
 
         let questions = json!({"c": {"criteria": {"a": null, "b": null}}, "n": {"type": "noul"}});
         let body = json!({"state": record, "questions": questions});

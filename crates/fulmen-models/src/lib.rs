@@ -41,7 +41,7 @@ pub use config::ModelConfig;
 pub use config_error::{ConfigError, GgufExportError};
 pub use error::ModelError;
 pub use family::DecisionDefaults;
-pub use footprint::Footprint;
+pub use footprint::{DeviceArithmetic, Footprint, MatrixSize, ModelPart, WeightSizes};
 pub use gguf_mix::GgufMix;
 pub use layer_context::ForwardInput;
 pub use lora::LoraPair;

@@ -85,6 +85,13 @@ fn the_31b_in_fp8_has_its_published_size_and_context_on_80_gb() {
 }
 
 #[test]
+fn the_31b_in_fp8_fits_its_131072_tokens_on_80_gb() {
+    let plan = plan_for_the_31b("--device-memory 80GB --weights fp8");
+    assert_eq!(plan["context"], 131_072);
+    assert_eq!(plan["unpacking"], "not_needed");
+}
+
+#[test]
 fn the_31b_in_bf16_has_its_published_size_and_a_shorter_context_on_80_gb() {
     let plan = plan_for_the_31b("--device-memory 80GB");
     assert_weights_take(&plan, 59.0);
@@ -153,6 +160,125 @@ fn a_config_that_declares_fp8_is_planned_in_fp8() {
 }
 
 #[test]
+fn a_config_that_declares_block_scales_is_planned_with_unpacking() {
+    let group = json!({"weights": {"block_structure": [128, 128]}});
+    for quantization in [
+        json!({"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        json!({"quant_method": "compressed-tensors", "config_groups": {"all": group}}),
+    ] {
+        let scratch = Scratch::new();
+        let mut command = plan_command(&scratch, "--device-memory 900GB");
+        scratch.edit("config.json", |config| {
+            config["quantization_config"] = quantization;
+        });
+        let (plan, _) = result_of(&mut command, "");
+        assert_eq!(plan["unpacking"], "at_load");
+    }
+}
+
+/// The number in the field `name` of a plan's first device.
+fn device_bytes(plan: &Value, name: &str) -> u64 {
+    plan["devices"][0][name].as_u64().unwrap()
+}
+
+#[test]
+fn gguf_weights_but_not_the_head_are_unpacked_where_there_is_room() {
+    let plan = plan_for_the_31b("--device-memory 141GB --weights q8_0");
+    assert_eq!(plan["unpacking"], "at_load");
+    assert_eq!(plan["context"], 131_072);
+    // Q8_0 stores 32 values in 34 bytes, where `bf16` takes 64.
+    let saved_on_the_head = 262_144 * 5376 / 32 * (64 - 34);
+    let in_bf16 = plan_for_the_31b("--device-memory 141GB");
+    assert_eq!(
+        device_bytes(&plan, "unpacked_weight_bytes"),
+        device_bytes(&in_bf16, "weight_bytes") - saved_on_the_head
+    );
+}
+
+#[test]
+fn unpacking_costs_no_context_no_pass_size_and_no_replica() {
+    let roomy = plan_for_the_31b("--device-memory 900GB --weights q8_0");
+    let enough = device_bytes(&roomy, "unpacked_weight_bytes") + device_bytes(&roomy, "work_bytes");
+    let unpacking = |flags: &str| {
+        let plan = plan_for_the_31b(&format!("--weights q8_0 --device-memory {flags}"));
+        assert_eq!(plan["spread"], false, "{flags}");
+        plan["unpacking"].clone()
+    };
+    assert_eq!(unpacking(&enough.to_string()), "at_load");
+    // Unpacked, the weights would leave room for smaller passes, for a shorter context, and for
+    // only one copy on both devices.
+    assert_eq!(unpacking(&(enough - 1).to_string()), "per_matmul");
+    assert_eq!(unpacking("80GB"), "per_matmul");
+    assert_eq!(unpacking("48GB,48GB --context 4096"), "per_matmul");
+}
+
+#[test]
+fn f32_weights_that_fit_only_as_bf16_are_unpacked() {
+    let scratch = Scratch::new();
+    let mut command = plan_command(&scratch, "--device-memory 80GB");
+    scratch.edit("config.json", |config| config["dtype"] = json!("float32"));
+    let (plan, _) = result_of(&mut command, "");
+    assert!(device_bytes(&plan, "weight_bytes") > 120_000_000_000);
+    assert_eq!(plan["unpacking"], "at_load");
+}
+
+#[test]
+fn the_table_says_when_weights_are_unpacked() {
+    for (memory, words) in [("141GB", "at load"), ("80GB", "for each matmul")] {
+        let scratch = Scratch::new();
+        let flags = format!("--weights q8_0 --device-memory {memory}");
+        let output = finish(&mut plan_command(&scratch, &flags), "");
+        let table = String::from_utf8(output.stdout).unwrap();
+        assert!(table.contains(words), "{table}");
+    }
+}
+
+#[test]
+fn a_servers_reserve_holds_a_pass_and_its_cache_and_a_long_prompt_comes_on_top() {
+    let plan = plan_for_the_31b("--device-memory 900GB");
+    let reserved = device_bytes(&plan, "reserved_bytes");
+    // A token's keys and values in `bf16`, in 50 sliding-window layers and 10 of full attention.
+    let kv_bytes = 2 * 2 * (50 * 16 * 256 + 10 * 4 * 512);
+    // The rest of the reserve, beside a third more for the KV cache, is for the activations.
+    let activation_bytes = (reserved - (384 << 20) - 2048 * kv_bytes * 4 / 3) / 2048;
+    // The MLP alone has three `bf16` values for each of its features.
+    let mlp_bytes = 3 * 2 * 21_504;
+    assert!((mlp_bytes..3 * mlp_bytes).contains(&activation_bytes));
+    let overhead = 3 << 29;
+    assert_eq!(
+        device_bytes(&plan, "work_bytes"),
+        overhead + reserved + 131_072 * activation_bytes
+    );
+}
+
+/// The memory to work in, in the plan for a tiny model.
+fn work_bytes(model: &str, flags: &[&str]) -> u64 {
+    let mut command = fulmen(&["plan", "--model", &fixture(model)]);
+    command.args(["--device-memory", "80GB"]).args(flags);
+    let (plan, _) = result_of(&mut command, "");
+    device_bytes(&plan, "work_bytes")
+}
+
+#[test]
+fn a_one_way_prompt_is_planned_with_two_caches_in_bf16() {
+    // The tiny Llama has 3 layers, each with 2 key heads of 16 values.
+    let values_per_token = 3 * 2 * 16;
+    let longer = work_bytes("llama", &["--context", "4000"]);
+    let shorter = work_bytes("llama", &["--context", "3000"]);
+    // Two caches have keys and values of two bytes each.
+    assert_eq!(longer - shorter, 1000 * 2 * 2 * 2 * values_per_token);
+}
+
+#[test]
+fn an_adapter_needs_room_for_its_products_unless_it_is_merged() {
+    let without_adapter = work_bytes("gemma4", &["--context", "4096"]);
+    let unmerged = work_bytes("gemma4/adapter", &["--context", "4096"]);
+    let merged = work_bytes("gemma4/adapter", &["--context", "4096", "--weights", "fp8"]);
+    assert!(unmerged > without_adapter);
+    assert_eq!(merged, without_adapter);
+}
+
+#[test]
 fn a_context_past_32_bit_indices_is_refused_with_the_largest_allowed() {
     // In a two-way read, 200,000 tokens would give the MLP 4.3 billion activations, more than a
     // 32-bit index reaches. 198,948 tokens is the longest context that the planner allows.
@@ -179,7 +305,7 @@ fn a_contracts_context_past_32_bit_indices_is_shortened() {
 }
 
 /// A copy of the tiny Gemma 4 whose config allows more tokens than fit in [`SMALL_MEMORY`].
-fn long_context_model(scratch: &Scratch) -> String {
+pub fn long_context_model(scratch: &Scratch) -> String {
     let model = scratch.copy("gemma4", "model");
     scratch.edit("model/config.json", |config| {
         config["text_config"]["max_position_embeddings"] = json!(100_000);
@@ -187,23 +313,21 @@ fn long_context_model(scratch: &Scratch) -> String {
     model
 }
 
-/// Enough memory for the tiny Gemma 4 with a context of between 4,096 and 10,000 tokens.
-const SMALL_MEMORY: [&str; 2] = ["--device-memory", "1960MiB"];
+/// Enough memory for the tiny Gemma 4 on the CPU to have a context of 4,096 to 10,000 tokens.
+pub const SMALL_MEMORY: [&str; 2] = ["--device-memory", "1960MiB"];
 
 #[test]
 fn a_server_keeps_to_the_context_that_fits() {
     let scratch = Scratch::new();
     let model = long_context_model(&scratch);
-    let (plan, _) = result_of(fulmen(&["plan", "--model", &model]).args(SMALL_MEMORY), "");
-    let context = plan["context"].as_u64().unwrap() as usize;
-    assert!((4096..10_000).contains(&context), "{context}");
-
     let server = Server::spawn(
         fulmen(&["serve", "--model", &model])
             .args(["--adapter", &fixture("gemma4/adapter")])
             .args(["--selector", "none", "--device", "cpu"])
             .args(SMALL_MEMORY),
     );
+    let context = server.health()["context"].as_u64().unwrap() as usize;
+    assert!((4096..10_000).contains(&context), "{context}");
     let log = server.log();
     assert!(
         log.contains(&format!("allows a context of {context} tokens")),

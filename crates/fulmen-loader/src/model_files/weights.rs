@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 use fulmen_formats::{Encoding, ImportanceMatrix, Matrix};
-use fulmen_models::{Assignment, Footprint, MatrixStorage, Precision, Recode};
+use fulmen_models::{
+    Assignment, Footprint, MatrixSize, MatrixStorage, Precision, Recode, TensorSpec, WeightSizes,
+};
 
 use super::ModelFiles;
 use crate::error::LoadError;
@@ -133,16 +135,55 @@ impl ModelFiles {
         assignment: &Assignment,
         converted: Option<&ConvertedWeights>,
     ) -> Footprint {
-        // `adapter_bytes` already counts a tower that the adapter changes.
-        let tower_bytes = match &self.vision {
-            Some(tower) if !tower.is_adapted => tower.byte_len(),
-            _ => 0,
-        };
-        let extra_bytes = tower_bytes + self.adapter_bytes();
-        Footprint::new(self.checkpoint.config(), extra_bytes, assignment, |spec| {
+        let replacement = |name: &str| converted.and_then(|weights| weights.matrices.get(name));
+        let stored_size = |spec: &TensorSpec| {
             let (_, stored) = self.checkpoint.tensor(&spec.name);
-            let replacement = converted.and_then(|weights| weights.matrices.get(&spec.name));
-            replacement.unwrap_or(stored).byte_len()
-        })
+            MatrixSize::of(replacement(&spec.name).unwrap_or(stored))
+        };
+        let footprint = Footprint::new(
+            self.checkpoint.config(),
+            self.tower_and_adapter_sizes(),
+            assignment,
+            stored_size,
+        );
+        // A conversion merges the adapter into each matrix that it converts.
+        let is_merged = |name: &str| assignment.contains_key(name) || replacement(name).is_some();
+        if self.adapted_layer_weights().all(|name| is_merged(&name)) {
+            footprint
+        } else {
+            footprint.with_unmerged_adapter()
+        }
+    }
+
+    /// The names of the matrices in the text model's layers that the adapter changes.
+    pub fn adapted_layer_weights(&self) -> impl Iterator<Item = String> {
+        self.adapter
+            .iter()
+            .flat_map(|(adapter, _)| adapter.pairs.keys())
+            .filter(|module| module.starts_with("layers."))
+            .map(|module| format!("{module}.weight"))
+    }
+
+    fn tower_and_adapter_sizes(&self) -> WeightSizes {
+        let mut sizes = WeightSizes {
+            linears: Vec::new(),
+            other_bytes: self.adapter_bytes() as u64,
+        };
+        let Some(tower) = &self.vision else {
+            return sizes;
+        };
+        if tower.is_adapted {
+            // `adapter_bytes` counts such a tower, which is counted tensor by tensor below.
+            sizes.other_bytes -= tower.byte_len() as u64;
+        }
+        for (name, shape) in tower.config.gguf_plan() {
+            let tensor = tower.matrix(&name);
+            if shape.len() == 2 {
+                sizes.linears.push(MatrixSize::of(tensor));
+            } else {
+                sizes.other_bytes += tensor.byte_len() as u64;
+            }
+        }
+        sizes
     }
 }

@@ -3,6 +3,7 @@
 mod answers;
 mod failures;
 mod installations;
+mod memory;
 mod resources;
 mod training;
 

@@ -13,6 +13,8 @@ use crate::model_args::OverrideArgs;
 pub struct ConfigOnlyModel {
     pub config_path: PathBuf,
     pub name: String,
+    /// Whether the user named an adapter, whose base model this is.
+    pub has_adapter: bool,
 }
 
 impl ConfigOnlyModel {
@@ -20,7 +22,8 @@ impl ConfigOnlyModel {
     /// if the weights are on this machine, so that the whole model can be opened instead.
     pub fn find(model: &str, overrides: &OverrideArgs) -> Result<Option<Self>> {
         let mut source = ModelSource::find(model, None, FetchScope::NoWeights)?;
-        if source.is_adapter() {
+        let has_adapter = source.is_adapter();
+        if has_adapter {
             let adapter_config = AdapterConfig::open(&source.path)?;
             source = source.base(
                 &adapter_config,
@@ -35,6 +38,7 @@ impl ConfigOnlyModel {
             return Ok(Some(Self {
                 config_path: source.path.join(FolderConfig::FILE),
                 name: source.name,
+                has_adapter,
             }));
         }
         // A single file is either GGUF weights, or a config such as `NAME.config.json`.
@@ -45,6 +49,7 @@ impl ConfigOnlyModel {
         Ok(Some(Self {
             config_path: source.path,
             name: name.to_owned(),
+            has_adapter,
         }))
     }
 }

@@ -170,7 +170,7 @@ impl ServerArgs {
     }
 }
 
-/// Loads the models on the devices, and leaves memory free for the adapters and the KV cache.
+/// Loads the models on the devices, and reserves memory for short requests and cached records.
 fn load_on_devices(
     models: BaseAndAdapters,
     devices: &Devices,
@@ -181,10 +181,8 @@ fn load_on_devices(
         converted,
         adapters,
     } = models;
-    let adapter_bytes: usize = adapters.iter().map(ModelFiles::adapter_bytes).sum();
-    let reserved_bytes = (cache_bytes + adapter_bytes) as u64;
-    let placement = devices.place(&base, converted.as_ref(), reserved_bytes)?;
-    Ok(Decider::with_adapters(
-        base, converted, adapters, &placement,
-    ))
+    let placement = devices.place_for_server(&base, converted.as_ref(), &adapters, cache_bytes)?;
+    let deciders = Decider::with_adapters(base, converted, adapters, &placement);
+    placement.reserve_memory();
+    Ok(deciders)
 }

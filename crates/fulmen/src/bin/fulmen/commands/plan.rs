@@ -1,15 +1,16 @@
 //! `fulmen plan`: shows how a served model would fit on GPUs of given sizes. It needs neither the
-//! GPUs nor the weights.
-
-use std::path::Path;
+//! GPUs nor the weights, and plans for NVIDIA GPUs that have FP8 tensor cores.
 
 use anyhow::Result;
 use fulmen_decision::Contract;
-use fulmen_engine::{MemoryDemand, MemoryPlan};
+use fulmen_engine::{DeviceCapacity, MemoryDemand, MemoryPlan, ServerDemand, Unpacking};
 use fulmen_formats::Scaling;
 use fulmen_formats::text::gibibytes;
-use fulmen_models::{Assignment, FolderConfig, Footprint, ModelConfig, Precision, VisionConfig};
-use serde_json::json;
+use fulmen_models::{
+    Assignment, DeviceArithmetic, FolderConfig, Footprint, MatrixSize, MatrixStorage, ModelConfig,
+    Precision, TensorSpec, VisionConfig, WeightSizes,
+};
+use serde_json::{Value, json};
 
 use crate::model_args::{OverrideArgs, parse_byte_size};
 use crate::model_config::ConfigOnlyModel;
@@ -55,22 +56,31 @@ impl PlanCommand {
             footprint,
             max_context,
         } = match ConfigOnlyModel::find(&self.model, &self.overrides)? {
-            Some(model) => self.requirements_from_config(&model.config_path)?,
+            Some(model) => self.requirements_from_config(&model)?,
             None => self.requirements_from_weights()?,
         };
         let requested_context = self.overrides.context.map(usize::from);
         let work = MemoryDemand::Inference {
             context: requested_context.unwrap_or(max_context),
             is_fixed: requested_context.is_some(),
-            cache_bytes: DEFAULT_CACHE_BYTES as u64,
+            server: Some(ServerDemand {
+                cache_bytes: DEFAULT_CACHE_BYTES as u64,
+                adapter_bytes: 0,
+            }),
         };
         let work = work.within_gpu_limits(&footprint)?;
-        let plan = MemoryPlan::new(&footprint, work, &self.device_memory, self.spread)?;
+        let devices: Vec<DeviceCapacity> = self
+            .device_memory
+            .iter()
+            .map(|&available_bytes| DeviceCapacity {
+                available_bytes,
+                arithmetic: DeviceArithmetic::of_fp8_gpu(),
+            })
+            .collect();
+        let plan = MemoryPlan::new(&footprint, work, &devices, self.spread)?;
 
-        let layer_bytes = footprint.weights(0..footprint.layer_count());
         let mut result = json!(plan);
-        // `outer_weights` is the size of the head, the vision tower and any adapter.
-        result["weight_bytes"] = json!(footprint.outer_weights + layer_bytes);
+        result["weight_bytes"] = json!(footprint.stored_bytes(&footprint.whole()));
         output.show(&result, describe_plan(&plan, max_context))
     }
 
@@ -85,26 +95,31 @@ impl PlanCommand {
     }
 
     /// Computes a model's sizes from its `config.json`.
-    fn requirements_from_config(&self, config_path: &Path) -> Result<ModelRequirements> {
-        let config = FolderConfig::open(config_path)?;
-        let stored_bytes = |shape: &[usize]| {
-            let value_count = shape.iter().product();
-            config.encoding().byte_len(value_count).unwrap_or(0)
+    fn requirements_from_config(&self, model: &ConfigOnlyModel) -> Result<ModelRequirements> {
+        let config = FolderConfig::open(&model.config_path)?;
+        let stored_size = |spec: &TensorSpec| {
+            let storage = MatrixStorage::Plain(config.encoding());
+            MatrixSize::new(storage, [spec.shape[0], spec.shape[1]])
         };
 
-        // The size of the vision tower's weights.
-        let mut tower_bytes = 0;
+        let mut tower_weights = WeightSizes::default();
         if !self.overrides.text_only
             && let Some(Ok(tower)) = VisionConfig::of_folder(&config)
         {
             for spec in tower.plan() {
-                tower_bytes += stored_bytes(&spec.shape);
+                if spec.is_matrix() {
+                    tower_weights.linears.push(stored_size(&spec));
+                } else {
+                    let bytes = config.encoding().byte_len(spec.shape.iter().product());
+                    tower_weights.other_bytes += bytes.unwrap_or(0) as u64;
+                }
             }
         }
 
-        let is_stored_as_fp8 = !config.json["quantization_config"].is_null();
-        let stored_precision = is_stored_as_fp8.then_some(Precision::Fp8(Scaling::Channel));
-        let formats = tensor_formats(&config.model, self.weights.or(stored_precision))?;
+        let formats = match self.weights {
+            Some(precision) => precision.assign(&config.model)?,
+            None => declared_formats(&config)?,
+        };
 
         let default_contract = config.model.architecture.decision_defaults().contract;
         let contract_name = self
@@ -118,9 +133,11 @@ impl PlanCommand {
             max_context = max_context.min(contract_context);
         }
 
-        let footprint = Footprint::new(&config.model, tower_bytes, &formats, |spec| {
-            stored_bytes(&spec.shape)
-        });
+        let mut footprint = Footprint::new(&config.model, tower_weights, &formats, stored_size);
+        // A conversion merges the adapter into the weights.
+        if model.has_adapter && self.weights.is_none() {
+            footprint = footprint.with_unmerged_adapter();
+        }
         Ok(ModelRequirements {
             footprint,
             max_context,
@@ -136,12 +153,37 @@ fn tensor_formats(config: &ModelConfig, precision: Option<Precision>) -> Result<
     }
 }
 
+/// Returns the format of each matrix that a config declares to be FP8.
+fn declared_formats(config: &FolderConfig) -> Result<Assignment> {
+    let quantization = &config.json["quantization_config"];
+    if quantization.is_null() {
+        return Ok(Assignment::default());
+    }
+    let mut formats = Precision::Fp8(Scaling::Channel).assign(&config.model)?;
+    if declares_block_scales(quantization) {
+        for storage in formats.values_mut() {
+            *storage = MatrixStorage::Fp8(Scaling::Block);
+        }
+    }
+    Ok(formats)
+}
+
+/// Whether a `quantization_config` has blocks, in transformers' form or in compressed-tensors'.
+fn declares_block_scales(quantization: &Value) -> bool {
+    if let Some(groups) = quantization["config_groups"].as_object() {
+        return groups
+            .values()
+            .any(|group| group["weights"]["block_structure"].is_array());
+    }
+    quantization["weight_block_size"].is_array()
+}
+
 fn describe_plan(plan: &MemoryPlan, max_context: usize) -> String {
     let rows = plan.devices.iter().enumerate().map(|(index, device)| {
         [
             index.to_string(),
             device.layers.len().to_string(),
-            gibibytes(device.weight_bytes),
+            gibibytes(device.loaded_weight_bytes()),
             gibibytes(device.work_bytes),
             gibibytes(device.available_bytes),
         ]
@@ -156,8 +198,15 @@ fn describe_plan(plan: &MemoryPlan, max_context: usize) -> String {
         "a whole copy on each device"
     };
     let context = plan.context.unwrap_or(max_context);
+    let unpacking = match plan.unpacking {
+        Unpacking::NotNeeded => "",
+        Unpacking::AtLoad => "\nthe weights are unpacked to bf16 at load",
+        Unpacking::PerMatmul => {
+            "\nthe weights are unpacked for each matmul, which is slower, to leave room for prompts"
+        }
+    };
     format!(
-        "{devices}\n\n{layout}, with a context of {context} tokens and passes of {}",
+        "{devices}\n\n{layout}, with a context of {context} tokens and passes of {}{unpacking}",
         plan.pass_tokens
     )
 }

@@ -97,8 +97,8 @@ impl BenchCommand {
             [only_device] => only_device.start_timing(),
             _ => None,
         };
-        let cache_bytes = DEFAULT_CACHE_BYTES as u64;
-        let placement = devices.place(&model_files, converted.as_ref(), cache_bytes)?;
+        let placement =
+            devices.place_for_server(&model_files, converted.as_ref(), &[], DEFAULT_CACHE_BYTES)?;
         let context = placement.context.unwrap_or(model_files.serving.context);
         let requests = self.generate_requests(&model_files, context)?;
 
@@ -107,8 +107,13 @@ impl BenchCommand {
         // The CPU's peak matmul throughput, with which the measured speed is compared.
         let peak = op_timing.as_ref().map(|(isa, _)| measure_peak_flops(*isa));
         let op_timers = op_timing.map(|(_, timers)| timers);
+        let load = move || {
+            let decider = Decider::new(model_files, converted, &placement);
+            placement.reserve_memory();
+            decider
+        };
         let servers = BenchServers {
-            fulmen: start_server(move || Decider::new(model_files, converted, &placement))?,
+            fulmen: start_server(load)?,
             op_timers: op_timers.as_deref(),
             endpoint,
         };

@@ -44,7 +44,7 @@ impl DeviceAndCpu<'_> {
     /// Compares a model of the user's.
     pub fn compare_model(&self, model_files: &ModelFiles) -> Result<ModelComparison> {
         // Placing the model fails with a clear message if it does not fit in the device's memory.
-        Devices::open(&[self.device_name], None, false)?.place(model_files, None, 0)?;
+        Devices::open(&[self.device_name], None, false)?.place_packed(model_files)?;
         let weights = match model_files.quantized_type() {
             Some(encoding) => encoding.to_string(),
             None => "floats".to_owned(),

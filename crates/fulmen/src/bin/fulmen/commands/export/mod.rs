@@ -223,9 +223,8 @@ pub fn place_for_export(
     if !runs_rows {
         return Ok(Placement::without_limits(vec![devices.all[0].clone()]));
     }
-    // An export keeps no KV cache of recent records.
-    let cache_bytes = 0;
-    Ok(devices.place(model_files, None, cache_bytes)?)
+    // An export also runs the quantized models that it makes.
+    Ok(devices.place_packed(model_files)?)
 }
 
 /// Fails if any artifact failed its gate.
