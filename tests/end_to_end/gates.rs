@@ -209,10 +209,14 @@ fn a_refit_gives_each_artifact_the_temperatures_that_calibrate_finds_for_it() {
     let mut temperatures = Vec::new();
     for artifact in manifest["artifacts"].as_array().unwrap() {
         let model = format!("{out}/{}", artifact["path"].as_str().unwrap());
+        // An FP8 folder is refitted with the FP8 activations that it declares.
+        let is_fp8 = artifact["target"] == "FP8";
         let fit = &run(&[
             "calibrate",
             "--model",
             &model,
+            "--activations",
+            if is_fp8 { "fp8" } else { "auto" },
             "--data",
             &rows,
             "--out",

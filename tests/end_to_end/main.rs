@@ -6,6 +6,7 @@
 //! A `thorough_` prefix marks a slow test. Names such as `acme/tiny` are made-up hub ids. The
 //! helpers that all tests share are in `support`.
 
+mod activations;
 mod bad_input;
 mod calibration;
 mod command_line;
@@ -27,4 +28,5 @@ mod server;
 mod support;
 mod training;
 mod vectors;
+mod w8a8;
 mod weights;

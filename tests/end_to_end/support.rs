@@ -28,6 +28,13 @@ pub fn read_json(path: &str) -> Value {
     serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
 }
 
+/// The arithmetic that the header of a file of reads, or of a server's log, records.
+pub fn recorded_arithmetic(path: &str) -> Value {
+    let text = fs::read_to_string(path).unwrap();
+    let header: Value = serde_json::from_str(text.lines().next().unwrap()).unwrap();
+    header["made_from"]["arithmetic"].clone()
+}
+
 /// The values of each tensor in a safetensors file.
 pub fn stored(path: &str) -> BTreeMap<String, Vec<f32>> {
     let tensors = safetensors::open(Path::new(path)).unwrap();

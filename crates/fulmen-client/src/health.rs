@@ -7,7 +7,7 @@ use std::path::Path;
 
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, Temperatures};
-use fulmen_formats::sha256;
+use fulmen_formats::{Arithmetic, sha256};
 use serde_json::json;
 
 /// The fields of `/health` that identify the model and how it is served.
@@ -31,6 +31,8 @@ pub(crate) struct ServerInfo {
     pub calibration: Option<Calibration>,
     /// The server's attention mode. H2O's shim reports the temperatures of this mode alone.
     pub mode: Option<AttentionMode>,
+    /// What the server computes in. Only Fulmen reports that.
+    pub arithmetic: Option<Arithmetic>,
     /// A hash of the settings that must neither change during a run nor differ between shards.
     pub settings_hash: String,
 }
@@ -64,6 +66,10 @@ impl ServerInfo {
                 .get("attention_mode")
                 .and_then(Json::as_str)
                 .and_then(AttentionMode::from_name),
+            arithmetic: body
+                .get(Arithmetic::KEY)
+                .and_then(Json::as_str)
+                .and_then(Arithmetic::from_name),
             settings_hash,
         }
     }

@@ -81,6 +81,9 @@ impl Endpoint {
             ("endpoint".into(), self.redacted_url()),
             ("endpoint_model".into(), self.options.model.clone()),
         ]);
+        if let Some(arithmetic) = server.arithmetic {
+            arithmetic.record_in(&mut header.made_from);
+        }
         let mut journal = ReadJournal::open(job.out, &header, job.mode, job.data)?;
         on_progress(journal.count());
 
@@ -97,6 +100,7 @@ impl Endpoint {
         )?;
 
         header.model = journal.model().into();
+        journal.record_arithmetic(&mut header.made_from);
         let (reads, boxes) = journal.into_reads();
         header.calibration = job.applied.or_else(|| reported_calibration(server, &reads));
         header.tempered = header.calibration.is_none()

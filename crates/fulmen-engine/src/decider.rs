@@ -11,9 +11,11 @@ use std::time::Instant;
 use fulmen_decision::{
     AttentionMode, Calibration, Inquiry, Prompt, Request, RequestError, Response, ServingPolicy,
 };
+use fulmen_formats::Arithmetic;
 use fulmen_loader::{ConvertedWeights, ModelFiles, ModelNotice};
 use fulmen_models::Precision;
 
+use crate::activations::arithmetic_of;
 use crate::engine::Engine;
 use crate::error::EngineError;
 use crate::load::{load_converted_text_model, load_image_encoder, load_text_model};
@@ -30,7 +32,9 @@ pub struct Decider {
     pub engines: Vec<Engine>,
     /// The precision that the weights were converted to on loading, if any.
     pub precision: Option<Precision>,
-    /// The warnings about that conversion.
+    /// The coarsest arithmetic of any layer on any replica.
+    pub arithmetic: Arithmetic,
+    /// The warnings about the conversion on loading.
     conversion_notices: Vec<ModelNotice>,
     /// The calibration in force. It starts as the one in the model's files, and can be replaced.
     calibration: RwLock<Option<Arc<Calibration>>>,
@@ -45,7 +49,9 @@ impl Decider {
         placement: &Placement,
     ) -> Self {
         let mut engines = Vec::new();
+        let mut arithmetic = Arithmetic::F32;
         for ops in &placement.replicas {
+            arithmetic = arithmetic.max(arithmetic_of(&files, converted.as_ref(), ops));
             let model = match &converted {
                 Some(weights) => load_converted_text_model(&files, &weights.matrices, ops),
                 None => load_text_model(&files, ops),
@@ -54,7 +60,7 @@ impl Decider {
             let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec());
             engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
-        let decider = Self::from_engines(files, engines, placement);
+        let decider = Self::from_engines(files, engines, arithmetic, placement);
         match converted {
             Some(weights) => Self {
                 precision: Some(weights.precision),
@@ -101,12 +107,17 @@ impl Decider {
         }
         Self {
             precision: self.precision,
-            ..Self::from_engines(files, engines, placement)
+            ..Self::from_engines(files, engines, self.arithmetic, placement)
         }
     }
 
     /// A decider whose `engines` run the weights as they are stored.
-    fn from_engines(files: ModelFiles, engines: Vec<Engine>, placement: &Placement) -> Self {
+    fn from_engines(
+        files: ModelFiles,
+        engines: Vec<Engine>,
+        arithmetic: Arithmetic,
+        placement: &Placement,
+    ) -> Self {
         let (files, calibration) = files
             .with_context_limit(placement.context)
             .split_off_calibration();
@@ -115,6 +126,7 @@ impl Decider {
             files,
             engines,
             precision: None,
+            arithmetic,
             conversion_notices: Vec::new(),
             calibration: RwLock::new(calibration.map(Arc::new)),
         }

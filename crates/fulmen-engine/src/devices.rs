@@ -5,7 +5,8 @@
 
 use std::sync::Arc;
 
-use fulmen_kernels::{DeviceError, DeviceName, Ops};
+use fulmen_formats::Scaling;
+use fulmen_kernels::{ActivationFormat, DeviceError, DeviceName, Ops};
 use fulmen_loader::{ConvertedWeights, ModelFiles};
 use fulmen_models::{Assignment, Footprint};
 
@@ -71,13 +72,36 @@ impl Devices {
                 (free, limit) => free.or(limit),
             })
             .collect();
-        Ok(Self {
+        let devices = Self {
             names,
             all,
             available_bytes,
             must_spread,
             notice,
-        })
+        };
+        Ok(devices.with_activations(ActivationFormat::Auto))
+    }
+
+    /// Sets how all the devices round the inputs of FP8 weights.
+    ///
+    /// An answer must not depend on which replica gave it, so `Auto` rounds to FP8 only if every
+    /// device multiplies in FP8.
+    pub fn with_activations(mut self, mut activations: ActivationFormat) -> Self {
+        if activations == ActivationFormat::Auto {
+            let fp8_device_count = self
+                .all
+                .iter()
+                .map(|ops| ops.with_activations(activations))
+                .filter(|ops| ops.multiplies_in_fp8(Scaling::Channel))
+                .count();
+            if 0 < fp8_device_count && fp8_device_count < self.all.len() {
+                activations = ActivationFormat::Bf16;
+            }
+        }
+        for ops in &mut self.all {
+            *ops = ops.with_activations(activations);
+        }
+        self
     }
 
     /// Whether the memory of any device is known.

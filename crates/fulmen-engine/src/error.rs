@@ -34,6 +34,11 @@ pub enum EngineError {
     #[error("{0}")]
     MemoryPlan(#[from] MemoryPlanError),
     #[error(
+        "{}: FP8 activations apply only to FP8 weights, and the model would run with none",
+        model.display()
+    )]
+    NoFp8Weights { model: PathBuf },
+    #[error(
         "the model gave a logit that is not finite; its weights are damaged, or its training \
          diverged"
     )]

@@ -9,6 +9,7 @@
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod activations;
 mod batch;
 mod decider;
 mod devices;
@@ -27,6 +28,7 @@ mod scheduler;
 pub mod self_check;
 mod warm_up;
 
+pub use activations::{arithmetic_of, check_activations, has_fp8_weights};
 pub use batch::{TokenBatch, logits_of_rows};
 pub use decider::Decider;
 pub use devices::{CpuFallback, Devices};

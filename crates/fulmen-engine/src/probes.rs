@@ -11,7 +11,6 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::decider::Decider;
-use crate::engine::Engine;
 use crate::error::EngineError;
 use crate::self_check;
 
@@ -45,26 +44,21 @@ impl Decider {
             return Ok(0);
         }
         let files = &self.files;
-        let mut passed = 0;
-        for engine in &self.engines {
-            let tolerance = self_check::tolerance(files, engine);
-            passed = self_check::replay(
-                files,
-                engine,
-                &files.self_checks,
-                AttentionMode::Causal,
-                tolerance,
-            )?;
-            if files.is_as_shipped {
-                passed += self.run_tokenizer_probes()?;
-                passed += self.run_two_way_probes(engine)?;
-            }
+        let mut passed = self_check::replay_on_replicas(
+            self,
+            &files.self_checks,
+            AttentionMode::Causal,
+            |engine| self_check::tolerance(files, engine),
+        )?;
+        if files.is_as_shipped {
+            passed += self.run_tokenizer_probes()?;
+            passed += self.run_two_way_probes()?;
         }
         Ok(passed)
     }
 
     /// Checks the answers under bidirectional attention. Returns how many probes passed.
-    fn run_two_way_probes(&self, engine: &Engine) -> Result<usize, EngineError> {
+    fn run_two_way_probes(&self) -> Result<usize, EngineError> {
         let Some(reference) = ServeConfig::probe_reference(&self.files.base.path)? else {
             return Ok(0);
         };
@@ -89,13 +83,8 @@ impl Decider {
                 });
             }
         }
-        self_check::replay(
-            &self.files,
-            engine,
-            &checks,
-            AttentionMode::Bidirectional,
-            reference.tolerance,
-        )
+        let mode = AttentionMode::Bidirectional;
+        self_check::replay_on_replicas(self, &checks, mode, |_| reference.tolerance)
     }
 
     /// Checks that the tokenizer gives the expected tokens. Returns how many probes passed.

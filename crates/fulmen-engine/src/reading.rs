@@ -39,7 +39,7 @@ impl Decider {
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
         let prompts = data.prompts(&self.files.prompter)?;
         let mode = self.files.serving.attention_mode;
-        let header = self.dataset_header(data)?;
+        let mut header = self.dataset_header(data)?;
         let trained_on = self.files.trained_on()?;
         let mut journal = ReadJournal::open(out, &header, Some(mode), data)?;
         let task = format!("reading {}", data.path.display());
@@ -69,6 +69,7 @@ impl Decider {
             }
         }
 
+        journal.record_arithmetic(&mut header.made_from);
         let (reads, boxes) = journal.into_reads();
         let mut reads = Reads::new(header, reads).with_boxes(boxes);
         let training_data_hash = self.files.decision.made_from.get("train_data_sha256");
@@ -136,6 +137,7 @@ impl Decider {
         if let Some(precision) = self.precision {
             made_from.insert("weights_format".into(), precision.to_string());
         }
+        self.arithmetic.record_in(&mut made_from);
         Ok(ReadsHeader {
             model: self.policy.model_name.clone(),
             made_from,

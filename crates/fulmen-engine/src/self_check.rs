@@ -3,15 +3,21 @@
 //!
 //! Hashes show that a file is intact. Only answers show that a build and a device compute with it
 //! correctly.
+//!
+//! The answers are always saved in `f32`, whatever arithmetic the export's gate measured.
 
 use fulmen_decision::{AttentionMode, LogitCalibrator, Prompt, Request, RequestError, softmax};
+use fulmen_formats::Arithmetic;
 use fulmen_formats::manifest::SelfCheck;
+use fulmen_kernels::{ActivationFormat, Isa, Ops};
 use fulmen_loader::ModelFiles;
 use indexmap::IndexMap;
 use serde_json::json;
 
+use crate::decider::Decider;
 use crate::engine::Engine;
 use crate::error::{EngineError, SelfCheckFailure};
+use crate::load::load_text_model;
 
 /// How far a probability may differ on the CPU backend, which is where the saved probabilities were
 /// computed.
@@ -20,6 +26,8 @@ const CPU_TOLERANCE: f64 = 1e-3;
 const INT16_GEMM_TOLERANCE: f64 = 0.01;
 /// Other backends may round their matmuls to 16-bit floats.
 const OTHER_BACKEND_TOLERANCE: f64 = 0.03;
+/// H2O measured that FP8 changes a probability of its 4B by at most 0.246, over 687 answers.
+const FP8_TOLERANCE: f64 = 0.3;
 /// Probabilities are saved to five decimals, because further digits differ between CPUs.
 const ROUNDING_SCALE: f64 = 1e5;
 
@@ -83,7 +91,7 @@ pub fn create(files: &ModelFiles, engine: &Engine) -> Result<Option<SelfCheck>, 
     Ok(Some(check))
 }
 
-/// How far a self-check's probability may differ on this engine's device.
+/// How far a self-check's probability may differ on this engine's device, without FP8 activations.
 pub(crate) fn tolerance(files: &ModelFiles, engine: &Engine) -> f64 {
     let ops = engine.ops();
     if !ops.uses_cpu_kernels() {
@@ -95,9 +103,82 @@ pub(crate) fn tolerance(files: &ModelFiles, engine: &Engine) -> f64 {
     }
 }
 
+/// Answers each check again on every replica. Returns how many passed on one replica.
+///
+/// FP8 activations can move a probability far past `tolerance`. No saved answer could be held to
+/// that limit, because the least change in a sum flips some FP8 codes. Past `tolerance`, the check
+/// is therefore split in two. The CPU must be within `tolerance` without rounding, which catches
+/// other weights or another prompt. The replica must be within [`FP8_TOLERANCE`], which catches a
+/// broken device.
+pub(crate) fn replay_on_replicas(
+    decider: &Decider,
+    checks: &[SelfCheck],
+    mode: AttentionMode,
+    tolerance: impl Fn(&Engine) -> f64,
+) -> Result<usize, EngineError> {
+    let files = &decider.files;
+    let mut passed = 0;
+    let mut engines_past_tolerance = Vec::new();
+    for engine in &decider.engines {
+        match replay(files, engine, checks, mode, tolerance(engine)) {
+            Err(EngineError::SelfCheck {
+                failure: SelfCheckFailure::WrongProbability { .. },
+                ..
+            }) if decider.arithmetic == Arithmetic::Fp8 => engines_past_tolerance.push(engine),
+            outcome => passed = outcome?,
+        }
+    }
+    if engines_past_tolerance.is_empty() {
+        return Ok(passed);
+    }
+
+    tracing::info!("repeating the self-checks on the CPU, without FP8 activations");
+    let unrounded = load_on_cpu(files, ActivationFormat::Bf16);
+    let passed = replay(files, &unrounded, checks, mode, tolerance(&unrounded))?;
+    for engine in engines_past_tolerance {
+        let Err(error) = replay(files, engine, checks, mode, FP8_TOLERANCE) else {
+            continue;
+        };
+        // The device is not at fault if FP8 moves this model's answers as far on the CPU.
+        let rounded_checks = with_fp8_answers(files, checks, mode)?;
+        if replay(files, engine, &rounded_checks, mode, FP8_TOLERANCE).is_err() {
+            return Err(error);
+        }
+    }
+    Ok(passed)
+}
+
+/// A text-only engine on the CPU. It multiplies by the mapped weights, so it takes little memory.
+fn load_on_cpu(files: &ModelFiles, activations: ActivationFormat) -> Engine {
+    let ops = Ops::cpu(Isa::best()).with_activations(activations);
+    Engine::new(load_text_model(files, &ops), Default::default(), Vec::new())
+}
+
+/// Copies of `checks` that hold the CPU's answers with FP8 activations. A check that is too long
+/// for a shortened context is left out.
+fn with_fp8_answers(
+    files: &ModelFiles,
+    checks: &[SelfCheck],
+    mode: AttentionMode,
+) -> Result<Vec<SelfCheck>, EngineError> {
+    let engine = load_on_cpu(files, ActivationFormat::Fp8);
+    let mut rounded_checks = Vec::new();
+    for check in checks {
+        let probabilities = match answer(files, &engine, check, mode) {
+            Err(EngineError::Request(RequestError::TooLong { .. })) => continue,
+            outcome => outcome?,
+        };
+        rounded_checks.push(SelfCheck {
+            probabilities,
+            ..check.clone()
+        });
+    }
+    Ok(rounded_checks)
+}
+
 /// Answers each check again, and fails on the first that differs. Returns how many passed. A check
 /// that is too long for a shortened context is skipped.
-pub(crate) fn replay(
+fn replay(
     files: &ModelFiles,
     engine: &Engine,
     checks: &[SelfCheck],

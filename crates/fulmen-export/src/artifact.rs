@@ -22,11 +22,11 @@ use std::thread::ScopedJoinHandle;
 use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
-use fulmen_engine::{PASS_TOKENS, Placement, load_engine, self_check};
+use fulmen_engine::{Engine, PASS_TOKENS, Placement, arithmetic_of, load_engine, self_check};
 use fulmen_formats::manifest::{Artifact, Files, Gate, SelfCheck};
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{ImportanceMatrix, IoContext, TensorHeader};
-use fulmen_kernels::{Isa, Ops};
+use fulmen_formats::{Arithmetic, ImportanceMatrix, IoContext, TensorHeader};
+use fulmen_kernels::{ActivationFormat, Isa, Ops};
 use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::{GgufMix, Precision};
 use serde_json::json;
@@ -243,20 +243,31 @@ impl<'a> ArtifactWriter<'a> {
         Ok(files)
     }
 
-    /// Loads a model, and returns its label logits for each question of `dataset`.
-    fn read_dataset(
+    /// The ops that a written artifact is measured on. Their activation format matters only to an
+    /// artifact with FP8 matrices.
+    fn artifact_ops(&self) -> Ops {
+        let activations = match self.plan.data.activations {
+            ActivationFormat::Auto | ActivationFormat::Fp8 => ActivationFormat::Fp8,
+            ActivationFormat::Bf16 => ActivationFormat::Bf16,
+        };
+        self.placement.first_replica().with_activations(activations)
+    }
+
+    /// The arithmetic in which the `written` artifact is measured.
+    fn artifact_arithmetic(&self, written: &ModelFiles) -> Arithmetic {
+        arithmetic_of(written, None, &self.artifact_ops())
+    }
+
+    /// Loads the `written` artifact, and returns its label logits for each question of `dataset`.
+    fn read_artifact(
         &self,
-        model_files: &ModelFiles,
-        pass_tokens: usize,
+        written: &ModelFiles,
         dataset: &Dataset,
-        mode: AttentionMode,
         task: &str,
     ) -> Result<Vec<Read>, ExportError> {
-        let prompts = dataset.prompts(&model_files.prompter)?;
-        let progress = Progress::steps(task, dataset.question_count());
-        let engine =
-            load_engine(model_files, self.placement.first_replica()).with_pass_tokens(pass_tokens);
-        Ok(engine.read_rows(&dataset.rows, &prompts, mode, &progress)?)
+        let engine = load_engine(written, &self.artifact_ops());
+        let mode = written.serving.attention_mode;
+        read_dataset(written, &engine, dataset, mode, task)
     }
 
     /// Fits temperatures to the artifact at `path`. Returns `None` if no refit was asked for, or if
@@ -273,11 +284,12 @@ impl<'a> ArtifactWriter<'a> {
         };
         let written = ModelFiles::open_path(path)?;
         let task = format!("refitting {target}");
-        let mode = written.serving.attention_mode;
-        let reads = self.read_dataset(&written, PASS_TOKENS, dataset, mode, &task)?;
+        let reads = self.read_artifact(&written, dataset, &task)?;
+        let mut made_from = decision.made_from.clone();
+        self.artifact_arithmetic(&written).record_in(&mut made_from);
         let header = ReadsHeader {
             model: decision.name.clone(),
-            made_from: decision.made_from.clone(),
+            made_from,
             calibration: decision.calibration.clone(),
             ..Default::default()
         };
@@ -333,12 +345,13 @@ impl<'a> ArtifactWriter<'a> {
                 Some(_) => PASS_TOKENS,
                 None => self.placement.pass_tokens,
             };
-            let reads =
-                self.read_dataset(reference, pass_tokens, dataset, mode, "reading the source")?;
+            let engine = load_engine(reference, self.placement.first_replica())
+                .with_pass_tokens(pass_tokens);
+            let reads = read_dataset(reference, &engine, dataset, mode, "reading the source")?;
             self.reference_reads.insert(mode, reads);
         }
         let task = format!("gating {target}");
-        let reads = self.read_dataset(written, PASS_TOKENS, dataset, mode, &task)?;
+        let reads = self.read_artifact(written, dataset, &task)?;
         let comparison = compare(
             CalibratedReads {
                 reads: &self.reference_reads[&mode],
@@ -351,9 +364,23 @@ impl<'a> ArtifactWriter<'a> {
         );
         Ok(gate::evaluate(
             comparison,
+            self.artifact_arithmetic(written),
             self.plan.settings.limits(target),
         ))
     }
+}
+
+/// Returns the label logits of `engine`, which runs `model_files`, for each question of `dataset`.
+fn read_dataset(
+    model_files: &ModelFiles,
+    engine: &Engine,
+    dataset: &Dataset,
+    mode: AttentionMode,
+    task: &str,
+) -> Result<Vec<Read>, ExportError> {
+    let prompts = dataset.prompts(&model_files.prompter)?;
+    let progress = Progress::steps(task, dataset.question_count());
+    Ok(engine.read_rows(&dataset.rows, &prompts, mode, &progress)?)
 }
 
 /// Creates a self-check. This always runs on the CPU, so that a faulty GPU cannot save wrong

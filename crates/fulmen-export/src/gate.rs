@@ -3,6 +3,7 @@
 //! A *change* is how far the artifact moves an answer's probabilities, and `p95_change` is the 95th
 //! percentile of those changes. The *reference* is the model that the artifact is compared with.
 
+use fulmen_formats::Arithmetic;
 use fulmen_formats::manifest::{AnswerComparison, Gate, GateLimits};
 
 use crate::error::ExportSettingsError;
@@ -73,8 +74,9 @@ pub fn validate(gate_name: &str, limits: &GateLimits) -> Result<(), ExportSettin
     Ok(())
 }
 
-/// Checks the comparison of an artifact with its source against `limits`.
-pub fn evaluate(comparison: AnswerComparison, limits: GateLimits) -> Gate {
+/// Checks the comparison of an artifact with its source against `limits`. The artifact answered in
+/// `arithmetic`.
+pub fn evaluate(comparison: AnswerComparison, arithmetic: Arithmetic, limits: GateLimits) -> Gate {
     let mut failures = Vec::new();
     for limit in numeric_limits(&limits) {
         let Some(bound) = limit.value else {
@@ -104,6 +106,7 @@ pub fn evaluate(comparison: AnswerComparison, limits: GateLimits) -> Gate {
         passed: failures.is_empty(),
         failures,
         limits,
+        arithmetic: Some(arithmetic),
         comparison,
     }
 }
@@ -130,7 +133,9 @@ mod tests {
             reference_ece: 0.05,
         };
         let limits = serde_json::from_value(limits).unwrap();
-        evaluate(comparison, limits).failures.join("; ")
+        evaluate(comparison, Arithmetic::F32, limits)
+            .failures
+            .join("; ")
     }
 
     #[test]

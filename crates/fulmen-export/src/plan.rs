@@ -12,6 +12,7 @@
 use fulmen_data::Dataset;
 use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
 use fulmen_formats::ImportanceMatrix;
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 
@@ -24,7 +25,7 @@ use crate::importance;
 use crate::settings::ExportSettings;
 use crate::target::ExportTarget;
 
-/// The labelled data, and the reference model, that an export is measured with.
+/// The labelled data, the reference model and the activations that an export is measured with.
 #[derive(Clone, Copy, Default)]
 pub struct ExportMeasurements<'a> {
     /// The data on which each artifact is compared with its source.
@@ -33,6 +34,9 @@ pub struct ExportMeasurements<'a> {
     pub calibration: Option<&'a Dataset>,
     /// The model that the gate compares with, if that is not the source.
     pub reference: Option<&'a ModelFiles>,
+    /// How an FP8 artifact's activations are rounded in its gate and its refit. The artifact
+    /// declares FP8 activations, so `Auto` means FP8 on any device.
+    pub activations: ActivationFormat,
 }
 
 /// A release that is ready to be written.

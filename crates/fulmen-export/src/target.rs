@@ -78,6 +78,11 @@ impl ExportTarget {
         matches!(self, Self::Fixed(Precision::Gguf(_)) | Self::Auto(_))
     }
 
+    /// Whether the target is a folder with FP8 weights.
+    pub fn is_fp8(&self) -> bool {
+        matches!(self, Self::Fixed(Precision::Fp8(_)))
+    }
+
     /// The tag of this target's stock copy.
     pub(crate) fn stock_tag(&self) -> String {
         format!("{STOCK_PREFIX}{self}")

@@ -2,6 +2,7 @@
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod arithmetic;
 mod atomic;
 mod encoding;
 mod error;
@@ -18,6 +19,7 @@ mod suggest;
 mod tensor;
 pub mod text;
 
+pub use arithmetic::Arithmetic;
 pub use atomic::{
     STAGING_PREFIX, StagedFile, StagedFolder, abandon_staging, check_writable, has_format,
     write_atomically,

@@ -25,9 +25,10 @@ use std::path::Path;
 use fulmen_calibrate::{FitOptions, calibrate, findings};
 use fulmen_data::{Dataset, RowOptions};
 use fulmen_decision::Request;
-use fulmen_engine::{Decider, Devices};
+use fulmen_engine::{Decider, Devices, check_activations};
 use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::{ModelFiles, ModelOverrides};
 use serde_json::{Value, json};
 
@@ -43,6 +44,38 @@ fn into_error(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
 /// A decision model with its contract (its prompt format) and its calibration. A model can be
 /// shared between threads.
 pub struct Model(Decider);
+
+/// How the inputs of linear layers with FP8 weights are rounded. Other layers are not affected.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Activations {
+    /// To FP8 on a GPU that multiplies in FP8, and otherwise as for any other weight.
+    #[default]
+    Auto,
+    /// As for any other weight: to `bf16` on a GPU's tensor cores, and elsewhere not at all.
+    Bf16,
+    /// To FP8, on any device. A model without FP8 weights is then refused.
+    Fp8,
+}
+
+/// The settings of [`Model::open_with`].
+#[derive(Clone, Debug, Default)]
+pub struct ModelOptions {
+    activations: ActivationFormat,
+}
+
+impl ModelOptions {
+    /// Sets how the inputs of FP8 weights are rounded. The default is [`Activations::Auto`].
+    #[must_use]
+    pub fn activations(mut self, activations: Activations) -> Self {
+        self.activations = match activations {
+            Activations::Auto => ActivationFormat::Auto,
+            Activations::Bf16 => ActivationFormat::Bf16,
+            Activations::Fp8 => ActivationFormat::Fp8,
+        };
+        self
+    }
+}
 
 /// A model's temperatures, and its yes/no floor: the least probability that the likelier side of a
 /// yes/no answer is given.
@@ -64,10 +97,27 @@ impl Model {
     /// Loads a model on the best device present. `model` is the path of a checkpoint, adapter or
     /// release folder or of a GGUF file, or a Hugging Face Hub id.
     pub fn open(model: &str) -> Result<Self, Error> {
+        Self::open_with(model, &ModelOptions::default())
+    }
+
+    /// Like [`open`](Self::open), with other settings than the default ones.
+    ///
+    /// ```
+    /// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/llama");
+    /// use fulmen::{Activations, Model, ModelOptions};
+    ///
+    /// let options = ModelOptions::default().activations(Activations::Bf16);
+    /// let model = Model::open_with(folder, &options)?;
+    /// # Ok::<(), fulmen::Error>(())
+    /// ```
+    pub fn open_with(model: &str, options: &ModelOptions) -> Result<Self, Error> {
         let model_files =
             ModelFiles::open(model, &ModelOverrides::default()).map_err(into_error)?;
+        check_activations(options.activations, &model_files, None).map_err(into_error)?;
         // An empty list of devices selects the best one.
-        let devices = Devices::open(&[], None, false).map_err(into_error)?;
+        let devices = Devices::open(&[], None, false)
+            .map_err(into_error)?
+            .with_activations(options.activations);
         let decider = devices.load(model_files, None).map_err(into_error)?;
         Ok(Self(decider))
     }

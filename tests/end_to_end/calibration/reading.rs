@@ -101,6 +101,85 @@ fn a_killed_read_resumes_from_its_journal_and_equals_an_uninterrupted_one() {
     assert!(output_after_resuming(&edited) != uninterrupted);
 }
 
+/// What `--device cpu` multiplies by block-quantized weights in.
+const QUANTIZED_CPU_ARITHMETIC: &str = if cfg!(target_arch = "x86_64") {
+    "int16"
+} else {
+    "f32"
+};
+
+#[test]
+fn a_read_resumes_on_another_device_but_not_with_other_activations() {
+    let scratch = Scratch::new();
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..400));
+    let out = scratch.path("out");
+    let journal = scratch.path("out.partial");
+    let read = |weights: &str, device: &str, activations: &str| {
+        let mut command = read_command("qwen3_5", &rows, &out);
+        command.args(["--weights", weights, "--device", device]);
+        command.args(["--activations", activations]);
+        command
+    };
+    for (started, resumed) in [("bf16", "fp8"), ("fp8", "bf16")] {
+        kill_at_journal_line(&mut read("fp8", "cpu", started), &journal, 3);
+        let remedy = format!("resume it with --activations {started}");
+        assert_fails(&mut read("fp8", "cpu", resumed), &["out.partial", &remedy]);
+        fs::remove_file(&journal).unwrap();
+    }
+
+    // The file records the coarsest arithmetic of its rows, which is not that of the last run.
+    kill_at_journal_line(&mut read("q8_0", "cpu", "auto"), &journal, 3);
+    json_output(&mut read("q8_0", "cpu-exact", "auto"));
+    assert_eq!(recorded_arithmetic(&out), QUANTIZED_CPU_ARITHMETIC);
+}
+
+#[test]
+fn reads_record_their_arithmetic_and_merge_unless_only_some_are_fp8() {
+    let scratch = Scratch::new();
+    let read = |name: &str, flags: &str| {
+        let flags: Vec<&str> = flags.split(' ').collect();
+        read_20_rows(&scratch, name, "llama", &flags)
+    };
+    let exact = read("exact", "--shard 1/2 --weights q8_0 --device cpu-exact");
+    let fast = read("fast", "--shard 2/2 --weights q8_0 --device cpu");
+    assert_eq!(recorded_arithmetic(&exact), "f32");
+    assert_eq!(recorded_arithmetic(&fast), QUANTIZED_CPU_ARITHMETIC);
+    let merged = scratch.path("merged");
+    run(&["read", "--reads", &exact, &fast, "--out", &merged]);
+    assert_eq!(recorded_arithmetic(&merged), QUANTIZED_CPU_ARITHMETIC);
+
+    let unrounded = read("unrounded", "--shard 1/2 --weights fp8 --device cpu");
+    let rounded = read("rounded", "--shard 2/2 --weights fp8 --activations fp8");
+    assert_eq!(recorded_arithmetic(&unrounded), "f32");
+    assert_eq!(recorded_arithmetic(&rounded), "fp8");
+    assert_fails(
+        &mut fulmen(&["eval", "--reads", &unrounded, &rounded]),
+        &["different activation formats"],
+    );
+}
+
+#[test]
+fn a_calibration_and_its_report_name_the_arithmetic_of_the_reads() {
+    let scratch = Scratch::new();
+    let mut lines = read_jsonl(&fixture("reads.jsonl"));
+    lines[0]["made_from"]["arithmetic"] = json!("fp8");
+    let reads = scratch.write("reads.jsonl", to_jsonl(lines));
+    let out = scratch.path("calibration.json");
+    let report = scratch.path("calibration.html");
+    run(&[
+        "calibrate",
+        "--reads",
+        &reads,
+        "--out",
+        &out,
+        "--report",
+        &report,
+    ]);
+    assert_eq!(read_json(&out)["made_from"]["arithmetic"], "fp8");
+    let page = fs::read_to_string(report).unwrap();
+    assert!(page.contains("arithmetic <code>fp8</code>"));
+}
+
 /// Reads 20 rows with a fixture model into the file `name`, and returns that file's path.
 fn read_20_rows(scratch: &Scratch, name: &str, model: &str, flags: &[&str]) -> String {
     let rows = scratch.write("rows.jsonl", learnable_rows(0..20));

@@ -28,6 +28,11 @@ pub enum ReadsFileError {
     // The journal, in which an unfinished `fulmen read` keeps its progress.
     #[error("it is an unfinished read of another model, mode or file; delete it")]
     JournalOfAnotherRun,
+    #[error(
+        "it is an unfinished read {} FP8 activations, unlike this run; delete it",
+        with_or_without(*is_fp8)
+    )]
+    JournalOfOtherActivations { is_fp8: bool },
     /// A server switched its model during the run.
     #[error("{earlier:?} read some rows, and now {current:?} answers")]
     ModelChanged { earlier: String, current: String },
@@ -35,6 +40,11 @@ pub enum ReadsFileError {
     // A server's log.
     #[error("it holds the reads of other weights or another contract; name a new log")]
     LogOfAnotherModel,
+    #[error(
+        "it holds reads {} FP8 activations, unlike this server's; name a new log",
+        with_or_without(*is_fp8)
+    )]
+    LogOfOtherActivations { is_fp8: bool },
     /// A log holds no right answers of its own, and none was added or joined to it.
     #[error("no read in this log has a label")]
     UnlabelledLog { has_label_files: bool },
@@ -45,6 +55,10 @@ pub enum ReadsFileError {
     ResultsWithoutItems,
     #[error("it holds the answers of several models, {models:?}; give each its own file")]
     SeveralModels { models: Vec<String> },
+}
+
+fn with_or_without(is_with: bool) -> &'static str {
+    if is_with { "with" } else { "without" }
 }
 
 /// Why a line of a file, or a server's response, gives no valid read.

@@ -8,23 +8,41 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::AttentionMode;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{FormatError, IoContext, sha256};
+use fulmen_formats::{Arithmetic, FormatError, IoContext, sha256};
 use serde::{Deserialize, Serialize};
 
 use super::boxes::BoxRead;
 use super::collection::ReadsHeader;
 use super::error::ReadsFileError;
+use super::mixing::{has_fp8_activations, have_same_inputs};
 use super::read::Read;
 use crate::files::AppendedFile;
 use crate::rows::Dataset;
 
-/// Everything that determines a run's reads. A run resumes only from a journal with its own header.
-#[derive(Deserialize, PartialEq, Serialize)]
+/// Everything that determines a run's reads.
+#[derive(Deserialize, Serialize)]
 struct JournalHeader {
     made_from: MadeFrom,
     attention_mode: Option<AttentionMode>,
     /// The hash of the rows' line numbers. Skipping bad rows changes which rows are in each part.
     lines_sha256: String,
+}
+
+impl JournalHeader {
+    /// Fails unless the run with the header `current` may continue the journal with this header.
+    fn check_resumable_by(&self, current: &Self) -> Result<(), ReadsFileError> {
+        let is_same_run = have_same_inputs(&self.made_from, &current.made_from)
+            && self.attention_mode == current.attention_mode
+            && self.lines_sha256 == current.lines_sha256;
+        if !is_same_run {
+            return Err(ReadsFileError::JournalOfAnotherRun);
+        }
+        let is_fp8 = has_fp8_activations(&self.made_from);
+        if is_fp8 != has_fp8_activations(&current.made_from) {
+            return Err(ReadsFileError::JournalOfOtherActivations { is_fp8 });
+        }
+        Ok(())
+    }
 }
 
 impl Stored for JournalHeader {
@@ -38,6 +56,9 @@ struct JournalEntry {
     part: usize,
     /// The name of the model that answered.
     model: String,
+    /// A run may be resumed on another device, so the parts can differ in this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    arithmetic: Option<Arithmetic>,
     reads: Vec<Read>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     boxes: Vec<BoxRead>,
@@ -54,6 +75,8 @@ pub struct ReadJournal {
     /// The path of the journal's file. For a journal in memory, it is the dataset's path, which
     /// errors then name.
     path: PathBuf,
+    /// The arithmetic of the parts that this run adds.
+    arithmetic: Option<Arithmetic>,
     parts: BTreeMap<usize, JournalEntry>,
 }
 
@@ -66,9 +89,11 @@ impl ReadJournal {
         attention_mode: Option<AttentionMode>,
         data: &Dataset,
     ) -> Result<Self, FormatError> {
+        let arithmetic = Arithmetic::recorded_in(&header.made_from);
         let Some(path) = out.map(journal_path) else {
             return Ok(Self {
                 path: data.path.clone(),
+                arithmetic,
                 ..Self::default()
             });
         };
@@ -86,6 +111,7 @@ impl ReadJournal {
             return Ok(Self {
                 pending_header: Some(journal_header),
                 path,
+                arithmetic,
                 ..Self::default()
             });
         }
@@ -95,6 +121,7 @@ impl ReadJournal {
             pending_header: None,
             file: Some(file),
             path,
+            arithmetic,
             parts,
         })
     }
@@ -128,6 +155,13 @@ impl ReadJournal {
         self.parts.values().next().map_or("", |entry| &entry.model)
     }
 
+    /// Records in `made_from` the coarsest arithmetic that any part was read in.
+    pub fn record_arithmetic(&self, made_from: &mut MadeFrom) {
+        for arithmetic in self.parts.values().filter_map(|entry| entry.arithmetic) {
+            arithmetic.record_in(made_from);
+        }
+    }
+
     /// Records a finished part. Fails if `model` differs from that of the earlier parts, which
     /// happens when a server switches its model during the run.
     pub fn add(
@@ -150,6 +184,7 @@ impl ReadJournal {
         let entry = JournalEntry {
             part,
             model,
+            arithmetic: self.arithmetic,
             reads,
             boxes,
         };
@@ -176,14 +211,13 @@ fn journal_path(out: &Path) -> PathBuf {
     out.with_added_extension("partial")
 }
 
-/// Opens or creates a journal's file. Fails if the file has another header than `header`.
+/// Opens or creates a journal's file. Fails if the run with `header` may not continue the file.
 fn open_journal_file(path: &Path, header: &JournalHeader) -> Result<AppendedFile, FormatError> {
     let (file, existing_header) = AppendedFile::open(path, header)?;
-    if existing_header.is_some_and(|existing| existing != *header) {
-        return Err(FormatError::invalid(
-            path,
-            ReadsFileError::JournalOfAnotherRun,
-        ));
+    if let Some(existing_header) = existing_header {
+        existing_header
+            .check_resumable_by(header)
+            .map_err(|cause| FormatError::invalid(path, cause))?;
     }
     Ok(file)
 }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{LABELS_LINE_FORMAT, ReadError, ReadsFileError};
+use super::mixing::{has_fp8_activations, have_same_inputs};
 use super::read::{Read, is_default};
 use crate::error::DataError;
 use crate::files::{
@@ -74,11 +75,16 @@ impl ReadLog {
         let (file, existing_header) = AppendedFile::open(path, &header)?;
         let mut log = Self(file);
         if let Some(existing_header) = existing_header {
-            if existing_header.made_from != header.made_from {
+            if !have_same_inputs(&existing_header.made_from, &header.made_from) {
                 return Err(FormatError::invalid(
                     path,
                     ReadsFileError::LogOfAnotherModel,
                 ));
+            }
+            let is_fp8 = has_fp8_activations(&existing_header.made_from);
+            if is_fp8 != has_fp8_activations(&header.made_from) {
+                let cause = ReadsFileError::LogOfOtherActivations { is_fp8 };
+                return Err(FormatError::invalid(path, cause));
             }
             log.note_calibration(header.calibration.as_ref())?;
         }

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use fulmen_decision::AttentionMode;
-use fulmen_formats::sha256;
+use fulmen_formats::{Arithmetic, sha256};
 
 use super::collection::{Reads, ReadsHeader};
+use super::mixing::has_fp8_activations;
 use crate::error::{DataError, MergeConflict};
 use crate::notice::DataNotice;
 use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
@@ -88,6 +89,9 @@ impl Reads {
 
     fn append(&mut self, other: Self) {
         self.header.made_from.remove(SHARD_KEY);
+        if let Some(arithmetic) = Arithmetic::recorded_in(&other.header.made_from) {
+            arithmetic.record_in(&mut self.header.made_from);
+        }
         if other.header.calibration != self.header.calibration {
             let note =
                 "the files' models had different temperatures; the first file's count as shipped";
@@ -166,6 +170,11 @@ fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), Merge
         if left.made_from.get(key) != right.made_from.get(key) {
             return Err(MergeConflict::DifferentModels { what });
         }
+    }
+    if has_fp8_activations(&left.made_from) != has_fp8_activations(&right.made_from) {
+        return Err(MergeConflict::DifferentModels {
+            what: "activation formats",
+        });
     }
     // The same weights may be in folders of different names, so names count only without a hash.
     let names_differ = left.model != right.model && !left.made_from.contains_key(WEIGHTS_HASH_KEY);

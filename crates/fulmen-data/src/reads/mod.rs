@@ -9,6 +9,7 @@ mod journal;
 mod log;
 mod logit_lines;
 mod merge;
+mod mixing;
 mod open;
 mod probabilities;
 mod read;

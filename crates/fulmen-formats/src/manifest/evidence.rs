@@ -4,6 +4,8 @@
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use crate::Arithmetic;
+
 /// One model's answers against a reference's, on the same labelled questions.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct AnswerComparison {
@@ -52,6 +54,9 @@ pub struct Gate {
     pub passed: bool,
     pub failures: Vec<String>,
     pub limits: GateLimits,
+    /// What the artifact was measured in. Older manifests do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub arithmetic: Option<Arithmetic>,
     #[serde(flatten)]
     pub comparison: AnswerComparison,
 }

@@ -82,6 +82,8 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
         "settings": settings.describe_all(),
         "cache": describe_cache(decider),
         "kernels": decider.engines[0].ops().backend_name(),
+        // What the inputs of the linear layers are rounded to.
+        "arithmetic": decider.arithmetic,
         // How many copies of the weights answer requests in parallel.
         "replicas": decider.engines.len(),
         "self_checks_passed": model.self_checks_passed,

@@ -7,9 +7,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
-use fulmen_engine::Devices;
-use fulmen_kernels::DeviceName;
+use fulmen_engine::{Devices, check_activations};
+use fulmen_kernels::{ActivationFormat, DeviceName};
 use fulmen_loader::{ConvertedWeights, ModelFiles, ModelOverrides};
 use fulmen_models::Precision;
 
@@ -100,12 +101,52 @@ pub fn parse_byte_size(text: &str) -> Result<u64> {
 
 impl DeviceArgs {
     /// Opens the devices, and prints a notice if a CUDA build has to fall back to the CPU.
-    pub fn open(&self) -> Result<Devices> {
+    pub fn open(&self, activations: ActivationFormat) -> Result<Devices> {
         let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
         if let Some(cpu_fallback) = &devices.notice {
             notice(hints::describe(cpu_fallback));
         }
-        Ok(devices)
+        Ok(devices.with_activations(activations))
+    }
+}
+
+/// The `--activations` flag.
+#[derive(Clone, clap::Args)]
+pub struct ActivationsArg {
+    /// How the inputs of FP8 weights are rounded: fp8 (on any device, as vLLM does), bf16 (like
+    /// those of other weights) or auto (fp8 on a GPU that multiplies in FP8, and in export's gate)
+    #[arg(
+        id = "activations",
+        long = "activations",
+        value_name = "FORMAT",
+        default_value = "auto",
+        value_parser = activation_format_parser(),
+        hide_possible_values = true
+    )]
+    pub format: ActivationFormat,
+}
+
+fn activation_format_parser() -> impl TypedValueParser<Value = ActivationFormat> {
+    PossibleValuesParser::new(["auto", "bf16", "fp8"]).map(|name| match name.as_str() {
+        "bf16" => ActivationFormat::Bf16,
+        "fp8" => ActivationFormat::Fp8,
+        _ => ActivationFormat::Auto,
+    })
+}
+
+impl ActivationsArg {
+    /// Whether the flag asks for FP8, so that a command which would round nothing must refuse it.
+    pub fn is_fp8(&self) -> bool {
+        self.format == ActivationFormat::Fp8
+    }
+
+    /// Fails if the flag asks for FP8, and the model has no FP8 matrix after `--weights`.
+    pub fn check(&self, model_files: &ModelFiles, weights: &WeightsArg) -> Result<()> {
+        Ok(check_activations(
+            self.format,
+            model_files,
+            weights.weights,
+        )?)
     }
 }
 
@@ -137,7 +178,9 @@ pub struct InferenceArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
-    pub device: DeviceArgs,
+    activations: ActivationsArg,
+    #[command(flatten)]
+    device: DeviceArgs,
     /// How a score's confidence is computed: top (the top probability) or spread (how closely the
     /// probability gathers around the top level) [default: spread for a GGUF file with
     /// llama-server's metadata for /v1/systemone, otherwise top]
@@ -148,6 +191,11 @@ pub struct InferenceArgs {
 }
 
 impl InferenceArgs {
+    /// Opens the devices, with the activations that the flags ask for.
+    pub fn open_devices(&self) -> Result<Devices> {
+        self.device.open(self.activations.format)
+    }
+
     /// Opens the model's files, and prints the notices about the model. The slow conversion for
     /// `--weights` is left to `quantize`, so that a server can start to listen first.
     pub fn open(&self) -> Result<ModelFiles> {
@@ -157,6 +205,7 @@ impl InferenceArgs {
             ..self.overrides.to_overrides(profile)?
         };
         let model_files = ModelFiles::open(&self.model, &overrides)?;
+        self.activations.check(&model_files, &self.weights)?;
         model_notices(&model_files.answering_notices());
         Ok(model_files)
     }

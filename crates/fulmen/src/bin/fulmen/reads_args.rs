@@ -14,18 +14,19 @@ use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_loader::Progress;
 
 use crate::applied_temperatures;
-use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
+use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
 use crate::output::{model_notices, notice};
 use crate::profile_args::{parse_attention_mode, set_from_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
 
 /// The flags that only apply to a local model.
-const MODEL_FLAGS: [&str; 7] = [
+const MODEL_FLAGS: [&str; 8] = [
     "model",
     "base",
     "contract",
     "context",
     "weights",
+    "activations",
     "mmproj",
     "text_only",
 ];
@@ -83,6 +84,8 @@ pub struct ReadsArgs {
     overrides: OverrideArgs,
     #[command(flatten)]
     weights: WeightsArg,
+    #[command(flatten)]
+    activations: ActivationsArg,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -251,7 +254,7 @@ impl ReadsArgs {
     }
 
     fn read_with_model(&self, dataset: Dataset, out: Option<&Path>) -> Result<Reads> {
-        let devices = self.device.open()?;
+        let devices = self.device.open(self.activations.format)?;
         let mut profile = ProfileChoice::default();
         if let Some(mode) = self.attention_mode {
             set_from_flag(&mut profile, "attention_mode", mode)?;
@@ -261,6 +264,7 @@ impl ReadsArgs {
             .as_ref()
             .context("pass --reads, --model or --endpoint")?;
         let model_files = self.overrides.open_with_profile(model, profile)?;
+        self.activations.check(&model_files, &self.weights)?;
         let converted = self.weights.quantize(&model_files)?;
         model_notices(&model_files.notices);
         if let Some(weights) = &converted {

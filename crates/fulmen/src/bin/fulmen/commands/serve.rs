@@ -27,7 +27,7 @@ impl ServeCommand {
     pub fn run(self) -> Result<()> {
         self.server.check_can_listen()?;
         let base = self.inference.open()?;
-        let devices = self.inference.device.open()?;
+        let devices = self.inference.open_devices()?;
         let adapters = open_adapters(&self.adapter, &base)?;
 
         let listener = self.server.listen()?;

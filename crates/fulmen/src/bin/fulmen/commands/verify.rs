@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fulmen_engine::{Devices, EngineError};
-use fulmen_formats::Manifest;
 use fulmen_formats::manifest::{Artifact, FileCheck, FileListing, FileStatus};
+use fulmen_formats::{Encoding, Manifest};
 use fulmen_loader::ModelFiles;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::hints;
-use crate::model_args::DeviceArgs;
+use crate::model_args::{ActivationsArg, DeviceArgs};
 use crate::output::{OutputFormat, table};
 
 #[derive(clap::Args)]
@@ -28,8 +28,10 @@ pub struct VerifyCommand {
     #[arg(long)]
     partial: bool,
     /// Check only the files, without running any model
-    #[arg(long)]
+    #[arg(long, conflicts_with = "activations")]
     no_self_check: bool,
+    #[command(flatten)]
+    activations: ActivationsArg,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -52,7 +54,12 @@ impl VerifyCommand {
             ignore_absent_artifacts(&mut files, &artifacts, folder);
         }
 
-        let devices = self.device.open()?;
+        ensure!(
+            !self.activations.is_fp8() || artifacts.iter().any(is_checked_fp8_artifact),
+            "--activations fp8 applies only to the self-checks of an FP8 artifact, and this \
+             release has none; leave it out"
+        );
+        let devices = self.device.open(self.activations.format)?;
         let self_check_devices = (!self.no_self_check).then_some(&devices);
         let artifact_checks: Vec<ArtifactCheck> = artifacts
             .iter()
@@ -139,6 +146,12 @@ fn ignore_absent_artifacts(files: &mut Vec<FileCheck>, artifacts: &[Artifact], f
     };
     files
         .retain(|check| check.status != FileStatus::Missing || is_in_present_artifact(&check.file));
+}
+
+/// Returns whether the artifact has both FP8 weights and self-checks.
+fn is_checked_fp8_artifact(artifact: &Artifact) -> bool {
+    let fp8 = Encoding::F8_E4M3.to_string();
+    artifact.tensor_types.contains_key(&fp8) && !artifact.self_checks.is_empty()
 }
 
 /// Returns whether the artifact's files were checked, and all of them match the manifest.

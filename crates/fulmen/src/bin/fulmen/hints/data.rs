@@ -177,6 +177,12 @@ fn reads_file_hint(error: &ReadsFileError) -> Option<&'static str> {
             Some("leave out --applied, or name other shipped values with --calibration")
         }
         ReadsFileError::JournalOfAnotherRun => Some("or choose another --out"),
+        ReadsFileError::JournalOfOtherActivations { is_fp8: true } => {
+            Some("or resume it with --activations fp8")
+        }
+        ReadsFileError::JournalOfOtherActivations { is_fp8: false } => {
+            Some("or resume it with --activations bf16")
+        }
         ReadsFileError::ModelChanged { .. } => {
             Some("name one with --endpoint-model, and start again")
         }

@@ -100,6 +100,7 @@ fn load_hint(error: &LoadError) -> Option<&'static str> {
 
 fn engine_hint(error: &EngineError) -> Option<&'static str> {
     match error {
+        EngineError::NoFp8Weights { .. } => Some("pass --weights fp8, or leave out --activations"),
         EngineError::SelfCheck { .. } => Some(
             "unless the file or its manifest was changed, this device or build computes wrongly, \
              so try another --device",

@@ -18,8 +18,8 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fulmen_client::Endpoint;
 use fulmen_decision::AttentionMode;
-use fulmen_engine::Decider;
-use fulmen_formats::text;
+use fulmen_engine::{Decider, arithmetic_of};
+use fulmen_formats::{Arithmetic, text};
 use fulmen_kernels::{GemmFlops, measure_peak_flops};
 use fulmen_loader::{ModelFiles, Progress};
 use serde_json::json;
@@ -91,7 +91,7 @@ impl BenchCommand {
         };
         let model_files = self.inference.open()?;
         let converted = self.inference.quantize(&model_files)?;
-        let mut devices = self.inference.device.open()?;
+        let mut devices = self.inference.open_devices()?;
         // Individual ops can only be timed if the CPU backend is the only device.
         let op_timing = match devices.all.as_mut_slice() {
             [only_device] => only_device.start_timing(),
@@ -104,6 +104,7 @@ impl BenchCommand {
 
         let model_name = model_files.serving.name.clone();
         let kernels = placement.first_replica().backend_name();
+        let arithmetic = arithmetic_of(&model_files, converted.as_ref(), placement.first_replica());
         // The CPU's peak matmul throughput, with which the measured speed is compared.
         let peak = op_timing.as_ref().map(|(isa, _)| measure_peak_flops(*isa));
         let op_timers = op_timing.map(|(_, timers)| timers);
@@ -114,7 +115,13 @@ impl BenchCommand {
         };
         servers.warm_up(&requests.warm_up_body)?;
         let results = time_cases(&servers, &requests.cases, peak)?;
-        output.show_report(&build_report(&model_name, kernels, &results, peak))
+        output.show_report(&build_report(
+            &model_name,
+            kernels,
+            arithmetic,
+            &results,
+            peak,
+        ))
     }
 
     /// Returns the modes of `--modes`, or else the default ones.
@@ -219,6 +226,7 @@ fn time_cases(
 fn build_report(
     model_name: &str,
     kernels: &str,
+    arithmetic: Arithmetic,
     results: &[WorkloadStats],
     peak: Option<GemmFlops>,
 ) -> CommandReport {
@@ -229,6 +237,7 @@ fn build_report(
     let json = json!({
         "model": model_name,
         "kernels": kernels,
+        "arithmetic": arithmetic,
         "threads": threads,
         "peak_gflops": peak_gflops,
         "peak_memory_bytes": peak_memory_bytes,
@@ -236,7 +245,7 @@ fn build_report(
     });
 
     let mut sections = vec![
-        format!("{model_name}, on {threads} threads with the {kernels} kernels"),
+        format!("{model_name}, on {threads} threads with the {kernels} kernels, in {arithmetic}"),
         tables::speed_table(results),
     ];
     if let Some(op_shares) = tables::op_share_table(results) {

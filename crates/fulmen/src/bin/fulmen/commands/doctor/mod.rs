@@ -6,12 +6,13 @@
 mod models;
 
 use anyhow::{Result, bail, ensure};
+use fulmen_engine::has_fp8_weights;
 use fulmen_formats::text::gibibytes;
 use fulmen_kernels::{DeviceName, DeviceRequirement, Isa, KernelAgreement, Ops, compare_kernels};
 use fulmen_loader::Progress;
 use serde_json::{Value, json};
 
-use crate::model_args::OverrideArgs;
+use crate::model_args::{ActivationsArg, OverrideArgs};
 use crate::output::{CommandReport, OutputFormat, table};
 use models::{DeviceAndCpu, ModelComparison};
 
@@ -19,6 +20,10 @@ use models::{DeviceAndCpu, ModelComparison};
 const FLOAT_TOLERANCE: f32 = 1e-3;
 /// The default limit on tensor cores. The tiny models' random weights magnify `bf16` rounding.
 const TENSOR_CORE_TOLERANCE: f32 = 0.2;
+/// With FP8 activations, the default limit grows by this multiple of their effect on the CPU. The
+/// least change in a sum flips some FP8 codes, so two right devices differ from each other about as
+/// much as either does from the unrounded logits.
+const FP8_EFFECT_FACTOR: f32 = 3.0;
 
 #[derive(clap::Args)]
 pub struct DoctorCommand {
@@ -30,9 +35,12 @@ pub struct DoctorCommand {
     /// Compare this model's logits with the CPU's, instead of those of tiny built-in models
     #[arg(long)]
     model: Option<String>,
-    /// The largest difference in a logit that passes [default: 0.001, or 0.2 on tensor cores]
+    /// The largest difference in a logit that passes [default: 0.001, or 0.2 on tensor cores, and
+    /// more with FP8 activations]
     #[arg(long)]
     tolerance: Option<f32>,
+    #[command(flatten)]
+    activations: ActivationsArg,
 }
 
 impl DoctorCommand {
@@ -43,6 +51,11 @@ impl DoctorCommand {
             ..Default::default()
         };
         let model_files = self.model.map(|model| text_only.open(&model)).transpose()?;
+        ensure!(
+            !self.activations.is_fp8() || model_files.as_ref().is_some_and(has_fp8_weights),
+            "--activations fp8 applies only to FP8 weights; name an FP8 folder with --model, or \
+             leave it out"
+        );
         let cpu = DeviceName::CpuExact.open()?;
         let device = name.open();
 
@@ -79,7 +92,7 @@ impl DoctorCommand {
 
         let backends = DeviceAndCpu {
             device_name: name,
-            device: &device,
+            device: &device.with_activations(self.activations.format),
             cpu: &cpu,
         };
         let comparisons = match model_files {
@@ -89,7 +102,9 @@ impl DoctorCommand {
         drop(progress);
         report_models(&mut result, &comparisons, &backends);
 
-        let tolerance = self.tolerance.unwrap_or(default_tolerance(&device));
+        let tolerance = self
+            .tolerance
+            .unwrap_or(default_tolerance(&device, &comparisons));
         let models_agree = comparisons
             .iter()
             .all(|comparison| comparison.largest_difference <= tolerance);
@@ -126,12 +141,17 @@ fn default_device() -> DeviceName {
     }
 }
 
-fn default_tolerance(device: &Ops) -> f32 {
-    if device.uses_tensor_cores() {
+fn default_tolerance(device: &Ops, comparisons: &[ModelComparison]) -> f32 {
+    let without_fp8 = if device.uses_tensor_cores() {
         TENSOR_CORE_TOLERANCE
     } else {
         FLOAT_TOLERANCE
-    }
+    };
+    let fp8_effect = comparisons
+        .iter()
+        .filter_map(|comparison| comparison.fp8_effect)
+        .fold(0.0, f32::max);
+    without_fp8 + FP8_EFFECT_FACTOR * fp8_effect
 }
 
 /// Lists the CPU, CUDA's libraries, and the GPU. `device` is `None` if it could not be opened.
@@ -227,5 +247,13 @@ fn report_models(
         device_heading.as_str(),
     ];
     result.sections.push(table(&header, rows));
+    for comparison in comparisons {
+        if let Some(effect) = comparison.fp8_effect {
+            result.sections.push(format!(
+                "Both round activations to FP8, which on the CPU moves a logit by up to \
+                 {effect:.1e}."
+            ));
+        }
+    }
     result.json["comparisons"] = json!(comparisons);
 }

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fulmen_engine::{Devices, Engine, load_text_model};
-use fulmen_formats::Encoding;
-use fulmen_kernels::{DeviceName, Ops};
+use fulmen_engine::{Devices, Engine, arithmetic_of, load_text_model};
+use fulmen_formats::{Arithmetic, Encoding};
+use fulmen_kernels::{ActivationFormat, DeviceName, Ops};
 use fulmen_loader::ModelFiles;
 use fulmen_models::{Architecture, Checkpoint, ModelConfig, TextModel};
 use serde::Serialize;
@@ -29,6 +29,9 @@ pub struct ModelComparison {
     pub weights: String,
     /// The largest absolute difference in any logit.
     pub largest_difference: f32,
+    /// If activations are rounded to FP8, the most that this moves any logit on the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fp8_effect: Option<f32>,
     pub cpu_ms: f64,
     pub device_ms: f64,
 }
@@ -44,14 +47,20 @@ impl DeviceAndCpu<'_> {
     /// Compares a model of the user's.
     pub fn compare_model(&self, model_files: &ModelFiles) -> Result<ModelComparison> {
         // Placing the model fails with a clear message if it does not fit in the device's memory.
-        Devices::open(&[self.device_name], None, false)?.place(model_files, None, 0)?;
+        Devices::open(&[self.device_name], None, false)?
+            .with_activations(self.device.activations())
+            .place(model_files, None, 0)?;
         let weights = match model_files.quantized_type() {
             Some(encoding) => encoding.to_string(),
             None => "floats".to_owned(),
         };
-        self.compare(model_files.checkpoint.config(), weights, |ops| {
-            load_text_model(model_files, ops)
-        })
+        let rounds_to_fp8 = arithmetic_of(model_files, None, self.device) == Arithmetic::Fp8;
+        self.compare(
+            model_files.checkpoint.config(),
+            weights,
+            rounds_to_fp8,
+            |ops| load_text_model(model_files, ops),
+        )
     }
 
     /// Compares a tiny random model of each architecture, with float and with quantized weights.
@@ -61,31 +70,42 @@ impl DeviceAndCpu<'_> {
             for encoding in [Encoding::BF16, Encoding::Q8_0] {
                 let checkpoint = Checkpoint::tiny(architecture, encoding);
                 let load = |ops: &Ops| TextModel::load(&checkpoint, ops);
-                comparisons.push(self.compare(checkpoint.config(), encoding.to_string(), load)?);
+                let weights = encoding.to_string();
+                let rounds_to_fp8 = false;
+                comparisons.push(self.compare(
+                    checkpoint.config(),
+                    weights,
+                    rounds_to_fp8,
+                    load,
+                )?);
             }
         }
         Ok(comparisons)
     }
 
+    /// If the device `rounds_to_fp8`, it is compared with a CPU that does so too.
     fn compare(
         &self,
         config: &ModelConfig,
         weights: String,
+        rounds_to_fp8: bool,
         load: impl Fn(&Ops) -> TextModel,
     ) -> Result<ModelComparison> {
         let vocab_size = config.vocab_size as u32;
-        let on_cpu = run_test_prompts(load(self.cpu), vocab_size)?;
+        let mut on_cpu = run_test_prompts(load(self.cpu), vocab_size)?;
+        let mut fp8_effect = None;
+        if rounds_to_fp8 {
+            let rounding_cpu = self.cpu.with_activations(ActivationFormat::Fp8);
+            let rounded = run_test_prompts(load(&rounding_cpu), vocab_size)?;
+            fp8_effect = Some(rounded.largest_difference(&on_cpu));
+            on_cpu = rounded;
+        }
         let on_device = run_test_prompts(load(self.device), vocab_size)?;
-        let largest_difference = on_cpu
-            .logits
-            .iter()
-            .zip(&on_device.logits)
-            .map(|(expected, actual)| (expected - actual).abs())
-            .fold(0.0, f32::max);
         Ok(ModelComparison {
             architecture: config.architecture.to_string(),
             weights,
-            largest_difference,
+            largest_difference: on_device.largest_difference(&on_cpu),
+            fp8_effect,
             cpu_ms: on_cpu.median_ms,
             device_ms: on_device.median_ms,
         })
@@ -96,6 +116,16 @@ struct TimedLogits {
     /// The label logits of all the test prompts, one prompt after another.
     logits: Vec<f32>,
     median_ms: f64,
+}
+
+impl TimedLogits {
+    fn largest_difference(&self, other: &Self) -> f32 {
+        self.logits
+            .iter()
+            .zip(&other.logits)
+            .map(|(own, others)| (own - others).abs())
+            .fold(0.0, f32::max)
+    }
 }
 
 /// Runs three questions about one record. The system-prompt prefix is prefilled only once, as it is

@@ -14,12 +14,13 @@ use anyhow::{Context, Result, ensure};
 use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
 use fulmen_formats::Manifest;
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 
 pub use report::describe_release;
 
 use crate::hints;
-use crate::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
+use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::model_config::ConfigOnlyModel;
 use crate::output::{OutputFormat, model_notices, notice, notices};
 use crate::recipe::Recipe;
@@ -86,6 +87,8 @@ pub struct ExportCommand {
     #[command(flatten)]
     overrides: OverrideArgs,
     #[command(flatten)]
+    activations: ActivationsArg,
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -116,6 +119,17 @@ impl ExportCommand {
             tuning_rows_path,
         } = self.merge_with_recipe()?;
         let has_rows = gate_rows_path.is_some() || tuning_rows_path.is_some();
+        if self.activations.is_fp8() {
+            ensure!(
+                settings.to.iter().any(ExportTarget::is_fp8),
+                "--activations fp8 applies only to FP8 weights; add FP8 to --to, or leave it out"
+            );
+            ensure!(
+                gate_rows_path.is_some() || settings.refit,
+                "--activations fp8 applies only to the gate and to --refit; pass --data, or leave \
+                 it out"
+            );
+        }
 
         if self.dry_run
             && let Some(found) = ConfigOnlyModel::find(&model, &overrides)?
@@ -127,7 +141,7 @@ impl ExportCommand {
 
         let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
         let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;
-        let devices = self.device.open()?;
+        let devices = self.device.open(self.activations.format)?;
         let model_files = overrides.open(&model)?;
         model_notices(&model_files.notices);
         let placement = place_for_export(&devices, &model_files, has_rows && !self.dry_run)?;
@@ -145,6 +159,7 @@ impl ExportCommand {
             gate: gate_rows.as_ref(),
             calibration: tuning_rows.as_ref(),
             reference: reference.as_ref(),
+            activations: self.activations.format,
         };
         let plan = ExportPlan::new(&model_files, &settings, rows)?;
         let out = match &self.out {
@@ -215,11 +230,14 @@ fn show_forecast(forecast: &ReleaseForecast, output: OutputFormat) -> Result<()>
 ///
 /// The model only has to fit in the devices' memory if the export runs it on rows. Without rows, a
 /// model that is too large for the devices can still be converted.
+///
+/// The source is what the artifacts are measured against, so its activations are never FP8.
 pub fn place_for_export(
     devices: &Devices,
     model_files: &ModelFiles,
     runs_rows: bool,
 ) -> Result<Placement> {
+    let devices = devices.clone().with_activations(ActivationFormat::Bf16);
     if !runs_rows {
         return Ok(Placement::without_limits(vec![devices.all[0].clone()]));
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use fulmen_export::{ArtifactForecast, ReleaseForecast};
 use fulmen_formats::manifest::{Artifact, Gate, GateLimits};
-use fulmen_formats::{Manifest, text};
+use fulmen_formats::{Arithmetic, Manifest, text};
 
 use crate::output::table;
 
@@ -63,6 +63,7 @@ fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
     }
     let header = [
         "format",
+        "arithmetic",
         "same",
         "mean change",
         "p95",
@@ -97,6 +98,7 @@ fn gate_row(format_name: &str, gate: &Gate, source_accuracy: f64) -> Vec<String>
     };
     vec![
         format_name.to_owned(),
+        gate.arithmetic.map_or("", Arithmetic::name).to_owned(),
         format!("{:.1}%", 100.0 * comparison.same_answers),
         format!("{:.4}", comparison.mean_change),
         format!("{:.4}", comparison.p95_change),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use fulmen_data::{Dataset, Row};
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 
 use crate::recipe::DataFiles;
@@ -58,6 +59,7 @@ impl RunDatasets {
     pub fn export_rows(
         &self,
         settings: &fulmen_export::ExportSettings,
+        activations: ActivationFormat,
     ) -> fulmen_export::ExportMeasurements<'_> {
         let gate = if settings.gates.is_empty() {
             None
@@ -68,6 +70,7 @@ impl RunDatasets {
             gate,
             calibration: self.calibration.as_ref(),
             reference: None,
+            activations,
         }
     }
 

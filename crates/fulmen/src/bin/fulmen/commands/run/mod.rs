@@ -8,15 +8,16 @@ mod stages;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fulmen_data::Row;
-use fulmen_engine::Devices;
-use fulmen_export::ExportPlan;
+use fulmen_engine::{Devices, has_fp8_weights};
+use fulmen_export::{ExportPlan, ExportTarget};
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 use serde_json::json;
 
 use crate::commands::export::ensure_gates_passed;
-use crate::model_args::{DeviceArgs, OverrideArgs};
+use crate::model_args::{ActivationsArg, DeviceArgs, OverrideArgs};
 use crate::output::{CommandReport, OutputFormat, model_notices, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
@@ -44,6 +45,8 @@ pub struct RunCommand {
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
+    activations: ActivationsArg,
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -61,7 +64,8 @@ impl RunCommand {
         let datasets = RunDatasets::open(&recipe.data, &row_args)?;
 
         // Everything that can fail quickly is tried before the long stages.
-        let devices = self.device.open()?;
+        let activations = self.activations.format;
+        let devices = self.device.open(activations)?;
         let ledger = RunLedger::open(&out)?;
         if self.serve {
             self.server.check_can_listen()?;
@@ -72,12 +76,18 @@ impl RunCommand {
             ..Default::default()
         };
         let model_files = overrides.open(&base_location)?;
+        let exports_fp8 = recipe.export.to.iter().any(ExportTarget::is_fp8);
+        ensure!(
+            !self.activations.is_fp8() || exports_fp8 || has_fp8_weights(&model_files),
+            "--activations fp8 applies only to FP8 weights; add FP8 to the recipe's export.to, or \
+             leave it out"
+        );
         let mut datasets = datasets.filter_for_model(&row_args, &model_files)?;
-        check_later_stages(&model_files, &recipe.export, &datasets, &out)?;
+        check_later_stages(&model_files, &recipe.export, activations, &datasets, &out)?;
         let example_row = datasets.example_row();
 
         let base = ModelVersion::base(base_location, overrides, &model_files)?;
-        let mut stages = RunStages::new(&devices, ledger);
+        let mut stages = RunStages::new(&devices, activations, ledger);
         let mut model = match datasets.training.take() {
             Some(training) => stages.train(&base, &model_files, &recipe.train, training)?,
             None => base.clone(),
@@ -85,8 +95,8 @@ impl RunCommand {
         if let Some(dataset) = &datasets.calibration {
             model = stages.calibrate(model, recipe.calibrate, dataset)?;
         }
-        let release =
-            stages.export(&model, &recipe.export, datasets.export_rows(&recipe.export))?;
+        let export_rows = datasets.export_rows(&recipe.export, activations);
+        let release = stages.export(&model, &recipe.export, export_rows)?;
         if let Err(failure) = ensure_gates_passed(&release.manifest) {
             output.show_report(&stages.result)?;
             return Err(failure);
@@ -139,13 +149,14 @@ impl RunCommand {
 fn check_later_stages(
     model_files: &ModelFiles,
     export_settings: &fulmen_export::ExportSettings,
+    activations: ActivationFormat,
     datasets: &RunDatasets,
     out: &Path,
 ) -> Result<()> {
     let plan = ExportPlan::new(
         model_files,
         export_settings,
-        datasets.export_rows(export_settings),
+        datasets.export_rows(export_settings, activations),
     )?;
     model_notices(&model_files.reading_notices());
     notices(&plan.notices);

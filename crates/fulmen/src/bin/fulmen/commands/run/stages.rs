@@ -12,8 +12,10 @@ use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Manifest, sha256_files, write_atomically};
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingJob;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::commands::calibrate::{fits_table, notice_unfitted};
@@ -83,16 +85,19 @@ pub struct ExportedRelease {
 /// What the stages of one run share.
 pub struct RunStages<'a> {
     devices: &'a Devices,
+    /// The value of `--activations`.
+    activations: ActivationFormat,
     ledger: RunLedger,
     /// The command's result, to which each stage adds its part.
     pub result: CommandReport,
 }
 
 impl<'a> RunStages<'a> {
-    pub fn new(devices: &'a Devices, ledger: RunLedger) -> Self {
+    pub fn new(devices: &'a Devices, activations: ActivationFormat, ledger: RunLedger) -> Self {
         let result = CommandReport::new(json!({"out": ledger.folder().to_string_lossy()}));
         Self {
             devices,
+            activations,
             ledger,
             result,
         }
@@ -192,7 +197,7 @@ impl<'a> RunStages<'a> {
             dataset_hashes,
         );
         let devices = self.devices;
-        let release = self.ledger.run_stage("release", inputs, |path| {
+        let release = self.run_inference_stage("release", inputs, |path| {
             let model_files = model.open()?;
             let has_rows = rows.gate.is_some() || rows.calibration.is_some();
             let placement = place_for_export(devices, &model_files, has_rows)?;
@@ -242,11 +247,27 @@ impl<'a> RunStages<'a> {
     ) -> Result<Reads> {
         let inputs = (&model.fingerprint, &dataset.sha256);
         let devices = self.devices;
-        let file = self.ledger.run_stage(file_name, inputs, |path| {
+        let file = self.run_inference_stage(file_name, inputs, |path| {
             let decider = devices.load(model.open()?, None)?;
             decider.read(dataset)?.save(path)?;
             Ok(())
         })?;
         Ok(Reads::open(&file.path)?)
+    }
+
+    /// Runs a stage whose output depends on `--activations`, besides `inputs`.
+    fn run_inference_stage(
+        &mut self,
+        output_name: &str,
+        inputs: impl Serialize,
+        write_output: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<StageOutput> {
+        let ledger = &mut self.ledger;
+        match self.activations {
+            // The default adds no input, so that the folders of older runs stay up to date.
+            ActivationFormat::Auto => ledger.run_stage(output_name, inputs, write_output),
+            ActivationFormat::Bf16 => ledger.run_stage(output_name, (inputs, "bf16"), write_output),
+            ActivationFormat::Fp8 => ledger.run_stage(output_name, (inputs, "fp8"), write_output),
+        }
     }
 }

@@ -12,6 +12,7 @@ use fulmen_decision::ProfileChoice;
 use fulmen_engine::Devices;
 use fulmen_export::write_checkpoint;
 use fulmen_formats::text;
+use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 use fulmen_train::{TrainingData, TrainingEstimate, TrainingJob, TrainingMethod, TrainingSummary};
 use indicatif::HumanDuration;
@@ -79,7 +80,8 @@ impl TrainCommand {
             .context("the recipe names no model; pass --model")?;
         let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
         let datasets = self.open_datasets(&row_args, &recipe.data)?;
-        let devices = self.device.open()?;
+        // Training never rounds activations to FP8, so neither do the scores that report on it.
+        let devices = self.device.open(ActivationFormat::Bf16)?;
         let model_files = self.open_model(&model, recipe.contract)?;
         let datasets = row_args.filter_for_training(datasets, &model_files)?;
 
