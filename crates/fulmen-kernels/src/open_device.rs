@@ -61,7 +61,7 @@ impl DeviceName {
 
     #[cfg(feature = "cuda")]
     fn open_cuda(self, index: usize) -> Result<Ops, DeviceError> {
-        use crate::gpu::cuda::{cublaslt, memory, requirements};
+        use crate::gpu::cuda::{CudaQueue, memory, requirements};
         use crate::gpu::runtime;
 
         requirements::check().map_err(|unmet| DeviceError::CudaRequirementUnmet(unmet.into()))?;
@@ -74,14 +74,15 @@ impl DeviceName {
         }
         requirements::cublaslt()
             .map_err(|unmet| DeviceError::CudaRequirementUnmet(unmet.into()))?;
-        cublaslt::open(index).map_err(|error| DeviceError::CublasLtStart(error.into()))?;
+        let queue = CudaQueue::open(index, &device)
+            .map_err(|error| DeviceError::CublasLtStart(error.into()))?;
         let settings = GpuBackend {
             matmul_dtype: crate::MatmulDType::Bf16,
-            has_fp8_tensor_cores: false,
+            has_fp8_tensor_cores: queue.has_fp8_tensor_cores(),
             fuses_ops: true,
             unpacks_at_load: false,
         };
-        Ok(Ops::gpu(device, settings))
+        Ok(Ops::gpu(device, settings).with_queue(queue))
     }
 
     /// Looks a GPU up in the list of those that exist. Constructing a Burn device by its index

@@ -2,8 +2,7 @@
 //!
 //! A *row* here is one token's keys or values.
 
-use burn::tensor::Tensor;
-use fulmen_kernels::{KvCacheTensor, Ops};
+use fulmen_kernels::{DeltaNetState, KvCache, Ops};
 use rayon::prelude::*;
 
 /// The KV cache of each attention layer, and the recurrent state of each Gated DeltaNet layer.
@@ -14,64 +13,31 @@ pub struct ModelCache {
 
 #[derive(Clone, Debug)]
 pub(crate) enum LayerCache {
-    Attention {
-        keys: KvCacheTensor,
-        values: KvCacheTensor,
-    },
-    DeltaNet {
-        /// The last inputs of the causal convolution.
-        conv_state: Tensor<2>,
-        /// The delta rule's state matrix for each value head.
-        recurrent_state: Tensor<3>,
-    },
+    Attention(KvCache),
+    DeltaNet(Box<DeltaNetState>),
 }
 
 impl ModelCache {
     /// The size of the cached values, in bytes.
     pub fn byte_len(&self) -> usize {
-        let elements: usize = self.layers.iter().map(LayerCache::element_count).sum();
-        elements * size_of::<f32>()
+        let layer_bytes = |layer: &LayerCache| match layer {
+            LayerCache::Attention(cache) => cache.byte_len(),
+            LayerCache::DeltaNet(state) => state.byte_len(),
+        };
+        self.layers.iter().map(layer_bytes).sum()
     }
 
     /// A copy that owns only its own rows. The keys and values that a prefill returns are views,
     /// which keep the rows of all that pass's tokens alive.
     pub fn detached(&self, ops: &Ops) -> Self {
-        let layers = self
-            .layers
-            .par_iter()
-            .enumerate()
-            .map(|(index, layer)| layer.detached(ops.for_layer(index)))
-            .collect();
-        Self { layers }
-    }
-}
-
-impl LayerCache {
-    fn element_count(&self) -> usize {
-        match self {
-            Self::Attention { keys, values } => {
-                keys.tensor().shape().num_elements() + values.tensor().shape().num_elements()
+        let detach = |(index, layer): (usize, &LayerCache)| match layer {
+            LayerCache::Attention(cache) => {
+                LayerCache::Attention(cache.detached(ops.for_layer(index)))
             }
-            Self::DeltaNet {
-                conv_state,
-                recurrent_state,
-            } => conv_state.shape().num_elements() + recurrent_state.shape().num_elements(),
+            LayerCache::DeltaNet(_) => layer.clone(),
+        };
+        Self {
+            layers: self.layers.par_iter().enumerate().map(detach).collect(),
         }
     }
-
-    fn detached(&self, ops: &Ops) -> Self {
-        match self {
-            Self::Attention { keys, values } => Self::Attention {
-                keys: copy_rows(keys, ops),
-                values: copy_rows(values, ops),
-            },
-            Self::DeltaNet { .. } => self.clone(),
-        }
-    }
-}
-
-fn copy_rows(rows: &KvCacheTensor, ops: &Ops) -> KvCacheTensor {
-    let [row_count, _] = rows.tensor().dims();
-    let all_rows: Vec<usize> = (0..row_count).collect();
-    KvCacheTensor::from(ops.select(rows.tensor(), &all_rows))
 }

@@ -7,7 +7,10 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use fulmen_kernels::{AttentionMask, Ops, RotaryAngles, TokenTree};
+use fulmen_kernels::{
+    Activations, AttentionMask, Ops, ResidentAngles, Residual, RotaryAngles, RowSelection,
+    TokenTree, TreeTables,
+};
 
 use crate::cache::{LayerCache, ModelCache};
 use crate::layer_config::{AttentionConfig, Rope};
@@ -38,12 +41,10 @@ pub struct ForwardInput<'a> {
 }
 
 /// The RoPE tables and the mask, which attention layers with the same config share.
-#[derive(Clone)]
 pub(crate) struct RopeAndMask {
     /// For every token.
-    pub key_rotation: RotaryAngles,
+    pub angles: ResidentAngles,
     /// For the tokens that the layer outputs.
-    pub query_rotation: RotaryAngles,
     pub mask: AttentionMask,
 }
 
@@ -52,6 +53,8 @@ pub(crate) struct LayerContext<'a> {
     /// The ops of the current layer's device.
     pub ops: &'a Ops,
     pub tree: &'a TokenTree,
+    /// The tree for the Gated DeltaNet layers on the current device.
+    pub tree_tables: TreeTables<'a>,
     /// The current layer's cache from an earlier pass. The layer moves the cache out of this field.
     pub past_cache: Option<LayerCache>,
     /// Where the current layer leaves its cache for the tokens up to the end of the trunk.
@@ -62,9 +65,12 @@ pub(crate) struct LayerContext<'a> {
     images: &'a [Range<usize>],
     two_way: bool,
     /// The rows that the current layer outputs, or `None` for all of them.
-    outputs: Option<&'a [usize]>,
-    /// The tables and masks computed so far, on the current device and for the current outputs.
-    computed: Vec<(AttentionConfig, RopeAndMask)>,
+    outputs: Option<RowSelection<'a>>,
+    /// The angles computed so far on the current device.
+    angles: Vec<(Rope, ResidentAngles)>,
+    /// The masks computed so far, on the current device and for the current outputs, by the layers'
+    /// sliding window.
+    masks: Vec<(Option<usize>, AttentionMask)>,
 }
 
 impl<'a> LayerContext<'a> {
@@ -72,6 +78,7 @@ impl<'a> LayerContext<'a> {
         Self {
             ops,
             tree: input.tree,
+            tree_tables: TreeTables::new(input.tree),
             past_cache: None,
             new_cache: None,
             planned_tokens: input.planned_tokens,
@@ -79,53 +86,63 @@ impl<'a> LayerContext<'a> {
             images: input.images,
             two_way: input.two_way,
             outputs: None,
-            computed: Vec::new(),
+            angles: Vec::new(),
+            masks: Vec::new(),
         }
     }
 
     /// Moves on to a layer that runs on `ops`, and returns `hidden` on that layer's device.
-    pub fn enter_layer(&mut self, ops: &'a Ops, hidden: Tensor<2>) -> Tensor<2> {
-        if !ops.shares_device(self.ops) {
-            self.computed.clear();
+    pub fn enter_layer(&mut self, ops: &'a Ops, hidden: Residual) -> Residual {
+        let previous_ops = std::mem::replace(&mut self.ops, ops);
+        if ops.shares_device(previous_ops) {
+            return hidden;
         }
-        self.ops = ops;
-        ops.to_device(hidden)
+        self.tree_tables = TreeTables::new(self.tree);
+        self.angles.clear();
+        self.masks.clear();
+        ops.to_device(previous_ops.sum_residual(hidden)).into()
     }
 
-    /// Makes the layer compute only these rows. The other rows still serve as keys and values.
+    /// Makes the current layer, which must be the last, compute only these rows. The other rows
+    /// still serve as keys and values.
     pub fn restrict_outputs(&mut self, outputs: &'a [usize]) {
-        self.outputs = Some(outputs);
-        self.computed.clear();
+        self.outputs = Some(RowSelection::new(outputs));
+        self.masks.clear();
+    }
+
+    /// The rows that the current layer outputs, or `None` for all of them.
+    pub fn outputs(&self) -> Option<&RowSelection<'a>> {
+        self.outputs.as_ref()
     }
 
     /// Takes `[tokens, width]` and returns the rows that the layer outputs, `[outputs, width]`.
-    pub fn select_outputs(&self, rows: Tensor<2>) -> Tensor<2> {
-        match self.outputs {
-            Some(outputs) => self.ops.select(rows, outputs),
-            None => rows,
-        }
+    pub fn select_outputs(&self, rows: Activations) -> Activations {
+        self.ops.select_rows(rows, self.outputs())
     }
 
-    /// The RoPE tables and the mask for a layer. They are computed once for each distinct config.
+    /// The RoPE tables and the mask for a layer. Each is computed once for all layers that share it.
     pub fn rope_and_mask(&mut self, config: &AttentionConfig) -> RopeAndMask {
-        for (known_config, rope_and_mask) in &self.computed {
-            if known_config == config {
-                return rope_and_mask.clone();
-            }
+        let known_angles = self
+            .angles
+            .iter()
+            .position(|(rope, _)| *rope == config.rope);
+        let angles_index = known_angles.unwrap_or_else(|| {
+            let angles = self.rotation(&config.rope).into();
+            self.angles.push((config.rope.clone(), angles));
+            self.angles.len() - 1
+        });
+        let window = config.sliding_window;
+        let known_mask = self.masks.iter().position(|(known, _)| *known == window);
+        let mask_index = known_mask.unwrap_or_else(|| {
+            self.masks.push((window, self.mask(window)));
+            self.masks.len() - 1
+        });
+        let (_, angles) = &self.angles[angles_index];
+        let (_, mask) = &self.masks[mask_index];
+        RopeAndMask {
+            angles: angles.clone(),
+            mask: mask.clone(),
         }
-        let key_rotation = self.rotation(&config.rope);
-        let query_rotation = RotaryAngles {
-            cos: self.select_outputs(key_rotation.cos.clone()),
-            sin: self.select_outputs(key_rotation.sin.clone()),
-            partner_offset: key_rotation.partner_offset,
-        };
-        let rope_and_mask = RopeAndMask {
-            key_rotation,
-            query_rotation,
-            mask: self.mask(config.sliding_window),
-        };
-        self.computed.push((config.clone(), rope_and_mask.clone()));
-        rope_and_mask
     }
 
     /// The sine and cosine of every token's angles, each `[tokens, rotated pairs]`.
@@ -151,7 +168,7 @@ impl<'a> LayerContext<'a> {
 
     fn mask(&self, sliding_window: Option<usize>) -> AttentionMask {
         let all_rows: Vec<usize> = (0..self.tree.rows()).collect();
-        let queries = self.outputs.unwrap_or(&all_rows);
+        let queries = self.outputs().map_or(&all_rows[..], RowSelection::rows);
         if sliding_window.is_some() {
             self.ops
                 .causal_mask(self.tree, queries, sliding_window, self.images)

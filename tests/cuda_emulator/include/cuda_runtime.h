@@ -164,6 +164,7 @@ inline float log1p(float x) { return __builtin_log1pf(x); }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 inline float erf(float x) { return __builtin_erff(x); }
+inline float rint(float x) { return __builtin_rintf(x); }
 inline float sin(float x) { return __builtin_sinf(x); }
 inline float cos(float x) { return __builtin_cosf(x); }
 inline float pow(float x, float y) { return __builtin_powf(x, y); }

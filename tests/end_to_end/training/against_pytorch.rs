@@ -82,7 +82,7 @@ pub fn check_gradients(
     let adapter_folder = fixture(&format!("{architecture}/adapter"));
     let model_files = ModelFiles::open(&adapter_folder, &ModelOverrides::default()).unwrap();
     let examples = fixture_examples(&model_files, architecture, mode);
-    let ops = device.open().unwrap();
+    let ops = device.open().unwrap().for_training();
     let model = if method == "lora" {
         let mut model = TextModel::load(&model_files.checkpoint, &ops);
         model.attach(&model_files.adapter.as_ref().unwrap().0, true);

@@ -167,26 +167,45 @@ impl Int16Slab {
     }
 }
 
+/// A whole input in 16-bit integers, which several weights can share.
+pub struct Int16Input {
+    tokens: usize,
+    in_features: usize,
+    slabs: Vec<QuantizedInput>,
+}
+
+impl Int16Input {
+    /// Quantizes `[tokens, in_features]`, on all threads.
+    pub fn new(isa: Isa, input: ArrayView2<f32>) -> Self {
+        let (tokens, in_features) = input.dim();
+        assert!(in_features.is_multiple_of(2));
+        let depths: Vec<Range<usize>> = slab_depths(in_features, MAX_INT16_DEPTH).collect();
+        let slabs = depths
+            .into_par_iter()
+            .map(|depth| QuantizedInput::new(isa, input, depth))
+            .collect();
+        Self {
+            tokens,
+            in_features,
+            slabs,
+        }
+    }
+}
+
 /// `input · weightᵀ`, on all threads. A token's result does not depend on the other tokens.
 ///
 /// # Shapes
-/// - `input`: `[tokens, in_features]`; returns `[tokens, out_features]`
-/// - `weight`: `[out_features, in_features]`
-pub fn linear(isa: Isa, input: ArrayView2<f32>, weight: &Matrix) -> Array2<f32> {
+/// - `weight`: `[out_features, in_features]`; returns `[tokens, out_features]`
+pub fn linear(isa: Isa, input: &Int16Input, weight: &Matrix) -> Array2<f32> {
     let [out_features, in_features] = weight.dims();
-    assert_eq!(input.ncols(), in_features);
-    assert!(in_features.is_multiple_of(2));
-    let depths: Vec<Range<usize>> = slab_depths(in_features, MAX_INT16_DEPTH).collect();
-    let inputs: Vec<QuantizedInput> = depths
-        .into_par_iter()
-        .map(|depth| QuantizedInput::new(isa, input, depth))
-        .collect();
+    assert_eq!(input.in_features, in_features);
+    let inputs = &input.slabs;
 
-    let mut output = Array2::<f32>::uninit((input.nrows(), out_features));
+    let mut output = Array2::<f32>::uninit((input.tokens, out_features));
     for_each_strip(&mut output, |origin, mut strip| {
         SLAB.with_borrow_mut(|slab| {
             // The first slab initializes the strip, and the later slabs add to it.
-            slab.multiply(isa, weight, &inputs, 0, origin, &mut strip);
+            slab.multiply(isa, weight, inputs, 0, origin, &mut strip);
             let mut strip: Vec<&mut [f32]> = strip
                 .into_iter()
                 .map(|strip_row| {
@@ -195,7 +214,7 @@ pub fn linear(isa: Isa, input: ArrayView2<f32>, weight: &Matrix) -> Array2<f32> 
                 })
                 .collect();
             for slab_index in 1..inputs.len() {
-                slab.multiply(isa, weight, &inputs, slab_index, origin, &mut strip);
+                slab.multiply(isa, weight, inputs, slab_index, origin, &mut strip);
             }
         });
     });

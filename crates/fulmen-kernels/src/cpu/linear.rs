@@ -3,9 +3,10 @@
 use fulmen_formats::Matrix;
 use fulmen_simd::Isa;
 use ndarray::{Array2, ArrayView2};
+use rayon::prelude::*;
 
 use super::bridge::CpuKernel;
-use super::int16_gemm;
+use super::int16_gemm::{self, Int16Input};
 use super::matmul::Gemm;
 use super::matmul::RightOperand::{AsIs, Transposed};
 use crate::backend::GemmKind;
@@ -24,13 +25,33 @@ impl CpuKernel<1> for FrozenLinearKernel {
     fn forward(&self, [input]: [ArrayView2<f32>; 1]) -> Array2<f32> {
         match self.gemm {
             GemmKind::Float => self.isa.par_matmul(input, Transposed(&self.weight)),
-            GemmKind::Int16 => int16_gemm::linear(self.isa, input, &self.weight),
+            GemmKind::Int16 => {
+                int16_gemm::linear(self.isa, &Int16Input::new(self.isa, input), &self.weight)
+            }
         }
     }
 
     fn backward(&self, _: [ArrayView2<f32>; 1], grad_output: ArrayView2<f32>) -> [Array2<f32>; 1] {
         [self.isa.par_matmul(grad_output, AsIs(&self.weight))]
     }
+}
+
+/// Several frozen layers on one input, for inference.
+///
+/// The input is quantized once for all layers that multiply in integers. The threads also share the
+/// strips of all layers, so none of them waits at the end of one layer for the others to finish it.
+pub fn joined_linear(layers: &[FrozenLinearKernel], input: ArrayView2<f32>) -> Vec<Array2<f32>> {
+    let int16_layer = layers
+        .iter()
+        .find(|layer| matches!(layer.gemm, GemmKind::Int16));
+    let int16_input = int16_layer.map(|layer| Int16Input::new(layer.isa, input));
+    let multiply = |layer: &FrozenLinearKernel| match (layer.gemm, &int16_input) {
+        (GemmKind::Int16, Some(quantized)) => {
+            int16_gemm::linear(layer.isa, quantized, &layer.weight)
+        }
+        _ => layer.forward([input]),
+    };
+    layers.par_iter().with_max_len(1).map(multiply).collect()
 }
 
 /// A frozen linear layer with a LoRA branch, which accumulates into the same output. Takes

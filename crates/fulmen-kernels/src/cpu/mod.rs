@@ -19,10 +19,10 @@ mod output;
 mod rotary;
 
 pub(crate) use attention::AttentionKernel;
-pub(crate) use bridge::{HostTensor, run_kernel};
+pub(crate) use bridge::{HostTensor, into_tensor, run_kernel};
 pub(crate) use convolution::ConvSiluKernel;
 pub(crate) use delta_rule::delta_rule;
 pub(crate) use gated::ActivationKernel;
-pub(crate) use linear::{FrozenLinearKernel, LoraLinearKernel, TrainedLinearKernel};
+pub(crate) use linear::{FrozenLinearKernel, LoraLinearKernel, TrainedLinearKernel, joined_linear};
 pub(crate) use norm::{RmsNormKernel, TrainedRmsNormKernel};
 pub(crate) use rotary::RotaryKernel;

@@ -1,5 +1,8 @@
 //! Burn's tensors as the flat device buffers that kernels take, and the allocation of new buffers.
 
+#[cfg(feature = "cuda")]
+use std::sync::OnceLock;
+
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{Bytes, DType, Device, Int, Shape, Tensor, TensorData};
@@ -9,6 +12,8 @@ use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+#[cfg(feature = "cuda")]
+use super::cuda::{CudaBuffer, CudaQueue};
 use crate::MAX_GPU_VALUES;
 
 /// The panic message for a tensor of another backend.
@@ -65,14 +70,12 @@ impl GpuBuffer {
 
     /// Uploads `bytes`, padded to whole 32-bit words, to this buffer's device. The bytes get a
     /// dedicated allocation, because the pool's pages would waste memory on weights.
-    pub fn upload_dedicated(&self, bytes: &[u8]) -> Self {
+    pub fn upload_dedicated(&self, mut bytes: Vec<u8>) -> Self {
         let client = self.client();
         let words = bytes.len().div_ceil(size_of::<u32>());
-        let mut padded = Vec::with_capacity(words * size_of::<u32>());
-        padded.extend_from_slice(bytes);
-        padded.resize(words * size_of::<u32>(), 0);
-        let handle = client.memory_dedicated_allocation(padded, |padded| {
-            client.create(Bytes::from_bytes_vec(padded))
+        bytes.resize(words * size_of::<u32>(), 0);
+        let handle = client.memory_dedicated_allocation(bytes, |bytes| {
+            client.create(Bytes::from_bytes_vec(bytes))
         });
         // Without this wait, the host's copies of many weights would pile up in the queue. A failed
         // upload is reported later, when a result is read.
@@ -103,6 +106,16 @@ impl GpuBuffer {
         ))
     }
 
+    /// The `bytes` bytes from `start` on, as 32-bit words. Both must be multiples of a word.
+    #[cfg(feature = "cuda")]
+    pub fn word_range(&self, start: usize, bytes: usize) -> Self {
+        let rest = Self(CubeTensor {
+            handle: self.0.handle.clone().offset_start(start as u64),
+            ..self.0.clone()
+        });
+        rest.view([bytes / size_of::<u32>()], DType::I32)
+    }
+
     /// A view of this matrix with its two axes swapped.
     pub fn transposed(&self) -> Self {
         let mut tensor = self.0.clone();
@@ -129,17 +142,29 @@ impl GpuBuffer {
         self.allocate(shape.into(), DType::F32, MAX_POOLED_KV_CACHE_BYTES)
     }
 
-    fn allocate(&self, shape: Shape, dtype: DType, max_pooled_bytes: usize) -> Self {
+    /// A buffer of this one's shape that CubeCL knows to hold no values. All that is computed from
+    /// it is invalid too, and reading any of that reports a failure.
+    #[cfg(feature = "cuda")]
+    pub fn new_invalid(&self) -> Self {
+        self.fail_to_allocate(self.0.shape(), self.0.dtype)
+    }
+
+    /// An allocation that fails is the only way to have CubeCL mark a buffer as invalid.
+    fn fail_to_allocate(&self, shape: Shape, dtype: DType) -> Self {
         let CubeTensor { client, device, .. } = self.0.clone();
+        let handle = client.empty(IMPOSSIBLE_BYTES);
+        Self(CubeTensor::new_contiguous(
+            client, device, shape, handle, dtype,
+        ))
+    }
+
+    fn allocate(&self, shape: Shape, dtype: DType, max_pooled_bytes: usize) -> Self {
         if shape.num_elements() > MAX_GPU_VALUES {
             // The memory plan normally refuses such work with a clear error. If any gets this far,
-            // a kernel's indices would wrap around and give a wrong result. So this allocation is
-            // made to fail, and the next read of a result reports the failure.
-            let handle = client.empty(IMPOSSIBLE_BYTES);
-            return Self(CubeTensor::new_contiguous(
-                client, device, shape, handle, dtype,
-            ));
+            // a kernel's indices would wrap around and give a wrong result.
+            return self.fail_to_allocate(shape, dtype);
         }
+        let CubeTensor { client, device, .. } = self.0.clone();
         let is_pooled = shape.num_elements() * dtype.size() <= max_pooled_bytes;
         let create = |()| empty_device_contiguous_dtype(client, device, shape, dtype);
         Self(if is_pooled {
@@ -184,5 +209,32 @@ impl GpuBuffer {
     /// A tensor that shares this buffer's memory, and is not tracked by autodiff.
     pub fn to_tensor<const D: usize>(&self) -> Tensor<D> {
         Tensor::from_primitive::<CubeBackend>(self.0.clone())
+    }
+}
+
+/// A buffer whose values never change, and that many launches read. A CUDA queue borrows it only
+/// once.
+#[derive(Debug)]
+pub struct ResidentBuffer {
+    pub buffer: GpuBuffer,
+    #[cfg(feature = "cuda")]
+    borrowed: OnceLock<CudaBuffer>,
+}
+
+impl From<GpuBuffer> for ResidentBuffer {
+    fn from(buffer: GpuBuffer) -> Self {
+        Self {
+            buffer,
+            #[cfg(feature = "cuda")]
+            borrowed: OnceLock::new(),
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl ResidentBuffer {
+    /// The buffer as the queue of its GPU sees it.
+    pub fn on(&self, queue: &'static CudaQueue) -> &CudaBuffer {
+        self.borrowed.get_or_init(|| queue.borrow(&self.buffer))
     }
 }

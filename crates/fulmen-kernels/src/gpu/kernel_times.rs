@@ -24,7 +24,7 @@ impl LaunchObserver for TimeLogger {
     }
 
     fn timed(&self, kernel: &'static str, duration: Duration, _method: TimingMethod) {
-        log_time(kernel, duration);
+        log_time(kernel, 1e6 * duration.as_secs_f64());
     }
 }
 
@@ -42,31 +42,15 @@ pub fn start() -> io::Result<()> {
     Ok(())
 }
 
-fn log_time(name: &str, duration: Duration) {
-    if let Some(mut file) = LOG.get() {
-        // A failure to write the log is ignored, as it must not fail the work that is being timed.
-        _ = file.write_all(format!("{name}\t{:.1}\n", 1e6 * duration.as_secs_f64()).as_bytes());
-    }
+/// Whether launches are being timed. CubeCL times only its own.
+#[cfg(feature = "cuda")]
+pub fn is_on() -> bool {
+    LOG.get().is_some()
 }
 
-/// Runs `launch`, which starts work that is not a CubeCL kernel, and logs that work's time like a
-/// kernel's.
-#[cfg(feature = "cuda")]
-pub fn time<T: Send + 'static>(
-    client: &cubecl::prelude::Client,
-    name: impl FnOnce() -> String,
-    launch: impl Fn() -> T + Sync,
-) -> T {
-    if LOG.get().is_none() {
-        return launch();
+pub fn log_time(name: &str, microseconds: f64) {
+    if let Some(mut file) = LOG.get() {
+        // A failure to write the log is ignored, as it must not fail the work that is being timed.
+        _ = file.write_all(format!("{name}\t{microseconds:.1}\n").as_bytes());
     }
-    let name = name();
-    // If the device refuses to measure, launching again gives the same result or the same failure.
-    let Ok((outcome, profile)) = client.profile(&launch, &name) else {
-        return launch();
-    };
-    if let Some(ticks) = cubecl::future::block_on(profile.resolve()) {
-        log_time(&name, ticks.duration());
-    }
-    outcome
 }

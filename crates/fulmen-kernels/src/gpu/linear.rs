@@ -1,12 +1,14 @@
 //! Linear layers.
 //!
-//! A frozen weight stays on the device in the encoding of its file, which may be quantized. It is
-//! unpacked (dequantized) to the compute dtype for each matmul, in the forward and backward pass.
+//! Unless it was unpacked when it was loaded, a frozen weight stays on the device in the encoding of
+//! its file, which may be quantized. It is then unpacked (dequantized) to the compute dtype for each
+//! matmul, in the forward and backward pass.
 //!
 //! A large weight is unpacked one *band* at a time. A band here is a range of consecutive rows of
 //! the weight.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::prelude::*;
@@ -16,6 +18,8 @@ use super::autodiff::with_backward;
 use super::blocks::decode;
 use super::buffer::GpuBuffer;
 use super::cat::cat;
+#[cfg(feature = "cuda")]
+use super::cuda::{CudaWeight, JoinedPart};
 use super::launch::{block_dim, elementwise_grid};
 use super::matmul::{BF16_ALIGNMENT, cast, matmul};
 
@@ -28,7 +32,7 @@ const BF16_BAND_VALUES: usize = 1 << 27;
 const VECTOR_WIDTH: usize = 4;
 
 /// A frozen `[outputs, inputs]` weight on a GPU, in the encoding of its file.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct PackedWeight {
     /// The file's bytes, as 32-bit words.
     words: GpuBuffer,
@@ -49,6 +53,28 @@ pub struct PackedWeight {
     compute_dtype: DType,
     /// Whether `words` can be multiplied as it is: in the compute dtype, unscaled and in order.
     is_stored_unpacked: bool,
+    /// Set if `words` are some rows of a matrix that the fused kernels multiply by as it is.
+    #[cfg(feature = "cuda")]
+    pub(crate) joined: Option<JoinedPart>,
+}
+
+/// How a weight's bytes stand for its values.
+struct WeightLayout<'a> {
+    encoding: Encoding,
+    /// The scales, and the rows and columns of a tile of values that share one.
+    scales: Option<(&'a [f32], [usize; 2])>,
+    /// The stored index of each row, and that of each column.
+    sources: [Vec<usize>; 2],
+}
+
+impl<'a> WeightLayout<'a> {
+    fn of(matrix: &'a Matrix) -> Self {
+        Self {
+            encoding: matrix.stored().encoding(),
+            scales: matrix.scales(),
+            sources: matrix.sources(),
+        }
+    }
 }
 
 /// Unpacks consecutive rows of a `[rows, columns]` weight, from `first_row` on. Each thread writes
@@ -137,27 +163,58 @@ impl PackedWeight {
 
     /// Uploads the matrix. It is multiplied in `dtype` if its dimensions allow, and else in `f32`.
     pub(crate) fn new(matrix: &Matrix, dtype: DType, device: &Device) -> Self {
-        let stored = matrix.stored();
-        let dims = matrix.dims();
-        let encoding = stored.encoding();
+        let bytes = matrix.stored().bytes().to_vec();
+        let words = GpuBuffer::from_words([], device).upload_dedicated(bytes);
+        Self::with_words(words, WeightLayout::of(matrix), dtype, device)
+    }
+
+    /// A part of a joined matrix. `words` hold `matrix` as it is stored if that whole is in FP8, and
+    /// otherwise in `bf16`.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn joined(
+        matrix: &Matrix,
+        words: GpuBuffer,
+        part: JoinedPart,
+        device: &Device,
+    ) -> Self {
+        let layout = if part.whole.is_fp8() {
+            WeightLayout::of(matrix)
+        } else {
+            WeightLayout {
+                encoding: Encoding::BF16,
+                scales: None,
+                sources: matrix.dims().map(|count| (0..count).collect()),
+            }
+        };
+        Self {
+            joined: Some(part),
+            ..Self::with_words(words, layout, DType::BF16, device)
+        }
+    }
+
+    fn with_words(words: GpuBuffer, layout: WeightLayout, dtype: DType, device: &Device) -> Self {
+        let encoding = layout.encoding;
+        let dims = layout.sources.each_ref().map(Vec::len);
         let compute_dtype = compute_dtype_for(dtype, dims);
 
         let table = encoding.table();
-        let (scales, scale_tile) = matrix.scales().unwrap_or((&[1.0], dims));
+        let (scales, scale_tile) = layout.scales.unwrap_or((&[1.0], dims));
         let table_and_scales = GpuBuffer::from_words(
             table.iter().chain(scales).map(|number| number.to_bits()),
             device,
         );
 
-        let [stored_rows, stored_columns] = matrix.sources();
+        let [_, stored_columns] = &layout.sources;
         let can_vectorize = scale_tile[1] % VECTOR_WIDTH == 0
             && stored_columns.chunks(VECTOR_WIDTH).all(is_aligned_vector);
-        let is_stored_unpacked = matrix.is_stored_in(None, None)
+        // A permutation that is sorted leaves everything in its place.
+        let is_stored_unpacked = layout.sources.iter().all(|sources| sources.is_sorted())
+            && layout.scales.is_none()
             && encoding == Encoding::BF16
             && compute_dtype == DType::BF16;
         Self {
-            words: table_and_scales.upload_dedicated(stored.bytes()),
-            stored_indices: GpuBuffer::from_indices([stored_rows, stored_columns].concat(), device),
+            words,
+            stored_indices: GpuBuffer::from_indices(layout.sources.concat(), device),
             table_and_scales,
             encoding,
             dims,
@@ -166,7 +223,23 @@ impl PackedWeight {
             values_per_thread: if can_vectorize { VECTOR_WIDTH } else { 1 },
             compute_dtype,
             is_stored_unpacked,
+            #[cfg(feature = "cuda")]
+            joined: None,
         }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn out_features(&self) -> usize {
+        self.dims[0]
+    }
+
+    /// The whole weight in `bf16`, for one matmul of the fused kernels. Returns `None` if it is too
+    /// large to unpack at once, or if its dimensions do not suit tensor cores.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn unpack_whole(&self) -> Option<CudaWeight> {
+        let [rows, _] = self.dims;
+        let is_possible = self.compute_dtype == DType::BF16 && self.bands().count() == 1;
+        is_possible.then(|| CudaWeight::from_unpacked(self.unpack(&(0..rows))))
     }
 
     /// Divides the rows into bands, each of which is small enough to unpack at once.
@@ -225,14 +298,14 @@ impl PackedWeight {
     ///
     /// # Shapes
     /// - `input`: `[tokens, inputs]`; returns `[tokens, outputs]`
-    pub(crate) fn forward(&self, input: Tensor<2>) -> Tensor<2> {
+    pub(crate) fn forward(self: &Arc<Self>, input: Tensor<2>) -> Tensor<2> {
         let operand = cast(&GpuBuffer::from_tensor(&input), self.compute_dtype);
         let parts: Vec<Tensor<2>> = self
             .bands()
             .map(|band| matmul(&operand, &self.unpack(&band)).to_tensor())
             .collect();
         let output = GpuBuffer::from_tensor(&cat(&parts, 1));
-        let weight = self.clone();
+        let weight = Arc::clone(self);
         with_backward([input], output, move |grad_output| {
             [weight.grad_input(&grad_output)]
         })

@@ -1,8 +1,7 @@
 //! Matrix multiplication with `f32` accumulation.
 //!
-//! cuBLASLt multiplies `bf16` operands. The tiled kernel here is its reference implementation and
-//! fallback. That kernel also multiplies all `f32` operands, which CubeCL's own matmul would round
-//! to TF32 on NVIDIA's GPUs.
+//! cuBLASLt multiplies `bf16` operands. The tiled kernel here multiplies `f32` operands, which
+//! CubeCL's own matmul would round to TF32 on NVIDIA's GPUs.
 //!
 //! `depth` is the dimension that is summed over, `K` in BLAS. In CubeCL, `CUBE_POS` is the index of
 //! the thread block, and `UNIT_POS` is the index of the thread within that block.
@@ -36,8 +35,8 @@ struct OperandLayout {
 /// Loads `height` rows of an operand, from the depth `first_k` on, transposed into `tile`, which is
 /// `[TILE_DEPTH, height]`. Positions past the operand's edges become zero.
 #[cube]
-fn load_tile<F: Float>(
-    values: &[F],
+fn load_tile(
+    values: &[f32],
     layout: &OperandLayout,
     tile: &mut [f32],
     first_row: usize,
@@ -50,7 +49,7 @@ fn load_tile<F: Float>(
         let k = first_k + cell % TILE_DEPTH;
         let mut value = 0.0f32;
         if row < layout.rows && k < depth {
-            value = f32::cast_from(values[row * layout.row_stride + k * layout.depth_stride]);
+            value = values[row * layout.row_stride + k * layout.depth_stride];
         }
         tile[cell % TILE_DEPTH * height + cell / TILE_DEPTH] = value;
     }
@@ -58,14 +57,13 @@ fn load_tile<F: Float>(
 
 /// `output = left · rightᵀ`. Each thread block computes one tile of the output.
 #[cube(launch)]
-fn matmul_kernel<F: Float>(
-    left: &[F],
-    right: &[F],
+fn matmul_kernel(
+    left: &[f32],
+    right: &[f32],
     output: &mut [f32],
     left_layout: OperandLayout,
     right_layout: OperandLayout,
     depth: usize,
-    #[define(F)] _element: ElemType,
 ) {
     let mut left_tile = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_ROWS);
     let mut right_tile = Shared::<[f32]>::new_slice(TILE_DEPTH * TILE_COLUMNS);
@@ -131,13 +129,13 @@ fn matmul_kernel<F: Float>(
 /// - `right`: `[columns, depth]`
 /// - returns `[rows, columns]`, in `f32`
 pub fn matmul(left: &GpuBuffer, right: &GpuBuffer) -> GpuBuffer {
+    #[cfg(feature = "cuda")]
+    if left.0.dtype == DType::BF16 {
+        return super::cuda::launchers::tensor_matmul(left, right);
+    }
     let [rows, depth] = left.dims();
     let [columns, _] = right.dims();
     let output = left.new_empty([rows, columns]);
-    #[cfg(feature = "cuda")]
-    if left.0.dtype == DType::BF16 && try_cublaslt(left, right, &output) {
-        return output;
-    }
     let layout_arg = |operand: &GpuBuffer| {
         let [row_stride, depth_stride] = operand.strides();
         OperandLayoutLaunch::new(operand.dims()[0], row_stride, depth_stride)
@@ -152,37 +150,8 @@ pub fn matmul(left: &GpuBuffer, right: &GpuBuffer) -> GpuBuffer {
         layout_arg(left),
         layout_arg(right),
         depth,
-        left.elem_type(),
     );
     output
-}
-
-/// Returns whether cuBLASLt has queued the matmul. If it has not, the tiled kernel either computes
-/// the same values or passes the failure on to the output, where the next read reports it.
-#[cfg(feature = "cuda")]
-fn try_cublaslt(left: &GpuBuffer, right: &GpuBuffer, output: &GpuBuffer) -> bool {
-    use super::cuda::cublaslt::{self, MatmulError};
-
-    static NOTICE: std::sync::Once = std::sync::Once::new();
-
-    let burn_cubecl::CubeDevice::Cuda(device) = &output.0.device else {
-        return false;
-    };
-    let [rows, depth] = left.dims();
-    let [columns, _] = right.dims();
-    let name = || format!("cuBLASLt {rows}x{columns}x{depth}");
-    let launch = || cublaslt::matmul(device.index, left, right, output);
-    let outcome = super::kernel_times::time(output.client(), name, launch);
-    if let Err(MatmulError::Library(error)) = &outcome {
-        NOTICE.call_once(|| {
-            tracing::warn!(
-                "{} was declined ({:?}); such products use a much slower kernel",
-                name(),
-                error.0
-            );
-        });
-    }
-    outcome.is_ok()
 }
 
 #[cube(launch)]

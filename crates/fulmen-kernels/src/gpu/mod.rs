@@ -45,6 +45,8 @@ pub mod runtime;
 mod sum;
 
 pub(crate) use attention::{TiledMask, attention};
+#[cfg(feature = "cuda")]
+pub(crate) use buffer::GpuBuffer;
 pub(crate) use cat::cat;
 pub(crate) use convolution::{conv_silu, next_conv_history};
 pub(crate) use delta_rule::{MAX_KEY_DIM, delta_rule};

@@ -21,18 +21,24 @@ pub fn configure() -> Result<(), DeviceError> {
         config.memory.cuda.allocator = cubecl::config::memory::CudaAllocator::Async;
         config.compilation.cache = true;
         config.environment.path = kernel_cache();
-        // Machines with different drivers may share a cache, and an older driver cannot load a
-        // newer NVRTC's code. So each version of NVRTC has its own part of the cache.
-        let nvrtc = super::cuda::requirements::nvrtc_version().unwrap_or_default();
-        config.environment.name = format!("fulmen-nvrtc-{}-{}", nvrtc.major, nvrtc.minor);
+        config.environment.name = cache_name();
     }
     CubeClRuntimeConfig::try_set(config);
     kernel_times::start().map_err(DeviceError::KernelTimes)
 }
 
+/// The name of this process's part of the cache of kernels. Machines with different drivers may
+/// share a cache, and an older driver cannot load a newer NVRTC's code, so each version of NVRTC has
+/// its own part.
+#[cfg(feature = "cuda")]
+pub fn cache_name() -> String {
+    let nvrtc = super::cuda::requirements::nvrtc_version().unwrap_or_default();
+    format!("fulmen-nvrtc-{}-{}", nvrtc.major, nvrtc.minor)
+}
+
 /// Where compiled kernels are cached on disk.
 #[cfg(feature = "cuda")]
-fn kernel_cache() -> cubecl::config::cache::CacheConfig {
+pub fn kernel_cache() -> cubecl::config::cache::CacheConfig {
     use cubecl::config::cache::CacheConfig;
 
     match std::env::var_os("FULMEN_KERNEL_CACHE") {

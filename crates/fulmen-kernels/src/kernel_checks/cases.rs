@@ -13,7 +13,7 @@
 use burn::tensor::Tensor;
 use fulmen_formats::{Encoding, Matrix, Reorder, Scales, StoredTensor};
 
-use super::comparison::{KernelComparison, copy_to, random};
+use super::comparison::{KernelComparison, copy_to, random, random_bf16};
 use crate::op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
 use crate::ops::{LoraMatrices, Ops, to_vec};
 use crate::tree::TokenTree;
@@ -23,7 +23,7 @@ const ATTENTION_SCALE: f32 = 0.7;
 
 /// A tree with two roots, a branch of one token, and a branch that spans several query blocks and
 /// delta rule chunks.
-fn sample_tree(cached_tokens: usize) -> TokenTree {
+pub fn sample_tree(cached_tokens: usize) -> TokenTree {
     let mut tree = TokenTree::new(cached_tokens);
     let trunk = tree.push(None, 33);
     let one_token = tree.push(Some(trunk), 1);
@@ -209,15 +209,16 @@ pub fn causal_attention(comparison: &mut KernelComparison) {
         (900, Some(400), 8, 5),
         (800, None, 8, 3),
         (120, None, 512, 29),
+        (31, Some(65), 256, 5),
     ] {
         let tree = sample_tree(cached_tokens);
         let query_rows: Vec<usize> = (0..tree.rows()).step_by(query_step).collect();
         let cached_keys = tree.cached_tokens().min(window.unwrap_or(usize::MAX));
         let kv_shape = [cached_keys + tree.rows(), KV_HEADS * head_dim];
         let inputs = [
-            random([query_rows.len(), HEADS * head_dim], 1),
-            random(kv_shape, 2),
-            random(kv_shape, 3),
+            random_bf16([query_rows.len(), HEADS * head_dim], 1),
+            random_bf16(kv_shape, 2),
+            random_bf16(kv_shape, 3),
         ];
         comparison.compare((cached_tokens, window), inputs, |ops, inputs| {
             let mask = ops.causal_mask(&tree, &query_rows, window, &[]);
@@ -230,22 +231,24 @@ pub fn causal_attention(comparison: &mut KernelComparison) {
 pub fn two_way_attention(comparison: &mut KernelComparison) {
     const TOKENS: usize = 450;
     const HEADS: usize = 2;
-    const HEAD_DIM: usize = 9;
 
     let mut tree = TokenTree::new(0);
     tree.push(None, TOKENS);
     let query_rows: Vec<usize> = (0..TOKENS).collect();
-    let inputs = [1, 2, 3].map(|seed| random([TOKENS, HEADS * HEAD_DIM], seed));
-    // "open" is a causal mask with a sliding window of 24 tokens, and with two spans of rows in
-    // which a token also sees the later tokens of its span, as the tokens of an image do.
-    comparison.compare("open", inputs.clone(), |ops, inputs| {
-        let mask = ops.causal_mask(&tree, &query_rows, Some(24), &[3..70, 72..400]);
-        ops.attention(inputs, HEAD_DIM, ATTENTION_SCALE, &mask)
-    });
-    comparison.compare("two-way", inputs, |ops, inputs| {
-        let mask = ops.two_way_mask(&tree, &query_rows);
-        ops.attention(inputs, HEAD_DIM, ATTENTION_SCALE, &mask)
-    });
+    // Tensor cores take heads of 72, as Gemma's vision tower has, but not heads of 9.
+    for head_dim in [9, 72] {
+        let inputs = [1, 2, 3].map(|seed| random_bf16([TOKENS, HEADS * head_dim], seed));
+        // "open" is a causal mask with a sliding window of 24 tokens, and with two spans of rows in
+        // which a token also sees the later tokens of its span, as the tokens of an image do.
+        comparison.compare(("open", head_dim), inputs.clone(), |ops, inputs| {
+            let mask = ops.causal_mask(&tree, &query_rows, Some(24), &[3..70, 72..400]);
+            ops.attention(inputs, head_dim, ATTENTION_SCALE, &mask)
+        });
+        comparison.compare(("two-way", head_dim), inputs, |ops, inputs| {
+            let mask = ops.two_way_mask(&tree, &query_rows);
+            ops.attention(inputs, head_dim, ATTENTION_SCALE, &mask)
+        });
+    }
 }
 
 /// The convolution over a tree, with and without the history of an earlier pass, and with a frozen
@@ -408,6 +411,14 @@ fn tower_ops(comparison: &mut KernelComparison, input: &Tensor<2>, magnitude: f6
 fn arithmetic(comparison: &mut KernelComparison, operands: &[Tensor<2>; 2]) {
     let [first, _] = operands;
     let [_, width] = first.dims();
+    // The fifth power spreads a group over all of FP8's exponents.
+    comparison.compare_outputs(("FP8", width), |ops| {
+        let input = copy_to(ops, &first.clone().powi_scalar(5));
+        vec![
+            ops.round_to_fp8(input.clone(), width),
+            ops.round_to_fp8(input, 16),
+        ]
+    });
     comparison.compare(("add", width), operands.clone(), |ops, [left, right]| {
         ops.add(left, right)
     });

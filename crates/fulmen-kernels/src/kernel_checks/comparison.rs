@@ -3,11 +3,12 @@
 use std::fmt::Debug;
 
 use burn::tensor::{Device, Tensor};
+use fulmen_formats::Scaling;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use crate::error::DeviceError;
-use crate::ops::{Ops, to_vec};
+use crate::ops::{ActivationFormat, Ops, to_vec};
 
 /// The seed of the gradient that is sent back through each op.
 const GRAD_OUTPUT_SEED: u64 = 99;
@@ -30,6 +31,7 @@ pub struct KernelAgreement {
 /// The comparison of one op over many cases.
 pub struct KernelComparison<'a> {
     ops: &'a Ops,
+    reference: Ops,
     /// The worst case so far, or the failure of the device, after which no more cases run.
     outcome: Result<KernelAgreement, DeviceError>,
 }
@@ -42,8 +44,15 @@ impl<'a> KernelComparison<'a> {
             limit,
             case: String::new(),
         };
+        // The reference rounds to FP8 wherever the device does.
+        let activations = if ops.rounds_to_fp8(Scaling::Channel) {
+            ActivationFormat::Fp8
+        } else {
+            ActivationFormat::Bf16
+        };
         Self {
             ops,
+            reference: Ops::reference(Device::flex()).with_activations(activations),
             outcome: Ok(agreement),
         }
     }
@@ -56,11 +65,16 @@ impl<'a> KernelComparison<'a> {
         inputs: [Tensor<2>; N],
         op: impl Fn(&Ops, [Tensor<2>; N]) -> Tensor<2>,
     ) {
+        self.compare_outputs(case, |ops| output_and_gradients(ops, &inputs, &op));
+    }
+
+    /// Compares each of the tensors that `run` returns.
+    pub fn compare_outputs(&mut self, case: impl Debug, run: impl Fn(&Ops) -> Vec<Tensor<2>>) {
         let Ok(worst) = &mut self.outcome else {
             return;
         };
-        let results = output_and_gradients(self.ops, &inputs, &op);
-        let expected_results = output_and_gradients(&Ops::reference(Device::flex()), &inputs, &op);
+        let results = run(self.ops);
+        let expected_results = run(&self.reference);
         for (index, (actual, expected)) in results.into_iter().zip(expected_results).enumerate() {
             assert_eq!(actual.dims(), expected.dims(), "{case:?}");
             let actual = match self.ops.read_back(actual) {
@@ -127,6 +141,12 @@ pub fn random<const D: usize>(shape: [usize; D], seed: u64) -> Tensor<D> {
         .map(|_| generator.random_range(-1.0..1.0))
         .collect();
     Ops::reference(Device::flex()).tensor(values, shape)
+}
+
+/// As [`random`], but `bf16` holds each value exactly. A comparison then sees only the kernel's own
+/// rounding, which a softmax would otherwise drown in that of its inputs.
+pub fn random_bf16<const D: usize>(shape: [usize; D], seed: u64) -> Tensor<D> {
+    (random(shape, seed) * 256.0).round() / 256.0
 }
 
 /// A copy of `tensor` on the device of `ops`.

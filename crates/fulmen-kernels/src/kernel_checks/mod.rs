@@ -4,13 +4,14 @@
 
 mod cases;
 mod comparison;
+mod fused_cases;
 #[cfg(test)]
 mod tests;
 
 pub use comparison::KernelAgreement;
 
 use crate::error::DeviceError;
-use crate::ops::Ops;
+use crate::ops::{ActivationFormat, Ops};
 use comparison::KernelComparison;
 
 /// The largest relative difference that `f32` rounding explains.
@@ -29,8 +30,10 @@ struct KernelCheck {
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum KernelKind {
-    /// A linear layer, which a GPU may run on tensor cores.
+    /// A linear layer or attention, which a GPU may run on tensor cores.
     Matmul,
+    /// A fused op, which has kernels of its own only for inference on tensor cores.
+    Fused,
     /// Any other op for which both the CPU and the GPU backend have a kernel.
     Float,
     /// Ops for which only the GPU backend has kernels. The CPU backend runs the reference
@@ -38,7 +41,7 @@ enum KernelKind {
     GpuOnly,
 }
 
-static CHECKS: [KernelCheck; 11] = [
+static CHECKS: [KernelCheck; 15] = [
     KernelCheck {
         name: "linear",
         kind: KernelKind::Matmul,
@@ -71,12 +74,12 @@ static CHECKS: [KernelCheck; 11] = [
     },
     KernelCheck {
         name: "attention",
-        kind: KernelKind::Float,
+        kind: KernelKind::Matmul,
         run_cases: cases::causal_attention,
     },
     KernelCheck {
         name: "attention, both ways",
-        kind: KernelKind::Float,
+        kind: KernelKind::Matmul,
         run_cases: cases::two_way_attention,
     },
     KernelCheck {
@@ -94,6 +97,26 @@ static CHECKS: [KernelCheck; 11] = [
         kind: KernelKind::GpuOnly,
         run_cases: cases::small_ops,
     },
+    KernelCheck {
+        name: "fused residual and norm",
+        kind: KernelKind::Fused,
+        run_cases: fused_cases::add_and_norm,
+    },
+    KernelCheck {
+        name: "fused linear layers",
+        kind: KernelKind::Fused,
+        run_cases: fused_cases::linears,
+    },
+    KernelCheck {
+        name: "fused attention",
+        kind: KernelKind::Fused,
+        run_cases: fused_cases::self_attention,
+    },
+    KernelCheck {
+        name: "fused Gated DeltaNet",
+        kind: KernelKind::Fused,
+        run_cases: fused_cases::gated_delta_net,
+    },
 ];
 
 /// Compares each op that has a kernel on the backend of `ops` with its reference implementation.
@@ -104,16 +127,22 @@ static CHECKS: [KernelCheck; 11] = [
 pub fn compare_kernels(
     ops: &Ops,
 ) -> impl ExactSizeIterator<Item = Result<KernelAgreement, DeviceError>> {
-    let ops = ops.for_training();
+    let ops = ops.with_activations(ActivationFormat::Auto);
     let checks: Vec<&'static KernelCheck> = CHECKS
         .iter()
-        .filter(|check| check.kind != KernelKind::GpuOnly || ops.is_gpu())
+        .filter(|check| match check.kind {
+            KernelKind::Matmul | KernelKind::Float => true,
+            KernelKind::GpuOnly => ops.is_gpu(),
+            KernelKind::Fused => ops.runs_fused_kernels(),
+        })
         .collect();
     checks.into_iter().map(move |check| {
-        let limit = if check.kind == KernelKind::Matmul && ops.uses_tensor_cores() {
-            TENSOR_CORE_LIMIT
-        } else {
-            FLOAT_LIMIT
+        let (ops, limit) = match check.kind {
+            KernelKind::Fused => (ops.clone(), TENSOR_CORE_LIMIT),
+            KernelKind::Matmul if ops.uses_tensor_cores() => {
+                (ops.for_training(), TENSOR_CORE_LIMIT)
+            }
+            _ => (ops.for_training(), FLOAT_LIMIT),
         };
         let mut comparison = KernelComparison::new(&ops, check.name, limit);
         (check.run_cases)(&mut comparison);

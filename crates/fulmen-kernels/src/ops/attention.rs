@@ -9,6 +9,8 @@ use super::Ops;
 use super::attention_mask::AttentionMask;
 use crate::backend::Backend;
 use crate::cpu;
+#[cfg(feature = "cuda")]
+use crate::gpu::cuda::launchers::{attention_with_backward, fits_flash_attention};
 use crate::op_inputs::QueryBlock;
 use crate::timings::TimedOp;
 
@@ -39,7 +41,14 @@ impl Ops {
             }
             #[cfg(feature = "gpu")]
             Backend::Gpu(_) if head_dim <= crate::gpu::TiledMask::MAX_HEAD_DIM => {
-                let tiles = mask.gpu_tiles.clone().expect("the GPU made the mask");
+                let tiles = Arc::clone(mask.gpu_tiles());
+                #[cfg(feature = "cuda")]
+                if let Some(queue) = self.queue
+                    && fits_flash_attention(head_dim, query.dims()[1] / key.dims()[1])
+                {
+                    let inputs = [query, key, value];
+                    return attention_with_backward(queue, inputs, head_dim, scale, tiles);
+                }
                 crate::gpu::attention([query, key, value], head_dim, scale, tiles)
             }
             _ => {

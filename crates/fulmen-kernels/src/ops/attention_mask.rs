@@ -32,7 +32,14 @@ pub struct AttentionMask {
     pub(super) blocks: Arc<[QueryBlock]>,
     /// The same mask in a GPU's memory, if the GPU backend made it.
     #[cfg(feature = "gpu")]
-    pub(super) gpu_tiles: Option<Arc<crate::gpu::TiledMask>>,
+    gpu_tiles: Option<Arc<crate::gpu::TiledMask>>,
+}
+
+#[cfg(feature = "gpu")]
+impl AttentionMask {
+    pub(super) fn gpu_tiles(&self) -> &Arc<crate::gpu::TiledMask> {
+        self.gpu_tiles.as_ref().expect("the GPU made the mask")
+    }
 }
 
 impl Ops {

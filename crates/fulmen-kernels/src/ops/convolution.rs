@@ -105,7 +105,7 @@ impl Ops {
 ///
 /// The result is a flat `[tokens, kernel_size]` table of row indices into the concatenation of the
 /// history and the input.
-fn convolution_windows(tree: &TokenTree, kernel_size: usize) -> Vec<usize> {
+pub(super) fn convolution_windows(tree: &TokenTree, kernel_size: usize) -> Vec<usize> {
     let history_len = kernel_size - 1;
     let mut windows: Vec<usize> = Vec::with_capacity(tree.rows() * kernel_size);
     for branch in tree.branches() {

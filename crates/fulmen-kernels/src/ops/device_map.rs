@@ -88,10 +88,16 @@ impl Ops {
         }
     }
 
-    /// Takes `bytes` from the driver of each of the model's GPUs, and keeps them for the activations
-    /// and caches of the fused kernels. Passes that need no more than that then allocate nothing.
+    /// Takes `bytes` from the GPU's driver, and keeps them for the activations and caches of the
+    /// fused kernels. Passes that need no more than that then allocate nothing. A second call only
+    /// raises the amount. Any other device reserves nothing.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn reserve_memory(&self, bytes: u64) {
-        _ = bytes;
+        #[cfg(feature = "cuda")]
+        if let Some(queue) = self.fused_queue() {
+            // Without the reserve, each pass allocates what it needs, and reports any failure.
+            _ = queue.reserve_memory(bytes);
+        }
     }
 
     /// The fault, if any, that has made one of the model's GPUs unusable until the process ends.

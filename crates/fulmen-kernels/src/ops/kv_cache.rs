@@ -1,4 +1,5 @@
 //! The tensors of the KV cache: the keys and values that attention keeps between forward passes.
+//! The fused kernels keep theirs in `bf16` instead, outside any tensor.
 //!
 //! Appending normally concatenates, which copies the whole cache. For inference, the GPU backend
 //! instead reserves a buffer with spare rows, and appends in place.
@@ -70,7 +71,7 @@ impl Ops {
     /// copying the cached rows. On every backend `cached` keeps its values, so several sequences
     /// can continue from clones of one cache.
     #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-    pub fn append_kv(
+    pub(crate) fn append_kv(
         &self,
         cached: Option<KvCacheTensor>,
         new_rows: Tensor<2>,

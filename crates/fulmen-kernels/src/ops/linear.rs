@@ -6,24 +6,10 @@ use burn::tensor::Tensor;
 use fulmen_formats::Matrix;
 
 use super::Ops;
+use super::weights::{LinearWeight, WeightStorage};
 use crate::backend::{Backend, GemmKind};
 use crate::cpu;
-#[cfg(feature = "gpu")]
-use crate::gpu::PackedWeight;
 use crate::timings::TimedOp;
-
-/// The frozen `[out_features, in_features]` weight of a linear layer, in the form that one backend
-/// multiplies by. [`Ops::load_weight`] makes it.
-#[derive(Clone, Debug)]
-pub enum LinearWeight {
-    /// In the checkpoint's own encoding. The CPU backend decodes a small part at a time.
-    Packed(Matrix),
-    /// In the checkpoint's own encoding, in a GPU's memory.
-    #[cfg(feature = "gpu")]
-    OnGpu(Box<PackedWeight>),
-    /// Decoded to `f32`.
-    Dense(Box<Tensor<2>>),
-}
 
 /// The LoRA branch of a linear layer, which adds `scale · input · Aᵀ · Bᵀ` to the layer's output.
 /// The full-size matrix `B · A` is never formed.
@@ -38,19 +24,6 @@ pub struct LoraMatrices {
 }
 
 impl Ops {
-    /// Puts a matrix on this device, in the form that [`linear`](Self::linear) needs.
-    pub fn load_weight(&self, matrix: Matrix) -> LinearWeight {
-        match self.backend {
-            Backend::Cpu(_) => LinearWeight::Packed(matrix),
-            #[cfg(feature = "gpu")]
-            Backend::Gpu(settings) if PackedWeight::is_addressable(&matrix) => {
-                let packed = PackedWeight::new(&matrix, settings.matmul_dtype.into(), &self.device);
-                LinearWeight::OnGpu(Box::new(packed))
-            }
-            _ => LinearWeight::Dense(Box::new(self.tensor(matrix.to_f32(), matrix.dims()))),
-        }
-    }
-
     /// `input · weightᵀ` for a frozen weight, plus the LoRA branch if there is one.
     ///
     /// # Shapes
@@ -61,13 +34,17 @@ impl Ops {
         weight: &LinearWeight,
         lora: Option<LoraMatrices>,
     ) -> Tensor<2> {
-        let _timer = self.start_timer(TimedOp::Linear);
+        // A LoRA branch has weights of its own, so it takes the input as it is.
+        let rounded = weight.round_input(self, input.clone());
         // The backend was chosen when the weight was loaded.
-        let output = match weight {
-            LinearWeight::Packed(matrix) => return self.cpu_linear(input, matrix, lora),
+        let output = match &weight.storage {
+            WeightStorage::Host(matrix) if weight.fp8_group_size.is_none() => {
+                return self.cpu_linear(input, matrix, lora);
+            }
+            WeightStorage::Host(matrix) => self.cpu_linear(rounded, matrix, None),
             #[cfg(feature = "gpu")]
-            LinearWeight::OnGpu(packed) => packed.forward(input.clone()),
-            LinearWeight::Dense(dense) => self.linear_f32(input.clone(), Tensor::clone(dense)),
+            WeightStorage::OnGpu(packed) => packed.forward(rounded),
+            WeightStorage::Dense(dense) => self.linear_f32(rounded, Tensor::clone(dense)),
         };
         let Some(LoraMatrices { down, up, scale }) = lora else {
             return output;
@@ -83,8 +60,25 @@ impl Ops {
         weight: &Matrix,
         lora: Option<LoraMatrices>,
     ) -> Tensor<2> {
+        let _timer = self.start_timer(TimedOp::Linear);
+        let [tokens, _] = input.dims();
+        let base = self.cpu_linear_kernel(weight, tokens);
+        match lora {
+            None => cpu::run_kernel(base, [input]),
+            Some(LoraMatrices { down, up, scale }) => {
+                cpu::run_kernel(cpu::LoraLinearKernel { base, scale }, [input, down, up])
+            }
+        }
+    }
+
+    /// The CPU's kernel for a weight. Its work on `tokens` tokens is added to any timings.
+    pub(super) fn cpu_linear_kernel(
+        &self,
+        weight: &Matrix,
+        tokens: usize,
+    ) -> cpu::FrozenLinearKernel {
         let Backend::Cpu(settings) = self.backend else {
-            panic!("only the CPU backend keeps a weight packed in host memory");
+            panic!("only the CPU backend multiplies by a weight in host memory");
         };
         let gemm = if settings.uses_int16_gemm(weight.stored().encoding()) {
             GemmKind::Int16
@@ -92,20 +86,13 @@ impl Ops {
             GemmKind::Float
         };
         if let Some(timings) = &self.timings {
-            let [tokens, _] = input.dims();
             let [out_features, in_features] = weight.dims();
             timings.count_multiply_adds(tokens * out_features * in_features, gemm);
         }
-        let base = cpu::FrozenLinearKernel {
+        cpu::FrozenLinearKernel {
             isa: settings.isa,
             weight: weight.clone(),
             gemm,
-        };
-        match lora {
-            None => cpu::run_kernel(base, [input]),
-            Some(LoraMatrices { down, up, scale }) => {
-                cpu::run_kernel(cpu::LoraLinearKernel { base, scale }, [input, down, up])
-            }
         }
     }
 

@@ -9,6 +9,7 @@ mod convolution;
 mod delta_rule;
 mod device_map;
 mod fp8;
+mod fused;
 mod gated;
 mod kv_cache;
 mod linear;
@@ -16,6 +17,7 @@ mod norm;
 mod rotary;
 mod small_ops;
 mod transfer;
+mod weights;
 
 use std::sync::Arc;
 
@@ -25,13 +27,20 @@ use fulmen_simd::Isa;
 
 pub use attention_mask::AttentionMask;
 pub use fp8::{ActivationFormat, fp8_scaling};
-pub use kv_cache::KvCacheTensor;
-pub use linear::{LinearWeight, LoraMatrices};
+pub use fused::{
+    Activations, DeltaNetProjections, DeltaNetState, DeltaNetWeights, InputFormat, KvCache,
+    LinearInput, Norm, Projection, ProjectionWeight, ResidentAngles, ResidentTensor, Residual,
+    RowSelection, SelfAttention, TreeTables,
+};
+pub use linear::LoraMatrices;
 pub use transfer::{to_vec, try_to_vec};
+pub use weights::{LinearWeight, LoraWeights};
 
 #[cfg(feature = "gpu")]
 use crate::backend::GpuBackend;
 use crate::backend::{Backend, CpuBackend};
+#[cfg(feature = "cuda")]
+use crate::gpu::cuda::CudaQueue;
 use crate::timings::{OpTimer, OpTimings, TimedOp};
 use device_map::DeviceMap;
 use transfer::DeferredError;
@@ -42,6 +51,9 @@ pub struct Ops {
     device: Device,
     backend: Backend,
     activations: ActivationFormat,
+    /// The stream for the work on tensor cores, if the backend uses them.
+    #[cfg(feature = "cuda")]
+    queue: Option<&'static CudaQueue>,
     /// The device of each layer, if the model is split over several devices.
     device_map: Option<DeviceMap>,
     /// The failure of a transfer during a pass, which the next read-back reports.
@@ -56,6 +68,8 @@ impl Ops {
             device,
             backend,
             activations: ActivationFormat::Auto,
+            #[cfg(feature = "cuda")]
+            queue: None,
             device_map: None,
             deferred_error: DeferredError::default(),
             timings: None,
@@ -92,6 +106,14 @@ impl Ops {
         Self::new(device, Backend::Gpu(settings))
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn with_queue(self, queue: &'static CudaQueue) -> Self {
+        Self {
+            queue: Some(queue),
+            ..self
+        }
+    }
+
     /// A copy to which `change` has been applied, for every layer too.
     fn with_settings(&self, change: &dyn Fn(&mut Self)) -> Self {
         let mut ops = self.clone();
@@ -117,8 +139,8 @@ impl Ops {
         })
     }
 
-    /// A copy that unpacks each weight to `bf16` once, as it is loaded, unless tensor cores multiply
-    /// by that weight as it is stored. Only a backend that uses tensor cores does so.
+    /// A copy that unpacks each weight to `bf16` once, as it is loaded, unless tensor cores
+    /// multiply by that weight as it is stored. Only a backend that uses tensor cores does so.
     pub fn unpacking_at_load(&self) -> Self {
         self.with_settings(&|ops| match &mut ops.backend {
             Backend::Reference | Backend::Cpu(_) => {}
@@ -205,7 +227,7 @@ impl Ops {
 
     /// An `f32` tensor on this device, from values in row-major order.
     pub fn tensor<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
-        Tensor::from_data(TensorData::new(values, shape), &self.device)
+        upload(values, shape, &self.device)
     }
 }
 
@@ -213,4 +235,11 @@ impl Ops {
 #[cfg(feature = "gpu")]
 fn is_inference<'a, const D: usize>(inputs: impl IntoIterator<Item = &'a Tensor<D>>) -> bool {
     !inputs.into_iter().any(Tensor::is_autodiff)
+}
+
+/// CUDA would pad the rows of a matrix, which every kernel of ours would first have to undo. So the
+/// values go up as a vector.
+fn upload<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
+    let count = values.len();
+    Tensor::<1>::from_data(TensorData::new(values, [count]), device).reshape(shape)
 }

@@ -4,9 +4,9 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 
-use super::Ops;
+use super::{Ops, upload};
 use crate::error::DeviceError;
 
 /// The first failure of a transfer within a pass, kept until the pass ends. Clones share it.
@@ -46,7 +46,7 @@ impl Ops {
         }
         let shape = tensor.dims();
         let values = self.read_within_pass(tensor);
-        Tensor::from_data(TensorData::new(values, shape), &device)
+        upload(values, shape, &device)
     }
 
     /// Copies a tensor to the host from within a forward or backward pass, which cannot return an
@@ -113,7 +113,9 @@ impl Ops {
 pub fn try_to_vec<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
     let device = tensor.device();
     let classify = |report: String| {
-        permanent_fault(&device).unwrap_or_else(|| DeviceError::from_report(&report))
+        permanent_fault(&device)
+            .or_else(|| queue_failure(&device))
+            .unwrap_or_else(|| DeviceError::from_report(&report))
     };
     let data = tensor
         .try_into_data()
@@ -136,6 +138,16 @@ pub(super) fn permanent_fault(device: &Device) -> Option<DeviceError> {
     if let Some(index) = crate::gpu::cuda::index_of(device) {
         let cause = crate::gpu::cuda::permanent_fault(index)?;
         return Some(DeviceError::Lost { index, cause });
+    }
+    None
+}
+
+/// The cause of a failure on the device's CUDA queue, which CubeCL knows only as an invalid buffer.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn queue_failure(device: &Device) -> Option<DeviceError> {
+    #[cfg(feature = "cuda")]
+    if let Some(index) = crate::gpu::cuda::index_of(device) {
+        return crate::gpu::cuda::CudaQueue::of_index(index)?.take_failure();
     }
     None
 }

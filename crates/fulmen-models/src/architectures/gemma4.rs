@@ -7,8 +7,7 @@
 use std::collections::BTreeMap;
 
 use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_kernels::Activation;
+use fulmen_kernels::{Activation, Residual};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -94,17 +93,19 @@ pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
 
 impl GemmaLayer {
     /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
-    pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+    pub fn forward(&self, hidden: Residual, context: &mut LayerContext) -> Residual {
         let ops = context.ops;
-        let normed = self.input_layernorm.forward(hidden.clone(), ops);
+        let norm = self.input_layernorm.val();
+        let (hidden, normed) = ops.add_and_norm(hidden, &norm, self.self_attn.input_format());
         let attended = self.self_attn.forward(normed, context);
-        let attended = self.post_attention_layernorm.forward(attended, ops);
-        let hidden = ops.add(attended, context.select_outputs(hidden));
+        let hidden = Residual::new(context.select_outputs(hidden), attended)
+            .with_branch_norm(self.post_attention_layernorm.val());
 
-        let normed = self.pre_feedforward_layernorm.forward(hidden.clone(), ops);
-        let mlp_output = self.mlp.forward(normed, ops);
-        let mlp_output = self.post_feedforward_layernorm.forward(mlp_output, ops);
-        ops.scale(ops.add(mlp_output, hidden), self.layer_scalar)
+        let norm = self.pre_feedforward_layernorm.val();
+        let (hidden, normed) = ops.add_and_norm(hidden, &norm, self.mlp.input_format());
+        Residual::new(hidden, self.mlp.forward(normed, ops))
+            .with_branch_norm(self.post_feedforward_layernorm.val())
+            .with_scale(self.layer_scalar)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

@@ -14,7 +14,7 @@
 use std::fmt;
 
 use burn::module::Module;
-use burn::tensor::Tensor;
+use fulmen_kernels::Residual;
 
 use crate::blocks::{Linear, WeightLoader};
 use crate::config_error::ConfigError;
@@ -66,7 +66,7 @@ macro_rules! architectures {
             }
 
             /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
-            pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+            pub fn forward(&self, hidden: Residual, context: &mut LayerContext) -> Residual {
                 match self {
                     $(Self::$variant(layer) => layer.forward(hidden, context),)+
                 }

@@ -4,8 +4,7 @@
 //! the model's last layer.
 
 use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_kernels::{Activation, Ops};
+use fulmen_kernels::{Activations, InputFormat, KvCache, LinearInput, Ops, SelfAttention};
 
 use super::linear::Linear;
 use super::loader::WeightLoader;
@@ -13,6 +12,10 @@ use super::rms_norm::RmsNorm;
 use crate::cache::LayerCache;
 use crate::layer_config::AttentionConfig;
 use crate::layer_context::LayerContext;
+
+const Q_PROJ: &str = "self_attn.q_proj";
+const K_PROJ: &str = "self_attn.k_proj";
+const V_PROJ: &str = "self_attn.v_proj";
 
 /// The ways in which attention differs between architectures.
 #[derive(Clone, Copy)]
@@ -51,10 +54,17 @@ impl Attention {
         } else {
             1.0
         };
+        let (q_proj, k_proj, v_proj) = if config.k_eq_v {
+            let [q_proj, k_proj] = loader.joined_linears([Q_PROJ, K_PROJ]);
+            (q_proj, k_proj, None)
+        } else {
+            let [q_proj, k_proj, v_proj] = loader.joined_linears([Q_PROJ, K_PROJ, V_PROJ]);
+            (q_proj, k_proj, Some(v_proj))
+        };
         Self {
-            q_proj: loader.linear("self_attn.q_proj"),
-            k_proj: loader.linear("self_attn.k_proj"),
-            v_proj: (!config.k_eq_v).then(|| loader.linear("self_attn.v_proj")),
+            q_proj,
+            k_proj,
+            v_proj,
             o_proj: loader.linear("self_attn.o_proj"),
             q_norm: style.qk_norm.then(|| loader.norm("self_attn.q_norm")),
             k_norm: style.qk_norm.then(|| loader.norm("self_attn.k_norm")),
@@ -67,84 +77,66 @@ impl Attention {
         }
     }
 
-    /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
-    pub fn forward(&self, input: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
-        let ops = context.ops;
-        let head_dim = self.config.head_dim;
-        let tables = context.rope_and_mask(&self.config);
-
-        let key = self.k_proj.forward(input.clone(), ops);
-        let value = match &self.v_proj {
-            Some(v_proj) => v_proj.forward(input.clone(), ops),
-            None => key.clone(),
-        };
-        let value = apply_optional_norm(&self.v_norm, value, ops);
-        let key = apply_optional_norm(&self.k_norm, key, ops);
-        let key = ops.rotary(key, head_dim, &tables.key_rotation);
-        let (key, value) = self.update_kv_cache(key, value, context);
-
-        let projected = self.q_proj.forward(context.select_outputs(input), ops);
-        let (query, gate) = self.split_query_and_gate(projected);
-        let query = apply_optional_norm(&self.q_norm, query, ops);
-        let query = ops.rotary(query, head_dim, &tables.query_rotation);
-
-        let mut attended = ops.attention([query, key, value], head_dim, self.scale, &tables.mask);
-        if let Some(gate) = gate {
-            attended = ops.gated(Activation::Sigmoid, gate, attended);
-        }
-        self.o_proj.forward(attended, ops)
+    pub fn input_format(&self) -> InputFormat {
+        let value_format = self.v_proj.as_ref().map(Linear::input_format);
+        self.q_proj.input_format() | self.k_proj.input_format() | value_format.unwrap_or_default()
     }
 
-    /// Appends this pass's keys and values to the cached ones, and returns all of them.
-    ///
-    /// The layer's new cache ends with the trunk (the first branch of the pass's token tree), as a
-    /// later pass continues from there.
-    fn update_kv_cache(
-        &self,
-        key: Tensor<2>,
-        value: Tensor<2>,
-        context: &mut LayerContext,
-    ) -> (Tensor<2>, Tensor<2>) {
-        let (past_keys, past_values) = match context.past_cache.take() {
-            Some(LayerCache::Attention { keys, values }) => (Some(keys), Some(values)),
-            _ => (None, None),
+    /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
+    pub fn forward(&self, input: LinearInput, context: &mut LayerContext) -> Activations {
+        let ops = context.ops;
+        let tables = context.rope_and_mask(&self.config);
+        let past = match context.past_cache.take() {
+            Some(LayerCache::Attention(cache)) => Some(cache),
+            _ => None,
         };
-        // A sliding-window layer reserves no room. It keeps only its window, so the amount that it
-        // copies does not grow with the prompt.
-        let capacity = match self.config.sliding_window {
-            Some(_) => 0,
-            None => context.planned_tokens,
+        let layer = SelfAttention {
+            head_dim: self.config.head_dim,
+            scale: self.scale,
+            query_norm: self.q_norm.as_ref().map(RmsNorm::val),
+            key_norm: self.k_norm.as_ref().map(RmsNorm::val),
+            value_norm: self.v_norm.as_ref().map(RmsNorm::val),
+            has_output_gate: self.output_gate,
+            angles: &tables.angles,
+            mask: &tables.mask,
+            query_rows: context.outputs(),
+            // A sliding-window layer reserves no room. It keeps only its window, so the amount that
+            // it copies does not grow with the prompt.
+            cache_capacity: match self.config.sliding_window {
+                Some(_) => 0,
+                None => context.planned_tokens,
+            },
         };
-        let keys = context.ops.append_kv(past_keys, key, capacity);
-        let values = context.ops.append_kv(past_values, value, capacity);
+        let projections = self.project(input, &layer, ops);
+        let (attended, cache) =
+            ops.self_attention(projections, &layer, past, self.o_proj.input_format());
+        context.new_cache = Some(LayerCache::Attention(self.kept_part(&cache, context)));
+        self.o_proj.project(attended, ops)
+    }
 
-        let past_rows = keys.tensor().dims()[0] - context.tree.rows();
+    /// The queries, the keys and the values.
+    fn project(&self, input: LinearInput, layer: &SelfAttention, ops: &Ops) -> [Activations; 3] {
+        let q_proj = (&self.q_proj, layer.query_rows);
+        let k_proj = (&self.k_proj, None);
+        match &self.v_proj {
+            Some(v_proj) => Linear::project_all([q_proj, k_proj, (v_proj, None)], input, ops),
+            None => {
+                let [query, key] = Linear::project_all([q_proj, k_proj], input, ops);
+                [query, key.clone(), key]
+            }
+        }
+    }
+
+    /// What a later pass needs of the cache. That pass continues from the end of the trunk (the
+    /// first branch of this pass's token tree), and sees no further back than the window.
+    fn kept_part(&self, cache: &KvCache, context: &LayerContext) -> KvCache {
+        let past_rows = cache.tokens() - context.tree.rows();
         let trunk_end = past_rows + context.tree.trunk().rows.end;
         let kept_rows = match self.config.sliding_window {
             Some(window) => trunk_end.min(window),
             None => trunk_end,
         };
-        context.new_cache = Some(LayerCache::Attention {
-            keys: keys.narrow(trunk_end - kept_rows, kept_rows),
-            values: values.narrow(trunk_end - kept_rows, kept_rows),
-        });
-        (keys.tensor(), values.tensor())
-    }
-
-    /// Splits `q_proj`'s output into the query and the gate, each `[outputs, heads * head_dim]`.
-    /// With an output gate, each head's query is followed by that head's gate.
-    fn split_query_and_gate(&self, projected: Tensor<2>) -> (Tensor<2>, Option<Tensor<2>>) {
-        if !self.output_gate {
-            return (projected, None);
-        }
-        let [rows, _] = projected.dims();
-        let heads = self.config.heads;
-        let head_dim = self.config.head_dim;
-        let flat_shape = [rows, heads * head_dim];
-        let by_head = projected.reshape([rows, heads, 2 * head_dim]);
-        let query = by_head.clone().narrow(2, 0, head_dim).reshape(flat_shape);
-        let gate = by_head.narrow(2, head_dim, head_dim).reshape(flat_shape);
-        (query, Some(gate))
+        cache.narrow(trunk_end - kept_rows, kept_rows)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {
@@ -154,12 +146,5 @@ impl Attention {
         }
         linears.push(&mut self.o_proj);
         linears
-    }
-}
-
-fn apply_optional_norm(norm: &Option<RmsNorm>, heads: Tensor<2>, ops: &Ops) -> Tensor<2> {
-    match norm {
-        Some(norm) => norm.forward(heads, ops),
-        None => heads,
     }
 }

@@ -6,11 +6,13 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use fulmen_kernels::{Activation, DeltaRuleInputs};
+use fulmen_kernels::{
+    Activations, DeltaNetProjections, DeltaNetWeights, InputFormat, LinearInput, ResidentTensor,
+};
 
 use super::linear::Linear;
 use super::loader::WeightLoader;
-use super::rms_norm::RmsNorm;
+use super::rms_norm::{RmsNorm, VectorWeight};
 use crate::cache::LayerCache;
 use crate::layer_config::DeltaNetConfig;
 use crate::layer_context::LayerContext;
@@ -18,6 +20,7 @@ use crate::layer_context::LayerContext;
 /// The epsilon in the L2 normalization of queries and keys. The architecture fixes this value, and
 /// the config has no key for it.
 const L2_NORM_EPSILON: f32 = 1e-6;
+const CONV_WEIGHT: &str = "linear_attn.conv1d.weight";
 const A_LOG: &str = "linear_attn.A_log";
 
 #[derive(Debug, Module)]
@@ -31,93 +34,99 @@ pub(crate) struct GatedDeltaNet {
     in_proj_b: Linear,
     /// `[channels, 1, kernel]`
     conv1d: Param<Tensor<3>>,
+    /// `conv1d` as `[kernel, channels]`, unless it is being trained.
+    #[module(skip)]
+    frozen_taps: Option<ResidentTensor<2>>,
     /// Each head's decay rate, `-exp(A_log)`. During full fine-tuning this field holds `A_log`
     /// itself, which is the parameter that is trained and saved.
-    decay_rates: Param<Tensor<1>>,
+    decay_rates: VectorWeight,
     /// Whether `decay_rates` holds `A_log`.
     stores_a_log: bool,
-    dt_bias: Param<Tensor<1>>,
+    dt_bias: VectorWeight,
     q_norm: RmsNorm,
     k_norm: RmsNorm,
     norm: RmsNorm,
     out_proj: Linear,
-    #[module(skip)]
-    config: DeltaNetConfig,
 }
 
 impl GatedDeltaNet {
     pub fn load(loader: &WeightLoader, config: DeltaNetConfig) -> Self {
         let query_scale = (config.key_dim as f32).sqrt().recip();
+        let [in_proj_qkv, in_proj_z, in_proj_a, in_proj_b] = loader.joined_linears([
+            "linear_attn.in_proj_qkv",
+            "linear_attn.in_proj_z",
+            "linear_attn.in_proj_a",
+            "linear_attn.in_proj_b",
+        ]);
+        let decay_rates = if loader.is_trainable() {
+            loader.unconverted_parameter(A_LOG)
+        } else {
+            loader.parameter(A_LOG)
+        };
         Self {
-            in_proj_qkv: loader.linear("linear_attn.in_proj_qkv"),
-            in_proj_z: loader.linear("linear_attn.in_proj_z"),
-            in_proj_a: loader.linear("linear_attn.in_proj_a"),
-            in_proj_b: loader.linear("linear_attn.in_proj_b"),
-            conv1d: loader.parameter("linear_attn.conv1d.weight"),
-            decay_rates: if loader.is_trainable() {
-                loader.unconverted_parameter(A_LOG)
-            } else {
-                loader.parameter(A_LOG)
-            },
+            in_proj_qkv,
+            in_proj_z,
+            in_proj_a,
+            in_proj_b,
+            conv1d: loader.parameter(CONV_WEIGHT),
+            frozen_taps: (!loader.is_trainable()).then(|| load_taps(loader, config.conv_kernel)),
+            decay_rates: decay_rates.into(),
             stores_a_log: loader.is_trainable(),
-            dt_bias: loader.parameter("linear_attn.dt_bias"),
+            dt_bias: loader.parameter("linear_attn.dt_bias").into(),
             q_norm: l2_norm(loader, config.key_dim, query_scale),
             k_norm: l2_norm(loader, config.key_dim, 1.0),
             norm: loader.norm("linear_attn.norm"),
             out_proj: loader.linear("linear_attn.out_proj"),
-            config,
         }
     }
 
+    pub fn input_format(&self) -> InputFormat {
+        self.in_proj_qkv.input_format()
+            | self.in_proj_z.input_format()
+            | self.in_proj_a.input_format()
+            | self.in_proj_b.input_format()
+    }
+
     /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
-    pub fn forward(&self, input: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+    pub fn forward(&self, input: LinearInput, context: &mut LayerContext) -> Activations {
         let ops = context.ops;
-        let tree = context.tree;
-        let (conv_state, recurrent_state) = match context.past_cache.take() {
-            Some(LayerCache::DeltaNet {
-                conv_state,
-                recurrent_state,
-            }) => (Some(conv_state), Some(recurrent_state)),
-            _ => (None, None),
+        let past = match context.past_cache.take() {
+            Some(LayerCache::DeltaNet(state)) => Some(*state),
+            _ => None,
         };
+        let layers = [
+            (&self.in_proj_qkv, None),
+            (&self.in_proj_z, context.outputs()),
+            (&self.in_proj_a, None),
+            (&self.in_proj_b, None),
+        ];
+        let [qkv, z, a, b] = Linear::project_all(layers, input, ops);
+        let (gated, state) = ops.gated_delta_net(
+            DeltaNetProjections { qkv, z, a, b },
+            &self.small_weights(),
+            past,
+            &context.tree_tables,
+            context.outputs(),
+            self.out_proj.input_format(),
+        );
+        context.new_cache = Some(LayerCache::DeltaNet(Box::new(state)));
+        self.out_proj.project(gated, ops)
+    }
 
-        let projected = self.in_proj_qkv.forward(input.clone(), ops);
-        let conv_weight = self.conv1d.val().flatten(1, 2).transpose();
-        let (qkv, conv_state) = ops.causal_conv_silu(projected, &conv_weight, conv_state, tree);
-
-        let a = self.in_proj_a.forward(input.clone(), ops);
-        let b = self.in_proj_b.forward(input.clone(), ops);
-        let decay_rates = if self.stores_a_log {
-            -self.decay_rates.val().exp()
-        } else {
-            self.decay_rates.val()
-        };
-        // log_decay = decay_rates * softplus(a + dt_bias), and beta = sigmoid(b).
-        let [log_decay, beta] = ops.delta_gates([a, b], [self.dt_bias.val(), decay_rates]);
-
-        let key_width = self.config.key_width();
-        let inputs = DeltaRuleInputs {
-            query: self
-                .q_norm
-                .forward(qkv.clone().narrow(1, 0, key_width), ops),
-            key: self
-                .k_norm
-                .forward(qkv.clone().narrow(1, key_width, key_width), ops),
-            value: qkv.narrow(1, 2 * key_width, self.config.value_width()),
-            log_decay,
-            beta,
-        };
-        let (output, recurrent_state) =
-            ops.delta_rule(inputs, self.config.key_dim, recurrent_state, tree);
-        context.new_cache = Some(LayerCache::DeltaNet {
-            conv_state,
-            recurrent_state,
-        });
-
-        let gate = self.in_proj_z.forward(context.select_outputs(input), ops);
-        let normed = self.norm.forward(context.select_outputs(output), ops);
-        let gated = ops.gated(Activation::Silu, gate, normed);
-        self.out_proj.forward(gated, ops)
+    fn small_weights(&self) -> DeltaNetWeights {
+        let trained_taps = || self.conv1d.val().flatten(1, 2).transpose().into();
+        let mut decay_rates = self.decay_rates.val();
+        if self.stores_a_log {
+            decay_rates = (-decay_rates.tensor().clone().exp()).into();
+        }
+        DeltaNetWeights {
+            conv_weight: self.frozen_taps.clone().unwrap_or_else(trained_taps),
+            dt_bias: self.dt_bias.val(),
+            decay_rates,
+            query_norm: self.q_norm.val(),
+            key_norm: self.k_norm.val(),
+            output_norm: self.norm.val(),
+        }
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {
@@ -129,6 +138,17 @@ impl GatedDeltaNet {
             &mut self.out_proj,
         ]
     }
+}
+
+/// The convolution's weight as `[kernel, channels]`.
+fn load_taps(loader: &WeightLoader, kernel: usize) -> ResidentTensor<2> {
+    let by_channel = loader.values(CONV_WEIGHT);
+    let mut by_tap = Vec::with_capacity(by_channel.len());
+    for tap in 0..kernel {
+        by_tap.extend(by_channel[tap..].iter().step_by(kernel));
+    }
+    let channels = by_channel.len() / kernel;
+    loader.ops.tensor(by_tap, [kernel, channels]).into()
 }
 
 /// `scale * x / sqrt(sum(x²) + epsilon)` for each head. That equals an RMS norm whose gain is

@@ -8,7 +8,10 @@ use std::sync::{Arc, Mutex};
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::Tensor;
 use fulmen_formats::Matrix;
-use fulmen_kernels::{LinearWeight, LoraMatrices, Ops, to_vec};
+use fulmen_kernels::{
+    Activations, InputFormat, LinearInput, LinearWeight, LoraMatrices, LoraWeights, Ops,
+    Projection, ProjectionWeight, RowSelection, to_vec,
+};
 use ndarray::Array2;
 
 use crate::lora::{LoraPair, array_to_tensor};
@@ -21,9 +24,12 @@ pub struct Linear {
     dims: [usize; 2],
     /// The frozen weight, in any encoding.
     #[module(skip)]
-    weight: LinearWeight,
+    weight: Option<LinearWeight>,
     /// Replaces `weight` during full fine-tuning.
     trainable_weight: Option<Param<Tensor<2>>>,
+    #[module(skip)]
+    frozen_lora: Option<LoraWeights>,
+    /// Replaces `frozen_lora` while an adapter is trained.
     lora: Option<LoraBranch>,
     /// Set while an importance matrix is being collected.
     #[module(skip)]
@@ -50,44 +56,98 @@ struct LoraBranch {
 }
 
 impl Linear {
-    pub(crate) fn new(
-        name: String,
-        matrix: Matrix,
-        trainable_weight: Option<Param<Tensor<2>>>,
-        ops: &Ops,
-    ) -> Self {
+    /// A frozen layer that shares its input with no other.
+    pub(crate) fn new(name: String, matrix: Matrix, ops: &Ops) -> Self {
         let dims = matrix.dims();
-        // During full fine-tuning the frozen weight is never used, so it stays in its file, off the
-        // device.
-        let weight = if trainable_weight.is_some() {
-            LinearWeight::Packed(matrix)
-        } else {
-            ops.load_weight(matrix)
-        };
+        Self::frozen(name, dims, ops.load_weights(&[matrix]).remove(0))
+    }
+
+    pub(super) fn frozen(name: String, dims: [usize; 2], weight: LinearWeight) -> Self {
         Self {
             name,
             dims,
-            weight,
-            trainable_weight,
+            weight: Some(weight),
+            trainable_weight: None,
+            frozen_lora: None,
             lora: None,
             input_sums: None,
         }
     }
 
-    /// Takes `[tokens, inputs]` and returns `[tokens, outputs]`.
-    pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
-        if let Some(sums) = &self.input_sums {
-            add_to_sums(sums, &input, ops);
+    /// A layer for full fine-tuning.
+    pub(super) fn trainable(name: String, weight: Param<Tensor<2>>) -> Self {
+        Self {
+            name,
+            dims: weight.dims(),
+            weight: None,
+            trainable_weight: Some(weight),
+            frozen_lora: None,
+            lora: None,
+            input_sums: None,
         }
-        if let Some(weight) = &self.trainable_weight {
-            return ops.trained_linear(input, weight.val());
-        }
-        let lora = self.lora.as_ref().map(|lora| LoraMatrices {
+    }
+
+    fn lora_weights(&self) -> Option<LoraWeights> {
+        let Some(lora) = &self.lora else {
+            return self.frozen_lora.clone();
+        };
+        let matrices = LoraMatrices {
             down: lora.lora_a.val(),
             up: lora.lora_b.val(),
             scale: lora.scale,
+        };
+        Some(matrices.into())
+    }
+
+    fn projection_weight(&self) -> ProjectionWeight<'_> {
+        if let Some(weight) = &self.trainable_weight {
+            return ProjectionWeight::Trained(weight.val());
+        }
+        let weight = self.weight.as_ref().expect("it is frozen or trainable");
+        ProjectionWeight::Frozen(weight, self.lora_weights())
+    }
+
+    /// The format in which this layer reads its input.
+    pub(crate) fn input_format(&self) -> InputFormat {
+        let format = self.projection_weight().input_format();
+        match self.input_sums {
+            Some(_) => format | InputFormat::VALUES,
+            None => format,
+        }
+    }
+
+    /// Runs layers on one input, `[tokens, inputs]`, in one matmul if they were loaded together.
+    /// Each layer comes with the rows of its output that are wanted, or `None` for all of them.
+    pub(crate) fn project_all<const N: usize>(
+        layers: [(&Self, Option<&RowSelection>); N],
+        input: LinearInput,
+        ops: &Ops,
+    ) -> [Activations; N] {
+        let projections = layers.map(|(layer, rows)| {
+            if let Some(sums) = &layer.input_sums {
+                let seen = ops.select_rows(input.to_tensor().into(), rows);
+                add_to_sums(sums, &seen.into_tensor(), ops);
+            }
+            Projection {
+                weight: layer.projection_weight(),
+                rows,
+            }
         });
-        ops.linear(input, &self.weight, lora)
+        let outputs = ops.linears(input, &projections);
+        outputs.try_into().expect("each layer has an output")
+    }
+
+    /// Takes `[tokens, inputs]` and returns `[tokens, outputs]`.
+    pub(crate) fn project(&self, input: LinearInput, ops: &Ops) -> Activations {
+        let [output] = Self::project_all([(self, None)], input, ops);
+        output
+    }
+
+    /// As [`project`](Self::project), for a frozen layer between ops that are not fused.
+    pub(crate) fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
+        let weight = self.weight.as_ref().expect("the layer is frozen");
+        let lora = self.lora_weights().map(|lora| lora.matrices().clone());
+        ops.linear(input, weight, lora)
     }
 
     /// The module's name within the text model, such as `layers.0.mlp.up_proj`.
@@ -114,11 +174,9 @@ impl Linear {
 
     /// Adds a LoRA branch, or replaces the current one.
     pub(crate) fn attach_lora(&mut self, pair: &LoraPair, scale: f32, ops: &Ops, trainable: bool) {
-        let to_parameter = |values: &Array2<f32>| {
-            let tensor = array_to_tensor(values, ops);
-            Param::from_tensor(if trainable { tensor.autodiff() } else { tensor })
-        };
-        self.lora = Some(LoraBranch {
+        let to_parameter = |values| Param::from_tensor(array_to_tensor(values, ops).autodiff());
+        self.frozen_lora = (!trainable).then(|| ops.load_lora(&pair.down, &pair.up, scale));
+        self.lora = trainable.then(|| LoraBranch {
             lora_a: to_parameter(&pair.down),
             lora_b: to_parameter(&pair.up),
             scale,
@@ -138,10 +196,10 @@ impl Linear {
 
     /// The current values of the LoRA branch, if there is one.
     pub fn lora_pair(&self) -> Option<LoraPair> {
-        let lora = self.lora.as_ref()?;
+        let lora = self.lora_weights()?;
         Some(LoraPair {
-            down: parameter_to_array(&lora.lora_a),
-            up: parameter_to_array(&lora.lora_b),
+            down: tensor_to_array(&lora.matrices().down),
+            up: tensor_to_array(&lora.matrices().up),
         })
     }
 }
@@ -155,7 +213,7 @@ fn add_to_sums(sums: &Mutex<InputSums>, input: &Tensor<2>, ops: &Ops) {
     sums.tokens += input.dims()[0];
 }
 
-fn parameter_to_array(parameter: &Param<Tensor<2>>) -> Array2<f32> {
-    Array2::from_shape_vec(parameter.dims(), to_vec(parameter.val()))
+fn tensor_to_array(tensor: &Tensor<2>) -> Array2<f32> {
+    Array2::from_shape_vec(tensor.dims(), to_vec(tensor.clone()))
         .expect("the shape is the tensor's own")
 }

@@ -61,10 +61,28 @@ impl WeightLoader<'_> {
     }
 
     pub fn linear(&self, name: &str) -> Linear {
-        let weight_name = format!("{name}.weight");
-        let trainable_weight = self.is_trainable().then(|| self.parameter(&weight_name));
-        let matrix = self.tensors.matrix(&self.full_name(&weight_name)).clone();
-        Linear::new(self.full_name(name), matrix, trainable_weight, self.ops)
+        let [linear] = self.joined_linears([name]);
+        linear
+    }
+
+    /// Linear layers that take the same input, which a device may join into one matmul.
+    pub fn joined_linears<const N: usize>(&self, names: [&str; N]) -> [Linear; N] {
+        let weight_name = |name: &str| format!("{name}.weight");
+        if self.is_trainable() {
+            return names.map(|name| {
+                Linear::trainable(self.full_name(name), self.parameter(&weight_name(name)))
+            });
+        }
+        let matrices = names.map(|name| {
+            self.tensors
+                .matrix(&self.full_name(&weight_name(name)))
+                .clone()
+        });
+        let weights = self.ops.load_weights(&matrices);
+        std::array::from_fn(|index| {
+            let name = self.full_name(names[index]);
+            Linear::frozen(name, matrices[index].dims(), weights[index].clone())
+        })
     }
 
     fn full_name(&self, name: &str) -> String {

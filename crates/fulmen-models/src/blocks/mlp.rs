@@ -1,8 +1,7 @@
 //! The gated MLP.
 
 use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_kernels::{Activation, Ops};
+use fulmen_kernels::{Activation, Activations, InputFormat, LinearInput, Ops};
 
 use super::linear::Linear;
 use super::loader::WeightLoader;
@@ -19,20 +18,25 @@ pub(crate) struct Mlp {
 
 impl Mlp {
     pub fn load(loader: &WeightLoader, activation: Activation) -> Self {
+        let [gate_proj, up_proj] = loader.joined_linears(["mlp.gate_proj", "mlp.up_proj"]);
         Self {
-            gate_proj: loader.linear("mlp.gate_proj"),
-            up_proj: loader.linear("mlp.up_proj"),
+            gate_proj,
+            up_proj,
             down_proj: loader.linear("mlp.down_proj"),
             activation,
         }
     }
 
+    pub fn input_format(&self) -> InputFormat {
+        self.gate_proj.input_format() | self.up_proj.input_format()
+    }
+
     /// Takes and returns `[tokens, hidden]`.
-    pub fn forward(&self, input: Tensor<2>, ops: &Ops) -> Tensor<2> {
-        let gate = self.gate_proj.forward(input.clone(), ops);
-        let up = self.up_proj.forward(input, ops);
-        let gated = ops.gated(self.activation, gate, up);
-        self.down_proj.forward(gated, ops)
+    pub fn forward(&self, input: LinearInput, ops: &Ops) -> Activations {
+        let layers = [(&self.gate_proj, None), (&self.up_proj, None)];
+        let [gate, up] = Linear::project_all(layers, input, ops);
+        let gated = ops.gated_input(self.activation, gate, up, self.down_proj.input_format());
+        self.down_proj.project(gated, ops)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

@@ -5,8 +5,7 @@
 //! except in the model's last layer.
 
 use burn::module::Module;
-use burn::tensor::Tensor;
-use fulmen_kernels::Activation;
+use fulmen_kernels::{Activation, Residual};
 
 use super::attention::{Attention, AttentionStyle};
 use super::delta_net::GatedDeltaNet;
@@ -55,17 +54,22 @@ impl PreNormLayer {
     }
 
     /// Takes `[tokens, hidden]` and returns `[outputs, hidden]`.
-    pub fn forward(&self, hidden: Tensor<2>, context: &mut LayerContext) -> Tensor<2> {
+    pub fn forward(&self, hidden: Residual, context: &mut LayerContext) -> Residual {
         let ops = context.ops;
-        let normed = self.input_layernorm.forward(hidden.clone(), ops);
+        let format = match &self.mixer {
+            TokenMixer::SelfAttn(attention) => attention.input_format(),
+            TokenMixer::LinearAttn(delta_net) => delta_net.input_format(),
+        };
+        let (hidden, normed) = ops.add_and_norm(hidden, &self.input_layernorm.val(), format);
         let mixed = match &self.mixer {
             TokenMixer::SelfAttn(attention) => attention.forward(normed, context),
             TokenMixer::LinearAttn(delta_net) => delta_net.forward(normed, context),
         };
-        let hidden = ops.add(mixed, context.select_outputs(hidden));
+        let hidden = Residual::new(context.select_outputs(hidden), mixed);
 
-        let normed = self.post_attention_layernorm.forward(hidden.clone(), ops);
-        ops.add(self.mlp.forward(normed, ops), hidden)
+        let norm = self.post_attention_layernorm.val();
+        let (hidden, normed) = ops.add_and_norm(hidden, &norm, self.mlp.input_format());
+        Residual::new(hidden, self.mlp.forward(normed, ops))
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use fulmen_kernels::Ops;
+use fulmen_kernels::{Ops, Residual};
 
 use crate::adapter::Adapter;
 use crate::architectures::DecoderLayer;
@@ -118,6 +118,9 @@ impl TextModel {
     /// Looks up the tokens' embeddings. Returns `[tokens, hidden]`.
     pub fn embed(&self, token_ids: &[u32]) -> Tensor<2> {
         let rows = self.embed_tokens.rows(token_ids, &self.ops);
+        if self.embed_scale == 1.0 {
+            return rows;
+        }
         self.ops.scale(rows, self.embed_scale)
     }
 
@@ -144,7 +147,7 @@ impl TextModel {
             None => Vec::new().into_iter(),
         };
         let mut context = LayerContext::new(&self.ops, &input);
-        let mut hidden = input.embeddings.clone();
+        let mut hidden = Residual::from(input.embeddings.clone());
         for (index, layer) in self.layers.iter().enumerate() {
             // Nothing attends to the last layer's output, so only the wanted rows are computed.
             if index + 1 == self.layers.len() {
@@ -159,6 +162,7 @@ impl TextModel {
                 cache.layers.push(layer_cache);
             }
         }
+        let hidden = context.ops.sum_residual(hidden);
         self.norm.forward(self.ops.to_device(hidden), &self.ops)
     }
 

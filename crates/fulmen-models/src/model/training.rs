@@ -179,7 +179,8 @@ impl TextModel {
             .cache
             .as_ref()
             .map(|cache| cache.layers[index].clone());
-        layer.forward(hidden, &mut context)
+        let output = layer.forward(hidden.into(), &mut context);
+        context.ops.sum_residual(output)
     }
 
     /// Like [`add_gradients`](Self::add_gradients), but also returns the gradient of `leaf`.

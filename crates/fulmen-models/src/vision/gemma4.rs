@@ -112,7 +112,7 @@ impl GemmaVisionBlock {
         let hidden = ops.add(self.post_attention_layernorm.forward(attended, ops), hidden);
 
         let normed = self.pre_feedforward_layernorm.forward(hidden.clone(), ops);
-        let mlp_output = self.mlp.forward(normed, ops);
+        let mlp_output = self.mlp.forward(normed.into(), ops).into_tensor();
         let update = self.post_feedforward_layernorm.forward(mlp_output, ops);
         ops.add(update, hidden)
     }

@@ -65,6 +65,6 @@ impl<'a> TowerLoader<'a> {
     }
 
     pub fn linear_from(&self, name: &str, weight: Matrix) -> Linear {
-        Linear::new(format!("{}{name}", self.prefix), weight, None, self.ops)
+        Linear::new(format!("{}{name}", self.prefix), weight, self.ops)
     }
 }

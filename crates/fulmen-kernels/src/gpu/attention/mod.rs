@@ -11,6 +11,7 @@ use burn::tensor::Tensor;
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
 use super::launch::{block_dim, grid};
+use tiles::TILE_ROWS;
 pub use tiles::TiledMask;
 
 /// `softmax(scale·Q·Kᵀ)·V` under `mask`, where `inputs` are `Q`, `K` and `V`. Consecutive query
@@ -29,21 +30,23 @@ pub fn attention(
     let [queries, width] = q.dims();
     let heads = width / head_dim;
     let kv_heads = k.dims()[1] / head_dim;
+    mask.assert_fits(queries, k.dims()[0]);
+    let tiling = mask.query_tiles(TILE_ROWS);
     let output = q.new_empty(q.dims());
     let logsumexp = q.new_empty([queries, heads]);
     forward::attention_kernel::launch(
         q.client(),
-        grid(mask.query_tiles.tile_count() * heads),
+        grid(tiling.tile_count() * heads),
         block_dim(),
         q.as_arg(),
         k.as_arg(),
         v.as_arg(),
-        mask.query_tiles.tiles.as_arg(),
-        mask.visible.as_arg(),
-        mask.key_rows.as_arg(),
+        tiling.tiles.buffer.as_arg(),
+        mask.visible.buffer.as_arg(),
+        mask.key_rows.buffer.as_arg(),
         output.as_arg(),
         logsumexp.as_arg(),
-        mask.query_tiles.tile_count(),
+        tiling.tile_count(),
         heads,
         kv_heads,
         scale,
@@ -66,6 +69,17 @@ pub fn attention(
     })
 }
 
+/// `D = rowsum(dO ⊙ O)`, for each query and head.
+pub fn output_dot_gradient(
+    output: &GpuBuffer,
+    grad_output: &GpuBuffer,
+    head_dim: usize,
+) -> GpuBuffer {
+    let products = grad_output.to_tensor::<2>() * output.to_tensor();
+    let by_head = products.reshape([output.num_elements() / head_dim, head_dim]);
+    GpuBuffer::from_tensor(&by_head.sum_dim(1))
+}
+
 /// What the forward pass saves for the backward pass, whose formulas are in [`backward`].
 struct SavedAttention {
     q: GpuBuffer,
@@ -84,13 +98,7 @@ struct SavedAttention {
 impl SavedAttention {
     /// Returns the gradients of `q`, `k` and `v`, in that order.
     fn backward(&self, grad_output: &GpuBuffer) -> [GpuBuffer; 3] {
-        // D = rowsum(dO ⊙ O), for each query and head.
-        let [queries, _] = self.q.dims();
-        let d = GpuBuffer::from_tensor(
-            &(grad_output.to_tensor::<2>() * self.output.to_tensor())
-                .reshape([queries * self.heads, self.head_dim])
-                .sum_dim(1),
-        );
+        let d = output_dot_gradient(&self.output, grad_output, self.head_dim);
         let grad_q = self.grad_q(grad_output, &d);
         let (grad_k, grad_v) = self.grad_k_and_v(grad_output, &d);
         [grad_q, grad_k, grad_v]
@@ -98,7 +106,7 @@ impl SavedAttention {
 
     /// Launches the backward kernel over tiles of queries.
     fn grad_q(&self, grad_output: &GpuBuffer, d: &GpuBuffer) -> GpuBuffer {
-        let tiling = &self.mask.query_tiles;
+        let tiling = self.mask.query_tiles(TILE_ROWS);
         let grad_q = self.q.new_empty(self.q.dims());
         // The kernel takes a buffer for the gradient of `v`, which this launch does not write.
         let unused_grad_v = self.q.new_empty([1usize, 1]);
@@ -113,10 +121,10 @@ impl SavedAttention {
             self.v.as_arg(),
             self.logsumexp.as_arg(),
             d.as_arg(),
-            tiling.tiles.as_arg(),
-            tiling.segments.as_arg(),
-            self.mask.visible.as_arg(),
-            self.mask.key_rows.as_arg(),
+            tiling.tiles.buffer.as_arg(),
+            tiling.segments().buffer.as_arg(),
+            self.mask.visible.buffer.as_arg(),
+            self.mask.key_rows.buffer.as_arg(),
             grad_q.as_arg(),
             unused_grad_v.as_arg(),
             tiling.tile_count(),
@@ -132,7 +140,7 @@ impl SavedAttention {
     /// Launches the backward kernel over tiles of keys.
     fn grad_k_and_v(&self, grad_output: &GpuBuffer, d: &GpuBuffer) -> (GpuBuffer, GpuBuffer) {
         let [keys, _] = self.k.dims();
-        let tiling = self.mask.key_tiles(keys);
+        let tiling = self.mask.key_tiles(TILE_ROWS, keys);
         let grad_k = self.q.new_empty(self.k.dims());
         let grad_v = self.q.new_empty(self.v.dims());
         let for_keys = true;
@@ -146,10 +154,10 @@ impl SavedAttention {
             grad_output.as_arg(),
             self.logsumexp.as_arg(),
             d.as_arg(),
-            tiling.tiles.as_arg(),
-            tiling.segments.as_arg(),
-            self.mask.visible.as_arg(),
-            self.mask.key_rows.as_arg(),
+            tiling.tiles.buffer.as_arg(),
+            tiling.segments().buffer.as_arg(),
+            self.mask.visible.buffer.as_arg(),
+            self.mask.key_rows.buffer.as_arg(),
             grad_k.as_arg(),
             grad_v.as_arg(),
             tiling.tile_count(),

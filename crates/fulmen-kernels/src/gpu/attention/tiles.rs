@@ -4,19 +4,22 @@
 //! rows of `K`. The buffer `key_rows` therefore lists the rows of each branch's keys in sequence
 //! order. A key's *position* is its index in that list, and each query sees one range of positions.
 //!
-//! A *tile* is up to [`TILE_ROWS`] adjacent queries or keys, which one thread block takes. A
-//! *segment* is a range of keys that a tile of queries sees, or of queries that see a tile of keys.
+//! A *tile* is some adjacent queries or keys, which one thread block takes. Its size depends on the
+//! kernel. A *segment* is a range of keys that a tile of queries sees, or of queries that see a tile
+//! of keys.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use burn::tensor::Device;
 
-use crate::gpu::buffer::GpuBuffer;
+use crate::gpu::buffer::{GpuBuffer, ResidentBuffer};
+#[cfg(feature = "cuda")]
+use crate::gpu::cuda::{CudaBuffer, CudaQueue};
 use crate::op_inputs::QueryBlock;
 
-/// The most queries or keys in a tile. With a `head_dim` of 512, this many queries and their scores
-/// take 20 KiB of shared memory.
+/// The most queries or keys in a tile of the CubeCL kernels. With a `head_dim` of 512, this many
+/// queries and their scores take 20 KiB of shared memory.
 pub const TILE_ROWS: usize = 8;
 /// Each tile has this many `u32` fields:
 ///
@@ -35,27 +38,64 @@ pub const SEGMENT_FIELDS: usize = 5;
 #[derive(Debug)]
 pub struct MaskTiling {
     /// [`TILE_FIELDS`] indices for each tile.
-    pub tiles: GpuBuffer,
+    pub tiles: ResidentBuffer,
     /// [`SEGMENT_FIELDS`] indices for each segment.
-    pub segments: GpuBuffer,
+    segment_fields: Vec<usize>,
+    /// Only a backward pass reads the segments, so they are uploaded on first use.
+    segments: OnceLock<ResidentBuffer>,
+    #[cfg(feature = "cuda")]
+    counters: OnceLock<CudaBuffer>,
+    device: Device,
 }
 
 impl MaskTiling {
-    pub fn tile_count(&self) -> usize {
-        self.tiles.num_elements() / TILE_FIELDS
+    fn new(tile_fields: Vec<usize>, segment_fields: Vec<usize>, device: &Device) -> Self {
+        Self {
+            tiles: GpuBuffer::from_indices(tile_fields, device).into(),
+            segment_fields,
+            segments: OnceLock::new(),
+            #[cfg(feature = "cuda")]
+            counters: OnceLock::new(),
+            device: device.clone(),
+        }
     }
+
+    pub fn tile_count(&self) -> usize {
+        self.tiles.buffer.num_elements() / TILE_FIELDS
+    }
+
+    pub fn segments(&self) -> &ResidentBuffer {
+        let fields = self.segment_fields.iter().copied();
+        self.segments
+            .get_or_init(|| GpuBuffer::from_indices(fields, &self.device).into())
+    }
+
+    /// A zero for each tile, on which a kernel may count if it leaves them zero again.
+    #[cfg(feature = "cuda")]
+    pub fn counters(&self, queue: &'static CudaQueue) -> &CudaBuffer {
+        self.counters
+            .get_or_init(|| queue.upload_indices(vec![0; self.tile_count()]))
+    }
+}
+
+/// What is cut into tiles, and the most rows in one.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum TilingKind {
+    Queries { tile_rows: usize },
+    Keys { tile_rows: usize, key_count: usize },
 }
 
 /// An attention mask on a GPU.
 #[derive(Debug)]
 pub struct TiledMask {
     /// `[queries, 2]`: the start and end of the key positions that each query sees.
-    pub(super) visible: GpuBuffer,
+    pub(in crate::gpu) visible: ResidentBuffer,
     /// The row of `K` and `V` at each key position, one branch after another.
-    pub(super) key_rows: GpuBuffer,
-    pub(super) query_tiles: MaskTiling,
-    /// Only the backward pass needs these, so they are built on first use.
-    key_tiles: OnceLock<MaskTiling>,
+    pub(in crate::gpu) key_rows: ResidentBuffer,
+    /// How many rows `K` and `V` must have.
+    min_key_count: usize,
+    /// Each is built when a kernel first asks for it.
+    tilings: Mutex<Vec<(TilingKind, Arc<MaskTiling>)>>,
     blocks: Arc<[QueryBlock]>,
     device: Device,
 }
@@ -65,14 +105,72 @@ impl TiledMask {
     pub const MAX_HEAD_DIM: usize = 512;
 
     pub fn new(blocks: Arc<[QueryBlock]>, device: &Device) -> Self {
-        let mut tiles: Vec<usize> = Vec::new();
-        let mut segments: Vec<usize> = Vec::new();
         let mut visible: Vec<usize> = Vec::new();
         let mut key_rows: Vec<usize> = Vec::new();
         for branch in blocks.chunk_by(QueryBlock::shares_keys) {
             let branch_start = key_rows.len();
-            for ranges in visible_ranges(branch).chunks(TILE_ROWS) {
-                let first_query = visible.len() / 2;
+            for range in visible_ranges(branch) {
+                visible.extend([branch_start + range.start, branch_start + range.end]);
+            }
+            key_rows.extend(branch[0].branch_keys.iter());
+        }
+        Self {
+            min_key_count: key_rows.iter().max().map_or(0, |row| row + 1),
+            visible: GpuBuffer::from_indices(visible, device).into(),
+            key_rows: GpuBuffer::from_indices(key_rows, device).into(),
+            tilings: Mutex::default(),
+            blocks,
+            device: device.clone(),
+        }
+    }
+
+    pub(in crate::gpu) fn query_count(&self) -> usize {
+        self.visible.buffer.num_elements() / 2
+    }
+
+    /// Panics unless the mask is for this many queries, and refers to no key past `key_count`.
+    pub(in crate::gpu) fn assert_fits(&self, query_count: usize, key_count: usize) {
+        assert_eq!(query_count, self.query_count());
+        assert!(key_count >= self.min_key_count);
+    }
+
+    /// Tiles of up to `tile_rows` queries, each within one branch.
+    pub(in crate::gpu) fn query_tiles(&self, tile_rows: usize) -> Arc<MaskTiling> {
+        self.tiling(TilingKind::Queries { tile_rows })
+    }
+
+    /// Tiles of up to `tile_rows` keys, where `K` has `key_count` rows.
+    pub(in crate::gpu) fn key_tiles(&self, tile_rows: usize, key_count: usize) -> Arc<MaskTiling> {
+        self.tiling(TilingKind::Keys {
+            tile_rows,
+            key_count,
+        })
+    }
+
+    fn tiling(&self, kind: TilingKind) -> Arc<MaskTiling> {
+        let mut tilings = self.tilings.lock().expect("nothing panics under this lock");
+        if let Some((_, tiling)) = tilings.iter().find(|(known, _)| *known == kind) {
+            return Arc::clone(tiling);
+        }
+        let tiling = Arc::new(match kind {
+            TilingKind::Queries { tile_rows } => self.build_query_tiles(tile_rows),
+            TilingKind::Keys {
+                tile_rows,
+                key_count,
+            } => self.build_key_tiles(tile_rows, key_count),
+        });
+        tilings.push((kind, Arc::clone(&tiling)));
+        tiling
+    }
+
+    fn build_query_tiles(&self, tile_rows: usize) -> MaskTiling {
+        let mut tiles: Vec<usize> = Vec::new();
+        let mut segments: Vec<usize> = Vec::new();
+        let mut first_query = 0;
+        // The position of the branch's first key.
+        let mut branch_start = 0;
+        for branch in self.blocks.chunk_by(QueryBlock::shares_keys) {
+            for ranges in visible_ranges(branch).chunks(tile_rows) {
                 let segment = segments.len() / SEGMENT_FIELDS;
                 tiles.extend([
                     first_query,
@@ -80,45 +178,27 @@ impl TiledMask {
                     segment,
                     segment + 1,
                 ]);
-                for range in ranges {
-                    visible.extend([branch_start + range.start, branch_start + range.end]);
-                }
                 // Both ends of the ranges grow with the query, so one segment covers the tile.
                 let keys_start = branch_start + ranges[0].start;
                 let keys_end = branch_start + ranges[ranges.len() - 1].end;
                 segments.extend([keys_start, keys_end, 0, 0, 0]);
+                first_query += ranges.len();
             }
-            key_rows.extend(branch[0].branch_keys.iter());
+            branch_start += branch[0].branch_keys.len();
         }
-        Self {
-            query_tiles: MaskTiling {
-                tiles: GpuBuffer::from_indices(tiles, device),
-                segments: GpuBuffer::from_indices(segments, device),
-            },
-            visible: GpuBuffer::from_indices(visible, device),
-            key_rows: GpuBuffer::from_indices(key_rows, device),
-            key_tiles: OnceLock::new(),
-            blocks,
-            device: device.clone(),
-        }
+        MaskTiling::new(tiles, segments, &self.device)
     }
 
-    /// The tiles of the keys, where `K` has `key_count` rows.
-    pub(super) fn key_tiles(&self, key_count: usize) -> &MaskTiling {
-        self.key_tiles
-            .get_or_init(|| self.build_key_tiles(key_count))
-    }
-
-    fn build_key_tiles(&self, key_count: usize) -> MaskTiling {
+    fn build_key_tiles(&self, tile_rows: usize, key_count: usize) -> MaskTiling {
         let mut tiles: Vec<usize> = Vec::new();
         let mut segments: Vec<usize> = Vec::new();
-        let segments_by_tile = segments_by_key_tile(&self.blocks, key_count);
+        let segments_by_tile = segments_by_key_tile(&self.blocks, tile_rows, key_count);
         for (tile, tile_segments) in segments_by_tile.iter().enumerate() {
-            let first_row = tile * TILE_ROWS;
+            let first_row = tile * tile_rows;
             let first_segment = segments.len() / SEGMENT_FIELDS;
             tiles.extend([
                 first_row,
-                key_count.min(first_row + TILE_ROWS),
+                key_count.min(first_row + tile_rows),
                 first_segment,
                 first_segment + tile_segments.len(),
             ]);
@@ -132,10 +212,7 @@ impl TiledMask {
                 ]);
             }
         }
-        MaskTiling {
-            tiles: GpuBuffer::from_indices(tiles, &self.device),
-            segments: GpuBuffer::from_indices(segments, &self.device),
-        }
+        MaskTiling::new(tiles, segments, &self.device)
     }
 }
 
@@ -148,10 +225,14 @@ struct KeyTileSegment {
 }
 
 /// The segments of each tile of keys.
-fn segments_by_key_tile(blocks: &[QueryBlock], key_count: usize) -> Vec<Vec<KeyTileSegment>> {
+fn segments_by_key_tile(
+    blocks: &[QueryBlock],
+    tile_rows: usize,
+    key_count: usize,
+) -> Vec<Vec<KeyTileSegment>> {
     let mut segments_by_tile: Vec<Vec<KeyTileSegment>> =
-        vec![Vec::new(); key_count.div_ceil(TILE_ROWS)];
-    let is_next_in_tile = |&row: &usize, &next: &usize| next == row + 1 && next % TILE_ROWS > 0;
+        vec![Vec::new(); key_count.div_ceil(tile_rows)];
+    let is_next_in_tile = |&row: &usize, &next: &usize| next == row + 1 && next % tile_rows > 0;
     // The position of the branch's first key.
     let mut branch_start = 0;
     for branch in blocks.chunk_by(QueryBlock::shares_keys) {
@@ -165,7 +246,7 @@ fn segments_by_key_tile(blocks: &[QueryBlock], key_count: usize) -> Vec<Vec<KeyT
             let start = ranges.partition_point(|range| range.end <= offset);
             let end = ranges.partition_point(|range| range.start < offset + rows.len());
             if start < end {
-                segments_by_tile[rows[0] / TILE_ROWS].push(KeyTileSegment {
+                segments_by_tile[rows[0] / tile_rows].push(KeyTileSegment {
                     queries: first_query + start..first_query + end,
                     key_rows: rows[0]..rows[0] + rows.len(),
                     first_key_position: branch_start + offset,

@@ -1,25 +1,22 @@
-//! Matrix multiplication of `bf16` operands with `f32` accumulation and results, by NVIDIA's
-//! cuBLASLt.
+//! NVIDIA's cuBLASLt, for matmuls of `bf16` or FP8 operands with sums in `f32`.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
 
-use cubecl::server::ServerError;
 use cudarc::cublaslt::result::{self as lt, CublasError};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{
     CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB,
 };
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
+use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_8F_E4M3, CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublaslt::sys::{self, cublasComputeType_t};
 use cudarc::driver::DriverError;
 
-use super::DevicePointer;
+use super::launch::Address;
+use super::matrix::Element;
 use super::stream::SideStream;
-use crate::gpu::buffer::GpuBuffer;
 
 /// The size of the library's scratch memory, as NVIDIA recommends for Hopper and later GPUs.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -31,59 +28,18 @@ const MAX_PLANS: usize = 4096;
 const CUBLAS_OP_N: i32 = 0;
 const CUBLAS_OP_T: i32 = 1;
 
-/// The library's state for each GPU that has been opened, by the GPU's index.
-static OPENED: Mutex<BTreeMap<usize, Arc<Mutex<CublasLt>>>> = Mutex::new(BTreeMap::new());
-
+/// Why the library, or the stream for it, could not be set up.
 #[derive(Debug, thiserror::Error)]
-pub enum MatmulError {
-    /// Earlier work failed, or the result could not be allocated.
-    #[error(transparent)]
-    Buffer(#[from] Box<ServerError>),
+pub enum CublasLtError {
     #[error("{:?}", .0.0)]
     Driver(#[from] DriverError),
     #[error("{:?}", .0.0)]
     Library(#[from] CublasError),
 }
 
-/// Prepares cuBLASLt for the GPU with this index. The library must have been
-/// [found](super::requirements::cublaslt).
-pub fn open(index: usize) -> Result<(), MatmulError> {
-    let mut opened = OPENED.lock().expect("nothing panics under this lock");
-    if let std::collections::btree_map::Entry::Vacant(slot) = opened.entry(index) {
-        slot.insert(Arc::new(Mutex::new(CublasLt::new(index)?)));
-    }
-    Ok(())
-}
-
-/// Queues `output = left · rightᵀ` on the GPU with this index, in order with CubeCL's kernels
-/// before and after it.
-///
-/// # Shapes
-/// - `left`: `[rows, depth]` and `right`: `[columns, depth]`, in `bf16`; either may be a transposed
-///   view
-/// - `output`: `[rows, columns]`, in `f32`
-pub fn matmul(
-    index: usize,
-    left: &GpuBuffer,
-    right: &GpuBuffer,
-    output: &GpuBuffer,
-) -> Result<(), MatmulError> {
-    let library = OPENED.lock().expect("nothing panics under this lock")[&index].clone();
-    // CubeCL hands launches to the driver from a thread of its own. A task on that thread runs
-    // after the launches that were queued before it, and gets the three addresses without a round
-    // trip for each.
-    let task = || {
-        library
-            .lock()
-            .expect("nothing panics under this lock")
-            .matmul(left, right, output)
-    };
-    output.client().exclusive(task).map_err(Box::new)?
-}
-
-struct CublasLt {
+/// The library's state for one GPU.
+pub struct CublasLt {
     handle: sys::cublasLtHandle_t,
-    stream: SideStream,
     /// The device address of the library's scratch memory. Like the handle, it lasts as long as the
     /// process.
     workspace: u64,
@@ -95,30 +51,28 @@ struct CublasLt {
 unsafe impl Send for CublasLt {}
 
 impl CublasLt {
-    fn new(index: usize) -> Result<Self, MatmulError> {
-        let stream = SideStream::new(index)?;
+    /// Sets the library up for the GPU whose context is current.
+    pub fn new() -> Result<Self, CublasLtError> {
         let handle = lt::create_handle()?;
-        // SAFETY: the stream made its context current. Only the library reads this memory, after it
-        // has written it.
+        // SAFETY: only the library reads this memory, after it has written it.
         let workspace = unsafe { cudarc::driver::result::malloc_sync(WORKSPACE_BYTES) }?;
         Ok(Self {
             handle,
-            stream,
             workspace,
             plans: HashMap::new(),
         })
     }
 
-    fn matmul(
+    /// Puts one product on `stream`, which must always be the same, as the workspace is shared.
+    ///
+    /// # Safety
+    /// Each address must be that of a contiguous matrix of the size and type that `shape` gives it.
+    pub unsafe fn matmul(
         &mut self,
-        left: &GpuBuffer,
-        right: &GpuBuffer,
-        output: &GpuBuffer,
-    ) -> Result<(), MatmulError> {
-        let shape = GemmShape::of(left, right);
-        let a = DevicePointer::of(right).map_err(Box::new)?;
-        let b = DevicePointer::of(left).map_err(Box::new)?;
-        let d = DevicePointer::of(output).map_err(Box::new)?;
+        shape: GemmShape,
+        addresses: GemmAddresses,
+        stream: &SideStream,
+    ) -> Result<(), CublasError> {
         if self.plans.len() >= MAX_PLANS {
             self.plans.clear();
         }
@@ -128,63 +82,53 @@ impl CublasLt {
         };
         let alpha = 1.0f32;
         let beta = 0.0f32;
-
-        self.stream.wait_for_cubecl()?;
-        // SAFETY: the plan was made from these buffers' sizes, and their memory stays bound until
-        // CubeCL's stream has been told to wait for the product. With a `beta` of zero, the output
-        // is only written.
-        let launched = unsafe {
+        // SAFETY: the plan was made for `shape`, and the caller vouches for the addresses. With a
+        // `beta` of zero, the output is only written.
+        unsafe {
             lt::matmul(
                 self.handle,
                 plan.operation,
                 (&raw const alpha).cast(),
                 (&raw const beta).cast(),
-                a.address as *const c_void,
+                addresses.a as *const c_void,
                 plan.a,
-                b.address as *const c_void,
+                addresses.b as *const c_void,
                 plan.b,
-                d.address as *const c_void,
+                addresses.d as *const c_void,
                 plan.d,
-                d.address as *mut c_void,
+                addresses.d as *mut c_void,
                 plan.d,
                 &plan.algorithm,
                 self.workspace as *mut c_void,
                 WORKSPACE_BYTES,
-                self.stream.raw().cast(),
+                stream.raw().cast(),
             )
-        };
-        self.stream.hand_back_to_cubecl()?;
-        Ok(launched?)
-    }
-}
-
-/// One product in cuBLAS's terms: `D = op(A) · op(B)`, where `D` is `m × n` and the sums have `k`
-/// terms.
-///
-/// cuBLAS stores matrices by columns, so it sees each of ours as its transpose. It therefore
-/// computes `outputᵀ = right · leftᵀ`, with `right` as `A` and `left` as `B`.
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
-struct GemmShape {
-    m: usize,
-    n: usize,
-    k: usize,
-    transposes_a: bool,
-    transposes_b: bool,
-}
-
-impl GemmShape {
-    fn of(left: &GpuBuffer, right: &GpuBuffer) -> Self {
-        let [rows, depth] = left.dims();
-        let [columns, right_depth] = right.dims();
-        assert_eq!(depth, right_depth, "the operands share their depth");
-        Self {
-            m: columns,
-            n: rows,
-            k: depth,
-            transposes_a: !right.is_transposed(),
-            transposes_b: left.is_transposed(),
         }
     }
+}
+
+/// One product in cuBLAS's terms: `D = op(A) · op(B)`, where `D` is `m × n`, the sums have `k`
+/// terms, and matrices are stored by columns.
+///
+/// FP8 operands get no scales, which the library takes for 1. They need `A` transposed and `B` not,
+/// and an `m` and a `k` that are multiples of 16.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub struct GemmShape {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub transposes_a: bool,
+    pub transposes_b: bool,
+    pub operands: Element,
+    pub result: Element,
+}
+
+/// Where the matrices of a [`GemmShape`] are.
+#[derive(Clone, Copy)]
+pub struct GemmAddresses {
+    pub a: Address,
+    pub b: Address,
+    pub d: Address,
 }
 
 /// The descriptors of one shape, and the algorithm that the library recommends for it.
@@ -205,6 +149,8 @@ impl GemmPlan {
             k,
             transposes_a,
             transposes_b,
+            operands,
+            result,
         } = shape;
         // The plan is filled step by step, so that a failure drops the descriptors that exist.
         let mut plan = Self {
@@ -215,9 +161,9 @@ impl GemmPlan {
             d: null_mut(),
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
         };
-        plan.a = layout(CUDA_R_16BF, m, k, transposes_a)?;
-        plan.b = layout(CUDA_R_16BF, k, n, transposes_b)?;
-        plan.d = layout(CUDA_R_32F, m, n, false)?;
+        plan.a = layout(operands, m, k, transposes_a)?;
+        plan.b = layout(operands, k, n, transposes_b)?;
+        plan.d = layout(result, m, n, false)?;
         plan.preference = lt::create_matmul_pref()?;
 
         for (attribute, is_transposed) in [
@@ -264,15 +210,20 @@ impl GemmPlan {
 
 /// Describes a contiguous matrix that is `rows × columns` after any transposition.
 fn layout(
-    element: sys::cudaDataType,
+    element: Element,
     rows: usize,
     columns: usize,
     is_transposed: bool,
 ) -> Result<sys::cublasLtMatrixLayout_t, CublasError> {
     let stored_rows = if is_transposed { columns } else { rows };
     let stored_columns = if is_transposed { rows } else { columns };
+    let data_type = match element {
+        Element::F32 => CUDA_R_32F,
+        Element::Bf16 => CUDA_R_16BF,
+        Element::Fp8 => CUDA_R_8F_E4M3,
+    };
     lt::create_matrix_layout(
-        element,
+        data_type,
         stored_rows as u64,
         stored_columns as u64,
         stored_rows as i64,

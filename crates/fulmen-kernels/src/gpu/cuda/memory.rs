@@ -1,12 +1,14 @@
-//! The driver's own pool of memory, from which CubeCL takes its pages and the buffers that are too
-//! large for them.
+//! The driver's own pool of memory, from which CubeCL and the queue take their pages and the
+//! buffers that are too large for those.
 
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool};
 use cudarc::driver::{CudaContext, DriverError};
 
+use super::queue::CudaQueue;
+
 /// The driver's pool for this GPU. Fails on the few virtual GPUs that have no pool. CubeCL then
 /// allocates synchronously.
-fn default_pool(context: &CudaContext) -> Result<CUmemoryPool, DriverError> {
+pub(super) fn default_pool(context: &CudaContext) -> Result<CUmemoryPool, DriverError> {
     let mut pool = std::ptr::null_mut();
     // SAFETY: the device is the context's, and the pointer is to a live handle.
     unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device()) }.result()?;
@@ -25,9 +27,12 @@ pub fn keep_freed_memory(index: usize) -> Result<(), DriverError> {
     unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()) }.result()
 }
 
-/// Gives the memory that the pool has kept back to the GPU.
+/// Gives the memory that the queue and the pool have kept back to the GPU.
 pub fn release_freed_memory(index: usize) -> Result<(), DriverError> {
     let context = CudaContext::new(index)?;
+    if let Some(queue) = CudaQueue::of_index(index) {
+        queue.release_memory()?;
+    }
     // Memory counts as freed only once the work before its release has ended.
     context.synchronize()?;
     let pool = default_pool(&context)?;

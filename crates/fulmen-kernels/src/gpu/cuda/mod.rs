@@ -1,15 +1,28 @@
-//! Direct calls into NVIDIA's libraries, beside the kernels that CubeCL compiles and launches.
+//! Direct calls into NVIDIA's libraries, and kernels in CUDA C++, beside those that CubeCL compiles
+//! and launches.
+//!
+//! The kernels are in the folder `kernels`, and the functions that launch them in [`launchers`].
+//! They and cuBLASLt run on a [`CudaQueue`], which is a second stream with memory of its own. A
+//! fused forward pass stays on that queue from its embeddings to its last layer.
 #![allow(
     unsafe_code,
     reason = "NVIDIA's libraries are loaded and called through their C interfaces"
 )]
 
-pub mod cublaslt;
+mod arena;
+mod buffer;
+mod compiler;
+mod cublaslt;
 mod installation;
+mod launch;
+pub mod launchers;
+mod matrix;
 pub mod memory;
 pub mod nccl;
+mod queue;
 pub mod requirements;
 mod stream;
+mod weights;
 
 use burn::tensor::{Device, DeviceType};
 // The runtime's server type has no other public name. CubeCL's version is pinned.
@@ -19,6 +32,10 @@ use cubecl::server::ServerError;
 use cudarc::driver::CudaContext;
 
 use super::buffer::GpuBuffer;
+pub use buffer::CudaBuffer;
+pub use matrix::{CudaInput, CudaMatrix, CudaNorm, Element, VECTOR};
+pub use queue::CudaQueue;
+pub use weights::{CudaLora, CudaWeight, JoinedPart, load_joined};
 
 /// The driver's index of a device, if it is an NVIDIA GPU.
 pub fn index_of(device: &Device) -> Option<usize> {
@@ -44,8 +61,12 @@ struct DevicePointer {
     _binding: Box<dyn Send>,
 }
 
+// SAFETY: the binding is only ever dropped, so a shared reference reaches nothing but the address.
+unsafe impl Sync for DevicePointer {}
+
 impl DevicePointer {
-    /// Fails if the buffer was never allocated, or if the work that should have filled it failed.
+    /// Waits until CubeCL has given the driver all work that was queued before this call. Fails if
+    /// the buffer was never allocated, or if the work that should have filled it failed.
     fn of(buffer: &GpuBuffer) -> Result<Self, ServerError> {
         let handle = buffer.0.handle.clone();
         let binding = buffer

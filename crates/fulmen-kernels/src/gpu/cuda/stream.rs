@@ -1,4 +1,4 @@
-//! A second CUDA stream, for cuBLASLt and NCCL, whose work is kept in order with CubeCL's stream.
+//! A second CUDA stream, for a queue or for NCCL, whose work is kept in order with CubeCL's stream.
 //!
 //! CubeCL's stream is private, so no event can be recorded on it or given to it. But both streams
 //! belong to one context, and the driver can record an event on a whole context and make a whole
@@ -43,6 +43,16 @@ impl SideStream {
             stream,
             event,
         })
+    }
+
+    pub fn context(&self) -> &CudaContext {
+        &self.context
+    }
+
+    /// An event that takes the time at which the stream gets to this point.
+    pub fn record_time(&self) -> Result<CudaEvent, DriverError> {
+        self.stream
+            .record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))
     }
 
     pub fn raw(&self) -> CUstream {
