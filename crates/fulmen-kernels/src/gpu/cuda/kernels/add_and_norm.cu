@@ -34,7 +34,7 @@ DEVICE void normalize_row(const Norm &norm, Vector (&row)[ITEMS]) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) add_and_norm(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) add_and_norm(const Arguments arguments) {
     Vector row[ITEMS];
     load_row(arguments.branch, row);
     normalize_row(arguments.branch_norm, row);

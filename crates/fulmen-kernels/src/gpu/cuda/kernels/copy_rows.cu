@@ -7,7 +7,7 @@ struct Arguments {
     bool writes_f32;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_rows(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) copy_rows(const Arguments arguments) {
     const size_t start = size_t(blockIdx.x) * arguments.width;
     float *f32_row = static_cast<float *>(arguments.output) + start;
     bf16 *bf16_row = static_cast<bf16 *>(arguments.output) + start;

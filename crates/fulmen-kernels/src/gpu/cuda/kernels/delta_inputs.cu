@@ -52,7 +52,7 @@ DEVICE void write_gates(const Arguments &arguments, unsigned first_token, unsign
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_inputs(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) delta_inputs(const Arguments arguments) {
     const unsigned blocks_across = (arguments.channels / VECTOR + THREADS - 1) / THREADS;
     const unsigned first_token = blockIdx.x / blocks_across * BLOCK_TOKENS;
     const unsigned end_token = min(first_token + BLOCK_TOKENS, arguments.tokens);

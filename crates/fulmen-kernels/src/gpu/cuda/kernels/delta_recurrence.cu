@@ -145,7 +145,8 @@ DEVICE float *written_slot(const Arguments &arguments, unsigned slot) {
     return arguments.fork_states + (slot - FIRST_FORK_SLOT) * slot_values;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_recurrence(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    delta_recurrence(const Arguments arguments) {
     extern __shared__ __align__(16) char shared_memory[];
     Stage *stages = reinterpret_cast<Stage *>(shared_memory);
 

@@ -215,7 +215,8 @@ DEVICE void round_finished_tile(const Arguments &arguments, unsigned tile, Range
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) flash_attention(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    flash_attention(const Arguments arguments) {
     extern __shared__ __align__(16) char shared_memory[];
     const unsigned query_tile = shared_address(shared_memory);
     const unsigned key_tile = query_tile + ROWS * HEAD_BYTES;

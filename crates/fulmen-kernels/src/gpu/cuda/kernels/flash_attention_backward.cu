@@ -164,7 +164,7 @@ DEVICE void write_gradient(float *output, const Gradient &gradient, const Step &
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     flash_attention_backward(const Arguments arguments) {
     extern __shared__ __align__(16) char shared_memory[];
     const unsigned base = shared_address(shared_memory);

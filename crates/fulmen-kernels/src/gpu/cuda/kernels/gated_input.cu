@@ -10,7 +10,7 @@ struct Arguments {
     float cubic;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gated_input(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_input(const Arguments arguments) {
     uint4 row[ITEMS] = {};
     UNROLLED_FOR(item, ITEMS) {
         if (column_of(item) >= WIDTH) continue;

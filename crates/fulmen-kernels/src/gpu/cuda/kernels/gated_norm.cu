@@ -8,7 +8,7 @@ struct Arguments {
     LinearInput output;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gated_norm(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_norm(const Arguments arguments) {
     uint4 row[ITEMS] = {};
     UNROLLED_FOR(item, ITEMS) {
         const unsigned column = column_of(item);

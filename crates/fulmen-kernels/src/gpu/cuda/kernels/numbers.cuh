@@ -1,4 +1,7 @@
 // Number formats, and arithmetic within a warp. Every kernel starts with this file.
+//
+// Every kernel tells `__launch_bounds__` that one block on a multiprocessor will do. Left to
+// choose, the assembler would spill registers to make room for one more.
 
 #define DEVICE __device__ __forceinline__
 

@@ -132,7 +132,7 @@ DEVICE void move_head(const CachedHeads &heads, unsigned index) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) prepare_heads(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) prepare_heads(const Arguments arguments) {
     const unsigned query_heads = arguments.query_count * arguments.heads;
     const unsigned new_heads = arguments.tokens * arguments.kv_heads;
     const unsigned moved_heads = arguments.moved_rows * arguments.kv_heads;

@@ -38,7 +38,7 @@ DEVICE float load_or_zero(const Arguments &arguments, const Operand &operand, un
                                : low_bf16(static_cast<const bf16 *>(operand.values)[at]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) tiled_matmul(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) tiled_matmul(const Arguments arguments) {
     // Both tiles are `[TILE, TILE + 1]`. The odd width spreads a column over the memory's banks.
     constexpr unsigned STRIDE = TILE + 1;
     extern __shared__ __align__(16) char shared_memory[];

@@ -32,8 +32,8 @@ const COPY_ROWS: KernelSource = KernelSource {
 
 /// With two vectors, a thread has several loads under way and still needs few registers.
 const VECTORS_PER_THREAD: usize = 2;
-/// In a larger block, a thread could have only 64 registers.
-const MAX_THREADS: usize = 512;
+/// CUDA's limit for a block.
+const MAX_THREADS: usize = 1024;
 
 /// A kernel of `row_block.cuh`, whose first constant is `WIDTH`.
 fn row_kernel<'a>(source: &'a KernelSource, constants: &'a [(&'static str, usize)]) -> Kernel<'a> {
