@@ -20,7 +20,8 @@ mkdir -p "$pack/target/release" "$target/package"
 
 # The files keep their places, as the scripts find each other by those.
 strip -o "$pack/target/release/fulmen" "$target/release/fulmen"
-cp --parents -R LICENSE NOTICE tests/cuda_emulator tests/oracles/{check_gpu,gpu_steps,make_tiny,peers,prompts}.py "$pack"
+cp --parents -R LICENSE NOTICE configs/contracts tests/cuda_emulator \
+    tests/oracles/{check_gpu,gpu_steps,make_tiny,peers,prompts,whole_models}.py "$pack"
 find tests/fixtures/{qwen3_5,gemma4} -maxdepth 1 -type f -exec cp --parents {} "$pack" \;
 
 # The oracle goes along in the version that the tests use. PyTorch and its NumPy are the machine's own.

@@ -4,8 +4,10 @@ It runs `doctor`, compute-sanitizer on tiny models, and parity with transformers
 then times each kernel, and requests and a LoRA step beside PyTorch. A step that fails or runs out of time does not
 stop the others. The exit status is 1 if any did. Nothing is downloaded.
 
-`--emulate` tries the check itself without a GPU: on tiny models, with Fulmen under tests/cuda_emulator and PyTorch on
-the CPU. Its times mean nothing.
+`--goals` instead makes the whole 4B and 31B with random weights, and times them beside H2O's figures for an H100.
+
+`--emulate` tries all of these steps without a GPU: on tiny models, with Fulmen under tests/cuda_emulator and PyTorch
+on the CPU. Its times mean nothing.
 """
 
 import argparse
@@ -28,6 +30,8 @@ ARCHITECTURES = ("qwen3_5", "gemma4")
 UNTIMED_SHARE = 0.55
 # Starting, removing the models and writing the report take this long at most.
 RESERVED_SECONDS = 10
+MINUTES = 8
+EMULATED_MINUTES = 40
 
 
 @dataclass
@@ -85,28 +89,47 @@ def under_the_emulator(binary: Path, folder: Path) -> Path:
     return wrapper
 
 
+def untimed_steps() -> list[Step]:
+    steps = [Step("doctor", ("doctor",))]
+    steps += [Step(f"{name}: parity with transformers", ("parity", name)) for name in ARCHITECTURES]
+    return steps + [Step(f"{name}: compute-sanitizer", ("sanitize", name)) for name in ARCHITECTURES]
+
+
+def timed_steps() -> list[Step]:
+    steps = [Step(f"{name}: each kernel's time", ("time_kernels", name)) for name in ARCHITECTURES]
+    return steps + [Step(f"{name}: requests and LoRA beside PyTorch", ("race", name)) for name in ARCHITECTURES]
+
+
+def goal_steps() -> list[Step]:
+    return [
+        Step("The whole 4B in bf16: requests", ("serving_goals", "4B")),
+        Step("The whole 31B in FP8: requests", ("serving_goals", "31B")),
+        Step("The whole 4B: LoRA beside PyTorch", ("training_goal", "4B")),
+    ]
+
+
 def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     cli.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     cli.add_argument("--binary", type=Path, default=FULMEN, help="a build with `--features cuda`")
     cli.add_argument("--device", default="cuda", help="cuda or cuda:N")
     cli.add_argument("--rounds", type=int, default=5, help="how often each request and step is timed")
-    cli.add_argument("--minutes", type=float, default=8, help="the time within which the check ends")
+    cli.add_argument("--minutes", type=float, help=f"the time limit: {MINUTES}, or {EMULATED_MINUTES} if emulated")
+    cli.add_argument("--goals", action="store_true", help="only time whole models, which needs 40 GB of disk")
     cli.add_argument("--tiny", action="store_true", help="at the tests' widths, which makes the times meaningless")
     cli.add_argument("--emulate", action="store_true", help="without a GPU; it implies --tiny")
     args = cli.parse_args()
     if not args.binary.is_file():
         cli.error(f"{args.binary} does not exist; run `cargo build --release --features cuda`")
 
-    untimed = [Step("doctor", ("doctor",))]
-    untimed += [Step(f"{name}: parity with transformers", ("parity", name)) for name in ARCHITECTURES]
-    untimed += [Step(f"{name}: compute-sanitizer", ("sanitize", name)) for name in ARCHITECTURES]
-    timed = [Step(f"{name}: each kernel's time", ("time_kernels", name)) for name in ARCHITECTURES]
-    timed += [Step(f"{name}: requests and LoRA beside PyTorch", ("race", name)) for name in ARCHITECTURES]
+    untimed = [] if args.goals else untimed_steps()
+    timed = [] if args.goals else timed_steps()
+    if args.goals or args.emulate:
+        timed += goal_steps()
     steps = untimed + timed
 
     started = time.monotonic()
-    allowed = 60 * args.minutes - RESERVED_SECONDS
+    allowed = 60 * (args.minutes or (EMULATED_MINUTES if args.emulate else MINUTES)) - RESERVED_SECONDS
 
     def report() -> None:
         write_report(args.report, steps, args.emulate, time.monotonic() - started)
@@ -123,7 +146,7 @@ def main() -> None:
         command += ["--device", args.device, "--rounds", str(args.rounds)]
         command += ["--tiny"] * (args.tiny or args.emulate) + ["--emulate"] * args.emulate
 
-        with ThreadPoolExecutor(len(untimed)) as pool:
+        with ThreadPoolExecutor(len(steps)) as pool:
             list(pool.map(lambda step: step.run(command, environment, started + UNTIMED_SHARE * allowed), untimed))
         report()
         # These have the machine to themselves. Each may take twice its share of the time that is left.

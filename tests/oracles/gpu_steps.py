@@ -4,14 +4,17 @@ import argparse
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import string
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,32 +22,10 @@ from typing import Any
 
 from peers import FIXTURES, FULMEN, Gaps, fulmen, label_logits, load_transformers, post, server, two_way_logits
 from prompts import Prompt, render
+from whole_models import PUBLISHED_SIZES, Requests, write_model, write_short_contract
 
-# A few layers of each model, at the published widths.
-SLICES: dict[str, dict[str, Any]] = {
-    "qwen3_5": {
-        "hidden_size": 2560,
-        "intermediate_size": 9216,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-    },
-    "gemma4": {
-        "hidden_size": 5376,
-        "intermediate_size": 21504,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 16,
-        "num_global_key_value_heads": 4,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "sliding_window": 1024,
-        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
-    },
-}
+# A slice is a few layers of a model at its published widths, with the tiny vocabulary.
+SLICE_LAYERS = {"qwen3_5": 8, "gemma4": 6}
 EXACT_LIMIT = 1e-3
 # Fulmen's error in bf16 may be this many times PyTorch's own.
 BF16_FACTOR = 2
@@ -52,6 +33,31 @@ BF16_FACTOR = 2
 RECORD_CHARACTERS = 400
 # This is past a sliding window and past one pass.
 LONG_RECORD_CHARACTERS = 2200
+FP8_MAX = 448
+# Parts of the names of the fused kernels that use shared memory.
+RACECHECK_KERNELS = ("flash_attention", "prepare_heads", "add_and_norm", "gated_", "delta_")
+
+
+@dataclass
+class LatencyGoal:
+    """The median time of one question through HTTP on an H100, as H2O has published it for its vLLM."""
+
+    tokens: int
+    mode: str
+    milliseconds: float
+
+
+LATENCY_GOALS = {
+    "4B": [LatencyGoal(125, "two-way", 14.8), LatencyGoal(512, "two-way", 20.6), LatencyGoal(2160, "two-way", 52)],
+    # The 50 ms lie between H2O's medians for two benchmarks, whose prompts have about 650 tokens.
+    "31B": [LatencyGoal(650, "two-way", 50), LatencyGoal(8000, "two-way", 1200)],
+}
+# H2O's requests a second for the 4B, with this many clients and tokens.
+THROUGHPUT_GOAL = 339
+THROUGHPUT_CLIENTS = 32
+SHORT_PROMPT_TOKENS = 125
+# How many times as fast as PyTorch with PEFT a LoRA step should be.
+LORA_GOAL = 1.5
 
 
 @dataclass
@@ -84,11 +90,13 @@ class Check:
 
     def model(self, architecture: str) -> Path:
         """A checkpoint of random bf16 weights, which the first step that needs it makes."""
-        from make_tiny import make_tiny
+        from make_tiny import VOCAB, make_tiny
 
         folder = self.folder / architecture
         if not folder.exists():
-            text = SLICES[architecture]
+            layers = SLICE_LAYERS[architecture]
+            text = PUBLISHED_SIZES[architecture].copy()
+            text.update(vocab_size=VOCAB, num_hidden_layers=layers, layer_types=text["layer_types"][:layers])
             tower = {"out_hidden_size": text["hidden_size"]} if architecture == "qwen3_5" else {}
             sizes = None if self.tiny else {"text_config": text, "vision_config": tower}
             make_tiny(architecture, 1, folder.with_suffix(".partial"), dtype="bfloat16", sizes=sizes)
@@ -131,20 +139,29 @@ def sanitize(check: Check, architecture: str) -> None:
     request.write_text(json.dumps({"state": row["state"], "questions": row["questions"]}))
     decide = ["decide", request]
     train = ["train", "--data", data, "--out", data.with_suffix(""), "--overwrite"]
-    # Races are looked for in our own kernels only, so those runs leave cuBLASLt out.
-    runs = [
-        ("memcheck", decide, check.device),
-        ("memcheck", train, check.device),
-        ("racecheck", decide, check.exact_device),
-        ("racecheck", train, check.exact_device),
+    # The sanitizer knows only the driver's allocations, so each buffer must be one.
+    os.environ["FULMEN_NO_MEMORY_CACHING"] = "1"
+    memcheck = ["memcheck"]
+    racecheck = ["racecheck"]
+    # Races are looked for in our own kernels only, and `cuda-exact` has no others.
+    racecheck_fused = racecheck + [word for name in RACECHECK_KERNELS for word in ("--kernel-name", f"kns={name}")]
+    runs: list[tuple[list[str], list[Any], str]] = [
+        (memcheck, decide, check.device),
+        (memcheck, [*decide, "--weights", "fp8"], check.device),
+        (memcheck, train, check.device),
+        (racecheck_fused, decide, check.device),
+        (racecheck_fused, train, check.device),
+        (racecheck, decide, check.exact_device),
+        (racecheck, train, check.exact_device),
     ]
     failures = 0
     for tool, arguments, device in runs:
-        prefix = [] if check.emulate else [sanitizer, "--tool", tool, "--error-exitcode", 9, "--print-limit", 5]
+        prefix = [] if check.emulate else [sanitizer, "--tool", *tool, "--error-exitcode", 9, "--print-limit", 5]
         command = [*prefix, FULMEN, *arguments, "--model", FIXTURES / architecture, "--text-only", "--device", device]
         done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=False)
-        checker = "the emulator's own checks" if check.emulate else tool
-        print(f"{arguments[0]} on {device}, under {checker}: exit status {done.returncode}")
+        checker = "the emulator's own checks" if check.emulate else tool[0]
+        weights = " with FP8 weights" if "fp8" in arguments else ""
+        print(f"{arguments[0]}{weights} on {device}, under {checker}: exit status {done.returncode}")
         for line in done.stdout.splitlines():
             if line.startswith("========="):
                 print(line)
@@ -152,8 +169,11 @@ def sanitize(check: Check, architecture: str) -> None:
     sys.exit(failures > 0)
 
 
-def dequantize_fp8(source: Path, out: Path) -> Path:
-    """An f32 copy of an FP8 folder, made by PyTorch, which transformers loads without further packages."""
+def dequantize_fp8(source: Path, out: Path) -> list[str]:
+    """Writes an f32 copy of an FP8 folder, which transformers loads without further packages.
+
+    Returns the names of the linear layers that had FP8 weights.
+    """
     from safetensors.torch import load_file, save_file
 
     tensors = {name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()}
@@ -166,34 +186,59 @@ def dequantize_fp8(source: Path, out: Path) -> Path:
     out.mkdir()
     (out / "config.json").write_text(json.dumps(config))
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
-    return out
+    return [name.removesuffix(".weight") for name in scales]
 
 
-def compare_logits(check: Check, gaps: Gaps, name: str, ours: Path, theirs: Path, bodies: list[dict[str, Any]]) -> None:
-    """Fulmen reads `ours` in f32 and in bf16, and transformers reads the same weights from `theirs`."""
+def round_input_to_fp8(_: Any, inputs: tuple[Any]) -> Any:
+    """A hook that rounds a linear layer's input to FP8 with a scale for each token, as vLLM does."""
+    import torch
 
+    [values] = inputs
+    scales = (values.float().abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (values / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+    return (codes.float() * scales).to(values.dtype)
+
+
+@dataclass
+class Comparison:
+    """Fulmen reads the weights in `ours`, and transformers reads the same weights from `theirs`."""
+
+    name: str
+    ours: Path
+    theirs: Path
+    flags: list[str]
+    # The linear layers whose inputs are rounded to FP8.
+    rounded_layers: list[str]
+
+
+def compare_logits(check: Check, gaps: Gaps, comparison: Comparison, bodies: list[dict[str, Any]]) -> None:
     def transformers_logits(dtype: str) -> list[float]:
-        model = load_transformers(theirs, dtype).to(check.torch_device)
+        model = load_transformers(comparison.theirs, dtype).to(check.torch_device)
+        for layer in comparison.rounded_layers:
+            model.get_submodule(layer).register_forward_pre_hook(round_input_to_fp8)
         logits: list[float] = []
         for body in bodies:
             read = two_way_logits if body["attention_mode"] == "two-way" else label_logits
-            for prompt in render(ours, body).values():
+            for prompt in render(comparison.ours, body).values():
                 logits += read(model, prompt.token_ids, prompt.label_ids).tolist()
         return logits
 
     def fulmen_logits(device: str) -> list[float]:
+        arguments = ["decide", "-", "--model", comparison.ours, "--device", device, "--text-only", "--context", 4096]
         logits: list[float] = []
         for body in bodies:
-            arguments = ["decide", "-", "--model", ours, "--device", device, "--text-only", "--context", 4096]
-            for [read] in fulmen(*arguments, body=body | {"debug": True})["debug"].values():
+            for [read] in fulmen(*arguments, *comparison.flags, body=body | {"debug": True})["debug"].values():
                 logits += read["logits"]
         return logits
 
     want = transformers_logits("float32")
     pytorch_gap = max(abs(a - b) for a, b in zip(transformers_logits("bfloat16"), want, strict=True))
-    gaps.add(f"{name} weights, multiplied in f32", fulmen_logits(check.exact_device), want, EXACT_LIMIT)
-    title = f"{name} weights, multiplied in bf16 (PyTorch: {pytorch_gap:.1e})"
-    gaps.add(title, fulmen_logits(check.device), want, BF16_FACTOR * pytorch_gap)
+    limit = BF16_FACTOR * pytorch_gap
+    # Even an error in f32 tips some activations to the next FP8 code.
+    exact_limit = limit if comparison.rounded_layers else EXACT_LIMIT
+    gaps.add(f"{comparison.name}, in f32", fulmen_logits(check.exact_device), want, exact_limit)
+    title = f"{comparison.name}, on tensor cores (PyTorch: {pytorch_gap:.1e})"
+    gaps.add(title, fulmen_logits(check.device), want, limit)
 
 
 def parity(check: Check, architecture: str) -> None:
@@ -211,11 +256,18 @@ def parity(check: Check, architecture: str) -> None:
         asking(generator, 2, 100 if check.tiny else RECORD_CHARACTERS) | {"attention_mode": "two-way"},
     ]
     gaps = Gaps()
-    compare_logits(check, gaps, "bf16", model, model, bodies)
-    release = check.folder / f"{architecture}-release"
-    fulmen("export", "--model", model, "--to", "FP8", "--out", release, "--no-self-check", "--device", "cpu")
-    dequantized = dequantize_fp8(release / "FP8", check.folder / f"{architecture}-dequantized")
-    compare_logits(check, gaps, "FP8", release / "FP8", dequantized, bodies)
+    compare_logits(check, gaps, Comparison("bf16 weights", model, model, [], []), bodies)
+    with tempfile.TemporaryDirectory(dir=check.folder) as scratch:
+        release = Path(scratch) / "release"
+        fulmen("export", "--model", model, "--to", "FP8", "--out", release, "--no-self-check", "--device", "cpu")
+        fp8 = release / "FP8"
+        dequantized = Path(scratch) / "dequantized"
+        fp8_layers = dequantize_fp8(fp8, dequantized)
+        for comparison in (
+            Comparison("FP8 weights", fp8, dequantized, ["--activations", "bf16"], []),
+            Comparison("FP8 weights and activations", fp8, dequantized, ["--activations", "fp8"], fp8_layers),
+        ):
+            compare_logits(check, gaps, comparison, bodies)
     gaps.finish()
 
 
@@ -232,8 +284,8 @@ def print_kernel_times(title: str, lines: list[str]) -> None:
     for name, times in sorted(by_kernel.items(), key=lambda item: -sum(item[1])):
         median = statistics.median(times)
         rate = ""
-        if name.startswith("cuBLASLt "):
-            rows, columns, depth = map(int, name.split()[1].split("x"))
+        if sizes := re.match(r"cuBLASLt .*?(\d+)x(\d+)x(\d+)", name):
+            rows, columns, depth = map(int, sizes.groups())
             rate = f"{2 * rows * columns * depth / median / 1e6:.2f}"
         print(f"{name:<36}{len(times):>9}{median:>12.1f}{sum(times):>12.0f}{rate:>9}")
     print()
@@ -312,7 +364,8 @@ def race_lora(check: Check, folder: Path, model: Any) -> None:
     batch = check.step_questions
     data, rows = check.rows(f"race-{folder.name}", (1 + check.rounds) * batch)
     out = data.with_suffix("")
-    fulmen("train", "--model", folder, "--data", data, "--out", out, "--device", check.device, "--batch", batch)
+    flags = ["--device", check.device, "--batch", batch, "--text-only"]
+    fulmen("train", "--model", folder, "--data", data, "--out", out, *flags)
     events = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     ours = [1000 * event["seconds"] for event in events if event["event"] == "step"]
 
@@ -340,12 +393,67 @@ def race(check: Check, architecture: str) -> None:
     race_lora(check, folder, model)
 
 
+def time_latency(check: Check, url: str, requests: Requests, goal: LatencyGoal) -> None:
+    tokens = min(goal.tokens, 2 * SHORT_PROMPT_TOKENS) if check.tiny else goal.tokens
+    bodies = [requests.of_length(tokens, goal.mode) for _ in range(1 + check.rounds)]
+    # The first request is a warm-up, and shows that the server reads as asked.
+    response = post(url, bodies[0])
+    assert response["usage"]["processed_input_tokens"] == tokens, response
+    assert response["attention_mode"] == {"one-way": "causal", "two-way": "bidirectional"}[goal.mode], response
+    times = [milliseconds(partial(post, url, body)) for body in bodies[1:]]
+    print(
+        f"{tokens} tokens, {goal.mode}: median {statistics.median(times):.1f} ms, "
+        f"from {min(times):.1f} to {max(times):.1f}; H2O: {goal.milliseconds} ms"
+    )
+
+
+def time_throughput(check: Check, url: str, requests: Requests) -> None:
+    count = 4 if check.tiny else 8 * THROUGHPUT_CLIENTS * check.rounds
+    bodies = [requests.of_length(SHORT_PROMPT_TOKENS, "two-way") for _ in range(count)]
+    with ThreadPoolExecutor(THROUGHPUT_CLIENTS) as clients:
+        elapsed = milliseconds(lambda: list(clients.map(partial(post, url), bodies)))
+    print(
+        f"{SHORT_PROMPT_TOKENS} tokens from {THROUGHPUT_CLIENTS} clients: "
+        f"{1000 * count / elapsed:.0f} requests a second; H2O: {THROUGHPUT_GOAL}"
+    )
+
+
+def serving_goals(check: Check, name: str) -> None:
+    """Times the whole 4B in bf16, or the whole 31B in FP8. They take 7 GB and 30 GB of disk while the step runs."""
+    with tempfile.TemporaryDirectory(dir=check.folder) as scratch:
+        model = Path(scratch) / name
+        write_model(name, model, is_fp8=name == "31B", is_tiny=check.tiny)
+        contract = write_short_contract(name, Path(scratch) / "contract.toml")
+        flags = ["--contract", contract, "--device", check.device, "--text-only", "--selector", "none", "--quiet"]
+        with server(FULMEN, "serve", "--model", model, *flags, "--context", 300 if check.tiny else 16384) as url:
+            requests = Requests(url)
+            for goal in LATENCY_GOALS[name]:
+                time_latency(check, url, requests, goal)
+            if name == "4B":
+                time_throughput(check, url, requests)
+
+
+def training_goal(check: Check, name: str) -> None:
+    """Times a LoRA step of the whole model. PyTorch draws weights of its own, which is quicker than loading them."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    with tempfile.TemporaryDirectory(dir=check.folder) as scratch:
+        folder = Path(scratch) / name
+        write_model(name, folder, is_fp8=False, is_tiny=check.tiny)
+        with torch.device(check.torch_device):
+            config = AutoConfig.from_pretrained(folder)
+            model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        race_lora(check, folder, model)
+    print(f"The goal is {LORA_GOAL} times as fast.")
+
+
 def main() -> None:
-    steps: list[Callable[..., None]] = [doctor, sanitize, parity, time_kernels, race]
+    steps: list[Callable[..., None]] = [doctor, sanitize, parity, time_kernels, race, serving_goals, training_goal]
     by_name = {step.__name__: step for step in steps}
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("step", choices=by_name)
-    cli.add_argument("architecture", nargs="*")
+    cli.add_argument("model", nargs="*", help="an architecture, or 4B or 31B for a goal")
     cli.add_argument("--folder", type=Path, required=True)
     cli.add_argument("--device", required=True)
     cli.add_argument("--rounds", type=int, required=True)
@@ -353,7 +461,7 @@ def main() -> None:
     cli.add_argument("--emulate", action="store_true")
     args = cli.parse_args()
     check = Check(folder=args.folder, device=args.device, rounds=args.rounds, tiny=args.tiny, emulate=args.emulate)
-    by_name[args.step](check, *args.architecture)
+    by_name[args.step](check, *args.model)
 
 
 if __name__ == "__main__":

@@ -24,12 +24,28 @@ pub fn device_functions() -> Vec<DeviceFunction> {
     functions_under(Path::new(&repository("crates/fulmen-kernels/src/gpu")))
 }
 
+/// The names of the kernels that are written in CUDA C++. Each has a `.cu` file of that name.
+#[cfg(feature = "cuda")]
+pub fn cuda_cpp_kernels() -> Vec<String> {
+    let folder = repository("crates/fulmen-kernels/src/gpu/cuda/kernels");
+    let kernels: Vec<String> = crate::support::names_in(&folder)
+        .iter()
+        .filter_map(|file| file.strip_suffix(".cu"))
+        .map(String::from)
+        .collect();
+    assert!(kernels.len() > 5, "the search found only {kernels:?}");
+    kernels
+}
+
 fn functions_under(folder: &Path) -> Vec<DeviceFunction> {
     let mut functions = Vec::new();
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
         if path.is_dir() {
             functions.extend(functions_under(&path));
+            continue;
+        }
+        if path.extension() != Some("rs".as_ref()) {
             continue;
         }
         for rest in fs::read_to_string(path).unwrap().split("#[cube").skip(1) {

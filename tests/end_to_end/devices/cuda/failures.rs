@@ -1,5 +1,6 @@
 //! A GPU that fails gives an error, and never a wrong answer.
 
+use super::limits::pytorch_bf16_error;
 use super::*;
 
 const ROUTE: &str = "/v1/systemone";
@@ -188,5 +189,6 @@ fn a_matmul_that_cublaslt_declines_falls_back_with_a_notice() {
     assert_eq!(notices.matches("was declined").count(), 1, "{notices}");
     assert_eq!(machine.events("multiplied").len(), products);
     // Sums in another order can round an activation to the next `bf16`.
-    assert_close(&logits(&got), &logits(&want), 0.02, "declined");
+    let limit = pytorch_bf16_error("llama", "causal");
+    assert_close(&logits(&got), &logits(&want), limit, "declined");
 }

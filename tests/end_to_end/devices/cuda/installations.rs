@@ -6,10 +6,10 @@
 //! versions are written as CUDA reports them: 12080 is CUDA 12.8, and 13000 is 13.0.
 
 use super::*;
-use crate::devices::kernel_sources::device_functions;
+use crate::devices::kernel_sources::{cuda_cpp_kernels, device_functions};
 
 /// The folder that pip has put the wheels of this major version of CUDA into.
-fn site_packages(major: u32) -> String {
+pub fn site_packages(major: u32) -> String {
     let folder = repository(&format!("target/nvrtc/{major}"));
     assert!(
         fs::exists(&folder).unwrap(),
@@ -28,15 +28,10 @@ fn found<'a>(report: &'a Value, name: &str) -> &'a str {
         .unwrap()
 }
 
-fn check_compiles(major: u32, architecture: &str) {
-    let machine = Machine::new(Mode::Compile);
-    // The fallback matmul kernel is compiled only when cuBLASLt declines.
-    machine.trigger("decline-matmul", "");
-    let mut command = machine.fulmen(&["doctor", "--device", "cuda", "--json"]);
+/// Has `doctor` compile all kernels of `device` with the NVRTC of this major version of CUDA.
+fn compile_through_doctor(machine: &Machine, device: &str, major: u32) {
+    let mut command = machine.fulmen(&["doctor", "--device", device, "--json"]);
     command.env("CUDA_PATH", format!("{}/nvidia", site_packages(major)));
-    command
-        .env("CUDA_EMULATOR_DRIVER", "13000")
-        .env("CUDA_EMULATOR_SM", architecture);
     let output = finish(&mut command, "");
 
     // No kernel runs, so `doctor` reports wrong answers. A kernel that did not compile would
@@ -52,15 +47,34 @@ fn check_compiles(major: u32, architecture: &str) {
         nvrtc_version.starts_with(&major.to_string()),
         "{nvrtc_version}"
     );
-    let loaded = machine.events("loaded");
+}
+
+fn check_compiles(major: u32, architecture: &str) {
+    let machine = Machine::new(Mode::Compile)
+        .with_variable("CUDA_EMULATOR_DRIVER", "13000")
+        .with_variable("CUDA_EMULATOR_SM", architecture);
+    // The fallback matmul kernels are compiled only when cuBLASLt declines.
+    machine.trigger("decline-matmul", "");
+    for device in limits::DEVICES {
+        compile_through_doctor(&machine, device, major);
+    }
+
+    let mut loaded: Vec<String> = machine
+        .events("loaded")
+        .into_iter()
+        .map(|event| event.subject)
+        .collect();
+    loaded.sort();
+    loaded.dedup();
     for kernel in device_functions()
         .into_iter()
         .filter(|function| function.is_kernel())
     {
-        let is_loaded = loaded
-            .iter()
-            .any(|event| event.subject.starts_with(&kernel.name));
+        let is_loaded = loaded.iter().any(|name| name.starts_with(&kernel.name));
         assert!(is_loaded, "{} was not compiled", kernel.name);
+    }
+    for kernel in cuda_cpp_kernels() {
+        assert!(loaded.contains(&kernel), "{kernel} was not compiled");
     }
     println!(
         "NVRTC {major} compiled {} kernels for sm_{architecture}",

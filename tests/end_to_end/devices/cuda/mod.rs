@@ -1,10 +1,16 @@
 //! The `cuda` build, on the emulator in `tests/cuda_emulator`. See `docs/cuda-emulator.md`.
 
 mod answers;
+mod counts;
 mod failures;
+mod gradients;
 mod installations;
+mod limits;
+mod machine_code;
+mod published;
 mod resources;
 mod training;
+mod weight_formats;
 
 use std::fs;
 use std::process::Command;
@@ -26,11 +32,15 @@ enum Mode {
 struct Machine {
     mode: Mode,
     scratch: Scratch,
+    /// Further environment variables for each command.
+    variables: Vec<(&'static str, String)>,
 }
 
 /// A line of the emulator's log.
 #[derive(Debug)]
 struct Event {
+    /// What happened, such as `launched`.
+    kind: String,
     /// What the event is about, such as a kernel's name.
     subject: String,
     /// A quantity that depends on the kind of event, such as a launch's threads.
@@ -42,7 +52,19 @@ impl Machine {
         Self {
             mode,
             scratch: Scratch::new(),
+            variables: Vec::new(),
         }
+    }
+
+    /// A machine that runs kernels, on which each buffer of the fused kernels is an allocation of
+    /// its own. The emulator then catches any access past a buffer's end.
+    fn checking_bounds() -> Self {
+        Self::new(Mode::Execute).with_variable("FULMEN_NO_MEMORY_CACHING", "1")
+    }
+
+    fn with_variable(mut self, name: &'static str, value: &str) -> Self {
+        self.variables.push((name, value.into()));
+        self
     }
 
     fn fulmen(&self, arguments: &[&str]) -> Command {
@@ -60,6 +82,7 @@ impl Machine {
             // With the usual cache, only the first test run would compile anything.
             command.env("CUDA_EMULATOR_KERNEL_CACHE", self.scratch.path("cache"));
         }
+        command.envs(self.variables.clone());
         command
     }
 
@@ -80,22 +103,52 @@ impl Machine {
         self.scratch.write(&format!("triggers/{name}"), content)
     }
 
-    /// The events of one kind so far, such as `launched` (a kernel), `multiplied` (a cuBLASLt
-    /// matmul), `read` (a copy from the GPU) or `reduced` (an NCCL all-reduce).
-    fn events(&self, kind: &str) -> Vec<Event> {
+    /// All events so far, in their order.
+    fn log(&self) -> Vec<Event> {
         let log = fs::read_to_string(self.scratch.path("log")).unwrap_or_default();
         let mut events = Vec::new();
         for line in log.lines() {
-            if let [found, subject, number] = line.split(' ').collect::<Vec<_>>()[..]
-                && found == kind
-            {
+            if let [kind, subject, number] = line.split(' ').collect::<Vec<_>>()[..] {
                 events.push(Event {
+                    kind: kind.into(),
                     subject: subject.into(),
                     number: number.parse().unwrap(),
                 });
             }
         }
         events
+    }
+
+    /// The events of one kind so far, such as `launched` (a kernel), `multiplied` (a cuBLASLt
+    /// matmul), `read` (a copy from the GPU) or `reduced` (an NCCL all-reduce).
+    fn events(&self, kind: &str) -> Vec<Event> {
+        let mut events = self.log();
+        events.retain(|event| event.kind == kind);
+        events
+    }
+
+    /// The events that `work` causes.
+    fn events_during(&self, work: impl FnOnce()) -> Vec<Event> {
+        let earlier = self.log().len();
+        work();
+        self.log().split_off(earlier)
+    }
+
+    #[track_caller]
+    fn assert_launched(&self, kernel: &str) {
+        let is_launched = self.log().iter().any(|event| event.is_launch_of(kernel));
+        assert!(is_launched, "{kernel} was not launched");
+    }
+}
+
+impl Event {
+    /// Whether this is a launch of `kernel`. CubeCL appends types and a hash to a kernel's name.
+    fn is_launch_of(&self, kernel: &str) -> bool {
+        self.kind == "launched" && self.subject.starts_with(kernel)
+    }
+
+    fn is_fp8_product(&self) -> bool {
+        self.kind == "multiplied" && self.subject == "TN-fp8"
     }
 }
 
@@ -114,6 +167,14 @@ impl Drop for Machine {
 /// The request that `reference.json` has transformers' logits for.
 fn reference_request() -> String {
     request_with(r#""debug": true"#)
+}
+
+/// The response to `body` on `cpu-exact`, which other tests compare with transformers.
+#[track_caller]
+fn decide_on_the_cpu(model: &str, flags: &[&str], body: &impl ToString) -> Value {
+    let mut command = fulmen(&["decide", "-", "--model", model, "--device", "cpu-exact"]);
+    let (response, _) = result_of(command.args(flags), &body.to_string());
+    response
 }
 
 #[test]

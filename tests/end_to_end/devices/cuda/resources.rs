@@ -1,10 +1,9 @@
 //! What the CUDA code asks of the driver: compilations, waits, copies and memory. These tests only
 //! count calls, and run no kernel.
 
-use fulmen_models::FolderConfig;
-
+use super::published::{Published, Storage};
 use super::*;
-use crate::devices::kernel_sources::device_functions;
+use crate::devices::kernel_sources::{cuda_cpp_kernels, device_functions};
 
 #[test]
 fn a_warm_server_compiles_nothing_and_reads_back_once_a_pass() {
@@ -55,6 +54,7 @@ fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
         .into_iter()
         .map(|function| function.name)
         .collect();
+    safe.extend(cuda_cpp_kernels());
     safe.extend(
         [
             "copy_kernel",
@@ -65,7 +65,7 @@ fn text_is_read_without_the_kernels_of_burn_that_may_write_in_place() {
         .map(String::from),
     );
     let loaded = machine.events("loaded");
-    assert!(loaded.len() > 10, "{loaded:?}");
+    assert!(loaded.len() > 5, "{loaded:?}");
     for kernel in loaded {
         let is_safe = safe.iter().any(|name| kernel.subject.starts_with(name));
         assert!(is_safe, "{kernel:?}");
@@ -91,67 +91,36 @@ fn kernels_are_cached_on_disk() {
         machine.events("compiled").len()
     };
     let cold = compilations_after_a_run();
-    assert!(cold > 5);
+    assert!(cold > 3);
     assert_eq!(compilations_after_a_run(), cold);
+}
+
+/// `kernel` is the one that writes the KV cache on `device`. Its threads grow with the rows that it
+/// writes, which include the cached rows that it copies.
+fn check_each_key_is_copied_once(device: &str, kernel: &str) {
+    let threads_for = |tokens: usize| {
+        let machine = Machine::new(Mode::Count);
+        machine.decide(
+            &fixture("llama"),
+            &["--device", device, "--context", "60000"],
+            &sized_request(0, tokens, 2),
+        );
+        let log = machine.log();
+        let launches = log.iter().filter(|event| event.is_launch_of(kernel));
+        launches.map(|launch| launch.number).sum::<usize>()
+    };
+    let short = threads_for(8_000);
+    let long = threads_for(32_000);
+    println!("{kernel}: {short} threads for 8,000 tokens, and {long} for 32,000");
+    assert!(short > 0);
+    // If each pass copied all earlier keys, four times the tokens would take 13 times the copying.
+    assert!(long < 5 * short, "{kernel}: {short} and {long} threads");
 }
 
 #[test]
 fn a_long_prompt_copies_each_key_once() {
-    // `place_kernel` writes keys and values into the KV cache.
-    let values_copied = |tokens: usize| {
-        let machine = Machine::new(Mode::Count);
-        machine.decide(
-            &fixture("llama"),
-            &["--device", "cuda", "--context", "60000"],
-            &sized_request(0, tokens, 2),
-        );
-        let launches = machine.events("launched");
-        launches
-            .iter()
-            .filter(|launch| launch.subject.starts_with("place_kernel"))
-            .map(|launch| launch.number)
-            .sum::<usize>()
-    };
-    let short = values_copied(8_000);
-    let long = values_copied(32_000);
-    assert!(short > 0);
-    // If each pass copied all earlier keys, four times the tokens would take 13 times the copying.
-    assert!(long < 5 * short, "{short} and {long} values were copied");
-}
-
-/// Writes the 31B's text model, after any `change` to its config, and returns its folder. The
-/// weights are all zero, in a sparse file that takes no room on disk.
-fn sparse_31b(scratch: &Scratch, is_fp8: bool, change: impl FnOnce(&mut Value)) -> String {
-    let folder = scratch.copy("gemma4", ".");
-    let path = planning::config_of_the_31b(scratch);
-    scratch.edit("config.json", |config| change(&mut config["text_config"]));
-    let config = FolderConfig::open(path.as_ref()).unwrap();
-    let mut header = json!({});
-    let mut end = 0;
-    let mut add = |name: String, dtype: &str, value_bytes: usize, shape: &[usize]| {
-        let start = end;
-        end += value_bytes * shape.iter().product::<usize>();
-        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
-    };
-    for spec in config.model.plan() {
-        let name = spec.full_name("model.language_model.");
-        if is_fp8 && spec.is_matrix() && spec.layer().is_some() {
-            add(format!("{name}_scale"), "BF16", 2, &[spec.shape[0], 1]);
-            add(name, "F8_E4M3", 1, &spec.shape);
-        } else {
-            add(name, "BF16", 2, &spec.shape);
-        }
-    }
-    // A safetensors file starts with its header's length, and the header is padded to 8 bytes.
-    let mut header = header.to_string();
-    while !header.len().is_multiple_of(8) {
-        header.push(' ');
-    }
-    let preamble = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-    let weights = scratch.write("model.safetensors", &preamble);
-    let file = fs::File::options().write(true).open(weights).unwrap();
-    file.set_len((preamble.len() + end) as u64).unwrap();
-    folder
+    check_each_key_is_copied_once("cuda", "prepare_heads");
+    check_each_key_is_copied_once("cuda-exact", "place_kernel");
 }
 
 #[test]
@@ -159,7 +128,8 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
     let machine = Machine::new(Mode::Count);
     // The large buffers are the MLP's activations and the KV cache, so the model can have few
     // layers and a small hidden size.
-    let model = sparse_31b(&machine.scratch, false, |text| {
+    let model = Published::Gemma31B.write(&machine.scratch, Storage::Bf16, |config| {
+        let text = &mut config["text_config"];
         text["hidden_size"] = json!(64);
         text["num_hidden_layers"] = json!(6);
         text["layer_types"].as_array_mut().unwrap().truncate(6);
@@ -170,16 +140,15 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
     );
     // A stall is a driver call that makes the whole GPU wait.
     let stalls = machine.events("stalled").len();
-    let releases = machine.events("freed").len();
-    server.ask(&sized_request(0, 18_000, 1));
+    let response = server.ask(&sized_request(0, 18_000, 1));
+    let tokens = response["usage"]["processed_input_tokens"]
+        .as_u64()
+        .unwrap();
+    assert!(tokens > 18_000, "the record was cut to {tokens} tokens");
     server.ask(&with(
         &sized_request(1, 4000, 1),
         json!({"attention_mode": "two-way"}),
     ));
-    assert!(
-        machine.events("freed").len() > releases + 5,
-        "these prompts' buffers are too large for CubeCL's pool"
-    );
     assert_eq!(machine.events("stalled").len(), stalls);
     // The driver's pool is told to keep all freed memory.
     assert_eq!(machine.events("keeps")[0].number, usize::MAX);
@@ -187,9 +156,9 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
 
 #[test]
 fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
-    for (is_fp8, least_context) in [(true, 81_920), (false, 16_384)] {
+    for (storage, least_context) in [(Storage::Fp8, 131_072), (Storage::Bf16, 16_384)] {
         let machine = Machine::new(Mode::Count);
-        let model = sparse_31b(&machine.scratch, is_fp8, |_| {});
+        let model = Published::Gemma31B.write(&machine.scratch, storage, |_| {});
         let mut command = machine.fulmen(&[
             "serve",
             "--model",
@@ -217,7 +186,7 @@ fn thorough_the_31bs_longest_prompts_fit_in_the_memory_that_was_planned() {
             server.ask(&body);
         }
         println!(
-            "a context of {context}, and a peak of {} MiB",
+            "{storage:?}: a context of {context}, and a peak of {} MiB",
             machine.events("peak").pop().unwrap().number >> 20
         );
     }

@@ -8,15 +8,17 @@ use crate::training::against_pytorch::{architectures_and_modes, check_gradients}
 
 /// Runs `check` in a process that has the emulator's libraries, by starting the current test again
 /// under `run.sh`.
-fn in_the_emulator(check: impl FnOnce()) {
+pub fn in_the_emulator(check: impl FnOnce()) {
     if std::env::var_os("CUDA_EMULATOR_BUILD").is_some() {
         return check();
     }
     let thread = std::thread::current();
     let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
-    command
-        .arg(std::env::current_exe().unwrap())
-        .args(["--exact", thread.name().unwrap()]);
+    command.arg(std::env::current_exe().unwrap()).args([
+        "--exact",
+        thread.name().unwrap(),
+        "--show-output",
+    ]);
     let output = finish(&mut command, "");
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(
@@ -24,6 +26,7 @@ fn in_the_emulator(check: impl FnOnce()) {
         "{printed}{}",
         String::from_utf8_lossy(&output.stderr)
     );
+    println!("{printed}");
 }
 
 #[test]
@@ -52,8 +55,8 @@ fn thorough_every_gradient_matches_pytorch() {
     });
 }
 
-/// Trains an adapter for two steps on a machine with two GPUs, and returns its weights.
-fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64> {
+/// Trains an adapter for two steps on a machine with two GPUs, and returns its folder.
+fn train_on(machine: &Machine, architecture: &str, flags: &[&str]) -> String {
     let data = machine.scratch.write("rows.jsonl", learnable_rows(0..8));
     let out = machine.scratch.path(&format!("{architecture} {flags:?}"));
     let mut command = machine.fulmen(&[
@@ -72,7 +75,11 @@ fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64>
             .env("CUDA_EMULATOR_GPUS", "2"),
         "",
     );
-    adapter_weights(&out)
+    out
+}
+
+fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64> {
+    adapter_weights(&train_on(machine, architecture, flags))
 }
 
 fn check_two_gpus(architecture: &str) {
@@ -107,15 +114,43 @@ fn check_two_gpus(architecture: &str) {
     assert_close(&spread, &recomputed, 0.0, architecture);
 }
 
+fn check_two_gpus_in_bf16(architecture: &str) {
+    /// AdamW takes a full step even for a gradient that is all rounding error, so a few weights may
+    /// move the other way. With one GPU's gradients left out, the error would be near 1.
+    const LIMIT: f64 = 0.3;
+    let machine = Machine::new(Mode::Execute);
+    // The B matrices start at zero, so they hold only what was learned.
+    let learned_on = |flags: &[&str]| {
+        let folder = train_on(&machine, architecture, flags);
+        let mut tensors = stored(&format!("{folder}/adapter_model.safetensors"));
+        tensors.retain(|name, _| name.contains("lora_B"));
+        tensors.into_values().flatten().collect::<Vec<f32>>()
+    };
+    let one = learned_on(&["--device", "cuda"]);
+    machine.assert_launched("flash_attention_backward");
+    for flags in [
+        &["--device", "cuda:0,cuda:1"][..],
+        &["--device", "cuda:0,cuda:1", "--spread"],
+    ] {
+        let error = limits::relative_error(&learned_on(flags), &one);
+        println!("{architecture} {flags:?}: {error:.1e} from one GPU, limit {LIMIT}");
+        assert!(error < LIMIT, "{architecture} {flags:?}: {error}");
+    }
+    assert!(!machine.events("reduced").is_empty());
+}
+
 #[test]
 fn two_gpus_train_the_adapter_of_one() {
     check_two_gpus("llama");
+    check_two_gpus_in_bf16("llama");
 }
 
 #[test]
 fn thorough_two_gpus_train_the_adapters_of_one_for_qwen_and_gemma() {
-    check_two_gpus("qwen3_5");
-    check_two_gpus("gemma4");
+    for architecture in ["qwen3_5", "gemma4"] {
+        check_two_gpus(architecture);
+        check_two_gpus_in_bf16(architecture);
+    }
 }
 
 /// What differs between the recipes of these tests.
