@@ -105,6 +105,9 @@ struct Stream {
     // What has been queued and has not run.
     std::deque<Operation> pending;
     size_t done = 0;
+    // How many events were recorded on it, and up to which of them the host has waited.
+    size_t recorded_events = 0;
+    size_t seen_events = 0;
 
     Mark end() { return {this, done + pending.size()}; }
 };

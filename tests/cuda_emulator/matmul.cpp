@@ -1,7 +1,7 @@
 // The product behind the stand-in cuBLASLt.
 //
-// Each value of D is the dot product of a vector of A with one of B. Every one is summed in the same order,
-// so a token's result does not depend on its place in a batch.
+// Each value of D is the dot product of a vector of A with one of B. The real library picks its algorithm by
+// the product's size, so a token's rounding depends on its batch. Here, the order of the sums depends on `n`.
 
 #include <algorithm>
 #include <cstring>
@@ -91,9 +91,10 @@ Quad totals(const Floats (&sums)[TILE_ROWS]) {
 using Products = float[TILE_COLUMNS][BLOCK];
 
 void multiply_tile(const Vectors &rows, size_t first_row, const Vectors &columns, size_t first_column,
-                   Products &products) {
+                   size_t first_group, Products &products) {
     Floats sums[TILE_COLUMNS][TILE_ROWS] = {};
-    for (size_t at = 0; at < rows.group_count(); at++) {
+    for (size_t done = 0, at = first_group; done < rows.group_count(); done++, at++) {
+        if (at == rows.group_count()) at = 0;
         for (size_t row = 0; row < TILE_ROWS; row++) {
             for (size_t column = 0; column < TILE_COLUMNS; column++) {
                 sums[column][row] +=
@@ -130,6 +131,7 @@ void multiply(const Problem &problem, float alpha, Matrix a, Matrix b, float bet
     // A tile at an edge also multiplies vectors past the matrix's, and those products are not stored.
     Vectors columns(round_up(problem.n, TILE_COLUMNS), problem.k);
     Vectors rows(BLOCK, problem.k);
+    size_t first_group = problem.n / 16 % rows.group_count();
     columns.fill(b, !problem.transposes_b, 0, problem.n);
     for (size_t first_row = 0; first_row < problem.m; first_row += BLOCK) {
         size_t row_count = std::min(BLOCK, problem.m - first_row);
@@ -137,7 +139,7 @@ void multiply(const Problem &problem, float alpha, Matrix a, Matrix b, float bet
         for (size_t first_column = 0; first_column < problem.n; first_column += TILE_COLUMNS) {
             Products products;
             for (size_t row = 0; row < row_count; row += TILE_ROWS) {
-                multiply_tile(rows, row, columns, first_column, products);
+                multiply_tile(rows, row, columns, first_column, first_group, products);
             }
             for (size_t column = 0; column < std::min(TILE_COLUMNS, problem.n - first_column); column++) {
                 store(products[column], row_count, first_row, first_column + column, alpha, beta, c, d);

@@ -62,6 +62,8 @@ struct Event {
     std::vector<Mark> marks;
     // When a stream reached that record.
     std::shared_ptr<Clock::time_point> time;
+    // How many events its stream had recorded by then, or 0 if it was recorded for a whole context.
+    size_t ordinal = 0;
 };
 
 // An older driver does not have these functions at all, and a program that calls one there ends.
@@ -124,6 +126,7 @@ CUresult cuEventRecord(Event *event, Stream *stream) {
         enqueue(stream, [time = event->time] { *time = Clock::now(); });
     }
     event->marks = {stream->end()};
+    event->ordinal = ++stream->recorded_events;
     return CUDA_SUCCESS;
 }
 
@@ -135,6 +138,7 @@ CUresult cuCtxRecordEvent(Gpu *context, Event *event) {
         return refuse(CUDA_ERROR_INVALID_HANDLE, __func__, "the event is another GPU's");
     note("ordered", __func__);
     event->time = nullptr;
+    event->ordinal = 0;
     event->marks.clear();
     for (Stream *stream : context->streams) {
         event->marks.push_back(stream->end());
@@ -161,7 +165,10 @@ CUresult cuCtxWaitEvent(Gpu *context, Event *event) {
 
 CUresult cuEventSynchronize(Event *event) {
     Lock lock(driver_mutex);
-    note("waited", __func__);
+    // The host cannot wait for an event if it has already seen a later one of the same stream.
+    Stream *stream = event->ordinal ? event->marks[0].stream : nullptr;
+    if (!stream || event->ordinal > stream->seen_events) note("waited", __func__);
+    if (stream) stream->seen_events = std::max(stream->seen_events, event->ordinal);
     for (Mark mark : event->marks) {
         run_until(mark);
     }

@@ -160,6 +160,8 @@ fn a_server_outlives_a_full_gpu() {
         let machine = Machine::new(Mode::Count);
         let mut command =
             machine.fulmen(&["serve", "--model", &fixture("llama"), "--context", "60000"]);
+        // The memory that is reserved for a cache would be enough for the prompt.
+        command.args(["--cache-mib", "0"]);
         let server = Server::spawn(command.args(flags).env("CUDA_EMULATOR_GPUS", "2"));
         let huge = sized_request(0, 30_000, 1);
         let full = machine.trigger("full", "");

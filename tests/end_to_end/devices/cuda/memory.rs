@@ -96,6 +96,8 @@ fn the_warm_up_reads_an_image_again_even_if_its_answer_is_sure() {
         let machine = Machine::new(Mode::Count);
         // Equal logits give each of two options 0.5, which this threshold counts as sure.
         let flags = [
+            "--image-tokens",
+            "70",
             "--image-reread-below",
             "0.1",
             "--image-reread-tokens",

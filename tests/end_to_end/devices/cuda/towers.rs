@@ -1,7 +1,7 @@
 //! The kernels that the vision towers ask the driver to load. These tests run no kernel.
 
 use super::*;
-use crate::devices::kernel_sources::device_functions;
+use crate::devices::kernel_sources::{cuda_cpp_kernels, device_functions};
 use crate::images::{SMALL_IMAGES, VISION_ARCHITECTURES, uri};
 
 fn request_with_image(seed: usize, name: &str) -> Value {
@@ -18,6 +18,7 @@ fn kernels_of_burn(architecture: &str, request: &Value) -> Vec<String> {
     let ours = device_functions();
     let mut names: Vec<String> = loaded.into_iter().map(|kernel| kernel.subject).collect();
     names.retain(|name| !ours.iter().any(|function| name.starts_with(&function.name)));
+    names.retain(|name| !cuda_cpp_kernels().contains(name));
     names
 }
 

@@ -79,7 +79,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Has `work` put the launch on the stream. `name` is for the log of kernel times.
-    pub(super) fn submit(
+    pub fn submit(
         self,
         name: impl FnOnce() -> String,
         work: impl FnOnce(&mut QueueState, &SideStream) -> Result<(), Failure>,

@@ -156,7 +156,7 @@ impl CudaMatrix {
     pub fn select_rows(self, indices: CudaBuffer, count: usize) -> Self {
         let [_, columns] = self.dims;
         let source = match self.rows {
-            Some(_) => self.copied(Element::F32),
+            Some(_) => self.copied(),
             None => self,
         };
         Self {

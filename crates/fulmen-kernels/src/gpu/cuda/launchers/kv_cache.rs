@@ -4,7 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use cudarc::driver::result::memcpy_dtod_async;
+
 use crate::gpu::cuda::buffer::CudaBuffer;
+use crate::gpu::cuda::launch::Launch;
 use crate::gpu::cuda::matrix::{CudaMatrix, Element};
 use crate::gpu::cuda::queue::CudaQueue;
 
@@ -97,16 +100,22 @@ impl CudaKvCache {
 
     /// A copy that holds no memory but that of its own rows.
     pub fn detached(&self) -> Self {
-        let buffers = KvBuffers {
-            keys: self.keys().copied(Element::Bf16).buffer().clone(),
-            values: self.values().copied(Element::Bf16).buffer().clone(),
-            width: self.buffers.width,
-            capacity: self.tokens(),
-            filled_rows: self.tokens().into(),
-        };
-        Self {
-            buffers: Arc::new(buffers),
-            rows: 0..self.tokens(),
-        }
+        let queue = self.buffers.keys.queue();
+        let copy = Self::empty(queue, self.tokens(), self.buffers.width, 0);
+        copy_rows(&self.keys(), &copy.buffers.keys);
+        copy_rows(&self.values(), &copy.buffers.values);
+        copy
     }
+}
+
+/// Has the driver copy contiguous rows to the start of `target`, which must have room for them.
+fn copy_rows(rows: &CudaMatrix, target: &CudaBuffer) {
+    let mut launch = Launch::new(target.queue());
+    let from = launch.read(rows.buffer());
+    let to = launch.write(target);
+    let name = || "copy of a KV cache".to_owned();
+    launch.submit(name, |_, stream| {
+        // SAFETY: both buffers have that many bytes from these addresses on.
+        Ok(unsafe { memcpy_dtod_async(to, from, rows.byte_len(), stream.raw()) }?)
+    });
 }

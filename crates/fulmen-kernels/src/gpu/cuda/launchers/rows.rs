@@ -200,7 +200,6 @@ struct CopyRowsArguments {
     input: MatrixArgument,
     output: Address,
     width: u32,
-    writes_f32: bool,
 }
 
 impl CudaMatrix {
@@ -222,25 +221,24 @@ impl CudaMatrix {
         let queue = self.queue();
         let tensor = queue.cubecl().new_empty(self.dims());
         let borrowed = queue.borrow(&tensor);
-        self.copy_to(&borrowed, Element::F32);
+        self.copy_to(&borrowed);
         queue.finish(tensor, &borrowed).to_tensor()
     }
 
-    /// The matrix's values in memory of their own, contiguously.
-    pub(in crate::gpu::cuda) fn copied(&self, element: Element) -> Self {
-        let copy = Self::empty(self.queue(), self.dims(), element);
-        self.copy_to(copy.buffer(), element);
+    /// The matrix's values in memory of their own, contiguously and in `f32`.
+    pub(in crate::gpu::cuda) fn copied(&self) -> Self {
+        let copy = Self::empty(self.queue(), self.dims(), Element::F32);
+        self.copy_to(copy.buffer());
         copy
     }
 
-    fn copy_to(&self, output: &CudaBuffer, element: Element) {
+    fn copy_to(&self, output: &CudaBuffer) {
         let [rows, width] = self.dims();
         let mut launch = Launch::new(self.queue());
         let arguments = CopyRowsArguments {
             input: launch.read_matrix(self),
             output: launch.write(output),
             width: width as u32,
-            writes_f32: element == Element::F32,
         };
         let kernel = Kernel {
             source: &COPY_ROWS,
@@ -248,7 +246,7 @@ impl CudaMatrix {
             constants: &[],
             shared_bytes: 0,
         };
-        // SAFETY: both callers have allocated `[rows, width]` values of `element`.
+        // SAFETY: both callers have allocated `[rows, width]` values in `f32`.
         unsafe { launch.run(&kernel, rows, arguments) };
     }
 }
