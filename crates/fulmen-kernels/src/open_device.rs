@@ -76,6 +76,8 @@ impl DeviceName {
             .map_err(|unmet| DeviceError::CudaRequirementUnmet(unmet.into()))?;
         let queue = CudaQueue::open(index, &device)
             .map_err(|error| DeviceError::CublasLtStart(error.into()))?;
+        requirements::nvrtc_suits(queue.architecture())
+            .map_err(|unmet| DeviceError::CudaRequirementUnmet(unmet.into()))?;
         let settings = GpuBackend {
             matmul_dtype: crate::MatmulDType::Bf16,
             has_fp8_tensor_cores: queue.has_fp8_tensor_cores(),

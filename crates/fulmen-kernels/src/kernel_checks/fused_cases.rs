@@ -273,6 +273,8 @@ pub fn self_attention(comparison: &mut KernelComparison) {
         window: Some(3),
         ..gemma_sliding
     };
+    few_queries(comparison, qwen);
+    few_queries(comparison, gemma_full);
     for case in [gemma_sliding, gemma_full, qwen, odd_sizes] {
         comparison.compare_outputs(case, |ops| {
             let mut prefix = TokenTree::new(0);
@@ -288,6 +290,18 @@ pub fn self_attention(comparison: &mut KernelComparison) {
             [first_outputs, second_outputs].concat()
         });
     }
+}
+
+/// A few queries over so many keys that a GPU cuts them into parts. One branch is far shorter than
+/// the other, so it has parts without a key, and an early query of the long one sees only one part.
+fn few_queries(comparison: &mut KernelComparison, case: AttentionCase) {
+    let mut tree = TokenTree::new(0);
+    tree.push(None, 1600);
+    tree.push(None, 3);
+    comparison.compare_outputs((case, "few queries"), |ops| {
+        let (outputs, _) = case.run(ops, &tree, 320, None);
+        outputs
+    });
 }
 
 /// Two passes over a tree, of which the second continues the first one's trunk.

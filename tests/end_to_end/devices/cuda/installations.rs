@@ -204,3 +204,20 @@ fn what_is_missing_is_named_with_its_fix_and_the_default_is_then_the_cpu() {
         assert!(notices.contains(fix), "{notices}");
     }
 }
+
+#[test]
+fn an_nvrtc_that_is_too_old_for_the_card_is_refused_with_the_fix() {
+    let model = fixture("llama");
+    let request = fixture("request.json");
+    for (architecture, nvrtc, needed) in [("89", "12000", "12.2"), ("120", "12060", "12.8")] {
+        let machine = Machine::new(Mode::Count)
+            .with_variable("CUDA_EMULATOR_SM", architecture)
+            .with_variable("CUDA_EMULATOR_NVRTC", nvrtc);
+        let mut command =
+            machine.fulmen(&["decide", &request, "--model", &model, "--device", "cuda"]);
+        assert_fails(
+            &mut command,
+            &[&format!("needs {needed} or later"), "pip install"],
+        );
+    }
+}

@@ -11,6 +11,8 @@ use burn::tensor::Tensor;
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
 use super::launch::{block_dim, grid};
+#[cfg(feature = "cuda")]
+pub use tiles::MaskTiling;
 use tiles::TILE_ROWS;
 pub use tiles::TiledMask;
 

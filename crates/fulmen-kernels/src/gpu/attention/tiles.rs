@@ -64,6 +64,16 @@ impl MaskTiling {
         self.tiles.buffer.num_elements() / TILE_FIELDS
     }
 
+    /// The most keys that a tile of queries sees.
+    #[cfg(feature = "cuda")]
+    pub fn longest_segment(&self) -> usize {
+        let segments = self.segment_fields.chunks(SEGMENT_FIELDS);
+        segments
+            .map(|fields| fields[1] - fields[0])
+            .max()
+            .unwrap_or(0)
+    }
+
     pub fn segments(&self) -> &ResidentBuffer {
         let fields = self.segment_fields.iter().copied();
         self.segments

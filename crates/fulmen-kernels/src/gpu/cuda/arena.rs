@@ -13,6 +13,9 @@ use range_alloc::RangeAllocator;
 /// cuBLASLt expects its matrices to start at multiples of this.
 const ALIGNMENT: u64 = 256;
 const MIN_SEGMENT_BYTES: u64 = 2 << 20;
+/// A larger buffer gets a segment of its own size. A long prompt's KV cache is many buffers of one
+/// size, which could otherwise leave half of each segment empty.
+const MAX_SMALL_BYTES: u64 = 32 << 20;
 /// Segments double in size up to this limit. A larger buffer that does not fit the reserve comes
 /// from the driver's pool. That takes microseconds, which is nothing beside the kernels that fill
 /// such a buffer, and the driver can join scattered free memory where segments could not.
@@ -68,15 +71,19 @@ impl Arena {
                 return Ok(range);
             }
         }
-        if bytes > MAX_SEGMENT_BYTES {
-            // This is a long prompt, which may need all the memory that there is.
+        let is_large = bytes > MAX_SMALL_BYTES;
+        if is_large {
+            // They are all too small, and a long prompt may need all the memory that there is.
             self.release_empty_segments();
+        }
+        if bytes > MAX_SEGMENT_BYTES {
             return self.take_from_driver(bytes);
         }
         let doubled = self
             .bytes(false)
             .clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES);
-        let addresses = self.take_from_driver(doubled.max(bytes)).or_else(|_| {
+        let segment_bytes = if is_large { bytes } else { doubled.max(bytes) };
+        let addresses = self.take_from_driver(segment_bytes).or_else(|_| {
             self.release_empty_segments();
             self.take_from_driver(bytes)
         })?;
@@ -96,7 +103,8 @@ impl Arena {
         };
         segment.addresses.free_range(range);
 
-        // With no buffer left, the model has been unloaded, and training may want the memory next.
+        // A model keeps the cache of its system prompt here. With no buffer left, it has most likely
+        // been unloaded, and training may want the memory next.
         let is_unused = self.segments.iter().all(|other| other.addresses.is_empty());
         if is_unused && self.bytes(false) > MAX_SEGMENT_BYTES {
             self.release_empty_segments();

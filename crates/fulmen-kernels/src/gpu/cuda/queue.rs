@@ -2,7 +2,8 @@
 //!
 //! Work crosses between the two streams only where a tensor does. Borrowing one of CubeCL's buffers
 //! makes the queue's next launch wait for CubeCL's stream. Returning such a buffer, or a result,
-//! makes CubeCL's stream wait for the queue. Neither makes the host wait for the GPU.
+//! makes CubeCL's stream wait for the queue. Neither makes the host wait for the GPU. In PyTorch's
+//! terms, each is a `wait_stream`, and the second also does the job of `record_stream`.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,11 +12,13 @@ use std::sync::{Mutex, MutexGuard};
 
 use burn::tensor::Device;
 use cudarc::driver::DriverError;
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+};
 
 use super::arena::Arena;
 use super::buffer::{CudaBuffer, Failure, Owner};
-use super::compiler::KernelCache;
+use super::compiler::{Kernel, KernelCache};
 use super::cublaslt::{CublasLt, CublasLtError};
 use super::stream::SideStream;
 use super::{DevicePointer, memory};
@@ -38,6 +41,7 @@ pub struct CudaQueue {
     stream: SideStream,
     architecture: i32,
     max_shared_bytes: usize,
+    multiprocessors: usize,
     /// Nothing calls CubeCL or drops a buffer under this lock, as either may need the lock too.
     state: Mutex<QueueState>,
 }
@@ -50,7 +54,7 @@ pub(super) struct QueueState {
     is_behind_cubecl: bool,
     /// Whether work has been queued since CubeCL's stream last waited for the queue.
     is_ahead_of_cubecl: bool,
-    /// The cause of the last failure that was passed on to one of CubeCL's buffers.
+    /// The cause of the first unreported failure that was passed on to one of CubeCL's buffers.
     handed_back_failure: Option<Failure>,
 }
 
@@ -69,6 +73,7 @@ impl CudaQueue {
         let architecture = 10 * major + minor;
         let max_shared_bytes =
             context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let multiprocessors = context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let state = QueueState {
             kernels: KernelCache::new(architecture),
             cublaslt: CublasLt::new()?,
@@ -83,6 +88,7 @@ impl CudaQueue {
             stream,
             architecture,
             max_shared_bytes: max_shared_bytes as usize,
+            multiprocessors: multiprocessors as usize,
             state: Mutex::new(state),
         }));
         opened.insert(index, queue);
@@ -110,6 +116,22 @@ impl CudaQueue {
     /// The most shared memory that one thread block can have.
     pub(super) fn max_shared_bytes(&self) -> usize {
         self.max_shared_bytes
+    }
+
+    pub(super) fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    /// The 90 of `sm_90`.
+    pub fn architecture(&self) -> i32 {
+        self.architecture
+    }
+
+    /// Compiles and loads a kernel ahead of its first launch, which would report any failure.
+    pub(super) fn load_kernel(&self, kernel: &Kernel, argument_bytes: usize) {
+        if let Ok(mut state) = self.enter() {
+            _ = state.kernels.function(kernel, argument_bytes);
+        }
     }
 
     pub(super) fn device(&self) -> &Device {
@@ -150,9 +172,12 @@ impl CudaQueue {
         self.enter()?.arena.reserve(bytes)
     }
 
-    /// Gives the driver back the memory that is neither in use nor reserved.
+    /// Gives the driver back the memory that is neither in use nor reserved, and forgets any
+    /// failure that has not been reported.
     pub(super) fn release_memory(&self) -> Result<(), DriverError> {
-        self.enter()?.arena.release_empty_segments();
+        let mut state = self.enter()?;
+        state.arena.release_empty_segments();
+        state.handed_back_failure = None;
         Ok(())
     }
 
@@ -189,7 +214,10 @@ impl CudaQueue {
         let Some(failure) = borrowed.failure() else {
             return result;
         };
-        self.lock().handed_back_failure = Some(failure.clone());
+        // Later failures may only be that of reading the buffer that is returned here.
+        self.lock()
+            .handed_back_failure
+            .get_or_insert_with(|| failure.clone());
         result.new_invalid()
     }
 

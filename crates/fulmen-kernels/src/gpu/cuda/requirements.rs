@@ -66,6 +66,16 @@ pub enum UnmetRequirement {
         wanted: CudaVersion,
         path: String,
     },
+    #[error(
+        "NVRTC {nvrtc} cannot compile for this GPU (sm_{architecture}), which needs {needed} or later; \
+         {}",
+        how_to_install()
+    )]
+    OldNvrtc {
+        nvrtc: CudaVersion,
+        needed: CudaVersion,
+        architecture: i32,
+    },
     #[error("no CUDA headers were found; {}", how_to_install())]
     NoHeaders,
     #[error("{HEADER} is not in {0}; {fix}", fix = how_to_install())]
@@ -152,6 +162,26 @@ pub fn nvrtc_version() -> Result<CudaVersion, UnmetRequirement> {
         }
     };
     OUTCOME.get_or_init(load).clone()
+}
+
+/// Checks that NVRTC has the instructions that the fused kernels use on `sm_{architecture}`.
+pub fn nvrtc_suits(architecture: i32) -> Result<(), UnmetRequirement> {
+    let minor = match architecture {
+        // FP8 came to sm_89 in the course of CUDA 12.1, for the compiler and for cuBLASLt.
+        89 => 2,
+        100.. => 8,
+        _ => 0,
+    };
+    let needed = CudaVersion { major: 12, minor };
+    let nvrtc = nvrtc_version()?;
+    if nvrtc < needed {
+        return Err(UnmetRequirement::OldNvrtc {
+            nvrtc,
+            needed,
+            architecture,
+        });
+    }
+    Ok(())
 }
 
 /// The folder of the headers that CubeCL will include.

@@ -6,6 +6,9 @@
 // and a query head of that KV head's group, so that all of them read the same keys. Each warp takes
 // 16 rows. The output of a head of 512 does not fit a warp's registers, so there SPLITS warps
 // compute the same scores and each keeps a part of the output.
+//
+// A few queries over very many keys would leave most of the GPU idle. The keys are then cut into
+// `key_parts`, each part gets blocks of its own, and merge_attention.cu joins their results.
 
 struct Arguments {
     // `[queries, heads, HEAD_DIM]`
@@ -25,9 +28,12 @@ struct Arguments {
     // and for each tile a count of its finished blocks, which is zero before and after the launch.
     float *largest;
     unsigned *finished_blocks;
-    // For training: the output, and `[queries, heads]` for the logarithm of each softmax's divisor.
+    // For training and for parts of the keys, in place of `output`: each part's output, and
+    // `[key_parts, queries, heads]` for the logarithm of each softmax's divisor.
     float *f32_output;
     float *logsumexp;
+    unsigned query_count;
+    unsigned key_parts;
     unsigned heads;
     unsigned kv_heads;
     float scale;
@@ -127,46 +133,85 @@ DEVICE void weigh_scores(Sums (&scores)[KEY_PIECES], Sums (&output)[OUTPUT_PIECE
     }
 }
 
-DEVICE void write_output(const Arguments &arguments, const BlockRows &rows, unsigned first_row,
-                         unsigned split, const Sums (&output)[OUTPUT_PIECES],
-                         const Softmax &softmax) {
+// Where a warp's part of the output is.
+struct WarpPlace {
+    unsigned first_row;
+    unsigned split;
+
+    DEVICE unsigned dimension(unsigned piece, unsigned cell) const {
+        return (split * OUTPUT_PIECES + piece) * PIECE + Sums::column(cell);
+    }
+};
+
+DEVICE void write_f32_output(const Arguments &arguments, const BlockRows &rows, WarpPlace warp,
+                             unsigned key_part, const Sums (&output)[OUTPUT_PIECES],
+                             const Softmax &softmax) {
+    const size_t part_start = size_t(key_part) * arguments.query_count * arguments.heads;
     UNROLLED_FOR(side, 2) {
-        const unsigned row = first_row + Sums::row(side);
+        const unsigned row = warp.first_row + Sums::row(side);
+        const size_t index = part_start + rows.index(row);
+        const float total = sum_over_lanes<LANES_PER_ROW>(softmax.total[side]);
+        if (!rows.exists(row)) continue;
+        // A row may see none of a part's keys. Its sums are then zero.
+        const float inverse_total = total == 0.0f ? 0.0f : 1.0f / total;
+        UNROLLED_FOR(piece, OUTPUT_PIECES) {
+            UNROLLED_FOR(half, 2) {
+                const unsigned cell = 4 * half + 2 * side;
+                if (warp.dimension(piece, cell) >= HEAD_DIM) continue;
+                float *place =
+                    arguments.f32_output + index * HEAD_DIM + warp.dimension(piece, cell);
+                *reinterpret_cast<float2 *>(place) =
+                    make_float2(output[piece].at[cell] * inverse_total,
+                                output[piece].at[cell + 1] * inverse_total);
+            }
+        }
+        if (warp.split == 0 && threadIdx.x % LANES_PER_ROW == 0) {
+            arguments.logsumexp[index] = softmax.largest[side] / LOG2_E + logf(total);
+        }
+    }
+}
+
+DEVICE void write_bf16_output(const Arguments &arguments, const BlockRows &rows, WarpPlace warp,
+                              const Sums (&output)[OUTPUT_PIECES], const Softmax &softmax) {
+    UNROLLED_FOR(side, 2) {
+        const unsigned row = warp.first_row + Sums::row(side);
         const bool exists = rows.exists(row);
         const size_t index = rows.index(row);
-        const float total = sum_over_lanes<LANES_PER_ROW>(softmax.total[side]);
-        const float inverse_total = 1.0f / total;
+        const float inverse_total = 1.0f / sum_over_lanes<LANES_PER_ROW>(softmax.total[side]);
+
+        // All gates are loaded first, as each load would otherwise wait for the store before it.
+        unsigned gates[OUTPUT_PIECES][2] = {};
+        UNROLLED_FOR(piece, OUTPUT_PIECES) {
+            UNROLLED_FOR(half, 2) {
+                const unsigned dimension = warp.dimension(piece, 4 * half);
+                if (!arguments.gates || dimension >= HEAD_DIM) continue;
+                const bf16 *pair = arguments.gates + index * HEAD_DIM + dimension;
+                gates[piece][half] = *reinterpret_cast<const unsigned *>(pair);
+            }
+        }
+
         float largest = 0;
         UNROLLED_FOR(piece, OUTPUT_PIECES) {
             UNROLLED_FOR(half, 2) {
                 const unsigned cell = 4 * half + 2 * side;
-                const unsigned dimension =
-                    (split * OUTPUT_PIECES + piece) * PIECE + Sums::column(cell);
+                const unsigned dimension = warp.dimension(piece, cell);
                 if (!exists || dimension >= HEAD_DIM) continue;
-                const size_t at = index * HEAD_DIM + dimension;
                 float low = output[piece].at[cell] * inverse_total;
                 float high = output[piece].at[cell + 1] * inverse_total;
-                if (IS_TRAINING) {
-                    *reinterpret_cast<float2 *>(arguments.f32_output + at) = make_float2(low, high);
-                    continue;
-                }
                 if (arguments.gates) {
-                    const unsigned gates =
-                        *reinterpret_cast<const unsigned *>(arguments.gates + at);
-                    low *= sigmoid(low_bf16(gates));
-                    high *= sigmoid(high_bf16(gates));
+                    low *= sigmoid(low_bf16(gates[piece][half]));
+                    high *= sigmoid(high_bf16(gates[piece][half]));
                 }
                 const unsigned pair = to_bf16_pair(low, high);
-                *reinterpret_cast<unsigned *>(arguments.output.values + at) = pair;
+                bf16 *place = arguments.output.values + index * HEAD_DIM + dimension;
+                *reinterpret_cast<unsigned *>(place) = pair;
                 largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
             }
         }
 
         largest = max_over_lanes<LANES_PER_ROW>(largest);
-        if (!exists || threadIdx.x % LANES_PER_ROW != 0) continue;
-        if (arguments.largest) arguments.largest[index * SPLITS + split] = largest;
-        if (IS_TRAINING && split == 0) {
-            arguments.logsumexp[index] = softmax.largest[side] / LOG2_E + logf(total);
+        if (arguments.largest && exists && threadIdx.x % LANES_PER_ROW == 0) {
+            arguments.largest[index * SPLITS + warp.split] = largest;
         }
     }
 }
@@ -224,7 +269,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
     // Later queries see more keys. They go first, so that the short blocks fill the gaps at the
     // end.
-    const unsigned tile = (gridDim.x - 1 - blockIdx.x) / arguments.kv_heads;
+    const unsigned tile = (gridDim.x - 1 - blockIdx.x) / arguments.kv_heads / arguments.key_parts;
+    const unsigned key_part = blockIdx.x / arguments.kv_heads % arguments.key_parts;
     const unsigned kv_head = blockIdx.x % arguments.kv_heads;
     const unsigned group_size = arguments.heads / arguments.kv_heads;
     const BlockRows rows = {arguments.tiles[tile].rows, arguments.heads, group_size,
@@ -233,8 +279,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const unsigned split = threadIdx.x / WARP / (ROWS / PIECE);
 
     // Both ends of the visible range grow with the query.
-    const unsigned start = arguments.visible[rows.queries.start].start;
-    const unsigned end = arguments.visible[rows.queries.end - 1].end;
+    const unsigned first_key = arguments.visible[rows.queries.start].start;
+    const unsigned end_key = arguments.visible[rows.queries.end - 1].end;
+    // A part has whole steps, so that no step reaches into the next part.
+    const unsigned all_steps = (end_key - first_key + STEP_KEYS - 1) / STEP_KEYS;
+    const unsigned part_keys =
+        (all_steps + arguments.key_parts - 1) / arguments.key_parts * STEP_KEYS;
+    const unsigned start = first_key + key_part * part_keys;
+    const unsigned end = min(start + part_keys, end_key);
     const Range visible[2] = {arguments.visible[rows.query(row_piece * PIECE + Sums::row(0))],
                               arguments.visible[rows.query(row_piece * PIECE + Sums::row(1))]};
     const bf16 *keys = arguments.keys + kv_head * HEAD_DIM;
@@ -280,6 +332,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         }
     }
 
-    write_output(arguments, rows, row_piece * PIECE, split, output, softmax);
-    if (!IS_TRAINING && arguments.output.codes) round_finished_tile(arguments, tile, rows.queries);
+    // A part without any keys has not waited for its first copies.
+    wait_for_copies();
+    const WarpPlace warp = {row_piece * PIECE, split};
+    if (arguments.f32_output)
+        return write_f32_output(arguments, rows, warp, key_part, output, softmax);
+    write_bf16_output(arguments, rows, warp, output, softmax);
+    if (arguments.output.codes) round_finished_tile(arguments, tile, rows.queries);
 }

@@ -58,12 +58,11 @@ pub fn attention_with_backward(
     let borrowed = saved.borrow_inputs();
     let output = queue.borrow(&saved.output);
     let logsumexp = queue.borrow(&saved.logsumexp);
-    saved
-        .operands(&borrowed)
-        .forward(AttentionOutput::Training {
-            output: &output,
-            logsumexp: &logsumexp,
-        });
+    saved.operands(&borrowed).forward(AttentionOutput::F32 {
+        key_parts: 1,
+        output: &output,
+        logsumexp: &logsumexp,
+    });
     saved.output = queue.finish(saved.output, &output);
     saved.logsumexp = queue.finish(saved.logsumexp, &logsumexp);
 
@@ -132,7 +131,10 @@ impl SavedAttention {
     fn backward(&self, grad_output: &GpuBuffer) -> [GpuBuffer; 3] {
         let queue = self.queue;
         let rounded_gradient = cast(grad_output, DType::BF16);
-        let d = output_dot_gradient(&self.output, grad_output, self.head_dim);
+        // `D` must come from the gradient that the kernel sees, or no row of `dS` would sum to zero.
+        let seen_gradient = rounded_gradient.to_tensor::<2>().cast(DType::F32);
+        let seen_gradient = GpuBuffer::from_tensor(&seen_gradient);
+        let d = output_dot_gradient(&self.output, &seen_gradient, self.head_dim);
         let gradients = self
             .rounded
             .each_ref()

@@ -1,9 +1,13 @@
 //! The forward pass of attention on tensor cores.
 
+use std::sync::Arc;
+
 use super::WARP;
 use super::heads::PreparedHeads;
+use super::rows::{ROW_BLOCK, row_kernel};
 use crate::InputFormat;
 use crate::gpu::TiledMask;
+use crate::gpu::attention::MaskTiling;
 use crate::gpu::cuda::buffer::CudaBuffer;
 use crate::gpu::cuda::compiler::{Kernel, KernelSource};
 use crate::gpu::cuda::launch::{Address, Launch};
@@ -20,6 +24,13 @@ const FLASH_ATTENTION: KernelSource = KernelSource {
     ],
 };
 
+const MERGE_ATTENTION: KernelSource = KernelSource {
+    name: "merge_attention",
+    parts: &[ROW_BLOCK, include_str!("../kernels/merge_attention.cu")],
+};
+
+/// With fewer keys in a part, merging the parts would cost about what they save.
+const MIN_PART_KEYS: usize = 512;
 /// The side of the pieces that tensor cores multiply.
 pub(super) const PIECE: usize = 16;
 /// A block has this many pairs of a query and a head.
@@ -54,13 +65,15 @@ pub(super) struct AttentionOperands<'a> {
 
 /// Where the kernel writes its results.
 pub(super) enum AttentionOutput<'a> {
-    Inference {
+    /// For inference.
+    Input {
         /// It must have `bf16` values.
         output: &'a CudaInput,
         gates: Option<&'a CudaBuffer>,
     },
-    Training {
-        /// In `f32`.
+    /// For training, and for parts of the keys that are merged afterwards.
+    F32 {
+        key_parts: usize,
         output: &'a CudaBuffer,
         logsumexp: &'a CudaBuffer,
     },
@@ -80,31 +93,52 @@ struct FlashAttentionArguments {
     finished_blocks: Address,
     f32_output: Address,
     logsumexp: Address,
+    query_count: u32,
+    key_parts: u32,
     heads: u32,
     kv_heads: u32,
     scale: f32,
 }
 
 impl AttentionOperands<'_> {
+    fn tiling(&self) -> Arc<MaskTiling> {
+        let group_size = self.heads / self.kv_heads;
+        self.mask.query_tiles(BLOCK_ROWS / group_size)
+    }
+
+    /// Into how many parts to cut the keys, so that each multiprocessor gets a block.
+    fn key_parts(&self) -> usize {
+        let tiling = self.tiling();
+        let blocks = tiling.tile_count() * self.kv_heads;
+        let wanted = self.queries.queue().multiprocessors() / blocks;
+        wanted.min(tiling.longest_segment() / MIN_PART_KEYS).max(1)
+    }
+
     pub fn forward(&self, results: AttentionOutput) {
         let queue = self.queries.queue();
         let splits = self.head_dim.div_ceil(MAX_WARP_DIM);
         let padded_dim = self.head_dim.next_multiple_of(PIECE * splits);
-        // Longer steps need fewer barriers, but the tiles of a head of 512 must fit the 99 KiB of
-        // shared memory that sm_89 and sm_120 have, and a step's scores must fit the registers.
-        let step_keys = match padded_dim {
-            ..=128 => 64,
-            129..=256 => 32,
-            _ => 16,
+        let shared_bytes = |step_keys| (BLOCK_ROWS + 2 * step_keys) * tile_row_bytes(padded_dim);
+        // Longer steps need fewer barriers and loads, but a step's scores must fit the registers.
+        // The shortest are for heads of 512 on sm_89 and sm_120, with 99 KiB of shared memory.
+        let step_keys = if padded_dim <= 128 {
+            64
+        } else if shared_bytes(32) <= queue.max_shared_bytes() {
+            32
+        } else {
+            16
         };
-        let group_size = self.heads / self.kv_heads;
-        let tiling = self.mask.query_tiles(BLOCK_ROWS / group_size);
+        let tiling = self.tiling();
 
+        let key_parts = match results {
+            AttentionOutput::Input { .. } => 1,
+            AttentionOutput::F32 { key_parts, .. } => key_parts,
+        };
         let (input, gates, f32_output, logsumexp) = match results {
-            AttentionOutput::Inference { output, gates } => (Some(output), gates, None, None),
-            AttentionOutput::Training { output, logsumexp } => {
-                (None, None, Some(output), Some(logsumexp))
-            }
+            AttentionOutput::Input { output, gates } => (Some(output), gates, None, None),
+            AttentionOutput::F32 {
+                output, logsumexp, ..
+            } => (None, None, Some(output), Some(logsumexp)),
         };
         let is_fp8 = input.is_some_and(|input| input.fp8.is_some());
         let parts = self.mask.query_count() * self.heads * splits;
@@ -125,6 +159,8 @@ impl AttentionOperands<'_> {
             finished_blocks: launch.read(is_fp8.then(|| tiling.counters(queue))),
             f32_output: launch.write(f32_output),
             logsumexp: launch.write(logsumexp),
+            query_count: self.mask.query_count() as u32,
+            key_parts: key_parts as u32,
             heads: self.heads as u32,
             kv_heads: self.kv_heads as u32,
             scale: self.scale,
@@ -138,14 +174,23 @@ impl AttentionOperands<'_> {
                 ("ROWS", BLOCK_ROWS),
                 ("STEP_KEYS", step_keys),
                 ("SPLITS", splits),
-                ("IS_TRAINING", f32_output.is_some().into()),
             ],
-            shared_bytes: (BLOCK_ROWS + 2 * step_keys) * tile_row_bytes(padded_dim),
+            shared_bytes: shared_bytes(step_keys),
         };
+        let blocks = tiling.tile_count() * key_parts * self.kv_heads;
         // SAFETY: the callers have checked that the operands have the rows that the mask refers to,
         // and have given the outputs a row for each query.
-        unsafe { launch.run(&kernel, tiling.tile_count() * self.kv_heads, arguments) };
+        unsafe { launch.run(&kernel, blocks, arguments) };
     }
+}
+
+#[repr(C)]
+struct MergeArguments {
+    outputs: Address,
+    logsumexp: Address,
+    gates: Address,
+    output: InputArgument,
+    parts: u32,
 }
 
 /// Attention under `mask`, times the sigmoid of any gates, as the input of a matmul.
@@ -171,15 +216,46 @@ pub fn attend(
         head_dim: heads.head_dim,
         scale,
     };
+    let queue = queries.queue();
+    let gates = heads.gates.as_ref().map(|gates| gates.buffer());
     // The FP8 codes are made from the `bf16` values.
     let with_bf16 = InputFormat {
         bf16: true,
         ..format
     };
-    let output = CudaInput::empty(queries.queue(), queries.dims(), with_bf16);
-    operands.forward(AttentionOutput::Inference {
-        output: &output,
-        gates: heads.gates.as_ref().map(|gates| gates.buffer()),
+    let output = CudaInput::empty(queue, queries.dims(), with_bf16);
+    let constants = [("WIDTH", query_width), ("HEAD_DIM", heads.head_dim)];
+    let merge = row_kernel(&MERGE_ATTENTION, &constants);
+
+    let key_parts = operands.key_parts();
+    if key_parts == 1 {
+        // A warm-up has no prompt long enough to need this kernel, and no later one should wait for
+        // it to be compiled.
+        queue.load_kernel(&merge, size_of::<MergeArguments>());
+        operands.forward(AttentionOutput::Input {
+            output: &output,
+            gates,
+        });
+        return output;
+    }
+
+    let part_heads = key_parts * query_count * operands.heads;
+    let outputs = queue.allocate(part_heads * heads.head_dim * size_of::<f32>());
+    let logsumexp = queue.allocate(part_heads * size_of::<f32>());
+    operands.forward(AttentionOutput::F32 {
+        key_parts,
+        output: &outputs,
+        logsumexp: &logsumexp,
     });
+    let mut launch = Launch::new(queue);
+    let arguments = MergeArguments {
+        outputs: launch.read(&outputs),
+        logsumexp: launch.read(&logsumexp),
+        gates: launch.read(gates),
+        output: launch.write_input(&output),
+        parts: key_parts as u32,
+    };
+    // SAFETY: all buffers were allocated above, or by `prepare`, for these sizes.
+    unsafe { launch.run(&merge, query_count, arguments) };
     output
 }

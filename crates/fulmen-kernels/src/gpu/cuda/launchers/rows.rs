@@ -12,7 +12,7 @@ use crate::gpu::cuda::matrix::{
 };
 use crate::{Activation, InputFormat};
 
-const ROW_BLOCK: &str = include_str!("../kernels/row_block.cuh");
+pub(super) const ROW_BLOCK: &str = include_str!("../kernels/row_block.cuh");
 const ADD_AND_NORM: KernelSource = KernelSource {
     name: "add_and_norm",
     parts: &[ROW_BLOCK, include_str!("../kernels/add_and_norm.cu")],
@@ -36,7 +36,10 @@ const VECTORS_PER_THREAD: usize = 2;
 const MAX_THREADS: usize = 1024;
 
 /// A kernel of `row_block.cuh`, whose first constant is `WIDTH`.
-fn row_kernel<'a>(source: &'a KernelSource, constants: &'a [(&'static str, usize)]) -> Kernel<'a> {
+pub(super) fn row_kernel<'a>(
+    source: &'a KernelSource,
+    constants: &'a [(&'static str, usize)],
+) -> Kernel<'a> {
     let (_, width) = constants[0];
     assert!(width.is_multiple_of(VECTOR));
     let threads = (width / VECTOR).div_ceil(VECTORS_PER_THREAD);
