@@ -9,15 +9,15 @@
 //!   in CUDA C++, in `gpu::cuda`.
 //!
 //! A decoder layer is written in a few *fused ops*, such as [`Ops::add_and_norm`]. For inference on
-//! tensor cores, each is one to three launches. Everywhere else, each runs its plain sequence of the
-//! simple ops.
+//! tensor cores, each is one to three launches. Everywhere else, each runs its plain sequence of
+//! the simple ops.
 //!
 //! [`compare_kernels`] checks a backend's kernels against the reference implementation.
 //!
 //! Activations are `f32` matrices with one row for each token, `[tokens, width]`. All arithmetic is
 //! in `f32` too, with three exceptions. The CPU backend can multiply by quantized weights in 16-bit
-//! integers. A GPU's tensor cores multiply in `bf16`, and the fused kernels keep the results so. And
-//! the input of FP8 weights can be rounded to FP8, which [`ActivationFormat`] sets.
+//! integers. A GPU's tensor cores multiply in `bf16`, and the fused kernels keep the results so.
+//! And the input of FP8 weights can be rounded to FP8, which [`ActivationFormat`] sets.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 

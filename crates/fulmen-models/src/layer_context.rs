@@ -120,7 +120,8 @@ impl<'a> LayerContext<'a> {
         self.ops.select_rows(rows, self.outputs())
     }
 
-    /// The RoPE tables and the mask for a layer. Each is computed once for all layers that share it.
+    /// The RoPE tables and the mask for a layer. Each is computed once for all layers that share
+    /// it.
     pub fn rope_and_mask(&mut self, config: &AttentionConfig) -> RopeAndMask {
         let known_angles = self
             .angles

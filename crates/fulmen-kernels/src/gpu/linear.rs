@@ -1,8 +1,8 @@
 //! Linear layers.
 //!
-//! Unless it was unpacked when it was loaded, a frozen weight stays on the device in the encoding of
-//! its file, which may be quantized. It is then unpacked (dequantized) to the compute dtype for each
-//! matmul, in the forward and backward pass.
+//! Unless it was unpacked when it was loaded, a frozen weight stays on the device in the encoding
+//! of its file, which may be quantized. It is then unpacked (dequantized) to the compute dtype for
+//! each matmul, in the forward and backward pass.
 //!
 //! A large weight is unpacked one *band* at a time. A band here is a range of consecutive rows of
 //! the weight.
@@ -168,8 +168,8 @@ impl PackedWeight {
         Self::with_words(words, WeightLayout::of(matrix), dtype, device)
     }
 
-    /// A part of a joined matrix. `words` hold `matrix` as it is stored if that whole is in FP8, and
-    /// otherwise in `bf16`.
+    /// A part of a joined matrix. `words` hold `matrix` as it is stored if that whole is in FP8,
+    /// and otherwise in `bf16`.
     #[cfg(feature = "cuda")]
     pub(crate) fn joined(
         matrix: &Matrix,

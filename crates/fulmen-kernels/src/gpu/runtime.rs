@@ -28,8 +28,8 @@ pub fn configure() -> Result<(), DeviceError> {
 }
 
 /// The name of this process's part of the cache of kernels. Machines with different drivers may
-/// share a cache, and an older driver cannot load a newer NVRTC's code, so each version of NVRTC has
-/// its own part.
+/// share a cache, and an older driver cannot load a newer NVRTC's code, so each version of NVRTC
+/// has its own part.
 #[cfg(feature = "cuda")]
 pub fn cache_name() -> String {
     let nvrtc = super::cuda::requirements::nvrtc_version().unwrap_or_default();

@@ -5,8 +5,8 @@
 //! order. A key's *position* is its index in that list, and each query sees one range of positions.
 //!
 //! A *tile* is some adjacent queries or keys, which one thread block takes. Its size depends on the
-//! kernel. A *segment* is a range of keys that a tile of queries sees, or of queries that see a tile
-//! of keys.
+//! kernel. A *segment* is a range of keys that a tile of queries sees, or of queries that see a
+//! tile of keys.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};

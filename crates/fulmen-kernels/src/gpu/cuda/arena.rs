@@ -103,8 +103,8 @@ impl Arena {
         };
         segment.addresses.free_range(range);
 
-        // A model keeps the cache of its system prompt here. With no buffer left, it has most likely
-        // been unloaded, and training may want the memory next.
+        // A model keeps the cache of its system prompt here. With no buffer left, it has most
+        // likely been unloaded, and training may want the memory next.
         let is_unused = self.segments.iter().all(|other| other.addresses.is_empty());
         if is_unused && self.bytes(false) > MAX_SEGMENT_BYTES {
             self.release_empty_segments();

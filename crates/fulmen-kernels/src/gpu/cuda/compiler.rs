@@ -47,7 +47,8 @@ impl Kernel<'_> {
             _ = writeln!(source, "constexpr unsigned {name} = {value};");
         }
         source.extend(COMMON_SOURCES.iter().chain(self.source.parts).copied());
-        // No compiler sees both the Rust struct and the C++ one, so at least their sizes must agree.
+        // No compiler sees both the Rust struct and the C++ one, so at least their sizes must
+        // agree.
         _ = writeln!(
             source,
             "static_assert(sizeof(Arguments) == {argument_bytes}, \"the host's struct differs\");"

@@ -9,7 +9,7 @@ use cudarc::cublaslt::result::{self as lt, CublasError};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{
     CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB,
 };
-use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute;
 use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_8F_E4M3, CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublaslt::sys::{self, cublasComputeType_t};
 use cudarc::driver::DriverError;
@@ -186,7 +186,7 @@ impl GemmPlan {
         unsafe {
             lt::set_matmul_pref_attribute(
                 plan.preference,
-                CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                PreferenceAttribute::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                 (&raw const workspace_bytes).cast(),
                 size_of::<u64>(),
             )

@@ -63,7 +63,8 @@ impl<'a> Launch<'a> {
             let block = (kernel.threads as u32, 1, 1);
             let shared_bytes = kernel.shared_bytes as u32;
             let mut parameters = [(&raw mut arguments).cast::<c_void>()];
-            // SAFETY: the caller vouches for the arguments, which the driver copies during the call.
+            // SAFETY: the caller vouches for the arguments, which the driver copies during the
+            // call.
             unsafe {
                 launch_kernel(
                     function,

@@ -67,8 +67,8 @@ pub enum UnmetRequirement {
         path: String,
     },
     #[error(
-        "NVRTC {nvrtc} cannot compile for this GPU (sm_{architecture}), which needs {needed} or later; \
-         {}",
+        "NVRTC {nvrtc} cannot compile for this GPU (sm_{architecture}), which needs {needed} or \
+         later; {}",
         how_to_install()
     )]
     OldNvrtc {

@@ -43,8 +43,8 @@ impl Ops {
     /// tokens.
     ///
     /// # Shapes
-    /// - `query`: `[queries, heads × head_dim]`, or twice as wide with an output gate; the output is
-    ///   `[queries, heads × head_dim]`
+    /// - `query`: `[queries, heads × head_dim]`, or twice as wide with an output gate; the output
+    ///   is `[queries, heads × head_dim]`
     /// - `key`, `value`: `[tokens, kv_heads × head_dim]`
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn self_attention(

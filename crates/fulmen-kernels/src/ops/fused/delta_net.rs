@@ -99,8 +99,8 @@ impl<'a> TreeTables<'a> {
 
 impl Ops {
     /// The causal convolution, the gated delta rule, and the norm and gate of its output. Returns
-    /// the rows `output_rows` of that output for the layer that reads `format`, and the state at the
-    /// end of the tree's trunk.
+    /// the rows `output_rows` of that output for the layer that reads `format`, and the state at
+    /// the end of the tree's trunk.
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn gated_delta_net(
         &self,

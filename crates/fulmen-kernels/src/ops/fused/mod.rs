@@ -2,8 +2,8 @@
 //!
 //! Each has a plain sequence of simple ops, which is its definition, and which the CPU and training
 //! run. For inference on tensor cores, each instead launches one to three kernels on a CUDA queue,
-//! if the layer's sizes suit them. The values between fused ops are opaque, so that they can stay on
-//! that queue in `bf16` or FP8. Any of them converts to a tensor and back, so the two ways mix.
+//! if the layer's sizes suit them. The values between fused ops are opaque, so that they can stay
+//! on that queue in `bf16` or FP8. Any of them converts to a tensor and back, so the two ways mix.
 
 mod activations;
 mod attention;

@@ -131,7 +131,8 @@ impl SavedAttention {
     fn backward(&self, grad_output: &GpuBuffer) -> [GpuBuffer; 3] {
         let queue = self.queue;
         let rounded_gradient = cast(grad_output, DType::BF16);
-        // `D` must come from the gradient that the kernel sees, or no row of `dS` would sum to zero.
+        // `D` must come from the gradient that the kernel sees, or no row of `dS` would sum to
+        // zero.
         let seen_gradient = rounded_gradient.to_tensor::<2>().cast(DType::F32);
         let seen_gradient = GpuBuffer::from_tensor(&seen_gradient);
         let d = output_dot_gradient(&self.output, &seen_gradient, self.head_dim);

@@ -82,7 +82,8 @@ impl CudaInput {
     }
 }
 
-/// `left · rightᵀ` in `f32`, for two of CubeCL's buffers in `bf16`. Either may be a transposed view.
+/// `left · rightᵀ` in `f32`, for two of CubeCL's buffers in `bf16`. Either may be a transposed
+/// view.
 ///
 /// # Shapes
 /// - `left`: `[rows, depth]`
