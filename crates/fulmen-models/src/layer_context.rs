@@ -11,9 +11,13 @@ use fulmen_kernels::{
     Activations, AttentionMask, Ops, ResidentAngles, Residual, RotaryAngles, RowSelection,
     TokenTree, TreeTables,
 };
+use rayon::prelude::*;
 
 use crate::cache::{LayerCache, ModelCache};
 use crate::layer_config::{AttentionConfig, Rope};
+
+/// Fewer angles are not worth handing to another thread.
+const MIN_ANGLES_PER_TASK: usize = 4096;
 
 /// The tokens of one forward pass.
 pub struct ForwardInput<'a> {
@@ -150,16 +154,15 @@ impl<'a> LayerContext<'a> {
     fn rotation(&self, rope: &Rope) -> RotaryAngles {
         let frequencies = rope.frequencies();
         let shape = [self.positions.len(), frequencies.len()];
-        let mut sines = Vec::with_capacity(shape[0] * shape[1]);
-        let mut cosines = Vec::with_capacity(shape[0] * shape[1]);
-        for position in self.positions {
-            for (pair, &frequency) in frequencies.iter().enumerate() {
-                let angle = position[rope.axis(pair)] as f32 * frequency;
-                let (sin, cos) = angle.sin_cos();
-                sines.push(sin);
-                cosines.push(cos);
-            }
-        }
+        let (sines, cosines): (Vec<f32>, Vec<f32>) = (0..shape[0] * shape[1])
+            .into_par_iter()
+            .with_min_len(MIN_ANGLES_PER_TASK)
+            .map(|index| {
+                let position = self.positions[index / frequencies.len()];
+                let pair = index % frequencies.len();
+                (position[rope.axis(pair)] as f32 * frequencies[pair]).sin_cos()
+            })
+            .unzip();
         RotaryAngles {
             sin: self.ops.tensor(sines, shape),
             cos: self.ops.tensor(cosines, shape),

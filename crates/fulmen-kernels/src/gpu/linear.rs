@@ -51,6 +51,8 @@ pub struct PackedWeight {
     values_per_thread: usize,
     /// The dtype of the matmul's operands.
     compute_dtype: DType,
+    /// Whether the weight has no scales, and is stored in the order in which the model uses it.
+    is_plain: bool,
     /// Whether `words` can be multiplied as it is: in the compute dtype, unscaled and in order.
     is_stored_unpacked: bool,
     /// Set if `words` are some rows of a matrix that the fused kernels multiply by as it is.
@@ -134,6 +136,34 @@ fn unpack_kernel<F: Float, N: Size>(
     }
 }
 
+/// Decodes the `rows` of a weight without scales that is stored in order. Each thread writes one of
+/// the `count` values.
+#[cube(launch)]
+fn look_up_kernel(
+    words: &[u32],
+    table: &[f32],
+    rows: &[u32],
+    output: &mut [f32],
+    count: usize,
+    columns: usize,
+    #[comptime] encoding: Encoding,
+) {
+    if ABSOLUTE_POS < count {
+        let block_values = comptime!(encoding.block_values());
+        let block_bytes = comptime!(encoding.byte_len(block_values).unwrap_or_default());
+        let row = rows[ABSOLUTE_POS / columns] as usize;
+        let column = ABSOLUTE_POS % columns;
+        let block = row * (columns / block_values) + column / block_values;
+        output[ABSOLUTE_POS] = decode(
+            words,
+            table,
+            block * block_bytes,
+            column % block_values,
+            encoding,
+        );
+    }
+}
+
 /// The dtype in which to multiply by a weight of these dimensions. Unless both are multiples of
 /// [`BF16_ALIGNMENT`], `bf16` would lose precision and gain no speed.
 fn compute_dtype_for(requested: DType, dims: [usize; 2]) -> DType {
@@ -208,10 +238,10 @@ impl PackedWeight {
         let can_vectorize = scale_tile[1] % VECTOR_WIDTH == 0
             && stored_columns.chunks(VECTOR_WIDTH).all(is_aligned_vector);
         // A permutation that is sorted leaves everything in its place.
-        let is_stored_unpacked = layout.sources.iter().all(|sources| sources.is_sorted())
-            && layout.scales.is_none()
-            && encoding == Encoding::BF16
-            && compute_dtype == DType::BF16;
+        let is_plain =
+            layout.sources.iter().all(|sources| sources.is_sorted()) && layout.scales.is_none();
+        let is_stored_unpacked =
+            is_plain && encoding == Encoding::BF16 && compute_dtype == DType::BF16;
         Self {
             words,
             stored_indices: GpuBuffer::from_indices(layout.sources.concat(), device),
@@ -222,6 +252,7 @@ impl PackedWeight {
             scale_tile,
             values_per_thread: if can_vectorize { VECTOR_WIDTH } else { 1 },
             compute_dtype,
+            is_plain,
             is_stored_unpacked,
             #[cfg(feature = "cuda")]
             joined: None,
@@ -240,6 +271,29 @@ impl PackedWeight {
         let [rows, _] = self.dims;
         let is_possible = self.compute_dtype == DType::BF16 && self.bands().count() == 1;
         is_possible.then(|| CudaWeight::from_unpacked(self.unpack(&(0..rows))))
+    }
+
+    /// See `Ops::look_up_rows`.
+    pub(crate) fn look_up(&self, rows: &[usize], device: &Device) -> Option<Tensor<2>> {
+        if !self.is_plain {
+            return None;
+        }
+        let [row_count, columns] = self.dims;
+        assert!(rows.iter().all(|&row| row < row_count));
+        let output = self.words.new_empty([rows.len(), columns]);
+        look_up_kernel::launch(
+            output.client(),
+            elementwise_grid(output.num_elements()),
+            block_dim(),
+            self.words.as_arg(),
+            self.table_and_scales.as_arg(),
+            GpuBuffer::from_indices(rows.iter().copied(), device).as_arg(),
+            output.as_arg(),
+            output.num_elements(),
+            columns,
+            self.encoding,
+        );
+        Some(output.to_tensor())
     }
 
     /// Divides the rows into bands, each of which is small enough to unpack at once.

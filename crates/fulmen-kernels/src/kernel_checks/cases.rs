@@ -58,6 +58,13 @@ pub fn frozen_linear(comparison: &mut KernelComparison) {
     ];
 
     for encoding in Encoding::ALL {
+        let table = Matrix::from(random_weight(encoding, [5, 512]));
+        comparison.compare_outputs((encoding, "rows"), |ops| {
+            const ROWS: [usize; 3] = [4, 0, 4];
+            let on_the_host = || ops.tensor(table.gather(ROWS), [ROWS.len(), 512]);
+            let on_the_device = ops.look_up_rows(&ops.load_weight(table.clone()), &ROWS);
+            vec![on_the_device.unwrap_or_else(on_the_host)]
+        });
         for [tokens, in_features, out_features] in SIZES {
             if !in_features.is_multiple_of(encoding.block_values()) {
                 continue;

@@ -143,6 +143,17 @@ impl Ops {
         }
     }
 
+    /// Some rows of a weight, `[rows, in_features]`, if it is on a GPU that can decode them there.
+    /// That is quicker than uploading them in `f32`.
+    #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+    pub fn look_up_rows(&self, weight: &LinearWeight, rows: &[usize]) -> Option<Tensor<2>> {
+        match &weight.storage {
+            #[cfg(feature = "gpu")]
+            WeightStorage::OnGpu(packed) => packed.look_up(rows, &self.device),
+            _ => None,
+        }
+    }
+
     /// Puts a frozen LoRA branch on this device. [`LoraMatrices`] describes the arguments.
     pub fn load_lora(&self, down: &Array2<f32>, up: &Array2<f32>, scale: f32) -> LoraWeights {
         let upload = |values: &Array2<f32>| {

@@ -1,7 +1,8 @@
 //! The token embedding, or the output head.
 //!
 //! A decision needs only a few rows of the embedding or the head, so the matrix stays in its
-//! memory-mapped file. The whole head goes to the device only when text is generated.
+//! memory-mapped file. The whole head goes to the device only when text is generated, as a server
+//! does while it warms up. On a GPU, rows are then looked up in that copy.
 //!
 //! A *row* here is one token's row of the matrix. In shapes, `outputs` counts the positions whose
 //! logits are wanted.
@@ -94,11 +95,7 @@ impl EmbeddingTable {
     /// `[ids, hidden]`.
     pub fn rows(&self, ids: &[u32], ops: &Ops) -> Tensor<2> {
         let indices: Vec<usize> = ids.iter().map(|&id| id as usize).collect();
-        let mut values = self.stored.gather(indices.iter().copied());
-        if let Some((pair, scale)) = self.lora.as_deref() {
-            pair.merge_into(*scale, &indices, &mut values);
-        }
-        let rows = ops.tensor(values, [ids.len(), self.width()]);
+        let rows = self.frozen_rows(&indices, ops);
         let Some(deltas) = &self.row_deltas else {
             return rows;
         };
@@ -112,6 +109,19 @@ impl EmbeddingTable {
             mask.push(f32::from(found.is_ok()));
         }
         ops.select(deltas.val(), &delta_rows) * ops.tensor(mask, [ids.len(), 1]) + rows
+    }
+
+    fn frozen_rows(&self, indices: &[usize], ops: &Ops) -> Tensor<2> {
+        if let Some((weight, None)) = self.on_device.get()
+            && let Some(rows) = ops.look_up_rows(weight, indices)
+        {
+            return rows;
+        }
+        let mut values = self.stored.gather(indices.iter().copied());
+        if let Some((pair, scale)) = self.lora.as_deref() {
+            pair.merge_into(*scale, indices, &mut values);
+        }
+        ops.tensor(values, [indices.len(), self.width()])
     }
 
     fn width(&self) -> usize {
