@@ -161,7 +161,7 @@ fn a_config_that_declares_fp8_is_planned_in_fp8() {
 
 #[test]
 fn a_config_that_declares_block_scales_is_planned_with_unpacking() {
-    let group = json!({"weights": {"block_structure": [128, 128]}});
+    let group = json!({"weights": {"type": "float", "num_bits": 8, "block_structure": [128, 128]}});
     for quantization in [
         json!({"quant_method": "fp8", "weight_block_size": [128, 128]}),
         json!({"quant_method": "compressed-tensors", "config_groups": {"all": group}}),
