@@ -93,7 +93,12 @@ impl Ops {
             if let Some(gpu_indices) = gpu_indices
                 && nccl::is_installed()
             {
-                return nccl::sum(&gpu_indices, &by_device);
+                return nccl::sum(&gpu_indices, &by_device).map_err(|error| {
+                    let mut devices = by_device.iter().map(|tensors| tensors[0].device());
+                    devices
+                        .find_map(|device| queue_failure(&device))
+                        .unwrap_or(error)
+                });
             }
         }
         let mut by_device = by_device.into_iter();
