@@ -1,6 +1,6 @@
 //! Configures CubeCL, and queries a device's properties through it.
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use cubecl::config::streaming::StreamPolicy;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
@@ -48,8 +48,9 @@ pub fn kernel_cache() -> cubecl::config::cache::CacheConfig {
 }
 
 /// Whether the device has tensor cores that multiply `bf16`.
+#[cfg(feature = "cuda")]
 pub fn has_bf16_tensor_cores(device: &Device) -> bool {
-    let bf16 = burn::backend::cubecl::dtype_to_storage_type(DType::BF16);
+    let bf16 = burn::backend::cubecl::dtype_to_storage_type(burn::tensor::DType::BF16);
     // CMMA, cooperative matrix multiply-accumulate, is CubeCL's name for tensor-core instructions.
     minimal_buffer(device)
         .client()
