@@ -1,10 +1,10 @@
 //! Rounding the input of a linear layer to FP8, which with FP8 weights is known as W8A8.
 //!
 //! A GPU that multiplies in FP8 needs both operands in that format. Any other device can round the
-//! input in the same way and multiply as usual, which gives that GPU's answers at its own speed.
+//! input in the same way and multiply as usual, which shows what that rounding costs.
 
 use burn::tensor::Tensor;
-use fulmen_formats::{Encoding, Matrix, Scaling};
+use fulmen_formats::{Encoding, Matrix, Scaling, largest_magnitude};
 use rayon::prelude::*;
 
 use super::Ops;
@@ -99,9 +99,8 @@ impl Ops {
 
 fn round_group(group: &mut [f32]) {
     let fp8 = Encoding::F8_E4M3;
-    let largest = group.iter().fold(0.0, |largest, x| x.abs().max(largest));
     // A group of zeros still needs a scale that can be divided by.
-    let scale = (largest / fp8.limit()).max(f32::MIN_POSITIVE);
+    let scale = (largest_magnitude(group) / fp8.limit()).max(f32::MIN_POSITIVE);
     for value in group.iter_mut() {
         *value /= scale;
     }

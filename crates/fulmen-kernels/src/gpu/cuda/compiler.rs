@@ -118,8 +118,7 @@ impl KernelCache {
         {
             return Ok(ptx);
         }
-        let ptx = compile(source, &option)
-            .map_err(|log| Failure::of(format_args!("NVRTC cannot compile {name}: {log}")))?;
+        let ptx = compile(name, source, &option).map_err(Failure::of)?;
         // A cache that cannot be written only makes the next start slower.
         _ = fs::create_dir_all(&folder);
         _ = write_atomically(&path, |file| file.write_all(ptx.as_bytes()));
@@ -127,10 +126,26 @@ impl KernelCache {
     }
 }
 
-/// Returns the PTX, or else the compiler's complaints.
-fn compile(source: &str, architecture_option: &str) -> Result<CString, String> {
+/// Why a kernel did not compile.
+#[derive(Debug, thiserror::Error)]
+#[error("NVRTC cannot compile {kernel}: {status} {log}")]
+struct CompileError {
+    kernel: String,
+    status: nvrtc::NvrtcError,
+    /// The compiler's complaints, if it gave any.
+    log: String,
+}
+
+/// Returns the PTX of the kernel `name`.
+fn compile(name: &str, source: &str, architecture_option: &str) -> Result<CString, CompileError> {
+    let failed = |status, log| CompileError {
+        kernel: name.to_owned(),
+        status,
+        log,
+    };
     let source = CString::new(source).expect("the sources have no NUL");
-    let program = nvrtc::create_program(&source, None).map_err(|error| error.to_string())?;
+    let mut program =
+        nvrtc::create_program(&source, None).map_err(|status| failed(status, String::new()))?;
     // SAFETY: the program and its source are live until the program is destroyed below, and NVRTC
     // ends each of its texts with a NUL.
     unsafe {
@@ -138,13 +153,13 @@ fn compile(source: &str, architecture_option: &str) -> Result<CString, String> {
         let compiled = nvrtc::compile_program(program, &options);
         let ptx = match compiled.and_then(|()| nvrtc::get_ptx(program)) {
             Ok(ptx) => Ok(CStr::from_ptr(ptx.as_ptr()).to_owned()),
-            Err(error) => Err(match nvrtc::get_program_log(program) {
-                Ok(log) => format!("{error} {}", CStr::from_ptr(log.as_ptr()).to_string_lossy()),
-                Err(_) => error.to_string(),
-            }),
+            Err(status) => {
+                let log = nvrtc::get_program_log(program)
+                    .map(|log| CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned());
+                Err(failed(status, log.unwrap_or_default()))
+            }
         };
         // cudarc's own `destroy_program` does the same through a pointer that is not mutable.
-        let mut program = program;
         cudarc::nvrtc::sys::nvrtcDestroyProgram(&mut program);
         ptx
     }
