@@ -15,6 +15,14 @@ PHOTO = ROOT / "tests/fixtures/images/tall.png"
 KEY = "local-test-key"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Keeps what Fulmen stores on the machine out of the user's own folders."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FULMEN_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="module")
 def serve() -> Iterator[Callable[..., str]]:
     """Yields a function that serves the tiny Qwen3.5 model with extra flags and returns the server's URL.

@@ -31,6 +31,7 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let export_with_size_limit = |trap_action: &str| {
         let script = format!("trap '{trap_action}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\"");
         let mut shell = std::process::Command::new("sh");
+        shell.env("FULMEN_HOME", crate::support::home());
         shell.args(["-c", &script, "sh"]);
         shell.args([
             env!("CARGO_BIN_EXE_fulmen"),

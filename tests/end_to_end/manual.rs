@@ -64,6 +64,7 @@ fn assert_commands_succeed(page: &str, folder: &str) {
         .args(["-c", &format!("{SHELL_PRELUDE}set -x\n{commands}")])
         .current_dir(folder)
         .env("FULMEN", env!("CARGO_BIN_EXE_fulmen"))
+        .env("FULMEN_HOME", crate::support::home())
         .env("PORT", &port)
         .env("HF_HUB_OFFLINE", "1")
         .env("HF_HOME", folder)

@@ -160,6 +160,15 @@ impl Scratch {
     }
 }
 
+/// The `FULMEN_HOME` of the running test's commands. Each test has a thread, and so a home, of its
+/// own, which is removed when the test ends.
+pub fn home() -> String {
+    thread_local! {
+        static HOME: Scratch = Scratch::new();
+    }
+    HOME.with(|scratch| scratch.path("home"))
+}
+
 /// A command that runs the `fulmen` binary [`offline`].
 pub fn fulmen(arguments: &[&str]) -> Command {
     let mut command = offline(env!("CARGO_BIN_EXE_fulmen"));
@@ -171,6 +180,7 @@ pub fn fulmen(arguments: &[&str]) -> Command {
 pub fn offline(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("HF_HUB_OFFLINE", "1");
+    command.env("FULMEN_HOME", home());
     // Without this variable, Mesa prints `error:` lines of its own when devices are listed.
     command.env("XDG_RUNTIME_DIR", std::env::temp_dir());
     command

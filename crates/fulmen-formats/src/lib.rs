@@ -8,6 +8,7 @@ mod encoding;
 mod error;
 pub mod gguf;
 mod hash;
+pub mod home;
 mod importance;
 mod json_edit;
 pub mod manifest;
