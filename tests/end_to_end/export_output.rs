@@ -51,7 +51,9 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let after_kill = names_in(&out);
     assert!(after_kill[0].starts_with(".fulmen-"), "{after_kill:?}");
     assert_eq!(after_kill[1..], before, "{after_kill:?}");
-    let staged = names_in(&format!("{out}/{}", after_kill[0]));
+    // The claim holds its lock, and a work folder whose name starts with a dot.
+    let claim = format!("{out}/{}", after_kill[0]);
+    let staged = names_in(&format!("{claim}/{}/change/new", names_in(&claim)[0]));
     assert_eq!(staged.len(), 2, "{staged:?}");
     assert!(
         staged

@@ -30,3 +30,4 @@ mod training;
 mod vectors;
 mod w8a8;
 mod weights;
+mod writing;

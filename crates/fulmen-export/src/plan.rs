@@ -9,6 +9,8 @@
 //! and temperatures in its metadata), so it loads as an ordinary language model. A *band* is a
 //! range of numbers of options, such as 3 to 5, that has a temperature of its own.
 
+use std::path::PathBuf;
+
 use fulmen_data::Dataset;
 use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
 use fulmen_formats::ImportanceMatrix;
@@ -43,6 +45,8 @@ pub struct ExportMeasurements<'a> {
 pub struct ExportPlan<'a> {
     /// Warnings for the user to see before the release is written.
     pub notices: Vec<String>,
+    /// A folder in which to keep the release that this one replaces.
+    pub keep_replaced_in: Option<PathBuf>,
     /// The source model.
     pub(crate) model_files: &'a ModelFiles,
     pub(crate) settings: &'a ExportSettings,
@@ -111,6 +115,7 @@ impl<'a> ExportPlan<'a> {
 
         let mut plan = Self {
             notices: Vec::new(),
+            keep_replaced_in: None,
             model_files,
             settings,
             data,

@@ -14,7 +14,8 @@ use fulmen_engine::{EngineError, Placement};
 use fulmen_formats::manifest::{Artifact, FileDigest, Files};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
-    FormatError, ImportanceMatrix, IoContext, Manifest, StagedFolder, write_atomically,
+    FileSet, FormatError, ImportanceMatrix, IoContext, Manifest, StagedFolder, check_not_input,
+    write_atomically,
 };
 use fulmen_loader::LoadError;
 use serde_json::json;
@@ -89,7 +90,8 @@ impl ExportPlan<'_> {
         self.check_rows()?;
         self.model_files.check_outside(out)?;
         let staged = StagedFolder::new(out, overwrite)?;
-        Manifest::check_replaceable(out, &self.possible_artifact_paths())?;
+        let replaceable = self.replaceable_files(out)?;
+        Manifest::check_replaceable(out, &self.possible_artifact_paths(), &replaceable)?;
         let output = OutputFolder {
             path: out,
             previous: Manifest::open(out).ok(),
@@ -120,6 +122,7 @@ impl ExportPlan<'_> {
         // The supporting files come before the artifacts, because a GGUF file needs its `mmproj`
         // file to answer the gate's rows with images.
         let files = self.write_supporting_files(staging, &output, importance)?;
+        staged.check_conflicts(&replaceable)?;
         let (artifacts, made_from) =
             self.write_artifacts(staging, placement, importance, &files, early_provenance)?;
         let mut manifest = Manifest {
@@ -139,6 +142,24 @@ impl ExportPlan<'_> {
         manifest.save(&staging.join(Manifest::FILE))?;
         self.publish(staged, output, &manifest)?;
         Ok(manifest)
+    }
+
+    /// The files of the release in `out`, which the new one replaces. Fails if any is an input.
+    fn replaceable_files(&self, out: &Path) -> Result<FileSet, ExportError> {
+        if let Some(reference) = self.data.reference {
+            reference.check_outside(out)?;
+        }
+        let mut files = Manifest::own_files(out);
+        // The previous release's importance matrix stays if it is an input of this export.
+        let imatrix = self.settings.imatrix.as_slice();
+        files.retain(|file| check_not_input(&out.join(file), imatrix).is_ok());
+
+        let mut inputs = self.model_files.override_files();
+        inputs.extend(self.settings.card.clone());
+        for file in &files {
+            check_not_input(&out.join(file), &inputs)?;
+        }
+        Ok(files)
     }
 
     /// The path of each target's artifact, both if it passes its gate and if it fails.
@@ -239,13 +260,13 @@ impl ExportPlan<'_> {
         Ok(())
     }
 
-    /// Moves the staged release into place, and removes what is left of the previous one.
+    /// Swaps the staged release in for the previous one.
     ///
     /// A release that failed a gate never replaces one that passed. The failed release goes to a
     /// subfolder instead.
     fn publish(
         &self,
-        mut staged: StagedFolder,
+        staged: StagedFolder,
         output: OutputFolder,
         manifest: &Manifest,
     ) -> Result<(), ExportError> {
@@ -256,25 +277,13 @@ impl ExportPlan<'_> {
             .is_some_and(|previous| previous.failures().is_empty());
         if previous_passed && !failures.is_empty() {
             let folder = output.path.join(FAILED);
-            staged.redirect(folder.clone());
-            staged.commit(Manifest::FILE)?;
+            let staged = staged.redirect(&folder)?;
+            staged.commit(Manifest::FILE, &self.replaceable_files(&folder)?)?;
             return Err(ExportError::SetAside { folder, failures });
         }
-        staged.commit(Manifest::FILE)?;
-
-        let out = output.path;
-        if let Some(mut previous) = output.previous {
-            // The previous release's importance matrix stays if it was an input of this export.
-            let given_imatrix = self
-                .settings
-                .imatrix
-                .as_ref()
-                .and_then(|path| path.canonicalize().ok());
-            previous
-                .files
-                .retain(|file, _| out.join(file).canonicalize().ok() != given_imatrix);
-            previous.remove_stale(out, manifest)?;
+        if let Some(folder) = &self.keep_replaced_in {
+            StagedFolder::save_copy(output.path, folder, Manifest::FILE, Manifest::own_files)?;
         }
-        Ok(())
+        Ok(staged.commit(Manifest::FILE, &self.replaceable_files(output.path)?)?)
     }
 }

@@ -17,6 +17,14 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 /// The SHA-256 of the files' contents joined in order, as `cat FILES | sha256sum` prints it.
 pub fn sha256_files(paths: &[impl AsRef<Path>]) -> Result<String, FormatError> {
+    sha256_files_and_bytes(paths, &[])
+}
+
+/// The SHA-256 of the files' contents joined in order, and followed by `bytes`.
+pub fn sha256_files_and_bytes(
+    paths: &[impl AsRef<Path>],
+    bytes: &[u8],
+) -> Result<String, FormatError> {
     let mut hasher = Sha256::new();
     for path in paths.iter().map(AsRef::as_ref) {
         let mut reader =
@@ -31,5 +39,6 @@ pub fn sha256_files(paths: &[impl AsRef<Path>]) -> Result<String, FormatError> {
             reader.consume(length);
         }
     }
+    hasher.update(bytes);
     Ok(hex::encode(hasher.finalize()))
 }

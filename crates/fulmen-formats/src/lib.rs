@@ -22,15 +22,15 @@ pub mod text;
 
 pub use arithmetic::Arithmetic;
 pub use atomic::{
-    STAGING_PREFIX, StagedFile, StagedFolder, abandon_staging, check_writable, has_format,
-    write_atomically,
+    FileClaim, FileSet, StagedFile, StagedFolder, abandon_staging, check_not_input, check_writable,
+    finish_interrupted_commit, has_format, is_work_in_progress, remove_abandoned, write_atomically,
 };
 pub use encoding::{Encoding, largest_magnitude};
 pub use error::{
     DocumentError, FormatError, GgufError, ImportanceFileError, IoContext, JsonSchemaError,
     ManifestError, MetadataKeyError, SafetensorsFileError,
 };
-pub use hash::{sha256, sha256_files};
+pub use hash::{sha256, sha256_files, sha256_files_and_bytes};
 pub use importance::{ImportanceMatrix, InputSquares};
 pub use json_edit::JsonText;
 pub use manifest::Manifest;

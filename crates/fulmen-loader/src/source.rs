@@ -43,6 +43,10 @@ impl ModelSource {
     /// `revision` is used for a hub id that names no revision itself.
     pub fn find(model: &str, revision: Option<&str>, scope: FetchScope) -> Result<Self, LoadError> {
         let path = Path::new(model);
+        // The folder above matters too, because a path may name one artifact of a release.
+        for folder in path.ancestors().take(2) {
+            fulmen_formats::finish_interrupted_commit(&Path::new(".").join(folder))?;
+        }
         if path.exists() {
             return Self::local(path);
         }

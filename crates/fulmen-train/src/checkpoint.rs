@@ -7,19 +7,20 @@
 //! "Checkpoint" here means this saved state of a run. Elsewhere, a `Checkpoint` is a model's
 //! weights.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
-    Encoding, FormatError, IoContext, Matrix, STAGING_PREFIX, TensorHeader, safetensors,
-    sha256_files,
+    Encoding, FormatError, IoContext, Matrix, TensorHeader, has_format, remove_abandoned,
+    safetensors, sha256_files,
 };
 use fulmen_kernels::{Ops, try_to_vec};
 use fulmen_models::Parameters;
 use serde::{Deserialize, Serialize};
 
+use crate::earlier_output::is_metrics_file;
 use crate::error::{ResumeError, TrainError};
 use crate::history::{METRICS_FILE, TrainingEvent, TrainingHistory, write_events};
 use crate::optimizer::OptimizerState;
@@ -68,15 +69,14 @@ pub struct CheckpointFolder {
     path: PathBuf,
     /// How many levels of folders were created for `path`, and are removed with it; at least 1.
     created_levels: usize,
-    /// The open metrics file. Its lock keeps a second run out of the folder.
     metrics_file: File,
 }
 
 impl CheckpointFolder {
     /// Opens or creates the folder for a run that writes to `output`.
     ///
-    /// Fails if another run is using the folder. If it cannot be created, this logs a notice and
-    /// returns `None`, as training can go on without checkpoints.
+    /// Fails if the folder has files of the same names that no run wrote. If it cannot be created,
+    /// this logs a notice and returns `None`, as training can go on without checkpoints.
     pub fn open(output: &Path) -> Result<Option<Self>, TrainError> {
         let absolute_output = output
             .canonicalize()
@@ -90,6 +90,8 @@ impl CheckpointFolder {
             .take_while(|folder| !folder.exists())
             .count()
             .max(1);
+        check_not_foreign(&path)?;
+        remove_abandoned(&path);
 
         let metrics_file = match open_metrics_file(&path).writing(&path) {
             Ok(file) => file,
@@ -98,11 +100,6 @@ impl CheckpointFolder {
                 return Ok(None);
             }
         };
-        if matches!(metrics_file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(TrainError::OutputInUse {
-                folder: output.into(),
-            });
-        }
         Ok(Some(Self {
             path,
             created_levels,
@@ -283,18 +280,14 @@ impl CheckpointFolder {
     }
 
     /// Removes the files that `should_remove` selects. `should_remove` is asked only about
-    /// checkpoint files and the leftovers of a killed write, so other files are never touched.
+    /// checkpoint files, so other files are never touched.
     fn remove_checkpoint_files(
         &self,
         should_remove: impl Fn(&Path) -> bool,
     ) -> Result<(), FormatError> {
         for entry in fs::read_dir(&self.path).reading(&self.path)?.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            let is_checkpoint_file = name == STATE_FILE
-                || (name.starts_with(TENSORS_FILE_PREFIX) && name.ends_with(".safetensors"))
-                || name.starts_with(STAGING_PREFIX);
             let path = entry.path();
-            if is_checkpoint_file && should_remove(&path) {
+            if is_checkpoint_file(&path) && should_remove(&path) {
                 fs::remove_file(&path).writing(&path)?;
             }
         }
@@ -324,6 +317,31 @@ impl Drop for CheckpointFolder {
             }
         }
     }
+}
+
+fn is_checkpoint_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let step = name
+        .strip_prefix(TENSORS_FILE_PREFIX)
+        .and_then(|rest| rest.strip_suffix(".safetensors"));
+    name == STATE_FILE || step.is_some_and(|step| step.parse::<usize>().is_ok())
+}
+
+/// Fails if `folder` is not a run's, and has a file that a run would replace or delete.
+fn check_not_foreign(folder: &Path) -> Result<(), FormatError> {
+    // A run creates its metrics first, and deletes them last.
+    let is_of_a_run = is_metrics_file(&folder.join(METRICS_FILE))
+        || has_format(&folder.join(STATE_FILE), CheckpointState::FORMAT);
+    if is_of_a_run {
+        return Ok(());
+    }
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if path.ends_with(METRICS_FILE) || is_checkpoint_file(&path) {
+            return Err(FormatError::ForeignFile { path });
+        }
+    }
+    Ok(())
 }
 
 fn open_metrics_file(folder: &Path) -> io::Result<File> {

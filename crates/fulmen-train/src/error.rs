@@ -31,11 +31,6 @@ pub enum TrainError {
     Settings(#[from] TrainingSettingsError),
     #[error("{0}")]
     Method(#[from] MethodError),
-    #[error(
-        "{}: another run is training into it; wait for that, or choose another --out",
-        folder.display()
-    )]
-    OutputInUse { folder: PathBuf },
     /// The folder would end up with both an adapter and full weights. It would then be opened as
     /// the adapter, which would hide the weights.
     #[error(

@@ -3,6 +3,8 @@
 //! *Provenance* (`made_from`) is the names and hashes of the inputs that a result was made from. A
 //! *replica* is one whole copy of the model.
 
+use std::path::Path;
+
 use fulmen_calibrate::report;
 use fulmen_data::{ReadsHeader, TrainedOn};
 use fulmen_decision::{AttentionMode, DecisionFile};
@@ -14,6 +16,7 @@ use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
 
 use crate::checkpoint::CheckpointFolder;
+use crate::earlier_output::{self, REPORT_FILE};
 use crate::error::TrainError;
 use crate::estimate::{TrainingCost, TrainingEstimate};
 use crate::history::{METRICS_FILE, TrainingHistory, write_events};
@@ -21,8 +24,6 @@ use crate::output::{TrainingOutput, TrainingSummary};
 use crate::plan::{TrainingData, TrainingPlan};
 use crate::settings::{TrainingMethod, TrainingSettings};
 use crate::trainer::Trainer;
-
-const REPORT_FILE: &str = "training.html";
 
 /// A training run whose inputs have been checked, as far as they can be without loading the model.
 pub struct TrainingJob<'a> {
@@ -56,7 +57,7 @@ impl<'a> TrainingJob<'a> {
         devices: &Devices,
         output: &TrainingOutput,
     ) -> Result<TrainingSummary, TrainError> {
-        self.check_output_folder(output)?;
+        let staged = self.claim_output_folder(output)?;
         let workload = TrainingCost::new(&self.plan).device_workload();
         let replica_ops = devices.place_for(self.plan.model_files, workload)?;
         let mut made_from = self.plan.model_files.made_from()?;
@@ -82,19 +83,28 @@ impl<'a> TrainingJob<'a> {
             train()?
         };
 
-        self.write_output(run.model, &run.history, &run.summary, made_from, output)?;
+        let folder = staged.path();
+        self.write_output(
+            run.model,
+            &run.history,
+            &run.summary,
+            made_from,
+            folder,
+            output,
+        )?;
+        self.commit_output(staged, output)?;
         if let Some(checkpoints) = &run.checkpoints {
             checkpoints.delete_checkpoint()?;
         }
         Ok(run.summary)
     }
 
-    /// Fails before training if the result could not be written afterwards.
-    fn check_output_folder(&self, output: &TrainingOutput) -> Result<(), TrainError> {
+    /// Keeps other commands from writing to the output. Fails before training if the result could
+    /// not be written afterwards.
+    fn claim_output_folder(&self, output: &TrainingOutput) -> Result<StagedFolder, TrainError> {
         let folder = output.folder;
         self.plan.model_files.check_outside(folder)?;
-        // Creating the staging folder, and dropping it at once, shows that the output is writable.
-        drop(StagedFolder::new(folder, output.overwrite)?);
+        let staged = StagedFolder::new(folder, output.overwrite)?;
 
         // A folder must not hold both an adapter and full weights: the adapter's config decides how
         // the folder is opened, so that config would hide the weights.
@@ -110,21 +120,36 @@ impl<'a> TrainingJob<'a> {
                 config_file,
             });
         }
-        Ok(())
+        earlier_output::check_replaceable(folder)?;
+        Ok(staged)
     }
 
-    /// Writes the weights, the report, the metrics and the metadata, whole or not at all.
+    /// Swaps the staged files in for those of an earlier training.
+    fn commit_output(
+        &self,
+        staged: StagedFolder,
+        output: &TrainingOutput,
+    ) -> Result<(), TrainError> {
+        let index = self.plan.trainable.config_file();
+        let new_files = staged.files()?;
+        let own_files = |folder: &Path| earlier_output::own_files(folder, &new_files);
+        if let Some(folder) = output.keep_replaced_in {
+            StagedFolder::save_copy(output.folder, folder, index, own_files)?;
+        }
+        Ok(staged.commit(index, &own_files(output.folder))?)
+    }
+
+    /// Writes the weights, the report, the metrics and the metadata into `folder`.
     fn write_output(
         &self,
         model: TextModel,
         history: &TrainingHistory,
         summary: &TrainingSummary,
         made_from: MadeFrom,
+        folder: &Path,
         output: &TrainingOutput,
     ) -> Result<(), TrainError> {
         let plan = &self.plan;
-        let staged = StagedFolder::new(output.folder, output.overwrite)?;
-        let folder = staged.path();
         plan.trainable
             .save(plan.model_files, model, folder, output)?;
 
@@ -149,7 +174,6 @@ impl<'a> TrainingJob<'a> {
         self.decision_file(made_from)
             .save(&folder.join(DecisionFile::FILE))?;
         plan.trained_on.save(&folder.join(TrainedOn::FILE))?;
-        staged.commit(plan.trainable.config_file())?;
         Ok(())
     }
 

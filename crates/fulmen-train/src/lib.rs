@@ -9,6 +9,7 @@
 mod activations;
 mod checkpoint;
 mod dataset;
+mod earlier_output;
 mod error;
 mod estimate;
 mod history;

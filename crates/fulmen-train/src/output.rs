@@ -18,8 +18,10 @@ type WriteCheckpoint<'a> =
 pub struct TrainingOutput<'a> {
     /// The folder to write.
     pub folder: &'a Path,
-    /// Whether to replace existing files, and the checkpoint of a run with other inputs.
+    /// Whether to replace an earlier output, and the checkpoint of a run with other inputs.
     pub overwrite: bool,
+    /// A folder in which to keep the output that this run replaces.
+    pub keep_replaced_in: Option<&'a Path>,
     /// Writes a fully fine-tuned model into a folder.
     pub write_checkpoint: &'a WriteCheckpoint<'a>,
     /// Called after each step. If it returns true, the run saves a checkpoint and stops.

@@ -116,7 +116,7 @@ fn ctrl_c_saves_a_checkpoint_that_only_the_same_run_resumes() {
     let mut child = command(&[]).spawn().unwrap();
     wait_for_events(&mut child, &out, 2);
     send_signal(&child, "STOP");
-    assert_fails(&mut command(&[]), &["another run is training into it"]);
+    assert_fails(&mut command(&[]), &["another command is writing to it"]);
 
     send_signal(&child, "INT");
     send_signal(&child, "CONT");

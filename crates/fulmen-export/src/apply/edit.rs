@@ -8,6 +8,8 @@ use fulmen_decision::Calibration;
 use fulmen_formats::gguf::{KeyEditor, Metadata};
 use fulmen_formats::{FormatError, StagedFile};
 
+use super::output::ApplyOutput;
+
 /// A file's new content.
 pub(super) enum FileEdit<'a> {
     Text {
@@ -30,9 +32,9 @@ impl FileEdit<'_> {
         }
     }
 
-    /// Writes the new content beside the file, without replacing the file yet.
-    pub fn stage(&self) -> Result<StagedFile, FormatError> {
-        StagedFile::new(self.path(), |out| match self {
+    /// Writes the new content, without replacing the file yet.
+    pub fn stage(&self, output: &ApplyOutput) -> Result<StagedFile, FormatError> {
+        output.stage(self.path(), |out| match self {
             Self::Text { text, .. } => out.write_all(text.as_bytes()),
             Self::Gguf {
                 editor, metadata, ..

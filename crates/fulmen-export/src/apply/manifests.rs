@@ -1,7 +1,7 @@
 //! Updates the manifests that list the files into which a calibration is written.
 //!
-//! A *store* is a file that holds a calibration. A *staged* file is a new version, written beside
-//! the file that it will replace.
+//! A *store* is a file that holds a calibration. A *staged* file is a new version, which has not
+//! replaced its file yet.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -59,6 +59,12 @@ pub(super) fn update_release(
     let template = CardTemplate::open(None)?;
     // The card is rendered before the manifest changes, to compare it with the listed one below.
     let built_in_card_hash = sha256(template.render(&manifest)?);
+    // By this hash, `fulmen run` still knows the release as its own, and leaves it alone.
+    let exported_hash = sha256_files(&[release.join(Manifest::FILE)])?;
+    manifest
+        .made_from
+        .entry(Manifest::BEFORE_APPLY_KEY.into())
+        .or_insert(exported_hash);
 
     update_artifacts(
         &mut manifest,

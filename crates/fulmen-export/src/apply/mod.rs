@@ -7,6 +7,7 @@
 mod diff;
 mod edit;
 mod manifests;
+mod output;
 mod refusal;
 mod serve_config;
 mod store;
@@ -14,7 +15,7 @@ mod store;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
-use fulmen_formats::{FormatError, IoContext, Manifest, StagedFile, text};
+use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
 use fulmen_loader::{ModelSource, is_in_hub_cache};
 use serde::Serialize;
 
@@ -22,6 +23,7 @@ use crate::error::ExportError;
 use crate::target::STOCK_PREFIX;
 use edit::FileEdit;
 use manifests::ChangedStore;
+use output::ApplyOutput;
 use refusal::ApplyRefusal;
 use store::CalibrationStore;
 
@@ -33,6 +35,10 @@ pub struct CalibrationDestination {
     release: Option<PathBuf>,
     /// The calibration in the manifest, if the destination is the whole release.
     release_calibration: Option<Calibration>,
+    /// The GGUF file or the folder that was named, as a canonical path.
+    path: PathBuf,
+    /// `None` if the files are only read.
+    output: Option<ApplyOutput>,
 }
 
 /// One value of a calibration that is changed in one file.
@@ -61,12 +67,35 @@ pub struct ApplyReport {
 
 impl CalibrationDestination {
     /// Opens a GGUF file, a model's or a release's folder, or a config file in a model's folder. A
-    /// folder need not contain the weights.
-    pub fn open(given: &Path) -> Result<Self, ExportError> {
+    /// folder need not contain the weights. Unless this is a `dry_run`, no other command can write
+    /// to the model until the result is dropped.
+    pub fn open(given: &Path, dry_run: bool) -> Result<Self, ExportError> {
+        // A release is at most two folders above one of its files.
+        for folder in std::path::absolute(given)
+            .reading(given)?
+            .ancestors()
+            .take(3)
+        {
+            finish_interrupted_commit(folder)?;
+        }
         if !given.exists() || is_in_hub_cache(given) {
             return Err(FormatError::invalid(given, ApplyRefusal::NotOwnPath).into());
         }
-        Self::find(given)
+        let found = Self::find(given)?;
+        if dry_run {
+            return Ok(found);
+        }
+        let stores: Vec<PathBuf> = found
+            .stores
+            .iter()
+            .map(|store| store.path.clone())
+            .collect();
+        let output = ApplyOutput::claim(&found.path, found.release.as_deref(), &stores)?;
+        // Another command may have changed the files before they were claimed.
+        Ok(Self {
+            output: Some(output),
+            ..Self::find(given)?
+        })
     }
 
     /// Reads the calibration of any path that [`open`](Self::open) takes, or of one in the hub's
@@ -97,6 +126,8 @@ impl CalibrationDestination {
             stores: CalibrationStore::all_in(&path)?,
             release,
             release_calibration: None,
+            path,
+            output: None,
         })
     }
 
@@ -121,8 +152,10 @@ impl CalibrationDestination {
             .map_err(|reason| FormatError::invalid(&folder.join(Manifest::FILE), reason))?;
         Ok(Self {
             stores,
-            release: Some(folder),
+            release: Some(folder.clone()),
             release_calibration: Some(calibration),
+            path: folder,
+            output: None,
         })
     }
 
@@ -144,7 +177,7 @@ impl CalibrationDestination {
             .all(|store| !store.path.ends_with(ServeConfig::FILE))
     }
 
-    /// Writes `calibration` into every file, or with `dry_run` only reports what would change.
+    /// Writes `calibration` into every file, or in a dry run only reports what would change.
     ///
     /// `is_refit` says that `calibration` was fitted starting from the model's present one. Each
     /// file then takes only the values that differ from the [`current`](Self::current) ones, and
@@ -153,7 +186,6 @@ impl CalibrationDestination {
         &self,
         calibration: &Calibration,
         is_refit: bool,
-        dry_run: bool,
     ) -> Result<ApplyReport, ExportError> {
         let (_, current) = self.current();
         let current = current.unwrap_or_default();
@@ -186,16 +218,19 @@ impl CalibrationDestination {
         for edit in &edits {
             report.files.push(edit.path().display().to_string());
         }
-        if !dry_run && !edits.is_empty() {
-            self.commit(&edits, &changed_stores, calibration, &mut report)?;
+        if let Some(output) = &self.output
+            && !edits.is_empty()
+        {
+            self.commit(output, &edits, &changed_stores, calibration, &mut report)?;
         }
         Ok(report)
     }
 
-    /// Makes the `edits`, and updates the manifests that list their files. Every file is written
-    /// beside its target before any is renamed, and the manifests are renamed last.
+    /// Makes the `edits`, and updates the manifests that list their files. All of them change
+    /// together.
     fn commit(
         &self,
+        output: &ApplyOutput,
         edits: &[FileEdit],
         changed_stores: &[ChangedStore],
         calibration: &Calibration,
@@ -203,7 +238,7 @@ impl CalibrationDestination {
     ) -> Result<(), ExportError> {
         let mut staged = Vec::new();
         for edit in edits {
-            staged.push(edit.stage()?);
+            staged.push(edit.stage(output)?);
         }
         let mut manifest_edits = manifests::update_h2o(&staged)?;
         if let Some(release) = &self.release {
@@ -218,9 +253,9 @@ impl CalibrationDestination {
         }
         for edit in manifest_edits {
             report.files.push(edit.path().display().to_string());
-            staged.push(edit.stage()?);
+            staged.push(edit.stage(output)?);
         }
-        StagedFile::commit_all(staged)?;
+        output.commit(staged)?;
         Ok(())
     }
 }

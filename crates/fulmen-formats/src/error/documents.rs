@@ -46,7 +46,4 @@ pub enum ManifestError {
     FilesOutsideArtifact { artifact: String },
     #[error("{artifact} has over {limit} self-checks; export the release again")]
     TooManySelfChecks { artifact: String, limit: usize },
-    /// A new release would replace this file, which no earlier release wrote.
-    #[error("it is not part of a release, and would be lost; move it")]
-    ForeignFile,
 }

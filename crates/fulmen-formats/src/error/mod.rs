@@ -82,6 +82,21 @@ pub enum FormatError {
     },
     #[error("{} already holds files; choose another folder", path.display())]
     Occupied { path: PathBuf },
+    #[error(
+        "{}: another command is writing to it; wait for that one, or write elsewhere",
+        path.display()
+    )]
+    InUse { path: PathBuf },
+    #[error(
+        "{}: it is not a file of an earlier output, and would be lost; move it",
+        path.display()
+    )]
+    ForeignFile { path: PathBuf },
+    #[error(
+        "{}: it is an input of this command, and would be lost; write elsewhere",
+        path.display()
+    )]
+    ReplacesInput { path: PathBuf },
 }
 
 impl FormatError {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{FormatError, IoContext, ManifestError};
 use crate::hash::sha256_files;
-use crate::text;
+use crate::{is_work_in_progress, text};
 
 pub const MANIFEST_FILE: &str = "manifest.json";
 pub const MANIFEST_FORMAT: &str = "fulmen-manifest";
@@ -78,7 +78,9 @@ pub fn files_at(release: &Path, path: &str) -> Result<Vec<String>, FormatError> 
     let mut files = Vec::new();
     for entry in fs::read_dir(&folder).reading(&folder)? {
         let name = entry.reading(&folder)?.file_name();
-        files.push(format!("{path}/{}", name.display()));
+        if !is_work_in_progress(&name) {
+            files.push(format!("{path}/{}", name.display()));
+        }
     }
     Ok(files)
 }

@@ -7,8 +7,7 @@ mod files;
 mod listing;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +19,7 @@ pub use files::FileDigest;
 pub use listing::{FileCheck, FileListing, FileStatus};
 
 use crate::stored::{MadeFrom, Stored};
-use crate::{FormatError, IoContext, ManifestError, check_writable};
+use crate::{FileSet, FormatError, ManifestError, check_writable};
 
 /// Files by their path relative to the release.
 pub type Files = BTreeMap<String, FileDigest>;
@@ -111,6 +110,9 @@ impl Manifest {
     /// The manifest's name inside a release.
     pub const FILE: &str = files::MANIFEST_FILE;
 
+    /// The key of `made_from` that `calibrate --apply` adds: the manifest's hash as exported.
+    pub const BEFORE_APPLY_KEY: &str = "manifest_before_apply_sha256";
+
     /// Whether `folder` has a manifest in Fulmen's format. Other programs use the same file name.
     pub fn is_in(folder: &Path) -> bool {
         files::has_fulmen_manifest(folder)
@@ -171,32 +173,40 @@ impl Manifest {
         self.files.get(file).is_some_and(is_intact)
     }
 
-    /// Fails if writing a new release into `release`, with artifacts at `paths`, would destroy
-    /// another program's `manifest.json`, or a file in an artifact's folder that the release
-    /// already there does not list. An artifact that is a single file is not checked.
-    pub fn check_replaceable(release: &Path, paths: &[String]) -> Result<(), FormatError> {
-        let manifest_path = release.join(Self::FILE);
-        let listed_files: Vec<String> = match Self::open(release) {
-            Ok(old) => old.all_files().map(|(file, _)| file.clone()).collect(),
-            Err(_) if !manifest_path.exists() => Vec::new(),
-            Err(_) => {
-                // A damaged manifest of Fulmen's may be replaced, as exporting again mends it.
-                if check_writable(&manifest_path, Self::FORMAT).is_ok() || Self::is_in(release) {
-                    return Ok(());
-                }
-                return Err(FormatError::manifest(
-                    &manifest_path,
-                    ManifestError::ForeignFile,
-                ));
-            }
+    /// The files that a new release in `release` may replace or delete: the manifest there, and
+    /// what it lists. A text that the user has edited, such as the model card, is theirs.
+    pub fn own_files(release: &Path) -> FileSet {
+        let mut own = FileSet::new();
+        // A damaged manifest of Fulmen's may be replaced too, though it vouches for no other file.
+        if check_writable(&release.join(Self::FILE), Self::FORMAT).is_ok() || Self::is_in(release) {
+            own.insert(Self::FILE.into());
+        }
+        let Ok(manifest) = Self::open(release) else {
+            return own;
         };
-        for folder in paths.iter().filter(|path| release.join(path).is_dir()) {
-            for file in files::files_at(release, folder)? {
-                if !listed_files.contains(&file) {
-                    return Err(FormatError::manifest(
-                        &release.join(file),
-                        ManifestError::ForeignFile,
-                    ));
+        for artifact in &manifest.artifacts {
+            own.extend(artifact.files.keys().map(PathBuf::from));
+        }
+        for file in manifest.files.keys() {
+            if file.ends_with(".gguf") || manifest.owns(release, file) {
+                own.insert(file.into());
+            }
+        }
+        own
+    }
+
+    /// Fails if a new release in `release`, with artifacts at `paths`, would take the place of
+    /// anything besides the `own` files of the release that is there.
+    pub fn check_replaceable(
+        release: &Path,
+        paths: &[String],
+        own: &FileSet,
+    ) -> Result<(), FormatError> {
+        for path in paths.iter().map(String::as_str).chain([Self::FILE]) {
+            for file in files::files_at(release, path)? {
+                let path = release.join(&file);
+                if path.symlink_metadata().is_ok() && !own.contains(Path::new(&file)) {
+                    return Err(FormatError::ForeignFile { path });
                 }
             }
         }
@@ -214,37 +224,6 @@ impl Manifest {
                     .map(|failure| format!("{}: {failure}", artifact.path))
             })
             .collect()
-    }
-
-    /// Deletes the files that this manifest lists and its `successor` does not, so that no old
-    /// model lingers. A model card that the user has edited stays.
-    pub fn remove_stale(&self, release: &Path, successor: &Self) -> Result<(), FormatError> {
-        let stale_artifacts: Vec<&Artifact> = self
-            .artifacts
-            .iter()
-            .filter(|old| successor.artifacts.iter().all(|new| new.path != old.path))
-            .collect();
-        let artifact_files = stale_artifacts
-            .iter()
-            .flat_map(|artifact| artifact.files.keys());
-        let other_files = self
-            .files
-            .keys()
-            .filter(|file| !successor.files.contains_key(*file) && self.owns(release, file));
-        for file in artifact_files.chain(other_files) {
-            let path = release.join(file);
-            let is_inside = path
-                .parent()
-                .is_some_and(|folder| files::resolves_inside(release, folder));
-            if path.is_file() && is_inside {
-                fs::remove_file(&path).writing(&path)?;
-            }
-        }
-        for artifact in &stale_artifacts {
-            // This succeeds only for a folder artifact that holds none of the user's files.
-            let _ = fs::remove_dir(release.join(&artifact.path));
-        }
-        Ok(())
     }
 
     /// Compares every file of `release` with the size and hash that the manifest lists.

@@ -80,6 +80,15 @@ impl ModelFiles {
         self.decision.calibration.clone().unwrap_or_default()
     }
 
+    /// The files that the user named to replace the model's own.
+    pub fn override_files(&self) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        files.extend(self.overrides.calibration.clone());
+        files.extend(self.overrides.mmproj.clone());
+        files.extend(self.overrides.contract.as_ref().map(PathBuf::from));
+        files
+    }
+
     /// Reads the calibration that the model would get if it were opened now. Only the file that
     /// holds the calibration is read, and of a GGUF file only the header.
     pub fn reread_calibration(&self) -> Result<Option<Calibration>, LoadError> {

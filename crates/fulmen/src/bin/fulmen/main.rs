@@ -8,6 +8,7 @@ mod logging;
 mod model_args;
 mod model_config;
 mod output;
+mod output_file;
 mod profile_args;
 mod reads_args;
 mod recipe;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use comfy_table::Table;
@@ -11,6 +12,14 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::hints;
+
+/// Whether standard output carries a file that the command writes, and so must carry nothing else.
+static STANDARD_OUTPUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Leaves standard output to a file that the command writes there.
+pub fn print_results_to_standard_error() {
+    STANDARD_OUTPUT_IS_TAKEN.store(true, Ordering::Relaxed);
+}
 
 /// Whether a command prints its result as JSON for programs, or as text for people.
 #[derive(Clone, Copy)]
@@ -58,7 +67,12 @@ pub fn print_json(result: &impl Serialize) -> Result<()> {
 
 /// Prints a line. A closed pipe, as in `fulmen ... | head`, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
+    let outcome = if STANDARD_OUTPUT_IS_TAKEN.load(Ordering::Relaxed) {
+        writeln!(std::io::stderr(), "{text}")
+    } else {
+        writeln!(std::io::stdout(), "{text}")
+    };
+    match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }

@@ -134,6 +134,14 @@ impl ReadsArgs {
         self.model.is_some() || self.endpoint.is_some()
     }
 
+    /// The files that these flags name, which the command's output must not replace.
+    pub fn input_files(&self) -> Vec<PathBuf> {
+        let mut files = [&self.reads[..], &self.data, &self.trained_on].concat();
+        files.extend(self.overrides.calibration.clone());
+        files.extend(self.applied.as_ref().map(PathBuf::from));
+        files
+    }
+
     /// Makes `open` and `open_resumable` load and answer box questions too.
     pub fn include_boxes(&mut self) {
         self.row_args.includes_boxes = true;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_formats::write_atomically;
+use fulmen_formats::{FileClaim, remove_abandoned, write_atomically};
 use serde_json::json;
 
 use crate::model_args::MODEL_HELP;
@@ -44,7 +44,9 @@ impl InitCommand {
             (recipe_path.clone(), recipe.as_str()),
         ];
 
-        // Check every file before writing any.
+        let _claim = FileClaim::new(&recipe_path)?;
+        remove_abandoned(&data_folder);
+        // Check every file before writing any. The recipe comes last, so it never lacks its rows.
         for (path, text) in &files {
             ensure!(
                 is_absent_or_identical(path, text),

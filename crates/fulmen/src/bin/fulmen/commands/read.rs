@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use fulmen_data::{DataShard, ReadJournal, ReadsHeader};
-use fulmen_formats::check_writable;
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
 use crate::hints::data::findings;
 use crate::output::{OutputFormat, notice};
+use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
 
 #[derive(clap::Args)]
@@ -28,14 +28,14 @@ pub struct ReadCommand {
 impl ReadCommand {
     pub fn run(mut self, output: OutputFormat) -> Result<()> {
         self.reads_args.include_boxes();
-        check_writable(&self.out, ReadsHeader::FORMAT)?;
-        let reads = self
-            .reads_args
-            .open_resumable(Some(&self.out), self.shard)?;
-        reads.save(&self.out)?;
+        let inputs = self.reads_args.input_files();
+        let out = OutputFile::claim(&self.out, ReadsHeader::FORMAT, &inputs)?;
+        let resumable_out = (!out.is_stream()).then_some(self.out.as_path());
+        let reads = self.reads_args.open_resumable(resumable_out, self.shard)?;
+        reads.save(out.path()?)?;
         // The journal, a file beside `--out` with the progress so far, is only needed to resume,
         // and the reads are now saved.
-        if self.reads_args.runs_inference() {
+        if self.reads_args.runs_inference() && resumable_out.is_some() {
             ReadJournal::remove(&self.out)?;
         }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use fulmen_engine::{Devices, EngineError};
 use fulmen_formats::manifest::{Artifact, FileCheck, FileListing, FileStatus};
-use fulmen_formats::{Encoding, Manifest};
+use fulmen_formats::{Encoding, Manifest, finish_interrupted_commit};
 use fulmen_loader::ModelFiles;
 use serde::Serialize;
 use serde_json::json;
@@ -48,6 +48,7 @@ struct ArtifactCheck {
 
 impl VerifyCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
+        finish_interrupted_commit(&self.release)?;
         let (folder, manifest_path) = locate_manifest(&self.release);
         let (mut files, artifacts) = check_files(folder, &manifest_path)?;
         if self.partial {

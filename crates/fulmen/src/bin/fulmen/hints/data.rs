@@ -15,7 +15,7 @@ use fulmen_data::{
     QuestionFileError, ReadError, Reads, ReadsFileError, RowError,
 };
 use fulmen_decision::{ContractError, RequestError, RequestSettingError, ServeConfigError};
-use fulmen_formats::{FormatError, ManifestError};
+use fulmen_formats::FormatError;
 use fulmen_kernels::DeviceError;
 use fulmen_train::TrainError;
 
@@ -116,9 +116,7 @@ fn format_hint(error: &FormatError) -> Option<&'static str> {
     match error {
         FormatError::Occupied { .. } => Some("or pass --overwrite"),
         FormatError::Importance { .. } => Some("or pass --data instead"),
-        FormatError::Manifest { cause, .. } if matches!(**cause, ManifestError::ForeignFile) => {
-            Some("or choose another --out")
-        }
+        FormatError::ForeignFile { .. } => Some("or choose another --out"),
         _ => None,
     }
 }

@@ -14,11 +14,11 @@ use fulmen_data::Reads;
 use fulmen_decision::Calibration;
 use fulmen_export::CalibrationDestination;
 use fulmen_formats::stored::Stored;
-use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
 use crate::hints::data::findings;
 use crate::output::{CommandReport, OutputFormat, notice, notices};
+use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
 pub use tables::{fits_table, notice_unfitted};
 
@@ -57,35 +57,32 @@ pub struct CalibrateCommand {
 
 impl CalibrateCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
-        if let Some(path) = &self.out {
-            check_writable(path, Calibration::FORMAT)?;
-        }
-        if let Some(path) = &self.report {
-            check_writable(path, report::FORMAT)?;
-        }
+        let inputs = self.reads_args.input_files();
+        let out = OutputFile::claim_optional(self.out.as_deref(), Calibration::FORMAT, &inputs)?;
+        let page = OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
         let destination = self
             .apply
             .as_deref()
-            .map(CalibrationDestination::open)
+            .map(|model| CalibrationDestination::open(model, self.dry_run))
             .transpose()?;
 
         let mut result = CommandReport::new(json!({}));
         let calibration = if self.reads_args.has_source() {
-            self.fit(destination.as_ref(), &mut result)?
+            self.fit(destination.as_ref(), page.as_ref(), &mut result)?
         } else {
             self.reads_args
                 .open_calibration()?
                 .context("--apply needs reads to fit on, or a --calibration to write")?
         };
 
-        if let Some(path) = &self.out {
-            calibration.save(path)?;
+        if let Some(out) = &out {
+            calibration.save(out.path()?)?;
         }
         if let Some(destination) = destination {
             // Without `--calibration`, the fit started from the model's own values, and only the
             // values that it changed are written. With that flag, all values are written.
             let is_refit = self.reads_args.open_calibration()?.is_none();
-            let applied = destination.apply(&calibration, is_refit, self.dry_run)?;
+            let applied = destination.apply(&calibration, is_refit)?;
             notices(&applied.notices);
             result
                 .sections
@@ -100,6 +97,7 @@ impl CalibrateCommand {
     fn fit(
         &self,
         destination: Option<&CalibrationDestination>,
+        report_file: Option<&OutputFile>,
         result: &mut CommandReport,
     ) -> Result<Calibration> {
         let reads = self.open_reads(destination)?;
@@ -120,9 +118,9 @@ impl CalibrateCommand {
             adopt_policy(&mut calibration, row);
         }
 
-        if let Some(path) = &self.report {
+        if let Some(file) = report_file {
             let page = report::calibration_page(&reads, &findings, &fits, &policies);
-            write_atomically(path, |out| out.write_all(page.as_bytes()))?;
+            file.write(|out| out.write_all(page.as_bytes()))?;
         }
         notice_unfitted(&fits);
         result.sections.push(fits_table(&fits));

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use fulmen_calibrate::{BoxScores, Finding, PairedComparison, compare_paired, evaluate, report};
 use fulmen_data::Reads;
-use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
 
 use crate::hints::data::{describe_notice, findings};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
+use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
 pub use tables::metrics_by_type_table;
 
@@ -36,12 +36,11 @@ pub struct EvalCommand {
 impl EvalCommand {
     pub fn run(mut self, output: OutputFormat) -> Result<()> {
         self.reads_args.include_boxes();
-        if let Some(path) = &self.report {
-            check_writable(path, report::FORMAT)?;
-        }
-        if let Some(path) = &self.csv {
-            check_writable(path, answers_csv::FORMAT_MARKER)?;
-        }
+        let inputs = [self.reads_args.input_files(), self.against.clone()].concat();
+        let report_file =
+            OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
+        let csv_file =
+            OutputFile::claim_optional(self.csv.as_deref(), answers_csv::FORMAT_MARKER, &inputs)?;
         let other_reads = if self.against.is_empty() {
             None
         } else {
@@ -58,13 +57,13 @@ impl EvalCommand {
 
         let evaluation = evaluate(&reads);
         let comparison = compare(&reads, other_reads.as_ref())?;
-        if let Some(path) = &self.report {
+        if let Some(file) = &report_file {
             let other = other_reads.as_ref().zip(comparison.as_ref());
             let page = report::evaluation_page(&reads, &findings, &evaluation, other);
-            write_atomically(path, |out| out.write_all(page.as_bytes()))?;
+            file.write(|out| out.write_all(page.as_bytes()))?;
         }
-        if let Some(path) = &self.csv {
-            write_atomically(path, |out| answers_csv::write(&reads, out))?;
+        if let Some(file) = &csv_file {
+            file.write(|out| answers_csv::write(&reads, out))?;
         }
 
         let mut result = CommandReport {

@@ -1,6 +1,7 @@
 //! `fulmen run`: trains, calibrates, exports and evaluates a model as a recipe specifies, and then
 //! optionally serves the result.
 
+mod applied;
 mod datasets;
 mod ledger;
 mod stages;
@@ -67,6 +68,7 @@ impl RunCommand {
         let activations = self.activations.format;
         let devices = self.device.open(activations)?;
         let ledger = RunLedger::open(&out)?;
+        ledger.check_files_replaceable(recipe.calibration.as_slice())?;
         if self.serve {
             self.server.check_can_listen()?;
         }
@@ -87,6 +89,7 @@ impl RunCommand {
         let example_row = datasets.example_row();
 
         let base = ModelVersion::base(base_location, overrides, &model_files)?;
+        let is_trained = datasets.training.is_some();
         let mut stages = RunStages::new(&devices, activations, ledger);
         let mut model = match datasets.training.take() {
             Some(training) => stages.train(&base, &model_files, &recipe.train, training)?,
@@ -94,6 +97,9 @@ impl RunCommand {
         };
         if let Some(dataset) = &datasets.calibration {
             model = stages.calibrate(model, recipe.calibrate, dataset)?;
+        }
+        if is_trained {
+            model = stages.keep_applied_temperatures(model)?;
         }
         let export_rows = datasets.export_rows(&recipe.export, activations);
         let release = stages.export(&model, &recipe.export, export_rows)?;
@@ -105,7 +111,7 @@ impl RunCommand {
             stages.evaluate(&base, &release, dataset)?;
         }
 
-        let result = stages.result;
+        let result = stages.finish();
         if self.serve {
             self.serve_release(&release.model, devices, example_row, result, output)
         } else {

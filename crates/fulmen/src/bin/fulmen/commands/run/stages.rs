@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 use crate::commands::calibrate::{fits_table, notice_unfitted};
 use crate::commands::eval::metrics_by_type_table;
 use crate::commands::export::{describe_release, place_for_export};
+use crate::commands::run::applied;
 use crate::commands::run::ledger::{RunLedger, StageOutput};
 use crate::commands::train::run_training;
 use crate::hints::data::findings;
@@ -123,11 +124,13 @@ impl<'a> RunStages<'a> {
             settings
         ));
         let devices = self.devices;
+        let earlier = self.ledger.earlier_output("adapter");
         // The folder is called `adapter` even if the method `full` writes a whole model into it.
         let adapter = self.ledger.run_stage("adapter", inputs, |path| {
             let job = TrainingJob::new(model_files, settings, datasets)?;
             notices(job.notices());
-            let summary = run_training(job, model_files, devices, path, OVERWRITE)?;
+            let keep_in = earlier.place_to_keep();
+            let summary = run_training(job, model_files, devices, path, OVERWRITE, keep_in)?;
             tracing::info!("{}", summary.text());
             Ok(())
         })?;
@@ -172,6 +175,28 @@ impl<'a> RunStages<'a> {
         Ok(model.with_calibration(file))
     }
 
+    /// Lets temperatures that the user applied to the trained model take the place of fitted ones.
+    pub fn keep_applied_temperatures(&mut self, mut model: ModelVersion) -> Result<ModelVersion> {
+        if !applied::is_in_adapter(Path::new(&model.location))? {
+            return Ok(model);
+        }
+        notice(format!(
+            "{} keeps the temperatures that were applied to it",
+            model.location
+        ));
+        model.overrides.calibration = None;
+        let release = self.ledger.folder().join("release");
+        if applied::release_lacks_temperatures(&release, &model.open()?) {
+            self.ledger.mark_outdated("release");
+        }
+        Ok(model)
+    }
+
+    /// Ends the run, so that another may write to its folder, and returns its result.
+    pub fn finish(self) -> CommandReport {
+        self.result
+    }
+
     /// Writes the model in each of the recipe's formats. A failed gate is not an error here; it is
     /// recorded in the manifest.
     pub fn export(
@@ -197,14 +222,20 @@ impl<'a> RunStages<'a> {
             dataset_hashes,
         );
         let devices = self.devices;
-        let release = self.run_inference_stage("release", inputs, |path| {
+        let earlier = self.ledger.earlier_output("release");
+        let mut release = self.run_inference_stage("release", inputs, |path| {
             let model_files = model.open()?;
+            applied::check_not_reverted(path, &model_files)?;
             let has_rows = rows.gate.is_some() || rows.calibration.is_some();
             let placement = place_for_export(devices, &model_files, has_rows)?;
             let model_files = model_files.with_context_limit(placement.context);
-            ExportPlan::new(&model_files, settings, rows)?.write(path, OVERWRITE, &placement)?;
+            let mut plan = ExportPlan::new(&model_files, settings, rows)?;
+            plan.keep_replaced_in = earlier.place_to_keep().map(Path::to_owned);
+            plan.write(path, OVERWRITE, &placement)?;
             Ok(())
         })?;
+        // Unlike the ledger's hash of the release, its scores depend on applied temperatures.
+        release.sha256 = sha256_files(&[release.path.join(Manifest::FILE)])?;
 
         let manifest = Manifest::open(&release.path)?;
         let section = format!("Release:\n{}", describe_release(&manifest, &release.path));

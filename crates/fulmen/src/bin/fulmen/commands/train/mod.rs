@@ -38,8 +38,8 @@ pub struct TrainCommand {
     /// The folder to write. The checkpoint of an unfinished run is kept beside it, in DIR.training
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// Replace files of the same names in a folder that is not empty, and discard an unfinished run
-    /// that had other inputs
+    /// Write into a folder that is not empty, replacing an earlier training's files there, and
+    /// discard an unfinished run that had other inputs
     #[arg(long)]
     overwrite: bool,
     /// Labelled rows to score at intervals; the step with the lowest NLL is kept
@@ -97,7 +97,7 @@ impl TrainCommand {
             }
         };
 
-        let summary = run_training(job, &model_files, &devices, out, self.overwrite)?;
+        let summary = run_training(job, &model_files, &devices, out, self.overwrite, None)?;
         let mut result = CommandReport::new(json!(summary));
         result
             .sections
@@ -145,6 +145,7 @@ pub fn run_training(
     devices: &Devices,
     folder: &Path,
     overwrite: bool,
+    keep_replaced_in: Option<&Path>,
 ) -> Result<TrainingSummary> {
     let summary = interrupts::with_deferred_signal(|is_stopped| {
         job.run(
@@ -152,6 +153,7 @@ pub fn run_training(
             &fulmen_train::TrainingOutput {
                 folder,
                 overwrite,
+                keep_replaced_in,
                 is_stopped,
                 write_checkpoint: &|trained, path| {
                     Ok(write_checkpoint(model_files, trained, path)?)

@@ -1,0 +1,119 @@
+//! `fulmen split`: divides a file of labelled rows into parts, such as train, calibration and test.
+
+mod listing;
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use fulmen_data::{SplitPart, SplitShare, split};
+use fulmen_formats::stored::Stored;
+use fulmen_formats::{
+    FileSet, StagedFolder, check_not_input, sha256, sha256_files, write_atomically,
+};
+use serde_json::json;
+
+use crate::hints::data::describe_notice;
+use crate::output::{OutputFormat, notices, table};
+use crate::row_args::{DATA_HELP, RowArgs};
+use listing::SplitListing;
+
+#[derive(clap::Args)]
+pub struct SplitCommand {
+    #[arg(long, value_name = "FILE", help = DATA_HELP)]
+    data: PathBuf,
+    /// The folder in which each part is written as NAME.jsonl
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The names of the parts, and their relative sizes
+    #[arg(
+        long,
+        value_name = "NAME=SHARE",
+        value_delimiter = ',',
+        default_value = "train=80,calibration=10,test=10"
+    )]
+    shares: Vec<SplitShare>,
+    /// The seed that assigns the rows to the parts. Rows with the same record or the same `group`
+    /// form a group, which stays in one part
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Write into a folder that is not empty, replacing all of an earlier split there
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    row_args: RowArgs,
+}
+
+impl SplitCommand {
+    pub fn run(self, output: OutputFormat) -> Result<()> {
+        let row_options = self.row_args.options();
+        let (parts, split_notices) = split(&self.data, &row_options, &self.shares, self.seed)?;
+        notices(split_notices.iter().map(describe_notice));
+
+        let staged = StagedFolder::new(&self.out, self.overwrite)?;
+        let earlier_files = SplitListing::own_files(&self.out)?;
+        let mut listing = SplitListing::default();
+        for part in &parts {
+            let name = file_name(part);
+            write_atomically(&staged.path().join(&name), |out| {
+                out.write_all(part.text.as_bytes())
+            })?;
+            listing.parts.insert(name.into(), sha256(&part.text));
+        }
+        for file in earlier_files.iter().chain(listing.parts.keys()) {
+            check_not_input(&self.out.join(file), &[&self.data])?;
+        }
+        self.stage_images(&parts, staged.path(), &earlier_files, &mut listing)?;
+        listing.save(&staged.path().join(SplitListing::FILE))?;
+        staged.commit(SplitListing::FILE, &earlier_files)?;
+
+        let rows = parts.iter().map(|part| {
+            [
+                self.out.join(file_name(part)).display().to_string(),
+                part.rows.to_string(),
+                part.groups.to_string(),
+                part.questions.to_string(),
+            ]
+        });
+        output.show(
+            &json!({"out": self.out.to_string_lossy(), "parts": parts}),
+            table(&["file", "rows", "groups", "questions"], rows),
+        )
+    }
+
+    /// Copies each image that a row names by a path, because that path is relative to the row's
+    /// file. An image that the user has put in its place is not copied, and stays the user's.
+    fn stage_images(
+        &self,
+        parts: &[SplitPart],
+        staging: &Path,
+        earlier_files: &FileSet,
+        listing: &mut SplitListing,
+    ) -> Result<()> {
+        for image in parts.iter().flat_map(|part| &part.images) {
+            let Some(path) = image.path() else {
+                continue;
+            };
+            let file: PathBuf = Path::new(path)
+                .components()
+                .filter(|part| *part != Component::CurDir)
+                .collect();
+            let destination = self.out.join(&file);
+            if destination.exists() && !earlier_files.contains(&file) {
+                ensure!(
+                    sha256_files(&[&destination])? == image.sha256(),
+                    "{} is not the image that the rows name; choose another --out",
+                    destination.display()
+                );
+            } else if !listing.images.contains_key(&file) {
+                let bytes = image.bytes()?;
+                write_atomically(&staging.join(&file), |out| out.write_all(&bytes))?;
+                listing.images.insert(file, sha256(bytes));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn file_name(part: &SplitPart) -> String {
+    format!("{}.jsonl", part.name)
+}
