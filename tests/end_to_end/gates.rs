@@ -66,6 +66,7 @@ fn a_comparison_matches_numpy_and_scipy() {
 const STRICT_RECIPE: &str = "\
 [data]
 test = 'rows.jsonl'
+calibration = 'tuning.jsonl'
 [export]
 to = ['IQ3_XXS', 'FP8', 'F32']
 stock = ['IQ3_XXS']
@@ -76,6 +77,7 @@ fp8 = { min_same_answers = 0.1 }
 
 /// A command that exports the Llama fixture by `recipe` to the folder `out`.
 fn export_by_recipe(scratch: &Scratch, recipe: &str) -> Command {
+    scratch.write("tuning.jsonl", learnable_rows(24..48));
     let recipe = scratch.write("recipe.toml", recipe);
     let mut command = fulmen(&["export", "--model", &fixture("llama"), "--recipe", &recipe]);
     command.args(["--out", &scratch.path("out"), "--overwrite"]);
@@ -239,7 +241,7 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     let scratch = Scratch::new();
     let model = wide_model(&scratch, "llama", |_| ());
     let out = scratch.path("out");
-    let rows = scratch.write("rows.jsonl", learnable_rows(0..8));
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..16));
     // The first MLP then adds almost nothing, so its precision cannot matter.
     edit_tensor(&model, "layers.0.mlp.down_proj", |values| {
         for value in values {
@@ -255,7 +257,7 @@ fn auto_spends_its_budget_where_the_answers_depend_on_it() {
     );
 
     let (manifest, notices) = result_of(export("auto:Q4_K_M,Q4_K_M").args(["--data", &rows]), "");
-    assert!(notices.contains("--calibration-data"), "{notices}");
+    assert!(notices.contains("8 questions are for tuning"), "{notices}");
     let auto = &manifest["artifacts"][0];
     let fixed = &manifest["artifacts"][1];
     let bytes = |artifact: &Value| {

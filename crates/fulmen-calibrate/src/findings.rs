@@ -85,7 +85,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
         "trained_on",
         count_flawed(Flaw::TrainedOn),
         "questions were in the training data, where the model is right too often; fits leave them \
-         out if there are others, so use held-out rows",
+         out and scores do not, so use held-out rows",
     );
     report(
         "duplicates",

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use fulmen_data::TrainingRecord;
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, Temperatures};
 use fulmen_formats::{Arithmetic, sha256};
@@ -33,6 +34,8 @@ pub(crate) struct ServerInfo {
     pub mode: Option<AttentionMode>,
     /// What the server computes in. Only Fulmen reports that.
     pub arithmetic: Option<Arithmetic>,
+    /// The id of the served model's training record. Only Fulmen reports that.
+    pub training_id: Option<String>,
     /// A hash of the settings that must neither change during a run nor differ between shards.
     pub settings_hash: String,
 }
@@ -70,6 +73,10 @@ impl ServerInfo {
                 .get(Arithmetic::KEY)
                 .and_then(Json::as_str)
                 .and_then(Arithmetic::from_name),
+            training_id: body
+                .get("made_from")
+                .and_then(|made_from| made_from.get(TrainingRecord::KEY)?.as_str())
+                .map(String::from),
             settings_hash,
         }
     }

@@ -11,7 +11,7 @@ use std::thread;
 
 use fulmen_data::{
     BadLines, BoxRead, Dataset, LogitScale, Read, ReadJournal, Reads, ReadsHeader, Row,
-    reads_of_response,
+    TrainingRecord, reads_of_response,
 };
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration};
@@ -101,7 +101,12 @@ impl Endpoint {
 
         header.model = journal.model().into();
         journal.record_arithmetic(&mut header.made_from);
-        let (reads, boxes) = journal.into_reads();
+        let (mut reads, boxes) = journal.into_reads();
+        if let Some(record) = server.training_id.as_deref().and_then(TrainingRecord::find)
+            && let Some(trained_on) = record.trained_on()?
+        {
+            trained_on.mark(&mut reads);
+        }
         header.calibration = job.applied.or_else(|| reported_calibration(server, &reads));
         header.tempered = header.calibration.is_none()
             && reads

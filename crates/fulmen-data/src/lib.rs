@@ -14,6 +14,7 @@ mod files;
 mod notice;
 mod reads;
 mod rows;
+mod training_record;
 
 pub use error::{DataError, MergeConflict};
 pub use files::{ExpectedColumns, FileSyntaxError};
@@ -24,5 +25,6 @@ pub use reads::{
 };
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
-    Row, RowError, RowOptions, SplitPart, SplitShare, Tier, split,
+    Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier, split,
 };
+pub use training_record::TrainingRecord;

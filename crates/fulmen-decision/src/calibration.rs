@@ -230,6 +230,14 @@ impl Calibration {
         Ok(())
     }
 
+    /// The same calibration for a model's files, which get shared. Its provenance names no server
+    /// and no path.
+    pub fn without_locations(mut self) -> Self {
+        self.made_from
+            .retain(|_, value| !fulmen_formats::privacy::is_location(value));
+        self
+    }
+
     /// The values for reads in `mode`.
     pub fn for_mode(&self, mode: AttentionMode) -> &Temperatures {
         match (mode, &self.bidirectional) {

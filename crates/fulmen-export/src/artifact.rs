@@ -278,9 +278,8 @@ impl<'a> ArtifactWriter<'a> {
         path: &Path,
         decision: &DecisionFile,
     ) -> Result<Option<Calibration>, ExportError> {
-        let dataset = match self.plan.data.calibration {
-            Some(dataset) if self.plan.settings.refit => dataset,
-            _ => return Ok(None),
+        let Some(dataset) = &self.plan.rows.refit else {
+            return Ok(None);
         };
         let written = ModelFiles::open_path(path)?;
         let task = format!("refitting {target}");
@@ -319,7 +318,7 @@ impl<'a> ArtifactWriter<'a> {
             return Ok(());
         }
         let written = ModelFiles::open_path(path)?;
-        if let Some(dataset) = plan.data.gate {
+        if let Some(dataset) = plan.gate_rows() {
             artifact.gate = Some(self.run_gate(target, &written, dataset)?);
         }
         if plan.settings.self_check

@@ -97,6 +97,12 @@ pub enum ExportSettingsError {
     },
     #[error("export.gates needs labelled rows; pass --data, or set data.test in the recipe")]
     GateNeedsRows,
+    #[error(
+        "{}: the model was trained on every question in it, which leaves none for {step}; use \
+         held-out rows",
+        path.display()
+    )]
+    OnlyTrainedRows { path: PathBuf, step: &'static str },
     #[error("a refit needs labelled rows; {}", CALIBRATION_ROWS_HINT)]
     RefitNeedsRows,
     #[error("{target} needs labelled rows; {}", CALIBRATION_ROWS_HINT)]

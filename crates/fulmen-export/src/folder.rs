@@ -10,6 +10,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use fulmen_formats::privacy::remove_locations;
 use fulmen_formats::{
     Encoding, FormatError, IoContext, Matrix, Scaling, TensorHeader, safetensors, text,
     write_atomically,
@@ -101,6 +102,21 @@ pub fn companion_files(folder: &Path) -> BTreeMap<String, PathBuf> {
 pub fn copy_content(from: &Path, to: &Path) -> Result<(), FormatError> {
     let content = fs::read(from).reading(from)?;
     write_atomically(to, |out| out.write_all(&content))
+}
+
+/// Copies a tokenizer's or processor's file. A config loses the paths that transformers saved in
+/// it, and is otherwise copied byte for byte.
+fn copy_companion(from: &Path, to: &Path) -> Result<(), FormatError> {
+    if from.to_string_lossy().ends_with("_config.json")
+        && let Ok(original) = text::read_json::<Value>(from)
+    {
+        let mut config = original.clone();
+        remove_locations(&mut config);
+        if config != original {
+            return text::write_json(to, &config);
+        }
+    }
+    copy_content(from, to)
 }
 
 /// Writes `trained`, a changed copy of the model's checkpoint, into the folder at `path`.
@@ -195,8 +211,10 @@ impl<'a> FolderWriter<'a> {
             let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
             text::write_json(&folder.join(Checkpoint::INDEX), &index)?;
         }
-        let companions = companion_files(self.source_folder);
-        for (name, source) in companions.into_iter().chain(self.model_files.legal_texts()) {
+        for (name, source) in companion_files(self.source_folder) {
+            copy_companion(&source, &folder.join(name))?;
+        }
+        for (name, source) in self.model_files.legal_texts() {
             copy_content(&source, &folder.join(name))?;
         }
         self.write_config(assignment, &written, folder)?;
@@ -214,6 +232,7 @@ impl<'a> FolderWriter<'a> {
         if self.prediction_head_fault.is_some() {
             config.remove_prediction_head();
         }
+        remove_locations(&mut config.json);
         let keys = config.json.as_object_mut().expect("a config is an object");
         keys.shift_remove("quantization_config");
         if let Some(MatrixStorage::Fp8(scaling)) = assignment.values().next() {

@@ -129,7 +129,7 @@ impl ExportPlan<'_> {
             adapter_weight_count,
             has_tower: model_files.vision.is_some(),
         };
-        let mut forecast = source.forecast(self.settings, self.data.calibration.is_some())?;
+        let mut forecast = source.forecast(self.settings, self.rows.tuning.is_some())?;
         forecast
             .other_files
             .extend(model_files.legal_texts().into_keys());

@@ -80,6 +80,9 @@ impl SharedMetadata {
             .tokenizer()
             .to_vocabulary(config.vocab_size)?;
         gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
+        if let Some(id) = model_files.training_id() {
+            shared.metadata.set(gguf_keys::TRAINING_ID_KEY, id);
+        }
         Ok(shared)
     }
 

@@ -11,6 +11,7 @@ use std::path::Path;
 use fulmen_data::Dataset;
 use fulmen_decision::AttentionMode;
 use fulmen_engine::{Engine, Placement, load_image_encoder, load_text_model};
+use fulmen_formats::privacy::without_location;
 use fulmen_formats::{FormatError, ImportanceMatrix, InputSquares};
 use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::TensorSpec;
@@ -103,7 +104,11 @@ fn in_gguf_order(spec: &TensorSpec, sums: &[f64]) -> Vec<f32> {
 
 /// Reads an importance matrix, which must have an entry of the right length for each linear layer.
 pub fn open(model_files: &ModelFiles, path: &Path) -> Result<ImportanceMatrix, FormatError> {
-    let importance = ImportanceMatrix::open(path)?;
+    let mut importance = ImportanceMatrix::open(path)?;
+    // llama-imatrix stores the path of its text, and the release gets a copy of this matrix.
+    for dataset in &mut importance.datasets {
+        *dataset = without_location(dataset).into();
+    }
     for (spec, _) in model_files.checkpoint.tensors() {
         if !spec.is_matrix() {
             continue;

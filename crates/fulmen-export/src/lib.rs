@@ -26,6 +26,7 @@ mod mmproj;
 mod plan;
 mod provenance;
 mod release;
+mod rows;
 mod settings;
 mod target;
 mod write_stats;

@@ -9,9 +9,10 @@
 //! and temperatures in its metadata), so it loads as an ordinary language model. A *band* is a
 //! range of numbers of options, such as 3 to 5, that has a temperature of its own.
 
-use fulmen_data::Dataset;
-use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
+use fulmen_data::{Dataset, TrainedOn};
+use fulmen_decision::{Calibration, DecisionFile, QuestionType, TemperatureBand};
 use fulmen_formats::ImportanceMatrix;
+use fulmen_formats::privacy::without_location;
 use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
@@ -22,6 +23,7 @@ use crate::folder::FolderWriter;
 use crate::gguf::{self, SharedMetadata};
 use crate::gguf_sizes::GgufSizes;
 use crate::importance;
+use crate::rows::ExportRows;
 use crate::settings::ExportSettings;
 use crate::target::ExportTarget;
 
@@ -30,8 +32,11 @@ use crate::target::ExportTarget;
 pub struct ExportMeasurements<'a> {
     /// The data on which each artifact is compared with its source.
     pub gate: Option<&'a Dataset>,
-    /// The data for the importance matrix, `auto` and refits. It defaults to the gate's data.
+    /// The data for the importance matrix, `auto` and refits. Without it, those take half of the
+    /// gate's data.
     pub calibration: Option<&'a Dataset>,
+    /// Questions that count as trained on, besides those that this machine has recorded.
+    pub trained_on: Option<&'a TrainedOn>,
     /// The model that the gate compares with, if that is not the source.
     pub reference: Option<&'a ModelFiles>,
     /// How an FP8 artifact's activations are rounded in its gate and its refit. The artifact
@@ -46,7 +51,9 @@ pub struct ExportPlan<'a> {
     /// The source model.
     pub(crate) model_files: &'a ModelFiles,
     pub(crate) settings: &'a ExportSettings,
+    /// What the caller gave. Each step takes its rows from `rows`, and not from here.
     pub(crate) data: ExportMeasurements<'a>,
+    pub(crate) rows: ExportRows,
     /// The source's contract and calibration, under the release's name.
     pub(crate) decision: DecisionFile,
     pub(crate) license: Option<String>,
@@ -78,12 +85,13 @@ impl<'a> ExportPlan<'a> {
     pub fn new(
         model_files: &'a ModelFiles,
         settings: &'a ExportSettings,
-        mut data: ExportMeasurements<'a>,
+        data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
-        data.calibration = data.calibration.or(data.gate);
 
         let mut decision = model_files.decision.clone();
+        decision.name = without_location(&decision.name).into();
+        decision.calibration = decision.calibration.map(Calibration::without_locations);
         if let Some(name) = &settings.name {
             decision.name = name.clone();
         }
@@ -114,6 +122,7 @@ impl<'a> ExportPlan<'a> {
             model_files,
             settings,
             data,
+            rows: ExportRows::default(),
             decision,
             license,
             card,
@@ -125,8 +134,15 @@ impl<'a> ExportPlan<'a> {
         for target in settings.targets() {
             plan.check_target(target)?;
         }
+        let is_tuned = settings.tunes_on_data() || plan.collects_importance();
+        plan.rows = ExportRows::new(model_files, settings, data, is_tuned)?;
         plan.warn_about_gates();
         Ok(plan)
+    }
+
+    /// The rows on which the artifacts are gated: those that nothing was trained or tuned on.
+    pub fn gate_rows(&self) -> Option<&Dataset> {
+        self.rows.gate.as_ref()
     }
 
     /// Checks that the model can be written as GGUF and as a folder, as far as those are asked for.
@@ -176,15 +192,7 @@ impl<'a> ExportPlan<'a> {
     /// Adds a notice for each thing that makes a gate misleading or unused.
     fn warn_about_gates(&mut self) {
         let settings = self.settings;
-        if settings.tunes_on_data()
-            && let Some(gate) = self.data.gate
-            && let Some(calibration) = self.data.calibration
-            && gate.sha256 == calibration.sha256
-        {
-            let notice = "the gate's rows also choose types or temperatures, which flatters its \
-                          figures; pass --calibration-data";
-            self.notices.push(notice.into());
-        }
+        self.notices.extend(self.rows.notes.iter().cloned());
         if let Some(notice) = self.quantized_reference_note() {
             self.notices.push(notice);
         }
@@ -232,6 +240,7 @@ impl<'a> ExportPlan<'a> {
         if let Some(note) = self.quantized_reference_note() {
             notes.push(note);
         }
+        notes.extend(self.rows.notes.iter().cloned());
         notes
     }
 
@@ -240,13 +249,10 @@ impl<'a> ExportPlan<'a> {
         if self.data.gate.is_none() && !self.settings.gates.is_empty() {
             return Err(ExportSettingsError::GateNeedsRows.into());
         }
-        if self.data.calibration.is_none() {
+        if self.rows.tuning.is_none() {
             self.check_calibration_data_is_not_needed()?;
         }
-        for dataset in [self.data.gate, self.data.calibration]
-            .into_iter()
-            .flatten()
-        {
+        for dataset in [&self.rows.gate, &self.rows.tuning].into_iter().flatten() {
             dataset.prompts(&self.model_files.prompter)?;
         }
         Ok(())

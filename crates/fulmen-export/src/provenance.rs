@@ -4,6 +4,7 @@
 //! the labelled rows that the export was tuned on. An *importance matrix* is llama.cpp's statistics
 //! of each layer's inputs, which tell a quantizer where errors matter most.
 
+use fulmen_data::TrainingRecord;
 use fulmen_decision::Calibration;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::{MadeFrom, Stored};
@@ -42,6 +43,9 @@ pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     let mut made_from = plan.decision.made_from.clone();
     made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
     made_from.extend(model_files.made_from()?);
+    if let Some(id) = model_files.training_id() {
+        made_from.insert(TrainingRecord::KEY.into(), id);
+    }
 
     // If the source is an artifact of an earlier release, keep naming the model that the earlier
     // release was made from.
@@ -64,10 +68,10 @@ pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     if let Some(calibration) = &plan.decision.calibration {
         made_from.insert(CALIBRATION_KEY.into(), calibration_hash(calibration));
     }
-    if let Some(dataset) = plan.data.gate {
+    if let Some(dataset) = &plan.rows.gate {
         made_from.insert(GATE_DATA_KEY.into(), dataset.sha256.clone());
     }
-    if let Some(dataset) = plan.data.calibration
+    if let Some(dataset) = &plan.rows.tuning
         && (plan.settings.tunes_on_data() || plan.collects_importance())
     {
         made_from.insert(CALIBRATION_DATA_KEY.into(), dataset.sha256.clone());

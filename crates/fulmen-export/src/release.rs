@@ -95,6 +95,7 @@ impl ExportPlan<'_> {
             previous: Manifest::open(out).ok(),
         };
         let staging = staged.path();
+        self.model_files.record_listed_questions()?;
 
         // The provenance shows whether an adapter's base has changed, which should be known before
         // any long work. Without an adapter, the provenance is computed while the first artifact is
@@ -103,7 +104,7 @@ impl ExportPlan<'_> {
             Some(_) => Some(provenance::of_plan(self)?),
             None => None,
         };
-        let collected_importance = match self.data.calibration {
+        let collected_importance = match &self.rows.tuning {
             Some(dataset) if self.collects_importance() => {
                 Some(importance::collect(self.model_files, dataset, placement)?)
             }
@@ -126,7 +127,7 @@ impl ExportPlan<'_> {
             name: self.decision.name.clone(),
             generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
             license: self.license.clone(),
-            calibration: json!(self.model_files.calibration()),
+            calibration: json!(self.decision.calibration.clone().unwrap_or_default()),
             artifacts,
             made_from,
             files,

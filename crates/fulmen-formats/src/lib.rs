@@ -13,6 +13,7 @@ mod importance;
 mod json_edit;
 pub mod manifest;
 mod mapping;
+pub mod privacy;
 pub mod safetensors;
 mod scales;
 pub mod stored;

@@ -10,6 +10,8 @@ use fulmen_formats::gguf::Metadata;
 use fulmen_models::Architecture;
 use serde_json::json;
 
+/// The id by which the machine that trained the model finds its training questions.
+pub const TRAINING_ID_KEY: &str = "fulmen.training_id";
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";

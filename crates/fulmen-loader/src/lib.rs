@@ -13,6 +13,7 @@ mod error;
 mod file_names;
 pub mod gguf_keys;
 mod hub;
+mod local_base;
 mod model_files;
 mod notice;
 mod overrides;

@@ -11,6 +11,7 @@ use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
 use crate::hub::{FetchScope, HubId};
+use crate::local_base;
 
 /// Where a model's files are, and how to find them again.
 #[derive(Clone, Debug)]
@@ -19,8 +20,8 @@ pub struct ModelSource {
     pub path: PathBuf,
     /// The hub id, or the file's or folder's own name.
     pub name: String,
-    /// What to save in order to find the model again: the hub id without its revision, or the
-    /// absolute path.
+    /// What finds the model again: the hub id without its revision, or the absolute path. A path
+    /// must not go into anything that is shared.
     pub reference: String,
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
@@ -99,8 +100,8 @@ impl ModelSource {
         Ok(base)
     }
 
-    /// Finds the base model that the adapter's config names. A relative path is tried from the
-    /// adapter's folder first.
+    /// Finds the base model that the adapter's config names. A name that leads to no
+    /// [local base](local_base::find) is a hub id, or a path from the current folder.
     fn configured_base(
         &self,
         config: &AdapterConfig,
@@ -111,13 +112,11 @@ impl ModelSource {
                 adapter: self.path.clone(),
             });
         };
-        let from_adapter = self.path.join(configured).to_string_lossy().into_owned();
-        let location = if Path::new(&from_adapter).exists() {
-            from_adapter.as_str()
-        } else {
-            configured
+        let location = match local_base::find(&self.path, configured)? {
+            Some(path) => path.to_string_lossy().into_owned(),
+            None => configured.to_owned(),
         };
-        Self::find(location, config.revision.as_deref(), scope)
+        Self::find(&location, config.revision.as_deref(), scope)
             .map_err(|error| LoadError::Base(Box::new(error)))
     }
 

@@ -4,11 +4,12 @@
 //! *replica* is one whole copy of the model.
 
 use fulmen_calibrate::report;
-use fulmen_data::{ReadsHeader, TrainedOn};
+use fulmen_data::{ReadsHeader, TrainedOn, TrainingRecord};
 use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_engine::Devices;
+use fulmen_formats::privacy::without_location;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{StagedFolder, write_atomically};
+use fulmen_formats::{IoContext, StagedFolder, has_format, write_atomically};
 use fulmen_kernels::Ops;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
@@ -61,6 +62,11 @@ impl<'a> TrainingJob<'a> {
         let replica_ops = devices.place_for(self.plan.model_files, workload)?;
         let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
+        // The record comes first, so that no training is spent on a result that cannot have one.
+        let training_id = TrainingRecord::id_of(&made_from);
+        self.plan
+            .model_files
+            .record_training(&training_id, &self.plan.trained_on)?;
         let checkpoints = CheckpointFolder::open(output.folder)?;
 
         let train = || {
@@ -82,6 +88,7 @@ impl<'a> TrainingJob<'a> {
             train()?
         };
 
+        made_from.insert(TrainingRecord::KEY.into(), training_id);
         self.write_output(run.model, &run.history, &run.summary, made_from, output)?;
         if let Some(checkpoints) = &run.checkpoints {
             checkpoints.delete_checkpoint()?;
@@ -129,7 +136,7 @@ impl<'a> TrainingJob<'a> {
             .save(plan.model_files, model, folder, output)?;
 
         let header = ReadsHeader {
-            model: plan.model_files.decision.name.clone(),
+            model: without_location(&plan.model_files.decision.name).into(),
             count: plan.question_count,
             made_from: made_from.clone(),
             ..Default::default()
@@ -148,8 +155,13 @@ impl<'a> TrainingJob<'a> {
         })?;
         self.decision_file(made_from)
             .save(&folder.join(DecisionFile::FILE))?;
-        plan.trained_on.save(&folder.join(TrainedOn::FILE))?;
         staged.commit(plan.trainable.config_file())?;
+
+        // Fulmen 0.1.0 kept this list in the folder, where it would outlive the model it describes.
+        let stale_list = output.folder.join(TrainedOn::FILE);
+        if has_format(&stale_list, TrainedOn::FORMAT) {
+            std::fs::remove_file(&stale_list).writing(&stale_list)?;
+        }
         Ok(())
     }
 
@@ -167,7 +179,7 @@ impl<'a> TrainingJob<'a> {
             made_from,
             attention_mode,
             profile: base.profile.clone(),
-            ..DecisionFile::new(base.name.clone(), base.contract.clone())
+            ..DecisionFile::new(without_location(&base.name).into(), base.contract.clone())
         }
     }
 }

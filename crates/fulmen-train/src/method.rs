@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use fulmen_engine::load_text_model;
+use fulmen_formats::privacy::without_location;
 use fulmen_kernels::Ops;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{Adapter, AdapterConfig, CheckpointOrigin, FolderConfig, LoraPair, TextModel};
@@ -185,7 +186,7 @@ fn existing_adapter(model_files: &ModelFiles) -> Option<&Adapter> {
 
 /// The config of the adapter to train. An existing adapter keeps its own rank and alpha.
 fn adapter_config(model_files: &ModelFiles, rank: usize, alpha: f32) -> AdapterConfig {
-    let base = Some(model_files.base.reference.clone());
+    let base = Some(without_location(&model_files.base.reference).to_owned());
     let revision = model_files.base.revision.clone();
     match existing_adapter(model_files) {
         Some(adapter) => AdapterConfig {

@@ -5,8 +5,8 @@
 
 use fulmen_data::{Dataset, TrainedOn};
 use fulmen_decision::AttentionMode;
-use fulmen_formats::sha256;
 use fulmen_formats::stored::MadeFrom;
+use fulmen_formats::{FormatError, sha256};
 use fulmen_loader::ModelFiles;
 
 use crate::checkpoint::SETTINGS_KEY;
@@ -24,6 +24,31 @@ pub struct TrainingData {
     pub replay: Option<Dataset>,
     /// Held-out rows that choose the best step.
     pub validation: Option<Dataset>,
+}
+
+impl TrainingData {
+    /// The questions that the model will have been trained on, by this run or an earlier one.
+    pub fn trained_on(
+        &self,
+        model_files: &ModelFiles,
+        settings: &TrainingSettings,
+    ) -> Result<TrainedOn, FormatError> {
+        let mut trained_on = model_files.trained_on()?.unwrap_or_default();
+        match settings.max_questions {
+            Some(limit) => {
+                let mut used = self.train.clone();
+                used.truncate(limit);
+                trained_on.add(&used);
+            }
+            None => trained_on.add(&self.train),
+        }
+        if let Some(replay) = &self.replay
+            && settings.replay_share != Some(0.0)
+        {
+            trained_on.add(replay);
+        }
+        Ok(trained_on)
+    }
 }
 
 /// The checked inputs of a run.
@@ -56,13 +81,7 @@ impl<'a> TrainingPlan<'a> {
             TrainingDataset::new(model_files, settings, &data.train, data.replay.as_ref())?;
         check_settings_apply(settings, model_files, &data, &dataset)?;
 
-        let mut trained_on = model_files.trained_on()?.unwrap_or_default();
-        trained_on.add(&data.train);
-        if let Some(replay) = &data.replay
-            && settings.replay_share != Some(0.0)
-        {
-            trained_on.add(replay);
-        }
+        let trained_on = data.trained_on(model_files, settings)?;
         let provenance = describe_inputs(settings, &data, &dataset);
 
         if settings.two_way == 0.0

@@ -61,7 +61,7 @@ pub fn calibrate(
     }
     calibration.made_from = reads.header.made_from.clone();
     calibration.fits = fits.iter().map(|fit| serde_json::json!(fit)).collect();
-    Ok((calibration, fits))
+    Ok((calibration.without_locations(), fits))
 }
 
 /// The indices of the reads that share each temperature. Questions with one option are skipped,
@@ -166,7 +166,8 @@ fn condition_on_known_options(read: &mut Read) {
 }
 
 /// Selects the reads to fit: those without a flaw or with only a rounded option. If there are none,
-/// reads that were trained on or averaged are used instead.
+/// averaged reads are used instead. Reads that were trained on never are, as they would make the
+/// model overconfident.
 ///
 /// Reads that a server raised to its yes/no floor (floored), or rounded to a probability of 1
 /// (saturated), are never used. Whether a read has such a flaw depends on the model's confidence
@@ -176,6 +177,7 @@ fn usable_indices(reads: &[Read], indices: &[usize]) -> Vec<usize> {
         indices
             .iter()
             .copied()
+            .filter(|&index| reads[index].flaw != Some(Flaw::TrainedOn))
             .filter(|&index| reads[index].flaw.is_none_or(|flaw| flaw <= limit))
             .collect()
     };

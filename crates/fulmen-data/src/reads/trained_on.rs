@@ -9,10 +9,10 @@ use fulmen_formats::stored::Stored;
 use serde::{Deserialize, Serialize};
 
 use super::read::{Flaw, Read};
-use crate::rows::{Dataset, question_fingerprint};
+use crate::rows::{Dataset, Row, question_fingerprint};
 
 /// The fingerprints (short hashes) of the questions that a model was trained on.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct TrainedOn {
     fingerprints: BTreeSet<String>,
 }
@@ -23,10 +23,10 @@ impl Stored for TrainedOn {
 }
 
 impl TrainedOn {
-    /// The file's name inside an adapter's folder.
+    /// The file's name inside a training record, or inside an adapter of Fulmen 0.1.0.
     pub const FILE: &str = "trained_on.json";
 
-    /// Loads the list from an adapter's folder, if the folder has one.
+    /// Loads the list from a folder, if the folder has one.
     pub fn in_folder(folder: &Path) -> Result<Option<Self>, FormatError> {
         let path = folder.join(Self::FILE);
         path.exists().then(|| Self::load(&path)).transpose()
@@ -40,6 +40,19 @@ impl TrainedOn {
                     .insert(question_fingerprint(&row.record_hash, question));
             }
         }
+    }
+
+    /// Adds the questions of another list. Returns whether any of them was new.
+    pub fn extend(&mut self, other: &Self) -> bool {
+        let count_before = self.fingerprints.len();
+        self.fingerprints.extend(other.fingerprints.iter().cloned());
+        self.fingerprints.len() > count_before
+    }
+
+    /// Whether the question at `index` of `row` is listed.
+    pub(crate) fn contains(&self, row: &Row, index: usize) -> bool {
+        let fingerprint = question_fingerprint(&row.record_hash, &row.request.questions[index]);
+        self.fingerprints.contains(&fingerprint)
     }
 
     /// Gives the reads of listed questions [`Flaw::TrainedOn`], unless they have a worse flaw.

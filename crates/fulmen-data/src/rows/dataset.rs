@@ -122,7 +122,7 @@ impl Dataset {
         Ok(dataset)
     }
 
-    fn new(path: &Path, sha256: String, rows: Vec<Row>) -> Self {
+    pub(super) fn new(path: &Path, sha256: String, rows: Vec<Row>) -> Self {
         Self {
             path: path.into(),
             sha256,

@@ -15,6 +15,7 @@ use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexMap;
 
 use super::dialects::Dialect;
+use super::fingerprint::question_fingerprint;
 use super::reader::{RowFile, RowOptions};
 use super::row::Row;
 use crate::error::DataError;
@@ -116,7 +117,7 @@ pub fn split(
 
     // Within each family, large groups go first, so that the small ones can even out the shares.
     // The seeded hash shuffles the groups of similar size.
-    let mut groups = connected_groups(&rows);
+    let mut groups = connected_groups(&rows.iter().map(|entry| &entry.row).collect::<Vec<_>>());
     groups.sort_by_cached_key(|members| {
         let first = &rows[members[0]].row;
         let size_class = members.len().ilog(SIZE_CLASS_FACTOR);
@@ -233,12 +234,14 @@ fn standalone_fields(row: &Row, fields: &Object) -> Object {
 
 /// Something that two rows can have in common, and that keeps them in one part.
 #[derive(Eq, Hash, PartialEq)]
-enum RowLink<'a> {
+pub(super) enum RowLink<'a> {
     Group(&'a str),
     Record(&'a str),
+    /// The fingerprint of a question, in a row whose record is empty.
+    Question(String),
 }
 
-fn links(row: &Row) -> Vec<RowLink<'_>> {
+pub(super) fn links(row: &Row) -> Vec<RowLink<'_>> {
     let mut links = Vec::new();
     if let Some(group) = &row.group {
         links.push(RowLink::Group(group));
@@ -248,15 +251,20 @@ fn links(row: &Row) -> Vec<RowLink<'_>> {
     let has_text = !["", "null", "{}", "[]"].contains(&record.trim());
     if has_text || !row.request.images.is_empty() {
         links.push(RowLink::Record(&row.record_hash));
+    } else {
+        for question in &row.request.questions {
+            let fingerprint = question_fingerprint(&row.record_hash, question);
+            links.push(RowLink::Question(fingerprint));
+        }
     }
     links
 }
 
 /// The indices of the rows that are linked directly or through other rows, found by union-find.
-fn connected_groups(rows: &[SplitRow]) -> Vec<Vec<usize>> {
+pub(super) fn connected_groups(rows: &[&Row]) -> Vec<Vec<usize>> {
     let mut parents: Vec<usize> = (0..rows.len()).collect();
     let mut first_row_with: HashMap<RowLink, usize> = HashMap::new();
-    for (index, SplitRow { row, .. }) in rows.iter().enumerate() {
+    for (index, row) in rows.iter().enumerate() {
         for link in links(row) {
             let linked_row = *first_row_with.entry(link).or_insert(index);
             let root = find_root(&mut parents, index);

@@ -155,6 +155,7 @@ impl CalibrationDestination {
         is_refit: bool,
         dry_run: bool,
     ) -> Result<ApplyReport, ExportError> {
+        let calibration = &calibration.clone().without_locations();
         let (_, current) = self.current();
         let current = current.unwrap_or_default();
         let mut report = ApplyReport::default();

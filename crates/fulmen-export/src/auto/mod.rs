@@ -207,7 +207,11 @@ pub fn search(
     let sizes = plan.gguf_sizes()?;
     let budget_bytes = sizes.budget_bytes(budget)?;
     // These are the labelled rows for tuning the export, and not a set of temperatures.
-    let dataset = plan.data.calibration.expect("the plan checked for rows");
+    let dataset = plan
+        .rows
+        .tuning
+        .as_ref()
+        .expect("the plan checked for rows");
     let DatasetSample {
         selected: search_data,
         rest: held_out,

@@ -10,17 +10,17 @@
 mod license;
 mod open;
 mod shipped;
+mod training;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use fulmen_data::TrainedOn;
 use fulmen_decision::{Calibration, ChatSettings, Contract, DecisionFile, Prompter};
 use fulmen_formats::gguf::Gguf;
 use fulmen_formats::manifest::SelfCheck;
+use fulmen_formats::sha256_files;
 use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, sha256_files};
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
 pub use weights::{ConvertedMatrices, ConvertedWeights};
@@ -130,16 +130,6 @@ impl ModelFiles {
             notices.push(notice);
         }
         notices
-    }
-
-    /// The questions that the adapter, or else the base model, lists as its training data.
-    pub fn trained_on(&self) -> Result<Option<TrainedOn>, FormatError> {
-        if let Some((_, folder)) = &self.adapter
-            && let Some(trained_on) = TrainedOn::in_folder(folder)?
-        {
-            return Ok(Some(trained_on));
-        }
-        TrainedOn::in_folder(&self.base.path)
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.

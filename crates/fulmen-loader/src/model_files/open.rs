@@ -109,6 +109,7 @@ impl ModelFiles {
             mut decision,
             is_from_gguf_keys,
         } = setup;
+        shipped::read_training_id(checkpoint, &mut decision);
         let mut self_checks = released_self_checks(&source, &mut notices);
         if let Some(mut contract) = user_contract {
             contract.keep_single_token_labels(&tokenizer);

@@ -6,6 +6,7 @@
 
 use std::path::Path;
 
+use fulmen_data::TrainingRecord;
 use fulmen_decision::{
     AttentionMode, ChatSettings, Contract, ContractError, DecisionFile, ProfileChoice, ProfileKeys,
     ScoreConfidence, ServeConfig, Tokenizer, UnusableTokenizer,
@@ -137,6 +138,16 @@ pub(super) fn read_gguf_decision(
         decision.validate(path)?;
     }
     Ok(decision)
+}
+
+/// Takes the id of the model's training record from a GGUF file, unless `decision` has its own.
+pub(super) fn read_training_id(checkpoint: &Checkpoint, decision: &mut DecisionFile) {
+    if let CheckpointOrigin::Gguf { metadata, .. } = checkpoint.origin()
+        && let Ok(Some(id)) = metadata.optional::<String>(gguf_keys::TRAINING_ID_KEY)
+    {
+        let made_from = &mut decision.made_from;
+        made_from.entry(TrainingRecord::KEY.into()).or_insert(id);
+    }
 }
 
 /// The serving settings that come with a model, before the user's are applied. A model that brings

@@ -11,6 +11,7 @@ mod report;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use fulmen_data::TrainedOn;
 use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
 use fulmen_formats::Manifest;
@@ -51,9 +52,13 @@ pub struct ExportCommand {
     data: Option<PathBuf>,
     /// Labelled rows on which the export is tuned: they give the importance matrix, the types of
     /// auto:SIZE, and the temperatures of --refit. For a ready file of temperatures, use
-    /// --calibration instead [default: the rows of --data]
+    /// --calibration instead [default: half of the rows of --data, which the gate then leaves out]
     #[arg(long, value_name = "FILE")]
     calibration_data: Option<PathBuf>,
+    /// The rows that the model was trained on, if that was on another machine. The gate and --refit
+    /// leave them out
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    trained_on: Vec<PathBuf>,
     /// The unquantized model for the gate to compare with [default: --model]
     #[arg(long, value_name = "MODEL")]
     reference: Option<String>,
@@ -141,6 +146,10 @@ impl ExportCommand {
 
         let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
         let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;
+        let mut trained_on = TrainedOn::default();
+        for path in &self.trained_on {
+            trained_on.add(&row_args.open(path)?);
+        }
         let devices = self.device.open(self.activations.format)?;
         let model_files = overrides.open(&model)?;
         model_notices(&model_files.notices);
@@ -158,6 +167,7 @@ impl ExportCommand {
         let rows = ExportMeasurements {
             gate: gate_rows.as_ref(),
             calibration: tuning_rows.as_ref(),
+            trained_on: Some(&trained_on),
             reference: reference.as_ref(),
             activations: self.activations.format,
         };

@@ -1,10 +1,14 @@
 //! The labelled rows of a run, as the recipe's `[data]` table names them.
 
-use anyhow::Result;
-use fulmen_data::{Dataset, Row};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use fulmen_data::{Dataset, Reads, Row, SeparatedRows, TrainedOn};
 use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
 
+use crate::commands::run::stages::{CALIBRATION_READS, RELEASE_READS};
+use crate::output::notice;
 use crate::recipe::DataFiles;
 use crate::row_args::RowArgs;
 
@@ -17,6 +21,8 @@ pub struct RunDatasets {
     pub calibration: Option<Dataset>,
     /// The rows on which the release is scored and gated.
     pub test: Option<Dataset>,
+    /// The questions that the released model is trained on, once `hold_out_test_rows` has run.
+    pub trained_on: TrainedOn,
 }
 
 impl RunDatasets {
@@ -36,6 +42,7 @@ impl RunDatasets {
             training,
             calibration,
             test,
+            trained_on: TrainedOn::default(),
         })
     }
 
@@ -51,24 +58,81 @@ impl RunDatasets {
             training,
             calibration,
             test,
+            trained_on: self.trained_on,
         })
     }
 
-    /// Returns the rows that the export uses. The test rows are among them only if the recipe has
-    /// gates, which are limits on how far an artifact's answers may differ from the source's.
+    /// Leaves only those test questions that the model is neither trained nor calibrated on. `out`
+    /// is the run's folder.
+    pub fn hold_out_test_rows(
+        &mut self,
+        model_files: &ModelFiles,
+        train_settings: &fulmen_train::TrainingSettings,
+        export_settings: &fulmen_export::ExportSettings,
+        out: &Path,
+    ) -> Result<()> {
+        self.trained_on = match &self.training {
+            Some(training) => training.trained_on(model_files, train_settings)?,
+            None => model_files.trained_on()?.unwrap_or_default(),
+        };
+        let Some(given) = self.test.take() else {
+            return Ok(());
+        };
+        let path = given.path.display();
+        let Some(test) = given.held_out(&self.trained_on) else {
+            let problem = format!("{path}: the model is trained on every test question");
+            let remedy = "set data.test to held-out rows";
+            ensure!(
+                export_settings.gates.is_empty(),
+                "{problem}, which leaves none for export.gates; {remedy}"
+            );
+            notice(format!("{problem}, so the run has no scores; {remedy}"));
+            return Ok(());
+        };
+        let left_out = given.question_count() - test.question_count();
+        if left_out > 0 {
+            notice(format!(
+                "{path}: the scores leave out {left_out} questions that the model is trained on"
+            ));
+        }
+        self.test = Some(test);
+        self.separate_calibration_rows(out)
+    }
+
+    /// Divides any rows that are among both the calibration rows and the test rows.
+    fn separate_calibration_rows(&mut self, out: &Path) -> Result<()> {
+        let (Some(calibration), Some(test)) = (&self.calibration, &self.test) else {
+            return Ok(());
+        };
+        let separated = SeparatedRows::new(calibration, test)?;
+        let Some(division) = separated.notice else {
+            return Ok(());
+        };
+        // Fulmen 0.1.0 divided no rows. A run that it finished keeps its temperatures and release.
+        if holds_reads_of(&out.join(CALIBRATION_READS), calibration)
+            && holds_reads_of(&out.join(RELEASE_READS), test)
+        {
+            notice(
+                "this folder's run fitted its temperatures on test rows, so its NLL and ECE are \
+                 too good; choose another --out to divide the rows",
+            );
+            return Ok(());
+        }
+        notice(division);
+        self.calibration = Some(separated.tuning);
+        self.test = Some(separated.scoring);
+        Ok(())
+    }
+
+    /// Returns the rows that the export uses.
     pub fn export_rows(
         &self,
-        settings: &fulmen_export::ExportSettings,
         activations: ActivationFormat,
     ) -> fulmen_export::ExportMeasurements<'_> {
-        let gate = if settings.gates.is_empty() {
-            None
-        } else {
-            self.test.as_ref()
-        };
         fulmen_export::ExportMeasurements {
-            gate,
+            gate: self.test.as_ref(),
             calibration: self.calibration.as_ref(),
+            trained_on: Some(&self.trained_on),
             reference: None,
             activations,
         }
@@ -88,4 +152,10 @@ impl RunDatasets {
         let dataset = self.test.as_ref().or(self.calibration.as_ref()).or(train)?;
         Some(dataset.rows[0].clone())
     }
+}
+
+/// Whether the file at `path` holds reads of exactly the rows of `dataset`.
+fn holds_reads_of(path: &Path, dataset: &Dataset) -> bool {
+    Reads::open(path)
+        .is_ok_and(|reads| reads.header.made_from.get("data_sha256") == Some(&dataset.sha256))
 }

@@ -83,6 +83,7 @@ impl RunCommand {
              leave it out"
         );
         let mut datasets = datasets.filter_for_model(&row_args, &model_files)?;
+        datasets.hold_out_test_rows(&model_files, &recipe.train, &recipe.export, &out)?;
         check_later_stages(&model_files, &recipe.export, activations, &datasets, &out)?;
         let example_row = datasets.example_row();
 
@@ -95,13 +96,17 @@ impl RunCommand {
         if let Some(dataset) = &datasets.calibration {
             model = stages.calibrate(model, recipe.calibrate, dataset)?;
         }
-        let export_rows = datasets.export_rows(&recipe.export, activations);
+        let export_rows = datasets.export_rows(activations);
         let release = stages.export(&model, &recipe.export, export_rows)?;
         if let Err(failure) = ensure_gates_passed(&release.manifest) {
             output.show_report(&stages.result)?;
             return Err(failure);
         }
-        if let Some(dataset) = &datasets.test {
+        if datasets.test.is_some() {
+            // The export may have tuned on some test rows, so only the gate's rows are scored.
+            let source = model.open()?;
+            let plan = ExportPlan::new(&source, &recipe.export, export_rows)?;
+            let dataset = plan.gate_rows().expect("the export was given test rows");
             stages.evaluate(&base, &release, dataset)?;
         }
 
@@ -156,7 +161,7 @@ fn check_later_stages(
     let plan = ExportPlan::new(
         model_files,
         export_settings,
-        datasets.export_rows(export_settings, activations),
+        datasets.export_rows(activations),
     )?;
     model_notices(&model_files.reading_notices());
     notices(&plan.notices);

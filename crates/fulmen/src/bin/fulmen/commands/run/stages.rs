@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_calibrate::{FitOptions, calibrate, evaluate, policy_table, report};
-use fulmen_data::{Dataset, Reads};
+use fulmen_data::{Dataset, Reads, TrainingRecord};
+use fulmen_decision::DecisionFile;
 use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
 use fulmen_formats::stored::Stored;
@@ -28,6 +29,10 @@ use crate::interrupts;
 use crate::model_args::OverrideArgs;
 use crate::output::{CommandReport, notice, notices};
 
+/// The file with the trained model's reads of the calibration rows.
+pub const CALIBRATION_READS: &str = "calibration-reads.jsonl";
+/// The file with the release's reads of the test rows.
+pub const RELEASE_READS: &str = "test-reads-after.jsonl";
 /// The ledger has decided that a stage must run, so the stage replaces its earlier output.
 const OVERWRITE: bool = true;
 
@@ -123,6 +128,7 @@ impl<'a> RunStages<'a> {
             settings
         ));
         let devices = self.devices;
+        let trained_on = datasets.trained_on(model_files, settings)?;
         // The folder is called `adapter` even if the method `full` writes a whole model into it.
         let adapter = self.ledger.run_stage("adapter", inputs, |path| {
             let job = TrainingJob::new(model_files, settings, datasets)?;
@@ -132,6 +138,11 @@ impl<'a> RunStages<'a> {
             Ok(())
         })?;
         interrupts::exit_if_interrupted();
+        // An adapter that is up to date may have been trained on another machine.
+        let made_from = DecisionFile::open(&adapter.path.join(DecisionFile::FILE))?.made_from;
+        if let Some(id) = made_from.get(TrainingRecord::KEY) {
+            model_files.record_training(id, &trained_on)?;
+        }
         Ok(ModelVersion::from_stage(adapter))
     }
 
@@ -143,7 +154,7 @@ impl<'a> RunStages<'a> {
         options: FitOptions,
         dataset: &Dataset,
     ) -> Result<ModelVersion> {
-        let reads = self.compute_reads(&model, dataset, "calibration-reads.jsonl")?;
+        let reads = self.compute_reads(&model, dataset, CALIBRATION_READS)?;
         let findings = findings(&reads);
         for finding in &findings {
             notice(&finding.message);
@@ -225,8 +236,7 @@ impl<'a> RunStages<'a> {
     ) -> Result<()> {
         let base_reads = self.compute_reads(base, dataset, "test-reads-before.jsonl")?;
         let before = evaluate(&base_reads);
-        let release_reads =
-            self.compute_reads(&release.model, dataset, "test-reads-after.jsonl")?;
+        let release_reads = self.compute_reads(&release.model, dataset, RELEASE_READS)?;
         let after = evaluate(&release_reads);
 
         let format_name = &release.manifest.artifacts[0].target;
