@@ -53,8 +53,8 @@ impl ExportRows {
         }
 
         if !settings.refit && is_calibrated_on(model_files, given.gate) {
-            let note = "the source's temperatures were fitted on the gate's rows, so the gate's ECE \
-                        is lower than on other rows";
+            let note = "the source's temperatures were fitted on the gate's rows, so the gate's \
+                        ECE is lower than on other rows";
             rows.notes.push(note.into());
         }
         if settings.refit
