@@ -5,14 +5,15 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use fulmen_calibrate::report;
+use fulmen_data::TrainedOn;
 use fulmen_decision::DecisionFile;
+use fulmen_formats::stored::Stored;
 use fulmen_formats::{FileSet, FormatError, has_format};
 use fulmen_models::{Adapter, AdapterConfig, FolderConfig};
 
 use crate::history::{METRICS_FILE, TrainingEvent};
 
 pub const REPORT_FILE: &str = "training.html";
-const TRAINED_ON_FILE: &str = "trained_on.json";
 
 /// Whether training wrote the model in `folder`, as its report shows.
 fn is_training_output(folder: &Path) -> bool {
@@ -26,7 +27,10 @@ pub fn own_files(folder: &Path, new_files: &FileSet) -> FileSet {
         return FileSet::new();
     }
     let mut files = new_files.clone();
-    files.insert(TRAINED_ON_FILE.into());
+    // Fulmen 0.1.0 kept this list in the folder, where it would outlive the model it describes.
+    if has_format(&folder.join(TrainedOn::FILE), TrainedOn::FORMAT) {
+        files.insert(TrainedOn::FILE.into());
+    }
     // The earlier model may have been in other shards, which would hide the new ones.
     if new_files.contains(Path::new(FolderConfig::FILE)) {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {

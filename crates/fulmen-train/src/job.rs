@@ -6,9 +6,10 @@
 use std::path::Path;
 
 use fulmen_calibrate::report;
-use fulmen_data::{ReadsHeader, TrainedOn};
+use fulmen_data::{ReadsHeader, TrainingRecord};
 use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_engine::Devices;
+use fulmen_formats::privacy::without_location;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{StagedFolder, write_atomically};
 use fulmen_kernels::Ops;
@@ -62,6 +63,11 @@ impl<'a> TrainingJob<'a> {
         let replica_ops = devices.place_for(self.plan.model_files, workload)?;
         let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
+        // The record comes first, so that no training is spent on a result that cannot have one.
+        let training_id = TrainingRecord::id_of(&made_from);
+        self.plan
+            .model_files
+            .record_training(&training_id, &self.plan.trained_on)?;
         let checkpoints = CheckpointFolder::open(output.folder)?;
 
         let train = || {
@@ -83,6 +89,7 @@ impl<'a> TrainingJob<'a> {
             train()?
         };
 
+        made_from.insert(TrainingRecord::KEY.into(), training_id);
         let folder = staged.path();
         self.write_output(
             run.model,
@@ -154,7 +161,7 @@ impl<'a> TrainingJob<'a> {
             .save(plan.model_files, model, folder, output)?;
 
         let header = ReadsHeader {
-            model: plan.model_files.decision.name.clone(),
+            model: without_location(&plan.model_files.decision.name).into(),
             count: plan.question_count,
             made_from: made_from.clone(),
             ..Default::default()
@@ -173,7 +180,6 @@ impl<'a> TrainingJob<'a> {
         })?;
         self.decision_file(made_from)
             .save(&folder.join(DecisionFile::FILE))?;
-        plan.trained_on.save(&folder.join(TrainedOn::FILE))?;
         Ok(())
     }
 
@@ -191,7 +197,7 @@ impl<'a> TrainingJob<'a> {
             made_from,
             attention_mode,
             profile: base.profile.clone(),
-            ..DecisionFile::new(base.name.clone(), base.contract.clone())
+            ..DecisionFile::new(without_location(&base.name).into(), base.contract.clone())
         }
     }
 }

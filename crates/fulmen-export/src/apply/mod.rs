@@ -187,6 +187,7 @@ impl CalibrationDestination {
         calibration: &Calibration,
         is_refit: bool,
     ) -> Result<ApplyReport, ExportError> {
+        let calibration = &calibration.clone().without_locations();
         let (_, current) = self.current();
         let current = current.unwrap_or_default();
         let mut report = ApplyReport::default();

@@ -34,12 +34,17 @@ pub fn hash_before_apply(manifest: &Manifest) -> Option<&String> {
     manifest.made_from.get(Manifest::BEFORE_APPLY_KEY)
 }
 
+/// The calibration that an export of the model would write into its manifest.
+fn exported_calibration(model_files: &ModelFiles) -> Value {
+    json!(model_files.calibration().without_locations())
+}
+
 /// Whether the release in `folder` must be exported again to get the model's temperatures.
 /// Temperatures that were applied to the release itself come first.
 pub fn release_lacks_temperatures(folder: &Path, model_files: &ModelFiles) -> bool {
     Manifest::open(folder).is_ok_and(|manifest| {
         hash_before_apply(&manifest).is_none()
-            && manifest.calibration != json!(model_files.calibration())
+            && manifest.calibration != exported_calibration(model_files)
     })
 }
 
@@ -56,7 +61,7 @@ pub fn check_not_reverted(folder: &Path, model_files: &ModelFiles) -> Result<()>
     let is_same_model = MODEL_KEYS
         .into_iter()
         .all(|key| made_from.get(key) == manifest.made_from.get(key));
-    let has_own_temperatures = manifest.calibration != json!(model_files.calibration())
+    let has_own_temperatures = manifest.calibration != exported_calibration(model_files)
         || manifest
             .artifacts
             .iter()

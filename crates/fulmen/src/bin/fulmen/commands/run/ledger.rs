@@ -20,15 +20,16 @@ use fulmen_models::{Adapter, AdapterConfig, Checkpoint};
 use serde::{Deserialize, Serialize};
 
 use super::applied;
+use super::stages::{CALIBRATION_READS, RELEASE_READS};
 
 const LEDGER_FILE: &str = "run.json";
 /// The single files that the stages write, each with its format.
 const STAGE_FILES: [(&str, &str); 5] = [
-    ("calibration-reads.jsonl", ReadsHeader::FORMAT),
+    (CALIBRATION_READS, ReadsHeader::FORMAT),
     ("calibration.json", Calibration::FORMAT),
     ("calibration.html", report::FORMAT),
     ("test-reads-before.jsonl", ReadsHeader::FORMAT),
-    ("test-reads-after.jsonl", ReadsHeader::FORMAT),
+    (RELEASE_READS, ReadsHeader::FORMAT),
 ];
 
 /// The content of `run.json`.
