@@ -1,7 +1,7 @@
 //! An append-only JSON Lines file with a header line. One process writes to it at a time, and a
 //! crash or a full disk loses at most the last line.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
@@ -27,17 +27,42 @@ impl AppendedFile {
     /// Opens or creates the file. A new file gets `header` as its first line. For a file that
     /// already has a header, that header is returned too.
     pub fn open<T: Stored>(path: &Path, header: &T) -> Result<(Self, Option<T>), FormatError> {
+        let file = Self::open_file(path)?;
+        file.try_lock()
+            .map_err(|_| FormatError::invalid(path, FileLocked))?;
+        Self::start(path, file, header)
+    }
+
+    /// Like [`open`](Self::open), for a file beside an output that this process has claimed. The
+    /// claim keeps other writers out, so this also works on a file system without locks.
+    pub fn open_claimed<T: Stored>(
+        path: &Path,
+        header: &T,
+    ) -> Result<(Self, Option<T>), FormatError> {
+        let file = Self::open_file(path)?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(FormatError::invalid(path, FileLocked));
+        }
+        Self::start(path, file, header)
+    }
+
+    fn open_file(path: &Path) -> Result<File, FormatError> {
         if let Some(folder) = path.parent() {
             std::fs::create_dir_all(folder).writing(path)?;
         }
-        let file = File::options()
+        File::options()
             .read(true)
             .append(true)
             .create(true)
             .open(path)
-            .writing(path)?;
-        file.try_lock()
-            .map_err(|_| FormatError::invalid(path, FileLocked))?;
+            .writing(path)
+    }
+
+    fn start<T: Stored>(
+        path: &Path,
+        file: File,
+        header: &T,
+    ) -> Result<(Self, Option<T>), FormatError> {
         let mut first_line = Vec::new();
         BufReader::new((&file).take(MAX_HEADER_BYTES))
             .read_until(b'\n', &mut first_line)

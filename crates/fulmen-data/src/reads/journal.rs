@@ -213,7 +213,7 @@ fn journal_path(out: &Path) -> PathBuf {
 
 /// Opens or creates a journal's file. Fails if the run with `header` may not continue the file.
 fn open_journal_file(path: &Path, header: &JournalHeader) -> Result<AppendedFile, FormatError> {
-    let (file, existing_header) = AppendedFile::open(path, header)?;
+    let (file, existing_header) = AppendedFile::open_claimed(path, header)?;
     if let Some(existing_header) = existing_header {
         existing_header
             .check_resumable_by(header)
