@@ -9,6 +9,8 @@
 mod activations;
 mod bad_input;
 mod calibration;
+#[cfg(unix)]
+mod changed_files;
 mod command_line;
 mod compatibility;
 mod contracts;

@@ -57,7 +57,8 @@ impl Decider {
                 None => load_text_model(&files, ops),
             };
             let encoder = load_image_encoder(&files, ops);
-            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec());
+            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec())
+                .with_mapped_files(&files.mapped_files);
             engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
         let decider = Self::from_engines(files, engines, arithmetic, placement);
@@ -97,12 +98,15 @@ impl Decider {
                 // `false` keeps the adapter frozen.
                 model.attach(adapter, false);
             }
+            let mut mapped_files = base_engine.mapped_files().clone();
             let encoder = if has_own_tower {
+                mapped_files.merge(&files.mapped_files);
                 load_image_encoder(&files, base_engine.ops())
             } else {
                 Arc::clone(&base_engine.encoder)
             };
-            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec());
+            let engine = Engine::new(model, encoder, files.prompter.system_prefix().to_vec())
+                .with_mapped_files(&mapped_files);
             engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
         Self {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
+use fulmen_formats::MappedFiles;
 use fulmen_kernels::Ops;
 use fulmen_models::{ModelCache, TextModel};
 
@@ -26,6 +27,8 @@ pub struct Engine {
     /// The most tokens in one forward pass.
     pub(crate) pass_tokens: usize,
     pub(crate) record_cache: RecordCache,
+    /// The files that the weights are read from.
+    mapped_files: MappedFiles,
     system_prefix: Vec<u32>,
     system_prefix_cache: PrefixCache,
 }
@@ -54,6 +57,7 @@ impl Engine {
             encoder,
             pass_tokens: PASS_TOKENS,
             record_cache: RecordCache::default(),
+            mapped_files: MappedFiles::default(),
             system_prefix,
             system_prefix_cache: PrefixCache::default(),
         };
@@ -76,6 +80,17 @@ impl Engine {
             pass_tokens,
             ..self
         }
+    }
+
+    /// Adds `files` to those that must be unchanged for a forward pass to give its logits.
+    pub fn with_mapped_files(mut self, files: &MappedFiles) -> Self {
+        self.mapped_files.merge(files);
+        self
+    }
+
+    /// The files that the weights are read from.
+    pub fn mapped_files(&self) -> &MappedFiles {
+        &self.mapped_files
     }
 
     /// From now on, keeps the KV caches of recent records in up to `bytes` of memory.
@@ -185,6 +200,9 @@ impl Engine {
     ///
     /// A device reports its failures only here. Anything cached since the last copy may then be
     /// invalid, so the record cache and the image cache are cleared.
+    ///
+    /// All logits pass through here, so this is also where the weights' files are checked. Once a
+    /// file has changed, every later call fails, and so nothing in the caches reaches an answer.
     pub(crate) fn logits_to_host<const D: usize>(
         &self,
         logits: Tensor<D>,
@@ -193,6 +211,7 @@ impl Engine {
             self.record_cache.clear();
             self.encoder.clear_cache();
         })?;
+        self.mapped_files.check()?;
         if logits.iter().all(|logit| logit.is_finite()) {
             Ok(logits)
         } else {

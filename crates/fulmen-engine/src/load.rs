@@ -55,4 +55,5 @@ pub fn load_engine(files: &ModelFiles, ops: &Ops) -> Engine {
         load_image_encoder(files, ops),
         files.prompter.system_prefix().to_vec(),
     )
+    .with_mapped_files(&files.mapped_files)
 }

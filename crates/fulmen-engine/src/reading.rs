@@ -37,6 +37,7 @@ impl Decider {
     /// Like [`read`](Self::read), but keeps a journal beside `out`, from which an interrupted run
     /// resumes. Without `out`, no journal file is written.
     pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
+        self.files.mapped_files.record_checksums();
         let prompts = data.prompts(&self.files.prompter)?;
         let mode = self.files.serving.attention_mode;
         let mut header = self.dataset_header(data)?;

@@ -56,12 +56,17 @@ impl ExportPlan<'_> {
         overwrite: bool,
         placement: &Placement,
     ) -> Result<Manifest, ExportError> {
+        self.model_files.mapped_files.record_checksums();
+        self.reference().mapped_files.record_checksums();
         self.write_release(out, overwrite, placement)
             .map_err(|error| self.blame_bad_weights(error))
     }
 
-    /// Replaces an error that is only a symptom of bad weights by one that names the tensor.
+    /// Replaces an error that is only a symptom of bad weights by one that names their file or tensor.
     fn blame_bad_weights(&self, error: ExportError) -> ExportError {
+        if let Err(changed) = self.model_files.mapped_files.check() {
+            return changed.into();
+        }
         match error {
             // A logit that is not finite usually comes from a weight that is not.
             ExportError::Engine(EngineError::NotFinite) => match self.model_files.check_finite() {
@@ -137,6 +142,7 @@ impl ExportPlan<'_> {
             fs::rename(staging.join(partial_name(path)), staging.join(path)).writing(out)?;
         }
         manifest.save(&staging.join(Manifest::FILE))?;
+        self.model_files.mapped_files.check()?;
         self.publish(staged, output, &manifest)?;
         Ok(manifest)
     }

@@ -36,9 +36,12 @@ pub struct ImportanceMatrix {
 impl ImportanceMatrix {
     /// Reads a file in the GGUF format, or in the older one that is often named `.dat`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        let bytes = SharedBytes::map(path)?;
+        SharedBytes::map_and_parse(path, |bytes| Self::parse(path, bytes))
+    }
+
+    fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
         let parsed = if bytes.starts_with(b"GGUF") {
-            Self::from_gguf(&Gguf::open(path)?)
+            Self::from_gguf(&Gguf::parse(path, bytes)?)
         } else {
             Self::from_legacy(&bytes).ok_or(ImportanceFileError::UnknownFormat)
         };

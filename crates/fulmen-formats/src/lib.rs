@@ -27,14 +27,14 @@ pub use atomic::{
 };
 pub use encoding::{Encoding, largest_magnitude};
 pub use error::{
-    DocumentError, FormatError, GgufError, ImportanceFileError, IoContext, JsonSchemaError,
-    ManifestError, MetadataKeyError, SafetensorsFileError,
+    DocumentError, FileChange, FormatError, GgufError, ImportanceFileError, IoContext,
+    JsonSchemaError, ManifestError, MetadataKeyError, SafetensorsFileError,
 };
 pub use hash::{sha256, sha256_files};
 pub use importance::{ImportanceMatrix, InputSquares};
 pub use json_edit::JsonText;
 pub use manifest::Manifest;
-pub use mapping::SharedBytes;
+pub use mapping::{MappedFiles, SharedBytes};
 pub use scales::{Scales, Scaling};
 pub use suggest::{did_you_mean, with_suggestion};
 pub use tensor::{Matrix, Reorder, StoredTensor, TensorHeader};

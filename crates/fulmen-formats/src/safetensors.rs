@@ -28,7 +28,10 @@ const DTYPES: [(Dtype, Encoding); 4] = [
 
 /// Maps the file and returns its tensors in stored order.
 pub fn open(path: &Path) -> Result<IndexMap<String, StoredTensor>, FormatError> {
-    let bytes = SharedBytes::map(path)?;
+    SharedBytes::map_and_parse(path, |bytes| parse(path, bytes))
+}
+
+fn parse(path: &Path, bytes: SharedBytes) -> Result<IndexMap<String, StoredTensor>, FormatError> {
     let (header_len, metadata) = SafeTensors::read_metadata(&bytes)
         .map_err(|cause| explain_header_error(path, &bytes, cause))?;
     let data = bytes.slice(LENGTH_PREFIX_BYTES + header_len..bytes.len());

@@ -1,10 +1,13 @@
 //! The weights of a LoRA adapter in PEFT's folder format: reading, checking, merging and saving.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 
 use burn::store::{ModuleStore, SafetensorsStore, bridge};
-use fulmen_formats::{Encoding, FormatError, StoredTensor, TensorHeader, safetensors, text};
+use fulmen_formats::{
+    Encoding, FormatError, IoContext, MappedFiles, StoredTensor, TensorHeader, safetensors, text,
+};
 use indexmap::IndexMap;
 use ndarray::Array2;
 use regex::Regex;
@@ -49,7 +52,10 @@ impl Adapter {
         // Fulmen's reader goes before Burn's, because only Fulmen's tells a cut-off file from a
         // malformed one.
         let stored = safetensors::open(&path)?;
-        let mut store = SafetensorsStore::from_file(&path);
+        // Burn would map the file, and has no guard against a change to it.
+        let content = fs::read(&path).reading(&path)?;
+        MappedFiles::from_iter(stored.values().map(StoredTensor::bytes)).check()?;
+        let mut store = SafetensorsStore::from_bytes(Some(content));
         let tensors = store
             .get_all_tensors()
             .map_err(|error| FormatError::invalid(&path, error))?;

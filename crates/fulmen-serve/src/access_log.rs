@@ -37,6 +37,7 @@ impl ResponseSummary {
 
 enum LogMessage {
     Line(Value),
+    Error(String),
     /// The writer drops this sender to signal that it has written all earlier lines.
     Flush(mpsc::Sender<()>),
 }
@@ -55,6 +56,7 @@ impl AccessLog {
             for message in receiver {
                 match message {
                     LogMessage::Line(line) => tracing::info!("{line}"),
+                    LogMessage::Error(message) => tracing::error!("{message}"),
                     LogMessage::Flush(done) => drop(done),
                 }
             }
@@ -84,6 +86,11 @@ impl AccessLog {
     /// Logs a problem that did not keep the request from being answered.
     pub fn warn(&self, id: &RequestId, warning: impl Display) {
         self.write(id, [json!({"warning": warning.to_string()})]);
+    }
+
+    /// Logs a problem of the whole server, as plain text.
+    pub fn error(&self, error: impl Display) {
+        let _ = self.sender.try_send(LogMessage::Error(error.to_string()));
     }
 
     /// Waits up to [`FLUSH_TIMEOUT`] for the pending lines to be written.

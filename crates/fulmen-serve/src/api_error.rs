@@ -13,6 +13,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use fulmen_decision::RequestError;
 use fulmen_engine::EngineError;
+use fulmen_formats::FormatError;
 use fulmen_loader::{ErrorFormatter, LoadError};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -74,6 +75,9 @@ pub enum ApiError {
     /// A GPU had already failed permanently when this request arrived.
     #[error("{0}")]
     DeviceUnavailable(DeviceFault),
+    /// A file of weights has changed since it was opened, so no request is served.
+    #[error("{0}")]
+    FileChanged(#[source] Arc<FormatError>),
     /// Any other `ApiError`, with the text that `ServerOptions::describe_error` wrote for that
     /// error.
     #[error("{message}")]
@@ -206,7 +210,7 @@ impl ApiError {
             }
             Self::TimedOut(_) => (StatusCode::BAD_GATEWAY, "timed_out"),
             Self::WarmingUp => (StatusCode::SERVICE_UNAVAILABLE, "warming"),
-            Self::SelfCheckFailed(_) | Self::DeviceUnavailable(_) => {
+            Self::SelfCheckFailed(_) | Self::DeviceUnavailable(_) | Self::FileChanged(_) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "broken")
             }
         }

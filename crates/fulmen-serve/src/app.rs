@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use fulmen_engine::Decider;
+use fulmen_formats::FormatError;
 use tokio::sync::{Semaphore, SetOnce};
 
 use crate::access_log::AccessLog;
@@ -32,6 +33,9 @@ pub struct AppState {
     pub large_body_permits: Arc<Semaphore>,
     /// Empty while the models load and warm up.
     startup: OnceLock<StartupOutcome>,
+    /// Set when a file of weights is found to have changed. The server stays up to report that,
+    /// because a restart could come while the file is still being written.
+    file_change: OnceLock<Arc<FormatError>>,
 }
 
 impl AppState {
@@ -41,6 +45,7 @@ impl AppState {
             metrics: ServerMetrics::new(),
             access_log: AccessLog::new(options.access_log),
             startup: OnceLock::new(),
+            file_change: OnceLock::new(),
             device_fault: SetOnce::new(),
             large_body_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_LARGE_BODIES)),
             preparation_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PREPARATIONS)),
@@ -54,10 +59,28 @@ impl AppState {
         Ok(self.startup.get_or_init(|| outcome))
     }
 
+    /// Fails if a file of any model's weights has changed, after which no request is served. This
+    /// may have to read the files, so it must not run on a handler's thread.
+    pub fn check_files(&self) -> Result<(), ApiError> {
+        for model in self.models()?.all() {
+            if let Err(error) = model.mapped_files().check() {
+                let change = self.file_change.get_or_init(|| {
+                    self.access_log.error(&error);
+                    Arc::new(error)
+                });
+                return Err(ApiError::FileChanged(change.clone()));
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the models, or the reason why the server cannot answer requests now.
     pub fn models(&self) -> Result<&ServedModels, ApiError> {
         if let Some(fault) = self.device_fault.get() {
             return Err(ApiError::DeviceUnavailable(fault.clone()));
+        }
+        if let Some(change) = self.file_change.get() {
+            return Err(ApiError::FileChanged(change.clone()));
         }
         match self.startup.get() {
             None => Err(ApiError::WarmingUp),

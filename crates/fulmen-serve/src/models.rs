@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fulmen_data::ReadLog;
 use fulmen_engine::{Decider, EngineError};
+use fulmen_formats::MappedFiles;
 use fulmen_loader::ErrorFormatter;
 
 use crate::api_error::{ApiError, MAX_QUOTED_NAME_CHARS, first_chars};
@@ -41,6 +42,11 @@ impl ServedModel {
         &self.decider.policy.model_name
     }
 
+    /// The files that the model's weights are read from, which are the same for every replica.
+    pub fn mapped_files(&self) -> &MappedFiles {
+        self.decider.engines[0].mapped_files()
+    }
+
     /// Locks the model's log of reads, if the server keeps one.
     pub fn lock_read_log(&self) -> Option<MutexGuard<'_, ReadLog>> {
         let read_log = self.read_log.as_ref()?;
@@ -64,6 +70,7 @@ impl ServedModels {
         let mut models = Vec::new();
         for (index, mut decider) in deciders.into_iter().enumerate() {
             let is_adapter = index > 0;
+            decider.engines[0].mapped_files().record_checksums();
             let read_log = open_read_log(&decider, options, is_adapter).map_err(startup_error)?;
             decider.warm_up().map_err(startup_error)?;
 

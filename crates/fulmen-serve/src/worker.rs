@@ -86,6 +86,7 @@ fn run_model(app: &AppState, batch: &mut [QueuedRequest], replica: usize) -> Res
         return Err(ApiError::DeviceFailed(fault));
     }
     engine.ops().release_memory();
+    app.check_files()?;
     Err(failure)
 }
 

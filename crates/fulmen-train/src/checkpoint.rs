@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
-    Encoding, FormatError, IoContext, Matrix, STAGING_PREFIX, TensorHeader, safetensors,
-    sha256_files,
+    Encoding, FormatError, IoContext, MappedFiles, Matrix, STAGING_PREFIX, TensorHeader,
+    safetensors, sha256_files,
 };
 use fulmen_kernels::{Ops, try_to_vec};
 use fulmen_models::Parameters;
@@ -192,6 +192,7 @@ impl CheckpointFolder {
             Some(_) => load_group(BEST_PARAMETERS_GROUP)?,
             None => Parameters::new(),
         };
+        MappedFiles::from_iter(tensors.values().map(|tensor| tensor.bytes())).check()?;
         Ok(TrainingCheckpoint {
             history,
             parameters,

@@ -56,6 +56,7 @@ impl<'a> TrainingJob<'a> {
         devices: &Devices,
         output: &TrainingOutput,
     ) -> Result<TrainingSummary, TrainError> {
+        self.plan.model_files.mapped_files.record_checksums();
         self.check_output_folder(output)?;
         let workload = TrainingCost::new(&self.plan).device_workload();
         let replica_ops = devices.place_for(self.plan.model_files, workload)?;
@@ -125,8 +126,10 @@ impl<'a> TrainingJob<'a> {
         let plan = &self.plan;
         let staged = StagedFolder::new(output.folder, output.overwrite)?;
         let folder = staged.path();
-        plan.trainable
-            .save(plan.model_files, model, folder, output)?;
+        let saved = plan.trainable.save(plan.model_files, model, folder, output);
+        // Saving reads the frozen weights, and fails in other ways too if their file has changed.
+        plan.model_files.mapped_files.check()?;
+        saved?;
 
         let header = ReadsHeader {
             model: plan.model_files.decision.name.clone(),

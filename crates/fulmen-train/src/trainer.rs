@@ -217,6 +217,8 @@ impl<'a> Trainer<'a> {
             totals.should_recompute(settings, tokens)
         })?;
         let gradient_norm = global_norm(&output.gradients, self.model().ops())?;
+        // The gradients of changed weights must reach neither the parameters nor a checkpoint.
+        plan.model_files.mapped_files.check()?;
         if !output.loss.is_finite() || !gradient_norm.is_finite() {
             let rows = batch.iter().map(|draw| &plan.dataset.rows[draw.row]);
             let line_numbers = format_line_numbers(rows);
@@ -265,9 +267,10 @@ impl<'a> Trainer<'a> {
         };
         let step = self.history.completed_steps();
         let started = Instant::now();
-        let evaluation = validation
-            .evaluate(self.model(), &self.replicas[0].encoder)?
-            .ok_or_else(|| self.non_finite_error(step, FailingRows::Validation))?;
+        let evaluation = validation.evaluate(self.model(), &self.replicas[0].encoder)?;
+        self.plan.model_files.mapped_files.check()?;
+        let evaluation =
+            evaluation.ok_or_else(|| self.non_finite_error(step, FailingRows::Validation))?;
         let metrics = ValidationMetrics::new(step, evaluation);
         self.log_event(TrainingEvent::Validation(metrics))?;
         if step > 0 && self.history.validations_since_best() == 0 {

@@ -114,6 +114,7 @@ impl Model {
         let model_files =
             ModelFiles::open(model, &ModelOverrides::default()).map_err(into_error)?;
         check_activations(options.activations, &model_files, None).map_err(into_error)?;
+        model_files.mapped_files.record_checksums();
         // An empty list of devices selects the best one.
         let devices = Devices::open(&[], None, false)
             .map_err(into_error)?

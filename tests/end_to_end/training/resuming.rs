@@ -98,6 +98,41 @@ fn a_killed_label_rows_run_ends_bit_identical_to_an_uninterrupted_one() {
     check_killed_run("label-rows", "adapter_model.safetensors", &[3]);
 }
 
+#[test]
+#[cfg(unix)]
+fn a_run_whose_model_is_overwritten_stops_and_resumes_once_the_model_is_restored() {
+    let scratch = scratch_with_rows();
+    let model = scratch.copy("llama", "model");
+    let weights = format!("{model}/model.safetensors");
+    let original = fs::read(&weights).unwrap();
+    let command_into = |out: &str| {
+        let mut command = fulmen(&["train", "--model", &model, "--out", out]);
+        command.args(["--data", &scratch.path("rows.jsonl")]);
+        command.args(["--epochs", "4", "--batch", "2", "--checkpoint-seconds", "0"]);
+        command
+    };
+    let uninterrupted = scratch.path("uninterrupted");
+    result_of(&mut command_into(&uninterrupted), "");
+
+    let resumed = scratch.path("resumed");
+    let mut child = command_into(&resumed).spawn().unwrap();
+    wait_for_events(&mut child, &resumed, 3);
+    send_signal(&child, "STOP");
+    crate::changed_files::negate_last_weights(&weights);
+    send_signal(&child, "CONT");
+    let output = child.wait_with_output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.contains("changed while it was in use"), "{message}");
+    assert!(!Path::new(&resumed).exists());
+
+    fs::write(&weights, original).unwrap();
+    let (summary, _) = result_of(&mut command_into(&resumed), "");
+    assert!(summary["resumed_at"].as_u64() >= Some(2), "{summary}");
+    let adapter = |out: &str| fs::read(format!("{out}/adapter_model.safetensors")).unwrap();
+    assert!(adapter(&uninterrupted) == adapter(&resumed));
+}
+
 #[cfg(unix)]
 fn send_signal(child: &Child, name: &str) {
     let kill = format!("kill -{name} {}", child.id());

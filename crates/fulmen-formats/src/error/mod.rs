@@ -72,6 +72,12 @@ pub enum FormatError {
         needed: u64,
     },
     #[error(
+        "{} changed while it was in use: {change}; start again, and replace a file that is in use \
+         only by renaming another over it",
+        path.display()
+    )]
+    Changed { path: PathBuf, change: FileChange },
+    #[error(
         "{} has format version {found}, and this build reads up to {known}; upgrade Fulmen",
         path.display()
     )]
@@ -82,6 +88,21 @@ pub enum FormatError {
     },
     #[error("{} already holds files; choose another folder", path.display())]
     Occupied { path: PathBuf },
+}
+
+/// What happened to a file while it was mapped.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
+pub enum FileChange {
+    #[error("its size went from {from} to {to} bytes")]
+    Resized { from: u64, to: u64 },
+    #[error("it was modified")]
+    Written,
+    #[error("it was cut short, or its disk failed")]
+    Unreadable,
+    /// Its attributes changed, and it has no checksum that would rule out a write.
+    #[error("it was moved, linked or modified")]
+    Unverifiable,
 }
 
 impl FormatError {

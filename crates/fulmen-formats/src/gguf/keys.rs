@@ -29,7 +29,10 @@ pub struct KeyEditor {
 impl KeyEditor {
     /// Maps a file and reads its header.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        let bytes = SharedBytes::map(path)?;
+        SharedBytes::map_and_parse(path, |bytes| Self::parse(path, bytes))
+    }
+
+    fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
         let mut reader = HeaderReader::new(path, &bytes);
         let section = reader.read_metadata_section()?;
         let infos_start = reader.position;
@@ -69,7 +72,9 @@ impl KeyEditor {
         header.resize(header.len().next_multiple_of(self.alignment), 0);
         out.write_all(&header)?;
         let data_start = self.tensor_infos.end.next_multiple_of(self.alignment);
-        out.write_all(&self.bytes[data_start..])
+        let outcome = out.write_all(&self.bytes[data_start..]);
+        self.bytes.check().map_err(io::Error::other)?;
+        outcome
     }
 }
 

@@ -47,10 +47,10 @@ struct CheckedTensorInfo {
 impl Gguf {
     /// Maps and validates a file.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        Self::parse(path, SharedBytes::map(path)?)
+        SharedBytes::map_and_parse(path, |bytes| Self::parse(path, bytes))
     }
 
-    pub(super) fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
+    pub(crate) fn parse(path: &Path, bytes: SharedBytes) -> Result<Self, FormatError> {
         let mut reader = HeaderReader::new(path, &bytes);
         let section = reader.read_metadata_section()?;
         let mut infos = Vec::new();

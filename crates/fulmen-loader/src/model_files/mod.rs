@@ -20,7 +20,7 @@ use fulmen_decision::{Calibration, ChatSettings, Contract, DecisionFile, Prompte
 use fulmen_formats::gguf::Gguf;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, sha256_files};
+use fulmen_formats::{FormatError, MappedFiles, sha256_files};
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
 pub use weights::{ConvertedMatrices, ConvertedWeights};
@@ -46,6 +46,8 @@ pub struct ModelFiles {
     pub adapter: Option<(Adapter, PathBuf)>,
     /// The vision tower, if the model reads images.
     pub vision: Option<VisionWeights>,
+    /// The files behind `checkpoint` and `vision`. Check them before a result is sent or stored.
+    pub mapped_files: MappedFiles,
     /// The name, contract and calibration, after any overrides.
     pub decision: DecisionFile,
     /// Renders and tokenizes prompts as the contract prescribes.

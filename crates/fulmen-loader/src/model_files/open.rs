@@ -182,6 +182,10 @@ impl ModelFiles {
             None
         };
         let modified = weights.modification_time(&source);
+        let mut mapped_files = checkpoint.mapped_files();
+        if let Some(tower) = &vision {
+            mapped_files.merge(&tower.mapped_files());
+        }
         Ok(Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
@@ -189,6 +193,7 @@ impl ModelFiles {
                 .adapter
                 .map(|adapter| (adapter, source.path.clone())),
             vision,
+            mapped_files,
             decision,
             prompter,
             chat,

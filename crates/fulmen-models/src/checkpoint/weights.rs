@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fulmen_formats::Matrix;
+use fulmen_formats::{MappedFiles, Matrix};
 
 use super::names::{is_unused_by_text_model, text_name};
 use super::origin::CheckpointOrigin;
@@ -59,6 +59,18 @@ impl Checkpoint {
             CheckpointOrigin::Gguf { path, .. } => vec![path.clone()],
             CheckpointOrigin::Generated => Vec::new(),
         }
+    }
+
+    /// The mappings of those files, which can tell whether the files have changed.
+    pub fn mapped_files(&self) -> MappedFiles {
+        let mut matrices: Vec<&Matrix> = self.tensors().map(|(_, matrix)| matrix).collect();
+        if let CheckpointOrigin::Folder { shards, .. } = self.origin() {
+            matrices.extend(shards.iter().flat_map(|shard| shard.tensors.values()));
+        }
+        matrices
+            .iter()
+            .map(|matrix| matrix.stored().bytes())
+            .collect()
     }
 
     /// What precedes the text model's tensor names in safetensors files.

@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::gguf::Gguf;
-use fulmen_formats::{Encoding, FormatError, Matrix, StoredTensor};
+use fulmen_formats::{Encoding, FormatError, MappedFiles, Matrix, StoredTensor};
 use indexmap::IndexMap;
 
 use super::config::{CHANNELS, VisionConfig};
@@ -42,6 +42,14 @@ impl VisionWeights {
     /// The size of all the tensors, in bytes.
     pub fn byte_len(&self) -> usize {
         self.tensors.values().map(Matrix::byte_len).sum()
+    }
+
+    /// The mapped files that hold the tensors.
+    pub fn mapped_files(&self) -> MappedFiles {
+        self.tensors
+            .values()
+            .map(|matrix| matrix.stored().bytes())
+            .collect()
     }
 
     /// The tower of a checkpoint folder, if it has one, with the adapter's changes merged in.

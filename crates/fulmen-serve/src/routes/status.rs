@@ -1,7 +1,7 @@
 //! The routes about the server itself: its models, health, metrics and calibration.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Json;
 use axum::extract::{RawQuery, State};
@@ -16,6 +16,8 @@ use crate::models::ServedModel;
 use crate::routes::health_report::describe_server;
 
 const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// A probe waits this long for a file's checksum, which can take many seconds.
+const FILE_CHECK_WAIT: Duration = Duration::from_millis(200);
 
 /// Lists the models, in the formats of both TypeSafe's SDK (`models`) and OpenAI's (`data`).
 #[utoipa::path(
@@ -95,7 +97,7 @@ fn openai_entry(model: &ServedModel) -> Value {
         (status = 200, description = "The server is ready", body = Object),
         (
             status = 503,
-            description = "The body has `warming`, or the `error` of a failed start-up check",
+            description = "The body has `warming`, or the `error` of a failed check",
             body = Object
         ),
     )
@@ -103,6 +105,7 @@ fn openai_entry(model: &ServedModel) -> Value {
 pub async fn health(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery) -> Response {
     let is_liveness_probe =
         query.is_some_and(|query| query.split('&').any(|pair| pair == "live=1"));
+    look_for_changed_files(&app).await;
     match app.models() {
         Ok(served) => Json(describe_server(&app, served)).into_response(),
         Err(ApiError::WarmingUp) => {
@@ -120,6 +123,13 @@ pub async fn health(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery)
     }
 }
 
+/// Lets a server that gets no requests notice a changed file. [`AppState::models`] then reports it.
+async fn look_for_changed_files(app: &Arc<AppState>) {
+    let app = app.clone();
+    let check = tokio::task::spawn_blocking(move || app.check_files());
+    _ = tokio::time::timeout(FILE_CHECK_WAIT, check).await;
+}
+
 /// Returns counters and histograms for Prometheus.
 #[utoipa::path(
     get,
@@ -127,6 +137,7 @@ pub async fn health(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery)
     responses((status = 200, description = "The metrics as OpenMetrics text", body = String))
 )]
 pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
+    look_for_changed_files(&app).await;
     let is_ready = app.models().is_ok();
     let text = app.metrics.encode(app.queue.depth(), is_ready);
     ([(CONTENT_TYPE, OPENMETRICS_CONTENT_TYPE)], text)

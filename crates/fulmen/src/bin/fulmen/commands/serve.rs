@@ -27,6 +27,7 @@ impl ServeCommand {
     pub fn run(self) -> Result<()> {
         self.server.check_can_listen()?;
         let base = self.inference.open()?;
+        base.mapped_files.record_checksums();
         let devices = self.inference.open_devices()?;
         let adapters = open_adapters(&self.adapter, &base)?;
 
