@@ -101,7 +101,13 @@ impl Engine {
     /// Copies each newly cached KV cache out of the larger tensors of its forward pass, so that
     /// those tensors are freed. The copying takes time, so call this after the answers have been
     /// sent.
+    ///
+    /// An engine that caches no records forgets its images here too, because a quick answer would
+    /// tell one caller that another has sent the same image.
     pub fn compact_cache(&self) {
+        if !self.record_cache.is_enabled() {
+            self.encoder.clear_cache();
+        }
         self.record_cache
             .compact(|kv_cache| kv_cache.detached(self.ops()));
     }
@@ -109,6 +115,11 @@ impl Engine {
     /// How many records are cached, and their size.
     pub fn record_cache_usage(&self) -> RecordCacheUsage {
         self.record_cache.usage()
+    }
+
+    /// How many images' embeddings are cached.
+    pub fn cached_image_count(&self) -> usize {
+        self.encoder.cached_count()
     }
 
     /// The ops, and so the device, that the model runs on.

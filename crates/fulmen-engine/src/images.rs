@@ -78,6 +78,10 @@ impl ImageEncoder {
         self.cache.lock().expect("nothing panics under this lock")
     }
 
+    pub(crate) fn cached_count(&self) -> usize {
+        self.lock_cache().len()
+    }
+
     pub(crate) fn clear_cache(&self) {
         self.lock_cache().clear();
     }

@@ -9,6 +9,7 @@
 //! set of temperatures.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use fulmen_data::DataError;
 use fulmen_decision::{BoxedError, ContractError};
@@ -45,6 +46,8 @@ pub enum ExportError {
          the checkpoint"
     )]
     FolderFromGguf,
+    #[error("the release would lose the vision tower, which only --text-only allows: {0}")]
+    UnusableTower(#[source] Arc<LoadError>),
     /// The model's shapes do not allow a target's precision.
     #[error("{0}")]
     UnsupportedPrecision(BoxedError),

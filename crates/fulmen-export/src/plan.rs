@@ -13,7 +13,7 @@ use fulmen_data::Dataset;
 use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
 use fulmen_formats::ImportanceMatrix;
 use fulmen_kernels::ActivationFormat;
-use fulmen_loader::ModelFiles;
+use fulmen_loader::{ModelFiles, ModelNotice};
 use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 
 use crate::card::CardTemplate;
@@ -132,6 +132,11 @@ impl<'a> ExportPlan<'a> {
     /// Checks that the model can be written as GGUF and as a folder, as far as those are asked for.
     fn check_file_formats(&mut self) -> Result<(), ExportError> {
         if let Some(metadata) = &self.gguf_metadata {
+            for notice in &self.model_files.notices {
+                if let ModelNotice::ImagesRefused(cause) = notice {
+                    return Err(ExportError::UnusableTower(cause.clone()));
+                }
+            }
             // Making the keys fails if llama-server has no key for some part of the calibration.
             metadata.for_file(GgufMix::F32, Some(&self.decision))?;
             if let Some(notice) = gguf::differences_notice(self.model_files) {

@@ -86,6 +86,9 @@ pub enum LoadError {
     /// one is the model's.
     #[error("{}: several mmproj files there fit the model", folder.display())]
     SeveralTowers { folder: PathBuf },
+    /// Fulmen exported the model, and the only compatible `mmproj` file beside it has another name.
+    #[error("{}: it was not exported with this model", file.display())]
+    TowerOfAnotherModel { file: PathBuf },
     /// The output folder contains the input model, which writing there could destroy.
     #[error("{}: it holds the model {}", out.display(), model.display())]
     OutputHoldsModel { out: PathBuf, model: PathBuf },

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fulmen_decision::{Contract, Profile};
+use fulmen_formats::gguf::Metadata;
 use fulmen_image::ImageSizing;
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
@@ -67,8 +68,7 @@ pub(crate) fn find_tower(
     let opened;
     let reason_if_missing;
     if let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() {
-        let model_name = metadata.get("general.name").ok();
-        opened = open_mmproj_beside(path, checkpoint, model_name, notices);
+        opened = open_mmproj_beside(path, checkpoint, metadata, notices);
         reason_if_missing = NoTowerReason::NoMmprojFile;
     } else {
         opened = VisionWeights::of_checkpoint(checkpoint, adapter).map_err(LoadError::from);
@@ -88,17 +88,19 @@ pub(crate) fn find_tower(
 /// Opens an `mmproj` file from the folder of the GGUF file at `model_path`.
 ///
 /// Among the files that are compatible with the model, this takes the one whose `general.name` is
-/// `model_name`, or else the only one.
+/// the model's. Other tools do not always give both files one name, so for their models it takes
+/// the only compatible file otherwise.
 fn open_mmproj_beside(
     model_path: &Path,
     checkpoint: &Checkpoint,
-    model_name: Option<String>,
+    metadata: &Metadata,
     notices: &mut Vec<ModelNotice>,
 ) -> Result<Option<VisionWeights>, LoadError> {
     let folder = match model_path.parent() {
         Some(parent) if parent != Path::new("") => parent,
         _ => Path::new("."),
     };
+    let model_name: Option<String> = metadata.get("general.name").ok();
     let mut compatible = Vec::new();
     let mut errors = Vec::new();
     for file in mmproj_files(folder) {
@@ -123,6 +125,9 @@ fn open_mmproj_beside(
         };
     };
     if let Some(file) = &tower.file {
+        if metadata.0.keys().any(|key| key.starts_with("fulmen.")) {
+            return Err(LoadError::TowerOfAnotherModel { file: file.clone() });
+        }
         notices.push(ModelNotice::TowerGuessed { file: file.clone() });
     }
     Ok(Some(tower))

@@ -188,6 +188,42 @@ fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
         let (_, notices) = result_of(&mut fulmen(&["inspect", &model]), "");
         assert!(notices.contains("images are refused"), "{notices}");
         assert_fails(&mut fulmen(&["verify", &scratch.path("0")]), &[]);
+
+        let mut command = fulmen(&["export", "--model", &model, "--to", "F32"]);
+        command.args(["--out", &scratch.path("again"), "--no-self-check"]);
+        assert_fails(&mut command, &["would lose the vision tower", "cut off"]);
+        result_of(command.arg("--text-only"), "");
+    }
+}
+
+#[test]
+fn an_exported_model_does_not_read_images_with_another_models_mmproj() {
+    let scratch = Scratch::new();
+    let model = export(&scratch, &fixture("qwen3_5"), "F32", &["--no-self-check"]);
+    let other = fixture("images/mmproj-qwen3_5-llama-cpp.gguf");
+    let copy = scratch.write("moved/mmproj-other.gguf", fs::read(other).unwrap());
+    let moved = scratch.write("moved/model.gguf", fs::read(model).unwrap());
+
+    let body = about(json!(uri("wide.png")), json!({}));
+    let request = scratch.write("request.json", body.to_string());
+    let mut command = fulmen(&["decide", &request, "--model", &moved]);
+    command.args(SMALL_IMAGES);
+    assert_fails(&mut command, &["not exported with this model", "--mmproj"]);
+    result_of(command.args(["--mmproj", &copy]), "");
+}
+
+#[test]
+fn a_server_without_a_cache_keeps_no_images() {
+    let body = about(json!(uri("wide.png")), json!({}));
+    let text_body = json!({"state": "", "questions": {"q": {"type": "noul"}}});
+    for (cache_mib, keeps_images) in [("64", true), ("0", false)] {
+        let mut command = fulmen(&["serve", "--model", &fixture("qwen3_5")]);
+        let server = Server::spawn(command.args(["--cache-mib", cache_mib]));
+        server.ask(&body);
+        // The cache is tidied after a reply, and before the next request is read.
+        server.ask(&text_body);
+        let images = server.health()["cache"]["images"].as_u64().unwrap();
+        assert_eq!(images > 0, keeps_images, "{cache_mib}");
     }
 }
 

@@ -108,7 +108,7 @@ fn a_run_whose_model_is_overwritten_stops_and_resumes_once_the_model_is_restored
     let command_into = |out: &str| {
         let mut command = fulmen(&["train", "--model", &model, "--out", out]);
         command.args(["--data", &scratch.path("rows.jsonl")]);
-        command.args(["--epochs", "4", "--batch", "2", "--checkpoint-seconds", "0"]);
+        command.args(["--epochs", "8", "--batch", "2", "--checkpoint-seconds", "0"]);
         command
     };
     let uninterrupted = scratch.path("uninterrupted");

@@ -93,16 +93,18 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
     description
 }
 
-/// Counts the cached records and their bytes, over all replicas.
+/// Counts the cached records, their bytes and the cached images, over all replicas.
 fn describe_cache(decider: &Decider) -> Value {
     let mut total_records = 0;
     let mut total_bytes = 0;
+    let mut total_images = 0;
     for engine in &decider.engines {
         let usage = engine.record_cache_usage();
         total_records += usage.records;
         total_bytes += usage.bytes;
+        total_images += engine.cached_image_count();
     }
-    json!({"records": total_records, "bytes": total_bytes})
+    json!({"records": total_records, "bytes": total_bytes, "images": total_images})
 }
 
 /// A model's profile together with its current calibration.

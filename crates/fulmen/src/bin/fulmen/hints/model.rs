@@ -93,6 +93,7 @@ fn load_hint(error: &LoadError) -> Option<&'static str> {
         LoadError::BaseChanged { .. } => Some("to use them anyway, name them with --base"),
         LoadError::NotAnAdapter { .. } => Some("leave out --base"),
         LoadError::SeveralTowers { .. } => Some("name one with --mmproj"),
+        LoadError::TowerOfAnotherModel { .. } => Some("name the right one with --mmproj"),
         LoadError::OutputHoldsModel { .. } => Some("choose another --out"),
         _ => None,
     }
