@@ -100,6 +100,7 @@ impl ExportPlan<'_> {
             previous: Manifest::open(out).ok(),
         };
         let staging = staged.path();
+        self.model_files.record_listed_questions()?;
 
         // The provenance shows whether an adapter's base has changed, which should be known before
         // any long work. Without an adapter, the provenance is computed while the first artifact is
@@ -108,7 +109,7 @@ impl ExportPlan<'_> {
             Some(_) => Some(provenance::of_plan(self)?),
             None => None,
         };
-        let collected_importance = match self.data.calibration {
+        let collected_importance = match &self.rows.tuning {
             Some(dataset) if self.collects_importance() => {
                 Some(importance::collect(self.model_files, dataset, placement)?)
             }
@@ -131,7 +132,7 @@ impl ExportPlan<'_> {
             name: self.decision.name.clone(),
             generator: format!("fulmen {}", env!("CARGO_PKG_VERSION")),
             license: self.license.clone(),
-            calibration: json!(self.model_files.calibration()),
+            calibration: json!(self.decision.calibration.clone().unwrap_or_default()),
             artifacts,
             made_from,
             files,
