@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
-    Encoding, FormatError, IoContext, Matrix, TensorHeader, has_format, remove_abandoned,
-    safetensors, sha256_files,
+    Encoding, FormatError, IoContext, MappedFiles, Matrix, TensorHeader, has_format,
+    remove_abandoned, safetensors, sha256_files,
 };
 use fulmen_kernels::{Ops, try_to_vec};
 use fulmen_models::Parameters;
@@ -189,6 +189,7 @@ impl CheckpointFolder {
             Some(_) => load_group(BEST_PARAMETERS_GROUP)?,
             None => Parameters::new(),
         };
+        MappedFiles::from_iter(tensors.values().map(|tensor| tensor.bytes())).check()?;
         Ok(TrainingCheckpoint {
             history,
             parameters,
