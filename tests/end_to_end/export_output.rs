@@ -31,6 +31,7 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let export_with_size_limit = |trap_action: &str| {
         let script = format!("trap '{trap_action}' XFSZ; ulimit -c 0; ulimit -f 5000; exec \"$@\"");
         let mut shell = std::process::Command::new("sh");
+        shell.env("FULMEN_HOME", crate::support::home());
         shell.args(["-c", &script, "sh"]);
         shell.args([
             env!("CARGO_BIN_EXE_fulmen"),
@@ -50,7 +51,9 @@ fn an_export_that_is_killed_or_runs_out_of_room_harms_no_release() {
     let after_kill = names_in(&out);
     assert!(after_kill[0].starts_with(".fulmen-"), "{after_kill:?}");
     assert_eq!(after_kill[1..], before, "{after_kill:?}");
-    let staged = names_in(&format!("{out}/{}", after_kill[0]));
+    // The claim holds its lock, and a work folder whose name starts with a dot.
+    let claim = format!("{out}/{}", after_kill[0]);
+    let staged = names_in(&format!("{claim}/{}/change/new", names_in(&claim)[0]));
     assert_eq!(staged.len(), 2, "{staged:?}");
     assert!(
         staged

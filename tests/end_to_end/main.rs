@@ -9,6 +9,8 @@
 mod activations;
 mod bad_input;
 mod calibration;
+#[cfg(unix)]
+mod changed_files;
 mod command_line;
 mod compatibility;
 mod contracts;
@@ -17,12 +19,14 @@ mod downloads;
 mod export_output;
 mod fp8;
 mod gates;
+mod held_out;
 mod images;
 mod layout;
 mod manifests;
 mod manual;
 mod mixes;
 mod models;
+mod privacy;
 mod releases;
 mod server;
 mod support;
@@ -30,3 +34,4 @@ mod training;
 mod vectors;
 mod w8a8;
 mod weights;
+mod writing;

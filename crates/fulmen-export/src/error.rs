@@ -9,6 +9,7 @@
 //! set of temperatures.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use fulmen_data::DataError;
 use fulmen_decision::{BoxedError, ContractError};
@@ -45,6 +46,8 @@ pub enum ExportError {
          the checkpoint"
     )]
     FolderFromGguf,
+    #[error("the release would lose the vision tower, which only --text-only allows: {0}")]
+    UnusableTower(#[source] Arc<LoadError>),
     /// The model's shapes do not allow a target's precision.
     #[error("{0}")]
     UnsupportedPrecision(BoxedError),
@@ -97,6 +100,12 @@ pub enum ExportSettingsError {
     },
     #[error("export.gates needs labelled rows; pass --data, or set data.test in the recipe")]
     GateNeedsRows,
+    #[error(
+        "{}: the model was trained on every question in it, which leaves none for {step}; use \
+         held-out rows",
+        path.display()
+    )]
+    OnlyTrainedRows { path: PathBuf, step: &'static str },
     #[error("a refit needs labelled rows; {}", CALIBRATION_ROWS_HINT)]
     RefitNeedsRows,
     #[error("{target} needs labelled rows; {}", CALIBRATION_ROWS_HINT)]

@@ -9,11 +9,14 @@
 //! and temperatures in its metadata), so it loads as an ordinary language model. A *band* is a
 //! range of numbers of options, such as 3 to 5, that has a temperature of its own.
 
-use fulmen_data::Dataset;
-use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
+use std::path::PathBuf;
+
+use fulmen_data::{Dataset, TrainedOn};
+use fulmen_decision::{Calibration, DecisionFile, QuestionType, TemperatureBand};
 use fulmen_formats::ImportanceMatrix;
+use fulmen_formats::privacy::without_location;
 use fulmen_kernels::ActivationFormat;
-use fulmen_loader::ModelFiles;
+use fulmen_loader::{ModelFiles, ModelNotice};
 use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 
 use crate::card::CardTemplate;
@@ -22,6 +25,7 @@ use crate::folder::FolderWriter;
 use crate::gguf::{self, SharedMetadata};
 use crate::gguf_sizes::GgufSizes;
 use crate::importance;
+use crate::rows::ExportRows;
 use crate::settings::ExportSettings;
 use crate::target::ExportTarget;
 
@@ -30,8 +34,11 @@ use crate::target::ExportTarget;
 pub struct ExportMeasurements<'a> {
     /// The data on which each artifact is compared with its source.
     pub gate: Option<&'a Dataset>,
-    /// The data for the importance matrix, `auto` and refits. It defaults to the gate's data.
+    /// The data for the importance matrix, `auto` and refits. Without it, those take half of the
+    /// gate's data.
     pub calibration: Option<&'a Dataset>,
+    /// Questions that count as trained on, besides those that this machine has recorded.
+    pub trained_on: Option<&'a TrainedOn>,
     /// The model that the gate compares with, if that is not the source.
     pub reference: Option<&'a ModelFiles>,
     /// How an FP8 artifact's activations are rounded in its gate and its refit. The artifact
@@ -43,10 +50,14 @@ pub struct ExportMeasurements<'a> {
 pub struct ExportPlan<'a> {
     /// Warnings for the user to see before the release is written.
     pub notices: Vec<String>,
+    /// A folder in which to keep the release that this one replaces.
+    pub keep_replaced_in: Option<PathBuf>,
     /// The source model.
     pub(crate) model_files: &'a ModelFiles,
     pub(crate) settings: &'a ExportSettings,
+    /// What the caller gave. Each step takes its rows from `rows`, and not from here.
     pub(crate) data: ExportMeasurements<'a>,
+    pub(crate) rows: ExportRows,
     /// The source's contract and calibration, under the release's name.
     pub(crate) decision: DecisionFile,
     pub(crate) license: Option<String>,
@@ -78,12 +89,13 @@ impl<'a> ExportPlan<'a> {
     pub fn new(
         model_files: &'a ModelFiles,
         settings: &'a ExportSettings,
-        mut data: ExportMeasurements<'a>,
+        data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
-        data.calibration = data.calibration.or(data.gate);
 
         let mut decision = model_files.decision.clone();
+        decision.name = without_location(&decision.name).into();
+        decision.calibration = decision.calibration.map(Calibration::without_locations);
         if let Some(name) = &settings.name {
             decision.name = name.clone();
         }
@@ -111,9 +123,11 @@ impl<'a> ExportPlan<'a> {
 
         let mut plan = Self {
             notices: Vec::new(),
+            keep_replaced_in: None,
             model_files,
             settings,
             data,
+            rows: ExportRows::default(),
             decision,
             license,
             card,
@@ -125,13 +139,25 @@ impl<'a> ExportPlan<'a> {
         for target in settings.targets() {
             plan.check_target(target)?;
         }
+        let is_tuned = settings.tunes_on_data() || plan.collects_importance();
+        plan.rows = ExportRows::new(model_files, settings, data, is_tuned)?;
         plan.warn_about_gates();
         Ok(plan)
+    }
+
+    /// The rows on which the artifacts are gated: those that nothing was trained or tuned on.
+    pub fn gate_rows(&self) -> Option<&Dataset> {
+        self.rows.gate.as_ref()
     }
 
     /// Checks that the model can be written as GGUF and as a folder, as far as those are asked for.
     fn check_file_formats(&mut self) -> Result<(), ExportError> {
         if let Some(metadata) = &self.gguf_metadata {
+            for notice in &self.model_files.notices {
+                if let ModelNotice::ImagesRefused(cause) = notice {
+                    return Err(ExportError::UnusableTower(cause.clone()));
+                }
+            }
             // Making the keys fails if llama-server has no key for some part of the calibration.
             metadata.for_file(GgufMix::F32, Some(&self.decision))?;
             if let Some(notice) = gguf::differences_notice(self.model_files) {
@@ -176,15 +202,7 @@ impl<'a> ExportPlan<'a> {
     /// Adds a notice for each thing that makes a gate misleading or unused.
     fn warn_about_gates(&mut self) {
         let settings = self.settings;
-        if settings.tunes_on_data()
-            && let Some(gate) = self.data.gate
-            && let Some(calibration) = self.data.calibration
-            && gate.sha256 == calibration.sha256
-        {
-            let notice = "the gate's rows also choose types or temperatures, which flatters its \
-                          figures; pass --calibration-data";
-            self.notices.push(notice.into());
-        }
+        self.notices.extend(self.rows.notes.iter().cloned());
         if let Some(notice) = self.quantized_reference_note() {
             self.notices.push(notice);
         }
@@ -232,6 +250,7 @@ impl<'a> ExportPlan<'a> {
         if let Some(note) = self.quantized_reference_note() {
             notes.push(note);
         }
+        notes.extend(self.rows.notes.iter().cloned());
         notes
     }
 
@@ -240,13 +259,10 @@ impl<'a> ExportPlan<'a> {
         if self.data.gate.is_none() && !self.settings.gates.is_empty() {
             return Err(ExportSettingsError::GateNeedsRows.into());
         }
-        if self.data.calibration.is_none() {
+        if self.rows.tuning.is_none() {
             self.check_calibration_data_is_not_needed()?;
         }
-        for dataset in [self.data.gate, self.data.calibration]
-            .into_iter()
-            .flatten()
-        {
+        for dataset in [&self.rows.gate, &self.rows.tuning].into_iter().flatten() {
             dataset.prompts(&self.model_files.prompter)?;
         }
         Ok(())

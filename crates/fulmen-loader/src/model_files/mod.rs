@@ -10,17 +10,17 @@
 mod license;
 mod open;
 mod shipped;
+mod training;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use fulmen_data::TrainedOn;
 use fulmen_decision::{Calibration, ChatSettings, Contract, DecisionFile, Prompter};
 use fulmen_formats::gguf::Gguf;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, sha256_files};
+use fulmen_formats::{MappedFiles, sha256_files};
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
 pub use weights::{ConvertedMatrices, ConvertedWeights};
@@ -46,6 +46,8 @@ pub struct ModelFiles {
     pub adapter: Option<(Adapter, PathBuf)>,
     /// The vision tower, if the model reads images.
     pub vision: Option<VisionWeights>,
+    /// The files behind `checkpoint` and `vision`. Check them before a result is sent or stored.
+    pub mapped_files: MappedFiles,
     /// The name, contract and calibration, after any overrides.
     pub decision: DecisionFile,
     /// Renders and tokenizes prompts as the contract prescribes.
@@ -78,6 +80,15 @@ impl ModelFiles {
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.decision.calibration.clone().unwrap_or_default()
+    }
+
+    /// The files that the user named to replace the model's own.
+    pub fn override_files(&self) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        files.extend(self.overrides.calibration.clone());
+        files.extend(self.overrides.mmproj.clone());
+        files.extend(self.overrides.contract.as_ref().map(PathBuf::from));
+        files
     }
 
     /// Reads the calibration that the model would get if it were opened now. Only the file that
@@ -130,16 +141,6 @@ impl ModelFiles {
             notices.push(notice);
         }
         notices
-    }
-
-    /// The questions that the adapter, or else the base model, lists as its training data.
-    pub fn trained_on(&self) -> Result<Option<TrainedOn>, FormatError> {
-        if let Some((_, folder)) = &self.adapter
-            && let Some(trained_on) = TrainedOn::in_folder(folder)?
-        {
-            return Ok(Some(trained_on));
-        }
-        TrainedOn::in_folder(&self.base.path)
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.

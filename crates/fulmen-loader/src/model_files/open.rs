@@ -109,6 +109,7 @@ impl ModelFiles {
             mut decision,
             is_from_gguf_keys,
         } = setup;
+        shipped::read_training_id(checkpoint, &mut decision);
         let mut self_checks = released_self_checks(&source, &mut notices);
         if let Some(mut contract) = user_contract {
             contract.keep_single_token_labels(&tokenizer);
@@ -182,6 +183,10 @@ impl ModelFiles {
             None
         };
         let modified = weights.modification_time(&source);
+        let mut mapped_files = checkpoint.mapped_files();
+        if let Some(tower) = &vision {
+            mapped_files.merge(&tower.mapped_files());
+        }
         Ok(Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
@@ -189,6 +194,7 @@ impl ModelFiles {
                 .adapter
                 .map(|adapter| (adapter, source.path.clone())),
             vision,
+            mapped_files,
             decision,
             prompter,
             chat,

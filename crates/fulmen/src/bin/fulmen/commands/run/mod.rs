@@ -1,6 +1,7 @@
 //! `fulmen run`: trains, calibrates, exports and evaluates a model as a recipe specifies, and then
 //! optionally serves the result.
 
+mod applied;
 mod datasets;
 mod ledger;
 mod stages;
@@ -67,6 +68,7 @@ impl RunCommand {
         let activations = self.activations.format;
         let devices = self.device.open(activations)?;
         let ledger = RunLedger::open(&out)?;
+        ledger.check_files_replaceable(recipe.calibration.as_slice())?;
         if self.serve {
             self.server.check_can_listen()?;
         }
@@ -83,10 +85,12 @@ impl RunCommand {
              leave it out"
         );
         let mut datasets = datasets.filter_for_model(&row_args, &model_files)?;
+        datasets.hold_out_test_rows(&model_files, &recipe.train, &recipe.export, &out)?;
         check_later_stages(&model_files, &recipe.export, activations, &datasets, &out)?;
         let example_row = datasets.example_row();
 
         let base = ModelVersion::base(base_location, overrides, &model_files)?;
+        let is_trained = datasets.training.is_some();
         let mut stages = RunStages::new(&devices, activations, ledger);
         let mut model = match datasets.training.take() {
             Some(training) => stages.train(&base, &model_files, &recipe.train, training)?,
@@ -95,17 +99,24 @@ impl RunCommand {
         if let Some(dataset) = &datasets.calibration {
             model = stages.calibrate(model, recipe.calibrate, dataset)?;
         }
-        let export_rows = datasets.export_rows(&recipe.export, activations);
+        if is_trained {
+            model = stages.keep_applied_temperatures(model)?;
+        }
+        let export_rows = datasets.export_rows(activations);
         let release = stages.export(&model, &recipe.export, export_rows)?;
         if let Err(failure) = ensure_gates_passed(&release.manifest) {
             output.show_report(&stages.result)?;
             return Err(failure);
         }
-        if let Some(dataset) = &datasets.test {
+        if datasets.test.is_some() {
+            // The export may have tuned on some test rows, so only the gate's rows are scored.
+            let source = model.open()?;
+            let plan = ExportPlan::new(&source, &recipe.export, export_rows)?;
+            let dataset = plan.gate_rows().expect("the export was given test rows");
             stages.evaluate(&base, &release, dataset)?;
         }
 
-        let result = stages.result;
+        let result = stages.finish();
         if self.serve {
             self.serve_release(&release.model, devices, example_row, result, output)
         } else {
@@ -156,7 +167,7 @@ fn check_later_stages(
     let plan = ExportPlan::new(
         model_files,
         export_settings,
-        datasets.export_rows(export_settings, activations),
+        datasets.export_rows(activations),
     )?;
     model_notices(&model_files.reading_notices());
     notices(&plan.notices);

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_calibrate::{FitOptions, calibrate, evaluate, policy_table, report};
-use fulmen_data::{Dataset, Reads};
+use fulmen_data::{Dataset, Reads, TrainingRecord};
+use fulmen_decision::DecisionFile;
 use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
 use fulmen_formats::stored::Stored;
@@ -21,6 +22,7 @@ use serde_json::{Value, json};
 use crate::commands::calibrate::{fits_table, notice_unfitted};
 use crate::commands::eval::metrics_by_type_table;
 use crate::commands::export::{describe_release, place_for_export};
+use crate::commands::run::applied;
 use crate::commands::run::ledger::{RunLedger, StageOutput};
 use crate::commands::train::run_training;
 use crate::hints::data::findings;
@@ -28,6 +30,10 @@ use crate::interrupts;
 use crate::model_args::OverrideArgs;
 use crate::output::{CommandReport, notice, notices};
 
+/// The file with the trained model's reads of the calibration rows.
+pub const CALIBRATION_READS: &str = "calibration-reads.jsonl";
+/// The file with the release's reads of the test rows.
+pub const RELEASE_READS: &str = "test-reads-after.jsonl";
 /// The ledger has decided that a stage must run, so the stage replaces its earlier output.
 const OVERWRITE: bool = true;
 
@@ -123,15 +129,23 @@ impl<'a> RunStages<'a> {
             settings
         ));
         let devices = self.devices;
+        let earlier = self.ledger.earlier_output("adapter");
+        let trained_on = datasets.trained_on(model_files, settings)?;
         // The folder is called `adapter` even if the method `full` writes a whole model into it.
         let adapter = self.ledger.run_stage("adapter", inputs, |path| {
             let job = TrainingJob::new(model_files, settings, datasets)?;
             notices(job.notices());
-            let summary = run_training(job, model_files, devices, path, OVERWRITE)?;
+            let keep_in = earlier.place_to_keep();
+            let summary = run_training(job, model_files, devices, path, OVERWRITE, keep_in)?;
             tracing::info!("{}", summary.text());
             Ok(())
         })?;
         interrupts::exit_if_interrupted();
+        // An adapter that is up to date may have been trained on another machine.
+        let made_from = DecisionFile::open(&adapter.path.join(DecisionFile::FILE))?.made_from;
+        if let Some(id) = made_from.get(TrainingRecord::KEY) {
+            model_files.record_training(id, &trained_on)?;
+        }
         Ok(ModelVersion::from_stage(adapter))
     }
 
@@ -143,7 +157,7 @@ impl<'a> RunStages<'a> {
         options: FitOptions,
         dataset: &Dataset,
     ) -> Result<ModelVersion> {
-        let reads = self.compute_reads(&model, dataset, "calibration-reads.jsonl")?;
+        let reads = self.compute_reads(&model, dataset, CALIBRATION_READS)?;
         let findings = findings(&reads);
         for finding in &findings {
             notice(&finding.message);
@@ -172,6 +186,28 @@ impl<'a> RunStages<'a> {
         Ok(model.with_calibration(file))
     }
 
+    /// Lets temperatures that the user applied to the trained model take the place of fitted ones.
+    pub fn keep_applied_temperatures(&mut self, mut model: ModelVersion) -> Result<ModelVersion> {
+        if !applied::is_in_adapter(Path::new(&model.location))? {
+            return Ok(model);
+        }
+        notice(format!(
+            "{} keeps the temperatures that were applied to it",
+            model.location
+        ));
+        model.overrides.calibration = None;
+        let release = self.ledger.folder().join("release");
+        if applied::release_lacks_temperatures(&release, &model.open()?) {
+            self.ledger.mark_outdated("release");
+        }
+        Ok(model)
+    }
+
+    /// Ends the run, so that another may write to its folder, and returns its result.
+    pub fn finish(self) -> CommandReport {
+        self.result
+    }
+
     /// Writes the model in each of the recipe's formats. A failed gate is not an error here; it is
     /// recorded in the manifest.
     pub fn export(
@@ -197,14 +233,20 @@ impl<'a> RunStages<'a> {
             dataset_hashes,
         );
         let devices = self.devices;
-        let release = self.run_inference_stage("release", inputs, |path| {
+        let earlier = self.ledger.earlier_output("release");
+        let mut release = self.run_inference_stage("release", inputs, |path| {
             let model_files = model.open()?;
+            applied::check_not_reverted(path, &model_files)?;
             let has_rows = rows.gate.is_some() || rows.calibration.is_some();
             let placement = place_for_export(devices, &model_files, has_rows)?;
             let model_files = model_files.with_context_limit(placement.context);
-            ExportPlan::new(&model_files, settings, rows)?.write(path, OVERWRITE, &placement)?;
+            let mut plan = ExportPlan::new(&model_files, settings, rows)?;
+            plan.keep_replaced_in = earlier.place_to_keep().map(Path::to_owned);
+            plan.write(path, OVERWRITE, &placement)?;
             Ok(())
         })?;
+        // Unlike the ledger's hash of the release, its scores depend on applied temperatures.
+        release.sha256 = sha256_files(&[release.path.join(Manifest::FILE)])?;
 
         let manifest = Manifest::open(&release.path)?;
         let section = format!("Release:\n{}", describe_release(&manifest, &release.path));
@@ -225,8 +267,7 @@ impl<'a> RunStages<'a> {
     ) -> Result<()> {
         let base_reads = self.compute_reads(base, dataset, "test-reads-before.jsonl")?;
         let before = evaluate(&base_reads);
-        let release_reads =
-            self.compute_reads(&release.model, dataset, "test-reads-after.jsonl")?;
+        let release_reads = self.compute_reads(&release.model, dataset, RELEASE_READS)?;
         let after = evaluate(&release_reads);
 
         let format_name = &release.manifest.artifacts[0].target;
