@@ -443,7 +443,12 @@ fn an_adapters_base_is_never_overwritten_and_must_not_change() {
     );
     assert_eq!(
         run(&[
-            "eval", "--model", &adapter, "--base", &base, "--data", &data
+            "eval",
+            "--model",
+            &adapter,
+            "--allow-other-model",
+            "--data",
+            &data
         ])["overall"]["count"],
         2
     );

@@ -17,6 +17,7 @@ mod downloads;
 mod export_output;
 mod fp8;
 mod gates;
+mod identity;
 mod images;
 mod layout;
 mod manifests;

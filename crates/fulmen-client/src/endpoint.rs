@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use fulmen_decision::json::Json;
+use fulmen_formats::identity::ModelIdentity;
 use reqwest::Url;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -94,7 +95,7 @@ impl Endpoint {
 
     /// Posts one request's `body`, and returns the parsed response.
     pub fn answer(&self, body: &str) -> Result<Json, ClientError> {
-        self.post(body).map_err(|failure| match failure {
+        self.post(body, None).map_err(|failure| match failure {
             RequestFailure::Refused(rejection) => ClientError::Rejected(rejection),
             RequestFailure::ServerError(response) => {
                 ClientError::Rejected(Box::new(RowRejection::Status(response)))
@@ -104,7 +105,8 @@ impl Endpoint {
     }
 
     /// Like [`answer`](Self::answer), but its error tells whether other requests may succeed.
-    pub(crate) fn post(&self, body: &str) -> Result<Json, RequestFailure> {
+    /// Fails if the server says that another model answered than the one with `identity`.
+    pub(crate) fn post(&self, body: &str, identity: Option<&str>) -> Result<Json, RequestFailure> {
         let reply = self.send_with_retries(|| {
             self.client
                 .post(self.decision_url.clone())
@@ -112,7 +114,12 @@ impl Endpoint {
                 .body(body.to_owned())
         })?;
         let endpoint = self.redacted_url();
+        let is_another_model = match (identity, &reply.model_identity) {
+            (Some(expected), Some(found)) => expected != found,
+            _ => false,
+        };
         let fatal_error = match reply.status {
+            200 if is_another_model => ClientError::ModelChanged { endpoint },
             200 => match Json::parse(&reply.body) {
                 Ok(response) => return Ok(response),
                 Err(cause) => ClientError::InvalidJson { endpoint, cause },
@@ -181,6 +188,10 @@ impl Endpoint {
             .map_err(|error| AttemptError::Send(error.without_url()))?;
         let status = response.status().as_u16();
         let retry_after = retry_after(&response);
+        let model_identity = response
+            .headers()
+            .get(ModelIdentity::HEADER)
+            .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
 
         let mut body = Vec::new();
         let size = response
@@ -195,6 +206,7 @@ impl Endpoint {
         Ok(HttpReply {
             status,
             retry_after,
+            model_identity,
             body: String::from_utf8_lossy(&body).into(),
         })
     }
@@ -221,6 +233,8 @@ fn retry_after(response: &Response) -> Option<Duration> {
 struct HttpReply {
     status: u16,
     retry_after: Option<Duration>,
+    /// The digest of the model that answered, if the server gives it.
+    model_identity: Option<String>,
     body: String,
 }
 

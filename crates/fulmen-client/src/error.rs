@@ -43,6 +43,11 @@ pub enum ClientError {
         endpoint: String,
         cause: AttemptError,
     },
+    #[error(
+        "{endpoint} now answers with another model; serve the first one again, and run the same \
+         command to go on"
+    )]
+    ModelChanged { endpoint: String },
     #[error("{endpoint} refuses every row: {cause}")]
     RefusesEveryRow {
         endpoint: String,

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, Temperatures};
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::{Arithmetic, sha256};
 use serde_json::json;
 
@@ -33,6 +34,8 @@ pub(crate) struct ServerInfo {
     pub mode: Option<AttentionMode>,
     /// What the server computes in. Only Fulmen reports that.
     pub arithmetic: Option<Arithmetic>,
+    /// The identity of the model, and its sources. Only Fulmen reports that.
+    pub lineage: Option<Lineage>,
     /// A hash of the settings that must neither change during a run nor differ between shards.
     pub settings_hash: String,
 }
@@ -70,6 +73,10 @@ impl ServerInfo {
                 .get(Arithmetic::KEY)
                 .and_then(Json::as_str)
                 .and_then(Arithmetic::from_name),
+            lineage: body
+                .get("identity")
+                .and_then(|identity| serde_json::from_value::<Lineage>(json!(identity)).ok())
+                .filter(|lineage| lineage.model.has_digests()),
             settings_hash,
         }
     }

@@ -81,6 +81,9 @@ impl Endpoint {
             ("endpoint".into(), self.redacted_url()),
             ("endpoint_model".into(), self.options.model.clone()),
         ]);
+        if let Some(lineage) = &server.lineage {
+            lineage.record_in(&mut header.made_from);
+        }
         if let Some(arithmetic) = server.arithmetic {
             arithmetic.record_in(&mut header.made_from);
         }
@@ -209,7 +212,11 @@ impl Endpoint {
         let body = self
             .request_body(row, server, mode)
             .map_err(RequestFailure::Fatal)?;
-        let response = self.post(&body)?;
+        let identity = server
+            .lineage
+            .as_ref()
+            .map(|lineage| lineage.model.digest());
+        let response = self.post(&body, identity.as_deref())?;
         let default_mode = mode.or(server.mode).unwrap_or_default();
         let model = response.get("model").and_then(Json::as_str);
         Ok(RowReads {

@@ -23,11 +23,12 @@ use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
 use fulmen_engine::{Engine, PASS_TOKENS, Placement, arithmetic_of, load_engine, self_check};
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::manifest::{Artifact, Files, Gate, SelfCheck};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{Arithmetic, ImportanceMatrix, IoContext, TensorHeader};
 use fulmen_kernels::{ActivationFormat, Isa, Ops};
-use fulmen_loader::{ModelFiles, Progress};
+use fulmen_loader::{ModelFiles, Progress, folder_identity};
 use fulmen_models::{GgufMix, Precision};
 use serde_json::json;
 
@@ -114,6 +115,9 @@ impl<'a> ArtifactWriter<'a> {
         decision.made_from = self.provenance()?;
         // A GGUF file already has its decision keys, which include no provenance.
         if weights.gguf_mix.is_none() {
+            let identity = folder_identity(&weights.path)?;
+            let key = Lineage::ARTIFACT_KEY.into();
+            decision.made_from.insert(key, identity);
             self.store_decision(&decision, &weights)?;
         }
         if let Some(calibration) = self.refit(target, &weights.path, &decision)? {

@@ -11,7 +11,7 @@ use std::path::Path;
 use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_formats::gguf::{self, Gguf, Metadata};
 use fulmen_formats::{Encoding, ImportanceMatrix, StoredTensor, TensorHeader};
-use fulmen_loader::{ModelFiles, gguf_keys};
+use fulmen_loader::{GGUF_SOURCES_KEY, ModelFiles, gguf_keys};
 use fulmen_models::{Architecture, Assignment, GgufMix, MatrixStorage, ModelConfig};
 
 use crate::error::ExportError;
@@ -67,7 +67,7 @@ impl SharedMetadata {
         })
     }
 
-    /// The keys of the config and of the tokenizer.
+    /// The keys of the config and of the tokenizer, and the one that lists the file's sources.
     pub fn of_model(
         model_files: &ModelFiles,
         name: &str,
@@ -80,6 +80,8 @@ impl SharedMetadata {
             .tokenizer()
             .to_vocabulary(config.vocab_size)?;
         gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
+        let sources = model_files.lineage()?.as_sources();
+        shared.metadata.set(GGUF_SOURCES_KEY, sources);
         Ok(shared)
     }
 

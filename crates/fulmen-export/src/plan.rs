@@ -81,6 +81,7 @@ impl<'a> ExportPlan<'a> {
         mut data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
+        model_files.check_own_calibration()?;
         data.calibration = data.calibration.or(data.gate);
 
         let mut decision = model_files.decision.clone();

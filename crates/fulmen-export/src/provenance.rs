@@ -5,6 +5,7 @@
 //! of each layer's inputs, which tell a quantizer where errors matter most.
 
 use fulmen_decision::Calibration;
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::{MadeFrom, Stored};
 
@@ -36,12 +37,15 @@ pub fn calibration_hash(calibration: &Calibration) -> String {
 }
 
 /// The provenance of the planned release, except for the importance matrix. This hashes all the
-/// source's weights, and fails if an adapter's base model has changed.
+/// source's weights, unless their hashes are cached.
 pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     let model_files = plan.model_files;
     let mut made_from = plan.decision.made_from.clone();
     made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
+    Lineage::remove_digests_from(&mut made_from);
     made_from.extend(model_files.made_from()?);
+    let sources = model_files.lineage()?.as_sources();
+    made_from.insert(Lineage::SOURCES_KEY.into(), sources);
 
     // If the source is an artifact of an earlier release, keep naming the model that the earlier
     // release was made from.

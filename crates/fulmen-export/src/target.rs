@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 const AUTO_PREFIX: &str = "auto:";
 /// Starts the tag of a stock copy, which is a GGUF file without decision keys.
-pub(crate) const STOCK_PREFIX: &str = "stock-";
+pub(crate) const STOCK_PREFIX: &str = fulmen_formats::manifest::Artifact::STOCK_PREFIX;
 
 /// A format to export to.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]

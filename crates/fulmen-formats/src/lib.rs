@@ -9,6 +9,7 @@ mod error;
 pub mod gguf;
 mod hash;
 pub mod home;
+pub mod identity;
 mod importance;
 mod json_edit;
 pub mod manifest;

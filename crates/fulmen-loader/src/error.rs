@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::{ContractError, ProfileError};
 use fulmen_formats::FormatError;
+use fulmen_formats::identity::{CalibrationMismatch, ModelPart};
 use fulmen_models::{ModelError, NothingToQuantize};
 
 use crate::gguf_keys::GgufKeyError;
@@ -53,6 +54,24 @@ pub enum LoadError {
         release: PathBuf,
         first_artifact: PathBuf,
     },
+    #[error(
+        "{}: the release's manifest lists this file, and it is missing; copy or export the \
+         release again",
+        file.display()
+    )]
+    ListedFileMissing { file: PathBuf },
+
+    #[error("{0}")]
+    Calibration(#[from] CalibrationMismatch),
+    #[error("{}: the file changed after it was opened; run the command again", file.display())]
+    ChangedWhileOpening { file: PathBuf },
+    /// The files that a calibration was to be read from again now hold another model.
+    #[error(
+        "{}: this is now another model, which differs from the loaded one in its {part}; restart \
+         to load it",
+        model.display()
+    )]
+    ModelReplaced { model: PathBuf, part: ModelPart },
 
     /// The base model that the adapter's config names cannot be found.
     #[error("cannot open the adapter's base model: {0}")]
@@ -62,7 +81,11 @@ pub enum LoadError {
     /// Adapters cannot be stacked, so a base must be a checkpoint or a GGUF file.
     #[error("{}: the adapter's base is an adapter too", adapter.display())]
     BaseIsAdapter { adapter: PathBuf },
-    #[error("{}: these are not the weights that the adapter was trained on", base.display())]
+    #[error(
+        "{}: these are not the weights that the adapter was trained on, or their config or \
+         tokenizer has changed",
+        base.display()
+    )]
     BaseChanged { base: PathBuf },
     /// A base model was named for a model that needs none.
     #[error("{}: not an adapter", model.display())]

@@ -23,7 +23,10 @@ mod vision;
 
 pub use error::{ErrorFormatter, LoadError};
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
-pub use model_files::{ConvertedMatrices, ConvertedWeights, ModelFiles};
+pub use model_files::{
+    ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, ModelFiles, fits_adapter_as_trained,
+    folder_identity,
+};
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;
 pub use progress::Progress;

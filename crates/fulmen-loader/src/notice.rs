@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use fulmen_decision::ChatTemplateError;
 use fulmen_formats::Encoding;
+use fulmen_formats::identity::ModelPart;
 use fulmen_models::Precision;
 
 use crate::error::LoadError;
@@ -26,8 +27,10 @@ pub enum ModelNotice {
     NoSelfChecks(#[source] Arc<LoadError>),
     #[error("this artifact failed its gate: {}", failures.join("; "))]
     FailedGate { failures: Vec<String> },
-    #[error("the calibration was fitted on {fitted_on}, and this model is {model}")]
-    CalibrationOfAnotherModel { fitted_on: String, model: String },
+    #[error("the calibration was fitted on a model that differs from this one in its {part}")]
+    CalibrationOfAnotherModel { part: ModelPart },
+    #[error("the adapter was trained on another model than {}", base.display())]
+    AdapterOnAnotherBase { base: PathBuf },
     #[error("contract {name} is unconfirmed: it may differ from the prompt that H2O trained on")]
     UnconfirmedContract { name: String },
     #[error(

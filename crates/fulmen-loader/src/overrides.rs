@@ -16,6 +16,8 @@ pub struct ModelOverrides {
     pub contract: Option<String>,
     /// A calibration file.
     pub calibration: Option<PathBuf>,
+    /// Whether to accept an adapter or a calibration that was made for another model.
+    pub allows_other_model: bool,
     /// The profile and individual serving settings, including the context length.
     pub profile: ProfileChoice,
     /// A vision tower's file, instead of the one that comes with the model.

@@ -145,6 +145,21 @@ impl ModelSource {
         }))
     }
 
+    /// Fails if this is an artifact that lacks a file which its release lists. Without its
+    /// `decision.json`, for example, it would open with another contract and no temperatures.
+    pub(crate) fn check_complete(&self) -> Result<(), LoadError> {
+        let Ok(Some(release)) = self.release() else {
+            return Ok(());
+        };
+        for file in release.artifact.files.keys() {
+            let file = release.folder.join(file);
+            if !file.exists() {
+                return Err(LoadError::ListedFileMissing { file });
+            }
+        }
+        Ok(())
+    }
+
     /// Whether this is a PEFT adapter, which needs a base model.
     pub fn is_adapter(&self) -> bool {
         self.path.join(AdapterConfig::FILE).exists()
@@ -162,11 +177,16 @@ fn default_artifact(release: &Path) -> Result<PathBuf, LoadError> {
     let passed: Vec<PathBuf> = artifacts
         .iter()
         .filter(|artifact| artifact.failures().is_empty())
+        // A stock copy has neither the contract nor the temperatures, so it cannot stand in.
+        .filter(|artifact| !artifact.target.starts_with(Artifact::STOCK_PREFIX))
         .map(|artifact| release.join(&artifact.path))
         .collect();
     // Users often download only some artifacts of a release, so prefer one that is present.
-    if let Some(path) = passed.iter().find(|path| path.exists()).or(passed.first()) {
+    if let Some(path) = passed.iter().find(|path| path.exists()) {
         return Ok(path.clone());
+    }
+    if let Some(file) = passed.first() {
+        return Err(LoadError::ListedFileMissing { file: file.clone() });
     }
     Err(LoadError::EveryArtifactFailed {
         release: release.into(),

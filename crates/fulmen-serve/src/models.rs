@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fulmen_data::ReadLog;
 use fulmen_engine::{Decider, EngineError};
+use fulmen_formats::identity::Lineage;
 use fulmen_loader::ErrorFormatter;
 
 use crate::api_error::{ApiError, MAX_QUOTED_NAME_CHARS, first_chars};
@@ -32,6 +33,8 @@ pub enum StartupOutcome {
 pub struct ServedModel {
     /// The loaded model, with its tokenizer, calibration and serving settings.
     pub decider: Decider,
+    /// The model's identity, and the models that it was exported from.
+    pub lineage: Lineage,
     pub self_checks_passed: usize,
     read_log: Option<Mutex<ReadLog>>,
 }
@@ -64,6 +67,8 @@ impl ServedModels {
         let mut models = Vec::new();
         for (index, mut decider) in deciders.into_iter().enumerate() {
             let is_adapter = index > 0;
+            let lineage = decider.files.lineage().cloned();
+            let lineage = lineage.map_err(|error| startup_error(error.into()))?;
             let read_log = open_read_log(&decider, options, is_adapter).map_err(startup_error)?;
             decider.warm_up().map_err(startup_error)?;
 
@@ -89,6 +94,7 @@ impl ServedModels {
             }
             models.push(Arc::new(ServedModel {
                 decider,
+                lineage,
                 self_checks_passed,
                 read_log,
             }));
@@ -144,8 +150,8 @@ impl ServedModels {
         }
     }
 
-    /// Reads every model's calibration from its file again. If any file cannot be read, no model's
-    /// calibration changes.
+    /// Reads every model's calibration from its file again. If any file cannot be read, or is
+    /// another model's, no model's calibration changes.
     pub fn reload_calibrations(&self, describe_error: ErrorFormatter) -> Result<(), ApiError> {
         let calibrations = self
             .0

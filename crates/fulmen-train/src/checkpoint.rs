@@ -11,6 +11,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use fulmen_formats::identity::{ModelIdentity, without_model};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{
     Encoding, FormatError, IoContext, Matrix, STAGING_PREFIX, TensorHeader, safetensors,
@@ -205,6 +206,10 @@ impl CheckpointFolder {
         let state = CheckpointState::load(&self.path.join(STATE_FILE))
             .map_err(|error| ResumeError::UnreadableState(Box::new(error)))?;
 
+        let saved_model = ModelIdentity::recorded_in(&state.made_from);
+        if let Some(part) = saved_model.difference(&ModelIdentity::recorded_in(made_from)) {
+            return Err(ResumeError::DifferentModel { part });
+        }
         let current_run = run_identity(made_from);
         let saved_run = run_identity(&state.made_from);
         for key in current_run.keys().chain(saved_run.keys()) {
@@ -334,10 +339,10 @@ fn open_metrics_file(folder: &Path) -> io::Result<File> {
         .open(folder.join(METRICS_FILE))
 }
 
-/// The values that must be equal for a run to resume: the hashes of its inputs, and its settings.
+/// What must be equal for a run to resume, besides the model: its rows' hashes, and its settings.
 /// Each setting gets a key of its own, so that an error can name the one that differs.
 fn run_identity(made_from: &MadeFrom) -> MadeFrom {
-    let mut identity = made_from.clone();
+    let mut identity = without_model(made_from);
     let settings: serde_json::Map<String, serde_json::Value> = identity
         .remove(SETTINGS_KEY)
         .and_then(|settings| serde_json::from_str(&settings).ok())

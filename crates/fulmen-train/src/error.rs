@@ -108,6 +108,13 @@ pub enum MethodError {
 pub enum ResumeError {
     #[error("{0}")]
     UnreadableState(Box<FormatError>),
+    #[error(
+        "it holds an unfinished run of a model that differs in its {part}. Repeat that run's \
+         command"
+    )]
+    DifferentModel {
+        part: fulmen_formats::identity::ModelPart,
+    },
     /// The checkpoint was made with another input or setting.
     #[error(
         "it holds an unfinished run whose {key} was {}. Repeat that run's command",

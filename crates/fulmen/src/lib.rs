@@ -62,6 +62,7 @@ pub enum Activations {
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
     activations: ActivationFormat,
+    allows_other_model: bool,
 }
 
 impl ModelOptions {
@@ -73,6 +74,14 @@ impl ModelOptions {
             Activations::Bf16 => ActivationFormat::Bf16,
             Activations::Fp8 => ActivationFormat::Fp8,
         };
+        self
+    }
+
+    /// Sets whether an adapter may run on another base than it was trained on, and a model with
+    /// another model's calibration. By default, both are refused.
+    #[must_use]
+    pub fn allow_other_model(mut self, is_allowed: bool) -> Self {
+        self.allows_other_model = is_allowed;
         self
     }
 }
@@ -111,8 +120,12 @@ impl Model {
     /// # Ok::<(), fulmen::Error>(())
     /// ```
     pub fn open_with(model: &str, options: &ModelOptions) -> Result<Self, Error> {
-        let model_files =
-            ModelFiles::open(model, &ModelOverrides::default()).map_err(into_error)?;
+        let overrides = ModelOverrides {
+            allows_other_model: options.allows_other_model,
+            ..Default::default()
+        };
+        let model_files = ModelFiles::open(model, &overrides).map_err(into_error)?;
+        model_files.check_own_calibration().map_err(into_error)?;
         check_activations(options.activations, &model_files, None).map_err(into_error)?;
         // An empty list of devices selects the best one.
         let devices = Devices::open(&[], None, false)
@@ -141,7 +154,7 @@ impl Model {
     }
 
     /// Runs the model on a file of labelled rows, and fits a temperature for each question type.
-    /// The model is not changed; pass the result to [`set_calibration`](Self::set_calibration).
+    /// The model is not changed; pass the result to [`calibrate`](Self::calibrate).
     ///
     /// ```
     /// # let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
@@ -154,7 +167,7 @@ impl Model {
     /// assert_eq!(fit.evidence["fits"][0]["type"], "choice");
     ///
     /// fit.calibration.save(&file)?;
-    /// model.set_calibration(fulmen::Calibration::open(&file)?);
+    /// model.calibrate(fulmen::Calibration::open(&file)?)?;
     /// assert!(model.notices().iter().all(|notice| !notice.contains("not calibrated")));
     /// # Ok::<(), fulmen::Error>(())
     /// ```
@@ -168,7 +181,18 @@ impl Model {
         })
     }
 
-    /// Replaces the calibration for all later answers.
+    /// Replaces the calibration for all later answers. Fails if it was fitted on a model that is
+    /// neither this one nor one that this one was exported from.
+    pub fn calibrate(&self, calibration: Calibration) -> Result<(), Error> {
+        let model_files = &self.0.files;
+        model_files
+            .check_calibration(&calibration.0)
+            .map_err(into_error)?;
+        self.set_calibration(calibration);
+        Ok(())
+    }
+
+    /// Like [`calibrate`](Self::calibrate), but takes any model's calibration.
     pub fn set_calibration(&self, calibration: Calibration) {
         self.0.set_calibration(Some(calibration.0));
     }

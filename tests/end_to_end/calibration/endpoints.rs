@@ -157,3 +157,38 @@ fn a_read_through_another_server_retries_resumes_and_stores_its_temperatures() {
         "through the server",
     );
 }
+
+#[test]
+fn a_read_never_mixes_two_models_that_a_server_gives_the_same_name() {
+    let scratch = Scratch::new();
+    let models = ["a/model", "b/model"].map(|name| scratch.copy("llama", name));
+    crate::weights::edit_tensor(&models[1], "q_proj", |values| values[0] += 1.0);
+    let [first, second] = models.map(|model| Server::start(&["serve", "--model", &model]));
+
+    // This relay stands for a server that is restarted with another model after two rows.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let relay = thread::spawn(move || {
+        // The first run asks for `/health` and three rows, and the second only for `/health`.
+        for server in [&first, &first, &first, &second, &second] {
+            let mut stream = BufReader::new(listener.accept().unwrap().0);
+            let answer = match read_request_body(&mut stream) {
+                Value::Null => server.call("/health", &[], None),
+                body => server.call("/v1/systemone", &[], Some(body.to_string().as_bytes())),
+            };
+            let mut response = "HTTP/1.1 200 -\r\nConnection: close\r\n".to_owned();
+            if let Some(identity) = answer.headers().get("x-model-identity") {
+                response += &format!("x-model-identity: {}\r\n", identity.to_str().unwrap());
+            }
+            response += &format!("\r\n{}", answer.body());
+            stream.get_mut().write_all(response.as_bytes()).unwrap();
+        }
+    });
+
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..3));
+    let mut command = fulmen(&["read", "--endpoint", &url, "--concurrency", "1"]);
+    command.args(["--data", &rows, "--out", &scratch.path("out")]);
+    assert_fails(&mut command, &["now answers with another model"]);
+    assert_fails(&mut command, &["unfinished read of another model"]);
+    relay.join().unwrap();
+}

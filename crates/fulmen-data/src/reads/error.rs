@@ -38,7 +38,9 @@ pub enum ReadsFileError {
     ModelChanged { earlier: String, current: String },
 
     // A server's log.
-    #[error("it holds the reads of other weights or another contract; name a new log")]
+    #[error(
+        "it holds the reads of other weights, or of another config or contract; name a new log"
+    )]
     LogOfAnotherModel,
     #[error(
         "it holds reads {} FP8 activations, unlike this server's; name a new log",

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::AttentionMode;
+use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{Arithmetic, FormatError, IoContext, sha256};
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,8 @@ pub struct ReadJournal {
     path: PathBuf,
     /// The arithmetic of the parts that this run adds.
     arithmetic: Option<Arithmetic>,
+    /// Whether the header has the model's identity, so that the model's name does not matter.
+    is_identified: bool,
     parts: BTreeMap<usize, JournalEntry>,
 }
 
@@ -90,10 +93,12 @@ impl ReadJournal {
         data: &Dataset,
     ) -> Result<Self, FormatError> {
         let arithmetic = Arithmetic::recorded_in(&header.made_from);
+        let is_identified = ModelIdentity::recorded_in(&header.made_from).has_digests();
         let Some(path) = out.map(journal_path) else {
             return Ok(Self {
                 path: data.path.clone(),
                 arithmetic,
+                is_identified,
                 ..Self::default()
             });
         };
@@ -112,6 +117,7 @@ impl ReadJournal {
                 pending_header: Some(journal_header),
                 path,
                 arithmetic,
+                is_identified,
                 ..Self::default()
             });
         }
@@ -122,6 +128,7 @@ impl ReadJournal {
             file: Some(file),
             path,
             arithmetic,
+            is_identified,
             parts,
         })
     }
@@ -162,8 +169,8 @@ impl ReadJournal {
         }
     }
 
-    /// Records a finished part. Fails if `model` differs from that of the earlier parts, which
-    /// happens when a server switches its model during the run.
+    /// Records a finished part. Fails if a model that is known only by its name differs from that
+    /// of the earlier parts, which happens when a server switches its model during the run.
     pub fn add(
         &mut self,
         part: usize,
@@ -171,7 +178,7 @@ impl ReadJournal {
         reads: Vec<Read>,
         boxes: Vec<BoxRead>,
     ) -> Result<(), FormatError> {
-        if !self.is_empty() && model != self.model() {
+        if !self.is_identified && !self.is_empty() && model != self.model() {
             let cause = ReadsFileError::ModelChanged {
                 earlier: self.model().to_owned(),
                 current: model,

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use fulmen_decision::AttentionMode;
+use fulmen_formats::identity::{ModelIdentity, ModelPart};
 use fulmen_formats::{Arithmetic, sha256};
 
 use super::collection::{Reads, ReadsHeader};
@@ -15,15 +16,10 @@ use crate::error::{DataError, MergeConflict};
 use crate::notice::DataNotice;
 use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
 
-const WEIGHTS_HASH_KEY: &str = "weights_sha256";
-
-/// The provenance (`made_from`) keys that must agree in all files, each with the word for it in an
-/// error message.
-const MODEL_IDENTITY_KEYS: [(&str, &str); 5] = [
-    (WEIGHTS_HASH_KEY, "weights"),
-    ("adapter_sha256", "adapters"),
+/// The provenance (`made_from`) keys that say how a model was run, and must agree in all files. Each
+/// has the word for it in an error message.
+const RUNNING_KEYS: [(&str, &str); 2] = [
     ("weights_format", "weight formats"),
-    ("contract_sha256", "contracts"),
     ("served_as", "server settings"),
 ];
 
@@ -166,7 +162,16 @@ fn check_mergeable(files: &[(PathBuf, Reads)]) -> Result<(), DataError> {
 }
 
 fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), MergeConflict> {
-    for (key, what) in MODEL_IDENTITY_KEYS {
+    let identity = ModelIdentity::recorded_in(&left.made_from);
+    if let Some(part) = identity.difference(&ModelIdentity::recorded_in(&right.made_from)) {
+        let what = match part {
+            ModelPart::Base => "weights, configs or tokenizers",
+            ModelPart::Adapter => "adapters",
+            ModelPart::Contract => "contracts",
+        };
+        return Err(MergeConflict::DifferentModels { what });
+    }
+    for (key, what) in RUNNING_KEYS {
         if left.made_from.get(key) != right.made_from.get(key) {
             return Err(MergeConflict::DifferentModels { what });
         }
@@ -177,7 +182,7 @@ fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), Merge
         });
     }
     // The same weights may be in folders of different names, so names count only without a hash.
-    let names_differ = left.model != right.model && !left.made_from.contains_key(WEIGHTS_HASH_KEY);
+    let names_differ = left.model != right.model && !identity.names_a_model();
     if names_differ || left.tempered != right.tempered {
         return Err(MergeConflict::DifferentModels { what: "models" });
     }

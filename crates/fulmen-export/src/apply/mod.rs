@@ -7,6 +7,7 @@
 mod diff;
 mod edit;
 mod manifests;
+mod pairing;
 mod refusal;
 mod serve_config;
 mod store;
@@ -174,7 +175,7 @@ impl CalibrationDestination {
                     .push(format!("{file} has no place for: {}", lost.join(", ")));
             }
             let changes = list_changes(store, &update.stored);
-            if !changes.is_empty() {
+            if !changes.is_empty() || pairing::names_another_model(store, &update.stored) {
                 report.changes.extend(changes);
                 edits.extend(update.edits);
                 changed_stores.push(ChangedStore {
@@ -203,6 +204,9 @@ impl CalibrationDestination {
     ) -> Result<(), ExportError> {
         let mut staged = Vec::new();
         for edit in edits {
+            if let FileEdit::Gguf { path, .. } = edit {
+                report.notices.extend(pairing::keep_file_hash(path));
+            }
             staged.push(edit.stage()?);
         }
         let mut manifest_edits = manifests::update_h2o(&staged)?;

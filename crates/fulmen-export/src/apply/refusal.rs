@@ -1,5 +1,6 @@
 //! The reasons for which a calibration is not written into a model.
 
+use fulmen_formats::identity::CalibrationMismatch;
 use fulmen_loader::LoadError;
 
 /// Why `calibrate --apply` refuses a file or folder. Each message follows that path.
@@ -29,6 +30,14 @@ pub(super) enum ApplyRefusal {
          --out, and pass that as --calibration"
     )]
     NoDecisionFile { load_error: Box<LoadError> },
+    #[error("{0}; to apply it anyway, pass --allow-other-model")]
+    OtherModel(CalibrationMismatch),
+    /// `load_error` is only quoted, as in `NoDecisionFile`.
+    #[error(
+        "the calibration names its model, and this one cannot be opened to compare them \
+         ({load_error}); to apply it unchecked, pass --allow-other-model"
+    )]
+    UnknownModel { load_error: Box<LoadError> },
     /// The file's hash is not the one that its manifest lists.
     #[error("it differs from its manifest, so nothing was changed; copy or export it again")]
     DiffersFromManifest,

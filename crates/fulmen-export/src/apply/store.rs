@@ -65,6 +65,14 @@ impl CalibrationStore {
         Ok(stores)
     }
 
+    /// The GGUF file or the folder of the model that this store belongs to.
+    pub fn model(&self) -> &Path {
+        match self.format {
+            StoreFormat::Gguf { .. } => &self.path,
+            _ => self.path.parent().expect("the store is in a folder"),
+        }
+    }
+
     fn of_decision(path: PathBuf, decision: DecisionFile) -> Self {
         Self {
             path,
@@ -146,5 +154,10 @@ fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
         let load_error = Box::new(error);
         FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;
-    Ok(model_files.decision)
+    let mut decision = model_files.decision;
+    if model_files.adapter.is_some() {
+        // That provenance is the base model's own, and says nothing about the adapter's training.
+        decision.made_from.clear();
+    }
+    Ok(decision)
 }

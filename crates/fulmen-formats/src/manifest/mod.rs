@@ -83,6 +83,9 @@ pub struct Artifact {
 }
 
 impl Artifact {
+    /// What the target of a stock copy starts with.
+    pub const STOCK_PREFIX: &str = "stock-";
+
     /// Hashes the file, or the files of the folder, at `path` inside `release`.
     pub fn measure_files(release: &Path, path: &str) -> Result<Files, FormatError> {
         let mut digests = Files::new();

@@ -7,22 +7,26 @@
 //! *Decision keys* are the GGUF metadata (prompt template, label tokens and temperatures) from
 //! which llama-server answers `/v1/systemone`.
 
+mod identity;
 mod license;
 mod open;
+mod pairing;
 mod shipped;
+mod sources;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use fulmen_data::TrainedOn;
-use fulmen_decision::{Calibration, ChatSettings, Contract, DecisionFile, Prompter};
-use fulmen_formats::gguf::Gguf;
+use fulmen_decision::{Calibration, ChatSettings, DecisionFile, Prompter};
+use fulmen_formats::FormatError;
 use fulmen_formats::manifest::SelfCheck;
-use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, sha256_files};
-use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
+use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
+pub use identity::folder_identity;
+pub use pairing::fits_adapter_as_trained;
+pub use sources::GGUF_SOURCES_KEY;
 pub use weights::{ConvertedMatrices, ConvertedWeights};
 
 use crate::error::LoadError;
@@ -30,11 +34,6 @@ use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
 use crate::serving::ServingConfig;
 use crate::source::ModelSource;
-
-/// The provenance key for the hash of the base weights.
-const WEIGHTS_HASH_KEY: &str = "weights_sha256";
-/// The provenance key for the name of the base model.
-const BASE_MODEL_KEY: &str = "base_model";
 
 /// A model's weights, tokenizer, contract and calibration, as they were when it was opened.
 pub struct ModelFiles {
@@ -68,37 +67,14 @@ pub struct ModelFiles {
     source: ModelSource,
     /// The overrides that the model was opened with.
     overrides: ModelOverrides,
-    /// The architecture's contract, which is needed to read a `serve_config.json` again.
-    default_contract: Contract,
-    /// The hash of the weights that the adapter was trained on, unless the user named another base.
-    expected_weights_hash: Option<String>,
+    /// The identity, which is computed when it is first needed.
+    identity: identity::LazyLineage,
 }
 
 impl ModelFiles {
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.decision.calibration.clone().unwrap_or_default()
-    }
-
-    /// Reads the calibration that the model would get if it were opened now. Only the file that
-    /// holds the calibration is read, and of a GGUF file only the header.
-    pub fn reread_calibration(&self) -> Result<Option<Calibration>, LoadError> {
-        if let Some(path) = &self.overrides.calibration {
-            return Ok(Some(Calibration::open(path)?));
-        }
-        let in_folder =
-            shipped::read_folder_decision(&self.source, &self.base, &self.default_contract)?;
-        if let Some(decision) = in_folder {
-            return Ok(decision.calibration);
-        }
-        let CheckpointOrigin::Gguf { path, .. } = self.checkpoint.origin() else {
-            return Ok(None);
-        };
-        let gguf = Gguf::open(path)?;
-        let architecture = self.checkpoint.config().architecture;
-        let in_keys =
-            shipped::read_gguf_decision(path, &gguf.metadata, architecture, &self.source.name)?;
-        Ok(in_keys.and_then(|decision| decision.calibration))
     }
 
     /// Whether the model answers box questions, which ask where something is in an image.
@@ -162,33 +138,6 @@ impl ModelFiles {
             }
         }
         Ok(())
-    }
-
-    /// The model's provenance: the names and hashes of its weights, contract and adapter.
-    ///
-    /// This reads all the weights to hash them. The call fails if an adapter's base has changed.
-    pub fn made_from(&self) -> Result<MadeFrom, LoadError> {
-        let weights_hash = sha256_files(&self.checkpoint.files())?;
-        if let Some(expected) = &self.expected_weights_hash
-            && *expected != weights_hash
-        {
-            return Err(LoadError::BaseChanged {
-                base: self.base.path.clone(),
-            });
-        }
-        let mut made_from = MadeFrom::from([
-            (WEIGHTS_HASH_KEY.into(), weights_hash),
-            ("contract_sha256".into(), self.decision.contract.sha256()),
-            (BASE_MODEL_KEY.into(), self.base.name.clone()),
-        ]);
-        if let Some(revision) = &self.base.revision {
-            made_from.insert("base_revision".into(), revision.clone());
-        }
-        if let Some((_, folder)) = &self.adapter {
-            let adapter_hash = sha256_files(&[folder.join(Adapter::WEIGHTS)])?;
-            made_from.insert("adapter_sha256".into(), adapter_hash);
-        }
-        Ok(made_from)
     }
 
     /// The size in bytes of the LoRA weights, and of the vision tower if the adapter changes it.

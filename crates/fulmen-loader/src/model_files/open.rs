@@ -16,8 +16,9 @@ use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
 use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
 
+use super::ModelFiles;
+use super::identity::LazyLineage;
 use super::shipped::{self, DecisionSetup};
-use super::{BASE_MODEL_KEY, ModelFiles, WEIGHTS_HASH_KEY};
 use crate::error::LoadError;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
@@ -78,6 +79,19 @@ impl ModelFiles {
         Self::open_source(source, &overrides, contract, None)
     }
 
+    /// Opens the model that is now where this one was found, for text only.
+    pub(super) fn reopen(&self) -> Result<Self, LoadError> {
+        let is_adapter = self.adapter.is_some();
+        let overrides = ModelOverrides {
+            base: is_adapter.then(|| self.base.path.to_string_lossy().into()),
+            text_only: true,
+            ..self.overrides.clone()
+        };
+        let has_user_contract = overrides.contract.is_some();
+        let contract = has_user_contract.then(|| self.decision.contract.clone());
+        Self::open_source(self.source.clone(), &overrides, contract, None)
+    }
+
     /// Opens a model whose files have been found. `user_contract` and `user_calibration` are the
     /// contents of the files that `overrides` names.
     fn open_source(
@@ -92,6 +106,8 @@ impl ModelFiles {
         let weights = MappedWeights::open(&source, overrides)?;
         let checkpoint = &weights.checkpoint;
         let (tokenizer, chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
+        let adapter_folder = weights.adapter.as_ref().map(|_| source.path.as_path());
+        let identity = LazyLineage::new(checkpoint, adapter_folder)?;
 
         // Settle the contract and the calibration.
         let default = DefaultContract::new(checkpoint, &tokenizer, &chat)?;
@@ -118,7 +134,6 @@ impl ModelFiles {
         }
         decision.contract.complete_from(&default.contract);
         if let Some(calibration) = user_calibration {
-            warn_if_fitted_on_another_model(&calibration, &weights.base, &decision, &mut notices);
             decision.calibration = Some(calibration);
         }
         warn_if_unconfirmed(&decision.contract, &mut notices);
@@ -173,16 +188,8 @@ impl ModelFiles {
         };
 
         let is_as_shipped = !has_user_contract && adapter.is_none() && weights.base.path.is_dir();
-        // The hash counts only if it is from the adapter's own `decision.json`, not its base's.
-        let adapter_describes_its_base =
-            adapter.is_some() && source.path.join(DecisionFile::FILE).exists();
-        let expected_weights_hash = if adapter_describes_its_base && overrides.base.is_none() {
-            decision.made_from.get(WEIGHTS_HASH_KEY).cloned()
-        } else {
-            None
-        };
         let modified = weights.modification_time(&source);
-        Ok(Self {
+        let model_files = Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
             adapter: weights
@@ -199,9 +206,9 @@ impl ModelFiles {
             is_as_shipped,
             source,
             overrides: overrides.clone(),
-            default_contract: default.contract,
-            expected_weights_hash,
-        })
+            identity,
+        };
+        model_files.check_pairings()
     }
 }
 
@@ -222,6 +229,7 @@ impl MappedWeights {
                 model: source.path.clone(),
             });
         }
+        source.check_complete()?;
         Ok(Self {
             base: source.clone(),
             checkpoint: open_checkpoint(&source.path)?,
@@ -232,6 +240,7 @@ impl MappedWeights {
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
         let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
+        base.check_complete()?;
         let mut checkpoint = open_checkpoint(&base.path)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
         // An adapted output head no longer equals the embedding that it was tied to.
@@ -338,26 +347,6 @@ fn released_self_checks(source: &ModelSource, notices: &mut Vec<ModelNotice>) ->
         notices.push(ModelNotice::FailedGate { failures });
     }
     artifact.self_checks
-}
-
-fn warn_if_fitted_on_another_model(
-    calibration: &Calibration,
-    base: &ModelSource,
-    decision: &DecisionFile,
-    notices: &mut Vec<ModelNotice>,
-) {
-    let Some(fitted_on) = calibration.made_from.get(BASE_MODEL_KEY) else {
-        return;
-    };
-    let is_this_model = *fitted_on == base.name
-        || *fitted_on == decision.name
-        || decision.made_from.get(BASE_MODEL_KEY) == Some(fitted_on);
-    if !is_this_model {
-        notices.push(ModelNotice::CalibrationOfAnotherModel {
-            fitted_on: fitted_on.clone(),
-            model: base.name.clone(),
-        });
-    }
 }
 
 fn warn_if_unconfirmed(contract: &Contract, notices: &mut Vec<ModelNotice>) {

@@ -107,7 +107,7 @@ pub(super) fn read_decision(
 
 /// Reads `decision.json` or `serve_config.json` from the adapter's folder, or else from the base
 /// model's.
-pub(super) fn read_folder_decision(
+fn read_folder_decision(
     source: &ModelSource,
     base: &ModelSource,
     default_contract: &Contract,
@@ -125,7 +125,7 @@ pub(super) fn read_folder_decision(
 }
 
 /// Reads and validates the decision keys in `metadata`, which is that of the GGUF file at `path`.
-pub(super) fn read_gguf_decision(
+fn read_gguf_decision(
     path: &Path,
     metadata: &Metadata,
     architecture: Architecture,

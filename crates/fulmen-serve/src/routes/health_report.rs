@@ -6,6 +6,7 @@
 
 use fulmen_decision::{AttentionMode, Calibration, Orders, SettingSource, Temperatures};
 use fulmen_engine::Decider;
+use fulmen_formats::identity::Lineage;
 use fulmen_loader::ModelFiles;
 use serde_json::{Map, Value, json};
 
@@ -51,6 +52,11 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
         .map(|notice| (app.options.describe_error)(notice))
         .collect();
 
+    let identity = Lineage {
+        model: model.lineage.model.digests(),
+        sources: model.lineage.sources.clone(),
+    };
+
     let mut description = json!({
         "ok": true,
         "model": model.name(),
@@ -59,6 +65,7 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
         "weights": decider.precision.map(|precision| precision.to_string()),
         // The hashes and names of the files from which the model was made.
         "made_from": model_files.decision.made_from,
+        "identity": identity,
         "contract": {
             "name": contract.name,
             // Whether the prompt's layout is known to be the one that the model was trained on.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::{Extension, Json};
 use fulmen_decision::{Attachments, Request, Response};
+use fulmen_formats::identity::ModelIdentity;
 
 use crate::access_log::ResponseSummary;
 use crate::api_error::{ApiError, ErrorBody};
@@ -16,8 +17,12 @@ use crate::pipeline::{ParsedRequest, answer_request};
 use crate::request_id::RequestId;
 use crate::routes::schema::SystemOneRequest;
 
+/// The header that says which model answered, so that a client notices a restart with another.
+type IdentityHeader = [(&'static str, String); 1];
+
 /// The JSON response, with a summary that the middleware writes to the access log.
-type SystemOneResult = Result<(Extension<ResponseSummary>, Json<Response>), ApiError>;
+type SystemOneResult =
+    Result<(IdentityHeader, Extension<ResponseSummary>, Json<Response>), ApiError>;
 
 /// Answers typed questions about a record.
 #[utoipa::path(
@@ -43,8 +48,9 @@ pub async fn systemone(
     Extension(id): Extension<RequestId>,
     body: RawBody,
 ) -> SystemOneResult {
-    let (response, ()) = answer_request(&app, id, body, parse_request).await?;
-    Ok((Extension(ResponseSummary::new(&response)), Json(response)))
+    let (response, header) = answer_request(&app, id, body, parse_request).await?;
+    let summary = Extension(ResponseSummary::new(&response));
+    Ok((header, summary, Json(response)))
 }
 
 /// Another path for `/v1/systemone`, with the same request and response.
@@ -69,12 +75,13 @@ fn parse_request(
     text: &str,
     attachments: Attachments<'_>,
     models: &ServedModels,
-) -> Result<ParsedRequest<()>, ApiError> {
+) -> Result<ParsedRequest<IdentityHeader>, ApiError> {
     let request = Request::parse_with(text, attachments)?;
     let model = models.find_or_default(request.model.as_deref())?.clone();
+    let header = [(ModelIdentity::HEADER, model.lineage.model.digest())];
     Ok(ParsedRequest {
         request,
         model,
-        route_data: (),
+        route_data: header,
     })
 }

@@ -34,6 +34,9 @@ pub struct OverrideArgs {
     /// A file of temperatures, as `fulmen calibrate` writes, to use instead of the model's own
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
+    /// Accept an adapter or a calibration that was made for another model
+    #[arg(long)]
+    pub allow_other_model: bool,
     /// The maximum number of tokens in a prompt
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<NonZeroUsize>,
@@ -57,7 +60,7 @@ impl OverrideArgs {
     }
 
     /// These flags and the given profile settings, in the form that the loader takes.
-    fn to_overrides(&self, mut profile: ProfileChoice) -> Result<ModelOverrides> {
+    pub fn to_overrides(&self, mut profile: ProfileChoice) -> Result<ModelOverrides> {
         if let Some(context) = self.context {
             set_from_flag(&mut profile, "context", context)?;
         }
@@ -65,6 +68,7 @@ impl OverrideArgs {
             base: self.base.clone(),
             contract: self.contract.clone(),
             calibration: self.calibration.clone(),
+            allows_other_model: self.allow_other_model,
             profile,
             mmproj: self.mmproj.clone(),
             text_only: self.text_only,
@@ -205,6 +209,7 @@ impl InferenceArgs {
             ..self.overrides.to_overrides(profile)?
         };
         let model_files = ModelFiles::open(&self.model, &overrides)?;
+        model_files.check_own_calibration()?;
         self.activations.check(&model_files, &self.weights)?;
         model_notices(&model_files.answering_notices());
         Ok(model_files)

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
 use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions, TrainedOn};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
-use fulmen_loader::Progress;
+use fulmen_formats::identity::Lineage;
+use fulmen_loader::{ModelOverrides, Progress};
 
 use crate::applied_temperatures;
 use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
@@ -182,6 +183,9 @@ impl ReadsArgs {
         }
         trained_on.mark(&mut reads.reads);
 
+        if let Some(calibration) = &calibration {
+            self.check_fits_reads(calibration, &reads)?;
+        }
         if calibration.is_some() {
             ensure!(
                 // `tempered` logits are still divided by a server's unknown temperatures.
@@ -192,6 +196,32 @@ impl ReadsArgs {
             reads.header.calibration = calibration;
         }
         Ok(reads)
+    }
+
+    /// Fails if `calibration` was fitted on another model than the one that made `reads`.
+    fn check_fits_reads(&self, calibration: &Calibration, reads: &Reads) -> Result<()> {
+        let lineage = Lineage::recorded_in(&reads.header.made_from);
+        // A local model has checked the calibration as it opened.
+        if self.model.is_some() || !lineage.model.names_a_model() {
+            return Ok(());
+        }
+        let Err(mismatch) = lineage.check_calibration(&calibration.made_from) else {
+            return Ok(());
+        };
+        // Reads that have only the hashes of files do not say what their model was exported from.
+        if lineage.model.has_digests() && !self.overrides.allow_other_model {
+            return Err(mismatch.into());
+        }
+        let part = mismatch.part;
+        notice(format!(
+            "the calibration was fitted on a model that differs from the reads' in its {part}"
+        ));
+        Ok(())
+    }
+
+    /// The flags that say how a model is opened, in the form that the loader takes.
+    pub fn model_overrides(&self) -> Result<ModelOverrides> {
+        self.overrides.to_overrides(ProfileChoice::default())
     }
 
     /// Loads a second set of reads to compare with. If those files lack their questions or labels,

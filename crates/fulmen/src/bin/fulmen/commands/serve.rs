@@ -51,6 +51,7 @@ fn open_adapters(flag_values: &[String], base: &ModelFiles) -> Result<Vec<ModelF
         .collect::<Result<Vec<_>>>()?;
     let mut names = HashSet::from([base.serving.name.clone()]);
     for adapter in &adapters {
+        adapter.check_own_calibration()?;
         let name = &adapter.serving.name;
         let is_new_name = names.insert(name.clone());
         ensure!(

@@ -7,6 +7,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use fulmen_engine::{CpuFallback, DeviceListError, EngineError, MemoryPlanError};
+use fulmen_formats::identity::CalibrationMismatch;
 use fulmen_loader::{LoadError, ModelNotice, NoTowerReason};
 
 use super::data;
@@ -27,6 +28,8 @@ pub fn hint(error: &(dyn Error + 'static)) -> Option<String> {
         notice_hint(notice)
     } else if let Some(reason) = downcast::<NoTowerReason>(error) {
         no_tower_hint(reason)
+    } else if downcast::<CalibrationMismatch>(error).is_some() {
+        Some("or pass --allow-other-model")
     } else {
         None
     };
@@ -90,7 +93,9 @@ fn load_hint(error: &LoadError) -> Option<&'static str> {
         LoadError::BaseIsAdapter { .. } => {
             Some("export that to safetensors and pass it with --base")
         }
-        LoadError::BaseChanged { .. } => Some("to use them anyway, name them with --base"),
+        LoadError::BaseChanged { .. } => {
+            Some("use the adapter's own base, or pass --allow-other-model")
+        }
         LoadError::NotAnAdapter { .. } => Some("leave out --base"),
         LoadError::SeveralTowers { .. } => Some("name one with --mmproj"),
         LoadError::OutputHoldsModel { .. } => Some("choose another --out"),

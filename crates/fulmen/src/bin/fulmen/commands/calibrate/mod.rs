@@ -13,6 +13,7 @@ use fulmen_calibrate::{CalibrationPolicy, FitOptions, PolicyRow, calibrate, poli
 use fulmen_data::Reads;
 use fulmen_decision::Calibration;
 use fulmen_export::CalibrationDestination;
+use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{check_writable, write_atomically};
 use serde_json::json;
@@ -82,6 +83,8 @@ impl CalibrateCommand {
             calibration.save(path)?;
         }
         if let Some(destination) = destination {
+            let calibration =
+                destination.admit(&calibration, &self.reads_args.model_overrides()?)?;
             // Without `--calibration`, the fit started from the model's own values, and only the
             // values that it changed are written. With that flag, all values are written.
             let is_refit = self.reads_args.open_calibration()?.is_none();
@@ -156,7 +159,9 @@ impl CalibrateCommand {
         }
         if let Some(destination) = destination {
             let (name, current_calibration) = destination.current();
-            if !reads.header.model.is_empty() && reads.header.model != name {
+            // Reads that know their model by its hashes are checked by those, and not by its name.
+            let is_identified = ModelIdentity::recorded_in(&reads.header.made_from).names_a_model();
+            if !is_identified && !reads.header.model.is_empty() && reads.header.model != name {
                 notice(format!(
                     "the reads are of {:?}, and --apply names {name:?}",
                     reads.header.model

@@ -11,6 +11,7 @@ mod report;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use fulmen_decision::Calibration;
 use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
 use fulmen_formats::Manifest;
@@ -217,7 +218,13 @@ impl ExportCommand {
             return Ok(None);
         };
         overrides.base = None;
-        Ok(Some(overrides.open(reference)?))
+        // The calibration is the exported model's, and the gate compares both at its temperatures.
+        let calibration = overrides.calibration.take();
+        let mut model_files = overrides.open(reference)?;
+        if let Some(path) = calibration {
+            model_files.decision.calibration = Some(Calibration::open(&path)?);
+        }
+        Ok(Some(model_files))
     }
 }
 

@@ -19,6 +19,9 @@ const LEDGER_FILE: &str = "run.json";
 /// The content of `run.json`.
 #[derive(Default, Deserialize, Serialize)]
 struct FinishedStages {
+    /// The digest of the identity of the model that the stages started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    model_identity: Option<String>,
     /// Each finished stage, by the name of the file or folder that it wrote.
     stages: BTreeMap<String, StageHashes>,
 }
@@ -66,6 +69,22 @@ impl RunLedger {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// Notes the identity of the run's model, which is an input of every stage. A ledger that names
+    /// no model keeps its stages, and is taken to be of this model from now on.
+    pub fn set_model(&mut self, identity: String) -> Result<(), FormatError> {
+        let finished = &mut self.finished;
+        match finished.model_identity.replace(identity.clone()) {
+            Some(earlier) if earlier != identity => {
+                for stage in finished.stages.values_mut() {
+                    stage.inputs_sha256.clear();
+                }
+            }
+            None if !finished.stages.is_empty() => finished.save(&self.folder.join(LEDGER_FILE))?,
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Calls `write_output` with the path of `output_name` in the run's folder. The call is skipped

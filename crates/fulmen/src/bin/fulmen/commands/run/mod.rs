@@ -39,6 +39,9 @@ pub struct RunCommand {
     /// The folder for everything that the run writes [default: runs/NAME, for the recipe NAME.toml]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Accept an adapter or a calibration in the recipe that was made for another model
+    #[arg(long)]
+    allow_other_model: bool,
     /// After the run, serve the first exported model
     #[arg(long)]
     serve: bool,
@@ -66,13 +69,14 @@ impl RunCommand {
         // Everything that can fail quickly is tried before the long stages.
         let activations = self.activations.format;
         let devices = self.device.open(activations)?;
-        let ledger = RunLedger::open(&out)?;
+        let mut ledger = RunLedger::open(&out)?;
         if self.serve {
             self.server.check_can_listen()?;
         }
         let overrides = OverrideArgs {
             contract: recipe.contract,
             calibration: recipe.calibration,
+            allow_other_model: self.allow_other_model,
             ..Default::default()
         };
         let model_files = overrides.open(&base_location)?;
@@ -86,6 +90,7 @@ impl RunCommand {
         check_later_stages(&model_files, &recipe.export, activations, &datasets, &out)?;
         let example_row = datasets.example_row();
 
+        ledger.set_model(model_files.lineage()?.model.digest())?;
         let base = ModelVersion::base(base_location, overrides, &model_files)?;
         let mut stages = RunStages::new(&devices, activations, ledger);
         let mut model = match datasets.training.take() {

@@ -10,6 +10,7 @@ use fulmen_calibrate::{FitOptions, calibrate, evaluate, policy_table, report};
 use fulmen_data::{Dataset, Reads};
 use fulmen_engine::Devices;
 use fulmen_export::ExportPlan;
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{Manifest, sha256_files, write_atomically};
 use fulmen_kernels::ActivationFormat;
@@ -49,10 +50,13 @@ impl ModelVersion {
         overrides: OverrideArgs,
         model_files: &ModelFiles,
     ) -> Result<Self> {
+        // The ledger compares the identity by itself, so that older runs' stages stay up to date.
+        let mut made_from = model_files.made_from()?;
+        Lineage::remove_digests_from(&mut made_from);
         Ok(Self {
             location,
             overrides,
-            fingerprint: json!((model_files.made_from()?, &model_files.decision)),
+            fingerprint: json!((made_from, &model_files.decision)),
         })
     }
 

@@ -1,0 +1,134 @@
+//! Refuses to pair a model with an adapter or a calibration that was made for another model.
+
+use std::path::Path;
+
+use fulmen_decision::{Calibration, DecisionFile};
+use fulmen_formats::identity::{Lineage, ModelIdentity, without_model};
+use fulmen_models::AdapterConfig;
+
+use super::{ModelFiles, identity};
+use crate::error::LoadError;
+use crate::notice::ModelNotice;
+
+impl ModelFiles {
+    /// Fails if `calibration` names a model that is neither this one nor one of its sources.
+    pub fn check_calibration(&self, calibration: &Calibration) -> Result<(), LoadError> {
+        let made_from = &calibration.made_from;
+        if self.overrides.allows_other_model
+            || !ModelIdentity::recorded_in(made_from).names_a_model()
+        {
+            return Ok(());
+        }
+        let lineage = self.lineage_to_compare_with(made_from)?;
+        Ok(lineage.check_calibration(made_from)?)
+    }
+
+    /// Fails if the model has changed since it was given its calibration. Only what answers with
+    /// the calibration asks this, so that the model can still be read and calibrated again.
+    pub fn check_own_calibration(&self) -> Result<(), LoadError> {
+        match &self.decision.calibration {
+            // The hashes of files cannot tell, because an export changes them.
+            Some(own) if ModelIdentity::recorded_in(&own.made_from).has_digests() => {
+                self.check_calibration(own)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the adapter's base and the user's calibration, as the last step of opening a model.
+    pub(super) fn check_pairings(mut self) -> Result<Self, LoadError> {
+        if let Err(error) = self.check_base() {
+            self.allow_or_refuse(error)?;
+        }
+        let is_checked = self.overrides.calibration.is_some() || self.overrides.allows_other_model;
+        if is_checked
+            && let Some(calibration) = &self.decision.calibration
+            && ModelIdentity::recorded_in(&calibration.made_from).names_a_model()
+        {
+            let made_from = &calibration.made_from;
+            let lineage = self.lineage_to_compare_with(made_from)?;
+            if let Err(mismatch) = lineage.check_calibration(made_from) {
+                // The calibration then names no model, so that an export of this pair opens.
+                let adopted = Calibration {
+                    made_from: without_model(made_from),
+                    ..calibration.clone()
+                };
+                self.allow_or_refuse(mismatch.into())?;
+                self.decision.calibration = Some(adopted);
+            }
+        }
+        Ok(self)
+    }
+
+    /// Turns a wrong pairing into a notice if the user has allowed it. Any other error stays one.
+    fn allow_or_refuse(&mut self, error: LoadError) -> Result<(), LoadError> {
+        let notice = match error {
+            _ if !self.overrides.allows_other_model => return Err(error),
+            LoadError::BaseChanged { base } => ModelNotice::AdapterOnAnotherBase { base },
+            LoadError::Calibration(mismatch) => ModelNotice::CalibrationOfAnotherModel {
+                part: mismatch.part,
+            },
+            _ => return Err(error),
+        };
+        self.notices.push(notice);
+        Ok(())
+    }
+
+    /// Fails if the adapter was trained on a model that is not its base in any format.
+    fn check_base(&self) -> Result<(), LoadError> {
+        // The provenance counts only if it is from the adapter's own file, and not its base's.
+        let Some((_, folder)) = &self.adapter else {
+            return Ok(());
+        };
+        let made_from = &self.decision.made_from;
+        let trained_on = Lineage::recorded_in(made_from);
+        if !folder.join(DecisionFile::FILE).exists() || !trained_on.model.names_a_model() {
+            return Ok(());
+        }
+        // A base that is an old release knows its source only by the hash of that source's files.
+        if trained_on.shares_base_with(self.lineage()?)
+            || trained_on.shares_base_with(&self.lineage_with_file_hash()?)
+        {
+            return Ok(());
+        }
+        Err(LoadError::BaseChanged {
+            base: self.base.path.clone(),
+        })
+    }
+
+    /// Reads the calibration that the model would get if it were opened now. Fails if that
+    /// calibration is another model's, as it is once another model has replaced this one's files.
+    pub fn reread_calibration(&self) -> Result<Option<Calibration>, LoadError> {
+        if let Some(path) = &self.overrides.calibration {
+            let calibration = Calibration::open(path)?;
+            self.check_calibration(&calibration)?;
+            return Ok(Some(calibration));
+        }
+        let on_disk = self.reopen()?;
+        if !self.overrides.allows_other_model
+            && let Some(part) = self.lineage()?.model.difference(&on_disk.lineage()?.model)
+        {
+            return Err(LoadError::ModelReplaced {
+                model: self.source.path.clone(),
+                part,
+            });
+        }
+        on_disk.check_own_calibration()?;
+        Ok(on_disk.decision.calibration)
+    }
+}
+
+/// Whether `calibration` fits the adapter in `folder` on the base that the adapter was trained on.
+/// This needs only the adapter's files, so the base model need not be on this machine.
+pub fn fits_adapter_as_trained(calibration: &Calibration, folder: &Path) -> bool {
+    let Ok(config) = AdapterConfig::open(folder) else {
+        return false;
+    };
+    let Ok(decision) = DecisionFile::open(&folder.join(DecisionFile::FILE)) else {
+        return false;
+    };
+    let base = Lineage::recorded_in(&decision.made_from);
+    base.model.names_a_model()
+        && identity::with_adapter(base, folder, &config, &decision.contract)
+            .is_ok_and(|lineage| lineage.check_calibration(&calibration.made_from).is_ok())
+}
