@@ -82,6 +82,9 @@ impl SharedMetadata {
         gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
         let sources = model_files.lineage()?.as_sources();
         shared.metadata.set(GGUF_SOURCES_KEY, sources);
+        if let Some(id) = model_files.training_id() {
+            shared.metadata.set(gguf_keys::TRAINING_ID_KEY, id);
+        }
         Ok(shared)
     }
 

@@ -13,14 +13,13 @@ mod open;
 mod pairing;
 mod shipped;
 mod sources;
+mod training;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use fulmen_data::TrainedOn;
 use fulmen_decision::{Calibration, ChatSettings, DecisionFile, Prompter};
-use fulmen_formats::FormatError;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
@@ -106,16 +105,6 @@ impl ModelFiles {
             notices.push(notice);
         }
         notices
-    }
-
-    /// The questions that the adapter, or else the base model, lists as its training data.
-    pub fn trained_on(&self) -> Result<Option<TrainedOn>, FormatError> {
-        if let Some((_, folder)) = &self.adapter
-            && let Some(trained_on) = TrainedOn::in_folder(folder)?
-        {
-            return Ok(Some(trained_on));
-        }
-        TrainedOn::in_folder(&self.base.path)
     }
 
     /// Fails if the model's own files are inside `out`, where writing could replace them.
