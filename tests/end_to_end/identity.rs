@@ -129,9 +129,19 @@ fn among_old_files(scratch: &Scratch) -> impl Fn(&str) -> Command {
 fn the_digests_of_a_model_never_change() {
     let scratch = Scratch::new();
     let adapter = identity(&scratch, &fixture("llama/adapter"), &[]);
-    assert_eq!(adapter, ["GOLD_BASE", "GOLD_ADAPTER", "GOLD_CONTRACT"]);
+    assert_eq!(
+        adapter,
+        [
+            "9cb7bdc0ddd7a5076645c83ab1008e7d3e0f713a5e6ca8addff12b29162fa65a",
+            "3bc27fa62b67a3a9914c81bdea88d0329ae7766d2286f5f9f1d41f2d501e45d8",
+            "e1f34d22fed0d70b0223e1a8d670aa9c755b18b071c35725ad889e6a5729d171"
+        ]
+    );
     let gguf = fixture("compatibility/0.1.0/run/release/tiny-Q8_0.gguf");
-    assert_eq!(identity(&scratch, &gguf, &[])[0], "GOLD_GGUF");
+    assert_eq!(
+        identity(&scratch, &gguf, &[])[0],
+        "5bce02c27c9141cce534a34e840b01cdb4ccf6a06459dcfb9046cd9910a8d2ae"
+    );
 }
 
 #[test]
