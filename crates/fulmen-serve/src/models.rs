@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fulmen_data::ReadLog;
 use fulmen_engine::{Decider, EngineError};
+use fulmen_formats::MappedFiles;
 use fulmen_formats::identity::Lineage;
 use fulmen_loader::ErrorFormatter;
 
@@ -44,6 +45,11 @@ impl ServedModel {
         &self.decider.policy.model_name
     }
 
+    /// The files that the model's weights are read from, which are the same for every replica.
+    pub fn mapped_files(&self) -> &MappedFiles {
+        self.decider.engines[0].mapped_files()
+    }
+
     /// Locks the model's log of reads, if the server keeps one.
     pub fn lock_read_log(&self) -> Option<MutexGuard<'_, ReadLog>> {
         let read_log = self.read_log.as_ref()?;
@@ -69,6 +75,7 @@ impl ServedModels {
             let is_adapter = index > 0;
             let lineage = decider.files.lineage().cloned();
             let lineage = lineage.map_err(|error| startup_error(error.into()))?;
+            decider.engines[0].mapped_files().record_checksums();
             let read_log = open_read_log(&decider, options, is_adapter).map_err(startup_error)?;
             decider.warm_up().map_err(startup_error)?;
 

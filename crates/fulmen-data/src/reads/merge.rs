@@ -16,8 +16,8 @@ use crate::error::{DataError, MergeConflict};
 use crate::notice::DataNotice;
 use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
 
-/// The provenance (`made_from`) keys that say how a model was run, and must agree in all files. Each
-/// has the word for it in an error message.
+/// The provenance (`made_from`) keys that say how a model was run, and must agree in all files.
+/// Each has the word for it in an error message.
 const RUNNING_KEYS: [(&str, &str); 2] = [
     ("weights_format", "weight formats"),
     ("served_as", "server settings"),

@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use fulmen_decision::{Calibration, ChatSettings, DecisionFile, Prompter};
+use fulmen_formats::MappedFiles;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
@@ -44,6 +45,8 @@ pub struct ModelFiles {
     pub adapter: Option<(Adapter, PathBuf)>,
     /// The vision tower, if the model reads images.
     pub vision: Option<VisionWeights>,
+    /// The files behind `checkpoint` and `vision`. Check them before a result is sent or stored.
+    pub mapped_files: MappedFiles,
     /// The name, contract and calibration, after any overrides.
     pub decision: DecisionFile,
     /// Renders and tokenizes prompts as the contract prescribes.

@@ -190,6 +190,10 @@ impl ModelFiles {
 
         let is_as_shipped = !has_user_contract && adapter.is_none() && weights.base.path.is_dir();
         let modified = weights.modification_time(&source);
+        let mut mapped_files = checkpoint.mapped_files();
+        if let Some(tower) = &vision {
+            mapped_files.merge(&tower.mapped_files());
+        }
         let model_files = Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
@@ -197,6 +201,7 @@ impl ModelFiles {
                 .adapter
                 .map(|adapter| (adapter, source.path.clone())),
             vision,
+            mapped_files,
             decision,
             prompter,
             chat,
