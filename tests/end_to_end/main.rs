@@ -20,6 +20,7 @@ mod export_output;
 mod fp8;
 mod gates;
 mod held_out;
+mod identity;
 mod images;
 mod layout;
 mod manifests;

@@ -8,6 +8,7 @@ use std::path::Path;
 use fulmen_data::TrainingRecord;
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, Temperatures};
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::{Arithmetic, sha256};
 use serde_json::json;
 
@@ -34,6 +35,8 @@ pub(crate) struct ServerInfo {
     pub mode: Option<AttentionMode>,
     /// What the server computes in. Only Fulmen reports that.
     pub arithmetic: Option<Arithmetic>,
+    /// The identity of the model, and its sources. Only Fulmen reports that.
+    pub lineage: Option<Lineage>,
     /// The id of the served model's training record. Only Fulmen reports that.
     pub training_id: Option<String>,
     /// A hash of the settings that must neither change during a run nor differ between shards.
@@ -73,6 +76,10 @@ impl ServerInfo {
                 .get(Arithmetic::KEY)
                 .and_then(Json::as_str)
                 .and_then(Arithmetic::from_name),
+            lineage: body
+                .get("identity")
+                .and_then(|identity| serde_json::from_value::<Lineage>(json!(identity)).ok())
+                .filter(|lineage| lineage.model.has_digests()),
             training_id: body
                 .get("made_from")
                 .and_then(|made_from| made_from.get(TrainingRecord::KEY)?.as_str())

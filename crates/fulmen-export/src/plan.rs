@@ -92,6 +92,7 @@ impl<'a> ExportPlan<'a> {
         data: ExportMeasurements<'a>,
     ) -> Result<Self, ExportError> {
         settings.validate()?;
+        model_files.check_own_calibration()?;
 
         let mut decision = model_files.decision.clone();
         decision.name = without_location(&decision.name).into();

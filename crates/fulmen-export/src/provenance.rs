@@ -6,6 +6,7 @@
 
 use fulmen_data::TrainingRecord;
 use fulmen_decision::Calibration;
+use fulmen_formats::identity::Lineage;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::{MadeFrom, Stored};
 
@@ -37,12 +38,15 @@ pub fn calibration_hash(calibration: &Calibration) -> String {
 }
 
 /// The provenance of the planned release, except for the importance matrix. This hashes all the
-/// source's weights, and fails if an adapter's base model has changed.
+/// source's weights, unless their hashes are cached.
 pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     let model_files = plan.model_files;
     let mut made_from = plan.decision.made_from.clone();
     made_from.retain(|key, _| !PER_EXPORT_KEYS.contains(&key.as_str()));
+    Lineage::remove_digests_from(&mut made_from);
     made_from.extend(model_files.made_from()?);
+    let sources = model_files.lineage()?.as_sources();
+    made_from.insert(Lineage::SOURCES_KEY.into(), sources);
     if let Some(id) = model_files.training_id() {
         made_from.insert(TrainingRecord::KEY.into(), id);
     }
