@@ -23,6 +23,7 @@ mod manifests;
 mod manual;
 mod mixes;
 mod models;
+mod one_answer;
 mod releases;
 mod server;
 mod support;

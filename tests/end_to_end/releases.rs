@@ -98,16 +98,9 @@ fn a_merged_gguf_gives_pefts_logits_and_an_adapter_fits_a_gguf_base() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
         let adapter = fixture(&format!("{architecture}/adapter"));
-        // A GGUF file's metadata cannot hold all of the 31B's contract, so the contract is passed
-        // as a flag.
-        let contract: &[&str] = if architecture == "gemma4" {
-            &["--contract", "h2o-lightning-31b"]
-        } else {
-            &[]
-        };
         let want = reference_logits(architecture, "adapter_logits");
         assert_close(
-            &logits(&decide(&export(&scratch, &adapter, "F32", &[]), contract)),
+            &logits(&decide(&export(&scratch, &adapter, "F32", &[]), &[])),
             &want,
             1e-4,
             "merged",
@@ -115,7 +108,7 @@ fn a_merged_gguf_gives_pefts_logits_and_an_adapter_fits_a_gguf_base() {
         for (target, limit) in [("BF16", 1e-4), ("F16", 1e-3)] {
             let base = export(&scratch, &fixture(architecture), target, &[]);
             assert_close(
-                &logits(&decide(&adapter, &[&["--base", &base], contract].concat())),
+                &logits(&decide(&adapter, &["--base", &base])),
                 &want,
                 limit,
                 target,
@@ -156,7 +149,7 @@ fn a_merged_folder_keeps_every_tensor_and_gives_pefts_logits() {
 }
 
 #[test]
-fn temperatures_travel_with_a_release_and_a_gguf_follows_llama_server() {
+fn temperatures_travel_with_a_release_and_llama_server_has_no_floor() {
     let scratch = Scratch::new();
     let model = fixture("llama");
     // A band sets the temperature for a range of option counts. The fixture request's score
@@ -172,19 +165,20 @@ fn temperatures_travel_with_a_release_and_a_gguf_follows_llama_server() {
         "c.json",
         json!({"format": "fulmen-calibration", "version": 1, "causal": causal}).to_string(),
     );
-    let [folder, gguf] = ["safetensors", "BF16"].map(|target| {
-        decide(
-            &export(&scratch, &model, target, &["--calibration", &calibration]),
-            &[],
-        )
-    });
+    let [folder, gguf] =
+        [("safetensors", &[][..]), ("BF16", &["--as-llama-server"])].map(|(target, flags)| {
+            decide(
+                &export(&scratch, &model, target, &["--calibration", &calibration]),
+                flags,
+            )
+        });
     for response in [&folder, &gguf] {
         assert_eq!(
             ["team", "late", "urgency"].map(|id| &response["debug"][id][0]["temperature"]),
             [2.5, 8.3, 4.0]
         );
     }
-    // Like llama-server, a GGUF file applies no noul floor, and has another score confidence.
+    // llama-server applies no noul floor, and has another score confidence.
     assert!(top_probability(&gguf["answers"]["late"]) < 0.99);
     assert!(top_probability(&folder["answers"]["late"]) > 0.989);
     let confidence_is_top_probability = |score: &Value| {

@@ -75,7 +75,7 @@ def check(gaps: Gaps, llama_server: str, scratch: Path) -> None:
 
     with server(llama_server, "-m", file, *EXACT_FLAGS) as url:
         after = post(url, body)
-    answered = fulmen("decide", "--model", file, "-", body=body | {"debug": True})
+    answered = fulmen("decide", "--model", file, "--as-llama-server", "-", body=body | {"debug": True})
     fitted = {fit["type"]: fit["temperature"] for fit in fits}
     for name, [read] in answered["debug"].items():
         assert abs(read["temperature"] - fitted[body["questions"][name].get("type", "choice")]) < 1e-6

@@ -142,7 +142,8 @@ def check_model(gaps: Gaps, name: str, model: Path | str, binaries: Path, scratc
             gaps.failed |= not worst <= ERROR_LIMIT
         for maker, file in (("llama-quantize's", theirs), ("our", ours)):
             check_decoding(file, scratch)
-            answer = numbers(fulmen("decide", "--model", file, "--device", "cpu-exact", "-", body=portable_request()))
+            flags = ("--as-llama-server", "--device", "cpu-exact")
+            answer = numbers(fulmen("decide", "--model", file, *flags, "-", body=portable_request()))
             # llama.cpp rounds activations for quantized weights, so only the F32 copy can agree closely.
             drift = max(abs(a - b) for a, b in zip(served_probabilities(binaries, file), answer, strict=True))
             print(f"{name} {mix}: llama-server answers from {maker} file, within {drift:.3f} of Fulmen", flush=True)

@@ -46,7 +46,7 @@ def check_served(gaps: Gaps, name: str, model: Path | str, llama_server: str, sc
     manifest = fulmen("export", "--model", model, "--calibration", calibration, "--to", "F32", "--out", release)
     file = release / manifest["artifacts"][0]["path"]
     body = portable_request()
-    ours = fulmen("decide", "--model", file, "-", body=body | {"debug": True})
+    ours = fulmen("decide", "--model", file, "--as-llama-server", "-", body=body | {"debug": True})
     with server(llama_server, "-m", file, *EXACT_FLAGS) as url:
         theirs = post(url, body)
     assert theirs["usage"]["input_tokens"] == sum(len(read["token_ids"]) for [read] in ours["debug"].values())

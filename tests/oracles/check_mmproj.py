@@ -51,7 +51,7 @@ def main() -> None:
                 our_mmproj = release / f"mmproj-model-{target}.gguf"
                 with server(llama_server, "-m", file, "--mmproj", our_mmproj, *EXACT_FLAGS, *flags) as url:
                     for body in (asking(wide), asking(tall, wide)):
-                        ours = fulmen("decide", "--model", file, "-", body=body)
+                        ours = fulmen("decide", "--model", file, "--as-llama-server", "-", body=body)
                         served = post(url, body)
                         tokens = sum(len(read["token_ids"]) for [read] in ours["debug"].values())
                         assert served["usage"]["input_tokens"] == tokens, (served["usage"], tokens)

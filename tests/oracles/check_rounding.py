@@ -44,8 +44,8 @@ def main() -> None:
     mean_changes = []
     commands: dict[str, list[object]] = {
         "llama-server": [llama_server, "-m", file],
-        "Fulmen": [FULMEN, "serve", "--model", file],
-        "Fulmen, cpu-exact": [FULMEN, "serve", "--model", file, "--device", "cpu-exact"],
+        "Fulmen": [FULMEN, "serve", "--model", file, "--as-llama-server"],
+        "Fulmen, cpu-exact": [FULMEN, "serve", "--model", file, "--as-llama-server", "--device", "cpu-exact"],
     }
     for name, command in commands.items():
         pairs = zip(probabilities(bodies, *command), reference, strict=True)

@@ -7,8 +7,8 @@ use fulmen_formats::manifest::AnswerComparison;
 
 use crate::bootstrap::Accumulate;
 use crate::groups::ReadGroups;
-use crate::metrics::measure;
-use crate::statistics::{max_probability_change, quantile};
+use crate::metrics::{ScaledRead, measure};
+use crate::statistics::{largest_difference, max_probability_change, quantile};
 
 /// A model's reads, with the temperatures that the model answers with.
 #[derive(Clone, Copy)]
@@ -21,6 +21,35 @@ pub struct CalibratedReads<'a> {
 
 /// Compares a model with a reference. Both must have read the same questions, at least one.
 pub fn compare(reference: CalibratedReads, model: CalibratedReads) -> AnswerComparison {
+    summarize(
+        reference,
+        model,
+        probability_changes(reference, model.reads),
+    )
+}
+
+/// Like [`compare`], but the changes are between the probabilities that each side would serve, at
+/// its own temperatures and with its own yes/no floor.
+pub fn compare_served(reference: CalibratedReads, model: CalibratedReads) -> AnswerComparison {
+    let served = |read: &Read, calibration: &Calibration| {
+        let noul_floor = read.calibrator(calibration).noul_floor;
+        ScaledRead::new(read, calibration).served_probabilities(noul_floor)
+    };
+    let mut changes = Vec::new();
+    for (before, after) in reference.reads.iter().zip(model.reads) {
+        let before = served(before, reference.calibration);
+        let after = served(after, model.calibration);
+        changes.push(largest_difference(&before, &after));
+    }
+    summarize(reference, model, changes)
+}
+
+/// `changes` has each question's largest change in any option's probability.
+fn summarize(
+    reference: CalibratedReads,
+    model: CalibratedReads,
+    mut changes: Vec<f64>,
+) -> AnswerComparison {
     let [low, high] = accuracy_gain_interval(reference.reads, model.reads);
     let reference_metrics = measure(reference.reads, reference.calibration);
     let model_metrics = measure(model.reads, model.calibration);
@@ -30,13 +59,13 @@ pub fn compare(reference: CalibratedReads, model: CalibratedReads) -> AnswerComp
         .zip(model.reads)
         .filter(|(before, after)| first_maximum(&before.logits) == first_maximum(&after.logits))
         .count();
-    let mut changes = probability_changes(reference, model.reads);
+    let mean_change = changes.iter().sum::<f64>() / changes.len() as f64;
     changes.sort_by(f64::total_cmp);
 
     AnswerComparison {
         count: model_metrics.count,
         same_answers: same_answers as f64 / model_metrics.count as f64,
-        mean_change: mean_change(reference, model.reads),
+        mean_change,
         p95_change: quantile(&changes, 0.95),
         accuracy: model_metrics.accuracy,
         reference_accuracy: reference_metrics.accuracy,

@@ -23,7 +23,7 @@ mod statistics;
 
 pub use board::BoardEstimate;
 pub use boxes::BoxScores;
-pub use compare::{CalibratedReads, compare, mean_change};
+pub use compare::{CalibratedReads, compare, compare_served, mean_change};
 pub use error::CalibrateError;
 pub use evaluation::{Evaluation, Mistake, OptionOrderEffect, evaluate};
 pub use findings::{Finding, findings};

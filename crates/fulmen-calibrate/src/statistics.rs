@@ -27,6 +27,11 @@ pub fn quantile(sorted: &[f64], q: f64) -> f64 {
 pub fn max_probability_change(before: &[f64], after: &[f64], temperature: f64) -> f64 {
     let before = softmax(before, temperature);
     let after = softmax(after, temperature);
+    largest_difference(&before, &after)
+}
+
+/// `max_k |before_k - after_k|`.
+pub fn largest_difference(before: &[f64], after: &[f64]) -> f64 {
     before
         .iter()
         .zip(after)

@@ -19,11 +19,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread::ScopedJoinHandle;
 
-use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare};
+use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare, compare_served};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
 use fulmen_engine::{Engine, PASS_TOKENS, Placement, arithmetic_of, load_engine, self_check};
-use fulmen_formats::manifest::{Artifact, Files, Gate, SelfCheck};
+use fulmen_formats::manifest::{AnswerComparison, Artifact, Files, Gate, SelfCheck};
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{Arithmetic, ImportanceMatrix, IoContext, TensorHeader};
 use fulmen_kernels::{ActivationFormat, Isa, Ops};
@@ -35,7 +35,7 @@ use crate::error::ExportError;
 use crate::folder::FolderWriter;
 use crate::plan::ExportPlan;
 use crate::target::ExportTarget;
-use crate::{auto, gate, gguf, write_stats};
+use crate::{auto, gate, gguf, llama_server, write_stats};
 
 /// Marks the name of an artifact, or of a whole release, that failed its gate.
 pub const FAILED: &str = "FAILED";
@@ -120,6 +120,9 @@ impl<'a> ArtifactWriter<'a> {
             artifact.calibration = Some(json!(calibration));
             decision.calibration = Some(calibration);
             self.store_decision(&decision, &weights)?;
+        }
+        if weights.gguf_mix.is_some() {
+            artifact.llama_server_differences = llama_server::differences(self.plan.model_files);
         }
         self.measure(target, &weights.path, &mut artifact)?;
 
@@ -265,8 +268,19 @@ impl<'a> ArtifactWriter<'a> {
         dataset: &Dataset,
         task: &str,
     ) -> Result<Vec<Read>, ExportError> {
-        let engine = load_engine(written, &self.artifact_ops());
-        let mode = written.serving.attention_mode;
+        self.read_artifact_in(written.serving.attention_mode, written, dataset, task)
+    }
+
+    /// Like [`read_artifact`](Self::read_artifact), but in `mode` and not in the artifact's own.
+    fn read_artifact_in(
+        &self,
+        mode: AttentionMode,
+        written: &ModelFiles,
+        dataset: &Dataset,
+        task: &str,
+    ) -> Result<Vec<Read>, ExportError> {
+        let engine =
+            load_engine(written, &self.artifact_ops()).with_pass_tokens(self.placement.pass_tokens);
         read_dataset(written, &engine, dataset, mode, task)
     }
 
@@ -284,7 +298,11 @@ impl<'a> ArtifactWriter<'a> {
         };
         let written = ModelFiles::open_path(path)?;
         let task = format!("refitting {target}");
-        let reads = self.read_artifact(&written, dataset, &task)?;
+        let mut reads = self.read_artifact(&written, dataset, &task)?;
+        // llama-server reads one-way, so a two-way model's GGUF file needs both modes refitted.
+        if target.is_gguf() && written.serving.attention_mode == AttentionMode::Bidirectional {
+            reads.extend(self.read_artifact_in(AttentionMode::Causal, &written, dataset, &task)?);
+        }
         let mut made_from = decision.made_from.clone();
         self.artifact_arithmetic(&written).record_in(&mut made_from);
         let header = ReadsHeader {
@@ -352,21 +370,50 @@ impl<'a> ArtifactWriter<'a> {
         }
         let task = format!("gating {target}");
         let reads = self.read_artifact(written, dataset, &task)?;
+        let reference_reads = CalibratedReads {
+            reads: &self.reference_reads[&mode],
+            calibration: &reference.calibration(),
+        };
         let comparison = compare(
-            CalibratedReads {
-                reads: &self.reference_reads[&mode],
-                calibration: &reference.calibration(),
-            },
+            reference_reads,
             CalibratedReads {
                 reads: &reads,
                 calibration: &written.calibration(),
             },
         );
-        Ok(gate::evaluate(
+        let mut gate = gate::evaluate(
             comparison,
             self.artifact_arithmetic(written),
             self.plan.settings.limits(target),
-        ))
+        );
+        if target.is_gguf() && llama_server::changes_probabilities(written) {
+            let comparison =
+                self.compare_as_llama_server(written, reads, reference_reads, dataset)?;
+            gate.llama_server = Some(comparison);
+        }
+        Ok(gate)
+    }
+
+    /// Compares llama-server's reading of the `written` GGUF file with the reference model.
+    /// `own_reads` are those of Fulmen's reading of that file.
+    fn compare_as_llama_server(
+        &self,
+        written: &ModelFiles,
+        own_reads: Vec<Read>,
+        reference: CalibratedReads,
+        dataset: &Dataset,
+    ) -> Result<AnswerComparison, ExportError> {
+        let as_llama_server = ModelFiles::open_as_llama_server(&written.base.path)?;
+        let reads = if llama_server::reads_differently(written) {
+            self.read_artifact(&as_llama_server, dataset, "reading as llama-server")?
+        } else {
+            own_reads
+        };
+        let model = CalibratedReads {
+            reads: &reads,
+            calibration: &as_llama_server.calibration(),
+        };
+        Ok(compare_served(reference, model))
     }
 }
 

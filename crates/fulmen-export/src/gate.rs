@@ -108,6 +108,7 @@ pub fn evaluate(comparison: AnswerComparison, arithmetic: Arithmetic, limits: Ga
         limits,
         arithmetic: Some(arithmetic),
         comparison,
+        llama_server: None,
     }
 }
 

@@ -8,7 +8,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use fulmen_decision::{AttentionMode, DecisionFile};
+use fulmen_decision::DecisionFile;
 use fulmen_formats::gguf::{self, Gguf, Metadata};
 use fulmen_formats::{Encoding, ImportanceMatrix, StoredTensor, TensorHeader};
 use fulmen_loader::{ModelFiles, gguf_keys};
@@ -20,28 +20,12 @@ use crate::write_stats::{self, ProgressWriter};
 /// The version of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
 
-/// A warning that says how a GGUF file will answer differently from the source model, if it will.
-pub fn differences_notice(model_files: &ModelFiles) -> Option<String> {
-    let mut differences = model_files.decision.contract.lost_in_systemone();
-    if model_files.calibration().causal.noul_floor > 0.0 {
-        differences.push("there is no yes/no floor");
-    }
-    if model_files.serving.attention_mode == AttentionMode::Bidirectional {
-        differences.push("reading is one-way");
-    }
-    if differences.is_empty() {
-        return None;
-    }
-    Some(format!(
-        "a GGUF file follows llama-server's decision route, where {}",
-        differences.join("; ")
-    ))
-}
-
 /// The metadata that all GGUF files of a release share.
 pub struct SharedMetadata {
     metadata: Metadata,
     architecture: Architecture,
+    /// Whether the source has llama-server's defaults, which its GGUF files must then keep.
+    llama_server_defaults: bool,
 }
 
 impl SharedMetadata {
@@ -64,6 +48,7 @@ impl SharedMetadata {
         Ok(Self {
             metadata,
             architecture: config.architecture,
+            llama_server_defaults: false,
         })
     }
 
@@ -80,6 +65,7 @@ impl SharedMetadata {
             .tokenizer()
             .to_vocabulary(config.vocab_size)?;
         gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
+        shared.llama_server_defaults = model_files.serving.llama_server_defaults;
         Ok(shared)
     }
 
@@ -93,8 +79,13 @@ impl SharedMetadata {
         let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", mix.file_type());
         if let Some(decision) = decision {
-            gguf_keys::write_decision(&mut metadata, self.architecture, decision)
-                .map_err(ExportError::not_gguf)?;
+            gguf_keys::write_decision(
+                &mut metadata,
+                self.architecture,
+                decision,
+                self.llama_server_defaults,
+            )
+            .map_err(ExportError::not_gguf)?;
         }
         Ok(metadata)
     }

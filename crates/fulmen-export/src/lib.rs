@@ -22,6 +22,7 @@ mod gate;
 mod gguf;
 mod gguf_sizes;
 mod importance;
+mod llama_server;
 mod mmproj;
 mod plan;
 mod provenance;

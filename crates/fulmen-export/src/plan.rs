@@ -10,7 +10,7 @@
 //! range of numbers of options, such as 3 to 5, that has a temperature of its own.
 
 use fulmen_data::Dataset;
-use fulmen_decision::{DecisionFile, QuestionType, TemperatureBand};
+use fulmen_decision::{AttentionMode, DecisionFile, QuestionType, TemperatureBand, Temperatures};
 use fulmen_formats::ImportanceMatrix;
 use fulmen_kernels::ActivationFormat;
 use fulmen_loader::ModelFiles;
@@ -19,9 +19,10 @@ use fulmen_models::{Assignment, GgufMix, ModelConfig, Precision};
 use crate::card::CardTemplate;
 use crate::error::{ExportError, ExportSettingsError};
 use crate::folder::FolderWriter;
-use crate::gguf::{self, SharedMetadata};
+use crate::gguf::SharedMetadata;
 use crate::gguf_sizes::GgufSizes;
 use crate::importance;
+use crate::llama_server;
 use crate::settings::ExportSettings;
 use crate::target::ExportTarget;
 
@@ -73,6 +74,26 @@ pub(crate) fn fixed_assignment(
     }
 }
 
+/// Makes `temperatures` take as many bytes in a GGUF file as any refit of them can.
+fn lengthen(temperatures: &mut Temperatures) {
+    /// No allowed temperature has more digits as JSON, which is how two-way values are stored.
+    const LONGEST: f64 = 0.050_000_000_000_000_024;
+
+    temperatures.image = Some(LONGEST);
+    for kind in QuestionType::ALL {
+        temperatures.change(kind, |_| LONGEST);
+    }
+    for kind in [QuestionType::Choice, QuestionType::Score] {
+        for options in TemperatureBand::RANGES {
+            temperatures.bands.push(TemperatureBand {
+                kind,
+                options,
+                temperature: LONGEST,
+            });
+        }
+    }
+}
+
 impl<'a> ExportPlan<'a> {
     /// Fails if the model cannot be written in one of the formats.
     pub fn new(
@@ -87,7 +108,7 @@ impl<'a> ExportPlan<'a> {
         if let Some(name) = &settings.name {
             decision.name = name.clone();
         }
-        // A GGUF file has no profile, so the image size that the profile set goes in the contract.
+        // The image size goes in the contract, so that it also holds where no profile applies.
         if let Some(rules) = &mut decision.contract.images
             && let Ok(sizing) = model_files.prompter.sizing()
         {
@@ -134,7 +155,7 @@ impl<'a> ExportPlan<'a> {
         if let Some(metadata) = &self.gguf_metadata {
             // Making the keys fails if llama-server has no key for some part of the calibration.
             metadata.for_file(GgufMix::F32, Some(&self.decision))?;
-            if let Some(notice) = gguf::differences_notice(self.model_files) {
+            if let Some(notice) = llama_server::notice(self.model_files) {
                 self.notices.push(notice);
             }
         }
@@ -224,11 +245,6 @@ impl<'a> ExportPlan<'a> {
     /// The manifest's notes on what affects the gate's figures, other than the artifacts' weights.
     pub(crate) fn manifest_notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        if self.settings.has_gguf_target()
-            && let Some(note) = gguf::differences_notice(self.model_files)
-        {
-            notes.push(note);
-        }
         if let Some(note) = self.quantized_reference_note() {
             notes.push(note);
         }
@@ -307,16 +323,11 @@ impl<'a> ExportPlan<'a> {
     pub(crate) fn gguf_sizes(&self) -> Result<GgufSizes<'a>, ExportError> {
         let mut decision = self.decision.clone();
         if self.settings.refit {
-            // Leave room in the header for every temperature key that a refit could add.
-            let bands = &mut decision.calibration.get_or_insert_default().causal.bands;
-            for kind in [QuestionType::Choice, QuestionType::Score] {
-                for options in TemperatureBand::RANGES {
-                    bands.push(TemperatureBand {
-                        kind,
-                        options,
-                        temperature: 1.0,
-                    });
-                }
+            // Leave room in the header for every value that a refit could add.
+            let calibration = decision.calibration.get_or_insert_default();
+            lengthen(&mut calibration.causal);
+            if self.model_files.serving.attention_mode == AttentionMode::Bidirectional {
+                lengthen(calibration.for_mode_mut(AttentionMode::Bidirectional));
             }
         }
         let metadata = self

@@ -82,6 +82,12 @@ pub enum LoadError {
         #[source]
         cause: Box<GgufKeyError>,
     },
+    #[error(
+        "{}: llama-server would not answer from this model, which is not a GGUF file with decision \
+         keys; export it to one",
+        model.display()
+    )]
+    NotForLlamaServer { model: PathBuf },
     /// None of the compatible `mmproj` files carries the model's name, so there is no telling which
     /// one is the model's.
     #[error("{}: several mmproj files there fit the model", folder.display())]

@@ -1,20 +1,23 @@
 //! Reads and writes two groups of GGUF metadata keys: the tokenizer's, and the *decision keys*
 //! (prompt template, labels and temperatures) from which llama-server answers `/v1/systemone`.
+//! Whatever the decision keys cannot express goes into Fulmen's own keys beside them.
 
 use fulmen_decision::{
     Calibration, ChatSettings, Contract, DecisionFile, QuestionType, TemperatureBand, Temperatures,
     TokenKind, Vocabulary, WordSplit,
 };
-use fulmen_formats::MetadataKeyError;
 use fulmen_formats::gguf::Metadata;
+use fulmen_formats::{FormatError, MetadataKeyError};
 use fulmen_models::Architecture;
 use serde_json::json;
+
+use crate::fulmen_keys::{CalibrationKey, ContractKey, FulmenKey};
 
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";
-/// The contract's rules for images, boxes and reasoning, stored under this key as the JSON array
-/// `[images, boxes, reasoning]`. llama-server has no keys for those rules.
+/// Version 1 of Fulmen's keys, which is only read. It holds the contract's rules for images, boxes
+/// and reasoning as the JSON array `[images, boxes, reasoning]`.
 const CONTRACT_TABLES_KEY: &str = "fulmen.contract_tables";
 /// llama-server's name for each of [`TemperatureBand::RANGES`]. A band is a range of numbers of
 /// options that has its own temperature.
@@ -49,8 +52,14 @@ pub enum GgufKeyError {
         "{key} is set, and Fulmen does not apply score biases; serve this file with llama-server"
     )]
     ScoreBias { key: String },
-    #[error("key {}: {cause}", CONTRACT_TABLES_KEY)]
-    ContractTables { cause: serde_json::Error },
+    #[error("key {key}: {cause}")]
+    NotJson {
+        key: &'static str,
+        cause: serde_json::Error,
+    },
+    /// The inner message starts with the key's name.
+    #[error("key {0}")]
+    InvalidFulmenKey(Box<FormatError>),
     #[error(
         "llama-server has no band for {options:?} options; use one of {:?}",
         TemperatureBand::RANGES
@@ -171,13 +180,25 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
     }
 }
 
-/// Reads the contract and calibration as llama-server would, or returns `None` for a file without
-/// decision keys. `default_name` is used if the file has no `general.name`.
+/// How a model is prompted, and how its logits become answers.
+pub(crate) struct DecisionSetup {
+    pub decision: DecisionFile,
+    /// Whether the model has llama-server's formula for a score's confidence, and its way of
+    /// shortening long records.
+    pub llama_server_defaults: bool,
+}
+
+/// Reads the contract and calibration, or returns `None` for a file without decision keys.
+/// `default_name` is used if the file has no `general.name`.
+///
+/// A file without Fulmen's own keys is read as llama-server would read it, and with
+/// `as_llama_server` so is any other.
 pub(crate) fn read_decision(
     metadata: &Metadata,
     architecture: Architecture,
     default_name: &str,
-) -> Result<Option<DecisionFile>, GgufKeyError> {
+    as_llama_server: bool,
+) -> Result<Option<DecisionSetup>, GgufKeyError> {
     let prefix = decision_prefix(architecture.gguf_name());
     let type_key = format!("{prefix}.type");
     let Some(decision_type) = metadata.optional::<String>(&type_key)? else {
@@ -203,25 +224,48 @@ pub(crate) fn read_decision(
     let mut contract = Contract::from_systemone(template, labels);
     if let Some(tables) = metadata.optional::<String>(CONTRACT_TABLES_KEY)? {
         (contract.images, contract.boxes, contract.reasoning) = serde_json::from_str(&tables)
-            .map_err(|cause| GgufKeyError::ContractTables { cause })?;
+            .map_err(|cause| GgufKeyError::NotJson {
+                key: CONTRACT_TABLES_KEY,
+                cause,
+            })?;
     }
-    let calibration = read_temperatures(metadata, &prefix)?;
     let name: Option<String> = metadata.optional("general.name")?;
     let mut decision = DecisionFile::new(name.unwrap_or_else(|| default_name.to_owned()), contract);
-    decision.calibration = calibration;
-    Ok(Some(decision))
+    decision.calibration = if as_llama_server {
+        read_temperatures(metadata, &prefix)?
+    } else {
+        read_calibration(metadata, &prefix)?
+    };
+
+    let mut llama_server_defaults = true;
+    match ContractKey::read(metadata)? {
+        // The decision keys say nothing about images, boxes and reasoning.
+        Some(own) if as_llama_server => decision.contract.complete_from(&own.contract),
+        Some(own) => {
+            decision.contract = own.contract;
+            decision.attention_mode = own.attention_mode;
+            decision.profile = own.profile;
+            llama_server_defaults = own.llama_server_defaults;
+        }
+        None => {}
+    }
+    Ok(Some(DecisionSetup {
+        decision,
+        llama_server_defaults,
+    }))
 }
 
-/// Adds the keys that make llama-server answer `/v1/systemone`.
+/// Adds the keys that make llama-server answer `/v1/systemone`, and Fulmen's own keys.
+/// `llama_server_defaults` is that of the source's [`ServingConfig`](crate::ServingConfig).
 pub fn write_decision(
     metadata: &mut Metadata,
     architecture: Architecture,
     decision: &DecisionFile,
+    llama_server_defaults: bool,
 ) -> Result<(), GgufKeyError> {
     let prefix = decision_prefix(architecture.gguf_name());
     let contract = &decision.contract;
     let bos_token = architecture.decision_defaults().template_bos;
-    let tables = json!((&contract.images, &contract.boxes, &contract.reasoning));
     metadata.set(format!("{prefix}.type"), DECISION_TYPE);
     metadata.set(
         format!("{prefix}.labels"),
@@ -229,11 +273,17 @@ pub fn write_decision(
     );
     metadata.set(TEMPLATE_KEY, contract.standalone_template(bos_token));
     metadata.set("tokenizer.chat_templates", vec!["systemone"]);
-    metadata.set(CONTRACT_TABLES_KEY, tables.to_string());
+    let contract_key = ContractKey {
+        contract: contract.clone(),
+        attention_mode: decision.attention_mode,
+        profile: decision.profile.clone(),
+        llama_server_defaults,
+    };
+    contract_key.write(metadata);
     // An uncalibrated model gets no temperature keys. Every temperature is then 1, and a reader can
     // still tell that the model is not calibrated.
     if let Some(calibration) = &decision.calibration {
-        write_temperatures(metadata, &prefix, &calibration.causal)?;
+        write_calibration(metadata, &prefix, calibration)?;
     }
     Ok(())
 }
@@ -247,9 +297,44 @@ fn temperature_key(prefix: &str, name: &str) -> String {
     format!("{prefix}.temperature.{name}")
 }
 
-/// Reads the temperatures, or returns `None` if the file has none. A GGUF file has temperatures for
-/// causal attention only.
-pub fn read_temperatures(
+/// Reads the whole calibration, or returns `None` if the file has none.
+pub fn read_calibration(
+    metadata: &Metadata,
+    prefix: &str,
+) -> Result<Option<Calibration>, GgufKeyError> {
+    let for_llama_server = read_temperatures(metadata, prefix)?;
+    let Some(own) = CalibrationKey::read(metadata)? else {
+        return Ok(for_llama_server);
+    };
+    let mut calibration = for_llama_server.unwrap_or_default();
+    calibration.causal.noul_floor = own.noul_floor;
+    calibration.bidirectional = own.bidirectional;
+    Ok(Some(calibration))
+}
+
+/// Sets the keys that hold a calibration's values, and changes no other key.
+pub fn write_calibration(
+    metadata: &mut Metadata,
+    prefix: &str,
+    calibration: &Calibration,
+) -> Result<(), GgufKeyError> {
+    write_temperatures(metadata, prefix, &calibration.causal)?;
+    // A file that Fulmen exported must take a calibration whole, as a folder of its release does.
+    if calibration.causal.image.is_none() && metadata.0.contains_key(ContractKey::KEY) {
+        metadata.0.shift_remove(&temperature_key(prefix, "image"));
+    }
+    match CalibrationKey::of(calibration) {
+        Some(own) => own.write(metadata),
+        None => {
+            metadata.0.shift_remove(CalibrationKey::KEY);
+        }
+    }
+    Ok(())
+}
+
+/// Reads the temperatures that llama-server applies, or returns `None` if the file has none. They
+/// are for causal attention only.
+fn read_temperatures(
     metadata: &Metadata,
     prefix: &str,
 ) -> Result<Option<Calibration>, GgufKeyError> {
@@ -290,7 +375,7 @@ pub fn read_temperatures(
 
 /// Sets the temperature keys. The keys of bands that `temperatures` lacks are removed, because they
 /// would take precedence over the new temperature of their question type.
-pub fn write_temperatures(
+fn write_temperatures(
     metadata: &mut Metadata,
     prefix: &str,
     temperatures: &Temperatures,

@@ -11,6 +11,7 @@
 
 mod error;
 mod file_names;
+mod fulmen_keys;
 pub mod gguf_keys;
 mod hub;
 mod model_files;
@@ -23,7 +24,9 @@ mod vision;
 
 pub use error::{ErrorFormatter, LoadError};
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
-pub use model_files::{ConvertedMatrices, ConvertedWeights, ModelFiles};
+pub use model_files::{
+    ConvertedMatrices, ConvertedWeights, LLAMA_SERVER_RECORD_TOKENS, ModelFiles,
+};
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;
 pub use progress::Progress;

@@ -24,6 +24,8 @@ pub struct ModelOverrides {
     pub text_only: bool,
     /// The formula for the confidence of an answer to a score question.
     pub score_confidence: Option<ScoreConfidence>,
+    /// Whether to read a GGUF file by llama-server's keys alone, and not by Fulmen's own.
+    pub as_llama_server: bool,
     /// The name under which the model is served.
     pub served_name: Option<String>,
     /// Describes the [`NoTowerReason`](crate::NoTowerReason) with which a model that has no vision

@@ -17,6 +17,9 @@ pub struct ServingConfig {
     pub context: usize,
     /// The formula for the confidence of an answer to a score question.
     pub score_confidence: ScoreConfidence,
+    /// Whether the model comes with llama-server's formula for a score's confidence, and its way of
+    /// shortening long records. A GGUF file with only llama-server's keys does.
+    pub llama_server_defaults: bool,
     /// The attention mode for requests that do not name one.
     pub attention_mode: AttentionMode,
     /// Whether the architecture supports bidirectional attention.

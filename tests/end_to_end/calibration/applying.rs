@@ -89,7 +89,10 @@ fn check_applying_a_file_to_the_release(scratch: &Scratch, release: &str, gguf: 
     let causal = json!({"choice": 3, "noul": 3, "score": 3, "noul_floor": 0.801});
     let calibration = write_calibration(scratch, "threes.json", causal);
     let (_, notices) = result_of(&mut apply_file(&calibration, release), "");
-    assert_mentions(&notices, "Q8_0.gguf has no place for: noul_floor");
+    assert_mentions(
+        &notices,
+        "Q8_0.gguf: only Fulmen, and not llama-server, applies: noul_floor",
+    );
 
     assert_eq!(choice_temperature(gguf), 3.0);
     assert_eq!(choice_temperature(&format!("{release}/safetensors")), 3.0);

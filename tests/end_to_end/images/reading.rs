@@ -165,18 +165,10 @@ fn a_gguf_release_reads_images_with_its_own_mmproj_until_that_is_damaged() {
     for architecture in VISION_ARCHITECTURES {
         let scratch = Scratch::new();
         let model = export(&scratch, &fixture(architecture), "F32", &[]);
-        // A GGUF file's contract formats JSON records differently, so this record is not JSON.
         let body = about(json!(uri("wide.png")), json!({}));
-        // The request has five options. A contract may read several tokens for each option's
-        // letter, and only the first of them is compared.
-        let letter_logits = |response: Value| {
-            let all = logits(&response);
-            let step = all.len() / 5;
-            all.into_iter().step_by(step).collect::<Vec<_>>()
-        };
-        let source = letter_logits(answer(&fixture(architecture), &SMALL_IMAGES, &body));
+        let source = logits(&answer(&fixture(architecture), &SMALL_IMAGES, &body));
         assert_close(
-            &letter_logits(answer(&model, &SMALL_IMAGES, &body)),
+            &logits(&answer(&model, &SMALL_IMAGES, &body)),
             &source,
             1e-4,
             architecture,

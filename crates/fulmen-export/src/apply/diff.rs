@@ -88,6 +88,19 @@ fn add_named_values(values: &mut IndexMap<String, f64>, prefix: &str, temperatur
     }
 }
 
+/// The names of the values that llama-server does not apply, as it reads one-way without a floor.
+pub(super) fn ignored_by_llama_server(calibration: &Calibration) -> Vec<String> {
+    let causal = Temperatures {
+        noul_floor: 0.0,
+        ..calibration.causal.clone()
+    };
+    let applied = Calibration {
+        causal,
+        ..Default::default()
+    };
+    lost_values(calibration, &applied)
+}
+
 /// The names of the values of `wanted` that a server would not get from `stored`.
 pub(super) fn lost_values(wanted: &Calibration, stored: &Calibration) -> Vec<String> {
     let stored = named_values(stored);

@@ -15,6 +15,7 @@ use serde_json::json;
 use super::edit::FileEdit;
 use super::refusal::ApplyRefusal;
 use crate::card::{CARD_FILES, CardTemplate};
+use crate::llama_server;
 use crate::provenance::{CALIBRATION_KEY, calibration_hash};
 
 const STALE_GATE_NOTE: &str = "the temperatures were changed after the gate was measured, so its \
@@ -23,6 +24,7 @@ const STALE_GATE_NOTE: &str = "the temperatures were changed after the gate was 
 /// A file whose calibration changes, and the calibration that it has afterwards.
 pub(super) struct ChangedStore<'a> {
     pub path: &'a Path,
+    pub is_gguf: bool,
     pub calibration: Calibration,
 }
 
@@ -130,6 +132,12 @@ fn update_artifacts(
         };
         if artifact.gate.is_some() && !manifest.notes.iter().any(|note| note == STALE_GATE_NOTE) {
             manifest.notes.push(STALE_GATE_NOTE.into());
+        }
+        if changed.is_gguf {
+            llama_server::update_floor(
+                &mut artifact.llama_server_differences,
+                &changed.calibration,
+            );
         }
         // An entry without a calibration stands for the release's, which the caller updates.
         let follows_release = is_whole_release && artifact.calibration.is_none();

@@ -173,12 +173,23 @@ impl CalibrationDestination {
                     .notices
                     .push(format!("{file} has no place for: {}", lost.join(", ")));
             }
+            if store.is_gguf() {
+                let ignored = diff::ignored_by_llama_server(&update.stored);
+                if !ignored.is_empty() {
+                    let file = store.path.display();
+                    let names = ignored.join(", ");
+                    report.notices.push(format!(
+                        "{file}: only Fulmen, and not llama-server, applies: {names}"
+                    ));
+                }
+            }
             let changes = list_changes(store, &update.stored);
             if !changes.is_empty() {
                 report.changes.extend(changes);
                 edits.extend(update.edits);
                 changed_stores.push(ChangedStore {
                     path: &store.path,
+                    is_gguf: store.is_gguf(),
                     calibration: update.stored,
                 });
             }

@@ -84,7 +84,7 @@ impl CalibrationStore {
         if !metadata.0.contains_key(&format!("{key_prefix}.type")) {
             return Err(FormatError::invalid(path, ApplyRefusal::NoDecisionKeys));
         }
-        let calibration = gguf_keys::read_temperatures(metadata, &key_prefix)
+        let calibration = gguf_keys::read_calibration(metadata, &key_prefix)
             .map_err(|error| FormatError::invalid(path, error))?;
         if let Some(calibration) = &calibration {
             calibration.validate(path)?;
@@ -97,15 +97,20 @@ impl CalibrationStore {
         })
     }
 
+    /// Whether this is a GGUF file, which llama-server may read too.
+    pub fn is_gguf(&self) -> bool {
+        matches!(self.format, StoreFormat::Gguf { .. })
+    }
+
     /// Works out the edits that write `calibration` into this store. No file is changed yet.
     pub fn update(&self, calibration: &Calibration) -> Result<CalibrationUpdate<'_>, FormatError> {
         let path = self.path.as_path();
         match &self.format {
             StoreFormat::Gguf { editor, key_prefix } => {
                 let mut metadata = editor.metadata.clone();
-                gguf_keys::write_temperatures(&mut metadata, key_prefix, &calibration.causal)
+                gguf_keys::write_calibration(&mut metadata, key_prefix, calibration)
                     .map_err(|error| FormatError::invalid(path, error))?;
-                let stored = gguf_keys::read_temperatures(&metadata, key_prefix)
+                let stored = gguf_keys::read_calibration(&metadata, key_prefix)
                     .map_err(|error| FormatError::invalid(path, error))?
                     .unwrap_or_default();
                 Ok(CalibrationUpdate {

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use fulmen_calibrate::{CalibratedReads, mean_change};
 use fulmen_data::{Dataset, DatasetSample, Read};
-use fulmen_decision::{AttentionMode, Prompt};
+use fulmen_decision::Prompt;
 use fulmen_engine::{
     Engine, EngineError, ImageEncoder, Placement, load_converted_text_model, load_image_encoder,
 };
@@ -102,7 +102,7 @@ impl<'a> QuantizationEvaluator<'a> {
         engine.read_rows(
             &self.dataset.rows,
             &self.prompts,
-            AttentionMode::Causal,
+            self.model_files.serving.attention_mode,
             progress,
         )
     }

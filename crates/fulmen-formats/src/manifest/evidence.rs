@@ -59,6 +59,10 @@ pub struct Gate {
     pub arithmetic: Option<Arithmetic>,
     #[serde(flatten)]
     pub comparison: AnswerComparison,
+    /// The same comparison for llama-server's reading of a GGUF file, if that gives other
+    /// probabilities than Fulmen's. The limits do not apply to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub llama_server: Option<AnswerComparison>,
 }
 
 /// A request, and what the artifact answered when it was exported. Both maps are keyed by

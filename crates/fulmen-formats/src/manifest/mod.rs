@@ -74,6 +74,9 @@ pub struct Artifact {
     /// How the artifact's answers compare with those of the model it was exported from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<Gate>,
+    /// Each way in which llama-server's answers from a GGUF file differ from Fulmen's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub llama_server_differences: Vec<String>,
     /// How `fulmen export --to auto` chose the tensor types.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub search: Option<QuantizationSearch>,

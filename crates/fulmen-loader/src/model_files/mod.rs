@@ -23,6 +23,7 @@ use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256_files};
 use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
+pub use shipped::LLAMA_SERVER_RECORD_TOKENS;
 pub use weights::{ConvertedMatrices, ConvertedWeights};
 
 use crate::error::LoadError;
@@ -96,9 +97,14 @@ impl ModelFiles {
         };
         let gguf = Gguf::open(path)?;
         let architecture = self.checkpoint.config().architecture;
-        let in_keys =
-            shipped::read_gguf_decision(path, &gguf.metadata, architecture, &self.source.name)?;
-        Ok(in_keys.and_then(|decision| decision.calibration))
+        let in_keys = shipped::read_gguf_decision(
+            path,
+            &gguf.metadata,
+            architecture,
+            &self.source.name,
+            self.overrides.as_llama_server,
+        )?;
+        Ok(in_keys.and_then(|setup| setup.decision.calibration))
     }
 
     /// Whether the model answers box questions, which ask where something is in an image.

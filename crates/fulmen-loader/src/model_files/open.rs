@@ -16,9 +16,10 @@ use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
 use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
 
-use super::shipped::{self, DecisionSetup};
+use super::shipped;
 use super::{BASE_MODEL_KEY, ModelFiles, WEIGHTS_HASH_KEY};
 use crate::error::LoadError;
+use crate::gguf_keys::DecisionSetup;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
 use crate::serving::ServingConfig;
@@ -51,6 +52,15 @@ impl ModelFiles {
             None,
             None,
         )
+    }
+
+    /// Opens the GGUF file at `path` as llama-server reads it.
+    pub fn open_as_llama_server(path: &Path) -> Result<Self, LoadError> {
+        let overrides = ModelOverrides {
+            as_llama_server: true,
+            ..Default::default()
+        };
+        Self::open_source(ModelSource::local(path)?, &overrides, None, None)
     }
 
     /// Opens the adapter at `location` on this model's weights, with the same profile. It is served
@@ -100,6 +110,7 @@ impl ModelFiles {
             &weights,
             &default,
             has_user_contract,
+            overrides.as_llama_server,
             &mut notices,
         )?;
         let score_confidence = overrides
@@ -107,9 +118,13 @@ impl ModelFiles {
             .unwrap_or(setup.score_confidence());
         let DecisionSetup {
             mut decision,
-            is_from_gguf_keys,
+            llama_server_defaults,
         } = setup;
         let mut self_checks = released_self_checks(&source, &mut notices);
+        if overrides.as_llama_server {
+            // The self-checks' answers were given under the model's own contract.
+            self_checks.clear();
+        }
         if let Some(mut contract) = user_contract {
             contract.keep_single_token_labels(&tokenizer);
             decision.contract = contract;
@@ -124,7 +139,7 @@ impl ModelFiles {
         warn_if_unconfirmed(&decision.contract, &mut notices);
 
         // Settle the serving settings, and set up the rendering of prompts.
-        let shipped_keys = shipped::profile_keys(checkpoint, &decision, is_from_gguf_keys);
+        let shipped_keys = shipped::profile_keys(checkpoint, &decision, llama_server_defaults);
         let profile = overrides.profile.resolve(&shipped_keys)?;
         let context = context_length(
             checkpoint,
@@ -167,6 +182,7 @@ impl ModelFiles {
             profile,
             context,
             score_confidence,
+            llama_server_defaults,
             attention_mode,
             reads_two_way,
             rereader,
@@ -302,6 +318,7 @@ fn shipped_or_default_decision(
     weights: &MappedWeights,
     default: &DefaultContract,
     has_user_contract: bool,
+    as_llama_server: bool,
     notices: &mut Vec<ModelNotice>,
 ) -> Result<DecisionSetup, LoadError> {
     let shipped = shipped::read_decision(
@@ -309,6 +326,7 @@ fn shipped_or_default_decision(
         &weights.base,
         &weights.checkpoint,
         &default.contract,
+        as_llama_server,
     )?;
     if let Some(setup) = shipped {
         return Ok(setup);
@@ -318,7 +336,7 @@ fn shipped_or_default_decision(
     }
     Ok(DecisionSetup {
         decision: DecisionFile::new(source.name.clone(), default.contract.clone()),
-        is_from_gguf_keys: false,
+        llama_server_defaults: false,
     })
 }
 

@@ -16,26 +16,18 @@ use fulmen_models::{Architecture, Checkpoint, CheckpointOrigin};
 use serde_json::json;
 
 use crate::error::LoadError;
-use crate::gguf_keys;
+use crate::gguf_keys::{self, DecisionSetup};
 use crate::source::ModelSource;
 
 /// llama-server cuts a record with more tokens than this down to its head and tail.
-const LLAMA_SERVER_RECORD_TOKENS: usize = 32_000;
+pub const LLAMA_SERVER_RECORD_TOKENS: usize = 32_000;
 /// The settings that decide which requests are short enough for bidirectional attention.
 const ROUTING_KEYS: [&str; 2] = ["two_way_window", "max_total_tokens"];
 
-/// How a model is prompted, and how its logits become answers.
-pub(super) struct DecisionSetup {
-    pub decision: DecisionFile,
-    /// Whether `decision` comes from a GGUF file's decision keys. Such a model is answered as
-    /// llama-server would answer it.
-    pub is_from_gguf_keys: bool,
-}
-
 impl DecisionSetup {
     /// The formula for a score's confidence, unless the user chooses one.
-    pub fn score_confidence(&self) -> ScoreConfidence {
-        if self.is_from_gguf_keys {
+    pub(super) fn score_confidence(&self) -> ScoreConfidence {
+        if self.llama_server_defaults {
             ScoreConfidence::Spread
         } else {
             ScoreConfidence::Top
@@ -82,27 +74,33 @@ pub(super) fn open_tokenizer(
 /// Reads the contract and calibration that come with the model, if it has any.
 ///
 /// The first of these wins: the adapter's folder, the base model's folder, the GGUF file's keys.
+/// With `as_llama_server`, only the keys that llama-server reads count, and they must exist.
 pub(super) fn read_decision(
     source: &ModelSource,
     base: &ModelSource,
     checkpoint: &Checkpoint,
     default_contract: &Contract,
+    as_llama_server: bool,
 ) -> Result<Option<DecisionSetup>, LoadError> {
-    if let Some(decision) = read_folder_decision(source, base, default_contract)? {
+    if !as_llama_server
+        && let Some(decision) = read_folder_decision(source, base, default_contract)?
+    {
         return Ok(Some(DecisionSetup {
             decision,
-            is_from_gguf_keys: false,
+            llama_server_defaults: false,
         }));
     }
-    let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() else {
-        return Ok(None);
-    };
-    let architecture = checkpoint.config().architecture;
-    let decision = read_gguf_decision(path, metadata, architecture, &source.name)?;
-    Ok(decision.map(|decision| DecisionSetup {
-        decision,
-        is_from_gguf_keys: true,
-    }))
+    let mut setup = None;
+    if let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() {
+        let architecture = checkpoint.config().architecture;
+        setup = read_gguf_decision(path, metadata, architecture, &source.name, as_llama_server)?;
+    }
+    if as_llama_server && (setup.is_none() || source.is_adapter()) {
+        return Err(LoadError::NotForLlamaServer {
+            model: source.path.clone(),
+        });
+    }
+    Ok(setup)
 }
 
 /// Reads `decision.json` or `serve_config.json` from the adapter's folder, or else from the base
@@ -130,13 +128,14 @@ pub(super) fn read_gguf_decision(
     metadata: &Metadata,
     architecture: Architecture,
     default_name: &str,
-) -> Result<Option<DecisionFile>, LoadError> {
-    let decision = gguf_keys::read_decision(metadata, architecture, default_name)
+    as_llama_server: bool,
+) -> Result<Option<DecisionSetup>, LoadError> {
+    let setup = gguf_keys::read_decision(metadata, architecture, default_name, as_llama_server)
         .map_err(|cause| LoadError::gguf_keys(path, cause))?;
-    if let Some(decision) = &decision {
-        decision.validate(path)?;
+    if let Some(setup) = &setup {
+        setup.decision.validate(path)?;
     }
-    Ok(decision)
+    Ok(setup)
 }
 
 /// The serving settings that come with a model, before the user's are applied. A model that brings
@@ -144,7 +143,7 @@ pub(super) fn read_gguf_decision(
 pub(super) fn profile_keys(
     checkpoint: &Checkpoint,
     decision: &DecisionFile,
-    is_from_gguf_keys: bool,
+    llama_server_defaults: bool,
 ) -> ProfileKeys {
     let config = checkpoint.config();
 
@@ -157,7 +156,7 @@ pub(super) fn profile_keys(
             && ROUTING_KEYS.contains(&key.as_str())
     });
 
-    if is_from_gguf_keys && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
+    if llama_server_defaults && config.max_position_embeddings > LLAMA_SERVER_RECORD_TOKENS {
         // `headtail` keeps a long record's start and end. "State" is the API's name for the record.
         keys.insert("selector".into(), json!("headtail"));
         keys.insert("max_state_tokens".into(), json!(LLAMA_SERVER_RECORD_TOKENS));

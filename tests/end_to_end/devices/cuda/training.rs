@@ -268,9 +268,7 @@ fn thorough_a_run_improves_qwen() {
     check_run_improves("qwen3_5", "Q8_0");
 }
 
-/// A GGUF file cannot express all of Gemma's contract, and a random model needs all of it, on any
-/// device. An FP8 folder keeps the whole contract.
 #[test]
 fn thorough_a_run_improves_gemma() {
-    check_run_improves("gemma4", "FP8");
+    check_run_improves("gemma4", "Q8_0");
 }

@@ -69,6 +69,7 @@ impl OverrideArgs {
             mmproj: self.mmproj.clone(),
             text_only: self.text_only,
             score_confidence: None,
+            as_llama_server: false,
             served_name: None,
             describe_no_tower: Some(hints::describe),
         })
@@ -182,10 +183,13 @@ pub struct InferenceArgs {
     #[command(flatten)]
     device: DeviceArgs,
     /// How a score's confidence is computed: top (the top probability) or spread (how closely the
-    /// probability gathers around the top level) [default: spread for a GGUF file with
+    /// probability gathers around the top level) [default: spread for a GGUF file that has only
     /// llama-server's metadata for /v1/systemone, otherwise top]
     #[arg(long, value_name = "FORMULA")]
     score_confidence: Option<ScoreConfidence>,
+    /// Answer from a GGUF file as llama-server does, and not as the file's source model does
+    #[arg(long)]
+    as_llama_server: bool,
     #[command(flatten)]
     profile: ProfileArgs,
 }
@@ -202,6 +206,7 @@ impl InferenceArgs {
         let profile = self.profile.resolve()?;
         let overrides = ModelOverrides {
             score_confidence: self.score_confidence,
+            as_llama_server: self.as_llama_server,
             ..self.overrides.to_overrides(profile)?
         };
         let model_files = ModelFiles::open(&self.model, &overrides)?;

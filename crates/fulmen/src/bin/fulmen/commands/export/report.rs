@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use fulmen_export::{ArtifactForecast, ReleaseForecast};
-use fulmen_formats::manifest::{Artifact, Gate, GateLimits};
+use fulmen_formats::manifest::{AnswerComparison, Artifact, Gate, GateLimits};
 use fulmen_formats::{Arithmetic, Manifest, text};
 
 use crate::output::table;
@@ -59,6 +59,14 @@ fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
     for artifact in artifacts {
         if let Some(gate) = &artifact.gate {
             rows.push(gate_row(&artifact.target, gate, source_accuracy));
+            if let Some(comparison) = &gate.llama_server {
+                let name = format!("{} as llama-server", artifact.target);
+                rows.push(gate_row(
+                    &name,
+                    &without_limits(gate, comparison),
+                    source_accuracy,
+                ));
+            }
         }
     }
     let header = [
@@ -78,6 +86,15 @@ fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
         first.count,
         table(&header, rows)
     ))
+}
+
+/// `comparison` as a gate that has no limits, and was measured in the arithmetic of `gate`.
+fn without_limits(gate: &Gate, comparison: &AnswerComparison) -> Gate {
+    Gate {
+        limits: GateLimits::default(),
+        comparison: comparison.clone(),
+        ..gate.clone()
+    }
 }
 
 fn gate_row(format_name: &str, gate: &Gate, source_accuracy: f64) -> Vec<String> {
