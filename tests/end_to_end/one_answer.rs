@@ -69,7 +69,7 @@ fn without_own_keys(scratch: &Scratch, file: &str) -> String {
 #[track_caller]
 fn assert_same_answers(got: &Value, want: &Value) {
     assert_eq!(got["attention_mode"], want["attention_mode"]);
-    assert_eq!(got["usage"], want["usage"]);
+    assert_eq!(got["effort_used"], want["effort_used"]);
     for (id, want_answer) in want["answers"].as_object().unwrap() {
         let got_answer = &got["answers"][id];
         assert_eq!(
