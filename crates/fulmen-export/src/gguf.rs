@@ -66,6 +66,9 @@ impl SharedMetadata {
             .to_vocabulary(config.vocab_size)?;
         gguf_keys::write_tokenizer(&mut shared.metadata, vocabulary, &model_files.chat);
         shared.llama_server_defaults = model_files.serving.llama_server_defaults;
+        if let Some(id) = model_files.training_id() {
+            shared.metadata.set(gguf_keys::TRAINING_ID_KEY, id);
+        }
         Ok(shared)
     }
 

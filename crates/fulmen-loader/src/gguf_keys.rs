@@ -13,6 +13,8 @@ use serde_json::json;
 
 use crate::fulmen_keys::{CalibrationKey, ContractKey, FulmenKey};
 
+/// The id by which the machine that trained the model finds its training questions.
+pub const TRAINING_ID_KEY: &str = "fulmen.training_id";
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";

@@ -14,6 +14,7 @@ mod file_names;
 mod fulmen_keys;
 pub mod gguf_keys;
 mod hub;
+mod local_base;
 mod model_files;
 mod notice;
 mod overrides;

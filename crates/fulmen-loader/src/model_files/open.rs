@@ -120,6 +120,7 @@ impl ModelFiles {
             mut decision,
             llama_server_defaults,
         } = setup;
+        shipped::read_training_id(checkpoint, &mut decision);
         let mut self_checks = released_self_checks(&source, &mut notices);
         if overrides.as_llama_server {
             // The self-checks' answers were given under the model's own contract.
