@@ -27,6 +27,7 @@ mod manifests;
 mod manual;
 mod mixes;
 mod models;
+mod one_answer;
 mod privacy;
 mod releases;
 mod server;

@@ -11,6 +11,7 @@
 
 mod error;
 mod file_names;
+mod fulmen_keys;
 pub mod gguf_keys;
 mod hub;
 mod local_base;
@@ -25,7 +26,7 @@ mod vision;
 pub use error::{ErrorFormatter, LoadError};
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
-    ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, ModelFiles, fits_adapter_as_trained,
+    ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles, fits_adapter_as_trained,
     folder_identity,
 };
 pub use notice::ModelNotice;

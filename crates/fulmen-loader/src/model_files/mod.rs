@@ -27,6 +27,7 @@ use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 pub use identity::folder_identity;
 pub use pairing::fits_adapter_as_trained;
 pub use sources::GGUF_SOURCES_KEY;
+pub use shipped::LLAMA_SERVER_RECORD_TOKENS;
 pub use weights::{ConvertedMatrices, ConvertedWeights};
 
 use crate::error::LoadError;
