@@ -21,6 +21,7 @@ mod images;
 mod layout;
 mod manifests;
 mod manual;
+mod merges;
 mod mixes;
 mod models;
 mod releases;

@@ -139,7 +139,7 @@ impl<'a> ArtifactWriter<'a> {
     }
 
     /// Converts and writes the tensors. For `auto`, this first searches for their types, and
-    /// reports the search in `artifact`.
+    /// reports the search in `artifact`. Fails if the tensors lose the adapter's update.
     fn write_weights(
         &self,
         target: &ExportTarget,
@@ -159,7 +159,7 @@ impl<'a> ArtifactWriter<'a> {
                 (plan.assignment(target)?, None)
             }
         };
-        let headers = match gguf_mix {
+        let tensors = match gguf_mix {
             Some(mix) => {
                 let metadata = plan.shared_metadata().for_file(mix, Some(&plan.decision))?;
                 gguf::write(
@@ -172,9 +172,12 @@ impl<'a> ArtifactWriter<'a> {
             }
             None => FolderWriter::new(plan.model_files)?.write(&assignment, &path)?,
         };
+        plan.model_files
+            .check_kept_update(tensors.kept_update, target)?;
+        artifact.kept_update = tensors.kept_update.share();
         Ok(WrittenWeights {
             path,
-            headers,
+            headers: tensors.headers,
             gguf_mix,
         })
     }

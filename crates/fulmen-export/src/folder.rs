@@ -16,13 +16,13 @@ use fulmen_formats::{
 };
 use fulmen_loader::ModelFiles;
 use fulmen_models::{
-    Assignment, Checkpoint, CheckpointOrigin, FolderConfig, MatrixStorage, Recode, Shard,
-    prediction_head_name, text_name,
+    Assignment, Checkpoint, CheckpointOrigin, FolderConfig, KeptUpdate, MatrixStorage, Recode,
+    Shard, prediction_head_name, text_name,
 };
 use serde_json::{Value, json};
 
 use crate::error::ExportError;
-use crate::write_stats::{self, ProgressWriter};
+use crate::write_stats::{self, ProgressWriter, WrittenTensors};
 
 /// The tokenizer and processor files, which are copied if the source has them. H2O's
 /// `serve_config.json` is not copied, because `decision.json` replaces it.
@@ -176,16 +176,19 @@ impl<'a> FolderWriter<'a> {
             .collect()
     }
 
-    /// Writes every file except `decision.json` into `folder`. Returns the tensors' headers.
+    /// Writes every file except `decision.json` into `folder`.
     pub fn write(
         &self,
         assignment: &Assignment,
         folder: &Path,
-    ) -> Result<Vec<TensorHeader>, ExportError> {
+    ) -> Result<WrittenTensors, ExportError> {
         let mut written = Vec::new();
+        let mut kept_update = KeptUpdate::default();
         let mut weight_map = BTreeMap::new();
         for shard in self.shards {
-            for header in self.write_shard(shard, assignment, &folder.join(&shard.file_name))? {
+            let tensors = self.write_shard(shard, assignment, &folder.join(&shard.file_name))?;
+            kept_update += tensors.kept_update;
+            for header in tensors.headers {
                 weight_map.insert(header.name.clone(), &shard.file_name);
                 written.push(header);
             }
@@ -200,7 +203,10 @@ impl<'a> FolderWriter<'a> {
             copy_content(&source, &folder.join(name))?;
         }
         self.write_config(assignment, &written, folder)?;
-        Ok(written)
+        Ok(WrittenTensors {
+            headers: written,
+            kept_update,
+        })
     }
 
     /// Writes `config.json`, changed to describe the `written` tensors.
@@ -234,13 +240,13 @@ impl<'a> FolderWriter<'a> {
         Ok(())
     }
 
-    /// Converts and writes one shard, unless none of its tensors is exported. Returns its headers.
+    /// Converts and writes one shard, unless none of its tensors is exported.
     fn write_shard(
         &self,
         shard: &'a Shard,
         assignment: &Assignment,
         path: &Path,
-    ) -> Result<Vec<TensorHeader>, FormatError> {
+    ) -> Result<WrittenTensors, FormatError> {
         let mut tensors: Vec<(OutputTensor, &Matrix)> = self
             .exported_tensors(shard)
             .into_iter()
@@ -258,7 +264,7 @@ impl<'a> FolderWriter<'a> {
             .cloned()
             .collect();
         if headers.is_empty() {
-            return Ok(headers);
+            return Ok(WrittenTensors::default());
         }
 
         let progress = write_stats::progress_bar(&shard.file_name, &headers);
@@ -270,6 +276,7 @@ impl<'a> FolderWriter<'a> {
         let mut tensors = tensors.into_iter();
         // Writing an FP8 tensor returns its scales, which are the next tensor in the file.
         let mut pending_scales = Vec::new();
+        let mut kept_update = KeptUpdate::default();
         safetensors::write(path, &headers, |index, out| {
             let out = &mut ProgressWriter {
                 inner: out,
@@ -290,10 +297,15 @@ impl<'a> FolderWriter<'a> {
                 gguf: None,
                 importance: None,
             };
-            pending_scales = recode.write(out)?;
+            let written = recode.write(out)?;
+            pending_scales = written.scales;
+            kept_update += written.kept_update;
             Ok(())
         })?;
-        Ok(headers)
+        Ok(WrittenTensors {
+            headers,
+            kept_update,
+        })
     }
 }
 

@@ -12,10 +12,10 @@ use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_formats::gguf::{self, Gguf, Metadata};
 use fulmen_formats::{Encoding, ImportanceMatrix, StoredTensor, TensorHeader};
 use fulmen_loader::{ModelFiles, gguf_keys};
-use fulmen_models::{Architecture, Assignment, GgufMix, MatrixStorage, ModelConfig};
+use fulmen_models::{Architecture, Assignment, GgufMix, KeptUpdate, MatrixStorage, ModelConfig};
 
 use crate::error::ExportError;
-use crate::write_stats::{self, ProgressWriter};
+use crate::write_stats::{self, ProgressWriter, WrittenTensors};
 
 /// The version of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -134,20 +134,21 @@ pub fn file_len(metadata: &Metadata, headers: &[TensorHeader]) -> u64 {
 }
 
 /// Converts the model's tensors as `assignment` says, with the adapter merged, and writes them to
-/// `path`. Returns the file's tensor headers.
+/// `path`.
 pub fn write(
     model_files: &ModelFiles,
     metadata: &Metadata,
     assignment: &Assignment,
     importance: Option<&ImportanceMatrix>,
     path: &Path,
-) -> Result<Vec<TensorHeader>, ExportError> {
+) -> Result<WrittenTensors, ExportError> {
     let checkpoint = &model_files.checkpoint;
     let headers = headers(checkpoint.config(), assignment);
     let file_name = path.file_stem().unwrap_or_default().to_string_lossy();
     let progress = write_stats::progress_bar(&file_name, &headers);
     let rope_divisors = checkpoint.config().gguf_rope_divisors();
     let mut specs = checkpoint.tensors().map(|(spec, _)| spec);
+    let mut kept_update = KeptUpdate::default();
     gguf::write(path, metadata, &headers, |index, out| {
         let out = &mut ProgressWriter {
             inner: out,
@@ -167,10 +168,13 @@ pub fn write(
             let values = checkpoint.values(&spec.name);
             recode.source = StoredTensor::encode(Encoding::F32, spec.gguf_shape(), &values).into();
         }
-        recode.write(out)?;
+        kept_update += recode.write(out)?.kept_update;
         Ok(())
     })?;
-    Ok(headers)
+    Ok(WrittenTensors {
+        headers,
+        kept_update,
+    })
 }
 
 /// Copies the tensors of the file `from` to the file `to`, with other metadata. The two may be the

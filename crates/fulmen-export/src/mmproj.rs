@@ -6,7 +6,8 @@
 use std::path::Path;
 
 use fulmen_formats::{Encoding, TensorHeader, gguf};
-use fulmen_models::{GgufMix, MatrixStorage, Precision, Recode};
+use fulmen_loader::LoadError;
+use fulmen_models::{GgufMix, KeptUpdate, Precision};
 
 use crate::error::ExportError;
 use crate::plan::ExportPlan;
@@ -71,18 +72,25 @@ pub fn write(plan: &ExportPlan, folder: &Path) -> Result<Option<String>, ExportE
             shape,
         });
     }
+    let adapter = plan
+        .model_files
+        .adapter
+        .as_ref()
+        .map(|(adapter, _)| adapter);
+    let mut kept_update = KeptUpdate::default();
     gguf::write(&folder.join(&file), &metadata, &headers, |index, out| {
         let header: &TensorHeader = &headers[index];
-        let recode = Recode {
-            name: &header.name,
-            source: tower.matrix(&header.name).clone(),
-            adapter: None,
-            storage: MatrixStorage::Plain(header.encoding),
-            gguf: None,
-            importance: None,
-        };
-        recode.write(out)?;
+        let recode = tower.recode(&header.name, header.encoding, adapter);
+        kept_update += recode.write(out)?.kept_update;
         Ok(())
     })?;
+    if let Some(kept_share) = kept_update.refused_share() {
+        let error = LoadError::UpdateLost {
+            format: "a vision tower in F16".into(),
+            kept_share,
+            remedy: Precision::Gguf(GgufMix::F32),
+        };
+        return Err(error.into());
+    }
     Ok(Some(file))
 }

@@ -155,6 +155,7 @@ impl<'a> ExportPlan<'a> {
             }
             ExportTarget::Fixed(precision) => {
                 let assignment = self.assignment(target)?;
+                self.model_files.check_full_update(&assignment, target)?;
                 if let Some(notice) =
                     precision.fallback_notice(self.model_files.checkpoint.config())
                 {

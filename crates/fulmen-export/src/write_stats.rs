@@ -5,6 +5,15 @@ use std::io::{self, Write};
 
 use fulmen_formats::TensorHeader;
 use fulmen_loader::Progress;
+use fulmen_models::KeptUpdate;
+
+/// The tensors that were written to a file or a folder.
+#[derive(Default)]
+pub struct WrittenTensors {
+    pub headers: Vec<TensorHeader>,
+    /// How much of the adapter's update they keep.
+    pub kept_update: KeptUpdate,
+}
 
 /// How many tensors there are of each type, by the type's name.
 pub fn count_tensor_types(headers: &[TensorHeader]) -> BTreeMap<String, usize> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::{ContractError, ProfileError};
 use fulmen_formats::FormatError;
-use fulmen_models::{ModelError, NothingToQuantize};
+use fulmen_models::{ModelError, NothingToQuantize, Precision};
 
 use crate::gguf_keys::GgufKeyError;
 use crate::hub::HubError;
@@ -95,6 +95,17 @@ pub enum LoadError {
     /// A weight is not finite, or is too large for its new type.
     #[error("cannot convert the weights: {0}")]
     Conversion(#[source] io::Error),
+    /// Rounding to `format` would lose the change that training made to the base's weights.
+    #[error(
+        "{format} is too coarse for this fine-tune: it would keep {:.0}% of the update to the \
+         weights; use {remedy}, which keeps the update",
+        100.0 * kept_share
+    )]
+    UpdateLost {
+        format: String,
+        kept_share: f64,
+        remedy: Precision,
+    },
 }
 
 impl LoadError {

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::store::{ModuleStore, SafetensorsStore, bridge};
-use fulmen_formats::{Encoding, FormatError, StoredTensor, TensorHeader, safetensors, text};
+use fulmen_formats::{
+    Encoding, FormatError, StoredTensor, TensorHeader, safetensors, sha256, text,
+};
 use indexmap::IndexMap;
 use ndarray::Array2;
 use regex::Regex;
@@ -104,6 +106,16 @@ impl Adapter {
         if let Some(pair) = self.pair_for_weight(name) {
             pair.merge_into(self.config.scale(), rows, values);
         }
+    }
+
+    /// The seed for rounding the weight `name` stochastically, if the adapter changes that weight.
+    ///
+    /// The seed follows from the branch's values. With one seed for all adapters, a model that is
+    /// trained and merged again and again would get every rounding error in the same few weights.
+    pub(crate) fn rounding_seed(&self, name: &str) -> Option<u64> {
+        let values: Vec<f32> = self.pair_for_weight(name)?.up.iter().copied().collect();
+        let hash = sha256(Encoding::F32.encode(&values));
+        Some(u64::from_str_radix(&hash[..16], 16).expect("a hash is hexadecimal"))
     }
 
     fn pair_for_weight(&self, name: &str) -> Option<&LoraPair> {

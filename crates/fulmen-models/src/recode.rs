@@ -7,6 +7,7 @@
 //! statistics of each layer's inputs, which tell a quantizer where errors matter most.
 
 use std::io::{self, Write};
+use std::ops::Range;
 
 use fulmen_formats::{
     Encoding, ImportanceMatrix, Matrix, Reorder, Scales, Scaling, StoredTensor, largest_magnitude,
@@ -14,6 +15,8 @@ use fulmen_formats::{
 use rayon::prelude::*;
 
 use crate::adapter::Adapter;
+use crate::encoded_rows::EncodedRows;
+use crate::merge::{KeptUpdate, MergedRows};
 use crate::precision::MatrixStorage;
 use crate::tensor_spec::TensorSpec;
 
@@ -54,6 +57,15 @@ pub struct Recode<'a> {
     pub importance: Option<&'a ImportanceMatrix>,
 }
 
+/// What is known of a matrix once its values are written.
+#[derive(Default)]
+pub struct WrittenMatrix {
+    /// The scales of an FP8 matrix, and otherwise empty.
+    pub scales: Vec<f32>,
+    /// How much of the adapter's update the values keep.
+    pub kept_update: KeptUpdate,
+}
+
 impl Recode<'_> {
     /// Whether the source's bytes already are the result. Encoding the values again would only add
     /// error.
@@ -61,72 +73,69 @@ impl Recode<'_> {
         let is_adapted = self
             .adapter
             .is_some_and(|adapter| adapter.changes(self.name));
-        self.storage == MatrixStorage::Plain(self.source.stored().encoding())
-            && self
-                .source
-                .is_stored_in(self.row_order(), self.column_order())
-            && !is_adapted
+        self.source_has_target_form() && !is_adapted
     }
 
-    /// Writes the encoded values. Returns the scales of an FP8 result, and otherwise an empty list.
-    pub fn write(&self, out: &mut dyn Write) -> io::Result<Vec<f32>> {
+    /// Writes the encoded values.
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<WrittenMatrix> {
         let [rows, columns] = self.source.dims();
-        let mut all_scales = Vec::new();
+        let mut written = WrittenMatrix::default();
         if columns == 0 {
-            return Ok(all_scales);
+            return Ok(written);
         }
-        let is_copy = self.is_copy();
+        let seed = match self.adapter {
+            // The merge is computed in `f32`, so that type takes it as it is.
+            Some(adapter) if self.storage.encoding() != Encoding::F32 => {
+                adapter.rounding_seed(self.name)
+            }
+            _ => None,
+        };
         // A chunk must not end inside an FP8 block.
         let chunk_rows = CHUNK_VALUES
             .div_ceil(columns)
             .next_multiple_of(Scaling::BLOCK);
         for start in (0..rows).step_by(chunk_rows) {
-            let end = rows.min(start + chunk_rows);
-            // A copy is decoded too, so that its values are checked.
-            let mut values = self.decode_rows(start..end)?;
-            if is_copy {
-                let bytes = self.source.stored().bytes();
-                let row_bytes = bytes.len() / rows;
-                out.write_all(&bytes[row_bytes * start..row_bytes * end])?;
-                continue;
-            }
-            match self.storage {
-                MatrixStorage::Plain(encoding) => {
-                    out.write_all(&encoding.encode_weighted(&values, self.column_weights()))?;
+            let chunk = start..rows.min(start + chunk_rows);
+            let encoded = match seed {
+                Some(seed) => {
+                    let chunk_seed = seed.wrapping_add((start * columns) as u64);
+                    let (encoded, kept) = self.encode_merged_rows(chunk, chunk_seed)?;
+                    written.kept_update += kept;
+                    encoded
                 }
-                MatrixStorage::Fp8(scaling) => {
-                    let (codes, scales) = scaling.quantize(&mut values, columns);
-                    all_scales.extend(scales);
-                    out.write_all(&codes)?;
-                }
-            }
+                // A copy is decoded too, so that its values are checked.
+                None => self.encode_rows(chunk.clone(), self.decode_rows(chunk)?),
+            };
+            out.write_all(&encoded.bytes)?;
+            written.scales.extend(encoded.scales);
         }
-        Ok(all_scales)
+        Ok(written)
     }
 
-    /// The result in memory. Its rows and columns are read in the source's order, even if they are
-    /// stored in GGUF's.
-    pub fn to_matrix(&self) -> io::Result<Matrix> {
+    /// The result in memory, and how much of the adapter's update it keeps. Its rows and columns
+    /// are read in the source's order, even if they are stored in GGUF's.
+    pub fn to_matrix(&self) -> io::Result<(Matrix, KeptUpdate)> {
         if self.is_copy() {
-            return Ok(self.source.clone());
+            return Ok((self.source.clone(), KeptUpdate::default()));
         }
         let [rows, columns] = self.source.dims();
         let encoding = self.storage.encoding();
         let mut bytes: Vec<u8> = Vec::with_capacity(encoding.byte_len(rows * columns).unwrap_or(0));
-        let scales = self.write(&mut bytes)?;
+        let written = self.write(&mut bytes)?;
         let tensor = StoredTensor::new(encoding, vec![rows, columns], bytes.into());
-        match self.storage {
+        let matrix = match self.storage {
             MatrixStorage::Fp8(scaling) => {
-                let scales = Scales::new(scales, scaling.tile(columns), [rows, columns])
+                let scales = Scales::new(written.scales, scaling.tile(columns), [rows, columns])
                     .expect("there is one scale for each tile");
-                Ok(Matrix::scaled(tensor, scales))
+                Matrix::scaled(tensor, scales)
             }
             MatrixStorage::Plain(_) => {
                 let row_order = self.row_order().map(Reorder::inverse);
                 let column_order = self.column_order().map(Reorder::inverse);
-                Ok(Matrix::reordered(tensor, row_order, column_order))
+                Matrix::reordered(tensor, row_order, column_order)
             }
-        }
+        };
+        Ok((matrix, written.kept_update))
     }
 
     /// Estimates the sum of squared quantization errors from about `sample_rows` rows.
@@ -148,6 +157,62 @@ impl Recode<'_> {
             .map(|(value, quantized)| f64::from(value - quantized).powi(2))
             .sum();
         Ok(sampled_error / sampled_fraction)
+    }
+
+    /// Whether the source is stored in the result's type and order.
+    fn source_has_target_form(&self) -> bool {
+        self.storage == MatrixStorage::Plain(self.source.stored().encoding())
+            && self
+                .source
+                .is_stored_in(self.row_order(), self.column_order())
+    }
+
+    /// Encodes these rows of the result, given their `values`, by rounding to nearest.
+    fn encode_rows(&self, rows: Range<usize>, values: Vec<f32>) -> EncodedRows {
+        let [row_count, columns] = self.source.dims();
+        if !self.is_copy() {
+            return EncodedRows::encode(self.storage, values, columns, self.column_weights());
+        }
+        let bytes = self.source.stored().bytes();
+        let row_bytes = bytes.len() / row_count;
+        EncodedRows {
+            storage: self.storage,
+            dims: [rows.len(), columns],
+            bytes: bytes[row_bytes * rows.start..row_bytes * rows.end].to_vec(),
+            scales: Vec::new(),
+        }
+    }
+
+    /// Encodes these rows of an adapted matrix so that they keep the adapter's update.
+    fn encode_merged_rows(
+        &self,
+        rows: Range<usize>,
+        seed: u64,
+    ) -> io::Result<(EncodedRows, KeptUpdate)> {
+        let base = Recode {
+            adapter: None,
+            ..self.clone()
+        };
+        let merged = self.decode_rows(rows.clone())?;
+        let base_values = base.decode_rows(rows.clone())?;
+        let update: Vec<f32> = merged
+            .par_iter()
+            .zip(&base_values)
+            .map(|(merged, base)| merged - base)
+            .collect();
+        let encoded_base = base.encode_rows(rows.clone(), base_values);
+        // An adapter on the head may change only a few of its rows.
+        if update.iter().all(|&change| change == 0.0) {
+            return Ok((encoded_base, KeptUpdate::default()));
+        }
+        let nearest = self.encode_rows(rows, merged.clone());
+        let merged_rows = MergedRows {
+            encoded_base,
+            merged: &merged,
+            update: &update,
+            seed,
+        };
+        Ok(merged_rows.round(nearest))
     }
 
     fn row_order(&self) -> Option<&Reorder> {

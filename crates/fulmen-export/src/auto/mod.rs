@@ -91,7 +91,7 @@ impl<'a> QuantizationEvaluator<'a> {
     fn read(&self, assignment: &Assignment, progress: &Progress) -> Result<Vec<Read>, EngineError> {
         let quantized = self
             .model_files
-            .convert(assignment, self.importance, || ())?;
+            .convert(assignment, self.importance, |_| ())?;
         let model =
             load_converted_text_model(self.model_files, &quantized, self.placement.first_replica());
         // A GPU now has its own copy, so the one in host memory can be freed.

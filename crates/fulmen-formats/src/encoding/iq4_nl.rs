@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::bits::{PackedNibbles, UnalignedF16};
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
 use super::fit::{QuantLevels, ScaleOffset, WeightedValues, error_weights};
+use super::stochastic::ScalarBlock;
 
 /// ggml's `kvalues_iq4nl`: the level that each 4-bit quant stands for.
 pub const LEVELS: [f32; 16] = [
@@ -86,5 +87,22 @@ impl QuantizedBlock for Iq4Nl {
         for (value, quant) in values.iter_mut().zip(self.qs.get()) {
             *value = scale * LEVELS[usize::from(quant & 0x0F)];
         }
+    }
+}
+
+impl ScalarBlock for Iq4Nl {
+    const HIGHEST_QUANT: u8 = 15;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        let qs = PackedNibbles::new(&std::array::from_fn(|i| quants[i]));
+        Self { qs, ..self }
+    }
+
+    /// Interpolates between the two levels around the value.
+    fn fractional_quant(share: f64) -> f64 {
+        let levels = LEVELS.map(f64::from);
+        let level = levels[0] + share * (levels[15] - levels[0]);
+        let below = levels[1..15].partition_point(|&other| other <= level);
+        below as f64 + (level - levels[below]) / (levels[below + 1] - levels[below])
     }
 }

@@ -11,6 +11,7 @@ use super::fit::{
     IntegerLevels, LANES, LaneCandidates, Lanes, QuantLevels, ScaleOffset, WeightedValues,
     error_weights, fast_max, round_to_byte, signed_extreme,
 };
+use super::stochastic::ScalarBlock;
 
 const SUB_BLOCKS: usize = 8;
 /// The number of values in a super-block.
@@ -132,6 +133,11 @@ fn pack_nibbles(low: &[u8; SUB_BLOCK_LEN], high: &[u8; SUB_BLOCK_LEN]) -> [u8; S
     from_fn(|i| (low[i] & 0x0F) | (high[i] << 4))
 }
 
+/// Groups a super-block's quants by sub-block.
+fn by_sub_block(quants: &[u8]) -> UnpackedQuants {
+    from_fn(|sub_block| from_fn(|i| quants[sub_block * SUB_BLOCK_LEN + i]))
+}
+
 /// ggml's `block_q4_K`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -143,16 +149,31 @@ pub struct Q4K {
 
 const _: () = assert!(size_of::<Q4K>() == 144);
 
+impl Q4K {
+    #[inline(always)]
+    fn pack(scales: ScalesAndMins, quants: &UnpackedQuants) -> Self {
+        Self {
+            scales,
+            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
+        }
+    }
+}
+
+impl ScalarBlock for Q4K {
+    const HIGHEST_QUANT: u8 = 15;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        Self::pack(self.scales, &by_sub_block(quants))
+    }
+}
+
 impl QuantizedBlock for Q4K {
     const SUB_BLOCKS: usize = SUB_BLOCKS;
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
         let (scales, quants) = ScalesAndMins::fit::<IntegerLevels<0, 15>>(values, importance);
-        Self {
-            scales,
-            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
-        }
+        Self::pack(scales, &quants)
     }
 
     #[inline(always)]
@@ -179,17 +200,32 @@ pub struct Q5K {
 
 const _: () = assert!(size_of::<Q5K>() == 176);
 
+impl Q5K {
+    #[inline(always)]
+    fn pack(scales: ScalesAndMins, quants: &UnpackedQuants) -> Self {
+        Self {
+            scales,
+            qh: from_fn(|i| (0..SUB_BLOCKS).fold(0, |bits, j| bits | ((quants[j][i] >> 4) << j))),
+            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
+        }
+    }
+}
+
+impl ScalarBlock for Q5K {
+    const HIGHEST_QUANT: u8 = 31;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        Self::pack(self.scales, &by_sub_block(quants))
+    }
+}
+
 impl QuantizedBlock for Q5K {
     const SUB_BLOCKS: usize = SUB_BLOCKS;
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
         let (scales, quants) = ScalesAndMins::fit::<IntegerLevels<0, 31>>(values, importance);
-        Self {
-            scales,
-            qh: from_fn(|i| (0..SUB_BLOCKS).fold(0, |bits, j| bits | ((quants[j][i] >> 4) << j))),
-            qs: from_fn(|pair| pack_nibbles(&quants[2 * pair], &quants[2 * pair + 1])),
-        }
+        Self::pack(scales, &quants)
     }
 
     #[inline(always)]
@@ -219,6 +255,31 @@ pub struct Q6K {
 }
 
 const _: () = assert!(size_of::<Q6K>() == 210);
+
+impl Q6K {
+    #[inline(always)]
+    fn pack(d: UnalignedF16, scales: [i8; Q6_GROUPS], quants: &UnpackedQuants) -> Self {
+        let high_bits = |half: usize, i: usize| {
+            (0..4).fold(0, |bits, j| {
+                bits | ((quants[4 * half + j][i] >> 4) << (2 * j))
+            })
+        };
+        Self {
+            ql: [0, 1, 4, 5].map(|j| pack_nibbles(&quants[j], &quants[j + 2])),
+            qh: from_fn(|half| from_fn(|i| high_bits(half, i))),
+            scales,
+            d,
+        }
+    }
+}
+
+impl ScalarBlock for Q6K {
+    const HIGHEST_QUANT: u8 = 63;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        Self::pack(self.d, self.scales, &by_sub_block(quants))
+    }
+}
 
 impl QuantizedBlock for Q6K {
     const SUB_BLOCKS: usize = SUB_BLOCKS;
@@ -254,18 +315,7 @@ impl QuantizedBlock for Q6K {
                 .lane(best)
                 .quants::<SixBits, Q6_GROUP_LEN>(group.values);
         }
-
-        let high_bits = |half: usize, i: usize| {
-            (0..4).fold(0, |bits, j| {
-                bits | ((quants[4 * half + j][i] >> 4) << (2 * j))
-            })
-        };
-        Self {
-            ql: [0, 1, 4, 5].map(|j| pack_nibbles(&quants[j], &quants[j + 2])),
-            qh: from_fn(|half| from_fn(|i| high_bits(half, i))),
-            scales,
-            d,
-        }
+        Self::pack(d, scales, &quants)
     }
 
     #[inline(always)]

@@ -15,6 +15,7 @@ mod iq4_nl;
 mod k_quants;
 mod q5;
 mod q8_0;
+mod stochastic;
 
 use std::fmt;
 

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::bits::{PackedNibbles, UnalignedF16};
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
 use super::fit::{IntegerLevels, ScaleOffset, WeightedValues, error_weights};
+use super::stochastic::ScalarBlock;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -115,5 +116,23 @@ impl QuantizedBlock for Q5_1 {
         let offset = self.m.get();
         self.quants
             .dequantize(values, |quant| scale * quant as f32 + offset);
+    }
+}
+
+impl ScalarBlock for Q5_0 {
+    const HIGHEST_QUANT: u8 = 31;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        let quants = FiveBitQuants::new(std::array::from_fn(|i| quants[i]));
+        Self { quants, ..self }
+    }
+}
+
+impl ScalarBlock for Q5_1 {
+    const HIGHEST_QUANT: u8 = 31;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        let quants = FiveBitQuants::new(std::array::from_fn(|i| quants[i]));
+        Self { quants, ..self }
     }
 }

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::bits::UnalignedF16;
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
 use super::fit::{largest_magnitude, round_to_byte};
+use super::stochastic::ScalarBlock;
 
 /// ggml's `block_q8_0`: `value = d × quant`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,5 +45,15 @@ impl QuantizedBlock for Q8_0 {
         for (value, &quant) in values.iter_mut().zip(&self.qs) {
             *value = scale * f32::from(quant);
         }
+    }
+}
+
+impl ScalarBlock for Q8_0 {
+    /// The levels run from -127 to 127, because llama.cpp's dot products cannot negate -128.
+    const HIGHEST_QUANT: u8 = 254;
+
+    fn with_quants(self, quants: &[u8]) -> Self {
+        let qs = std::array::from_fn(|i| quants[i].wrapping_sub(127) as i8);
+        Self { qs, ..self }
     }
 }

@@ -68,6 +68,9 @@ pub struct Artifact {
     /// How many tensors have each type.
     #[serde(default)]
     pub tensor_types: BTreeMap<String, usize>,
+    /// The share of a merged adapter's update that the rounded weights keep.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_update: Option<f64>,
     /// The artifact's own temperatures, if they were refitted, or were applied to it alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<serde_json::Value>,

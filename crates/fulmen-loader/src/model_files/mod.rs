@@ -7,6 +7,7 @@
 //! *Decision keys* are the GGUF metadata (prompt template, label tokens and temperatures) from
 //! which llama-server answers `/v1/systemone`.
 
+mod kept_update;
 mod license;
 mod open;
 mod shipped;

@@ -9,7 +9,8 @@ use std::io;
 
 use fulmen_formats::{Encoding, ImportanceMatrix, Matrix};
 use fulmen_models::{
-    Assignment, Footprint, MatrixSize, MatrixStorage, Precision, Recode, TensorSpec, WeightSizes,
+    Assignment, Footprint, KeptUpdate, MatrixSize, MatrixStorage, Precision, Recode, TensorSpec,
+    WeightSizes,
 };
 
 use super::ModelFiles;
@@ -53,26 +54,29 @@ impl ModelFiles {
     }
 
     /// Converts the matrices of `assignment` in memory, to the values that an export would write.
-    /// `on_matrix_done` is called after each matrix.
+    /// `on_matrix_done` is called after each matrix, with how much of the adapter's update it keeps.
     pub fn convert(
         &self,
         assignment: &Assignment,
         importance: Option<&ImportanceMatrix>,
-        on_matrix_done: impl Fn(),
+        mut on_matrix_done: impl FnMut(KeptUpdate),
     ) -> Result<ConvertedMatrices, LoadError> {
         let mut matrices = ConvertedMatrices::new();
         for (name, storage) in assignment {
-            let matrix = self.recode(name, *storage, importance).to_matrix();
-            on_matrix_done();
-            matrices.insert(name.clone(), matrix.map_err(LoadError::Conversion)?);
+            let recode = self.recode(name, *storage, importance);
+            let (matrix, kept) = recode.to_matrix().map_err(LoadError::Conversion)?;
+            on_matrix_done(kept);
+            matrices.insert(name.clone(), matrix);
         }
         Ok(matrices)
     }
 
-    /// Converts the weights to `precision`. This is slow, and shows its progress.
+    /// Converts the weights to `precision`. This is slow, and shows its progress. Fails if the
+    /// result would lose a fine-tune's update.
     pub fn convert_to(&self, precision: Precision) -> Result<ConvertedWeights, LoadError> {
         let config = self.checkpoint.config();
         let assignment = precision.assign(config)?;
+        self.check_full_update(&assignment, precision)?;
         let mut notices = Vec::new();
         if let Some(description) = precision.fallback_notice(config) {
             notices.push(ModelNotice::PrecisionFallback { description });
@@ -84,7 +88,12 @@ impl ModelFiles {
             notices.push(ModelNotice::NeedsImportanceMatrix { precision });
         }
         let progress = Progress::steps(&format!("converting to {precision}"), assignment.len());
-        let matrices = self.convert(&assignment, None, || progress.advance(1))?;
+        let mut kept_update = KeptUpdate::default();
+        let matrices = self.convert(&assignment, None, |kept| {
+            kept_update += kept;
+            progress.advance(1);
+        })?;
+        self.check_kept_update(kept_update, precision)?;
         Ok(ConvertedWeights {
             precision,
             matrices,

@@ -36,6 +36,15 @@ pub struct VisionWeights {
     /// Whether an adapter has been merged into the weights.
     pub is_adapted: bool,
     tensors: IndexMap<String, Matrix>,
+    /// The tensors that an adapter has changed, as the checkpoint stores them.
+    unmerged: IndexMap<String, UnmergedTensor>,
+}
+
+#[derive(Clone, Debug)]
+struct UnmergedTensor {
+    /// The name in the checkpoint, by which the adapter knows the tensor.
+    name: String,
+    matrix: Matrix,
 }
 
 impl VisionWeights {
@@ -83,6 +92,7 @@ impl VisionWeights {
         require_no_faults(path, CHECKED_AGAINST, faults)?;
 
         let mut tensors = IndexMap::new();
+        let mut unmerged = IndexMap::new();
         let mut is_adapted = false;
         for spec in plan {
             let mut matrix = Shard::find_tensor(shards, &spec.name)
@@ -91,6 +101,14 @@ impl VisionWeights {
             if let Some(adapter) = adapter
                 && adapter.changes(&spec.name)
             {
+                // The patch kernel is reshaped after the merge, and is always stored in `f32`.
+                if spec.gguf_name != PATCH_KERNEL {
+                    let tensor = UnmergedTensor {
+                        name: spec.name.clone(),
+                        matrix: matrix.clone(),
+                    };
+                    unmerged.insert(spec.gguf_name.clone(), tensor);
+                }
                 matrix = merge_adapter(&spec.name, matrix, adapter)
                     .map_err(|error| FormatError::invalid(path, error))?;
                 is_adapted = true;
@@ -109,6 +127,7 @@ impl VisionWeights {
             name: None,
             is_adapted,
             tensors,
+            unmerged,
         }))
     }
 
@@ -143,12 +162,37 @@ impl VisionWeights {
             name: gguf.metadata.get("general.name").ok(),
             is_adapted: false,
             tensors,
+            unmerged: IndexMap::new(),
         })
     }
 
     /// A tensor, by its name in [`VisionConfig::gguf_plan`].
     pub fn matrix(&self, name: &str) -> &Matrix {
         &self.tensors[name]
+    }
+
+    /// Describes the conversion of the tensor `name` to `encoding`. `adapter` is the one that was
+    /// merged into this tower, whose update the conversion must keep.
+    pub fn recode<'a>(
+        &'a self,
+        name: &'a str,
+        encoding: Encoding,
+        adapter: Option<&'a Adapter>,
+    ) -> Recode<'a> {
+        let mut recode = Recode {
+            name,
+            source: self.matrix(name).clone(),
+            adapter: None,
+            storage: MatrixStorage::Plain(encoding),
+            gguf: None,
+            importance: None,
+        };
+        if let Some(tensor) = self.unmerged.get(name) {
+            recode.name = &tensor.name;
+            recode.source = tensor.matrix.clone();
+            recode.adapter = adapter;
+        }
+        recode
     }
 }
 
@@ -162,7 +206,8 @@ fn merge_adapter(name: &str, source: Matrix, adapter: &Adapter) -> io::Result<Ma
         gguf: None,
         importance: None,
     };
-    recode.to_matrix()
+    let (merged, _) = recode.to_matrix()?;
+    Ok(merged)
 }
 
 /// One frame of a checkpoint's patch kernel, in an `mmproj` file's `[hidden, channels, y, x]`.
