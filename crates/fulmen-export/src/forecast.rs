@@ -39,6 +39,8 @@ const FILE_BYTES_PER_TOKEN: u64 = 44;
 const HEAP_BYTES_PER_TOKEN: u64 = 3000;
 /// The heap for the program itself, and for the matrix rows that are being converted.
 const BASE_HEAP_BYTES: u64 = 150_000_000;
+/// The further heap for the copies of those rows with which a merge compares its two roundings.
+const MERGE_HEAP_BYTES: u64 = 100_000_000;
 /// About the number of tokens in a self-check's request, which each artifact answers once so that a
 /// server can later compare its own answers.
 const SELF_CHECK_TOKENS: u64 = 128;
@@ -335,7 +337,9 @@ impl SourceSummary<'_> {
             .unwrap_or(0);
         let activation_floats = LIVE_ACTIVATIONS * pass_tokens * widest_layer_output;
         let adapter_floats = ADAPTER_COPIES * self.adapter_weight_count as u64;
+        let merge_bytes = u64::from(self.adapter_weight_count > 0) * MERGE_HEAP_BYTES;
         BASE_HEAP_BYTES
+            + merge_bytes
             + HEAP_BYTES_PER_TOKEN * self.config.vocab_size as u64
             + (activation_floats + adapter_floats) * size_of::<f32>() as u64
     }
