@@ -1,10 +1,10 @@
 //! Estimates how much of a full fine-tune's update survives rounding, without its base.
 //!
-//! A full fine-tune is saved in `f32`. If its base was in BF16, and the update is small, each weight
-//! still lies close to a level of BF16, and rounding takes it back there. An update shows in the
-//! rounded weights only as far as it carries weights over the midpoints between levels. The kept
-//! share is therefore the density of the weights at those midpoints, relative to an even spread
-//! (Stein's lemma).
+//! A full fine-tune is saved in `f32`. If its base was in BF16, and the update is small, each
+//! weight still lies close to a level of BF16, and rounding takes it back there. An update shows in
+//! the rounded weights only as far as it carries weights over the midpoints between levels. The
+//! kept share is therefore the density of the weights at those midpoints, relative to an even
+//! spread (Stein's lemma).
 
 use fulmen_formats::{Encoding, Matrix, Scaling};
 

@@ -54,7 +54,7 @@ impl ModelFiles {
     }
 
     /// Converts the matrices of `assignment` in memory, to the values that an export would write.
-    /// `on_matrix_done` is called after each matrix, with how much of the adapter's update it keeps.
+    /// `on_matrix_done` is called after each matrix, with how much of the update that keeps.
     pub fn convert(
         &self,
         assignment: &Assignment,
