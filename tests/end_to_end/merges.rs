@@ -166,7 +166,7 @@ fn an_export_to_the_bases_own_format_keeps_the_update_and_has_the_weights_of_loa
         let update = difference(&converted_weights(&model, F32).unwrap(), &start);
 
         for threads in ["1", "3"] {
-            let out = scratch.path(threads);
+            let out = scratch.path(&format!("on-{threads}"));
             let mut command = fulmen(&["export", "--model", &adapter, "--to", format]);
             command
                 .args(["--out", &out])
@@ -181,7 +181,8 @@ fn an_export_to_the_bases_own_format_keeps_the_update_and_has_the_weights_of_loa
                 assert!(exported == converted_weights(&model, precision).unwrap());
             }
         }
-        let manifest = |threads: &str| fs::read(scratch.path(&format!("{threads}/manifest.json")));
+        let manifest =
+            |threads: &str| fs::read(scratch.path(&format!("on-{threads}/manifest.json")));
         assert_eq!(manifest("1").unwrap(), manifest("3").unwrap(), "{format}");
     }
 }

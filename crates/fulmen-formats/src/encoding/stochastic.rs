@@ -129,8 +129,8 @@ fn add_to_block<B: ScalarBlock>(block: B, update: &[f32], draws: &[f32]) -> B {
 
     // A value at an end of its levels cannot move outwards, which would lose about 5% of the update
     // at four bits. The block's other values move that much further instead.
-    let mut wanted = 0.0;
-    let mut possible = 0.0;
+    let mut wanted = 0f64;
+    let mut possible = 0f64;
     for (i, &change) in update.iter().enumerate() {
         let room_below = first_levels[i].min(last_levels[i]) - values[i];
         let room_above = first_levels[i].max(last_levels[i]) - values[i];
