@@ -290,8 +290,8 @@ fn an_mmproj_file_keeps_the_update_to_the_vision_tower() {
     let scratch = Scratch::new();
     let adapter = tower_adapter(&scratch);
     let tower_weights = |model: &str, format: &str| -> Vec<f32> {
-        let artifact = export(&scratch, model, format, &["--name", "m", "--no-self-check"]);
-        let mmproj = Path::new(&artifact).with_file_name(format!("mmproj-m-{format}.gguf"));
+        let artifact = export(&scratch, model, format, &["--no-self-check"]);
+        let mmproj = open(&artifact).vision.unwrap().file.unwrap();
         let tensors = Gguf::open(&mmproj).unwrap().tensors;
         tensors.values().flat_map(values_of).collect()
     };
