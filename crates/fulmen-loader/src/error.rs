@@ -97,8 +97,8 @@ pub enum LoadError {
     Conversion(#[source] io::Error),
     /// Rounding to `format` would lose the change that training made to the base's weights.
     #[error(
-        "{format} is too coarse for this fine-tune: it would keep {:.0}% of the update to the \
-         weights; use {remedy}, which keeps the update",
+        "{format} is too coarse for this fine-tune: it would keep about {:.0}% of the update to \
+         the weights; use {remedy}, which keeps the update",
         100.0 * kept_share
     )]
     UpdateLost {

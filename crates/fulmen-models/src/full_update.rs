@@ -4,7 +4,8 @@
 //! weight still lies close to a level of BF16, and rounding takes it back there. An update shows in
 //! the rounded weights only as far as it carries weights over the midpoints between levels. The
 //! kept share is therefore the density of the weights at those midpoints, relative to an even
-//! spread (Stein's lemma).
+//! spread (Stein's lemma). The estimate errs low, because it counts every weight alike, and the
+//! weights with the largest updates keep the most.
 
 use fulmen_formats::{Encoding, Matrix, Scaling};
 
