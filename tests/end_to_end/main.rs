@@ -25,6 +25,7 @@ mod images;
 mod layout;
 mod manifests;
 mod manual;
+mod merges;
 mod mixes;
 mod models;
 mod one_answer;

@@ -26,8 +26,8 @@ mod vision;
 pub use error::{ErrorFormatter, LoadError};
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
-    ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles, fits_adapter_as_trained,
-    folder_identity,
+    ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles,
+    fits_adapter_as_trained, folder_identity,
 };
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;

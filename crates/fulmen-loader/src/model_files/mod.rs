@@ -8,6 +8,7 @@
 //! which llama-server answers `/v1/systemone`.
 
 mod identity;
+mod kept_update;
 mod license;
 mod open;
 mod pairing;
@@ -26,8 +27,8 @@ use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
 pub use identity::folder_identity;
 pub use pairing::fits_adapter_as_trained;
-pub use sources::GGUF_SOURCES_KEY;
 pub use shipped::LLAMA_SERVER_RECORD_TOKENS;
+pub use sources::GGUF_SOURCES_KEY;
 pub use weights::{ConvertedMatrices, ConvertedWeights};
 
 use crate::error::LoadError;
