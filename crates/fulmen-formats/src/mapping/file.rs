@@ -15,7 +15,7 @@ use crc32fast::Hasher;
 use memmap2::Mmap;
 
 use super::fault_guard::FaultGuard;
-use super::stamp::FileStamp;
+use super::stamp::MappingStamp;
 use crate::error::{FileChange, FormatError, IoContext};
 
 const READ_BUFFER_BYTES: usize = 1 << 20;
@@ -33,7 +33,7 @@ pub(super) struct MappedFile {
     file: File,
     /// The latest stamp at which the content was known to be the original, or else what changed. A
     /// change is final, because caches may hold results from the changed bytes.
-    state: Mutex<Result<FileStamp, FileChange>>,
+    state: Mutex<Result<MappingStamp, FileChange>>,
     checksum_recording: Once,
     /// The CRC-32 of the original content.
     checksum: OnceLock<u32>,
@@ -46,7 +46,7 @@ impl MappedFile {
             return Err(io::Error::from(io::ErrorKind::IsADirectory)).reading(path);
         }
         let file = File::open(path).reading(path)?;
-        let stamp = FileStamp::of(&file).reading(path)?;
+        let stamp = MappingStamp::of(&file).reading(path)?;
         // SAFETY: the mapping is read-only. Another program can still change the bytes, which no
         // mapping can prevent. They are read as plain numbers, for which any bits are valid, the
         // guard keeps every address readable, and `check` discards what was computed from them.
@@ -83,8 +83,8 @@ impl MappedFile {
     }
 
     /// Returns the file's present stamp if its content is as it was at the `known` stamp.
-    fn compare_with(&self, known: FileStamp) -> Result<FileStamp, FileChange> {
-        let current = FileStamp::of(&self.file).map_err(|_| FileChange::Unreadable)?;
+    fn compare_with(&self, known: MappingStamp) -> Result<MappingStamp, FileChange> {
+        let current = MappingStamp::of(&self.file).map_err(|_| FileChange::Unreadable)?;
         if current.len != known.len {
             return Err(FileChange::Resized {
                 from: known.len,
@@ -122,7 +122,7 @@ impl MappedFile {
         });
     }
 
-    fn lock_state(&self) -> MutexGuard<'_, Result<FileStamp, FileChange>> {
+    fn lock_state(&self) -> MutexGuard<'_, Result<MappingStamp, FileChange>> {
         self.state.lock().expect("nothing panics under this lock")
     }
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 /// A file's size and times at one moment.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct FileStamp {
+pub(super) struct MappingStamp {
     pub len: u64,
     modified: SystemTime,
     accessed: SystemTime,
@@ -21,7 +21,7 @@ struct StatusTime {
     nanoseconds: i64,
 }
 
-impl FileStamp {
+impl MappingStamp {
     /// The stamp of the open file itself, whatever has become of its path.
     pub fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;

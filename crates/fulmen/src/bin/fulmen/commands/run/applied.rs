@@ -6,13 +6,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fulmen_decision::DecisionFile;
+use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::{FormatError, JsonText, Manifest};
 use fulmen_loader::ModelFiles;
 use serde_json::{Value, json};
 
 const CALIBRATION_KEY: &[&str] = &["calibration"];
-/// The keys of `made_from` that tell one model from another.
-const MODEL_KEYS: [&str; 3] = ["weights_sha256", "adapter_sha256", "contract_sha256"];
 
 /// Whether the trained model in `folder` has temperatures. Training itself writes none.
 pub fn is_in_adapter(folder: &Path) -> Result<bool, FormatError> {
@@ -57,10 +56,9 @@ pub fn check_not_reverted(folder: &Path, model_files: &ModelFiles) -> Result<()>
     if hash_before_apply(&manifest).is_none() {
         return Ok(());
     }
-    let made_from = model_files.made_from()?;
-    let is_same_model = MODEL_KEYS
-        .into_iter()
-        .all(|key| made_from.get(key) == manifest.made_from.get(key));
+    let exported = ModelIdentity::recorded_in(&manifest.made_from);
+    let current = model_files.lineage_with_file_hash()?.model;
+    let is_same_model = current.difference(&exported).is_none();
     let has_own_temperatures = manifest.calibration != exported_calibration(model_files)
         || manifest
             .artifacts

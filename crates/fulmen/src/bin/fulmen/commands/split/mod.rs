@@ -2,6 +2,7 @@
 
 mod listing;
 
+use std::collections::btree_map::Entry;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -104,10 +105,10 @@ impl SplitCommand {
                     "{} is not the image that the rows name; choose another --out",
                     destination.display()
                 );
-            } else if !listing.images.contains_key(&file) {
+            } else if let Entry::Vacant(entry) = listing.images.entry(file) {
                 let bytes = image.bytes()?;
-                write_atomically(&staging.join(&file), |out| out.write_all(&bytes))?;
-                listing.images.insert(file, sha256(bytes));
+                write_atomically(&staging.join(entry.key()), |out| out.write_all(&bytes))?;
+                entry.insert(sha256(bytes));
             }
         }
         Ok(())
