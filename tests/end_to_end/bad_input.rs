@@ -185,7 +185,7 @@ fn an_adapter_that_does_not_fit_its_base_is_refused() {
         (
             "target_modules",
             json!(["q_proj"]),
-            "k_proj.lora_A.weight is unknown",
+            "is left out by target_modules",
         ),
     ] {
         scratch.copy("llama/adapter", "adapter");

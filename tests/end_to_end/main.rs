@@ -7,6 +7,7 @@
 //! helpers that all tests share are in `support`.
 
 mod activations;
+mod adapters;
 mod bad_input;
 mod calibration;
 #[cfg(unix)]

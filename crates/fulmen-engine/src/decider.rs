@@ -94,11 +94,15 @@ impl Decider {
         let mut engines = Vec::new();
         for base_engine in &self.engines {
             let mut model = base_engine.model.clone();
+            let mut mapped_files = base_engine.mapped_files().clone();
             if let Some((adapter, _)) = &files.adapter {
+                if adapter.replaces_token_matrices() {
+                    model.load_token_matrices(&files.checkpoint);
+                    mapped_files.merge(&files.mapped_files);
+                }
                 // `false` keeps the adapter frozen.
                 model.attach(adapter, false);
             }
-            let mut mapped_files = base_engine.mapped_files().clone();
             let encoder = if has_own_tower {
                 mapped_files.merge(&files.mapped_files);
                 load_image_encoder(&files, base_engine.ops())

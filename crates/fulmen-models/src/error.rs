@@ -29,8 +29,8 @@ pub enum ModelError {
     },
 }
 
-/// Why the files that hold a model's or an adapter's weights are refused. Each message follows the
-/// name of the file or folder.
+/// Why the files that hold a model's weights are refused. Each message follows the name of the file
+/// or folder.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum WeightFilesError {
     #[error(
@@ -47,8 +47,6 @@ pub(crate) enum WeightFilesError {
     TensorInTwoShards { name: String },
     #[error("this is one part of a split file; join the parts with `llama-gguf-split --merge`")]
     SplitGguf,
-    #[error("the adapter has no tensors")]
-    EmptyAdapter,
 }
 
 /// What is wrong with one tensor.
@@ -60,6 +58,9 @@ pub enum TensorFault {
     /// The tensor is stored, but the config does not call for it.
     #[error("{0} is unknown")]
     Unknown(String),
+    /// An adapter has a LoRA branch for a module that its config does not adapt.
+    #[error("{0} is left out by target_modules, exclude_modules or layers_to_transform")]
+    Untargeted(String),
     #[error("{name} is {found:?}, but should be {expected:?}")]
     WrongShape {
         name: String,

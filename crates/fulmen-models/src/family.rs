@@ -22,6 +22,9 @@ pub(crate) struct Family {
     pub gguf_name: &'static str,
     /// What precedes the text model's tensor names in a published checkpoint.
     pub tensor_prefix: &'static str,
+    /// The class of transformers that an adapter must name to be loaded with the vision tower.
+    /// `None` if `AutoModelForCausalLM` loads the whole model.
+    pub peft_base_class: Option<&'static str>,
     /// Whether the head is the embedding if `config.json` has no `tie_word_embeddings`.
     pub ties_embeddings_by_default: bool,
     /// What transformers assumes if `config.json` leaves out the size or number of heads.

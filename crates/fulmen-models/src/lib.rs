@@ -5,7 +5,6 @@
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod adapter;
-mod adapter_config;
 mod architectures;
 mod blocks;
 mod cache;
@@ -32,8 +31,7 @@ mod tensor_store;
 mod tiny;
 mod vision;
 
-pub use adapter::Adapter;
-pub use adapter_config::AdapterConfig;
+pub use adapter::{Adapter, AdapterConfig};
 pub use architectures::Architecture;
 pub use blocks::{InputSums, Linear};
 pub use cache::ModelCache;

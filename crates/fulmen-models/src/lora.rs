@@ -25,6 +25,11 @@ impl LoraPair {
         }
     }
 
+    /// The inner dimension of `up · down`.
+    pub fn rank(&self) -> usize {
+        self.down.nrows()
+    }
+
     /// Adds `scale * up · down` to `values`, which holds the given rows of the module's weight.
     pub(crate) fn merge_into(&self, scale: f32, rows: &[usize], values: &mut [f32]) {
         let shape = (rows.len(), self.down.ncols());

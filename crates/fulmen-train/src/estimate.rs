@@ -59,7 +59,7 @@ pub struct TrainingCost {
 impl TrainingCost {
     pub fn new(plan: &TrainingPlan) -> Self {
         let totals = LinearLayerTotals::new(&plan.model_files.checkpoint);
-        let trained_parameters = count_trained_parameters(&plan.trainable, &totals);
+        let trained_parameters = count_trained_parameters(plan, &totals);
         // The method `label-rows` needs one forward pass over the data. Every epoch then uses the
         // cached final hidden states.
         let is_forward_only = matches!(plan.trainable, TrainableWeights::LabelRows { .. });
@@ -130,9 +130,21 @@ impl TrainingCost {
     }
 }
 
-fn count_trained_parameters(trainable: &TrainableWeights, totals: &LinearLayerTotals) -> usize {
-    match trainable {
-        TrainableWeights::Lora { config } => config.rank * totals.feature_count,
+fn count_trained_parameters(plan: &TrainingPlan, totals: &LinearLayerTotals) -> usize {
+    match &plan.trainable {
+        TrainableWeights::Lora { config } => {
+            let mut count = config.rank * totals.feature_count;
+            // Each branch of an adapter that is continued keeps its own rank.
+            if let Some((adapter, _)) = &plan.model_files.adapter {
+                for (module, pair) in &adapter.pairs {
+                    if module.starts_with("layers.") {
+                        let features = pair.down.ncols() + pair.up.nrows();
+                        count = count + pair.rank() * features - config.rank * features;
+                    }
+                }
+            }
+            count
+        }
         TrainableWeights::Full { token_ids, .. } => {
             totals.weight_count + token_ids.len() * totals.hidden_size
         }

@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use fulmen_engine::load_text_model;
-use fulmen_formats::privacy::without_location;
 use fulmen_kernels::Ops;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{Adapter, AdapterConfig, CheckpointOrigin, FolderConfig, LoraPair, TextModel};
@@ -174,7 +173,7 @@ impl TrainableWeights {
             let pair = head_changes_as_lora(model_files, &model, config);
             adapter.pairs.insert(Adapter::HEAD.into(), pair);
         }
-        adapter.save(folder, model_files.checkpoint.prefix())?;
+        adapter.save(folder, &model_files.checkpoint)?;
         Ok(())
     }
 }
@@ -184,35 +183,25 @@ fn existing_adapter(model_files: &ModelFiles) -> Option<&Adapter> {
     model_files.adapter.as_ref().map(|(adapter, _)| adapter)
 }
 
-/// The config of the adapter to train. An existing adapter keeps its own rank and alpha.
+/// The config of the adapter to train. An existing adapter keeps its own ranks and alphas.
 fn adapter_config(model_files: &ModelFiles, rank: usize, alpha: f32) -> AdapterConfig {
-    let base = Some(without_location(&model_files.base.reference).to_owned());
-    let revision = model_files.base.revision.clone();
-    match existing_adapter(model_files) {
-        Some(adapter) => AdapterConfig {
-            base,
-            revision,
-            ..adapter.config.clone()
-        },
-        None => AdapterConfig {
-            base,
-            revision,
-            rank,
-            alpha,
-            use_rslora: false,
-            targets: None,
-        },
-    }
+    let mut config = match existing_adapter(model_files) {
+        Some(adapter) => adapter.config.clone(),
+        None => AdapterConfig::new(rank, alpha),
+    };
+    config.base = Some(model_files.base.name_for_adapter());
+    config.revision = model_files.base.revision.clone();
+    config
 }
 
 /// An adapter with `config` and the existing adapter's weights, or with no weights.
 fn starting_adapter(model_files: &ModelFiles, config: &AdapterConfig) -> Adapter {
-    Adapter {
-        config: config.clone(),
-        pairs: existing_adapter(model_files)
-            .map(|adapter| adapter.pairs.clone())
-            .unwrap_or_default(),
-    }
+    let Some(existing) = existing_adapter(model_files) else {
+        return Adapter::new(config.clone(), &model_files.checkpoint);
+    };
+    let mut adapter = existing.clone();
+    adapter.config = config.clone();
+    adapter
 }
 
 /// Expresses the changes of the head's trained rows as a LoRA branch, `scale × B × A`.

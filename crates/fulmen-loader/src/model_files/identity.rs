@@ -173,7 +173,7 @@ pub(super) fn with_adapter(
     contract: &Contract,
 ) -> Result<Lineage, FormatError> {
     let file_hash = digest::of_whole_files(&[folder.join(Adapter::WEIGHTS)])?;
-    let adapter_identity = digest::of_value(&json!({"file": file_hash, "scale": config.scale()}));
+    let adapter_identity = digest::of_value(&config.identity_keys(&file_hash));
     let adapted = |base: &ModelIdentity| {
         let model = ModelIdentity {
             adapter_identity: Some(adapter_identity.clone()),

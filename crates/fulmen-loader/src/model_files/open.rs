@@ -260,15 +260,12 @@ impl MappedWeights {
     }
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
-        let config = AdapterConfig::open(&source.path)?;
+        let config = AdapterConfig::open(&source.path, &[])?;
         let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
         base.check_complete()?;
         let mut checkpoint = open_checkpoint(&base.path)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
-        // An adapted output head no longer equals the embedding that it was tied to.
-        if adapter.pair(Adapter::HEAD).is_some() {
-            checkpoint.untie_head();
-        }
+        adapter.prepare_base(&mut checkpoint);
         Ok(Self {
             base,
             checkpoint,

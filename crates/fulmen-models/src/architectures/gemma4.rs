@@ -26,6 +26,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "gemma4",
     gguf_name: "gemma4",
     tensor_prefix: "model.language_model.",
+    peft_base_class: None,
     ties_embeddings_by_default: true,
     head_defaults: HeadDefaults::Fixed {
         head_dim: 256,

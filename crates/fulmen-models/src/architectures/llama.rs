@@ -21,6 +21,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "llama",
     gguf_name: "llama",
     tensor_prefix: "model.",
+    peft_base_class: None,
     ties_embeddings_by_default: false,
     head_defaults: HeadDefaults::Derived,
     embedding_scale: EmbeddingScale::One,

@@ -22,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "qwen3_5",
     gguf_name: "qwen35",
     tensor_prefix: "model.language_model.",
+    peft_base_class: Some("Qwen3_5ForConditionalGeneration"),
     ties_embeddings_by_default: false,
     head_defaults: HeadDefaults::Fixed {
         head_dim: 256,

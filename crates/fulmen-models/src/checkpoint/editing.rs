@@ -1,4 +1,4 @@
-//! The changes that training makes to a checkpoint.
+//! The changes that training and adapters make to a checkpoint.
 //!
 //! Each change also goes into the origin's config and shards, in memory, so that the result can be
 //! written as a folder with the original layout.
@@ -42,6 +42,19 @@ impl Checkpoint {
             }
         });
         self.tensors.insert(head_spec, embedding);
+    }
+
+    /// Replaces a matrix as [`replace`](Self::replace) does, and in the origin's shards too.
+    pub(crate) fn replace_for_export(&mut self, name: &str, matrix: &Matrix) {
+        self.replace(name, matrix.clone());
+        let full_name = self.tensors.spec(name).full_name(self.prefix);
+        self.edit_folder(|_, shards| {
+            for shard in shards {
+                if let Some(stored) = shard.tensors.get_mut(&full_name) {
+                    *stored = matrix.clone();
+                }
+            }
+        });
     }
 
     /// A copy of a folder's checkpoint, with new values for the named tensors.

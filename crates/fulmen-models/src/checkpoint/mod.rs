@@ -12,6 +12,7 @@ mod shard;
 mod weights;
 
 pub use folder_config::FolderConfig;
+pub(crate) use names::{MULTIMODAL_TEXT_PREFIX, TEXT_ONLY_PREFIX};
 pub use names::{prediction_head_name, text_name};
 pub use origin::CheckpointOrigin;
 pub use shard::Shard;

@@ -1,9 +1,9 @@
 //! Tells from its name which part of a model a tensor in a safetensors file belongs to.
 
 /// The text model's prefix in a checkpoint that has a vision tower.
-pub(super) const MULTIMODAL_TEXT_PREFIX: &str = "model.language_model.";
+pub(crate) const MULTIMODAL_TEXT_PREFIX: &str = "model.language_model.";
 /// The text model's prefix in a text-only checkpoint.
-pub(super) const TEXT_ONLY_PREFIX: &str = "model.";
+pub(crate) const TEXT_ONLY_PREFIX: &str = "model.";
 /// The prefixes of vision towers and of multi-token-prediction heads.
 const NON_TEXT_PREFIXES: [&str; 5] = [
     "model.visual.",

@@ -89,13 +89,19 @@ impl TextModel {
         self.layers.iter_mut().flat_map(DecoderLayer::linears)
     }
 
+    /// Takes the embedding and the head from another checkpoint of the same shape.
+    pub fn load_token_matrices(&mut self, checkpoint: &Checkpoint) {
+        let table = |name| EmbeddingTable::new(checkpoint.store().matrix(name));
+        self.embed_tokens = table(EMBEDDING);
+        self.lm_head = (!checkpoint.config().tie_word_embeddings).then(|| table(HEAD));
+    }
+
     /// Adds the LoRA branches of an adapter that has been checked against this model's checkpoint.
     /// A branch on the head is never trainable.
     pub fn attach(&mut self, adapter: &Adapter, trainable: bool) {
-        let scale = adapter.config.scale();
         for (index, layer) in self.layers.iter_mut().enumerate() {
             for linear in layer.linears() {
-                let Some(pair) = adapter.pair(linear.name()) else {
+                let Some((pair, scale)) = adapter.scaled_pair(linear.name()) else {
                     continue;
                 };
                 linear.attach_lora(pair, scale, self.ops.for_layer(index), trainable);
@@ -104,7 +110,7 @@ impl TextModel {
                 }
             }
         }
-        if let Some(pair) = adapter.pair(Adapter::HEAD) {
+        if let Some((pair, scale)) = adapter.scaled_pair(Adapter::HEAD) {
             self.untied_head().attach_lora(pair, scale);
         }
     }

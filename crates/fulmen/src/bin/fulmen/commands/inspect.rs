@@ -129,12 +129,16 @@ fn describe_as_table(model_files: &ModelFiles, totals: &WeightTotals) -> String 
         format!("{}; {unused} set aside", encodings.join(", ")),
     );
     if let Some((adapter, _folder)) = &model_files.adapter {
-        let description = format!(
+        let mut description = format!(
             "rank {}, alpha {}, on {} modules",
             adapter.config.rank,
             adapter.config.alpha,
             adapter.pairs.len()
         );
+        let patterned = adapter.patterned_count();
+        if patterned > 0 {
+            description += &format!(", {patterned} of them with another rank or alpha");
+        }
         add_row("adapter", description);
     }
 
