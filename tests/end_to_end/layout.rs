@@ -8,7 +8,7 @@ use crate::support::repository;
 
 // Each name below also stands for the crates whose names extend it, such as `burn-cubecl`.
 const BURN: &[&str] = &["burn", "cubecl"];
-const HTTP_CLIENT: &[&str] = &["hf-hub", "reqwest", "ureq"];
+const HTTP_CLIENT: &[&str] = &["reqwest", "ureq"];
 const HTTP_SERVER: &[&str] = &["axum", "hyper", "multer", "tower", "utoipa-axum"];
 const DECISIONS: &[&str] = &["fulmen-decision"];
 const MODELS: &[&str] = &["fulmen-models"];

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use fulmen_decision::json::Json;
 use fulmen_formats::identity::ModelIdentity;
@@ -223,10 +223,10 @@ fn split_route(path: &str) -> (&str, &'static str) {
     (path.strip_suffix("/v1").unwrap_or(path), DEFAULT_ROUTE)
 }
 
-/// The `Retry-After` header, if it is a number of seconds.
+/// The wait that the `Retry-After` header asks for.
 fn retry_after(response: &Response) -> Option<Duration> {
     let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
-    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+    fulmen_formats::retry_after::parse(text, SystemTime::now())
 }
 
 /// An HTTP response that has been read completely.

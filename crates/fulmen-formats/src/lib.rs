@@ -15,6 +15,7 @@ mod json_edit;
 pub mod manifest;
 mod mapping;
 pub mod privacy;
+pub mod retry_after;
 pub mod safetensors;
 mod scales;
 pub mod stored;

@@ -34,11 +34,12 @@ pub enum LoadError {
     Profile(#[from] ProfileError),
 
     #[error(
-        "{0:?} is not a file or folder here, nor a hub id of the form owner/name[@revision][:TAG]"
+        "{0:?} is not a file or folder here, nor a hub id of the form \
+         owner/name[/path][@revision][:TAG]"
     )]
     NotFound(String),
     #[error("{id} is not a path here, and getting it from the hub failed: {reason}")]
-    Hub { id: String, reason: HubError },
+    Hub { id: String, reason: Box<HubError> },
     #[error(
         "{}: the folder has no config.json, adapter_config.json or manifest.json; pass a model's \
          folder or a .gguf file",

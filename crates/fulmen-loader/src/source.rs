@@ -10,7 +10,7 @@ use fulmen_formats::{FormatError, IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
-use crate::hub::{FetchScope, HubId};
+use crate::hub::{self, FetchScope, HubError, HubId};
 use crate::local_base;
 
 /// Where a model's files are, and how to find them again.
@@ -51,16 +51,22 @@ impl ModelSource {
         if path.exists() {
             return Self::local(path);
         }
-        let id = HubId::parse(model).ok_or_else(|| LoadError::NotFound(model.into()))?;
-        let snapshot = id.fetch(revision, scope).map_err(|reason| LoadError::Hub {
-            id: id.repository(),
-            reason,
+        let id = HubId::parse(model)
+            // A long path that starts in a folder here is mistyped, and is not sent to the hub.
+            .filter(|id| id.path.is_none() || !Path::new(id.owner).is_dir())
+            .ok_or_else(|| LoadError::NotFound(model.into()))?;
+        let cached = hub::fetch(&id, revision, scope).map_err(|reason| match reason {
+            HubError::Refused(error) => LoadError::Model(error.into()),
+            reason => LoadError::Hub {
+                id: id.without_revision(),
+                reason: Box::new(reason),
+            },
         })?;
         Ok(Self {
-            path: snapshot.model_path(),
+            path: cached.path,
             name: id.repository(),
             reference: id.without_revision(),
-            revision: snapshot.commit(),
+            revision: Some(cached.commit),
         })
     }
 
@@ -179,9 +185,7 @@ fn default_artifact(release: &Path) -> Result<PathBuf, LoadError> {
     let artifacts = Manifest::open(release)?.artifacts;
     let passed: Vec<PathBuf> = artifacts
         .iter()
-        .filter(|artifact| artifact.failures().is_empty())
-        // A stock copy has neither the contract nor the temperatures, so it cannot stand in.
-        .filter(|artifact| !artifact.target.starts_with(Artifact::STOCK_PREFIX))
+        .filter(|artifact| artifact.stands_for_release())
         .map(|artifact| release.join(&artifact.path))
         .collect();
     // Users often download only some artifacts of a release, so prefer one that is present.

@@ -14,6 +14,7 @@ use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
 
 use crate::error::LoadError;
 use crate::file_names::is_mmproj;
+use crate::hub::snapshot_root;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
 
@@ -96,10 +97,14 @@ fn open_mmproj_beside(
     metadata: &Metadata,
     notices: &mut Vec<ModelNotice>,
 ) -> Result<Option<VisionWeights>, LoadError> {
-    let folder = match model_path.parent() {
+    let mut folder = match model_path.parent() {
         Some(parent) if parent != Path::new("") => parent,
         _ => Path::new("."),
     };
+    // Repositories on the hub keep large models in subfolders, and the tower at their top.
+    if mmproj_files(folder).is_empty() {
+        folder = snapshot_root(folder).unwrap_or(folder);
+    }
     let model_name: Option<String> = metadata.get("general.name").ok();
     let mut compatible = Vec::new();
     let mut errors = Vec::new();

@@ -14,7 +14,7 @@ use crate::json_keys::SharedKeys;
 use crate::layer_config::{AttentionConfig, MixerConfig, attention_layers};
 use crate::tensor_spec::{EMBEDDING, GGUF_EMBEDDING, GGUF_HEAD, HEAD, LayerPlan, TensorSpec};
 
-const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
+pub(crate) const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
 
 /// The text model's configuration.
 #[derive(Clone, Debug, PartialEq)]

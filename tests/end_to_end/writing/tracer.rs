@@ -188,7 +188,10 @@ fn entered_call(thread: pid_t) -> Option<SystemCall> {
         let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
         let size = size_of_val(&info);
         libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, thread, size, &raw mut info);
-        (info.op == libc::PTRACE_SYSCALL_INFO_ENTRY).then(|| SystemCall {
+        if info.op != libc::PTRACE_SYSCALL_INFO_ENTRY {
+            return None;
+        }
+        Some(SystemCall {
             number: info.u.entry.nr as c_long,
             arguments: info.u.entry.args,
         })

@@ -4,11 +4,13 @@ mod format;
 mod header;
 mod keys;
 mod reader;
+mod start;
 mod value;
 mod writer;
 
 pub use keys::KeyEditor;
 pub use reader::Gguf;
+pub use start::read_start;
 pub use value::{FromValue, Metadata, Value};
 pub use writer::{data_len, header_len, write};
 

@@ -109,6 +109,12 @@ impl Artifact {
             .fold(0, u64::saturating_add)
     }
 
+    /// Whether the artifact may be opened when only its release is named. It must have failed no
+    /// gate, and a stock copy has neither the contract nor the temperatures.
+    pub fn stands_for_release(&self) -> bool {
+        self.failures().is_empty() && !self.target.starts_with(Self::STOCK_PREFIX)
+    }
+
     /// The limits of the quality gate that the artifact failed.
     pub fn failures(&self) -> &[String] {
         self.gate.as_ref().map_or(&[], |gate| &gate.failures)

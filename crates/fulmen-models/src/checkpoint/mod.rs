@@ -5,6 +5,7 @@ mod folder;
 mod folder_config;
 mod fp8;
 mod gguf;
+mod gguf_start;
 mod matching;
 mod names;
 mod origin;

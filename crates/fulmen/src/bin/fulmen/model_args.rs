@@ -20,7 +20,7 @@ use crate::profile_args::{ProfileArgs, set_from_flag};
 
 /// The help text of every argument that names a model.
 pub const MODEL_HELP: &str = "A checkpoint, adapter or release folder, a .gguf file, or a hub id: \
-                              owner/name[@revision][:TAG]";
+                              owner/name[/path][@revision][:TAG]";
 
 /// The flags that replace files and settings that come with the model.
 #[derive(Clone, Default, clap::Args)]
