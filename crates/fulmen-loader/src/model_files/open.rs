@@ -260,7 +260,12 @@ impl MappedWeights {
     }
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
-        let config = AdapterConfig::open(&source.path, &[])?;
+        let config = AdapterConfig::open(&source.path)?;
+        if !config.unknown_keys.is_empty() {
+            let file = source.path.join(AdapterConfig::FILE);
+            let cause = format!("Fulmen does not know {}", config.unknown_keys.join(", "));
+            return Err(fulmen_formats::FormatError::invalid(&file, cause).into());
+        }
         let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
         base.check_complete()?;
         let mut checkpoint = open_checkpoint(&base.path)?;

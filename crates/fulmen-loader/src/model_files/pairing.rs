@@ -121,7 +121,7 @@ impl ModelFiles {
 /// Whether `calibration` fits the adapter in `folder` on the base that the adapter was trained on.
 /// This needs only the adapter's files, so the base model need not be on this machine.
 pub fn fits_adapter_as_trained(calibration: &Calibration, folder: &Path) -> bool {
-    let Ok(config) = AdapterConfig::open(folder, &[]) else {
+    let Ok(config) = AdapterConfig::open(folder) else {
         return false;
     };
     let Ok(decision) = DecisionFile::open(&folder.join(DecisionFile::FILE)) else {

@@ -24,6 +24,8 @@ pub struct AdapterConfig {
     pub rank: usize,
     /// The numerator of the scale of each LoRA branch that `alpha_pattern` does not match.
     pub alpha: f32,
+    /// The options in use that Fulmen does not know. The caller must refuse or ignore each.
+    pub unknown_keys: Vec<String>,
     /// Whether a scale is `alpha / sqrt(rank)`, rather than `alpha / rank`.
     pub(super) use_rslora: bool,
     pub(super) rank_pattern: ModuleValues<usize>,
@@ -65,6 +67,7 @@ impl AdapterConfig {
             revision: None,
             rank,
             alpha,
+            unknown_keys: Vec::new(),
             use_rslora: false,
             rank_pattern: ModuleValues::default(),
             alpha_pattern: ModuleValues::default(),
@@ -75,19 +78,15 @@ impl AdapterConfig {
         }
     }
 
-    /// Reads the config of the adapter in `folder`. An option that Fulmen does not know is refused,
-    /// unless it is among `ignored_keys`.
-    pub fn open(folder: &Path, ignored_keys: &[String]) -> Result<Self, FormatError> {
+    /// Reads the config of the adapter in `folder`.
+    pub fn open(folder: &Path) -> Result<Self, FormatError> {
         let path = folder.join(Self::FILE);
         let keys = text::read_json(&path)?;
-        Self::parse(keys, ignored_keys).map_err(|error| FormatError::invalid(&path, error))
+        Self::parse(keys).map_err(|error| FormatError::invalid(&path, error))
     }
 
-    fn parse(
-        keys: Map<String, Value>,
-        ignored_keys: &[String],
-    ) -> Result<Self, Box<dyn Error + Send + Sync>> {
-        options::check(&keys, ignored_keys)?;
+    fn parse(keys: Map<String, Value>) -> Result<Self, Box<dyn Error + Send + Sync>> {
+        let unknown_keys = options::check(&keys)?;
         let keys = Value::Object(keys);
         let stored: StoredOptions = text::from_value(&keys)?;
 
@@ -103,6 +102,7 @@ impl AdapterConfig {
         let mut config = Self {
             base: stored.base_model_name_or_path,
             revision: stored.revision,
+            unknown_keys,
             use_rslora: stored.use_rslora,
             rank_pattern: ModuleValues::new("rank_pattern", ranks)?,
             alpha_pattern: ModuleValues::new("alpha_pattern", alphas)?,
@@ -172,7 +172,7 @@ mod tests {
         let mut keys = json!({"peft_type": "LORA", "r": 2, "lora_alpha": 3});
         let keys = keys.as_object_mut().unwrap();
         keys.extend(changes.as_object().unwrap().clone());
-        AdapterConfig::parse(keys.clone(), &[]).map_err(|error| error.to_string())
+        AdapterConfig::parse(keys.clone()).map_err(|error| error.to_string())
     }
 
     #[test]

@@ -16,8 +16,6 @@ pub(crate) enum AdapterError {
     TaskType { found: Value },
     #[error("{key} is not supported; {MERGE_FIRST}")]
     UnsupportedOption { key: String },
-    #[error("{key} is an option that Fulmen does not know; {MERGE_FIRST}")]
-    UnknownOption { key: String },
     #[error(
         "init_lora_weights is {found}, which may have changed the base model's weights; convert \
          the adapter to plain LoRA with PEFT, or merge it there"

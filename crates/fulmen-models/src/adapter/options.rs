@@ -71,12 +71,9 @@ const PLAIN_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica
 /// The values of `task_type` for which PEFT adds no head to the model.
 const HEADLESS_TASKS: [&str; 3] = ["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"];
 
-/// Fails with the first option that is in use and that Fulmen cannot apply. An unknown option is
-/// allowed if it is among `ignored_keys`.
-pub(super) fn check(
-    options: &Map<String, Value>,
-    ignored_keys: &[String],
-) -> Result<(), AdapterError> {
+/// Fails with the first option that is in use and that Fulmen cannot apply. Returns the names of
+/// those that are in use and that it does not know.
+pub(super) fn check(options: &Map<String, Value>) -> Result<Vec<String>, AdapterError> {
     let value_of = |key: &str| options.get(key).cloned().unwrap_or_default();
 
     let found = value_of("peft_type");
@@ -92,6 +89,7 @@ pub(super) fn check(
         return Err(AdapterError::Initialization { found });
     }
 
+    let mut unknown_keys = Vec::new();
     for (key, value) in options {
         // PEFT saves all of its options, so each new release adds some that are not in use.
         if !is_in_use(value) || READ.contains(&key.as_str()) || HARMLESS.contains(&key.as_str()) {
@@ -101,11 +99,9 @@ pub(super) fn check(
         if UNSUPPORTED.contains(&key.as_str()) {
             return Err(AdapterError::UnsupportedOption { key });
         }
-        if !ignored_keys.contains(&key) {
-            return Err(AdapterError::UnknownOption { key });
-        }
+        unknown_keys.push(key);
     }
-    Ok(())
+    Ok(unknown_keys)
 }
 
 fn is_plain_initialization(value: &Value) -> bool {

@@ -51,7 +51,7 @@ impl TokenMatrices {
     /// Those of an adapter that replaces neither matrix.
     pub fn unchanged(base: &Checkpoint) -> Self {
         let base_is_tied = match base.origin() {
-            CheckpointOrigin::Folder { config, .. } => config.model.tie_word_embeddings,
+            CheckpointOrigin::Folder { config, .. } => config.declares_tied_head,
             _ => base.config().tie_word_embeddings,
         };
         Self {

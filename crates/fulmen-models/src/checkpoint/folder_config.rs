@@ -25,6 +25,8 @@ pub struct FolderConfig {
     pub json: Value,
     /// The text model's configuration.
     pub model: ModelConfig,
+    /// Whether the file ties the head, whatever the folder's tensors and later edits say.
+    pub(crate) declares_tied_head: bool,
     pub(super) fp8: Fp8Layout,
 }
 
@@ -39,7 +41,12 @@ impl FolderConfig {
             ModelConfig::from_json(&json).map_err(|error| FormatError::invalid(path, error))?;
         let fp8 = Fp8Layout::read(&json["quantization_config"])
             .map_err(|error| FormatError::invalid(path, error))?;
-        Ok(Self { json, model, fp8 })
+        Ok(Self {
+            declares_tied_head: model.tie_word_embeddings,
+            json,
+            model,
+            fp8,
+        })
     }
 
     /// The text model's keys, which a multimodal model nests.

@@ -24,7 +24,7 @@ impl ConfigOnlyModel {
         let mut source = ModelSource::find(model, None, FetchScope::NoWeights)?;
         let has_adapter = source.is_adapter();
         if has_adapter {
-            let adapter_config = AdapterConfig::open(&source.path, &[])?;
+            let adapter_config = AdapterConfig::open(&source.path)?;
             source = source.base(
                 &adapter_config,
                 overrides.base.as_deref(),
