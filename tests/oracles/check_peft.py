@@ -15,7 +15,6 @@ import torch
 from make_adapters import REQUEST, edit_config, save_adapter, trained_cases
 from peers import ARCHITECTURES, FIXTURES, Gaps, fulmen, label_logits, load_transformers
 from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel
-from transformers import AutoModelForCausalLM
 
 TOLERANCE = 1e-4
 # PEFT's own adapters that Fulmen trains further, and so writes again.
@@ -49,9 +48,7 @@ def check(gaps: Gaps, name: str, base: str, *flags: object) -> None:
     config = json.loads((adapter / "adapter_config.json").read_text())
     if config["task_type"] is None:
         compare("AutoPeftModel", AutoPeftModel.from_pretrained(adapter, dtype=torch.float32))
-        text_only = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-        renaming = {r"^model\.language_model": "model"} if "modules_to_save" in config else None
-        compare("text only", PeftModel.from_pretrained(text_only, adapter, key_mapping=renaming))
+    compare("on a loaded base", PeftModel.from_pretrained(load_transformers(Path(base)), adapter))
 
 
 def main() -> None:

@@ -128,7 +128,7 @@ impl Adapter {
         let mut rank_pattern = Map::new();
         let mut alpha_pattern = Map::new();
         for (module, pair) in &self.pairs {
-            let pattern = module_pattern(module, prefix);
+            let pattern = full_module_name(module, prefix).replace('.', r"\.");
             if pair.rank() != self.config.rank {
                 rank_pattern.insert(format!("^{pattern}"), json!(pair.rank()));
             }
@@ -192,11 +192,4 @@ fn full_module_name(module: &str, prefix: &str) -> String {
     } else {
         module.to_owned()
     }
-}
-
-/// A regular expression for one module. It also matches in a model that was loaded without its
-/// vision tower, for which PEFT renames the adapter's tensors.
-fn module_pattern(module: &str, prefix: &str) -> String {
-    let prefix = prefix.replace("language_model.", "(language_model.)?");
-    full_module_name(module, &prefix).replace('.', r"\.")
 }
