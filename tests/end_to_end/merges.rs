@@ -8,7 +8,7 @@ use std::path::Path;
 
 use fulmen_formats::gguf::Gguf;
 use fulmen_formats::{Encoding, StoredTensor};
-use fulmen_loader::{LoadError, ModelFiles};
+use fulmen_loader::{LoadError, ModelFiles, ModelOverrides};
 use fulmen_models::{Checkpoint, GgufMix, Precision};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -162,7 +162,11 @@ fn an_export_to_the_bases_own_format_keeps_the_update_and_has_the_weights_of_loa
         let scratch = Scratch::new();
         let base = export(&scratch, &one_wide_layer(&scratch), format, &[]);
         let adapter = train(&scratch, &base, &["--learning-rate", rate]);
-        let model = open(&adapter);
+        let overrides = ModelOverrides {
+            base: Some(base.clone()),
+            ..Default::default()
+        };
+        let model = ModelFiles::open(&adapter, &overrides).unwrap();
         let start = stored_weights(&base);
         let update = difference(&converted_weights(&model, F32).unwrap(), &start);
 
@@ -259,6 +263,28 @@ fn a_full_fine_tune_is_refused_in_the_formats_that_would_round_it_back_to_its_ba
         }
     }
     assert_eq!(refusals, ["BF16 at 1e-7", "F16 at 1e-7", "BF16 at 1e-5"]);
+}
+
+#[test]
+fn a_merged_model_is_refused_in_the_format_that_would_round_it_back_to_its_base() {
+    for (format, step_between) in [
+        ("Q4_K_M", "F32"),
+        ("Q4_K_M", "Q8_0"),
+        ("Q8_0", "F16"),
+        ("BF16", "F32"),
+        ("FP8", "safetensors"),
+    ] {
+        let scratch = Scratch::new();
+        let base = export(&scratch, &one_wide_layer(&scratch), format, &[]);
+        let adapter = train(&scratch, &base, &["--learning-rate", "1e-5"]);
+        let merged = open(&export(&scratch, &adapter, step_between, &[]));
+        let outcome = merged.convert_to(format.parse().unwrap());
+        assert!(
+            matches!(outcome, Err(LoadError::UpdateLost { .. })),
+            "{format} by way of {step_between}"
+        );
+        merged.convert_to("Q5_K_M".parse().unwrap()).unwrap();
+    }
 }
 
 /// Writes an adapter that makes a small change to each linear layer in the blocks of Qwen's tower.

@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use crate::support::*;
 
+/// The last layers of the vision towers, whose outputs are as wide as the text model.
+const TOWER_OUTPUTS: [&str; 2] = ["merger.linear_fc2.", "embed_vision.embedding_projection."];
+
 /// Writes named tensors to a safetensors file.
 pub fn write_weights(path: &str, tensors: &[(String, StoredTensor)]) {
     let header = |(name, tensor): &(String, StoredTensor)| TensorHeader {
@@ -76,6 +79,14 @@ pub fn wide_model(
     edit_weights(&folder, |tensors| {
         // The text model's tensors are replaced, and the others, such as the vision tower's, stay.
         tensors.retain(|(name, _)| text_name(name).is_none() && name != "lm_head.weight");
+        for (name, tensor) in tensors.iter_mut() {
+            if TOWER_OUTPUTS.iter().any(|part| name.contains(part)) {
+                let mut shape = tensor.shape().to_vec();
+                shape[0] = config.hidden_size;
+                let values = values_of(tensor).repeat(shape[0] / tensor.shape()[0]);
+                *tensor = StoredTensor::encode(Encoding::BF16, shape, &values);
+            }
+        }
         for spec in config.plan() {
             let bound = (1.5 / spec.shape[spec.shape.len() - 1] as f32).sqrt();
             let range = if spec.shape.len() == 1 {

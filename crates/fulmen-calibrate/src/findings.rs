@@ -79,7 +79,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
         "averaged",
         count_flawed(Flaw::Averaged),
         "answers are means of several reads, from which no temperature can be taken out exactly; \
-         fits leave them out if there are others",
+         fits leave them out, so read without second reads if you can",
     );
     report(
         "trained_on",

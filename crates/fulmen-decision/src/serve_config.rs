@@ -49,6 +49,8 @@ pub struct ProbeReference {
 const DEFAULT_HEAD_TAIL_TOKENS: usize = 32_000;
 /// By default, a box's confidence is the model's answer to whether the box fits its target closely.
 const DEFAULT_BOX_CONFIDENCE: &str = "tightness";
+/// The value of `box.mode` under which the model writes the box.
+const GENERATED_BOX_MODE: &str = "generate";
 const DEFAULT_PROBE_TOLERANCE: f64 = 0.05;
 
 #[derive(Default, Deserialize)]
@@ -301,7 +303,7 @@ impl ServeConfig {
     }
 
     /// Returns `built_in` with the values of the config's `box` block. Keys that only H2O's engines
-    /// need, such as `mode`, are ignored.
+    /// need are ignored.
     fn merged_box_rules(&self, built_in: &BoxRules) -> Result<BoxRules, BoxedError> {
         let mut merged = json!(built_in);
         merged["confidence"] = json!(DEFAULT_BOX_CONFIDENCE);
@@ -312,6 +314,12 @@ impl ServeConfig {
                 {
                     *merged_value = value.clone();
                 }
+            }
+            // Fulmen gets a box in one way, which would not be this model's.
+            if let Some(mode) = block.get("mode").and_then(Value::as_str)
+                && mode != GENERATED_BOX_MODE
+            {
+                merged["enabled"] = json!(false);
             }
         }
         let rules: BoxRules = text::from_value(&merged)?;

@@ -121,6 +121,7 @@ impl Decider {
             Err(
                 RequestError::TooLong { .. }
                 | RequestError::RecordTooLong { .. }
+                | RequestError::NoRoomForRecord { .. }
                 | RequestError::Images(_),
             ) => return Ok(()),
             Err(error) => return Err(error.into()),

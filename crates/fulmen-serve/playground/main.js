@@ -105,7 +105,7 @@ async function refreshModels() {
   const modelNames = () => models.map(({ model }) => model).join("\n");
   const previousNames = modelNames();
   models = [health, ...health.adapters];
-  byId("served").textContent = [health.model, ...health.notices].join(" · ");
+  byId("served").textContent = [health.model, ...(health.notices ?? [])].join(" · ");
   byId("image-area").hidden = !health.images;
   if (modelNames() !== previousNames) showSideSelectors();
 }

@@ -72,10 +72,7 @@ pub async fn authorize_and_record(
         .map_or("other", MatchedPath::as_str)
         .to_owned();
     let is_public_route = route == paths::HEALTH || playground::is_route(&route);
-    let is_authorized = match &app.options.api_key {
-        Some(key) => is_public_route || has_bearer_token(request.headers(), key),
-        None => true,
-    };
+    let is_authorized = is_public_route || is_trusted(&app, request.headers());
     // The status and the code start as those of a client that disconnects before the response.
     let mut recorder = RequestRecorder {
         app,
@@ -108,6 +105,14 @@ pub async fn authorize_and_record(
         .get::<ErrorCode>()
         .map_or("none", |code| code.0);
     response
+}
+
+/// Returns whether the request has the server's API key, or the server has none.
+pub fn is_trusted(app: &AppState, headers: &HeaderMap) -> bool {
+    match &app.options.api_key {
+        Some(key) => has_bearer_token(headers, key),
+        None => true,
+    }
 }
 
 /// Returns whether the `Authorization` header is `Bearer` followed by `key`.

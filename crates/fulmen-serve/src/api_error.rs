@@ -273,6 +273,7 @@ fn request_status_and_code(error: &RequestError) -> (StatusCode, &'static str) {
         }
         RequestError::TooLong { .. }
         | RequestError::RecordTooLong { .. }
+        | RequestError::NoRoomForRecord { .. }
         | RequestError::TooManyTokens { .. } => {
             (StatusCode::UNPROCESSABLE_ENTITY, "context_length_exceeded")
         }

@@ -184,6 +184,17 @@ fn averaged_and_unsupported_decision_index_results_are_left_out_with_notices() {
 }
 
 #[test]
+fn no_temperature_is_fitted_on_averaged_results_alone() {
+    let scratch = Scratch::new();
+    let mut command = calibrate_decision_index(&scratch, |results| {
+        for result in results.iter_mut() {
+            result["response"]["effort_used"] = json!({"passes_per_decision": 2});
+        }
+    });
+    assert_fails(&mut command, &["answers are means", "too few"]);
+}
+
+#[test]
 fn decision_index_results_of_several_models_are_refused() {
     let scratch = Scratch::new();
     let mut command = calibrate_decision_index(&scratch, |results| {

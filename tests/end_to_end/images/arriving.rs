@@ -91,6 +91,17 @@ fn an_asset_is_read_where_the_record_refers_to_it() {
 }
 
 #[test]
+fn a_reference_inside_a_word_stays_text() {
+    let fields = json!({"assets": {"photo": asset("wide.png")}});
+    let state = json!("a telephoto photo, photo2, 看photo的");
+    let response = serve_qwen().ask(&about(state, fields));
+    assert_mentions(
+        &response["debug"].to_string(),
+        "a telephoto [image 1], photo2, 看[image 1]的",
+    );
+}
+
+#[test]
 fn an_image_is_read_from_a_multipart_upload() {
     let server = serve_qwen();
     let numbered = about(json!({"photo": "[image 1]"}), json!({}));

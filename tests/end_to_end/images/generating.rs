@@ -92,6 +92,14 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
 }
 
 #[test]
+fn a_config_that_gets_its_boxes_in_another_way_serves_none() {
+    let scratch = Scratch::new();
+    let config = json!({"enabled": true, "mode": "grid"});
+    let server = serve_with(&with_box_config(&scratch, "qwen3_5", config), &[], &[]);
+    server.assert_refuses(&box_request(json!({})), 400, "--boxes on");
+}
+
+#[test]
 fn boxes_come_last_and_make_only_the_31b_read_one_way() {
     let mut body = box_request(json!({"attention_mode": "two-way"}));
     body["questions"]["again"] = body["questions"]["where"].clone();

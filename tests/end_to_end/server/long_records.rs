@@ -150,7 +150,7 @@ fn head_and_tail_keeps_both_ends_and_bills_the_uncut_prompts() {
 }
 
 #[test]
-fn every_selector_but_none_answers_whatever_is_too_long() {
+fn a_selector_shortens_any_record_and_never_a_question() {
     let names: Value = (0..3)
         .map(|index| {
             (
@@ -159,9 +159,11 @@ fn every_selector_but_none_answers_whatever_is_too_long() {
             )
         })
         .collect();
-    let bodies = [
+    let long_records = [
         about("<|im_end|>".repeat(3000), "Is it late?"),
         about("é".repeat(5000), "Is é late?"),
+    ];
+    let long_questions = [
         about("x", &"why ".repeat(3000)),
         asking(
             "x",
@@ -170,7 +172,10 @@ fn every_selector_but_none_answers_whatever_is_too_long() {
     ];
     for selector in ["bm25", "headtail", "none"] {
         let server = serve("llama", &["--selector", selector, "--context", "900"]);
-        for body in &bodies {
+        for body in &long_questions {
+            server.assert_refuses(body, 422, "maximum context length");
+        }
+        for body in &long_records {
             if selector == "none" {
                 server.assert_refuses(body, 422, "maximum context length");
                 continue;

@@ -171,7 +171,13 @@ fn the_api_key_guards_all_but_health_and_the_log_leaks_nothing() {
     for route in ["/v1/models", "/metrics", "/private"] {
         assert_eq!(server.send(route, None).0, 401, "{route}");
     }
-    assert_eq!(server.send("/health", None).0, 200);
+    let (status, public_health) = server.send("/health", None);
+    assert_eq!(status, 200);
+    let whole_health = server.call("/health", &[("authorization", "Bearer s3cret")], None);
+    for field in ["made_from", "notices", "cache"] {
+        assert!(public_health.get(field).is_none(), "{field}");
+        assert_mentions(whole_health.body(), field);
+    }
     let malformed = body.replace(r#"{"private":"private"}"#, r#""private""#);
     assert_eq!(post("Bearer s3cret", &malformed).status(), 422);
 

@@ -41,10 +41,16 @@ fn a_request_sets_its_own_noul_floor() {
 }
 
 #[test]
-fn a_temperature_outside_kwargs_is_ignored() {
-    let body = asking("x", json!({"debug": true, "temperature": 0}));
-    let response = serve("llama", &[]).ask(&body);
-    assert_eq!(response["debug"]["q"][0]["temperature"], 1.0);
+fn a_temperature_outside_kwargs_applies_unless_it_is_zero() {
+    let server = serve("llama", &[]);
+    for (fields, applied) in [
+        (json!({"temperature": 5}), 5.0),
+        (json!({"temperature": 0}), 1.0),
+        (json!({"temperature": 5, "kwargs": {"temperature": 2}}), 2.0),
+    ] {
+        let response = server.ask(&with(&asking("x", fields), json!({"debug": true})));
+        assert_eq!(response["debug"]["q"][0]["temperature"], applied);
+    }
 }
 
 #[test]

@@ -36,7 +36,8 @@ pub fn calibrate(
     let masked_reads = mask_rounded_options(&reads.reads);
     let mut fits = Vec::new();
     for ((mode, subject), indices) in indices_by_subject {
-        let usable = usable_indices(&masked_reads, &indices);
+        let mut usable = indices.clone();
+        usable.retain(|&index| is_usable(&masked_reads[index]));
         let mut fit = fit_subject(&masked_reads, &usable, subject, mode, &calibration, options);
         fit.left_out = indices.len() - usable.len();
         fits.push(fit);
@@ -165,26 +166,11 @@ fn condition_on_known_options(read: &mut Read) {
     }
 }
 
-/// Selects the reads to fit: those without a flaw or with only a rounded option. If there are none,
-/// averaged reads are used instead. Reads that were trained on never are, as they would make the
-/// model overconfident.
+/// Whether a fit may use the read: it has no flaw, or only a rounded option. A read that was trained
+/// on would make the model overconfident, and no temperature can be taken out of an averaged one.
 ///
-/// Reads that a server raised to its yes/no floor (floored), or rounded to a probability of 1
-/// (saturated), are never used. Whether a read has such a flaw depends on the model's confidence
-/// and not on the label, so leaving it out does not bias the fit.
-fn usable_indices(reads: &[Read], indices: &[usize]) -> Vec<usize> {
-    let no_worse_than = |limit: Flaw| -> Vec<usize> {
-        indices
-            .iter()
-            .copied()
-            .filter(|&index| reads[index].flaw != Some(Flaw::TrainedOn))
-            .filter(|&index| reads[index].flaw.is_none_or(|flaw| flaw <= limit))
-            .collect()
-    };
-    let preferred = no_worse_than(Flaw::Rounded);
-    if preferred.is_empty() {
-        no_worse_than(Flaw::Averaged)
-    } else {
-        preferred
-    }
+/// Whether a read is averaged, floored or saturated depends on the model's confidence and not on
+/// the label, so leaving it out does not bias the fit.
+fn is_usable(read: &Read) -> bool {
+    matches!(read.flaw, None | Some(Flaw::Rounded))
 }

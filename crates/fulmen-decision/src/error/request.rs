@@ -66,6 +66,11 @@ pub enum RequestError {
     )]
     RecordTooLong { limit: usize },
     #[error(
+        "question {id:?} leaves no room for the record in the maximum context length of \
+         {context}; shorten the question"
+    )]
+    NoRoomForRecord { id: String, context: usize },
+    #[error(
         "the request's prompts have over {limit} tokens in all: too many tokens; ask fewer \
          questions at once"
     )]

@@ -115,6 +115,14 @@ fn open_asset(
     Ok(image)
 }
 
+/// Whether there is an ASCII letter or digit on both sides of a position. Other scripts do not
+/// count, because Chinese and Thai put no space around a word.
+fn is_inside_word(text: &str, position: usize) -> bool {
+    let (before, after) = text.split_at(position);
+    let is_word_character = |character: char| character.is_ascii_alphanumeric();
+    before.ends_with(is_word_character) && after.starts_with(is_word_character)
+}
+
 impl ReferenceReplacer<'_, '_> {
     /// Replaces the references in every string of `value`, except in keys and in inline images.
     fn replace_in(&mut self, value: &mut Json) -> Result<(), RequestError> {
@@ -142,6 +150,9 @@ impl ReferenceReplacer<'_, '_> {
         let mut replaced = String::new();
         let mut copied_end = 0;
         for found in self.references.find_iter(text) {
+            if is_inside_word(text, found.start()) || is_inside_word(text, found.end()) {
+                continue;
+            }
             let asset = &mut self.assets[found.pattern()];
             if asset.placeholder.is_none() {
                 asset.placeholder = Some(self.collector.add(asset.image.clone())?);

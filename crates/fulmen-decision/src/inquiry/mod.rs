@@ -26,7 +26,7 @@ use crate::error::{RequestError, RequestSettingError};
 use crate::generation::Generation;
 use crate::images::{ImageDecoding, PromptMedia};
 use crate::json::Json;
-use crate::long_record::{FittedPrompt, RecordFitter, ShortenedInput};
+use crate::long_record::{FittedPrompt, RecordFitter, ShortenedRecord};
 use crate::probabilities::LogitCalibrator;
 use crate::profile::Profile;
 use crate::prompt::{Prompt, ReadState};
@@ -87,7 +87,7 @@ pub struct Inquiry {
     /// The calibration for `attention_mode`, with the profile's and the request's overrides.
     temperatures: Temperatures,
     /// For each question, how its prompt was shortened to fit, if it was.
-    shortened: Vec<Option<ShortenedInput>>,
+    shortened: Vec<Option<ShortenedRecord>>,
     /// The count that the response reports as `usage.input_tokens`: the tokens of the first prompts
     /// with the record uncut. Their common prefix counts once.
     billed_tokens: usize,

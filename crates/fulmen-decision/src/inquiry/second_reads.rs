@@ -49,11 +49,12 @@ impl Inquiry {
             return Ok(Vec::new());
         };
 
-        // A second read sees the same record and question as the first, shortened or not.
-        let (record, question) = match &self.shortened[question_index] {
-            Some(shortened) => (shortened.record.as_str(), &shortened.question),
-            None => (whole_record, &self.request.questions[question_index]),
+        // A second read sees the same record as the first, shortened or not.
+        let record = match &self.shortened[question_index] {
+            Some(shortened) => shortened.record.as_str(),
+            None => whole_record,
         };
+        let question = &self.request.questions[question_index];
         let read_if_it_fits = |kind: ReadKind, question: &Question, media: &PromptMedia| {
             let escaped_record = prompter.tokenizer().escape(record);
             match prompter.prompt(&escaped_record, question, media) {

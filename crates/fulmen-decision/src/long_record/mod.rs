@@ -10,7 +10,7 @@ use selection::RecordIndex;
 
 use crate::error::{PromptError, RequestError, TokenizeError};
 use crate::images::PromptMedia;
-use crate::json::{Json, JsonStyle};
+use crate::json::Json;
 use crate::profile::{Profile, Selector};
 use crate::prompt::Prompt;
 use crate::prompter::Prompter;
@@ -21,10 +21,8 @@ use crate::usage::Usage;
 const SAFETY_TOKENS: usize = 16;
 /// After a prompt has overflowed, the next budget is smaller by the overflow and by this margin.
 const RETRY_MARGIN_TOKENS: usize = 8;
-/// If there is room for fewer tokens than this, the record is left out.
+/// With room for fewer tokens than this, an answer would not be about the record.
 const MIN_RECORD_TOKENS: usize = 64;
-/// No part of a question is cut shorter than this.
-const MIN_PART_TOKENS: usize = 16;
 /// This many bytes at each end of a record are enough to tokenize its edges as the whole would.
 const EDGE_BYTES: usize = 1024;
 const HEAD_TAIL_SEPARATOR: &str = "\n...\n";
@@ -36,7 +34,6 @@ pub(crate) enum ShorteningMethod {
     /// BM25 selected nothing, so the head and the tail were kept.
     HeadTailAfterNoMatch,
     HeadTail,
-    RecordDropped,
 }
 
 impl ShorteningMethod {
@@ -46,7 +43,6 @@ impl ShorteningMethod {
             Self::Bm25 => "bm25 (selector v2)",
             Self::HeadTailAfterNoMatch => "no match; head+tail",
             Self::HeadTail => "head+tail",
-            Self::RecordDropped => "record dropped; the question fills the context",
         }
     }
 }
@@ -55,25 +51,16 @@ impl ShorteningMethod {
 #[derive(Clone, Debug)]
 pub(crate) struct FittedPrompt {
     pub prompt: Prompt,
-    /// `None` if the record and the question are whole.
-    pub shortened: Option<ShortenedInput>,
+    /// `None` if the record is whole.
+    pub shortened: Option<ShortenedRecord>,
 }
 
-/// The record and the question as a shortened prompt has them.
+/// The record as a shortened prompt has it.
 #[derive(Clone, Debug)]
-pub(crate) struct ShortenedInput {
+pub(crate) struct ShortenedRecord {
     pub method: ShorteningMethod,
     /// The text that was kept, not yet escaped.
     pub record: String,
-    pub question: Question,
-}
-
-/// The parts of a question that can be cut.
-#[derive(Clone, Copy)]
-enum QuestionPart {
-    Instructions,
-    Descriptions,
-    OptionNames,
 }
 
 /// Fits one request's record into the prompt of each question, and caches what they share.
@@ -196,7 +183,10 @@ impl<'a> RecordFitter<'a> {
                 Err(error) => return Err(error),
             }
         }
-        self.fit_without_record(question.clone())
+        Err(RequestError::NoRoomForRecord {
+            id: question.id.clone(),
+            context: self.prompter.context(),
+        })
     }
 
     /// How many tokens of the context the question leaves for the record.
@@ -217,7 +207,7 @@ impl<'a> RecordFitter<'a> {
         &mut self,
         question: &Question,
         budget: usize,
-    ) -> Result<ShortenedInput, TokenizeError> {
+    ) -> Result<ShortenedRecord, TokenizeError> {
         let (method, record) = if self.selector != Selector::Bm25 {
             (ShorteningMethod::HeadTail, self.cut_record(budget)?)
         } else if let Some(selected) = self.select_with_bm25(question, budget)? {
@@ -228,11 +218,7 @@ impl<'a> RecordFitter<'a> {
                 self.cut_record(budget)?,
             )
         };
-        Ok(ShortenedInput {
-            method,
-            record,
-            question: question.clone(),
-        })
+        Ok(ShortenedRecord { method, record })
     }
 
     fn select_with_bm25(
@@ -259,67 +245,6 @@ impl<'a> RecordFitter<'a> {
         Ok(kept)
     }
 
-    /// Leaves the record out, and cuts the question step by step until the prompt fits.
-    fn fit_without_record(&self, mut question: Question) -> Result<FittedPrompt, RequestError> {
-        let mut cuts = question_cuts(self.prompter.context(), question.options.len()).into_iter();
-        let prompt = loop {
-            let result = self.prompter.prompt("", &question, self.media);
-            let is_too_long = matches!(result, Err(RequestError::TooLong { .. }));
-            match cuts.next() {
-                Some((part, limit)) if is_too_long => self
-                    .cut_question(&mut question, part, limit)
-                    .map_err(RequestError::malformed)?,
-                _ => break result?,
-            }
-        };
-        let shortened = ShortenedInput {
-            method: ShorteningMethod::RecordDropped,
-            record: String::new(),
-            question,
-        };
-        Ok(FittedPrompt {
-            prompt,
-            shortened: Some(shortened),
-        })
-    }
-
-    /// Cuts each text of one part of the question to its head and tail, with `limit` tokens.
-    fn cut_question(
-        &self,
-        question: &mut Question,
-        part: QuestionPart,
-        limit: usize,
-    ) -> Result<(), TokenizeError> {
-        let cut_text = |text: &str| -> Result<String, TokenizeError> {
-            let token_ends = self.prompter.tokenizer().token_ends(text)?;
-            Ok(head_and_tail(text, &token_ends, limit))
-        };
-        let cut_value = |value: &mut Json, style: JsonStyle| -> Result<(), TokenizeError> {
-            if *value != Json::Null {
-                *value = Json::String(cut_text(&value.to_text(style))?);
-            }
-            Ok(())
-        };
-        match part {
-            QuestionPart::Instructions => {
-                if let Some(instructions) = &mut question.instructions {
-                    cut_value(instructions, self.prompter.contract().instructions_json)?;
-                }
-            }
-            QuestionPart::Descriptions => {
-                for option in &mut question.options {
-                    cut_value(&mut option.description, JsonStyle::Inline)?;
-                }
-            }
-            QuestionPart::OptionNames => {
-                for option in &mut question.options {
-                    option.key = cut_text(&option.key)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Counts the tokens that the uncut prompts would have, with their common prefix counted once.
     ///
     /// The middle of the record is the same in every prompt. So the prompts are rendered with only
@@ -342,25 +267,6 @@ impl<'a> RecordFitter<'a> {
         let edge_tokens = tokenizer.encode(&edges)?.len();
         Ok((prompt_tokens + record_tokens).saturating_sub(edge_tokens))
     }
-}
-
-/// The cuts to try in turn, each as a part and a limit in tokens. The instructions go first, then
-/// the descriptions, and then the names. Each part's limit shrinks by an eighth at a time.
-fn question_cuts(context: usize, option_count: usize) -> Vec<(QuestionPart, usize)> {
-    let tokens_per_option = context / option_count;
-    let mut cuts = Vec::new();
-    for (part, mut limit) in [
-        (QuestionPart::Instructions, context),
-        (QuestionPart::Descriptions, tokens_per_option),
-        (QuestionPart::OptionNames, tokens_per_option),
-    ] {
-        while limit > MIN_PART_TOKENS {
-            cuts.push((part, limit));
-            limit = limit * 7 / 8;
-        }
-        cuts.push((part, MIN_PART_TOKENS));
-    }
-    cuts
 }
 
 /// The first and the last `limit / 2` tokens of `text`, given the byte at which each token ends.

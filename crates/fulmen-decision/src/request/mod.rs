@@ -68,7 +68,10 @@ impl Request {
         Self::check_size(body)?;
         let body = body.trim_start_matches(BYTE_ORDER_MARK);
         let json = Json::parse(body).map_err(RequestError::Json)?;
-        let request = Self::from_json(&json, attachments)?;
+        let mut request = Self::from_json(&json, attachments)?;
+        // `from_json` also parses rows, in which `temperature` may be a column like any other.
+        request.calibration_overrides =
+            settings::calibration_overrides(&json, json.get("temperature"))?;
         if let Some(duplicate) = find_duplicate_option(body) {
             let reason = QuestionError::DuplicateOption {
                 name: Json::String(duplicate.name).excerpt(),
@@ -109,7 +112,7 @@ impl Request {
             effort: settings::effort(body)?,
             model: body.get("model").and_then(Json::as_str).map(String::from),
             orders: settings::orders(body)?,
-            calibration_overrides: settings::calibration_overrides(body)?,
+            calibration_overrides: settings::calibration_overrides(body, None)?,
             debug: settings::debug(body).map_err(RequestError::malformed)?,
         })
     }

@@ -99,15 +99,19 @@ pub fn reasoning(body: &Json) -> Result<Option<usize>, RequestSettingError> {
 /// Parses `kwargs.noul_floor` and `kwargs.temperature`. The temperature is one number for all
 /// questions, or an object with a number for some of the types and for images.
 ///
-/// A top-level `temperature` is ignored, because clients of chat models send one that means
-/// something else.
-pub fn calibration_overrides(body: &Json) -> Result<CalibrationOverrides, RequestSettingError> {
+/// `top_level` is a temperature outside `kwargs`. Clients of chat models send 0 there to ask for
+/// the same answer each time, which they always get, so 0 sets nothing.
+pub fn calibration_overrides(
+    body: &Json,
+    top_level: Option<&Json>,
+) -> Result<CalibrationOverrides, RequestSettingError> {
     let mut overrides = CalibrationOverrides {
         noul_floor: parse_number("kwargs.noul_floor", kwarg(body, "noul_floor"))?,
         ..Default::default()
     };
 
-    let temperature = kwarg(body, "temperature");
+    let top_level = top_level.filter(|value| value.as_f64() != Some(0.0));
+    let temperature = kwarg(body, "temperature").or(top_level);
     if let Some(Json::Object(by_name)) = temperature {
         for name in by_name.keys() {
             if name != IMAGE_KEY && QuestionType::from_name(name).is_none() {
@@ -122,7 +126,7 @@ pub fn calibration_overrides(body: &Json) -> Result<CalibrationOverrides, Reques
             Some(by_name @ Json::Object(_)) => by_name.get(name),
             shared => shared,
         };
-        parse_number("kwargs.temperature", value)
+        parse_number("temperature", value)
     };
     for kind in QuestionType::ALL {
         overrides.temperatures[kind] = temperature_for(kind.name())?;

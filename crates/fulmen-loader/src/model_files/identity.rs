@@ -53,17 +53,6 @@ impl LazyLineage {
             lineage: OnceLock::new(),
         })
     }
-
-    /// Fails if a file has changed since the model was opened, as a digest of that file would then
-    /// describe another model than the one in memory.
-    fn check_unchanged(&self) -> Result<(), LoadError> {
-        for (file, stamp) in &self.stamps {
-            if FileStamp::of(file)? != *stamp {
-                return Err(LoadError::ChangedWhileOpening { file: file.clone() });
-            }
-        }
-        Ok(())
-    }
 }
 
 impl ModelFiles {
@@ -99,7 +88,7 @@ impl ModelFiles {
                 sources: base.sources,
             },
         };
-        self.identity.check_unchanged()?;
+        self.check_unchanged()?;
         Ok(self.identity.lineage.get_or_init(|| lineage))
     }
 
@@ -107,8 +96,20 @@ impl ModelFiles {
     pub fn lineage_with_file_hash(&self) -> Result<Lineage, LoadError> {
         let mut lineage = self.lineage()?.clone();
         lineage.model.weights_sha256 = Some(digest::of_whole_files(&self.checkpoint.files())?);
-        self.identity.check_unchanged()?;
+        self.check_unchanged()?;
         Ok(lineage)
+    }
+
+    /// Fails if a file has changed since the model was opened, as a digest of that file would then
+    /// describe another model than the one in memory.
+    fn check_unchanged(&self) -> Result<(), LoadError> {
+        self.mapped_files.check()?;
+        for (file, stamp) in &self.identity.stamps {
+            if FileStamp::of(file)? != *stamp {
+                return Err(LoadError::ChangedWhileOpening { file: file.clone() });
+            }
+        }
+        Ok(())
     }
 
     /// The lineage with as much as is needed to compare it with the model that `made_from` names.

@@ -30,22 +30,35 @@ impl ModelFiles {
         }
     }
 
-    /// Fails if this model is a full fine-tune whose update `assignment` would round away.
+    /// Fails if this model's own weights hold an update that `assignment` would round away.
     pub fn check_full_update(
         &self,
         assignment: &Assignment,
         format: impl Display,
     ) -> Result<(), LoadError> {
-        match self.refused_full_update(assignment) {
+        match self.refused_full_update(assignment)? {
             Some(kept_share) => Err(self.update_lost(kept_share, format)?),
             None => Ok(()),
         }
     }
 
-    /// The share of a full fine-tune's update that `assignment` keeps, if that is too little.
-    fn refused_full_update(&self, assignment: &Assignment) -> Option<f64> {
-        if self.adapter.is_some() || !self.decision.made_from.contains_key(TRAIN_SETTINGS_KEY) {
-            return None;
+    /// Whether the weights are those of a full fine-tune, or have an adapter merged into them.
+    fn holds_an_update(&self) -> Result<bool, LoadError> {
+        if self.adapter.is_some() {
+            return Ok(false);
+        }
+        let made_from = &self.decision.made_from;
+        if made_from.contains_key(TRAIN_SETTINGS_KEY) || self.training_id().is_some() {
+            return Ok(true);
+        }
+        let lineage = self.lineage()?;
+        Ok(lineage.unmerged_sources().count() < lineage.sources.len())
+    }
+
+    /// The share of such an update that `assignment` keeps, if that is too little.
+    fn refused_full_update(&self, assignment: &Assignment) -> Result<Option<f64>, LoadError> {
+        if !self.holds_an_update()? {
+            return Ok(None);
         }
         let mut sample = FullUpdateSample::default();
         for (name, storage) in assignment {
@@ -55,9 +68,8 @@ impl ModelFiles {
                 sample.add(matrix, *storage);
             }
         }
-        sample
-            .kept_share()
-            .filter(|share| share < KeptUpdate::ACCEPTED_SHARES.start())
+        let share = sample.kept_share();
+        Ok(share.filter(|share| share < KeptUpdate::ACCEPTED_SHARES.start()))
     }
 
     /// The error for a `format` that loses the update. Finding its remedy converts the model again.
@@ -80,7 +92,7 @@ impl ModelFiles {
     fn keeps_update(&self, precision: Precision) -> Result<bool, LoadError> {
         let assignment = precision.assign(self.checkpoint.config())?;
         let Some((adapter, _)) = &self.adapter else {
-            return Ok(self.refused_full_update(&assignment).is_none());
+            return Ok(self.refused_full_update(&assignment)?.is_none());
         };
         let mut kept = KeptUpdate::default();
         for (name, storage) in &assignment {

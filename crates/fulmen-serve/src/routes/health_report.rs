@@ -13,13 +13,24 @@ use serde_json::{Map, Value, json};
 use crate::app::AppState;
 use crate::models::{ServedModel, ServedModels};
 
-/// Describes the default model at the top level, followed by the adapters and the queue.
-pub fn describe_server(app: &AppState, models: &ServedModels) -> Value {
-    let mut body = describe_model(app, models.default_model());
+/// The fields of a model that can name a file on the server, or tell what others have sent.
+const PRIVATE_FIELDS: [&str; 3] = ["made_from", "notices", "cache"];
+
+/// Describes the default model at the top level, followed by the adapters and the queue. Only a
+/// caller that `is_trusted` gets the private fields.
+pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) -> Value {
+    let describe = |model: &ServedModel| {
+        let mut description = describe_model(app, model);
+        if !is_trusted && let Some(fields) = description.as_object_mut() {
+            fields.retain(|name, _| !PRIVATE_FIELDS.contains(&name.as_str()));
+        }
+        description
+    };
+    let mut body = describe(models.default_model());
     body["adapters"] = models
         .adapters()
         .iter()
-        .map(|adapter| describe_model(app, adapter))
+        .map(|adapter| describe(adapter))
         .collect();
     body["queue"] = json!({
         "depth": app.queue.depth(),

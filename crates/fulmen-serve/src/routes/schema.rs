@@ -25,6 +25,8 @@ pub struct SystemOneRequest {
     /// The name of the adapter that should answer.
     model: Option<String>,
     attention_mode: Option<AttentionMode>,
+    /// The same as `kwargs.temperature`, which wins over it. 0 sets nothing.
+    temperature: Option<Value>,
     kwargs: Option<RequestKwargs>,
     /// Whether to add the prompts and their logits to the response.
     debug: Option<bool>,

@@ -5,11 +5,12 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Json;
 use axum::extract::{RawQuery, State};
-use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use crate::access;
 use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
 use crate::models::ServedModel;
@@ -83,8 +84,8 @@ fn openai_entry(model: &ServedModel) -> Value {
     })
 }
 
-/// Says whether the server is ready, and shows every setting with its source. This route needs no
-/// API key.
+/// Says whether the server is ready, and shows every setting with its source. Without the API key,
+/// this route leaves out whatever can name a file or tell of other callers.
 #[utoipa::path(
     get,
     path = "/health",
@@ -102,12 +103,17 @@ fn openai_entry(model: &ServedModel) -> Value {
         ),
     )
 )]
-pub async fn health(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery) -> Response {
+pub async fn health(
+    State(app): State<Arc<AppState>>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Response {
+    let is_trusted = access::is_trusted(&app, &headers);
     let is_liveness_probe =
         query.is_some_and(|query| query.split('&').any(|pair| pair == "live=1"));
     look_for_changed_files(&app).await;
     match app.models() {
-        Ok(served) => Json(describe_server(&app, served)).into_response(),
+        Ok(served) => Json(describe_server(&app, served, is_trusted)).into_response(),
         Err(ApiError::WarmingUp) => {
             let body = Json(json!({"ok": false, "warming": true}));
             if is_liveness_probe {
@@ -117,7 +123,12 @@ pub async fn health(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery)
             }
         }
         Err(error) => {
-            let body = Json(json!({"ok": false, "error": error.to_string()}));
+            let error = if is_trusted {
+                error.to_string()
+            } else {
+                "a check has failed; send the API key to see which".to_owned()
+            };
+            let body = Json(json!({"ok": false, "error": error}));
             (StatusCode::SERVICE_UNAVAILABLE, body).into_response()
         }
     }

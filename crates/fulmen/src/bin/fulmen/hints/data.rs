@@ -213,6 +213,7 @@ fn request_hint(error: &RequestError) -> Option<&'static str> {
         RequestError::TooLong { .. } => {
             Some("or serve with a larger --context or another --selector")
         }
+        RequestError::NoRoomForRecord { .. } => Some("or serve with a larger --context"),
         RequestError::RecordTooLong { .. } => Some("or serve with another --selector"),
         RequestError::Setting(RequestSettingError::BoxesOff) => Some("serve it with --boxes on"),
         _ => None,
