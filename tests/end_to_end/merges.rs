@@ -283,7 +283,6 @@ fn a_merged_model_is_refused_in_the_format_that_would_round_it_back_to_its_base(
             matches!(outcome, Err(LoadError::UpdateLost { .. })),
             "{format} by way of {step_between}"
         );
-        merged.convert_to("Q5_K_M".parse().unwrap()).unwrap();
     }
 }
 

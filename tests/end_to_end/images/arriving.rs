@@ -95,10 +95,9 @@ fn a_reference_inside_a_word_stays_text() {
     let fields = json!({"assets": {"photo": asset("wide.png")}});
     let state = json!("a telephoto photo, photo2, 看photo的");
     let response = serve_qwen().ask(&about(state, fields));
-    assert_mentions(
-        &response["debug"].to_string(),
-        "a telephoto [image 1], photo2, 看[image 1]的",
-    );
+    let reads = response["debug"].to_string();
+    let record = "a telephoto [image 1], photo2, 看[image 1]的";
+    assert!(reads.contains(record), "{reads}");
 }
 
 #[test]

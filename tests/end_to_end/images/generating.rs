@@ -95,7 +95,8 @@ fn a_box_has_transformers_tokens_and_both_kinds_of_confidence() {
 fn a_config_that_gets_its_boxes_in_another_way_serves_none() {
     let scratch = Scratch::new();
     let config = json!({"enabled": true, "mode": "grid"});
-    let server = serve_with(&with_box_config(&scratch, "qwen3_5", config), &[], &[]);
+    let folder = with_box_config(&scratch, "qwen3_5", config);
+    let server = Server::spawn(&mut fulmen(&["serve", "--model", &folder]));
     server.assert_refuses(&box_request(json!({})), 400, "--boxes on");
 }
 

@@ -176,7 +176,7 @@ fn the_api_key_guards_all_but_health_and_the_log_leaks_nothing() {
     let whole_health = server.call("/health", &[("authorization", "Bearer s3cret")], None);
     for field in ["made_from", "notices", "cache"] {
         assert!(public_health.get(field).is_none(), "{field}");
-        assert_mentions(whole_health.body(), field);
+        assert!(whole_health.body().contains(field), "{field}");
     }
     let malformed = body.replace(r#"{"private":"private"}"#, r#""private""#);
     assert_eq!(post("Bearer s3cret", &malformed).status(), 422);

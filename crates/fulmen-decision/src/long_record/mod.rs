@@ -157,7 +157,9 @@ impl<'a> RecordFitter<'a> {
             }
         }
         let mut room = self.room_for_record(question)?;
-        while room >= MIN_RECORD_TOKENS {
+        let has_room = room >= MIN_RECORD_TOKENS;
+        // A budget counts tokens before escaping, so a small one can still fill the room.
+        while has_room && room > 1 {
             let budget = room.min(self.limit.unwrap_or(room));
             let shortened = self
                 .shorten_record(question, budget)

@@ -62,6 +62,7 @@ impl ModelFiles {
         if let Some(lineage) = self.identity.lineage.get() {
             return Ok(lineage);
         }
+        self.check_unchanged()?;
         let base_identity = base_identity(&self.checkpoint)?;
         let base_sources = sources::of_base(&self.base, &self.checkpoint, &base_identity)?;
         let base = Lineage {
