@@ -88,7 +88,11 @@ pub struct BoardAxes {
 /// Sums over the answers of one question type in one tier.
 #[derive(Clone, Default)]
 struct TierSums {
+    /// The number of questions.
     count: f64,
+    /// How many of those got no answer. They are wrong in Intelligence, and have no probabilities
+    /// for Calibration.
+    refused: f64,
     /// The error of the answers: 0 or 1 each, or for a score the normalized distance between the
     /// expected level and the right level.
     loss: f64,
@@ -103,6 +107,7 @@ struct TierSums {
 impl Accumulate for TierSums {
     fn accumulate(&mut self, other: &Self) {
         self.count += other.count;
+        self.refused += other.refused;
         self.loss += other.loss;
         self.chance_loss += other.chance_loss;
         self.ranked_probability_score += other.ranked_probability_score;
@@ -111,12 +116,14 @@ impl Accumulate for TierSums {
 }
 
 impl TierSums {
+    fn answered(&self) -> f64 {
+        self.count - self.refused
+    }
+
     fn add_choice(&mut self, read: &Read, probabilities: &[f64]) {
-        let option_count = probabilities.len() as f64;
         let predicted = predicted_option(read, probabilities);
-        self.loss += f64::from(predicted != read.gold);
-        self.chance_loss += (option_count - 1.0) / option_count;
-        self.add_calibration_gap(probabilities[predicted], predicted == read.gold);
+        self.loss += f64::from(!read.accepts(predicted));
+        self.add_calibration_gap(probabilities[predicted], read.accepts(predicted));
     }
 
     /// A yes/no answer is binned by its probability of yes, and not by its confidence.
@@ -127,7 +134,6 @@ impl TierSums {
             yes_probability <= NO_THRESHOLD
         };
         self.loss += f64::from(!is_right);
-        self.chance_loss += 0.5;
         self.add_calibration_gap(yes_probability, label_is_yes);
     }
 
@@ -144,11 +150,6 @@ impl TierSums {
             .sum();
         self.loss += (expected_level - read.gold as f64).abs() / max_distance;
 
-        let total_distance: usize = (0..level_count)
-            .map(|level| level.abs_diff(read.gold))
-            .sum();
-        self.chance_loss += total_distance as f64 / level_count as f64 / max_distance;
-
         let mut cumulative: f64 = 0.0;
         for (level, probability) in probabilities[..level_count - 1].iter().enumerate() {
             cumulative += probability;
@@ -163,6 +164,18 @@ impl TierSums {
     fn add_calibration_gap(&mut self, probability: f64, outcome: bool) {
         self.calibration_gaps[bin_index(probability)] += f64::from(outcome) - probability;
     }
+}
+
+/// The loss that a uniformly random guess has on average, against the one right option.
+fn chance_loss(read: &Read) -> f64 {
+    let option_count = read.options.len() as f64;
+    if read.kind != QuestionType::Score {
+        return (option_count - 1.0) / option_count;
+    }
+    let total_distance: usize = (0..read.options.len())
+        .map(|level| level.abs_diff(read.gold))
+        .sum();
+    total_distance as f64 / option_count / (option_count - 1.0)
 }
 
 /// The most probable option. JevBench's harness gives a tie to the key that sorts first.
@@ -194,6 +207,12 @@ impl BoardSums {
     pub fn add_answer(&mut self, read: &Read, probabilities: &[f64]) {
         let tier = &mut self.tiers[read.tier.unwrap_or(Tier::Standard) as usize];
         tier.count += 1.0;
+        tier.chance_loss += chance_loss(read);
+        if read.is_refused() {
+            tier.refused += 1.0;
+            tier.loss += 1.0;
+            return;
+        }
         match read.kind {
             QuestionType::Choice => tier.add_choice(read, probabilities),
             QuestionType::Noul => {
@@ -233,7 +252,7 @@ impl BoardSums {
         // Choice questions are judged on the hard tier alone, if it has any answers.
         let hard_tier = &self.tiers[Tier::Hard as usize];
         let mut pooled = TierSums::default();
-        if kind == QuestionType::Choice && hard_tier.count > 0.0 {
+        if kind == QuestionType::Choice && hard_tier.answered() > 0.0 {
             pooled.accumulate(hard_tier);
         } else {
             for tier in &self.tiers {
@@ -241,11 +260,15 @@ impl BoardSums {
             }
         }
 
+        if pooled.answered() == 0.0 {
+            return 0.0;
+        }
+
         let total_gap: f64 = pooled.calibration_gaps.iter().map(|gap| gap.abs()).sum();
-        let ece = total_gap / pooled.count;
+        let ece = total_gap / pooled.answered();
         let ece_score = 100.0 * (1.0 - 2.0 * ece).max(0.0);
         if kind == QuestionType::Score {
-            let mean_rps = pooled.ranked_probability_score / pooled.count;
+            let mean_rps = pooled.ranked_probability_score / pooled.answered();
             ece_score / 2.0 + 50.0 * (1.0 - mean_rps)
         } else {
             ece_score
@@ -267,10 +290,7 @@ mod tests {
     #[test]
     fn a_score_question_matches_the_published_test_vector() {
         let levels = (0..4).map(|level| level.to_string()).collect();
-        let gold = Gold {
-            option: 2,
-            target: None,
-        };
+        let gold = Gold::hard(2);
         let read = Read::new(
             String::new(),
             String::new(),

@@ -2,7 +2,7 @@
 //! have read the same questions in the same order.
 
 use fulmen_data::Read;
-use fulmen_decision::{Calibration, first_maximum};
+use fulmen_decision::Calibration;
 use fulmen_formats::manifest::AnswerComparison;
 
 use crate::bootstrap::Accumulate;
@@ -57,7 +57,7 @@ fn summarize(
         .reads
         .iter()
         .zip(model.reads)
-        .filter(|(before, after)| first_maximum(&before.logits) == first_maximum(&after.logits))
+        .filter(|(before, after)| before.predicted() == after.predicted())
         .count();
     let mean_change = changes.iter().sum::<f64>() / changes.len() as f64;
     changes.sort_by(f64::total_cmp);
@@ -116,7 +116,7 @@ impl Accumulate for AccuracyGainSums {
 
 /// The 95% paired bootstrap interval of the model's accuracy minus the reference's.
 fn accuracy_gain_interval(reference: &[Read], model: &[Read]) -> [f64; 2] {
-    let correct = |read: &Read| f64::from(first_maximum(&read.logits) == read.gold);
+    let correct = |read: &Read| f64::from(read.is_right());
     let reference_reads: Vec<&Read> = reference.iter().collect();
     let groups = ReadGroups::new(&reference_reads);
     let cluster_sums = groups.sum_by_cluster(AccuracyGainSums::default(), |index, sums| {

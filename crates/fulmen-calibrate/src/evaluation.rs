@@ -167,9 +167,14 @@ fn metrics_by<K: Ord>(
 fn confusion_matrices(reads: &[Read]) -> BTreeMap<QuestionType, ConfusionMatrix> {
     // Counting under borrowed keys first copies each key once per cell, and not once per read.
     let mut counts: BTreeMap<_, usize> = BTreeMap::new();
-    for read in reads {
-        let answer = read.options[first_maximum(&read.logits)].as_str();
-        let cell = (read.kind, read.gold_key(), answer);
+    for read in reads.iter().filter(|read| !read.is_refused()) {
+        let answer = read.options[read.predicted()].as_str();
+        let gold = if read.is_right() {
+            answer
+        } else {
+            read.gold_key()
+        };
+        let cell = (read.kind, gold, answer);
         *counts.entry(cell).or_default() += 1;
     }
     let mut matrices: BTreeMap<QuestionType, ConfusionMatrix> = BTreeMap::new();
@@ -187,9 +192,10 @@ fn option_order_effect(reads: &[Read], calibration: &Calibration) -> Option<Opti
         reads
             .iter()
             .filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1)
+            .filter(|read| !read.is_refused())
     };
-    let first_answered = mean(choices().map(|read| f64::from(first_maximum(&read.logits) == 0)))?;
-    let first_right = mean(choices().map(|read| f64::from(read.gold == 0)))?;
+    let first_answered = mean(choices().map(|read| f64::from(read.predicted() == 0)))?;
+    let first_right = mean(choices().map(|read| f64::from(read.accepts(0))))?;
 
     let with_reversed = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
     let answer_changes = with_reversed().map(|(read, reversed_logits)| {

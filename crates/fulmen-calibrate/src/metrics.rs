@@ -5,7 +5,7 @@
 //! probability. The *confidence* of an answer is its largest `p_k`.
 
 use fulmen_data::Read;
-use fulmen_decision::{Calibration, LogitCalibrator, first_maximum};
+use fulmen_decision::{Calibration, LogitCalibrator};
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::Accumulate;
@@ -26,8 +26,8 @@ impl LabelKind {
     /// The target probability `y_k` of an option.
     fn target(self, read: &Read, option: usize) -> f64 {
         match self {
-            Self::Hard => f64::from(option == read.gold),
-            Self::Soft => read.target_probability(option),
+            Self::Soft if read.accepted.is_empty() => read.target_probability(option),
+            Self::Hard | Self::Soft => f64::from(read.accepts(option)),
         }
     }
 }
@@ -69,7 +69,7 @@ impl<'a> ScaledRead<'a> {
 /// Mean scores over a set of questions.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Metrics {
-    /// The number of questions.
+    /// The number of questions. Those that a server refused count only here and in `accuracy`.
     pub count: usize,
     /// The fraction of questions whose most probable option is right.
     pub accuracy: f64,
@@ -119,7 +119,10 @@ impl Accumulate for BinSums {
 /// The sums over answers from which [`Metrics`] and a reliability diagram are computed.
 #[derive(Clone, Default)]
 pub struct MetricSums {
+    /// The number of answers.
     count: f64,
+    /// The number of questions that got no answer.
+    refused: f64,
     /// The number of right answers. Against a soft label, an answer is right by a fraction.
     correct: f64,
     nll: f64,
@@ -130,6 +133,7 @@ pub struct MetricSums {
 impl Accumulate for MetricSums {
     fn accumulate(&mut self, other: &Self) {
         self.count += other.count;
+        self.refused += other.refused;
         self.correct += other.correct;
         self.nll += other.nll;
         self.brier += other.brier;
@@ -149,15 +153,30 @@ impl MetricSums {
 
     /// Adds the scores of one answer.
     pub fn add_answer(&mut self, answer: ScaledRead, labels: LabelKind) {
-        let log_probabilities = answer.read.log_probabilities(answer.temperature);
-        let predicted = first_maximum(&log_probabilities);
-        let correct = labels.target(answer.read, predicted);
+        let read = answer.read;
+        if read.is_refused() {
+            self.refused += 1.0;
+            return;
+        }
+        let log_probabilities = read.log_probabilities(answer.temperature);
+        let predicted = read.predicted();
+        let correct = labels.target(read, predicted);
         let confidence = log_probabilities[predicted].exp();
 
         self.count += 1.0;
         self.correct += correct;
+        // Several accepted options count as one, which has their summed probability.
+        let has_several_right = !read.accepted.is_empty();
+        if has_several_right {
+            let log_probability = read.right_log_probability(&log_probabilities);
+            self.nll -= log_probability;
+            self.brier += (log_probability.exp() - 1.0).powi(2);
+        }
         for (option, log_probability) in log_probabilities.iter().enumerate() {
-            let target = labels.target(answer.read, option);
+            if has_several_right && read.accepts(option) {
+                continue;
+            }
+            let target = labels.target(read, option);
             self.nll -= target * log_probability;
             self.brier += (log_probability.exp() - target).powi(2);
         }
@@ -176,8 +195,8 @@ impl MetricSums {
             .map(|bin| (bin.confidence - bin.correct).abs())
             .sum();
         Metrics {
-            count: self.count as usize,
-            accuracy: self.correct / self.count,
+            count: (self.count + self.refused) as usize,
+            accuracy: self.correct / (self.count + self.refused),
             nll: self.nll / self.count,
             brier: self.brier / self.count,
             ece: calibration_gap / self.count,
@@ -215,10 +234,13 @@ pub struct Prediction {
 impl Prediction {
     /// Takes the most probable option as the answer to `read`.
     pub fn new(read: &Read, probabilities: &[f64]) -> Self {
-        let predicted = first_maximum(probabilities);
         Self {
-            confidence: probabilities[predicted],
-            is_wrong: predicted != read.gold,
+            confidence: if read.is_refused() {
+                0.0
+            } else {
+                probabilities[read.predicted()]
+            },
+            is_wrong: !read.is_right(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::Hash;
 
 use fulmen_data::{Read, Reads};
-use fulmen_decision::{Calibration, QuestionType, first_maximum};
+use fulmen_decision::{Calibration, QuestionType};
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -59,15 +59,17 @@ impl ReadPair<'_> {
     }
 
     fn has_same_answer(&self) -> bool {
-        let own_answer = &self.own.options[first_maximum(&self.own.logits)];
-        let other_answer = &self.other.options[first_maximum(&self.other.logits)];
+        let own_answer = &self.own.options[self.own.predicted()];
+        let other_answer = &self.other.options[self.other.predicted()];
         own_answer == other_answer
     }
 }
 
 /// Compares `own` with `other` on the questions that both have read.
 pub fn compare_paired(own: &Reads, other: &Reads) -> Result<PairedComparison, CalibrateError> {
-    let pairs = pair_reads(&own.reads, &other.reads);
+    let mut pairs = pair_reads(&own.reads, &other.reads);
+    // A refused question has no probabilities to compare.
+    pairs.retain(|pair| !pair.own.is_refused() && !pair.other.is_refused());
     if pairs.is_empty() {
         return Err(CalibrateError::NoSharedQuestions);
     }

@@ -23,6 +23,28 @@ pub enum DataNotice {
         /// The question's options, as a JSON list.
         labels: String,
     },
+    /// A table came without questions, so it is asked one that the model was trained on.
+    TrainedQuestion {
+        /// The table's file.
+        path: PathBuf,
+        /// The question's id.
+        question: String,
+        /// The number of the question's options.
+        option_count: usize,
+    },
+    /// A column gives the rows their id, group, family or tier, only because of its name.
+    ImplicitColumn {
+        /// The file of rows.
+        path: PathBuf,
+        /// The column's name.
+        column: String,
+        /// What the column is taken as.
+        key: String,
+        /// The number of different values in the column.
+        value_count: usize,
+        /// The number of rows that have a value there.
+        row_count: usize,
+    },
     /// A column seems to hold images, but the file of questions does not name it as one that does.
     IgnoredImageColumn {
         /// The file of rows.
@@ -43,6 +65,28 @@ impl fmt::Display for DataNotice {
             Self::InferredQuestion { path, labels } => write!(
                 formatter,
                 "{}: asking one choice among its labels, {labels}",
+                path.display()
+            ),
+            Self::TrainedQuestion {
+                path,
+                question,
+                option_count,
+            } => write!(
+                formatter,
+                "{}: asking the question {question:?} that the model is trained on, with its \
+                 {option_count} options",
+                path.display()
+            ),
+            Self::ImplicitColumn {
+                path,
+                column,
+                key,
+                value_count,
+                row_count,
+            } => write!(
+                formatter,
+                "{}: the column {column:?} is taken as each row's {key}, and has {value_count} \
+                 different values in {row_count} rows",
                 path.display()
             ),
             Self::IgnoredImageColumn { path, column } => write!(

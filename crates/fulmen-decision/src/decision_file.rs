@@ -11,6 +11,9 @@ use crate::calibration::Calibration;
 use crate::contract::Contract;
 use crate::profile::ProfileKeys;
 
+/// Questions by their id, each as a request gives it.
+pub type RecordedQuestions = serde_json::Map<String, serde_json::Value>;
+
 /// A model's name, contract and calibration.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +31,9 @@ pub struct DecisionFile {
     /// The model's own serving settings.
     #[serde(default, skip_serializing_if = "ProfileKeys::is_empty")]
     pub profile: ProfileKeys,
+    /// The recurring questions that the model was trained on.
+    #[serde(default, skip_serializing_if = "RecordedQuestions::is_empty")]
+    pub questions: RecordedQuestions,
 }
 
 impl Stored for DecisionFile {
@@ -48,6 +54,7 @@ impl DecisionFile {
             made_from: MadeFrom::new(),
             contract,
             profile: ProfileKeys::new(),
+            questions: RecordedQuestions::new(),
         }
     }
 

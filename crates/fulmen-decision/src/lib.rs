@@ -49,7 +49,7 @@ pub use calibration::{
     Temperatures,
 };
 pub use contract::{BoxRules, Contract, ImageRules, ReasoningRules};
-pub use decision_file::DecisionFile;
+pub use decision_file::{DecisionFile, RecordedQuestions};
 pub use error::{
     BoxedError, ChatTemplateError, ContractError, NoImageSupport, RequestError,
     RequestSettingError, TokenizeError, UnusableTokenizer,

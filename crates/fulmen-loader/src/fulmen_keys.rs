@@ -6,7 +6,9 @@
 
 use std::path::Path;
 
-use fulmen_decision::{AttentionMode, Calibration, Contract, ProfileKeys, Temperatures};
+use fulmen_decision::{
+    AttentionMode, Calibration, Contract, ProfileKeys, RecordedQuestions, Temperatures,
+};
 use fulmen_formats::gguf::Metadata;
 use fulmen_formats::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -60,6 +62,22 @@ impl Stored for ContractKey {
 
 impl FulmenKey for ContractKey {
     const KEY: &str = "fulmen.contract";
+}
+
+/// The recurring questions that the model was trained on.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct QuestionsKey {
+    pub questions: RecordedQuestions,
+}
+
+impl Stored for QuestionsKey {
+    const FORMAT: &str = "fulmen-gguf-questions";
+    const VERSION: u64 = 1;
+}
+
+impl FulmenKey for QuestionsKey {
+    const KEY: &str = "fulmen.questions";
 }
 
 /// The part of a calibration that llama-server has no keys for. The one-way temperatures are not

@@ -11,7 +11,7 @@ use fulmen_formats::{FormatError, MetadataKeyError};
 use fulmen_models::Architecture;
 use serde_json::json;
 
-use crate::fulmen_keys::{CalibrationKey, ContractKey, FulmenKey};
+use crate::fulmen_keys::{CalibrationKey, ContractKey, FulmenKey, QuestionsKey};
 
 /// The id by which the machine that trained the model finds its training questions.
 pub const TRAINING_ID_KEY: &str = "fulmen.training_id";
@@ -239,6 +239,10 @@ pub(crate) fn read_decision(
         read_calibration(metadata, &prefix)?
     };
 
+    if let Some(own) = QuestionsKey::read(metadata)? {
+        decision.questions = own.questions;
+    }
+
     let mut llama_server_defaults = true;
     match ContractKey::read(metadata)? {
         // The decision keys say nothing about images, boxes and reasoning.
@@ -282,6 +286,10 @@ pub fn write_decision(
         llama_server_defaults,
     };
     contract_key.write(metadata);
+    if !decision.questions.is_empty() {
+        let questions = decision.questions.clone();
+        QuestionsKey { questions }.write(metadata);
+    }
     // An uncalibrated model gets no temperature keys. Every temperature is then 1, and a reader can
     // still tell that the model is not calibrated.
     if let Some(calibration) = &decision.calibration {

@@ -200,6 +200,7 @@ impl<'a> TrainingJob<'a> {
             made_from,
             attention_mode,
             profile: base.profile.clone(),
+            questions: self.plan.recurring_questions.clone(),
             ..DecisionFile::new(without_location(&base.name).into(), base.contract.clone())
         }
     }

@@ -4,7 +4,7 @@
 //! row's *family* is an optional name for its kind of task. Each family can have a loss weight.
 
 use fulmen_data::{Dataset, TrainedOn};
-use fulmen_decision::AttentionMode;
+use fulmen_decision::{AttentionMode, RecordedQuestions};
 use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256};
 use fulmen_loader::ModelFiles;
@@ -27,6 +27,16 @@ pub struct TrainingData {
 }
 
 impl TrainingData {
+    /// The recurring questions of these rows and of the model's earlier training. Of two with the
+    /// same id, that of the training rows wins.
+    pub fn recurring_questions(&self, model_files: &ModelFiles) -> RecordedQuestions {
+        let mut questions = model_files.decision.questions.clone();
+        for dataset in self.replay.iter().chain([&self.train]) {
+            questions.extend(dataset.recurring_questions());
+        }
+        questions
+    }
+
     /// The questions that the model will have been trained on, by this run or an earlier one.
     pub fn trained_on(
         &self,
@@ -66,6 +76,8 @@ pub struct TrainingPlan<'a> {
     pub provenance: MadeFrom,
     /// Fingerprints of the questions that this run and earlier ones train on.
     pub trained_on: TrainedOn,
+    /// The recurring questions of this run and of earlier ones, which the result records.
+    pub recurring_questions: RecordedQuestions,
 }
 
 impl<'a> TrainingPlan<'a> {
@@ -75,6 +87,7 @@ impl<'a> TrainingPlan<'a> {
         mut data: TrainingData,
     ) -> Result<Self, TrainError> {
         settings.validate()?;
+        let recurring_questions = data.recurring_questions(model_files);
         data.train
             .truncate(settings.max_questions.unwrap_or(usize::MAX));
         let mut dataset =
@@ -119,6 +132,7 @@ impl<'a> TrainingPlan<'a> {
             total_steps,
             provenance,
             trained_on,
+            recurring_questions,
         })
     }
 

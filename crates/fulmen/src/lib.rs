@@ -173,7 +173,9 @@ impl Model {
     /// # Ok::<(), fulmen::Error>(())
     /// ```
     pub fn fit(&self, rows: impl AsRef<Path>) -> Result<Fit, Error> {
-        let dataset = Dataset::open(rows.as_ref(), &RowOptions::default()).map_err(into_error)?;
+        let mut options = RowOptions::default();
+        options.trained.questions = self.0.files.decision.questions.clone();
+        let dataset = Dataset::open(rows.as_ref(), &options).map_err(into_error)?;
         let reads = self.0.read(&dataset).map_err(into_error)?;
         let (calibration, fits) = calibrate(&reads, FitOptions::default()).map_err(into_error)?;
         Ok(Fit {

@@ -177,7 +177,7 @@ fn averaged_and_unsupported_decision_index_results_are_left_out_with_notices() {
     let (result, notices) = result_of(&mut command, "");
     // Of the 100 choice questions, two are averaged and one has no answer.
     assert_eq!(result["fits"][0]["count"], 97);
-    assert_eq!(result["fits"][0]["left_out"], 2);
+    assert_eq!(result["fits"][0]["left_out"], 3);
     assert_mentions(&notices, "2 answers are means");
     assert_mentions(&notices, "1 results are \"unsupported\"");
     assert_mentions(&notices, "1 lines repeat an id");

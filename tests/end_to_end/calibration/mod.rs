@@ -9,12 +9,14 @@
 
 mod answered_question;
 mod applying;
+mod boards;
 mod endpoints;
 mod fits;
 mod imports;
 mod reading;
 mod rows;
 mod scores;
+mod trained_questions;
 
 use std::fs;
 use std::process::Command;

@@ -30,9 +30,13 @@ static LOG_TEMPERATURES: LazyLock<[f64; NODES]> = LazyLock::new(|| {
 static TEMPERATURES: LazyLock<[f64; NODES]> = LazyLock::new(|| LOG_TEMPERATURES.map(f64::exp));
 
 /// The NLL of one read, `-sum_k y_k ln p_k`. The target `y` is the soft label if the read has one.
+/// Several accepted options count as one, which has their summed probability.
 pub fn nll(read: &Read, temperature: f64) -> f64 {
-    let log_likelihood: f64 = read
-        .log_probabilities(temperature)
+    let log_probabilities = read.log_probabilities(temperature);
+    if !read.accepted.is_empty() {
+        return -read.right_log_probability(&log_probabilities);
+    }
+    let log_likelihood: f64 = log_probabilities
         .iter()
         .enumerate()
         .map(|(option, log_probability)| read.target_probability(option) * log_probability)
@@ -78,7 +82,7 @@ impl NllCurve {
 
     /// Adds a read's [`nll`] at each node.
     pub fn add_read(&mut self, read: &Read) {
-        if read.scale == LogitScale::LevelOdds {
+        if read.scale == LogitScale::LevelOdds || !read.accepted.is_empty() {
             for (value, &temperature) in self.values.iter_mut().zip(TEMPERATURES.iter()) {
                 *value += nll(read, temperature);
             }
@@ -218,10 +222,7 @@ mod tests {
     fn wrong_read(option_count: usize, scale: LogitScale) -> Read {
         let mut logits: Vec<f64> = (0..option_count).map(|k| (k as f64).sin()).collect();
         logits[0] = 9.0;
-        let gold = Gold {
-            option: 1,
-            target: None,
-        };
+        let gold = Gold::hard(1);
         let mut read = Read::new(
             String::new(),
             String::new(),

@@ -103,9 +103,12 @@ pub fn evaluation_page(
     render(&reads.header, findings, page)
 }
 
-/// The charts of one question type, of which `reads` must have at least one question.
+/// The charts of one question type. A type without any answer has none.
 fn evaluation_charts(reads: &Reads, other_reads: Option<&Reads>, kind: QuestionType) -> Vec<Chart> {
     let answers = answers_of_type(reads, kind);
+    if answers.is_empty() {
+        return Vec::new();
+    }
     let mut summed_curve = NllCurve::ZERO;
     for answer in &answers {
         summed_curve.add_read(answer.read);
@@ -139,7 +142,7 @@ fn answers_of_type(reads: &Reads, kind: QuestionType) -> Vec<ScaledRead<'_>> {
     reads
         .reads
         .iter()
-        .filter(|read| read.kind == kind)
+        .filter(|read| read.kind == kind && !read.is_refused())
         .map(|read| ScaledRead::new(read, &calibration))
         .collect()
 }

@@ -65,10 +65,7 @@ fn sample_gold(probabilities: &[f64], draw: f64) -> Gold {
     let option = (1..probabilities.len())
         .filter(|&end| probabilities[..end].iter().sum::<f64>() < draw)
         .count();
-    Gold {
-        option,
-        target: None,
-    }
+    Gold::hard(option)
 }
 
 fn first_fit(reads: &Reads) -> TemperatureFit {

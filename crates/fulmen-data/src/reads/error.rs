@@ -22,6 +22,10 @@ pub enum ReadsFileError {
     /// Temperatures were given to take out of logits to which no temperature was applied.
     #[error("its logits hold no temperature")]
     NeedlessApplied,
+    #[error("its lines say which temperatures they hold")]
+    StatedTemperatures,
+    #[error("its lines of one type hold different temperatures; give each run its own file")]
+    SeveralTemperatures,
     #[error("it holds {found} reads and its first line says {expected}; run `fulmen read` again")]
     WrongCount { found: usize, expected: usize },
 
@@ -81,6 +85,8 @@ pub enum ReadError {
     YesNoOptionCount,
     #[error("\"gold\" must be the index of one of the {option_count} options")]
     GoldOutOfRange { option_count: usize },
+    #[error("\"accepted\" and \"tie_winner\" must hold indices of options")]
+    InvalidOptionIndex,
     #[error("\"target\" must have a probability for each option, summing to 1")]
     InvalidTarget,
     /// A reads file never holds probabilities, as they are converted before it is written.
@@ -104,7 +110,7 @@ pub enum ReadError {
     MissingType,
     #[error("the type {name:?} is unknown; use choice, noul or score")]
     UnknownType { name: String },
-    #[error("\"level_logits\" must hold a [no, yes] pair for each level")]
+    #[error("\"level_logits\" or \"level_probs\" must hold a [no, yes] pair for each level")]
     InvalidLevelLogits,
     #[error("\"options\" must have a different name for each of the {number_count} numbers")]
     InvalidOptionNames { number_count: usize },
@@ -114,6 +120,8 @@ pub enum ReadError {
     MissingLogit,
     #[error("\"gold\" is missing; give the right option's index")]
     MissingGold,
+    #[error("\"{key}\" must be a number over 0")]
+    InvalidTemperature { key: &'static str },
     #[error("the mode {name:?} is unknown; use causal or bidirectional")]
     UnknownAttentionMode { name: String },
 
@@ -135,6 +143,11 @@ pub enum ReadError {
     // Joining a benchmark's results, or a server's log, to labels.
     #[error("it has no \"task_id\", \"run_id\" or \"id\"")]
     MissingResultId,
+    #[error(
+        "the system returned only its answer and no probabilities, so there is nothing to \
+         calibrate or score; JevBench's own report has its accuracy"
+    )]
+    LabelOnly,
     /// A result names a row that is in none of the files of labelled rows.
     #[error("no item has its id")]
     UnknownItem,

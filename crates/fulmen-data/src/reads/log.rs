@@ -22,7 +22,7 @@ use crate::files::{
     LineSyntaxError, non_null, non_null_text,
 };
 use crate::notice::{BadLines, DataNotice};
-use crate::rows::{DATA_HASH_KEY, Gold, OptionKeys};
+use crate::rows::{DATA_HASH_KEY, Gold, LevelNumbers, OptionKeys};
 
 /// The first line of a log.
 #[derive(Deserialize, Serialize)]
@@ -49,6 +49,9 @@ struct Entry {
     #[serde(default, skip_serializing_if = "is_default")]
     image: bool,
     options: Vec<String>,
+    /// The descriptions of a score's levels, by which labels may name them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    levels: Option<Vec<String>>,
     logits: Vec<f64>,
 }
 
@@ -116,6 +119,8 @@ impl ReadLog {
                     .iter()
                     .map(|option| option.key.clone())
                     .collect(),
+                levels: (question.kind == QuestionType::Score)
+                    .then(|| OptionKeys::names_of(question)),
                 logits: reading.option_logits(),
             };
             lines += &format!("{}\n", serde_json::json!(entry));
@@ -221,10 +226,9 @@ fn parse_log_line(text: &str, labels: &LabelsByRequest) -> Result<LogLine, ReadE
     let Some(label) = label else {
         return Ok(LogLine::Unlabelled);
     };
-    let gold = Gold {
-        option: OptionKeys::new(entry.kind, &entry.options).index_of(label)?,
-        target: None,
-    };
+    let names = entry.levels.unwrap_or_else(|| entry.options.clone());
+    let gold =
+        Gold::hard(OptionKeys::new(entry.kind, names).index_of(label, LevelNumbers::Unstated)?);
 
     let metadata =
         |key: &str| non_null_text(&line_fields, key).or_else(|| non_null_text(labels_row?, key));

@@ -3,32 +3,42 @@
 //! `decider` writes it, or a table's row with the same fields.
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
-use fulmen_decision::{AttentionMode, QuestionType, first_maximum};
+use fulmen_decision::{AttentionMode, QuestionType};
 
 use super::error::ReadError;
+use super::logit_dialects::{self, Tempering, is_kev_line};
 use super::probabilities::validate_probabilities;
-use super::read::{LogitScale, Read};
+use super::read::{Flaw, LogitScale, Read};
 use crate::files::{find_field, non_null_text, normalize_name, parse_embedded_json, parse_number};
-use crate::rows::{Gold, OptionKeys};
+use crate::rows::{Gold, INDEX_KEY, LevelNumbers, OptionKeys};
 
 /// The keys that may hold a line's numbers, in order of preference. A table may instead have a
 /// column for each option, such as `logits:yes` or `probs:billing`.
-const NUMBER_KEYS: [(&str, LogitScale); 6] = [
+const NUMBER_KEYS: [(&str, LogitScale); 7] = [
     ("level_logits", LogitScale::LevelOdds),
+    (LEVEL_PROBABILITIES_KEY, LogitScale::LevelOdds),
     ("logits", LogitScale::Logits),
     ("logit", LogitScale::Logits),
     ("probs", LogitScale::Probabilities),
     ("prob", LogitScale::Probabilities),
     ("probabilities", LogitScale::Probabilities),
 ];
+/// The key of a score's `[no, yes]` probabilities for each level.
+const LEVEL_PROBABILITIES_KEY: &str = "level_probs";
+/// Stands in for a level's probability of 0, which has no logarithm.
+const MIN_LEVEL_PROBABILITY: f64 = 1e-12;
 /// The value of `gold` for a line whose right answer is unknown.
 const UNKNOWN_GOLD: f64 = -1.0;
 /// The values of `image` that mean that the request had no image.
 const FALSE_SPELLINGS: [&str; 4] = ["false", "no", "0", "0.0"];
 
 /// Whether any of a line's keys, or of a table's columns, holds logits or probabilities.
-pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> bool {
-    keys.any(|key| {
+pub(super) fn has_numbers<'a>(keys: impl Iterator<Item = &'a String>) -> bool {
+    let keys: Vec<&String> = keys.collect();
+    if is_kev_line(|wanted| keys.iter().any(|key| *key == wanted)) {
+        return true;
+    }
+    keys.iter().any(|key| {
         let name = normalize_name(key.split(':').next().unwrap_or_default());
         NUMBER_KEYS
             .iter()
@@ -36,20 +46,41 @@ pub(super) fn has_numbers<'a>(mut keys: impl Iterator<Item = &'a String>) -> boo
     })
 }
 
+/// A logit line that has a right answer.
+pub(super) struct LogitLine {
+    pub read: Read,
+    pub tempering: Tempering,
+}
+
 /// Parses the logit line whose line number is `line`. Returns `None` if its right answer is
 /// unknown.
 pub(super) fn parse_logit_line(
     line: usize,
+    fields: Object,
+    default_mode: AttentionMode,
+) -> Result<Option<LogitLine>, ReadError> {
+    let translated = logit_dialects::translate(fields)?;
+    let tempering = translated.tempering;
+    let read = parse_read(line, &translated.fields, default_mode)?;
+    Ok(read.map(|read| LogitLine { read, tempering }))
+}
+
+fn parse_read(
+    line: usize,
     fields: &Object,
     default_mode: AttentionMode,
 ) -> Result<Option<Read>, ReadError> {
-    let (written_values, scale) = find_numbers(fields).ok_or(ReadError::MissingNumbers)?;
+    let (mut written_values, scale) = find_numbers(fields).ok_or(ReadError::MissingNumbers)?;
+    let mut flaw = None;
+    if scale == LogitScale::LevelOdds && loose_value(fields, "level_logits").is_none() {
+        flaw = take_logarithms(&mut written_values)?;
+    }
     let kind = parse_question_type(fields)?;
     let numbers = OptionNumbers::new(fields, expand_log_odds(written_values, scale, kind)?)?;
     let keys = numbers.option_keys(kind)?;
-    let options = OptionKeys::new(kind, &keys);
+    let options = OptionKeys::new(kind, keys.clone());
 
-    let by_option = options.numbers_by_option(&numbers.values)?;
+    let by_option = options.numbers_by_option(&numbers.values, LevelNumbers::Unstated)?;
     let logits: Vec<f64> = if scale == LogitScale::Probabilities {
         validate_probabilities(by_option)?
     } else {
@@ -71,6 +102,7 @@ pub(super) fn parse_logit_line(
     read.image = loose_text(fields, "image")
         .is_some_and(|flag| !FALSE_SPELLINGS.contains(&flag.to_lowercase().as_str()));
     read.scale = scale;
+    read.flaw = flaw;
     read.validate()?;
     Ok(Some(read))
 }
@@ -121,6 +153,29 @@ fn parse_attention_mode(fields: &Object) -> Result<Option<AttentionMode>, ReadEr
         Some(mode) => Ok(Some(mode)),
         None => Err(ReadError::UnknownAttentionMode { name }),
     }
+}
+
+/// Turns the `[no, yes]` probabilities of each level into logits. A probability of 0 is a flaw.
+fn take_logarithms(pairs: &mut Json) -> Result<Option<Flaw>, ReadError> {
+    let Json::Array(pairs) = pairs else {
+        return Err(ReadError::InvalidLevelLogits);
+    };
+    let mut flaw = None;
+    for pair in pairs {
+        let Json::Array(pair) = pair else {
+            return Err(ReadError::InvalidLevelLogits);
+        };
+        for value in pair {
+            let probability = parse_number(value)
+                .filter(|probability| (0.0..=1.0).contains(probability))
+                .ok_or(ReadError::ProbabilityOutOfRange)?;
+            if probability == 0.0 {
+                flaw = Some(Flaw::Saturated);
+            }
+            *value = Json::Float(probability.max(MIN_LEVEL_PROBABILITY).ln());
+        }
+    }
+    Ok(flaw)
 }
 
 /// Brings the two forms that involve log-odds to one number for each option. Each level's
@@ -239,7 +294,7 @@ fn parse_gold(
     let mut target = None;
     if let Some(value) = loose_value(fields, "target") {
         let named = numbers.name_target(parse_embedded_json(value.clone()));
-        target = Some(options.distribution(&named)?);
+        target = Some(options.distribution(&named, LevelNumbers::Unstated)?);
     }
     // An empty `gold` or `label` means an unknown answer, but one of the fields must exist.
     let has_answer_field = find_field(fields, "gold")
@@ -252,41 +307,41 @@ fn parse_gold(
     let labelled_option = if let Some(gold) = loose_value(fields, "gold") {
         gold_option(gold, numbers, options)?
     } else if let Some(label) = loose_value(fields, "label") {
-        Some(options.index_of(label)?)
+        Some(options.index_of(label, LevelNumbers::Unstated)?)
     } else {
         None
     };
-    let option = labelled_option.or(target.as_deref().map(first_maximum));
-    Ok(option.map(|option| Gold { option, target }))
+    Ok(Gold::new(labelled_option.map(Gold::hard), target))
 }
 
 /// The index of the option that the field `gold` names, or `None` for [`UNKNOWN_GOLD`].
 ///
-/// If the line has a list of numbers, a numeric `gold` is a position in that list, whatever the
-/// options are called. Otherwise it is a position only if no option has it as its name.
+/// A number is a position among the line's own options, and is read like the label of a score whose
+/// levels are their names. It is therefore refused if it could be another option's name as well.
+/// In an object, where positions mean little, a name wins.
 fn gold_option(
     gold: &Json,
     numbers: &OptionNumbers,
     options: &OptionKeys,
 ) -> Result<Option<usize>, ReadError> {
-    if let Some(position) = parse_number(gold)
-        && (numbers.was_list || options.index_of(gold).is_err())
-    {
-        if position == UNKNOWN_GOLD {
-            return Ok(None);
-        }
-        if let Json::Object(by_name) = &numbers.values {
-            let (_, name) = by_name
-                .keys()
-                .enumerate()
-                .find(|(index, _)| *index as f64 == position)
-                .ok_or(ReadError::GoldOutOfRange {
-                    option_count: by_name.len(),
-                })?;
-            return Ok(Some(options.index_of(&Json::String(name.clone()))?));
-        }
+    let by_name = options.index_of(gold, LevelNumbers::Unstated);
+    let stated_position = gold.get(INDEX_KEY);
+    let number = parse_number(stated_position.unwrap_or(gold));
+    let is_named = by_name.is_ok() && stated_position.is_none();
+    if number == Some(UNKNOWN_GOLD) && !is_named {
+        return Ok(None);
     }
-    Ok(Some(options.index_of(gold)?))
+    let Json::Object(values) = &numbers.values else {
+        let label = stated_position.unwrap_or(gold);
+        return Ok(Some(options.index_of(label, LevelNumbers::Indices)?));
+    };
+    if number.is_none() || (is_named && !numbers.was_list) {
+        return Ok(Some(by_name?));
+    }
+    let positions = OptionKeys::new(QuestionType::Score, values.keys().cloned().collect());
+    let position = positions.index_of(gold, LevelNumbers::Unstated)?;
+    let name = Json::String(positions.names()[position].clone());
+    Ok(Some(options.index_of(&name, LevelNumbers::Unstated)?))
 }
 
 #[cfg(test)]
@@ -304,7 +359,7 @@ mod tests {
     ];
 
     fn parse(text: &str) -> Result<Option<Read>, ReadError> {
-        parse_logit_line(1, &JsonFile::parse_object(text)?, AttentionMode::Causal)
+        parse_read(1, &JsonFile::parse_object(text)?, AttentionMode::Causal)
     }
 
     #[test]
@@ -324,6 +379,24 @@ mod tests {
                 .unwrap();
             assert_eq!(read.logits, [2.0, -1.0], "{fields}");
             assert_eq!(read.gold, 0, "{fields}");
+        }
+    }
+
+    #[test]
+    fn a_gold_that_could_be_a_position_or_a_name_is_refused_unless_it_is_text() {
+        for kind in ["choice", "score"] {
+            let line = |gold: &str| {
+                let numbers = r#""logits": [0, 1, 2], "options": ["1", "2", "3"]"#;
+                parse(&format!(
+                    r#"{{"type": "{kind}", {numbers}, "gold": {gold}}}"#
+                ))
+            };
+            assert_eq!(line(r#""1""#).unwrap().unwrap().gold, 0);
+            assert_eq!(line(r#"{"index": 1}"#).unwrap().unwrap().gold, 1);
+            for gold in ["0", "1", "3"] {
+                let message = line(gold).unwrap_err().to_string();
+                assert!(message.contains("could be an index"), "{message}");
+            }
         }
     }
 

@@ -7,6 +7,7 @@ mod collection;
 mod error;
 mod journal;
 mod log;
+mod logit_dialects;
 mod logit_lines;
 mod merge;
 mod mixing;

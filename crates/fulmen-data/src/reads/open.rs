@@ -10,9 +10,10 @@ use fulmen_formats::stored::Stored;
 use super::collection::{ParsedReads, Reads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
 use super::log::{LogHeader, parse_log};
-use super::logit_lines::{has_numbers, parse_logit_line};
+use super::logit_dialects::FileTempering;
+use super::logit_lines::{LogitLine, has_numbers, parse_logit_line};
 use super::probabilities::undo_temperature;
-use super::read::{LogitScale, Read};
+use super::read::LogitScale;
 use super::results::{is_result, parse_results};
 use super::stored::parse_reads_file;
 use crate::error::DataError;
@@ -119,7 +120,7 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<ParsedReads>, D
                 .rows
                 .into_iter()
                 .map(|(line, cells)| match cells {
-                    Ok(cells) => (line, parse_logit_line(line, &cells, default_mode)),
+                    Ok(cells) => (line, parse_logit_line(line, cells, default_mode)),
                     Err(error) => (line, Err(ReadError::Syntax(error))),
                 })
                 .collect();
@@ -149,7 +150,7 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<ParsedReads>, D
         JsonReadsFormat::Results => vec![parse_results(path, &file, options)?],
         JsonReadsFormat::LogitLines => {
             let lines = file.par_map(|line, text| {
-                parse_logit_line(line, &JsonFile::parse_object(text)?, default_mode)
+                parse_logit_line(line, JsonFile::parse_object(text)?, default_mode)
             });
             vec![collect_logit_lines(path, sha256, None, lines, options)?]
         }
@@ -163,7 +164,7 @@ fn collect_logit_lines(
     path: &Path,
     sha256: String,
     title_notice: Option<DataNotice>,
-    lines: LineResults<Option<Read>, ReadError>,
+    lines: LineResults<Option<LogitLine>, ReadError>,
     options: &ReadsOptions,
 ) -> Result<ParsedReads, DataError> {
     check_no_label_files(path, options)?;
@@ -179,15 +180,26 @@ fn collect_logit_lines(
             path.display()
         )));
     }
+    let mut reads = Vec::new();
+    let mut tempering = FileTempering::default();
+    for line in lines.into_iter().flatten() {
+        tempering
+            .add(&line.read, line.tempering)
+            .map_err(|cause| FormatError::invalid(path, cause))?;
+        reads.push(line.read);
+    }
+    let calibration = tempering.calibration();
+    if calibration.is_some() && options.applied.is_some() {
+        return Err(FormatError::invalid(path, ReadsFileError::StatedTemperatures).into());
+    }
     let header = ReadsHeader {
         made_from: [(DATA_HASH_KEY.into(), sha256)].into(),
+        calibration,
+        tempered: tempering.is_unknown(),
         notes,
         ..Default::default()
     };
-    Ok(ParsedReads::without_boxes(
-        header,
-        lines.into_iter().flatten().collect(),
-    ))
+    Ok(ParsedReads::without_boxes(header, reads))
 }
 
 /// Fails if the user named separate files of labels, which are `options.items`, although the reads

@@ -2,11 +2,13 @@
 //!
 //! *Raw* means that no temperature has been applied. *Gold* means the right answer.
 
-use fulmen_decision::{AttentionMode, Calibration, LogitCalibrator, QuestionType, log_softmax};
+use fulmen_decision::{
+    AttentionMode, Calibration, LogitCalibrator, QuestionType, first_maximum, log_softmax,
+};
 use serde::{Deserialize, Serialize};
 
 use super::error::ReadError;
-use crate::rows::{Gold, Row, Tier, question_fingerprint};
+use crate::rows::{Dialect, Gold, Row, Tier, question_fingerprint};
 
 /// How far the sum of a stored soft label may be from 1.
 const TARGET_SUM_TOLERANCE: f64 = 1e-3;
@@ -44,6 +46,8 @@ pub enum Flaw {
     Saturated,
     /// The server raised the yes/no answer to its floor, the lowest confidence that it reports.
     Floored,
+    /// The server gave no valid answer. The logits are only placeholders, and the answer is wrong.
+    Refused,
 }
 
 /// A model's logits for one labelled question. A reads file has one on each line.
@@ -85,6 +89,13 @@ pub struct Read {
     /// The soft label, if there is one: a probability for each option.
     #[serde(default, skip_serializing_if = "is_default")]
     pub target: Option<Vec<f64>>,
+    /// The indices of other options that a benchmark accepts as equally right.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub accepted: Box<[usize]>,
+    /// The index of the answer, if several options are the most probable and a benchmark's rule
+    /// does not take the first of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tie_winner: Option<usize>,
     /// The fingerprint: a hash that is equal for the same question about the same record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fingerprint: Option<String>,
@@ -118,6 +129,8 @@ impl Read {
             reversed: None,
             gold: gold.option,
             target: gold.target,
+            accepted: gold.accepted,
+            tie_winner: None,
             fingerprint: None,
             flaw: None,
         }
@@ -128,12 +141,62 @@ impl Read {
         &self.options[self.gold]
     }
 
-    /// The label's probability for the option at index `option`. Without a soft label, it is 1 for
-    /// the right option and 0 for the others.
+    /// Whether the server gave no valid answer, so that the read has no probabilities.
+    pub fn is_refused(&self) -> bool {
+        self.flaw == Some(Flaw::Refused)
+    }
+
+    /// The index of the model's answer, which is the most probable option at any temperature.
+    pub fn predicted(&self) -> usize {
+        self.tie_winner
+            .unwrap_or_else(|| first_maximum(&self.logits))
+    }
+
+    /// Whether the option at index `option` is the right one, or is accepted as well.
+    pub fn accepts(&self, option: usize) -> bool {
+        option == self.gold || self.accepted.contains(&option)
+    }
+
+    /// Whether the model answered, and its answer is right.
+    pub fn is_right(&self) -> bool {
+        !self.is_refused() && self.accepts(self.predicted())
+    }
+
+    /// The log of the summed probability of the right options, given each option's log.
+    pub fn right_log_probability(&self, log_probabilities: &[f64]) -> f64 {
+        if self.accepted.is_empty() {
+            return log_probabilities[self.gold];
+        }
+        let options = self.accepted.iter().chain([&self.gold]);
+        let right: Vec<f64> = options.map(|&option| log_probabilities[option]).collect();
+        // logsumexp(z) = z_0 - log_softmax(z)_0
+        right[0] - log_softmax(&right, 1.0)[0]
+    }
+
+    /// Makes `option` the answer, if it is as probable as the first most probable option.
+    pub(super) fn give_tie_to(&mut self, option: usize) {
+        let first = first_maximum(&self.logits);
+        if option != first && self.logits[option] == self.logits[first] {
+            self.tie_winner = Some(option);
+        }
+    }
+
+    /// Gives a tie to the key that sorts first, as JevBench's harness does.
+    fn break_tie_by_key(&mut self) {
+        let top = self.logits.iter().copied().fold(f64::MIN, f64::max);
+        let options = self.options.iter().zip(&self.logits).enumerate();
+        let tied = options.filter(|(_, (_, logit))| **logit == top);
+        if let Some((option, _)) = tied.min_by_key(|(_, (key, _))| *key) {
+            self.give_tie_to(option);
+        }
+    }
+
+    /// The label's probability for the option at index `option`. Without a soft label, the right
+    /// options have equal shares, and the others have 0.
     pub fn target_probability(&self, option: usize) -> f64 {
         match &self.target {
             Some(target) => target[option],
-            None => f64::from(option == self.gold),
+            None => f64::from(self.accepts(option)) / (1 + self.accepted.len()) as f64,
         }
     }
 
@@ -186,6 +249,10 @@ impl Read {
         if self.gold >= option_count {
             return Err(ReadError::GoldOutOfRange { option_count });
         }
+        let mut indices = self.accepted.iter().chain(&self.tie_winner);
+        if indices.any(|&option| option >= option_count) || self.accepted.contains(&self.gold) {
+            return Err(ReadError::InvalidOptionIndex);
+        }
         if let Some(target) = &self.target {
             let is_distribution = target.len() == option_count
                 && target.iter().all(|&probability| probability >= 0.0)
@@ -208,7 +275,7 @@ impl Row {
     pub fn read(&self, index: usize, attention_mode: AttentionMode, logits: Vec<f64>) -> Read {
         let question = &self.request.questions[index];
         let gold = &self.golds[index];
-        Read {
+        let mut read = Read {
             id: self.id.clone(),
             group: self.group.clone(),
             family: self.family.clone(),
@@ -227,8 +294,14 @@ impl Row {
             reversed: None,
             gold: gold.option,
             target: gold.target.clone(),
+            accepted: gold.accepted.clone(),
+            tie_winner: None,
             fingerprint: Some(question_fingerprint(&self.record_hash, question)),
             flaw: None,
+        };
+        if self.dialect == Dialect::JevBench {
+            read.break_tie_by_key();
         }
+        read
     }
 }

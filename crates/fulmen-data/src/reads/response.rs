@@ -6,7 +6,7 @@ use fulmen_decision::{AttentionMode, Question, log_softmax};
 use super::error::ReadError;
 use super::probabilities::validate_probabilities;
 use super::read::{Flaw, LogitScale, Read};
-use crate::rows::{OptionKeys, Row};
+use crate::rows::{Dialect, LevelNumbers, OptionKeys, Row};
 
 /// Extracts a read for each question of `row` from a response of `/v1/systemone`. `default_mode` is
 /// used if the response names no attention mode.
@@ -54,6 +54,16 @@ pub fn reads_of_response(
             .or(answer.get("noul"))
             .ok_or(ReadError::AnswerWithoutProbabilities)?;
         let mut read = read_of_probabilities(row, index, probabilities, mode)?;
+        // The Decision Index scores the option that the server chose.
+        if row.dialect == Dialect::DecisionIndex
+            && let Some(choice) = answer.get("choice").and_then(Json::as_str)
+            && let Some(option) = question
+                .options
+                .iter()
+                .position(|option| option.key == choice)
+        {
+            read.give_tie_to(option);
+        }
         if all_are_averaged || was_reread(response, question) || exceeds_one(answer.get("orders")) {
             read.add_flaw(Flaw::Averaged);
         }
@@ -80,8 +90,8 @@ pub(super) fn read_of_probabilities(
     probabilities: &Json,
     mode: AttentionMode,
 ) -> Result<Read, ReadError> {
-    let by_option =
-        OptionKeys::of(&row.request.questions[index]).numbers_by_option(probabilities)?;
+    let keys = OptionKeys::of(&row.request.questions[index]);
+    let by_option = keys.numbers_by_option(probabilities, LevelNumbers::Indices)?;
     let mut read = row.read(index, mode, validate_probabilities(by_option)?);
     read.scale = LogitScale::Probabilities;
     Ok(read)

@@ -10,7 +10,7 @@ use fulmen_formats::{FormatError, sha256};
 
 use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
-use super::read::Read;
+use super::read::{Flaw, Read};
 use super::response::{read_of_probabilities, reads_of_response};
 use crate::error::DataError;
 use crate::files::{JsonFile, non_null_text};
@@ -112,10 +112,17 @@ pub(super) fn parse_results(
     let outcomes = final_outcomes(results);
     notes.extend(coverage_notes(path, &items.rows, &outcomes, line_count));
     let mut reads = Vec::new();
-    for outcome in outcomes.into_values() {
-        if let ItemOutcome::Answered(item_reads) = outcome {
-            reads.extend(item_reads);
+    for (row_index, outcome) in outcomes {
+        match outcome {
+            ItemOutcome::Answered(item_reads) => reads.extend(item_reads),
+            ItemOutcome::Failed { .. } => {
+                reads.extend(refused_reads(&items.rows[row_index], default_mode));
+            }
         }
+    }
+    // Refusals alone have no probabilities to score or to fit.
+    if reads.iter().all(Read::is_refused) {
+        reads.clear();
     }
     let header = ReadsHeader {
         model,
@@ -125,6 +132,18 @@ pub(super) fn parse_results(
         ..Default::default()
     };
     Ok(ParsedReads::without_boxes(header, reads))
+}
+
+/// A read for each question of an item that the server did not answer.
+fn refused_reads(row: &Row, mode: AttentionMode) -> Vec<Read> {
+    let mut reads = Vec::new();
+    for (index, question) in row.request.questions.iter().enumerate() {
+        let mut read = row.read(index, mode, vec![0.0; question.options.len()]);
+        read.tie_winner = None;
+        read.add_flaw(Flaw::Refused);
+        reads.push(read);
+    }
+    reads
 }
 
 fn parse_result(
@@ -157,6 +176,8 @@ fn parse_result(
             probabilities,
             default_mode,
         )?])
+    } else if result.get("predicted").is_some() && response.get("answers").is_none() {
+        return Err(ReadError::LabelOnly);
     } else {
         ItemOutcome::Answered(reads_of_response(row, response, default_mode)?)
     };
@@ -226,22 +247,24 @@ fn coverage_notes(
 ) -> Vec<DataNotice> {
     let repeated = line_count - outcomes.len();
     let without_result = rows.len() - outcomes.len();
-    let unlabelled: usize = outcomes.keys().map(|&index| rows[index].unlabelled).sum();
     let mut counts: BTreeMap<String, usize> = BTreeMap::from([
         (
             "lines repeat an id, whose last answer counts".into(),
             repeated,
         ),
         ("items have no result".into(), without_result),
-        (
-            "questions have no right answer, and are left out".into(),
-            unlabelled,
-        ),
     ]);
-    for outcome in outcomes.values() {
+    for (&row_index, outcome) in outcomes {
+        let row = &rows[row_index];
+        let description = format!(
+            "questions that {} are left out",
+            row.dialect.why_unlabelled()
+        );
+        *counts.entry(description).or_default() += row.unlabelled;
         if let ItemOutcome::Failed { status } = outcome {
             let description = format!(
-                "results are {status:?}; they are left out here, and a board counts them as wrong"
+                "results are {status:?}; as on a board, they count as wrong answers, and fits leave \
+                 them out"
             );
             *counts.entry(description).or_default() += 1;
         }

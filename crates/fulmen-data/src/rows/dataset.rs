@@ -104,10 +104,13 @@ impl Dataset {
         let mut dataset = Self::new(path, file.sha256, file.rows);
         dataset.notices = file.notices;
 
-        let unlabelled: usize = dataset.rows.iter().map(|row| row.unlabelled).sum();
-        if unlabelled > 0 {
+        let mut unlabelled: BTreeMap<&str, usize> = BTreeMap::new();
+        for row in dataset.rows.iter().filter(|row| row.unlabelled > 0) {
+            *unlabelled.entry(row.dialect.why_unlabelled()).or_default() += row.unlabelled;
+        }
+        for (reason, count) in unlabelled {
             dataset.notices.push(DataNotice::Text(format!(
-                "{}: left out {unlabelled} questions that have no label",
+                "{}: left out {count} questions that {reason}",
                 path.display()
             )));
         }

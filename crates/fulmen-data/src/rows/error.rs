@@ -21,8 +21,23 @@ pub enum LabelError {
     UnknownOption { label: String, options: String },
     #[error("the label {label} must be true or false")]
     NotYesOrNo { label: String },
-    #[error("the label {label} must be a level's index, from 0 to {last_level}")]
-    UnknownLevel { label: String, last_level: usize },
+    #[error(
+        "the label {label} must be one of its levels, {levels}, or an index from 0 to {last_level}"
+    )]
+    UnknownLevel {
+        label: String,
+        levels: String,
+        last_level: usize,
+    },
+    /// An index counts a score's levels from 0, but their descriptions are numbered otherwise. With
+    /// "1. poor", "2. fair" and "3. good", the label 2 could be fair or good.
+    #[error(
+        "{label} could be an index, or count as the level {level} does; write the level's text or \
+         {{\"index\": N}}, or say which in a map under \"answers\" in the questions' file"
+    )]
+    AmbiguousLevel { label: String, level: String },
+    #[error("the value {value} is in neither its map nor its left_out; add it to one")]
+    Unmapped { value: String },
     #[error(
         "the label {label} must be false, or left, top, right and bottom as fractions from 0 to 1 \
          that enclose an area"
@@ -54,6 +69,12 @@ pub enum RowError {
     MissingQuestions,
     #[error("\"labels\" is missing; give each question's answer under its id")]
     MissingLabels,
+    #[error("a row with \"options\" needs \"label\", \"label_index\" or \"soft_target\"")]
+    MissingListedAnswer,
+    #[error("\"{key}\" must have one entry for each option, and no option may occur twice")]
+    NotOnePerOption { key: &'static str },
+    #[error("its answer {index} must be the index of one of its {option_count} options")]
+    NoSuchOption { index: String, option_count: usize },
     #[error("\"{key}\" must be an object keyed by question id")]
     NotKeyedByQuestion { key: &'static str },
     #[error("an answer is given for {question:?}, which is not one of the row's questions")]
@@ -62,22 +83,8 @@ pub enum RowError {
     MissingColumn { column: String, available: String },
     #[error("the template {template:?} has a lone brace; double it")]
     LoneBrace { template: String },
-    #[error(
-        "question {question:?}: the value {value} is in neither its map nor its left_out; add it \
-         to one"
-    )]
-    UnmappedValue { question: String, value: String },
-    /// A label counts a score's levels from 0, but their descriptions are numbered otherwise. With
-    /// "1. poor", "2. fair" and "3. good", the label 2 could be fair or good.
-    #[error(
-        "question {question:?}: {value} could be an index, or count as the level {level} does; \
-         say which in answers.{question}.map"
-    )]
-    AmbiguousLevel {
-        question: String,
-        value: String,
-        level: String,
-    },
+    #[error("in answers.{question}.map, {cause}")]
+    InvalidMap { question: String, cause: LabelError },
     #[error("\"state\" in the questions' file must hold columns' names or templates")]
     InvalidStateSetting,
     #[error(
@@ -98,6 +105,15 @@ pub enum QuestionFileError {
     Yaml(Box<serde_saphyr::Error>),
     #[error(transparent)]
     Json(#[from] JsonError),
+    #[error("it has a key twice: {0}; delete or rename one")]
+    RepeatedKey(serde_json::Error),
+    #[error("{place} has the key {key:?}{suggestion}; its keys can be {known}, each once")]
+    UnknownKey {
+        place: String,
+        key: String,
+        suggestion: String,
+        known: String,
+    },
     #[error(transparent)]
     Question(#[from] RequestError),
     #[error("expected \"questions\", with each question under its id")]
@@ -106,14 +122,29 @@ pub enum QuestionFileError {
     NotKeyedByQuestion { key: &'static str },
     #[error("\"images\" must be a column's name, or a list of those")]
     InvalidImageColumns,
-    #[error("\"answers\" has the key {key:?}; use column, map or left_out")]
-    UnknownAnswerSetting { key: String },
-    #[error("\"answers\" names {question:?}, which is not one of the questions")]
-    UnknownQuestion { question: String },
+    #[error("\"{key}\" must be a column's name, or false for none")]
+    InvalidMetadataColumn { key: &'static str },
+    #[error(
+        "answers.{question} must be an object, with a name under column, an object under map and \
+         a list under left_out"
+    )]
+    InvalidAnswerSettings { question: String },
+    #[error(transparent)]
+    Answers(Box<RowError>),
+    #[error("\"answers\" names {question:?}{suggestion}, which is not one of the questions")]
+    UnknownQuestion {
+        question: String,
+        suggestion: String,
+    },
     /// A table has a column `question`, so no single question can be inferred for all its rows.
     #[error("each row has its own question")]
     QuestionPerRow,
-    /// The choice that is inferred from a table needs from 2 to 255 different labels.
     #[error("its labels have {count} different values, which make no choice")]
-    UnusableLabelCount { count: usize },
+    TooFewLabels { count: usize },
+    #[error("its labels have over {limit} different values, which make no choice")]
+    TooManyLabels { limit: usize },
+    #[error("its label {label} is not a single class")]
+    NestedLabel { label: String },
+    #[error("its labels fit two questions that the model was trained on, {first:?} and {second:?}")]
+    SeveralTrainedQuestions { first: String, second: String },
 }

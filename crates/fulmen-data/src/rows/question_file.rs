@@ -1,29 +1,30 @@
 //! A file of questions that all rows of a dataset share: Fulmen's own, mlx-decision's
 //! `dataset.json`, or a laya-finetune task. It also says which columns hold each row's record,
-//! images and answers.
+//! images, answers, id and group.
 //!
 //! mlx-decision, laya and laya-finetune are other projects that train decision models.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use fulmen_decision::Request;
-use fulmen_decision::json::{Json, JsonStyle, Object};
-use fulmen_formats::{FormatError, sha256, text};
+use fulmen_decision::json::{Json, Object};
+use fulmen_decision::{Request, RequestError};
+use fulmen_formats::{FormatError, did_you_mean, sha256, text};
 
+use super::answer_columns::{AnswerColumns, LABEL_COLUMN};
 use super::dialects::normalize_case;
 use super::error::QuestionFileError;
-use crate::files::{DataTable, find_field, normalize_name, parse_number};
+use super::metadata_columns::MetadataColumns;
+use super::question_syntax::{
+    check_answer_keys, check_file_keys, check_question_keys, holds_questions, parse_document,
+};
+use crate::files::normalize_name;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The default names of the column that holds the record.
 const RECORD_COLUMNS: [&str; 2] = ["state", "text"];
-/// The default name of the column that holds the answer, if there is only one question.
-const LABEL_COLUMN: &str = "label";
-/// The settings that `answers` may have for a question.
-const ANSWER_SETTINGS: [&str; 3] = ["column", "map", "left_out"];
-/// No prompt contract has labels for more options than this.
-const MAX_INFERRED_OPTIONS: usize = 255;
+/// The keys that show a file to be mlx-decision's or laya-finetune's. Those tools keep settings of
+/// their own in it, so its other keys are not checked.
+const FOREIGN_KEYS: [&str; 3] = ["format", "splits", "fields"];
 
 /// Shared questions, and the layout of the rows that answer them.
 pub(super) struct QuestionFile {
@@ -39,6 +40,10 @@ pub(super) struct QuestionFile {
     /// By question id: the `column` of its answers, a `map` from that column's values to labels,
     /// and the values that are `left_out`.
     pub answer_settings: Object,
+    /// The columns that answer `questions`.
+    pub answers: AnswerColumns,
+    /// The columns of each row's id, group, family and tier.
+    pub metadata: MetadataColumns,
     /// Whether the questions' instructions are templates, as they are in laya-finetune.
     pub instructions_are_templates: bool,
 }
@@ -53,146 +58,54 @@ impl QuestionFile {
         Self::parse(&source).map_err(|error| FormatError::invalid(path, error))
     }
 
-    fn parse(source: &str) -> Result<Self, QuestionFileError> {
-        let mut document = parse_json_or_yaml(source)?;
-        if let Json::Object(fields) = &mut document
-            && find_field(fields, "questions").is_some()
-        {
-            normalize_case(fields);
-        }
-        let has = |key: &str| document.get(key).is_some();
-        // Only mlx-decision's file has `splits`. It uses `images` and `answers` in its own ways.
-        let is_mlx_decision = has("splits");
-        let has_settings = has("questions") || has("answers") || is_mlx_decision;
-
-        let mut file = Self {
-            sha256: sha256(source),
-            questions: Object::new(),
-            state: None,
-            image_columns: Vec::new(),
-            answer_settings: Object::new(),
-            instructions_are_templates: false,
+    pub fn parse(source: &str) -> Result<Self, QuestionFileError> {
+        let Json::Object(mut fields) = parse_document(source)? else {
+            return Err(QuestionFileError::MissingQuestions);
         };
-        if has_settings {
-            file.questions = keyed_object(&document, "questions")?;
-            if !is_mlx_decision {
-                file.image_columns = image_columns(&document)?;
-            }
-            file.state = document.get("state").cloned();
-            file.answer_settings = keyed_object(&document, "answers")?;
-            file.instructions_are_templates = has("fields");
-        } else {
+        let has_settings = fields
+            .iter()
+            .any(|(key, value)| key == "answers" || key == "splits" || holds_questions(key, value));
+        if !has_settings {
             // The whole document is an object of questions.
-            let questions = document
-                .as_object()
-                .ok_or(QuestionFileError::MissingQuestions)?;
-            file.questions = questions.clone();
+            fields = Object::from([("questions".into(), Json::Object(fields))]);
+        }
+        let is_foreign = FOREIGN_KEYS.iter().any(|&key| fields.contains_key(key));
+        if !is_foreign {
+            check_file_keys(&mut fields)?;
+        }
+        normalize_case(&mut fields);
+        // mlx-decision uses `images` in its own way.
+        if fields.contains_key("splits") {
+            fields.shift_remove("images");
         }
 
-        file.translate_laya_options();
-        if !is_mlx_decision {
-            file.check_answer_settings()?;
+        let document = Json::Object(fields);
+        let mut questions = keyed_object(&document, "questions")?;
+        let mut answer_settings = keyed_object(&document, "answers")?;
+        translate_laya_options(&mut questions, &mut answer_settings);
+        if !is_foreign {
+            check_question_keys(&mut questions)?;
         }
-        if !file.questions.is_empty() {
-            file.check_questions()?;
+        if document.get("splits").is_none() {
+            check_answer_keys(&mut answer_settings)?;
         }
-        Ok(file)
-    }
-
-    /// Rewrites laya-finetune's `options` and named `levels` as `criteria`.
-    fn translate_laya_options(&mut self) {
-        let description = |option: Json| option.get("criteria").cloned().unwrap_or(option);
-        for (id, question) in &mut self.questions {
-            let Json::Object(question) = question else {
-                continue;
-            };
-            if let Some(Json::Object(options)) = question.shift_remove("options") {
-                let criteria = options
-                    .into_iter()
-                    .map(|(key, option)| (key, description(option)))
-                    .collect();
-                question.insert("criteria".into(), Json::Object(criteria));
-            } else if let Some(Json::Object(levels)) = question.shift_remove("levels") {
-                // The rows name a level, so each name is mapped to the level's index.
-                let index_by_name: Object = levels
-                    .keys()
-                    .enumerate()
-                    .map(|(index, name)| (name.clone(), Json::Integer(index.to_string())))
-                    .collect();
-                let settings = Object::from([("map".into(), Json::Object(index_by_name))]);
-                self.answer_settings
-                    .entry(id.clone())
-                    .or_insert(Json::Object(settings));
-                let criteria = levels.into_values().map(description).collect();
-                question.insert("criteria".into(), Json::Array(criteria));
-            }
-        }
-    }
-
-    fn check_answer_settings(&self) -> Result<(), QuestionFileError> {
-        let unknown_key = self
-            .answer_settings
-            .values()
-            .filter_map(Json::as_object)
-            .flat_map(Object::keys)
-            .find(|key| !ANSWER_SETTINGS.contains(&key.as_str()));
-        match unknown_key {
-            Some(key) => Err(QuestionFileError::UnknownAnswerSetting { key: key.clone() }),
-            None => Ok(()),
-        }
-    }
-
-    /// Checks that the questions make a valid request, and that `answers` names no other question.
-    fn check_questions(&self) -> Result<(), QuestionFileError> {
-        let mut request = Object::from([
-            ("state".into(), Json::Null),
-            ("questions".into(), Json::Object(self.questions.clone())),
-        ]);
-        normalize_case(&mut request);
-        Request::from_json(&Json::Object(request), Default::default())?;
-        for id in self.answer_settings.keys() {
-            if !self.questions.contains_key(id) {
-                return Err(QuestionFileError::UnknownQuestion {
-                    question: id.clone(),
-                });
-            }
-        }
-        Ok(())
-    }
-
-    /// Infers the question of a table with the columns `text` and `label`. As in laya, it is one
-    /// choice among the labels that occur. Those labels are returned too, as a JSON array.
-    pub fn infer(table: &DataTable) -> Result<(Self, Json), QuestionFileError> {
-        let valid_rows = || table.rows.iter().filter_map(|(_, row)| row.as_ref().ok());
-        if valid_rows().any(|row| find_field(row, "question").is_some()) {
-            return Err(QuestionFileError::QuestionPerRow);
-        }
-
-        // Labels that differ only in case are one option. The spelling that sorts last is used, so
-        // that the order of the rows does not matter.
-        let mut spellings: BTreeMap<String, String> = BTreeMap::new();
-        for label in valid_rows().filter_map(|row| find_field(row, LABEL_COLUMN)) {
-            if *label == Json::Null {
-                continue;
-            }
-            let name = inferred_option_name(label);
-            let spelling = spellings.entry(name.to_lowercase()).or_default();
-            if name > *spelling {
-                *spelling = name;
-            }
-        }
-        let count = spellings.len();
-        if !(2..=MAX_INFERRED_OPTIONS).contains(&count) {
-            return Err(QuestionFileError::UnusableLabelCount { count });
-        }
-
-        let labels = Json::Array(spellings.values().cloned().map(Json::String).collect());
-        let criteria: serde_json::Map<String, serde_json::Value> = spellings
-            .into_values()
-            .map(|option| (option, serde_json::Value::Null))
-            .collect();
-        let source = serde_json::json!({LABEL_COLUMN: {"criteria": criteria}}).to_string();
-        Ok((Self::parse(&source)?, labels))
+        let answers = if questions.is_empty() {
+            AnswerColumns::none()
+        } else {
+            check_answered_questions(&questions, &answer_settings)?;
+            AnswerColumns::new(&questions, &parse_questions(&questions)?, &answer_settings)
+                .map_err(|cause| QuestionFileError::Answers(Box::new(cause)))?
+        };
+        Ok(Self {
+            sha256: sha256(source),
+            questions,
+            state: document.get("state").cloned(),
+            image_columns: image_columns(&document)?,
+            answer_settings,
+            metadata: MetadataColumns::new(&document, &answers)?,
+            answers,
+            instructions_are_templates: document.get("fields").is_some(),
+        })
     }
 
     /// Whether a table with these columns can be read without a file of questions.
@@ -204,54 +117,72 @@ impl QuestionFile {
                 .any(has_column)
     }
 
-    /// One of the [`ANSWER_SETTINGS`] of a question.
-    pub fn answer_setting(&self, question_id: &str, key: &str) -> Option<&Json> {
-        self.answer_settings.get(question_id)?.get(key)
-    }
-
-    /// The names that a question's column of answers may have, the preferred one first.
-    pub fn answer_columns_of<'a>(&'a self, question_id: &'a str) -> Vec<&'a str> {
-        match self
-            .answer_setting(question_id, "column")
-            .and_then(Json::as_str)
-        {
-            Some(column) => vec![column],
-            None if self.questions.len() == 1 => vec![question_id, LABEL_COLUMN],
-            None => vec![question_id],
-        }
-    }
-
     /// The names of all columns that may hold answers.
     pub fn answer_columns(&self) -> Vec<&str> {
-        self.questions
-            .keys()
-            .flat_map(|id| self.answer_columns_of(id))
-            .collect()
+        self.answers.names()
     }
 
     /// Whether `column` holds a question's labels or, as `name:option`, the soft-label weights of
     /// one of its options.
     pub fn is_answer_column(&self, column: &str) -> bool {
-        let accepted_names = [
-            normalize_name(column),
-            normalize_name(column.split(':').next().unwrap_or_default()),
-        ];
-        self.answer_columns()
-            .into_iter()
-            .any(|name| accepted_names.contains(&normalize_name(name)))
+        self.answers.contains(column)
     }
 }
 
-fn parse_json_or_yaml(source: &str) -> Result<Json, QuestionFileError> {
-    if source.trim_start().starts_with('{') {
-        return Ok(Json::parse(source)?);
+/// A request that has these questions and no record.
+pub(super) fn parse_questions(questions: &Object) -> Result<Request, RequestError> {
+    let mut request = Object::from([
+        ("state".into(), Json::Null),
+        ("questions".into(), Json::Object(questions.clone())),
+    ]);
+    normalize_case(&mut request);
+    Request::from_json(&Json::Object(request), Default::default())
+}
+
+/// Rewrites laya-finetune's `options` and named `levels` as `criteria`.
+fn translate_laya_options(questions: &mut Object, answer_settings: &mut Object) {
+    let description = |option: &Json| option.get("criteria").unwrap_or(option).clone();
+    for (id, question) in questions {
+        let Json::Object(question) = question else {
+            continue;
+        };
+        if let Some(Json::Object(options)) = question.get("options") {
+            let criteria = options
+                .iter()
+                .map(|(key, option)| (key.clone(), description(option)))
+                .collect();
+            question.shift_remove("options");
+            question.insert("criteria".into(), Json::Object(criteria));
+        } else if let Some(Json::Object(levels)) = question.get("levels") {
+            // The rows name a level, so each name is mapped to the level's index.
+            let index_by_name: Object = levels
+                .keys()
+                .enumerate()
+                .map(|(index, name)| (name.clone(), Json::Integer(index.to_string())))
+                .collect();
+            let settings = answer_settings
+                .entry(id.clone())
+                .or_insert(Json::Object(Object::new()));
+            if let Json::Object(settings) = settings {
+                let map = Json::Object(index_by_name);
+                settings.entry("map".into()).or_insert(map);
+            }
+            let criteria = levels.values().map(description).collect();
+            question.shift_remove("levels");
+            question.insert("criteria".into(), Json::Array(criteria));
+        }
     }
-    let value = serde_saphyr::from_str_with_options::<serde_json::Value>(
-        source,
-        serde_saphyr::options! { strict_booleans: true, with_snippet: false },
-    )
-    .map_err(|error| QuestionFileError::Yaml(Box::new(error)))?;
-    Ok(Json::parse(&value.to_string())?)
+}
+
+/// Checks that `answers` names no other question.
+fn check_answered_questions(questions: &Object, answers: &Object) -> Result<(), QuestionFileError> {
+    match answers.keys().find(|id| !questions.contains_key(*id)) {
+        None => Ok(()),
+        Some(id) => Err(QuestionFileError::UnknownQuestion {
+            question: id.clone(),
+            suggestion: did_you_mean(id, questions.keys()),
+        }),
+    }
 }
 
 /// A copy of the object under `key`. A missing key gives an empty object.
@@ -277,17 +208,4 @@ fn image_columns(document: &Json) -> Result<Vec<String>, QuestionFileError> {
             _ => Err(QuestionFileError::InvalidImageColumns),
         })
         .collect()
-}
-
-/// The option that a label stands for. Whole numbers are normalized, so that `2.0` is `2`.
-fn inferred_option_name(label: &Json) -> String {
-    /// Larger numbers are more likely ids than classes, and keep their spelling.
-    const MAX_CLASS_NUMBER: f64 = 1e9;
-
-    match parse_number(label) {
-        Some(number) if number.fract() == 0.0 && number.abs() < MAX_CLASS_NUMBER => {
-            number.to_string()
-        }
-        _ => label.to_text(JsonStyle::Compact),
-    }
 }

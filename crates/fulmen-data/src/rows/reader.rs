@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::json::{Json, JsonStyle, Object};
+use fulmen_decision::json::{Json, Object};
 use fulmen_formats::{FormatError, sha256};
 use rayon::prelude::*;
 
@@ -15,6 +15,7 @@ use super::error::RowError;
 use super::flat_row::has_keyed_answers;
 use super::question_file::QuestionFile;
 use super::row::{Row, Tier};
+use super::table_question::TrainedQuestions;
 use crate::error::DataError;
 use crate::files::{
     DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults, find_field,
@@ -32,6 +33,8 @@ pub struct RowOptions {
     /// Whether box questions are kept. Only scoring uses them; fitting, export checks and training
     /// do not.
     pub keeps_boxes: bool,
+    /// The questions for a table that has neither its own nor a file of `questions`.
+    pub trained: TrainedQuestions,
 }
 
 /// Every row of a file, including rows without any label.
@@ -62,7 +65,7 @@ impl<T: Send> RowFile<T> {
         let first_row = first_valid_row(&file.content).unwrap_or_default();
         if !first_row.is_empty() && !is_self_contained(&first_row) {
             if shared.is_none() {
-                shared = implicit_questions(path, &file.content, &mut notices)?;
+                shared = implicit_questions(path, &file.content, options, &mut notices)?;
             }
             if let Some(shared) = &shared
                 && let Some(column) = shared.ignored_image_column(&first_row)
@@ -72,6 +75,14 @@ impl<T: Send> RowFile<T> {
                     column: column.clone(),
                 });
             }
+        }
+
+        if let (Some(shared), FileContent::Table(table)) = (&shared, &file.content) {
+            let mut columns = shared.metadata.census(&first_row);
+            for (_, row) in &table.rows {
+                row.iter().for_each(|row| columns.add(row));
+            }
+            notices.extend(columns.notices(path));
         }
 
         let parser = RowParser {
@@ -152,6 +163,7 @@ fn first_valid_row(content: &FileContent) -> Option<Object> {
 fn implicit_questions(
     path: &Path,
     content: &FileContent,
+    options: &RowOptions,
     notices: &mut Vec<DataNotice>,
 ) -> Result<Option<QuestionFile>, FormatError> {
     match content {
@@ -164,12 +176,10 @@ fn implicit_questions(
             }
         }
         FileContent::Table(table) => {
-            let (inferred, labels) =
-                QuestionFile::infer(table).map_err(|error| FormatError::invalid(path, error))?;
-            notices.push(DataNotice::InferredQuestion {
-                path: path.into(),
-                labels: labels.spell(JsonStyle::Inline),
-            });
+            let rows = table.rows.iter().filter_map(|(_, row)| row.as_ref().ok());
+            let (inferred, notice) = QuestionFile::for_table(path, rows, &options.trained)
+                .map_err(|error| FormatError::invalid(path, error))?;
+            notices.push(notice);
             Ok(Some(inferred))
         }
     }
@@ -197,7 +207,9 @@ fn is_self_contained(row: &Object) -> bool {
         .iter()
         .any(|key| find_field(row, key).is_some_and(is_nested));
     let has_labels = row.contains_key("labels") || row.contains_key("targets");
-    has_questions && (has_labels || !row.contains_key("values"))
+    let lists_options = row.contains_key("options")
+        && (row.contains_key("question_type") || row.contains_key("situation"));
+    (has_questions || lists_options) && (has_labels || !row.contains_key("values"))
 }
 
 /// What all rows of one file are parsed with.

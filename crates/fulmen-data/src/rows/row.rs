@@ -10,6 +10,7 @@ use super::dialects::Dialect;
 use super::error::{LabelError, RowError};
 use super::fingerprint::record_fingerprint;
 use super::labels::{Gold, parse_box_label};
+use super::option_keys::OptionKeys;
 use crate::files::non_null_text;
 
 /// The difficulty of a JevBench item (a labelled row). JevBench keeps each tier in a file that is
@@ -96,27 +97,17 @@ impl Row {
             unlabelled: 0,
             dialect,
         };
-        row.label_questions(labels, targets)?;
+        row.label_questions(&json)?;
         row.label_boxes(labels)?;
         Ok(row)
     }
 
     /// Fills `golds`, and removes the questions that have neither a label nor a target.
-    fn label_questions(
-        &mut self,
-        labels: Option<&Json>,
-        targets: Option<&Json>,
-    ) -> Result<(), RowError> {
+    fn label_questions(&mut self, row: &Json) -> Result<(), RowError> {
         for question in std::mem::take(&mut self.request.questions) {
-            let label = labels.and_then(|labels| labels.get(&question.id));
-            let target = targets.and_then(|targets| targets.get(&question.id));
-            let gold = Gold::new(
-                &question,
-                label,
-                target,
-                self.dialect.allows_fractional_labels(),
-            )
-            .map_err(|cause| label_error(&question.id, cause))?;
+            let keys = OptionKeys::of(&question);
+            let gold = Gold::in_row(row, self.dialect, &question.id, &keys)
+                .map_err(|cause| label_error(&question.id, cause))?;
             match gold {
                 Some(gold) => {
                     self.golds.push(gold);

@@ -14,7 +14,6 @@ use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256};
 use indexmap::IndexMap;
 
-use super::dialects::Dialect;
 use super::fingerprint::question_fingerprint;
 use super::reader::{RowFile, RowOptions};
 use super::row::Row;
@@ -187,9 +186,8 @@ fn check_parts(parts: &[SplitPart], group_count: usize) -> Result<(), SplitError
     Ok(())
 }
 
-/// A row's fields, with the two things made explicit that would be lost in another file: a tier
-/// (JevBench's difficulty) that came from the file's name, and the fractional labels of a row of
-/// plain columns. Such a row is written in Fulmen's own format, which takes those only as targets.
+/// A row's fields, with a tier (JevBench's difficulty) that came from the file's name, and would be
+/// lost in another file.
 fn standalone_fields(row: &Row, fields: &Object) -> Object {
     let mut fields = fields.clone();
     if let Some(tier) = row.tier {
@@ -198,37 +196,6 @@ fn standalone_fields(row: &Row, fields: &Object) -> Object {
             Json::String(format!("{tier:?}").to_lowercase()),
         );
     }
-    if row.dialect != Dialect::Flat {
-        return fields;
-    }
-
-    let mut labels = Object::new();
-    let mut targets = Object::new();
-    for (question, gold) in row.request.questions.iter().zip(&row.golds) {
-        let gold_key = question.options[gold.option].key.clone();
-        labels.insert(question.id.clone(), Json::String(gold_key));
-        if let Some(target) = &gold.target {
-            let by_option = question
-                .options
-                .iter()
-                .zip(target)
-                .map(|(option, &probability)| (option.key.clone(), Json::Float(probability)))
-                .collect();
-            targets.insert(question.id.clone(), Json::Object(by_option));
-        }
-    }
-    for (question, gold) in row.request.boxes.iter().zip(&row.gold_boxes) {
-        let label = match gold {
-            Some(bounds) => {
-                let edges = [bounds.left, bounds.top, bounds.right, bounds.bottom];
-                Json::Array(edges.map(Json::Float).into())
-            }
-            None => Json::Bool(false),
-        };
-        labels.insert(question.id.clone(), label);
-    }
-    fields.insert("labels".into(), Json::Object(labels));
-    fields.insert("targets".into(), Json::Object(targets));
     fields
 }
 

@@ -51,12 +51,12 @@ fn targets_are_matched_by_key_and_normalized() {
     );
     let expected = [
         Gold {
-            option: 1,
             target: Some(vec![0.25, 0.75]),
+            ..Gold::hard(1)
         },
         Gold {
-            option: 2,
             target: Some(vec![0.0, 0.0, 1.0]),
+            ..Gold::hard(2)
         },
     ];
     assert_eq!(golds.unwrap(), expected);

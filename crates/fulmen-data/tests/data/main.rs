@@ -1,5 +1,8 @@
 //! Tests of `fulmen-data` as a library. They need no model, so they build without Burn.
 
 mod json_rows;
+mod labels;
+mod peers;
+mod question_files;
 mod support;
 mod tables;

@@ -118,9 +118,10 @@ fn a_number_that_could_be_a_level_or_an_index_is_refused() {
     let numbered = r#"{"stars": {"type": "score", "criteria": ["1. bad", "2-ok", "3"]}}"#;
     assert_refused(
         "text,stars\na,1\n",
-        Some(digits),
-        "line 2: question \"stars\": 1 could be an index, or count as the level \"1\"",
+        Some(numbered),
+        "line 2: question \"stars\": \"1\" could be an index, or count as the level \"1. bad\"",
     );
+    assert_refused("text,stars\na,0\n", Some(digits), "could be an index");
     assert_refused("text,stars\na,1.5\n", Some(numbered), "could be an index");
     assert_refused(
         "text,stars:1,stars:2\na,1,1\n",

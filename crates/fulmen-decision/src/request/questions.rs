@@ -1,5 +1,9 @@
 //! Reads a question from a request's JSON, and writes it back.
 
+use std::collections::HashSet;
+
+use unicode_normalization::{UnicodeNormalization, is_nfc};
+
 use crate::error::QuestionError;
 use crate::json::{Json, Object};
 use crate::question::{AnswerOption, BoxQuestion, Question, QuestionType};
@@ -42,7 +46,8 @@ impl Question {
         })
     }
 
-    pub(super) fn to_json(&self) -> Json {
+    /// The question as a request gives it, without its threshold.
+    pub fn to_json(&self) -> Json {
         let mut fields = Object::new();
         fields.insert("type".to_owned(), Json::String(self.kind.name().to_owned()));
         if let Some(instructions) = &self.instructions {
@@ -82,11 +87,27 @@ fn choice_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, Question
         Some(Json::Object(descriptions)) if !descriptions.is_empty() => descriptions,
         _ => return Err(QuestionError::InvalidChoiceCriteria),
     };
+    check_distinct_names(descriptions)?;
     let options = descriptions.iter().map(|(name, description)| AnswerOption {
         key: name.clone(),
         description: description.clone(),
     });
     Ok(options.collect())
+}
+
+/// Fails if two options have the same name in NFC. They look alike, and most tokenizers give them
+/// the same tokens.
+fn check_distinct_names(descriptions: &Object) -> Result<(), QuestionError> {
+    let mut composed_names = HashSet::new();
+    for name in descriptions.keys().filter(|name| !is_nfc(name)) {
+        let composed: String = name.nfc().collect();
+        if descriptions.contains_key(&composed) || !composed_names.insert(composed) {
+            return Err(QuestionError::DuplicateOption {
+                name: Json::String(name.clone()).excerpt(),
+            });
+        }
+    }
+    Ok(())
 }
 
 fn score_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, QuestionError> {

@@ -7,12 +7,12 @@ use std::num::NonZeroU8;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
-use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions, TrainedOn};
+use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_formats::identity::Lineage;
-use fulmen_loader::{ModelOverrides, Progress};
+use fulmen_loader::{ModelFiles, ModelOverrides, Progress};
 
 use crate::applied_temperatures;
 use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
@@ -166,13 +166,16 @@ impl ReadsArgs {
     /// saved in a journal file beside `out`, from which an interrupted command resumes.
     pub fn open_resumable(&self, out: Option<&Path>, shard: Option<DataShard>) -> Result<Reads> {
         let calibration = self.open_calibration()?;
-        let mut trained_on = TrainedOn::default();
-        for path in &self.trained_on {
-            trained_on.add(&self.row_args.open(path)?);
-        }
+        let model_files = self.model.as_deref().map(|model| self.open_model(model));
+        let model_files = model_files.transpose()?;
+        let mut row_args = match &model_files {
+            Some(model_files) => self.row_args.asking(&model_files.decision.questions),
+            None => self.row_args.clone(),
+        };
+        let trained_on = row_args.open_trained_on(&self.trained_on)?;
 
         let mut reads = if self.reads.is_empty() {
-            self.compute_reads(out, shard)?
+            self.compute_reads(&row_args, model_files, out, shard)?
         } else {
             let options = ReadsOptions {
                 applied: self.applied_temperatures()?,
@@ -253,20 +256,27 @@ impl ReadsArgs {
     }
 
     /// Loads the rows of `--data`, and has the endpoint or the local model read them.
-    fn compute_reads(&self, out: Option<&Path>, shard: Option<DataShard>) -> Result<Reads> {
+    fn compute_reads(
+        &self,
+        row_args: &RowArgs,
+        model_files: Option<ModelFiles>,
+        out: Option<&Path>,
+        shard: Option<DataShard>,
+    ) -> Result<Reads> {
         let [path] = self.data.as_slice() else {
             bail!("read one file of rows at a time; --reads then takes all of their reads");
         };
-        let mut dataset = self.row_args.open(path)?;
+        let mut dataset = row_args.open(path)?;
         if let Some(shard) = shard {
             dataset = dataset.shard(shard)?;
         }
         if self.both_orders {
             dataset.add_reversals();
         }
-        match &self.endpoint {
-            Some(url) => self.read_with_endpoint(url, &dataset, out),
-            None => self.read_with_model(dataset, out),
+        match (&self.endpoint, model_files) {
+            (Some(url), _) => self.read_with_endpoint(url, &dataset, out),
+            (None, Some(model_files)) => self.read_with_model(model_files, dataset, out),
+            (None, None) => bail!("pass --reads, --model or --endpoint"),
         }
     }
 
@@ -291,17 +301,21 @@ impl ReadsArgs {
         Ok(endpoint.read(job, |count| progress.advance(count))?)
     }
 
-    fn read_with_model(&self, dataset: Dataset, out: Option<&Path>) -> Result<Reads> {
-        let devices = self.device.open(self.activations.format)?;
+    fn open_model(&self, model: &str) -> Result<ModelFiles> {
         let mut profile = ProfileChoice::default();
         if let Some(mode) = self.attention_mode {
             set_from_flag(&mut profile, "attention_mode", mode)?;
         }
-        let model = self
-            .model
-            .as_ref()
-            .context("pass --reads, --model or --endpoint")?;
-        let model_files = self.overrides.open_with_profile(model, profile)?;
+        self.overrides.open_with_profile(model, profile)
+    }
+
+    fn read_with_model(
+        &self,
+        model_files: ModelFiles,
+        dataset: Dataset,
+        out: Option<&Path>,
+    ) -> Result<Reads> {
+        let devices = self.device.open(self.activations.format)?;
         self.activations.check(&model_files, &self.weights)?;
         let converted = self.weights.quantize(&model_files)?;
         model_notices(&model_files.notices);

@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_data::{Dataset, RowOptions};
-use fulmen_decision::{Request, RequestError};
+use fulmen_data::{Dataset, RowOptions, TrainedOn, TrainedQuestions};
+use fulmen_decision::{RecordedQuestions, Request, RequestError};
 use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingData;
 
@@ -30,6 +30,9 @@ pub struct RowArgs {
     /// Whether box questions are loaded too. The command sets this field, which has no flag.
     #[arg(skip)]
     pub includes_boxes: bool,
+    /// The questions for a table that comes without any. The command sets this field too.
+    #[arg(skip)]
+    trained: TrainedQuestions,
 }
 
 impl RowArgs {
@@ -42,11 +45,67 @@ impl RowArgs {
         }
     }
 
+    /// These flags for the rows that a model is scored or tuned on. A table without questions is
+    /// asked one of the `questions` that the model was trained on, and may have no other labels.
+    pub fn asking(&self, questions: &RecordedQuestions) -> Self {
+        let mut row_args = self.clone();
+        row_args.trained.questions.extend(questions.clone());
+        row_args.trained.allows_new_labels = false;
+        row_args
+    }
+
+    /// Like [`asking`](Self::asking), for rows to train on, which may bring new labels.
+    fn continuing(&self, questions: &RecordedQuestions) -> Self {
+        let mut row_args = self.asking(questions);
+        row_args.trained.allows_new_labels = true;
+        row_args
+    }
+
+    /// Loads the rows of a training of `model_files`. The training rows fix the questions of the
+    /// others.
+    pub fn open_for_training(
+        &self,
+        train: &Path,
+        replay: Option<&Path>,
+        validation: Option<&Path>,
+        model_files: &ModelFiles,
+    ) -> Result<TrainingData> {
+        let mut datasets = TrainingData {
+            train: self
+                .continuing(&model_files.decision.questions)
+                .open(train)?,
+            replay: None,
+            validation: None,
+        };
+        datasets.replay = self
+            .continuing(&datasets.recurring_questions(model_files))
+            .open_optional(replay)?;
+        datasets.validation = self
+            .asking(&datasets.recurring_questions(model_files))
+            .open_optional(validation)?;
+        Ok(datasets)
+    }
+
+    /// Loads the files of `--trained-on`, and returns their questions' fingerprints. Later tables
+    /// are asked the questions of those files too, unless the model records its own by their ids.
+    pub fn open_trained_on(&mut self, paths: &[PathBuf]) -> Result<TrainedOn> {
+        let mut trained_on = TrainedOn::default();
+        for path in paths {
+            let dataset = self.continuing(&self.trained.questions).open(path)?;
+            trained_on.add(&dataset);
+            for (id, question) in dataset.recurring_questions() {
+                self.trained.questions.entry(id).or_insert(question);
+            }
+        }
+        Ok(trained_on)
+    }
+
     pub fn options(&self) -> RowOptions {
         RowOptions {
             questions: self.questions.clone(),
             skip_bad: self.skip_bad,
             keeps_boxes: self.includes_boxes,
+            trained: self.trained.clone(),
         }
     }
 

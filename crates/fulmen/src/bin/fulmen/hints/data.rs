@@ -86,8 +86,11 @@ fn add_line_hints(lines: &BadLines, message: &str) -> String {
 pub fn describe_notice(notice: &DataNotice) -> String {
     match notice {
         DataNotice::SkippedLines(lines) => add_line_hints(lines, &notice.to_string()),
-        DataNotice::InferredQuestion { .. } => {
+        DataNotice::InferredQuestion { .. } | DataNotice::TrainedQuestion { .. } => {
             format!("{notice}; --questions names other questions")
+        }
+        DataNotice::ImplicitColumn { key, .. } => {
+            format!("{notice}; if it is none, write `{key}: false` in a file of --questions")
         }
         DataNotice::IgnoredImageColumn { .. } => {
             format!("{notice}; if it holds some, name it under \"images\" in a file of --questions")
@@ -151,7 +154,12 @@ fn question_file_hint(error: &QuestionFileError) -> Option<&'static str> {
         QuestionFileError::QuestionPerRow => {
             Some("name the columns under \"state\" in a file of --questions")
         }
-        QuestionFileError::UnusableLabelCount { .. } => Some("name the questions with --questions"),
+        QuestionFileError::TooFewLabels { .. }
+        | QuestionFileError::TooManyLabels { .. }
+        | QuestionFileError::NestedLabel { .. }
+        | QuestionFileError::SeveralTrainedQuestions { .. } => {
+            Some("name the questions with --questions")
+        }
         _ => None,
     }
 }
@@ -174,6 +182,7 @@ fn reads_file_hint(error: &ReadsFileError) -> Option<&'static str> {
         ReadsFileError::NeedlessApplied => {
             Some("leave out --applied, or name other shipped values with --calibration")
         }
+        ReadsFileError::StatedTemperatures => Some("leave out --applied"),
         ReadsFileError::JournalOfAnotherRun => Some("or choose another --out"),
         ReadsFileError::JournalOfOtherActivations { is_fp8: true } => {
             Some("or resume it with --activations fp8")

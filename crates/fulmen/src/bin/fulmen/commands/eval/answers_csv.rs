@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 use csv::{QuoteStyle, WriterBuilder};
 use fulmen_data::{Read, Reads};
-use fulmen_decision::{Calibration, first_maximum};
+use fulmen_decision::Calibration;
 
 /// The name of the first column, which numbers the answers from 1. The name also marks the file as
 /// Fulmen's, so that a later run may overwrite it.
@@ -47,8 +47,20 @@ pub fn write(reads: &Reads, out: &mut dyn Write) -> io::Result<()> {
 /// Returns the cells of one line, in the order of [`HEADER`].
 fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 10] {
     let log_probabilities = read.log_probabilities(read.temperature(calibration));
-    let predicted = first_maximum(&log_probabilities);
-    let correct = read.gold;
+    let predicted = read.predicted();
+    let correct = if read.is_right() {
+        predicted
+    } else {
+        read.gold
+    };
+    // The cells about the answer stay empty for a question that the server refused.
+    let if_answered = |cell: String| {
+        if read.is_refused() {
+            String::new()
+        } else {
+            cell
+        }
+    };
     [
         line_number.to_string(),
         escape_formula(&read.id),
@@ -56,10 +68,12 @@ fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [
         escape_formula(&read.question),
         escape_formula(read.kind.name()),
         escape_formula(&read.options[correct]),
-        escape_formula(&read.options[predicted]),
-        u8::from(predicted == correct).to_string(),
-        round_to_six_decimals(log_probabilities[predicted].exp()),
-        round_to_six_decimals(log_probabilities[correct].exp()),
+        if_answered(escape_formula(&read.options[predicted])),
+        u8::from(read.is_right()).to_string(),
+        if_answered(round_to_six_decimals(log_probabilities[predicted].exp())),
+        if_answered(round_to_six_decimals(
+            read.right_log_probability(&log_probabilities).exp(),
+        )),
     ]
 }
 

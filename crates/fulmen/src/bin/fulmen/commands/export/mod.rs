@@ -11,7 +11,6 @@ mod report;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_data::TrainedOn;
 use fulmen_decision::Calibration;
 use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
@@ -145,15 +144,13 @@ impl ExportCommand {
             return show_forecast(&forecast, output);
         }
 
-        let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
-        let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;
-        let mut trained_on = TrainedOn::default();
-        for path in &self.trained_on {
-            trained_on.add(&row_args.open(path)?);
-        }
         let devices = self.device.open(self.activations.format)?;
         let model_files = overrides.open(&model)?;
         model_notices(&model_files.notices);
+        let mut row_args = row_args.asking(&model_files.decision.questions);
+        let trained_on = row_args.open_trained_on(&self.trained_on)?;
+        let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
+        let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;
         let placement = place_for_export(&devices, &model_files, has_rows && !self.dry_run)?;
         let model_files = model_files.with_context_limit(placement.context);
         let gate_rows = row_args.filter_optional_for_model(gate_rows, &model_files)?;

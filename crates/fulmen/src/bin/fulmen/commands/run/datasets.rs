@@ -26,18 +26,22 @@ pub struct RunDatasets {
 }
 
 impl RunDatasets {
-    /// Loads every file of rows that the recipe names.
-    pub fn open(files: &DataFiles, row_args: &RowArgs) -> Result<Self> {
-        let train = row_args.open_optional(files.train.as_deref())?;
+    /// Loads every file of rows that the recipe names. The calibration and test rows are asked the
+    /// questions that the released model is trained on.
+    pub fn open(files: &DataFiles, row_args: &RowArgs, model_files: &ModelFiles) -> Result<Self> {
+        let replay = files.replay.as_deref();
+        let validation = files.validation.as_deref();
+        let training = files
+            .train
+            .as_deref()
+            .map(|train| row_args.open_for_training(train, replay, validation, model_files))
+            .transpose()?;
+        let row_args = match &training {
+            Some(training) => row_args.asking(&training.recurring_questions(model_files)),
+            None => row_args.asking(&model_files.decision.questions),
+        };
         let calibration = row_args.open_optional(files.calibration.as_deref())?;
         let test = row_args.open_optional(files.test.as_deref())?;
-        let replay = row_args.open_optional(files.replay.as_deref())?;
-        let validation = row_args.open_optional(files.validation.as_deref())?;
-        let training = train.map(|train| fulmen_train::TrainingData {
-            train,
-            replay,
-            validation,
-        });
         Ok(Self {
             training,
             calibration,

@@ -65,7 +65,6 @@ impl RunCommand {
             )
         })?;
         let row_args = RowArgs::default().with_recipe_defaults(&recipe.data);
-        let datasets = RunDatasets::open(&recipe.data, &row_args)?;
 
         // Everything that can fail quickly is tried before the long stages.
         let activations = self.activations.format;
@@ -82,6 +81,7 @@ impl RunCommand {
             ..Default::default()
         };
         let model_files = overrides.open(&base_location)?;
+        let datasets = RunDatasets::open(&recipe.data, &row_args, &model_files)?;
         let exports_fp8 = recipe.export.to.iter().any(ExportTarget::is_fp8);
         ensure!(
             !self.activations.is_fp8() || exports_fp8 || has_fp8_weights(&model_files),

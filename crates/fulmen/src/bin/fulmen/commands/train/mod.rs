@@ -79,10 +79,10 @@ impl TrainCommand {
             .or(recipe.model)
             .context("the recipe names no model; pass --model")?;
         let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
-        let datasets = self.open_datasets(&row_args, &recipe.data)?;
         // Training never rounds activations to FP8, so neither do the scores that report on it.
         let devices = self.device.open(ActivationFormat::Bf16)?;
         let model_files = self.open_model(&model, recipe.contract)?;
+        let datasets = self.open_datasets(&row_args, &recipe.data, &model_files)?;
         let datasets = row_args.filter_for_training(datasets, &model_files)?;
 
         let settings = self.settings.apply_to(recipe.train);
@@ -111,16 +111,17 @@ impl TrainCommand {
     }
 
     /// Loads the training, replay and validation rows that the flags name, or else the recipe.
-    fn open_datasets(&self, row_args: &RowArgs, recipe: &DataFiles) -> Result<TrainingData> {
+    fn open_datasets(
+        &self,
+        row_args: &RowArgs,
+        recipe: &DataFiles,
+        model_files: &ModelFiles,
+    ) -> Result<TrainingData> {
         let train_path = self.data.as_deref().or(recipe.train.as_deref());
         let train_path = train_path.context("the recipe has no data.train; pass --data")?;
         let replay_path = self.replay.as_deref().or(recipe.replay.as_deref());
         let validation_path = self.validation.as_deref().or(recipe.validation.as_deref());
-        Ok(TrainingData {
-            train: row_args.open(train_path)?,
-            replay: row_args.open_optional(replay_path)?,
-            validation: row_args.open_optional(validation_path)?,
-        })
+        row_args.open_for_training(train_path, replay_path, validation_path, model_files)
     }
 
     /// Opens the model that is to be trained, and prints its notices.
