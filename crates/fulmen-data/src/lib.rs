@@ -17,7 +17,7 @@ mod rows;
 mod training_record;
 
 pub use error::{DataError, MergeConflict};
-pub use files::{ExpectedColumns, FileSyntaxError};
+pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, UnknownEncoding};
 pub use notice::{BadLines, DataNotice};
 pub use reads::{
     BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,

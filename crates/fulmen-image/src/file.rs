@@ -59,6 +59,11 @@ fn has_signature(base64: &str) -> bool {
     start.is_some_and(|start| decode::format_of(&start).is_some())
 }
 
+/// The media type, such as `image/png`, if `bytes` start like a file in a supported format.
+pub fn media_type(bytes: &[u8]) -> Option<&'static str> {
+    decode::format_of(bytes).map(|format| format.to_mime_type())
+}
+
 /// Whether a whole string is an image's data URI, or its unbroken base64.
 pub fn is_inline_image(text: &str) -> bool {
     match data_uri_payload(text) {

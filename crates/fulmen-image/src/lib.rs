@@ -11,7 +11,7 @@ mod resize;
 mod sizing;
 
 pub use error::ImageError;
-pub use file::{Image, is_inline_image};
+pub use file::{Image, is_inline_image, media_type};
 pub use limits::MAX_IMAGE_BYTES;
 pub use picture::ResizedImage;
 pub use sizing::{ImageSizing, SizingRule};

@@ -9,6 +9,7 @@
 
 mod answered_question;
 mod applying;
+mod data_files;
 mod endpoints;
 mod fits;
 mod imports;

@@ -2,6 +2,8 @@
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 
+use super::python::parse_literal;
+
 /// Lowercases a name and removes whitespace, `_` and `-`, so that `Row ID` equals `row_id`.
 pub(crate) fn normalize_name(name: &str) -> String {
     name.chars()
@@ -53,10 +55,11 @@ fn parse_number_text(text: &str) -> Option<f64> {
     Some(number / divisor)
 }
 
-/// Parses a cell whose text is a JSON array or object. Any other cell is returned unchanged.
+/// Parses a cell whose text is an array or object, in JSON or as Python prints it. Any other cell
+/// is returned unchanged.
 pub(crate) fn parse_embedded_json(cell: Json) -> Json {
     cell.as_str()
         .filter(|text| text.starts_with(['{', '[']))
-        .and_then(|text| Json::parse(text).ok())
+        .and_then(|text| Json::parse(text).ok().or_else(|| parse_literal(text)))
         .unwrap_or(cell)
 }

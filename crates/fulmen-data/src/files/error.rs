@@ -1,11 +1,17 @@
 //! What can be wrong with the syntax of a data file, or of one of its lines.
 
+use std::error::Error;
 use std::fmt::{self, Display};
 use std::io;
 
 use fulmen_decision::RequestError;
-use fulmen_decision::json::{JsonError, MAX_DEPTH};
-use parquet::errors::ParquetError;
+use fulmen_decision::json::{JsonError, MAX_DEPTH, MAX_VALUES};
+
+use super::limits::{
+    MAX_ARROW_CELLS, MAX_BATCH_BYTES, MAX_COLUMNS, MAX_FILE_BYTES, MAX_RECORD_BYTES,
+    MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES, MAX_WORKBOOK_CELLS,
+};
+use super::options::TextEncoding;
 
 /// Each JSON value or table row of a file, with its line number, from 1, and its value or its
 /// error.
@@ -15,19 +21,35 @@ pub(crate) type LineResults<T, E = LineSyntaxError> = Vec<(usize, Result<T, E>)>
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum FileSyntaxError {
-    #[error("it is a workbook or a zip archive; save it as CSV")]
-    ZipArchive,
+    #[error("{0}")]
+    Unreadable(#[from] io::Error),
+    #[error("it cannot be copied to a temporary file ({0}); set TMPDIR to a folder with room")]
+    NoTemporaryFile(io::Error),
+    #[error("it is over the limit of {} GiB; divide it into several files", MAX_FILE_BYTES >> 30)]
+    TooLarge,
+    #[error("it unpacks to over {} GiB; divide it into several files", MAX_UNPACKED_BYTES >> 30)]
+    TooLargeUnpacked,
     #[error("it is a Python pickle, which is never loaded; write its rows as JSON")]
     Pickle,
+    #[error("it is compressed with {format}; unpack it, or use gzip")]
+    OtherCompression { format: &'static str },
     #[error("the gzip data is damaged or cut off ({0}); copy the file again")]
     DamagedGzip(io::Error),
-    #[error("it unpacks to over {} GiB; divide it into several files", limit_bytes >> 30)]
-    TooLargeUnpacked { limit_bytes: u64 },
+    #[error("line {line} is not {encoding} text; save the file as UTF-8")]
+    InvalidText { line: usize, encoding: TextEncoding },
+
     #[error("line {line} is not valid JSON: {}", without_position(cause))]
     InvalidJson {
         line: usize,
         cause: serde_json::Error,
     },
+    #[error("line {line} is not valid JSON: expected {expected}")]
+    UnexpectedJson { line: usize, expected: &'static str },
+    #[error("line {line}: {}", LineSyntaxError::TooLong)]
+    JsonItemTooLong { line: usize },
+    #[error("row {row} of its \"data\" does not have a cell for each column; write it again")]
+    RaggedFrame { row: usize },
+
     #[error("it is not JSON, and no line is a header with {expected}; it starts with {excerpt}")]
     NoHeader {
         expected: ExpectedColumns,
@@ -40,18 +62,66 @@ pub enum FileSyntaxError {
         expected: ExpectedColumns,
         found: Vec<String>,
     },
+    #[error("it has over {MAX_COLUMNS} columns; remove those that are not used")]
+    TooManyColumns,
+    #[error(
+        "the row at line {line} is over the limit of {} MiB; shorten it, or close its quotation \
+         mark",
+        MAX_RECORD_BYTES >> 20
+    )]
+    RecordTooLong { line: usize },
+
+    /// The reader of Parquet, Arrow or workbooks has failed.
     #[error("it cannot be read ({0}); copy it again, or save it as CSV or JSON Lines")]
-    UnreadableParquet(ParquetError),
+    Damaged(Box<dyn Error + Send + Sync>),
+    /// One of those readers has panicked.
+    #[error("a part of it is not understood; copy it again, or save it as CSV or JSON Lines")]
+    NotUnderstood,
+    #[error("it has over {MAX_ARROW_CELLS} cells; divide it into several files")]
+    TooManyCells,
+    #[error("a column nests deeper than {MAX_DEPTH} levels; flatten it")]
+    TooDeep,
     #[error(
-        "it has over {max_cells} cells, or nests deeper than {} levels; divide or flatten it",
-        MAX_DEPTH
+        "one of its batches of rows unpacks to over {} GiB; write it in smaller batches",
+        MAX_BATCH_BYTES >> 30
     )]
-    ParquetTooComplex { max_cells: i64 },
+    BatchTooLarge,
+    #[error("it is a folder, and not one that `save_to_disk` wrote; name a file in it")]
+    NotADatasetFolder,
+    #[error("it holds the splits {splits:?}; name the folder of one of them")]
+    SeveralSplits { splits: Vec<String> },
+    #[error("its Arrow files have different columns; save the dataset again")]
+    DifferentShards,
+
+    #[error("it is a zip archive, but no .xlsx or .ods workbook; unpack it, or save it as .xlsx")]
+    ZipArchive,
+    #[error("it has a password, or is no Excel workbook ({0}); save it as .xlsx without one")]
+    UnreadableXls(Box<calamine::XlsError>),
     #[error(
-        "its column \"questions\" is nested, which loses each row's own options; store it as JSON \
-         text"
+        "it unpacks to over {} MiB, the limit for a workbook; save the sheet as CSV",
+        MAX_WORKBOOK_BYTES >> 20
     )]
-    NestedQuestionsColumn,
+    WorkbookTooLarge,
+    #[error(
+        "its sheets span over {MAX_WORKBOOK_CELLS} cells; delete any stray cells, or save it as \
+         .xlsx or CSV"
+    )]
+    WorkbookTooManyCells,
+    #[error("it has no sheet {name:?}; its sheets are {sheets:?}")]
+    UnknownSheet { name: String, sheets: Vec<String> },
+    #[error("no row is a header with {expected}, in the sheets {sheets:?}")]
+    NoSheetWithHeader {
+        expected: ExpectedColumns,
+        sheets: Vec<String>,
+    },
+    #[error("each of the sheets {sheets:?} could hold the rows")]
+    SeveralSheets { sheets: Vec<String> },
+}
+
+impl FileSyntaxError {
+    pub(super) fn damaged(cause: impl Error + Send + Sync + 'static) -> Self {
+        Self::Damaged(Box::new(cause))
+    }
 }
 
 /// The columns that a table must have. Its text completes "no line is a header with ...".
@@ -91,6 +161,11 @@ impl Display for ExpectedColumns {
 pub enum LineSyntaxError {
     #[error(transparent)]
     TooLarge(RequestError),
+    #[error(
+        "it is over the limit of {} MiB; if it holds a whole table, write that as JSON Lines",
+        MAX_RECORD_BYTES >> 20
+    )]
+    TooLong,
     #[error("{}", without_line_number(.0))]
     InvalidJson(JsonError),
     /// The line is not JSON with the fields that its kind of file requires.
@@ -113,6 +188,31 @@ pub enum LineSyntaxError {
         expected: usize,
         delimiter: char,
     },
+    #[error("column {column:?}: {cause}")]
+    Cell { column: String, cause: CellError },
+}
+
+/// Why a cell of a Parquet or Arrow file cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum CellError {
+    #[error("{class} is none of its {class_count} classes, nor -1 for no label; correct it")]
+    UnknownClass { class: String, class_count: usize },
+    #[error("its date or time is out of range; correct it")]
+    TimeOutOfRange,
+    #[error("its type {0} is not read; store it as text, or remove the column")]
+    UnsupportedType(String),
+    #[error(
+        "it makes the row larger than {} MiB or {MAX_VALUES} values; shorten it",
+        MAX_RECORD_BYTES >> 20
+    )]
+    TooLarge,
+    /// A nested column has one set of keys for all rows, and is null where a row lacks a key.
+    #[error(
+        "a nested column cannot tell an option without a description from another row's option; \
+         store the column as JSON text"
+    )]
+    AmbiguousOption,
 }
 
 /// serde_json's message without its "line 1", which is misleading for one line of a longer file.

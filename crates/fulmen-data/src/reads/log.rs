@@ -18,7 +18,7 @@ use super::mixing::{has_fp8_activations, have_same_inputs};
 use super::read::{Read, is_default};
 use crate::error::DataError;
 use crate::files::{
-    AppendedFile, DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults,
+    AppendedFile, DataFile, ExpectedColumns, ExpectedHeader, FileOptions, JsonFile, LineResults,
     LineSyntaxError, non_null, non_null_text,
 };
 use crate::notice::{BadLines, DataNotice};
@@ -156,7 +156,8 @@ pub(super) fn parse_log(
     let first_line = file
         .items()
         .next()
-        .and_then(|(_, text)| serde_json::from_str(text).ok())
+        .transpose()?
+        .and_then(|(_, text)| serde_json::from_str(&text.ok()?).ok())
         .unwrap_or_default();
     let log_header = LogHeader::from_stored(path, first_line)?;
     let mut header = ReadsHeader {
@@ -172,16 +173,16 @@ pub(super) fn parse_log(
     for labels_path in &options.items {
         load_labels(
             labels_path,
+            &options.rows.file,
             &mut labels,
             skip_bad.then_some(&mut header.notes),
         )?;
     }
 
-    let mut lines: LineResults<LogLine, ReadError> = file
-        .items()
-        .skip(1)
-        .map(|(line, text)| (line, parse_log_line(text, &labels)))
-        .collect();
+    let mut lines: LineResults<LogLine, ReadError> =
+        file.par_map(|_, text| parse_log_line(text, &labels))?;
+    // The first line is the header.
+    lines.drain(..1);
     // A running server may be in the middle of writing the last line.
     if !file.is_terminated() {
         lines.pop_if(|(_, last)| last.is_err());
@@ -288,6 +289,7 @@ fn join_notes(
 /// Adds the lines of a file of labels to `labels`.
 fn load_labels(
     path: &Path,
+    options: &FileOptions,
     labels: &mut LabelsByRequest,
     skip_notices: Option<&mut Vec<DataNotice>>,
 ) -> Result<(), DataError> {
@@ -298,12 +300,16 @@ fn load_labels(
             line_format: LABELS_LINE_FORMAT,
         },
     };
-    let FileContent::Json(file) = DataFile::open(path, &header)?.content else {
+    let file = DataFile::open(path, &header, options)?;
+    let Some(json) = file.as_json() else {
         unreachable!("a table cannot be opened without a matching header")
     };
-    let results = file
-        .items()
-        .map(|(line, text)| (line, add_labels_line(text, labels)));
+    let mut results = Vec::new();
+    for item in json.items() {
+        let (line, text) = item?;
+        let text = text.map_err(ReadError::from);
+        results.push((line, text.and_then(|text| add_labels_line(&text, labels))));
+    }
     BadLines::collect_valid(path, results, skip_notices)?;
     Ok(())
 }

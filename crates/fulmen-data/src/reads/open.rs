@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::Calibration;
-use fulmen_decision::json::Json;
+use fulmen_decision::json::{Json, Object};
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
 
@@ -16,7 +16,7 @@ use super::read::{LogitScale, Read};
 use super::results::{is_result, parse_results};
 use super::stored::parse_reads_file;
 use crate::error::DataError;
-use crate::files::{DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults};
+use crate::files::{DataFile, ExpectedColumns, ExpectedHeader, LineResults};
 use crate::notice::{BadLines, DataNotice};
 use crate::rows::DATA_HASH_KEY;
 
@@ -35,10 +35,9 @@ enum JsonReadsFormat {
 
 impl JsonReadsFormat {
     /// Detects the format from the file's first object.
-    fn detect(file: &JsonFile) -> Option<Self> {
-        let first = file.first_object()?;
+    fn detect(first: &Object) -> Option<Self> {
         let format = first.get("format").and_then(Json::as_str);
-        if is_result(&first) {
+        if is_result(first) {
             Some(Self::Results)
         } else if format == Some(LogHeader::FORMAT) {
             Some(Self::ServerLog)
@@ -108,69 +107,46 @@ fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<ParsedReads>, D
         matches: &|columns| has_numbers(columns.iter()),
         columns: ExpectedColumns::LogitsOrProbabilities,
     };
-    let DataFile { sha256, content } = DataFile::open(path, &expected_header)?;
-    let default_mode = options.mode.unwrap_or_default();
-
-    let file = match content {
-        FileContent::Json(file) => file,
-        FileContent::Table(table) => {
-            let title_notice = table.title_notice(path);
-            let lines = table
-                .rows
-                .into_iter()
-                .map(|(line, cells)| match cells {
-                    Ok(cells) => (line, parse_logit_line(line, &cells, default_mode)),
-                    Err(error) => (line, Err(ReadError::Syntax(error))),
-                })
-                .collect();
-            return Ok(vec![collect_logit_lines(
-                path,
-                sha256,
-                title_notice,
-                lines,
-                options,
-            )?]);
-        }
+    let file = DataFile::open(path, &expected_header, &options.rows.file)?;
+    let Some(json) = file.as_json() else {
+        return Ok(vec![parse_logit_lines(path, &file, options)?]);
     };
-    let format = JsonReadsFormat::detect(&file)
+    let first = file.valid_objects().next().transpose()?;
+    let format = first
+        .and_then(|first| JsonReadsFormat::detect(&first))
         .ok_or_else(|| FormatError::invalid(path, ReadsFileError::UnknownFormat))?;
     let sets = match format {
         JsonReadsFormat::ReadsFile => {
             check_no_label_files(path, options)?;
-            let sets = parse_reads_file(path, &file, options.rows.skip_bad)?;
+            let json = json.with_default_encoding()?;
+            let sets = parse_reads_file(path, &json, options.rows.skip_bad)?;
             check_applied_is_needed(path, &sets, options)?;
             sets
         }
         JsonReadsFormat::ServerLog => {
-            let sets = vec![parse_log(path, &file, sha256, options)?];
+            let json = json.with_default_encoding()?;
+            let sets = vec![parse_log(path, &json, file.sha256.clone(), options)?];
             check_applied_is_needed(path, &sets, options)?;
             sets
         }
-        JsonReadsFormat::Results => vec![parse_results(path, &file, options)?],
-        JsonReadsFormat::LogitLines => {
-            let lines = file.par_map(|line, text| {
-                parse_logit_line(line, &JsonFile::parse_object(text)?, default_mode)
-            });
-            vec![collect_logit_lines(path, sha256, None, lines, options)?]
-        }
+        JsonReadsFormat::Results => vec![parse_results(path, json, options)?],
+        JsonReadsFormat::LogitLines => vec![parse_logit_lines(path, &file, options)?],
     };
     Ok(sets)
 }
 
-/// Gathers the parsed logit lines of a file with the hash `sha256`. A line is `None` if it has no
-/// right answer.
-fn collect_logit_lines(
+/// Parses a table or a JSON file of logit lines.
+fn parse_logit_lines(
     path: &Path,
-    sha256: String,
-    title_notice: Option<DataNotice>,
-    lines: LineResults<Option<Read>, ReadError>,
+    file: &DataFile,
     options: &ReadsOptions,
 ) -> Result<ParsedReads, DataError> {
     check_no_label_files(path, options)?;
-    let mut notes = Vec::new();
-    if let Some(notice) = title_notice {
-        notes.push(notice);
-    }
+    let default_mode = options.mode.unwrap_or_default();
+    // A line is `None` if it has no right answer.
+    let lines: LineResults<Option<Read>, ReadError> =
+        file.par_map(|line, fields| parse_logit_line(line, &fields, default_mode))?;
+    let mut notes = file.notices.clone();
     let lines = BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
     let unlabelled = lines.iter().filter(|read| read.is_none()).count();
     if unlabelled > 0 {
@@ -180,7 +156,7 @@ fn collect_logit_lines(
         )));
     }
     let header = ReadsHeader {
-        made_from: [(DATA_HASH_KEY.into(), sha256)].into(),
+        made_from: [(DATA_HASH_KEY.into(), file.sha256.clone())].into(),
         notes,
         ..Default::default()
     };

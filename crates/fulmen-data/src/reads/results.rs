@@ -103,7 +103,7 @@ pub(super) fn parse_results(
     let mut notes = Vec::new();
     let items = BenchmarkItems::load(options, &mut notes)?;
     let default_mode = options.mode.unwrap_or_default();
-    let lines = file.par_map(|_, text| parse_result(text, &items, default_mode));
+    let lines = file.par_map(|_, text| parse_result(text, &items, default_mode))?;
     let results =
         BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
     let model = single_model(path, &results)?;

@@ -34,7 +34,7 @@ pub(super) fn parse_reads_file(
     file: &JsonFile,
     skip_bad: bool,
 ) -> Result<Vec<ParsedReads>, DataError> {
-    let lines: LineResults<ReadsFileLine, ReadError> = file.par_map(|_, text| parse_line(text));
+    let lines: LineResults<ReadsFileLine, ReadError> = file.par_map(|_, text| parse_line(text))?;
 
     // All headers are checked first, so that a file of a newer version is reported as such, and not
     // by the lines that this build cannot parse.

@@ -13,7 +13,7 @@ use fulmen_formats::{FormatError, sha256, text};
 
 use super::dialects::normalize_case;
 use super::error::QuestionFileError;
-use crate::files::{DataTable, find_field, normalize_name, parse_number};
+use crate::files::{find_field, normalize_name, parse_number};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The default names of the column that holds the record.
@@ -162,20 +162,25 @@ impl QuestionFile {
 
     /// Infers the question of a table with the columns `text` and `label`. As in laya, it is one
     /// choice among the labels that occur. Those labels are returned too, as a JSON array.
-    pub fn infer(table: &DataTable) -> Result<(Self, Json), QuestionFileError> {
-        let valid_rows = || table.rows.iter().filter_map(|(_, row)| row.as_ref().ok());
-        if valid_rows().any(|row| find_field(row, "question").is_some()) {
+    pub fn infer(
+        columns: &[String],
+        rows: impl Iterator<Item = Object>,
+    ) -> Result<(Self, Json), QuestionFileError> {
+        if columns
+            .iter()
+            .any(|name| normalize_name(name) == "question")
+        {
             return Err(QuestionFileError::QuestionPerRow);
         }
 
         // Labels that differ only in case are one option. The spelling that sorts last is used, so
         // that the order of the rows does not matter.
         let mut spellings: BTreeMap<String, String> = BTreeMap::new();
-        for label in valid_rows().filter_map(|row| find_field(row, LABEL_COLUMN)) {
-            if *label == Json::Null {
+        for label in rows.filter_map(|row| find_field(&row, LABEL_COLUMN).cloned()) {
+            if label == Json::Null {
                 continue;
             }
-            let name = inferred_option_name(label);
+            let name = inferred_option_name(&label);
             let spelling = spellings.entry(name.to_lowercase()).or_default();
             if name > *spelling {
                 *spelling = name;

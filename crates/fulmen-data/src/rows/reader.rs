@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::{FormatError, sha256};
-use rayon::prelude::*;
 
 use super::dialects::{self, Dialect};
 use super::error::RowError;
@@ -17,8 +16,8 @@ use super::question_file::QuestionFile;
 use super::row::{Row, Tier};
 use crate::error::DataError;
 use crate::files::{
-    DataFile, ExpectedColumns, ExpectedHeader, FileContent, JsonFile, LineResults, find_field,
-    normalize_name, parse_embedded_json,
+    DataFile, ExpectedColumns, ExpectedHeader, FileOptions, find_field, normalize_name,
+    parse_embedded_json,
 };
 use crate::notice::{BadLines, DataNotice};
 
@@ -32,6 +31,8 @@ pub struct RowOptions {
     /// Whether box questions are kept. Only scoring uses them; fitting, export checks and training
     /// do not.
     pub keeps_boxes: bool,
+    /// The sheet of a workbook, and the encoding of a text file.
+    pub file: FileOptions,
 }
 
 /// Every row of a file, including rows without any label.
@@ -56,13 +57,14 @@ impl<T: Send> RowFile<T> {
             .as_deref()
             .map(QuestionFile::open)
             .transpose()?;
-        let file = open_data_file(path, shared.as_ref())?;
-        let mut notices = Vec::new();
+        let file = open_data_file(path, shared.as_ref(), &options.file)?;
+        let mut notices = file.notices.clone();
 
-        let first_row = first_valid_row(&file.content).unwrap_or_default();
+        let first_row = file.valid_objects().next().transpose()?;
+        let first_row = first_row.unwrap_or_default();
         if !first_row.is_empty() && !is_self_contained(&first_row) {
             if shared.is_none() {
-                shared = implicit_questions(path, &file.content, &mut notices)?;
+                shared = implicit_questions(path, &file, &mut notices)?;
             }
             if let Some(shared) = &shared
                 && let Some(column) = shared.ignored_image_column(&first_row)
@@ -76,7 +78,7 @@ impl<T: Send> RowFile<T> {
 
         let parser = RowParser {
             shared: shared.as_ref(),
-            is_table: matches!(file.content, FileContent::Table(_)),
+            is_table: file.is_table(),
             folder: path.parent().unwrap_or(Path::new("")),
             file_tier: tier_in_file_name(path),
         };
@@ -84,22 +86,7 @@ impl<T: Send> RowFile<T> {
             let (row, json) = parser.parse(line, fields)?;
             Ok(map_row(row, &json))
         };
-        let results: LineResults<T, RowError> = match file.content {
-            FileContent::Json(json) => {
-                json.par_map(|line, text| convert(line, JsonFile::parse_object(text)?))
-            }
-            FileContent::Table(table) => {
-                notices.extend(table.title_notice(path));
-                table
-                    .rows
-                    .into_par_iter()
-                    .map(|(line, cells)| match cells {
-                        Ok(cells) => (line, convert(line, cells)),
-                        Err(error) => (line, Err(RowError::Syntax(error))),
-                    })
-                    .collect()
-            }
-        };
+        let results = file.par_map(convert)?;
         let rows =
             BadLines::collect_valid(path, results, options.skip_bad.then_some(&mut notices))?;
 
@@ -117,7 +104,11 @@ impl<T: Send> RowFile<T> {
 
 /// Opens a file of rows. If it is a table, its header must have a column that answers one of the
 /// `shared` questions, or else columns that need no shared questions.
-fn open_data_file(path: &Path, shared: Option<&QuestionFile>) -> Result<DataFile, FormatError> {
+fn open_data_file(
+    path: &Path,
+    shared: Option<&QuestionFile>,
+    options: &FileOptions,
+) -> Result<DataFile, FormatError> {
     let is_header = |columns: &[String]| match shared {
         Some(shared) => columns.iter().any(|column| shared.is_answer_column(column)),
         None => QuestionFile::is_needless_for(columns),
@@ -133,46 +124,38 @@ fn open_data_file(path: &Path, shared: Option<&QuestionFile>) -> Result<DataFile
         matches: &is_header,
         columns: expected_columns,
     };
-    DataFile::open(path, &header)
-}
-
-fn first_valid_row(content: &FileContent) -> Option<Object> {
-    match content {
-        FileContent::Json(json) => json.first_object(),
-        FileContent::Table(table) => table
-            .rows
-            .iter()
-            .find_map(|(_, row)| row.as_ref().ok())
-            .cloned(),
-    }
+    DataFile::open(path, &header, options)
 }
 
 /// Finds the shared questions when the user named none: in mlx-decision's file next to JSON rows,
 /// or from the labels of a table.
 fn implicit_questions(
     path: &Path,
-    content: &FileContent,
+    file: &DataFile,
     notices: &mut Vec<DataNotice>,
 ) -> Result<Option<QuestionFile>, FormatError> {
-    match content {
-        FileContent::Json(_) => {
-            let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
-            if sidecar.is_file() && sidecar != path {
-                QuestionFile::open(&sidecar).map(Some)
-            } else {
-                Ok(None)
-            }
-        }
-        FileContent::Table(table) => {
-            let (inferred, labels) =
-                QuestionFile::infer(table).map_err(|error| FormatError::invalid(path, error))?;
-            notices.push(DataNotice::InferredQuestion {
-                path: path.into(),
-                labels: labels.spell(JsonStyle::Inline),
-            });
-            Ok(Some(inferred))
-        }
+    let Some(columns) = file.columns() else {
+        let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
+        return if sidecar.is_file() && sidecar != path {
+            QuestionFile::open(&sidecar).map(Some)
+        } else {
+            Ok(None)
+        };
+    };
+    let mut failure = None;
+    let rows = file
+        .valid_objects()
+        .map_while(|row| row.map_err(|error| failure = Some(error)).ok());
+    let inference = QuestionFile::infer(columns, rows);
+    if let Some(error) = failure {
+        return Err(error);
     }
+    let (inferred, labels) = inference.map_err(|error| FormatError::invalid(path, error))?;
+    notices.push(DataNotice::InferredQuestion {
+        path: path.into(),
+        labels: labels.spell(JsonStyle::Inline),
+    });
+    Ok(Some(inferred))
 }
 
 /// The first word of the file's name that is a JevBench tier (a level of difficulty), as in

@@ -1,5 +1,6 @@
 //! Tests of `fulmen-data` as a library. They need no model, so they build without Burn.
 
+mod every_format;
 mod json_rows;
 mod support;
 mod tables;

@@ -207,9 +207,46 @@ fn a_table_whose_questions_are_unknown_is_refused() {
     assert_refused("body,team\na,ship\n", None, "the columns text and label");
 }
 
+/// A file that `tests/oracles/make_tables.py` wrote.
+fn saved_table(name: &str) -> std::path::PathBuf {
+    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
+    format!("{fixtures}/tables/{name}").into()
+}
+
 #[test]
-fn an_excel_workbook_is_refused_with_advice() {
-    // An `.xlsx` file is a zip archive.
-    let zip_signature = "PK\u{3}\u{4}";
-    assert_refused(zip_signature, None, "save it as CSV");
+fn whole_rows_in_a_frame_of_pandas_keep_their_own_questions() {
+    for name in ["whole.csv", "whole.json", "whole.parquet", "whole.xlsx"] {
+        let dataset = open(&saved_table(name), None).unwrap();
+        let mut answers = Vec::new();
+        for row in &dataset.rows {
+            for (question, gold) in row.request.questions.iter().zip(&row.golds) {
+                answers.push(json!([question.id, question.options[gold.option].key]));
+            }
+        }
+        assert_eq!(
+            json!(answers),
+            json!([["late", "true"], ["team", "bill"]]),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_nested_column_that_mixes_the_options_of_its_rows_is_refused() {
+    let error = open(&saved_table("mixed-options.parquet"), None).unwrap_err();
+    let cause = "lines 1-2: column \"questions\": a nested column cannot tell an option";
+    assert!(error.to_string().contains(cause), "{error}");
+}
+
+#[test]
+fn a_class_label_counts_by_its_name_and_not_by_its_index() {
+    let scratch = Scratch::new();
+    let questions = scratch.write("questions.yaml", "late: {type: noul}");
+    // The classes are `yes` and `no`, and the rows hold 0, 1 and -1.
+    let dataset = open(&saved_table("saved"), Some(&questions)).unwrap();
+    let want = json!([
+        ["line-1", null, "a", [[1.0, 0.0]]],
+        ["line-2", null, "b", [[0.0, 1.0]]]
+    ]);
+    assert_eq!(rows_as_json(&dataset), want);
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fulmen_calibrate::FitOptions;
+use fulmen_data::TextEncoding;
 use fulmen_formats::{FormatError, text, with_suggestion};
 use fulmen_train::TrainingSettings;
 use serde::Deserialize;
@@ -44,6 +45,10 @@ pub struct DataFiles {
     pub test: Option<PathBuf>,
     /// The questions for rows that do not contain their own, such as those of a CSV file.
     pub questions: Option<PathBuf>,
+    /// The sheet to read from each workbook.
+    pub sheet: Option<String>,
+    /// The encoding of the text files that have no byte-order mark.
+    pub encoding: Option<TextEncoding>,
     /// Whether bad lines are skipped, instead of stopping the command.
     #[serde(default)]
     pub skip_bad: bool,

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_data::{Dataset, RowOptions};
+use fulmen_data::{Dataset, FileOptions, RowOptions, TextEncoding};
 use fulmen_decision::{Request, RequestError};
 use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingData;
@@ -16,7 +16,7 @@ use crate::recipe::DataFiles;
 
 /// The help text of every `--data` flag.
 pub const DATA_HELP: &str =
-    "Labelled rows: JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not";
+    "Labelled rows: JSON Lines, JSON, CSV, TSV, a workbook, Parquet, Arrow or a saved dataset";
 
 /// The flags that say how files of labelled rows are parsed.
 #[derive(Clone, Default, clap::Args)]
@@ -24,6 +24,12 @@ pub struct RowArgs {
     /// A JSON or YAML file with the questions for a table, or for rows that contain no questions
     #[arg(long, value_name = "FILE")]
     questions: Option<PathBuf>,
+    /// The sheet to read from a workbook [default: its only sheet with the expected header]
+    #[arg(long, value_name = "NAME")]
+    sheet: Option<String>,
+    /// The encoding of text files without a byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<TextEncoding>,
     /// List bad lines and skip them, instead of stopping
     #[arg(long)]
     pub skip_bad: bool,
@@ -37,6 +43,8 @@ impl RowArgs {
     pub fn with_recipe_defaults(self, recipe: &DataFiles) -> Self {
         Self {
             questions: self.questions.or(recipe.questions.clone()),
+            sheet: self.sheet.or(recipe.sheet.clone()),
+            encoding: self.encoding.or(recipe.encoding),
             skip_bad: self.skip_bad || recipe.skip_bad,
             ..self
         }
@@ -47,6 +55,10 @@ impl RowArgs {
             questions: self.questions.clone(),
             skip_bad: self.skip_bad,
             keeps_boxes: self.includes_boxes,
+            file: FileOptions {
+                sheet: self.sheet.clone(),
+                encoding: self.encoding.unwrap_or_default(),
+            },
         }
     }
 

@@ -141,7 +141,17 @@ fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
         | FileSyntaxError::MissingColumns {
             expected: ExpectedColumns::TextAndLabel,
             ..
+        }
+        | FileSyntaxError::NoSheetWithHeader {
+            expected: ExpectedColumns::TextAndLabel,
+            ..
         } => Some("other tables need --questions"),
+        FileSyntaxError::InvalidText { .. } => Some(
+            "or name its encoding with --encoding, such as windows-1252 (data.encoding in a recipe)",
+        ),
+        FileSyntaxError::SeveralSheets { .. } => {
+            Some("name one with --sheet (data.sheet in a recipe)")
+        }
         _ => None,
     }
 }
