@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 
+use arrow_array::RecordBatchIterator;
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
@@ -57,8 +58,11 @@ pub(super) fn check_limits(bytes: &FileBytes) -> Result<(), FileSyntaxError> {
 pub(super) fn batches(bytes: &FileBytes) -> Result<Batches, FileSyntaxError> {
     let builder = open(bytes)?;
     let rows = (BATCH_BYTES / row_bytes(builder.metadata())).clamp(1, MAX_BATCH_ROWS);
+    // The reader's own schema lacks the metadata, which has the names of classes.
+    let schema = builder.schema().clone();
     let reader = builder.with_batch_size(rows as usize).build();
-    Ok(Box::new(reader.map_err(FileSyntaxError::damaged)?))
+    let reader = reader.map_err(FileSyntaxError::damaged)?;
+    Ok(Box::new(RecordBatchIterator::new(reader, schema)))
 }
 
 /// The mean size of a decoded row, in the row group where that is largest.
