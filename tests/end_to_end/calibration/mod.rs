@@ -9,6 +9,7 @@
 
 mod answered_question;
 mod applying;
+mod boards;
 mod data_files;
 mod endpoints;
 mod fits;
@@ -16,6 +17,7 @@ mod imports;
 mod reading;
 mod rows;
 mod scores;
+mod trained_questions;
 
 use std::fs;
 use std::process::Command;

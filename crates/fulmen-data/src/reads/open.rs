@@ -10,9 +10,10 @@ use fulmen_formats::stored::Stored;
 use super::collection::{ParsedReads, Reads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
 use super::log::{LogHeader, parse_log};
-use super::logit_lines::{has_numbers, parse_logit_line};
+use super::logit_dialects::FileTempering;
+use super::logit_lines::{LogitLine, has_numbers, parse_logit_line};
 use super::probabilities::undo_temperature;
-use super::read::{LogitScale, Read};
+use super::read::LogitScale;
 use super::results::{is_result, parse_results};
 use super::stored::parse_reads_file;
 use crate::error::DataError;
@@ -144,8 +145,8 @@ fn parse_logit_lines(
     check_no_label_files(path, options)?;
     let default_mode = options.mode.unwrap_or_default();
     // A line is `None` if it has no right answer.
-    let lines: LineResults<Option<Read>, ReadError> =
-        file.par_map(|line, fields| parse_logit_line(line, &fields, default_mode))?;
+    let lines: LineResults<Option<LogitLine>, ReadError> =
+        file.par_map(|line, fields| parse_logit_line(line, fields, default_mode))?;
     let mut notes = file.notices.clone();
     let lines = BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
     let unlabelled = lines.iter().filter(|read| read.is_none()).count();
@@ -155,15 +156,26 @@ fn parse_logit_lines(
             path.display()
         )));
     }
+    let mut reads = Vec::new();
+    let mut tempering = FileTempering::default();
+    for line in lines.into_iter().flatten() {
+        tempering
+            .add(&line.read, line.tempering)
+            .map_err(|cause| FormatError::invalid(path, cause))?;
+        reads.push(line.read);
+    }
+    let calibration = tempering.calibration();
+    if calibration.is_some() && options.applied.is_some() {
+        return Err(FormatError::invalid(path, ReadsFileError::StatedTemperatures).into());
+    }
     let header = ReadsHeader {
         made_from: [(DATA_HASH_KEY.into(), file.sha256.clone())].into(),
+        calibration,
+        tempered: tempering.is_unknown(),
         notes,
         ..Default::default()
     };
-    Ok(ParsedReads::without_boxes(
-        header,
-        lines.into_iter().flatten().collect(),
-    ))
+    Ok(ParsedReads::without_boxes(header, reads))
 }
 
 /// Fails if the user named separate files of labels, which are `options.items`, although the reads

@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::json::{Json, JsonStyle, Object};
+use fulmen_decision::json::{Json, Object};
 use fulmen_formats::{FormatError, sha256};
 
 use super::dialects::{self, Dialect};
@@ -14,6 +14,7 @@ use super::error::RowError;
 use super::flat_row::has_keyed_answers;
 use super::question_file::QuestionFile;
 use super::row::{Row, Tier};
+use super::table_question::TrainedQuestions;
 use crate::error::DataError;
 use crate::files::{
     DataFile, ExpectedColumns, ExpectedHeader, FileOptions, find_field, normalize_name,
@@ -31,6 +32,8 @@ pub struct RowOptions {
     /// Whether box questions are kept. Only scoring uses them; fitting, export checks and training
     /// do not.
     pub keeps_boxes: bool,
+    /// The questions for a table that has neither its own nor a file of `questions`.
+    pub trained: TrainedQuestions,
     /// The sheet of a workbook, and the encoding of a text file.
     pub file: FileOptions,
 }
@@ -64,7 +67,7 @@ impl<T: Send> RowFile<T> {
         let first_row = first_row.unwrap_or_default();
         if !first_row.is_empty() && !is_self_contained(&first_row) {
             if shared.is_none() {
-                shared = implicit_questions(path, &file, &mut notices)?;
+                shared = implicit_questions(path, &file, &first_row, options, &mut notices)?;
             }
             if let Some(shared) = &shared
                 && let Some(column) = shared.ignored_image_column(&first_row)
@@ -74,6 +77,16 @@ impl<T: Send> RowFile<T> {
                     column: column.clone(),
                 });
             }
+        }
+
+        if let Some(shared) = &shared
+            && file.is_table()
+        {
+            let mut columns = shared.metadata.census(&first_row);
+            for row in file.valid_objects() {
+                columns.add(&row?);
+            }
+            notices.extend(columns.notices(path));
         }
 
         let parser = RowParser {
@@ -132,29 +145,31 @@ fn open_data_file(
 fn implicit_questions(
     path: &Path,
     file: &DataFile,
+    first_row: &Object,
+    options: &RowOptions,
     notices: &mut Vec<DataNotice>,
 ) -> Result<Option<QuestionFile>, FormatError> {
-    let Some(columns) = file.columns() else {
+    if !file.is_table() {
         let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
-        return if sidecar.is_file() && sidecar != path {
-            QuestionFile::open(&sidecar).map(Some)
-        } else {
-            Ok(None)
-        };
-    };
+        if sidecar.is_file() && sidecar != path {
+            return QuestionFile::open(&sidecar).map(Some);
+        }
+        // pandas and `datasets` write a table as JSON Lines too.
+        let has = |key: &str| find_field(first_row, key).is_some();
+        if !(has("text") && has("label")) {
+            return Ok(None);
+        }
+    }
     let mut failure = None;
     let rows = file
         .valid_objects()
         .map_while(|row| row.map_err(|error| failure = Some(error)).ok());
-    let inference = QuestionFile::infer(columns, rows);
+    let inference = QuestionFile::for_table(path, rows, &options.trained);
     if let Some(error) = failure {
         return Err(error);
     }
-    let (inferred, labels) = inference.map_err(|error| FormatError::invalid(path, error))?;
-    notices.push(DataNotice::InferredQuestion {
-        path: path.into(),
-        labels: labels.spell(JsonStyle::Inline),
-    });
+    let (inferred, notice) = inference.map_err(|error| FormatError::invalid(path, error))?;
+    notices.push(notice);
     Ok(Some(inferred))
 }
 
@@ -180,7 +195,9 @@ fn is_self_contained(row: &Object) -> bool {
         .iter()
         .any(|key| find_field(row, key).is_some_and(is_nested));
     let has_labels = row.contains_key("labels") || row.contains_key("targets");
-    has_questions && (has_labels || !row.contains_key("values"))
+    let lists_options = row.contains_key("options")
+        && (row.contains_key("question_type") || row.contains_key("situation"));
+    (has_questions || lists_options) && (has_labels || !row.contains_key("values"))
 }
 
 /// What all rows of one file are parsed with.

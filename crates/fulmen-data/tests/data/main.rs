@@ -2,5 +2,8 @@
 
 mod every_format;
 mod json_rows;
+mod labels;
+mod peers;
+mod question_files;
 mod support;
 mod tables;

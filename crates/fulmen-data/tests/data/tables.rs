@@ -118,9 +118,10 @@ fn a_number_that_could_be_a_level_or_an_index_is_refused() {
     let numbered = r#"{"stars": {"type": "score", "criteria": ["1. bad", "2-ok", "3"]}}"#;
     assert_refused(
         "text,stars\na,1\n",
-        Some(digits),
-        "line 2: question \"stars\": 1 could be an index, or count as the level \"1\"",
+        Some(numbered),
+        "line 2: question \"stars\": \"1\" could be an index, or count as the level \"1. bad\"",
     );
+    assert_refused("text,stars\na,0\n", Some(digits), "could be an index");
     assert_refused("text,stars\na,1.5\n", Some(numbered), "could be an index");
     assert_refused(
         "text,stars:1,stars:2\na,1,1\n",
@@ -249,4 +250,13 @@ fn a_class_label_counts_by_its_name_and_not_by_its_index() {
         ["line-2", null, "b", [[0.0, 1.0]]]
     ]);
     assert_eq!(rows_as_json(&dataset), want);
+}
+
+#[test]
+fn json_lines_of_text_and_label_need_no_file_of_questions() {
+    let scratch = Scratch::new();
+    let lines = "{\"text\":\"a\",\"label\":\"y\"}\n{\"text\":\"b\",\"label\":\"x\"}\n";
+    let dataset = open(&scratch.write("rows.jsonl", lines), None).unwrap();
+    let gold_options: Vec<usize> = dataset.rows.iter().map(|row| row.golds[0].option).collect();
+    assert_eq!(gold_options, [1, 0]);
 }
