@@ -206,6 +206,14 @@ impl DataFile {
         }
     }
 
+    /// The columns that the file itself declares to hold images, as data URIs or paths.
+    pub fn image_columns(&self) -> Vec<String> {
+        match &self.content {
+            FileContent::Json(_) => Vec::new(),
+            FileContent::Table(table) => table.image_columns(),
+        }
+    }
+
     /// The file's items as text, if it is not a table.
     pub fn as_json(&self) -> Option<&JsonFile> {
         match &self.content {

@@ -16,6 +16,11 @@ pub(super) const MAX_TITLE_LINES: usize = 50;
 pub(super) trait Table: Send + Sync {
     fn columns(&self) -> &Columns;
 
+    /// The columns that the file itself declares to hold images.
+    fn image_columns(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Streams the rows that are not empty.
     fn rows(&self) -> LineStream<'_, Object>;
 }

@@ -69,6 +69,12 @@ impl<T: Send> RowFile<T> {
             if shared.is_none() {
                 shared = implicit_questions(path, &file, &first_row, options, &mut notices)?;
             }
+            if let Some(shared) = &mut shared
+                && shared.state.is_none()
+                && shared.image_columns.is_empty()
+            {
+                shared.image_columns = file.image_columns();
+            }
             if let Some(shared) = &shared
                 && let Some(column) = shared.ignored_image_column(&first_row)
             {

@@ -260,3 +260,22 @@ fn json_lines_of_text_and_label_need_no_file_of_questions() {
     let gold_options: Vec<usize> = dataset.rows.iter().map(|row| row.golds[0].option).collect();
     assert_eq!(gold_options, [1, 0]);
 }
+
+#[test]
+fn a_column_of_the_type_image_needs_no_mention_unless_the_record_is_named() {
+    let scratch = Scratch::new();
+    let image_counts = |questions: &str| -> Vec<usize> {
+        let questions = scratch.write("questions.yaml", questions);
+        let dataset = open(&saved_table("classes.parquet"), Some(&questions)).unwrap();
+        dataset
+            .rows
+            .iter()
+            .map(|row| row.request.images.len())
+            .collect()
+    };
+    assert_eq!(image_counts("late: {type: noul}"), [1, 0]);
+    assert_eq!(
+        image_counts("state: text\nquestions: {late: {type: noul}}"),
+        [0, 0]
+    );
+}

@@ -14,6 +14,8 @@ pub(super) enum Feature {
     ClassLabel(Vec<String>),
     /// A string is JSON text.
     Json,
+    /// A struct holds an image file, or its path.
+    Image,
     /// A struct, with the feature of each field.
     Fields(HashMap<String, Feature>),
 }
@@ -44,6 +46,7 @@ impl Feature {
                 let names = names.iter().map(|name| name.to_text(JsonStyle::Compact));
                 Self::ClassLabel(names.collect())
             }
+            (Some("Image"), _) => Self::Image,
             (Some("Json"), _) => Self::Json,
             // Each kind of list describes its items under `feature`.
             (Some(_), _) => feature.get("feature").map_or(Self::Plain, Self::parse),

@@ -139,6 +139,14 @@ impl Table for ArrowTable {
         &self.columns
     }
 
+    fn image_columns(&self) -> Vec<String> {
+        let columns = self.columns.names().iter().zip(self.columns.positions());
+        columns
+            .filter(|&(_, &position)| matches!(self.features.get(position), Some(Feature::Image)))
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
     fn rows(&self) -> LineStream<'_, Object> {
         let mut cursor = RowCursor {
             table: self,
