@@ -69,13 +69,13 @@ fn an_arrow_file_is_measured_before_it_is_unpacked() {
     assert!(nulls(MAX_ARROW_CELLS).is_ok());
     assert_refused(nulls(MAX_ARROW_CELLS + 1), "over 50000000 cells");
 
-    // The buffer of this text starts with its unpacked size.
+    // The buffer of this text is the last one, and starts with its unpacked size.
     let length: u64 = 123_456;
     let text = StringArray::from(vec!["a".repeat(length as usize)]);
     let mut bytes = arrow_stream(Arc::new(text));
     let start = bytes
         .array_windows()
-        .position(|window| *window == length.to_le_bytes());
+        .rposition(|window| *window == length.to_le_bytes());
     bytes[start.unwrap()..][..8].copy_from_slice(&(MAX_BATCH_BYTES + 1).to_le_bytes());
     assert_refused(read_bytes("a", bytes), "write it in smaller batches");
 }

@@ -149,7 +149,12 @@ proptest! {
         let lines: Vec<String> = items.iter().map(ToString::to_string).collect();
         let pretty: Vec<String> = items.iter().map(|item| format!("{item:#}")).collect();
         let array = json!(items);
-        let layouts = [lines.join("\n"), pretty.join("\n"), format!("{array}"), format!("{array:#}")];
+        let layouts = [
+            lines.join("\n"),
+            pretty.join("\n"),
+            format!("{array}"),
+            format!("{array:#}"),
+        ];
         for layout in layouts {
             let rows = read_bytes("a.json", layout).unwrap().rows.into_iter();
             let found: Vec<_> = rows.map(|(_, row)| json!(row.unwrap())).collect();

@@ -263,10 +263,11 @@ fn ods(grid: &[Vec<Value>]) -> Vec<u8> {
     let rows = xml_rows(grid, "table:table-row", |cell| match cell {
         Value::Null => "<table:table-cell/>".to_owned(),
         Value::Bool(flag) => format!(r#"<table:table-cell office:boolean-value="{flag}"/>"#),
-        Value::String(text) => format!(
-            r#"<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>"#,
-            escape(text)
-        ),
+        Value::String(text) => {
+            let paragraph = format!("<text:p>{}</text:p>", escape(text));
+            let start = r#"<table:table-cell office:value-type="string">"#;
+            format!("{start}{paragraph}</table:table-cell>")
+        }
         number => format!(r#"<table:table-cell office:value="{number}"/>"#),
     });
     let content = format!(r#"<table:table table:name="Rows">{rows}</table:table>"#);

@@ -150,10 +150,11 @@ fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
             ..
         } => Some("other tables need --questions"),
         FileSyntaxError::InvalidText { .. } => Some(
-            "or name its encoding with --encoding, such as windows-1252 (data.encoding in a recipe)",
+            "or name its encoding with --encoding, such as windows-1252 (in a recipe, \
+             data.encoding)",
         ),
         FileSyntaxError::SeveralSheets { .. } => {
-            Some("name one with --sheet (data.sheet in a recipe)")
+            Some("name one with --sheet (in a recipe, data.sheet)")
         }
         _ => None,
     }
