@@ -19,6 +19,7 @@ mod downloads;
 mod export_output;
 mod fp8;
 mod gates;
+mod gguf_files;
 mod held_out;
 mod identity;
 mod images;

@@ -14,6 +14,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
+use crate::gguf_files::block_types_file;
 use crate::support::*;
 use crate::weights::{values_of, weights_of, wide_model, write_weights};
 
@@ -185,6 +186,21 @@ fn an_export_to_the_bases_own_format_keeps_the_update_and_has_the_weights_of_loa
         let manifest =
             |threads: &str| fs::read(scratch.path(&format!("on-{threads}/manifest.json")));
         assert_eq!(manifest("1").unwrap(), manifest("3").unwrap(), "{format}");
+    }
+}
+
+#[test]
+fn a_base_in_block_types_that_only_llama_cpp_writes_keeps_the_update_in_an_export() {
+    let scratch = Scratch::new();
+    let base = block_types_file();
+    let adapter = train(&scratch, &base, &["--learning-rate", "1e-4"]);
+    let exact = stored_weights(&export(&scratch, &adapter, "F32", &["--no-self-check"]));
+    let update = difference(&exact, &stored_weights(&base));
+    for format in ["BF16", "Q8_0", "Q4_K_M"] {
+        let merged = stored_weights(&export(&scratch, &adapter, format, &["--no-self-check"]));
+        let rounded_base = converted_weights(&open(&base), format.parse().unwrap()).unwrap();
+        let share = kept_share(&merged, &rounded_base, &update);
+        assert_close(&[share], &[1.0], 0.1, format);
     }
 }
 

@@ -23,6 +23,7 @@ from safetensors.numpy import save_file
 
 OUT = FIXTURES / "codecs"
 TYPES = ["Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "IQ4_NL", "IQ3_S", "IQ3_XXS", "IQ2_S"]
+TYPES += ["Q4_1", "Q4_0", "IQ4_XS", "Q3_K", "Q2_K"]
 
 
 def ggml_error(ggml: ctypes.CDLL, kind: GGMLQuantizationType, values: Any, importance: Any) -> float:

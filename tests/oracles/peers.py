@@ -66,7 +66,9 @@ def two_way_logits(model: Any, token_ids: list[int], label_ids: list[int]) -> An
     return model(**inputs, use_cache=False).logits[0, -1, label_ids]
 
 
-def convert_with_llama_cpp(source: Path, folder: Path, out: Path, precision: str, mmproj: bool = False) -> None:
+def convert_with_llama_cpp(
+    source: Path, folder: Path, out: Path, precision: str, *flags: str, mmproj: bool = False
+) -> None:
     """Runs the converter in llama.cpp's `source` folder, which does not know tiny vocabularies."""
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     from conversion import llama, qwen
@@ -74,7 +76,7 @@ def convert_with_llama_cpp(source: Path, folder: Path, out: Path, precision: str
     qwen.Qwen3_5TextModel.get_vocab_base_pre = lambda *_: "qwen35"
     llama.LlamaModel.get_vocab_base_pre = lambda *_: "smollm"
     llama.LlamaModel._set_vocab_sentencepiece = llama.LlamaModel._set_vocab_gpt2
-    sys.argv = ["convert_hf_to_gguf.py", str(folder), "--outfile", str(out), "--outtype", precision]
+    sys.argv = ["convert_hf_to_gguf.py", str(folder), "--outfile", str(out), "--outtype", precision, *flags]
     if mmproj:
         sys.argv.append("--mmproj")
     elif "qwen3_5" in (folder / "config.json").read_text():

@@ -22,6 +22,20 @@ const PAIRED_KINDS: [[&str; 2]; 3] = [
     ["ffn_gate", "ffn_up"],
     ["ssm_alpha", "ssm_beta"],
 ];
+/// The types among which `auto` chooses.
+const CANDIDATE_TYPES: [Encoding; 11] = [
+    Encoding::Q8_0,
+    Encoding::Q6_K,
+    Encoding::Q5_1,
+    Encoding::Q5_0,
+    Encoding::Q5_K,
+    Encoding::Q4_K,
+    Encoding::IQ4_NL,
+    Encoding::IQ3_S,
+    Encoding::IQ3_XXS,
+    Encoding::IQ2_S,
+    Encoding::BF16,
+];
 /// The K-quants, such as `Q4_K`, store blocks of 256 values. These types replace them if a row's
 /// length is no multiple of 256.
 const K_QUANT_FALLBACKS: [Encoding; 3] = [Encoding::IQ4_NL, Encoding::Q5_0, Encoding::Q5_1];
@@ -51,12 +65,7 @@ impl MatrixGroup {
                 .iter()
                 .all(|spec| spec.shape[1].is_multiple_of(encoding.block_values()))
         };
-        let mut types: Vec<Encoding> = Encoding::ALL
-            .into_iter()
-            .filter(|encoding| encoding.block_values() > 1)
-            .chain([Encoding::BF16])
-            .filter(divides_rows)
-            .collect();
+        let mut types: Vec<Encoding> = CANDIDATE_TYPES.into_iter().filter(divides_rows).collect();
         // Wherever the K-quants can be used, they are better than their fallbacks.
         if types.contains(&Encoding::Q4_K) {
             types.retain(|encoding| !K_QUANT_FALLBACKS.contains(encoding));

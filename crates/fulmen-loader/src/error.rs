@@ -46,6 +46,12 @@ pub enum LoadError {
     )]
     NotAModelFolder { folder: PathBuf },
     #[error(
+        "{}: the folder holds several GGUF models; name one of {}",
+        folder.display(),
+        files.join(", ")
+    )]
+    SeveralGgufModels { folder: PathBuf, files: Vec<String> },
+    #[error(
         "{}: every artifact failed its gate; to use one anyway, name it: {}",
         release.display(),
         first_artifact.display()

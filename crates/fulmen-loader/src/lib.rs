@@ -13,6 +13,7 @@ mod error;
 mod file_names;
 mod fulmen_keys;
 pub mod gguf_keys;
+mod gguf_parts;
 mod hub;
 mod local_base;
 mod model_files;
@@ -24,6 +25,7 @@ mod source;
 mod vision;
 
 pub use error::{ErrorFormatter, LoadError};
+pub use gguf_parts::first_part_in;
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
     ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles,

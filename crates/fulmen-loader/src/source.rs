@@ -5,11 +5,13 @@
 
 use std::path::{Path, PathBuf};
 
+use fulmen_formats::gguf::PartName;
 use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{FormatError, IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
+use crate::gguf_parts::first_part_in;
 use crate::hub::{FetchScope, HubId};
 use crate::local_base;
 
@@ -66,6 +68,9 @@ impl ModelSource {
 
     /// Finds the model in a file or folder on this machine.
     pub(crate) fn local(path: &Path) -> Result<Self, LoadError> {
+        if let Some(first_part) = first_part_in(path)? {
+            return Self::local(&first_part);
+        }
         let has_config =
             path.join(FolderConfig::FILE).exists() || path.join(AdapterConfig::FILE).exists();
         if path.is_dir() && !has_config {
@@ -77,9 +82,13 @@ impl ModelSource {
             std::path::absolute(path).reading(path)?
         };
         let file_name = absolute.file_name().unwrap_or_default().to_string_lossy();
+        let name = match PartName::parse(&file_name) {
+            Some(part) => part.stem,
+            None => file_name.trim_end_matches(".gguf"),
+        };
         Ok(Self {
             path: path.into(),
-            name: file_name.trim_end_matches(".gguf").into(),
+            name: name.into(),
             reference: absolute.display().to_string(),
             revision: None,
         })

@@ -67,7 +67,7 @@ pub(crate) fn find_tower(
 
     let opened;
     let reason_if_missing;
-    if let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() {
+    if let CheckpointOrigin::Gguf { path, metadata, .. } = checkpoint.origin() {
         opened = open_mmproj_beside(path, checkpoint, metadata, notices);
         reason_if_missing = NoTowerReason::NoMmprojFile;
     } else {

@@ -166,7 +166,7 @@ impl ModelConfig {
         }
         for fused in family.fused_tensors {
             for spec in &mut specs {
-                if spec.kind() == fused.first || spec.kind() == fused.second {
+                if fused.kinds.contains(&spec.kind()) {
                     spec.fused_kind = Some(fused.name);
                 }
             }

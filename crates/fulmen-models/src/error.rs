@@ -45,8 +45,6 @@ pub(crate) enum WeightFilesError {
     ShardOutsideFolder { name: String },
     #[error("tensor {name} is in two of the files")]
     TensorInTwoShards { name: String },
-    #[error("this is one part of a split file; join the parts with `llama-gguf-split --merge`")]
-    SplitGguf,
     #[error("the adapter has no tensors")]
     EmptyAdapter,
 }

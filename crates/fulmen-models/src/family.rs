@@ -29,7 +29,7 @@ pub(crate) struct Family {
     pub embedding_scale: EmbeddingScale,
     /// How a checkpoint's weight of the final norm becomes the gain that is applied.
     pub final_norm_conversion: Conversion,
-    /// The pairs of matrices that a GGUF file may store as one.
+    /// The sets of matrices that a GGUF file may store as one.
     pub fused_tensors: &'static [FusedTensor],
     /// Whether llama-quantize's rule for Llama 70B applies to this architecture's models of that
     /// shape. The rule gives their value projections more bits.
@@ -86,12 +86,20 @@ impl EmbeddingScale {
     }
 }
 
-/// A GGUF tensor that holds the rows of two of a layer's matrices. The names are llama.cpp's,
+/// A GGUF tensor that holds the rows of several of a layer's matrices. The names are llama.cpp's,
 /// without the layer and without `.weight`.
 pub(crate) struct FusedTensor {
     pub name: &'static str,
-    pub first: &'static str,
-    pub second: &'static str,
+    /// The matrices, in the order of their rows.
+    pub kinds: &'static [&'static str],
+}
+
+impl FusedTensor {
+    /// What llama.cpp's converter writes on request for each attention layer that has all three.
+    pub const QKV: Self = Self {
+        name: "attn_qkv",
+        kinds: &["attn_q", "attn_k", "attn_v"],
+    };
 }
 
 /// The vision towers that are implemented in `vision/`. Several architectures may share one.

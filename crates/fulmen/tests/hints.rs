@@ -8,14 +8,8 @@ use std::path::{Path, PathBuf};
 /// The library runs through these crates and through those that they depend on.
 const LIBRARY_ROOTS: [&str; 2] = ["fulmen-calibrate", "fulmen-engine"];
 
-/// The flags of Cargo, Docker, `llama-gguf-split` and NVRTC that a string may hold.
-const FLAGS_OF_OTHER_PROGRAMS: [&str; 5] = [
-    "--features",
-    "--gpus",
-    "--merge",
-    "--gpu-architecture",
-    "--std",
-];
+/// The flags of Cargo, Docker and NVRTC that a string may hold.
+const FLAGS_OF_OTHER_PROGRAMS: [&str; 4] = ["--features", "--gpus", "--gpu-architecture", "--std"];
 
 fn crates_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")

@@ -164,8 +164,8 @@ fn gguf_entry(key: &str, value_type: u32, value: &[u8]) -> Vec<u8> {
 /// The file has a temperature of 2 under each of `temperature_keys`.
 fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
     const ALIGNMENT: u32 = 64;
-    const Q4_0: u32 = 2;
-    const Q4_0_BLOCK_BYTES: usize = 18;
+    const MXFP4: u32 = 39;
+    const MXFP4_BLOCK_BYTES: usize = 17;
 
     let empty_array = [&GGUF_I16.to_le_bytes()[..], &0u64.to_le_bytes()].concat();
     let mut entries = vec![
@@ -193,11 +193,11 @@ fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
     bytes.extend(gguf_string("t")); // The tensor's name.
     bytes.extend(1u32.to_le_bytes()); // Its rank.
     bytes.extend(32u64.to_le_bytes()); // Its length, which is one block.
-    bytes.extend(Q4_0.to_le_bytes());
+    bytes.extend(MXFP4.to_le_bytes());
     bytes.extend(0u64.to_le_bytes()); // The offset of its data.
 
     bytes.resize(bytes.len().next_multiple_of(ALIGNMENT as usize), 0);
-    bytes.extend([9; Q4_0_BLOCK_BYTES]);
+    bytes.extend([9; MXFP4_BLOCK_BYTES]);
     bytes
 }
 

@@ -59,6 +59,12 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
 }
 
 #[test]
+fn block_types_that_only_llama_cpp_writes_read_as_on_the_cpu() {
+    let model = crate::gguf_files::block_types_file();
+    assert_gpu_matches_cpu(&model, &[], &sized_request(0, 0, 1));
+}
+
+#[test]
 fn a_server_answers_as_on_the_cpu() {
     let serve_on = |device: &str| {
         let mut command = fulmen(&["serve", "--model", &fixture("qwen3_5")]);

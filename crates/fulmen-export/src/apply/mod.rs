@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
-use fulmen_loader::{ModelSource, is_in_hub_cache};
+use fulmen_loader::{ModelSource, first_part_in, is_in_hub_cache};
 use serde::Serialize;
 
 use crate::error::ExportError;
@@ -115,8 +115,9 @@ impl CalibrationDestination {
         let given = std::path::absolute(given).reading(given)?;
         // A config file stands for the folder that it is in.
         let model = match given.parent() {
-            Some(folder) if is_config => folder,
-            _ => given.as_path(),
+            Some(folder) if is_config => folder.to_owned(),
+            // The first part of a split model has all of its keys.
+            _ => first_part_in(&given)?.unwrap_or_else(|| given.clone()),
         };
         let path = model.canonicalize().reading(&given)?;
         if Manifest::is_in(&path) {

@@ -7,7 +7,7 @@
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
-use fulmen_formats::gguf::KeyEditor;
+use fulmen_formats::gguf::{KeyEditor, require_first_part};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText};
 use fulmen_loader::{ModelFiles, gguf_keys};
@@ -85,6 +85,7 @@ impl CalibrationStore {
     fn open_gguf(path: &Path) -> Result<Self, FormatError> {
         let editor = KeyEditor::open(path)?;
         let metadata = &editor.metadata;
+        require_first_part(path, metadata)?;
         let architecture: String = metadata
             .get("general.architecture")
             .map_err(|error| FormatError::invalid(path, error))?;

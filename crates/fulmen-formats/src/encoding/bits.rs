@@ -58,4 +58,14 @@ impl PackedNibbles {
         }
         quants
     }
+
+    /// Fills `values` with what `value_of` makes of each quant.
+    #[inline(always)]
+    pub fn dequantize(&self, values: &mut [f32; SUB_BLOCK_LEN], value_of: impl Fn(i32) -> f32) {
+        let (low_half, high_half) = values.split_at_mut(SUB_BLOCK_LEN / 2);
+        for ((low, high), &byte) in low_half.iter_mut().zip(high_half).zip(&self.0) {
+            *low = value_of(i32::from(byte) & 0x0F);
+            *high = value_of(i32::from(byte) >> 4);
+        }
+    }
 }

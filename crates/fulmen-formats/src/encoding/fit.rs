@@ -94,9 +94,17 @@ pub trait QuantLevels {
     /// The first level, which is at least as far from zero as the last unless it is zero.
     const LOWEST: f32;
     const HIGHEST: f32;
+    /// The distance between neighbouring levels that the search for a scale assumes.
+    const SPACING: f32 = 1.0;
 
     /// The level nearest to `value`. For NaN, it is an arbitrary level.
     fn nearest(value: f32) -> f32;
+
+    /// The quant that stands for `level`, which is the number of levels below it.
+    #[inline(always)]
+    fn quant(level: f32) -> u8 {
+        round_to_byte(level - Self::LOWEST)
+    }
 }
 
 /// The integers from `LOW` to `HIGH`.
@@ -126,14 +134,12 @@ impl ScaleOffset {
         L::nearest((value - self.offset) * (1.0 / self.scale))
     }
 
-    /// The quants of the first `N` values: each value's integer level minus the lowest level.
+    /// Fills `quants` with those of `values`.
     #[inline(always)]
-    pub fn quants<L: QuantLevels, const N: usize>(self, values: &[f32]) -> [u8; N] {
-        let mut quants = [0; N];
-        for (quant, &value) in quants.iter_mut().zip(&values[..N]) {
-            *quant = round_to_byte(self.level::<L>(value) - L::LOWEST);
+    pub fn fill_quants<L: QuantLevels>(self, values: &[f32], quants: &mut [u8]) {
+        for (quant, &value) in quants.iter_mut().zip(values) {
+            *quant = L::quant(self.level::<L>(value));
         }
-        quants
     }
 }
 
@@ -228,11 +234,10 @@ impl<'a> WeightedValues<'a> {
     }
 
     /// The best scale for a format without an offset. It may be negative, which mirrors the levels.
-    /// `spacing` is the distance between neighbouring levels.
     #[inline(always)]
-    pub fn fit_scale<L: QuantLevels>(self, spacing: f32) -> f32 {
+    pub fn fit_scale<L: QuantLevels>(self) -> f32 {
         // The candidates map the extreme value to points around one end of the levels. In units
-        // of `spacing`, the first lane's point is this far outside, and each next one is a step in.
+        // of the spacing, the first lane's point is this far outside, and each next is a step in.
         const FIRST_OVERSHOOT: f32 = 1.2;
         const STEP: f32 = 0.24;
 
@@ -243,7 +248,7 @@ impl<'a> WeightedValues<'a> {
         for (end_level, shift) in [(L::LOWEST, 0.0), (L::LOWEST, 0.5), (L::HIGHEST, 0.25)] {
             let target_level = |lane: usize| {
                 let overshoot = FIRST_OVERSHOOT - (lane as f32 + shift) * STEP;
-                end_level + end_level.signum() * spacing * overshoot
+                end_level + end_level.signum() * L::SPACING * overshoot
             };
             let candidates =
                 LaneCandidates::without_offsets(from_fn(|lane| extreme / target_level(lane)));

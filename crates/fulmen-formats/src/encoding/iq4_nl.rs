@@ -5,7 +5,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::bits::{PackedNibbles, UnalignedF16};
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
-use super::fit::{QuantLevels, ScaleOffset, WeightedValues, error_weights};
+use super::fit::QuantLevels;
+use super::small_block::FittedScale;
 use super::stochastic::ScalarBlock;
 
 /// ggml's `kvalues_iq4nl`: the level that each 4-bit quant stands for.
@@ -13,14 +14,30 @@ pub const LEVELS: [f32; 16] = [
     -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
 ];
 
-/// The distance between neighbouring levels that the search for a scale assumes.
-const LEVEL_SPACING: f32 = 12.0;
+pub struct NonLinearLevels;
 
-struct NonLinearLevels;
+impl NonLinearLevels {
+    /// `LEVELS[quant]`, taken from words that each hold four levels as signed bytes. Choosing and
+    /// shifting a word vectorizes, and indexing an array does not.
+    #[inline(always)]
+    pub fn level(quant: i32) -> f32 {
+        let word_from = |first: usize| {
+            i32::from_be_bytes(std::array::from_fn(|i| LEVELS[first + i] as i8 as u8))
+        };
+        let select = |bit: i32, low: i32, high: i32| if quant & bit == 0 { low } else { high };
+        let word = select(
+            8,
+            select(4, word_from(0), word_from(4)),
+            select(4, word_from(8), word_from(12)),
+        );
+        ((word << ((quant & 3) * 8)) >> 24) as f32
+    }
+}
 
 impl QuantLevels for NonLinearLevels {
     const LOWEST: f32 = LEVELS[0];
     const HIGHEST: f32 = LEVELS[15];
+    const SPACING: f32 = 12.0;
 
     /// A binary search without branches, so that it vectorizes.
     #[inline(always)]
@@ -43,6 +60,11 @@ impl QuantLevels for NonLinearLevels {
             select(12, nearest_of_four(8), nearest_of_four(12)),
         )
     }
+
+    #[inline(always)]
+    fn quant(level: f32) -> u8 {
+        LEVELS.iter().map(|&other| u8::from(other < level)).sum()
+    }
 }
 
 /// ggml's `block_iq4_nl`: `value = d × LEVELS[quant]`.
@@ -60,33 +82,18 @@ impl QuantizedBlock for Iq4Nl {
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
-        let scale = UnalignedF16::new(
-            WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0)
-                .fit_scale::<NonLinearLevels>(LEVEL_SPACING),
-        );
-        let mapping = ScaleOffset {
-            scale: scale.get(),
-            offset: 0.0,
-        };
-        let mut quants = [0; SUB_BLOCK_LEN];
-        for (quant, &value) in quants.iter_mut().zip(&values[..SUB_BLOCK_LEN]) {
-            let level = mapping.level::<NonLinearLevels>(value);
-            // A level's index is the number of levels below it.
-            *quant = LEVELS.iter().map(|&other| u8::from(other < level)).sum();
-        }
+        let fitted = FittedScale::new::<NonLinearLevels>(values, importance);
         Self {
-            d: scale,
-            qs: PackedNibbles::new(&quants),
+            d: fitted.d,
+            qs: PackedNibbles::new(&fitted.quants),
         }
     }
 
     #[inline(always)]
     fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
         let scale = self.d.get();
-        for (value, quant) in values.iter_mut().zip(self.qs.get()) {
-            *value = scale * LEVELS[usize::from(quant & 0x0F)];
-        }
+        self.qs
+            .dequantize(values, |quant| scale * NonLinearLevels::level(quant));
     }
 }
 

@@ -7,21 +7,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::bits::UnalignedF16;
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
-use super::fit::{
-    IntegerLevels, LANES, LaneCandidates, Lanes, QuantLevels, ScaleOffset, WeightedValues,
-    error_weights, fast_max, round_to_byte, signed_extreme,
-};
+use super::fit::{IntegerLevels, QuantLevels, ScaleOffset};
 use super::stochastic::ScalarBlock;
-
-const SUB_BLOCKS: usize = 8;
-/// The number of values in a super-block.
-const QK_K: usize = SUB_BLOCKS * SUB_BLOCK_LEN;
-/// Q6_K has one scale for this many values.
-const Q6_GROUP_LEN: usize = SUB_BLOCK_LEN / 2;
-const Q6_GROUPS: usize = QK_K / Q6_GROUP_LEN;
-
-/// A super-block's quants before they are packed, one in each byte.
-type UnpackedQuants = [[u8; SUB_BLOCK_LEN]; SUB_BLOCKS];
+use super::super_block::{
+    FittedScales, FittedScalesAndMins, SHORT_GROUP_LEN, SHORT_GROUPS, SUB_BLOCKS, UnpackedQuants,
+};
 
 /// The scales and mins of the sub-blocks of Q4_K and Q5_K, where
 /// `value = d × scale × quant - dmin × min`.
@@ -43,50 +33,16 @@ impl ScalesAndMins {
     #[inline(always)]
     fn fit<L: QuantLevels>(values: &[f32], importance: Option<&[f32]>) -> (Self, UnpackedQuants) {
         type SixBits = IntegerLevels<0, 63>;
-
-        // First find each sub-block's best scale and offset as floats. A min is a negated offset
-        // and is unsigned, so an offset must not be above 0.
-        let weights = error_weights::<QK_K>(values, importance);
-        let mut ideals = [ScaleOffset::default(); SUB_BLOCKS];
-        for (sub_block, ideal) in ideals.iter_mut().enumerate() {
-            *ideal = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, sub_block)
-                .fit_scale_offset::<L>(0.0);
-        }
-        let max_scale = ideals.iter().map(|ideal| ideal.scale).fold(0.0, fast_max);
-        let max_min = ideals.iter().map(|ideal| -ideal.offset).fold(0.0, fast_max);
-        let d = UnalignedF16::round_away_from_zero(max_scale / SixBits::HIGHEST);
-        let dmin = UnalignedF16::round_away_from_zero(max_min / SixBits::HIGHEST);
-        let scale_step = d.get();
-        let offset_step = -dmin.get();
-
-        // Then quantize those to 6 bits. The nearest integers are often not the best, so the
-        // lanes try the 4 × 4 pairs around them.
-        let mut result = Self {
-            d,
-            dmin,
+        let fitted = FittedScalesAndMins::<SUB_BLOCKS>::new::<L, SixBits>(values, importance);
+        let mut packed = Self {
+            d: fitted.d,
+            dmin: fitted.dmin,
             scales: [0; 12],
         };
-        let mut quants = [[0; SUB_BLOCK_LEN]; SUB_BLOCKS];
-        for (sub_block, ideal) in ideals.iter().enumerate() {
-            let neighbour = |exact: f32, index: usize| SixBits::nearest(exact - 1.5 + index as f32);
-            let scales: Lanes = from_fn(|lane| neighbour(ideal.scale / scale_step, lane / 4));
-            let mins: Lanes = from_fn(|lane| neighbour(ideal.offset / offset_step, lane % 4));
-            let candidates = LaneCandidates {
-                scales: scales.map(|scale| scale * scale_step),
-                offsets: mins.map(|min| min * offset_step),
-            };
-            let group = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, sub_block);
-            let best = group.best_candidate::<L>(&candidates);
-            quants[sub_block] = candidates
-                .lane(best)
-                .quants::<L, SUB_BLOCK_LEN>(group.values);
-            result.set(
-                sub_block,
-                round_to_byte(scales[best]),
-                round_to_byte(mins[best]),
-            );
+        for sub_block in 0..SUB_BLOCKS {
+            packed.set(sub_block, fitted.scales[sub_block], fitted.mins[sub_block]);
         }
-        (result, quants)
+        (packed, fitted.quants)
     }
 
     /// Packs the 6-bit scale and min of sub-block `j`. The sub-blocks must be set in order.
@@ -250,7 +206,7 @@ pub struct Q6K {
     ql: [[u8; SUB_BLOCK_LEN]; 4],
     /// The high two bits. Each half has one array, whose bytes hold two bits of each sub-block.
     qh: [[u8; SUB_BLOCK_LEN]; 2],
-    scales: [i8; Q6_GROUPS],
+    scales: [i8; SHORT_GROUPS],
     d: UnalignedF16,
 }
 
@@ -258,7 +214,7 @@ const _: () = assert!(size_of::<Q6K>() == 210);
 
 impl Q6K {
     #[inline(always)]
-    fn pack(d: UnalignedF16, scales: [i8; Q6_GROUPS], quants: &UnpackedQuants) -> Self {
+    fn pack(d: UnalignedF16, scales: [i8; SHORT_GROUPS], quants: &UnpackedQuants) -> Self {
         let high_bits = |half: usize, i: usize| {
             (0..4).fold(0, |bits, j| {
                 bits | ((quants[4 * half + j][i] >> 4) << (2 * j))
@@ -288,34 +244,8 @@ impl QuantizedBlock for Q6K {
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
         type SixBits = IntegerLevels<-32, 31>;
         type EightBits = IntegerLevels<-128, 127>;
-
-        // First find each group's best scale as a float.
-        let weights = error_weights::<QK_K>(values, importance);
-        let mut ideal_scales = [0.0; Q6_GROUPS];
-        for (index, scale) in ideal_scales.iter_mut().enumerate() {
-            *scale =
-                WeightedValues::of(values, &weights, Q6_GROUP_LEN, index).fit_scale::<SixBits>(1.0);
-        }
-        let d =
-            UnalignedF16::round_away_from_zero(signed_extreme(&ideal_scales) / EightBits::LOWEST);
-
-        // Then quantize those to 8 bits. The lanes try the integers around each exact ratio.
-        let mut scales = [0; Q6_GROUPS];
-        let mut quants: UnpackedQuants = [[0; SUB_BLOCK_LEN]; SUB_BLOCKS];
-        let (groups, _) = quants.as_flattened_mut().as_chunks_mut::<Q6_GROUP_LEN>();
-        for (index, (group_quants, ideal)) in groups.iter_mut().zip(ideal_scales).enumerate() {
-            let first = ideal / d.get() - (LANES - 1) as f32 / 2.0;
-            let tried_scales: Lanes = from_fn(|lane| EightBits::nearest(first + lane as f32));
-            let candidates =
-                LaneCandidates::without_offsets(tried_scales.map(|scale| scale * d.get()));
-            let group = WeightedValues::of(values, &weights, Q6_GROUP_LEN, index);
-            let best = group.best_candidate::<SixBits>(&candidates);
-            scales[index] = round_to_byte(tried_scales[best]) as i8;
-            *group_quants = candidates
-                .lane(best)
-                .quants::<SixBits, Q6_GROUP_LEN>(group.values);
-        }
-        Self::pack(d, scales, &quants)
+        let fitted = FittedScales::<SHORT_GROUPS>::new::<SixBits, EightBits>(values, importance);
+        Self::pack(fitted.d, fitted.scales, &fitted.quants)
     }
 
     #[inline(always)]
@@ -335,7 +265,7 @@ impl QuantizedBlock for Q6K {
             let low_bits = (i32::from(ql[i]) >> (index_in_half / 2 * 4)) & 0x0F;
             let high_bits = (i32::from(qh[i]) >> (2 * index_in_half)) & 3;
             let quant = low_bits | (high_bits << 4);
-            *value = scales[i / Q6_GROUP_LEN] * (quant - 32) as f32;
+            *value = scales[i / SHORT_GROUP_LEN] * (quant - 32) as f32;
         }
     }
 }

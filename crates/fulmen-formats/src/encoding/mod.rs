@@ -12,10 +12,15 @@ mod floats;
 mod fp8;
 mod i_quants;
 mod iq4_nl;
+mod iq4_xs;
 mod k_quants;
+mod low_k_quants;
+mod q4;
 mod q5;
 mod q8_0;
+mod small_block;
 mod stochastic;
+mod super_block;
 
 use std::fmt;
 
@@ -27,7 +32,10 @@ use floats::{Bf16, F16, F32};
 use fp8::E4M3;
 use i_quants::{Iq2S, Iq3S, Iq3Xxs};
 use iq4_nl::Iq4Nl;
+use iq4_xs::Iq4Xs;
 use k_quants::{Q4K, Q5K, Q6K};
+use low_k_quants::{Q2K, Q3K};
+use q4::{Q4_0, Q4_1};
 use q5::{Q5_0, Q5_1};
 use q8_0::Q8_0;
 
@@ -66,6 +74,16 @@ pub enum Encoding {
     IQ3_XXS,
     /// 256 values, in groups of 8 from a codebook of 1,024.
     IQ2_S,
+    /// 32 values of 4 bits, with a scale and an offset.
+    Q4_1,
+    /// 32 values of 4 bits, with a scale.
+    Q4_0,
+    /// 256 values of 4 bits on non-linear levels, with a scale for each 32.
+    IQ4_XS,
+    /// 256 values of 3 bits, with a scale for each 16.
+    Q3_K,
+    /// 256 values of 2 bits, with a scale and an offset for each 16.
+    Q2_K,
 }
 
 /// Evaluates `$body` with `$block` naming the encoding's block type.
@@ -74,7 +92,8 @@ macro_rules! with_block {
         with_block!($encoding, $block => $body;
             F32: F32, F16: F16, BF16: Bf16, F8_E4M3: E4M3, Q8_0: Q8_0, Q6_K: Q6K,
             Q5_1: Q5_1, Q5_0: Q5_0, Q5_K: Q5K, Q4_K: Q4K, IQ4_NL: Iq4Nl, IQ3_S: Iq3S,
-            IQ3_XXS: Iq3Xxs, IQ2_S: Iq2S)
+            IQ3_XXS: Iq3Xxs, IQ2_S: Iq2S, Q4_1: Q4_1, Q4_0: Q4_0, IQ4_XS: Iq4Xs, Q3_K: Q3K,
+            Q2_K: Q2K)
     };
     ($encoding:expr, $block:ident => $body:expr; $($variant:ident: $type:ty),*) => {
         match $encoding {
@@ -88,7 +107,7 @@ macro_rules! with_block {
 
 impl Encoding {
     /// Every encoding.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 19] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -103,6 +122,11 @@ impl Encoding {
         Self::IQ3_S,
         Self::IQ3_XXS,
         Self::IQ2_S,
+        Self::Q4_1,
+        Self::Q4_0,
+        Self::IQ4_XS,
+        Self::Q3_K,
+        Self::Q2_K,
     ];
 
     /// The lookup table of a format that has one: the value of each code, or a codebook's grid
@@ -115,7 +139,7 @@ impl Encoding {
                 self.decode(&all_codes, 0, &mut values);
                 values
             }
-            Self::IQ4_NL => iq4_nl::LEVELS.into(),
+            Self::IQ4_NL | Self::IQ4_XS => iq4_nl::LEVELS.into(),
             Self::IQ3_S => i_quants::IQ3_S.points.concat(),
             Self::IQ3_XXS => i_quants::IQ3_XXS.points.concat(),
             Self::IQ2_S => i_quants::IQ2_S.points.concat(),

@@ -5,7 +5,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::bits::{PackedNibbles, UnalignedF16};
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
-use super::fit::{IntegerLevels, ScaleOffset, WeightedValues, error_weights};
+use super::fit::IntegerLevels;
+use super::small_block::{FittedScale, FittedScaleAndOffset};
 use super::stochastic::ScalarBlock;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,18 +54,10 @@ impl QuantizedBlock for Q5_0 {
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
-        type Signed = IntegerLevels<-16, 15>;
-        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
-        let group = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0);
-        let d = UnalignedF16::new(group.fit_scale::<Signed>(1.0));
-        let mapping = ScaleOffset {
-            scale: d.get(),
-            offset: 0.0,
-        };
-        let quants = mapping.quants::<Signed, SUB_BLOCK_LEN>(values);
+        let fitted = FittedScale::new::<IntegerLevels<-16, 15>>(values, importance);
         Self {
-            d,
-            quants: FiveBitQuants::new(quants),
+            d: fitted.d,
+            quants: FiveBitQuants::new(fitted.quants),
         }
     }
 
@@ -92,21 +85,11 @@ impl QuantizedBlock for Q5_1 {
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
-        type Unsigned = IntegerLevels<0, 31>;
-        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
-        let fitted = WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0)
-            .fit_scale_offset::<Unsigned>(f32::MAX);
-        let scale = UnalignedF16::new(fitted.scale);
-        let offset = UnalignedF16::new(fitted.offset);
-        let quants = ScaleOffset {
-            scale: scale.get(),
-            offset: offset.get(),
-        }
-        .quants::<Unsigned, SUB_BLOCK_LEN>(values);
+        let fitted = FittedScaleAndOffset::new::<IntegerLevels<0, 31>>(values, importance);
         Self {
-            d: scale,
-            m: offset,
-            quants: FiveBitQuants::new(quants),
+            d: fitted.d,
+            m: fitted.m,
+            quants: FiveBitQuants::new(fitted.quants),
         }
     }
 

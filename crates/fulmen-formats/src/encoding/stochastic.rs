@@ -38,8 +38,8 @@ impl Encoding {
     /// `bytes` with `update` added to their values, which keep their scales. `draws` has a uniform
     /// random number in `0..1` for each value.
     ///
-    /// Returns `None` for the formats with a codebook, whose values cannot move one at a time, and
-    /// for `F32`, which needs no rounding.
+    /// Returns `None` for the formats with a codebook, whose values cannot move one at a time, for
+    /// `F32`, which needs no rounding, and for the formats that no conversion has as its target.
     pub fn add_stochastically(
         self,
         bytes: &[u8],
@@ -58,6 +58,7 @@ impl Encoding {
             Self::Q4_K => map_blocks(bytes, update, draws, add_to_block::<Q4K>),
             Self::IQ4_NL => map_blocks(bytes, update, draws, add_to_block::<Iq4Nl>),
             Self::F32 | Self::IQ3_S | Self::IQ3_XXS | Self::IQ2_S => return None,
+            Self::Q4_1 | Self::Q4_0 | Self::IQ4_XS | Self::Q3_K | Self::Q2_K => return None,
         };
         Some(sum)
     }

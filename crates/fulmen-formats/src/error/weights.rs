@@ -69,6 +69,27 @@ pub enum GgufError {
     OverlappingTensors { first: String, second: String },
     #[error("tensor {name} appears twice; {}", GET_AGAIN)]
     DuplicateTensor { name: String },
+    #[error("this is a later part of a split model; name the first part, {first}")]
+    NotFirstPart { first: String },
+    #[error(
+        "this is part {number} of a model in {count} parts, which are found by their names; end \
+         its name with -{number:05}-of-{count:05}.gguf, and name the other parts alike"
+    )]
+    MisnamedPart { number: usize, count: usize },
+    #[error("part {number} of the model's {count} is missing; put all parts into one folder")]
+    MissingPart { number: usize, count: usize },
+    #[error(
+        "its keys say that it is not part {number} of this model's {count}; {}",
+        GET_AGAIN
+    )]
+    ForeignPart { number: usize, count: usize },
+    #[error("tensor {name} is in an earlier part too; {}", GET_AGAIN)]
+    TensorInTwoParts { name: String },
+    #[error(
+        "the model's parts hold {found} tensors, but should hold {expected}; {}",
+        GET_AGAIN
+    )]
+    PartsDoNotAddUp { found: usize, expected: usize },
 }
 
 fn list_encodings(encodings: &[Encoding]) -> String {

@@ -8,7 +8,7 @@ pub const VERSION: u32 = 3;
 pub const DEFAULT_ALIGNMENT: usize = 32;
 
 /// The `ggml_type` id of each tensor type that Fulmen reads and writes.
-pub const GGML_TYPE_IDS: [(Encoding, u32); 13] = [
+pub const GGML_TYPE_IDS: [(Encoding, u32); 18] = [
     (Encoding::F32, 0),
     (Encoding::F16, 1),
     (Encoding::BF16, 30),
@@ -18,7 +18,12 @@ pub const GGML_TYPE_IDS: [(Encoding, u32); 13] = [
     (Encoding::Q5_1, 7),
     (Encoding::Q5_0, 6),
     (Encoding::Q4_K, 12),
+    (Encoding::Q4_1, 3),
+    (Encoding::Q4_0, 2),
+    (Encoding::Q3_K, 11),
+    (Encoding::Q2_K, 10),
     (Encoding::IQ4_NL, 20),
+    (Encoding::IQ4_XS, 23),
     (Encoding::IQ3_S, 21),
     (Encoding::IQ3_XXS, 18),
     (Encoding::IQ2_S, 22),

@@ -4,11 +4,13 @@ mod format;
 mod header;
 mod keys;
 mod reader;
+mod split;
 mod value;
 mod writer;
 
 pub use keys::KeyEditor;
 pub use reader::Gguf;
+pub use split::{GgufModel, PartName, require_first_part};
 pub use value::{FromValue, Metadata, Value};
 pub use writer::{data_len, header_len, write};
 
@@ -72,12 +74,14 @@ mod tests {
             .position(|window| window == b"\x01\0\0\0\0\0\0\0b")
             .unwrap();
         // After the name's 9 bytes come the rank (4 bytes), the one dimension (8), the type (4) and
-        // the offset. The types 11 and 12 are ggml's Q3_K and Q4_K.
+        // the offset. The types 16, 39 and 12 are ggml's IQ2_XXS, MXFP4 and Q4_K.
         let dimension = entry + 13;
         let ggml_type = entry + 21;
         let offset = entry + 25;
         for (position, byte, message) in [
-            (ggml_type, 11, "tensor b has type Q3_K"),
+            (ggml_type, 16, "tensor b has type IQ2_XXS"),
+            (ggml_type, 39, "tensor b has type MXFP4"),
+            (ggml_type, 200, "tensor b has type number 200"),
             (
                 ggml_type,
                 12,

@@ -13,17 +13,29 @@ use crate::error::{FormatError, GgufError};
 use crate::mapping::SharedBytes;
 use crate::tensor::{StoredTensor, checked_element_count};
 
-/// The ids and names of common ggml types that Fulmen does not read, for the error message.
-const UNSUPPORTED_GGML_TYPES: [(u32, &str); 9] = [
-    (2, "Q4_0"),
-    (3, "Q4_1"),
-    (10, "Q2_K"),
-    (11, "Q3_K"),
+/// The ids and names of the ggml types that Fulmen does not read, for the error message.
+const UNSUPPORTED_GGML_TYPES: [(u32, &str); 21] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
     (16, "IQ2_XXS"),
     (17, "IQ2_XS"),
     (19, "IQ1_S"),
-    (23, "IQ4_XS"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
     (29, "IQ1_M"),
+    (31, "Q4_0_4_4"),
+    (32, "Q4_0_4_8"),
+    (33, "Q4_0_8_8"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (39, "MXFP4"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
+    (43, "F8_E4M3"),
 ];
 
 /// An opened file, with every tensor checked to lie inside it and to overlap no other.

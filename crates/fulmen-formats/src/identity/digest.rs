@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::cache::cached;
 use crate::error::FormatError;
-use crate::gguf::{self, Gguf};
+use crate::gguf::{self, Gguf, GgufModel};
 use crate::hash::{sha256, sha256_files};
 use crate::tensor::StoredTensor;
 use crate::{safetensors, text};
@@ -57,10 +57,12 @@ pub fn of_safetensors(paths: &[PathBuf]) -> Result<String, FormatError> {
     Ok(of_value(&json!(digests)))
 }
 
-/// The digest of a GGUF file's tensors, and of its keys for the architecture and the tokenizer.
-pub fn of_gguf(path: &Path) -> Result<String, FormatError> {
-    cached("gguf", &[path], || {
-        let Gguf { metadata, tensors } = Gguf::open(path)?;
+/// The digest of a GGUF model's tensors, and of its keys for the architecture and the tokenizer.
+/// `files` are its one file or all its parts, which give the same digest.
+pub fn of_gguf(files: &[PathBuf]) -> Result<String, FormatError> {
+    let path = &files[0];
+    cached("gguf", files, || {
+        let Gguf { metadata, tensors } = GgufModel::open(path)?.gguf;
         let architecture: String = metadata
             .get("general.architecture")
             .map_err(|error| FormatError::invalid(path, error))?;

@@ -67,6 +67,13 @@ fn read_5_bit_code(words: &[u32], offset: usize, i: usize) -> f32 {
     )
 }
 
+/// Code `i` of the 256 two-bit codes in the 64 bytes at `offset`, where each four sub-blocks share
+/// 32 bytes.
+#[cube]
+fn read_2_bit_code(words: &[u32], offset: usize, i: usize) -> u32 {
+    read_bits(words, offset + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2u32)
+}
+
 /// `d·scale·code − dmin·minimum`, the value of a code in Q4_K or Q5_K.
 ///
 /// The block starts with `d` and `dmin` as `f16`. The next 12 bytes pack a 6-bit scale and a 6-bit
@@ -122,9 +129,47 @@ pub fn decode(
             read_f16(words, block) * read_5_bit_code(words, block + 4, i)
                 + read_f16(words, block + 2)
         }
+        // 0: d, 2: codes
+        Encoding::Q4_0 => {
+            read_f16(words, block) * (f32::cast_from(read_4_bit_code(words, block + 2, i)) - 8.0)
+        }
+        // 0: d, 2: minimum, 4: codes
+        Encoding::Q4_1 => {
+            read_f16(words, block) * f32::cast_from(read_4_bit_code(words, block + 4, i))
+                + read_f16(words, block + 2)
+        }
         // 0: d, 2: indices into the table
         Encoding::IQ4_NL => {
             read_f16(words, block) * table[read_4_bit_code(words, block + 2, i) as usize]
+        }
+        // 0: d, 2: the high two bits of each sub-block's scale, 4: its low four bits, 8: indices
+        // into the table
+        Encoding::IQ4_XS => {
+            let low = read_bits(words, block + 4 + sub_block / 2, sub_block % 2 * 4, 4u32);
+            let high = read_bits(words, block + 2 + sub_block / 4, sub_block % 4 * 2, 2u32);
+            read_f16(words, block)
+                * (f32::cast_from(low | (high << 4)) - 32.0)
+                * table[read_4_bit_code(words, block + 8 + sub_block * 16, lane) as usize]
+        }
+        // 0: a byte with a scale and a minimum for each 16 values, 16: codes, 80: d, 82: dmin
+        Encoding::Q2_K => {
+            let scale_and_minimum = read_u8(words, block + i / 16);
+            read_f16(words, block + 80)
+                * f32::cast_from(scale_and_minimum & 15)
+                * f32::cast_from(read_2_bit_code(words, block + 16, i))
+                - read_f16(words, block + 82) * f32::cast_from(scale_and_minimum >> 4)
+        }
+        // 0: high bits, 32: low two bits, 96: the low four bits of a scale for each 16 values,
+        // 104: the scales' high two bits, 108: d
+        Encoding::Q3_K => {
+            let group = i / 16;
+            let scale_code = read_bits(words, block + 96 + group % 8, group / 8 * 4, 4u32)
+                | (read_bits(words, block + 104 + group % 4, group / 4 * 2, 2u32) << 4);
+            let code = read_2_bit_code(words, block + 32, i)
+                | (read_bits(words, block + lane, sub_block, 1u32) << 2);
+            read_f16(words, block + 108)
+                * (f32::cast_from(scale_code) - 32.0)
+                * (f32::cast_from(code) - 4.0)
         }
         // 0: d, 2: dmin, 4: scales, 16: codes, where each two sub-blocks share 32 bytes
         Encoding::Q4_K => k_quant_value(

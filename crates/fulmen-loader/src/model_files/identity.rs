@@ -143,7 +143,7 @@ pub fn folder_identity(folder: &Path) -> Result<String, LoadError> {
 fn base_identity(checkpoint: &Checkpoint) -> Result<String, FormatError> {
     let files = checkpoint.files();
     let CheckpointOrigin::Folder { path, .. } = checkpoint.origin() else {
-        return digest::of_gguf(&files[0]);
+        return digest::of_gguf(&files);
     };
     let mut configs = Vec::new();
     for file in config_files(path) {

@@ -92,7 +92,7 @@ pub(super) fn read_decision(
         }));
     }
     let mut setup = None;
-    if let CheckpointOrigin::Gguf { path, metadata } = checkpoint.origin() {
+    if let CheckpointOrigin::Gguf { path, metadata, .. } = checkpoint.origin() {
         let architecture = checkpoint.config().architecture;
         setup = read_gguf_decision(path, metadata, architecture, &source.name, as_llama_server)?;
     }

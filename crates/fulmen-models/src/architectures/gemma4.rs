@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use crate::blocks::{Attention, AttentionStyle, Linear, Mlp, RmsNorm, WeightLoader};
 use crate::config_error::{ConfigError, GgufExportError, MAX_HEAD_SIZE, check_size};
 use crate::family::{
-    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig, VisionTowerKind,
+    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, FusedTensor, GgufExportConfig,
+    VisionTowerKind,
 };
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
 use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
@@ -33,7 +34,7 @@ pub(super) const FAMILY: Family = Family {
     },
     embedding_scale: EmbeddingScale::SqrtHiddenSize,
     final_norm_conversion: Conversion::None,
-    fused_tensors: &[],
+    fused_tensors: &[FusedTensor::QKV],
     uses_llama_70b_quantization: false,
     vision_tower: Some(VisionTowerKind::Gemma4),
     reads_two_way: true,
@@ -254,8 +255,9 @@ fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
                 ..keys.attention(layer, AttentionKeySet::SlidingWindow)?
             }
         } else {
+            let has_tensor = |kind: &str| keys.has_tensor(&format!("blk.{layer}.{kind}.weight"));
             AttentionConfig {
-                k_eq_v: !keys.has_tensor(&format!("blk.{layer}.attn_v.weight")),
+                k_eq_v: !has_tensor("attn_v") && !has_tensor(FusedTensor::QKV.name),
                 ..keys.attention(layer, AttentionKeySet::Full)?
             }
         };

@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 
 use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
 use crate::config_error::{ConfigError, GgufExportError};
-use crate::family::{DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig};
+use crate::family::{
+    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, FusedTensor, GgufExportConfig,
+};
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
 use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
 use crate::layer_config::{MixerConfig, Rope};
@@ -25,7 +27,7 @@ pub(super) const FAMILY: Family = Family {
     head_defaults: HeadDefaults::Derived,
     embedding_scale: EmbeddingScale::One,
     final_norm_conversion: Conversion::None,
-    fused_tensors: &[],
+    fused_tensors: &[FusedTensor::QKV],
     uses_llama_70b_quantization: true,
     vision_tower: None,
     reads_two_way: false,

@@ -33,14 +33,13 @@ pub(super) const FAMILY: Family = Family {
     fused_tensors: &[
         FusedTensor {
             name: "attn_qkv_gate",
-            first: "attn_qkv",
-            second: "attn_gate",
+            kinds: &["attn_qkv", "attn_gate"],
         },
         FusedTensor {
             name: "ssm_beta_alpha",
-            first: "ssm_beta",
-            second: "ssm_alpha",
+            kinds: &["ssm_beta", "ssm_alpha"],
         },
+        FusedTensor::QKV,
     ],
     uses_llama_70b_quantization: false,
     vision_tower: Some(VisionTowerKind::Qwen3_5),

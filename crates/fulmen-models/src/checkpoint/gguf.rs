@@ -1,11 +1,11 @@
 //! Opens a GGUF file as a [`Checkpoint`].
 //!
 //! A model's *plan* is the list of tensors that its config implies. A *fused* tensor holds the rows
-//! of two planned matrices, one after the other.
+//! of several planned matrices, one after the other.
 
 use std::path::Path;
 
-use fulmen_formats::gguf::Gguf;
+use fulmen_formats::gguf::{Gguf, GgufModel};
 use fulmen_formats::{FormatError, Matrix, Reorder, StoredTensor};
 use indexmap::IndexMap;
 
@@ -13,20 +13,15 @@ use super::matching::match_plan;
 use super::origin::CheckpointOrigin;
 use super::weights::Checkpoint;
 use crate::config::ModelConfig;
-use crate::error::{ModelError, WeightFilesError};
+use crate::error::ModelError;
 use crate::family::FusedTensor;
 use crate::gguf_keys::ROPE_DIVISORS;
 use crate::tensor_spec::{TensorSpec, gguf_block_index};
 
 impl Checkpoint {
-    /// Opens a GGUF file.
+    /// Opens a GGUF file, or the first part of a split model with all its other parts.
     pub fn open_gguf(path: &Path) -> Result<Self, ModelError> {
-        let gguf = Gguf::open(path)?;
-        if let Ok(Some(parts)) = gguf.metadata.optional::<usize>("split.count")
-            && parts > 1
-        {
-            return Err(FormatError::invalid(path, WeightFilesError::SplitGguf).into());
-        }
+        let GgufModel { gguf, files } = GgufModel::open(path)?;
         let config =
             ModelConfig::from_gguf(&gguf).map_err(|error| FormatError::invalid(path, error))?;
         let plan = config.plan();
@@ -61,6 +56,7 @@ impl Checkpoint {
         }
         let origin = CheckpointOrigin::Gguf {
             path: path.into(),
+            files,
             metadata,
         };
         let mut checkpoint = Self::new(config, matrices, origin);
@@ -69,29 +65,36 @@ impl Checkpoint {
     }
 }
 
-/// In each layer that stores `fused`, replaces that tensor with views of its two parts.
+/// In each layer that stores `fused`, replaces that tensor with views of its matrices.
 fn split_fused_tensors(
     tensors: &mut IndexMap<String, StoredTensor>,
     fused: &FusedTensor,
     plan: &[TensorSpec],
 ) {
-    let first_parts = plan.iter().filter(|spec| spec.kind() == fused.first);
-    let second_parts = plan.iter().filter(|spec| spec.kind() == fused.second);
-    for (first, second) in first_parts.zip(second_parts) {
-        let fused_name = first.gguf_name.replace(fused.first, fused.name);
-        let first_rows = first.shape[0];
-        let second_rows = second.shape[0];
-        let fused_shape = [first_rows + second_rows, first.shape[1]];
-        // A fused tensor of another shape stays, and is reported as unknown.
+    for layer in plan.chunk_by(|first, second| first.layer() == second.layer()) {
+        let find = |kind: &&str| layer.iter().find(|spec| spec.kind() == *kind);
+        let specs: Option<Vec<&TensorSpec>> = fused.kinds.iter().map(find).collect();
+        let Some(specs) = specs else {
+            continue;
+        };
+        let fused_name = specs[0].gguf_name.replace(fused.kinds[0], fused.name);
+        let rows: usize = specs.iter().map(|spec| spec.shape[0]).sum();
         let has_fused_shape = tensors
             .get(&fused_name)
-            .is_some_and(|tensor| tensor.shape() == fused_shape);
-        if has_fused_shape && let Some(tensor) = tensors.shift_remove(&fused_name) {
-            tensors.insert(first.gguf_name.clone(), tensor.narrow(0, first_rows));
-            tensors.insert(
-                second.gguf_name.clone(),
-                tensor.narrow(first_rows, second_rows),
-            );
+            .is_some_and(|tensor| tensor.shape() == [rows, specs[0].shape[1]]);
+        let is_also_unfused = specs
+            .iter()
+            .any(|spec| tensors.contains_key(&spec.gguf_name));
+        // A fused tensor that fails either test stays, and is reported as unknown.
+        if has_fused_shape
+            && !is_also_unfused
+            && let Some(tensor) = tensors.shift_remove(&fused_name)
+        {
+            let mut start = 0;
+            for spec in specs {
+                tensors.insert(spec.gguf_name.clone(), tensor.narrow(start, spec.shape[0]));
+                start += spec.shape[0];
+            }
         }
     }
 }

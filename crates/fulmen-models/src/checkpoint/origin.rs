@@ -17,8 +17,12 @@ pub enum CheckpointOrigin {
         config: Box<FolderConfig>,
         shards: Vec<Shard>,
     },
-    /// A GGUF file.
-    Gguf { path: PathBuf, metadata: Metadata },
+    /// A GGUF file. If the model is split, `path` is the first of its `files`.
+    Gguf {
+        path: PathBuf,
+        files: Vec<PathBuf>,
+        metadata: Metadata,
+    },
     /// Made in memory, as `doctor`'s tiny models are. Its tensors need none of the conversions
     /// that a file's do.
     Generated,

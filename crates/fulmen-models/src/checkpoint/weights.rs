@@ -56,7 +56,7 @@ impl Checkpoint {
                 .iter()
                 .map(|shard| path.join(&shard.file_name))
                 .collect(),
-            CheckpointOrigin::Gguf { path, .. } => vec![path.clone()],
+            CheckpointOrigin::Gguf { files, .. } => files.clone(),
             CheckpointOrigin::Generated => Vec::new(),
         }
     }

@@ -7,6 +7,7 @@ use fulmen_models::Precision;
 
 use super::limits::{assert_within_limit, relative_error, well_conditioned_model};
 use super::*;
+use crate::gguf_files::{block_types_file, block_types_logits};
 
 /// How many weights were unpacked after the first product, and so not at load.
 #[track_caller]
@@ -120,6 +121,19 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
                 model.check_packed();
             }
         }
+    }
+}
+
+/// No `--weights` format has these block types. The oracle for this file is transformers.
+#[test]
+fn block_types_that_only_llama_cpp_writes_give_transformers_logits() {
+    for device in ["cuda-exact", "cuda"] {
+        let machine = Machine::checking_bounds();
+        let flags = ["--device", device];
+        let response = machine.decide(&block_types_file(), &flags, &reference_request());
+        machine.assert_launched("unpack_kernel");
+        let want = block_types_logits();
+        assert_within_limit(&logits(&response), &want, device, "llama", "causal");
     }
 }
 
