@@ -12,3 +12,10 @@ pub(crate) fn is_legal_text(file_name: &str) -> bool {
 pub(crate) fn is_mmproj(file_name: &str) -> bool {
     file_name.ends_with(".gguf") && file_name.to_lowercase().contains("mmproj")
 }
+
+/// Whether this is a GGUF file that holds a text model, or a part of one.
+pub(crate) fn is_gguf_model(file_name: &str) -> bool {
+    let is_importance_matrix =
+        file_name.starts_with("imatrix") || file_name.ends_with("imatrix.gguf");
+    file_name.ends_with(".gguf") && !is_mmproj(file_name) && !is_importance_matrix
+}

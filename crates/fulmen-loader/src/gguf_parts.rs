@@ -9,7 +9,7 @@ use fulmen_formats::{IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
-use crate::file_names::is_mmproj;
+use crate::file_names::is_gguf_model;
 
 /// If `path` is a folder of the parts of a split model, and no other kind of model's folder, the
 /// path of the first part.
@@ -24,7 +24,7 @@ pub fn first_part_in(path: &Path) -> Result<Option<PathBuf>, LoadError> {
         let file_name = entry.reading(path)?.file_name();
         let file_name = file_name.to_string_lossy();
         // macOS puts a hidden file of attributes beside each file on some file systems.
-        if !file_name.ends_with(".gguf") || file_name.starts_with('.') || is_mmproj(&file_name) {
+        if !is_gguf_model(&file_name) || file_name.starts_with('.') {
             continue;
         }
         if let Some(part) = PartName::parse(&file_name) {

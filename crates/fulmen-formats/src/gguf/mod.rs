@@ -5,12 +5,14 @@ mod header;
 mod keys;
 mod reader;
 mod split;
+mod start;
 mod value;
 mod writer;
 
 pub use keys::KeyEditor;
 pub use reader::Gguf;
 pub use split::{GgufModel, PartName, require_first_part};
+pub use start::read_start;
 pub use value::{FromValue, Metadata, Value};
 pub use writer::{data_len, header_len, write};
 
