@@ -143,7 +143,8 @@ fn a_part_that_is_missing_damaged_or_of_another_model_is_refused_by_name() {
         let second = open(&file.replace("00003-of", "00002-of"));
         edit(file, |part| part.tensors.extend(second.tensors));
     }
-    let cases: [(fn(&str), &str); 5] = [
+    type Damage = fn(&str);
+    let cases: [(Damage, &str); 5] = [
         (|file| fs::remove_file(file).unwrap(), "is missing"),
         (cut_off, "is cut off"),
         (replace_by_second, "not part 3 of this model's 3"),
