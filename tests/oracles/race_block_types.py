@@ -1,6 +1,6 @@
 """Time Fulmen and llama-server in turns on a slice of the 4B, in each block type that Fulmen only reads.
 
-usage: race_block_types.py LLAMA_SERVER [--tiny]
+usage: race_block_types.py LLAMA_SERVER [--rounds N] [--tiny]
 
 Each request is one question about a new record of 300 tokens. llama-server gets Fulmen's tokens through /completion,
 which every build has, without the first tokens that all requests share and that Fulmen has cached. The exit status is 1
@@ -24,7 +24,6 @@ from peers import FIXTURES, FULMEN, fulmen, post, server
 from whole_models import PUBLISHED_SIZES, Requests, write_model
 
 TYPES = ("Q4_0", "Q4_1", "IQ4_XS", "Q3_K", "Q2_K")
-ROUNDS = 3
 RECORD_TOKENS = 300
 SLICE = {"vocab_size": 512, "num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 TINY = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
@@ -76,7 +75,12 @@ def token_ids(response: Any) -> list[int]:
     return list(response["debug"]["q"][0]["token_ids"])
 
 
-def race(llama_server: Path, file: Path) -> list[tuple[float, float]]:
+def completion(tokens: list[int]) -> dict[str, Any]:
+    # A random model may choose a byte that is no UTF-8, which llama-server fails on, so the bias chooses a letter.
+    return {"prompt": tokens, "n_predict": 1, "cache_prompt": False, "logit_bias": [["A", 1000]]}
+
+
+def race(llama_server: Path, file: Path, round_count: int) -> list[tuple[float, float]]:
     """Returns Fulmen's and llama-server's seconds in each round."""
     threads = len(os.sched_getaffinity(0))
     with (
@@ -86,13 +90,13 @@ def race(llama_server: Path, file: Path) -> list[tuple[float, float]]:
         their_url = their_url.replace("/v1/systemone", "/completion")
         requests = Requests(our_url)
         first_prompt = token_ids(post(our_url, requests.with_record(1, "one-way") | {"debug": True}))
-        post(their_url, {"prompt": first_prompt[:32], "n_predict": 1})
+        post(their_url, completion(first_prompt[:32]))
         rounds = []
-        for _ in range(ROUNDS):
+        for _ in range(round_count):
             ours, response = timed(our_url, requests.with_record(RECORD_TOKENS, "one-way") | {"debug": True})
             prompt = token_ids(response)
             new_tokens = prompt[len(commonprefix([first_prompt, prompt])) :]
-            theirs, _ = timed(their_url, {"prompt": new_tokens, "n_predict": 1, "cache_prompt": False})
+            theirs, _ = timed(their_url, completion(new_tokens))
             rounds.append((ours, theirs))
         return rounds
 
@@ -100,6 +104,7 @@ def race(llama_server: Path, file: Path) -> list[tuple[float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_server", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     is_slower = False
@@ -108,7 +113,7 @@ def main() -> None:
         for type_name in TYPES:
             file = Path(name) / f"{type_name}.gguf"
             write_with_type(source, GGMLQuantizationType[type_name], file)
-            rounds = race(arguments.llama_server, file)
+            rounds = race(arguments.llama_server, file, arguments.rounds)
             file.unlink()
             ours, theirs = (median(times) for times in zip(*rounds, strict=True))
             ratios = [their_time / our_time for our_time, their_time in rounds]

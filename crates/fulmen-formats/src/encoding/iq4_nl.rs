@@ -14,21 +14,28 @@ pub const LEVELS: [f32; 16] = [
     -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
 ];
 
+/// The levels as signed bytes, four to a word, from its highest byte down.
+const LEVEL_WORDS: [i32; 4] = {
+    let mut words = [0; 4];
+    let mut quant = 0;
+    while quant < LEVELS.len() {
+        words[quant / 4] = (words[quant / 4] << 8) | (LEVELS[quant] as i32 & 0xFF);
+        quant += 1;
+    }
+    words
+};
+
 pub struct NonLinearLevels;
 
 impl NonLinearLevels {
-    /// `LEVELS[quant]`, taken from words that each hold four levels as signed bytes. Choosing and
-    /// shifting a word vectorizes, and indexing an array does not.
+    /// `LEVELS[quant]`. Choosing and shifting a word vectorizes, and indexing an array does not.
     #[inline(always)]
     pub fn level(quant: i32) -> f32 {
-        let word_from = |first: usize| {
-            i32::from_be_bytes(std::array::from_fn(|i| LEVELS[first + i] as i8 as u8))
-        };
         let select = |bit: i32, low: i32, high: i32| if quant & bit == 0 { low } else { high };
         let word = select(
             8,
-            select(4, word_from(0), word_from(4)),
-            select(4, word_from(8), word_from(12)),
+            select(4, LEVEL_WORDS[0], LEVEL_WORDS[1]),
+            select(4, LEVEL_WORDS[2], LEVEL_WORDS[3]),
         );
         ((word << ((quant & 3) * 8)) >> 24) as f32
     }
