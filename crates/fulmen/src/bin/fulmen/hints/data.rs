@@ -144,7 +144,18 @@ fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
         | FileSyntaxError::MissingColumns {
             expected: ExpectedColumns::TextAndLabel,
             ..
+        }
+        | FileSyntaxError::NoSheetWithHeader {
+            expected: ExpectedColumns::TextAndLabel,
+            ..
         } => Some("other tables need --questions"),
+        FileSyntaxError::InvalidText { .. } => Some(
+            "or name its encoding with --encoding, such as windows-1252 (in a recipe, \
+             data.encoding)",
+        ),
+        FileSyntaxError::SeveralSheets { .. } => {
+            Some("name one with --sheet (in a recipe, data.sheet)")
+        }
         _ => None,
     }
 }
