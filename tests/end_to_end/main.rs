@@ -22,6 +22,7 @@ mod gates;
 mod held_out;
 mod identity;
 mod images;
+mod keys;
 mod layout;
 mod manifests;
 mod manual;

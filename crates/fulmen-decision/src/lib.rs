@@ -36,6 +36,7 @@ mod reread;
 mod response;
 mod row_prompts;
 mod serve_config;
+mod serve_config_keys;
 mod template;
 mod tokenizer;
 mod usage;

@@ -16,7 +16,8 @@ use crate::decision_file::DecisionFile;
 use crate::error::BoxedError;
 use crate::profile::{ProfileChoice, ProfileKeys};
 
-/// The keys of `serve_config.json` that affect decisions.
+/// The keys of `serve_config.json` that affect decisions. List a new one in
+/// `serve_config_keys.rs` too.
 #[derive(Deserialize)]
 pub struct ServeConfig {
     model: String,

@@ -17,8 +17,8 @@ use fulmen_formats::{
 };
 use fulmen_loader::ModelFiles;
 use fulmen_models::{
-    Assignment, Checkpoint, CheckpointOrigin, FolderConfig, KeptUpdate, MatrixStorage, Recode,
-    Shard, prediction_head_name, text_name,
+    Assignment, Checkpoint, CheckpointOrigin, FolderConfig, KeptUpdate, MatrixStorage,
+    PROCESSOR_SECTION, Recode, Shard, prediction_head_name, remove_keys, text_name,
 };
 use serde_json::{Value, json};
 
@@ -105,13 +105,19 @@ pub fn copy_content(from: &Path, to: &Path) -> Result<(), FormatError> {
 }
 
 /// Copies a tokenizer's or processor's file. A config loses the paths that transformers saved in
-/// it, and is otherwise copied byte for byte.
-fn copy_companion(from: &Path, to: &Path) -> Result<(), FormatError> {
+/// it and the `ignored_keys`, and is otherwise copied byte for byte.
+fn copy_companion(from: &Path, to: &Path, ignored_keys: &[String]) -> Result<(), FormatError> {
     if from.to_string_lossy().ends_with("_config.json")
         && let Ok(original) = text::read_json::<Value>(from)
     {
         let mut config = original.clone();
         remove_locations(&mut config);
+        let prefix = format!("{PROCESSOR_SECTION}.");
+        if from.ends_with("preprocessor_config.json") {
+            remove_keys(&mut config, &prefix, ignored_keys);
+        } else if let Some(section) = config.get_mut(PROCESSOR_SECTION) {
+            remove_keys(section, &prefix, ignored_keys);
+        }
         if config != original {
             return text::write_json(to, &config);
         }
@@ -215,7 +221,11 @@ impl<'a> FolderWriter<'a> {
             text::write_json(&folder.join(Checkpoint::INDEX), &index)?;
         }
         for (name, source) in companion_files(self.source_folder) {
-            copy_companion(&source, &folder.join(name))?;
+            copy_companion(
+                &source,
+                &folder.join(name),
+                &self.model_files.ignored_keys(),
+            )?;
         }
         for (name, source) in self.model_files.legal_texts() {
             copy_content(&source, &folder.join(name))?;
@@ -239,6 +249,8 @@ impl<'a> FolderWriter<'a> {
             config.remove_prediction_head();
         }
         remove_locations(&mut config.json);
+        // The model was trained, calibrated and gated as if it had none of these keys.
+        remove_keys(&mut config.json, "", &self.model_files.ignored_keys());
         let keys = config.json.as_object_mut().expect("a config is an object");
         keys.shift_remove("quantization_config");
         if let Some(MatrixStorage::Fp8(scaling)) = assignment.values().next() {
@@ -333,7 +345,7 @@ impl<'a> FolderWriter<'a> {
 fn quantization_config(scaling: Scaling, written: &[TensorHeader]) -> Value {
     // `ignore` lists the linear layers that are not quantized. The output head is always among
     // them, even if it is tied to the embedding and so has no tensor.
-    let mut ignore: Vec<&str> = written
+    let mut ignore: Vec<String> = written
         .iter()
         .filter(|header| header.shape.len() == 2 && header.encoding.is_unquantized())
         .filter_map(|header| header.name.strip_suffix(".weight"))
@@ -342,8 +354,17 @@ fn quantization_config(scaling: Scaling, written: &[TensorHeader]) -> Value {
                 .iter()
                 .any(|ending| module.ends_with(ending))
         })
+        .map(String::from)
         .collect();
-    ignore.push(HEAD_MODULE);
+    ignore.push(HEAD_MODULE.into());
+    // Gemma's layers that take their values from `k_proj` have no `v_proj`. vLLM fuses one in all
+    // the same, and requires that either all parts of a fused layer are listed or none.
+    let value_projections: Vec<String> = ignore
+        .iter()
+        .filter_map(|module| module.strip_suffix(".k_proj"))
+        .map(|attention| format!("{attention}.v_proj"))
+        .collect();
+    ignore.extend(value_projections);
     ignore.sort();
     ignore.dedup();
 

@@ -61,6 +61,13 @@ pub enum LoadError {
     )]
     ListedFileMissing { file: PathBuf },
 
+    #[error(
+        "{}: this is a decision model of {tool}, which has a prompt or a head of its own; Fulmen \
+         needs a contract for it, and runs no head but the language model's",
+        file.display()
+    )]
+    PeerModel { file: PathBuf, tool: &'static str },
+
     #[error("{0}")]
     Calibration(#[from] CalibrationMismatch),
     #[error("{}: the file changed after it was opened; run the command again", file.display())]
@@ -141,6 +148,17 @@ pub enum LoadError {
 }
 
 impl LoadError {
+    /// Whether the model has another tool's prompt or head, so that it needs the user's contract.
+    pub fn is_peer_model(&self) -> bool {
+        match self {
+            Self::PeerModel { .. } => true,
+            Self::GgufKeys { cause, .. } => {
+                matches!(**cause, GgufKeyError::OtherDecisionType { .. })
+            }
+            _ => false,
+        }
+    }
+
     pub(crate) fn tokenizer(file: &Path, cause: ContractError) -> Self {
         Self::Tokenizer {
             file: file.into(),

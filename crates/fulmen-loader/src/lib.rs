@@ -18,6 +18,7 @@ mod local_base;
 mod model_files;
 mod notice;
 mod overrides;
+mod peers;
 mod progress;
 mod serving;
 mod source;

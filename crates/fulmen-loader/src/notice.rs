@@ -41,6 +41,18 @@ pub enum ModelNotice {
         context: usize,
         max_positions: usize,
     },
+    #[error(
+        "ignoring {}; an exported model leaves out an ignored key, and an adapter opens only where \
+         its base's key is ignored again",
+        names.join(", ")
+    )]
+    IgnoredKeys { names: Vec<String> },
+    #[error(
+        "{}: Fulmen does not use {}, so its answers may differ from those of H2O's server",
+        file.display(),
+        names.join(", ")
+    )]
+    UnusedServeConfigKeys { file: PathBuf, names: Vec<String> },
     /// The vision tower is damaged, so the model is opened for text alone.
     #[error("images are refused: {0}")]
     ImagesRefused(#[source] Arc<LoadError>),

@@ -1,8 +1,10 @@
 //! The choices that a user can make when opening a model.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
+use fulmen_formats::FormatError;
+use fulmen_models::UnknownKeys;
 
 use crate::error::ErrorFormatter;
 use crate::hub::FetchScope;
@@ -18,6 +20,8 @@ pub struct ModelOverrides {
     pub calibration: Option<PathBuf>,
     /// Whether to accept an adapter or a calibration that was made for another model.
     pub allows_other_model: bool,
+    /// The names of unknown config keys and GGUF keys that do not keep the model from opening.
+    pub ignored_keys: Vec<String>,
     /// The profile and individual serving settings, including the context length.
     pub profile: ProfileChoice,
     /// A vision tower's file, instead of the one that comes with the model.
@@ -36,6 +40,12 @@ pub struct ModelOverrides {
 }
 
 impl ModelOverrides {
+    /// Fails unless all `unknown` keys of the file or folder at `path` are ignored.
+    pub fn check_keys(&self, path: &Path, unknown: &[String]) -> Result<(), FormatError> {
+        UnknownKeys::check(unknown, &self.ignored_keys)
+            .map_err(|cause| FormatError::invalid(path, cause))
+    }
+
     /// Which files to download if the model is on the hub.
     pub(crate) fn fetch_scope(&self) -> FetchScope {
         if self.text_only || self.mmproj.is_some() {

@@ -40,12 +40,13 @@ pub enum NoTowerReason {
     Unusable(#[source] Arc<LoadError>),
 }
 
-/// Looks for the model's vision tower.
+/// Looks for the vision tower of the `checkpoint` at the path `base`.
 ///
 /// A damaged tower is an error only if the user named its file. Otherwise this function adds a
 /// notice, and the model is opened for text alone.
 pub(crate) fn find_tower(
     checkpoint: &Checkpoint,
+    base: &Path,
     adapter: Option<&Adapter>,
     overrides: &ModelOverrides,
     profile: &Profile,
@@ -59,6 +60,7 @@ pub(crate) fn find_tower(
     }
     if let Some(path) = &overrides.mmproj {
         let tower = VisionWeights::open_mmproj(path, checkpoint.config())?;
+        overrides.check_keys(path, &tower.config.unknown_keys)?;
         return Ok(TowerSearch::Found(Box::new(tower)));
     }
     if !checkpoint.config().architecture.has_vision_tower() {
@@ -74,6 +76,15 @@ pub(crate) fn find_tower(
         opened = VisionWeights::of_checkpoint(checkpoint, adapter).map_err(LoadError::from);
         reason_if_missing = NoTowerReason::NotInCheckpoint;
     }
+    let opened = opened.and_then(|found| {
+        if let Some(tower) = &found {
+            overrides.check_keys(
+                tower.file.as_deref().unwrap_or(base),
+                &tower.config.unknown_keys,
+            )?;
+        }
+        Ok(found)
+    });
     Ok(match opened {
         Ok(Some(tower)) => TowerSearch::Found(Box::new(tower)),
         Ok(None) => TowerSearch::Absent(reason_if_missing),

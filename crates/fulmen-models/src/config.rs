@@ -7,14 +7,24 @@ use fulmen_formats::gguf::{Gguf, Metadata};
 use serde_json::Value;
 
 use crate::architectures::Architecture;
-use crate::config_error::{ConfigError, GgufExportError, MAX_SIZE, check_positive, check_size};
+use crate::config_error::{
+    ConfigError, EXPERTS, GgufExportError, MAX_SIZE, check_positive, check_size,
+};
 use crate::family::GgufExportConfig;
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter, ROPE_DIVISORS};
 use crate::json_keys::SharedKeys;
+use crate::keys::ConfigSection;
 use crate::layer_config::{AttentionConfig, MixerConfig, attention_layers};
 use crate::tensor_spec::{EMBEDDING, GGUF_EMBEDDING, GGUF_HEAD, HEAD, LayerPlan, TensorSpec};
 
 const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
+/// The starts of the decision keys, which the loader reads with the contract.
+const GGUF_DECISION_KEYS: [&str; 4] = [
+    "decision.type",
+    "decision.labels",
+    "decision.temperature.",
+    "decision.score_bias.",
+];
 
 /// The text model's configuration.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +37,9 @@ pub struct ModelConfig {
     pub hidden_size: usize,
     /// The context length that the model was made for.
     pub max_position_embeddings: usize,
+    /// The names of the file's keys that Fulmen neither applies nor knows to be harmless. The model
+    /// may run only if the user ignores them.
+    pub unknown_keys: Vec<String>,
     pub(crate) intermediate_size: usize,
     pub(crate) rms_norm_eps: f32,
     pub(crate) tie_word_embeddings: bool,
@@ -39,18 +52,27 @@ impl ModelConfig {
     pub(crate) fn from_json(config: &Value) -> Result<Self, ConfigError> {
         let model_type = config["model_type"]
             .as_str()
-            .ok_or(ConfigError::MissingModelType)?
-            .trim_end_matches("_text");
-        let architecture =
-            Architecture::find("model_type", model_type, |family| family.model_type)?;
+            .ok_or(ConfigError::MissingModelType)?;
+        let architecture = Architecture::of_model_type(model_type)?;
         let family = architecture.family();
 
+        let root = ConfigSection::root(config);
+        read_common_json_keys(&root)?;
+        // The weights' reader checks this section.
+        root.skip(&["quantization_config"]);
         // The config of a multimodal model nests the text model's keys.
-        let text_config = config.get("text_config").unwrap_or(config);
-        let shared = SharedKeys::read(text_config, family.head_defaults)?;
-        let specific = (family.read_json)(text_config, &shared)?;
-        let tie_word_embeddings = config["tie_word_embeddings"]
-            .as_bool()
+        let is_nested = family.vision_tower.is_some() && config.get("text_config").is_some();
+        let text_config = if is_nested {
+            skip_multimodal_keys(&root);
+            root.section("text_config")?
+        } else {
+            root.clone()
+        };
+        read_common_json_keys(&text_config)?;
+        let shared = SharedKeys::read(&text_config, family.head_defaults)?;
+        let specific = (family.read_json)(&text_config, &shared)?;
+        let tie_word_embeddings = root
+            .optional("tie_word_embeddings")?
             .or(shared.tie_word_embeddings)
             .unwrap_or(family.ties_embeddings_by_default);
         let model = Self {
@@ -58,6 +80,7 @@ impl ModelConfig {
             vocab_size: shared.vocab_size,
             hidden_size: shared.hidden_size,
             max_position_embeddings: shared.max_position_embeddings,
+            unknown_keys: root.unknown_keys(),
             intermediate_size: shared.intermediate_size,
             rms_norm_eps: shared.rms_norm_eps,
             tie_word_embeddings,
@@ -74,22 +97,16 @@ impl ModelConfig {
             .metadata
             .get(GGUF_ARCHITECTURE_KEY)
             .map_err(ConfigError::GgufKey)?;
-        let architecture =
-            Architecture::find(GGUF_ARCHITECTURE_KEY, &name, |family| family.gguf_name)?;
-        let keys = GgufKeyReader {
-            gguf,
-            prefix: architecture.gguf_name(),
-        };
+        let architecture = Architecture::of_gguf_name(GGUF_ARCHITECTURE_KEY, &name)?;
+        let keys = GgufKeyReader::new(gguf, architecture.gguf_name());
+        read_common_gguf_keys(&keys)?;
 
         let Some(embedding) = gguf.tensors.get(GGUF_EMBEDDING) else {
             return Err(ConfigError::MissingTensor {
                 name: GGUF_EMBEDDING,
             });
         };
-        let rope_scaling: Option<String> = keys.optional("rope.scaling.type")?;
-        if rope_scaling.is_some_and(|scaling| scaling != "none") {
-            return Err(ConfigError::UnsupportedRopeScaling);
-        }
+        let specific = (architecture.family().read_gguf)(&keys)?;
         let model = Self {
             architecture,
             vocab_size: embedding.shape()[0],
@@ -98,10 +115,10 @@ impl ModelConfig {
             intermediate_size: keys.get("feed_forward_length")?,
             rms_norm_eps: keys.get::<f64>("attention.layer_norm_rms_epsilon")? as f32,
             tie_word_embeddings: !keys.has_tensor(GGUF_HEAD),
-            final_logit_softcapping: keys
-                .optional::<f64>("final_logit_softcapping")?
-                .map(|cap| cap as f32),
-            layers: (architecture.family().read_gguf)(&keys)?,
+            final_logit_softcapping: specific.final_logit_softcapping,
+            layers: specific.layers,
+            // This comes last, when every other key has been asked for.
+            unknown_keys: keys.unknown_keys(&GGUF_DECISION_KEYS),
         };
         model.validate()?;
         Ok(model)
@@ -127,6 +144,7 @@ impl ModelConfig {
         keys.set("attention.head_count", full.heads);
         keys.set("attention.head_count_kv", full.kv_heads);
         keys.set_head_dim_and_rope(full, AttentionKeySet::Full);
+        full.rope.write_gguf_scaling(&mut keys)?;
 
         let config = GgufExportConfig {
             vocab_size: self.vocab_size,
@@ -213,4 +231,45 @@ impl ModelConfig {
         }
         Ok(())
     }
+}
+
+/// Checks the keys that transformers acts on in the config of any model.
+fn read_common_json_keys(config: &ConfigSection) -> Result<(), ConfigError> {
+    if !config.is_true_or_absent("is_causal")? {
+        return Err(ConfigError::NotCausal {
+            key: config.name("is_causal"),
+        });
+    }
+    // This would name another weight file than the usual ones.
+    config.require("transformers_weights", Value::Null)?;
+    config.skip_common_keys();
+    Ok(())
+}
+
+/// Skips the keys beside `text_config`, which the text model does not depend on.
+fn skip_multimodal_keys(root: &ConfigSection) {
+    // The vision tower's reader checks `vision_config`, and Fulmen takes no audio.
+    root.skip(&["vision_config", "audio_config"]);
+    // The tensors show whether there is a tower, and the contract sets an image's tokens.
+    root.skip(&["language_model_only", "vision_soft_tokens_per_image"]);
+    // Trainers repeat these for DeepSpeed, and transformers reads only those in `text_config`.
+    root.skip(&["hidden_size", "vocab_size"]);
+}
+
+/// Checks the keys that llama.cpp acts on in a file of any architecture.
+fn read_common_gguf_keys(keys: &GgufKeyReader) -> Result<(), ConfigError> {
+    keys.require_zero("expert_count", EXPERTS)?;
+    keys.require_zero("expert_used_count", EXPERTS)?;
+    keys.refuse_keys_under(
+        "prism.hadamard.",
+        "weights that were rotated before quantizing",
+    )?;
+    if keys.optional("attention.causal")? == Some(false) {
+        return Err(ConfigError::NotCausal {
+            key: keys.name("attention.causal"),
+        });
+    }
+    // The embedding has the vocabulary's size, and there are no experts.
+    keys.skip(&["vocab_size", "expert_feed_forward_length"]);
+    Ok(())
 }

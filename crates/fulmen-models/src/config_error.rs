@@ -1,7 +1,6 @@
 //! The errors of a model's configuration, and the checks that all readers of one share.
 
-use fulmen_formats::{JsonSchemaError, MetadataKeyError};
-use serde_json::Value;
+use fulmen_formats::MetadataKeyError;
 
 /// The limit on most sizes. It keeps the product of two sizes from overflowing.
 pub(crate) const MAX_SIZE: usize = 1 << 24;
@@ -11,14 +10,22 @@ pub(crate) const MAX_HEAD_SIZE: usize = 1 << 12;
 pub(crate) const MAX_HEADS_WIDTH: usize = 1 << 16;
 /// The limit on the number of layers. It keeps a damaged config from causing a huge allocation.
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
+/// The feature that the keys for experts turn on, in [`ConfigError::UnsupportedFeature`].
+pub(crate) const EXPERTS: &str = "mixtures of experts, such as Gemma 4 26B-A4B";
 
 /// Why a `config.json` or a GGUF file's keys do not describe a model that Fulmen can run.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ConfigError {
-    /// A JSON key is missing or has the wrong type.
-    #[error(transparent)]
-    JsonKey(#[from] JsonSchemaError),
+    #[error("{key} is missing")]
+    MissingKey { key: String },
+    #[error("{key}: {cause}")]
+    WrongType {
+        key: String,
+        cause: serde_json::Error,
+    },
+    #[error("{key} must be an object")]
+    NotAnObject { key: String },
     /// A GGUF key is missing or has the wrong type.
     #[error(transparent)]
     GgufKey(#[from] MetadataKeyError),
@@ -30,14 +37,21 @@ pub enum ConfigError {
         found: String,
         known: Vec<&'static str>,
     },
-    #[error("{key} is {found}; Fulmen supports only {supported}")]
+    #[error("{key} is {found}; Fulmen supports only {}", supported.join(" or "))]
     UnsupportedValue {
-        key: &'static str,
-        found: Box<Value>,
-        supported: Box<Value>,
+        key: String,
+        found: String,
+        supported: Vec<String>,
     },
-    #[error("{key} is set; Fulmen supports only 0")]
-    UnsupportedFeature { key: &'static str },
+    #[error("{key} is {found}, and Fulmen does not run {feature}")]
+    UnsupportedFeature {
+        key: String,
+        found: String,
+        feature: &'static str,
+    },
+    /// Fulmen reads two-way where it is asked to, and not because of a config.
+    #[error("{key} is false; remove that key, and choose two-way reading as the attention mode")]
+    NotCausal { key: String },
     #[error("{name} is {size}; it must be from 1 to {limit}")]
     SizeOutOfRange {
         name: &'static str,
@@ -72,17 +86,13 @@ pub enum ConfigError {
     /// A Llama GGUF file rotates only a part of each head, which Fulmen does not support for Llama.
     #[error("rope.dimension_count must equal the head size")]
     PartialRope,
-    /// The GGUF key has a value other than `none`. From a GGUF file, Fulmen takes rotary scaling
-    /// only as the tensor `rope_freqs`.
-    #[error("rope.scaling.type is not supported")]
-    UnsupportedRopeScaling,
-    #[error("rope_type is {found:?}; Fulmen supports {}", supported.join(" and "))]
-    UnknownRopeType {
-        found: String,
-        supported: &'static [&'static str],
-    },
-    #[error("the {rope_type} rotary scaling lacks one of its keys")]
-    IncompleteRopeScaling { rope_type: &'static str },
+    #[error(
+        "rope_scaling and rope_parameters disagree, and engines differ in which of them counts; \
+         move the keys of rope_scaling into rope_parameters"
+    )]
+    TwoRopeSections,
+    #[error("the rotary frequencies are not finite; check rope_theta and the rotary factor")]
+    RopeNotFinite,
 }
 
 /// Why llama.cpp cannot run a model that Fulmen can.
@@ -95,6 +105,8 @@ pub enum GgufExportError {
     /// attention, as in the keys of `config.json`.
     #[error("llama.cpp needs linear key and value heads of one size")]
     UnequalDeltaNetHeads,
+    #[error("llama.cpp cannot apply {kind}")]
+    UnsupportedRope { kind: &'static str },
 }
 
 /// Checks that `size` is from 1 to `limit`.

@@ -43,6 +43,14 @@ pub(crate) enum WeightFilesError {
     /// The index names a safetensors file by a path, which could lead outside the folder.
     #[error("{name:?} is not a file beside the index")]
     ShardOutsideFolder { name: String },
+    #[error(
+        "it holds two sets of weights, {single_file} and shards such as {shard}; move the older \
+         set away"
+    )]
+    TwoSetsOfWeights {
+        single_file: &'static str,
+        shard: String,
+    },
     #[error("tensor {name} is in two of the files")]
     TensorInTwoShards { name: String },
     #[error("this is one part of a split file; join the parts with `llama-gguf-split --merge`")]

@@ -6,11 +6,10 @@
 //! A layer's *mixer* is the part that moves information between tokens: attention or Gated
 //! DeltaNet.
 
-use serde_json::Value;
-
 use crate::config_error::{ConfigError, GgufExportError};
 use crate::gguf_keys::{GgufKeyReader, GgufKeyWriter};
 use crate::json_keys::{HeadDefaults, SharedKeys};
+use crate::keys::ConfigSection;
 use crate::layer_config::MixerConfig;
 use crate::tensor_spec::{Conversion, LayerPlan};
 
@@ -18,6 +17,9 @@ use crate::tensor_spec::{Conversion, LayerPlan};
 pub(crate) struct Family {
     /// `model_type` in `config.json`, without any `_text` at its end.
     pub model_type: &'static str,
+    /// Other values of `model_type` that have the same text model, but whose way of reading images
+    /// Fulmen does not implement.
+    pub text_only_model_types: &'static [&'static str],
     /// `general.architecture` in a GGUF file, which is also the prefix of the model's keys.
     pub gguf_name: &'static str,
     /// What precedes the text model's tensor names in a published checkpoint.
@@ -43,10 +45,11 @@ pub(crate) struct Family {
     /// The text of a `config.json` for a tiny model. `fulmen doctor` fills that model with random
     /// weights to check a device.
     pub tiny_config: &'static str,
-    /// Reads the text model's part of `config.json`, whose shared keys have been parsed.
-    pub read_json: fn(&Value, &SharedKeys) -> Result<FamilyJsonConfig, ConfigError>,
-    /// Reads each layer's configuration from a GGUF file's keys.
-    pub read_gguf: fn(&GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError>,
+    /// Reads the text model's part of `config.json`, whose shared keys have been parsed. Any key
+    /// that this function does not ask for is refused as [unknown](crate::keys).
+    pub read_json: fn(&ConfigSection, &SharedKeys) -> Result<FamilyConfig, ConfigError>,
+    /// Reads the same from a GGUF file's keys.
+    pub read_gguf: fn(&GgufKeyReader) -> Result<FamilyConfig, ConfigError>,
     /// Writes the GGUF keys that llama.cpp needs beyond those of every architecture.
     pub write_gguf: fn(&GgufExportConfig, &mut GgufKeyWriter) -> Result<(), GgufExportError>,
     /// Lists one layer's tensors, except for the MLP and for attention's `v_proj` and `o_proj`,
@@ -101,8 +104,8 @@ pub(crate) enum VisionTowerKind {
     Gemma4,
 }
 
-/// What [`Family::read_json`] adds to the shared keys.
-pub(crate) struct FamilyJsonConfig {
+/// What [`Family::read_json`] and [`Family::read_gguf`] add to the shared keys.
+pub(crate) struct FamilyConfig {
     pub layers: Vec<MixerConfig>,
     pub final_logit_softcapping: Option<f32>,
 }

@@ -1,11 +1,17 @@
 //! Reading and writing the GGUF keys that describe a model. They all start with the architecture's
 //! name, as in `llama.block_count`.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt::Display;
+
 use fulmen_formats::Matrix;
 use fulmen_formats::gguf::{FromValue, Gguf, Metadata, Value};
 
 use crate::config_error::{ConfigError, MAX_LAYERS, check_size};
-use crate::layer_config::{AttentionConfig, Rope};
+use crate::keys::HARMLESS_GGUF_PREFIXES;
+use crate::layer_config::AttentionConfig;
+use crate::rope::Rope;
 
 /// The GGUF tensor that holds [`Rope::divisors`] for the layers of full attention.
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -27,25 +33,102 @@ impl AttentionKeySet {
     }
 }
 
-/// Reads the keys under one prefix of a GGUF file.
+/// Reads the keys under one prefix of a GGUF file, and notes which keys were asked for.
 pub(crate) struct GgufKeyReader<'a> {
-    pub gguf: &'a Gguf,
+    gguf: &'a Gguf,
     /// What precedes each key, without the dot.
-    pub prefix: &'static str,
+    prefix: &'static str,
+    /// The whole names of the known keys.
+    known: RefCell<HashSet<String>>,
 }
 
-impl GgufKeyReader<'_> {
+impl<'a> GgufKeyReader<'a> {
+    pub fn new(gguf: &'a Gguf, prefix: &'static str) -> Self {
+        Self {
+            gguf,
+            prefix,
+            known: RefCell::default(),
+        }
+    }
+
+    /// The whole name of `key`, which is known from now on.
+    pub fn name(&self, key: &str) -> String {
+        let name = format!("{}.{key}", self.prefix);
+        self.known.borrow_mut().insert(name.clone());
+        name
+    }
+
     pub fn get<T: FromValue>(&self, key: &str) -> Result<T, ConfigError> {
-        let key = format!("{}.{key}", self.prefix);
-        self.gguf.metadata.get(&key).map_err(ConfigError::GgufKey)
+        Ok(self.gguf.metadata.get(&self.name(key))?)
     }
 
     pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, ConfigError> {
-        let key = format!("{}.{key}", self.prefix);
-        self.gguf
-            .metadata
-            .optional(&key)
-            .map_err(ConfigError::GgufKey)
+        Ok(self.gguf.metadata.optional(&self.name(key))?)
+    }
+
+    /// Refuses any value of `key` but the one that Fulmen implements. The key may be absent.
+    pub fn require<T>(&self, key: &str, supported: T) -> Result<(), ConfigError>
+    where
+        T: FromValue + Display + PartialEq,
+    {
+        match self.optional::<T>(key)? {
+            Some(found) if found != supported => Err(ConfigError::UnsupportedValue {
+                key: self.name(key),
+                found: found.to_string(),
+                supported: vec![supported.to_string()],
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a count above 0, which turns on a `feature`.
+    pub fn require_zero(&self, key: &str, feature: &'static str) -> Result<(), ConfigError> {
+        match self.optional::<usize>(key)? {
+            None | Some(0) => Ok(()),
+            Some(count) => Err(ConfigError::UnsupportedFeature {
+                key: self.name(key),
+                found: count.to_string(),
+                feature,
+            }),
+        }
+    }
+
+    /// Refuses a key whose every value turns on a `feature`.
+    pub fn require_absent(&self, key: &str, feature: &'static str) -> Result<(), ConfigError> {
+        self.refuse_keys_under(&self.name(key), feature)
+    }
+
+    /// Refuses every key whose whole name begins with `start`.
+    pub fn refuse_keys_under(&self, start: &str, feature: &'static str) -> Result<(), ConfigError> {
+        let mut names = self.gguf.metadata.0.keys();
+        match names.find(|name| name.starts_with(start)) {
+            Some(name) => Err(ConfigError::UnsupportedFeature {
+                key: name.clone(),
+                found: "set".into(),
+                feature,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes keys known that cannot change a logit.
+    pub fn skip(&self, keys: &[&str]) {
+        for key in keys {
+            self.name(key);
+        }
+    }
+
+    /// The file's keys that nothing has asked for. `other_readers` has the starts of the keys that
+    /// are not this reader's concern, without its prefix.
+    pub fn unknown_keys(&self, other_readers: &[&str]) -> Vec<String> {
+        let mut starts = HARMLESS_GGUF_PREFIXES.map(String::from).to_vec();
+        starts.extend(other_readers.iter().map(|start| self.name(start)));
+        let known = self.known.borrow();
+        let mut names: Vec<String> = self.gguf.metadata.0.keys().cloned().collect();
+        names.retain(|name| {
+            !known.contains(name) && !starts.iter().any(|start| name.starts_with(start))
+        });
+        names
     }
 
     pub fn has_tensor(&self, name: &str) -> bool {
@@ -94,8 +177,12 @@ impl GgufKeyReader<'_> {
         let rope_dims: usize = self
             .optional(&key_set.key("rope.dimension_count"))?
             .unwrap_or(head_dim);
+        self.require(&key_set.key("attention.value_length"), head_dim)?;
 
         let mut rope = Rope::new(theta, rope_dims);
+        if key_set == AttentionKeySet::Full {
+            rope.read_gguf_scaling(self)?;
+        }
         if key_set == AttentionKeySet::Full
             && let Some(divisors) = self.gguf.tensors.get(ROPE_DIVISORS)
         {

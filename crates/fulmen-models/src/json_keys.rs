@@ -1,15 +1,12 @@
-//! The keys of `config.json` that all architectures share, and helpers for reading the others.
+//! The keys of `config.json` that all architectures share.
 //!
 //! A layer's *mixer* is the part that moves information between tokens: attention or Gated
 //! DeltaNet.
 
-use fulmen_formats::text;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
 use crate::config_error::{ConfigError, MAX_HEAD_SIZE, MAX_LAYERS, check_size};
-use crate::layer_config::{AttentionConfig, MixerConfig, Rope};
+use crate::keys::ConfigSection;
+use crate::layer_config::{AttentionConfig, MixerConfig};
+use crate::rope::Rope;
 
 /// The values of `head_dim` and `num_key_value_heads` in a config that leaves them out.
 #[derive(Clone, Copy)]
@@ -23,7 +20,6 @@ pub(crate) enum HeadDefaults {
 }
 
 /// The keys that mean the same in every architecture, under transformers' names.
-#[derive(Deserialize)]
 pub(crate) struct SharedKeys {
     pub vocab_size: usize,
     pub hidden_size: usize,
@@ -35,13 +31,23 @@ pub(crate) struct SharedKeys {
     pub rms_norm_eps: f32,
     pub max_position_embeddings: usize,
     pub tie_word_embeddings: Option<bool>,
-    layer_types: Option<Vec<String>>,
 }
 
 impl SharedKeys {
     /// Reads the text model's part of a `config.json`.
-    pub fn read(config: &Value, head_defaults: HeadDefaults) -> Result<Self, ConfigError> {
-        let mut keys: Self = parse_keys(config)?;
+    pub fn read(config: &ConfigSection, head_defaults: HeadDefaults) -> Result<Self, ConfigError> {
+        let mut keys = Self {
+            vocab_size: config.get("vocab_size")?,
+            hidden_size: config.get("hidden_size")?,
+            intermediate_size: config.get("intermediate_size")?,
+            num_hidden_layers: config.get("num_hidden_layers")?,
+            num_attention_heads: config.get("num_attention_heads")?,
+            num_key_value_heads: config.optional("num_key_value_heads")?,
+            head_dim: config.optional("head_dim")?,
+            rms_norm_eps: config.get("rms_norm_eps")?,
+            max_position_embeddings: config.get("max_position_embeddings")?,
+            tie_word_embeddings: config.optional("tie_word_embeddings")?,
+        };
         if let HeadDefaults::Fixed { head_dim, kv_heads } = head_defaults {
             keys.head_dim.get_or_insert(head_dim);
             keys.num_key_value_heads.get_or_insert(kv_heads);
@@ -53,14 +59,6 @@ impl SharedKeys {
             MAX_HEAD_SIZE,
         )?;
         check_size("head_dim", keys.head_dim(), MAX_HEAD_SIZE)?;
-        if let Some(layer_types) = &keys.layer_types
-            && layer_types.len() != keys.num_hidden_layers
-        {
-            return Err(ConfigError::LayerTypeCount {
-                listed: layer_types.len(),
-                layers: keys.num_hidden_layers,
-            });
-        }
         Ok(keys)
     }
 
@@ -87,14 +85,24 @@ impl SharedKeys {
     /// that key, every `full_interval`-th layer has full attention.
     pub fn alternating_layers(
         &self,
+        config: &ConfigSection,
         full_interval: usize,
         full: AttentionConfig,
         other_type: &'static str,
         other: MixerConfig,
     ) -> Result<Vec<MixerConfig>, ConfigError> {
+        let layer_types: Option<Vec<String>> = config.optional("layer_types")?;
+        if let Some(layer_types) = &layer_types
+            && layer_types.len() != self.num_hidden_layers
+        {
+            return Err(ConfigError::LayerTypeCount {
+                listed: layer_types.len(),
+                layers: self.num_hidden_layers,
+            });
+        }
         let mut layers = Vec::new();
         for index in 0..self.num_hidden_layers {
-            let layer_type = self.layer_types.as_ref().map(|types| types[index].as_str());
+            let layer_type = layer_types.as_ref().map(|types| types[index].as_str());
             let is_full = match layer_type {
                 None => (index + 1).is_multiple_of(full_interval),
                 Some("full_attention") => true,
@@ -116,45 +124,12 @@ impl SharedKeys {
     }
 }
 
-/// Deserializes a struct of keys from a JSON object.
-pub(crate) fn parse_keys<T: DeserializeOwned>(config: &Value) -> Result<T, ConfigError> {
-    text::from_value(config).map_err(ConfigError::JsonKey)
-}
-
-/// Refuses a config that sets one of these keys to a value other than the one that Fulmen
-/// implements. A key may be absent or null.
-pub(crate) fn require_values(
-    config: &Value,
-    supported_values: &[(&'static str, Value)],
-) -> Result<(), ConfigError> {
-    for &(key, ref supported) in supported_values {
-        let found = &config[key];
-        // JSON's `1` and `1.0` are different values to serde, but the same number.
-        let is_same_number = found.is_number() && found.as_f64() == supported.as_f64();
-        if !found.is_null() && found != supported && !is_same_number {
-            return Err(ConfigError::UnsupportedValue {
-                key,
-                found: Box::new(found.clone()),
-                supported: Box::new(supported.clone()),
-            });
-        }
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
     use crate::Architecture;
-
-    #[test]
-    fn a_required_number_may_be_written_without_a_fraction() {
-        let required = [("factor", json!(1.0))];
-        assert!(require_values(&json!({"factor": 1}), &required).is_ok());
-        assert!(require_values(&json!({"factor": 2}), &required).is_err());
-    }
 
     /// The expected values are the defaults of each config class in transformers 5.27.1.
     #[test]
@@ -173,7 +148,8 @@ mod tests {
             (Architecture::Gemma4, 256, 4),
             (Architecture::Llama, 8, 8),
         ] {
-            let keys = SharedKeys::read(&config, architecture.family().head_defaults).unwrap();
+            let section = ConfigSection::root(&config);
+            let keys = SharedKeys::read(&section, architecture.family().head_defaults).unwrap();
             let attention = keys.attention(Rope::new(Rope::DEFAULT_THETA, head_dim));
             assert_eq!(attention.head_dim, head_dim, "{architecture}");
             assert_eq!(attention.kv_heads, kv_heads, "{architecture}");

@@ -1,8 +1,7 @@
 //! The configuration of one decoder layer, in the same form for every architecture and format.
 
-use crate::config_error::{
-    ConfigError, MAX_HEAD_SIZE, MAX_HEADS_WIDTH, MAX_SIZE, check_positive, check_size,
-};
+use crate::config_error::{ConfigError, MAX_HEAD_SIZE, MAX_HEADS_WIDTH, MAX_SIZE, check_size};
+use crate::rope::Rope;
 
 /// A layer's token mixer: the part of the layer that moves information between tokens.
 #[derive(Clone, Debug, PartialEq)]
@@ -138,71 +137,5 @@ impl DeltaNetConfig {
             return Err(ConfigError::UnevenDeltaNetHeads);
         }
         Ok(())
-    }
-}
-
-/// Rotary position embedding (RoPE) over the first `dims` dimensions of a head. Dimension `i` is
-/// paired with dimension `i + dims / 2`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rope {
-    pub theta: f32,
-    pub dims: usize,
-    /// What each pair's frequency is divided by, as in GGUF's `rope_freqs`. Empty if the
-    /// frequencies are not scaled.
-    pub divisors: Vec<f32>,
-    /// For interleaved multimodal RoPE, how many pairs use a token's time, height and width.
-    pub sections: Option<[usize; 3]>,
-}
-
-impl Rope {
-    /// The divisor with which llama.cpp marks a pair that is not rotated.
-    pub const UNROTATED_DIVISOR: f32 = 1e30;
-    /// The `theta` of transformers and llama.cpp where a model names none.
-    pub const DEFAULT_THETA: f64 = 10_000.0;
-
-    /// RoPE without scaling or sections.
-    pub fn new(theta: f64, dims: usize) -> Self {
-        Self {
-            theta: theta as f32,
-            dims,
-            divisors: Vec::new(),
-            sections: None,
-        }
-    }
-
-    /// Each pair's radians per position, `theta^(-2 * pair / dims) / divisor`, up to the last pair
-    /// that is rotated. They are computed in `f32`, as they were when the model was trained.
-    pub fn frequencies(&self) -> Vec<f32> {
-        let divisor = |pair: usize| self.divisors.get(pair).copied().unwrap_or(1.0);
-        let rotated_pairs = (0..self.dims / 2)
-            .rposition(|pair| divisor(pair) < Self::UNROTATED_DIVISOR)
-            .map_or(1, |last| last + 1);
-        (0..rotated_pairs)
-            .map(|pair| 1.0 / self.theta.powf((2 * pair) as f32 / self.dims as f32) / divisor(pair))
-            .collect()
-    }
-
-    /// Which of a token's positions a pair uses: 0 for time, 1 for height or 2 for width. The pairs
-    /// take the axes in turn, and use time once an axis has had its share.
-    pub fn axis(&self, pair: usize) -> usize {
-        let axis = pair % 3;
-        match self.sections {
-            Some(sections) if pair / 3 < sections[axis] => axis,
-            _ => 0,
-        }
-    }
-
-    fn validate(&self, head_dim: usize) -> Result<(), ConfigError> {
-        let dims = self.dims;
-        if !dims.is_multiple_of(2) || !(2..=head_dim).contains(&dims) {
-            return Err(ConfigError::UnpairedRopeDims { dims, head_dim });
-        }
-        if !self.divisors.is_empty() && self.divisors.len() != dims / 2 {
-            return Err(ConfigError::RopeDivisorCount { expected: dims / 2 });
-        }
-        for &divisor in &self.divisors {
-            check_positive("a rotary scaling factor", divisor)?;
-        }
-        check_positive("rope_theta", self.theta)
     }
 }

@@ -14,7 +14,8 @@ use fulmen_kernels::{
 use rayon::prelude::*;
 
 use crate::cache::{LayerCache, ModelCache};
-use crate::layer_config::{AttentionConfig, Rope};
+use crate::layer_config::AttentionConfig;
+use crate::rope::Rope;
 
 /// Fewer angles are not worth handing to another thread.
 const MIN_ANGLES_PER_TASK: usize = 4096;
@@ -150,7 +151,8 @@ impl<'a> LayerContext<'a> {
         }
     }
 
-    /// The sine and cosine of every token's angles, each `[tokens, rotated pairs]`.
+    /// The sine and cosine of every token's angles, times RoPE's magnitude. Each is
+    /// `[tokens, rotated pairs]`.
     fn rotation(&self, rope: &Rope) -> RotaryAngles {
         let frequencies = rope.frequencies();
         let shape = [self.positions.len(), frequencies.len()];
@@ -160,7 +162,8 @@ impl<'a> LayerContext<'a> {
             .map(|index| {
                 let position = self.positions[index / frequencies.len()];
                 let pair = index % frequencies.len();
-                (position[rope.axis(pair)] as f32 * frequencies[pair]).sin_cos()
+                let (sin, cos) = (position[rope.axis(pair)] as f32 * frequencies[pair]).sin_cos();
+                (rope.magnitude * sin, rope.magnitude * cos)
             })
             .unzip();
         RotaryAngles {

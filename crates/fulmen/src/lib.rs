@@ -63,6 +63,8 @@ pub enum Activations {
 pub struct ModelOptions {
     activations: ActivationFormat,
     allows_other_model: bool,
+    contract: Option<String>,
+    ignored_keys: Vec<String>,
 }
 
 impl ModelOptions {
@@ -82,6 +84,22 @@ impl ModelOptions {
     #[must_use]
     pub fn allow_other_model(mut self, is_allowed: bool) -> Self {
         self.allows_other_model = is_allowed;
+        self
+    }
+
+    /// Sets how the model is prompted, in place of its own way: the path of a contract file, or the
+    /// name of a built-in contract. Another tool's decision model is refused without one.
+    #[must_use]
+    pub fn contract(mut self, contract: impl Into<String>) -> Self {
+        self.contract = Some(contract.into());
+        self
+    }
+
+    /// Lets the model open although it has this config key or GGUF key, which Fulmen does not know.
+    /// `key` is the name that the error gives, such as `text_config.trained_by`.
+    #[must_use]
+    pub fn ignore_key(mut self, key: impl Into<String>) -> Self {
+        self.ignored_keys.push(key.into());
         self
     }
 }
@@ -122,6 +140,8 @@ impl Model {
     pub fn open_with(model: &str, options: &ModelOptions) -> Result<Self, Error> {
         let overrides = ModelOverrides {
             allows_other_model: options.allows_other_model,
+            contract: options.contract.clone(),
+            ignored_keys: options.ignored_keys.clone(),
             ..Default::default()
         };
         let model_files = ModelFiles::open(model, &overrides).map_err(into_error)?;

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
-use fulmen_loader::{ModelSource, is_in_hub_cache};
+use fulmen_loader::{ModelOverrides, ModelSource, is_in_hub_cache};
 use serde::Serialize;
 
 use crate::error::ExportError;
@@ -69,8 +69,12 @@ pub struct ApplyReport {
 impl CalibrationDestination {
     /// Opens a GGUF file, a model's or a release's folder, or a config file in a model's folder. A
     /// folder need not contain the weights. Unless this is a `dry_run`, no other command can write
-    /// to the model until the result is dropped.
-    pub fn open(given: &Path, dry_run: bool) -> Result<Self, ExportError> {
+    /// to the model until the result is dropped. `overrides` says how the user opens a model.
+    pub fn open(
+        given: &Path,
+        overrides: &ModelOverrides,
+        dry_run: bool,
+    ) -> Result<Self, ExportError> {
         // A release is at most two folders above one of its files.
         for folder in std::path::absolute(given)
             .reading(given)?
@@ -82,7 +86,7 @@ impl CalibrationDestination {
         if !given.exists() || is_in_hub_cache(given) {
             return Err(FormatError::invalid(given, ApplyRefusal::NotOwnPath).into());
         }
-        let found = Self::find(given)?;
+        let found = Self::find(given, overrides)?;
         if dry_run {
             return Ok(found);
         }
@@ -95,17 +99,20 @@ impl CalibrationDestination {
         // Another command may have changed the files before they were claimed.
         Ok(Self {
             output: Some(output),
-            ..Self::find(given)?
+            ..Self::find(given, overrides)?
         })
     }
 
     /// Reads the calibration of any path that [`open`](Self::open) takes, or of one in the hub's
     /// cache.
     pub fn calibration_of(given: &Path) -> Result<Option<Calibration>, ExportError> {
-        Ok(Self::find(given)?.stores.swap_remove(0).calibration)
+        Ok(Self::find(given, &ModelOverrides::default())?
+            .stores
+            .swap_remove(0)
+            .calibration)
     }
 
-    fn find(given: &Path) -> Result<Self, ExportError> {
+    fn find(given: &Path, overrides: &ModelOverrides) -> Result<Self, ExportError> {
         let config_files = [
             DecisionFile::FILE,
             ServeConfig::FILE,
@@ -120,11 +127,11 @@ impl CalibrationDestination {
         };
         let path = model.canonicalize().reading(&given)?;
         if Manifest::is_in(&path) {
-            return Self::of_release(path, &given);
+            return Self::of_release(path, &given, overrides);
         }
         let release = ModelSource::release_of(&path)?.map(|release| release.folder);
         Ok(Self {
-            stores: CalibrationStore::all_in(&path)?,
+            stores: CalibrationStore::all_in(&path, overrides)?,
             release,
             release_calibration: None,
             path,
@@ -133,7 +140,11 @@ impl CalibrationDestination {
     }
 
     /// The destination for every artifact of the release in `folder`, which the user named `given`.
-    fn of_release(folder: PathBuf, given: &Path) -> Result<Self, ExportError> {
+    fn of_release(
+        folder: PathBuf,
+        given: &Path,
+        overrides: &ModelOverrides,
+    ) -> Result<Self, ExportError> {
         let manifest = Manifest::open(&folder)?;
         let mut stores = Vec::new();
         for artifact in &manifest.artifacts {
@@ -144,7 +155,7 @@ impl CalibrationDestination {
             if !model.exists() {
                 return Err(FormatError::invalid(&model, ApplyRefusal::MissingArtifact).into());
             }
-            stores.extend(CalibrationStore::all_in(&model)?);
+            stores.extend(CalibrationStore::all_in(&model, overrides)?);
         }
         if stores.is_empty() {
             return Err(FormatError::invalid(given, ApplyRefusal::OnlyStockCopies).into());

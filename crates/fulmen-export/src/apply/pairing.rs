@@ -56,14 +56,7 @@ fn check_model(
     if fits_adapter_as_trained(calibration, model) {
         return Ok(());
     }
-    let is_adapter = model.join(AdapterConfig::FILE).exists();
-    let overrides = ModelOverrides {
-        base: user_overrides.base.clone().filter(|_| is_adapter),
-        contract: user_overrides.contract.clone(),
-        text_only: true,
-        ..Default::default()
-    };
-    let checked = ModelFiles::open(&model.to_string_lossy(), &overrides)
+    let checked = open_as_user(model, user_overrides)
         .and_then(|model_files| model_files.check_calibration(calibration));
     checked.map_err(|error| match error {
         LoadError::Calibration(mismatch) => ApplyRefusal::OtherModel(mismatch),
@@ -71,6 +64,22 @@ fn check_model(
             load_error: Box::new(error),
         },
     })
+}
+
+/// Opens the model at a destination, with those of the user's overrides that it needs to open.
+pub(super) fn open_as_user(
+    model: &Path,
+    user_overrides: &ModelOverrides,
+) -> Result<ModelFiles, LoadError> {
+    let is_adapter = model.join(AdapterConfig::FILE).exists();
+    let overrides = ModelOverrides {
+        base: user_overrides.base.clone().filter(|_| is_adapter),
+        contract: user_overrides.contract.clone(),
+        ignored_keys: user_overrides.ignored_keys.clone(),
+        text_only: true,
+        ..Default::default()
+    };
+    ModelFiles::open(&model.to_string_lossy(), &overrides)
 }
 
 /// Whether `store` has a calibration that names another model than `updated` does. The store is

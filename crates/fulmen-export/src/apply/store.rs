@@ -10,10 +10,11 @@ use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::gguf::KeyEditor;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText};
-use fulmen_loader::{ModelFiles, gguf_keys};
+use fulmen_loader::{ModelOverrides, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
+use super::pairing::open_as_user;
 use super::refusal::ApplyRefusal;
 use super::serve_config::ServeConfigFiles;
 use crate::error::ExportError;
@@ -40,7 +41,7 @@ enum StoreFormat {
 impl CalibrationStore {
     /// The stores of the GGUF file or folder `model`, starting with the one that Fulmen reads. For
     /// a folder without any, this returns a `decision.json` that is not on disk yet.
-    pub fn all_in(model: &Path) -> Result<Vec<Self>, ExportError> {
+    pub fn all_in(model: &Path, overrides: &ModelOverrides) -> Result<Vec<Self>, ExportError> {
         if model.is_file() {
             return Ok(vec![Self::open_gguf(model)?]);
         }
@@ -51,7 +52,10 @@ impl CalibrationStore {
             let decision = DecisionFile::open(&decision_path)?;
             stores.push(Self::of_decision(decision_path, decision));
         } else if !serve_config_path.exists() {
-            stores.push(Self::of_decision(decision_path, default_decision(model)?));
+            stores.push(Self::of_decision(
+                decision_path,
+                default_decision(model, overrides)?,
+            ));
         }
         if serve_config_path.exists() {
             let files = ServeConfigFiles::open(&serve_config_path)?;
@@ -154,8 +158,8 @@ impl CalibrationStore {
 }
 
 /// The content of a `decision.json` for a model folder that has none.
-fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
-    let model_files = ModelFiles::open_path(model).map_err(|error| {
+fn default_decision(model: &Path, overrides: &ModelOverrides) -> Result<DecisionFile, FormatError> {
+    let model_files = open_as_user(model, overrides).map_err(|error| {
         let load_error = Box::new(error);
         FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;

@@ -90,6 +90,15 @@ impl ModelFiles {
         files
     }
 
+    /// The names of the unknown keys that the model has, and that the user chose to ignore.
+    pub fn ignored_keys(&self) -> Vec<String> {
+        let mut names = self.checkpoint.config().unknown_keys.clone();
+        if let Some(tower) = &self.vision {
+            names.extend_from_slice(&tower.config.unknown_keys);
+        }
+        names
+    }
+
     /// Whether the model answers box questions, which ask where something is in an image.
     pub fn finds_boxes(&self) -> bool {
         let Some(rules) = &self.decision.contract.boxes else {

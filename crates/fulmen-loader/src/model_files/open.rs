@@ -14,7 +14,7 @@ use fulmen_decision::{
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, VisionWeights};
 
 use super::ModelFiles;
 use super::identity::LazyLineage;
@@ -23,6 +23,7 @@ use crate::error::LoadError;
 use crate::gguf_keys::DecisionSetup;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::peers::refuse_peer_model;
 use crate::serving::ServingConfig;
 use crate::source::ModelSource;
 use crate::vision::{self, TowerSearch};
@@ -113,6 +114,10 @@ impl ModelFiles {
         let has_user_contract = user_contract.is_some();
         let mut notices = Vec::new();
 
+        // Such a folder often lacks the usual head, so this comes before its tensors are checked.
+        if !has_user_contract && source.path.is_dir() {
+            refuse_peer_model(&source.path)?;
+        }
         let weights = MappedWeights::open(&source, overrides)?;
         let checkpoint = &weights.checkpoint;
         let (tokenizer, chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
@@ -168,6 +173,7 @@ impl ModelFiles {
         let adapter = weights.adapter.as_ref();
         let tower = vision::find_tower(
             checkpoint,
+            &weights.base.path,
             adapter,
             overrides,
             &profile.values,
@@ -210,7 +216,7 @@ impl ModelFiles {
         if let Some(tower) = &vision {
             mapped_files.merge(&tower.mapped_files());
         }
-        let model_files = Self {
+        let mut model_files = Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
             adapter: weights
@@ -230,6 +236,10 @@ impl ModelFiles {
             overrides: overrides.clone(),
             identity,
         };
+        let names = model_files.ignored_keys();
+        if !names.is_empty() {
+            model_files.notices.push(ModelNotice::IgnoredKeys { names });
+        }
         model_files.check_pairings()
     }
 }
@@ -254,7 +264,7 @@ impl MappedWeights {
         source.check_complete()?;
         Ok(Self {
             base: source.clone(),
-            checkpoint: open_checkpoint(&source.path)?,
+            checkpoint: open_checkpoint(&source.path, overrides)?,
             adapter: None,
         })
     }
@@ -263,7 +273,7 @@ impl MappedWeights {
         let config = AdapterConfig::open(&source.path)?;
         let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
         base.check_complete()?;
-        let mut checkpoint = open_checkpoint(&base.path)?;
+        let mut checkpoint = open_checkpoint(&base.path, overrides)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
         // An adapted output head no longer equals the embedding that it was tied to.
         if adapter.pair(Adapter::HEAD).is_some() {
@@ -289,12 +299,17 @@ impl MappedWeights {
     }
 }
 
-fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
-    if path.is_dir() {
-        Ok(Checkpoint::open_folder(path)?)
+fn open_checkpoint(path: &Path, overrides: &ModelOverrides) -> Result<Checkpoint, LoadError> {
+    let (checkpoint, config_file) = if path.is_dir() {
+        (
+            Checkpoint::open_folder(path)?,
+            path.join(FolderConfig::FILE),
+        )
     } else {
-        Ok(Checkpoint::open_gguf(path)?)
-    }
+        (Checkpoint::open_gguf(path)?, path.to_owned())
+    };
+    overrides.check_keys(&config_file, &checkpoint.config().unknown_keys)?;
+    Ok(checkpoint)
 }
 
 /// The architecture's default contract, fitted to this model's tokenizer. This contract serves a
@@ -342,9 +357,15 @@ fn shipped_or_default_decision(
         &weights.checkpoint,
         &default.contract,
         as_llama_server,
-    )?;
-    if let Some(setup) = shipped {
-        return Ok(setup);
+        notices,
+    );
+    match shipped {
+        Ok(Some(setup)) => return Ok(setup),
+        Ok(None) if !has_user_contract => refuse_peer_model(&weights.base.path)?,
+        Ok(None) => {}
+        // The user's contract stands in for another tool's decision keys.
+        Err(error) if error.is_peer_model() && has_user_contract && !as_llama_server => {}
+        Err(error) => return Err(error),
     }
     if !has_user_contract && let Some(notice) = &default.chat_template_notice {
         notices.push(notice.clone());

@@ -18,6 +18,7 @@ use serde_json::json;
 
 use crate::error::LoadError;
 use crate::gguf_keys::{self, DecisionSetup};
+use crate::notice::ModelNotice;
 use crate::source::ModelSource;
 
 /// llama-server cuts a record with more tokens than this down to its head and tail.
@@ -82,9 +83,10 @@ pub(super) fn read_decision(
     checkpoint: &Checkpoint,
     default_contract: &Contract,
     as_llama_server: bool,
+    notices: &mut Vec<ModelNotice>,
 ) -> Result<Option<DecisionSetup>, LoadError> {
     if !as_llama_server
-        && let Some(decision) = read_folder_decision(source, base, default_contract)?
+        && let Some(decision) = read_folder_decision(source, base, default_contract, notices)?
     {
         return Ok(Some(DecisionSetup {
             decision,
@@ -110,6 +112,7 @@ fn read_folder_decision(
     source: &ModelSource,
     base: &ModelSource,
     default_contract: &Contract,
+    notices: &mut Vec<ModelNotice>,
 ) -> Result<Option<DecisionFile>, LoadError> {
     for folder in [&source.path, &base.path] {
         let decision_file = folder.join(DecisionFile::FILE);
@@ -117,10 +120,28 @@ fn read_folder_decision(
             return Ok(Some(DecisionFile::open(&decision_file)?));
         }
         if folder.join(ServeConfig::FILE).exists() {
-            return Ok(Some(ServeConfig::open(folder, default_contract.clone())?));
+            let decision = ServeConfig::open(folder, default_contract.clone())?;
+            notices.extend(unused_key_notices(folder, default_contract)?);
+            return Ok(Some(decision));
         }
     }
     Ok(None)
+}
+
+/// A notice for each of H2O's configs in `folder` that has keys which Fulmen does not use.
+fn unused_key_notices(folder: &Path, contract: &Contract) -> Result<Vec<ModelNotice>, LoadError> {
+    let mut notices = Vec::new();
+    for name in [ServeConfig::FILE, ServeConfig::TWO_WAY_FILE] {
+        let file = folder.join(name);
+        if !file.exists() {
+            continue;
+        }
+        let names = ServeConfig::unused_keys(&file, contract)?;
+        if !names.is_empty() {
+            notices.push(ModelNotice::UnusedServeConfigKeys { file, names });
+        }
+    }
+    Ok(notices)
 }
 
 /// Reads and validates the decision keys in `metadata`, which is that of the GGUF file at `path`.

@@ -4,26 +4,27 @@
 //! attention. In shapes, `outputs` counts the tokens whose results are wanted. That is every token,
 //! except in the model's last layer.
 
-use std::collections::BTreeMap;
-
 use burn::module::Module;
 use fulmen_kernels::{Activation, Residual};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::blocks::{Attention, AttentionStyle, Linear, Mlp, RmsNorm, WeightLoader};
-use crate::config_error::{ConfigError, GgufExportError, MAX_HEAD_SIZE, check_size};
+use crate::config_error::{ConfigError, EXPERTS, GgufExportError, MAX_HEAD_SIZE, check_size};
 use crate::family::{
-    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig, VisionTowerKind,
+    DecisionDefaults, EmbeddingScale, Family, FamilyConfig, GgufExportConfig, VisionTowerKind,
 };
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
-use crate::layer_config::{AttentionConfig, MixerConfig, Rope, attention_layers};
+use crate::json_keys::{HeadDefaults, SharedKeys};
+use crate::keys::ConfigSection;
+use crate::layer_config::{AttentionConfig, MixerConfig, attention_layers};
 use crate::layer_context::LayerContext;
+use crate::rope::{Rope, RopeRules, RopeScaling, RopeType};
 use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gemma4",
+    // Gemma 4 12B has no vision tower, and projects pixels straight into its text model.
+    text_only_model_types: &["gemma4_unified"],
     gguf_name: "gemma4",
     tensor_prefix: "model.language_model.",
     ties_embeddings_by_default: true,
@@ -52,12 +53,15 @@ pub(super) const FAMILY: Family = Family {
 
 /// Every sixth layer has full attention, unless the config lists the layers' types.
 const DEFAULT_FULL_ATTENTION_INTERVAL: usize = 6;
-/// The GGUF keys for features of the smaller Gemma 4 models. Fulmen does not implement those
-/// features, so the keys must be 0.
-const UNSUPPORTED_FEATURE_KEYS: [&str; 2] = [
-    "attention.shared_kv_layers",
-    "embedding_length_per_layer_input",
-];
+/// The head size in the layers of full attention, unless the config gives one.
+const DEFAULT_GLOBAL_HEAD_DIM: usize = 512;
+const SOFT_CAP_KEY: &str = "final_logit_softcapping";
+
+// The features of the smaller Gemma 4 models, which Fulmen does not implement.
+const SHARED_KV: &str = "layers that share a KV cache, as in Gemma 4 E2B and E4B";
+const PER_LAYER_EMBEDDINGS: &str = "per-layer embeddings, as in Gemma 4 E2B and E4B";
+const GGUF_SHARED_KV_KEY: &str = "attention.shared_kv_layers";
+const GGUF_PER_LAYER_KEY: &str = "embedding_length_per_layer_input";
 
 #[derive(Debug, Module)]
 pub(crate) struct GemmaLayer {
@@ -115,136 +119,127 @@ impl GemmaLayer {
     }
 }
 
-#[derive(Deserialize)]
-struct GemmaKeys {
-    sliding_window: usize,
-    #[serde(default)]
-    attention_k_eq_v: bool,
-    final_logit_softcapping: Option<f32>,
-    /// The head size in the layers of full attention.
-    global_head_dim: Option<usize>,
-    /// The number of key heads in the layers of full attention, if `attention_k_eq_v` is set.
-    num_global_key_value_heads: Option<usize>,
-    /// What transformers saves in place of the two keys above.
-    per_layer_config: Option<BTreeMap<String, LayerKeys>>,
-    rope_parameters: RopeKeysByType,
-}
-
-#[derive(Deserialize)]
-struct LayerKeys {
-    head_dim: Option<usize>,
-    num_key_value_heads: Option<usize>,
-}
-
-#[derive(Deserialize)]
-struct RopeKeysByType {
-    full_attention: RopeKeys,
-    sliding_attention: RopeKeys,
-}
-
-#[derive(Deserialize)]
-struct RopeKeys {
-    rope_theta: f64,
-    partial_rotary_factor: Option<f64>,
-}
-
-fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
+fn read_json(config: &ConfigSection, shared: &SharedKeys) -> Result<FamilyConfig, ConfigError> {
     refuse_unsupported_values(config)?;
-    let keys: GemmaKeys = parse_keys(config)?;
 
-    let sliding_theta = keys.rope_parameters.sliding_attention.rope_theta;
-    let mut sliding = shared.attention(Rope::new(sliding_theta, shared.head_dim()));
-    sliding.sliding_window = Some(keys.sliding_window);
-    let full = full_attention(&keys, &sliding)?;
+    let sliding_rules = RopeRules {
+        types: &[RopeType::Default, RopeType::Linear, RopeType::Yarn],
+        head_dim: shared.head_dim(),
+        max_position_embeddings: shared.max_position_embeddings,
+        partial_rotary_factor: None,
+        sections: None,
+    };
+    let mut sliding = shared.attention(read_rope(config, "sliding_attention", sliding_rules)?);
+    sliding.sliding_window = Some(config.get("sliding_window")?);
+    let full = full_attention(config, &sliding, sliding_rules)?;
 
-    let layers = shared.alternating_layers(
+    let mut layers = shared.alternating_layers(
+        config,
         DEFAULT_FULL_ATTENTION_INTERVAL,
-        full,
+        full.clone(),
         "sliding_attention",
         MixerConfig::Attention(sliding),
     )?;
-    Ok(FamilyJsonConfig {
+    // transformers gives the last layer full attention, whatever the config says.
+    layers[shared.num_hidden_layers - 1] = MixerConfig::Attention(full);
+    Ok(FamilyConfig {
         layers,
-        final_logit_softcapping: keys.final_logit_softcapping,
+        final_logit_softcapping: config.optional(SOFT_CAP_KEY)?,
     })
 }
 
-fn refuse_unsupported_values(config: &Value) -> Result<(), ConfigError> {
-    require_values(
-        config,
-        &[
-            ("hidden_activation", json!("gelu_pytorch_tanh")),
-            ("attention_bias", json!(false)),
-            ("enable_moe_block", json!(false)),
-            ("hidden_size_per_layer_input", json!(0)),
-            ("num_kv_shared_layers", json!(0)),
-            ("use_bidirectional_attention", json!("vision")),
-        ],
-    )?;
-    let rope_parameters = &config["rope_parameters"];
-    require_values(
-        &rope_parameters["sliding_attention"],
-        &[
-            ("rope_type", json!("default")),
-            ("partial_rotary_factor", json!(1.0)),
-        ],
-    )?;
-    require_values(
-        &rope_parameters["full_attention"],
-        &[("rope_type", json!("proportional")), ("factor", json!(1.0))],
-    )
+fn refuse_unsupported_values(config: &ConfigSection) -> Result<(), ConfigError> {
+    config.require_off("enable_moe_block", false, EXPERTS)?;
+    config.require_off("hidden_size_per_layer_input", 0, PER_LAYER_EMBEDDINGS)?;
+    config.require_off("num_kv_shared_layers", 0, SHARED_KV)?;
+    // These apply only with one of those three features.
+    config.skip(&[
+        "expert_intermediate_size",
+        "moe_intermediate_size",
+        "num_experts",
+        "top_k_experts",
+        "use_double_wide_mlp",
+        "vocab_size_per_layer_input",
+    ]);
+    config.require("hidden_activation", "gelu_pytorch_tanh")?;
+    config.require("attention_bias", false)?;
+    config.require("rope_scaling", Value::Null)?;
+    // Null makes no difference to text. The reader of the vision tower refuses it.
+    config.require("use_bidirectional_attention", "vision")
 }
 
-/// The layers of full attention. Their heads are like the `sliding` layers' unless a key says
-/// otherwise.
+fn read_rope(
+    config: &ConfigSection,
+    layer_type: &str,
+    rules: RopeRules,
+) -> Result<Rope, ConfigError> {
+    let keys = config.section("rope_parameters")?.section(layer_type)?;
+    // transformers ignores this key within the section of a layer type.
+    keys.require("truncate", true)?;
+    if keys.value("rope_type") == "yarn" {
+        // transformers has no default for it there.
+        keys.get::<usize>("original_max_position_embeddings")?;
+    }
+    rules.read(&keys, None)
+}
+
+/// The layers of full attention. They have the `sliding` layers' number of key heads, unless a key
+/// says otherwise.
 fn full_attention(
-    keys: &GemmaKeys,
+    config: &ConfigSection,
     sliding: &AttentionConfig,
+    sliding_rules: RopeRules,
 ) -> Result<AttentionConfig, ConfigError> {
-    let layer_overrides = || keys.per_layer_config.iter().flat_map(BTreeMap::values);
-    let head_dim = keys
-        .global_head_dim
-        .or(layer_overrides().find_map(|layer| layer.head_dim))
-        .unwrap_or(sliding.head_dim);
-    check_size("global_head_dim", head_dim, MAX_HEAD_SIZE)?;
-    let kv_heads = keys
-        .num_global_key_value_heads
-        .filter(|_| keys.attention_k_eq_v)
-        .or(layer_overrides().find_map(|layer| layer.num_key_value_heads))
+    let k_eq_v = config.optional("attention_k_eq_v")?.unwrap_or(false);
+    let global_head_dim: Option<usize> = config.optional("global_head_dim")?;
+    let global_kv_heads: Option<usize> = config.optional("num_global_key_value_heads")?;
+    let mut head_dim = global_head_dim.unwrap_or(DEFAULT_GLOBAL_HEAD_DIM);
+    let mut kv_heads = global_kv_heads
+        .filter(|_| k_eq_v)
         .unwrap_or(sliding.kv_heads);
 
-    // "Proportional" RoPE computes the frequencies for the whole head, but rotates only the first
-    // pairs.
-    let rope_keys = &keys.rope_parameters.full_attention;
-    let rotary_factor = rope_keys.partial_rotary_factor.unwrap_or(1.0);
-    let rotated_pairs = (rotary_factor * head_dim as f64 / 2.0) as usize;
-    let mut rope = Rope::new(rope_keys.rope_theta, head_dim);
-    rope.divisors = (0..head_dim / 2)
-        .map(|pair| {
-            if pair < rotated_pairs {
-                1.0
-            } else {
-                Rope::UNROTATED_DIVISOR
-            }
-        })
-        .collect();
+    // transformers saves this in place of those two keys. If the layers of full attention differ
+    // among themselves, their tensors will not fit.
+    if !config.value("per_layer_config").is_null() {
+        head_dim = sliding.head_dim;
+        kv_heads = sliding.kv_heads;
+        let layers = config.section("per_layer_config")?;
+        for index in layers.keys() {
+            let layer = layers.section(index)?;
+            head_dim = layer.optional("head_dim")?.unwrap_or(head_dim);
+            kv_heads = layer.optional("num_key_value_heads")?.unwrap_or(kv_heads);
+        }
+    }
+    check_size("global_head_dim", head_dim, MAX_HEAD_SIZE)?;
 
+    let rules = RopeRules {
+        types: &[
+            RopeType::Default,
+            RopeType::Linear,
+            RopeType::Yarn,
+            RopeType::Proportional,
+        ],
+        head_dim,
+        ..sliding_rules
+    };
+    let mut rope = read_rope(config, "full_attention", rules)?;
+    // llama.cpp needs the divisors of these layers, even if they change nothing.
+    rope.divisors.resize(head_dim / 2, 1.0);
     Ok(AttentionConfig {
         heads: sliding.heads,
         kv_heads,
         head_dim,
         sliding_window: None,
-        k_eq_v: keys.attention_k_eq_v,
+        k_eq_v,
         rope,
     })
 }
 
-fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
-    for key in UNSUPPORTED_FEATURE_KEYS.into_iter().chain(["expert_count"]) {
-        if keys.optional::<usize>(key)?.unwrap_or(0) != 0 {
-            return Err(ConfigError::UnsupportedFeature { key });
-        }
-    }
+fn read_gguf(keys: &GgufKeyReader) -> Result<FamilyConfig, ConfigError> {
+    keys.require_zero(GGUF_PER_LAYER_KEY, PER_LAYER_EMBEDDINGS)?;
+    keys.require_zero(GGUF_SHARED_KV_KEY, SHARED_KV)?;
+    // llama.cpp applies this to the sliding layers too.
+    keys.require(Rope::GGUF_MAGNITUDE_KEY, 1.0)?;
     let mut layers = Vec::new();
     for layer in 0..keys.layer_count()? {
         let is_sliding: bool = keys.for_layer("attention.sliding_window_pattern", layer)?;
@@ -261,13 +256,28 @@ fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
         };
         layers.push(MixerConfig::Attention(attention));
     }
-    Ok(layers)
+    // Converters leave the key out for a model without a cap, and 0 also means none.
+    let soft_cap: Option<f64> = keys.optional(SOFT_CAP_KEY)?;
+    Ok(FamilyConfig {
+        layers,
+        final_logit_softcapping: soft_cap.filter(|&cap| cap != 0.0).map(|cap| cap as f32),
+    })
 }
 
 fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {
     let sliding = attention_layers(config.layers)
         .find(|layer| layer.sliding_window.is_some())
         .ok_or(GgufExportError::MissingLayerKind { kind: "sliding" })?;
+    if sliding.rope.scaling != RopeScaling::None {
+        return Err(GgufExportError::UnsupportedRope {
+            kind: "a rotary scaling to Gemma 4's sliding layers",
+        });
+    }
+    if !attention_layers(config.layers).all(|layer| layer.rope.has_usual_magnitude()) {
+        return Err(GgufExportError::UnsupportedRope {
+            kind: "an attention_factor to Gemma 4's full layers alone",
+        });
+    }
     keys.set_head_dim_and_rope(sliding, AttentionKeySet::SlidingWindow);
     keys.set(
         "attention.sliding_window",
@@ -283,12 +293,10 @@ fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(),
     keys.set("attention.sliding_window_pattern", sliding_layers);
     keys.set("attention.head_count_kv", kv_heads);
 
-    if let Some(cap) = config.final_logit_softcapping {
-        keys.set("final_logit_softcapping", cap);
-    }
-    for key in UNSUPPORTED_FEATURE_KEYS {
-        keys.set(key, 0u32);
-    }
+    // Without this key, llama.cpp would cap the logits at 30.
+    keys.set(SOFT_CAP_KEY, config.final_logit_softcapping.unwrap_or(0.0));
+    keys.set(GGUF_SHARED_KV_KEY, 0u32);
+    keys.set(GGUF_PER_LAYER_KEY, 0u32);
     Ok(())
 }
 

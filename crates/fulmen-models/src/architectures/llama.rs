@@ -3,22 +3,22 @@
 //! A *mixer* is the part of a layer that moves information between tokens, which here is always
 //! attention. A model's *plan* is the list of tensors that its config implies.
 
-use std::f64::consts::TAU;
-
 use fulmen_formats::Reorder;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
 use crate::config_error::{ConfigError, GgufExportError};
-use crate::family::{DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, GgufExportConfig};
+use crate::family::{DecisionDefaults, EmbeddingScale, Family, FamilyConfig, GgufExportConfig};
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
-use crate::layer_config::{MixerConfig, Rope};
+use crate::json_keys::{HeadDefaults, SharedKeys};
+use crate::keys::ConfigSection;
+use crate::layer_config::MixerConfig;
+use crate::rope::{RopeRules, RopeType};
 use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "llama",
+    text_only_model_types: &[],
     gguf_name: "llama",
     tensor_prefix: "model.",
     ties_embeddings_by_default: false,
@@ -55,103 +55,43 @@ pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
     PreNormLayer::load(loader, mixer, style)
 }
 
-/// Older configs have `rope_theta` and `rope_scaling` where newer ones have `rope_parameters`.
-#[derive(Deserialize)]
-struct LlamaKeys {
-    rope_theta: Option<f64>,
-    rope_scaling: Option<RopeKeys>,
-    rope_parameters: Option<RopeKeys>,
-}
+fn read_json(config: &ConfigSection, shared: &SharedKeys) -> Result<FamilyConfig, ConfigError> {
+    config.require_one_of("hidden_act", ["silu", "swish"])?;
+    config.require("attention_bias", false)?;
+    config.require("mlp_bias", false)?;
+    config.require("sliding_window", Value::Null)?;
+    config.require("rope_interleaved", false)?;
+    // Both say how the model was pretrained.
+    config.skip(&["pretraining_tp", "is_llama_config"]);
 
-#[derive(Default, Deserialize)]
-struct RopeKeys {
-    rope_type: Option<String>,
-    /// The older name of `rope_type`.
-    #[serde(rename = "type")]
-    old_type: Option<String>,
-    rope_theta: Option<f64>,
-    factor: Option<f64>,
-    low_freq_factor: Option<f64>,
-    high_freq_factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
-}
-
-impl RopeKeys {
-    /// What Llama 3 divides a pair's frequency by, or `None` if one of the keys is missing.
-    ///
-    /// A pair that makes fewer than `low_freq_factor` rotations within the original context is
-    /// divided by `factor`. A pair that makes more than `high_freq_factor` is left alone, and the
-    /// pairs in between are interpolated.
-    fn llama3_divisor(&self, frequency: f32) -> Option<f32> {
-        let low = self.low_freq_factor?;
-        let high = self.high_freq_factor?;
-        let rotations = self.original_max_position_embeddings? * f64::from(frequency) / TAU;
-        let smooth = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
-        Some((1.0 / ((1.0 - smooth) / self.factor? + smooth)) as f32)
-    }
-}
-
-fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
-    require_values(
-        config,
-        &[
-            ("hidden_act", json!("silu")),
-            ("attention_bias", json!(false)),
-            ("mlp_bias", json!(false)),
+    let rope_rules = RopeRules {
+        types: &[
+            RopeType::Default,
+            RopeType::Linear,
+            RopeType::Yarn,
+            RopeType::Llama3,
         ],
-    )?;
-    let rope = read_rope(parse_keys(config)?, shared.head_dim())?;
-    let layer = MixerConfig::Attention(shared.attention(rope));
-    Ok(FamilyJsonConfig {
+        head_dim: shared.head_dim(),
+        max_position_embeddings: shared.max_position_embeddings,
+        partial_rotary_factor: None,
+        sections: None,
+    };
+    let layer = MixerConfig::Attention(shared.attention(rope_rules.read_shared(config)?));
+    Ok(FamilyConfig {
         layers: vec![layer; shared.num_hidden_layers],
         final_logit_softcapping: None,
     })
 }
 
-fn read_rope(keys: LlamaKeys, head_dim: usize) -> Result<Rope, ConfigError> {
-    let rope_keys = keys
-        .rope_scaling
-        .or(keys.rope_parameters)
-        .unwrap_or_default();
-    let theta = rope_keys
-        .rope_theta
-        .or(keys.rope_theta)
-        .unwrap_or(Rope::DEFAULT_THETA);
-    let mut rope = Rope::new(theta, head_dim);
-
-    let rope_type = rope_keys
-        .rope_type
-        .as_deref()
-        .or(rope_keys.old_type.as_deref());
-    match rope_type {
-        None | Some("default") => {}
-        Some("llama3") => {
-            for frequency in rope.frequencies() {
-                let Some(divisor) = rope_keys.llama3_divisor(frequency) else {
-                    return Err(ConfigError::IncompleteRopeScaling {
-                        rope_type: "llama3",
-                    });
-                };
-                rope.divisors.push(divisor);
-            }
-        }
-        Some(other) => {
-            return Err(ConfigError::UnknownRopeType {
-                found: other.into(),
-                supported: &["default", "llama3"],
-            });
-        }
-    }
-    Ok(rope)
-}
-
-fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
+fn read_gguf(keys: &GgufKeyReader) -> Result<FamilyConfig, ConfigError> {
     let attention = keys.attention(0, AttentionKeySet::Full)?;
     if attention.rope.dims != attention.head_dim {
         return Err(ConfigError::PartialRope);
     }
-    let layer_count = keys.layer_count()?;
-    Ok(vec![MixerConfig::Attention(attention); layer_count])
+    Ok(FamilyConfig {
+        layers: vec![MixerConfig::Attention(attention); keys.layer_count()?],
+        final_logit_softcapping: None,
+    })
 }
 
 fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {

@@ -115,26 +115,39 @@ impl Architecture {
         self.family().decision_defaults
     }
 
-    /// Finds the architecture whose `name_of` is `name`. The error says that `name` came from
-    /// `key`.
-    pub(crate) fn find(
+    /// Finds the architecture of a `config.json`.
+    pub(crate) fn of_model_type(model_type: &str) -> Result<Self, ConfigError> {
+        let mut names = Vec::new();
+        for architecture in Self::ALL {
+            names.push((architecture.family().model_type, architecture));
+        }
+        for architecture in Self::ALL {
+            for &name in architecture.family().text_only_model_types {
+                names.push((name, architecture));
+            }
+        }
+        Self::find("model_type", model_type.trim_end_matches("_text"), &names)
+    }
+
+    /// Finds the architecture of a GGUF file, whose `key` holds `name`.
+    pub(crate) fn of_gguf_name(key: &'static str, name: &str) -> Result<Self, ConfigError> {
+        let names = Self::ALL.map(|architecture| (architecture.gguf_name(), architecture));
+        Self::find(key, name, &names)
+    }
+
+    fn find(
         key: &'static str,
         name: &str,
-        name_of: fn(&Family) -> &'static str,
+        names: &[(&'static str, Self)],
     ) -> Result<Self, ConfigError> {
-        let mut known = Vec::new();
-        for architecture in Self::ALL {
-            let candidate = name_of(architecture.family());
-            if candidate == name {
-                return Ok(architecture);
-            }
-            known.push(candidate);
+        match names.iter().find(|(known, _)| *known == name) {
+            Some(&(_, architecture)) => Ok(architecture),
+            None => Err(ConfigError::UnknownArchitecture {
+                key,
+                found: name.into(),
+                known: names.iter().map(|&(known, _)| known).collect(),
+            }),
         }
-        Err(ConfigError::UnknownArchitecture {
-            key,
-            found: name.into(),
-            known,
-        })
     }
 }
 

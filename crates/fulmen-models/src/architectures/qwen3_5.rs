@@ -4,22 +4,24 @@
 //! DeltaNet. A model's *plan* is the list of tensors that its config implies.
 
 use fulmen_formats::Reorder;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::blocks::{AttentionStyle, PreNormLayer, WeightLoader};
 use crate::config_error::{ConfigError, GgufExportError};
 use crate::family::{
-    DecisionDefaults, EmbeddingScale, Family, FamilyJsonConfig, FusedTensor, GgufExportConfig,
+    DecisionDefaults, EmbeddingScale, Family, FamilyConfig, FusedTensor, GgufExportConfig,
     VisionTowerKind,
 };
 use crate::gguf_keys::{AttentionKeySet, GgufKeyReader, GgufKeyWriter};
-use crate::json_keys::{HeadDefaults, SharedKeys, parse_keys, require_values};
-use crate::layer_config::{AttentionConfig, DeltaNetConfig, MixerConfig, Rope, attention_layers};
+use crate::json_keys::{HeadDefaults, SharedKeys};
+use crate::keys::ConfigSection;
+use crate::layer_config::{AttentionConfig, DeltaNetConfig, MixerConfig, attention_layers};
+use crate::rope::{RopeRules, RopeType};
 use crate::tensor_spec::{Conversion, LayerPlan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3_5",
+    text_only_model_types: &[],
     gguf_name: "qwen35",
     tensor_prefix: "model.language_model.",
     ties_embeddings_by_default: false,
@@ -76,70 +78,45 @@ pub(super) fn load_layer(loader: &WeightLoader, mixer: &MixerConfig) -> Layer {
     PreNormLayer::load(loader, mixer, style)
 }
 
-#[derive(Deserialize)]
-struct QwenKeys {
-    full_attention_interval: Option<usize>,
-    linear_conv_kernel_dim: usize,
-    linear_key_head_dim: usize,
-    linear_value_head_dim: usize,
-    linear_num_key_heads: usize,
-    linear_num_value_heads: usize,
-    partial_rotary_factor: Option<f64>,
-    rope_parameters: RopeKeys,
-}
+fn read_json(config: &ConfigSection, shared: &SharedKeys) -> Result<FamilyConfig, ConfigError> {
+    config.require_one_of("hidden_act", ["silu", "swish"])?;
+    config.require("attention_bias", false)?;
+    config.require("attn_output_gate", true)?;
+    // This is the activation of Gated DeltaNet's output gate. vLLM applies another one.
+    config.require_one_of("output_gate_type", ["silu", "swish"])?;
+    config.require("mlp_only_layers", json!([]))?;
+    // Fulmen keeps the recurrent state in `f32`, and never runs the multi-token-prediction head.
+    config.skip(&[
+        "mamba_ssm_dtype",
+        "mtp_num_hidden_layers",
+        "mtp_use_dedicated_embeddings",
+    ]);
 
-#[derive(Deserialize)]
-struct RopeKeys {
-    rope_theta: f64,
-    partial_rotary_factor: Option<f64>,
-    mrope_section: Option<[usize; 3]>,
-}
-
-fn read_json(config: &Value, shared: &SharedKeys) -> Result<FamilyJsonConfig, ConfigError> {
-    require_values(
-        config,
-        &[
-            ("hidden_act", json!("silu")),
-            ("attention_bias", json!(false)),
-            ("attn_output_gate", json!(true)),
-        ],
-    )?;
-    require_values(
-        &config["rope_parameters"],
-        &[
-            ("rope_type", json!("default")),
-            ("mrope_interleaved", json!(true)),
-        ],
-    )?;
-    let keys: QwenKeys = parse_keys(config)?;
-
-    let rope_keys = &keys.rope_parameters;
-    let rotary_factor = rope_keys
-        .partial_rotary_factor
-        .or(keys.partial_rotary_factor)
-        .unwrap_or(DEFAULT_PARTIAL_ROTARY_FACTOR);
-    let rope_dims = (shared.head_dim() as f64 * rotary_factor) as usize;
-    let mut rope = Rope::new(rope_keys.rope_theta, rope_dims);
-    rope.sections = Some(rope_keys.mrope_section.unwrap_or(DEFAULT_MROPE_SECTIONS));
-
+    let rope_rules = RopeRules {
+        types: &[RopeType::Default, RopeType::Linear, RopeType::Yarn],
+        head_dim: shared.head_dim(),
+        max_position_embeddings: shared.max_position_embeddings,
+        partial_rotary_factor: Some(DEFAULT_PARTIAL_ROTARY_FACTOR),
+        sections: Some(DEFAULT_MROPE_SECTIONS),
+    };
+    let full = shared.attention(rope_rules.read_shared(config)?);
     let delta_net = MixerConfig::DeltaNet(DeltaNetConfig {
-        key_heads: keys.linear_num_key_heads,
-        value_heads: keys.linear_num_value_heads,
-        key_dim: keys.linear_key_head_dim,
-        value_dim: keys.linear_value_head_dim,
-        conv_kernel: keys.linear_conv_kernel_dim,
+        key_heads: config.get("linear_num_key_heads")?,
+        value_heads: config.get("linear_num_value_heads")?,
+        key_dim: config.get("linear_key_head_dim")?,
+        value_dim: config.get("linear_value_head_dim")?,
+        conv_kernel: config.get("linear_conv_kernel_dim")?,
     });
-    let interval = keys
-        .full_attention_interval
+    let interval = config
+        .optional("full_attention_interval")?
         .unwrap_or(DEFAULT_FULL_ATTENTION_INTERVAL);
-    let full = shared.attention(rope);
-    Ok(FamilyJsonConfig {
-        layers: shared.alternating_layers(interval, full, "linear_attention", delta_net)?,
+    Ok(FamilyConfig {
+        layers: shared.alternating_layers(config, interval, full, "linear_attention", delta_net)?,
         final_logit_softcapping: None,
     })
 }
 
-fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
+fn read_gguf(keys: &GgufKeyReader) -> Result<FamilyConfig, ConfigError> {
     // llama.cpp stores Gated DeltaNet's sizes under the keys of its state-space models.
     let value_heads: usize = keys.get("ssm.time_step_rank")?;
     let delta_net = DeltaNetConfig {
@@ -171,7 +148,10 @@ fn read_gguf(keys: &GgufKeyReader) -> Result<Vec<MixerConfig>, ConfigError> {
             layers.push(MixerConfig::Attention(attention));
         }
     }
-    Ok(layers)
+    Ok(FamilyConfig {
+        layers,
+        final_logit_softcapping: None,
+    })
 }
 
 fn write_gguf(config: &GgufExportConfig, keys: &mut GgufKeyWriter) -> Result<(), GgufExportError> {

@@ -9,8 +9,8 @@
 use std::sync::Arc;
 
 use fulmen_formats::{Encoding, Matrix, StoredTensor};
-use serde_json::Value;
 
+use super::folder_config::FolderConfig;
 use super::origin::CheckpointOrigin;
 use super::shard::Shard;
 use super::weights::Checkpoint;
@@ -31,10 +31,7 @@ impl Checkpoint {
         let embedding = self.tensors.matrix(EMBEDDING).clone();
         let embedding_name = format!("{}{EMBEDDING}", self.prefix);
         self.edit_folder(|config, shards| {
-            if let Some(text_config) = config.get_mut("text_config") {
-                text_config["tie_word_embeddings"] = false.into();
-            }
-            config["tie_word_embeddings"] = false.into();
+            config.untie_head();
             for shard in shards {
                 if shard.tensors.contains_key(&embedding_name) {
                     shard.tensors.insert(HEAD.into(), embedding.clone());
@@ -81,7 +78,7 @@ impl Checkpoint {
     }
 
     /// Edits the origin's `config.json` and shards, if the origin is a folder.
-    fn edit_folder(&mut self, edit: impl FnOnce(&mut Value, &mut [Shard])) {
+    fn edit_folder(&mut self, edit: impl FnOnce(&mut FolderConfig, &mut [Shard])) {
         let CheckpointOrigin::Folder {
             path,
             config,
@@ -94,7 +91,7 @@ impl Checkpoint {
         let path = path.clone();
         let mut config = config.clone();
         let mut shards = shards.clone();
-        edit(&mut config.json, &mut shards);
+        edit(&mut config, &mut shards);
         self.origin = Arc::new(CheckpointOrigin::Folder {
             path,
             config,

@@ -40,7 +40,7 @@ impl Checkpoint {
 
     /// Opens a folder.
     pub fn open_folder(path: &Path) -> Result<Self, ModelError> {
-        let folder_config = FolderConfig::open(&path.join(FolderConfig::FILE))?;
+        let mut folder_config = FolderConfig::open(&path.join(FolderConfig::FILE))?;
         let (mut shards, mut stored) = open_shards(path)?;
 
         // Each FP8 weight absorbs its scales, which are then no longer tensors of their own.
@@ -57,11 +57,12 @@ impl Checkpoint {
             }
         }
 
-        let mut config = folder_config.model.clone();
-        // A stored head is used even if the config says that it is tied.
-        if stored.contains_key(HEAD) {
-            config.tie_word_embeddings = false;
+        // As in transformers, a stored head is used even if the config says that it is tied. vLLM
+        // would skip that head, so an export must call it untied.
+        if stored.contains_key(HEAD) && folder_config.model.tie_word_embeddings {
+            folder_config.untie_head();
         }
+        let config = folder_config.model.clone();
         let is_multimodal = stored
             .keys()
             .any(|name| name.starts_with(MULTIMODAL_TEXT_PREFIX));
@@ -100,6 +101,7 @@ impl Checkpoint {
 
 /// Maps the folder's safetensors files. Returns them, and all of their tensors by name.
 fn open_shards(folder: &Path) -> Result<(Vec<Shard>, IndexMap<String, StoredTensor>), FormatError> {
+    check_one_set_of_weights(folder)?;
     let mut shards = Vec::new();
     let mut all_tensors = IndexMap::new();
     for file_name in shard_names(folder)? {
@@ -114,6 +116,27 @@ fn open_shards(folder: &Path) -> Result<(Vec<Shard>, IndexMap<String, StoredTens
         shards.push(Shard { file_name, tensors });
     }
     Ok((shards, all_tensors))
+}
+
+/// Fails if the folder has both a single file and shards. transformers leaves the single file when
+/// it saves shards over it, so either may be the newer.
+fn check_one_set_of_weights(folder: &Path) -> Result<(), FormatError> {
+    let index_path = folder.join(INDEX_FILE);
+    if !folder.join(SINGLE_FILE).exists() || !index_path.exists() {
+        return Ok(());
+    }
+    let index: Index = text::read_json(&index_path)?;
+    let mut shards = index.weight_map.into_values();
+    match shards.find(|name| name != SINGLE_FILE && folder.join(name).exists()) {
+        Some(shard) => {
+            let cause = WeightFilesError::TwoSetsOfWeights {
+                single_file: SINGLE_FILE,
+                shard,
+            };
+            Err(FormatError::invalid(folder, cause))
+        }
+        None => Ok(()),
+    }
 }
 
 /// The names of the folder's safetensors files.

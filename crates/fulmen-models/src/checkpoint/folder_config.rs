@@ -14,6 +14,7 @@ use super::shard::Shard;
 use crate::config::ModelConfig;
 use crate::config_error::MAX_LAYERS;
 use crate::error::{TensorFault, check_shape};
+use crate::keys::ConfigSection;
 use crate::layer_config::MixerConfig;
 
 const PREDICTION_LAYERS_KEY: &str = "mtp_num_hidden_layers";
@@ -35,10 +36,13 @@ impl FolderConfig {
     /// Reads the file at `path`.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let json: Value = text::read_json(path)?;
-        let model =
+        let mut model =
             ModelConfig::from_json(&json).map_err(|error| FormatError::invalid(path, error))?;
-        let fp8 = Fp8Layout::read(&json["quantization_config"])
-            .map_err(|error| FormatError::invalid(path, error))?;
+        let root = ConfigSection::root(&json);
+        let fp8 = Fp8Layout::read(&root).map_err(|error| FormatError::invalid(path, error))?;
+        let mut unknown_keys = root.unknown_keys();
+        unknown_keys.retain(|name| name.starts_with("quantization_config."));
+        model.unknown_keys.extend(unknown_keys);
         Ok(Self { json, model, fp8 })
     }
 
@@ -123,6 +127,15 @@ impl FolderConfig {
             }
         }
         Ok(())
+    }
+
+    /// Makes the config say that the head has a tensor of its own.
+    pub(super) fn untie_head(&mut self) {
+        self.model.tie_word_embeddings = false;
+        if let Some(Value::Object(text_config)) = self.json.get_mut("text_config") {
+            text_config.insert("tie_word_embeddings".into(), false.into());
+        }
+        self.json["tie_word_embeddings"] = false.into();
     }
 
     /// Makes the config say that there is no MTP head.

@@ -2,7 +2,9 @@
 
 use fulmen_formats::{Encoding, Matrix, Scales, StoredTensor};
 use indexmap::IndexMap;
-use serde_json::Value;
+
+use super::quantization_config::{UnsupportedQuantization, read_block_sizes};
+use crate::keys::ConfigSection;
 
 /// What follows a weight's name in the name of its scales. In spite of its name, `_scale_inv` also
 /// holds factors to multiply by.
@@ -16,29 +18,6 @@ const ACTIVATION_SCALE_SUFFIXES: [&str; 6] = [
     ".k_scale",
     ".v_scale",
 ];
-const USE_ANOTHER_CHECKPOINT: &str = "use the unquantized checkpoint, an FP8 one or a GGUF file";
-
-/// A `quantization_config` for something other than FP8 weights. The fields hold JSON text.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum UnsupportedQuantization {
-    #[error(
-        "quantization_config has the quant_method {method}; {}",
-        USE_ANOTHER_CHECKPOINT
-    )]
-    Method { method: String },
-    /// The weights were transformed, for example rotated, before they were quantized. Fulmen does
-    /// not implement such transforms.
-    #[error(
-        "quantization_config has a transform_config; {}",
-        USE_ANOTHER_CHECKPOINT
-    )]
-    Transforms,
-    #[error(
-        "quantization_config has {bits}-bit {kind} weights; {}",
-        USE_ANOTHER_CHECKPOINT
-    )]
-    Weights { bits: String, kind: String },
-}
 
 /// What is wrong with the scales of an FP8 weight.
 #[derive(Debug, thiserror::Error)]
@@ -66,24 +45,9 @@ pub(super) struct Fp8Layout {
 }
 
 impl Fp8Layout {
-    /// Reads a `quantization_config`, which is null in an unquantized checkpoint.
-    pub fn read(config: &Value) -> Result<Self, UnsupportedQuantization> {
-        if config.is_null() {
-            return Ok(Self::default());
-        }
-        let named_sizes = match config["quant_method"].as_str() {
-            Some("fp8") => vec![&config["weight_block_size"]],
-            Some("compressed-tensors") => compressed_tensors_block_sizes(config)?,
-            _ => {
-                let method = config["quant_method"].to_string();
-                return Err(UnsupportedQuantization::Method { method });
-            }
-        };
-        // A scheme with one scale for each tensor or row has null in place of a size.
-        let block_sizes = named_sizes
-            .into_iter()
-            .filter_map(|size| serde_json::from_value(size.clone()).ok())
-            .collect();
+    /// Reads the `quantization_config` of a `config.json`. An unquantized checkpoint has none.
+    pub fn read(root: &ConfigSection) -> Result<Self, UnsupportedQuantization> {
+        let block_sizes = read_block_sizes(&root.section("quantization_config")?)?;
         Ok(Self { block_sizes })
     }
 
@@ -158,31 +122,4 @@ impl Fp8Layout {
         tile.and_then(|tile| Scales::new(values, tile, [rows, columns]))
             .ok_or(wrong_shape)
     }
-}
-
-/// The `block_structure` of each group of weights, all of which must be FP8.
-fn compressed_tensors_block_sizes(config: &Value) -> Result<Vec<&Value>, UnsupportedQuantization> {
-    if let Some(transforms) = config["transform_config"].as_object()
-        && !transforms.is_empty()
-    {
-        return Err(UnsupportedQuantization::Transforms);
-    }
-    let Some(groups) = config["config_groups"].as_object() else {
-        return Ok(Vec::new());
-    };
-    let mut block_sizes = Vec::new();
-    for group in groups.values() {
-        let scheme = &group["weights"];
-        if scheme.is_null() {
-            continue;
-        }
-        if scheme["type"] != "float" || scheme["num_bits"] != 8 {
-            return Err(UnsupportedQuantization::Weights {
-                bits: scheme["num_bits"].to_string(),
-                kind: scheme["type"].to_string(),
-            });
-        }
-        block_sizes.push(&scheme["block_structure"]);
-    }
-    Ok(block_sizes)
 }

@@ -8,6 +8,7 @@ mod gguf;
 mod matching;
 mod names;
 mod origin;
+mod quantization_config;
 mod shard;
 mod weights;
 

@@ -4,17 +4,20 @@
 pub(super) const MULTIMODAL_TEXT_PREFIX: &str = "model.language_model.";
 /// The text model's prefix in a text-only checkpoint.
 pub(super) const TEXT_ONLY_PREFIX: &str = "model.";
-/// The prefixes of vision towers and of multi-token-prediction heads.
-const NON_TEXT_PREFIXES: [&str; 5] = [
+/// The prefixes of what embeds images and audio, and of multi-token-prediction heads.
+const NON_TEXT_PREFIXES: [&str; 8] = [
     "model.visual.",
     "model.vision_tower.",
     "model.embed_vision.",
+    "model.vision_embedder.",
+    "model.audio_tower.",
+    "model.embed_audio.",
     "mtp.",
     "model.mtp.",
 ];
 
-/// Whether this is a known tensor that the text model does not use: part of a vision tower or of a
-/// multi-token-prediction head, or one of the RoPE tables that old Llama files store.
+/// Whether this is a known tensor that the text model does not use: one under those prefixes, or
+/// one of the RoPE tables that old Llama files store.
 pub(super) fn is_unused_by_text_model(name: &str) -> bool {
     NON_TEXT_PREFIXES
         .iter()

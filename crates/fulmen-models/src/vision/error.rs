@@ -27,6 +27,12 @@ pub enum VisionConfigError {
         path: PathBuf,
         cause: Box<VisionConfigError>,
     },
+    /// Gemma 4 then masks an image's tokens as it does text.
+    #[error(
+        "text_config.use_bidirectional_attention is not \"vision\", and Fulmen does not read an \
+         image one-way"
+    )]
+    CausalImages,
     #[error("it is not the mmproj file of a {architecture} model of width {hidden_size}")]
     WrongModel {
         architecture: Architecture,
@@ -34,7 +40,7 @@ pub enum VisionConfigError {
     },
     /// The key holds one value for each colour channel: red, green and blue.
     #[error("key {key} must have three values")]
-    NotOnePerChannel { key: &'static str },
+    NotOnePerChannel { key: String },
     /// RoPE rotates pairs of dimensions, and each of the two image axes gets half of the pairs.
     #[error("each head's size must be a multiple of 4")]
     HeadSize,

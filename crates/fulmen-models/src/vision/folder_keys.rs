@@ -1,61 +1,43 @@
-//! Reads a [`VisionConfig`] from a checkpoint folder: `config.json` and the processor's file.
+//! Reads a [`VisionConfig`] from the `vision_config` section of `config.json`.
 
-use std::path::Path;
-
-use fulmen_formats::text;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::{
     CHANNELS, DEFAULT_EPSILON, DEFAULT_MAX_PIXELS, DEFAULT_MIN_PIXELS, TowerDefaults, VisionConfig,
 };
 use super::error::VisionConfigError;
+use super::plan::QWEN_FRAMES;
 use crate::checkpoint::FolderConfig;
+use crate::config_error::ConfigError;
 use crate::family::VisionTowerKind;
-use crate::json_keys::{parse_keys, require_values};
+use crate::keys::ConfigSection;
 
-const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+const SECTION: &str = "vision_config";
+const ACTIVATION: &str = "gelu_pytorch_tanh";
 
-/// The `vision_config` section. The aliases cover both Qwen3.5's and Gemma 4's names.
-#[derive(Deserialize)]
+/// The values that the two kinds of tower keep under different keys.
 struct TowerKeys {
-    #[serde(alias = "depth")]
-    num_hidden_layers: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    #[serde(alias = "num_heads")]
-    num_attention_heads: usize,
-    patch_size: usize,
-    #[serde(alias = "pooling_kernel_size")]
-    spatial_merge_size: usize,
-    #[serde(alias = "position_embedding_size")]
-    num_position_embeddings: usize,
-    rms_norm_eps: Option<f32>,
-    #[serde(default)]
-    standardize: bool,
-}
-
-#[derive(Deserialize)]
-struct ProcessorKeys {
-    do_normalize: Option<bool>,
-    image_mean: Option<[f32; CHANNELS]>,
-    image_std: Option<[f32; CHANNELS]>,
-    min_pixels: Option<usize>,
-    max_pixels: Option<usize>,
-    /// Despite their names, this object's `shortest_edge` and `longest_edge` are areas in pixels,
-    /// and stand in for the two keys above.
-    #[serde(default)]
-    size: Value,
+    layer_count: usize,
+    heads: usize,
+    merge_size: usize,
+    positions_per_axis: usize,
+    epsilon: f32,
+    is_standardized: bool,
 }
 
 impl VisionConfig {
     /// Reads the tower that a `config.json` describes, or returns `None` if it describes none. The
     /// processor's settings are those of the published models.
     pub fn of_folder(config: &FolderConfig) -> Option<Result<Self, VisionConfigError>> {
-        let kind = config.model.architecture.family().vision_tower?;
-        let section = &config.json["vision_config"];
-        if !section.is_object() {
+        let family = config.model.architecture.family();
+        let kind = family.vision_tower?;
+        let section = &config.json[SECTION];
+        if !section.is_object() || config.json["model_type"] != family.model_type {
             return None;
+        }
+        let image_mask = &config.json["text_config"]["use_bidirectional_attention"];
+        if kind == VisionTowerKind::Gemma4 && image_mask != "vision" {
+            return Some(Err(VisionConfigError::CausalImages));
         }
         let result = Self::from_json(section, kind, config.model.hidden_size);
         Some(result.map_err(|cause| VisionConfigError::InModelConfig {
@@ -68,87 +50,90 @@ impl VisionConfig {
         kind: VisionTowerKind,
         text_hidden_size: usize,
     ) -> Result<Self, VisionConfigError> {
-        let keys: TowerKeys = parse_keys(section)?;
-        let heads = keys.num_attention_heads;
-        require_values(
-            section,
-            &[
-                ("hidden_act", json!("gelu_pytorch_tanh")),
-                ("hidden_activation", json!("gelu_pytorch_tanh")),
-                ("in_channels", json!(3)),
-                ("temporal_patch_size", json!(2)),
-                ("deepstack_visual_indexes", json!([])),
-                ("use_clipped_linears", json!(false)),
-                ("attention_bias", json!(false)),
-                ("num_key_value_heads", json!(heads)),
-                ("head_dim", json!(keys.hidden_size / heads.max(1))),
-            ],
-        )?;
+        let keys = ConfigSection::root(section);
+        keys.skip_common_keys();
+        let tower = match kind {
+            VisionTowerKind::Qwen3_5 => read_qwen_keys(&keys)?,
+            VisionTowerKind::Gemma4 => read_gemma_keys(&keys)?,
+        };
+        let rope_keys = keys.section("rope_parameters")?;
+        // In a tower's config, the two mean the same.
+        rope_keys.require_one_of("rope_type", ["default", "axial"])?;
+        let rope_theta: Option<f32> = rope_keys.optional("rope_theta")?;
 
         let defaults = TowerDefaults::of(kind);
-        let positions_per_axis = match kind {
-            // Qwen3.5 has one square table, and Gemma 4 has a table for each axis.
-            VisionTowerKind::Qwen3_5 => keys.num_position_embeddings.isqrt(),
-            VisionTowerKind::Gemma4 => keys.num_position_embeddings,
-        };
-        let rope_theta = section["rope_parameters"]["rope_theta"].as_f64();
-        let config = Self {
+        let mut config = Self {
+            unknown_keys: Vec::new(),
             kind,
-            layer_count: keys.num_hidden_layers,
-            hidden_size: keys.hidden_size,
-            intermediate_size: keys.intermediate_size,
-            heads,
-            patch_size: keys.patch_size,
-            merge_size: keys.spatial_merge_size,
-            positions_per_axis,
+            layer_count: tower.layer_count,
+            hidden_size: keys.get("hidden_size")?,
+            intermediate_size: keys.get("intermediate_size")?,
+            heads: tower.heads,
+            patch_size: keys.get("patch_size")?,
+            merge_size: tower.merge_size,
+            positions_per_axis: tower.positions_per_axis,
             text_hidden_size,
-            epsilon: keys.rms_norm_eps.unwrap_or(DEFAULT_EPSILON),
-            rope_theta: rope_theta.map_or(defaults.rope_theta, |theta| theta as f32),
-            is_standardized: keys.standardize,
+            epsilon: tower.epsilon,
+            rope_theta: rope_theta.unwrap_or(defaults.rope_theta),
+            is_standardized: tower.is_standardized,
             image_mean: defaults.image_mean,
             image_std: defaults.image_std,
             min_pixels: DEFAULT_MIN_PIXELS,
             max_pixels: DEFAULT_MAX_PIXELS,
         };
+        config.note_unknown_keys(SECTION, &keys);
         config.validate()?;
         Ok(config)
     }
 
-    /// Takes over the settings of the image processor in `folder`, if there is one.
-    pub(super) fn with_processor(mut self, folder: &Path) -> Result<Self, VisionConfigError> {
-        let mut paths = PROCESSOR_FILES.iter().map(|file| folder.join(file));
-        let Some(path) = paths.find(|path| path.exists()) else {
-            return Ok(self);
-        };
-        let file: Value = text::read_json(&path)?;
-        let section = file.get("image_processor").unwrap_or(&file);
-        match self.apply_processor_keys(section) {
-            Ok(()) => Ok(self),
-            Err(cause) => Err(VisionConfigError::InProcessorFile {
-                path,
-                cause: Box::new(cause),
-            }),
+    /// Adds the unknown keys of `keys`, which is the section called `section`.
+    pub(super) fn note_unknown_keys(&mut self, section: &str, keys: &ConfigSection) {
+        for name in keys.unknown_keys() {
+            self.unknown_keys.push(format!("{section}.{name}"));
         }
     }
+}
 
-    fn apply_processor_keys(&mut self, section: &Value) -> Result<(), VisionConfigError> {
-        let keys: ProcessorKeys = parse_keys(section)?;
-        if keys.do_normalize == Some(false) {
-            self.image_mean = [0.0; CHANNELS];
-            self.image_std = [1.0; CHANNELS];
-        } else {
-            self.image_mean = keys.image_mean.unwrap_or(self.image_mean);
-            self.image_std = keys.image_std.unwrap_or(self.image_std);
-        }
-        let area = |key: &str| keys.size[key].as_u64().map(|pixels| pixels as usize);
-        self.min_pixels = keys
-            .min_pixels
-            .or(area("shortest_edge"))
-            .unwrap_or(self.min_pixels);
-        self.max_pixels = keys
-            .max_pixels
-            .or(area("longest_edge"))
-            .unwrap_or(self.max_pixels);
-        self.validate()
-    }
+fn read_qwen_keys(keys: &ConfigSection) -> Result<TowerKeys, ConfigError> {
+    keys.require("hidden_act", ACTIVATION)?;
+    keys.require("in_channels", CHANNELS)?;
+    keys.require("temporal_patch_size", QWEN_FRAMES)?;
+    keys.require("deepstack_visual_indexes", json!([]))?;
+    // The projector's tensors must have the text model's width.
+    keys.skip(&["out_hidden_size"]);
+    let positions: usize = keys.get("num_position_embeddings")?;
+    Ok(TowerKeys {
+        layer_count: keys.get("depth")?,
+        heads: keys.get("num_heads")?,
+        merge_size: keys.get("spatial_merge_size")?,
+        // There is one square table of positions.
+        positions_per_axis: positions.isqrt(),
+        epsilon: DEFAULT_EPSILON,
+        is_standardized: false,
+    })
+}
+
+fn read_gemma_keys(keys: &ConfigSection) -> Result<TowerKeys, ConfigError> {
+    let heads: usize = keys.get("num_attention_heads")?;
+    let hidden_size: usize = keys.get("hidden_size")?;
+    keys.require("hidden_activation", ACTIVATION)?;
+    keys.require("use_clipped_linears", false)?;
+    keys.require("attention_bias", false)?;
+    keys.require("num_key_value_heads", heads)?;
+    keys.require("head_dim", hidden_size / heads.max(1))?;
+    // The published config has these, and transformers computes nothing from them.
+    keys.skip(&[
+        "default_output_length",
+        "global_head_dim",
+        "max_position_embeddings",
+    ]);
+    Ok(TowerKeys {
+        layer_count: keys.get("num_hidden_layers")?,
+        heads,
+        merge_size: keys.get("pooling_kernel_size")?,
+        // There is a table for each axis.
+        positions_per_axis: keys.get("position_embedding_size")?,
+        epsilon: keys.optional("rms_norm_eps")?.unwrap_or(DEFAULT_EPSILON),
+        is_standardized: keys.optional("standardize")?.unwrap_or(false),
+    })
 }

@@ -59,19 +59,28 @@ impl VisionConfig {
             return Err(wrong_model);
         };
         let projector = ProjectorKeys::of(kind);
-        let keys = GgufKeyReader {
-            gguf,
-            prefix: KEY_PREFIX,
-        };
+        let keys = GgufKeyReader::new(gguf, "clip");
         let type_name: Option<String> = gguf
             .metadata
             .optional(projector.type_key)
             .map_err(ConfigError::GgufKey)?;
         if type_name.as_deref() != Some(projector.type_name)
-            || keys.get::<usize>("projection_dim")? != model.hidden_size
+            || keys.get::<usize>("vision.projection_dim")? != model.hidden_size
         {
             return Err(wrong_model);
         }
+
+        keys.require("has_vision_encoder", true)?;
+        keys.require("use_gelu", true)?;
+        keys.require("use_silu", false)?;
+        // The type is checked above, and images are never of one fixed size. DeepStack would bring
+        // tensors that are refused.
+        keys.skip(&[
+            "projector_type",
+            "vision.projector_type",
+            "vision.image_size",
+            "vision.is_deepstack_layers",
+        ]);
 
         let position_table =
             gguf.tensors
@@ -89,29 +98,31 @@ impl VisionConfig {
         let defaults = TowerDefaults::of(kind);
         let config = Self {
             kind,
-            layer_count: keys.get("block_count")?,
-            hidden_size: keys.get("embedding_length")?,
-            intermediate_size: keys.get("feed_forward_length")?,
-            heads: keys.get("attention.head_count")?,
-            patch_size: keys.get("patch_size")?,
+            layer_count: keys.get("vision.block_count")?,
+            hidden_size: keys.get("vision.embedding_length")?,
+            intermediate_size: keys.get("vision.feed_forward_length")?,
+            heads: keys.get("vision.attention.head_count")?,
+            patch_size: keys.get("vision.patch_size")?,
             merge_size: keys
-                .optional(projector.merge_size_key)?
+                .optional(&format!("vision.{}", projector.merge_size_key))?
                 .unwrap_or(defaults.merge_size),
             positions_per_axis,
             text_hidden_size: model.hidden_size,
-            epsilon: keys.get::<f64>("attention.layer_norm_epsilon")? as f32,
+            epsilon: keys.get::<f64>("vision.attention.layer_norm_epsilon")? as f32,
             rope_theta: keys
-                .optional::<f64>("rope.freq_base")?
+                .optional::<f64>("vision.rope.freq_base")?
                 .map_or(defaults.rope_theta, |theta| theta as f32),
             is_standardized: keys.has_tensor(STD_BIAS),
-            image_mean: read_channel_values(gguf, "clip.vision.image_mean")?,
-            image_std: read_channel_values(gguf, "clip.vision.image_std")?,
+            image_mean: read_channel_values(&keys, "vision.image_mean")?,
+            image_std: read_channel_values(&keys, "vision.image_std")?,
             min_pixels: keys
-                .optional("image_min_pixels")?
+                .optional("vision.image_min_pixels")?
                 .unwrap_or(DEFAULT_MIN_PIXELS),
             max_pixels: keys
-                .optional("image_max_pixels")?
+                .optional("vision.image_max_pixels")?
                 .unwrap_or(DEFAULT_MAX_PIXELS),
+            // This comes last, when every other key has been asked for. Fulmen takes no audio.
+            unknown_keys: keys.unknown_keys(&["audio.", "has_audio_encoder"]),
         };
         config.validate()?;
         Ok(config)
@@ -161,12 +172,14 @@ impl VisionConfig {
 
 /// Reads a key that holds one value for each colour channel.
 fn read_channel_values(
-    gguf: &Gguf,
-    key: &'static str,
+    keys: &GgufKeyReader,
+    key: &str,
 ) -> Result<[f32; CHANNELS], VisionConfigError> {
-    let values: Vec<f64> = gguf.metadata.get(key).map_err(ConfigError::GgufKey)?;
+    let values: Vec<f64> = keys.get(key)?;
     let [red, green, blue] = values[..] else {
-        return Err(VisionConfigError::NotOnePerChannel { key });
+        return Err(VisionConfigError::NotOnePerChannel {
+            key: keys.name(key),
+        });
     };
     Ok([red as f32, green as f32, blue as f32])
 }

@@ -14,6 +14,7 @@ mod loader;
 mod mmproj_keys;
 mod patches;
 mod plan;
+mod processor_keys;
 mod qwen3_5;
 mod tower;
 mod weights;

@@ -37,6 +37,8 @@ pub struct OverrideArgs {
     /// Accept an adapter or a calibration that was made for another model
     #[arg(long)]
     pub allow_other_model: bool,
+    #[command(flatten)]
+    pub ignored: IgnoreKeyArg,
     /// The maximum number of tokens in a prompt
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<NonZeroUsize>,
@@ -48,7 +50,24 @@ pub struct OverrideArgs {
     pub text_only: bool,
 }
 
+/// The `--ignore-key` flag.
+#[derive(Clone, Default, clap::Args)]
+pub struct IgnoreKeyArg {
+    /// Open the model although it has this config key or GGUF key, which Fulmen does not know.
+    /// Repeat the flag, or separate several keys with commas
+    #[arg(long = "ignore-key", value_name = "KEY", value_delimiter = ',')]
+    pub keys: Vec<String>,
+}
+
 impl OverrideArgs {
+    /// No override but these ignored keys.
+    pub fn ignoring(ignored: &IgnoreKeyArg) -> Self {
+        Self {
+            ignored: ignored.clone(),
+            ..Default::default()
+        }
+    }
+
     /// Opens the model's files with these overrides and the model's own profile.
     pub fn open(&self, model: &str) -> Result<ModelFiles> {
         self.open_with_profile(model, ProfileChoice::default())
@@ -69,6 +88,7 @@ impl OverrideArgs {
             contract: self.contract.clone(),
             calibration: self.calibration.clone(),
             allows_other_model: self.allow_other_model,
+            ignored_keys: self.ignored.keys.clone(),
             profile,
             mmproj: self.mmproj.clone(),
             text_only: self.text_only,

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fulmen_decision::ProfileChoice;
 use fulmen_loader::{FetchScope, ModelSource};
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
 
@@ -18,6 +19,14 @@ pub struct ConfigOnlyModel {
 }
 
 impl ConfigOnlyModel {
+    /// Reads the config, and refuses the unknown keys that would keep the whole model from opening.
+    pub fn open_config(&self, overrides: &OverrideArgs) -> Result<FolderConfig> {
+        let config = FolderConfig::open(&self.config_path)?;
+        let overrides = overrides.to_overrides(ProfileChoice::default())?;
+        overrides.check_keys(&self.config_path, &config.model.unknown_keys)?;
+        Ok(config)
+    }
+
     /// Finds the config of `model`, or of its base model if `model` is an adapter. Returns `None`
     /// if the weights are on this machine, so that the whole model can be opened instead.
     pub fn find(model: &str, overrides: &OverrideArgs) -> Result<Option<Self>> {

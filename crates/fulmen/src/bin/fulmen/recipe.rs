@@ -19,6 +19,9 @@ pub struct Recipe {
     /// A file of temperatures to use instead of the model's own. `data.calibration` is a file of
     /// rows instead.
     pub calibration: Option<PathBuf>,
+    /// The model's unknown keys that are to be ignored.
+    #[serde(default)]
+    pub ignore_keys: Vec<String>,
     #[serde(default)]
     pub data: DataFiles,
     #[serde(default)]

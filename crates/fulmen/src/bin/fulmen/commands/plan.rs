@@ -96,7 +96,7 @@ impl PlanCommand {
 
     /// Computes a model's sizes from its `config.json`.
     fn requirements_from_config(&self, model: &ConfigOnlyModel) -> Result<ModelRequirements> {
-        let config = FolderConfig::open(&model.config_path)?;
+        let config = model.open_config(&self.overrides)?;
         let stored_size = |spec: &TensorSpec| {
             let storage = MatrixStorage::Plain(config.encoding());
             MatrixSize::new(storage, [spec.shape[0], spec.shape[1]])

@@ -7,15 +7,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_engine::{Devices, EngineError};
+use fulmen_engine::Devices;
 use fulmen_formats::manifest::{Artifact, FileCheck, FileListing, FileStatus};
 use fulmen_formats::{Encoding, Manifest, finish_interrupted_commit};
-use fulmen_loader::ModelFiles;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::hints;
-use crate::model_args::{ActivationsArg, DeviceArgs};
+use crate::model_args::{ActivationsArg, DeviceArgs, IgnoreKeyArg, OverrideArgs};
 use crate::output::{OutputFormat, table};
 
 #[derive(clap::Args)]
@@ -30,6 +29,8 @@ pub struct VerifyCommand {
     /// Check only the files, without running any model
     #[arg(long, conflicts_with = "activations")]
     no_self_check: bool,
+    #[command(flatten)]
+    ignored: IgnoreKeyArg,
     #[command(flatten)]
     activations: ActivationsArg,
     #[command(flatten)]
@@ -65,7 +66,7 @@ impl VerifyCommand {
         let artifact_checks: Vec<ArtifactCheck> = artifacts
             .iter()
             .filter(|artifact| is_intact(artifact, &files))
-            .map(|artifact| check_artifact(folder, artifact, self_check_devices))
+            .map(|artifact| check_artifact(folder, artifact, &self.ignored, self_check_devices))
             .collect();
 
         let bad_files: Vec<String> = files
@@ -165,7 +166,12 @@ fn is_intact(artifact: &Artifact, files: &[FileCheck]) -> bool {
 }
 
 /// Collects the artifact's failed gates, and runs its self-checks if there are `devices`.
-fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>) -> ArtifactCheck {
+fn check_artifact(
+    folder: &Path,
+    artifact: &Artifact,
+    ignored: &IgnoreKeyArg,
+    devices: Option<&Devices>,
+) -> ArtifactCheck {
     let mut failures: Vec<String> = artifact
         .failures()
         .iter()
@@ -175,9 +181,9 @@ fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>)
     if let Some(devices) = devices
         && !artifact.self_checks.is_empty()
     {
-        match run_self_checks(&folder.join(&artifact.path), devices) {
+        match run_self_checks(&folder.join(&artifact.path), ignored, devices) {
             Ok(count) => self_checks_passed = count,
-            Err(error) => failures.push(hints::describe(&error)),
+            Err(error) => failures.push(hints::describe(&*error)),
         }
     }
     ArtifactCheck {
@@ -188,9 +194,9 @@ fn check_artifact(folder: &Path, artifact: &Artifact, devices: Option<&Devices>)
 }
 
 /// Loads the model at `path`, and returns how many self-checks it passed.
-fn run_self_checks(path: &Path, devices: &Devices) -> Result<usize, EngineError> {
-    let model_files = ModelFiles::open_path(path)?;
-    devices.load(model_files, None)?.run_self_checks()
+fn run_self_checks(path: &Path, ignored: &IgnoreKeyArg, devices: &Devices) -> Result<usize> {
+    let model_files = OverrideArgs::ignoring(ignored).open(&path.to_string_lossy())?;
+    Ok(devices.load(model_files, None)?.run_self_checks()?)
 }
 
 fn status_name(check: &FileCheck) -> String {

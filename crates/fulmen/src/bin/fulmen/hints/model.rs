@@ -9,6 +9,7 @@ use std::sync::Arc;
 use fulmen_engine::{CpuFallback, DeviceListError, EngineError, MemoryPlanError};
 use fulmen_formats::identity::CalibrationMismatch;
 use fulmen_loader::{LoadError, ModelNotice, NoTowerReason};
+use fulmen_models::{ConfigError, UnknownKeys};
 
 use super::data;
 
@@ -20,6 +21,12 @@ pub fn hint(error: &(dyn Error + 'static)) -> Option<String> {
     if let Some(fallback) = downcast::<CpuFallback>(error) {
         return data::hint(&*fallback.reason);
     }
+    if let Some(unknown) = downcast::<UnknownKeys>(error) {
+        let keys = unknown.shown().join(",");
+        return Some(format!(
+            "if you know that it does not, pass --ignore-key {keys}"
+        ));
+    }
     let hint = if let Some(error) = downcast::<LoadError>(error) {
         load_hint(error)
     } else if let Some(error) = downcast::<EngineError>(error) {
@@ -30,6 +37,8 @@ pub fn hint(error: &(dyn Error + 'static)) -> Option<String> {
         no_tower_hint(reason)
     } else if downcast::<CalibrationMismatch>(error).is_some() {
         Some("or pass --allow-other-model")
+    } else if let Some(ConfigError::NotCausal { .. }) = downcast::<ConfigError>(error) {
+        Some("that is --attention-mode two-way")
     } else {
         None
     };
@@ -88,6 +97,7 @@ fn downcast<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<
 
 fn load_hint(error: &LoadError) -> Option<&'static str> {
     match error {
+        _ if error.is_peer_model() => Some("describe its prompt in a file, and pass --contract"),
         LoadError::Base(_) => Some("name another with --base"),
         LoadError::NoBase { .. } => Some("pass --base"),
         LoadError::BaseIsAdapter { .. } => {

@@ -61,10 +61,11 @@ impl CalibrateCommand {
         let inputs = self.reads_args.input_files();
         let out = OutputFile::claim_optional(self.out.as_deref(), Calibration::FORMAT, &inputs)?;
         let page = OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
+        let overrides = self.reads_args.model_overrides()?;
         let destination = self
             .apply
             .as_deref()
-            .map(|model| CalibrationDestination::open(model, self.dry_run))
+            .map(|model| CalibrationDestination::open(model, &overrides, self.dry_run))
             .transpose()?;
 
         let mut result = CommandReport::new(json!({}));
@@ -80,8 +81,7 @@ impl CalibrateCommand {
             calibration.save(out.path()?)?;
         }
         if let Some(destination) = destination {
-            let calibration =
-                destination.admit(&calibration, &self.reads_args.model_overrides()?)?;
+            let calibration = destination.admit(&calibration, &overrides)?;
             // Without `--calibration`, the fit started from the model's own values, and only the
             // values that it changed are written. With that flag, all values are written.
             let is_refit = self.reads_args.open_calibration()?.is_none();

@@ -12,7 +12,7 @@ use fulmen_kernels::{DeviceName, DeviceRequirement, Isa, KernelAgreement, Ops, c
 use fulmen_loader::Progress;
 use serde_json::{Value, json};
 
-use crate::model_args::{ActivationsArg, OverrideArgs};
+use crate::model_args::{ActivationsArg, IgnoreKeyArg, OverrideArgs};
 use crate::output::{CommandReport, OutputFormat, table};
 use models::{DeviceAndCpu, ModelComparison};
 
@@ -35,6 +35,8 @@ pub struct DoctorCommand {
     /// Compare this model's logits with the CPU's, instead of those of tiny built-in models
     #[arg(long)]
     model: Option<String>,
+    #[command(flatten)]
+    ignored: IgnoreKeyArg,
     /// The largest difference in a logit that passes [default: 0.001, or 0.2 on tensor cores, and
     /// more with FP8 activations]
     #[arg(long)]
@@ -48,7 +50,7 @@ impl DoctorCommand {
         let name = self.device.unwrap_or_else(default_device);
         let text_only = OverrideArgs {
             text_only: true,
-            ..Default::default()
+            ..OverrideArgs::ignoring(&self.ignored)
         };
         let model_files = self.model.map(|model| text_only.open(&model)).transpose()?;
         ensure!(

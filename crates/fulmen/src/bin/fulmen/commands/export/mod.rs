@@ -140,6 +140,7 @@ impl ExportCommand {
         if self.dry_run
             && let Some(found) = ConfigOnlyModel::find(&model, &overrides)?
         {
+            found.open_config(&overrides)?;
             let forecast =
                 ReleaseForecast::of_config(&found.config_path, &found.name, &settings, has_rows)?;
             return show_forecast(&forecast, output);
@@ -195,6 +196,7 @@ impl ExportCommand {
         let mut overrides = self.overrides.clone();
         overrides.contract = overrides.contract.or(recipe.contract);
         overrides.calibration = overrides.calibration.or(recipe.calibration);
+        overrides.ignored.keys.extend(recipe.ignore_keys);
 
         let mut settings = recipe.export;
         if !self.to.is_empty() {

@@ -18,7 +18,7 @@ use fulmen_loader::ModelFiles;
 use serde_json::json;
 
 use crate::commands::export::ensure_gates_passed;
-use crate::model_args::{ActivationsArg, DeviceArgs, OverrideArgs};
+use crate::model_args::{ActivationsArg, DeviceArgs, IgnoreKeyArg, OverrideArgs};
 use crate::output::{CommandReport, OutputFormat, model_notices, notices};
 use crate::recipe::Recipe;
 use crate::row_args::RowArgs;
@@ -43,6 +43,8 @@ pub struct RunCommand {
     /// Accept an adapter or a calibration in the recipe that was made for another model
     #[arg(long)]
     allow_other_model: bool,
+    #[command(flatten)]
+    ignored: IgnoreKeyArg,
     /// After the run, serve the first exported model
     #[arg(long)]
     serve: bool,
@@ -75,12 +77,13 @@ impl RunCommand {
         if self.serve {
             self.server.check_can_listen()?;
         }
-        let overrides = OverrideArgs {
+        let mut overrides = OverrideArgs {
             contract: recipe.contract,
             calibration: recipe.calibration,
             allow_other_model: self.allow_other_model,
-            ..Default::default()
+            ..OverrideArgs::ignoring(&self.ignored)
         };
+        overrides.ignored.keys.extend(recipe.ignore_keys);
         let model_files = overrides.open(&base_location)?;
         let exports_fp8 = recipe.export.to.iter().any(ExportTarget::is_fp8);
         ensure!(

@@ -150,7 +150,11 @@ impl<'a> RunStages<'a> {
         if let Some(id) = made_from.get(TrainingRecord::KEY) {
             model_files.record_training(id, &trained_on)?;
         }
-        Ok(ModelVersion::from_stage(adapter))
+        Ok(ModelVersion {
+            // An adapter still needs its base, with whatever keys that has.
+            overrides: OverrideArgs::ignoring(&base.overrides.ignored),
+            ..ModelVersion::from_stage(adapter)
+        })
     }
 
     /// Fits the model's temperatures on `dataset`, and returns the model with those temperatures.

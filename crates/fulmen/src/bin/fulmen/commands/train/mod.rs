@@ -67,7 +67,7 @@ pub struct TrainCommand {
 }
 
 impl TrainCommand {
-    pub fn run(self, output: OutputFormat) -> Result<()> {
+    pub fn run(mut self, output: OutputFormat) -> Result<()> {
         ensure!(
             self.overrides.calibration.is_none(),
             "training is at temperature 1; leave out --calibration"
@@ -78,6 +78,7 @@ impl TrainCommand {
             .clone()
             .or(recipe.model)
             .context("the recipe names no model; pass --model")?;
+        self.overrides.ignored.keys.extend(recipe.ignore_keys);
         let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
         let datasets = self.open_datasets(&row_args, &recipe.data)?;
         // Training never rounds activations to FP8, so neither do the scores that report on it.
@@ -166,7 +167,7 @@ pub fn run_training(
 }
 
 /// Opens the trained model from `folder`, as a user would, and scores it on `rows`. Of the training
-/// run's overrides, only `--context` applies.
+/// run's overrides, only `--context` and `--ignore-key` apply.
 fn evaluate_trained_model(
     folder: &Path,
     training_overrides: &OverrideArgs,
@@ -175,7 +176,7 @@ fn evaluate_trained_model(
 ) -> Result<Evaluation> {
     let overrides = OverrideArgs {
         context: training_overrides.context,
-        ..Default::default()
+        ..OverrideArgs::ignoring(&training_overrides.ignored)
     };
     let model_files = overrides.open(&folder.to_string_lossy())?;
     let reads = devices.load(model_files, None)?.read(rows)?;
