@@ -17,7 +17,7 @@ use crate::keys::ConfigSection;
 use crate::layer_config::{AttentionConfig, MixerConfig, attention_layers};
 use crate::tensor_spec::{EMBEDDING, GGUF_EMBEDDING, GGUF_HEAD, HEAD, LayerPlan, TensorSpec};
 
-const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
+pub(crate) const GGUF_ARCHITECTURE_KEY: &str = "general.architecture";
 /// The starts of the decision keys, which the loader reads with the contract.
 const GGUF_DECISION_KEYS: [&str; 4] = [
     "decision.type",
