@@ -1,10 +1,8 @@
 //! The choices that a user can make when opening a model.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
-use fulmen_formats::FormatError;
-use fulmen_models::UnknownKeys;
 
 use crate::error::ErrorFormatter;
 use crate::hub::FetchScope;
@@ -40,12 +38,6 @@ pub struct ModelOverrides {
 }
 
 impl ModelOverrides {
-    /// Fails unless all `unknown` keys of the file or folder at `path` are ignored.
-    pub fn check_keys(&self, path: &Path, unknown: &[String]) -> Result<(), FormatError> {
-        UnknownKeys::check(unknown, &self.ignored_keys)
-            .map_err(|cause| FormatError::invalid(path, cause))
-    }
-
     /// Which files to download if the model is on the hub.
     pub(crate) fn fetch_scope(&self) -> FetchScope {
         if self.text_only || self.mmproj.is_some() {

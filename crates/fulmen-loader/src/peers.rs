@@ -31,6 +31,10 @@ const PEER_FILES: [(&str, &str); 14] = [
     ("readout.safetensors", "another tool"),
 ];
 
+pub(crate) fn peer_file_names() -> impl Iterator<Item = &'static str> {
+    PEER_FILES.into_iter().map(|(name, _)| name)
+}
+
 /// Fails if the model at `path` has another tool's file, and no contract that Fulmen reads. For a
 /// GGUF file, the files beside it count.
 pub(crate) fn refuse_peer_model(path: &Path) -> Result<(), LoadError> {

@@ -41,8 +41,14 @@ impl ModelSource {
     /// Finds `model`, which is a path or a hub id. A path that exists wins over a hub id, and a
     /// release folder stands for its first artifact that is on disk and failed no gate.
     ///
-    /// `revision` is used for a hub id that names no revision itself.
-    pub fn find(model: &str, revision: Option<&str>, scope: FetchScope) -> Result<Self, LoadError> {
+    /// `revision` is used for a hub id that names no revision itself. No weights are downloaded
+    /// for a config that has other unknown keys than the `ignored_keys`.
+    pub fn find(
+        model: &str,
+        revision: Option<&str>,
+        scope: FetchScope,
+        ignored_keys: &[String],
+    ) -> Result<Self, LoadError> {
         let path = Path::new(model);
         // The folder above matters too, because a path may name one artifact of a release.
         for folder in path.ancestors().take(2) {
@@ -55,13 +61,14 @@ impl ModelSource {
             // A long path that starts in a folder here is mistyped, and is not sent to the hub.
             .filter(|id| id.path.is_none() || !Path::new(id.owner).is_dir())
             .ok_or_else(|| LoadError::NotFound(model.into()))?;
-        let cached = hub::fetch(&id, revision, scope).map_err(|reason| match reason {
-            HubError::Refused(error) => LoadError::Model(error.into()),
-            reason => LoadError::Hub {
-                id: id.without_revision(),
-                reason: Box::new(reason),
-            },
-        })?;
+        let cached =
+            hub::fetch(&id, revision, scope, ignored_keys).map_err(|reason| match reason {
+                HubError::Refused(error) => LoadError::Model(error.into()),
+                reason => LoadError::Hub {
+                    id: id.without_revision(),
+                    reason: Box::new(reason),
+                },
+            })?;
         Ok(Self {
             path: cached.path,
             name: id.repository(),
@@ -97,10 +104,11 @@ impl ModelSource {
         config: &AdapterConfig,
         user_base: Option<&str>,
         scope: FetchScope,
+        ignored_keys: &[String],
     ) -> Result<Self, LoadError> {
         let base = match user_base {
-            Some(user_base) => Self::find(user_base, None, scope)?,
-            None => self.configured_base(config, scope)?,
+            Some(user_base) => Self::find(user_base, None, scope, ignored_keys)?,
+            None => self.configured_base(config, scope, ignored_keys)?,
         };
         if base.is_adapter() {
             return Err(LoadError::BaseIsAdapter {
@@ -116,6 +124,7 @@ impl ModelSource {
         &self,
         config: &AdapterConfig,
         scope: FetchScope,
+        ignored_keys: &[String],
     ) -> Result<Self, LoadError> {
         let Some(configured) = config.base.as_deref().filter(|base| !base.is_empty()) else {
             return Err(LoadError::NoBase {
@@ -126,7 +135,7 @@ impl ModelSource {
             Some(path) => path.to_string_lossy().into_owned(),
             None => configured.to_owned(),
         };
-        Self::find(&location, config.revision.as_deref(), scope)
+        Self::find(&location, config.revision.as_deref(), scope, ignored_keys)
             .map_err(|error| LoadError::Base(Box::new(error)))
     }
 

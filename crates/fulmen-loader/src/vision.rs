@@ -10,7 +10,7 @@ use std::sync::Arc;
 use fulmen_decision::{Contract, Profile};
 use fulmen_formats::gguf::Metadata;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, VisionWeights};
+use fulmen_models::{Adapter, Checkpoint, CheckpointOrigin, UnknownKeys, VisionWeights};
 
 use crate::error::LoadError;
 use crate::file_names::is_mmproj;
@@ -61,7 +61,7 @@ pub(crate) fn find_tower(
     }
     if let Some(path) = &overrides.mmproj {
         let tower = VisionWeights::open_mmproj(path, checkpoint.config())?;
-        overrides.check_keys(path, &tower.config.unknown_keys)?;
+        UnknownKeys::check(path, &tower.config.unknown_keys, &overrides.ignored_keys)?;
         return Ok(TowerSearch::Found(Box::new(tower)));
     }
     if !checkpoint.config().architecture.has_vision_tower() {
@@ -79,9 +79,10 @@ pub(crate) fn find_tower(
     }
     let opened = opened.and_then(|found| {
         if let Some(tower) = &found {
-            overrides.check_keys(
+            UnknownKeys::check(
                 tower.file.as_deref().unwrap_or(base),
                 &tower.config.unknown_keys,
+                &overrides.ignored_keys,
             )?;
         }
         Ok(found)

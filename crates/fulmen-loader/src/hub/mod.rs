@@ -55,6 +55,7 @@ pub(crate) fn fetch(
     id: &HubId,
     default_revision: Option<&str>,
     scope: FetchScope,
+    ignored_keys: &[String],
 ) -> Result<CachedModel, HubError> {
     let revision = id.revision.or(default_revision).unwrap_or(DEFAULT_REVISION);
     // An adapter's config may name any revision, and it becomes a path in the cache.
@@ -65,6 +66,7 @@ pub(crate) fn fetch(
         id,
         revision,
         scope,
+        ignored_keys,
         cache: RepositoryCache::of(id),
     };
     // The library's caller may be on a thread of an async runtime, where the blocking HTTP client
@@ -78,6 +80,7 @@ struct Fetch<'a> {
     id: &'a HubId<'a>,
     revision: &'a str,
     scope: FetchScope,
+    ignored_keys: &'a [String],
     cache: RepositoryCache,
 }
 
@@ -161,7 +164,7 @@ impl Fetch<'_> {
 
     fn select(&self, snapshot: &Snapshot) -> Result<CachedModel, HubError> {
         Ok(CachedModel {
-            path: selection::fetch_model(snapshot, self.id, self.scope)?,
+            path: selection::fetch_model(snapshot, self.id, self.scope, self.ignored_keys)?,
             commit: snapshot.commit.clone(),
         })
     }

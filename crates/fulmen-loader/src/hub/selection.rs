@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{Manifest, text};
-use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, UnknownKeys};
 use serde::Deserialize;
 
 use super::FetchScope;
@@ -17,6 +17,7 @@ use super::gguf_names::{self, DEFAULT_TAG};
 use super::id::HubId;
 use super::snapshot::Snapshot;
 use crate::file_names::{is_legal_text, is_mmproj};
+use crate::peers::peer_file_names;
 
 /// The name endings of the small files that a model is run or exported with.
 const SUPPORTING_ENDINGS: [&str; 4] = [".json", ".jinja", "merges.txt", MODEL_CARD];
@@ -30,8 +31,13 @@ pub fn fetch_model(
     snapshot: &Snapshot,
     id: &HubId,
     scope: FetchScope,
+    ignored_keys: &[String],
 ) -> Result<PathBuf, HubError> {
-    let selection = Selection { snapshot, scope };
+    let selection = Selection {
+        snapshot,
+        scope,
+        ignored_keys,
+    };
     let model = selection.choose(id)?;
     if selection.is_gguf(&model) {
         selection.fetch_gguf(&model)
@@ -59,6 +65,8 @@ fn is_weights(file: &str) -> bool {
 struct Selection<'a> {
     snapshot: &'a Snapshot<'a>,
     scope: FetchScope,
+    /// The unknown keys that a config may have.
+    ignored_keys: &'a [String],
 }
 
 impl Selection<'_> {
@@ -232,6 +240,7 @@ impl Selection<'_> {
         };
         files.extend(self.files_in(&prefix, is_supporting));
         files.extend(self.files_in(&format!("{prefix}{TOKENIZER_FOLDER}"), is_supporting));
+        files.extend(self.peer_file(&prefix));
         let (mut weights, small_files): (Vec<String>, _) =
             files.into_iter().partition(|file| is_weights(file));
         self.snapshot.fetch_all(&small_files)?;
@@ -252,7 +261,10 @@ impl Selection<'_> {
         } else {
             self.snapshot
                 .fetch(&format!("{prefix}{}", FolderConfig::FILE))?;
-            FolderConfig::open(&folder.join(FolderConfig::FILE)).map(drop)
+            let file = folder.join(FolderConfig::FILE);
+            FolderConfig::open(&file).and_then(|config| {
+                UnknownKeys::check(&file, &config.model.unknown_keys, self.ignored_keys)
+            })
         };
         checked.map_err(HubError::Refused)
     }
@@ -290,11 +302,19 @@ impl Selection<'_> {
         let path = self.snapshot.path(&parts[0]);
         let mut files = self.released_files(model)?;
         files.extend(parts);
+        files.extend(self.peer_file(split_name(model).0));
         if self.scope == FetchScope::Everything {
             files.extend(self.vision_tower(model));
         }
         self.snapshot.fetch_all(&files)?;
         Ok(path)
+    }
+
+    /// One file that shows a folder to hold another tool's decision model, if there is any. Without
+    /// it, the cached model would pass for an ordinary one.
+    fn peer_file(&self, prefix: &str) -> Option<String> {
+        let name = peer_file_names().find(|name| self.has(prefix, name))?;
+        Some(format!("{prefix}{name}"))
     }
 
     /// An `mmproj` file beside the model or else at the repository's top, in F16 if there is one.

@@ -14,7 +14,7 @@ use fulmen_decision::{
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, VisionWeights};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, UnknownKeys, VisionWeights};
 
 use super::ModelFiles;
 use super::identity::LazyLineage;
@@ -42,7 +42,12 @@ impl ModelFiles {
             .as_deref()
             .map(Calibration::open)
             .transpose()?;
-        let source = ModelSource::find(model, None, overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            model,
+            None,
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         Self::open_source(source, overrides, contract, calibration)
     }
 
@@ -79,7 +84,12 @@ impl ModelFiles {
             .as_deref()
             .map(Contract::open)
             .transpose()?;
-        let source = ModelSource::find(location, None, self.overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            location,
+            None,
+            self.overrides.fetch_scope(),
+            &self.overrides.ignored_keys,
+        )?;
         let overrides = ModelOverrides {
             base: Some(self.base.path.to_string_lossy().into()),
             served_name: Some(name.unwrap_or(&source.name).into()),
@@ -271,7 +281,12 @@ impl MappedWeights {
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
-        let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
+        let base = source.base(
+            &config,
+            overrides.base.as_deref(),
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         base.check_complete()?;
         let mut checkpoint = open_checkpoint(&base.path, overrides)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
@@ -308,7 +323,11 @@ fn open_checkpoint(path: &Path, overrides: &ModelOverrides) -> Result<Checkpoint
     } else {
         (Checkpoint::open_gguf(path)?, path.to_owned())
     };
-    overrides.check_keys(&config_file, &checkpoint.config().unknown_keys)?;
+    UnknownKeys::check(
+        &config_file,
+        &checkpoint.config().unknown_keys,
+        &overrides.ignored_keys,
+    )?;
     Ok(checkpoint)
 }
 

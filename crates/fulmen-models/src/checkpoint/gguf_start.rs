@@ -16,7 +16,7 @@ impl Checkpoint {
         if let Some(metadata) = gguf::read_start(path, name)?
             && let Ok(found) = metadata.get::<String>(GGUF_ARCHITECTURE_KEY)
         {
-            Architecture::find(GGUF_ARCHITECTURE_KEY, &found, |family| family.gguf_name)
+            Architecture::of_gguf_name(GGUF_ARCHITECTURE_KEY, &found)
                 .map_err(|error| FormatError::invalid(name, error))?;
         }
         Ok(())

@@ -1,5 +1,8 @@
 //! Refusing the keys that Fulmen does not know, and leaving them out of what it writes.
 
+use std::path::Path;
+
+use fulmen_formats::FormatError;
 use serde_json::Value;
 
 /// What the names of an image processor's keys start with, whichever file holds them.
@@ -15,14 +18,14 @@ pub struct UnknownKeys {
 }
 
 impl UnknownKeys {
-    /// Fails unless each of the `unknown` keys is among those that the user has `ignored`.
-    pub fn check(unknown: &[String], ignored: &[String]) -> Result<(), Self> {
+    /// Fails unless each of the `unknown` keys of the file or folder at `path` is `ignored`.
+    pub fn check(path: &Path, unknown: &[String], ignored: &[String]) -> Result<(), FormatError> {
         let mut names = unknown.to_vec();
         names.retain(|name| !ignored.contains(name));
         if names.is_empty() {
             return Ok(());
         }
-        Err(Self { names })
+        Err(FormatError::invalid(path, Self { names }))
     }
 
     /// The keys that the message names.

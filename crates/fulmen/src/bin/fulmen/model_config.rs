@@ -4,9 +4,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_decision::ProfileChoice;
 use fulmen_loader::{FetchScope, ModelSource};
-use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig};
+use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, UnknownKeys};
 
 use crate::model_args::OverrideArgs;
 
@@ -22,15 +21,16 @@ impl ConfigOnlyModel {
     /// Reads the config, and refuses the unknown keys that would keep the whole model from opening.
     pub fn open_config(&self, overrides: &OverrideArgs) -> Result<FolderConfig> {
         let config = FolderConfig::open(&self.config_path)?;
-        let overrides = overrides.to_overrides(ProfileChoice::default())?;
-        overrides.check_keys(&self.config_path, &config.model.unknown_keys)?;
+        let unknown = &config.model.unknown_keys;
+        UnknownKeys::check(&self.config_path, unknown, &overrides.ignored.keys)?;
         Ok(config)
     }
 
     /// Finds the config of `model`, or of its base model if `model` is an adapter. Returns `None`
     /// if the weights are on this machine, so that the whole model can be opened instead.
     pub fn find(model: &str, overrides: &OverrideArgs) -> Result<Option<Self>> {
-        let mut source = ModelSource::find(model, None, FetchScope::NoWeights)?;
+        let ignored_keys = &overrides.ignored.keys;
+        let mut source = ModelSource::find(model, None, FetchScope::NoWeights, ignored_keys)?;
         let has_adapter = source.is_adapter();
         if has_adapter {
             let adapter_config = AdapterConfig::open(&source.path)?;
@@ -38,6 +38,7 @@ impl ConfigOnlyModel {
                 &adapter_config,
                 overrides.base.as_deref(),
                 FetchScope::NoWeights,
+                ignored_keys,
             )?;
         }
         if source.path.is_dir() {
