@@ -286,7 +286,7 @@ def converted_scaling_keys(llama_cpp: Path, folder: Path) -> Json:
 
 
 def write_unified(folder: Path) -> Json:
-    """Makes the tiny Gemma 4 in `folder` a model of the 12B's kind. Returns its config and its other tensors' shapes."""
+    """Makes the tiny Gemma 4 in `folder` one of the 12B's kind. Returns its config and its other tensors' shapes."""
     text_config = json.loads((folder / "config.json").read_text())["text_config"]
     del text_config["model_type"]
     config = transformers.Gemma4UnifiedConfig(

@@ -50,15 +50,8 @@ fn the_contract_stays_with_an_export_and_with_applied_temperatures() {
     assert_eq!(run(&["inspect", &artifact])["contract"]["name"], "bare");
 
     let calibration = repository("calibration/h2o-lightning-4b.json");
-    let mut apply = fulmen(&[
-        "calibrate",
-        "--calibration",
-        &calibration,
-        "--apply",
-        &folder,
-    ]);
-    let rows = scratch.write("rows.jsonl", learnable_rows(0..4));
-    apply.args(["--model", &folder, "--data", &rows, "--contract", &contract]);
+    let mut apply = fulmen(&["calibrate", "--calibration", &calibration]);
+    apply.args(["--apply", &folder, "--contract", &contract]);
     result_of(&mut apply, "");
     assert_eq!(run(&["inspect", &folder])["contract"]["name"], "bare");
 }

@@ -14,6 +14,7 @@ mod shard;
 mod weights;
 
 pub use folder_config::FolderConfig;
+pub(crate) use names::is_in_vision_tower;
 pub use names::{prediction_head_name, text_name};
 pub use origin::CheckpointOrigin;
 pub use shard::Shard;

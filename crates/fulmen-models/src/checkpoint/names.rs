@@ -4,11 +4,15 @@
 pub(super) const MULTIMODAL_TEXT_PREFIX: &str = "model.language_model.";
 /// The text model's prefix in a text-only checkpoint.
 pub(super) const TEXT_ONLY_PREFIX: &str = "model.";
-/// The prefixes of what embeds images and audio, and of multi-token-prediction heads.
-const NON_TEXT_PREFIXES: [&str; 8] = [
+/// The prefixes of vision towers and their projectors.
+const TOWER_PREFIXES: [&str; 3] = [
     "model.visual.",
     "model.vision_tower.",
     "model.embed_vision.",
+];
+/// The prefixes of the parts that Fulmen never runs: Gemma 4 12B's embedder of images, whatever
+/// reads audio, and multi-token-prediction heads.
+const UNUSED_PREFIXES: [&str; 5] = [
     "model.vision_embedder.",
     "model.audio_tower.",
     "model.embed_audio.",
@@ -16,13 +20,23 @@ const NON_TEXT_PREFIXES: [&str; 8] = [
     "model.mtp.",
 ];
 
-/// Whether this is a known tensor that the text model does not use: one under those prefixes, or
-/// one of the RoPE tables that old Llama files store.
+fn has_prefix(name: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether this is one of the RoPE tables that old files store.
+fn is_rope_table(name: &str) -> bool {
+    name.ends_with(".rotary_emb.inv_freq")
+}
+
+/// Whether this is a weight of a vision tower.
+pub(crate) fn is_in_vision_tower(name: &str) -> bool {
+    has_prefix(name, &TOWER_PREFIXES) && !is_rope_table(name)
+}
+
+/// Whether this is a known tensor that the text model does not use.
 pub(super) fn is_unused_by_text_model(name: &str) -> bool {
-    NON_TEXT_PREFIXES
-        .iter()
-        .any(|prefix| name.starts_with(prefix))
-        || name.ends_with(".rotary_emb.inv_freq")
+    has_prefix(name, &TOWER_PREFIXES) || has_prefix(name, &UNUSED_PREFIXES) || is_rope_table(name)
 }
 
 /// A name without the text model's prefix, or `None` if it is not under that prefix.

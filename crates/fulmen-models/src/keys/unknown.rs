@@ -42,8 +42,8 @@ impl UnknownKeys {
     }
 }
 
-/// Removes the keys with these `names` from a JSON config. `prefix` is what the names of the keys at
-/// its top level start with.
+/// Removes the keys with these `names` from a JSON config. `prefix` is what the names of the keys
+/// at its top level start with.
 pub fn remove_keys(config: &mut Value, prefix: &str, names: &[String]) {
     let Value::Object(keys) = config else {
         return;

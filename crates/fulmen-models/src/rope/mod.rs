@@ -1,7 +1,7 @@
 //! Rotary position embedding (RoPE), and the ways in which models stretch it to longer contexts.
 //!
-//! Every kind comes down to a frequency for each pair of dimensions, and one factor on the sines and
-//! cosines. The host computes the tables from those, so no kernel knows of the kinds.
+//! Every kind comes down to a frequency for each pair of dimensions, and one factor on the sines
+//! and cosines. The host computes the tables from those, so no kernel knows of the kinds.
 
 mod gguf;
 mod json;

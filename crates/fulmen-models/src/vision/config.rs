@@ -28,8 +28,8 @@ const MAX_MERGE_SIZE: usize = 8;
 /// The configuration of a vision tower of any kind.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VisionConfig {
-    /// The names of the keys that Fulmen neither applies nor knows to be harmless. The tower may run
-    /// only if the user ignores them.
+    /// The names of the keys that Fulmen neither applies nor knows to be harmless. The tower may
+    /// run only if the user ignores them.
     pub unknown_keys: Vec<String>,
     pub(super) kind: VisionTowerKind,
     pub(super) layer_count: usize,

@@ -118,11 +118,11 @@ fn read_gemma_keys(keys: &ConfigSection) -> Result<TowerKeys, ConfigError> {
     let hidden_size: usize = keys.get("hidden_size")?;
     keys.require("hidden_activation", ACTIVATION)?;
     keys.require("use_clipped_linears", false)?;
-    keys.require("attention_bias", false)?;
     keys.require("num_key_value_heads", heads)?;
     keys.require("head_dim", hidden_size / heads.max(1))?;
     // The published config has these, and transformers computes nothing from them.
     keys.skip(&[
+        "attention_bias",
         "default_output_length",
         "global_head_dim",
         "max_position_embeddings",

@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use super::config::{CHANNELS, VisionConfig};
 use super::plan::{PATCH_KERNEL, QWEN_FRAMES};
 use crate::adapter::Adapter;
-use crate::checkpoint::{Checkpoint, CheckpointOrigin, Shard};
+use crate::checkpoint::{Checkpoint, CheckpointOrigin, Shard, is_in_vision_tower};
 use crate::config::ModelConfig;
 use crate::error::{ModelError, TensorFault, check_shape, require_no_faults};
 use crate::family::VisionTowerKind;
@@ -95,6 +95,11 @@ impl VisionWeights {
                 Shard::find_tensor(shards, &spec.name).map(|matrix| matrix.stored().shape());
             if let Err(fault) = check_shape(&spec.name, &spec.shape, found) {
                 faults.push(fault);
+            }
+        }
+        for name in shards.iter().flat_map(|shard| shard.tensors.keys()) {
+            if is_in_vision_tower(name) && plan.iter().all(|spec| spec.name != *name) {
+                faults.push(TensorFault::Unknown(name.clone()));
             }
         }
         require_no_faults(path, CHECKED_AGAINST, faults)?;
