@@ -5,7 +5,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::bits::{PackedNibbles, UnalignedF16};
 use super::block::{QuantizedBlock, SUB_BLOCK_LEN};
-use super::fit::{QuantLevels, ScaleOffset, WeightedValues, error_weights};
+use super::fit::QuantLevels;
+use super::small_block::FittedScale;
 use super::stochastic::ScalarBlock;
 
 /// ggml's `kvalues_iq4nl`: the level that each 4-bit quant stands for.
@@ -13,14 +14,37 @@ pub const LEVELS: [f32; 16] = [
     -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
 ];
 
-/// The distance between neighbouring levels that the search for a scale assumes.
-const LEVEL_SPACING: f32 = 12.0;
+/// The levels as signed bytes, four to a word, from its highest byte down.
+const LEVEL_WORDS: [i32; 4] = {
+    let mut words = [0; 4];
+    let mut quant = 0;
+    while quant < LEVELS.len() {
+        words[quant / 4] = (words[quant / 4] << 8) | (LEVELS[quant] as i32 & 0xFF);
+        quant += 1;
+    }
+    words
+};
 
-struct NonLinearLevels;
+pub struct NonLinearLevels;
+
+impl NonLinearLevels {
+    /// `LEVELS[quant]`. Choosing and shifting a word vectorizes, and indexing an array does not.
+    #[inline(always)]
+    pub fn level(quant: i32) -> f32 {
+        let select = |bit: i32, low: i32, high: i32| if quant & bit == 0 { low } else { high };
+        let word = select(
+            8,
+            select(4, LEVEL_WORDS[0], LEVEL_WORDS[1]),
+            select(4, LEVEL_WORDS[2], LEVEL_WORDS[3]),
+        );
+        ((word << ((quant & 3) * 8)) >> 24) as f32
+    }
+}
 
 impl QuantLevels for NonLinearLevels {
     const LOWEST: f32 = LEVELS[0];
     const HIGHEST: f32 = LEVELS[15];
+    const SPACING: f32 = 12.0;
 
     /// A binary search without branches, so that it vectorizes.
     #[inline(always)]
@@ -43,6 +67,11 @@ impl QuantLevels for NonLinearLevels {
             select(12, nearest_of_four(8), nearest_of_four(12)),
         )
     }
+
+    #[inline(always)]
+    fn quant(level: f32) -> u8 {
+        LEVELS.iter().map(|&other| u8::from(other < level)).sum()
+    }
 }
 
 /// ggml's `block_iq4_nl`: `value = d × LEVELS[quant]`.
@@ -60,33 +89,18 @@ impl QuantizedBlock for Iq4Nl {
 
     #[inline(always)]
     fn quantize(values: &[f32], importance: Option<&[f32]>) -> Self {
-        let weights = error_weights::<SUB_BLOCK_LEN>(values, importance);
-        let scale = UnalignedF16::new(
-            WeightedValues::of(values, &weights, SUB_BLOCK_LEN, 0)
-                .fit_scale::<NonLinearLevels>(LEVEL_SPACING),
-        );
-        let mapping = ScaleOffset {
-            scale: scale.get(),
-            offset: 0.0,
-        };
-        let mut quants = [0; SUB_BLOCK_LEN];
-        for (quant, &value) in quants.iter_mut().zip(&values[..SUB_BLOCK_LEN]) {
-            let level = mapping.level::<NonLinearLevels>(value);
-            // A level's index is the number of levels below it.
-            *quant = LEVELS.iter().map(|&other| u8::from(other < level)).sum();
-        }
+        let fitted = FittedScale::new::<NonLinearLevels>(values, importance);
         Self {
-            d: scale,
-            qs: PackedNibbles::new(&quants),
+            d: fitted.d,
+            qs: PackedNibbles::new(&fitted.quants),
         }
     }
 
     #[inline(always)]
     fn dequantize(&self, _: usize, values: &mut [f32; SUB_BLOCK_LEN]) {
         let scale = self.d.get();
-        for (value, quant) in values.iter_mut().zip(self.qs.get()) {
-            *value = scale * LEVELS[usize::from(quant & 0x0F)];
-        }
+        self.qs
+            .dequantize(values, |quant| scale * NonLinearLevels::level(quant));
     }
 }
 
