@@ -128,13 +128,16 @@ fn every_field_of_lora_config_has_pefts_effect_or_is_refused() {
 }
 
 #[test]
-fn an_unknown_option_is_refused_if_it_is_in_use() {
+fn an_unknown_option_is_refused_if_it_is_in_use_and_not_ignored() {
     let oracle = Oracle::open();
     let plain = oracle.case("plain");
     let build = |value: Value| oracle.build(&with(plain, json!({"changes": {"use_new": value}})));
     assert_as_in_peft(&oracle.logits(&build(json!(false)), &[]), plain);
     let adapter = build(json!(true));
-    assert_fails(&mut fulmen(&["inspect", &adapter]), &["use_new"]);
+    let causes = [CONFIG, "--ignore-key use_new"];
+    assert_fails(&mut fulmen(&["inspect", &adapter]), &causes);
+    let ignoring = ["--ignore-key", "use_new"];
+    assert_as_in_peft(&oracle.logits(&adapter, &ignoring), plain);
 }
 
 #[test]

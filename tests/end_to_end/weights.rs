@@ -83,7 +83,8 @@ pub fn wide_model(
             if TOWER_OUTPUTS.iter().any(|part| name.contains(part)) {
                 let mut shape = tensor.shape().to_vec();
                 shape[0] = config.hidden_size;
-                let values = values_of(tensor).repeat(shape[0] / tensor.shape()[0]);
+                let repeated = values_of(tensor).into_iter().cycle();
+                let values: Vec<f32> = repeated.take(shape.iter().product()).collect();
                 *tensor = StoredTensor::encode(Encoding::BF16, shape, &values);
             }
         }

@@ -18,6 +18,8 @@ pub struct ModelOverrides {
     pub calibration: Option<PathBuf>,
     /// Whether to accept an adapter or a calibration that was made for another model.
     pub allows_other_model: bool,
+    /// The names of unknown config keys and GGUF keys that do not keep the model from opening.
+    pub ignored_keys: Vec<String>,
     /// The profile and individual serving settings, including the context length.
     pub profile: ProfileChoice,
     /// A vision tower's file, instead of the one that comes with the model.

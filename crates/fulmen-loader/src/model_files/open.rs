@@ -14,7 +14,7 @@ use fulmen_decision::{
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, UnknownKeys, VisionWeights};
 
 use super::ModelFiles;
 use super::identity::LazyLineage;
@@ -23,6 +23,7 @@ use crate::error::LoadError;
 use crate::gguf_keys::DecisionSetup;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::peers::refuse_peer_model;
 use crate::serving::ServingConfig;
 use crate::source::ModelSource;
 use crate::vision::{self, TowerSearch};
@@ -41,7 +42,12 @@ impl ModelFiles {
             .as_deref()
             .map(Calibration::open)
             .transpose()?;
-        let source = ModelSource::find(model, None, overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            model,
+            None,
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         Self::open_source(source, overrides, contract, calibration)
     }
 
@@ -78,7 +84,12 @@ impl ModelFiles {
             .as_deref()
             .map(Contract::open)
             .transpose()?;
-        let source = ModelSource::find(location, None, self.overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            location,
+            None,
+            self.overrides.fetch_scope(),
+            &self.overrides.ignored_keys,
+        )?;
         let overrides = ModelOverrides {
             base: Some(self.base.path.to_string_lossy().into()),
             served_name: Some(name.unwrap_or(&source.name).into()),
@@ -113,6 +124,10 @@ impl ModelFiles {
         let has_user_contract = user_contract.is_some();
         let mut notices = Vec::new();
 
+        // Such a folder often lacks the usual head, so this comes before its tensors are checked.
+        if !has_user_contract && source.path.is_dir() {
+            refuse_peer_model(&source.path)?;
+        }
         let weights = MappedWeights::open(&source, overrides)?;
         let checkpoint = &weights.checkpoint;
         let (tokenizer, chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
@@ -168,6 +183,7 @@ impl ModelFiles {
         let adapter = weights.adapter.as_ref();
         let tower = vision::find_tower(
             checkpoint,
+            &weights.base.path,
             adapter,
             overrides,
             &profile.values,
@@ -210,7 +226,7 @@ impl ModelFiles {
         if let Some(tower) = &vision {
             mapped_files.merge(&tower.mapped_files());
         }
-        let model_files = Self {
+        let mut model_files = Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
             adapter: weights
@@ -230,6 +246,13 @@ impl ModelFiles {
             overrides: overrides.clone(),
             identity,
         };
+        let mut names = model_files.ignored_keys();
+        if let Some((adapter, _)) = &model_files.adapter {
+            names.extend_from_slice(&adapter.config.unknown_keys);
+        }
+        if !names.is_empty() {
+            model_files.notices.push(ModelNotice::IgnoredKeys { names });
+        }
         model_files.check_pairings()
     }
 }
@@ -254,21 +277,23 @@ impl MappedWeights {
         source.check_complete()?;
         Ok(Self {
             base: source.clone(),
-            checkpoint: open_checkpoint(&source.path)?,
+            checkpoint: open_checkpoint(&source.path, overrides)?,
             adapter: None,
         })
     }
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
-        if !config.unknown_keys.is_empty() {
-            let file = source.path.join(AdapterConfig::FILE);
-            let cause = format!("Fulmen does not know {}", config.unknown_keys.join(", "));
-            return Err(fulmen_formats::FormatError::invalid(&file, cause).into());
-        }
-        let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
+        let config_file = source.path.join(AdapterConfig::FILE);
+        UnknownKeys::check(&config_file, &config.unknown_keys, &overrides.ignored_keys)?;
+        let base = source.base(
+            &config,
+            overrides.base.as_deref(),
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         base.check_complete()?;
-        let mut checkpoint = open_checkpoint(&base.path)?;
+        let mut checkpoint = open_checkpoint(&base.path, overrides)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
         adapter.prepare_base(&mut checkpoint);
         Ok(Self {
@@ -291,12 +316,21 @@ impl MappedWeights {
     }
 }
 
-fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
-    if path.is_dir() {
-        Ok(Checkpoint::open_folder(path)?)
+fn open_checkpoint(path: &Path, overrides: &ModelOverrides) -> Result<Checkpoint, LoadError> {
+    let (checkpoint, config_file) = if path.is_dir() {
+        (
+            Checkpoint::open_folder(path)?,
+            path.join(FolderConfig::FILE),
+        )
     } else {
-        Ok(Checkpoint::open_gguf(path)?)
-    }
+        (Checkpoint::open_gguf(path)?, path.to_owned())
+    };
+    UnknownKeys::check(
+        &config_file,
+        &checkpoint.config().unknown_keys,
+        &overrides.ignored_keys,
+    )?;
+    Ok(checkpoint)
 }
 
 /// The architecture's default contract, fitted to this model's tokenizer. This contract serves a
@@ -344,9 +378,15 @@ fn shipped_or_default_decision(
         &weights.checkpoint,
         &default.contract,
         as_llama_server,
-    )?;
-    if let Some(setup) = shipped {
-        return Ok(setup);
+        notices,
+    );
+    match shipped {
+        Ok(Some(setup)) => return Ok(setup),
+        Ok(None) if !has_user_contract => refuse_peer_model(&weights.base.path)?,
+        Ok(None) => {}
+        // The user's contract stands in for another tool's decision keys.
+        Err(error) if error.is_peer_model() && has_user_contract && !as_llama_server => {}
+        Err(error) => return Err(error),
     }
     if !has_user_contract && let Some(notice) = &default.chat_template_notice {
         notices.push(notice.clone());
