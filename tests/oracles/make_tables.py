@@ -224,6 +224,12 @@ def write_workbooks(cells: dict[str, Rows]) -> None:
     old_book.save(OUT / "dates.xls")
     cells["dates.ods"] = cells["dates.xls"] = rows_of(frame)
 
+    # pandas merges the cells of an index that repeat.
+    frame = pd.DataFrame({"group": list("gghii"), "id": range(5), "text": list("abcde")})
+    for name, engine in [("merged.xlsx", "openpyxl"), ("merged.ods", "odf")]:
+        frame.set_index(["group", "id"]).to_excel(OUT / name, engine=engine)
+        cells[name] = rows_of(pd.read_excel(OUT / name, index_col=[0, 1]).reset_index())
+
     with pd.ExcelWriter(OUT / "two-sheets.xlsx") as writer:
         for name in ["Train", "Test"]:
             pd.DataFrame({"text": [name, "other"], "label": ["a", "b"]}).to_excel(writer, sheet_name=name)

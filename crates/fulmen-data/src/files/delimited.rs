@@ -60,10 +60,14 @@ impl DelimitedTable {
         if cells == self.header {
             return Err(LineSyntaxError::RepeatedHeader);
         }
-        if !(self.width..=MAX_COLUMNS).contains(&cells.len())
-            || cells[self.width..].iter().any(|cell| !cell.is_empty())
-        {
-            return Err(LineSyntaxError::WrongCellCount {
+        if cells.len() < self.width {
+            return Err(LineSyntaxError::TooFewCells {
+                found: cells.len(),
+                expected: self.width,
+            });
+        }
+        if cells.len() > MAX_COLUMNS || cells[self.width..].iter().any(|cell| !cell.is_empty()) {
+            return Err(LineSyntaxError::TooManyCells {
                 found: csv_row.cell_count,
                 expected: self.width,
                 delimiter: char::from(self.delimiter),

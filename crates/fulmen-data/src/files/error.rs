@@ -183,11 +183,13 @@ pub enum LineSyntaxError {
         "it has {found} cells and the header {expected}; quote any cell that holds {delimiter:?}, \
          as a decimal comma may"
     )]
-    WrongCellCount {
+    TooManyCells {
         found: usize,
         expected: usize,
         delimiter: char,
     },
+    #[error("it has only {found} of the header's {expected} cells; complete it, or delete it")]
+    TooFewCells { found: usize, expected: usize },
     #[error("column {column:?}: {cause}")]
     Cell { column: String, cause: CellError },
 }

@@ -7,6 +7,7 @@ use arrow_array::{ArrayRef, NullArray, RecordBatch, StringArray, StructArray};
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
 use fulmen_decision::json::MAX_DEPTH;
+use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
@@ -81,12 +82,22 @@ fn an_arrow_file_is_measured_before_it_is_unpacked() {
 }
 
 #[test]
-fn a_column_that_nests_too_deep_is_refused() {
-    let mut column: ArrayRef = Arc::new(NullArray::new(1));
-    for _ in 0..MAX_DEPTH {
-        column = Arc::new(StructArray::try_from(vec![("a", column)]).unwrap());
-    }
-    assert_refused(read_bytes("a", arrow_stream(column)), "a: ");
+fn a_column_may_nest_as_deep_as_a_row_of_json() {
+    // The row itself is one level.
+    let nested = |levels: usize| {
+        let mut column: ArrayRef = Arc::new(StringArray::from(vec!["a"]));
+        for _ in 1..levels {
+            column = Arc::new(StructArray::try_from(vec![("a", column)]).unwrap());
+        }
+        let batch = RecordBatch::try_from_iter([("text", column)]).unwrap();
+        let options = ArrowWriterOptions::new().with_skip_arrow_metadata(true);
+        let writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options);
+        let mut writer = writer.unwrap();
+        writer.write(&batch).unwrap();
+        read_bytes("a", writer.into_inner().unwrap())
+    };
+    assert!(nested(MAX_DEPTH).unwrap().rows[0].1.is_ok());
+    assert_refused(nested(MAX_DEPTH + 1), "nests deeper than 64 levels");
 }
 
 /// The fixture `dates.ods`, with `rows` added below its own.

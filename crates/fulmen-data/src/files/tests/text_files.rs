@@ -138,6 +138,12 @@ fn a_row_that_names_a_column_is_not_taken_for_the_header_above_an_index() {
     assert_eq!(lines, [r#"2 {"text":"a","label":"text"}"#]);
 }
 
+#[test]
+fn a_line_that_lacks_cells_is_a_bad_line() {
+    let lines = read_bytes("a.csv", "text,label\nTotal\n").unwrap().lines();
+    assert!(lines[0].starts_with("2 it has only 1 of the header's 2 cells"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

@@ -2,12 +2,13 @@
 //! serves as its line number.
 
 mod cells;
-mod ods_size;
+mod merged;
+mod ods_survey;
 
 use std::ops::ControlFlow;
 
 use calamine::{
-    Data, Ods, Reader, SheetType, SheetVisible, Sheets, Xls, XlsError, XlsOptions, Xlsx,
+    Data, Dimensions, Ods, Reader, SheetType, SheetVisible, Sheets, Xls, XlsError, XlsOptions, Xlsx,
 };
 use fulmen_decision::json::{Json, JsonStyle};
 use zip::ZipArchive;
@@ -17,8 +18,13 @@ use super::file_bytes::{BytesReader, FileBytes};
 use super::limits::{MAX_COLUMNS, MAX_WORKBOOK_CELLS, check_workbook_bytes};
 use super::spool::{SpoolWriter, SpooledTable};
 use super::table::{Columns, ExpectedHeader, MAX_TITLE_LINES};
+use merged::MergedCells;
 
-pub(super) struct Workbook(Sheets<BytesReader>);
+pub(super) struct Workbook {
+    sheets: Sheets<BytesReader>,
+    /// The merged cells of each sheet of an `.ods` workbook, which calamine does not give.
+    ods_merged_regions: Vec<Vec<Dimensions>>,
+}
 
 /// The sheet that was read.
 pub(super) struct Sheet {
@@ -82,13 +88,16 @@ pub(super) fn open_zip(bytes: &FileBytes) -> Result<Workbook, FileSyntaxError> {
     check_workbook_bytes(unpacked_bytes)?;
 
     let reader = bytes.reader_at(0);
-    Ok(Workbook(if is_ods {
-        let content = archive.by_name("content.xml");
-        ods_size::check(content.map_err(FileSyntaxError::damaged)?)?;
-        Sheets::Ods(Ods::new(reader).map_err(FileSyntaxError::damaged)?)
-    } else {
-        Sheets::Xlsx(Xlsx::new(reader).map_err(FileSyntaxError::damaged)?)
-    }))
+    if !is_ods {
+        let workbook = Xlsx::new(reader).map_err(FileSyntaxError::damaged)?;
+        return Ok(Workbook::new(Sheets::Xlsx(workbook)));
+    }
+    let content = archive.by_name("content.xml");
+    let ods_merged_regions = ods_survey::survey(content.map_err(FileSyntaxError::damaged)?)?;
+    Ok(Workbook {
+        sheets: Sheets::Ods(Ods::new(reader).map_err(FileSyntaxError::damaged)?),
+        ods_merged_regions,
+    })
 }
 
 /// Opens a workbook of Excel 97 to 2003. A newer workbook with a password has the same container.
@@ -97,13 +106,20 @@ pub(super) fn open_xls(bytes: &FileBytes) -> Result<Workbook, FileSyntaxError> {
     let mut options = XlsOptions::default();
     options.max_cells = MAX_WORKBOOK_CELLS as usize;
     match Xls::new_with_options(bytes.reader_at(0), options) {
-        Ok(workbook) => Ok(Workbook(Sheets::Xls(workbook))),
+        Ok(workbook) => Ok(Workbook::new(Sheets::Xls(workbook))),
         Err(XlsError::CellLimitExceeded { .. }) => Err(FileSyntaxError::WorkbookTooManyCells),
         Err(error) => Err(FileSyntaxError::UnreadableXls(Box::new(error))),
     }
 }
 
 impl Workbook {
+    fn new(sheets: Sheets<BytesReader>) -> Self {
+        Self {
+            sheets,
+            ods_merged_regions: Vec::new(),
+        }
+    }
+
     /// Reads the sheet called `name`, or else the only visible sheet that has a matching header.
     pub fn read_sheet(
         mut self,
@@ -128,15 +144,19 @@ impl Workbook {
         })?;
 
         let mut table = SpoolWriter::new(Columns::new(&header.names)?)?;
+        let mut merged = MergedCells::new(&self.merged_regions(&name)?);
         self.visit_rows(&name, |row| {
             if row.number > header.number {
-                table.push(row.number, |position| row.cell_at(position).to_document())?;
+                merged.enter(&row);
+                table.push(row.number, |position| {
+                    merged.cell_at(&row, position).to_document()
+                })?;
             }
             Ok(ControlFlow::Continue(()))
         })?;
         Ok(Sheet {
             name,
-            has_siblings: self.0.sheets_metadata().len() > 1,
+            has_siblings: self.sheets.sheets_metadata().len() > 1,
             title_lines: header.title_lines,
             table: table.finish()?,
         })
@@ -144,7 +164,7 @@ impl Workbook {
 
     /// The names of the sheets that may hold the rows.
     fn candidates(&self, name: Option<&str>) -> Result<Vec<String>, FileSyntaxError> {
-        let sheets = self.0.sheets_metadata().iter();
+        let sheets = self.sheets.sheets_metadata().iter();
         let sheets = sheets.filter(|sheet| sheet.typ == SheetType::WorkSheet);
         let Some(name) = name else {
             let visible = sheets.filter(|sheet| sheet.visible == SheetVisible::Visible);
@@ -159,6 +179,22 @@ impl Workbook {
                 name: name.to_owned(),
                 sheets,
             }),
+        }
+    }
+
+    fn merged_regions(&mut self, sheet: &str) -> Result<Vec<Dimensions>, FileSyntaxError> {
+        match &mut self.sheets {
+            Sheets::Xlsx(workbook) => workbook
+                .merge_cells_by_sheet_name(sheet)
+                .map_err(FileSyntaxError::damaged),
+            Sheets::Xls(workbook) => workbook
+                .merge_cells_by_sheet_name(sheet)
+                .map_err(FileSyntaxError::damaged),
+            other => {
+                let index = other.sheet_names().iter().position(|name| name == sheet);
+                let regions = index.and_then(|index| self.ods_merged_regions.get(index));
+                Ok(regions.cloned().unwrap_or_default())
+            }
         }
     }
 
@@ -190,7 +226,7 @@ impl Workbook {
         visit: impl FnMut(SheetRow) -> Result<ControlFlow<()>, FileSyntaxError>,
     ) -> Result<(), FileSyntaxError> {
         // Only an `.xlsx` sheet can be streamed. calamine has loaded the others whole.
-        if let Sheets::Xlsx(workbook) = &mut self.0 {
+        if let Sheets::Xlsx(workbook) = &mut self.sheets {
             let reader = workbook.worksheet_cells_reader(sheet);
             let mut reader = reader.map_err(FileSyntaxError::damaged)?;
             let cells = std::iter::from_fn(|| reader.next_cell().transpose()).map(|cell| {
@@ -200,7 +236,7 @@ impl Workbook {
             });
             return gather_rows(cells, visit);
         }
-        let range = self.0.worksheet_range(sheet);
+        let range = self.sheets.worksheet_range(sheet);
         let range = range.map_err(FileSyntaxError::damaged)?;
         let (top, left) = range.start().unwrap_or_default();
         let cells = range.used_cells().map(|(row, column, value)| {

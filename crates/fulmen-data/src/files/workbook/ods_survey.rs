@@ -1,30 +1,32 @@
-//! Measures an OpenDocument workbook before calamine loads it.
+//! Measures an OpenDocument workbook before calamine loads it, and finds its merged cells.
 //!
 //! The format stores a repeated cell or row once, with a count. calamine expands those, and fills
 //! the whole rectangle around a sheet's cells, so one stray cell far away can take gigabytes.
 
 use std::io::{BufReader, Read};
 
+use calamine::Dimensions;
 use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
 use crate::files::error::FileSyntaxError;
 use crate::files::limits::{MAX_WORKBOOK_CELLS, check_workbook_bytes};
 
-/// Fails if the workbook whose `content.xml` this is would be too large once it is expanded.
-pub(super) fn check(content: impl Read) -> Result<(), FileSyntaxError> {
+/// Returns the cells of each sheet in `content.xml` that are merged over several rows. Fails if the
+/// workbook would be too large once it is expanded.
+pub(super) fn survey(content: impl Read) -> Result<Vec<Vec<Dimensions>>, FileSyntaxError> {
     let mut reader = Reader::from_reader(BufReader::new(content));
     reader.config_mut().expand_empty_elements = true;
-    let mut size = WorkbookSize::default();
+    let mut survey = Survey::default();
     let mut buffer = Vec::new();
     loop {
         buffer.clear();
         let position = reader.buffer_position();
         let event = reader.read_event_into(&mut buffer);
         match event.map_err(FileSyntaxError::damaged)? {
-            Event::Start(element) => size.start(&element, position),
-            Event::End(element) => size.end(element.name().as_ref(), position)?,
-            Event::Eof => return Ok(()),
+            Event::Start(element) => survey.start(&element, position),
+            Event::End(element) => survey.end(element.name().as_ref(), position)?,
+            Event::Eof => return Ok(survey.merged_regions),
             _ => {}
         }
     }
@@ -32,7 +34,7 @@ pub(super) fn check(content: impl Read) -> Result<(), FileSyntaxError> {
 
 /// Counts are floats, so that no product of them can overflow.
 #[derive(Default)]
-struct WorkbookSize {
+struct Survey {
     /// The bytes of XML that all filled cells would take without repeats.
     bytes: f64,
     cells_of_earlier_sheets: f64,
@@ -44,6 +46,7 @@ struct WorkbookSize {
     columns: f64,
     row_repeats: f64,
     cell: CellSize,
+    merged_regions: Vec<Vec<Dimensions>>,
 }
 
 #[derive(Default)]
@@ -56,7 +59,7 @@ struct CellSize {
     spaces: f64,
 }
 
-impl WorkbookSize {
+impl Survey {
     fn start(&mut self, element: &BytesStart, position: u64) {
         match element.name().as_ref() {
             "table:table" => {
@@ -64,6 +67,7 @@ impl WorkbookSize {
                 self.height = 0.0;
                 self.width = 0.0;
                 self.rows = 0.0;
+                self.merged_regions.push(Vec::new());
             }
             "table:table-row" => {
                 self.row_repeats = count(element, "table:number-rows-repeated");
@@ -82,10 +86,25 @@ impl WorkbookSize {
                     position,
                     spaces: 0.0,
                 };
+                self.note_merged_rows(count(element, "table:number-rows-spanned"));
                 self.columns += self.cell.repeats;
             }
             "text:s" => self.cell.spaces += count(element, "text:c"),
             _ => {}
+        }
+    }
+
+    /// Notes that the cell which starts here spans `row_count` rows.
+    fn note_merged_rows(&mut self, row_count: f64) {
+        if row_count > 1.0
+            && let Some(regions) = self.merged_regions.last_mut()
+        {
+            let first_row = self.rows - self.row_repeats;
+            let column = self.columns as u32;
+            regions.push(Dimensions {
+                start: (first_row as u32, column),
+                end: ((first_row + row_count - 1.0) as u32, column),
+            });
         }
     }
 
