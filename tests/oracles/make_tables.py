@@ -203,7 +203,8 @@ def write_workbooks(cells: dict[str, Rows]) -> None:
     book.active.title = "Notes"
     book.active.append(["Exported on Monday"])
     sheet = book.create_sheet("Tickets")
-    for row in [["Support tickets"], [], header, [" Late ", *times, 0.1 + 0.2, "#N/A"]]:
+    grid: list[list[Any]] = [["Support tickets"], [], header, [" Late ", *times, 0.1 + 0.2, "#N/A"]]
+    for row in grid:
         sheet.append([None, *row])
     hidden = book.create_sheet("Old")
     hidden.sheet_state = "hidden"
