@@ -203,7 +203,8 @@ def write_workbooks(cells: dict[str, Rows]) -> None:
     book.active.title = "Notes"
     book.active.append(["Exported on Monday"])
     sheet = book.create_sheet("Tickets")
-    for row in [["Support tickets"], [], header, [" Late ", *times, 0.1 + 0.2, "#N/A"]]:
+    grid: list[list[Any]] = [["Support tickets"], [], header, [" Late ", *times, 0.1 + 0.2, "#N/A"]]
+    for row in grid:
         sheet.append([None, *row])
     hidden = book.create_sheet("Old")
     hidden.sheet_state = "hidden"
@@ -223,6 +224,12 @@ def write_workbooks(cells: dict[str, Rows]) -> None:
         old_sheet.write(1, column, frame[name].iloc[0], xlwt.easyxf(num_format_str="YYYY-MM-DD hh:mm"))
     old_book.save(OUT / "dates.xls")
     cells["dates.ods"] = cells["dates.xls"] = rows_of(frame)
+
+    # pandas merges the cells of an index that repeat.
+    frame = pd.DataFrame({"group": list("gghii"), "id": range(5), "text": list("abcde")})
+    for name, engine in [("merged.xlsx", "openpyxl"), ("merged.ods", "odf")]:
+        frame.set_index(["group", "id"]).to_excel(OUT / name, engine=engine)
+        cells[name] = rows_of(pd.read_excel(OUT / name, index_col=[0, 1]).reset_index())
 
     with pd.ExcelWriter(OUT / "two-sheets.xlsx") as writer:
         for name in ["Train", "Test"]:
