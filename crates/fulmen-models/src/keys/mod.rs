@@ -9,6 +9,8 @@
 
 mod harmless;
 mod section;
+#[cfg(test)]
+mod tests;
 mod unknown;
 
 pub(crate) use harmless::HARMLESS_GGUF_PREFIXES;
