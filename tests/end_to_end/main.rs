@@ -33,6 +33,7 @@ mod privacy;
 mod releases;
 mod server;
 mod support;
+mod tokens;
 mod training;
 mod vectors;
 mod w8a8;

@@ -44,12 +44,12 @@ fn apply(calibration: &str, model: &str) -> String {
     result_of(&mut fulmen(&arguments), "").1
 }
 
-fn metadata_of(file: &str) -> Metadata {
+pub fn metadata_of(file: &str) -> Metadata {
     KeyEditor::open(Path::new(file)).unwrap().metadata
 }
 
 /// Writes a copy of a GGUF file with changed metadata, and returns its path.
-fn edited_copy(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Metadata)) -> String {
+pub fn edited_copy(scratch: &Scratch, file: &str, change: impl FnOnce(&mut Metadata)) -> String {
     let editor = KeyEditor::open(Path::new(file)).unwrap();
     let mut metadata = editor.metadata.clone();
     change(&mut metadata);

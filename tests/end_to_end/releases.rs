@@ -37,11 +37,7 @@ fn our_q8_0_file_has_the_tensors_and_keys_of_llama_cpps_converter() {
                 "{architecture} {name}"
             );
         }
-        let may_differ = [
-            "general.name",
-            "tokenizer.ggml.pre",
-            "tokenizer.ggml.token_type",
-        ];
+        let may_differ = ["general.name", "tokenizer.ggml.token_type"];
         let mut compared_keys = 0;
         for key in theirs.metadata.0.keys() {
             if ours.metadata.0.contains_key(key) && !may_differ.contains(&key.as_str()) {

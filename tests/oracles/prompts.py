@@ -75,14 +75,20 @@ def user_turn_31b(state: Any, question: dict[str, Any]) -> str:
     return f"{record}\n\n{instructions or DEFAULT_INSTRUCTIONS}\n\nOptions:\n{lines}\n\n{closing}".strip()
 
 
+def with_qwen2_split(tokenizer: Tokenizer) -> Tokenizer:
+    """Gives a Qwen3.5 tokenizer the word split that H2O-Lightning-4B was trained with."""
+    split = pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    return tokenizer
+
+
 def load_tokenizer(folder: Path) -> tuple[str, Tokenizer]:
-    """Returns the architecture of the model in `folder`, and its tokenizer as Fulmen configures it."""
+    """Returns the architecture of the model in `folder`, and the tokenizer that the model was trained with."""
     architecture = json.loads((folder / "config.json").read_text())["model_type"]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if architecture == "qwen3_5":
-        split = pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    if architecture == "qwen3_5" and (folder / "serve_config.json").exists():
+        tokenizer = with_qwen2_split(tokenizer)
     return architecture, tokenizer
 
 

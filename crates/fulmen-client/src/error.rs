@@ -4,6 +4,7 @@ use std::error::Error;
 use std::io;
 
 use fulmen_data::{DataError, ReadError};
+use fulmen_decision::AttentionMode;
 use fulmen_decision::json::JsonError;
 use fulmen_formats::FormatError;
 
@@ -48,6 +49,14 @@ pub enum ClientError {
          command to go on"
     )]
     ModelChanged { endpoint: String },
+    #[error(
+        "{endpoint} does not confirm that its answers are {asked}, so it may have ignored that \
+         mode, as llama-server does; leave out --attention-mode"
+    )]
+    ModeNotConfirmed {
+        endpoint: String,
+        asked: AttentionMode,
+    },
     #[error("{endpoint} refuses every row: {cause}")]
     RefusesEveryRow {
         endpoint: String,

@@ -11,7 +11,7 @@ use std::thread;
 
 use fulmen_data::{
     BadLines, BoxRead, Dataset, LogitScale, Read, ReadJournal, Reads, ReadsHeader, Row,
-    TrainingRecord, reads_of_response,
+    TrainingRecord, mode_of_response, reads_of_response,
 };
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Calibration};
@@ -222,7 +222,16 @@ impl Endpoint {
             .as_ref()
             .map(|lineage| lineage.model.digest());
         let response = self.post(&body, identity.as_deref())?;
-        let default_mode = mode.or(server.mode).unwrap_or_default();
+        // A server that knows no attention modes ignores the request's, and reads one-way.
+        let default_mode = server.mode.unwrap_or_default();
+        if let Some(asked) = mode
+            && asked != default_mode
+            && mode_of_response(&response).is_none()
+        {
+            let endpoint = self.redacted_url();
+            let error = ClientError::ModeNotConfirmed { endpoint, asked };
+            return Err(RequestFailure::Fatal(error));
+        }
         let model = response.get("model").and_then(Json::as_str);
         Ok(RowReads {
             model: model.unwrap_or(&self.options.model).to_owned(),

@@ -21,7 +21,7 @@ pub use files::{ExpectedColumns, FileSyntaxError};
 pub use notice::{BadLines, DataNotice};
 pub use reads::{
     BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,
-    ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn, reads_of_response,
+    ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn, mode_of_response, reads_of_response,
 };
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,

@@ -16,6 +16,7 @@ mod box_search;
 mod by_type;
 mod calibration;
 mod chat_format;
+mod chat_markup;
 mod contract;
 mod decision_file;
 mod error;
@@ -48,6 +49,7 @@ pub use calibration::{
     BENCHMARK_NOUL_FLOOR, Calibration, CalibrationOverrides, TEMPERATURE_RANGE, TemperatureBand,
     Temperatures,
 };
+pub use chat_markup::ChatMarkup;
 pub use contract::{BoxRules, Contract, ImageRules, ReasoningRules};
 pub use decision_file::DecisionFile;
 pub use error::{

@@ -355,7 +355,7 @@ fn tokenize_labels(
     let mut labels: Vec<OptionLabel> = Vec::new();
     for text in contract.label_texts() {
         let is_unused = |id: &u32| labels.iter().all(|label| label.token_ids[0] != *id);
-        let Some(token_id) = tokenizer.single_token(&text).filter(is_unused) else {
+        let Some(token_id) = tokenizer.label_token(&text).filter(is_unused) else {
             return Err(ContractError::Label {
                 name: contract.name.clone(),
                 label: text,

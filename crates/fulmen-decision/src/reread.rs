@@ -62,6 +62,9 @@ impl Rereader {
                 name: prompter.contract().name.clone(),
             });
         }
+        if layout == RereadLayout::Header && prompter.tokenizer().adds_leading_space() {
+            return Err(ContractError::RereadNeedsWholePrompt);
+        }
         Ok(Self {
             layout,
             labels: letter_labels(prompter.tokenizer()),

@@ -1,11 +1,8 @@
 //! Jinja templates, with Jinja set up as transformers and llama-server set it up.
 
 use minijinja::value::{Rest, Value};
-use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, context};
+use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior};
 use minijinja_contrib::pycompat;
-
-use crate::error::ChatTemplateError;
-use crate::tokenizer::ChatSettings;
 
 /// The name of the one template in each environment.
 const TEMPLATE_NAME: &str = "template";
@@ -13,10 +10,6 @@ const TEMPLATE_NAME: &str = "template";
 /// Templates come with downloaded models, so their work is limited. A real template takes about
 /// 10,000 steps for a question with 255 options.
 const MAX_STEPS: u64 = 1_000_000;
-
-/// Stands for the user's message while a chat template is probed. U+E000 is a private-use
-/// character, which no template contains.
-const USER_PLACEHOLDER: &str = "\u{e000}user\u{e000}";
 
 /// Whether Python's `str.strip` removes this character. Unlike Rust's `trim`, it also removes the
 /// four separator control characters.
@@ -59,6 +52,14 @@ impl JinjaTemplate {
         Ok(Self { environment })
     }
 
+    /// Compiles a model's chat template, which may use names that are not defined.
+    pub fn compile_lenient(source: String) -> Result<Self, Error> {
+        let mut template = Self::compile(source)?;
+        let environment = &mut template.environment;
+        environment.set_undefined_behavior(UndefinedBehavior::Lenient);
+        Ok(template)
+    }
+
     pub fn render(&self, inputs: Value) -> Result<String, Error> {
         self.environment.get_template(TEMPLATE_NAME)?.render(inputs)
     }
@@ -74,81 +75,10 @@ pub fn set_statement(name: &str, text: &str) -> String {
     format!("{{% set {name} = '{literal}' %}}\n")
 }
 
-/// What a chat template writes around a system message and a user's message.
-pub struct ChatMarkup {
-    pub before_system: String,
-    /// The text between the two messages.
-    pub before_user: String,
-    /// The text after the user's message, up to where the model speaks.
-    pub after_user: String,
-}
-
-impl ChatMarkup {
-    pub fn chatml() -> Self {
-        Self {
-            before_system: "<|im_start|>system\n".to_owned(),
-            before_user: "<|im_end|>\n<|im_start|>user\n".to_owned(),
-            after_user: "<|im_end|>\n<|im_start|>assistant\n".to_owned(),
-        }
-    }
-
-    /// Finds the markup of a model's chat template, by rendering `system_text` and a placeholder
-    /// for the user's message.
-    pub fn from_chat_template(
-        source: &str,
-        chat: &ChatSettings,
-        system_text: &str,
-    ) -> Result<Self, ChatTemplateError> {
-        let mut template =
-            JinjaTemplate::compile(source.to_owned()).map_err(ChatTemplateError::Jinja)?;
-        template
-            .environment
-            .set_undefined_behavior(UndefinedBehavior::Lenient);
-
-        let message = |role: &str, content: &str| context! { role, content };
-        let two_turns = vec![
-            message("system", system_text),
-            message("user", USER_PLACEHOLDER),
-        ];
-        if let Ok(markup) = Self::from_messages(&template, chat, two_turns, system_text) {
-            return Ok(markup);
-        }
-        // Some templates have no system turn. The system's text then starts the user's message.
-        let joined = format!("{system_text}\n\n{USER_PLACEHOLDER}");
-        Self::from_messages(&template, chat, vec![message("user", &joined)], system_text)
-    }
-
-    /// Renders `messages`, and cuts `system_text` and the user's placeholder out of the result.
-    fn from_messages(
-        template: &JinjaTemplate,
-        chat: &ChatSettings,
-        messages: Vec<Value>,
-        system_text: &str,
-    ) -> Result<Self, ChatTemplateError> {
-        let inputs = context! {
-            messages,
-            add_generation_prompt => true,
-            enable_thinking => false,
-            bos_token => chat.bos_token.as_deref().unwrap_or_default(),
-            eos_token => chat.eos_token.as_deref().unwrap_or_default(),
-        };
-        let rendered = template.render(inputs).map_err(ChatTemplateError::Jinja)?;
-        let (head, after_user) = rendered
-            .split_once(USER_PLACEHOLDER)
-            .ok_or(ChatTemplateError::DropsUserMessage)?;
-        let (before_system, before_user) = head
-            .split_once(system_text)
-            .ok_or(ChatTemplateError::DropsSystemMessage)?;
-        Ok(Self {
-            before_system: before_system.to_owned(),
-            before_user: before_user.to_owned(),
-            after_user: after_user.to_owned(),
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use minijinja::context;
+
     use super::*;
 
     #[test]
@@ -165,20 +95,5 @@ mod tests {
         let text = "it's \\n {{ not }} {% code %}\r\n\t— \"ok\"";
         let template = JinjaTemplate::compile(set_statement("text", text) + "{{ text }}").unwrap();
         assert_eq!(template.render(context! {}).unwrap(), text);
-    }
-
-    #[test]
-    fn without_a_system_turn_the_system_text_starts_the_user_message() {
-        let source = "{{ bos_token }}{% for m in messages %}\
-            {% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}\
-            [INST] {{ m.content }} [/INST]{% endfor %}";
-        let chat = ChatSettings {
-            bos_token: Some("<s>".into()),
-            ..Default::default()
-        };
-        let markup = ChatMarkup::from_chat_template(source, &chat, "Decide.").unwrap();
-        assert_eq!(markup.before_system, "<s>[INST] ");
-        assert_eq!(markup.before_user, "\n\n");
-        assert_eq!(markup.after_user, " [/INST]");
     }
 }

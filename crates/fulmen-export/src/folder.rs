@@ -23,6 +23,7 @@ use fulmen_models::{
 use serde_json::{Value, json};
 
 use crate::error::ExportError;
+use crate::tokenizer_files;
 use crate::write_stats::{self, ProgressWriter, WrittenTensors};
 
 /// The tokenizer and processor files, which are copied if the source has them. H2O's
@@ -217,6 +218,7 @@ impl<'a> FolderWriter<'a> {
         for (name, source) in companion_files(self.source_folder) {
             copy_companion(&source, &folder.join(name))?;
         }
+        tokenizer_files::complete(self.model_files, self.config, folder)?;
         for (name, source) in self.model_files.legal_texts() {
             copy_content(&source, &folder.join(name))?;
         }

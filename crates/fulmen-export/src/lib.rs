@@ -30,6 +30,7 @@ mod release;
 mod rows;
 mod settings;
 mod target;
+mod tokenizer_files;
 mod write_stats;
 
 pub use apply::{ApplyReport, CalibrationDestination, ChangedValue};

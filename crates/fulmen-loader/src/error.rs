@@ -7,7 +7,7 @@ use std::error::Error;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::{ContractError, ProfileError};
+use fulmen_decision::{ChatTemplateError, ContractError, ProfileError};
 use fulmen_formats::FormatError;
 use fulmen_formats::identity::{CalibrationMismatch, ModelPart};
 use fulmen_models::{ModelError, NothingToQuantize, Precision};
@@ -99,6 +99,23 @@ pub enum LoadError {
         #[source]
         cause: Box<ContractError>,
     },
+    #[error("{}: its chat template cannot be used: {cause}", model.display())]
+    ChatTemplate {
+        model: PathBuf,
+        cause: Box<ChatTemplateError>,
+    },
+    #[error(
+        "{}: the adapter has a chat template of its own, which does not fit into the contract of \
+         its base",
+        adapter.display()
+    )]
+    ChatTemplateOutsideContract { adapter: PathBuf },
+    #[error(
+        "{}: this tokenizer gives other tokens than that of the adapter's base; merge the adapter \
+         in PEFT, and save the result with this tokenizer",
+        file.display()
+    )]
+    AdapterTokenizer { file: PathBuf },
     #[error("{}: {cause}", file.display())]
     GgufKeys {
         file: PathBuf,

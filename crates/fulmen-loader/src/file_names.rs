@@ -1,5 +1,9 @@
 //! Recognizes the kinds of files that come with a model by their names.
 
+/// The subfolder of a checkpoint that has its tokenizer in the form that transformers and vLLM must
+/// load, if they would tokenize differently with the checkpoint's own files.
+pub const TOKENIZER_FOLDER: &str = "tokenizer";
+
 /// Whether this is a licence or notice file. Licences often require that such files are
 /// distributed with the weights.
 pub(crate) fn is_legal_text(file_name: &str) -> bool {

@@ -17,6 +17,7 @@ use crate::fulmen_keys::{CalibrationKey, ContractKey, FulmenKey};
 pub const TRAINING_ID_KEY: &str = "fulmen.training_id";
 /// The only value of `<architecture>.decision.type` that Fulmen serves.
 const DECISION_TYPE: &str = "h2o-lightning";
+const ADD_BOS_KEY: &str = "tokenizer.ggml.add_bos_token";
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.systemone";
 /// Version 1 of Fulmen's keys, which is only read. It holds the contract's rules for images, boxes
 /// and reasoning as the JSON array `[images, boxes, reasoning]`.
@@ -42,8 +43,10 @@ pub enum GgufKeyError {
     /// A key is missing, or its value has the wrong type.
     #[error("{0}")]
     Lookup(#[from] MetadataKeyError),
-    #[error("tokenizer.ggml.pre: {0}; load the model's safetensors instead")]
-    UnknownPreTokenizer(serde_json::Error),
+    #[error(
+        "tokenizer.ggml.pre is {0:?}, which is not supported; load the model's safetensors instead"
+    )]
+    UnknownPreTokenizer(String),
     #[error("the tokenizer is of type {0:?}, not BPE; load the model's safetensors instead")]
     NotBpe(String),
     #[error("tokenizer.ggml.token_type must have one entry for each token")]
@@ -91,7 +94,10 @@ fn read_pre_tokenizer(metadata: &Metadata) -> Result<WordSplit, GgufKeyError> {
         "gemma4" => Ok(WordSplit::Gemma4),
         "gpt2" => {
             let name: String = metadata.get("tokenizer.ggml.pre")?;
-            serde_json::from_value(json!(name)).map_err(GgufKeyError::UnknownPreTokenizer)
+            match serde_json::from_value::<WordSplit>(json!(name)) {
+                Ok(split) if split.is_byte_level() => Ok(split),
+                _ => Err(GgufKeyError::UnknownPreTokenizer(name)),
+            }
         }
         _ => Err(GgufKeyError::NotBpe(model)),
     }
@@ -107,7 +113,11 @@ pub(crate) fn read_tokenizer(
         let id: Option<usize> = metadata.optional(&special_token_key(role))?;
         Ok(id.and_then(|id| texts.get(id).cloned()))
     };
+    // llama.cpp's own rule: Gemma 4 always has a BOS token, and Llama 3 has one by default.
+    let adds_bos: Option<bool> = metadata.optional(ADD_BOS_KEY)?;
+    let adds_bos = split == WordSplit::Gemma4 || adds_bos.unwrap_or(split == WordSplit::Llama3);
     let chat = ChatSettings {
+        added_bos: special_token("bos")?.filter(|_| adds_bos),
         template: metadata.optional("tokenizer.chat_template")?,
         bos_token: special_token("bos")?,
         eos_token: special_token("eos")?,
@@ -153,12 +163,11 @@ pub fn write_tokenizer(metadata: &mut Metadata, vocabulary: Vocabulary, chat: &C
         );
         metadata.set("tokenizer.ggml.normalizer.nfc", nfc);
     }
-    metadata.set(
-        "tokenizer.ggml.add_bos_token",
-        matches!(split, WordSplit::Gemma4 | WordSplit::Llama3),
-    );
+    let adds_bos = split == WordSplit::Gemma4 || chat.added_bos.is_some();
+    metadata.set(ADD_BOS_KEY, adds_bos);
+    let bos_token = chat.added_bos.clone().or(chat.bos_token.clone());
     let special_tokens = [
-        ("bos", &chat.bos_token),
+        ("bos", &bos_token),
         ("eos", &chat.eos_token),
         ("padding", &chat.pad_token),
         ("unknown", &chat.unk_token),

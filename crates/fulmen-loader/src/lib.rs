@@ -24,10 +24,11 @@ mod source;
 mod vision;
 
 pub use error::{ErrorFormatter, LoadError};
+pub use file_names::TOKENIZER_FOLDER;
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
     ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles,
-    fits_adapter_as_trained, folder_identity,
+    fits_adapter_as_trained, folder_identity, provenances_in,
 };
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;

@@ -8,7 +8,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fulmen_decision::ChatTemplateError;
 use fulmen_formats::Encoding;
 use fulmen_formats::identity::ModelPart;
 use fulmen_models::Precision;
@@ -20,8 +19,11 @@ use crate::error::LoadError;
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ModelNotice {
-    #[error("using ChatML, as the model's chat template failed: {0}")]
-    ChatTemplateFailed(Arc<ChatTemplateError>),
+    #[error(
+        "the stored files were made with the tokens that Fulmen 0.1.0 gave this model, so those \
+         are kept; to use the model's own tokens, make the files anew"
+    )]
+    EarlierTokensKept,
     /// The manifest of the model's release cannot be read.
     #[error("no self-checks are run: {0}")]
     NoSelfChecks(#[source] Arc<LoadError>),

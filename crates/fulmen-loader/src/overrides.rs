@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
+use fulmen_formats::stored::MadeFrom;
 
 use crate::error::ErrorFormatter;
 use crate::hub::FetchScope;
@@ -18,6 +19,9 @@ pub struct ModelOverrides {
     pub calibration: Option<PathBuf>,
     /// Whether to accept an adapter or a calibration that was made for another model.
     pub allows_other_model: bool,
+    /// The provenances (`made_from`) of the stored work that the model is to continue, such as an
+    /// interrupted run. A model without a contract keeps the tokens that this work was made with.
+    pub earlier_work: Vec<MadeFrom>,
     /// The profile and individual serving settings, including the context length.
     pub profile: ProfileChoice,
     /// A vision tower's file, instead of the one that comes with the model.

@@ -73,19 +73,29 @@ pub struct CheckpointFolder {
     metrics_file: File,
 }
 
+/// The folder `OUT.training` of a run that writes to `output`.
+fn folder_for(output: &Path) -> Result<PathBuf, FormatError> {
+    let absolute_output = output
+        .canonicalize()
+        .or_else(|_| std::path::absolute(output))
+        .writing(output)?;
+    // Collecting the components drops a trailing slash.
+    let normalized_output: PathBuf = absolute_output.components().collect();
+    Ok(normalized_output.with_added_extension("training"))
+}
+
+/// The file in which an unfinished run that writes to `output` keeps its provenance.
+pub fn training_state_file(output: &Path) -> Result<PathBuf, FormatError> {
+    Ok(folder_for(output)?.join(STATE_FILE))
+}
+
 impl CheckpointFolder {
     /// Opens or creates the folder for a run that writes to `output`.
     ///
     /// Fails if the folder has files of the same names that no run wrote. If it cannot be created,
     /// this logs a notice and returns `None`, as training can go on without checkpoints.
     pub fn open(output: &Path) -> Result<Option<Self>, TrainError> {
-        let absolute_output = output
-            .canonicalize()
-            .or_else(|_| std::path::absolute(output))
-            .writing(output)?;
-        // Collecting the components drops a trailing slash.
-        let normalized_output: PathBuf = absolute_output.components().collect();
-        let path = normalized_output.with_added_extension("training");
+        let path = folder_for(output)?;
         let created_levels = path
             .ancestors()
             .take_while(|folder| !folder.exists())

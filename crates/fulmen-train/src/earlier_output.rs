@@ -6,9 +6,10 @@ use std::path::Path;
 
 use fulmen_calibrate::report;
 use fulmen_data::TrainedOn;
-use fulmen_decision::DecisionFile;
+use fulmen_decision::{ChatSettings, DecisionFile, Tokenizer};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FileSet, FormatError, has_format};
+use fulmen_loader::TOKENIZER_FOLDER;
 use fulmen_models::{Adapter, AdapterConfig, FolderConfig};
 
 use crate::history::{METRICS_FILE, TrainingEvent};
@@ -37,6 +38,14 @@ pub fn own_files(folder: &Path, new_files: &FileSet) -> FileSet {
             if is_weights_file(&entry.file_name().to_string_lossy()) {
                 files.insert(entry.file_name().into());
             }
+        }
+        // The earlier model may have had other tokens.
+        for name in [
+            Tokenizer::FILE,
+            ChatSettings::CONFIG_FILE,
+            ChatSettings::TEMPLATE_FILE,
+        ] {
+            files.insert(Path::new(TOKENIZER_FOLDER).join(name));
         }
     }
     files

@@ -26,6 +26,7 @@ mod settings;
 mod trainer;
 mod validation;
 
+pub use checkpoint::training_state_file;
 pub use error::{FailingRows, MethodError, NonFiniteCause, ResumeError, TrainError};
 pub use estimate::TrainingEstimate;
 pub use job::TrainingJob;

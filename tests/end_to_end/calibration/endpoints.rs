@@ -159,6 +159,43 @@ fn a_read_through_another_server_retries_resumes_and_stores_its_temperatures() {
 }
 
 #[test]
+fn answers_are_recorded_only_in_a_mode_that_the_server_confirms() {
+    let scratch = Scratch::new();
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..1));
+    let out = scratch.path("reads.jsonl");
+    let silent = json!({});
+    let one_way = json!({"attention_mode": "causal"});
+    let two_way = json!({"attention_mode": "bidirectional"});
+    let two_way_effort = json!({"effort_used": two_way});
+    // What `/health` and the answer say, the mode that is asked for, and the one that is recorded.
+    for (health, answer, asked, recorded) in [
+        (&silent, &silent, "two-way", None),
+        (&one_way, &silent, "two-way", None),
+        (&two_way, &silent, "one-way", None),
+        (&silent, &silent, "one-way", Some("causal")),
+        (&silent, &one_way, "two-way", Some("causal")),
+        (&silent, &two_way_effort, "two-way", Some("bidirectional")),
+        (&two_way, &silent, "two-way", Some("bidirectional")),
+    ] {
+        let health = health.clone();
+        let answer = with(answer, json!({"answers": {"q": {"noul": 0.7}}}));
+        let url = start_mock_server(move |body| {
+            let response = if body.is_null() { &health } else { &answer };
+            Some((200, response.clone()))
+        });
+        let mut command = fulmen(&["read", "--endpoint", &url, "--attention-mode", asked]);
+        command.args(["--data", &rows, "--out", &out, "--skip-bad"]);
+        if let Some(mode) = recorded {
+            json_output(&mut command);
+            assert_eq!(read_jsonl(&out)[1]["attention_mode"], mode);
+        } else {
+            assert_fails(&mut command, &["does not confirm", "--attention-mode"]);
+            assert_eq!(scratch.entries().len(), 1, "nothing is stored");
+        }
+    }
+}
+
+#[test]
 fn a_read_never_mixes_two_models_that_a_server_gives_the_same_name() {
     let scratch = Scratch::new();
     let models = ["a/model", "b/model"].map(|name| scratch.copy("llama", name));

@@ -70,6 +70,7 @@ fn an_image_beside_the_record_is_read_from_every_field() {
     let wide = uri("wide.png");
     let at_top = [
         json!({"images": [wide]}),
+        json!({"files": [wide], "videos": []}),
         json!({"image": wide, "images": []}),
         json!({"image_url": {"url": wide}}),
         json!({"image_urls": [wide]}),
@@ -80,6 +81,23 @@ fn an_image_beside_the_record_is_read_from_every_field() {
     for fields in at_top {
         let response = server.ask(&about(json!({"photo": "[image 1]"}), fields));
         assert_reads_wide_image(&response, "beside the record");
+    }
+}
+
+#[test]
+fn llama_servers_files_come_before_images_and_its_videos_and_sounds_are_refused() {
+    let server = serve_qwen();
+    let [wide, tall] = ["wide.png", "tall.png"].map(uri);
+    let logits_with = |fields: Value| logits(&server.ask(&about(json!(""), fields)));
+    assert_eq!(
+        logits_with(json!({"images": [tall], "files": [wide]})),
+        logits_with(json!({"images": [wide, tall]}))
+    );
+    for (fields, cause) in [
+        (json!({"videos": ["data:video/mp4;base64,AAAA"]}), "videos"),
+        (json!({"files": ["data:audio/wav;base64,AAAA"]}), "image 1"),
+    ] {
+        server.assert_refuses(&about(json!(""), fields), 422, cause);
     }
 }
 

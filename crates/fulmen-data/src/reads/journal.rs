@@ -94,7 +94,7 @@ impl ReadJournal {
     ) -> Result<Self, FormatError> {
         let arithmetic = Arithmetic::recorded_in(&header.made_from);
         let is_identified = ModelIdentity::recorded_in(&header.made_from).has_digests();
-        let Some(path) = out.map(journal_path) else {
+        let Some(path) = out.map(Self::path_for) else {
             return Ok(Self {
                 path: data.path.clone(),
                 arithmetic,
@@ -133,9 +133,14 @@ impl ReadJournal {
         })
     }
 
+    /// The path of the journal of the output file `out`.
+    pub fn path_for(out: &Path) -> PathBuf {
+        out.with_added_extension("partial")
+    }
+
     /// Deletes the journal of the output file `out`. Call it once `out` has been written.
     pub fn remove(out: &Path) -> Result<(), FormatError> {
-        let path = journal_path(out);
+        let path = Self::path_for(out);
         fs::remove_file(&path).writing(&path)
     }
 
@@ -212,10 +217,6 @@ impl ReadJournal {
         }
         (reads, boxes)
     }
-}
-
-fn journal_path(out: &Path) -> PathBuf {
-    out.with_added_extension("partial")
 }
 
 /// Opens or creates a journal's file. Fails if the run with `header` may not continue the file.

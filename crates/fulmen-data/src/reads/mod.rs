@@ -24,5 +24,5 @@ pub use error::{ReadError, ReadsFileError};
 pub use journal::ReadJournal;
 pub use log::ReadLog;
 pub use read::{Flaw, LogitScale, Read};
-pub use response::reads_of_response;
+pub use response::{mode_of_response, reads_of_response};
 pub use trained_on::TrainedOn;

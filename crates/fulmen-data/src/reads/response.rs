@@ -22,12 +22,7 @@ pub fn reads_of_response(
         .get("answers")
         .and_then(Json::as_object)
         .ok_or(ReadError::MissingAnswers)?;
-    let mode = response
-        .get("attention_mode")
-        .or(effort_used(response, "attention_mode"))
-        .and_then(Json::as_str)
-        .and_then(AttentionMode::from_name)
-        .unwrap_or(default_mode);
+    let mode = mode_of_response(response).unwrap_or(default_mode);
     let image_count = response
         .get("usage")
         .and_then(|usage| usage.get("images")?.as_f64());
@@ -71,6 +66,15 @@ pub fn reads_of_response(
         reads.push(read);
     }
     Ok(reads)
+}
+
+/// The attention mode that a response of `/v1/systemone` names, if it names one.
+pub fn mode_of_response(response: &Json) -> Option<AttentionMode> {
+    response
+        .get("attention_mode")
+        .or(effort_used(response, "attention_mode"))
+        .and_then(Json::as_str)
+        .and_then(AttentionMode::from_name)
 }
 
 /// A read of the question at `index` that holds the `probabilities` that a server returned.

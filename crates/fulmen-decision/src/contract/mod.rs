@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use tables::{BoxConfidence, BoxConvention};
 pub use tables::{BoxRules, ImageRules, ReasoningRules};
 
-use crate::error::ChatTemplateError;
+use crate::chat_markup::ChatMarkup;
 use crate::json::JsonStyle;
 use crate::limits::MAX_IMAGE_TOKENS;
-use crate::template::{ChatMarkup, set_statement};
+use crate::template::set_statement;
 use crate::tokenizer::{ChatSettings, Tokenizer, WordSplit};
 
 /// The newest version of the contract file that this build reads.
@@ -271,32 +271,40 @@ impl Contract {
         let prefix = &self.label_prefix;
         self.labels.retain(|label| {
             tokenizer
-                .single_token(&format!("{prefix}{label}"))
+                .label_token(&format!("{prefix}{label}"))
                 .is_some_and(|id| seen_ids.insert(id))
         });
     }
 
-    /// Replaces the contract's chat markup by that of a model's own chat template, or by ChatML if
-    /// the model has none. A template that cannot be used also gives ChatML, and its error is
-    /// returned.
+    /// The text of the system's message.
+    pub fn system_text(&self) -> &str {
+        self.strings.get("system").map_or("", String::as_str)
+    }
+
+    /// The contract's chat markup, unless its template spells the markup out by itself.
+    pub fn chat_markup(&self) -> Option<ChatMarkup> {
+        Some(ChatMarkup {
+            before_system: self.strings.get("before_system")?.clone(),
+            before_user: self.strings.get("before_user")?.clone(),
+            after_user: self.strings.get("after_user")?.clone(),
+        })
+    }
+
+    /// Replaces the contract's chat markup.
+    pub fn set_chat_markup(&mut self, markup: ChatMarkup) {
+        self.strings.extend([
+            ("before_system".into(), markup.before_system),
+            ("before_user".into(), markup.before_user),
+            ("after_user".into(), markup.after_user),
+        ]);
+    }
+
+    /// Puts the contract's wording into the `markup` of another family of models.
     ///
     /// The contract also gets `-chat` after its name, loses its `split`, and ends an analysis at
     /// the model's end-of-sequence token too.
-    pub fn adopt_chat_format(&mut self, chat: &ChatSettings) -> Option<ChatTemplateError> {
-        let mut markup = ChatMarkup::chatml();
-        let mut failure = None;
-        if let Some(source) = &chat.template {
-            let system_text = self.strings.get("system").map_or("", String::as_str);
-            match ChatMarkup::from_chat_template(source, chat, system_text) {
-                Ok(own_markup) => markup = own_markup,
-                Err(error) => failure = Some(error),
-            }
-        }
-        self.strings
-            .insert("before_system".into(), markup.before_system);
-        self.strings
-            .insert("before_user".into(), markup.before_user);
-        self.strings.insert("after_user".into(), markup.after_user);
+    pub fn adopt_chat_format(&mut self, markup: ChatMarkup, chat: &ChatSettings) {
+        self.set_chat_markup(markup);
         if let Some(reasoning) = &mut self.reasoning
             && let Some(eos_token) = &chat.eos_token
         {
@@ -304,7 +312,6 @@ impl Contract {
         }
         self.name += "-chat";
         self.split = None;
-        failure
     }
 
     /// Identifies the contract in stored files. The hash leaves out the three optional tables,

@@ -16,6 +16,11 @@ pub enum ContractError {
     )]
     RereadNeedsUserTurn { name: String },
     #[error(
+        "a re-read in the header layout is tokenized in pieces, and this model's tokenizer would \
+         put a space before each; set reread_layout to twice"
+    )]
+    RereadNeedsWholePrompt,
+    #[error(
         "label {label:?} of contract {name} is not a token of its own in this model's vocabulary; \
          check that the tokenizer belongs to the model"
     )]

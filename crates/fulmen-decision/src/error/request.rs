@@ -231,6 +231,8 @@ pub enum ImagesError {
     TooManyForModel { count: usize, limit: usize },
     #[error("there are over {MAX_IMAGES} images, and no model takes more than that; send fewer")]
     TooManyForAnyModel,
+    #[error("videos are not supported; leave out \"videos\", or send some frames as images")]
+    Videos,
 }
 
 /// Why a request's `assets`, the images that its text refers to by name, are refused.

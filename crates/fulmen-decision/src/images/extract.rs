@@ -4,10 +4,10 @@ use fulmen_image::{Image, is_inline_image};
 
 use super::assets::resolve_assets;
 use super::collector::{Attachments, ImageCollector};
-use crate::error::{AssetsError, QuestionError, RequestError};
+use crate::error::{AssetsError, ImagesError, QuestionError, RequestError};
 use crate::json::{Json, Object};
 
-/// The top-level fields besides `images` in which clients send images.
+/// The top-level fields besides `files` and `images` in which clients send images.
 const OTHER_IMAGE_FIELDS: [&str; 5] = [
     "image",
     "image_url",
@@ -30,18 +30,23 @@ pub struct ExtractedImages {
 }
 
 /// Finds the images in the order of H2O's server: `images`, `assets`, the other files of a
-/// multipart body, the other top-level fields, and then the record.
+/// multipart body, the other top-level fields, and then the record. llama-server's `files` comes
+/// before them all, as it does there.
 pub fn extract_images(
     body: &Json,
     record: &Json,
     questions: &Object,
     attachments: Attachments,
 ) -> Result<ExtractedImages, RequestError> {
+    if body.get("videos").is_some_and(|videos| !is_empty(videos)) {
+        return Err(ImagesError::Videos.into());
+    }
     let mut collector = ImageCollector {
         attachments,
         images: Vec::new(),
     };
     let mut questions = questions.clone();
+    collector.add_field(body.get("files"))?;
     collector.add_field(body.get("images"))?;
 
     let record_with_assets = match body.get("assets") {
@@ -77,6 +82,15 @@ pub fn extract_images(
         record,
         questions,
     })
+}
+
+fn is_empty(field: &Json) -> bool {
+    match field {
+        Json::String(text) => text.is_empty(),
+        Json::Array(items) => items.is_empty(),
+        Json::Object(entries) => entries.is_empty(),
+        _ => false,
+    }
 }
 
 fn contains_inline_image(value: &Json) -> bool {

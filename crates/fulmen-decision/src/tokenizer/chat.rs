@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use fulmen_formats::{FormatError, text};
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use super::Tokenizer;
 
 /// What `tokenizer_config.json` and `chat_template.jinja` say.
 #[derive(Clone, Debug, Default)]
@@ -14,13 +16,20 @@ pub struct ChatSettings {
     pub eos_token: Option<String>,
     pub pad_token: Option<String>,
     pub unk_token: Option<String>,
+    /// The BOS token that the model's tokenizer puts before every text, if it adds one.
+    pub added_bos: Option<String>,
 }
 
 impl ChatSettings {
-    /// Reads whichever of the two files `folder` has.
-    pub fn open(folder: &Path) -> Result<Self, FormatError> {
-        let config_path = folder.join("tokenizer_config.json");
-        let template_path = folder.join("chat_template.jinja");
+    /// The file with a tokenizer's settings.
+    pub const CONFIG_FILE: &str = "tokenizer_config.json";
+    /// The file with the chat template, which wins over one in the config.
+    pub const TEMPLATE_FILE: &str = "chat_template.jinja";
+
+    /// Reads whichever of the two files `folder` has. They belong to `tokenizer`.
+    pub fn open(folder: &Path, tokenizer: &Tokenizer) -> Result<Self, FormatError> {
+        let config_path = folder.join(Self::CONFIG_FILE);
+        let template_path = folder.join(Self::TEMPLATE_FILE);
         let config: Value = if config_path.exists() {
             text::read_json(&config_path)?
         } else {
@@ -38,14 +47,29 @@ impl ChatSettings {
         } else {
             default_template(&config["chat_template"]).map(str::to_owned)
         };
+        // As in llama.cpp's converter, the config counts only if the post-processor does not say.
+        let added_bos = match special_token_layout(tokenizer) {
+            Some(layout) => layout[0]["SpecialToken"]["id"].as_str().map(str::to_owned),
+            None => token("bos_token").filter(|_| config["add_bos_token"] == true),
+        };
         Ok(Self {
             template,
+            added_bos,
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),
             pad_token: token("pad_token"),
             unk_token: token("unk_token"),
         })
     }
+}
+
+/// The list in which the tokenizer's post-processor places special tokens around a text.
+fn special_token_layout(tokenizer: &Tokenizer) -> Option<Value> {
+    let processor = json!(tokenizer.inner.get_post_processor());
+    let nested = processor["processors"].as_array().into_iter().flatten();
+    let mut steps = nested.chain([&processor]);
+    let step = steps.find(|step| step["type"] == "TemplateProcessing")?;
+    Some(step["single"].clone())
 }
 
 /// A config's `chat_template` is one template, or a list of named ones.

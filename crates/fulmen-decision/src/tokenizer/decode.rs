@@ -22,7 +22,7 @@ fn fallback_byte(token: &str) -> Option<u8> {
 }
 
 impl Tokenizer {
-    fn is_byte_level(&self) -> bool {
+    pub(super) fn is_byte_level(&self) -> bool {
         self.split() != Some(WordSplit::Gemma4)
             && serde_json::json!(self.inner.get_pre_tokenizer())
                 .to_string()

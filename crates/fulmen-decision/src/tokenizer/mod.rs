@@ -1,6 +1,7 @@
 //! A model's tokenizer, and the escaping that keeps users' text from becoming control tokens.
 
 mod chat;
+mod compare;
 mod decode;
 mod long;
 mod split;
@@ -19,6 +20,7 @@ pub use vocabulary::{TokenKind, Vocabulary};
 use crate::error::{BoxedError, ContractError, TokenizeError, UnusableTokenizer};
 
 /// A `tokenizers` pipeline that adds no special tokens, and neither pads nor truncates.
+#[derive(Clone)]
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Finds the texts of control tokens, such as `<|im_end|>`.
@@ -27,6 +29,8 @@ pub struct Tokenizer {
     escaped_spellings: Vec<String>,
     longest_token_bytes: usize,
     id_count: usize,
+    /// Whether another word split has replaced the one that the tokenizer came with.
+    has_other_split: bool,
 }
 
 fn build_error(cause: impl Into<BoxedError>) -> UnusableTokenizer {
@@ -34,6 +38,9 @@ fn build_error(cause: impl Into<BoxedError>) -> UnusableTokenizer {
 }
 
 impl Tokenizer {
+    /// The file's name inside a model's folder.
+    pub const FILE: &str = "tokenizer.json";
+
     /// Reads the text of a `tokenizer.json`.
     pub fn from_json(json: &str) -> Result<Self, ContractError> {
         check_merges(json)?;
@@ -61,7 +68,13 @@ impl Tokenizer {
             escaped_spellings,
             longest_token_bytes: vocabulary.keys().map(String::len).fold(1, usize::max),
             id_count: vocabulary.values().max().map_or(0, |&id| id as usize + 1),
+            has_other_split: false,
         })
+    }
+
+    /// The text of a `tokenizer.json` that gives the same tokens as this tokenizer.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(&self.inner).expect("a tokenizer serializes")
     }
 
     /// One more than the largest token id.
@@ -87,30 +100,59 @@ impl Tokenizer {
         (token_ids.len() == 1).then(|| token_ids[0])
     }
 
+    /// The token of an option's label, if the label is exactly one token where it follows a prompt.
+    pub(crate) fn label_token(&self, label: &str) -> Option<u32> {
+        if let Some(token_id) = self.single_token(label) {
+            return Some(token_id);
+        }
+        // Llama 2's kind of tokenizer puts a space before a text, so " A" alone has two spaces.
+        let token_id = self.single_token(label.strip_prefix(' ')?)?;
+        (self.decode(&[token_id]) == label).then_some(token_id)
+    }
+
+    /// Whether the tokenizer puts a space before a text, as SentencePiece does.
+    pub(crate) fn adds_leading_space(&self) -> bool {
+        self.encode("a")
+            .is_ok_and(|token_ids| self.decode(&token_ids).starts_with(' '))
+    }
+
     /// The byte-fallback token for a text of one byte, if the vocabulary has such tokens.
     pub(crate) fn byte_token(&self, text: &str) -> Option<u32> {
         let [byte] = text.as_bytes() else { return None };
         self.inner.token_to_id(&format!("<0x{byte:02X}>"))
     }
 
-    /// Replaces the word split of a byte-level tokenizer.
+    /// Replaces the word split by another one for the same kind of vocabulary.
     pub(crate) fn use_split(&mut self, split: WordSplit) -> Result<(), ContractError> {
         let own_split = self.split();
-        // Gemma's vocabulary is not byte-level, so its split cannot be exchanged with another.
-        if split == WordSplit::Gemma4 || own_split == Some(WordSplit::Gemma4) {
-            if own_split != Some(split) {
-                return Err(UnusableTokenizer::WrongSplit.into());
-            }
+        if own_split == Some(split) {
             return Ok(());
+        }
+        // Gemma's split is the only one for its vocabulary.
+        let involves_gemma = split == WordSplit::Gemma4 || own_split == Some(WordSplit::Gemma4);
+        if involves_gemma || split.is_byte_level() != self.is_byte_level() {
+            return Err(UnusableTokenizer::WrongSplit.into());
         }
         let steps: tokenizers::PreTokenizerWrapper =
             serde_json::from_str(&split.pre_tokenizer().to_string()).map_err(build_error)?;
         self.inner.with_pre_tokenizer(Some(steps));
+        self.has_other_split = true;
+        // That split marks the spaces by itself, which the normalizer did until now.
+        if split == WordSplit::Metaspace {
+            self.inner
+                .with_normalizer(None::<tokenizers::NormalizerWrapper>)
+                .map_err(build_error)?;
+        }
         Ok(())
     }
 
-    /// The word split in use, if GGUF has a name for it.
-    fn split(&self) -> Option<WordSplit> {
+    /// Whether a contract's word split has replaced the one that the tokenizer came with.
+    pub fn has_other_split(&self) -> bool {
+        self.has_other_split
+    }
+
+    /// The word split in use, if it is a known one.
+    pub fn split(&self) -> Option<WordSplit> {
         let pre_tokenizer = serde_json::json!(self.inner.get_pre_tokenizer());
         WordSplit::recognize(
             &serde_json::json!(self.inner.get_normalizer()),

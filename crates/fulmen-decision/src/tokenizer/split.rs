@@ -1,5 +1,5 @@
-//! The pre-tokenizers that GGUF files have a name for. A pre-tokenizer splits text into words,
-//! within which BPE then merges.
+//! The pre-tokenizers that have a name. A pre-tokenizer splits text into words, within which BPE
+//! then merges.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -20,7 +20,8 @@ const LLAMA3: &str = concat!(
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// A way of splitting text into words. Its serialized name is llama.cpp's `tokenizer.ggml.pre`.
+/// A way of splitting text into words. The serialized name of a byte-level split is llama.cpp's
+/// `tokenizer.ggml.pre`.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum WordSplit {
@@ -31,23 +32,36 @@ pub enum WordSplit {
     /// GPT-2's, with each digit alone.
     Smollm,
     /// Llama 3's.
-    #[serde(rename = "llama-bpe")]
+    #[serde(rename = "llama-bpe", alias = "llama3", alias = "llama-v3")]
     Llama3,
+    /// Llama 3's too. In a GGUF file, this name also says that a word which is in the vocabulary
+    /// still goes through the merges.
+    #[serde(rename = "smaug-bpe")]
+    Smaug,
     /// GPT-2's.
     #[serde(rename = "gpt-2")]
     Gpt2,
     /// No split: spaces become `▁`, and unknown characters fall back to byte tokens.
     Gemma4,
+    /// No split, for Llama 2's kind of vocabulary: spaces become `▁`, and so does the start of the
+    /// text, but not the place after a control token.
+    Metaspace,
 }
 
 impl WordSplit {
-    const BYTE_LEVEL: [Self; 5] = [
+    /// The splits that their pre-tokenizer alone tells apart.
+    const BY_PRE_TOKENIZER: [Self; 5] = [
         Self::Qwen2,
         Self::Qwen35,
         Self::Smollm,
         Self::Llama3,
         Self::Gpt2,
     ];
+
+    /// Whether the split is for a vocabulary that spells bytes as GPT-2's does.
+    pub fn is_byte_level(self) -> bool {
+        !matches!(self, Self::Gemma4 | Self::Metaspace)
+    }
 
     /// The `normalizer` of a `tokenizer.json` for Gemma.
     pub(super) fn gemma_normalizer() -> Value {
@@ -76,13 +90,21 @@ impl WordSplit {
         let steps = match self {
             Self::Qwen2 => regex_steps(QWEN2),
             Self::Qwen35 => regex_steps(QWEN35),
-            Self::Llama3 => regex_steps(LLAMA3),
+            Self::Llama3 | Self::Smaug => regex_steps(LLAMA3),
             Self::Smollm => vec![
                 json!({"type": "Digits", "individual_digits": true}),
                 byte_level_step(true),
             ],
             Self::Gpt2 => vec![byte_level_step(true)],
             Self::Gemma4 => return Value::Null,
+            Self::Metaspace => {
+                return json!({
+                    "type": "Metaspace",
+                    "replacement": "▁",
+                    "prepend_scheme": "first",
+                    "split": false,
+                });
+            }
         };
         json!({"type": "Sequence", "pretokenizers": steps})
     }
@@ -95,7 +117,10 @@ impl WordSplit {
         if no_split && *normalizer == Self::gemma_normalizer() {
             return Some(Self::Gemma4);
         }
-        Self::BYTE_LEVEL
+        if normalizer.is_null() && *pre_tokenizer == Self::Metaspace.pre_tokenizer() {
+            return Some(Self::Metaspace);
+        }
+        Self::BY_PRE_TOKENIZER
             .into_iter()
             .find(|split| steps(&split.pre_tokenizer()) == steps(pre_tokenizer))
     }

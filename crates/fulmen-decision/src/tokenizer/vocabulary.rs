@@ -86,13 +86,19 @@ impl Tokenizer {
     /// The tokenizer as lists, padded to `size` tokens.
     /// Fails if GGUF has no name for its pipeline.
     pub fn to_vocabulary(&self, size: usize) -> Result<Vocabulary, ContractError> {
-        let split = self.split().ok_or(UnusableTokenizer::SplitNotInGguf)?;
+        let model = json!(self.inner.get_model());
+        let split = match self.split() {
+            None | Some(WordSplit::Metaspace) => {
+                return Err(UnusableTokenizer::SplitNotInGguf.into());
+            }
+            Some(WordSplit::Llama3) if model["ignore_merges"] != true => WordSplit::Smaug,
+            Some(split) => split,
+        };
         let normalizer = json!(self.inner.get_normalizer());
         let nfc = normalizer == json!({"type": "NFC"});
         if !(nfc || normalizer.is_null() || split == WordSplit::Gemma4) {
             return Err(UnusableTokenizer::NormalizerNotInGguf.into());
         }
-        let model = json!(self.inner.get_model());
         let pairs: Vec<(String, String)> = serde::Deserialize::deserialize(&model["merges"])
             .map_err(|_| UnusableTokenizer::ModelNotInGguf)?;
 

@@ -60,6 +60,7 @@ fn check_model(
     let overrides = ModelOverrides {
         base: user_overrides.base.clone().filter(|_| is_adapter),
         contract: user_overrides.contract.clone(),
+        earlier_work: vec![calibration.made_from.clone()],
         text_only: true,
         ..Default::default()
     };

@@ -10,7 +10,7 @@ use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::gguf::KeyEditor;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText};
-use fulmen_loader::{ModelFiles, gguf_keys};
+use fulmen_loader::{ModelFiles, ModelOverrides, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
@@ -33,7 +33,7 @@ enum StoreFormat {
         /// What the file's decision keys start with.
         key_prefix: String,
     },
-    DecisionJson(Box<DecisionFile>),
+    DecisionJson,
     ServeConfig,
 }
 
@@ -49,9 +49,10 @@ impl CalibrationStore {
         let mut stores = Vec::new();
         if decision_path.exists() {
             let decision = DecisionFile::open(&decision_path)?;
-            stores.push(Self::of_decision(decision_path, decision));
+            stores.push(Self::of_decision(decision_path, &decision));
         } else if !serve_config_path.exists() {
-            stores.push(Self::of_decision(decision_path, default_decision(model)?));
+            let decision = default_decision(model, None)?;
+            stores.push(Self::of_decision(decision_path, &decision));
         }
         if serve_config_path.exists() {
             let files = ServeConfigFiles::open(&serve_config_path)?;
@@ -73,12 +74,12 @@ impl CalibrationStore {
         }
     }
 
-    fn of_decision(path: PathBuf, decision: DecisionFile) -> Self {
+    fn of_decision(path: PathBuf, decision: &DecisionFile) -> Self {
         Self {
             path,
             model_name: decision.name.clone(),
             calibration: decision.calibration.clone(),
-            format: StoreFormat::DecisionJson(Box::new(decision)),
+            format: StoreFormat::DecisionJson,
         }
     }
 
@@ -130,10 +131,11 @@ impl CalibrationStore {
                     stored,
                 })
             }
-            StoreFormat::DecisionJson(decision) => {
+            StoreFormat::DecisionJson => {
                 let mut file = if path.exists() {
                     JsonText::open(path)?
                 } else {
+                    let decision = default_decision(self.model(), Some(calibration))?;
                     JsonText {
                         path: path.into(),
                         text: format!("{:#}\n", decision.to_stored()),
@@ -153,9 +155,18 @@ impl CalibrationStore {
     }
 }
 
-/// The content of a `decision.json` for a model folder that has none.
-fn default_decision(model: &Path) -> Result<DecisionFile, FormatError> {
-    let model_files = ModelFiles::open_path(model).map_err(|error| {
+/// The content of a `decision.json` for a model folder that has none. Its contract gives the tokens
+/// that `calibration` was fitted on.
+fn default_decision(
+    model: &Path,
+    calibration: Option<&Calibration>,
+) -> Result<DecisionFile, FormatError> {
+    let overrides = ModelOverrides {
+        earlier_work: Vec::from_iter(calibration.map(|own| own.made_from.clone())),
+        text_only: true,
+        ..Default::default()
+    };
+    let model_files = ModelFiles::open(&model.to_string_lossy(), &overrides).map_err(|error| {
         let load_error = Box::new(error);
         FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;

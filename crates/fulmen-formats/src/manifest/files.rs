@@ -69,7 +69,8 @@ pub fn check_relative_paths<'a>(
     Ok(())
 }
 
-/// The file at `path`, or the entries of the folder at `path`. All paths are relative to `release`.
+/// The file at `path`, or every file under the folder at `path`. All paths are relative to
+/// `release`.
 pub fn files_at(release: &Path, path: &str) -> Result<Vec<String>, FormatError> {
     let folder = release.join(path);
     if !folder.is_dir() {
@@ -77,9 +78,16 @@ pub fn files_at(release: &Path, path: &str) -> Result<Vec<String>, FormatError> 
     }
     let mut files = Vec::new();
     for entry in fs::read_dir(&folder).reading(&folder)? {
-        let name = entry.reading(&folder)?.file_name();
-        if !is_work_in_progress(&name) {
-            files.push(format!("{path}/{}", name.display()));
+        let entry = entry.reading(&folder)?;
+        if is_work_in_progress(&entry.file_name()) {
+            continue;
+        }
+        let nested = format!("{path}/{}", entry.file_name().display());
+        // A link counts as a file, so that a loop of links cannot make the search endless.
+        if entry.file_type().reading(&folder)?.is_dir() {
+            files.extend(files_at(release, &nested)?);
+        } else {
+            files.push(nested);
         }
     }
     Ok(files)

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use fulmen_decision::Contract;
+use fulmen_decision::{Contract, Tokenizer};
 use fulmen_formats::FormatError;
 use fulmen_formats::identity::{FileStamp, Lineage, ModelIdentity, digest};
 use fulmen_formats::stored::MadeFrom;
@@ -16,7 +16,6 @@ use serde_json::json;
 use super::{ModelFiles, sources};
 use crate::error::LoadError;
 
-const TOKENIZER_FILE: &str = "tokenizer.json";
 /// The configs of a checkpoint folder: the model's, and those that say how images are prepared.
 const CONFIG_FILES: [&str; 3] = [
     FolderConfig::FILE,
@@ -37,7 +36,7 @@ impl LazyLineage {
     pub fn new(checkpoint: &Checkpoint, adapter: Option<&Path>) -> Result<Self, FormatError> {
         let mut files = checkpoint.files();
         if let CheckpointOrigin::Folder { path, .. } = checkpoint.origin() {
-            files.push(path.join(TOKENIZER_FILE));
+            files.push(path.join(Tokenizer::FILE));
             files.extend(config_files(path));
         }
         if let Some(folder) = adapter {
@@ -153,7 +152,7 @@ fn base_identity(checkpoint: &Checkpoint) -> Result<String, FormatError> {
     Ok(digest::of_value(&json!({
         "tensors": digest::of_safetensors(&files)?,
         "configs": configs,
-        "tokenizer": digest::of_tokenizer(&path.join(TOKENIZER_FILE))?,
+        "tokenizer": digest::of_tokenizer(&path.join(Tokenizer::FILE))?,
     })))
 }
 

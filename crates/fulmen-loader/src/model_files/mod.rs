@@ -7,10 +7,12 @@
 //! *Decision keys* are the GGUF metadata (prompt template, label tokens and temperatures) from
 //! which llama-server answers `/v1/systemone`.
 
+mod earlier_work;
 mod identity;
 mod kept_update;
 mod license;
 mod open;
+mod own_tokens;
 mod pairing;
 mod shipped;
 mod sources;
@@ -25,6 +27,7 @@ use fulmen_formats::MappedFiles;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
+pub use earlier_work::provenances_in;
 pub use identity::folder_identity;
 pub use pairing::fits_adapter_as_trained;
 pub use shipped::LLAMA_SERVER_RECORD_TOKENS;
@@ -53,7 +56,7 @@ pub struct ModelFiles {
     pub decision: DecisionFile,
     /// Renders and tokenizes prompts as the contract prescribes.
     pub prompter: Prompter,
-    /// The tokenizer's chat template and special tokens.
+    /// The chat template and the special tokens. An adapter's own template replaces its base's.
     pub chat: ChatSettings,
     /// The serving settings in force.
     pub serving: ServingConfig,

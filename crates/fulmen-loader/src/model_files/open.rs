@@ -9,8 +9,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fulmen_decision::{
-    AttentionMode, Calibration, ChatSettings, Contract, DecisionFile, Profile, Prompter, Rereader,
-    Tokenizer,
+    AttentionMode, Calibration, Contract, DecisionFile, Profile, Prompter, Rereader,
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
@@ -18,7 +17,8 @@ use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
 
 use super::ModelFiles;
 use super::identity::LazyLineage;
-use super::shipped;
+use super::own_tokens::OwnTokens;
+use super::{earlier_work, shipped};
 use crate::error::LoadError;
 use crate::gguf_keys::DecisionSetup;
 use crate::notice::ModelNotice;
@@ -42,7 +42,11 @@ impl ModelFiles {
             .map(Calibration::open)
             .transpose()?;
         let source = ModelSource::find(model, None, overrides.fetch_scope())?;
-        Self::open_source(source, overrides, contract, calibration)
+        let mut overrides = overrides.clone();
+        if let Some(calibration) = &calibration {
+            overrides.earlier_work.push(calibration.made_from.clone());
+        }
+        Self::open_source(source, &overrides, contract, calibration)
     }
 
     /// Opens the model at `path` with no overrides.
@@ -115,20 +119,30 @@ impl ModelFiles {
 
         let weights = MappedWeights::open(&source, overrides)?;
         let checkpoint = &weights.checkpoint;
-        let (tokenizer, chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
+        let (tokenizer, base_chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
         let adapter_folder = weights.adapter.as_ref().map(|_| source.path.as_path());
         let identity = LazyLineage::new(checkpoint, adapter_folder)?;
 
         // Settle the contract and the calibration.
-        let default = DefaultContract::new(checkpoint, &tokenizer, &chat)?;
+        let base_path = &weights.base.path;
+        let tokens = OwnTokens::open(
+            checkpoint,
+            base_path,
+            &tokenizer,
+            &base_chat,
+            adapter_folder,
+        )?;
+        let built_in = tokens.built_in_contract()?;
         let setup = shipped_or_default_decision(
             &source,
             &weights,
-            &default,
+            &tokens,
+            &built_in,
             has_user_contract,
-            overrides.as_llama_server,
+            overrides,
             &mut notices,
         )?;
+        let chat = tokens.chat;
         let score_confidence = overrides
             .score_confidence
             .unwrap_or(setup.score_confidence());
@@ -148,7 +162,7 @@ impl ModelFiles {
             // The self-checks' answers were given to other prompts.
             self_checks.clear();
         }
-        decision.contract.complete_from(&default.contract);
+        decision.contract.complete_from(&built_in);
         if let Some(calibration) = user_calibration {
             decision.calibration = Some(calibration);
         }
@@ -164,7 +178,7 @@ impl ModelFiles {
             &mut notices,
         );
         let mut prompter = Prompter::new(decision.contract.clone(), tokenizer, context)?;
-        prompter.set_fallback_chat_format(&default.contract);
+        prompter.set_fallback_chat_format(&built_in);
         let adapter = weights.adapter.as_ref();
         let tower = vision::find_tower(
             checkpoint,
@@ -297,62 +311,48 @@ fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
     }
 }
 
-/// The architecture's default contract, fitted to this model's tokenizer. This contract serves a
-/// model that has none, and fills in whatever another contract leaves out.
-struct DefaultContract {
-    contract: Contract,
-    /// The warning to give if this contract is used although the model's chat template failed.
-    chat_template_notice: Option<ModelNotice>,
-}
-
-impl DefaultContract {
-    fn new(
-        checkpoint: &Checkpoint,
-        tokenizer: &Tokenizer,
-        chat: &ChatSettings,
-    ) -> Result<Self, LoadError> {
-        let architecture = checkpoint.config().architecture;
-        let mut contract = Contract::open(architecture.decision_defaults().contract)?;
-        let mut chat_template_notice = None;
-        if architecture.decision_defaults().adopts_chat_template
-            && let Some(reason) = contract.adopt_chat_format(chat)
-        {
-            chat_template_notice = Some(ModelNotice::ChatTemplateFailed(Arc::new(reason)));
-        }
-        contract.keep_single_token_labels(tokenizer);
-        Ok(Self {
-            contract,
-            chat_template_notice,
-        })
-    }
-}
-
 /// The model's own contract and calibration, or else the default contract with no calibration.
 fn shipped_or_default_decision(
     source: &ModelSource,
     weights: &MappedWeights,
-    default: &DefaultContract,
+    tokens: &OwnTokens,
+    built_in: &Contract,
     has_user_contract: bool,
-    as_llama_server: bool,
+    overrides: &ModelOverrides,
     notices: &mut Vec<ModelNotice>,
 ) -> Result<DecisionSetup, LoadError> {
     let shipped = shipped::read_decision(
         source,
         &weights.base,
         &weights.checkpoint,
-        &default.contract,
-        as_llama_server,
+        built_in,
+        overrides.as_llama_server,
     )?;
-    if let Some(setup) = shipped {
+    let is_shipped = shipped.is_some();
+    let mut setup = shipped.unwrap_or_else(|| DecisionSetup {
+        decision: DecisionFile::new(source.name.clone(), built_in.clone()),
+        llama_server_defaults: false,
+    });
+    if has_user_contract {
         return Ok(setup);
     }
-    if !has_user_contract && let Some(notice) = &default.chat_template_notice {
-        notices.push(notice.clone());
+
+    let unfitted = &setup.decision.contract;
+    let fitted = if is_shipped {
+        tokens.follow_adapter(unfitted.clone(), built_in)
+    } else {
+        tokens.default_contract(built_in)
+    };
+    // Fulmen 0.1.0 fitted no contract, and what it stored must not meet other tokens.
+    let stored_work = &overrides.earlier_work;
+    if fitted.as_ref().ok() != Some(unfitted)
+        && earlier_work::was_made_with(unfitted, source, &weights.checkpoint, stored_work)?
+    {
+        notices.push(ModelNotice::EarlierTokensKept);
+    } else {
+        setup.decision.contract = fitted?;
     }
-    Ok(DecisionSetup {
-        decision: DecisionFile::new(source.name.clone(), default.contract.clone()),
-        llama_server_defaults: false,
-    })
+    Ok(setup)
 }
 
 /// The self-checks in the manifest of the model's release, if it is part of one. Also warns if the

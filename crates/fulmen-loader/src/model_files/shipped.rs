@@ -48,14 +48,14 @@ pub(super) fn open_tokenizer(
         file = path.to_owned();
         let (vocabulary, gguf_chat) = gguf_keys::read_tokenizer(metadata)
             .map_err(|cause| LoadError::gguf_keys(path, cause))?;
-        tokenizer = Tokenizer::from_vocabulary(&vocabulary);
+        tokenizer = Tokenizer::from_vocabulary(&vocabulary)
+            .map_err(|error| LoadError::tokenizer(&file, error))?;
         chat = gguf_chat;
     } else {
-        file = path.join("tokenizer.json");
-        tokenizer = Tokenizer::from_json(&text::read(&file)?);
-        chat = ChatSettings::open(path)?;
+        file = path.join(Tokenizer::FILE);
+        tokenizer = read_tokenizer_file(&file)?;
+        chat = ChatSettings::open(path, &tokenizer)?;
     }
-    let tokenizer = tokenizer.map_err(|error| LoadError::tokenizer(&file, error))?;
 
     let token_count = tokenizer.id_count();
     let embedding_rows = checkpoint.config().vocab_size;
@@ -70,6 +70,10 @@ pub(super) fn open_tokenizer(
         ));
     }
     Ok((tokenizer, chat))
+}
+
+pub(super) fn read_tokenizer_file(file: &Path) -> Result<Tokenizer, LoadError> {
+    Tokenizer::from_json(&text::read(file)?).map_err(|error| LoadError::tokenizer(file, error))
 }
 
 /// Reads the contract and calibration that come with the model, if it has any.

@@ -19,6 +19,8 @@ pub struct SystemOneRequest {
     questions: BTreeMap<String, TypedQuestion>,
     /// Images as data URIs. Images may also be inside the record, or be parts of a multipart body.
     images: Option<Vec<String>>,
+    /// llama-server's name for `images`. If both are given, these images come first.
+    files: Option<Vec<String>>,
     /// Images by the name under which the text refers to them. Each has a `type`, and either
     /// `data_base64`, or `part`, which names a part of a multipart body.
     assets: Option<BTreeMap<String, Value>>,

@@ -4,14 +4,14 @@
 //! holds its serving settings. A model comes with all three, and flags can replace each of them.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fulmen_decision::{ProfileChoice, ScoreConfidence};
 use fulmen_engine::{Devices, check_activations};
 use fulmen_kernels::{ActivationFormat, DeviceName};
-use fulmen_loader::{ConvertedWeights, ModelFiles, ModelOverrides};
+use fulmen_loader::{ConvertedWeights, ModelFiles, ModelOverrides, provenances_in};
 use fulmen_models::Precision;
 
 use crate::hints;
@@ -46,6 +46,9 @@ pub struct OverrideArgs {
     /// Do not load the vision tower, and refuse images
     #[arg(long, conflicts_with = "mmproj")]
     pub text_only: bool,
+    /// The files of stored work that the command continues, if they exist.
+    #[arg(skip)]
+    pub continued_files: Vec<PathBuf>,
 }
 
 impl OverrideArgs {
@@ -69,6 +72,7 @@ impl OverrideArgs {
             contract: self.contract.clone(),
             calibration: self.calibration.clone(),
             allows_other_model: self.allow_other_model,
+            earlier_work: provenances_in(&self.continued_files),
             profile,
             mmproj: self.mmproj.clone(),
             text_only: self.text_only,
@@ -199,6 +203,11 @@ pub struct InferenceArgs {
 }
 
 impl InferenceArgs {
+    /// Names a server's log of reads, which the model is to continue.
+    pub fn continue_log(&mut self, log: &Path) {
+        self.overrides.continued_files.push(log.into());
+    }
+
     /// Opens the devices, with the activations that the flags ask for.
     pub fn open_devices(&self) -> Result<Devices> {
         self.device.open(self.activations.format)

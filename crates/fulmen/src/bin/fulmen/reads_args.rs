@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
-use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions, TrainedOn};
+use fulmen_data::{DataShard, Dataset, ReadJournal, Reads, ReadsOptions, TrainedOn};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_formats::identity::Lineage;
 use fulmen_loader::{ModelOverrides, Progress};
@@ -301,7 +301,11 @@ impl ReadsArgs {
             .model
             .as_ref()
             .context("pass --reads, --model or --endpoint")?;
-        let model_files = self.overrides.open_with_profile(model, profile)?;
+        let mut overrides = self.overrides.clone();
+        overrides
+            .continued_files
+            .extend(out.map(ReadJournal::path_for));
+        let model_files = overrides.open_with_profile(model, profile)?;
         self.activations.check(&model_files, &self.weights)?;
         let converted = self.weights.quantize(&model_files)?;
         model_notices(&model_files.notices);

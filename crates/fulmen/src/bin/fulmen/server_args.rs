@@ -63,7 +63,7 @@ pub struct ServerArgs {
     timeout: Duration,
     /// Append each answer's logits, but not its record, to a file that `calibrate --labels` reads
     #[arg(long, value_name = "FILE")]
-    log_reads: Option<PathBuf>,
+    pub log_reads: Option<PathBuf>,
     /// Skip the tests at start-up, which compare the model's answers and tokens with those stored
     /// beside it
     #[arg(long)]

@@ -24,8 +24,11 @@ pub struct ServeCommand {
 }
 
 impl ServeCommand {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         self.server.check_can_listen()?;
+        if let Some(log) = &self.server.log_reads {
+            self.inference.continue_log(log);
+        }
         let base = self.inference.open()?;
         base.mapped_files.record_checksums();
         let devices = self.inference.open_devices()?;

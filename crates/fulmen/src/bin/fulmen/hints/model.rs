@@ -96,6 +96,9 @@ fn load_hint(error: &LoadError) -> Option<&'static str> {
         LoadError::BaseChanged { .. } => {
             Some("use the adapter's own base, or pass --allow-other-model")
         }
+        LoadError::ChatTemplate { .. } | LoadError::ChatTemplateOutsideContract { .. } => {
+            Some("describe the prompt in a contract file, and pass it with --contract")
+        }
         LoadError::NotAnAdapter { .. } => Some("leave out --base"),
         LoadError::SeveralTowers { .. } => Some("name one with --mmproj"),
         LoadError::TowerOfAnotherModel { .. } => Some("name the right one with --mmproj"),

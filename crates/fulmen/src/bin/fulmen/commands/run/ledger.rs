@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use fulmen_calibrate::report;
 use fulmen_data::ReadsHeader;
-use fulmen_decision::Calibration;
+use fulmen_decision::{Calibration, DecisionFile};
 use fulmen_formats::manifest::FileStatus;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{
@@ -114,6 +114,17 @@ impl RunLedger {
             check_not_input(&path, inputs)?;
         }
         Ok(())
+    }
+
+    /// For each stage that a run may start with, the file that says which model the stage used.
+    pub fn first_outputs(&self) -> Result<Vec<PathBuf>, FormatError> {
+        let adapter = self.folder.join("adapter");
+        Ok(vec![
+            fulmen_train::training_state_file(&adapter)?,
+            adapter.join(DecisionFile::FILE),
+            self.folder.join(CALIBRATION_READS),
+            self.folder.join("release").join(Manifest::FILE),
+        ])
     }
 
     pub fn earlier_output(&self, output_name: &str) -> EarlierOutput {

@@ -79,6 +79,7 @@ impl RunCommand {
             contract: recipe.contract,
             calibration: recipe.calibration,
             allow_other_model: self.allow_other_model,
+            continued_files: ledger.first_outputs()?,
             ..Default::default()
         };
         let model_files = overrides.open(&base_location)?;

@@ -131,6 +131,10 @@ impl TrainCommand {
         }
         let mut overrides = self.overrides.clone();
         overrides.contract = overrides.contract.or(recipe_contract);
+        if let Some(out) = &self.out {
+            let state_file = fulmen_train::training_state_file(out)?;
+            overrides.continued_files.push(state_file);
+        }
         let model_files = overrides.open_with_profile(model, profile)?;
         model_notices(&model_files.notices);
         Ok(model_files)
