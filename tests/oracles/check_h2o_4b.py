@@ -27,7 +27,7 @@ from typing import Any
 
 from peers import FULMEN, Gaps, post, server
 from PIL import Image
-from prompts import with_qwen2_split
+from prompts import SYSTEM_4B, with_qwen2_split
 from tokenizers import Tokenizer
 
 Json = dict[str, Any]
@@ -90,7 +90,7 @@ class Recording:
         settings = self.settings
         return {
             "model": settings["repo_id"],
-            "prompt": {"selector": "headtail", "max_state_tokens": settings["max_state_tokens"]},
+            "prompt": {"system": SYSTEM_4B},
             "temperature": settings["temperature"],
             "noul_floor": settings["noul_floor"],
             "image": {

@@ -26,11 +26,11 @@ LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[assistant] "
+TURNS = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}{% endfor %}[assistant] "
 MARKED_TURNS = TURNS.replace("{{ m.content }}", "{% generation %}{{ m.content }}{%- endgeneration %}")
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 QWEN_TEMPLATE = CHATML + "<|im_start|>assistant\n<think>\n\n</think>\n\n\n"
-SERVE_CONFIG = json.dumps({"model": "acme/decider", "temperature": 1})
+SERVE_CONFIG = json.dumps({"model": "acme/decider", "prompt": {"system": SYSTEM_4B}, "temperature": 1})
 TEMPLATE = "chat_template.jinja"
 
 

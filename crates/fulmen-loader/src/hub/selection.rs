@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use fulmen_decision::ServeConfig;
 use fulmen_formats::manifest::Artifact;
 use fulmen_formats::{Manifest, text};
 use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig};
@@ -16,13 +17,11 @@ use super::error::HubError;
 use super::gguf_names::{self, DEFAULT_TAG};
 use super::id::HubId;
 use super::snapshot::Snapshot;
-use crate::file_names::{is_legal_text, is_mmproj};
+use crate::file_names::{TOKENIZER_FOLDER, is_legal_text, is_mmproj};
 
 /// The name endings of the small files that a model is run or exported with.
 const SUPPORTING_ENDINGS: [&str; 4] = [".json", ".jinja", "merges.txt", MODEL_CARD];
 const MODEL_CARD: &str = "README.md";
-/// The subfolder in which a model may keep the tokenizer that it was trained with.
-const TOKENIZER_FOLDER: &str = "tokenizer/";
 const SINGLE_WEIGHTS_FILE: &str = "model.safetensors";
 
 /// Fetches the model that `id` names, and returns its GGUF file or its folder.
@@ -231,7 +230,11 @@ impl Selection<'_> {
             SUPPORTING_ENDINGS.iter().any(|end| name.ends_with(end)) || is_legal_text(name)
         };
         files.extend(self.files_in(&prefix, is_supporting));
-        files.extend(self.files_in(&format!("{prefix}{TOKENIZER_FOLDER}"), is_supporting));
+        files.extend(self.files_in(&format!("{prefix}{TOKENIZER_FOLDER}/"), is_supporting));
+        if is_adapter {
+            // This file, in the folder above, shows that the adapter was trained on H2O's tokens.
+            files.extend(self.files_in(split_name(folder).0, |name| name == ServeConfig::FILE));
+        }
         let (mut weights, small_files): (Vec<String>, _) =
             files.into_iter().partition(|file| is_weights(file));
         self.snapshot.fetch_all(&small_files)?;
