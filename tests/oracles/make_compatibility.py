@@ -127,6 +127,15 @@ def has_lines(path: str, count: int) -> Callable[[], bool]:
     return lambda: Path(path).exists() and Path(path).read_text().count("\n") >= count
 
 
+def leave_unfinished_work(train: str, read: str, serve: str, request: Any) -> None:
+    """Interrupts a `train` and a `read` command, and has a server log one request."""
+    interrupt(train, has_lines("unfinished.training/metrics.jsonl", 3))
+    interrupt(read, has_lines("unfinished.jsonl.partial", 2))
+    assert Path("unfinished.training/state.json").exists() and Path("unfinished.jsonl.partial").exists()
+    with server(FULMEN, *serve.split()) as url:
+        call(url, "/v1/systemone", request)
+
+
 def store_files() -> None:
     """Fills the current folder with inputs, a finished run, two interrupted commands and a server's log."""
     contract = FIXTURES.parents[1] / "configs/contracts/h2o-lightning-4b.toml"
@@ -142,11 +151,7 @@ def store_files() -> None:
     for name, text in files.items():
         Path(name).write_text(text)
     fulmen(*COMMANDS[0].split())
-    interrupt(TRAIN, has_lines("unfinished.training/metrics.jsonl", 3))
-    interrupt(READ, has_lines("unfinished.jsonl.partial", 2))
-    assert Path("unfinished.training/state.json").exists() and Path("unfinished.jsonl.partial").exists()
-    with server(FULMEN, *SERVE.split()) as url:
-        call(url, "/v1/systemone", REQUEST)
+    leave_unfinished_work(TRAIN, READ, SERVE, REQUEST)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from make_compatibility import EXACT, call, has_lines, interrupt, masked
+from make_compatibility import EXACT, call, leave_unfinished_work, masked
 from peers import FIXTURES, FULMEN, fulmen, server
 
 # The checkpoint and the tokenizer of each model in the cache.
@@ -77,11 +77,7 @@ def store_files() -> None:
         write_rows(fulmen("decide", "request.json", "--model", f"example/{name}")["answers"]["late"]["noul"] > 0.5)
         fulmen(*f"calibrate --model example/{name} --data rows.jsonl --out {name}.json {EXACT}".split())
     fulmen(*RUN.split())
-    interrupt(TRAIN, has_lines("unfinished.training/metrics.jsonl", 3))
-    interrupt(READ, has_lines("unfinished.jsonl.partial", 2))
-    assert Path("unfinished.training/state.json").exists() and Path("unfinished.jsonl.partial").exists()
-    with server(FULMEN, *SERVE.split()) as url:
-        call(url, "/v1/systemone", REQUEST)
+    leave_unfinished_work(TRAIN, READ, SERVE, REQUEST)
 
 
 def main() -> None:
