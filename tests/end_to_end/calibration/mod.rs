@@ -10,6 +10,7 @@
 mod answered_question;
 mod applying;
 mod boards;
+mod data_files;
 mod endpoints;
 mod fits;
 mod imports;
