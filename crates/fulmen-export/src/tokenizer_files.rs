@@ -6,7 +6,6 @@
 //! which has no `config.json` and names the class that takes the file as it is.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use fulmen_decision::{ChatSettings, Tokenizer, WordSplit};
