@@ -23,6 +23,7 @@ mod gguf_files;
 mod held_out;
 mod identity;
 mod images;
+mod keys;
 mod layout;
 mod manifests;
 mod manual;

@@ -22,6 +22,8 @@ pub struct ModelOverrides {
     /// The provenances (`made_from`) of the stored work that the model is to continue, such as an
     /// interrupted run. A model without a contract keeps the tokens that this work was made with.
     pub earlier_work: Vec<MadeFrom>,
+    /// The names of unknown config keys and GGUF keys that do not keep the model from opening.
+    pub ignored_keys: Vec<String>,
     /// The profile and individual serving settings, including the context length.
     pub profile: ProfileChoice,
     /// A vision tower's file, instead of the one that comes with the model.

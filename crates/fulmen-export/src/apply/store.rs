@@ -10,10 +10,11 @@ use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::gguf::{KeyEditor, require_first_part};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FormatError, JsonText};
-use fulmen_loader::{ModelFiles, ModelOverrides, gguf_keys};
+use fulmen_loader::{ModelOverrides, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
+use super::pairing::open_as_user;
 use super::refusal::ApplyRefusal;
 use super::serve_config::ServeConfigFiles;
 use crate::error::ExportError;
@@ -33,14 +34,15 @@ enum StoreFormat {
         /// What the file's decision keys start with.
         key_prefix: String,
     },
-    DecisionJson,
+    /// If the file is not on disk yet, it is made by opening the model with these overrides.
+    DecisionJson(Box<ModelOverrides>),
     ServeConfig,
 }
 
 impl CalibrationStore {
     /// The stores of the GGUF file or folder `model`, starting with the one that Fulmen reads. For
     /// a folder without any, this returns a `decision.json` that is not on disk yet.
-    pub fn all_in(model: &Path) -> Result<Vec<Self>, ExportError> {
+    pub fn all_in(model: &Path, overrides: &ModelOverrides) -> Result<Vec<Self>, ExportError> {
         if model.is_file() {
             return Ok(vec![Self::open_gguf(model)?]);
         }
@@ -49,10 +51,10 @@ impl CalibrationStore {
         let mut stores = Vec::new();
         if decision_path.exists() {
             let decision = DecisionFile::open(&decision_path)?;
-            stores.push(Self::of_decision(decision_path, &decision));
+            stores.push(Self::of_decision(decision_path, decision, overrides));
         } else if !serve_config_path.exists() {
-            let decision = default_decision(model, None)?;
-            stores.push(Self::of_decision(decision_path, &decision));
+            let decision = default_decision(model, overrides, None)?;
+            stores.push(Self::of_decision(decision_path, decision, overrides));
         }
         if serve_config_path.exists() {
             let files = ServeConfigFiles::open(&serve_config_path)?;
@@ -74,12 +76,12 @@ impl CalibrationStore {
         }
     }
 
-    fn of_decision(path: PathBuf, decision: &DecisionFile) -> Self {
+    fn of_decision(path: PathBuf, decision: DecisionFile, overrides: &ModelOverrides) -> Self {
         Self {
             path,
-            model_name: decision.name.clone(),
-            calibration: decision.calibration.clone(),
-            format: StoreFormat::DecisionJson,
+            model_name: decision.name,
+            calibration: decision.calibration,
+            format: StoreFormat::DecisionJson(Box::new(overrides.clone())),
         }
     }
 
@@ -132,11 +134,11 @@ impl CalibrationStore {
                     stored,
                 })
             }
-            StoreFormat::DecisionJson => {
+            StoreFormat::DecisionJson(overrides) => {
                 let mut file = if path.exists() {
                     JsonText::open(path)?
                 } else {
-                    let decision = default_decision(self.model(), Some(calibration))?;
+                    let decision = default_decision(self.model(), overrides, Some(calibration))?;
                     JsonText {
                         path: path.into(),
                         text: format!("{:#}\n", decision.to_stored()),
@@ -156,18 +158,13 @@ impl CalibrationStore {
     }
 }
 
-/// The content of a `decision.json` for a model folder that has none. Its contract gives the tokens
-/// that `calibration` was fitted on.
+/// The content of a `decision.json` for a model folder that has none.
 fn default_decision(
     model: &Path,
+    overrides: &ModelOverrides,
     calibration: Option<&Calibration>,
 ) -> Result<DecisionFile, FormatError> {
-    let overrides = ModelOverrides {
-        earlier_work: Vec::from_iter(calibration.map(|own| own.made_from.clone())),
-        text_only: true,
-        ..Default::default()
-    };
-    let model_files = ModelFiles::open(&model.to_string_lossy(), &overrides).map_err(|error| {
+    let model_files = open_as_user(model, overrides, calibration).map_err(|error| {
         let load_error = Box::new(error);
         FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;

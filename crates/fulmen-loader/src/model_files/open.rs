@@ -13,7 +13,7 @@ use fulmen_decision::{
 };
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_image::ImageSizing;
-use fulmen_models::{Adapter, AdapterConfig, Checkpoint, VisionWeights};
+use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, UnknownKeys, VisionWeights};
 
 use super::ModelFiles;
 use super::identity::LazyLineage;
@@ -23,6 +23,7 @@ use crate::error::LoadError;
 use crate::gguf_keys::DecisionSetup;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::peers::refuse_peer_model;
 use crate::serving::ServingConfig;
 use crate::source::ModelSource;
 use crate::vision::{self, TowerSearch};
@@ -41,7 +42,12 @@ impl ModelFiles {
             .as_deref()
             .map(Calibration::open)
             .transpose()?;
-        let source = ModelSource::find(model, None, overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            model,
+            None,
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         let mut overrides = overrides.clone();
         if let Some(calibration) = &calibration {
             overrides.earlier_work.push(calibration.made_from.clone());
@@ -82,7 +88,12 @@ impl ModelFiles {
             .as_deref()
             .map(Contract::open)
             .transpose()?;
-        let source = ModelSource::find(location, None, self.overrides.fetch_scope())?;
+        let source = ModelSource::find(
+            location,
+            None,
+            self.overrides.fetch_scope(),
+            &self.overrides.ignored_keys,
+        )?;
         let overrides = ModelOverrides {
             base: Some(self.base.path.to_string_lossy().into()),
             served_name: Some(name.unwrap_or(&source.name).into()),
@@ -117,6 +128,10 @@ impl ModelFiles {
         let has_user_contract = user_contract.is_some();
         let mut notices = Vec::new();
 
+        // Such a folder often lacks the usual head, so this comes before its tensors are checked.
+        if !has_user_contract && source.path.is_dir() {
+            refuse_peer_model(&source.path)?;
+        }
         let weights = MappedWeights::open(&source, overrides)?;
         let checkpoint = &weights.checkpoint;
         let (tokenizer, base_chat) = shipped::open_tokenizer(checkpoint, &weights.base.path)?;
@@ -182,6 +197,7 @@ impl ModelFiles {
         let adapter = weights.adapter.as_ref();
         let tower = vision::find_tower(
             checkpoint,
+            &weights.base.path,
             adapter,
             overrides,
             &profile.values,
@@ -224,7 +240,7 @@ impl ModelFiles {
         if let Some(tower) = &vision {
             mapped_files.merge(&tower.mapped_files());
         }
-        let model_files = Self {
+        let mut model_files = Self {
             base: weights.base,
             checkpoint: weights.checkpoint,
             adapter: weights
@@ -244,6 +260,10 @@ impl ModelFiles {
             overrides: overrides.clone(),
             identity,
         };
+        let names = model_files.ignored_keys();
+        if !names.is_empty() {
+            model_files.notices.push(ModelNotice::IgnoredKeys { names });
+        }
         model_files.check_pairings()
     }
 }
@@ -268,16 +288,21 @@ impl MappedWeights {
         source.check_complete()?;
         Ok(Self {
             base: source.clone(),
-            checkpoint: open_checkpoint(&source.path)?,
+            checkpoint: open_checkpoint(&source.path, overrides)?,
             adapter: None,
         })
     }
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
-        let base = source.base(&config, overrides.base.as_deref(), overrides.fetch_scope())?;
+        let base = source.base(
+            &config,
+            overrides.base.as_deref(),
+            overrides.fetch_scope(),
+            &overrides.ignored_keys,
+        )?;
         base.check_complete()?;
-        let mut checkpoint = open_checkpoint(&base.path)?;
+        let mut checkpoint = open_checkpoint(&base.path, overrides)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
         // An adapted output head no longer equals the embedding that it was tied to.
         if adapter.pair(Adapter::HEAD).is_some() {
@@ -303,12 +328,21 @@ impl MappedWeights {
     }
 }
 
-fn open_checkpoint(path: &Path) -> Result<Checkpoint, LoadError> {
-    if path.is_dir() {
-        Ok(Checkpoint::open_folder(path)?)
+fn open_checkpoint(path: &Path, overrides: &ModelOverrides) -> Result<Checkpoint, LoadError> {
+    let (checkpoint, config_file) = if path.is_dir() {
+        (
+            Checkpoint::open_folder(path)?,
+            path.join(FolderConfig::FILE),
+        )
     } else {
-        Ok(Checkpoint::open_gguf(path)?)
-    }
+        (Checkpoint::open_gguf(path)?, path.to_owned())
+    };
+    UnknownKeys::check(
+        &config_file,
+        &checkpoint.config().unknown_keys,
+        &overrides.ignored_keys,
+    )?;
+    Ok(checkpoint)
 }
 
 /// The model's own contract and calibration, or else the default contract with no calibration.
@@ -327,8 +361,19 @@ fn shipped_or_default_decision(
         &weights.checkpoint,
         built_in,
         overrides.as_llama_server,
-    )?;
+        notices,
+    );
+    let shipped = match shipped {
+        // The user's contract stands in for another tool's decision keys.
+        Err(error) if error.is_peer_model() && has_user_contract && !overrides.as_llama_server => {
+            None
+        }
+        other => other?,
+    };
     let is_shipped = shipped.is_some();
+    if !is_shipped && !has_user_contract {
+        refuse_peer_model(&weights.base.path)?;
+    }
     let mut setup = shipped.unwrap_or_else(|| DecisionSetup {
         decision: DecisionFile::new(source.name.clone(), built_in.clone()),
         llama_server_defaults: false,
