@@ -46,7 +46,20 @@ fn config_with_yarn(architecture: Architecture) -> Value {
 
 #[test]
 fn a_damaged_config_is_refused_or_has_finite_rotary_tables() {
-    let odd_values = json!([null, true, 0, 1, 3, -1, 1e-44, 1e300, u64::MAX, "yarn", [], {}]);
+    let odd_values = json!([
+        null,
+        true,
+        0,
+        1,
+        3,
+        -1,
+        1e-44,
+        1e300,
+        u64::MAX,
+        "yarn",
+        [],
+        {}
+    ]);
     let odd_values = odd_values.as_array().unwrap();
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
     for architecture in Architecture::ALL {
