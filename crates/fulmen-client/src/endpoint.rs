@@ -1,10 +1,13 @@
 //! HTTP requests to one server, retried with exponential backoff while it is busy or down.
 
+use std::fmt;
 use std::io::Read;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use fulmen_data::QuestionServer;
 use fulmen_decision::json::Json;
+use fulmen_decision::{BoxedError, RecordedQuestions};
 use fulmen_formats::identity::ModelIdentity;
 use reqwest::Url;
 use reqwest::blocking::{Client, RequestBuilder, Response};
@@ -41,6 +44,7 @@ pub struct Endpoint {
     client: Client,
     decision_url: Url,
     health_url: Url,
+    questions_url: Url,
     pub(crate) options: EndpointOptions,
 }
 
@@ -56,6 +60,11 @@ impl Endpoint {
         decision_url.set_path(&format!("{root}{route}"));
         let mut health_url = url.clone();
         health_url.set_path(&format!("{root}/health"));
+        let mut questions_url = url.clone();
+        questions_url.set_path(&format!("{root}/v1/questions"));
+        questions_url
+            .query_pairs_mut()
+            .append_pair("model", &options.model);
 
         // Redirects are not followed, so that the user's data goes only where the user sent it.
         let mut builder = Client::builder()
@@ -68,6 +77,7 @@ impl Endpoint {
             client: builder.build().map_err(ClientError::HttpSetup)?,
             decision_url,
             health_url,
+            questions_url,
             options,
         })
     }
@@ -209,6 +219,30 @@ impl Endpoint {
             model_identity,
             body: String::from_utf8_lossy(&body).into(),
         })
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.redacted_url())
+    }
+}
+
+impl QuestionServer for Endpoint {
+    fn trained_questions(&self) -> Result<RecordedQuestions, BoxedError> {
+        let reply = match self.send_with_retries(|| self.client.get(self.questions_url.clone())) {
+            Ok(reply) => reply,
+            Err(RequestFailure::Fatal(error)) => return Err(error.into()),
+            Err(_) => return Ok(RecordedQuestions::new()),
+        };
+        if reply.status == 401 {
+            let endpoint = self.redacted_url();
+            let response = reply.to_error();
+            return Err(ClientError::Unauthorized { endpoint, response }.into());
+        }
+        // Only Fulmen's server has this route.
+        let body: serde_json::Value = serde_json::from_str(&reply.body).unwrap_or_default();
+        Ok(body["questions"].as_object().cloned().unwrap_or_default())
     }
 }
 

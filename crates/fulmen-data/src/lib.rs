@@ -25,6 +25,6 @@ pub use reads::{
 };
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
-    Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier, TrainedQuestions, split,
+    QuestionServer, Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier, TrainedQuestions, split,
 };
 pub use training_record::TrainingRecord;

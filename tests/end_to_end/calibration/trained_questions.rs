@@ -38,7 +38,7 @@ fn a_run_asks_its_test_table_the_trained_question() {
 }
 
 #[test]
-fn an_adapter_and_its_exports_keep_the_question_of_a_split_table() {
+fn an_adapter_its_exports_and_its_server_keep_the_question_of_a_split_table() {
     let scratch = Scratch::new();
     let all = table(&scratch, "all", &CLASSES);
     let test = table(&scratch, "test", &["shipping"]);
@@ -70,9 +70,30 @@ fn an_adapter_and_its_exports_keep_the_question_of_a_split_table() {
         assert_asks_all_classes(&reads);
     }
 
+    let server = Server::start(&["serve", "--model", &fixture("llama"), "--adapter", &format!("tuned={adapter}")]);
+    assert_eq!(server.send("/v1/questions", None).1, json!({"questions": {}}));
+    let mut command = fulmen(&["read", "--endpoint", &server.url, "--endpoint-model", "tuned"]);
+    json_output(command.args(["--data", &test, "--out", &reads]));
+    assert_asks_all_classes(&reads);
+
     let with_new_class = table(&scratch, "new", &["other", "refund"]);
     let mut command = fulmen(&["eval", "--model", &adapter, "--data", &with_new_class]);
     assert_fails(&mut command, &["\"refund\" must be one of its options"]);
+}
+
+#[test]
+fn a_servers_log_knows_the_text_of_a_scores_levels() {
+    let scratch = Scratch::new();
+    let log = scratch.path("log.jsonl");
+    let server = Server::start(&["serve", "--model", &fixture("llama"), "--log-reads", &log]);
+    let stars = json!({"type": "score", "criteria": ["1", "2", "3"]});
+    server.ask(&json!({"state": "x", "questions": {"stars": stars}}));
+
+    let labels = json!({"id": read_jsonl(&log)[1]["id"], "labels": {"stars": "1"}});
+    let labels = scratch.write("labels.jsonl", labels.to_string());
+    let reads = scratch.path("reads.jsonl");
+    run(&["read", "--reads", &log, "--labels", &labels, "--out", &reads]);
+    assert_eq!(read_jsonl(&reads)[1]["gold"], 0);
 }
 
 #[test]

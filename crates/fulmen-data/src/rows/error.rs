@@ -2,7 +2,7 @@
 //!
 //! A field that quotes the user's data holds a short excerpt of its JSON.
 
-use fulmen_decision::RequestError;
+use fulmen_decision::{BoxedError, RequestError};
 use fulmen_decision::json::JsonError;
 
 use crate::files::LineSyntaxError;
@@ -143,6 +143,8 @@ pub enum QuestionFileError {
     TooFewLabels { count: usize },
     #[error("its labels have over {limit} different values, which make no choice")]
     TooManyLabels { limit: usize },
+    #[error("the server was asked for this table's question: {0}")]
+    Server(BoxedError),
     #[error("its label {label} is not a single class")]
     NestedLabel { label: String },
     #[error("its labels fit two questions that the model was trained on, {first:?} and {second:?}")]

@@ -34,7 +34,7 @@ pub(crate) use reader::RowFile;
 pub use reader::RowOptions;
 pub use row::{Row, Tier};
 pub use split::{ParseShareError, SplitPart, SplitShare, split};
-pub use table_question::TrainedQuestions;
+pub use table_question::{QuestionServer, TrainedQuestions};
 
 #[cfg(test)]
 mod tests;

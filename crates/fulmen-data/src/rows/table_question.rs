@@ -5,10 +5,12 @@
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Debug;
 use std::path::Path;
+use std::sync::Arc;
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
-use fulmen_decision::{Question, RecordedQuestions};
+use fulmen_decision::{BoxedError, Question, RecordedQuestions};
 use indexmap::IndexMap;
 use unicode_normalization::UnicodeNormalization;
 
@@ -37,6 +39,14 @@ pub struct TrainedQuestions {
     /// Whether a table with further labels gets a question of its own, as a table to train on does.
     /// Otherwise the lines with those labels are bad.
     pub allows_new_labels: bool,
+    /// The server that has the model, which is asked for its questions only if a table needs them.
+    pub server: Option<Arc<dyn QuestionServer>>,
+}
+
+/// A server that can say which questions its model was trained on.
+pub trait QuestionServer: Debug + Send + Sync {
+    /// The recorded questions, which are none if the server does not tell.
+    fn trained_questions(&self) -> Result<RecordedQuestions, BoxedError>;
 }
 
 impl QuestionFile {
@@ -157,8 +167,13 @@ fn usual_spelling(label: &str) -> String {
 impl TrainedQuestions {
     /// The question that knows the most of `labels`, or `None` if they belong to another task.
     fn best_for(&self, labels: &[Json]) -> Result<Option<Question>, QuestionFileError> {
+        let mut questions = self.questions.clone();
+        if let Some(server) = &self.server {
+            let served = server.trained_questions();
+            questions.extend(served.map_err(QuestionFileError::Server)?);
+        }
         let mut candidates = Vec::new();
-        for (id, question) in &self.questions {
+        for (id, question) in &questions {
             let entry = (id.clone(), Json::parse(&question.to_string())?);
             let request = parse_questions(&Object::from([entry]))?;
             let Some(question) = request.questions.first() else {

@@ -4,6 +4,7 @@
 
 mod decisions;
 mod health_report;
+mod questions;
 mod schema;
 mod status;
 mod systemone;
@@ -31,6 +32,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .routes(routes!(systemone::alias))
         .routes(routes!(decisions::decisions))
         .routes(routes!(status::models))
+        .routes(routes!(questions::questions))
         .routes(routes!(status::health))
         .routes(routes!(status::metrics))
         .routes(routes!(status::reload))

@@ -168,9 +168,13 @@ impl ReadsArgs {
         let calibration = self.open_calibration()?;
         let model_files = self.model.as_deref().map(|model| self.open_model(model));
         let model_files = model_files.transpose()?;
-        let mut row_args = match &model_files {
-            Some(model_files) => self.row_args.asking(&model_files.decision.questions),
-            None => self.row_args.clone(),
+        let mut row_args = match (&model_files, &self.endpoint) {
+            (Some(model_files), _) => self.row_args.asking(&model_files.decision.questions),
+            (None, Some(url)) => {
+                let endpoint = Endpoint::new(url, self.endpoint_args.options())?;
+                self.row_args.asking_server(endpoint)
+            }
+            (None, None) => self.row_args.clone(),
         };
         let trained_on = row_args.open_trained_on(&self.trained_on)?;
 

@@ -3,9 +3,10 @@
 //! A row is a record, questions about the record, and the correct answers.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
-use fulmen_data::{Dataset, RowOptions, TrainedOn, TrainedQuestions};
+use fulmen_data::{Dataset, QuestionServer, RowOptions, TrainedOn, TrainedQuestions};
 use fulmen_decision::{RecordedQuestions, Request, RequestError};
 use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingData;
@@ -51,6 +52,13 @@ impl RowArgs {
         let mut row_args = self.clone();
         row_args.trained.questions.extend(questions.clone());
         row_args.trained.allows_new_labels = false;
+        row_args
+    }
+
+    /// Like [`asking`](Self::asking), for a model that `server` has.
+    pub fn asking_server(&self, server: impl QuestionServer + 'static) -> Self {
+        let mut row_args = self.clone();
+        row_args.trained.server = Some(Arc::new(server));
         row_args
     }
 
