@@ -70,9 +70,24 @@ fn an_adapter_its_exports_and_its_server_keep_the_question_of_a_split_table() {
         assert_asks_all_classes(&reads);
     }
 
-    let server = Server::start(&["serve", "--model", &fixture("llama"), "--adapter", &format!("tuned={adapter}")]);
-    assert_eq!(server.send("/v1/questions", None).1, json!({"questions": {}}));
-    let mut command = fulmen(&["read", "--endpoint", &server.url, "--endpoint-model", "tuned"]);
+    let server = Server::start(&[
+        "serve",
+        "--model",
+        &fixture("llama"),
+        "--adapter",
+        &format!("tuned={adapter}"),
+    ]);
+    assert_eq!(
+        server.send("/v1/questions", None).1,
+        json!({"questions": {}})
+    );
+    let mut command = fulmen(&[
+        "read",
+        "--endpoint",
+        &server.url,
+        "--endpoint-model",
+        "tuned",
+    ]);
     json_output(command.args(["--data", &test, "--out", &reads]));
     assert_asks_all_classes(&reads);
 
@@ -92,7 +107,9 @@ fn a_servers_log_knows_the_text_of_a_scores_levels() {
     let labels = json!({"id": read_jsonl(&log)[1]["id"], "labels": {"stars": "1"}});
     let labels = scratch.write("labels.jsonl", labels.to_string());
     let reads = scratch.path("reads.jsonl");
-    run(&["read", "--reads", &log, "--labels", &labels, "--out", &reads]);
+    run(&[
+        "read", "--reads", &log, "--labels", &labels, "--out", &reads,
+    ]);
     assert_eq!(read_jsonl(&reads)[1]["gold"], 0);
 }
 

@@ -2,8 +2,8 @@
 //!
 //! A field that quotes the user's data holds a short excerpt of its JSON.
 
-use fulmen_decision::{BoxedError, RequestError};
 use fulmen_decision::json::JsonError;
+use fulmen_decision::{BoxedError, RequestError};
 
 use crate::files::LineSyntaxError;
 

@@ -20,7 +20,7 @@ use crate::app::AppState;
     )),
     responses(
         (status = 200, description = "The questions, of which there may be none", body = Object),
-        (status = 404, description = "No served model has that name", body = ErrorBody),
+        (status = 400, description = "No served model has that name", body = ErrorBody),
         (status = 503, description = "The server is not ready", body = ErrorBody),
     )
 )]
@@ -29,6 +29,10 @@ pub async fn questions(
     Query(parameters): Query<Vec<(String, String)>>,
 ) -> Result<Json<Value>, ApiError> {
     let named = parameters.iter().find(|(key, _)| key == "model");
-    let model = app.models()?.find_or_default(named.map(|(_, name)| name.as_str()))?;
-    Ok(Json(json!({"questions": model.decider.files.decision.questions})))
+    let model = app
+        .models()?
+        .find_or_default(named.map(|(_, name)| name.as_str()))?;
+    Ok(Json(
+        json!({"questions": model.decider.files.decision.questions}),
+    ))
 }
