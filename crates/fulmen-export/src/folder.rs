@@ -23,6 +23,7 @@ use fulmen_models::{
 use serde_json::{Value, json};
 
 use crate::error::ExportError;
+use crate::tokenizer_files;
 use crate::write_stats::{self, ProgressWriter, WrittenTensors};
 
 /// The tokenizer and processor files, which are copied if the source has them. H2O's
@@ -227,6 +228,7 @@ impl<'a> FolderWriter<'a> {
                 &self.model_files.ignored_keys(),
             )?;
         }
+        tokenizer_files::complete(self.model_files, self.config, folder)?;
         for (name, source) in self.model_files.legal_texts() {
             copy_content(&source, &folder.join(name))?;
         }
