@@ -219,7 +219,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     plain_config: dict[str, Any] = {}
-    tensors = {}
+    tensors: dict[str, Any] = {}
     # Cases that create the same adapter share its tensors.
     tensor_sets: dict[str, int] = {}
     records = []

@@ -86,7 +86,8 @@ impl<T: Send> RowFile<T> {
         }
 
         if let Some(shared) = &shared
-            && file.is_table()
+            && !is_self_contained(&first_row)
+            && (file.is_table() || !has_keyed_answers(&first_row))
         {
             let mut columns = shared.metadata.census(&first_row);
             for row in file.valid_objects() {

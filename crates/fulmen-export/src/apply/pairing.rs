@@ -56,7 +56,7 @@ fn check_model(
     if fits_adapter_as_trained(calibration, model) {
         return Ok(());
     }
-    let checked = open_as_user(model, user_overrides)
+    let checked = open_as_user(model, user_overrides, Some(calibration))
         .and_then(|model_files| model_files.check_calibration(calibration));
     checked.map_err(|error| match error {
         LoadError::Calibration(mismatch) => ApplyRefusal::OtherModel(mismatch),
@@ -67,15 +67,18 @@ fn check_model(
 }
 
 /// Opens the model at a destination, with those of the user's overrides that it needs to open.
+/// A model without a contract gets the tokens that `calibration` was fitted on.
 pub(super) fn open_as_user(
     model: &Path,
     user_overrides: &ModelOverrides,
+    calibration: Option<&Calibration>,
 ) -> Result<ModelFiles, LoadError> {
     let is_adapter = model.join(AdapterConfig::FILE).exists();
     let overrides = ModelOverrides {
         base: user_overrides.base.clone().filter(|_| is_adapter),
         contract: user_overrides.contract.clone(),
         ignored_keys: user_overrides.ignored_keys.clone(),
+        earlier_work: Vec::from_iter(calibration.map(|fitted| fitted.made_from.clone())),
         text_only: true,
         ..Default::default()
     };

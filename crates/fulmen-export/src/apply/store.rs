@@ -34,7 +34,8 @@ enum StoreFormat {
         /// What the file's decision keys start with.
         key_prefix: String,
     },
-    DecisionJson(Box<DecisionFile>),
+    /// If the file is not on disk yet, it is made by opening the model with these overrides.
+    DecisionJson(Box<ModelOverrides>),
     ServeConfig,
 }
 
@@ -50,12 +51,10 @@ impl CalibrationStore {
         let mut stores = Vec::new();
         if decision_path.exists() {
             let decision = DecisionFile::open(&decision_path)?;
-            stores.push(Self::of_decision(decision_path, decision));
+            stores.push(Self::of_decision(decision_path, decision, overrides));
         } else if !serve_config_path.exists() {
-            stores.push(Self::of_decision(
-                decision_path,
-                default_decision(model, overrides)?,
-            ));
+            let decision = default_decision(model, overrides, None)?;
+            stores.push(Self::of_decision(decision_path, decision, overrides));
         }
         if serve_config_path.exists() {
             let files = ServeConfigFiles::open(&serve_config_path)?;
@@ -77,12 +76,12 @@ impl CalibrationStore {
         }
     }
 
-    fn of_decision(path: PathBuf, decision: DecisionFile) -> Self {
+    fn of_decision(path: PathBuf, decision: DecisionFile, overrides: &ModelOverrides) -> Self {
         Self {
             path,
-            model_name: decision.name.clone(),
-            calibration: decision.calibration.clone(),
-            format: StoreFormat::DecisionJson(Box::new(decision)),
+            model_name: decision.name,
+            calibration: decision.calibration,
+            format: StoreFormat::DecisionJson(Box::new(overrides.clone())),
         }
     }
 
@@ -135,10 +134,11 @@ impl CalibrationStore {
                     stored,
                 })
             }
-            StoreFormat::DecisionJson(decision) => {
+            StoreFormat::DecisionJson(overrides) => {
                 let mut file = if path.exists() {
                     JsonText::open(path)?
                 } else {
+                    let decision = default_decision(self.model(), overrides, Some(calibration))?;
                     JsonText {
                         path: path.into(),
                         text: format!("{:#}\n", decision.to_stored()),
@@ -159,8 +159,12 @@ impl CalibrationStore {
 }
 
 /// The content of a `decision.json` for a model folder that has none.
-fn default_decision(model: &Path, overrides: &ModelOverrides) -> Result<DecisionFile, FormatError> {
-    let model_files = open_as_user(model, overrides).map_err(|error| {
+fn default_decision(
+    model: &Path,
+    overrides: &ModelOverrides,
+    calibration: Option<&Calibration>,
+) -> Result<DecisionFile, FormatError> {
+    let model_files = open_as_user(model, overrides, calibration).map_err(|error| {
         let load_error = Box::new(error);
         FormatError::invalid(model, ApplyRefusal::NoDecisionFile { load_error })
     })?;

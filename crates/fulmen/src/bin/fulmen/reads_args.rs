@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
-use fulmen_data::{DataShard, Dataset, Reads, ReadsOptions};
+use fulmen_data::{DataShard, Dataset, ReadJournal, Reads, ReadsOptions};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_formats::identity::Lineage;
 use fulmen_loader::{ModelFiles, ModelOverrides, Progress};
@@ -166,11 +166,18 @@ impl ReadsArgs {
     /// saved in a journal file beside `out`, from which an interrupted command resumes.
     pub fn open_resumable(&self, out: Option<&Path>, shard: Option<DataShard>) -> Result<Reads> {
         let calibration = self.open_calibration()?;
-        let model_files = self.model.as_deref().map(|model| self.open_model(model));
+        let model_files = self
+            .model
+            .as_deref()
+            .map(|model| self.open_model(model, out));
         let model_files = model_files.transpose()?;
-        let mut row_args = match &model_files {
-            Some(model_files) => self.row_args.asking(&model_files.decision.questions),
-            None => self.row_args.clone(),
+        let mut row_args = match (&model_files, &self.endpoint) {
+            (Some(model_files), _) => self.row_args.asking(&model_files.decision.questions),
+            (None, Some(url)) => {
+                let endpoint = Endpoint::new(url, self.endpoint_args.options())?;
+                self.row_args.asking_server(endpoint)
+            }
+            (None, None) => self.row_args.clone(),
         };
         let trained_on = row_args.open_trained_on(&self.trained_on)?;
 
@@ -301,12 +308,17 @@ impl ReadsArgs {
         Ok(endpoint.read(job, |count| progress.advance(count))?)
     }
 
-    fn open_model(&self, model: &str) -> Result<ModelFiles> {
+    /// Opens the model for a command that may resume the journal of `out`.
+    fn open_model(&self, model: &str, out: Option<&Path>) -> Result<ModelFiles> {
         let mut profile = ProfileChoice::default();
         if let Some(mode) = self.attention_mode {
             set_from_flag(&mut profile, "attention_mode", mode)?;
         }
-        self.overrides.open_with_profile(model, profile)
+        let mut overrides = self.overrides.clone();
+        overrides
+            .continued_files
+            .extend(out.map(ReadJournal::path_for));
+        overrides.open_with_profile(model, profile)
     }
 
     fn read_with_model(

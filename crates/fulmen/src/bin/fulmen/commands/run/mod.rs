@@ -80,6 +80,7 @@ impl RunCommand {
             contract: recipe.contract,
             calibration: recipe.calibration,
             allow_other_model: self.allow_other_model,
+            continued_files: ledger.first_outputs()?,
             ..OverrideArgs::ignoring(&self.ignored)
         };
         overrides.ignored.keys.extend(recipe.ignore_keys);
