@@ -39,30 +39,41 @@ pub struct BoardEstimate {
     pub coverage_at_5_percent_error: f64,
 }
 
-impl BoardEstimate {
-    /// Scores the reads as they would be served, with the calibration's yes/no floor. Returns
-    /// `None` if no question has more than one option.
-    pub(crate) fn new(reads: &[Read], calibration: &Calibration) -> Option<Self> {
-        let mut sums_by_type: BTreeMap<QuestionType, BoardSums> = BTreeMap::new();
-        let mut predictions = Vec::new();
-        for read in reads.iter().filter(|read| read.options.len() > 1) {
-            let floor = calibration.for_mode(read.attention_mode).noul_floor;
-            let probabilities = ScaledRead::new(read, calibration).served_probabilities(floor);
-            let sums = sums_by_type.entry(read.kind).or_default();
-            sums.add_answer(read, &probabilities);
-            predictions.push(Prediction::new(read, &probabilities));
+/// What is kept of a stream of reads for a [`BoardEstimate`].
+#[derive(Default)]
+pub struct BoardTally {
+    sums_by_type: BTreeMap<QuestionType, BoardSums>,
+    predictions: Vec<Prediction>,
+}
+
+impl BoardTally {
+    /// Scores a read as it would be served, with the calibration's yes/no floor.
+    pub fn add(&mut self, read: &Read, calibration: &Calibration) {
+        if read.options.len() < 2 {
+            return;
         }
-        let coverage = risk_coverage_curve(predictions)
+        let floor = calibration.for_mode(read.attention_mode).noul_floor;
+        let probabilities = ScaledRead::new(read, calibration).served_probabilities(floor);
+        let sums = self.sums_by_type.entry(read.kind).or_default();
+        sums.add_answer(read, &probabilities);
+        self.predictions.push(Prediction::new(read, &probabilities));
+    }
+
+    /// Returns `None` if no question has more than one option.
+    pub fn estimate(self) -> Option<BoardEstimate> {
+        let coverage = risk_coverage_curve(self.predictions)
             .iter()
             .rfind(|point| point.risk <= MAX_RISK)
             .map_or(0.0, |point| point.coverage);
         let axes_by_type: Vec<BoardAxes> = QuestionType::ALL
             .into_iter()
-            .filter_map(|kind| sums_by_type.get(&kind)?.axes(kind))
+            .filter_map(|kind| self.sums_by_type.get(&kind)?.axes(kind))
             .collect();
-        Self::mean_of_types(&axes_by_type, coverage)
+        BoardEstimate::mean_of_types(&axes_by_type, coverage)
     }
+}
 
+impl BoardEstimate {
     /// Averages the axes of the question types. Returns `None` if there are none.
     pub(crate) fn mean_of_types(axes_by_type: &[BoardAxes], coverage: f64) -> Option<Self> {
         if axes_by_type.is_empty() {

@@ -1,19 +1,19 @@
 //! The scores that `fulmen eval` reports.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use fulmen_data::{Read, Reads};
-use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum};
+use fulmen_data::Reads;
+use fulmen_decision::{AttentionMode, QuestionType};
 use serde::Serialize;
 
 use crate::board::BoardEstimate;
 use crate::boxes::BoxScores;
-use crate::metrics::{LabelKind, MetricSums, Metrics, ReliabilityBin, ScaledRead};
-use crate::statistics::{max_probability_change, mean};
+use crate::evaluator::Evaluator;
+use crate::metrics::{Metrics, ReliabilityBin};
 
 /// Counts of questions, by the key of the right option and then by the key of the answer.
-type ConfusionMatrix = BTreeMap<String, BTreeMap<String, usize>>;
+pub type ConfusionMatrix = BTreeMap<String, BTreeMap<String, usize>>;
 
 /// The scores of a set of reads, overall and broken down in several ways.
 #[derive(Clone, Debug, Serialize)]
@@ -76,41 +76,11 @@ pub struct Mistake<'a> {
 /// Only [`Evaluation::board`] applies the yes/no floor, because the floor is a way of reporting
 /// answers and no part of the model's prediction.
 pub fn evaluate(all: &Reads) -> Evaluation {
-    let reads = all.reads.as_slice();
-    let calibration = all.calibration();
-    let answers: Vec<ScaledRead> = reads
-        .iter()
-        .map(|read| ScaledRead::new(read, &calibration))
-        .collect();
-
-    let overall = MetricSums::new(answers.iter().copied(), LabelKind::Hard);
-    let mut reliability = BTreeMap::from([("overall".to_owned(), overall.reliability())]);
-    let mut by_type = BTreeMap::new();
-    for (kind, sums) in sums_by(&answers, LabelKind::Hard, |read| Some(read.kind)) {
-        reliability.insert(kind.name().to_owned(), sums.reliability());
-        by_type.insert(kind, sums.metrics());
+    let mut evaluator = Evaluator::new(all.calibration());
+    for read in &all.reads {
+        evaluator.add(read);
     }
-    let types_with_soft_labels: BTreeSet<QuestionType> = reads
-        .iter()
-        .filter(|read| read.target.is_some())
-        .map(|read| read.kind)
-        .collect();
-
-    Evaluation {
-        overall: overall.metrics(),
-        by_type,
-        by_family: metrics_by(&answers, LabelKind::Hard, |read| read.family.clone()),
-        by_option_count: metrics_by(&answers, LabelKind::Hard, |read| Some(read.options.len())),
-        by_attention_mode: metrics_by(&answers, LabelKind::Hard, |read| Some(read.attention_mode)),
-        against_soft_labels: metrics_by(&answers, LabelKind::Soft, |read| {
-            types_with_soft_labels.get(&read.kind).copied()
-        }),
-        reliability,
-        confusion: confusion_matrices(reads),
-        order: option_order_effect(reads, &calibration),
-        board: BoardEstimate::new(reads, &calibration),
-        boxes: BoxScores::of(&all.boxes),
-    }
+    evaluator.finish(&all.boxes)
 }
 
 impl Evaluation {
@@ -135,80 +105,4 @@ impl Evaluation {
         mistakes.truncate(limit);
         mistakes
     }
-}
-
-/// Sums the scores separately for each value of `key`. Reads whose key is `None` are skipped.
-fn sums_by<K: Ord>(
-    answers: &[ScaledRead],
-    labels: LabelKind,
-    key: impl Fn(&Read) -> Option<K>,
-) -> BTreeMap<K, MetricSums> {
-    let mut sums: BTreeMap<K, MetricSums> = BTreeMap::new();
-    for &answer in answers {
-        if let Some(key) = key(answer.read) {
-            sums.entry(key).or_default().add_answer(answer, labels);
-        }
-    }
-    sums
-}
-
-/// Like [`sums_by`], but returns the mean scores.
-fn metrics_by<K: Ord>(
-    answers: &[ScaledRead],
-    labels: LabelKind,
-    key: impl Fn(&Read) -> Option<K>,
-) -> BTreeMap<K, Metrics> {
-    sums_by(answers, labels, key)
-        .into_iter()
-        .map(|(key, sums)| (key, sums.metrics()))
-        .collect()
-}
-
-fn confusion_matrices(reads: &[Read]) -> BTreeMap<QuestionType, ConfusionMatrix> {
-    // Counting under borrowed keys first copies each key once per cell, and not once per read.
-    let mut counts: BTreeMap<_, usize> = BTreeMap::new();
-    for read in reads.iter().filter(|read| !read.is_refused()) {
-        let answer = read.options[read.predicted()].as_str();
-        let gold = if read.is_right() {
-            answer
-        } else {
-            read.gold_key()
-        };
-        let cell = (read.kind, gold, answer);
-        *counts.entry(cell).or_default() += 1;
-    }
-    let mut matrices: BTreeMap<QuestionType, ConfusionMatrix> = BTreeMap::new();
-    for ((kind, gold, answer), count) in counts {
-        let matrix = matrices.entry(kind).or_default();
-        let row = matrix.entry(gold.to_owned()).or_default();
-        row.insert(answer.to_owned(), count);
-    }
-    matrices
-}
-
-/// Returns `None` if there is no choice question with at least two options.
-fn option_order_effect(reads: &[Read], calibration: &Calibration) -> Option<OptionOrderEffect> {
-    let choices = || {
-        reads
-            .iter()
-            .filter(|read| read.kind == QuestionType::Choice && read.options.len() > 1)
-            .filter(|read| !read.is_refused())
-    };
-    let first_answered = mean(choices().map(|read| f64::from(read.predicted() == 0)))?;
-    let first_right = mean(choices().map(|read| f64::from(read.accepts(0))))?;
-
-    let with_reversed = || choices().filter_map(|read| Some((read, read.reversed.as_ref()?)));
-    let answer_changes = with_reversed().map(|(read, reversed_logits)| {
-        f64::from(first_maximum(&read.logits) != first_maximum(reversed_logits))
-    });
-    let probability_changes = with_reversed().map(|(read, reversed_logits)| {
-        max_probability_change(&read.logits, reversed_logits, read.temperature(calibration))
-    });
-    Some(OptionOrderEffect {
-        first_answered,
-        first_right,
-        reversed_count: with_reversed().count(),
-        changed_answers: mean(answer_changes),
-        mean_change: mean(probability_changes),
-    })
 }

@@ -1,11 +1,12 @@
 //! Checks on a set of reads, for problems that a user should know of before trusting its scores.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use fulmen_data::{Flaw, Read, Reads};
+use fulmen_data::{Flaw, Read, Reads, ReadsHeader};
+use fulmen_decision::AttentionMode;
 use serde::Serialize;
 
-use crate::duplicates::find_duplicates;
+use crate::duplicates::{ReadIdentity, find_duplicates};
 
 /// One problem that a check found.
 #[derive(Clone, Debug, Serialize)]
@@ -19,19 +20,50 @@ pub struct Finding {
     pub message: String,
 }
 
-/// Runs every check. The notes in the reads' header come first.
+/// Runs every check on reads that are in memory.
 pub fn findings(all: &Reads) -> Vec<Finding> {
-    let reads: Vec<&Read> = all.reads.iter().collect();
-    let count_flawed = |flaw: Flaw| reads.iter().filter(|read| read.flaw == Some(flaw)).count();
-    let duplicates = find_duplicates(&reads);
+    let mut checks = ReadChecks::default();
+    for read in &all.reads {
+        checks.add(read);
+    }
+    checks.findings(&all.header)
+}
+
+/// What the checks keep of a stream of reads.
+#[derive(Default)]
+pub struct ReadChecks {
+    identities: Vec<ReadIdentity>,
+    flaw_counts: BTreeMap<Flaw, usize>,
+    modes: BTreeSet<AttentionMode>,
+}
+
+impl ReadChecks {
+    /// Adds the next read.
+    pub fn add(&mut self, read: &Read) {
+        self.identities.push(ReadIdentity::of(read));
+        self.modes.insert(read.attention_mode);
+        if let Some(flaw) = read.flaw {
+            *self.flaw_counts.entry(flaw).or_default() += 1;
+        }
+    }
+
+    /// Runs every check. The notes in the reads' `header` come first.
+    pub fn findings(self, header: &ReadsHeader) -> Vec<Finding> {
+        run_checks(&self, header)
+    }
+}
+
+fn run_checks(checks: &ReadChecks, header: &ReadsHeader) -> Vec<Finding> {
+    let reads = &checks.identities;
+    let count_flawed = |flaw: Flaw| checks.flaw_counts.get(&flaw).copied().unwrap_or(0);
+    let duplicates = find_duplicates(reads);
     let contradictions = duplicates
         .iter()
-        .filter(|pair| reads[pair.copy].gold_key() != reads[pair.original].gold_key())
+        .filter(|pair| reads[pair.copy].gold_key_hash != reads[pair.original].gold_key_hash)
         .count();
-    let modes: BTreeSet<_> = reads.iter().map(|read| read.attention_mode).collect();
 
     let mut findings = Vec::new();
-    for note in &all.header.notes {
+    for note in &header.notes {
         findings.push(Finding {
             kind: "note",
             count: None,
@@ -49,7 +81,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
         }
     };
 
-    if all.header.tempered {
+    if header.tempered {
         report(
             "tempered",
             reads.len(),
@@ -98,7 +130,7 @@ pub fn findings(all: &Reads) -> Vec<Finding> {
         contradictions,
         "of those repeats have another right answer than their first copy",
     );
-    if modes.len() > 1 {
+    if checks.modes.len() > 1 {
         report(
             "mixed_modes",
             reads.len(),

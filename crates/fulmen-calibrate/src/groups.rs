@@ -7,7 +7,7 @@ use fulmen_data::Read;
 use rayon::prelude::*;
 
 use crate::bootstrap::{Accumulate, ClusterSums, FOLDS};
-use crate::duplicates::{find_duplicates, mixed_hash};
+use crate::duplicates::{ReadIdentity, find_duplicates, mixed_hash};
 
 /// With fewer groups than this, a bootstrap interval means nothing.
 pub const MIN_GROUPS: usize = 5;
@@ -36,7 +36,11 @@ impl ReadGroups {
             .iter()
             .map(|read| mixed_hash(read.group.as_ref().unwrap_or(&read.id).bytes()))
             .collect();
-        for duplicate in find_duplicates(reads) {
+        let identities: Vec<_> = reads
+            .par_iter()
+            .map(|read| ReadIdentity::of(read))
+            .collect();
+        for duplicate in find_duplicates(&identities) {
             group_hashes[duplicate.copy] = group_hashes[duplicate.original];
         }
 

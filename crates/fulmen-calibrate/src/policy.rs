@@ -20,7 +20,7 @@ use fulmen_decision::{
 use fulmen_formats::did_you_mean;
 use serde::{Deserialize, Serialize};
 
-use crate::board::{BoardAxes, BoardEstimate, BoardSums};
+use crate::board::{BoardAxes, BoardEstimate, BoardSums, BoardTally};
 use crate::bootstrap::Accumulate;
 use crate::fit::{FitSubject, TemperatureFit};
 use crate::groups::ReadGroups;
@@ -91,9 +91,13 @@ impl PolicyRow {
             bidirectional: calibration.bidirectional,
             ..Default::default()
         };
+        let mut tally = BoardTally::default();
+        for read in reads {
+            tally.add(read, &temperatures);
+        }
         Some(Self {
             policy,
-            estimate: BoardEstimate::new(reads, &temperatures)?,
+            estimate: tally.estimate()?,
             temperatures,
         })
     }

@@ -4,13 +4,14 @@
 //! resumes.
 
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use fulmen_data::{
-    BadLines, BoxRead, Dataset, LogitScale, Read, ReadJournal, Reads, ReadsHeader, Row,
+    BadLineList, BoxRead, Read, ReadJournal, ReadStream, ReadsHeader, Row, RowStream,
     TrainingRecord, mode_of_response, reads_of_response,
 };
 use fulmen_decision::json::Json;
@@ -29,7 +30,7 @@ const MAX_CONSECUTIVE_SERVER_ERRORS: usize = 8;
 /// What to read through a server, and how.
 pub struct EndpointReadJob<'a> {
     /// The labelled rows.
-    pub data: &'a Dataset,
+    pub data: &'a RowStream<'a>,
     /// The output file. Finished rows are journaled next to it, so that a run can resume.
     pub out: Option<&'a Path>,
     /// The attention mode to request, instead of the server's default.
@@ -51,7 +52,9 @@ struct RowReads {
 /// What a worker thread reports for one row.
 struct RowOutcome {
     row_index: usize,
-    result: Result<RowReads, RequestFailure>,
+    row: Row,
+    /// A panic is passed on too, as the run would otherwise wait for this row forever.
+    result: thread::Result<Result<RowReads, RequestFailure>>,
 }
 
 /// A row that got no usable answer.
@@ -67,7 +70,7 @@ impl Endpoint {
         &self,
         job: EndpointReadJob,
         on_progress: impl Fn(usize),
-    ) -> Result<Reads, ClientError> {
+    ) -> Result<ReadStream, ClientError> {
         let server = ServerInfo::from_health(&self.fetch_health()?, &self.options.model);
         if server.is_fulmen && job.applied.is_some() {
             return Err(ClientError::NeedlessApplied);
@@ -94,28 +97,25 @@ impl Endpoint {
         rejected.sort_by_cached_key(|row| (row.line, row.reason.to_string()));
         // If no row was answered, the rejections are the error, even with `skip_bad`.
         let may_skip = job.skip_bad && !journal.is_empty();
-        BadLines::collect_valid(
-            &job.data.path,
-            rejected
-                .into_iter()
-                .map(|row| (row.line, Err::<(), _>(row.reason))),
-            may_skip.then_some(&mut header.notes),
-        )?;
+        let mut bad_lines = BadLineList::new(&job.data.path);
+        for row in rejected {
+            bad_lines.push(row.line, row.reason);
+        }
+        bad_lines.finish(may_skip.then_some(&mut header.notes))?;
 
         header.model = journal.model().into();
-        journal.record_arithmetic(&mut header.made_from);
-        let (mut reads, boxes) = journal.into_reads();
-        if let Some(record) = server.training_id.as_deref().and_then(TrainingRecord::find)
+        let record = server.training_id.as_deref().and_then(TrainingRecord::find);
+        header.calibration = job
+            .applied
+            .or_else(|| reported_calibration(server, journal.modes()));
+        header.tempered = header.calibration.is_none() && journal.has_probabilities();
+        let mut reads = journal.into_stream(header)?;
+        if let Some(record) = record
             && let Some(trained_on) = record.trained_on()?
         {
-            trained_on.mark(&mut reads);
+            reads.mark(trained_on);
         }
-        header.calibration = job.applied.or_else(|| reported_calibration(server, &reads));
-        header.tempered = header.calibration.is_none()
-            && reads
-                .iter()
-                .any(|read| read.scale == LogitScale::Probabilities);
-        Ok(Reads::new(header, reads).with_boxes(boxes))
+        Ok(reads)
     }
 
     /// Reads the rows that are not yet in `journal` on worker threads, and adds their reads to it.
@@ -127,52 +127,66 @@ impl Endpoint {
         journal: &mut ReadJournal,
         on_progress: impl Fn(usize),
     ) -> Result<Vec<RejectedRow>, ClientError> {
-        let rows = job.data.rows.as_slice();
         let mode = job.mode;
-        let pending: Vec<usize> = (0..rows.len())
-            .filter(|&index| !journal.has_part(index))
-            .collect();
-        let next_position = AtomicUsize::new(0);
-        let take_row_index = || {
-            pending
-                .get(next_position.fetch_add(1, Ordering::Relaxed))
-                .copied()
-        };
+        let (row_sender, row_receiver) = mpsc::channel::<(usize, Row)>();
+        let row_receiver = Mutex::new(row_receiver);
+        // The sender is dropped once the run has ended or failed, which stops the workers.
+        let take_row = || row_receiver.lock().ok()?.recv().ok();
 
         thread::scope(|scope| {
-            let (sender, receiver) = mpsc::channel();
+            let (sender, outcomes) = mpsc::channel();
             for _ in 0..self.options.concurrency {
                 let sender = sender.clone();
                 scope.spawn(move || {
-                    while let Some(row_index) = take_row_index() {
-                        let result = self.read_row(&rows[row_index], server, mode);
-                        // The receiver is gone once the run has failed.
-                        if sender.send(RowOutcome { row_index, result }).is_err() {
+                    while let Some((row_index, row)) = take_row() {
+                        let read = AssertUnwindSafe(|| self.read_row(&row, server, mode));
+                        let result = catch_unwind(read);
+                        let outcome = RowOutcome {
+                            row_index,
+                            row,
+                            result,
+                        };
+                        if sender.send(outcome).is_err() {
                             break;
                         }
                     }
                 });
             }
-            // The receiver's loop ends when the last sender is dropped.
             drop(sender);
-            self.collect_outcomes(receiver, rows, journal, on_progress)
+            self.hand_out_rows(job.data, row_sender, outcomes, journal, on_progress)
         })
     }
 
-    /// Journals the workers' outcomes as they arrive, and gives up early on a server that is down
-    /// or refuses everything. Returning drops `outcomes`, which stops the workers.
-    fn collect_outcomes(
+    /// Keeps each worker busy with one row, and journals the outcomes as they arrive. Gives up
+    /// early on a server that is down or refuses everything.
+    fn hand_out_rows(
         &self,
+        data: &RowStream,
+        workers: Sender<(usize, Row)>,
         outcomes: Receiver<RowOutcome>,
-        rows: &[Row],
         journal: &mut ReadJournal,
         on_progress: impl Fn(usize),
     ) -> Result<Vec<RejectedRow>, ClientError> {
+        let finished_rows = journal.finished_parts();
+        let mut pending = data.rows(|position| !finished_rows.contains(&position));
+        let mut in_flight = 0;
         let mut rejected = Vec::new();
         let mut consecutive_server_errors = 0;
-        for RowOutcome { row_index, result } in outcomes {
-            let row = &rows[row_index];
-            match result {
+        loop {
+            for row in pending.by_ref().take(self.options.concurrency - in_flight) {
+                workers.send(row?).expect("the receiver outlives this call");
+                in_flight += 1;
+            }
+            if in_flight == 0 {
+                return Ok(rejected);
+            }
+            let RowOutcome {
+                row_index,
+                row,
+                result,
+            } = outcomes.recv().expect("a worker answers each row");
+            in_flight -= 1;
+            match result.unwrap_or_else(|panic| resume_unwind(panic)) {
                 Ok(answered) => {
                     consecutive_server_errors = 0;
                     journal.add(row_index, answered.model, answered.reads, answered.boxes)?;
@@ -202,9 +216,8 @@ impl Endpoint {
                 }
                 Err(RequestFailure::Fatal(error)) => return Err(error),
             }
-            on_progress(row.golds.len() + row.gold_boxes.len());
+            on_progress(row.question_count());
         }
-        Ok(rejected)
     }
 
     /// Sends one row to the server, and converts its answers.
@@ -272,10 +285,12 @@ impl Endpoint {
     }
 }
 
-/// The temperatures that the server reports, if they are known to apply to all of `reads`. Servers
+/// The temperatures that the server reports, if they are known to apply in all of `modes`. Servers
 /// other than Fulmen's report the temperatures of only one attention mode.
-fn reported_calibration(server: ServerInfo, reads: &[Read]) -> Option<Calibration> {
-    let modes: BTreeSet<AttentionMode> = reads.iter().map(|read| read.attention_mode).collect();
+fn reported_calibration(
+    server: ServerInfo,
+    modes: &BTreeSet<AttentionMode>,
+) -> Option<Calibration> {
     let are_in_reported_mode =
         modes.len() == 1 && server.mode.is_none_or(|mode| modes.contains(&mode));
     if server.is_fulmen || are_in_reported_mode {

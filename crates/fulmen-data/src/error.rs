@@ -1,7 +1,6 @@
 //! The errors of whole data files. Each error names the file, and every bad line in it.
 
-use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fulmen_formats::FormatError;
 
@@ -78,35 +77,4 @@ pub enum MergeConflict {
          N"
     )]
     SameRows,
-}
-
-impl BadLines {
-    /// Collects the values of per-line `results`, each of which comes with its line number.
-    ///
-    /// If any line failed, the error lists all such lines. But if `skip_notices` is given, the bad
-    /// lines are skipped instead, and a notice that lists them is pushed to it.
-    pub fn collect_valid<T, E: Error + Send + Sync + 'static>(
-        path: &Path,
-        results: impl IntoIterator<Item = (usize, Result<T, E>)>,
-        skip_notices: Option<&mut Vec<DataNotice>>,
-    ) -> Result<Vec<T>, DataError> {
-        let mut values = Vec::new();
-        let mut errors = Vec::new();
-        for (line, result) in results {
-            match result {
-                Ok(value) => values.push(value),
-                Err(error) => errors.push((line, error)),
-            }
-        }
-        if errors.is_empty() {
-            return Ok(values);
-        }
-
-        let bad_lines = Self::new(path, errors);
-        let Some(notices) = skip_notices else {
-            return Err(DataError::Lines(bad_lines));
-        };
-        notices.push(DataNotice::SkippedLines(bad_lines));
-        Ok(values)
-    }
 }

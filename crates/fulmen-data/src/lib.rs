@@ -9,23 +9,29 @@
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod bad_lines;
 mod error;
 mod files;
+mod limits;
 mod notice;
+mod progress;
 mod reads;
 mod rows;
 mod training_record;
 
+pub use bad_lines::BadLineList;
 pub use error::{DataError, MergeConflict};
 pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, UnknownEncoding};
 pub use notice::{BadLines, DataNotice};
+pub use progress::Progress;
 pub use reads::{
-    BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,
-    ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn, mode_of_response, reads_of_response,
+    BoxAnswer, BoxRead, Flaw, LogitScale, OptionList, OptionPool, Read, ReadError, ReadJournal,
+    ReadLog, ReadStream, ReadTally, Reads, ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn,
+    mode_of_response, reads_of_response,
 };
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
-    QuestionServer, Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier,
-    TrainedQuestions, split,
+    QuestionServer, Row, RowError, RowOptions, RowStream, SeparatedRows, Split, SplitFiles,
+    SplitOptions, SplitPart, SplitShare, Tier, TrainedQuestions,
 };
 pub use training_record::TrainingRecord;

@@ -3,10 +3,9 @@
 
 use std::error::Error;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 /// Something that was skipped or assumed while a file was read. A file of reads stores only the
@@ -120,40 +119,19 @@ impl From<DataNotice> for String {
 /// The invalid lines of one file, grouped by their error message.
 #[derive(Clone, Debug)]
 pub struct BadLines {
-    path: PathBuf,
-    groups: Vec<LinesWithCause>,
+    pub(crate) path: PathBuf,
+    pub(crate) groups: Vec<LinesWithCause>,
 }
 
 /// The lines whose errors have the same message.
 #[derive(Clone, Debug)]
-struct LinesWithCause {
+pub(crate) struct LinesWithCause {
     /// The error of the first of the lines.
-    cause: Arc<dyn Error + Send + Sync>,
-    line_numbers: Vec<usize>,
+    pub cause: Arc<dyn Error + Send + Sync>,
+    pub line_numbers: Vec<usize>,
 }
 
 impl BadLines {
-    /// Groups the `errors` of the file at `path`, each of which comes with its line number.
-    pub(crate) fn new<E: Error + Send + Sync + 'static>(
-        path: &Path,
-        errors: Vec<(usize, E)>,
-    ) -> Self {
-        let mut groups: IndexMap<String, LinesWithCause> = IndexMap::new();
-        for (line_number, error) in errors {
-            let group = groups
-                .entry(error.to_string())
-                .or_insert_with(|| LinesWithCause {
-                    cause: Arc::new(error),
-                    line_numbers: Vec::new(),
-                });
-            group.line_numbers.push(line_number);
-        }
-        Self {
-            path: path.into(),
-            groups: groups.into_values().collect(),
-        }
-    }
-
     fn count(&self) -> usize {
         self.groups
             .iter()

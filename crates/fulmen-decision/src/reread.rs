@@ -3,6 +3,8 @@
 //! There are two layouts. `twice` repeats the user's turn. `header` starts with a list of all the
 //! request's questions, and comes from FlexDM, another decision-model project.
 
+use std::sync::Arc;
+
 use crate::error::{ContractError, TokenizeError};
 use crate::json::{Json, JsonStyle, Object};
 use crate::profile::RereadLayout;
@@ -47,7 +49,7 @@ pub(crate) struct RereadInput<'a> {
     /// The prompt of the question's first read.
     pub first_prompt: &'a Prompt,
     /// Every question of the request. The header layout lists them before the record.
-    pub all_questions: &'a [Question],
+    pub all_questions: &'a [Arc<Question>],
 }
 
 impl Rereader {

@@ -7,8 +7,11 @@
 use std::path::Path;
 use std::time::Instant;
 
-use fulmen_data::{BoxRead, Dataset, Read, ReadJournal, Reads, ReadsHeader, Row};
-use fulmen_decision::{Inquiry, OnOff, Profile, Prompt, RequestError};
+use fulmen_data::{
+    BadLines, BoxRead, DataError, Dataset, Read, ReadJournal, ReadStream, Reads, ReadsHeader, Row,
+    RowStream,
+};
+use fulmen_decision::{Inquiry, OnOff, Profile, RequestError};
 use fulmen_formats::sha256_files;
 use fulmen_loader::Progress;
 use serde_json::json;
@@ -20,49 +23,68 @@ use crate::parallel::map_on_threads;
 use crate::scheduler::ROWS_PER_STEP;
 
 /// Rows that one engine reads together, and that are saved to the journal together.
-struct DatasetStep<'a> {
+struct DatasetStep {
     index: usize,
-    rows: &'a [Row],
-    /// The prompts of each row.
-    prompts: &'a [Vec<Prompt>],
+    rows: Vec<Row>,
+}
+
+/// Takes up to `count` steps from `rows`, each of which comes with its position in the dataset.
+fn take_steps(
+    rows: &mut impl Iterator<Item = Result<(usize, Row), DataError>>,
+    count: usize,
+) -> Result<Vec<DatasetStep>, DataError> {
+    let mut steps: Vec<DatasetStep> = Vec::new();
+    for item in rows.take(count * ROWS_PER_STEP) {
+        let (position, row) = item?;
+        let index = position / ROWS_PER_STEP;
+        match steps.last_mut() {
+            Some(step) if step.index == index => step.rows.push(row),
+            _ => steps.push(DatasetStep {
+                index,
+                rows: vec![row],
+            }),
+        }
+    }
+    Ok(steps)
 }
 
 impl Decider {
     /// Reads every labelled question of `data` once, with its whole record, in the model's default
     /// attention mode.
     pub fn read(&self, data: &Dataset) -> Result<Reads, EngineError> {
-        self.read_resuming(data, None)
+        let prompter = &self.files.prompter;
+        let mut rows = data.stream();
+        rows.check(|request| prompter.prompts(request), false)?;
+        Ok(self.read_resuming(&rows, None)?.into_reads()?)
     }
 
-    /// Like [`read`](Self::read), but keeps a journal beside `out`, from which an interrupted run
-    /// resumes. Without `out`, no journal file is written.
-    pub fn read_resuming(&self, data: &Dataset, out: Option<&Path>) -> Result<Reads, EngineError> {
+    /// Like [`read`](Self::read), but holds only a few rows at a time. It keeps a journal beside
+    /// `out`, from which an interrupted run resumes. Without `out`, the journal is temporary.
+    pub fn read_resuming(
+        &self,
+        data: &RowStream,
+        out: Option<&Path>,
+    ) -> Result<ReadStream, EngineError> {
         self.files.mapped_files.record_checksums();
-        let prompts = data.prompts(&self.files.prompter)?;
         let mode = self.files.serving.attention_mode;
-        let mut header = self.dataset_header(data)?;
+        let header = self.dataset_header(data)?;
         let trained_on = self.files.trained_on()?;
         let mut journal = ReadJournal::open(out, &header, Some(mode), data)?;
-        let task = format!("reading {}", data.path.display());
-        let progress = Progress::steps(&task, data.question_count() + data.box_count());
-        progress.advance(journal.count());
+        let path = data.path.as_path();
+        let task = format!("reading {}", path.display());
+        let progress = Progress::steps(&task, data.question_count());
+        progress.start_at(journal.count());
 
-        let remaining_steps: Vec<DatasetStep> = data
-            .rows
-            .chunks(ROWS_PER_STEP)
-            .zip(prompts.chunks(ROWS_PER_STEP))
-            .enumerate()
-            .map(|(index, (rows, prompts))| DatasetStep {
-                index,
-                rows,
-                prompts,
-            })
-            .filter(|step| !journal.has_part(step.index))
-            .collect();
-        // In each round, every engine reads one step.
-        for round in remaining_steps.chunks(self.engines.len()) {
+        let finished_steps = journal.finished_parts();
+        let mut rows = data.rows(|position| !finished_steps.contains(&(position / ROWS_PER_STEP)));
+        loop {
+            // In each round, every engine reads one step.
+            let round = take_steps(&mut rows, self.engines.len())?;
+            if round.is_empty() {
+                break;
+            }
             let results = map_on_threads(round.iter().zip(&self.engines), |(step, engine)| {
-                self.read_step(engine, step, &progress)
+                self.read_step(engine, path, &step.rows, &progress)
             });
             for (step, result) in round.iter().zip(results) {
                 let (reads, boxes) = result?;
@@ -70,12 +92,10 @@ impl Decider {
             }
         }
 
-        journal.record_arithmetic(&mut header.made_from);
-        let (reads, boxes) = journal.into_reads();
-        let mut reads = Reads::new(header, reads).with_boxes(boxes);
+        let mut reads = journal.into_stream(header)?;
         let training_data_hash = self.files.decision.made_from.get("train_data_sha256");
         if let Some(trained_on) = trained_on {
-            trained_on.mark(&mut reads.reads);
+            reads.mark(trained_on);
         } else if training_data_hash == Some(&data.sha256) {
             let note = "the model was trained on this very file, where it is right too often; use \
                         held-out rows";
@@ -84,16 +104,23 @@ impl Decider {
         Ok(reads)
     }
 
+    /// Reads some `rows` of the file at `path`.
     fn read_step(
         &self,
         engine: &Engine,
-        step: &DatasetStep,
+        path: &Path,
+        rows: &[Row],
         progress: &Progress,
     ) -> Result<(Vec<Read>, Vec<BoxRead>), EngineError> {
+        let prompter = &self.files.prompter;
+        let rendered = rows
+            .iter()
+            .map(|row| (row.line, prompter.prompts(&row.request)));
+        let prompts = BadLines::collect_valid(path, rendered, None)?;
         let mode = self.files.serving.attention_mode;
-        let reads = engine.read_rows(step.rows, step.prompts, mode, progress)?;
+        let reads = engine.read_rows(rows, &prompts, mode, progress)?;
         let mut boxes = Vec::new();
-        for row in step.rows {
+        for row in rows {
             let row_boxes = self.find_boxes(engine, row)?;
             progress.advance(row_boxes.len());
             boxes.extend(row_boxes);
@@ -148,7 +175,7 @@ impl Decider {
     }
 
     /// [`reads_header`](Self::reads_header), with the dataset and how its images are encoded.
-    fn dataset_header(&self, data: &Dataset) -> Result<ReadsHeader, EngineError> {
+    fn dataset_header(&self, data: &RowStream) -> Result<ReadsHeader, EngineError> {
         let mut header = self.reads_header()?;
         let made_from = &mut header.made_from;
         made_from.extend(data.made_from());

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fulmen_data::{Read, Row};
+use fulmen_data::{OptionPool, Read, Row};
 use fulmen_decision::{AttentionMode, Prompt, common_prefix_len};
 use fulmen_loader::Progress;
 use fulmen_models::ModelCache;
@@ -90,6 +90,7 @@ impl Engine {
         progress: &Progress,
     ) -> Result<Vec<Read>, EngineError> {
         let mut reads = Vec::new();
+        let mut option_pool = OptionPool::default();
         for (rows, prompts) in rows
             .chunks(ROWS_PER_STEP)
             .zip(prompts.chunks(ROWS_PER_STEP))
@@ -102,7 +103,9 @@ impl Engine {
                 .flat_map(|row| (0..row.golds.len()).map(move |question| (row, question)));
             for (index, (row, question)) in questions.enumerate() {
                 let option_logits = prompts[index].option_logits(&logits[index]);
-                reads.push(row.read(question, mode, option_logits));
+                let mut read = row.read(question, mode, option_logits);
+                option_pool.share(&mut read.options);
+                reads.push(read);
             }
             progress.advance(prompts.len());
         }

@@ -244,8 +244,11 @@ fn answer(
     for ((question, prompt), logits) in request.questions.into_iter().zip(prompts).zip(logits) {
         let temperature = check.temperatures.get(&question.id).copied().unwrap_or(1.0);
         let probabilities = softmax(&prompt.option_logits(&logits), temperature);
-        let option_keys = question.options.into_iter().map(|option| option.key);
-        answers.insert(question.id, option_keys.zip(probabilities).collect());
+        let option_keys = question.options.iter().map(|option| option.key.clone());
+        answers.insert(
+            question.id.clone(),
+            option_keys.zip(probabilities).collect(),
+        );
     }
     Ok(answers)
 }

@@ -20,13 +20,13 @@ mod model_files;
 mod notice;
 mod overrides;
 mod peers;
-mod progress;
 mod serving;
 mod source;
 mod vision;
 
 pub use error::{ErrorFormatter, LoadError};
 pub use file_names::TOKENIZER_FOLDER;
+pub use fulmen_data::Progress;
 pub use gguf_parts::first_part_in;
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
@@ -35,7 +35,6 @@ pub use model_files::{
 };
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;
-pub use progress::Progress;
 pub use serving::ServingConfig;
 pub use source::{ModelSource, ReleaseEntry};
 pub use vision::NoTowerReason;

@@ -4,7 +4,7 @@
 //! so that the model keeps what it knew.
 
 use fulmen_data::{Dataset, Row};
-use fulmen_decision::{AttentionMode, QuestionType, Request};
+use fulmen_decision::{AttentionMode, Question, QuestionType, Request};
 use fulmen_engine::ImageEncoder;
 use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::TextModel;
@@ -94,9 +94,14 @@ impl<'a> TrainingDataset<'a> {
         let model_files = self.model_files;
         let settings = self.settings;
         let prompts_by_row = data.render(|request| {
-            model_files
+            let mut prompts = model_files
                 .prompter
-                .served_prompts(request, &model_files.serving.profile.values)
+                .served_prompts(request, &model_files.serving.profile.values)?;
+            // Training needs only the token ids, so the text's memory is freed.
+            for (prompt, _) in &mut prompts {
+                prompt.text = String::new();
+            }
+            Ok(prompts)
         })?;
 
         let mut truncated_rows = Vec::new();
@@ -107,10 +112,7 @@ impl<'a> TrainingDataset<'a> {
             let mut samples = Vec::with_capacity(prompts.len());
             // `golds` has the right answer to each of the row's questions.
             let labelled_questions = row.request.questions.iter().zip(&row.golds);
-            for ((mut prompt, _), (question, label)) in prompts.into_iter().zip(labelled_questions)
-            {
-                // Training needs only the token ids, so the text's memory is freed.
-                prompt.text = String::new();
+            for ((prompt, _), (question, label)) in prompts.into_iter().zip(labelled_questions) {
                 let option_count = question.options.len();
                 let target = label.distribution(option_count);
                 samples.push(TrainingSample {
@@ -293,13 +295,13 @@ impl<'a> TrainingDataset<'a> {
         order.shuffle(&mut rng);
 
         let request = &self.rows[draw.row].request;
-        let mut question = request.questions[draw.question].clone();
+        let mut question = Question::clone(&request.questions[draw.question]);
         question.options = order
             .iter()
             .map(|&option| question.options[option].clone())
             .collect();
         let shuffled_request = Request {
-            questions: vec![question],
+            questions: vec![question.into()],
             ..request.clone()
         };
         // Another order can tokenize one token longer and exceed the context. The sample then

@@ -1,7 +1,7 @@
 //! Metrics on the held-out validation rows, in each attention mode that is trained.
 
 use fulmen_calibrate::{Evaluation, evaluate};
-use fulmen_data::{Dataset, Read, Reads, TrainedOn};
+use fulmen_data::{Dataset, OptionPool, Read, Reads, TrainedOn};
 use fulmen_decision::AttentionMode;
 use fulmen_engine::ImageEncoder;
 use fulmen_loader::ModelFiles;
@@ -37,6 +37,7 @@ impl ValidationSet {
 
         let mut samples = Vec::new();
         let mut read_templates = Vec::new();
+        let mut option_pool = OptionPool::default();
         for mode in modes {
             for (row, prompts) in prompts_by_row.iter().enumerate() {
                 for (question, prompt) in prompts.iter().enumerate() {
@@ -49,7 +50,9 @@ impl ValidationSet {
                         row,
                         hidden: None,
                     });
-                    read_templates.push(data.rows[row].read(question, mode, Vec::new()));
+                    let mut template = data.rows[row].read(question, mode, Vec::new());
+                    option_pool.share(&mut template.options);
+                    read_templates.push(template);
                 }
             }
         }

@@ -16,6 +16,7 @@ mod fits;
 mod imports;
 mod reading;
 mod rows;
+mod scale;
 mod scores;
 mod trained_questions;
 

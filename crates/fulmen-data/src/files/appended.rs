@@ -97,6 +97,11 @@ impl AppendedFile {
         result.writing(&self.path)
     }
 
+    /// The offset of the end of the lines that were appended last.
+    pub fn position(&mut self) -> Result<u64, FormatError> {
+        self.file.stream_position().writing(&self.path)
+    }
+
     /// Truncates the file after its last newline. A file without any newline holds only its header,
     /// and gets a newline instead.
     fn drop_incomplete_line(&mut self) -> io::Result<()> {

@@ -6,10 +6,13 @@ use super::python::parse_literal;
 
 /// Lowercases a name and removes whitespace, `_` and `-`, so that `Row ID` equals `row_id`.
 pub(crate) fn normalize_name(name: &str) -> String {
+    normalized_chars(name).collect()
+}
+
+fn normalized_chars(name: &str) -> impl Iterator<Item = char> {
     name.chars()
-        .filter(|c| !c.is_whitespace() && !"_-".contains(*c))
+        .filter(|c| !c.is_whitespace() && !matches!(c, '_' | '-'))
         .flat_map(char::to_lowercase)
-        .collect()
 }
 
 /// The value under `key`, or else under the first key that equals it after [`normalize_name`]. The
@@ -18,10 +21,9 @@ pub(crate) fn find_field<'a>(fields: &'a Object, key: &str) -> Option<&'a Json> 
     if let Some(value) = fields.get(key) {
         return Some(value);
     }
-    let normalized_key = normalize_name(key);
     fields
         .iter()
-        .find(|(name, _)| normalize_name(name) == normalized_key)
+        .find(|(name, _)| normalized_chars(name).eq(normalized_chars(key)))
         .map(|(_, value)| value)
 }
 

@@ -13,10 +13,6 @@ use super::limits::{
 };
 use super::options::TextEncoding;
 
-/// Each JSON value or table row of a file, with its line number, from 1, and its value or its
-/// error.
-pub(crate) type LineResults<T, E = LineSyntaxError> = Vec<(usize, Result<T, E>)>;
-
 /// Why a whole file cannot be parsed. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]

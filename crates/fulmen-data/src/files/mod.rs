@@ -33,11 +33,11 @@ pub(crate) use appended::AppendedFile;
 pub(crate) use cells::{
     find_field, non_null, non_null_text, normalize_name, parse_embedded_json, parse_number,
 };
+pub(crate) use error::LineSyntaxError;
 pub use error::{ExpectedColumns, FileSyntaxError};
-pub(crate) use error::{LineResults, LineSyntaxError};
 pub(crate) use json::JsonFile;
 pub use options::{FileOptions, TextEncoding, UnknownEncoding};
-pub(crate) use records::{FileRecord, Line};
+pub(crate) use records::{FileRecord, Line, LineResult};
 pub(crate) use table::ExpectedHeader;
 
 use crate::notice::DataNotice;
@@ -246,12 +246,12 @@ impl DataFile {
         })
     }
 
-    /// Calls `convert` with the line number and the fields of each record, in parallel.
+    /// Streams what `convert` makes of the line number and the fields of each record, in parallel.
     pub fn par_map<T: Send, E: Send + From<LineSyntaxError>>(
         &self,
         convert: impl Fn(usize, Object) -> Result<T, E> + Sync,
-    ) -> Result<LineResults<T, E>, FormatError> {
-        records::par_map(self.chunks(), |line, record| {
+    ) -> impl Iterator<Item = LineResult<T, E>> {
+        records::par_map(self.chunks(), move |line, record| {
             convert(line, record.into_object()?)
         })
     }

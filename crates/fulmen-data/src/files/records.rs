@@ -6,7 +6,7 @@ use fulmen_decision::json::{Json, Object};
 use fulmen_formats::FormatError;
 use rayon::prelude::*;
 
-use super::error::{FileSyntaxError, LineResults, LineSyntaxError};
+use super::error::{FileSyntaxError, LineSyntaxError};
 use super::json::JsonFile;
 
 /// A chunk ends once it has this many records or this many bytes.
@@ -15,6 +15,9 @@ const CHUNK_BYTES: usize = 4 << 20;
 
 /// The number of a record's first line, from 1, and the record or why it is bad.
 pub(crate) type Line<T = FileRecord> = (usize, Result<T, LineSyntaxError>);
+
+/// A line's number with what was made of it, or else why the rest of the file cannot be read.
+pub(crate) type LineResult<T, E> = Result<(usize, Result<T, E>), FormatError>;
 
 /// The lines of one format. Nothing may be taken from the stream after an `Err`.
 pub(super) type LineStream<'a, T> =
@@ -121,13 +124,15 @@ pub(super) fn chunks<T>(
 pub(super) fn par_map<T: Send, U: Send, E: Send + From<LineSyntaxError>>(
     chunks: impl Iterator<Item = Result<Vec<Line<T>>, FormatError>>,
     convert: impl Fn(usize, T) -> Result<U, E> + Sync,
-) -> Result<LineResults<U, E>, FormatError> {
-    let mut results = Vec::new();
-    for chunk in chunks {
-        results.par_extend(chunk?.into_par_iter().map(|(line, value)| match value {
-            Ok(value) => (line, convert(line, value)),
-            Err(error) => (line, Err(error.into())),
-        }));
-    }
-    Ok(results)
+) -> impl Iterator<Item = LineResult<U, E>> {
+    chunks.flat_map(move |chunk| match chunk {
+        Ok(lines) => lines
+            .into_par_iter()
+            .map(|(line, value)| match value {
+                Ok(value) => Ok((line, convert(line, value))),
+                Err(error) => Ok((line, Err(error.into()))),
+            })
+            .collect(),
+        Err(error) => vec![Err(error)],
+    })
 }

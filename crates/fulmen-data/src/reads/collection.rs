@@ -1,6 +1,7 @@
 //! A set of reads with its header, which is the content of a reads file.
 
-use std::collections::BTreeMap;
+use std::borrow::Borrow;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{AttentionMode, Calibration};
@@ -9,7 +10,8 @@ use fulmen_formats::{FormatError, write_atomically};
 use serde::{Deserialize, Serialize};
 
 use super::boxes::BoxRead;
-use super::probabilities::convert_to_logits;
+use super::error::ReadsFileError;
+use super::probabilities::ProbabilitySurvey;
 use super::read::{Read, is_default};
 use crate::notice::DataNotice;
 use crate::rows::{REVERSED_SUFFIX, RowOptions};
@@ -36,6 +38,26 @@ pub struct ReadsHeader {
 impl Stored for ReadsHeader {
     const FORMAT: &str = "fulmen-reads";
     const VERSION: u64 = 1;
+}
+
+impl ReadsHeader {
+    /// Records that the `applied` temperatures are taken out of the logits of one of Fulmen's own
+    /// files. Fails if no temperature was applied to them.
+    pub(super) fn take_out(
+        &mut self,
+        path: &Path,
+        applied: Option<&Calibration>,
+    ) -> Result<(), FormatError> {
+        let Some(applied) = applied else {
+            return Ok(());
+        };
+        if !self.tempered {
+            return Err(FormatError::invalid(path, ReadsFileError::NeedlessApplied));
+        }
+        self.calibration = Some(applied.clone());
+        self.tempered = false;
+        Ok(())
+    }
 }
 
 /// What some formats of reads need besides their own file.
@@ -71,17 +93,6 @@ pub struct Reads {
 pub(super) struct ParsedReads {
     pub header: ReadsHeader,
     pub reads: Vec<Read>,
-    pub boxes: Vec<BoxRead>,
-}
-
-impl ParsedReads {
-    pub fn without_boxes(header: ReadsHeader, reads: Vec<Read>) -> Self {
-        Self {
-            header,
-            reads,
-            boxes: Vec::new(),
-        }
-    }
 }
 
 impl Reads {
@@ -90,14 +101,13 @@ impl Reads {
     ///
     /// Probabilities are taken to be at the header's temperatures, unless the header is `tempered`.
     pub fn new(mut header: ReadsHeader, mut reads: Vec<Read>) -> Self {
-        let applied = if header.tempered {
-            None
-        } else {
-            header.calibration.as_ref()
-        };
-        let floors = convert_to_logits(&mut reads, applied);
-        if let Some(calibration) = &mut header.calibration {
-            store_floors(calibration, floors);
+        let mut survey = ProbabilitySurvey::default();
+        for read in &reads {
+            survey.add(read);
+        }
+        let decoder = survey.into_decoder(&mut header);
+        for read in &mut reads {
+            decoder.decode(read);
         }
         merge_reversed_reads(&mut reads);
         header.count = reads.len();
@@ -108,13 +118,6 @@ impl Reads {
         }
     }
 
-    /// Sets the answers to the box questions.
-    pub fn with_boxes(mut self, boxes: Vec<BoxRead>) -> Self {
-        self.header.count = self.reads.len() + boxes.len();
-        self.boxes = boxes;
-        self
-    }
-
     /// The model's calibration, or temperature 1 if it has none.
     pub fn calibration(&self) -> Calibration {
         self.header.calibration.clone().unwrap_or_default()
@@ -122,35 +125,35 @@ impl Reads {
 
     /// Writes the reads file atomically.
     pub fn save(&self, path: &Path) -> Result<(), FormatError> {
-        write_atomically(path, |out| {
-            writeln!(out, "{}", self.header.to_stored())?;
-            for read in &self.reads {
-                serde_json::to_writer(&mut *out, read)?;
-                writeln!(out)?;
-            }
-            for read in &self.boxes {
-                writeln!(out, "{}", serde_json::json!(read))?;
-            }
-            Ok(())
-        })
+        write_reads_file(path, &self.header, self.reads.iter().map(Ok), &self.boxes)
     }
 }
 
-/// Stores the yes/no floors that were detected in a server's answers, rounded to six decimals.
-fn store_floors(calibration: &mut Calibration, floors: BTreeMap<AttentionMode, f64>) {
-    // The order is reversed to put the bidirectional mode first. If that has no values of its own,
-    // it must copy the causal values before those are changed.
-    for (mode, floor) in floors.into_iter().rev() {
-        let floor = (floor * 1e6).round() / 1e6;
-        if floor < 1.0 && calibration.for_mode(mode).noul_floor != floor {
-            calibration.for_mode_mut(mode).noul_floor = floor;
+pub(super) fn write_reads_file(
+    path: &Path,
+    header: &ReadsHeader,
+    reads: impl Iterator<Item = io::Result<impl Borrow<Read>>>,
+    boxes: &[BoxRead],
+) -> Result<(), FormatError> {
+    write_atomically(path, |out| {
+        writeln!(out, "{}", header.to_stored())?;
+        let mut line = Vec::new();
+        for read in reads {
+            line.clear();
+            serde_json::to_writer(&mut line, read?.borrow())?;
+            line.push(b'\n');
+            out.write_all(&line)?;
         }
-    }
+        for read in boxes {
+            writeln!(out, "{}", serde_json::json!(read))?;
+        }
+        Ok(())
+    })
 }
 
 /// Removes each read with reversed options, and stores its logits in the preceding read, which is
 /// that of the original question.
-fn merge_reversed_reads(reads: &mut Vec<Read>) {
+pub(super) fn merge_reversed_reads(reads: &mut Vec<Read>) {
     reads.dedup_by(|current, previous| {
         let original_question = current.question.strip_suffix(REVERSED_SUFFIX);
         let is_reversed_copy =

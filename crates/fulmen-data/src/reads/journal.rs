@@ -1,24 +1,35 @@
 //! The *journal*, which saves the progress of a running `fulmen read`. Finished work is appended to
-//! a file next to the output, so that an interrupted run can resume.
+//! a file next to the output, so that an interrupted run can resume. The reads stay in that
+//! file, from which they are streamed once the run is complete.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::AttentionMode;
 use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{Arithmetic, FormatError, IoContext, sha256};
+use fulmen_formats::{Arithmetic, FormatError, IoContext};
 use serde::{Deserialize, Serialize};
+use tempfile::SpooledTempFile;
 
 use super::boxes::BoxRead;
-use super::collection::ReadsHeader;
+use super::collection::{ReadsHeader, merge_reversed_reads};
 use super::error::ReadsFileError;
 use super::mixing::{has_fp8_activations, have_same_inputs};
+use super::probabilities::{ProbabilityDecoder, ProbabilitySurvey};
 use super::read::Read;
+use super::stream::{FiledReads, ReadSource, ReadStream, ReadTally};
+use crate::error::DataError;
 use crate::files::AppendedFile;
-use crate::rows::Dataset;
+use crate::progress::Progress;
+use crate::rows::RowStream;
+
+/// A journal without an output stays in memory up to this size, and then moves to a temporary file.
+const MAX_SPOOLED_BYTES: usize = 16 << 20;
 
 /// Everything that determines a run's reads.
 #[derive(Deserialize, Serialize)]
@@ -65,71 +76,129 @@ struct JournalEntry {
     boxes: Vec<BoxRead>,
 }
 
+/// Where a journal's entries are written.
+enum JournalFile {
+    /// A file with this header that is yet to be created. The first finished part creates it, so
+    /// that a run that fails at its start leaves nothing behind.
+    Pending(JournalHeader),
+    Open(AppendedFile),
+    /// The file of a run that cannot be resumed.
+    Temporary(SpooledTempFile),
+}
+
 /// The reads that a run has finished so far. The caller divides its work into numbered *parts*,
 /// such as one row or one batch each.
-#[derive(Default)]
 pub struct ReadJournal {
-    /// The header of a file that is yet to be created. The first finished part creates the file, so
-    /// that a run that fails at its start leaves nothing behind.
-    pending_header: Option<JournalHeader>,
-    file: Option<AppendedFile>,
-    /// The path of the journal's file. For a journal in memory, it is the dataset's path, which
-    /// errors then name.
+    file: JournalFile,
+    /// The path of the journal's file, or of the folder of a temporary one.
     path: PathBuf,
+    /// The file of the rows.
+    data_path: PathBuf,
     /// The arithmetic of the parts that this run adds.
     arithmetic: Option<Arithmetic>,
     /// Whether the header has the model's identity, so that the model's name does not matter.
     is_identified: bool,
-    parts: BTreeMap<usize, JournalEntry>,
+    finished: FinishedParts,
+}
+
+/// What is kept in memory of the finished parts.
+#[derive(Default)]
+struct FinishedParts {
+    /// The bytes of each part's entry in the file.
+    entries: BTreeMap<usize, Range<u64>>,
+    /// The name of the model that answered the first of them.
+    model: String,
+    arithmetics: Vec<Arithmetic>,
+    /// The number of reads, with box reads and those with reversed options.
+    count: usize,
+    tally: ReadTally,
+    probabilities: ProbabilitySurvey,
+    boxes: BTreeMap<usize, Vec<BoxRead>>,
+}
+
+impl FinishedParts {
+    fn add(&mut self, mut entry: JournalEntry, bytes: Range<u64>) {
+        if self.entries.contains_key(&entry.part) {
+            return;
+        }
+        self.entries.insert(entry.part, bytes);
+        if self.entries.keys().next() == Some(&entry.part) {
+            self.model = entry.model;
+        }
+        if let Some(arithmetic) = entry.arithmetic
+            && !self.arithmetics.contains(&arithmetic)
+        {
+            self.arithmetics.push(arithmetic);
+        }
+        self.count += entry.reads.len() + entry.boxes.len();
+        for read in &entry.reads {
+            self.probabilities.add(read);
+        }
+        merge_reversed_reads(&mut entry.reads);
+        for read in &entry.reads {
+            self.tally.add(read);
+        }
+        if !entry.boxes.is_empty() {
+            self.boxes.insert(entry.part, entry.boxes);
+        }
+    }
+
+    /// Loads the entries after the header line. A damaged entry, such as the line of zeros that a
+    /// power cut can leave, is skipped, so that its part is read again.
+    fn load(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let task = format!("resuming from {}", path.display());
+        let progress = Progress::bytes(&task, file.metadata()?.len());
+        let mut finished = Self::default();
+        let mut start = 0;
+        for line in BufReader::new(file).split(b'\n') {
+            let line = line?;
+            let end = start + line.len() as u64 + 1;
+            if start > 0
+                && let Ok(entry) = serde_json::from_slice::<JournalEntry>(&line)
+                && entry.reads.iter().all(|read| read.validate().is_ok())
+            {
+                finished.add(entry, start..end);
+            }
+            progress.set_position(end);
+            start = end;
+        }
+        Ok(finished)
+    }
 }
 
 impl ReadJournal {
     /// Starts the journal for the output file `out`, or resumes the journal of an identical run.
-    /// Without `out`, the journal is kept only in memory.
+    /// Without `out`, the journal is temporary.
     pub fn open(
         out: Option<&Path>,
         header: &ReadsHeader,
         attention_mode: Option<AttentionMode>,
-        data: &Dataset,
+        rows: &RowStream,
     ) -> Result<Self, FormatError> {
-        let arithmetic = Arithmetic::recorded_in(&header.made_from);
-        let is_identified = ModelIdentity::recorded_in(&header.made_from).has_digests();
-        let Some(path) = out.map(Self::path_for) else {
-            return Ok(Self {
-                path: data.path.clone(),
-                arithmetic,
-                is_identified,
-                ..Self::default()
-            });
-        };
-        let line_bytes: Vec<u8> = data
-            .rows
-            .iter()
-            .flat_map(|row| (row.line as u64).to_le_bytes())
-            .collect();
         let journal_header = JournalHeader {
             made_from: header.made_from.clone(),
             attention_mode,
-            lines_sha256: sha256(line_bytes),
+            lines_sha256: rows.lines_sha256(),
         };
-        if !path.exists() {
-            return Ok(Self {
-                pending_header: Some(journal_header),
-                path,
-                arithmetic,
-                is_identified,
-                ..Self::default()
-            });
-        }
-        let file = open_journal_file(&path, &journal_header)?;
-        let parts = load_parts(&path)?;
+        let path = out.map_or_else(std::env::temp_dir, Self::path_for);
+        let mut finished = FinishedParts::default();
+        let file = if out.is_none() {
+            JournalFile::Temporary(SpooledTempFile::new(MAX_SPOOLED_BYTES))
+        } else if path.exists() {
+            let file = open_journal_file(&path, &journal_header)?;
+            finished = FinishedParts::load(&path).reading(&path)?;
+            JournalFile::Open(file)
+        } else {
+            JournalFile::Pending(journal_header)
+        };
         Ok(Self {
-            pending_header: None,
-            file: Some(file),
+            file,
             path,
-            arithmetic,
-            is_identified,
-            parts,
+            data_path: rows.path.clone(),
+            arithmetic: Arithmetic::recorded_in(&header.made_from),
+            is_identified: ModelIdentity::recorded_in(&header.made_from).has_digests(),
+            finished,
         })
     }
 
@@ -144,34 +213,34 @@ impl ReadJournal {
         fs::remove_file(&path).writing(&path)
     }
 
-    /// Whether `part` has been read.
-    pub fn has_part(&self, part: usize) -> bool {
-        self.parts.contains_key(&part)
+    /// The parts that have been read.
+    pub fn finished_parts(&self) -> BTreeSet<usize> {
+        self.finished.entries.keys().copied().collect()
     }
 
     /// The number of reads in all finished parts, including box reads.
     pub fn count(&self) -> usize {
-        self.parts
-            .values()
-            .map(|entry| entry.reads.len() + entry.boxes.len())
-            .sum()
+        self.finished.count
     }
 
     /// Whether no part has been read.
     pub fn is_empty(&self) -> bool {
-        self.parts.is_empty()
+        self.finished.entries.is_empty()
     }
 
     /// The name of the model that read the parts. It is empty if there are none.
     pub fn model(&self) -> &str {
-        self.parts.values().next().map_or("", |entry| &entry.model)
+        &self.finished.model
     }
 
-    /// Records in `made_from` the coarsest arithmetic that any part was read in.
-    pub fn record_arithmetic(&self, made_from: &mut MadeFrom) {
-        for arithmetic in self.parts.values().filter_map(|entry| entry.arithmetic) {
-            arithmetic.record_in(made_from);
-        }
+    /// The attention modes of the reads.
+    pub fn modes(&self) -> &BTreeSet<AttentionMode> {
+        &self.finished.tally.modes
+    }
+
+    /// Whether some read holds a server's probabilities, and not logits.
+    pub fn has_probabilities(&self) -> bool {
+        !self.finished.probabilities.is_empty()
     }
 
     /// Records a finished part. Fails if a model that is known only by its name differs from that
@@ -188,10 +257,11 @@ impl ReadJournal {
                 earlier: self.model().to_owned(),
                 current: model,
             };
-            return Err(FormatError::invalid(&self.path, cause));
-        }
-        if let Some(header) = self.pending_header.take() {
-            self.file = Some(open_journal_file(&self.path, &header)?);
+            let path = match self.file {
+                JournalFile::Temporary(_) => &self.data_path,
+                _ => &self.path,
+            };
+            return Err(FormatError::invalid(path, cause));
         }
         let entry = JournalEntry {
             part,
@@ -200,22 +270,93 @@ impl ReadJournal {
             reads,
             boxes,
         };
-        if let Some(file) = &mut self.file {
-            file.append(&format!("{}\n", serde_json::json!(entry)))?;
-        }
-        self.parts.insert(part, entry);
+        let line = serde_json::to_string(&entry).expect("reads serialize") + "\n";
+        let end = self.append(&line)?;
+        self.finished.add(entry, end - line.len() as u64..end);
         Ok(())
     }
 
-    /// All reads and all box reads, in the order of their parts.
-    pub fn into_reads(self) -> (Vec<Read>, Vec<BoxRead>) {
-        let mut reads = Vec::new();
-        let mut boxes = Vec::new();
-        for entry in self.parts.into_values() {
-            reads.extend(entry.reads);
-            boxes.extend(entry.boxes);
+    /// Appends `line`, and returns the offset of its end.
+    fn append(&mut self, line: &str) -> Result<u64, FormatError> {
+        match &mut self.file {
+            JournalFile::Pending(header) => {
+                self.file = JournalFile::Open(open_journal_file(&self.path, header)?);
+                self.append(line)
+            }
+            JournalFile::Open(file) => {
+                file.append(line)?;
+                file.position()
+            }
+            JournalFile::Temporary(file) => {
+                file.write_all(line.as_bytes()).writing(&self.path)?;
+                file.stream_position().writing(&self.path)
+            }
         }
-        (reads, boxes)
+    }
+
+    /// The reads of all parts, in the order of the parts. They are normalized as by
+    /// [`Reads::new`](crate::Reads::new), and `header` gets the coarsest arithmetic of any part.
+    pub fn into_stream(self, mut header: ReadsHeader) -> Result<ReadStream, FormatError> {
+        let finished = self.finished;
+        for arithmetic in finished.arithmetics {
+            arithmetic.record_in(&mut header.made_from);
+        }
+        let file: Box<dyn ReadAndSeek> = match self.file {
+            JournalFile::Temporary(file) => Box::new(file),
+            _ => Box::new(File::open(&self.path).reading(&self.path)?),
+        };
+        let reads = JournalReads {
+            path: self.path,
+            file: RefCell::new(file),
+            entries: finished.entries.into_values().collect(),
+            decoder: finished.probabilities.into_decoder(&mut header),
+        };
+        Ok(ReadStream::new(
+            &self.data_path,
+            header,
+            ReadSource::Filed(Box::new(reads)),
+            finished.tally,
+            finished.boxes.into_values().flatten().collect(),
+        ))
+    }
+}
+
+trait ReadAndSeek: io::Read + Seek {}
+
+impl<T: io::Read + Seek> ReadAndSeek for T {}
+
+/// The reads of a complete journal.
+struct JournalReads {
+    path: PathBuf,
+    file: RefCell<Box<dyn ReadAndSeek>>,
+    /// The bytes of each entry, in the order of the parts.
+    entries: Vec<Range<u64>>,
+    decoder: ProbabilityDecoder,
+}
+
+impl JournalReads {
+    fn read_entry(&self, bytes: &Range<u64>) -> io::Result<Vec<Read>> {
+        let mut line = vec![0; (bytes.end - bytes.start) as usize];
+        let mut file = self.file.borrow_mut();
+        file.seek(SeekFrom::Start(bytes.start))?;
+        file.read_exact(&mut line)?;
+        let mut reads = serde_json::from_slice::<JournalEntry>(&line)?.reads;
+        for read in &mut reads {
+            self.decoder.decode(read);
+        }
+        merge_reversed_reads(&mut reads);
+        Ok(reads)
+    }
+}
+
+impl FiledReads for JournalReads {
+    fn reads(&self) -> Box<dyn Iterator<Item = Result<Read, DataError>> + '_> {
+        Box::new(self.entries.iter().flat_map(|bytes| {
+            match self.read_entry(bytes).reading(&self.path) {
+                Ok(reads) => reads.into_iter().map(Ok).collect(),
+                Err(error) => vec![Err(error.into())],
+            }
+        }))
     }
 }
 
@@ -228,20 +369,4 @@ fn open_journal_file(path: &Path, header: &JournalHeader) -> Result<AppendedFile
             .map_err(|cause| FormatError::invalid(path, cause))?;
     }
     Ok(file)
-}
-
-/// Loads the entries after the header line. A damaged entry, such as the line of zeros that a power
-/// cut can leave, is skipped, so that its part is read again.
-fn load_parts(path: &Path) -> Result<BTreeMap<usize, JournalEntry>, FormatError> {
-    let reader = BufReader::new(File::open(path).reading(path)?);
-    let mut parts = BTreeMap::new();
-    for line in reader.split(b'\n').skip(1) {
-        let line = line.reading(path)?;
-        if let Ok(entry) = serde_json::from_slice::<JournalEntry>(&line)
-            && entry.reads.iter().all(|read| read.validate().is_ok())
-        {
-            parts.insert(entry.part, entry);
-        }
-    }
-    Ok(parts)
 }

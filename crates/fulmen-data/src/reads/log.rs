@@ -14,13 +14,15 @@ use serde::{Deserialize, Serialize};
 
 use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{LABELS_LINE_FORMAT, ReadError, ReadsFileError};
+use super::held::HeldReads;
 use super::mixing::{has_fp8_activations, have_same_inputs};
 use super::read::{Read, is_default};
 use crate::error::DataError;
 use crate::files::{
-    AppendedFile, DataFile, ExpectedColumns, ExpectedHeader, FileOptions, JsonFile, LineResults,
+    AppendedFile, DataFile, ExpectedColumns, ExpectedHeader, FileOptions, JsonFile,
     LineSyntaxError, non_null, non_null_text,
 };
+use crate::limits::{HeldMemory, object_bytes};
 use crate::notice::{BadLines, DataNotice};
 use crate::rows::{DATA_HASH_KEY, Gold, LevelNumbers, OptionKeys};
 
@@ -157,6 +159,7 @@ pub(super) fn parse_log(
     file: &JsonFile,
     sha256: String,
     options: &ReadsOptions,
+    held: &mut HeldReads,
 ) -> Result<ParsedReads, DataError> {
     let first_line = file
         .items()
@@ -184,23 +187,30 @@ pub(super) fn parse_log(
         )?;
     }
 
-    let mut lines: LineResults<LogLine, ReadError> =
-        file.par_map(|_, text| parse_log_line(text, &labels))?;
     // The first line is the header.
-    lines.drain(..1);
-    // A running server may be in the middle of writing the last line.
-    if !file.is_terminated() {
-        lines.pop_if(|(_, last)| last.is_err());
-    }
+    let lines = file.par_map_range(1..usize::MAX, |_, text| parse_log_line(text, &labels));
+    let mut lines = lines.peekable();
+    let whole_lines = std::iter::from_fn(|| {
+        let line = lines.next()?;
+        // A running server may be in the middle of writing the last line.
+        let may_be_unfinished = lines.peek().is_none() && !file.is_terminated();
+        let is_bad = matches!(line, Ok((_, Err(_))));
+        (!(may_be_unfinished && is_bad)).then_some(line)
+    });
     let mut reads = Vec::new();
     let mut unlabelled = 0;
-    for line in BadLines::collect_valid(path, lines, skip_bad.then_some(&mut header.notes))? {
+    let skip_notices = skip_bad.then_some(&mut header.notes);
+    BadLines::keep_valid(path, whole_lines, skip_notices, |line| {
         match line {
-            LogLine::Labelled(read) => reads.push(*read),
+            LogLine::Labelled(mut read) => {
+                held.admit(path, &mut read)?;
+                reads.push(*read);
+            }
             LogLine::Unlabelled => unlabelled += 1,
             LogLine::CalibrationChange(change) => header.calibration = change.calibration,
         }
-    }
+        Ok(())
+    })?;
 
     if reads.is_empty() {
         let cause = ReadsFileError::UnlabelledLog {
@@ -211,7 +221,7 @@ pub(super) fn parse_log(
     header
         .notes
         .extend(join_notes(path, &reads, &labels, unlabelled));
-    Ok(ParsedReads::without_boxes(header, reads))
+    Ok(ParsedReads { header, reads })
 }
 
 fn parse_log_line(text: &str, labels: &LabelsByRequest) -> Result<LogLine, ReadError> {
@@ -308,24 +318,27 @@ fn load_labels(
     let Some(json) = file.as_json() else {
         unreachable!("a table cannot be opened without a matching header")
     };
-    let mut results = Vec::new();
-    for item in json.items() {
+    let results = json.items().map(|item| {
         let (line, text) = item?;
         let text = text.map_err(ReadError::from);
-        results.push((line, text.and_then(|text| add_labels_line(&text, labels))));
-    }
-    BadLines::collect_valid(path, results, skip_notices)?;
-    Ok(())
+        Ok((line, text.and_then(|text| add_labels_line(&text, labels))))
+    });
+    let mut memory = HeldMemory::new("lines");
+    BadLines::keep_valid(path, results, skip_notices, |bytes| {
+        memory.add(bytes).map_err(|error| error.in_file(path))
+    })
 }
 
-fn add_labels_line(text: &str, labels: &mut LabelsByRequest) -> Result<(), ReadError> {
+/// Returns about the memory that the line takes.
+fn add_labels_line(text: &str, labels: &mut LabelsByRequest) -> Result<usize, ReadError> {
     let row = JsonFile::parse_object(text)?;
+    let bytes = size_of::<(String, Object)>() + object_bytes(&row);
     let id = non_null_text(&row, "id").ok_or(ReadError::InvalidLabelsLine)?;
     if !matches!(row.get("labels"), Some(Json::Object(_))) {
         return Err(ReadError::InvalidLabelsLine);
     }
     match labels.insert(id.clone(), row) {
         Some(_) => Err(ReadError::DuplicateLabels { id }),
-        None => Ok(()),
+        None => Ok(bytes),
     }
 }

@@ -4,15 +4,15 @@
 //! read on separate machines.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
-use fulmen_decision::AttentionMode;
 use fulmen_formats::identity::{ModelIdentity, ModelPart};
 use fulmen_formats::{Arithmetic, sha256};
 
-use super::collection::{Reads, ReadsHeader};
+use super::collection::ReadsHeader;
 use super::mixing::has_fp8_activations;
+use super::stream::ReadStream;
 use crate::error::{DataError, MergeConflict};
+use crate::limits::{LimitError, MAX_READS};
 use crate::notice::DataNotice;
 use crate::rows::{DATA_HASH_KEY, DataShard, SHARD_KEY};
 
@@ -34,16 +34,15 @@ struct Sharding {
     shard_count: usize,
 }
 
-impl Reads {
-    /// Concatenates the reads of several files, with shards in their order. The paths are used only
-    /// in errors.
-    pub fn merge(mut files: Vec<(PathBuf, Self)>) -> Result<Self, DataError> {
-        files.sort_by_key(|(_, reads)| shards(reads));
+impl ReadStream {
+    /// Concatenates the reads of several files, with shards in their order.
+    pub(super) fn merge(mut files: Vec<Self>) -> Result<Self, DataError> {
+        files.sort_by_cached_key(shards);
         check_mergeable(&files)?;
 
         let mut data_hashes = BTreeSet::new();
         let mut present_shards: BTreeMap<Sharding, BTreeSet<DataShard>> = BTreeMap::new();
-        for (_, reads) in &files {
+        for reads in &files {
             data_hashes.insert(data_hash(reads).to_owned());
             for shard in shards(reads) {
                 let sharding = Sharding {
@@ -54,7 +53,7 @@ impl Reads {
             }
         }
 
-        let mut remaining = files.into_iter().map(|(_, reads)| reads);
+        let mut remaining = files.into_iter();
         let mut merged = remaining.next().ok_or(DataError::NoReadsFiles)?;
         for reads in remaining {
             merged.append(reads);
@@ -79,7 +78,10 @@ impl Reads {
         header
             .notes
             .retain(|note| seen_notes.insert(note.to_string()));
-        header.count = merged.reads.len() + merged.boxes.len();
+        header.count = merged.tally.count + merged.boxes.len();
+        if header.count > MAX_READS {
+            return Err(LimitError::Reads.in_file(&merged.path));
+        }
         Ok(merged)
     }
 
@@ -94,7 +96,8 @@ impl Reads {
             self.header.notes.push(note.into());
         }
         self.header.notes.extend(other.header.notes);
-        self.reads.extend(other.reads);
+        self.sources.extend(other.sources);
+        self.tally.extend(other.tally);
         self.boxes.extend(other.boxes);
     }
 }
@@ -122,7 +125,7 @@ fn note_missing_shards(
 }
 
 /// The hash of the dataset that was read, or an empty string if the hash is unknown.
-fn data_hash(reads: &Reads) -> &str {
+fn data_hash(reads: &ReadStream) -> &str {
     reads
         .header
         .made_from
@@ -131,7 +134,7 @@ fn data_hash(reads: &Reads) -> &str {
 }
 
 /// The shards that were read. The list is empty if the whole dataset was read.
-fn shards(reads: &Reads) -> Vec<DataShard> {
+fn shards(reads: &ReadStream) -> Vec<DataShard> {
     match reads.header.made_from.get(SHARD_KEY) {
         Some(list) => list
             .split(',')
@@ -141,19 +144,15 @@ fn shards(reads: &Reads) -> Vec<DataShard> {
     }
 }
 
-fn attention_modes(reads: &Reads) -> BTreeSet<AttentionMode> {
-    reads.reads.iter().map(|read| read.attention_mode).collect()
-}
-
 /// Fails on the first pair of files that cannot be merged.
-fn check_mergeable(files: &[(PathBuf, Reads)]) -> Result<(), DataError> {
-    for (index, (path, reads)) in files.iter().enumerate() {
-        for (earlier_path, earlier) in &files[..index] {
+fn check_mergeable(files: &[ReadStream]) -> Result<(), DataError> {
+    for (index, reads) in files.iter().enumerate() {
+        for earlier in &files[..index] {
             check_same_model(&reads.header, &earlier.header)
                 .and_then(|()| check_no_overlap(reads, earlier))
                 .map_err(|conflict| DataError::Unmergeable {
-                    first: earlier_path.clone(),
-                    second: path.clone(),
+                    first: earlier.path.clone(),
+                    second: reads.path.clone(),
                     conflict,
                 })?;
         }
@@ -191,19 +190,19 @@ fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), Merge
 
 /// Checks that two files of the same dataset are either different shards in the same attention
 /// modes, or reads in different attention modes.
-fn check_no_overlap(left: &Reads, right: &Reads) -> Result<(), MergeConflict> {
+fn check_no_overlap(left: &ReadStream, right: &ReadStream) -> Result<(), MergeConflict> {
     if data_hash(left).is_empty() || data_hash(left) != data_hash(right) {
         return Ok(());
     }
-    let left_modes = attention_modes(left);
-    let right_modes = attention_modes(right);
+    let left_modes = &left.tally.modes;
+    let right_modes = &right.tally.modes;
     if are_disjoint_shards(&shards(left), &shards(right)) {
         // A server may choose the mode for each row, so its shards may differ in their modes.
         let is_from_server = left.header.made_from.contains_key("endpoint");
         if left_modes != right_modes && !is_from_server {
             return Err(MergeConflict::DifferentAttentionModes);
         }
-    } else if left_modes.is_empty() || !left_modes.is_disjoint(&right_modes) {
+    } else if left_modes.is_empty() || !left_modes.is_disjoint(right_modes) {
         // The rows overlap, and the modes do not tell the reads apart. A file that has only box
         // answers has no modes.
         return Err(MergeConflict::SameRows);

@@ -8,18 +8,24 @@ use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
 
 use super::collection::{ParsedReads, Reads, ReadsHeader, ReadsOptions};
-use super::error::{ReadError, ReadsFileError};
+use super::error::ReadsFileError;
+use super::held::HeldReads;
 use super::log::{LogHeader, parse_log};
 use super::logit_dialects::FileTempering;
-use super::logit_lines::{LogitLine, has_numbers, parse_logit_line};
+use super::logit_lines::{has_numbers, parse_logit_line};
 use super::probabilities::undo_temperature;
 use super::read::LogitScale;
 use super::results::{is_result, parse_results};
-use super::stored::parse_reads_file;
+use super::stored::open_reads_file;
+use super::stream::ReadStream;
 use crate::error::DataError;
-use crate::files::{DataFile, ExpectedColumns, ExpectedHeader, LineResults};
+use crate::files::{DataFile, ExpectedColumns, ExpectedHeader};
 use crate::notice::{BadLines, DataNotice};
 use crate::rows::DATA_HASH_KEY;
+
+/// Each file that is streamed stays open, and a process may often open only 256. The reads of
+/// further files are held instead.
+const MAX_STREAMED_FILES: usize = 200;
 
 /// The kinds of JSON file that hold reads.
 enum JsonReadsFormat {
@@ -58,29 +64,41 @@ impl Reads {
         Self::open_all(&[path.into()], &ReadsOptions::default())
     }
 
-    /// Opens and merges files of any of these kinds: the output of `fulmen read`, a server's log, a
-    /// benchmark's results, and other tools' lines of logits or probabilities.
+    /// Like [`ReadStream::open`], but holds all of the reads in memory.
     pub fn open_all(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
-        let mut files = Vec::new();
-        for path in paths {
-            for parsed in parse_file(path, options)? {
-                check_usable(path, &parsed)?;
-                files.push((path.clone(), normalize(parsed, options.applied.as_ref())));
+        ReadStream::open(paths, options)?.into_reads()
+    }
+}
+
+impl ReadStream {
+    /// Opens and merges files of any of these kinds: the output of `fulmen read`, a server's log, a
+    /// benchmark's results, and other tools' lines of logits or probabilities. Only the first kind
+    /// is streamed. The others must be joined or seen whole, and are held in memory.
+    pub fn open(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
+        let mut held = HeldReads::new();
+        let mut streams = Vec::new();
+        for (index, path) in paths.iter().enumerate() {
+            for mut stream in open_file(path, options, &mut held)? {
+                check_usable(path, &stream.header)?;
+                if index >= MAX_STREAMED_FILES {
+                    stream.hold_with(&mut held)?;
+                }
+                streams.push(stream);
             }
         }
-        Self::merge(files)
+        Self::merge(streams)
     }
 }
 
 /// Fails if the header's calibration is invalid, or if there are no reads.
-fn check_usable(path: &Path, parsed: &ParsedReads) -> Result<(), DataError> {
-    if let Some(calibration) = &parsed.header.calibration {
+fn check_usable(path: &Path, header: &ReadsHeader) -> Result<(), DataError> {
+    if let Some(calibration) = &header.calibration {
         calibration.validate(path)?;
     }
-    if parsed.reads.is_empty() && parsed.boxes.is_empty() {
+    if header.count == 0 {
         return Err(DataError::NoLabelledReads {
             path: path.into(),
-            notices: parsed.header.notes.clone(),
+            notices: header.notes.clone(),
         });
     }
     Ok(())
@@ -99,41 +117,46 @@ fn normalize(mut parsed: ParsedReads, applied: Option<&Calibration>) -> Reads {
         parsed.header.calibration = Some(applied.clone());
         parsed.header.tempered = false;
     }
-    Reads::new(parsed.header, parsed.reads).with_boxes(parsed.boxes)
+    Reads::new(parsed.header, parsed.reads)
 }
 
-/// Parses one file. Several reads files that were concatenated give one set of reads each.
-fn parse_file(path: &Path, options: &ReadsOptions) -> Result<Vec<ParsedReads>, DataError> {
+/// Opens one file. Several reads files that were concatenated give one set of reads each.
+fn open_file(
+    path: &Path,
+    options: &ReadsOptions,
+    held: &mut HeldReads,
+) -> Result<Vec<ReadStream>, DataError> {
     let expected_header = ExpectedHeader {
         matches: &|columns| has_numbers(columns.iter()),
         columns: ExpectedColumns::LogitsOrProbabilities,
     };
     let file = DataFile::open(path, &expected_header, &options.rows.file)?;
+    let into_streams = |parsed: ParsedReads| {
+        let reads = normalize(parsed, options.applied.as_ref());
+        vec![ReadStream::of_held(path, reads)]
+    };
     let Some(json) = file.as_json() else {
-        return Ok(vec![parse_logit_lines(path, &file, options)?]);
+        return parse_logit_lines(path, &file, options, held).map(into_streams);
     };
     let first = file.valid_objects().next().transpose()?;
     let format = first
         .and_then(|first| JsonReadsFormat::detect(&first))
         .ok_or_else(|| FormatError::invalid(path, ReadsFileError::UnknownFormat))?;
-    let sets = match format {
+    let parsed = match format {
         JsonReadsFormat::ReadsFile => {
             check_no_label_files(path, options)?;
-            let json = json.with_default_encoding()?;
-            let sets = parse_reads_file(path, &json, options.rows.skip_bad)?;
-            check_applied_is_needed(path, &sets, options)?;
-            sets
+            return open_reads_file(path, json.with_default_encoding()?, options);
         }
         JsonReadsFormat::ServerLog => {
             let json = json.with_default_encoding()?;
-            let sets = vec![parse_log(path, &json, file.sha256.clone(), options)?];
-            check_applied_is_needed(path, &sets, options)?;
-            sets
+            let mut parsed = parse_log(path, &json, file.sha256.clone(), options, held)?;
+            parsed.header.take_out(path, options.applied.as_ref())?;
+            parsed
         }
-        JsonReadsFormat::Results => vec![parse_results(path, json, options)?],
-        JsonReadsFormat::LogitLines => vec![parse_logit_lines(path, &file, options)?],
+        JsonReadsFormat::Results => parse_results(path, json, options, held)?,
+        JsonReadsFormat::LogitLines => parse_logit_lines(path, &file, options, held)?,
     };
-    Ok(sets)
+    Ok(into_streams(parsed))
 }
 
 /// Parses a table or a JSON file of logit lines.
@@ -141,28 +164,33 @@ fn parse_logit_lines(
     path: &Path,
     file: &DataFile,
     options: &ReadsOptions,
+    held: &mut HeldReads,
 ) -> Result<ParsedReads, DataError> {
     check_no_label_files(path, options)?;
     let default_mode = options.mode.unwrap_or_default();
-    // A line is `None` if it has no right answer.
-    let lines: LineResults<Option<LogitLine>, ReadError> =
-        file.par_map(|line, fields| parse_logit_line(line, fields, default_mode))?;
+    let lines = file.par_map(|line, fields| parse_logit_line(line, fields, default_mode));
     let mut notes = file.notices.clone();
-    let lines = BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
-    let unlabelled = lines.iter().filter(|read| read.is_none()).count();
+    let mut reads = Vec::new();
+    let mut unlabelled = 0;
+    let mut tempering = FileTempering::default();
+    let skip_notices = options.rows.skip_bad.then_some(&mut notes);
+    BadLines::keep_valid(path, lines, skip_notices, |line| {
+        let Some(mut line) = line else {
+            unlabelled += 1;
+            return Ok(());
+        };
+        tempering
+            .add(&line.read, line.tempering)
+            .map_err(|cause| FormatError::invalid(path, cause))?;
+        held.admit(path, &mut line.read)?;
+        reads.push(line.read);
+        Ok(())
+    })?;
     if unlabelled > 0 {
         notes.push(DataNotice::Text(format!(
             "{}: left out {unlabelled} lines that have no right answer",
             path.display()
         )));
-    }
-    let mut reads = Vec::new();
-    let mut tempering = FileTempering::default();
-    for line in lines.into_iter().flatten() {
-        tempering
-            .add(&line.read, line.tempering)
-            .map_err(|cause| FormatError::invalid(path, cause))?;
-        reads.push(line.read);
     }
     let calibration = tempering.calibration();
     if calibration.is_some() && options.applied.is_some() {
@@ -175,7 +203,7 @@ fn parse_logit_lines(
         notes,
         ..Default::default()
     };
-    Ok(ParsedReads::without_boxes(header, reads))
+    Ok(ParsedReads { header, reads })
 }
 
 /// Fails if the user named separate files of labels, which are `options.items`, although the reads
@@ -183,18 +211,6 @@ fn parse_logit_lines(
 fn check_no_label_files(path: &Path, options: &ReadsOptions) -> Result<(), FormatError> {
     if !options.items.is_empty() && !options.items_are_optional {
         return Err(FormatError::invalid(path, ReadsFileError::NeedlessLabels));
-    }
-    Ok(())
-}
-
-/// Fails if the user named temperatures to take out of logits to which no temperature was applied.
-fn check_applied_is_needed(
-    path: &Path,
-    sets: &[ParsedReads],
-    options: &ReadsOptions,
-) -> Result<(), FormatError> {
-    if options.applied.is_some() && sets.iter().any(|set| !set.header.tempered) {
-        return Err(FormatError::invalid(path, ReadsFileError::NeedlessApplied));
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use fulmen_decision::{AttentionMode, BENCHMARK_NOUL_FLOOR, Calibration, QuestionType};
 
+use super::collection::ReadsHeader;
 use super::error::ReadError;
 use super::read::{Flaw, LogitScale, Read};
 
@@ -39,27 +40,97 @@ pub(super) fn validate_probabilities(by_option: Vec<Option<f64>>) -> Result<Vec<
     Ok(probabilities)
 }
 
-/// Converts the reads that hold probabilities to logits, undoes the `applied` temperatures, and
-/// marks the reads that lost information. Returns the floor that was detected in each mode, if any.
-pub(super) fn convert_to_logits(
-    reads: &mut [Read],
-    applied: Option<&Calibration>,
-) -> BTreeMap<AttentionMode, f64> {
-    let zero_replacement = zero_replacement(reads);
-    let floors = detect_floors(reads, applied);
-    for read in reads.iter_mut().filter(|read| holds_probabilities(read)) {
-        if let Some(flaw) = detect_flaw(read, floors.get(&read.attention_mode).copied()) {
+/// What only a whole set of answers shows: how they were rounded, and any floors.
+#[derive(Default)]
+pub(super) struct ProbabilitySurvey {
+    /// The smallest positive probability, if any read holds probabilities.
+    smallest_positive: Option<f64>,
+    /// The confidence of each yes/no answer.
+    confidences_by_mode: BTreeMap<AttentionMode, Vec<f64>>,
+}
+
+impl ProbabilitySurvey {
+    pub fn add(&mut self, read: &Read) {
+        if !holds_probabilities(read) {
+            return;
+        }
+        let positive = read.logits.iter().copied().filter(|&value| value > 0.0);
+        let smallest = positive.fold(self.smallest_positive.unwrap_or(1.0), f64::min);
+        self.smallest_positive = Some(smallest);
+        if read.kind == QuestionType::Noul {
+            let confidences = self.confidences_by_mode.entry(read.attention_mode);
+            confidences.or_default().push(confidence(read));
+        }
+    }
+
+    /// Whether no read holds probabilities.
+    pub fn is_empty(&self) -> bool {
+        self.smallest_positive.is_none()
+    }
+
+    /// The decoder for the reads that were added. They are taken to be at the temperatures of
+    /// `header` unless that is `tempered`, and its calibration gets the floors that were detected.
+    pub fn into_decoder(self, header: &mut ReadsHeader) -> ProbabilityDecoder {
+        let applied = header.calibration.clone().filter(|_| !header.tempered);
+        let mut floors = BTreeMap::new();
+        for (mode, confidences) in self.confidences_by_mode {
+            let declared = applied
+                .as_ref()
+                .map(|applied| applied.for_mode(mode).noul_floor);
+            if let Some(floor) = detect_floor(&confidences, declared.unwrap_or(0.0)) {
+                floors.insert(mode, floor);
+            }
+        }
+        if let Some(calibration) = &mut header.calibration {
+            store_floors(calibration, &floors);
+        }
+        let half_of_smallest = self.smallest_positive.unwrap_or(1.0) / 2.0;
+        ProbabilityDecoder {
+            zero_replacement: half_of_smallest.clamp(f64::MIN_POSITIVE, MAX_ZERO_REPLACEMENT),
+            floors,
+            applied,
+        }
+    }
+}
+
+/// Stores the yes/no floors that were detected in a server's answers, rounded to six decimals.
+fn store_floors(calibration: &mut Calibration, floors: &BTreeMap<AttentionMode, f64>) {
+    // The order is reversed to put the bidirectional mode first. If that has no values of its own,
+    // it must copy the causal values before those are changed.
+    for (&mode, floor) in floors.iter().rev() {
+        let floor = (floor * 1e6).round() / 1e6;
+        if floor < 1.0 && calibration.for_mode(mode).noul_floor != floor {
+            calibration.for_mode_mut(mode).noul_floor = floor;
+        }
+    }
+}
+
+/// Turns the probabilities of one set of answers into logits.
+pub(super) struct ProbabilityDecoder {
+    /// The probability to assume in place of 0.
+    zero_replacement: f64,
+    floors: BTreeMap<AttentionMode, f64>,
+    applied: Option<Calibration>,
+}
+
+impl ProbabilityDecoder {
+    /// If `read` holds probabilities, converts them to logits and undoes the applied temperature.
+    /// The read is marked if it has lost information.
+    pub fn decode(&self, read: &mut Read) {
+        if !holds_probabilities(read) {
+            return;
+        }
+        if let Some(flaw) = detect_flaw(read, self.floors.get(&read.attention_mode).copied()) {
             read.add_flaw(flaw);
         }
         for value in &mut read.logits {
-            *value = value.max(zero_replacement).ln();
+            *value = value.max(self.zero_replacement).ln();
         }
         read.scale = LogitScale::Logits;
-        if let Some(applied) = applied {
+        if let Some(applied) = &self.applied {
             undo_temperature(read, applied);
         }
     }
-    floors
 }
 
 /// Multiplies a read's logits by the temperature that they were divided by.
@@ -78,18 +149,6 @@ fn holds_probabilities(read: &Read) -> bool {
 /// The largest probability of a read that holds probabilities.
 fn confidence(read: &Read) -> f64 {
     read.logits.iter().copied().fold(0.0, f64::max)
-}
-
-/// The probability to assume in place of 0: half of the smallest positive probability of any read.
-fn zero_replacement(reads: &[Read]) -> f64 {
-    let smallest_positive = reads
-        .iter()
-        .filter(|read| holds_probabilities(read))
-        .flat_map(|read| &read.logits)
-        .copied()
-        .filter(|&probability| probability > 0.0)
-        .fold(1.0, f64::min);
-    (smallest_positive / 2.0).clamp(f64::MIN_POSITIVE, MAX_ZERO_REPLACEMENT)
 }
 
 /// The flaw of a read that holds probabilities, given the `floor` of its attention mode.
@@ -112,27 +171,6 @@ fn detect_flaw(read: &Read, floor: Option<f64>) -> Option<Flaw> {
     } else {
         Some(Flaw::Rounded)
     }
-}
-
-/// The floor of each attention mode whose yes/no answers show one.
-fn detect_floors(reads: &[Read], applied: Option<&Calibration>) -> BTreeMap<AttentionMode, f64> {
-    let mut confidences_by_mode: BTreeMap<AttentionMode, Vec<f64>> = BTreeMap::new();
-    for read in reads {
-        if holds_probabilities(read) && read.kind == QuestionType::Noul {
-            confidences_by_mode
-                .entry(read.attention_mode)
-                .or_default()
-                .push(confidence(read));
-        }
-    }
-    let mut floors = BTreeMap::new();
-    for (mode, confidences) in confidences_by_mode {
-        let declared_floor = applied.map_or(0.0, |applied| applied.for_mode(mode).noul_floor);
-        if let Some(floor) = detect_floor(&confidences, declared_floor) {
-            floors.insert(mode, floor);
-        }
-    }
-    floors
 }
 
 /// The lowest of the yes/no `confidences`, if it is a floor. It is one if many answers have exactly

@@ -8,7 +8,8 @@ use fulmen_decision::{
 use serde::{Deserialize, Serialize};
 
 use super::error::ReadError;
-use crate::rows::{Dialect, Gold, Row, Tier, question_fingerprint};
+use super::option_list::OptionList;
+use crate::rows::{Dialect, Gold, Row, Tier, to_hex};
 
 /// How far the sum of a stored soft label may be from 1.
 const TARGET_SUM_TOLERANCE: f64 = 1e-3;
@@ -75,7 +76,7 @@ pub struct Read {
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: bool,
     /// The keys of the options.
-    pub options: Vec<String>,
+    pub options: OptionList,
     /// One logit for each option, at temperature 1.
     pub logits: Vec<f64>,
     /// What the numbers in `logits` mean.
@@ -99,6 +100,9 @@ pub struct Read {
     /// The fingerprint: a hash that is equal for the same question about the same record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fingerprint: Option<String>,
+    /// The fingerprint of the text in Unicode's form NFKC, if that is another one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub normal_fingerprint: Option<String>,
     /// The worst of the read's flaws, if it has any.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flaw: Option<Flaw>,
@@ -123,7 +127,7 @@ impl Read {
             kind,
             attention_mode: AttentionMode::Causal,
             image: false,
-            options,
+            options: options.into(),
             logits,
             scale: LogitScale::Logits,
             reversed: None,
@@ -132,6 +136,7 @@ impl Read {
             accepted: gold.accepted,
             tie_winner: None,
             fingerprint: None,
+            normal_fingerprint: None,
             flaw: None,
         }
     }
@@ -275,6 +280,7 @@ impl Row {
     pub fn read(&self, index: usize, attention_mode: AttentionMode, logits: Vec<f64>) -> Read {
         let question = &self.request.questions[index];
         let gold = &self.golds[index];
+        let fingerprint = self.fingerprint.of_question(question);
         let mut read = Read {
             id: self.id.clone(),
             group: self.group.clone(),
@@ -296,7 +302,8 @@ impl Row {
             target: gold.target.clone(),
             accepted: gold.accepted.clone(),
             tie_winner: None,
-            fingerprint: Some(question_fingerprint(&self.record_hash, question)),
+            fingerprint: Some(to_hex(fingerprint.as_written)),
+            normal_fingerprint: fingerprint.other_form().map(to_hex),
             flaw: None,
         };
         if self.dialect == Dialect::JevBench {

@@ -1,5 +1,7 @@
 //! Turns a server's response to a labelled row into reads.
 
+use std::collections::HashMap;
+
 use fulmen_decision::json::Json;
 use fulmen_decision::{AttentionMode, Question, log_softmax};
 
@@ -136,17 +138,17 @@ fn debug_logits(response: &Json, question: &Question) -> Option<Vec<f64>> {
         return None;
     };
 
+    let mut logits_by_key: HashMap<&str, Vec<f64>> = HashMap::new();
+    for (logit, key) in token_logits.iter().zip(token_options) {
+        // The server printed an `f32`. Rounding to `f32` again restores its exact value.
+        let logit = f64::from(logit.as_f64()? as f32);
+        logits_by_key.entry(key.as_str()?).or_default().push(logit);
+    }
     let mut option_logits = Vec::new();
     for option in &question.options {
-        let mut logits = Vec::new();
-        for (logit, token_option) in token_logits.iter().zip(token_options) {
-            if token_option.as_str() == Some(option.key.as_str()) {
-                // The server printed an `f32`. Rounding to `f32` again restores its exact value.
-                logits.push(f64::from(logit.as_f64()? as f32));
-            }
-        }
+        let logits = logits_by_key.get(option.key.as_str())?;
         // logsumexp(z) = z_0 - log_softmax(z)_0
-        option_logits.push(logits.first()? - log_softmax(&logits, 1.0)[0]);
+        option_logits.push(logits[0] - log_softmax(logits, 1.0)[0]);
     }
     Some(option_logits)
 }

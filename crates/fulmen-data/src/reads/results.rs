@@ -10,12 +10,13 @@ use fulmen_formats::{FormatError, sha256};
 
 use super::collection::{ParsedReads, ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
+use super::held::HeldReads;
 use super::read::{Flaw, Read};
 use super::response::{read_of_probabilities, reads_of_response};
 use crate::error::DataError;
 use crate::files::{JsonFile, non_null_text};
 use crate::notice::{BadLines, DataNotice};
-use crate::rows::{DATA_HASH_KEY, Row, RowFile};
+use crate::rows::{DATA_HASH_KEY, Dataset, Row};
 
 /// The keys under which a result names its item: JevBench's, the Decision Index's, and the generic.
 const ID_KEYS: [&str; 3] = ["task_id", "run_id", "id"];
@@ -42,7 +43,8 @@ impl BenchmarkItems {
         let mut index_by_id = HashMap::new();
         let mut hashes = String::new();
         for path in &options.items {
-            let file = RowFile::open(path, &options.rows, |row, _| row)?;
+            let file = Dataset::open_all(path, &options.rows)?;
+            rows.reserve_exact(file.rows.len());
             let mut duplicates = Vec::new();
             for row in file.rows {
                 let first_index = *index_by_id.entry(row.id.clone()).or_insert(rows.len());
@@ -96,6 +98,7 @@ pub(super) fn parse_results(
     path: &Path,
     file: &JsonFile,
     options: &ReadsOptions,
+    held: &mut HeldReads,
 ) -> Result<ParsedReads, DataError> {
     if options.items.is_empty() {
         return Err(FormatError::invalid(path, ReadsFileError::ResultsWithoutItems).into());
@@ -103,9 +106,19 @@ pub(super) fn parse_results(
     let mut notes = Vec::new();
     let items = BenchmarkItems::load(options, &mut notes)?;
     let default_mode = options.mode.unwrap_or_default();
-    let lines = file.par_map(|_, text| parse_result(text, &items, default_mode))?;
-    let results =
-        BadLines::collect_valid(path, lines, options.rows.skip_bad.then_some(&mut notes))?;
+    let lines = file.par_map(|_, text| parse_result(text, &items, default_mode));
+    let mut results = Vec::new();
+    let skip_notices = options.rows.skip_bad.then_some(&mut notes);
+    BadLines::keep_valid(path, lines, skip_notices, |mut result| {
+        if let ItemOutcome::Answered(reads) = &mut result.outcome {
+            reads.shrink_to_fit();
+            for read in reads {
+                held.admit(path, read)?;
+            }
+        }
+        results.push(result);
+        Ok(())
+    })?;
     let model = single_model(path, &results)?;
 
     let line_count = results.len();
@@ -116,7 +129,10 @@ pub(super) fn parse_results(
         match outcome {
             ItemOutcome::Answered(item_reads) => reads.extend(item_reads),
             ItemOutcome::Failed { .. } => {
-                reads.extend(refused_reads(&items.rows[row_index], default_mode));
+                for mut read in refused_reads(&items.rows[row_index], default_mode) {
+                    held.admit(path, &mut read)?;
+                    reads.push(read);
+                }
             }
         }
     }
@@ -131,7 +147,7 @@ pub(super) fn parse_results(
         notes,
         ..Default::default()
     };
-    Ok(ParsedReads::without_boxes(header, reads))
+    Ok(ParsedReads { header, reads })
 }
 
 /// A read for each question of an item that the server did not answer.

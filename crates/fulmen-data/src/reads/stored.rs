@@ -1,81 +1,142 @@
-//! Parses the reads files that `fulmen read` writes: a header line, and then one read per line.
+//! Streams the reads files that `fulmen read` writes: a header line, and then one read per line.
 
+use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
+use fulmen_decision::Calibration;
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
 use serde_json::Value;
 
 use super::boxes::BoxRead;
-use super::collection::{ParsedReads, ReadsHeader};
+use super::collection::{ReadsHeader, ReadsOptions};
 use super::error::{ReadError, ReadsFileError};
+use super::probabilities::undo_temperature;
 use super::read::{LogitScale, Read};
+use super::stream::{FiledReads, ReadSource, ReadStream, ReadTally};
+use crate::bad_lines::BadLineList;
 use crate::error::DataError;
-use crate::files::{JsonFile, LineResults, LineSyntaxError};
-use crate::notice::{BadLines, DataNotice};
+use crate::files::{JsonFile, LineSyntaxError};
+use crate::limits::{LimitError, MAX_READS};
+use crate::notice::DataNotice;
+use crate::progress::Progress;
 
 enum ReadsFileLine {
     /// A header, whose format and version have not been checked yet.
     Header(Box<Value>),
-    Read(Read),
-    BoxRead(BoxRead),
+    Read(Box<Read>),
+    BoxRead(Box<BoxRead>),
 }
 
-/// A header with the lines that belong to it.
+/// A header with what is known of the lines that belong to it.
 struct FileSection {
     header: ReadsHeader,
-    /// The index of the next header among the file's JSON values, or else the number of values.
-    end: usize,
+    /// The indices of those lines among the file's items.
+    items: Range<usize>,
+    tally: ReadTally,
+    boxes: Vec<BoxRead>,
+    bad_lines: BadLineList,
 }
 
-/// Parses each header with its reads. Files that were joined with `cat` have several headers.
-pub(super) fn parse_reads_file(
+/// Checks each header with its reads. Files that were joined with `cat` have several headers.
+pub(super) fn open_reads_file(
     path: &Path,
-    file: &JsonFile,
-    skip_bad: bool,
-) -> Result<Vec<ParsedReads>, DataError> {
-    let lines: LineResults<ReadsFileLine, ReadError> = file.par_map(|_, text| parse_line(text))?;
+    file: JsonFile,
+    options: &ReadsOptions,
+) -> Result<Vec<ReadStream>, DataError> {
+    let sections = find_sections(path, &file)?;
+    let file = Rc::new(file);
+    let skip_bad = options.rows.skip_bad;
+    let mut streams = Vec::new();
+    for section in sections {
+        let mut header = section.header;
+        section
+            .bad_lines
+            .finish(skip_bad.then_some(&mut header.notes))?;
+        check_read_count(path, &mut header, section.items.len(), skip_bad)?;
+        header.take_out(path, options.applied.as_ref())?;
+        let source = ReadSource::Filed(Box::new(StoredReads {
+            file: Rc::clone(&file),
+            items: section.items,
+            applied: options.applied.clone(),
+        }));
+        let stream = ReadStream::new(path, header, source, section.tally, section.boxes);
+        streams.push(stream);
+    }
+    Ok(streams)
+}
 
-    // All headers are checked first, so that a file of a newer version is reported as such, and not
-    // by the lines that this build cannot parse.
+/// Only a header's errors end this pass. A file of a newer version is thus reported as such, and
+/// not by the lines that this build cannot parse.
+fn find_sections(path: &Path, file: &JsonFile) -> Result<Vec<FileSection>, DataError> {
+    let progress = Progress::rows(&format!("checking {}", path.display()));
     let mut sections: Vec<FileSection> = Vec::new();
-    for (index, (_, line)) in lines.iter().enumerate() {
-        if let Ok(ReadsFileLine::Header(header)) = line {
-            if let Some(previous) = sections.last_mut() {
-                previous.end = index;
+    let mut bad_first_lines = BadLineList::new(path);
+    let mut read_count = 0;
+    for (index, item) in file.par_map(|_, text| parse_line(text)).enumerate() {
+        let (line, parsed) = item?;
+        progress.advance(1);
+        if let Ok(ReadsFileLine::Header(header)) = parsed {
+            let header = ReadsHeader::from_stored(path, *header)?;
+            if header.count > MAX_READS - read_count {
+                return Err(LimitError::Reads.in_file(path));
             }
             sections.push(FileSection {
-                header: ReadsHeader::from_stored(path, Value::clone(header))?,
-                end: lines.len(),
+                header,
+                items: index + 1..index + 1,
+                tally: ReadTally::default(),
+                boxes: Vec::new(),
+                bad_lines: std::mem::replace(&mut bad_first_lines, BadLineList::new(path)),
             });
+            continue;
         }
-    }
-
-    let mut remaining_lines = lines.into_iter();
-    let mut start = 0;
-    let mut sets = Vec::new();
-    for FileSection { mut header, end } in sections {
-        let line_count = end - start;
-        start = end;
-        let valid_lines = BadLines::collect_valid(
-            path,
-            remaining_lines.by_ref().take(line_count),
-            skip_bad.then_some(&mut header.notes),
-        )?;
-        // One of the section's lines is its header.
-        check_read_count(path, &mut header, line_count - 1, skip_bad)?;
-
-        let mut set = ParsedReads::without_boxes(header, Vec::new());
-        for line in valid_lines {
-            match line {
-                ReadsFileLine::Header(_) => {}
-                ReadsFileLine::Read(read) => set.reads.push(read),
-                ReadsFileLine::BoxRead(read) => set.boxes.push(read),
+        read_count += 1;
+        if read_count > MAX_READS {
+            return Err(LimitError::Reads.in_file(path));
+        }
+        let Some(section) = sections.last_mut() else {
+            if let Err(error) = parsed {
+                bad_first_lines.push(line, error);
             }
+            continue;
+        };
+        section.items.end += 1;
+        match parsed {
+            Ok(ReadsFileLine::Read(read)) => section.tally.add(&read),
+            Ok(ReadsFileLine::BoxRead(read)) => section.boxes.push(*read),
+            Ok(ReadsFileLine::Header(_)) => unreachable!("a header starts a section"),
+            Err(error) => section.bad_lines.push(line, error),
         }
-        sets.push(set);
     }
-    Ok(sets)
+    Ok(sections)
+}
+
+/// The reads of one section.
+struct StoredReads {
+    file: Rc<JsonFile>,
+    items: Range<usize>,
+    /// The temperatures that are taken out of the logits.
+    applied: Option<Calibration>,
+}
+
+impl FiledReads for StoredReads {
+    fn reads(&self) -> Box<dyn Iterator<Item = Result<Read, DataError>> + '_> {
+        let lines = self
+            .file
+            .par_map_range(self.items.clone(), |_, text| parse_line(text));
+        Box::new(lines.filter_map(|item| match item {
+            Ok((_, Ok(ReadsFileLine::Read(mut read)))) => {
+                if let Some(applied) = &self.applied {
+                    undo_temperature(&mut read, applied);
+                }
+                Some(Ok(*read))
+            }
+            // The first pass has kept the box reads, and reported the bad lines.
+            Ok(_) => None,
+            Err(error) => Some(Err(error.into())),
+        }))
+    }
 }
 
 /// Compares the number of reads that were `found` with the header's count. A mismatch is an error,
@@ -104,7 +165,7 @@ fn check_read_count(
 /// Parses a line as a read, a box read or a header. If it is none of them, the error says why it is
 /// not a read.
 fn parse_line(text: &str) -> Result<ReadsFileLine, ReadError> {
-    let not_a_read = match serde_json::from_str::<Read>(text) {
+    let not_a_read = match serde_json::from_str::<Box<Read>>(text) {
         Ok(read) if read.scale == LogitScale::Probabilities => return Err(ReadError::InvalidScale),
         Ok(read) => {
             read.validate()?;
@@ -112,7 +173,7 @@ fn parse_line(text: &str) -> Result<ReadsFileLine, ReadError> {
         }
         Err(error) => error,
     };
-    if let Ok(read) = serde_json::from_str::<BoxRead>(text) {
+    if let Ok(read) = serde_json::from_str::<Box<BoxRead>>(text) {
         read.validate()?;
         return Ok(ReadsFileLine::BoxRead(read));
     }

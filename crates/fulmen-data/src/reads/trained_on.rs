@@ -6,10 +6,11 @@ use std::path::Path;
 
 use fulmen_formats::FormatError;
 use fulmen_formats::stored::Stored;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::read::{Flaw, Read};
-use crate::rows::{Dataset, Row, question_fingerprint};
+use crate::rows::{Dataset, Row, to_hex};
 
 /// The fingerprints (short hashes) of the questions that a model was trained on.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -32,14 +33,13 @@ impl TrainedOn {
         path.exists().then(|| Self::load(&path)).transpose()
     }
 
-    /// Adds every question of `data` to the list.
+    /// Adds every question of `data` to the list, both as it is written and in its normal form.
     pub fn add(&mut self, data: &Dataset) {
-        for row in &data.rows {
-            for question in &row.request.questions {
-                self.fingerprints
-                    .insert(question_fingerprint(&row.record_hash, question));
-            }
-        }
+        let fingerprints = data.rows.par_iter().flat_map_iter(|row| {
+            let questions = row.request.questions.iter();
+            questions.flat_map(|question| row.fingerprint.of_question(question).forms())
+        });
+        self.fingerprints.par_extend(fingerprints.map(to_hex));
     }
 
     /// Adds the questions of another list. Returns whether any of them was new.
@@ -51,16 +51,16 @@ impl TrainedOn {
 
     /// Whether the question at `index` of `row` is listed.
     pub(crate) fn contains(&self, row: &Row, index: usize) -> bool {
-        let fingerprint = question_fingerprint(&row.record_hash, &row.request.questions[index]);
-        self.fingerprints.contains(&fingerprint)
+        let fingerprint = row.fingerprint.of_question(&row.request.questions[index]);
+        let mut forms = fingerprint.forms();
+        forms.any(|hash| self.fingerprints.contains(&to_hex(hash)))
     }
 
     /// Gives the reads of listed questions [`Flaw::TrainedOn`], unless they have a worse flaw.
     pub fn mark(&self, reads: &mut [Read]) {
         for read in reads {
-            if let Some(fingerprint) = &read.fingerprint
-                && self.fingerprints.contains(fingerprint)
-            {
+            let mut forms = read.fingerprint.iter().chain(&read.normal_fingerprint);
+            if forms.any(|fingerprint| self.fingerprints.contains(fingerprint)) {
                 read.add_flaw(Flaw::TrainedOn);
             }
         }

@@ -55,7 +55,7 @@ impl AnswerColumns {
         let by_id: HashMap<&String, &Question> = parsed
             .questions
             .iter()
-            .map(|question| (&question.id, question))
+            .map(|question| (&question.id, &**question))
             .collect();
         let mut answers = Vec::new();
         let mut uses: HashMap<String, Vec<ColumnUse>> = HashMap::new();

@@ -2,9 +2,13 @@
 //!
 //! A field that quotes the user's data holds a short excerpt of its JSON.
 
+use std::sync::Arc;
+
 use fulmen_decision::json::JsonError;
 use fulmen_decision::{BoxedError, RequestError};
+use fulmen_formats::FormatError;
 
+use super::split::TimeError;
 use crate::files::LineSyntaxError;
 
 /// Why a label or a soft label (`target`) does not fit its question.
@@ -67,6 +71,11 @@ pub enum RowError {
     IsModelOutput,
     #[error("\"questions\" is missing; put them in the row")]
     MissingQuestions,
+    /// The file of questions that the row names cannot be read.
+    #[error("{0}; the row names this file for its questions, so keep it beside the rows")]
+    NamedQuestions(Arc<FormatError>),
+    #[error(transparent)]
+    Time(TimeError),
     #[error("\"labels\" is missing; give each question's answer under its id")]
     MissingLabels,
     #[error("a row with \"options\" needs \"label\", \"label_index\" or \"soft_target\"")]

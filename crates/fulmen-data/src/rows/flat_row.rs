@@ -34,7 +34,8 @@ fn nested_object<'a>(row: &'a Object, key: &str) -> Option<Cow<'a, Object>> {
 
 impl QuestionFile {
     /// Builds a whole row from a flat one. A table must have a column for every question, while a
-    /// JSON row may leave questions unanswered.
+    /// JSON row may leave questions unanswered. The row's `questions` are null if they are simply
+    /// this file's, so that they are not copied.
     pub fn expand_flat_row(&self, row: &Object, is_table: bool) -> Result<Object, RowError> {
         // Some tools nest the record's cells, the answers or the row's own questions in an object.
         let nested = |key: &str| {
@@ -54,14 +55,20 @@ impl QuestionFile {
                 .read(answer_cells, is_table)?,
             None => self.answers.read(answer_cells, is_table)?,
         };
-        let mut questions = own_questions.as_deref().unwrap_or(&self.questions).clone();
+        let mut questions = own_questions.map(Cow::into_owned);
         if self.instructions_are_templates {
-            fill_instructions(&mut questions, &cells)?;
+            fill_instructions(
+                questions.get_or_insert_with(|| self.questions.clone()),
+                &cells,
+            )?;
         }
 
         let mut expanded = self.metadata.read(row)?;
         expanded.insert("state".into(), self.record(row, &cells)?);
-        expanded.insert("questions".into(), Json::Object(questions));
+        expanded.insert(
+            "questions".into(),
+            questions.map_or(Json::Null, Json::Object),
+        );
         expanded.insert("labels".into(), Json::Object(answers.labels));
         expanded.insert("targets".into(), Json::Object(answers.targets));
         if let Some(images) = self.images(&cells)? {
@@ -70,14 +77,14 @@ impl QuestionFile {
         Ok(expanded)
     }
 
-    /// Adds the questions to a row that has [keyed answers](has_keyed_answers). The row's record,
-    /// images, id and group are set too, if this file names their columns.
-    pub fn add_questions_to(&self, row: &mut Object) -> Result<(), RowError> {
+    /// Completes a row that has [keyed answers](has_keyed_answers). Its record, images, id and
+    /// group are set if this file names their columns, and null `questions` stand for this file's.
+    pub fn complete_keyed_row(&self, row: &mut Object) -> Result<(), RowError> {
         if self.state.is_some() || find_field(row, "state").is_none() {
             let record = self.record(row, row)?;
             row.insert("state".into(), record);
         }
-        row.insert("questions".into(), Json::Object(self.questions.clone()));
+        row.insert("questions".into(), Json::Null);
         if let Some(images) = self.images(row)? {
             row.insert("images".into(), images);
         }

@@ -7,8 +7,9 @@ use std::collections::HashSet;
 use fulmen_formats::{FormatError, sha256};
 
 use super::dataset::Dataset;
+use super::fingerprint::to_hex;
+use super::links::{connected_groups, links};
 use super::row::Row;
-use super::split::{connected_groups, links};
 use crate::reads::TrainedOn;
 
 /// The message follows the file's name.
@@ -83,11 +84,11 @@ impl Dataset {
 
     /// Divides the rows into two parts of about equal size, and each family likewise.
     fn halves(&self) -> Result<(Self, Self), FormatError> {
-        let mut groups = connected_groups(&self.rows.iter().collect::<Vec<_>>());
+        let mut groups = connected_groups(&self.rows);
         // The hash shuffles the groups, so that a pattern in the file's order favours no half.
         groups.sort_by_cached_key(|members| {
             let row = &self.rows[members[0]];
-            let shuffle_key = sha256(format!("{}:{}", row.id, row.record_hash));
+            let shuffle_key = sha256(format!("{}:{}", row.id, to_hex(row.fingerprint.as_written)));
             (row.family.clone(), shuffle_key)
         });
         let mut first = Vec::new();

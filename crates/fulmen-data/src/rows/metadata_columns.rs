@@ -107,6 +107,10 @@ struct ImplicitColumn {
 }
 
 impl ImplicitColumns {
+    pub fn is_empty(&self) -> bool {
+        self.columns.is_empty()
+    }
+
     pub fn add(&mut self, row: &Object) {
         for column in &mut self.columns {
             if let Some(cell) = row.get(&column.column)

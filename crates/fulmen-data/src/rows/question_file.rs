@@ -5,6 +5,7 @@
 //! mlx-decision, laya and laya-finetune are other projects that train decision models.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use fulmen_decision::json::{Json, Object};
 use fulmen_decision::{Request, RequestError};
@@ -17,6 +18,7 @@ use super::metadata_columns::MetadataColumns;
 use super::question_syntax::{
     check_answer_keys, check_file_keys, check_question_keys, holds_questions, parse_document,
 };
+use super::shared_questions::SharedQuestions;
 use crate::files::normalize_name;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -32,6 +34,8 @@ pub(super) struct QuestionFile {
     pub sha256: String,
     /// The questions by their id.
     pub questions: Object,
+    /// The same questions, parsed. A file may have none, if its rows have their own.
+    pub shared: Option<Arc<SharedQuestions>>,
     /// Where the record comes from: a column, a list of columns, a template, or an object of
     /// templates.
     pub state: Option<Json>,
@@ -89,16 +93,18 @@ impl QuestionFile {
         if document.get("splits").is_none() {
             check_answer_keys(&mut answer_settings)?;
         }
-        let answers = if questions.is_empty() {
-            AnswerColumns::none()
-        } else {
+        let mut shared = None;
+        let mut answers = AnswerColumns::none();
+        if !questions.is_empty() {
             check_answered_questions(&questions, &answer_settings)?;
-            AnswerColumns::new(&questions, &parse_questions(&questions)?, &answer_settings)
-                .map_err(|cause| QuestionFileError::Answers(Box::new(cause)))?
-        };
+            let parsed = shared.insert(Arc::new(SharedQuestions::new(&questions)?));
+            answers = AnswerColumns::new(&questions, &parsed.request, &answer_settings)
+                .map_err(|cause| QuestionFileError::Answers(Box::new(cause)))?;
+        }
         Ok(Self {
             sha256: sha256(source),
             questions,
+            shared,
             state: document.get("state").cloned(),
             image_columns: image_columns(&document)?,
             answer_settings,

@@ -1,26 +1,30 @@
-//! Reads the rows of a file in any supported format and dialect.
+//! Streams the rows of a file in any supported format, and parses them in parallel.
 //!
-//! A *dialect* is another tool's format of a row. A *flat* row has its record and answers in plain
-//! columns, and gets its questions from a shared file. mlx-decision is another project that trains
-//! decision models.
+//! The first pass, a *scan*, finds the bad lines. Later passes *revisit* the rows that it found.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::json::{Json, Object};
+use fulmen_decision::json::Object;
 use fulmen_formats::{FormatError, sha256};
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
 
-use super::dialects::{self, Dialect};
 use super::error::RowError;
 use super::flat_row::has_keyed_answers;
+use super::parser::{ParsedRow, RecordPosition, RowParser, is_self_contained};
 use super::question_file::QuestionFile;
-use super::row::{Row, Tier};
+use super::row::Row;
+use super::shared_questions::named_file;
 use super::table_question::TrainedQuestions;
+use crate::bad_lines::BadLineList;
 use crate::error::DataError;
 use crate::files::{
-    DataFile, ExpectedColumns, ExpectedHeader, FileOptions, find_field, normalize_name,
-    parse_embedded_json,
+    DataFile, ExpectedColumns, ExpectedHeader, FileOptions, FileRecord, LineSyntaxError, find_field,
 };
-use crate::notice::{BadLines, DataNotice};
+use crate::limits::{LimitError, MAX_READS, MAX_ROWS};
+use crate::notice::DataNotice;
+use crate::progress::Progress;
 
 /// How files of rows are read.
 #[derive(Clone, Debug, Default)]
@@ -38,34 +42,67 @@ pub struct RowOptions {
     pub file: FileOptions,
 }
 
-/// Every row of a file, including rows without any label.
-pub(crate) struct RowFile<T> {
-    /// The hash of the file, combined with that of its shared questions if it has any.
-    pub sha256: String,
-    pub rows: Vec<T>,
-    /// What was skipped or assumed, for the user.
-    pub notices: Vec<DataNotice>,
+/// How a later pass finds a row again.
+#[derive(Clone, Copy)]
+pub(super) struct RowPlace {
+    pub index: usize,
+    /// The file itself is known not to change, but the images that a row names may.
+    record_hash: u64,
 }
 
-impl<T: Send> RowFile<T> {
-    /// Reads the file at `path`, and stores what `map_row` makes of each row. `map_row` also gets
-    /// the row's JSON, with any shared questions included.
-    pub fn open(
-        path: &Path,
-        options: &RowOptions,
-        map_row: impl Fn(Row, &Object) -> T + Sync,
-    ) -> Result<Self, DataError> {
+impl RowPlace {
+    pub fn new(index: usize, row: &Row) -> Self {
+        Self {
+            index,
+            record_hash: row.fingerprint.as_written,
+        }
+    }
+}
+
+/// The message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[error("an image of line {line} has changed while it was in use; start again")]
+struct ImageChanged {
+    line: usize,
+}
+
+/// A record that has not been parsed yet.
+struct NumberedRecord {
+    position: RecordPosition,
+    record: Result<FileRecord, LineSyntaxError>,
+}
+
+/// An open file of rows.
+pub(super) struct RowReader {
+    pub path: PathBuf,
+    /// The hash of the file and of its shared questions. A scan adds the files that the rows name.
+    pub sha256: String,
+    /// What was skipped or assumed, for the user.
+    pub notices: Vec<DataNotice>,
+    /// The number of records, good or bad.
+    pub record_count: usize,
+    pub keeps_boxes: bool,
+    skip_bad: bool,
+    file: DataFile,
+    parser: RowParser,
+}
+
+impl RowReader {
+    /// Opens the file at `path`, finds its shared questions, and counts its records.
+    pub fn open(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
         let mut shared = options
             .questions
             .as_deref()
             .map(QuestionFile::open)
             .transpose()?;
         let file = open_data_file(path, shared.as_ref(), &options.file)?;
+        let record_count = count_records(path, &file)?;
         let mut notices = file.notices.clone();
 
         let first_row = file.valid_objects().next().transpose()?;
         let first_row = first_row.unwrap_or_default();
-        if !first_row.is_empty() && !is_self_contained(&first_row) {
+        let has_questions = is_self_contained(&first_row) || named_file(&first_row).is_some();
+        if !first_row.is_empty() && !has_questions {
             if shared.is_none() {
                 shared = implicit_questions(path, &file, &first_row, options, &mut notices)?;
             }
@@ -84,42 +121,232 @@ impl<T: Send> RowFile<T> {
                 });
             }
         }
-
         if let Some(shared) = &shared
             && !is_self_contained(&first_row)
             && (file.is_table() || !has_keyed_answers(&first_row))
         {
-            let mut columns = shared.metadata.census(&first_row);
-            for row in file.valid_objects() {
-                columns.add(&row?);
-            }
-            notices.extend(columns.notices(path));
+            notices.extend(implicit_column_notices(path, &file, shared, &first_row)?);
         }
 
-        let parser = RowParser {
-            shared: shared.as_ref(),
-            is_table: file.is_table(),
-            folder: path.parent().unwrap_or(Path::new("")),
-            file_tier: tier_in_file_name(path),
-        };
-        let convert = |line: usize, fields: Object| -> Result<T, RowError> {
-            let (row, json) = parser.parse(line, fields)?;
-            Ok(map_row(row, &json))
-        };
-        let results = file.par_map(convert)?;
-        let rows =
-            BadLines::collect_valid(path, results, options.skip_bad.then_some(&mut notices))?;
-
-        let sha256 = match &shared {
-            Some(shared) => sha256(file.sha256 + &shared.sha256),
-            None => file.sha256,
-        };
         Ok(Self {
-            sha256,
-            rows,
+            path: path.into(),
+            sha256: match &shared {
+                Some(shared) => sha256(file.sha256.clone() + &shared.sha256),
+                None => file.sha256.clone(),
+            },
             notices,
+            record_count,
+            keeps_boxes: options.keeps_boxes,
+            skip_bad: options.skip_bad,
+            parser: RowParser::new(path, shared, file.is_table()),
+            file,
         })
     }
+
+    /// Checks every row, including those without a label. `map` runs in parallel, and `consume`
+    /// gets its results in the file's order.
+    pub fn scan<T: Send>(
+        &mut self,
+        map: impl Fn(ParsedRow) -> Result<T, RowError> + Sync,
+        mut consume: impl FnMut(T) -> Result<(), DataError>,
+    ) -> Result<(), DataError> {
+        let task = format!("checking {}", self.path.display());
+        let progress = Progress::steps(&task, self.record_count);
+        let parser = &self.parser;
+        let check = |numbered: NumberedRecord| -> Result<(usize, T), RowError> {
+            let parsed = numbered.parse(parser)?;
+            parsed.row.check_images()?;
+            Ok((parsed.row.question_count(), map(parsed)?))
+        };
+
+        let mut bad_lines = BadLineList::new(&self.path);
+        let mut question_count = 0;
+        for chunk in numbered_chunks(&self.file) {
+            let results: Vec<_> = chunk?
+                .into_par_iter()
+                .map(|numbered| (numbered.position.line, check(numbered)))
+                .inspect(|_| progress.advance(1))
+                .collect();
+            for (line, result) in results {
+                match result {
+                    Ok((questions, value)) => {
+                        question_count += questions;
+                        consume(value)?;
+                    }
+                    Err(error) => bad_lines.push(line, error),
+                }
+            }
+            if question_count > MAX_READS {
+                return Err(LimitError::Questions.in_file(&self.path));
+            }
+        }
+        bad_lines.finish(self.skip_bad.then_some(&mut self.notices))?;
+
+        let named_hashes = self.parser.named_files.hashes();
+        if !named_hashes.is_empty() {
+            self.sha256 = sha256(format!("{}{named_hashes}", self.sha256));
+        }
+        Ok(())
+    }
+
+    /// Scans the rows that have a labelled question, and fails if there are none. `consume` gets
+    /// each with what `map` made of it. The hash then covers the images that they name by a path.
+    pub fn scan_labelled<T: Send>(
+        &mut self,
+        map: impl Fn(&ParsedRow) -> T + Sync,
+        mut consume: impl FnMut(RowPlace, Row, T) -> Result<(), DataError>,
+    ) -> Result<(), DataError> {
+        let keeps_boxes = self.keeps_boxes;
+        let mut unlabelled: BTreeMap<&str, usize> = BTreeMap::new();
+        let mut removed_boxes = 0;
+        let mut has_rows = false;
+        let mut image_hasher = None;
+        let file_hash = self.sha256.clone();
+        let scanned = |parsed: ParsedRow| Ok((map(&parsed), parsed.place(), parsed.row));
+        self.scan(scanned, |(value, place, mut row)| {
+            if row.unlabelled > 0 {
+                *unlabelled.entry(row.dialect.why_unlabelled()).or_default() += row.unlabelled;
+            }
+            if !keeps_boxes {
+                removed_boxes += row.gold_boxes.len();
+                row.remove_boxes();
+            }
+            if row.question_count() == 0 {
+                return Ok(());
+            }
+            has_rows = true;
+            for image in row
+                .request
+                .images
+                .iter()
+                .filter(|image| image.path().is_some())
+            {
+                let hasher =
+                    image_hasher.get_or_insert_with(|| Sha256::new_with_prefix(&file_hash));
+                hasher.update(image.sha256());
+            }
+            consume(place, row, value)
+        })?;
+        if let Some(mut hasher) = image_hasher {
+            hasher.update(self.parser.named_files.hashes());
+            self.sha256 = hex::encode(hasher.finalize());
+        }
+
+        let path = self.path.display();
+        for (reason, count) in unlabelled {
+            let notice = format!("{path}: left out {count} questions that {reason}");
+            self.notices.push(notice.into());
+        }
+        if removed_boxes > 0 {
+            self.notices.push(DataNotice::Text(format!(
+                "{path}: left out {removed_boxes} box questions, which only `read` and `eval` use"
+            )));
+        }
+        if has_rows {
+            return Ok(());
+        }
+        // The notices usually explain why.
+        Err(DataError::NoLabelledRows {
+            path: self.path.clone(),
+            notices: self.notices.clone(),
+        })
+    }
+
+    /// What `map` makes of the row at each of `places`, which must be in the file's order. Only
+    /// those rows are parsed, a chunk at a time.
+    pub fn revisit<T: Send>(
+        &self,
+        places: impl Iterator<Item = RowPlace>,
+        map: impl Fn(ParsedRow) -> T + Sync,
+    ) -> impl Iterator<Item = Result<T, DataError>> {
+        let parser = &self.parser;
+        let path = &self.path;
+        let parse = move |(place, numbered): (RowPlace, NumberedRecord)| {
+            let line = numbered.position.line;
+            match numbered.parse(parser) {
+                Ok(parsed) if parsed.place().record_hash == place.record_hash => Ok(map(parsed)),
+                _ => Err(FormatError::invalid(path, ImageChanged { line }).into()),
+            }
+        };
+
+        let mut places = places.peekable();
+        let mut chunks = numbered_chunks(&self.file);
+        let results = std::iter::from_fn(move || {
+            places.peek()?;
+            let chunk = match chunks.next()? {
+                Ok(chunk) => chunk,
+                Err(error) => return Some(vec![Err(error.into())]),
+            };
+            let mut wanted = Vec::new();
+            for numbered in chunk {
+                if let Some(place) = places.next_if(|place| place.index == numbered.position.index)
+                {
+                    wanted.push((place, numbered));
+                }
+            }
+            Some(wanted.into_par_iter().map(&parse).collect())
+        });
+        results.flatten()
+    }
+}
+
+impl NumberedRecord {
+    fn parse(self, parser: &RowParser) -> Result<ParsedRow, RowError> {
+        parser.parse(self.position, self.record?.into_object()?)
+    }
+}
+
+fn numbered_chunks(
+    file: &DataFile,
+) -> impl Iterator<Item = Result<Vec<NumberedRecord>, FormatError>> {
+    let mut previous: Option<RecordPosition> = None;
+    file.chunks().map(move |chunk| {
+        let mut numbered = Vec::new();
+        for (line, record) in chunk? {
+            let on_same_line = previous.filter(|previous| previous.line == line);
+            let position = RecordPosition {
+                index: previous.map_or(0, |previous| previous.index + 1),
+                line,
+                number_on_line: on_same_line.map_or(1, |previous| previous.number_on_line + 1),
+            };
+            previous = Some(position);
+            numbered.push(NumberedRecord { position, record });
+        }
+        Ok(numbered)
+    })
+}
+
+/// Counting needs no row to be parsed, so a file that is past the limit is refused early.
+fn count_records(path: &Path, file: &DataFile) -> Result<usize, DataError> {
+    let progress = Progress::rows(&format!("counting the rows of {}", path.display()));
+    let mut count = 0;
+    for chunk in file.chunks() {
+        let length = chunk?.len();
+        progress.advance(length);
+        count += length;
+        if count > MAX_ROWS {
+            return Err(LimitError::Rows.in_file(path));
+        }
+    }
+    Ok(count)
+}
+
+/// The notices about a table's columns that are taken by their name alone.
+fn implicit_column_notices(
+    path: &Path,
+    file: &DataFile,
+    shared: &QuestionFile,
+    first_row: &Object,
+) -> Result<Vec<DataNotice>, FormatError> {
+    let mut columns = shared.metadata.census(first_row);
+    if !columns.is_empty() {
+        let progress = Progress::rows(&format!("counting the groups of {}", path.display()));
+        for row in file.valid_objects() {
+            columns.add(&row?);
+            progress.advance(1);
+        }
+    }
+    Ok(columns.notices(path))
 }
 
 /// Opens a file of rows. If it is a table, its header must have a column that answers one of the
@@ -167,9 +394,11 @@ fn implicit_questions(
             return Ok(None);
         }
     }
+    let progress = Progress::rows(&format!("finding the labels of {}", path.display()));
     let mut failure = None;
     let rows = file
         .valid_objects()
+        .inspect(|_| progress.advance(1))
         .map_while(|row| row.map_err(|error| failure = Some(error)).ok());
     let inference = QuestionFile::for_table(path, rows, &options.trained);
     if let Some(error) = failure {
@@ -178,87 +407,4 @@ fn implicit_questions(
     let (inferred, notice) = inference.map_err(|error| FormatError::invalid(path, error))?;
     notices.push(notice);
     Ok(Some(inferred))
-}
-
-/// The first word of the file's name that is a JevBench tier (a level of difficulty), as in
-/// `hard.jsonl`.
-fn tier_in_file_name(path: &Path) -> Option<Tier> {
-    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-    file_name
-        .split(|c: char| !c.is_alphabetic())
-        .find_map(Tier::from_name)
-}
-
-/// Whether a row can be parsed without shared questions. An mlx-decision row that has only unmapped
-/// `values` cannot, because the shared file maps those values to labels.
-fn is_self_contained(row: &Object) -> bool {
-    let is_nested = |value: &Json| {
-        matches!(
-            parse_embedded_json(value.clone()),
-            Json::Object(_) | Json::Array(_)
-        )
-    };
-    let has_questions = ["questions", "question"]
-        .iter()
-        .any(|key| find_field(row, key).is_some_and(is_nested));
-    let has_labels = row.contains_key("labels") || row.contains_key("targets");
-    let lists_options = row.contains_key("options")
-        && (row.contains_key("question_type") || row.contains_key("situation"));
-    (has_questions || lists_options) && (has_labels || !row.contains_key("values"))
-}
-
-/// What all rows of one file are parsed with.
-struct RowParser<'a> {
-    shared: Option<&'a QuestionFile>,
-    is_table: bool,
-    /// The folder that image paths are relative to.
-    folder: &'a Path,
-    /// The tier of the JevBench items that name none.
-    file_tier: Option<Tier>,
-}
-
-impl RowParser<'_> {
-    /// Parses one row. Also returns its JSON with any shared questions included.
-    fn parse(&self, line: usize, mut fields: Object) -> Result<(Row, Object), RowError> {
-        let mut is_flat = false;
-        if let Some(shared) = self.shared
-            && !is_self_contained(&fields)
-        {
-            let has_unmapped_values = find_field(&fields, "values")
-                .and_then(Json::as_object)
-                .is_some();
-            is_flat = has_unmapped_values || !has_keyed_answers(&fields);
-            if is_flat {
-                fields = shared.expand_flat_row(&fields, self.is_table)?;
-            } else {
-                shared.add_questions_to(&mut fields)?;
-            }
-        } else if self.is_table {
-            fields = parse_json_cells(fields);
-        }
-
-        let mut translated = fields.clone();
-        let detected = dialects::translate(&mut translated)?;
-        let dialect = if is_flat { Dialect::Flat } else { detected };
-        let mut row = Row::new(line, translated, dialect, self.folder)?;
-        if detected == Dialect::JevBench {
-            row.tier = row.tier.or(self.file_tier);
-        }
-        Ok((row, fields))
-    }
-}
-
-/// Prepares a table row that has its own questions: cells that hold JSON are parsed, and the column
-/// `text` becomes `state`.
-fn parse_json_cells(cells: Object) -> Object {
-    let mut fields = Object::new();
-    for (column, cell) in cells {
-        let key = if normalize_name(&column) == "text" {
-            "state".to_owned()
-        } else {
-            column
-        };
-        fields.insert(key, parse_embedded_json(cell));
-    }
-    fields
 }

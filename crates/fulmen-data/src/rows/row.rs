@@ -1,5 +1,6 @@
 //! One labelled row, and how it is parsed from Fulmen's own row format.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use fulmen_decision::json::{Json, Object};
@@ -8,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::dialects::Dialect;
 use super::error::{LabelError, RowError};
-use super::fingerprint::record_fingerprint;
+use super::fingerprint::Fingerprint;
 use super::labels::{Gold, parse_box_label};
 use super::option_keys::OptionKeys;
+use super::shared_questions::SharedQuestions;
 use crate::files::non_null_text;
 
 /// The difficulty of a JevBench item (a labelled row). JevBench keeps each tier in a file that is
@@ -54,8 +56,8 @@ pub struct Row {
     pub golds: Vec<Gold>,
     /// The right box for each of `request.boxes`, or `None` if the target is not in the image.
     pub gold_boxes: Vec<Option<Bounds>>,
-    /// A hash of the record and its images that ignores case and spacing.
-    pub(crate) record_hash: String,
+    /// The fingerprint of the record and its images.
+    pub(crate) fingerprint: Fingerprint,
     /// The number of questions that were removed because they have no label.
     pub(crate) unlabelled: usize,
     /// The format in which the row was written.
@@ -64,12 +66,13 @@ pub struct Row {
 
 impl Row {
     /// Parses `fields`, which have been translated from `dialect` to Fulmen's own format. Image
-    /// paths are relative to `folder`.
+    /// paths are relative to `folder`. Any `shared` questions take the place of those in `fields`.
     pub(super) fn new(
         line: usize,
         fields: Object,
         dialect: Dialect,
         folder: &Path,
+        shared: Option<&SharedQuestions>,
     ) -> Result<Self, RowError> {
         let id = non_null_text(&fields, "id").unwrap_or_else(|| format!("line-{line}"));
         let group = non_null_text(&fields, "group");
@@ -77,7 +80,14 @@ impl Row {
         let tier = non_null_text(&fields, "tier").and_then(|name| Tier::from_name(&name));
 
         let json = Json::Object(fields);
-        let request = parse_request(&json, folder)?;
+        let attachments = Attachments {
+            folder: Some(folder),
+            ..Default::default()
+        };
+        let request = match shared {
+            Some(shared) => shared.request.with_same_questions(&json, attachments)?,
+            None => Request::from_json(&json, attachments)?,
+        };
         let labels = answers_by_question(&json, "labels", &request)?;
         let targets = answers_by_question(&json, "targets", &request)?;
         if labels.is_none() && targets.is_none() {
@@ -90,23 +100,51 @@ impl Row {
             group,
             family,
             tier,
-            record_hash: record_fingerprint(&request),
+            fingerprint: Fingerprint::of_record(&request),
             request,
             golds: Vec::new(),
             gold_boxes: Vec::new(),
             unlabelled: 0,
             dialect,
         };
-        row.label_questions(&json)?;
+        row.label_questions(&json, shared)?;
         row.label_boxes(labels)?;
         Ok(row)
     }
 
+    /// The number of labelled questions, with box questions.
+    pub fn question_count(&self) -> usize {
+        self.golds.len() + self.gold_boxes.len()
+    }
+
+    pub(super) fn remove_boxes(&mut self) {
+        self.request.boxes.clear();
+        self.gold_boxes.clear();
+    }
+
+    /// Fails unless the row's images can be decoded.
+    pub(super) fn check_images(&self) -> Result<(), RequestError> {
+        for (index, image) in self.request.images.iter().enumerate() {
+            image
+                .check()
+                .map_err(|reason| RequestError::image(index, reason))?;
+        }
+        Ok(())
+    }
+
     /// Fills `golds`, and removes the questions that have neither a label nor a target.
-    fn label_questions(&mut self, row: &Json) -> Result<(), RowError> {
-        for question in std::mem::take(&mut self.request.questions) {
-            let keys = OptionKeys::of(&question);
-            let gold = Gold::in_row(row, self.dialect, &question.id, &keys)
+    fn label_questions(
+        &mut self,
+        row: &Json,
+        shared: Option<&SharedQuestions>,
+    ) -> Result<(), RowError> {
+        let questions = std::mem::take(&mut self.request.questions);
+        for (index, question) in questions.into_iter().enumerate() {
+            let keys = match shared {
+                Some(shared) => &shared.keys[index],
+                None => &OptionKeys::of(&question),
+            };
+            let gold = Gold::in_row(row, self.dialect, &question.id, keys)
                 .map_err(|cause| label_error(&question.id, cause))?;
             match gold {
                 Some(gold) => {
@@ -141,21 +179,6 @@ fn label_error(question_id: &str, cause: LabelError) -> RowError {
     }
 }
 
-/// Parses the row's request, and checks that its images can be decoded.
-fn parse_request(row: &Json, folder: &Path) -> Result<Request, RequestError> {
-    let attachments = Attachments {
-        folder: Some(folder),
-        ..Default::default()
-    };
-    let request = Request::from_json(row, attachments)?;
-    for (index, image) in request.images.iter().enumerate() {
-        image
-            .check()
-            .map_err(|reason| RequestError::image(index, reason))?;
-    }
-    Ok(request)
-}
-
 /// The object under `key`, if there is one. Each of its non-null entries must belong to one of the
 /// request's questions.
 fn answers_by_question<'a>(
@@ -169,10 +192,11 @@ fn answers_by_question<'a>(
     let entries = answers
         .as_object()
         .ok_or(RowError::NotKeyedByQuestion { key })?;
+    let question_ids = request.questions.iter().map(|question| &question.id);
+    let box_ids = request.boxes.iter().map(|question| &question.id);
+    let asked: HashSet<&String> = question_ids.chain(box_ids).collect();
     for (id, answer) in entries {
-        let is_asked = request.questions.iter().any(|question| question.id == *id)
-            || request.boxes.iter().any(|question| question.id == *id);
-        if !is_asked && *answer != Json::Null {
+        if !asked.contains(id) && *answer != Json::Null {
             return Err(RowError::UnknownQuestion {
                 question: id.clone(),
             });

@@ -75,7 +75,7 @@ impl QuestionFile {
             };
             let notice = DataNotice::TrainedQuestion {
                 path: path.into(),
-                question: question.id,
+                question: question.id.clone(),
                 option_count: question.options.len(),
             };
             return Ok((Self::parse(&Json::Object(document).to_document())?, notice));
@@ -166,7 +166,7 @@ fn usual_spelling(label: &str) -> String {
 
 impl TrainedQuestions {
     /// The question that knows the most of `labels`, or `None` if they belong to another task.
-    fn best_for(&self, labels: &[Json]) -> Result<Option<Question>, QuestionFileError> {
+    fn best_for(&self, labels: &[Json]) -> Result<Option<Arc<Question>>, QuestionFileError> {
         let mut questions = self.questions.clone();
         if let Some(server) = &self.server {
             let served = server.trained_questions();
@@ -183,7 +183,7 @@ impl TrainedQuestions {
             let known = labels.iter().filter(|label| knows(&keys, label)).count();
             if known == labels.len() || (known > 0 && !self.allows_new_labels) {
                 let rank = (known, id == LABEL_COLUMN);
-                candidates.push((rank, question.clone()));
+                candidates.push((rank, Arc::clone(question)));
             }
         }
         candidates.sort_by_key(|(rank, _)| *rank);
@@ -212,7 +212,7 @@ impl Dataset {
     /// that differs from row to row may quote a record, and is never among them.
     pub fn recurring_questions(&self) -> RecordedQuestions {
         struct Recurrence<'a> {
-            question: &'a Question,
+            question: &'a Arc<Question>,
             row_count: usize,
             varies: bool,
         }
@@ -229,7 +229,8 @@ impl Dataset {
                 varies: false,
             });
             recurrence.row_count += 1;
-            recurrence.varies |= recurrence.question != question;
+            let is_shared = Arc::ptr_eq(recurrence.question, question);
+            recurrence.varies |= !is_shared && recurrence.question != question;
         }
         let min_rows = (self.rows.len() / ROWS_PER_RECURRENCE).max(2);
         by_id

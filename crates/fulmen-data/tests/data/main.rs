@@ -5,5 +5,7 @@ mod json_rows;
 mod labels;
 mod peers;
 mod question_files;
+mod sharing;
+mod splits;
 mod support;
 mod tables;

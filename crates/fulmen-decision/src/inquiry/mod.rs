@@ -14,6 +14,7 @@ mod respond;
 mod routing;
 mod second_reads;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use read::{QuestionRead, ReadKind};
@@ -327,7 +328,7 @@ fn check_supported(
 /// Makes the first prompt of each question, with as much of the record as fits.
 fn fit_questions(
     fitter: &mut RecordFitter,
-    questions: &[Question],
+    questions: &[Arc<Question>],
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<Vec<FittedPrompt>, RequestError> {
     let mut prompts = Vec::with_capacity(questions.len());
@@ -348,7 +349,7 @@ fn fit_questions(
 /// bill the request. The whole record counts, even if the prompts were shortened.
 fn count_billed_tokens(
     fitter: &RecordFitter,
-    questions: &[Question],
+    questions: &[Arc<Question>],
     fitted: &[FittedPrompt],
 ) -> Result<usize, RequestError> {
     if fitted.iter().any(|fitted| fitted.shortened.is_some()) {

@@ -54,7 +54,7 @@ impl Inquiry {
             Some(shortened) => shortened.record.as_str(),
             None => whole_record,
         };
-        let question = &self.request.questions[question_index];
+        let question = &*self.request.questions[question_index];
         let read_if_it_fits = |kind: ReadKind, question: &Question, media: &PromptMedia| {
             let escaped_record = prompter.tokenizer().escape(record);
             match prompter.prompt(&escaped_record, question, media) {

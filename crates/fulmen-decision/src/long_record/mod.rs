@@ -6,6 +6,8 @@ mod chunks;
 mod ranking;
 mod selection;
 
+use std::sync::Arc;
+
 use selection::RecordIndex;
 
 use crate::error::{PromptError, RequestError, TokenizeError};
@@ -251,7 +253,7 @@ impl<'a> RecordFitter<'a> {
     ///
     /// The middle of the record is the same in every prompt. So the prompts are rendered with only
     /// the record's two edges, and the middle's tokens are added once.
-    pub fn count_uncut_tokens(&self, questions: &[Question]) -> Result<usize, PromptError> {
+    pub fn count_uncut_tokens(&self, questions: &[Arc<Question>]) -> Result<usize, PromptError> {
         let tokenizer = self.prompter.tokenizer();
         let text = self.escaped_text.as_str();
         let head_end = text.floor_char_boundary(EDGE_BYTES);

@@ -3,6 +3,8 @@
 mod questions;
 mod settings;
 
+use std::sync::Arc;
+
 use fulmen_image::Image;
 
 use crate::attention::AttentionMode;
@@ -24,7 +26,8 @@ pub struct Request {
     /// The images, in the order in which the model sees them.
     pub images: Vec<Image>,
     /// The questions that have options, in request order. This and `boxes` are never both empty.
-    pub questions: Vec<Question>,
+    /// The rows of a dataset share them.
+    pub questions: Vec<Arc<Question>>,
     /// The box questions, in request order.
     pub boxes: Vec<BoxQuestion>,
     /// The most tokens that the model may write as its analysis before each answer, if the request
@@ -88,6 +91,30 @@ impl Request {
         if all_questions.is_empty() {
             return Err(RequestError::NoQuestions);
         }
+        Self::from_parts(body, record, all_questions, attachments)
+    }
+
+    /// Validates a request that shares this one's questions, in place of any that `body` has.
+    /// `body` must have no `assets`, because those rewrite the questions.
+    pub fn with_same_questions(
+        &self,
+        body: &Json,
+        attachments: Attachments,
+    ) -> Result<Self, RequestError> {
+        let (record, _) = record_and_questions(body).map_err(RequestError::malformed)?;
+        Ok(Self {
+            questions: self.questions.clone(),
+            boxes: self.boxes.clone(),
+            ..Self::from_parts(body, record, &Object::new(), attachments)?
+        })
+    }
+
+    fn from_parts(
+        body: &Json,
+        record: &Json,
+        all_questions: &Object,
+        attachments: Attachments,
+    ) -> Result<Self, RequestError> {
         let extracted = extract_images(body, record, all_questions, attachments)?;
         let reasoning = settings::reasoning(body)?;
 
@@ -99,7 +126,7 @@ impl Request {
             } else {
                 let question = Question::from_json(id, json)
                     .map_err(|reason| RequestError::question(id, reason))?;
-                questions.push(question);
+                questions.push(Arc::new(question));
             }
         }
         Ok(Self {

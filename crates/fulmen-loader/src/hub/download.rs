@@ -15,8 +15,8 @@ use super::client::HubClient;
 use super::error::{HubError, RequestError};
 use super::listing::ListedFile;
 use super::retries::{Patience, Retries};
+use crate::Progress;
 use crate::file_names::is_mmproj;
-use crate::progress::Progress;
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// This much of a GGUF file holds its header, even with Gemma 4's vocabulary, which takes 16 MB.

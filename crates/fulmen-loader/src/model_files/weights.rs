@@ -14,9 +14,9 @@ use fulmen_models::{
 };
 
 use super::ModelFiles;
+use crate::Progress;
 use crate::error::LoadError;
 use crate::notice::ModelNotice;
-use crate::progress::Progress;
 
 /// Matrices that replace a checkpoint's, by tensor name. The adapter is already merged into these
 /// matrices.

@@ -6,15 +6,16 @@ mod pandas;
 mod tokens;
 
 use std::io::{BufRead, Read};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::Request;
 use fulmen_decision::json::{Json, Object};
 use fulmen_formats::FormatError;
 
-use super::error::{FileSyntaxError, LineResults, LineSyntaxError};
+use super::error::{FileSyntaxError, LineSyntaxError};
 use super::limits::MAX_RECORD_BYTES;
-use super::records::{self, Line, LineStream};
+use super::records::{self, Line, LineResult, LineStream};
 use super::spool::SpooledTable;
 use super::table::ExpectedHeader;
 use super::text::TextFile;
@@ -74,13 +75,26 @@ impl JsonFile {
         records::until_failure(&self.path, self.lines())
     }
 
-    /// Calls `convert` with the line number and the text of each item, in parallel.
+    /// Streams what `convert` makes of the line number and the text of each item, in parallel.
     pub fn par_map<T: Send, E: Send + From<LineSyntaxError>>(
         &self,
         convert: impl Fn(usize, &str) -> Result<T, E> + Sync,
-    ) -> Result<LineResults<T, E>, FormatError> {
-        let chunks = records::chunks(self.items(), String::len);
-        records::par_map(chunks, |line, text| convert(line, &text))
+    ) -> impl Iterator<Item = LineResult<T, E>> {
+        self.par_map_range(0..usize::MAX, convert)
+    }
+
+    /// Like [`par_map`](Self::par_map), for the items whose index is in `range`.
+    pub fn par_map_range<T: Send, E: Send + From<LineSyntaxError>>(
+        &self,
+        range: Range<usize>,
+        convert: impl Fn(usize, &str) -> Result<T, E> + Sync,
+    ) -> impl Iterator<Item = LineResult<T, E>> {
+        let items = self.items().take(range.end).enumerate();
+        let items = items
+            .filter(move |(index, item)| *index >= range.start || item.is_err())
+            .map(|(_, item)| item);
+        let chunks = records::chunks(items, String::len);
+        records::par_map(chunks, move |line, text| convert(line, &text))
     }
 
     /// Parses one item, which must be an object.

@@ -12,12 +12,12 @@ use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_formats::FormatError;
 use tempfile::TempDir;
 
-use super::{DataFile, ExpectedColumns, ExpectedHeader, FileOptions, LineResults};
+use super::{DataFile, ExpectedColumns, ExpectedHeader, FileOptions, Line};
 
 /// All that a file gave.
 #[derive(Debug)]
 pub(super) struct ReadFile {
-    pub rows: LineResults<Object>,
+    pub rows: Vec<Line<Object>>,
     pub notices: Vec<String>,
 }
 
@@ -52,7 +52,9 @@ fn open(path: &Path, options: &FileOptions) -> Result<DataFile, FormatError> {
 
 fn read_all(file: &DataFile) -> Result<ReadFile, FormatError> {
     Ok(ReadFile {
-        rows: file.par_map(|_, fields| Ok(fields))?,
+        rows: file
+            .par_map(|_, fields| Ok(fields))
+            .collect::<Result<_, _>>()?,
         notices: file.notices.iter().map(ToString::to_string).collect(),
     })
 }

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
-use fulmen_data::{DataShard, Dataset, ReadJournal, Reads, ReadsOptions};
+use fulmen_data::{
+    DataShard, ReadJournal, ReadStream, Reads, ReadsHeader, ReadsOptions, RowStream,
+};
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_formats::identity::Lineage;
 use fulmen_loader::{ModelFiles, ModelOverrides, Progress};
@@ -159,12 +161,17 @@ impl ReadsArgs {
     /// Loads or computes the reads. Their header holds the calibration that `--calibration` names,
     /// or else the model's own.
     pub fn open(&self) -> Result<Reads> {
-        self.open_resumable(None, None)
+        Ok(self.open_resumable(None, None)?.into_reads()?)
     }
 
-    /// Like [`open`](Self::open), but computes only the given shard (part) of the rows. Progress is
-    /// saved in a journal file beside `out`, from which an interrupted command resumes.
-    pub fn open_resumable(&self, out: Option<&Path>, shard: Option<DataShard>) -> Result<Reads> {
+    /// Like [`open`](Self::open), but leaves the reads on the disk, and computes only the given
+    /// shard (part) of the rows. Progress is saved in a journal file beside `out`, from which an
+    /// interrupted command resumes.
+    pub fn open_resumable(
+        &self,
+        out: Option<&Path>,
+        shard: Option<DataShard>,
+    ) -> Result<ReadStream> {
         let calibration = self.open_calibration()?;
         let model_files = self
             .model
@@ -188,21 +195,20 @@ impl ReadsArgs {
                 applied: self.applied_temperatures()?,
                 ..self.file_options()
             };
-            Reads::open_all(&self.reads, &options)?
+            ReadStream::open(&self.reads, &options)?
         };
 
         // A fingerprint is a hash that identifies a read's record and question.
-        let lacks_fingerprints = reads.reads.iter().any(|read| read.fingerprint.is_none());
-        if !self.trained_on.is_empty() && lacks_fingerprints {
+        if !self.trained_on.is_empty() && reads.tally.lacks_fingerprints {
             notice(
                 "some reads have no fingerprint of their question, so --trained-on cannot \
                  recognize them",
             );
         }
-        trained_on.mark(&mut reads.reads);
+        reads.mark(trained_on);
 
         if let Some(calibration) = &calibration {
-            self.check_fits_reads(calibration, &reads)?;
+            self.check_fits_reads(calibration, &reads.header)?;
         }
         if calibration.is_some() {
             ensure!(
@@ -216,9 +222,9 @@ impl ReadsArgs {
         Ok(reads)
     }
 
-    /// Fails if `calibration` was fitted on another model than the one that made `reads`.
-    fn check_fits_reads(&self, calibration: &Calibration, reads: &Reads) -> Result<()> {
-        let lineage = Lineage::recorded_in(&reads.header.made_from);
+    /// Fails if `calibration` was fitted on another model than the one that `header` names.
+    fn check_fits_reads(&self, calibration: &Calibration, header: &ReadsHeader) -> Result<()> {
+        let lineage = Lineage::recorded_in(&header.made_from);
         // A local model has checked the calibration as it opened.
         if self.model.is_some() || !lineage.model.names_a_model() {
             return Ok(());
@@ -262,20 +268,20 @@ impl ReadsArgs {
         }
     }
 
-    /// Loads the rows of `--data`, and has the endpoint or the local model read them.
+    /// Checks the rows of `--data`, and has the endpoint or the local model read them.
     fn compute_reads(
         &self,
         row_args: &RowArgs,
         model_files: Option<ModelFiles>,
         out: Option<&Path>,
         shard: Option<DataShard>,
-    ) -> Result<Reads> {
+    ) -> Result<ReadStream> {
         let [path] = self.data.as_slice() else {
             bail!("read one file of rows at a time; --reads then takes all of their reads");
         };
-        let mut dataset = row_args.open(path)?;
+        let mut dataset = row_args.open_stream(path)?;
         if let Some(shard) = shard {
-            dataset = dataset.shard(shard)?;
+            dataset.shard(shard)?;
         }
         if self.both_orders {
             dataset.add_reversals();
@@ -290,9 +296,9 @@ impl ReadsArgs {
     fn read_with_endpoint(
         &self,
         url: &str,
-        dataset: &Dataset,
+        dataset: &RowStream,
         out: Option<&Path>,
-    ) -> Result<Reads> {
+    ) -> Result<ReadStream> {
         let job = EndpointReadJob {
             data: dataset,
             out,
@@ -302,7 +308,7 @@ impl ReadsArgs {
         };
         let progress = Progress::steps(
             &format!("reading {}", dataset.path.display()),
-            dataset.question_count() + dataset.box_count(),
+            dataset.question_count(),
         );
         let endpoint = Endpoint::new(url, self.endpoint_args.options())?;
         Ok(endpoint.read(job, |count| progress.advance(count))?)
@@ -324,9 +330,9 @@ impl ReadsArgs {
     fn read_with_model(
         &self,
         model_files: ModelFiles,
-        dataset: Dataset,
+        mut dataset: RowStream,
         out: Option<&Path>,
-    ) -> Result<Reads> {
+    ) -> Result<ReadStream> {
         let devices = self.device.open(self.activations.format)?;
         self.activations.check(&model_files, &self.weights)?;
         let converted = self.weights.quantize(&model_files)?;
@@ -335,7 +341,7 @@ impl ReadsArgs {
             model_notices(&weights.notices);
         }
         model_notices(model_files.serving.attention_notice().as_slice());
-        let dataset = self.row_args.filter_for_model(dataset, &model_files)?;
+        self.row_args.check_for_model(&mut dataset, &model_files)?;
         let decider = devices.load(model_files, converted)?;
         Ok(decider.read_resuming(&dataset, out)?)
     }

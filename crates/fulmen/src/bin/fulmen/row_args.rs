@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fulmen_data::{
-    Dataset, FileOptions, QuestionServer, RowOptions, TextEncoding, TrainedOn, TrainedQuestions,
+    DataNotice, Dataset, FileOptions, QuestionServer, RowOptions, RowStream, TextEncoding,
+    TrainedOn, TrainedQuestions,
 };
 use fulmen_decision::{RecordedQuestions, Request, RequestError};
 use fulmen_loader::ModelFiles;
@@ -135,8 +136,24 @@ impl RowArgs {
     pub fn open(&self, path: &Path) -> Result<Dataset> {
         let mut dataset = Dataset::open(path, &self.options())?;
         tracing::info!("{}", dataset.summary());
-        print_notices(&mut dataset);
+        print_notices(&mut dataset.notices);
         Ok(dataset)
+    }
+
+    /// Like [`open`](Self::open), but leaves the rows in their file.
+    pub fn open_stream(&self, path: &Path) -> Result<RowStream<'static>> {
+        let mut rows = RowStream::open(path, &self.options())?;
+        tracing::info!("{}", rows.summary());
+        print_notices(&mut rows.notices);
+        Ok(rows)
+    }
+
+    /// Fails if the model cannot take some rows whole, or with `--skip-bad` drops those.
+    pub fn check_for_model(&self, rows: &mut RowStream, model_files: &ModelFiles) -> Result<()> {
+        let prompter = &model_files.prompter;
+        rows.check(|request| prompter.prompts(request), self.skip_bad)?;
+        print_notices(&mut rows.notices);
+        Ok(())
     }
 
     /// Like [`open`](Self::open), for a file that may not have been named.
@@ -186,18 +203,18 @@ impl RowArgs {
     fn drop_unrenderable<T>(
         &self,
         mut dataset: Dataset,
-        render_prompts: impl Fn(&Request) -> Result<T, RequestError>,
+        render_prompts: impl Fn(&Request) -> Result<T, RequestError> + Sync,
     ) -> Result<Dataset> {
         if self.skip_bad {
             dataset = dataset.skip_unrenderable(render_prompts)?;
-            print_notices(&mut dataset);
+            print_notices(&mut dataset.notices);
         }
         Ok(dataset)
     }
 }
 
-/// Prints the dataset's notices and removes them, so that none is printed twice.
-fn print_notices(dataset: &mut Dataset) {
-    notices(dataset.notices.iter().map(describe_notice));
-    dataset.notices.clear();
+/// Prints a file's notices and removes them, so that none is printed twice.
+fn print_notices(pending: &mut Vec<DataNotice>) {
+    notices(pending.iter().map(describe_notice));
+    pending.clear();
 }

@@ -4,11 +4,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fulmen_calibrate::ReadChecks;
 use fulmen_data::{DataShard, ReadJournal, ReadsHeader};
 use fulmen_formats::stored::Stored;
 use serde_json::json;
 
-use crate::hints::data::findings;
+use crate::hints::data::with_hints;
 use crate::output::{OutputFormat, notice};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
@@ -32,18 +33,20 @@ impl ReadCommand {
         let out = OutputFile::claim(&self.out, ReadsHeader::FORMAT, &inputs)?;
         let resumable_out = (!out.is_stream()).then_some(self.out.as_path());
         let reads = self.reads_args.open_resumable(resumable_out, self.shard)?;
-        reads.save(out.path()?)?;
+        let mut checks = ReadChecks::default();
+        reads.save(out.path()?, |read| checks.add(read))?;
+        let header = reads.header;
         // The journal, a file beside `--out` with the progress so far, is only needed to resume,
         // and the reads are now saved.
         if self.reads_args.runs_inference() && resumable_out.is_some() {
             ReadJournal::remove(&self.out)?;
         }
 
-        let findings = findings(&reads);
+        let findings = with_hints(checks.findings(&header), &header);
         for finding in &findings {
             notice(&finding.message);
         }
-        let count = reads.header.count;
+        let count = header.count;
         output.show(
             &json!({"out": self.out.to_string_lossy(), "count": count, "findings": findings}),
             format!("wrote {count} reads to {}", self.out.display()),

@@ -10,6 +10,7 @@ use std::error::Error;
 
 use fulmen_calibrate::Finding;
 use fulmen_client::ClientError;
+use fulmen_data::ReadsHeader;
 use fulmen_data::{
     BadLines, DataError, DataNotice, ExpectedColumns, FileSyntaxError, MergeConflict,
     QuestionFileError, ReadError, Reads, ReadsFileError, RowError,
@@ -101,9 +102,13 @@ pub fn describe_notice(notice: &DataNotice) -> String {
 
 /// The result of [`fulmen_calibrate::findings`], with hints in the messages.
 pub fn findings(reads: &Reads) -> Vec<Finding> {
-    let mut findings = fulmen_calibrate::findings(reads);
+    with_hints(fulmen_calibrate::findings(reads), &reads.header)
+}
+
+/// Adds hints to the messages of the `findings` about the reads with this `header`.
+pub fn with_hints(mut findings: Vec<Finding>, header: &ReadsHeader) -> Vec<Finding> {
     // The list starts with one finding for each of the header's notes.
-    for (finding, note) in findings.iter_mut().zip(&reads.header.notes) {
+    for (finding, note) in findings.iter_mut().zip(&header.notes) {
         finding.message = describe_notice(note);
     }
     for finding in &mut findings {

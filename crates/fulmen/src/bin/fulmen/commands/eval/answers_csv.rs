@@ -7,7 +7,7 @@
 use std::io::{self, Write};
 
 use csv::{QuoteStyle, WriterBuilder};
-use fulmen_data::{Read, Reads};
+use fulmen_data::{Read, ReadStream};
 use fulmen_decision::Calibration;
 
 /// The name of the first column, which numbers the answers from 1. The name also marks the file as
@@ -31,15 +31,16 @@ const HEADER: [&str; 10] = [
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 /// Writes the answers that `reads` give under the calibration in their header.
-pub fn write(reads: &Reads, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(reads: &ReadStream, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(BYTE_ORDER_MARK.as_bytes())?;
     let mut writer = WriterBuilder::new()
         .quote_style(QuoteStyle::NonNumeric)
         .from_writer(out);
     writer.write_record(HEADER)?;
-    let calibration = reads.calibration();
-    for (index, read) in reads.reads.iter().enumerate() {
-        writer.write_record(answer_cells(index + 1, read, &calibration))?;
+    let calibration = reads.header.calibration.clone().unwrap_or_default();
+    for (index, read) in reads.reads("writing the answers").enumerate() {
+        let read = read.map_err(io::Error::other)?;
+        writer.write_record(answer_cells(index + 1, &read, &calibration))?;
     }
     writer.flush()
 }

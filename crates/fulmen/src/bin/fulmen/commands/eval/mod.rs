@@ -7,11 +7,13 @@ mod tables;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fulmen_calibrate::{BoxScores, Finding, PairedComparison, compare_paired, evaluate, report};
-use fulmen_data::Reads;
+use fulmen_calibrate::{
+    BoxScores, Evaluation, Evaluator, Finding, PairedComparison, ReadChecks, compare_paired, report,
+};
+use fulmen_data::{ReadStream, Reads};
 use serde_json::json;
 
-use crate::hints::data::{describe_notice, findings};
+use crate::hints::data::{describe_notice, with_hints};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
@@ -46,24 +48,32 @@ impl EvalCommand {
         } else {
             Some(self.reads_args.open_for_comparison(&self.against)?)
         };
-        let reads = self.reads_args.open()?;
+        let mut stream = self.reads_args.open_resumable(None, None)?;
+        // Pairing and the report's charts go back and forth between the reads.
+        let holds_reads = other_reads.is_some() || report_file.is_some();
+        if holds_reads {
+            stream.hold()?;
+        }
 
         // Findings are warnings about the reads, such as too few questions.
-        let mut findings = findings(&reads);
+        let (evaluation, mut findings) = score(&stream)?;
         // Reads that include a server's temperatures are a problem for fitting, but not here: their
         // scores are those of the answers as they were served.
         findings.retain(|finding| finding.kind != "tempered");
-        self.print_notices(&reads, &findings, other_reads.as_ref());
-
-        let evaluation = evaluate(&reads);
-        let comparison = compare(&reads, other_reads.as_ref())?;
-        if let Some(file) = &report_file {
-            let other = other_reads.as_ref().zip(comparison.as_ref());
-            let page = report::evaluation_page(&reads, &findings, &evaluation, other);
-            file.write(|out| out.write_all(page.as_bytes()))?;
-        }
+        self.print_notices(&stream, &findings, other_reads.as_ref());
         if let Some(file) = &csv_file {
-            file.write(|out| answers_csv::write(&reads, out))?;
+            file.write(|out| answers_csv::write(&stream, out))?;
+        }
+
+        let mut comparison = None;
+        if holds_reads {
+            let reads = stream.into_reads()?;
+            comparison = compare(&reads, other_reads.as_ref())?;
+            if let Some(file) = &report_file {
+                let other = other_reads.as_ref().zip(comparison.as_ref());
+                let page = report::evaluation_page(&reads, &findings, &evaluation, other);
+                file.write(|out| out.write_all(page.as_bytes()))?;
+            }
         }
 
         let mut result = CommandReport {
@@ -88,7 +98,7 @@ impl EvalCommand {
         output.show_report(&result)
     }
 
-    fn print_notices(&self, reads: &Reads, findings: &[Finding], other_reads: Option<&Reads>) {
+    fn print_notices(&self, reads: &ReadStream, findings: &[Finding], other_reads: Option<&Reads>) {
         if reads.header.calibration.is_none() && !reads.header.tempered {
             notice("the model is not calibrated, so these scores are at temperature 1");
         }
@@ -102,6 +112,20 @@ impl EvalCommand {
             notice("--csv has no lines for box questions; `fulmen read` stores their answers");
         }
     }
+}
+
+/// Scores and checks the reads in one pass.
+fn score(stream: &ReadStream) -> Result<(Evaluation, Vec<Finding>)> {
+    let header = &stream.header;
+    let mut evaluator = Evaluator::new(header.calibration.clone().unwrap_or_default());
+    let mut checks = ReadChecks::default();
+    for read in stream.reads("scoring") {
+        let read = read?;
+        evaluator.add(&read);
+        checks.add(&read);
+    }
+    let findings = with_hints(checks.findings(header), header);
+    Ok((evaluator.finish(&stream.boxes), findings))
 }
 
 /// Compares two sets of reads question by question.

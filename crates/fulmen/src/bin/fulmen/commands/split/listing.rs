@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 pub struct SplitListing {
     pub parts: BTreeMap<PathBuf, String>,
     pub images: BTreeMap<PathBuf, String>,
+    /// The files of questions that the parts' rows name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub questions: BTreeMap<PathBuf, String>,
 }
 
 impl Stored for SplitListing {
@@ -33,7 +36,8 @@ impl SplitListing {
         }
         let listing = Self::load(&path)?;
         let mut files = FileSet::from([Self::FILE.into()]);
-        for (file, listed_hash) in listing.parts.iter().chain(&listing.images) {
+        let named_files = listing.images.iter().chain(&listing.questions);
+        for (file, listed_hash) in listing.parts.iter().chain(named_files) {
             let path = folder.join(file);
             if !path.is_file() {
                 continue;

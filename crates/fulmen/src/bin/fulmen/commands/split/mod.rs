@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_data::{SplitPart, SplitShare, split};
+use fulmen_data::{Split, SplitFiles, SplitOptions, SplitShare};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{
     FileSet, StagedFolder, check_not_input, sha256, sha256_files, write_atomically,
@@ -37,6 +37,10 @@ pub struct SplitCommand {
     /// form a group, which stays in one part
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Divide the rows by the dates or numbers in this column, and not at random. The parts follow
+    /// each other in time, and the part `test` gets the newest rows
+    #[arg(long, value_name = "COLUMN")]
+    by_time: Option<String>,
     /// Write into a folder that is not empty, replacing all of an earlier split there
     #[arg(long)]
     overwrite: bool,
@@ -46,30 +50,38 @@ pub struct SplitCommand {
 
 impl SplitCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
-        let row_options = self.row_args.options();
-        let (parts, split_notices) = split(&self.data, &row_options, &self.shares, self.seed)?;
-        notices(split_notices.iter().map(describe_notice));
-
         let staged = StagedFolder::new(&self.out, self.overwrite)?;
         let earlier_files = SplitListing::own_files(&self.out)?;
+        let row_options = self.row_args.options();
+        let options = SplitOptions {
+            shares: self.shares.clone(),
+            seed: self.seed,
+            by_time: self.by_time.clone(),
+        };
+        let split = Split::new(&self.data, &row_options, &options)?;
+        notices(split.notices.iter().map(describe_notice));
+
+        let files = split.write(&staged)?;
+        let parts = &split.parts;
         let mut listing = SplitListing::default();
-        for part in &parts {
-            let name = file_name(part);
-            write_atomically(&staged.path().join(&name), |out| {
-                out.write_all(part.text.as_bytes())
-            })?;
-            listing.parts.insert(name.into(), sha256(&part.text));
+        let hash_of = |name: &str| sha256_files(&[staged.path().join(name)]);
+        for part in parts {
+            let name = part.file_name();
+            listing.parts.insert(name.clone().into(), hash_of(&name)?);
+        }
+        for name in &files.questions {
+            listing.questions.insert(name.into(), hash_of(name)?);
         }
         for file in earlier_files.iter().chain(listing.parts.keys()) {
             check_not_input(&self.out.join(file), &[&self.data])?;
         }
-        self.stage_images(&parts, staged.path(), &earlier_files, &mut listing)?;
+        self.stage_images(&files, staged.path(), &earlier_files, &mut listing)?;
         listing.save(&staged.path().join(SplitListing::FILE))?;
         staged.commit(SplitListing::FILE, &earlier_files)?;
 
         let rows = parts.iter().map(|part| {
             [
-                self.out.join(file_name(part)).display().to_string(),
+                self.out.join(part.file_name()).display().to_string(),
                 part.rows.to_string(),
                 part.groups.to_string(),
                 part.questions.to_string(),
@@ -85,16 +97,13 @@ impl SplitCommand {
     /// file. An image that the user has put in its place is not copied, and stays the user's.
     fn stage_images(
         &self,
-        parts: &[SplitPart],
+        files: &SplitFiles,
         staging: &Path,
         earlier_files: &FileSet,
         listing: &mut SplitListing,
     ) -> Result<()> {
-        for image in parts.iter().flat_map(|part| &part.images) {
-            let Some(path) = image.path() else {
-                continue;
-            };
-            let file: PathBuf = Path::new(path)
+        for (path, image) in &files.images {
+            let file: PathBuf = path
                 .components()
                 .filter(|part| *part != Component::CurDir)
                 .collect();
@@ -113,8 +122,4 @@ impl SplitCommand {
         }
         Ok(())
     }
-}
-
-fn file_name(part: &SplitPart) -> String {
-    format!("{}.jsonl", part.name)
 }

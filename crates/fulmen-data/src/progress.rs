@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// The time between two lines of progress when standard error is not a terminal.
+/// When standard error is not a terminal, a task logs its first line after this long.
+const FIRST_LOG_DELAY: Duration = Duration::from_secs(2);
+/// The time between two further lines.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 /// The progress of one task. The bar disappears when this is dropped.
 pub struct Progress {
     bar: ProgressBar,
-    last_logged: Mutex<Instant>,
+    next_log: Mutex<Instant>,
 }
 
 impl Progress {
@@ -26,18 +28,25 @@ impl Progress {
         Self::new(task, total, "{bytes}/{total_bytes}")
     }
 
+    /// A task that goes through an unknown number of rows.
+    pub(crate) fn rows(task: &str) -> Self {
+        Self::with_bar(task, ProgressBar::no_length(), "{prefix}: {pos} rows")
+    }
+
     fn new(task: &str, total: u64, counts_template: &str) -> Self {
         let template = format!("{{prefix}} [{{bar:30}}] {counts_template}, {{eta}} left {{msg}}");
-        let style = ProgressStyle::with_template(&template)
+        Self::with_bar(task, ProgressBar::new(total), &template)
+    }
+
+    fn with_bar(task: &str, bar: ProgressBar, template: &str) -> Self {
+        let style = ProgressStyle::with_template(template)
             .expect("a valid template")
             .progress_chars("=> ");
-        let bar = ProgressBar::new(total)
-            .with_style(style)
-            .with_prefix(task.to_owned());
+        let bar = bar.with_style(style).with_prefix(task.to_owned());
         bar.tick();
         Self {
             bar: bar.with_finish(ProgressFinish::AndClear),
-            last_logged: Mutex::new(Instant::now()),
+            next_log: Mutex::new(Instant::now() + FIRST_LOG_DELAY),
         }
     }
 
@@ -64,21 +73,24 @@ impl Progress {
     }
 
     /// Counts `position` as done in all.
-    pub(crate) fn set_position(&self, position: u64) {
+    pub fn set_position(&self, position: u64) {
         self.bar.set_position(position);
         self.log_if_due();
     }
 
     fn log_if_due(&self) {
-        let mut last_logged = self
-            .last_logged
+        let mut next_log = self
+            .next_log
             .lock()
             .expect("nothing panics under this lock");
-        if self.bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
-            *last_logged = Instant::now();
-            let total = self.bar.length().unwrap_or(1).max(1);
-            let percent = 100 * self.bar.position() / total;
-            let line = format!("{}: {percent}% {}", self.bar.prefix(), self.bar.message());
+        let now = Instant::now();
+        if now >= *next_log && self.bar.is_hidden() {
+            *next_log = now + LOG_INTERVAL;
+            let done = match self.bar.length() {
+                Some(total) => format!("{}%", 100 * self.bar.position() / total.max(1)),
+                None => format!("{} rows", self.bar.position()),
+            };
+            let line = format!("{}: {done} {}", self.bar.prefix(), self.bar.message());
             // Unlike `eprintln!`, this does not panic when nobody is reading.
             _ = writeln!(std::io::stderr(), "{}", line.trim_end());
         }

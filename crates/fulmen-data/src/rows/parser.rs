@@ -1,0 +1,193 @@
+//! Parses one record of a file into a row, in whichever dialect it is written.
+//!
+//! A *dialect* is another tool's format of a row. A *flat* row has its record and answers in plain
+//! columns, and gets its questions from a shared file. mlx-decision is another project that trains
+//! decision models.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fulmen_decision::json::{Json, Object};
+
+use super::dialects::{self, Dialect};
+use super::error::RowError;
+use super::flat_row::has_keyed_answers;
+use super::question_file::QuestionFile;
+use super::reader::RowPlace;
+use super::row::{Row, Tier};
+use super::shared_questions::{NamedFiles, SharedQuestions, named_file};
+use super::template::required_cell;
+use crate::files::{find_field, non_null, normalize_name, parse_embedded_json};
+
+/// Where a record is in its file.
+#[derive(Clone, Copy)]
+pub(super) struct RecordPosition {
+    /// The number of records before it, good or bad.
+    pub index: usize,
+    pub line: usize,
+    /// Its number among the records that start on this line, from 1. A JSON array may be one line.
+    pub number_on_line: usize,
+}
+
+/// A row with the JSON that it was made from.
+pub(super) struct ParsedRow {
+    pub row: Row,
+    /// The row in its own dialect, or in Fulmen's if it is flat. If it has `shared` questions, this
+    /// lacks them.
+    pub fields: Object,
+    pub shared: Option<Arc<SharedQuestions>>,
+    /// Whether the id is the row's own, and not made from its line number.
+    pub has_own_id: bool,
+    /// The columns of a flat row.
+    cells: Option<Object>,
+    index: usize,
+}
+
+impl ParsedRow {
+    pub fn place(&self) -> RowPlace {
+        RowPlace::new(self.index, &self.row)
+    }
+
+    /// The value that the file has for this row in `column`.
+    pub fn cell(&self, column: &str) -> Result<&Json, RowError> {
+        required_cell(self.cells.as_ref().unwrap_or(&self.fields), column)
+    }
+}
+
+/// What all rows of one file are parsed with.
+pub(super) struct RowParser {
+    question_file: Option<QuestionFile>,
+    pub named_files: NamedFiles,
+    is_table: bool,
+    /// The folder that image paths are relative to.
+    folder: PathBuf,
+    /// The tier of the JevBench items that name none.
+    file_tier: Option<Tier>,
+}
+
+impl RowParser {
+    /// The parser for the file at `path`. `question_file` is for the rows without questions.
+    pub fn new(path: &Path, question_file: Option<QuestionFile>, is_table: bool) -> Self {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        Self {
+            question_file,
+            named_files: NamedFiles::in_folder(folder),
+            is_table,
+            folder: folder.into(),
+            file_tier: tier_in_file_name(path),
+        }
+    }
+
+    pub fn parse(
+        &self,
+        position: RecordPosition,
+        mut fields: Object,
+    ) -> Result<ParsedRow, RowError> {
+        let mut shared = None;
+        let mut cells = None;
+        if let Some(name) = named_file(&fields) {
+            shared = Some(self.named_files.get(name)?);
+        } else if let Some(file) = &self.question_file
+            && !is_self_contained(&fields)
+        {
+            let has_unmapped_values = find_field(&fields, "values")
+                .and_then(Json::as_object)
+                .is_some();
+            if has_unmapped_values || !has_keyed_answers(&fields) {
+                let expanded = file.expand_flat_row(&fields, self.is_table)?;
+                cells = Some(std::mem::replace(&mut fields, expanded));
+            } else {
+                file.complete_keyed_row(&mut fields)?;
+            }
+            if non_null(&fields, "questions").is_none() {
+                shared = Some(file.shared.clone().ok_or(RowError::MissingQuestions)?);
+            }
+        } else if self.is_table {
+            fields = parse_json_cells(fields);
+        }
+        // Assets rewrite the questions, so such a row needs a copy of its own.
+        if let Some(shared) = shared.take_if(|_| fields.contains_key("assets")) {
+            fields.insert("questions".into(), Json::Object(shared.json.clone()));
+        }
+
+        let mut translated = fields.clone();
+        if let Some(shared) = &shared {
+            // The answers of a flat row are translated already.
+            let outline = match cells {
+                Some(_) => Object::new(),
+                None => shared.outline.clone(),
+            };
+            translated.insert("questions".into(), Json::Object(outline));
+        }
+        let detected = dialects::translate(&mut translated)?;
+        let dialect = if cells.is_some() {
+            Dialect::Flat
+        } else {
+            detected
+        };
+        let has_own_id = non_null(&translated, "id").is_some();
+        let mut row = Row::new(
+            position.line,
+            translated,
+            dialect,
+            &self.folder,
+            shared.as_deref(),
+        )?;
+        if !has_own_id && position.number_on_line > 1 {
+            row.id += &format!(".{}", position.number_on_line);
+        }
+        if detected == Dialect::JevBench {
+            row.tier = row.tier.or(self.file_tier);
+        }
+        Ok(ParsedRow {
+            row,
+            fields,
+            shared,
+            has_own_id,
+            cells,
+            index: position.index,
+        })
+    }
+}
+
+/// The first word of the file's name that is a JevBench tier (a level of difficulty), as in
+/// `hard.jsonl`.
+fn tier_in_file_name(path: &Path) -> Option<Tier> {
+    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    file_name
+        .split(|c: char| !c.is_alphabetic())
+        .find_map(Tier::from_name)
+}
+
+/// Whether a row can be parsed without shared questions. An mlx-decision row that has only unmapped
+/// `values` cannot, because the shared file maps those values to labels.
+pub(super) fn is_self_contained(row: &Object) -> bool {
+    let is_nested = |value: &Json| {
+        matches!(
+            parse_embedded_json(value.clone()),
+            Json::Object(_) | Json::Array(_)
+        )
+    };
+    let has_questions = ["questions", "question"]
+        .iter()
+        .any(|key| find_field(row, key).is_some_and(is_nested));
+    let has_labels = row.contains_key("labels") || row.contains_key("targets");
+    let lists_options = row.contains_key("options")
+        && (row.contains_key("question_type") || row.contains_key("situation"));
+    (has_questions || lists_options) && (has_labels || !row.contains_key("values"))
+}
+
+/// Prepares a table row that has its own questions: cells that hold JSON are parsed, and the column
+/// `text` becomes `state`.
+fn parse_json_cells(cells: Object) -> Object {
+    let mut fields = Object::new();
+    for (column, cell) in cells {
+        let key = if normalize_name(&column) == "text" {
+            "state".to_owned()
+        } else {
+            column
+        };
+        fields.insert(key, parse_embedded_json(cell));
+    }
+    fields
+}
