@@ -122,12 +122,23 @@ impl ModelSource {
                 adapter: self.path.clone(),
             });
         };
-        let location = match local_base::find(&self.path, configured)? {
-            Some(path) => path.to_string_lossy().into_owned(),
-            None => configured.to_owned(),
+        let location = if let Some(id) = self.in_same_commit(configured) {
+            id
+        } else if let Some(path) = local_base::find(&self.path, configured)? {
+            path.to_string_lossy().into_owned()
+        } else {
+            configured.to_owned()
         };
         Self::find(&location, config.revision.as_deref(), scope)
             .map_err(|error| LoadError::Base(Box::new(error)))
+    }
+
+    /// For a model in a subfolder on the hub, the id of what a path such as `..` leads to. The
+    /// cache may not have those files yet.
+    fn in_same_commit(&self, relative: &str) -> Option<String> {
+        let commit = self.revision.as_ref()?;
+        let id = HubId::parse(&self.reference)?.above(relative)?;
+        Some(format!("{id}@{commit}"))
     }
 
     /// The release that lists this model, if one does.

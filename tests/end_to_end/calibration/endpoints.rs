@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+use std::time::{Duration, SystemTime};
 
 use super::answered_question::{AnsweredQuestion, answered_questions};
 use super::*;
@@ -72,6 +73,28 @@ fn start_mock_server(respond: impl Fn(Value) -> Option<(u16, Value)> + Send + 's
         }
     });
     url
+}
+
+#[test]
+fn a_retry_waits_until_the_date_that_the_server_gives() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let scratch = Scratch::new();
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..1));
+    let mut read = fulmen(&["read", "--endpoint", &url, "--data", &rows]);
+    let mut child = read.args(["--out", &scratch.path("out")]).spawn().unwrap();
+
+    let mut stream = BufReader::new(listener.accept().unwrap().0);
+    read_request_body(&mut stream);
+    let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(2));
+    let response = format!("HTTP/1.1 503 -\r\nConnection: close\r\nRetry-After: {date}\r\n\r\n");
+    stream.get_mut().write_all(response.as_bytes()).unwrap();
+    drop(stream);
+    listener.accept().unwrap();
+    let retried_at = SystemTime::now();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(retried_at >= httpdate::parse_http_date(&date).unwrap());
 }
 
 /// Starts a mock server that answers the fixture's questions, with a few failures, and returns its

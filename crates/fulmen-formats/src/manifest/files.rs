@@ -56,6 +56,19 @@ pub fn resolves_inside(folder: &Path, path: &Path) -> bool {
     }
 }
 
+/// Whether `release` is in a snapshot of the hub's cache, and `path` leads to a blob of that cache.
+/// Blobs are in the repository's folder, or in a store that all repositories share.
+pub fn is_cached_blob(release: &Path, path: &Path) -> bool {
+    let Ok(release) = release.canonicalize() else {
+        return false;
+    };
+    let mut folders = release.ancestors();
+    let is_in_snapshot = folders.any(|folder| folder.ends_with("snapshots"));
+    let mut repository_and_cache = folders.take(2);
+    is_in_snapshot
+        && repository_and_cache.any(|folder| resolves_inside(&folder.join("blobs"), path))
+}
+
 /// Fails if any of the `names` that a manifest lists is empty, absolute, or contains `..`.
 pub fn check_relative_paths<'a>(
     names: impl Iterator<Item = &'a String>,

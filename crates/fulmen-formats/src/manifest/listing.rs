@@ -9,7 +9,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::files::{
-    FileDigest, check_relative_paths, files_at, find_loadable_files, resolves_inside,
+    FileDigest, check_relative_paths, files_at, find_loadable_files, is_cached_blob,
+    resolves_inside,
 };
 use crate::error::{FormatError, ManifestError};
 use crate::hash::sha256_files;
@@ -161,8 +162,7 @@ impl ExpectedFile {
             Ok(metadata) if metadata.is_file() => metadata.len(),
             _ => return Ok(FileStatus::Missing),
         };
-        // In the hub's cache, every file of a snapshot is a link into the repository's blobs.
-        if !resolves_inside(release, path) && !resolves_inside(&release.join("../../blobs"), path) {
+        if !resolves_inside(release, path) && !is_cached_blob(release, path) {
             return Ok(FileStatus::Outside);
         }
         let is_same = self.bytes.is_none_or(|bytes| bytes == size)

@@ -1,5 +1,7 @@
 //! A model's id on the hub.
 
+use std::path::Path;
+
 /// `owner/name[/path][@revision][:TAG]`
 #[derive(Debug, PartialEq)]
 pub(crate) struct HubId<'a> {
@@ -39,6 +41,22 @@ impl<'a> HubId<'a> {
     /// `owner/name`
     pub fn repository(&self) -> String {
         format!("{}/{}", self.owner, self.name)
+    }
+
+    /// The id, without a revision, of what `relative` leads to from this id's folder. Returns
+    /// `None` unless that is a path which starts with `..` and stays inside the repository.
+    pub fn above(&self, relative: &str) -> Option<String> {
+        if !Path::new(relative).starts_with("..") {
+            return None;
+        }
+        let mut parts: Vec<&str> = self.path?.split('/').collect();
+        for part in relative.split('/').filter(|part| !part.is_empty()) {
+            match part {
+                ".." => _ = parts.pop()?,
+                part => parts.push(part),
+            }
+        }
+        Some([&[self.owner, self.name], &parts[..]].concat().join("/"))
     }
 
     /// `owner/name[/path][:TAG]`
@@ -81,7 +99,7 @@ fn split_suffix(text: &str, separator: char) -> (&str, Option<&str>) {
 
 #[cfg(test)]
 mod tests {
-    use std::path::{Component, Path};
+    use std::path::Component;
 
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
@@ -108,6 +126,15 @@ mod tests {
         ] {
             assert_eq!(HubId::parse(path), None, "{path}");
         }
+    }
+
+    #[test]
+    fn a_path_that_goes_up_stays_inside_the_repository() {
+        let id = HubId::parse("a/b/c@v1").unwrap();
+        assert_eq!(id.above("..").unwrap(), "a/b");
+        assert_eq!(id.above("../base/").unwrap(), "a/b/base");
+        assert_eq!(id.above("../.."), None);
+        assert_eq!(id.above("other/model"), None);
     }
 
     proptest! {
