@@ -17,7 +17,7 @@ mod rows;
 mod training_record;
 
 pub use error::{DataError, MergeConflict};
-pub use files::{ExpectedColumns, FileSyntaxError};
+pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, UnknownEncoding};
 pub use notice::{BadLines, DataNotice};
 pub use reads::{
     BoxAnswer, BoxRead, Flaw, LogitScale, Read, ReadError, ReadJournal, ReadLog, Reads,
@@ -25,6 +25,6 @@ pub use reads::{
 };
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
-    Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier, split,
+    Row, RowError, RowOptions, SeparatedRows, SplitPart, SplitShare, Tier, TrainedQuestions, split,
 };
 pub use training_record::TrainingRecord;

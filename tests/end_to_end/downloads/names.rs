@@ -86,6 +86,48 @@ fn a_gguf_file_is_named_by_its_path_or_a_tag_and_the_only_one_needs_neither() {
 }
 
 #[test]
+fn a_split_model_in_a_subfolder_is_fetched_whole() {
+    let mut files = in_folder("Q8", files_under(&fixture("gguf/parts")));
+    let parts: Vec<String> = files.keys().cloned().collect();
+    files.insert(GGUF_FILE.into(), "other weights".into());
+    for id in [
+        "acme/tiny/Q8",
+        "acme/tiny:llama",
+        &format!("{ID}/{}", parts[1]),
+    ] {
+        let setup = Setup::new(files.clone());
+        setup.assert_opens(&mut setup.inspect(id), 0, &parts[0]);
+        assert_eq!(setup.hub.take_downloads(), parts);
+    }
+
+    files.remove(&parts[2]);
+    let setup = Setup::new(files);
+    assert_fails(&mut setup.inspect("acme/tiny/Q8"), &[&parts[2]]);
+    assert!(setup.hub.take_downloads().is_empty());
+}
+
+#[test]
+fn a_model_in_a_subfolder_gets_the_tower_at_the_top() {
+    let scratch = Scratch::new();
+    export(&scratch, &fixture("qwen3_5"), "F16", &["--no-self-check"]);
+    let mut files = Files::new();
+    for (name, content) in files_under(&scratch.path("0")) {
+        let folder = if name.starts_with("mmproj") {
+            ""
+        } else {
+            "F16/"
+        };
+        files.insert(format!("{folder}{name}"), content);
+    }
+    let setup = Setup::new(files);
+    result_of(setup.inspect("acme/tiny:F16").arg("--text-only"), "");
+    let mut offline = setup.inspect_offline("acme/tiny:F16");
+    assert_fails(&mut offline, &["lacks mmproj", "text only"]);
+    let (report, _) = result_of(&mut setup.inspect("acme/tiny:F16"), "");
+    assert!(report["image_tokens"].is_number(), "{report}");
+}
+
+#[test]
 fn a_release_is_opened_as_it_was_uploaded() {
     let scratch = Scratch::new();
     let release = scratch.path("release");

@@ -3,47 +3,36 @@
 //! A *tag*, such as `Q8_0`, is a part of a file's name. A *split* model is in several files, which
 //! llama.cpp names as in `NAME-00001-of-00003.gguf`.
 
+use fulmen_formats::gguf::PartName;
+
 use super::error::HubError;
 use super::selection::split_name;
-use crate::file_names::is_mmproj;
+use crate::file_names::is_gguf_model;
 
 /// The GGUF file to take if the id has no tag.
 pub const DEFAULT_TAG: &str = "Q8_0";
-const PART_DIGITS: usize = 5;
 
 /// A GGUF file's path without its ending, and the number of parts if the model is split.
 fn stem_and_part_count(file: &str) -> (&str, Option<usize>) {
-    let stem = file.strip_suffix(".gguf").unwrap_or(file);
-    let is_number =
-        |text: &str| text.len() == PART_DIGITS && text.bytes().all(|byte| byte.is_ascii_digit());
-    if let Some((rest, count)) = stem.rsplit_once("-of-")
-        && let Some((name, number)) = rest.rsplit_once('-')
-        && is_number(number)
-        && is_number(count)
-        && let Ok(count @ 1..) = count.parse::<usize>()
-    {
-        return (name, Some(count));
+    match PartName::parse(file) {
+        Some(part) => (part.stem, Some(part.count)),
+        None => (file.strip_suffix(".gguf").unwrap_or(file), None),
     }
-    (stem, None)
 }
 
 /// All files of the model that `file` belongs to, in order.
 pub fn parts(file: &str) -> Vec<String> {
-    match stem_and_part_count(file) {
-        (stem, Some(count)) => (1..=count)
-            .map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf"))
+    match PartName::parse(file) {
+        Some(part) => (1..=part.count)
+            .map(|number| part.with_number(number))
             .collect(),
-        (_, None) => vec![file.into()],
+        None => vec![file.into()],
     }
 }
 
 /// One file of each GGUF model among `files`, which are in order.
 pub fn models<'a>(files: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    let is_model = |file: &&str| {
-        let (_, name) = split_name(file);
-        let is_importance_matrix = name.starts_with("imatrix") || name.ends_with("imatrix.gguf");
-        name.ends_with(".gguf") && !is_mmproj(name) && !is_importance_matrix
-    };
+    let is_model = |file: &&str| is_gguf_model(split_name(file).1);
     let mut models: Vec<&str> = files.filter(is_model).collect();
     models.dedup_by_key(|file| stem_and_part_count(file));
     models
