@@ -211,6 +211,17 @@ fn a_config_is_checked_before_any_weights_are_downloaded() {
 }
 
 #[test]
+fn an_unknown_key_stops_the_download_unless_it_is_ignored() {
+    let setup = Setup::new(checkpoint_files());
+    let mut config = read_json(&fixture("llama/config.json"));
+    config["novel_scale"] = 2.into();
+    setup.hub.commit("config.json", config.to_string());
+    assert_fails(&mut setup.inspect(ID), &["novel_scale", "--ignore-key"]);
+    assert_eq!(setup.hub.take_downloads(), ["config.json"]);
+    setup.assert_opens_checkpoint(setup.inspect(ID).args(["--ignore-key", "novel_scale"]), 1);
+}
+
+#[test]
 fn a_gguf_header_is_checked_before_the_rest_is_downloaded() {
     const CHECKED_BYTES: usize = 32 << 20;
 

@@ -27,6 +27,19 @@ fn a_checkpoint_is_fetched_with_its_tokenizer_folder_and_no_other() {
 }
 
 #[test]
+fn another_tools_model_is_recognized_on_the_hub_too() {
+    for name in ["decider_config.json", "head.safetensors", "helper/shim.py"] {
+        let mut files = checkpoint_files();
+        files.remove("serve_config.json");
+        files.insert(name.into(), "{}".into());
+        for id in [ID, "acme/tiny:Q8_0"] {
+            let setup = Setup::new(files.clone());
+            assert_fails(&mut setup.inspect(id), &[name, "--contract"]);
+        }
+    }
+}
+
+#[test]
 fn shards_are_fetched_by_their_index_whatever_their_names() {
     let mut files = checkpoint_files();
     let weights = files.remove("model.safetensors").unwrap();
