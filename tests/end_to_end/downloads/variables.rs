@@ -4,7 +4,9 @@ use super::*;
 
 #[test]
 fn the_token_is_found_as_pythons_client_finds_it_and_stays_off_the_storage_server() {
-    let cases: [(&[(&str, &str)], Option<&str>); 6] = [
+    type Variables = &'static [(&'static str, &'static str)];
+
+    let cases: [(Variables, Option<&str>); 6] = [
         (&[], Some("stored")),
         (&[("HF_TOKEN", "new\n")], Some("new")),
         (
