@@ -10,7 +10,7 @@ const TABLE: &str = "Ticket,Group,Customer,text,late\n7,gold,a,x,yes\n8,gold,b,y
 fn open_with(table: &str, questions: &str) -> Result<Dataset, String> {
     let scratch = Scratch::new();
     let questions = scratch.write("questions.yaml", questions);
-    open(&scratch.write("table.csv", table), Some(&questions)).map_err(|error| error.to_string())
+    open(&scratch.write("table", table), Some(&questions)).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -87,6 +87,10 @@ fn a_column_that_is_taken_by_its_name_alone_is_announced() {
     assert_eq!(rows, json!([["line-2", "gold"], ["line-3", "gold"]]));
     let announcement = "is taken as each row's group, and has 1 different values in 2 rows";
     assert!(notices.contains(announcement), "{notices}");
+
+    let line = json!({"Group": "gold", "text": "x", "late": true});
+    let dataset = open_with(&format!("{line}\n{line}\n"), "late: {type: noul}").unwrap();
+    assert!(json!(dataset.notices).to_string().contains(announcement));
 }
 
 #[test]
