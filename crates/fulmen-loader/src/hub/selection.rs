@@ -260,7 +260,10 @@ impl Selection<'_> {
         let checked = if is_adapter {
             self.snapshot
                 .fetch(&format!("{prefix}{}", AdapterConfig::FILE))?;
-            AdapterConfig::open(&folder).map(drop)
+            let file = folder.join(AdapterConfig::FILE);
+            AdapterConfig::open(&folder).and_then(|config| {
+                UnknownKeys::check(&file, &config.unknown_keys, self.ignored_keys)
+            })
         } else {
             self.snapshot
                 .fetch(&format!("{prefix}{}", FolderConfig::FILE))?;

@@ -24,6 +24,7 @@ pub(super) const FAMILY: Family = Family {
     text_only_model_types: &[],
     gguf_name: "qwen35",
     tensor_prefix: "model.language_model.",
+    peft_base_class: Some("Qwen3_5ForConditionalGeneration"),
     ties_embeddings_by_default: false,
     head_defaults: HeadDefaults::Fixed {
         head_dim: 256,
