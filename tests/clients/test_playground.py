@@ -119,7 +119,7 @@ def test_ask_move_mark_and_download(page, url):
     card(page, "team").get_by_role("button", name="Unmark").click()
     text, scores = evaluate_download(page)
     labels = [json.loads(line)["labels"] for line in text.splitlines()]
-    assert labels == [{"team": "shipping", "refund": False, "mood": 2}, {"refund": True}]
+    assert labels == [{"team": "shipping", "refund": False, "mood": {"index": 2}}, {"refund": True}]
     assert {kind: type_scores["count"] for kind, type_scores in scores["by_type"].items()} == {
         "choice": 1,
         "noul": 2,

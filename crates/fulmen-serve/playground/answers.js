@@ -10,6 +10,13 @@ const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
 const row = (...cells) => element("div", { className: "row" }, ...cells);
 const span = (className, ...children) => element("span", { className }, ...children);
 
+// Returns an option's label in a file of rows. A bare number would be ambiguous for a score whose
+// levels are themselves numbers, such as ratings.
+function labelOf(type, key) {
+  if (type === "score") return { index: Number(key) };
+  return type === "noul" ? key === "true" : key;
+}
+
 // Creates a radio button that marks `label` as the right answer to the question `id`.
 function markButton(request, id, label, text) {
   const radio = element("input", {
@@ -61,8 +68,7 @@ function probabilityView(request, id, sides) {
 
   const verdicts = columns.map(({ verdict }) => verdict);
   const optionRows = optionKeys.map((key, index) => {
-    // A dataset labels a choice with its key, a yes/no with a boolean and a score with a number.
-    const label = answer.type === "choice" ? key : JSON.parse(key);
+    const label = labelOf(answer.type, key);
     const bars = columns.map(({ cells }) => cells[index]);
     return row(markButton(request, id, label, optionText(answer, key)), bars);
   });

@@ -99,6 +99,16 @@ fn a_killed_read_resumes_from_its_journal_and_equals_an_uninterrupted_one() {
     // `line-1` is the id that the first row gets from its line number.
     let edited = journal_text.replacen("line-1\"", "line-X\"", 1);
     assert!(output_after_resuming(&edited) != uninterrupted);
+
+    // A row is read again if the journal has another label or record for it than the file gives.
+    for (old, new) in [
+        (r#""gold":0"#, r#""gold":1"#),
+        (r#""fingerprint":""#, r#""fingerprint":"0"#),
+    ] {
+        assert!(journal_text.contains(old));
+        let edited = journal_text.replacen(old, new, 1);
+        assert!(output_after_resuming(&edited) == uninterrupted, "{new}");
+    }
 }
 
 /// What `--device cpu` multiplies by block-quantized weights in.

@@ -19,6 +19,7 @@ use tempfile::SpooledTempFile;
 use super::boxes::BoxRead;
 use super::collection::{ReadsHeader, merge_reversed_reads};
 use super::error::ReadsFileError;
+use super::expected::ExpectedReads;
 use super::mixing::{has_fp8_activations, have_same_inputs};
 use super::probabilities::{ProbabilityDecoder, ProbabilitySurvey};
 use super::read::Read;
@@ -144,8 +145,9 @@ impl FinishedParts {
     }
 
     /// Loads the entries after the header line. A damaged entry, such as the line of zeros that a
-    /// power cut can leave, is skipped, so that its part is read again.
-    fn load(path: &Path) -> io::Result<Self> {
+    /// power cut can leave, is skipped, so that its part is read again. So is an entry with a read
+    /// that is not among the `expected` ones.
+    fn load(path: &Path, expected: &ExpectedReads) -> io::Result<Self> {
         let file = File::open(path)?;
         let task = format!("resuming from {}", path.display());
         let progress = Progress::bytes(&task, file.metadata()?.len());
@@ -157,6 +159,7 @@ impl FinishedParts {
             if start > 0
                 && let Ok(entry) = serde_json::from_slice::<JournalEntry>(&line)
                 && entry.reads.iter().all(|read| read.validate().is_ok())
+                && entry.reads.iter().all(|read| expected.contains(read))
             {
                 finished.add(entry, start..end);
             }
@@ -175,7 +178,7 @@ impl ReadJournal {
         header: &ReadsHeader,
         attention_mode: Option<AttentionMode>,
         rows: &RowStream,
-    ) -> Result<Self, FormatError> {
+    ) -> Result<Self, DataError> {
         let journal_header = JournalHeader {
             made_from: header.made_from.clone(),
             attention_mode,
@@ -187,7 +190,8 @@ impl ReadJournal {
             JournalFile::Temporary(SpooledTempFile::new(MAX_SPOOLED_BYTES))
         } else if path.exists() {
             let file = open_journal_file(&path, &journal_header)?;
-            finished = FinishedParts::load(&path).reading(&path)?;
+            let expected = ExpectedReads::of(rows)?;
+            finished = FinishedParts::load(&path, &expected).reading(&path)?;
             JournalFile::Open(file)
         } else {
             JournalFile::Pending(journal_header)

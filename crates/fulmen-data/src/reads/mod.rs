@@ -5,6 +5,7 @@
 mod boxes;
 mod collection;
 mod error;
+mod expected;
 mod held;
 mod journal;
 mod log;
