@@ -12,7 +12,6 @@ mod labels;
 mod links;
 mod metadata_columns;
 mod numerals;
-mod one_question_rows;
 mod option_keys;
 mod parser;
 mod question_file;

@@ -3,11 +3,11 @@
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
 
-use super::dialects::{
-    Dialect, adopt_decisionformer_grouping, insert_if_some, insert_single_question, remove_field,
-};
-use super::error::RowError;
+use super::Dialect;
+use super::fields::{insert_if_some, insert_single_question, remove_field};
+use super::keyed_answers::adopt_decisionformer_grouping;
 use crate::files::{non_null, non_null_text};
+use crate::rows::error::RowError;
 
 /// Translates a row that has a text under `question`, and a list under `options`.
 pub(super) fn translate_listed_options(row: &mut Object) -> Result<Dialect, RowError> {
