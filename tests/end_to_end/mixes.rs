@@ -14,7 +14,7 @@ use fulmen_models::{Checkpoint, FolderConfig, Precision};
 use serde_json::json;
 
 use crate::support::*;
-use crate::weights::{edit_tensor, wide_model};
+use crate::weights::{edit_tensor, well_conditioned_model, wide_model};
 
 fn open(file: &str) -> Gguf {
     Gguf::open(Path::new(file)).unwrap()
@@ -65,7 +65,7 @@ fn each_matrix_gets_llama_quantizes_type() {
 fn a_quantized_file_is_close_to_its_source_and_answers_as_its_dequantized_copy() {
     for architecture in ARCHITECTURES {
         let scratch = Scratch::new();
-        let model = wide_model(&scratch, architecture, |_| ());
+        let model = well_conditioned_model(&scratch, architecture, |_| ());
         let rows = scratch.write("rows.jsonl", learnable_rows(0..4));
         let source = Checkpoint::open_folder(Path::new(&model)).unwrap();
         // The limit is on a tensor's squared error, as a share of its sum of squares. Rows or
@@ -99,7 +99,7 @@ fn a_quantized_file_is_close_to_its_source_and_answers_as_its_dequantized_copy()
             assert_close(
                 &logits(&decide(&file, &[])),
                 &plain,
-                0.02,
+                0.01,
                 "with the int16 GEMM",
             );
         }

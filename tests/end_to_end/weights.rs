@@ -107,3 +107,25 @@ pub fn wide_model(
     });
     folder
 }
+
+/// A [`wide_model`] like those that `make_bfloat16.py` measures. Gemma does not scale its attention
+/// scores, so its queries are made smaller. Its softmax would otherwise be so sharp that PyTorch's
+/// error in `bf16` is as large as the logits, and any answer would pass.
+pub fn well_conditioned_model(
+    scratch: &Scratch,
+    architecture: &str,
+    change: impl FnOnce(&mut Value),
+) -> String {
+    let folder = wide_model(scratch, architecture, change);
+    if architecture == "gemma4" {
+        edit_weights(&folder, |tensors| {
+            for (name, tensor) in tensors {
+                if name.contains("q_norm") {
+                    let gains: Vec<f32> = values_of(tensor).iter().map(|gain| gain / 4.0).collect();
+                    *tensor = StoredTensor::encode(Encoding::BF16, vec![gains.len()], &gains);
+                }
+            }
+        });
+    }
+    folder
+}

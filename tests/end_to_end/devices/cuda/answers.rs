@@ -2,11 +2,10 @@
 
 use std::thread;
 
-use super::limits::{
-    DEVICES, assert_within_limit, bf16_reference, pytorch_bf16_error, well_conditioned_model,
-};
+use super::limits::{DEVICES, assert_within_limit, bf16_reference, pytorch_bf16_error};
 use super::*;
 use crate::images::{SMALL_IMAGES, VISION_ARCHITECTURES, about, image_reference, uri};
+use crate::weights::well_conditioned_model;
 
 /// The attention modes, as the fixtures name them.
 const MODES: [&str; 2] = ["causal", "bidirectional"];

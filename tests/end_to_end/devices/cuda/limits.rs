@@ -1,9 +1,6 @@
 //! How far a GPU's results may be from the oracle's.
 
-use fulmen_formats::{Encoding, StoredTensor};
-
 use super::*;
-use crate::weights::{edit_weights, values_of, wide_model};
 
 /// The device that computes in `f32` with the plain kernels, and the one that uses tensor cores.
 pub const DEVICES: [&str; 2] = ["cuda-exact", "cuda"];
@@ -41,28 +38,6 @@ pub fn assert_within_limit(
     let title = format!("{architecture} {case} on {device}");
     println!("{title}: {:.1e}, limit {limit:.1e}", largest_gap(got, want));
     assert_close(got, want, limit, &title);
-}
-
-/// A [`wide_model`] like those that `make_bfloat16.py` measures. Gemma does not scale its attention
-/// scores, so its queries are made smaller. Its softmax would otherwise be so sharp that PyTorch's
-/// error in `bf16` is as large as the logits, and any answer would pass.
-pub fn well_conditioned_model(
-    scratch: &Scratch,
-    architecture: &str,
-    change: impl FnOnce(&mut Value),
-) -> String {
-    let folder = wide_model(scratch, architecture, change);
-    if architecture == "gemma4" {
-        edit_weights(&folder, |tensors| {
-            for (name, tensor) in tensors {
-                if name.contains("q_norm") {
-                    let gains: Vec<f32> = values_of(tensor).iter().map(|gain| gain / 4.0).collect();
-                    *tensor = StoredTensor::encode(Encoding::BF16, vec![gains.len()], &gains);
-                }
-            }
-        });
-    }
-    folder
 }
 
 /// `|got - want| / |want|`, in the L2 norm.

@@ -5,9 +5,10 @@
 
 use fulmen_models::Precision;
 
-use super::limits::{assert_within_limit, relative_error, well_conditioned_model};
+use super::limits::{assert_within_limit, relative_error};
 use super::*;
 use crate::gguf_files::{block_types_file, block_types_logits};
+use crate::weights::well_conditioned_model;
 
 /// How many weights were unpacked after the first product, and so not at load.
 #[track_caller]
