@@ -33,9 +33,10 @@ TINY |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 def export_slice(scratch: Path, is_tiny: bool) -> Path:
     with patch.dict(PUBLISHED_SIZES["qwen3_5"], SLICE | (TINY if is_tiny else {})):
         write_model("4B", scratch / "slice", is_fp8=False)
-    flags = ["--to", "Q8_0", "--out", scratch / "release", "--text-only", "--no-self-check"]
-    manifest = fulmen("export", "--model", scratch / "slice", *flags)
-    return scratch / "release" / str(manifest["artifacts"][0]["path"])
+    flags = ["--to", "Q8_0", "--out", scratch / "release", "--text-only", "--no-self-check", "--stock"]
+    fulmen("export", "--model", scratch / "slice", *flags)
+    # llama-server refuses /completion for a file with decision keys.
+    return next((scratch / "release").glob("*stock-*.gguf"))
 
 
 def write_with_type(source: Path, kind: GGMLQuantizationType, out: Path) -> None:
