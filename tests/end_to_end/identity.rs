@@ -57,11 +57,16 @@ fn identity(scratch: &Scratch, model: &str, flags: &[&str]) -> [Value; 3] {
 
 /// Writes a calibration with the yes/no temperature `noul`, as if it was fitted on `model`.
 fn calibration_of(scratch: &Scratch, model: &str, noul: f64) -> String {
+    calibration_from(scratch, &read(scratch, model, &[]), noul)
+}
+
+/// Writes such a calibration, as if it was fitted on the file `reads`.
+fn calibration_from(scratch: &Scratch, reads: &str, noul: f64) -> String {
     let calibration = json!({
         "format": "fulmen-calibration",
         "version": 1,
         "causal": {"choice": 1, "noul": noul, "score": 1},
-        "made_from": made_from(&read(scratch, model, &[])),
+        "made_from": made_from(reads),
     });
     let name = format!("calibration-{}.json", scratch.entries().len());
     scratch.write(&name, calibration.to_string())
@@ -351,6 +356,217 @@ fn a_model_that_changed_after_its_calibration_is_refused_until_it_is_calibrated_
     assert_fails(&mut deciding(&scratch, &model, &[]), &[OTHER_MODEL]);
     calibrate();
     assert_eq!(temperature(&scratch, &model, &[]), 2.0);
+}
+
+/// Writes a calibration with the yes/no temperature 2, which names no model.
+fn unnamed_calibration(scratch: &Scratch) -> String {
+    let calibration = json!({
+        "format": "fulmen-calibration",
+        "version": 1,
+        "causal": {"choice": 1, "noul": 2, "score": 1},
+    });
+    scratch.write("unnamed.json", calibration.to_string())
+}
+
+fn release_of(artifact: &str) -> &str {
+    artifact.rsplit_once('/').unwrap().0
+}
+
+fn exporting(scratch: &Scratch, model: &str, target: &str, flags: &[&str]) -> Command {
+    let out = scratch.path(&format!("out-{}", scratch.entries().len()));
+    let mut command = fulmen(&["export", "--model", model, "--to", target, "--out", &out]);
+    command.arg("--no-self-check").args(flags);
+    command
+}
+
+#[test]
+fn a_stored_calibration_fits_no_other_adapter_or_contract_in_any_format() {
+    let scratch = Scratch::new();
+    let base = fixture("llama");
+    let adapter = fixture("llama/adapter");
+    let unnamed = unnamed_calibration(&scratch);
+    for calibration in [&calibration_of(&scratch, &base, 2.0), &unnamed] {
+        let flags = ["--calibration", calibration];
+        let gguf = export_quickly(&scratch, &base, "F32,safetensors", &flags);
+        let folder = format!("{}/safetensors", release_of(&gguf));
+        for stored in [&gguf, &folder] {
+            for (model, flags, part) in [
+                (&adapter, ["--base", stored], "in its adapter"),
+                (
+                    stored,
+                    ["--contract", "h2o-lightning-4b"],
+                    "in its contract",
+                ),
+            ] {
+                let mut command = deciding(&scratch, model, &flags);
+                assert_fails(&mut command, &[OTHER_MODEL, part, ALLOW]);
+                assert_fails(&mut exporting(&scratch, model, "F32", &flags), &[part]);
+                let (_, notices) = result_of(command.arg(ALLOW), "");
+                assert!(notices.contains(part), "{notices}");
+                read(&scratch, model, &flags);
+            }
+        }
+        let flags = ["--base", &gguf, "--calibration", &unnamed];
+        assert_eq!(temperature(&scratch, &adapter, &flags), 2.0);
+        let trained = train(&scratch, &gguf, &scratch.entries().len().to_string());
+        assert_eq!(temperature(&scratch, &trained, &[]), 1.0);
+    }
+}
+
+#[test]
+fn h2os_temperatures_serve_its_own_adapter_and_a_corrected_contract() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("qwen3_5", "model");
+    let adapter = scratch.copy("qwen3_5/adapter", "model/adapter");
+    let config = r#"{"model": "acme/tiny", "temperature": 2}"#;
+    scratch.write("model/serve_config.json", config);
+    let contract = ["--contract", "h2o-lightning-4b"];
+    let gguf = export_quickly(&scratch, &model, "F32", &[]);
+    for base in [&model, &gguf] {
+        assert_eq!(temperature(&scratch, &adapter, &["--base", base]), 2.0);
+        assert_eq!(temperature(&scratch, base, &contract), 2.0);
+    }
+
+    let gemma = scratch.copy("gemma4", "gemma");
+    scratch.write("gemma/serve_config.json", config);
+    let guessed = fs::read_to_string(repository("configs/contracts/h2o-lightning-31b.toml"));
+    let corrected = guessed.unwrap().replace("You are", "You must be");
+    let flags = ["--contract", &scratch.write("corrected.toml", corrected)];
+    assert_ne!(
+        identity(&scratch, &gemma, &flags),
+        identity(&scratch, &gemma, &[])
+    );
+    assert_eq!(temperature(&scratch, &gemma, &flags), 2.0);
+}
+
+#[test]
+fn applying_ties_any_calibration_to_a_folders_weights() {
+    let scratch = Scratch::new();
+    let gguf = export_quickly(&scratch, &fixture("llama/adapter"), "F32,safetensors", &[]);
+    let folder = format!("{}/safetensors", release_of(&gguf));
+    let weights = format!("{folder}/model.safetensors");
+    let own_weights = fs::read(&weights).unwrap();
+    let other_weights = fs::read(fixture("llama/model.safetensors")).unwrap();
+    for (calibration, want) in [
+        (calibration_of(&scratch, &gguf, 3.0), 3.0),
+        (unnamed_calibration(&scratch), 2.0),
+        (
+            calibration_of(&scratch, &fixture("llama/adapter"), 4.0),
+            4.0,
+        ),
+    ] {
+        result_of(&mut applying(&calibration, release_of(&gguf)), "");
+        assert_eq!(temperature(&scratch, &folder, &[]), want);
+        fs::write(&weights, &other_weights).unwrap();
+        let mut command = deciding(&scratch, &folder, &[]);
+        assert_fails(&mut command, &[OTHER_MODEL, "in its weights"]);
+        fs::write(&weights, &own_weights).unwrap();
+    }
+}
+
+#[test]
+fn an_adapter_and_its_calibration_move_between_the_artifacts_of_a_fine_tune() {
+    let scratch = Scratch::new();
+    let tuned = fixture("llama/adapter");
+    let gguf = export_quickly(&scratch, &tuned, "Q8_0,safetensors", &[]);
+    let folder = format!("{}/safetensors", release_of(&gguf));
+    let adapter = train(&scratch, &gguf, "adapter");
+    let flags = ["--calibration", &calibration_of(&scratch, &adapter, 2.0)];
+    let on_folder = [flags, ["--base", &folder]].concat();
+    assert_eq!(temperature(&scratch, &adapter, &on_folder), 2.0);
+    let mut on_untuned = deciding(&scratch, &adapter, &["--base", &fixture("llama")]);
+    assert_fails(&mut on_untuned, &[OTHER_BASE]);
+
+    let flags = ["--calibration", &calibration_of(&scratch, &tuned, 2.0)];
+    assert_fails(
+        &mut deciding(&scratch, &adapter, &flags),
+        &["in its adapter"],
+    );
+    let mut to_folder = exporting(&scratch, release_of(&gguf), "FP8", &[]);
+    assert_fails(&mut to_folder, &[&folder]);
+}
+
+#[test]
+fn an_adapter_takes_a_calibration_that_was_fitted_on_a_release_of_its_base() {
+    let scratch = Scratch::new();
+    let adapter = train(&scratch, &fixture("llama"), "adapter");
+    let gguf = export_quickly(&scratch, &fixture("llama"), "Q8_0", &[]);
+    let named = format!("t={adapter}");
+    let server = Server::start(&["serve", "--model", &gguf, "--adapter", &named]);
+    let rows = scratch.write("held-out.jsonl", learnable_rows(2..4));
+    let reads = scratch.path("reads");
+    let mut command = fulmen(&["read", "--endpoint", &server.url, "--endpoint-model", "t"]);
+    result_of(command.args(["--data", &rows, "--out", &reads]), "");
+    let calibration = calibration_from(&scratch, &reads, 2.0);
+    result_of(&mut applying(&calibration, &adapter), "");
+    assert_eq!(temperature(&scratch, &adapter, &[]), 2.0);
+}
+
+#[test]
+fn a_reference_must_be_the_model_before_its_quantization() {
+    let scratch = Scratch::new();
+    let [model, other] = two_models(&scratch);
+    let gguf = export_quickly(&scratch, &model, "Q8_0,safetensors", &[]);
+    let rows = scratch.write("gate.jsonl", learnable_rows(0..2));
+    let gating = |model: &str, reference: &str| {
+        let flags = ["--data", &rows, "--reference", reference];
+        exporting(&scratch, model, "Q8_0", &flags)
+    };
+    let other_rope = scratch.copy("llama", "rope");
+    change_rope_theta(&scratch, "rope");
+    for (model, reference, fault) in [
+        (
+            &model,
+            &fixture("qwen3_5"),
+            "another architecture or config",
+        ),
+        (&model, &other_rope, "another architecture or config"),
+        (&model, &gguf, "more coarsely quantized"),
+        (&gguf, &other, "not among the model's sources"),
+    ] {
+        assert_fails(&mut gating(model, reference), &[fault, ALLOW]);
+    }
+    let sibling = format!("{}/safetensors", release_of(&gguf));
+    result_of(&mut gating(&gguf, &sibling), "");
+    result_of(gating(&gguf, &other).arg(ALLOW), "");
+
+    // This file lists no source, like another tool's.
+    let old = fs::read(fixture("compatibility/0.1.0/run/release/tiny-Q8_0.gguf")).unwrap();
+    let flags = ["--data", &rows, "--reference", &model];
+    let gated = export_quickly(&scratch, &scratch.write("old.gguf", old), "Q8_0", &flags);
+    let card = fs::read_to_string(format!("{}/README.md", release_of(&gated))).unwrap();
+    assert!(card.contains("The reference is model, whose"), "{card}");
+    assert!(!card.contains("source's accuracy"), "{card}");
+}
+
+#[test]
+fn an_importance_matrix_of_the_gates_rows_is_refused() {
+    let scratch = Scratch::new();
+    let model = fixture("llama");
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..4));
+    let gguf = export_quickly(&scratch, &model, "Q4_K_M", &["--data", &rows]);
+    let imatrix = format!("{}/imatrix.gguf", release_of(&gguf));
+    let mut command = exporting(&scratch, &model, "Q4_K_M", &["--imatrix", &imatrix]);
+    assert_fails(command.args(["--data", &rows]), &["on the gate's rows"]);
+    let others = scratch.write("others.jsonl", learnable_rows(4..6));
+    let flags = ["--imatrix", &imatrix, "--data", &others];
+    export_quickly(&scratch, &model, "Q4_K_M", &flags);
+}
+
+#[test]
+fn a_release_that_lost_its_tower_answers_text_and_is_exported_only_as_text() {
+    let scratch = Scratch::new();
+    let gguf = export(&scratch, &fixture("qwen3_5"), "Q8_0", &[]);
+    let release = release_of(&gguf);
+    let tower = "mmproj-qwen3_5-F16.gguf";
+    fs::remove_file(format!("{release}/{tower}")).unwrap();
+    let (_, notices) = result_of(&mut deciding(&scratch, release, &[]), "");
+    assert!(notices.contains("images are refused"), "{notices}");
+    let mut command = exporting(&scratch, release, "Q8_0", &[]);
+    assert_fails(&mut command, &[tower, "missing", "--text-only"]);
+    let (_, notices) = result_of(command.arg("--text-only"), "");
+    assert!(!notices.contains(tower), "{notices}");
+    assert_eq!(run(&["verify", release, "--partial"])["ok"], true);
 }
 
 #[test]

@@ -57,6 +57,7 @@ fn nothing_that_is_trained_calibrated_or_exported_reveals_rows_paths_or_servers(
         config["_name_or_path"] = json!(base);
     });
     scratch.edit("base/tokenizer_config.json", |config| {
+        config["cache_dir"] = json!(format!("{base}/cache"));
         config["tokenizer_file"] = json!(format!("{base}/tokenizer.json"));
     });
     let rows = scratch.write("rows.jsonl", learnable_rows(0..48));

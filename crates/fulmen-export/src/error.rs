@@ -46,6 +46,12 @@ pub enum ExportError {
          the checkpoint"
     )]
     FolderFromGguf,
+    #[error(
+        "a GGUF file lacks the config and tokenizer files of a safetensors folder; name the \
+         release's artifact {} instead",
+        artifact.display()
+    )]
+    FolderFromReleasedGguf { artifact: PathBuf },
     #[error("the release would lose the vision tower, which only --text-only allows: {0}")]
     UnusableTower(#[source] Arc<LoadError>),
     /// The model's shapes do not allow a target's precision.
@@ -106,6 +112,12 @@ pub enum ExportSettingsError {
         path.display()
     )]
     OnlyTrainedRows { path: PathBuf, step: &'static str },
+    #[error(
+        "{}: it was measured on the gate's rows, which would flatter the gate; leave out \
+         --imatrix, or gate on other rows",
+        path.display()
+    )]
+    ImportanceOfGateRows { path: PathBuf },
     #[error("a refit needs labelled rows; {}", CALIBRATION_ROWS_HINT)]
     RefitNeedsRows,
     #[error("{target} needs labelled rows; {}", CALIBRATION_ROWS_HINT)]

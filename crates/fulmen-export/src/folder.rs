@@ -23,6 +23,7 @@ use fulmen_models::{
 use serde_json::{Value, json};
 
 use crate::error::ExportError;
+use crate::target::ExportTarget;
 use crate::tokenizer_files;
 use crate::write_stats::{self, ProgressWriter, WrittenTensors};
 
@@ -136,6 +137,22 @@ pub fn write_checkpoint(
     Ok(())
 }
 
+/// The refusal to write a GGUF model as a folder. It names the `safetensors` artifact of the same
+/// release, if there is one.
+fn folder_from_gguf(model_files: &ModelFiles) -> ExportError {
+    let Ok(Some(release)) = model_files.base.release() else {
+        return ExportError::FolderFromGguf;
+    };
+    let target = ExportTarget::Safetensors.to_string();
+    let artifacts = &release.manifest.artifacts;
+    match artifacts.iter().find(|artifact| artifact.target == target) {
+        Some(artifact) => ExportError::FolderFromReleasedGguf {
+            artifact: model_files.base.path.with_file_name(&artifact.path),
+        },
+        None => ExportError::FolderFromGguf,
+    }
+}
+
 impl<'a> FolderWriter<'a> {
     /// Fails if the model's base weights are in a GGUF file.
     pub fn new(model_files: &'a ModelFiles) -> Result<Self, ExportError> {
@@ -152,7 +169,7 @@ impl<'a> FolderWriter<'a> {
             shards,
         } = checkpoint.origin()
         else {
-            return Err(ExportError::FolderFromGguf);
+            return Err(folder_from_gguf(model_files));
         };
         Ok(Self {
             model_files,

@@ -40,9 +40,11 @@ enum ImportanceMismatch {
 }
 
 /// Runs a sample of `dataset` through the model, and sums the squared inputs of its linear layers.
+/// `whole` is the data that `dataset` is a part of.
 pub fn collect(
     model_files: &ModelFiles,
     dataset: &Dataset,
+    whole: &Dataset,
     placement: &Placement,
 ) -> Result<ImportanceMatrix, ExportError> {
     let sample = dataset.sample(SAMPLED_QUESTIONS).selected;
@@ -81,6 +83,7 @@ pub fn collect(
         .to_string_lossy();
     Ok(ImportanceMatrix {
         datasets: vec![dataset_name.into()],
+        data_sha256: Some(whole.sha256.clone()),
         // llama.cpp counts its text in chunks of equal length. Here each prompt counts as one
         // chunk.
         chunk_count: question_count,

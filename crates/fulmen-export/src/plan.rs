@@ -116,6 +116,9 @@ impl<'a> ExportPlan<'a> {
     ) -> Result<Self, ExportError> {
         settings.validate()?;
         model_files.check_own_calibration()?;
+        if let Some(reference) = data.reference {
+            model_files.check_reference(reference)?;
+        }
 
         let mut decision = model_files.decision.clone();
         decision.name = without_location(&decision.name).into();
@@ -163,6 +166,7 @@ impl<'a> ExportPlan<'a> {
         for target in settings.targets() {
             plan.check_target(target)?;
         }
+        plan.check_importance_is_held_out()?;
         let is_tuned = settings.tunes_on_data() || plan.collects_importance();
         plan.rows = ExportRows::new(model_files, settings, data, is_tuned)?;
         plan.warn_about_gates();
@@ -220,6 +224,19 @@ impl<'a> ExportPlan<'a> {
                 self.wants_importance |= self.uses_importance(&assignment);
             }
             ExportTarget::Safetensors => {}
+        }
+        Ok(())
+    }
+
+    /// Fails if the given importance matrix is used, and was measured on the gate's data.
+    fn check_importance_is_held_out(&self) -> Result<(), ExportSettingsError> {
+        if self.wants_importance
+            && let Some(path) = &self.settings.imatrix
+            && let Some(importance) = &self.given_importance
+            && let Some(gate) = self.data.gate
+            && importance.data_sha256.as_ref() == Some(&gate.sha256)
+        {
+            return Err(ExportSettingsError::ImportanceOfGateRows { path: path.clone() });
         }
         Ok(())
     }

@@ -6,7 +6,9 @@
 
 use fulmen_data::TrainingRecord;
 use fulmen_decision::Calibration;
+use fulmen_formats::Manifest;
 use fulmen_formats::identity::Lineage;
+use fulmen_formats::privacy::without_location;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::{MadeFrom, Stored};
 
@@ -18,15 +20,19 @@ pub const IMPORTANCE_KEY: &str = "imatrix_sha256";
 const GATE_DATA_KEY: &str = "gate_data_sha256";
 const CALIBRATION_DATA_KEY: &str = "calibration_data_sha256";
 const REFERENCE_KEY: &str = "reference_sha256";
+const REFERENCE_IDENTITY_KEY: &str = "reference_identity";
+const REFERENCE_NAME_KEY: &str = Manifest::REFERENCE_NAME_KEY;
 const WEIGHTS_KEY: &str = "weights_sha256";
 
 /// The keys that describe one export. They are not inherited from an exported source.
-const PER_EXPORT_KEYS: [&str; 5] = [
+const PER_EXPORT_KEYS: [&str; 7] = [
     CALIBRATION_KEY,
     IMPORTANCE_KEY,
     GATE_DATA_KEY,
     CALIBRATION_DATA_KEY,
     REFERENCE_KEY,
+    REFERENCE_IDENTITY_KEY,
+    REFERENCE_NAME_KEY,
 ];
 /// The keys that describe the original model, however often it has been exported since.
 const ORIGINAL_MODEL_KEYS: [&str; 4] =
@@ -68,6 +74,10 @@ pub fn of_plan(plan: &ExportPlan) -> Result<MadeFrom, ExportError> {
     if let Some(reference) = plan.data.reference {
         let reference_hash = reference.made_from()?[WEIGHTS_KEY].clone();
         made_from.insert(REFERENCE_KEY.into(), reference_hash);
+        let identity = reference.lineage()?.model.digest();
+        made_from.insert(REFERENCE_IDENTITY_KEY.into(), identity);
+        let name = without_location(&reference.decision.name);
+        made_from.insert(REFERENCE_NAME_KEY.into(), name.into());
     }
     if let Some(calibration) = &plan.decision.calibration {
         made_from.insert(CALIBRATION_KEY.into(), calibration_hash(calibration));

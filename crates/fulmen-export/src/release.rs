@@ -113,7 +113,13 @@ impl ExportPlan<'_> {
         };
         let collected_importance = match &self.rows.tuning {
             Some(dataset) if self.collects_importance() => {
-                Some(importance::collect(self.model_files, dataset, placement)?)
+                let whole = self.data.calibration.or(self.data.gate).unwrap_or(dataset);
+                Some(importance::collect(
+                    self.model_files,
+                    dataset,
+                    whole,
+                    placement,
+                )?)
             }
             _ => None,
         };

@@ -10,6 +10,7 @@ use crate::{Encoding, FormatError, ImportanceFileError, Matrix, SharedBytes, Ten
 
 const SUMS_SUFFIX: &str = ".in_sum2";
 const COUNTS_SUFFIX: &str = ".counts";
+const DATA_HASH_KEY: &str = "fulmen.data_sha256";
 
 /// The input statistics of one weight matrix, with its columns in GGUF's order.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +26,8 @@ pub struct InputSquares {
 pub struct ImportanceMatrix {
     /// The names of the data that it was collected on.
     pub datasets: Vec<String>,
+    /// The hash of the rows that it was collected on, if Fulmen collected it.
+    pub data_sha256: Option<String>,
     /// How many sequences were read.
     pub chunk_count: usize,
     /// The sequences' usual length in tokens.
@@ -75,6 +78,7 @@ impl ImportanceMatrix {
         let metadata = &gguf.metadata;
         Ok(Self {
             datasets: metadata.optional("imatrix.datasets")?.unwrap_or_default(),
+            data_sha256: metadata.optional(DATA_HASH_KEY)?,
             chunk_count: metadata.optional("imatrix.chunk_count")?.unwrap_or(0),
             chunk_size: metadata.optional("imatrix.chunk_size")?.unwrap_or(0),
             matrices,
@@ -135,6 +139,9 @@ impl ImportanceMatrix {
         metadata.set("imatrix.datasets", self.datasets.clone());
         metadata.set("imatrix.chunk_count", self.chunk_count);
         metadata.set("imatrix.chunk_size", self.chunk_size);
+        if let Some(hash) = &self.data_sha256 {
+            metadata.set(DATA_HASH_KEY, hash.as_str());
+        }
         let mut headers = Vec::new();
         let mut tensor_values = Vec::new();
         for (name, squares) in &self.matrices {

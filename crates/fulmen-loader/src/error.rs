@@ -101,6 +101,14 @@ pub enum LoadError {
         base.display()
     )]
     BaseChanged { base: PathBuf },
+    #[error(
+        "{}: this reference {fault}; name the unquantized form of the exported model",
+        reference.display()
+    )]
+    WrongReference {
+        reference: PathBuf,
+        fault: ReferenceFault,
+    },
     /// A base model was named for a model that needs none.
     #[error("{}: not an adapter", model.display())]
     NotAnAdapter { model: PathBuf },
@@ -169,6 +177,18 @@ pub enum LoadError {
         kept_share: f64,
         remedy: Precision,
     },
+}
+
+/// Why a model cannot stand for an exported model before its quantization.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
+pub enum ReferenceFault {
+    #[error("has another architecture or config than the model")]
+    OtherConfig,
+    #[error("is more coarsely quantized than the model")]
+    Coarser,
+    #[error("is not among the model's sources, nor an export of one")]
+    NotASource,
 }
 
 impl LoadError {

@@ -24,14 +24,14 @@ mod serving;
 mod source;
 mod vision;
 
-pub use error::{ErrorFormatter, LoadError};
+pub use error::{ErrorFormatter, LoadError, ReferenceFault};
 pub use file_names::TOKENIZER_FOLDER;
 pub use fulmen_data::Progress;
 pub use gguf_parts::first_part_in;
 pub use hub::{FetchScope, HubError, is_in_hub_cache};
 pub use model_files::{
     ConvertedMatrices, ConvertedWeights, GGUF_SOURCES_KEY, LLAMA_SERVER_RECORD_TOKENS, ModelFiles,
-    fits_adapter_as_trained, folder_identity, provenances_in,
+    adapter_as_trained, folder_identity, provenances_in,
 };
 pub use notice::ModelNotice;
 pub use overrides::ModelOverrides;

@@ -17,6 +17,7 @@ use crate::file_names::is_mmproj;
 use crate::hub::snapshot_root;
 use crate::notice::ModelNotice;
 use crate::overrides::ModelOverrides;
+use crate::source::ModelSource;
 
 /// The result of looking for a vision tower.
 pub(crate) enum TowerSearch {
@@ -130,6 +131,9 @@ fn open_mmproj_beside(
         }
     }
 
+    if let Some(file) = missing_mmproj(model_path) {
+        return Err(LoadError::ListedFileMissing { file });
+    }
     if compatible.len() > 1 {
         return Err(LoadError::SeveralTowers {
             folder: folder.into(),
@@ -148,6 +152,13 @@ fn open_mmproj_beside(
         notices.push(ModelNotice::TowerGuessed { file: file.clone() });
     }
     Ok(Some(tower))
+}
+
+/// The `mmproj` file that the release of the model at `model_path` lists, if that file is gone.
+fn missing_mmproj(model_path: &Path) -> Option<PathBuf> {
+    let release = ModelSource::release_of(model_path).ok()??;
+    let name = release.manifest.files.keys().find(|name| is_mmproj(name))?;
+    Some(release.folder.join(name)).filter(|file| !file.exists())
 }
 
 /// The `mmproj` files in `folder`, sorted. A folder that cannot be listed has none.

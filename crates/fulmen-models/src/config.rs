@@ -162,6 +162,28 @@ impl ModelConfig {
         Some((ROPE_DIVISORS, &scaled.rope.divisors))
     }
 
+    /// Whether `other` describes the same network, perhaps as another tool has converted it.
+    pub fn is_same_model(&self, other: &Self) -> bool {
+        self.without_conversion_details() == other.without_conversion_details()
+    }
+
+    /// This config without what converters state or round in ways of their own.
+    fn without_conversion_details(&self) -> Self {
+        let mut config = Self {
+            max_position_embeddings: 0,
+            unknown_keys: Vec::new(),
+            tie_word_embeddings: false,
+            ..self.clone()
+        };
+        for layer in &mut config.layers {
+            if let MixerConfig::Attention(attention) = layer {
+                attention.rope.divisors.clear();
+                attention.rope.magnitude = 1.0;
+            }
+        }
+        config
+    }
+
     /// The number of decoder layers.
     pub fn layer_count(&self) -> usize {
         self.layers.len()

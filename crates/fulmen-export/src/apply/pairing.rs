@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use fulmen_decision::Calibration;
+use fulmen_decision::{Calibration, DecisionFile};
 use fulmen_formats::FormatError;
 use fulmen_formats::identity::{ModelIdentity, remember_former_hash, without_model};
-use fulmen_loader::{LoadError, ModelFiles, ModelOverrides, fits_adapter_as_trained};
+use fulmen_loader::{LoadError, ModelFiles, ModelOverrides, adapter_as_trained};
 use fulmen_models::AdapterConfig;
 
 use super::CalibrationDestination;
@@ -19,7 +19,8 @@ impl CalibrationDestination {
     /// this destination nor on their source. `overrides` says how the user opens such a model.
     ///
     /// A model refuses to answer with a calibration that names another. So the calibration names no
-    /// model any more if the user allows another's, or if it is of one artifact among several.
+    /// model any more if the user allows another's, or if it is of one artifact among several. Each
+    /// folder then records its own identity with it.
     pub fn admit(
         &self,
         calibration: &Calibration,
@@ -53,7 +54,8 @@ fn check_model(
     calibration: &Calibration,
     user_overrides: &ModelOverrides,
 ) -> Result<(), ApplyRefusal> {
-    if fits_adapter_as_trained(calibration, model) {
+    let made_from = &calibration.made_from;
+    if adapter_as_trained(model).is_some_and(|own| own.check_calibration(made_from).is_ok()) {
         return Ok(());
     }
     let checked = open_as_user(model, user_overrides, Some(calibration))
@@ -64,6 +66,34 @@ fn check_model(
             load_error: Box::new(error),
         },
     })
+}
+
+/// Returns `calibration` as the folder `model` stores it. One that has no identity gets the
+/// folder's, so that it is not used with other weights later. A folder without its weights, or an
+/// adapter that does not record its base, has no identity to give.
+pub(super) fn tied_to_folder(
+    calibration: &Calibration,
+    model: &Path,
+    user_overrides: &ModelOverrides,
+) -> Calibration {
+    let mut tied = calibration.clone();
+    if ModelIdentity::recorded_in(&calibration.made_from).has_digests() {
+        return tied;
+    }
+    let has_file = |name: &str| model.join(name).exists();
+    // Opening an adapter may download its base, which only a new `decision.json` calls for.
+    let lineage = if has_file(AdapterConfig::FILE) && has_file(DecisionFile::FILE) {
+        adapter_as_trained(model)
+    } else {
+        open_as_user(model, user_overrides, Some(calibration))
+            .and_then(|model_files| model_files.lineage().cloned())
+            .ok()
+    };
+    if let Some(lineage) = lineage.filter(|lineage| lineage.model.has_digests()) {
+        tied.made_from = without_model(&calibration.made_from);
+        lineage.record_in(&mut tied.made_from);
+    }
+    tied
 }
 
 /// Opens the model at a destination, with those of the user's overrides that it needs to open.

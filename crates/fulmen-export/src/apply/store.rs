@@ -14,7 +14,7 @@ use fulmen_loader::{ModelOverrides, gguf_keys};
 use serde_json::json;
 
 use super::edit::{CalibrationUpdate, FileEdit};
-use super::pairing::open_as_user;
+use super::pairing::{open_as_user, tied_to_folder};
 use super::refusal::ApplyRefusal;
 use super::serve_config::ServeConfigFiles;
 use crate::error::ExportError;
@@ -144,13 +144,14 @@ impl CalibrationStore {
                         text: format!("{:#}\n", decision.to_stored()),
                     }
                 };
-                file.set(&["calibration"], json!(calibration));
+                let stored = tied_to_folder(calibration, self.model(), overrides);
+                file.set(&["calibration"], json!(stored));
                 Ok(CalibrationUpdate {
                     edits: vec![FileEdit::Text {
                         path: path.into(),
                         text: file.text,
                     }],
-                    stored: calibration.clone(),
+                    stored,
                 })
             }
             StoreFormat::ServeConfig => ServeConfigFiles::open(path)?.update(calibration),

@@ -76,12 +76,14 @@ mod tests {
             .position(|window| window == b"\x01\0\0\0\0\0\0\0b")
             .unwrap();
         // After the name's 9 bytes come the rank (4 bytes), the one dimension (8), the type (4) and
-        // the offset. The types 16, 39 and 12 are ggml's IQ2_XXS, MXFP4 and Q4_K.
+        // the offset. Each number of a type is ggml's, as in gguf-py's `GGMLQuantizationType`.
         let dimension = entry + 13;
         let ggml_type = entry + 21;
         let offset = entry + 25;
         for (position, byte, message) in [
             (ggml_type, 16, "tensor b has type IQ2_XXS"),
+            (ggml_type, 17, "tensor b has type IQ2_XS"),
+            (ggml_type, 19, "tensor b has type IQ1_S"),
             (ggml_type, 39, "tensor b has type MXFP4"),
             (ggml_type, 200, "tensor b has type number 200"),
             (

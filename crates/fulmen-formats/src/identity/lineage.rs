@@ -13,7 +13,7 @@ use crate::stored::MadeFrom;
      calibrate this model"
 )]
 pub struct CalibrationMismatch {
-    /// The first part that differs.
+    /// The first part that differs from the nearest of the model and its sources.
     pub part: ModelPart,
 }
 
@@ -78,34 +78,79 @@ impl Lineage {
     }
 
     /// Fails if a calibration with the provenance `made_from` names a model that is neither this
-    /// one nor one of its sources.
+    /// one, nor one of its sources, nor the same adapter on another format of its base.
     pub fn check_calibration(&self, made_from: &MadeFrom) -> Result<(), CalibrationMismatch> {
-        let fitted_on = ModelIdentity::recorded_in(made_from);
-        let is_source = |source: &ModelIdentity| source.difference(&fitted_on).is_none();
-        if !fitted_on.names_a_model() || self.sources.iter().any(is_source) {
+        let fitted_on = Self::recorded_in(made_from);
+        let is_fitted_on = |own: &ModelIdentity| own.difference(&fitted_on.model).is_none();
+        if !fitted_on.model.names_a_model()
+            || self.identities().any(is_fitted_on)
+            || self.is_same_adapter_as(&fitted_on)
+        {
             return Ok(());
         }
-        match self.model.difference(&fitted_on) {
-            Some(part) => Err(CalibrationMismatch { part }),
-            None => Ok(()),
+        let part = self.nearest_difference(&fitted_on.model);
+        Err(CalibrationMismatch { part })
+    }
+
+    /// Whether both are one adapter under one contract, on bases that the adapter may exchange.
+    fn is_same_adapter_as(&self, other: &Self) -> bool {
+        self.model.adapter_identity.is_some()
+            && self.model.differences(&other.model) == [ModelPart::Base]
+            && self.shares_base_with(other)
+    }
+
+    /// The first part in which `other` differs from the nearest of this model and its sources.
+    fn nearest_difference(&self, other: &ModelIdentity) -> ModelPart {
+        let mut candidates = Vec::new();
+        for own in self.identities() {
+            candidates.push(own.differences(other));
+            // This model may be another adapter on a release of `other`.
+            candidates.extend(other.merged().map(|merged| own.differences(&merged)));
         }
+        let nearest = candidates.iter().min_by_key(|parts| parts.len());
+        let first = nearest.and_then(|parts| parts.first());
+        first.copied().unwrap_or(ModelPart::Base)
     }
 
-    /// Whether the two base models are the same, or are exports of the same model.
+    /// Whether the two are one model, or exports of one model, under whichever contracts.
+    pub fn shares_source_with(&self, other: &Self) -> bool {
+        self.identities().any(|own| {
+            other
+                .identities()
+                .any(|others| own.has_same_base(others) && own.has_same_adapter(others))
+        })
+    }
+
+    /// Whether the two have the same base model, or bases that are exports of the same model.
     pub fn shares_base_with(&self, other: &Self) -> bool {
+        let other_bases: Vec<ModelIdentity> = other.bases().collect();
         self.bases()
-            .any(|own| other.bases().any(|others| own.has_same_base(others)))
+            .any(|own| other_bases.iter().any(|others| own.has_same_base(others)))
     }
 
-    /// The sources whose base this model's base was converted from. A source with another adapter
-    /// was merged with that adapter, so its base is another model.
-    pub fn unmerged_sources(&self) -> impl Iterator<Item = &ModelIdentity> {
-        self.sources
-            .iter()
-            .filter(|source| source.has_same_adapter(&self.model))
+    /// The sources, each with the base that this model's base was converted from. A source with
+    /// another adapter was merged with that adapter, so the two together are that base.
+    pub fn sources_of_base(&self) -> impl Iterator<Item = ModelIdentity> {
+        self.sources.iter().filter_map(|source| {
+            if source.has_same_adapter(&self.model) {
+                Some(source.clone())
+            } else {
+                source.merged()
+            }
+        })
     }
 
-    fn bases(&self) -> impl Iterator<Item = &ModelIdentity> {
-        std::iter::once(&self.model).chain(self.unmerged_sources())
+    /// Whether an adapter was merged into this model's weights.
+    pub fn has_merged_source(&self) -> bool {
+        let is_merged = |source: &ModelIdentity| !source.has_same_adapter(&self.model);
+        self.sources.iter().any(is_merged)
+    }
+
+    fn bases(&self) -> impl Iterator<Item = ModelIdentity> {
+        std::iter::once(self.model.clone()).chain(self.sources_of_base())
+    }
+
+    fn identities(&self) -> impl Iterator<Item = &ModelIdentity> {
+        std::iter::once(&self.model).chain(&self.sources)
     }
 }

@@ -110,15 +110,34 @@ impl ModelIdentity {
 
     /// The first part in which the two models differ, or `None` if they are the same model.
     pub fn difference(&self, other: &Self) -> Option<ModelPart> {
-        if !self.has_same_base(other) {
-            Some(ModelPart::Base)
-        } else if !self.has_same_adapter(other) {
-            Some(ModelPart::Adapter)
-        } else if !self.has_same_contract(other) {
-            Some(ModelPart::Contract)
-        } else {
-            None
-        }
+        self.differences(other).first().copied()
+    }
+
+    /// Every part in which the two models differ.
+    pub(super) fn differences(&self, other: &Self) -> Vec<ModelPart> {
+        let parts = [
+            (ModelPart::Base, self.has_same_base(other)),
+            (ModelPart::Adapter, self.has_same_adapter(other)),
+            (ModelPart::Contract, self.has_same_contract(other)),
+        ];
+        parts
+            .into_iter()
+            .filter_map(|(part, is_same)| (!is_same).then_some(part))
+            .collect()
+    }
+
+    /// This model with its adapter merged into its base, in no particular format. All artifacts of
+    /// a fine-tune's releases have that base in common. `None` if there is no adapter's digest.
+    pub(super) fn merged(&self) -> Option<Self> {
+        let parts = [
+            self.base_identity.as_ref()?,
+            self.adapter_identity.as_ref()?,
+        ];
+        Some(Self {
+            base_identity: Some(sha256(json!(parts).to_string())),
+            contract_identity: self.contract_identity.clone(),
+            ..Default::default()
+        })
     }
 
     pub(super) fn has_same_base(&self, other: &Self) -> bool {

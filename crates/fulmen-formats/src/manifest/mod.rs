@@ -128,6 +128,9 @@ impl Manifest {
     /// The key of `made_from` that `calibrate --apply` adds: the manifest's hash as exported.
     pub const BEFORE_APPLY_KEY: &str = "manifest_before_apply_sha256";
 
+    /// The key of `made_from` that names the gate's reference, if that was not the source.
+    pub const REFERENCE_NAME_KEY: &str = "reference_model";
+
     /// Whether `folder` has a manifest in Fulmen's format. Other programs use the same file name.
     pub fn is_in(folder: &Path) -> bool {
         files::has_fulmen_manifest(folder)

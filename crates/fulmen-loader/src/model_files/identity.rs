@@ -185,18 +185,25 @@ pub(super) fn with_adapter(
     };
     Ok(Lineage {
         model: adapted(&base.model),
-        sources: base.unmerged_sources().map(adapted).collect(),
+        sources: base
+            .sources_of_base()
+            .map(|source| adapted(&source))
+            .collect(),
     })
 }
 
 fn with_contract(model: ModelIdentity, contract: &Contract) -> ModelIdentity {
+    ModelIdentity {
+        contract_identity: Some(contract_identity(contract)),
+        contract_sha256: Some(contract.sha256()),
+        ..model
+    }
+}
+
+pub(super) fn contract_identity(contract: &Contract) -> String {
     let mut keys = json!(contract);
     if let Some(keys) = keys.as_object_mut() {
         keys.retain(|key, _| !IRRELEVANT_CONTRACT_KEYS.contains(&key.as_str()));
     }
-    ModelIdentity {
-        contract_identity: Some(digest::of_value(&keys)),
-        contract_sha256: Some(contract.sha256()),
-        ..model
-    }
+    digest::of_value(&keys)
 }

@@ -52,7 +52,7 @@ impl ModelFiles {
             return Ok(true);
         }
         let lineage = self.lineage()?;
-        Ok(lineage.unmerged_sources().count() < lineage.sources.len())
+        Ok(lineage.has_merged_source())
     }
 
     /// The share of such an update that `assignment` keeps, if that is too little.

@@ -14,8 +14,10 @@ mod license;
 mod open;
 mod own_tokens;
 mod pairing;
+mod reference;
 mod shipped;
 mod sources;
+mod stored_calibration;
 mod training;
 mod weights;
 
@@ -24,12 +26,13 @@ use std::time::SystemTime;
 
 use fulmen_decision::{Calibration, ChatSettings, DecisionFile, Prompter};
 use fulmen_formats::MappedFiles;
+use fulmen_formats::identity::ModelPart;
 use fulmen_formats::manifest::SelfCheck;
 use fulmen_models::{Adapter, Checkpoint, VisionWeights};
 
 pub use earlier_work::provenances_in;
 pub use identity::folder_identity;
-pub use pairing::fits_adapter_as_trained;
+pub use pairing::adapter_as_trained;
 pub use shipped::LLAMA_SERVER_RECORD_TOKENS;
 pub use sources::GGUF_SOURCES_KEY;
 pub use weights::{ConvertedMatrices, ConvertedWeights};
@@ -74,6 +77,8 @@ pub struct ModelFiles {
     source: ModelSource,
     /// The overrides that the model was opened with.
     overrides: ModelOverrides,
+    /// What the user has put on top of the model whose stored calibration this one has.
+    change_since_calibration: Option<ModelPart>,
     /// The identity, which is computed when it is first needed.
     identity: identity::LazyLineage,
 }

@@ -18,6 +18,7 @@ use fulmen_models::{Adapter, AdapterConfig, Checkpoint, FolderConfig, UnknownKey
 use super::ModelFiles;
 use super::identity::LazyLineage;
 use super::own_tokens::OwnTokens;
+use super::stored_calibration::OpenedModel;
 use super::{earlier_work, shipped};
 use crate::error::LoadError;
 use crate::gguf_keys::DecisionSetup;
@@ -171,8 +172,18 @@ impl ModelFiles {
             // The self-checks' answers were given under the model's own contract.
             self_checks.clear();
         }
-        if let Some(mut contract) = user_contract {
+        let user_contract = user_contract.map(|mut contract| {
             contract.keep_single_token_labels(&tokenizer);
+            contract
+        });
+        let opened = OpenedModel {
+            base: base_path,
+            adapter: adapter_folder,
+            user_contract: user_contract.as_ref(),
+            built_in: &built_in,
+        };
+        let mut change_since_calibration = opened.change_from(&decision);
+        if let Some(contract) = user_contract {
             decision.contract = contract;
             // The self-checks' answers were given to other prompts.
             self_checks.clear();
@@ -180,6 +191,7 @@ impl ModelFiles {
         decision.contract.complete_from(&built_in);
         if let Some(calibration) = user_calibration {
             decision.calibration = Some(calibration);
+            change_since_calibration = None;
         }
         warn_if_unconfirmed(&decision.contract, &mut notices);
 
@@ -258,6 +270,7 @@ impl ModelFiles {
             is_as_shipped,
             source,
             overrides: overrides.clone(),
+            change_since_calibration,
             identity,
         };
         let mut names = model_files.ignored_keys();

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use fulmen_decision::{Calibration, DecisionFile};
-use fulmen_formats::identity::{Lineage, ModelIdentity, without_model};
+use fulmen_formats::identity::{
+    CalibrationMismatch, Lineage, ModelIdentity, ModelPart, without_model,
+};
 use fulmen_models::AdapterConfig;
 
 use super::{ModelFiles, identity};
@@ -26,13 +28,33 @@ impl ModelFiles {
     /// Fails if the model has changed since it was given its calibration. Only what answers with
     /// the calibration asks this, so that the model can still be read and calibrated again.
     pub fn check_own_calibration(&self) -> Result<(), LoadError> {
-        match &self.decision.calibration {
-            // The hashes of files cannot tell, because an export changes them.
-            Some(own) if ModelIdentity::recorded_in(&own.made_from).has_digests() => {
-                self.check_calibration(own)
-            }
-            _ => Ok(()),
+        let Some(own) = &self.decision.calibration else {
+            return Ok(());
+        };
+        // The hashes of files cannot tell, because an export changes them.
+        if !ModelIdentity::recorded_in(&own.made_from).has_digests() {
+            return match self.change_since_calibration {
+                Some(part) if !self.overrides.allows_other_model => {
+                    Err(CalibrationMismatch { part }.into())
+                }
+                _ => Ok(()),
+            };
         }
+        match self.check_calibration(own) {
+            // Such a folder has lost its sources, so no nearest model shows what has changed.
+            Err(LoadError::Calibration(_)) if self.is_changed_export()? => {
+                let part = ModelPart::Base;
+                Err(CalibrationMismatch { part }.into())
+            }
+            checked => checked,
+        }
+    }
+
+    /// Whether this is an exported folder whose weights, config or tokenizer have changed since.
+    fn is_changed_export(&self) -> Result<bool, LoadError> {
+        let exported_as = self.decision.made_from.get(Lineage::ARTIFACT_KEY);
+        let base_identity = self.lineage()?.model.base_identity.as_ref();
+        Ok(exported_as.is_some() && exported_as != base_identity)
     }
 
     /// Checks the adapter's base and the user's calibration, as the last step of opening a model.
@@ -56,6 +78,10 @@ impl ModelFiles {
                 self.allow_or_refuse(mismatch.into())?;
                 self.decision.calibration = Some(adopted);
             }
+        } else if self.overrides.allows_other_model
+            && let Some(part) = self.change_since_calibration
+        {
+            self.allow_or_refuse(CalibrationMismatch { part }.into())?;
         }
         Ok(self)
     }
@@ -118,17 +144,14 @@ impl ModelFiles {
     }
 }
 
-/// Whether `calibration` fits the adapter in `folder` on the base that the adapter was trained on.
+/// The lineage of the adapter in `folder` on the base that it was trained on, if it records that.
 /// This needs only the adapter's files, so the base model need not be on this machine.
-pub fn fits_adapter_as_trained(calibration: &Calibration, folder: &Path) -> bool {
-    let Ok(config) = AdapterConfig::open(folder) else {
-        return false;
-    };
-    let Ok(decision) = DecisionFile::open(&folder.join(DecisionFile::FILE)) else {
-        return false;
-    };
+pub fn adapter_as_trained(folder: &Path) -> Option<Lineage> {
+    let config = AdapterConfig::open(folder).ok()?;
+    let decision = DecisionFile::open(&folder.join(DecisionFile::FILE)).ok()?;
     let base = Lineage::recorded_in(&decision.made_from);
-    base.model.names_a_model()
-        && identity::with_adapter(base, folder, &config, &decision.contract)
-            .is_ok_and(|lineage| lineage.check_calibration(&calibration.made_from).is_ok())
+    if !base.model.names_a_model() {
+        return None;
+    }
+    identity::with_adapter(base, folder, &config, &decision.contract).ok()
 }

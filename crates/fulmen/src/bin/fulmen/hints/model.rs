@@ -109,6 +109,7 @@ fn load_hint(error: &LoadError) -> Option<&'static str> {
         LoadError::ChatTemplate { .. } | LoadError::ChatTemplateOutsideContract { .. } => {
             Some("describe the prompt in a contract file, and pass it with --contract")
         }
+        LoadError::WrongReference { .. } => Some("or pass --allow-other-model"),
         LoadError::NotAnAdapter { .. } => Some("leave out --base"),
         LoadError::SeveralTowers { .. } => Some("name one with --mmproj"),
         LoadError::TowerOfAnotherModel { .. } => Some("name the right one with --mmproj"),

@@ -22,7 +22,7 @@ pub fn describe_release(manifest: &Manifest, folder: &Path) -> String {
         ]
     });
     let mut sections = vec![table(&["format", "size", "path"], rows)];
-    if let Some(gates) = describe_gates(&manifest.artifacts) {
+    if let Some(gates) = describe_gates(manifest) {
         sections.push(gates);
     }
     sections.extend(manifest.artifacts.iter().filter_map(describe_search));
@@ -46,7 +46,12 @@ fn describe_search(artifact: &Artifact) -> Option<String> {
 }
 
 /// Shows how each artifact compares with the source model. Returns `None` if none was compared.
-fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
+fn describe_gates(manifest: &Manifest) -> Option<String> {
+    let artifacts = &manifest.artifacts;
+    let compared_with = match manifest.made_from.get(Manifest::REFERENCE_NAME_KEY) {
+        Some(name) => format!("reference {name}"),
+        None => "source".into(),
+    };
     // Every gate has the same source model and rows, so the source's scores come from the first
     // gate.
     let first_gate = artifacts
@@ -81,7 +86,8 @@ fn describe_gates(artifacts: &[Artifact]) -> Option<String> {
         "gate",
     ];
     Some(format!(
-        "Against the source (accuracy {source_accuracy:.3}, ECE {:.3}) on {} questions:\n{}",
+        "Against the {compared_with} (accuracy {source_accuracy:.3}, ECE {:.3}) on {} \
+         questions:\n{}",
         first.reference_ece,
         first.count,
         table(&header, rows)
