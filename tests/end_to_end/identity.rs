@@ -421,7 +421,8 @@ fn h2os_temperatures_serve_its_own_adapter_and_a_corrected_contract() {
     let config = r#"{"model": "acme/tiny", "temperature": 2}"#;
     scratch.write("model/serve_config.json", config);
     let contract = ["--contract", "h2o-lightning-4b"];
-    let gguf = export_quickly(&scratch, &model, "F32", &[]);
+    // This file stores that contract, so naming it again changes nothing.
+    let gguf = export_quickly(&scratch, &model, "F32", &contract);
     for base in [&model, &gguf] {
         assert_eq!(temperature(&scratch, &adapter, &["--base", base]), 2.0);
         assert_eq!(temperature(&scratch, base, &contract), 2.0);
