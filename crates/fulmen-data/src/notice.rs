@@ -8,6 +8,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::reads::ReadError;
+use crate::rows::RowError;
+
 /// Something that was skipped or assumed while a file was read. A file of reads stores only the
 /// text of a notice.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -21,6 +24,8 @@ pub enum DataNotice {
         path: PathBuf,
         /// The question's options, as a JSON list.
         labels: String,
+        /// Whether the model is trained on other questions, none of which knows these labels.
+        is_untrained: bool,
     },
     /// A table came without questions, so it is asked one that the model was trained on.
     TrainedQuestion {
@@ -61,11 +66,22 @@ impl fmt::Display for DataNotice {
             Self::SkippedLines(lines) => {
                 write!(formatter, "left out {} bad lines:\n{lines}", lines.count())
             }
-            Self::InferredQuestion { path, labels } => write!(
-                formatter,
-                "{}: asking one choice among its labels, {labels}",
-                path.display()
-            ),
+            Self::InferredQuestion {
+                path,
+                labels,
+                is_untrained,
+            } => {
+                let path = path.display();
+                write!(
+                    formatter,
+                    "{path}: asking one choice among its labels, {labels}"
+                )?;
+                if *is_untrained {
+                    formatter
+                        .write_str(", which is not a question that the model is trained on")?;
+                }
+                Ok(())
+            }
             Self::TrainedQuestion {
                 path,
                 question,
@@ -137,6 +153,17 @@ impl BadLines {
             .iter()
             .map(|group| group.line_numbers.len())
             .sum()
+    }
+
+    /// Whether leaving these lines out is a remedy. It is none for an ambiguous label, because the
+    /// lines that are left would be those of some classes only.
+    pub fn are_worth_skipping(&self) -> bool {
+        !self.groups.iter().any(|group| {
+            let in_row = group.cause.downcast_ref::<RowError>();
+            let in_read = group.cause.downcast_ref::<ReadError>();
+            in_row.is_some_and(RowError::concerns_whole_file)
+                || matches!(in_read, Some(ReadError::Label(cause)) if cause.is_ambiguous())
+        })
     }
 
     /// One line of text for each distinct error: the file, the line numbers, and the message that

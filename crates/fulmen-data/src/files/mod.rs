@@ -38,7 +38,7 @@ pub use error::{ExpectedColumns, FileSyntaxError};
 pub(crate) use json::JsonFile;
 pub use options::{FileOptions, TextEncoding, UnknownEncoding};
 pub(crate) use records::{FileRecord, Line, LineResult};
-pub(crate) use table::ExpectedHeader;
+pub(crate) use table::{ExpectedHeader, OpaqueColumn};
 
 use crate::notice::DataNotice;
 use arrow::{ArrowFormat, ArrowTable};
@@ -211,6 +211,14 @@ impl DataFile {
         match &self.content {
             FileContent::Json(_) => Vec::new(),
             FileContent::Table(table) => table.image_columns(),
+        }
+    }
+
+    /// The columns whose cells cannot be spelled, and are therefore all null.
+    pub fn opaque_columns(&self) -> Vec<OpaqueColumn> {
+        match &self.content {
+            FileContent::Json(_) => Vec::new(),
+            FileContent::Table(table) => table.opaque_columns(),
         }
     }
 

@@ -21,8 +21,19 @@ pub(super) trait Table: Send + Sync {
         Vec::new()
     }
 
+    /// The columns whose cells cannot be spelled, and are therefore all null.
+    fn opaque_columns(&self) -> Vec<OpaqueColumn> {
+        Vec::new()
+    }
+
     /// Streams the rows that are not empty.
     fn rows(&self) -> LineStream<'_, Object>;
+}
+
+/// A column of a type that is not read.
+pub(crate) struct OpaqueColumn {
+    pub name: String,
+    pub type_name: String,
 }
 
 /// How to recognize the header line of a table.

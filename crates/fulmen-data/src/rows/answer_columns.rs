@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use super::error::{LabelError, RowError};
 use super::labels::{Gold, parse_box_label, write_box_label};
 use super::option_keys::{
-    INDEX_KEY, LevelNumbers, OptionKeys, find_name, normalize_weights, required_number,
+    INDEX_KEY, LevelNumbers, OptionKeys, find_name, number_in, required_number,
 };
 use super::spelling::NameIndex;
 use super::template::missing_column;
@@ -266,11 +266,11 @@ impl AnswerColumn {
             Ok(gold) => return Ok(Some(gold)),
             Err(error) => error,
         };
-        // A cell may hold a level's index or a soft label as an object, or as its JSON text.
+        // A cell may hold a level's index or a soft label, which may be JSON text.
         let nested = parse_embedded_json(cell.clone());
         let gold = if nested.get(INDEX_KEY).is_some() && !keys.has_name(INDEX_KEY) {
             Gold::hard(keys.index_of(&nested, LevelNumbers::Unstated)?)
-        } else if nested.as_object().is_some() {
+        } else if nested.as_object().is_some() || is_list_of_numbers(&nested) {
             Gold::soft(keys.distribution(&nested, LevelNumbers::Unstated)?)
         } else {
             return Err(error);
@@ -287,21 +287,35 @@ impl AnswerColumn {
         if shares.values().all(is_empty) {
             return Ok(None);
         }
-        if !self.is_mapped {
-            shares.retain(|option, _| {
-                keys.has_name(option) || self.listed_values.find(option).is_none()
-            });
-            let target = keys.distribution(&Json::Object(shares), LevelNumbers::Unstated)?;
-            return Ok(Some(target));
-        }
-        let mut weights = vec![0.0; keys.names().len()];
-        for (value, share) in shares.into_iter().filter(|(_, share)| !is_empty(share)) {
-            if let Some(gold) = self.answer_in(&Json::String(value), keys)? {
-                weights[gold.option] += required_number(&share)?;
+        shares.retain(|_, share| !is_empty(share) || !self.is_mapped);
+        let mut by_option = vec![None; keys.names().len()];
+        let mut left_out = 0.0;
+        if self.is_mapped {
+            for (value, share) in shares {
+                match self.answer_in(&Json::String(value), keys)? {
+                    Some(gold) => {
+                        *by_option[gold.option].get_or_insert(0.0) += required_number(&share)?;
+                    }
+                    None => left_out += number_in(&share).unwrap_or_default(),
+                }
             }
+        } else {
+            shares.retain(|option, share| {
+                let is_option = keys.has_name(option) || self.listed_values.find(option).is_none();
+                if !is_option {
+                    left_out += number_in(share).unwrap_or_default();
+                }
+                is_option
+            });
+            by_option = keys.numbers_by_option(&Json::Object(shares), LevelNumbers::Unstated)?;
         }
-        normalize_weights(weights).map(Some)
+        let target = keys.complete_shares(by_option, left_out, LevelNumbers::Unstated)?;
+        Ok(Some(target))
     }
+}
+
+fn is_list_of_numbers(cell: &Json) -> bool {
+    matches!(cell, Json::Array(items) if items.iter().all(|item| item.as_f64().is_some()))
 }
 
 fn is_empty(cell: &Json) -> bool {

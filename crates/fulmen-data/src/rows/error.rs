@@ -40,6 +40,21 @@ pub enum LabelError {
          {{\"index\": N}}, or say which in a map under \"answers\" in the questions' file"
     )]
     AmbiguousLevel { label: String, level: String },
+    #[error(
+        "its levels, {levels}, have numbers of their own, so a number such as {label} could be an \
+         index or one of those; write a level's text, {{\"index\": N}} or a list of shares, or \
+         give a map under \"answers\" in the questions' file"
+    )]
+    NumberedLevels { label: String, levels: String },
+    #[error(
+        "beside \"targets\", {label} could be an index, as Fulmen 0.1.0 wrote it into a split; \
+         split the table again, write {{\"index\": N}}, or remove \"targets\" from your own rows"
+    )]
+    TextOrSplitIndex { label: String },
+    #[error(
+        "its shares leave options out, and sum to less than 1; give each option its share, or 0"
+    )]
+    PartialShares,
     #[error("the value {value} is in neither its map nor its left_out; add it to one")]
     Unmapped { value: String },
     #[error(
@@ -55,6 +70,20 @@ pub enum LabelError {
     InvalidWeight { weight: f64 },
     #[error("its target is all zeros; give some option a share")]
     ZeroTarget,
+}
+
+impl LabelError {
+    /// Whether the label has several readings, and is not simply wrong.
+    pub(crate) fn is_ambiguous(&self) -> bool {
+        matches!(
+            self,
+            Self::Ambiguous { .. }
+                | Self::AmbiguousLevel { .. }
+                | Self::NumberedLevels { .. }
+                | Self::TextOrSplitIndex { .. }
+                | Self::PartialShares
+        )
+    }
 }
 
 /// Why one line of a dataset is not a valid row. Each message follows the line's number.
@@ -103,6 +132,26 @@ pub enum RowError {
     NoRecordColumn,
     #[error("its record is empty; fill it in, or delete the row")]
     EmptyRecord,
+    #[error(
+        "it has both the columns state and text; rename the one that is not the record, or name \
+         the record's columns under \"state\" in a file of questions"
+    )]
+    TwoRecordColumns,
+    #[error("column {column:?} has the type {type_name}, which is not read; store it as text")]
+    OpaqueColumn { column: String, type_name: String },
+}
+
+impl RowError {
+    /// Whether the fault is in how the whole file is written or read, and not in this line.
+    pub(crate) fn concerns_whole_file(&self) -> bool {
+        match self {
+            Self::Label { cause, .. } => cause.is_ambiguous(),
+            Self::Time(TimeError::NoColumn { .. })
+            | Self::TwoRecordColumns
+            | Self::OpaqueColumn { .. } => true,
+            _ => false,
+        }
+    }
 }
 
 /// Why shared questions cannot be read from their file, or inferred from a table. Each message
@@ -158,4 +207,14 @@ pub enum QuestionFileError {
     NestedLabel { label: String },
     #[error("its labels fit two questions that the model was trained on, {first:?} and {second:?}")]
     SeveralTrainedQuestions { first: String, second: String },
+    #[error(
+        "none of its labels, {labels}, answers a question that the model is trained on; write \
+         each class's name, as in the training rows"
+    )]
+    UntrainedLabels { labels: String },
+    #[error(
+        "its label {label} could be a class, or mean that a row has no label; in a file of \
+         questions, list it as an option or under answers.label.left_out"
+    )]
+    ClassOrMissing { label: String },
 }

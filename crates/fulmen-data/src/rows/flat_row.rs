@@ -80,7 +80,8 @@ impl QuestionFile {
     /// Completes a row that has [keyed answers](has_keyed_answers). Its record, images, id and
     /// group are set if this file names their columns, and null `questions` stand for this file's.
     pub fn complete_keyed_row(&self, row: &mut Object) -> Result<(), RowError> {
-        if self.state.is_some() || find_field(row, "state").is_none() {
+        let has = |column: &str| find_field(row, column).is_some();
+        if self.state.is_some() || !has("state") || has("text") {
             let record = self.record(row, row)?;
             row.insert("state".into(), record);
         }
@@ -151,8 +152,13 @@ impl QuestionFile {
     /// The record if this file has no `state`: the column `state` or `text`, or else the only
     /// column without another use. A row with images may have no record.
     fn default_record(&self, row: &Object, cells: &Object) -> Result<Json, RowError> {
-        let record = find_field(row, "state")
-            .or_else(|| find_field(cells, "text"))
+        let is_free = |column| !self.is_answer_column(column) && !self.metadata.contains(column);
+        let state = find_field(row, "state").filter(|_| is_free("state"));
+        if state.is_some() && find_field(row, "text").is_some() && is_free("text") {
+            return Err(RowError::TwoRecordColumns);
+        }
+        let record = state
+            .or_else(|| find_field(cells, "text").filter(|_| is_free("text")))
             .or_else(|| self.only_unused_cell(cells));
         if record.is_none_or(|record| *record == Json::Null) && self.images(cells)?.is_some() {
             return Ok(Json::String(String::new()));

@@ -5,7 +5,7 @@
 use fulmen_decision::json::{Json, JsonStyle};
 use fulmen_decision::{Bounds, first_maximum};
 
-use super::dialects::{ACCEPTED_KEY, Dialect, TIE_BREAKERS_KEY};
+use super::dialects::{ACCEPTED_KEY, Dialect, TIE_BREAKERS_KEY, as_number};
 use super::error::LabelError;
 use super::option_keys::{LevelNumbers, OptionKeys, number_in};
 use super::spelling::fold;
@@ -74,7 +74,7 @@ impl Gold {
         keys: &OptionKeys,
     ) -> Result<Option<Self>, LabelError> {
         let entry = |key: &str| row.get(key)?.get(id);
-        let numbers = dialect.level_numbers();
+        let numbers = dialect.level_numbers(row);
         let target = entry("targets")
             .map(|target| keys.distribution(target, numbers))
             .transpose()?;
@@ -82,6 +82,9 @@ impl Gold {
             None => None,
             Some(label) if dialect.allows_fractional_labels() => {
                 Some(Self::of_label_or_fraction(keys, label, numbers)?)
+            }
+            Some(label) if dialect == Dialect::Fulmen && may_be_from_first_split(row, id) => {
+                Some(Self::hard(index_in_first_split(keys, label)?))
             }
             Some(label) => Some(Self::hard(keys.index_of(label, numbers)?)),
         };
@@ -136,6 +139,28 @@ impl Gold {
             distribution[option] = share;
         }
         distribution
+    }
+}
+
+/// Whether Fulmen 0.1.0 may have written the label of the question `id`. It split a table into rows
+/// that have `targets`, and each level's index as text.
+fn may_be_from_first_split(row: &Json, id: &str) -> bool {
+    row.get("targets").is_some_and(|targets| {
+        let target = targets.get(id);
+        target.is_none_or(|target| target.get("0").is_some())
+    })
+}
+
+/// The option that a label of such a row names. There, "3" must not pass for the description of a
+/// rating from 1 to 5.
+fn index_in_first_split(keys: &OptionKeys, label: &Json) -> Result<usize, LabelError> {
+    let index_of = |label: &Json| keys.index_of(label, LevelNumbers::Unstated);
+    let as_text = index_of(label)?;
+    match index_of(&as_number(label.clone())) {
+        Ok(option) if option == as_text => Ok(option),
+        _ => Err(LabelError::TextOrSplitIndex {
+            label: label.excerpt(),
+        }),
     }
 }
 

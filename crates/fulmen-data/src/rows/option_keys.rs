@@ -5,7 +5,7 @@ use fulmen_decision::json::{Json, JsonStyle, Object};
 use fulmen_decision::{Question, QuestionType};
 
 use super::error::LabelError;
-use super::numerals::Numerals;
+use super::numerals::{Conflict, Numerals};
 use super::spelling::{NameIndex, NameMatch, fold, normalize};
 use crate::files::parse_number;
 
@@ -13,11 +13,14 @@ use crate::files::parse_number;
 pub(crate) const INDEX_KEY: &str = "index";
 /// The weights of a soft label must be below this, so that their sum cannot overflow.
 const MAX_WEIGHT: f64 = 1e300;
+/// Shares that sum to less than this are not a whole distribution that was merely rounded.
+const MIN_WHOLE_TOTAL: f64 = 0.95;
 
 /// What the source of a label says about a number that stands for a score's level.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum LevelNumbers {
-    /// The source's format defines such a number as the level's index.
+    /// The source's format defines such a number as the level's index. Such a format also says that
+    /// an option which a soft label leaves out has no share.
     Indices,
     /// The number may as well be the level's description, as in a rating from 1 to 5.
     Unstated,
@@ -118,8 +121,7 @@ impl OptionKeys {
 
     /// The level whose index is `value`.
     fn level_at(&self, value: &Json) -> Option<usize> {
-        let is_percentage = value.as_str().is_some_and(|text| text.contains('%'));
-        let number = number_in(value).filter(|_| !is_percentage)?;
+        let number = position_in(value)?;
         let is_index = number.fract() == 0.0 && (0.0..self.names().len() as f64).contains(&number);
         is_index.then_some(number as usize)
     }
@@ -128,18 +130,26 @@ impl OptionKeys {
     fn check_unambiguous(&self, label: &Json) -> Result<(), LabelError> {
         match number_in(label).and_then(|number| self.numerals.conflict_with(number)) {
             None => Ok(()),
-            Some(level) => Err(LabelError::AmbiguousLevel {
+            Some(Conflict::Level(level)) => Err(LabelError::AmbiguousLevel {
                 label: label.excerpt(),
                 level: Json::String(self.names()[level].clone()).excerpt(),
+            }),
+            Some(Conflict::Numbering) => Err(LabelError::NumberedLevels {
+                label: label.excerpt(),
+                levels: self.names_excerpt(),
             }),
         }
     }
 
-    fn unknown_label(&self, label: &Json) -> LabelError {
-        let label = label.excerpt();
+    fn names_excerpt(&self) -> String {
         // An excerpt is short, so a few names are enough to fill it.
         let first_names = self.names().iter().take(64).cloned().map(Json::String);
-        let names = Json::Array(first_names.collect()).excerpt();
+        Json::Array(first_names.collect()).excerpt()
+    }
+
+    fn unknown_label(&self, label: &Json) -> LabelError {
+        let label = label.excerpt();
+        let names = self.names_excerpt();
         match self.kind {
             QuestionType::Choice => LabelError::UnknownOption {
                 label,
@@ -157,7 +167,10 @@ impl OptionKeys {
     /// The distribution that a single number stands for. For a yes/no question, the number is the
     /// probability of yes. For a score, it is split linearly between the two nearest levels.
     pub(super) fn fraction(&self, label: &Json) -> Option<Vec<f64>> {
-        let value = number_in(label)?;
+        let value = match self.kind {
+            QuestionType::Score => position_in(label)?,
+            QuestionType::Choice | QuestionType::Noul => number_in(label)?,
+        };
         let last_index = self.names().len() as f64 - 1.0;
         if !(0.0..=last_index).contains(&value) {
             return None;
@@ -248,24 +261,42 @@ impl OptionKeys {
         Ok(true)
     }
 
-    /// Parses a soft label and normalizes it to sum to 1. A missing option has the weight 0.
+    /// Parses a soft label and normalizes it to sum to 1.
     pub fn distribution(
         &self,
         target: &Json,
         numbers: LevelNumbers,
     ) -> Result<Vec<f64>, LabelError> {
         let by_option = self.numbers_by_option(target, numbers)?;
-        normalize_weights(
-            by_option
-                .into_iter()
-                .map(Option::unwrap_or_default)
-                .collect(),
-        )
+        self.complete_shares(by_option, 0.0, numbers)
+    }
+
+    /// The distribution that gives these shares to the options, where `unused` is the share of
+    /// values that are no option. The missing side of a yes/no question gets what is left of 1. Any
+    /// other missing option gets nothing, which is refused if much is left.
+    pub(super) fn complete_shares(
+        &self,
+        shares: Vec<Option<f64>>,
+        unused: f64,
+        numbers: LevelNumbers,
+    ) -> Result<Vec<f64>, LabelError> {
+        let total = shares.iter().flatten().sum::<f64>() + unused;
+        let missing_count = shares.iter().filter(|share| share.is_none()).count();
+        let is_one_side = self.kind == QuestionType::Noul && missing_count == 1;
+        let missing_share = if is_one_side { 1.0 - total } else { 0.0 };
+        let weight = |share: Option<f64>| share.unwrap_or(missing_share.max(0.0));
+        let distribution = normalize_weights(shares.into_iter().map(weight).collect())?;
+        let is_partial = !is_one_side && missing_count > 0 && total < MIN_WHOLE_TOTAL;
+        if is_partial && numbers == LevelNumbers::Unstated {
+            return Err(LabelError::PartialShares);
+        }
+        Ok(distribution)
     }
 
     /// A label for the option at `index`, which means that option in every row of Fulmen's format.
+    /// An index is written as text only where no level has a number that it could be taken for.
     pub(super) fn write_label(&self, index: usize) -> Json {
-        if self.numerals.agree_with_indices() {
+        if !self.numerals.has_numbers() {
             return Json::String(self.key(index));
         }
         let entry = (INDEX_KEY.to_owned(), Json::Integer(index.to_string()));
@@ -275,7 +306,7 @@ impl OptionKeys {
     /// Like [`write_label`](Self::write_label), for a soft label.
     pub(super) fn write_target(&self, distribution: &[f64]) -> Json {
         let shares = distribution.iter().copied().map(Json::Float);
-        if !self.numerals.agree_with_indices() {
+        if self.numerals.has_numbers() {
             return Json::Array(shares.collect());
         }
         let keys = (0..distribution.len()).map(|index| self.key(index));
@@ -305,7 +336,7 @@ pub(super) fn find_name(names: &NameIndex, label: &Json) -> Result<Option<usize>
 }
 
 /// Divides the weights of a soft label by their sum.
-pub(super) fn normalize_weights(weights: Vec<f64>) -> Result<Vec<f64>, LabelError> {
+fn normalize_weights(weights: Vec<f64>) -> Result<Vec<f64>, LabelError> {
     for &weight in &weights {
         if !(0.0..MAX_WEIGHT).contains(&weight) {
             return Err(LabelError::InvalidWeight { weight });
@@ -324,6 +355,14 @@ pub(super) fn number_in(value: &Json) -> Option<f64> {
         Some(text) if !text.is_ascii() => parse_number(&Json::String(normalize(text))),
         _ => parse_number(value),
     }
+}
+
+/// The place on a score's scale that a value gives. A percentage gives none.
+fn position_in(value: &Json) -> Option<f64> {
+    let is_percentage = value
+        .as_str()
+        .is_some_and(|text| text.contains(['%', '％']));
+    number_in(value).filter(|_| !is_percentage)
 }
 
 pub(super) fn required_number(value: &Json) -> Result<f64, LabelError> {

@@ -12,12 +12,14 @@ use fulmen_decision::json::{Json, Object};
 use super::dialects::{self, Dialect};
 use super::error::RowError;
 use super::flat_row::has_keyed_answers;
-use super::question_file::QuestionFile;
+use super::question_file::{QuestionFile, RECORD_COLUMNS};
 use super::reader::RowPlace;
 use super::row::{Row, Tier};
 use super::shared_questions::{NamedFiles, SharedQuestions, named_file};
-use super::template::required_cell;
-use crate::files::{find_field, non_null, normalize_name, parse_embedded_json};
+use super::split::TimeError;
+use crate::files::{
+    DataFile, OpaqueColumn, find_field, non_null, normalize_name, parse_embedded_json,
+};
 
 /// Where a record is in its file.
 #[derive(Clone, Copy)]
@@ -48,9 +50,9 @@ impl ParsedRow {
         RowPlace::new(self.index, &self.row)
     }
 
-    /// The value that the file has for this row in `column`.
-    pub fn cell(&self, column: &str) -> Result<&Json, RowError> {
-        required_cell(self.cells.as_ref().unwrap_or(&self.fields), column)
+    /// The row's columns, as its file has them.
+    pub fn cells(&self) -> &Object {
+        self.cells.as_ref().unwrap_or(&self.fields)
     }
 }
 
@@ -59,6 +61,8 @@ pub(super) struct RowParser {
     question_file: Option<QuestionFile>,
     pub named_files: NamedFiles,
     is_table: bool,
+    /// The columns that cannot be read. Rows are parsed as if they lacked them.
+    opaque_columns: Vec<OpaqueColumn>,
     /// The folder that image paths are relative to.
     folder: PathBuf,
     /// The tier of the JevBench items that name none.
@@ -67,15 +71,50 @@ pub(super) struct RowParser {
 
 impl RowParser {
     /// The parser for the file at `path`. `question_file` is for the rows without questions.
-    pub fn new(path: &Path, question_file: Option<QuestionFile>, is_table: bool) -> Self {
+    pub fn new(path: &Path, question_file: Option<QuestionFile>, file: &DataFile) -> Self {
         let folder = path.parent().unwrap_or(Path::new(""));
         Self {
             question_file,
             named_files: NamedFiles::in_folder(folder),
-            is_table,
+            is_table: file.is_table(),
+            opaque_columns: file.opaque_columns(),
             folder: folder.into(),
             file_tier: tier_in_file_name(path),
         }
+    }
+
+    /// Names the real cause, if `error` is about a column that the file has but that is opaque.
+    pub fn explain(&self, error: RowError) -> RowError {
+        let (RowError::MissingColumn { column, .. }
+        | RowError::Time(TimeError::NoColumn { column, .. })) = &error
+        else {
+            return error;
+        };
+        let name = normalize_name(column);
+        let mut opaque = self.opaque_columns.iter();
+        let found = opaque.find(|column| normalize_name(&column.name) == name);
+        found.map_or(error, opaque_error)
+    }
+
+    /// Removes the opaque columns. Fails if one would be used without being asked for by name.
+    fn remove_opaque_columns(&self, fields: &mut Object) -> Result<(), RowError> {
+        for column in &self.opaque_columns {
+            let name = normalize_name(&column.name);
+            let is_used = match &self.question_file {
+                Some(file) => {
+                    let is_record = file.state.is_none() && RECORD_COLUMNS.contains(&&*name);
+                    is_record
+                        || file.is_answer_column(&column.name)
+                        || file.metadata.contains(&column.name)
+                }
+                None => RECORD_COLUMNS.contains(&&*name) || dialects::is_row_key(&name),
+            };
+            if is_used {
+                return Err(opaque_error(column));
+            }
+            fields.shift_remove(&column.name);
+        }
+        Ok(())
     }
 
     pub fn parse(
@@ -83,6 +122,7 @@ impl RowParser {
         position: RecordPosition,
         mut fields: Object,
     ) -> Result<ParsedRow, RowError> {
+        self.remove_opaque_columns(&mut fields)?;
         let mut shared = None;
         let mut cells = None;
         if let Some(name) = named_file(&fields) {
@@ -103,7 +143,7 @@ impl RowParser {
                 shared = Some(file.shared.clone().ok_or(RowError::MissingQuestions)?);
             }
         } else if self.is_table {
-            fields = parse_json_cells(fields);
+            fields = parse_json_cells(fields)?;
         }
         // Assets rewrite the questions, so such a row needs a copy of its own.
         if let Some(shared) = shared.take_if(|_| fields.contains_key("assets")) {
@@ -150,6 +190,13 @@ impl RowParser {
     }
 }
 
+fn opaque_error(column: &OpaqueColumn) -> RowError {
+    RowError::OpaqueColumn {
+        column: column.name.clone(),
+        type_name: column.type_name.clone(),
+    }
+}
+
 /// The first word of the file's name that is a JevBench tier (a level of difficulty), as in
 /// `hard.jsonl`.
 fn tier_in_file_name(path: &Path) -> Option<Tier> {
@@ -179,7 +226,11 @@ pub(super) fn is_self_contained(row: &Object) -> bool {
 
 /// Prepares a table row that has its own questions: cells that hold JSON are parsed, and the column
 /// `text` becomes `state`.
-fn parse_json_cells(cells: Object) -> Object {
+fn parse_json_cells(cells: Object) -> Result<Object, RowError> {
+    let has = |column: &str| find_field(&cells, column).is_some();
+    if RECORD_COLUMNS.into_iter().all(has) {
+        return Err(RowError::TwoRecordColumns);
+    }
     let mut fields = Object::new();
     for (column, cell) in cells {
         let key = if normalize_name(&column) == "text" {
@@ -189,5 +240,5 @@ fn parse_json_cells(cells: Object) -> Object {
         };
         fields.insert(key, parse_embedded_json(cell));
     }
-    fields
+    Ok(fields)
 }

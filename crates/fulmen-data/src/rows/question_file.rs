@@ -23,7 +23,7 @@ use crate::files::normalize_name;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The default names of the column that holds the record.
-const RECORD_COLUMNS: [&str; 2] = ["state", "text"];
+pub(super) const RECORD_COLUMNS: [&str; 2] = ["state", "text"];
 /// The keys that show a file to be mlx-decision's or laya-finetune's. Those tools keep settings of
 /// their own in it, so its other keys are not checked.
 const FOREIGN_KEYS: [&str; 3] = ["format", "splits", "fields"];

@@ -48,10 +48,18 @@ const SYNONYMS: [(&str, &[&str]); 5] = [
 /// Parses JSON or YAML. Neither may have a key twice in one object.
 pub(super) fn parse_document(source: &str) -> Result<Json, QuestionFileError> {
     if source.trim_start().starts_with('{') {
-        let document = Json::parse(source)?;
+        // YAML may start with a brace too. A text that is neither was most likely meant as JSON.
+        let document = match Json::parse(source) {
+            Ok(document) => document,
+            Err(error) => return parse_yaml(source).map_err(|_| error.into()),
+        };
         serde_json::from_str::<DistinctKeys>(source).map_err(QuestionFileError::RepeatedKey)?;
         return Ok(document);
     }
+    parse_yaml(source)
+}
+
+fn parse_yaml(source: &str) -> Result<Json, QuestionFileError> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
         leading_zero_numbers_as_strings: true,

@@ -138,7 +138,7 @@ impl RowReader {
             record_count,
             keeps_boxes: options.keeps_boxes,
             skip_bad: options.skip_bad,
-            parser: RowParser::new(path, shared, file.is_table()),
+            parser: RowParser::new(path, shared, &file),
             file,
         })
     }
@@ -173,7 +173,7 @@ impl RowReader {
                         question_count += questions;
                         consume(value)?;
                     }
-                    Err(error) => bad_lines.push(line, error),
+                    Err(error) => bad_lines.push(line, parser.explain(error)),
                 }
             }
             if question_count > MAX_READS {

@@ -16,7 +16,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::answer_columns::LABEL_COLUMN;
 use super::dataset::Dataset;
-use super::error::{LabelError, QuestionFileError};
+use super::error::QuestionFileError;
 use super::labels::Gold;
 use super::option_keys::{LevelNumbers, OptionKeys};
 use super::question_file::{QuestionFile, parse_questions};
@@ -30,6 +30,10 @@ const MAX_INFERRED_OPTIONS: usize = 255;
 const MAX_SPELLINGS: usize = 10_000;
 /// A question recurs if at least two rows, and one row in this many, ask it.
 const ROWS_PER_RECURRENCE: usize = 100;
+/// What R, pandas, databases and spreadsheets write for a missing value, in lower case.
+const MISSING_MARKS: [&str; 9] = [
+    "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "#value!", "#ref!",
+];
 
 /// The questions that a model was trained on, for the tables that come without any.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +43,9 @@ pub struct TrainedQuestions {
     /// Whether a table with further labels gets a question of its own, as a table to train on does.
     /// Otherwise the lines with those labels are bad.
     pub allows_new_labels: bool,
+    /// Whether a table is refused if these questions know none of its labels. Otherwise it is
+    /// another task, unless its labels are mere numbers of classes.
+    pub refuses_other_tasks: bool,
     /// The server that has the model, which is asked for its questions only if a table needs them.
     pub server: Option<Arc<dyn QuestionServer>>,
 }
@@ -63,7 +70,8 @@ impl QuestionFile {
         let inferred = Object::from([("criteria".into(), Json::Object(criteria.collect()))]);
         let inferred = Object::from([(LABEL_COLUMN.into(), Json::Object(inferred))]);
 
-        if let Some(question) = trained.best_for(&labels)? {
+        let recorded = trained.all()?;
+        if let Some(question) = trained.best_for(&recorded, &labels)? {
             let is_inferred = parse_questions(&inferred)
                 .is_ok_and(|request| request.questions.first() == Some(&question));
             // The same question keeps the same hash, so that stored reads of it stay valid.
@@ -86,18 +94,43 @@ impl QuestionFile {
                 limit: MAX_INFERRED_OPTIONS,
             });
         }
+        if let Some(label) = missing_mark(&options) {
+            return Err(QuestionFileError::ClassOrMissing {
+                label: Json::String(label.clone()).excerpt(),
+            });
+        }
+        let is_untrained = !recorded.is_empty() && !trained.allows_new_labels;
+        let are_class_numbers = options.iter().all(|name| is_digits(name));
+        let names = Json::Array(options.iter().cloned().map(Json::String).collect());
+        if is_untrained && !options.is_empty() && (trained.refuses_other_tasks || are_class_numbers)
+        {
+            return Err(QuestionFileError::UntrainedLabels {
+                labels: names.excerpt(),
+            });
+        }
         if options.len() < 2 {
             return Err(QuestionFileError::TooFewLabels {
                 count: options.len(),
             });
         }
-        let names = Json::Array(options.into_iter().map(Json::String).collect());
         let notice = DataNotice::InferredQuestion {
             path: path.into(),
             labels: names.spell(JsonStyle::Inline),
+            is_untrained,
         };
         Ok((Self::parse(&Json::Object(inferred).to_document())?, notice))
     }
+}
+
+/// An option that may as well mark the rows without a label. -1 does so in `datasets`, unless it is
+/// part of a scale with further negative numbers.
+fn missing_mark(options: &[String]) -> Option<&String> {
+    let is_negative = |name: &&String| fold(name).strip_prefix('-').is_some_and(is_digits);
+    let negative_count = options.iter().filter(is_negative).count();
+    options.iter().find(|name| {
+        let folded = fold(name);
+        MISSING_MARKS.contains(&folded.as_str()) || (folded == "-1" && negative_count == 1)
+    })
 }
 
 /// One cell for each spelling in the column of labels.
@@ -165,15 +198,24 @@ fn usual_spelling(label: &str) -> String {
 }
 
 impl TrainedQuestions {
-    /// The question that knows the most of `labels`, or `None` if they belong to another task.
-    fn best_for(&self, labels: &[Json]) -> Result<Option<Arc<Question>>, QuestionFileError> {
+    /// These questions together with the server's.
+    fn all(&self) -> Result<RecordedQuestions, QuestionFileError> {
         let mut questions = self.questions.clone();
         if let Some(server) = &self.server {
             let served = server.trained_questions();
             questions.extend(served.map_err(QuestionFileError::Server)?);
         }
+        Ok(questions)
+    }
+
+    /// The question that knows the most of `labels`, or `None` if they belong to another task.
+    fn best_for(
+        &self,
+        questions: &RecordedQuestions,
+        labels: &[Json],
+    ) -> Result<Option<Arc<Question>>, QuestionFileError> {
         let mut candidates = Vec::new();
-        for (id, question) in &questions {
+        for (id, question) in questions {
             let entry = (id.clone(), Json::parse(&question.to_string())?);
             let request = parse_questions(&Object::from([entry]))?;
             let Some(question) = request.questions.first() else {
@@ -201,10 +243,8 @@ impl TrainedQuestions {
 
 /// Whether `label` is meant as an answer among `keys`, even if it is an ambiguous one.
 fn knows(keys: &OptionKeys, label: &Json) -> bool {
-    matches!(
-        Gold::of_label_or_fraction(keys, label, LevelNumbers::Unstated),
-        Ok(_) | Err(LabelError::Ambiguous { .. } | LabelError::AmbiguousLevel { .. })
-    )
+    let gold = Gold::of_label_or_fraction(keys, label, LevelNumbers::Unstated);
+    gold.err().is_none_or(|error| error.is_ambiguous())
 }
 
 impl Dataset {

@@ -13,11 +13,15 @@ pub(super) fn required_cell<'a>(cells: &'a Object, column: &str) -> Result<&'a J
 
 /// The error for a row that lacks `column`. It lists the columns that the row has.
 pub(super) fn missing_column(cells: &Object, column: &str) -> RowError {
-    let available = Json::Array(cells.keys().cloned().map(Json::String).collect());
     RowError::MissingColumn {
         column: column.to_owned(),
-        available: available.excerpt(),
+        available: column_names(cells),
     }
+}
+
+/// The names of a row's columns, for a message.
+pub(super) fn column_names(cells: &Object) -> String {
+    Json::Array(cells.keys().cloned().map(Json::String).collect()).excerpt()
 }
 
 /// Replaces each `{column}` with that column's cell, or with nothing if the cell is empty.

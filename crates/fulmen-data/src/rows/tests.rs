@@ -47,7 +47,7 @@ fn labels_are_read_in_their_usual_spellings() {
 #[test]
 fn targets_are_matched_by_key_and_normalized() {
     let golds = parse_golds(
-        r#""labels": {"c": null}, "targets": {"n": {"false": 3, "true": 1}, "s": {"2": 0.5}}"#,
+        r#""labels": {"c": null}, "targets": {"n": {"false": 3, "true": 1}, "s": {"2": 5}}"#,
     );
     let expected = [
         Gold {
@@ -77,7 +77,7 @@ fn bad_answers_name_their_cause() {
             "not one of the row's questions",
         ),
         (r#""targets": {"n": {"true": -1}}"#, "a number from 0"),
-        (r#""targets": {"n": {"true": 0}}"#, "all zeros"),
+        (r#""targets": {"n": {"true": 0, "false": 0}}"#, "all zeros"),
         (r#""label": {"n": true}"#, "\"labels\" is missing"),
     ] {
         let message = parse_golds(answers).unwrap_err().to_string();

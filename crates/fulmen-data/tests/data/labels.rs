@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use fulmen_data::{Dataset, Reads, ReadsOptions, RowOptions, TrainedQuestions};
+use fulmen_data::{DataError, Dataset, Reads, ReadsOptions, RowOptions, TrainedQuestions};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -120,16 +120,118 @@ fn a_number_with_only_one_reading_is_taken() {
     check(&score(json!(["0", "1", "2"])), json!(1), Ok(1));
     check(&score(json!(["10", "20", "30"])), json!(2), Ok(2));
     check(&score(json!(["10", "20", "30"])), json!(20), Ok(1));
-    check(
-        &score(json!(["1-2 days", "3-5 days", "later"])),
-        json!(1),
-        Ok(1),
-    );
+    for levels in [
+        json!(["within 1 hour", "within 24 hours", "later"]),
+        json!(["under $1,000", "over $5,000", "unknown"]),
+        json!(["Poor (0/2)", "Fair (1/2)", "Good (2/2)"]),
+        json!(["fine", "minor", "hits tier 1"]),
+    ] {
+        check(&score(levels), json!(1), Ok(1));
+    }
     check(
         &score(json!(["1 day", "1 week", "1 month"])),
         json!(1),
         Ok(1),
     );
+}
+
+#[test]
+fn levels_may_be_numbered_anywhere_in_their_texts() {
+    for levels in [
+        json!(["Poor (1)", "Fair (2)", "Good (3)", "Great (4)"]),
+        json!(["Poor (1)", "Fair", "Good", "Great (5)"]),
+        json!(["Level 1: poor", "Level 2: fair", "Level 3: good"]),
+        json!(["Poor (1/3)", "Fair (2/3)", "Good (3/3)"]),
+        json!(["P3", "P2", "P1"]),
+        json!(["1-2", "3-4", "5+"]),
+        json!(["1-2 days", "3-5 days", "later"]),
+        json!(["1 star", "2 stars", "3 stars", "3+ stars"]),
+    ] {
+        for label in [json!(1), json!("2")] {
+            check(&score(levels.clone()), label, AMBIGUOUS);
+        }
+    }
+    let repeating = score(json!(["1", "2", "3", "3+"]));
+    for (index, level) in ["1", "2", "3", "3+"].into_iter().enumerate() {
+        check(&repeating, json!(level), Ok(index));
+    }
+    for number in [json!(3.5), json!(5)] {
+        check(&ratings(), number, Err("have numbers of their own"));
+    }
+}
+
+#[test]
+fn a_percentage_is_no_level() {
+    let levels = score(json!(["low", "mid", "high"]));
+    for label in ["100%", "50%"] {
+        check(&levels, json!(label), Err("one of its levels"));
+    }
+}
+
+#[test]
+fn a_key_that_anyone_could_choose_makes_no_number_an_index() {
+    for key in ["gold", "answers", "expected"] {
+        let error = distribution(json!({key: {"q": 1}})).unwrap_err();
+        assert!(error.contains("could be an index"), "{error}");
+        assert_eq!(
+            distribution(json!({key: {"q": "1"}})).unwrap(),
+            [1.0, 0.0, 0.0]
+        );
+    }
+    let scratch = Scratch::new();
+    let questions = scratch.write("questions.json", json!({"q": ratings()}).to_string());
+    let rows = scratch.write("rows.jsonl", r#"{"text": "a", "gold": {"q": 3}}"#);
+    let error = open(&rows, Some(&questions)).unwrap_err();
+    assert!(matches!(error, DataError::Lines(lines) if !lines.are_worth_skipping()));
+}
+
+/// The soft label of the first row of `rows`, whose file of `questions` is YAML.
+fn shares_in(rows: &str, questions: &str) -> Result<Vec<f64>, String> {
+    let scratch = Scratch::new();
+    let questions = scratch.write("questions.yaml", questions);
+    let dataset = open(&scratch.write("rows", rows), Some(&questions));
+    let row = dataset.map_err(|error| error.to_string())?.rows.remove(0);
+    Ok(row.golds[0].distribution(row.request.questions[0].options.len()))
+}
+
+#[test]
+fn one_side_of_a_yes_no_question_is_its_probability() {
+    let plain = "{q: {type: noul}}";
+    let mapped = "{questions: {q: {type: noul}}, answers: {q: {map: {spam: true, ham: false}}}}";
+    for (rows, questions, want) in [
+        ("text,q:yes\na,0.25", plain, [0.25, 0.75]),
+        ("text,q:no\na,25%", plain, [0.75, 0.25]),
+        ("text,q:yes\na,0", plain, [0.0, 1.0]),
+        ("text,q:yes,q:no\na,3,", plain, [1.0, 0.0]),
+        ("text,q:spam\na,0.25", mapped, [0.25, 0.75]),
+        (
+            r#"{"text": "a", "targets": {"q": {"yes": 0.25}}}"#,
+            plain,
+            [0.25, 0.75],
+        ),
+    ] {
+        assert_eq!(shares_in(rows, questions).unwrap(), want, "{rows}");
+    }
+}
+
+#[test]
+fn shares_that_leave_much_unsaid_are_refused_unless_a_tool_defines_them() {
+    let questions = "questions: {q: {criteria: {a: x, b: y, c: z}}}\nanswers: {q: {left_out: [d]}}";
+    let error = shares_in("text,q:a,q:b\nx,0.2,0.2", questions).unwrap_err();
+    assert!(error.contains("sum to less than 1"), "{error}");
+    for rows in [
+        "text,q:a,q:b\nx,0.49,0.49",
+        "text,q:a,q:b,q:c\nx,0.2,0.2,0",
+        "text,q:a,q:b,q:d\nx,0.2,0.2,0.6",
+        "text,q\nx,\"[0.5, 0.5, 0]\"",
+        r#"{"text": "x", "gold": {"q": {"probabilities": {"a": 0.2, "b": 0.2}}}}"#,
+    ] {
+        assert_eq!(
+            shares_in(rows, questions).unwrap(),
+            [0.5, 0.5, 0.0],
+            "{rows}"
+        );
+    }
 }
 
 #[test]
@@ -184,7 +286,8 @@ fn the_keys_of_a_soft_label_are_read_together() {
 #[test]
 fn another_tools_index_stays_an_index() {
     let level_one = [0.0, 1.0, 0.0];
-    assert_eq!(distribution(json!({"gold": {"q": 1}})).unwrap(), level_one);
+    let decisionformer = json!({"gold": {"q": 1}, "teachers": {}});
+    assert_eq!(distribution(decisionformer).unwrap(), level_one);
     let laya = json!({"gold": {"q": {"probabilities": {"1": 1.0}}}});
     assert_eq!(distribution(laya).unwrap(), level_one);
 }
@@ -192,7 +295,10 @@ fn another_tools_index_stays_an_index() {
 #[test]
 fn an_index_in_an_earlier_versions_split_is_not_taken_for_a_rating() {
     let error = distribution(json!({"labels": {"q": "1"}, "targets": {}})).unwrap_err();
-    assert!(error.contains("could be an index"), "{error}");
+    assert!(
+        error.contains("could be an index, as Fulmen 0.1.0"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -233,7 +339,7 @@ fn table_question(labels: &[&str], trained: Value, is_training: bool) -> Result<
         trained: TrainedQuestions {
             questions: serde_json::from_value(trained).unwrap(),
             allows_new_labels: is_training,
-            server: None,
+            ..Default::default()
         },
         ..Default::default()
     };
@@ -292,6 +398,41 @@ fn a_table_is_asked_the_trained_question_that_knows_its_labels() {
     let alike = json!({"late": {"type": "noul"}, "angry": {"type": "noul"}});
     let error = table_question(&["yes"], alike, false).unwrap_err();
     assert!(error.contains("fit two questions"), "{error}");
+}
+
+#[test]
+fn a_mark_of_a_missing_label_is_not_inferred_to_be_a_class() {
+    for mark in ["NA", "#N/A", "nan", "NULL", "-1", "-1.0"] {
+        let error = table_question(&["0", "1", mark], json!({}), true).unwrap_err();
+        assert!(error.contains("left_out"), "{error}");
+    }
+    assert!(table_question(&["-2", "-1", "0"], json!({}), true).is_ok());
+    let trained = json!({"region": choice(&["EU", "NA"])});
+    assert!(table_question(&["EU", "NA"], trained, false).is_ok());
+}
+
+#[test]
+fn a_table_that_shares_no_label_with_the_training_is_refused_or_announced() {
+    let scratch = Scratch::new();
+    let open_table = |table: &str, refuses_other_tasks| {
+        let trained = TrainedQuestions {
+            questions: serde_json::from_value(json!({"label": choice(&["neg", "pos"])})).unwrap(),
+            refuses_other_tasks,
+            ..Default::default()
+        };
+        let options = RowOptions {
+            trained,
+            ..Default::default()
+        };
+        Dataset::open(&scratch.write("table.csv", table), &options)
+    };
+    let words = "text,label\na,x\nb,y\n";
+    for (table, refuses) in [("text,label\na,0\nb,1\n", false), (words, true)] {
+        let error = open_table(table, refuses).unwrap_err().to_string();
+        assert!(error.contains("none of its labels"), "{error}");
+    }
+    let notice = open_table(words, false).unwrap().notices[0].to_string();
+    assert!(notice.contains("not a question that the model"), "{notice}");
 }
 
 #[test]

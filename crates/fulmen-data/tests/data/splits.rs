@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use fulmen_data::{DataError, Dataset, Row, RowOptions, Split, SplitOptions};
 use fulmen_formats::{FileSet, StagedFolder};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use crate::support::{Scratch, open};
@@ -279,6 +281,87 @@ fn the_test_part_gets_the_newest_rows_with_their_older_copies() {
     let expected = [vec!["copied"], vec!["a", "b"], vec!["c", "d"]];
     assert_eq!(parts.records(), expected.map(BTreeSet::from_iter));
     assert!(parts.notices.contains("1 older rows"), "{}", parts.notices);
+}
+
+#[test]
+fn a_time_that_is_divided_between_parts_is_announced() {
+    let scratch = Scratch::new();
+    let rows = [
+        ("a", "2025-01"),
+        ("b", "2025-02"),
+        ("c", "2025-02"),
+        ("d", "2025-03"),
+    ];
+    let path = scratch.write("rows.csv", timed_table(&rows));
+    let notices = split(&path, None, &by_time("a=1,b=1")).unwrap().notices;
+    assert!(
+        notices.contains("2 rows have the time at which"),
+        "{notices}"
+    );
+    let path = scratch.write("same.csv", timed_table(&rows));
+    let notices = split(&path, None, &by_time("a=3,b=1")).unwrap().notices;
+    assert!(!notices.contains("have the time"), "{notices}");
+}
+
+#[test]
+fn a_misspelt_column_of_times_is_named() {
+    let scratch = Scratch::new();
+    let path = scratch.write("rows.csv", "text,label,creatd\na,x,1\nb,y,2\n");
+    let Err(DataError::Lines(lines)) = split(&path, None, &by_time("a=1,b=1")) else {
+        panic!("the column is missing");
+    };
+    assert!(lines.to_string().contains("to give its time"), "{lines}");
+    assert!(!lines.are_worth_skipping());
+}
+
+#[test]
+fn rows_without_a_label_are_announced() {
+    let scratch = Scratch::new();
+    let path = scratch.write("rows.csv", table([("a", 4), ("b", 4)]) + "c,\nd,\n");
+    let notices = split(&path, None, &options("a=1,b=1", 0)).unwrap().notices;
+    assert!(notices.contains("2 questions have no label"), "{notices}");
+}
+
+/// The text of a level that is easily taken for an index, or for another level.
+const ODD_LEVEL: &str = r"(P|-|Good \()?[0-4３](\+|\.0|%|-3| days?)?|low|high";
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: 96,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn a_level_stays_itself_in_a_table_and_through_a_split(
+        levels in prop::collection::btree_set(ODD_LEVEL, 2..6)
+            .prop_map(Vec::from_iter)
+            .prop_shuffle()
+    ) {
+        let count = levels.len();
+        let mut text = String::from("text,q\n");
+        let mut want = Vec::new();
+        for (index, level) in levels.iter().enumerate() {
+            let mut hard = vec![0.0; count];
+            hard[index] = 1.0;
+            let mut soft = vec![0.0; count];
+            soft[index] = 0.75;
+            soft[(index + 1) % count] = 0.25;
+            text += &format!("hard {index},{level}\nsoft {index},\"{soft:?}\"\n");
+            want.extend([(index, hard), (index, soft)]);
+        }
+        let scratch = Scratch::new();
+        let questions = json!({"q": {"type": "score", "criteria": levels}});
+        let questions = scratch.write("questions.json", questions.to_string());
+        let path = scratch.write("rows.csv", text);
+        let direct = open(&path, Some(&questions)).unwrap();
+        let parts = split(&path, Some(&questions), &options("all=1", 0)).unwrap();
+        for dataset in [&direct, &parts.datasets[0]] {
+            let golds = dataset.rows.iter().map(|row| &row.golds[0]);
+            let found: Vec<_> = golds.map(|gold| (gold.option, gold.distribution(count))).collect();
+            prop_assert_eq!(&found, &want);
+        }
+    }
 }
 
 #[test]

@@ -194,6 +194,53 @@ fn several_columns_that_could_be_the_record_are_refused() {
 }
 
 #[test]
+fn a_column_called_state_does_not_displace_the_text() {
+    let cause = "both the columns state and text";
+    assert_refused("text,state,label\na,CA,x\nb,NY,y\n", None, cause);
+    let keyed = r#"{"text": "a", "state": "CA", "labels": {"angry": true}}"#;
+    assert_refused(keyed, Some(QUESTIONS), cause);
+
+    let scratch = Scratch::new();
+    let table = scratch.write("table.csv", "text,state,q\na,CA,yes\n");
+    for questions in [
+        "state: text\nquestions: {q: {type: noul}}",
+        "state: {criteria: {CA: null, NY: null}}",
+    ] {
+        let questions = scratch.write("questions.yaml", questions);
+        let dataset = open(&table, Some(&questions)).unwrap();
+        assert_eq!(dataset.rows[0].request.state.as_str(), Some("a"));
+    }
+}
+
+/// Opens the table that `tests/oracles/make_periods.py` wrote, with these `settings`.
+fn open_periods(settings: &str) -> Result<serde_json::Value, String> {
+    let scratch = Scratch::new();
+    let questions = format!("{settings}\nquestions: {{late: {{type: noul}}}}");
+    let questions = scratch.write("questions.yaml", questions);
+    let dataset = open(&saved_table("../periods/periods.parquet"), Some(&questions));
+    let rows = dataset.map_err(|error| error.to_string())?.rows;
+    Ok(rows.iter().map(|row| json!(row.request.state)).collect())
+}
+
+#[test]
+fn a_period_is_written_as_pandas_prints_it() {
+    let printed = fs::read(saved_table("../periods/printed.json")).unwrap();
+    let printed: serde_json::Value = serde_json::from_slice(&printed).unwrap();
+    let columns: Vec<&String> = printed[0].as_object().unwrap().keys().collect();
+    let settings = format!("state: {}", json!(columns));
+    assert_eq!(open_periods(&settings).unwrap(), printed);
+}
+
+#[test]
+fn a_type_that_cannot_be_spelled_is_refused_only_where_it_is_used() {
+    assert_eq!(open_periods("").unwrap(), json!(["a", "b", "c"]));
+    for settings in ["state: [text, odd]", "state: '{odd}'", "group: odd"] {
+        let error = open_periods(settings).unwrap_err();
+        assert!(error.contains("has the type pandas.period"), "{error}");
+    }
+}
+
+#[test]
 fn a_line_with_more_cells_than_the_header_is_refused() {
     // `1,25` is a number with a decimal comma, which splits it into two cells.
     assert_refused(

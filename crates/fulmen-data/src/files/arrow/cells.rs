@@ -37,7 +37,7 @@ impl CellReader {
     ) -> Result<Json, CellError> {
         self.values += 1;
         self.count_bytes(0)?;
-        if array.is_null(index) {
+        if array.is_null(index) || matches!(feature, Feature::Opaque(_)) {
             return Ok(Json::Null);
         }
         let items = match array.data_type() {
@@ -167,6 +167,10 @@ fn apply_feature(value: Json, feature: &Feature) -> Result<Json, CellError> {
                     class_count: names.len(),
                 }),
             }
+        }
+        (Feature::Period(period), Json::Integer(ordinal)) => {
+            let text = ordinal.parse().ok().and_then(|count| period.spell(count));
+            text.map(Json::String).ok_or(CellError::TimeOutOfRange)
         }
         (Feature::Json, Json::String(text)) => Ok(Json::parse(&text).unwrap_or(Json::String(text))),
         (_, value) => Ok(value),

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use arrow_schema::Schema;
+use arrow_schema::{FieldRef, Schema};
 use fulmen_decision::json::{Json, JsonStyle};
 use serde::Deserialize;
 
-/// What `datasets` says a column's values stand for. A list has the feature of its items.
+use super::extensions::{Period, opaque_type};
+
+/// What a column's values stand for. A list has the feature of its items.
 pub(super) enum Feature {
     /// Arrow's type says everything.
     Plain,
@@ -16,6 +18,10 @@ pub(super) enum Feature {
     Json,
     /// A struct holds an image file, or its path.
     Image,
+    /// An integer counts periods of this length.
+    Period(Period),
+    /// The values are of the extension type with this name, which cannot be spelled.
+    Opaque(String),
     /// A struct, with the feature of each field.
     Fields(HashMap<String, Feature>),
 }
@@ -26,10 +32,12 @@ impl Feature {
         let metadata = parse_metadata(schema, "huggingface");
         let features = metadata.get("info").and_then(|info| info.get("features"));
         let feature_of = |name: &str| features?.get(name).map(Self::parse);
-        let fields = schema.fields().iter();
-        fields
-            .map(|field| feature_of(field.name()).unwrap_or(Self::Plain))
-            .collect()
+        let of_field = |field: &FieldRef| match (Period::of(field), opaque_type(field)) {
+            (Some(period), _) => Self::Period(period),
+            (None, Some(name)) => Self::Opaque(name.to_owned()),
+            (None, None) => feature_of(field.name()).unwrap_or(Self::Plain),
+        };
+        schema.fields().iter().map(of_field).collect()
     }
 
     fn parse(feature: &Json) -> Self {

@@ -2,6 +2,7 @@
 //! `datasets`. A row's number, from 1, serves as its line number.
 
 mod cells;
+mod extensions;
 mod folder;
 mod ipc;
 mod metadata;
@@ -18,7 +19,7 @@ use super::error::{FileSyntaxError, LineSyntaxError};
 use super::file_bytes::FileBytes;
 use super::panics;
 use super::records::{self, Line, LineStream};
-use super::table::{Columns, ExpectedHeader, Table};
+use super::table::{Columns, ExpectedHeader, OpaqueColumn, Table};
 use cells::CellReader;
 use metadata::{Feature, RangeIndex};
 
@@ -145,6 +146,19 @@ impl Table for ArrowTable {
             .filter(|&(_, &position)| matches!(self.features.get(position), Some(Feature::Image)))
             .map(|(name, _)| name.clone())
             .collect()
+    }
+
+    fn opaque_columns(&self) -> Vec<OpaqueColumn> {
+        let mut opaque = Vec::new();
+        for (name, &position) in self.columns.names().iter().zip(self.columns.positions()) {
+            if let Some(Feature::Opaque(type_name)) = self.features.get(position) {
+                opaque.push(OpaqueColumn {
+                    name: name.clone(),
+                    type_name: type_name.clone(),
+                });
+            }
+        }
+        opaque
     }
 
     fn rows(&self) -> LineStream<'_, Object> {

@@ -59,7 +59,7 @@ pub(super) fn is_score(row: &Object, id: &str) -> bool {
 }
 
 /// Turns the text of an index into a number, so that it is not taken for a level's description.
-pub(super) fn as_number(label: Json) -> Json {
+pub(in crate::rows) fn as_number(label: Json) -> Json {
     match label {
         Json::String(text) if is_digits(&text) && (text == "0" || !text.starts_with('0')) => {
             Json::Integer(text)

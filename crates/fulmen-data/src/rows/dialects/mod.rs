@@ -14,7 +14,8 @@ mod one_question;
 use fulmen_decision::json::{Json, Object};
 
 use boards::{translate_decision_index, translate_single_question};
-use fields::{as_number, is_score, lowercase_known_keys, questions_mut};
+pub(super) use fields::as_number;
+use fields::{lowercase_known_keys, questions_mut};
 use inline_answers::{translate_decider, translate_kev};
 use keyed_answers::translate_keyed_answers;
 use one_question::{is_box_item, translate_box_item, translate_listed_options};
@@ -27,6 +28,19 @@ use crate::files::{non_null, parse_embedded_json};
 pub(super) const ACCEPTED_KEY: &str = "accepted";
 /// In a translated row of laya, the labels that count only between tied shares.
 pub(super) const TIE_BREAKERS_KEY: &str = "expected";
+/// In a translated row, whether it had one of the [`TELLING_KEYS`].
+const SHOWS_TOOL_KEY: &str = "_shows_tool";
+
+/// The keys of other tools that a user would not choose by chance, as they would `gold`.
+const TELLING_KEYS: [&str; 7] = [
+    "_meta",
+    "teachers",
+    "question_type",
+    "label_index",
+    "catchall",
+    "teacher_ok",
+    "probabilities",
+];
 
 /// The keys of a row that are accepted in upper or lower case.
 const ROW_KEYS: [&str; 11] = [
@@ -108,11 +122,14 @@ impl Dialect {
         matches!(self, Self::Laya | Self::Decisionformer)
     }
 
-    /// What a number means as the label of a score. The other tools define it as an index.
-    pub fn level_numbers(self) -> LevelNumbers {
+    /// What a number means as the label of a score in a translated `row`. The other tools define it
+    /// as an index, but only the boards' rows cannot be a user's own by their shape.
+    pub fn level_numbers(self, row: &Json) -> LevelNumbers {
         match self {
             Self::Fulmen | Self::Flat => LevelNumbers::Unstated,
-            _ => LevelNumbers::Indices,
+            Self::JevBench | Self::DecisionIndex => LevelNumbers::Indices,
+            _ if row.get(SHOWS_TOOL_KEY) == Some(&Json::Bool(true)) => LevelNumbers::Indices,
+            _ => LevelNumbers::Unstated,
         }
     }
 
@@ -127,6 +144,11 @@ impl Dialect {
     }
 }
 
+/// Whether `name` is a key that rows have in many dialects.
+pub(super) fn is_row_key(name: &str) -> bool {
+    ROW_KEYS.contains(&name)
+}
+
 /// Detects a row's dialect from its keys, and rewrites the row in Fulmen's own format.
 pub(super) fn translate(row: &mut Object) -> Result<Dialect, RowError> {
     lowercase_known_keys(row, &ROW_KEYS);
@@ -136,20 +158,38 @@ pub(super) fn translate(row: &mut Object) -> Result<Dialect, RowError> {
     if !has("state") && has_any(&["logits", "probs", "level_logits", "response"]) {
         return Err(RowError::IsModelOutput);
     }
+    let shows_tool = has_telling_key(row);
     let dialect = match (non_null(row, "questions"), non_null(row, "question")) {
         (Some(Json::Array(_)), _) => translate_decider(row),
         (None, Some(Json::Object(_))) => translate_single_question(row),
         (None, Some(Json::String(_))) if has("options") => translate_listed_options(row)?,
         (None, None) if is_box_item(row) => translate_box_item(row),
         (None, _) => return Err(RowError::MissingQuestions),
-        _ if has("labels") => translate_own(row),
+        _ if has("labels") => Dialect::Fulmen,
         _ if has("_evaluation") => translate_decision_index(row),
         _ if has_any(&["gold", "expected", "answers", "teachers"]) => translate_keyed_answers(row)?,
         _ if has("targets") => Dialect::Fulmen,
         _ => translate_kev(row)?,
     };
     normalize_case(row);
+    row.insert(SHOWS_TOOL_KEY.into(), Json::Bool(shows_tool));
     Ok(dialect)
+}
+
+/// Whether a row, or one of its questions or answers, has one of the [`TELLING_KEYS`].
+fn has_telling_key(row: &Object) -> bool {
+    let is_telling = |fields: &Object| {
+        let mut keys = TELLING_KEYS.iter();
+        keys.any(|key| non_null(fields, key).is_some())
+    };
+    let is_telling_entry = |entry: &Json| entry.as_object().is_some_and(is_telling);
+    let has_telling_entry = |key: &str| match row.get(key) {
+        Some(Json::Object(entries)) => entries.values().any(is_telling_entry),
+        Some(Json::Array(entries)) => entries.iter().any(is_telling_entry),
+        _ => false,
+    };
+    let nesting_keys = ["questions", "gold", "expected", "answers"];
+    is_telling(row) || nesting_keys.into_iter().any(has_telling_entry)
 }
 
 /// Parses the values that are JSON text, as they are in a row that once was a table's. The record
@@ -174,28 +214,4 @@ pub(super) fn normalize_case(row: &mut Object) {
             *kind = kind.trim().to_lowercase();
         }
     }
-}
-
-/// Prepares a row of Fulmen's own format.
-///
-/// Fulmen 0.1.0 split a table into rows that have `targets`, and each level's index as text. In
-/// such a row, "3" must not pass for the description of a rating from 1 to 5.
-fn translate_own(row: &mut Object) -> Dialect {
-    let Some(targets @ Json::Object(_)) = row.get("targets") else {
-        return Dialect::Fulmen;
-    };
-    let Some(Json::Object(labels)) = row.get("labels") else {
-        return Dialect::Fulmen;
-    };
-    let mut labels = labels.clone();
-    for (id, label) in &mut labels {
-        let may_be_index = targets
-            .get(id)
-            .is_none_or(|target| target.get("0").is_some());
-        if may_be_index && is_score(row, id) {
-            *label = as_number(label.clone());
-        }
-    }
-    row.insert("labels".into(), Json::Object(labels));
-    Dialect::Fulmen
 }

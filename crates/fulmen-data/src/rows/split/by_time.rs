@@ -10,9 +10,11 @@ use rayon::prelude::*;
 use super::share::SplitShare;
 use super::survey::{Group, Survey};
 use crate::error::DataError;
+use crate::files::find_field;
 use crate::notice::DataNotice;
 use crate::rows::error::RowError;
 use crate::rows::parser::ParsedRow;
+use crate::rows::template::column_names;
 
 /// The part that gets the newest rows, wherever the shares list it.
 const NEWEST_PART: &str = "test";
@@ -24,6 +26,8 @@ const MIN_DIGITS_BEFORE_FRACTION: usize = 5;
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum TimeError {
+    #[error("it has no {column:?} to give its time, only {available}; name one of those")]
+    NoColumn { column: String, available: String },
     #[error("its time, {column:?}, is empty; fill it in")]
     Empty { column: String },
     /// The value is not quoted, so that all such lines are listed together.
@@ -52,7 +56,12 @@ pub(super) struct RowTime {
 
 impl RowTime {
     pub fn of(row: &ParsedRow, column: &str) -> Result<Self, RowError> {
-        let cell = row.cell(column)?;
+        let cell = find_field(row.cells(), column).ok_or_else(|| {
+            RowError::Time(TimeError::NoColumn {
+                column: column.to_owned(),
+                available: column_names(row.cells()),
+            })
+        })?;
         Self::parse(cell).ok_or_else(|| {
             let column = column.to_owned();
             RowError::Time(match cell {
@@ -110,8 +119,8 @@ fn parse_date(text: &str) -> Option<NaiveDateTime> {
     Some(day.and_time(NaiveTime::MIN))
 }
 
-/// Returns the part of each group. A group counts as being as new as its newest row, so that no row
-/// of an earlier part is from the time of a later one.
+/// Returns the part of each group. A group counts as being as new as its newest row, so its older
+/// rows may be older than rows of an earlier part.
 pub(super) fn assign(groups: &[Group], shares: &[SplitShare]) -> Vec<usize> {
     let mut parts: Vec<usize> = (0..shares.len()).collect();
     parts.sort_by_key(|&part| shares[part].name.eq_ignore_ascii_case(NEWEST_PART));
@@ -160,6 +169,30 @@ pub(super) fn overlap_notice(
     (count > 0).then(|| {
         DataNotice::Text(format!(
             "{}: {count} older rows are in a later part, with a newer row of their record or group",
+            path.display()
+        ))
+    })
+}
+
+/// Counts the rows whose time is divided between parts, as a month is if the times are months.
+pub(super) fn tie_notice(
+    path: &Path,
+    survey: &Survey,
+    part_of_group: &[usize],
+) -> Option<DataNotice> {
+    let mut groups: Vec<(&Group, &usize)> = survey.groups.iter().zip(part_of_group).collect();
+    groups.par_sort_unstable_by(|(left, _), (right, _)| left.time.total_cmp(&right.time));
+    let mut count = 0;
+    for tied in groups.chunk_by(|(left, _), (right, _)| left.time == right.time) {
+        let (_, first_part) = tied[0];
+        if tied.iter().any(|&(_, part)| part != first_part) {
+            count += tied.iter().map(|(group, _)| group.rows).sum::<usize>();
+        }
+    }
+    (count > 0).then(|| {
+        DataNotice::Text(format!(
+            "{}: {count} rows have the time at which one part ends and the next starts, and are \
+             divided between those at random",
             path.display()
         ))
     })

@@ -97,9 +97,18 @@ impl Split {
         }
 
         let mut notices = std::mem::take(&mut reader.notices);
+        if survey.unlabelled_questions > 0 {
+            notices.push(DataNotice::Text(format!(
+                "{}: {} questions have no label; their rows are in the parts, but other commands \
+                 leave those questions out",
+                path.display(),
+                survey.unlabelled_questions
+            )));
+        }
         let part_of_group = if options.by_time.is_some() {
             let part_of_group = by_time::assign(&survey.groups, &options.shares);
             notices.extend(by_time::overlap_notice(path, &survey, &part_of_group));
+            notices.extend(by_time::tie_notice(path, &survey, &part_of_group));
             part_of_group
         } else {
             stratified::assign(&survey, &options.shares)

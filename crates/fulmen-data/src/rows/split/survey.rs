@@ -26,6 +26,7 @@ pub(super) struct Survey {
     group_classes: Vec<usize>,
     /// The bytes that the shared questions would take if every row repeated them.
     pub repeated_question_bytes: usize,
+    pub unlabelled_questions: usize,
 }
 
 pub(super) struct SurveyedRow {
@@ -101,6 +102,7 @@ struct SurveyBuilder {
     class_by_hash: HashMap<u64, usize>,
     classes: Vec<Class>,
     repeated_question_bytes: usize,
+    unlabelled_questions: usize,
 }
 
 impl SurveyBuilder {
@@ -136,6 +138,7 @@ impl SurveyBuilder {
         });
         self.linked.push(hashed.links);
         self.repeated_question_bytes += hashed.question_bytes;
+        self.unlabelled_questions += row.unlabelled;
     }
 
     fn finish(mut self, seed: u64) -> Survey {
@@ -178,6 +181,7 @@ impl SurveyBuilder {
             classes,
             group_classes,
             repeated_question_bytes: self.repeated_question_bytes,
+            unlabelled_questions: self.unlabelled_questions,
         }
     }
 }

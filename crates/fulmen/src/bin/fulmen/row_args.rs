@@ -66,6 +66,13 @@ impl RowArgs {
         row_args
     }
 
+    /// Like [`asking`](Self::asking), for rows that judge a training. They cannot be another task.
+    pub fn asking_only(&self, questions: &RecordedQuestions) -> Self {
+        let mut row_args = self.asking(questions);
+        row_args.trained.refuses_other_tasks = true;
+        row_args
+    }
+
     /// Like [`asking`](Self::asking), for a model that `server` has.
     pub fn asking_server(&self, server: impl QuestionServer + 'static) -> Self {
         let mut row_args = self.clone();
@@ -100,7 +107,7 @@ impl RowArgs {
             .continuing(&datasets.recurring_questions(model_files))
             .open_optional(replay)?;
         datasets.validation = self
-            .asking(&datasets.recurring_questions(model_files))
+            .asking_only(&datasets.recurring_questions(model_files))
             .open_optional(validation)?;
         Ok(datasets)
     }

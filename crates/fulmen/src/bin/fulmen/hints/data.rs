@@ -131,7 +131,9 @@ fn format_hint(error: &FormatError) -> Option<&'static str> {
 
 fn data_hint(error: &DataError) -> Option<&'static str> {
     match error {
-        DataError::Lines(_) => Some("or pass --skip-bad to leave them out"),
+        DataError::Lines(lines) if lines.are_worth_skipping() => {
+            Some("or pass --skip-bad to leave them out")
+        }
         DataError::Unmergeable {
             conflict: MergeConflict::DifferentModels { .. },
             ..
@@ -169,6 +171,12 @@ fn question_file_hint(error: &QuestionFileError) -> Option<&'static str> {
     match error {
         QuestionFileError::QuestionPerRow => {
             Some("name the columns under \"state\" in a file of --questions")
+        }
+        QuestionFileError::UntrainedLabels { .. } => {
+            Some("or name its question with --questions (in a recipe, data.questions)")
+        }
+        QuestionFileError::ClassOrMissing { .. } => {
+            Some("name that file with --questions (in a recipe, data.questions)")
         }
         QuestionFileError::TooFewLabels { .. }
         | QuestionFileError::TooManyLabels { .. }

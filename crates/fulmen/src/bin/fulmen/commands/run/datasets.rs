@@ -37,8 +37,8 @@ impl RunDatasets {
             .map(|train| row_args.open_for_training(train, replay, validation, model_files))
             .transpose()?;
         let row_args = match &training {
-            Some(training) => row_args.asking(&training.recurring_questions(model_files)),
-            None => row_args.asking(&model_files.decision.questions),
+            Some(training) => row_args.asking_only(&training.recurring_questions(model_files)),
+            None => row_args.asking_only(&model_files.decision.questions),
         };
         let calibration = row_args.open_optional(files.calibration.as_deref())?;
         let test = row_args.open_optional(files.test.as_deref())?;
