@@ -21,16 +21,19 @@ fn unpacks_in_passes(log: &[Event]) -> usize {
         .count()
 }
 
-/// A model that is quantized as it loads, and the CPU's logits for it.
+/// A model with quantized weights, and the right logits for it.
 struct QuantizedModel {
     machine: Machine,
     architecture: &'static str,
-    folder: String,
+    path: String,
     format: String,
+    /// Whether the weights are quantized as they load, and not in the model's file.
+    is_converted: bool,
     want: Vec<f64>,
 }
 
 impl QuantizedModel {
+    /// A model that is quantized as it loads. The oracle is the CPU.
     fn new(architecture: &'static str, format: &str) -> Self {
         let machine = Machine::checking_bounds();
         let folder = well_conditioned_model(&machine.scratch, architecture, |_| {});
@@ -39,27 +42,37 @@ impl QuantizedModel {
         Self {
             machine,
             architecture,
-            folder,
+            path: folder,
             format: format.into(),
+            is_converted: true,
             want,
         }
     }
 
+    /// A file with the block types that no `--weights` format has. The oracle is transformers.
+    fn of_block_types() -> Self {
+        Self {
+            machine: Machine::checking_bounds(),
+            architecture: "llama",
+            path: block_types_file(),
+            format: "llama.cpp's block types".into(),
+            is_converted: false,
+            want: block_types_logits(),
+        }
+    }
+
     fn flags(&self) -> Vec<&str> {
-        let mut flags = vec![
-            "--text-only",
-            "--context",
-            "1000",
-            "--weights",
-            &self.format,
-        ];
+        let mut flags = vec!["--text-only", "--context", "1000"];
+        if self.is_converted {
+            flags.extend(["--weights", &self.format]);
+        }
         if self.format.to_lowercase().starts_with("fp8") {
             flags.extend(["--activations", "bf16"]);
         }
         flags
     }
 
-    /// Compares the logits on `device` with the CPU's, and returns what the GPU did.
+    /// Compares the logits on `device` with the oracle's, and returns what the GPU did.
     #[track_caller]
     fn check(&self, device: &str, memory_flags: &[&str]) -> Vec<Event> {
         let flags = [&self.flags(), memory_flags, &["--device", device]].concat();
@@ -68,7 +81,7 @@ impl QuantizedModel {
             got = logits(
                 &self
                     .machine
-                    .decide(&self.folder, &flags, &reference_request()),
+                    .decide(&self.path, &flags, &reference_request()),
             );
         });
         print!("{} {memory_flags:?}, ", self.format);
@@ -81,7 +94,7 @@ impl QuantizedModel {
     fn least_memory(&self) -> String {
         let machine = Machine::new(Mode::Count);
         let fits = |mebibytes: usize| {
-            let mut command = machine.fulmen(&["decide", "-", "--model", &self.folder]);
+            let mut command = machine.fulmen(&["decide", "-", "--model", &self.path]);
             command.args(self.flags()).args(["--device", "cuda"]);
             command.args(["--device-memory", &format!("{mebibytes}MiB")]);
             finish(&mut command, &reference_request()).status.success()
@@ -125,17 +138,12 @@ fn thorough_every_weight_format_reads_as_on_the_cpu() {
     }
 }
 
-/// No `--weights` format has these block types. The oracle for this file is transformers.
 #[test]
 fn block_types_that_only_llama_cpp_writes_give_transformers_logits() {
-    for device in ["cuda-exact", "cuda"] {
-        let machine = Machine::checking_bounds();
-        let flags = ["--device", device];
-        let response = machine.decide(&block_types_file(), &flags, &reference_request());
-        machine.assert_launched("unpack_kernel");
-        let want = block_types_logits();
-        assert_within_limit(&logits(&response), &want, device, "llama", "causal");
-    }
+    let model = QuantizedModel::of_block_types();
+    model.check("cuda-exact", &[]);
+    model.check_unpacked_at_load();
+    model.check_packed();
 }
 
 /// A tiny model with FP8 weights, and the CPU's logits with and without FP8 activations.
