@@ -15,6 +15,7 @@ from shutil import copytree
 from typing import Any
 
 import torch
+from make_gguf_files import block_types_logits
 from make_sightings import QUESTIONS, ReferenceModel
 from make_training import loss_of, short_name
 from peers import ARCHITECTURES, FIXTURES, ROOT, label_logits, load_transformers, request, two_way_logits
@@ -166,6 +167,8 @@ def errors_of(architecture: str, scratch: Path) -> dict[str, Any]:
             errors[f"image/{mode}"] = image_error(architecture, mode == "bidirectional")
             large_heads = wide_model(architecture, LARGE_HEADS[architecture], torch.bfloat16, scratch)
             errors[f"large_heads/{mode}"] = text_error(large_heads, request(), read)
+    if architecture == "llama":
+        errors["block_types"] = logit_error(block_types_logits)
     if architecture == "qwen3_5":
         errors["near_ties"] = near_ties(architecture, 2 * errors["causal"])
     return errors

@@ -45,9 +45,9 @@ def write_block_types(source: Path, binaries: Path, scratch: Path) -> None:
     subprocess.run([binaries / "llama-quantize", *flags, *files, "Q2_K"], check=True, capture_output=True)
 
 
-def block_types_logits() -> list[float]:
+def block_types_logits(dtype: str = "float32") -> list[float]:
     """Returns the label logits of the fixture request. transformers dequantizes the file with gguf-py."""
-    model = AutoModelForCausalLM.from_pretrained(OUT, gguf_file=BLOCK_TYPES_FILE, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(OUT, gguf_file=BLOCK_TYPES_FILE, dtype=dtype).eval()
     prompts = json.loads((FIXTURES / "llama/reference.json").read_text())["questions"].values()
     return torch.cat([label_logits(model, prompt["token_ids"], prompt["label_ids"]) for prompt in prompts]).tolist()
 

@@ -29,6 +29,8 @@ struct QuantizedModel {
     format: String,
     /// Whether the weights are quantized as they load, and not in the model's file.
     is_converted: bool,
+    /// The entry of `bfloat16.json` with PyTorch's own error on such a model.
+    case: &'static str,
     want: Vec<f64>,
 }
 
@@ -45,6 +47,7 @@ impl QuantizedModel {
             path: folder,
             format: format.into(),
             is_converted: true,
+            case: "wide",
             want,
         }
     }
@@ -57,6 +60,7 @@ impl QuantizedModel {
             path: block_types_file(),
             format: "llama.cpp's block types".into(),
             is_converted: false,
+            case: "block_types",
             want: block_types_logits(),
         }
     }
@@ -85,7 +89,7 @@ impl QuantizedModel {
             );
         });
         print!("{} {memory_flags:?}, ", self.format);
-        assert_within_limit(&got, &self.want, device, self.architecture, "wide");
+        assert_within_limit(&got, &self.want, device, self.architecture, self.case);
         log
     }
 
