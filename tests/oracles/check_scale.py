@@ -116,7 +116,9 @@ def write_reads(count: int, options: int, questions: int = 1) -> str:
     ends = []
     for index in range(101):
         logits = [(index * 7 + key * 13) % 10 / 2 for key in range(options)]
-        ends.append(json.dumps(read | {"logits": logits, "gold": index % options}, separators=(",", ":"))[1:])
+        # The model is right more often than by chance, or no temperature could be fitted.
+        gold = logits.index(max(logits)) if index % 3 else index % options
+        ends.append(json.dumps(read | {"logits": logits, "gold": gold}, separators=(",", ":"))[1:])
     lines = (
         f'{{"id":"{n // questions}","question":"q{n % questions}","fingerprint":"{n}",{ends[n % len(ends)]}\n'
         for n in range(count)
