@@ -36,6 +36,9 @@ LONG_RECORD_CHARACTERS = 2200
 FP8_MAX = 448
 # Parts of the names of the fused kernels that use shared memory.
 RACECHECK_KERNELS = ("flash_attention", "prepare_heads", "add_and_norm", "gated_", "delta_")
+LORA_TARGETS = r".*language_model.*proj(_qkv|_z|_a|_b)?"
+# Below this share of a gradient's size, a wrong sign is rounding however exact PyTorch happens to be.
+WRONG_SIGN_FLOOR = 1e-3
 
 
 @dataclass
@@ -268,7 +271,74 @@ def parity(check: Check, architecture: str) -> None:
             Comparison("FP8 weights and activations", fp8, dequantized, ["--activations", "fp8"], fp8_layers),
         ):
             compare_logits(check, gaps, comparison, bodies)
+    torch.set_grad_enabled(True)
+    compare_gradients(check, gaps, architecture)
     gaps.finish()
+
+
+def peft_gradients(check: Check, adapter: Path, model: Path, prompts: list[Prompt], dtype: str) -> dict[str, Any]:
+    """The gradient of the mean loss, by the names in the adapter's file."""
+    from peft import PeftModel
+
+    base = load_transformers(model, dtype).to(check.torch_device)
+    adapted = PeftModel.from_pretrained(base, adapter, is_trainable=True)
+    for prompt in prompts:
+        loss = -batch_logits(base, [prompt]).log_softmax(1)[0, 0]
+        (loss / len(prompts)).backward()
+    trained = [(name, parameter) for name, parameter in adapted.named_parameters() if parameter.requires_grad]
+    return {name.replace(".default", ""): parameter.grad.float().cpu() for name, parameter in trained}
+
+
+def wrong_sign_shares(got: dict[str, Any], want: dict[str, Any]) -> dict[str, float]:
+    """For each kind of LoRA matrix, the share of the gradient's size that lies where `got` has another sign."""
+    wrong: dict[str, float] = defaultdict(float)
+    total: dict[str, float] = defaultdict(float)
+    for name, gradient in want.items():
+        kind = ".".join(name.split(".")[-3:-1])
+        wrong[kind] += gradient.abs()[got[name].sign() != gradient.sign()].sum().item()
+        total[kind] += gradient.abs().sum().item()
+    return {kind: wrong[kind] / total[kind] for kind in total}
+
+
+def compare_gradients(check: Check, gaps: Gaps, architecture: str) -> None:
+    """Compares one LoRA step with PEFT's gradient in f32.
+
+    AdamW's first step moves each weight against its gradient's sign, so the trained adapter shows those signs. The
+    share that has the wrong sign grows with the square of the error.
+    """
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file
+
+    torch.manual_seed(0)
+    model = check.model(architecture)
+    data, rows = check.rows(f"gradients-{architecture}", 3, 40 if check.tiny else RECORD_CHARACTERS)
+    adapter = data.with_suffix(".start")
+    # With the usual B of zeros, A would get no gradient.
+    config = LoraConfig(r=16, lora_alpha=4, target_modules=LORA_TARGETS, init_lora_weights=False)
+    get_peft_model(load_transformers(model, "bfloat16"), config).save_pretrained(adapter)
+    out = data.with_suffix("")
+    fulmen("train", "--model", adapter, "--data", data, "--out", out, "--device", check.device, "--text-only")
+    [step] = training_steps(out)
+    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, out))
+
+    prompts = [render(model, row)["q0"] for row in rows]
+    want = peft_gradients(check, adapter, model, prompts, "float32")
+    in_bf16 = peft_gradients(check, adapter, model, prompts, "bfloat16")
+    norm = torch.cat([gradient.flatten() for gradient in want.values()]).norm().item()
+    pytorch_error = torch.cat([(in_bf16[name] - want[name]).flatten() for name in want]).norm().item() / norm
+
+    title = f"the gradient's norm, relative (PyTorch's gradient: {pytorch_error:.1e})"
+    gaps.add(title, [step["gradient_norm"] / norm], [1], BF16_FACTOR * pytorch_error)
+    pytorch_shares = wrong_sign_shares(in_bf16, want)
+    for kind, share in wrong_sign_shares({name: before[name] - after[name] for name in want}, want).items():
+        limit = max(BF16_FACTOR**2 * pytorch_shares[kind], WRONG_SIGN_FLOOR)
+        gaps.add(f"wrong signs in {kind} (PyTorch: {pytorch_shares[kind]:.1e})", [share], [0], limit)
+
+
+def training_steps(folder: Path) -> list[dict[str, Any]]:
+    events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [event for event in events if event["event"] == "step"]
 
 
 def print_kernel_times(title: str, lines: list[str]) -> None:
@@ -366,10 +436,9 @@ def race_lora(check: Check, folder: Path, model: Any) -> None:
     out = data.with_suffix("")
     flags = ["--device", check.device, "--batch", batch, "--text-only"]
     fulmen("train", "--model", folder, "--data", data, "--out", out, *flags)
-    events = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    ours = [1000 * event["seconds"] for event in events if event["event"] == "step"]
+    ours = [1000 * step["seconds"] for step in training_steps(out)]
 
-    get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=r".*language_model.*proj(_qkv|_z|_a|_b)?"))
+    get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=LORA_TARGETS))
     optimizer = torch.optim.AdamW([parameter for parameter in model.train().parameters() if parameter.requires_grad])
 
     def step(prompts: list[Prompt]) -> float:

@@ -12,8 +12,10 @@ use fulmen_models::{Assignment, DeviceArithmetic, Footprint};
 
 use crate::decider::Decider;
 use crate::error::{DeviceListError, EngineError};
-use crate::memory_plan::{DeviceCapacity, MemoryDemand, MemoryPlan, ServerDemand, Unpacking};
-use crate::placement::{MemoryReserve, Placement};
+use crate::memory_plan::{
+    DeviceAllocation, DeviceCapacity, MemoryDemand, MemoryPlan, ServerDemand, Unpacking,
+};
+use crate::placement::{MemoryReserve, Placement, TrainingPlacement};
 
 /// The memory assumed for a device that reports none. It is more than any model needs, and small
 /// enough to be summed without overflow.
@@ -256,16 +258,22 @@ impl Devices {
         })
     }
 
-    /// Places a model for training's `demand`, and returns the ops of each replica.
+    /// Places a model for training's `demand`.
     pub fn place_for(
         &self,
         files: &ModelFiles,
         demand: MemoryDemand,
-    ) -> Result<Vec<Ops>, EngineError> {
+    ) -> Result<TrainingPlacement, EngineError> {
         let footprint = files.footprint(&Assignment::new(), None);
         let capacities = self.capacities(|ops| DeviceArithmetic::of(&ops.for_training()));
         let plan = self.plan(&footprint, demand, &capacities)?;
-        Ok(self.replicas(&plan, &capacities))
+        let is_on_nvidia_gpus = self.names.iter().all(|name| name.cuda_index().is_some());
+        let is_memory_known = is_on_nvidia_gpus && self.available_bytes.iter().all(Option::is_some);
+        let spare_bytes = plan.devices.iter().map(DeviceAllocation::spare_bytes).min();
+        Ok(TrainingPlacement {
+            replicas: self.replicas(&plan, &capacities),
+            spare_bytes: spare_bytes.filter(|_| is_memory_known).unwrap_or(0),
+        })
     }
 
     /// Places a model for inference, and loads it with its `converted` weights if it has any.

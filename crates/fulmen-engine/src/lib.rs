@@ -41,5 +41,5 @@ pub use memory_plan::{
     Unpacking,
 };
 pub use parallel::map_on_threads;
-pub use placement::Placement;
+pub use placement::{Placement, TrainingPlacement};
 pub use record_cache::RecordCacheUsage;

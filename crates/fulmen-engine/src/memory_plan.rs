@@ -194,6 +194,12 @@ impl DeviceAllocation {
         self.unpacked_weight_bytes.unwrap_or(self.weight_bytes)
     }
 
+    /// The memory that neither the weights nor the work need.
+    pub fn spare_bytes(&self) -> u64 {
+        let needed_bytes = self.loaded_weight_bytes() + self.work_bytes;
+        self.available_bytes.saturating_sub(needed_bytes)
+    }
+
     fn fits(&self) -> bool {
         self.loaded_weight_bytes() + self.work_bytes <= self.available_bytes
     }

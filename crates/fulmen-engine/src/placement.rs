@@ -53,3 +53,12 @@ impl Placement {
         &self.replicas[0]
     }
 }
+
+/// Where a model is trained.
+#[derive(Clone, Debug)]
+pub struct TrainingPlacement {
+    /// The ops of each replica.
+    pub replicas: Vec<Ops>,
+    /// The memory that the plan leaves unused on each GPU, or 0 if any device is not an NVIDIA GPU.
+    pub spare_bytes: u64,
+}

@@ -43,9 +43,9 @@ pub use fulmen_simd::Isa;
 pub use kernel_checks::{KernelAgreement, compare_kernels};
 pub use op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
 pub use ops::{
-    ActivationFormat, Activations, AttentionMask, DeltaNetProjections, DeltaNetState,
-    DeltaNetWeights, InputFormat, KvCache, LinearInput, LinearWeight, LoraMatrices, LoraWeights,
-    Norm, Ops, Projection, ProjectionWeight, ResidentAngles, ResidentTensor, Residual,
+    ActivationFormat, Activations, AdamWMoments, AdamWStep, AttentionMask, DeltaNetProjections,
+    DeltaNetState, DeltaNetWeights, InputFormat, KvCache, LinearInput, LinearWeight, LoraMatrices,
+    LoraWeights, Norm, Ops, Projection, ProjectionWeight, ResidentAngles, ResidentTensor, Residual,
     RowSelection, SelfAttention, TreeTables, fp8_scaling, to_vec, try_to_vec,
 };
 pub use timings::{GemmFlops, OpTimings, TimingTotals, measure_peak_flops};

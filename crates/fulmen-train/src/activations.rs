@@ -8,8 +8,11 @@ use fulmen_models::Checkpoint;
 
 use crate::settings::TrainingSettings;
 
-/// By default, a micro-batch recomputes its activations if keeping them would take more than this.
-const MAX_KEPT_ACTIVATION_BYTES: usize = 2 << 30;
+/// On any device, a micro-batch may keep activations of this size by default.
+const ALWAYS_KEPT_BYTES: usize = 2 << 30;
+/// Larger activations are kept if a GPU has this many times their estimate to spare. The estimate
+/// leaves out the saved inputs of norms and of the delta rule, and the gaps between buffers.
+const SAFETY_FACTOR: usize = 2;
 
 /// Parameters, gradients and activations are `f32` in training.
 pub const BYTES_PER_VALUE: usize = size_of::<f32>();
@@ -49,12 +52,17 @@ impl LinearLayerTotals {
     }
 
     /// Whether a micro-batch of `tokens` tokens recomputes its activations in the backward pass
-    /// (PyTorch's gradient checkpointing).
-    pub fn should_recompute(&self, settings: &TrainingSettings, tokens: usize) -> bool {
+    /// (PyTorch's gradient checkpointing). `spare_bytes` is the memory that the plan leaves unused
+    /// on each GPU, so a plan itself is made with 0.
+    pub fn should_recompute(
+        &self,
+        settings: &TrainingSettings,
+        tokens: usize,
+        spare_bytes: usize,
+    ) -> bool {
         let kept_bytes = BYTES_PER_VALUE * tokens * self.feature_count;
-        settings
-            .recompute
-            .unwrap_or(kept_bytes > MAX_KEPT_ACTIVATION_BYTES)
+        let limit = ALWAYS_KEPT_BYTES.max(spare_bytes / SAFETY_FACTOR);
+        settings.recompute.unwrap_or(kept_bytes > limit)
     }
 
     /// The peak activation memory of a forward and backward pass over `tokens` tokens.

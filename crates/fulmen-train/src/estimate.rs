@@ -57,7 +57,8 @@ pub struct TrainingCost {
 }
 
 impl TrainingCost {
-    pub fn new(plan: &TrainingPlan) -> Self {
+    /// `spare_bytes` is the memory that each GPU has for keeping more activations.
+    pub fn new(plan: &TrainingPlan, spare_bytes: usize) -> Self {
         let totals = LinearLayerTotals::new(&plan.model_files.checkpoint);
         let trained_parameters = count_trained_parameters(plan, &totals);
         // The method `label-rows` needs one forward pass over the data. Every epoch then uses the
@@ -75,7 +76,8 @@ impl TrainingCost {
         let mut activation_bytes = 0;
         let mut any_recomputes = false;
         for tokens in micro_batch_sizes(plan, &batches) {
-            let recompute = !is_forward_only && totals.should_recompute(plan.settings, tokens);
+            let recompute =
+                !is_forward_only && totals.should_recompute(plan.settings, tokens, spare_bytes);
             let bytes = if is_forward_only {
                 totals.inference_activation_bytes(tokens)
             } else {

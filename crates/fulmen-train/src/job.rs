@@ -8,11 +8,10 @@ use std::path::Path;
 use fulmen_calibrate::report;
 use fulmen_data::{ReadsHeader, TrainingRecord};
 use fulmen_decision::{AttentionMode, DecisionFile};
-use fulmen_engine::Devices;
+use fulmen_engine::{Devices, EngineError, TrainingPlacement};
 use fulmen_formats::privacy::without_location;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use fulmen_formats::{StagedFolder, write_atomically};
-use fulmen_kernels::Ops;
 use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
 
@@ -48,8 +47,15 @@ impl<'a> TrainingJob<'a> {
     }
 
     /// Estimates the run's time and memory without loading the model.
-    pub fn estimate(&self, ops: &Ops) -> TrainingEstimate {
-        TrainingCost::new(&self.plan).estimate_on(ops)
+    pub fn estimate(&self, devices: &Devices) -> TrainingEstimate {
+        // A run that does not fit still gets its estimate, which shows by how much.
+        let spare_bytes = self.place(devices).map_or(0, |place| place.spare_bytes);
+        TrainingCost::new(&self.plan, spare_bytes as usize).estimate_on(&devices.all[0])
+    }
+
+    fn place(&self, devices: &Devices) -> Result<TrainingPlacement, EngineError> {
+        let workload = TrainingCost::new(&self.plan, 0).device_workload();
+        devices.place_for(self.plan.model_files, workload)
     }
 
     /// Trains, resuming from a checkpoint if there is one, and writes the result.
@@ -60,8 +66,7 @@ impl<'a> TrainingJob<'a> {
     ) -> Result<TrainingSummary, TrainError> {
         self.plan.model_files.mapped_files.record_checksums();
         let staged = self.claim_output_folder(output)?;
-        let workload = TrainingCost::new(&self.plan).device_workload();
-        let replica_ops = devices.place_for(self.plan.model_files, workload)?;
+        let placement = self.place(devices)?;
         let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
         // The record comes first, so that no training is spent on a result that cannot have one.
@@ -71,20 +76,12 @@ impl<'a> TrainingJob<'a> {
             .record_training(&training_id, &self.plan.trained_on)?;
         let checkpoints = CheckpointFolder::open(output.folder)?;
 
-        let train = || {
-            Trainer::new(
-                &mut self.plan,
-                &replica_ops,
-                &made_from,
-                checkpoints,
-                output,
-            )?
-            .train()
-        };
+        let train =
+            || Trainer::new(&mut self.plan, &placement, &made_from, checkpoints, output)?.train();
         // On a thread of rayon's pool, the kernels can hand out work without putting the calling
         // thread to sleep. With several replicas, the caller must stay outside the pool: it waits
         // for the other replicas, which need the pool's threads too.
-        let run = if replica_ops.len() == 1 {
+        let run = if placement.replicas.len() == 1 {
             rayon::scope(|_| train())?
         } else {
             train()?

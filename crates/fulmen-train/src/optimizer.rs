@@ -1,18 +1,14 @@
-//! Burn's AdamW over named parameters, so that its state can be saved and loaded by name.
+//! AdamW over named parameters, so that its state can be saved and loaded by name.
 
 use std::collections::BTreeSet;
 
-use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, Optimizer};
 use burn::tensor::Tensor;
 use fulmen_engine::EngineError;
-use fulmen_kernels::Ops;
+use fulmen_kernels::{AdamWMoments, AdamWStep, Ops};
 use fulmen_models::{Parameters, TextModel};
 use rayon::prelude::*;
 
 use crate::settings::TrainingSettings;
-
-/// PyTorch's default epsilon. Burn's is a thousand times larger.
-const EPSILON: f32 = 1e-8;
 
 /// AdamW's state for each parameter, under PyTorch's names. It is empty before the first step.
 #[derive(Default)]
@@ -25,8 +21,7 @@ pub struct OptimizerState {
 
 /// AdamW with weight decay on matrices only, and with clipping by the global gradient norm.
 pub struct AdamWOptimizer {
-    with_decay: AdamW,
-    without_decay: AdamW,
+    weight_decay: f32,
     /// The names of the parameters that get weight decay.
     matrix_names: BTreeSet<String>,
     max_grad_norm: f32,
@@ -43,18 +38,10 @@ pub fn global_norm(tensors: &Parameters, ops: &Ops) -> Result<f32, EngineError> 
     Ok(total[0].sqrt())
 }
 
-fn adam_w(weight_decay: f64) -> AdamW {
-    AdamWConfig::new()
-        .with_epsilon(EPSILON)
-        .with_weight_decay(weight_decay as f32)
-        .build()
-}
-
 impl AdamWOptimizer {
     pub fn new(settings: &TrainingSettings, model: &TextModel) -> Self {
         Self {
-            with_decay: adam_w(settings.weight_decay),
-            without_decay: adam_w(0.0),
+            weight_decay: settings.weight_decay as f32,
             matrix_names: model.matrix_names().into_iter().collect(),
             max_grad_norm: settings.clip as f32,
             ops: model.ops().clone(),
@@ -65,7 +52,7 @@ impl AdamWOptimizer {
     /// Takes one step, and returns the updated parameters.
     ///
     /// `grad_norm` is the [`global_norm`] of `gradients`. The gradients are clipped together, as by
-    /// PyTorch's `clip_grad_norm_`; Burn's own clipping would treat each tensor separately.
+    /// PyTorch's `clip_grad_norm_`.
     pub fn step(
         &mut self,
         parameters: Parameters,
@@ -83,38 +70,39 @@ impl AdamWOptimizer {
                 .expect("the loss depends on every parameter");
             let exp_avg = self.state.exp_avg.remove(&name);
             let exp_avg_sq = self.state.exp_avg_sq.remove(&name);
-            let state = exp_avg.zip(exp_avg_sq).map(|(exp_avg, exp_avg_sq)| {
-                // State that was loaded from a checkpoint is not yet on its parameter's device
-                // if the model's layers are on several devices.
-                let exp_avg = self.ops.move_to(exp_avg, &parameter.device());
-                let exp_avg_sq = self.ops.move_to(exp_avg_sq, &parameter.device());
-                AdamWState::new(AdaptiveMomentumState::new(
-                    completed_steps,
-                    exp_avg,
-                    exp_avg_sq,
-                ))
-            });
-            inputs.push((name, parameter, gradient, state));
+            // State that was loaded from a checkpoint is not yet on its parameter's device if the
+            // model's layers are on several devices.
+            let moments = exp_avg
+                .zip(exp_avg_sq)
+                .map(|(exp_avg, exp_avg_sq)| AdamWMoments {
+                    exp_avg: self.ops.move_to(exp_avg, &parameter.device()),
+                    exp_avg_sq: self.ops.move_to(exp_avg_sq, &parameter.device()),
+                });
+            inputs.push((name, parameter, gradient, moments));
         }
 
         let outputs: Vec<_> = inputs
             .into_par_iter()
-            .map(|(name, parameter, gradient, state)| {
-                let adam_w = if self.matrix_names.contains(&name) {
-                    &self.with_decay
-                } else {
-                    &self.without_decay
+            .map(|(name, parameter, gradient, moments)| {
+                let is_matrix = self.matrix_names.contains(&name);
+                let step = AdamWStep {
+                    learning_rate,
+                    weight_decay: if is_matrix { self.weight_decay } else { 0.0 },
+                    gradient_scale: clip_factor,
+                    completed_steps,
                 };
-                let (parameter, state) =
-                    adam_w.step(learning_rate, parameter, gradient * clip_factor, state);
-                (name, parameter, state.expect("AdamW has a state").momentum)
+                let ops = self.ops.for_tensor(&parameter);
+                let (parameter, moments) = ops.adam_w(step, parameter, gradient, moments);
+                (name, parameter, moments)
             })
             .collect();
 
         let mut updated = Parameters::new();
         for (name, parameter, moments) in outputs {
-            self.state.exp_avg.insert(name.clone(), moments.moment_1);
-            self.state.exp_avg_sq.insert(name.clone(), moments.moment_2);
+            self.state.exp_avg.insert(name.clone(), moments.exp_avg);
+            self.state
+                .exp_avg_sq
+                .insert(name.clone(), moments.exp_avg_sq);
             updated.insert(name, parameter);
         }
         updated

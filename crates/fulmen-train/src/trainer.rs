@@ -6,9 +6,8 @@
 use std::time::{Duration, Instant};
 
 use fulmen_decision::first_maximum;
-use fulmen_engine::load_image_encoder;
+use fulmen_engine::{TrainingPlacement, load_image_encoder};
 use fulmen_formats::stored::MadeFrom;
-use fulmen_kernels::Ops;
 use fulmen_loader::Progress;
 use fulmen_models::{Parameters, TextModel};
 
@@ -35,6 +34,8 @@ pub struct Trainer<'a> {
     /// `None` if no checkpoints can be written.
     checkpoints: Option<CheckpointFolder>,
     layer_totals: LinearLayerTotals,
+    /// The memory that the plan leaves unused on each GPU.
+    spare_bytes: usize,
     /// All replicas have the same parameters. The first one is validated and saved.
     replicas: Vec<Replica>,
     optimizer: AdamWOptimizer,
@@ -62,17 +63,18 @@ fn set_parameters(replicas: &mut [Replica], parameters: &Parameters) {
 }
 
 impl<'a> Trainer<'a> {
-    /// Loads one replica of the model for each of `replica_ops`, and restores any checkpoint.
+    /// Loads each replica of the model, and restores any checkpoint.
     pub fn new(
         plan: &'a mut TrainingPlan,
-        replica_ops: &[Ops],
+        placement: &TrainingPlacement,
         made_from: &'a MadeFrom,
         mut checkpoints: Option<CheckpointFolder>,
         output: &'a TrainingOutput,
     ) -> Result<Self, TrainError> {
         let step_started = Instant::now();
         let seed = plan.settings.seed;
-        let mut replicas: Vec<Replica> = replica_ops
+        let mut replicas: Vec<Replica> = placement
+            .replicas
             .iter()
             .map(|ops| Replica {
                 model: plan.trainable.init_model(plan.model_files, ops, seed),
@@ -127,6 +129,7 @@ impl<'a> Trainer<'a> {
 
         Ok(Self {
             layer_totals: LinearLayerTotals::new(&plan.model_files.checkpoint),
+            spare_bytes: placement.spare_bytes as usize,
             plan,
             output,
             made_from,
@@ -213,8 +216,9 @@ impl<'a> Trainer<'a> {
         }
 
         let totals = &self.layer_totals;
+        let spare_bytes = self.spare_bytes;
         let output = forward_backward(&self.replicas, &samples, settings.pass_tokens, |tokens| {
-            totals.should_recompute(settings, tokens)
+            totals.should_recompute(settings, tokens, spare_bytes)
         })?;
         let gradient_norm = global_norm(&output.gradients, self.model().ops())?;
         // The gradients of changed weights must reach neither the parameters nor a checkpoint.

@@ -18,20 +18,21 @@ use cubecl::prelude::*;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::gated::sigmoid;
-use super::launch::{block_dim, elementwise_grid};
+use super::gated::activate_each;
+use super::launch::{block_dim, elementwise_grid, vector_width};
 use super::sum::{ROWS_PER_THREAD, sum_rows};
+use crate::Activation;
 
-/// One value of the padded input, whose first `history_len` rows are those of `history`.
+/// One value or vector of the padded input, whose first `history_len` rows are those of `history`.
 #[cube]
-fn padded_value(
-    input: &[f32],
-    history: &[f32],
+fn padded_value<T: CubePrimitive>(
+    input: &[T],
+    history: &[T],
     row: usize,
     channel: usize,
     channels: usize,
     history_len: usize,
-) -> f32 {
+) -> T {
     if row < history_len {
         history[row * channels + channel]
     } else {
@@ -39,15 +40,16 @@ fn padded_value(
     }
 }
 
-/// Each thread computes one of the `count` values of `silu(z)`, or of `dz` if `is_backward`.
+/// Each thread computes one of the `count` vectors of `silu(z)`, or of `dz` if `is_backward`.
+/// `channels` counts vectors too.
 #[cube(launch)]
-fn conv_kernel(
-    input: &[f32],
-    history: &[f32],
-    taps: &[f32],
+fn conv_kernel<N: Size>(
+    input: &[Vector<f32, N>],
+    history: &[Vector<f32, N>],
+    taps: &[Vector<f32, N>],
     windows: &[u32],
-    grad_output: &[f32],
-    output: &mut [f32],
+    grad_output: &[Vector<f32, N>],
+    output: &mut [Vector<f32, N>],
     count: usize,
     channels: usize,
     history_len: usize,
@@ -57,30 +59,30 @@ fn conv_kernel(
     if ABSOLUTE_POS < count {
         let token = ABSOLUTE_POS / channels;
         let channel = ABSOLUTE_POS % channels;
-        let mut sum = 0.0f32;
+        let mut sum = Vector::<f32, N>::new(0.0f32);
+        #[unroll]
         for tap in 0..kernel_size {
             let row = windows[token * kernel_size + tap] as usize;
             sum += taps[tap * channels + channel]
                 * padded_value(input, history, row, channel, channels, history_len);
         }
+        let mut result = activate_each(sum, Activation::Silu, is_backward);
         if is_backward {
-            let silu_derivative = sigmoid(sum) * (1.0 + sum * sigmoid(-sum));
-            output[ABSOLUTE_POS] = grad_output[ABSOLUTE_POS] * silu_derivative;
-        } else {
-            output[ABSOLUTE_POS] = sum * sigmoid(sum);
+            result *= grad_output[ABSOLUTE_POS];
         }
+        output[ABSOLUTE_POS] = result;
     }
 }
 
-/// Each thread computes one of the `count` values of the input's gradient. [`Readers`] describes
-/// `reader_starts` and `readers`.
+/// Each thread computes one of the `count` vectors of the input's gradient. `channels` counts
+/// vectors too. [`Readers`] describes `reader_starts` and `readers`.
 #[cube(launch)]
-fn conv_grad_input_kernel(
-    grad_conv: &[f32],
-    taps: &[f32],
+fn conv_grad_input_kernel<N: Size>(
+    grad_conv: &[Vector<f32, N>],
+    taps: &[Vector<f32, N>],
     reader_starts: &[u32],
     readers: &[u32],
-    grad_input: &mut [f32],
+    grad_input: &mut [Vector<f32, N>],
     count: usize,
     channels: usize,
     #[comptime] kernel_size: usize,
@@ -90,7 +92,7 @@ fn conv_grad_input_kernel(
         let channel = ABSOLUTE_POS % channels;
         let start = reader_starts[token] as usize;
         let end = reader_starts[token + 1] as usize;
-        let mut sum = 0.0f32;
+        let mut sum = Vector::<f32, N>::new(0.0f32);
         for reader in start..end {
             let position = readers[reader] as usize;
             let output_token = position / kernel_size;
@@ -228,10 +230,13 @@ impl ConvOperands {
     fn convolve(&self, grad_output: Option<&GpuBuffer>) -> GpuBuffer {
         let [kernel_size, channels] = self.taps.dims();
         let output = self.input.new_empty(self.input.dims());
+        let lanes = vector_width(channels);
+        let count = output.num_elements() / lanes;
         conv_kernel::launch(
             self.input.client(),
-            elementwise_grid(output.num_elements()),
+            elementwise_grid(count),
             block_dim(),
+            lanes,
             self.input.as_arg(),
             self.history.as_arg(),
             self.taps.as_arg(),
@@ -239,8 +244,8 @@ impl ConvOperands {
             // The forward pass does not read this argument, so any buffer will do.
             grad_output.unwrap_or(&self.input).as_arg(),
             output.as_arg(),
-            output.num_elements(),
-            channels,
+            count,
+            channels / lanes,
             kernel_size - 1,
             kernel_size,
             grad_output.is_some(),
@@ -255,17 +260,20 @@ impl ConvOperands {
         let starts = upload_beside(&self.input, &readers.starts);
         let positions = upload_beside(&self.input, &readers.positions);
         let grad_input = self.input.new_empty(self.input.dims());
+        let lanes = vector_width(channels);
+        let count = grad_input.num_elements() / lanes;
         conv_grad_input_kernel::launch(
             self.input.client(),
-            elementwise_grid(grad_input.num_elements()),
+            elementwise_grid(count),
             block_dim(),
+            lanes,
             grad_conv.as_arg(),
             self.taps.as_arg(),
             starts.as_arg(),
             positions.as_arg(),
             grad_input.as_arg(),
-            grad_input.num_elements(),
-            channels,
+            count,
+            channels / lanes,
             kernel_size,
         );
         grad_input

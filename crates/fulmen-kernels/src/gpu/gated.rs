@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::launch::{block_dim, elementwise_grid};
+use super::launch::{block_dim, elementwise_grid, vector_width};
 use crate::Activation;
 
 /// `1 / sqrt(2π)`, the density of the standard normal distribution at 0.
@@ -53,83 +53,139 @@ fn activate(x: f32, #[comptime] activation: Activation, #[comptime] is_derivativ
     }
 }
 
-/// Each thread computes one of the `count` values. Only the first `factor_count` factors are read.
-#[cube(launch)]
-fn gated_kernel(
-    gate: &[f32],
-    first_factor: &[f32],
-    second_factor: &[f32],
-    output: &mut [f32],
-    count: usize,
+/// [`activate`] for each value of a vector.
+#[cube]
+pub fn activate_each<N: Size>(
+    x: Vector<f32, N>,
     #[comptime] activation: Activation,
     #[comptime] is_derivative: bool,
-    #[comptime] factor_count: usize,
+) -> Vector<f32, N> {
+    let mut result = Vector::<f32, N>::empty();
+    #[unroll]
+    for lane in 0..N::value() {
+        result.insert(lane, activate(x.extract(lane), activation, is_derivative));
+    }
+    result
+}
+
+/// Each thread computes one of the `count` vectors. `value` is read only if `has_value`.
+#[cube(launch)]
+fn gated_kernel<N: Size>(
+    gate: &[Vector<f32, N>],
+    value: &[Vector<f32, N>],
+    output: &mut [Vector<f32, N>],
+    count: usize,
+    #[comptime] activation: Activation,
+    #[comptime] has_value: bool,
 ) {
     if ABSOLUTE_POS < count {
-        let mut result = activate(gate[ABSOLUTE_POS], activation, is_derivative);
-        if comptime!(factor_count > 0) {
-            result *= first_factor[ABSOLUTE_POS];
-        }
-        if comptime!(factor_count > 1) {
-            result *= second_factor[ABSOLUTE_POS];
+        let mut result = activate_each(gate[ABSOLUTE_POS], activation, false);
+        if has_value {
+            result *= value[ABSOLUTE_POS];
         }
         output[ABSOLUTE_POS] = result;
+    }
+}
+
+/// Each thread computes one of the `count` vectors of both gradients. Without `has_value`, it uses
+/// neither `value` nor `grad_value`.
+#[cube(launch)]
+fn gated_backward_kernel<N: Size>(
+    gate: &[Vector<f32, N>],
+    value: &[Vector<f32, N>],
+    grad_output: &[Vector<f32, N>],
+    grad_gate: &mut [Vector<f32, N>],
+    grad_value: &mut [Vector<f32, N>],
+    count: usize,
+    #[comptime] activation: Activation,
+    #[comptime] has_value: bool,
+) {
+    if ABSOLUTE_POS < count {
+        let x = gate[ABSOLUTE_POS];
+        let gradient = grad_output[ABSOLUTE_POS];
+        let mut result = activate_each(x, activation, true) * gradient;
+        if has_value {
+            result *= value[ABSOLUTE_POS];
+            grad_value[ABSOLUTE_POS] = activate_each(x, activation, false) * gradient;
+        }
+        grad_gate[ABSOLUTE_POS] = result;
     }
 }
 
 /// `activation(gate) · value`, or `activation(gate)` if there is no `value`. All tensors have the
 /// same shape.
 pub fn gated(activation: Activation, gate: Tensor<2>, value: Option<Tensor<2>>) -> Tensor<2> {
-    let saved_gate = GpuBuffer::from_tensor(&gate);
-    let Some(value) = value else {
-        let output = activation_times(activation, &saved_gate, &[]);
-        return with_backward([gate], output, move |grad_output| {
-            [derivative_times(activation, &saved_gate, &[&grad_output])]
-        });
-    };
-    let saved_value = GpuBuffer::from_tensor(&value);
-    let output = activation_times(activation, &saved_gate, &[&saved_value]);
-    with_backward([gate, value], output, move |grad_output| {
-        let grad_gate = derivative_times(activation, &saved_gate, &[&grad_output, &saved_value]);
-        let grad_value = activation_times(activation, &saved_gate, &[&grad_output]);
-        [grad_gate, grad_value]
-    })
-}
-
-/// `activation(gate)` times up to two `factors`, elementwise.
-fn activation_times(activation: Activation, gate: &GpuBuffer, factors: &[&GpuBuffer]) -> GpuBuffer {
-    launch_gated(activation, false, gate, factors)
-}
-
-/// The activation's derivative at `gate` times up to two `factors`, elementwise.
-fn derivative_times(activation: Activation, gate: &GpuBuffer, factors: &[&GpuBuffer]) -> GpuBuffer {
-    launch_gated(activation, true, gate, factors)
-}
-
-fn launch_gated(
-    activation: Activation,
-    is_derivative: bool,
-    gate: &GpuBuffer,
-    factors: &[&GpuBuffer],
-) -> GpuBuffer {
-    let output = gate.new_empty(gate.dims());
-    // The kernel always takes two factors. `gate` stands in for any that it does not read.
-    let first_factor = factors.first().copied().unwrap_or(gate);
-    let second_factor = factors.get(1).copied().unwrap_or(gate);
-    gated_kernel::launch(
-        gate.client(),
-        elementwise_grid(gate.num_elements()),
-        block_dim(),
-        gate.as_arg(),
-        first_factor.as_arg(),
-        second_factor.as_arg(),
-        output.as_arg(),
-        output.num_elements(),
+    let operands = GatedOperands {
         activation,
-        is_derivative,
-        factors.len(),
-    );
-    output
+        gate: GpuBuffer::from_tensor(&gate),
+        value: value.as_ref().map(GpuBuffer::from_tensor),
+    };
+    let output = operands.forward();
+    match value {
+        Some(value) => with_backward([gate, value], output, move |grad_output| {
+            operands.backward(&grad_output)
+        }),
+        None => with_backward([gate], output, move |grad_output| {
+            let [grad_gate, _] = operands.backward(&grad_output);
+            [grad_gate]
+        }),
+    }
+}
+
+/// The inputs of [`gated`], which are also all that is saved for the backward pass.
+struct GatedOperands {
+    activation: Activation,
+    gate: GpuBuffer,
+    value: Option<GpuBuffer>,
+}
+
+impl GatedOperands {
+    /// The kernels always take a value. Without one they do not read it, so any buffer will do.
+    fn value_arg(&self) -> BufferArg {
+        self.value.as_ref().unwrap_or(&self.gate).as_arg()
+    }
+
+    fn forward(&self) -> GpuBuffer {
+        let output = self.gate.new_empty(self.gate.dims());
+        let lanes = vector_width(self.gate.dims()[1]);
+        let count = output.num_elements() / lanes;
+        gated_kernel::launch(
+            output.client(),
+            elementwise_grid(count),
+            block_dim(),
+            lanes,
+            self.gate.as_arg(),
+            self.value_arg(),
+            output.as_arg(),
+            count,
+            self.activation,
+            self.value.is_some(),
+        );
+        output
+    }
+
+    /// Returns the gradients of the gate and of the value. Without a value, the second is unfilled.
+    fn backward(&self, grad_output: &GpuBuffer) -> [GpuBuffer; 2] {
+        let grad_gate = self.gate.new_empty(self.gate.dims());
+        let grad_value = self.gate.new_empty(self.gate.dims());
+        let lanes = vector_width(self.gate.dims()[1]);
+        let count = grad_gate.num_elements() / lanes;
+        gated_backward_kernel::launch(
+            grad_gate.client(),
+            elementwise_grid(count),
+            block_dim(),
+            lanes,
+            self.gate.as_arg(),
+            self.value_arg(),
+            grad_output.as_arg(),
+            grad_gate.as_arg(),
+            grad_value.as_arg(),
+            count,
+            self.activation,
+            self.value.is_some(),
+        );
+        [grad_gate, grad_value]
+    }
 }
 
 /// This is generic because `f32::erf` would name an unstable function of Rust's standard library.

@@ -21,6 +21,12 @@ pub fn elementwise_grid(elements: usize) -> CubeCount {
     grid(elements.div_ceil(THREADS))
 }
 
+/// How many adjacent values a thread takes of rows that have `width`. With one value for each
+/// thread, too few loads are under way to reach the memory's bandwidth.
+pub fn vector_width(width: usize) -> usize {
+    if width.is_multiple_of(4) { 4 } else { 1 }
+}
+
 /// A one-dimensional block of [`THREADS`] threads.
 pub fn block_dim() -> CubeDim {
     CubeDim::new_1d(THREADS as u32)

@@ -19,7 +19,7 @@ use super::blocks::decode;
 use super::buffer::GpuBuffer;
 use super::cat::cat;
 #[cfg(feature = "cuda")]
-use super::cuda::{CudaWeight, JoinedPart};
+use super::cuda::JoinedPart;
 use super::launch::{block_dim, elementwise_grid};
 use super::matmul::{BF16_ALIGNMENT, cast, matmul};
 
@@ -260,17 +260,22 @@ impl PackedWeight {
     }
 
     #[cfg(feature = "cuda")]
-    pub(crate) fn out_features(&self) -> usize {
-        self.dims[0]
+    pub(crate) fn dims(&self) -> [usize; 2] {
+        self.dims
     }
 
-    /// The whole weight in `bf16`, for one matmul of the fused kernels. Returns `None` if it is too
-    /// large to unpack at once, or if its dimensions do not suit tensor cores.
+    /// Whether the weight is small enough to unpack at once, and its dimensions suit tensor cores.
     #[cfg(feature = "cuda")]
-    pub(crate) fn unpack_whole(&self) -> Option<CudaWeight> {
+    pub(crate) fn unpacks_whole_to_bf16(&self) -> bool {
+        self.compute_dtype == DType::BF16 && self.bands().count() == 1
+    }
+
+    /// The whole weight in `bf16`, if it [unpacks so](Self::unpacks_whole_to_bf16).
+    #[cfg(feature = "cuda")]
+    pub(crate) fn unpack_whole(&self) -> Option<GpuBuffer> {
         let [rows, _] = self.dims;
-        let is_possible = self.compute_dtype == DType::BF16 && self.bands().count() == 1;
-        is_possible.then(|| CudaWeight::from_unpacked(self.unpack(&(0..rows))))
+        self.unpacks_whole_to_bf16()
+            .then(|| self.unpack(&(0..rows)))
     }
 
     /// See `Ops::look_up_rows`.

@@ -21,6 +21,7 @@
     reason = "kernels have no such methods"
 )]
 
+mod adam_w;
 mod attention;
 mod autodiff;
 mod blocks;
@@ -42,8 +43,10 @@ mod matmul;
 mod norm;
 mod rotary;
 pub mod runtime;
+mod split;
 mod sum;
 
+pub(crate) use adam_w::adam_w;
 pub(crate) use attention::{TiledMask, attention};
 #[cfg(feature = "cuda")]
 pub(crate) use buffer::GpuBuffer;
@@ -58,4 +61,5 @@ pub use linear::PackedWeight;
 pub(crate) use linear::trained_linear;
 pub(crate) use norm::{layer_norm, rms_norm};
 pub(crate) use rotary::rotary;
+pub(crate) use split::split_columns;
 pub(crate) use sum::{mean_pool, sum};

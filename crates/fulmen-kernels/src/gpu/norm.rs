@@ -9,76 +9,93 @@
 //! dgain = Σ over all vectors of x·r·dy
 //! ```
 //!
-//! A *surplus* block is a thread block past the last task, which exists only because a large launch
-//! grid is a rectangle.
+//! A thread loads a few adjacent values at once, which here are called a *piece*. A *surplus* block
+//! is a thread block past the last task, which exists only because a large launch grid is a
+//! rectangle.
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;
 
 use super::autodiff::with_backward;
 use super::buffer::GpuBuffer;
-use super::launch::{THREADS, block_dim, elementwise_grid, grid};
-use super::sum::{ROWS_PER_THREAD, block_sum, sum_rows};
+use super::launch::{THREADS, block_dim, elementwise_grid, grid, vector_width};
+use super::sum::{ROWS_PER_THREAD, block_sum, group_sum, lane_sum, sum_rows};
 
-/// Each thread block (a CubeCL cube) computes `y` for one vector.
+/// A thread takes at least this many pieces of a vector, so that a block takes several heads.
+const MIN_THREAD_PIECES: usize = 4;
+
+/// Each group of `group_size` threads computes `y` for one vector, which has `pieces` pieces.
 #[cube(launch)]
-fn norm_kernel(
-    input: &[f32],
-    gain: &[f32],
-    output: &mut [f32],
+fn norm_kernel<N: Size>(
+    input: &[Vector<f32, N>],
+    gain: &[Vector<f32, N>],
+    output: &mut [Vector<f32, N>],
     vector_count: usize,
-    width: usize,
     epsilon: f32,
+    #[comptime] pieces: usize,
+    #[comptime] group_size: usize,
 ) {
     let mut scratch = Shared::<[f32]>::new_slice(THREADS);
-    let thread = UNIT_POS as usize;
-    // A surplus block repeats the last vector, since every thread must reach each barrier.
-    let start = min(CUBE_POS, vector_count - 1) * width;
-    let mut sum_of_squares = 0.0f32;
-    for i in range_stepped(thread, width, THREADS) {
-        sum_of_squares += input[start + i] * input[start + i];
+    let member = UNIT_POS as usize % group_size;
+    let width = (pieces * N::value()) as f32;
+    // A surplus group reads the last vector, since every thread must reach each barrier.
+    let vector = (CUBE_POS * THREADS + UNIT_POS as usize) / group_size;
+    let start = min(vector, vector_count - 1) * pieces;
+    let mut squares = Vector::<f32, N>::new(0.0f32);
+    for i in range_stepped(member, pieces, group_size) {
+        let x = input[start + i];
+        squares += x * x;
     }
-    let inverse_rms =
-        1.0 / f32::sqrt(block_sum(sum_of_squares, &mut scratch) / width as f32 + epsilon);
-    for i in range_stepped(thread, width, THREADS) {
-        output[start + i] = input[start + i] * inverse_rms * gain[i];
+    let sum_of_squares = group_sum(lane_sum(squares), &mut scratch, group_size);
+    let inverse_rms = 1.0 / f32::sqrt(sum_of_squares / width + epsilon);
+    if vector < vector_count {
+        for i in range_stepped(member, pieces, group_size) {
+            output[start + i] = input[start + i] * Vector::new(inverse_rms) * gain[i];
+        }
     }
 }
 
-/// Each thread block computes `dx` for one vector, and stores its `r` in `inverse_rms_by_vector`.
+/// Each group of `group_size` threads computes `dx` for one vector, which has `pieces` pieces, and
+/// stores its `r` in `inverse_rms_by_vector`.
 #[cube(launch)]
-fn norm_grad_input_kernel(
-    input: &[f32],
-    gain: &[f32],
-    grad_output: &[f32],
-    grad_input: &mut [f32],
+fn norm_grad_input_kernel<N: Size>(
+    input: &[Vector<f32, N>],
+    gain: &[Vector<f32, N>],
+    grad_output: &[Vector<f32, N>],
+    grad_input: &mut [Vector<f32, N>],
     inverse_rms_by_vector: &mut [f32],
     vector_count: usize,
-    width: usize,
     epsilon: f32,
+    #[comptime] pieces: usize,
+    #[comptime] group_size: usize,
 ) {
     let mut scratch = Shared::<[f32]>::new_slice(THREADS);
-    let thread = UNIT_POS as usize;
-    // A surplus block repeats the last vector, since every thread must reach each barrier.
-    let vector = min(CUBE_POS, vector_count - 1);
-    let start = vector * width;
-    let mut sum_of_squares = 0.0f32;
-    let mut sum_of_products = 0.0f32;
-    for i in range_stepped(thread, width, THREADS) {
-        sum_of_squares += input[start + i] * input[start + i];
-        sum_of_products += input[start + i] * gain[i] * grad_output[start + i];
+    let member = UNIT_POS as usize % group_size;
+    let width = (pieces * N::value()) as f32;
+    // A surplus group reads the last vector, since every thread must reach each barrier.
+    let vector = (CUBE_POS * THREADS + UNIT_POS as usize) / group_size;
+    let start = min(vector, vector_count - 1) * pieces;
+    let mut squares = Vector::<f32, N>::new(0.0f32);
+    let mut products = Vector::<f32, N>::new(0.0f32);
+    for i in range_stepped(member, pieces, group_size) {
+        let x = input[start + i];
+        squares += x * x;
+        products += x * gain[i] * grad_output[start + i];
     }
-    let inverse_rms =
-        1.0 / f32::sqrt(block_sum(sum_of_squares, &mut scratch) / width as f32 + epsilon);
+    let sum_of_squares = group_sum(lane_sum(squares), &mut scratch, group_size);
+    let sum_of_products = group_sum(lane_sum(products), &mut scratch, group_size);
+    let inverse_rms = 1.0 / f32::sqrt(sum_of_squares / width + epsilon);
     // r²·mean(x·gain·dy)
-    let projection =
-        block_sum(sum_of_products, &mut scratch) / width as f32 * inverse_rms * inverse_rms;
-    for i in range_stepped(thread, width, THREADS) {
-        grad_input[start + i] =
-            inverse_rms * (gain[i] * grad_output[start + i] - input[start + i] * projection);
-    }
-    if thread == 0 {
-        inverse_rms_by_vector[vector] = inverse_rms;
+    let projection = sum_of_products / width * inverse_rms * inverse_rms;
+    if vector < vector_count {
+        for i in range_stepped(member, pieces, group_size) {
+            let along_input = input[start + i] * Vector::new(projection);
+            grad_input[start + i] =
+                (gain[i] * grad_output[start + i] - along_input) * Vector::new(inverse_rms);
+        }
+        if member == 0 {
+            inverse_rms_by_vector[vector] = inverse_rms;
+        }
     }
 }
 
@@ -150,18 +167,35 @@ impl NormOperands {
         self.input.num_elements() / self.width()
     }
 
+    /// The values in a piece.
+    fn lanes(&self) -> usize {
+        vector_width(self.width())
+    }
+
+    fn pieces(&self) -> usize {
+        self.width() / self.lanes()
+    }
+
+    /// The threads that share a vector.
+    fn group_size(&self) -> usize {
+        let threads = self.pieces().div_ceil(MIN_THREAD_PIECES);
+        threads.next_power_of_two().min(THREADS)
+    }
+
     fn forward(&self) -> GpuBuffer {
         let output = self.input.new_empty(self.input.dims());
         norm_kernel::launch(
             self.input.client(),
-            grid(self.vector_count()),
+            elementwise_grid(self.vector_count() * self.group_size()),
             block_dim(),
+            self.lanes(),
             self.input.as_arg(),
             self.gain.as_arg(),
             output.as_arg(),
             self.vector_count(),
-            self.width(),
             self.epsilon,
+            self.pieces(),
+            self.group_size(),
         );
         output
     }
@@ -172,16 +206,18 @@ impl NormOperands {
         let inverse_rms = self.input.new_empty([self.vector_count()]);
         norm_grad_input_kernel::launch(
             self.input.client(),
-            grid(self.vector_count()),
+            elementwise_grid(self.vector_count() * self.group_size()),
             block_dim(),
+            self.lanes(),
             self.input.as_arg(),
             self.gain.as_arg(),
             grad_output.as_arg(),
             grad_input.as_arg(),
             inverse_rms.as_arg(),
             self.vector_count(),
-            self.width(),
             self.epsilon,
+            self.pieces(),
+            self.group_size(),
         );
         (grad_input, inverse_rms)
     }

@@ -21,26 +21,45 @@ const VALUES_PER_BLOCK: usize = 32 * THREADS;
 /// since one thread for each column would leave most of a GPU idle.
 pub const ROWS_PER_THREAD: usize = 32;
 
-/// Returns the sum of `value` over all threads of the block, by a tree reduction. Every thread of
-/// the block must call it. `scratch` is shared memory for `THREADS` values.
+/// Returns the sum of `value` over this thread's group of `group_size` consecutive threads, by a
+/// tree reduction. That size is a power of two. Every thread of the block must call this function.
+/// `scratch` is shared memory for `THREADS` values.
 #[cube]
-pub fn block_sum(value: f32, scratch: &mut [f32]) -> f32 {
+pub fn group_sum(value: f32, scratch: &mut [f32], #[comptime] group_size: usize) -> f32 {
     let thread = UNIT_POS as usize;
+    let member = thread % group_size;
     scratch[thread] = value;
     sync_cube();
     #[unroll]
-    for level in 1..comptime!(THREADS.ilog2() as usize + 1) {
-        let half = THREADS >> level;
-        if thread < half {
+    for level in 1..comptime!(group_size.ilog2() as usize + 1) {
+        let half = group_size >> level;
+        if member < half {
             let other = scratch[thread + half];
             scratch[thread] += other;
         }
         sync_cube();
     }
-    let total = scratch[0];
+    let total = scratch[thread - member];
     // Every thread must have read the total before the caller reuses `scratch`.
     sync_cube();
     total
+}
+
+/// [`group_sum`] over all threads of the block.
+#[cube]
+pub fn block_sum(value: f32, scratch: &mut [f32]) -> f32 {
+    group_sum(value, scratch, THREADS)
+}
+
+/// The sum of a vector's values.
+#[cube]
+pub fn lane_sum<N: Size>(values: Vector<f32, N>) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for lane in 0..N::value() {
+        sum += values.extract(lane);
+    }
+    sum
 }
 
 /// Each thread block writes one sum of up to `VALUES_PER_BLOCK` consecutive values.

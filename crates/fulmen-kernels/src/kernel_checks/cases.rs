@@ -15,7 +15,7 @@ use fulmen_formats::{Encoding, Matrix, Reorder, Scales, StoredTensor};
 
 use super::comparison::{KernelComparison, copy_to, random, random_bf16};
 use crate::op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
-use crate::ops::{LoraMatrices, Ops, to_vec};
+use crate::ops::{AdamWStep, LoraMatrices, Ops, to_vec};
 use crate::tree::TokenTree;
 
 /// An arbitrary factor on the scores. It is not 1, so that a kernel that ignored it would fail.
@@ -41,7 +41,8 @@ pub fn random_weight(encoding: Encoding, shape: [usize; 2]) -> StoredTensor {
 
 /// Every encoding, with and without LoRA, at the edges of the GEMM's tiles, panels and slabs.
 pub fn frozen_linear(comparison: &mut KernelComparison) {
-    const LORA_RANK: usize = 3;
+    // Only ranks that are multiples of 8 go to tensor cores.
+    const LORA_RANKS: [usize; 2] = [3, 8];
     // Each is [tokens, in_features, out_features]. On the CPU, a tile has up to 6 tokens, a panel
     // 16 output features, a strip up to 96 output features, and a slab up to 320 input features.
     const SIZES: [[usize; 3]; 10] = [
@@ -76,16 +77,19 @@ pub fn frozen_linear(comparison: &mut KernelComparison) {
                 ops.linear(input, &ops.load_weight(matrix.clone()), None)
             });
 
-            let down = random([LORA_RANK, in_features], 3);
-            let up = random([out_features, LORA_RANK], 4);
-            comparison.compare(case, [input, down, up], |ops, [input, down, up]| {
-                let lora = LoraMatrices {
-                    down,
-                    up,
-                    scale: 1.5,
-                };
-                ops.linear(input, &ops.load_weight(matrix.clone()), Some(lora))
-            });
+            for rank in LORA_RANKS {
+                let down = random([rank, in_features], 3);
+                let up = random([out_features, rank], 4);
+                let inputs = [input.clone(), down, up];
+                comparison.compare((case, rank), inputs, |ops, [input, down, up]| {
+                    let lora = LoraMatrices {
+                        down,
+                        up,
+                        scale: 1.5,
+                    };
+                    ops.linear(input, &ops.load_weight(matrix.clone()), Some(lora))
+                });
+            }
         }
     }
 }
@@ -166,13 +170,14 @@ pub fn rms_norm(comparison: &mut KernelComparison) {
 /// Every activation, on small inputs and on inputs that saturate it.
 pub fn gated_activation(comparison: &mut KernelComparison) {
     for activation in [Activation::Silu, Activation::GeluTanh, Activation::Sigmoid] {
-        for magnitude in [3.0, 200.0] {
-            let gate = random([5, 37], 1) * magnitude;
+        // A GPU's thread takes four values at once if the width allows that.
+        for (magnitude, width) in [(3.0, 37), (3.0, 36), (200.0, 36)] {
+            let gate = random([5, width], 1) * magnitude;
             comparison.compare((activation, "alone"), [gate.clone()], |ops, [gate]| {
                 ops.activate(activation, gate)
             });
 
-            let inputs = [gate, random([5, 37], 2)];
+            let inputs = [gate, random([5, width], 2)];
             comparison.compare((activation, magnitude), inputs, |ops, [gate, value]| {
                 ops.gated(activation, gate, value)
             });
@@ -273,7 +278,8 @@ pub fn convolution(comparison: &mut KernelComparison) {
 
     for (tree, kernel_size, channels, has_history) in [
         (sample_tree(0), 4, 21, false),
-        (sample_tree(0), 4, 21, true),
+        // A GPU's thread takes four channels at once if it can.
+        (sample_tree(0), 4, 20, true),
         (short_trunk, 4, 130, true),
         (long_trunk, 2, 3, true),
     ] {
@@ -299,33 +305,35 @@ pub fn convolution(comparison: &mut KernelComparison) {
 
 /// The delta rule over a tree, with slow and fast decay, and with the same key for every token.
 pub fn delta_rule(comparison: &mut KernelComparison) {
-    const KEY_HEADS: usize = 2;
-    const VALUE_HEADS: usize = 6;
-    const KEY_DIM: usize = 9;
-    const KEY_WIDTH: usize = KEY_HEADS * KEY_DIM;
-
     let tree = sample_tree(0);
     let tokens = tree.rows();
-    for (value_dim, keys_repeat, lowest_log_decay) in [
-        (5, false, -0.05),
-        (32, false, -0.05),
-        (33, true, -0.05),
-        (7, false, -8.0),
+    // The kernels in CUDA C++ take only heads whose sizes are powers of two, from 16 on.
+    for (heads, dims, keys_repeat, lowest_log_decay) in [
+        ([2, 6], [9, 5], false, -0.05),
+        ([2, 6], [9, 32], false, -0.05),
+        ([2, 6], [9, 33], true, -0.05),
+        ([2, 6], [9, 7], false, -8.0),
+        ([2, 6], [16, 16], false, -8.0),
+        ([1, 1], [16, 64], true, -0.05),
+        ([1, 2], [128, 128], false, -0.05),
     ] {
-        let value_width = VALUE_HEADS * value_dim;
-        let query = random([tokens, KEY_WIDTH], 1);
+        let [key_heads, value_heads] = heads;
+        let [key_dim, value_dim] = dims;
+        let key_width = key_heads * key_dim;
+        let value_width = value_heads * value_dim;
+        let query = random([tokens, key_width], 1);
         let key = if keys_repeat {
-            random([1, KEY_WIDTH], 2).repeat_dim(0, tokens)
+            random([1, key_width], 2).repeat_dim(0, tokens)
         } else {
-            random([tokens, KEY_WIDTH], 2)
+            random([tokens, key_width], 2)
         };
+        // A key's length must not exceed 1, or the recurrence could diverge.
+        let key = key / (key_dim as f32).sqrt();
         let value = random([tokens, value_width], 3);
-        let log_decay = random([tokens, VALUE_HEADS], 4).abs() * lowest_log_decay;
-        let beta = random([tokens, VALUE_HEADS], 5).abs();
-        // A key's length must not exceed 1, or the recurrence could diverge. Its nine values
-        // between -1 and 1 have a length of at most 3.
-        let inputs = [query, key / 3.0, value, log_decay, beta];
-        comparison.compare(value_dim, inputs, |ops, inputs| {
+        let log_decay = random([tokens, value_heads], 4).abs() * lowest_log_decay;
+        let beta = random([tokens, value_heads], 5).abs();
+        let inputs = [query, key, value, log_decay, beta];
+        comparison.compare(dims, inputs, |ops, inputs| {
             let [query, key, value, log_decay, beta] = inputs;
             let inputs = DeltaRuleInputs {
                 query,
@@ -334,11 +342,43 @@ pub fn delta_rule(comparison: &mut KernelComparison) {
                 log_decay,
                 beta,
             };
-            let state = copy_to(ops, &random([VALUE_HEADS, KEY_DIM, value_dim], 6));
-            let (output, state) = ops.delta_rule(inputs, KEY_DIM, Some(state), &tree);
+            let state = copy_to(ops, &random([value_heads, key_dim, value_dim], 6));
+            let (output, state) = ops.delta_rule(inputs, key_dim, Some(state), &tree);
             // The final state is compared too, as extra rows below the output.
-            let state_rows = state.swap_dims(0, 1).reshape([KEY_DIM, value_width]);
+            let state_rows = state.swap_dims(0, 1).reshape([key_dim, value_width]);
             ops.cat(vec![output, state_rows], 0)
+        });
+    }
+}
+
+/// Three steps of AdamW, with gradients that are large, and as small as its epsilon.
+pub fn adam_w(comparison: &mut KernelComparison) {
+    const VALUES: usize = 300;
+
+    for (weight_decay, magnitude) in [(0.0, 1.0), (0.3, 1e-8)] {
+        comparison.compare_outputs(weight_decay, |ops| {
+            let mut parameter = copy_to(ops, &random([VALUES], 1));
+            let mut moments = None;
+            let mut results = Vec::new();
+            for completed_steps in 0..3 {
+                let step = AdamWStep {
+                    learning_rate: 0.5,
+                    weight_decay,
+                    gradient_scale: 0.7,
+                    completed_steps,
+                };
+                let gradient = random([VALUES], 2 + completed_steps as u64) * magnitude;
+                let (updated, state) =
+                    ops.adam_w(step, parameter, copy_to(ops, &gradient), moments);
+                results.extend([
+                    updated.clone(),
+                    state.exp_avg.clone(),
+                    state.exp_avg_sq.clone(),
+                ]);
+                parameter = updated;
+                moments = Some(state);
+            }
+            results.into_iter().map(Tensor::unsqueeze).collect()
         });
     }
 }
@@ -381,6 +421,11 @@ fn gathers(comparison: &mut KernelComparison, input: &Tensor<2>) {
     comparison.compare(("matrices", width), [input.clone()], |ops, [input]| {
         let matrices = input.reshape([3, 2, width]);
         ops.select(matrices, &[2, 0]).reshape([4, width])
+    });
+    // The second part gets no gradient, and the first gets two.
+    comparison.compare(("split", width), [input.clone()], |ops, [input]| {
+        let [first, _, last] = ops.split_columns(input, [1, 4, width - 5]);
+        ops.cat(vec![first.clone(), last, first], 1)
     });
     for columns in [0..1, 5..width] {
         comparison.compare(("columns", &columns), [input.clone()], |ops, [input]| {

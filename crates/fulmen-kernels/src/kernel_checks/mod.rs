@@ -41,7 +41,7 @@ enum KernelKind {
     GpuOnly,
 }
 
-static CHECKS: [KernelCheck; 15] = [
+static CHECKS: [KernelCheck; 16] = [
     KernelCheck {
         name: "linear",
         kind: KernelKind::Matmul,
@@ -96,6 +96,11 @@ static CHECKS: [KernelCheck; 15] = [
         name: "sums, gates and joins",
         kind: KernelKind::GpuOnly,
         run_cases: cases::small_ops,
+    },
+    KernelCheck {
+        name: "AdamW",
+        kind: KernelKind::GpuOnly,
+        run_cases: cases::adam_w,
     },
     KernelCheck {
         name: "fused residual and norm",

@@ -20,6 +20,8 @@ use burn::tensor::Tensor;
 use super::Ops;
 use crate::backend::Backend;
 use crate::cpu;
+#[cfg(feature = "cuda")]
+use crate::gpu::cuda::launchers::{delta_rule_with_backward, fits_delta_backward};
 use crate::op_inputs::DeltaRuleInputs;
 use crate::timings::TimedOp;
 use crate::tree::TokenTree;
@@ -77,6 +79,12 @@ impl Ops {
         let value_dim = inputs.value.dims()[1] / value_heads;
         let state =
             state.unwrap_or_else(|| Tensor::zeros([value_heads, key_dim, value_dim], &self.device));
+        #[cfg(feature = "cuda")]
+        if let Some(queue) = self.queue
+            && fits_delta_backward(key_dim, value_dim)
+        {
+            return delta_rule_with_backward(queue, inputs, &state, tree);
+        }
         match self.backend {
             Backend::Cpu(settings) => cpu::delta_rule(settings.isa, inputs, state, tree),
             #[cfg(feature = "gpu")]

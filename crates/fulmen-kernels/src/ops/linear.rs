@@ -9,6 +9,8 @@ use super::Ops;
 use super::weights::{LinearWeight, WeightStorage};
 use crate::backend::{Backend, GemmKind};
 use crate::cpu;
+#[cfg(feature = "cuda")]
+use crate::gpu::cuda::launchers::{fits_lora_linear, lora_linear};
 use crate::timings::TimedOp;
 
 /// The LoRA branch of a linear layer, which adds `scale · input · Aᵀ · Bᵀ` to the layer's output.
@@ -34,6 +36,15 @@ impl Ops {
         weight: &LinearWeight,
         lora: Option<LoraMatrices>,
     ) -> Tensor<2> {
+        #[cfg(feature = "cuda")]
+        if let Some(queue) = self.queue
+            && let WeightStorage::OnGpu(packed) = &weight.storage
+            && let Some(lora) = &lora
+            && weight.fp8_group_size.is_none()
+            && fits_lora_linear(packed, lora)
+        {
+            return lora_linear(queue, input, packed, lora.clone());
+        }
         // A LoRA branch has weights of its own, so it takes the input as it is.
         let rounded = weight.round_input(self, input.clone());
         // The backend was chosen when the weight was loaded.

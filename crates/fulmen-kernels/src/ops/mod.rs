@@ -3,6 +3,7 @@
 //! Each op has a file here, with its signature, its `match` on the [`Backend`], and its reference
 //! implementation in Burn's built-in operations.
 
+mod adam_w;
 mod attention;
 mod attention_mask;
 mod convolution;
@@ -25,6 +26,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use fulmen_formats::Encoding;
 use fulmen_simd::Isa;
 
+pub use adam_w::{AdamWMoments, AdamWStep};
 pub use attention_mask::AttentionMask;
 pub use fp8::{ActivationFormat, fp8_scaling};
 pub use fused::{

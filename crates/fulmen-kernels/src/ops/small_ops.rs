@@ -160,6 +160,23 @@ impl Ops {
         }
     }
 
+    /// Splits a matrix into parts of these widths, which must add up to its own.
+    pub fn split_columns<const N: usize>(
+        &self,
+        input: Tensor<2>,
+        widths: [usize; N],
+    ) -> [Tensor<2>; N] {
+        assert_eq!(widths.iter().sum::<usize>(), input.dims()[1]);
+        match self.backend {
+            #[cfg(feature = "gpu")]
+            Backend::Gpu(_) if input.is_autodiff() => crate::gpu::split_columns(input, widths),
+            _ => std::array::from_fn(|index| {
+                let start: usize = widths[..index].iter().sum();
+                self.columns(&input, start..start + widths[index])
+            }),
+        }
+    }
+
     /// Concatenates one or more tensors along `axis`.
     ///
     /// Use this instead of `Tensor::cat`, which on a GPU can return a valid-looking tensor although

@@ -137,7 +137,7 @@ declare_training_settings! {
     /// Whether to recompute each layer in the backward pass, instead of keeping its activations.
     recompute: Option<bool> {
         default: None,
-        when_unset: "true if the activations would take over 2 GiB",
+        when_unset: "true if the activations would take over 2 GiB and over half of a GPU's spare memory",
         value_name: "RECOMPUTE",
     }
 

@@ -63,7 +63,8 @@ impl CublasLt {
         })
     }
 
-    /// Puts one product on `stream`, which must always be the same, as the workspace is shared.
+    /// Puts `D = alpha · op(A) · op(B) + beta · D` on `stream`, which must always be the same, as
+    /// the workspace is shared.
     ///
     /// # Safety
     /// Each address must be that of a contiguous matrix of the size and type that `shape` gives it.
@@ -71,6 +72,8 @@ impl CublasLt {
         &mut self,
         shape: GemmShape,
         addresses: GemmAddresses,
+        alpha: f32,
+        beta: f32,
         stream: &SideStream,
     ) -> Result<(), CublasError> {
         if self.plans.len() >= MAX_PLANS {
@@ -80,8 +83,6 @@ impl CublasLt {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => slot.insert(GemmPlan::new(self.handle, shape)?),
         };
-        let alpha = 1.0f32;
-        let beta = 0.0f32;
         // SAFETY: the plan was made for `shape`, and the caller vouches for the addresses. With a
         // `beta` of zero, the output is only written.
         unsafe {

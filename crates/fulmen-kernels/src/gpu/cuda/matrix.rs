@@ -230,7 +230,8 @@ pub(super) struct MatrixArgument {
     rows: Address,
     stride: u32,
     addend_stride: u32,
-    is_f32: bool,
+    /// A `bool` would be followed by padding, whose stale bytes can look like a stray pointer.
+    is_f32: u64,
 }
 
 /// `Norm` in `matrix.cuh`.
@@ -266,7 +267,7 @@ impl<'a> Launch<'a> {
             rows: self.read(&matrix.rows),
             stride: matrix.values.stride as u32,
             addend_stride: addend.map_or(0, |addend| addend.stride as u32),
-            is_f32: matrix.element == Element::F32,
+            is_f32: u64::from(matrix.element == Element::F32),
         }
     }
 

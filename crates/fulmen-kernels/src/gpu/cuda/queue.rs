@@ -190,6 +190,15 @@ impl CudaQueue {
         CudaBuffer::new(self, pointer.map(Owner::CubeCl).map_err(Failure::of))
     }
 
+    /// [Borrows](Self::borrow) several buffers in one round trip.
+    pub fn borrow_all<const N: usize>(&'static self, buffers: [&GpuBuffer; N]) -> [CudaBuffer; N] {
+        let task = || buffers.map(|buffer| self.borrow(buffer));
+        let on_cubecls_thread = self.cubecl.client().exclusive(task);
+        on_cubecls_thread.unwrap_or_else(|error| {
+            buffers.map(|_| CudaBuffer::new(self, Err(Failure::of(&error))))
+        })
+    }
+
     /// Uploads indices, which a kernel reads as `unsigned`.
     pub fn upload_indices(&'static self, indices: impl IntoIterator<Item = usize>) -> CudaBuffer {
         self.borrow(&GpuBuffer::from_indices(indices, &self.device))

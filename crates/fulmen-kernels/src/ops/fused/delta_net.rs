@@ -168,14 +168,12 @@ impl Ops {
         let by_head =
             [&weights.dt_bias, &weights.decay_rates].map(|weight| weight.tensor().clone());
         let [log_decay, beta] = self.delta_gates([a.into_tensor(), b.into_tensor()], by_head);
+        let widths = [key_width, key_width, value_heads * value_dim];
+        let [query, key, value] = self.split_columns(qkv, widths);
         let inputs = DeltaRuleInputs {
-            query: weights
-                .query_norm
-                .apply(self.columns(&qkv, 0..key_width), self),
-            key: weights
-                .key_norm
-                .apply(self.columns(&qkv, key_width..2 * key_width), self),
-            value: self.columns(&qkv, 2 * key_width..channels),
+            query: weights.query_norm.apply(query, self),
+            key: weights.key_norm.apply(key, self),
+            value,
             log_decay,
             beta,
         };

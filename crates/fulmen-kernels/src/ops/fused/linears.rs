@@ -172,12 +172,14 @@ impl Ops {
         let mut joined: Option<(*const CudaWeight, CudaMatrix)> = None;
         let mut multiply = |weight: &PackedWeight| {
             let Some(part) = &weight.joined else {
-                return weight.unpack_whole().map(|unpacked| input.times(&unpacked));
+                let unpacked = CudaWeight::from_unpacked(weight.unpack_whole()?);
+                return Some(input.times(&unpacked));
             };
             let whole: &CudaWeight = &part.whole;
             joined.take_if(|(known, _)| !std::ptr::eq(*known, whole));
             let (_, result) = joined.get_or_insert_with(|| (whole, input.times(whole)));
-            Some(result.columns(part.first_row..part.first_row + weight.out_features()))
+            let [out_features, _] = weight.dims();
+            Some(result.columns(part.first_row..part.first_row + out_features))
         };
 
         let mut outputs = Vec::with_capacity(layers.len());

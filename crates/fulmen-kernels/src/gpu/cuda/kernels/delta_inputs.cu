@@ -22,8 +22,9 @@ struct Arguments {
     const float *decay_rates;
     // `[tokens, channels]`
     float *convolved;
-    // `[tokens, value_heads]`: the factor on the state, `exp(g)`, and the write strength, `β`.
-    float2 *gates;
+    // The gates `g` and `β`: `[tokens, value_heads]`
+    float *log_decay;
+    float *beta;
     // The `history` for a pass that continues from `trunk_token`.
     float *next_history;
     unsigned trunk_token;
@@ -47,8 +48,8 @@ DEVICE void write_gates(const Arguments &arguments, unsigned first_token, unsign
         const float dt = load_value(arguments.a, token, head) + arguments.dt_bias[head];
         // This form of ln(1 + exp(x)) cannot overflow.
         const float softplus = fmaxf(dt, 0.0f) + log1pf(expf(-fabsf(dt)));
-        arguments.gates[at] = make_float2(expf(softplus * arguments.decay_rates[head]),
-                                          sigmoid(load_value(arguments.b, token, head)));
+        arguments.log_decay[at] = softplus * arguments.decay_rates[head];
+        arguments.beta[at] = sigmoid(load_value(arguments.b, token, head));
     }
 }
 

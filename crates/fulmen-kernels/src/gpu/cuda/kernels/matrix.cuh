@@ -18,7 +18,7 @@ struct Matrix {
     unsigned stride;
     unsigned addend_stride;
     // Otherwise `values` are bf16.
-    bool is_f32;
+    size_t is_f32;
 };
 
 // An RMS norm. A null `gain` stands for no norm at all.

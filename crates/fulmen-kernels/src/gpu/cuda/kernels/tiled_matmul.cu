@@ -1,4 +1,4 @@
-// `output = left · rightᵀ` without tensor cores, for a matmul that cuBLASLt has declined.
+// `scale · left · rightᵀ` without tensor cores, for a matmul that cuBLASLt has declined.
 //
 // A block computes TILE × TILE values of the output, and each thread one of them.
 
@@ -15,6 +15,9 @@ struct Arguments {
     Operand right;
     void *output;
     unsigned depth;
+    float scale;
+    // Otherwise the product replaces the output. It needs `writes_f32`.
+    bool adds_to_output;
     // Otherwise the operands are bf16.
     bool reads_fp8;
     // Otherwise the output is bf16.
@@ -62,7 +65,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tiled_matmul(const Argu
 
     if (first_row + y >= arguments.left.rows || first_column + x >= arguments.right.rows) return;
     const size_t at = size_t(first_row + y) * arguments.right.rows + first_column + x;
-    if (arguments.writes_f32) {
+    sum *= arguments.scale;
+    if (arguments.adds_to_output) {
+        static_cast<float *>(arguments.output)[at] += sum;
+    } else if (arguments.writes_f32) {
         static_cast<float *>(arguments.output)[at] = sum;
     } else {
         static_cast<bf16 *>(arguments.output)[at] = bf16(to_bf16_pair(sum, 0.0f));

@@ -56,8 +56,7 @@ pub fn attention_with_backward(
     };
 
     let borrowed = saved.borrow_inputs();
-    let output = queue.borrow(&saved.output);
-    let logsumexp = queue.borrow(&saved.logsumexp);
+    let [output, logsumexp] = queue.borrow_all([&saved.output, &saved.logsumexp]);
     saved.operands(&borrowed).forward(AttentionOutput::F32 {
         key_parts: 1,
         output: &output,
@@ -105,9 +104,7 @@ enum Gradients<'a> {
 
 impl SavedAttention {
     fn borrow_inputs(&self) -> [CudaBuffer; 3] {
-        self.rounded
-            .each_ref()
-            .map(|input| self.queue.borrow(input))
+        self.queue.borrow_all(self.rounded.each_ref())
     }
 
     fn operands<'a>(
@@ -141,14 +138,16 @@ impl SavedAttention {
             .each_ref()
             .map(|input| input.new_empty(input.dims()));
 
+        let [grad_output, logsumexp, d] =
+            queue.borrow_all([&rounded_gradient, &self.logsumexp, &d]);
         let inputs = BackwardInputs {
-            grad_output: queue.borrow(&rounded_gradient),
-            logsumexp: queue.borrow(&self.logsumexp),
-            d: queue.borrow(&d),
+            grad_output,
+            logsumexp,
+            d,
         };
         let borrowed = self.borrow_inputs();
         let operands = self.operands(&borrowed);
-        let results = gradients.each_ref().map(|gradient| queue.borrow(gradient));
+        let results = queue.borrow_all(gradients.each_ref());
         let [grad_q, grad_k, grad_v] = &results;
         let key_count = self.rounded[1].dims()[0];
         launch_backward(&operands, &inputs, Gradients::Queries(grad_q));

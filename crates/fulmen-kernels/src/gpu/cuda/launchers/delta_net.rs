@@ -2,7 +2,10 @@
 //! for the recurrence.
 
 use super::WARP;
-use super::flash_attention::ASYNC_COPY;
+use super::delta_rule::{
+    DeltaInputs, FIRST_KEPT_SLOT, INITIAL_SLOT, MIN_HEAD_DIM, NO_SLOT, RecurrenceBuffers,
+    TRUNK_SLOT,
+};
 use crate::TokenTree;
 use crate::gpu::cuda::buffer::CudaBuffer;
 use crate::gpu::cuda::compiler::{Kernel, KernelSource};
@@ -16,32 +19,16 @@ const DELTA_INPUTS: KernelSource = KernelSource {
     name: "delta_inputs",
     parts: &[include_str!("../kernels/delta_inputs.cu")],
 };
-const DELTA_RECURRENCE: KernelSource = KernelSource {
-    name: "delta_recurrence",
-    parts: &[ASYNC_COPY, include_str!("../kernels/delta_recurrence.cu")],
-};
 
 const INPUT_THREADS: usize = 128;
 /// A block of `delta_inputs` loads its taps once for this many tokens.
 const BLOCK_TOKENS: usize = 4;
 /// The most taps that a thread's registers hold.
 const MAX_TAPS: usize = 8;
-/// A block of `delta_recurrence` takes this many columns of one head's state.
-const BLOCK_COLUMNS: usize = 16;
-/// The most lanes that share a column. More would spend their time on shuffles, and with fewer the
-/// 4B's 4,096 columns would leave much of an H100 idle.
-const MAX_LANES: usize = 8;
-const STAGE_TOKENS: usize = 16;
-
-// The slots of `delta_recurrence.cu`.
-const NO_SLOT: usize = 0;
-const INITIAL_SLOT: usize = 1;
-const TRUNK_SLOT: usize = 2;
-const FIRST_FORK_SLOT: usize = 3;
 
 /// Whether the kernels take a layer of these sizes. A head must fill a run of a warp's lanes.
 pub fn fits_delta_net(key_dim: usize, value_dim: usize, taps: usize) -> bool {
-    let fits = |dim: usize| dim.is_power_of_two() && (BLOCK_COLUMNS..=WARP * VECTOR).contains(&dim);
+    let fits = |dim: usize| dim.is_power_of_two() && (MIN_HEAD_DIM..=WARP * VECTOR).contains(&dim);
     fits(key_dim) && fits(value_dim) && (2..=MAX_TAPS).contains(&taps)
 }
 
@@ -72,7 +59,7 @@ impl CudaTreeTables {
                 TRUNK_SLOT
             } else if last_children[index].is_some_and(|child| child > index + 1) {
                 fork_count += 1;
-                FIRST_FORK_SLOT + fork_count - 1
+                FIRST_KEPT_SLOT + fork_count - 1
             } else {
                 NO_SLOT
             };
@@ -130,36 +117,14 @@ struct DeltaInputsArguments {
     dt_bias: Address,
     decay_rates: Address,
     convolved: Address,
-    gates: Address,
+    log_decay: Address,
+    beta: Address,
     next_history: Address,
     trunk_token: u32,
     tokens: u32,
     channels: u32,
     key_width: u32,
     value_heads: u32,
-}
-
-#[repr(C)]
-struct DeltaRecurrenceArguments {
-    convolved: Address,
-    gates: Address,
-    branches: Address,
-    initial_state: Address,
-    trunk_state: Address,
-    fork_states: Address,
-    output: Address,
-    tokens: u32,
-    key_heads: u32,
-    value_heads: u32,
-    value_dim: u32,
-}
-
-/// The inputs of the recurrence, in `f32`.
-struct RecurrenceInputs {
-    /// `[tokens, channels]`
-    convolved: CudaMatrix,
-    /// `[tokens, value_heads × 2]`
-    gates: CudaMatrix,
 }
 
 impl CudaDeltaNet {
@@ -186,12 +151,15 @@ impl CudaDeltaNet {
         &self,
         tree: &CudaTreeTables,
         history: Option<&CudaMatrix>,
-    ) -> (RecurrenceInputs, CudaMatrix) {
+    ) -> (DeltaInputs, CudaMatrix) {
         let queue = self.qkv.queue();
         let [tokens, channels] = self.qkv.dims();
         let [_, value_heads] = self.a.dims();
-        let convolved = CudaMatrix::empty(queue, [tokens, channels], Element::F32);
-        let gates = CudaMatrix::empty(queue, [tokens, value_heads * 2], Element::F32);
+        let key_width = self.key_heads * self.key_dim;
+        let value_bytes = size_of::<f32>();
+        let convolved = queue.allocate(tokens * channels * value_bytes);
+        let log_decay = queue.allocate(tokens * value_heads * value_bytes);
+        let beta = queue.allocate(tokens * value_heads * value_bytes);
         let next_history = CudaMatrix::empty(queue, [self.taps - 1, channels], Element::F32);
 
         let mut launch = Launch::new(queue);
@@ -206,13 +174,14 @@ impl CudaDeltaNet {
             key_norm: launch.read_norm(&self.key_norm),
             dt_bias: launch.read(&self.dt_bias),
             decay_rates: launch.read(&self.decay_rates),
-            convolved: launch.write(convolved.buffer()),
-            gates: launch.write(gates.buffer()),
+            convolved: launch.write(&convolved),
+            log_decay: launch.write(&log_decay),
+            beta: launch.write(&beta),
             next_history: launch.write(next_history.buffer()),
             trunk_token: tree.trunk_tokens as u32 - 1,
             tokens: tokens as u32,
             channels: channels as u32,
-            key_width: (self.key_heads * self.key_dim) as u32,
+            key_width: key_width as u32,
             value_heads: value_heads as u32,
         };
         let kernel = Kernel {
@@ -229,12 +198,26 @@ impl CudaDeltaNet {
         // SAFETY: `run` has checked the sizes against the tree, whose windows stay within the
         // history and the tokens. The weights and the history are those of a layer of these sizes.
         unsafe { launch.run(&kernel, blocks, arguments) };
-        (RecurrenceInputs { convolved, gates }, next_history)
+        let inputs = DeltaInputs {
+            keys: convolved.skip(key_width * value_bytes),
+            values: convolved.skip(2 * key_width * value_bytes),
+            queries: convolved,
+            log_decay,
+            beta,
+            key_stride: channels,
+            value_stride: channels,
+            tokens,
+            key_heads: self.key_heads,
+            value_heads,
+            key_dim: self.key_dim,
+            value_dim: self.value_dim,
+        };
+        (inputs, next_history)
     }
 
     fn recur(
         &self,
-        inputs: &RecurrenceInputs,
+        inputs: &DeltaInputs,
         tree: &CudaTreeTables,
         initial: Option<&CudaMatrix>,
     ) -> (CudaMatrix, CudaMatrix) {
@@ -249,37 +232,16 @@ impl CudaDeltaNet {
         let trunk_state = CudaMatrix::empty(queue, state_dims, Element::F32);
         let fork_states = queue.allocate(tree.fork_count * trunk_state.byte_len());
 
-        let mut launch = Launch::new(queue);
-        let arguments = DeltaRecurrenceArguments {
-            convolved: launch.read(inputs.convolved.buffer()),
-            gates: launch.read(inputs.gates.buffer()),
-            branches: launch.read(&tree.branches),
-            initial_state: launch.read(initial.map(CudaMatrix::buffer)),
-            trunk_state: launch.write(trunk_state.buffer()),
-            fork_states: launch.write(&fork_states),
-            output: launch.write(output.buffer()),
-            tokens: tokens as u32,
-            key_heads: self.key_heads as u32,
-            value_heads: value_heads as u32,
-            value_dim: self.value_dim as u32,
-        };
-        // A lane holds at least four rows of its column.
-        let lanes = MAX_LANES.min(self.key_dim / 4);
-        // A stage has a query, a key, the block's values and two gates for each of its tokens.
-        let stage_values = STAGE_TOKENS * (2 * self.key_dim + BLOCK_COLUMNS + 2);
-        let kernel = Kernel {
-            source: &DELTA_RECURRENCE,
-            threads: BLOCK_COLUMNS * lanes,
-            constants: &[
-                ("KEY_DIM", self.key_dim),
-                ("COLUMNS", BLOCK_COLUMNS),
-                ("LANES", lanes),
-                ("STAGE_TOKENS", STAGE_TOKENS),
-            ],
-            shared_bytes: 2 * stage_values * size_of::<f32>(),
+        let buffers = RecurrenceBuffers {
+            branches: &tree.branches,
+            initial_state: initial.map(CudaMatrix::buffer),
+            trunk_state: Some(trunk_state.buffer()),
+            kept_states: &fork_states,
+            output: output.buffer(),
+            errors: None,
         };
         // SAFETY: `convolve` made the inputs for these sizes, and there is a state for each slot.
-        unsafe { launch.run(&kernel, value_width / BLOCK_COLUMNS, arguments) };
+        unsafe { inputs.recur(buffers) };
         (output, trunk_state)
     }
 }

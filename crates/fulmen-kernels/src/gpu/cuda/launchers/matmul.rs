@@ -24,10 +24,52 @@ const TILE: usize = 16;
 const MAX_TOKENS_PER_CALL: usize = 16_384;
 
 /// A contiguous `[rows, depth]` matrix, or the transposed view of one.
-struct Operand<'a> {
-    buffer: &'a CudaBuffer,
-    dims: [usize; 2],
+pub(super) struct Operand {
+    pub buffer: CudaBuffer,
+    pub dims: [usize; 2],
+    element: Element,
     is_transposed: bool,
+}
+
+impl Operand {
+    fn new(buffer: CudaBuffer, dims: [usize; 2], element: Element) -> Self {
+        Self {
+            buffer,
+            dims,
+            element,
+            is_transposed: false,
+        }
+    }
+
+    pub fn bf16(buffer: CudaBuffer, dims: [usize; 2]) -> Self {
+        Self::new(buffer, dims, Element::Bf16)
+    }
+
+    /// An uninitialized matrix, for a launch to fill.
+    pub fn empty_bf16(queue: &'static CudaQueue, dims: [usize; 2]) -> Self {
+        let [rows, columns] = dims;
+        Self::bf16(queue.allocate(rows * columns * Element::Bf16.bytes()), dims)
+    }
+
+    pub fn transposed(&self) -> Self {
+        let [rows, depth] = self.dims;
+        Self {
+            buffer: self.buffer.clone(),
+            dims: [depth, rows],
+            element: self.element,
+            is_transposed: !self.is_transposed,
+        }
+    }
+
+    fn as_argument<'a>(&'a self, launch: &mut Launch<'a>) -> OperandArgument {
+        let [rows, depth] = self.dims.map(|size| size as u32);
+        OperandArgument {
+            values: launch.read(&self.buffer),
+            rows,
+            row_stride: if self.is_transposed { 1 } else { depth },
+            depth_stride: if self.is_transposed { rows } else { 1 },
+        }
+    }
 }
 
 impl CudaInput {
@@ -47,19 +89,15 @@ impl CudaInput {
         let rows = padded_tokens(tokens);
         let result_row_bytes = out_features * Element::Bf16.bytes();
         let result = queue.allocate(rows * result_row_bytes);
-        let right = Operand {
-            buffer: weight.values.on(queue),
-            dims: weight.dims,
-            is_transposed: false,
-        };
+        let right = Operand::new(weight.values.on(queue).clone(), weight.dims, element);
         for start in (0..rows).step_by(MAX_TOKENS_PER_CALL) {
-            let left = Operand {
-                buffer: &values.skip(start * in_features * element.bytes()),
-                dims: [MAX_TOKENS_PER_CALL.min(rows - start), in_features],
-                is_transposed: false,
-            };
+            let left = Operand::new(
+                values.skip(start * in_features * element.bytes()),
+                [MAX_TOKENS_PER_CALL.min(rows - start), in_features],
+                element,
+            );
             let output = result.skip(start * result_row_bytes);
-            multiply(&left, &right, element, &output, Element::Bf16);
+            Product::new(&left, &right).write(&output, Element::Bf16);
         }
 
         let scales = weight.scales.as_ref().map(|by_column| PendingScales {
@@ -93,70 +131,30 @@ pub fn tensor_matmul(left: &GpuBuffer, right: &GpuBuffer) -> GpuBuffer {
     assert!(left.0.dtype == DType::BF16 && right.0.dtype == DType::BF16);
     let queue = CudaQueue::of_buffer(left).expect("only a GPU with a queue multiplies in bf16");
     let output = left.new_empty([left.dims()[0], right.dims()[0]]);
-    // On CubeCL's own thread, the three addresses take no round trip each.
-    let task = || {
-        let [left_values, right_values, result] = [left, right, &output].map(|b| queue.borrow(b));
-        let operand = |buffer, matrix: &GpuBuffer| Operand {
-            buffer,
-            dims: matrix.dims(),
-            is_transposed: matrix.is_transposed(),
-        };
-        let left = operand(&left_values, left);
-        let right = operand(&right_values, right);
-        multiply(&left, &right, Element::Bf16, &result, Element::F32);
-        queue.finish(output.clone(), &result)
+    let [left_values, right_values, result] = queue.borrow_all([left, right, &output]);
+    let operand = |buffer, matrix: &GpuBuffer| Operand {
+        is_transposed: matrix.is_transposed(),
+        ..Operand::bf16(buffer, matrix.dims())
     };
-    let outcome = left.client().exclusive(task);
-    outcome.unwrap_or_else(|_| output.new_invalid())
+    let left = operand(left_values, left);
+    let right = operand(right_values, right);
+    Product::new(&left, &right).write(&result, Element::F32);
+    queue.finish(output, &result)
 }
 
-/// Queues `output = left · rightᵀ`, where both operands hold values of `element`.
-fn multiply(
-    left: &Operand,
-    right: &Operand,
-    element: Element,
-    output: &CudaBuffer,
-    result: Element,
-) {
-    static NOTICE: Once = Once::new();
+/// `scale · left · rightᵀ`, which has not been computed yet.
+pub(super) struct Product<'a> {
+    left: &'a Operand,
+    right: &'a Operand,
+    scale: f32,
+}
 
-    let [rows, depth] = left.dims;
-    let [columns, right_depth] = right.dims;
-    assert_eq!(depth, right_depth, "the operands share their depth");
-    // cuBLAS stores matrices by columns, so it sees each of ours as its transpose. It therefore
-    // computes `outputᵀ = right · leftᵀ`, with `right` as `A` and `left` as `B`.
-    let shape = GemmShape {
-        m: columns,
-        n: rows,
-        k: depth,
-        transposes_a: !right.is_transposed,
-        transposes_b: left.is_transposed,
-        operands: element,
-        result,
-    };
-    let mut launch = Launch::new(output.queue());
-    let addresses = GemmAddresses {
-        a: launch.read(right.buffer),
-        b: launch.read(left.buffer),
-        d: launch.write(output),
-    };
-    let name = || format!("cuBLASLt {rows}x{columns}x{depth} {element:?}");
-    let mut refusal = None;
-    launch.submit(name, |state, stream| {
-        // SAFETY: each operand's buffer has that operand's size, and `output` that of the result.
-        refusal = unsafe { state.cublaslt.matmul(shape, addresses, stream) }.err();
-        Ok(())
-    });
-    if let Some(error) = refusal {
-        NOTICE.call_once(|| {
-            let status = error.0;
-            tracing::warn!(
-                "{} was declined ({status:?}); such products use a much slower kernel",
-                name()
-            );
-        });
-        multiply_in_tiles(left, right, element, output, result);
-    }
+/// Where a product goes. The buffer must have room for it.
+struct Output<'a> {
+    buffer: &'a CudaBuffer,
+    element: Element,
+    /// Otherwise the product replaces the buffer's values.
+    accumulates: bool,
 }
 
 #[repr(C)]
@@ -173,47 +171,119 @@ struct TiledMatmulArguments {
     right: OperandArgument,
     output: Address,
     depth: u32,
+    scale: f32,
+    adds_to_output: bool,
     reads_fp8: bool,
     writes_f32: bool,
 }
 
-impl<'a> Operand<'a> {
-    fn as_argument(&self, launch: &mut Launch<'a>) -> OperandArgument {
-        let [rows, depth] = self.dims.map(|size| size as u32);
-        OperandArgument {
-            values: launch.read(self.buffer),
-            rows,
-            row_stride: if self.is_transposed { 1 } else { depth },
-            depth_stride: if self.is_transposed { rows } else { 1 },
+impl<'a> Product<'a> {
+    pub fn new(left: &'a Operand, right: &'a Operand) -> Self {
+        assert_eq!(left.dims[1], right.dims[1], "the operands share a depth");
+        assert_eq!(left.element, right.element);
+        Self {
+            left,
+            right,
+            scale: 1.0,
         }
     }
-}
 
-fn multiply_in_tiles(
-    left: &Operand,
-    right: &Operand,
-    element: Element,
-    output: &CudaBuffer,
-    result: Element,
-) {
-    let [rows, depth] = left.dims;
-    let [columns, _] = right.dims;
-    let mut launch = Launch::new(output.queue());
-    let arguments = TiledMatmulArguments {
-        left: left.as_argument(&mut launch),
-        right: right.as_argument(&mut launch),
-        output: launch.write(output),
-        depth: depth as u32,
-        reads_fp8: element == Element::Fp8,
-        writes_f32: result == Element::F32,
-    };
-    let kernel = Kernel {
-        source: &TILED_MATMUL,
-        threads: TILE * TILE,
-        constants: &[("TILE", TILE)],
-        shared_bytes: 2 * TILE * (TILE + 1) * size_of::<f32>(),
-    };
-    let blocks = rows.div_ceil(TILE) * columns.div_ceil(TILE);
-    // SAFETY: each operand's buffer has that operand's size, and `output` that of the result.
-    unsafe { launch.run(&kernel, blocks, arguments) };
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Computes the product into memory of its own.
+    pub fn to_bf16(&self) -> Operand {
+        let dims = [self.left.dims[0], self.right.dims[0]];
+        let result = Operand::empty_bf16(self.left.buffer.queue(), dims);
+        self.write(&result.buffer, Element::Bf16);
+        result
+    }
+
+    /// Computes the product into `buffer`, as values of `element`.
+    pub fn write(&self, buffer: &CudaBuffer, element: Element) {
+        self.compute(&Output {
+            buffer,
+            element,
+            accumulates: false,
+        });
+    }
+
+    /// Adds the product to the `f32` values in `buffer`.
+    pub fn add_to(&self, buffer: &CudaBuffer) {
+        self.compute(&Output {
+            buffer,
+            element: Element::F32,
+            accumulates: true,
+        });
+    }
+
+    fn compute(&self, output: &Output) {
+        static NOTICE: Once = Once::new();
+
+        let [rows, depth] = self.left.dims;
+        let [columns, _] = self.right.dims;
+        let element = self.left.element;
+        // cuBLAS stores matrices by columns, so it sees each of ours as its transpose. It therefore
+        // computes `outputᵀ = right · leftᵀ`, with `right` as `A` and `left` as `B`.
+        let shape = GemmShape {
+            m: columns,
+            n: rows,
+            k: depth,
+            transposes_a: !self.right.is_transposed,
+            transposes_b: self.left.is_transposed,
+            operands: element,
+            result: output.element,
+        };
+        let mut launch = Launch::new(output.buffer.queue());
+        let addresses = GemmAddresses {
+            a: launch.read(&self.right.buffer),
+            b: launch.read(&self.left.buffer),
+            d: launch.write(output.buffer),
+        };
+        let alpha = self.scale;
+        let beta = f32::from(output.accumulates);
+        let name = || format!("cuBLASLt {rows}x{columns}x{depth} {element:?}");
+        let mut refusal = None;
+        launch.submit(name, |state, stream| {
+            // SAFETY: each operand's buffer has that operand's size, and the output the result's.
+            refusal = unsafe { state.cublaslt.matmul(shape, addresses, alpha, beta, stream) }.err();
+            Ok(())
+        });
+        if let Some(error) = refusal {
+            NOTICE.call_once(|| {
+                let status = error.0;
+                tracing::warn!(
+                    "{} was declined ({status:?}); such products use a much slower kernel",
+                    name()
+                );
+            });
+            self.compute_in_tiles(output);
+        }
+    }
+
+    fn compute_in_tiles(&self, output: &Output) {
+        let [rows, depth] = self.left.dims;
+        let [columns, _] = self.right.dims;
+        let mut launch = Launch::new(output.buffer.queue());
+        let arguments = TiledMatmulArguments {
+            left: self.left.as_argument(&mut launch),
+            right: self.right.as_argument(&mut launch),
+            output: launch.write(output.buffer),
+            depth: depth as u32,
+            scale: self.scale,
+            adds_to_output: output.accumulates,
+            reads_fp8: self.left.element == Element::Fp8,
+            writes_f32: output.element == Element::F32,
+        };
+        let kernel = Kernel {
+            source: &TILED_MATMUL,
+            threads: TILE * TILE,
+            constants: &[("TILE", TILE)],
+            shared_bytes: 2 * TILE * (TILE + 1) * size_of::<f32>(),
+        };
+        let blocks = rows.div_ceil(TILE) * columns.div_ceil(TILE);
+        // SAFETY: each operand's buffer has that operand's size, and the output the result's.
+        unsafe { launch.run(&kernel, blocks, arguments) };
+    }
 }

@@ -93,7 +93,7 @@ impl TrainCommand {
         let out = match &self.out {
             Some(out) if !self.dry_run => out,
             _ => {
-                let estimate = job.estimate(&devices.all[0]);
+                let estimate = job.estimate(&devices);
                 return output.show(&estimate, describe_estimate(&estimate));
             }
         };
