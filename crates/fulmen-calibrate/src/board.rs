@@ -13,7 +13,9 @@ use fulmen_data::{Read, Tier};
 use fulmen_decision::{Calibration, QuestionType};
 use serde::Serialize;
 
+use crate::automation::{Trial, tested_coverage};
 use crate::bootstrap::Accumulate;
+use crate::groups::own_group_hash;
 use crate::metrics::{BINS, Prediction, ScaledRead, bin_index, risk_coverage_curve};
 
 const TIERS: usize = 4;
@@ -35,8 +37,21 @@ pub struct BoardEstimate {
     pub intelligence: f64,
     /// How well the probabilities match the outcomes, from 0 to 100.
     pub calibration: f64,
-    /// The largest fraction of the answers, most confident first, of which at most 5% are wrong.
-    pub coverage_at_5_percent_error: f64,
+    /// How many of the answers could be accepted.
+    #[serde(flatten)]
+    pub coverage: Coverage,
+}
+
+/// The largest fraction of the answers, most confident first, of which at most 5% are wrong.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Coverage {
+    /// The fraction for which an exact test shows that with 95% confidence, so that it also holds
+    /// for new rows.
+    #[serde(rename = "tested_coverage")]
+    pub tested: f64,
+    /// The fraction on these rows, at the cut that is best in hindsight. Other tools report this.
+    #[serde(rename = "coverage_at_5_percent_error")]
+    pub in_hindsight: f64,
 }
 
 /// What is kept of a stream of reads for a [`BoardEstimate`].
@@ -44,16 +59,19 @@ pub struct BoardEstimate {
 pub struct BoardTally {
     sums_by_type: BTreeMap<QuestionType, BoardSums>,
     predictions: Vec<Prediction>,
+    trials: Vec<Trial>,
 }
 
 impl BoardTally {
-    /// Scores a read as it would be served, with the calibration's yes/no floor.
+    /// Scores a biased read as it would be served, with the calibration's yes/no floor.
     pub fn add(&mut self, read: &Read, calibration: &Calibration) {
         if read.options.len() < 2 {
             return;
         }
         let floor = calibration.for_mode(read.attention_mode).noul_floor;
-        let probabilities = ScaledRead::new(read, calibration).served_probabilities(floor);
+        let answer = ScaledRead::new(read, calibration);
+        let probabilities = answer.served_probabilities(floor);
+        self.trials.push(Trial::new(read, answer.temperature, own_group_hash(read)));
         let sums = self.sums_by_type.entry(read.kind).or_default();
         sums.add_answer(read, &probabilities);
         self.predictions.push(Prediction::new(read, &probabilities));
@@ -61,10 +79,14 @@ impl BoardTally {
 
     /// Returns `None` if no question has more than one option.
     pub fn estimate(self) -> Option<BoardEstimate> {
-        let coverage = risk_coverage_curve(self.predictions)
+        let in_hindsight = risk_coverage_curve(self.predictions)
             .iter()
             .rfind(|point| point.risk <= MAX_RISK)
             .map_or(0.0, |point| point.coverage);
+        let coverage = Coverage {
+            tested: tested_coverage(self.trials, 1.0 - MAX_RISK),
+            in_hindsight,
+        };
         let axes_by_type: Vec<BoardAxes> = QuestionType::ALL
             .into_iter()
             .filter_map(|kind| self.sums_by_type.get(&kind)?.axes(kind))
@@ -75,7 +97,7 @@ impl BoardTally {
 
 impl BoardEstimate {
     /// Averages the axes of the question types. Returns `None` if there are none.
-    pub(crate) fn mean_of_types(axes_by_type: &[BoardAxes], coverage: f64) -> Option<Self> {
+    pub(crate) fn mean_of_types(axes_by_type: &[BoardAxes], coverage: Coverage) -> Option<Self> {
         if axes_by_type.is_empty() {
             return None;
         }
@@ -85,7 +107,7 @@ impl BoardEstimate {
         Some(Self {
             intelligence: intelligence / type_count,
             calibration: calibration / type_count,
-            coverage_at_5_percent_error: coverage,
+            coverage,
         })
     }
 }

@@ -32,8 +32,8 @@ pub fn compare(reference: CalibratedReads, model: CalibratedReads) -> AnswerComp
 /// its own temperatures and with its own yes/no floor.
 pub fn compare_served(reference: CalibratedReads, model: CalibratedReads) -> AnswerComparison {
     let served = |read: &Read, calibration: &Calibration| {
-        let noul_floor = read.calibrator(calibration).noul_floor;
-        ScaledRead::new(read, calibration).served_probabilities(noul_floor)
+        let noul_floor = read.calibrator(calibration).scaling.noul_floor;
+        ScaledRead::new(&read.biased(calibration), calibration).served_probabilities(noul_floor)
     };
     let mut changes = Vec::new();
     for (before, after) in reference.reads.iter().zip(model.reads) {
@@ -50,13 +50,14 @@ fn summarize(
     model: CalibratedReads,
     mut changes: Vec<f64>,
 ) -> AnswerComparison {
-    let [low, high] = accuracy_gain_interval(reference.reads, model.reads);
-    let reference_metrics = measure(reference.reads, reference.calibration);
-    let model_metrics = measure(model.reads, model.calibration);
-    let same_answers = reference
-        .reads
+    let reference_reads = Read::all_biased(reference.reads, reference.calibration);
+    let model_reads = Read::all_biased(model.reads, model.calibration);
+    let [low, high] = accuracy_gain_interval(&reference_reads, &model_reads);
+    let reference_metrics = measure(&reference_reads, reference.calibration);
+    let model_metrics = measure(&model_reads, model.calibration);
+    let same_answers = reference_reads
         .iter()
-        .zip(model.reads)
+        .zip(model_reads.iter())
         .filter(|(before, after)| before.predicted() == after.predicted())
         .count();
     let mean_change = changes.iter().sum::<f64>() / changes.len() as f64;
@@ -82,7 +83,7 @@ pub fn mean_change(reference: CalibratedReads, reads: &[Read]) -> f64 {
 }
 
 /// For each question, the largest change in any option's probability. Both sides get the
-/// reference's temperatures, so that a refit does not count as a change.
+/// reference's temperatures and biases, so that a refit does not count as a change.
 fn probability_changes(reference: CalibratedReads, reads: &[Read]) -> Vec<f64> {
     assert_eq!(
         reference.reads.len(),
@@ -95,6 +96,8 @@ fn probability_changes(reference: CalibratedReads, reads: &[Read]) -> Vec<f64> {
         .zip(reads)
         .map(|(before, after)| {
             let temperature = before.temperature(reference.calibration);
+            let before = before.biased(reference.calibration);
+            let after = after.biased(reference.calibration);
             max_probability_change(&before.logits, &after.logits, temperature)
         })
         .collect()

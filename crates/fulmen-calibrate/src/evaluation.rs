@@ -7,8 +7,10 @@ use fulmen_data::Reads;
 use fulmen_decision::{AttentionMode, QuestionType};
 use serde::Serialize;
 
+use crate::automation::PromiseCheck;
 use crate::board::BoardEstimate;
 use crate::boxes::BoxScores;
+use crate::by_question::QuestionScores;
 use crate::evaluator::Evaluator;
 use crate::metrics::{Metrics, ReliabilityBin};
 
@@ -22,6 +24,10 @@ pub struct Evaluation {
     pub overall: Metrics,
     /// The scores of each question type.
     pub by_type: BTreeMap<QuestionType, Metrics>,
+    /// The scores of each recurring question.
+    pub by_question: Vec<QuestionScores>,
+    /// The check of each threshold that applies to some of the reads.
+    pub thresholds: Vec<PromiseCheck>,
     /// The scores of each task family, for the rows that name one.
     pub by_family: BTreeMap<String, Metrics>,
     /// The scores by the number of options that a question has.
@@ -71,7 +77,7 @@ pub struct Mistake<'a> {
     pub count: usize,
 }
 
-/// Scores the reads at the temperatures in their header.
+/// Scores the reads under the calibration in their header.
 ///
 /// Only [`Evaluation::board`] applies the yes/no floor, because the floor is a way of reporting
 /// answers and no part of the model's prediction.

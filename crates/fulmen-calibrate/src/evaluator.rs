@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use fulmen_data::{BoxRead, Read};
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum};
 
+use crate::automation::PromiseTally;
 use crate::board::BoardTally;
 use crate::bootstrap::Accumulate;
 use crate::boxes::BoxScores;
+use crate::by_question::QuestionTally;
 use crate::evaluation::{ConfusionMatrix, Evaluation, OptionOrderEffect};
 use crate::metrics::{LabelKind, MetricSums, Metrics, ScaledRead};
 use crate::statistics::max_probability_change;
@@ -26,10 +28,12 @@ pub struct Evaluator {
     confusion: BTreeMap<QuestionType, ConfusionMatrix>,
     order: OptionOrderSums,
     board: BoardTally,
+    questions: QuestionTally,
+    promises: PromiseTally,
 }
 
 impl Evaluator {
-    /// Starts to score reads at the temperatures of `calibration`.
+    /// Starts to score reads under `calibration`.
     pub fn new(calibration: Calibration) -> Self {
         Self {
             calibration,
@@ -38,10 +42,14 @@ impl Evaluator {
     }
 
     /// Scores the next read.
-    pub fn add(&mut self, read: &Read) {
+    pub fn add(&mut self, raw: &Read) {
+        let biased = raw.biased(&self.calibration);
+        let read = biased.as_ref();
         let answer = ScaledRead::new(read, &self.calibration);
         let mut sums = MetricSums::new(std::iter::once(answer), LabelKind::Hard);
         self.overall.accumulate(&sums);
+        self.questions.add(read, &sums);
+        self.promises.add(read, &self.calibration);
         add_to(&mut self.by_type, read.kind, &sums);
         add_to(&mut self.by_option_count, read.options.len(), &sums);
         add_to(&mut self.by_attention_mode, read.attention_mode, &sums);
@@ -82,9 +90,11 @@ impl Evaluator {
         }
         self.against_soft_labels
             .retain(|kind, _| self.types_with_soft_labels.contains(kind));
-        Evaluation {
+        let mut evaluation = Evaluation {
             overall: self.overall.metrics(),
             by_type: to_metrics(self.by_type),
+            by_question: Vec::new(),
+            thresholds: self.promises.finish(),
             by_family: to_metrics(self.by_family),
             by_option_count: to_metrics(self.by_option_count),
             by_attention_mode: to_metrics(self.by_attention_mode),
@@ -94,7 +104,9 @@ impl Evaluator {
             order: self.order.effect(),
             board: self.board.estimate(),
             boxes: BoxScores::of(boxes),
-        }
+        };
+        self.questions.finish(&mut evaluation);
+        evaluation
     }
 }
 

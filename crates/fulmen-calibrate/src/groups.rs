@@ -20,6 +20,21 @@ const MAX_CLUSTERS: usize = 1000;
 /// so that floating-point rounding does not depend on the number of threads.
 const CHUNK_READS: usize = 8192;
 
+/// The hash of the `group` of a read's row, or of the row's id if it has no group.
+pub fn own_group_hash(read: &Read) -> u64 {
+    mixed_hash(read.group.as_ref().unwrap_or(&read.id).bytes())
+}
+
+/// The hash of each read's group. A duplicate read joins the group of its original.
+pub fn group_hashes(reads: &[&Read]) -> Vec<u64> {
+    let mut hashes: Vec<u64> = reads.iter().map(|read| own_group_hash(read)).collect();
+    let identities: Vec<_> = reads.par_iter().map(|read| ReadIdentity::of(read)).collect();
+    for duplicate in find_duplicates(&identities) {
+        hashes[duplicate.copy] = hashes[duplicate.original];
+    }
+    hashes
+}
+
 /// Which of several independent groups each read belongs to.
 pub struct ReadGroups {
     /// The number of groups.
@@ -29,23 +44,10 @@ pub struct ReadGroups {
 }
 
 impl ReadGroups {
-    /// Groups reads by their row's `group`, or by the row's id if it has no group. A duplicate
-    /// read joins the group of its original.
+    /// Groups reads by their [`group_hashes`].
     pub fn new(reads: &[&Read]) -> Self {
-        let mut group_hashes: Vec<u64> = reads
-            .iter()
-            .map(|read| mixed_hash(read.group.as_ref().unwrap_or(&read.id).bytes()))
-            .collect();
-        let identities: Vec<_> = reads
-            .par_iter()
-            .map(|read| ReadIdentity::of(read))
-            .collect();
-        for duplicate in find_duplicates(&identities) {
-            group_hashes[duplicate.copy] = group_hashes[duplicate.original];
-        }
-
         // Sorting by hash brings each group together, and puts the groups in a pseudo-random order.
-        let mut members: Vec<(u64, usize)> = group_hashes.into_iter().zip(0..).collect();
+        let mut members: Vec<(u64, usize)> = group_hashes(reads).into_iter().zip(0..).collect();
         members.par_sort_unstable();
 
         let mut count = 0;

@@ -1,13 +1,15 @@
-//! Temperature scaling, calibration metrics, model comparisons and HTML reports.
+//! Temperature scaling, thresholds, calibration metrics, model comparisons and HTML reports.
 //!
 //! Everything here works on *reads*. A read is the raw label logits of one labelled question,
 //! before any temperature, so this crate needs no model and no tensors.
 //!
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
+mod automation;
 mod board;
 mod bootstrap;
 mod boxes;
+mod by_question;
 mod compare;
 mod duplicates;
 mod error;
@@ -19,11 +21,14 @@ mod groups;
 mod metrics;
 mod paired;
 mod policy;
+mod questions;
 pub mod report;
 mod statistics;
 
-pub use board::BoardEstimate;
+pub use automation::{InvalidAccuracy, PromiseCheck, TargetAccuracy, ThresholdTest};
+pub use board::{BoardEstimate, Coverage};
 pub use boxes::BoxScores;
+pub use by_question::{OptionShare, QuestionScores};
 pub use compare::{CalibratedReads, compare, compare_served, mean_change};
 pub use error::CalibrateError;
 pub use evaluation::{Evaluation, Mistake, OptionOrderEffect, evaluate};
@@ -33,3 +38,4 @@ pub use fit::{BandFit, FitOptions, FitSubject, FitVerdict, TemperatureFit, calib
 pub use metrics::Metrics;
 pub use paired::{MetricDifference, PairedComparison, compare_paired};
 pub use policy::{CalibrationPolicy, PolicyRow, UnknownPolicy, policy_table};
+pub use questions::{HeldOutScores, QuestionEvidence, QuestionFit, calibrate_questions};

@@ -32,7 +32,8 @@ impl LabelKind {
     }
 }
 
-/// A read with the temperature at which it is scored.
+/// A read with the temperature at which it is scored. The read must already be
+/// [`biased`](Read::biased), if its question has biases.
 #[derive(Clone, Copy)]
 pub struct ScaledRead<'a> {
     pub read: &'a Read,
@@ -73,6 +74,9 @@ pub struct Metrics {
     pub count: usize,
     /// The fraction of questions whose most probable option is right.
     pub accuracy: f64,
+    /// In an evaluation, the accuracy of always giving each question's commonest answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commonest_accuracy: Option<f64>,
     /// The mean negative log-likelihood, `-sum_k y_k ln p_k`, in nats.
     pub nll: f64,
     /// The mean Brier score, `sum_k (p_k - y_k)^2`.
@@ -197,6 +201,7 @@ impl MetricSums {
         Metrics {
             count: (self.count + self.refused) as usize,
             accuracy: self.correct / (self.count + self.refused),
+            commonest_accuracy: None,
             nll: self.nll / self.count,
             brier: self.brier / self.count,
             ece: calibration_gap / self.count,
@@ -219,7 +224,7 @@ impl MetricSums {
     }
 }
 
-/// Scores reads against their hard labels, at the temperatures of `calibration`.
+/// Scores biased reads against their hard labels, at the temperatures of `calibration`.
 pub fn measure(reads: &[Read], calibration: &Calibration) -> Metrics {
     let answers = reads.iter().map(|read| ScaledRead::new(read, calibration));
     MetricSums::new(answers, LabelKind::Hard).metrics()

@@ -67,7 +67,11 @@ impl ReadPair<'_> {
 
 /// Compares `own` with `other` on the questions that both have read.
 pub fn compare_paired(own: &Reads, other: &Reads) -> Result<PairedComparison, CalibrateError> {
-    let mut pairs = pair_reads(&own.reads, &other.reads);
+    let own_calibration = own.calibration();
+    let other_calibration = other.calibration();
+    let own_reads = Read::all_biased(&own.reads, &own_calibration);
+    let other_reads = Read::all_biased(&other.reads, &other_calibration);
+    let mut pairs = pair_reads(&own_reads, &other_reads);
     // A refused question has no probabilities to compare.
     pairs.retain(|pair| !pair.own.is_refused() && !pair.other.is_refused());
     if pairs.is_empty() {
@@ -80,8 +84,6 @@ pub fn compare_paired(own: &Reads, other: &Reads) -> Result<PairedComparison, Ca
         });
     }
 
-    let own_calibration = own.calibration();
-    let other_calibration = other.calibration();
     let mut by_type = BTreeMap::new();
     for kind in QuestionType::ALL {
         let pairs_of_type: Vec<ReadPair> = pairs

@@ -93,7 +93,7 @@ impl PolicyRow {
         };
         let mut tally = BoardTally::default();
         for read in reads {
-            tally.add(read, &temperatures);
+            tally.add(&read.biased(&temperatures), &temperatures);
         }
         Some(Self {
             policy,
@@ -147,11 +147,12 @@ fn board_row(
 ) -> Option<PolicyRow> {
     let mut tuned = with_floor(calibrated, modes, 0.0);
     let mut out_of_fold_axes = Vec::new();
+    let biased_reads = Read::all_biased(reads, calibrated);
     for kind in QuestionType::ALL {
         let is_fitted = fits
             .iter()
             .any(|fit| fit.kind == FitSubject::Text(kind) && fit.succeeded());
-        let reads_of_type: Vec<&Read> = reads
+        let reads_of_type: Vec<&Read> = biased_reads
             .iter()
             .filter(|read| read.kind == kind && read.options.len() > 1)
             .collect();
@@ -170,7 +171,7 @@ fn board_row(
     // The in-sample scores of the best of many grid points are optimistic, so the row reports the
     // cross-validated axes instead.
     let mut row = PolicyRow::new(CalibrationPolicy::Board, tuned, reads)?;
-    let coverage = row.estimate.coverage_at_5_percent_error;
+    let coverage = row.estimate.coverage;
     row.estimate = BoardEstimate::mean_of_types(&out_of_fold_axes, coverage)?;
     Some(row)
 }
@@ -228,9 +229,11 @@ fn grid_search(
     let fold_sums = ReadGroups::new(reads).sum_by_fold(zero, |index, sums_by_point| {
         let read = reads[index];
         let calibrated_temperature = read.temperature(calibrated);
+        // Images and recurring questions can have temperatures of their own, which are not searched.
+        let own_values = read.asked().own_values(calibrated.for_mode(read.attention_mode));
+        let is_fixed = read.image || own_values.is_some();
         for (point, sums) in grid.iter().zip(sums_by_point.iter_mut()) {
-            // Questions about images have a temperature of their own, which is not searched.
-            let factor = if read.image { 1.0 } else { point.factor };
+            let factor = if is_fixed { 1.0 } else { point.factor };
             let temperature = scaled(calibrated_temperature, factor);
             let answer = ScaledRead { read, temperature };
             sums.add_answer(read, &answer.served_probabilities(point.floor));

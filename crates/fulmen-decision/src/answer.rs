@@ -73,6 +73,14 @@ pub enum Answer {
         /// 2 if the options were also read in reverse.
         #[serde(skip_serializing_if = "Option::is_none")]
         orders: Option<u8>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        threshold: Option<f64>,
+        /// Whether the top probability reaches the question's threshold, if it has one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        decision: Option<bool>,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
     Noul {
         /// The probability of yes.
@@ -82,6 +90,9 @@ pub enum Answer {
         /// Whether the probability reaches the question's threshold, if it has one.
         #[serde(skip_serializing_if = "Option::is_none")]
         decision: Option<bool>,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
     Score {
         /// The expected level.
@@ -89,6 +100,14 @@ pub enum Answer {
         legend: IndexMap<String, String>,
         probabilities: IndexMap<String, f64>,
         confidence: f64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        threshold: Option<f64>,
+        /// Whether the top probability reaches the question's threshold, if it has one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        decision: Option<bool>,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
     Box {
         #[serde(rename = "box")]
@@ -112,6 +131,27 @@ impl Answer {
         }
     }
 
+    /// Says whether the answer is safe to act on. `is_promised` is whether a tested threshold
+    /// vouches for its likeliest option.
+    pub(crate) fn set_automate(&mut self, is_promised: bool) {
+        match self {
+            Self::Choice { automate, .. } | Self::Score { automate, .. } => {
+                *automate = Some(is_promised);
+            }
+            Self::Noul {
+                noul,
+                decision,
+                automate,
+                ..
+            } => {
+                // The request's own threshold can make the decision the less likely side.
+                let is_likelier_side = decision.is_none_or(|is_yes| is_yes == (*noul >= 0.5));
+                *automate = Some(is_promised && is_likelier_side);
+            }
+            Self::Box { .. } => {}
+        }
+    }
+
     fn for_choice(question: &Question, probabilities: &[f64]) -> Self {
         let top = first_maximum(probabilities);
         // The top probability is rescaled so that a uniform guess gives 0, and certainty gives 1.
@@ -126,6 +166,9 @@ impl Answer {
             probabilities: by_option_key(question, probabilities),
             confidence,
             orders: None,
+            threshold: question.threshold,
+            decision: top_reaches_threshold(question, probabilities),
+            automate: None,
         }
     }
 
@@ -134,6 +177,7 @@ impl Answer {
             noul: yes,
             threshold: question.threshold,
             decision: question.threshold.map(|threshold| yes >= threshold),
+            automate: None,
         }
     }
 
@@ -153,8 +197,16 @@ impl Answer {
             legend,
             probabilities: by_option_key(question, probabilities),
             confidence: confidence.compute(probabilities),
+            threshold: question.threshold,
+            decision: top_reaches_threshold(question, probabilities),
+            automate: None,
         }
     }
+}
+
+fn top_reaches_threshold(question: &Question, probabilities: &[f64]) -> Option<bool> {
+    let top = probabilities[first_maximum(probabilities)];
+    question.threshold.map(|threshold| top >= threshold)
 }
 
 fn by_option_key(question: &Question, probabilities: &[f64]) -> IndexMap<String, f64> {

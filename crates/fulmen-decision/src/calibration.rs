@@ -1,6 +1,7 @@
-//! A model's calibration as it is stored: softmax temperatures and the yes/no floor.
+//! A model's calibration as it is stored: softmax temperatures, the yes/no floor, the values of
+//! recurring questions, and thresholds.
 //!
-//! [`LogitCalibrator`](crate::LogitCalibrator) applies these values to a question's logits.
+//! [`QuestionCalibrator`](crate::QuestionCalibrator) applies these values to a question's logits.
 //!
 //! A *band* is a range of option counts, such as 3 to 5, that has a temperature of its own.
 
@@ -8,6 +9,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use fulmen_formats::FormatError;
+use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::stored::{MadeFrom, Stored};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -15,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::attention::AttentionMode;
 use crate::by_type::ByType;
 use crate::question::QuestionType;
+use crate::recurring::{AutomationThreshold, MAX_BIAS, QuestionValues};
 
 pub(crate) const MIN_TEMPERATURE: f64 = 0.05;
 pub(crate) const MAX_TEMPERATURE: f64 = 20.0;
@@ -26,7 +29,7 @@ pub const TEMPERATURE_RANGE: RangeInclusive<f64> = MIN_TEMPERATURE..=MAX_TEMPERA
 /// at which JevBench counts a yes/no answer.
 pub const BENCHMARK_NOUL_FLOOR: f64 = 0.801;
 
-/// A temperature or a yes/no floor that is out of range.
+/// A value of a calibration that is out of range.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum CalibrationRangeError {
@@ -37,6 +40,16 @@ pub enum CalibrationRangeError {
     Temperature { name: &'static str, found: f64 },
     #[error("noul_floor is {found}; it must be 0, or between 0.5 and 1")]
     NoulFloor { found: f64 },
+    #[error(
+        "question {question:?} has a bias for {option:?}; a bias must be for one of the question's \
+         options, and from -{MAX_BIAS} to {MAX_BIAS}"
+    )]
+    Bias {
+        question: Box<str>,
+        option: Box<str>,
+    },
+    #[error("a threshold or its accuracy is {found}; it must be from 0 to 1")]
+    Threshold { found: f64 },
 }
 
 /// A temperature for the questions of one type whose option count lies in a range.
@@ -79,6 +92,12 @@ pub struct Temperatures {
     /// A band's temperature replaces its type's for the questions that the band covers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bands: Vec<TemperatureBand>,
+    /// The recurring questions that have values of their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub questions: Vec<QuestionValues>,
+    /// The thresholds above which answers are automated.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub thresholds: Vec<AutomationThreshold>,
 }
 
 impl Default for Temperatures {
@@ -90,6 +109,8 @@ impl Default for Temperatures {
             image: None,
             noul_floor: 0.0,
             bands: Vec::new(),
+            questions: Vec::new(),
+            thresholds: Vec::new(),
         }
     }
 }
@@ -104,7 +125,7 @@ impl Temperatures {
         }
     }
 
-    /// Gives all text questions of a type one temperature, and removes the type's bands.
+    /// Sets a type's temperature, and removes its bands. Recurring questions keep their own.
     pub fn set(&mut self, kind: QuestionType, temperature: f64) {
         self.bands.retain(|band| band.kind != kind);
         self.change(kind, |_| temperature);
@@ -133,7 +154,18 @@ impl Temperatures {
             .collect()
     }
 
+    /// Whether there are only values that version 1 of the stored formats has a place for.
+    pub fn fits_version_1(&self) -> bool {
+        self.questions.is_empty() && self.thresholds.is_empty()
+    }
+
     fn validate(&self) -> Result<(), CalibrationRangeError> {
+        for values in &self.questions {
+            values.validate()?;
+        }
+        for threshold in &self.thresholds {
+            threshold.validate()?;
+        }
         for kind in QuestionType::ALL {
             check_temperature(kind.name(), self.of_type(kind))?;
         }
@@ -152,7 +184,7 @@ impl Temperatures {
     }
 }
 
-fn check_temperature(name: &'static str, found: f64) -> Result<(), CalibrationRangeError> {
+pub(crate) fn check_temperature(name: &'static str, found: f64) -> Result<(), CalibrationRangeError> {
     if TEMPERATURE_RANGE.contains(&found) {
         Ok(())
     } else {
@@ -164,7 +196,7 @@ fn check_temperature(name: &'static str, found: f64) -> Result<(), CalibrationRa
 /// `None` keeps the calibration's value.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CalibrationOverrides {
-    /// A type's temperature also replaces the type's bands.
+    /// A type's temperature also replaces those of the type's bands and recurring questions.
     pub temperatures: ByType<Option<f64>>,
     /// The temperature for requests that have an image.
     pub image: Option<f64>,
@@ -178,6 +210,11 @@ impl CalibrationOverrides {
         for (kind, temperature) in self.temperatures.iter() {
             if let Some(temperature) = *temperature {
                 calibrated.set(kind, temperature);
+                for own in &mut calibrated.questions {
+                    if own.question.kind == kind {
+                        own.temperature = temperature;
+                    }
+                }
             }
         }
         calibrated.image = self.image.or(calibrated.image);
@@ -209,10 +246,34 @@ pub struct Calibration {
 
 impl Stored for Calibration {
     const FORMAT: &str = "fulmen-calibration";
-    const VERSION: u64 = 1;
+    /// Version 2 adds `questions` and `thresholds`.
+    const VERSION: u64 = 2;
+
+    fn version(&self) -> u64 {
+        if self.modes().all(Temperatures::fits_version_1) {
+            1
+        } else {
+            Self::VERSION
+        }
+    }
 }
 
 impl Calibration {
+    /// The key of `made_from` that names the format to which weights were converted on loading.
+    pub const WEIGHTS_FORMAT_KEY: &str = "weights_format";
+
+    /// Whether reads with the provenance `made_from` are of the weights that this calibration was
+    /// fitted on, as far as both say.
+    pub fn is_of_same_weights(&self, made_from: &MadeFrom) -> bool {
+        let fitted_on = ModelIdentity::recorded_in(&self.made_from);
+        let read_with = ModelIdentity::recorded_in(made_from);
+        let is_other_model = fitted_on.names_a_model()
+            && read_with.names_a_model()
+            && read_with.difference(&fitted_on).is_some();
+        let key = Self::WEIGHTS_FORMAT_KEY;
+        !is_other_model && self.made_from.get(key) == made_from.get(key)
+    }
+
     /// Reads and validates a calibration file.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
         let calibration = Self::load(path)?;
@@ -238,6 +299,42 @@ impl Calibration {
         self
     }
 
+    /// The values of each attention mode that has its own.
+    pub fn modes(&self) -> impl Iterator<Item = &Temperatures> {
+        std::iter::once(&self.causal).chain(&self.bidirectional)
+    }
+
+    /// Like [`modes`](Self::modes), to change the values.
+    pub fn modes_mut(&mut self) -> impl Iterator<Item = &mut Temperatures> {
+        std::iter::once(&mut self.causal).chain(&mut self.bidirectional)
+    }
+
+    /// The promises of both attention modes. If there are any, answers have the field `automate`.
+    pub fn promises(&self) -> impl Iterator<Item = &AutomationThreshold> {
+        self.modes().flat_map(|values| &values.thresholds)
+    }
+
+    /// Whether some threshold can automate an answer.
+    pub fn automates(&self) -> bool {
+        self.promises().any(|promise| promise.threshold.is_some())
+    }
+
+    /// Stops every promise from automating, for a model on which they were not tested.
+    pub fn withdraw_thresholds(&mut self) {
+        for promise in self.modes_mut().flat_map(|values| &mut values.thresholds) {
+            promise.threshold = None;
+        }
+    }
+
+    /// The same calibration with only what holds for a whole type, as other servers apply it.
+    pub fn without_questions(mut self) -> Self {
+        for values in self.modes_mut() {
+            values.questions.clear();
+            values.thresholds.clear();
+        }
+        self
+    }
+
     /// The values for reads in `mode`.
     pub fn for_mode(&self, mode: AttentionMode) -> &Temperatures {
         match (mode, &self.bidirectional) {
@@ -251,9 +348,13 @@ impl Calibration {
     pub fn for_mode_mut(&mut self, mode: AttentionMode) -> &mut Temperatures {
         match mode {
             AttentionMode::Causal => &mut self.causal,
-            AttentionMode::Bidirectional => self
-                .bidirectional
-                .get_or_insert_with(|| self.causal.clone()),
+            AttentionMode::Bidirectional => {
+                // The one-way thresholds were not tested on two-way reads.
+                self.bidirectional.get_or_insert_with(|| Temperatures {
+                    thresholds: Vec::new(),
+                    ..self.causal.clone()
+                })
+            }
         }
     }
 }

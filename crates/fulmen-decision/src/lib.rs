@@ -31,7 +31,9 @@ mod profile;
 mod prompt;
 mod prompter;
 mod question;
+mod question_calibrator;
 mod reasoning;
+mod recurring;
 mod request;
 mod reread;
 mod response;
@@ -70,6 +72,8 @@ pub use profile::{
 pub use prompt::{Prompt, common_prefix_len};
 pub use prompter::Prompter;
 pub use question::{AnswerOption, BoxQuestion, Question, QuestionType};
+pub use question_calibrator::{AskedQuestion, QuestionCalibrator};
+pub use recurring::{AutomationThreshold, MAX_BIAS, QuestionKey, QuestionValues, ThresholdScope};
 pub use request::Request;
 pub use reread::Rereader;
 pub use response::Response;

@@ -1,4 +1,5 @@
-//! The whole step from a question's logits to its probabilities, for serving and for evaluation.
+//! The step from a question's logits to its probabilities, for serving and for evaluation.
+//! [`QuestionCalibrator`](crate::QuestionCalibrator) adds the values of a recurring question to it.
 //!
 //! 1. [`LogitCalibrator::new`] chooses the temperature and the floor for the question.
 //! 2. [`LogitCalibrator::softmax`] turns the logits of one read into probabilities.

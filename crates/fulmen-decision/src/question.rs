@@ -62,7 +62,8 @@ pub struct Question {
     pub instructions: Option<Json>,
     /// The options in the prompt's order. A yes/no question has `true` and then `false`.
     pub options: Vec<AnswerOption>,
-    /// For a yes/no question, the least probability at which the decision is yes.
+    /// The least probability at which the answer's `decision` is true. It is compared with the
+    /// probability of yes, or for other types with the top probability.
     pub threshold: Option<f64>,
 }
 

@@ -113,7 +113,7 @@ impl TemperatureKey {
             score,
             image,
             noul_floor,
-            bands: Vec::new(),
+            ..Default::default()
         }
     }
 }

@@ -61,10 +61,10 @@ impl Decider {
                 .with_mapped_files(&files.mapped_files);
             engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
-        let decider = Self::from_engines(files, engines, arithmetic, placement);
+        let precision = converted.as_ref().map(|weights| weights.precision);
+        let decider = Self::from_engines(files, engines, precision, arithmetic, placement);
         match converted {
             Some(weights) => Self {
-                precision: Some(weights.precision),
                 conversion_notices: weights.notices,
                 ..decider
             },
@@ -113,31 +113,31 @@ impl Decider {
                 .with_mapped_files(&mapped_files);
             engines.push(engine.with_pass_tokens(placement.pass_tokens));
         }
-        Self {
-            precision: self.precision,
-            ..Self::from_engines(files, engines, self.arithmetic, placement)
-        }
+        Self::from_engines(files, engines, self.precision, self.arithmetic, placement)
     }
 
-    /// A decider whose `engines` run the weights as they are stored.
+    /// A decider whose `engines` run the weights in `precision`, or else as they are stored.
     fn from_engines(
         files: ModelFiles,
         engines: Vec<Engine>,
+        precision: Option<Precision>,
         arithmetic: Arithmetic,
         placement: &Placement,
     ) -> Self {
         let (files, calibration) = files
             .with_context_limit(placement.context)
             .split_off_calibration();
-        Self {
+        let decider = Self {
             policy: files.serving.policy(),
             files,
             engines,
-            precision: None,
+            precision,
             arithmetic,
             conversion_notices: Vec::new(),
-            calibration: RwLock::new(calibration.map(Arc::new)),
-        }
+            calibration: RwLock::new(None),
+        };
+        decider.set_calibration(calibration);
+        decider
     }
 
     /// The warnings about the model, if `calibration` is the calibration in force. The caller
@@ -164,8 +164,17 @@ impl Decider {
             .clone()
     }
 
-    /// Replaces the calibration for later requests.
-    pub fn set_calibration(&self, calibration: Option<Calibration>) {
+    /// Replaces the calibration for later requests. Its thresholds are withdrawn if they were
+    /// tested with another conversion of the weights.
+    pub fn set_calibration(&self, mut calibration: Option<Calibration>) {
+        let weights_format = self.precision.map(|precision| precision.to_string());
+        if let Some(calibration) = &mut calibration
+            && calibration.automates()
+            && calibration.made_from.get(Calibration::WEIGHTS_FORMAT_KEY) != weights_format.as_ref()
+        {
+            tracing::warn!("{}", ModelNotice::UntestedThresholds);
+            calibration.withdraw_thresholds();
+        }
         let mut current = self
             .calibration
             .write()

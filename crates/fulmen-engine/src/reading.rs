@@ -163,7 +163,7 @@ impl Decider {
     pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
         let mut made_from = self.files.made_from()?;
         if let Some(precision) = self.precision {
-            made_from.insert("weights_format".into(), precision.to_string());
+            made_from.insert(Calibration::WEIGHTS_FORMAT_KEY.into(), precision.to_string());
         }
         self.arithmetic.record_in(&mut made_from);
         Ok(ReadsHeader {

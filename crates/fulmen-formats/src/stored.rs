@@ -16,8 +16,14 @@ pub type MadeFrom = BTreeMap<String, String>;
 pub trait Stored: Serialize + DeserializeOwned {
     /// The value of the `format` key.
     const FORMAT: &str;
-    /// The version that this build writes, and the newest that it reads.
+    /// The newest version that this build reads and writes.
     const VERSION: u64;
+
+    /// The version that this object is written as. A format may choose an older one that holds the
+    /// object whole, so that the same content keeps the same bytes and hashes.
+    fn version(&self) -> u64 {
+        Self::VERSION
+    }
 
     /// The object with its `format` and `version` first.
     fn to_stored(&self) -> Value {
@@ -30,7 +36,7 @@ pub trait Stored: Serialize + DeserializeOwned {
         }
         json!(WithHeader {
             format: Self::FORMAT,
-            version: Self::VERSION,
+            version: self.version(),
             content: self
         })
     }

@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use fulmen_decision::{
-    AttentionMode, Calibration, Contract, ProfileKeys, RecordedQuestions, Temperatures,
+    AttentionMode, AutomationThreshold, Calibration, Contract, ProfileKeys, QuestionValues, RecordedQuestions, Temperatures,
 };
 use fulmen_formats::gguf::Metadata;
 use fulmen_formats::stored::Stored;
@@ -89,11 +89,25 @@ pub(crate) struct CalibrationKey {
     pub noul_floor: f64,
     /// The temperatures and the floor of two-way reads.
     pub bidirectional: Option<Temperatures>,
+    /// The one-way values of recurring questions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub questions: Vec<QuestionValues>,
+    /// The one-way thresholds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub thresholds: Vec<AutomationThreshold>,
 }
 
 impl Stored for CalibrationKey {
     const FORMAT: &str = "fulmen-gguf-calibration";
-    const VERSION: u64 = 1;
+    /// Version 2 adds `questions` and `thresholds`, here and among the two-way values.
+    const VERSION: u64 = 2;
+
+    fn version(&self) -> u64 {
+        let fits_version_1 = self.questions.is_empty()
+            && self.thresholds.is_empty()
+            && self.bidirectional.iter().all(Temperatures::fits_version_1);
+        if fits_version_1 { 1 } else { Self::VERSION }
+    }
 }
 
 impl FulmenKey for CalibrationKey {
@@ -103,11 +117,15 @@ impl FulmenKey for CalibrationKey {
 impl CalibrationKey {
     /// Returns `None` if llama-server's keys can hold all of `calibration`.
     pub fn of(calibration: &Calibration) -> Option<Self> {
-        let noul_floor = calibration.causal.noul_floor;
-        let bidirectional = calibration.bidirectional.clone();
-        (noul_floor > 0.0 || bidirectional.is_some()).then_some(Self {
-            noul_floor,
-            bidirectional,
+        let causal = &calibration.causal;
+        let is_needed = causal.noul_floor > 0.0
+            || calibration.bidirectional.is_some()
+            || !causal.fits_version_1();
+        is_needed.then(|| Self {
+            noul_floor: causal.noul_floor,
+            bidirectional: calibration.bidirectional.clone(),
+            questions: causal.questions.clone(),
+            thresholds: causal.thresholds.clone(),
         })
     }
 }

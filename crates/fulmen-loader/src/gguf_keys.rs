@@ -327,6 +327,8 @@ pub fn read_calibration(
     };
     let mut calibration = for_llama_server.unwrap_or_default();
     calibration.causal.noul_floor = own.noul_floor;
+    calibration.causal.questions = own.questions;
+    calibration.causal.thresholds = own.thresholds;
     calibration.bidirectional = own.bidirectional;
     Ok(Some(calibration))
 }

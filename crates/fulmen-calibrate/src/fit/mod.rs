@@ -20,7 +20,8 @@ pub use types::{BandFit, FitOptions, FitSubject, FitVerdict, TemperatureFit};
 use crate::error::CalibrateError;
 use subject::fit_subject;
 
-/// Refits the calibration in the reads' header, and returns the new calibration with every fit.
+/// Refits the types' temperatures of the calibration in the reads' header, and returns the new
+/// calibration with every fit. [`calibrate_questions`](crate::calibrate_questions) comes next.
 ///
 /// A value stays as it was unless the reads give evidence against it.
 pub fn calibrate(
@@ -33,16 +34,19 @@ pub fn calibrate(
     }
 
     let mut calibration = reads.calibration();
+    // A type's temperature must be compared with the type's own, whatever some questions have.
+    let shipped = calibration.clone().without_questions();
     let masked_reads = mask_rounded_options(&reads.reads);
     let mut fits = Vec::new();
     for ((mode, subject), indices) in indices_by_subject {
         let mut usable = indices.clone();
         usable.retain(|&index| is_usable(&masked_reads[index]));
-        let mut fit = fit_subject(&masked_reads, &usable, subject, mode, &calibration, options);
+        let mut fit = fit_subject(&masked_reads, &usable, subject, mode, &shipped, options);
         fit.left_out = indices.len() - usable.len();
         fits.push(fit);
     }
-    if !fits.iter().any(TemperatureFit::succeeded) {
+    let has_more_to_fit = options.per_question || options.automate.is_some();
+    if !fits.iter().any(TemperatureFit::succeeded) && !has_more_to_fit {
         let reasons = fits
             .iter()
             .map(|fit| format!("{}: {}", fit.kind, fit.reason))
@@ -59,6 +63,10 @@ pub fn calibrate(
     }
     for fit in adopted {
         adopt(&mut calibration, fit);
+    }
+    // The result names the model of these reads, on which older thresholds may not have been tested.
+    if !calibration.is_of_same_weights(&reads.header.made_from) {
+        calibration.withdraw_thresholds();
     }
     calibration.made_from = reads.header.made_from.clone();
     calibration.fits = fits.iter().map(|fit| serde_json::json!(fit)).collect();

@@ -10,6 +10,7 @@ use fulmen_decision::{AttentionMode, QuestionType};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::curve::NllCurve;
+use crate::automation::TargetAccuracy;
 use crate::metrics::Metrics;
 
 /// A class of questions that share one temperature.
@@ -62,7 +63,7 @@ impl fmt::Display for FitVerdict {
     }
 }
 
-/// How temperatures are chosen.
+/// What is fitted, and how the values are chosen.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct FitOptions {
@@ -70,6 +71,10 @@ pub struct FitOptions {
     pub no_bands: bool,
     /// Adopts every fitted temperature, whatever its verdict.
     pub always_refit: bool,
+    /// Also fits a temperature and biases for each recurring question.
+    pub per_question: bool,
+    /// Also finds the thresholds above which answers have this accuracy.
+    pub automate: Option<TargetAccuracy>,
 }
 
 /// The fit of one class of questions in one attention mode.

@@ -4,7 +4,9 @@
 mod chart;
 mod plots;
 
-use fulmen_data::{Reads, ReadsHeader};
+use std::borrow::Cow;
+
+use fulmen_data::{Read, Reads, ReadsHeader};
 use fulmen_decision::{Calibration, QuestionType};
 use minijinja::{Environment, Value, context};
 use serde::Serialize;
@@ -19,8 +21,9 @@ use crate::fit::curve::NllCurve;
 use crate::metrics::{LabelKind, ScaledRead};
 use crate::paired::PairedComparison;
 use crate::policy::PolicyRow;
+use crate::questions::QuestionEvidence;
 use chart::Chart;
-use plots::{PlottedAnswers, nll_chart, reliability_chart, risk_chart, training_chart};
+use plots::{coverage_chart, PlottedAnswers, nll_chart, reliability_chart, risk_chart, training_chart};
 
 /// A marker near the start of every page. It identifies a file as an earlier report, which may be
 /// overwritten.
@@ -33,8 +36,9 @@ pub fn calibration_page(
     findings: &[Finding],
     fits: &[TemperatureFit],
     policies: &[PolicyRow],
+    evidence: &QuestionEvidence,
 ) -> String {
-    let shipped = reads.calibration();
+    let shipped = reads.calibration().without_questions();
     let sections: Vec<Value> = fits
         .iter()
         .map(|fit| {
@@ -42,7 +46,13 @@ pub fn calibration_page(
             context! { fit, charts }
         })
         .collect();
-    let page = context! { title => "Calibration", fits, policies, sections };
+    let questions = &evidence.questions;
+    let thresholds: Vec<Value> = evidence
+        .thresholds
+        .iter()
+        .map(|test| context! { test, chart => coverage_chart(test) })
+        .collect();
+    let page = context! { title => "Calibration", fits, policies, sections, questions, thresholds };
     render(&reads.header, findings, page)
 }
 
@@ -89,11 +99,13 @@ pub fn evaluation_page(
     other: Option<(&Reads, &PairedComparison)>,
 ) -> String {
     let (other_reads, against) = other.unzip();
+    let own_biased = BiasedReads::new(reads);
+    let other_biased = other_reads.map(BiasedReads::new);
     let sections: Vec<Value> = evaluation
         .by_type
         .keys()
         .map(|&kind| {
-            let charts = evaluation_charts(reads, other_reads, kind);
+            let charts = evaluation_charts(&own_biased, other_biased.as_ref(), kind);
             context! { name => kind, charts }
         })
         .collect();
@@ -104,8 +116,8 @@ pub fn evaluation_page(
 }
 
 /// The charts of one question type. A type without any answer has none.
-fn evaluation_charts(reads: &Reads, other_reads: Option<&Reads>, kind: QuestionType) -> Vec<Chart> {
-    let answers = answers_of_type(reads, kind);
+fn evaluation_charts(reads: &BiasedReads, other_reads: Option<&BiasedReads>, kind: QuestionType) -> Vec<Chart> {
+    let answers = reads.answers_of_type(kind);
     if answers.is_empty() {
         return Vec::new();
     }
@@ -121,7 +133,7 @@ fn evaluation_charts(reads: &Reads, other_reads: Option<&Reads>, kind: QuestionT
         lines.push(PlottedAnswers {
             style: "before",
             name: "the other reads",
-            answers: answers_of_type(other_reads, kind),
+            answers: other_reads.answers_of_type(kind),
         });
     }
     lines.push(PlottedAnswers {
@@ -136,15 +148,29 @@ fn evaluation_charts(reads: &Reads, other_reads: Option<&Reads>, kind: QuestionT
     ]
 }
 
-/// The reads of one question type, at the temperatures in their header.
-fn answers_of_type(reads: &Reads, kind: QuestionType) -> Vec<ScaledRead<'_>> {
-    let calibration = reads.calibration();
-    reads
-        .reads
-        .iter()
-        .filter(|read| read.kind == kind && !read.is_refused())
-        .map(|read| ScaledRead::new(read, &calibration))
-        .collect()
+/// Reads with the biases of the calibration in their header.
+struct BiasedReads<'a> {
+    reads: Cow<'a, [Read]>,
+    calibration: Calibration,
+}
+
+impl<'a> BiasedReads<'a> {
+    fn new(raw: &'a Reads) -> Self {
+        let calibration = raw.calibration();
+        Self {
+            reads: Read::all_biased(&raw.reads, &calibration),
+            calibration,
+        }
+    }
+
+    /// The answered reads of one question type, each with its temperature.
+    fn answers_of_type(&self, kind: QuestionType) -> Vec<ScaledRead<'_>> {
+        self.reads
+            .iter()
+            .filter(|read| read.kind == kind && !read.is_refused())
+            .map(|read| ScaledRead::new(read, &self.calibration))
+            .collect()
+    }
 }
 
 /// Renders the report of `fulmen train`. `lead` is its opening paragraph, and each entry of

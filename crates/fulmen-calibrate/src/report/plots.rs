@@ -3,6 +3,7 @@
 use fulmen_decision::TEMPERATURE_RANGE;
 
 use super::chart::{Chart, ChartAxis, ChartMarker, ChartPoint};
+use crate::automation::ThresholdTest;
 use crate::board::MAX_RISK;
 use crate::fit::TemperatureFit;
 use crate::fit::curve::NllCurve;
@@ -134,6 +135,32 @@ fn risk_points(answers: &[ScaledRead]) -> Vec<ChartPoint> {
         .step_by(curve.len() / CURVE_POINTS + 1)
         .map(|point| ChartPoint::new(point.coverage, point.risk))
         .collect()
+}
+
+/// The accuracy of the automated answers against their share, with the threshold if one holds.
+pub fn coverage_chart(test: &ThresholdTest) -> Chart {
+    let points: Vec<ChartPoint> = test
+        .curve
+        .iter()
+        .map(|&[coverage, accuracy]| ChartPoint::new(coverage, accuracy))
+        .collect();
+    // The axis ends at the accuracy of all answers, as that of the first few is only noise.
+    let lowest = points.last().map_or(test.target, |all| all.y.min(test.target));
+    let mut chart = Chart::new(
+        "Accuracy against coverage",
+        ChartAxis::linear("share automated, surest first", 0.0, 1.0),
+        ChartAxis::linear("share right", lowest, 1.0),
+    );
+    let target = [
+        ChartPoint::new(0.0, test.target),
+        ChartPoint::new(1.0, test.target),
+    ];
+    chart.add_line("ideal", "promised", &target);
+    chart.add_line("curve", "", &points);
+    if let Some(threshold) = test.threshold {
+        chart.add_vertical_line("after", &format!("threshold {threshold:.4}"), test.coverage);
+    }
+    chart
 }
 
 /// Up to four curves against the training step.

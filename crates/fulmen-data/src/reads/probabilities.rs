@@ -133,12 +133,12 @@ impl ProbabilityDecoder {
     }
 }
 
-/// Multiplies a read's logits by the temperature that they were divided by.
+/// Takes the temperature and any biases of `applied` out of a read's logits.
 pub(super) fn undo_temperature(read: &mut Read, applied: &Calibration) {
-    let temperature = read.temperature(applied);
-    let reversed_logits = read.reversed.as_deref_mut().unwrap_or_default();
-    for logit in read.logits.iter_mut().chain(reversed_logits) {
-        *logit *= temperature;
+    let calibrator = read.calibrator(applied);
+    calibrator.undo(&mut read.logits);
+    if let Some(reversed) = &mut read.reversed {
+        calibrator.undo(reversed);
     }
 }
 

@@ -2,8 +2,10 @@
 //!
 //! *Raw* means that no temperature has been applied. *Gold* means the right answer.
 
+use std::borrow::Cow;
+
 use fulmen_decision::{
-    AttentionMode, Calibration, LogitCalibrator, QuestionType, first_maximum, log_softmax,
+    AskedQuestion, AttentionMode, Calibration, QuestionCalibrator, QuestionType, first_maximum, log_softmax,
 };
 use serde::{Deserialize, Serialize};
 
@@ -205,15 +207,52 @@ impl Read {
         }
     }
 
-    /// The temperature and the yes/no floor that `calibration` gives this read.
-    pub fn calibrator(&self, calibration: &Calibration) -> LogitCalibrator {
-        let temperatures = calibration.for_mode(self.attention_mode);
-        LogitCalibrator::new(temperatures, self.kind, self.options.len(), self.image)
+    /// The read's question, as a calibration tells questions apart.
+    pub fn asked(&self) -> AskedQuestion<'_> {
+        AskedQuestion {
+            id: &self.question,
+            kind: self.kind,
+            options: &self.options,
+            has_image: self.image,
+            attention_mode: self.attention_mode,
+        }
+    }
+
+    /// What `calibration` does to this read.
+    pub fn calibrator(&self, calibration: &Calibration) -> QuestionCalibrator {
+        QuestionCalibrator::new(calibration.for_mode(self.attention_mode), self.asked())
+    }
+
+    /// This raw read with the biases of `calibration` in its logits. At its
+    /// [`temperature`](Self::temperature), the result has the answer that a server gives.
+    pub fn biased(&self, calibration: &Calibration) -> Cow<'_, Self> {
+        let calibrator = self.calibrator(calibration);
+        if calibrator.biases.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        let mut biased = self.clone();
+        calibrator.add_biases(&mut biased.logits);
+        if let Some(reversed) = &mut biased.reversed {
+            calibrator.add_biases(reversed);
+        }
+        biased.tie_winner = None;
+        Cow::Owned(biased)
+    }
+
+    /// Each of `reads` as [`biased`](Self::biased) gives it. They are copied only if one changes.
+    pub fn all_biased<'a>(reads: &'a [Self], calibration: &Calibration) -> Cow<'a, [Self]> {
+        let mut all = Cow::Borrowed(reads);
+        for (index, read) in reads.iter().enumerate() {
+            if let Cow::Owned(biased) = read.biased(calibration) {
+                all.to_mut()[index] = biased;
+            }
+        }
+        all
     }
 
     /// The temperature that `calibration` gives this read.
     pub fn temperature(&self, calibration: &Calibration) -> f64 {
-        self.calibrator(calibration).temperature
+        self.calibrator(calibration).scaling.temperature
     }
 
     /// The natural log of each option's probability at `temperature`.

@@ -28,11 +28,11 @@ use crate::generation::Generation;
 use crate::images::{ImageDecoding, PromptMedia};
 use crate::json::Json;
 use crate::long_record::{FittedPrompt, RecordFitter, ShortenedRecord};
-use crate::probabilities::LogitCalibrator;
 use crate::profile::Profile;
 use crate::prompt::{Prompt, ReadState};
 use crate::prompter::Prompter;
 use crate::question::Question;
+use crate::question_calibrator::{AskedQuestion, QuestionCalibrator};
 use crate::reasoning::{QuestionAnalysis, Reasoner};
 use crate::request::Request;
 use crate::reread::Rereader;
@@ -87,6 +87,10 @@ pub struct Inquiry {
     is_generating: bool,
     /// The calibration for `attention_mode`, with the profile's and the request's overrides.
     temperatures: Temperatures,
+    /// What `temperatures` do to each question.
+    calibrators: Vec<QuestionCalibrator>,
+    /// Whether the calibration has thresholds, so that each answer says whether it is automated.
+    has_promises: bool,
     /// For each question, how its prompt was shortened to fit, if it was.
     shortened: Vec<Option<ShortenedRecord>>,
     /// The count that the response reports as `usage.input_tokens`: the tokens of the first prompts
@@ -140,6 +144,7 @@ impl Inquiry {
         let calibrated = calibration.for_mode(route.mode).clone();
         let served = profile.calibration_overrides().apply(calibrated);
         let temperatures = request.calibration_overrides.apply(served);
+        let calibrators = question_calibrators(&request, route.mode, &temperatures);
 
         let mut reads = Vec::with_capacity(fitted.len());
         let mut shortened = Vec::with_capacity(fitted.len());
@@ -161,6 +166,8 @@ impl Inquiry {
             box_searches,
             analyses,
             temperatures,
+            calibrators,
+            has_promises: calibration.promises().next().is_some(),
             shortened,
             billed_tokens,
             arrived,
@@ -288,22 +295,37 @@ impl Inquiry {
         !self.request.images.is_empty()
     }
 
-    /// The temperature and the floor for the question at this index.
-    fn calibrator(&self, question_index: usize) -> LogitCalibrator {
-        let question = &self.request.questions[question_index];
-        LogitCalibrator::new(
-            &self.temperatures,
-            question.kind,
-            question.options.len(),
-            self.has_images(),
-        )
+    /// Whether a question's first read reaches its threshold. Thresholds are tested on such reads
+    /// alone, and not on those that follow an analysis.
+    fn first_read_is_promised(&self, question_index: usize) -> bool {
+        let probabilities = self.probabilities(&self.reads[question_index]);
+        self.request.reasoning.is_none() && self.calibrators[question_index].automates(&probabilities)
     }
 
     /// The probabilities of a finished read in the request's order of options, before any floor.
     fn probabilities(&self, read: &QuestionRead) -> Vec<f64> {
-        self.calibrator(read.question_index)
-            .softmax(&read.option_logits())
+        self.calibrators[read.question_index].probabilities(read.option_logits())
     }
+}
+
+/// What `temperatures` do to each question of a request that is read in `attention_mode`.
+fn question_calibrators(
+    request: &Request,
+    attention_mode: AttentionMode,
+    temperatures: &Temperatures,
+) -> Vec<QuestionCalibrator> {
+    let calibrator_of = |question: &Question| {
+        let options = Vec::from_iter(question.options.iter().map(|option| option.key.clone()));
+        let asked = AskedQuestion {
+            id: &question.id,
+            kind: question.kind,
+            options: &options,
+            has_image: !request.images.is_empty(),
+            attention_mode,
+        };
+        QuestionCalibrator::new(temperatures, asked)
+    };
+    request.questions.iter().map(calibrator_of).collect()
 }
 
 /// Refuses what this model cannot do, before any work is spent on the request.

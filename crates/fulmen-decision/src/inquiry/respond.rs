@@ -69,14 +69,17 @@ impl Inquiry {
         let question = &self.request.questions[question_index];
         let mut probabilities = self.average_reads(reads, policy);
         if question.kind == QuestionType::Noul {
-            let calibrator = self.calibrator(question_index);
-            calibrator.apply_noul_floor(&mut probabilities, Question::YES);
+            let scaling = self.calibrators[question_index].scaling;
+            scaling.apply_noul_floor(&mut probabilities, Question::YES);
         }
         let mut answer = Answer::new(question, &probabilities, policy.score_confidence);
         if let Answer::Choice { orders, .. } = &mut answer
             && reads.iter().any(|read| read.kind == ReadKind::Reversed)
         {
             *orders = Some(2);
+        }
+        if self.has_promises {
+            answer.set_automate(reads.len() == 1 && self.first_read_is_promised(question_index));
         }
         answer
     }
@@ -260,7 +263,7 @@ impl Inquiry {
             logits: read.state.label_logits().to_vec(),
             label_options: option_keys.collect(),
             attention_mode: self.attention_mode,
-            temperature: self.calibrator(read.question_index).temperature,
+            temperature: self.calibrators[read.question_index].scaling.temperature,
         }
     }
 

@@ -41,6 +41,11 @@ impl Inquiry {
         prompter: &Prompter,
         policy: &ServingPolicy,
     ) -> Result<Vec<QuestionRead>, RequestError> {
+        // A second read could change an automated answer into one that no threshold was tested on.
+        // Only the request's own wish for both orders comes before that.
+        if self.request.orders != Some(Orders::Two) && self.first_read_is_promised(question_index) {
+            return Ok(Vec::new());
+        }
         let profile = &policy.profile;
         let mut probabilities = self.probabilities(&self.reads[question_index]);
         probabilities.sort_by(|a, b| b.total_cmp(a));

@@ -23,6 +23,33 @@ impl ModelFiles {
         Ok(lineage.check_calibration(made_from)?)
     }
 
+    /// Whether the thresholds of `calibration`, if it has any, hold for this model. They do if they
+    /// were tested on it, or on a source whose weights it has without quantization.
+    pub fn keeps_promises_of(&self, calibration: &Calibration) -> Result<bool, LoadError> {
+        let made_from = &calibration.made_from;
+        let tested_on = ModelIdentity::recorded_in(made_from);
+        if !calibration.automates() || !tested_on.names_a_model() {
+            return Ok(true);
+        }
+        let lineage = self.lineage_to_compare_with(made_from)?;
+        let is_same_model = lineage.model.difference(&tested_on).is_none();
+        let is_copy = self.quantized_type().is_none() && lineage.check_calibration(made_from).is_ok();
+        Ok(is_same_model || is_copy)
+    }
+
+    /// Returns a calibration from outside the model's files, without thresholds that do not hold
+    /// for this model.
+    pub fn without_untested_thresholds(
+        &self,
+        mut calibration: Calibration,
+    ) -> Result<Calibration, LoadError> {
+        if !self.keeps_promises_of(&calibration)? {
+            tracing::warn!("{}", ModelNotice::UntestedThresholds);
+            calibration.withdraw_thresholds();
+        }
+        Ok(calibration)
+    }
+
     /// Fails if the model has changed since it was given its calibration. Only what answers with
     /// the calibration asks this, so that the model can still be read and calibrated again.
     pub fn check_own_calibration(&self) -> Result<(), LoadError> {
@@ -40,6 +67,11 @@ impl ModelFiles {
         if let Err(error) = self.check_base() {
             self.allow_or_refuse(error)?;
         }
+        if self.overrides.calibration.is_some()
+            && let Some(given) = self.decision.calibration.clone()
+        {
+            self.decision.calibration = Some(self.without_untested_thresholds(given)?);
+        }
         let is_checked = self.overrides.calibration.is_some() || self.overrides.allows_other_model;
         if is_checked
             && let Some(calibration) = &self.decision.calibration
@@ -49,10 +81,11 @@ impl ModelFiles {
             let lineage = self.lineage_to_compare_with(made_from)?;
             if let Err(mismatch) = lineage.check_calibration(made_from) {
                 // The calibration then names no model, so that an export of this pair opens.
-                let adopted = Calibration {
+                let mut adopted = Calibration {
                     made_from: without_model(made_from),
                     ..calibration.clone()
                 };
+                adopted.withdraw_thresholds();
                 self.allow_or_refuse(mismatch.into())?;
                 self.decision.calibration = Some(adopted);
             }
@@ -102,7 +135,7 @@ impl ModelFiles {
         if let Some(path) = &self.overrides.calibration {
             let calibration = Calibration::open(path)?;
             self.check_calibration(&calibration)?;
-            return Ok(Some(calibration));
+            return self.without_untested_thresholds(calibration).map(Some);
         }
         let on_disk = self.reopen()?;
         if !self.overrides.allows_other_model

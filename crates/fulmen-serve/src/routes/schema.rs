@@ -45,8 +45,8 @@ struct TypedQuestion {
     /// For `choice`, each option's description by its name. For `score`, the levels, lowest first.
     /// For `noul`, descriptions under the keys `true` and `false`.
     criteria: Option<Value>,
-    /// For `noul`, adds `decision` to the answer: true or false, from comparing the probability of
-    /// yes with this value.
+    /// Adds `decision` to the answer: whether the probability of yes, or for `choice` and `score`
+    /// the top probability, reaches this value.
     threshold: Option<f64>,
 }
 

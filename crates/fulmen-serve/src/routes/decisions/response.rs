@@ -31,12 +31,18 @@ enum DecisionAnswer {
         name: Option<String>,
         /// The probability of yes.
         probability: f64,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
     Choice {
         name: Option<String>,
         choice: Value,
         confidence: f64,
         probabilities: Vec<OptionProbability>,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
     Score {
         name: Option<String>,
@@ -44,6 +50,9 @@ enum DecisionAnswer {
         score: f64,
         confidence: f64,
         probabilities: Vec<OptionProbability>,
+        /// Whether the answer is safe to act on. Present if the calibration has thresholds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        automate: Option<bool>,
     },
 }
 
@@ -102,14 +111,16 @@ impl DecisionAnswer {
         let QuestionEcho { name, values } = echo;
         match answer {
             Answer::Box { .. } => unreachable!("this route has no box questions"),
-            Answer::Noul { noul, .. } => Self::Predicate {
+            Answer::Noul { noul, automate, .. } => Self::Predicate {
                 name,
                 probability: noul,
+automate,
             },
             Answer::Choice {
                 choice,
                 probabilities,
                 confidence,
+automate,
                 ..
             } => {
                 let chosen_index = probabilities
@@ -130,12 +141,14 @@ impl DecisionAnswer {
                     choice,
                     confidence,
                     probabilities,
+automate,
                 }
             }
             Answer::Score {
                 score,
                 probabilities,
                 confidence,
+automate,
                 ..
             } => {
                 let probabilities = values
@@ -153,6 +166,7 @@ impl DecisionAnswer {
                     score,
                     confidence,
                     probabilities,
+automate,
                 }
             }
         }
