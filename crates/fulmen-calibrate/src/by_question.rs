@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::bootstrap::Accumulate;
 use crate::evaluation::Evaluation;
 use crate::metrics::{MetricSums, Metrics};
-use crate::questions::MIN_RECURRENCES;
+use crate::questions::{MIN_RECURRENCES, names_its_question};
 
 /// A question that first appears after so many others is pooled, which bounds the memory.
 const MAX_TRACKED_QUESTIONS: usize = 10_000;
@@ -114,7 +114,7 @@ impl QuestionTally {
     pub fn add(&mut self, read: &Read, sums: &MetricSums) {
         let key = QuestionKey::new(&read.question, read.kind, &read.options);
         let is_full = self.by_question.len() >= MAX_TRACKED_QUESTIONS;
-        if key.id.is_empty() || (is_full && !self.by_question.contains_key(&key)) {
+        if !names_its_question(read) || (is_full && !self.by_question.contains_key(&key)) {
             let pool = self.pooled.entry((read.kind, read.options.len()));
             pool.or_default().add(read, |option| option);
             return;

@@ -105,8 +105,10 @@ impl Endpoint {
 
         header.model = journal.model().into();
         let record = server.training_id.as_deref().and_then(TrainingRecord::find);
+        // Only Fulmen applies the values of recurring questions, and it takes no `applied`.
         header.calibration = job
             .applied
+            .map(Calibration::without_questions)
             .or_else(|| reported_calibration(server, journal.modes()));
         header.tempered = header.calibration.is_none() && journal.has_probabilities();
         let mut reads = journal.into_stream(header)?;

@@ -184,7 +184,10 @@ impl Temperatures {
     }
 }
 
-pub(crate) fn check_temperature(name: &'static str, found: f64) -> Result<(), CalibrationRangeError> {
+pub(crate) fn check_temperature(
+    name: &'static str,
+    found: f64,
+) -> Result<(), CalibrationRangeError> {
     if TEMPERATURE_RANGE.contains(&found) {
         Ok(())
     } else {
@@ -261,6 +264,11 @@ impl Stored for Calibration {
 impl Calibration {
     /// The key of `made_from` that names the format to which weights were converted on loading.
     pub const WEIGHTS_FORMAT_KEY: &str = "weights_format";
+
+    /// Whether the calibration says which model it was fitted on.
+    pub fn names_a_model(&self) -> bool {
+        ModelIdentity::recorded_in(&self.made_from).names_a_model()
+    }
 
     /// Whether reads with the provenance `made_from` are of the weights that this calibration was
     /// fitted on, as far as both say.

@@ -160,9 +160,8 @@ impl AutomationThreshold {
     /// The threshold, if `temperatures` give the probabilities that it was tested on.
     pub fn in_force(&self, temperatures: &Temperatures) -> Option<f64> {
         let current = temperatures.values_behind(&self.scope);
-        let is_unchanged = |(now, tested): (&f64, &f64)| {
-            (now - tested).abs() <= STORAGE_TOLERANCE * tested.abs()
-        };
+        let is_unchanged =
+            |(now, tested): (&f64, &f64)| (now - tested).abs() <= STORAGE_TOLERANCE * tested.abs();
         let is_as_tested = current.len() == self.tested_with.len()
             && current.iter().zip(&self.tested_with).all(is_unchanged);
         self.threshold.filter(|_| is_as_tested)
@@ -183,6 +182,15 @@ impl Temperatures {
         self.questions
             .iter()
             .find(|values| values.question == *question)
+    }
+
+    /// Withdraws each threshold whose probabilities have changed since its test.
+    pub fn withdraw_outdated_thresholds(&mut self) {
+        let mut promises = std::mem::take(&mut self.thresholds);
+        for promise in &mut promises {
+            promise.threshold = promise.in_force(self);
+        }
+        self.thresholds = promises;
     }
 
     /// Every number that decides the probabilities of the questions in `scope`, before any floor.

@@ -11,7 +11,7 @@ use fulmen_data::{
     BadLines, BoxRead, DataError, Dataset, Read, ReadJournal, ReadStream, Reads, ReadsHeader, Row,
     RowStream,
 };
-use fulmen_decision::{Inquiry, OnOff, Profile, RequestError};
+use fulmen_decision::{Calibration, Inquiry, OnOff, Profile, RequestError};
 use fulmen_formats::sha256_files;
 use fulmen_loader::Progress;
 use serde_json::json;
@@ -163,7 +163,10 @@ impl Decider {
     pub fn reads_header(&self) -> Result<ReadsHeader, EngineError> {
         let mut made_from = self.files.made_from()?;
         if let Some(precision) = self.precision {
-            made_from.insert(Calibration::WEIGHTS_FORMAT_KEY.into(), precision.to_string());
+            made_from.insert(
+                Calibration::WEIGHTS_FORMAT_KEY.into(),
+                precision.to_string(),
+            );
         }
         self.arithmetic.record_in(&mut made_from);
         Ok(ReadsHeader {

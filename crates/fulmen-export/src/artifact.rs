@@ -19,7 +19,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread::ScopedJoinHandle;
 
-use fulmen_calibrate::{CalibratedReads, FitOptions, calibrate, compare, compare_served};
+use fulmen_calibrate::{
+    CalibratedReads, FitOptions, TargetAccuracy, calibrate, calibrate_questions, compare,
+    compare_served,
+};
 use fulmen_data::{Dataset, Read, Reads, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, DecisionFile};
 use fulmen_engine::{Engine, PASS_TOKENS, Placement, arithmetic_of, load_engine, self_check};
@@ -120,13 +123,23 @@ impl<'a> ArtifactWriter<'a> {
             decision.made_from.insert(key, identity);
             self.store_decision(&decision, &weights)?;
         }
-        if let Some(calibration) = self.refit(target, &weights.path, &decision)? {
+        let own_calibration = match self.refit(target, &weights.path, &decision)? {
+            Some(refitted) => Some(refitted),
+            None => without_untested_thresholds(target, &weights.path, &decision)?,
+        };
+        if let Some(calibration) = own_calibration {
             artifact.calibration = Some(json!(calibration));
             decision.calibration = Some(calibration);
             self.store_decision(&decision, &weights)?;
         }
         if weights.gguf_mix.is_some() {
             artifact.llama_server_differences = llama_server::differences(self.plan.model_files);
+            if let Some(calibration) = &decision.calibration {
+                llama_server::update_for_calibration(
+                    &mut artifact.llama_server_differences,
+                    calibration,
+                );
+            }
         }
         self.measure(target, &weights.path, &mut artifact)?;
 
@@ -291,8 +304,8 @@ impl<'a> ArtifactWriter<'a> {
         read_dataset(written, &engine, dataset, mode, task)
     }
 
-    /// Fits temperatures to the artifact at `path`. Returns `None` if no refit was asked for, or if
-    /// the fit fails.
+    /// Fits temperatures to the artifact at `path`, and tests the source's promises on it. Returns
+    /// `None` if no refit was asked for, or if the fit fails.
     fn refit(
         &self,
         target: &ExportTarget,
@@ -311,18 +324,38 @@ impl<'a> ArtifactWriter<'a> {
         }
         let mut made_from = decision.made_from.clone();
         self.artifact_arithmetic(&written).record_in(&mut made_from);
+        let mut of_source = decision.calibration.clone();
+        let automate = of_source.as_ref().and_then(TargetAccuracy::promised_by);
+        if let Some(calibration) = &mut of_source {
+            calibration.withdraw_thresholds();
+        }
         let header = ReadsHeader {
             model: decision.name.clone(),
             made_from,
-            calibration: decision.calibration.clone(),
+            calibration: of_source,
             ..Default::default()
         };
         let options = FitOptions {
             always_refit: true,
+            automate,
             ..Default::default()
         };
-        match calibrate(&Reads::new(header, reads), options) {
-            Ok((calibration, _)) => Ok(Some(calibration)),
+        let reads = Reads::new(header, reads);
+        match calibrate(&reads, options) {
+            Ok((mut calibration, _)) => {
+                if automate.is_some() {
+                    let evidence = calibrate_questions(&reads, &mut calibration, options);
+                    for test in evidence.thresholds {
+                        if let Some(reason) = test.reason {
+                            tracing::warn!(
+                                "{target} has no threshold for {}: {reason}",
+                                test.scope
+                            );
+                        }
+                    }
+                }
+                Ok(Some(calibration))
+            }
             Err(error) => {
                 tracing::warn!("{target} keeps its source's temperatures: {error}");
                 Ok(None)
@@ -421,6 +454,27 @@ impl<'a> ArtifactWriter<'a> {
         };
         Ok(compare_served(reference, model))
     }
+}
+
+/// The calibration for a quantized artifact that was not refitted, if its source has thresholds.
+/// Those were tested on other weights.
+fn without_untested_thresholds(
+    target: &ExportTarget,
+    path: &Path,
+    decision: &DecisionFile,
+) -> Result<Option<Calibration>, ExportError> {
+    let Some(mut calibration) = decision.calibration.clone().filter(Calibration::automates) else {
+        return Ok(None);
+    };
+    if ModelFiles::open_path(path)?.quantized_type().is_none() {
+        return Ok(None);
+    }
+    tracing::warn!(
+        "{target} automates no answer, as the thresholds were tested on other weights; an export \
+         with a refit tests them on it"
+    );
+    calibration.withdraw_thresholds();
+    Ok(Some(calibration))
 }
 
 /// Returns the label logits of `engine`, which runs `model_files`, for each question of `dataset`.

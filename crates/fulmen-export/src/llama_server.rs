@@ -7,6 +7,8 @@ use fulmen_decision::{AttentionMode, Calibration, ScoreConfidence};
 use fulmen_loader::{LLAMA_SERVER_RECORD_TOKENS, ModelFiles};
 
 const NO_FLOOR: &str = "there is no yes/no floor";
+const NO_QUESTION_VALUES: &str = "recurring questions have no temperatures or biases of their own";
+const NO_THRESHOLDS: &str = "answers do not say whether they can be automated";
 
 /// Whether llama-server gets other logits than Fulmen from the same weights.
 pub fn reads_differently(model_files: &ModelFiles) -> bool {
@@ -16,7 +18,8 @@ pub fn reads_differently(model_files: &ModelFiles) -> bool {
 /// Whether llama-server reports other probabilities than Fulmen for one read of a whole record,
 /// which is what the gate measures.
 pub fn changes_probabilities(model_files: &ModelFiles) -> bool {
-    reads_differently(model_files) || has_floor(&model_files.calibration())
+    let calibration = model_files.calibration();
+    reads_differently(model_files) || has_floor(&calibration) || has_question_values(&calibration)
 }
 
 /// Describes each way in which llama-server answers differently from this model.
@@ -39,15 +42,22 @@ pub fn differences(model_files: &ModelFiles) -> Vec<String> {
             keys.join(", ")
         ));
     }
-    update_floor(&mut differences, &model_files.calibration());
+    update_for_calibration(&mut differences, &model_files.calibration());
     differences
 }
 
 /// Brings a list of [`differences`] up to date with the file's new `calibration`.
-pub fn update_floor(differences: &mut Vec<String>, calibration: &Calibration) {
-    differences.retain(|difference| difference != NO_FLOOR);
-    if has_floor(calibration) {
-        differences.push(NO_FLOOR.into());
+pub fn update_for_calibration(differences: &mut Vec<String>, calibration: &Calibration) {
+    let candidates = [
+        (NO_FLOOR, has_floor(calibration)),
+        (NO_QUESTION_VALUES, has_question_values(calibration)),
+        (NO_THRESHOLDS, calibration.automates()),
+    ];
+    for (description, applies) in candidates {
+        differences.retain(|difference| difference != description);
+        if applies {
+            differences.push(description.into());
+        }
     }
 }
 
@@ -68,6 +78,12 @@ fn logit_differences(model_files: &ModelFiles) -> Vec<String> {
         differences.push("reading is one-way");
     }
     differences.into_iter().map(String::from).collect()
+}
+
+fn has_question_values(calibration: &Calibration) -> bool {
+    calibration
+        .modes()
+        .any(|values| !values.questions.is_empty())
 }
 
 fn has_floor(calibration: &Calibration) -> bool {

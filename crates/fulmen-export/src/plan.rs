@@ -91,7 +91,21 @@ pub(crate) fn fixed_assignment(
 fn lengthen(temperatures: &mut Temperatures) {
     /// No allowed temperature has more digits as JSON, which is how two-way values are stored.
     const LONGEST: f64 = 0.050_000_000_000_000_024;
+    /// No other number has more characters as JSON.
+    const LONGEST_NUMBER: f64 = -f64::MIN_POSITIVE;
+    /// A type's threshold is tested with its temperature, and with three numbers for each band.
+    const MOST_TYPE_VALUES: usize = 1 + 3 * TemperatureBand::RANGES.len();
 
+    for own in &mut temperatures.questions {
+        own.temperature = LONGEST;
+        for bias in own.biases.values_mut() {
+            *bias = LONGEST_NUMBER;
+        }
+    }
+    for promise in &mut temperatures.thresholds {
+        promise.threshold = Some(LONGEST_NUMBER);
+        promise.tested_with = vec![LONGEST_NUMBER; promise.tested_with.len().max(MOST_TYPE_VALUES)];
+    }
     temperatures.image = Some(LONGEST);
     for kind in QuestionType::ALL {
         temperatures.change(kind, |_| LONGEST);

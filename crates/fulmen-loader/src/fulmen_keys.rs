@@ -7,7 +7,8 @@
 use std::path::Path;
 
 use fulmen_decision::{
-    AttentionMode, AutomationThreshold, Calibration, Contract, ProfileKeys, QuestionValues, RecordedQuestions, Temperatures,
+    AttentionMode, AutomationThreshold, Calibration, Contract, ProfileKeys, QuestionValues,
+    RecordedQuestions, Temperatures,
 };
 use fulmen_formats::gguf::Metadata;
 use fulmen_formats::stored::Stored;

@@ -31,6 +31,11 @@ pub enum ModelNotice {
     FailedGate { failures: Vec<String> },
     #[error("the calibration was fitted on a model that differs from this one in its {part}")]
     CalibrationOfAnotherModel { part: ModelPart },
+    #[error(
+        "the calibration's thresholds were tested on other weights, so no answer is automated; \
+         test them on these weights"
+    )]
+    UntestedThresholds,
     #[error("the adapter was trained on another model than {}", base.display())]
     AdapterOnAnotherBase { base: PathBuf },
     #[error("contract {name} is unconfirmed: it may differ from the prompt that H2O trained on")]

@@ -211,12 +211,24 @@ impl Model {
         model_files
             .check_calibration(&calibration.0)
             .map_err(into_error)?;
-        self.set_calibration(calibration);
+        let calibration = model_files
+            .without_untested_thresholds(calibration.0)
+            .map_err(into_error)?;
+        self.0.set_calibration(Some(calibration));
         Ok(())
     }
 
-    /// Like [`calibrate`](Self::calibrate), but takes any model's calibration.
-    pub fn set_calibration(&self, calibration: Calibration) {
+    /// Like [`calibrate`](Self::calibrate), but takes any model's calibration. Thresholds that are
+    /// not known to hold for this model automate nothing.
+    pub fn set_calibration(&self, mut calibration: Calibration) {
+        if !self
+            .0
+            .files
+            .keeps_promises_of(&calibration.0)
+            .unwrap_or(false)
+        {
+            calibration.0.withdraw_thresholds();
+        }
         self.0.set_calibration(Some(calibration.0));
     }
 }

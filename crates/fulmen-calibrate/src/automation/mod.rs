@@ -128,7 +128,7 @@ pub(crate) fn test_thresholds(
                 && question.key.matches(&fit.question, fit.kind, &fit.options)
         };
         // Older biases may have been fitted on any of these rows, so that none can test them.
-        if fits.iter().any(|fit| fit.applied && is_own_fit(fit)) {
+        if fits.iter().any(|fit| fit.is_adopted() && is_own_fit(fit)) {
             let held_out = question.reads.iter().filter(|one| !one.fits_biases());
             rows.reads.extend(held_out);
         }
@@ -238,11 +238,7 @@ pub(crate) fn withdraw_outdated(
     tests: &[ThresholdTest],
 ) -> Vec<String> {
     for temperatures in calibration.modes_mut() {
-        let mut promises = std::mem::take(&mut temperatures.thresholds);
-        for promise in &mut promises {
-            promise.threshold = promise.in_force(temperatures);
-        }
-        temperatures.thresholds = promises;
+        temperatures.withdraw_outdated_thresholds();
     }
 
     let mut names = Vec::new();

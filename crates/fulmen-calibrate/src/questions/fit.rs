@@ -46,14 +46,20 @@ pub struct QuestionFit {
     pub after: HeldOutScores,
     /// Whether the fit should replace what the question has.
     pub verdict: FitVerdict,
-    /// Whether the fit was put into the calibration. If not, it is only advice.
-    pub applied: bool,
+    /// Whether the fit was not asked for, so that it changes nothing whatever its verdict is.
+    #[serde(rename = "advice")]
+    pub is_advice: bool,
     /// Whether the type's new temperature is clearly worse for this question than its old one, and
     /// no values of its own protect the question from that.
     pub harmed_by_type: bool,
 }
 
 impl QuestionFit {
+    /// Whether the fit goes into the calibration.
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.verdict == FitVerdict::Refit && !self.is_advice
+    }
+
     /// Replaces the question's own values in `calibration` by this fit's, if it has any.
     pub(super) fn adopt(&self, calibration: &mut Calibration) {
         let question = QuestionKey::new(&self.question, self.kind, &self.options);
@@ -111,10 +117,9 @@ pub(super) fn fit_question(
         Some(_) => replaces_biases || options.always_refit || sample.beats(&best, &before),
         None => has_own_values,
     };
-    let applied = is_better && is_asked_for;
 
     let old_type = scaling_of_type(shipped.for_mode(question.attention_mode), key);
-    let is_protected = if applied { has_own_values } else { own.is_some() };
+    let is_protected = if is_better && is_asked_for { has_own_values } else { own.is_some() };
     let harmed_by_type = !is_protected && sample.beats(&sample.score(old_type), &of_type);
 
     let mut biases = BTreeMap::new();
@@ -138,7 +143,7 @@ pub(super) fn fit_question(
         } else {
             FitVerdict::Keep
         },
-        applied,
+        is_advice: !is_asked_for,
         harmed_by_type,
     })
 }

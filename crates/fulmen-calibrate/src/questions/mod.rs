@@ -63,7 +63,7 @@ impl RecurringQuestion<'_> {
     /// Whether there are enough reads, of a question that has an id and distinct options.
     pub fn recurs(&self) -> bool {
         self.reads.len() >= MIN_RECURRENCES
-            && !self.key.id.is_empty()
+            && self.reads.iter().any(|one| names_its_question(one.read))
             && self.key.options.is_sorted_by(|left, right| left < right)
     }
 
@@ -72,6 +72,12 @@ impl RecurringQuestion<'_> {
         let own = temperatures.of_question(&self.key);
         own.is_some_and(|own| !own.biases.is_empty())
     }
+}
+
+/// Other tools' files of logits need not name their questions. Such a read has no fingerprint, and
+/// its type stands in for the question's id.
+pub(crate) fn names_its_question(read: &Read) -> bool {
+    read.fingerprint.is_some() || read.question != read.kind.name()
 }
 
 /// Fits recurring questions and tests thresholds, as far as `options` ask for them, and writes the
@@ -95,7 +101,7 @@ pub fn calibrate_questions(
     }
 
     let is_two_way = |read: &Read| read.attention_mode == AttentionMode::Bidirectional;
-    for fit in evidence.questions.iter().filter(|fit| fit.applied) {
+    for fit in evidence.questions.iter().filter(|fit| fit.is_adopted()) {
         // Two-way reads without values of their own would inherit a fit of the one-way reads.
         if calibration.bidirectional.is_none() && reads.reads.iter().any(is_two_way) {
             calibration.for_mode_mut(AttentionMode::Bidirectional);

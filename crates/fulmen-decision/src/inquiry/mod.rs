@@ -299,7 +299,8 @@ impl Inquiry {
     /// alone, and not on those that follow an analysis.
     fn first_read_is_promised(&self, question_index: usize) -> bool {
         let probabilities = self.probabilities(&self.reads[question_index]);
-        self.request.reasoning.is_none() && self.calibrators[question_index].automates(&probabilities)
+        self.request.reasoning.is_none()
+            && self.calibrators[question_index].automates(&probabilities)
     }
 
     /// The probabilities of a finished read in the request's order of options, before any floor.

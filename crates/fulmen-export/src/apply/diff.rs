@@ -8,11 +8,13 @@ use indexmap::IndexMap;
 
 /// Starts the name of each value for bidirectional attention.
 const TWO_WAY_PREFIX: &str = "two-way ";
+/// Comes before the option in the name of a bias.
+const OPTION_SEPARATOR: &str = ", for option ";
 /// A GGUF file stores temperatures as `f32`, so a value may come back changed by this much.
 const STORAGE_TOLERANCE: f64 = 1e-6;
 
 /// Returns `own`, which is one file's calibration, but with each value that differs between `old`
-/// and `new` taken from `new`.
+/// and `new` taken from `new`. It keeps its own thresholds, as far as they still hold.
 pub(super) fn with_changes(own: &Calibration, old: &Calibration, new: &Calibration) -> Calibration {
     let mut result = Calibration {
         causal: own.causal.clone(),
@@ -29,6 +31,14 @@ pub(super) fn with_changes(own: &Calibration, old: &Calibration, new: &Calibrati
         );
     }
     copy_changes(&mut result.causal, &old.causal, &new.causal);
+    for temperatures in result.modes_mut() {
+        temperatures.withdraw_outdated_thresholds();
+    }
+    // The result has the provenance of `new`, which says with which conversion thresholds apply.
+    let key = Calibration::WEIGHTS_FORMAT_KEY;
+    if own.made_from.get(key) != new.made_from.get(key) {
+        result.withdraw_thresholds();
+    }
     result
 }
 
@@ -41,6 +51,16 @@ fn copy_changes(result: &mut Temperatures, old: &Temperatures, new: &Temperature
             result.bands.extend(new_bands);
         }
     }
+    for values in old.questions.iter().chain(&new.questions) {
+        let question = &values.question;
+        if old.of_question(question) != new.of_question(question) {
+            result.questions.retain(|own| own.question != *question);
+            result.questions.extend(new.of_question(question).cloned());
+        }
+    }
+    result
+        .questions
+        .sort_by(|left, right| left.question.cmp(&right.question));
     if old.image != new.image {
         result.image = new.image;
     }
@@ -86,9 +106,41 @@ fn add_named_values(values: &mut IndexMap<String, f64>, prefix: &str, temperatur
     if temperatures.noul_floor > 0.0 {
         values.insert(format!("{prefix}noul_floor"), temperatures.noul_floor);
     }
+
+    // Questions can share an id and differ in their options, so a name may have to be repeated.
+    let mut add = |mut name: String, value: f64| {
+        while values.contains_key(&name) {
+            name.push('\'');
+        }
+        values.insert(name, value);
+    };
+    for own in &temperatures.questions {
+        let id = &own.question.id;
+        add(
+            format!("{prefix}temperature of question {id:?}"),
+            own.temperature,
+        );
+        for (option, &bias) in &own.biases {
+            add(
+                format!("{prefix}bias of question {id:?}{OPTION_SEPARATOR}{option:?}"),
+                bias,
+            );
+        }
+    }
+    for promise in &temperatures.thresholds {
+        let scope = &promise.scope;
+        add(
+            format!("{prefix}promised accuracy of {scope}"),
+            promise.accuracy,
+        );
+        if let Some(threshold) = promise.in_force(temperatures) {
+            add(format!("{prefix}threshold of {scope}"), threshold);
+        }
+    }
 }
 
-/// The names of the values that llama-server does not apply, as it reads one-way without a floor.
+/// The names of the values that llama-server does not apply. It reads one-way, without a floor, and
+/// treats all questions of a type alike.
 pub(super) fn ignored_by_llama_server(calibration: &Calibration) -> Vec<String> {
     let causal = Temperatures {
         noul_floor: 0.0,
@@ -98,7 +150,7 @@ pub(super) fn ignored_by_llama_server(calibration: &Calibration) -> Vec<String> 
         causal,
         ..Default::default()
     };
-    lost_values(calibration, &applied)
+    lost_values(calibration, &applied.without_questions())
 }
 
 /// The names of the values of `wanted` that a server would not get from `stored`.
@@ -110,8 +162,11 @@ pub(super) fn lost_values(wanted: &Calibration, stored: &Calibration) -> Vec<Str
         let one_way_name = name.strip_prefix(TWO_WAY_PREFIX).unwrap_or(&name);
         let served = stored.get(&name).or_else(|| stored.get(one_way_name));
         if served.is_none_or(|served| (served - wanted_value).abs() > STORAGE_TOLERANCE) {
-            lost.push(name);
+            // A question's biases are named once, and not for each option.
+            let short_name = name.split(OPTION_SEPARATOR).next().unwrap_or(&name);
+            lost.push(short_name.to_owned());
         }
     }
+    lost.dedup();
     lost
 }

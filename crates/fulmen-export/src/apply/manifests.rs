@@ -73,7 +73,7 @@ pub(super) fn update_release(
         release,
         staged,
         changed_stores,
-        release_calibration.is_some(),
+        release_calibration,
     )?;
     if let Some(calibration) = release_calibration {
         manifest.calibration = json!(calibration);
@@ -119,7 +119,7 @@ fn update_artifacts(
     release: &Path,
     staged: &[StagedFile],
     changed_stores: &[ChangedStore],
-    is_whole_release: bool,
+    release_calibration: Option<&Calibration>,
 ) -> Result<(), FormatError> {
     for artifact in &mut manifest.artifacts {
         for file in staged {
@@ -140,13 +140,16 @@ fn update_artifacts(
             manifest.notes.push(STALE_GATE_NOTE.into());
         }
         if changed.is_gguf {
-            llama_server::update_floor(
+            llama_server::update_for_calibration(
                 &mut artifact.llama_server_differences,
                 &changed.calibration,
             );
         }
         // An entry without a calibration stands for the release's, which the caller updates.
-        let follows_release = is_whole_release && artifact.calibration.is_none();
+        let follows_release = artifact.calibration.is_none()
+            && release_calibration.is_some_and(|of_release| {
+                of_release.automates() == changed.calibration.automates()
+            });
         if !follows_release {
             artifact.calibration = Some(json!(changed.calibration));
         }

@@ -12,6 +12,7 @@ mod pairing;
 mod refusal;
 mod serve_config;
 mod store;
+mod thresholds;
 
 use std::path::{Path, PathBuf};
 
@@ -27,6 +28,7 @@ use manifests::ChangedStore;
 use output::ApplyOutput;
 use refusal::ApplyRefusal;
 use store::CalibrationStore;
+use thresholds::ThresholdUse;
 
 /// The files that store the temperatures of a model, or of all the artifacts of a release.
 pub struct CalibrationDestination {
@@ -194,7 +196,8 @@ impl CalibrationDestination {
     ///
     /// `is_refit` says that `calibration` was fitted starting from the model's present one. Each
     /// file then takes only the values that differ from the [`current`](Self::current) ones, and
-    /// otherwise keeps its own.
+    /// otherwise keeps its own. A file that takes [new thresholds](Self::offer_thresholds) takes
+    /// all values.
     pub fn apply(
         &self,
         calibration: &Calibration,
@@ -207,9 +210,19 @@ impl CalibrationDestination {
         let mut edits = Vec::new();
         let mut changed_stores = Vec::new();
         for store in &self.stores {
+            let mut offered = calibration.clone();
+            if store.threshold_use == ThresholdUse::Refused {
+                offered.withdraw_thresholds();
+                report.notices.push(format!(
+                    "{} does not get the thresholds, which were tested on other weights",
+                    store.path.display()
+                ));
+            }
             let wanted = match &store.calibration {
-                Some(own) if is_refit => diff::with_changes(own, &current, calibration),
-                _ => calibration.clone(),
+                Some(own) if is_refit && store.threshold_use != ThresholdUse::Taken => {
+                    diff::with_changes(own, &current, &offered)
+                }
+                _ => offered,
             };
             let update = store.update(&wanted)?;
             let lost = diff::lost_values(&wanted, &update.stored);

@@ -17,6 +17,7 @@ use super::edit::{CalibrationUpdate, FileEdit};
 use super::pairing::open_as_user;
 use super::refusal::ApplyRefusal;
 use super::serve_config::ServeConfigFiles;
+use super::thresholds::ThresholdUse;
 use crate::error::ExportError;
 
 /// A file that stores a model's calibration.
@@ -25,6 +26,7 @@ pub(super) struct CalibrationStore {
     pub model_name: String,
     /// The calibration that the file has now.
     pub calibration: Option<Calibration>,
+    pub threshold_use: ThresholdUse,
     format: StoreFormat,
 }
 
@@ -62,6 +64,7 @@ impl CalibrationStore {
                 path: serve_config_path,
                 model_name: files.model_name(),
                 calibration: Some(files.calibration()?),
+                threshold_use: ThresholdUse::default(),
                 format: StoreFormat::ServeConfig,
             });
         }
@@ -81,6 +84,7 @@ impl CalibrationStore {
             path,
             model_name: decision.name,
             calibration: decision.calibration,
+            threshold_use: ThresholdUse::default(),
             format: StoreFormat::DecisionJson(Box::new(overrides.clone())),
         }
     }
@@ -105,6 +109,7 @@ impl CalibrationStore {
             path: path.into(),
             model_name: metadata.get("general.name").unwrap_or_default(),
             calibration,
+            threshold_use: ThresholdUse::default(),
             format: StoreFormat::Gguf { editor, key_prefix },
         })
     }

@@ -33,7 +33,8 @@ impl ModelFiles {
         }
         let lineage = self.lineage_to_compare_with(made_from)?;
         let is_same_model = lineage.model.difference(&tested_on).is_none();
-        let is_copy = self.quantized_type().is_none() && lineage.check_calibration(made_from).is_ok();
+        let is_copy =
+            self.quantized_type().is_none() && lineage.check_calibration(made_from).is_ok();
         Ok(is_same_model || is_copy)
     }
 

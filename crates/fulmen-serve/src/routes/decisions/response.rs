@@ -114,13 +114,13 @@ impl DecisionAnswer {
             Answer::Noul { noul, automate, .. } => Self::Predicate {
                 name,
                 probability: noul,
-automate,
+                automate,
             },
             Answer::Choice {
                 choice,
                 probabilities,
                 confidence,
-automate,
+                automate,
                 ..
             } => {
                 let chosen_index = probabilities
@@ -141,14 +141,14 @@ automate,
                     choice,
                     confidence,
                     probabilities,
-automate,
+                    automate,
                 }
             }
             Answer::Score {
                 score,
                 probabilities,
                 confidence,
-automate,
+                automate,
                 ..
             } => {
                 let probabilities = values
@@ -166,7 +166,7 @@ automate,
                     score,
                     confidence,
                     probabilities,
-automate,
+                    automate,
                 }
             }
         }

@@ -4,12 +4,16 @@
 //! A policy is one way to turn the fit into a calibration, for example with or without a floor on
 //! the confidence of yes/no answers.
 
+mod questions;
 mod tables;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use fulmen_calibrate::{CalibrationPolicy, FitOptions, PolicyRow, calibrate, policy_table, report};
+use fulmen_calibrate::{
+    CalibrationPolicy, FitOptions, PolicyRow, TargetAccuracy, calibrate, calibrate_questions,
+    policy_table, report,
+};
 use fulmen_data::Reads;
 use fulmen_decision::Calibration;
 use fulmen_export::CalibrationDestination;
@@ -21,6 +25,7 @@ use crate::hints::data::findings;
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
+pub use questions::{report_questions, scope_name};
 pub use tables::{fits_table, notice_unfitted};
 
 #[derive(clap::Args)]
@@ -52,6 +57,13 @@ pub struct CalibrateCommand {
     /// options
     #[arg(long)]
     no_bands: bool,
+    /// Also fit each recurring question by itself: its own temperature, and a bias for each option
+    #[arg(long, requires = "source")]
+    per_question: bool,
+    /// Find the top probability above which answers have this accuracy, such as 0.95, with 95%
+    /// confidence. Answers then say whether they can be automated
+    #[arg(long, value_name = "ACCURACY", requires = "source")]
+    automate: Option<TargetAccuracy>,
     #[command(flatten)]
     reads_args: ReadsArgs,
 }
@@ -80,11 +92,14 @@ impl CalibrateCommand {
         if let Some(out) = &out {
             calibration.save(out.path()?)?;
         }
-        if let Some(destination) = destination {
-            let calibration = destination.admit(&calibration, &overrides)?;
+        if let Some(mut destination) = destination {
             // Without `--calibration`, the fit started from the model's own values, and only the
             // values that it changed are written. With that flag, all values are written.
             let is_refit = self.reads_args.open_calibration()?.is_none();
+            if self.automate.is_some() || !is_refit {
+                destination.offer_thresholds(&calibration, &overrides);
+            }
+            let calibration = destination.admit(&calibration, &overrides)?;
             let applied = destination.apply(&calibration, is_refit)?;
             notices(&applied.notices);
             result
@@ -114,15 +129,18 @@ impl CalibrateCommand {
         let options = FitOptions {
             no_bands: self.no_bands || cannot_store_bands,
             always_refit: self.always_refit,
+            per_question: self.per_question,
+            automate: self.automate,
         };
         let (mut calibration, fits) = calibrate(&reads, options)?;
         let policies = policy_table(&reads, &calibration, &fits);
         if let Some(row) = policies.iter().find(|row| Some(row.policy) == self.policy) {
             adopt_policy(&mut calibration, row);
         }
+        let evidence = calibrate_questions(&reads, &mut calibration, options);
 
         if let Some(file) = report_file {
-            let page = report::calibration_page(&reads, &findings, &fits, &policies);
+            let page = report::calibration_page(&reads, &findings, &fits, &policies, &evidence);
             file.write(|out| out.write_all(page.as_bytes()))?;
         }
         notice_unfitted(&fits);
@@ -141,6 +159,7 @@ impl CalibrateCommand {
             "policies": policies,
             "calibration": calibration_without_fits,
         });
+        report_questions(&evidence, "--per-question", result);
         Ok(calibration)
     }
 

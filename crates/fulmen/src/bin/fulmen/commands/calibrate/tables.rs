@@ -2,8 +2,8 @@
 //!
 //! "Out of fold" scores are cross-validated. The Brier score is the squared error of the
 //! probabilities. A policy is one way to turn the fit into a calibration. Intelligence and
-//! Calibration are the two scores on JevBench's leaderboard. Coverage is the largest share of the
-//! answers, taken surest first, of which at most 5% are wrong.
+//! Calibration are the two scores on JevBench's leaderboard. Tested coverage is the share of the
+//! answers, taken surest first, of which at most 5% are wrong, with 95% confidence.
 
 use fulmen_calibrate::{BandFit, Metrics, PolicyRow, TemperatureFit};
 use fulmen_decision::{AttentionMode, QuestionType};
@@ -106,7 +106,7 @@ pub fn policies_table(policies: &[PolicyRow], mode: AttentionMode) -> String {
         "floor",
         "Intelligence",
         "Calibration",
-        "coverage at 5% error",
+        "tested coverage",
     ];
     format!(
         "Estimates for JevBench v1.6, on these rows:\n{}",
@@ -129,7 +129,7 @@ fn policy_row(row: &PolicyRow, mode: AttentionMode) -> Vec<String> {
         floor,
         format!("{:.1}", row.estimate.intelligence),
         format!("{:.1}", row.estimate.calibration),
-        format!("{:.1}%", 100.0 * row.estimate.coverage_at_5_percent_error),
+        format!("{:.1}%", 100.0 * row.estimate.coverage.tested),
     ]);
     cells
 }

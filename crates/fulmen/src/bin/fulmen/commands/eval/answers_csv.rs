@@ -40,12 +40,16 @@ pub fn write(reads: &ReadStream, out: &mut dyn Write) -> io::Result<()> {
     let calibration = reads.header.calibration.clone().unwrap_or_default();
     for (index, read) in reads.reads("writing the answers").enumerate() {
         let read = read.map_err(io::Error::other)?;
-        writer.write_record(answer_cells(index + 1, &read, &calibration))?;
+        writer.write_record(answer_cells(
+            index + 1,
+            &read.biased(&calibration),
+            &calibration,
+        ))?;
     }
     writer.flush()
 }
 
-/// Returns the cells of one line, in the order of [`HEADER`].
+/// Returns the cells of the line for a biased read, in the order of [`HEADER`].
 fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 10] {
     let log_probabilities = read.log_probabilities(read.temperature(calibration));
     let predicted = read.predicted();

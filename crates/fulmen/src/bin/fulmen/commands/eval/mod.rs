@@ -2,6 +2,7 @@
 //! them with a second set of reads.
 
 mod answers_csv;
+mod questions;
 mod tables;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use crate::hints::data::{describe_notice, with_hints};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
+pub use questions::promises_table;
 pub use tables::metrics_by_type_table;
 
 #[derive(clap::Args)]
@@ -95,7 +97,8 @@ impl EvalCommand {
                 .push(format!("In the other reads, {}", box_scores.text()));
             result.json["against_boxes"] = json!(box_scores);
         }
-        output.show_report(&result)
+        output.show_report(&result)?;
+        questions::ensure_promises_hold(&evaluation.thresholds)
     }
 
     fn print_notices(&self, reads: &ReadStream, findings: &[Finding], other_reads: Option<&Reads>) {

@@ -8,11 +8,12 @@ use std::fmt::Display;
 
 use fulmen_calibrate::{BoardEstimate, Evaluation, Metrics, OptionOrderEffect, PairedComparison};
 
+use super::questions::{by_question_sections, promises_table};
 use crate::output::table;
 
 const MAX_MISTAKES_SHOWN: usize = 5;
 /// A slice is a subset of the questions, such as one family. `--json` and `--report` show them all.
-const MAX_SLICES_SHOWN: usize = 20;
+pub(super) const MAX_SLICES_SHOWN: usize = 20;
 
 /// Returns every table and paragraph about an evaluation.
 pub fn evaluation_sections(evaluation: &Evaluation) -> Vec<String> {
@@ -31,6 +32,12 @@ pub fn evaluation_sections(evaluation: &Evaluation) -> Vec<String> {
 /// Returns the sections about the choice, yes/no and score questions.
 fn classification_sections(evaluation: &Evaluation) -> Vec<String> {
     let mut sections = vec![metrics_by_type_table(&[evaluation])];
+    if !evaluation.by_question.is_empty() {
+        sections.extend(by_question_sections(&evaluation.by_question));
+    }
+    if !evaluation.thresholds.is_empty() {
+        sections.push(promises_table(&evaluation.thresholds));
+    }
     if !evaluation.against_soft_labels.is_empty() {
         sections.push(slices_table(
             "against soft labels",
@@ -85,20 +92,35 @@ fn slices_table(heading: &str, slices: &BTreeMap<impl Display, Metrics>) -> Stri
         .take(MAX_SLICES_SHOWN)
         .map(|(name, metrics)| metrics_row(name, &[metrics]))
         .collect();
-    let mut text = metrics_table(heading, rows);
-    if slices.len() > MAX_SLICES_SHOWN {
-        let hidden_count = slices.len() - MAX_SLICES_SHOWN;
-        text += &format!("\nand {hidden_count} more, in --json and --report");
-    }
-    text
+    metrics_table(heading, rows) + &hidden_slices_note(slices.len())
 }
 
-fn metrics_table(heading: &str, rows: Vec<Vec<String>>) -> String {
-    table(&[heading, "count", "accuracy", "NLL", "Brier", "ECE"], rows)
+/// The last line of a table that shows only some of `count` slices, or else nothing.
+pub(super) fn hidden_slices_note(count: usize) -> String {
+    match count.saturating_sub(MAX_SLICES_SHOWN) {
+        0 => String::new(),
+        hidden_count => format!("\nand {hidden_count} more, in --json and --report"),
+    }
+}
+
+/// The column `commonest` is the accuracy of always giving each question's commonest answer.
+pub(super) fn metrics_table(heading: &str, rows: Vec<Vec<String>>) -> String {
+    table(
+        &[
+            heading,
+            "count",
+            "accuracy",
+            "commonest",
+            "NLL",
+            "Brier",
+            "ECE",
+        ],
+        rows,
+    )
 }
 
 /// Returns one row of [`metrics_table`]. `series` has the metrics of each evaluation in turn.
-fn metrics_row(name: impl Display, series: &[&Metrics]) -> Vec<String> {
+pub(super) fn metrics_row(name: impl Display, series: &[&Metrics]) -> Vec<String> {
     let cell = |metric: fn(&Metrics) -> f64| {
         let values: Vec<String> = series
             .iter()
@@ -110,6 +132,9 @@ fn metrics_row(name: impl Display, series: &[&Metrics]) -> Vec<String> {
         name.to_string(),
         series[0].count.to_string(),
         cell(|metrics| metrics.accuracy),
+        series[0]
+            .commonest_accuracy
+            .map_or(String::new(), |accuracy| format!("{accuracy:.3}")),
         cell(|metrics| metrics.nll),
         cell(|metrics| metrics.brier),
         cell(|metrics| metrics.ece),
@@ -168,15 +193,15 @@ fn describe_order_bias(order: &OptionOrderEffect) -> String {
     )
 }
 
-/// Describes the two scores that JevBench's leaderboard would show. Coverage is the largest share
-/// of the answers, taken surest first, of which at most 5% are wrong.
+/// Describes the two scores that JevBench's leaderboard would show. Tested coverage is the share
+/// of the answers, taken surest first, of which at most 5% are wrong, with 95% confidence.
 fn describe_benchmark_estimate(estimate: &BoardEstimate) -> String {
     format!(
-        "Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}. \
-         Coverage at 5% error: {:.1}%.",
+        "Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}.\n\
+         Tested coverage: with 95% confidence, the surest {:.1}% of the answers are 95% right.",
         estimate.intelligence,
         estimate.calibration,
-        100.0 * estimate.coverage_at_5_percent_error
+        100.0 * estimate.coverage.tested
     )
 }
 

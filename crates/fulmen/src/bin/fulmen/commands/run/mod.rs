@@ -58,7 +58,15 @@ pub struct RunCommand {
 
 impl RunCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
-        let recipe = Recipe::open(&self.recipe)?;
+        let mut recipe = Recipe::open(&self.recipe)?;
+        let automates = recipe.calibrate.automate.is_some();
+        ensure!(
+            recipe.data.calibration.is_some() || !(automates || recipe.calibrate.per_question),
+            "{}: calibrate.per_question and calibrate.automate need rows; set data.calibration",
+            self.recipe.display()
+        );
+        // A threshold holds only for the weights that it was tested on, so each artifact is tested.
+        recipe.export.refit |= automates;
         let out = self.output_folder();
         let base_location = recipe.model.with_context(|| {
             format!(

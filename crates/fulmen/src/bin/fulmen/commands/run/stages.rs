@@ -6,7 +6,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_calibrate::{FitOptions, calibrate, evaluate, policy_table, report};
+use fulmen_calibrate::{
+    FitOptions, calibrate, calibrate_questions, evaluate, policy_table, report,
+};
 use fulmen_data::{Dataset, Reads, TrainingRecord};
 use fulmen_decision::DecisionFile;
 use fulmen_engine::Devices;
@@ -20,8 +22,8 @@ use fulmen_train::TrainingJob;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::commands::calibrate::{fits_table, notice_unfitted};
-use crate::commands::eval::metrics_by_type_table;
+use crate::commands::calibrate::{fits_table, notice_unfitted, report_questions};
+use crate::commands::eval::{metrics_by_type_table, promises_table};
 use crate::commands::export::{describe_release, place_for_export};
 use crate::commands::run::applied;
 use crate::commands::run::ledger::{RunLedger, StageOutput};
@@ -170,7 +172,7 @@ impl<'a> RunStages<'a> {
         for finding in &findings {
             notice(&finding.message);
         }
-        let (calibration, fits) = match calibrate(&reads, options) {
+        let (mut calibration, fits) = match calibrate(&reads, options) {
             Ok(fitted) => fitted,
             Err(error) => {
                 notice(format!("{error}; the temperatures stay as they are"));
@@ -179,7 +181,8 @@ impl<'a> RunStages<'a> {
         };
 
         let policies = policy_table(&reads, &calibration, &fits);
-        let page = report::calibration_page(&reads, &findings, &fits, &policies);
+        let evidence = calibrate_questions(&reads, &mut calibration, options);
+        let page = report::calibration_page(&reads, &findings, &fits, &policies, &evidence);
         let page_path = self.ledger.folder().join("calibration.html");
         write_atomically(&page_path, |out| out.write_all(page.as_bytes()))?;
         let save = |path: &Path| -> Result<()> { Ok(calibration.save(path)?) };
@@ -191,6 +194,7 @@ impl<'a> RunStages<'a> {
         let section = format!("Temperatures:\n{}", fits_table(&fits));
         self.result.sections.push(section);
         self.result.json["fits"] = json!(fits);
+        report_questions(&evidence, "calibrate.per_question", &mut self.result);
         Ok(model.with_calibration(file))
     }
 
@@ -282,6 +286,9 @@ impl<'a> RunStages<'a> {
         let scores = metrics_by_type_table(&[&before, &after]);
         let section = format!("Test rows, base model -> {format_name} release:\n{scores}");
         self.result.sections.push(section);
+        if !after.thresholds.is_empty() {
+            self.result.sections.push(promises_table(&after.thresholds));
+        }
         self.result.json["before"] = json!(before);
         self.result.json["after"] = json!(after);
         Ok(())
