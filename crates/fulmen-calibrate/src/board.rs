@@ -71,7 +71,8 @@ impl BoardTally {
         let floor = calibration.for_mode(read.attention_mode).noul_floor;
         let answer = ScaledRead::new(read, calibration);
         let probabilities = answer.served_probabilities(floor);
-        self.trials.push(Trial::new(read, answer.temperature, own_group_hash(read)));
+        self.trials
+            .push(Trial::new(read, answer.temperature, own_group_hash(read)));
         let sums = self.sums_by_type.entry(read.kind).or_default();
         sums.add_answer(read, &probabilities);
         self.predictions.push(Prediction::new(read, &probabilities));

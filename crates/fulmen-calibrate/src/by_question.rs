@@ -60,7 +60,10 @@ impl LabelCounts {
 
     fn merge(&mut self, other: Self) {
         for (slice, counts) in other.0 {
-            let own = self.0.entry(slice).or_insert_with(|| vec![0.0; counts.len()]);
+            let own = self
+                .0
+                .entry(slice)
+                .or_insert_with(|| vec![0.0; counts.len()]);
             own.accumulate(&counts);
         }
     }
@@ -83,7 +86,9 @@ impl LabelCounts {
                 evaluation.by_type.get_mut(&kind),
                 evaluation.by_option_count.get_mut(&option_count),
                 evaluation.by_attention_mode.get_mut(mode),
-                family.as_ref().and_then(|family| evaluation.by_family.get_mut(family)),
+                family
+                    .as_ref()
+                    .and_then(|family| evaluation.by_family.get_mut(family)),
             ];
             for metrics in slices.into_iter().flatten() {
                 let share = counts[commonest] / metrics.count as f64;

@@ -28,7 +28,10 @@ pub fn own_group_hash(read: &Read) -> u64 {
 /// The hash of each read's group. A duplicate read joins the group of its original.
 pub fn group_hashes(reads: &[&Read]) -> Vec<u64> {
     let mut hashes: Vec<u64> = reads.iter().map(|read| own_group_hash(read)).collect();
-    let identities: Vec<_> = reads.par_iter().map(|read| ReadIdentity::of(read)).collect();
+    let identities: Vec<_> = reads
+        .par_iter()
+        .map(|read| ReadIdentity::of(read))
+        .collect();
     for duplicate in find_duplicates(&identities) {
         hashes[duplicate.copy] = hashes[duplicate.original];
     }

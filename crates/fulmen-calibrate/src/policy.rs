@@ -230,7 +230,9 @@ fn grid_search(
         let read = reads[index];
         let calibrated_temperature = read.temperature(calibrated);
         // Images and recurring questions can have temperatures of their own, which are not searched.
-        let own_values = read.asked().own_values(calibrated.for_mode(read.attention_mode));
+        let own_values = read
+            .asked()
+            .own_values(calibrated.for_mode(read.attention_mode));
         let is_fixed = read.image || own_values.is_some();
         for (point, sums) in grid.iter().zip(sums_by_point.iter_mut()) {
             let factor = if is_fixed { 1.0 } else { point.factor };

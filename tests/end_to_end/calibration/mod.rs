@@ -9,11 +9,13 @@
 
 mod answered_question;
 mod applying;
+mod automation;
 mod boards;
 mod data_files;
 mod endpoints;
 mod fits;
 mod imports;
+mod questions;
 mod reading;
 mod rows;
 mod scale;

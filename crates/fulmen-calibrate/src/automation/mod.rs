@@ -117,7 +117,9 @@ pub(crate) fn test_thresholds(
     let mut rows_by_scope: BTreeMap<_, TestRows> = BTreeMap::new();
     for question in questions {
         let scope = scope_of(question, calibration, accuracy);
-        let rows = rows_by_scope.entry((question.attention_mode, scope)).or_default();
+        let rows = rows_by_scope
+            .entry((question.attention_mode, scope))
+            .or_default();
         if !question.has_biases(calibration) {
             rows.reads.extend(&question.reads);
             continue;
@@ -156,7 +158,11 @@ pub(crate) fn test_thresholds(
 
 /// A question is tested by itself if it has enough reads for that, or if a server would not give it
 /// the type's threshold: it has values or a threshold of its own.
-fn scope_of(question: &RecurringQuestion, calibration: &Calibration, accuracy: f64) -> ThresholdScope {
+fn scope_of(
+    question: &RecurringQuestion,
+    calibration: &Calibration,
+    accuracy: f64,
+) -> ThresholdScope {
     let temperatures = calibration.for_mode(question.attention_mode);
     let own_scope = ThresholdScope::Question(question.key.clone());
     let is_own = |promise: &AutomationThreshold| {
@@ -205,7 +211,12 @@ fn test_threshold(
         rows_needed: None,
         reason: None,
         scope,
-        curve: Vec::from_iter(search.selections.iter().map(|one| [search.coverage(one), one.accuracy()])),
+        curve: Vec::from_iter(
+            search
+                .selections
+                .iter()
+                .map(|one| [search.coverage(one), one.accuracy()]),
+        ),
     };
     test.curve.dedup();
 
@@ -243,8 +254,11 @@ pub(crate) fn withdraw_outdated(
 
     let mut names = Vec::new();
     for old in shipped.promises().filter(|old| old.threshold.is_some()) {
-        let is_same = |scope: &ThresholdScope, mode| *scope == old.scope && mode == old.attention_mode;
-        let is_retested = tests.iter().any(|test| is_same(&test.scope, test.attention_mode));
+        let is_same =
+            |scope: &ThresholdScope, mode| *scope == old.scope && mode == old.attention_mode;
+        let is_retested = tests
+            .iter()
+            .any(|test| is_same(&test.scope, test.attention_mode));
         let still_holds = calibration
             .promises()
             .any(|new| is_same(&new.scope, new.attention_mode) && new.threshold.is_some());

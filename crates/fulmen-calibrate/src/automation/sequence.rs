@@ -110,7 +110,9 @@ impl ThresholdSearch {
             .iter()
             .enumerate()
             .filter(|(_, selection)| selection.count >= min_answers(accuracy))
-            .max_by(|(_, left), (_, right)| expected_margin(left).total_cmp(&expected_margin(right)))?;
+            .max_by(|(_, left), (_, right)| {
+                expected_margin(left).total_cmp(&expected_margin(right))
+            })?;
         let passed = self.selections[start..]
             .iter()
             .take_while(|selection| passes(selection.wrong, selection.count, max_error));
@@ -137,7 +139,10 @@ impl ThresholdSearch {
             }
             None
         };
-        let promising = self.selections.iter().filter(|one| one.accuracy() > accuracy);
+        let promising = self
+            .selections
+            .iter()
+            .filter(|one| one.accuracy() > accuracy);
         let fewest = promising.filter_map(needed_at).min()?;
         // A threshold that would pass by itself, but that the search did not reach, is a near miss.
         Some(if fewest > self.count {
@@ -212,11 +217,24 @@ mod tests {
     fn a_promise_is_broken_in_at_most_5_percent_of_the_sets() {
         let simulations = [
             PLAIN,
-            Simulation { groups: 200, ..PLAIN },
-            Simulation { groups: 300, reads_per_group: 5, ..PLAIN },
-            Simulation { noise: 0.02, ..PLAIN },
+            Simulation {
+                groups: 200,
+                ..PLAIN
+            },
+            Simulation {
+                groups: 300,
+                reads_per_group: 5,
+                ..PLAIN
+            },
+            Simulation {
+                noise: 0.02,
+                ..PLAIN
+            },
             // No threshold holds here, although the model claims otherwise.
-            Simulation { noise: 0.051, ..PLAIN },
+            Simulation {
+                noise: 0.051,
+                ..PLAIN
+            },
         ];
         for simulation in simulations {
             let is_broken = |seed: &u64| simulation.coverage(*seed) > simulation.best_coverage();
@@ -264,7 +282,13 @@ mod tests {
     #[test]
     fn too_few_answers_are_told_from_too_many_errors() {
         // 0.95^59 is the first power below 0.05.
-        assert_eq!(search_of_equally_sure(30, 0).answers_needed(ACCURACY), Some(59));
-        assert_eq!(search_of_equally_sure(300, 30).answers_needed(ACCURACY), None);
+        assert_eq!(
+            search_of_equally_sure(30, 0).answers_needed(ACCURACY),
+            Some(59)
+        );
+        assert_eq!(
+            search_of_equally_sure(300, 30).answers_needed(ACCURACY),
+            None
+        );
     }
 }

@@ -21,7 +21,11 @@ pub struct Trial {
 impl Trial {
     /// The answer of a read that has its biases, at `temperature`.
     pub fn new(read: &Read, temperature: f64, group: u64) -> Self {
-        let content = match read.normal_fingerprint.as_ref().or(read.fingerprint.as_ref()) {
+        let content = match read
+            .normal_fingerprint
+            .as_ref()
+            .or(read.fingerprint.as_ref())
+        {
             Some(fingerprint) => mixed_hash(fingerprint.bytes()),
             // No UTF-8 text has the byte that separates the two ids.
             None => mixed_hash(read.id.bytes().chain([0xff]).chain(read.question.bytes())),

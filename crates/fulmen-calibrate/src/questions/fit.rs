@@ -119,7 +119,11 @@ pub(super) fn fit_question(
     };
 
     let old_type = scaling_of_type(shipped.for_mode(question.attention_mode), key);
-    let is_protected = if is_better && is_asked_for { has_own_values } else { own.is_some() };
+    let is_protected = if is_better && is_asked_for {
+        has_own_values
+    } else {
+        own.is_some()
+    };
     let harmed_by_type = !is_protected && sample.beats(&sample.score(old_type), &of_type);
 
     let mut biases = BTreeMap::new();
@@ -161,7 +165,8 @@ pub(super) fn replaces_biases(
 fn scaling_of_type(temperatures: &Temperatures, question: &QuestionKey) -> Scaling {
     let option_count = question.options.len();
     Scaling {
-        temperature: LogitCalibrator::new(temperatures, question.kind, option_count, false).temperature,
+        temperature: LogitCalibrator::new(temperatures, question.kind, option_count, false)
+            .temperature,
         biases: vec![0.0; option_count],
     }
 }

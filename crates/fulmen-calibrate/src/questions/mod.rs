@@ -110,7 +110,8 @@ pub fn calibrate_questions(
     }
 
     if let Some(accuracy) = options.automate {
-        evidence.thresholds = test_thresholds(&questions, &evidence.questions, calibration, accuracy);
+        evidence.thresholds =
+            test_thresholds(&questions, &evidence.questions, calibration, accuracy);
     }
     evidence.withdrawn_thresholds = withdraw_outdated(calibration, &shipped, &evidence.thresholds);
     evidence

@@ -155,7 +155,8 @@ impl Derivatives {
         }
 
         for read in reads {
-            let probabilities = Vec::from_iter(at.log_probabilities(read).into_iter().map(f64::exp));
+            let probabilities =
+                Vec::from_iter(at.log_probabilities(read).into_iter().map(f64::exp));
             let mean_logit = dot(&probabilities, &read.logits);
             for (option, &probability) in probabilities.iter().enumerate() {
                 let error = probability - read.targets[option];
@@ -208,7 +209,10 @@ impl Derivatives {
 }
 
 fn dot(left: &[f64], right: &[f64]) -> f64 {
-    left.iter().zip(right).map(|(left, right)| left * right).sum()
+    left.iter()
+        .zip(right)
+        .map(|(left, right)| left * right)
+        .sum()
 }
 
 #[cfg(test)]
@@ -245,14 +249,18 @@ mod tests {
                 biases: vec![0.0; case.logits[0].len()],
             };
             let pairs = case.logits.into_iter().zip(case.targets);
-            let reads = Vec::from_iter(pairs.map(|(logits, targets)| LabelledLogits { logits, targets }));
+            let reads =
+                Vec::from_iter(pairs.map(|(logits, targets)| LabelledLogits { logits, targets }));
             for want in case.optima {
                 let free = FreeValues {
                     temperature: want.free_temperature,
                     biases: want.free_biases,
                 };
                 let got = minimize(&Vec::from_iter(&reads), &start, free);
-                assert!((got.temperature / want.temperature - 1.0).abs() < 1e-5, "{got:?}");
+                assert!(
+                    (got.temperature / want.temperature - 1.0).abs() < 1e-5,
+                    "{got:?}"
+                );
                 for (bias, wanted) in got.biases.iter().zip(&want.biases) {
                     assert!((bias - wanted).abs() < 1e-5, "{got:?}");
                 }

@@ -131,7 +131,11 @@ impl QuestionSample {
         let fit_without = |held_out: usize| {
             let training = self.reads.iter().zip(&self.folds);
             let training = training.filter(|(_, fold)| **fold != held_out);
-            minimize(&Vec::from_iter(training.map(|(read, _)| read)), &scaling, free)
+            minimize(
+                &Vec::from_iter(training.map(|(read, _)| read)),
+                &scaling,
+                free,
+            )
         };
         let by_fold: Vec<Scaling> = (0..FOLDS).into_par_iter().map(fit_without).collect();
         Some(self.score_by_fold(scaling, free, &by_fold))

@@ -23,7 +23,9 @@ use crate::paired::PairedComparison;
 use crate::policy::PolicyRow;
 use crate::questions::QuestionEvidence;
 use chart::Chart;
-use plots::{coverage_chart, PlottedAnswers, nll_chart, reliability_chart, risk_chart, training_chart};
+use plots::{
+    PlottedAnswers, coverage_chart, nll_chart, reliability_chart, risk_chart, training_chart,
+};
 
 /// A marker near the start of every page. It identifies a file as an earlier report, which may be
 /// overwritten.
@@ -116,7 +118,11 @@ pub fn evaluation_page(
 }
 
 /// The charts of one question type. A type without any answer has none.
-fn evaluation_charts(reads: &BiasedReads, other_reads: Option<&BiasedReads>, kind: QuestionType) -> Vec<Chart> {
+fn evaluation_charts(
+    reads: &BiasedReads,
+    other_reads: Option<&BiasedReads>,
+    kind: QuestionType,
+) -> Vec<Chart> {
     let answers = reads.answers_of_type(kind);
     if answers.is_empty() {
         return Vec::new();

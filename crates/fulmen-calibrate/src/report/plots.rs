@@ -145,7 +145,9 @@ pub fn coverage_chart(test: &ThresholdTest) -> Chart {
         .map(|&[coverage, accuracy]| ChartPoint::new(coverage, accuracy))
         .collect();
     // The axis ends at the accuracy of all answers, as that of the first few is only noise.
-    let lowest = points.last().map_or(test.target, |all| all.y.min(test.target));
+    let lowest = points
+        .last()
+        .map_or(test.target, |all| all.y.min(test.target));
     let mut chart = Chart::new(
         "Accuracy against coverage",
         ChartAxis::linear("share automated, surest first", 0.0, 1.0),

@@ -61,7 +61,7 @@ impl Simulation {
 }
 
 /// Samples an option by inverting the cumulative distribution at `draw`, which is uniform in 0..1.
-fn sample_gold(probabilities: &[f64], draw: f64) -> Gold {
+pub fn sample_gold(probabilities: &[f64], draw: f64) -> Gold {
     let option = (1..probabilities.len())
         .filter(|&end| probabilities[..end].iter().sum::<f64>() < draw)
         .count();

@@ -5,7 +5,8 @@
 use std::borrow::Cow;
 
 use fulmen_decision::{
-    AskedQuestion, AttentionMode, Calibration, QuestionCalibrator, QuestionType, first_maximum, log_softmax,
+    AskedQuestion, AttentionMode, Calibration, QuestionCalibrator, QuestionType, first_maximum,
+    log_softmax,
 };
 use serde::{Deserialize, Serialize};
 

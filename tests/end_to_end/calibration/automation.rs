@@ -1,0 +1,135 @@
+//! The values of recurring questions and thresholds in a model's answers, and in its exports.
+
+use super::*;
+
+const BIASES: [f64; 2] = [1.5, -0.5];
+const TEMPERATURE: f64 = 2.0;
+
+/// A copy of the tiny Llama with the stored calibration of version 2. That gives the question
+/// `team` values of its own, and a threshold that every answer reaches.
+fn calibrated_model(scratch: &Scratch) -> String {
+    let model = scratch.copy("llama", "model");
+    apply(&model);
+    model
+}
+
+/// Applies the stored calibration, and returns the notices.
+fn apply(model: &str) -> String {
+    let calibration = fixture("calibration/version-2.json");
+    let arguments = ["calibrate", "--calibration", &calibration, "--apply", model];
+    result_of(&mut fulmen(&arguments), "").1
+}
+
+fn ask(model: &str, flags: &[&str], kwargs: Value) -> Value {
+    let choice = json!({"criteria": {"b": null, "a": null}, "threshold": 0.5});
+    let body = json!({
+        "state": "late",
+        "debug": true,
+        "kwargs": kwargs,
+        "questions": {
+            "team": choice,
+            "desk": choice,
+            "q": {"type": "noul"},
+            "mood": {"type": "score", "criteria": ["bad", "good"], "threshold": 1},
+        },
+    });
+    let mut command = fulmen(&["decide", "-", "--model", model]);
+    result_of(command.args(flags), &body.to_string()).0
+}
+
+fn automates_team(model: &str, flags: &[&str], kwargs: Value) -> Value {
+    ask(model, flags, kwargs)["answers"]["team"]["automate"].take()
+}
+
+#[track_caller]
+fn assert_team_has_its_values(response: &Value) {
+    let logits = numbers(&response["debug"]["team"][0]["logits"]);
+    // The request lists `b` before `a`.
+    let log_odds_of_a = (logits[1] - logits[0]) / TEMPERATURE + BIASES[0] - BIASES[1];
+    let want = json!(1.0 / (1.0 + (-log_odds_of_a).exp()));
+    let got = &response["answers"]["team"]["probabilities"]["a"];
+    assert_number_close(got, &want, 1e-6, "the probability of a");
+}
+
+#[test]
+fn answers_have_their_questions_values_and_say_whether_to_automate() {
+    let scratch = Scratch::new();
+    let response = ask(&calibrated_model(&scratch), &[], json!({}));
+    assert_team_has_its_values(&response);
+    let answers = &response["answers"];
+    assert_eq!(answers["team"]["automate"], true);
+    assert_eq!(answers["desk"]["automate"], false);
+    assert_eq!(answers["mood"]["automate"], false);
+
+    assert_eq!(answers["desk"]["decision"], true);
+    assert_eq!(answers["mood"]["decision"], false);
+    let plain = ask(&fixture("llama"), &[], json!({}));
+    assert!(plain["answers"]["team"].get("automate").is_none());
+}
+
+#[test]
+fn an_answer_with_other_probabilities_than_were_tested_is_not_automated() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    for kwargs in [
+        json!({"temperature": 0.1}),
+        json!({"readout": {"orders": 2}}),
+    ] {
+        assert_eq!(automates_team(&model, &[], kwargs), false);
+    }
+    assert_eq!(
+        automates_team(&model, &["--weights", "Q8_0"], json!({})),
+        false
+    );
+}
+
+#[test]
+fn a_profile_gives_an_automated_answer_no_second_read() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    scratch.edit("model/decision.json", |decision| {
+        decision["profile"] = json!({"orders": 2});
+    });
+    let response = ask(&model, &[], json!({}));
+    assert_team_has_its_values(&response);
+    assert_eq!(response["answers"]["team"]["automate"], true);
+    assert_eq!(response["answers"]["desk"]["orders"], 2);
+}
+
+#[test]
+fn a_gguf_file_carries_the_values_and_a_quantized_one_needs_its_own_test() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    let exact = ask(&export(&scratch, &model, "F32", &[]), &[], json!({}));
+    assert_team_has_its_values(&exact);
+    assert_eq!(exact["answers"]["team"]["automate"], true);
+
+    let quantized = ask(&export(&scratch, &model, "Q8_0", &[]), &[], json!({}));
+    assert_team_has_its_values(&quantized);
+    assert_eq!(quantized["answers"]["team"]["automate"], false);
+
+    // These rows ask only `q`. The promised accuracy is low enough for the tiny model to keep it.
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..64));
+    let flags = ["--refit", "--calibration-data", &rows];
+    let retested = ask(&export(&scratch, &model, "Q8_0", &flags), &[], json!({}));
+    assert_eq!(retested["answers"]["q"]["automate"], true);
+    assert_eq!(retested["answers"]["team"]["automate"], false);
+}
+
+#[test]
+fn apply_names_what_llama_server_and_h2os_config_cannot_hold() {
+    let scratch = Scratch::new();
+    let gguf = export(&scratch, &fixture("llama"), "F32", &[]);
+    let config = json!({"model": "tiny", "temperature": 1.0});
+    let config = scratch.write("h2o/serve_config.json", config.to_string());
+    for (target, phrase) in [(gguf, "not llama-server"), (config, "has no place for")] {
+        let notices = apply(&target);
+        for named in [
+            phrase,
+            "bias of question \"team\"",
+            "threshold of question \"team\"",
+        ] {
+            assert_mentions(&notices, named);
+        }
+    }
+}
