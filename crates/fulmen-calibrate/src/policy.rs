@@ -229,7 +229,7 @@ fn grid_search(
     let fold_sums = ReadGroups::new(reads).sum_by_fold(zero, |index, sums_by_point| {
         let read = reads[index];
         let calibrated_temperature = read.temperature(calibrated);
-        // Images and recurring questions can have temperatures of their own, which are not searched.
+        // The own temperatures of images and of recurring questions are not searched.
         let own_values = read
             .asked()
             .own_values(calibrated.for_mode(read.attention_mode));

@@ -254,8 +254,9 @@ pub(crate) fn withdraw_outdated(
 
     let mut names = Vec::new();
     for old in shipped.promises().filter(|old| old.threshold.is_some()) {
-        let is_same =
-            |scope: &ThresholdScope, mode| *scope == old.scope && mode == old.attention_mode;
+        let is_same = |scope: &ThresholdScope, mode: AttentionMode| {
+            *scope == old.scope && mode == old.attention_mode
+        };
         let is_retested = tests
             .iter()
             .any(|test| is_same(&test.scope, test.attention_mode));

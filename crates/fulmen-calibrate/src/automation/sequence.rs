@@ -184,7 +184,8 @@ mod tests {
                 let group_rank: f64 = rng.random();
                 let draw: f64 = rng.random();
                 for _ in 0..self.reads_per_group {
-                    let rank = (group_rank + rng.random_range(0.0..0.01)).fract();
+                    let offset: f64 = rng.random_range(0.0..0.01);
+                    let rank = (group_rank + offset).fract();
                     let claimed_error = self.slope * rank.powi(3);
                     trials.push(Trial {
                         group,

@@ -64,7 +64,7 @@ pub fn calibrate(
     for fit in adopted {
         adopt(&mut calibration, fit);
     }
-    // The result names the model of these reads, on which older thresholds may not have been tested.
+    // The result names the model of these reads, and older thresholds may be of another.
     if !calibration.is_of_same_weights(&reads.header.made_from) {
         calibration.withdraw_thresholds();
     }

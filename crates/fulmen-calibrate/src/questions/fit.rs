@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::optimum::Scaling;
 use super::selection::{HeldOutScores, QuestionSample};
-use super::{GroupedRead, MIN_RECURRENCES, RecurringQuestion};
+use super::{MIN_RECURRENCES, RecurringQuestion};
 use crate::fit::{FitOptions, FitVerdict};
 use crate::groups::MIN_GROUPS;
 
@@ -97,7 +97,7 @@ pub(super) fn fit_question(
     } else if options.automate.is_some() {
         usable.retain(|one| one.fits_biases());
     }
-    let reads = Vec::from_iter(usable.into_iter().map(|one: &GroupedRead| one.read));
+    let reads = Vec::from_iter(usable.into_iter().map(|one| one.read));
     let sample = QuestionSample::new(key, &reads);
     if reads.len() < MIN_RECURRENCES || sample.group_count() < MIN_GROUPS {
         return None;

@@ -16,7 +16,7 @@ fn takes_biases(seed: u64, groups: usize, reads_per_group: usize, true_biases: [
         let group_logits: [f64; 3] = std::array::from_fn(|_| rng.random_range(-3.0..3.0));
         let draw: f64 = rng.random();
         for member in 0..reads_per_group {
-            let logits = group_logits.map(|logit| logit + rng.random_range(-0.3..0.3));
+            let logits: [f64; 3] = group_logits.map(|logit| logit + rng.random_range(-0.3..0.3));
             let drifted: [f64; 3] = std::array::from_fn(|k| logits[k] + true_biases[k]);
             let mut read = Read::new(
                 format!("{group}-{member}"),

@@ -315,7 +315,8 @@ fn question_calibrators(
     attention_mode: AttentionMode,
     temperatures: &Temperatures,
 ) -> Vec<QuestionCalibrator> {
-    let calibrator_of = |question: &Question| {
+    let mut calibrators = Vec::with_capacity(request.questions.len());
+    for question in &request.questions {
         let options = Vec::from_iter(question.options.iter().map(|option| option.key.clone()));
         let asked = AskedQuestion {
             id: &question.id,
@@ -324,9 +325,9 @@ fn question_calibrators(
             has_image: !request.images.is_empty(),
             attention_mode,
         };
-        QuestionCalibrator::new(temperatures, asked)
-    };
-    request.questions.iter().map(calibrator_of).collect()
+        calibrators.push(QuestionCalibrator::new(temperatures, asked));
+    }
+    calibrators
 }
 
 /// Refuses what this model cannot do, before any work is spent on the request.
