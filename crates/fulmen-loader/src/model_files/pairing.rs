@@ -38,8 +38,7 @@ impl ModelFiles {
         Ok(is_same_model || is_copy)
     }
 
-    /// Returns a calibration from outside the model's files, without thresholds that do not hold
-    /// for this model.
+    /// Returns `calibration` without thresholds that do not hold for this model.
     pub fn without_untested_thresholds(
         &self,
         mut calibration: Calibration,
@@ -68,7 +67,8 @@ impl ModelFiles {
         if let Err(error) = self.check_base() {
             self.allow_or_refuse(error)?;
         }
-        if self.overrides.calibration.is_some()
+        // An adapter's own calibration can meet other weights too, as its base may be quantized.
+        if (self.overrides.calibration.is_some() || self.adapter.is_some())
             && let Some(given) = self.decision.calibration.clone()
         {
             self.decision.calibration = Some(self.without_untested_thresholds(given)?);
