@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from scipy.stats import binomtest
@@ -17,13 +16,11 @@ OUT = Path(__file__).parent.parent / "fixtures" / "calibration" / "questions.jso
 ACCURACY = 0.95
 SIGNIFICANCE = 0.05
 
-Array = NDArray[np.float64]
 
-
-def optimum(logits: Array, targets: Array, free_temperature: bool, free_biases: bool) -> dict[str, Any]:
+def optimum(logits: Any, targets: Any, free_temperature: bool, free_biases: bool) -> dict[str, Any]:
     """Minimizes the summed NLL plus half the squared biases. A value that is not free is 1 or 0."""
 
-    def objective(values: Array) -> float:
+    def objective(values: Any) -> float:
         temperature, biases = values[0], values[1:]
         nll = -np.sum(targets * log_softmax(logits / temperature + biases, axis=1))
         return float(nll + biases @ biases / 2)

@@ -97,6 +97,17 @@ fn a_profile_gives_an_automated_answer_no_second_read() {
 }
 
 #[test]
+fn health_names_the_questions_only_to_a_caller_with_the_key() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    for (flags, is_shown) in [(vec![], true), (vec!["--api-key", "secret"], false)] {
+        let server = Server::spawn(fulmen(&["serve", "--model", &model]).args(flags));
+        let values = server.health()["temperatures"].to_string();
+        assert_eq!(values.contains("team"), is_shown, "{values}");
+    }
+}
+
+#[test]
 fn a_gguf_file_carries_the_values_and_a_quantized_one_needs_its_own_test() {
     let scratch = Scratch::new();
     let model = calibrated_model(&scratch);
@@ -132,4 +143,21 @@ fn apply_names_what_llama_server_and_h2os_config_cannot_hold() {
             assert_mentions(&notices, named);
         }
     }
+}
+
+#[test]
+fn a_recipe_with_automate_gives_a_quantized_release_that_automates() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", learnable_rows(0..128));
+    let recipe = format!(
+        "model = {:?}\n[data]\ncalibration = \"rows.jsonl\"\n\
+         [calibrate]\nper_question = true\nautomate = 0.01\n",
+        fixture("llama")
+    );
+    let recipe = scratch.write("recipe.toml", recipe);
+    let result = run(&["run", &recipe, "--out", &scratch.path("out")]);
+    assert_eq!(result["questions"][0]["advice"], false);
+    assert_eq!(result["thresholds"][0]["question"], "q");
+    let response = ask(&scratch.path("out/release"), &[], json!({}));
+    assert_eq!(response["answers"]["q"]["automate"], true);
 }

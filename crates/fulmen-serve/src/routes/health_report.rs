@@ -20,7 +20,7 @@ const PRIVATE_FIELDS: [&str; 3] = ["made_from", "notices", "cache"];
 /// caller that `is_trusted` gets the private fields.
 pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) -> Value {
     let describe = |model: &ServedModel| {
-        let mut description = describe_model(app, model);
+        let mut description = describe_model(app, model, is_trusted);
         if !is_trusted && let Some(fields) = description.as_object_mut() {
             fields.retain(|name, _| !PRIVATE_FIELDS.contains(&name.as_str()));
         }
@@ -42,7 +42,7 @@ pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) 
 }
 
 /// Describes one model with Fulmen's own fields, followed by those of H2O's servers.
-fn describe_model(app: &AppState, model: &ServedModel) -> Value {
+fn describe_model(app: &AppState, model: &ServedModel, is_trusted: bool) -> Value {
     let decider = &model.decider;
     let model_files = &decider.files;
     let contract = &model_files.decision.contract;
@@ -54,7 +54,13 @@ fn describe_model(app: &AppState, model: &ServedModel) -> Value {
     };
     let mut temperatures_by_mode = Map::new();
     for mode in decider.modes() {
-        temperatures_by_mode.insert(mode.to_string(), json!(settings.temperatures(mode)));
+        let mut temperatures = settings.temperatures(mode);
+        if !is_trusted {
+            // These name the owner's questions and their options.
+            temperatures.questions.clear();
+            temperatures.thresholds.clear();
+        }
+        temperatures_by_mode.insert(mode.to_string(), json!(temperatures));
     }
 
     let notices: Vec<String> = decider
