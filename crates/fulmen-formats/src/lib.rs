@@ -4,6 +4,7 @@
 
 mod arithmetic;
 mod atomic;
+pub mod calibration_history;
 mod encoding;
 mod error;
 pub mod gguf;
@@ -16,12 +17,14 @@ pub mod manifest;
 mod mapping;
 pub mod privacy;
 pub mod retry_after;
+pub mod reversal;
 pub mod safetensors;
 mod scales;
 pub mod stored;
 mod suggest;
 mod tensor;
 pub mod text;
+pub mod time;
 
 pub use arithmetic::Arithmetic;
 pub use atomic::{

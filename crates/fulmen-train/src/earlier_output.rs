@@ -8,7 +8,7 @@ use fulmen_calibrate::report;
 use fulmen_data::TrainedOn;
 use fulmen_decision::{ChatSettings, DecisionFile, Tokenizer};
 use fulmen_formats::stored::Stored;
-use fulmen_formats::{FileSet, FormatError, has_format};
+use fulmen_formats::{FileSet, FormatError, calibration_history, has_format};
 use fulmen_loader::TOKENIZER_FOLDER;
 use fulmen_models::{Adapter, AdapterConfig, FolderConfig};
 
@@ -28,6 +28,7 @@ pub fn own_files(folder: &Path, new_files: &FileSet) -> FileSet {
         return FileSet::new();
     }
     let mut files = new_files.clone();
+    files.extend(calibration_history::file_in(folder));
     // Fulmen 0.1.0 kept this list in the folder, where it would outlive the model it describes.
     if has_format(&folder.join(TrainedOn::FILE), TrainedOn::FORMAT) {
         files.insert(TrainedOn::FILE.into());

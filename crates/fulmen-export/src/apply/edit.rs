@@ -2,11 +2,13 @@
 //!
 //! A *store* is a file that holds a model's calibration.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::Calibration;
 use fulmen_formats::gguf::{KeyEditor, Metadata};
-use fulmen_formats::{FormatError, StagedFile};
+use fulmen_formats::reversal::Reversal;
+use fulmen_formats::{FormatError, IoContext, StagedFile};
 
 use super::output::ApplyOutput;
 
@@ -29,6 +31,20 @@ impl FileEdit<'_> {
         match self {
             Self::Text { path, .. } => path,
             Self::Gguf { path, .. } => path,
+        }
+    }
+
+    /// The way back from the new content to the file's present one.
+    pub fn reversal(&self) -> Result<Reversal, FormatError> {
+        match self {
+            Self::Text { path, text } if path.exists() => {
+                let old = fs::read_to_string(path).reading(path)?;
+                Ok(Reversal::of_text(Some(&old), text))
+            }
+            Self::Text { text, .. } => Ok(Reversal::of_text(None, text)),
+            Self::Gguf {
+                editor, metadata, ..
+            } => Ok(editor.reversal(metadata)),
         }
     }
 

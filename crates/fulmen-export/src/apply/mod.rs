@@ -1,4 +1,5 @@
-//! `calibrate --apply`: writes a calibration into an existing model, and changes nothing else.
+//! `calibrate --apply`: writes a calibration into an existing model, and keeps what it
+//! replaces in the model's history, from which `calibrate --undo` restores it.
 //!
 //! A *store* is a file that holds a model's calibration. A *stock copy* is a GGUF artifact without
 //! the *decision keys* (the prompt template, label tokens and temperatures in its metadata), so it
@@ -6,27 +7,34 @@
 
 mod diff;
 mod edit;
+mod edited_file;
+mod history;
 mod manifests;
 mod output;
 mod pairing;
+mod recording;
 mod refusal;
 mod serve_config;
 mod store;
+mod undo;
 
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
 use fulmen_loader::{ModelOverrides, ModelSource, first_part_in, is_in_hub_cache};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::ExportError;
 use crate::target::STOCK_PREFIX;
 use edit::FileEdit;
+use edited_file::{EditedFile, FileRole};
+pub use history::{CalibrationHistory, Refit};
 use manifests::ChangedStore;
 use output::ApplyOutput;
 use refusal::ApplyRefusal;
 use store::CalibrationStore;
+pub use undo::UndoReport;
 
 /// The files that store the temperatures of a model, or of all the artifacts of a release.
 pub struct CalibrationDestination {
@@ -43,7 +51,7 @@ pub struct CalibrationDestination {
 }
 
 /// One value of a calibration that is changed in one file.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ChangedValue {
     /// The file's path.
     pub file: String,
@@ -252,7 +260,7 @@ impl CalibrationDestination {
     }
 
     /// Makes the `edits`, and updates the manifests that list their files. All of them change
-    /// together.
+    /// together, after the refit has entered the model's history.
     fn commit(
         &self,
         output: &ApplyOutput,
@@ -262,7 +270,14 @@ impl CalibrationDestination {
         report: &mut ApplyReport,
     ) -> Result<(), ExportError> {
         let mut staged = Vec::new();
+        let mut edited_files = Vec::new();
+        let mut keep_replaced = |edit: &FileEdit, role: FileRole| -> Result<(), FormatError> {
+            let owner = self.history_owner();
+            edited_files.push(EditedFile::new(owner, edit.path(), role, edit.reversal()?));
+            Ok(())
+        };
         for edit in edits {
+            keep_replaced(edit, FileRole::Calibration)?;
             if let FileEdit::Gguf { path, .. } = edit {
                 report.notices.extend(pairing::keep_file_hash(path));
             }
@@ -280,9 +295,12 @@ impl CalibrationDestination {
             )?);
         }
         for edit in manifest_edits {
+            keep_replaced(&edit, FileRole::of_description(edit.path()))?;
             report.files.push(edit.path().display().to_string());
             staged.push(edit.stage(output)?);
         }
+        output.check_held()?;
+        self.record(calibration, &report.changes, edited_files)?;
         output.commit(staged)?;
         Ok(())
     }

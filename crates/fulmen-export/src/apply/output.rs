@@ -50,6 +50,14 @@ impl ApplyOutput {
         }
     }
 
+    /// Fails if a later writer has taken over, as it does on a file system without locks.
+    pub fn check_held(&self) -> Result<(), FormatError> {
+        match self {
+            Self::File(claim) => claim.check_held(),
+            Self::Folder(folder) => folder.check_held(),
+        }
+    }
+
     /// Replaces all the files together.
     pub fn commit(&self, staged: Vec<StagedFile>) -> Result<(), FormatError> {
         match self {

@@ -1,9 +1,11 @@
 //! The reasons for which a calibration is not written into a model.
 
+use std::path::PathBuf;
+
 use fulmen_formats::identity::CalibrationMismatch;
 use fulmen_loader::LoadError;
 
-/// Why `calibrate --apply` refuses a file or folder. Each message follows that path.
+/// Why `calibrate --apply` or `--undo` refuses a file or folder. Each message follows that path.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ApplyRefusal {
     /// The path does not exist, or is in the Hugging Face hub's cache.
@@ -41,4 +43,30 @@ pub(super) enum ApplyRefusal {
     /// The file's hash is not the one that its manifest lists.
     #[error("it differs from its manifest, so nothing was changed; copy or export it again")]
     DiffersFromManifest,
+    #[error("it has no refit to undo, as there is none in {}", history.display())]
+    NothingToUndo { history: PathBuf },
+    /// Each refit in a release changes the same manifest, so they are undone latest first.
+    #[error("the release's latest refit is of {}; undo that one first", target.display())]
+    LaterRefit { target: PathBuf },
+    #[error(
+        "it has changed since the latest refit, and undoing that would lose the change; to get \
+         the earlier values back, save the last `replaced` of {} as a calibration, and apply it",
+        history.display()
+    )]
+    ChangedSinceRefit { history: PathBuf },
+    #[error(
+        "its latest refit is damaged, so nothing was changed; to get the earlier values back, \
+         save that refit's `replaced` as a calibration, and apply it"
+    )]
+    DamagedHistory,
+    #[error(
+        "its earlier calibration named a server or a path, and so was kept only on the machine \
+         that replaced it; undo the refit there"
+    )]
+    ReplacedElsewhere,
+    #[error(
+        "its calibration names a server or a path, and there is no private folder to keep that \
+         in; set FULMEN_HOME"
+    )]
+    NoDataFolder,
 }

@@ -153,7 +153,8 @@ impl StagedFolder {
         self.swap_in(index, &edited)
     }
 
-    fn check_held(&self) -> Result<(), FormatError> {
+    /// Fails if a later writer has taken over, as it does on a file system without locks.
+    pub fn check_held(&self) -> Result<(), FormatError> {
         for claim in [&self.inside, &self.beside].into_iter().flatten() {
             claim.check_held()?;
         }

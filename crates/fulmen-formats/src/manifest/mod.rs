@@ -19,7 +19,7 @@ pub use files::FileDigest;
 pub use listing::{FileCheck, FileListing, FileStatus};
 
 use crate::stored::{MadeFrom, Stored};
-use crate::{FileSet, FormatError, ManifestError, check_writable};
+use crate::{FileSet, FormatError, ManifestError, calibration_history, check_writable};
 
 /// Files by their path relative to the release.
 pub type Files = BTreeMap<String, FileDigest>;
@@ -188,8 +188,9 @@ impl Manifest {
         self.files.get(file).is_some_and(is_intact)
     }
 
-    /// The files that a new release in `release` may replace or delete: the manifest there, and
-    /// what it lists. A text that the user has edited, such as the model card, is theirs.
+    /// The files that a new release in `release` may replace or delete: the manifest there, what it
+    /// lists, and the history of refits. A text that the user has edited, such as the model card,
+    /// is theirs.
     pub fn own_files(release: &Path) -> FileSet {
         let mut own = FileSet::new();
         // A damaged manifest of Fulmen's may be replaced too, though it vouches for no other file.
@@ -199,6 +200,7 @@ impl Manifest {
         let Ok(manifest) = Self::open(release) else {
             return own;
         };
+        own.extend(calibration_history::file_in(release));
         for artifact in &manifest.artifacts {
             own.extend(artifact.files.keys().map(PathBuf::from));
         }

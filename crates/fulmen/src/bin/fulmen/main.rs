@@ -12,6 +12,7 @@ mod output_file;
 mod profile_args;
 mod reads_args;
 mod recipe;
+mod refit_history;
 mod row_args;
 mod server_args;
 

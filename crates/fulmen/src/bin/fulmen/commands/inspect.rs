@@ -1,5 +1,5 @@
 //! `fulmen inspect`: shows a model's architecture, weights, contract (prompt format) and
-//! calibration, without running the model.
+//! calibration with its history, without running the model.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::hints;
 use crate::model_args::{MODEL_HELP, OverrideArgs};
-use crate::output::{OutputFormat, notices, table};
+use crate::output::{CommandReport, OutputFormat, notices, table};
+use crate::refit_history;
 
 #[derive(clap::Args)]
 pub struct InspectCommand {
@@ -33,9 +34,13 @@ impl InspectCommand {
             .collect();
         notices(&notice_texts);
 
-        let mut result = describe_as_json(&model_files, &totals);
-        result["notices"] = json!(notice_texts);
-        output.show(&result, describe_as_table(&model_files, &totals))
+        let refits = refit_history::refits_of(&model_files);
+        let mut result = CommandReport::new(describe_as_json(&model_files, &totals));
+        result.json["notices"] = json!(notice_texts);
+        result.json["history"] = json!(refits);
+        result.sections = vec![describe_as_table(&model_files, &totals)];
+        result.sections.extend(refits.iter().map(refit_history::describe));
+        output.show_report(&result)
     }
 }
 

@@ -5,6 +5,7 @@
 //! the confidence of yes/no answers.
 
 mod tables;
+mod undo;
 
 use std::path::PathBuf;
 
@@ -25,6 +26,7 @@ pub use tables::{fits_table, notice_unfitted};
 
 #[derive(clap::Args)]
 #[command(mut_group("source", |group| group.required(false)))]
+#[command(group = clap::ArgGroup::new("target").args(["apply", "undo"]))]
 pub struct CalibrateCommand {
     /// Where to write the calibration. Without --out or --apply, the fit is only shown
     #[arg(long, value_name = "FILE")]
@@ -34,10 +36,13 @@ pub struct CalibrateCommand {
     report: Option<PathBuf>,
     /// Write the result into a model's or release's folder, or into a GGUF file. If no reads are
     /// given, write the temperatures in the file of --calibration instead
-    #[arg(long, value_name = "MODEL", required_unless_present = "source")]
+    #[arg(long, value_name = "MODEL", required_unless_present_any = ["source", "undo"])]
     apply: Option<PathBuf>,
-    /// Show what --apply would change, and change nothing
-    #[arg(long, requires = "apply")]
+    /// Restore what the latest --apply replaced in this model. Each further use goes back one more
+    #[arg(long, value_name = "MODEL", conflicts_with_all = ["source", "out", "calibration"])]
+    undo: Option<PathBuf>,
+    /// Show what --apply or --undo would change, and change nothing
+    #[arg(long, requires = "target")]
     dry_run: bool,
     /// Which values to write: calibrated (the fitted temperatures, without a yes/no floor), floor
     /// (the same, with the floor that JevBench rewards) or board (tuned for JevBench's leaderboard)
@@ -62,6 +67,9 @@ impl CalibrateCommand {
         let out = OutputFile::claim_optional(self.out.as_deref(), Calibration::FORMAT, &inputs)?;
         let page = OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
         let overrides = self.reads_args.model_overrides()?;
+        if let Some(target) = &self.undo {
+            return undo::run(target, &overrides, self.dry_run, output);
+        }
         let destination = self
             .apply
             .as_deref()

@@ -10,6 +10,7 @@ use fulmen_decision::{AttentionMode, QuestionType};
 use fulmen_export::ApplyReport;
 
 use crate::output::{notice, table};
+use crate::refit_history::before_and_after;
 
 /// Prints a notice for each temperature that could not be fitted, with the reason.
 pub fn notice_unfitted(fits: &[TemperatureFit]) {
@@ -139,17 +140,11 @@ pub fn describe_changes(applied: &ApplyReport, dry_run: bool) -> String {
     if applied.changes.is_empty() {
         return "No value that the model holds would differ, so nothing was changed.".into();
     }
-    let format_value = |value: Option<f64>| match value {
-        Some(value) => format!("{value:.4}"),
-        None => "none".to_owned(),
-    };
     let rows = applied.changes.iter().map(|change| {
-        let before = format_value(change.before);
-        let after = format_value(change.after);
         [
             change.file.clone(),
             change.key.clone(),
-            format!("{before} -> {after}"),
+            before_and_after(change),
         ]
     });
     let heading = if dry_run {
