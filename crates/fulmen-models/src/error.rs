@@ -29,8 +29,8 @@ pub enum ModelError {
     },
 }
 
-/// Why the files that hold a model's or an adapter's weights are refused. Each message follows the
-/// name of the file or folder.
+/// Why the files that hold a model's weights are refused. Each message follows the name of the file
+/// or folder.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum WeightFilesError {
     #[error(
@@ -53,8 +53,6 @@ pub(crate) enum WeightFilesError {
     },
     #[error("tensor {name} is in two of the files")]
     TensorInTwoShards { name: String },
-    #[error("the adapter has no tensors")]
-    EmptyAdapter,
 }
 
 /// What is wrong with one tensor.
@@ -66,6 +64,9 @@ pub enum TensorFault {
     /// The tensor is stored, but the config does not call for it.
     #[error("{0} is unknown")]
     Unknown(String),
+    /// An adapter has a LoRA branch for a module that its config does not adapt.
+    #[error("{0} is left out by target_modules, exclude_modules or layers_to_transform")]
+    Untargeted(String),
     #[error("{name} is {found:?}, but should be {expected:?}")]
     WrongShape {
         name: String,

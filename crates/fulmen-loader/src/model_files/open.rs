@@ -260,7 +260,10 @@ impl ModelFiles {
             overrides: overrides.clone(),
             identity,
         };
-        let names = model_files.ignored_keys();
+        let mut names = model_files.ignored_keys();
+        if let Some((adapter, _)) = &model_files.adapter {
+            names.extend_from_slice(&adapter.config.unknown_keys);
+        }
         if !names.is_empty() {
             model_files.notices.push(ModelNotice::IgnoredKeys { names });
         }
@@ -295,6 +298,8 @@ impl MappedWeights {
 
     fn open_adapter(source: &ModelSource, overrides: &ModelOverrides) -> Result<Self, LoadError> {
         let config = AdapterConfig::open(&source.path)?;
+        let config_file = source.path.join(AdapterConfig::FILE);
+        UnknownKeys::check(&config_file, &config.unknown_keys, &overrides.ignored_keys)?;
         let base = source.base(
             &config,
             overrides.base.as_deref(),
@@ -304,10 +309,7 @@ impl MappedWeights {
         base.check_complete()?;
         let mut checkpoint = open_checkpoint(&base.path, overrides)?;
         let adapter = Adapter::open(&source.path, config, &checkpoint)?;
-        // An adapted output head no longer equals the embedding that it was tied to.
-        if adapter.pair(Adapter::HEAD).is_some() {
-            checkpoint.untie_head();
-        }
+        adapter.prepare_base(&mut checkpoint);
         Ok(Self {
             base,
             checkpoint,

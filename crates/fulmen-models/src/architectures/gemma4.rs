@@ -28,6 +28,7 @@ pub(super) const FAMILY: Family = Family {
     text_only_model_types: &["gemma4_unified"],
     gguf_name: "gemma4",
     tensor_prefix: "model.language_model.",
+    peft_base_class: None,
     ties_embeddings_by_default: true,
     head_defaults: HeadDefaults::Fixed {
         head_dim: 256,

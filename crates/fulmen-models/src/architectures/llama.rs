@@ -23,6 +23,7 @@ pub(super) const FAMILY: Family = Family {
     text_only_model_types: &[],
     gguf_name: "llama",
     tensor_prefix: "model.",
+    peft_base_class: None,
     ties_embeddings_by_default: false,
     head_defaults: HeadDefaults::Derived,
     embedding_scale: EmbeddingScale::One,

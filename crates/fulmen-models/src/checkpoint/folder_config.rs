@@ -26,6 +26,8 @@ pub struct FolderConfig {
     pub json: Value,
     /// The text model's configuration.
     pub model: ModelConfig,
+    /// Whether the file ties the head, whatever the folder's tensors and later edits say.
+    pub(crate) declares_tied_head: bool,
     pub(super) fp8: Fp8Layout,
 }
 
@@ -43,7 +45,12 @@ impl FolderConfig {
         let mut unknown_keys = root.unknown_keys();
         unknown_keys.retain(|name| name.starts_with("quantization_config."));
         model.unknown_keys.extend(unknown_keys);
-        Ok(Self { json, model, fp8 })
+        Ok(Self {
+            declares_tied_head: model.tie_word_embeddings,
+            json,
+            model,
+            fp8,
+        })
     }
 
     /// The text model's keys, which a multimodal model nests.
