@@ -25,13 +25,13 @@ pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, Unk
 pub use notice::{BadLines, DataNotice};
 pub use progress::Progress;
 pub use reads::{
-    BoxAnswer, BoxRead, Flaw, LogitScale, OptionList, OptionPool, Read, ReadError, ReadJournal,
-    ReadLog, ReadStream, ReadTally, Reads, ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn,
-    mode_of_response, reads_of_response,
+    BoxAnswer, BoxRead, FIRST_READ_KEY, Flaw, LAST_READ_KEY, LogitScale, OptionList, OptionPool,
+    Read, ReadError, ReadJournal, ReadLog, ReadStream, ReadTally, Reads, ReadsFileError,
+    ReadsHeader, ReadsOptions, TimeSpan, TrainedOn, mode_of_response, reads_of_response,
 };
 pub use rows::{
-    DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
-    QuestionServer, Row, RowError, RowOptions, RowStream, SeparatedRows, Split, SplitFiles,
-    SplitOptions, SplitPart, SplitShare, Tier, TrainedQuestions,
+    DATA_HASH_KEY, DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError,
+    QuestionFileError, QuestionServer, Row, RowError, RowOptions, RowStream, SeparatedRows, Split,
+    SplitFiles, SplitOptions, SplitPart, SplitShare, Tier, TrainedQuestions,
 };
 pub use training_record::TrainingRecord;

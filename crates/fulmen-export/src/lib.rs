@@ -33,7 +33,9 @@ mod target;
 mod tokenizer_files;
 mod write_stats;
 
-pub use apply::{ApplyReport, CalibrationDestination, CalibrationHistory, ChangedValue, Refit, UndoReport};
+pub use apply::{
+    ApplyReport, CalibrationDestination, CalibrationHistory, ChangedValue, Refit, UndoReport,
+};
 pub use error::{ExportError, ExportSettingsError};
 pub use folder::write_checkpoint;
 pub use forecast::{ArtifactForecast, ReleaseForecast};

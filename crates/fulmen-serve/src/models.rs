@@ -169,8 +169,10 @@ impl ServedModels {
                 ApiError::ReloadFailed(Box::new(error)).described_by(describe_error)
             })?;
         for (model, calibration) in self.0.iter().zip(calibrations) {
-            if let Some(mut read_log) = model.lock_read_log()
-                && let Err(error) = read_log.note_calibration(calibration.as_ref())
+            // The lock keeps two reloads in the same order in the log and in the model.
+            let mut read_log = model.lock_read_log();
+            if let Some(read_log) = &mut read_log
+                && let Err(error) = read_log.note_reload(calibration.as_ref())
             {
                 tracing::warn!("{}", describe_error(&error));
             }

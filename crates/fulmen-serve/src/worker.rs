@@ -106,7 +106,7 @@ fn send_reply(app: &AppState, request: QueuedRequest, outcome: Result<(), ApiErr
     if let Ok(response) = &outcome {
         app.metrics.record_answer(&inquiry, &response.usage);
         if let Some(mut read_log) = model.lock_read_log()
-            && let Err(error) = read_log.append(id.as_str(), &inquiry)
+            && let Err(error) = read_log.append(id.as_str(), &inquiry, &model.decider.policy)
         {
             app.access_log.warn(&id, error);
         }

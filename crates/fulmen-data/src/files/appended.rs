@@ -3,6 +3,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use fulmen_formats::stored::Stored;
@@ -95,6 +96,24 @@ impl AppendedFile {
             let _ = self.drop_incomplete_line();
         }
         result.writing(&self.path)
+    }
+
+    /// Whether the file's path still leads to it. It does not once the file is renamed or deleted.
+    pub fn is_at_its_path(&self) -> bool {
+        match (self.file.metadata(), self.path.metadata()) {
+            (Ok(open), Ok(named)) => open.dev() == named.dev() && open.ino() == named.ino(),
+            _ => false,
+        }
+    }
+
+    /// Whether another program has cut the file to nothing, so that it lacks even its header.
+    pub fn is_empty(&self) -> Result<bool, FormatError> {
+        Ok(self.file.metadata().writing(&self.path)?.len() == 0)
+    }
+
+    /// Cuts the file to nothing.
+    pub fn clear(&mut self) -> Result<(), FormatError> {
+        self.file.set_len(0).writing(&self.path)
     }
 
     /// The offset of the end of the lines that were appended last.

@@ -129,11 +129,8 @@ pub enum ExpectedColumns {
     Answers(Vec<String>),
     /// The columns of a table of reads.
     LogitsOrProbabilities,
-    /// No table is accepted, because the labels for a server's log are JSON Lines.
-    LogLabels {
-        /// The form of each line.
-        line_format: &'static str,
-    },
+    /// The column by which a table of labels is joined to a server's log.
+    RequestIds,
 }
 
 impl Display for ExpectedColumns {
@@ -144,9 +141,7 @@ impl Display for ExpectedColumns {
             Self::LogitsOrProbabilities => {
                 formatter.write_str("a column of logits or probs, such as logit:yes")
             }
-            Self::LogLabels { line_format } => {
-                write!(formatter, "labels, which are JSON Lines of {line_format}")
-            }
+            Self::RequestIds => formatter.write_str("the column id, with the requests' ids"),
         }
     }
 }

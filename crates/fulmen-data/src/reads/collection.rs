@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::boxes::BoxRead;
 use super::error::ReadsFileError;
+use super::log::TimeSpan;
 use super::probabilities::ProbabilitySurvey;
 use super::read::{Read, is_default};
 use crate::notice::DataNotice;
@@ -75,6 +76,12 @@ pub struct ReadsOptions {
     pub applied: Option<Calibration>,
     /// The attention mode of the reads that name none.
     pub mode: Option<AttentionMode>,
+    /// The time from which the reads of a server's log are taken. Other reads are refused for a
+    /// limited span, unless `items_are_optional` says that they only come along.
+    pub span: TimeSpan,
+    /// Whether the reads of a server's log give the answers that were served, whatever calibration
+    /// they are scored at. Such reads must not be fitted on.
+    pub as_served: bool,
 }
 
 /// One model's reads of a set of labelled questions.

@@ -3,10 +3,6 @@
 use crate::files::LineSyntaxError;
 use crate::rows::LabelError;
 
-/// The form of a line in the file of labels for a server's log.
-pub(super) const LABELS_LINE_FORMAT: &str =
-    "{\"id\": a request's id, \"labels\": {each question's id: its answer}}";
-
 /// Why a file cannot be used for reads. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
@@ -54,6 +50,14 @@ pub enum ReadsFileError {
     /// A log holds no right answers of its own, and none was added or joined to it.
     #[error("no read in this log has a label")]
     UnlabelledLog { has_label_files: bool },
+    #[error(
+        "no read in this log is from that span of time; {outside} are from other times, and \
+         {without_time} have no time"
+    )]
+    EmptySpan { outside: usize, without_time: usize },
+    /// A span of time was given for reads that are not in a log.
+    #[error("its reads have no times, as only those of a server's log do")]
+    NoTimes,
 
     // A benchmark's results. They need its *items*, the labelled rows that the server was asked.
     /// No file of items was named, so there is nothing to score the answers against.
@@ -153,8 +157,6 @@ pub enum ReadError {
     UnknownItem,
     #[error("an earlier item has its id, so results cannot be joined to it")]
     DuplicateItem,
-    #[error("expected {}", LABELS_LINE_FORMAT)]
-    InvalidLabelsLine,
-    #[error("the id {id:?} has labels on an earlier line too")]
-    DuplicateLabels { id: String },
+    #[error("it has no \"logits\", and is no other line of a server's log")]
+    NotALogLine,
 }

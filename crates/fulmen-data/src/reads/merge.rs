@@ -9,6 +9,7 @@ use fulmen_formats::identity::{ModelIdentity, ModelPart};
 use fulmen_formats::{Arithmetic, sha256};
 
 use super::collection::ReadsHeader;
+use super::log::{FIRST_READ_KEY, LABELS_HASH_KEY, LAST_READ_KEY};
 use super::mixing::has_fp8_activations;
 use super::stream::ReadStream;
 use crate::error::{DataError, MergeConflict};
@@ -86,7 +87,10 @@ impl ReadStream {
     }
 
     fn append(&mut self, other: Self) {
-        self.header.made_from.remove(SHARD_KEY);
+        // These describe only the first file.
+        for key in [SHARD_KEY, FIRST_READ_KEY, LAST_READ_KEY, LABELS_HASH_KEY] {
+            self.header.made_from.remove(key);
+        }
         if let Some(arithmetic) = Arithmetic::recorded_in(&other.header.made_from) {
             arithmetic.record_in(&mut self.header.made_from);
         }
@@ -160,7 +164,10 @@ fn check_mergeable(files: &[ReadStream]) -> Result<(), DataError> {
     Ok(())
 }
 
-fn check_same_model(left: &ReadsHeader, right: &ReadsHeader) -> Result<(), MergeConflict> {
+pub(super) fn check_same_model(
+    left: &ReadsHeader,
+    right: &ReadsHeader,
+) -> Result<(), MergeConflict> {
     let identity = ModelIdentity::recorded_in(&left.made_from);
     if let Some(part) = identity.difference(&ModelIdentity::recorded_in(&right.made_from)) {
         let what = match part {

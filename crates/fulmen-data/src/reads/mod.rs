@@ -26,7 +26,7 @@ pub use boxes::{BoxAnswer, BoxRead};
 pub use collection::{Reads, ReadsHeader, ReadsOptions};
 pub use error::{ReadError, ReadsFileError};
 pub use journal::ReadJournal;
-pub use log::ReadLog;
+pub use log::{FIRST_READ_KEY, LAST_READ_KEY, ReadLog, TimeSpan};
 pub use option_list::{OptionList, OptionPool};
 pub use read::{Flaw, LogitScale, Read};
 pub use response::{mode_of_response, reads_of_response};

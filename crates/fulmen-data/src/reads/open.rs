@@ -10,7 +10,7 @@ use fulmen_formats::stored::Stored;
 use super::collection::{ParsedReads, Reads, ReadsHeader, ReadsOptions};
 use super::error::ReadsFileError;
 use super::held::HeldReads;
-use super::log::{LogHeader, parse_log};
+use super::log::{LogHeader, LogReader};
 use super::logit_dialects::FileTempering;
 use super::logit_lines::{has_numbers, parse_logit_line};
 use super::probabilities::undo_temperature;
@@ -19,7 +19,7 @@ use super::results::{is_result, parse_results};
 use super::stored::open_reads_file;
 use super::stream::ReadStream;
 use crate::error::DataError;
-use crate::files::{DataFile, ExpectedColumns, ExpectedHeader};
+use crate::files::{DataFile, ExpectedColumns, ExpectedHeader, JsonFile};
 use crate::notice::{BadLines, DataNotice};
 use crate::rows::DATA_HASH_KEY;
 
@@ -58,6 +58,16 @@ impl JsonReadsFormat {
     }
 }
 
+/// What one file turns out to hold.
+enum OpenedFile {
+    /// Several reads files that were concatenated give one set of reads each.
+    Streams(Vec<ReadStream>),
+    /// A part of a server's log, which is read together with its other parts.
+    LogPart { json: JsonFile, sha256: String },
+    /// Nothing, as a log holds between its rotation and the next request.
+    Empty,
+}
+
 impl Reads {
     /// Opens one file that has its own labels.
     pub fn open(path: &Path) -> Result<Self, DataError> {
@@ -77,14 +87,41 @@ impl ReadStream {
     pub fn open(paths: &[PathBuf], options: &ReadsOptions) -> Result<Self, DataError> {
         let mut held = HeldReads::new();
         let mut streams = Vec::new();
+        let mut log = None;
+        let mut empty_file = None;
         for (index, path) in paths.iter().enumerate() {
-            for mut stream in open_file(path, options, &mut held)? {
+            let opened = match open_file(path, options, &mut held)? {
+                OpenedFile::Streams(opened) => opened,
+                OpenedFile::LogPart { json, sha256 } => {
+                    let log = match &mut log {
+                        Some(log) => log,
+                        None => log.insert(LogReader::new(options)?),
+                    };
+                    log.add_part(path, &json, sha256, &mut held)?;
+                    continue;
+                }
+                OpenedFile::Empty => {
+                    empty_file = Some(path);
+                    continue;
+                }
+            };
+            if options.span.is_limited() && !options.items_are_optional {
+                return Err(FormatError::invalid(path, ReadsFileError::NoTimes).into());
+            }
+            for mut stream in opened {
                 check_usable(path, &stream.header)?;
                 if index >= MAX_STREAMED_FILES {
                     stream.hold_with(&mut held)?;
                 }
                 streams.push(stream);
             }
+        }
+        if let Some(log) = log {
+            let (path, mut parsed) = log.finish()?;
+            parsed.header.take_out(&path, options.applied.as_ref())?;
+            streams.push(Self::of_held(&path, normalize(parsed, None)));
+        } else if let Some(path) = empty_file {
+            return Err(FormatError::invalid(path, ReadsFileError::UnknownFormat).into());
         }
         Self::merge(streams)
     }
@@ -120,12 +157,11 @@ fn normalize(mut parsed: ParsedReads, applied: Option<&Calibration>) -> Reads {
     Reads::new(parsed.header, parsed.reads)
 }
 
-/// Opens one file. Several reads files that were concatenated give one set of reads each.
 fn open_file(
     path: &Path,
     options: &ReadsOptions,
     held: &mut HeldReads,
-) -> Result<Vec<ReadStream>, DataError> {
+) -> Result<OpenedFile, DataError> {
     let expected_header = ExpectedHeader {
         matches: &|columns| has_numbers(columns.iter()),
         columns: ExpectedColumns::LogitsOrProbabilities,
@@ -133,25 +169,28 @@ fn open_file(
     let file = DataFile::open(path, &expected_header, &options.rows.file)?;
     let into_streams = |parsed: ParsedReads| {
         let reads = normalize(parsed, options.applied.as_ref());
-        vec![ReadStream::of_held(path, reads)]
+        OpenedFile::Streams(vec![ReadStream::of_held(path, reads)])
     };
     let Some(json) = file.as_json() else {
         return parse_logit_lines(path, &file, options, held).map(into_streams);
     };
     let first = file.valid_objects().next().transpose()?;
+    if first.is_none() && json.items().next().is_none() {
+        return Ok(OpenedFile::Empty);
+    }
     let format = first
         .and_then(|first| JsonReadsFormat::detect(&first))
         .ok_or_else(|| FormatError::invalid(path, ReadsFileError::UnknownFormat))?;
     let parsed = match format {
         JsonReadsFormat::ReadsFile => {
             check_no_label_files(path, options)?;
-            return open_reads_file(path, json.with_default_encoding()?, options);
+            let json = json.with_default_encoding()?;
+            return open_reads_file(path, json, options).map(OpenedFile::Streams);
         }
         JsonReadsFormat::ServerLog => {
             let json = json.with_default_encoding()?;
-            let mut parsed = parse_log(path, &json, file.sha256.clone(), options, held)?;
-            parsed.header.take_out(path, options.applied.as_ref())?;
-            parsed
+            let sha256 = file.sha256.clone();
+            return Ok(OpenedFile::LogPart { json, sha256 });
         }
         JsonReadsFormat::Results => parse_results(path, json, options, held)?,
         JsonReadsFormat::LogitLines => parse_logit_lines(path, &file, options, held)?,

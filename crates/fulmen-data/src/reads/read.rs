@@ -2,6 +2,8 @@
 //!
 //! *Raw* means that no temperature has been applied. *Gold* means the right answer.
 
+use std::sync::Arc;
+
 use fulmen_decision::{
     AttentionMode, Calibration, LogitCalibrator, QuestionType, first_maximum, log_softmax,
 };
@@ -106,6 +108,10 @@ pub struct Read {
     /// The worst of the read's flaws, if it has any.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flaw: Option<Flaw>,
+    /// The calibration that a server answered with, if the read is to be scored as it was served.
+    /// It takes the place of any other.
+    #[serde(skip)]
+    pub served_with: Option<Arc<Calibration>>,
 }
 
 impl Read {
@@ -138,6 +144,7 @@ impl Read {
             fingerprint: None,
             normal_fingerprint: None,
             flaw: None,
+            served_with: None,
         }
     }
 
@@ -205,8 +212,14 @@ impl Read {
         }
     }
 
+    /// The calibration that the read is scored at, if that of its set of reads is `of_set`.
+    pub fn calibration_in_force<'a>(&'a self, of_set: &'a Calibration) -> &'a Calibration {
+        self.served_with.as_deref().unwrap_or(of_set)
+    }
+
     /// The temperature and the yes/no floor that `calibration` gives this read.
     pub fn calibrator(&self, calibration: &Calibration) -> LogitCalibrator {
+        let calibration = self.calibration_in_force(calibration);
         let temperatures = calibration.for_mode(self.attention_mode);
         LogitCalibrator::new(temperatures, self.kind, self.options.len(), self.image)
     }
@@ -305,6 +318,7 @@ impl Row {
             fingerprint: Some(to_hex(fingerprint.as_written)),
             normal_fingerprint: fingerprint.other_form().map(to_hex),
             flaw: None,
+            served_with: None,
         };
         if self.dialect == Dialect::JevBench {
             read.break_tie_by_key();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::AttentionMode;
+use fulmen_decision::{AttentionMode, Calibration};
 use fulmen_formats::FormatError;
 
 use super::boxes::BoxRead;
@@ -38,6 +38,8 @@ pub struct ReadTally {
     pub modes: BTreeSet<AttentionMode>,
     /// Whether some read has no fingerprint.
     pub lacks_fingerprints: bool,
+    /// Whether some read is scored at other values than temperature 1, because it was served so.
+    pub has_served_values: bool,
 }
 
 impl ReadTally {
@@ -45,12 +47,15 @@ impl ReadTally {
         self.count += 1;
         self.modes.insert(read.attention_mode);
         self.lacks_fingerprints |= read.fingerprint.is_none();
+        let served_with = read.served_with.as_deref();
+        self.has_served_values |= served_with.is_some_and(|own| *own != Calibration::default());
     }
 
     pub(super) fn extend(&mut self, other: Self) {
         self.count += other.count;
         self.modes.extend(other.modes);
         self.lacks_fingerprints |= other.lacks_fingerprints;
+        self.has_served_values |= other.has_served_values;
     }
 }
 

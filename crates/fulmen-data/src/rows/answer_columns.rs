@@ -57,28 +57,42 @@ impl AnswerColumns {
             .iter()
             .map(|question| (&question.id, &**question))
             .collect();
-        let mut answers = Vec::new();
-        let mut uses: HashMap<String, Vec<ColumnUse>> = HashMap::new();
-        for (question, id) in questions.keys().enumerate() {
+        let mut columns = Self::none();
+        for id in questions.keys() {
             let settings = settings.get(id).unwrap_or(&Json::Null);
             let names = match settings.get("column") {
                 Some(column) => vec![column.to_text(JsonStyle::Compact)],
                 None if questions.len() == 1 => vec![id.clone(), LABEL_COLUMN.into()],
                 None => vec![id.clone()],
             };
-            for (preference, name) in names.iter().enumerate() {
-                let column_use = ColumnUse {
-                    question,
-                    preference,
-                };
-                uses.entry(normalize_name(name))
-                    .or_default()
-                    .push(column_use);
-            }
             let keys = by_id.get(id).map(|question| OptionKeys::of(question));
-            answers.push(AnswerColumn::new(id, names, keys, settings)?);
+            columns.add(AnswerColumn::new(id, names, keys, settings)?);
         }
-        Ok(Self { answers, uses })
+        Ok(columns)
+    }
+
+    /// The columns of one question with these options. With `takes_label_column`, the column
+    /// `label` answers it too.
+    pub fn of_one(id: &str, keys: OptionKeys, takes_label_column: bool) -> Result<Self, RowError> {
+        let mut names = vec![id.to_owned()];
+        if takes_label_column {
+            names.push(LABEL_COLUMN.into());
+        }
+        let mut columns = Self::none();
+        columns.add(AnswerColumn::new(id, names, Some(keys), &Json::Null)?);
+        Ok(columns)
+    }
+
+    fn add(&mut self, answer: AnswerColumn) {
+        for (preference, name) in answer.names.iter().enumerate() {
+            let column_use = ColumnUse {
+                question: self.answers.len(),
+                preference,
+            };
+            let uses = self.uses.entry(normalize_name(name)).or_default();
+            uses.push(column_use);
+        }
+        self.answers.push(answer);
     }
 
     /// The columns of no questions.

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use fulmen_decision::json::JsonError;
-use fulmen_decision::{BoxedError, RequestError};
+use fulmen_decision::{BoxedError, QuestionType, RequestError};
 use fulmen_formats::FormatError;
 
 use super::split::TimeError;
@@ -103,6 +103,21 @@ pub enum RowError {
     NoRecordColumn,
     #[error("its record is empty; fill it in, or delete the row")]
     EmptyRecord,
+
+    // The rows that label a server's log.
+    #[error("it has no \"id\"; give it the id of the request that it labels")]
+    MissingRequestId,
+    #[error("the id {id:?} has labels on an earlier line too")]
+    RepeatedRequestId { id: String },
+    #[error(
+        "its answer to {question:?} does not fit the question that was served, a {kind} with the \
+         options {options}; ask the same question here"
+    )]
+    NotTheServedQuestion {
+        question: String,
+        kind: QuestionType,
+        options: String,
+    },
 }
 
 /// Why shared questions cannot be read from their file, or inferred from a table. Each message

@@ -91,6 +91,20 @@ impl QuestionFile {
         self.metadata.apply_to(row)
     }
 
+    /// Whether `row` has the columns of a record. A column that merely has no other use does not
+    /// count, as it may be anything in a file that needs no record.
+    pub fn finds_record_in(&self, row: &Object) -> bool {
+        let cells = nested_object(row, "fields").unwrap_or(Cow::Borrowed(row));
+        let is_missing = |error: RowError| matches!(error, RowError::MissingColumn { .. });
+        if self.images(&cells).is_err_and(is_missing) {
+            return false;
+        }
+        match self.state {
+            Some(_) => !self.record(row, &cells).is_err_and(is_missing),
+            None => find_field(row, "state").is_some() || find_field(&cells, "text").is_some(),
+        }
+    }
+
     /// A column of a flat row that seems to hold images, although this file names no such column.
     pub fn ignored_image_column<'a>(&self, row: &'a Object) -> Option<&'a String> {
         if !self.image_columns.is_empty() || has_keyed_answers(row) {

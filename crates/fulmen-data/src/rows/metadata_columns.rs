@@ -38,6 +38,14 @@ impl MetadataColumns {
         Ok(Self { named, implicit })
     }
 
+    /// The columns of a table without a file of questions, which are all taken by their name.
+    pub fn by_name() -> Self {
+        Self {
+            named: Vec::new(),
+            implicit: KEYS.into(),
+        }
+    }
+
     pub fn contains(&self, column: &str) -> bool {
         let name = normalize_name(column);
         let is_named = |(_, column): &(&str, String)| normalize_name(column) == name;

@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::error::RowError;
 use super::flat_row::has_keyed_answers;
+use super::metadata_columns::MetadataColumns;
 use super::parser::{ParsedRow, RecordPosition, RowParser, is_self_contained};
 use super::question_file::QuestionFile;
 use super::row::Row;
@@ -125,7 +126,12 @@ impl RowReader {
             && !is_self_contained(&first_row)
             && (file.is_table() || !has_keyed_answers(&first_row))
         {
-            notices.extend(implicit_column_notices(path, &file, shared, &first_row)?);
+            notices.extend(implicit_column_notices(
+                path,
+                &file,
+                &shared.metadata,
+                &first_row,
+            )?);
         }
 
         Ok(Self {
@@ -332,13 +338,13 @@ fn count_records(path: &Path, file: &DataFile) -> Result<usize, DataError> {
 }
 
 /// The notices about a table's columns that are taken by their name alone.
-fn implicit_column_notices(
+pub(super) fn implicit_column_notices(
     path: &Path,
     file: &DataFile,
-    shared: &QuestionFile,
+    metadata: &MetadataColumns,
     first_row: &Object,
 ) -> Result<Vec<DataNotice>, FormatError> {
-    let mut columns = shared.metadata.census(first_row);
+    let mut columns = metadata.census(first_row);
     if !columns.is_empty() {
         let progress = Progress::rows(&format!("counting the groups of {}", path.display()));
         for row in file.valid_objects() {
@@ -351,7 +357,7 @@ fn implicit_column_notices(
 
 /// Opens a file of rows. If it is a table, its header must have a column that answers one of the
 /// `shared` questions, or else columns that need no shared questions.
-fn open_data_file(
+pub(super) fn open_data_file(
     path: &Path,
     shared: Option<&QuestionFile>,
     options: &FileOptions,

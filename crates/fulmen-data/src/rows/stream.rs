@@ -23,7 +23,7 @@ use crate::notice::DataNotice;
 use crate::progress::Progress;
 
 /// The key of the dataset's hash in the provenance (`made_from`) of reads.
-pub(crate) const DATA_HASH_KEY: &str = "data_sha256";
+pub const DATA_HASH_KEY: &str = "data_sha256";
 /// The key of the shards that were read, in the provenance of reads.
 pub(crate) const SHARD_KEY: &str = "shard";
 /// Ends the id of a question's copy with reversed options, until the two reads are merged.

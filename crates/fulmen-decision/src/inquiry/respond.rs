@@ -10,7 +10,7 @@ use super::{Inquiry, ServingPolicy};
 use crate::answer::Answer;
 use crate::attention::AttentionMode;
 use crate::box_search::{BoxCheck, BoxSearch};
-use crate::calibration::CalibrationOverrides;
+use crate::calibration::{CalibrationOverrides, Temperatures};
 use crate::generation::Generation;
 use crate::question::{Question, QuestionType};
 use crate::response::{DebugGeneration, DebugRead, EffortUsed, Reread, Response};
@@ -29,11 +29,7 @@ type ReadsOfQuestion<'a> = Vec<&'a QuestionRead>;
 impl Inquiry {
     /// Makes the response. No prompt may be pending.
     pub fn respond(&self, policy: &ServingPolicy) -> Response {
-        let mut by_question: Vec<ReadsOfQuestion> = vec![Vec::new(); self.request.questions.len()];
-        for read in &self.reads {
-            by_question[read.question_index].push(read);
-        }
-
+        let by_question = self.reads_by_question();
         let mut answers = IndexMap::new();
         for (index, question) in self.request.questions.iter().enumerate() {
             let answer = self.answer(index, &by_question[index], policy);
@@ -58,6 +54,27 @@ impl Inquiry {
             debug: wants_debug.then(|| self.debug_reads(&by_question)),
             debug_generations: (wants_debug && has_generations).then(|| self.debug_generations()),
         }
+    }
+
+    /// The calibration's values that the answers are given at, with any overrides.
+    pub fn temperatures(&self) -> &Temperatures {
+        &self.temperatures
+    }
+
+    /// For each question that was read more than once, its answer's probabilities before any floor.
+    pub fn averaged_probabilities(&self, policy: &ServingPolicy) -> Vec<Option<Vec<f64>>> {
+        self.reads_by_question()
+            .iter()
+            .map(|reads| (reads.len() > 1).then(|| self.average_reads(reads, policy)))
+            .collect()
+    }
+
+    fn reads_by_question(&self) -> Vec<ReadsOfQuestion<'_>> {
+        let mut by_question = vec![Vec::new(); self.request.questions.len()];
+        for read in &self.reads {
+            by_question[read.question_index].push(read);
+        }
+        by_question
     }
 
     fn answer(

@@ -16,7 +16,10 @@ fn only_the_replaced_values_of_an_object_are_kept() {
         .filter_map(Splice::replaced)
         .collect();
     assert_eq!(kept, [&b"0.80"[..], b"1e0", b"}"]);
-    assert_eq!(reversal.restore(new.as_bytes()).unwrap().head, old.as_bytes());
+    assert_eq!(
+        reversal.restore(new.as_bytes()).unwrap().head,
+        old.as_bytes()
+    );
 }
 
 /// JSON texts with few distinct keys, so that two of them share, repeat and reorder keys.

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use axum::Json;
 use axum::extract::{RawQuery, State};
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use crate::access;
 use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
 use crate::models::ServedModel;
+use crate::request_id::RequestId;
 use crate::routes::health_report::describe_server;
 
 const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -167,17 +168,32 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
         ),
     )
 )]
-pub async fn reload(State(app): State<Arc<AppState>>) -> Result<Json<Value>, ApiError> {
-    let blocking_app = app.clone();
-    let describe_error = app.options.describe_error;
-    tokio::task::spawn_blocking(move || blocking_app.models()?.reload_calibrations(describe_error))
-        .await
-        .map_err(|_| ApiError::Crashed)??;
-    let calibrations = app
-        .models()?
+pub async fn reload(
+    State(app): State<Arc<AppState>>,
+    Extension(id): Extension<RequestId>,
+) -> Result<Json<Value>, ApiError> {
+    // The log is written on the same thread, so that a client that leaves cannot prevent it.
+    let reload_and_log = move || {
+        let outcome = reload_calibrations(&app);
+        let fields = match &outcome {
+            Ok(calibrations) => json!({"event": "reload", "calibrations": calibrations}),
+            Err(error) => json!({"event": "reload", "error": error.to_string()}),
+        };
+        // A reload changes the answers, so it is logged even if requests are not.
+        app.access_log.write(&id, [fields]);
+        outcome
+    };
+    let outcome = tokio::task::spawn_blocking(reload_and_log).await;
+    outcome.map_err(|_| ApiError::Crashed)?.map(Json)
+}
+
+/// Reloads the calibrations, and returns them by their models' names.
+fn reload_calibrations(app: &AppState) -> Result<Value, ApiError> {
+    let models = app.models()?;
+    models.reload_calibrations(app.options.describe_error)?;
+    let calibrations = models
         .all()
         .iter()
-        .map(|model| (model.name(), json!(model.decider.calibration().as_deref())))
-        .collect();
-    Ok(Json(calibrations))
+        .map(|model| (model.name(), json!(model.decider.calibration().as_deref())));
+    Ok(calibrations.collect())
 }

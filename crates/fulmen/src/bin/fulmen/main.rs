@@ -15,6 +15,7 @@ mod recipe;
 mod refit_history;
 mod row_args;
 mod server_args;
+mod span_args;
 
 use std::process::ExitCode;
 

@@ -21,6 +21,7 @@ use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, We
 use crate::output::{model_notices, notice};
 use crate::profile_args::{parse_attention_mode, set_from_flag};
 use crate::row_args::{DATA_HELP, RowArgs};
+use crate::span_args::SpanArgs;
 
 /// The flags that only apply to a local model.
 const MODEL_FLAGS: [&str; 8] = [
@@ -68,6 +69,11 @@ pub struct ReadsArgs {
     data: Vec<PathBuf>,
     #[command(flatten)]
     row_args: RowArgs,
+    #[command(flatten)]
+    span: SpanArgs,
+    /// Whether a server's log gives the answers that were served, and not raw reads to fit on.
+    #[arg(skip)]
+    scores_as_served: bool,
     /// The temperatures that the server applied: a number, choice=0.75,noul=0.8,score=0.65, a
     /// calibration file, or the path of the server's model
     #[arg(long, value_name = "TEMPERATURES")]
@@ -150,6 +156,12 @@ impl ReadsArgs {
         self.row_args.includes_boxes = true;
     }
 
+    /// Makes a server's log give the answers that were served, unless `--calibration` asks for the
+    /// answers that it would have given.
+    pub fn score_as_served(&mut self) {
+        self.scores_as_served = true;
+    }
+
     /// Opens the file that `--calibration` names, if the flag was given.
     pub fn open_calibration(&self) -> Result<Option<Calibration>> {
         match &self.overrides.calibration {
@@ -193,6 +205,7 @@ impl ReadsArgs {
         } else {
             let options = ReadsOptions {
                 applied: self.applied_temperatures()?,
+                as_served: self.scores_as_served && calibration.is_none(),
                 ..self.file_options()
             };
             ReadStream::open(&self.reads, &options)?
@@ -253,6 +266,7 @@ impl ReadsArgs {
     pub fn open_for_comparison(&self, paths: &[PathBuf]) -> Result<Reads> {
         let options = ReadsOptions {
             items_are_optional: true,
+            as_served: true,
             ..self.file_options()
         };
         Ok(Reads::open_all(paths, &options)?)
@@ -264,6 +278,7 @@ impl ReadsArgs {
             items: self.data.clone(),
             rows: self.row_args.options(),
             mode: self.attention_mode,
+            span: self.span.to_span(),
             ..Default::default()
         }
     }

@@ -39,7 +39,9 @@ impl InspectCommand {
         result.json["notices"] = json!(notice_texts);
         result.json["history"] = json!(refits);
         result.sections = vec![describe_as_table(&model_files, &totals)];
-        result.sections.extend(refits.iter().map(refit_history::describe));
+        result
+            .sections
+            .extend(refits.iter().map(refit_history::describe));
         output.show_report(&result)
     }
 }

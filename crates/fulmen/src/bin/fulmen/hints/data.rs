@@ -154,6 +154,14 @@ fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
             expected: ExpectedColumns::TextAndLabel,
             ..
         } => Some("other tables need --questions"),
+        FileSyntaxError::NoHeader {
+            expected: ExpectedColumns::RequestIds,
+            ..
+        }
+        | FileSyntaxError::MissingColumns {
+            expected: ExpectedColumns::RequestIds,
+            ..
+        } => Some("or name that column under \"id\" in a file of --questions"),
         FileSyntaxError::InvalidText { .. } => Some(
             "or name its encoding with --encoding, such as windows-1252 (in a recipe, \
              data.encoding)",
@@ -212,15 +220,16 @@ fn reads_file_hint(error: &ReadsFileError) -> Option<&'static str> {
         ReadsFileError::UnlabelledLog {
             has_label_files: false,
         } => Some(
-            "pass --labels, with rows whose \"id\" is a request's id, and whose \"labels\" name \
-             its questions",
+            "pass --labels, with rows whose \"id\" is a request's id, and whose \"labels\" or \
+             columns name its questions",
         ),
         ReadsFileError::UnlabelledLog {
             has_label_files: true,
         } => Some(
-            "--labels must have rows whose \"id\" is a request's id, and whose \"labels\" name its \
-             questions",
+            "--labels must have rows whose \"id\" is a request's id, and whose \"labels\" or \
+             columns name its questions",
         ),
+        ReadsFileError::NoTimes => Some("leave out --since and --until"),
         ReadsFileError::ResultsWithoutItems => Some("name the items that were asked with --data"),
         _ => None,
     }

@@ -39,7 +39,11 @@ pub struct CalibrateCommand {
     #[arg(long, value_name = "MODEL", required_unless_present_any = ["source", "undo"])]
     apply: Option<PathBuf>,
     /// Restore what the latest --apply replaced in this model. Each further use goes back one more
-    #[arg(long, value_name = "MODEL", conflicts_with_all = ["source", "out", "calibration"])]
+    #[arg(
+        long,
+        value_name = "MODEL",
+        conflicts_with_all = ["source", "calibration", "out", "report", "policy"]
+    )]
     undo: Option<PathBuf>,
     /// Show what --apply or --undo would change, and change nothing
     #[arg(long, requires = "target")]

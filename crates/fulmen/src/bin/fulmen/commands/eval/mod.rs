@@ -2,6 +2,7 @@
 //! them with a second set of reads.
 
 mod answers_csv;
+mod served_span;
 mod tables;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use crate::hints::data::{describe_notice, with_hints};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
+use served_span::ServedSpan;
 pub use tables::metrics_by_type_table;
 
 #[derive(clap::Args)]
@@ -38,6 +40,7 @@ pub struct EvalCommand {
 impl EvalCommand {
     pub fn run(mut self, output: OutputFormat) -> Result<()> {
         self.reads_args.include_boxes();
+        self.reads_args.score_as_served();
         let inputs = [self.reads_args.input_files(), self.against.clone()].concat();
         let report_file =
             OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
@@ -65,6 +68,7 @@ impl EvalCommand {
             file.write(|out| answers_csv::write(&stream, out))?;
         }
 
+        let span = ServedSpan::of(&stream.header);
         let mut comparison = None;
         if holds_reads {
             let reads = stream.into_reads()?;
@@ -81,6 +85,10 @@ impl EvalCommand {
             sections: tables::evaluation_sections(&evaluation),
         };
         result.json["findings"] = json!(findings);
+        if let Some(span) = span {
+            result.sections.insert(0, span.to_string());
+            result.json["served"] = json!(span);
+        }
         if let Some(comparison) = &comparison {
             result
                 .sections
@@ -99,7 +107,8 @@ impl EvalCommand {
     }
 
     fn print_notices(&self, reads: &ReadStream, findings: &[Finding], other_reads: Option<&Reads>) {
-        if reads.header.calibration.is_none() && !reads.header.tempered {
+        let is_uncalibrated = reads.header.calibration.is_none() && !reads.header.tempered;
+        if is_uncalibrated && !reads.tally.has_served_values {
             notice("the model is not calibrated, so these scores are at temperature 1");
         }
         for finding in findings {
