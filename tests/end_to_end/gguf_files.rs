@@ -215,12 +215,22 @@ fn a_calibration_is_applied_to_the_first_part_alone() {
         fulmen(&["calibrate", "--calibration", &file, "--apply", target])
     };
 
+    let first_part = fs::read(part(&folder, 1)).unwrap();
     for (target, temperature) in [(&folder, 2.0), (&part(&folder, 1), 3.0)] {
         result_of(&mut apply(target, temperature), "");
         let read = &decide(&folder, &[])["debug"]["team"][0];
         assert_eq!(read["temperature"], temperature);
     }
     assert_fails(&mut apply(&part(&folder, 2), 4.0), &["name the first part"]);
+
+    assert_eq!(
+        run(&["inspect", &folder])["history"][1]["changes"][0]["after"],
+        3.0
+    );
+    for target in [&folder, &part(&folder, 1)] {
+        run(&["calibrate", "--undo", target]);
+    }
+    assert!(fs::read(part(&folder, 1)).unwrap() == first_part);
     let original = fixture("gguf/parts");
     assert_eq!(names_in(&folder), names_in(&original));
     for number in [2, 3] {

@@ -8,7 +8,7 @@ use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat, SubsecRound, TimeDel
 use serde::{Deserialize, Serialize};
 
 /// A moment, which is written in UTC to the millisecond, as in `2026-03-01T09:30:00.000Z`.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Timestamp(DateTime<Utc>);
 

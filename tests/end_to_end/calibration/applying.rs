@@ -12,13 +12,13 @@ use fulmen_formats::sha256;
 use super::*;
 
 /// The command that fits the fixture's reads and writes the fit into `target`.
-fn apply_fit(target: &str) -> Command {
+pub fn apply_fit(target: &str) -> Command {
     let reads = fixture("reads.jsonl");
     fulmen(&["calibrate", "--reads", &reads, "--apply", target])
 }
 
 /// The command that writes a calibration file's values into `target`.
-fn apply_file(calibration: &str, target: &str) -> Command {
+pub fn apply_file(calibration: &str, target: &str) -> Command {
     fulmen(&["calibrate", "--calibration", calibration, "--apply", target])
 }
 
@@ -31,7 +31,7 @@ fn choice_temperature(model: &str) -> f64 {
 }
 
 /// The command that exports the tiny Llama with `calibration`, as GGUF and as safetensors.
-fn export_release(calibration: &str, out: &str) -> Command {
+pub fn export_release(calibration: &str, out: &str) -> Command {
     let mut command = fulmen(&["export", "--model", &fixture("llama")]);
     command.args(["--calibration", calibration]);
     command.args(["--to", "Q8_0,safetensors", "--out", out]);
@@ -162,7 +162,7 @@ fn gguf_entry(key: &str, value_type: u32, value: &[u8]) -> Vec<u8> {
 
 /// A GGUF file with value types, an alignment and a tensor type that Fulmen never writes itself.
 /// The file has a temperature of 2 under each of `temperature_keys`.
-fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
+pub fn unusual_gguf(temperature_keys: &[&str]) -> Vec<u8> {
     const ALIGNMENT: u32 = 64;
     const MXFP4: u32 = 39;
     const MXFP4_BLOCK_BYTES: usize = 17;

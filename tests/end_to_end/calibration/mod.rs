@@ -19,6 +19,7 @@ mod rows;
 mod scale;
 mod scores;
 mod trained_questions;
+mod undoing;
 
 use std::fs;
 use std::process::Command;

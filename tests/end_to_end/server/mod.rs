@@ -11,6 +11,7 @@ mod cache;
 mod long_records;
 mod operations;
 mod profiles;
+mod read_log;
 mod reading;
 mod research;
 mod wire;

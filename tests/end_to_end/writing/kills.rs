@@ -37,8 +37,9 @@ fn files_under(path: &Path) -> Files {
     let Ok(content) = fs::read(path) else {
         return Files::new();
     };
-    // The records of a training hold its timings, which differ from run to run.
-    let has_timings = path.ends_with("metrics.jsonl") || path.ends_with("training.html");
+    // The records of a training or a refit hold times, which differ from run to run.
+    let has_timings =
+        path.ends_with("metrics.jsonl") || path.ends_with("training.html") || is_history(path);
     let summary = if has_timings {
         let lines = content.iter().filter(|&&byte| byte == b'\n').count();
         format!("{lines} lines")
@@ -48,11 +49,17 @@ fn files_under(path: &Path) -> Files {
     Files::from([(path.into(), summary)])
 }
 
-/// Those of `files` that are under `output`, and are not work in progress.
+fn is_history(path: &Path) -> bool {
+    path.to_string_lossy().ends_with("calibration-history.json")
+}
+
+/// Those of `files` that are under `output`, and are not work in progress. A history may be ahead
+/// of its model's files, with an entry that then counts for nothing.
 fn visible(files: &Files, output: &str) -> Files {
     let mut files = files.clone();
     files.retain(|path, _| {
-        path.starts_with(output) && !path.to_string_lossy().contains("/.fulmen-")
+        let is_hidden = path.to_string_lossy().contains("/.fulmen-");
+        path.starts_with(output) && !is_hidden && !is_history(path)
     });
     files
 }
@@ -129,7 +136,11 @@ fn check_kills(
         if Path::new(&scratch.path("out/manifest.json")).exists() {
             result_of(&mut command("verify out"), "");
         }
-        result_of(&mut command(line), "");
+        if line.contains("--undo") && !killed.keys().any(|path| is_history(path)) {
+            assert_fails(&mut command(line), &["no refit to undo"]);
+        } else {
+            result_of(&mut command(line), "");
+        }
         assert_eq!(all_files(), new, "{case}, and then run again");
     }
     assert!(calls.contains(&libc::SYS_write), "{line}: {calls:?}");
@@ -177,13 +188,38 @@ fn thorough_apply_to_a_release() {
 }
 
 #[test]
-fn thorough_apply_to_a_lone_file() {
+fn thorough_undo_in_a_release() {
+    for file_system in [FileSystem::Local, FileSystem::Network] {
+        let scratch = project_with_release("Q8_0,safetensors");
+        write_calibration(&scratch, "fit.json", 0.8);
+        succeed(&scratch, "calibrate --calibration fit.json --apply out");
+        check_kills(&scratch, "calibrate --undo out", &["out"], file_system);
+    }
+}
+
+#[test]
+fn thorough_apply_and_undo_in_a_model_folder() {
+    let scratch = project();
+    write_calibration(&scratch, "fit.json", 0.8);
+    // The last run of each check is not killed, so the refit is there to be undone.
+    for line in [
+        "calibrate --calibration fit.json --apply model",
+        "calibrate --undo model",
+    ] {
+        check_kills(&scratch, line, &["model"], FileSystem::Local);
+    }
+}
+
+#[test]
+fn thorough_apply_and_undo_in_a_lone_file() {
     let scratch = project_with_release("Q8_0");
     let artifact = scratch.path("out/model-Q8_0.gguf");
     fs::rename(artifact, scratch.path("lone.gguf")).unwrap();
     fs::remove_dir_all(scratch.path("out")).unwrap();
     write_calibration(&scratch, "fit.json", 0.8);
     let line = "calibrate --calibration fit.json --apply lone.gguf";
+    check_kills(&scratch, line, &["lone.gguf"], FileSystem::Local);
+    let line = "calibrate --undo lone.gguf";
     check_kills(&scratch, line, &["lone.gguf"], FileSystem::Local);
 }
 

@@ -54,6 +54,30 @@ fn applied_temperatures_are_never_reverted() {
 }
 
 #[test]
+fn an_undone_refit_leaves_the_release_too_and_a_history_stays_with_its_model() {
+    let scratch = project();
+    write_recipe(&scratch, "");
+    succeed(&scratch, RUN);
+    apply(&scratch, 0.5, "adapter");
+    succeed(&scratch, RUN);
+    succeed(&scratch, "calibrate --undo run/adapter");
+    let notices = succeed(&scratch, RUN);
+    assert!(notices.contains("adapter is up to date"), "{notices}");
+    assert_eq!(temperatures(&scratch, ""), json!([null, 1.0]));
+
+    apply(&scratch, 0.5, "adapter");
+    apply(&scratch, 0.25, "release");
+    write_recipe(&scratch, "[train]\nseed = 1");
+    succeed(&scratch, RUN);
+    for target in ["adapter", "release"] {
+        let undo = format!("calibrate --undo run/{target}");
+        assert_fails(&mut command_in(&scratch, &undo), &["no refit to undo"]);
+        succeed(&scratch, &format!("{undo}.previous"));
+    }
+    assert_eq!(temperatures(&scratch, ".previous"), json!([null, 1.0]));
+}
+
+#[test]
 fn temperatures_that_an_earlier_version_applied_are_not_reverted() {
     let scratch = project();
     write_recipe(&scratch, "");

@@ -87,6 +87,7 @@ fn the_current_folder_can_be_overwritten() {
         "export --model ../model --to F16 --overwrite --out .",
         "calibrate --calibration ../fit.json --apply .",
         "verify .",
+        "calibrate --undo .",
     ] {
         let mut command = command_in(&scratch, line);
         result_of(command.current_dir(scratch.path("out")), "");

@@ -3,6 +3,7 @@
 mod every_format;
 mod json_rows;
 mod labels;
+mod logs;
 mod peers;
 mod question_files;
 mod sharing;

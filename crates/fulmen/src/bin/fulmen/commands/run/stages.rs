@@ -196,14 +196,14 @@ impl<'a> RunStages<'a> {
 
     /// Lets temperatures that the user applied to the trained model take the place of fitted ones.
     pub fn keep_applied_temperatures(&mut self, mut model: ModelVersion) -> Result<ModelVersion> {
-        if !applied::is_in_adapter(Path::new(&model.location))? {
-            return Ok(model);
+        if applied::is_in_adapter(Path::new(&model.location))? {
+            notice(format!(
+                "{} keeps the temperatures that were applied to it",
+                model.location
+            ));
+            model.overrides.calibration = None;
         }
-        notice(format!(
-            "{} keeps the temperatures that were applied to it",
-            model.location
-        ));
-        model.overrides.calibration = None;
+        // The release may also hold applied temperatures that have since been undone.
         let release = self.ledger.folder().join("release");
         if applied::release_lacks_temperatures(&release, &model.open()?) {
             self.ledger.mark_outdated("release");
