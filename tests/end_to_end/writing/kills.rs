@@ -200,14 +200,16 @@ fn thorough_undo_in_a_release() {
 #[test]
 fn thorough_apply_and_undo_in_a_model_folder() {
     let scratch = project();
+    let apply = "calibrate --calibration fit.json --apply model";
     write_calibration(&scratch, "fit.json", 0.8);
-    // The last run of each check is not killed, so the refit is there to be undone.
-    for line in [
-        "calibrate --calibration fit.json --apply model",
-        "calibrate --undo model",
-    ] {
-        check_kills(&scratch, line, &["model"], FileSystem::Local);
-    }
+    check_kills(&scratch, apply, &["model"], FileSystem::Local);
+
+    // The refit to undo is the only one, and replaces the `decision.json` that the first created.
+    fs::remove_file(scratch.path("model/calibration-history.json")).unwrap();
+    write_calibration(&scratch, "fit.json", 0.5);
+    succeed(&scratch, apply);
+    let undo = "calibrate --undo model";
+    check_kills(&scratch, undo, &["model"], FileSystem::Local);
 }
 
 #[test]

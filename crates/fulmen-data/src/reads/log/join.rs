@@ -1,5 +1,6 @@
 //! Gives a log's reads their labels, and the calibration that they were served with.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -33,6 +34,7 @@ pub(super) struct LabelJoin<'a> {
     options: &'a ReadsOptions,
     pub labels: RequestLabels,
     pub left_out: LeftOut,
+    pub pool: ValuesPool,
     /// The reads of the request whose lines are arriving, each with the values that answered it.
     request: Vec<(LoggedRead, Arc<Calibration>)>,
     joined: Vec<TimedRead>,
@@ -45,6 +47,7 @@ impl<'a> LabelJoin<'a> {
             options,
             labels: RequestLabels::open(&options.items, &options.rows)?,
             left_out: LeftOut::default(),
+            pool: ValuesPool::default(),
             request: Vec::new(),
             joined: Vec::new(),
         })
@@ -102,7 +105,12 @@ impl<'a> LabelJoin<'a> {
             }
             self.labels.describe(&mut read);
             if self.options.as_served {
-                make_as_served(&mut read, logged.averaged, served_with);
+                match logged.averaged {
+                    Some(averaged) => {
+                        take_average(&mut read, averaged, &served_with, &mut self.pool)
+                    }
+                    None => read.served_with = Some(served_with),
+                }
             }
             held.admit(path, &mut read)?;
             let time = logged.time;
@@ -112,21 +120,36 @@ impl<'a> LabelJoin<'a> {
     }
 }
 
-/// Makes `read` give the probabilities of its answer, whatever calibration it is scored at.
-fn make_as_served(read: &mut Read, averaged: Option<Vec<f64>>, served_with: Arc<Calibration>) {
-    let Some(averaged) = averaged else {
-        read.served_with = Some(served_with);
-        return;
-    };
-    // An average of calibrated reads needs nothing more than the floor.
-    let causal = Temperatures {
-        noul_floor: served_with.for_mode(read.attention_mode).noul_floor,
-        ..Default::default()
-    };
+/// Makes `read` give the `averaged` probabilities of its answer. Those are calibrated already, and
+/// need only the floor of `served_with`.
+fn take_average(
+    read: &mut Read,
+    averaged: Vec<f64>,
+    served_with: &Calibration,
+    pool: &mut ValuesPool,
+) {
     let logarithm = |probability: f64| probability.max(f64::MIN_POSITIVE).ln();
     read.logits = averaged.into_iter().map(logarithm).collect();
-    read.served_with = Some(Arc::new(Calibration {
-        causal,
+    read.served_with = Some(pool.calibration_with(Temperatures {
+        noul_floor: served_with.for_mode(read.attention_mode).noul_floor,
         ..Default::default()
     }));
+}
+
+/// Keeps one copy of each set of values, as a log may name the same ones for every second request.
+#[derive(Default)]
+pub(super) struct ValuesPool(HashMap<String, Arc<Calibration>>);
+
+impl ValuesPool {
+    /// The calibration that has `values` for both attention modes.
+    pub fn calibration_with(&mut self, values: Temperatures) -> Arc<Calibration> {
+        let entry = self.0.entry(serde_json::json!(values).to_string());
+        let shared = entry.or_insert_with(|| {
+            Arc::new(Calibration {
+                causal: values,
+                ..Default::default()
+            })
+        });
+        Arc::clone(shared)
+    }
 }

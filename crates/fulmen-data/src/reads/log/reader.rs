@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fulmen_decision::{Calibration, Temperatures};
+use fulmen_decision::Calibration;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::time::Timestamp;
 use fulmen_formats::{FormatError, sha256};
@@ -95,7 +95,8 @@ impl<'a> LogReader<'a> {
             last_time: None,
             reads: Vec::new(),
         };
-        let mut served_with = part.calibration()?;
+        let mut of_header = part.calibration()?;
+        let mut served_with = Arc::clone(&of_header);
         let mut skipped = Vec::new();
         let skip_notices = self.options.rows.skip_bad.then_some(&mut skipped);
         BadLines::keep_valid(path, whole_lines, skip_notices, |line| {
@@ -104,17 +105,20 @@ impl<'a> LogReader<'a> {
                     let header = LogHeader::from_stored(path, *stored)?;
                     part.last_time = header.time.or(part.last_time);
                     part.header = self.admit_header(path, header)?;
-                    served_with = part.calibration()?;
+                    of_header = part.calibration()?;
+                    served_with = Arc::clone(&of_header);
                 }
                 LogLine::CalibrationChange(calibration) => {
                     part.header.calibration = calibration.map(|boxed| *boxed);
-                    served_with = part.calibration()?;
+                    of_header = part.calibration()?;
+                    served_with = Arc::clone(&of_header);
                 }
                 LogLine::ServedValues(line) => {
                     served_with = match line.served_with {
-                        Some(values) => calibration_of(path, values)?,
-                        None => part.calibration()?,
+                        Some(values) => self.join.pool.calibration_with(values),
+                        None => Arc::clone(&of_header),
                     };
+                    served_with.validate(path)?;
                 }
                 LogLine::Read(logged) => {
                     part.last_time = logged.time.or(part.last_time);
@@ -236,16 +240,6 @@ impl<'a> LogReader<'a> {
             .map(DataNotice::Text)
             .collect()
     }
-}
-
-/// The calibration that has `values` for both attention modes.
-fn calibration_of(path: &Path, values: Temperatures) -> Result<Arc<Calibration>, FormatError> {
-    let calibration = Calibration {
-        causal: values,
-        ..Default::default()
-    };
-    calibration.validate(path)?;
-    Ok(Arc::new(calibration))
 }
 
 fn unmergeable(first: &Path, second: &Path, conflict: MergeConflict) -> DataError {
