@@ -52,7 +52,8 @@ impl BoardTally {
         if read.options.len() < 2 {
             return;
         }
-        let floor = calibration.for_mode(read.attention_mode).noul_floor;
+        let in_force = read.calibration_in_force(calibration);
+        let floor = in_force.for_mode(read.attention_mode).noul_floor;
         let probabilities = ScaledRead::new(read, calibration).served_probabilities(floor);
         let sums = self.sums_by_type.entry(read.kind).or_default();
         sums.add_answer(read, &probabilities);
