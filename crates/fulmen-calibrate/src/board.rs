@@ -68,7 +68,8 @@ impl BoardTally {
         if read.options.len() < 2 {
             return;
         }
-        let floor = calibration.for_mode(read.attention_mode).noul_floor;
+        let in_force = read.calibration_in_force(calibration);
+        let floor = in_force.for_mode(read.attention_mode).noul_floor;
         let answer = ScaledRead::new(read, calibration);
         let probabilities = answer.served_probabilities(floor);
         self.trials

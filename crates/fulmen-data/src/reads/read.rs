@@ -3,6 +3,7 @@
 //! *Raw* means that no temperature has been applied. *Gold* means the right answer.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use fulmen_decision::{
     AskedQuestion, AttentionMode, Calibration, QuestionCalibrator, QuestionType, first_maximum,
@@ -109,6 +110,10 @@ pub struct Read {
     /// The worst of the read's flaws, if it has any.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flaw: Option<Flaw>,
+    /// The calibration that a server answered with, if the read is to be scored as it was served.
+    /// It takes the place of any other.
+    #[serde(skip)]
+    pub served_with: Option<Arc<Calibration>>,
 }
 
 impl Read {
@@ -141,6 +146,7 @@ impl Read {
             fingerprint: None,
             normal_fingerprint: None,
             flaw: None,
+            served_with: None,
         }
     }
 
@@ -208,6 +214,11 @@ impl Read {
         }
     }
 
+    /// The calibration that the read is scored at, if that of its set of reads is `of_set`.
+    pub fn calibration_in_force<'a>(&'a self, of_set: &'a Calibration) -> &'a Calibration {
+        self.served_with.as_deref().unwrap_or(of_set)
+    }
+
     /// The read's question, as a calibration tells questions apart.
     pub fn asked(&self) -> AskedQuestion<'_> {
         AskedQuestion {
@@ -221,6 +232,7 @@ impl Read {
 
     /// What `calibration` does to this read.
     pub fn calibrator(&self, calibration: &Calibration) -> QuestionCalibrator {
+        let calibration = self.calibration_in_force(calibration);
         QuestionCalibrator::new(calibration.for_mode(self.attention_mode), self.asked())
     }
 
@@ -345,6 +357,7 @@ impl Row {
             fingerprint: Some(to_hex(fingerprint.as_written)),
             normal_fingerprint: fingerprint.other_form().map(to_hex),
             flaw: None,
+            served_with: None,
         };
         if self.dialect == Dialect::JevBench {
             read.break_tie_by_key();

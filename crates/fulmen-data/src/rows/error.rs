@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use fulmen_decision::json::JsonError;
-use fulmen_decision::{BoxedError, RequestError};
+use fulmen_decision::{BoxedError, QuestionType, RequestError};
 use fulmen_formats::FormatError;
 
 use super::split::TimeError;
@@ -139,6 +139,21 @@ pub enum RowError {
     TwoRecordColumns,
     #[error("column {column:?} has the type {type_name}, which is not read; store it as text")]
     OpaqueColumn { column: String, type_name: String },
+
+    // The rows that label a server's log.
+    #[error("it has no \"id\"; give it the id of the request that it labels")]
+    MissingRequestId,
+    #[error("the id {id:?} has labels on an earlier line too")]
+    RepeatedRequestId { id: String },
+    #[error(
+        "its answer to {question:?} does not fit the question that was served, a {kind} with the \
+         options {options}; ask the same question here"
+    )]
+    NotTheServedQuestion {
+        question: String,
+        kind: QuestionType,
+        options: String,
+    },
 }
 
 impl RowError {

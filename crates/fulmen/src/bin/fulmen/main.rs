@@ -12,8 +12,10 @@ mod output_file;
 mod profile_args;
 mod reads_args;
 mod recipe;
+mod refit_history;
 mod row_args;
 mod server_args;
+mod span_args;
 
 use std::process::ExitCode;
 
