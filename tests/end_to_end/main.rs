@@ -32,6 +32,7 @@ mod merges;
 mod mixes;
 mod models;
 mod one_answer;
+mod predicting;
 mod privacy;
 mod releases;
 mod server;

@@ -5,9 +5,9 @@ use std::io::Read;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use fulmen_data::QuestionServer;
+use fulmen_data::{QuestionServer, TrainedQuestions};
+use fulmen_decision::BoxedError;
 use fulmen_decision::json::Json;
-use fulmen_decision::{BoxedError, RecordedQuestions};
 use fulmen_formats::identity::ModelIdentity;
 use reqwest::Url;
 use reqwest::blocking::{Client, RequestBuilder, Response};
@@ -229,11 +229,11 @@ impl fmt::Debug for Endpoint {
 }
 
 impl QuestionServer for Endpoint {
-    fn trained_questions(&self) -> Result<RecordedQuestions, BoxedError> {
+    fn trained_questions(&self) -> Result<TrainedQuestions, BoxedError> {
         let reply = match self.send_with_retries(|| self.client.get(self.questions_url.clone())) {
             Ok(reply) => reply,
             Err(RequestFailure::Fatal(error)) => return Err(error.into()),
-            Err(_) => return Ok(RecordedQuestions::new()),
+            Err(_) => return Ok(TrainedQuestions::default()),
         };
         if reply.status == 401 {
             let endpoint = self.redacted_url();
@@ -242,7 +242,12 @@ impl QuestionServer for Endpoint {
         }
         // Only Fulmen's server has this route.
         let body: serde_json::Value = serde_json::from_str(&reply.body).unwrap_or_default();
-        Ok(body["questions"].as_object().cloned().unwrap_or_default())
+        let object = |key: &str| body[key].as_object().cloned().unwrap_or_default();
+        Ok(TrainedQuestions {
+            questions: object("questions"),
+            columns: object("columns"),
+            ..Default::default()
+        })
     }
 }
 

@@ -27,6 +27,14 @@ pub enum DataError {
         /// What was skipped in the file, which usually explains the error.
         notices: Vec<DataNotice>,
     },
+    /// A file has no row that can be answered.
+    #[error("{}: it has no row to answer{}", path.display(), on_own_lines(notices))]
+    NoRows {
+        /// The file.
+        path: PathBuf,
+        /// What was skipped in the file, which usually explains the error.
+        notices: Vec<DataNotice>,
+    },
     /// A file of reads has no labelled read.
     #[error("{}: no read in it has a label{}", path.display(), on_own_lines(notices))]
     NoLabelledReads {

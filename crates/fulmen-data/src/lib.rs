@@ -14,6 +14,7 @@ mod error;
 mod files;
 mod limits;
 mod notice;
+mod predictions;
 mod progress;
 mod reads;
 mod rows;
@@ -23,12 +24,14 @@ pub use bad_lines::BadLineList;
 pub use error::{DataError, MergeConflict};
 pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, UnknownEncoding};
 pub use notice::{BadLines, DataNotice};
+pub use predictions::{Prediction, PredictionFile, PredictionJournal, escape_formula};
 pub use progress::Progress;
 pub use reads::{
     BoxAnswer, BoxRead, Flaw, LogitScale, OptionList, OptionPool, Read, ReadError, ReadJournal,
     ReadLog, ReadStream, ReadTally, Reads, ReadsFileError, ReadsHeader, ReadsOptions, TrainedOn,
     mode_of_response, reads_of_response,
 };
+pub use rows::{ColumnRoles, InferredQuestion, InferredTask, UnlabelledRow, UnlabelledRows};
 pub use rows::{
     DataShard, Dataset, DatasetSample, Gold, ParseShardError, ParseShareError, QuestionFileError,
     QuestionServer, Row, RowError, RowOptions, RowStream, SeparatedRows, Split, SplitFiles,

@@ -14,6 +14,9 @@ use crate::profile::ProfileKeys;
 /// Questions by their id, each as a request gives it.
 pub type RecordedQuestions = serde_json::Map<String, serde_json::Value>;
 
+/// How a table's columns become rows: the keys of a file of questions, other than `questions`.
+pub type RecordedColumns = serde_json::Map<String, serde_json::Value>;
+
 /// A model's name, contract and calibration.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +37,9 @@ pub struct DecisionFile {
     /// The recurring questions that the model was trained on.
     #[serde(default, skip_serializing_if = "RecordedQuestions::is_empty")]
     pub questions: RecordedQuestions,
+    /// How the table that the model was trained on was read.
+    #[serde(default, skip_serializing_if = "RecordedColumns::is_empty")]
+    pub columns: RecordedColumns,
 }
 
 impl Stored for DecisionFile {
@@ -55,6 +61,7 @@ impl DecisionFile {
             contract,
             profile: ProfileKeys::new(),
             questions: RecordedQuestions::new(),
+            columns: RecordedColumns::new(),
         }
     }
 

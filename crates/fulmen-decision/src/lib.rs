@@ -52,7 +52,7 @@ pub use calibration::{
 };
 pub use chat_markup::ChatMarkup;
 pub use contract::{BoxRules, Contract, ImageRules, ReasoningRules};
-pub use decision_file::{DecisionFile, RecordedQuestions};
+pub use decision_file::{DecisionFile, RecordedColumns, RecordedQuestions};
 pub use error::{
     BoxedError, ChatTemplateError, ContractError, NoImageSupport, RequestError,
     RequestSettingError, TokenizeError, UnusableTokenizer,

@@ -27,6 +27,15 @@ pub enum EngineError {
     Data(#[from] DataError),
     #[error("{0}")]
     Request(#[from] RequestError),
+    /// The request of one of the rows in a batch failed while the batch ran.
+    #[error("{}, in lines {first_line} to {last_line}: {cause}", path.display())]
+    InRows {
+        path: PathBuf,
+        first_line: usize,
+        last_line: usize,
+        #[source]
+        cause: Box<RequestError>,
+    },
     #[error("{0}")]
     Device(#[from] DeviceError),
     #[error("{0}")]

@@ -21,6 +21,7 @@ mod load;
 mod memory_plan;
 mod parallel;
 mod placement;
+mod predicting;
 mod probes;
 mod reading;
 mod record_cache;

@@ -13,6 +13,7 @@ use fulmen_data::{
 };
 use fulmen_decision::{Inquiry, OnOff, Profile, RequestError};
 use fulmen_formats::sha256_files;
+use fulmen_formats::stored::MadeFrom;
 use fulmen_loader::Progress;
 use serde_json::json;
 
@@ -177,10 +178,19 @@ impl Decider {
     /// [`reads_header`](Self::reads_header), with the dataset and how its images are encoded.
     fn dataset_header(&self, data: &RowStream) -> Result<ReadsHeader, EngineError> {
         let mut header = self.reads_header()?;
-        let made_from = &mut header.made_from;
-        made_from.extend(data.made_from());
-        if data.has_images()
-            && let Some(tower) = &self.files.vision
+        header.made_from.extend(data.made_from());
+        if data.has_images() {
+            self.record_image_encoding(&mut header.made_from)?;
+        }
+        Ok(header)
+    }
+
+    /// Adds to a provenance how images are encoded.
+    pub(crate) fn record_image_encoding(
+        &self,
+        made_from: &mut MadeFrom,
+    ) -> Result<(), EngineError> {
+        if let Some(tower) = &self.files.vision
             && let Ok(sizing) = self.files.prompter.sizing()
         {
             made_from.insert("image_tokens".into(), sizing.tokens().to_string());
@@ -188,6 +198,6 @@ impl Decider {
                 made_from.insert("mmproj_sha256".into(), sha256_files(&[file])?);
             }
         }
-        Ok(header)
+        Ok(())
     }
 }

@@ -52,6 +52,8 @@ impl CardTemplate {
         environment.set_keep_trailing_newline(true);
         environment.set_undefined_behavior(UndefinedBehavior::Lenient);
         environment.add_filter("plain", escape_markdown);
+        // This gives a string of JSON or Python. Unlike `tojson`, it leaves `<` and `>` readable.
+        environment.add_filter("quoted", |text: &str| serde_json::json!(text).to_string());
         environment.add_filter("size", |bytes: u64| text::size(bytes));
         environment.add_filter("fixed", |number: f64, decimals: usize| {
             format!("{number:.*}", decimals.min(MAX_DECIMALS))
@@ -70,5 +72,66 @@ impl CardTemplate {
             .get_template(TEMPLATE_NAME)
             .and_then(|template| template.render(manifest))
             .map_err(|error| FormatError::invalid(&self.path, error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fulmen_formats::sha256;
+    use serde_json::json;
+
+    use super::*;
+
+    fn stored_manifest() -> Manifest {
+        let release = "../../tests/fixtures/compatibility/0.1.0/run/release";
+        Manifest::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(release)).unwrap()
+    }
+
+    fn render(manifest: &Manifest) -> String {
+        CardTemplate::open(None).unwrap().render(manifest).unwrap()
+    }
+
+    #[test]
+    fn an_older_manifest_gives_the_card_that_it_lists() {
+        let manifest = stored_manifest();
+        assert_eq!(
+            sha256(render(&manifest)),
+            manifest.files["README.md"].sha256
+        );
+    }
+
+    #[test]
+    fn a_questions_own_values_and_its_threshold_are_shown_and_used() {
+        let mut manifest = stored_manifest();
+        manifest.artifacts[0].path = "safetensors".into();
+        manifest.usage = Some(json!({
+            "title": "triage", "questions": [], "request": "{}", "auto_class": "Auto",
+            "prompt": {
+                "question": "team", "type": "choice", "text": "Which?",
+                "options": ["b", "a"], "label_ids": [[1], [2]],
+            },
+        }));
+        let team = json!({"id": "team", "type": "choice", "options": ["a", "b"]});
+        let causal = &mut manifest.calibration["causal"];
+        causal["questions"] = json!([{"question": team, "temperature": 1.5, "biases": {"a": 0.5}}]);
+        causal["thresholds"] = json!([
+            {
+                "scope": {"question": team},
+                "attention_mode": "causal", "accuracy": 0.95, "threshold": 0.875,
+            },
+            {
+                "scope": {"type": "noul"},
+                "attention_mode": "causal", "accuracy": 0.95, "threshold": null,
+            },
+        ]);
+        let card = render(&manifest);
+        for text in [
+            "| The release | team | 1.500 | a +0.50 |",
+            "| The release | team | one-way | 0.950 | 0.8750 |",
+            "| The release | Any other noul | one-way | 0.950 | None holds |",
+            "temperature = 1.5\nbiases = torch.tensor([0.0, 0.5])",
+        ] {
+            assert!(card.contains(text), "expected {text:?} in: {card}");
+        }
     }
 }

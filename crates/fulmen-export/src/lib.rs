@@ -31,6 +31,7 @@ mod rows;
 mod settings;
 mod target;
 mod tokenizer_files;
+mod usage;
 mod write_stats;
 
 pub use apply::{ApplyReport, CalibrationDestination, ChangedValue};

@@ -25,7 +25,7 @@ use crate::card::CARD_FILES;
 use crate::error::ExportError;
 use crate::importance::{self, IMPORTANCE_FILE};
 use crate::plan::ExportPlan;
-use crate::{folder, mmproj, provenance};
+use crate::{folder, mmproj, provenance, usage};
 
 /// The folder that a release goes to.
 struct OutputFolder<'a> {
@@ -140,6 +140,7 @@ impl ExportPlan<'_> {
             made_from,
             files,
             notes: self.manifest_notes(),
+            usage: Some(json!(usage::of_plan(self))),
         };
         self.write_card(staging, &output, &mut manifest)?;
         for Artifact { path, .. } in &manifest.artifacts {

@@ -69,6 +69,12 @@ impl FulmenKey for ContractKey {
 #[serde(deny_unknown_fields)]
 pub(crate) struct QuestionsKey {
     pub questions: RecordedQuestions,
+    /// How the table that the model was trained on was read.
+    #[serde(
+        default,
+        skip_serializing_if = "fulmen_decision::RecordedColumns::is_empty"
+    )]
+    pub columns: fulmen_decision::RecordedColumns,
 }
 
 impl Stored for QuestionsKey {

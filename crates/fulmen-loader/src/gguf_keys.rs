@@ -250,6 +250,7 @@ pub(crate) fn read_decision(
 
     if let Some(own) = QuestionsKey::read(metadata)? {
         decision.questions = own.questions;
+        decision.columns = own.columns;
     }
 
     let mut llama_server_defaults = true;
@@ -295,9 +296,10 @@ pub fn write_decision(
         llama_server_defaults,
     };
     contract_key.write(metadata);
-    if !decision.questions.is_empty() {
+    if !decision.questions.is_empty() || !decision.columns.is_empty() {
         let questions = decision.questions.clone();
-        QuestionsKey { questions }.write(metadata);
+        let columns = decision.columns.clone();
+        QuestionsKey { questions, columns }.write(metadata);
     }
     // An uncalibrated model gets no temperature keys. Every temperature is then 1, and a reader can
     // still tell that the model is not calibrated.

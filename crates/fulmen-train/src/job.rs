@@ -201,6 +201,7 @@ impl<'a> TrainingJob<'a> {
             attention_mode,
             profile: base.profile.clone(),
             questions: self.plan.recurring_questions.clone(),
+            columns: self.plan.columns.clone(),
             ..DecisionFile::new(without_location(&base.name).into(), base.contract.clone())
         }
     }

@@ -4,7 +4,7 @@
 //! row's *family* is an optional name for its kind of task. Each family can have a loss weight.
 
 use fulmen_data::{Dataset, TrainedOn};
-use fulmen_decision::{AttentionMode, RecordedQuestions};
+use fulmen_decision::{AttentionMode, RecordedColumns, RecordedQuestions};
 use fulmen_formats::stored::MadeFrom;
 use fulmen_formats::{FormatError, sha256};
 use fulmen_loader::ModelFiles;
@@ -35,6 +35,13 @@ impl TrainingData {
             questions.extend(dataset.recurring_questions());
         }
         questions
+    }
+
+    /// How the training table was read. Rows that came from no table leave the model's record of
+    /// that as it is.
+    pub fn columns<'a>(&'a self, model_files: &'a ModelFiles) -> &'a RecordedColumns {
+        let earlier = &model_files.decision.columns;
+        self.train.columns.as_ref().unwrap_or(earlier)
     }
 
     /// The questions that the model will have been trained on, by this run or an earlier one.
@@ -78,6 +85,8 @@ pub struct TrainingPlan<'a> {
     pub trained_on: TrainedOn,
     /// The recurring questions of this run and of earlier ones, which the result records.
     pub recurring_questions: RecordedQuestions,
+    /// How the training table was read, which the result records too.
+    pub columns: RecordedColumns,
 }
 
 impl<'a> TrainingPlan<'a> {
@@ -133,6 +142,7 @@ impl<'a> TrainingPlan<'a> {
             provenance,
             trained_on,
             recurring_questions,
+            columns: data.columns(model_files).clone(),
         })
     }
 

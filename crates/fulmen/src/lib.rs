@@ -23,7 +23,7 @@
 use std::path::Path;
 
 use fulmen_calibrate::{FitOptions, calibrate, findings};
-use fulmen_data::{Dataset, RowOptions};
+use fulmen_data::{Dataset, PredictionFile, RowOptions, UnlabelledRows};
 use fulmen_decision::Request;
 use fulmen_engine::{Decider, Devices, check_activations};
 use fulmen_formats::check_writable;
@@ -174,6 +174,41 @@ impl Model {
         Ok(json!(response))
     }
 
+    /// Answers every row of the file `rows`, as `fulmen predict` does, and returns their number.
+    /// The extension of `out` picks JSON Lines, CSV or Parquet. Rows without questions are asked
+    /// those that the model was trained on. The same call resumes an interrupted one.
+    ///
+    /// ```
+    /// # let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+    /// # let folder = format!("{root}/tests/fixtures/llama");
+    /// # let rows = format!("{root}/calibration/sample/test.jsonl");
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let out = scratch.path().join("answers.csv");
+    /// let model = fulmen::Model::open(&folder)?;
+    /// assert_eq!(model.predict(rows, &out)?, 60);
+    /// # assert_eq!(std::fs::read_to_string(out).unwrap().lines().count(), 61);
+    /// # Ok::<(), fulmen::Error>(())
+    /// ```
+    pub fn predict(&self, rows: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<usize, Error> {
+        let path = rows.as_ref();
+        let mut out = PredictionFile::claim(out.as_ref(), &[path.into()]).map_err(into_error)?;
+        let options = self.row_options();
+        let mut rows = UnlabelledRows::open(path, &options, |request| out.add_columns(request))
+            .map_err(into_error)?;
+        self.0.check_rows(&mut rows).map_err(into_error)?;
+        self.0.predict(&rows, &out).map_err(into_error)?;
+        Ok(rows.count())
+    }
+
+    /// The options by which rows without questions are asked what the model was trained on.
+    fn row_options(&self) -> RowOptions {
+        let decision = &self.0.files.decision;
+        let mut options = RowOptions::default();
+        options.trained.questions = decision.questions.clone();
+        options.trained.columns = decision.columns.clone();
+        options
+    }
+
     /// Runs the model on a file of labelled rows, and fits a temperature for each question type.
     /// The model is not changed; pass the result to [`calibrate`](Self::calibrate).
     ///
@@ -193,9 +228,7 @@ impl Model {
     /// # Ok::<(), fulmen::Error>(())
     /// ```
     pub fn fit(&self, rows: impl AsRef<Path>) -> Result<Fit, Error> {
-        let mut options = RowOptions::default();
-        options.trained.questions = self.0.files.decision.questions.clone();
-        let dataset = Dataset::open(rows.as_ref(), &options).map_err(into_error)?;
+        let dataset = Dataset::open(rows.as_ref(), &self.row_options()).map_err(into_error)?;
         let reads = self.0.read(&dataset).map_err(into_error)?;
         let (calibration, fits) = calibrate(&reads, FitOptions::default()).map_err(into_error)?;
         Ok(Fit {

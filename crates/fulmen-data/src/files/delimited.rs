@@ -155,7 +155,8 @@ fn has_tsv_quoting(text: &TextFile, title_lines: usize) -> Result<bool, FileSynt
             return Ok(true);
         }
     }
-    Ok(false)
+    // With a single column, any line at all is a complete row.
+    Ok(header_width == Some(1))
 }
 
 /// One row of a delimited file, which the csv crate calls a `StringRecord`. Quoted cells can make a

@@ -127,6 +127,10 @@ pub enum ExpectedColumns {
     TextAndLabel,
     /// One of these columns, which hold the answers to the questions in a file of questions.
     Answers(Vec<String>),
+    /// The columns from which the record is made, as this text describes them.
+    Record(String),
+    /// The columns of a table of whole requests, because no questions are known for it.
+    OwnQuestions,
     /// The columns of a table of reads.
     LogitsOrProbabilities,
     /// No table is accepted, because the labels for a server's log are JSON Lines.
@@ -141,6 +145,8 @@ impl Display for ExpectedColumns {
         match self {
             Self::TextAndLabel => formatter.write_str("the columns text and label"),
             Self::Answers(names) => write!(formatter, "a column of answers, one of {names:?}"),
+            Self::Record(description) => formatter.write_str(description),
+            Self::OwnQuestions => formatter.write_str("the columns state and questions"),
             Self::LogitsOrProbabilities => {
                 formatter.write_str("a column of logits or probs, such as logit:yes")
             }

@@ -45,9 +45,14 @@ impl ExpectedHeader<'_> {
             filled(cells) + cells.iter().take_while(|cell| cell.is_empty()).count()
         };
         let mut rows = rows.take(MAX_TITLE_LINES).enumerate().peekable();
+        // Rows without labels may have nothing but their record.
+        let least_columns = match self.columns {
+            ExpectedColumns::Record(_) => 1,
+            _ => 2,
+        };
         let mut first_match = None;
         while let Some((index, cells)) = rows.next() {
-            if filled(&cells) < 2 || !(self.matches)(&cells) {
+            if filled(&cells) < least_columns || !(self.matches)(&cells) {
                 continue;
             }
             if rows

@@ -15,7 +15,7 @@ pub(super) fn has_fp8_activations(made_from: &MadeFrom) -> bool {
 }
 
 /// Whether two provenances name the same model, and are equal in all else but their arithmetic.
-pub(super) fn have_same_inputs(left: &MadeFrom, right: &MadeFrom) -> bool {
+pub(crate) fn have_same_inputs(left: &MadeFrom, right: &MadeFrom) -> bool {
     let without_arithmetic = |made_from: &MadeFrom| {
         let mut inputs = without_model(made_from);
         inputs.remove(Arithmetic::KEY);

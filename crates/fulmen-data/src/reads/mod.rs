@@ -27,6 +27,7 @@ pub use collection::{Reads, ReadsHeader, ReadsOptions};
 pub use error::{ReadError, ReadsFileError};
 pub use journal::ReadJournal;
 pub use log::ReadLog;
+pub(crate) use mixing::have_same_inputs;
 pub use option_list::{OptionList, OptionPool};
 pub use read::{Flaw, LogitScale, Read};
 pub use response::{mode_of_response, reads_of_response};

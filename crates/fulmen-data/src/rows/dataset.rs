@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_decision::{Prompt, Prompter, Request, RequestError};
+use fulmen_decision::{Prompt, Prompter, RecordedColumns, Request, RequestError};
 use rayon::prelude::*;
 
 use super::held::{HeldRows, QuestionHashes};
@@ -24,6 +24,8 @@ pub struct Dataset {
     pub rows: Vec<Row>,
     /// What was skipped or assumed, for the user.
     pub notices: Vec<DataNotice>,
+    /// How the rows were made from a table's columns, if they were.
+    pub columns: Option<RecordedColumns>,
 }
 
 /// The result of [`Dataset::sample`].
@@ -63,6 +65,7 @@ impl Dataset {
             sha256: reader.sha256,
             rows: held.rows,
             notices: reader.notices,
+            columns: reader.columns,
         }
     }
 
@@ -72,6 +75,7 @@ impl Dataset {
             sha256,
             rows,
             notices: Vec::new(),
+            columns: None,
         }
     }
 

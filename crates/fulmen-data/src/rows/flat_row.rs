@@ -5,9 +5,9 @@ use std::borrow::Cow;
 
 use fulmen_decision::json::{Json, Object};
 
-use super::answer_columns::AnswerColumns;
+use super::answer_columns::{AnswerColumns, RowAnswers};
 use super::error::RowError;
-use super::question_file::{QuestionFile, parse_questions};
+use super::question_file::{QuestionFile, RECORD_COLUMNS, parse_questions};
 use super::template::{fill_template, required_cell};
 use crate::files::{find_field, normalize_name, parse_embedded_json};
 
@@ -51,6 +51,7 @@ impl QuestionFile {
 
         let own_questions = nested("questions");
         let answers = match &own_questions {
+            _ if !self.reads_answers => RowAnswers::default(),
             Some(own) => AnswerColumns::new(own, &parse_questions(own)?, &self.answer_settings)?
                 .read(answer_cells, is_table)?,
             None => self.answers.read(answer_cells, is_table)?,
@@ -89,6 +90,36 @@ impl QuestionFile {
             row.insert("images".into(), images);
         }
         self.metadata.apply_to(row)
+    }
+
+    /// Whether a JSON row is a request that lacks only its questions. Its other fields, such as
+    /// its images, then count as they do in any request.
+    pub fn is_bare_request(&self, row: &Object) -> bool {
+        !self.reads_answers && self.state.is_none() && row.contains_key("state")
+    }
+
+    /// Whether a record can be made from a row with these columns.
+    pub fn finds_record_in(&self, columns: &[String]) -> bool {
+        let filled = |column: &String| (column.clone(), Json::String(column.clone()));
+        let row: Object = columns.iter().map(filled).collect();
+        // Read with a wrong delimiter, any header would be the one column without another use.
+        let is_guess =
+            self.state.is_none() && self.image_columns.is_empty() && !has_record_column(&row);
+        if is_guess && columns.len() < 2 {
+            return false;
+        }
+        !matches!(
+            self.record(&row, &row),
+            Err(RowError::MissingColumn { .. } | RowError::NoRecordColumn)
+        )
+    }
+
+    /// The column that is the record only because `row` has no other without a use.
+    pub fn guessed_record_column<'a>(&self, row: &'a Object) -> Option<&'a String> {
+        if self.state.is_some() || has_record_column(row) || row.contains_key("fields") {
+            return None;
+        }
+        self.only_unused_cell(row).map(|(column, _)| column)
     }
 
     /// A column of a flat row that seems to hold images, although this file names no such column.
@@ -153,7 +184,7 @@ impl QuestionFile {
     fn default_record(&self, row: &Object, cells: &Object) -> Result<Json, RowError> {
         let record = find_field(row, "state")
             .or_else(|| find_field(cells, "text"))
-            .or_else(|| self.only_unused_cell(cells));
+            .or_else(|| self.only_unused_cell(cells).map(|(_, cell)| cell));
         if record.is_none_or(|record| *record == Json::Null) && self.images(cells)?.is_some() {
             return Ok(Json::String(String::new()));
         }
@@ -162,7 +193,7 @@ impl QuestionFile {
 
     /// The one cell that holds no image, answer or metadata. If there are several, none is chosen,
     /// because any of them could leak the answer into the prompt.
-    fn only_unused_cell<'a>(&self, cells: &'a Object) -> Option<&'a Json> {
+    fn only_unused_cell<'a>(&self, cells: &'a Object) -> Option<(&'a String, &'a Json)> {
         let mut unused = cells.iter().filter(|(column, _)| {
             let name = normalize_name(column);
             let is_image = self
@@ -172,9 +203,15 @@ impl QuestionFile {
             let holds_answers = self.is_answer_column(column) || KEYED_ANSWERS.contains(&&*name);
             !is_image && !holds_answers && !self.metadata.contains(column)
         });
-        let (_, cell) = unused.next()?;
-        unused.next().is_none().then_some(cell)
+        let first = unused.next()?;
+        unused.next().is_none().then_some(first)
     }
+}
+
+fn has_record_column(row: &Object) -> bool {
+    RECORD_COLUMNS
+        .into_iter()
+        .any(|name| find_field(row, name).is_some())
 }
 
 /// Fills the templates in the instructions of `questions`.

@@ -12,7 +12,7 @@ use super::template::required_cell;
 use crate::files::{find_field, normalize_name};
 use crate::notice::DataNotice;
 
-const KEYS: [&str; 4] = ["id", "group", "family", "tier"];
+pub(super) const KEYS: [&str; 4] = ["id", "group", "family", "tier"];
 
 /// The columns from which a row gets some of [`KEYS`].
 pub(super) struct MetadataColumns {
@@ -20,6 +20,8 @@ pub(super) struct MetadataColumns {
     named: Vec<(&'static str, String)>,
     /// The keys about which the file says nothing. Each is taken from a column of its own name.
     implicit: Vec<&'static str>,
+    /// The keys that are read. The columns of the others need not exist.
+    wanted: &'static [&'static str],
 }
 
 impl MetadataColumns {
@@ -35,7 +37,27 @@ impl MetadataColumns {
                 Some(_) => return Err(QuestionFileError::InvalidMetadataColumn { key }),
             }
         }
-        Ok(Self { named, implicit })
+        Ok(Self {
+            named,
+            implicit,
+            wanted: &KEYS,
+        })
+    }
+
+    pub fn read_only_id(&mut self) {
+        self.wanted = &["id"];
+    }
+
+    /// These columns as a file of questions gives them.
+    pub fn to_settings(&self) -> Object {
+        let mut settings = Object::new();
+        for key in KEYS.into_iter().filter(|key| !self.implicit.contains(key)) {
+            settings.insert(key.into(), Json::Bool(false));
+        }
+        for (key, column) in &self.named {
+            settings.insert((*key).into(), Json::String(column.clone()));
+        }
+        settings
     }
 
     pub fn contains(&self, column: &str) -> bool {
@@ -47,7 +69,7 @@ impl MetadataColumns {
     /// The keys that `row` has values for.
     pub fn read(&self, row: &Object) -> Result<Object, RowError> {
         let mut values = Object::new();
-        for key in KEYS {
+        for &key in self.wanted {
             let value = match self.named.iter().find(|(named, _)| *named == key) {
                 Some((_, column)) => Some(required_cell(row, column)?),
                 None if self.implicit.contains(&key) => find_field(row, key),

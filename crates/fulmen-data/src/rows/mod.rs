@@ -8,6 +8,7 @@ mod fingerprint;
 mod flat_row;
 mod held;
 mod held_out;
+mod inferred_task;
 mod labels;
 mod links;
 mod metadata_columns;
@@ -27,6 +28,8 @@ mod stream;
 mod summary;
 mod table_question;
 mod template;
+mod trained_task;
+mod unlabelled;
 
 pub use dataset::{Dataset, DatasetSample};
 pub(crate) use dialects::Dialect;
@@ -34,6 +37,7 @@ pub(crate) use error::LabelError;
 pub use error::{QuestionFileError, RowError};
 pub(crate) use fingerprint::to_hex;
 pub use held_out::SeparatedRows;
+pub use inferred_task::{ColumnRoles, InferredQuestion, InferredTask};
 pub use labels::Gold;
 pub(crate) use option_keys::{INDEX_KEY, LevelNumbers, OptionKeys};
 pub use reader::RowOptions;
@@ -43,6 +47,7 @@ pub use split::{ParseShareError, Split, SplitFiles, SplitOptions, SplitPart, Spl
 pub use stream::RowStream;
 pub(crate) use stream::{DATA_HASH_KEY, REVERSED_SUFFIX, SHARD_KEY};
 pub use table_question::{QuestionServer, TrainedQuestions};
+pub use unlabelled::{UnlabelledRow, UnlabelledRows};
 
 #[cfg(test)]
 mod tests;

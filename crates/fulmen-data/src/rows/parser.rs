@@ -39,7 +39,7 @@ pub(super) struct ParsedRow {
     /// Whether the id is the row's own, and not made from its line number.
     pub has_own_id: bool,
     /// The columns of a flat row.
-    cells: Option<Object>,
+    pub cells: Option<Object>,
     index: usize,
 }
 
@@ -63,6 +63,8 @@ pub(super) struct RowParser {
     folder: PathBuf,
     /// The tier of the JevBench items that name none.
     file_tier: Option<Tier>,
+    /// Whether rows must have labels. Otherwise any that they have are ignored.
+    needs_labels: bool,
 }
 
 impl RowParser {
@@ -75,7 +77,21 @@ impl RowParser {
             is_table,
             folder: folder.into(),
             file_tier: tier_in_file_name(path),
+            needs_labels: true,
         }
+    }
+
+    pub fn ignore_labels(&mut self) {
+        self.needs_labels = false;
+        if let Some(file) = &mut self.question_file {
+            file.ignore_labels();
+        }
+    }
+
+    /// Whether the JSON `row` is a request that gets only its questions from the shared file.
+    fn is_bare_request(&self, row: &Object) -> bool {
+        let is_bare = |file: &QuestionFile| file.is_bare_request(row);
+        !self.is_table && self.question_file.as_ref().is_some_and(is_bare)
     }
 
     pub fn parse(
@@ -93,7 +109,8 @@ impl RowParser {
             let has_unmapped_values = find_field(&fields, "values")
                 .and_then(Json::as_object)
                 .is_some();
-            if has_unmapped_values || !has_keyed_answers(&fields) {
+            let is_whole = has_keyed_answers(&fields) || self.is_bare_request(&fields);
+            if has_unmapped_values || !is_whole {
                 let expanded = file.expand_flat_row(&fields, self.is_table)?;
                 cells = Some(std::mem::replace(&mut fields, expanded));
             } else {
@@ -119,6 +136,10 @@ impl RowParser {
             };
             translated.insert("questions".into(), Json::Object(outline));
         }
+        if !self.needs_labels {
+            // A row that lists its options is translated only if it has a key for its answer.
+            translated.entry("label".into()).or_insert(Json::Null);
+        }
         let detected = dialects::translate(&mut translated)?;
         let dialect = if cells.is_some() {
             Dialect::Flat
@@ -132,6 +153,7 @@ impl RowParser {
             dialect,
             &self.folder,
             shared.as_deref(),
+            self.needs_labels,
         )?;
         if !has_own_id && position.number_on_line > 1 {
             row.id += &format!(".{}", position.number_on_line);

@@ -23,7 +23,7 @@ use crate::files::normalize_name;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The default names of the column that holds the record.
-const RECORD_COLUMNS: [&str; 2] = ["state", "text"];
+pub(super) const RECORD_COLUMNS: [&str; 2] = ["state", "text"];
 /// The keys that show a file to be mlx-decision's or laya-finetune's. Those tools keep settings of
 /// their own in it, so its other keys are not checked.
 const FOREIGN_KEYS: [&str; 3] = ["format", "splits", "fields"];
@@ -50,6 +50,8 @@ pub(super) struct QuestionFile {
     pub metadata: MetadataColumns,
     /// Whether the questions' instructions are templates, as they are in laya-finetune.
     pub instructions_are_templates: bool,
+    /// Whether a flat row's answers are read. Otherwise they may be missing or wrong.
+    pub reads_answers: bool,
 }
 
 impl QuestionFile {
@@ -111,7 +113,14 @@ impl QuestionFile {
             metadata: MetadataColumns::new(&document, &answers)?,
             answers,
             instructions_are_templates: document.get("fields").is_some(),
+            reads_answers: true,
         })
+    }
+
+    /// Makes this file read nothing of a row but its request and its id.
+    pub fn ignore_labels(&mut self) {
+        self.reads_answers = false;
+        self.metadata.read_only_id();
     }
 
     /// Whether a table with these columns can be read without a file of questions.

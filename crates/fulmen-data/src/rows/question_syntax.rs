@@ -28,7 +28,7 @@ const QUESTION_KEYS: [&str; 5] = [
     "noul_threshold",
 ];
 const YES_NO_KEYS: [&str; 4] = ["true", "false", "yes", "no"];
-const ANSWER_KEYS: [&str; 3] = ["column", "map", "left_out"];
+pub(super) const ANSWER_KEYS: [&str; 3] = ["column", "map", "left_out"];
 
 /// Words that people use for a key, and that are too far from it to count as a typing error.
 const SYNONYMS: [(&str, &[&str]); 5] = [

@@ -3,20 +3,23 @@
 //! The first pass, a *scan*, finds the bad lines. Later passes *revisit* the rows that it found.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
+use fulmen_decision::RecordedColumns;
 use fulmen_decision::json::Object;
 use fulmen_formats::{FormatError, sha256};
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use super::error::RowError;
+use super::error::{QuestionFileError, RowError};
 use super::flat_row::has_keyed_answers;
 use super::parser::{ParsedRow, RecordPosition, RowParser, is_self_contained};
 use super::question_file::QuestionFile;
 use super::row::Row;
 use super::shared_questions::named_file;
 use super::table_question::TrainedQuestions;
+use super::trained_task::{TrainedTask, describe_record};
 use crate::bad_lines::BadLineList;
 use crate::error::DataError;
 use crate::files::{
@@ -47,15 +50,27 @@ pub struct RowOptions {
 pub(super) struct RowPlace {
     pub index: usize,
     /// The file itself is known not to change, but the images that a row names may.
-    record_hash: u64,
+    record_hash: Option<NonZeroU64>,
 }
 
 impl RowPlace {
     pub fn new(index: usize, row: &Row) -> Self {
         Self {
             index,
-            record_hash: row.fingerprint.as_written,
+            record_hash: NonZeroU64::new(row.fingerprint.as_written),
         }
+    }
+
+    /// The place of a row of which nothing was kept, so that a changed image goes unnoticed.
+    pub fn at(index: usize) -> Self {
+        Self {
+            index,
+            record_hash: None,
+        }
+    }
+
+    fn holds(self, parsed: &ParsedRow) -> bool {
+        self.record_hash.is_none() || self.record_hash == parsed.place().record_hash
     }
 }
 
@@ -82,6 +97,8 @@ pub(super) struct RowReader {
     /// The number of records, good or bad.
     pub record_count: usize,
     pub keeps_boxes: bool,
+    /// How the rows are made from their columns, unless they have their own questions.
+    pub columns: Option<RecordedColumns>,
     skip_bad: bool,
     file: DataFile,
     parser: RowParser,
@@ -90,21 +107,34 @@ pub(super) struct RowReader {
 impl RowReader {
     /// Opens the file at `path`, finds its shared questions, and counts its records.
     pub fn open(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
+        Self::open_with(path, options, true)
+    }
+
+    /// Like [`open`](Self::open), for rows that need no labels. Any that they have are ignored.
+    pub fn open_unlabelled(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
+        let mut reader = Self::open_with(path, options, false)?;
+        reader.parser.ignore_labels();
+        Ok(reader)
+    }
+
+    fn open_with(path: &Path, options: &RowOptions, needs_labels: bool) -> Result<Self, DataError> {
+        let trained = TrainedTask::new(&options.trained, needs_labels);
         let mut shared = options
             .questions
             .as_deref()
             .map(QuestionFile::open)
             .transpose()?;
-        let file = open_data_file(path, shared.as_ref(), &options.file)?;
+        let file = open_data_file(path, shared.as_ref(), &trained, &options.file)?;
         let record_count = count_records(path, &file)?;
         let mut notices = file.notices.clone();
 
         let first_row = file.valid_objects().next().transpose()?;
         let first_row = first_row.unwrap_or_default();
         let has_questions = is_self_contained(&first_row) || named_file(&first_row).is_some();
+        let mut columns = None;
         if !first_row.is_empty() && !has_questions {
             if shared.is_none() {
-                shared = implicit_questions(path, &file, &first_row, options, &mut notices)?;
+                shared = implicit_questions(path, &file, &first_row, &trained, &mut notices)?;
             }
             if let Some(shared) = &mut shared
                 && shared.state.is_none()
@@ -112,7 +142,12 @@ impl RowReader {
             {
                 shared.image_columns = file.image_columns();
             }
+            columns = shared
+                .as_ref()
+                .map(|file| file.recorded_columns(&first_row));
+            let is_request = !needs_labels && !file.is_table() && first_row.contains_key("state");
             if let Some(shared) = &shared
+                && !is_request
                 && let Some(column) = shared.ignored_image_column(&first_row)
             {
                 notices.push(DataNotice::IgnoredImageColumn {
@@ -122,6 +157,7 @@ impl RowReader {
             }
         }
         if let Some(shared) = &shared
+            && needs_labels
             && !is_self_contained(&first_row)
             && (file.is_table() || !has_keyed_answers(&first_row))
         {
@@ -137,6 +173,7 @@ impl RowReader {
             notices,
             record_count,
             keeps_boxes: options.keeps_boxes,
+            columns,
             skip_bad: options.skip_bad,
             parser: RowParser::new(path, shared, file.is_table()),
             file,
@@ -264,7 +301,7 @@ impl RowReader {
         let parse = move |(place, numbered): (RowPlace, NumberedRecord)| {
             let line = numbered.position.line;
             match numbered.parse(parser) {
-                Ok(parsed) if parsed.place().record_hash == place.record_hash => Ok(map(parsed)),
+                Ok(parsed) if place.holds(&parsed) => Ok(map(parsed)),
                 _ => Err(FormatError::invalid(path, ImageChanged { line }).into()),
             }
         };
@@ -350,49 +387,71 @@ fn implicit_column_notices(
 }
 
 /// Opens a file of rows. If it is a table, its header must have a column that answers one of the
-/// `shared` questions, or else columns that need no shared questions.
+/// `shared` questions, or those of their record if no labels are needed. Without `shared`, it must
+/// have columns that need no shared questions, or those that the model was `trained` on.
 fn open_data_file(
     path: &Path,
     shared: Option<&QuestionFile>,
+    trained: &TrainedTask,
     options: &FileOptions,
 ) -> Result<DataFile, FormatError> {
     let is_header = |columns: &[String]| match shared {
-        Some(shared) => columns.iter().any(|column| shared.is_answer_column(column)),
-        None => QuestionFile::is_needless_for(columns),
+        Some(shared) if trained.needs_labels => {
+            columns.iter().any(|column| shared.is_answer_column(column))
+        }
+        _ if QuestionFile::is_needless_for(columns) => true,
+        Some(shared) => shared.finds_record_in(columns),
+        None => matches!(trained.file_for(columns, true), Ok(Some(_))),
     };
     let expected_columns = match shared {
+        Some(shared) if !trained.needs_labels => {
+            ExpectedColumns::Record(describe_record(shared.state.as_ref()))
+        }
         Some(shared) => {
             let names = shared.answer_columns().into_iter().map(String::from);
             ExpectedColumns::Answers(names.collect())
         }
-        None => ExpectedColumns::TextAndLabel,
+        None => trained.expected_columns(),
     };
     let header = ExpectedHeader {
         matches: &is_header,
         columns: expected_columns,
     };
-    DataFile::open(path, &header, options)
+    DataFile::open(path, &header, options).map_err(|error| match trained.server_failure() {
+        Some(cause) => FormatError::invalid(path, cause),
+        None => error,
+    })
 }
 
 /// Finds the shared questions when the user named none: in mlx-decision's file next to JSON rows,
-/// or from the labels of a table.
+/// among those that the model was `trained` on, or from the labels of a table.
 fn implicit_questions(
     path: &Path,
     file: &DataFile,
     first_row: &Object,
-    options: &RowOptions,
+    trained: &TrainedTask,
     notices: &mut Vec<DataNotice>,
 ) -> Result<Option<QuestionFile>, FormatError> {
+    let invalid = |error: QuestionFileError| FormatError::invalid(path, error);
     if !file.is_table() {
         let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
         if sidecar.is_file() && sidecar != path {
             return QuestionFile::open(&sidecar).map(Some);
         }
-        // pandas and `datasets` write a table as JSON Lines too.
-        let has = |key: &str| find_field(first_row, key).is_some();
-        if !(has("text") && has("label")) {
-            return Ok(None);
-        }
+    }
+    let columns: Vec<String> = first_row.keys().cloned().collect();
+    if let Some(recorded) = trained
+        .file_for(&columns, file.is_table())
+        .map_err(invalid)?
+    {
+        notices.push(trained.notice(path, &recorded));
+        return Ok(Some(recorded));
+    }
+    // pandas and `datasets` write a table as JSON Lines too.
+    let has = |key: &str| find_field(first_row, key).is_some();
+    let is_labelled_table = file.is_table() || (has("text") && has("label"));
+    if !is_labelled_table {
+        return Ok(None);
     }
     let progress = Progress::rows(&format!("finding the labels of {}", path.display()));
     let mut failure = None;
@@ -400,11 +459,11 @@ fn implicit_questions(
         .valid_objects()
         .inspect(|_| progress.advance(1))
         .map_while(|row| row.map_err(|error| failure = Some(error)).ok());
-    let inference = QuestionFile::for_table(path, rows, &options.trained);
+    let inference = QuestionFile::for_table(path, rows, trained.questions().map_err(invalid)?);
     if let Some(error) = failure {
         return Err(error);
     }
-    let (inferred, notice) = inference.map_err(|error| FormatError::invalid(path, error))?;
+    let (inferred, notice) = inference.map_err(invalid)?;
     notices.push(notice);
     Ok(Some(inferred))
 }

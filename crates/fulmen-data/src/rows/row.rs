@@ -67,12 +67,14 @@ pub struct Row {
 impl Row {
     /// Parses `fields`, which have been translated from `dialect` to Fulmen's own format. Image
     /// paths are relative to `folder`. Any `shared` questions take the place of those in `fields`.
+    /// Without `needs_labels`, the row keeps all of its questions, and gets no answers.
     pub(super) fn new(
         line: usize,
         fields: Object,
         dialect: Dialect,
         folder: &Path,
         shared: Option<&SharedQuestions>,
+        needs_labels: bool,
     ) -> Result<Self, RowError> {
         let id = non_null_text(&fields, "id").unwrap_or_else(|| format!("line-{line}"));
         let group = non_null_text(&fields, "group");
@@ -88,12 +90,6 @@ impl Row {
             Some(shared) => shared.request.with_same_questions(&json, attachments)?,
             None => Request::from_json(&json, attachments)?,
         };
-        let labels = answers_by_question(&json, "labels", &request)?;
-        let targets = answers_by_question(&json, "targets", &request)?;
-        if labels.is_none() && targets.is_none() {
-            return Err(RowError::MissingLabels);
-        }
-
         let mut row = Self {
             line,
             id,
@@ -107,6 +103,15 @@ impl Row {
             unlabelled: 0,
             dialect,
         };
+        if !needs_labels {
+            return Ok(row);
+        }
+
+        let labels = answers_by_question(&json, "labels", &row.request)?;
+        let targets = answers_by_question(&json, "targets", &row.request)?;
+        if labels.is_none() && targets.is_none() {
+            return Err(RowError::MissingLabels);
+        }
         row.label_questions(&json, shared)?;
         row.label_boxes(labels)?;
         Ok(row)

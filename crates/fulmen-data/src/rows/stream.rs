@@ -35,8 +35,8 @@ const HELD_CHUNK_ROWS: usize = 64;
 /// A dataset has fewer rows than shards. The message follows the file's name.
 #[derive(Debug, thiserror::Error)]
 #[error("it has only {row_count} rows; use fewer shards")]
-struct TooFewRowsToShard {
-    row_count: usize,
+pub(super) struct TooFewRowsToShard {
+    pub row_count: usize,
 }
 
 /// The rows of one file that have at least one labelled question.

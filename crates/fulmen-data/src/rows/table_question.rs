@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fulmen_decision::json::{Json, JsonStyle, Object};
-use fulmen_decision::{BoxedError, Question, RecordedQuestions};
+use fulmen_decision::{BoxedError, Question, RecordedColumns, RecordedQuestions};
 use indexmap::IndexMap;
 use unicode_normalization::UnicodeNormalization;
 
@@ -25,7 +25,7 @@ use crate::files::find_field;
 use crate::notice::DataNotice;
 
 /// No prompt contract has labels for more options than this.
-const MAX_INFERRED_OPTIONS: usize = 255;
+pub(super) const MAX_INFERRED_OPTIONS: usize = 255;
 /// Further spellings are not looked at, so that a column of free text takes no memory.
 const MAX_SPELLINGS: usize = 10_000;
 /// A question recurs if at least two rows, and one row in this many, ask it.
@@ -36,6 +36,8 @@ const ROWS_PER_RECURRENCE: usize = 100;
 pub struct TrainedQuestions {
     /// The questions by their id.
     pub questions: RecordedQuestions,
+    /// How the table that the model was trained on was read.
+    pub columns: RecordedColumns,
     /// Whether a table with further labels gets a question of its own, as a table to train on does.
     /// Otherwise the lines with those labels are bad.
     pub allows_new_labels: bool,
@@ -45,8 +47,8 @@ pub struct TrainedQuestions {
 
 /// A server that can say which questions its model was trained on.
 pub trait QuestionServer: Debug + Send + Sync {
-    /// The recorded questions, which are none if the server does not tell.
-    fn trained_questions(&self) -> Result<RecordedQuestions, BoxedError>;
+    /// The recorded questions and columns, which are none if the server does not tell.
+    fn trained_questions(&self) -> Result<TrainedQuestions, BoxedError>;
 }
 
 impl QuestionFile {
@@ -57,7 +59,13 @@ impl QuestionFile {
         rows: impl Iterator<Item = impl Borrow<Object>>,
         trained: &TrainedQuestions,
     ) -> Result<(Self, DataNotice), QuestionFileError> {
-        let labels = distinct_labels(rows)?;
+        let mut rows = rows.peekable();
+        if let Some(first_row) = rows.peek()
+            && find_field(Borrow::<Object>::borrow(first_row), "question").is_some()
+        {
+            return Err(QuestionFileError::QuestionPerRow);
+        }
+        let labels = distinct_labels(rows, LABEL_COLUMN)?;
         let options = option_names(&labels);
         let criteria = options.iter().map(|name| (name.clone(), Json::Null));
         let inferred = Object::from([("criteria".into(), Json::Object(criteria.collect()))]);
@@ -100,18 +108,15 @@ impl QuestionFile {
     }
 }
 
-/// One cell for each spelling in the column of labels.
-fn distinct_labels(
+/// One cell for each spelling in a `column` of labels.
+pub(super) fn distinct_labels(
     rows: impl Iterator<Item = impl Borrow<Object>>,
+    column: &str,
 ) -> Result<Vec<Json>, QuestionFileError> {
     let mut by_text: HashMap<String, Json> = HashMap::new();
-    for (index, row) in rows.enumerate() {
+    for row in rows {
         let row = row.borrow();
-        if index == 0 && find_field(row, "question").is_some() {
-            return Err(QuestionFileError::QuestionPerRow);
-        }
-        let Some(label) = find_field(row, LABEL_COLUMN).filter(|label| **label != Json::Null)
-        else {
+        let Some(label) = find_field(row, column).filter(|label| **label != Json::Null) else {
             continue;
         };
         let text = label.to_text(JsonStyle::Compact);
@@ -131,7 +136,7 @@ fn distinct_labels(
 }
 
 /// The options that `labels` stand for, in alphabetical order.
-fn option_names(labels: &[Json]) -> Vec<String> {
+pub(super) fn option_names(labels: &[Json]) -> Vec<String> {
     // Of several spellings, the one that sorts last is used, so that the order of the rows does not
     // matter.
     let mut by_folded: BTreeMap<String, String> = BTreeMap::new();
@@ -167,13 +172,8 @@ fn usual_spelling(label: &str) -> String {
 impl TrainedQuestions {
     /// The question that knows the most of `labels`, or `None` if they belong to another task.
     fn best_for(&self, labels: &[Json]) -> Result<Option<Arc<Question>>, QuestionFileError> {
-        let mut questions = self.questions.clone();
-        if let Some(server) = &self.server {
-            let served = server.trained_questions();
-            questions.extend(served.map_err(QuestionFileError::Server)?);
-        }
         let mut candidates = Vec::new();
-        for (id, question) in &questions {
+        for (id, question) in &self.questions {
             let entry = (id.clone(), Json::parse(&question.to_string())?);
             let request = parse_questions(&Object::from([entry]))?;
             let Some(question) = request.questions.first() else {

@@ -13,7 +13,7 @@ use crate::files::JsonFile;
 fn parse(text: &str) -> Result<Row, RowError> {
     let mut fields = JsonFile::parse_object(text)?;
     let dialect = dialects::translate(&mut fields)?;
-    Row::new(1, fields, dialect, Path::new(""), None)
+    Row::new(1, fields, dialect, Path::new(""), None, true)
 }
 
 /// A row with the choice `c`, the yes/no question `n` and the score `s`, followed by `answers`.

@@ -233,7 +233,7 @@ fn table_question(labels: &[&str], trained: Value, is_training: bool) -> Result<
         trained: TrainedQuestions {
             questions: serde_json::from_value(trained).unwrap(),
             allows_new_labels: is_training,
-            server: None,
+            ..Default::default()
         },
         ..Default::default()
     };

@@ -48,6 +48,9 @@ pub struct Manifest {
     /// Caveats about the quality gate's figures.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// How to ask the model, for its card. Older manifests do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<serde_json::Value>,
 }
 
 impl Stored for Manifest {

@@ -10,6 +10,7 @@ use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
 
 /// Gives the recurring questions that a model was trained on, under `questions` as in a request.
+/// If it was trained on a table, `columns` says how that table was read.
 #[utoipa::path(
     get,
     path = "/v1/questions",
@@ -32,7 +33,10 @@ pub async fn questions(
     let model = app
         .models()?
         .find_or_default(named.map(|(_, name)| name.as_str()))?;
-    Ok(Json(
-        json!({"questions": model.decider.files.decision.questions}),
-    ))
+    let decision = &model.decider.files.decision;
+    let mut body = json!({"questions": decision.questions});
+    if !decision.columns.is_empty() {
+        body["columns"] = json!(decision.columns);
+    }
+    Ok(Json(body))
 }

@@ -13,6 +13,7 @@ mod writing;
 use std::collections::HashSet;
 use std::path::Path;
 
+use fulmen_decision::RecordedColumns;
 use fulmen_formats::FormatError;
 
 use super::reader::{RowOptions, RowReader};
@@ -76,6 +77,9 @@ pub struct Split {
     pub parts: Vec<SplitPart>,
     /// What was skipped or assumed, and which labels a part lacks.
     pub notices: Vec<DataNotice>,
+    /// Whether a table's rows are written as their cells, and so still need the file of questions.
+    /// By default they are written as whole rows.
+    pub keeps_cells: bool,
     reader: RowReader,
     survey: Survey,
     part_of_group: Vec<usize>,
@@ -128,10 +132,16 @@ impl Split {
         Ok(Self {
             parts,
             notices,
+            keeps_cells: false,
             reader,
             survey,
             part_of_group,
         })
+    }
+
+    /// How the rows are made from a table's columns, if they are.
+    pub fn columns(&self) -> Option<&RecordedColumns> {
+        self.reader.columns.as_ref()
     }
 }
 

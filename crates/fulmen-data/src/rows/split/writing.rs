@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fulmen_decision::Image;
-use fulmen_decision::json::Json;
+use fulmen_decision::json::{Json, Object};
 use fulmen_formats::{IoContext, StagedFolder};
 
 use super::Split;
 use crate::error::DataError;
+use crate::files::find_field;
 use crate::progress::Progress;
 use crate::rows::parser::ParsedRow;
 use crate::rows::shared_questions::SharedQuestions;
@@ -49,11 +50,15 @@ impl Split {
 
         let rows = &self.survey.rows;
         let names_questions = self.survey.repeated_question_bytes > MAX_REPEATED_QUESTION_BYTES;
-        let written_rows = self
-            .reader
-            .revisit(rows.iter().map(|row| row.place), |row| {
-                WrittenRow::new(row, names_questions)
-            });
+        let keeps_cells = self.keeps_cells;
+        let written_rows =
+            self.reader
+                .revisit(rows.iter().map(|row| row.place), |mut row| {
+                    match row.cells.take().filter(|_| keeps_cells) {
+                        Some(cells) => WrittenRow::of_cells(cells, row),
+                        None => WrittenRow::new(row, names_questions),
+                    }
+                });
         let progress = Progress::steps("writing the parts", rows.len());
         let mut files = SplitFiles::default();
         for (row, written) in rows.iter().zip(written_rows) {
@@ -88,6 +93,18 @@ impl SplitFiles {
 }
 
 impl WrittenRow {
+    /// A row that is written as its `cells`, with any id that came from its line's number.
+    fn of_cells(mut cells: Object, parsed: ParsedRow) -> Self {
+        if !parsed.has_own_id && find_field(&cells, "id").is_none() {
+            cells.shift_insert(0, "id".into(), Json::String(parsed.row.id));
+        }
+        Self {
+            line: Json::Object(cells).to_document(),
+            images: parsed.row.request.images,
+            named_questions: None,
+        }
+    }
+
     /// Makes explicit what would be lost in another file: an id that came from the line's number, a
     /// tier (JevBench's difficulty) that came from the file's name, and the shared questions.
     fn new(parsed: ParsedRow, names_questions: bool) -> Self {

@@ -22,8 +22,8 @@ use clap_complete::Shell;
 use fulmen_train::TrainError;
 
 use crate::commands::{
-    bench, calibrate, decide, doctor, eval, export, init, inspect, plan, read, run, serve, split,
-    train, verify,
+    bench, calibrate, decide, doctor, eval, export, init, inspect, plan, predict, read, run, serve,
+    split, train, verify,
 };
 use crate::output::OutputFormat;
 
@@ -45,7 +45,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Write a starter recipe and sample rows
+    /// Write a recipe and its rows: samples, or questions and splits made from your own table
     #[command(after_help = example("fulmen init && fulmen run quickstart.toml --serve"))]
     Init(init::InitCommand),
     /// Train, calibrate and export as a recipe specifies; finished stages are skipped
@@ -89,6 +89,11 @@ enum Command {
     /// Answer one request, without a server
     #[command(after_help = example("fulmen decide --model MODEL request.json"))]
     Decide(decide::DecideCommand),
+    /// Answer every row of a file, which needs no labels, into JSON Lines, CSV or Parquet
+    #[command(after_help = example(
+        "fulmen predict --model MODEL --data new.xlsx --out answers.csv"
+    ))]
+    Predict(predict::PredictCommand),
     /// Show a model's architecture, weights, contract and calibration
     #[command(after_help = example("fulmen inspect h2oai/h2o-lightning-4b"))]
     Inspect(inspect::InspectCommand),
@@ -136,6 +141,7 @@ fn execute(cli: Cli) -> anyhow::Result<()> {
         Command::Verify(command) => command.run(output),
         Command::Serve(command) => command.run(),
         Command::Decide(command) => command.run(),
+        Command::Predict(command) => command.run(output),
         Command::Inspect(command) => command.run(output),
         Command::Plan(command) => command.run(output),
         Command::Bench(command) => command.run(output),

@@ -179,7 +179,7 @@ impl ReadsArgs {
             .map(|model| self.open_model(model, out));
         let model_files = model_files.transpose()?;
         let mut row_args = match (&model_files, &self.endpoint) {
-            (Some(model_files), _) => self.row_args.asking(&model_files.decision.questions),
+            (Some(model_files), _) => self.row_args.asking_model(model_files),
             (None, Some(url)) => {
                 let endpoint = Endpoint::new(url, self.endpoint_args.options())?;
                 self.row_args.asking_server(endpoint)

@@ -14,6 +14,7 @@ use fulmen_decision::{RecordedQuestions, Request, RequestError};
 use fulmen_loader::ModelFiles;
 use fulmen_train::TrainingData;
 
+use crate::commands::split::SplitListing;
 use crate::hints::data::describe_notice;
 use crate::output::notices;
 use crate::recipe::DataFiles;
@@ -59,10 +60,25 @@ impl RowArgs {
 
     /// These flags for the rows that a model is scored or tuned on. A table without questions is
     /// asked one of the `questions` that the model was trained on, and may have no other labels.
-    pub fn asking(&self, questions: &RecordedQuestions) -> Self {
+    fn asking(&self, questions: &RecordedQuestions) -> Self {
         let mut row_args = self.clone();
         row_args.trained.questions.extend(questions.clone());
         row_args.trained.allows_new_labels = false;
+        row_args
+    }
+
+    /// These flags for the rows that a model answers. Rows without questions are asked what the
+    /// model was trained on, about the same columns.
+    pub fn asking_model(&self, model_files: &ModelFiles) -> Self {
+        let mut row_args = self.asking(&model_files.decision.questions);
+        row_args.trained.columns = model_files.decision.columns.clone();
+        row_args
+    }
+
+    /// Like [`asking_model`](Self::asking_model), for the model that `training` will make of it.
+    pub fn asking_trained(&self, training: &TrainingData, model_files: &ModelFiles) -> Self {
+        let mut row_args = self.asking(&training.recurring_questions(model_files));
+        row_args.trained.columns = training.columns(model_files).clone();
         row_args
     }
 
@@ -73,9 +89,9 @@ impl RowArgs {
         row_args
     }
 
-    /// Like [`asking`](Self::asking), for rows to train on, which may bring new labels.
-    fn continuing(&self, questions: &RecordedQuestions) -> Self {
-        let mut row_args = self.asking(questions);
+    /// These flags for rows to train on, which may bring new labels.
+    fn continuing(&self) -> Self {
+        let mut row_args = self.clone();
         row_args.trained.allows_new_labels = true;
         row_args
     }
@@ -90,17 +106,19 @@ impl RowArgs {
         model_files: &ModelFiles,
     ) -> Result<TrainingData> {
         let mut datasets = TrainingData {
-            train: self
-                .continuing(&model_files.decision.questions)
-                .open(train)?,
+            train: self.asking_model(model_files).continuing().open(train)?,
             replay: None,
             validation: None,
         };
+        if datasets.train.columns.is_none() {
+            datasets.train.columns = SplitListing::columns_of_part(train)?;
+        }
         datasets.replay = self
-            .continuing(&datasets.recurring_questions(model_files))
+            .asking_trained(&datasets, model_files)
+            .continuing()
             .open_optional(replay)?;
         datasets.validation = self
-            .asking(&datasets.recurring_questions(model_files))
+            .asking_trained(&datasets, model_files)
             .open_optional(validation)?;
         Ok(datasets)
     }
@@ -110,7 +128,7 @@ impl RowArgs {
     pub fn open_trained_on(&mut self, paths: &[PathBuf]) -> Result<TrainedOn> {
         let mut trained_on = TrainedOn::default();
         for path in paths {
-            let dataset = self.continuing(&self.trained.questions).open(path)?;
+            let dataset = self.continuing().open(path)?;
             trained_on.add(&dataset);
             for (id, question) in dataset.recurring_questions() {
                 self.trained.questions.entry(id).or_insert(question);
@@ -214,7 +232,7 @@ impl RowArgs {
 }
 
 /// Prints a file's notices and removes them, so that none is printed twice.
-fn print_notices(pending: &mut Vec<DataNotice>) {
+pub fn print_notices(pending: &mut Vec<DataNotice>) {
     notices(pending.iter().map(describe_notice));
     pending.clear();
 }

@@ -10,6 +10,7 @@ pub mod export;
 pub mod init;
 pub mod inspect;
 pub mod plan;
+pub mod predict;
 pub mod read;
 pub mod run;
 pub mod serve;

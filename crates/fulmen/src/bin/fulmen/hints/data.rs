@@ -63,7 +63,9 @@ pub fn add_hints_inside_lists(error: &(dyn Error + 'static), mut message: String
     match error.downcast_ref::<DataError>() {
         Some(DataError::Lines(lines)) => add_line_hints(lines, &message),
         Some(
-            DataError::NoLabelledRows { notices, .. } | DataError::NoLabelledReads { notices, .. },
+            DataError::NoLabelledRows { notices, .. }
+            | DataError::NoRows { notices, .. }
+            | DataError::NoLabelledReads { notices, .. },
         ) => {
             for notice in notices {
                 message = message.replacen(&notice.to_string(), &describe_notice(notice), 1);
@@ -142,18 +144,18 @@ fn data_hint(error: &DataError) -> Option<&'static str> {
 
 fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
     match error {
-        FileSyntaxError::NoHeader {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        }
-        | FileSyntaxError::MissingColumns {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        }
-        | FileSyntaxError::NoSheetWithHeader {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        } => Some("other tables need --questions"),
+        FileSyntaxError::NoHeader { expected, .. }
+        | FileSyntaxError::MissingColumns { expected, .. }
+        | FileSyntaxError::NoSheetWithHeader { expected, .. } => match expected {
+            ExpectedColumns::TextAndLabel => Some("other tables need --questions"),
+            ExpectedColumns::OwnQuestions => {
+                Some("the model records no questions, so other tables need --questions")
+            }
+            ExpectedColumns::Record(_) => {
+                Some("name other columns under \"state\" in a file of --questions")
+            }
+            _ => None,
+        },
         FileSyntaxError::InvalidText { .. } => Some(
             "or name its encoding with --encoding, such as windows-1252 (in a recipe, \
              data.encoding)",

@@ -2,19 +2,21 @@
 //!
 //! In the header, `family` is the kind of task that a row names, `right` is the labelled option,
 //! and `answer` is the model's. `probability` is that of the model's answer, and
-//! `right_probability` that of the labelled option.
+//! `right_probability` that of the labelled option. `loss` is the answer's part of the NLL, which is
+//! highest where the label is most likely wrong.
 
 use std::io::{self, Write};
 
 use csv::{QuoteStyle, WriterBuilder};
-use fulmen_data::{Read, ReadStream};
+use fulmen_calibrate::nll;
+use fulmen_data::{Read, ReadStream, escape_formula};
 use fulmen_decision::Calibration;
 
 /// The name of the first column, which numbers the answers from 1. The name also marks the file as
 /// Fulmen's, so that a later run may overwrite it.
 pub const FORMAT_MARKER: &str = "fulmen_answers";
 
-const HEADER: [&str; 10] = [
+const HEADER: [&str; 11] = [
     FORMAT_MARKER,
     "id",
     "family",
@@ -25,6 +27,7 @@ const HEADER: [&str; 10] = [
     "is_right",
     "probability",
     "right_probability",
+    "loss",
 ];
 
 /// Excel needs this at the start of a file to read it as UTF-8.
@@ -46,7 +49,7 @@ pub fn write(reads: &ReadStream, out: &mut dyn Write) -> io::Result<()> {
 }
 
 /// Returns the cells of one line, in the order of [`HEADER`].
-fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 10] {
+fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 11] {
     let log_probabilities = read.log_probabilities(read.temperature(calibration));
     let predicted = read.predicted();
     let correct = if read.is_right() {
@@ -75,18 +78,11 @@ fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [
         if_answered(round_to_six_decimals(
             read.right_log_probability(&log_probabilities).exp(),
         )),
+        if_answered(round_to_six_decimals(nll(
+            read,
+            read.temperature(calibration),
+        ))),
     ]
-}
-
-/// Puts an apostrophe before text that starts like a formula, which a spreadsheet would run.
-fn escape_formula(cell: &str) -> String {
-    let is_formula =
-        cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@']);
-    if is_formula {
-        format!("'{cell}")
-    } else {
-        cell.into()
-    }
 }
 
 fn round_to_six_decimals(number: f64) -> String {

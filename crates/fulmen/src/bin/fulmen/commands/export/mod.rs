@@ -148,7 +148,7 @@ impl ExportCommand {
         let devices = self.device.open(self.activations.format)?;
         let model_files = overrides.open(&model)?;
         model_notices(&model_files.notices);
-        let mut row_args = row_args.asking(&model_files.decision.questions);
+        let mut row_args = row_args.asking_model(&model_files);
         let trained_on = row_args.open_trained_on(&self.trained_on)?;
         let gate_rows = row_args.open_optional(gate_rows_path.as_deref())?;
         let tuning_rows = row_args.open_optional(tuning_rows_path.as_deref())?;

@@ -37,8 +37,8 @@ impl RunDatasets {
             .map(|train| row_args.open_for_training(train, replay, validation, model_files))
             .transpose()?;
         let row_args = match &training {
-            Some(training) => row_args.asking(&training.recurring_questions(model_files)),
-            None => row_args.asking(&model_files.decision.questions),
+            Some(training) => row_args.asking_trained(training, model_files),
+            None => row_args.asking_model(model_files),
         };
         let calibration = row_args.open_optional(files.calibration.as_deref())?;
         let test = row_args.open_optional(files.test.as_deref())?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use fulmen_decision::RecordedColumns;
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{FileSet, FormatError, has_format, sha256_files};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,9 @@ pub struct SplitListing {
     /// The files of questions that the parts' rows name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub questions: BTreeMap<PathBuf, String>,
+    /// How the parts' rows were made from a table, which a model that is trained on one records.
+    #[serde(default, skip_serializing_if = "RecordedColumns::is_empty")]
+    pub columns: RecordedColumns,
 }
 
 impl Stored for SplitListing {
@@ -24,6 +28,18 @@ impl Stored for SplitListing {
 
 impl SplitListing {
     pub const FILE: &str = "split.json";
+
+    /// The columns that the rows at `part` were made from, if a split of a table wrote them.
+    pub fn columns_of_part(part: &Path) -> Result<Option<RecordedColumns>, FormatError> {
+        let path = part.with_file_name(Self::FILE);
+        if !has_format(&path, Self::FORMAT) {
+            return Ok(None);
+        }
+        let listing = Self::load(&path)?;
+        let name = Path::new(part.file_name().unwrap_or_default());
+        let is_from_table = listing.parts.contains_key(name) && !listing.columns.is_empty();
+        Ok(is_from_table.then_some(listing.columns))
+    }
 
     /// The unchanged files of the split in `folder`, if there is one.
     ///

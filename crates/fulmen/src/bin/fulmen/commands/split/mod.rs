@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_data::{Split, SplitFiles, SplitOptions, SplitShare};
+use fulmen_data::{Split, SplitFiles, SplitOptions, SplitPart, SplitShare};
 use fulmen_formats::stored::Stored;
 use fulmen_formats::{
     FileSet, StagedFolder, check_not_input, sha256, sha256_files, write_atomically,
@@ -16,7 +16,9 @@ use serde_json::json;
 use crate::hints::data::describe_notice;
 use crate::output::{OutputFormat, notices, table};
 use crate::row_args::{DATA_HELP, RowArgs};
-use listing::SplitListing;
+pub use listing::SplitListing;
+
+const DEFAULT_SHARES: &str = "train=80,calibration=10,test=10";
 
 #[derive(clap::Args)]
 pub struct SplitCommand {
@@ -30,7 +32,7 @@ pub struct SplitCommand {
         long,
         value_name = "NAME=SHARE",
         value_delimiter = ',',
-        default_value = "train=80,calibration=10,test=10"
+        default_value = DEFAULT_SHARES
     )]
     shares: Vec<SplitShare>,
     /// The seed that assigns the rows to the parts. Rows with the same record or the same `group`
@@ -46,10 +48,40 @@ pub struct SplitCommand {
     overwrite: bool,
     #[command(flatten)]
     row_args: RowArgs,
+    /// Whether a table's rows are written as their cells, without their questions.
+    #[arg(skip)]
+    keeps_cells: bool,
 }
 
 impl SplitCommand {
+    /// The default split of a table into `out`, whose parts still need the file of questions. An
+    /// edit of that file then applies to them.
+    pub fn of_table(data: &Path, out: &Path, by_time: Option<String>, row_args: RowArgs) -> Self {
+        let shares = DEFAULT_SHARES.split(',').map(str::parse);
+        Self {
+            data: data.into(),
+            out: out.into(),
+            shares: shares
+                .collect::<Result<_, _>>()
+                .expect("the default is valid"),
+            seed: 0,
+            by_time,
+            overwrite: true,
+            row_args,
+            keeps_cells: true,
+        }
+    }
+
     pub fn run(self, output: OutputFormat) -> Result<()> {
+        let parts = self.write()?;
+        output.show(
+            &json!({"out": self.out.to_string_lossy(), "parts": parts}),
+            self.describe(&parts),
+        )
+    }
+
+    /// Writes the parts, and returns their sizes.
+    pub fn write(&self) -> Result<Vec<SplitPart>> {
         let staged = StagedFolder::new(&self.out, self.overwrite)?;
         let earlier_files = SplitListing::own_files(&self.out)?;
         let row_options = self.row_args.options();
@@ -58,12 +90,16 @@ impl SplitCommand {
             seed: self.seed,
             by_time: self.by_time.clone(),
         };
-        let split = Split::new(&self.data, &row_options, &options)?;
+        let mut split = Split::new(&self.data, &row_options, &options)?;
+        split.keeps_cells = self.keeps_cells;
         notices(split.notices.iter().map(describe_notice));
 
         let files = split.write(&staged)?;
         let parts = &split.parts;
-        let mut listing = SplitListing::default();
+        let mut listing = SplitListing {
+            columns: split.columns().cloned().unwrap_or_default(),
+            ..Default::default()
+        };
         let hash_of = |name: &str| sha256_files(&[staged.path().join(name)]);
         for part in parts {
             let name = part.file_name();
@@ -78,7 +114,11 @@ impl SplitCommand {
         self.stage_images(&files, staged.path(), &earlier_files, &mut listing)?;
         listing.save(&staged.path().join(SplitListing::FILE))?;
         staged.commit(SplitListing::FILE, &earlier_files)?;
+        Ok(split.parts)
+    }
 
+    /// A table of the parts' files and sizes.
+    pub fn describe(&self, parts: &[SplitPart]) -> String {
         let rows = parts.iter().map(|part| {
             [
                 self.out.join(part.file_name()).display().to_string(),
@@ -87,10 +127,7 @@ impl SplitCommand {
                 part.questions.to_string(),
             ]
         });
-        output.show(
-            &json!({"out": self.out.to_string_lossy(), "parts": parts}),
-            table(&["file", "rows", "groups", "questions"], rows),
-        )
+        table(&["file", "rows", "groups", "questions"], rows)
     }
 
     /// Copies each image that a row names by a path, because that path is relative to the row's

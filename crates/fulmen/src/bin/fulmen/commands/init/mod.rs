@@ -1,4 +1,7 @@
-//! `fulmen init`: writes a starter recipe and sample rows, which are embedded in the binary.
+//! `fulmen init`: writes a starter recipe and sample rows, which are embedded in the binary. With
+//! `--data`, it starts from the user's own table instead.
+
+mod from_table;
 
 use std::path::{Path, PathBuf};
 
@@ -8,16 +11,17 @@ use serde_json::json;
 
 use crate::model_args::MODEL_HELP;
 use crate::output::OutputFormat;
+use from_table::TableArgs;
 
 const RECIPE_FILE: &str = "quickstart.toml";
-const RECIPE_TEMPLATE: &str = include_str!("../../../../../../configs/quickstart.toml");
+const RECIPE_TEMPLATE: &str = include_str!("../../../../../../../configs/quickstart.toml");
 
 // The sample rows are customer-support messages, with three questions about each. A model wrote the
 // labels.
-const SAMPLE_TRAIN_ROWS: &str = include_str!("../../../../../../calibration/sample/train.jsonl");
+const SAMPLE_TRAIN_ROWS: &str = include_str!("../../../../../../../calibration/sample/train.jsonl");
 pub const SAMPLE_CALIBRATION_ROWS: &str =
-    include_str!("../../../../../../calibration/sample/calibration.jsonl");
-const SAMPLE_TEST_ROWS: &str = include_str!("../../../../../../calibration/sample/test.jsonl");
+    include_str!("../../../../../../../calibration/sample/calibration.jsonl");
+const SAMPLE_TEST_ROWS: &str = include_str!("../../../../../../../calibration/sample/test.jsonl");
 
 #[derive(clap::Args)]
 pub struct InitCommand {
@@ -26,11 +30,18 @@ pub struct InitCommand {
     folder: PathBuf,
     #[arg(long, help = format!("{MODEL_HELP} [default: SmolLM2-135M-Instruct]"))]
     model: Option<String>,
+    #[command(flatten)]
+    table: TableArgs,
 }
 
 impl InitCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
         let model = self.model.map(absolute_if_path);
+        if let Some(data) = &self.table.data {
+            return self
+                .table
+                .write(data, &self.folder, model.as_deref(), output);
+        }
         let recipe = recipe_text(model.as_deref());
         let recipe_path = self.folder.join(RECIPE_FILE);
         let data_folder = self.folder.join("data");
@@ -48,11 +59,7 @@ impl InitCommand {
         remove_abandoned(&data_folder);
         // Check every file before writing any. The recipe comes last, so it never lacks its rows.
         for (path, text) in &files {
-            ensure!(
-                is_absent_or_identical(path, text),
-                "{} exists and differs; move it, or name another folder",
-                path.display()
-            );
+            check_absent_or_identical(path, text)?;
         }
         for (path, text) in &files {
             write_atomically(path, |out| out.write_all(text.as_bytes()))?;
@@ -92,10 +99,15 @@ fn recipe_text(model: Option<&str>) -> String {
     recipe
 }
 
-fn is_absent_or_identical(path: &Path, text: &str) -> bool {
+fn check_absent_or_identical(path: &Path, text: &str) -> Result<()> {
     // Unlike `exists`, `symlink_metadata` also sees a link whose target is missing.
-    path.symlink_metadata().is_err()
-        || std::fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes())
+    let is_absent = path.symlink_metadata().is_err();
+    ensure!(
+        is_absent || std::fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes()),
+        "{} exists and differs; move it, or name another folder",
+        path.display()
+    );
+    Ok(())
 }
 
 /// Formats a path without a leading `./`.
