@@ -29,7 +29,6 @@ pub use error::CalibrateError;
 pub use evaluation::{Evaluation, Mistake, OptionOrderEffect, evaluate};
 pub use evaluator::Evaluator;
 pub use findings::{Finding, ReadChecks, findings};
-pub use fit::curve::nll;
 pub use fit::{BandFit, FitOptions, FitSubject, FitVerdict, TemperatureFit, calibrate};
 pub use metrics::Metrics;
 pub use paired::{MetricDifference, PairedComparison, compare_paired};

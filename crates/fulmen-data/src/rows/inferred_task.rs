@@ -116,7 +116,7 @@ impl InferredTask {
         options: &FileOptions,
     ) -> Result<Self, FormatError> {
         let invalid = |error: InferenceError| FormatError::invalid(path, error);
-        // One column is enough to find the header, so that a misspelled other one gets a suggestion.
+        // One column finds the header, so that any other that is misspelled gets a suggestion.
         let is_header = |columns: &[String]| {
             let mut named = roles.labels.iter();
             named.any(|name| find_column(columns, name).is_some())

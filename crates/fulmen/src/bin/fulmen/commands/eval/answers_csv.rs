@@ -2,13 +2,12 @@
 //!
 //! In the header, `family` is the kind of task that a row names, `right` is the labelled option,
 //! and `answer` is the model's. `probability` is that of the model's answer, and
-//! `right_probability` that of the labelled option. `loss` is the answer's part of the NLL, which is
-//! highest where the label is most likely wrong.
+//! `right_probability` that of the labelled option. `loss` is the answer's part of the NLL, which
+//! is highest where the label is most likely wrong.
 
 use std::io::{self, Write};
 
 use csv::{QuoteStyle, WriterBuilder};
-use fulmen_calibrate::nll;
 use fulmen_data::{Read, ReadStream, escape_formula};
 use fulmen_decision::Calibration;
 
@@ -52,6 +51,7 @@ pub fn write(reads: &ReadStream, out: &mut dyn Write) -> io::Result<()> {
 fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [String; 11] {
     let log_probabilities = read.log_probabilities(read.temperature(calibration));
     let predicted = read.predicted();
+    let right_log_probability = read.right_log_probability(&log_probabilities);
     let correct = if read.is_right() {
         predicted
     } else {
@@ -75,13 +75,8 @@ fn answer_cells(line_number: usize, read: &Read, calibration: &Calibration) -> [
         if_answered(escape_formula(&read.options[predicted])),
         u8::from(read.is_right()).to_string(),
         if_answered(round_to_six_decimals(log_probabilities[predicted].exp())),
-        if_answered(round_to_six_decimals(
-            read.right_log_probability(&log_probabilities).exp(),
-        )),
-        if_answered(round_to_six_decimals(nll(
-            read,
-            read.temperature(calibration),
-        ))),
+        if_answered(round_to_six_decimals(right_log_probability.exp())),
+        if_answered(round_to_six_decimals(right_log_probability.abs())),
     ]
 }
 
