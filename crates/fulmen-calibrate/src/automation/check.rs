@@ -40,33 +40,36 @@ pub struct PromiseCheck {
     pub scope: ThresholdScope,
 }
 
-/// The answers that one promise is about.
-struct PromisedAnswers {
-    threshold: f64,
-    accuracy: f64,
-    trials: Vec<Trial>,
+/// What tells promises apart. In a server's log, a refit may change those about one question.
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+struct PromiseKey {
+    attention_mode: AttentionMode,
+    scope: ThresholdScope,
+    threshold_bits: u64,
+    accuracy_bits: u64,
 }
 
 /// What is kept of a stream of reads to check the promises about them.
 #[derive(Default)]
-pub struct PromiseTally(BTreeMap<(AttentionMode, ThresholdScope), PromisedAnswers>);
+pub struct PromiseTally(BTreeMap<PromiseKey, Vec<Trial>>);
 
 impl PromiseTally {
     /// Adds a read that has the biases of `calibration`.
     pub fn add(&mut self, read: &Read, calibration: &Calibration) {
+        let calibration = read.calibration_in_force(calibration);
         let temperatures = calibration.for_mode(read.attention_mode);
         if matches!(read.flaw, None | Some(Flaw::Rounded | Flaw::Saturated))
             && let Some(promise) = read.asked().promise(temperatures)
             && let Some(threshold) = promise.in_force(temperatures)
         {
-            let entry = self.0.entry((read.attention_mode, promise.scope.clone()));
-            let answers = entry.or_insert_with(|| PromisedAnswers {
-                threshold,
-                accuracy: promise.accuracy,
-                trials: Vec::new(),
-            });
+            let key = PromiseKey {
+                attention_mode: read.attention_mode,
+                scope: promise.scope.clone(),
+                threshold_bits: threshold.to_bits(),
+                accuracy_bits: promise.accuracy.to_bits(),
+            };
             let trial = Trial::new(read, read.temperature(calibration), own_group_hash(read));
-            answers.trials.push(trial);
+            self.0.entry(key).or_default().push(trial);
         }
     }
 
@@ -74,20 +77,23 @@ impl PromiseTally {
     pub fn finish(self) -> Vec<PromiseCheck> {
         let significance = FALSE_ALARM_RATE / self.0.len() as f64;
         let mut checks = Vec::new();
-        for ((attention_mode, scope), answers) in self.0 {
-            let mut trials = one_per_group(answers.trials);
+        for (key, trials) in self.0 {
+            let threshold = f64::from_bits(key.threshold_bits);
+            let target = f64::from_bits(key.accuracy_bits);
+            let scope = key.scope;
+            let mut trials = one_per_group(trials);
             let count = trials.len();
-            trials.retain(|trial| trial.confidence >= answers.threshold);
+            trials.retain(|trial| trial.confidence >= threshold);
             let automated = trials.len();
             let right = trials.iter().filter(|trial| !trial.is_wrong).count();
-            let as_promised = Binomial::new(answers.accuracy, automated as u64)
+            let as_promised = Binomial::new(target, automated as u64)
                 .expect("a valid calibration's accuracy is a probability");
             checks.push(PromiseCheck {
                 question: scope.question_id().map(str::to_owned),
                 kind: scope.kind(),
-                attention_mode,
-                threshold: answers.threshold,
-                target: answers.accuracy,
+                attention_mode: key.attention_mode,
+                threshold,
+                target,
                 count,
                 coverage: automated as f64 / count as f64,
                 accuracy: (automated > 0).then(|| right as f64 / automated as f64),

@@ -21,6 +21,7 @@ use super::question_file::QuestionFile;
 use super::reader::{self, RowOptions, implicit_column_notices};
 use super::row::Tier;
 use super::shared_questions::named_file;
+use super::trained_task::TrainedTask;
 use crate::files::{
     DataFile, ExpectedColumns, ExpectedHeader, LineResult, find_field, normalize_name,
     parse_embedded_json,
@@ -141,7 +142,7 @@ impl LabelFile {
             if shared.state.is_none() && shared.image_columns.is_empty() {
                 shared.image_columns = file.image_columns();
             }
-            has_records = shared.finds_record_in(&first_row);
+            has_records = shared.has_named_record(&first_row);
             if !has_records {
                 shared.state = None;
                 shared.image_columns.clear();
@@ -259,7 +260,8 @@ fn open_data_file(
     options: &RowOptions,
 ) -> Result<DataFile, FormatError> {
     if shared.is_some() {
-        return reader::open_data_file(path, shared, &options.file);
+        let trained = TrainedTask::new(&options.trained, true);
+        return reader::open_data_file(path, shared, &trained, &options.file);
     }
     let header = ExpectedHeader {
         matches: &|columns| columns.iter().any(|column| normalize_name(column) == "id"),

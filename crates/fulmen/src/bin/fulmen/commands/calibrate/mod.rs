@@ -47,7 +47,9 @@ pub struct CalibrateCommand {
     #[arg(
         long,
         value_name = "MODEL",
-        conflicts_with_all = ["source", "calibration", "out", "report", "policy"]
+        conflicts_with_all = [
+            "source", "calibration", "out", "report", "policy", "per_question", "automate",
+        ]
     )]
     undo: Option<PathBuf>,
     /// Show what --apply or --undo would change, and change nothing

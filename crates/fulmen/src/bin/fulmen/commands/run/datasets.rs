@@ -37,9 +37,10 @@ impl RunDatasets {
             .map(|train| row_args.open_for_training(train, replay, validation, model_files))
             .transpose()?;
         let row_args = match &training {
-            Some(training) => row_args.asking_only(&training.recurring_questions(model_files)),
-            None => row_args.asking_only(&model_files.decision.questions),
+            Some(training) => row_args.asking_trained(training, model_files),
+            None => row_args.asking_model(model_files),
         };
+        let row_args = row_args.refusing_other_tasks();
         let calibration = row_args.open_optional(files.calibration.as_deref())?;
         let test = row_args.open_optional(files.test.as_deref())?;
         Ok(Self {
