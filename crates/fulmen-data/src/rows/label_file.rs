@@ -154,7 +154,7 @@ impl LabelFile {
             notices,
             has_shared_questions: shared.is_some(),
             has_records,
-            parser: RowParser::new(path, shared, file.is_table()),
+            parser: RowParser::new(path, shared, &file),
             file,
         })
     }

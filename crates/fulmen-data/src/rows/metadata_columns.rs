@@ -65,6 +65,7 @@ impl MetadataColumns {
         Self {
             named: Vec::new(),
             implicit: KEYS.into(),
+            wanted: &KEYS,
         }
     }
 

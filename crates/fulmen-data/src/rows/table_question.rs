@@ -78,8 +78,8 @@ impl QuestionFile {
         let inferred = Object::from([("criteria".into(), Json::Object(criteria.collect()))]);
         let inferred = Object::from([(LABEL_COLUMN.into(), Json::Object(inferred))]);
 
-        let recorded = trained.all()?;
-        if let Some(question) = trained.best_for(&recorded, &labels)? {
+        let recorded = &trained.questions;
+        if let Some(question) = trained.best_for(recorded, &labels)? {
             let is_inferred = parse_questions(&inferred)
                 .is_ok_and(|request| request.questions.first() == Some(&question));
             // The same question keeps the same hash, so that stored reads of it stay valid.
@@ -203,16 +203,6 @@ fn usual_spelling(label: &str) -> String {
 }
 
 impl TrainedQuestions {
-    /// These questions together with the server's.
-    fn all(&self) -> Result<RecordedQuestions, QuestionFileError> {
-        let mut questions = self.questions.clone();
-        if let Some(server) = &self.server {
-            let served = server.trained_questions();
-            questions.extend(served.map_err(QuestionFileError::Server)?);
-        }
-        Ok(questions)
-    }
-
     /// The question that knows the most of `labels`, or `None` if they belong to another task.
     fn best_for(
         &self,

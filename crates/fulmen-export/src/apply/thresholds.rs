@@ -2,7 +2,7 @@
 //! artifacts of a release.
 
 use fulmen_decision::Calibration;
-use fulmen_loader::{ModelOverrides, fits_adapter_as_trained};
+use fulmen_loader::{ModelOverrides, adapter_as_trained};
 
 use super::CalibrationDestination;
 use super::pairing::open_as_user;
@@ -50,7 +50,8 @@ fn keeps_promises(
         return false;
     }
     !calibration.names_a_model()
-        || fits_adapter_as_trained(calibration, store.model())
+        || adapter_as_trained(store.model())
+            .is_some_and(|own| own.check_calibration(&calibration.made_from).is_ok())
         || open_as_user(store.model(), overrides, Some(calibration))
             .and_then(|model_files| model_files.keeps_promises_of(calibration))
             .unwrap_or(false)
