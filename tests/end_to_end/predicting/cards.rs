@@ -40,7 +40,8 @@ fn a_card_has_the_questions_and_a_request_that_works() {
         "{card}"
     );
 
-    let folder = export(&scratch, &adapter, "safetensors", &["--name", "triage"]);
+    let recipe = scratch.write("recipe.toml", "[export]\nname = 'triage'");
+    let folder = export(&scratch, &adapter, "safetensors", &["--recipe", &recipe]);
     let card = card_beside(&folder);
     assert_mentions(&card, "\n# triage\n");
     assert!(!card.contains("llama-server"), "{card}");

@@ -136,7 +136,7 @@ fn check_kills(
         if Path::new(&scratch.path("out/manifest.json")).exists() {
             result_of(&mut command("verify out"), "");
         }
-        if line.contains("--undo") && !killed.keys().any(|path| is_history(path)) {
+        if line.contains("--undo") && !all_files().keys().any(|path| is_history(path)) {
             assert_fails(&mut command(line), &["no refit to undo"]);
         } else {
             result_of(&mut command(line), "");

@@ -164,6 +164,13 @@ impl RunLedger {
         Ok(())
     }
 
+    /// Whether the output is still as its stage wrote it.
+    pub fn is_intact(&self, output_name: &str) -> bool {
+        let hash = content_hash(&self.folder.join(output_name));
+        let recorded = self.finished.stages.get(output_name);
+        recorded.is_some_and(|stage| hash.is_ok_and(|hash| hash == stage.output_sha256))
+    }
+
     /// Calls `write_output` with the path of `output_name` in the run's folder. The call is skipped
     /// if that output is intact and was made from the same `inputs`.
     pub fn run_stage(

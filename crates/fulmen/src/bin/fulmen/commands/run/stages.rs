@@ -209,7 +209,9 @@ impl<'a> RunStages<'a> {
         }
         // The release may also hold applied temperatures that have since been undone.
         let release = self.ledger.folder().join("release");
-        if applied::release_lacks_temperatures(&release, &model.open()?) {
+        if applied::release_lacks_temperatures(&release, &model.open()?)
+            && self.ledger.is_intact("release")
+        {
             self.ledger.mark_outdated("release");
         }
         Ok(model)
