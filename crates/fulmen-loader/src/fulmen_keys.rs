@@ -7,7 +7,8 @@
 use std::path::Path;
 
 use fulmen_decision::{
-    AttentionMode, Calibration, Contract, ProfileKeys, RecordedQuestions, Temperatures,
+    AttentionMode, AutomationThreshold, Calibration, Contract, ProfileKeys, QuestionValues,
+    RecordedQuestions, Temperatures,
 };
 use fulmen_formats::gguf::Metadata;
 use fulmen_formats::stored::Stored;
@@ -69,6 +70,12 @@ impl FulmenKey for ContractKey {
 #[serde(deny_unknown_fields)]
 pub(crate) struct QuestionsKey {
     pub questions: RecordedQuestions,
+    /// How the table that the model was trained on was read.
+    #[serde(
+        default,
+        skip_serializing_if = "fulmen_decision::RecordedColumns::is_empty"
+    )]
+    pub columns: fulmen_decision::RecordedColumns,
 }
 
 impl Stored for QuestionsKey {
@@ -89,11 +96,25 @@ pub(crate) struct CalibrationKey {
     pub noul_floor: f64,
     /// The temperatures and the floor of two-way reads.
     pub bidirectional: Option<Temperatures>,
+    /// The one-way values of recurring questions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub questions: Vec<QuestionValues>,
+    /// The one-way thresholds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub thresholds: Vec<AutomationThreshold>,
 }
 
 impl Stored for CalibrationKey {
     const FORMAT: &str = "fulmen-gguf-calibration";
-    const VERSION: u64 = 1;
+    /// Version 2 adds `questions` and `thresholds`, here and among the two-way values.
+    const VERSION: u64 = 2;
+
+    fn version(&self) -> u64 {
+        let fits_version_1 = self.questions.is_empty()
+            && self.thresholds.is_empty()
+            && self.bidirectional.iter().all(Temperatures::fits_version_1);
+        if fits_version_1 { 1 } else { Self::VERSION }
+    }
 }
 
 impl FulmenKey for CalibrationKey {
@@ -103,11 +124,15 @@ impl FulmenKey for CalibrationKey {
 impl CalibrationKey {
     /// Returns `None` if llama-server's keys can hold all of `calibration`.
     pub fn of(calibration: &Calibration) -> Option<Self> {
-        let noul_floor = calibration.causal.noul_floor;
-        let bidirectional = calibration.bidirectional.clone();
-        (noul_floor > 0.0 || bidirectional.is_some()).then_some(Self {
-            noul_floor,
-            bidirectional,
+        let causal = &calibration.causal;
+        let is_needed = causal.noul_floor > 0.0
+            || calibration.bidirectional.is_some()
+            || !causal.fits_version_1();
+        is_needed.then(|| Self {
+            noul_floor: causal.noul_floor,
+            bidirectional: calibration.bidirectional.clone(),
+            questions: causal.questions.clone(),
+            thresholds: causal.thresholds.clone(),
         })
     }
 }

@@ -9,16 +9,19 @@
 
 mod answered_question;
 mod applying;
+mod automation;
 mod boards;
 mod data_files;
 mod endpoints;
 mod fits;
 mod imports;
+mod questions;
 mod reading;
 mod rows;
 mod scale;
 mod scores;
 mod trained_questions;
+mod undoing;
 
 use std::fs;
 use std::process::Command;

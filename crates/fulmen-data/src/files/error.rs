@@ -127,13 +127,14 @@ pub enum ExpectedColumns {
     TextAndLabel,
     /// One of these columns, which hold the answers to the questions in a file of questions.
     Answers(Vec<String>),
+    /// The columns from which the record is made, as this text describes them.
+    Record(String),
+    /// The columns of a table of whole requests, because no questions are known for it.
+    OwnQuestions,
     /// The columns of a table of reads.
     LogitsOrProbabilities,
-    /// No table is accepted, because the labels for a server's log are JSON Lines.
-    LogLabels {
-        /// The form of each line.
-        line_format: &'static str,
-    },
+    /// The column by which a table of labels is joined to a server's log.
+    RequestIds,
 }
 
 impl Display for ExpectedColumns {
@@ -141,12 +142,12 @@ impl Display for ExpectedColumns {
         match self {
             Self::TextAndLabel => formatter.write_str("the columns text and label"),
             Self::Answers(names) => write!(formatter, "a column of answers, one of {names:?}"),
+            Self::Record(description) => formatter.write_str(description),
+            Self::OwnQuestions => formatter.write_str("the columns state and questions"),
             Self::LogitsOrProbabilities => {
                 formatter.write_str("a column of logits or probs, such as logit:yes")
             }
-            Self::LogLabels { line_format } => {
-                write!(formatter, "labels, which are JSON Lines of {line_format}")
-            }
+            Self::RequestIds => formatter.write_str("the column id, with the requests' ids"),
         }
     }
 }

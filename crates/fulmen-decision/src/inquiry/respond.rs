@@ -10,7 +10,7 @@ use super::{Inquiry, ServingPolicy};
 use crate::answer::Answer;
 use crate::attention::AttentionMode;
 use crate::box_search::{BoxCheck, BoxSearch};
-use crate::calibration::CalibrationOverrides;
+use crate::calibration::{CalibrationOverrides, Temperatures};
 use crate::generation::Generation;
 use crate::question::{Question, QuestionType};
 use crate::response::{DebugGeneration, DebugRead, EffortUsed, Reread, Response};
@@ -29,11 +29,7 @@ type ReadsOfQuestion<'a> = Vec<&'a QuestionRead>;
 impl Inquiry {
     /// Makes the response. No prompt may be pending.
     pub fn respond(&self, policy: &ServingPolicy) -> Response {
-        let mut by_question: Vec<ReadsOfQuestion> = vec![Vec::new(); self.request.questions.len()];
-        for read in &self.reads {
-            by_question[read.question_index].push(read);
-        }
-
+        let by_question = self.reads_by_question();
         let mut answers = IndexMap::new();
         for (index, question) in self.request.questions.iter().enumerate() {
             let answer = self.answer(index, &by_question[index], policy);
@@ -60,6 +56,27 @@ impl Inquiry {
         }
     }
 
+    /// The calibration's values that the answers are given at, with any overrides.
+    pub fn temperatures(&self) -> &Temperatures {
+        &self.temperatures
+    }
+
+    /// For each question that was read more than once, its answer's probabilities before any floor.
+    pub fn averaged_probabilities(&self, policy: &ServingPolicy) -> Vec<Option<Vec<f64>>> {
+        self.reads_by_question()
+            .iter()
+            .map(|reads| (reads.len() > 1).then(|| self.average_reads(reads, policy)))
+            .collect()
+    }
+
+    fn reads_by_question(&self) -> Vec<ReadsOfQuestion<'_>> {
+        let mut by_question = vec![Vec::new(); self.request.questions.len()];
+        for read in &self.reads {
+            by_question[read.question_index].push(read);
+        }
+        by_question
+    }
+
     fn answer(
         &self,
         question_index: usize,
@@ -69,14 +86,17 @@ impl Inquiry {
         let question = &self.request.questions[question_index];
         let mut probabilities = self.average_reads(reads, policy);
         if question.kind == QuestionType::Noul {
-            let calibrator = self.calibrator(question_index);
-            calibrator.apply_noul_floor(&mut probabilities, Question::YES);
+            let scaling = self.calibrators[question_index].scaling;
+            scaling.apply_noul_floor(&mut probabilities, Question::YES);
         }
         let mut answer = Answer::new(question, &probabilities, policy.score_confidence);
         if let Answer::Choice { orders, .. } = &mut answer
             && reads.iter().any(|read| read.kind == ReadKind::Reversed)
         {
             *orders = Some(2);
+        }
+        if self.has_promises {
+            answer.set_automate(reads.len() == 1 && self.first_read_is_promised(question_index));
         }
         answer
     }
@@ -260,7 +280,7 @@ impl Inquiry {
             logits: read.state.label_logits().to_vec(),
             label_options: option_keys.collect(),
             attention_mode: self.attention_mode,
-            temperature: self.calibrator(read.question_index).temperature,
+            temperature: self.calibrators[read.question_index].scaling.temperature,
         }
     }
 

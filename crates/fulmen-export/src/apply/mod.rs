@@ -1,4 +1,5 @@
-//! `calibrate --apply`: writes a calibration into an existing model, and changes nothing else.
+//! `calibrate --apply`: writes a calibration into an existing model, and keeps what it
+//! replaces in the model's history, from which `calibrate --undo` restores it.
 //!
 //! A *store* is a file that holds a model's calibration. A *stock copy* is a GGUF artifact without
 //! the *decision keys* (the prompt template, label tokens and temperatures in its metadata), so it
@@ -6,27 +7,36 @@
 
 mod diff;
 mod edit;
+mod edited_file;
+mod history;
 mod manifests;
 mod output;
 mod pairing;
+mod recording;
 mod refusal;
 mod serve_config;
 mod store;
+mod thresholds;
+mod undo;
 
 use std::path::{Path, PathBuf};
 
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
 use fulmen_loader::{ModelOverrides, ModelSource, first_part_in, is_in_hub_cache};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::ExportError;
 use crate::target::STOCK_PREFIX;
 use edit::FileEdit;
+use edited_file::{EditedFile, FileRole};
+pub use history::{CalibrationHistory, Refit};
 use manifests::ChangedStore;
 use output::ApplyOutput;
 use refusal::ApplyRefusal;
 use store::CalibrationStore;
+use thresholds::ThresholdUse;
+pub use undo::UndoReport;
 
 /// The files that store the temperatures of a model, or of all the artifacts of a release.
 pub struct CalibrationDestination {
@@ -43,7 +53,7 @@ pub struct CalibrationDestination {
 }
 
 /// One value of a calibration that is changed in one file.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ChangedValue {
     /// The file's path.
     pub file: String,
@@ -194,7 +204,8 @@ impl CalibrationDestination {
     ///
     /// `is_refit` says that `calibration` was fitted starting from the model's present one. Each
     /// file then takes only the values that differ from the [`current`](Self::current) ones, and
-    /// otherwise keeps its own.
+    /// otherwise keeps its own. A file that takes [new thresholds](Self::offer_thresholds) takes
+    /// all values.
     pub fn apply(
         &self,
         calibration: &Calibration,
@@ -207,9 +218,19 @@ impl CalibrationDestination {
         let mut edits = Vec::new();
         let mut changed_stores = Vec::new();
         for store in &self.stores {
+            let mut offered = calibration.clone();
+            if store.threshold_use == ThresholdUse::Refused {
+                offered.withdraw_thresholds();
+                report.notices.push(format!(
+                    "{} does not get the thresholds, which were tested on other weights",
+                    store.path.display()
+                ));
+            }
             let wanted = match &store.calibration {
-                Some(own) if is_refit => diff::with_changes(own, &current, calibration),
-                _ => calibration.clone(),
+                Some(own) if is_refit && store.threshold_use != ThresholdUse::Taken => {
+                    diff::with_changes(own, &current, &offered)
+                }
+                _ => offered,
             };
             let update = store.update(&wanted)?;
             let lost = diff::lost_values(&wanted, &update.stored);
@@ -252,7 +273,7 @@ impl CalibrationDestination {
     }
 
     /// Makes the `edits`, and updates the manifests that list their files. All of them change
-    /// together.
+    /// together, after the refit has entered the model's history.
     fn commit(
         &self,
         output: &ApplyOutput,
@@ -262,7 +283,14 @@ impl CalibrationDestination {
         report: &mut ApplyReport,
     ) -> Result<(), ExportError> {
         let mut staged = Vec::new();
+        let mut edited_files = Vec::new();
+        let mut keep_replaced = |edit: &FileEdit, role: FileRole| -> Result<(), FormatError> {
+            let owner = self.history_owner();
+            edited_files.push(EditedFile::new(owner, edit.path(), role, edit.reversal()?));
+            Ok(())
+        };
         for edit in edits {
+            keep_replaced(edit, FileRole::Calibration)?;
             if let FileEdit::Gguf { path, .. } = edit {
                 report.notices.extend(pairing::keep_file_hash(path));
             }
@@ -280,9 +308,12 @@ impl CalibrationDestination {
             )?);
         }
         for edit in manifest_edits {
+            keep_replaced(&edit, FileRole::of_description(edit.path()))?;
             report.files.push(edit.path().display().to_string());
             staged.push(edit.stage(output)?);
         }
+        output.check_held()?;
+        self.record(calibration, &report.changes, edited_files)?;
         output.commit(staged)?;
         Ok(())
     }

@@ -63,7 +63,9 @@ pub fn add_hints_inside_lists(error: &(dyn Error + 'static), mut message: String
     match error.downcast_ref::<DataError>() {
         Some(DataError::Lines(lines)) => add_line_hints(lines, &message),
         Some(
-            DataError::NoLabelledRows { notices, .. } | DataError::NoLabelledReads { notices, .. },
+            DataError::NoLabelledRows { notices, .. }
+            | DataError::NoRows { notices, .. }
+            | DataError::NoLabelledReads { notices, .. },
         ) => {
             for notice in notices {
                 message = message.replacen(&notice.to_string(), &describe_notice(notice), 1);
@@ -144,18 +146,21 @@ fn data_hint(error: &DataError) -> Option<&'static str> {
 
 fn file_syntax_hint(error: &FileSyntaxError) -> Option<&'static str> {
     match error {
-        FileSyntaxError::NoHeader {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        }
-        | FileSyntaxError::MissingColumns {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        }
-        | FileSyntaxError::NoSheetWithHeader {
-            expected: ExpectedColumns::TextAndLabel,
-            ..
-        } => Some("other tables need --questions"),
+        FileSyntaxError::NoHeader { expected, .. }
+        | FileSyntaxError::MissingColumns { expected, .. }
+        | FileSyntaxError::NoSheetWithHeader { expected, .. } => match expected {
+            ExpectedColumns::TextAndLabel => Some("other tables need --questions"),
+            ExpectedColumns::OwnQuestions => {
+                Some("the model records no questions, so other tables need --questions")
+            }
+            ExpectedColumns::Record(_) => {
+                Some("name other columns under \"state\" in a file of --questions")
+            }
+            ExpectedColumns::RequestIds => {
+                Some("or name that column under \"id\" in a file of --questions")
+            }
+            _ => None,
+        },
         FileSyntaxError::InvalidText { .. } => Some(
             "or name its encoding with --encoding, such as windows-1252 (in a recipe, \
              data.encoding)",
@@ -220,15 +225,16 @@ fn reads_file_hint(error: &ReadsFileError) -> Option<&'static str> {
         ReadsFileError::UnlabelledLog {
             has_label_files: false,
         } => Some(
-            "pass --labels, with rows whose \"id\" is a request's id, and whose \"labels\" name \
-             its questions",
+            "pass --labels, with rows whose \"id\" is a request's id, and whose \"labels\" or \
+             columns name its questions",
         ),
         ReadsFileError::UnlabelledLog {
             has_label_files: true,
         } => Some(
-            "--labels must have rows whose \"id\" is a request's id, and whose \"labels\" name its \
-             questions",
+            "--labels must have rows whose \"id\" is a request's id, and whose \"labels\" or \
+             columns name its questions",
         ),
+        ReadsFileError::NoTimes => Some("leave out --since and --until"),
         ReadsFileError::ResultsWithoutItems => Some("name the items that were asked with --data"),
         _ => None,
     }

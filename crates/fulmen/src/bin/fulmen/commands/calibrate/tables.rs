@@ -2,14 +2,15 @@
 //!
 //! "Out of fold" scores are cross-validated. The Brier score is the squared error of the
 //! probabilities. A policy is one way to turn the fit into a calibration. Intelligence and
-//! Calibration are the two scores on JevBench's leaderboard. Coverage is the largest share of the
-//! answers, taken surest first, of which at most 5% are wrong.
+//! Calibration are the two scores on JevBench's leaderboard. Tested coverage is the share of the
+//! answers, taken surest first, of which at most 5% are wrong, with 95% confidence.
 
 use fulmen_calibrate::{BandFit, Metrics, PolicyRow, TemperatureFit};
 use fulmen_decision::{AttentionMode, QuestionType};
 use fulmen_export::ApplyReport;
 
 use crate::output::{notice, table};
+use crate::refit_history::before_and_after;
 
 /// Prints a notice for each temperature that could not be fitted, with the reason.
 pub fn notice_unfitted(fits: &[TemperatureFit]) {
@@ -106,7 +107,7 @@ pub fn policies_table(policies: &[PolicyRow], mode: AttentionMode) -> String {
         "floor",
         "Intelligence",
         "Calibration",
-        "coverage at 5% error",
+        "tested coverage",
     ];
     format!(
         "Estimates for JevBench v1.6, on these rows:\n{}",
@@ -129,7 +130,7 @@ fn policy_row(row: &PolicyRow, mode: AttentionMode) -> Vec<String> {
         floor,
         format!("{:.1}", row.estimate.intelligence),
         format!("{:.1}", row.estimate.calibration),
-        format!("{:.1}%", 100.0 * row.estimate.coverage_at_5_percent_error),
+        format!("{:.1}%", 100.0 * row.estimate.coverage.tested),
     ]);
     cells
 }
@@ -139,17 +140,11 @@ pub fn describe_changes(applied: &ApplyReport, dry_run: bool) -> String {
     if applied.changes.is_empty() {
         return "No value that the model holds would differ, so nothing was changed.".into();
     }
-    let format_value = |value: Option<f64>| match value {
-        Some(value) => format!("{value:.4}"),
-        None => "none".to_owned(),
-    };
     let rows = applied.changes.iter().map(|change| {
-        let before = format_value(change.before);
-        let after = format_value(change.after);
         [
             change.file.clone(),
             change.key.clone(),
-            format!("{before} -> {after}"),
+            before_and_after(change),
         ]
     });
     let heading = if dry_run {
