@@ -122,6 +122,11 @@ impl CheckpointFolder {
         &self.path
     }
 
+    /// Whether there is an intact checkpoint of the run that `made_from` describes.
+    pub fn has_checkpoint_of(&self, made_from: &MadeFrom) -> bool {
+        self.read_history(made_from).is_ok()
+    }
+
     /// Loads the checkpoint of the run that `made_from` describes, if there is one, and resets
     /// the metrics file to the checkpoint's events.
     ///

@@ -12,13 +12,17 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
+use crate::balance::{Label, balance};
 use crate::error::TrainError;
+use crate::head_start::HeadStart;
 use crate::micro_batch::{cache_hidden_states, count_tokens};
 use crate::sample::TrainingSample;
 use crate::settings::TrainingSettings;
 
 /// The most line numbers that a message lists.
 const MAX_LINES_SHOWN: usize = 8;
+/// No run has enough epochs to reach this random stream.
+const LESSON_STREAM: usize = 1 << 20;
 
 /// The index of a sample, with the random augmentations that were drawn for one use of it.
 #[derive(Clone, Copy)]
@@ -40,6 +44,7 @@ pub struct TrainingDataset<'a> {
     samples: Vec<Vec<TrainingSample>>,
     /// The number of rows that are not replay rows.
     train_row_count: usize,
+    pub head_start: HeadStart,
     /// Whether any row was truncated to fit the context.
     pub has_truncated_rows: bool,
     /// What the user should know about the rows.
@@ -58,7 +63,7 @@ pub fn format_line_numbers<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Strin
 }
 
 /// Mixes `target` with the uniform distribution, which gets the weight `smoothing`.
-fn smooth_labels(target: &[f64], option_count: usize, smoothing: f64) -> Vec<f64> {
+pub fn smooth_labels(target: &[f64], option_count: usize, smoothing: f64) -> Vec<f64> {
     target
         .iter()
         .map(|probability| probability * (1.0 - smoothing) + smoothing / option_count as f64)
@@ -79,6 +84,7 @@ impl<'a> TrainingDataset<'a> {
             rows: Vec::new(),
             samples: Vec::new(),
             train_row_count: train.rows.len(),
+            head_start: HeadStart::new(model_files, settings, &train.rows),
             has_truncated_rows: false,
             notices: Vec::new(),
         };
@@ -155,6 +161,11 @@ impl<'a> TrainingDataset<'a> {
         self.samples.iter().flatten()
     }
 
+    /// The rows without the replay rows.
+    pub fn train_rows(&self) -> &[Row] {
+        &self.rows[..self.train_row_count]
+    }
+
     pub fn question_type(&self, draw: SampleDraw) -> QuestionType {
         self.rows[draw.row].request.questions[draw.question].kind
     }
@@ -166,6 +177,11 @@ impl<'a> TrainingDataset<'a> {
         // share a stream. Adding 1 keeps stream 0 apart from the plain seed, which initializes the
         // adapter.
         Xoshiro256PlusPlus::seed_from_u64(self.settings.seed ^ ((stream as u64 + 1) << 40))
+    }
+
+    /// The random stream of the lessons.
+    pub fn lesson_rng(&self) -> Xoshiro256PlusPlus {
+        self.rng(LESSON_STREAM)
     }
 
     /// Draws one attention mode for the whole row, and an option order for each of its questions.
@@ -199,7 +215,10 @@ impl<'a> TrainingDataset<'a> {
     /// share that record's tokens within a step.
     pub fn epoch_batches(&self, epoch: usize) -> Vec<Vec<SampleDraw>> {
         let mut rng = self.rng(epoch + 1);
-        let row_order = self.shuffled_rows(&mut rng);
+        let mut row_order = self.shuffled_rows(&mut rng);
+        if self.head_start.balances {
+            row_order = balance(row_order, |row| self.labels_of(row));
+        }
         let draws_by_row = row_order
             .into_iter()
             .map(|row| self.draw_row(row, &mut rng));
@@ -219,6 +238,17 @@ impl<'a> TrainingDataset<'a> {
             batch.sort_by_key(|draw| draw.mode);
         }
         batches
+    }
+
+    fn labels_of(&self, row: usize) -> Vec<Label<'_>> {
+        let questions = self.rows[row].request.questions.iter();
+        questions
+            .zip(&self.samples[row])
+            .map(|(question, sample)| Label {
+                kind: question.kind,
+                target: &sample.target,
+            })
+            .collect()
     }
 
     /// Every training row once, and enough replay rows to make up `replay_share`, in random order.

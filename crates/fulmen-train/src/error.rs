@@ -147,6 +147,8 @@ pub enum NonFiniteCause {
 pub enum FailingRows {
     #[error("the rows at line {line_numbers}")]
     Training { line_numbers: String },
+    #[error("a lesson")]
+    Lessons,
     #[error("the last step's rows")]
     LastStep,
     #[error("the validation rows")]

@@ -9,10 +9,10 @@ use fulmen_kernels::{Isa, Ops, measure_peak_flops};
 use serde::Serialize;
 
 use crate::activations::{BYTES_PER_VALUE, LinearLayerTotals};
-use crate::dataset::SampleDraw;
 use crate::method::TrainableWeights;
 use crate::micro_batch::{count_tokens, split_into_micro_batches};
 use crate::plan::TrainingPlan;
+use crate::sample::TrainingSample;
 
 /// The memory of the program, the tokenizer and the rows.
 const BASE_BYTES: usize = 250 << 20;
@@ -70,12 +70,19 @@ impl TrainingCost {
             (plan.settings.epoch_count(), plan.dataset.epoch_batches(0))
         };
 
-        let mut epoch_tokens = 0;
-        let mut epoch_flops = 0.0;
+        let epoch_samples = batches
+            .iter()
+            .map(|batch| plan.dataset.unshuffled_samples(batch));
+        let in_epochs = micro_batch_sizes(plan, epoch_samples).map(|tokens| (tokens, epochs));
+        let lessons = plan.lesson_batches.iter().cloned();
+        let in_lessons = micro_batch_sizes(plan, lessons).map(|tokens| (tokens, 1));
+
+        let mut total_tokens = 0;
+        let mut flops = 0.0;
         let mut largest_micro_batch = 0;
         let mut activation_bytes = 0;
         let mut any_recomputes = false;
-        for tokens in micro_batch_sizes(plan, &batches) {
+        for (tokens, repeats) in in_lessons.chain(in_epochs) {
             let recompute =
                 !is_forward_only && totals.should_recompute(plan.settings, tokens, spare_bytes);
             let bytes = if is_forward_only {
@@ -84,9 +91,9 @@ impl TrainingCost {
                 totals.training_activation_bytes(tokens, recompute)
             };
             let matmuls = matmuls_per_weight(&plan.trainable) + usize::from(recompute);
-            epoch_tokens += tokens;
+            total_tokens += repeats * tokens;
             // A matmul takes one multiplication and one addition for each weight and token.
-            epoch_flops += 2.0 * (tokens * matmuls) as f64 * totals.weight_count as f64;
+            flops += 2.0 * (repeats * tokens * matmuls) as f64 * totals.weight_count as f64;
             largest_micro_batch = usize::max(largest_micro_batch, tokens);
             activation_bytes = usize::max(activation_bytes, bytes);
             any_recomputes |= recompute;
@@ -99,14 +106,14 @@ impl TrainingCost {
             estimate: TrainingEstimate {
                 questions: plan.question_count,
                 steps: plan.total_steps,
-                tokens: epochs * epoch_tokens,
+                tokens: total_tokens,
                 trained_parameters,
                 largest_pass_tokens: largest_micro_batch,
                 recomputes: any_recomputes,
                 memory_bytes: BASE_BYTES + totals.stored_bytes + parameter_bytes + activation_bytes,
                 seconds: None,
             },
-            flops: epochs as f64 * epoch_flops,
+            flops,
             parameter_bytes,
             activation_bytes,
         }
@@ -165,13 +172,13 @@ fn matmuls_per_weight(trainable: &TrainableWeights) -> usize {
 }
 
 /// The number of tokens in each micro-batch of `batches`.
-fn micro_batch_sizes(plan: &TrainingPlan, batches: &[Vec<SampleDraw>]) -> Vec<usize> {
-    let mut sizes = Vec::new();
-    for batch in batches {
-        let samples = plan.dataset.unshuffled_samples(batch);
-        for micro_batch in split_into_micro_batches(&samples, plan.settings.pass_tokens) {
-            sizes.push(count_tokens(micro_batch));
-        }
-    }
-    sizes
+fn micro_batch_sizes(
+    plan: &TrainingPlan,
+    batches: impl Iterator<Item = Vec<TrainingSample>>,
+) -> impl Iterator<Item = usize> {
+    batches.flat_map(|samples| {
+        let micro_batches = split_into_micro_batches(&samples, plan.settings.pass_tokens);
+        let sizes: Vec<usize> = micro_batches.into_iter().map(count_tokens).collect();
+        sizes
+    })
 }

@@ -32,7 +32,8 @@ pub enum TrainingEvent {
     Validation(ValidationMetrics),
 }
 
-/// What was measured in one optimizer step. Steps and epochs count from 1.
+/// What was measured in one optimizer step. Steps and epochs count from 1, and the lessons are
+/// epoch 0.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct StepMetrics {
     pub step: usize,

@@ -19,6 +19,7 @@ use crate::checkpoint::CheckpointFolder;
 use crate::earlier_output::{self, REPORT_FILE};
 use crate::error::TrainError;
 use crate::estimate::{TrainingCost, TrainingEstimate};
+use crate::head_start::HeadStart;
 use crate::history::{METRICS_FILE, TrainingHistory, write_events};
 use crate::output::{TrainingOutput, TrainingSummary};
 use crate::plan::{TrainingData, TrainingPlan};
@@ -69,12 +70,21 @@ impl<'a> TrainingJob<'a> {
         let placement = self.place(devices)?;
         let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
+        let checkpoints = CheckpointFolder::open(output.folder)?;
+        // A run that began without a head start goes on without one.
+        let mut without_head_start = made_from.clone();
+        if without_head_start.remove(HeadStart::KEY).is_some()
+            && let Some(folder) = &checkpoints
+            && folder.has_checkpoint_of(&without_head_start)
+        {
+            made_from = without_head_start;
+            self.plan.drop_head_start();
+        }
         // The record comes first, so that no training is spent on a result that cannot have one.
         let training_id = TrainingRecord::id_of(&made_from);
         self.plan
             .model_files
             .record_training(&training_id, &self.plan.trained_on)?;
-        let checkpoints = CheckpointFolder::open(output.folder)?;
 
         let train =
             || Trainer::new(&mut self.plan, &placement, &made_from, checkpoints, output)?.train();

@@ -7,13 +7,16 @@
 //! Internal to Fulmen; only the `fulmen` crate is a public API.
 
 mod activations;
+mod balance;
 mod checkpoint;
 mod dataset;
 mod earlier_output;
 mod error;
 mod estimate;
+mod head_start;
 mod history;
 mod job;
+mod lessons;
 mod loss;
 mod method;
 mod micro_batch;

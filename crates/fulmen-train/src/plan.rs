@@ -12,7 +12,10 @@ use fulmen_loader::ModelFiles;
 use crate::checkpoint::SETTINGS_KEY;
 use crate::dataset::TrainingDataset;
 use crate::error::TrainError;
+use crate::head_start::HeadStart;
+use crate::lessons::make_lessons;
 use crate::method::TrainableWeights;
+use crate::sample::TrainingSample;
 use crate::settings::{TrainingSettings, TrainingSettingsError};
 use crate::validation::ValidationSet;
 
@@ -77,7 +80,9 @@ pub struct TrainingPlan<'a> {
     pub trainable: TrainableWeights,
     /// The number of training questions, without those of the replay rows.
     pub question_count: usize,
-    /// The number of optimizer steps over all epochs.
+    /// The batches of lessons, which come before the first epoch.
+    pub lesson_batches: Vec<Vec<TrainingSample>>,
+    /// The number of optimizer steps, over the lessons and all epochs.
     pub total_steps: usize,
     /// The settings and the hashes of the data, which go into the result's provenance.
     pub provenance: MadeFrom,
@@ -128,7 +133,14 @@ impl<'a> TrainingPlan<'a> {
         }
 
         let trainable = TrainableWeights::new(model_files, settings, &dataset)?;
-        let total_steps = (0..settings.epoch_count())
+        let mut lesson_batches = Vec::new();
+        for lessons in make_lessons(model_files, settings, &dataset).chunks(settings.batch_size()) {
+            let mut batch = lessons.to_vec();
+            // A micro-batch has one attention mode, so grouping by mode gives fewer of them.
+            batch.sort_by_key(|lesson| lesson.mode);
+            lesson_batches.push(batch);
+        }
+        let epoch_steps: usize = (0..settings.epoch_count())
             .map(|epoch| dataset.epoch_batches(epoch).len())
             .sum();
         Ok(Self {
@@ -138,12 +150,20 @@ impl<'a> TrainingPlan<'a> {
             validation,
             trainable,
             question_count: data.train.question_count(),
-            total_steps,
+            total_steps: lesson_batches.len() + epoch_steps,
+            lesson_batches,
             provenance,
             trained_on,
             recurring_questions,
             columns: data.columns(model_files).clone(),
         })
+    }
+
+    /// Makes this the plan of a run without a head start, as all of Fulmen 0.1.0's were.
+    pub fn drop_head_start(&mut self) {
+        self.total_steps -= self.lesson_batches.len();
+        self.lesson_batches.clear();
+        self.dataset.head_start = HeadStart::default();
     }
 
     pub fn peak_learning_rate(&self) -> f64 {
@@ -195,6 +215,9 @@ fn describe_inputs(
         provenance.insert("validation_data_sha256".into(), validation.sha256.clone());
     }
     provenance.insert(SETTINGS_KEY.into(), serde_json::json!(settings).to_string());
+    if let Some(description) = dataset.head_start.description() {
+        provenance.insert(HeadStart::KEY.into(), description);
+    }
 
     // The context length, the way of truncating and the image token budget are not training
     // settings. Those three change the prompts only if a row is truncated or has images. In that

@@ -20,6 +20,7 @@ use crate::optimizer::{AdamWOptimizer, global_norm};
 use crate::output::{TrainingOutput, TrainingSummary};
 use crate::plan::TrainingPlan;
 use crate::replicas::{Replica, forward_backward};
+use crate::sample::TrainingSample;
 use crate::settings::TrainingMethod;
 
 /// How many times a run validates and checks for warnings, unless `validate_every` is set.
@@ -54,6 +55,16 @@ pub struct FinishedTraining {
     pub summary: TrainingSummary,
     /// The last checkpoint is kept until the result has been written.
     pub checkpoints: Option<CheckpointFolder>,
+}
+
+/// What one optimizer step trains on.
+enum Batch<'a> {
+    Lessons(&'a [TrainingSample]),
+    Rows {
+        /// It counts from 1.
+        epoch: usize,
+        draws: Vec<SampleDraw>,
+    },
 }
 
 fn set_parameters(replicas: &mut [Replica], parameters: &Parameters) {
@@ -146,10 +157,11 @@ impl<'a> Trainer<'a> {
     pub fn train(mut self) -> Result<FinishedTraining, TrainError> {
         let plan = self.plan;
         let resumed_at = self.history.completed_steps();
+        let lesson_steps = plan.lesson_batches.len();
         let validation_interval = plan
             .settings
             .validate_every
-            .unwrap_or(plan.total_steps.div_ceil(DEFAULT_VALIDATION_COUNT));
+            .unwrap_or((plan.total_steps - lesson_steps).div_ceil(DEFAULT_VALIDATION_COUNT));
         let checkpoint_interval = Duration::from_secs(plan.settings.checkpoint_seconds);
 
         let progress = Progress::steps("training", plan.total_steps);
@@ -159,19 +171,25 @@ impl<'a> Trainer<'a> {
             self.validate()?;
         }
 
-        let all_batches = (0..plan.settings.epoch_count()).flat_map(|epoch| {
-            let batches = plan.dataset.epoch_batches(epoch);
-            batches.into_iter().map(move |batch| (epoch, batch))
+        let lessons = plan
+            .lesson_batches
+            .iter()
+            .map(|batch| Batch::Lessons(batch));
+        let epochs = (1..=plan.settings.epoch_count()).flat_map(|epoch| {
+            let batches = plan.dataset.epoch_batches(epoch - 1).into_iter();
+            batches.map(move |draws| Batch::Rows { epoch, draws })
         });
-        for (index, (epoch, batch)) in all_batches.enumerate().skip(resumed_at) {
+        for (index, batch) in lessons.chain(epochs).enumerate().skip(resumed_at) {
             let step = index + 1;
             let is_last_step = step == plan.total_steps;
-            let questions_per_second = self.train_step(step, epoch, &batch)?;
+            let questions_per_second = self.train_step(step, &batch)?;
 
             if is_last_step {
                 // The summary reports the warnings that remain at the end.
                 self.validate()?;
-            } else if step.is_multiple_of(validation_interval) {
+            } else if step > lesson_steps
+                && (step - lesson_steps).is_multiple_of(validation_interval)
+            {
                 self.validate()?;
                 for warning in self.history.warnings() {
                     progress.suspend(|| tracing::warn!("at step {step}, {warning}"));
@@ -200,19 +218,20 @@ impl<'a> Trainer<'a> {
     }
 
     /// Takes one optimizer step, and returns its speed in questions per second.
-    /// `step` counts from 1, and `epoch` from 0.
-    fn train_step(
-        &mut self,
-        step: usize,
-        epoch: usize,
-        batch: &[SampleDraw],
-    ) -> Result<f64, TrainError> {
+    /// `step` counts from 1.
+    fn train_step(&mut self, step: usize, batch: &Batch) -> Result<f64, TrainError> {
         let plan = self.plan;
         let settings = plan.settings;
-        let mut samples = plan.dataset.augmented_samples(batch);
+        let (epoch, draws, mut samples) = match batch {
+            Batch::Lessons(lessons) => (0, &[][..], lessons.to_vec()),
+            Batch::Rows { epoch, draws } => {
+                (*epoch, &draws[..], plan.dataset.augmented_samples(draws))
+            }
+        };
+        let questions = samples.len();
         // The loss is a weighted sum, so dividing the weights makes it the mean over the batch.
         for sample in &mut samples {
-            sample.weight /= batch.len() as f64;
+            sample.weight /= questions as f64;
         }
 
         let totals = &self.layer_totals;
@@ -224,14 +243,23 @@ impl<'a> Trainer<'a> {
         // The gradients of changed weights must reach neither the parameters nor a checkpoint.
         plan.model_files.mapped_files.check()?;
         if !output.loss.is_finite() || !gradient_norm.is_finite() {
-            let rows = batch.iter().map(|draw| &plan.dataset.rows[draw.row]);
-            let line_numbers = format_line_numbers(rows);
-            return Err(self.non_finite_error(step, FailingRows::Training { line_numbers }));
+            let rows = draws.iter().map(|draw| &plan.dataset.rows[draw.row]);
+            let failing = match batch {
+                Batch::Lessons(_) => FailingRows::Lessons,
+                Batch::Rows { .. } => FailingRows::Training {
+                    line_numbers: format_line_numbers(rows),
+                },
+            };
+            return Err(self.non_finite_error(step, failing));
         }
 
         let completed_steps = step - 1;
         let learning_rate = plan.peak_learning_rate()
-            * settings.learning_rate_factor(completed_steps, plan.total_steps);
+            * settings.learning_rate_factor(
+                completed_steps,
+                plan.lesson_batches.len(),
+                plan.total_steps,
+            );
         let parameters = self.optimizer.step(
             self.replicas[0].model.parameters(),
             output.gradients,
@@ -241,7 +269,7 @@ impl<'a> Trainer<'a> {
         );
         set_parameters(&mut self.replicas, &parameters);
 
-        for ((&draw, sample), logits) in batch.iter().zip(&samples).zip(output.option_logits) {
+        for ((&draw, sample), logits) in draws.iter().zip(&samples).zip(output.option_logits) {
             self.history.add_prediction(
                 plan.dataset.question_type(draw),
                 first_maximum(&logits),
@@ -252,15 +280,15 @@ impl<'a> Trainer<'a> {
         self.step_started = Instant::now();
         self.log_event(TrainingEvent::Step(StepMetrics {
             step,
-            epoch: epoch + 1,
+            epoch,
             loss: output.loss,
             gradient_norm,
             learning_rate,
-            questions: batch.len(),
+            questions,
             tokens: output.tokens,
             seconds,
         }))?;
-        Ok(batch.len() as f64 / seconds)
+        Ok(questions as f64 / seconds)
     }
 
     /// Evaluates the model on the validation rows, if there are any, and keeps its parameters if

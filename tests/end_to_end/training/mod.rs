@@ -1,6 +1,7 @@
 //! The `train` command.
 
 pub mod against_pytorch;
+mod head_start;
 mod methods;
 mod resuming;
 mod steps;

@@ -17,7 +17,7 @@ fn wait_for_events(child: &mut Child, out: &str, count: usize) {
 }
 
 /// Starts a run into `out`, and kills it once it has logged this many events.
-fn kill_after_events(command: &mut Command, out: &str, count: usize) {
+pub fn kill_after_events(command: &mut Command, out: &str, count: usize) {
     let mut child = command.spawn().unwrap();
     wait_for_events(&mut child, out, count);
     child.kill().unwrap();

@@ -49,6 +49,11 @@ fn files_under(path: &Path) -> Files {
     Files::from([(path.into(), summary)])
 }
 
+/// Whether a file is work in progress.
+fn is_hidden(path: &Path) -> bool {
+    path.to_string_lossy().contains("/.fulmen-")
+}
+
 fn is_history(path: &Path) -> bool {
     path.to_string_lossy().ends_with("calibration-history.json")
 }
@@ -57,10 +62,7 @@ fn is_history(path: &Path) -> bool {
 /// of its model's files, with an entry that then counts for nothing.
 fn visible(files: &Files, output: &str) -> Files {
     let mut files = files.clone();
-    files.retain(|path, _| {
-        let is_hidden = path.to_string_lossy().contains("/.fulmen-");
-        path.starts_with(output) && !is_hidden && !is_history(path)
-    });
+    files.retain(|path, _| path.starts_with(output) && !is_hidden(path) && !is_history(path));
     files
 }
 
@@ -136,7 +138,8 @@ fn check_kills(
         if Path::new(&scratch.path("out/manifest.json")).exists() {
             result_of(&mut command("verify out"), "");
         }
-        if line.contains("--undo") && !all_files().keys().any(|path| is_history(path)) {
+        let is_kept = |path: &Path| is_history(path) && !is_hidden(path);
+        if line.contains("--undo") && !all_files().keys().any(|path| is_kept(path)) {
             assert_fails(&mut command(line), &["no refit to undo"]);
         } else {
             result_of(&mut command(line), "");

@@ -39,6 +39,12 @@ impl Bounded<ZeroTo> for f64 {
     }
 }
 
+impl Bounded<ZeroTo> for usize {
+    fn check(&self, name: &'static str, bounds: ZeroTo) -> Result<(), TrainingSettingsError> {
+        (*self as f64).check(name, bounds)
+    }
+}
+
 impl Bounded<Positive> for f64 {
     fn check(&self, name: &'static str, _: Positive) -> Result<(), TrainingSettingsError> {
         let value = *self;

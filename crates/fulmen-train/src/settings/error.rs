@@ -25,6 +25,8 @@ pub enum TrainingSettingsError {
     TwoBatchSizes,
     #[error("rank and alpha are for the method lora; leave them out")]
     RankWithoutLora,
+    #[error("label-rows takes no lessons, as it trains no layer that could learn them")]
+    LessonsForLabelRows,
     #[error("this architecture reads one-way only; leave out two_way")]
     TwoWayUnsupported,
     #[error("replay_share needs rows to replay; pass --replay")]

@@ -32,6 +32,7 @@ use values::{SettingTextError, SettingValue};
 // These limits only catch absurd values.
 const MAX_RANK: usize = 1024;
 const MAX_EPOCHS: usize = 10_000;
+const MAX_LESSONS: f64 = 100_000.0;
 const MAX_COUNT: usize = u32::MAX as usize;
 
 /// The default LoRA learning rate is inversely proportional to the hidden size. The rate has this
@@ -149,6 +150,25 @@ declare_training_settings! {
         value_name: "EPOCHS",
     }
 
+    // The next two are stored only if they are set, so that earlier runs keep their identity.
+    /// The number of made-up questions that teach the labels before the first epoch. The record of
+    /// each is the text of its right option.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lessons: Option<usize> {
+        default: None,
+        when_unset: "up to 480 for a base model; 0 for a decision model",
+        bounds: ZeroTo(MAX_LESSONS),
+        value_name: "COUNT",
+    }
+
+    /// Whether to order the rows so that any few steps have about the usual shares of labels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    balance: Option<bool> {
+        default: None,
+        when_unset: "true for a base model; false for a decision model",
+        value_name: "BALANCE",
+    }
+
     /// Train on only this many questions, from the start of the file.
     max_questions: Option<usize> {
         default: None,
@@ -257,6 +277,9 @@ impl TrainingSettings {
         if self.method != TrainingMethod::Lora && (self.rank.is_some() || self.alpha.is_some()) {
             return Err(TrainingSettingsError::RankWithoutLora);
         }
+        if self.method == TrainingMethod::LabelRows && self.lessons.is_some_and(|count| count > 0) {
+            return Err(TrainingSettingsError::LessonsForLabelRows);
+        }
         Ok(())
     }
 
@@ -295,14 +318,22 @@ impl TrainingSettings {
         family_weight.unwrap_or(&1.0) * type_weight.unwrap_or(&1.0)
     }
 
-    /// The schedule: the factor on the peak learning rate at `step`, which counts from 0.
-    pub(crate) fn learning_rate_factor(&self, step: usize, total_steps: usize) -> f64 {
+    /// The schedule: the factor on the peak learning rate at `step`, which counts from 0. The rate
+    /// does not fall during the first `lesson_steps` of the `total_steps`.
+    pub(crate) fn learning_rate_factor(
+        &self,
+        step: usize,
+        lesson_steps: usize,
+        total_steps: usize,
+    ) -> f64 {
         // The small addend keeps a product such as 0.29 × 100 from being rounded down to 28.
         let warm_up_steps = ((self.warm_up * total_steps as f64 + 1e-9) as usize).max(1);
         if step < warm_up_steps {
             return (step + 1) as f64 / warm_up_steps as f64;
         }
-        let remaining = (total_steps - step) as f64 / (total_steps - warm_up_steps) as f64;
+        let decay_start = warm_up_steps.max(lesson_steps);
+        let remaining =
+            (total_steps - step.max(decay_start)) as f64 / (total_steps - decay_start) as f64;
         match self.decay {
             LearningRateDecay::Linear => remaining,
             LearningRateDecay::Cosine => (1.0 - (PI * remaining).cos()) / 2.0,
@@ -321,19 +352,31 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_rate_stays_at_its_peak_until_the_lessons_end() {
+        let settings = TrainingSettings::default();
+        assert_eq!(
+            [0, 9, 39, 40, 120].map(|step| settings.learning_rate_factor(step, 40, 200)),
+            [0.1, 1.0, 1.0, 1.0, 0.5]
+        );
+    }
+
+    #[test]
     fn the_linear_schedule_rises_then_falls_without_reaching_zero() {
         // The default warm-up is 5% of the 200 steps, so steps 0 to 9. Step 105 is halfway through
         // the other 190.
         let settings = TrainingSettings::default();
         assert_eq!(
-            [0, 9, 10, 105, 199].map(|step| settings.learning_rate_factor(step, 200)),
+            [0, 9, 10, 105, 199].map(|step| settings.learning_rate_factor(step, 0, 200)),
             [0.1, 1.0, 1.0, 0.5, 1.0 / 190.0]
         );
     }
 
     #[test]
     fn a_run_of_one_step_uses_the_peak_learning_rate() {
-        assert_eq!(TrainingSettings::default().learning_rate_factor(0, 1), 1.0);
+        assert_eq!(
+            TrainingSettings::default().learning_rate_factor(0, 0, 1),
+            1.0
+        );
     }
 
     #[test]
@@ -346,7 +389,7 @@ mod tests {
         // The warm-up is steps 0 to 19. Steps 80 and 140 are one third and two thirds of the way
         // through the other 180.
         assert_eq!(
-            [19, 20, 80, 140].map(|step| settings.learning_rate_factor(step, 200) as f32),
+            [19, 20, 80, 140].map(|step| settings.learning_rate_factor(step, 0, 200) as f32),
             [1.0, 1.0, 0.75, 0.25]
         );
     }
