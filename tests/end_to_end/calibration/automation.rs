@@ -161,3 +161,44 @@ fn a_recipe_with_automate_gives_a_quantized_release_that_automates() {
     let response = ask(&scratch.path("out/release"), &[], json!({}));
     assert_eq!(response["answers"]["q"]["automate"], true);
 }
+
+#[test]
+fn a_logged_answer_that_was_read_again_counts_as_not_automated() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    let log = scratch.path("log.jsonl");
+    let server = Server::start(&["serve", "--model", &model, "--log-reads", &log]);
+    let mut nll = 0.0;
+    for orders in [1, 2] {
+        let body = json!({
+            "state": format!("late {orders}"),
+            "kwargs": {"readout": {"orders": orders}},
+            "questions": {"team": {"criteria": {"b": null, "a": null}}},
+        });
+        let id = orders.to_string();
+        let headers = [("x-request-id", id.as_str())];
+        let response = server.call("/v1/systemone", &headers, Some(body.to_string().as_bytes()));
+        let response: Value = serde_json::from_str(response.body()).unwrap();
+        let answer = &response["answers"]["team"];
+        assert_eq!(answer["automate"], orders == 1);
+        nll -= answer["probabilities"]["a"].as_f64().unwrap().ln() / 2.0;
+    }
+
+    let labels = scratch.write("labels.csv", "id,team\n1,a\n2,a\n");
+    let scores = run(&["eval", "--reads", &log, "--labels", &labels]);
+    assert_number_close(&scores["overall"]["nll"], &json!(nll), 1e-6, "the NLL");
+    assert_eq!(scores["thresholds"][0]["count"], 2);
+    assert_eq!(scores["thresholds"][0]["coverage"], 0.5);
+}
+
+#[test]
+fn inspect_shows_a_questions_values_and_its_threshold() {
+    let scratch = Scratch::new();
+    let output = finish(&mut fulmen(&["inspect", &calibrated_model(&scratch)]), "");
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_mentions(
+        &text,
+        r#"question "team": temperature 2.000, "a" +1.50, "b" -0.50"#,
+    );
+    assert_mentions(&text, r#"question "team": automated from"#);
+}

@@ -58,7 +58,9 @@ impl PromiseTally {
     pub fn add(&mut self, read: &Read, calibration: &Calibration) {
         let calibration = read.calibration_in_force(calibration);
         let temperatures = calibration.for_mode(read.attention_mode);
-        if matches!(read.flaw, None | Some(Flaw::Rounded | Flaw::Saturated))
+        // A server reads a question again only if it has not automated the answer.
+        let was_read_again = read.flaw == Some(Flaw::Averaged) && read.served_with.is_some();
+        if (was_read_again || matches!(read.flaw, None | Some(Flaw::Rounded | Flaw::Saturated)))
             && let Some(promise) = read.asked().promise(temperatures)
             && let Some(threshold) = promise.in_force(temperatures)
         {
@@ -68,7 +70,10 @@ impl PromiseTally {
                 threshold_bits: threshold.to_bits(),
                 accuracy_bits: promise.accuracy.to_bits(),
             };
-            let trial = Trial::new(read, read.temperature(calibration), own_group_hash(read));
+            let mut trial = Trial::new(read, read.temperature(calibration), own_group_hash(read));
+            if was_read_again {
+                trial.confidence = f64::NEG_INFINITY;
+            }
             self.0.entry(key).or_default().push(trial);
         }
     }

@@ -9,6 +9,9 @@ use super::optimum::{FreeValues, LabelledLogits, Scaling, minimize};
 use crate::bootstrap::FOLDS;
 use crate::groups::ReadGroups;
 
+/// Where every answer is right and sure, the slightest change can be a clear but useless gain.
+const MIN_GAIN: f64 = 1e-3;
+
 /// The fits that are tried, from the one with the fewest values to the one with the most.
 const CANDIDATES: [FreeValues; 3] = [
     FreeValues {
@@ -105,12 +108,14 @@ impl QuestionSample {
         best
     }
 
-    /// Whether the held-out NLL of `challenger` is lower by more than the standard error.
+    /// Whether the held-out NLL of `challenger` is lower by more than the standard error, and by
+    /// enough to matter.
     pub fn beats(&self, challenger: &ScoredScaling, holder: &ScoredScaling) -> bool {
         let gains = self.groups.sum_by_cluster(0.0, |index, gain: &mut f64| {
             *gain += holder.nlls[index] - challenger.nlls[index];
         });
-        gains.exceeds_standard_error()
+        let mean_gain = holder.scores.nll - challenger.scores.nll;
+        mean_gain > MIN_GAIN && gains.exceeds_standard_error()
     }
 
     /// Fits the `free` values, or returns `None` if they have no usable optimum.

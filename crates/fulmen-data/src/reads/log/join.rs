@@ -11,7 +11,7 @@ use super::lines::LoggedRead;
 use crate::error::DataError;
 use crate::reads::collection::ReadsOptions;
 use crate::reads::held::HeldReads;
-use crate::reads::read::Read;
+use crate::reads::read::{Flaw, Read};
 use crate::rows::{AnsweredQuestion, RequestLabels};
 
 /// A labelled read, with the time at which it was served.
@@ -105,12 +105,10 @@ impl<'a> LabelJoin<'a> {
             }
             self.labels.describe(&mut read);
             if self.options.as_served {
-                match logged.averaged {
-                    Some(averaged) => {
-                        take_average(&mut read, averaged, &served_with, &mut self.pool)
-                    }
-                    None => read.served_with = Some(served_with),
+                if let Some(averaged) = logged.averaged {
+                    take_average(&mut read, averaged, &served_with);
                 }
+                read.served_with = Some(served_with);
             }
             held.admit(path, &mut read)?;
             let time = logged.time;
@@ -120,20 +118,12 @@ impl<'a> LabelJoin<'a> {
     }
 }
 
-/// Makes `read` give the `averaged` probabilities of its answer. Those are calibrated already, and
-/// need only the floor of `served_with`.
-fn take_average(
-    read: &mut Read,
-    averaged: Vec<f64>,
-    served_with: &Calibration,
-    pool: &mut ValuesPool,
-) {
+/// Gives `read` the logits from which `served_with` makes its answer's `averaged` probabilities.
+fn take_average(read: &mut Read, averaged: Vec<f64>, served_with: &Calibration) {
     let logarithm = |probability: f64| probability.max(f64::MIN_POSITIVE).ln();
     read.logits = averaged.into_iter().map(logarithm).collect();
-    read.served_with = Some(pool.calibration_with(Temperatures {
-        noul_floor: served_with.for_mode(read.attention_mode).noul_floor,
-        ..Default::default()
-    }));
+    read.calibrator(served_with).undo(&mut read.logits);
+    read.add_flaw(Flaw::Averaged);
 }
 
 /// Keeps one copy of each set of values, as a log may name the same ones for every second request.

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! The plain ops would round `x` and `dy` once for each product, and add the two terms of `y` and
-//! of `dx` in a pass of their own. That traffic takes longer than the products by `W` do.
+//! of `dx` in a launch of their own, which reads and writes the whole result again.
 
 use std::sync::Arc;
 

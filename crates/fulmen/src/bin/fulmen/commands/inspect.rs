@@ -165,9 +165,16 @@ fn describe_as_table(model_files: &ModelFiles, totals: &WeightTotals) -> String 
     }
 
     let calibration = model_files.calibration();
-    add_row("one-way", describe_temperatures(&calibration.causal));
-    if let Some(temperatures) = &calibration.bidirectional {
-        add_row("two-way", describe_temperatures(temperatures));
+    let one_way = Some(("one-way", &calibration.causal));
+    let two_way = calibration
+        .bidirectional
+        .as_ref()
+        .map(|values| ("two-way", values));
+    for (mode, temperatures) in one_way.into_iter().chain(two_way) {
+        add_row(mode, describe_temperatures(temperatures));
+        for line in describe_questions(temperatures) {
+            add_row("", line);
+        }
     }
     table(&[], rows)
 }
@@ -184,6 +191,32 @@ fn describe_image_support(model_files: &ModelFiles) -> String {
         }
         Err(reason) => format!("none, as {reason}"),
     }
+}
+
+/// A line for each question that has values of its own, and for each promise.
+fn describe_questions(temperatures: &Temperatures) -> Vec<String> {
+    let mut lines = Vec::new();
+    for own in &temperatures.questions {
+        let mut line = format!(
+            "question {:?}: temperature {:.3}",
+            own.question.id, own.temperature
+        );
+        for (option, bias) in &own.biases {
+            line += &format!(", {option:?} {bias:+.2}");
+        }
+        lines.push(line);
+    }
+    for promise in &temperatures.thresholds {
+        let scope = &promise.scope;
+        let accuracy = promise.accuracy;
+        lines.push(match promise.in_force(temperatures) {
+            Some(threshold) => {
+                format!("{scope}: automated from {threshold:.4}, for an accuracy of {accuracy}")
+            }
+            None => format!("{scope}: not automated"),
+        });
+    }
+    lines
 }
 
 fn describe_temperatures(temperatures: &Temperatures) -> String {

@@ -22,8 +22,8 @@ pub fn report_questions(evidence: &QuestionEvidence, switch: &str, result: &mut 
     }
     if !evidence.withdrawn_thresholds.is_empty() {
         notice(format!(
-            "these thresholds were tested on other probabilities, and automate nothing until they \
-             are tested again: {}",
+            "these thresholds were tested on other probabilities or weights, and automate nothing \
+             in the new calibration until they are tested again: {}",
             evidence.withdrawn_thresholds.join(", ")
         ));
     }

@@ -263,6 +263,13 @@ impl<'a> RunStages<'a> {
         release.sha256 = sha256_files(&[release.path.join(Manifest::FILE)])?;
 
         let manifest = Manifest::open(&release.path)?;
+        if applied::hash_before_apply(&manifest).is_some() {
+            notice(format!(
+                "{} keeps the refit that was applied to it. Its gate is from before that refit, \
+                 and its scores on the test rows are from after it",
+                release.path.display()
+            ));
+        }
         let section = format!("Release:\n{}", describe_release(&manifest, &release.path));
         self.result.sections.push(section);
         self.result.json["manifest"] = json!(manifest);
