@@ -434,7 +434,7 @@ def race_lora(check: Check, folder: Path, model: Any) -> None:
     batch = check.step_questions
     data, rows = check.rows(f"race-{folder.name}", (1 + check.rounds) * batch)
     out = data.with_suffix("")
-    flags = ["--device", check.device, "--batch", batch, "--text-only"]
+    flags = ["--device", check.device, "--batch", batch, "--lessons", 0, "--text-only"]
     fulmen("train", "--model", folder, "--data", data, "--out", out, *flags)
     ours = [1000 * step["seconds"] for step in training_steps(out)]
 
