@@ -138,7 +138,7 @@ declare_training_settings! {
     /// Whether to recompute each layer in the backward pass, instead of keeping its activations.
     recompute: Option<bool> {
         default: None,
-        when_unset: "true if the activations would take over 2 GiB and over half of a GPU's spare memory",
+        when_unset: "true if the activations would take over 2 GiB, unless a GPU has room",
         value_name: "RECOMPUTE",
     }
 
