@@ -23,6 +23,17 @@ def home(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_other_hosts() -> Iterator[None]:
+    """Keeps the client packages from checking for updates, exporting traces or using a proxy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+        patch.setenv("DO_NOT_TRACK", "1")
+        patch.setenv("OTEL_SDK_DISABLED", "true")
+        patch.setenv("no_proxy", "*")
+        yield
+
+
 @pytest.fixture(scope="module")
 def serve() -> Iterator[Callable[..., str]]:
     """Yields a function that serves the tiny Qwen3.5 model with extra flags and returns the server's URL.

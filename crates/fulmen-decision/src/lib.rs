@@ -61,9 +61,9 @@ pub use error::{
 };
 pub use fulmen_image::Image;
 pub use generation::Generation;
-pub use images::Attachments;
+pub use images::{Attachments, image_placeholder, keep_image_links_as_text};
 pub use inquiry::{Inquiry, QuestionRead, ReadKind, ServingPolicy};
-pub use limits::{MAX_BODY_BYTES, MAX_REQUEST_BYTES};
+pub use limits::{MAX_BODY_BYTES, MAX_IMAGES, MAX_REQUEST_BYTES};
 pub use probabilities::{LogitCalibrator, first_maximum, log_softmax, softmax};
 pub use profile::{
     OnOff, Orders, OrdersGate, Profile, ProfileChoice, ProfileError, ProfileKeys, ProfileSetting,
@@ -74,7 +74,9 @@ pub use prompter::Prompter;
 pub use question::{AnswerOption, BoxQuestion, Question, QuestionType};
 pub use question_calibrator::{AskedQuestion, QuestionCalibrator};
 pub use recurring::{AutomationThreshold, MAX_BIAS, QuestionKey, QuestionValues, ThresholdScope};
-pub use request::Request;
+pub use request::{
+    Request, RequestKwargs, SystemOneRequest, TypedQuestion, TypedQuestionKind, explain_wrong_field,
+};
 pub use reread::Rereader;
 pub use response::Response;
 pub use serve_config::{ServeConfig, ServeConfigError};

@@ -100,8 +100,6 @@ pub enum MalformedBodyError {
     MissingPart { name: &'static str },
     #[error("the request is not UTF-8 text; send JSON")]
     NotUtf8,
-    #[error("the request is not valid JSON: {0}")]
-    NotJson(serde_json::Error),
 }
 
 /// Why a multipart body cannot be split into its parts.
@@ -123,8 +121,12 @@ pub enum ParamProblem {
     Schema(serde_json::Error),
     #[error("ask from 1 to {max}")]
     QuestionCount { max: usize },
-    #[error("send a string, or a list of user messages")]
-    UnsupportedInput,
+    #[error("it must be a JSON object")]
+    NotAnObject,
+    #[error("the list is empty; send a string, or at least one message")]
+    EmptyInput,
+    #[error("URLs are not fetched; send the image as a base64 data URL")]
+    LinkedImage,
     #[error("a choice needs at least two options")]
     TooFewChoices,
     #[error("two choices have the same value")]

@@ -8,6 +8,7 @@
 
 mod bench;
 mod cache;
+mod decisions;
 mod long_records;
 mod operations;
 mod profiles;

@@ -2,11 +2,13 @@
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use fulmen_image::Image;
+use indexmap::IndexMap;
 
-use super::collector::{Attachments, ImageCollector, is_image};
+use super::collector::{ImageCollector, is_image};
 use crate::error::{AssetError, AssetsError, RequestError};
-use crate::json::{Json, Object};
+use crate::json::Json;
 use crate::limits::{MAX_ASSET_REFERENCE_BYTES, MAX_IMAGES};
+use crate::request::TypedQuestion;
 
 struct ImageAsset {
     image: Image,
@@ -23,22 +25,22 @@ struct ReferenceReplacer<'a, 'b> {
 }
 
 /// Adds the images of the `assets` field `table` to `collector`, and replaces each reference by its
-/// image's placeholder. `questions` is changed in place, and the changed record is returned.
+/// image's placeholder. The references may be in `record` and in `questions`.
 pub fn resolve_assets(
     table: &Json,
-    record: &Json,
-    questions: &mut Object,
+    record: &mut Json,
+    questions: &mut IndexMap<String, TypedQuestion>,
     collector: &mut ImageCollector,
-) -> Result<Json, RequestError> {
+) -> Result<(), RequestError> {
     let entries = match table {
         Json::Object(entries) if entries.len() <= MAX_IMAGES => entries,
-        Json::Array(items) if items.is_empty() => return Ok(record.clone()),
-        Json::String(text) if text.is_empty() => return Ok(record.clone()),
+        Json::Array(items) if items.is_empty() => return Ok(()),
+        Json::String(text) if text.is_empty() => return Ok(()),
         _ => return Err(RequestError::Assets(AssetsError::InvalidTable)),
     };
     let mut assets = Vec::new();
     for (reference, asset) in entries {
-        let image = open_asset(reference, asset, &mut collector.attachments)
+        let image = open_asset(reference, asset, collector)
             .map_err(|reason| asset_error(reference, reason))?;
         assets.push(ImageAsset {
             image,
@@ -55,16 +57,13 @@ pub fn resolve_assets(
         collector,
     };
 
-    let mut record = record.clone();
-    replacer.replace_in(&mut record)?;
+    replacer.replace_in(record)?;
     for question in questions.values_mut() {
-        let Json::Object(fields) = question else {
-            continue;
-        };
-        for key in ["instructions", "criteria"] {
-            if let Some(value) = fields.get_mut(key) {
-                replacer.replace_in(value)?;
-            }
+        if let Some(instructions) = &mut question.instructions {
+            replacer.replace_in(instructions)?;
+        }
+        if let Some(criteria) = &mut question.criteria {
+            replacer.replace_in(criteria)?;
         }
     }
     for (reference, asset) in entries.keys().zip(&replacer.assets) {
@@ -72,7 +71,7 @@ pub fn resolve_assets(
             return Err(asset_error(reference, AssetError::NeverReferenced));
         }
     }
-    Ok(record)
+    Ok(())
 }
 
 fn asset_error(reference: &str, reason: AssetError) -> RequestError {
@@ -80,28 +79,29 @@ fn asset_error(reference: &str, reason: AssetError) -> RequestError {
     RequestError::Assets(AssetsError::Asset { reference, reason })
 }
 
-/// Opens an asset's image. An asset that names a multipart file takes it out of `attachments`.
+/// Opens an asset's image. An asset that names a multipart file takes it from the attachments.
 fn open_asset(
     reference: &str,
     asset: &Json,
-    attachments: &mut Attachments,
+    collector: &mut ImageCollector,
 ) -> Result<Image, AssetError> {
     if !(1..=MAX_ASSET_REFERENCE_BYTES).contains(&reference.len()) {
         return Err(AssetError::ReferenceLength);
     }
     let field = |key: &str| asset.get(key).and_then(Json::as_str);
     // Only a dataset's rows, which have a folder, may name files.
-    let path = field("path").filter(|_| attachments.folder.is_some());
+    let path = field("path").filter(|_| collector.attachments.folder.is_some());
     let content = field("data_base64").or(path);
     let opened = match (field("type"), field("part"), content) {
         (Some("image"), Some(part), None) => {
-            let bytes = attachments
+            let bytes = collector
+                .attachments
                 .parts
                 .shift_remove(part)
                 .ok_or(AssetError::MissingPart)?;
             Image::from_bytes(bytes)
         }
-        (Some("image"), None, Some(content)) => Image::from_text(content, attachments.folder),
+        (Some("image"), None, Some(content)) => collector.open(content),
         _ => return Err(AssetError::InvalidFields),
     };
     let image = opened.map_err(|error| AssetError::UnusableImage(error.into()))?;

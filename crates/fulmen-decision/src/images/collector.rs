@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use fulmen_image::{Image, is_inline_image};
+use fulmen_image::{Image, ImageError, is_inline_image};
 use indexmap::IndexMap;
 
 use crate::error::{ImagesError, RequestError};
-use crate::json::{Json, Object};
+use crate::json::{Json, JsonStyle};
 use crate::limits::MAX_IMAGES;
 
 /// The keys under which the chat APIs' image objects have their content, in order of precedence.
@@ -58,13 +58,37 @@ fn image_content(value: &Json) -> Option<&str> {
     image_content(inner)
 }
 
+/// Replaces each image object that holds no image itself, such as one with a link, by its JSON
+/// text. A record with such an object would otherwise be refused.
+pub fn keep_image_links_as_text(value: &mut Json) {
+    if is_image(value) {
+        if !image_content(value).is_some_and(is_inline_image) {
+            *value = Json::String(value.spell(JsonStyle::Compact));
+        }
+        return;
+    }
+    match value {
+        Json::Array(items) => items.iter_mut().for_each(keep_image_links_as_text),
+        Json::Object(entries) => entries.values_mut().for_each(keep_image_links_as_text),
+        _ => {}
+    }
+}
+
 /// The images of a request that have been found so far.
 pub struct ImageCollector<'a> {
     pub attachments: Attachments<'a>,
     pub images: Vec<Image>,
+    /// The length of all the strings that have been opened as images.
+    pub inline_bytes: usize,
 }
 
 impl ImageCollector<'_> {
+    /// Opens the image that a string of the request holds or names.
+    pub fn open(&mut self, content: &str) -> Result<Image, ImageError> {
+        self.inline_bytes += content.len();
+        Image::from_text(content, self.attachments.folder)
+    }
+
     /// The index that the next image gets. Fails if there is no room for another image.
     fn next_index(&self) -> Result<usize, ImagesError> {
         if self.images.len() == MAX_IMAGES {
@@ -84,7 +108,8 @@ impl ImageCollector<'_> {
     fn add_value(&mut self, value: &Json) -> Result<String, RequestError> {
         let index = self.next_index()?;
         let content = image_content(value).ok_or(ImagesError::NoContent { number: index + 1 })?;
-        let image = Image::from_text(content, self.attachments.folder)
+        let image = self
+            .open(content)
             .map_err(|error| RequestError::image(index, error))?;
         self.add(image)
     }
@@ -119,27 +144,25 @@ impl ImageCollector<'_> {
         Ok(())
     }
 
-    /// Adds the images inside `value`, and returns a copy with a placeholder where each stood.
-    pub fn replace_images(&mut self, value: &Json) -> Result<Json, RequestError> {
+    /// Adds the images inside `value`, and leaves a placeholder where each stood.
+    pub fn replace_images(&mut self, value: &mut Json) -> Result<(), RequestError> {
         if is_image(value) {
-            return Ok(Json::String(self.add_value(value)?));
+            *value = Json::String(self.add_value(value)?);
+            return Ok(());
         }
         match value {
             Json::Array(items) => {
-                let mut copies = Vec::with_capacity(items.len());
                 for item in items {
-                    copies.push(self.replace_images(item)?);
+                    self.replace_images(item)?;
                 }
-                Ok(Json::Array(copies))
             }
             Json::Object(entries) => {
-                let mut copies = Object::with_capacity(entries.len());
-                for (key, item) in entries {
-                    copies.insert(key.clone(), self.replace_images(item)?);
+                for item in entries.values_mut() {
+                    self.replace_images(item)?;
                 }
-                Ok(Json::Object(copies))
             }
-            other => Ok(other.clone()),
+            _ => {}
         }
+        Ok(())
     }
 }

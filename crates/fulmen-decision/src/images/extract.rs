@@ -5,16 +5,8 @@ use fulmen_image::{Image, is_inline_image};
 use super::assets::resolve_assets;
 use super::collector::{Attachments, ImageCollector};
 use crate::error::{AssetsError, ImagesError, QuestionError, RequestError};
-use crate::json::{Json, Object};
-
-/// The top-level fields besides `files` and `images` in which clients send images.
-const OTHER_IMAGE_FIELDS: [&str; 5] = [
-    "image",
-    "image_url",
-    "image_urls",
-    "image_data",
-    "image_base64",
-];
+use crate::json::Json;
+use crate::request::{SystemOneRequest, TypedQuestion};
 
 /// How TypeSafe's SDK starts the names of its uploads. Each such upload must belong to an asset.
 const ASSET_PART_PREFIX: &str = "asset-";
@@ -22,42 +14,35 @@ const ASSET_PART_PREFIX: &str = "asset-";
 /// This many bytes at the start of a string show whether the string is an inline image.
 const SNIFFED_BYTES: usize = 128;
 
-/// A request's images, and its record and questions with a placeholder where an image stood.
+/// The images that were taken out of a request.
 pub struct ExtractedImages {
     pub images: Vec<Image>,
-    pub record: Json,
-    pub questions: Object,
+    /// How many bytes of the request's JSON were images.
+    pub inline_bytes: usize,
 }
 
 /// Finds the images in the order of H2O's server: `images`, `assets`, the other files of a
 /// multipart body, the other top-level fields, and then the record. llama-server's `files` comes
-/// before them all, as it does there.
+/// before them all, as it does there. The record and the questions get a placeholder where an image
+/// stood.
 pub fn extract_images(
-    body: &Json,
-    record: &Json,
-    questions: &Object,
+    body: &mut SystemOneRequest,
     attachments: Attachments,
 ) -> Result<ExtractedImages, RequestError> {
-    if body.get("videos").is_some_and(|videos| !is_empty(videos)) {
+    if body.videos.as_ref().is_some_and(|videos| !is_empty(videos)) {
         return Err(ImagesError::Videos.into());
     }
     let mut collector = ImageCollector {
         attachments,
         images: Vec::new(),
+        inline_bytes: 0,
     };
-    let mut questions = questions.clone();
-    collector.add_field(body.get("files"))?;
-    collector.add_field(body.get("images"))?;
+    collector.add_field(body.files.as_ref())?;
+    collector.add_field(body.images.as_ref())?;
 
-    let record_with_assets = match body.get("assets") {
-        Some(assets) => Some(resolve_assets(
-            assets,
-            record,
-            &mut questions,
-            &mut collector,
-        )?),
-        None => None,
-    };
+    if let Some(assets) = &body.assets {
+        resolve_assets(assets, &mut body.state, &mut body.questions, &mut collector)?;
+    }
     // The assets have taken their parts, and these are the parts that remain.
     for (name, bytes) in std::mem::take(&mut collector.attachments.parts) {
         if name.starts_with(ASSET_PART_PREFIX) {
@@ -66,21 +51,26 @@ pub fn extract_images(
         }
         collector.add_part(name, bytes)?;
     }
-    for field in OTHER_IMAGE_FIELDS {
-        collector.add_field(body.get(field))?;
+    for field in [
+        &body.image,
+        &body.image_url,
+        &body.image_urls,
+        &body.image_data,
+        &body.image_base64,
+    ] {
+        collector.add_field(field.as_ref())?;
     }
 
     // An image inside a question would be read as text, and give a confident wrong answer.
-    for (id, question) in &questions {
-        if contains_inline_image(question) {
+    for (id, question) in &body.questions {
+        if holds_image(question) {
             return Err(RequestError::question(id, QuestionError::HoldsImage));
         }
     }
-    let record = collector.replace_images(record_with_assets.as_ref().unwrap_or(record))?;
+    collector.replace_images(&mut body.state)?;
     Ok(ExtractedImages {
         images: collector.images,
-        record,
-        questions,
+        inline_bytes: collector.inline_bytes,
     })
 }
 
@@ -93,6 +83,13 @@ fn is_empty(field: &Json) -> bool {
     }
 }
 
+fn holds_image(question: &TypedQuestion) -> bool {
+    let holds = |field: &Option<Json>| field.as_ref().is_some_and(contains_inline_image);
+    holds(&question.instructions)
+        || holds(&question.criteria)
+        || question.unknown_fields.values().any(contains_inline_image)
+}
+
 fn contains_inline_image(value: &Json) -> bool {
     match value {
         Json::String(text) => is_inline_image(text),
@@ -102,7 +99,8 @@ fn contains_inline_image(value: &Json) -> bool {
     }
 }
 
-/// Estimates how many bytes of a JSON text are inline images, without parsing the text.
+/// Estimates how many bytes of a JSON text are inline images, without parsing the text. It counts
+/// every string that starts like an image, so the estimate may be too high.
 pub fn inline_image_bytes(body: &str) -> usize {
     let mut total = 0;
     for text in body.split('"').filter(|text| text.len() > SNIFFED_BYTES) {

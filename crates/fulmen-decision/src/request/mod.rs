@@ -1,5 +1,7 @@
 //! A request: a record, and typed questions about it. `docs/api.md` describes the JSON.
 
+mod body;
+mod lenient;
 mod questions;
 mod settings;
 
@@ -9,12 +11,16 @@ use fulmen_image::Image;
 
 use crate::attention::AttentionMode;
 use crate::calibration::CalibrationOverrides;
-use crate::error::{BoxedError, QuestionError, RequestError, RequestShapeError};
+use crate::error::{BoxedError, QuestionError, RequestError};
 use crate::images::{Attachments, extract_images, inline_image_bytes};
-use crate::json::{Json, Object, find_duplicate_option};
-use crate::limits::{MAX_BODY_BYTES, MAX_QUESTIONS, MAX_REQUEST_BYTES};
+use crate::json::{Json, KeyPath, Object};
+use crate::limits::{MAX_BODY_BYTES, MAX_REQUEST_BYTES};
 use crate::profile::Orders;
-use crate::question::{BoxQuestion, Question};
+use crate::question::{BoxQuestion, Question, QuestionType};
+
+pub use body::{
+    RequestKwargs, SystemOneRequest, TypedQuestion, TypedQuestionKind, explain_wrong_field,
+};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
@@ -54,7 +60,8 @@ impl Request {
         Self::parse_with(body, Attachments::default())
     }
 
-    /// Fails if a body is too large to be parsed. Inline images do not count as text.
+    /// Fails if a body is too large to be parsed. Strings that may be images do not count as text
+    /// yet. [`from_body`](Self::from_body) counts those that turn out not to be.
     pub fn check_size(body: &str) -> Result<(), RequestError> {
         let fits = body.len() <= MAX_REQUEST_BYTES
             || (body.len() <= MAX_BODY_BYTES
@@ -66,81 +73,104 @@ impl Request {
         }
     }
 
-    /// Parses a request body whose images may be files or multipart uploads.
-    pub fn parse_with(body: &str, attachments: Attachments) -> Result<Self, RequestError> {
+    /// Checks a body's size, and returns the body without any byte-order mark.
+    pub fn json_text(body: &str) -> Result<&str, RequestError> {
         Self::check_size(body)?;
-        let body = body.trim_start_matches(BYTE_ORDER_MARK);
-        let json = Json::parse(body).map_err(RequestError::Json)?;
-        let mut request = Self::from_json(&json, attachments)?;
-        // `from_json` also parses rows, in which `temperature` may be a column like any other.
-        request.calibration_overrides =
-            settings::calibration_overrides(&json, json.get("temperature"))?;
-        if let Some(duplicate) = find_duplicate_option(body) {
-            let reason = QuestionError::DuplicateOption {
-                name: Json::String(duplicate.name).excerpt(),
-            };
-            return Err(RequestError::question(&duplicate.question_id, reason));
-        }
-        Ok(request)
+        Ok(body.trim_start_matches(BYTE_ORDER_MARK))
     }
 
-    /// Validates a parsed request. Unknown fields are ignored, as H2O's server ignores them.
-    pub fn from_json(body: &Json, attachments: Attachments) -> Result<Self, RequestError> {
-        let (record, all_questions) =
-            record_and_questions(body).map_err(RequestError::malformed)?;
-        if all_questions.is_empty() {
-            return Err(RequestError::NoQuestions);
+    /// Parses a request body whose images may be files or multipart uploads.
+    pub fn parse_with(text: &str, attachments: Attachments) -> Result<Self, RequestError> {
+        let mut repeated_option = None;
+        let json = Json::parse_noting_repeats(Self::json_text(text)?, &mut |path, key| {
+            if repeated_option.is_none() {
+                repeated_option = repeated_option_error(path, key);
+            }
+        })
+        .map_err(RequestError::Json)?;
+        let body = SystemOneRequest::from_json(&json)?;
+        drop(json);
+        let request = Self::from_body(body, text.len(), attachments)?;
+        match repeated_option {
+            Some(error) => Err(error),
+            None => Ok(request),
         }
-        Self::from_parts(body, record, all_questions, attachments)
     }
 
-    /// Validates a request that shares this one's questions, in place of any that `body` has.
-    /// `body` must have no `assets`, because those rewrite the questions.
+    /// Validates a dataset's row as a request. Unknown fields are ignored.
+    pub fn from_json(row: &Json, attachments: Attachments) -> Result<Self, RequestError> {
+        Self::from_body(body_of_row(row)?, row.text_bytes(), attachments)
+    }
+
+    /// Validates a row that shares this request's questions, in place of any that `row` has. `row`
+    /// must have no `assets`, because those rewrite the questions.
     pub fn with_same_questions(
         &self,
-        body: &Json,
+        row: &Json,
         attachments: Attachments,
     ) -> Result<Self, RequestError> {
-        let (record, _) = record_and_questions(body).map_err(RequestError::malformed)?;
+        let mut body = body_of_row(row)?;
+        body.questions.clear();
         Ok(Self {
             questions: self.questions.clone(),
             boxes: self.boxes.clone(),
-            ..Self::from_parts(body, record, &Object::new(), attachments)?
+            ..Self::validate(body, row.text_bytes(), attachments)?
         })
     }
 
-    fn from_parts(
-        body: &Json,
-        record: &Json,
-        all_questions: &Object,
+    /// Validates a body. `body_bytes` is the size of its JSON, including any inline images.
+    pub fn from_body(
+        body: SystemOneRequest,
+        body_bytes: usize,
         attachments: Attachments,
     ) -> Result<Self, RequestError> {
-        let extracted = extract_images(body, record, all_questions, attachments)?;
-        let reasoning = settings::reasoning(body)?;
+        if body.questions.is_empty() {
+            return Err(RequestError::NoQuestions);
+        }
+        Self::validate(body, body_bytes, attachments)
+    }
+
+    /// Like [`from_body`](Self::from_body), but the body may have no questions.
+    fn validate(
+        mut body: SystemOneRequest,
+        body_bytes: usize,
+        attachments: Attachments,
+    ) -> Result<Self, RequestError> {
+        let extracted = extract_images(&mut body, attachments)?;
+        if body_bytes > MAX_REQUEST_BYTES + extracted.inline_bytes {
+            return Err(RequestError::TooLarge);
+        }
+        let kwargs = body.kwargs.take().unwrap_or_default();
+        let reasoning = settings::reasoning(&body, &kwargs)?;
 
         let mut questions = Vec::new();
         let mut boxes = Vec::new();
-        for (id, json) in &extracted.questions {
-            if BoxQuestion::is_box(json) {
-                boxes.push(BoxQuestion::from_json(id, json));
-            } else {
-                let question = Question::from_json(id, json)
-                    .map_err(|reason| RequestError::question(id, reason))?;
-                questions.push(Arc::new(question));
-            }
+        for (id, question) in std::mem::take(&mut body.questions) {
+            let kind = match question.kind {
+                None | Some(TypedQuestionKind::Choice) => QuestionType::Choice,
+                Some(TypedQuestionKind::Noul) => QuestionType::Noul,
+                Some(TypedQuestionKind::Score) => QuestionType::Score,
+                Some(TypedQuestionKind::Box) => {
+                    boxes.push(BoxQuestion::new(id, question));
+                    continue;
+                }
+            };
+            let question = Question::new(&id, kind, question)
+                .map_err(|reason| RequestError::question(&id, reason))?;
+            questions.push(Arc::new(question));
         }
         Ok(Self {
-            state: extracted.record,
             images: extracted.images,
             questions,
             boxes,
             reasoning,
-            attention_mode: settings::attention_mode(body)?,
-            effort: settings::effort(body)?,
-            model: body.get("model").and_then(Json::as_str).map(String::from),
-            orders: settings::orders(body)?,
-            calibration_overrides: settings::calibration_overrides(body, None)?,
-            debug: settings::debug(body).map_err(RequestError::malformed)?,
+            attention_mode: settings::attention_mode(&body, &kwargs)?,
+            effort: settings::effort(&body)?,
+            orders: settings::orders(&kwargs)?,
+            calibration_overrides: settings::calibration_overrides(&body, &kwargs)?,
+            debug: body.debug.unwrap_or(false),
+            model: body.model,
+            state: body.state,
         })
     }
 
@@ -169,19 +199,27 @@ impl Request {
     }
 }
 
-/// The body's two required fields: the record, and the questions by id.
-fn record_and_questions(body: &Json) -> Result<(&Json, &Object), RequestShapeError> {
-    let fields = body.as_object().ok_or(RequestShapeError::NotAnObject)?;
-    // `Json::get` would take `null` for a missing record, and `null` is a valid one.
-    let record = fields.get("state").ok_or(RequestShapeError::MissingState)?;
-    let questions = body
-        .get("questions")
-        .and_then(Json::as_object)
-        .ok_or(RequestShapeError::QuestionsNotAnObject)?;
-    if questions.len() > MAX_QUESTIONS {
-        return Err(RequestShapeError::TooManyQuestions {
-            count: questions.len(),
-        });
+/// The fields of a dataset's row that make a request.
+fn body_of_row(row: &Json) -> Result<SystemOneRequest, RequestError> {
+    Ok(SystemOneRequest {
+        // In a row, `temperature` may be a column like any other.
+        temperature: None,
+        ..SystemOneRequest::from_json(row)?
+    })
+}
+
+/// The error for a repeated `key`, if the object at `path` is a question's criteria. Parsing
+/// silently merges the two options.
+fn repeated_option_error(path: &KeyPath, key: &str) -> Option<RequestError> {
+    let [Some(top_level), Some(id), Some(field)] = path else {
+        return None;
+    };
+    if top_level != "questions" || field != "criteria" {
+        return None;
     }
-    Ok((record, questions))
+    let name = Json::String(key.to_owned()).excerpt();
+    Some(RequestError::question(
+        id,
+        QuestionError::DuplicateOption { name },
+    ))
 }

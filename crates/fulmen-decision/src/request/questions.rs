@@ -1,9 +1,10 @@
-//! Reads a question from a request's JSON, and writes it back.
+//! Validates a question of a request's body, and writes it back.
 
 use std::collections::HashSet;
 
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
+use super::body::TypedQuestion;
 use crate::error::QuestionError;
 use crate::json::{Json, Object};
 use crate::question::{AnswerOption, BoxQuestion, Question, QuestionType};
@@ -12,18 +13,12 @@ use crate::question::{AnswerOption, BoxQuestion, Question, QuestionType};
 const BOX_TYPE: &str = "box";
 
 impl Question {
-    pub(super) fn from_json(id: &str, question: &Json) -> Result<Self, QuestionError> {
-        let fields = question.as_object().ok_or(QuestionError::NotAnObject)?;
-        let kind = match question.get("type") {
-            None => QuestionType::Choice,
-            Some(name) => name
-                .as_str()
-                .and_then(QuestionType::from_name)
-                .ok_or_else(|| QuestionError::UnknownType {
-                    found: name.excerpt(),
-                })?,
-        };
-        let criteria = question.get("criteria");
+    pub(super) fn new(
+        id: &str,
+        kind: QuestionType,
+        question: TypedQuestion,
+    ) -> Result<Self, QuestionError> {
+        let criteria = question.criteria.as_ref();
         let options = match kind {
             QuestionType::Choice => choice_options(criteria)?,
             QuestionType::Noul => noul_options(criteria)?,
@@ -31,16 +26,13 @@ impl Question {
         };
         // A threshold that is not a probability is ignored.
         let threshold = question
-            .get("threshold")
-            .or(question.get("noul_threshold"))
-            .and_then(Json::as_f64)
+            .threshold
+            .or(question.noul_threshold)
             .filter(|threshold| (0.0..=1.0).contains(threshold));
-        // `Json::get` would drop an explicit `null`, which reaches the prompt.
-        let instructions = fields.get("instructions").cloned();
         Ok(Self {
             id: id.to_owned(),
             kind,
-            instructions,
+            instructions: question.instructions,
             options,
             threshold,
         })
@@ -142,17 +134,12 @@ fn noul_options(criteria: Option<&Json>) -> Result<Vec<AnswerOption>, QuestionEr
 }
 
 impl BoxQuestion {
-    /// Whether this entry of a request's `questions` is a box question.
-    pub(super) fn is_box(question: &Json) -> bool {
-        question.get("type").and_then(Json::as_str) == Some(BOX_TYPE)
-    }
-
-    pub(super) fn from_json(id: &str, question: &Json) -> Self {
-        let instructions = question.get("instructions").cloned();
-        Self {
-            id: id.to_owned(),
-            instructions: instructions.unwrap_or(Json::String(String::new())),
-        }
+    pub(super) fn new(id: String, question: TypedQuestion) -> Self {
+        let instructions = match question.instructions {
+            None | Some(Json::Null) => Json::String(String::new()),
+            Some(instructions) => instructions,
+        };
+        Self { id, instructions }
     }
 
     pub(super) fn to_json(&self) -> Json {

@@ -1,9 +1,10 @@
-//! Parses the fields of a request that say how it is read: its attention mode, effort, orders,
-//! reasoning and temperatures. Most of them stand under `kwargs`.
+//! Validates the fields of a request that say how it is read: its attention mode, effort,
+//! orders, reasoning and temperatures. Most of them stand under `kwargs`.
 
+use super::body::{RequestKwargs, SystemOneRequest};
 use crate::attention::AttentionMode;
 use crate::calibration::CalibrationOverrides;
-use crate::error::{RequestSettingError, RequestShapeError};
+use crate::error::RequestSettingError;
 use crate::json::{Json, JsonStyle};
 use crate::limits::MAX_ANALYSIS_TOKENS;
 use crate::profile::Orders;
@@ -15,38 +16,22 @@ const EFFORT_TIERS: [&str; 3] = ["fast", "balanced", "thorough"];
 /// The key under `kwargs.temperature` for requests that have an image.
 const IMAGE_KEY: &str = "image";
 
-/// The value of `kwargs.<key>`, unless it is absent or `null`.
-fn kwarg<'a>(body: &'a Json, key: &str) -> Option<&'a Json> {
-    body.get("kwargs")?.get(key)
-}
-
 /// The mode may stand at the top level, under `kwargs`, or in both places if the two agree.
-pub fn attention_mode(body: &Json) -> Result<Option<AttentionMode>, RequestSettingError> {
-    let top_level = parse_attention_mode(body.get("attention_mode"))?;
-    let in_kwargs = parse_attention_mode(kwarg(body, "attention_mode"))?;
+pub fn attention_mode(
+    body: &SystemOneRequest,
+    kwargs: &RequestKwargs,
+) -> Result<Option<AttentionMode>, RequestSettingError> {
+    let top_level = body.attention_mode;
+    let in_kwargs = kwargs.attention_mode;
     if top_level.is_some() && in_kwargs.is_some() && top_level != in_kwargs {
         return Err(RequestSettingError::AttentionModesDisagree);
     }
     Ok(top_level.or(in_kwargs))
 }
 
-fn parse_attention_mode(
-    value: Option<&Json>,
-) -> Result<Option<AttentionMode>, RequestSettingError> {
-    let Some(value) = value else {
-        return Ok(None);
-    };
-    match value.as_str().and_then(AttentionMode::from_name) {
-        Some(mode) => Ok(Some(mode)),
-        None => Err(RequestSettingError::UnknownAttentionMode {
-            found: value.excerpt(),
-        }),
-    }
-}
-
 /// `effort` is a tier's name, or an object that has the name under `tier`.
-pub fn effort(body: &Json) -> Result<Option<String>, RequestSettingError> {
-    let Some(effort) = body.get("effort") else {
+pub fn effort(body: &SystemOneRequest) -> Result<Option<String>, RequestSettingError> {
+    let Some(effort) = &body.effort else {
         return Ok(None);
     };
     let tier = effort.get("tier").unwrap_or(effort);
@@ -59,8 +44,9 @@ pub fn effort(body: &Json) -> Result<Option<String>, RequestSettingError> {
 }
 
 /// Parses `kwargs.readout.orders`, which says when a choice is also read with its options reversed.
-pub fn orders(body: &Json) -> Result<Option<Orders>, RequestSettingError> {
-    let Some(value) = kwarg(body, "readout").and_then(|readout| readout.get("orders")) else {
+pub fn orders(kwargs: &RequestKwargs) -> Result<Option<Orders>, RequestSettingError> {
+    let readout = kwargs.readout.as_ref();
+    let Some(value) = readout.and_then(|readout| readout.get("orders")) else {
         return Ok(None);
     };
     let text = serde_json::Value::String(value.to_text(JsonStyle::Compact));
@@ -76,11 +62,12 @@ pub fn orders(body: &Json) -> Result<Option<Orders>, RequestSettingError> {
 ///
 /// At the top level only `"reasoning": true` counts, because clients of chat models send an object
 /// there that means something else.
-pub fn reasoning(body: &Json) -> Result<Option<usize>, RequestSettingError> {
-    let top_level = body
-        .get("reasoning")
-        .filter(|value| **value == Json::Bool(true));
-    let value = match kwarg(body, "reasoning").or(top_level) {
+pub fn reasoning(
+    body: &SystemOneRequest,
+    kwargs: &RequestKwargs,
+) -> Result<Option<usize>, RequestSettingError> {
+    let top_level = body.reasoning.map(Json::Bool);
+    let value = match kwargs.reasoning.as_ref().or(top_level.as_ref()) {
         None | Some(Json::Bool(false)) => return Ok(None),
         Some(Json::Bool(true)) => return Ok(Some(MAX_ANALYSIS_TOKENS)),
         Some(value) => value,
@@ -99,19 +86,22 @@ pub fn reasoning(body: &Json) -> Result<Option<usize>, RequestSettingError> {
 /// Parses `kwargs.noul_floor` and `kwargs.temperature`. The temperature is one number for all
 /// questions, or an object with a number for some of the types and for images.
 ///
-/// `top_level` is a temperature outside `kwargs`. Clients of chat models send 0 there to ask for
+/// The temperature may also stand at the top level. Clients of chat models send 0 there to ask for
 /// the same answer each time, which they always get, so 0 sets nothing.
 pub fn calibration_overrides(
-    body: &Json,
-    top_level: Option<&Json>,
+    body: &SystemOneRequest,
+    kwargs: &RequestKwargs,
 ) -> Result<CalibrationOverrides, RequestSettingError> {
     let mut overrides = CalibrationOverrides {
-        noul_floor: parse_number("kwargs.noul_floor", kwarg(body, "noul_floor"))?,
+        noul_floor: kwargs.noul_floor,
         ..Default::default()
     };
 
-    let top_level = top_level.filter(|value| value.as_f64() != Some(0.0));
-    let temperature = kwarg(body, "temperature").or(top_level);
+    let top_level = body
+        .temperature
+        .as_ref()
+        .filter(|value| value.as_f64() != Some(0.0));
+    let temperature = kwargs.temperature.as_ref().or(top_level);
     if let Some(Json::Object(by_name)) = temperature {
         for name in by_name.keys() {
             if name != IMAGE_KEY && QuestionType::from_name(name).is_none() {
@@ -126,7 +116,7 @@ pub fn calibration_overrides(
             Some(by_name @ Json::Object(_)) => by_name.get(name),
             shared => shared,
         };
-        parse_number("temperature", value)
+        value.map(parse_temperature).transpose()
     };
     for kind in QuestionType::ALL {
         overrides.temperatures[kind] = temperature_for(kind.name())?;
@@ -139,27 +129,11 @@ pub fn calibration_overrides(
     Ok(overrides)
 }
 
-/// `key` names the value in an error.
-fn parse_number(
-    key: &'static str,
-    value: Option<&Json>,
-) -> Result<Option<f64>, RequestSettingError> {
-    let Some(value) = value else {
-        return Ok(None);
-    };
-    match value.as_f64() {
-        Some(number) => Ok(Some(number)),
-        None => Err(RequestSettingError::NotANumber {
-            key,
+fn parse_temperature(value: &Json) -> Result<f64, RequestSettingError> {
+    value
+        .as_f64()
+        .ok_or_else(|| RequestSettingError::NotANumber {
+            key: "temperature",
             found: value.excerpt(),
-        }),
-    }
-}
-
-pub fn debug(body: &Json) -> Result<bool, RequestShapeError> {
-    match body.get("debug") {
-        None => Ok(false),
-        Some(Json::Bool(debug)) => Ok(*debug),
-        Some(_) => Err(RequestShapeError::DebugNotBoolean),
-    }
+        })
 }

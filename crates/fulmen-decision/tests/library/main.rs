@@ -2,7 +2,20 @@
 
 mod answers;
 mod cancellation;
+mod json;
+mod requests;
 mod text;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// Makes a property test try the same cases on every run, and write no file.
+fn seeded() -> Config {
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
 
 /// The content of a file in the repository's `tests/fixtures`.
 fn read_fixture(name: &str) -> String {

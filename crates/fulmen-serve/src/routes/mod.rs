@@ -5,7 +5,6 @@
 mod decisions;
 mod health_report;
 mod questions;
-mod schema;
 mod status;
 mod systemone;
 

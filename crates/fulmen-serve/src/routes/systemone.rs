@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use fulmen_decision::{Attachments, Request, Response};
+use fulmen_decision::{Attachments, Request, Response, SystemOneRequest};
 use fulmen_formats::identity::ModelIdentity;
 
 use crate::access_log::ResponseSummary;
@@ -15,7 +15,6 @@ use crate::body::RawBody;
 use crate::models::ServedModels;
 use crate::pipeline::{ParsedRequest, answer_request};
 use crate::request_id::RequestId;
-use crate::routes::schema::SystemOneRequest;
 
 /// The header that says which model answered, so that a client notices a restart with another.
 type IdentityHeader = [(&'static str, String); 1];

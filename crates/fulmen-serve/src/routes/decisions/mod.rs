@@ -1,5 +1,9 @@
 //! `POST /v1/decisions`, which takes and answers questions in the format of OpenAI's Decisions API.
 
+mod content;
+mod input;
+mod params;
+mod questions;
 mod request;
 mod response;
 
@@ -17,7 +21,8 @@ use crate::body::RawBody;
 use crate::models::ServedModels;
 use crate::pipeline::{ParsedRequest, answer_request};
 use crate::request_id::RequestId;
-use request::{DecisionsRequest, QuestionEcho};
+use questions::QuestionEcho;
+use request::DecisionsRequest;
 use response::Decision;
 
 /// Answers questions in the format of OpenAI's Decisions API.

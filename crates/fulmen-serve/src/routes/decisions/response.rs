@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::routes::decisions::request::QuestionEcho;
+use crate::routes::decisions::questions::QuestionEcho;
 
 /// The response of `/v1/decisions`.
 #[derive(Serialize, ToSchema)]
