@@ -57,7 +57,11 @@ pub fn documents() -> impl Strategy<Value = Json> {
 fn texts() -> impl Strategy<Value = String> {
     const SPACE: &str = "[ \t\r\n]{0,2}";
     const KEY: &str = r#" ?"(a|b|\\u0061|\\"|:)" ?"#;
-    const SCALAR: &str = r#"null|true|false|-?[1-9][0-9]{0,5}(\.[0-9]{1,3})?([eE][+-]?[0-9])?|"([\]},:é]|\\["\\n])*""#;
+    const SCALAR: &str = concat!(
+        "null|true|false|",
+        r"-?[1-9][0-9]{0,5}(\.[0-9]{1,3})?([eE][+-]?[0-9])?|",
+        r#""([\]},:é]|\\["\\n])*""#,
+    );
 
     SCALAR.prop_recursive(4, 24, 4, |inner| {
         let padded =

@@ -141,7 +141,8 @@ proptest! {
             fields.push(format!(r#""reasoning": {text}"#));
         }
         if value.as_f64().is_none() {
-            fields.push(format!(r#""questions": {{"q": {{"type": "noul", "threshold": {text}}}}}"#));
+            let question = format!(r#"{{"type": "noul", "threshold": {text}}}"#);
+            fields.push(format!(r#""questions": {{"q": {question}}}"#));
         }
         for field in fields {
             prop_assert_eq!(&Request::parse(&body_with(&field)).unwrap(), &plain);
