@@ -31,7 +31,7 @@ impl Prompter {
         // Only the errors matter here: a box question that could never be asked is refused early.
         BoxSearch::for_request(request, &media, self, Some(true))?;
 
-        let mut fitter = RecordFitter::new(self, &request.state, profile, &media)?;
+        let mut fitter = RecordFitter::new(self, &request.state, profile, &media, &|| true)?;
         let mut prompts = Vec::with_capacity(request.questions.len());
         let mut total_tokens = 0;
         for question in &request.questions {

@@ -26,6 +26,17 @@ pub struct TokenBatch<'a> {
     /// For each sequence, its index in `end_rows`.
     output_indices: Vec<usize>,
     is_bidirectional: bool,
+    saved_prefixes: Vec<SavedPrefix>,
+}
+
+/// The start of a sequence, after which a prefill of the batch returns the KV cache.
+pub(crate) struct SavedPrefix {
+    /// The index of a sequence that starts with it.
+    pub sequence: usize,
+    /// Its length, with the tokens that were cached before.
+    pub tokens: usize,
+    /// Its index among the caches that the prefill returns.
+    pub cache_index: usize,
 }
 
 /// Sequences that agree on their first `depth` tokens, and whose further tokens are not yet in the
@@ -49,6 +60,7 @@ impl<'a> TokenBatch<'a> {
             end_rows: Vec::new(),
             output_indices: Vec::new(),
             is_bidirectional: false,
+            saved_prefixes: Vec::new(),
         }
     }
 
@@ -71,15 +83,16 @@ impl<'a> TokenBatch<'a> {
     /// `cached_tokens` tokens, which are in the KV cache and so are left out, and must all be
     /// longer than that.
     pub fn new(sequences: &[&[u32]], cached_tokens: usize, images: &'a EncodedImages) -> Self {
-        Self::with_trunk(sequences, cached_tokens, usize::MAX, images)
+        let nothing_to_save = vec![0; sequences.len()];
+        Self::saving(sequences, cached_tokens, &nothing_to_save, images)
     }
 
-    /// Like [`new`](Self::new), but the trunk (the first branch) ends at token `trunk_end` at the
-    /// latest. A prefill returns the KV cache at the end of the trunk.
-    pub(crate) fn with_trunk(
+    /// Like [`new`](Self::new), but a prefill also returns the KV cache after the first
+    /// `saved_lens[i]` tokens of each sequence, unless those are cached already.
+    pub(crate) fn saving(
         sequences: &[&[u32]],
         cached_tokens: usize,
-        trunk_end: usize,
+        saved_lens: &[usize],
         images: &'a EncodedImages,
     ) -> Self {
         let mut order: Vec<usize> = (0..sequences.len()).collect();
@@ -103,11 +116,23 @@ impl<'a> TokenBatch<'a> {
                 let first = sequences[group[0]];
                 let last = sequences[group[group.len() - 1]];
                 let mut branch_end = depth + common_prefix_len([&first[depth..], &last[depth..]]);
-                let is_trunk = batch.token_ids.is_empty();
-                if is_trunk {
-                    branch_end = branch_end.min(trunk_end);
+                // A cache exists only at the end of a branch, so a prefix to save ends its branch.
+                let to_save = group
+                    .iter()
+                    .copied()
+                    .filter(|&index| (depth + 1..=branch_end).contains(&saved_lens[index]))
+                    .min_by_key(|&index| saved_lens[index]);
+                if let Some(sequence) = to_save {
+                    branch_end = saved_lens[sequence];
                 }
                 let branch = batch.push_branch(parent, &first[..branch_end], depth);
+                if let Some(sequence) = to_save {
+                    batch.saved_prefixes.push(SavedPrefix {
+                        sequence,
+                        tokens: branch_end,
+                        cache_index: batch.tree.save_last_branch(),
+                    });
+                }
 
                 // Sequences that end with this branch are sorted before those that go on.
                 let ended_count =
@@ -139,6 +164,15 @@ impl<'a> TokenBatch<'a> {
             batch.end_rows.push(batch.tree.rows() - 1);
         }
         batch
+    }
+
+    /// How many tokens the pass computes.
+    pub(crate) fn rows(&self) -> usize {
+        self.token_ids.len()
+    }
+
+    pub(crate) fn saved_prefixes(&self) -> &[SavedPrefix] {
+        &self.saved_prefixes
     }
 
     /// Embeds the tokens and images, and returns the input of the model's forward pass.

@@ -16,10 +16,33 @@ use fulmen_loader::{ConvertedWeights, ModelFiles, ModelNotice};
 use fulmen_models::Precision;
 
 use crate::activations::arithmetic_of;
+use crate::caller::{CacheOwner, Caller};
 use crate::engine::Engine;
 use crate::error::EngineError;
 use crate::load::{load_converted_text_model, load_image_encoder, load_text_model};
 use crate::placement::Placement;
+
+/// Those who wait for a batch of inquiries.
+#[derive(Clone, Copy)]
+pub struct BatchCallers<'a> {
+    /// Whose cached records and images the batch uses and adds to.
+    pub owner: CacheOwner,
+    /// Whether anyone still waits for the inquiry at an index.
+    pub is_waiting: &'a (dyn Fn(usize) -> bool + Sync),
+    /// Called between [steps](Caller). It may run other work on the same engine.
+    pub between_steps: &'a (dyn Fn() + Sync),
+}
+
+impl BatchCallers<'_> {
+    /// Whether any of the inquiries at `indices` is still wanted after the callers' turn.
+    fn before_step(&self, indices: &[usize]) -> bool {
+        let is_wanted = || indices.iter().any(|&index| (self.is_waiting)(index));
+        if is_wanted() {
+            (self.between_steps)();
+        }
+        is_wanted()
+    }
+}
 
 /// A decision model that is ready to answer.
 pub struct Decider {
@@ -185,8 +208,7 @@ impl Decider {
     /// Answers a request.
     pub fn decide(&self, request: Request) -> Result<Response, EngineError> {
         let mut inquiry = self.prepare(request, Instant::now(), &|| true)?;
-        // The callbacks always return `true`, because a direct call cannot be cancelled.
-        self.complete(&self.engines[0], &mut [&mut inquiry], &|_| true)?;
+        self.complete(&self.engines[0], &mut [&mut inquiry])?;
         Ok(inquiry.respond(&self.policy))
     }
 
@@ -210,18 +232,29 @@ impl Decider {
     }
 
     /// Runs the model until each of `inquiries` has all its logits. The inquiries share forward
-    /// passes.
-    ///
-    /// `is_wanted(i)` says whether anyone still waits for `inquiries[i]`; if not, that inquiry is
-    /// left incomplete. After an error, each inquiry can be tried again.
+    /// passes. After an error, each inquiry can be tried again.
     pub fn complete(
         &self,
         engine: &Engine,
         inquiries: &mut [&mut Inquiry],
-        is_wanted: &dyn Fn(usize) -> bool,
     ) -> Result<(), EngineError> {
-        self.run_generations(engine, inquiries, is_wanted)?;
-        self.read_pending_prompts(engine, inquiries, is_wanted)
+        let patient = BatchCallers {
+            owner: CacheOwner::default(),
+            is_waiting: &|_| true,
+            between_steps: &|| {},
+        };
+        self.complete_for(patient, engine, inquiries)
+    }
+
+    /// Like [`complete`](Self::complete), but an inquiry that nobody waits for is left incomplete.
+    pub fn complete_for(
+        &self,
+        callers: BatchCallers,
+        engine: &Engine,
+        inquiries: &mut [&mut Inquiry],
+    ) -> Result<(), EngineError> {
+        self.run_generations(engine, inquiries, callers)?;
+        self.read_pending_prompts(engine, inquiries, callers)
     }
 
     /// Generates the text that inquiries need before their prompts are read: boxes and reasoning.
@@ -229,13 +262,17 @@ impl Decider {
         &self,
         engine: &Engine,
         inquiries: &mut [&mut Inquiry],
-        is_wanted: &dyn Fn(usize) -> bool,
+        callers: BatchCallers,
     ) -> Result<(), EngineError> {
         for (index, inquiry) in inquiries.iter_mut().enumerate() {
             if !inquiry.is_generating() {
                 continue;
             }
-            match engine.generate(inquiry.generations(), &|| is_wanted(index)) {
+            let caller = Caller {
+                owner: callers.owner,
+                before_step: &|| callers.before_step(&[index]),
+            };
+            match engine.generate(inquiry.generations(), caller) {
                 Ok(()) => inquiry.finish_generation(&self.files.prompter)?,
                 Err(EngineError::Cancelled) => {}
                 Err(error) => return Err(error),
@@ -249,11 +286,12 @@ impl Decider {
         &self,
         engine: &Engine,
         inquiries: &mut [&mut Inquiry],
-        is_wanted: &dyn Fn(usize) -> bool,
+        callers: BatchCallers,
     ) -> Result<(), EngineError> {
         loop {
             let mut round: Vec<usize> = (0..inquiries.len())
-                .filter(|&index| is_wanted(index) && inquiries[index].pending().next().is_some())
+                .filter(|&index| (callers.is_waiting)(index))
+                .filter(|&index| inquiries[index].pending().next().is_some())
                 .collect();
             let Some(&first) = round.first() else {
                 return Ok(());
@@ -265,8 +303,11 @@ impl Decider {
                 .iter()
                 .flat_map(|&index| inquiries[index].pending())
                 .collect();
-            let is_any_wanted = || round.iter().any(|&index| is_wanted(index));
-            let mut logits = match engine.read_while(&prompts, mode, &is_any_wanted) {
+            let caller = Caller {
+                owner: callers.owner,
+                before_step: &|| callers.before_step(&round),
+            };
+            let mut logits = match engine.read_for(caller, &prompts, mode) {
                 Ok(logits) => logits.into_iter(),
                 Err(EngineError::Cancelled) => continue,
                 Err(error) => return Err(error),

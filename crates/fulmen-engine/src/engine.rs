@@ -3,6 +3,7 @@
 //! "KV cache" here includes the recurrent state of linear-attention layers. `scheduler.rs` divides
 //! a list of prompts into passes, and `generate.rs` generates text.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
@@ -11,6 +12,7 @@ use fulmen_kernels::Ops;
 use fulmen_models::{ModelCache, TextModel};
 
 use crate::batch::TokenBatch;
+use crate::caller::{CacheOwner, Caller};
 use crate::error::EngineError;
 use crate::images::{EncodedImages, ImageEncoder};
 use crate::record_cache::{RecordCache, RecordCacheUsage};
@@ -19,6 +21,9 @@ use crate::record_cache::{RecordCache, RecordCacheUsage};
 /// memory, and is enough to keep the matmuls efficient. An image or a prompt with bidirectional
 /// attention is never split, and so may exceed this limit.
 pub const PASS_TOKENS: usize = 1536;
+/// Until a pass ends, its records' caches are outside the record cache's budget. This many of the
+/// 4B's fit in the overhead that a memory plan allows.
+const MAX_RECORDS_PER_PASS: usize = 16;
 
 /// A model on a device, with the KV cache of the system-prompt prefix that starts every prompt.
 pub struct Engine {
@@ -63,12 +68,18 @@ impl Engine {
         };
         let no_images = EncodedImages::default();
         let mut prefix = PrefixCache::default();
-        // No room is reserved after the system prompt (`planned_tokens` is 0), since many prompts
-        // continue from this one cache.
+        // No room is reserved after the system prompt, since many prompts continue from this cache.
         while prefix.tokens < engine.system_prefix.len() {
-            prefix = engine
-                .prefill_chunk(prefix, &engine.system_prefix, &no_images, 0)
-                .prefix;
+            let end = engine.system_prefix.len().min(prefix.tokens + PASS_TOKENS);
+            let batch = TokenBatch::new(&[&engine.system_prefix[..end]], prefix.tokens, &no_images);
+            let Ok((_, mut caches)) = rayon::scope(|_| {
+                let input = batch.input(&engine.model, prefix.kv_cache);
+                engine.model.prefill::<Infallible>(input, &mut |_| Ok(()))
+            });
+            prefix = PrefixCache {
+                tokens: end,
+                kv_cache: caches.pop(),
+            };
         }
         engine.system_prefix_cache = prefix;
         engine
@@ -112,14 +123,27 @@ impl Engine {
             .compact(|kv_cache| kv_cache.detached(self.ops()));
     }
 
-    /// How many records are cached, and their size.
-    pub fn record_cache_usage(&self) -> RecordCacheUsage {
-        self.record_cache.usage()
+    /// How many records are cached for `owner`, and their size.
+    pub fn record_cache_usage(&self, owner: CacheOwner) -> RecordCacheUsage {
+        self.record_cache.usage(owner)
     }
 
-    /// How many images' embeddings are cached.
-    pub fn cached_image_count(&self) -> usize {
-        self.encoder.cached_count()
+    /// How many images' embeddings are cached for `owner`.
+    pub fn cached_image_count(&self, owner: CacheOwner) -> usize {
+        self.encoder.cached_count(owner)
+    }
+
+    /// The most tokens in one forward pass.
+    pub fn pass_tokens(&self) -> usize {
+        self.pass_tokens
+    }
+
+    /// The most records for which one pass makes a KV cache. Each holds the system prompt's cache
+    /// again, with a whole recurrent state, and more than fit the record cache would be wasted.
+    pub(crate) fn records_per_pass(&self) -> usize {
+        let system_cache = self.system_prefix_cache.kv_cache.as_ref();
+        let least_bytes = system_cache.map_or(1, ModelCache::byte_len);
+        (self.record_cache.budget_bytes() / least_bytes).clamp(1, MAX_RECORDS_PER_PASS)
     }
 
     /// The ops, and so the device, that the model runs on.
@@ -133,7 +157,7 @@ impl Engine {
         let prefix = self.initial_prefix(sequences);
         let no_images = EncodedImages::default();
         let batch = TokenBatch::new(sequences, prefix.tokens, &no_images);
-        self.forward(&batch, prefix.kv_cache, labels)
+        self.forward(&batch, prefix.kv_cache, sequences, labels, Caller::PATIENT)
     }
 
     /// The system-prompt prefix if all `sequences` continue it, and otherwise the empty prefix.
@@ -158,53 +182,80 @@ impl Engine {
         sequence: &[u32],
         images: &EncodedImages,
         planned_tokens: usize,
-    ) -> PrefilledChunk {
+        caller: Caller,
+    ) -> Result<PrefilledChunk, EngineError> {
         let limit = sequence.len().min(prefix.tokens + self.pass_tokens);
         let end = images.next_split_point(sequence, limit);
         let batch = TokenBatch::new(&[&sequence[..end]], prefix.tokens, images);
         // `forward` says what the scope is for.
-        let (last_hidden, kv_cache) = rayon::scope(|_| {
+        let (last_hidden, mut caches) = rayon::scope(|_| {
             let mut input = batch.input(&self.model, prefix.kv_cache);
             input.planned_tokens = planned_tokens;
-            self.model.prefill(input)
-        });
-        PrefilledChunk {
+            let before_layer = &mut |layer| self.start_layer(layer, &batch, caller);
+            self.model.prefill(input, before_layer)
+        })?;
+        Ok(PrefilledChunk {
             last_hidden,
             prefix: PrefixCache {
                 tokens: end,
-                kv_cache: Some(kv_cache),
+                kv_cache: caches.pop(),
             },
-        }
+        })
     }
 
-    /// Runs one forward pass, and returns the logits of each sequence's labels, concatenated.
+    /// Runs one forward pass over the `batch` of `sequences`, and returns the logits of each
+    /// sequence's labels, concatenated. The batch's saved prefixes go into the record cache.
     pub(crate) fn forward(
         &self,
         batch: &TokenBatch,
         kv_cache: Option<ModelCache>,
+        sequences: &[&[u32]],
         labels: &[&[u32]],
+        caller: Caller,
     ) -> Result<Vec<f32>, EngineError> {
         // `rayon::scope` moves the pass onto a thread of the pool. From there, the kernels can hand
         // out work without putting the calling thread to sleep each time.
-        rayon::scope(|_| self.logits_to_host(batch.label_logits(&self.model, kv_cache, labels)))
-    }
-
-    /// Like [`forward`](Self::forward), and also stores the KV cache at the end of the batch's
-    /// trunk (its first branch) in the record cache. `record_prefix` is all the tokens up to that
-    /// point.
-    pub(crate) fn forward_and_cache(
-        &self,
-        batch: &TokenBatch,
-        kv_cache: Option<ModelCache>,
-        labels: &[&[u32]],
-        record_prefix: &[u32],
-    ) -> Result<Vec<f32>, EngineError> {
         rayon::scope(|_| {
-            let (hidden, trunk_cache) = self.model.prefill(batch.input(&self.model, kv_cache));
+            let input = batch.input(&self.model, kv_cache);
+            let before_layer = &mut |layer| self.start_layer(layer, batch, caller);
+            // Without caches to return, each layer's keys and values are freed after that layer.
+            let (hidden, caches) = match batch.saved_prefixes() {
+                [] => (
+                    self.model.forward_in_steps(input, before_layer)?,
+                    Vec::new(),
+                ),
+                _ => self.model.prefill(input, before_layer)?,
+            };
             let logits = self.logits_to_host(batch.logits_from(&self.model, hidden, labels))?;
-            self.record_cache.insert(record_prefix, &trunk_cache);
+            for saved in batch.saved_prefixes() {
+                let tokens = &sequences[saved.sequence][..saved.tokens];
+                self.record_cache
+                    .insert(caller.owner, tokens, &caches[saved.cache_index]);
+            }
             Ok(logits)
         })
+    }
+
+    /// Gives the caller its turn before a layer of the pass over `batch`.
+    ///
+    /// The host runs ahead of a GPU, and work that the caller starts would queue behind all that
+    /// has been launched. So a long read waits for the GPU once for each full pass's worth of work.
+    fn start_layer(
+        &self,
+        layer: usize,
+        batch: &TokenBatch,
+        caller: Caller,
+    ) -> Result<(), EngineError> {
+        if batch.rows() >= self.pass_tokens {
+            let layers_per_wait = self.model.layer_count() * self.pass_tokens / batch.rows();
+            // Asking for a fault is what waits for the device.
+            if layer.is_multiple_of(layers_per_wait.max(1))
+                && let Some(fault) = self.ops().permanent_fault()
+            {
+                return Err(fault.into());
+            }
+        }
+        caller.start_step()
     }
 
     /// Waits for the device, copies `logits` to the host, and checks that they are finite.

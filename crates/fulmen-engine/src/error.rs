@@ -52,7 +52,7 @@ pub enum EngineError {
          diverged"
     )]
     NotFinite,
-    /// The caller's `is_wanted` callback returned `false`.
+    /// The caller has stopped waiting for the result.
     #[error("nobody waits for these reads any more")]
     Cancelled,
     #[error("{} fails its self-check: {failure}", model.display())]
@@ -97,13 +97,4 @@ pub enum SelfCheckFailure {
         expected: f64,
         found: f64,
     },
-}
-
-/// Fails with [`EngineError::Cancelled`] if the caller has stopped waiting for the result.
-pub(crate) fn check_wanted(is_wanted: &dyn Fn() -> bool) -> Result<(), EngineError> {
-    if is_wanted() {
-        Ok(())
-    } else {
-        Err(EngineError::Cancelled)
-    }
 }

@@ -4,8 +4,9 @@
 
 use fulmen_decision::{Generation, Prompt, common_prefix_len};
 
+use crate::caller::Caller;
 use crate::engine::{Engine, PrefixCache};
-use crate::error::{EngineError, check_wanted};
+use crate::error::EngineError;
 use crate::images::EncodedImages;
 
 impl Engine {
@@ -15,24 +16,23 @@ impl Engine {
     pub fn generate(
         &self,
         mut generations: Vec<&mut Generation>,
-        is_wanted: &dyn Fn() -> bool,
+        caller: Caller,
     ) -> Result<(), EngineError> {
         generations.retain(|generation| generation.tokens_left() > 0);
         let prompts: Vec<&Prompt> = generations
             .iter()
             .map(|generation| &generation.prompt)
             .collect();
-        let encoded = self.encoder.encode_prompts(&prompts, is_wanted)?;
+        let encoded = self.encoder.encode_prompts(&prompts, caller)?;
         let sequences = encoded.ids();
 
         // A prompt's last token is never shared, because its pass gives the first logits.
         let shared_len = common_prefix_len(sequences.iter().map(|ids| &ids[..ids.len() - 1]));
         let mut shared_prefix = self.initial_prefix(&sequences);
         while sequences.len() > 1 && shared_prefix.tokens < shared_len {
-            check_wanted(is_wanted)?;
             let shared = &sequences[0][..shared_len];
             shared_prefix = self
-                .prefill_chunk(shared_prefix, shared, &encoded.images, shared_len)
+                .prefill_chunk(shared_prefix, shared, &encoded.images, shared_len, caller)?
                 .prefix;
         }
 
@@ -40,13 +40,7 @@ impl Engine {
         let sequences: Vec<Vec<u32>> = sequences.into_iter().map(Vec::from).collect();
         let images = encoded.images;
         for (generation, prompt) in generations.into_iter().zip(sequences) {
-            self.decode(
-                generation,
-                &prompt,
-                shared_prefix.clone(),
-                &images,
-                is_wanted,
-            )?;
+            self.decode(generation, &prompt, shared_prefix.clone(), &images, caller)?;
         }
         Ok(())
     }
@@ -58,15 +52,15 @@ impl Engine {
         prompt: &[u32],
         mut prefix: PrefixCache,
         images: &EncodedImages,
-        is_wanted: &dyn Fn() -> bool,
+        caller: Caller,
     ) -> Result<(), EngineError> {
         let planned_tokens = prompt.len() + generation.token_ids.len() + generation.tokens_left();
         while generation.tokens_left() > 0 {
             let sequence = [prompt, &generation.token_ids[..]].concat();
             let mut last_hidden = None;
             while prefix.tokens < sequence.len() {
-                check_wanted(is_wanted)?;
-                let chunk = self.prefill_chunk(prefix, &sequence, images, planned_tokens);
+                let chunk =
+                    self.prefill_chunk(prefix, &sequence, images, planned_tokens, caller)?;
                 last_hidden = Some(chunk.last_hidden);
                 prefix = chunk.prefix;
             }
@@ -84,7 +78,7 @@ impl Engine {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use fulmen_decision::first_maximum;
     use fulmen_formats::Encoding;
@@ -121,18 +115,18 @@ mod tests {
                 Generation::free(prompt, NEW_TOKENS, Vec::new())
             });
 
-            // The callback is asked before each pass. Nine passes prefill the shared tokens and
-            // generate eight tokens, so the first generation is interrupted part of the way in.
-            let calls = Cell::new(0);
-            let is_wanted_nine_times = || {
-                calls.set(calls.get() + 1);
-                calls.get() <= 9
+            // Nine passes prefill the shared tokens and generate eight tokens, so the first
+            // generation is interrupted part of the way in, and within a pass.
+            let allowed_steps = 9 * engine.model.layer_count() + 1;
+            let steps = AtomicUsize::new(0);
+            let impatient = Caller {
+                before_step: &|| steps.fetch_add(1, Ordering::Relaxed) < allowed_steps,
+                ..Caller::PATIENT
             };
-            let interrupted =
-                engine.generate(generations.iter_mut().collect(), &is_wanted_nine_times);
+            let interrupted = engine.generate(generations.iter_mut().collect(), impatient);
             assert!(interrupted.is_err());
             engine
-                .generate(generations.iter_mut().collect(), &|| true)
+                .generate(generations.iter_mut().collect(), Caller::PATIENT)
                 .unwrap();
 
             let vocab_size = checkpoint.config().vocab_size;

@@ -13,7 +13,8 @@ use fulmen_decision::{Prompt, RequestError};
 use fulmen_models::{SoftTokens, VisionTower};
 use indexmap::IndexMap;
 
-use crate::error::{EngineError, check_wanted};
+use crate::caller::{CacheOwner, Caller};
+use crate::error::EngineError;
 
 /// An image's placeholder id is this number plus the image's index. No vocabulary is that large.
 const FIRST_IMAGE_ID: u32 = 1 << 31;
@@ -25,9 +26,11 @@ const CACHE_BYTES: usize = 256 << 20;
 #[derive(Default)]
 pub struct ImageEncoder {
     tower: Option<VisionTower>,
-    /// Embeddings by the image's key. The least recently used comes first.
-    cache: Mutex<IndexMap<String, SoftTokens>>,
+    cache: Mutex<ImageCache>,
 }
+
+/// Embeddings by their owner and the image's key. The least recently used comes first.
+type ImageCache = IndexMap<(CacheOwner, String), SoftTokens>;
 
 /// The embeddings of the images that placeholder ids refer to.
 #[derive(Default)]
@@ -74,12 +77,16 @@ impl ImageEncoder {
         }
     }
 
-    fn lock_cache(&self) -> MutexGuard<'_, IndexMap<String, SoftTokens>> {
+    fn lock_cache(&self) -> MutexGuard<'_, ImageCache> {
         self.cache.lock().expect("nothing panics under this lock")
     }
 
-    pub(crate) fn cached_count(&self) -> usize {
-        self.lock_cache().len()
+    pub(crate) fn cached_count(&self, owner: CacheOwner) -> usize {
+        let cache = self.lock_cache();
+        cache
+            .keys()
+            .filter(|(its_owner, _)| *its_owner == owner)
+            .count()
     }
 
     pub(crate) fn clear_cache(&self) {
@@ -87,12 +94,10 @@ impl ImageEncoder {
     }
 
     /// Encodes each distinct image of `prompts`, and puts placeholder ids in their sequences.
-    ///
-    /// Fails with [`EngineError::Cancelled`] if `is_wanted` returns `false` before an image.
     pub fn encode_prompts<'a>(
         &self,
         prompts: &[&'a Prompt],
-        is_wanted: &dyn Fn() -> bool,
+        caller: Caller,
     ) -> Result<EncodedPrompts<'a>, EngineError> {
         let mut in_use = IndexMap::<&str, SoftTokens>::new();
         let mut ids = Vec::new();
@@ -102,11 +107,11 @@ impl ImageEncoder {
                 let key = image.key();
                 if !in_use.contains_key(key) {
                     // Removing an entry and inserting it again marks it as just used.
-                    let cached = self.lock_cache().shift_remove(key);
+                    let cache_key = (caller.owner, key.to_owned());
+                    let cached = self.lock_cache().shift_remove(&cache_key);
                     let encoded = match cached {
                         Some(encoded) => encoded,
                         None => {
-                            check_wanted(is_wanted)?;
                             let tower = self
                                 .tower
                                 .as_ref()
@@ -114,10 +119,11 @@ impl ImageEncoder {
                             let pixels = image
                                 .pixels()
                                 .map_err(|reason| RequestError::image(index_in_prompt, reason))?;
-                            rayon::scope(|_| tower.encode(&pixels, image.grid()))
+                            let before_block = || caller.start_step();
+                            rayon::scope(|_| tower.encode(&pixels, image.grid(), &before_block))?
                         }
                     };
-                    self.lock_cache().insert(key.into(), encoded.clone());
+                    self.lock_cache().insert(cache_key, encoded.clone());
                     in_use.insert(key, encoded);
                 }
                 let image_index = in_use.get_index_of(key).expect("it was just added");
@@ -137,7 +143,7 @@ impl ImageEncoder {
     fn evict_unused(&self, in_use: &IndexMap<&str, SoftTokens>) {
         let mut cache = self.lock_cache();
         let mut cached_bytes: usize = cache.values().map(embedding_bytes).sum();
-        cache.retain(|key, image| {
+        cache.retain(|(_, key), image| {
             let evict = cached_bytes > CACHE_BYTES && !in_use.contains_key(key.as_str());
             if evict {
                 cached_bytes -= embedding_bytes(image);

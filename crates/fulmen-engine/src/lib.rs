@@ -11,6 +11,7 @@
 
 mod activations;
 mod batch;
+mod caller;
 mod decider;
 mod devices;
 mod engine;
@@ -25,13 +26,15 @@ mod predicting;
 mod probes;
 mod reading;
 mod record_cache;
+mod request_size;
 mod scheduler;
 pub mod self_check;
 mod warm_up;
 
 pub use activations::{arithmetic_of, check_activations, has_fp8_weights};
 pub use batch::{TokenBatch, logits_of_rows};
-pub use decider::Decider;
+pub use caller::{CacheOwner, Caller};
+pub use decider::{BatchCallers, Decider};
 pub use devices::{CpuFallback, Devices};
 pub use engine::{Engine, PASS_TOKENS};
 pub use error::{DeviceListError, EngineError, SelfCheckFailure};
@@ -44,3 +47,4 @@ pub use memory_plan::{
 pub use parallel::map_on_threads;
 pub use placement::{Placement, TrainingPlacement};
 pub use record_cache::RecordCacheUsage;
+pub use request_size::RequestSize;

@@ -72,7 +72,7 @@ impl Decider {
             .collect();
         let mut inquiries = BadLines::collect_valid(path, prepared, None)?;
         let mut batch: Vec<&mut Inquiry> = inquiries.iter_mut().collect();
-        match self.complete(engine, &mut batch, &|_| true) {
+        match self.complete(engine, &mut batch) {
             // A prompt that depends on the model's output can fail only now.
             Err(EngineError::Request(cause)) => {
                 return Err(EngineError::InRows {

@@ -154,7 +154,7 @@ impl Decider {
             Instant::now(),
             &|| true,
         )?;
-        self.complete(engine, &mut [&mut inquiry], &|_| true)?;
+        self.complete(engine, &mut [&mut inquiry])?;
         let answers = json!(inquiry.respond(&policy).answers);
         Ok(BoxRead::of_answers(row, &answers).map_err(RequestError::malformed)?)
     }

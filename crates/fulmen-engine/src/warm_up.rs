@@ -9,6 +9,7 @@ use std::time::Instant;
 use fulmen_decision::{AttentionMode, Generation, Inquiry, Orders, Prompt, Request, RequestError};
 use serde_json::{Value, json};
 
+use crate::caller::Caller;
 use crate::decider::Decider;
 use crate::engine::Engine;
 use crate::error::EngineError;
@@ -83,7 +84,7 @@ impl Decider {
         let mut prompt = Prompt::of_labels(Vec::new());
         prompt.token_ids = [self.files.prompter.system_prefix(), &[0]].concat();
         let mut generation = Generation::free(prompt, 2, Vec::new());
-        engine.generate(vec![&mut generation], &|| true)
+        engine.generate(vec![&mut generation], Caller::PATIENT)
     }
 
     /// Asks two questions about `record`, and forces each second read that the profile has: with

@@ -73,6 +73,11 @@ impl ResizedImage {
         self.grid
     }
 
+    /// The size of the resized image, at three bytes for a pixel.
+    pub fn pixel_bytes(&self) -> usize {
+        3 * self.tokens() * self.cell.pow(2)
+    }
+
     /// The number of tokens that the image takes in a prompt.
     pub fn tokens(&self) -> usize {
         self.grid[0] * self.grid[1]

@@ -21,6 +21,8 @@ pub struct TokenBranch {
 pub struct TokenTree {
     cached_tokens: usize,
     branches: Vec<TokenBranch>,
+    /// The branches besides the trunk from whose ends a later pass may continue, in row order.
+    saved_branches: Vec<usize>,
 }
 
 impl TokenTree {
@@ -29,6 +31,7 @@ impl TokenTree {
         Self {
             cached_tokens,
             branches: Vec::new(),
+            saved_branches: Vec::new(),
         }
     }
 
@@ -48,6 +51,30 @@ impl TokenTree {
         self.branches.len() - 1
     }
 
+    /// Asks the pass for a cache at the end of the latest branch too. Returns that cache's index
+    /// among those of [`saved_branches`](Self::saved_branches).
+    pub fn save_last_branch(&mut self) -> usize {
+        let branch = self.branches.len() - 1;
+        if self.saved_branches().last() != Some(branch) {
+            self.saved_branches.push(branch);
+        }
+        self.saved_branches.len()
+    }
+
+    /// The indices of the branches at whose ends a pass returns a cache. The trunk comes first.
+    pub fn saved_branches(&self) -> impl Iterator<Item = usize> + '_ {
+        std::iter::once(0).chain(self.saved_branches.iter().copied())
+    }
+
+    /// The rows of the sequence that ends with the branch at `index`, without the cached tokens.
+    pub fn sequence_rows(&self, index: usize) -> Vec<usize> {
+        let mut rows: Vec<usize> = self
+            .sequence_rows_reversed(&self.branches[index], 0)
+            .collect();
+        rows.reverse();
+        rows
+    }
+
     /// How many rows the pass has.
     pub fn rows(&self) -> usize {
         self.branches.last().map_or(0, |branch| branch.rows.end)
@@ -58,8 +85,7 @@ impl TokenTree {
         self.cached_tokens
     }
 
-    /// The first branch. The KV cache and the recurrent state that a pass returns are those at the
-    /// end of this branch.
+    /// The first branch. A pass always returns the KV cache and the recurrent state at its end.
     pub fn trunk(&self) -> &TokenBranch {
         &self.branches[0]
     }

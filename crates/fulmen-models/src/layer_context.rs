@@ -62,8 +62,8 @@ pub(crate) struct LayerContext<'a> {
     pub tree_tables: TreeTables<'a>,
     /// The current layer's cache from an earlier pass. The layer moves the cache out of this field.
     pub past_cache: Option<LayerCache>,
-    /// Where the current layer leaves its cache for the tokens up to the end of the trunk.
-    pub new_cache: Option<LayerCache>,
+    /// Where the current layer leaves its cache at the end of each of the tree's saved branches.
+    pub new_caches: Vec<LayerCache>,
     /// See [`ForwardInput::planned_tokens`].
     pub planned_tokens: usize,
     positions: &'a [[usize; 3]],
@@ -85,7 +85,7 @@ impl<'a> LayerContext<'a> {
             tree: input.tree,
             tree_tables: TreeTables::new(input.tree),
             past_cache: None,
-            new_cache: None,
+            new_caches: Vec::new(),
             planned_tokens: input.planned_tokens,
             positions: &input.positions,
             images: input.images,

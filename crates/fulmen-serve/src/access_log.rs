@@ -1,16 +1,17 @@
 //! The access log: JSON lines on standard error, which a background thread writes.
 
 use std::fmt::Display;
-use std::sync::mpsc;
-use std::time::{Duration, SystemTime};
+use std::io::Write;
+use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
+use tower_http::request_id::RequestId;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
-use crate::request_id::RequestId;
+use crate::request_id::id_text;
 
 /// When standard error is this many lines behind, new lines are dropped so that no request blocks.
 const MAX_PENDING_LINES: usize = 4096;
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The fields that the access log shows about a successful response. They are counts, and names
 /// that the server chose, and never text that the client wrote.
@@ -35,36 +36,33 @@ impl ResponseSummary {
     }
 }
 
-enum LogMessage {
-    Line(Value),
-    Error(String),
-    /// The writer drops this sender to signal that it has written all earlier lines.
-    Flush(mpsc::Sender<()>),
-}
-
 /// The handle through which lines are sent to the writer thread.
 pub struct AccessLog {
-    sender: mpsc::SyncSender<LogMessage>,
+    writer: NonBlocking,
     /// Whether each request gets a line. Warnings are written either way.
     pub logs_requests: bool,
 }
 
 impl AccessLog {
-    pub fn new(logs_requests: bool) -> Self {
-        let (sender, receiver) = mpsc::sync_channel(MAX_PENDING_LINES);
-        std::thread::spawn(move || {
-            for message in receiver {
-                match message {
-                    LogMessage::Line(line) => tracing::info!("{line}"),
-                    LogMessage::Error(message) => tracing::error!("{message}"),
-                    LogMessage::Flush(done) => drop(done),
-                }
-            }
-        });
-        Self {
-            sender,
+    /// Dropping the guard waits up to a second for the pending lines to be written.
+    pub fn new(logs_requests: bool) -> (Self, WorkerGuard) {
+        let (writer, guard) = NonBlockingBuilder::default()
+            .buffered_lines_limit(MAX_PENDING_LINES)
+            .lossy(true)
+            .finish(std::io::stderr());
+        let log = Self {
+            writer,
             logs_requests,
-        }
+        };
+        (log, guard)
+    }
+
+    /// The line is one write, so that it is neither mixed with another nor dropped in part.
+    fn write_line(&self, line: impl Display) {
+        _ = self
+            .writer
+            .clone()
+            .write_all(format!("{line}\n").as_bytes());
     }
 
     /// Logs one line with the time, the request's id, and the fields of each of the JSON `objects`.
@@ -74,13 +72,13 @@ impl AccessLog {
             .unwrap_or_default();
         let mut line = Map::new();
         line.insert("time".into(), json!(now.as_millis() as f64 / 1e3));
-        line.insert("request_id".into(), json!(id.as_str()));
+        line.insert("request_id".into(), json!(id_text(id)));
         for object in objects {
             if let Value::Object(fields) = object {
                 line.extend(fields);
             }
         }
-        let _ = self.sender.try_send(LogMessage::Line(line.into()));
+        self.write_line(Value::Object(line));
     }
 
     /// Logs a problem that did not keep the request from being answered.
@@ -90,13 +88,6 @@ impl AccessLog {
 
     /// Logs a problem of the whole server, as plain text.
     pub fn error(&self, error: impl Display) {
-        let _ = self.sender.try_send(LogMessage::Error(error.to_string()));
-    }
-
-    /// Waits up to [`FLUSH_TIMEOUT`] for the pending lines to be written.
-    pub fn flush(&self) {
-        let (done, flushed) = mpsc::channel();
-        let _ = self.sender.try_send(LogMessage::Flush(done));
-        let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        self.write_line(format_args!("error: {error}"));
     }
 }

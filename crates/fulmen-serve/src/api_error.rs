@@ -3,7 +3,6 @@
 //! The status codes are the same as those of H2O's server.
 
 use std::fmt::Display;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,6 +41,16 @@ pub enum ApiError {
     UnknownModel { name: String, served: Vec<String> },
     #[error("this server needs its key; send `Authorization: Bearer KEY`")]
     Unauthorized,
+    #[error(
+        "this server has no key, and does not answer to the name {0:?}; call it by its address, \
+         or start it with --allow-host or --api-key"
+    )]
+    ForeignHost(String),
+    #[error(
+        "this server has no key, and takes no requests from the pages of {0:?}; start it with \
+         --allow-origin to let them in"
+    )]
+    ForeignOrigin(String),
     #[error("this route does not take that method; see /openapi.json")]
     WrongMethod,
     #[error("the body did not arrive within {} s; send it again", .0.as_secs())]
@@ -52,6 +61,8 @@ pub enum ApiError {
     ReloadFailed(#[source] Box<LoadError>),
     #[error("the queue is full; try again")]
     Busy,
+    #[error("other requests take up the memory that this one needs; try again")]
+    NoMemory,
     /// The model failed on this request, and can still answer others.
     #[error("{0}")]
     Engine(#[source] Box<EngineError>),
@@ -93,7 +104,10 @@ pub enum MalformedBodyError {
     #[error("the body was cut off; send it again")]
     Truncated,
     #[error("the body is not valid {encoding}: {cause}")]
-    Decompression { encoding: String, cause: io::Error },
+    Decompression {
+        encoding: String,
+        cause: axum::Error,
+    },
     #[error("the multipart body cannot be read: {0}")]
     Multipart(MultipartError),
     #[error("the multipart body has no part called {name}; put the JSON there")]
@@ -200,11 +214,13 @@ impl ApiError {
             }
             Self::MalformedBody(_) => (StatusCode::UNPROCESSABLE_ENTITY, "malformed"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::ForeignHost(_) => (StatusCode::FORBIDDEN, "foreign_host"),
+            Self::ForeignOrigin(_) => (StatusCode::FORBIDDEN, "foreign_origin"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
             Self::BodyTimedOut(_) => (StatusCode::REQUEST_TIMEOUT, "stalled"),
             Self::UnknownEncoding => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_encoding"),
             Self::ReloadFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_reloaded"),
-            Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
+            Self::Busy | Self::NoMemory => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             Self::Engine(_) | Self::Crashed | Self::DeviceFailed(_) => {
                 (StatusCode::BAD_GATEWAY, "engine_failed")
             }
@@ -247,7 +263,7 @@ impl ApiError {
         response.extensions_mut().insert(ErrorCode(code));
         let headers = response.headers_mut();
         match self.undescribed() {
-            Self::Busy | Self::WarmingUp => {
+            Self::Busy | Self::NoMemory | Self::WarmingUp => {
                 headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
             }
             Self::Unauthorized => {

@@ -4,20 +4,18 @@ use std::sync::{Arc, OnceLock};
 
 use fulmen_engine::Decider;
 use fulmen_formats::FormatError;
-use tokio::sync::{Semaphore, SetOnce};
+use tokio::sync::SetOnce;
 
 use crate::access_log::AccessLog;
 use crate::api_error::ApiError;
 use crate::error::{DeviceFault, ServerError};
-use crate::metrics::ServerMetrics;
+use crate::memory_budget::MemoryBudget;
+use crate::metrics::{ServerLoad, ServerMetrics};
 use crate::models::{ServedModels, StartupOutcome};
+use crate::open_connections::OpenConnections;
 use crate::options::ServerOptions;
+use crate::preparation::PreparationLanes;
 use crate::queue::RequestQueue;
-
-/// Tokenizing more requests at once would only take CPU time from the model and from `/health`.
-const MAX_CONCURRENT_PREPARATIONS: usize = 4;
-/// A large body is one over the size limit for text. Only a request with images may be that large.
-const MAX_CONCURRENT_LARGE_BODIES: usize = 4;
 
 /// The state of a running server.
 pub struct AppState {
@@ -27,10 +25,9 @@ pub struct AppState {
     pub queue: RequestQueue,
     pub metrics: ServerMetrics,
     pub access_log: AccessLog,
-    /// Limits how many requests are being parsed and tokenized at once.
-    pub preparation_permits: Arc<Semaphore>,
-    /// Limits how many large bodies are in memory at once.
-    pub large_body_permits: Arc<Semaphore>,
+    pub connections: OpenConnections,
+    pub memory_budget: Arc<MemoryBudget>,
+    pub preparation_lanes: PreparationLanes,
     /// Empty while the models load and warm up.
     startup: OnceLock<StartupOutcome>,
     /// Set when a file of weights is found to have changed. The server stays up to report that,
@@ -39,17 +36,26 @@ pub struct AppState {
 }
 
 impl AppState {
-    pub fn new(options: ServerOptions) -> Self {
+    pub fn new(options: ServerOptions, access_log: AccessLog) -> Self {
         Self {
             queue: RequestQueue::new(options.queue_capacity),
             metrics: ServerMetrics::new(),
-            access_log: AccessLog::new(options.access_log),
+            access_log,
             startup: OnceLock::new(),
             file_change: OnceLock::new(),
             device_fault: SetOnce::new(),
-            large_body_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_LARGE_BODIES)),
-            preparation_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PREPARATIONS)),
+            connections: OpenConnections::new(options.queue_capacity),
+            memory_budget: MemoryBudget::new(options.request_memory_bytes),
+            preparation_lanes: PreparationLanes::new(),
             options,
+        }
+    }
+
+    pub fn load(&self) -> ServerLoad {
+        ServerLoad {
+            queue_depth: self.queue.depth(),
+            request_bytes: self.memory_budget.used_bytes(),
+            connections: self.connections.count(),
         }
     }
 

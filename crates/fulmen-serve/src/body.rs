@@ -1,31 +1,31 @@
 //! Receives a request's body, decompresses it within a size limit, and splits multipart uploads.
 //!
 //! The body is received before the request takes a slot in the queue, so a slow upload keeps no
-//! other request out.
+//! other request out. It is decompressed only once it is whole, because a decoder that waits for
+//! more input would hold a window of up to 128 MiB.
 
-use std::io::{self, Read};
-use std::sync::Arc;
+use std::convert::Infallible;
+use std::error::Error;
+use std::io;
 use std::time::Duration;
 
-use axum::extract::{FromRequest, Request};
-use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use axum::http::{HeaderMap, HeaderName};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::{self, HeaderMap, HeaderName};
 use fulmen_decision::{Attachments, MAX_BODY_BYTES, MAX_REQUEST_BYTES, RequestError};
-use futures_util::FutureExt;
 use http_body_util::BodyExt;
-use tokio::sync::OwnedSemaphorePermit;
+use tower::{ServiceExt, service_fn};
+use tower_http::decompression::{DecompressionBody, RequestDecompression};
+use tower_http::timeout::TimeoutError;
 
 use crate::api_error::{ApiError, MalformedBodyError, MultipartError};
 use crate::app::AppState;
+use crate::memory_budget::MemoryCharge;
+use crate::models::ServedModels;
 
 /// The time limit for the whole body, so that a client cannot hold a buffer by sending slowly.
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-/// Up to this much of an oversized body is read and discarded, because most clients cannot receive
-/// a response before they have finished sending.
-const MAX_DISCARDED_BYTES: usize = 256 << 20;
-/// The base-2 logarithm of the window size of zstd's highest compression level.
-const MAX_ZSTD_WINDOW_BITS: u32 = 27;
-const BROTLI_BUFFER_BYTES: usize = 4096;
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The name of the part of a multipart body that holds the JSON.
 const REQUEST_PART: &str = "request";
@@ -36,66 +36,54 @@ pub struct RawBody {
     bytes: Vec<u8>,
     content_encoding: String,
     content_type: String,
-    /// Present if the body is over [`MAX_REQUEST_BYTES`], the limit for a request without images.
-    large_body_permit: Option<OwnedSemaphorePermit>,
+    memory: MemoryCharge,
 }
 
-impl FromRequest<Arc<AppState>> for RawBody {
-    type Rejection = ApiError;
+/// A request's body, ready to be parsed.
+pub struct DecodedBody {
+    /// The JSON.
+    pub text: String,
+    /// Any files that were uploaded with it.
+    pub attachments: Attachments<'static>,
+    /// The size of the text and the files together.
+    pub byte_len: usize,
+    pub memory: MemoryCharge,
+}
 
-    async fn from_request(request: Request, app: &Arc<AppState>) -> Result<Self, ApiError> {
-        let (head, mut body) = request.into_parts();
-        let content_encoding = joined_header(&head.headers, CONTENT_ENCODING).to_lowercase();
-        let content_type = joined_header(&head.headers, CONTENT_TYPE);
-        let limit = body_limit(app);
-
-        let mut bytes = Vec::new();
-        let mut received = 0;
-        let mut large_body_permit = None;
-        let receive = async {
-            while let Some(frame) = body.frame().await {
-                if received > MAX_DISCARDED_BYTES {
-                    break;
-                }
-                let data = frame
-                    .map_err(|_| MalformedBodyError::Truncated)?
-                    .into_data()
-                    .unwrap_or_default();
-                let was_small = received <= MAX_REQUEST_BYTES;
-                received += data.len();
-                let is_small = received <= MAX_REQUEST_BYTES;
-                if was_small && !is_small {
-                    large_body_permit = app.large_body_permits.clone().try_acquire_owned().ok();
-                }
-                if received > limit {
-                    large_body_permit = None;
-                }
-                if is_small || large_body_permit.is_some() {
-                    bytes.extend_from_slice(&data);
-                } else {
-                    // The request will be refused, so free its buffer and discard the rest.
-                    bytes = Vec::new();
-                }
-            }
-            Ok::<_, ApiError>(())
+/// Reads `body` into memory that is charged as it is taken. `describe` explains a failure to read.
+async fn collect(
+    mut body: Body,
+    limit: usize,
+    memory: &mut MemoryCharge,
+    describe: impl FnOnce(axum::Error) -> ApiError,
+) -> Result<Vec<u8>, ApiError> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = match frame {
+            Ok(frame) => frame.into_data().unwrap_or_default(),
+            Err(error) => return Err(describe(error)),
         };
-        tokio::time::timeout(BODY_TIMEOUT, receive)
-            .await
-            .map_err(|_| ApiError::BodyTimedOut(BODY_TIMEOUT))??;
-
-        if received > limit {
+        let needed = bytes.len() + data.len();
+        if needed > limit {
             return Err(RequestError::TooLarge.into());
         }
-        // The body was discarded, because no permit for a large body was free.
-        if received > bytes.len() {
-            return Err(ApiError::Busy);
+        if needed > bytes.capacity() {
+            let capacity = needed.max(2 * bytes.capacity()).min(limit);
+            memory.try_set(capacity)?;
+            bytes.reserve_exact(capacity - bytes.len());
         }
-        Ok(Self {
-            bytes,
-            content_encoding,
-            content_type,
-            large_body_permit,
-        })
+        bytes.extend_from_slice(&data);
+    }
+    Ok(bytes)
+}
+
+fn describe_broken_upload(error: axum::Error) -> ApiError {
+    let first: &(dyn Error + 'static) = &error;
+    let mut causes = std::iter::successors(Some(first), |&cause| cause.source());
+    if causes.any(|cause| cause.is::<TimeoutError>()) {
+        ApiError::BodyTimedOut(BODY_TIMEOUT)
+    } else {
+        MalformedBodyError::Truncated.into()
     }
 }
 
@@ -110,13 +98,9 @@ fn joined_header(headers: &HeaderMap, name: HeaderName) -> String {
 }
 
 /// Returns the size limit of a body, which is higher if any served model accepts images.
-fn body_limit(app: &AppState) -> usize {
-    let accepts_images = app.models().is_ok_and(|models| {
-        models
-            .all()
-            .iter()
-            .any(|model| model.decider.files.vision.is_some())
-    });
+fn body_limit(models: &ServedModels) -> usize {
+    let mut models = models.all().iter();
+    let accepts_images = models.any(|model| model.decider.files.vision.is_some());
     if accepts_images {
         MAX_BODY_BYTES
     } else {
@@ -125,22 +109,43 @@ fn body_limit(app: &AppState) -> usize {
 }
 
 impl RawBody {
-    /// Takes the permit of a large body. Hold the permit for as long as the request's images are in
-    /// memory.
-    pub fn take_large_body_permit(&mut self) -> Option<OwnedSemaphorePermit> {
-        self.large_body_permit.take()
+    /// Receives the body. One whose declared length is too much is refused before it is read.
+    pub async fn receive(app: &AppState, request: Request) -> Result<Self, ApiError> {
+        let (head, body) = request.into_parts();
+        let mut limit = body_limit(app.models()?);
+        if let Ok(declared) = joined_header(&head.headers, CONTENT_LENGTH).parse() {
+            if declared > limit {
+                return Err(RequestError::TooLarge.into());
+            }
+            app.memory_budget.check_room(declared)?;
+            limit = declared;
+        }
+        let mut memory = app.memory_budget.new_charge();
+        Ok(Self {
+            bytes: collect(body, limit, &mut memory, describe_broken_upload).await?,
+            content_encoding: joined_header(&head.headers, CONTENT_ENCODING).to_lowercase(),
+            content_type: joined_header(&head.headers, CONTENT_TYPE),
+            memory,
+        })
     }
 
-    /// Returns the request's JSON text, and any files that were uploaded with it.
-    pub fn decode(self) -> Result<(String, Attachments<'static>), ApiError> {
-        let is_multipart = self.content_type.to_lowercase().starts_with("multipart/");
-        let boundary = multer::parse_boundary(&self.content_type);
-        let mut bytes = self.decompress()?;
+    pub fn byte_len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Decompresses and splits the body. This computes and never waits, so it belongs on a thread
+    /// that may block.
+    pub async fn decode(mut self) -> Result<DecodedBody, ApiError> {
+        let mut bytes = self.bytes;
+        if !self.content_encoding.is_empty() {
+            bytes = decompress(bytes, self.content_encoding, &mut self.memory).await?;
+        }
+        let byte_len = bytes.len();
         let mut attachments = Attachments::default();
-        if is_multipart {
+        if self.content_type.to_lowercase().starts_with("multipart/") {
+            let boundary = multer::parse_boundary(&self.content_type);
             read_parts(bytes, boundary, &mut attachments)
-                .now_or_never()
-                .expect("the whole body is in memory, so the parser never waits")
+                .await
                 .map_err(MalformedBodyError::Multipart)?;
             bytes = attachments
                 .parts
@@ -148,48 +153,42 @@ impl RawBody {
                 .ok_or(MalformedBodyError::MissingPart { name: REQUEST_PART })?
                 .into();
         }
-        let text = String::from_utf8(bytes).map_err(|_| MalformedBodyError::NotUtf8)?;
-        Ok((text, attachments))
+        Ok(DecodedBody {
+            text: String::from_utf8(bytes).map_err(|_| MalformedBodyError::NotUtf8)?,
+            attachments,
+            byte_len,
+            memory: self.memory,
+        })
     }
+}
 
-    fn decompress(self) -> Result<Vec<u8>, ApiError> {
-        // Images hardly compress, so a decompressed body may exceed the limit for text by at most
-        // twice its compressed size. That keeps a small body from expanding to the limit for
-        // images.
-        let limit = MAX_BODY_BYTES.min(MAX_REQUEST_BYTES + 2 * self.bytes.len());
-        let compressed = self.bytes.as_slice();
-        let read_limited = |reader: &mut dyn Read| {
-            let mut bytes = Vec::new();
-            reader
-                .take(limit as u64 + 1)
-                .read_to_end(&mut bytes)
-                .map(|_| bytes)
-        };
-        let decompressed: io::Result<Vec<u8>> = match self.content_encoding.as_str() {
-            "" | "identity" => Ok(self.bytes),
-            "gzip" | "x-gzip" => {
-                read_limited(&mut flate2::bufread::MultiGzDecoder::new(compressed))
-            }
-            "deflate" => read_limited(&mut flate2::bufread::ZlibDecoder::new(compressed)),
-            "br" => read_limited(&mut brotli_decompressor::Decompressor::new(
-                compressed,
-                BROTLI_BUFFER_BYTES,
-            )),
-            "zstd" => zstd::Decoder::with_buffer(compressed).and_then(|mut decoder| {
-                decoder.window_log_max(MAX_ZSTD_WINDOW_BITS)?;
-                read_limited(&mut decoder)
-            }),
-            _ => return Err(ApiError::UnknownEncoding),
-        };
-        let bytes = decompressed.map_err(|cause| MalformedBodyError::Decompression {
-            encoding: self.content_encoding,
-            cause,
-        })?;
-        if bytes.len() > limit {
-            return Err(RequestError::TooLarge.into());
-        }
-        Ok(bytes)
+async fn decompress(
+    compressed: Vec<u8>,
+    encoding: String,
+    memory: &mut MemoryCharge,
+) -> Result<Vec<u8>, ApiError> {
+    // These first bits ask for a window of up to 1 GiB, which the standard for `br` does not allow.
+    const LARGE_WINDOW_BROTLI: u8 = 0x11;
+    if encoding == "br" && compressed.first() == Some(&LARGE_WINDOW_BROTLI) {
+        return Err(ApiError::UnknownEncoding);
     }
+    // Images hardly compress, so a decompressed body may exceed the limit for text by at most twice
+    // its compressed size. That keeps a small body from expanding to the limit for images.
+    let limit = MAX_BODY_BYTES.min(MAX_REQUEST_BYTES + 2 * compressed.len());
+    let request = http::Request::builder()
+        .header(CONTENT_ENCODING, &encoding)
+        .body(Body::from(compressed))
+        .map_err(|_| ApiError::UnknownEncoding)?;
+    // The decoders come as a middleware, so the service behind it hands the body back.
+    let echo = service_fn(async |request: http::Request<DecompressionBody<Body>>| {
+        Ok::<_, Infallible>(http::Response::new(Body::new(request.into_body())))
+    });
+    let Ok(response) = RequestDecompression::new(echo).oneshot(request).await;
+    if !response.status().is_success() {
+        return Err(ApiError::UnknownEncoding);
+    }
+    let describe = |cause| MalformedBodyError::Decompression { encoding, cause }.into();
+    collect(Body::new(response.into_body()), limit, memory, describe).await
 }
 
 /// Splits a multipart body, and adds each part to `attachments` under the part's name.

@@ -23,6 +23,14 @@ pub enum RequestStage {
     Reading,
 }
 
+/// How much of each bounded thing is in use.
+#[derive(Clone, Copy)]
+pub struct ServerLoad {
+    pub queue_depth: usize,
+    pub request_bytes: usize,
+    pub connections: usize,
+}
+
 /// All the metrics of one server.
 pub struct ServerMetrics {
     registry: Registry,
@@ -33,7 +41,10 @@ pub struct ServerMetrics {
     batch_tokens: Histogram,
     reads: Family<Labels, Counter>,
     tokens: Family<Labels, Counter>,
+    overtakes: Counter,
     queue_depth: Gauge,
+    request_bytes: Gauge,
+    connections: Gauge,
     ready: Gauge,
 }
 
@@ -108,6 +119,24 @@ impl ServerMetrics {
                 "Requests being prepared, waiting or running",
                 Gauge::default(),
             ),
+            overtakes: register(
+                &mut registry,
+                "overtakes",
+                "Requests for which a larger one paused",
+                Counter::default(),
+            ),
+            request_bytes: register(
+                &mut registry,
+                "request_bytes",
+                "Memory that bodies, prompts and unsent responses take",
+                Gauge::default(),
+            ),
+            connections: register(
+                &mut registry,
+                "connections",
+                "Open connections",
+                Gauge::default(),
+            ),
             ready: register(
                 &mut registry,
                 "ready",
@@ -145,6 +174,11 @@ impl ServerMetrics {
         self.batch_tokens.observe(tokens as f64);
     }
 
+    /// Records that a batch pauses for this many smaller requests.
+    pub fn record_overtaking(&self, requests: usize) {
+        self.overtakes.inc_by(requests as u64);
+    }
+
     /// Counts the prompts and the tokens of a request that was answered.
     ///
     /// The `pass` label says whether a prompt was a question's first read, or which kind of second
@@ -169,9 +203,11 @@ impl ServerMetrics {
         }
     }
 
-    /// Updates the two gauges, and returns all metrics in the OpenMetrics text format.
-    pub fn encode(&self, queue_depth: usize, is_ready: bool) -> String {
-        self.queue_depth.set(queue_depth as i64);
+    /// Updates the gauges, and returns all metrics in the OpenMetrics text format.
+    pub fn encode(&self, load: ServerLoad, is_ready: bool) -> String {
+        self.queue_depth.set(load.queue_depth as i64);
+        self.request_bytes.set(load.request_bytes as i64);
+        self.connections.set(load.connections as i64);
         self.ready.set(is_ready.into());
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)

@@ -5,11 +5,20 @@ use std::time::Duration;
 
 use fulmen_loader::ErrorFormatter;
 
+use crate::sites::{AllowedHost, AllowedOrigin};
+
 /// How a server runs.
 #[derive(Clone, Debug)]
 pub struct ServerOptions {
-    /// The bearer token that every route requires, except `/health` and the playground's files.
-    pub api_key: Option<String>,
+    /// The bearer tokens, of which every route requires one, except `/health` and the playground's
+    /// files. Each has cached records of its own. Without any, no route requires a token.
+    pub api_keys: Vec<String>,
+    /// The names by which a server without a key may be called, besides addresses and `localhost`.
+    pub allowed_hosts: Vec<AllowedHost>,
+    /// The other sites whose pages may call the server.
+    pub allowed_origins: Vec<AllowedOrigin>,
+    /// The memory for all requests together, from their first bytes to their responses' last.
+    pub request_memory_bytes: usize,
     /// The maximum number of requests that are being prepared, waiting or running at one time.
     pub queue_capacity: usize,
     /// The maximum number of tokens in a batch of requests. A larger request runs alone.

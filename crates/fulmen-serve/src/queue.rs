@@ -4,41 +4,45 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Instant;
 
-use fulmen_decision::{Inquiry, Response, Usage};
+use fulmen_decision::{Inquiry, Response};
+use fulmen_engine::{CacheOwner, RequestSize};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tower_http::request_id::RequestId;
 
 use crate::api_error::ApiError;
+use crate::memory_budget::MemoryCharge;
 use crate::models::ServedModel;
-use crate::request_id::RequestId;
+
+/// A request's response, with the part of the memory budget that the request holds.
+pub struct Answered {
+    pub response: Response,
+    pub memory: MemoryCharge,
+}
+
+/// The channel for an answer. It is closed once the client has disconnected or timed out.
+pub type ReplySender = oneshot::Sender<Result<Answered, ApiError>>;
 
 /// A request that is tokenized and waits for the model.
 pub struct QueuedRequest {
     pub id: RequestId,
+    pub owner: CacheOwner,
     pub model: Arc<ServedModel>,
     /// The request's prompts. The worker stores their logits here too.
     pub inquiry: Inquiry,
+    pub size: RequestSize,
+    pub memory: MemoryCharge,
     pub queued_at: Instant,
-    /// The channel for the answer. It is closed once the client has disconnected or timed out.
-    pub reply: oneshot::Sender<Result<Response, ApiError>>,
+    pub reply: ReplySender,
 }
 
 impl QueuedRequest {
-    /// Counts the tokens that the model must process for the prompts that have no logits yet.
-    pub fn pending_tokens(&self) -> usize {
-        let prompts = self
-            .inquiry
-            .pending()
-            .map(|prompt| prompt.token_ids.as_slice());
-        Usage::processed(self.inquiry.attention_mode, prompts)
-    }
-
     /// Returns how much of a batch's token budget this request uses.
     fn batch_cost(&self) -> usize {
         // A request that generates text runs alone, or the rest of its batch would wait for it.
         if self.inquiry.is_generating() {
             usize::MAX
         } else {
-            self.pending_tokens()
+            self.size.work_tokens
         }
     }
 }
@@ -91,36 +95,60 @@ impl RequestQueue {
             .not_empty
             .wait_while(self.lock_and_prune(), |waiting| waiting.is_empty())
             .expect("nothing panics under this lock");
-        let costs = waiting
-            .iter()
-            .map(|request| (Arc::as_ptr(&request.model), request.batch_cost()));
-        let chosen = plan_batch(costs, token_budget);
-        // Remove from the back, so that the other chosen indices stay valid.
-        let mut batch: Vec<QueuedRequest> = chosen
-            .into_iter()
-            .rev()
-            .filter_map(|index| waiting.remove(index))
-            .collect();
-        batch.reverse();
-        batch
+        take_batch(&mut waiting, token_budget, |_| true)
+    }
+
+    /// Like [`next_batch`](Self::next_batch), but only of the requests that are `eligible`. The
+    /// batch is empty if there are none.
+    pub fn try_next_batch(
+        &self,
+        token_budget: usize,
+        is_eligible: impl Fn(&QueuedRequest) -> bool,
+    ) -> Vec<QueuedRequest> {
+        take_batch(&mut self.lock_and_prune(), token_budget, is_eligible)
     }
 }
 
-/// Chooses the next batch from each waiting request's `(model, tokens)`, and returns its indices.
+fn take_batch(
+    waiting: &mut VecDeque<QueuedRequest>,
+    token_budget: usize,
+    is_eligible: impl Fn(&QueuedRequest) -> bool,
+) -> Vec<QueuedRequest> {
+    let eligible: Vec<usize> = (0..waiting.len())
+        .filter(|&index| is_eligible(&waiting[index]))
+        .collect();
+    // A batch computes a common prefix once, so it would be faster if two owners sent one record.
+    let costs = eligible.iter().map(|&index| {
+        let request = &waiting[index];
+        let group = (Arc::as_ptr(&request.model), request.owner);
+        (group, request.batch_cost())
+    });
+    let chosen = plan_batch(costs, token_budget);
+    // Remove from the back, so that the other chosen indices stay valid.
+    let mut batch: Vec<QueuedRequest> = chosen
+        .into_iter()
+        .rev()
+        .filter_map(|position| waiting.remove(eligible[position]))
+        .collect();
+    batch.reverse();
+    batch
+}
+
+/// Chooses the next batch from each waiting request's `(group, tokens)`, and returns its indices.
 ///
-/// The batch always has the oldest request. Later requests for the same model join it in order,
+/// The batch always has the oldest request. Later requests of the same group join it in order,
 /// until one would exceed `token_budget`.
-fn plan_batch<M: PartialEq>(
-    requests: impl Iterator<Item = (M, usize)>,
+fn plan_batch<G: PartialEq>(
+    requests: impl Iterator<Item = (G, usize)>,
     token_budget: usize,
 ) -> Vec<usize> {
     let mut requests = requests.enumerate();
-    let Some((oldest, (batch_model, mut batch_tokens))) = requests.next() else {
+    let Some((oldest, (batch_group, mut batch_tokens))) = requests.next() else {
         return Vec::new();
     };
     let mut chosen = vec![oldest];
-    for (index, (model, tokens)) in requests {
-        if model != batch_model {
+    for (index, (group, tokens)) in requests {
+        if group != batch_group {
             continue;
         }
         batch_tokens = batch_tokens.saturating_add(tokens);

@@ -1,35 +1,38 @@
 //! The id that names a request in its response's headers, the access log and the log of reads.
 
-use axum::http::HeaderMap;
+use axum::extract::Request;
+use axum::http::{self, HeaderName};
+use tower_http::request_id::{MakeRequestId, RequestId};
 
-/// The header in which a client may send an id of its own.
-const REQUEST_ID_HEADER: &str = "x-request-id";
-/// The response headers that carry the id. OpenAI's SDK reads the first, and TypeSafe's the second.
-pub const RESPONSE_ID_HEADERS: [&str; 2] = [REQUEST_ID_HEADER, "x-typesafe-request-id"];
+/// The header in which a client may send an id of its own, and in which OpenAI's SDK looks for one.
+pub const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
+/// The header in which TypeSafe's SDK looks for the id.
+pub const TYPESAFE_ID_HEADER: HeaderName = HeaderName::from_static("x-typesafe-request-id");
 const MAX_ID_BYTES: usize = 128;
 
-/// A request's id. It has only ASCII letters, digits and the characters `-_.:`.
-#[derive(Clone)]
-pub struct RequestId(String);
+/// Makes UUIDs of version 7, which sort by time.
+#[derive(Clone, Copy)]
+pub struct NewRequestId;
 
-impl RequestId {
-    /// Returns the id that the client sent if it is valid, and otherwise a new UUID.
-    pub fn from_headers(headers: &HeaderMap) -> Self {
-        let client_id = headers
-            .get(REQUEST_ID_HEADER)
-            .and_then(|value| value.to_str().ok());
-        match client_id {
-            Some(id) if is_valid(id) => Self(id.to_owned()),
-            _ => Self(uuid::Uuid::now_v7().to_string()),
-        }
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
+impl MakeRequestId for NewRequestId {
+    fn make_request_id<B>(&mut self, _: &http::Request<B>) -> Option<RequestId> {
+        let id = uuid::Uuid::now_v7().to_string();
+        id.parse().ok().map(RequestId::new)
     }
 }
 
-fn is_valid(id: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
-    (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(is_allowed)
+/// Removes a client's id unless it is short and plain, because ids are written to the logs.
+pub fn drop_invalid_id(mut request: Request) -> Request {
+    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte);
+    if let Some(id) = request.headers().get(REQUEST_ID_HEADER)
+        && !((1..=MAX_ID_BYTES).contains(&id.len()) && id.as_bytes().iter().all(is_allowed))
+    {
+        request.headers_mut().remove(REQUEST_ID_HEADER);
+    }
+    request
+}
+
+/// The id as text.
+pub fn id_text(id: &RequestId) -> &str {
+    id.header_value().to_str().expect("an id is plain ASCII")
 }

@@ -7,12 +7,18 @@ use std::sync::Arc;
 use fulmen_engine::{Decider, map_on_threads};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
+use crate::access_log::AccessLog;
 use crate::app::AppState;
-use crate::connections::{self, StopSignals};
 use crate::error::{ModelLoadError, ServerError};
 use crate::models::StartupOutcome;
 use crate::options::ServerOptions;
-use crate::{routes, worker};
+use crate::signals::StopSignals;
+use crate::{connections, routes, worker};
+
+/// With the default of 128, a burst of new connections makes other callers retry a second later.
+const LISTEN_BACKLOG: i32 = 4096;
+/// Besides a blocking thread for each request in the queue, these serve `/health` and reloads.
+const SPARE_BLOCKING_THREADS: usize = 16;
 
 /// Serves the models that `load` returns until Ctrl-C or SIGTERM. The first model is the default.
 ///
@@ -26,10 +32,15 @@ pub fn serve(
 ) -> Result<(), ServerError> {
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
-    let app = Arc::new(AppState::new(options));
-    let runtime = tokio::runtime::Runtime::new()?;
+    socket2::SockRef::from(&listener).listen(LISTEN_BACKLOG)?;
+    let (access_log, log_flusher) = AccessLog::new(options.access_log);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(options.queue_capacity + SPARE_BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
+    let app = Arc::new(AppState::new(options, access_log));
     let outcome = runtime.block_on(serve_until_stopped(&app, listener, address, load));
-    app.access_log.flush();
+    drop(log_flusher);
     // Work that nobody waits for any more must not delay the exit.
     runtime.shutdown_background();
     outcome
@@ -49,7 +60,7 @@ async fn serve_until_stopped(
 
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let router = routes::router(app.clone());
-    let serving = connections::accept(listener, router, signals, app.device_fault.wait());
+    let serving = connections::accept(app, listener, router, signals);
     tokio::select! {
         () = serving => match app.device_fault.get() {
             Some(fault) => Err(ServerError::Device(fault.clone())),

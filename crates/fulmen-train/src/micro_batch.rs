@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 use fulmen_decision::{AttentionMode, Prompt};
-use fulmen_engine::{EncodedPrompts, EngineError, ImageEncoder, TokenBatch, logits_of_rows};
+use fulmen_engine::{
+    Caller, EncodedPrompts, EngineError, ImageEncoder, TokenBatch, logits_of_rows,
+};
 use fulmen_models::{Parameters, TextModel};
 
 use crate::loss::cross_entropy;
@@ -91,9 +93,7 @@ impl<'a> MicroBatch<'a> {
             .filter(|sample| sample.hidden.is_none())
             .map(|sample| &sample.prompt)
             .collect();
-        // The encoder asks this function whether the work is still wanted.
-        let never_cancelled = || true;
-        let sequences = encoder.encode_prompts(&uncached_prompts, &never_cancelled)?;
+        let sequences = encoder.encode_prompts(&uncached_prompts, Caller::PATIENT)?;
         Ok(Self { samples, sequences })
     }
 

@@ -8,12 +8,16 @@
 
 mod bench;
 mod cache;
+mod limits;
+mod load;
 mod long_records;
 mod operations;
 mod profiles;
 mod read_log;
 mod reading;
 mod research;
+mod scheduling;
+mod sites;
 mod wire;
 
 use serde_json::{Value, json};

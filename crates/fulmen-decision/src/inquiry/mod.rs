@@ -100,8 +100,8 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// Renders the first prompts and chooses the attention mode. Before each question it calls
-    /// `is_wanted`, and gives up if the caller has left.
+    /// Renders the first prompts and chooses the attention mode. Before each question, and
+    /// before each piece of a long record, it calls `is_wanted`, and gives up if that is false.
     pub fn new(
         mut request: Request,
         prompter: &Prompter,
@@ -124,8 +124,8 @@ impl Inquiry {
             media.reserved_tokens = reasoner.reserved_tokens(*max_tokens)?;
         }
 
-        let mut fitter = RecordFitter::new(prompter, &request.state, profile, &media)?;
-        let fitted = fit_questions(&mut fitter, &request.questions, is_wanted)?;
+        let mut fitter = RecordFitter::new(prompter, &request.state, profile, &media, is_wanted)?;
+        let fitted = fit_questions(&mut fitter, &request.questions)?;
         let billed_tokens = count_billed_tokens(&fitter, &request.questions, &fitted)?;
         let route = routing::choose_route(&request, prompter, policy, &fitter, &fitted)?;
 
@@ -172,6 +172,23 @@ impl Inquiry {
             billed_tokens,
             arrived,
         })
+    }
+
+    /// About how much memory the record, the prompts and the images' pixels take.
+    pub fn byte_len(&self) -> usize {
+        let reads = self.reads.iter().map(|read| &read.prompt);
+        let boxes = self.box_searches.iter().map(|search| &search.generation);
+        let analyses = self.analyses.iter().map(|analysis| &analysis.generation);
+        let generations = boxes.chain(analyses).map(|generation| &generation.prompt);
+        let prompt_bytes: usize = reads
+            .chain(generations)
+            .map(|prompt| prompt.text.len() + size_of_val(prompt.token_ids.as_slice()))
+            .sum();
+        let shortened = self.shortened.iter().flatten();
+        let shortened_bytes: usize = shortened.map(|kept| kept.record.len()).sum();
+        let pictures = self.media.pictures.iter();
+        let pixel_bytes: usize = pictures.map(|picture| picture.pixel_bytes()).sum();
+        json_bytes(&self.request.state) + prompt_bytes + shortened_bytes + pixel_bytes
     }
 
     /// Whether boxes or analyses are still to be generated, which takes a forward pass per token.
@@ -268,8 +285,15 @@ impl Inquiry {
             ReadStage::FirstReads => {
                 self.complete_pending_reads(logits);
                 // An analysis is about one prompt, and would mislead the model under another.
-                if self.request.reasoning.is_none() {
-                    self.add_second_reads(prompter, policy)?;
+                if self.request.reasoning.is_none()
+                    && let Err(error) = self.add_second_reads(prompter, policy)
+                {
+                    // Another try must fail in the same way, and not answer from some of the reads.
+                    self.reads.truncate(self.request.questions.len());
+                    for read in &mut self.reads {
+                        read.state = ReadState::Pending;
+                    }
+                    return Err(error);
                 }
             }
             ReadStage::SecondReads => self.complete_pending_reads(logits),
@@ -307,6 +331,20 @@ impl Inquiry {
     fn probabilities(&self, read: &QuestionRead) -> Vec<f64> {
         self.calibrators[read.question_index].probabilities(read.option_logits())
     }
+}
+
+/// About how much memory a parsed value takes. A list of zeros takes 40 times that of its text.
+fn json_bytes(value: &Json) -> usize {
+    let inner_bytes = match value {
+        Json::Null | Json::Bool(_) | Json::Float(_) => 0,
+        Json::Integer(text) | Json::String(text) => text.len(),
+        Json::Array(items) => items.iter().map(json_bytes).sum(),
+        Json::Object(fields) => fields
+            .iter()
+            .map(|(key, value)| size_of::<String>() + key.len() + json_bytes(value))
+            .sum(),
+    };
+    size_of::<Json>() + inner_bytes
 }
 
 /// What `temperatures` do to each question of a request that is read in `attention_mode`.
@@ -353,14 +391,10 @@ fn check_supported(
 fn fit_questions(
     fitter: &mut RecordFitter,
     questions: &[Arc<Question>],
-    is_wanted: &dyn Fn() -> bool,
 ) -> Result<Vec<FittedPrompt>, RequestError> {
     let mut prompts = Vec::with_capacity(questions.len());
     let mut total_tokens = 0;
     for question in questions {
-        if !is_wanted() {
-            return Err(RequestError::Abandoned);
-        }
         let fitted = fitter.fit(question)?;
         total_tokens += fitted.prompt.token_ids.len();
         RequestError::check_total_tokens(total_tokens)?;
@@ -377,9 +411,7 @@ fn count_billed_tokens(
     fitted: &[FittedPrompt],
 ) -> Result<usize, RequestError> {
     if fitted.iter().any(|fitted| fitted.shortened.is_some()) {
-        return fitter
-            .count_uncut_tokens(questions)
-            .map_err(RequestError::malformed);
+        return fitter.count_uncut_tokens(questions);
     }
     let sequences = fitted
         .iter()

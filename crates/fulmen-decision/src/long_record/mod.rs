@@ -10,13 +10,14 @@ use std::sync::Arc;
 
 use selection::RecordIndex;
 
-use crate::error::{PromptError, RequestError, TokenizeError};
+use crate::error::RequestError;
 use crate::images::PromptMedia;
 use crate::json::Json;
 use crate::profile::{Profile, Selector};
 use crate::prompt::Prompt;
 use crate::prompter::Prompter;
 use crate::question::Question;
+use crate::tokenizer::pieces;
 use crate::usage::Usage;
 
 /// A margin, because the tokens at the record's edges may merge with the prompt's own.
@@ -65,6 +66,20 @@ pub(crate) struct ShortenedRecord {
     pub record: String,
 }
 
+/// Asked between the small steps of the work, whether anyone still waits for the result.
+#[derive(Clone, Copy)]
+struct Cancellation<'a>(&'a dyn Fn() -> bool);
+
+impl Cancellation<'_> {
+    fn check(self) -> Result<(), RequestError> {
+        if (self.0)() {
+            Ok(())
+        } else {
+            Err(RequestError::Abandoned)
+        }
+    }
+}
+
 /// Fits one request's record into the prompt of each question, and caches what they share.
 pub(crate) struct RecordFitter<'a> {
     prompter: &'a Prompter,
@@ -80,6 +95,7 @@ pub(crate) struct RecordFitter<'a> {
     /// The byte of `text` at which each token ends, once that has been needed.
     token_ends: Option<Vec<usize>>,
     index: Option<RecordIndex>,
+    cancellation: Cancellation<'a>,
 }
 
 impl<'a> RecordFitter<'a> {
@@ -89,6 +105,7 @@ impl<'a> RecordFitter<'a> {
         record: &'a Json,
         profile: &Profile,
         media: &'a PromptMedia,
+        is_wanted: &'a dyn Fn() -> bool,
     ) -> Result<Self, RequestError> {
         let tokenizer = prompter.tokenizer();
         let text = prompter.record_text(record);
@@ -119,6 +136,7 @@ impl<'a> RecordFitter<'a> {
             is_long,
             token_ends: None,
             index: None,
+            cancellation: Cancellation(is_wanted),
         })
     }
 
@@ -143,6 +161,7 @@ impl<'a> RecordFitter<'a> {
 
     /// Makes the question's prompt, with as much of the record as fits.
     pub fn fit(&mut self, question: &Question) -> Result<FittedPrompt, RequestError> {
+        self.cancellation.check()?;
         if !self.is_long {
             match self
                 .prompter
@@ -163,9 +182,7 @@ impl<'a> RecordFitter<'a> {
         // A budget counts tokens before escaping, so a small one can still fill the room.
         while has_room && room > 1 {
             let budget = room.min(self.limit.unwrap_or(room));
-            let shortened = self
-                .shorten_record(question, budget)
-                .map_err(RequestError::malformed)?;
+            let shortened = self.shorten_record(question, budget)?;
             let escaped_record = self.prompter.tokenizer().escape(&shortened.record);
             match self.prompter.prompt(&escaped_record, question, self.media) {
                 Ok(prompt) => {
@@ -211,7 +228,7 @@ impl<'a> RecordFitter<'a> {
         &mut self,
         question: &Question,
         budget: usize,
-    ) -> Result<ShortenedRecord, TokenizeError> {
+    ) -> Result<ShortenedRecord, RequestError> {
         let (method, record) = if self.selector != Selector::Bm25 {
             (ShorteningMethod::HeadTail, self.cut_record(budget)?)
         } else if let Some(selected) = self.select_with_bm25(question, budget)? {
@@ -229,32 +246,57 @@ impl<'a> RecordFitter<'a> {
         &mut self,
         question: &Question,
         budget: usize,
-    ) -> Result<Option<String>, TokenizeError> {
+    ) -> Result<Option<String>, RequestError> {
         let tokenizer = self.prompter.tokenizer();
         let index = match self.index.take().filter(|index| index.suits(budget)) {
             Some(index) => index,
-            None => RecordIndex::new(self.record, budget, tokenizer)?,
+            None => RecordIndex::new(self.record, budget, tokenizer, self.cancellation)?,
         };
-        self.index.insert(index).select(question, budget, tokenizer)
+        let selected = self.index.insert(index).select(question, budget, tokenizer);
+        selected.map_err(RequestError::malformed)
     }
 
     /// The head and the tail of the record.
-    fn cut_record(&mut self, budget: usize) -> Result<String, TokenizeError> {
+    fn cut_record(&mut self, budget: usize) -> Result<String, RequestError> {
         let token_ends = match self.token_ends.take() {
             Some(token_ends) => token_ends,
-            None => self.prompter.tokenizer().token_ends(&self.text)?,
+            None => self.find_token_ends(&self.text)?,
         };
         let kept = head_and_tail(&self.text, &token_ends, budget);
         self.token_ends = Some(token_ends);
         Ok(kept)
     }
 
+    /// The byte of `text` at which each of its tokens ends.
+    fn find_token_ends(&self, text: &str) -> Result<Vec<usize>, RequestError> {
+        let mut token_ends = Vec::new();
+        let mut piece_start = 0;
+        for piece in pieces(text) {
+            self.cancellation.check()?;
+            let ends = self.prompter.tokenizer().token_ends(piece);
+            let ends = ends.map_err(RequestError::malformed)?;
+            token_ends.extend(ends.into_iter().map(|end| piece_start + end));
+            piece_start += piece.len();
+        }
+        Ok(token_ends)
+    }
+
+    /// The tokens of a text that may be far longer than any prompt.
+    fn encode_in_pieces(&self, text: &str) -> Result<Vec<u32>, RequestError> {
+        let mut token_ids = Vec::new();
+        for piece in pieces(text) {
+            self.cancellation.check()?;
+            let ids = self.prompter.tokenizer().encode(piece);
+            token_ids.extend(ids.map_err(RequestError::malformed)?);
+        }
+        Ok(token_ids)
+    }
+
     /// Counts the tokens that the uncut prompts would have, with their common prefix counted once.
     ///
     /// The middle of the record is the same in every prompt. So the prompts are rendered with only
     /// the record's two edges, and the middle's tokens are added once.
-    pub fn count_uncut_tokens(&self, questions: &[Arc<Question>]) -> Result<usize, PromptError> {
-        let tokenizer = self.prompter.tokenizer();
+    pub fn count_uncut_tokens(&self, questions: &[Arc<Question>]) -> Result<usize, RequestError> {
         let text = self.escaped_text.as_str();
         let head_end = text.floor_char_boundary(EDGE_BYTES);
         let tail_start = text.floor_char_boundary(text.len().saturating_sub(EDGE_BYTES));
@@ -262,13 +304,14 @@ impl<'a> RecordFitter<'a> {
 
         let mut sequences: Vec<Vec<u32>> = Vec::new();
         for question in questions {
-            let prompt_text = self.prompter.render(&edges, question, self.media)?;
-            sequences.push(tokenizer.encode_in_pieces(&prompt_text)?);
+            let prompt_text = self.prompter.render(&edges, question, self.media);
+            let prompt_text = prompt_text.map_err(RequestError::malformed)?;
+            sequences.push(self.encode_in_pieces(&prompt_text)?);
         }
         let prompt_tokens = Usage::sharing_a_prefix(sequences.iter().map(Vec::as_slice))
             + self.media.added_tokens();
-        let record_tokens = tokenizer.encode_in_pieces(text)?.len();
-        let edge_tokens = tokenizer.encode(&edges)?.len();
+        let record_tokens = self.encode_in_pieces(text)?.len();
+        let edge_tokens = self.encode_in_pieces(&edges)?.len();
         Ok((prompt_tokens + record_tokens).saturating_sub(edge_tokens))
     }
 }

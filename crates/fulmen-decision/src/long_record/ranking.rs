@@ -74,6 +74,7 @@ fn terms(lower_case: &str) -> Vec<String> {
 }
 
 /// An inverted index of the chunks of one record.
+#[derive(Default)]
 pub struct Bm25Index {
     /// The text of each chunk, in lower case.
     lower_case: Vec<String>,
@@ -84,24 +85,19 @@ pub struct Bm25Index {
 }
 
 impl Bm25Index {
-    pub fn new<'a>(chunks: impl Iterator<Item = &'a str>) -> Self {
-        let lower_case: Vec<String> = chunks.map(str::to_lowercase).collect();
-        let mut lengths = Vec::new();
-        let mut postings: HashMap<String, Vec<(usize, f64)>> = HashMap::new();
-        for (chunk, terms) in lower_case.iter().map(|text| terms(text)).enumerate() {
-            lengths.push(terms.len());
-            for term in terms {
-                let postings_of_term = postings.entry(term).or_default();
-                match postings_of_term.last_mut() {
-                    Some((last, count)) if *last == chunk => *count += 1.0,
-                    _ => postings_of_term.push((chunk, 1.0)),
-                }
+    /// Adds the record's next chunk.
+    pub fn add(&mut self, text: &str) {
+        let chunk = self.lower_case.len();
+        let lower_case = text.to_lowercase();
+        let terms = terms(&lower_case);
+        self.lower_case.push(lower_case);
+        self.lengths.push(terms.len());
+        for term in terms {
+            let postings_of_term = self.postings.entry(term).or_default();
+            match postings_of_term.last_mut() {
+                Some((last, count)) if *last == chunk => *count += 1.0,
+                _ => postings_of_term.push((chunk, 1.0)),
             }
-        }
-        Self {
-            lower_case,
-            lengths,
-            postings,
         }
     }
 

@@ -3,9 +3,10 @@
 //! A *run* is a sequence of consecutive kept chunks. The selected text has each run under its
 //! heading, with a mark for each gap between runs.
 
+use super::Cancellation;
 use super::chunks::{RecordChunk, RecordChunker, TokenEstimator};
 use super::ranking::{Bm25Index, best_first};
-use crate::error::TokenizeError;
+use crate::error::{RequestError, TokenizeError};
 use crate::json::{Json, JsonStyle};
 use crate::question::Question;
 use crate::tokenizer::Tokenizer;
@@ -31,13 +32,19 @@ pub struct RecordIndex {
 }
 
 impl RecordIndex {
-    pub fn new(record: &Json, budget: usize, tokenizer: &Tokenizer) -> Result<Self, TokenizeError> {
+    pub(super) fn new(
+        record: &Json,
+        budget: usize,
+        tokenizer: &Tokenizer,
+        cancellation: Cancellation,
+    ) -> Result<Self, RequestError> {
         let sample: String = record
             .to_text(JsonStyle::Compact)
             .chars()
             .take(SAMPLE_CHARACTERS)
             .collect();
-        let sample_tokens = tokenizer.encode(&sample)?.len();
+        let sample_ids = tokenizer.encode(&sample);
+        let sample_tokens = sample_ids.map_err(RequestError::malformed)?.len();
         let estimator = TokenEstimator {
             tokens_per_byte: sample_tokens as f64 / sample.len().max(1) as f64,
         };
@@ -47,7 +54,11 @@ impl RecordIndex {
             chunks: Vec::new(),
         };
         chunker.add(record, "");
-        let bm25 = Bm25Index::new(chunker.chunks.iter().map(|chunk| chunk.text.as_str()));
+        let mut bm25 = Bm25Index::default();
+        for chunk in &chunker.chunks {
+            cancellation.check()?;
+            bm25.add(&chunk.text);
+        }
         Ok(Self { chunker, bm25 })
     }
 

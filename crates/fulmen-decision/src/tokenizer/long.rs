@@ -20,8 +20,8 @@ pub enum LimitedEncoding {
     },
 }
 
-/// Cuts `text` into pieces of at most [`PIECE_BYTES`].
-fn pieces(text: &str) -> impl Iterator<Item = &str> {
+/// Cuts `text` into pieces that are quick to tokenize.
+pub(crate) fn pieces(text: &str) -> impl Iterator<Item = &str> {
     let mut rest = text;
     std::iter::from_fn(move || {
         if rest.is_empty() {

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 pub use chat::ChatSettings;
 pub(crate) use long::LimitedEncoding;
+pub(crate) use long::pieces;
 pub use split::WordSplit;
 pub use vocabulary::{TokenKind, Vocabulary};
 

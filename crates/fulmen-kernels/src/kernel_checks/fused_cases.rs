@@ -11,8 +11,9 @@ use super::cases::{random_weight, sample_tree};
 use super::comparison::{KernelComparison, copy_to, random, random_bf16};
 use crate::op_inputs::{Activation, RotaryAngles};
 use crate::ops::{
-    Activations, DeltaNetProjections, DeltaNetWeights, InputFormat, KvCache, LinearInput, Norm,
-    Ops, Projection, ProjectionWeight, Residual, RowSelection, SelfAttention, TreeTables, to_vec,
+    Activations, DeltaNetProjections, DeltaNetState, DeltaNetWeights, InputFormat, KvCache,
+    LinearInput, Norm, Ops, Projection, ProjectionWeight, Residual, RowSelection, SelfAttention,
+    TreeTables, to_vec,
 };
 use crate::tree::TokenTree;
 
@@ -312,7 +313,12 @@ pub fn gated_delta_net(comparison: &mut KernelComparison) {
     let mut short_trunk = TokenTree::new(0);
     let trunk = short_trunk.push(None, 1);
     short_trunk.push(Some(trunk), 15);
-    short_trunk.push(Some(trunk), 16);
+    short_trunk.save_last_branch();
+    // So does a saved branch of one token, which also has two children.
+    let fork = short_trunk.push(Some(trunk), 1);
+    short_trunk.save_last_branch();
+    short_trunk.push(Some(fork), 7);
+    short_trunk.push(Some(fork), 8);
     for (key_heads, value_heads, key_dim, value_dim) in [(1, 2, 128, 128), (2, 6, 16, 32)] {
         let value_width = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + value_width;
@@ -331,7 +337,7 @@ pub fn gated_delta_net(comparison: &mut KernelComparison) {
                 output_norm: norm(ops, value_dim, 6),
             };
             let mut outputs = Vec::new();
-            let mut state = None;
+            let mut states: Vec<DeltaNetState> = Vec::new();
             for (tree, step) in [(&sample_tree(0), 1), (&short_trunk, 5)] {
                 let tokens = tree.rows();
                 let rows: Vec<usize> = (0..tokens).step_by(step).collect();
@@ -348,17 +354,18 @@ pub fn gated_delta_net(comparison: &mut KernelComparison) {
                     let (output, next) = ops.gated_delta_net(
                         projections,
                         &weights,
-                        state.take(),
+                        states.first().cloned(),
                         &tables,
                         rows,
                         format,
                     );
-                    state = Some(next);
+                    states = next;
                     output
                 }));
-                let next = state.clone().expect("the op has run");
-                outputs.push(next.conv_state.into_tensor());
-                outputs.push(next.recurrent_state.into_tensor());
+                for state in states.clone() {
+                    outputs.push(state.conv_state.into_tensor());
+                    outputs.push(state.recurrent_state.into_tensor());
+                }
             }
             outputs
         });

@@ -110,7 +110,11 @@ impl Attention {
         let projections = self.project(input, &layer, ops);
         let (attended, cache) =
             ops.self_attention(projections, &layer, past, self.o_proj.input_format());
-        context.new_cache = Some(LayerCache::Attention(self.kept_part(&cache, context)));
+        context.new_caches = context
+            .tree
+            .saved_branches()
+            .map(|branch| LayerCache::Attention(self.kept_part(&cache, branch, context)))
+            .collect();
         self.o_proj.project(attended, ops)
     }
 
@@ -127,16 +131,22 @@ impl Attention {
         }
     }
 
-    /// What a later pass needs of the cache. That pass continues from the end of the trunk (the
-    /// first branch of this pass's token tree), and sees no further back than the window.
-    fn kept_part(&self, cache: &KvCache, context: &LayerContext) -> KvCache {
+    /// What a later pass needs of the cache, to continue from the end of the tree's branch at this
+    /// index. That pass sees no further back than the window.
+    fn kept_part(&self, cache: &KvCache, branch: usize, context: &LayerContext) -> KvCache {
         let past_rows = cache.tokens() - context.tree.rows();
-        let trunk_end = past_rows + context.tree.trunk().rows.end;
-        let kept_rows = match self.config.sliding_window {
-            Some(window) => trunk_end.min(window),
-            None => trunk_end,
-        };
-        cache.narrow(trunk_end - kept_rows, kept_rows)
+        let window = self.config.sliding_window.unwrap_or(usize::MAX);
+        // The trunk's rows follow the past ones directly, so they need no copy.
+        if branch == 0 {
+            let trunk_end = past_rows + context.tree.trunk().rows.end;
+            let kept_rows = trunk_end.min(window);
+            return cache.narrow(trunk_end - kept_rows, kept_rows);
+        }
+        let own_rows = context.tree.sequence_rows(branch);
+        let rows: Vec<usize> = (0..past_rows)
+            .chain(own_rows.into_iter().map(|row| past_rows + row))
+            .collect();
+        cache.select(&rows[rows.len().saturating_sub(window)..], context.ops)
     }
 
     pub fn linears(&mut self) -> Vec<&mut Linear> {

@@ -101,7 +101,7 @@ impl GatedDeltaNet {
             (&self.in_proj_b, None),
         ];
         let [qkv, z, a, b] = Linear::project_all(layers, input, ops);
-        let (gated, state) = ops.gated_delta_net(
+        let (gated, states) = ops.gated_delta_net(
             DeltaNetProjections { qkv, z, a, b },
             &self.small_weights(),
             past,
@@ -109,7 +109,10 @@ impl GatedDeltaNet {
             context.outputs(),
             self.out_proj.input_format(),
         );
-        context.new_cache = Some(LayerCache::DeltaNet(Box::new(state)));
+        context.new_caches = states
+            .into_iter()
+            .map(|state| LayerCache::DeltaNet(Box::new(state)))
+            .collect();
         self.out_proj.project(gated, ops)
     }
 

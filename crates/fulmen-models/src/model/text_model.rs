@@ -5,6 +5,7 @@
 //! stored once. Its *trunk* is its first branch, from whose end a later pass can continue.
 
 use std::cell::RefCell;
+use std::convert::Infallible;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -132,22 +133,44 @@ impl TextModel {
 
     /// Returns the final hidden states of the rows `input.outputs`, `[outputs, hidden]`.
     pub fn forward(&self, input: ForwardInput) -> Tensor<2> {
-        self.run_layers(input, None)
+        let Ok(hidden) = self.run_layers::<Infallible>(input, &mut [], &mut |_| Ok(()));
+        hidden
     }
 
-    /// Like [`forward`](Self::forward), but also returns the cache from which later passes can
-    /// continue the trunk of the token tree.
-    pub fn prefill(&self, input: ForwardInput) -> (Tensor<2>, ModelCache) {
-        let mut cache = ModelCache { layers: Vec::new() };
-        let hidden = self.run_layers(input, Some(&mut cache));
-        (hidden, cache)
+    /// Like [`forward`](Self::forward), but a layer at a time. `before_layer` gets each layer's
+    /// index, and may run other passes, or end this one with an error.
+    pub fn forward_in_steps<E>(
+        &self,
+        input: ForwardInput,
+        before_layer: &mut dyn FnMut(usize) -> Result<(), E>,
+    ) -> Result<Tensor<2>, E> {
+        self.run_layers(input, &mut [], before_layer)
     }
 
-    fn run_layers(
+    /// Like [`forward_in_steps`](Self::forward_in_steps), but also returns the caches from which
+    /// later passes can continue each of the token tree's saved branches.
+    pub fn prefill<E>(
+        &self,
+        input: ForwardInput,
+        before_layer: &mut dyn FnMut(usize) -> Result<(), E>,
+    ) -> Result<(Tensor<2>, Vec<ModelCache>), E> {
+        let empty_cache = ModelCache { layers: Vec::new() };
+        let mut caches = vec![empty_cache; input.tree.saved_branches().count()];
+        let hidden = self.run_layers(input, &mut caches, before_layer)?;
+        Ok((hidden, caches))
+    }
+
+    /// How many decoder layers the model has.
+    pub fn layer_count(&self) -> usize {
+        self.layers.len()
+    }
+
+    fn run_layers<E>(
         &self,
         mut input: ForwardInput,
-        mut new_cache: Option<&mut ModelCache>,
-    ) -> Tensor<2> {
+        new_caches: &mut [ModelCache],
+        before_layer: &mut dyn FnMut(usize) -> Result<(), E>,
+    ) -> Result<Tensor<2>, E> {
         let mut past_caches = match input.cache.take() {
             Some(cache) => cache.layers.into_iter(),
             None => Vec::new().into_iter(),
@@ -155,6 +178,7 @@ impl TextModel {
         let mut context = LayerContext::new(&self.ops, &input);
         let mut hidden = Residual::from(input.embeddings.clone());
         for (index, layer) in self.layers.iter().enumerate() {
+            before_layer(index)?;
             // Nothing attends to the last layer's output, so only the wanted rows are computed.
             if index + 1 == self.layers.len() {
                 context.restrict_outputs(input.outputs);
@@ -162,14 +186,12 @@ impl TextModel {
             context.past_cache = past_caches.next();
             hidden = context.enter_layer(self.ops.for_layer(index), hidden);
             hidden = layer.forward(hidden, &mut context);
-            if let Some(cache) = &mut new_cache
-                && let Some(layer_cache) = context.new_cache.take()
-            {
+            for (cache, layer_cache) in new_caches.iter_mut().zip(context.new_caches.drain(..)) {
                 cache.layers.push(layer_cache);
             }
         }
         let hidden = context.ops.sum_residual(hidden);
-        self.norm.forward(self.ops.to_device(hidden), &self.ops)
+        Ok(self.norm.forward(self.ops.to_device(hidden), &self.ops))
     }
 
     /// The logits of the given tokens alone, after any soft cap (Gemma's `cap · tanh(logit /

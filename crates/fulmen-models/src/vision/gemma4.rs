@@ -146,7 +146,11 @@ impl GemmaTower {
     }
 
     /// Returns `[tokens, text hidden]`.
-    pub fn forward(&self, patches: &Patches) -> Tensor<2> {
+    pub fn forward<E>(
+        &self,
+        patches: &Patches,
+        before_block: &dyn Fn() -> Result<(), E>,
+    ) -> Result<Tensor<2>, E> {
         let ops = patches.ops;
         let rows: Vec<usize> = patches.positions.iter().map(|patch| patch.row).collect();
         let columns: Vec<usize> = patches.positions.iter().map(|patch| patch.column).collect();
@@ -156,6 +160,7 @@ impl GemmaTower {
         hidden = ops.add(hidden, ops.select(row_table, &rows));
         hidden = ops.add(hidden, ops.select(column_table, &columns));
         for block in &self.layers {
+            before_block()?;
             hidden = block.forward(hidden, patches);
         }
 
@@ -166,8 +171,8 @@ impl GemmaTower {
         if let (Some(bias), Some(scale)) = (&self.std_bias, &self.std_scale) {
             pooled = ops.standardize(pooled, &bias.val(), &scale.val());
         }
-        self.embedding_projection
-            .forward(self.norm.forward(pooled, ops), ops)
+        let normed = self.norm.forward(pooled, ops);
+        Ok(self.embedding_projection.forward(normed, ops))
     }
 
     /// The first `count` position embeddings of one axis's `table`, `[count, hidden]`.

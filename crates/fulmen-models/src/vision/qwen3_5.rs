@@ -124,11 +124,16 @@ impl QwenTower {
     }
 
     /// Returns `[tokens, text hidden]`.
-    pub fn forward(&self, patches: &Patches) -> Tensor<2> {
+    pub fn forward<E>(
+        &self,
+        patches: &Patches,
+        before_block: &dyn Fn() -> Result<(), E>,
+    ) -> Result<Tensor<2>, E> {
         let ops = patches.ops;
         let embedded = self.patch_embed.forward(patches.values.clone(), ops);
         let mut hidden = ops.add(embedded, self.position_embeddings(patches));
         for block in &self.blocks {
+            before_block()?;
             hidden = block.forward(hidden, patches);
         }
 
@@ -137,7 +142,7 @@ impl QwenTower {
         let normed = self.merger_norm.forward(hidden, ops);
         let tokens = normed.reshape([patch_count / per_token, per_token * width]);
         let activated = ops.gelu(self.merger_fc1.forward(tokens, ops));
-        self.merger_fc2.forward(activated, ops)
+        Ok(self.merger_fc2.forward(activated, ops))
     }
 
     /// Each patch's position embedding, `[patches, hidden]`. The square table is interpolated

@@ -56,15 +56,21 @@ impl VisionTower {
     }
 
     /// Encodes an image that has been resized to exactly `grid`, which is `[rows, columns]` of
-    /// tokens. `pixels` are RGB, row by row.
-    pub fn encode(&self, pixels: &[u8], grid: [usize; 2]) -> SoftTokens {
+    /// tokens. `pixels` are RGB, row by row. `before_block` may run other work between the tower's
+    /// blocks, or end this work with an error.
+    pub fn encode<E>(
+        &self,
+        pixels: &[u8],
+        grid: [usize; 2],
+        before_block: &dyn Fn() -> Result<(), E>,
+    ) -> Result<SoftTokens, E> {
         let patches = Patches::new(&self.config, &self.ops, pixels, grid);
         let [rows, columns] = grid;
         let token_count = rows * columns;
-        match &self.encoder {
+        Ok(match &self.encoder {
             // Qwen3.5's tokens share one time, and have their row and column as height and width.
             Encoder::Qwen3_5(tower) => SoftTokens {
-                embeddings: tower.forward(&patches),
+                embeddings: tower.forward(&patches, before_block)?,
                 offsets: (0..token_count)
                     .map(|token| [0, token / columns, token % columns])
                     .collect(),
@@ -72,10 +78,10 @@ impl VisionTower {
             },
             // Gemma 4's tokens have consecutive positions, as text does.
             Encoder::Gemma4(tower) => SoftTokens {
-                embeddings: tower.forward(&patches),
+                embeddings: tower.forward(&patches, before_block)?,
                 offsets: (0..token_count).map(|token| [token; 3]).collect(),
                 span: token_count,
             },
-        }
+        })
     }
 }

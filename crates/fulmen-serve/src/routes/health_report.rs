@@ -5,7 +5,7 @@
 //! environment, and a flag.
 
 use fulmen_decision::{AttentionMode, Calibration, Orders, SettingSource, Temperatures};
-use fulmen_engine::Decider;
+use fulmen_engine::{CacheOwner, Decider};
 use fulmen_formats::identity::Lineage;
 use fulmen_loader::ModelFiles;
 use serde_json::{Map, Value, json};
@@ -17,11 +17,13 @@ use crate::models::{ServedModel, ServedModels};
 const PRIVATE_FIELDS: [&str; 3] = ["made_from", "notices", "cache"];
 
 /// Describes the default model at the top level, followed by the adapters and the queue. Only a
-/// caller that `is_trusted` gets the private fields.
-pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) -> Value {
+/// caller that is authorized, and so is an `owner`, gets the private fields.
+pub fn describe_server(app: &AppState, models: &ServedModels, owner: Option<CacheOwner>) -> Value {
     let describe = |model: &ServedModel| {
-        let mut description = describe_model(app, model, is_trusted);
-        if !is_trusted && let Some(fields) = description.as_object_mut() {
+        let mut description = describe_model(app, model, owner);
+        if owner.is_none()
+            && let Some(fields) = description.as_object_mut()
+        {
             fields.retain(|name, _| !PRIVATE_FIELDS.contains(&name.as_str()));
         }
         description
@@ -32,8 +34,14 @@ pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) 
         .iter()
         .map(|adapter| describe(adapter))
         .collect();
+    let load = app.load();
+    body["connections"] = json!({"open": load.connections, "limit": app.connections.limit()});
+    body["request_memory"] = json!({
+        "bytes": load.request_bytes,
+        "limit": app.options.request_memory_bytes,
+    });
     body["queue"] = json!({
-        "depth": app.queue.depth(),
+        "depth": load.queue_depth,
         "capacity": app.options.queue_capacity,
         "batch_tokens": app.options.batch_tokens,
     });
@@ -42,7 +50,8 @@ pub fn describe_server(app: &AppState, models: &ServedModels, is_trusted: bool) 
 }
 
 /// Describes one model with Fulmen's own fields, followed by those of H2O's servers.
-fn describe_model(app: &AppState, model: &ServedModel, is_trusted: bool) -> Value {
+fn describe_model(app: &AppState, model: &ServedModel, owner: Option<CacheOwner>) -> Value {
+    let is_trusted = owner.is_some();
     let decider = &model.decider;
     let model_files = &decider.files;
     let contract = &model_files.decision.contract;
@@ -104,7 +113,7 @@ fn describe_model(app: &AppState, model: &ServedModel, is_trusted: bool) -> Valu
             "overrides": settings.describe_overrides(),
         },
         "settings": settings.describe_all(),
-        "cache": describe_cache(decider),
+        "cache": owner.map(|owner| describe_cache(decider, owner)),
         "kernels": decider.engines[0].ops().backend_name(),
         // What the inputs of the linear layers are rounded to.
         "arithmetic": decider.arithmetic,
@@ -117,16 +126,16 @@ fn describe_model(app: &AppState, model: &ServedModel, is_trusted: bool) -> Valu
     description
 }
 
-/// Counts the cached records, their bytes and the cached images, over all replicas.
-fn describe_cache(decider: &Decider) -> Value {
+/// Counts the cached records, their bytes and the cached images of `owner`, over all replicas.
+fn describe_cache(decider: &Decider, owner: CacheOwner) -> Value {
     let mut total_records = 0;
     let mut total_bytes = 0;
     let mut total_images = 0;
     for engine in &decider.engines {
-        let usage = engine.record_cache_usage();
+        let usage = engine.record_cache_usage(owner);
         total_records += usage.records;
         total_bytes += usage.bytes;
-        total_images += engine.cached_image_count();
+        total_images += engine.cached_image_count(owner);
     }
     json!({"records": total_records, "bytes": total_bytes, "images": total_images})
 }

@@ -11,10 +11,15 @@ mod systemone;
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
+use axum::body::Body;
+use axum::http::{Request, StatusCode};
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
-use axum::{Json, Router, middleware};
+use axum::{Json, Router};
 use serde_json::json;
+use tower::ServiceBuilder;
+use tower_http::request_id::{PropagateRequestIdLayer, SetRequestIdLayer};
+use tower_http::timeout::{DeadlineBody, RequestBodyDeadlineLayer};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
@@ -22,7 +27,11 @@ use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
 use crate::app::AppState;
-use crate::{access, playground};
+use crate::body::BODY_TIMEOUT;
+use crate::request_id::{NewRequestId, drop_invalid_id};
+use crate::sites::cors_layer;
+use crate::unread_body::discard_unread_body;
+use crate::{access, playground, recorder};
 
 /// Returns the router of the whole server.
 pub fn router(app: Arc<AppState>) -> Router {
@@ -38,15 +47,23 @@ pub fn router(app: Arc<AppState>) -> Router {
         .routes(routes!(status::reload))
         .split_for_parts();
     document_optional_api_key(&mut document);
+    // A request passes through these from the top down.
+    let layers = ServiceBuilder::new()
+        .layer(RequestBodyDeadlineLayer::new(BODY_TIMEOUT))
+        .map_request(|request: Request<DeadlineBody<Body>>| request.map(Body::new))
+        .map_request(discard_unread_body)
+        .map_request(drop_invalid_id)
+        .layer(SetRequestIdLayer::x_request_id(NewRequestId))
+        .layer(PropagateRequestIdLayer::x_request_id())
+        .layer(from_fn_with_state(app.clone(), recorder::record))
+        .option_layer(cors_layer(&app.options.allowed_origins))
+        .layer(from_fn_with_state(app.clone(), access::authorize));
     router
         .route("/openapi.json", get(|| async { Json(document) }))
         .merge(playground::router())
         .method_not_allowed_fallback(|| async { ApiError::WrongMethod })
         .fallback(|| async { (StatusCode::NOT_FOUND, Json(json!({"error": "not found"}))) })
-        .layer(middleware::from_fn_with_state(
-            app.clone(),
-            access::authorize_and_record,
-        ))
+        .layer(layers)
         .with_state(app)
 }
 

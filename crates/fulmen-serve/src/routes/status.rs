@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use axum::extract::{RawQuery, State};
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use fulmen_engine::CacheOwner;
 use serde_json::{Value, json};
+use tower_http::request_id::RequestId;
 
-use crate::access;
 use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
 use crate::models::ServedModel;
-use crate::request_id::RequestId;
 use crate::routes::health_report::describe_server;
 
 const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -106,15 +106,14 @@ fn openai_entry(model: &ServedModel) -> Value {
 )]
 pub async fn health(
     State(app): State<Arc<AppState>>,
-    RawQuery(query): RawQuery,
-    headers: HeaderMap,
+    Query(parameters): Query<Vec<(String, String)>>,
+    owner: Option<Extension<CacheOwner>>,
 ) -> Response {
-    let is_trusted = access::is_trusted(&app, &headers);
-    let is_liveness_probe =
-        query.is_some_and(|query| query.split('&').any(|pair| pair == "live=1"));
+    let owner = owner.map(|Extension(owner)| owner);
+    let is_liveness_probe = parameters.contains(&("live".into(), "1".into()));
     look_for_changed_files(&app).await;
     match app.models() {
-        Ok(served) => Json(describe_server(&app, served, is_trusted)).into_response(),
+        Ok(served) => Json(describe_server(&app, served, owner)).into_response(),
         Err(ApiError::WarmingUp) => {
             let body = Json(json!({"ok": false, "warming": true}));
             if is_liveness_probe {
@@ -124,7 +123,7 @@ pub async fn health(
             }
         }
         Err(error) => {
-            let error = if is_trusted {
+            let error = if owner.is_some() {
                 error.to_string()
             } else {
                 "a check has failed; send the API key to see which".to_owned()
@@ -151,7 +150,7 @@ async fn look_for_changed_files(app: &Arc<AppState>) {
 pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     look_for_changed_files(&app).await;
     let is_ready = app.models().is_ok();
-    let text = app.metrics.encode(app.queue.depth(), is_ready);
+    let text = app.metrics.encode(app.load(), is_ready);
     ([(CONTENT_TYPE, OPENMETRICS_CONTENT_TYPE)], text)
 }
 

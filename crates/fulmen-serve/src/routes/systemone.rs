@@ -3,26 +3,30 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::State;
-use axum::{Extension, Json};
 use fulmen_decision::{Attachments, Request, Response};
 use fulmen_formats::identity::ModelIdentity;
 
 use crate::access_log::ResponseSummary;
 use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
-use crate::body::RawBody;
 use crate::models::ServedModels;
-use crate::pipeline::{ParsedRequest, answer_request};
-use crate::request_id::RequestId;
+use crate::pipeline::{ParsedRequest, ReceivedRequest, answer_request, charged_json};
 use crate::routes::schema::SystemOneRequest;
 
 /// The header that says which model answered, so that a client notices a restart with another.
 type IdentityHeader = [(&'static str, String); 1];
 
 /// The JSON response, with a summary that the middleware writes to the access log.
-type SystemOneResult =
-    Result<(IdentityHeader, Extension<ResponseSummary>, Json<Response>), ApiError>;
+type SystemOneResult = Result<
+    (
+        IdentityHeader,
+        Extension<ResponseSummary>,
+        axum::response::Response,
+    ),
+    ApiError,
+>;
 
 /// Answers typed questions about a record.
 #[utoipa::path(
@@ -33,7 +37,7 @@ type SystemOneResult =
         (status = 200, description = "The answers", body = Response),
         (
             status = "4XX",
-            description = "The request is refused. The status is 429 if the queue is full",
+            description = "The request is refused. The status is 429 if the server is full",
             body = ErrorBody
         ),
         (
@@ -45,12 +49,15 @@ type SystemOneResult =
 )]
 pub async fn systemone(
     State(app): State<Arc<AppState>>,
-    Extension(id): Extension<RequestId>,
-    body: RawBody,
+    request: ReceivedRequest,
 ) -> SystemOneResult {
-    let (response, header) = answer_request(&app, id, body, parse_request).await?;
-    let summary = Extension(ResponseSummary::new(&response));
-    Ok((header, summary, Json(response)))
+    let (answered, header) = answer_request(&app, request, parse_request).await?;
+    let summary = Extension(ResponseSummary::new(&answered.response));
+    Ok((
+        header,
+        summary,
+        charged_json(&answered.response, answered.memory),
+    ))
 }
 
 /// Another path for `/v1/systemone`, with the same request and response.
@@ -63,12 +70,8 @@ pub async fn systemone(
         (status = "default", description = "The same errors as /v1/systemone", body = ErrorBody),
     )
 )]
-pub async fn alias(
-    app: State<Arc<AppState>>,
-    id: Extension<RequestId>,
-    body: RawBody,
-) -> SystemOneResult {
-    systemone(app, id, body).await
+pub async fn alias(app: State<Arc<AppState>>, request: ReceivedRequest) -> SystemOneResult {
+    systemone(app, request).await
 }
 
 fn parse_request(

@@ -6,6 +6,8 @@
 #[cfg(feature = "cuda")]
 use std::sync::OnceLock;
 
+use burn::tensor::Tensor;
+
 use super::activations::{Activations, InputFormat, LinearInput, RowSelection};
 use super::resident::{Norm, ResidentTensor};
 #[cfg(feature = "cuda")]
@@ -100,7 +102,7 @@ impl<'a> TreeTables<'a> {
 impl Ops {
     /// The causal convolution, the gated delta rule, and the norm and gate of its output. Returns
     /// the rows `output_rows` of that output for the layer that reads `format`, and the state at
-    /// the end of the tree's trunk.
+    /// the end of each of the tree's [saved branches](TokenTree::saved_branches).
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub fn gated_delta_net(
         &self,
@@ -110,12 +112,12 @@ impl Ops {
         tree: &TreeTables,
         output_rows: Option<&RowSelection>,
         format: InputFormat,
-    ) -> (LinearInput, DeltaNetState) {
+    ) -> (LinearInput, Vec<DeltaNetState>) {
         let DeltaNetProjections { qkv, z, a, b } = projections;
-        let [key_dim] = weights.key_norm.gain.tensor().dims();
-        let [value_dim] = weights.output_norm.gain.tensor().dims();
         let [_, channels] = qkv.dims();
         let [_, value_heads] = a.dims();
+        let [key_dim] = weights.key_norm.gain.tensor().dims();
+        let [value_dim] = weights.output_norm.gain.tensor().dims();
         let key_width = (channels - value_heads * value_dim) / 2;
 
         #[cfg(feature = "cuda")]
@@ -141,53 +143,68 @@ impl Ops {
                 history: past.conv_state.on(queue),
                 recurrent: past.recurrent_state.on(queue),
             });
-            let (heads, state) = layer.run(tree.on(queue, taps), past.as_ref());
+            let (heads, states) = layer.run(tree.on(queue, taps), past.as_ref());
             let heads = self.select_rows(heads.into(), output_rows).on(queue);
             let norm = weights.output_norm.on(queue, value_dim);
-            let state = DeltaNetState {
+            let states = states.into_iter().map(|state| DeltaNetState {
                 conv_state: state.history.into(),
                 recurrent_state: state.recurrent.into(),
-            };
+            });
             return (
                 gated_norm(&z.on(queue), &heads, &norm, value_dim, format).into(),
-                state,
+                states.collect(),
             );
         }
 
-        let (history, initial_state) = match past {
-            Some(past) => {
-                let by_head = [value_heads, key_dim, value_dim];
-                let recurrent_state = past.recurrent_state.into_tensor().reshape(by_head);
-                (Some(past.conv_state.into_tensor()), Some(recurrent_state))
-            }
-            None => (None, None),
+        let recur = |[qkv, a, b]: [Tensor<2>; 3], tree: &TokenTree| {
+            let (history, initial_state) = match past.clone() {
+                Some(past) => {
+                    let by_head = [value_heads, key_dim, value_dim];
+                    let recurrent_state = past.recurrent_state.into_tensor().reshape(by_head);
+                    (Some(past.conv_state.into_tensor()), Some(recurrent_state))
+                }
+                None => (None, None),
+            };
+            let conv_weight = weights.conv_weight.tensor();
+            let (qkv, conv_state) = self.causal_conv_silu(qkv, conv_weight, history, tree);
+            let by_head =
+                [&weights.dt_bias, &weights.decay_rates].map(|weight| weight.tensor().clone());
+            let [log_decay, beta] = self.delta_gates([a, b], by_head);
+            let widths = [key_width, key_width, value_heads * value_dim];
+            let [query, key, value] = self.split_columns(qkv, widths);
+            let inputs = DeltaRuleInputs {
+                query: weights.query_norm.apply(query, self),
+                key: weights.key_norm.apply(key, self),
+                value,
+                log_decay,
+                beta,
+            };
+            let (heads, recurrent_state) = self.delta_rule(inputs, key_dim, initial_state, tree);
+            let state = DeltaNetState {
+                conv_state: conv_state.into(),
+                recurrent_state: recurrent_state.flatten::<2>(0, 1).into(),
+            };
+            (heads, state)
         };
-        let conv_weight = weights.conv_weight.tensor();
-        let (qkv, conv_state) =
-            self.causal_conv_silu(qkv.into_tensor(), conv_weight, history, tree.tree);
-        let by_head =
-            [&weights.dt_bias, &weights.decay_rates].map(|weight| weight.tensor().clone());
-        let [log_decay, beta] = self.delta_gates([a.into_tensor(), b.into_tensor()], by_head);
-        let widths = [key_width, key_width, value_heads * value_dim];
-        let [query, key, value] = self.split_columns(qkv, widths);
-        let inputs = DeltaRuleInputs {
-            query: weights.query_norm.apply(query, self),
-            key: weights.key_norm.apply(key, self),
-            value,
-            log_decay,
-            beta,
-        };
-        let (heads, recurrent_state) = self.delta_rule(inputs, key_dim, initial_state, tree.tree);
+
+        // These ops return only the trunk's state, so each other saved branch is run again as the
+        // trunk of a tree of its own. That costs little beside the projections.
+        let inputs = [qkv, a, b].map(Activations::into_tensor);
+        let mut states = Vec::new();
+        for branch in tree.tree.saved_branches().skip(1) {
+            let rows = tree.tree.sequence_rows(branch);
+            let mut sequence = TokenTree::new(tree.tree.cached_tokens());
+            sequence.push(None, rows.len());
+            let own_inputs = inputs.clone().map(|input| self.select(input, &rows));
+            let (_, state) = recur(own_inputs, &sequence);
+            states.push(state);
+        }
+        let (heads, trunk_state) = recur(inputs, tree.tree);
+        states.insert(0, trunk_state);
 
         let heads = self.select_rows(heads.into(), output_rows).into_tensor();
         let normed = weights.output_norm.apply(heads, self);
-        let state = DeltaNetState {
-            conv_state: conv_state.into(),
-            recurrent_state: recurrent_state.flatten::<2>(0, 1).into(),
-        };
-        (
-            self.gated(Activation::Silu, z.into_tensor(), normed).into(),
-            state,
-        )
+        let gated = self.gated(Activation::Silu, z.into_tensor(), normed);
+        (gated.into(), states)
     }
 }

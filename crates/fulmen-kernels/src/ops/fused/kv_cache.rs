@@ -80,16 +80,21 @@ impl KvCache {
         })
     }
 
-    /// A copy that holds no memory but that of its own tokens, as a view may.
-    pub fn detached(&self, ops: &Ops) -> Self {
+    /// A copy of the tokens at `rows`, which ascend.
+    pub fn select(&self, rows: &[usize], ops: &Ops) -> Self {
         Self(match &self.0 {
             Storage::Tensors(tensors) => {
-                let all_rows: Vec<usize> = (0..self.tokens()).collect();
-                let copy = |rows: &KvCacheTensor| ops.select(rows.tensor(), &all_rows).into();
+                let copy = |tensor: &KvCacheTensor| ops.select(tensor.tensor(), rows).into();
                 Storage::Tensors(Box::new(tensors.each_ref().map(copy)))
             }
             #[cfg(feature = "cuda")]
-            Storage::Queue(cache) => Storage::Queue(cache.detached()),
+            Storage::Queue(cache) => Storage::Queue(cache.select(rows)),
         })
+    }
+
+    /// A copy that holds no memory but that of its own tokens, as a view may.
+    pub fn detached(&self, ops: &Ops) -> Self {
+        let all_rows: Vec<usize> = (0..self.tokens()).collect();
+        self.select(&all_rows, ops)
     }
 }

@@ -5,18 +5,16 @@ mod response;
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use fulmen_decision::Attachments;
 
 use crate::access_log::ResponseSummary;
 use crate::api_error::{ApiError, ErrorBody, ErrorFormat};
 use crate::app::AppState;
-use crate::body::RawBody;
 use crate::models::ServedModels;
-use crate::pipeline::{ParsedRequest, answer_request};
-use crate::request_id::RequestId;
+use crate::pipeline::{ParsedRequest, ReceivedRequest, answer_request, charged_json};
 use request::{DecisionsRequest, QuestionEcho};
 use response::Decision;
 
@@ -37,20 +35,19 @@ use response::Decision;
 )]
 pub async fn decisions(
     State(app): State<Arc<AppState>>,
-    Extension(id): Extension<RequestId>,
-    body: Result<RawBody, ApiError>,
+    request: Result<ReceivedRequest, ApiError>,
 ) -> Response {
-    // The body is a `Result`, so that a failure to receive it is also sent in OpenAI's format.
-    let outcome = match body {
-        Ok(body) => answer_request(&app, id, body, parse_request).await,
+    // The request is a `Result`, so that a failure to receive it is also sent in OpenAI's format.
+    let outcome = match request {
+        Ok(request) => answer_request(&app, request, parse_request).await,
         Err(error) => Err(error),
     };
     match outcome {
         // `echoes` holds the names and option values that the answers must repeat.
-        Ok((native_response, echoes)) => {
-            let summary = ResponseSummary::new(&native_response);
-            let decision = Decision::from_native(native_response, echoes);
-            (Extension(summary), Json(decision)).into_response()
+        Ok((answered, echoes)) => {
+            let summary = ResponseSummary::new(&answered.response);
+            let decision = Decision::from_native(answered.response, echoes);
+            (Extension(summary), charged_json(&decision, answered.memory)).into_response()
         }
         Err(error) => error.into_response_as(ErrorFormat::OpenAi),
     }

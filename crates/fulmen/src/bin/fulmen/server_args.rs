@@ -1,7 +1,7 @@
 //! The flags of the HTTP server, which `serve` and `run --serve` share.
 
 use std::net::TcpListener;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use fulmen_engine::{Decider, Devices};
 use fulmen_loader::{ConvertedWeights, ModelFiles};
-use fulmen_serve::{ModelLoadError, ServerOptions};
+use fulmen_serve::{AllowedHost, AllowedOrigin, ModelLoadError, ServerOptions};
 
 use crate::hints;
 use crate::interrupts;
@@ -20,6 +20,7 @@ const DEFAULT_TIMEOUT_SECONDS: &str = "600";
 const DEFAULT_QUEUE: NonZeroU16 = NonZeroU16::new(128).unwrap();
 const DEFAULT_BATCH_TOKENS: usize = 1024;
 const DEFAULT_CACHE_MIB: u32 = 384;
+const DEFAULT_REQUEST_MIB: NonZeroU32 = NonZeroU32::new(384).unwrap();
 const BYTES_PER_MIB: usize = 1 << 20;
 
 /// The memory that a server keeps for its cache of records, unless `--cache-mib` is given.
@@ -34,17 +35,29 @@ pub struct ServerArgs {
     /// The port to listen on; 0 picks a free port
     #[arg(long, default_value_t = 8741)]
     port: u16,
-    /// Require this bearer token on every route except /health and the playground's page
+    /// Require this bearer token on every route except /health and the playground's page. Repeat
+    /// the flag to give several callers a key each, and cached records of their own
     #[arg(
         long,
         value_name = "KEY",
         env = "FULMEN_API_KEY",
         hide_env_values = true
     )]
-    api_key: Option<String>,
+    api_key: Vec<String>,
+    /// Without a key, also answer requests that call the server by this name; * allows any. The
+    /// flag can be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<AllowedHost>,
+    /// Let the web pages of this site call the server, as in https://app.example.org; * allows any.
+    /// The flag can be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<AllowedOrigin>,
     /// The maximum number of requests in the server at once; further requests get 429
     #[arg(long, value_name = "REQUESTS", default_value_t = DEFAULT_QUEUE)]
     queue: NonZeroU16,
+    /// Memory for the bodies, prompts and responses of all requests; past it, requests get 429
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_REQUEST_MIB)]
+    request_mib: NonZeroU32,
     /// Waiting requests are batched together up to this many tokens in total
     #[arg(long, value_name = "TOKENS", default_value_t = DEFAULT_BATCH_TOKENS)]
     batch_tokens: usize,
@@ -94,8 +107,14 @@ pub struct BaseAndAdapters {
 
 impl ServerArgs {
     fn into_options(self) -> ServerOptions {
+        let mut allowed_hosts = self.allow_host;
+        // The server answers to the name that it listens on. An address is always allowed.
+        allowed_hosts.extend(self.host.parse().ok());
         ServerOptions {
-            api_key: self.api_key,
+            api_keys: self.api_key,
+            allowed_hosts,
+            allowed_origins: self.allow_origin,
+            request_memory_bytes: self.request_mib.get() as usize * BYTES_PER_MIB,
             queue_capacity: self.queue.get().into(),
             batch_tokens: self.batch_tokens,
             cache_bytes: self.cache_mib as usize * BYTES_PER_MIB,
@@ -110,7 +129,10 @@ impl ServerArgs {
     /// Returns the default options, but with no API key, timeout, self-checks or access log.
     pub fn quiet_options() -> ServerOptions {
         ServerOptions {
-            api_key: None,
+            api_keys: Vec::new(),
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            request_memory_bytes: DEFAULT_REQUEST_MIB.get() as usize * BYTES_PER_MIB,
             queue_capacity: DEFAULT_QUEUE.get().into(),
             batch_tokens: DEFAULT_BATCH_TOKENS,
             cache_bytes: DEFAULT_CACHE_BYTES,
@@ -122,9 +144,9 @@ impl ServerArgs {
         }
     }
 
-    /// Validates the API key, and binds the server's socket.
+    /// Validates the API keys, and binds the server's socket.
     pub fn listen(&self) -> Result<TcpListener> {
-        if let Some(key) = &self.api_key {
+        for key in &self.api_key {
             ensure!(
                 !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()),
                 "--api-key (or FULMEN_API_KEY) must be printable ASCII without spaces, and not \
@@ -153,7 +175,7 @@ impl ServerArgs {
     ) -> Result<()> {
         interrupts::leave_signals_to_server();
         let address = listener.local_addr()?;
-        if !address.ip().is_loopback() && self.api_key.is_none() {
+        if !address.ip().is_loopback() && self.api_key.is_empty() {
             notice(
                 "the server has no authentication, and is open to other machines; pass --api-key",
             );

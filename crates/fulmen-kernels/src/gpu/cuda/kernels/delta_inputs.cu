@@ -25,9 +25,10 @@ struct Arguments {
     // The gates `g` and `β`: `[tokens, value_heads]`
     float *log_decay;
     float *beta;
-    // The `history` for a pass that continues from `trunk_token`.
-    float *next_history;
-    unsigned trunk_token;
+    // `[saved branches, TAPS - 1, channels]`: the `history` for a pass that continues each.
+    float *next_histories;
+    // `[tokens]`: 0, or at the end of a saved branch 1 + its index in `next_histories`.
+    const unsigned *history_slots;
     unsigned tokens;
     unsigned channels;
     // The channels of the queries, and as many of the keys.
@@ -72,14 +73,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) delta_inputs(const Argu
         taps[tap] = load_vector(arguments.taps + tap * arguments.channels + channel);
     }
     for (unsigned token = first_token; token < end_token; token++) {
+        const unsigned history_slot = arguments.history_slots[token];
         Vector x = {};
         UNROLLED_FOR(tap, TAPS) {
             const Vector input =
                 load_input(arguments, arguments.windows[token * TAPS + tap], channel);
             UNROLLED_FOR(i, VECTOR) { x.at[i] += taps[tap].at[i] * input.at[i]; }
-            if (tap > 0 && token == arguments.trunk_token && exists) {
-                store_vector(arguments.next_history + (tap - 1) * arguments.channels + channel,
-                             input);
+            if (tap > 0 && history_slot != 0 && exists) {
+                const size_t row = (history_slot - 1) * (TAPS - 1) + tap - 1;
+                store_vector(arguments.next_histories + row * arguments.channels + channel, input);
             }
         }
         UNROLLED_FOR(i, VECTOR) { x.at[i] *= sigmoid(x.at[i]); }

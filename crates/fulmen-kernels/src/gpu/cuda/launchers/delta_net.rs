@@ -36,42 +36,58 @@ pub fn fits_delta_net(key_dim: usize, value_dim: usize, taps: usize) -> bool {
 #[derive(Debug)]
 pub struct CudaTreeTables {
     windows: CudaBuffer,
+    /// See `history_slots` in `delta_inputs.cu`.
+    history_slots: CudaBuffer,
     branches: CudaBuffer,
-    fork_count: usize,
+    /// How many states the recurrence keeps besides the trunk's. Those of the other saved branches
+    /// come first, and then those that only a later branch continues from.
+    kept_states: usize,
+    saved_branches: usize,
     tokens: usize,
-    trunk_tokens: usize,
 }
 
 impl CudaTreeTables {
     /// `windows` are those of the tree's convolution.
     pub fn new(queue: &'static CudaQueue, tree: &TokenTree, windows: Vec<usize>) -> Self {
+        let mut output_slots = vec![NO_SLOT; tree.branches().len()];
+        let mut history_slots = vec![0; tree.rows()];
+        let mut saved_branches = 0;
+        for index in tree.saved_branches() {
+            output_slots[index] = match saved_branches {
+                0 => TRUNK_SLOT,
+                _ => FIRST_KEPT_SLOT + saved_branches - 1,
+            };
+            saved_branches += 1;
+            history_slots[tree.branches()[index].rows.end - 1] = saved_branches;
+        }
+
         let last_children = tree.last_children();
+        let mut kept_states = saved_branches - 1;
         let mut fields = Vec::new();
-        let mut output_slots = Vec::new();
-        let mut fork_count = 0;
         for (index, branch) in tree.branches().iter().enumerate() {
             let input_slot = match branch.parent {
                 None => INITIAL_SLOT,
                 Some(parent) if parent + 1 == index => NO_SLOT,
                 Some(parent) => output_slots[parent],
             };
-            let output_slot = if index == 0 {
-                TRUNK_SLOT
-            } else if last_children[index].is_some_and(|child| child > index + 1) {
-                fork_count += 1;
-                FIRST_KEPT_SLOT + fork_count - 1
-            } else {
-                NO_SLOT
-            };
-            output_slots.push(output_slot);
-            fields.extend([branch.rows.end, input_slot, output_slot]);
+            let is_needed_later = last_children[index].is_some_and(|child| child > index + 1);
+            if is_needed_later && output_slots[index] == NO_SLOT {
+                output_slots[index] = FIRST_KEPT_SLOT + kept_states;
+                kept_states += 1;
+            }
+            fields.extend([branch.rows.end, input_slot, output_slots[index]]);
         }
+
+        // Each upload is a round trip to CubeCL's thread, so two tables share one.
+        let window_bytes = windows.len() * size_of::<u32>();
+        let windows = queue.upload_indices(windows.into_iter().chain(history_slots));
         Self {
-            windows: queue.upload_indices(windows),
+            history_slots: windows.skip(window_bytes),
+            windows,
             branches: queue.upload_indices(fields),
-            fork_count,
+            kept_states,
+            saved_branches,
             tokens: tree.rows(),
-            trunk_tokens: tree.trunk().rows.end,
         }
     }
 }
@@ -119,8 +135,8 @@ struct DeltaInputsArguments {
     convolved: Address,
     log_decay: Address,
     beta: Address,
-    next_history: Address,
-    trunk_token: u32,
+    next_histories: Address,
+    history_slots: Address,
     tokens: u32,
     channels: u32,
     key_width: u32,
@@ -129,12 +145,12 @@ struct DeltaInputsArguments {
 
 impl CudaDeltaNet {
     /// Returns the delta rule's output, `[tokens, value_heads × value_dim]`, and the state at the
-    /// end of the tree's trunk.
+    /// end of each of the tree's saved branches.
     pub fn run(
         &self,
         tree: &CudaTreeTables,
         past: Option<&CudaDeltaState>,
-    ) -> (CudaMatrix, CudaDeltaState) {
+    ) -> (CudaMatrix, Vec<CudaDeltaState>) {
         let [tokens, channels] = self.qkv.dims();
         let [_, value_heads] = self.a.dims();
         assert_eq!(tokens, tree.tokens);
@@ -142,16 +158,18 @@ impl CudaDeltaNet {
             channels,
             2 * self.key_heads * self.key_dim + value_heads * self.value_dim
         );
-        let (inputs, history) = self.convolve(tree, past.map(|past| &past.history));
+        let (inputs, histories) = self.convolve(tree, past.map(|past| &past.history));
         let (output, recurrent) = self.recur(&inputs, tree, past.map(|past| &past.recurrent));
-        (output, CudaDeltaState { history, recurrent })
+        let states = std::iter::zip(histories, recurrent)
+            .map(|(history, recurrent)| CudaDeltaState { history, recurrent });
+        (output, states.collect())
     }
 
     fn convolve(
         &self,
         tree: &CudaTreeTables,
         history: Option<&CudaMatrix>,
-    ) -> (DeltaInputs, CudaMatrix) {
+    ) -> (DeltaInputs, Vec<CudaMatrix>) {
         let queue = self.qkv.queue();
         let [tokens, channels] = self.qkv.dims();
         let [_, value_heads] = self.a.dims();
@@ -160,7 +178,9 @@ impl CudaDeltaNet {
         let convolved = queue.allocate(tokens * channels * value_bytes);
         let log_decay = queue.allocate(tokens * value_heads * value_bytes);
         let beta = queue.allocate(tokens * value_heads * value_bytes);
-        let next_history = CudaMatrix::empty(queue, [self.taps - 1, channels], Element::F32);
+        let history_dims = [self.taps - 1, channels];
+        let history_bytes = (self.taps - 1) * channels * value_bytes;
+        let next_histories = queue.allocate(tree.saved_branches * history_bytes);
 
         let mut launch = Launch::new(queue);
         let arguments = DeltaInputsArguments {
@@ -177,8 +197,8 @@ impl CudaDeltaNet {
             convolved: launch.write(&convolved),
             log_decay: launch.write(&log_decay),
             beta: launch.write(&beta),
-            next_history: launch.write(next_history.buffer()),
-            trunk_token: tree.trunk_tokens as u32 - 1,
+            next_histories: launch.write(&next_histories),
+            history_slots: launch.read(&tree.history_slots),
             tokens: tokens as u32,
             channels: channels as u32,
             key_width: key_width as u32,
@@ -212,7 +232,11 @@ impl CudaDeltaNet {
             key_dim: self.key_dim,
             value_dim: self.value_dim,
         };
-        (inputs, next_history)
+        let histories = (0..tree.saved_branches).map(|index| {
+            let buffer = next_histories.skip(index * history_bytes);
+            CudaMatrix::new(buffer, history_dims, Element::F32)
+        });
+        (inputs, histories.collect())
     }
 
     fn recur(
@@ -220,7 +244,7 @@ impl CudaDeltaNet {
         inputs: &DeltaInputs,
         tree: &CudaTreeTables,
         initial: Option<&CudaMatrix>,
-    ) -> (CudaMatrix, CudaMatrix) {
+    ) -> (CudaMatrix, Vec<CudaMatrix>) {
         let queue = self.qkv.queue();
         let [tokens, value_heads] = self.a.dims();
         let value_width = value_heads * self.value_dim;
@@ -230,18 +254,26 @@ impl CudaDeltaNet {
         );
         let output = CudaMatrix::empty(queue, [tokens, value_width], Element::F32);
         let trunk_state = CudaMatrix::empty(queue, state_dims, Element::F32);
-        let fork_states = queue.allocate(tree.fork_count * trunk_state.byte_len());
+        let state_bytes = trunk_state.byte_len();
+        let kept_states = queue.allocate(tree.kept_states * state_bytes);
 
         let buffers = RecurrenceBuffers {
             branches: &tree.branches,
             initial_state: initial.map(CudaMatrix::buffer),
             trunk_state: Some(trunk_state.buffer()),
-            kept_states: &fork_states,
+            kept_states: &kept_states,
             output: output.buffer(),
             errors: None,
         };
         // SAFETY: `convolve` made the inputs for these sizes, and there is a state for each slot.
         unsafe { inputs.recur(buffers) };
-        (output, trunk_state)
+
+        // A view would keep all the states alive for as long as any of them is cached.
+        let mut saved_states = vec![trunk_state];
+        for index in 0..tree.saved_branches - 1 {
+            let buffer = kept_states.skip(index * state_bytes);
+            saved_states.push(CudaMatrix::new(buffer, state_dims, Element::F32).copied());
+        }
+        (output, saved_states)
     }
 }

@@ -98,12 +98,18 @@ impl CudaKvCache {
         CudaMatrix::new(rows, [self.tokens(), width], Element::Bf16)
     }
 
-    /// A copy that holds no memory but that of its own rows.
-    pub fn detached(&self) -> Self {
+    /// A copy of the tokens at `rows`. Each run of adjacent rows takes two copies by the driver.
+    pub fn select(&self, rows: &[usize]) -> Self {
         let queue = self.buffers.keys.queue();
-        let copy = Self::empty(queue, self.tokens(), self.buffers.width, 0);
-        copy_rows(&self.keys(), &copy.buffers.keys);
-        copy_rows(&self.values(), &copy.buffers.values);
+        let copy = Self::empty(queue, rows.len(), self.buffers.width, 0);
+        let mut copied_rows = 0;
+        for run in rows.chunk_by(|&row, &next| row + 1 == next) {
+            let source = self.narrow(run[0], run.len());
+            let target = copy.narrow(copied_rows, run.len());
+            copy_rows(&source.keys(), target.keys().buffer());
+            copy_rows(&source.values(), target.values().buffer());
+            copied_rows += run.len();
+        }
         copy
     }
 }

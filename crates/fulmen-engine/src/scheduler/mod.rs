@@ -13,8 +13,9 @@ use fulmen_loader::Progress;
 use fulmen_models::ModelCache;
 
 use crate::batch::TokenBatch;
+use crate::caller::Caller;
 use crate::engine::{Engine, PrefixCache};
-use crate::error::{EngineError, check_wanted};
+use crate::error::EngineError;
 use crate::images::EncodedImages;
 
 /// How many dataset rows are read together. The number is fixed so that a resumed run forms the
@@ -31,18 +32,17 @@ impl Engine {
         prompts: &[&Prompt],
         mode: AttentionMode,
     ) -> Result<Vec<Vec<f32>>, EngineError> {
-        self.read_while(prompts, mode, &|| true)
+        self.read_for(Caller::PATIENT, prompts, mode)
     }
 
-    /// Like [`read`](Self::read), but calls `is_wanted` before each forward pass, and fails with
-    /// [`EngineError::Cancelled`] as soon as that returns `false`.
-    pub fn read_while(
+    /// Like [`read`](Self::read), but gives `caller` a turn before each step.
+    pub fn read_for(
         &self,
+        caller: Caller,
         prompts: &[&Prompt],
         mode: AttentionMode,
-        is_wanted: &dyn Fn() -> bool,
     ) -> Result<Vec<Vec<f32>>, EngineError> {
-        let encoded = self.encoder.encode_prompts(prompts, is_wanted)?;
+        let encoded = self.encoder.encode_prompts(prompts, caller)?;
         if prompts.is_empty() {
             return Ok(Vec::new());
         }
@@ -62,7 +62,7 @@ impl Engine {
                 .iter()
                 .map(|&index| prompts[index].label_ids.as_slice())
                 .collect(),
-            is_wanted,
+            caller,
             logits: Vec::new(),
         };
         match mode {
@@ -117,7 +117,8 @@ impl Engine {
 fn cacheable_len(prompt: &Prompt) -> usize {
     // An image's placeholder id is valid for one call only, so it cannot be part of a cache key.
     if prompt.images.is_empty() {
-        prompt.record_end
+        // The last token must be in the pass that gives the logits.
+        prompt.record_end.min(prompt.token_ids.len() - 1)
     } else {
         0
     }
@@ -128,11 +129,11 @@ struct PassScheduler<'a> {
     engine: &'a Engine,
     images: &'a EncodedImages,
     sequences: Vec<&'a [u32]>,
-    /// For each sequence, how many of its leading tokens may be cached.
+    /// For each sequence, how many of its leading tokens go into the record cache, or 0.
     cacheable_lens: Vec<usize>,
     /// For each sequence, the token ids whose logits are wanted.
     labels: Vec<&'a [u32]>,
-    is_wanted: &'a dyn Fn() -> bool,
+    caller: Caller<'a>,
     /// The label logits of the sequences that have been run so far, concatenated.
     logits: Vec<f32>,
 }
@@ -145,8 +146,11 @@ impl PassScheduler<'_> {
         kv_cache: Option<ModelCache>,
         range: Range<usize>,
     ) -> Result<(), EngineError> {
-        check_wanted(self.is_wanted)?;
-        let logits = self.engine.forward(batch, kv_cache, &self.labels[range])?;
+        let sequences = &self.sequences[range.clone()];
+        let labels = &self.labels[range];
+        let logits = self
+            .engine
+            .forward(batch, kv_cache, sequences, labels, self.caller)?;
         self.logits.extend(logits);
         Ok(())
     }
@@ -171,10 +175,11 @@ impl PassScheduler<'_> {
     /// Runs each sequence from its longest cached prefix. Adjacent sequences with the same cached
     /// prefix run together.
     fn run_causal(&mut self) -> Result<(), EngineError> {
+        let record_cache = &self.engine.record_cache;
         let cache_hits: Vec<_> = self
             .sequences
             .iter()
-            .map(|sequence| self.engine.record_cache.longest_prefix(sequence))
+            .map(|sequence| record_cache.longest_prefix(self.caller.owner, sequence))
             .collect();
         let same_hit_groups =
             cache_hits.chunk_by(|a, b| a.as_ref().map(Arc::as_ptr) == b.as_ref().map(Arc::as_ptr));
@@ -188,6 +193,11 @@ impl PassScheduler<'_> {
                 },
                 None => self.engine.initial_prefix(&self.sequences[range.clone()]),
             };
+            for len in &mut self.cacheable_lens[range.clone()] {
+                if !record_cache.is_enabled() || *len < prefix.tokens + MIN_CACHED_TOKENS {
+                    *len = 0;
+                }
+            }
             self.run_from_prefix(prefix, range)?;
             start += group.len();
         }
@@ -213,41 +223,32 @@ impl PassScheduler<'_> {
         let total_tokens = tree_token_count(&sequences);
         let fits_one_pass =
             |prefix: &PrefixCache| total_tokens - prefix.tokens <= engine.pass_tokens;
-        let mut record_to_cache = self
-            .record_len_to_cache(range.clone(), prefix.tokens, shared_len)
-            .map(|len| &first[..len]);
 
         // Reserve KV cache for the shared tokens, and for the first pass that follows them.
         let planned_tokens = total_tokens.min(shared_len + engine.pass_tokens);
         while !fits_one_pass(&prefix) && prefix.tokens < shared_len {
-            check_wanted(self.is_wanted)?;
-            // A chunk must end exactly where the record does, for its KV cache to be stored.
-            let target = record_to_cache.unwrap_or(&first[..shared_len]);
+            // A chunk must end exactly where a record does, for its KV cache to be stored.
+            let record_len = self.cacheable_lens[range.clone()]
+                .iter()
+                .copied()
+                .filter(|len| (prefix.tokens + 1..=shared_len).contains(len))
+                .min();
+            let target = &first[..record_len.unwrap_or(shared_len)];
             prefix = engine
-                .prefill_chunk(prefix, target, self.images, planned_tokens)
+                .prefill_chunk(prefix, target, self.images, planned_tokens, self.caller)?
                 .prefix;
-            if let Some(record) = record_to_cache
-                && record.len() == prefix.tokens
+            if record_len == Some(prefix.tokens)
                 && let Some(kv_cache) = &prefix.kv_cache
             {
-                engine.record_cache.insert(record, kv_cache);
-                record_to_cache = None;
+                engine
+                    .record_cache
+                    .insert(self.caller.owner, target, kv_cache);
             }
         }
 
-        // If the record is still to be cached, the loop stopped because the rest fits in one pass.
-        // That pass's trunk (its first branch) is made to end with the record.
-        if let Some(record) = record_to_cache {
-            check_wanted(self.is_wanted)?;
-            let batch =
-                TokenBatch::with_trunk(&sequences, prefix.tokens, record.len(), self.images);
-            let logits =
-                engine.forward_and_cache(&batch, prefix.kv_cache, &self.labels[range], record)?;
-            self.logits.extend(logits);
-            return Ok(());
-        }
         if fits_one_pass(&prefix) {
-            let batch = TokenBatch::new(&sequences, prefix.tokens, self.images);
+            let saved_lens = self.records_to_save(range.clone());
+            let batch = TokenBatch::saving(&sequences, prefix.tokens, &saved_lens, self.images);
             return self.run_pass(&batch, prefix.kv_cache, range);
         }
         let branches = branches_after(&sequences, shared_len);
@@ -257,22 +258,21 @@ impl PassScheduler<'_> {
         Ok(())
     }
 
-    /// Where the record of the sequences in `range` ends, if that record is worth caching. The
-    /// sequences must all share the record, and it must end at least [`MIN_CACHED_TOKENS`] after
-    /// the `cached_len` tokens that are cached already. `shared_len` is the number of leading
-    /// tokens that the sequences have in common.
-    fn record_len_to_cache(
-        &self,
-        range: Range<usize>,
-        cached_len: usize,
-        shared_len: usize,
-    ) -> Option<usize> {
-        if !self.engine.record_cache.is_enabled() {
-            return None;
+    /// The `cacheable_lens` of the sequences in `range`, with 0 for those whose records are more
+    /// than one pass can save.
+    fn records_to_save(&self, range: Range<usize>) -> Vec<usize> {
+        let most_records = self.engine.records_per_pass();
+        let mut records: Vec<&[u32]> = Vec::new();
+        let mut saved_lens = Vec::with_capacity(range.len());
+        for index in range {
+            let record = &self.sequences[index][..self.cacheable_lens[index]];
+            if !record.is_empty() && !records.contains(&record) && records.len() < most_records {
+                records.push(record);
+            }
+            let is_saved = records.contains(&record);
+            saved_lens.push(if is_saved { record.len() } else { 0 });
         }
-        let record_len = self.cacheable_lens[range].iter().copied().min()?;
-        let useful_lens = cached_len + MIN_CACHED_TOKENS..=shared_len;
-        useful_lens.contains(&record_len).then_some(record_len)
+        saved_lens
     }
 }
 
@@ -333,108 +333,4 @@ fn pack_into_passes(
 }
 
 #[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-
-    use fulmen_formats::Encoding;
-    use fulmen_kernels::{Isa, Ops};
-    use fulmen_models::{Architecture, Checkpoint, TextModel};
-
-    use super::*;
-    use crate::engine::PASS_TOKENS;
-
-    const LABELS: [u32; 2] = [3, 9];
-
-    fn tiny_engine(architecture: Architecture) -> Engine {
-        let checkpoint = Checkpoint::tiny(architecture, Encoding::F32);
-        let model = TextModel::load(&checkpoint, &Ops::cpu(Isa::best()));
-        Engine::new(model, Arc::default(), Vec::new())
-    }
-
-    /// The ids are below 251, and so within the tiny models' vocabulary. With the same seed, a
-    /// shorter result is a prefix of a longer one.
-    fn pseudo_random_tokens(seed: u32, length: u32) -> Vec<u32> {
-        (0..length)
-            .map(|i| (i * i + seed * 31 + i * seed) % 251)
-            .collect()
-    }
-
-    fn prompt_of(tokens: &[u32]) -> Prompt {
-        let mut prompt = Prompt::of_labels(LABELS.to_vec());
-        prompt.token_ids = tokens.to_vec();
-        prompt
-    }
-
-    /// Seven sequences that share a record of more than two passes, one that is unrelated, and one
-    /// that is only the start of the record.
-    fn branching_sequences() -> Vec<Vec<u32>> {
-        let record = pseudo_random_tokens(1, 3100);
-        let unrelated = pseudo_random_tokens(2, 1600);
-        let endings = [
-            pseudo_random_tokens(3, 900),
-            pseudo_random_tokens(4, 900),
-            vec![],
-            vec![],
-            vec![7],
-            vec![7, 8],
-            [vec![7], unrelated.clone()].concat(),
-        ];
-        let mut sequences: Vec<Vec<u32>> = endings
-            .iter()
-            .map(|ending| [&record[..], ending].concat())
-            .collect();
-        sequences.push(unrelated);
-        sequences.push(pseudo_random_tokens(1, 30));
-        sequences
-    }
-
-    #[test]
-    fn a_group_too_large_for_a_pass_goes_alone() {
-        // The first two groups fill a pass exactly, and the fourth is larger than a pass. The
-        // sequences are numbered from 2.
-        let groups = [(1, PASS_TOKENS - 24), (1, 24), (2, 1), (1, 5000), (2, 1)]
-            .map(|(sequences, tokens)| SequenceGroup { sequences, tokens });
-        assert_eq!(
-            pack_into_passes(&groups, 2, PASS_TOKENS),
-            [2..4, 4..6, 6..7, 7..9]
-        );
-    }
-
-    #[test]
-    fn reading_in_chunks_gives_the_logits_of_one_pass() {
-        let sequences = branching_sequences();
-        let sequences: Vec<&[u32]> = sequences.iter().map(Vec::as_slice).collect();
-        let prompts: Vec<Prompt> = sequences.iter().copied().map(prompt_of).collect();
-        let prompts: Vec<&Prompt> = prompts.iter().collect();
-        for architecture in Architecture::ALL {
-            let engine = tiny_engine(architecture);
-            let chunked = engine
-                .read(&prompts, AttentionMode::Causal)
-                .unwrap()
-                .concat();
-            // There are 9 sequences with 2 labels each, which makes 18 logits.
-            let whole = engine.run(&sequences, &[&LABELS[..]; 9]).unwrap();
-            assert_eq!(chunked.len(), 18, "{architecture}");
-            for (found, expected) in chunked.iter().zip(&whole) {
-                assert!((found - expected).abs() < 1e-4, "{architecture}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_cancelled_read_stops_before_its_next_pass() {
-        let prompt = prompt_of(&branching_sequences()[0]);
-        for architecture in Architecture::ALL {
-            let calls = Cell::new(0);
-            let is_wanted_once = || {
-                calls.set(calls.get() + 1);
-                calls.get() == 1
-            };
-            let engine = tiny_engine(architecture);
-            let outcome = engine.read_while(&[&prompt], AttentionMode::Causal, &is_wanted_once);
-            assert!(matches!(outcome, Err(EngineError::Cancelled)));
-            // The prompt needs three passes. The first call allows one, and the second cancels.
-            assert_eq!(calls.get(), 2);
-        }
-    }
-}
+mod tests;
