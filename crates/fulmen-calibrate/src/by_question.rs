@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use fulmen_data::Read;
+use fulmen_data::{LevelNames, Read};
 use fulmen_decision::{AttentionMode, QuestionKey, QuestionType, first_maximum};
 use serde::Serialize;
 
@@ -37,6 +37,8 @@ pub struct QuestionScores {
 pub struct OptionShare {
     /// The option's key.
     pub option: String,
+    /// The option's name for people. It differs from the key for a score's level.
+    pub name: String,
     /// The fraction of the reads that answer with this option.
     pub predicted: f64,
     /// The fraction of the reads for which this option is right.
@@ -144,7 +146,7 @@ impl QuestionTally {
 
     /// Adds the recurring questions to `evaluation`, and the commonest answer's accuracy to each of
     /// its slices.
-    pub fn finish(mut self, evaluation: &mut Evaluation) {
+    pub fn finish(mut self, evaluation: &mut Evaluation, levels: &LevelNames) {
         for (key, question) in self.by_question {
             let option_count = key.options.len();
             let mut metrics = question.sums.metrics();
@@ -158,9 +160,11 @@ impl QuestionTally {
             let count = metrics.count as f64;
             let labels = question.labels.total(option_count);
             metrics.commonest_accuracy = Some(labels[first_maximum(&labels)] / count);
+            let option_names = levels.of_question(&key.id, key.kind, &key.options);
             let mut shares = Vec::new();
             for (index, option) in question.options.into_iter().enumerate() {
                 shares.push(OptionShare {
+                    name: option_names.name(&option),
                     option,
                     predicted: question.answers[index] / count,
                     labelled: labels[index] / count,

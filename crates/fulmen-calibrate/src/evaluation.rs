@@ -40,6 +40,10 @@ pub struct Evaluation {
     pub reliability: BTreeMap<String, Vec<ReliabilityBin>>,
     /// The confusion matrix of each question type.
     pub confusion: BTreeMap<QuestionType, ConfusionMatrix>,
+    /// The confusion matrix of each score question, by the names of its levels. The scores whose
+    /// names are unknown share the one under `None`.
+    #[serde(skip)]
+    pub level_confusion: BTreeMap<Option<String>, ConfusionMatrix>,
     /// The position bias, if there are choice questions.
     pub order: Option<OptionOrderEffect>,
     /// The estimated scores on the JevBench leaderboard, if any question has several options.
@@ -69,9 +73,11 @@ pub struct OptionOrderEffect {
 pub struct Mistake<'a> {
     /// The type of the questions.
     pub kind: QuestionType,
-    /// The key of the right option.
+    /// The question's id, if it is a score whose levels have names.
+    pub question: Option<&'a str>,
+    /// The name of the right option.
     pub gold: &'a str,
-    /// The key of the option that the model chose instead.
+    /// The name of the option that the model chose instead.
     pub answer: &'a str,
     /// How often the model made this mistake.
     pub count: usize,
@@ -82,7 +88,7 @@ pub struct Mistake<'a> {
 /// Only [`Evaluation::board`] applies the yes/no floor, because the floor is a way of reporting
 /// answers and no part of the model's prediction.
 pub fn evaluate(all: &Reads) -> Evaluation {
-    let mut evaluator = Evaluator::new(all.calibration());
+    let mut evaluator = Evaluator::new(&all.header);
     for read in &all.reads {
         evaluator.add(read);
     }
@@ -92,13 +98,25 @@ pub fn evaluate(all: &Reads) -> Evaluation {
 impl Evaluation {
     /// The `limit` most frequent mistakes, the most frequent first.
     pub fn commonest_mistakes(&self, limit: usize) -> Vec<Mistake<'_>> {
-        let mut mistakes = Vec::new();
+        let mut matrices = Vec::new();
         for (&kind, matrix) in &self.confusion {
+            // The same index is another level in each question.
+            if kind != QuestionType::Score {
+                matrices.push((kind, None, matrix));
+            }
+        }
+        for (question, matrix) in &self.level_confusion {
+            matrices.push((QuestionType::Score, question.as_deref(), matrix));
+        }
+
+        let mut mistakes = Vec::new();
+        for (kind, question, matrix) in matrices {
             for (gold, answers) in matrix {
                 for (answer, &count) in answers {
                     if answer != gold {
                         mistakes.push(Mistake {
                             kind,
+                            question,
                             gold,
                             answer,
                             count,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fulmen_data::{BoxRead, Read};
+use fulmen_data::{BoxRead, LevelNames, OptionNames, Read, ReadsHeader};
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, first_maximum};
 
 use crate::automation::PromiseTally;
@@ -18,6 +18,7 @@ use crate::statistics::max_probability_change;
 #[derive(Default)]
 pub struct Evaluator {
     calibration: Calibration,
+    levels: LevelNames,
     overall: MetricSums,
     by_type: BTreeMap<QuestionType, MetricSums>,
     by_family: BTreeMap<String, MetricSums>,
@@ -26,6 +27,7 @@ pub struct Evaluator {
     against_soft_labels: BTreeMap<QuestionType, MetricSums>,
     types_with_soft_labels: BTreeSet<QuestionType>,
     confusion: BTreeMap<QuestionType, ConfusionMatrix>,
+    level_confusion: BTreeMap<Option<String>, ConfusionMatrix>,
     order: OptionOrderSums,
     board: BoardTally,
     questions: QuestionTally,
@@ -33,10 +35,11 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
-    /// Starts to score reads under `calibration`.
-    pub fn new(calibration: Calibration) -> Self {
+    /// Starts to score reads under the calibration in their `header`.
+    pub fn new(header: &ReadsHeader) -> Self {
         Self {
-            calibration,
+            calibration: header.calibration.clone().unwrap_or_default(),
+            levels: header.levels.clone(),
             ..Default::default()
         }
     }
@@ -78,8 +81,16 @@ impl Evaluator {
             read.gold_key()
         };
         let matrix = self.confusion.entry(read.kind).or_default();
-        let row = matrix.entry(gold.to_owned()).or_default();
-        *row.entry(answer.to_owned()).or_default() += 1;
+        count_in(matrix, gold.to_owned(), answer.to_owned());
+
+        if read.kind == QuestionType::Score {
+            let levels = &self.levels;
+            let names = levels.of_question(&read.question, read.kind, &read.options);
+            let is_named = matches!(names, OptionNames::Levels(_));
+            let question = is_named.then(|| read.question.clone());
+            let matrix = self.level_confusion.entry(question).or_default();
+            count_in(matrix, names.name(gold), names.name(answer));
+        }
     }
 
     /// The scores of the reads that were added, and of `boxes`.
@@ -101,13 +112,18 @@ impl Evaluator {
             against_soft_labels: to_metrics(self.against_soft_labels),
             reliability,
             confusion: self.confusion,
+            level_confusion: self.level_confusion,
             order: self.order.effect(),
             board: self.board.estimate(),
             boxes: BoxScores::of(boxes),
         };
-        self.questions.finish(&mut evaluation);
+        self.questions.finish(&mut evaluation, &self.levels);
         evaluation
     }
+}
+
+fn count_in(matrix: &mut ConfusionMatrix, gold: String, answer: String) {
+    *matrix.entry(gold).or_default().entry(answer).or_default() += 1;
 }
 
 fn add_to<K: Ord>(sums_by_key: &mut BTreeMap<K, MetricSums>, key: K, sums: &MetricSums) {

@@ -27,6 +27,25 @@ pub struct MetricDifference {
     pub interval: [f64; 2],
     /// Whether the interval contains 0, or there are too few groups to tell.
     pub within_noise: bool,
+    /// The side with the better score, unless the difference is within noise.
+    pub better: Option<ComparedSide>,
+}
+
+/// One of two sets of reads that are compared.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ComparedSide {
+    /// The reads that are being evaluated, which reports call A.
+    Own,
+    /// The reads that they are compared against, which reports call B.
+    Other,
+}
+
+/// Which values of a metric are the good ones.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Goal {
+    High,
+    Low,
 }
 
 /// The differences between two sets of reads on the questions that they share.
@@ -200,23 +219,33 @@ fn metric_differences(
     let observed = cluster_sums.total().metrics();
     let bootstrap = cluster_sums.bootstrap(PairedSums::metrics);
 
-    let difference_in = |metric: fn(&Metrics) -> f64| {
+    let difference_in = |goal: Goal, metric: fn(&Metrics) -> f64| {
         let own = metric(&observed.own);
         let other = metric(&observed.other);
         let [low, high] =
             bootstrap.interval(|replicate| metric(&replicate.own) - metric(&replicate.other));
+        let within_noise = groups.count < MIN_GROUPS || (low..=high).contains(&0.0);
+        let better = if (own > other) == (goal == Goal::High) {
+            ComparedSide::Own
+        } else {
+            ComparedSide::Other
+        };
         MetricDifference {
             own,
             other,
             difference: own - other,
             interval: [low, high],
-            within_noise: groups.count < MIN_GROUPS || (low..=high).contains(&0.0),
+            within_noise,
+            better: (!within_noise).then_some(better),
         }
     };
     IndexMap::from([
-        ("accuracy", difference_in(|metrics| metrics.accuracy)),
-        ("nll", difference_in(|metrics| metrics.nll)),
-        ("brier", difference_in(|metrics| metrics.brier)),
-        ("ece", difference_in(|metrics| metrics.ece)),
+        (
+            "accuracy",
+            difference_in(Goal::High, |metrics| metrics.accuracy),
+        ),
+        ("nll", difference_in(Goal::Low, |metrics| metrics.nll)),
+        ("brier", difference_in(Goal::Low, |metrics| metrics.brier)),
+        ("ece", difference_in(Goal::Low, |metrics| metrics.ece)),
     ])
 }

@@ -105,7 +105,7 @@ impl PolicyRow {
 
 /// Scores every policy on `reads`. `calibrated` and `fits` are the results of
 /// [`calibrate`](crate::calibrate) for the same reads.
-pub fn policy_table(
+pub(crate) fn policy_table(
     reads: &Reads,
     calibrated: &Calibration,
     fits: &[TemperatureFit],

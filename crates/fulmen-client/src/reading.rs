@@ -111,6 +111,9 @@ impl Endpoint {
             .map(Calibration::without_questions)
             .or_else(|| reported_calibration(server, journal.modes()));
         header.tempered = header.calibration.is_none() && journal.has_probabilities();
+        if let Some(record) = &record {
+            header.training_warnings = record.warnings()?;
+        }
         let mut reads = journal.into_stream(header)?;
         if let Some(record) = record
             && let Some(trained_on) = record.trained_on()?

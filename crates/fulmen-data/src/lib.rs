@@ -12,6 +12,7 @@
 mod bad_lines;
 mod error;
 mod files;
+mod level_names;
 mod limits;
 mod notice;
 mod predictions;
@@ -23,6 +24,7 @@ mod training_record;
 pub use bad_lines::BadLineList;
 pub use error::{DataError, MergeConflict};
 pub use files::{ExpectedColumns, FileOptions, FileSyntaxError, TextEncoding, UnknownEncoding};
+pub use level_names::{LevelNames, OptionNames};
 pub use notice::{BadLines, DataNotice};
 pub use predictions::{Prediction, PredictionFile, PredictionJournal, escape_formula};
 pub use progress::Progress;

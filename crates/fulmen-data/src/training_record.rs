@@ -1,5 +1,6 @@
 //! What this machine remembers of a training, and what must not be shared with its result: the
-//! fingerprints of the training questions, and the path of a local base model.
+//! fingerprints of the training questions, and the path of a local base model. It also keeps the
+//! training's warnings, for later reports.
 //!
 //! The trained model carries only the record's id, in its provenance (`made_from`).
 
@@ -16,6 +17,7 @@ use crate::reads::TrainedOn;
 
 const RECORDS_FOLDER: &str = "training";
 const BASES_FILE: &str = "bases.json";
+const WARNINGS_FILE: &str = "warnings.json";
 const LOCK_FILE: &str = "lock";
 
 /// Why a training cannot be recorded.
@@ -34,6 +36,17 @@ struct BasePaths {
 
 impl Stored for BasePaths {
     const FORMAT: &str = "fulmen-training-bases";
+    const VERSION: u64 = 1;
+}
+
+/// What a finished training warned of.
+#[derive(Deserialize, Serialize)]
+struct TrainingWarnings {
+    warnings: Vec<String>,
+}
+
+impl Stored for TrainingWarnings {
+    const FORMAT: &str = "fulmen-training-warnings";
     const VERSION: u64 = 1;
 }
 
@@ -74,6 +87,27 @@ impl TrainingRecord {
             return Ok(Vec::new());
         }
         Ok(BasePaths::load(&file)?.paths)
+    }
+
+    /// What the training warned of, if it ran on this machine.
+    pub fn warnings(&self) -> Result<Vec<String>, FormatError> {
+        let file = self.folder.join(WARNINGS_FILE);
+        if !file.exists() {
+            return Ok(Vec::new());
+        }
+        Ok(TrainingWarnings::load(&file)?.warnings)
+    }
+
+    /// Replaces the warnings in a record that [`add`](Self::add) has created.
+    pub fn set_warnings(&self, warnings: &[String]) -> Result<(), FormatError> {
+        if self.warnings().is_ok_and(|recorded| recorded == warnings) {
+            return Ok(());
+        }
+        let _lock = self
+            .create_and_lock()
+            .map_err(|cause| FormatError::invalid(&self.folder, Unwritable(cause)))?;
+        let warnings = warnings.to_vec();
+        TrainingWarnings { warnings }.save(&self.folder.join(WARNINGS_FILE))
     }
 
     /// Adds questions and a base model's path to the record with this id, which is created if

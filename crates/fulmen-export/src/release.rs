@@ -63,7 +63,8 @@ impl ExportPlan<'_> {
             .map_err(|error| self.blame_bad_weights(error))
     }
 
-    /// Replaces an error that is only a symptom of bad weights by one that names their file or tensor.
+    /// Replaces an error that is only a symptom of bad weights by one that names their file or
+    /// tensor.
     fn blame_bad_weights(&self, error: ExportError) -> ExportError {
         if let Err(changed) = self.model_files.mapped_files.check() {
             return changed.into();

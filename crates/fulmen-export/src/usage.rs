@@ -2,6 +2,7 @@
 //!
 //! The example request has placeholders for its record, because a card must quote no user's row.
 
+use fulmen_data::LevelNames;
 use fulmen_decision::json::JsonStyle;
 use fulmen_decision::{Prompter, Question, QuestionType, RecordedColumns, Request};
 use fulmen_models::CheckpointOrigin;
@@ -18,6 +19,9 @@ pub(crate) struct ModelUsage {
     title: String,
     /// The recurring questions that the model was trained on.
     questions: Vec<QuestionSummary>,
+    /// The names of the levels of those that are scores, for the card's table of biases.
+    #[serde(skip_serializing_if = "LevelNames::is_empty")]
+    levels: LevelNames,
     /// How the training table's columns became the record, if there was a table.
     record: Option<Value>,
     /// The text of a request. A template would not keep the order of an object's keys.
@@ -78,6 +82,7 @@ pub(crate) fn of_plan(plan: &ExportPlan) -> ModelUsage {
     ModelUsage {
         title: title(plan, &questions),
         questions,
+        levels: LevelNames::of_trained(&decision.questions),
         record: decision.columns.get("state").cloned(),
         request: request_text,
         prompt: request.and_then(|request| ExamplePrompt::new(request, &plan.model_files.prompter)),

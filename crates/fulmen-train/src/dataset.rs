@@ -6,6 +6,7 @@
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, Question, QuestionType, Request};
 use fulmen_engine::ImageEncoder;
+use fulmen_formats::privacy::without_location;
 use fulmen_loader::{ModelFiles, Progress};
 use fulmen_models::TextModel;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -136,10 +137,11 @@ impl<'a> TrainingDataset<'a> {
 
         if !truncated_rows.is_empty() {
             self.has_truncated_rows = true;
+            // The notice goes into the training's report, which is shared with the model.
             self.notices.push(format!(
                 "{}: {} of the rows are too long, and are cut as the server would cut them: \
                  line {}",
-                data.path.display(),
+                without_location(&data.path.to_string_lossy()),
                 truncated_rows.len(),
                 format_line_numbers(truncated_rows.iter().copied())
             ));

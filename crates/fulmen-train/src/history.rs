@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 
-use fulmen_calibrate::report::TrainingCurve;
+use fulmen_calibrate::report::{TrainingChart, TrainingCurve, type_name};
 use fulmen_calibrate::{Evaluation, Metrics};
 use fulmen_decision::QuestionType;
 use serde::{Deserialize, Serialize};
@@ -176,18 +176,30 @@ impl TrainingHistory {
         warnings
     }
 
-    /// The charts of the training report, each as a title and its curves.
-    pub fn charts(&self) -> [(&'static str, Vec<TrainingCurve>); 3] {
+    /// The charts of the training report.
+    pub fn charts(&self) -> [TrainingChart; 3] {
         [
-            ("Training loss", vec![self.loss_curve()]),
-            (
-                "Validation NLL",
-                self.validation_curves(|metrics| metrics.nll),
-            ),
-            (
-                "Validation accuracy",
-                self.validation_curves(|metrics| metrics.accuracy),
-            ),
+            TrainingChart {
+                title: "Training loss",
+                y_label: "loss",
+                explanation: "The loss on the rows of each step, averaged over nearby steps. It \
+                              should fall, and then level off.",
+                curves: vec![self.loss_curve()],
+            },
+            TrainingChart {
+                title: "Validation NLL",
+                y_label: "NLL",
+                explanation: "The NLL on the validation rows, from before the first step. If it \
+                              rises while the loss falls, the model is learning its rows by heart.",
+                curves: self.validation_curves(|metrics| metrics.nll),
+            },
+            TrainingChart {
+                title: "Validation accuracy",
+                y_label: "share right",
+                explanation: "The share of right answers on the validation rows, for each type of \
+                              question and for all together.",
+                curves: self.validation_curves(|metrics| metrics.accuracy),
+            },
         ]
     }
 
@@ -203,7 +215,7 @@ impl TrainingHistory {
             let total_loss: f64 = window.iter().map(|step| f64::from(step.loss)).sum();
             [last_step as f64, total_loss / window.len() as f64]
         });
-        (String::new(), points.collect())
+        ("training rows".into(), points.collect())
     }
 
     /// One validation metric by step: a curve for each question type, and one for all together.
@@ -212,7 +224,8 @@ impl TrainingHistory {
         for validation in self.validations() {
             let point = |metrics: &Metrics| [validation.step as f64, metric(metrics)];
             for (kind, metrics) in &validation.by_type {
-                curves.entry(kind.name()).or_default().push(point(metrics));
+                let curve = curves.entry(type_name(*kind)).or_default();
+                curve.push(point(metrics));
             }
             let overall = point(&validation.overall);
             curves.entry("all").or_default().push(overall);

@@ -97,6 +97,12 @@ impl<'a> TrainingJob<'a> {
             train()?
         };
 
+        // Only later reports need these, so a failure must not cost the trained model.
+        if let Some(record) = TrainingRecord::find(&training_id)
+            && let Err(error) = record.set_warnings(&self.all_warnings(&run.summary))
+        {
+            tracing::warn!("later reports will not repeat this training's warnings: {error}");
+        }
         made_from.insert(TrainingRecord::KEY.into(), training_id);
         let folder = staged.path();
         self.write_output(
@@ -112,6 +118,11 @@ impl<'a> TrainingJob<'a> {
             checkpoints.delete_checkpoint()?;
         }
         Ok(run.summary)
+    }
+
+    /// The notices about the rows, and then the warnings that remained at the end of the training.
+    fn all_warnings(&self, summary: &TrainingSummary) -> Vec<String> {
+        [self.notices(), &summary.warnings].concat()
     }
 
     /// Keeps other commands from writing to the output. Fails before training if the result could
@@ -174,14 +185,10 @@ impl<'a> TrainingJob<'a> {
             model: without_location(&plan.model_files.decision.name).into(),
             count: plan.question_count,
             made_from: made_from.clone(),
+            training_warnings: self.all_warnings(summary),
             ..Default::default()
         };
-        let page = report::training_page(
-            &header,
-            &summary.text(),
-            &summary.warnings,
-            &history.charts(),
-        );
+        let page = report::training_page(&header, &summary.text(), &history.charts());
         write_atomically(&folder.join(REPORT_FILE), |out| {
             out.write_all(page.as_bytes())
         })?;

@@ -12,7 +12,7 @@ fn team_read(index: usize, options: &[&str], logits: &[f64], gold: usize) -> Val
     })
 }
 
-fn write_reads(scratch: &Scratch, name: &str, reads: Vec<Value>) -> String {
+pub fn write_reads(scratch: &Scratch, name: &str, reads: Vec<Value>) -> String {
     let header = json!({
         "format": "fulmen-reads", "version": 1, "model": "simulated", "made_from": {},
         "count": reads.len(),
@@ -31,7 +31,7 @@ fn first_maximum(values: &[f64]) -> usize {
 }
 
 /// The reads of [`drifted_case`]. Every other one lists its options backwards.
-fn write_drifted_reads(scratch: &Scratch) -> String {
+pub fn write_drifted_reads(scratch: &Scratch) -> String {
     let case = drifted_case();
     let mut reads = Vec::new();
     for (index, logits) in case["logits"].as_array().unwrap().iter().enumerate() {
@@ -50,7 +50,7 @@ fn write_drifted_reads(scratch: &Scratch) -> String {
 
 /// `count` reads of which half are sure and half are guesses. Half of the guesses are wrong, and so
 /// is each sure answer whose index `is_wrong` accepts.
-fn half_sure_reads(count: usize, is_wrong: fn(usize) -> bool) -> Vec<Value> {
+pub fn half_sure_reads(count: usize, is_wrong: fn(usize) -> bool) -> Vec<Value> {
     let read = |index: usize| {
         let is_sure = index % 8 < 4;
         let answer = index % 2;

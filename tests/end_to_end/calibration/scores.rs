@@ -162,7 +162,7 @@ fn the_calibration_report_escapes_markup_in_names() {
             "Reliability",
             "NLL over the temperature",
             "Risk against coverage",
-            "Refit",
+            ">refit<",
             "&lt;script&gt;",
         ],
     );

@@ -153,6 +153,30 @@ fn a_stored_calibration_fits_no_other_adapter_or_contract_in_any_format() {
 }
 
 #[test]
+fn an_adapter_is_not_scored_at_its_bases_temperatures() {
+    let scratch = Scratch::new();
+    let calibration = calibration_of(&scratch, &fixture("llama"), 2.0);
+    let flags = ["--calibration", &calibration];
+    let base = export_quickly(&scratch, &fixture("llama"), "F32", &flags);
+    let adapter = fixture("llama/adapter");
+    let rows = scratch.path("rows.jsonl");
+    let mut eval = fulmen(&[
+        "eval", "--model", &adapter, "--base", &base, "--data", &rows,
+    ]);
+    assert_fails(&mut eval, &[OTHER_MODEL, "in its adapter", ALLOW]);
+    result_of(eval.arg(ALLOW), "");
+    run(&["eval", "--model", &base, "--data", &rows]);
+
+    // Its reads can be stored, to calibrate it. Whoever scores them is warned.
+    let reads = read(&scratch, &adapter, &["--base", &base]);
+    let (_, notices) = result_of(&mut fulmen(&["eval", "--reads", &reads]), "");
+    assert!(
+        notices.contains("differs from it in its adapter"),
+        "{notices}"
+    );
+}
+
+#[test]
 fn h2os_temperatures_serve_its_own_adapter_and_a_corrected_contract() {
     let scratch = Scratch::new();
     let model = scratch.copy("qwen3_5", "model");

@@ -174,8 +174,9 @@ fn condition_on_known_options(read: &mut Read) {
     }
 }
 
-/// Whether a fit may use the read: it has no flaw, or only a rounded option. A read that was trained
-/// on would make the model overconfident, and no temperature can be taken out of an averaged one.
+/// Whether a fit may use the read: it has no flaw, or only a rounded option. A read that was
+/// trained on would make the model overconfident, and no temperature can be taken out of an
+/// averaged one.
 ///
 /// Whether a read is averaged, floored or saturated depends on the model's confidence and not on
 /// the label, so leaving it out does not bias the fit.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::curve::NllCurve;
 use crate::automation::TargetAccuracy;
 use crate::metrics::Metrics;
+use crate::report::type_name;
 
 /// A class of questions that share one temperature.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -28,6 +29,13 @@ impl FitSubject {
             Self::Image
         } else {
             Self::Text(read.kind)
+        }
+    }
+
+    pub(crate) fn name_for_people(self) -> &'static str {
+        match self {
+            Self::Text(kind) => type_name(kind),
+            Self::Image => "image",
         }
     }
 }
@@ -106,7 +114,8 @@ pub struct TemperatureFit {
     pub out_of_fold: Option<OutOfFold>,
     /// Temperatures by option count, if they clearly beat a single temperature.
     pub bands: Vec<BandFit>,
-    /// Whether the fitted temperature should be adopted.
+    /// Whether the rows call for the fitted temperature. [`ChosenValue`](crate::ChosenValue) says
+    /// what was taken.
     pub verdict: FitVerdict,
     /// The reason for the verdict.
     pub reason: String,

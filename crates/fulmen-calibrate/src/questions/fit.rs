@@ -56,7 +56,7 @@ pub struct QuestionFit {
 
 impl QuestionFit {
     /// Whether the fit goes into the calibration.
-    pub(crate) fn is_adopted(&self) -> bool {
+    pub fn is_adopted(&self) -> bool {
         self.verdict == FitVerdict::Refit && !self.is_advice
     }
 

@@ -1,4 +1,4 @@
-//! Line charts, laid out as SVG coordinates. The `figure` macro of `page.html` draws them.
+//! Line charts, laid out as SVG coordinates. The `figure` macro of `parts.html` draws them.
 
 use serde::Serialize;
 
@@ -154,7 +154,7 @@ fn tick_step(span: f64) -> f64 {
 struct Series {
     /// A class of the page's style sheet.
     style: &'static str,
-    /// The entry in the legend. It is empty if the line needs none.
+    /// The entry in the legend.
     name: String,
     /// The line's points, in SVG coordinates.
     points: Vec<ChartPoint>,
@@ -165,7 +165,9 @@ struct Series {
 /// A chart, with everything that the template needs to draw it.
 #[derive(Serialize)]
 pub struct Chart {
-    title: &'static str,
+    pub title: &'static str,
+    /// What the chart shows, and what to look for.
+    explanation: &'static str,
     area: PlotArea,
     x_label: &'static str,
     y_label: &'static str,
@@ -179,9 +181,15 @@ pub struct Chart {
 }
 
 impl Chart {
-    pub fn new(title: &'static str, x_axis: ChartAxis, y_axis: ChartAxis) -> Self {
+    pub fn new(
+        title: &'static str,
+        explanation: &'static str,
+        x_axis: ChartAxis,
+        y_axis: ChartAxis,
+    ) -> Self {
         Self {
             title,
+            explanation,
             area: PLOT_AREA,
             x_label: x_axis.label,
             y_label: y_axis.label,
@@ -194,7 +202,7 @@ impl Chart {
     }
 
     /// Adds a line through `points`, which are in data coordinates. `style` is a class of the
-    /// page's style sheet, and `name` is the entry in the legend, or empty for none.
+    /// page's style sheet, and `name` is the entry in the legend.
     pub fn add_line(&mut self, style: &'static str, name: &str, points: &[ChartPoint]) {
         self.add_marked_line(style, name, points, Vec::new());
     }

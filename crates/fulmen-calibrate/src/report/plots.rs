@@ -1,38 +1,74 @@
-//! The kinds of chart that the reports show.
+//! The charts of answers, which the reports of `calibrate` and `eval` show.
 
 use fulmen_decision::TEMPERATURE_RANGE;
 
 use super::chart::{Chart, ChartAxis, ChartMarker, ChartPoint};
 use crate::automation::ThresholdTest;
 use crate::board::MAX_RISK;
-use crate::fit::TemperatureFit;
 use crate::fit::curve::NllCurve;
 use crate::metrics::{LabelKind, MetricSums, Prediction, ScaledRead, risk_coverage_curve};
 
 /// The approximate number of points with which a smooth curve is drawn.
 const CURVE_POINTS: usize = 200;
 
-/// A line of a training chart: its name in the legend, and its `[step, value]` points.
-pub type TrainingCurve = (String, Vec<[f64; 2]>);
-
 /// A set of answers that is drawn as one line.
 pub struct PlottedAnswers<'a> {
     /// A class of the page's style sheet.
-    pub style: &'static str,
+    style: &'static str,
     /// The entry in the legend.
-    pub name: &'static str,
+    name: String,
     pub answers: Vec<ScaledRead<'a>>,
+}
+
+impl PlottedAnswers<'_> {
+    /// A line that has no answers yet.
+    pub fn new(style: &'static str, name: &str) -> Self {
+        Self {
+            style,
+            name: name.to_owned(),
+            answers: Vec::new(),
+        }
+    }
+}
+
+/// A temperature, or a range of them, that is marked in an [`nll_chart`].
+pub struct TemperatureMark {
+    /// A class of the page's style sheet.
+    style: &'static str,
+    /// The entry in the legend.
+    name: String,
+    range: [f64; 2],
+}
+
+impl TemperatureMark {
+    pub fn line(style: &'static str, name: &str, temperature: f64) -> Self {
+        Self {
+            style,
+            name: format!("{name}: {temperature:.3}"),
+            range: [temperature; 2],
+        }
+    }
+
+    pub fn span(name: &str, [low, high]: [f64; 2]) -> Self {
+        Self {
+            style: "interval",
+            name: format!("{name}: {low:.3} to {high:.3}"),
+            range: [low, high],
+        }
+    }
 }
 
 /// A reliability diagram: the accuracy of each confidence bin against its mean confidence.
 pub fn reliability_chart(lines: &[PlottedAnswers], labels: LabelKind) -> Chart {
     let mut chart = Chart::new(
         "Reliability",
+        "Each dot is a group of answers that were about equally sure, and a larger dot holds more \
+         of them. A dot under the dashed line was too sure, and one over it not sure enough.",
         ChartAxis::linear("top probability", 0.0, 1.0),
         ChartAxis::linear("share right", 0.0, 1.0),
     );
     let diagonal = [ChartPoint::new(0.0, 0.0), ChartPoint::new(1.0, 1.0)];
-    chart.add_line("ideal", "", &diagonal);
+    chart.add_line("ideal", "perfect calibration", &diagonal);
     for line in lines {
         let mut points = Vec::new();
         let mut markers = Vec::new();
@@ -48,17 +84,20 @@ pub fn reliability_chart(lines: &[PlottedAnswers], labels: LabelKind) -> Chart {
                 ),
             });
         }
-        chart.add_marked_line(line.style, line.name, &points, markers);
+        chart.add_marked_line(line.style, &line.name, &points, markers);
     }
     chart
 }
 
-/// The mean NLL against the temperature, around the best and the `shipped` temperature. With a
-/// `fit`, the chart also shows the fitted temperature and its interval.
-pub fn nll_chart(curve: &NllCurve, shipped: f64, fit: Option<&TemperatureFit>) -> Chart {
+/// The mean NLL against the temperature, around the best temperature and the `marks`.
+pub fn nll_chart(curve: &NllCurve, marks: &[TemperatureMark]) -> Chart {
+    /// The axis reaches this factor beyond the outermost temperatures.
+    const MARGIN: f64 = 1.6;
+
     let best = curve.best_temperature();
-    let low = (best.min(shipped) / 2.0).max(*TEMPERATURE_RANGE.start());
-    let high = (best.max(shipped) * 2.0).min(*TEMPERATURE_RANGE.end());
+    let marked = || marks.iter().flat_map(|mark| mark.range);
+    let low = (marked().fold(best, f64::min) / MARGIN).max(*TEMPERATURE_RANGE.start());
+    let high = (marked().fold(best, f64::max) * MARGIN).min(*TEMPERATURE_RANGE.end());
     let points: Vec<ChartPoint> = (0..=CURVE_POINTS)
         .map(|index| {
             let temperature = low * (high / low).powf(index as f64 / CURVE_POINTS as f64);
@@ -73,16 +112,16 @@ pub fn nll_chart(curve: &NllCurve, shipped: f64, fit: Option<&TemperatureFit>) -
 
     let mut chart = Chart::new(
         "NLL over the temperature",
+        "The curve is the NLL that these answers would have at each temperature, so its lowest \
+         point is the best one for them. Where it is flat, the temperature matters little.",
         ChartAxis::logarithmic("temperature", low, high),
         ChartAxis::linear("NLL", min_nll, max_nll),
     );
-    if let Some(fit) = fit {
-        let [left, right] = fit.interval;
-        chart.add_vertical_span("interval", "95% interval", left, right);
-        chart.add_vertical_line("after", "fitted", fit.temperature);
+    chart.add_line("curve", "NLL", &points);
+    for mark in marks {
+        let [left, right] = mark.range;
+        chart.add_vertical_span(mark.style, &mark.name, left, right);
     }
-    chart.add_vertical_line("before", "shipped", shipped);
-    chart.add_line("curve", "", &points);
     chart
 }
 
@@ -103,6 +142,8 @@ pub fn risk_chart(lines: &[PlottedAnswers]) -> Chart {
         .fold(MIN_AXIS_END, f64::max);
     let mut chart = Chart::new(
         "Risk against coverage",
+        "How often you would be wrong if you acted only on the surest answers. The longer a line \
+         stays under the dashed one, the more answers are safe to act on.",
         ChartAxis::linear("share answered, surest first", 0.0, 1.0),
         ChartAxis::linear("share wrong", 0.0, highest_risk),
     );
@@ -110,9 +151,10 @@ pub fn risk_chart(lines: &[PlottedAnswers]) -> Chart {
         ChartPoint::new(0.0, MAX_RISK),
         ChartPoint::new(1.0, MAX_RISK),
     ];
-    chart.add_line("ideal", "", &risk_limit);
+    let limit_name = format!("{:.0}% wrong", 100.0 * MAX_RISK);
+    chart.add_line("ideal", &limit_name, &risk_limit);
     for (line, points) in lines.iter().zip(&curves) {
-        chart.add_line(line.style, line.name, points);
+        chart.add_line(line.style, &line.name, points);
     }
     chart
 }
@@ -150,6 +192,8 @@ pub fn coverage_chart(test: &ThresholdTest) -> Chart {
         .map_or(test.target, |all| all.y.min(test.target));
     let mut chart = Chart::new(
         "Accuracy against coverage",
+        "How often the automated answers are right, as more of them are automated. A threshold \
+         stops while the curve is still clearly over the promise, to leave room for chance.",
         ChartAxis::linear("share automated, surest first", 0.0, 1.0),
         ChartAxis::linear("share right", lowest, 1.0),
     );
@@ -158,48 +202,9 @@ pub fn coverage_chart(test: &ThresholdTest) -> Chart {
         ChartPoint::new(1.0, test.target),
     ];
     chart.add_line("ideal", "promised", &target);
-    chart.add_line("curve", "", &points);
+    chart.add_line("curve", "on these rows", &points);
     if let Some(threshold) = test.threshold {
         chart.add_vertical_line("after", &format!("threshold {threshold:.4}"), test.coverage);
-    }
-    chart
-}
-
-/// Up to four curves against the training step.
-pub fn training_chart(title: &'static str, curves: &[TrainingCurve]) -> Chart {
-    const LINE_STYLES: [&str; 4] = ["curve", "after", "before", "third"];
-    /// A curve with more points than this is drawn without markers.
-    const MAX_MARKED_POINTS: usize = 30;
-    const MARKER_RADIUS: f64 = 2.5;
-    /// The step axis reaches at least this far, so that its ticks are whole numbers.
-    const MIN_AXIS_END: f64 = 5.0;
-
-    let mut last_step = MIN_AXIS_END;
-    let mut min_value = f64::INFINITY;
-    let mut max_value: f64 = 0.0;
-    for &[step, value] in curves.iter().flat_map(|(_, points)| points) {
-        last_step = last_step.max(step);
-        min_value = min_value.min(value);
-        max_value = max_value.max(value);
-    }
-    let mut chart = Chart::new(
-        title,
-        ChartAxis::linear("step", 0.0, last_step),
-        ChartAxis::linear("", min_value, max_value),
-    );
-    for (style, (name, values)) in LINE_STYLES.into_iter().zip(curves) {
-        let mut points = Vec::new();
-        let mut markers = Vec::new();
-        for &[step, value] in values {
-            points.push(ChartPoint::new(step, value));
-            if values.len() <= MAX_MARKED_POINTS {
-                markers.push(ChartMarker {
-                    radius: MARKER_RADIUS,
-                    tooltip: format!("step {step}: {value:.3}"),
-                });
-            }
-        }
-        chart.add_marked_line(style, name, &points, markers);
     }
     chart
 }

@@ -14,6 +14,7 @@ use super::error::ReadsFileError;
 use super::log::TimeSpan;
 use super::probabilities::ProbabilitySurvey;
 use super::read::{Read, is_default};
+use crate::level_names::LevelNames;
 use crate::notice::DataNotice;
 use crate::rows::{REVERSED_SUFFIX, RowOptions};
 
@@ -34,6 +35,12 @@ pub struct ReadsHeader {
     /// What was skipped or assumed when the reads were gathered.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<DataNotice>,
+    /// The names of the scores' levels, as far as they are known.
+    #[serde(default, skip_serializing_if = "LevelNames::is_empty")]
+    pub levels: LevelNames,
+    /// What the model's training warned of, for the reports to repeat.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub training_warnings: Vec<String>,
 }
 
 impl Stored for ReadsHeader {

@@ -26,6 +26,7 @@ use super::read::Read;
 use super::stream::{FiledReads, ReadSource, ReadStream, ReadTally};
 use crate::error::DataError;
 use crate::files::AppendedFile;
+use crate::level_names::LevelNames;
 use crate::progress::Progress;
 use crate::rows::RowStream;
 
@@ -95,6 +96,8 @@ pub struct ReadJournal {
     path: PathBuf,
     /// The file of the rows.
     data_path: PathBuf,
+    /// The names of the levels in those rows.
+    levels: LevelNames,
     /// The arithmetic of the parts that this run adds.
     arithmetic: Option<Arithmetic>,
     /// Whether the header has the model's identity, so that the model's name does not matter.
@@ -200,6 +203,7 @@ impl ReadJournal {
             file,
             path,
             data_path: rows.path.clone(),
+            levels: rows.level_names().clone(),
             arithmetic: Arithmetic::recorded_in(&header.made_from),
             is_identified: ModelIdentity::recorded_in(&header.made_from).has_digests(),
             finished,
@@ -301,6 +305,7 @@ impl ReadJournal {
     /// The reads of all parts, in the order of the parts. They are normalized as by
     /// [`Reads::new`](crate::Reads::new), and `header` gets the coarsest arithmetic of any part.
     pub fn into_stream(self, mut header: ReadsHeader) -> Result<ReadStream, FormatError> {
+        header.levels = self.levels;
         let finished = self.finished;
         for arithmetic in finished.arithmetics {
             arithmetic.record_in(&mut header.made_from);

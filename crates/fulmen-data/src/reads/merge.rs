@@ -100,6 +100,11 @@ impl ReadStream {
             self.header.notes.push(note.into());
         }
         self.header.notes.extend(other.header.notes);
+        self.header.levels.merge(&other.header.levels);
+        // Only the machine that trained the model knows these, and it may have read any shard.
+        if self.header.training_warnings.is_empty() {
+            self.header.training_warnings = other.header.training_warnings;
+        }
         self.sources.extend(other.sources);
         self.tally.extend(other.tally);
         self.boxes.extend(other.boxes);

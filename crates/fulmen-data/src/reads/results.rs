@@ -15,6 +15,7 @@ use super::read::{Flaw, Read};
 use super::response::{read_of_probabilities, reads_of_response};
 use crate::error::DataError;
 use crate::files::{JsonFile, non_null_text};
+use crate::level_names::LevelNames;
 use crate::notice::{BadLines, DataNotice};
 use crate::rows::{DATA_HASH_KEY, Dataset, Row};
 
@@ -140,11 +141,16 @@ pub(super) fn parse_results(
     if reads.iter().all(Read::is_refused) {
         reads.clear();
     }
+    let mut levels = LevelNames::default();
+    for question in items.rows.iter().flat_map(|row| &row.request.questions) {
+        levels.add_question(question);
+    }
     let header = ReadsHeader {
         model,
         made_from: [(DATA_HASH_KEY.into(), items.sha256)].into(),
         tempered: true,
         notes,
+        levels,
         ..Default::default()
     };
     Ok(ParsedReads { header, reads })

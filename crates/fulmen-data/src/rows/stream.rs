@@ -19,6 +19,7 @@ use super::shard::DataShard;
 use super::summary::RowSummary;
 use crate::bad_lines::BadLineList;
 use crate::error::DataError;
+use crate::level_names::LevelNames;
 use crate::notice::DataNotice;
 use crate::progress::Progress;
 
@@ -137,6 +138,11 @@ impl RowStream<'_> {
     /// One line with the formats of the file's rows, and the counts of its questions by type.
     pub fn summary(&self) -> String {
         self.summary.describe(&self.path)
+    }
+
+    /// The names of the levels in the whole file, so that all of its shards have the same ones.
+    pub(crate) fn level_names(&self) -> &LevelNames {
+        &self.summary.levels
     }
 
     /// The provenance entries that identify these rows in a file of reads.

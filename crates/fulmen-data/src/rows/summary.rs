@@ -1,4 +1,4 @@
-//! The line that tells the user what a file of rows holds.
+//! What a file of rows holds: the line that tells the user, and the names of its scores' levels.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,6 +7,7 @@ use fulmen_decision::QuestionType;
 use indexmap::IndexSet;
 
 use super::row::Row;
+use crate::level_names::LevelNames;
 
 /// Counts of rows and questions.
 #[derive(Default)]
@@ -16,6 +17,7 @@ pub(super) struct RowSummary {
     by_type: BTreeMap<QuestionType, QuestionCounts>,
     boxes: usize,
     image_rows: usize,
+    pub levels: LevelNames,
 }
 
 struct QuestionCounts {
@@ -31,6 +33,7 @@ impl RowSummary {
         self.boxes += row.gold_boxes.len();
         self.image_rows += usize::from(!row.request.images.is_empty());
         for question in &row.request.questions {
+            self.levels.add_question(question);
             let counts = self.by_type.entry(question.kind).or_insert(QuestionCounts {
                 count: 0,
                 fewest_options: usize::MAX,

@@ -3,6 +3,7 @@
 //! A *band* is a range of numbers of options, such as 3 to 5, that has a temperature of its own.
 //! `noul_floor` is the yes/no floor.
 
+use fulmen_data::LevelNames;
 use fulmen_decision::{AttentionMode, Calibration, QuestionType, TemperatureBand, Temperatures};
 use indexmap::IndexMap;
 
@@ -122,7 +123,7 @@ fn add_named_values(values: &mut IndexMap<String, f64>, prefix: &str, temperatur
         );
         for (option, &bias) in &own.biases {
             add(
-                format!("{prefix}bias of question {id:?}{OPTION_SEPARATOR}{option:?}"),
+                format!("{prefix}{}{option:?}", start_of_bias_name(id)),
                 bias,
             );
         }
@@ -137,6 +138,24 @@ fn add_named_values(values: &mut IndexMap<String, f64>, prefix: &str, temperatur
             add(format!("{prefix}threshold of {scope}"), threshold);
         }
     }
+}
+
+/// The name of a bias of question `id`, up to its quoted option.
+fn start_of_bias_name(id: &str) -> String {
+    format!("bias of question {id:?}{OPTION_SEPARATOR}")
+}
+
+/// If `name` is that of a bias of one of the scores in `levels`, returns it with the level's name
+/// in place of its index.
+pub(super) fn with_level_name(name: &str, levels: &LevelNames) -> Option<String> {
+    levels.iter().find_map(|(id, names)| {
+        let (prefix, option) = name.split_once(&start_of_bias_name(id))?;
+        let index: usize = option.trim_matches('"').parse().ok()?;
+        let level = names.get(index)?;
+        Some(format!(
+            "{prefix}bias of question {id:?}, for level {level:?}"
+        ))
+    })
 }
 
 /// The names of the values that llama-server does not apply. It reads one-way, without a floor, and

@@ -21,9 +21,10 @@ mod undo;
 
 use std::path::{Path, PathBuf};
 
+use fulmen_data::LevelNames;
 use fulmen_decision::{Calibration, DecisionFile, ServeConfig};
 use fulmen_formats::{FormatError, IoContext, Manifest, finish_interrupted_commit, text};
-use fulmen_loader::{ModelOverrides, ModelSource, first_part_in, is_in_hub_cache};
+use fulmen_loader::{ModelFiles, ModelOverrides, ModelSource, first_part_in, is_in_hub_cache};
 use serde::{Deserialize, Serialize};
 
 use crate::error::ExportError;
@@ -63,6 +64,13 @@ pub struct ChangedValue {
     pub before: Option<f64>,
     /// `None` if the value is removed.
     pub after: Option<f64>,
+}
+
+impl ChangedValue {
+    /// The value's name for people. It has the name of a score's level where `key` has its index.
+    pub fn name(&self, levels: &LevelNames) -> String {
+        diff::with_level_name(&self.key, levels).unwrap_or_else(|| self.key.clone())
+    }
 }
 
 /// What applying a calibration did, or would do.
@@ -190,6 +198,19 @@ impl CalibrationDestination {
             .as_ref()
             .or(first.calibration.as_ref());
         (&first.model_name, calibration.cloned())
+    }
+
+    /// The names of the levels that the model was trained on. They only make messages clearer, so a
+    /// model that cannot be opened has none.
+    pub fn level_names(&self) -> LevelNames {
+        let store = &self.stores[0];
+        let decision = if store.is_gguf() {
+            let model_files = ModelFiles::open_path(&store.path).ok();
+            model_files.map(|model_files| model_files.decision)
+        } else {
+            DecisionFile::open(&store.model().join(DecisionFile::FILE)).ok()
+        };
+        LevelNames::of_trained(&decision.map(|file| file.questions).unwrap_or_default())
     }
 
     /// Whether every file can store bands, which are temperatures for certain numbers of options.

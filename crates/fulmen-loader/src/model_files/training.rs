@@ -24,6 +24,15 @@ impl ModelFiles {
         Ok(trained_on)
     }
 
+    /// What the model's latest training warned of, as far as this machine knows it.
+    pub fn training_warnings(&self) -> Result<Vec<String>, FormatError> {
+        let id = self.decision.made_from.get(TrainingRecord::KEY);
+        match id.and_then(|id| TrainingRecord::find(id)) {
+            Some(record) => record.warnings(),
+            None => Ok(Vec::new()),
+        }
+    }
+
     /// The id of the training record, for an export of this model to carry.
     pub fn training_id(&self) -> Option<String> {
         let made_from = &self.decision.made_from;

@@ -9,6 +9,7 @@ use fulmen_formats::time::Timestamp;
 
 use super::lines::LoggedRead;
 use crate::error::DataError;
+use crate::level_names::LevelNames;
 use crate::reads::collection::ReadsOptions;
 use crate::reads::held::HeldReads;
 use crate::reads::read::{Flaw, Read};
@@ -35,6 +36,8 @@ pub(super) struct LabelJoin<'a> {
     pub labels: RequestLabels,
     pub left_out: LeftOut,
     pub pool: ValuesPool,
+    /// The names of the levels in the reads that are in the span of time.
+    pub levels: LevelNames,
     /// The reads of the request whose lines are arriving, each with the values that answered it.
     request: Vec<(LoggedRead, Arc<Calibration>)>,
     joined: Vec<TimedRead>,
@@ -48,6 +51,7 @@ impl<'a> LabelJoin<'a> {
             labels: RequestLabels::open(&options.items, &options.rows)?,
             left_out: LeftOut::default(),
             pool: ValuesPool::default(),
+            levels: LevelNames::default(),
             request: Vec::new(),
             joined: Vec::new(),
         })
@@ -67,6 +71,9 @@ impl<'a> LabelJoin<'a> {
                 None => self.left_out.without_time += 1,
             }
             return Ok(());
+        }
+        if let Some(descriptions) = &logged.levels {
+            self.levels.add(&logged.read.question, descriptions);
         }
         if let Some((first, _)) = self.request.first() {
             let is_same_request = first.read.id == logged.read.id

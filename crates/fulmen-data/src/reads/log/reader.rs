@@ -157,6 +157,7 @@ impl<'a> LogReader<'a> {
         let latest = self.parts.last().ok_or(DataError::NoReadsFiles)?;
         let path = latest.path.clone();
         let mut header = latest.header.clone();
+        header.levels = std::mem::take(&mut self.join.levels);
         let data_hash = self.data_hash();
         let made_from = &mut header.made_from;
         made_from.insert(DATA_HASH_KEY.into(), data_hash);

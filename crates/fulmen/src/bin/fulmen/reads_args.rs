@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use fulmen_client::{Endpoint, EndpointReadJob};
 use fulmen_data::{
-    DataShard, ReadJournal, ReadStream, Reads, ReadsHeader, ReadsOptions, RowStream,
+    DataNotice, DataShard, ReadJournal, ReadStream, Reads, ReadsHeader, ReadsOptions, RowStream,
 };
 use fulmen_decision::{AttentionMode, Calibration, ProfileChoice};
 use fulmen_formats::identity::Lineage;
-use fulmen_loader::{ModelFiles, ModelOverrides, Progress};
+use fulmen_loader::{LoadError, ModelFiles, ModelOverrides, Progress};
 
 use crate::applied_temperatures;
 use crate::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
@@ -71,7 +71,7 @@ pub struct ReadsArgs {
     row_args: RowArgs,
     #[command(flatten)]
     span: SpanArgs,
-    /// Whether a server's log gives the answers that were served, and not raw reads to fit on.
+    /// Whether the reads are to be scored as they are served, and not stored or fitted on.
     #[arg(skip)]
     scores_as_served: bool,
     /// The temperatures that the server applied: a number, choice=0.75,noul=0.8,score=0.65, a
@@ -157,9 +157,27 @@ impl ReadsArgs {
     }
 
     /// Makes a server's log give the answers that were served, unless `--calibration` asks for the
-    /// answers that it would have given.
+    /// answers that it would have given. A model that would not be served with its stored
+    /// calibration is then refused.
     pub fn score_as_served(&mut self) {
         self.scores_as_served = true;
+    }
+
+    /// The files, the model or the server that the reads come from, as the user named them.
+    /// `header` has a server's URL without any password.
+    pub fn source_name(&self, header: &ReadsHeader) -> String {
+        if let Some(model) = &self.model {
+            return model.clone();
+        }
+        match header.made_from.get("endpoint") {
+            Some(url) if self.endpoint.is_some() => url.clone(),
+            _ => name_files(&self.reads),
+        }
+    }
+
+    /// The file that `--calibration` names.
+    pub fn calibration_file(&self) -> Option<&Path> {
+        self.overrides.calibration.as_deref()
     }
 
     /// Opens the file that `--calibration` names, if the flag was given.
@@ -348,6 +366,8 @@ impl ReadsArgs {
         mut dataset: RowStream,
         out: Option<&Path>,
     ) -> Result<ReadStream> {
+        let calibration_note = self.check_stored_calibration(&model_files)?;
+        let training_warnings = model_files.training_warnings()?;
         let devices = self.device.open(self.activations.format)?;
         self.activations.check(&model_files, &self.weights)?;
         let converted = self.weights.quantize(&model_files)?;
@@ -358,7 +378,26 @@ impl ReadsArgs {
         model_notices(model_files.serving.attention_notice().as_slice());
         self.row_args.check_for_model(&mut dataset, &model_files)?;
         let decider = devices.load(model_files, converted)?;
-        Ok(decider.read_resuming(&dataset, out)?)
+        let mut reads = decider.read_resuming(&dataset, out)?;
+        reads.header.notes.extend(calibration_note);
+        reads.header.training_warnings = training_warnings;
+        Ok(reads)
+    }
+
+    /// Refuses to score a model at stored temperatures that were fitted on another, as `serve` and
+    /// `export` refuse it. Reading and fitting are the way to mend that, so they only get a note.
+    fn check_stored_calibration(&self, model_files: &ModelFiles) -> Result<Option<DataNotice>> {
+        match model_files.check_own_calibration() {
+            Ok(()) => Ok(None),
+            Err(LoadError::Calibration(mismatch)) if !self.scores_as_served => {
+                Ok(Some(DataNotice::Text(format!(
+                    "the model's stored temperatures were fitted on a model that differs from it \
+                     in its {}, so it is not served with them",
+                    mismatch.part
+                ))))
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn applied_temperatures(&self) -> Result<Option<Calibration>> {
@@ -366,6 +405,15 @@ impl ReadsArgs {
             .as_deref()
             .map(applied_temperatures::parse)
             .transpose()
+    }
+}
+
+/// Names several files by the first of them.
+pub fn name_files(paths: &[PathBuf]) -> String {
+    match paths {
+        [] => String::new(),
+        [only] => only.display().to_string(),
+        [first, rest @ ..] => format!("{} and {} more", first.display(), rest.len()),
     }
 }
 

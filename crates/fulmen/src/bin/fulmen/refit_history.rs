@@ -1,6 +1,6 @@
 //! The history of a model's refits, as `inspect` shows it.
 
-use fulmen_data::{DATA_HASH_KEY, FIRST_READ_KEY, LAST_READ_KEY};
+use fulmen_data::{DATA_HASH_KEY, FIRST_READ_KEY, LAST_READ_KEY, LevelNames};
 use fulmen_export::{CalibrationHistory, ChangedValue, Refit};
 use fulmen_loader::ModelFiles;
 
@@ -34,13 +34,13 @@ pub fn before_and_after(change: &ChangedValue) -> String {
 }
 
 /// Formats a refit with its time, its evidence and the values that it changed.
-pub fn describe(refit: &Refit) -> String {
+pub fn describe(refit: &Refit, levels: &LevelNames) -> String {
     let mut rows = vec![["evidence".into(), describe_evidence(refit)]];
     for change in &refit.changes {
         // A GGUF file that is in no release is named `.` in its own history.
         let name = match change.file.as_str() {
-            "." => change.key.clone(),
-            file => format!("{file}: {}", change.key),
+            "." => change.name(levels),
+            file => format!("{file}: {}", change.name(levels)),
         };
         rows.push([name, before_and_after(change)]);
     }
@@ -51,9 +51,9 @@ fn describe_evidence(refit: &Refit) -> String {
     let fits = refit.applied["fits"].as_array().into_iter().flatten();
     let mut lines = Vec::new();
     for fit in fits {
-        if let (Some(kind), Some(verdict)) = (fit["type"].as_str(), fit["verdict"].as_str()) {
-            let name = fit["question"].as_str().unwrap_or(kind);
-            lines.push(format!("{name}: {verdict}, on {} questions", fit["count"]));
+        // A flag or a policy may have overruled the fit's verdict, so only its reason is shown.
+        if let (Some(kind), Some(reason)) = (fit["type"].as_str(), fit["reason"].as_str()) {
+            lines.push(format!("{kind}, on {} questions: {reason}", fit["count"]));
         }
     }
     if lines.is_empty() {

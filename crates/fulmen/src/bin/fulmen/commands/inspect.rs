@@ -1,10 +1,11 @@
-//! `fulmen inspect`: shows a model's architecture, weights, contract (prompt format) and
-//! calibration with its history, without running the model.
+//! `fulmen inspect`: shows a model's architecture, weights, contract (prompt format), trained
+//! questions and calibration with its history, without running the model.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use fulmen_decision::Temperatures;
+use fulmen_data::LevelNames;
+use fulmen_decision::{RecordedQuestions, Temperatures};
 use fulmen_formats::text;
 use fulmen_loader::ModelFiles;
 use fulmen_models::Checkpoint;
@@ -14,6 +15,9 @@ use crate::hints;
 use crate::model_args::{MODEL_HELP, OverrideArgs};
 use crate::output::{CommandReport, OutputFormat, notices, table};
 use crate::refit_history;
+
+/// A question may have hundreds of options. `--json` shows them all.
+const MAX_OPTIONS_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct InspectCommand {
@@ -38,10 +42,17 @@ impl InspectCommand {
         let mut result = CommandReport::new(describe_as_json(&model_files, &totals));
         result.json["notices"] = json!(notice_texts);
         result.json["history"] = json!(refits);
-        result.sections = vec![describe_as_table(&model_files, &totals)];
-        result
-            .sections
-            .extend(refits.iter().map(refit_history::describe));
+        let questions = &model_files.decision.questions;
+        let levels = LevelNames::of_trained(questions);
+        result.sections = vec![describe_as_table(&model_files, &totals, &levels)];
+        if !questions.is_empty() {
+            result.sections.push(describe_trained(questions));
+        }
+        for refit in &refits {
+            result
+                .sections
+                .push(refit_history::describe(refit, &levels));
+        }
         output.show_report(&result)
     }
 }
@@ -104,11 +115,17 @@ fn describe_as_json(model_files: &ModelFiles, totals: &WeightTotals) -> Value {
         "attention_mode": decision.attention_mode,
         "calibration": decision.calibration,
         "contract": decision.contract,
+        "questions": decision.questions,
+        "columns": decision.columns,
         "made_from": decision.made_from,
     })
 }
 
-fn describe_as_table(model_files: &ModelFiles, totals: &WeightTotals) -> String {
+fn describe_as_table(
+    model_files: &ModelFiles,
+    totals: &WeightTotals,
+    levels: &LevelNames,
+) -> String {
     let mut rows = Vec::new();
     let mut add_row = |name: &str, value: String| rows.push([name.to_owned(), value]);
 
@@ -172,11 +189,37 @@ fn describe_as_table(model_files: &ModelFiles, totals: &WeightTotals) -> String 
         .map(|values| ("two-way", values));
     for (mode, temperatures) in one_way.into_iter().chain(two_way) {
         add_row(mode, describe_temperatures(temperatures));
-        for line in describe_questions(temperatures) {
+        for line in describe_questions(temperatures, levels) {
             add_row("", line);
         }
     }
     table(&[], rows)
+}
+
+/// Lists the questions that the model was trained on, each with its instructions and options.
+fn describe_trained(questions: &RecordedQuestions) -> String {
+    let text = |value: &Value| match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    let mut rows = Vec::new();
+    for (id, question) in questions {
+        let mut options: Vec<String> = match &question["criteria"] {
+            Value::Array(levels) => levels.iter().map(text).collect(),
+            Value::Object(options) => options.keys().cloned().collect(),
+            _ => Vec::new(),
+        };
+        let hidden_count = options.len().saturating_sub(MAX_OPTIONS_SHOWN);
+        if hidden_count > 0 {
+            options.truncate(MAX_OPTIONS_SHOWN);
+            options.push(format!("and {hidden_count} more"));
+        }
+        let mut lines = vec![text(&question["instructions"]), options.join(", ")];
+        lines.retain(|line| !line.is_empty());
+        rows.push([id.clone(), text(&question["type"]), lines.join("\n")]);
+    }
+    format!("Trained on these questions:\n{}", table(&[], rows))
 }
 
 fn describe_image_support(model_files: &ModelFiles) -> String {
@@ -194,14 +237,13 @@ fn describe_image_support(model_files: &ModelFiles) -> String {
 }
 
 /// A line for each question that has values of its own, and for each promise.
-fn describe_questions(temperatures: &Temperatures) -> Vec<String> {
+fn describe_questions(temperatures: &Temperatures, levels: &LevelNames) -> Vec<String> {
     let mut lines = Vec::new();
     for own in &temperatures.questions {
-        let mut line = format!(
-            "question {:?}: temperature {:.3}",
-            own.question.id, own.temperature
-        );
-        for (option, bias) in &own.biases {
+        let key = &own.question;
+        let mut line = format!("question {:?}: temperature {:.3}", key.id, own.temperature);
+        let option_names = levels.of_question(&key.id, key.kind, &key.options);
+        for (option, bias) in option_names.rename(&own.biases) {
             line += &format!(", {option:?} {bias:+.2}");
         }
         lines.push(line);

@@ -7,19 +7,20 @@
 mod questions;
 mod tables;
 mod undo;
+mod written;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use fulmen_calibrate::{
-    CalibrationPolicy, FitOptions, PolicyRow, TargetAccuracy, calibrate, calibrate_questions,
-    policy_table, report,
+    CalibrationChoice, CalibrationPolicy, Finding, FitOptions, TargetAccuracy, report,
 };
 use fulmen_data::Reads;
-use fulmen_decision::Calibration;
-use fulmen_export::CalibrationDestination;
+use fulmen_decision::{Calibration, QuestionType};
+use fulmen_export::{ApplyReport, CalibrationDestination};
 use fulmen_formats::identity::ModelIdentity;
 use fulmen_formats::stored::Stored;
+use fulmen_loader::ModelOverrides;
 use serde_json::json;
 
 use crate::hints::data::findings;
@@ -27,7 +28,8 @@ use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
 use crate::reads_args::ReadsArgs;
 pub use questions::{report_questions, scope_name};
-pub use tables::{fits_table, notice_unfitted};
+pub use tables::{fits_table, notice_unfitted, values_table};
+use written::Writes;
 
 #[derive(clap::Args)]
 #[command(mut_group("source", |group| group.required(false)))]
@@ -79,6 +81,14 @@ pub struct CalibrateCommand {
     reads_args: ReadsArgs,
 }
 
+/// A fit, with the reads that it was made on.
+struct FittedReads {
+    reads: Reads,
+    /// Warnings about the reads, such as too few questions.
+    findings: Vec<Finding>,
+    choice: CalibrationChoice,
+}
+
 impl CalibrateCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
         let inputs = self.reads_args.input_files();
@@ -94,46 +104,56 @@ impl CalibrateCommand {
             .map(|model| CalibrationDestination::open(model, &overrides, self.dry_run))
             .transpose()?;
 
-        let mut result = CommandReport::new(json!({}));
-        let calibration = if self.reads_args.has_source() {
-            self.fit(destination.as_ref(), page.as_ref(), &mut result)?
+        let fitted = if self.reads_args.has_source() {
+            Some(self.fit(destination.as_ref())?)
         } else {
-            self.reads_args
+            None
+        };
+        let calibration = match &fitted {
+            Some(fitted) => fitted.choice.calibration.clone(),
+            None => self
+                .reads_args
                 .open_calibration()?
-                .context("--apply needs reads to fit on, or a --calibration to write")?
+                .context("--apply needs reads to fit on, or a --calibration to write")?,
+        };
+        let levels = match (&fitted, &destination) {
+            (Some(fitted), _) => fitted.reads.header.levels.clone(),
+            (None, Some(destination)) => destination.level_names(),
+            (None, None) => Default::default(),
         };
 
         if let Some(out) = &out {
             calibration.save(out.path()?)?;
         }
-        if let Some(mut destination) = destination {
-            // Without `--calibration`, the fit started from the model's own values, and only the
-            // values that it changed are written. With that flag, all values are written.
-            let is_refit = self.reads_args.open_calibration()?.is_none();
-            if self.automate.is_some() || !is_refit {
-                destination.offer_thresholds(&calibration, &overrides);
+        let applied = destination.map(|model| self.apply_to(model, &calibration, &overrides));
+
+        let mut result = CommandReport::new(json!({}));
+        if let Some(fitted) = &fitted {
+            let writes = Writes {
+                out: self.out.as_deref(),
+                applied: self.apply.as_deref().zip(applied.as_ref()),
+                is_dry_run: self.dry_run,
+            };
+            // The page comes last, so that it says what was written. It also keeps the evidence of
+            // a fit that the model has refused.
+            if let Some(file) = &page {
+                let html = writes.page(fitted);
+                file.write(|out| out.write_all(html.as_bytes()))?;
             }
-            let calibration = destination.admit(&calibration, &overrides)?;
-            let applied = destination.apply(&calibration, is_refit)?;
+            result = fitted.describe(&writes.summary());
+        }
+        if let Some(applied) = applied.transpose()? {
             notices(&applied.notices);
-            result
-                .sections
-                .push(tables::describe_changes(&applied, self.dry_run));
+            let changes = tables::describe_changes(&applied, &levels, self.dry_run);
+            result.sections.push(changes);
             result.json["applied"] = json!(applied);
         }
         output.show_report(&result)
     }
 
-    /// Fits the temperatures, adds the fits and the policies to `result`, and returns the
-    /// calibration to write. `destination` is the model that `--apply` names.
-    fn fit(
-        &self,
-        destination: Option<&CalibrationDestination>,
-        report_file: Option<&OutputFile>,
-        result: &mut CommandReport,
-    ) -> Result<Calibration> {
+    /// Fits the calibration to write. `destination` is the model that `--apply` names.
+    fn fit(&self, destination: Option<&CalibrationDestination>) -> Result<FittedReads> {
         let reads = self.open_reads(destination)?;
-        // Findings are warnings about the reads, such as too few questions.
         let findings = findings(&reads);
         for finding in &findings {
             notice(&finding.message);
@@ -146,35 +166,28 @@ impl CalibrateCommand {
             per_question: self.per_question,
             automate: self.automate,
         };
-        let (mut calibration, fits) = calibrate(&reads, options)?;
-        let policies = policy_table(&reads, &calibration, &fits);
-        if let Some(row) = policies.iter().find(|row| Some(row.policy) == self.policy) {
-            adopt_policy(&mut calibration, row);
-        }
-        let evidence = calibrate_questions(&reads, &mut calibration, options);
+        let choice = CalibrationChoice::new(&reads, options, self.policy)?;
+        Ok(FittedReads {
+            reads,
+            findings,
+            choice,
+        })
+    }
 
-        if let Some(file) = report_file {
-            let page = report::calibration_page(&reads, &findings, &fits, &policies, &evidence);
-            file.write(|out| out.write_all(page.as_bytes()))?;
+    fn apply_to(
+        &self,
+        mut destination: CalibrationDestination,
+        calibration: &Calibration,
+        overrides: &ModelOverrides,
+    ) -> Result<ApplyReport> {
+        // Without `--calibration`, the fit started from the model's own values, and only the values
+        // that it changed are written. With that flag, all values are written.
+        let is_refit = self.reads_args.calibration_file().is_none();
+        if self.automate.is_some() || !is_refit {
+            destination.offer_thresholds(calibration, overrides);
         }
-        notice_unfitted(&fits);
-        result.sections.push(fits_table(&fits));
-        result
-            .sections
-            .push(tables::policies_table(&policies, fits[0].attention_mode));
-        // The JSON has the fits at its top level, so the calibration does not repeat them.
-        let calibration_without_fits = Calibration {
-            fits: Vec::new(),
-            ..calibration.clone()
-        };
-        result.json = json!({
-            "fits": fits,
-            "findings": findings,
-            "policies": policies,
-            "calibration": calibration_without_fits,
-        });
-        report_questions(&evidence, "--per-question", result);
-        Ok(calibration)
+        let calibration = destination.admit(calibration, overrides)?;
+        Ok(destination.apply(&calibration, is_refit)?)
     }
 
     /// Opens the reads, with the calibration in their header that the fit is to be compared with.
@@ -202,16 +215,44 @@ impl CalibrateCommand {
             // that a fit whose verdict is to keep the current temperature leaves the destination
             // unchanged.
             reads.header.calibration = self.reads_args.open_calibration()?.or(current_calibration);
+            if reads
+                .reads
+                .iter()
+                .any(|read| read.kind == QuestionType::Score)
+            {
+                reads.header.levels.fill_from(destination.level_names());
+            }
         }
         Ok(reads)
     }
 }
 
-/// Replaces the calibration's values by those of a policy, and records the policy's name.
-fn adopt_policy(calibration: &mut Calibration, row: &PolicyRow) {
-    calibration.causal = row.temperatures.causal.clone();
-    calibration.bidirectional = row.temperatures.bidirectional.clone();
-    calibration
-        .made_from
-        .insert("policy".into(), row.policy.to_string());
+impl FittedReads {
+    /// Prints the notices about the fit, and returns its tables and its JSON. `summary` says where
+    /// the chosen values were written.
+    fn describe(&self, summary: &str) -> CommandReport {
+        let choice = &self.choice;
+        notice_unfitted(&choice.fits);
+        // The JSON has the fits at its top level, so the calibration does not repeat them.
+        let calibration_without_fits = Calibration {
+            fits: Vec::new(),
+            ..choice.calibration.clone()
+        };
+        let mut result = CommandReport::new(json!({
+            "values": choice.values,
+            "fits": choice.fits,
+            "findings": self.findings,
+            "policies": choice.policies,
+            "calibration": calibration_without_fits,
+        }));
+        result.sections = vec![
+            fits_table(&choice.fits),
+            tables::policies_table(&choice.policies, choice.fits[0].attention_mode),
+        ];
+        let levels = &self.reads.header.levels;
+        report_questions(&choice.evidence, levels, "--per-question", &mut result);
+        result.sections.push(values_table(&choice.values));
+        result.sections.push(summary.to_owned());
+        result
+    }
 }

@@ -4,6 +4,7 @@
 //! of the answers that reach a threshold.
 
 use fulmen_calibrate::{FitVerdict, QuestionEvidence, QuestionFit, ThresholdTest};
+use fulmen_data::LevelNames;
 use fulmen_decision::{AttentionMode, ThresholdScope};
 use serde_json::json;
 
@@ -11,7 +12,12 @@ use crate::output::{CommandReport, notice, table};
 
 /// Prints the notices about `evidence`, and adds its tables and its JSON to `result`. `switch` is
 /// how the user would ask for fits by question.
-pub fn report_questions(evidence: &QuestionEvidence, switch: &str, result: &mut CommandReport) {
+pub fn report_questions(
+    evidence: &QuestionEvidence,
+    levels: &LevelNames,
+    switch: &str,
+    result: &mut CommandReport,
+) {
     for fit in &evidence.questions {
         notice_advice(fit, switch);
     }
@@ -30,7 +36,7 @@ pub fn report_questions(evidence: &QuestionEvidence, switch: &str, result: &mut 
 
     let decided = Vec::from_iter(evidence.questions.iter().filter(|fit| !fit.is_advice));
     if !decided.is_empty() {
-        result.sections.push(question_fits_table(&decided));
+        result.sections.push(question_fits_table(&decided, levels));
     }
     if !evidence.thresholds.is_empty() {
         result.sections.push(thresholds_table(&evidence.thresholds));
@@ -60,14 +66,15 @@ fn notice_advice(fit: &QuestionFit, switch: &str) {
     }
 }
 
-fn question_fits_table(fits: &[&QuestionFit]) -> String {
+fn question_fits_table(fits: &[&QuestionFit], levels: &LevelNames) -> String {
     let change = |before: f64, after: f64| format!("{before:.3} -> {after:.3}");
     let rows = fits.iter().map(|fit| {
         let by_size = |left: &(&String, &f64), right: &(&String, &f64)| {
             left.1.abs().total_cmp(&right.1.abs())
         };
+        let option_names = levels.of_question(&fit.question, fit.kind, &fit.options);
         let largest_bias = match fit.biases.iter().max_by(by_size) {
-            Some((option, bias)) => format!("{option} {bias:+.2}"),
+            Some((option, bias)) => format!("{} {bias:+.2}", option_names.name(option)),
             None => "none".to_owned(),
         };
         [
@@ -78,7 +85,7 @@ fn question_fits_table(fits: &[&QuestionFit]) -> String {
             largest_bias,
             change(fit.before.accuracy, fit.after.accuracy),
             change(fit.before.nll, fit.after.nll),
-            fit.verdict.to_string(),
+            if fit.is_adopted() { "yes" } else { "no" }.to_owned(),
         ]
     });
     let header = [
@@ -89,7 +96,7 @@ fn question_fits_table(fits: &[&QuestionFit]) -> String {
         "largest bias",
         "accuracy out of fold",
         "NLL",
-        "verdict",
+        "taken",
     ];
     table(&header, rows)
 }

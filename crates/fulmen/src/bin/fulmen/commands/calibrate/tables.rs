@@ -5,21 +5,27 @@
 //! Calibration are the two scores on JevBench's leaderboard. Tested coverage is the share of the
 //! answers, taken surest first, of which at most 5% are wrong, with 95% confidence.
 
-use fulmen_calibrate::{BandFit, Metrics, PolicyRow, TemperatureFit};
+use fulmen_calibrate::{
+    BandFit, ChosenValue, Metrics, PolicyRow, TemperatureFit, ValueKind, ValueSetting,
+};
+use fulmen_data::LevelNames;
 use fulmen_decision::{AttentionMode, QuestionType};
 use fulmen_export::ApplyReport;
 
 use crate::output::{notice, table};
 use crate::refit_history::before_and_after;
 
+/// A question may have hundreds of biases. `--json` and `--report` show them all.
+const MAX_DETAILS_SHOWN: usize = 6;
+
 /// Prints a notice for each temperature that could not be fitted, with the reason.
 pub fn notice_unfitted(fits: &[TemperatureFit]) {
     for fit in fits {
-        // `kept` is the reason why the fit failed and the shipped temperature stays.
+        // `kept` is the reason why the fit failed.
         if let Some(reason) = &fit.kept {
             notice(format!(
-                "{} keeps temperature {}: {reason}",
-                fit.kind, fit.temperature
+                "the {} temperature cannot be fitted: {reason}",
+                fit.kind
             ));
         }
     }
@@ -43,7 +49,6 @@ pub fn fits_table(fits: &[TemperatureFit]) -> String {
         "NLL out of fold",
         "Brier",
         "ECE",
-        "verdict",
     ];
     table(&header, rows)
 }
@@ -76,7 +81,6 @@ fn fit_row(fit: &TemperatureFit) -> Vec<String> {
         before_and_after(|metrics| metrics.nll),
         before_and_after(|metrics| metrics.brier),
         before_and_after(|metrics| metrics.ece),
-        fit.verdict.to_string(),
     ]
 }
 
@@ -94,6 +98,32 @@ fn band_row(band: &BandFit) -> Vec<String> {
 
 fn format_interval([low, high]: [f64; 2]) -> String {
     format!("{low:.2} to {high:.2}")
+}
+
+/// Formats each value of the new calibration beside the shipped one, with the verdict on it.
+pub fn values_table(values: &[ChosenValue]) -> String {
+    let rows = values.iter().map(|value| {
+        [
+            value.name.clone(),
+            setting_cell(&value.shipped, value.kind),
+            setting_cell(&value.chosen, value.kind),
+            value.verdict.to_string(),
+            value.reason.clone(),
+        ]
+    });
+    table(&["value", "shipped", "chosen", "verdict", "why"], rows)
+}
+
+/// The setting's main number, with each further one on a line below it.
+fn setting_cell(setting: &ValueSetting, kind: ValueKind) -> String {
+    let mut lines = setting.details();
+    let hidden_count = lines.len().saturating_sub(MAX_DETAILS_SHOWN);
+    if hidden_count > 0 {
+        lines.truncate(MAX_DETAILS_SHOWN);
+        lines.push(format!("and {hidden_count} more"));
+    }
+    lines.insert(0, setting.text(kind));
+    lines.join("\n")
 }
 
 /// Formats each policy's temperatures for `mode`, and the benchmark scores that it would get.
@@ -136,14 +166,14 @@ fn policy_row(row: &PolicyRow, mode: AttentionMode) -> Vec<String> {
 }
 
 /// Lists the values that `--apply` has changed in a model's files, or would change in a dry run.
-pub fn describe_changes(applied: &ApplyReport, dry_run: bool) -> String {
+pub fn describe_changes(applied: &ApplyReport, levels: &LevelNames, dry_run: bool) -> String {
     if applied.changes.is_empty() {
         return "No value that the model holds would differ, so nothing was changed.".into();
     }
     let rows = applied.changes.iter().map(|change| {
         [
             change.file.clone(),
-            change.key.clone(),
+            change.name(levels),
             before_and_after(change),
         ]
     });

@@ -16,12 +16,15 @@ pub fn run(
     dry_run: bool,
     output: OutputFormat,
 ) -> Result<()> {
-    let undone = CalibrationDestination::open(target, overrides, dry_run)?.undo()?;
+    let destination = CalibrationDestination::open(target, overrides, dry_run)?;
+    let levels = destination.level_names();
+    let undone = destination.undo()?;
     notices(&undone.restored.notices);
     let verb = if dry_run { "Would undo" } else { "Undid" };
     let mut text = format!("{verb} the refit of {}.", undone.refit.time);
     if !undone.restored.changes.is_empty() {
-        text += &format!("\n\n{}", describe_changes(&undone.restored, dry_run));
+        let changes = describe_changes(&undone.restored, &levels, dry_run);
+        text += &format!("\n\n{changes}");
     }
     let result = json!({"undone": undone.restored, "refit": undone.refit});
     output.show(&result, text)

@@ -10,18 +10,23 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use fulmen_calibrate::{
-    BoxScores, Evaluation, Evaluator, Finding, PairedComparison, ReadChecks, compare_paired, report,
+    BoxScores, ComparedModels, Evaluation, Evaluator, Finding, NamedReads, PairedComparison,
+    ReadChecks, compare_paired, report,
 };
 use fulmen_data::{ReadStream, Reads};
 use serde_json::json;
 
-use crate::hints::data::{describe_notice, with_hints};
+use crate::hints::data::{self, describe_notice, with_hints};
 use crate::output::{CommandReport, OutputFormat, notice, notices};
 use crate::output_file::OutputFile;
-use crate::reads_args::ReadsArgs;
+use crate::reads_args::{ReadsArgs, name_files};
 pub use questions::promises_table;
 use served_span::ServedSpan;
 pub use tables::metrics_by_type_table;
+
+/// Reads that include a server's temperatures are a problem for fitting, but not here: their scores
+/// are those of the answers as they were served.
+const TEMPERED_FINDING: &str = "tempered";
 
 #[derive(clap::Args)]
 pub struct EvalCommand {
@@ -54,6 +59,10 @@ impl EvalCommand {
             Some(self.reads_args.open_for_comparison(&self.against)?)
         };
         let mut stream = self.reads_args.open_resumable(None, None)?;
+        if let Some(other_reads) = &other_reads {
+            let names = other_reads.header.levels.clone();
+            stream.header.levels.fill_from(names);
+        }
         // Pairing and the report's charts go back and forth between the reads.
         let holds_reads = other_reads.is_some() || report_file.is_some();
         if holds_reads {
@@ -62,22 +71,31 @@ impl EvalCommand {
 
         // Findings are warnings about the reads, such as too few questions.
         let (evaluation, mut findings) = score(&stream)?;
-        // Reads that include a server's temperatures are a problem for fitting, but not here: their
-        // scores are those of the answers as they were served.
-        findings.retain(|finding| finding.kind != "tempered");
+        findings.retain(|finding| finding.kind != TEMPERED_FINDING);
         self.print_notices(&stream, &findings, other_reads.as_ref());
         if let Some(file) = &csv_file {
             file.write(|out| answers_csv::write(&stream, out))?;
         }
 
         let span = ServedSpan::of(&stream.header);
+        let levels = json!(stream.header.levels);
         let mut comparison = None;
+        let mut models = None;
         if holds_reads {
             let reads = stream.into_reads()?;
             comparison = compare(&reads, other_reads.as_ref())?;
+            models = other_reads
+                .as_ref()
+                .map(|other| self.name_models(&reads, other));
             if let Some(file) = &report_file {
-                let other = other_reads.as_ref().zip(comparison.as_ref());
-                let page = report::evaluation_page(&reads, &findings, &evaluation, other);
+                let both = other_reads.as_ref().zip(models.as_ref());
+                let other = both.map(|(other_reads, models)| report::Comparison {
+                    other_reads,
+                    models,
+                    paired: comparison.as_ref(),
+                });
+                let warnings = report_warnings(&findings, other_reads.as_ref());
+                let page = report::evaluation_page(&reads, &warnings, &evaluation, other);
                 file.write(|out| out.write_all(page.as_bytes()))?;
             }
         }
@@ -87,9 +105,14 @@ impl EvalCommand {
             sections: tables::evaluation_sections(&evaluation),
         };
         result.json["findings"] = json!(findings);
+        result.json["levels"] = levels;
         if let Some(span) = span {
             result.sections.insert(0, span.to_string());
             result.json["served"] = json!(span);
+        }
+        if let Some(models) = &models {
+            result.sections.push(tables::describe_models(models));
+            result.json["compared"] = json!(models);
         }
         if let Some(comparison) = &comparison {
             result
@@ -100,13 +123,25 @@ impl EvalCommand {
         if let Some(other_reads) = &other_reads
             && let Some(box_scores) = BoxScores::of(&other_reads.boxes)
         {
-            result
-                .sections
-                .push(format!("In the other reads, {}", box_scores.text()));
+            result.sections.push(format!("In B, {}", box_scores.text()));
             result.json["against_boxes"] = json!(box_scores);
         }
         output.show_report(&result)?;
         questions::ensure_promises_hold(&evaluation.thresholds)
+    }
+
+    fn name_models(&self, reads: &Reads, other_reads: &Reads) -> ComparedModels {
+        let own = NamedReads {
+            reads,
+            source: &self.reads_args.source_name(&reads.header),
+            calibration_file: self.reads_args.calibration_file(),
+        };
+        let other = NamedReads {
+            reads: other_reads,
+            source: &name_files(&self.against),
+            calibration_file: None,
+        };
+        ComparedModels::new(own, other)
     }
 
     fn print_notices(&self, reads: &ReadStream, findings: &[Finding], other_reads: Option<&Reads>) {
@@ -126,10 +161,25 @@ impl EvalCommand {
     }
 }
 
+/// The warnings about the reads. In a comparison, each says which side it is about.
+fn report_warnings(findings: &[Finding], other_reads: Option<&Reads>) -> Vec<String> {
+    let messages = findings.iter().map(|finding| finding.message.clone());
+    let Some(other_reads) = other_reads else {
+        return messages.collect();
+    };
+    let mut warnings = Vec::from_iter(messages.map(|message| format!("A: {message}")));
+    for finding in data::findings(other_reads) {
+        if finding.kind != TEMPERED_FINDING {
+            warnings.push(format!("B: {}", finding.message));
+        }
+    }
+    warnings
+}
+
 /// Scores and checks the reads in one pass.
 fn score(stream: &ReadStream) -> Result<(Evaluation, Vec<Finding>)> {
     let header = &stream.header;
-    let mut evaluator = Evaluator::new(header.calibration.clone().unwrap_or_default());
+    let mut evaluator = Evaluator::new(header);
     let mut checks = ReadChecks::default();
     for read in stream.reads("scoring") {
         let read = read?;

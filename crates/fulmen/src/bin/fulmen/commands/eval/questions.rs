@@ -28,7 +28,7 @@ pub fn by_question_sections(questions: &[QuestionScores]) -> [String; 2] {
         for share in shares.into_iter().take(MAX_SHARES_SHOWN) {
             share_rows.push([
                 scores.question.clone(),
-                share.option.clone(),
+                share.name.clone(),
                 format!("{:.3}", share.predicted),
                 format!("{:.3}", share.labelled),
             ]);

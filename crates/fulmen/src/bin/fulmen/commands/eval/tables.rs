@@ -6,7 +6,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use fulmen_calibrate::{BoardEstimate, Evaluation, Metrics, OptionOrderEffect, PairedComparison};
+use fulmen_calibrate::{
+    BoardEstimate, ComparedModels, ComparedSide, Evaluation, Metrics, OptionOrderEffect,
+    PairedComparison,
+};
 
 use super::questions::{by_question_sections, promises_table};
 use crate::output::table;
@@ -163,7 +166,10 @@ fn mistakes_table(evaluation: &Evaluation) -> Option<String> {
     }
     let rows = mistakes.iter().map(|mistake| {
         [
-            mistake.kind.to_string(),
+            match mistake.question {
+                Some(id) => format!("{} {id:?}", mistake.kind),
+                None => mistake.kind.to_string(),
+            },
             mistake.gold.to_string(),
             mistake.answer.to_string(),
             mistake.count.to_string(),
@@ -205,6 +211,19 @@ fn describe_benchmark_estimate(estimate: &BoardEstimate) -> String {
     )
 }
 
+/// Says which reads are called A, and which B.
+pub fn describe_models(models: &ComparedModels) -> String {
+    let rows = [
+        ["A".to_owned(), models.own.clone()],
+        ["B".to_owned(), models.other.clone()],
+    ];
+    format!(
+        "The scores above are those of A, which is compared with B:\n{}\n{}",
+        table(&[], rows),
+        models.differences()
+    )
+}
+
 /// Describes the paired comparison with the reads of `--against`.
 pub fn describe_comparison(comparison: &PairedComparison) -> String {
     let mut summary = format!(
@@ -214,17 +233,16 @@ pub fn describe_comparison(comparison: &PairedComparison) -> String {
     );
     let [own_unpaired, other_unpaired] = comparison.unpaired;
     if own_unpaired + other_unpaired > 0 {
-        summary += &format!(
-            " {own_unpaired} of these reads and {other_unpaired} of the others have no partner."
-        );
+        summary +=
+            &format!(" {own_unpaired} of A's reads and {other_unpaired} of B's have no partner.");
     }
     let rows = comparison.overall.iter().map(|(name, metric)| {
         let difference = metric.difference;
         let [low, high] = metric.interval;
-        let significance = if metric.within_noise {
-            "within noise"
-        } else {
-            "beyond noise"
+        let significance = match metric.better {
+            None => "within noise",
+            Some(ComparedSide::Own) => "A is better",
+            Some(ComparedSide::Other) => "B is better",
         };
         [
             name.to_string(),
@@ -233,6 +251,6 @@ pub fn describe_comparison(comparison: &PairedComparison) -> String {
             format!("{difference:+.3} ({low:+.3} to {high:+.3}), {significance}"),
         ]
     });
-    let header = ["", "these", "--against", "difference (95% interval)"];
+    let header = ["", "A", "B", "A - B (95% interval)"];
     format!("{summary}\n{}", table(&header, rows))
 }

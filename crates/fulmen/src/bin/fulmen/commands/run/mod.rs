@@ -33,6 +33,12 @@ const FALLBACK_REQUEST: &str = concat!(
     r#""questions":{"late":{"type":"noul","instructions":"Is it late?"}}}"#,
 );
 
+// The reasons why a release may have other temperatures than the run's calibration.
+const APPLIED_TO_ADAPTER: &str =
+    "The release does not get them, but those that were applied to the adapter.";
+const REFITTED_BY_EXPORT: &str =
+    "Each exported file is then fitted again, and the release's card shows its values.";
+
 #[derive(clap::Args)]
 pub struct RunCommand {
     /// A recipe, such as the one that `fulmen init` writes
@@ -114,7 +120,14 @@ impl RunCommand {
             None => base.clone(),
         };
         if let Some(dataset) = &datasets.calibration {
-            model = stages.calibrate(model, recipe.calibrate, dataset)?;
+            let mut overruled = Vec::new();
+            if is_trained && model.has_applied_temperatures()? {
+                overruled.push(APPLIED_TO_ADAPTER);
+            }
+            if recipe.export.refit {
+                overruled.push(REFITTED_BY_EXPORT);
+            }
+            model = stages.calibrate(model, recipe.calibrate, dataset, &overruled)?;
         }
         if is_trained {
             model = stages.keep_applied_temperatures(model)?;

@@ -6,9 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_calibrate::{
-    FitOptions, calibrate, calibrate_questions, evaluate, policy_table, report,
-};
+use fulmen_calibrate::{CalibrationChoice, FitOptions, evaluate, report};
 use fulmen_data::{Dataset, Reads, TrainingRecord};
 use fulmen_decision::DecisionFile;
 use fulmen_engine::Devices;
@@ -22,7 +20,7 @@ use fulmen_train::TrainingJob;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::commands::calibrate::{fits_table, notice_unfitted, report_questions};
+use crate::commands::calibrate::{fits_table, notice_unfitted, report_questions, values_table};
 use crate::commands::eval::{metrics_by_type_table, promises_table};
 use crate::commands::export::{describe_release, place_for_export};
 use crate::commands::run::applied;
@@ -81,6 +79,11 @@ impl ModelVersion {
         self.overrides.calibration = Some(file.path);
         self.fingerprint = json!((self.fingerprint, file.sha256));
         self
+    }
+
+    /// Whether the user has applied temperatures to this model, which must be a trained one.
+    pub fn has_applied_temperatures(&self) -> Result<bool> {
+        Ok(applied::is_in_adapter(Path::new(&self.location))?)
     }
 
     pub fn open(&self) -> Result<ModelFiles> {
@@ -160,47 +163,61 @@ impl<'a> RunStages<'a> {
     }
 
     /// Fits the model's temperatures on `dataset`, and returns the model with those temperatures.
-    /// If no temperature can be fitted, the run goes on with the model unchanged.
+    /// If no temperature can be fitted, the run goes on with the model unchanged. `overruled` says
+    /// why the release will have other temperatures than these, if it will.
     pub fn calibrate(
         &mut self,
         model: ModelVersion,
         options: FitOptions,
         dataset: &Dataset,
+        overruled: &[&str],
     ) -> Result<ModelVersion> {
         let reads = self.compute_reads(&model, dataset, CALIBRATION_READS)?;
         let findings = findings(&reads);
         for finding in &findings {
             notice(&finding.message);
         }
-        let (mut calibration, fits) = match calibrate(&reads, options) {
-            Ok(fitted) => fitted,
+        let choice = match CalibrationChoice::new(&reads, options, None) {
+            Ok(choice) => choice,
             Err(error) => {
                 notice(format!("{error}; the temperatures stay as they are"));
                 return Ok(model);
             }
         };
 
-        let policies = policy_table(&reads, &calibration, &fits);
-        let evidence = calibrate_questions(&reads, &mut calibration, options);
-        let page = report::calibration_page(&reads, &findings, &fits, &policies, &evidence);
-        let page_path = self.ledger.folder().join("calibration.html");
-        write_atomically(&page_path, |out| out.write_all(page.as_bytes()))?;
+        let calibration = &choice.calibration;
         let save = |path: &Path| -> Result<()> { Ok(calibration.save(path)?) };
         let file = self
             .ledger
-            .run_stage("calibration.json", &calibration, save)?;
+            .run_stage("calibration.json", calibration, save)?;
 
-        notice_unfitted(&fits);
-        let section = format!("Temperatures:\n{}", fits_table(&fits));
-        self.result.sections.push(section);
-        self.result.json["fits"] = json!(fits);
-        report_questions(&evidence, "calibrate.per_question", &mut self.result);
+        let mut sentences = vec!["The chosen values were written to calibration.json."];
+        sentences.extend(overruled);
+        let written = report::WrittenFiles {
+            summary: sentences.join(" "),
+            ..Default::default()
+        };
+        let warnings = Vec::from_iter(findings.into_iter().map(|finding| finding.message));
+        let page = report::calibration_page(&reads, &warnings, &choice, &written);
+        let page_path = self.ledger.folder().join("calibration.html");
+        write_atomically(&page_path, |out| out.write_all(page.as_bytes()))?;
+
+        notice_unfitted(&choice.fits);
+        let result = &mut self.result;
+        let section = format!("Temperatures:\n{}", fits_table(&choice.fits));
+        result.sections.push(section);
+        let levels = &reads.header.levels;
+        report_questions(&choice.evidence, levels, "calibrate.per_question", result);
+        result.sections.push(values_table(&choice.values));
+        result.sections.push(written.summary);
+        result.json["fits"] = json!(choice.fits);
+        result.json["values"] = json!(choice.values);
         Ok(model.with_calibration(file))
     }
 
     /// Lets temperatures that the user applied to the trained model take the place of fitted ones.
     pub fn keep_applied_temperatures(&mut self, mut model: ModelVersion) -> Result<ModelVersion> {
-        if applied::is_in_adapter(Path::new(&model.location))? {
+        if model.has_applied_temperatures()? {
             notice(format!(
                 "{} keeps the temperatures that were applied to it",
                 model.location
@@ -313,8 +330,11 @@ impl<'a> RunStages<'a> {
         let inputs = (&model.fingerprint, &dataset.sha256);
         let devices = self.devices;
         let file = self.run_inference_stage(file_name, inputs, |path| {
-            let decider = devices.load(model.open()?, None)?;
-            decider.read(dataset)?.save(path)?;
+            let model_files = model.open()?;
+            let training_warnings = model_files.training_warnings()?;
+            let mut reads = devices.load(model_files, None)?.read(dataset)?;
+            reads.header.training_warnings = training_warnings;
+            reads.save(path)?;
             Ok(())
         })?;
         Ok(Reads::open(&file.path)?)
