@@ -35,6 +35,8 @@ pub(crate) struct BoxCheck {
 #[derive(Clone, Debug)]
 pub(crate) struct BoxSearch {
     pub question_id: String,
+    /// The index of the searched image among the request's images.
+    pub image_index: usize,
     pub generation: Generation,
     presence: Option<BoxCheck>,
     /// Added once the box has been generated.
@@ -106,6 +108,7 @@ impl BoxSearch {
 
         let mut search = Self {
             question_id: question.id.clone(),
+            image_index,
             generation: Generation::of_box(prompt, decoder),
             presence: None,
             tightness: None,

@@ -60,6 +60,8 @@ impl AskedQuestion<'_> {
 pub struct QuestionCalibrator {
     /// The temperature and the yes/no floor.
     pub scaling: LogitCalibrator,
+    /// Whether the calibration has values for this very question.
+    pub has_own_values: bool,
     /// One bias for each option, or none at all.
     pub biases: Vec<f64>,
     /// The least top probability at which the answer is automated, if there is one.
@@ -76,7 +78,8 @@ impl QuestionCalibrator {
             question.has_image,
         );
         let mut biases = Vec::new();
-        if let Some(own) = question.own_values(temperatures) {
+        let own_values = question.own_values(temperatures);
+        if let Some(own) = own_values {
             scaling.temperature = own.temperature;
             if !own.biases.is_empty() {
                 biases.extend(question.options.iter().map(|option| own.bias(option)));
@@ -85,6 +88,7 @@ impl QuestionCalibrator {
         let promise = question.promise(temperatures);
         Self {
             scaling,
+            has_own_values: own_values.is_some(),
             biases,
             threshold: promise.and_then(|promise| promise.in_force(temperatures)),
         }

@@ -29,6 +29,10 @@ pub struct Response {
     /// What was generated for each question, if the request set `debug` and anything was generated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) debug_generations: Option<IndexMap<String, DebugGeneration>>,
+    /// Each image in which a box was searched for, by its placeholder, if the request set `debug`.
+    /// It is the data URI of the upright and resized pixels that the model saw.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) debug_images: Option<IndexMap<String, String>>,
 }
 
 /// What was done to answer a request.
@@ -80,6 +84,11 @@ pub(crate) struct DebugRead {
     pub label_options: Vec<String>,
     pub attention_mode: AttentionMode,
     pub temperature: f64,
+    /// Whether the calibration has values for this very question.
+    pub fit_by_question: bool,
+    /// What is added to each option's logit after the temperature, by the option's key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub biases: Option<IndexMap<String, f64>>,
 }
 
 /// One prompt with the tokens that were generated after it.
@@ -88,4 +97,7 @@ pub(crate) struct DebugGeneration {
     pub prompt: String,
     pub token_ids: Vec<u32>,
     pub generated_ids: Vec<u32>,
+    /// For a box, the placeholder of the image that was searched, such as `[image 2]`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
 }

@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use image::{Rgb, RgbImage};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use image::codecs::png::PngEncoder;
+use image::{ExtendedColorType, ImageEncoder, Rgb, RgbImage};
 
 use crate::error::ImageError;
 use crate::file::Image;
@@ -89,6 +92,16 @@ impl ResizedImage {
         }
         let target_size = self.grid.map(|tokens| tokens * self.cell);
         Ok(resize(pixels.into_raw(), self.image.size(), target_size).into())
+    }
+
+    /// The resized pixels as the `data:` URI of a PNG file, which shows what the model sees.
+    pub fn to_data_uri(&self) -> Result<String, ImageError> {
+        let [height, width] = self.grid.map(|tokens| (tokens * self.cell) as u32);
+        let mut file = Vec::new();
+        PngEncoder::new(&mut file)
+            .write_image(&self.pixels()?, width, height, ExtendedColorType::Rgb8)
+            .map_err(ImageError::undecodable)?;
+        Ok(format!("data:image/png;base64,{}", STANDARD.encode(file)))
     }
 }
 

@@ -12,6 +12,7 @@ use crate::attention::AttentionMode;
 use crate::box_search::{BoxCheck, BoxSearch};
 use crate::calibration::{CalibrationOverrides, Temperatures};
 use crate::generation::Generation;
+use crate::images::image_placeholder;
 use crate::question::{Question, QuestionType};
 use crate::response::{DebugGeneration, DebugRead, EffortUsed, Reread, Response};
 use crate::usage::Usage;
@@ -40,7 +41,8 @@ impl Inquiry {
         }
 
         let wants_debug = self.request.debug;
-        let has_generations = !self.analyses.is_empty() || !self.box_searches.is_empty();
+        let has_boxes = !self.box_searches.is_empty();
+        let has_generations = !self.analyses.is_empty() || has_boxes;
         Response {
             model: policy.model_name.clone(),
             answers,
@@ -53,6 +55,7 @@ impl Inquiry {
             attention_reason: self.attention_reason,
             debug: wants_debug.then(|| self.debug_reads(&by_question)),
             debug_generations: (wants_debug && has_generations).then(|| self.debug_generations()),
+            debug_images: (wants_debug && has_boxes).then(|| self.debug_images()),
         }
     }
 
@@ -273,6 +276,11 @@ impl Inquiry {
             };
             options[index].key.clone()
         });
+        let calibrator = &self.calibrators[read.question_index];
+        let mut biases = IndexMap::new();
+        for (option, &bias) in options.iter().zip(&calibrator.biases) {
+            biases.insert(option.key.clone(), bias);
+        }
         DebugRead {
             prompt: prompt.text.clone(),
             token_ids: prompt.token_ids.clone(),
@@ -280,7 +288,9 @@ impl Inquiry {
             logits: read.state.label_logits().to_vec(),
             label_options: option_keys.collect(),
             attention_mode: self.attention_mode,
-            temperature: self.calibrators[read.question_index].scaling.temperature,
+            temperature: calibrator.scaling.temperature,
+            fit_by_question: calibrator.has_own_values,
+            biases: (!biases.is_empty()).then_some(biases),
         }
     }
 
@@ -290,12 +300,29 @@ impl Inquiry {
             by_id.insert(question.id.clone(), debug_generation(&analysis.generation));
         }
         for search in &self.box_searches {
-            by_id.insert(
-                search.question_id.clone(),
-                debug_generation(&search.generation),
-            );
+            let described = DebugGeneration {
+                image: Some(image_placeholder(search.image_index)),
+                ..debug_generation(&search.generation)
+            };
+            by_id.insert(search.question_id.clone(), described);
         }
         by_id
+    }
+
+    /// Each searched image once, however many box questions are about it.
+    fn debug_images(&self) -> IndexMap<String, String> {
+        let mut by_placeholder = IndexMap::new();
+        for search in &self.box_searches {
+            let picture = &self.media.pictures[search.image_index];
+            by_placeholder
+                .entry(image_placeholder(search.image_index))
+                .or_insert_with(|| {
+                    picture
+                        .to_data_uri()
+                        .expect("an inquiry's images are already decoded")
+                });
+        }
+        by_placeholder
     }
 }
 
@@ -317,6 +344,8 @@ fn debug_box_check(check: &BoxCheck, temperature: f64) -> DebugRead {
         label_options: option_keys.collect(),
         attention_mode: AttentionMode::Causal,
         temperature,
+        fit_by_question: false,
+        biases: None,
     }
 }
 
@@ -325,5 +354,6 @@ fn debug_generation(generation: &Generation) -> DebugGeneration {
         prompt: generation.prompt.text.clone(),
         token_ids: generation.prompt.token_ids.clone(),
         generated_ids: generation.token_ids.clone(),
+        image: None,
     }
 }
