@@ -11,8 +11,14 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+export const span = (className, ...children) => element("span", { className }, ...children);
+
 export function button(text, onclick, properties = {}) {
   return element("button", { type: "button", onclick, ...properties }, text);
+}
+
+export function removeButton(ariaLabel, remove) {
+  return button("×", remove, { className: "quiet", ariaLabel });
 }
 
 // Creates a drop-down list. Each of `choices` is a `{ value, text }` object.
@@ -21,4 +27,14 @@ export function select(ariaLabel, choices, selectedValue) {
     element("option", { value, selected: value === selectedValue }, text),
   );
   return element("select", { ariaLabel }, options);
+}
+
+// Sets a control's value only if it differs, because setting it moves the caret.
+export function setValue(control, value) {
+  if (control.value !== value) control.value = value;
+}
+
+// Sets a node's text only if it differs, because a screen reader announces each change of a status.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }

@@ -17,11 +17,24 @@ class RawNumber {
   }
 }
 
+// An object has a key twice. Any other parser would keep only the last of the two values.
+export class DuplicateKeyError extends Error {
+  constructor(key, line) {
+    super(`Line ${line} repeats the key ${JSON.stringify(key)}; rename or remove one of the two.`);
+  }
+}
+
 export function parseJson(text) {
   // The built-in parser throws on invalid JSON, so the code below can assume valid input.
   JSON.parse(text);
   const tokens = text.matchAll(TOKEN);
-  const nextToken = () => tokens.next().value[0];
+  let offset = 0;
+
+  function nextToken() {
+    const match = tokens.next().value;
+    offset = match.index;
+    return match[0];
+  }
 
   function parseItemsUntil(closingToken, parseItem) {
     const items = [];
@@ -31,13 +44,21 @@ export function parseJson(text) {
     return items;
   }
 
-  function parseEntry(keyToken) {
-    return [JSON.parse(keyToken), parseValue(nextToken())];
+  function parseObject() {
+    const object = new Map();
+    parseItemsUntil("}", (keyToken) => {
+      const key = JSON.parse(keyToken);
+      if (object.has(key)) {
+        throw new DuplicateKeyError(key, text.slice(0, offset).split("\n").length);
+      }
+      object.set(key, parseValue(nextToken()));
+    });
+    return object;
   }
 
   function parseValue(token) {
     if (token === "[") return parseItemsUntil("]", parseValue);
-    if (token === "{") return new Map(parseItemsUntil("}", parseEntry));
+    if (token === "{") return parseObject();
     return /^[-\d]/.test(token) ? new RawNumber(token) : JSON.parse(token);
   }
 

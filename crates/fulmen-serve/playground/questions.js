@@ -1,127 +1,57 @@
-// The editor for a request's questions, which is either a form or a JSON text area.
+// The editor for a request's questions, which is either a form of cards or a JSON text area.
 
-import { button, byId, element, select } from "./dom.js";
-import { parseJson, writeJson } from "./json.js";
+import {
+  QUESTION_TYPES,
+  editorFor,
+  newCard,
+  newOption,
+  questionsOf,
+  switchedToForm,
+  switchedToJson,
+} from "./cards.js";
+import { button, byId, element, removeButton, select, setValue } from "./dom.js";
+import { attempt, errorPlace } from "./errors.js";
+import { writeJson } from "./json.js";
+import { saveDraft, saveStatus, startDraft } from "./saving.js";
+import { currentSides } from "./sides.js";
+import { edit, onEdit, onRedraw, redraw, state } from "./state.js";
 
-const QUESTION_TYPES = [
-  { value: "choice", text: "Choice" },
-  { value: "noul", text: "Yes/no" },
-  { value: "score", text: "Score" },
-  { value: "box", text: "Box" },
-];
+const editQuestions = (changes = {}) => edit({ ...changes, hasEditedQuestions: true });
 
-// An option of a choice, or a level of a score. A level's description is not used.
-const option = (name = "", description = "") => ({ name, description });
-
-// The form's contents. A draft is one question while it is being edited.
-let drafts = [
-  {
-    id: "team",
-    type: "choice",
-    instructions: "Which team should handle this?",
-    options: [
-      option("billing", "payments"),
-      option("shipping", "deliveries"),
-      option("product", "item quality"),
-    ],
-  },
-  {
-    id: "refund",
-    type: "noul",
-    instructions: "Does the customer ask for money back?",
-    options: [],
-  },
-  {
-    id: "mood",
-    type: "score",
-    instructions: "What is the customer's mood?",
-    options: [option("upset"), option("neutral"), option("pleased")],
-  },
-];
-
-// Builds a Map, and throws if a name occurs twice. `pluralNoun` names the entries in the error.
-function mapWithUniqueNames(entries, pluralNoun) {
-  const map = new Map();
-  for (const [name, value] of entries) {
-    if (map.has(name)) throw new Error(`Two ${pluralNoun} are called "${name}"; rename one.`);
-    map.set(name, value);
-  }
-  return map;
-}
-
-// Converts a draft to a request's question. Blank options are left out.
-function toQuestion({ id, type, instructions, options }) {
-  const question = new Map();
-  question.set("type", type);
-  question.set("instructions", instructions);
-  if (type === "score") {
-    const levels = options.map(({ name }) => name).filter(Boolean);
-    question.set("criteria", levels);
-  } else if (type === "choice") {
-    const entries = options
-      .filter(({ name, description }) => name || description)
-      .map(({ name, description }) => [name, description || null]);
-    question.set("criteria", mapWithUniqueNames(entries, `options of ${id}`));
-  }
-  return question;
-}
-
-function optionsOf(criteria) {
-  if (criteria instanceof Map) {
-    return [...criteria].map(([name, description]) => option(name, description ?? ""));
-  }
-  const levels = Array.isArray(criteria) ? criteria : [criteria];
-  return levels.map((level) => option(level));
-}
-
-const isOneLineText = (value) => typeof value === "string" && !/[\r\n]/.test(value);
-
-// Converts a request's question to a draft. Throws if the form would lose any part of the question.
-function toDraft([id, question]) {
-  const fields = question instanceof Map ? question : new Map([[id, question]]);
-  const {
-    type = "choice",
-    instructions = "",
-    criteria = [],
-    ...otherFields
-  } = Object.fromEntries(fields);
-  const options = optionsOf(criteria);
-  const draft = { id, type, instructions, options };
-
-  const texts = [instructions, ...options.flatMap(({ name, description }) => [name, description])];
-  const keepsCriteria = () =>
-    writeJson(toQuestion(draft).get("criteria") ?? null) === writeJson(criteria);
-  const fitsForm =
-    texts.every(isOneLineText) &&
-    (!fields.has("criteria") || keepsCriteria()) &&
-    Object.keys(otherFields).length === 0 &&
-    QUESTION_TYPES.some(({ value }) => value === type);
-  if (!fitsForm) throw new Error(`The form cannot hold all of question "${id}", so it stays JSON.`);
-  return draft;
-}
-
-function questionsFromForm() {
-  const entries = drafts.map((draft) => [draft.id, toQuestion(draft)]);
-  return mapWithUniqueNames(entries, "questions");
-}
-
-function questionsFromJson() {
-  let parsed;
+// Returns a draft's questions as JSON text, or undefined if they have an error.
+export function questionsText(draft) {
   try {
-    parsed = parseJson(byId("question-json").value);
-  } catch (error) {
-    throw new Error(`The questions are not JSON: ${error.message}`);
+    return writeJson(questionsOf(draft));
+  } catch {
+    return undefined;
   }
-  if (parsed instanceof Map) return parsed;
-  throw new Error("The questions must be an object, by id.");
 }
 
-// Returns a Map from id to question, from whichever editor is open.
-export function currentQuestions() {
-  return byId("as-json").checked ? questionsFromJson() : questionsFromForm();
+// Returns the editor's fields for the questions that side A's model was trained on, or else the
+// first served model that has any. Returns undefined if the editor has those questions already.
+function ownQuestionsToOffer() {
+  const candidates = [currentSides()[0]?.served, ...state.models];
+  const questions = candidates.find((served) => served?.questions?.size > 0)?.questions;
+  if (!questions) return undefined;
+  const editor = editorFor(questions);
+  return questionsText(editor) === questionsText(state.draft) ? undefined : editor;
 }
 
-// Creates a text input that edits `object[key]` in place.
+// Puts in the model's own questions, unless the user has written any.
+export function followOwnQuestions() {
+  const editor = !state.draft.hasEditedQuestions && ownQuestionsToOffer();
+  if (!editor) return;
+  state.draft = { ...state.draft, ...editor };
+  if (saveStatus() !== "new") saveDraft();
+}
+
+// Puts in the model's own questions. The user's stay behind in a draft of their own.
+async function useOwnQuestions() {
+  const changes = { ...ownQuestionsToOffer(), hasEditedQuestions: false, editedAt: Date.now() };
+  await startDraft({ ...state.draft, ...changes });
+}
+
+// Creates a text input that edits `object[key]` in place, so that the form need not be rebuilt.
 function textField(object, key, label, className = "") {
   return element("input", {
     type: "text",
@@ -131,37 +61,41 @@ function textField(object, key, label, className = "") {
     className,
     oninput: ({ target }) => {
       object[key] = target.value;
+      editQuestions();
     },
   });
 }
 
 const line = (...children) => element("div", { className: "line" }, ...children);
-const removeButton = (ariaLabel, remove) => button("×", remove, { className: "quiet", ariaLabel });
 
-function questionCard(draft, cardIndex) {
-  // Returns a handler that applies an edit and rebuilds the form. Rebuilding loses the focus, so
+function cardView(card, cardIndex) {
+  // Returns a handler that applies a change and rebuilds the form. Rebuilding loses the focus, so
   // the handler then focuses the last element of this card that matches `focusSelector`.
-  const editHandler = (edit, focusSelector) => () => {
-    edit();
-    showForm();
-    const card = byId("questions").children[cardIndex];
-    const matches = card ? [...card.querySelectorAll(focusSelector)] : [];
+  const rebuildAfter = (change, focusSelector) => () => {
+    const cards = [...state.draft.cards];
+    change(cards);
+    editQuestions({ cards });
+    const view = byId("questions").children[cardIndex];
+    const matches = view ? [...view.querySelectorAll(focusSelector)] : [];
     const focusTarget = matches.pop() ?? byId("add-question");
     focusTarget.focus();
   };
-  const isChoice = draft.type === "choice";
-  const hasOptions = isChoice || draft.type === "score";
+  const isChoice = card.type === "choice";
+  const isBox = card.type === "box";
+  const hasOptions = isChoice || card.type === "score";
 
-  const typeSelect = select("Type", QUESTION_TYPES, draft.type);
-  typeSelect.onchange = editHandler(() => (draft.type = typeSelect.value), "select");
-  const addOption = editHandler(() => draft.options.push(option()), ".short");
-  const removeQuestion = editHandler(() => drafts.splice(cardIndex, 1), "select");
+  const typeSelect = select("Type", QUESTION_TYPES, card.type);
+  typeSelect.onchange = rebuildAfter(() => (card.type = typeSelect.value), "select");
+  const thresholdField = textField(card, "threshold", "Threshold", "threshold");
+  thresholdField.title = "From 0 to 1. The answer's decision says whether it reaches this.";
+  const addOption = rebuildAfter(() => card.options.push(newOption()), ".short");
+  const removeCard = rebuildAfter((cards) => cards.splice(cardIndex, 1), "select");
 
-  const optionLine = (editedOption, index) => {
-    const removeOption = editHandler(() => draft.options.splice(index, 1), "button");
+  const optionLine = (option, index) => {
+    const removeOption = rebuildAfter(() => card.options.splice(index, 1), "button");
     return line(
-      textField(editedOption, "name", isChoice ? "Option" : `Level ${index}`, "short"),
-      isChoice && textField(editedOption, "description", "Description"),
+      textField(option, "name", isChoice ? "Option" : `Level ${index}`, "short"),
+      isChoice && textField(option, "description", "Description"),
       removeButton(`Remove option ${index + 1}`, removeOption),
     );
   };
@@ -169,47 +103,62 @@ function questionCard(draft, cardIndex) {
     "fieldset",
     { className: "question", ariaLabel: `Question ${cardIndex + 1}` },
     line(
-      textField(draft, "id", "Id"),
+      textField(card, "id", "Id"),
       typeSelect,
-      removeButton(`Remove question ${cardIndex + 1}`, removeQuestion),
+      !isBox && thresholdField,
+      removeButton(`Remove question ${cardIndex + 1}`, removeCard),
     ),
-    textField(draft, "instructions", draft.type === "box" ? "What to find" : "Instructions"),
-    hasOptions && draft.options.map(optionLine),
+    errorPlace(`question ${card.id}`),
+    textField(card, "instructions", isBox ? "What to find" : "Instructions"),
+    hasOptions && card.options.map(optionLine),
     hasOptions && button(isChoice ? "+ option" : "+ level", addOption, { className: "quiet" }),
   );
 }
 
-function showForm() {
-  byId("questions").replaceChildren(...drafts.map(questionCard));
+function showCards() {
+  byId("questions").replaceChildren(...state.draft.cards.map(cardView));
+}
+
+function showEditor() {
+  const { isJson, json, cards } = state.draft;
+  byId("as-json").checked = isJson;
+  byId("question-form").hidden = isJson;
+  byId("question-json").hidden = !isJson;
+  setValue(byId("question-json"), json);
+  byId("own-questions").hidden = !ownQuestionsToOffer();
+  // A card's errors are addressed by its id, which the user may just have changed.
+  for (const [index, place] of byId("questions").querySelectorAll("[data-place]").entries()) {
+    place.dataset.place = `question ${cards[index].id}`;
+  }
 }
 
 function addQuestion() {
-  let number = drafts.length + 1;
-  while (drafts.some(({ id }) => id === `q${number}`)) number += 1;
-  drafts.push({ id: `q${number}`, type: "noul", instructions: "", options: [option(), option()] });
-  showForm();
+  const { cards } = state.draft;
+  let number = cards.length + 1;
+  while (cards.some(({ id }) => id === `q${number}`)) number += 1;
+  editQuestions({ cards: [...cards, newCard(`q${number}`)] });
   byId("questions").lastChild.querySelector("input").focus();
 }
 
-// Switches between the form and the JSON text area.
-function switchEditor({ target: checkbox }) {
-  const wantsJson = checkbox.checked;
-  // The conversion may throw, so the checkbox keeps its old state until the conversion succeeds.
-  checkbox.checked = !wantsJson;
-  if (wantsJson) {
-    byId("question-json").value = writeJson(questionsFromForm(), "  ");
-  } else {
-    drafts = [...questionsFromJson()].map(toDraft);
+function switchEditor() {
+  const { draft } = state;
+  try {
+    edit(draft.isJson ? switchedToForm(draft) : switchedToJson(draft));
+  } catch (error) {
+    // This puts the checkbox back. The error stays beside it, whichever card is at fault.
+    redraw();
+    const cause = draft.isJson ? "" : "The form cannot become JSON yet. ";
+    throw new Error(cause + error.message);
   }
-  checkbox.checked = wantsJson;
-  byId("question-form").hidden = wantsJson;
-  byId("question-json").hidden = !wantsJson;
-  showForm();
 }
 
-// `withErrorDisplay` wraps an action so that the page shows any error that the action throws.
-export function initQuestions(withErrorDisplay) {
-  showForm();
+export function initQuestions() {
+  // An edit may choose another model.
+  onEdit(followOwnQuestions);
+  onRedraw(showCards, () => [state.draft.cards]);
+  onRedraw(showEditor);
   byId("add-question").onclick = addQuestion;
-  byId("as-json").onchange = withErrorDisplay(switchEditor);
+  byId("as-json").onchange = () => attempt("questions", switchEditor);
+  byId("own-questions").onclick = () => attempt("questions", useOwnQuestions);
+  byId("question-json").oninput = ({ target }) => editQuestions({ json: target.value });
 }

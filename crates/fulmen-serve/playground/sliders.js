@@ -1,14 +1,13 @@
-// Shows a slider for each temperature that the answers use, and one for the yes/no floor.
+// The sliders for the temperatures and the yes/no floor. Moving one asks the server again, because
+// a temperature also decides which questions are read twice, and which answers are automated.
 
-import { byId, element } from "./dom.js";
-import { temperatureKey } from "./tempering.js";
+import { ask } from "./asking.js";
+import { byId, element, setText } from "./dom.js";
+import { attempt } from "./errors.js";
+import { edit, onRedraw, state } from "./state.js";
 
-const TEMPERATURE_LABELS = {
-  choice: "Choice temperature",
-  noul: "Yes/no temperature",
-  score: "Score temperature",
-  image: "Image temperature",
-};
+// How long a slider must rest before its value is sent.
+const REST_MS = 120;
 const MAX_TEMPERATURE = 20;
 
 // A scale converts between a slider's position and its value. This one is logarithmic, and runs
@@ -26,55 +25,76 @@ const FLOOR_SCALE = {
   toPosition: (value) => Math.max(value, 0.5),
 };
 
+// The keys are those of a draft's `overrides`.
+const SETTINGS = [
+  { key: "choice", label: "Choice temperature", scale: TEMPERATURE_SCALE },
+  { key: "noul", label: "Yes/no temperature", scale: TEMPERATURE_SCALE },
+  { key: "score", label: "Score temperature", scale: TEMPERATURE_SCALE },
+  { key: "image", label: "Image temperature", scale: TEMPERATURE_SCALE },
+  { key: "floor", label: "Yes/no floor", scale: FLOOR_SCALE },
+];
+
 function formatValue(value) {
   return value ? String(Number(value.toPrecision(3))) : "off";
 }
 
-// Lists the settings that affect these answers, each with the values that the server used.
-function settingsInUse(sides) {
-  const { response } = sides[0];
-  const ids = Object.keys(response.answers).filter((id) => response.answers[id].type !== "box");
-  const settings = [];
-  for (const [key, label] of Object.entries(TEMPERATURE_LABELS)) {
-    const affectedIds = ids.filter((id) => temperatureKey(response, id) === key);
-    if (affectedIds.length === 0) continue;
-    const servedValues = sides.flatMap((side) =>
-      affectedIds.map((id) => side.response.debug[id][0].temperature),
-    );
-    settings.push({ key, label, scale: TEMPERATURE_SCALE, servedValues });
+// Lists the values that the server used for the setting `key` in one side's answers.
+function valuesUsed(key, { response, served }) {
+  const values = [];
+  for (const [id, { type }] of Object.entries(response.answers)) {
+    if (type === "box") continue;
+    if (key === (response.usage.images ? "image" : type)) {
+      values.push(response.debug[id][0].temperature);
+    } else if (key === "floor" && type === "noul") {
+      const servedFloor = served.temperatures[response.attention_mode].noul_floor;
+      values.push(response.effort_used.noul_floor ?? servedFloor);
+    }
   }
-  if (ids.some((id) => response.answers[id].type === "noul")) {
-    const servedValues = sides.map((side) => side.noulFloor);
-    settings.push({ key: "floor", label: "Yes/no floor", scale: FLOOR_SCALE, servedValues });
-  }
-  return settings;
+  return values;
 }
 
-function slider({ key, label, scale, servedValues }, overrides, onChange) {
-  const values = overrides[key] === undefined ? servedValues : [overrides[key]];
-  const output = element("output", {}, [...new Set(values.map(formatValue))].join(" / "));
-  const input = element("input", {
-    type: "range",
-    ...scale.range,
-    value: scale.toPosition(values[0]),
-    ariaLabel: label,
-    ariaValueText: output.value,
-  });
+// A slider is shown if it affects the answers, or if its value is sent with the next request.
+function valuesToShow(key) {
+  const override = state.draft.overrides[key];
+  if (override !== undefined) return [override];
+  return state.result?.sides.flatMap((side) => valuesUsed(key, side)) ?? [];
+}
+
+function setOverrides(overrides) {
+  edit({ overrides });
+  attempt("sliders", () => ask(REST_MS));
+}
+
+// Adds a slider, which is never rebuilt, so that new answers do not interrupt a drag.
+function addSlider({ key, label, scale }) {
+  const input = element("input", { type: "range", ...scale.range, ariaLabel: label });
+  const output = element("output");
+  const view = element("div", { className: "slider" }, element("span", {}, label), output, input);
+  byId("sliders").append(view);
+
   input.oninput = () => {
-    overrides[key] = scale.toValue(input.valueAsNumber);
-    const text = formatValue(overrides[key]);
-    input.ariaValueText = text;
-    output.value = text;
-    onChange();
+    setOverrides({ ...state.draft.overrides, [key]: scale.toValue(input.valueAsNumber) });
   };
-  return element("div", { className: "slider" }, element("span", {}, label), input, output);
+  onRedraw(() => {
+    const values = valuesToShow(key);
+    view.hidden = values.length === 0;
+    if (view.hidden) return;
+    const text = [...new Set(values.map(formatValue))].join(" / ");
+    setText(output, text);
+    output.classList.toggle("overridden", key in state.draft.overrides);
+    input.ariaValueText = text;
+    input.value = scale.toPosition(values[0]);
+  });
 }
 
-// Shows the sliders and returns their keys. Moving a slider stores its value under its key in
-// `overrides`, and then calls `onChange`.
-export function showSliders(sides, overrides, onChange) {
-  const settings = settingsInUse(sides);
-  const sliders = settings.map((setting) => slider(setting, overrides, onChange));
-  byId("sliders").replaceChildren(...sliders);
-  return settings.map(({ key }) => key);
+export function initSliders() {
+  for (const setting of SETTINGS) addSlider(setting);
+  onRedraw(() => {
+    byId("calibration").hidden = [...byId("sliders").children].every(({ hidden }) => hidden);
+    byId("reset").disabled = Object.keys(state.draft.overrides).length === 0;
+  });
+  byId("reset").onclick = () => {
+    setOverrides({});
+    byId("sliders").querySelector(".slider:not([hidden]) input")?.focus();
+  };
 }

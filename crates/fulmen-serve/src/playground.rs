@@ -29,16 +29,27 @@ macro_rules! embed_files {
 /// The route and the content of each file.
 const FILES: &[(&str, &str)] = embed_files!(
     "answers.js",
+    "asking.js",
+    "cards.js",
+    "debug.js",
     "dom.js",
+    "drafts.js",
+    "errors.js",
+    "images.js",
     "json.js",
     "main.js",
     "marks.js",
     "questions.js",
     "record.js",
+    "rows.js",
+    "saving.js",
+    "server.js",
+    "sides.js",
     "sliders.js",
     "snippets.js",
-    "style.css",
-    "tempering.js"
+    "state.js",
+    "storage.js",
+    "style.css"
 );
 
 /// Returns whether `route` is the route of one of the playground's files.
