@@ -8,6 +8,7 @@
 
 mod bench;
 mod cache;
+mod decisions;
 mod limits;
 mod load;
 mod long_records;

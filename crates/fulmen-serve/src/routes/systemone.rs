@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::State;
-use fulmen_decision::{Attachments, Request, Response};
+use fulmen_decision::{Attachments, Request, Response, SystemOneRequest};
 use fulmen_formats::identity::ModelIdentity;
 
 use crate::access_log::ResponseSummary;
@@ -13,7 +13,6 @@ use crate::api_error::{ApiError, ErrorBody};
 use crate::app::AppState;
 use crate::models::ServedModels;
 use crate::pipeline::{ParsedRequest, ReceivedRequest, answer_request, charged_json};
-use crate::routes::schema::SystemOneRequest;
 
 /// The header that says which model answered, so that a client notices a restart with another.
 type IdentityHeader = [(&'static str, String); 1];

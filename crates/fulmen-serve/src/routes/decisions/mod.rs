@@ -1,5 +1,9 @@
 //! `POST /v1/decisions`, which takes and answers questions in the format of OpenAI's Decisions API.
 
+mod content;
+mod input;
+mod params;
+mod questions;
 mod request;
 mod response;
 
@@ -15,7 +19,8 @@ use crate::api_error::{ApiError, ErrorBody, ErrorFormat};
 use crate::app::AppState;
 use crate::models::ServedModels;
 use crate::pipeline::{ParsedRequest, ReceivedRequest, answer_request, charged_json};
-use request::{DecisionsRequest, QuestionEcho};
+use questions::QuestionEcho;
+use request::DecisionsRequest;
 use response::Decision;
 
 /// Answers questions in the format of OpenAI's Decisions API.
