@@ -36,14 +36,14 @@ def no_other_hosts() -> Iterator[None]:
 
 @pytest.fixture(scope="module")
 def serve() -> Iterator[Callable[..., str]]:
-    """Yields a function that serves the tiny Qwen3.5 model with extra flags and returns the server's URL.
+    """Yields a function that serves a model with extra flags and returns the server's URL.
 
-    The servers are stopped when the test module ends.
+    The default model is the tiny Qwen3.5. The servers are stopped when the test module ends.
     """
     with ExitStack() as stack:
 
-        def start(*flags: str) -> str:
-            command = [str(FULMEN), "serve", "--model", str(MODEL), "--port", "0", "--quiet", *flags]
+        def start(*flags: str, model: Path = MODEL) -> str:
+            command = [str(FULMEN), "serve", "--model", str(model), "--port", "0", "--quiet", *flags]
             process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
             stack.callback(process.kill)
             # The server picks a free port and prints its URL on stderr.

@@ -1,5 +1,6 @@
 """Runs jevcompat, a conformance suite for servers of TypeSafe's API."""
 
+from all_labels import make_model
 from conftest import KEY
 from jevcompat import report, runner
 
@@ -21,8 +22,9 @@ def failures(result):
     return {requirement.id for requirement in result.results if requirement.status == "fail"}
 
 
-def test_a_server_with_the_default_settings_conforms(serve):
-    result = runner.run(serve("--context", CONTEXT))
+def test_a_server_with_the_default_settings_conforms(serve, tmp_path):
+    url = serve("--context", CONTEXT, model=make_model(tmp_path / "model"))
+    result = runner.run(url)
     assert result.verdict == "conformant", report.terminal(result)
     # By default, a score's confidence is its top probability, as in H2O's server.
     assert failures(result) == DEPARTURES | {"confidence.formula"}, report.terminal(result)
