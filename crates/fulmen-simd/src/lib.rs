@@ -54,6 +54,7 @@ mod quantize;
 #[cfg(test)]
 mod tests;
 mod vectors;
+mod wide_rows;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -62,21 +63,23 @@ pub use gemm::OutputSlot;
 pub use isa::Isa;
 pub use operands::{Int16Pair, Int16Scales, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS};
 pub use quantize::{MAX_INT16_DEPTH, quantize_i16};
+pub use wide_rows::{WIDE_ROW_COLUMNS, WideGemm, WideRow};
 
-/// Asks for `bytes` to be brought into the second-level cache, without waiting for them. It does
+/// Asks for `values` to be brought into the second-level cache, without waiting for them. It does
 /// nothing on CPUs other than x86-64.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch(bytes: &[u8]) {
+pub fn prefetch<T>(values: &[T]) {
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         const CACHE_LINE_BYTES: usize = 64;
 
         // An unaligned slice can end in a cache line that the steps do not reach.
-        for byte in bytes.iter().step_by(CACHE_LINE_BYTES).chain(bytes.last()) {
+        let values_per_line = CACHE_LINE_BYTES / size_of::<T>();
+        for value in values.iter().step_by(values_per_line).chain(values.last()) {
             // SAFETY: every x86-64 CPU has SSE, and the address comes from a reference.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast()) };
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(value).cast()) };
         }
     }
 }

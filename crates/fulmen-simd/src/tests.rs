@@ -8,7 +8,7 @@ use crate::gemm::MicroGemm;
 use crate::portable::Portable;
 use crate::{
     Int16Pair, Int16Scales, Isa, LhsRows, MAX_INT16_DEPTH, PANEL_WIDTH, PanelRow, TILE_ROWS,
-    quantize_i16,
+    WIDE_ROW_COLUMNS, WideGemm, WideRow, quantize_i16,
 };
 
 /// The limits on a GEMM's error, relative to the product of the norms of a row and a column.
@@ -208,6 +208,51 @@ fn gemms_are_right_at_the_edges_of_tiles_and_panels() {
             (MAX_INT16_DEPTH, 96),
         ] {
             check_gemms(height, depth, width, &noise, &|row, k| noise(row + 9, k));
+        }
+    }
+}
+
+#[test]
+fn wide_gemms_are_right_at_the_edges_of_tiles_and_vectors() {
+    const DEPTH: usize = 19;
+
+    let wide_row = |seed| WideRow(std::array::from_fn(|column| noise(seed, column)));
+    let rhs: Vec<WideRow> = (100..100 + DEPTH).map(wide_row).collect();
+    let scales = wide_row(200);
+    for isa in Isa::supported() {
+        for rows in [1, 3, 4, 7, 8, 9, 17] {
+            for columns in [1, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, WIDE_ROW_COLUMNS] {
+                // The left-hand matrix is stored by rows when overwriting, and else by columns.
+                for (output_scales, strides) in [(None, [DEPTH, 1]), (Some(&scales), [1, rows])] {
+                    let values = build_rows(1, rows * DEPTH, &noise).concat();
+                    let before: Vec<WideRow> = match output_scales {
+                        Some(_) => (300..300 + rows).map(wide_row).collect(),
+                        None => vec![WideRow::splat(f32::NAN); rows],
+                    };
+                    let mut output = before.clone();
+                    isa.gemm_wide(WideGemm {
+                        lhs: LhsRows {
+                            values: &values,
+                            depth: DEPTH,
+                            strides,
+                        },
+                        rhs: &rhs,
+                        columns,
+                        output_scales,
+                        output: &mut output,
+                    });
+                    for (row, column) in (0..rows * columns).map(|at| (at / columns, at % columns))
+                    {
+                        let term =
+                            |k: usize| values[row * strides[0] + k * strides[1]] * rhs[k].0[column];
+                        let kept = output_scales
+                            .map_or(0.0, |scales| before[row].0[column] * scales.0[column]);
+                        let want = kept + (0..DEPTH).map(term).sum::<f32>();
+                        let error = (output[row].0[column] - want).abs();
+                        assert!(error < 1e-5, "{} {rows}x{columns}", isa.name());
+                    }
+                }
+            }
         }
     }
 }

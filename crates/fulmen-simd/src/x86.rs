@@ -70,6 +70,10 @@ impl<const VNNI: bool> Avx512<VNNI> {
         self.0
     }
 
+    pub fn without_vnni(self) -> Avx512<false> {
+        Avx512(self.0)
+    }
+
     pub fn detect() -> Option<Self> {
         let avx2 = Avx2::detect()?;
         let has_features = is_x86_feature_detected!("avx512f")

@@ -96,7 +96,8 @@ impl Int16Slab {
     /// Multiplies `inputs[slab_index]` by its slab of `weight`. The result is added to `strip`, or
     /// written to it if its elements are uninitialized.
     ///
-    /// Meanwhile the weights of the next slab are prefetched, a few rows before each tile.
+    /// Meanwhile the weights of the next slab are prefetched, a few rows before each tile. So is
+    /// the next tile's output, whose rows lie too far apart for the CPU to foresee.
     fn multiply(
         &mut self,
         isa: Isa,
@@ -122,7 +123,13 @@ impl Int16Slab {
         self.load(isa, weight, features, &input.depth);
         let pairs_per_token = input.depth.len() / 2;
         let first_tokens = (origin.row..).step_by(TILE_ROWS);
-        for (first_token, tile) in first_tokens.zip(strip.chunks_mut(TILE_ROWS)) {
+        let mut tiles = first_tokens.zip(strip.chunks_mut(TILE_ROWS)).peekable();
+        while let Some((first_token, tile)) = tiles.next() {
+            if let Some((_, next_tile)) = tiles.peek() {
+                for output_row in next_tile.iter() {
+                    prefetch(output_row);
+                }
+            }
             for feature in features_to_prefetch.by_ref().take(prefetches_per_tile) {
                 prefetch(weight.bytes_near(feature, &next_input.depth));
             }

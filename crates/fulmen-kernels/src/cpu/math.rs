@@ -49,7 +49,7 @@ impl FastMath {
     ///
     /// It writes `x` as `n · ln 2 + r` with an integer `n` and a small `r`, and returns `2ⁿ · eʳ`.
     #[inline(always)]
-    fn exp(self, x: f32) -> f32 {
+    pub fn exp(self, x: f32) -> f32 {
         // Below this the result is 0, so that no subnormal number slows the arithmetic after it.
         const MIN_X: f32 = -70.0;
         // Above this the result would overflow.
@@ -149,7 +149,7 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
 
 /// The largest of `values`, or `f32::MIN` if there are none.
 #[inline(always)]
-pub fn max_value(values: &[f32]) -> f32 {
+fn max_value(values: &[f32]) -> f32 {
     reduce(
         values,
         f32::MIN,
@@ -160,7 +160,7 @@ pub fn max_value(values: &[f32]) -> f32 {
 
 /// Replaces `scores` by `exp(scale · (scores - max))`, and returns the sum of the results.
 #[inline(always)]
-pub fn exp_and_sum(isa: Isa, scores: &mut [f32], max: f32, scale: f32) -> f32 {
+fn exp_and_sum(isa: Isa, scores: &mut [f32], max: f32, scale: f32) -> f32 {
     FastMath::dispatch(
         isa,
         #[inline(always)]

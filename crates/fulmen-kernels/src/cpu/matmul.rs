@@ -16,7 +16,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use fulmen_formats::Matrix;
-use fulmen_simd::{Isa, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS};
+use fulmen_simd::{Isa, LhsRows, PANEL_WIDTH, PanelRow, TILE_ROWS, prefetch};
 use ndarray::{Array2, ArrayView2, Axis};
 
 use super::math::row;
@@ -26,6 +26,9 @@ use super::output::{MAX_STRIP_WIDTH, StripOrigin, build_by_strips, for_each_stri
 const SLAB_DEPTH: usize = 320;
 /// Slabs start at multiples of this depth, because quantized weights are decoded 32 at a time.
 const SLAB_ALIGNMENT: usize = 32;
+
+/// A left-hand matrix of up to this many values stays in the L2 cache.
+const CACHED_VALUES: usize = 1 << 16;
 
 /// A matrix whose rows can be read as `f32`, a part at a time.
 pub trait RowReader: Sync {
@@ -247,6 +250,7 @@ fn add_to_strip(
     let row_stride = left.strides()[0].unsigned_abs();
     let depth_stride = left.strides()[1].unsigned_abs();
     let columns = origin.column..origin.column + strip[0].len();
+    let is_large = depth_stride == 1 && left_values.len() > CACHED_VALUES;
     SLAB_BUFFERS.with_borrow_mut(|buffers| {
         for depth in slab_depths(left.ncols(), SLAB_DEPTH) {
             isa.vectorize(
@@ -254,7 +258,15 @@ fn add_to_strip(
                 || right.pack_slab(isa, depth.clone(), columns.clone(), buffers),
             );
             let first_rows = (origin.row..).step_by(TILE_ROWS);
-            for (first_row, tile) in first_rows.zip(strip.chunks_mut(TILE_ROWS)) {
+            let mut tiles = first_rows.zip(strip.chunks_mut(TILE_ROWS)).peekable();
+            while let Some((first_row, tile)) = tiles.next() {
+                // The rows of a large matrix lie pages apart, so the CPU does not foresee them.
+                if is_large && let Some((next_row, next_tile)) = tiles.peek() {
+                    for (row, output_row) in (*next_row..).zip(next_tile.iter()) {
+                        prefetch(&left_values[row * row_stride..][depth.clone()]);
+                        prefetch(output_row);
+                    }
+                }
                 let left_tile = LhsRows {
                     values: &left_values[first_row * row_stride + depth.start * depth_stride..],
                     depth: depth.len(),

@@ -15,11 +15,11 @@ use crate::backend::Backend;
 use crate::op_inputs::QueryBlock;
 use crate::tree::{TokenBranch, TokenTree};
 
-/// The queries in a block of a causal mask on the CPU backend. They are few enough that the block's
-/// scores stay in cache, and that few of those scores are masked.
-const CPU_CAUSAL_BLOCK_QUERIES: usize = 32;
+/// The queries in a block of a causal mask on the CPU backend. With any number of heads they fill
+/// the kernel's rows, and they are few enough that few of their scores are masked.
+const CPU_CAUSAL_BLOCK_QUERIES: usize = fulmen_simd::WIDE_ROW_COLUMNS;
 /// The queries in a block of a two-way mask on the CPU backend. Nothing is masked there, so more
-/// queries can share the cost of packing each tile of keys.
+/// queries can share the cost of copying each tile of keys.
 const CPU_TWO_WAY_BLOCK_QUERIES: usize = 192;
 /// The reference implementation holds all of a block's scores at once. These two limits bound a
 /// block's queries, and its scores for each head.

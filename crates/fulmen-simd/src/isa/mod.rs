@@ -14,6 +14,7 @@ use crate::neon::Neon;
 use crate::operands::{FourByteElement, Int16Pair, Int16Scales, LhsRows, PANEL_WIDTH, PanelRow};
 use crate::portable::Portable;
 use crate::vectors::MultiplyAccumulate;
+use crate::wide_rows::WideGemm;
 #[cfg(target_arch = "x86_64")]
 use crate::x86::{Avx2, Avx512};
 
@@ -105,14 +106,27 @@ impl Isa {
         }
     }
 
-    /// Runs `work` compiled for this instruction set, except that AVX-512 uses AVX2 here.
+    /// A value that proves that the CPU has AVX-512, if it does. Only the int16 GEMM needs VNNI.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn avx512(self) -> Option<Avx512<false>> {
+        match self.0 {
+            IsaKind::Portable | IsaKind::Avx2(_) => None,
+            IsaKind::Avx512(avx512) => Some(avx512),
+            IsaKind::Avx512Vnni(avx512) => Some(avx512.without_vnni()),
+        }
+    }
+
+    /// Runs `work` compiled for this instruction set.
     ///
     /// Only inlined code is compiled that way, so mark the closure and the functions that it calls
     /// `#[inline(always)]`.
     #[inline(always)]
     pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = self.avx2() {
+        if let Some(avx512) = self.avx512() {
+            return avx512.vectorize(work);
+        } else if let Some(avx2) = self.avx2() {
             return avx2.vectorize(work);
         }
         work()
@@ -188,6 +202,28 @@ impl Isa {
                 || gemm.run::<_, 3, 1>(simd),
             ),
         }
+    }
+
+    /// Runs a GEMM on wide rows. The constant of each `run` is the number of rows with which a tile
+    /// fills the registers.
+    pub fn gemm_wide(self, gemm: WideGemm) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx512) = self.avx512() {
+            return avx512.vectorize(
+                #[inline(always)]
+                || gemm.run::<_, 8>(avx512),
+            );
+        } else if let Some(avx2) = self.avx2() {
+            return avx2.vectorize(
+                #[inline(always)]
+                || gemm.run::<_, 4>(avx2),
+            );
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let IsaKind::Neon = self.0 {
+            return gemm.run::<_, 8>(Neon);
+        }
+        gemm.run::<_, 4>(Portable::<4>);
     }
 
     /// Advances a strip of the delta rule's state by one token, and returns the token's output. The

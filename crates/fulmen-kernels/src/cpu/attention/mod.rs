@@ -1,8 +1,8 @@
 //! The CPU kernel for attention, which works on one block of queries at a time.
 //!
-//! The forward pass takes the keys a tile at a time with an online softmax, as FlashAttention does,
-//! so its memory does not grow with the number of keys. The backward pass computes all the scores
-//! of one block again.
+//! The backward pass, which is in this file, computes all the scores of one block again.
+
+mod forward;
 
 use std::sync::Arc;
 
@@ -11,16 +11,11 @@ use ndarray::{Array2, ArrayView2, Axis, s};
 use rayon::prelude::*;
 
 use super::bridge::CpuKernel;
-use super::math::{dot, exp_and_sum, max_value, row, softmax};
+use super::math::{dot, row, softmax};
 use super::matmul::RightOperand::{AsIs, Transposed};
 use super::matmul::{Gemm, RowReader};
-use super::output::{MAX_STRIP_WIDTH, zeros};
+use super::output::zeros;
 use crate::op_inputs::QueryBlock;
-
-/// The keys in one tile. `weights · values` for a tile must fit in one slab of the GEMM (the part
-/// of the inner dimension that it sums in one go), so that the order of a query's additions does
-/// not depend on how many keys the rest of its block sees.
-const TILE_KEYS: usize = 3 * MAX_STRIP_WIDTH;
 
 /// Takes `[query, key, value]`, in the shapes of [`Ops::attention`](crate::Ops::attention).
 #[derive(Debug)]
@@ -45,6 +40,13 @@ struct KvHeadView<'a> {
     rows: &'a [usize],
 }
 
+impl KvHeadView<'_> {
+    #[inline(always)]
+    fn row(&self, index: usize) -> &[f32] {
+        &self.tensor[self.rows[index] * self.row_stride + self.first_column..][..self.head_dim]
+    }
+}
+
 impl RowReader for KvHeadView<'_> {
     fn dims(&self) -> [usize; 2] {
         [self.rows.len(), self.head_dim]
@@ -52,47 +54,14 @@ impl RowReader for KvHeadView<'_> {
 
     #[inline(always)]
     fn read(&self, row_index: usize, column: usize, values: &mut [f32]) {
-        let start = self.rows[row_index] * self.row_stride + self.first_column + column;
-        values.copy_from_slice(&self.tensor[start..][..values.len()]);
-    }
-}
-
-/// The state of one query's online softmax.
-#[derive(Clone, Copy)]
-struct OnlineSoftmax {
-    /// The largest score so far.
-    max: f32,
-    /// The sum of `exp(scale · (score - max))` over the scores so far.
-    sum: f32,
-}
-
-impl OnlineSoftmax {
-    const EMPTY: Self = Self {
-        max: f32::MIN,
-        sum: 0.0,
-    };
-
-    /// Takes in one tile's `scores`, and replaces them by their unnormalized weights. If the scores
-    /// raise the maximum, the query's `output` so far is rescaled to the new maximum.
-    #[inline(always)]
-    fn update(&mut self, isa: Isa, scores: &mut [f32], scale: f32, output: &mut [f32]) {
-        let previous_max = self.max;
-        self.max = max_value(scores).max(previous_max);
-        if self.max > previous_max && self.sum > 0.0 {
-            let correction = ((previous_max - self.max) * scale).exp();
-            for value in output {
-                *value *= correction;
-            }
-            self.sum *= correction;
-        }
-        self.sum += exp_and_sum(isa, scores, self.max, scale);
+        values.copy_from_slice(&self.row(row_index)[column..][..values.len()]);
     }
 }
 
 /// The work for one block of queries and one KV head.
 ///
-/// The query heads that share the KV head are stacked as rows, so the task's queries are a matrix
-/// of shape `[block's queries × group_size, head_dim]`.
+/// The query heads that share the KV head are stacked, so the task has
+/// `block's queries × group_size` queries of `head_dim` values.
 struct HeadTask<'a> {
     kernel: &'a AttentionKernel,
     block: &'a QueryBlock,
@@ -133,54 +102,6 @@ impl<'a> HeadTask<'a> {
         stacked
             .into_shape_with_order((self.block.queries.len(), group_width))
             .expect("the rows hold whole heads")
-    }
-
-    /// The attention output of the stacked `queries`, computed one tile of keys at a time.
-    fn attend(&self, queries: &Array2<f32>, keys: KvHeadView, values: KvHeadView) -> Array2<f32> {
-        let AttentionKernel {
-            isa,
-            scale,
-            head_dim,
-            ..
-        } = *self.kernel;
-        let mut output = Array2::<f32>::zeros(queries.dim());
-        let mut softmaxes = vec![OnlineSoftmax::EMPTY; queries.nrows()];
-        for (tile_index, rows) in keys.rows.chunks(TILE_KEYS).enumerate() {
-            let tile_start = tile_index * TILE_KEYS;
-            let key_tile = KvHeadView { rows, ..keys };
-            let value_tile = KvHeadView { rows, ..values };
-
-            let mut scores = isa.matmul(queries.view(), Transposed(&key_tile));
-            let score_rows = scores
-                .as_slice_mut()
-                .expect("a matmul's result is contiguous")
-                .chunks_mut(rows.len());
-            let output_rows = output
-                .as_slice_mut()
-                .expect("a new array is contiguous")
-                .chunks_mut(head_dim);
-            let by_query = score_rows.zip(output_rows.zip(&mut softmaxes));
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    for (index, (scores, (output, online_softmax))) in by_query.enumerate() {
-                        // The query attends to the keys `start..end` of this tile.
-                        let visible = &self.block.visible[index / self.group_size];
-                        let start = visible.start.saturating_sub(tile_start).min(rows.len());
-                        let end = visible.end.saturating_sub(tile_start).min(rows.len());
-                        online_softmax.update(isa, &mut scores[start..end], scale, output);
-                        scores[..start].fill(0.0);
-                        scores[end..].fill(0.0);
-                    }
-                },
-            );
-            // The scores are unnormalized weights now.
-            isa.matmul_add(scores.view(), AsIs(&value_tile), &mut output);
-        }
-        for (mut output_row, online_softmax) in output.rows_mut().into_iter().zip(softmaxes) {
-            output_row *= online_softmax.sum.recip();
-        }
-        output
     }
 
     /// The attention weights of the stacked `queries` over all of the block's keys at once.
@@ -278,17 +199,16 @@ impl CpuKernel<3> for AttentionKernel {
                 .axis_chunks_iter_mut(Axis(1), group_size * self.head_dim)
                 .into_par_iter()
                 .enumerate();
-            by_kv_head.for_each(|(kv_head, mut head_output)| {
+            by_kv_head.for_each(|(kv_head, head_output)| {
                 let task = HeadTask {
                     kernel: self,
                     block,
                     kv_head,
                     group_size,
                 };
-                let queries = task.stack_heads(query);
                 let keys = task.kv_view(key.view());
                 let values = task.kv_view(value.view());
-                head_output.assign(&task.unstack_heads(task.attend(&queries, keys, values)));
+                task.forward(query, &keys, &values, head_output);
             });
         });
         output
