@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use image::{Rgb, RgbImage};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use image::codecs::png::PngEncoder;
+use image::{ExtendedColorType, ImageEncoder, Rgb, RgbImage};
 
 use crate::error::ImageError;
 use crate::file::Image;
@@ -73,6 +76,11 @@ impl ResizedImage {
         self.grid
     }
 
+    /// The size of the resized image, at three bytes for a pixel.
+    pub fn pixel_bytes(&self) -> usize {
+        3 * self.tokens() * self.cell.pow(2)
+    }
+
     /// The number of tokens that the image takes in a prompt.
     pub fn tokens(&self) -> usize {
         self.grid[0] * self.grid[1]
@@ -89,6 +97,16 @@ impl ResizedImage {
         }
         let target_size = self.grid.map(|tokens| tokens * self.cell);
         Ok(resize(pixels.into_raw(), self.image.size(), target_size).into())
+    }
+
+    /// The resized pixels as the `data:` URI of a PNG file, which shows what the model sees.
+    pub fn to_data_uri(&self) -> Result<String, ImageError> {
+        let [height, width] = self.grid.map(|tokens| (tokens * self.cell) as u32);
+        let mut file = Vec::new();
+        PngEncoder::new(&mut file)
+            .write_image(&self.pixels()?, width, height, ExtendedColorType::Rgb8)
+            .map_err(ImageError::undecodable)?;
+        Ok(format!("data:image/png;base64,{}", STANDARD.encode(file)))
     }
 }
 
