@@ -1,4 +1,4 @@
-"""Tests how the HTML reports look in Chromium, which must be on PATH. The Rust tests check what they say."""
+"""Tests how the HTML reports look in the browser of the playground's tests. The Rust tests check what they say."""
 
 import json
 import shutil
@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 from conftest import FULMEN, ROOT
-from playwright.sync_api import sync_playwright
+
+pytest_plugins = ["playground_fixtures"]
 
 FIXTURES = ROOT / "tests/fixtures"
 PHONE = {"width": 390, "height": 844}
@@ -27,6 +28,22 @@ HIDDEN_TEXT = """() => {
     if (box.left < 0 || box.right > limit + 1 || spills) hidden.push(element.textContent.trim());
   }
   return hidden;
+}"""
+
+# Lists the short words that are broken over two lines. Only a long name may have to be.
+BROKEN_WORDS = """() => {
+  const broken = [];
+  const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  for (let text; (text = texts.nextNode()); ) {
+    for (const word of text.data.matchAll(/(?<!\\S)[\\w.]{2,11}(?!\\S)/g)) {
+      const range = document.createRange();
+      range.setStart(text, word.index);
+      range.setEnd(text, word.index + word[0].length);
+      const tops = [...range.getClientRects()].filter(box => box.width > 0).map(box => box.top);
+      if (!text.parentElement.closest("svg") && new Set(tops).size > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
 }"""
 
 # Lists each cell's column heading, and the label that is drawn in the cell itself.
@@ -89,13 +106,6 @@ def reports(home, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.fail("install chromium")
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture(scope="module")
 def show(browser, reports):
     """Yields a function that opens a report, and returns the page. All tests share that page, as none changes it."""
     page = browser.new_page()
@@ -112,9 +122,10 @@ def show(browser, reports):
 
 @pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
 @pytest.mark.parametrize("name", REPORTS)
-def test_nothing_needs_scrolling_sideways(show, name, size):
+def test_everything_is_legible_without_scrolling_sideways(show, name, size):
     page = show(name, size)
     assert page.evaluate(HIDDEN_TEXT) == []
+    assert page.evaluate(BROKEN_WORDS) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
 
 

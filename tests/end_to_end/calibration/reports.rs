@@ -170,8 +170,9 @@ fn the_page_says_whether_the_model_was_changed() {
     assert_mentions(&page_text(), &format!("were applied to {model}"));
     let stored = read_json(&format!("{model}/decision.json"))["calibration"]["causal"].take();
     let score = format!("{:.4}", stored["score"].as_f64().unwrap());
-    let row = Page::open(&report).section("changes").row("score");
-    assert_eq!(row[2..], [&score, "model/decision.json"]);
+    let changes = Page::open(&report).section("changes");
+    assert_mentions(&changes.text(), " model/decision.json ");
+    assert_eq!(changes.row("score")[2], score);
     let history = printed(&mut fulmen(&["inspect", &model]));
     assert!(!history.contains("keep"), "{history}");
 }
@@ -187,7 +188,9 @@ fn the_page_names_the_values_that_a_model_has_no_place_for() {
     let mut command = fulmen(&["calibrate", "--reads", &write_drifted_reads(&scratch)]);
     json_output(command.args(["--per-question", "--apply", &config, "--report", &report]));
     let lost = "has no place for: temperature of question \"team\"";
-    assert_mentions(&Page::open(&report).text(), lost);
+    let text = Page::open(&report).text();
+    assert_mentions(&text, lost);
+    assert_mentions(&text, &format!("applied to {config}, with warnings."));
 }
 
 #[test]
@@ -195,16 +198,12 @@ fn a_model_and_its_adapter_are_told_apart_although_they_have_one_name() {
     let scratch = Scratch::new();
     let rows = scratch.write("rows.jsonl", learnable_rows(0..8));
     let [tuned, base] = ["tuned.jsonl", "base.jsonl"].map(|name| scratch.path(name));
-    for (model, out) in [("llama/adapter", &tuned), ("llama", &base)] {
-        run(&[
-            "read",
-            "--model",
-            &fixture(model),
-            "--data",
-            &rows,
-            "--out",
-            out,
-        ]);
+    let model = fixture("llama");
+    let adapter = scratch.path("adapter");
+    let mut command = fulmen(&["train", "--model", &model, "--data", &rows]);
+    json_output(command.args(["--method", "label-rows", "--out", &adapter]));
+    for (model, out) in [(&adapter, &tuned), (&model, &base)] {
+        run(&["read", "--model", model, "--data", &rows, "--out", out]);
     }
     assert_eq!(
         read_jsonl(&tuned)[0]["model"],

@@ -51,10 +51,15 @@ fn describe_evidence(refit: &Refit) -> String {
     let fits = refit.applied["fits"].as_array().into_iter().flatten();
     let mut lines = Vec::new();
     for fit in fits {
-        // A flag or a policy may have overruled the fit's verdict, so only its reason is shown.
-        if let (Some(kind), Some(reason)) = (fit["type"].as_str(), fit["reason"].as_str()) {
-            lines.push(format!("{kind}, on {} questions: {reason}", fit["count"]));
-        }
+        // A flag or a policy may have overruled the fit's verdict, so that is not shown.
+        let Some(kind) = fit["type"].as_str() else {
+            continue;
+        };
+        let result = match fit["temperature"].as_f64() {
+            Some(temperature) if fit["kept"].is_null() => format!("a fit of {temperature:.4}"),
+            _ => "no fit".to_owned(),
+        };
+        lines.push(format!("{kind}: {result}, on {} questions", fit["count"]));
     }
     if lines.is_empty() {
         lines.push("none; the values were given in a file".into());

@@ -37,6 +37,9 @@ impl Writes<'_> {
                 Ok(applied) if applied.changes.is_empty() => {
                     format!("No value in {model} was changed.")
                 }
+                Ok(applied) if !applied.notices.is_empty() => {
+                    format!("The chosen values were applied to {model}, with warnings.")
+                }
                 Ok(_) => format!("The chosen values were applied to {model}."),
             });
         }
