@@ -80,28 +80,33 @@ def reports(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
 
     def fulmen(line):
-        subprocess.run([FULMEN, *line.split(), "--quiet"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([FULMEN, *line.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
     header, *reads = map(json.loads, (FIXTURES / "reads.jsonl").read_text().splitlines())
     header["model"] = f"acme/{LONG_NAME}"
-    header["levels"] = {LONG_NAME: ["none", "low", "middling", "high", "so urgent that someone must be woken up"]}
+    header["levels"] = {LONG_NAME: ["low", "high", "so urgent that someone must be woken up"]}
     for index, read in enumerate(reads):
         read["family"] = ["billing", LONG_NAME][index % 2]
         if read["type"] == "score":
-            read["question"] = LONG_NAME
-            # This gives the question a bias for the fit to undo.
-            read["logits"][0] += 3
+            # All scores become one question, whose logits have a bias for the fit to undo.
+            gold = index % 3
+            logits = [4, 0, 0]
+            logits[gold if index % 7 else 0] += 2
+            read.update(question=LONG_NAME, options=["0", "1", "2"], logits=logits, gold=gold, target=None)
     (folder / "reads.jsonl").write_text("".join(json.dumps(line) + "\n" for line in [header, *reads]))
     shutil.copytree(FIXTURES / "llama", folder / "model")
     row = {"state": "late", "questions": {"late": {"type": "noul"}}, "labels": {"late": True}}
     (folder / "rows.jsonl").write_text(json.dumps(row))
 
-    fit = "calibrate --reads reads.jsonl --policy board --per-question --automate 0.7"
+    fit = "calibrate --reads reads.jsonl --policy board --per-question --automate 0.6"
     fulmen(f"{fit} --out new.json --apply model --dry-run --report calibration.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --report evaluation.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --against reads.jsonl --report comparison.html")
     fulmen("train --model model --data rows.jsonl --validation rows.jsonl --method label-rows --out adapter")
     shutil.copy(folder / "adapter/training.html", folder)
+    for name in WITH_VERDICTS:
+        text = (folder / f"{name}.html").read_text()
+        assert 'id="questions"' in text and 'id="thresholds"' in text, name
     return {name: (folder / f"{name}.html").as_uri() for name in REPORTS}
 
 

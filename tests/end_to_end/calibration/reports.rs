@@ -259,6 +259,22 @@ fn two_calibrations_of_the_same_reads_are_told_apart_and_the_better_one_is_named
     }
 }
 
+#[test]
+fn a_type_whose_questions_were_all_refused_has_no_scores_of_probabilities() {
+    let scratch = Scratch::new();
+    let reads = write_edited_reads(&scratch, |_, mut read| {
+        if read["type"] == "noul" {
+            read["flaw"] = json!("refused");
+        }
+        Some(read)
+    });
+    let report = scratch.path("page.html");
+    run(&["eval", "--reads", &reads, "--report", &report]);
+    let row = Page::open(&report).section("scores").row("yes/no");
+    assert_eq!(row[1..3], ["100", "0.000"]);
+    assert_eq!(row[4..], ["none"; 3]);
+}
+
 /// Asserts that a page defines each score that it mentions, and explains each chart and its lines.
 #[track_caller]
 fn assert_explains_itself(path: &str) {

@@ -79,6 +79,10 @@ fn render(template: &str, header: &ReadsHeader, warnings: &[String], page: Value
 
 fn add_filters(environment: &mut Environment) {
     environment.add_filter("fixed", |number: f64, digits: usize| {
+        // A mean over no answers, as when a server has refused them all, is not a number.
+        if number.is_nan() {
+            return "none".to_owned();
+        }
         format!("{number:.digits$}")
     });
     environment.add_filter("signed", |number: f64| format!("{number:+.3}"));
