@@ -254,17 +254,11 @@ fn collapse_warning(
         let predicted_share = share(times_predicted);
         let label_share = share(times_right);
         if predicted_share >= COLLAPSE_PREDICTED_SHARE && label_share < COLLAPSE_LABEL_SHARE {
-            // The questions of a type may differ, so only a yes/no option has one name.
-            let answer = match (kind, option) {
-                (QuestionType::Noul, 0) => "\"yes\"".to_owned(),
-                (QuestionType::Noul, _) => "\"no\"".to_owned(),
-                _ => format!("option {} of their list", option + 1),
-            };
             return Some(format!(
-                "{:.0}% of the latest {} answers are {answer}, which is right in {:.0}%; train \
-                 longer, or at another rate",
+                "{:.0}% of the latest {kind} answers are option {}, which is right in {:.0}%; \
+                 train longer, or at another rate",
                 100.0 * predicted_share,
-                type_name(kind),
+                option + 1,
                 100.0 * label_share
             ));
         }
@@ -287,7 +281,8 @@ mod tests {
 
     #[test]
     fn a_constant_answer_that_is_often_wrong_is_a_collapse() {
-        let expected = "100% of the latest yes/no answers are \"no\", which is right in 50%";
+        // The message counts options from 1, so the predicted index 1 is option 2.
+        let expected = "100% of the latest noul answers are option 2, which is right in 50%";
         assert!(warnings(|_| 1, |index| index % 2)[0].starts_with(expected));
     }
 
