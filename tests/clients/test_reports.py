@@ -1,4 +1,4 @@
-"""Tests how the HTML reports look in Chromium, which must be on PATH. The Rust tests check what they say."""
+"""Tests how the HTML reports look in the browser of the playground's tests. The Rust tests check what they say."""
 
 import json
 import shutil
@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 from conftest import FULMEN, ROOT
-from playwright.sync_api import sync_playwright
+
+pytest_plugins = ["playground_fixtures"]
 
 FIXTURES = ROOT / "tests/fixtures"
 PHONE = {"width": 390, "height": 844}
@@ -27,6 +28,22 @@ HIDDEN_TEXT = """() => {
     if (box.left < 0 || box.right > limit + 1 || spills) hidden.push(element.textContent.trim());
   }
   return hidden;
+}"""
+
+# Lists the short words that are broken over two lines. Only a long name may have to be.
+BROKEN_WORDS = """() => {
+  const broken = [];
+  const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  for (let text; (text = texts.nextNode()); ) {
+    for (const word of text.data.matchAll(/(?<!\\S)[\\w.]{2,11}(?!\\S)/g)) {
+      const range = document.createRange();
+      range.setStart(text, word.index);
+      range.setEnd(text, word.index + word[0].length);
+      const tops = [...range.getClientRects()].filter(box => box.width > 0).map(box => box.top);
+      if (!text.parentElement.closest("svg") && new Set(tops).size > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
 }"""
 
 # Lists each cell's column heading, and the label that is drawn in the cell itself.
@@ -63,36 +80,34 @@ def reports(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
 
     def fulmen(line):
-        subprocess.run([FULMEN, *line.split(), "--quiet"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([FULMEN, *line.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
     header, *reads = map(json.loads, (FIXTURES / "reads.jsonl").read_text().splitlines())
     header["model"] = f"acme/{LONG_NAME}"
-    header["levels"] = {LONG_NAME: ["none", "low", "middling", "high", "so urgent that someone must be woken up"]}
+    header["levels"] = {LONG_NAME: ["low", "high", "so urgent that someone must be woken up"]}
     for index, read in enumerate(reads):
         read["family"] = ["billing", LONG_NAME][index % 2]
         if read["type"] == "score":
-            read["question"] = LONG_NAME
-            # This gives the question a bias for the fit to undo.
-            read["logits"][0] += 3
+            # All scores become one question, whose logits have a bias for the fit to undo.
+            gold = index % 3
+            logits = [4, 0, 0]
+            logits[gold if index % 7 else 0] += 2
+            read.update(question=LONG_NAME, options=["0", "1", "2"], logits=logits, gold=gold, target=None)
     (folder / "reads.jsonl").write_text("".join(json.dumps(line) + "\n" for line in [header, *reads]))
     shutil.copytree(FIXTURES / "llama", folder / "model")
     row = {"state": "late", "questions": {"late": {"type": "noul"}}, "labels": {"late": True}}
     (folder / "rows.jsonl").write_text(json.dumps(row))
 
-    fit = "calibrate --reads reads.jsonl --policy board --per-question --automate 0.7"
+    fit = "calibrate --reads reads.jsonl --policy board --per-question --automate 0.6"
     fulmen(f"{fit} --out new.json --apply model --dry-run --report calibration.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --report evaluation.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --against reads.jsonl --report comparison.html")
     fulmen("train --model model --data rows.jsonl --validation rows.jsonl --method label-rows --out adapter")
     shutil.copy(folder / "adapter/training.html", folder)
+    for name in WITH_VERDICTS:
+        text = (folder / f"{name}.html").read_text()
+        assert 'id="questions"' in text and 'id="thresholds"' in text, name
     return {name: (folder / f"{name}.html").as_uri() for name in REPORTS}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.fail("install chromium")
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="module")
@@ -112,9 +127,10 @@ def show(browser, reports):
 
 @pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
 @pytest.mark.parametrize("name", REPORTS)
-def test_nothing_needs_scrolling_sideways(show, name, size):
+def test_everything_is_legible_without_scrolling_sideways(show, name, size):
     page = show(name, size)
     assert page.evaluate(HIDDEN_TEXT) == []
+    assert page.evaluate(BROKEN_WORDS) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
 
 
