@@ -1,6 +1,7 @@
 """The fixtures of the playground's tests: a browser, servers, and the steps that a user takes on the page.
 
 The browser is Chromium, which must be on PATH. With PLAYGROUND_BROWSER=firefox, it is an installed Firefox.
+Firefox 153 needs Playwright 1.62, because 1.66 sends it a command that it does not know.
 """
 
 import json
@@ -42,8 +43,8 @@ class Server:
         pytest.fail(f"the server did not start: {lines}")
 
     def stop(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+        with self.process:
+            self.process.kill()
 
     def answers(self, body: dict[str, Any]) -> dict[str, Any]:
         """Asks the server directly, without the page."""
@@ -57,8 +58,9 @@ class Server:
 class Tab:
     """The playground in one tab of the browser."""
 
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: Page, downloads: Path) -> None:
         self.page = page
+        self.downloads = downloads
         self.record = page.get_by_label("Record", exact=True)
         self.as_json = page.get_by_label("Edit as JSON")
         self.json = page.get_by_label("Questions as JSON")
@@ -162,9 +164,17 @@ class Tab:
         return json.loads(output)["answers"] if is_curl else json.loads(output)
 
     def download(self) -> Path:
-        with self.page.expect_download() as download:
-            self.page.locator("#download").click()
-        return download.value.path()
+        """Downloads the marked rows. Playwright gets no event for that from Firefox, so this watches the folder."""
+        earlier = set(self.downloads.iterdir())
+        self.page.locator("#download").click()
+        for _ in range(200):
+            files = set(self.downloads.iterdir()) - earlier
+            if len(files) == 1:
+                [file] = files
+                if file.suffix not in (".crdownload", ".part") and file.stat().st_size > 0:
+                    return file
+            self.page.wait_for_timeout(50)
+        pytest.fail("nothing was downloaded")
 
     def downloaded_rows(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.download().read_text().splitlines()]
@@ -179,16 +189,26 @@ def find_program(*names: str) -> str:
     return next(filter(None, map(shutil.which, names)), None) or pytest.fail(f"install {names[0]}")
 
 
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tmp_path_factory.mktemp("downloads")
+
+
 # Playwright runs an event loop, which must not outlast these tests and meet those of other clients.
 @pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
+def browser(downloads: Path) -> Iterator[Browser]:
     with sync_playwright() as playwright:
         if os.environ.get("PLAYGROUND_BROWSER") == "firefox":
             # This channel drives an ordinary Firefox by WebDriver BiDi, instead of Playwright's own build.
             path = find_program("firefox", "firefox-esr")
-            launched = playwright.firefox.launch(channel="moz-firefox", executable_path=path)
+            # Playwright cannot follow a page out of the back/forward cache, and turns that off in Chromium too.
+            settings = {"browser.sessionhistory.max_total_viewers": 0}
+            launched = playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, downloads_path=downloads, firefox_user_prefs=settings
+            )
         else:
-            launched = playwright.chromium.launch(executable_path=find_program("chromium", "chromium-browser"))
+            path = find_program("chromium", "chromium-browser")
+            launched = playwright.chromium.launch(executable_path=path, downloads_path=downloads)
         yield launched
         launched.close()
 
@@ -203,7 +223,7 @@ def profile(browser: Browser) -> Iterator[BrowserContext]:
 
 
 @pytest.fixture
-def open_tab(profile: BrowserContext) -> Iterator[Callable[[Server], Tab]]:
+def open_tab(profile: BrowserContext, downloads: Path) -> Iterator[Callable[[Server], Tab]]:
     """Yields a function that opens a tab. A script error, a CSP violation or another host fails the test."""
     faults = []
 
@@ -215,7 +235,7 @@ def open_tab(profile: BrowserContext) -> Iterator[Callable[[Server], Tab]]:
         page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         page.on("dialog", lambda dialog: dialog.accept())
         page.goto(server.url)
-        tab = Tab(page)
+        tab = Tab(page, downloads)
         tab.wait_until_ready()
         return tab
 

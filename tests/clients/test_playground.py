@@ -279,7 +279,13 @@ def test_a_phone_shows_the_sliders_with_the_first_answer(tab, compares):
     assert tab.card("team").locator(".track").first.bounding_box()["width"] >= 70
 
     before = tab.probabilities("team")
-    sliders[0].click(position={"x": 130, "y": 12})
+    # A slider must stay under the finger while the status above it changes.
+    heading = tab.page.locator("#result > .heading")
+    height = heading.bounding_box()["height"]
+    tab.page.locator("#status").evaluate("node => node.textContent = 'Reading…'")
+    assert heading.bounding_box()["height"] == height
+    corner = sliders[0].bounding_box()
+    tab.page.mouse.click(corner["x"] + 130, corner["y"] + 12)
     tab.wait_for_answers()
     assert tab.probabilities("team") != before
     tab.assert_in_view(tab.card("team"))

@@ -188,7 +188,7 @@ def test_the_controls_match_what_is_sent_after_back(tab, usual_server):
     tab.page.get_by_label("Compare two").check()
     tab.page.get_by_label("Mode B").select_option("bidirectional")
     tab.wait_until_saved()
-    tab.page.goto(f"{usual_server.url}/playground/style.css")
+    tab.page.goto("data:text/plain,Elsewhere")
     tab.page.evaluate("history.back()")
 
     expect(tab.record).to_have_value("Before leaving.")

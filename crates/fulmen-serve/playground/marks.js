@@ -104,9 +104,10 @@ function storeChange(key, { recordId, record, mark }) {
 async function syncOnce() {
   let failure;
   // Removals come first, as they may make room for the others.
-  const ordered = [...changes].sort(([, first], [, second]) => !!first.mark - !!second.mark);
+  const removals = [...changes].filter(([, { mark }]) => !mark);
+  const additions = [...changes].filter(([, { mark }]) => mark);
   const doneChanges = new Map();
-  for (const [key, change] of ordered) {
+  for (const [key, change] of [...removals, ...additions]) {
     try {
       await storeChange(key, change);
       doneChanges.set(key, change);
@@ -170,9 +171,7 @@ export async function recordText({ key, recordId }) {
   return record;
 }
 
-export const hasUnstoredMarks = () => changes.size > 0;
-
 export function initMarks() {
   onChangeElsewhere("marks", syncMarks);
-  warnBeforeLeaving(hasUnstoredMarks);
+  warnBeforeLeaving(() => changes.size > 0);
 }
