@@ -44,25 +44,8 @@ impl<Q: QuantizedBlock> Block for Q {
 
     #[inline(always)]
     fn decode(blocks: &[Self], mut start: usize, mut values: &mut [f32]) {
-        // The fastest path takes whole blocks, whose loop is unrolled, so that each sub-block's
-        // scale is unpacked without a branch.
-        if Q::SUB_BLOCKS > 1 && start.is_multiple_of(Self::VALUES) {
-            let (whole, remainder) =
-                values.split_at_mut(values.len() / Self::VALUES * Self::VALUES);
-            let outputs = whole.chunks_exact_mut(Self::VALUES);
-            for (&block, output) in blocks[start / Self::VALUES..].iter().zip(outputs) {
-                let (output, _) = output.as_chunks_mut::<SUB_BLOCK_LEN>();
-                for (sub_block, output) in output.iter_mut().enumerate() {
-                    block.dequantize(sub_block, output);
-                    // This keeps the compiler from vectorizing across sub-blocks, which is slower.
-                    std::hint::black_box(());
-                }
-            }
-            start += whole.len();
-            values = remainder;
-        }
-        // The next path dequantizes whole sub-blocks straight into the output.
-        if !values.is_empty() && start.is_multiple_of(SUB_BLOCK_LEN) {
+        // The fast path dequantizes whole sub-blocks straight into the output.
+        if start.is_multiple_of(SUB_BLOCK_LEN) {
             let (outputs, remainder) = values.as_chunks_mut::<SUB_BLOCK_LEN>();
             // The sub-blocks of the first block that lie before `start`.
             let skipped = start / SUB_BLOCK_LEN % Q::SUB_BLOCKS;

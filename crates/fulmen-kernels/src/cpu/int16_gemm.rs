@@ -174,21 +174,6 @@ impl Int16Slab {
     }
 }
 
-/// Divides the depth into slabs. Where the weights may be K-quants, a slab is whole super-blocks,
-/// which decode faster.
-fn int16_slab_depths(in_features: usize) -> Vec<Range<usize>> {
-    const SUPER_BLOCK_LEN: usize = 256;
-    const ALIGNED_DEPTH: usize = MAX_INT16_DEPTH / SUPER_BLOCK_LEN * SUPER_BLOCK_LEN;
-
-    if !in_features.is_multiple_of(SUPER_BLOCK_LEN) {
-        return slab_depths(in_features, MAX_INT16_DEPTH).collect();
-    }
-    (0..in_features)
-        .step_by(ALIGNED_DEPTH)
-        .map(|start| start..in_features.min(start + ALIGNED_DEPTH))
-        .collect()
-}
-
 /// A whole input in 16-bit integers, which several weights can share.
 pub struct Int16Input {
     tokens: usize,
@@ -201,7 +186,8 @@ impl Int16Input {
     pub fn new(isa: Isa, input: ArrayView2<f32>) -> Self {
         let (tokens, in_features) = input.dim();
         assert!(in_features.is_multiple_of(2));
-        let slabs = int16_slab_depths(in_features)
+        let depths: Vec<Range<usize>> = slab_depths(in_features, MAX_INT16_DEPTH).collect();
+        let slabs = depths
             .into_par_iter()
             .map(|depth| QuantizedInput::new(isa, input, depth))
             .collect();
