@@ -20,6 +20,9 @@
 //! Long operations report their progress on standard error. Other messages, such as a GPU's memory
 //! plan, are events of the `tracing` crate.
 
+#[doc(hidden)]
+pub mod cli;
+
 use std::path::Path;
 
 use fulmen_calibrate::{FitOptions, calibrate, findings};

@@ -1,5 +1,5 @@
 //! Checks that no message of the `fulmen` library names a command-line flag, which a user of the
-//! library cannot pass. Hints about flags belong in `src/bin/fulmen/hints`.
+//! library cannot pass. Hints about flags belong in `src/cli/hints`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -85,7 +85,7 @@ fn no_message_of_the_library_names_a_flag() {
     }
     assert!(
         offences.is_empty(),
-        "move these hints to src/bin/fulmen/hints:\n{}",
+        "move these hints to src/cli/hints:\n{}",
         offences.join("\n")
     );
 }
