@@ -101,6 +101,11 @@ CUresult cuDeviceGetName(char *name, int length, int) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetUuid_v2(char *uuid, int device) {
+    snprintf(uuid, 16, "emulated %06x", device & 0xffffff);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetPCIBusId(char *id, int length, int device) {
     snprintf(id, length, "0000:%02x:00.0", device);
     return CUDA_SUCCESS;

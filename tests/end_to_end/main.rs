@@ -34,6 +34,7 @@ mod models;
 mod one_answer;
 mod predicting;
 mod privacy;
+mod ranks;
 mod releases;
 mod server;
 mod support;

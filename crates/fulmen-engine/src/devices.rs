@@ -32,7 +32,7 @@ pub struct CpuFallback {
 /// Opened devices.
 #[derive(Clone, Debug)]
 pub struct Devices {
-    names: Vec<DeviceName>,
+    pub(crate) names: Vec<DeviceName>,
     /// For each device, the handle that runs tensor operations ("ops") on it.
     pub all: Vec<Ops>,
     /// The memory that each device has for a model. It is known only for an NVIDIA GPU, or if the

@@ -11,6 +11,7 @@ use fulmen_decision::RequestError;
 use fulmen_formats::FormatError;
 use fulmen_kernels::{DeviceError, DeviceName};
 use fulmen_loader::LoadError;
+use fulmen_ranks::{Member, RanksError};
 use serde_json::Value;
 
 use crate::memory_plan::MemoryPlanError;
@@ -42,6 +43,8 @@ pub enum EngineError {
     DeviceList(#[from] DeviceListError),
     #[error("{0}")]
     MemoryPlan(#[from] MemoryPlanError),
+    #[error("{0}")]
+    Ranks(#[from] RanksError),
     #[error(
         "{}: FP8 activations apply only to FP8 weights, and the model would run with none",
         model.display()
@@ -81,6 +84,13 @@ pub enum DeviceListError {
     /// are placed by each device's memory, which is then unknown for the other devices.
     #[error("only NVIDIA's GPUs say how much memory they have")]
     MixedWithoutMemoryLimit,
+    #[error(
+        "{first} and {second} would share a GPU; start no more ranks on a machine than it has GPUs"
+    )]
+    GpuOfTwoRanks {
+        first: Box<Member>,
+        second: Box<Member>,
+    },
 }
 
 /// How a self-check failed.

@@ -5,18 +5,21 @@
 use std::path::Path;
 use std::time::Instant;
 
-use fulmen_data::{BadLines, Prediction, PredictionFile, UnlabelledRow, UnlabelledRows};
+use fulmen_data::{
+    BadLines, Prediction, PredictionFile, PredictionJournal, UnlabelledRow, UnlabelledRows,
+};
 use fulmen_decision::{Inquiry, Request, RequestError};
+use fulmen_formats::identity::without_names;
 use fulmen_formats::sha256;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_loader::Progress;
+use fulmen_ranks::Ranks;
 use rayon::prelude::*;
 use serde_json::json;
 
 use crate::decider::Decider;
 use crate::engine::Engine;
 use crate::error::EngineError;
-use crate::parallel::map_on_threads;
 use crate::scheduler::ROWS_PER_STEP;
 
 impl Decider {
@@ -28,31 +31,51 @@ impl Decider {
     /// Answers `rows`, and writes the answers to `out`. Only a few rows are held at a time, and the
     /// same call resumes an interrupted one.
     pub fn predict(&self, rows: &UnlabelledRows, out: &PredictionFile) -> Result<(), EngineError> {
+        self.predict_with_ranks(rows, Some(out), &Ranks::single())
+    }
+
+    /// Like [`predict`](Self::predict), but the `ranks` share the rows. Only the root passes `out`.
+    pub fn predict_with_ranks(
+        &self,
+        rows: &UnlabelledRows,
+        out: Option<&PredictionFile>,
+        ranks: &Ranks,
+    ) -> Result<(), EngineError> {
         self.files.mapped_files.record_checksums();
-        let mut journal = out.open_journal(self.prediction_inputs(rows)?)?;
+        let inputs = self.prediction_inputs(rows)?;
+        ranks.check_same(without_names(&inputs))?;
+        let mut journal = out.map(|out| out.open_journal(inputs)).transpose()?;
+        let answered = ranks.broadcast(journal.as_ref().map_or(0, PredictionJournal::count))?;
         let path = rows.path();
         let progress = Progress::steps(&format!("answering {}", path.display()), rows.count());
-        progress.start_at(journal.count());
+        progress.start_at(answered);
 
         // The journal holds whole steps, so a resumed run forms the same batches.
-        let mut remaining = rows.rows(journal.count());
+        let mut remaining = rows.rows(answered);
+        let rows_per_round = self.steps_per_round(ranks)? * ROWS_PER_STEP;
         loop {
-            // In each round, every engine answers one step.
             let round: Vec<UnlabelledRow> = remaining
                 .by_ref()
-                .take(self.engines.len() * ROWS_PER_STEP)
+                .take(rows_per_round)
                 .collect::<Result<_, _>>()?;
             if round.is_empty() {
-                return Ok(out.write(journal)?);
+                break;
             }
-            let steps = round.chunks(ROWS_PER_STEP).zip(&self.engines);
-            let results =
-                map_on_threads(steps, |(step, engine)| self.answer_step(engine, path, step));
-            for predictions in results {
-                journal.add(predictions?)?;
+            let steps: Vec<&[UnlabelledRow]> = round.chunks(ROWS_PER_STEP).collect();
+            let results = self.run_round(ranks, &steps, |engine, step| {
+                self.answer_step(engine, path, step)
+            })?;
+            if let Some(journal) = &mut journal {
+                for predictions in results {
+                    journal.add(predictions)?;
+                }
             }
             progress.advance(round.len());
         }
+        if let Some((out, journal)) = out.zip(journal) {
+            out.write(journal)?;
+        }
+        Ok(())
     }
 
     fn prepare_row(&self, request: Request) -> Result<Inquiry, RequestError> {

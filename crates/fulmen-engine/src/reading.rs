@@ -12,15 +12,16 @@ use fulmen_data::{
     RowStream,
 };
 use fulmen_decision::{Calibration, Inquiry, OnOff, Profile, RequestError};
+use fulmen_formats::identity::without_names;
 use fulmen_formats::sha256_files;
 use fulmen_formats::stored::MadeFrom;
 use fulmen_loader::Progress;
+use fulmen_ranks::Ranks;
 use serde_json::json;
 
 use crate::decider::Decider;
 use crate::engine::Engine;
 use crate::error::EngineError;
-use crate::parallel::map_on_threads;
 use crate::scheduler::ROWS_PER_STEP;
 
 /// Rows that one engine reads together, and that are saved to the journal together.
@@ -56,19 +57,28 @@ impl Decider {
         let prompter = &self.files.prompter;
         let mut rows = data.stream();
         rows.check(|request| prompter.prompts(request), false)?;
-        Ok(self.read_resuming(&rows, None)?.into_reads()?)
+        Ok(self
+            .read_resuming(&rows, None, &Ranks::single())?
+            .into_reads()?)
     }
 
     /// Like [`read`](Self::read), but holds only a few rows at a time. It keeps a journal beside
     /// `out`, from which an interrupted run resumes. Without `out`, the journal is temporary.
+    ///
+    /// The `ranks` share the rows. Only the root passes `out`, and only it gets the reads.
     pub fn read_resuming(
         &self,
         data: &RowStream,
         out: Option<&Path>,
+        ranks: &Ranks,
     ) -> Result<ReadStream, EngineError> {
         self.files.mapped_files.record_checksums();
         let mode = self.files.serving.attention_mode;
         let header = self.dataset_header(data)?;
+        let mut inputs = without_names(&header.made_from);
+        inputs.insert("attention_mode".into(), mode.to_string());
+        inputs.insert("lines_sha256".into(), data.lines_sha256());
+        ranks.check_same(inputs)?;
         let trained_on = self.files.trained_on()?;
         let mut journal = ReadJournal::open(out, &header, Some(mode), data)?;
         let path = data.path.as_path();
@@ -76,20 +86,22 @@ impl Decider {
         let progress = Progress::steps(&task, data.question_count());
         progress.start_at(journal.count());
 
-        let finished_steps = journal.finished_parts();
+        let finished_steps = ranks.broadcast(journal.finished_parts())?;
+        let steps_per_round = self.steps_per_round(ranks)?;
         let mut rows = data.rows(|position| !finished_steps.contains(&(position / ROWS_PER_STEP)));
         loop {
-            // In each round, every engine reads one step.
-            let round = take_steps(&mut rows, self.engines.len())?;
+            let round = take_steps(&mut rows, steps_per_round)?;
             if round.is_empty() {
                 break;
             }
-            let results = map_on_threads(round.iter().zip(&self.engines), |(step, engine)| {
+            let results = self.run_round(ranks, &round, |engine, step| {
                 self.read_step(engine, path, &step.rows, &progress)
-            });
-            for (step, result) in round.iter().zip(results) {
-                let (reads, boxes) = result?;
-                journal.add(step.index, header.model.clone(), reads, boxes)?;
+            })?;
+            if ranks.is_root() {
+                for (step, (reads, boxes)) in round.iter().zip(results) {
+                    journal.add(step.index, header.model.clone(), reads, boxes)?;
+                }
+                progress.set_position(journal.count() as u64);
             }
         }
 

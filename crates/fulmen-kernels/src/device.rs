@@ -44,6 +44,15 @@ impl DeviceName {
             _ => None,
         }
     }
+
+    /// The same kind of device on the NVIDIA GPU with this index. Other devices stay as they are.
+    pub fn with_cuda_index(self, index: usize) -> Self {
+        match self {
+            Self::Cuda(_) => Self::Cuda(index),
+            Self::CudaExact(_) => Self::CudaExact(index),
+            other => other,
+        }
+    }
 }
 
 /// A text that names no device.

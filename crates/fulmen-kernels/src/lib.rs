@@ -28,6 +28,7 @@ mod error;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod kernel_checks;
+mod nccl_group;
 mod op_inputs;
 mod open_device;
 mod ops;
@@ -41,6 +42,7 @@ pub use device::{DeviceName, DeviceRequirement, MAX_GPU_VALUES, ParseDeviceError
 pub use error::DeviceError;
 pub use fulmen_simd::Isa;
 pub use kernel_checks::{KernelAgreement, compare_kernels};
+pub use nccl_group::NcclGroup;
 pub use op_inputs::{Activation, DeltaRuleInputs, RotaryAngles};
 pub use ops::{
     ActivationFormat, Activations, AdamWMoments, AdamWStep, AttentionMask, DeltaNetProjections,

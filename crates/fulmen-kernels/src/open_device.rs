@@ -31,6 +31,26 @@ impl DeviceName {
         Vec::new()
     }
 
+    /// The number of NVIDIA GPUs that this process can use. Counting them opens none.
+    pub fn cuda_count() -> usize {
+        #[cfg(feature = "cuda")]
+        if crate::gpu::cuda::requirements::check().is_ok()
+            && crate::gpu::runtime::configure().is_ok()
+        {
+            return Device::enumerate(DeviceType::Cuda).into_vec().len();
+        }
+        0
+    }
+
+    /// The UUID of an NVIDIA GPU that has been opened, or `None` for any other device. Unlike the
+    /// index, it is the same in every process.
+    pub fn uuid(self) -> Option<[u8; 16]> {
+        #[cfg(feature = "cuda")]
+        return crate::gpu::cuda::uuid(self.cuda_index()?);
+        #[cfg(not(feature = "cuda"))]
+        None
+    }
+
     /// The free memory of an NVIDIA GPU that has been opened, or `None` for any other device.
     pub fn free_bytes(self) -> Option<u64> {
         #[cfg(feature = "cuda")]

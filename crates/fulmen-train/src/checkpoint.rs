@@ -57,6 +57,7 @@ impl Stored for CheckpointState {
 }
 
 /// A loaded checkpoint.
+#[derive(Default)]
 pub struct TrainingCheckpoint {
     pub history: TrainingHistory,
     pub parameters: Parameters,
@@ -375,7 +376,7 @@ fn open_metrics_file(folder: &Path) -> io::Result<File> {
 
 /// What must be equal for a run to resume, besides the model: its rows' hashes, and its settings.
 /// Each setting gets a key of its own, so that an error can name the one that differs.
-fn run_identity(made_from: &MadeFrom) -> MadeFrom {
+pub fn run_identity(made_from: &MadeFrom) -> MadeFrom {
     let mut identity = without_model(made_from);
     let settings: serde_json::Map<String, serde_json::Value> = identity
         .remove(SETTINGS_KEY)

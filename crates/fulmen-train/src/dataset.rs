@@ -5,10 +5,9 @@
 
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, Question, QuestionType, Request};
-use fulmen_engine::ImageEncoder;
 use fulmen_formats::privacy::without_location;
 use fulmen_loader::{ModelFiles, Progress};
-use fulmen_models::TextModel;
+use fulmen_ranks::Ranks;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
@@ -17,6 +16,7 @@ use crate::balance::{Label, balance};
 use crate::error::TrainError;
 use crate::head_start::HeadStart;
 use crate::micro_batch::{cache_hidden_states, count_tokens};
+use crate::replicas::Replica;
 use crate::sample::TrainingSample;
 use crate::settings::TrainingSettings;
 
@@ -353,8 +353,8 @@ impl<'a> TrainingDataset<'a> {
     /// its final hidden state. Returns early if `should_stop` becomes true.
     pub fn cache_hidden_states(
         &mut self,
-        model: &TextModel,
-        encoder: &ImageEncoder,
+        replica: &Replica,
+        ranks: &Ranks,
         should_stop: &dyn Fn() -> bool,
     ) -> Result<(), TrainError> {
         let mut draws = self.draw_in_order();
@@ -366,7 +366,7 @@ impl<'a> TrainingDataset<'a> {
             !should_stop()
         };
         let max_tokens = self.settings.pass_tokens;
-        cache_hidden_states(&mut samples, max_tokens, model, encoder, should_continue)?;
+        cache_hidden_states(&mut samples, max_tokens, replica, ranks, should_continue)?;
         for (draw, sample) in draws.iter().zip(samples) {
             self.samples[draw.row][draw.question] = sample;
         }

@@ -10,6 +10,7 @@ use fulmen_data::DataError;
 use fulmen_engine::EngineError;
 use fulmen_formats::FormatError;
 use fulmen_loader::LoadError;
+use fulmen_ranks::RanksError;
 
 use crate::settings::TrainingSettingsError;
 
@@ -27,6 +28,8 @@ pub enum TrainError {
     Load(#[from] LoadError),
     #[error("{0}")]
     Engine(#[from] EngineError),
+    #[error("{0}")]
+    Ranks(#[from] RanksError),
     #[error("{0}")]
     Settings(#[from] TrainingSettingsError),
     #[error("{0}")]

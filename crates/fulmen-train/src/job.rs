@@ -9,13 +9,15 @@ use fulmen_calibrate::report;
 use fulmen_data::{ReadsHeader, TrainingRecord};
 use fulmen_decision::{AttentionMode, DecisionFile};
 use fulmen_engine::{Devices, EngineError, TrainingPlacement};
+use fulmen_formats::identity::without_names;
 use fulmen_formats::privacy::without_location;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{StagedFolder, write_atomically};
+use fulmen_formats::{StagedFolder, sha256, write_atomically};
 use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
+use fulmen_ranks::Ranks;
 
-use crate::checkpoint::CheckpointFolder;
+use crate::checkpoint::{CheckpointFolder, SETTINGS_KEY, run_identity};
 use crate::earlier_output::{self, REPORT_FILE};
 use crate::error::TrainError;
 use crate::estimate::{TrainingCost, TrainingEstimate};
@@ -66,25 +68,35 @@ impl<'a> TrainingJob<'a> {
         output: &TrainingOutput,
     ) -> Result<TrainingSummary, TrainError> {
         self.plan.model_files.mapped_files.record_checksums();
-        let staged = self.claim_output_folder(output)?;
+        let ranks = output.ranks;
+        let staged = ranks.is_root().then(|| self.claim_output_folder(output));
+        let staged = staged.transpose()?;
         let placement = self.place(devices)?;
         let mut made_from = self.plan.model_files.made_from()?;
         made_from.append(&mut self.plan.provenance);
-        let checkpoints = CheckpointFolder::open(output.folder)?;
+        self.check_ranks_agree(&made_from, ranks)?;
+        let checkpoints = if ranks.is_root() {
+            CheckpointFolder::open(output.folder)?
+        } else {
+            None
+        };
         // A run that began without a head start goes on without one.
         let mut without_head_start = made_from.clone();
-        if without_head_start.remove(HeadStart::KEY).is_some()
-            && let Some(folder) = &checkpoints
-            && folder.has_checkpoint_of(&without_head_start)
-        {
+        let began_without_head_start = without_head_start.remove(HeadStart::KEY).is_some()
+            && checkpoints
+                .as_ref()
+                .is_some_and(|folder| folder.has_checkpoint_of(&without_head_start));
+        if ranks.broadcast(began_without_head_start)? {
             made_from = without_head_start;
             self.plan.drop_head_start();
         }
         // The record comes first, so that no training is spent on a result that cannot have one.
         let training_id = TrainingRecord::id_of(&made_from);
-        self.plan
-            .model_files
-            .record_training(&training_id, &self.plan.trained_on)?;
+        if ranks.is_root() {
+            self.plan
+                .model_files
+                .record_training(&training_id, &self.plan.trained_on)?;
+        }
 
         let train =
             || Trainer::new(&mut self.plan, &placement, &made_from, checkpoints, output)?.train();
@@ -95,6 +107,9 @@ impl<'a> TrainingJob<'a> {
             rayon::scope(|_| train())?
         } else {
             train()?
+        };
+        let Some(staged) = staged else {
+            return Ok(run.summary);
         };
 
         // Only later reports need these, so a failure must not cost the trained model.
@@ -118,6 +133,34 @@ impl<'a> TrainingJob<'a> {
             checkpoints.delete_checkpoint()?;
         }
         Ok(run.summary)
+    }
+
+    /// Fails unless all ranks have the same model, rows and settings.
+    fn check_ranks_agree(&self, made_from: &MadeFrom, ranks: &Ranks) -> Result<(), TrainError> {
+        if ranks.is_single() {
+            return Ok(());
+        }
+        let mut facts = without_names(made_from);
+        facts.remove(SETTINGS_KEY);
+        facts.extend(run_identity(made_from));
+        // A resumed run may change this, but the ranks must form the same micro-batches.
+        let pass_tokens = self.plan.settings.pass_tokens;
+        facts.insert("pass_tokens".into(), pass_tokens.to_string());
+        ranks.check_same(facts)?;
+
+        // Equal files can still be read in different ways. This comes second, as it says less.
+        let mut bytes = Vec::new();
+        for sample in self.plan.dataset.samples() {
+            bytes.extend(
+                sample
+                    .prompt
+                    .token_ids
+                    .iter()
+                    .flat_map(|id| id.to_le_bytes()),
+            );
+            bytes.extend(sample.target.iter().flat_map(|share| share.to_le_bytes()));
+        }
+        Ok(ranks.check_same([("prompts or labels".into(), sha256(bytes))].into())?)
     }
 
     /// The notices about the rows, and then the warnings that remained at the end of the training.

@@ -10,6 +10,7 @@ mod activations;
 mod balance;
 mod checkpoint;
 mod dataset;
+mod distributed;
 mod earlier_output;
 mod error;
 mod estimate;
@@ -26,6 +27,7 @@ mod plan;
 mod replicas;
 mod sample;
 mod settings;
+mod shards;
 mod trainer;
 mod validation;
 

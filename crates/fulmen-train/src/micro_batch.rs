@@ -3,16 +3,16 @@
 //! The setting `pass_tokens` bounds the tokens in a micro-batch. Samples with causal attention are
 //! packed as a prefix tree, so a record that several questions ask about is computed only once.
 
-use std::sync::Arc;
-
 use burn::tensor::Tensor;
 use fulmen_decision::{AttentionMode, Prompt};
 use fulmen_engine::{
     Caller, EncodedPrompts, EngineError, ImageEncoder, TokenBatch, logits_of_rows,
 };
 use fulmen_models::{Parameters, TextModel};
+use fulmen_ranks::Ranks;
 
 use crate::loss::cross_entropy;
+use crate::replicas::Replica;
 use crate::sample::TrainingSample;
 
 /// An upper bound on the tokens that the model computes for `samples` as one micro-batch.
@@ -143,7 +143,7 @@ impl<'a> MicroBatch<'a> {
     }
 
     /// Runs the forward pass up to the output head. Returns each sample's final hidden state.
-    fn hidden_states(&self, model: &TextModel) -> Result<Vec<Arc<[f32]>>, EngineError> {
+    fn hidden_states(&self, model: &TextModel) -> Result<Vec<Vec<f32>>, EngineError> {
         let batch = self.packed_batch();
         let hidden = model.forward(batch.input(model, None));
         let hidden_size = hidden.dims()[1];
@@ -204,23 +204,31 @@ impl<'a> MicroBatch<'a> {
 
 /// Runs each sample through the model once, and stores its final hidden state in the sample.
 ///
-/// `should_continue` is called after each micro-batch with the number of samples in it.
+/// In each round, every rank runs one micro-batch. `should_continue` is then called with the number
+/// of samples in the round.
 pub fn cache_hidden_states(
     samples: &mut [TrainingSample],
     max_tokens: usize,
-    model: &TextModel,
-    encoder: &ImageEncoder,
+    replica: &Replica,
+    ranks: &Ranks,
     should_continue: impl Fn(usize) -> bool,
 ) -> Result<(), EngineError> {
-    let mut hidden_states = Vec::new();
-    for micro_batch in split_into_micro_batches(samples, max_tokens) {
-        hidden_states.extend(MicroBatch::new(micro_batch, encoder)?.hidden_states(model)?);
-        if !should_continue(micro_batch.len()) {
+    let mut hidden_states: Vec<Vec<f32>> = Vec::new();
+    for round in split_into_micro_batches(samples, max_tokens).chunks(ranks.count()) {
+        let by_micro_batch = ranks.map(round, |own| {
+            let run = |samples: &&[TrainingSample]| {
+                MicroBatch::new(samples, &replica.encoder)?.hidden_states(&replica.model)
+            };
+            own.into_iter().map(run).collect()
+        })?;
+        hidden_states.extend(by_micro_batch.into_iter().flatten());
+        let sample_count = round.iter().map(|samples| samples.len()).sum();
+        if ranks.any(!should_continue(sample_count))? {
             break;
         }
     }
     for (sample, hidden) in samples.iter_mut().zip(hidden_states) {
-        sample.hidden = Some(hidden);
+        sample.hidden = Some(hidden.into());
     }
     Ok(())
 }

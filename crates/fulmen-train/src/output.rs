@@ -7,6 +7,7 @@ use std::error::Error;
 use std::path::Path;
 
 use fulmen_models::Checkpoint;
+use fulmen_ranks::Ranks;
 use serde::Serialize;
 
 use crate::settings::TrainingMethod;
@@ -26,6 +27,8 @@ pub struct TrainingOutput<'a> {
     pub write_checkpoint: &'a WriteCheckpoint<'a>,
     /// Called after each step. If it returns true, the run saves a checkpoint and stops.
     pub is_stopped: &'a (dyn Fn() -> bool + Sync),
+    /// The processes that share the run. Only their root writes, and any of them can stop it.
+    pub ranks: &'a Ranks,
 }
 
 /// What a finished run reports. docs/training.md explains each field.

@@ -1,8 +1,8 @@
 //! Data parallelism: each replica of the model takes a shard of a step's batch, and the replicas'
 //! gradients are summed.
 //!
-//! A *shard* here is one replica's part of the batch, and not a file of weights. To *recompute*
-//! activations is to run each layer again in the backward pass.
+//! These are the replicas of one process. To *recompute* activations is to run each layer again in
+//! the backward pass.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use fulmen_models::{Parameters, TextModel};
 
 use crate::micro_batch::{MicroBatch, count_tokens, split_into_micro_batches};
 use crate::sample::TrainingSample;
+use crate::shards::{in_batch_order, split_into_shards};
 
 /// One copy of the model, on devices of its own.
 pub struct Replica {
@@ -32,16 +33,25 @@ pub struct StepOutput {
 /// Runs the forward and backward passes of one step, on all replicas in parallel.
 ///
 /// `should_recompute` says whether a micro-batch of a given number of tokens recomputes its
-/// activations. The summed gradients are on the first replica's devices.
+/// activations. The summed gradients are on the first replica's devices. An empty batch gives none.
 pub fn forward_backward(
     replicas: &[Replica],
     batch: &[TrainingSample],
     micro_batch_tokens: usize,
     should_recompute: impl Fn(usize) -> bool + Sync,
 ) -> Result<StepOutput, EngineError> {
-    let shards = split_into_shards(batch, replicas.len());
-    let results = map_on_threads(replicas.iter().zip(shards), |(replica, shard)| {
-        accumulate_gradients(replica, shard, micro_batch_tokens, &should_recompute)
+    if batch.is_empty() {
+        return Ok(StepOutput::default());
+    }
+    let mut shards = split_into_shards(batch, replicas.len());
+    shards.retain(|shard| !shard.samples.is_empty());
+    let results = map_on_threads(replicas.iter().zip(&shards), |(replica, shard)| {
+        accumulate_gradients(
+            replica,
+            &shard.samples,
+            micro_batch_tokens,
+            &should_recompute,
+        )
     });
     let mut outputs = results
         .into_iter()
@@ -53,12 +63,14 @@ pub fn forward_backward(
     let parameter_names: Vec<String> = outputs[0].gradients.keys().cloned().collect();
     let mut total = StepOutput::default();
     let mut gradients_by_replica = Vec::new();
+    let mut logits_by_replica = Vec::new();
     for output in outputs {
         total.loss += output.loss;
         total.tokens += output.tokens;
-        total.option_logits.extend(output.option_logits);
+        logits_by_replica.push(output.option_logits);
         gradients_by_replica.push(output.gradients.into_values().collect());
     }
+    total.option_logits = in_batch_order(&shards, logits_by_replica);
     let summed_gradients = replicas[0]
         .model
         .ops()
@@ -87,33 +99,4 @@ fn accumulate_gradients(
         total.option_logits.extend(output.option_logits);
     }
     Ok(total)
-}
-
-/// Splits a batch into at most `max_shards` consecutive slices with about equal numbers of tokens.
-/// Questions about one record stay together.
-fn split_into_shards(batch: &[TrainingSample], max_shards: usize) -> Vec<&[TrainingSample]> {
-    let records: Vec<&[TrainingSample]> = batch.chunk_by(|a, b| a.row == b.row).collect();
-    let record_tokens: Vec<usize> = records.iter().map(|record| count_tokens(record)).collect();
-    let total_tokens: usize = record_tokens.iter().sum();
-
-    let mut shard_lengths = vec![0; max_shards];
-    let mut tokens_before = 0;
-    for (record, tokens) in records.iter().zip(record_tokens) {
-        // A record goes to the shard in which its middle token falls. Both sides of the fraction
-        // are doubled, to stay in integers.
-        let shard = (2 * tokens_before + tokens) * max_shards / (2 * total_tokens);
-        shard_lengths[shard] += record.len();
-        tokens_before += tokens;
-    }
-
-    let mut shards = Vec::new();
-    let mut rest = batch;
-    for length in shard_lengths {
-        if length > 0 {
-            let (shard, after) = rest.split_at(length);
-            shards.push(shard);
-            rest = after;
-        }
-    }
-    shards
 }

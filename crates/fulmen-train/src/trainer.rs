@@ -14,6 +14,7 @@ use fulmen_models::{Parameters, TextModel};
 use crate::activations::LinearLayerTotals;
 use crate::checkpoint::CheckpointFolder;
 use crate::dataset::{SampleDraw, format_line_numbers};
+use crate::distributed::TrainingRanks;
 use crate::error::{FailingRows, NonFiniteCause, TrainError};
 use crate::history::{StepMetrics, TrainingEvent, TrainingHistory, ValidationMetrics};
 use crate::optimizer::{AdamWOptimizer, global_norm};
@@ -32,7 +33,8 @@ pub struct Trainer<'a> {
     output: &'a TrainingOutput<'a>,
     /// The run's provenance, which identifies its checkpoints.
     made_from: &'a MadeFrom,
-    /// `None` if no checkpoints can be written.
+    ranks: TrainingRanks<'a>,
+    /// `None` if no checkpoints can be written, and on all ranks but the root.
     checkpoints: Option<CheckpointFolder>,
     layer_totals: LinearLayerTotals,
     /// The memory that the plan leaves unused on each GPU.
@@ -106,7 +108,8 @@ impl<'a> Trainer<'a> {
             )?,
             None => None,
         };
-        if let Some(checkpoint) = checkpoint {
+        let ranks = TrainingRanks::connect(output.ranks, model.ops())?;
+        if let Some(checkpoint) = ranks.share_checkpoint(checkpoint, model)? {
             tracing::info!(
                 "going on after step {} of {}",
                 checkpoint.history.completed_steps(),
@@ -120,10 +123,9 @@ impl<'a> Trainer<'a> {
 
         // When only the output head is trained, the layers before it need to run only once.
         if plan.settings.method == TrainingMethod::LabelRows {
-            let Replica { model, encoder } = &replicas[0];
             plan.dataset
-                .cache_hidden_states(model, encoder, output.is_stopped)?;
-            if (output.is_stopped)() {
+                .cache_hidden_states(&replicas[0], output.ranks, output.is_stopped)?;
+            if output.ranks.any((output.is_stopped)())? {
                 let has_checkpoint = history.completed_steps() > 0;
                 return Err(TrainError::Interrupted {
                     step: history.completed_steps(),
@@ -134,7 +136,7 @@ impl<'a> Trainer<'a> {
                 });
             }
             if let Some(validation) = &mut plan.validation {
-                validation.cache_hidden_states(model, encoder)?;
+                validation.cache_hidden_states(&replicas[0], output.ranks)?;
             }
         }
 
@@ -144,6 +146,7 @@ impl<'a> Trainer<'a> {
             plan,
             output,
             made_from,
+            ranks,
             checkpoints,
             replicas,
             optimizer,
@@ -201,7 +204,7 @@ impl<'a> Trainer<'a> {
                 break;
             }
 
-            let is_interrupted = (self.output.is_stopped)();
+            let is_interrupted = self.output.ranks.any((self.output.is_stopped)())?;
             if is_interrupted || last_checkpoint.elapsed() >= checkpoint_interval {
                 self.save_checkpoint()?;
                 last_checkpoint = Instant::now();
@@ -236,8 +239,10 @@ impl<'a> Trainer<'a> {
 
         let totals = &self.layer_totals;
         let spare_bytes = self.spare_bytes;
-        let output = forward_backward(&self.replicas, &samples, settings.pass_tokens, |tokens| {
-            totals.should_recompute(settings, tokens, spare_bytes)
+        let output = self.ranks.share_step(self.model(), &samples, |shard| {
+            forward_backward(&self.replicas, shard, settings.pass_tokens, |tokens| {
+                totals.should_recompute(settings, tokens, spare_bytes)
+            })
         })?;
         let gradient_norm = global_norm(&output.gradients, self.model().ops())?;
         // The gradients of changed weights must reach neither the parameters nor a checkpoint.
@@ -299,7 +304,7 @@ impl<'a> Trainer<'a> {
         };
         let step = self.history.completed_steps();
         let started = Instant::now();
-        let evaluation = validation.evaluate(self.model(), &self.replicas[0].encoder)?;
+        let evaluation = validation.evaluate(&self.replicas[0], self.output.ranks)?;
         self.plan.model_files.mapped_files.check()?;
         let evaluation =
             evaluation.ok_or_else(|| self.non_finite_error(step, FailingRows::Validation))?;

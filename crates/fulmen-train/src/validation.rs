@@ -3,12 +3,12 @@
 use fulmen_calibrate::{Evaluation, evaluate};
 use fulmen_data::{Dataset, OptionPool, Read, Reads, TrainedOn};
 use fulmen_decision::AttentionMode;
-use fulmen_engine::ImageEncoder;
 use fulmen_loader::ModelFiles;
-use fulmen_models::TextModel;
+use fulmen_ranks::Ranks;
 
 use crate::error::TrainError;
 use crate::micro_batch::{MicroBatch, cache_hidden_states, split_into_micro_batches};
+use crate::replicas::Replica;
 use crate::sample::TrainingSample;
 use crate::settings::TrainingSettings;
 
@@ -80,25 +80,30 @@ impl ValidationSet {
     /// Caches each sample's final hidden state, for a run that trains only the output head.
     pub fn cache_hidden_states(
         &mut self,
-        model: &TextModel,
-        encoder: &ImageEncoder,
+        replica: &Replica,
+        ranks: &Ranks,
     ) -> Result<(), TrainError> {
         let max_tokens = self.micro_batch_tokens;
-        cache_hidden_states(&mut self.samples, max_tokens, model, encoder, |_| true)?;
+        cache_hidden_states(&mut self.samples, max_tokens, replica, ranks, |_| true)?;
         Ok(())
     }
 
-    /// Evaluates `model` without gradients. Returns `None` if any logit is not finite.
+    /// Evaluates the model without gradients, with the micro-batches divided among the `ranks`.
+    /// Returns `None` if any logit is not finite.
     pub fn evaluate(
         &self,
-        model: &TextModel,
-        encoder: &ImageEncoder,
+        replica: &Replica,
+        ranks: &Ranks,
     ) -> Result<Option<Evaluation>, TrainError> {
-        let model = model.frozen();
-        let mut option_logits: Vec<Vec<f64>> = Vec::new();
-        for samples in split_into_micro_batches(&self.samples, self.micro_batch_tokens) {
-            option_logits.extend(MicroBatch::new(samples, encoder)?.forward(&model)?);
-        }
+        let model = replica.model.frozen();
+        let micro_batches = split_into_micro_batches(&self.samples, self.micro_batch_tokens);
+        let by_micro_batch = ranks.map(&micro_batches, |own| {
+            let run = |samples: &&[TrainingSample]| {
+                MicroBatch::new(samples, &replica.encoder)?.forward(&model)
+            };
+            own.into_iter().map(run).collect()
+        })?;
+        let option_logits: Vec<Vec<f64>> = by_micro_batch.into_iter().flatten().collect();
         if !option_logits
             .iter()
             .flatten()

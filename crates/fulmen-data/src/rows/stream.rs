@@ -159,7 +159,7 @@ impl RowStream<'_> {
     }
 
     /// The hash of the rows' line numbers.
-    pub(crate) fn lines_sha256(&self) -> String {
+    pub fn lines_sha256(&self) -> String {
         let mut hasher = Sha256::new();
         for entry in &self.entries {
             hasher.update((entry.line as u64).to_le_bytes());

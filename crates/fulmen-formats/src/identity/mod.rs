@@ -12,4 +12,4 @@ mod model;
 pub use cache::FileStamp;
 pub use former_hashes::remember_former_hash;
 pub use lineage::{CalibrationMismatch, Lineage};
-pub use model::{ModelIdentity, ModelPart, without_model};
+pub use model::{ModelIdentity, ModelPart, without_model, without_names};

@@ -173,6 +173,13 @@ impl ModelIdentity {
     }
 }
 
+/// All of `made_from` but the model's names, which say where one machine keeps the model.
+pub fn without_names(made_from: &MadeFrom) -> MadeFrom {
+    let mut inputs = made_from.clone();
+    inputs.retain(|key, _| !NAME_KEYS.contains(&key.as_str()));
+    inputs
+}
+
 /// The inputs in `made_from` other than the model, such as the rows and the settings.
 pub fn without_model(made_from: &MadeFrom) -> MadeFrom {
     let identity = ModelIdentity::recorded_in(made_from).to_made_from();

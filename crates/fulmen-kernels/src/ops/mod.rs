@@ -231,6 +231,12 @@ impl Ops {
     pub fn tensor<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
         upload(values, shape, &self.device)
     }
+
+    /// The index of the NVIDIA GPU that these ops run on, if they do.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn cuda_index(&self) -> Option<usize> {
+        crate::gpu::cuda::index_of(&self.device)
+    }
 }
 
 /// Whether none of `inputs` is under autodiff, so that a kernel without a backward pass may run.

@@ -10,6 +10,7 @@ mod model_config;
 mod output;
 mod output_file;
 mod profile_args;
+mod ranks;
 mod reads_args;
 mod recipe;
 mod refit_history;

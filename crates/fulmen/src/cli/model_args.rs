@@ -17,6 +17,7 @@ use fulmen_models::Precision;
 use crate::cli::hints;
 use crate::cli::output::{model_notices, notice};
 use crate::cli::profile_args::{ProfileArgs, set_from_flag};
+use crate::cli::ranks;
 
 /// The help text of every argument that names a model.
 pub const MODEL_HELP: &str = "A checkpoint, adapter or release folder, a .gguf file, or a hub id: \
@@ -131,7 +132,12 @@ pub fn parse_byte_size(text: &str) -> Result<u64> {
 impl DeviceArgs {
     /// Opens the devices, and prints a notice if a CUDA build has to fall back to the CPU.
     pub fn open(&self, activations: ActivationFormat) -> Result<Devices> {
-        let devices = Devices::open(&self.device, self.device_memory, self.spread)?;
+        let devices = Devices::open_for_rank(
+            &self.device,
+            self.device_memory,
+            self.spread,
+            ranks::current(),
+        )?;
         if let Some(cpu_fallback) = &devices.notice {
             notice(hints::describe(cpu_fallback));
         }

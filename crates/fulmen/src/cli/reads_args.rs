@@ -20,6 +20,7 @@ use crate::cli::applied_temperatures;
 use crate::cli::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArgs, WeightsArg};
 use crate::cli::output::{model_notices, notice};
 use crate::cli::profile_args::{parse_attention_mode, set_from_flag};
+use crate::cli::ranks;
 use crate::cli::row_args::{DATA_HELP, RowArgs};
 use crate::cli::span_args::SpanArgs;
 
@@ -141,6 +142,11 @@ impl ReadsArgs {
     /// Returns whether the reads are computed by a model or a server, and not loaded from files.
     pub fn runs_inference(&self) -> bool {
         self.model.is_some() || self.endpoint.is_some()
+    }
+
+    /// Returns whether the reads are computed by a local model.
+    pub fn runs_model(&self) -> bool {
+        self.model.is_some()
     }
 
     /// The files that these flags name, which the command's output must not replace.
@@ -378,7 +384,7 @@ impl ReadsArgs {
         model_notices(model_files.serving.attention_notice().as_slice());
         self.row_args.check_for_model(&mut dataset, &model_files)?;
         let decider = devices.load(model_files, converted)?;
-        let mut reads = decider.read_resuming(&dataset, out)?;
+        let mut reads = decider.read_resuming(&dataset, out, ranks::current())?;
         reads.header.notes.extend(calibration_note);
         reads.header.training_warnings = training_warnings;
         Ok(reads)

@@ -9,6 +9,8 @@ mod limits;
 mod machine_code;
 mod memory;
 mod published;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod resources;
 mod towers;
 mod training;
@@ -70,8 +72,12 @@ impl Machine {
     }
 
     fn fulmen(&self, arguments: &[&str]) -> Command {
+        self.program(env!("CARGO_BIN_EXE_fulmen"), arguments)
+    }
+
+    fn program(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = offline(&repository("tests/cuda_emulator/run.sh"));
-        command.arg(env!("CARGO_BIN_EXE_fulmen")).args(arguments);
+        command.arg(program).args(arguments);
         let mode = match self.mode {
             Mode::Execute => "execute",
             Mode::Count => "count",

@@ -46,6 +46,12 @@ pub fn index_of(device: &Device) -> Option<usize> {
         .position(|gpu| *gpu == device)
 }
 
+/// The UUID of the GPU with this index.
+pub fn uuid(index: usize) -> Option<[u8; 16]> {
+    let uuid = CudaContext::new(index).ok()?.uuid().ok()?;
+    Some(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+}
+
 /// The driver's name for the fault that has made this GPU unusable, if there is one.
 ///
 /// After a fault such as an illegal address or an ECC error, every call fails until the process

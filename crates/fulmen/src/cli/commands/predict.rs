@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::cli::model_args::InferenceArgs;
 use crate::cli::output::{self, OutputFormat};
+use crate::cli::ranks;
 use crate::cli::row_args::{RowArgs, print_notices};
 
 #[derive(clap::Args)]
@@ -31,15 +32,24 @@ pub struct PredictCommand {
 
 impl PredictCommand {
     pub fn run(self, output: OutputFormat) -> Result<()> {
-        let mut out = PredictionFile::claim(&self.out, std::slice::from_ref(&self.data))?;
-        if out.is_standard_output() {
+        // With `--shard`, the user has divided the work, and each process has an output of its own.
+        if self.shard.is_none() {
+            ranks::join_to_write(&self.out)?;
+        }
+        let ranks = ranks::current();
+        let claim = || PredictionFile::claim(&self.out, std::slice::from_ref(&self.data));
+        let mut out = ranks.is_root().then(claim).transpose()?;
+        if out.as_ref().is_some_and(PredictionFile::is_standard_output) {
             output::print_results_to_standard_error();
         }
         let devices = self.inference.open_devices()?;
         let model_files = self.inference.open()?;
 
         let options = self.row_args.asking_model(&model_files).options();
-        let mut rows = UnlabelledRows::open(&self.data, &options, |row| out.add_columns(row))?;
+        let mut rows = UnlabelledRows::open(&self.data, &options, |row| match &mut out {
+            Some(out) => out.add_columns(row),
+            None => Ok(()),
+        })?;
         print_notices(&mut rows.notices);
         if let Some(shard) = self.shard {
             rows.shard(shard)?;
@@ -50,7 +60,10 @@ impl PredictCommand {
         let decider = devices.load(model_files, converted)?;
         decider.check_rows(&mut rows)?;
         print_notices(&mut rows.notices);
-        decider.predict(&rows, &out)?;
+        decider.predict_with_ranks(&rows, out.as_ref(), ranks)?;
+        if !ranks.is_root() {
+            return Ok(());
+        }
 
         let count = rows.count();
         output.show(

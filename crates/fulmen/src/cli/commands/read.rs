@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::cli::hints::data::with_hints;
 use crate::cli::output::{OutputFormat, notice};
 use crate::cli::output_file::OutputFile;
+use crate::cli::ranks;
 use crate::cli::reads_args::ReadsArgs;
 
 #[derive(clap::Args)]
@@ -29,6 +30,13 @@ pub struct ReadCommand {
 impl ReadCommand {
     pub fn run(mut self, output: OutputFormat) -> Result<()> {
         self.reads_args.include_boxes();
+        // With `--shard`, the user has divided the work, and each process has an output of its own.
+        if self.shard.is_none() && self.reads_args.runs_model() {
+            let ranks = ranks::join_to_write(&self.out)?;
+            if !ranks.is_root() {
+                return self.reads_args.open_resumable(None, None).map(drop);
+            }
+        }
         let inputs = self.reads_args.input_files();
         let out = OutputFile::claim(&self.out, ReadsHeader::FORMAT, &inputs)?;
         let resumable_out = (!out.is_stream()).then_some(self.out.as_path());

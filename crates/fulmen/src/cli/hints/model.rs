@@ -53,6 +53,7 @@ pub fn in_terms_of_flags(error: &(dyn Error + 'static)) -> Option<String> {
             DeviceListError::RepeatedGpu(name) => {
                 format!("--device names {name} twice; name each GPU once")
             }
+            DeviceListError::GpuOfTwoRanks { .. } => return None,
             DeviceListError::SpreadOverOneDevice => {
                 "--spread needs several devices, as in --device cuda:0,cuda:1".into()
             }

@@ -23,6 +23,7 @@ use crate::cli::interrupts;
 use crate::cli::model_args::{DeviceArgs, MODEL_HELP, OverrideArgs};
 use crate::cli::output::{CommandReport, OutputFormat, model_notices, notices};
 use crate::cli::profile_args::set_from_flag;
+use crate::cli::ranks;
 use crate::cli::recipe::{DataFiles, Recipe};
 use crate::cli::row_args::{DATA_HELP, RowArgs};
 
@@ -72,6 +73,11 @@ impl TrainCommand {
             self.overrides.calibration.is_none(),
             "training is at temperature 1; leave out --calibration"
         );
+        if let Some(out) = &self.out
+            && !self.dry_run
+        {
+            ranks::join_to_write(out)?;
+        }
         let recipe = Recipe::open_or_default(self.recipe.as_deref())?;
         let model = self
             .model
@@ -99,6 +105,9 @@ impl TrainCommand {
         };
 
         let summary = run_training(job, &model_files, &devices, out, self.overwrite, None)?;
+        if !ranks::current().is_root() {
+            return Ok(());
+        }
         let mut result = CommandReport::new(json!(summary));
         result
             .sections
@@ -161,6 +170,7 @@ pub fn run_training(
                 overwrite,
                 keep_replaced_in,
                 is_stopped,
+                ranks: ranks::current(),
                 write_checkpoint: &|trained, path| {
                     Ok(write_checkpoint(model_files, trained, path)?)
                 },
