@@ -31,7 +31,7 @@ fn found<'a>(report: &'a Value, name: &str) -> &'a str {
 /// Has `doctor` compile all kernels of `device` with the NVRTC of this major version of CUDA.
 fn compile_through_doctor(machine: &Machine, device: &str, major: u32) {
     let mut command = machine.fulmen(&["doctor", "--device", device, "--json"]);
-    command.env("CUDA_PATH", format!("{}/nvidia", site_packages(major)));
+    command.env("CUDA_PATH", wheels(major));
     let output = finish(&mut command, "");
 
     // No kernel runs, so `doctor` reports wrong answers. A kernel that did not compile would
@@ -115,6 +115,7 @@ fn nvrtc_in_use(driver: &str, variable: &str, value: &str) -> String {
     ]);
     command
         .env_remove("CUDA_PATH")
+        .env_remove(WHEELS_VARIABLE)
         .env(variable, value)
         .env("CUDA_EMULATOR_DRIVER", driver);
     result_of(&mut command, &sized_request(0, 1, 1).to_string());
@@ -136,6 +137,101 @@ fn the_newest_wheels_that_suit_the_driver_are_found_through_python() {
     assert_eq!(nvrtc_in_use("12080", "PYTHONPATH", &both), "12-8");
 }
 
+/// Names the `nvidia` folders of wheels. Fulmen's Python package sets it.
+const WHEELS_VARIABLE: &str = "FULMEN_NVIDIA_WHEELS";
+
+fn wheels(major: u32) -> String {
+    format!("{}/nvidia", site_packages(major))
+}
+
+#[test]
+fn the_first_listed_wheels_that_suit_the_driver_are_used() {
+    let both = format!("{}:{}", wheels(13), wheels(12));
+    assert_eq!(nvrtc_in_use("13000", WHEELS_VARIABLE, &both), "13-0");
+    assert_eq!(nvrtc_in_use("12080", WHEELS_VARIABLE, &both), "12-8");
+}
+
+/// The report of `doctor --device cuda` outside the emulator, where it can open no GPU.
+#[track_caller]
+fn report_without_a_gpu(variables: &[(&str, &str)]) -> Value {
+    let mut command = fulmen(&["doctor", "--device", "cuda", "--json"]);
+    command
+        .env_remove("CUDA_PATH")
+        .env_remove(WHEELS_VARIABLE)
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .envs(variables.iter().copied());
+    let output = finish(&mut command, "");
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    let mut printed = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    printed.next().unwrap().unwrap()
+}
+
+#[test]
+fn doctor_reports_the_wheels_on_a_machine_without_a_driver() {
+    for (major, package, version) in [(12, "cuda_runtime", "12.8"), (13, "cu13", "13.0")] {
+        let root = format!("{}/{package}", wheels(major));
+        for (variable, value) in [
+            (WHEELS_VARIABLE, wheels(major)),
+            ("PYTHONPATH", site_packages(major)),
+            // This is what a process inherits from a Python process that has opened a GPU.
+            ("CUDA_PATH", root.clone()),
+        ] {
+            let report = report_without_a_gpu(&[(variable, &value)]);
+            assert_eq!(found(&report, "NVRTC"), version, "{variable}");
+            assert_eq!(found(&report, "headers"), format!("{root}/include"));
+        }
+    }
+}
+
+#[test]
+fn cuda_path_wins_over_the_listed_wheels() {
+    let report =
+        report_without_a_gpu(&[("CUDA_PATH", &wheels(12)), (WHEELS_VARIABLE, &wheels(13))]);
+    assert_eq!(found(&report, "NVRTC"), "12.8");
+}
+
+#[test]
+fn headers_are_never_used_with_an_nvrtc_of_another_version() {
+    let scratch = Scratch::new();
+    scratch.write("nvidia/cuda_runtime/include/cuda_bf16.h", "");
+    scratch.write(
+        "nvidia/cuda_runtime/include/cuda_runtime_api.h",
+        "#define CUDART_VERSION  12040\n",
+    );
+    let nvrtc_12 = format!("{}/cuda_nvrtc", wheels(12));
+    std::os::unix::fs::symlink(&nvrtc_12, scratch.path("nvidia/cuda_nvrtc")).unwrap();
+    let mixed = scratch.path("nvidia");
+
+    let report = report_without_a_gpu(&[("CUDA_PATH", &mixed)]).to_string();
+    assert!(
+        report.contains("are of CUDA 12.4, but NVRTC is 12.8"),
+        "{report}"
+    );
+    let mixed_first = format!("{mixed}:{}", wheels(13));
+    let report = report_without_a_gpu(&[(WHEELS_VARIABLE, &mixed_first)]);
+    assert_eq!(found(&report, "NVRTC"), "13.0");
+}
+
+#[test]
+fn an_nvrtc_on_the_library_path_is_used_only_with_its_own_headers() {
+    let scratch = Scratch::new();
+    let nvrtc_12 = format!("{}/cuda_nvrtc/lib/libnvrtc.so.12", wheels(12));
+    std::os::unix::fs::symlink(nvrtc_12, scratch.path("libnvrtc.so")).unwrap();
+    let library_path = scratch.path("");
+    let report_with = |listed: &str| {
+        report_without_a_gpu(&[
+            ("LD_LIBRARY_PATH", &library_path),
+            (WHEELS_VARIABLE, listed),
+        ])
+    };
+
+    let report = report_with(&wheels(13)).to_string();
+    assert!(report.contains("hides NVRTC 13.0"), "{report}");
+    let report = report_with(&format!("{}:{}", wheels(13), wheels(12)));
+    assert_eq!(found(&report, "NVRTC"), "12.8");
+    assert!(found(&report, "headers").ends_with("cuda_runtime/include"));
+}
+
 #[test]
 fn a_toolkit_of_either_version_is_found_through_cuda_path_alone() {
     for (major, headers, libraries, version) in [
@@ -143,7 +239,7 @@ fn a_toolkit_of_either_version_is_found_through_cuda_path_alone() {
         (13, "cu13", "cu13", "13-0"),
     ] {
         let toolkit = Scratch::new();
-        let wheels = format!("{}/nvidia", site_packages(major));
+        let wheels = wheels(major);
         std::os::unix::fs::symlink(
             format!("{wheels}/{headers}/include"),
             toolkit.path("include"),
@@ -186,9 +282,7 @@ fn what_is_missing_is_named_with_its_fix_and_the_default_is_then_the_cpu() {
     for (variable, value, fix) in faults {
         let command = |arguments: &[&str]| {
             let mut command = machine.fulmen(arguments);
-            command
-                .env("CUDA_PATH", format!("{}/nvidia", site_packages(12)))
-                .env(variable, value);
+            command.env("CUDA_PATH", wheels(12)).env(variable, value);
             command
         };
         let decide = [

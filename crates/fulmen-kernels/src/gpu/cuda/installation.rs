@@ -5,6 +5,7 @@
 
 use std::env;
 use std::ffi::c_int;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -17,6 +18,9 @@ use super::requirements::{CudaVersion, driver_version};
 pub const MAJOR_VERSIONS: [u32; 2] = [13, 12];
 /// The only header that the kernels include. Everything else that they use is built into NVRTC.
 pub const HEADER: &str = "cuda_bf16.h";
+/// Lists `nvidia` folders of wheels, as `PATH` lists folders. Fulmen's Python package sets it to
+/// those of its own environment, which need not be that of the `python3` on the `PATH`.
+const WHEELS_VARIABLE: &str = "FULMEN_NVIDIA_WHEELS";
 /// Prints the folders that Python imports packages from.
 const PRINT_IMPORT_PATH: &str = "import sys; print(*sys.path, sep='\\n')";
 
@@ -36,6 +40,27 @@ pub struct LoadedLibrary {
 }
 
 impl LoadedLibrary {
+    fn open(path: PathBuf) -> Option<Self> {
+        // SAFETY: the initializers of NVIDIA's libraries ask nothing of the caller.
+        let library = unsafe { Library::new(&path) }.ok()?;
+        Some(Self { path, library })
+    }
+
+    /// The library's version, if it is NVRTC.
+    fn nvrtc_version(&self) -> Option<CudaVersion> {
+        type NvrtcVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+
+        let mut version = CudaVersion::default();
+        // SAFETY: the signature is that of nvrtc.h, and the pointers are to live integers.
+        unsafe {
+            self.library.get::<NvrtcVersion>("nvrtcVersion").ok()?(
+                &mut version.major,
+                &mut version.minor,
+            )
+        };
+        Some(version)
+    }
+
     /// Loads and keeps another library from the same folder, if it is there.
     pub fn keep_neighbour(&self, file_name: &str) {
         // SAFETY: the initializers of NVIDIA's libraries ask nothing of the caller.
@@ -49,56 +74,64 @@ impl LoadedLibrary {
     }
 }
 
-/// The first installation that has the headers and whose NVRTC suits the driver. If there is none,
-/// this is the first installation that was found, so that its problems can be reported.
+/// The first installation that can compile kernels for this driver. If there is none, this is the
+/// first installation that was found, so that its problems can be reported.
 pub fn chosen() -> &'static CudaInstallation {
     static CHOSEN: OnceLock<CudaInstallation> = OnceLock::new();
-    CHOSEN.get_or_init(|| {
-        let named = env::var_os("CUDA_PATH")
-            .filter(|folder| !folder.is_empty())
-            .map(PathBuf::from);
-        let mut candidates = match &named {
-            Some(folder) => CudaInstallation::all_in(folder),
-            None => match cubecl::cuda::install::cuda_path().as_deref() {
-                Some(root) => vec![CudaInstallation::toolkit(root)],
-                None => Vec::new(),
-            },
-        };
-        // Starting Python takes a moment, so it is asked last, and only on a machine that has a
-        // driver.
-        if named.is_none()
-            && driver_version().is_ok()
-            && !candidates.iter().any(CudaInstallation::is_usable)
-        {
-            candidates.extend(
-                wheel_folders()
-                    .iter()
-                    .flat_map(|folder| CudaInstallation::wheels(folder)),
-            );
+    CHOSEN.get_or_init(|| match env::var_os("CUDA_PATH") {
+        Some(folder) if !folder.is_empty() => {
+            first_usable(CudaInstallation::all_in(Path::new(&folder)))
         }
-        let usable = candidates.iter().find(|candidate| candidate.is_usable());
-        usable.or(candidates.first()).cloned().unwrap_or_default()
+        _ => first_usable(search()),
     })
+}
+
+fn first_usable(candidates: impl IntoIterator<Item = CudaInstallation>) -> CudaInstallation {
+    let mut first_found = None;
+    for candidate in candidates {
+        if candidate.is_usable() {
+            return candidate;
+        }
+        first_found.get_or_insert(candidate);
+    }
+    first_found.unwrap_or_default()
+}
+
+/// The installations to try if the user has named none, in the order of preference.
+fn search() -> impl Iterator<Item = CudaInstallation> {
+    let listed = env::var_os(WHEELS_VARIABLE).unwrap_or_default();
+    let listed_wheels = wheels_in(env::split_paths(&listed).collect());
+    let toolkit = cubecl::cuda::install::cuda_path().map(|root| CudaInstallation::toolkit(&root));
+    // Starting Python takes a moment, so it happens only if nothing before it is usable.
+    let python_wheels = std::iter::once_with(python_wheel_folders).flat_map(wheels_in);
+    listed_wheels
+        .into_iter()
+        .chain(toolkit)
+        .chain(python_wheels)
+}
+
+/// The versions of CUDA in these `nvidia` folders.
+fn wheels_in(folders: Vec<PathBuf>) -> Vec<CudaInstallation> {
+    // An empty or relative entry depends on the current folder, which may hold anything, so no
+    // library is loaded from there.
+    folders
+        .into_iter()
+        .filter(|folder| folder.is_absolute())
+        .flat_map(|folder| CudaInstallation::wheels(&folder))
+        .collect()
 }
 
 /// The `nvidia` folders of the Python on the `PATH`, which is that of the active virtual or conda
 /// environment.
-fn wheel_folders() -> Vec<PathBuf> {
+fn python_wheel_folders() -> Vec<PathBuf> {
     let printed = Command::new("python3")
         .args(["-c", PRINT_IMPORT_PATH])
         .stdin(Stdio::null())
         .output();
     let printed = printed.map(|output| output.stdout).unwrap_or_default();
-    let folders: Vec<PathBuf> = String::from_utf8_lossy(&printed)
+    String::from_utf8_lossy(&printed)
         .lines()
-        .map(PathBuf::from)
-        .collect();
-    // The import path starts with the current folder, which may hold anything, and no library is
-    // loaded from there.
-    folders
-        .into_iter()
-        .filter(|folder| folder.is_absolute())
-        .map(|folder| folder.join("nvidia"))
+        .map(|folder| Path::new(folder).join("nvidia"))
         .collect()
 }
 
@@ -130,7 +163,15 @@ impl CudaInstallation {
 
     /// The installations in a folder that the user has named: wheels, or else a toolkit.
     fn all_in(folder: &Path) -> Vec<Self> {
-        let wheels = Self::wheels(folder);
+        let mut wheels = Self::wheels(folder);
+        // A child process inherits the folder that `point_cubecl_at_headers` has named, which is
+        // one package among the wheels.
+        let siblings = folder.parent().map(Self::wheels).unwrap_or_default();
+        wheels.extend(
+            siblings
+                .into_iter()
+                .filter(|sibling| sibling.root.as_deref() == Some(folder)),
+        );
         if wheels.is_empty() {
             vec![Self::toolkit(folder)]
         } else {
@@ -138,13 +179,22 @@ impl CudaInstallation {
         }
     }
 
+    /// Whether kernels would be compiled by an NVRTC of the headers' version, and the driver could
+    /// load them. Without a driver any version will do, so that `doctor` can still report on it.
     fn is_usable(&self) -> bool {
-        let suits_driver =
-            |nvrtc: CudaVersion| driver_version().is_ok_and(|driver| nvrtc <= driver);
-        self.has_headers()
-            && self
-                .nvrtc()
-                .is_some_and(|(_, version)| suits_driver(version))
+        if !self.has_headers() {
+            return false;
+        }
+        let Some((_library, nvrtc)) = self.nvrtc() else {
+            return false;
+        };
+        let suits_driver = driver_version().ok().is_none_or(|driver| nvrtc <= driver);
+        let suits_headers = self.header_version().is_none_or(|headers| headers == nvrtc);
+        // cudarc tries the name without a version first, which toolkits have and wheels do not.
+        let is_hidden = LoadedLibrary::open(PathBuf::from("libnvrtc.so"))
+            .and_then(|library| library.nvrtc_version())
+            .is_some_and(|other| other != nvrtc);
+        suits_driver && suits_headers && !is_hidden
     }
 
     pub fn header_folder(&self) -> Option<PathBuf> {
@@ -156,6 +206,15 @@ impl CudaInstallation {
             .is_some_and(|folder| folder.join(HEADER).exists())
     }
 
+    /// The version of CUDA that the headers belong to, if they state one.
+    pub fn header_version(&self) -> Option<CudaVersion> {
+        let text = fs::read_to_string(self.header_folder()?.join("cuda_runtime_api.h")).ok()?;
+        let number = text
+            .lines()
+            .find_map(|line| line.strip_prefix("#define CUDART_VERSION"))?;
+        number.trim().parse().ok().map(CudaVersion::from_number)
+    }
+
     /// Loads `libNAME.so` in one of these major versions, from this installation or else from the
     /// loader's path.
     pub fn open_library(&self, name: &str, major_versions: &[u32]) -> Option<LoadedLibrary> {
@@ -163,9 +222,8 @@ impl CudaInstallation {
         for folder in self.library_folders.iter().chain([&system_search_path]) {
             for major in major_versions {
                 let path = folder.join(format!("lib{name}.so.{major}"));
-                // SAFETY: the initializers of NVIDIA's libraries ask nothing of the caller.
-                if let Ok(library) = unsafe { Library::new(&path) } {
-                    return Some(LoadedLibrary { path, library });
+                if let Some(library) = LoadedLibrary::open(path) {
+                    return Some(library);
                 }
             }
         }
@@ -175,17 +233,8 @@ impl CudaInstallation {
     /// Loads this installation's NVRTC, NVIDIA's run-time compiler, and returns it with its
     /// version.
     pub fn nvrtc(&self) -> Option<(LoadedLibrary, CudaVersion)> {
-        type NvrtcVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-
         let loaded = self.open_library("nvrtc", &MAJOR_VERSIONS)?;
-        let mut version = CudaVersion::default();
-        // SAFETY: the signature is that of nvrtc.h, and the pointers are to live integers.
-        unsafe {
-            loaded.library.get::<NvrtcVersion>("nvrtcVersion").ok()?(
-                &mut version.major,
-                &mut version.minor,
-            )
-        };
+        let version = loaded.nvrtc_version()?;
         Some((loaded, version))
     }
 

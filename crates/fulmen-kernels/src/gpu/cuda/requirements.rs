@@ -25,6 +25,16 @@ pub struct CudaVersion {
     pub minor: i32,
 }
 
+impl CudaVersion {
+    /// NVIDIA counts 1000 for a major version, and 10 for a minor one.
+    pub fn from_number(number: i32) -> Self {
+        Self {
+            major: number / 1000,
+            minor: number % 1000 / 10,
+        }
+    }
+}
+
 impl fmt::Display for CudaVersion {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}.{}", self.major, self.minor)
@@ -55,11 +65,11 @@ pub enum UnmetRequirement {
         driver: CudaVersion,
         nvrtc: CudaVersion,
     },
-    /// CubeCL would compile with `loaded` instead of `wanted`, whose file is `path`, and `loaded`
-    /// is either newer than the driver or of another major version than `wanted`.
+    /// CubeCL would compile with `loaded` instead of `wanted`, whose file is `path`.
     #[error(
-        "NVRTC {loaded} on the system's library path hides NVRTC {wanted}; put the folder of \
-         {path} first in LD_LIBRARY_PATH"
+        "NVRTC {loaded}, on the library path or already loaded, hides NVRTC {wanted}; set \
+         CUDA_PATH to the toolkit of NVRTC {loaded}, or link {path} as libnvrtc.so into a folder \
+         that is first in LD_LIBRARY_PATH"
     )]
     HiddenNvrtc {
         loaded: CudaVersion,
@@ -80,6 +90,15 @@ pub enum UnmetRequirement {
     NoHeaders,
     #[error("{HEADER} is not in {0}; {fix}", fix = how_to_install())]
     MissingHeader(String),
+    #[error(
+        "the headers in {folder} are of CUDA {headers}, but NVRTC is {nvrtc}; {}",
+        how_to_install()
+    )]
+    MixedVersions {
+        folder: String,
+        headers: CudaVersion,
+        nvrtc: CudaVersion,
+    },
 }
 
 /// NVRTC may be no newer than the driver, so the advice names the driver's version.
@@ -91,8 +110,8 @@ fn how_to_install() -> String {
     });
     format!(
         "install NVIDIA's wheels with \
-         `pip install 'cuda-toolkit[cublas,cudart,nvrtc]<={version}.99'`, \
-         or install a CUDA toolkit no newer than {version} and set CUDA_PATH to its folder"
+         `pip install 'cuda-toolkit[cublas,cudart,nvrtc]<={version}.99'` and leave CUDA_PATH \
+         unset, or install a CUDA toolkit no newer than {version} and set CUDA_PATH to its folder"
     )
 }
 
@@ -105,11 +124,7 @@ pub fn driver_version() -> Result<CudaVersion, UnmetRequirement> {
     let mut number = 0;
     // SAFETY: the library is present, and the pointer is to a live integer.
     unsafe { driver::sys::cuDriverGetVersion(&mut number) };
-    // NVIDIA counts 1000 for a major version, and 10 for a minor one.
-    let version = CudaVersion {
-        major: number / 1000,
-        minor: number % 1000 / 10,
-    };
+    let version = CudaVersion::from_number(number);
     if version < OLDEST_DRIVER {
         Err(UnmetRequirement::OldDriver(version))
     } else {
@@ -151,13 +166,11 @@ pub fn nvrtc_version() -> Result<CudaVersion, UnmetRequirement> {
                 driver,
                 nvrtc: wanted,
             }),
-            Ok(driver) if loaded > driver || loaded.major != wanted.major => {
-                Err(UnmetRequirement::HiddenNvrtc {
-                    loaded,
-                    wanted,
-                    path,
-                })
-            }
+            _ if loaded != wanted => Err(UnmetRequirement::HiddenNvrtc {
+                loaded,
+                wanted,
+                path,
+            }),
             _ => Ok(loaded),
         }
     };
@@ -197,7 +210,20 @@ fn headers() -> Result<String, UnmetRequirement> {
         if !installation.has_headers() {
             return Err(UnmetRequirement::MissingHeader(folder));
         }
-        installation.point_cubecl_at_headers();
+        if let Some(headers) = installation.header_version()
+            && let Ok(nvrtc) = nvrtc_version()
+            && headers != nvrtc
+        {
+            return Err(UnmetRequirement::MixedVersions {
+                folder,
+                headers,
+                nvrtc,
+            });
+        }
+        // Without a driver nothing is compiled, so the environment can stay as it is.
+        if driver_version().is_ok() {
+            installation.point_cubecl_at_headers();
+        }
         Ok(folder)
     };
     OUTCOME.get_or_init(find).clone()
