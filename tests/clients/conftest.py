@@ -3,7 +3,8 @@
 import re
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,27 @@ def no_other_hosts() -> Iterator[None]:
         yield
 
 
+@dataclass
+class Server:
+    """A `fulmen serve` that is ready."""
+
+    process: subprocess.Popen[str]
+    url: str
+
+
+@contextmanager
+def running_server(*flags: str, model: Path = MODEL) -> Iterator[Server]:
+    """Serves a model with extra flags until the block ends."""
+    command = [str(FULMEN), "serve", "--model", str(model), "--port", "0", "--quiet", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            # The server picks a free port and prints its URL on stderr.
+            url = next(found[0] for line in process.stderr or () if (found := re.search(r"http://\S+", line)))
+            yield Server(process, url)
+        finally:
+            process.kill()
+
+
 @pytest.fixture(scope="module")
 def serve() -> Iterator[Callable[..., str]]:
     """Yields a function that serves a model with extra flags and returns the server's URL.
@@ -43,10 +65,6 @@ def serve() -> Iterator[Callable[..., str]]:
     with ExitStack() as stack:
 
         def start(*flags: str, model: Path = MODEL) -> str:
-            command = [str(FULMEN), "serve", "--model", str(model), "--port", "0", "--quiet", *flags]
-            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-            stack.callback(process.kill)
-            # The server picks a free port and prints its URL on stderr.
-            return next(found[0] for line in process.stderr or () if (found := re.search(r"http://\S+", line)))
+            return stack.enter_context(running_server(*flags, model=model)).url
 
         yield start
