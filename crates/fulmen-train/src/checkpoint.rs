@@ -25,6 +25,7 @@ use crate::earlier_output::is_metrics_file;
 use crate::error::{ResumeError, TrainError};
 use crate::history::{METRICS_FILE, TrainingEvent, TrainingHistory, write_events};
 use crate::optimizer::OptimizerState;
+use crate::tensorboard::{LiveEventFile, remove_event_files};
 
 /// The key of `made_from` (a run's provenance) that holds the settings, as JSON.
 pub const SETTINGS_KEY: &str = "train_settings";
@@ -71,6 +72,8 @@ pub struct CheckpointFolder {
     /// How many levels of folders were created for `path`, and are removed with it; at least 1.
     created_levels: usize,
     metrics_file: File,
+    /// It is started by [`Self::load`], so a run that is refused leaves the earlier one's in place.
+    event_file: Option<LiveEventFile>,
 }
 
 /// The folder `OUT.training` of a run that writes to `output`.
@@ -115,6 +118,7 @@ impl CheckpointFolder {
             path,
             created_levels,
             metrics_file,
+            event_file: None,
         }))
     }
 
@@ -128,7 +132,7 @@ impl CheckpointFolder {
     }
 
     /// Loads the checkpoint of the run that `made_from` describes, if there is one, and resets
-    /// the metrics file to the checkpoint's events.
+    /// the metrics file and TensorBoard's event file to the checkpoint's events.
     ///
     /// `model_parameters` gives the names and shapes to load. A checkpoint that is damaged or
     /// belongs to another run is an error, unless `overwrite` allows deleting it.
@@ -162,6 +166,7 @@ impl CheckpointFolder {
             );
         }
         self.metrics_file.set_len(0).writing(&self.path)?;
+        self.event_file = Some(LiveEventFile::replace_in(&self.path)?);
         if let Some(checkpoint) = &checkpoint {
             self.append_events(&checkpoint.history.events)?;
         }
@@ -247,8 +252,11 @@ impl CheckpointFolder {
         Ok(history)
     }
 
-    /// Adds lines to the metrics file.
+    /// Adds events to TensorBoard's event file, and to the metrics file.
     pub fn append_events(&mut self, events: &[TrainingEvent]) -> Result<(), FormatError> {
+        if let Some(event_file) = &mut self.event_file {
+            event_file.append(events)?;
+        }
         write_events(&mut self.metrics_file, events).writing(&self.path.join(METRICS_FILE))
     }
 
@@ -328,7 +336,12 @@ impl CheckpointFolder {
 
 impl Drop for CheckpointFolder {
     fn drop(&mut self) {
-        if self.has_checkpoint() || fs::remove_file(self.path.join(METRICS_FILE)).is_err() {
+        // NFS keeps a deleted file in its folder for as long as it is open.
+        self.event_file = None;
+        if self.has_checkpoint()
+            || remove_event_files(&self.path).is_err()
+            || fs::remove_file(self.path.join(METRICS_FILE)).is_err()
+        {
             return;
         }
         for folder in self.path.ancestors().take(self.created_levels) {

@@ -13,6 +13,7 @@ use fulmen_loader::TOKENIZER_FOLDER;
 use fulmen_models::{Adapter, AdapterConfig, FolderConfig};
 
 use crate::history::{METRICS_FILE, TrainingEvent};
+use crate::tensorboard::event_files_in;
 
 pub const REPORT_FILE: &str = "training.html";
 
@@ -29,6 +30,7 @@ pub fn own_files(folder: &Path, new_files: &FileSet) -> FileSet {
     }
     let mut files = new_files.clone();
     files.extend(calibration_history::file_in(folder));
+    files.extend(event_files_in(folder));
     // Fulmen 0.1.0 kept this list in the folder, where it would outlive the model it describes.
     if has_format(&folder.join(TrainedOn::FILE), TrainedOn::FORMAT) {
         files.insert(TrainedOn::FILE.into());

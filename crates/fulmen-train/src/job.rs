@@ -24,6 +24,7 @@ use crate::history::{METRICS_FILE, TrainingHistory, write_events};
 use crate::output::{TrainingOutput, TrainingSummary};
 use crate::plan::{TrainingData, TrainingPlan};
 use crate::settings::{TrainingMethod, TrainingSettings};
+use crate::tensorboard::write_event_file;
 use crate::trainer::Trainer;
 
 /// A training run whose inputs have been checked, as far as they can be without loading the model.
@@ -195,6 +196,7 @@ impl<'a> TrainingJob<'a> {
         write_atomically(&folder.join(METRICS_FILE), |out| {
             write_events(out, &history.events)
         })?;
+        write_event_file(folder, &history.events)?;
         self.decision_file(made_from)
             .save(&folder.join(DecisionFile::FILE))?;
         Ok(())

@@ -26,6 +26,7 @@ mod plan;
 mod replicas;
 mod sample;
 mod settings;
+mod tensorboard;
 mod trainer;
 mod validation;
 

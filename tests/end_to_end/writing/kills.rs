@@ -37,6 +37,11 @@ fn files_under(path: &Path) -> Files {
     let Ok(content) = fs::read(path) else {
         return Files::new();
     };
+    // TensorBoard's event file holds times, and its folder is named after one.
+    if path.ends_with("events.out.tfevents.fulmen") {
+        let timeless_path = path.parent().unwrap().with_file_name("tensorboard");
+        return Files::from([(timeless_path, format!("{} bytes", content.len()))]);
+    }
     // The records of a training or a refit hold times, which differ from run to run.
     let has_timings =
         path.ends_with("metrics.jsonl") || path.ends_with("training.html") || is_history(path);
