@@ -15,7 +15,8 @@ DESKTOP = {"width": 1280, "height": 800}
 # Users' names can be long, and need not have a place to break.
 LONG_NAME = "customer_support_ticket_routing_department_second_revision"
 WITH_VERDICTS = ["calibration", "comparison", "evaluation"]
-REPORTS = [*WITH_VERDICTS, "training"]
+REPORTS = [*WITH_VERDICTS, "several", "training"]
+MARKUP_NAME = "<i>sharp.jsonl"
 
 # Lists the text that reaches past the screen's edge, or that a scrolling box has hidden.
 HIDDEN_TEXT = """() => {
@@ -102,6 +103,12 @@ def reports(home, tmp_path_factory):
     fulmen(f"{fit} --out new.json --apply model --dry-run --report calibration.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --report evaluation.html")
     fulmen("eval --reads reads.jsonl --calibration new.json --against reads.jsonl --report comparison.html")
+    for name, temperature in [(MARKUP_NAME, 0.1), (f"{LONG_NAME}.jsonl", 2)]:
+        causal = dict.fromkeys(["choice", "noul", "score"], temperature)
+        header["calibration"] = {"causal": causal}
+        header["count"] = 250
+        (folder / name).write_text("".join(json.dumps(line) + "\n" for line in [header, *reads[:250]]))
+    fulmen(f"eval --reads reads.jsonl --also-reads {MARKUP_NAME} {LONG_NAME}.jsonl --report several.html")
     fulmen("train --model model --data rows.jsonl --validation rows.jsonl --method label-rows --out adapter")
     shutil.copy(folder / "adapter/training.html", folder)
     for name in WITH_VERDICTS:
@@ -142,7 +149,18 @@ def test_a_phones_first_screen_has_the_result_and_a_verdict(show, name):
         assert 0 < bottom <= PHONE["height"], selector
 
 
-@pytest.mark.parametrize("name", WITH_VERDICTS)
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_several_models_share_one_table_in_which_names_stay_text(show, size):
+    page = show("several", size)
+    names = page.locator("#scores tbody th").all_inner_texts()
+    assert names == ["A: reads.jsonl", f"B: {MARKUP_NAME}", f"C: {LONG_NAME}.jsonl"]
+    assert page.locator("i").count() == 0
+    first, sharp, _ = page.locator("#scores td[data-label=NLL]").all()
+    assert first.locator(".badge").count() == 0
+    assert sharp.locator(".badge").inner_text() == "worse"
+
+
+@pytest.mark.parametrize("name", [*WITH_VERDICTS, "several"])
 def test_on_a_phone_each_number_has_its_columns_name(show, name):
     labels = show(name, PHONE).evaluate(CELL_LABELS)
     assert labels
@@ -164,7 +182,7 @@ def luminance(colour):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("name", ["calibration", "comparison"])
+@pytest.mark.parametrize("name", ["calibration", "comparison", "several"])
 def test_text_has_wcags_contrast_in_both_schemes(show, name, scheme):
     pairs = show(name, PHONE, scheme).evaluate(TEXT_COLOURS)
     luminances = [[luminance([value / 255 for value in colour]) for colour in pair] for pair in pairs]

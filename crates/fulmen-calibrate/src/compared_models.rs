@@ -3,6 +3,7 @@
 //! The models' names seldom do that. A tuned or a quantized model has the name of its base, and a
 //! refit is checked by comparing the same reads under two calibrations.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -15,6 +16,10 @@ use crate::report::type_name;
 
 /// How many hex digits of a hash are shown.
 const HASH_DIGITS: usize = 12;
+/// In how many ways a side can be named.
+const NAME_FORMS: usize = 5;
+/// The first of the forms that name the calibration's file too.
+const FIRST_FORM_WITH_CALIBRATION: usize = 3;
 
 /// One side of a comparison, with what the user typed to name it.
 #[derive(Clone, Copy)]
@@ -29,19 +34,35 @@ pub struct NamedReads<'a> {
 
 impl NamedReads<'_> {
     /// Names for this side, from the shortest to the fullest.
-    fn candidate_names(self) -> [String; 4] {
+    fn candidate_names(self) -> [String; NAME_FORMS] {
         let short_source = last_component(Path::new(self.source));
-        let with_calibration = match self.calibration_file {
-            Some(file) => format!("{short_source} with {}", last_component(file)),
-            None => short_source.clone(),
+        let with_calibration = |source: &str| match self.calibration_file {
+            Some(file) => format!("{source} with {}", last_component(file)),
+            None => source.to_owned(),
         };
         [
             self.reads.header.model.clone(),
-            short_source,
+            short_source.clone(),
             self.source.to_owned(),
-            with_calibration,
+            with_calibration(&short_source),
+            with_calibration(self.source),
         ]
     }
+}
+
+/// Names all sides in the shortest form that tells them apart. If a side was given twice, no form
+/// does, and they get the one that tells the most apart.
+pub fn distinct_names(sides: &[NamedReads]) -> Vec<String> {
+    let candidates = Vec::from_iter(sides.iter().map(|side| side.candidate_names()));
+    let distinct_count = |form: usize| {
+        let names = candidates.iter().map(|names| names[form].as_str());
+        BTreeSet::from_iter(names.filter(|name| !name.is_empty())).len()
+    };
+    let form = (0..NAME_FORMS)
+        .filter(|&form| form >= FIRST_FORM_WITH_CALIBRATION || distinct_count(form) == sides.len())
+        .min_by_key(|&form| Reverse(distinct_count(form)))
+        .unwrap_or_default();
+    candidates.iter().map(|names| names[form].clone()).collect()
 }
 
 fn last_component(path: &Path) -> String {
@@ -76,18 +97,10 @@ pub struct ComparedFact {
 impl ComparedModels {
     /// Names each side by the shortest name that tells it from the other.
     pub fn new(own: NamedReads, other: NamedReads) -> Self {
-        let own_names = own.candidate_names();
-        let other_names = other.candidate_names();
-        let are_distinct = |&index: &usize| {
-            let own = &own_names[index];
-            let other = &other_names[index];
-            own != other && !own.is_empty() && !other.is_empty()
-        };
-        let fullest = own_names.len() - 1;
-        let index = (0..fullest).find(are_distinct).unwrap_or(fullest);
+        let names = distinct_names(&[own, other]);
         Self {
-            own: own_names[index].clone(),
-            other: other_names[index].clone(),
+            own: names[0].clone(),
+            other: names[1].clone(),
             facts: list_facts(own, other),
         }
     }

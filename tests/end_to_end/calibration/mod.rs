@@ -23,6 +23,7 @@ mod reports;
 mod rows;
 mod scale;
 mod scores;
+mod several;
 mod trained_questions;
 mod undoing;
 

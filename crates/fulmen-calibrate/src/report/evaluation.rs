@@ -115,7 +115,7 @@ fn charts(own: &ScoredReads, other: Option<&ScoredReads>, kind: QuestionType) ->
 }
 
 /// Reads with the biases of the calibration in their header.
-struct ScoredReads<'a> {
+pub(super) struct ScoredReads<'a> {
     /// The entry in a legend.
     name: String,
     reads: Cow<'a, [Read]>,
@@ -123,7 +123,7 @@ struct ScoredReads<'a> {
 }
 
 impl<'a> ScoredReads<'a> {
-    fn new(raw: &'a Reads, name: String) -> Self {
+    pub(super) fn new(raw: &'a Reads, name: String) -> Self {
         let calibration = raw.calibration();
         Self {
             name,
@@ -134,9 +134,16 @@ impl<'a> ScoredReads<'a> {
 
     /// The answered reads of one question type, each with its temperature.
     fn line(&self, style: &'static str, kind: QuestionType) -> PlottedAnswers<'_> {
+        let mut line = self.line_of_all_types(style);
+        line.answers.retain(|answer| answer.read.kind == kind);
+        line
+    }
+
+    /// All answered reads, each with its temperature.
+    pub(super) fn line_of_all_types(&self, style: &'static str) -> PlottedAnswers<'_> {
         let mut line = PlottedAnswers::new(style, &self.name);
         for read in self.reads.iter() {
-            if read.kind == kind && !read.is_refused() {
+            if !read.is_refused() {
                 line.answers.push(ScaledRead::new(read, &self.calibration));
             }
         }

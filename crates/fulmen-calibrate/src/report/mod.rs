@@ -5,6 +5,7 @@ mod calibration;
 mod chart;
 mod evaluation;
 mod plots;
+mod several;
 mod training;
 
 use fulmen_data::ReadsHeader;
@@ -13,6 +14,7 @@ use minijinja::{Environment, Value, context};
 
 pub use calibration::{FileChange, WrittenFiles, calibration_page};
 pub use evaluation::{Comparison, evaluation_page};
+pub use several::several_models_page;
 pub use training::{TrainingChart, TrainingCurve, training_page};
 
 /// A marker near the start of every page. It identifies a file as an earlier report, which may be
@@ -21,7 +23,7 @@ pub const FORMAT: &str = "fulmen-report";
 
 /// Each template's name and text. A name that ends in `.html` turns on HTML escaping for every
 /// value.
-const TEMPLATES: [(&str, &str); 6] = [
+const TEMPLATES: [(&str, &str); 7] = [
     ("layout.html", include_str!("templates/layout.html")),
     ("style.css", include_str!("templates/style.css")),
     ("parts.html", include_str!("templates/parts.html")),
@@ -30,6 +32,7 @@ const TEMPLATES: [(&str, &str); 6] = [
         include_str!("templates/calibration.html"),
     ),
     ("evaluation.html", include_str!("templates/evaluation.html")),
+    ("several.html", include_str!("templates/several.html")),
     ("training.html", include_str!("templates/training.html")),
 ];
 

@@ -36,7 +36,7 @@ const MODEL_FLAGS: [&str; 8] = [
 ];
 
 /// The flags that say where reads come from.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(group = clap::ArgGroup::new("source")
     .args(["reads", "model", "endpoint"])
     .required(true))]
@@ -102,7 +102,7 @@ pub struct ReadsArgs {
 }
 
 /// The flags that say how the server at `--endpoint` is called.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 struct EndpointArgs {
     /// The endpoint's bearer token
     #[arg(
@@ -288,6 +288,27 @@ impl ReadsArgs {
             ..self.file_options()
         };
         Ok(Reads::open_all(paths, &options)?)
+    }
+
+    /// These flags for another `model`, without those that name a part of the first one. Fails
+    /// if that model cannot be opened, so that no other is read in vain.
+    pub fn for_other_model(&self, model: &str) -> Result<Self> {
+        let other = Self {
+            reads: Vec::new(),
+            model: Some(model.to_owned()),
+            endpoint: None,
+            applied: None,
+            overrides: OverrideArgs {
+                base: None,
+                contract: None,
+                calibration: None,
+                mmproj: None,
+                ..self.overrides.clone()
+            },
+            ..self.clone()
+        };
+        other.check_stored_calibration(&other.open_model(model, None)?)?;
+        Ok(other)
     }
 
     /// Returns the options with which files of reads are loaded.

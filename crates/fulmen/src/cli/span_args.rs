@@ -3,7 +3,7 @@
 use fulmen_data::TimeSpan;
 use fulmen_formats::time::Timestamp;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct SpanArgs {
     /// Of a server's log, take only the reads from this day or time on, such as 2026-03-01 (in UTC)
     /// or 2026-03-01T09:30:00+01:00

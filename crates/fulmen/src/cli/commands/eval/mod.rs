@@ -1,9 +1,10 @@
 //! `fulmen eval`: scores reads (a model's label logits for labelled rows), and optionally compares
-//! them with a second set of reads.
+//! them with a second set of reads, or with several.
 
 mod answers_csv;
 mod questions;
 mod served_span;
+mod several;
 mod tables;
 
 use std::path::PathBuf;
@@ -22,6 +23,7 @@ use crate::cli::output_file::OutputFile;
 use crate::cli::reads_args::{ReadsArgs, name_files};
 pub use questions::promises_table;
 use served_span::ServedSpan;
+use several::{FurtherArgs, FurtherModels};
 pub use tables::metrics_by_type_table;
 
 /// Reads that include a server's temperatures are a problem for fitting, but not here: their scores
@@ -34,6 +36,8 @@ pub struct EvalCommand {
     /// temperatures
     #[arg(long, value_name = "FILE", num_args = 1..)]
     against: Vec<PathBuf>,
+    #[command(flatten)]
+    further: FurtherArgs,
     /// Where to write an HTML page with the scores and their diagrams
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -48,7 +52,12 @@ impl EvalCommand {
     pub fn run(mut self, output: OutputFormat) -> Result<()> {
         self.reads_args.include_boxes();
         self.reads_args.score_as_served();
-        let inputs = [self.reads_args.input_files(), self.against.clone()].concat();
+        let inputs = [
+            self.reads_args.input_files(),
+            self.against.clone(),
+            self.further.input_files(),
+        ]
+        .concat();
         let report_file =
             OutputFile::claim_optional(self.report.as_deref(), report::FORMAT, &inputs)?;
         let csv_file =
@@ -58,13 +67,14 @@ impl EvalCommand {
         } else {
             Some(self.reads_args.open_for_comparison(&self.against)?)
         };
+        let further = self.further.open(&self.reads_args)?;
         let mut stream = self.reads_args.open_resumable(None, None)?;
         if let Some(other_reads) = &other_reads {
             let names = other_reads.header.levels.clone();
             stream.header.levels.fill_from(names);
         }
         // Pairing and the report's charts go back and forth between the reads.
-        let holds_reads = other_reads.is_some() || report_file.is_some();
+        let holds_reads = other_reads.is_some() || further.is_some() || report_file.is_some();
         if holds_reads {
             stream.hold()?;
         }
@@ -72,7 +82,9 @@ impl EvalCommand {
         // Findings are warnings about the reads, such as too few questions.
         let (evaluation, mut findings) = score(&stream)?;
         findings.retain(|finding| finding.kind != TEMPERED_FINDING);
-        self.print_notices(&stream, &findings, other_reads.as_ref());
+        // The findings about several models are printed together, once all have been read.
+        let printed_findings: &[Finding] = if further.is_some() { &[] } else { &findings };
+        self.print_notices(&stream, printed_findings, other_reads.as_ref());
         if let Some(file) = &csv_file {
             file.write(|out| answers_csv::write(&stream, out))?;
         }
@@ -81,7 +93,11 @@ impl EvalCommand {
         let levels = json!(stream.header.levels);
         let mut comparison = None;
         let mut models = None;
-        if holds_reads {
+        let mut listing = None;
+        if let Some(further) = further {
+            let reads = stream.into_reads()?;
+            listing = Some(self.list_models(&reads, further, report_file.as_ref())?);
+        } else if holds_reads {
             let reads = stream.into_reads()?;
             comparison = compare(&reads, other_reads.as_ref())?;
             models = other_reads
@@ -126,8 +142,27 @@ impl EvalCommand {
             result.sections.push(format!("In B, {}", box_scores.text()));
             result.json["against_boxes"] = json!(box_scores);
         }
+        if let Some(listing) = listing {
+            result.sections.extend(listing.sections);
+            result.json["models"] = listing.json;
+        }
         output.show_report(&result)?;
         questions::ensure_promises_hold(&evaluation.thresholds)
+    }
+
+    /// Reads the further models, and pairs each with the first, whose reads are `reads`.
+    fn list_models(
+        &self,
+        reads: &Reads,
+        further: FurtherModels,
+        report_file: Option<&OutputFile>,
+    ) -> Result<CommandReport> {
+        let first = NamedReads {
+            reads,
+            source: &self.reads_args.source_name(&reads.header),
+            calibration_file: self.reads_args.calibration_file(),
+        };
+        further.compare_with(first, report_file)
     }
 
     fn name_models(&self, reads: &Reads, other_reads: &Reads) -> ComparedModels {
