@@ -28,6 +28,7 @@ mod replicas;
 mod sample;
 mod settings;
 mod shards;
+mod tensorboard;
 mod trainer;
 mod validation;
 
