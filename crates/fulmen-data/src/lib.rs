@@ -12,6 +12,7 @@
 mod bad_lines;
 mod error;
 mod files;
+pub mod host;
 mod level_names;
 mod limits;
 mod notice;

@@ -1,4 +1,6 @@
 //! Shows progress on standard error: as a bar on a terminal, and otherwise as periodic lines.
+//!
+//! A [host](crate::host) can show the progress in its own way, and stop a task at its next step.
 
 use std::io::Write;
 use std::sync::Mutex;
@@ -6,14 +8,19 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::host;
+
 /// When standard error is not a terminal, a task logs its first line after this long.
 const FIRST_LOG_DELAY: Duration = Duration::from_secs(2);
 /// The time between two further lines.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
+const BYTE_COUNTS: &str = "{bytes}/{total_bytes}";
+
 /// The progress of one task. The bar disappears when this is dropped.
 pub struct Progress {
     bar: ProgressBar,
+    is_shown_by_host: bool,
     next_log: Mutex<Instant>,
 }
 
@@ -25,7 +32,7 @@ impl Progress {
 
     /// A task of `total` bytes.
     pub fn bytes(task: &str, total: u64) -> Self {
-        Self::new(task, total, "{bytes}/{total_bytes}")
+        Self::new(task, total, BYTE_COUNTS)
     }
 
     /// A task that goes through an unknown number of rows.
@@ -43,9 +50,11 @@ impl Progress {
             .expect("a valid template")
             .progress_chars("=> ");
         let bar = bar.with_style(style).with_prefix(task.to_owned());
+        let is_shown_by_host = host::hand_over_bar(&bar, template.contains(BYTE_COUNTS));
         bar.tick();
         Self {
             bar: bar.with_finish(ProgressFinish::AndClear),
+            is_shown_by_host,
             next_log: Mutex::new(Instant::now() + FIRST_LOG_DELAY),
         }
     }
@@ -69,13 +78,20 @@ impl Progress {
     /// Counts `amount` more as done.
     pub fn advance(&self, amount: usize) {
         self.bar.inc(amount as u64);
-        self.log_if_due();
+        self.after_step();
     }
 
     /// Counts `position` as done in all.
     pub fn set_position(&self, position: u64) {
         self.bar.set_position(position);
-        self.log_if_due();
+        self.after_step();
+    }
+
+    fn after_step(&self) {
+        host::unwind_if_stopped();
+        if !self.is_shown_by_host {
+            self.log_if_due();
+        }
     }
 
     fn log_if_due(&self) {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::error::FileSyntaxError;
 use super::limits::{check_file_bytes, check_unpacked_bytes};
+use crate::host::file_behind;
 
 /// A file is read and checked in blocks of this size.
 pub(super) const BLOCK_BYTES: usize = 64 << 10;
@@ -41,7 +42,7 @@ struct FileChanged;
 impl FileBytes {
     /// Opens and hashes a file. A pipe can be read only once, so it is copied to a temporary file.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        let file = File::open(path).reading(path)?;
+        let file = File::open(file_behind(path)).reading(path)?;
         let metadata = file.metadata().reading(path)?;
         let bytes = if metadata.is_file() {
             check_file_bytes(metadata.len()).and_then(|()| Self::scan(file))

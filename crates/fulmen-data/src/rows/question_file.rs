@@ -60,7 +60,8 @@ impl QuestionFile {
 
     /// Reads a JSON or YAML file.
     pub fn open(path: &Path) -> Result<Self, FormatError> {
-        let source = text::decode(path, &text::read_bytes(path, MAX_FILE_BYTES)?)?;
+        let bytes = text::read_bytes(&crate::host::file_behind(path), MAX_FILE_BYTES)?;
+        let source = text::decode(path, &bytes)?;
         Self::parse(&source).map_err(|error| FormatError::invalid(path, error))
     }
 
