@@ -24,6 +24,7 @@ mod gguf_files;
 mod held_out;
 mod identity;
 mod images;
+mod json_errors;
 mod keys;
 mod layout;
 mod manifests;

@@ -68,7 +68,11 @@ fn is_flag(word: &str) -> bool {
 
 #[test]
 fn no_message_of_the_library_names_a_flag() {
-    let mut files = vec![crates_folder().join("fulmen/src/lib.rs")];
+    // The library's other functions take a command's flags as their settings, and so may name them.
+    let mut files = vec![
+        crates_folder().join("fulmen/src/model.rs"),
+        crates_folder().join("fulmen/src/calibration.rs"),
+    ];
     for name in library_crates() {
         files.extend(source_files(&crates_folder().join(name).join("src")));
     }

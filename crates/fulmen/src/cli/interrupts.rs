@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, thread};
 
+use fulmen_data::host::{is_stop_requested, with_deferred_stop};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
@@ -75,10 +76,12 @@ fn lock_exit() -> MutexGuard<'static, ()> {
 /// Runs `work`, and passes it a function that returns whether a signal has arrived.
 ///
 /// The first signal during `work` is only recorded, so that `work` can stop cleanly. A second
-/// signal ends the process, and so does any signal after `work` has returned.
+/// signal ends the process, and so does any signal after `work` has returned. Inside Python, the
+/// package's request to stop counts as the signal.
 pub fn with_deferred_signal<T>(work: impl FnOnce(&(dyn Fn() -> bool + Sync)) -> T) -> T {
     SIGNALS_TO_DEFER.store(1, Ordering::SeqCst);
-    let result = work(&|| LAST_SIGNAL.load(Ordering::SeqCst) != NO_SIGNAL);
+    let is_stopped = || LAST_SIGNAL.load(Ordering::SeqCst) != NO_SIGNAL || is_stop_requested();
+    let result = with_deferred_stop(|| work(&is_stopped));
     SIGNALS_TO_DEFER.store(0, Ordering::SeqCst);
     result
 }

@@ -1,11 +1,12 @@
 //! The `fulmen` command: parses the command line, and runs one of the `commands`.
 
 mod applied_temperatures;
-mod commands;
-mod hints;
+pub(crate) mod commands;
+pub(crate) mod hints;
+pub mod in_process;
 mod interrupts;
 mod logging;
-mod model_args;
+pub(crate) mod model_args;
 mod model_config;
 mod output;
 mod output_file;
@@ -13,7 +14,7 @@ mod profile_args;
 mod reads_args;
 mod recipe;
 mod refit_history;
-mod row_args;
+pub(crate) mod row_args;
 mod server_args;
 mod span_args;
 
@@ -35,7 +36,7 @@ use crate::cli::output::OutputFormat;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Print the result as JSON
+    /// Print the result, or the error, as JSON
     #[arg(long, global = true)]
     json: bool,
 }
@@ -158,17 +159,54 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     const INTERRUPTED_EXIT_CODE: u8 = 130;
 
     logging::install();
-    let outcome = execute(Cli::parse_from(arguments));
+    let arguments = Vec::from_iter(arguments);
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error) => return print_usage(&error, &arguments),
+    };
+    let prints_json = cli.json;
+    let outcome = execute(cli);
     interrupts::block_if_exiting();
     let Err(error) = outcome else {
         return 0;
     };
     let message = hints::describe(&*error);
     tracing::error!("{message}");
+    if prints_json {
+        output::print_json_error(&message);
+    }
     match error.downcast_ref() {
         Some(TrainError::Interrupted { .. }) => INTERRUPTED_EXIT_CODE,
         _ => 1,
     }
+}
+
+/// Prints the help, the version or a misuse of the flags, and returns the exit code.
+fn print_usage(error: &clap::Error, arguments: &[OsString]) -> u8 {
+    const MISUSE_EXIT_CODE: u8 = 2;
+
+    // A closed pipe, as in `fulmen --help | head`, is not an error.
+    _ = error.print();
+    if !error.use_stderr() {
+        return 0;
+    }
+    // The arguments did not parse, so the flag has to be looked for among them.
+    let mut flags = arguments.iter().take_while(|&argument| argument != "--");
+    if flags.any(|flag| flag == "--json") {
+        output::print_json_error(&describe_misuse(error));
+    }
+    MISUSE_EXIT_CODE
+}
+
+/// Clap's message, without the word "error" before it and the usage after it.
+fn describe_misuse(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let paragraphs: Vec<&str> = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
+        .collect();
+    paragraphs.join("\n").trim_end().to_owned()
 }
 
 #[cfg(test)]

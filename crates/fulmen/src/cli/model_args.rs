@@ -249,6 +249,14 @@ impl InferenceArgs {
         Ok(model_files)
     }
 
+    /// Opens the devices and the model, and loads the model onto them.
+    pub fn load(&self) -> Result<fulmen_engine::Decider> {
+        let devices = self.open_devices()?;
+        let model_files = self.open()?;
+        let converted = self.quantize(&model_files)?;
+        Ok(devices.load(model_files, converted)?)
+    }
+
     /// Converts the weights as `--weights` asks, and prints the notices about the conversion.
     pub fn quantize(&self, model_files: &ModelFiles) -> Result<Option<ConvertedWeights>> {
         let converted = self.weights.quantize(model_files)?;

@@ -1,5 +1,6 @@
 //! Prints a command's result to standard output, and its notices to standard error.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,12 +10,19 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use fulmen_loader::ModelNotice;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::cli::hints;
 
 /// Whether standard output carries a file that the command writes, and so must carry nothing else.
 static STANDARD_OUTPUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
+/// Whether a result has been printed as JSON, which no second document may follow.
+static JSON_IS_PRINTED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The JSON text of the result that this thread's command has shown as [`OutputFormat::Kept`].
+    static KEPT_RESULT: Cell<Option<String>> = const { Cell::new(None) };
+}
 
 /// Leaves standard output to a file that the command writes there.
 pub fn print_results_to_standard_error() {
@@ -26,6 +34,8 @@ pub fn print_results_to_standard_error() {
 pub enum OutputFormat {
     Json,
     Text,
+    /// Nothing is printed. The library gets the JSON from [`take_kept_result`].
+    Kept,
 }
 
 impl OutputFormat {
@@ -34,6 +44,11 @@ impl OutputFormat {
         match self {
             Self::Json => print_json(result),
             Self::Text => print(text),
+            Self::Kept => {
+                // As a `Value`, an `f32` would gain digits that `--json` does not print.
+                KEPT_RESULT.set(Some(serde_json::to_string(result)?));
+                Ok(())
+            }
         }
     }
 
@@ -61,8 +76,27 @@ impl CommandReport {
     }
 }
 
+/// Removes and returns the result that this thread's command has shown, if it got that far.
+pub fn take_kept_result() -> Result<Option<Value>> {
+    let text = KEPT_RESULT.take();
+    Ok(text
+        .as_deref()
+        .map(serde_json::from_str::<Value>)
+        .transpose()?)
+}
+
 pub fn print_json(result: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(result)?)
+    let text = serde_json::to_string_pretty(result)?;
+    JSON_IS_PRINTED.store(true, Ordering::Relaxed);
+    print(text)
+}
+
+/// Prints a failure as JSON, unless the command has printed its result before it failed.
+pub fn print_json_error(message: &str) {
+    if !JSON_IS_PRINTED.load(Ordering::Relaxed) {
+        // The message is on standard error too, so nothing is lost if this fails.
+        _ = print_json(&json!({"error": {"message": message}}));
+    }
 }
 
 /// Prints a line. A closed pipe, as in `fulmen ... | head`, is not an error.

@@ -27,10 +27,7 @@ impl DecideCommand {
             text::decode(&self.request, &bytes)?
         };
         let request = Request::parse(&body)?;
-        let devices = self.inference.open_devices()?;
-        let model_files = self.inference.open()?;
-        let converted = self.inference.quantize(&model_files)?;
-        let decider = devices.load(model_files, converted)?;
+        let decider = self.inference.load()?;
         print_json(&decider.decide(request)?)
     }
 }
