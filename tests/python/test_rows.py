@@ -1,0 +1,87 @@
+"""Rows in memory are read as the commands read the files that their own libraries write."""
+
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import pandas
+import polars
+import pyarrow
+import pyarrow.parquet
+import pytest
+from support import MODEL, QUESTIONS, ROOT, command, sample_frame, sample_rows
+
+import fulmen
+
+FRAME = sample_frame("test").head(12)
+
+
+def commands_answers(data):
+    command("predict", "--model", MODEL, "--data", data, "--questions", "questions.json", "--out", "answers.parquet")
+    return pyarrow.parquet.read_table("answers.parquet").to_pylist()
+
+
+def commands_scores(data):
+    return command("eval", "--model", MODEL, "--data", data, "--questions", "questions.json")
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pyarrow.Table.from_pandas,
+        polars.from_pandas,
+        lambda frame: polars.from_pandas(frame).with_columns(polars.col("team").cast(polars.Categorical), empty=None),
+        lambda frame: frame.to_dict("records"),
+        lambda frame: frame.set_index("id"),
+    ],
+    ids=["pyarrow", "polars", "polars with a category and an empty column", "dicts", "a named index"],
+)
+def test_each_kind_of_table_gets_the_commands_answers(model, convert):
+    FRAME.to_csv("rows.csv", index=False)
+    assert model.predict(convert(FRAME), questions=QUESTIONS) == commands_answers("rows.csv")
+
+
+def test_a_shuffled_frame_with_categories_and_gaps_is_scored_as_its_file():
+    frame = FRAME.astype({"team": "category", "mood": float}).sample(frac=1, random_state=0)
+    frame.loc[3, "mood"] = float("nan")
+    frame.to_parquet("rows.parquet")
+    scores = fulmen.evaluate(model=MODEL, data=frame, questions=QUESTIONS)
+    assert scores["overall"]["count"] == len(frame) * len(QUESTIONS) - 1
+    assert scores == commands_scores("rows.parquet")
+
+
+def test_a_dataset_keeps_its_selection_and_the_names_of_its_classes(model):
+    dataset = datasets.Dataset.from_pandas(FRAME).class_encode_column("team").shuffle(seed=0).select(range(7))
+    dataset.save_to_disk("rows")
+    assert [row["id"] for row in model.predict(dataset, questions=QUESTIONS)] == list(dataset["id"])
+    assert fulmen.evaluate(model=MODEL, data=dataset, questions=QUESTIONS) == commands_scores("rows")
+
+
+def test_answers_can_go_to_a_file(model):
+    assert model.predict_to_file(FRAME, "own.jsonl", questions=QUESTIONS) == len(FRAME)
+    answers = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
+    assert [answer["id"] for answer in answers] == list(FRAME["id"])
+
+
+def test_messages_name_the_keyword_and_not_a_temporary_file():
+    rows = sample_rows("test")[:3]
+    rows[1]["labels"]["team"] = "nobody"
+    with pytest.raises(fulmen.Error, match="^<data>, line 2: "):
+        fulmen.evaluate(model=MODEL, data=rows)
+    with pytest.raises(fulmen.Error, match="^<questions>"):
+        fulmen.evaluate(model=MODEL, data=FRAME, questions={"team": {"type": "chioce"}})
+
+
+def test_the_path_of_an_image_is_relative_to_the_current_folder():
+    shutil.copy(ROOT / "tests/fixtures/images/tall.png", "photo.png")
+    row = {"state": "", "image": "photo.png", "questions": {"cat": {"type": "noul", "instructions": "A cat?"}}}
+    Path("rows.jsonl").write_text(json.dumps(row))
+    seeing = fulmen.Model(ROOT / "tests/fixtures/qwen3_5")
+    assert seeing.predict([row]) == seeing.predict("rows.jsonl")
+
+
+def test_no_rows_are_an_error(model):
+    for rows in [[], pandas.DataFrame({"text": pandas.Series([], dtype=str)})]:
+        with pytest.raises(fulmen.Error, match="<rows>"):
+            model.predict(rows, questions=QUESTIONS)
