@@ -9,6 +9,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::cli::ranks;
+
 /// Installs the process's subscriber. Events from other projects' crates are dropped.
 pub fn install() {
     let printer = tracing_subscriber::fmt::layer()
@@ -36,7 +38,12 @@ where
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        match *event.metadata().level() {
+        let level = *event.metadata().level();
+        // All ranks have the same things to say, unless one has to abort the job.
+        if !ranks::current().is_root() && level != Level::ERROR {
+            return Ok(());
+        }
+        match level {
             Level::ERROR => writer.write_str("error: ")?,
             Level::WARN => writer.write_str("notice: ")?,
             _ => {}

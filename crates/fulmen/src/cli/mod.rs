@@ -166,19 +166,20 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => return print_usage(&error, &arguments),
     };
     let prints_json = cli.json;
-    let outcome = execute(cli);
+    ranks::allow_joining();
+    let error = execute(cli).err();
     interrupts::block_if_exiting();
-    let Err(error) = outcome else {
-        return 0;
-    };
-    let message = hints::describe(&*error);
-    tracing::error!("{message}");
-    if prints_json {
-        output::print_json_error(&message);
-    }
-    match error.downcast_ref() {
+
+    let message = error.as_ref().map(|error| hints::describe(&**error));
+    let has_failed = ranks::finish(message, |message| {
+        tracing::error!("{message}");
+        if prints_json {
+            output::print_json_error(message);
+        }
+    });
+    match error.as_ref().and_then(|error| error.downcast_ref()) {
         Some(TrainError::Interrupted { .. }) => INTERRUPTED_EXIT_CODE,
-        _ => 1,
+        _ => has_failed.into(),
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
-use fulmen_loader::Progress;
+use fulmen_data::host::take_over_progress;
 use fulmen_ranks::{ALONE_VARIABLE, Ranks, launched_count};
 
 static JOINED: OnceLock<Ranks> = OnceLock::new();
@@ -49,7 +49,8 @@ fn join() -> Result<&'static Ranks> {
     let joined = Ranks::join()?;
     let ranks = JOINED.get_or_init(|| joined);
     if !ranks.is_root() {
-        Progress::hide_all();
+        // Nothing asks for the tasks, so they are not shown.
+        take_over_progress();
     }
     share_cores(ranks)?;
 
