@@ -64,11 +64,10 @@ fn assert_none_forbidden(name: &str, found: &BTreeSet<String>, forbidden_groups:
 }
 
 #[test]
-fn formats_depends_on_no_burn_http_or_other_fulmen_crate() {
-    assert_never_depends_on(
-        "fulmen-formats",
-        &[BURN, HTTP_CLIENT, HTTP_SERVER, EVERY_FULMEN_CRATE],
-    );
+fn formats_and_ranks_depend_on_no_burn_http_or_other_fulmen_crate() {
+    for name in ["fulmen-formats", "fulmen-ranks"] {
+        assert_never_depends_on(name, &[BURN, HTTP_CLIENT, HTTP_SERVER, EVERY_FULMEN_CRATE]);
+    }
 }
 
 #[test]
