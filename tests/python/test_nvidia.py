@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+
 from fulmen._nvidia import use_installed_wheels
 
 VARIABLE = "FULMEN_NVIDIA_WHEELS"
