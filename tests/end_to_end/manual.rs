@@ -17,6 +17,11 @@ const STAND_IN_MODELS: [(&str, &str); 3] = [
 /// The port in the manual's commands, which the test replaces with a free one.
 const DOCUMENTED_PORT: &str = "8741";
 
+/// The release guide's limit on a Q4_K_M file, and what the test puts in its place. A stand-in has
+/// random weights, so many of its answers are near ties, and rounding alone flips a fifth of them.
+const DOCUMENTED_GATE: &str = "min_same_answers = 0.8 ";
+const STAND_IN_GATE: &str = "min_same_answers = 0.6 ";
+
 const MAX_LINE_CHARACTERS: usize = 100;
 
 /// Bash that runs before a page's commands. A command that starts a server stops the previous
@@ -59,7 +64,9 @@ fn free_port() -> String {
 /// Runs a page's commands with `folder` as both the working directory and the hub's cache.
 fn assert_commands_succeed(page: &str, folder: &str) {
     let port = free_port();
-    let commands = shell_commands(page).replace(DOCUMENTED_PORT, &port);
+    let commands = shell_commands(page)
+        .replace(DOCUMENTED_PORT, &port)
+        .replace(DOCUMENTED_GATE, STAND_IN_GATE);
     let output = Command::new("bash")
         .args(["-c", &format!("{SHELL_PRELUDE}set -x\n{commands}")])
         .current_dir(folder)

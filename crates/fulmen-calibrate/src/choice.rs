@@ -58,7 +58,8 @@ impl CalibrationChoice {
         Ok(choice)
     }
 
-    /// Notes in each fit what became of its temperature. A calibration's file has only the fits.
+    /// Notes in each fit what became of its temperature. The fits in a calibration's file go
+    /// without, so that the same reads keep giving the hash that stored releases record.
     fn record_outcomes(&mut self) {
         for fit in &mut self.fits {
             let value = self.values.iter().find(|value| {
@@ -68,7 +69,6 @@ impl CalibrationChoice {
             });
             fit.outcome = value.map(|value| value.verdict);
         }
-        self.calibration.fits = self.fits.iter().map(|fit| serde_json::json!(fit)).collect();
     }
 }
 
