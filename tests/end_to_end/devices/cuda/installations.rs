@@ -178,7 +178,11 @@ fn doctor_reports_the_wheels_on_a_machine_without_a_driver() {
         ] {
             let report = report_without_a_gpu(&[(variable, &value)]);
             assert_eq!(found(&report, "NVRTC"), version, "{variable}");
-            assert_eq!(found(&report, "headers"), format!("{root}/include"));
+            let headers = fs::canonicalize(found(&report, "headers")).unwrap();
+            assert_eq!(
+                headers,
+                fs::canonicalize(format!("{root}/include")).unwrap()
+            );
         }
     }
 }

@@ -124,7 +124,7 @@ fn a_long_prompt_copies_each_key_once() {
 }
 
 #[test]
-fn the_31bs_long_prompts_never_stall_the_gpu() {
+fn the_31bs_long_prompts_stall_the_gpu_only_to_let_other_requests_in() {
     let machine = Machine::new(Mode::Count);
     // The large buffers are the MLP's activations and the KV cache, so the model can have few
     // layers and a small hidden size.
@@ -149,7 +149,14 @@ fn the_31bs_long_prompts_never_stall_the_gpu() {
         &sized_request(1, 4000, 1),
         json!({"attention_mode": "two-way"}),
     ));
-    assert_eq!(machine.events("stalled").len(), stalls);
+    // The host waits once for each chunk's worth of tokens. Freeing memory must not make it wait.
+    let new_stalls = machine.events("stalled").split_off(stalls);
+    let are_waits = new_stalls.iter().all(|it| it.subject == "cuCtxSynchronize");
+    let chunk_count = [tokens as usize, 4000].map(|it| it.div_ceil(fulmen_engine::PASS_TOKENS));
+    assert!(
+        are_waits && new_stalls.len() <= chunk_count.iter().sum::<usize>() + 1,
+        "{new_stalls:?}"
+    );
     // The driver's pool is told to keep all freed memory.
     assert_eq!(machine.events("keeps")[0].number, usize::MAX);
 }
