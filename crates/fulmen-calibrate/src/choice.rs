@@ -8,7 +8,7 @@ use crate::error::CalibrateError;
 use crate::fit::{FitOptions, TemperatureFit, calibrate};
 use crate::policy::{CalibrationPolicy, PolicyRow, policy_table};
 use crate::questions::{QuestionEvidence, calibrate_questions};
-use crate::values::{ChosenValue, ValueKind, list_values};
+use crate::values::{ChosenValue, list_values};
 
 /// A calibration, with the evidence for it.
 #[derive(Clone, Debug)]
@@ -54,21 +54,7 @@ impl CalibrationChoice {
             values: Vec::new(),
         };
         choice.values = list_values(reads, &fitted, &choice, options);
-        choice.record_outcomes();
         Ok(choice)
-    }
-
-    /// Notes in each fit what became of its temperature. The fits in a calibration's file go
-    /// without, so that the same reads keep giving the hash that stored releases record.
-    fn record_outcomes(&mut self) {
-        for fit in &mut self.fits {
-            let value = self.values.iter().find(|value| {
-                value.kind == ValueKind::Temperature
-                    && value.subject == fit.kind
-                    && value.attention_mode == fit.attention_mode
-            });
-            fit.outcome = value.map(|value| value.verdict);
-        }
     }
 }
 

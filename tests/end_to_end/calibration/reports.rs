@@ -63,7 +63,6 @@ fn the_page_the_table_and_the_json_have_the_values_that_were_written() {
             assert_eq!(in_table[1..4], [&before, &after, verdict], "{case}");
         }
         assert_eq!(result["values"][2]["verdict"], score_verdict, "{flags:?}");
-        assert_eq!(result["fits"][2]["outcome"], score_verdict, "{flags:?}");
         if score_verdict != "keep" {
             assert!(!printed_row(&text, "score").contains(&"keep"), "{text}");
         }

@@ -62,7 +62,6 @@ pub fn fit_subject(
         bands: Vec::new(),
         verdict: FitVerdict::Keep,
         reason: failure.clone().unwrap_or_default(),
-        outcome: None,
         kept: failure,
         curve: curves.total().mean(count),
         held_out: Vec::new(),

@@ -13,7 +13,6 @@ use super::curve::NllCurve;
 use crate::automation::TargetAccuracy;
 use crate::metrics::Metrics;
 use crate::report::type_name;
-use crate::values::ValueVerdict;
 
 /// A class of questions that share one temperature.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -120,10 +119,6 @@ pub struct TemperatureFit {
     pub verdict: FitVerdict,
     /// The reason for the verdict.
     pub reason: String,
-    /// What became of the temperature, which an option or a policy may decide against the verdict.
-    /// [`CalibrationChoice`](crate::CalibrationChoice) sets it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub outcome: Option<ValueVerdict>,
     /// If the fit failed, the reason why the shipped temperature is kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept: Option<String>,

@@ -154,7 +154,7 @@ fn the_31bs_long_prompts_stall_the_gpu_only_to_let_other_requests_in() {
     let are_waits = new_stalls.iter().all(|it| it.subject == "cuCtxSynchronize");
     let chunk_count = [tokens as usize, 4000].map(|it| it.div_ceil(fulmen_engine::PASS_TOKENS));
     assert!(
-        are_waits && new_stalls.len() <= chunk_count.iter().sum::<usize>() + 1,
+        are_waits && new_stalls.len() <= chunk_count.iter().sum(),
         "{new_stalls:?}"
     );
     // The driver's pool is told to keep all freed memory.
