@@ -156,6 +156,7 @@ fn a_hub_id_is_found_in_the_standard_cache() {
 
 #[test]
 fn doctor_compares_a_device_with_the_cpu_on_its_built_in_models() {
+    assert_eq!(run(&["doctor", "--device", "cpu"])["ok"], true);
     let report = run(&["doctor", "--device", "cpu-plain"]);
     assert_eq!(report["ok"], true);
     // `doctor` compares two tiny models of each architecture, with float and quantized weights.

@@ -19,15 +19,24 @@ def without_times(summary):
     return {key: value for key, value in summary.items() if key not in ("seconds", "questions_per_second")}
 
 
+def manifest_in(folder):
+    """The stored manifest without its format and version, which is how `export` prints it."""
+    stored = json.loads(Path(folder, "manifest.json").read_text())
+    return {key: value for key, value in stored.items() if key not in ("format", "version")}
+
+
 def test_a_frame_goes_through_train_calibrate_export_and_predict_as_in_the_commands():
     frames = {part: sample_frame(part).head(40) for part in ["train", "calibration", "test"]}
     for part, frame in frames.items():
         frame.to_parquet(f"{part}.parquet")
 
-    trained = fulmen.train(model=MODEL, data=frames["train"], questions=QUESTIONS, out="py/tuned", rank=2, lessons=0)
+    # No temperature can be fitted until the random model has learned at least which answers are common.
+    trained = fulmen.train(
+        model=MODEL, data=frames["train"], questions=QUESTIONS, out="py/tuned", rank=2, lessons=0, learning_rate=0.02
+    )
     expected = command(
         *["train", "--model", MODEL, "--data", "train.parquet", "--questions", "questions.json"],
-        *["--out", "cli/tuned", "--rank", 2, "--lessons", 0],
+        *["--out", "cli/tuned", "--rank", 2, "--lessons", 0, "--learning-rate", 0.02],
     )
     assert without_times(trained) == without_times(expected)
     weights = "tuned/adapter_model.safetensors"
@@ -46,7 +55,7 @@ def test_a_frame_goes_through_train_calibrate_export_and_predict_as_in_the_comma
     expected = command(
         "export", "--model", "cli/tuned", "--calibration", "cli.json", "--to", "Q8_0", "--out", "cli/release"
     )
-    assert manifest == json.loads(Path("py/release/manifest.json").read_text())
+    assert manifest == manifest_in("py/release")
     assert [file["path"] for file in manifest["artifacts"]] == [file["path"] for file in expected["artifacts"]]
 
     answers = fulmen.Model("py/release").predict(frames["test"])
@@ -101,7 +110,7 @@ def test_a_failed_gate_is_an_error_with_the_manifest():
     Path("strict.toml").write_text("[export]\nto = ['Q8_0']\n[export.gates]\ndefault = { max_mean_change = 1e-9 }\n")
     with pytest.raises(fulmen.Error, match="a gate failed") as raised:
         fulmen.export(recipe="strict.toml", model=MODEL, data=sample_rows("test")[:20], out="release")
-    assert raised.value.result == json.loads(Path("release/manifest.json").read_text())
+    assert raised.value.result == manifest_in("release")
 
 
 @pytest.mark.parametrize(

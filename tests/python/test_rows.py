@@ -38,8 +38,8 @@ def commands_scores(data):
     ids=["pyarrow", "polars", "polars with a category and an empty column", "dicts", "a named index"],
 )
 def test_each_kind_of_table_gets_the_commands_answers(model, convert):
-    FRAME.to_csv("rows.csv", index=False)
-    assert model.predict(convert(FRAME), questions=QUESTIONS) == commands_answers("rows.csv")
+    FRAME.to_parquet("rows.parquet")
+    assert model.predict(convert(FRAME), questions=QUESTIONS) == commands_answers("rows.parquet")
 
 
 def test_a_shuffled_frame_with_categories_and_gaps_is_scored_as_its_file():

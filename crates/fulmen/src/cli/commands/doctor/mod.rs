@@ -18,6 +18,8 @@ use models::{DeviceAndCpu, ModelComparison};
 
 /// The default limit on the difference in a logit, for a device that computes in `f32`.
 const FLOAT_TOLERANCE: f32 = 1e-3;
+/// The default limit for `cpu`, which may multiply by quantized weights in 16-bit integers.
+const INT16_TOLERANCE: f32 = 0.02;
 /// The default limit on tensor cores. The tiny models' random weights magnify `bf16` rounding.
 const TENSOR_CORE_TOLERANCE: f32 = 0.2;
 /// With FP8 activations, the default limit grows by this multiple of their effect on the CPU. The
@@ -37,8 +39,8 @@ pub struct DoctorCommand {
     model: Option<String>,
     #[command(flatten)]
     ignored: IgnoreKeyArg,
-    /// The largest difference in a logit that passes [default: 0.001, or 0.2 on tensor cores, and
-    /// more with FP8 activations]
+    /// The largest difference in a logit that passes [default: 0.001, 0.02 on cpu, or 0.2 on
+    /// tensor cores, and more with FP8 activations]
     #[arg(long)]
     tolerance: Option<f32>,
     #[command(flatten)]
@@ -106,7 +108,7 @@ impl DoctorCommand {
 
         let tolerance = self
             .tolerance
-            .unwrap_or(default_tolerance(&device, &comparisons));
+            .unwrap_or(default_tolerance(name, &device, &comparisons));
         let models_agree = comparisons
             .iter()
             .all(|comparison| comparison.largest_difference <= tolerance);
@@ -143,9 +145,11 @@ fn default_device() -> DeviceName {
     }
 }
 
-fn default_tolerance(device: &Ops, comparisons: &[ModelComparison]) -> f32 {
+fn default_tolerance(name: DeviceName, device: &Ops, comparisons: &[ModelComparison]) -> f32 {
     let without_fp8 = if device.uses_tensor_cores() {
         TENSOR_CORE_TOLERANCE
+    } else if name == DeviceName::Cpu {
+        INT16_TOLERANCE
     } else {
         FLOAT_TOLERANCE
     };
