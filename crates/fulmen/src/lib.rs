@@ -23,6 +23,10 @@
 
 mod calibration;
 #[doc(hidden)]
+#[allow(
+    rustdoc::bare_urls,
+    reason = "the comments on flags are their help in a terminal"
+)]
 pub mod cli;
 mod commands;
 mod error;
