@@ -35,11 +35,12 @@ pub struct WideGemm<'a> {
 }
 
 impl WideGemm<'_> {
-    /// Covers the output with tiles of `ROWS` rows and up to three vectors.
+    /// Covers the output with tiles of `ROWS` rows and up to `MAX_VECTORS` vectors, which is 2 or 3.
     #[inline(always)]
-    pub(crate) fn run<V: Simd, const ROWS: usize>(mut self, simd: V) {
-        for first_column in (0..self.columns).step_by(3 * V::LANES) {
-            match (self.columns - first_column).div_ceil(V::LANES) {
+    pub(crate) fn run<V: Simd, const ROWS: usize, const MAX_VECTORS: usize>(mut self, simd: V) {
+        for first_column in (0..self.columns).step_by(MAX_VECTORS * V::LANES) {
+            let vectors = (self.columns - first_column).div_ceil(V::LANES);
+            match vectors.min(MAX_VECTORS) {
                 1 => self.all_rows::<V, ROWS, 1>(simd, first_column),
                 2 => self.all_rows::<V, ROWS, 2>(simd, first_column),
                 _ => self.all_rows::<V, ROWS, 3>(simd, first_column),
@@ -57,7 +58,13 @@ impl WideGemm<'_> {
         for first_row in (0..whole_tiles_end).step_by(ROWS) {
             self.tile::<V, ROWS, VECTORS>(simd, first_row, first_column);
         }
-        for row in whole_tiles_end..self.output.len() {
+        // A tile of one row waits for each of its sums, so the rest is taken four at a time first.
+        let mut next_row = whole_tiles_end;
+        if ROWS > 4 && self.output.len() - next_row >= 4 {
+            self.tile::<V, 4, VECTORS>(simd, next_row, first_column);
+            next_row += 4;
+        }
+        for row in next_row..self.output.len() {
             self.tile::<V, 1, VECTORS>(simd, row, first_column);
         }
     }

@@ -204,26 +204,26 @@ impl Isa {
         }
     }
 
-    /// Runs a GEMM on wide rows. The constant of each `run` is the number of rows with which a tile
-    /// fills the registers.
+    /// Runs a GEMM on wide rows. The constants of each `run` are a tile's rows and vectors. A tile
+    /// must leave one register spare, or the compiler keeps one of its sums in memory.
     pub fn gemm_wide(self, gemm: WideGemm) {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx512) = self.avx512() {
             return avx512.vectorize(
                 #[inline(always)]
-                || gemm.run::<_, 8>(avx512),
+                || gemm.run::<_, 8, 3>(avx512),
             );
         } else if let Some(avx2) = self.avx2() {
             return avx2.vectorize(
                 #[inline(always)]
-                || gemm.run::<_, 4>(avx2),
+                || gemm.run::<_, 6, 2>(avx2),
             );
         }
         #[cfg(target_arch = "aarch64")]
         if let IsaKind::Neon = self.0 {
-            return gemm.run::<_, 8>(Neon);
+            return gemm.run::<_, 8, 3>(Neon);
         }
-        gemm.run::<_, 4>(Portable::<4>);
+        gemm.run::<_, 4, 2>(Portable::<4>);
     }
 
     /// Advances a strip of the delta rule's state by one token, and returns the token's output. The
