@@ -72,6 +72,11 @@ def two_namespaces() -> Iterator[list[str]]:
             ip("netns", "delete", name)
 
 
+def count_ranks(namespaces: list[str]) -> int:
+    ids = [id_ for name in namespaces for id_ in subprocess.check_output(["ip", "netns", "pids", name]).split()]
+    return sum(os.path.realpath(f"/proc/{id_.decode()}/exe") == str(FULMEN.resolve()) for id_ in ids)
+
+
 def check_network(scratch: Path) -> None:
     model = FIXTURES / "llama"
     flags = ("--max-questions", 240, "--checkpoint-seconds", 0)
@@ -86,14 +91,17 @@ def check_network(scratch: Path) -> None:
         run(launcher + training(model, scratch / "two", *flags))
         gaps.add("two namespaces against one process", weights(scratch / "two"), weights(scratch / "one"), 1e-4)
 
-        job = subprocess.Popen(launcher + training(model, scratch / "cut", *flags))
+        job = subprocess.Popen(launcher + training(model, scratch / "cut", *flags), stderr=subprocess.PIPE, text=True)
         while not (scratch / "cut.training/state.json").exists():
             assert job.poll() is None, "the job ended before its first checkpoint"
             time.sleep(0.001)
         ip("-n", second, "link", "set", "wire", "down")
         cut_at = time.monotonic()
-        assert job.wait(timeout=120) != 0
-        gaps.add("seconds from cutting the wire to the job's end", [time.monotonic() - cut_at], [0], 60)
+        # `mpirun` itself goes on waiting for its helper on the other machine, so the ranks are watched.
+        while count_ranks([first, second]) and time.monotonic() < cut_at + 90:
+            time.sleep(0.1)
+        gaps.add("seconds from cutting the wire to the ranks' end", [time.monotonic() - cut_at], [0], 60)
+    assert "has been silent" in job.communicate()[1]
     assert run(training(model, scratch / "cut", *flags))["resumed_at"] > 0
     gaps.add("resumed by one process", weights(scratch / "cut"), weights(scratch / "one"), 1e-4)
     gaps.finish()
