@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -41,11 +40,10 @@ struct Job {
     has_ended: AtomicBool,
 }
 
-/// This process's view of its job. Clones share the connection.
-#[derive(Clone)]
+/// This process's view of its job.
 pub struct Ranks {
     /// `None` for a process that works alone.
-    job: Option<Arc<Job>>,
+    job: Option<Job>,
 }
 
 impl Ranks {
@@ -65,9 +63,7 @@ impl Ranks {
             connection: connect(launched)?,
             has_ended: AtomicBool::new(false),
         };
-        Ok(Self {
-            job: Some(Arc::new(job)),
-        })
+        Ok(Self { job: Some(job) })
     }
 
     /// This process's rank.
