@@ -16,14 +16,14 @@ use crate::replicas::Replica;
 use crate::sample::TrainingSample;
 
 /// An upper bound on the tokens that the model computes for `samples` as one micro-batch.
-pub fn count_tokens(samples: &[TrainingSample]) -> usize {
+pub fn count_tokens<'a>(samples: impl IntoIterator<Item = &'a TrainingSample>) -> usize {
     count_added_tokens(None, samples)
 }
 
 /// An upper bound on the tokens that `samples` add to a micro-batch that ends with `previous`.
 fn count_added_tokens<'a>(
     mut previous: Option<&'a TrainingSample>,
-    samples: &'a [TrainingSample],
+    samples: impl IntoIterator<Item = &'a TrainingSample>,
 ) -> usize {
     let mut total = 0;
     for sample in samples {
