@@ -44,6 +44,16 @@ pub fn stored(path: &str) -> BTreeMap<String, Vec<f32>> {
         .collect()
 }
 
+/// All weights that a training wrote to `folder`.
+pub fn trained_weights(folder: &str) -> Vec<f64> {
+    let mut files = names_in(folder);
+    files.retain(|name| name.ends_with(".safetensors"));
+    let tensors = files
+        .iter()
+        .flat_map(|name| stored(&format!("{folder}/{name}")).into_values());
+    tensors.flatten().map(f64::from).collect()
+}
+
 /// What transformers and PEFT computed for the fixture request.
 pub fn reference(architecture: &str) -> Value {
     read_json(&fixture(&format!("{architecture}/reference.json")))

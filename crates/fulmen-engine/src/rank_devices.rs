@@ -31,10 +31,7 @@ impl Devices {
         let devices = Self::open(&names, memory_limit, must_spread)?;
 
         // A rank that has fallen back to its CPU would hold up all the others.
-        let kinds = devices.names.iter().map(|name| name.with_cuda_index(0));
-        let kinds: Vec<String> = kinds
-            .map(|kind| kind.to_string().replace(":0", ""))
-            .collect();
+        let kinds: Vec<&str> = devices.names.iter().map(|name| name.kind()).collect();
         ranks.check_same([("devices".into(), kinds.join(","))].into())?;
         devices.check_gpus_are_own(ranks)?;
         Ok(devices)

@@ -45,6 +45,18 @@ impl DeviceName {
         }
     }
 
+    /// The name without a GPU's index, such as `cuda`.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::CpuExact => "cpu-exact",
+            Self::CpuPlain => "cpu-plain",
+            Self::Cuda(_) => "cuda",
+            Self::CudaExact(_) => "cuda-exact",
+            Self::Wgpu => "wgpu",
+        }
+    }
+
     /// The same kind of device on the NVIDIA GPU with this index. Other devices stay as they are.
     pub fn with_cuda_index(self, index: usize) -> Self {
         match self {
@@ -93,13 +105,9 @@ impl FromStr for DeviceName {
 
 impl fmt::Display for DeviceName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => formatter.write_str("cpu"),
-            Self::CpuExact => formatter.write_str("cpu-exact"),
-            Self::CpuPlain => formatter.write_str("cpu-plain"),
-            Self::Cuda(index) => write!(formatter, "cuda:{index}"),
-            Self::CudaExact(index) => write!(formatter, "cuda-exact:{index}"),
-            Self::Wgpu => formatter.write_str("wgpu"),
+        match self.cuda_index() {
+            Some(index) => write!(formatter, "{}:{index}", self.kind()),
+            None => formatter.write_str(self.kind()),
         }
     }
 }

@@ -6,6 +6,7 @@
 use fulmen_data::{Dataset, Row};
 use fulmen_decision::{AttentionMode, Question, QuestionType, Request};
 use fulmen_formats::privacy::without_location;
+use fulmen_formats::sha256;
 use fulmen_loader::{ModelFiles, Progress};
 use fulmen_ranks::Ranks;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -161,6 +162,20 @@ impl<'a> TrainingDataset<'a> {
     /// Every sample, in the files' order.
     pub fn samples(&self) -> impl Iterator<Item = &TrainingSample> {
         self.samples.iter().flatten()
+    }
+
+    /// The hash of all samples' token ids.
+    pub fn prompts_sha256(&self) -> String {
+        let token_ids = self.samples().flat_map(|sample| &sample.prompt.token_ids);
+        let bytes: Vec<u8> = token_ids.flat_map(|id| id.to_le_bytes()).collect();
+        sha256(bytes)
+    }
+
+    /// The hash of all samples' target probabilities.
+    pub fn targets_sha256(&self) -> String {
+        let targets = self.samples().flat_map(|sample| &sample.target);
+        let bytes: Vec<u8> = targets.flat_map(|share| share.to_le_bytes()).collect();
+        sha256(bytes)
     }
 
     /// The rows without the replay rows.

@@ -12,7 +12,7 @@ use fulmen_engine::{Devices, EngineError, TrainingPlacement};
 use fulmen_formats::identity::without_names;
 use fulmen_formats::privacy::without_location;
 use fulmen_formats::stored::{MadeFrom, Stored};
-use fulmen_formats::{StagedFolder, sha256, write_atomically};
+use fulmen_formats::{StagedFolder, write_atomically};
 use fulmen_loader::ModelFiles;
 use fulmen_models::{AdapterConfig, Checkpoint, FolderConfig, TextModel};
 use fulmen_ranks::Ranks;
@@ -150,18 +150,12 @@ impl<'a> TrainingJob<'a> {
         ranks.check_same(facts)?;
 
         // Equal files can still be read in different ways. This comes second, as it says less.
-        let mut bytes = Vec::new();
-        for sample in self.plan.dataset.samples() {
-            bytes.extend(
-                sample
-                    .prompt
-                    .token_ids
-                    .iter()
-                    .flat_map(|id| id.to_le_bytes()),
-            );
-            bytes.extend(sample.target.iter().flat_map(|share| share.to_le_bytes()));
-        }
-        Ok(ranks.check_same([("prompts or labels".into(), sha256(bytes))].into())?)
+        let dataset = &self.plan.dataset;
+        let facts = [
+            ("prompts".into(), dataset.prompts_sha256()),
+            ("labels".into(), dataset.targets_sha256()),
+        ];
+        Ok(ranks.check_same(facts.into())?)
     }
 
     /// The notices about the rows, and then the warnings that remained at the end of the training.

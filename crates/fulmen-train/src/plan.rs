@@ -5,8 +5,8 @@
 
 use fulmen_data::{Dataset, TrainedOn};
 use fulmen_decision::{AttentionMode, RecordedColumns, RecordedQuestions};
+use fulmen_formats::FormatError;
 use fulmen_formats::stored::MadeFrom;
-use fulmen_formats::{FormatError, sha256};
 use fulmen_loader::ModelFiles;
 
 use crate::checkpoint::SETTINGS_KEY;
@@ -226,12 +226,7 @@ fn describe_inputs(
         .samples()
         .any(|sample| !sample.prompt.images.is_empty());
     if dataset.has_truncated_rows || has_images {
-        let token_bytes: Vec<u8> = dataset
-            .samples()
-            .flat_map(|sample| &sample.prompt.token_ids)
-            .flat_map(|id| id.to_le_bytes())
-            .collect();
-        provenance.insert("train_prompts_sha256".into(), sha256(token_bytes));
+        provenance.insert("train_prompts_sha256".into(), dataset.prompts_sha256());
     }
     provenance
 }

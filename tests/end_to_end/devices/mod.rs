@@ -26,12 +26,6 @@ fn sized_request(seed: usize, tokens: usize, question_count: usize) -> Value {
     json!({"state": record, "questions": questions, "debug": true})
 }
 
-/// All weights of the adapter in `folder`, concatenated.
-fn adapter_weights(folder: &str) -> Vec<f64> {
-    let tensors = stored(&format!("{folder}/adapter_model.safetensors"));
-    tensors.into_values().flatten().map(f64::from).collect()
-}
-
 /// Trains an adapter on 16 rows, and returns its weights. `flags` are separated by spaces.
 fn train_adapter(scratch: &Scratch, architecture: &str, flags: &str) -> Vec<f64> {
     let data = scratch.write("rows.jsonl", learnable_rows(0..16));
@@ -39,5 +33,5 @@ fn train_adapter(scratch: &Scratch, architecture: &str, flags: &str) -> Vec<f64>
     let mut command = fulmen(&["train", "--model", &fixture(architecture)]);
     command.args(["--data", &data, "--out", &out]);
     result_of(command.args(flags.split(' ')), "");
-    adapter_weights(&out)
+    trained_weights(&out)
 }

@@ -41,16 +41,6 @@ pub fn on_two_ranks(arguments: &[&str], first: &[&str], second: &[&str]) -> Comm
     command
 }
 
-/// All weights that a training wrote to `folder`.
-pub fn trained_weights(folder: &str) -> Vec<f64> {
-    let mut files = names_in(folder);
-    files.retain(|name| name.ends_with(".safetensors"));
-    let tensors = files
-        .iter()
-        .flat_map(|name| stored(&format!("{folder}/{name}")).into_values());
-    tensors.flatten().map(f64::from).collect()
-}
-
 /// Asserts that two trainings wrote the same weights, but for rounding.
 #[track_caller]
 pub fn assert_same_training(folder: &str, expected_folder: &str) {

@@ -5,6 +5,7 @@
 mod cases;
 mod comparison;
 mod fused_cases;
+mod small_op_cases;
 #[cfg(test)]
 mod tests;
 
@@ -95,7 +96,7 @@ static CHECKS: [KernelCheck; 16] = [
     KernelCheck {
         name: "sums, gates and joins",
         kind: KernelKind::GpuOnly,
-        run_cases: cases::small_ops,
+        run_cases: small_op_cases::small_ops,
     },
     KernelCheck {
         name: "AdamW",

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use fulmen_calibrate::FitOptions;
 use fulmen_data::TextEncoding;
 use fulmen_formats::{FormatError, text, with_suggestion};
@@ -80,6 +81,13 @@ impl Recipe {
             Some(path) => Self::open(path),
             None => Ok(Self::default()),
         }
+    }
+
+    /// The model that the flag `--model` names, or else the recipe.
+    pub fn choose_model(&self, flag: Option<&str>) -> anyhow::Result<String> {
+        let model = flag.or(self.model.as_deref());
+        let model = model.context("the recipe names no model; pass --model")?;
+        Ok(model.to_owned())
     }
 
     /// Joins each relative path to the recipe's `folder`.

@@ -1,7 +1,7 @@
 //! Ranks with an emulated GPU each, which sum their gradients through NCCL.
 
 use super::*;
-use crate::ranks::launching::{MPIRUN_OPTIONS, assert_same_training, trained_weights};
+use crate::ranks::launching::{MPIRUN_OPTIONS, assert_same_training};
 
 /// The command that trains for two steps on `count` ranks, on a machine with `gpu_count` GPUs.
 fn train(machine: &Machine, count: usize, gpu_count: usize, out: &str) -> Command {

@@ -79,7 +79,7 @@ fn train_on(machine: &Machine, architecture: &str, flags: &[&str]) -> String {
 }
 
 fn trained_on(machine: &Machine, architecture: &str, flags: &[&str]) -> Vec<f64> {
-    adapter_weights(&train_on(machine, architecture, flags))
+    trained_weights(&train_on(machine, architecture, flags))
 }
 
 fn check_two_gpus(architecture: &str) {

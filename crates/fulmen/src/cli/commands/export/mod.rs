@@ -10,7 +10,7 @@ mod report;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fulmen_decision::Calibration;
 use fulmen_engine::{Devices, Placement};
 use fulmen_export::{ExportMeasurements, ExportPlan, ExportTarget, ReleaseForecast};
@@ -184,11 +184,7 @@ impl ExportCommand {
     /// Reads the recipe, if there is one, and lets each flag that was given override it.
     fn merge_with_recipe(&self) -> Result<ResolvedExport> {
         let recipe = Recipe::open_or_default(self.recipe.as_deref())?;
-        let model = self
-            .model
-            .clone()
-            .or(recipe.model)
-            .context("the recipe names no model; pass --model")?;
+        let model = recipe.choose_model(self.model.as_deref())?;
 
         let mut overrides = self.overrides.clone();
         overrides.contract = overrides.contract.or(recipe.contract);

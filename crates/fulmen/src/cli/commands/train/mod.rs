@@ -79,11 +79,7 @@ impl TrainCommand {
             ranks::join_to_write(out)?;
         }
         let recipe = Recipe::open_or_default(self.recipe.as_deref())?;
-        let model = self
-            .model
-            .clone()
-            .or(recipe.model)
-            .context("the recipe names no model; pass --model")?;
+        let model = recipe.choose_model(self.model.as_deref())?;
         self.overrides.ignored.keys.extend(recipe.ignore_keys);
         let row_args = self.row_args.clone().with_recipe_defaults(&recipe.data);
         // Training never rounds activations to FP8, so neither do the scores that report on it.
