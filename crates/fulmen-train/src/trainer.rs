@@ -210,6 +210,8 @@ impl<'a> Trainer<'a> {
                 last_checkpoint = Instant::now();
             }
             if is_interrupted {
+                // A rank that has failed soon aborts the job, and the root may take long to save.
+                self.output.ranks.barrier()?;
                 return Err(TrainError::Interrupted {
                     step,
                     steps: plan.total_steps,
