@@ -85,3 +85,20 @@ def test_no_rows_are_an_error(model):
     for rows in [[], pandas.DataFrame({"text": pandas.Series([], dtype=str)})]:
         with pytest.raises(fulmen.Error, match="<rows>"):
             model.predict(rows, questions=QUESTIONS)
+
+
+@pytest.mark.parametrize("missing", [None, float("nan"), ""])
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_an_empty_row_never_shifts_the_later_answers(model, missing, position):
+    texts = ["Late.", "Broken."]
+    texts.insert(position, missing)
+    with pytest.raises(fulmen.Error, match=f"^<rows>, line {position + 1}: its record is empty"):
+        model.predict(pandas.DataFrame({"text": texts}), questions=QUESTIONS)
+
+
+def test_a_file_in_the_current_folder_gives_no_questions_to_rows_in_memory(model):
+    Path("dataset.json").write_text(json.dumps({"questions": QUESTIONS}))
+    Path("rows.jsonl").write_text('{"state": "Late."}')
+    assert "team" in model.predict("rows.jsonl")[0]
+    with pytest.raises(fulmen.Error, match="questions"):
+        model.predict([{"state": "Late."}])

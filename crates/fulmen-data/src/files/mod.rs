@@ -104,7 +104,7 @@ impl DataFile {
         if path.is_dir() {
             let shards = arrow::open_shards(path)?;
             let hashes: String = shards.iter().map(FileBytes::sha256).collect();
-            let table = ArrowTable::open(shards, ArrowFormat::IpcStream, header);
+            let table = ArrowTable::open(shards, ArrowFormat::IpcStream, header, options);
             return Ok(Self::of_table(
                 path,
                 sha256(hashes),
@@ -125,7 +125,8 @@ impl DataFile {
         let workbook = match Container::of(&bytes.first_unpacked_bytes()?)? {
             Container::Text => return Self::of_text(path, bytes, header, options.encoding),
             Container::Arrow(format) => {
-                let table = ArrowTable::open(vec![bytes.into_unpacked()?], format, header)?;
+                let table =
+                    ArrowTable::open(vec![bytes.into_unpacked()?], format, header, options)?;
                 return Ok(Self::of_table(path, hash, table));
             }
             Container::Zip => workbook::open_zip,

@@ -13,6 +13,9 @@ pub struct FileOptions {
     pub sheet: Option<String>,
     /// The encoding of a text file that has no byte-order mark.
     pub encoding: TextEncoding,
+    /// Whether Parquet and Arrow files yield their rows of only empty cells. Such a row has a
+    /// position in a data frame, unlike a blank line of a text file or a sheet.
+    pub keeps_empty_rows: bool,
 }
 
 /// A character encoding, by one of its names in the WHATWG Encoding Standard. The default is UTF-8.

@@ -26,7 +26,7 @@ pub(super) trait Table: Send + Sync {
         Vec::new()
     }
 
-    /// Streams the rows that are not empty.
+    /// Streams the rows. Empty ones are left out, unless the file was opened to keep them.
     fn rows(&self) -> LineStream<'_, Object>;
 }
 
@@ -134,14 +134,19 @@ impl Columns {
         &self.positions
     }
 
-    /// Makes a row from one cell for each of these columns. Returns `None` if all are empty.
+    /// Like [`row_even_if_empty`](Self::row_even_if_empty), but `None` if all cells are empty.
     pub fn row(&self, cells: impl Iterator<Item = Json>) -> Option<Object> {
+        let row = self.row_even_if_empty(cells);
+        row.values().any(|cell| *cell != Json::Null).then_some(row)
+    }
+
+    /// Makes a row from one cell for each of these columns.
+    pub fn row_even_if_empty(&self, cells: impl Iterator<Item = Json>) -> Object {
         let cells = cells.map(|cell| match cell {
             Json::String(text) if text.is_empty() => Json::Null,
             other => other,
         });
-        let row: Object = self.names.iter().cloned().zip(cells).collect();
-        row.values().any(|cell| *cell != Json::Null).then_some(row)
+        self.names.iter().cloned().zip(cells).collect()
     }
 }
 

@@ -26,6 +26,7 @@ use crate::error::DataError;
 use crate::files::{
     DataFile, ExpectedColumns, ExpectedHeader, FileOptions, FileRecord, LineSyntaxError, find_field,
 };
+use crate::host::file_behind;
 use crate::limits::{LimitError, MAX_READS, MAX_ROWS};
 use crate::notice::DataNotice;
 use crate::progress::Progress;
@@ -113,7 +114,10 @@ impl RowReader {
 
     /// Like [`open`](Self::open), for rows that need no labels. Any that they have are ignored.
     pub fn open_unlabelled(path: &Path, options: &RowOptions) -> Result<Self, DataError> {
-        let mut reader = Self::open_with(path, options, false)?;
+        // A row that was left out unnoticed would shift all later answers against their frame.
+        let mut options = options.clone();
+        options.file.keeps_empty_rows = true;
+        let mut reader = Self::open_with(path, &options, false)?;
         reader.parser.ignore_labels();
         Ok(reader)
     }
@@ -440,7 +444,8 @@ fn implicit_questions(
 ) -> Result<Option<QuestionFile>, FormatError> {
     let invalid = |error: QuestionFileError| FormatError::invalid(path, error);
     if !file.is_table() {
-        let sidecar = path.with_file_name(QuestionFile::SIDECAR_NAME);
+        // Rows in memory have no neighbours, least of all in the current folder.
+        let sidecar = file_behind(path).with_file_name(QuestionFile::SIDECAR_NAME);
         if sidecar.is_file() && sidecar != path {
             return QuestionFile::open(&sidecar).map(Some);
         }

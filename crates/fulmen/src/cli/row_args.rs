@@ -154,6 +154,7 @@ impl RowArgs {
             file: FileOptions {
                 sheet: self.sheet.clone(),
                 encoding: self.encoding.unwrap_or_default(),
+                ..FileOptions::default()
             },
         }
     }

@@ -17,6 +17,7 @@ pub(super) use folder::open_shards;
 
 use super::error::{FileSyntaxError, LineSyntaxError};
 use super::file_bytes::FileBytes;
+use super::options::FileOptions;
 use super::panics;
 use super::records::{self, Line, LineStream};
 use super::table::{Columns, ExpectedHeader, OpaqueColumn, Table};
@@ -68,6 +69,7 @@ pub(super) struct ArrowTable {
     /// A further column after those of the schema.
     range_index: Option<RangeIndex>,
     columns: Columns,
+    keeps_empty_rows: bool,
 }
 
 impl ArrowTable {
@@ -76,6 +78,7 @@ impl ArrowTable {
         shards: Vec<FileBytes>,
         format: ArrowFormat,
         header: &ExpectedHeader,
+        options: &FileOptions,
     ) -> Result<Self, FileSyntaxError> {
         let mut schema: Option<SchemaRef> = None;
         for shard in &shards {
@@ -102,11 +105,12 @@ impl ArrowTable {
             features: Feature::of_fields(&schema),
             range_index,
             columns: header.check(&names)?,
+            keeps_empty_rows: options.keeps_empty_rows,
         })
     }
 
     /// Converts row `index` of `batch`, which has `earlier_rows` above it in the whole table.
-    /// Returns `None` for an empty row.
+    /// Returns `None` for an empty row that is left out.
     fn row(
         &self,
         batch: &RecordBatch,
@@ -130,6 +134,9 @@ impl ArrowTable {
                 .map_err(in_column)?;
             padding::remove(column, &mut cell, array.data_type()).map_err(in_column)?;
             cells.push(cell);
+        }
+        if self.keeps_empty_rows {
+            return Ok(Some(self.columns.row_even_if_empty(cells.into_iter())));
         }
         Ok(self.columns.row(cells.into_iter()))
     }

@@ -145,9 +145,10 @@ proptest! {
             "angry": {"type": "noul"},
             "urgency": {"type": "score", "criteria": LEVELS},
         });
+        let encoding = layout.named_encoding().parse().unwrap();
         let options = RowOptions {
             questions: Some(scratch.write("questions.json", questions.to_string())),
-            file: FileOptions { sheet: None, encoding: layout.named_encoding().parse().unwrap() },
+            file: FileOptions { encoding, ..Default::default() },
             ..Default::default()
         };
         let expected: Vec<Value> = examples

@@ -123,6 +123,7 @@ impl TableArgs {
         let options = FileOptions {
             sheet: self.sheet.clone(),
             encoding: self.encoding.unwrap_or_default(),
+            ..FileOptions::default()
         };
         Ok(InferredTask::new(data, &roles, &options)?)
     }
