@@ -146,3 +146,13 @@ def test_a_path_need_not_be_unicode_and_may_start_with_a_dash():
     Path(name).write_text(json.dumps(sample_rows("test")[0]))
     assert fulmen.evaluate(model=MODEL, data=name)["overall"]["count"] == len(QUESTIONS)
     assert command("eval", "--model", MODEL, f"--data={name}")["overall"]["count"] == len(QUESTIONS)
+
+
+def test_false_wins_over_a_recipes_true():
+    rows = sample_rows("train")[:3]
+    rows[1]["labels"]["team"] = "nobody"
+    Path("recipe.toml").write_text("[data]\nskip_bad = true\n")
+    fulmen.train(recipe="recipe.toml", model=MODEL, data=rows, dry_run=True)
+    for is_skipped in [False, pandas.Series([0]).any()]:
+        with pytest.raises(fulmen.Error, match="^<data>, line 2: "):
+            fulmen.train(recipe="recipe.toml", model=MODEL, data=rows, dry_run=True, skip_bad=is_skipped)

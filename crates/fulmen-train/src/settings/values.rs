@@ -119,7 +119,7 @@ impl SettingValue for bool {
 }
 
 impl<T: SettingValue + Default> SettingValue for Option<T> {
-    // A switch cannot say `false`, which an optional boolean tells apart from being unset.
+    // An optional boolean is as often turned off as on, so its flag always takes a value.
     const SYNTAX: SettingSyntax = match T::SYNTAX {
         SettingSyntax::Switch => SettingSyntax::TrueOrFalse,
         other => other,

@@ -14,6 +14,7 @@ mod profile_args;
 mod ranks;
 mod reads_args;
 mod recipe;
+mod recipe_switch;
 mod refit_history;
 pub(crate) mod row_args;
 mod server_args;
@@ -93,7 +94,7 @@ enum Command {
         "fulmen predict --model MODEL --data new.xlsx --out answers.csv"
     ))]
     Predict(predict::PredictCommand),
-    /// Show a model's architecture, weights, contract and calibration
+    /// Show a model's architecture, weights, contract, questions, calibration and refits
     #[command(after_help = example("fulmen inspect h2oai/h2o-lightning-4b"))]
     Inspect(inspect::InspectCommand),
     /// Show how a model would fit on GPUs of a given size, from its config alone

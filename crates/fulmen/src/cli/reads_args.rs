@@ -364,7 +364,7 @@ impl ReadsArgs {
             out,
             mode: self.attention_mode,
             applied: self.applied_temperatures()?,
-            skip_bad: self.row_args.skip_bad,
+            skip_bad: self.row_args.skips_bad(),
         };
         let progress = Progress::steps(
             &format!("reading {}", dataset.path.display()),

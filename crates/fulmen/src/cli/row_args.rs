@@ -18,6 +18,7 @@ use crate::cli::commands::split::SplitListing;
 use crate::cli::hints::data::describe_notice;
 use crate::cli::output::notices;
 use crate::cli::recipe::DataFiles;
+use crate::cli::recipe_switch::RecipeSwitch;
 
 /// The help text of every `--data` flag.
 pub const DATA_HELP: &str =
@@ -36,8 +37,8 @@ pub struct RowArgs {
     #[arg(long, value_name = "NAME")]
     encoding: Option<TextEncoding>,
     /// List bad lines and skip them, instead of stopping
-    #[arg(long)]
-    pub skip_bad: bool,
+    #[arg(long, recipe_switch())]
+    skip_bad: Option<bool>,
     /// Whether box questions are loaded too. The command sets this field, which has no flag.
     #[arg(skip)]
     pub includes_boxes: bool,
@@ -53,7 +54,7 @@ impl RowArgs {
             questions: self.questions.or(recipe.questions.clone()),
             sheet: self.sheet.or(recipe.sheet.clone()),
             encoding: self.encoding.or(recipe.encoding),
-            skip_bad: self.skip_bad || recipe.skip_bad,
+            skip_bad: self.skip_bad.or(Some(recipe.skip_bad)),
             ..self
         }
     }
@@ -145,10 +146,14 @@ impl RowArgs {
         Ok(trained_on)
     }
 
+    pub fn skips_bad(&self) -> bool {
+        self.skip_bad.unwrap_or(false)
+    }
+
     pub fn options(&self) -> RowOptions {
         RowOptions {
             questions: self.questions.clone(),
-            skip_bad: self.skip_bad,
+            skip_bad: self.skips_bad(),
             keeps_boxes: self.includes_boxes,
             trained: self.trained.clone(),
             file: FileOptions {
@@ -178,7 +183,7 @@ impl RowArgs {
     /// Fails if the model cannot take some rows whole, or with `--skip-bad` drops those.
     pub fn check_for_model(&self, rows: &mut RowStream, model_files: &ModelFiles) -> Result<()> {
         let prompter = &model_files.prompter;
-        rows.check(|request| prompter.prompts(request), self.skip_bad)?;
+        rows.check(|request| prompter.prompts(request), self.skips_bad())?;
         print_notices(&mut rows.notices);
         Ok(())
     }
@@ -232,7 +237,7 @@ impl RowArgs {
         mut dataset: Dataset,
         render_prompts: impl Fn(&Request) -> Result<T, RequestError> + Sync,
     ) -> Result<Dataset> {
-        if self.skip_bad {
+        if self.skips_bad() {
             dataset = dataset.skip_unrenderable(render_prompts)?;
             print_notices(&mut dataset.notices);
         }

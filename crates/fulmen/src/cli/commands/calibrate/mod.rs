@@ -51,10 +51,11 @@ pub struct CalibrateCommand {
         value_name = "MODEL",
         conflicts_with_all = [
             "source", "calibration", "out", "report", "policy", "per_question", "automate",
+            "always_refit", "no_bands",
         ]
     )]
     undo: Option<PathBuf>,
-    /// Show what --apply or --undo would change, and change nothing
+    /// Show what --apply or --undo would change, and leave the model as it is
     #[arg(long, requires = "target")]
     dry_run: bool,
     /// Which values to write: calibrated (the fitted temperatures, without a yes/no floor), floor

@@ -25,6 +25,7 @@ use crate::cli::model_args::{ActivationsArg, DeviceArgs, MODEL_HELP, OverrideArg
 use crate::cli::model_config::ConfigOnlyModel;
 use crate::cli::output::{OutputFormat, model_notices, notice, notices};
 use crate::cli::recipe::Recipe;
+use crate::cli::recipe_switch::RecipeSwitch;
 use crate::cli::row_args::RowArgs;
 
 #[derive(clap::Args)]
@@ -68,18 +69,18 @@ pub struct ExportCommand {
     imatrix: Option<PathBuf>,
     /// Also write a stock copy of each GGUF file, for older builds of llama.cpp. The copy lacks the
     /// decision keys, which are the metadata that llama-server needs for /v1/systemone
-    #[arg(long)]
-    stock: bool,
+    #[arg(long, recipe_switch())]
+    stock: Option<bool>,
     /// Fit separate temperatures for each artifact, on the rows of --calibration-data
-    #[arg(long)]
-    refit: bool,
+    #[arg(long, recipe_switch())]
+    refit: Option<bool>,
     /// The licence of the weights [default: the source model's licence]
     #[arg(long, value_name = "NAME")]
     license: Option<String>,
     /// Do not store self-checks, which are an artifact's answers to a built-in request. `verify`
     /// and `serve` compare their own answers with the stored ones
-    #[arg(long)]
-    no_self_check: bool,
+    #[arg(long, recipe_switch())]
+    no_self_check: Option<bool>,
     /// Show the files, their sizes and the memory needed, and write nothing. A dry run needs only
     /// the model's config.json
     #[arg(long)]
@@ -195,16 +196,16 @@ impl ExportCommand {
         if !self.to.is_empty() {
             settings.to = self.to.clone();
         }
-        if self.stock {
-            settings.stock_all();
+        match self.stock {
+            Some(true) => settings.stock_all(),
+            Some(false) => settings.stock.clear(),
+            None => {}
         }
         settings.imatrix = self.imatrix.clone().or(settings.imatrix);
         settings.license = self.license.clone().or(settings.license);
-        if self.refit {
-            settings.refit = true;
-        }
-        if self.no_self_check {
-            settings.self_check = false;
+        settings.refit = self.refit.unwrap_or(settings.refit);
+        if let Some(no_self_check) = self.no_self_check {
+            settings.self_check = !no_self_check;
         }
 
         Ok(ResolvedExport {

@@ -6,6 +6,8 @@
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use fulmen_train::{SettingSyntax, TrainingMethod, TrainingSettingDescription, TrainingSettings};
 
+use crate::cli::recipe_switch::RecipeSwitch;
+
 /// The training settings that were given on the command line.
 pub struct Flags {
     /// Each setting whose flag was given, with its values as they were typed.
@@ -73,7 +75,7 @@ fn flag_for(setting: &TrainingSettingDescription) -> Arg {
     };
     match setting.syntax {
         SettingSyntax::Single => flag.value_parser(check_text),
-        SettingSyntax::Switch => flag.action(ArgAction::SetTrue),
+        SettingSyntax::Switch => flag.recipe_switch(),
         SettingSyntax::TrueOrFalse => flag.value_parser(["true", "false"]),
         SettingSyntax::Pairs => flag
             .action(ArgAction::Append)
@@ -85,8 +87,8 @@ fn flag_for(setting: &TrainingSettingDescription) -> Arg {
 /// Returns the values of a setting's flag as they were typed, or `None` if it was not given.
 fn given_texts(setting: &TrainingSettingDescription, matches: &ArgMatches) -> Option<Vec<String>> {
     if matches!(setting.syntax, SettingSyntax::Switch) {
-        let is_given = matches.get_flag(setting.key);
-        return is_given.then(|| vec!["true".to_owned()]);
+        let is_on = matches.get_one::<bool>(setting.key)?;
+        return Some(vec![is_on.to_string()]);
     }
     let texts = matches.get_many::<String>(setting.key)?;
     Some(texts.cloned().collect())
@@ -182,6 +184,12 @@ mod tests {
     #[test]
     fn a_switch_turns_its_setting_on() {
         assert!(layered("", &["--shuffle-options"]).shuffle_options);
+    }
+
+    #[test]
+    fn a_switch_can_turn_the_recipes_setting_off() {
+        let settings = layered("shuffle_options = true", &["--shuffle-options=false"]);
+        assert!(!settings.shuffle_options);
     }
 
     #[test]
