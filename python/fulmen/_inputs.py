@@ -1,7 +1,6 @@
 """Turns keywords into the text of flags, and rows in memory into files that the commands read."""
 
 import datetime
-import json
 import numbers
 import os
 import sys
@@ -13,31 +12,10 @@ from typing import Any
 
 from . import _native
 from ._errors import UsageError, translated_failures
+from ._values import to_json, without_numpy
 
 # The settings that name files of rows.
 ROW_SETTINGS = {"data", "validation", "replay", "calibration_data", "trained_on"}
-
-
-def to_json(value: object) -> str:
-    """Spells a request, a row or questions as JSON."""
-    try:
-        return json.dumps(value, default=_to_plain_value)
-    except (TypeError, ValueError) as error:
-        raise UsageError(str(error)) from None
-
-
-def _to_plain_value(value: Any) -> object:
-    pandas = sys.modules.get("pandas")
-    if pandas and (value is pandas.NA or value is pandas.NaT):
-        return None
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, datetime.date | datetime.time | os.PathLike):
-        return str(value)
-    # NumPy's scalars and arrays have this method.
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} cannot be written as JSON; convert it to text")
 
 
 class Inputs:
@@ -87,8 +65,9 @@ class Inputs:
             # polars exports a column of only nulls with a buffer, which the Arrow crate refuses.
             rows.write_ipc_stream(file)
         elif hasattr(table, "__arrow_c_stream__"):
+            stream = _export_stream(name, table)
             with translated_failures():
-                _native.write_table(table.__arrow_c_stream__(), file)
+                _native.write_table(stream, file)
         elif isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
             with file.open("w", encoding="utf-8") as lines:
                 lines.writelines(to_json(row) + "\n" for row in rows)
@@ -113,6 +92,21 @@ def temporary_inputs() -> Iterator[Inputs]:
         yield Inputs(Path(folder))
 
 
+def _export_stream(name: str, table: Any) -> object:
+    """The capsule of the table's Arrow stream."""
+    try:
+        return table.__arrow_c_stream__()
+    except ImportError as error:
+        raise UsageError(f"{name} cannot be read without pyarrow; run `pip install pyarrow`") from error
+    # The errors of pyarrow derive from these.
+    except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise UsageError(
+            f"{name} is not a valid table ({cause}); give each column its own name, and one type, "
+            'as `frame[column].astype("string")` does'
+        ) from error
+
+
 def _select_dataset_rows(rows: Any) -> Any:
     """The table of a Hugging Face dataset. Anything else is returned as it is."""
     datasets = sys.modules.get("datasets")
@@ -125,6 +119,7 @@ def _select_dataset_rows(rows: Any) -> Any:
 
 
 def _to_flag_text(name: str, value: object) -> str:
+    value = without_numpy(value)
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, str | os.PathLike):

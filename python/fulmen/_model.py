@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._calls import refuse_forked_process, run_long_call
 from ._errors import Error, translated_failures
-from ._inputs import temporary_inputs, to_json
+from ._inputs import temporary_inputs
 from ._progress import forward_messages
 from ._settings import FilePath, ModelSettings, Rows, RowSettings
+from ._values import to_json
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,10 +1,12 @@
 """Rows in memory are read as the commands read the files that their own libraries write."""
 
+import datetime
 import json
 import shutil
 from pathlib import Path
 
 import datasets
+import numpy
 import pandas
 import polars
 import pyarrow
@@ -102,3 +104,36 @@ def test_a_file_in_the_current_folder_gives_no_questions_to_rows_in_memory(model
     assert "team" in model.predict("rows.jsonl")[0]
     with pytest.raises(fulmen.Error, match="questions"):
         model.predict([{"state": "Late."}])
+
+
+PLUS_ONE = datetime.timezone(datetime.timedelta(hours=1))
+
+
+@pytest.mark.parametrize(
+    ("value", "spelled"),
+    [
+        (numpy.float32(49.2), 49.2),
+        (pandas.Timestamp("2024-03-05"), "2024-03-05"),
+        (numpy.datetime64("2024-03-05T14:30:00.5", "ns"), "2024-03-05 14:30:00.500"),
+        (datetime.datetime(2024, 3, 5, 14, 30, tzinfo=PLUS_ONE), "2024-03-05 14:30:00+01:00"),
+        (pandas.Timestamp("2024-03-05 14:30", tz="Europe/Paris"), "2024-03-05 13:30:00+00:00"),
+        (numpy.timedelta64(2, "D").astype("timedelta64[ns]"), "2 days"),
+        (pandas.Timedelta(minutes=90), "1 hour 30 minutes"),
+        (numpy.array([0.1, 0.2], dtype="float32"), [0.1, 0.2]),
+        (float("nan"), None),
+    ],
+    ids=str,
+)
+def test_a_value_gives_one_prompt_in_a_frame_in_a_dict_and_in_a_request(model, value, spelled):
+    file = {"state": {"text": "{text}", "extra": "{extra}"}, "questions": QUESTIONS}
+    expected = model.predict([{"text": "Late.", "extra": spelled}], questions=file)
+    assert expected != model.predict([{"text": "Late.", "extra": "other"}], questions=file)
+    assert model.predict([{"text": "Late.", "extra": value}], questions=file) == expected
+    assert model.predict(pandas.DataFrame({"text": ["Late."], "extra": [value]}), questions=file) == expected
+    answers = [model.decide({"extra": extra}, QUESTIONS)["answers"] for extra in [value, spelled]]
+    assert answers[0] == answers[1]
+
+
+def test_a_column_of_mixed_types_is_named(model):
+    with pytest.raises(fulmen.UsageError, match="rows is not a valid table .*column order"):
+        model.predict(pandas.DataFrame({"text": ["a", "b"], "order": [1, "x"]}), questions=QUESTIONS)

@@ -1,4 +1,4 @@
-//! Moves tables between Python and the files that the library reads and writes.
+//! Moves tables and their cells between Python and the files that the library reads and writes.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -7,17 +7,34 @@ use arrow_array::RecordBatchReader;
 use arrow_array::ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader};
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::ArrowError;
+use fulmen_data::host;
 use parquet::errors::ParquetError;
 use parquet::file::reader::SerializedFileReader;
 use parquet::record::Field;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyString};
 
 use crate::failure::{with_message, without_gil};
 
 pub fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(spell_timestamp, module)?)?;
+    module.add_function(wrap_pyfunction!(spell_duration, module)?)?;
     module.add_function(wrap_pyfunction!(write_table, module)?)?;
     module.add_function(wrap_pyfunction!(read_predictions, module)?)
+}
+
+/// Spells a time since 1970 as a table's cell is spelled.
+#[pyfunction]
+fn spell_timestamp(microseconds: i64, offset_seconds: Option<i32>) -> PyResult<String> {
+    host::spell_timestamp(microseconds, offset_seconds)
+        .ok_or_else(|| PyValueError::new_err("a time is out of range"))
+}
+
+/// Spells a duration as a table's cell is spelled.
+#[pyfunction]
+fn spell_duration(nanoseconds: i128) -> String {
+    host::spell_duration(nanoseconds)
 }
 
 /// Writes what a table's `__arrow_c_stream__` returned to an Arrow file, with its metadata.

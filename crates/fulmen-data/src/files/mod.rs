@@ -16,7 +16,7 @@ mod options;
 mod panics;
 mod python;
 mod records;
-mod spelling;
+pub(crate) mod spelling;
 mod spool;
 mod table;
 #[cfg(test)]

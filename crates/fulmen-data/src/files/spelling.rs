@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use chrono::{NaiveDateTime, NaiveTime};
+use chrono::{DateTime, FixedOffset, NaiveDateTime, NaiveTime};
 use fulmen_decision::json::{Json, Object};
 
 pub(super) const NANOSECONDS_PER_SECOND: u32 = 1_000_000_000;
@@ -34,8 +34,24 @@ pub(super) fn date_time(moment: NaiveDateTime) -> String {
     }
 }
 
+/// Such as `2024-03-05 14:30:00+01:00`. Returns `None` if that time is out of range.
+pub(super) fn zoned_date_time(utc: NaiveDateTime, offset: FixedOffset) -> Option<String> {
+    let local = utc.checked_add_offset(offset)?;
+    Some(format!("{local}{offset}"))
+}
+
+/// A time since 1970, with its zone's offset from UTC if it has one. Returns `None` if either is
+/// out of range.
+pub fn timestamp(microseconds: i64, offset_seconds: Option<i32>) -> Option<String> {
+    let moment = DateTime::from_timestamp_micros(microseconds)?.naive_utc();
+    match offset_seconds {
+        Some(seconds) => zoned_date_time(moment, FixedOffset::east_opt(seconds)?),
+        None => Some(date_time(moment)),
+    }
+}
+
 /// Such as `2 days` or `1 hour 30 minutes 0.5 seconds`.
-pub(super) fn duration(nanoseconds: i128) -> String {
+pub fn duration(nanoseconds: i128) -> String {
     let with_unit = |count: &str, unit: &str| {
         let plural = if count == "1" { "" } else { "s" };
         format!("{count} {unit}{plural}")

@@ -6,6 +6,7 @@ mod stand_ins;
 mod stopping;
 mod tasks;
 
+pub use crate::files::spelling::{duration as spell_duration, timestamp as spell_timestamp};
 pub(crate) use stand_ins::file_behind;
 pub use stand_ins::set_stand_ins;
 pub(crate) use stopping::unwind_if_stopped;

@@ -219,10 +219,7 @@ fn date_or_time(array: &dyn Array, index: usize) -> Option<String> {
                 array => array.value_as_datetime_with_tz(index, zone),
                 _ => None
             )?;
-            let local = instant
-                .naive_utc()
-                .checked_add_offset(instant.offset().fix())?;
-            Some(format!("{local}{}", instant.offset().fix()))
+            spelling::zoned_date_time(instant.naive_utc(), instant.offset().fix())
         }
         _ => downcast_temporal_array!(array => array.value_as_datetime(index), _ => None)
             .map(spelling::date_time),
