@@ -125,7 +125,7 @@ PLUS_ONE = datetime.timezone(datetime.timedelta(hours=1))
     ids=str,
 )
 def test_a_value_gives_one_prompt_in_a_frame_in_a_dict_and_in_a_request(model, value, spelled):
-    file = {"state": {"text": "{text}", "extra": "{extra}"}, "questions": QUESTIONS}
+    file = {"state": ["text", "extra"], "questions": QUESTIONS}
     expected = model.predict([{"text": "Late.", "extra": spelled}], questions=file)
     assert expected != model.predict([{"text": "Late.", "extra": "other"}], questions=file)
     assert model.predict([{"text": "Late.", "extra": value}], questions=file) == expected

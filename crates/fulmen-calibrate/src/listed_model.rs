@@ -43,8 +43,15 @@ impl ListedModel<'_> {
         }
     }
 
-    /// A sentence on the questions that the differences leave out, if there are any.
-    pub fn unpaired_note(&self) -> Option<String> {
+    /// What keeps the pairing with the first model from being exact, if anything does.
+    pub fn pairing_note(&self) -> Option<String> {
+        let rewording = self.against.as_ref()?.rewording_note();
+        let rewording = rewording.map(|note| format!("{} and A: {note}", self.label));
+        let notes: Vec<String> = self.unpaired_note().into_iter().chain(rewording).collect();
+        (!notes.is_empty()).then(|| notes.join(" "))
+    }
+
+    fn unpaired_note(&self) -> Option<String> {
         let against = self.against.as_ref()?;
         let [own_unpaired, first_unpaired] = against.unpaired;
         let label = &self.label;

@@ -57,12 +57,27 @@ pub struct PairedComparison {
     pub count: usize,
     /// The number of reads without a partner, as `[own, other]`.
     pub unpaired: [usize; 2],
+    /// The number of pairs that share only their ids, and differ in the record or the question.
+    pub reworded: usize,
     /// The fraction of the shared questions that both models answer alike.
     pub same_answers: f64,
     /// The differences over all shared questions, by the metric's name.
     pub overall: IndexMap<&'static str, MetricDifference>,
     /// The differences for each question type.
     pub by_type: BTreeMap<QuestionType, IndexMap<&'static str, MetricDifference>>,
+}
+
+impl PairedComparison {
+    /// A sentence on the pairs whose two sides were not asked the same, if there are any.
+    pub fn rewording_note(&self) -> Option<String> {
+        (self.reworded > 0).then(|| {
+            format!(
+                "In {} of the pairs, the two sides had other options, wordings or records, which \
+                 may explain a difference.",
+                self.reworded
+            )
+        })
+    }
 }
 
 /// The two reads of one shared question.
@@ -75,6 +90,12 @@ struct ReadPair<'a> {
 impl ReadPair<'_> {
     fn has_same_label(&self) -> bool {
         self.own.kind == self.other.kind && self.own.gold_key() == self.other.gold_key()
+    }
+
+    fn is_reworded(&self) -> bool {
+        let own = self.own.fingerprint.as_ref();
+        let fingerprints = own.zip(self.other.fingerprint.as_ref());
+        fingerprints.is_some_and(|(own, other)| own != other)
     }
 
     fn has_same_answer(&self) -> bool {
@@ -123,6 +144,7 @@ pub fn compare_paired(own: &Reads, other: &Reads) -> Result<PairedComparison, Ca
         model: other.header.model.clone(),
         count,
         unpaired: [own.reads.len() - count, other.reads.len() - count],
+        reworded: pairs.iter().filter(|pair| pair.is_reworded()).count(),
         same_answers: same_answers as f64 / count as f64,
         overall: metric_differences(&pairs, &own_calibration, &other_calibration),
         by_type,

@@ -146,3 +146,44 @@ fn a_list_cannot_be_combined_with_against() {
     let message = String::from_utf8(output.stderr).unwrap();
     assert_mentions(&message, "cannot be used with");
 }
+
+/// Trains an adapter on a table with three labels. Returns it, and a table with only two of them.
+fn adapter_and_narrower_table(scratch: &Scratch) -> [String; 2] {
+    let narrower = "text,label\nLate.,shipping\nCharged.,billing\nLost.,shipping\n";
+    let train = scratch.write("train.csv", format!("{narrower}Broken.,product\n"));
+    let adapter = scratch.path("adapter");
+    let mut command = fulmen(&["train", "--model", &fixture("llama"), "--lessons", "0"]);
+    json_output(command.args(["--data", &train, "--out", &adapter]));
+    [adapter, scratch.write("test.csv", narrower)]
+}
+
+#[test]
+fn a_base_is_asked_the_question_of_the_tuned_model_beside_it() {
+    let scratch = Scratch::new();
+    let [adapter, test] = adapter_and_narrower_table(&scratch);
+    let base = fixture("llama");
+    for [first, second] in [[&base, &adapter], [&adapter, &base]] {
+        let mut command = fulmen(&["eval", "--model", first, "--data", &test]);
+        let models = json_output(command.args(["--also-models", second]))["models"].take();
+        assert_eq!(models[1]["against"]["count"], 3);
+        assert_eq!(models[1]["against"]["reworded"], 0);
+    }
+}
+
+#[test]
+fn stored_reads_can_come_first_and_their_other_options_are_pointed_out() {
+    let scratch = Scratch::new();
+    let [adapter, test] = adapter_and_narrower_table(&scratch);
+    let base = fixture("llama");
+    let stored = scratch.path("base.jsonl");
+    run(&["read", "--model", &base, "--data", &test, "--out", &stored]);
+    let report = scratch.path("page.html");
+    let first_stored = ["--reads", &stored, "--also-models", &adapter];
+    let against_stored = ["--model", &adapter, "--against", &stored];
+    for flags in [first_stored, against_stored] {
+        let mut command = fulmen(&["eval", "--data", &test, "--report", &report]);
+        let note = "In 3 of the pairs, the two sides had other options";
+        assert_mentions(&printed(command.args(flags)), note);
+        assert_mentions(&Page::open(&report).text(), note);
+    }
+}

@@ -73,6 +73,7 @@ fn comparison_values(comparison: Comparison) -> Value {
         models => comparison.models,
         differences => comparison.models.differences(),
         paired => comparison.paired,
+        rewording_note => comparison.paired.and_then(PairedComparison::rewording_note),
         other_header => &other_reads.header,
         other_boxes => BoxScores::of(&other_reads.boxes).as_ref().map(BoxScores::text),
     }

@@ -22,7 +22,7 @@ pub fn several_models_page(models: &[ListedModel], warnings: &[String]) -> Strin
                 header => &model.reads.header,
                 scored_at => describe_calibration(model.reads),
                 differences => model.compared.as_ref().map(ComparedModels::differences),
-                unpaired_note => model.unpaired_note(),
+                pairing_note => model.pairing_note(),
                 boxes => model.scores.boxes.as_ref().map(BoxScores::text),
                 charts => charts(first, model),
             }

@@ -83,9 +83,10 @@ pub struct ReadsOptions {
     pub applied: Option<Calibration>,
     /// The attention mode of the reads that name none.
     pub mode: Option<AttentionMode>,
-    /// The time from which the reads of a server's log are taken. Other reads are refused for a
-    /// limited span, unless `items_are_optional` says that they only come along.
+    /// The time from which the reads of a server's log are taken.
     pub span: TimeSpan,
+    /// Whether a limited `span` is ignored for reads that have no times, instead of being an error.
+    pub span_is_optional: bool,
     /// Whether the reads of a server's log give the answers that were served, whatever calibration
     /// they are scored at. Such reads must not be fitted on.
     pub as_served: bool,

@@ -105,7 +105,7 @@ impl ReadStream {
                     continue;
                 }
             };
-            if options.span.is_limited() && !options.items_are_optional {
+            if options.span.is_limited() && !options.span_is_optional {
                 return Err(FormatError::invalid(path, ReadsFileError::NoTimes).into());
             }
             for mut stream in opened {

@@ -75,6 +75,9 @@ pub struct ReadsArgs {
     /// Whether the reads are to be scored as they are served, and not stored or fitted on.
     #[arg(skip)]
     scores_as_served: bool,
+    /// Whether other models run on `data`, so that the files of reads need not use it.
+    #[arg(skip)]
+    shares_data: bool,
     /// The temperatures that the server applied: a number, choice=0.75,noul=0.8,score=0.65, a
     /// calibration file, or the path of the server's model
     #[arg(long, value_name = "TEMPERATURES")]
@@ -290,16 +293,48 @@ impl ReadsArgs {
     pub fn open_for_comparison(&self, paths: &[PathBuf]) -> Result<Reads> {
         let options = ReadsOptions {
             items_are_optional: true,
+            span_is_optional: true,
             as_served: true,
             ..self.file_options()
         };
         Ok(Reads::open_all(paths, &options)?)
     }
 
-    /// These flags for another `model`, without those that name a part of the first one. Fails
-    /// if that model cannot be opened, so that no other is read in vain.
-    pub fn for_other_model(&self, model: &str) -> Result<Self> {
-        let other = Self {
+    /// Returns these flags for each of the other `models`, without those that name a part of the
+    /// first one. Fails if a model cannot be opened, so that no other is read in vain.
+    ///
+    /// A model that records no questions, such as a base, is then asked those of the first that
+    /// does. It would otherwise get a question of its own, with only the labels that `data` has.
+    pub fn share_data_with(&mut self, models: &[String]) -> Result<Vec<Self>> {
+        if models.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.shares_data = true;
+        let mut others: Vec<Self> = models.iter().map(|it| self.for_other_model(it)).collect();
+        let mut first_trained = None;
+        let mut untrained = Vec::new();
+        for reads_args in std::iter::once(self).chain(&mut others) {
+            let Some(model) = &reads_args.model else {
+                continue;
+            };
+            let model_files = reads_args.open_model(model, None)?;
+            reads_args.check_stored_calibration(&model_files)?;
+            if model_files.decision.questions.is_empty() {
+                untrained.push(reads_args);
+            } else {
+                first_trained.get_or_insert(model_files);
+            }
+        }
+        if let Some(model_files) = first_trained {
+            for reads_args in untrained {
+                reads_args.row_args = reads_args.row_args.asking_model(&model_files);
+            }
+        }
+        Ok(others)
+    }
+
+    fn for_other_model(&self, model: &str) -> Self {
+        Self {
             reads: Vec::new(),
             model: Some(model.to_owned()),
             endpoint: None,
@@ -312,15 +347,14 @@ impl ReadsArgs {
                 ..self.overrides.clone()
             },
             ..self.clone()
-        };
-        other.check_stored_calibration(&other.open_model(model, None)?)?;
-        Ok(other)
+        }
     }
 
     /// Returns the options with which files of reads are loaded.
     fn file_options(&self) -> ReadsOptions {
         ReadsOptions {
             items: self.data.clone(),
+            items_are_optional: self.shares_data,
             rows: self.row_args.options(),
             mode: self.attention_mode,
             span: self.span.to_span(),

@@ -72,7 +72,9 @@ impl RowArgs {
     /// model was trained on, about the same columns.
     pub fn asking_model(&self, model_files: &ModelFiles) -> Self {
         let mut row_args = self.asking(&model_files.decision.questions);
-        row_args.trained.columns = model_files.decision.columns.clone();
+        if !model_files.decision.columns.is_empty() {
+            row_args.trained.columns = model_files.decision.columns.clone();
+        }
         row_args
     }
 

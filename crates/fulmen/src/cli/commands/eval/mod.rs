@@ -67,7 +67,7 @@ impl EvalCommand {
         } else {
             Some(self.reads_args.open_for_comparison(&self.against)?)
         };
-        let further = self.further.open(&self.reads_args)?;
+        let further = self.further.open(&mut self.reads_args)?;
         let mut stream = self.reads_args.open_resumable(None, None)?;
         if let Some(other_reads) = &other_reads {
             let names = other_reads.header.levels.clone();

@@ -63,7 +63,7 @@ impl FurtherArgs {
 
     /// Opens everything that the flags name, so that a mistake shows before any model runs. Returns
     /// `None` if they name nothing.
-    pub fn open(&self, first: &ReadsArgs) -> Result<Option<FurtherModels>> {
+    pub fn open(&self, first: &mut ReadsArgs) -> Result<Option<FurtherModels>> {
         if self.also_models.is_empty() && self.also_reads.is_empty() {
             return Ok(None);
         }
@@ -74,10 +74,7 @@ impl FurtherArgs {
                 reads: first.open_for_comparison(slice::from_ref(path))?,
             });
         }
-        let mut to_run = Vec::new();
-        for model in &self.also_models {
-            to_run.push(first.for_other_model(model)?);
-        }
+        let to_run = first.share_data_with(&self.also_models)?;
         Ok(Some(FurtherModels { to_run, stored }))
     }
 }
@@ -229,7 +226,7 @@ fn list_notes(models: &[ListedModel]) -> String {
         if let Some(compared) = &model.compared {
             lines.push(format!("{label} and A: {}", compared.differences()));
         }
-        lines.extend(model.unpaired_note());
+        lines.extend(model.pairing_note());
         if let Some(box_scores) = &model.scores.boxes {
             lines.push(format!("In {label}, {}", box_scores.text()));
         }

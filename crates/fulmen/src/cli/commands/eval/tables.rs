@@ -236,6 +236,9 @@ pub fn describe_comparison(comparison: &PairedComparison) -> String {
         summary +=
             &format!(" {own_unpaired} of A's reads and {other_unpaired} of B's have no partner.");
     }
+    if let Some(note) = comparison.rewording_note() {
+        summary += &format!("\n{note}");
+    }
     let rows = comparison.overall.iter().map(|(name, metric)| {
         let difference = metric.difference;
         let [low, high] = metric.interval;
