@@ -313,7 +313,17 @@ impl Decider {
                 Err(error) => return Err(error),
             };
             for index in round {
-                inquiries[index].receive_logits(&mut logits, &self.files.prompter, &self.policy)?;
+                let prompter = &self.files.prompter;
+                let is_wanted = &|| callers.before_step(&[index]);
+                match inquiries[index].receive_logits(
+                    &mut logits,
+                    prompter,
+                    &self.policy,
+                    is_wanted,
+                ) {
+                    Ok(()) | Err(RequestError::Abandoned) => {}
+                    Err(error) => return Err(error.into()),
+                }
             }
         }
     }

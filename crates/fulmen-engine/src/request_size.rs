@@ -16,6 +16,8 @@ pub struct RequestSize {
     pub work_tokens: usize,
     /// Its memory, as the most tokens that it adds to a KV cache.
     pub memory_tokens: usize,
+    /// Whether it counts on a cached record, and so grows if that is evicted.
+    pub counts_on_cache: bool,
 }
 
 impl Decider {
@@ -40,6 +42,7 @@ impl Decider {
         RequestSize {
             work_tokens: work_tokens + Usage::processed(mode, sequences) - cached_tokens,
             memory_tokens: memory_tokens.max(longest - cached_tokens),
+            counts_on_cache: cached_tokens > 0,
         }
     }
 

@@ -130,7 +130,7 @@ impl Decider {
         while inquiry.pending().next().is_some() {
             let prompts: Vec<&Prompt> = inquiry.pending().collect();
             let logits = engine.read(&prompts, inquiry.pending_mode())?;
-            inquiry.receive_logits(&mut logits.into_iter(), prompter, &policy)?;
+            inquiry.receive_logits(&mut logits.into_iter(), prompter, &policy, &|| true)?;
         }
         Ok(())
     }

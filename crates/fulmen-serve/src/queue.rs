@@ -114,6 +114,13 @@ fn take_batch(
     token_budget: usize,
     is_eligible: impl Fn(&QueuedRequest) -> bool,
 ) -> Vec<QueuedRequest> {
+    // If its record has been evicted, a request that seemed short would run long without a pause.
+    for request in waiting.iter_mut() {
+        if request.size.counts_on_cache && is_eligible(request) {
+            let decider = &request.model.decider;
+            request.size = decider.size_of(&mut request.inquiry, request.owner);
+        }
+    }
     let eligible: Vec<usize> = (0..waiting.len())
         .filter(|&index| is_eligible(&waiting[index]))
         .collect();

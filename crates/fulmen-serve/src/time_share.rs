@@ -16,9 +16,13 @@ const RUN_TIME_PER_PAUSE: u32 = 8;
 /// Neither side keeps the other waiting for much longer than this.
 pub const LONGEST_TURN: Duration = Duration::from_secs(1);
 
-/// How long a batch runs undisturbed after a `pause`.
-pub fn run_time_after(pause: Duration) -> Duration {
-    (RUN_TIME_PER_PAUSE * pause).min(LONGEST_TURN)
+/// How long a batch runs undisturbed after a `pause`, of which short requests took `short_time`.
+/// Those pause it even when it is behind, and on a slow device each takes many seconds. So it gets
+/// their time back, or a stream of them would starve it.
+pub fn run_time_after(pause: Duration, short_time: Duration) -> Duration {
+    (RUN_TIME_PER_PAUSE * pause)
+        .min(LONGEST_TURN)
+        .max(short_time)
 }
 
 /// A batch that has started.
@@ -62,6 +66,7 @@ mod tests {
         let request = RequestSize {
             work_tokens,
             memory_tokens,
+            counts_on_cache: false,
         };
         batch.pauses_for(request, SHORT_TOKENS)
     }
@@ -71,6 +76,17 @@ mod tests {
         assert!(pauses(0, 2000, 1500));
         assert!(!pauses(0, 2001, 1500));
         assert!(!pauses(0, 2000, 1501));
+    }
+
+    #[test]
+    fn a_batch_gets_back_the_time_of_short_requests_but_not_that_of_large_ones() {
+        let run_time = |pause, short_time| {
+            let [pause, short_time] = [pause, short_time].map(Duration::from_millis);
+            run_time_after(pause, short_time).as_millis()
+        };
+        assert_eq!(run_time(50, 50), 400);
+        assert_eq!(run_time(20_000, 20_000), 20_000);
+        assert_eq!(run_time(20_000, 0), 1000);
     }
 
     #[test]

@@ -156,17 +156,22 @@ impl Worker<'_> {
             request.queued_at <= began && running.pauses_for(request.size, batch_tokens)
         };
         let mut pause = Duration::ZERO;
+        let mut short_time = Duration::ZERO;
         while pause < LONGEST_TURN {
             let batch = self.app.queue.try_next_batch(batch_tokens, is_eligible);
             if batch.is_empty() {
                 break;
             }
             self.app.metrics.record_overtaking(batch.len());
+            let is_short = batch[0].size.work_tokens <= batch_tokens;
             self.answer_batch(batch, running.free_memory_tokens);
+            if is_short {
+                short_time += began.elapsed() - pause;
+            }
             pause = began.elapsed();
         }
         if !pause.is_zero() {
-            *lock(&self.next_pause) = Instant::now() + run_time_after(pause);
+            *lock(&self.next_pause) = Instant::now() + run_time_after(pause, short_time);
         }
         pause
     }

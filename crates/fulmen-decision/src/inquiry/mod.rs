@@ -274,19 +274,21 @@ impl Inquiry {
     }
 
     /// Takes one item of `logits` for each [`pending`](Self::pending) prompt, and leaves the rest
-    /// for other inquiries. After the first reads, it adds the second reads that they call for.
+    /// for other inquiries. After the first reads, it adds the second reads that they call for, and
+    /// asks `is_wanted` after tokenizing each.
     pub fn receive_logits(
         &mut self,
         logits: &mut impl Iterator<Item = Vec<f32>>,
         prompter: &Prompter,
         policy: &ServingPolicy,
+        is_wanted: &dyn Fn() -> bool,
     ) -> Result<(), RequestError> {
         match self.stage() {
             ReadStage::FirstReads => {
                 self.complete_pending_reads(logits);
                 // An analysis is about one prompt, and would mislead the model under another.
                 if self.request.reasoning.is_none()
-                    && let Err(error) = self.add_second_reads(prompter, policy)
+                    && let Err(error) = self.add_second_reads(prompter, policy, is_wanted)
                 {
                     // Another try must fail in the same way, and not answer from some of the reads.
                     self.reads.truncate(self.request.questions.len());

@@ -20,6 +20,7 @@ impl Inquiry {
         &mut self,
         prompter: &Prompter,
         policy: &ServingPolicy,
+        is_wanted: &dyn Fn() -> bool,
     ) -> Result<(), RequestError> {
         let whole_record = prompter.record_text(&self.request.state);
         let mut total_tokens = 0;
@@ -28,6 +29,9 @@ impl Inquiry {
                 total_tokens += read.prompt.token_ids.len();
                 RequestError::check_total_tokens(total_tokens)?;
                 self.reads.push(read);
+                if !is_wanted() {
+                    return Err(RequestError::Abandoned);
+                }
             }
         }
         Ok(())
