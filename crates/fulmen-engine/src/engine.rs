@@ -21,9 +21,6 @@ use crate::record_cache::{RecordCache, RecordCacheUsage};
 /// memory, and is enough to keep the matmuls efficient. An image or a prompt with bidirectional
 /// attention is never split, and so may exceed this limit.
 pub const PASS_TOKENS: usize = 1536;
-/// Until a pass ends, its records' caches are outside the record cache's budget. This many of the
-/// 4B's fit in the overhead that a memory plan allows.
-const MAX_RECORDS_PER_PASS: usize = 16;
 
 /// A model on a device, with the KV cache of the system-prompt prefix that starts every prompt.
 pub struct Engine {
@@ -43,6 +40,15 @@ pub struct Engine {
 pub(crate) struct PrefixCache {
     pub tokens: usize,
     pub kv_cache: Option<ModelCache>,
+}
+
+impl PrefixCache {
+    /// About how many bytes the KV cache takes once it has `tokens`, or 0 for the empty prefix.
+    pub fn byte_len_at(&self, tokens: usize) -> usize {
+        let growth = tokens as f64 / self.tokens as f64;
+        let kv_cache = self.kv_cache.as_ref();
+        kv_cache.map_or(0, |kv_cache| kv_cache.byte_len_after_growth(growth))
+    }
 }
 
 /// The result of prefilling one more chunk of a sequence.
@@ -136,14 +142,6 @@ impl Engine {
     /// The most tokens in one forward pass.
     pub fn pass_tokens(&self) -> usize {
         self.pass_tokens
-    }
-
-    /// The most records for which one pass makes a KV cache. Each holds the system prompt's cache
-    /// again, with a whole recurrent state, and more than fit the record cache would be wasted.
-    pub(crate) fn records_per_pass(&self) -> usize {
-        let system_cache = self.system_prefix_cache.kv_cache.as_ref();
-        let least_bytes = system_cache.map_or(1, ModelCache::byte_len);
-        (self.record_cache.budget_bytes() / least_bytes).clamp(1, MAX_RECORDS_PER_PASS)
     }
 
     /// The ops, and so the device, that the model runs on.
@@ -269,14 +267,20 @@ impl Engine {
         &self,
         logits: Tensor<D>,
     ) -> Result<Vec<f32>, EngineError> {
-        let logits = self.ops().read_back(logits).inspect_err(|_| {
+        let clear_caches = || {
             self.record_cache.clear();
             self.encoder.clear_cache();
-        })?;
+        };
+        let logits = self
+            .ops()
+            .read_back(logits)
+            .inspect_err(|_| clear_caches())?;
         self.mapped_files.check()?;
         if logits.iter().all(|logit| logit.is_finite()) {
             Ok(logits)
         } else {
+            // The failure that made them may have been reported to a read that ran in a pause.
+            clear_caches();
             Err(EngineError::NotFinite)
         }
     }

@@ -20,8 +20,13 @@ pub(crate) enum LayerCache {
 impl ModelCache {
     /// The size of the cached values, in bytes.
     pub fn byte_len(&self) -> usize {
+        self.byte_len_after_growth(1.0)
+    }
+
+    /// The most bytes that the cache takes once its sequence is `growth` times as long.
+    pub fn byte_len_after_growth(&self, growth: f64) -> usize {
         let layer_bytes = |layer: &LayerCache| match layer {
-            LayerCache::Attention(cache) => cache.byte_len(),
+            LayerCache::Attention(cache) => (growth * cache.byte_len() as f64) as usize,
             LayerCache::DeltaNet(state) => state.byte_len(),
         };
         self.layers.iter().map(layer_bytes).sum()

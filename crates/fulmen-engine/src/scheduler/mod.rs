@@ -24,6 +24,9 @@ pub(crate) const ROWS_PER_STEP: usize = 8;
 
 /// A shorter record is not cached, as prefilling it again is faster than copying its KV cache.
 const MIN_CACHED_TOKENS: usize = 64;
+/// Until a pass ends, its records' caches are outside the record cache's budget. This many of the
+/// 4B's fit in the overhead that a memory plan allows.
+const MAX_RECORDS_PER_PASS: usize = 16;
 
 impl Engine {
     /// Returns, for each prompt, the logit of each of its label tokens.
@@ -247,7 +250,7 @@ impl PassScheduler<'_> {
         }
 
         if fits_one_pass(&prefix) {
-            let saved_lens = self.records_to_save(range.clone());
+            let saved_lens = self.records_to_save(&prefix, range.clone());
             let batch = TokenBatch::saving(&sequences, prefix.tokens, &saved_lens, self.images);
             return self.run_pass(&batch, prefix.kv_cache, range);
         }
@@ -259,15 +262,24 @@ impl PassScheduler<'_> {
     }
 
     /// The `cacheable_lens` of the sequences in `range`, with 0 for those whose records are more
-    /// than one pass can save.
-    fn records_to_save(&self, range: Range<usize>) -> Vec<usize> {
-        let most_records = self.engine.records_per_pass();
+    /// than one pass can save. Each record's cache holds that of `prefix` again, and more than fit
+    /// the record cache would be wasted.
+    fn records_to_save(&self, prefix: &PrefixCache, range: Range<usize>) -> Vec<usize> {
+        let budget_bytes = self.engine.record_cache.budget_bytes();
         let mut records: Vec<&[u32]> = Vec::new();
+        let mut saved_bytes = 0;
         let mut saved_lens = Vec::with_capacity(range.len());
         for index in range {
             let record = &self.sequences[index][..self.cacheable_lens[index]];
-            if !record.is_empty() && !records.contains(&record) && records.len() < most_records {
-                records.push(record);
+            if !record.is_empty() && !records.contains(&record) {
+                let bytes = prefix.byte_len_at(record.len());
+                let has_room =
+                    records.len() < MAX_RECORDS_PER_PASS && saved_bytes + bytes <= budget_bytes;
+                // The estimate may be too high, so one record is always tried.
+                if has_room || records.is_empty() {
+                    records.push(record);
+                    saved_bytes += bytes;
+                }
             }
             let is_saved = records.contains(&record);
             saved_lens.push(if is_saved { record.len() } else { 0 });

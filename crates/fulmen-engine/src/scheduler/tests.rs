@@ -147,6 +147,27 @@ fn every_record_of_a_pass_is_cached_and_continues_rightly() {
 }
 
 #[test]
+fn a_pass_copies_a_long_prefix_only_as_often_as_the_cache_can_hold_it() {
+    let owner = CacheOwner::default();
+    let start = pseudo_random_tokens(1, 1000);
+    let mut engine = tiny_engine(Architecture::Llama);
+    let cache_start = |engine: &mut Engine, budget_bytes: usize| {
+        engine.cache_records(budget_bytes);
+        read_counting(engine, owner, &[prompt_about(&start, &[5])]);
+        engine.record_cache_usage(owner).bytes
+    };
+    let start_bytes = cache_start(&mut engine, usize::MAX);
+    cache_start(&mut engine, 5 * start_bytes / 2);
+
+    let records = [1, 2, 3, 4].map(|token| [start.clone(), vec![token; 70]].concat());
+    let prompts = records.each_ref().map(|record| prompt_about(record, &[5]));
+    read_counting(&engine, owner, &prompts);
+    // Had the last two been made, they would have evicted the first two.
+    let cached = records.map(|record| engine.record_cache.cached_len(owner, &record));
+    assert_eq!(cached, [1070, 1070, 0, 0]);
+}
+
+#[test]
 fn a_cached_record_saves_passes_for_its_owner_alone() {
     let mut engine = tiny_engine(Architecture::ALL[0]);
     engine.cache_records(64 << 20);
