@@ -38,7 +38,7 @@ impl Evaluator {
     /// Starts to score reads under the calibration in their `header`.
     pub fn new(header: &ReadsHeader) -> Self {
         Self {
-            calibration: header.calibration.clone().unwrap_or_default(),
+            calibration: header.applicable_calibration(),
             levels: header.levels.clone(),
             ..Default::default()
         }

@@ -3,17 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fulmen_decision::{Question, QuestionType, RecordedQuestions};
+use fulmen_decision::{Question, QuestionType, RecordedQuestions, level_name};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::rows::OptionKeys;
-
 /// Questions that first appear after so many others get no names, which bounds a header's size.
 const MAX_QUESTIONS: usize = 100;
-/// A level's description may be a paragraph, of which a table shows only the start.
-const MAX_NAME_CHARACTERS: usize = 48;
 
 /// The names of the levels of score questions, by the question's id.
 ///
@@ -49,16 +45,21 @@ impl LevelNames {
         self.0.iter()
     }
 
+    /// The names of the levels of question `id`, if it has been seen.
+    pub fn get(&self, id: &str) -> Option<&[String]> {
+        self.0.get(id).map(Vec::as_slice)
+    }
+
     /// Notes the levels of `question`, if it is a score.
     pub(crate) fn add_question(&mut self, question: &Question) {
         if question.kind == QuestionType::Score {
-            self.add(&question.id, &OptionKeys::names_of(question));
+            self.add(&question.id, &question.option_names());
         }
     }
 
     /// Notes the descriptions that the levels of question `id` have in one row.
     pub(crate) fn add(&mut self, id: &str, descriptions: &[String]) {
-        let names: Vec<String> = descriptions.iter().map(|text| short_name(text)).collect();
+        let names: Vec<String> = descriptions.iter().map(|text| level_name(text)).collect();
         if let Some(known) = self.0.get_mut(id) {
             if *known != names {
                 known.clear();
@@ -96,15 +97,6 @@ impl LevelNames {
             Some(names) if names.len() == options.len() => OptionNames::Levels(names),
             _ => OptionNames::Indices,
         }
-    }
-}
-
-/// The start of a description, on one line.
-fn short_name(description: &str) -> String {
-    let line = Vec::from_iter(description.split_whitespace()).join(" ");
-    match line.char_indices().nth(MAX_NAME_CHARACTERS) {
-        Some((end, _)) => format!("{}…", &line[..end]),
-        None => line,
     }
 }
 

@@ -73,7 +73,9 @@ pub use prompt::{Prompt, common_prefix_len};
 pub use prompter::Prompter;
 pub use question::{AnswerOption, BoxQuestion, Question, QuestionType};
 pub use question_calibrator::{AskedQuestion, QuestionCalibrator};
-pub use recurring::{AutomationThreshold, MAX_BIAS, QuestionKey, QuestionValues, ThresholdScope};
+pub use recurring::{
+    AutomationThreshold, MAX_BIAS, QuestionKey, QuestionValues, ThresholdScope, level_name,
+};
 pub use request::{
     Request, RequestKwargs, SystemOneRequest, TypedQuestion, TypedQuestionKind, explain_wrong_field,
 };

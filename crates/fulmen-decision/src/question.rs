@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::json::Json;
+use crate::json::{Json, JsonStyle};
 
 /// The kind of answer that a question with options wants.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -72,6 +72,19 @@ impl Question {
     pub(crate) const YES: usize = 0;
     /// The index of `false` among a yes/no question's options.
     pub(crate) const NO: usize = 1;
+
+    /// The names by which people refer to the options: a score's descriptions, or else the keys.
+    pub fn option_names(&self) -> Vec<String> {
+        let options = self.options.iter();
+        match self.kind {
+            QuestionType::Score => options
+                .map(|level| level.description.to_text(JsonStyle::Compact))
+                .collect(),
+            QuestionType::Choice | QuestionType::Noul => {
+                options.map(|option| option.key.clone()).collect()
+            }
+        }
+    }
 }
 
 /// A question that asks where in an image something is.

@@ -19,6 +19,18 @@ pub const MAX_BIAS: f64 = 100.0;
 /// A GGUF file stores temperatures as `f32`, which changes them by less than this fraction.
 const STORAGE_TOLERANCE: f64 = 1e-6;
 
+/// A level's description may be a paragraph, of which only the start is stored and shown.
+const MAX_LEVEL_NAME_CHARACTERS: usize = 48;
+
+/// The name of a score's level: the start of its description, on one line.
+pub fn level_name(description: &str) -> String {
+    let line = Vec::from_iter(description.split_whitespace()).join(" ");
+    match line.char_indices().nth(MAX_LEVEL_NAME_CHARACTERS) {
+        Some((end, _)) => format!("{}…", &line[..end]),
+        None => line,
+    }
+}
+
 /// What makes two questions the same one.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -79,6 +91,9 @@ pub struct QuestionValues {
     /// The bias of each option, by its key. An option that is not listed has 0.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub biases: BTreeMap<String, f64>,
+    /// The [names](level_name) of the levels of the score that was fitted, if they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub levels: Vec<String>,
 }
 
 impl QuestionValues {
@@ -154,6 +169,9 @@ pub struct AutomationThreshold {
     /// The [values behind the probabilities](Temperatures::values_behind) that were tested. Under
     /// any others, the threshold does not apply.
     pub tested_with: Vec<f64>,
+    /// The [names](level_name) of the levels of the score that was tested, if they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub levels: Vec<String>,
 }
 
 impl AutomationThreshold {
@@ -182,6 +200,17 @@ impl Temperatures {
         self.questions
             .iter()
             .find(|values| values.question == *question)
+    }
+
+    /// Forgets the own values and the threshold of the score `id`, if they are for other `levels`.
+    /// A level's key is only its index, so a reversed or another scale would otherwise get them.
+    pub fn forget_other_levels(&mut self, id: &str, levels: &[String]) {
+        let are_other = |known: &[String]| known.len() == levels.len() && known != levels;
+        self.questions
+            .retain(|own| own.question.id != id || !are_other(&own.levels));
+        self.thresholds.retain(|promise| {
+            promise.scope.question_id() != Some(id) || !are_other(&promise.levels)
+        });
     }
 
     /// Withdraws each threshold whose probabilities have changed since its test.

@@ -202,3 +202,74 @@ fn inspect_shows_a_questions_values_and_its_threshold() {
     );
     assert_mentions(&text, r#"question "team": automated from"#);
 }
+
+#[test]
+fn a_score_with_other_levels_gets_neither_the_biases_nor_the_threshold() {
+    let scratch = Scratch::new();
+    let model = scratch.copy("llama", "model");
+    let mood = |levels: [&str; 2]| json!({"mood": {"type": "score", "criteria": levels}});
+    let fitted = ["bad", "good"];
+    let reversed = ["good", "bad"];
+    let rows_file = |levels: [&str; 2]| {
+        let row = |index: usize| {
+            let labels = json!({"mood": "good"});
+            json!({"state": index.to_string(), "questions": mood(levels), "labels": labels})
+        };
+        scratch.write(&format!("{}.jsonl", levels[0]), to_jsonl((0..80).map(row)))
+    };
+    let stored = scratch.path("reads.jsonl");
+    run(&[
+        "read",
+        "--model",
+        &model,
+        "--data",
+        &rows_file(fitted),
+        "--out",
+        &stored,
+    ]);
+    // These logits favour the right level in only three rows of four, which a bias mends.
+    let mut lines = read_jsonl(&stored);
+    for (index, read) in lines[1..].iter_mut().enumerate() {
+        read["logits"] = json!([0.0, if index % 4 == 0 { -0.5 } else { 0.5 }]);
+    }
+    let stored = scratch.write("edited.jsonl", to_jsonl(lines));
+    let mut command = fulmen(&["calibrate", "--reads", &stored, "--apply", &model]);
+    let result = json_output(command.args(["--per-question", "--automate", "0.6"]));
+    let values = &result["calibration"]["causal"];
+    assert_eq!(values["questions"][0]["levels"], json!(fitted));
+    assert_eq!(values["thresholds"][0]["levels"], json!(fitted));
+
+    for (levels, has_biases) in [(fitted, true), (reversed, false)] {
+        let mut questions = mood(levels);
+        questions["other"] = questions["mood"].clone();
+        let body = json!({"state": "late", "questions": questions}).to_string();
+        let response = result_of(&mut fulmen(&["decide", "-", "--model", &model]), &body).0;
+        let answers = &response["answers"];
+        let gap = largest_gap(&shares(&answers["mood"]), &shares(&answers["other"]));
+        assert_eq!(gap > 1e-6, has_biases, "{levels:?}");
+
+        let mut eval = fulmen(&["eval", "--json", "--model", &model]);
+        let printed = finish(eval.args(["--data", &rows_file(levels)]), "").stdout;
+        let scores: Value = serde_json::from_slice(&printed).unwrap();
+        assert_eq!(
+            scores["thresholds"].get(0).is_some(),
+            has_biases,
+            "{levels:?}"
+        );
+    }
+}
+
+#[test]
+fn a_shortened_record_is_not_automated() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    let questions = json!({"team": {"criteria": {"b": null, "a": null}}});
+    for (sentences, is_automated) in [(1, true), (300, false)] {
+        let state = "The parcel is late again. ".repeat(sentences);
+        let body = json!({"state": state, "questions": questions}).to_string();
+        let mut command = fulmen(&["decide", "-", "--model", &model]);
+        command.args(["--context", "1000", "--selector", "bm25"]);
+        let response = result_of(&mut command, &body).0;
+        assert_eq!(response["answers"]["team"]["automate"], is_automated);
+    }
+}

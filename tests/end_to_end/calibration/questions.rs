@@ -265,3 +265,12 @@ fn no_row_both_fits_a_bias_and_tests_a_threshold() {
         assert!((70..130).contains(&tested), "{tested}");
     }
 }
+
+#[test]
+fn questions_that_share_only_their_position_get_no_biases() {
+    let scratch = Scratch::new();
+    let named = fs::read_to_string(write_drifted_reads(&scratch)).unwrap();
+    let reads = scratch.write("unnamed.jsonl", named.replace("team", "questions[0]"));
+    let result = run(&["calibrate", "--reads", &reads, "--per-question"]);
+    assert_eq!(result["questions"], json!([]));
+}

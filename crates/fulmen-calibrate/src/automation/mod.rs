@@ -104,6 +104,8 @@ struct TestRows<'a> {
     reads: Vec<GroupedRead<'a>>,
     /// Whether the other half of the groups has fitted biases.
     is_half: bool,
+    /// The names of the levels, if the reads are of one score and those are known.
+    levels: &'a [String],
 }
 
 /// Tests a threshold for each scope that has reads, and stores the results in `calibration`. `fits`
@@ -117,9 +119,11 @@ pub(crate) fn test_thresholds(
     let mut rows_by_scope: BTreeMap<_, TestRows> = BTreeMap::new();
     for question in questions {
         let scope = scope_of(question, calibration, accuracy);
+        let is_own_scope = scope.question_id().is_some();
         let rows = rows_by_scope
             .entry((question.attention_mode, scope))
             .or_default();
+        rows.levels = question.levels.filter(|_| is_own_scope).unwrap_or_default();
         if !question.has_biases(calibration) {
             rows.reads.extend(&question.reads);
             continue;
@@ -146,6 +150,7 @@ pub(crate) fn test_thresholds(
             accuracy,
             threshold: test.threshold,
             tested_with: temperatures.values_behind(&test.scope),
+            levels: rows.levels.to_vec(),
         };
         let promises = &mut temperatures.thresholds;
         promises.retain(|earlier| earlier.scope != promise.scope);

@@ -52,6 +52,9 @@ pub struct QuestionFit {
     /// Whether the type's new temperature is clearly worse for this question than its old one, and
     /// no values of its own protect the question from that.
     pub harmed_by_type: bool,
+    /// The names of a score's levels, if they are known.
+    #[serde(skip)]
+    levels: Vec<String>,
 }
 
 impl QuestionFit {
@@ -70,6 +73,7 @@ impl QuestionFit {
                 question,
                 temperature: self.temperature,
                 biases: self.biases.clone(),
+                levels: self.levels.clone(),
             });
         }
         questions.sort_by(|left, right| left.question.cmp(&right.question));
@@ -149,6 +153,7 @@ pub(super) fn fit_question(
         },
         is_advice: !is_asked_for,
         harmed_by_type,
+        levels: question.levels.unwrap_or_default().to_vec(),
     })
 }
 

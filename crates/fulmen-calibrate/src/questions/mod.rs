@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use fulmen_data::{Read, Reads};
-use fulmen_decision::{AttentionMode, Calibration, QuestionKey};
+use fulmen_decision::{AttentionMode, Calibration, QuestionKey, QuestionType};
 use serde::Serialize;
 
 pub use fit::QuestionFit;
@@ -57,14 +57,17 @@ pub(crate) struct RecurringQuestion<'a> {
     pub key: QuestionKey,
     pub attention_mode: AttentionMode,
     pub reads: Vec<GroupedRead<'a>>,
+    /// The names of a score's levels, if known. There are none if they differ between the reads.
+    pub levels: Option<&'a [String]>,
 }
 
 impl RecurringQuestion<'_> {
-    /// Whether there are enough reads, of a question that has an id and distinct options.
+    /// Whether there are enough reads, of a question that has an id and the same distinct options.
     pub fn recurs(&self) -> bool {
         self.reads.len() >= MIN_RECURRENCES
             && self.reads.iter().any(|one| names_its_question(one.read))
             && self.key.options.is_sorted_by(|left, right| left < right)
+            && self.levels.is_none_or(|levels| !levels.is_empty())
     }
 
     pub fn has_biases(&self, calibration: &Calibration) -> bool {
@@ -75,9 +78,11 @@ impl RecurringQuestion<'_> {
 }
 
 /// Other tools' files of logits need not name their questions. Such a read has no fingerprint, and
-/// its type stands in for the question's id.
+/// its type stands in for the question's id. On `/v1/decisions`, its position stands in for it.
 pub(crate) fn names_its_question(read: &Read) -> bool {
-    read.fingerprint.is_some() || read.question != read.kind.name()
+    let is_position = read.question.starts_with("questions[");
+    let is_type = read.fingerprint.is_none() && read.question == read.kind.name();
+    !is_position && !is_type
 }
 
 /// Fits recurring questions and tests thresholds, as far as `options` ask for them, and writes the
@@ -87,7 +92,7 @@ pub fn calibrate_questions(
     calibration: &mut Calibration,
     options: FitOptions,
 ) -> QuestionEvidence {
-    let questions = group_by_question(&reads.reads);
+    let questions = group_by_question(reads);
     let shipped = reads.calibration();
     let mut evidence = QuestionEvidence::default();
     for (rank, question) in questions.iter().enumerate() {
@@ -118,7 +123,8 @@ pub fn calibrate_questions(
 }
 
 /// Every text question that has several options, whether it recurs or not, the commonest first.
-fn group_by_question(reads: &[Read]) -> Vec<RecurringQuestion<'_>> {
+fn group_by_question(all: &Reads) -> Vec<RecurringQuestion<'_>> {
+    let reads = &all.reads;
     let groups = group_hashes(&Vec::from_iter(reads));
     let mut by_question: BTreeMap<_, Vec<GroupedRead>> = BTreeMap::new();
     for (read, group) in reads.iter().zip(groups) {
@@ -130,7 +136,9 @@ fn group_by_question(reads: &[Read]) -> Vec<RecurringQuestion<'_>> {
     }
     let mut questions = Vec::new();
     for ((attention_mode, key), reads) in by_question {
+        let is_score = key.kind == QuestionType::Score;
         questions.push(RecurringQuestion {
+            levels: all.header.levels.get(&key.id).filter(|_| is_score),
             key,
             attention_mode,
             reads,

@@ -49,6 +49,18 @@ impl Stored for ReadsHeader {
 }
 
 impl ReadsHeader {
+    /// The model's calibration as a server applies it to these reads' questions, or temperature 1
+    /// if it has none.
+    pub fn applicable_calibration(&self) -> Calibration {
+        let mut calibration = self.calibration.clone().unwrap_or_default();
+        for temperatures in calibration.modes_mut() {
+            for (id, levels) in self.levels.iter() {
+                temperatures.forget_other_levels(id, levels);
+            }
+        }
+        calibration
+    }
+
     /// Records that the `applied` temperatures are taken out of the logits of one of Fulmen's own
     /// files. Fails if no temperature was applied to them.
     pub(super) fn take_out(
@@ -133,9 +145,9 @@ impl Reads {
         }
     }
 
-    /// The model's calibration, or temperature 1 if it has none.
+    /// See [`ReadsHeader::applicable_calibration`].
     pub fn calibration(&self) -> Calibration {
-        self.header.calibration.clone().unwrap_or_default()
+        self.header.applicable_calibration()
     }
 
     /// Writes the reads file atomically.

@@ -15,7 +15,6 @@ use super::fingerprint::Fingerprint;
 use super::flat_row::has_keyed_answers;
 use super::labels::Gold;
 use super::metadata_columns::MetadataColumns;
-use super::option_keys::OptionKeys;
 use super::parser::{RecordPosition, RowParser, is_self_contained};
 use super::question_file::QuestionFile;
 use super::reader::{self, RowOptions, implicit_column_notices};
@@ -200,7 +199,7 @@ impl LabelFile {
             answers.push(OwnAnswer {
                 question: question.id.clone(),
                 kind: question.kind,
-                names: OptionKeys::names_of(question).into(),
+                names: question.option_names().into(),
                 gold,
                 fingerprint: has_record.then(|| row.fingerprint.of_question(question)),
             });

@@ -51,20 +51,7 @@ impl OptionKeys {
     }
 
     pub fn of(question: &Question) -> Self {
-        Self::new(question.kind, Self::names_of(question))
-    }
-
-    /// The names by which labels refer to the options of `question`.
-    pub fn names_of(question: &Question) -> Vec<String> {
-        let options = question.options.iter();
-        match question.kind {
-            QuestionType::Score => options
-                .map(|level| level.description.to_text(JsonStyle::Compact))
-                .collect(),
-            QuestionType::Choice | QuestionType::Noul => {
-                options.map(|option| option.key.clone()).collect()
-            }
-        }
+        Self::new(question.kind, question.option_names())
     }
 
     pub fn names(&self) -> &[String] {

@@ -32,8 +32,10 @@ use crate::profile::Profile;
 use crate::prompt::{Prompt, ReadState};
 use crate::prompter::Prompter;
 use crate::question::Question;
+use crate::question::QuestionType;
 use crate::question_calibrator::{AskedQuestion, QuestionCalibrator};
 use crate::reasoning::{QuestionAnalysis, Reasoner};
+use crate::recurring::level_name;
 use crate::request::Request;
 use crate::reread::Rereader;
 use crate::usage::Usage;
@@ -143,7 +145,14 @@ impl Inquiry {
 
         let calibrated = calibration.for_mode(route.mode).clone();
         let served = profile.calibration_overrides().apply(calibrated);
-        let temperatures = request.calibration_overrides.apply(served);
+        let mut temperatures = request.calibration_overrides.apply(served);
+        for question in request.questions.iter() {
+            if question.kind == QuestionType::Score {
+                let descriptions = question.option_names();
+                let levels = Vec::from_iter(descriptions.iter().map(|text| level_name(text)));
+                temperatures.forget_other_levels(&question.id, &levels);
+            }
+        }
         let calibrators = question_calibrators(&request, route.mode, &temperatures);
 
         let mut reads = Vec::with_capacity(fitted.len());
@@ -322,10 +331,11 @@ impl Inquiry {
     }
 
     /// Whether a question's first read reaches its threshold. Thresholds are tested on such reads
-    /// alone, and not on those that follow an analysis.
+    /// alone, and not on those that follow an analysis or see a shortened record.
     fn first_read_is_promised(&self, question_index: usize) -> bool {
         let probabilities = self.probabilities(&self.reads[question_index]);
         self.request.reasoning.is_none()
+            && self.shortened[question_index].is_none()
             && self.calibrators[question_index].automates(&probabilities)
     }
 

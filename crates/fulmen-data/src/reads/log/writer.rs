@@ -16,7 +16,6 @@ use crate::files::AppendedFile;
 use crate::reads::collection::ReadsHeader;
 use crate::reads::error::ReadsFileError;
 use crate::reads::mixing::{has_fp8_activations, have_same_inputs};
-use crate::rows::OptionKeys;
 
 /// A server's log that is open for appending.
 pub struct ReadLog {
@@ -183,7 +182,7 @@ fn entry_lines(
             attention_mode: inquiry.attention_mode,
             image: !request.images.is_empty(),
             options: options.collect(),
-            levels: is_score.then(|| OptionKeys::names_of(question)),
+            levels: is_score.then(|| question.option_names()),
             logits: first_read.option_logits(),
             averaged,
         };

@@ -39,7 +39,7 @@ pub fn write(reads: &ReadStream, out: &mut dyn Write) -> io::Result<()> {
         .quote_style(QuoteStyle::NonNumeric)
         .from_writer(out);
     writer.write_record(HEADER)?;
-    let calibration = reads.header.calibration.clone().unwrap_or_default();
+    let calibration = reads.header.applicable_calibration();
     for (index, read) in reads.reads("writing the answers").enumerate() {
         let read = read.map_err(io::Error::other)?;
         writer.write_record(answer_cells(
