@@ -274,3 +274,45 @@ fn questions_that_share_only_their_position_get_no_biases() {
     let result = run(&["calibrate", "--reads", &reads, "--per-question"]);
     assert_eq!(result["questions"], json!([]));
 }
+
+#[test]
+fn rows_that_are_too_few_for_a_threshold_do_not_cost_a_question_its_biases() {
+    let scratch = Scratch::new();
+    let reads = write_drifted_reads(&scratch);
+    let biased = scratch.path("biased.json");
+    run(&[
+        "calibrate",
+        "--reads",
+        &reads,
+        "--per-question",
+        "--out",
+        &biased,
+    ]);
+    // This accuracy takes 299 answers, and half of the rows give about 100.
+    let mut command = fulmen(&["calibrate", "--reads", &reads, "--automate", "0.99"]);
+    let result = json_output(command.args(["--calibration", &biased]));
+    let kept = &result["calibration"]["causal"]["questions"];
+    assert_eq!(*kept, read_json(&biased)["causal"]["questions"]);
+    assert_eq!(result["thresholds"][0].get("threshold"), Some(&Value::Null));
+}
+
+#[test]
+fn a_types_threshold_is_withdrawn_when_a_question_leaves_its_type() {
+    let scratch = Scratch::new();
+    let reads = write_drifted_reads(&scratch);
+    let shared = scratch.path("shared.json");
+    run(&["calibrate", "--reads", &reads, "--out", &shared]);
+    scratch.edit("shared.json", |calibration| {
+        calibration["version"] = json!(2);
+        calibration["causal"]["thresholds"] = json!([{
+            "scope": {"type": "choice"}, "attention_mode": "causal", "accuracy": 0.9,
+            "threshold": 0.8, "tested_with": [calibration["causal"]["choice"]],
+        }]);
+    });
+    for (flags, threshold) in [(&[][..], json!(0.8)), (&["--per-question"], Value::Null)] {
+        let mut command = fulmen(&["calibrate", "--reads", &reads, "--calibration", &shared]);
+        let result = json_output(command.args(flags));
+        let promise = &result["calibration"]["causal"]["thresholds"][0];
+        assert_eq!(promise.get("threshold"), Some(&threshold), "{flags:?}");
+    }
+}

@@ -8,12 +8,13 @@ mod check;
 mod sequence;
 mod trials;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use fulmen_data::Flaw;
 use fulmen_decision::{
-    AttentionMode, AutomationThreshold, Calibration, QuestionType, ThresholdScope,
+    AttentionMode, AutomationThreshold, Calibration, QuestionKey, QuestionType, Temperatures,
+    ThresholdScope,
 };
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +56,11 @@ impl FromStr for TargetAccuracy {
 }
 
 impl TargetAccuracy {
+    /// The fewest answers that can show this accuracy.
+    pub(crate) fn min_answers(self) -> usize {
+        min_answers(self.0)
+    }
+
     /// The highest accuracy that `calibration` promises, if it has any promise.
     pub fn promised_by(calibration: &Calibration) -> Option<Self> {
         let accuracies = calibration.promises().map(|promise| promise.accuracy);
@@ -246,8 +252,50 @@ fn test_threshold(
     test
 }
 
-/// Withdraws each threshold whose probabilities have changed since its test. Returns the names of
-/// all that were in force in `shipped`, are not now, and are not among the new `tests`.
+/// The questions of a type that the type's threshold is not about.
+fn questions_set_apart(temperatures: &Temperatures, kind: QuestionType) -> BTreeSet<QuestionKey> {
+    let mut keys = BTreeSet::from_iter(
+        temperatures
+            .questions
+            .iter()
+            .map(|own| own.question.clone()),
+    );
+    for promise in &temperatures.thresholds {
+        if let ThresholdScope::Question(key) = &promise.scope {
+            keys.insert(key.clone());
+        }
+    }
+    keys.retain(|key| key.kind == kind);
+    keys
+}
+
+/// A type's threshold holds for its questions together. If an easy one leaves them, or a hard one
+/// joins them, the threshold must be tested again.
+fn withdraw_for_other_questions(
+    calibration: &mut Calibration,
+    shipped: &Calibration,
+    tests: &[ThresholdTest],
+) {
+    for temperatures in calibration.modes_mut() {
+        let refitted = temperatures.clone();
+        for promise in &mut temperatures.thresholds {
+            let ThresholdScope::Type(kind) = promise.scope else {
+                continue;
+            };
+            let mode = promise.attention_mode;
+            let is_retest =
+                |test: &ThresholdTest| test.scope == promise.scope && test.attention_mode == mode;
+            let earlier = questions_set_apart(shipped.for_mode(mode), kind);
+            if !tests.iter().any(is_retest) && questions_set_apart(&refitted, kind) != earlier {
+                promise.threshold = None;
+            }
+        }
+    }
+}
+
+/// Withdraws each threshold whose probabilities or questions have changed since its test. Returns
+/// the names of all that were in force in `shipped`, are not now, and are not among the new
+/// `tests`.
 pub(crate) fn withdraw_outdated(
     calibration: &mut Calibration,
     shipped: &Calibration,
@@ -256,6 +304,7 @@ pub(crate) fn withdraw_outdated(
     for temperatures in calibration.modes_mut() {
         temperatures.withdraw_outdated_thresholds();
     }
+    withdraw_for_other_questions(calibration, shipped, tests);
 
     let mut names = Vec::new();
     for old in shipped.promises().filter(|old| old.threshold.is_some()) {

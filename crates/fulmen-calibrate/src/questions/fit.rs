@@ -1,6 +1,6 @@
 //! The fit of one recurring question, and the verdict on it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fulmen_data::{LogitScale, Read};
 use fulmen_decision::{
@@ -158,13 +158,22 @@ pub(super) fn fit_question(
 }
 
 /// Whether the question's biases must be fitted again because thresholds are wanted. Nothing
-/// records which rows fitted them, so any of the rows at hand might have.
+/// records which rows fitted them, so any of the rows at hand might have. If the other half of
+/// the groups is too small for any threshold, nothing would be gained, so they stay.
 pub(super) fn replaces_biases(
     question: &RecurringQuestion,
     calibration: &Calibration,
     options: FitOptions,
 ) -> bool {
-    options.automate.is_some() && question.has_biases(calibration)
+    let Some(accuracy) = options.automate else {
+        return false;
+    };
+    if !question.has_biases(calibration) {
+        return false;
+    }
+    let testing = question.reads.iter().filter(|one| !one.fits_biases());
+    let testing_groups = BTreeSet::from_iter(testing.map(|one| one.group));
+    testing_groups.len() >= accuracy.min_answers()
 }
 
 fn scaling_of_type(temperatures: &Temperatures, question: &QuestionKey) -> Scaling {

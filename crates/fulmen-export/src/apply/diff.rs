@@ -4,7 +4,9 @@
 //! `noul_floor` is the yes/no floor.
 
 use fulmen_data::LevelNames;
-use fulmen_decision::{AttentionMode, Calibration, QuestionType, TemperatureBand, Temperatures};
+use fulmen_decision::{
+    AttentionMode, Calibration, QuestionType, TemperatureBand, Temperatures, ThresholdScope,
+};
 use indexmap::IndexMap;
 
 /// Starts the name of each value for bidirectional attention.
@@ -54,6 +56,17 @@ fn copy_changes(result: &mut Temperatures, old: &Temperatures, new: &Temperature
     }
     for values in old.questions.iter().chain(&new.questions) {
         let question = &values.question;
+        if old.of_question(question).is_some() != new.of_question(question).is_some() {
+            // The type's threshold would now be about other questions than it was tested on.
+            let of_type = ThresholdScope::Type(question.kind);
+            for promise in result
+                .thresholds
+                .iter_mut()
+                .filter(|it| it.scope == of_type)
+            {
+                promise.threshold = None;
+            }
+        }
         if old.of_question(question) != new.of_question(question) {
             result.questions.retain(|own| own.question != *question);
             result.questions.extend(new.of_question(question).cloned());
