@@ -35,6 +35,8 @@ pub(crate) struct ServerInfo {
     pub mode: Option<AttentionMode>,
     /// What the server computes in. Only Fulmen reports that.
     pub arithmetic: Option<Arithmetic>,
+    /// The format to which the server has converted its weights, if any.
+    pub weights_format: Option<String>,
     /// The identity of the model, and its sources. Only Fulmen reports that.
     pub lineage: Option<Lineage>,
     /// The id of the served model's training record. Only Fulmen reports that.
@@ -76,6 +78,11 @@ impl ServerInfo {
                 .get(Arithmetic::KEY)
                 .and_then(Json::as_str)
                 .and_then(Arithmetic::from_name),
+            weights_format: body
+                .get("weights")
+                .and_then(Json::as_str)
+                .filter(|_| is_fulmen)
+                .map(String::from),
             lineage: body
                 .get("identity")
                 .and_then(|identity| serde_json::from_value::<Lineage>(json!(identity)).ok())

@@ -104,6 +104,11 @@ impl Endpoint {
         bad_lines.finish(may_skip.then_some(&mut header.notes))?;
 
         header.model = journal.model().into();
+        // Thresholds hold only for this conversion. The journal has it in `served_as`.
+        if let Some(format) = &server.weights_format {
+            let key = Calibration::WEIGHTS_FORMAT_KEY;
+            header.made_from.insert(key.into(), format.clone());
+        }
         let record = server.training_id.as_deref().and_then(TrainingRecord::find);
         // Only Fulmen applies the values of recurring questions, and it takes no `applied`.
         header.calibration = job

@@ -345,6 +345,13 @@ impl<'a> ArtifactWriter<'a> {
             Ok((mut calibration, _)) => {
                 if automate.is_some() {
                     let evidence = calibrate_questions(&reads, &mut calibration, options);
+                    for fit in evidence.questions.iter().filter(|fit| fit.is_adopted()) {
+                        tracing::info!(
+                            "{target} has its own fit of question {:?}, on {} reads",
+                            fit.question,
+                            fit.count
+                        );
+                    }
                     for test in evidence.thresholds {
                         if let Some(reason) = test.reason {
                             tracing::warn!(
@@ -456,8 +463,8 @@ impl<'a> ArtifactWriter<'a> {
     }
 }
 
-/// The calibration for a quantized artifact that was not refitted, if its source has thresholds.
-/// Those were tested on other weights.
+/// The calibration for an artifact that was not refitted, if its source has thresholds that were
+/// tested on other weights: the artifact is quantized, or the test converted the source.
 fn without_untested_thresholds(
     target: &ExportTarget,
     path: &Path,
@@ -466,7 +473,10 @@ fn without_untested_thresholds(
     let Some(mut calibration) = decision.calibration.clone().filter(Calibration::automates) else {
         return Ok(None);
     };
-    if ModelFiles::open_path(path)?.quantized_type().is_none() {
+    let was_converted = calibration
+        .made_from
+        .contains_key(Calibration::WEIGHTS_FORMAT_KEY);
+    if !was_converted && ModelFiles::open_path(path)?.quantized_type().is_none() {
         return Ok(None);
     }
     tracing::warn!(

@@ -273,3 +273,39 @@ fn a_shortened_record_is_not_automated() {
         assert_eq!(response["answers"]["team"]["automate"], is_automated);
     }
 }
+
+#[test]
+fn thresholds_that_were_tested_on_converted_weights_hold_only_for_those() {
+    let scratch = Scratch::new();
+    let model = calibrated_model(&scratch);
+    let server = Server::spawn(&mut fulmen(&[
+        "serve",
+        "--model",
+        &model,
+        "--weights",
+        "Q8_0",
+    ]));
+    let rows = scratch.write("rows.jsonl", learnable_rows(0..2));
+    let reads = scratch.path("reads.jsonl");
+    run(&[
+        "read",
+        "--endpoint",
+        &server.url,
+        "--data",
+        &rows,
+        "--out",
+        &reads,
+    ]);
+    let format = read_jsonl(&reads)[0]["made_from"]["weights_format"].take();
+    scratch.edit("model/decision.json", |decision| {
+        decision["calibration"]["made_from"]["weights_format"] = format;
+    });
+
+    assert_eq!(
+        automates_team(&model, &["--weights", "Q8_0"], json!({})),
+        true
+    );
+    assert_eq!(automates_team(&model, &[], json!({})), false);
+    let exported = export(&scratch, &model, "F32", &[]);
+    assert_eq!(automates_team(&exported, &[], json!({})), false);
+}

@@ -249,7 +249,16 @@ impl CalibrationDestination {
             }
             let wanted = match &store.calibration {
                 Some(own) if is_refit && store.threshold_use != ThresholdUse::Taken => {
-                    diff::with_changes(own, &current, &offered)
+                    let mut changed = diff::with_changes(own, &current, &offered);
+                    // Without promises that say so, the card would give it the release's thresholds.
+                    if store.threshold_use == ThresholdUse::Refused
+                        && changed.promises().next().is_none()
+                    {
+                        for (values, offered) in changed.modes_mut().zip(offered.modes()) {
+                            values.thresholds = offered.thresholds.clone();
+                        }
+                    }
+                    changed
                 }
                 _ => offered,
             };
