@@ -32,6 +32,8 @@ use crate::reads::{OptionList, OptionPool};
 /// The keys under which a bare row may hold its answers by question id.
 const KEYED_ANSWERS: [&str; 2] = ["labels", "targets"];
 const RECORD_KEYS: [&str; 2] = ["state", "text"];
+/// A longer cell in a column of one of those names is no label.
+const MAX_LABEL_BYTES: usize = 100;
 
 /// What one row says about its request.
 pub(super) struct LabelRow {
@@ -64,6 +66,11 @@ impl RowLabels {
     pub fn is_keyed(fields: &Json) -> bool {
         let holds_answers = |key: &str| fields.get(key).and_then(Json::as_object).is_some();
         KEYED_ANSWERS.into_iter().any(holds_answers)
+    }
+
+    /// Whether the answers are in columns, among which any may be named as a question.
+    pub fn has_bare_columns(&self) -> bool {
+        matches!(self, Self::Bare(fields) if !Self::is_keyed(fields))
     }
 
     /// The questions that are answered. A bare row of columns does not say which are questions.
@@ -238,8 +245,11 @@ fn parse_bare(line: usize, mut fields: Object) -> Result<(String, LabelRow), Row
             keyed.insert(key.into(), answers);
         }
     }
-    // The record is the largest cell, and is never needed.
-    fields.retain(|column, _| !RECORD_KEYS.contains(&normalize_name(column).as_str()));
+    // The record is the largest cell, and is never needed. A question may have its name, though.
+    fields.retain(|column, cell| {
+        let is_record = RECORD_KEYS.contains(&normalize_name(column).as_str());
+        !is_record || cell.to_text(JsonStyle::Compact).len() <= MAX_LABEL_BYTES
+    });
     let answers = if keyed.is_empty() { fields } else { keyed };
     let label_row = LabelRow {
         line,

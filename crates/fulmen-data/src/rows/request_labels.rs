@@ -20,6 +20,7 @@ use super::option_keys::OptionKeys;
 use super::reader::RowOptions;
 use crate::bad_lines::BadLineList;
 use crate::error::DataError;
+use crate::files::normalize_name;
 use crate::limits::HeldMemory;
 use crate::notice::DataNotice;
 use crate::reads::{OptionPool, Read};
@@ -126,13 +127,23 @@ impl RequestLabels {
         }
     }
 
-    /// Gives `read` the group, family and tier of its row, unless it has its own.
-    pub fn describe(&self, read: &mut Read) {
-        if let Some((_, row)) = self.rows.get(&read.id) {
-            read.group = read.group.take().or_else(|| row.group.clone());
-            read.family = read.family.take().or_else(|| row.family.clone());
-            read.tier = row.tier;
+    /// Gives `read` the group, family and tier of its row, unless it has its own. A bare column of
+    /// such a name is an answer instead, if it names one of the request's `questions`.
+    pub fn describe(&self, read: &mut Read, questions: &[String]) {
+        let Some((_, row)) = self.rows.get(&read.id) else {
+            return;
+        };
+        let has_bare_columns = row.labels.has_bare_columns();
+        let is_metadata = |column: &str| {
+            !has_bare_columns || questions.iter().all(|id| normalize_name(id) != column)
+        };
+        if read.group.is_none() && row.group.is_some() && is_metadata("group") {
+            read.group = row.group.clone();
         }
+        if read.family.is_none() && row.family.is_some() && is_metadata("family") {
+            read.family = row.family.clone();
+        }
+        read.tier = row.tier.filter(|_| is_metadata("tier"));
     }
 
     /// Counts the labels that are for none of the `joined` questions, which are by request id.

@@ -220,3 +220,42 @@ fn a_header_of_another_model_or_a_newer_version_is_refused_wherever_it_stands() 
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_column_that_is_named_as_a_question_is_only_its_answer() {
+    let scratch = Scratch::new();
+    let asking = |question: &str| {
+        let mut line = team("r1", None);
+        line["question"] = json!(question);
+        line
+    };
+    let lines = [header(2, 1.0), asking("group"), asking("state")];
+    let options = ReadsOptions {
+        items: vec![scratch.write("labels.csv", "id,group,state\nr1,bill,ship\n")],
+        ..Default::default()
+    };
+    let reads = open_log(&[scratch.write("log", to_jsonl(&lines))], &options).unwrap();
+    let expected = json!([["r1", "group", "bill"], ["r1", "state", "ship"]]);
+    assert_eq!(answers(&reads), expected);
+    assert!(reads.reads.iter().all(|read| read.group.is_none()));
+}
+
+#[test]
+fn parts_that_were_joined_newest_first_give_the_latest_calibration_and_each_read_once() {
+    let scratch = Scratch::new();
+    let part = |id: &str, time: &str, temperature: f64| {
+        let mut header = header(2, temperature);
+        header["time"] = json!(time);
+        to_jsonl(&[header, team(id, Some(time))])
+    };
+    let older = part("r1", "2026-03-01T00:00:00.000Z", 2.0);
+    let newer = part("r2", "2026-04-01T00:00:00.000Z", 3.0);
+    let options = ReadsOptions {
+        items: vec![scratch.write("labels.csv", "id,team\nr1,bill\nr2,ship\n")],
+        ..Default::default()
+    };
+    let joined = scratch.write("log", format!("{newer}{older}{older}"));
+    let reads = open_log(&[joined], &options).unwrap();
+    assert_eq!(reads.calibration().causal.choice, 3.0);
+    assert_eq!(reads.reads.len(), 2);
+}

@@ -99,6 +99,11 @@ impl<'a> LabelJoin<'a> {
 
     fn finish_request(&mut self, path: &Path, held: &mut HeldReads) -> Result<(), DataError> {
         let is_only_question = self.request.len() == 1;
+        let questions = self
+            .request
+            .iter()
+            .map(|(logged, _)| logged.read.question.clone());
+        let questions: Vec<String> = questions.collect();
         for (logged, served_with) in self.request.drain(..) {
             let mut read = logged.read;
             let question = AnsweredQuestion {
@@ -110,7 +115,7 @@ impl<'a> LabelJoin<'a> {
                 self.left_out.unlabelled += 1;
                 continue;
             }
-            self.labels.describe(&mut read);
+            self.labels.describe(&mut read, &questions);
             if self.options.as_served {
                 if let Some(averaged) = logged.averaged {
                     take_average(&mut read, averaged, &served_with);

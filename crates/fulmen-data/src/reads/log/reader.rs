@@ -26,24 +26,22 @@ use crate::rows::DATA_HASH_KEY;
 struct LogPart {
     path: PathBuf,
     sha256: String,
-    /// The model, with the calibration that it had at the part's end.
+    /// The model, with the latest calibration that it had in the part.
     header: ReadsHeader,
-    /// The time of the part's last line that has one.
+    /// The latest time of any line. Parts that were joined with `cat` may be in any order.
     last_time: Option<Timestamp>,
     reads: Vec<TimedRead>,
 }
 
-impl LogPart {
-    /// The calibration from the latest header on.
-    fn calibration(&self) -> Result<Arc<Calibration>, FormatError> {
-        let calibration = self.header.calibration.clone().unwrap_or_default();
-        calibration.validate(&self.path)?;
-        // Each read holds on to this, and needs only the values.
-        Ok(Arc::new(Calibration {
-            fits: Vec::new(),
-            ..calibration
-        }))
-    }
+/// The calibration that answers from `header` on, in the part at `path`.
+fn values_of(header: &ReadsHeader, path: &Path) -> Result<Arc<Calibration>, FormatError> {
+    let calibration = header.calibration.clone().unwrap_or_default();
+    calibration.validate(path)?;
+    // Each read holds on to this, and needs only the values.
+    Ok(Arc::new(Calibration {
+        fits: Vec::new(),
+        ..calibration
+    }))
 }
 
 /// Gathers the parts of a log. Each is closed before the next one is opened.
@@ -95,7 +93,9 @@ impl<'a> LogReader<'a> {
             last_time: None,
             reads: Vec::new(),
         };
-        let mut of_header = part.calibration()?;
+        let mut in_force = ReadsHeader::default();
+        let mut latest_header_time = None;
+        let mut of_header = values_of(&in_force, path)?;
         let mut served_with = Arc::clone(&of_header);
         let mut skipped = Vec::new();
         let skip_notices = self.options.rows.skip_bad.then_some(&mut skipped);
@@ -103,14 +103,23 @@ impl<'a> LogReader<'a> {
             match line {
                 LogLine::Header(stored) => {
                     let header = LogHeader::from_stored(path, *stored)?;
-                    part.last_time = header.time.or(part.last_time);
-                    part.header = self.admit_header(path, header)?;
-                    of_header = part.calibration()?;
+                    let time = header.time;
+                    part.last_time = part.last_time.max(time);
+                    in_force = self.admit_header(path, header)?;
+                    if time >= latest_header_time {
+                        latest_header_time = time;
+                        part.header = in_force.clone();
+                    }
+                    of_header = values_of(&in_force, path)?;
                     served_with = Arc::clone(&of_header);
                 }
                 LogLine::CalibrationChange(calibration) => {
-                    part.header.calibration = calibration.map(|boxed| *boxed);
-                    of_header = part.calibration()?;
+                    in_force.calibration = calibration.map(|boxed| *boxed);
+                    // This line is of version 1, and so older than any header that has a time.
+                    if latest_header_time.is_none() {
+                        part.header = in_force.clone();
+                    }
+                    of_header = values_of(&in_force, path)?;
                     served_with = Arc::clone(&of_header);
                 }
                 LogLine::ServedValues(line) => {
@@ -121,7 +130,7 @@ impl<'a> LogReader<'a> {
                     served_with.validate(path)?;
                 }
                 LogLine::Read(logged) => {
-                    part.last_time = logged.time.or(part.last_time);
+                    part.last_time = part.last_time.max(logged.time);
                     self.join.add(path, *logged, &served_with, held)?;
                 }
             }
@@ -228,7 +237,7 @@ impl<'a> LogReader<'a> {
                 "reads have no time, and are left out",
             ),
             (self.join.labels.count_unused(&joined), unused_labels),
-            (copies, "reads are in two of its files, and count once"),
+            (copies, "reads are in it twice, and count once"),
             (
                 repeated,
                 "reads have the request id and question of an earlier one, and get its label too",
@@ -251,28 +260,19 @@ fn unmergeable(first: &Path, second: &Path, conflict: MergeConflict) -> DataErro
     }
 }
 
-/// The reads of all `parts`, and the number that were dropped because an earlier part has them too.
-/// That happens if a part was copied and not cut, or is there both gzipped and plain.
+/// The reads of all `parts`, and the number that were dropped as copies of earlier ones. That
+/// happens if a part was copied and not cut, or is there both gzipped and plain.
 fn concatenate(parts: Vec<LogPart>) -> (Vec<TimedRead>, usize) {
-    let mut all: Vec<TimedRead> = Vec::new();
-    let mut copies = 0;
-    for mut part in parts {
-        let Some(start) = part.reads.iter().filter_map(|timed| timed.time).min() else {
-            all.append(&mut part.reads);
-            continue;
-        };
-        let overlapping = all.iter().filter(|timed| timed.time >= Some(start));
-        let earlier: HashSet<_> = overlapping.map(identity).collect();
-        let count = part.reads.len();
-        part.reads
-            .retain(|timed| !earlier.contains(&identity(timed)));
-        copies += count - part.reads.len();
-        all.append(&mut part.reads);
+    let mut all: Vec<TimedRead> = parts.into_iter().flat_map(|part| part.reads).collect();
+    let mut seen = HashSet::new();
+    let mut is_copy = Vec::with_capacity(all.len());
+    for TimedRead { time, read } in &all {
+        // Without a time, a copy cannot be told from a request that was sent again.
+        is_copy.push(time.is_some() && !seen.insert((*time, &read.id, &read.question)));
     }
+    let count = all.len();
+    let mut is_copy = is_copy.into_iter();
+    all.retain(|_| is_copy.next() == Some(false));
+    let copies = count - all.len();
     (all, copies)
-}
-
-fn identity(timed: &TimedRead) -> (Option<Timestamp>, String, String) {
-    let read = &timed.read;
-    (timed.time, read.id.clone(), read.question.clone())
 }
