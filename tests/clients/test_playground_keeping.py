@@ -1,12 +1,13 @@
 """Tests that the playground keeps its user's work, and that its controls say what it sends."""
 
 import base64
+import contextlib
 import json
 import random
 import subprocess
 
 from conftest import FULMEN, KEY, MODEL, PHOTO
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 pytest_plugins = ["playground_fixtures"]
 
@@ -189,7 +190,9 @@ def test_the_controls_match_what_is_sent_after_back(tab, usual_server):
     tab.page.get_by_label("Mode B").select_option("bidirectional")
     tab.wait_until_saved()
     tab.page.goto("data:text/plain,Elsewhere")
-    tab.page.evaluate("history.back()")
+    # The page may be gone before the script has returned.
+    with contextlib.suppress(Error):
+        tab.page.evaluate("history.back()")
 
     expect(tab.record).to_have_value("Before leaving.")
     expect(tab.as_json).to_be_checked()
