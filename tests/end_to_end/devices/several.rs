@@ -22,6 +22,35 @@ fn several_devices_train_the_same_adapter_as_one() {
 }
 
 #[test]
+fn replicas_that_divide_a_records_questions_train_the_same_adapter() {
+    let scratch = Scratch::new();
+    let sample = std::fs::read_to_string(repository("calibration/sample/train.jsonl")).unwrap();
+    let rows: String = sample.split_inclusive('\n').take(4).collect();
+    let data = scratch.write("rows.jsonl", rows);
+    // Each step has the three questions of one record.
+    let [one, two] = ["cpu", "cpu,cpu"].map(|devices| {
+        let out = scratch.path(devices);
+        let mut command = fulmen(&["train", "--model", &fixture("llama"), "--data", &data]);
+        command.args(["--batch", "3", "--lessons", "0"]);
+        result_of(command.args(["--device", devices, "--out", &out]), "");
+        out
+    });
+    assert_close(
+        &trained_weights(&two),
+        &trained_weights(&one),
+        1e-4,
+        "weights",
+    );
+
+    let first_step_tokens = |folder: &str| {
+        let metrics = std::fs::read_to_string(format!("{folder}/metrics.jsonl")).unwrap();
+        let mut events = metrics.lines().map(|line| line.parse::<Value>().unwrap());
+        events.find_map(|event| event["tokens"].as_u64()).unwrap()
+    };
+    assert!(first_step_tokens(&two) > first_step_tokens(&one));
+}
+
+#[test]
 fn a_spread_model_gives_pefts_logits() {
     for architecture in ARCHITECTURES {
         assert_gives_pefts_logits(

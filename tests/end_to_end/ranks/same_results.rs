@@ -34,7 +34,12 @@ fn check_training(architecture: &str, flags: &[&str]) {
 
 #[test]
 fn two_and_three_ranks_train_the_adapter_of_one_process() {
-    for architecture in ARCHITECTURES {
+    check_training("llama", &[]);
+}
+
+#[test]
+fn thorough_ranks_train_the_other_architectures_as_one_process_does() {
+    for architecture in ["qwen3_5", "gemma4"] {
         check_training(architecture, &[]);
     }
 }
