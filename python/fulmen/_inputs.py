@@ -64,11 +64,15 @@ class Inputs:
         if polars and isinstance(rows, polars.DataFrame):
             # polars exports a column of only nulls with a buffer, which the Arrow crate refuses.
             rows.write_ipc_stream(file)
+        elif hasattr(rows, "to_frame"):
+            raise UsageError(f'{name} is a single column; pass a table, as in `frame[["text"]]`')
         elif hasattr(table, "__arrow_c_stream__"):
             stream = _export_stream(name, table)
             with translated_failures():
                 _native.write_table(stream, file)
-        elif isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        elif isinstance(rows, list | tuple):
+            if not all(isinstance(row, Mapping) for row in rows):
+                raise UsageError(f'each item of {name} must be a dict, such as {{"text": "The parcel is late."}}')
             with file.open("w", encoding="utf-8") as lines:
                 lines.writelines(to_json(row) + "\n" for row in rows)
         else:

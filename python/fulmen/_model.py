@@ -56,8 +56,8 @@ class Model:
     def predict(self, rows: Rows, **settings: Unpack[RowSettings]) -> list[dict[str, Any]]:
         """Answers every row, and returns a dict for each, in order, which `pandas.DataFrame` takes.
 
-        The keys are the columns that `fulmen predict` writes to CSV and Parquet. Rows without questions are asked
-        those that the model was trained on.
+        The keys are the columns that `fulmen predict` writes to CSV and Parquet, and a yes/no answer is a bool. Rows
+        without questions are asked those that the model was trained on.
         """
         with temporary_inputs() as scratch:
             answers = scratch.folder / "answers.parquet"
@@ -68,7 +68,7 @@ class Model:
                 error.args = (str(error).removeprefix(f"{answers}: "),)
                 raise
             with translated_failures():
-                return _native.read_predictions(answers)
+                return _with_bools(_native.read_predictions(answers))
 
     def predict_to_file(self, rows: Rows, out: FilePath, **settings: Unpack[RowSettings]) -> int:
         """Writes the answers to a .jsonl, .csv or .parquet file, as `fulmen predict` does, and returns their number.
@@ -79,3 +79,14 @@ class Model:
             flags = inputs.flags("predict", settings)
             path = inputs.rows("rows", rows)
             return run_long_call(lambda: self._loaded.predict(path, os.fsdecode(out), flags), inputs.stand_ins)
+
+
+def _with_bools(predictions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turns each yes/no answer into a bool, because Python takes the text "false" for true."""
+    columns = list(predictions[0])
+    for question in [column.removesuffix(":true") for column in columns if column.endswith(":true")]:
+        options = {column for column in columns if column.startswith(f"{question}:")}
+        if question in columns and options == {f"{question}:true", f"{question}:false"}:
+            for prediction in predictions:
+                prediction[question] = {"true": True, "false": False}.get(prediction[question])
+    return predictions

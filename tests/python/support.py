@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas
+import pyarrow.parquet
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = ROOT / "tests/fixtures/llama"
@@ -31,3 +32,9 @@ def command(*arguments: object) -> Any:
     """What the command prints under `--json`."""
     finished = subprocess.run([COMMAND, *map(str, arguments), "--json"], stdout=subprocess.PIPE, check=True)
     return json.loads(finished.stdout)
+
+
+def read_answers(path: str) -> list[dict[str, Any]]:
+    """A Parquet file of answers to the sample questions, with a bool for the yes/no answer."""
+    answers = pyarrow.parquet.read_table(path).to_pylist()
+    return [answer | {"refund": answer["refund"] == "true"} for answer in answers]

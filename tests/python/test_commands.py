@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas
 import pytest
-from support import COMMAND, MODEL, QUESTIONS, command, sample_frame, sample_rows
+from support import COMMAND, MODEL, QUESTIONS, command, read_answers, sample_frame, sample_rows
 
 import fulmen
 
@@ -60,9 +60,7 @@ def test_a_frame_goes_through_train_calibrate_export_and_predict_as_in_the_comma
 
     answers = fulmen.Model("py/release").predict(frames["test"])
     command("predict", "--model", "cli/release", "--data", "test.parquet", "--out", "answers.parquet")
-    pandas.testing.assert_frame_equal(
-        pandas.DataFrame(answers), pandas.read_parquet("answers.parquet"), check_exact=True
-    )
+    assert answers == read_answers("answers.parquet")
 
     scores = fulmen.evaluate(model="py/release", data=frames["test"])
     assert scores == command("eval", "--model", "cli/release", "--data", "test.parquet")

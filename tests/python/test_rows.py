@@ -10,9 +10,8 @@ import numpy
 import pandas
 import polars
 import pyarrow
-import pyarrow.parquet
 import pytest
-from support import MODEL, QUESTIONS, ROOT, command, sample_frame, sample_rows
+from support import MODEL, QUESTIONS, ROOT, command, read_answers, sample_frame, sample_rows
 
 import fulmen
 
@@ -21,7 +20,7 @@ FRAME = sample_frame("test").head(12)
 
 def commands_answers(data):
     command("predict", "--model", MODEL, "--data", data, "--questions", "questions.json", "--out", "answers.parquet")
-    return pyarrow.parquet.read_table("answers.parquet").to_pylist()
+    return read_answers("answers.parquet")
 
 
 def commands_scores(data):
@@ -137,3 +136,10 @@ def test_a_value_gives_one_prompt_in_a_frame_in_a_dict_and_in_a_request(model, v
 def test_a_column_of_mixed_types_is_named(model):
     with pytest.raises(fulmen.UsageError, match="rows is not a valid table .*column order"):
         model.predict(pandas.DataFrame({"text": ["a", "b"], "order": [1, "x"]}), questions=QUESTIONS)
+
+
+def test_texts_alone_are_refused_with_the_form_that_is_needed(model):
+    with pytest.raises(fulmen.UsageError, match="a single column"):
+        model.predict(FRAME["text"], questions=QUESTIONS)
+    with pytest.raises(fulmen.UsageError, match="must be a dict"):
+        model.predict(["Late."], questions=QUESTIONS)
