@@ -43,6 +43,18 @@ fn a_cut_off_gguf_file_is_refused() {
 }
 
 #[test]
+fn a_folder_that_is_no_model_is_refused_with_the_models_inside_it() {
+    let scratch = Scratch::new();
+    let run = scratch.path("run");
+    scratch.write("run/notes.txt", "");
+    assert_model_is_refused(&scratch, &run, &["the folder has no config.json"]);
+
+    let adapter = scratch.copy("llama/adapter", "run/adapter");
+    let gguf = scratch.write("run/model.gguf", "");
+    assert_model_is_refused(&scratch, &run, &[&format!("in it: {adapter}, {gguf}")]);
+}
+
+#[test]
 fn a_cut_off_file_in_a_model_folder_is_refused() {
     let scratch = Scratch::new();
     let base = scratch.copy("llama", "base");

@@ -47,6 +47,15 @@ pub enum LoadError {
     )]
     NotAModelFolder { folder: PathBuf },
     #[error(
+        "{}: the folder is not itself a model; name one that is in it: {}",
+        folder.display(),
+        models.join(", ")
+    )]
+    FolderOfModels {
+        folder: PathBuf,
+        models: Vec<String>,
+    },
+    #[error(
         "{}: the folder holds several GGUF models; name one of {}",
         folder.display(),
         files.join(", ")

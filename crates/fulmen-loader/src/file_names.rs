@@ -1,5 +1,10 @@
 //! Recognizes the kinds of files that come with a model by their names.
 
+use std::path::Path;
+
+use fulmen_formats::Manifest;
+use fulmen_models::{AdapterConfig, FolderConfig};
+
 /// The subfolder of a checkpoint that has its tokenizer in the form that transformers and vLLM must
 /// load, if they would tokenize differently with the checkpoint's own files.
 pub const TOKENIZER_FOLDER: &str = "tokenizer";
@@ -22,4 +27,11 @@ pub(crate) fn is_gguf_model(file_name: &str) -> bool {
     let is_importance_matrix =
         file_name.starts_with("imatrix") || file_name.ends_with("imatrix.gguf");
     file_name.ends_with(".gguf") && !is_mmproj(file_name) && !is_importance_matrix
+}
+
+/// Whether this is the folder of a checkpoint, an adapter or a release.
+pub(crate) fn is_model_folder(path: &Path) -> bool {
+    [FolderConfig::FILE, AdapterConfig::FILE, Manifest::FILE]
+        .iter()
+        .any(|file| path.join(file).exists())
 }

@@ -4,18 +4,16 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use fulmen_formats::IoContext;
 use fulmen_formats::gguf::PartName;
-use fulmen_formats::{IoContext, Manifest};
-use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
-use crate::file_names::is_gguf_model;
+use crate::file_names::{is_gguf_model, is_model_folder};
 
 /// If `path` is a folder of the parts of a split model, and no other kind of model's folder, the
 /// path of the first part.
 pub fn first_part_in(path: &Path) -> Result<Option<PathBuf>, LoadError> {
-    let other_kinds = [FolderConfig::FILE, AdapterConfig::FILE, Manifest::FILE];
-    if !path.is_dir() || other_kinds.iter().any(|file| path.join(file).exists()) {
+    if !path.is_dir() || is_model_folder(path) {
         return Ok(None);
     }
     let mut has_parts = false;

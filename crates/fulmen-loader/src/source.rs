@@ -11,6 +11,7 @@ use fulmen_formats::{FormatError, IoContext, Manifest};
 use fulmen_models::{AdapterConfig, FolderConfig};
 
 use crate::error::LoadError;
+use crate::file_names::{is_gguf_model, is_model_folder};
 use crate::gguf_parts::first_part_in;
 use crate::hub::{self, FetchScope, HubError, HubId};
 use crate::local_base;
@@ -204,12 +205,30 @@ impl ModelSource {
     }
 }
 
+/// The error for a folder that is no model. The folder of a run is often taken for one, so the
+/// error names any models that are directly inside.
+fn not_a_model(folder: &Path) -> LoadError {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut models: Vec<String> = entries
+        .filter(|entry| {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            !name.starts_with('.') && (is_gguf_model(&name) || is_model_folder(&entry.path()))
+        })
+        .map(|entry| entry.path().display().to_string())
+        .collect();
+    models.sort();
+    let folder = folder.to_owned();
+    if models.is_empty() {
+        LoadError::NotAModelFolder { folder }
+    } else {
+        LoadError::FolderOfModels { folder, models }
+    }
+}
+
 /// The path of the artifact that a release folder stands for.
 fn default_artifact(release: &Path) -> Result<PathBuf, LoadError> {
     if !release.join(Manifest::FILE).exists() {
-        return Err(LoadError::NotAModelFolder {
-            folder: release.into(),
-        });
+        return Err(not_a_model(release));
     }
     let artifacts = Manifest::open(release)?.artifacts;
     let passed: Vec<PathBuf> = artifacts

@@ -202,12 +202,16 @@ fn describe_order_bias(order: &OptionOrderEffect) -> String {
 /// Describes the two scores that JevBench's leaderboard would show. Tested coverage is the share
 /// of the answers, taken surest first, of which at most 5% are wrong, with 95% confidence.
 fn describe_benchmark_estimate(estimate: &BoardEstimate) -> String {
+    let percent = 100.0 * estimate.coverage.tested;
+    let coverage = if percent > 0.0 {
+        format!("with 95% confidence, the surest {percent:.1}% of the answers are 95% right")
+    } else {
+        "none, as these rows do not show that even the surest answers are 95% right".to_owned()
+    };
     format!(
         "Estimates for JevBench v1.6: Intelligence {:.1}, Calibration {:.1}.\n\
-         Tested coverage: with 95% confidence, the surest {:.1}% of the answers are 95% right.",
-        estimate.intelligence,
-        estimate.calibration,
-        100.0 * estimate.coverage.tested
+         Tested coverage: {coverage}.",
+        estimate.intelligence, estimate.calibration,
     )
 }
 
