@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from check_llama_server import EXACT_FLAGS, numbers, portable_request
+from check_llama_server import EXACT_FLAGS, portable_request
 from gguf import GGUFReader
-from peers import FIXTURES, Gaps, fulmen, post, server
+from peers import FIXTURES, Gaps, fulmen, numbers, post, server
 from scipy.special import softmax
 
 # A band sets the temperature for questions of one type whose number of options is in a range.

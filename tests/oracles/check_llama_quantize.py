@@ -14,10 +14,10 @@ from typing import Any
 
 import jsonschema
 import numpy as np
-from check_llama_server import EXACT_FLAGS, numbers, portable_request
+from check_llama_server import EXACT_FLAGS, portable_request
 from gguf import GGUFReader, dequantize
 from make_tiny import make_tiny
-from peers import ARCHITECTURES, MIXES, ROOT, Gaps, fulmen, llama_quantize, post, server
+from peers import ARCHITECTURES, MIXES, ROOT, Gaps, fulmen, llama_quantize, numbers, post, server
 
 # Fulmen's error on any tensor may be at most this multiple of llama-quantize's.
 ERROR_LIMIT = 1.01

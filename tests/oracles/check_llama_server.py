@@ -9,18 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from make_tiny import make_tiny
-from peers import ARCHITECTURES, FIXTURES, SMOLLM, Gaps, convert_with_llama_cpp, fulmen, post, request, server
+from peers import ARCHITECTURES, FIXTURES, SMOLLM, Gaps, convert_with_llama_cpp, fulmen, numbers, post, request, server
 
 # These flags keep llama-server in f32: an f32 KV cache and no flash attention, with one slot of 4,096 tokens.
 EXACT_FLAGS = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "4096", "-np", "1")
-
-
-def numbers(response: Any) -> list[float]:
-    """Returns every probability and confidence in a response, as one flat list."""
-    values = []
-    for answer in response["answers"].values():
-        values += [answer["noul"]] if "noul" in answer else [*answer["probabilities"].values(), answer["confidence"]]
-    return values
 
 
 def portable_request() -> Any:

@@ -21,8 +21,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from check_llama_server import numbers
-from peers import FIXTURES, FULMEN, ROOT, post, server_process
+from peers import FIXTURES, FULMEN, ROOT, numbers, post, server_process
 
 CLIENTS = 64
 STALLED_UPLOADS = 500

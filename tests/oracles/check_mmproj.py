@@ -12,11 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from check_llama_server import EXACT_FLAGS, numbers
+from check_llama_server import EXACT_FLAGS
 from make_images import painting
 from make_sightings import QUESTIONS
 from make_tiny import make_tiny
-from peers import Gaps, convert_with_llama_cpp, fulmen, post, server
+from peers import Gaps, convert_with_llama_cpp, fulmen, numbers, post, server
 
 # llama-server takes Gemma's image token budget from a flag, and each image must fit into one batch.
 GEMMA_FLAGS = ("--image-max-tokens", "560", "-ub", "1024")

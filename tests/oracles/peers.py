@@ -27,6 +27,14 @@ def request() -> Any:
     return json.loads((FIXTURES / "request.json").read_text())
 
 
+def numbers(response: Any) -> list[float]:
+    """Returns every probability and confidence in a response, as one flat list."""
+    values = []
+    for answer in response["answers"].values():
+        values += [answer["noul"]] if "noul" in answer else [*answer["probabilities"].values(), answer["confidence"]]
+    return values
+
+
 def load_transformers(folder: Path, dtype: str = "float32", **settings: Any) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
